@@ -1,0 +1,166 @@
+"""What a run tells its caller. The library prints and logs nothing itself."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """The base of all events."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """The event as in `metrics.jsonl`: its name in lower case, then its fields."""
+        fields = {k: str(v) if isinstance(v, Path) else v for k, v in asdict(self).items()}
+        return {"event": type(self).__name__.lower(), **fields}
+
+
+Emit = Callable[[Event], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress(Event):
+    """A stage has done `done` of its `total` units; `total` is None where it is not known."""
+
+    stage: str
+    done: int = 0
+    total: int | None = None
+    unit: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notice(Event):
+    """Something that the user should know, and that does not stop the run."""
+
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skipped:
+    """The records that one cause made unusable, and the first few places, as `file:line`."""
+
+    cause: str
+    count: int
+    places: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Census:
+    """What the data holds. Replies that the target has yet to write are not in the token counts."""
+
+    records: int
+    samples: int
+    tokens: int
+    trained_tokens: int
+    to_regenerate: int
+    held_out: int
+    cut: int
+    skipped: tuple[Skipped, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked(Event):
+    """The data and the target's configuration have been read.
+
+    `example` is one sample as runs of (text, whether it is trained); `memory` is the plan in GiB,
+    by part.
+    """
+
+    census: Census
+    example: tuple[tuple[str, bool], ...]
+    memory: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generated(Event):
+    """The target's replies are complete. `written` and `tokens` count this run's share."""
+
+    replies: Path
+    conversations: int
+    written: int
+    tokens: int
+    failed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planned(Event):
+    """The shape of training, with every default that follows from the target and the data."""
+
+    steps: int
+    first_step: int
+    samples: int
+    row_length: int
+    rows_per_step: int
+    anchors: int
+    lr: float
+    parameters: int
+    graphs: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stepped(Event):
+    """One update is done. Steps count from 1.
+
+    `loss` is the weighted mean cross-entropy, and `acceptance` is 1 + the mean number of leading
+    slots that the drafter got right on the step's own blocks. A step that is not `applied` had a
+    non-finite gradient and changed nothing.
+    """
+
+    step: int
+    steps: int
+    loss: float
+    acceptance: float
+    lr: float
+    grad_norm: float
+    tokens: int
+    seconds: float
+    applied: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpointed(Event):
+    """The state after `step` is safely on disk."""
+
+    step: int
+    path: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exported(Event):
+    """`drafter` is a complete folder, ready to serve; `improved`, if no better one came before."""
+
+    step: int
+    drafter: Path
+    improved: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluated(Event):
+    """An exported drafter was measured by speculative decoding, beside plain decoding.
+
+    `acceptance_length` is the tokens gained per verification, the target's own included.
+    `acceptance_by_position[k]` is the share of verifications that accepted proposal k + 1.
+    `local_speedup` is by our own decoding loop, and is no serving figure. `identical` is the share
+    of outputs that equal plain decoding's; it is None when they were sampled.
+    """
+
+    target: str
+    drafter: Path
+    block_size: int
+    prompts: int
+    acceptance_length: float
+    acceptance_by_position: tuple[float, ...]
+    local_speedup: float
+    identical: float | None
+    device: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that `doctor` tried on one device."""
+
+    device: str
+    trial: str
+    works: bool
+    detail: str

@@ -1,0 +1,1 @@
+"""The target, the drafter, their loss and their decoding: plain synchronous PyTorch."""

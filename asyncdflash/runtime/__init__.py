@@ -1,0 +1,1 @@
+"""Threads, streams and CUDA graphs. Nothing here knows of DFlash."""

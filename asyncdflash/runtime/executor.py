@@ -1,0 +1,75 @@
+"""Executors: long-lived threads that each own one role on one device, and their one factory."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+import anyio
+import anyio.to_thread
+import torch
+
+from asyncdflash.runtime.torch_private import init_graph_state, release_graph_state
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Executor:
+    """Runs jobs one after another on its own thread and, on a GPU, on its own stream.
+
+    Only `start_executor` makes one.
+    """
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name = name
+        self.device = device
+        self._pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
+
+    async def run(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Return the job's result, or raise its own error with a note that names this executor.
+
+        Cancelling drops a job that has not begun. One that has begun runs to its end unobserved.
+        """
+        try:
+            return await asyncio.wrap_future(self._pool.submit(job, *args, **kwargs))
+        except Exception as error:
+            error.add_note(f"in {self.name} on {self.device}")
+            raise
+
+    async def iterate(self, items: Iterable[T]) -> AsyncIterator[T]:
+        """Draw each item in a job of its own, so that long work can be cancelled between items."""
+        iterator = iter(items)
+        while drawn := await self.run(lambda: [item for _, item in zip([0], iterator)]):
+            yield drawn[0]
+
+    def _enter(self) -> None:
+        """Set up all that PyTorch keeps per thread."""
+        init_graph_state()
+        # Backward then runs here, on this thread's stream, and can be captured with the forward.
+        torch.autograd.set_multithreading_enabled(False)
+        torch.set_grad_enabled(False)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(torch.cuda.Stream())
+
+    def _leave(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        release_graph_state()
+
+
+@asynccontextmanager
+async def start_executor(name: str, device: torch.device | str = "cpu") -> AsyncIterator[Executor]:
+    """The factory. Leaving the block joins the thread, also when the caller is cancelled."""
+    executor = Executor(name, torch.device(device))
+    try:
+        # A job, and not the pool's initializer, which would hide the cause of an error.
+        await executor.run(executor._enter)
+        yield executor
+    finally:
+        executor._pool.submit(executor._leave)
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(partial(executor._pool.shutdown, wait=True))

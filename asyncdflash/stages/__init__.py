@@ -1,0 +1,1 @@
+"""The stages of a run: async code that hands work to executors."""
