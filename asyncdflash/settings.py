@@ -1,46 +1,138 @@
 """The settings tree. A value of None follows from the target and the data."""
 
+import json
+import os
+import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, SecretStr
-from pydantic_settings import BaseSettings
+import tomli_w
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from asyncdflash.errors import InputError
+from asyncdflash.settings_sources import PREFIX, Sources, read_arguments, read_list
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", name):
+        raise ValueError("should be cpu, cuda or cuda:N")
+    return name
+
+
+def _path(value: Any) -> Any:
+    """Expand `~`, which no shell does in a recipe or after a comma."""
+    if value == "":
+        raise ValueError("should not be empty")
+    return os.path.expanduser(value) if isinstance(value, str | Path) else value  # noqa: PTH111
+
+
+T = TypeVar("T")
+Several = Annotated[list[T], BeforeValidator(read_list)]
+Location = Annotated[T, BeforeValidator(_path)]
+Devices = Annotated[Several[Annotated[str, AfterValidator(_device)]], Field(min_length=1)]
 Precision = Literal["auto", "fp32", "bf16"]
 GraphMode = Literal["auto", "manual", "trees", "off", "eager"]
 
 
-class TargetSettings(BaseModel):
-    model: str
+class _Section(BaseModel):
+    # Each attribute's docstring is its line in --help.
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class TargetSettings(_Section):
+    """The frozen model that the drafter will speed up."""
+
+    model: Location[str]
+    """A Hub id or a folder."""
     revision: str | None = None
-    adapter: str | None = None
+    """A branch, tag or commit on the Hub."""
+    adapter: Location[str] | None = None
+    """A LoRA adapter on the target: a Hub id or a folder."""
     trust_remote_code: bool = False
-    devices: list[str] | None = None
+    """Run the Python code that comes with the model."""
+    devices: Devices | None = None
+    """One target executor for each of cpu, cuda or cuda:N. Default: a GPU, if any."""
     precision: Precision = "auto"
+    """The precision of the target's weights."""
 
 
-class DrafterSettings(BaseModel):
-    model: str | None = None
-    devices: list[str] | None = None
+class DrafterSettings(_Section):
+    """The model that is trained."""
+
+    model: Location[str] | None = None
+    """An existing drafter, a Hub id or a folder: run starts from it, eval measures it."""
+    devices: Devices | None = None
+    """One drafter executor for each of cpu, cuda or cuda:N. Default: a GPU, if any."""
     precision: Precision = "auto"
-    layers: int | None = None  # 5, or drafter.model's
-    block_size: int | None = None  # 16, or drafter.model's
-    taps: list[int] | None = None
-    sliding_window: int | None = None
-    mask_token_id: int | None = None
+    """The precision of the drafter's arithmetic; its master weights are fp32."""
+    layers: PositiveInt | None = None
+    """Its number of layers. Default: 5, or drafter.model's."""
+    block_size: Annotated[int, Field(ge=2)] | None = None
+    """Slots in a block, the anchor included. Default: 16, or drafter.model's."""
+    taps: Annotated[Several[NonNegativeInt], Field(min_length=1)] | None = None
+    """The target's layers that it reads, ascending and counted from 0. Default: evenly spaced."""
+    sliding_window: Annotated[int, Field(ge=2)] | None = None
+    """How many tokens back it sees, at least a block. Default: all."""
+    mask_token_id: NonNegativeInt | None = None
+    """The token that fills a block's open slots. Default: an unused one of the target's."""
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if self.taps and self.taps != sorted(set(self.taps)):
+            raise ValueError(f"drafter.taps should ascend, each layer once, not {self.taps}")
+        block_size = self.block_size or (2 if self.model else 16)
+        if self.sliding_window and self.sliding_window < block_size:
+            raise ValueError(
+                f"drafter.sliding_window ({self.sliding_window}) should be at least "
+                f"drafter.block_size ({block_size})"
+            )
+        return self
 
 
-class DataSettings(BaseModel):
-    path: list[str] = []
-    self_prompts: int = 0
+class DataSettings(_Section):
+    """What the drafter is trained on."""
+
+    path: Several[Location[str]] = []
+    """Files, folders, globs, or hub:org/name[:config[:split]]."""
+    self_prompts: NonNegativeInt = 0
+    """So many prompts that the target writes itself, with or without a path."""
     replies: Literal["auto", "regenerate", "keep"] = "auto"
-    limit: int | None = None
-    max_length: int | None = None
-    max_skipped: float = 0.05
+    """Whether the target rewrites replies; auto keeps those of server logs and ready tokens."""
+    limit: PositiveInt | None = None
+    """Records to read. Default: all."""
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """Tokens in a row, at which a sample is cut. Default: by the data, up to 3,072."""
+    max_skipped: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """The share of unusable records above which a run stops."""
     prompt_column: str | None = None
+    """The column that holds the prompt, in a shape that is not recognised."""
     reply_column: str | None = None
-    chat_template: Path | None = None
-    template_args: dict[str, Any] = {}
+    """The column that holds the reply, in a shape that is not recognised."""
+    chat_template: Location[Path] | None = None
+    """A Jinja file to use in place of the target's chat template."""
+    template_args: Annotated[dict[str, Any], BeforeValidator(read_arguments)] = {}
+    """Arguments of the chat template, such as enable_thinking=false; values are read as JSON."""
 
     @property
     def longest_sample(self) -> int:
@@ -48,40 +140,102 @@ class DataSettings(BaseModel):
         return self.max_length or 3072
 
 
-class GenerateSettings(BaseModel):
-    max_new_tokens: int = 2048
-    temperature: float | None = None  # the target's generation config
+class GenerateSettings(_Section):
+    """How the target writes the replies."""
+
+    max_new_tokens: PositiveInt = 2048
+    """The most tokens in a reply."""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. Default: as in the target's generation config."""
     server: str | None = None
+    """The base URL of an OpenAI-compatible server that writes the replies."""
     model: str | None = None
-    concurrency: int = 64
+    """The target's name on that server."""
+    concurrency: PositiveInt = 64
+    """Requests that are open on that server at one time."""
     api_key: SecretStr | None = None
+    """That server's key. Give it as a variable: other users can see a command line."""
+
+    @field_validator("server")
+    @classmethod
+    def _check_server(cls, server: str | None) -> str | None:
+        if server is not None:
+            url = urlsplit(server)
+            if "@" in url.netloc:  # It would be written to settings.toml.
+                raise ValueError("should hold no password; a key goes in generate.api_key")
+            if url.scheme not in ("http", "https") or not url.hostname:
+                raise ValueError("should be a base URL, such as http://localhost:8000/v1")
+        return server
+
+    @field_validator("api_key")
+    @classmethod
+    def _check_key(cls, key: SecretStr | None) -> SecretStr | None:
+        # An HTTP client would refuse such a header, and quote it in its error.
+        if key and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+            raise ValueError("should be printable ASCII, with no space or line break")
+        return key
 
 
-class TrainSettings(BaseModel):
-    steps: int | None = None
-    epochs: float | None = None  # 3 when neither is given
-    batch_tokens: int | None = None
-    anchors: int | None = None
-    seed: int = 0
+class TrainSettings(_Section):
+    """The length and the recipe of training."""
+
+    steps: PositiveInt | None = None
+    """The length in updates, in place of train.epochs."""
+    epochs: PositiveFloat | None = None
+    """The length in passes over the data, in place of train.steps. Default: 3."""
+    batch_tokens: PositiveInt | None = None
+    """Tokens in a step, over all devices, at least a row. Default: by the data."""
+    anchors: PositiveInt | None = None
+    """Blocks trained in a row. Default: by the row's length."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """The seed of every random choice."""
     optimizer: Literal["muon", "adamw"] = "muon"
+    """adamw is the DFlash paper's."""
     loss: Literal["dpace", "decay"] = "dpace"
-    lr: float | None = None
-    checkpoint_minutes: float = 10
+    """How a block's slots are weighted; decay is the DFlash paper's."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate. Default: by the optimizer and the target."""
+    checkpoint_minutes: NonNegativeFloat = 10
+    """The time between checkpoints; 0 is every step."""
 
 
-class EvalSettings(BaseModel):
-    path: list[str] = []
-    limit: int = 32
-    max_new_tokens: int = 256
-    temperature: float = 0
+class EvalSettings(_Section):
+    """How the exported drafter is measured."""
+
+    path: Several[Location[str]] = []
+    """Held-out prompts, in any form of data.path. Default: split off the data."""
+    limit: PositiveInt = 32
+    """Prompts to decode."""
+    max_new_tokens: PositiveInt = 256
+    """The most tokens decoded for a prompt."""
+    temperature: NonNegativeFloat = 0
+    """0 is greedy."""
 
 
-class RuntimeSettings(BaseModel):
+class RuntimeSettings(_Section):
+    """How the work is run."""
+
     graphs: GraphMode = "auto"
+    """manual: our own CUDA graphs; trees: PyTorch's; off: compiled only; eager: not compiled."""
 
 
 class Settings(BaseSettings):
-    output: Path = Path("runs")
+    """Every setting: arguments beat ASYNCDFLASH_* variables, which beat the TOML file `recipe`.
+
+    Raises InputError, which names the setting and where its value came from.
+    """
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX,
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        enable_decoding=False,  # Lists are comma-separated, not JSON.
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+    )
+
+    output: Location[Path] = Path("runs")
+    """The run's folder. Default: runs/ and the target's name."""
     target: TargetSettings
     drafter: DrafterSettings = DrafterSettings()
     data: DataSettings = DataSettings()
@@ -89,3 +243,51 @@ class Settings(BaseSettings):
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     runtime: RuntimeSettings = RuntimeSettings()
+
+    def __init__(self, *, recipe: str | Path | None = None, **values: Any) -> None:
+        sources = Sources(type(self), values, recipe)
+        try:
+            super().__init__(**sources.merged())
+        except ValidationError as error:
+            raise sources.explain(error) from None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *_others: PydanticBaseSettingsSource,
+        **_named: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # `Sources` has merged the others into it.
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        batch_tokens, max_length = self.train.batch_tokens, self.data.max_length
+        if batch_tokens and max_length and batch_tokens < max_length:
+            raise ValueError(
+                f"train.batch_tokens ({batch_tokens}) should be at least "
+                f"data.max_length ({max_length}): a step holds whole rows"
+            )
+        if "output" not in self.model_fields_set:
+            # Not resolved, as a link's own name is the one that the user knows.
+            self.output /= Path(os.path.abspath(self.target.model)).name  # noqa: PTH100
+        return self
+
+    def to_toml(self) -> str:
+        """These settings as a recipe, without the key, the devices and the values of None."""
+        private = {"target": {"devices"}, "drafter": {"devices"}, "generate": {"api_key"}}
+        tree = self.model_dump(mode="json", exclude=private, exclude_none=True)
+        # As in a flag, because TOML has no null.
+        tree["data"]["template_args"] = ",".join(
+            f"{name}={json.dumps(value)}" for name, value in tree["data"]["template_args"].items()
+        )
+        return tomli_w.dumps(tree)
+
+
+def read_devices(text: str | None) -> list[str] | None:
+    """The devices of a comma-separated list that is no setting, as `doctor` takes one."""
+    try:
+        return None if text is None else [_device(name) for name in read_list(text)]
+    except ValueError as error:
+        raise InputError(f"each of --devices {error}; got {text!r}") from None

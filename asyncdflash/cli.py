@@ -1,0 +1,136 @@
+"""The commands: a client of the public API, and the only place for uvloop, signals and logs."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import anyio
+import structlog
+from rich.console import Console
+
+import asyncdflash
+from asyncdflash import flags, report
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.events import Evaluated, Notice
+from asyncdflash.settings import Settings, read_devices
+
+# The libraries read these when they are imported. A user's own values win.
+_QUIET = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "DATASETS_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    try:
+        given = flags.parse(argv)
+        return anyio.run(_Command().supervise, given, backend_options={"use_uvloop": True})
+    except InputError as error:
+        return _fail(error)
+    except KeyboardInterrupt:  # Before the loop took the signals over.
+        return 128 + signal.SIGINT
+
+
+class _Command:
+    """One command, and the signals that may end it."""
+
+    def __init__(self) -> None:
+        self._results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        logs = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._reporter = report.Reporter(_logger(logs), logs)
+        self._stop: Callable[[], None] | None = None
+        self._signalled = 0  # The exit status that the first signal asks for.
+
+    async def supervise(self, given: dict[str, Any]) -> int:
+        status = 0
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) as signals:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._watch, signals, group.cancel_scope)
+                try:
+                    with self._reporter:
+                        status = await self._dispatch(**given)
+                except Exception as error:  # Here, or the group would wrap it.
+                    status = _fail(error)
+                group.cancel_scope.cancel()
+        return status or self._signalled
+
+    async def _watch(self, signals: AsyncIterator[int], scope: anyio.CancelScope) -> None:
+        async for number in signals:
+            if self._stop is None or (self._signalled and number == signal.SIGINT):
+                # Cancelling waits for the threads' jobs in hand; one more Ctrl-C does not.
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+                scope.cancel()
+            elif not self._signalled:
+                self._stop()
+                self._reporter(Notice(message="stopping; Ctrl-C now gives up the checkpoint"))
+            self._signalled = self._signalled or (130 if number == signal.SIGINT else 143)
+
+    async def _dispatch(
+        self, command: str, devices: str | None = None, dump: str | None = None, **given: Any
+    ) -> int:
+        emit = self._reporter
+        if command == "doctor":
+            findings = await asyncdflash.doctor(read_devices(devices), on_event=emit)
+            self._show(report.findings(findings))
+            return 0 if all(finding.works for finding in findings) else 1
+        settings = Settings(**given)
+        if command == "check":
+            file = None if dump is None else Path(dump)
+            self._show(report.checked(await asyncdflash.check(settings, dump=file, on_event=emit)))
+        elif command == "generate":
+            self._show(report.generated(await asyncdflash.generate(settings, on_event=emit)))
+        elif command == "eval":
+            self._show(report.summary(await asyncdflash.evaluate(settings, on_event=emit)))
+        elif evaluated := await self._run(settings):
+            self._show(report.summary(evaluated))
+        return 0
+
+    async def _run(self, settings: Settings) -> Evaluated | None:
+        evaluated = None
+        async with asyncdflash.Coordinator(settings) as run:
+            self._stop = run.stop
+            async for event in run:
+                self._reporter(event)
+                evaluated = event if isinstance(event, Evaluated) else evaluated
+        return evaluated
+
+    def _show(self, result: Any) -> None:
+        self._reporter.close()
+        self._results.print(result)
+
+
+def _logger(console: Console) -> structlog.typing.FilteringBoundLogger:
+    """Lines for a person on a terminal, and JSON lines anywhere else, on standard error."""
+    if console.is_terminal:
+        stamp, render = "%H:%M:%S", report.render_for_terminal
+    else:
+        stamp, render = "iso", report.render_as_json
+    logger: structlog.typing.FilteringBoundLogger = structlog.wrap_logger(
+        report.ConsoleLogger(console),
+        [
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(stamp, utc=not console.is_terminal),
+            render,
+        ],
+    )
+    return logger
+
+
+def _fail(error: Exception) -> int:
+    """Tell the user, with a traceback only for an error that we did not foresee."""
+    if isinstance(error, InputError | RunError):
+        text = f"asyncdflash: {error}\n"
+    else:
+        text = "".join(traceback.format_exception(error))
+    sys.stderr.write(report.printable(text))
+    return 2 if isinstance(error, InputError) else 1

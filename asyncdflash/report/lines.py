@@ -1,0 +1,67 @@
+"""Log lines: structlog's last steps, for a terminal and for a log collector."""
+
+import json
+import math
+import re
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+from structlog.typing import EventDict, WrappedLogger
+
+# What a terminal would obey: control codes but for tab and line feed, and bidirectional overrides.
+# Lone surrogates, which a JSON file can hold, cannot be printed at all.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with each character that a terminal would obey spelt out, as `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def clock(seconds: float) -> str:
+    """A duration as H:MM:SS."""
+    return str(timedelta(seconds=round(seconds)))
+
+
+class ConsoleLogger:
+    """A structlog sink that prints through rich, so that lines land above the progress bar."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def info(self, line: Text) -> None:
+        self._console.print(line, soft_wrap=True)
+
+    warning = info
+
+
+def render_as_json(logger: WrappedLogger, level: str, fields: EventDict) -> Any:
+    """One JSON object. JSON has no NaN, so the loss of a diverged step is null."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in fields.items()
+    }
+    return (Text(json.dumps(finite)),), {}
+
+
+def render_for_terminal(logger: WrappedLogger, level: str, fields: EventDict) -> Any:
+    """The time, the event and its fields, with numbers rounded for reading."""
+    line = Text.assemble(
+        (f"{fields.pop('timestamp')} ", "dim"),
+        (f"{fields.pop('event'):<12}", "bold yellow" if fields.pop("level") != "info" else "bold"),
+    )
+    if "message" in fields:
+        line.append(f" {printable(fields.pop('message'))}")
+    for name, value in fields.items():
+        if name == "seconds_left":
+            name, value = "left", clock(value)
+        line.append(f" {name}=", "dim").append(_readable(value))
+    return (line,), {}
+
+
+def _readable(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_readable, value))
+    return f"{value:.4g}" if isinstance(value, float) else printable(str(value))

@@ -1,0 +1,172 @@
+"""Where settings come from: arguments, variables and a recipe, merged by dotted name."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings, EnvSettingsSource
+
+from asyncdflash.errors import InputError
+
+PREFIX = "ASYNCDFLASH_"
+# What Kubernetes sets in every pod of a namespace with a service called asyncdflash[-something].
+_INJECTED = re.compile(rf"{PREFIX}([A-Z0-9]+_)*(SERVICE|PORT)(_[A-Z0-9]+)*")
+_LENGTHS = ("train.steps", "train.epochs")
+_NEVER_QUOTED = ("generate.api_key", "generate.server")
+SHORT_FOR = {"target": "target.model", "data": "data.path"}
+
+
+class Sources:
+    """The values given for a settings tree, each from the highest source that has it."""
+
+    def __init__(
+        self, tree: type[BaseSettings], arguments: Mapping[str, Any], recipe: str | Path | None
+    ) -> None:
+        self._names = list(leaves(tree))
+        self._values: dict[str, Any] = {}
+        self._origins: dict[str, str] = {}
+        if recipe is not None:
+            self._overlay(_read_recipe(Path(recipe)), f" (in {recipe})")
+        self._check_variables()
+        variables = self._overlay(EnvSettingsSource(tree)(), " (in the environment)")
+        self._origins |= {name: f" (in {_variable(name)})" for name in variables}
+        self._overlay(arguments, "")
+
+    def merged(self) -> dict[str, Any]:
+        """The values as a tree, yet to be validated."""
+        if self._values.get("target.model") is None:
+            raise InputError("target.model is not set: give --target a Hub id or a folder")
+        tree: dict[str, Any] = {}
+        for name, value in self._values.items():
+            section, _, key = name.rpartition(".")
+            (tree.setdefault(section, {}) if section else tree)[key] = value
+        return tree
+
+    def explain(self, error: ValidationError) -> InputError:
+        """The first of pydantic's complaints, with the setting's name and origin."""
+        first = error.errors()[0]
+        problem = re.sub(r"^(Value error,|Input|Value|List) ", "", first["msg"])
+        problem = problem.replace(" after validation", "").partition(", unable to")[0]
+        name = ".".join(map(str, first["loc"][:2]))
+        if name not in self._origins:  # A rule over several settings names them itself.
+            return InputError(problem)
+        given = "" if name in _NEVER_QUOTED else f"; got {first['input']!r}"
+        return InputError(f"{name}{self._origins[name]} {problem}{given}")
+
+    def _overlay(self, tree: Mapping[str, Any], origin: str) -> list[str]:
+        """Lay one source over the lower ones, and return the names that it gave."""
+        values = dict(self._flatten(tree))
+        for name in values:
+            if name not in self._names:
+                raise InputError(f"{name}{origin} is not a setting{self._suggest(name)}")
+        lengths = [name for name in _LENGTHS if values.get(name) is not None]
+        if len(lengths) > 1:
+            raise InputError(f"{' and '.join(lengths)} are both set{origin}: give one of them")
+        if lengths:
+            self._values |= dict.fromkeys(_LENGTHS)
+        self._values |= values
+        self._origins |= dict.fromkeys(values, origin)
+        return list(values)
+
+    def _flatten(self, tree: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        for name, value in tree.items():
+            if isinstance(value, BaseModel):
+                value = value.model_dump(exclude_unset=True)
+            if isinstance(value, Mapping) and name not in self._names:
+                yield from ((f"{name}.{key}", item) for key, item in value.items())
+            else:
+                yield name, value
+
+    def _check_variables(self) -> None:
+        """Refuse a misspelt variable, which pydantic-settings would ignore."""
+        known = {_variable(name) for name in self._names}
+        for variable in map(str.upper, os.environ):
+            if variable.startswith(PREFIX) and not (
+                variable in known or _INJECTED.fullmatch(variable)
+            ):
+                meant = closest(variable.removeprefix(PREFIX), self._names)
+                hint = f"; did you mean {_variable(meant)}?" if meant else ""
+                raise InputError(f"the variable {variable} is not a setting{hint}")
+
+    def _suggest(self, name: str) -> str:
+        meant = closest(name, self._names)
+        return f"; did you mean {meant}?" if meant else ""
+
+
+def leaves(tree: type[BaseModel]) -> dict[str, FieldInfo]:
+    """Every setting, by its dotted name."""
+    found = {}
+    for name, field in tree.model_fields.items():
+        section = getattr(field.annotation, "model_fields", {})
+        found |= {f"{name}.{key}": leaf for key, leaf in section.items()} or {name: field}
+    return found
+
+
+def closest(wrong: str, names: Iterable[str]) -> str | None:
+    """The name that `wrong` most likely stands for: misspelt, or with its section wrong."""
+    by_spelling = {name.lstrip("-").replace("-", "_"): name for name in names}
+    wrong = wrong.lower().lstrip("-").replace("-", "_").replace("__", ".")
+    wrong = SHORT_FOR.get(wrong, wrong)
+    key = wrong.rpartition(".")[2]
+    same_key = [name for name in by_spelling if name.rpartition(".")[2] == key]
+    matches = difflib.get_close_matches(wrong, same_key or by_spelling, 1, 0 if same_key else 0.6)
+    return by_spelling[matches[0]] if matches else None
+
+
+def read_list(value: Any) -> Any:
+    """Split a flag's or a variable's text at commas. A list stays as it is."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, Path | int) else value
+
+
+def read_arguments(value: Any) -> Any:
+    """Read `name=value,name=value`, or a JSON object. A value that is not JSON is text."""
+    if not isinstance(value, str):
+        return value
+    rest = value.strip()
+    if rest.startswith("{"):
+        return json.loads(rest)
+    arguments = {}
+    while rest:
+        if not (start := re.match(r"(\w+)\s*=\s*", rest)):
+            raise ValueError("should be name=value pairs, such as enable_thinking=false")
+        arguments[start[1]], rest = _read_value(rest[start.end() :])
+    return arguments
+
+
+def _read_value(text: str) -> tuple[Any, str]:
+    """The value that `text` starts with, and what follows its comma."""
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+        if comma := re.match(r"\s*(,\s*|$)", text[end:]):
+            return value, text[end + comma.end() :]
+    except json.JSONDecodeError:
+        pass
+    word, _, rest = map(str.strip, text.partition(","))
+    if word.lower() in ("true", "false") or word == "None":  # As text, "False" would be true.
+        raise ValueError(f"should spell {word} as JSON does: true, false or null")
+    return word, rest
+
+
+def _variable(name: str) -> str:
+    return PREFIX + name.upper().replace(".", "__")
+
+
+def _read_recipe(path: Path) -> dict[str, Any]:
+    # Not pydantic-settings' TOML source: it skips a missing file and fails on a byte-order mark.
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"the recipe {path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"the recipe {path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"the recipe {path} is not valid TOML: {error}") from None
