@@ -153,6 +153,8 @@ class GenerateSettings(_Section):
     """The target's name on that server."""
     concurrency: PositiveInt = 64
     """Requests that are open on that server at one time."""
+    timeout: PositiveFloat = 600
+    """Seconds that the server has for one reply, before the request is made again."""
     api_key: SecretStr | None = None
     """That server's key. Give it as a variable: other users can see a command line."""
 

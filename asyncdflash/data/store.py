@@ -1,0 +1,70 @@
+"""Tokenised samples on disk, read through a memory map."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from typing import IO, NamedTuple
+
+import numpy as np
+
+_TRAINED = np.uint32(1 << 31)  # A token and its mask share one 32-bit word.
+
+
+class Tokens(NamedTuple):
+    """One sample: `ids` (int32), and `mask` (bool), which is true for the tokens of replies."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+
+
+class StoreWriter:
+    """Appends samples to a file, and keeps only their index in memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._rows = array("q")
+        self._end = 0
+
+    def add(self, sample: Tokens) -> None:
+        words = (sample.ids.astype(np.uint32) | sample.mask * _TRAINED).tobytes()
+        self._file.write(words)
+        self._rows.extend([self._end, len(sample.ids), short_hash(words)])
+        self._end += len(sample.ids)
+
+    def index(self) -> np.ndarray:
+        """[samples, 3]: where each starts, its length, and a hash of it."""
+        self._file.flush()
+        return np.array(self._rows, np.int64).reshape(-1, 3)
+
+
+class SampleStore:
+    """Random access to the samples of some mapped files, each with the index rows to use.
+
+    `lengths` has the tokens of each sample, and `digest` is a hash of all content, in order.
+    """
+
+    def __init__(self, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        self._words = [words.view(np.uint32) for words, _ in parts]
+        self._ends = np.cumsum([len(index) for _, index in parts])
+        self._starts, self.lengths, hashes = np.concatenate([index for _, index in parts]).T
+        self.digest = hashlib.sha256(hashes.tobytes()).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, i: int) -> Tokens:
+        start, length = self._starts[i], self.lengths[i]
+        part = np.searchsorted(self._ends, i % len(self), side="right")
+        words = self._words[part][start : start + length]
+        return Tokens((words & ~_TRAINED).astype(np.int32), words >= _TRAINED)
+
+
+def mapped(file: IO[bytes]) -> np.ndarray:
+    """A file's bytes, which stay readable after it is closed, replaced or deleted."""
+    empty = not file.seek(0, 2)  # An empty file cannot be mapped.
+    return np.empty(0, np.uint8) if empty else np.asarray(np.memmap(file, mode="r"))
+
+
+def short_hash(content: bytes) -> int:
+    """A hash that fits an int64, with room to count on from it."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) >> 2

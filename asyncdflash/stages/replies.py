@@ -1,0 +1,242 @@
+"""Regeneration: the target rewrites the replies, and each is on disk as soon as it can be."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import anyio
+import numpy as np
+
+from asyncdflash.data.corpus import Corpus, prompt_journal
+from asyncdflash.data.dialogue import Dialogue
+from asyncdflash.data.journal import Journal, provenance
+from asyncdflash.data.store import short_hash
+from asyncdflash.errors import RunError
+from asyncdflash.events import Emit, Generated, Notice, Progress
+from asyncdflash.runtime.executor import Executor
+from asyncdflash.sample import Sample
+from asyncdflash.settings import Settings
+from asyncdflash.stages.server import RequestFailed, Server, connect
+
+T = TypeVar("T")
+
+_OWN_PROMPT_TOKENS = 256
+
+
+class Writer(Protocol):
+    """Batched generation on one copy of the target. `chunk_size` counts conversations."""
+
+    chunk_size: int
+
+    async def write(
+        self,
+        prompts: list[list[int]],
+        limits: list[int],
+        seed: int,
+        on_reply: Callable[[int], None],
+        stop_ids: tuple[int, ...] | None = None,
+        temperature: float | None = None,
+    ) -> list[list[int]]:
+        """One reply per prompt, with its end token if it ended. None is the target's default."""
+
+
+@dataclass(kw_only=True)
+class _Job:
+    """Dialogues to finish, by their number, and the journal that takes their records."""
+
+    journal: Journal
+    ids: np.ndarray
+    dialogue: Callable[[int], Dialogue]
+    record: Callable[[Dialogue], dict[str, Any]]
+    unit: str
+    max_new_tokens: int
+    temperature: float | None
+    stop_ids: tuple[int, ...] | None = None
+    done: int = 0
+    written: int = 0
+    tokens: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
+
+    def limit(self, dialogue: Dialogue) -> int:
+        return min(self.max_new_tokens, dialogue.room)
+
+    def commit(self, dialogues: dict[int, Dialogue]) -> None:
+        self.journal.append((int(self.ids[n]), self.record(d)) for n, d in dialogues.items())
+        self.written += len(dialogues)
+        self.tokens += sum(dialogue.written for dialogue in dialogues.values())
+
+
+async def regenerate(
+    settings: Settings,
+    corpus: Corpus,
+    data: Executor,
+    writers: Callable[[], Awaitable[list[Writer]]],
+    emit: Emit,
+) -> Generated:
+    """Bring replies.jsonl up to date. `writers` is called at most once, if local work remains."""
+    stage = _Stage(settings, data, writers, emit)
+    if corpus.awaits_prompts:
+        job = await data.run(_prompts_job, settings, corpus)
+        await stage.finish(job)
+        # Any prompt will do as well as another, so those that a server failed on are let go.
+        await data.run(job.journal.append, ((int(id_), {"prompt": ""}) for id_ in job.ids))
+        async for count in data.iterate(corpus.refresh()):
+            emit(Progress(stage="check", done=count, unit="records"))
+    path = settings.output / "replies.jsonl"
+    if not len(corpus.pending):
+        return Generated(replies=path, conversations=0, written=0, tokens=0, failed=0)
+    job = _Job(
+        journal=await data.run(lambda: Journal(path, provenance(settings, corpus.chat, True))),
+        ids=corpus.pending,
+        dialogue=corpus.dialogue,
+        record=Dialogue.record,
+        unit="replies",
+        max_new_tokens=settings.generate.max_new_tokens,
+        temperature=settings.generate.temperature,
+    )
+    await stage.finish(job)
+    total, failed = len(job.ids), job.failures.total()
+    return Generated(
+        replies=path, conversations=total, written=job.written, tokens=job.tokens, failed=failed
+    )
+
+
+def _prompts_job(settings: Settings, corpus: Corpus) -> _Job:
+    chat = corpus.chat
+    start, stop_ids = chat.user_start()
+    opening = Sample.from_tokens(start, [0] * len(start))
+
+    def record(dialogue: Dialogue) -> dict[str, Any]:
+        words = [token for token in dialogue.turns[0].reply if token not in stop_ids]
+        return {"prompt": chat.decode(words).strip()}
+
+    return _Job(
+        journal=prompt_journal(settings, chat),
+        ids=np.arange(settings.data.self_prompts),
+        dialogue=lambda _: Dialogue(chat, opening),
+        record=record,
+        unit="prompts",
+        # Half of a sample's room is left for the reply.
+        max_new_tokens=max(1, min(_OWN_PROMPT_TOKENS, (chat.longest - len(start)) // 2)),
+        temperature=1.0,  # All start from the same tokens, so only sampling tells them apart.
+        stop_ids=stop_ids,
+    )
+
+
+class _Stage:
+    """Finishes jobs, on the target's devices or on a server."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        data: Executor,
+        load: Callable[[], Awaitable[list[Writer]]],
+        emit: Emit,
+    ) -> None:
+        self._settings, self._data, self._load, self._emit = settings, data, load, emit
+        self._writers: list[Writer] = []
+
+    async def finish(self, job: _Job) -> None:
+        missing = await self._data.run(job.journal.missing, job.ids)
+        self._advance(job, len(missing) - int(missing.sum()))
+        if changed := ", ".join(sorted(job.journal.changed)):
+            message = f"{job.journal.path} is reused, though it was made with another {changed}."
+            self._emit(Notice(message=message))
+        if unused := len(job.journal) - job.done:
+            message = (
+                f"{unused} lines of {job.journal.path} are not for this data, and stay unused."
+            )
+            self._emit(Notice(message=message))
+        if not missing.any():
+            return
+        if self._settings.generate.server:
+            async with connect(self._settings, self._data) as server:
+                askers = [partial(self._ask, job, server)] * self._settings.generate.concurrency
+                await _share(np.flatnonzero(missing).tolist(), askers)
+            self._judge(job, server.complaint)
+        else:
+            self._writers = self._writers or await self._load()
+            size = self._writers[0].chunk_size
+            chunks = np.unique(np.flatnonzero(missing) // size).tolist()
+            await _share(
+                chunks, [partial(self._chunk, job, missing, size, w) for w in self._writers]
+            )
+
+    def _judge(self, job: _Job, complaint: str) -> None:
+        failed, total = job.failures.total(), len(job.ids)
+        causes = ", ".join(f"{count} x {cause}" for cause, count in job.failures.most_common())
+        message = (
+            f"generate.server failed on {failed} of {total} {job.unit} ({causes}). The others are "
+            "saved, and the same command asks for these again."
+        )
+        if failed == total or failed > self._settings.data.max_skipped * total:
+            said = f" The server said: {complaint}" * bool(complaint)
+            raise RunError(f"{message} To go on without them, raise data.max_skipped.{said}")
+        if failed:
+            self._emit(Notice(message=message))
+
+    async def _chunk(
+        self, job: _Job, missing: np.ndarray, size: int, writer: Writer, chunk: int
+    ) -> None:
+        """A reply depends on the rest of its batch, so a torn chunk is made again whole."""
+        numbers = range(chunk * size, min((chunk + 1) * size, len(job.ids)))
+        dialogues = await self._data.run(lambda: {n: job.dialogue(n) for n in numbers})
+        new = {n: dialogue for n, dialogue in dialogues.items() if missing[n]}
+        replies = shown = turn = 0
+        expected = sum(dialogue.turns_left for dialogue in dialogues.values())
+
+        def on_reply(count: int) -> None:
+            nonlocal replies, shown
+            replies += count
+            share = min(len(new), len(new) * replies // max(expected, 1))
+            self._advance(job, share - shown)
+            shown = share
+
+        while waiting := [dialogue for dialogue in dialogues.values() if dialogue.prompt]:
+            seed = short_hash(f"{self._settings.train.seed} {job.unit} {chunk} {turn}".encode())
+            prompts, limits = [d.prompt or [] for d in waiting], [job.limit(d) for d in waiting]
+            written = await writer.write(
+                prompts, limits, seed, on_reply, job.stop_ids, job.temperature
+            )
+            await self._data.run(list, map(Dialogue.answer, waiting, written))
+            turn += 1
+        with anyio.CancelScope(shield=True):
+            await self._data.run(job.commit, new)
+        self._advance(job, len(new) - shown)
+
+    async def _ask(self, job: _Job, server: Server, number: int) -> None:
+        dialogue = await self._data.run(job.dialogue, number)
+        try:
+            while dialogue.prompt:
+                await server.answer(dialogue, job.limit(dialogue), job.temperature)
+        except RequestFailed as failure:
+            job.failures[str(failure)] += 1
+        else:
+            with anyio.CancelScope(shield=True):
+                await self._data.run(job.commit, {number: dialogue})
+        self._advance(job, 1)
+
+    def _advance(self, job: _Job, count: int) -> None:
+        job.done += count
+        self._emit(Progress(stage="generate", done=job.done, total=len(job.ids), unit=job.unit))
+
+
+async def _share(items: Iterable[T], workers: list[Callable[[T], Awaitable[None]]]) -> None:
+    """Each worker takes the next item when it is free. The first error stops all, and is raised."""
+    queue, errors = iter(items), []
+
+    async def work(worker: Callable[[T], Awaitable[None]]) -> None:
+        try:
+            for item in queue:
+                await worker(item)
+        except Exception as error:
+            errors.append(error)
+            group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for worker in workers:
+            group.start_soon(work, worker)
+    if errors:
+        raise errors[0]
