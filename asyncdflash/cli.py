@@ -1,5 +1,6 @@
 """The commands: a client of the public API, and the only place for uvloop, signals and logs."""
 
+import io
 import os
 import signal
 import sys
@@ -32,13 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         given = flags.parse(argv)
         return anyio.run(_Command().supervise, given, backend_options={"use_uvloop": True})
     except InputError as error:
         return _fail(error)
     except KeyboardInterrupt:  # Before the loop took the signals over.
-        return 128 + signal.SIGINT
+        return 130
 
 
 class _Command:
@@ -49,7 +52,7 @@ class _Command:
         logs = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._reporter = report.Reporter(_logger(logs), logs)
         self._stop: Callable[[], None] | None = None
-        self._signalled = 0  # The exit status that the first signal asks for.
+        self._signals: list[int] = []
 
     async def supervise(self, given: dict[str, Any]) -> int:
         status = 0
@@ -62,18 +65,20 @@ class _Command:
                 except Exception as error:  # Here, or the group would wrap it.
                     status = _fail(error)
                 group.cancel_scope.cancel()
-        return status or self._signalled
+        if self._signals and not status:
+            return 130 if self._signals[0] == signal.SIGINT else 143
+        return status
 
     async def _watch(self, signals: AsyncIterator[int], scope: anyio.CancelScope) -> None:
         async for number in signals:
-            if self._stop is None or (self._signalled and number == signal.SIGINT):
+            self._signals.append(number)
+            if self._stop is None or self._signals.count(signal.SIGINT) > 1:
                 # Cancelling waits for the threads' jobs in hand; one more Ctrl-C does not.
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
                 scope.cancel()
-            elif not self._signalled:
+            else:
                 self._stop()
-                self._reporter(Notice(message="stopping; Ctrl-C now gives up the checkpoint"))
-            self._signalled = self._signalled or (130 if number == signal.SIGINT else 143)
+                self._reporter(Notice(message="stopping; a second Ctrl-C gives up the checkpoint"))
 
     async def _dispatch(
         self, command: str, devices: str | None = None, dump: str | None = None, **given: Any

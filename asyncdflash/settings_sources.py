@@ -40,11 +40,12 @@ class Sources:
         self._overlay(arguments, "")
 
     def merged(self) -> dict[str, Any]:
-        """The values as a tree, yet to be validated."""
-        if self._values.get("target.model") is None:
+        """The values as a tree, yet to be validated. None asks for the default."""
+        given = {name: value for name, value in self._values.items() if value is not None}
+        if "target.model" not in given:
             raise InputError("target.model is not set: give --target a Hub id or a folder")
         tree: dict[str, Any] = {}
-        for name, value in self._values.items():
+        for name, value in given.items():
             section, _, key = name.rpartition(".")
             (tree.setdefault(section, {}) if section else tree)[key] = value
         return tree
@@ -102,7 +103,7 @@ class Sources:
 
 def leaves(tree: type[BaseModel]) -> dict[str, FieldInfo]:
     """Every setting, by its dotted name."""
-    found = {}
+    found: dict[str, FieldInfo] = {}
     for name, field in tree.model_fields.items():
         section = getattr(field.annotation, "model_fields", {})
         found |= {f"{name}.{key}": leaf for key, leaf in section.items()} or {name: field}

@@ -1,0 +1,46 @@
+"""Events for the tests of what a person sees."""
+
+from pathlib import Path
+
+from asyncdflash.events import Census, Checked, Evaluated, Skipped, Stepped
+
+CHECKED = Checked(
+    census=Census(
+        records=12_000,
+        samples=11_990,
+        tokens=900_000,
+        trained_tokens=700_000,
+        to_regenerate=0,
+        held_out=3,
+        cut=2,
+        skipped=(Skipped(cause="no reply", count=7, places=("a.jsonl:4", "a.jsonl:9")),),
+    ),
+    example=(("Say [bold]hi[/red] :smile:\n", False), ("\x1b[2Jprivate words", True)),
+    memory={"target weights": 15.26, "drafter": 2.0},
+)
+
+EVALUATED = Evaluated(
+    target="org/tiny",
+    drafter=Path("my runs/[red]/drafter"),
+    block_size=4,
+    prompts=16,
+    acceptance_length=1.75,
+    acceptance_by_position=(0.5, 0.2, 0.05),
+    local_speedup=0.74,
+    identical=1.0,
+    device="cpu",
+)
+
+
+def stepped(step: int, loss: float = 2.5) -> Stepped:
+    return Stepped(
+        step=step,
+        steps=100,
+        loss=loss,
+        acceptance=1.25,
+        lr=1e-3,
+        grad_norm=1.0,
+        tokens=512,
+        seconds=1.0,
+        applied=True,
+    )
