@@ -1,1 +1,42 @@
 """Train a DFlash drafter for a language model, in one process."""
+
+from asyncdflash.coordinator import Coordinator, check, doctor, evaluate, generate
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.events import (
+    Checked,
+    Checkpointed,
+    Evaluated,
+    Event,
+    Exported,
+    Finding,
+    Generated,
+    Notice,
+    Planned,
+    Progress,
+    Stepped,
+)
+from asyncdflash.sample import Sample
+from asyncdflash.settings import Settings
+
+__all__ = [
+    "Checked",
+    "Checkpointed",
+    "Coordinator",
+    "Evaluated",
+    "Event",
+    "Exported",
+    "Finding",
+    "Generated",
+    "InputError",
+    "Notice",
+    "Planned",
+    "Progress",
+    "RunError",
+    "Sample",
+    "Settings",
+    "Stepped",
+    "check",
+    "doctor",
+    "evaluate",
+    "generate",
+]

@@ -1,0 +1,99 @@
+"""Packing samples into rows of one fixed shape, and drawing each row's anchors."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncdflash.data.store import SampleStore, Tokens
+
+Integers = NDArray[np.int64]
+
+# Samples that are packed together. More fill the rows better, and sort them more by length.
+_WINDOW = 2048
+
+
+@dataclass(frozen=True)
+class Row:
+    """`tokens` [2, length] holds ids, and positions that restart with each sample.
+
+    `anchors` [2, places] holds indexes into the row, and how many labels follow each. An unused
+    place has no labels, and a padding token is a sample of its own, so both weigh nothing.
+    """
+
+    tokens: Integers
+    anchors: Integers
+    filled: int
+
+
+def make_row(samples: Iterable[Tokens], length: int, places: int, rng: np.random.Generator) -> Row:
+    """Lay the samples end to end, and draw anchors evenly from all their replies."""
+    tokens = np.zeros((2, length), np.int64)
+    trained = np.zeros(length, bool)
+    filled = 0
+    for ids, mask in samples:
+        here = slice(filled, filled + len(ids))
+        tokens[0, here], tokens[1, here], trained[here] = ids, np.arange(len(ids)), mask
+        filled += len(ids)
+
+    # A token's labels run up to the next token that is not trained, or that starts a sample.
+    index = np.arange(length)
+    stops = np.append(index[~trained | (tokens[1] == 0)], length)
+    reach = (stops[np.searchsorted(stops, index, side="right")] - index - 1) * trained
+    candidates = np.flatnonzero(reach)
+    chosen = np.sort(rng.choice(candidates, min(places, len(candidates)), replace=False))
+    anchors = np.zeros((2, places), np.int64)
+    anchors[0] = length - 1
+    anchors[:, : len(chosen)] = chosen, reach[chosen]
+    return Row(tokens, anchors, filled)
+
+
+def fit_rows(lengths: list[int], length: int) -> list[list[int]]:
+    """Group the samples' indexes into rows: longest first, each into the fullest row it fits."""
+    rows: list[list[int]] = []
+    spaces: list[tuple[int, int]] = []
+    for sample in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        fullest = bisect_left(spaces, (lengths[sample], 0))
+        if fullest < len(spaces):
+            space, row = spaces.pop(fullest)
+        else:
+            space, row = length, len(rows)
+            rows.append([])
+        rows[row].append(sample)
+        insort(spaces, (space - lengths[sample], row))
+    return rows
+
+
+class Rows:
+    """The endless sequence of a store's rows. Each depends on the seed and its number alone."""
+
+    def __init__(self, store: SampleStore, length: int, places: int, seed: int, pack: bool) -> None:
+        self._store = store
+        self._length = length
+        self._places = places
+        self._seed = seed
+        self._members: list[Integers] = []
+        shuffled = np.random.default_rng([seed, 0]).permutation(len(store))
+        size = _WINDOW if pack else 1
+        for first in range(0, len(store), size):
+            window = shuffled[first : first + size]
+            rows = fit_rows(store.lengths[window].tolist(), length)
+            self._members += [window[row] for row in rows]
+
+    def __len__(self) -> int:
+        """The rows in an epoch."""
+        return len(self._members)
+
+    def row(self, number: int) -> Row:
+        epoch, place = divmod(number, len(self))
+        members = self._members[_order(self._seed, epoch, len(self))[place]]
+        rng = np.random.default_rng([self._seed, 2, number])
+        return make_row((self._store[int(i)] for i in members), self._length, self._places, rng)
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, rows: int) -> Integers:
+    return np.random.default_rng([seed, 1, epoch]).permutation(rows)

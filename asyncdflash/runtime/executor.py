@@ -1,17 +1,17 @@
 """Executors: long-lived threads that each own one role on one device, and their one factory."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
+from itertools import islice
 from typing import ParamSpec, TypeVar
 
 import anyio
 import anyio.to_thread
 import torch
 
-from asyncdflash.runtime.torch_private import init_graph_state, release_graph_state
+from asyncdflash.runtime.torch_private import has_graph_state, init_graph_state, release_graph_state
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,22 +28,39 @@ class Executor:
         self.device = device
         self._pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
 
+    def submit(
+        self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Callable[[], Awaitable[T]]:
+        """Queue a job now. Call and await what this returns for the outcome, as of `run`."""
+        future = self._pool.submit(job, *args, **kwargs)
+
+        async def outcome() -> T:
+            try:
+                return await asyncio.wrap_future(future)
+            except Exception as error:
+                error.add_note(f"in {self.name} on {self.device}")
+                raise
+
+        return outcome
+
     async def run(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Return the job's result, or raise its own error with a note that names this executor.
 
         Cancelling drops a job that has not begun. One that has begun runs to its end unobserved.
         """
-        try:
-            return await asyncio.wrap_future(self._pool.submit(job, *args, **kwargs))
-        except Exception as error:
-            error.add_note(f"in {self.name} on {self.device}")
-            raise
+        return await self.submit(job, *args, **kwargs)()
 
-    async def iterate(self, items: Iterable[T]) -> AsyncIterator[T]:
-        """Draw each item in a job of its own, so that long work can be cancelled between items."""
-        iterator = iter(items)
-        while drawn := await self.run(lambda: [item for _, item in zip([0], iterator)]):
-            yield drawn[0]
+    async def drive(self, work: Iterator[T], each: Callable[[T], object]) -> None:
+        """Draw each item in a job of its own, and hand it to `each` on the loop.
+
+        So long work shows its progress, and can be cancelled between two items.
+        """
+        try:
+            while drawn := await self.run(lambda: list(islice(work, 1))):
+                each(drawn[0])
+        finally:
+            if isinstance(work, Generator):
+                self._pool.submit(work.close)
 
     def _enter(self) -> None:
         """Set up all that PyTorch keeps per thread."""
@@ -64,6 +81,9 @@ class Executor:
 @asynccontextmanager
 async def start_executor(name: str, device: torch.device | str = "cpu") -> AsyncIterator[Executor]:
     """The factory. Leaving the block joins the thread, also when the caller is cancelled."""
+    if not has_graph_state():
+        # We import torch off the loop, so the host's thread has missed the state that it expects.
+        init_graph_state()
     executor = Executor(name, torch.device(device))
     try:
         # A job, and not the pool's initializer, which would hide the cause of an error.
@@ -72,4 +92,4 @@ async def start_executor(name: str, device: torch.device | str = "cpu") -> Async
     finally:
         executor._pool.submit(executor._leave)
         with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(partial(executor._pool.shutdown, wait=True))
+            await anyio.to_thread.run_sync(executor._pool.shutdown)

@@ -11,6 +11,11 @@ import torch
 import torch._dynamo
 from torch._inductor import cudagraph_trees
 
+# 2.11 gave the importing thread its state without a reference of its own (see below), and that may
+# be a worker thread, which will end.
+for _state in vars(cudagraph_trees.local).values():
+    pythonapi.Py_IncRef(py_object(_state))
+
 
 def init_graph_state() -> None:
     """Give this thread the state that CUDAGraph Trees keeps per thread.

@@ -1,0 +1,46 @@
+"""Writing so that a crash or a full disk leaves the old contents or the new, and never a part."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or a folder, which takes the place of `path` once on disk."""
+    draft, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        remove(draft)
+        yield draft
+        for written in (draft, *draft.rglob("*")):
+            _sync(written)
+        if path.is_dir():
+            remove(old)
+            path.rename(old)
+        draft.replace(path)
+        _sync(path.parent)
+    finally:
+        remove(draft)
+    remove(old)
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

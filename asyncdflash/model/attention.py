@@ -1,0 +1,159 @@
+"""Attention in which each query sees a few spans of keys, for the target and the drafter alike.
+
+Spans are two integer tensors `start` and `stop` of shape [spans, batch, queries]: a query sees
+the keys in [start, stop) of each span. Every query must see at least one key.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+_TILE = 128
+_BAND = 192
+
+
+class FlexMask(NamedTuple):
+    """Spans with the tiles that they touch, for FlexAttention. Made without waiting for the GPU."""
+
+    start: Tensor
+    stop: Tensor
+    tiles: tuple[Tensor, ...]
+
+
+class Band(NamedTuple):
+    """Some queries, the ranges of keys that any of them sees, and which sees which."""
+
+    queries: slice
+    keys: list[slice]
+    visible: Tensor
+
+
+Mask = FlexMask | list[Band]
+
+
+def make_mask(start: Tensor, stop: Tensor, keys: int, flex: bool) -> Mask:
+    """The mask for these spans over `keys` keys. A flex mask is for compiled code on a GPU."""
+    return _flex_mask(start.int(), stop.int(), keys) if flex else _bands(start, stop)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Attend `query` [batch, heads, queries, dim] to `key` and `value` [batch, kv heads, keys, dim].
+
+    `sinks` broadcasts to [batch, heads, queries]: a score that takes weight and gives no value.
+    """
+    scale = scale or query.shape[-1] ** -0.5
+    if isinstance(mask, FlexMask):
+        return _attend_flex(query, key, value, mask, scale, softcap, sinks)
+    return _attend_bands(query, key, value, mask, scale, softcap, sinks)
+
+
+def _flex_mask(start: Tensor, stop: Tensor, keys: int) -> FlexMask:
+    queries = start.shape[-1]
+    # A last, short tile repeats its last query.
+    padded = torch.arange(-(-queries // _TILE) * _TILE, device=start.device).clamp(max=queries - 1)
+    tiled = padded.view(-1, _TILE)[:, : min(queries, _TILE)]
+    first, last = start[..., tiled, None], stop[..., tiled, None]
+    edge = torch.arange(0, keys, _TILE, device=start.device)
+    touched = ((first < edge + _TILE) & (last > edge) & (first < last)).any(0).any(2)
+    full = ((first <= edge) & (last >= edge + _TILE)).any(0).all(2)
+    tiles: list[Tensor] = []
+    for chosen in (touched & ~full, full, (touched & ~full).mT, full.mT):
+        flags = chosen[:, None].int().contiguous()
+        tiles += [flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()]
+    return FlexMask(start.contiguous(), stop.contiguous(), tuple(tiles))
+
+
+def _attend_flex(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: FlexMask,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    start, stop, tiles = mask
+
+    def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        seen = (k >= start[0, batch, q]) & (k < stop[0, batch, q])
+        for span in range(1, len(start)):
+            seen = seen | ((k >= start[span, batch, q]) & (k < stop[span, batch, q]))
+        return seen
+
+    def capped(score: Tensor, *_: Tensor) -> Tensor:
+        return score if softcap is None else torch.tanh(score / softcap) * softcap
+
+    lengths = (query.shape[2], key.shape[2])
+    blocks = BlockMask(lengths, *tiles, (_TILE, _TILE), visible)  # type: ignore[call-arg, arg-type]
+    output, aux = flex_attention(
+        query,
+        key,
+        value,
+        lambda score, batch, head, q, k: capped(score),
+        blocks,
+        scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+        return_aux=AuxRequest(lse=sinks is not None),
+    )
+    if sinks is not None and aux.lse is not None:
+        output = (output * torch.sigmoid(aux.lse - sinks)[..., None]).to(output.dtype)
+    return output
+
+
+def _bands(start: Tensor, stop: Tensor) -> list[Band]:
+    """Cut the queries into bands, so that no work goes to the keys of far-off samples."""
+    bands = []
+    for first in range(0, start.shape[-1], _BAND):
+        queries = slice(first, first + _BAND)
+        keys, visible = [], []
+        for low, high in zip(start[..., queries], stop[..., queries], strict=True):
+            keys.append(slice(int(low.min()), int(high.max())))
+            index = torch.arange(keys[-1].start, keys[-1].stop, device=start.device)
+            visible.append((index >= low[..., None]) & (index < high[..., None]))
+        bands.append(Band(queries, keys, torch.cat(visible, -1)[:, None]))
+    return bands
+
+
+@torch.compiler.disable  # The bands' shapes change with every row.
+def _attend_bands(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bands: list[Band],
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    def take(tensor: Tensor, ranges: list[slice]) -> Tensor:
+        parts = [tensor[:, :, keys] for keys in ranges]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+
+    groups = query.shape[1] // key.shape[1]
+    outputs = []
+    for queries, keys, visible in bands:
+        q, k, v = query[:, :, queries], take(key, keys), take(value, keys)
+        if groups > 1:
+            k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+        if softcap is None and sinks is None:
+            outputs.append(F.scaled_dot_product_attention(q, k, v, visible, scale=scale))
+            continue
+        scores = (q @ k.mT).float() * scale
+        if softcap is not None:
+            scores = torch.tanh(scores / softcap) * softcap
+        scores = scores.masked_fill(~visible, -torch.inf)
+        total = scores.logsumexp(-1)
+        if sinks is not None:
+            total = torch.logaddexp(total, sinks.float())
+        outputs.append((scores - total[..., None]).exp().to(v.dtype) @ v)
+    return torch.cat(outputs, 2)

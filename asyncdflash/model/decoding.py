@@ -1,0 +1,110 @@
+"""Decoding one prompt, plainly and speculatively, on the target's stock attention and cache."""
+
+import copy
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from asyncdflash.model.attention import make_mask
+from asyncdflash.model.drafter import Drafter, Past
+from asyncdflash.model.head import Borrowed
+from asyncdflash.model.target import Target, tapping
+
+Choose = Callable[[Tensor], Tensor]
+
+
+class Verifier:
+    """The target's side of one sequence. Tokens are 1-dimensional throughout."""
+
+    def __init__(self, target: Target, taps: tuple[int, ...] = ()) -> None:
+        self._target = target
+        self._taps = taps
+        self._cache = target.new_cache()
+
+    def read(self, tokens: Tensor, logits: int = 1) -> tuple[Tensor, list[Tensor]]:
+        """Append tokens; return the last few logits, and each tap [1, tokens, width]."""
+        with tapping(self._target.layers, self._taps) as taps:
+            return self._target.logits(tokens[None], self._cache, logits)[0], taps
+
+    def verify(self, block: Tensor, choose: Choose) -> tuple[Tensor, list[Tensor]]:
+        """Keep the anchor and the proposals that the target would have chosen itself.
+
+        Returns the tokens gained, of which the last is the next anchor, and the kept tokens' taps.
+        Comparing with the target's own choice keeps its distribution, also when it samples.
+        """
+        # A recurrent state cannot be cut back, so it is restored, and reads the kept tokens again.
+        before = None if self._cache.is_croppable else copy.deepcopy(self._cache)
+        if before is None:
+            self._cache.activate_past_recording()
+        logits, taps = self.read(block, len(block))
+        chosen = choose(logits)
+        kept = 1 + int((block[1:] == chosen[:-1]).cumprod(0).sum())
+        if before is None:
+            self._cache.crop(kept - len(block))
+        elif kept < len(block):
+            self._cache = before
+            self.read(block[:kept])
+        return chosen[:kept], [tap[:, :kept] for tap in taps]
+
+
+class Proposer:
+    """The drafter's side of one sequence."""
+
+    def __init__(self, drafter: Drafter, borrowed: Borrowed) -> None:
+        self._drafter = drafter
+        self._borrowed = borrowed
+        self._pasts = [Past() for _ in drafter.layers]
+        self._length = 0
+
+    def logits(self, taps: list[Tensor], anchor: Tensor) -> Tensor:
+        """Take in the taps of the tokens up to the anchor [1]; return [block - 1, vocabulary]."""
+        config, context = self._drafter.config, torch.cat(taps, -1)[0]
+        first, self._length = self._length, self._length + len(context)
+        keys = self._length + config.block_size
+        positions = torch.arange(first, keys, device=anchor.device)
+        places = positions[None, None, -config.block_size :]
+        start = (places - (config.sliding_window or keys) + 1).clamp(min=0)
+        mask = make_mask(start, torch.full_like(start, keys), keys, flex=False)
+        slots = self._borrowed.blocks(anchor)
+        states = self._drafter(context.to(slots.dtype), slots, positions, mask, self._pasts)
+        return self._borrowed.logits(states[1:])
+
+
+def decode_plainly(target: Target, prompt: Tensor, choose: Choose) -> Iterator[list[int]]:
+    """Yield the reply without end, a token at a time."""
+    verifier, token = Verifier(target), prompt
+    while True:
+        token = choose(verifier.read(token)[0])
+        yield token.tolist()
+
+
+def speculate(
+    target: Target, drafter: Drafter, borrowed: Borrowed, prompt: Tensor, choose: Choose
+) -> Iterator[list[int]]:
+    """Yield the reply without end: its first token, and then what each verification gains."""
+    verifier, proposer = Verifier(target, drafter.config.taps), Proposer(drafter, borrowed)
+    logits, taps = verifier.read(prompt)
+    gained = choose(logits)
+    while True:
+        yield gained.tolist()
+        anchor = gained[-1:]
+        proposals = proposer.logits(taps, anchor).argmax(-1)
+        gained, taps = verifier.verify(torch.cat([anchor, proposals]), choose)
+
+
+def until_end(
+    pieces: Iterator[list[int]], limit: int, end_ids: tuple[int, ...]
+) -> Iterator[list[int]]:
+    """Cut a reply after its end token, or at `limit` tokens."""
+    for piece in pieces:
+        piece = cut_reply(piece, limit, end_ids)
+        limit -= len(piece)
+        yield piece
+        if limit == 0 or piece[-1] in end_ids:
+            return
+
+
+def cut_reply(tokens: list[int], limit: int, end_ids: tuple[int, ...]) -> list[int]:
+    ends = (index + 1 for index, token in enumerate(tokens) if token in end_ids)
+    return tokens[: min(limit, next(ends, limit))]

@@ -1,0 +1,143 @@
+"""The DFlash drafter: a few Qwen3-style layers that fill in a block of slots in one pass.
+
+The parameters' names are those of the export.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+
+from asyncdflash.model.attention import Mask, attend
+from asyncdflash.model.config import DrafterConfig
+
+
+@dataclass
+class Past:
+    """One layer's keys and values [context, kv heads, dim] of the context decoded so far."""
+
+    keys: Tensor | None = None
+    values: Tensor | None = None
+
+    def extend(self, keys: Tensor, values: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+        """Put the past before these, and keep all but the last `slots`."""
+        if self.keys is not None and self.values is not None:
+            keys, values = torch.cat([self.keys, keys]), torch.cat([self.values, values])
+        self.keys, self.values = keys[:-slots], values[:-slots]
+        return keys, values
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, -1)
+    return heads * cos + torch.cat([-second, first], -1) * sin
+
+
+class Attention(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        width, self.dim = config.hidden_size, config.head_dim
+        self.q_proj = nn.Linear(width, config.heads * self.dim, bias=False)
+        self.k_proj = nn.Linear(width, config.kv_heads * self.dim, bias=False)
+        self.v_proj = nn.Linear(width, config.kv_heads * self.dim, bias=False)
+        self.o_proj = nn.Linear(config.heads * self.dim, width, bias=False)
+        self.q_norm = nn.RMSNorm(self.dim, config.norm_eps)
+        self.k_norm = nn.RMSNorm(self.dim, config.norm_eps)
+
+    def forward(
+        self,
+        slots: Tensor,
+        context: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Mask,
+        past: Past | None,
+    ) -> Tensor:
+        count, both = len(slots), torch.cat([context, slots])
+        query = self.q_norm(self.q_proj(slots).view(count, -1, self.dim))
+        keys = self.k_norm(self.k_proj(both).view(len(both), -1, self.dim))
+        values = self.v_proj(both).view(len(both), -1, self.dim)
+        query, keys = _rotate(query, cos[-count:], sin[-count:]), _rotate(keys, cos, sin)
+        if past is not None:
+            keys, values = past.extend(keys, values, count)
+        query, keys, values = (x[None].transpose(1, 2) for x in (query, keys, values))
+        output = attend(query, keys, values, mask).transpose(1, 2).reshape(count, -1)
+        return self.o_proj(output)  # type: ignore[no-any-return]
+
+
+class MLP(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, slots: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(slots)) * self.up_proj(slots))  # type: ignore[no-any-return]
+
+
+class Layer(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(
+        self,
+        slots: Tensor,
+        context: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Mask,
+        past: Past | None,
+    ) -> Tensor:
+        slots = slots + self.self_attn(self.input_layernorm(slots), context, cos, sin, mask, past)
+        return slots + self.mlp(self.post_attention_layernorm(slots))  # type: ignore[no-any-return]
+
+
+class Drafter(nn.Module):
+    """Made without weights, so that no generator is drawn from: `adopt` gives it some."""
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.hidden_size
+        with torch.device("meta"):
+            self.fc = nn.Linear(len(config.taps) * width, width, bias=False)
+            self.hidden_norm = nn.RMSNorm(width, config.norm_eps)
+            self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+            self.norm = nn.RMSNorm(width, config.norm_eps)
+        # Built from the exported form, so that we rotate as its readers do.
+        self.rotary = Qwen3RotaryEmbedding(Qwen3Config.from_dict(config.to_json()))
+
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: parameter.shape for name, parameter in self.named_parameters()}
+
+    def adopt(self, weights: dict[str, Tensor]) -> "Drafter":
+        """Use these very tensors as the parameters."""
+        self.load_state_dict(weights, assign=True)
+        self.rotary.to(self.fc.weight.device)
+        return self
+
+    def forward(
+        self,
+        taps: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        mask: Mask,
+        pasts: list[Past] | None = None,
+    ) -> Tensor:
+        """The final states [slots, width].
+
+        `taps` is [context, taps · width], `slots` holds embeddings [slots, width], and `positions`
+        [context + slots] covers both. The mask's keys are the past, the context, then the slots.
+        """
+        context = self.hidden_norm(self.fc(taps))
+        cos, sin = (x[0, :, None] for x in self.rotary(slots, positions[None]))
+        for index, layer in enumerate(self.layers):
+            slots = layer(slots, context, cos, sin, mask, pasts[index] if pasts else None)
+        return self.norm(slots)  # type: ignore[no-any-return]

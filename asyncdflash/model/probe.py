@@ -1,0 +1,95 @@
+"""The start-up probe: whether a target gives its own results under our attention, when packed."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from asyncdflash.model.head import cap
+from asyncdflash.model.spec import layers_of
+from asyncdflash.model.target import Target, tapping
+from asyncdflash.model.twin import Call, Causal, make_twin
+
+_LENGTH = 24
+
+
+@dataclass(frozen=True)
+class Traits:
+    """`obstacle` says why samples cannot share a row; with one, the other fields mean nothing.
+
+    `heads` gives each layer's (kv heads, key dim, value dim). A `static` target never waits for
+    its GPU, so it can be captured.
+    """
+
+    obstacle: str | None = None
+    windows: tuple[int | None, ...] = ()
+    heads: tuple[tuple[int, int, int], ...] = ()
+    static: bool = False
+
+    @property
+    def packs(self) -> bool:
+        return self.obstacle is None
+
+
+def probe(target: Target) -> Traits:
+    """Run a sample alone through the target, and packed after another through its twin."""
+    spec = target.spec
+    if other := set(spec.value("layer_types", default=())) - {
+        "full_attention",
+        "sliding_attention",
+    }:
+        return Traits(f"it has {min(other)} layers")
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(spec.vocab_size, (1, 2 * _LENGTH), generator=generator).to(target.device)
+    positions = (torch.arange(2 * _LENGTH, device=target.device) % _LENGTH)[None]
+    with tapping(target.layers, range(spec.depth)) as alone:
+        logits = target.model(input_ids=ids[:, _LENGTH:], use_cache=False).logits
+
+    calls: list[Call] = []
+
+    def attention(call: Call) -> Tensor:
+        calls.append(call)
+        return Causal(positions, (call.window,), flex=False)(call)
+
+    twin = make_twin(target)
+    try:
+        with tapping(layers_of(twin, spec.depth), range(spec.depth)) as packed:
+            output = twin(ids, position_ids=positions, use_cache=False, attention=attention)
+    except (TypeError, KeyError, AttributeError):
+        return Traits("its layers do not take another attention function")
+    raw = torch.nn.functional.linear(output.last_hidden_state, target.head)
+    packed.append(cap(raw.float(), spec.logit_multiplier, spec.logit_softcap))
+
+    windows = tuple(dict.fromkeys(call.window for call in calls))
+    sliding = "sliding_attention" in spec.value("layer_types", default=())
+    if len(calls) != spec.depth or (sliding and not any(windows)):
+        return Traits("not all its layers describe their attention")
+    tolerance = 1e-3 if target.dtype == torch.float32 else 0.1
+    for ours, own in zip(packed, [*alone, logits], strict=True):
+        # The median, because rounding can send a single token to other experts.
+        errors = (ours[:, _LENGTH:] - own).float().norm(dim=-1) / own.float().norm(dim=-1)
+        if not errors.median() < tolerance:
+            return Traits("a packed sample does not give the states that it gives alone")
+    heads = tuple((call.key.shape[1], call.key.shape[3], call.value.shape[3]) for call in calls)
+    return Traits(None, windows, heads, _is_static(target, ids, positions))
+
+
+def _is_static(target: Target, ids: Tensor, positions: Tensor) -> bool:
+    """Some families read a tensor on the host: to route to experts, or to choose a RoPE scale."""
+    if target.device.type != "cuda":
+        return False
+
+    def attention(call: Call) -> Tensor:
+        return call.value.repeat_interleave(call.query.shape[1] // call.value.shape[1], 1)
+
+    twin, before = make_twin(target), torch.cuda.get_sync_debug_mode()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_sync_debug_mode("error")
+        twin(ids, position_ids=positions, use_cache=False, attention=attention)
+    except RuntimeError:
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    return True

@@ -1,0 +1,105 @@
+"""The modes of `runtime.graphs`: how an executor's functions are compiled and replayed."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from asyncdflash.errors import InputError
+from asyncdflash.runtime.handoff import Mark
+from asyncdflash.runtime.torch_private import room_to_compile
+from asyncdflash.settings import GraphMode
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+# A function has compiled and been captured after so many calls, in every mode.
+_WARM_UP_CALLS = 3
+
+_warming_up = threading.Lock()
+
+
+def check_mode(mode: GraphMode, devices: list[torch.device]) -> None:
+    """Refuse a mode that none of the run's devices has."""
+    if mode in ("manual", "trees") and all(device.type == "cpu" for device in devices):
+        raise InputError(f"runtime.graphs: '{mode}' needs a GPU; on a CPU use auto, off or eager")
+
+
+class Graphs:
+    """One executor's mode. Each method returns its function unchanged where it does not apply."""
+
+    def __init__(self, mode: GraphMode, device: torch.device) -> None:
+        if device.type == "cpu" and mode != "off":
+            mode = "eager"
+        self.mode: GraphMode = "manual" if mode == "auto" else mode
+        self.device = device
+        # An executor replays its graphs one after another, so they can share their memory.
+        self._pool = torch.cuda.graph_pool_handle() if self.mode == "manual" else None
+
+    @property
+    def flex(self) -> bool:
+        """Whether attention can be FlexAttention, which needs the compiler and a GPU."""
+        return self.mode != "eager" and self.device.type == "cuda"
+
+    def warm_up(self, rehearse: Callable[[], object]) -> None:
+        """Make the calls that compile and capture. Only one thread at a time may do either."""
+        if self.mode == "eager":
+            return
+        with _warming_up, room_to_compile():
+            for _ in range(_WARM_UP_CALLS):
+                rehearse()
+            Mark(self.device).wait(torch.device("cpu"))
+
+    def compile(self, function: F) -> F:
+        """Compile one region, such as a layer. Regions with the same code share the result."""
+        if self.mode == "eager":
+            return function
+        return cast(F, torch.compile(function, dynamic=False))
+
+    def tree(self, function: F) -> F:
+        """Compile a role's whole forward pass as one graph, for CUDAGraph Trees.
+
+        The next call overwrites its outputs. It must be one graph because every compiled call, on
+        any thread, tells all trees that a new step has begun.
+        """
+        if self.mode != "trees":
+            return function
+        return cast(F, torch.compile(function, mode="reduce-overhead", dynamic=False))
+
+    def capture(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Replay a function of tensors as a CUDA graph. The next call overwrites its outputs.
+
+        The tensors may be anywhere; the function gets them on the executor's device.
+        """
+        if self.mode == "manual":
+            return _Captured(function, self.device, self._pool)
+        gpu = self.device.type == "cuda"
+        return lambda *inputs: function(*(x.to(self.device, non_blocking=gpu) for x in inputs))
+
+
+class _Captured(Generic[T]):
+    """Runs a function plainly until it is warm, and from then on replays a capture of it."""
+
+    def __init__(self, function: Callable[..., T], device: torch.device, pool: Any) -> None:
+        self._function = function
+        self._device = device
+        self._pool = pool
+        self._graph = torch.cuda.CUDAGraph()
+        self._inputs: list[Tensor] = []
+        self._calls = 0
+
+    def __call__(self, *inputs: Tensor) -> T:
+        self._inputs = self._inputs or [torch.empty_like(x, device=self._device) for x in inputs]
+        for static, fresh in zip(self._inputs, inputs, strict=True):
+            static.copy_(fresh, non_blocking=True)
+        self._calls += 1
+        if self._calls < _WARM_UP_CALLS:
+            return self._function(*self._inputs)
+        if self._calls == _WARM_UP_CALLS:
+            stream = torch.cuda.current_stream()
+            with torch.cuda.graph(self._graph, self._pool, stream, "thread_local"):
+                self._output = self._function(*self._inputs)
+        self._graph.replay()
+        return self._output

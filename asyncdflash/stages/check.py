@@ -1,0 +1,37 @@
+"""The check: all that can be found wrong without the target's weights."""
+
+from pathlib import Path
+
+from asyncdflash.data.corpus import Corpus, prepare
+from asyncdflash.events import Checked, Progress
+from asyncdflash.model.config import DrafterConfig
+from asyncdflash.model.design import check_fit, design_drafter
+from asyncdflash.stages.job import Job
+from asyncdflash.training.export import read_config
+from asyncdflash.training.memory import plan_memory
+
+
+def drafter_config(job: Job) -> DrafterConfig:
+    """The shape of `drafter.model`, or else of a new drafter."""
+    settings = job.settings.drafter
+    if settings.model is None:
+        return design_drafter(job.spec, settings)
+    config = read_config(settings.model)
+    check_fit(config, job.spec, settings)
+    return config
+
+
+async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
+    """Read all data into `folder`. If `frozen`, what is there already is the data."""
+    arguments = (job.settings, job.spec.tokenizer, job.vocabulary, folder)
+    with job.stage("check"):
+        await job.data.drive(
+            prepare(*arguments, frozen=frozen),
+            lambda count: job.emit(Progress(stage="check", done=count, unit="records")),
+        )
+        return await job.data.run(Corpus, *arguments)
+
+
+def describe(job: Job, corpus: Corpus, config: DrafterConfig) -> Checked:
+    memory = plan_memory(job.settings, job.spec, config, job.target.dtype, job.drafter.dtype)
+    return Checked(census=corpus.census, example=corpus.example(), memory=memory)

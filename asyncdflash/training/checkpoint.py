@@ -1,0 +1,131 @@
+"""Checkpoints: whole tensors by name in safetensors, and the rest in JSON.
+
+They say nothing of devices or shards, so a run resumes on any layout.
+"""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from asyncdflash.errors import InputError
+from asyncdflash.files import remove, writing
+from asyncdflash.settings import Settings
+from asyncdflash.training.plan import Plan
+
+FORMAT = 1
+_KEPT = 3
+# The settings that leave the loss curve alone. Of the sections, only those named here do not.
+_SECTIONS: dict[str, set[str]] = {
+    "target": {"devices", "precision", "trust_remote_code"},
+    "drafter": {"devices", "precision"},
+    "data": {"max_skipped"},
+    "generate": {"server", "model", "concurrency", "api_key"},
+    "train": {"checkpoint_minutes"},
+}
+
+
+def binding_settings(settings: Settings) -> dict[str, Any]:
+    """The settings that a resumed run must share with the first, by dotted name."""
+    tree = settings.model_dump(mode="json")
+    return {
+        f"{section}.{name}": value
+        for section, free in _SECTIONS.items()
+        for name, value in tree[section].items()
+        if name not in free
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """The state after `step`. `updates` leaves out the steps that were dropped as non-finite.
+
+    `drafter` is the drafter's `config.json`, and `data` the digest of the samples.
+    """
+
+    path: Path
+    step: int
+    updates: int
+    plan: Plan
+    drafter: dict[str, Any]
+    settings: dict[str, Any]
+    data: str
+
+    def save(self, tensors: dict[str, Tensor]) -> None:
+        """Write it whole or not at all, and then drop all but the last few."""
+        stored = {"format": FORMAT, **asdict(self), "checksums": _checksums(tensors.items())}
+        del stored["path"]
+        with writing(self.path) as draft:
+            draft.mkdir()
+            save_file(tensors, draft / "state.safetensors")
+            (draft / "checkpoint.json").write_text(json.dumps(stored, indent=1))
+        earlier = [path for path in _newest_first(self.path.parent) if path <= self.path]
+        for path in earlier[_KEPT:]:
+            remove(path)
+
+    def tensors(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """Those whose names begin so, without the prefix."""
+        with safe_open(self.path / "state.safetensors", "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                if name.startswith(prefix):
+                    yield name.removeprefix(prefix), file.get_tensor(name)
+
+    def check_settings(self, settings: Settings) -> None:
+        """Refuse a change that would make the resumed run another one."""
+        now = binding_settings(settings)
+        for name, before in self.settings.items():
+            if now[name] != before:
+                raise InputError(
+                    f"{name}: {settings.output} holds a run with {_shown(before)}, and this one has "
+                    f"{_shown(now[name])}; restore it to resume, or choose another output"
+                )
+
+
+def checkpoint_path(output: Path, step: int) -> Path:
+    return output / "checkpoints" / f"step-{step:08}"
+
+
+def latest_checkpoint(output: Path, warn: Callable[[str], None]) -> Checkpoint | None:
+    """The newest one that is whole."""
+    paths = _newest_first(checkpoint_path(output, 0).parent)
+    for path in paths:
+        try:
+            return _open(path)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+            warn(f"the checkpoint {path} is damaged, and is passed over: {error}")
+    if paths:
+        raise InputError(
+            f"every checkpoint in {paths[0].parent} is damaged; remove it to start anew"
+        )
+    return None
+
+
+def _open(path: Path) -> Checkpoint:
+    stored = json.loads((path / "checkpoint.json").read_bytes())
+    if (version := stored.pop("format")) > FORMAT:
+        raise InputError(f"{path} has format {version}: it needs a newer asyncdflash")
+    checksums = stored.pop("checksums")
+    checkpoint = Checkpoint(**{**stored, "path": path, "plan": Plan(**stored["plan"])})
+    if _checksums(checkpoint.tensors()) != checksums:
+        raise ValueError("its tensors are not the ones that were written")
+    return checkpoint
+
+
+def _checksums(tensors: Any) -> dict[str, int]:
+    return {name: zlib.crc32(tensor.numpy()) for name, tensor in tensors}
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-" + "[0-9]" * 8), reverse=True)
+
+
+def _shown(value: Any) -> str:
+    return "the default" if value is None else json.dumps(value, ensure_ascii=False)

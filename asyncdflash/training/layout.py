@@ -1,0 +1,38 @@
+"""Where each of the drafter's parameters lies in one flat tensor, and which replica updates it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Parameters end to end, in order. Those of one shape are neighbours, and matrices are first."""
+
+    shapes: dict[str, torch.Size]
+
+    @classmethod
+    def of(cls, shapes: dict[str, torch.Size]) -> "Layout":
+        return cls(dict(sorted(shapes.items(), key=lambda item: (-len(item[1]), item[1], item[0]))))
+
+    @property
+    def size(self) -> int:
+        return sum(shape.numel() for shape in self.shapes.values())
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        parts = flat.split_with_sizes([shape.numel() for shape in self.shapes.values()])
+        return {n: part.view(s) for (n, s), part in zip(self.shapes.items(), parts, strict=True)}
+
+    def shards(self, count: int) -> list[tuple[slice, "Layout"]]:
+        """Cut it between parameters into stretches of about equal size."""
+        shapes: list[dict[str, torch.Size]] = [{} for _ in range(count)]
+        start, size = 0, self.size
+        for name, shape in self.shapes.items():
+            shapes[(start + shape.numel() // 2) * count // size][name] = shape
+            start += shape.numel()
+        shards, start = [], 0
+        for layout in map(Layout, shapes):
+            shards.append((slice(start, start + layout.size), layout))
+            start += layout.size
+        return shards

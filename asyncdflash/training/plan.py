@@ -1,0 +1,78 @@
+"""The plan of a run: every number that shapes its loss curve. None depends on the machine."""
+
+import math
+from dataclasses import dataclass
+
+from asyncdflash.errors import InputError
+from asyncdflash.model.loss import Weighting
+from asyncdflash.settings import Settings
+
+_EPOCHS = 3
+_WARM_UP = 0.04
+# By default a step grows with the data, up to this many tokens, while an epoch keeps 500 steps.
+_MOST_TOKENS = 24576
+_STEPS_IN_EPOCH = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    steps: int
+    row_length: int
+    rows_per_step: int
+    anchors: int
+    lr: float
+    optimizer: str
+    loss: Weighting
+    seed: int
+
+    def lr_at(self, step: int) -> float:
+        """A linear warm-up, then a cosine. Steps count from 1."""
+        warm = math.ceil(self.steps * _WARM_UP)
+        if step <= warm:
+            return self.lr * step / warm
+        return self.lr * (1 + math.cos(math.pi * (step - warm) / (self.steps - warm + 1))) / 2
+
+
+def row_shape(settings: Settings, longest: int, packs: bool) -> tuple[int, int]:
+    """A row's tokens and anchor places, given the longest sample.
+
+    By default a row holds a few samples, so that it fills well and little data still makes many
+    steps, and it has the paper's one anchor to six tokens.
+    """
+    wanted = max(512, 4 * longest) if packs else longest
+    wanted = min(wanted, max(longest, settings.train.batch_tokens or wanted))
+    length = settings.data.max_length or min(settings.data.longest_sample, _round_up(wanted, 128))
+    return length, settings.train.anchors or _round_up(length // 6, 16)
+
+
+def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: int) -> Plan:
+    """For a drafter of this width, and an epoch of so many rows."""
+    train = settings.train
+    if train.batch_tokens is None:
+        rows_per_step = max(1, min(rows // _STEPS_IN_EPOCH, _MOST_TOKENS // length))
+    else:
+        rows_per_step = max(1, train.batch_tokens // length)
+    # Muon's steps have a size that grows with the root of the width.
+    lr = 5e-3 * math.sqrt(512 / max(width, 512)) if train.optimizer == "muon" else 6e-4
+    return Plan(
+        steps=train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step),
+        row_length=length,
+        rows_per_step=rows_per_step,
+        anchors=anchors,
+        lr=train.lr or lr,
+        optimizer=train.optimizer,
+        loss=train.loss,
+        seed=train.seed,
+    )
+
+
+def check_replicas(plan: Plan, drafters: int) -> None:
+    if plan.rows_per_step < drafters:
+        raise InputError(
+            f"train.batch_tokens: a step has {plan.rows_per_step} rows for {drafters} drafter "
+            f"executors; set it to at least {drafters * plan.row_length}"
+        )
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return max(1, math.ceil(number / multiple)) * multiple

@@ -1,0 +1,67 @@
+"""A target executor's work in regeneration: the replies to a chunk of prompts."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from asyncdflash.model.batching import Request, write_in_slots, write_padded
+from asyncdflash.model.probe import Traits
+from asyncdflash.model.sampling import Sampling
+from asyncdflash.model.slots import SlotCache, bytes_per_token
+from asyncdflash.model.target import Target
+from asyncdflash.runtime.devices import release_memory
+from asyncdflash.settings import GraphMode
+from asyncdflash.training.teacher import target_graphs
+
+# Replies in flight, at most. More make each step slower, and the chunk no faster.
+_SLOTS = {"cuda": 1024, "cpu": 128}
+_PADDED_BATCH = 32
+_CPU_CACHE_BYTES = 4 * 2**30
+# Of the GPU memory that the weights leave; the rest is for reading prompts, and for logits.
+_GPU_CACHE_SHARE = 0.7
+
+
+class ReplyWriter:
+    def __init__(self, target: Target, traits: Traits, mode: GraphMode) -> None:
+        self._target = target
+        self._traits = traits
+        # A step is hundreds of small kernels: compiling helps little unless they are replayed.
+        self._mode: GraphMode = mode if mode in ("auto", "manual") else "eager"
+        self._engine: tuple[SlotCache, Callable[..., Tensor]] | None = None
+
+    def write(self, requests: list[Request], sampling: Sampling, seed: int) -> Iterator[int]:
+        """Fill in the requests' replies; yield how many each piece of work finished."""
+        device = self._target.device
+        choose = partial(sampling.choose, generator=torch.Generator(device).manual_seed(seed))
+        if not self._traits.packs:
+            yield from write_padded(self._target, _PADDED_BATCH, requests, choose)
+        elif requests:
+            yield from write_in_slots(*self._engine_for(requests), requests, choose, device)
+
+    def _engine_for(self, requests: list[Request]) -> tuple[SlotCache, Callable[..., Tensor]]:
+        """Its shape follows from the chunk alone, and so the replies do too."""
+        longest = max(len(request.prompt) + request.limit for request in requests)
+        length = -(-longest // 256) * 256
+        fitting = self._cache_bytes() // (length * bytes_per_token(self._target, self._traits))
+        wanted = 1 << (len(requests) - 1).bit_length()
+        slots = max(1, min(wanted, fitting, _SLOTS[self._target.device.type]))
+        if self._engine and (self._engine[0].slots, self._engine[0].length) == (slots, length):
+            return self._engine
+        self._engine = None
+        release_memory()
+        graphs = target_graphs(self._target, self._traits, self._mode)
+        cache = SlotCache(self._target, self._traits, slots, length, graphs.flex)
+        cache.attend = graphs.compile(cache.attend)
+        step, zeros = graphs.capture(cache.step), torch.zeros(slots, dtype=torch.long)
+        graphs.warm_up(lambda: step(zeros, zeros))
+        self._engine = cache, step
+        return self._engine
+
+    def _cache_bytes(self) -> int:
+        device = self._target.device
+        if device.type == "cpu":
+            return _CPU_CACHE_BYTES
+        total: int = torch.cuda.get_device_properties(device).total_memory
+        return int(_GPU_CACHE_SHARE * (total - self._target.model.get_memory_footprint()))

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from tests import tiny
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def target_folder(tmp_path_factory):
+    """A tiny random Qwen3."""
+    return tiny.save_target(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def prompts_file(tmp_path_factory):
+    return tiny.save_prompts(tmp_path_factory.mktemp("data") / "prompts.jsonl")
+
+
+@pytest.fixture
+def make_settings(target_folder, prompts_file, tmp_path):
+    """Settings for a whole tiny job; keywords are merged into its sections."""
+
+    def make(**changes):
+        return tiny.settings(target_folder, prompts_file, **{"output": tmp_path / "run", **changes})
+
+    return make

@@ -1,0 +1,67 @@
+"""A tiny configuration of each family of targets."""
+
+import transformers as hf
+
+from tests import tiny
+from tests.tiny import SHAPE
+
+WINDOW = 8
+MIXED = ["sliding_attention", "full_attention"] * 3
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 256}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LINEAR = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2]}
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+
+CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(**SHAPE, tie_word_embeddings=True),
+    "llama3-rope": lambda: hf.LlamaConfig(**SHAPE, rope_parameters=dict(LLAMA3)),
+    "mistral": lambda: hf.MistralConfig(**SHAPE, sliding_window=WINDOW),
+    "qwen2": lambda: hf.Qwen2Config(**SHAPE),
+    "qwen3": lambda: hf.Qwen3Config(**SHAPE),
+    "qwen3-yarn": lambda: hf.Qwen3Config(**SHAPE, rope_parameters=dict(YARN)),
+    "qwen3-moe": lambda: hf.Qwen3MoeConfig(**SHAPE, **EXPERTS),
+    "gemma2": lambda: hf.Gemma2Config(
+        **SHAPE, sliding_window=WINDOW, attn_logit_softcapping=0.5, final_logit_softcapping=3.0
+    ),
+    "gemma4": lambda: hf.Gemma4TextConfig(
+        **SHAPE,
+        sliding_window=WINDOW,
+        layer_types=list(MIXED),
+        global_head_dim=32,
+        num_kv_shared_layers=2,
+        hidden_size_per_layer_input=8,
+        vocab_size_per_layer_input=SHAPE["vocab_size"],
+        final_logit_softcapping=30.0,
+    ),
+    "phi3": lambda: hf.Phi3Config(**SHAPE, partial_rotary_factor=0.5),
+    "granite": lambda: hf.GraniteConfig(**SHAPE, logits_scaling=4.0, embedding_multiplier=3.0),
+    "gpt-oss": lambda: hf.GptOssConfig(
+        **SHAPE, sliding_window=WINDOW, num_local_experts=4, num_experts_per_tok=2
+    ),
+    "qwen3.5": lambda: hf.Qwen3_5TextConfig(**SHAPE, **LINEAR),
+    "qwen3-vl": lambda: hf.Qwen3VLConfig(
+        text_config={**SHAPE, "rope_parameters": dict(MROPE)},
+        vision_config={**VISION, "deepstack_visual_indexes": [0]},
+    ),
+}
+UNPACKED = {"qwen3.5"}
+
+
+def save_family(name, folder):
+    loader = hf.AutoModelForImageTextToText if name == "qwen3-vl" else hf.AutoModelForCausalLM
+    return tiny.save_target(folder, CONFIGS[name](), loader)

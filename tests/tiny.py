@@ -1,0 +1,116 @@
+"""Tiny random targets, and the smallest job that uses every stage."""
+
+import json
+import random
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from asyncdflash import Coordinator, Settings, Stepped
+from asyncdflash.data.store import Tokens
+from asyncdflash.model.design import design_drafter
+from asyncdflash.model.drafter import Drafter
+from asyncdflash.model.spec import TargetSpec
+from asyncdflash.model.target import Target
+from asyncdflash.settings import DrafterSettings, TargetSettings
+
+WORDS = [f"w{index}" for index in range(90)]
+SPECIAL = ["<end>", "<user>", "<assistant>", "<unk>", "<pad>", "<spare>"]
+TEMPLATE = (
+    "{% for message in messages %}<{{ message.role }}> {{ message.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+SHAPE = {
+    "vocab_size": len(WORDS) + len(SPECIAL),
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.1,
+    "eos_token_id": 0,
+    "pad_token_id": 4,
+    "bos_token_id": None,
+}
+
+
+def save_target(folder, config=None, loader=transformers.AutoModelForCausalLM):
+    vocabulary = {word: index for index, word in enumerate(SPECIAL + WORDS)}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.add_special_tokens(SPECIAL)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="<end>", pad_token="<pad>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        loader.from_config(config or transformers.Qwen3Config(**SHAPE)).save_pretrained(folder)
+    return folder
+
+
+def save_prompts(file, count=40):
+    rng = random.Random(0)
+    prompts = (" ".join(rng.choices(WORDS, k=rng.randint(2, 12))) for _ in range(count))
+    file.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return file
+
+
+def settings(target_folder, prompts_file, /, output, **changes):
+    sections = {
+        "target": {"model": str(target_folder), "precision": "fp32", "devices": ["cpu"]},
+        "drafter": {"layers": 2, "block_size": 4, "precision": "fp32", "devices": ["cpu"]},
+        "data": {"path": [str(prompts_file)], "max_length": 96},
+        "generate": {"max_new_tokens": 20},
+        "train": {"steps": 6, "batch_tokens": 192},
+        "eval": {"limit": 2, "max_new_tokens": 12},
+        "runtime": {},
+    }
+    merged = {name: {**values, **changes.get(name, {})} for name, values in sections.items()}
+    return Settings(output=output, **merged)
+
+
+async def run(settings, stop_at=None):
+    """All the events of a run, which is stopped once it has reported the step `stop_at`."""
+    events = []
+    async with Coordinator(settings) as coordinator:
+        async for event in coordinator:
+            events.append(event)
+            if isinstance(event, Stepped) and event.step == stop_at:
+                coordinator.stop()
+    return events
+
+
+def of(kind, events):
+    return [event for event in events if isinstance(event, kind)]
+
+
+def losses(events):
+    return [event.loss for event in of(Stepped, events)]
+
+
+def load_target(folder, device="cpu", dtype=torch.float32, **settings):
+    spec = TargetSpec(TargetSettings(model=str(folder), **settings))
+    return Target(spec, torch.device(device), dtype)
+
+
+def random_drafter(target, **settings):
+    """With weights large enough, norms included, that every input moves the logits."""
+    config = design_drafter(
+        target.spec, DrafterSettings(**{"layers": 2, "block_size": 4, **settings})
+    )
+    drafter, generator = Drafter(config), torch.Generator().manual_seed(1)
+    weights = {
+        name: (len(shape) == 1) + 0.2 * torch.randn(shape, generator=generator)
+        for name, shape in drafter.shapes().items()
+    }
+    drafter.adopt({name: weight.to(target.device) for name, weight in weights.items()})
+    return drafter, target.lend(config, target.device, torch.float32)
+
+
+def random_sample(length, prompt, seed):
+    ids = np.random.default_rng(seed).integers(len(SPECIAL), SHAPE["vocab_size"], length)
+    return Tokens(ids.astype(np.int32), np.arange(length) >= prompt)
