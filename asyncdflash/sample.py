@@ -55,7 +55,7 @@ class Sample:
             # What precedes the first question answers nothing, and many templates refuse it.
             start = roles.index("user")
             turns[:start] = [turn for turn in turns[:start] if turn["role"] == "system"]
-            return cls(messages=turns, tools=_tools(tools), template_args=dict(template_args or {}))
+            return cls(messages=turns, tools=_tools(tools), template_args=_args(template_args))
 
     @classmethod
     def from_completion(cls, request: Any, response: Any) -> Self:
@@ -74,7 +74,7 @@ class Sample:
             return cls(
                 messages=turns,
                 tools=_tools(request.get("tools")),
-                template_args=args | (_plain(request.get("chat_template_kwargs")) or {}),
+                template_args=args | _args(request.get("chat_template_kwargs")),
                 first_reply=len(turns) - 1,
                 finished=finished,
                 served=True,
@@ -122,6 +122,16 @@ def is_blank(message: Message) -> bool:
     return not (said or message.get("tool_calls"))
 
 
+def with_text_arguments(message: Message) -> Message:
+    """A turn whose calls have their arguments as JSON text, as they do on the wire."""
+
+    def encoded(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [c | {"function": encoded(c["function"])} for c in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
 @contextmanager
 def _malformed(what: str) -> Iterator[None]:
     """Foreign JSON can be wrong in endless ways, which all mean the same to the user."""
@@ -148,18 +158,21 @@ def _text(content: Any) -> str:
         if None in texts:
             raise InputError("content that is not text, such as an image")
         return "\n".join(texts)
-    if isinstance(content, Mapping):
+    if isinstance(content, Mapping | bool):
         return json.dumps(content, ensure_ascii=False)
+    if isinstance(content, bytes):
+        return content.decode()
     return "" if content is None else str(content)
+
+
+def _args(args: Any) -> dict[str, Any]:
+    return dict(_plain(args) or {})
 
 
 def _tools(tools: Any) -> list[Any]:
     # The round trip makes a copy, which the caller's later changes cannot reach.
     tools = json.loads(json.dumps([_plain(tool) for tool in _plain(tools) or ()]))
-    return [
-        tool if "function" in tool.keys() else {"type": "function", "function": tool}  # noqa: SIM118
-        for tool in tools
-    ]
+    return [t if t.get("function") else {"type": "function", "function": t} for t in tools]
 
 
 def _messages(turns: Iterable[Any]) -> list[Message]:

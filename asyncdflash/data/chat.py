@@ -4,14 +4,17 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncdflash.data.store import Tokens, short_hash
 from asyncdflash.errors import InputError
-from asyncdflash.sample import Message, Sample, is_blank
+from asyncdflash.sample import Message, Sample, is_blank, with_text_arguments
 from asyncdflash.settings import Settings
+
+NO_REPLY = "no reply to train on"
 
 # For a base model: the prompt is continued as it stands.
 _PLAIN = (
@@ -20,7 +23,7 @@ _PLAIN = (
 )
 # Stand-ins for a message's parts, which show where a template puts them.
 _CONTENT, _THOUGHT = "\ue000content\ue000", "\ue000thought\ue000"
-_ASKED = {"role": "user", "content": "?"}
+_ASKED, _PROBE = {"role": "user", "content": "?"}, {"role": "assistant", "content": _CONTENT}
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,11 @@ class Chat:
         try:
             if file := settings.data.chat_template:
                 self._template = file.read_text(encoding="utf-8-sig")
-            if _CONTENT not in self._render(Sample(), [{"role": "user", "content": _CONTENT}]):
+            # Some vision-language templates show content only if it comes as a list of parts.
+            question = [_ASKED | {"content": _CONTENT}]
+            self._wants_parts = False
+            self._wants_parts = _CONTENT not in self._render(Sample(), question)
+            if _CONTENT not in self._render(Sample(), question):
                 raise InputError("the template leaves the user's turn out")
         except (OSError, ValueError) as error:
             raise InputError(f"data.chat_template or data.template_args: {error}") from error
@@ -76,7 +83,7 @@ class Chat:
         samples, cut = self.fit(self._whole(sample))
         if samples:
             return samples, cut
-        raise InputError(self._too_long if cut else "no reply to train on")
+        raise InputError(self._too_long if cut else NO_REPLY)
 
     def fit(self, samples: Iterable[Sequence[Sequence[int]]]) -> tuple[list[Tokens], bool]:
         """Cut (ids, mask) pairs to length, and keep those that have an anchor and a label."""
@@ -109,17 +116,15 @@ class Chat:
         after = self._render(sample, messages)
         if not after.startswith(before) and "reasoning_content" in message:
             # The prompt has closed the reasoning already, as when thinking is turned off.
-            silent = self._render(sample, [*history, message | {"reasoning_content": None}])
-            after = silent if silent.startswith(before) else after
+            after = self._render(sample, [*history, message | {"reasoning_content": None}])
         prompt, whole = self.encode(before, after)
         if after.startswith(before):
             reply = self.continuation(prompt, whole, after[len(before) :])
         else:
             reply = whole[self._reply_start(sample, history, prompt, whole) :]
-        ends = (i for i, token in enumerate(reply) if token in self.vocabulary.end_ids)
-        if (end := next(ends, None)) is not None:
-            return Turn(prompt, reply[: end + finished])
-        return Turn(prompt, reply + self._next_role(message) * finished)
+        words = self._until_end(reply)
+        end = reply[len(words) :][:1] or self._next_role(message)
+        return Turn(prompt, words + end * finished)
 
     def continuation(self, prompt: list[int], whole: list[int], reply: str) -> list[int]:
         """The ids of `reply`, given those of the prompt alone and of both together."""
@@ -132,21 +137,24 @@ class Chat:
 
     def message(self, sample: Sample, reply: Sequence[int]) -> Message:
         """A generated reply as a client would send it back, with its reasoning set apart."""
-        text = self.decode([token for token in reply if token not in self.vocabulary.end_ids])
-        probe = {"role": "assistant", "content": _CONTENT}
+        text = self.decode(self._until_end(reply))
         before = self._render(sample, [_ASKED], prompt=True)
-        plain = self._render(sample, [_ASKED, probe]).removeprefix(before)
-        thinking = self._render(sample, [_ASKED, probe | {"reasoning_content": _THOUGHT}])
-        opener, _, rest = thinking.removeprefix(before).partition(_THOUGHT)
+        plain, thinking = (
+            self._render(sample, [_ASKED, _PROBE | extra]).removeprefix(before)
+            for extra in ({}, {"reasoning_content": _THOUGHT})
+        )
+        lead, _, tail = plain.partition(_CONTENT)
+        text = text.removesuffix(self.decode(self._until_end(self.encode(tail)[0])))
+        opener, _, rest = thinking.partition(_THOUGHT)
         opener, closer = opener.strip(), rest.partition(_CONTENT)[0].strip()
         if closer and (closer in text or (opener and text.lstrip().startswith(opener))):
             thought, _, content = text.lstrip().removeprefix(opener).partition(closer)
-            return probe | {"content": content.lstrip(), "reasoning_content": thought.strip()}
-        return probe | {"content": text.removeprefix(plain.partition(_CONTENT)[0])}
+            return _PROBE | {"content": content.lstrip(), "reasoning_content": thought.strip()}
+        return _PROBE | {"content": text.removeprefix(lead)}
 
     def user_start(self) -> tuple[list[int], tuple[int, ...]]:
         """The template up to a user's first word, and the ids that end the user's turn."""
-        text = self._render(Sample(), [{"role": "user", "content": _CONTENT}], prompt=True)
+        text = self._render(Sample(), [_ASKED | {"content": _CONTENT}], prompt=True)
         before, _, after = text.partition(_CONTENT)
         start, end = self.encode(before, after.lstrip())
         marks = [token for token in end[:1] if token in self.tokenizer.added_tokens_decoder]
@@ -170,6 +178,9 @@ class Chat:
     @property
     def _too_long(self) -> str:
         return f"no room for a reply within data.max_length ({self.longest} tokens)"
+
+    def _until_end(self, ids: Sequence[int]) -> list[int]:
+        return list(takewhile(lambda token: token not in self.vocabulary.end_ids, ids))
 
     def _with_room(self, prompt: list[int]) -> list[int]:
         if not prompt:
@@ -206,8 +217,12 @@ class Chat:
         for turn in turns:
             if "reasoning_content" in turn:  # Templates know it by either name.
                 turn["thinking"] = turn["reasoning_content"]
-        try:
-            text: str = self.tokenizer.apply_chat_template(
+            if self._wants_parts:
+                turn["content"] = [{"type": "text", "text": turn["content"]}]
+
+        def render(turns: list[Message]) -> Any:
+            # Our own arguments are all named, so that a logged request cannot replace one.
+            return self.tokenizer.apply_chat_template(
                 turns,
                 tools=list(sample.tools) or None,
                 chat_template=self._template,
@@ -215,6 +230,12 @@ class Chat:
                 tokenize=False,
                 **{**self.args, **sample.template_args},
             )
+
+        try:
+            try:
+                text: str = render(turns)
+            except TypeError:  # DeepSeek's templates take a call's arguments only as text.
+                text = render(list(map(with_text_arguments, turns)))
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError("not UTF-8 text") from error
@@ -226,8 +247,7 @@ class Chat:
         self, sample: Sample, history: list[Message], prompt: list[int], whole: list[int]
     ) -> int:
         """Where the reply starts in a finished turn that does not begin with its own prompt."""
-        probe = {"role": "assistant", "content": _CONTENT}
-        asked, probed = self.encode(*(self._render(sample, history + m) for m in ([], [probe])))
+        asked, probed = self.encode(*(self._render(sample, history + m) for m in ([], [_PROBE])))
         shared = _shared(prompt, whole)
         if shared >= _shared(prompt, asked) and len(asked) < len(prompt):
             return shared  # They part in the turn's header: the prompt may open the reasoning.
@@ -235,10 +255,9 @@ class Chat:
 
     def _next_role(self, message: Message) -> list[int]:
         """Where a template closes no turn, the target ends one by opening the next."""
-        reply = {"role": "assistant", "content": _CONTENT}
         role = "tool" if "tool_calls" in message else "user"
         try:
-            text = self._render(Sample(), [_ASKED, reply, {"role": role, "content": "?"}])
+            text = self._render(Sample(), [_ASKED, _PROBE, {"role": role, "content": "?"}])
         except InputError:
             return []
         following = self.encode(text.partition(_CONTENT)[2].lstrip())[0][:1]
@@ -249,13 +268,11 @@ def join(turns: Iterable[Turn]) -> list[tuple[list[int], list[int]]]:
     """Turns as (ids, mask) pairs. They share one only while each is a prefix of the next."""
     samples: list[tuple[list[int], list[int]]] = []
     for prompt, reply in turns:
-        if len(reply) < 2:  # An end token alone: the template does not show this kind of turn.
-            continue
         shares = samples and list(prompt[: len(samples[-1][0])]) == samples[-1][0]
         mask = samples.pop()[1] if shares else []
-        samples.append(
-            ([*prompt, *reply], mask + [0] * (len(prompt) - len(mask)) + [1] * len(reply))
-        )
+        # An end token alone is not trained: the template does not show this kind of turn.
+        mask += [0] * (len(prompt) - len(mask)) + [int(len(reply) > 1)] * len(reply)
+        samples.append(([*prompt, *reply], mask))
     return samples
 
 

@@ -1,8 +1,6 @@
 """The data, read and checked once into a folder, and from then on read from there."""
 
 import json
-import os
-import shutil
 import tempfile
 import time
 from array import array
@@ -25,6 +23,7 @@ from asyncdflash.data.split import eval_key, hold_out
 from asyncdflash.data.store import SampleStore, StoreWriter, Tokens, mapped, short_hash
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census, Skipped
+from asyncdflash.files import writing
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
@@ -46,7 +45,7 @@ def prepare(
     if not (data.path or data.self_prompts):
         raise InputError("there is no data: set data.path, or data.self_prompts")
     chat = Chat(settings, tokenizer, vocabulary)
-    ready, partial = folder / "ready", folder / "partial"
+    ready = folder / "ready"
     recipe = [_VERSION, data.model_dump(), chat.digests, asdict(vocabulary)]
     recipe += [settings.eval.path, settings.eval.limit]
     made = {"recipe": json.dumps(recipe, default=str)}
@@ -61,21 +60,11 @@ def prepare(
     made["files"] = json.dumps([short_hash(json.dumps(own).encode()), *map(stamp, files)])
     if made.items() <= before.items():
         return
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        with closing(read_records(sources)) as given:
-            records = chain(islice(given, data.limit), own)
-            manifest = yield from _write(settings, chat, records, partial, awaits_prompts)
-        (partial / "manifest.json").write_text(json.dumps(made | manifest))
-        for path in partial.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        (ready / "manifest.json").unlink(missing_ok=True)
-        shutil.rmtree(ready, ignore_errors=True)
-        partial.rename(ready)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with writing(ready) as draft, closing(read_records(sources)) as given:
+        draft.mkdir()
+        records = chain(islice(given, data.limit), own)
+        manifest = yield from _write(settings, chat, records, draft, awaits_prompts)
+        (draft / "manifest.json").write_text(json.dumps(made | manifest))
 
 
 class Corpus:

@@ -26,7 +26,7 @@ class Dialogue:
         if not sample.messages:
             self.prompt = chat.opening(sample)
             return
-        if self._ahead[-1]["role"] in ("user", "tool"):
+        if self._ahead[-1]["role"] != "assistant":
             self._ahead.append({"role": "assistant", "content": ""})
         self._advance()
 

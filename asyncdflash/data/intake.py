@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, NamedTuple
 
-from asyncdflash.data.chat import Chat
+from asyncdflash.data.chat import NO_REPLY, Chat
 from asyncdflash.data.dialogue import Dialogue
-from asyncdflash.data.shapes import columns, to_sample
+from asyncdflash.data.shapes import columns, listed, to_sample
 from asyncdflash.data.split import prompt_keys
 from asyncdflash.data.store import Tokens, short_hash
 from asyncdflash.errors import InputError
@@ -85,7 +85,7 @@ class Intake:
         for setting in ("prompt_column", "reply_column"):
             name = getattr(self._settings, setting)
             if name and self._columns and name.strip().lower() not in self._columns:
-                found = ", ".join(column[:30] for column in islice(self._columns, 20))
+                found = listed(self._columns)
                 raise InputError(f"data.{setting}: no record has {name!r} (columns: {found})")
 
     def _check_all(self, batch: list[tuple[str, Any]]) -> list[tuple[str, Usable | str]]:
@@ -106,14 +106,11 @@ class Intake:
         self._columns.update(dict.fromkeys(row))
         sample = to_sample(row, self._settings, self._tokenizer)
         line = json.dumps(vars(sample), ensure_ascii=False, default=str).encode()
-        unanswered = bool(sample.tokens) and not any(1 in mask for _, mask in sample.tokens)
-        if self._replies == "keep" or (
-            self._replies == "auto" and sample.served and not unanswered
-        ):
+        if self._replies == "keep" or (self._replies == "auto" and sample.served):
             try:
                 return Usable(sample, line, prompt_keys(sample), 0, *self._chat.measure(sample))
             except InputError as error:
-                if self._replies == "keep" and str(error).startswith("no reply"):
+                if str(error) == NO_REPLY and not sample.served:
                     raise InputError(f"{error}, and data.replies is keep") from error
                 raise
         Dialogue(self._chat, sample)

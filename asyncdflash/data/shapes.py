@@ -1,6 +1,8 @@
 """From a record of any known shape to a Sample. Each record is judged alone."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from asyncdflash.errors import InputError
@@ -37,15 +39,19 @@ def to_sample(row: dict[str, Any], settings: DataSettings, tokenizer: str) -> Sa
             turns = [turn for text in row["turns"] for turn in _pair(text, "")]
             return _conversation(row, turns, settings, ())
         prompt = _first(row, *_PROMPTS)
-    if prompt is not None:
+    if prompt is not None and not isinstance(row[prompt], dict):
         return _conversation(row, _question(row, prompt), settings, _REPLIES)
     if isinstance(row.get("text"), str):
         return Sample(text=("", row["text"]))
-    found = ", ".join(name[:30] for name in list(row)[:12]) or "none"
     raise InputError(
-        f"an unknown shape (columns: {found}); name the columns with data.prompt_column "
+        f"an unknown shape (columns: {listed(row)}); name the columns with data.prompt_column "
         "and data.reply_column"
     )
+
+
+def listed(names: Iterable[str]) -> str:
+    """Some column names, for a message."""
+    return ", ".join(repr(name[:30]) for name in islice(names, 20)) or "none"
 
 
 def _first(row: dict[str, Any], *names: str | None) -> str | None:

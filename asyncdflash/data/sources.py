@@ -105,11 +105,12 @@ def _lines(text: IO[str], parse: Callable[[str], Any]) -> Numbered:
 def _json(text: IO[str]) -> Numbered:
     """The items of an array, or values one after another, without holding the whole file."""
     decode = json.JSONDecoder().raw_decode
-    buffer, start, line = "", 0, 1
+    buffer, start, line, unclosed = "", 0, 1, 0
     while True:
         gap = _BETWEEN_VALUES.match(buffer, start)
         assert gap
-        line, start = line + gap.group().count("\n"), gap.end()
+        line, start = line + gap[0].count("\n"), gap.end()
+        unclosed += gap[0].count("[") - gap[0].count("]")
         try:
             record, end = decode(buffer, start)
         except (ValueError, RecursionError) as error:
@@ -117,7 +118,7 @@ def _json(text: IO[str]) -> Numbered:
             if pending <= LARGEST_RECORD and (more := text.read(max(pending, 1 << 16))):
                 buffer, start = buffer[start:] + more, 0
                 continue
-            if not pending:
+            if not (pending or unclosed):
                 return
             cause = f"not JSON: {getattr(error, 'msg', 'nested too deeply')}"
             cause += f", or {_TOO_LARGE}" if pending > LARGEST_RECORD else ""

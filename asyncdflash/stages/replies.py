@@ -1,9 +1,10 @@
 """Regeneration: the target rewrites the replies, and each is on disk as soon as it can be."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -16,6 +17,7 @@ from asyncdflash.data.store import short_hash
 from asyncdflash.errors import RunError
 from asyncdflash.events import Emit, Generated, Notice, Progress
 from asyncdflash.runtime.executor import Executor
+from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 from asyncdflash.stages.server import RequestFailed, Server, connect
@@ -82,8 +84,9 @@ async def regenerate(
         await stage.finish(job)
         # Any prompt will do as well as another, so those that a server failed on are let go.
         await data.run(job.journal.append, ((int(id_), {"prompt": ""}) for id_ in job.ids))
-        async for count in data.iterate(corpus.refresh()):
-            emit(Progress(stage="check", done=count, unit="records"))
+        await data.drive(
+            corpus.refresh(), lambda n: emit(Progress(stage="check", done=n, unit="records"))
+        )
     path = settings.output / "replies.jsonl"
     if not len(corpus.pending):
         return Generated(replies=path, conversations=0, written=0, tokens=0, failed=0)
@@ -109,8 +112,8 @@ def _prompts_job(settings: Settings, corpus: Corpus) -> _Job:
     opening = Sample.from_tokens(start, [0] * len(start))
 
     def record(dialogue: Dialogue) -> dict[str, Any]:
-        words = [token for token in dialogue.turns[0].reply if token not in stop_ids]
-        return {"prompt": chat.decode(words).strip()}
+        words = takewhile(lambda token: token not in stop_ids, dialogue.turns[0].reply)
+        return {"prompt": chat.decode(list(words)).strip()}
 
     return _Job(
         journal=prompt_journal(settings, chat),
@@ -152,7 +155,7 @@ class _Stage:
         if not missing.any():
             return
         if self._settings.generate.server:
-            async with connect(self._settings, self._data) as server:
+            async with connect(self._settings, self._data, self._emit) as server:
                 askers = [partial(self._ask, job, server)] * self._settings.generate.concurrency
                 await _share(np.flatnonzero(missing).tolist(), askers)
             self._judge(job, server.complaint)
@@ -223,20 +226,14 @@ class _Stage:
         self._emit(Progress(stage="generate", done=job.done, total=len(job.ids), unit=job.unit))
 
 
-async def _share(items: Iterable[T], workers: list[Callable[[T], Awaitable[None]]]) -> None:
-    """Each worker takes the next item when it is free. The first error stops all, and is raised."""
-    queue, errors = iter(items), []
+async def _share(items: Iterable[T], workers: Sequence[Callable[[T], Awaitable[None]]]) -> None:
+    """Each worker takes the next item when it is free."""
+    queue = iter(items)
 
     async def work(worker: Callable[[T], Awaitable[None]]) -> None:
-        try:
-            for item in queue:
-                await worker(item)
-        except Exception as error:
-            errors.append(error)
-            group.cancel_scope.cancel()
+        for item in queue:
+            await worker(item)
 
-    async with anyio.create_task_group() as group:
+    async with task_group() as tasks:
         for worker in workers:
-            group.start_soon(work, worker)
-    if errors:
-        raise errors[0]
+            tasks.start_soon(work, worker)

@@ -1,6 +1,5 @@
 """Replies from an OpenAI-compatible server. Every request ends: in a reply, or in a cause."""
 
-import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib import import_module
@@ -10,8 +9,9 @@ import anyio
 
 from asyncdflash.data.dialogue import Dialogue
 from asyncdflash.errors import InputError, RunError
+from asyncdflash.events import Emit, Notice
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.sample import Message, read_reply
+from asyncdflash.sample import read_reply, with_text_arguments
 from asyncdflash.settings import Settings
 
 PAUSES = (0.5, 2.0, 8.0, 30.0)  # seconds before each retry
@@ -36,9 +36,9 @@ class _Again(RequestFailed):
 
 
 @asynccontextmanager
-async def connect(settings: Settings, data: Executor) -> AsyncIterator["Server"]:
+async def connect(settings: Settings, data: Executor, emit: Emit) -> AsyncIterator["Server"]:
     """A client for generate.server."""
-    server = await data.run(Server, settings, data)  # The import and TLS set-up take a second.
+    server = await data.run(Server, settings, data, emit)  # Its import takes a second.
     try:
         yield server
     finally:
@@ -49,8 +49,8 @@ async def connect(settings: Settings, data: Executor) -> AsyncIterator["Server"]
 class Server:
     """Asks with time-outs and retries, and stops the run when the server as a whole is at fault."""
 
-    def __init__(self, settings: Settings, data: Executor) -> None:
-        self._settings, self._data = settings, data
+    def __init__(self, settings: Settings, data: Executor, emit: Emit) -> None:
+        self._settings, self._data, self._emit = settings, data, emit
         self._openai = import_module("openai")
         key = settings.generate.api_key
         self._key = key.get_secret_value() if key else ""
@@ -63,6 +63,7 @@ class Server:
             max_retries=0,
         )
         self.complaint = ""  # The server's own words on its last refusal, which may quote a prompt.
+        self._told: set[str] = set()
         self._reached = False
         self._unanswered = 0  # requests in a row that ran out of tries
 
@@ -75,7 +76,10 @@ class Server:
             try:
                 return await self._try(dialogue, path, body)
             except _Again as again:
-                await anyio.sleep(min(max(pause, again.pause), _LONGEST_PAUSE))
+                if str(again) not in self._told:
+                    self._told.add(str(again))
+                    self._emit(Notice(message=f"generate.server: {again}; trying again."))
+                await anyio.sleep(min(max(pause * again.outage, again.pause), _LONGEST_PAUSE))
         try:
             await self._try(dialogue, path, body)
         except _Again as again:
@@ -92,7 +96,7 @@ class Server:
             return "/completions", {"model": model, "prompt": dialogue.prompt_text}
         return "/chat/completions", {
             "model": model,
-            "messages": [_on_the_wire(message) for message in dialogue.history],
+            "messages": [with_text_arguments(message) for message in dialogue.history],
             "tools": list(sample.tools),
             "chat_template_kwargs": {**settings.data.template_args, **sample.template_args},
         }
@@ -130,13 +134,3 @@ class Server:
                 f"generate.server answers {status}; {_ADVICE[status]}: {self.complaint}"
             )
         return RequestFailed(f"status {status}")
-
-
-def _on_the_wire(message: Message) -> Message:
-    """The protocol has a call's arguments as JSON text."""
-
-    def encoded(function: dict[str, Any]) -> dict[str, Any]:
-        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-    calls = [c | {"function": encoded(c["function"])} for c in message.get("tool_calls", ())]
-    return message | {"tool_calls": calls} if calls else message
