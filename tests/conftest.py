@@ -13,6 +13,8 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    # The models are tiny, and threads that wait for one another only slow them down.
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +41,8 @@ def make_settings(target_folder, prompts_file, tmp_path):
         return tiny.settings(target_folder, prompts_file, **{"output": tmp_path / "run", **changes})
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tokens_file(tmp_path_factory):
+    return tiny.save_tokens(tmp_path_factory.mktemp("data") / "tokens.jsonl")

@@ -59,6 +59,17 @@ def save_prompts(file, count=40):
     return file
 
 
+def save_tokens(file, count=60, longest=60):
+    """Ready samples that a drafter learns within a few steps: they count upwards."""
+    rng, lines = random.Random(0), []
+    for _ in range(count):
+        first, length = rng.randrange(len(WORDS)), rng.randint(longest // 4, longest)
+        ids = [len(SPECIAL) + (first + index) % len(WORDS) for index in range(length)]
+        lines.append({"input_ids": ids, "loss_mask": [int(i >= 4) for i in range(length)]})
+    file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return file
+
+
 def settings(target_folder, prompts_file, /, output, **changes):
     sections = {
         "target": {"model": str(target_folder), "precision": "fp32", "devices": ["cpu"]},

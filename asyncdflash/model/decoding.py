@@ -34,7 +34,7 @@ class Verifier:
         Comparing with the target's own choice keeps its distribution, also when it samples.
         """
         # A recurrent state cannot be cut back, so it is restored, and reads the kept tokens again.
-        before = None if self._cache.is_croppable else copy.deepcopy(self._cache)
+        before = copy.deepcopy(self._cache) if self._target.spec.other_layers else None
         if before is None:
             self._cache.activate_past_recording()
         logits, taps = self.read(block, len(block))

@@ -35,11 +35,8 @@ class Traits:
 def probe(target: Target) -> Traits:
     """Run a sample alone through the target, and packed after another through its twin."""
     spec = target.spec
-    if other := set(spec.value("layer_types", default=())) - {
-        "full_attention",
-        "sliding_attention",
-    }:
-        return Traits(f"it has {min(other)} layers")
+    if spec.other_layers:
+        return Traits(f"it has {min(spec.other_layers)} layers")
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(spec.vocab_size, (1, 2 * _LENGTH), generator=generator).to(target.device)
     positions = (torch.arange(2 * _LENGTH, device=target.device) % _LENGTH)[None]

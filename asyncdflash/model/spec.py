@@ -80,6 +80,7 @@ class TargetSpec:
                     self.config, trust_remote_code=settings.trust_remote_code
                 )
         self.text: Any = self.config.get_text_config()
+        self._values: dict[str, Any] = self.text.to_dict()
         self.parameters = sum(parameter.numel() for parameter in outline.parameters())
         self.vocab_size: int = len(outline.get_input_embeddings().weight)
         self.depth = len(layers_of(outline.get_decoder(), self.text.num_hidden_layers))
@@ -99,12 +100,16 @@ class TargetSpec:
 
     def value(self, *names: str, default: Any = None) -> Any:
         """The first of these that the text configuration sets."""
-        stored = self.text.to_dict()
         for name in names:
-            value = stored.get(self.text.attribute_map.get(name, name))
+            value = self._values.get(self.text.attribute_map.get(name, name))
             if value is not None:
                 return value
         return default
+
+    @property
+    def other_layers(self) -> set[str]:
+        """The kinds of layer that are neither full nor sliding attention, such as recurrent ones."""
+        return set(self.value("layer_types", default=())) - {"full_attention", "sliding_attention"}
 
     @property
     def logit_multiplier(self) -> float:

@@ -1,0 +1,153 @@
+"""Whole runs on a GPU: graph modes, overlap, layouts and families."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from asyncdflash import Evaluated, Planned, doctor
+from asyncdflash.model.batching import Request
+from asyncdflash.model.probe import probe
+from asyncdflash.model.sampling import Sampling
+from asyncdflash.runtime.executor import start_executor
+from asyncdflash.stages.pipeline import Pipeline
+from asyncdflash.training.writer import ReplyWriter
+from tests import tiny
+from tests.model.families import save_family
+
+pytestmark = [pytest.mark.gpu, pytest.mark.anyio]
+GPU = {"devices": ["cuda:0"], "precision": "bf16"}
+
+
+@pytest.fixture
+def train(make_settings, tokens_file, tmp_path):
+    async def train(name, graphs, target=GPU, drafter=GPU, steps=30):
+        settings = make_settings(
+            output=tmp_path / name,
+            target=target,
+            drafter=drafter,
+            data={"path": [str(tokens_file)], "max_length": 256},
+            train={"steps": steps, "batch_tokens": 512, "anchors": 64},
+            runtime={"graphs": graphs},
+        )
+        return await tiny.run(settings)
+
+    return train
+
+
+@pytest.fixture
+def after_warm_up(monkeypatch):
+    """Functions to call once a run has warmed up, before its first step."""
+    calls, warm_up = [], Pipeline.warm_up
+
+    async def spy(self):
+        await warm_up(self)
+        for call in calls:
+            call()
+
+    monkeypatch.setattr(Pipeline, "warm_up", spy)
+    return calls
+
+
+@pytest.mark.parametrize("mode", ["off", "manual", "trees"])
+async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
+    mode, train, after_warm_up, monkeypatch
+):
+    eager = tiny.losses(await train("eager", "eager"))
+    graphs, warm = {"capture_begin": 0, "replay": 0}, {}
+    for method in graphs:
+
+        def count(*args, method=method, real=getattr(torch.cuda.CUDAGraph, method), **kwargs):  # noqa: B008
+            graphs[method] += 1
+            return real(*args, **kwargs)
+
+        monkeypatch.setattr(torch.cuda.CUDAGraph, method, count)
+
+    def counts():
+        return {**graphs, "compiled": torch._dynamo.utils.counters["frames"]["total"]}
+
+    after_warm_up.append(lambda: warm.update(counts()))
+    events = await train(mode, mode)
+    assert tiny.of(Planned, events)[0].graphs == mode
+    assert eager[-1] < 0.7 * eager[0]
+    assert tiny.losses(events) == pytest.approx(eager, rel=0.02)
+    assert warm["compiled"] > 0
+    # Each of 30 steps has two rows: a graph for the target and one, or two trees, for the drafter.
+    replays = {"off": 0, "manual": 30 * (2 * 2 + 1), "trees": 30 * 2 * 3}[mode]
+    assert counts() == {**warm, "replay": warm["replay"] + replays}
+
+
+async def test_target_and_drafter_kernels_overlap_on_two_streams(
+    make_settings, tmp_path, after_warm_up
+):
+    wide = {**tiny.SHAPE, "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16}
+    folder = tiny.save_target(tmp_path / "wide", transformers.Qwen3Config(**wide))
+    settings = make_settings(
+        target={**GPU, "model": str(folder)},
+        drafter=GPU,
+        data={"path": [str(tiny.save_tokens(tmp_path / "t.jsonl", 200, 400))], "max_length": 2048},
+        train={"steps": 10, "batch_tokens": 8192},
+        eval={"limit": 1, "max_new_tokens": 3},
+    )
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    after_warm_up.append(profiler.start)
+    await tiny.run(settings)
+    profiler.stop()
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+
+    streams = {}
+    for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]:
+        if event.get("cat") == "kernel":
+            streams.setdefault(event["args"]["stream"], []).append(event)
+    target, drafter = (
+        torch.tensor([[k["ts"], k["ts"] + k["dur"]] for k in kernels], dtype=torch.float64)
+        for kernels in sorted(streams.values(), key=lambda ks: any("backward" in k["name"] for k in ks))
+    )
+    begun = torch.maximum(target[:, None, 0], drafter[None, :, 0])
+    together = (torch.minimum(target[:, None, 1], drafter[None, :, 1]) - begun).clamp(min=0)
+    print(f"{int((together > 0).sum())} pairs of kernels overlap, for {together.sum():.0f} us")
+    assert len(streams) == 2
+    assert (together > 0).sum() > 100
+
+
+@pytest.mark.parametrize(
+    "targets, drafters", [(["cuda:0"] * 2, ["cuda:0"] * 2), (["cpu"], ["cuda:0"])]
+)
+async def test_a_layout_gives_the_curve_of_one_and_one(train, targets, drafters):
+    fp32 = {**GPU, "precision": "fp32"}
+    plain = await train("plain", "auto", fp32, fp32, steps=20)
+    roles = ({**fp32, "devices": devices} for devices in (targets, drafters))
+    other = await train("other", "auto", *roles, steps=20)
+    assert tiny.losses(other) == pytest.approx(tiny.losses(plain), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt-oss"])
+async def test_graphed_regeneration_writes_what_the_cpu_does(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncdflash.training.writer._SLOTS", {"cpu": 3, "cuda": 8})
+    folder = save_family(family, tmp_path)
+
+    def write(device):
+        target = tiny.load_target(folder, device)
+        prompts = [tiny.random_sample(1 + 7 * seed, 0, seed).ids.tolist() for seed in range(20)]
+        requests = [Request(prompt, 5 + len(prompt) % 17, (0,)) for prompt in prompts]
+        assert sum(ReplyWriter(target, probe(target), "auto").write(requests, Sampling(), 0)) == 20
+        return [request.reply for request in requests]
+
+    async with start_executor("target", "cuda:0") as executor:
+        assert await executor.run(write, "cuda:0") == await executor.run(write, "cpu")
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3-moe", "gemma4", "gpt-oss", "qwen3.5", "qwen3-vl"])
+async def test_a_family_runs_the_whole_job(family, make_settings, tmp_path):
+    target = {**GPU, "model": str(save_family(family, tmp_path / "target"))}
+    events = await tiny.run(make_settings(target=target, drafter=GPU, train={"steps": 12}))
+    losses = tiny.losses(events)
+    assert min(losses[-3:]) < losses[0]
+    assert tiny.of(Evaluated, events)
+
+
+async def test_the_doctor_finds_that_every_mode_works():
+    findings = await doctor(["cuda:0"])
+    assert [finding for finding in findings if not finding.works] == []
+    assert len(findings) == 5
