@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from rich.console import Console
 import asyncdflash
 from asyncdflash import flags, report
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.events import Evaluated, Notice
+from asyncdflash.events import Evaluated, Notice, Progress
 from asyncdflash.settings import Settings, read_devices
 
 # The libraries read these when they are imported. A user's own values win.
@@ -33,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    if not sys.warnoptions:  # The libraries' warnings are for us, and would break the JSON lines.
+        warnings.simplefilter("ignore")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -78,7 +81,7 @@ class _Command:
                 scope.cancel()
             else:
                 self._stop()
-                self._reporter(Notice(message="stopping; a second Ctrl-C gives up the checkpoint"))
+                self._reporter(Notice(message="stopping; a second Ctrl-C stops without saving"))
 
     async def _dispatch(
         self, command: str, devices: str | None = None, dump: str | None = None, **given: Any
@@ -89,6 +92,7 @@ class _Command:
             self._show(report.findings(findings))
             return 0 if all(finding.works for finding in findings) else 1
         settings = Settings(**given)
+        emit(Progress(stage="start"))  # Importing torch takes seconds.
         if command == "check":
             file = None if dump is None else Path(dump)
             self._show(report.checked(await asyncdflash.check(settings, dump=file, on_event=emit)))

@@ -67,7 +67,7 @@ def parse(argv: Sequence[str] | None) -> dict[str, Any]:
 
 def _add(parser: argparse.ArgumentParser, command: str) -> list[argparse.Action]:
     if command == "doctor":
-        purpose = "Each of cpu, cuda or cuda:N. Default: all that there are."
+        purpose = "Each of cpu, cuda or cuda:N. Default: every GPU, or else the CPU."
         return [
             parser.add_argument(
                 "--devices", action=_Gather, nargs="+", metavar="ITEM", help=purpose

@@ -103,7 +103,7 @@ def read_reply(response: Any) -> tuple[Message, bool]:
             choice
             for chunk in chunks
             for choice in chunk.get("choices") or ()
-            if not choice.get("index")
+            if not int(choice.get("index") or 0)
         ]
         if not choices:
             raise InputError("a failed request: the response has no choices")
@@ -139,7 +139,14 @@ def _malformed(what: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RecursionError,
+    ) as error:
         raise InputError(f"malformed {what}") from error
 
 

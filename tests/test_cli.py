@@ -24,7 +24,7 @@ class FakeRun:
 
     def __init__(self, monkeypatch, script):
         self.script, self.stops = script, 0
-        monkeypatch.setattr(asyncdflash, "Coordinator", self.start, raising=False)
+        monkeypatch.setattr(asyncdflash, "Coordinator", self.start)
 
     def start(self, settings):
         self.settings = settings
@@ -55,6 +55,10 @@ async def deliver(number):
     await anyio.wait_all_tasks_blocked()
 
 
+def logged(lines, field):
+    return [json.loads(line)[field] for line in lines.splitlines()]
+
+
 def answer(monkeypatch, function, result):
     """Replace a public function, and return the list that its calls go to."""
     calls = []
@@ -64,7 +68,7 @@ def answer(monkeypatch, function, result):
         on_event(Progress(stage=function))
         return result
 
-    monkeypatch.setattr(asyncdflash, function, fake, raising=False)
+    monkeypatch.setattr(asyncdflash, function, fake)
     return calls
 
 
@@ -72,7 +76,7 @@ def test_a_run_logs_json_and_ends_with_the_summary(monkeypatch, capsys):
     FakeRun(monkeypatch, finishing)
     assert main(RUN) == 0
     out, err = capsys.readouterr()
-    assert [json.loads(line)["event"] for line in err.splitlines()] == ["stepped", "evaluated"]
+    assert logged(err, "event") == ["progress", "stepped", "evaluated"]
     assert "vllm serve org/tiny" in out
 
 
@@ -165,9 +169,9 @@ def test_a_signal_cancels_another_command(monkeypatch, capsys):
         await deliver(SIGTERM)
         raise AssertionError("not cancelled")
 
-    monkeypatch.setattr(asyncdflash, "generate", generate, raising=False)
+    monkeypatch.setattr(asyncdflash, "generate", generate)
     assert main(["generate", "--target", "m"]) == 143
-    assert capsys.readouterr() == ("", "")
+    assert logged(capsys.readouterr().err, "stage") == ["start"]
 
 
 GENERATED = Generated(replies=Path("r.jsonl"), conversations=9, written=4, tokens=99, failed=0)
@@ -188,7 +192,7 @@ def test_each_command_shows_its_result(monkeypatch, capsys, words, function, res
     assert (settings.generate.temperature, passed) == (0.5, named)
     out, err = capsys.readouterr()
     assert shown in out
-    assert json.loads(err)["stage"] == function
+    assert logged(err, "stage") == ["start", function]
 
 
 @pytest.mark.parametrize(("works", "status", "verdict"), [(True, 0, "works"), (False, 1, "FAILS")])

@@ -28,7 +28,7 @@ def train(make_settings, tokens_file, tmp_path):
             target=target,
             drafter=drafter,
             data={"path": [str(tokens_file)], "max_length": 256},
-            train={"steps": steps, "batch_tokens": 512, "anchors": 64},
+            train={"steps": steps, "batch_tokens": 512, "anchors": 64, "lr": 0.015},
             runtime={"graphs": graphs},
         )
         return await tiny.run(settings)
@@ -102,7 +102,9 @@ async def test_target_and_drafter_kernels_overlap_on_two_streams(
             streams.setdefault(event["args"]["stream"], []).append(event)
     target, drafter = (
         torch.tensor([[k["ts"], k["ts"] + k["dur"]] for k in kernels], dtype=torch.float64)
-        for kernels in sorted(streams.values(), key=lambda ks: any("backward" in k["name"] for k in ks))
+        for kernels in sorted(
+            streams.values(), key=lambda ks: any("backward" in k["name"] for k in ks)
+        )
     )
     begun = torch.maximum(target[:, None, 0], drafter[None, :, 0])
     together = (torch.minimum(target[:, None, 1], drafter[None, :, 1]) - begun).clamp(min=0)
@@ -138,7 +140,9 @@ async def test_graphed_regeneration_writes_what_the_cpu_does(family, tmp_path, m
         assert await executor.run(write, "cuda:0") == await executor.run(write, "cpu")
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen3-moe", "gemma4", "gpt-oss", "qwen3.5", "qwen3-vl"])
+@pytest.mark.parametrize(
+    "family", ["mistral", "qwen3-moe", "gemma4", "gpt-oss", "qwen3.5", "qwen3-vl"]
+)
 async def test_a_family_runs_the_whole_job(family, make_settings, tmp_path):
     target = {**GPU, "model": str(save_family(family, tmp_path / "target"))}
     events = await tiny.run(make_settings(target=target, drafter=GPU, train={"steps": 12}))

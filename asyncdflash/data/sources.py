@@ -21,6 +21,7 @@ Source = Path | str  # A str names a Hub dataset.
 Numbered = Iterator[tuple[int, Any]]
 
 _TOO_LARGE = f"a record of more than {LARGEST_RECORD >> 20} MiB"
+_NO_HEADER = re.compile(r'(sep=.|[\s,;"]*)$')  # An empty row, or Excel's hint at the delimiter.
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 
 
@@ -99,7 +100,7 @@ def _lines(text: IO[str], parse: Callable[[str], Any]) -> Numbered:
             try:
                 yield number, parse(line)
             except (ValueError, RecursionError):
-                yield number, InputError("not JSON")
+                yield number, InputError("not JSON, one record a line")
 
 
 def _json(text: IO[str]) -> Numbered:
@@ -130,7 +131,7 @@ def _json(text: IO[str]) -> Numbered:
 
 def _csv(text: IO[str]) -> Numbered:
     lines = iter(partial(text.readline, LARGEST_RECORD), "")
-    number, first = next(((n, x) for n, x in enumerate(lines) if x.strip(' ,;\t"\n')), (0, ""))
+    number, first = next(((n, x) for n, x in enumerate(lines) if not _NO_HEADER.match(x)), (0, ""))
     rows = csv.reader(chain([first], lines), delimiter=max(",;\t|", key=first.count), strict=True)
     line = number + 1
     try:

@@ -94,7 +94,7 @@ def _attend_flex(
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return score if softcap is None else torch.tanh(score / softcap) * softcap
 
-    lengths = (query.shape[2], key.shape[2])
+    lengths, grouped = (query.shape[2], key.shape[2]), query.shape[1] != key.shape[1]
     blocks = BlockMask(lengths, *tiles, (_TILE, _TILE), visible)  # type: ignore[call-arg, arg-type]
     output, aux = flex_attention(
         query,
@@ -103,7 +103,9 @@ def _attend_flex(
         lambda score, batch, head, q, k: capped(score),
         blocks,
         scale,
-        enable_gqa=query.shape[1] != key.shape[1],
+        enable_gqa=grouped,
+        # Torch would take a short row for a decoding step, whose kernel cannot hold its groups.
+        kernel_options={"BACKEND": "TRITON" if grouped else "AUTO"},
         return_aux=AuxRequest(lse=sinks is not None),
     )
     if sinks is not None and aux.lse is not None:

@@ -12,6 +12,8 @@ Weighting = Literal["dpace", "decay"]
 
 # Logits in a chunk. A GPU wants large products, and a CPU wants them to stay in its cache.
 CHUNK_LOGITS = {"cuda": 300_000_000, "cpu": 8_000_000}
+# Smaller chances add nothing, and as denormal numbers they slow a CPU down.
+_NEGLIGIBLE = -60.0
 # The paper's decay lengths, by block size.
 _DECAY = {16: 7.0, 10: 5.0, 8: 4.0}
 
@@ -63,7 +65,7 @@ class Loss(nn.Module):
 
         # The gradient is the head's rows averaged by their chances, less the label's row. The
         # weights come in after the product, so the logits are done with in one pass.
-        chances, label_rows = log_chances.exp(), head[labels].float()
+        chances, label_rows = log_chances.clamp_(min=_NEGLIGIBLE).exp_(), head[labels].float()
         if config.logit_softcap is not None:
             chances = chances * (1 - (logits / config.logit_softcap) ** 2)
             label_rows = label_rows * (1 - (own / config.logit_softcap) ** 2)

@@ -47,11 +47,10 @@ def render_as_json(logger: WrappedLogger, level: str, fields: EventDict) -> Any:
 
 
 def render_for_terminal(logger: WrappedLogger, level: str, fields: EventDict) -> Any:
-    """The time, the event and its fields, with numbers rounded for reading."""
-    line = Text.assemble(
-        (f"{fields.pop('timestamp')} ", "dim"),
-        (f"{fields.pop('event'):<12}", "bold yellow" if fields.pop("level") != "info" else "bold"),
-    )
+    """The time, the stage or event, and its fields, with numbers rounded for reading."""
+    title = fields.pop("stage", fields.pop("event"))
+    style = "bold" if fields.pop("level") == "info" else "bold yellow"
+    line = Text.assemble((f"{fields.pop('timestamp')} ", "dim"), (f"{title:<12}", style))
     if "message" in fields:
         line.append(f" {printable(fields.pop('message'))}")
     for name, value in fields.items():

@@ -13,20 +13,24 @@ from asyncdflash.events import Checked, Evaluated, Event, Notice, Progress, Step
 from asyncdflash.report.lines import clock
 
 _SECONDS_BETWEEN_LINES = 15
+# The rest of a step's fields are in metrics.jsonl.
+_OF_A_STEP = ("event", "step", "steps", "loss", "acceptance", "lr", "grad_norm")
 
 
 @dataclass
-class _Pace:
-    """A stage's rate since its first event, so work from before a resume does not count."""
+class _Stage:
+    """The stage in hand. Its rate counts from `first`, so work from before a resume does not."""
 
+    first: Progress
     started: float
-    first_done: int
-    logged: float = float("-inf")
+    task: progress.TaskID
+    logged_at: float = float("-inf")
+    logged_done: int | None = None
 
-    def seconds_left(self, now: float, at: Progress) -> float | None:
-        if at.total is None or at.done <= self.first_done:
+    def seconds_left(self, now: float, done: int) -> float | None:
+        if self.first.total is None or done <= self.first.done:
             return None
-        return (now - self.started) * max(at.total - at.done, 0) / (at.done - self.first_done)
+        return (now - self.started) * max(self.first.total - done, 0) / (done - self.first.done)
 
 
 class Reporter:
@@ -36,8 +40,7 @@ class Reporter:
         self, log: FilteringBoundLogger, console: Console, now: Callable[[], float] = time.monotonic
     ) -> None:
         self._log, self._now = log, now
-        self._paces: dict[str, _Pace] = {}
-        self._stage = ""
+        self._stage: _Stage | None = None
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}", style="bold", markup=False),
@@ -66,11 +69,11 @@ class Reporter:
         fields = event.as_dict()
         match event:
             case Progress():
-                self._advance(event, fields)
+                self._advance(event, {name: value for name, value in fields.items() if value})
             case Stepped():
                 at = Progress(stage="train", done=event.step, total=event.steps, unit="steps")
                 figures = f"loss {event.loss:.3f}", f"acceptance {event.acceptance:.2f}"
-                self._advance(at, fields, *figures)
+                self._advance(at, {name: fields[name] for name in _OF_A_STEP}, *figures)
             case Notice():
                 self._log.warning(**fields)
             case Checked():  # Without the example: users' text stays out of logs.
@@ -85,21 +88,21 @@ class Reporter:
 
     def _advance(self, at: Progress, fields: dict[str, Any], *figures: str) -> None:
         now = self._now()
-        pace = self._paces.setdefault(at.stage, _Pace(now, at.done))
-        left = pace.seconds_left(now, at)
-        if at.done == at.total or now - pace.logged >= _SECONDS_BETWEEN_LINES:
-            pace.logged = now
-            fields["seconds_left"] = left if left is None else round(left)
-            self._log.info(**{name: v for name, v in fields.items() if v not in (None, "")})
+        stage = self._stage = self._enter(at, now)
+        left = stage.seconds_left(now, at.done)
+        ended = at.done == at.total != stage.logged_done
+        if ended or now - stage.logged_at >= _SECONDS_BETWEEN_LINES:
+            stage.logged_at, stage.logged_done = now, at.done
+            self._log.info(**fields, **{"seconds_left": round(left)} if left else {})
         count = f"{at.done:,}" if at.total is None else f"{at.done:,}/{at.total:,}"
-        status = [f"{count} {at.unit}".rstrip()] if at.done or at.total else []
-        status += [*figures] if left is None else [f"{clock(left)} left", *figures]
-        self._draw(at, "  ".join(status))
+        status = [f"{count} {at.unit}"] if at.unit else []
+        status += [f"{clock(left)} left", *figures] if left else figures
+        self._bar.update(stage.task, completed=at.done, status="  ".join(status))
 
-    def _draw(self, at: Progress, status: str) -> None:
-        if at.stage != self._stage:
-            self._stage = at.stage
-            for task in self._bar.task_ids:
-                self._bar.remove_task(task)
-            self._bar.add_task(at.stage, total=at.total, completed=at.done, status=status)
-        self._bar.update(self._bar.task_ids[0], total=at.total, completed=at.done, status=status)
+    def _enter(self, at: Progress, now: float) -> _Stage:
+        """The stage that `at` is in. It starts anew when its total becomes known."""
+        if stage := self._stage:
+            if (stage.first.stage, stage.first.total) == (at.stage, at.total):
+                return stage
+            self._bar.remove_task(stage.task)
+        return _Stage(at, now, self._bar.add_task(at.stage, total=at.total, status=""))

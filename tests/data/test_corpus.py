@@ -54,7 +54,7 @@ def test_unusable_records_are_counted_by_cause_with_their_places(tmp_path):
     assert [(s.cause.split(":")[0][:18], s.count, s.places) for s in skipped] == [
         ("a failed request", 2, (f"{path}:7", f"{path}:9")),
         ("a token id outside", 1, (f"{path}:8",)),
-        ("not JSON", 1, (f"{path}:10",)),
+        ("not JSON, one reco", 1, (f"{path}:10",)),
     ]
     with pytest.raises(InputError, match=r"4 of 10 records .* data\.max_skipped"):
         load(configure(tmp_path, path, data={"max_skipped": 0.39}))

@@ -61,6 +61,7 @@ TEXTS = {
     "lines.json": lambda records: "\n".join(map(json.dumps, records)),
     "csv": as_csv,
     "semicolons.csv": lambda records: as_csv(records, delimiter=";"),
+    "excel.csv": lambda records: "sep=;\n" + as_csv(records, delimiter=";"),
     "tsv": lambda records: as_csv(records, delimiter="\t"),
 }
 FILES = {name: lambda r, f=f: f(r).encode() for name, f in TEXTS.items()} | {"parquet": as_parquet}

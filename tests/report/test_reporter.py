@@ -34,8 +34,13 @@ def test_steps_are_throttled_but_the_first_and_last_are_logged():
 
 
 def test_time_left_counts_only_the_steps_since_a_resume():
-    lines = lines_of([(1000, stepped(61)), (1020, stepped(71))])
-    assert [line.get("seconds_left") for line in lines] == [None, 58]
+    lines = lines_of([(999, Progress(stage="train")), (1000, stepped(61)), (1020, stepped(71))])
+    assert [line.get("seconds_left") for line in lines] == [None, None, 58]
+
+
+def test_the_end_of_a_stage_is_logged_once():
+    lines = lines_of((0, Progress(stage="pack", done=done, total=3)) for done in (1, 2, 3, 3))
+    assert [line["done"] for line in lines] == [1, 3]
 
 
 def test_every_stage_is_announced():
