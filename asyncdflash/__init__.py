@@ -3,6 +3,7 @@
 from asyncdflash.coordinator import Coordinator, check, doctor, evaluate, generate
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import (
+    Busy,
     Checked,
     Checkpointed,
     Evaluated,
@@ -13,12 +14,14 @@ from asyncdflash.events import (
     Notice,
     Planned,
     Progress,
+    Received,
     Stepped,
 )
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
 __all__ = [
+    "Busy",
     "Checked",
     "Checkpointed",
     "Coordinator",
@@ -31,6 +34,7 @@ __all__ = [
     "Notice",
     "Planned",
     "Progress",
+    "Received",
     "RunError",
     "Sample",
     "Settings",

@@ -1,6 +1,6 @@
 """`python -m asyncdflash`."""
 
-from asyncdflash.cli import main
+from asyncdflash.cli import script
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    script()

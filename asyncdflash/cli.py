@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -45,6 +46,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(error)
     except KeyboardInterrupt:  # Before the loop took the signals over.
         return 130
+
+
+def script() -> None:
+    """`main` as a process, which does not wait for a thread that a failed run has given up."""
+    status = main()
+    if any(not thread.daemon for thread in threading.enumerate()[1:]):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 class _Command:
@@ -138,7 +149,8 @@ def _logger(console: Console) -> structlog.typing.FilteringBoundLogger:
 def _fail(error: Exception) -> int:
     """Tell the user, with a traceback only for an error that we did not foresee."""
     if isinstance(error, InputError | RunError):
-        text = f"asyncdflash: {error}\n"
+        where = getattr(error, "__notes__", [])[:1] * isinstance(error, RunError)
+        text = f"asyncdflash: {error}{''.join(f' ({note})' for note in where)}\n"
     else:
         text = "".join(traceback.format_exception(error))
     sys.stderr.write(report.printable(text))

@@ -1,17 +1,20 @@
-"""The public entry points. Importing them does not import torch; their first use does, off the loop."""
+"""The public entry points. Torch is imported at their first use, and off the loop."""
 
+import asyncio
 import importlib
 from collections import deque
+from collections.abc import AsyncIterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import anyio
-import anyio.to_thread
 
 from asyncdflash.events import Checked, Emit, Evaluated, Event, Exported, Finding, Generated
+from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
-from asyncdflash.stages.control import Control
+from asyncdflash.stages.control import Bell, Control
 
 # Events that wait for a slow reader. Beyond these the oldest are dropped.
 _BACKLOG = 4096
@@ -20,19 +23,24 @@ _BACKLOG = 4096
 class Coordinator:
     """One run, from the check to the report, in the background of an `async with` block.
 
+    It trains on `samples` if they are given, and else on `data.path`.
+
     Iterate over it for its events. A failure is raised there, or else on leaving the block; it
     never cancels the caller's code. Leaving the block is a `stop`, and being cancelled ends the
     run without saving. Either way, all its threads are joined and its devices freed.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, samples: AsyncIterable[Sample] | None = None) -> None:
         self.settings = settings
+        self._samples = samples
         self._events: deque[Event] = deque()
+        # What a late reader must still learn of: the newest export, and the newest improved one.
+        self._offers: tuple[Event | None, Event | None] = (None, None)
         self._error: Exception | None = None
 
     async def __aenter__(self) -> Self:
         self._control = Control()
-        self._arrived, self._ended = anyio.Event(), anyio.Event()
+        self._bell, self._ended = Bell(), False
         self._tasks = anyio.create_task_group()
         await self._tasks.__aenter__()
         self._tasks.start_soon(self._work)
@@ -56,11 +64,10 @@ class Coordinator:
         return self
 
     async def __anext__(self) -> Event:
-        while not self._events:
-            if self._ended.is_set():
-                self._raise_failure()
-                raise StopAsyncIteration
-            await self._arrived.wait()
+        await self._bell.until(lambda: self._events or self._ended)
+        if not self._events:
+            self._raise_failure()
+            raise StopAsyncIteration
         return self._events.popleft()
 
     def stop(self) -> None:
@@ -77,20 +84,21 @@ class Coordinator:
     async def _work(self) -> None:
         try:
             with self._control.scope:
-                await (await _commands()).run(self.settings, self._emit, self._control)
+                commands = await _commands()
+                await commands.run(self.settings, self._emit, self._control, self._samples)
         except Exception as error:
             self._error = error
         finally:
-            self._ended.set()
-            self._arrived.set()
+            self._ended = True
+            self._bell.ring()
 
     def _emit(self, event: Event) -> None:
         self._events.append(event)
+        if isinstance(event, Exported):
+            self._offers = (event, event if event.improved else self._offers[1])
         if len(self._events) > _BACKLOG:
-            # An export is the one thing that a late reader must still learn of.
-            del self._events[isinstance(self._events[0], Exported)]
-        self._arrived.set()
-        self._arrived = anyio.Event()
+            del self._events[next(i for i, x in enumerate(self._events) if x not in self._offers)]
+        self._bell.ring()
 
     def _raise_failure(self) -> None:
         error, self._error = self._error, None
@@ -126,7 +134,10 @@ async def doctor(devices: list[str] | None = None, on_event: Emit | None = None)
 
 async def _commands() -> Any:
     """The import takes seconds, which the loop must not."""
-    return await anyio.to_thread.run_sync(importlib.import_module, "asyncdflash.stages.commands")
+    with ThreadPoolExecutor(1, "import") as thread, anyio.CancelScope(shield=True):
+        importing = thread.submit(importlib.import_module, "asyncdflash.stages.commands")
+        await asyncio.wrap_future(importing)
+    return importing.result()
 
 
 def _ignore(event: Event) -> None:

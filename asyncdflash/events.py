@@ -85,9 +85,12 @@ class Generated(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Planned(Event):
-    """The shape of training, with every default that follows from the target and the data."""
+    """The shape of training, with every default that follows from the target and the data.
 
-    steps: int
+    On a stream of samples, `samples` is 0, and `steps` is None unless it is set.
+    """
+
+    steps: int | None
     first_step: int
     samples: int
     row_length: int
@@ -108,7 +111,7 @@ class Stepped(Event):
     """
 
     step: int
-    steps: int
+    steps: int | None
     loss: float
     acceptance: float
     lr: float
@@ -116,6 +119,24 @@ class Stepped(Event):
     tokens: int
     seconds: float
     applied: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Busy(Event):
+    """The share of the time since the last such event that each executor spent computing."""
+
+    step: int
+    shares: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Received(Event):
+    """What a stream has brought since this run began. `skipped` counts samples by cause."""
+
+    samples: int
+    held_out: int
+    buffered: int
+    skipped: dict[str, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +149,10 @@ class Checkpointed(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Exported(Event):
-    """`drafter` is a complete folder, ready to serve; `improved`, if no better one came before."""
+    """`drafter` is a complete folder, ready to serve.
+
+    Of several, one is `improved` if it beat the last improved one, on the same prompts.
+    """
 
     step: int
     drafter: Path

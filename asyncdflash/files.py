@@ -10,20 +10,31 @@ from pathlib import Path
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yield a place to write a file or a folder, which takes the place of `path` once on disk."""
-    draft, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
+    draft = draft_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         remove(draft)
         yield draft
-        for written in (draft, *draft.rglob("*")):
-            _sync(written)
-        if path.is_dir():
-            remove(old)
-            path.rename(old)
-        draft.replace(path)
-        _sync(path.parent)
+        commit(path)
     finally:
         remove(draft)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def commit(path: Path) -> None:
+    """Put the draft of `path` on disk, and then in its place."""
+    draft = draft_of(path)
+    for written in (draft, *draft.rglob("*")):
+        sync(written)
+    old = path.with_name(f".{path.name}.old")
+    if path.is_dir():
+        remove(old)
+        path.rename(old)
+    draft.replace(path)
+    sync(path.parent)
     remove(old)
 
 
@@ -38,7 +49,7 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -72,7 +72,9 @@ class TargetSettings(_Section):
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     devices: Devices | None = None
-    """One target executor for each of cpu, cuda or cuda:N. Default: a GPU, if any."""
+    """One target executor for each of cpu, cuda or cuda:N. Default: a share of the GPUs."""
+    split: PositiveInt = 1
+    """So many consecutive devices hold one copy of the target, split by layers."""
     precision: Precision = "auto"
     """The precision of the target's weights."""
 
@@ -83,7 +85,7 @@ class DrafterSettings(_Section):
     model: Location[str] | None = None
     """An existing drafter, a Hub id or a folder: run starts from it, eval measures it."""
     devices: Devices | None = None
-    """One drafter executor for each of cpu, cuda or cuda:N. Default: a GPU, if any."""
+    """One drafter executor for each of cpu, cuda or cuda:N. Default: a share of the GPUs."""
     precision: Precision = "auto"
     """The precision of the drafter's arithmetic; its master weights are fp32."""
     layers: PositiveInt | None = None
@@ -188,7 +190,7 @@ class TrainSettings(_Section):
     batch_tokens: PositiveInt | None = None
     """Tokens in a step, over all devices, at least a row. Default: by the data."""
     anchors: PositiveInt | None = None
-    """Blocks trained in a row. Default: by the row's length."""
+    """Blocks trained in a row. Default: one for five trained tokens."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The seed of every random choice."""
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -212,6 +214,21 @@ class EvalSettings(_Section):
     """The most tokens decoded for a prompt."""
     temperature: NonNegativeFloat = 0
     """0 is greedy."""
+    every: PositiveInt | None = None
+    """Steps between exports, each of which is measured. Default: 200 if live, or else none."""
+
+
+class LiveSettings(_Section):
+    """Training on a stream of samples, in a service that embeds the coordinator."""
+
+    buffer: PositiveInt = 4096
+    """The most samples that are kept in memory for training."""
+    max_reuse: PositiveInt = 4
+    """The most times that one sample is trained on."""
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """The share of conversations that is kept from training, for evaluation."""
+    record: bool = False
+    """Append the trained samples' tokens to samples.jsonl in the run's folder."""
 
 
 class RuntimeSettings(_Section):
@@ -219,6 +236,8 @@ class RuntimeSettings(_Section):
 
     graphs: GraphMode = "auto"
     """manual: our own CUDA graphs; trees: PyTorch's; off: compiled only; eager: not compiled."""
+    stall_minutes: PositiveFloat = 15
+    """A piece of a step or of decoding that takes longer ends the run, with all stacks."""
 
 
 class Settings(BaseSettings):
@@ -244,6 +263,7 @@ class Settings(BaseSettings):
     generate: GenerateSettings = GenerateSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
+    live: LiveSettings = LiveSettings()
     runtime: RuntimeSettings = RuntimeSettings()
 
     def __init__(self, *, recipe: str | Path | None = None, **values: Any) -> None:
@@ -278,7 +298,7 @@ class Settings(BaseSettings):
 
     def to_toml(self) -> str:
         """These settings as a recipe, without the key, the devices and the values of None."""
-        private = {"target": {"devices"}, "drafter": {"devices"}, "generate": {"api_key"}}
+        private = {"target": {"devices", "split"}, "drafter": {"devices"}, "generate": {"api_key"}}
         tree = self.model_dump(mode="json", exclude=private, exclude_none=True)
         # As in a flag, because TOML has no null.
         tree["data"]["template_args"] = ",".join(

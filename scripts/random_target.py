@@ -31,11 +31,14 @@ class Workload:
     tied: bool
     sample_length: int
     vocabulary: int = 151_936
+    kv_heads: int = 8
+    head_dim: int = 128
 
 
 WORKLOADS = {
     "large": Workload(36, 4096, 12_288, 32, tied=False, sample_length=3072),  # Qwen3-8B
     "small": Workload(28, 1024, 3072, 16, tied=True, sample_length=1024),  # Qwen3-0.6B
+    "tiny": Workload(6, 64, 128, 4, True, 128, vocabulary=WORDS + 1, kv_heads=2, head_dim=16),
 }
 
 
@@ -47,8 +50,8 @@ def random_model(workload: Workload, device: str) -> PreTrainedModel:
         intermediate_size=workload.mlp,
         num_hidden_layers=workload.layers,
         num_attention_heads=workload.heads,
-        num_key_value_heads=8,
-        head_dim=128,
+        num_key_value_heads=workload.kv_heads,
+        head_dim=workload.head_dim,
         max_position_embeddings=40_960,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
         tie_word_embeddings=workload.tied,

@@ -3,7 +3,7 @@
     python scripts/stand_in.py runs/stand-in-target
 
 The folder is an ordinary transformers model, with `prompts.jsonl` for settings/stand-in.toml.
-The default shape is for a GPU.
+The default shape is for a GPU. With --start, it fine-tunes such a folder instead.
 """
 
 import argparse
@@ -43,10 +43,10 @@ def read_source(path: Path) -> str:
         return file.read(LONGEST_SOURCE)
 
 
-def sources() -> Iterator[list[str]]:
+def sources(pattern: str) -> Iterator[list[str]]:
     """The installed Python files in a seeded order, read a batch at a time."""
     roots = {sysconfig.get_path("stdlib"), *site.getsitepackages()}
-    paths = sorted({path for root in roots for path in Path(root).rglob("*.py")})
+    paths = sorted({path for root in roots for path in Path(root).rglob(pattern)})
     random.Random(0).shuffle(paths)
     with ThreadPoolExecutor(16) as pool:
         for start in range(0, len(paths), FILES_AT_ONCE):
@@ -69,12 +69,15 @@ def train_tokenizer(texts: list[str], size: int) -> Tokenizer:
     return tokenizer
 
 
-def read_corpus(vocabulary: int, wanted: int) -> tuple[Tokenizer, np.ndarray]:
-    """A tokenizer, and at least `wanted` tokens if the machine has as many."""
-    batches = sources()
+def read_corpus(shape: argparse.Namespace) -> tuple[Tokenizer, np.ndarray]:
+    """A tokenizer, and the tokens for all steps if the machine has as many."""
+    batches, wanted = sources(shape.files), shape.steps * shape.batch * shape.length
     with phase("tokenizer"):
         texts = next(batches)
-        tokenizer = train_tokenizer(texts, vocabulary)
+        if shape.start:
+            tokenizer = Tokenizer.from_file(str(shape.start / "tokenizer.json"))
+        else:
+            tokenizer = train_tokenizer(texts, shape.vocabulary)
     with phase("corpus"):
         files: list[np.ndarray] = []
         while texts and sum(map(len, files)) < wanted:
@@ -103,6 +106,8 @@ def draw_prompts(tokenizer: Tokenizer, corpus: np.ndarray, count: int, length: i
 
 
 def build_model(shape: argparse.Namespace) -> Qwen3ForCausalLM:
+    if shape.start:
+        return Qwen3ForCausalLM.from_pretrained(shape.start).float().to(shape.device).train()
     heads = shape.width // HEAD_DIM
     config = Qwen3Config(
         vocab_size=shape.vocabulary,
@@ -161,8 +166,10 @@ def train(
         torch.optim.AdamW(others, lr=3e-3, betas=(0.9, 0.95), weight_decay=0, fused=True),
     ]
 
+    peak = 0.1 if shape.start else 1
+
     def trapezoid(step: int) -> float:
-        return min((step + 1) / (0.04 * shape.steps), 1, (1 - step / shape.steps) / 0.6)
+        return peak * min((step + 1) / (0.04 * shape.steps), 1, (1 - step / shape.steps) / 0.6)
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(each, trapezoid) for each in optimizers]
     for step, chosen in enumerate(order.split(shape.batch)[: shape.steps], 1):
@@ -186,14 +193,19 @@ def save(folder: Path, model: Qwen3ForCausalLM, tokenizer: Tokenizer, prompts: l
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token=END, pad_token=END, chat_template=CONTENT_ONLY
     ).save_pretrained(folder)
-    lines = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
-    (folder / "prompts.jsonl").write_text(lines)
+    lines = [json.dumps({"prompt": prompt}) + "\n" for prompt in prompts]
+    (folder / "held-out.jsonl").write_text("".join(lines[: len(lines) // 25]))
+    (folder / "prompts.jsonl").write_text("".join(lines[len(lines) // 25 :]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--start", type=Path, help="a stand-in to fine-tune, at a tenth of the rate"
+    )
+    parser.add_argument("--files", default="*.py", help="the names of the files to learn from")
     parser.add_argument("--eager", action="store_true", help="do not compile")
     for flag, default, meaning in [
         ("--layers", 12, "the model's depth"),
@@ -202,7 +214,7 @@ def main() -> None:
         ("--steps", 900, "updates"),
         ("--batch", 128, "rows in a step"),
         ("--length", 512, "tokens in a row"),
-        ("--prompts", 24_576 + 64, "prompts to write, of which a run holds some out"),
+        ("--prompts", 25_600, "prompts to write; one in 25 goes to held-out.jsonl"),
         ("--prompt-length", 64, "tokens in a prompt"),
     ]:
         parser.add_argument(flag, type=int, default=default, help=f"{meaning} ({default})")
@@ -211,9 +223,7 @@ def main() -> None:
 
     # The tokenizer works outside the GIL, so it runs beside compilation.
     with phase("all"), ThreadPoolExecutor(1) as pool:
-        reading = pool.submit(
-            read_corpus, shape.vocabulary, shape.steps * shape.batch * shape.length
-        )
+        reading = pool.submit(read_corpus, shape)
         with phase("compile"):
             model = build_model(shape)
             loss = loss_of(model, compiled=not shape.eager)
@@ -222,7 +232,8 @@ def main() -> None:
         tokenizer, corpus = reading.result()
         print(f"{len(corpus):,} tokens", flush=True)
         with phase("prompts"):
-            prompts = draw_prompts(tokenizer, corpus, shape.prompts, shape.prompt_length)
+            wanted = (shape.prompts, shape.prompt_length)
+            prompts = [] if shape.start else draw_prompts(tokenizer, corpus, *wanted)
         with phase("train"):
             train(model, loss, corpus, shape)
         with phase("save"):

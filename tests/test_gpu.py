@@ -2,19 +2,21 @@
 
 import json
 
+import anyio
 import pytest
 import torch
-import transformers
 
 from asyncdflash import Evaluated, Planned, doctor
 from asyncdflash.model.batching import Request
 from asyncdflash.model.probe import probe
 from asyncdflash.model.sampling import Sampling
 from asyncdflash.runtime.executor import start_executor
+from asyncdflash.runtime.streams import Mark, SideStream
 from asyncdflash.stages.pipeline import Pipeline
 from asyncdflash.training.writer import ReplyWriter
 from tests import tiny
-from tests.model.families import save_family
+from tests.model.families import save_variant
+from tests.processes import torchrun
 
 pytestmark = [pytest.mark.gpu, pytest.mark.anyio]
 GPU = {"devices": ["cuda:0"], "precision": "bf16"}
@@ -81,8 +83,8 @@ async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
 async def test_target_and_drafter_kernels_overlap_on_two_streams(
     make_settings, tmp_path, after_warm_up
 ):
-    wide = {**tiny.SHAPE, "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16}
-    folder = tiny.save_target(tmp_path / "wide", transformers.Qwen3Config(**wide))
+    wide = tiny.qwen3(hidden_size=512, intermediate_size=2048, num_hidden_layers=16)
+    folder = tiny.save_target(tmp_path / "wide", wide)
     settings = make_settings(
         target={**GPU, "model": str(folder)},
         drafter=GPU,
@@ -114,20 +116,62 @@ async def test_target_and_drafter_kernels_overlap_on_two_streams(
 
 
 @pytest.mark.parametrize(
-    "targets, drafters", [(["cuda:0"] * 2, ["cuda:0"] * 2), (["cpu"], ["cuda:0"])]
+    "target, drafter",
+    [
+        ({"devices": "cuda:0,cuda:0"}, {"devices": "cuda:0,cuda:0"}),
+        ({"devices": "cpu"}, {}),
+        ({"devices": "cuda:0,cpu", "split": 2}, {"devices": "cuda:0,cpu"}),
+    ],
+    ids=["2+2", "target on the CPU", "both roles on both"],
 )
-async def test_a_layout_gives_the_curve_of_one_and_one(train, targets, drafters):
+async def test_a_layout_gives_the_curve_of_one_and_one(train, target, drafter):
     fp32 = {**GPU, "precision": "fp32"}
     plain = await train("plain", "auto", fp32, fp32, steps=20)
-    roles = ({**fp32, "devices": devices} for devices in (targets, drafters))
-    other = await train("other", "auto", *roles, steps=20)
+    other = await train("other", "auto", fp32 | target, fp32 | drafter, steps=20)
     assert tiny.losses(other) == pytest.approx(tiny.losses(plain), abs=1e-3)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt-oss"])
-async def test_graphed_regeneration_writes_what_the_cpu_does(family, tmp_path, monkeypatch):
+def test_a_sum_beside_the_backward_pass_waits_for_a_mark_that_a_graph_moves():
+    device, own, side = (
+        torch.device("cuda:0"),
+        torch.cuda.Stream(),
+        SideStream(torch.device("cuda")),
+    )
+    with torch.cuda.stream(own):
+        value, mark = torch.zeros((), device=device), Mark(device, movable=True)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=own):
+            torch.cuda._sleep(10**8)
+            value += 1
+            mark.move()
+            torch.cuda._sleep(10**9)
+            value += 1
+        for replay in range(3):
+            graph.replay()
+            with side.using():
+                mark.wait(device)
+                assert value.item() == 2 * replay + 1
+            own.synchronize()
+
+
+def test_one_process_under_torchrun_trains_through_nccl(make_settings):
+    settings = make_settings(runtime={"graphs": "eager"}, drafter={"devices": "cuda:0,cuda:0"})
+    with torchrun(settings, processes=1) as agent:
+        log = agent.communicate(timeout=300)[1]
+    assert agent.returncode == 0, log
+    plain = make_settings(output=settings.output / "plain")
+    expected = tiny.losses(anyio.run(tiny.run, plain))
+    assert tiny.logged_losses(settings.output) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "family, devices",
+    [("qwen3", "cuda:0"), ("gemma2", "cuda:0"), ("gpt-oss", "cuda:0"), ("qwen3", "cuda:0,cpu")],
+)
+async def test_graphed_regeneration_writes_what_the_cpu_does(
+    family, devices, tmp_path, monkeypatch
+):
     monkeypatch.setattr("asyncdflash.training.writer._SLOTS", {"cpu": 3, "cuda": 8})
-    folder = save_family(family, tmp_path)
+    folder = save_variant(family, tmp_path)["model"]
 
     def write(device):
         target = tiny.load_target(folder, device)
@@ -137,14 +181,14 @@ async def test_graphed_regeneration_writes_what_the_cpu_does(family, tmp_path, m
         return [request.reply for request in requests]
 
     async with start_executor("target", "cuda:0") as executor:
-        assert await executor.run(write, "cuda:0") == await executor.run(write, "cpu")
+        assert await executor.run(write, devices) == await executor.run(write, "cpu")
 
 
 @pytest.mark.parametrize(
-    "family", ["mistral", "qwen3-moe", "gemma4", "gpt-oss", "qwen3.5", "qwen3-vl"]
+    "family", ["mistral", "qwen3-moe", "gemma4", "gpt-oss", "qwen3.5", "qwen3-vl+lora"]
 )
 async def test_a_family_runs_the_whole_job(family, make_settings, tmp_path):
-    target = {**GPU, "model": str(save_family(family, tmp_path / "target"))}
+    target = GPU | save_variant(family, tmp_path)
     events = await tiny.run(make_settings(target=target, drafter=GPU, train={"steps": 12}))
     losses = tiny.losses(events)
     assert min(losses[-3:]) < losses[0]

@@ -38,6 +38,10 @@ SHAPE = {
 }
 
 
+def qwen3(**changes):
+    return transformers.Qwen3Config(**SHAPE | changes)
+
+
 def save_target(folder, config=None, loader=transformers.AutoModelForCausalLM):
     vocabulary = {word: index for index, word in enumerate(SPECIAL + WORDS)}
     words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
@@ -48,7 +52,7 @@ def save_target(folder, config=None, loader=transformers.AutoModelForCausalLM):
     ).save_pretrained(folder)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        loader.from_config(config or transformers.Qwen3Config(**SHAPE)).save_pretrained(folder)
+        loader.from_config(config or qwen3()).save_pretrained(folder)
     return folder
 
 
@@ -78,21 +82,36 @@ def settings(target_folder, prompts_file, /, output, **changes):
         "generate": {"max_new_tokens": 20},
         "train": {"steps": 6, "batch_tokens": 192},
         "eval": {"limit": 2, "max_new_tokens": 12},
+        "live": {},
         "runtime": {},
     }
     merged = {name: {**values, **changes.get(name, {})} for name, values in sections.items()}
     return Settings(output=output, **merged)
 
 
-async def run(settings, stop_at=None):
+async def run(settings, stop_at=None, samples=None):
     """All the events of a run, which is stopped once it has reported the step `stop_at`."""
     events = []
-    async with Coordinator(settings) as coordinator:
+    async with Coordinator(settings, samples) as coordinator:
         async for event in coordinator:
             events.append(event)
             if isinstance(event, Stepped) and event.step == stop_at:
                 coordinator.stop()
     return events
+
+
+async def next_of(kind, run):
+    while not isinstance(event := await anext(run), kind):
+        pass
+    return event
+
+
+def logged_losses(folder):
+    """Those of metrics.jsonl, which must have each step once."""
+    events = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    steps = [event for event in events if event["event"] == "stepped"]
+    assert [event["step"] for event in steps] == list(range(1, len(steps) + 1))
+    return [event["loss"] for event in steps]
 
 
 def of(kind, events):
@@ -105,7 +124,7 @@ def losses(events):
 
 def load_target(folder, device="cpu", dtype=torch.float32, **settings):
     spec = TargetSpec(TargetSettings(model=str(folder), **settings))
-    return Target(spec, torch.device(device), dtype)
+    return Target(spec, [torch.device(name) for name in device.split(",")], dtype)
 
 
 def random_drafter(target, **settings):

@@ -39,7 +39,7 @@ def prepare(
     """Read and check all data into `folder`, yielding the count of records read so far.
 
     A finished preparation is reused while the settings and the files are the same; if `frozen`,
-    whatever has become of the files. It is replaced only by another finished one.
+    whatever has become of either. It is replaced only by another finished one.
     """
     data = settings.data
     if not (data.path or data.self_prompts):
@@ -52,7 +52,7 @@ def prepare(
     before: dict[str, Any] = {}
     with suppress(OSError, ValueError):
         before = json.loads((ready / "manifest.json").read_bytes())
-    if frozen and before.get("recipe") == made["recipe"] and not before["awaits_prompts"]:
+    if frozen and before and not before["awaits_prompts"]:
         return
     sources = find_sources(data.path, "data.path")
     files = [*sources, *find_sources(settings.eval.path, "eval.path")]
@@ -79,12 +79,11 @@ class Corpus:
     ) -> None:
         self.chat = Chat(settings, tokenizer, vocabulary)
         self._settings, self._folder = settings, folder
-        self._open()
+        self.open()
 
     def refresh(self) -> Generator[int]:
-        """Prepare again, as `prepare` does, and open the result."""
+        """Prepare again, as `prepare` does. `open` must follow."""
         yield from prepare(self._settings, self.chat.tokenizer, self.chat.vocabulary, self._folder)
-        self._open()
 
     def held_out(self) -> list[list[int]]:
         """The serving prompts for evaluation."""
@@ -137,7 +136,8 @@ class Corpus:
             "evaluation; add data, or set eval.path"
         )
 
-    def _open(self) -> None:
+    def open(self) -> None:
+        """Take in what the folder holds now."""
         ready = self._folder / "ready"
         manifest = json.loads((ready / "manifest.json").read_bytes())
         skipped = [s | {"places": tuple(s["places"])} for s in manifest["census"].pop("skipped")]

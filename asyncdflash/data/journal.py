@@ -89,6 +89,21 @@ class Journal:
                     file.seek(self._offsets[id_])
                     yield json.loads(file.readline())
 
+    def part(self, rank: int) -> "Journal":
+        """Where one of several processes appends, until `absorb` takes it in."""
+        return Journal(self.path.with_name(f".{self.path.name}.{rank}"), self._made_with)
+
+    def absorb(self) -> None:
+        """Move the records of all parts here."""
+        for path in sorted(self.path.parent.glob(f".{self.path.name}.[0-9]*")):
+            part = Journal(path, self._made_with)
+            ids = np.fromiter(part._offsets, np.int64)
+            self.append(zip(ids.tolist(), part.read(ids), strict=True))
+            path.unlink()
+
+    def reopened(self) -> "Journal":
+        return Journal(self.path, self._made_with)
+
     def _verify(self, line: bytes, number: int) -> int:
         try:
             record = json.loads(line)

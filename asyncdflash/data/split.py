@@ -51,5 +51,10 @@ def hold_out(keys: np.ndarray, limit: int) -> np.ndarray:
     return np.array(chosen) if chosen else unique[np.argsort(counts, kind="stable")[:1]]
 
 
+def in_share(key: int, share: float) -> bool:
+    """Whether a stream holds this conversation out. The same ones are, after a restart too."""
+    return key < share * 2**62
+
+
 def _key(earlier: int, text: str) -> int:
     return short_hash(f"{earlier} {' '.join(text.casefold().split())}".encode())

@@ -52,6 +52,12 @@ class SampleStore:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    @property
+    def trained(self) -> float:
+        """The share of the tokens that are trained, in some thousand evenly spaced samples."""
+        masks = [self[i].mask for i in range(0, len(self), 1 + len(self) // 2048)]
+        return float(np.concatenate(masks).mean())
+
     def __getitem__(self, i: int) -> Tokens:
         start, length = self._starts[i], self.lengths[i]
         part = np.searchsorted(self._ends, i % len(self), side="right")

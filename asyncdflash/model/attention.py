@@ -39,6 +39,13 @@ def make_mask(start: Tensor, stop: Tensor, keys: int, flex: bool) -> Mask:
     return _flex_mask(start.int(), stop.int(), keys) if flex else _bands(start, stop)
 
 
+def move_mask(mask: Mask, device: torch.device) -> Mask:
+    if isinstance(mask, FlexMask):
+        tiles = tuple(tile.to(device) for tile in mask.tiles)
+        return FlexMask(mask.start.to(device), mask.stop.to(device), tiles)
+    return [band._replace(visible=band.visible.to(device)) for band in mask]
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -48,7 +55,7 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attend `query` [batch, heads, queries, dim] to `key` and `value` [batch, kv heads, keys, dim].
+    """`query` is [batch, heads, queries, dim]; `key` and `value` are [batch, kv heads, keys, dim].
 
     `sinks` broadcasts to [batch, heads, queries]: a score that takes weight and gives no value.
     """

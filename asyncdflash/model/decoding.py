@@ -59,7 +59,10 @@ class Proposer:
 
     def logits(self, taps: list[Tensor], anchor: Tensor) -> Tensor:
         """Take in the taps of the tokens up to the anchor [1]; return [block - 1, vocabulary]."""
-        config, context = self._drafter.config, torch.cat(taps, -1)[0]
+        config, context = (
+            self._drafter.config,
+            torch.cat([x.to(anchor.device) for x in taps], -1)[0],
+        )
         first, self._length = self._length, self._length + len(context)
         keys = self._length + config.block_size
         positions = torch.arange(first, keys, device=anchor.device)

@@ -56,7 +56,7 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
 
 
 def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettings) -> None:
-    """Refuse an existing drafter that was made for another target, or that a setting contradicts."""
+    """Refuse an existing drafter made for another target, or that a setting contradicts."""
     needed = {
         "width": (config.hidden_size, target.value("hidden_size")),
         "vocabulary": (config.vocab_size, target.vocab_size),

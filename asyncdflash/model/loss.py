@@ -31,7 +31,7 @@ def slot_weights(weighting: Weighting, entropy: Tensor, valid: Tensor) -> Tensor
 
 
 class Loss(nn.Module):
-    """The weighted cross-entropy, summed over slots. The head is frozen, so it needs no gradient."""
+    """The weighted cross-entropy, summed over slots. The frozen head needs no gradient."""
 
     def __init__(self, borrowed: Borrowed, weighting: Weighting) -> None:
         super().__init__()

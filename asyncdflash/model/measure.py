@@ -17,7 +17,7 @@ _WARM_UP_TOKENS = 4
 
 @dataclass
 class Decoded:
-    """The replies of one way of decoding. `gains` has the tokens of each pass after the prompt's."""
+    """The replies of one way of decoding. `gains` has each pass's tokens after the prompt's."""
 
     replies: list[list[int]] = field(default_factory=list)
     gains: list[int] = field(default_factory=list)
@@ -26,7 +26,15 @@ class Decoded:
     @property
     def rate(self) -> float:
         """Tokens a second, without the prompts' own passes, which drafting leaves as they are."""
-        return sum(self.gains) / self.seconds
+        return self.seconds and sum(self.gains) / self.seconds
+
+    @property
+    def acceptance_length(self) -> float:
+        return sum(self.gains) / len(self.gains) if self.gains else 1.0
+
+    def reached(self, slot: int) -> float:
+        """The share of the passes that accepted the proposal in this slot."""
+        return sum(gain > slot for gain in self.gains) / max(len(self.gains), 1)
 
     def take(self, pieces: Iterator[list[int]]) -> Iterator[None]:
         self.replies.append(next(pieces))
@@ -45,21 +53,23 @@ def measure(
     prompts: list[list[int]],
     limit: int,
     sampling: Sampling,
-    results: tuple[Decoded, Decoded],
+    drafted: Decoded,
+    plain: Decoded | None,
 ) -> Iterator[int]:
-    """Decode each prompt plainly and speculatively, into `results`; keep yielding how many are done."""
+    """Decode each prompt speculatively and, if asked, plainly; keep yielding how many are done."""
     borrowed = target.lend(drafter.config, target.device, drafter.fc.weight.dtype)
     choose = partial(sampling.choose, generator=torch.Generator(target.device).manual_seed(0))
 
-    def decode(ids: list[int], limit: int, results: tuple[Decoded, Decoded]) -> Iterator[None]:
+    def decode(ids: list[int], limit: int, *results: Decoded | None) -> Iterator[None]:
         prompt = torch.tensor(ids, device=target.device)
-        plain = decode_plainly(target, prompt, choose)
-        drafted = speculate(target, drafter, borrowed, prompt, choose)
-        for result, pieces in zip(results, (plain, drafted), strict=True):
-            yield from result.take(until_end(pieces, limit, target.spec.end_ids))
+        plainly = decode_plainly(target, prompt, choose)
+        speculatively = speculate(target, drafter, borrowed, prompt, choose)
+        for result, pieces in zip(results, (plainly, speculatively), strict=True):
+            if result is not None:
+                yield from result.take(until_end(pieces, limit, target.spec.end_ids))
 
     # The first calls of a kernel are slow, and belong to neither side.
-    yield from (0 for _ in decode(prompts[0], _WARM_UP_TOKENS, (Decoded(), Decoded())))
+    yield from (0 for _ in decode(prompts[0], _WARM_UP_TOKENS, Decoded(), Decoded()))
     for done, ids in enumerate(prompts):
-        yield from (done for _ in decode(ids, limit, results))
+        yield from (done for _ in decode(ids, limit, plain, drafted))
     yield len(prompts)

@@ -47,7 +47,7 @@ def probe(target: Target) -> Traits:
 
     def attention(call: Call) -> Tensor:
         calls.append(call)
-        return Causal(positions, (call.window,), flex=False)(call)
+        return Causal(positions.to(call.key.device), (call.window,), flex=False)(call)
 
     twin = make_twin(target)
     try:
@@ -74,7 +74,7 @@ def probe(target: Target) -> Traits:
 
 def _is_static(target: Target, ids: Tensor, positions: Tensor) -> bool:
     """Some families read a tensor on the host: to route to experts, or to choose a RoPE scale."""
-    if target.device.type != "cuda":
+    if any(device.type != "cuda" for device in target.devices):
         return False
 
     def attention(call: Call) -> Tensor:

@@ -26,18 +26,24 @@ class SlotCache:
         self._flex = flex
         self._twin = make_twin(target)
         self._scaling = (target.spec.logit_multiplier, target.spec.logit_softcap)
+        weights = [next(layer.parameters()) for layer in target.layers]
         # For each layer, its keys and its values: [slots, kv heads, length, dim].
         self._layers = [
-            [target.embedding.new_zeros(slots, heads, length, dim) for dim in dims]
-            for heads, *dims in traits.heads
+            [
+                torch.zeros(slots, heads, length, dim, dtype=target.dtype, device=weight.device)
+                for dim in dims
+            ]
+            for (heads, *dims), weight in zip(traits.heads, weights, strict=True)
         ]
 
     def fill(self, slots: Tensor, ids: Tensor) -> None:
         """Read prompts [count, tokens], padded on the right, into `slots` [count]."""
         positions = torch.arange(ids.shape[1], device=ids.device)[None]
         causal, layers = Causal(positions, self._windows, flex=False), iter(self._layers)
+        local = {device: (slots.to(device), causal.to(device)) for device in self._target.devices}
 
         def attention(call: Call) -> Tensor:
+            slots, causal = local[call.query.device]
             for stored, new in zip(next(layers), (call.key, call.value), strict=True):
                 stored[slots, :, : ids.shape[1]] = new
             return causal(call)
@@ -47,19 +53,20 @@ class SlotCache:
     def step(self, ids: Tensor, positions: Tensor) -> Tensor:
         """Append a token to each of the first slots; [count] twice to [count, vocabulary]."""
         count, layers = len(ids), iter(self._layers)
-        slots, stop = torch.arange(count, device=ids.device), positions[None, :, None] + 1
+        local = {d: (torch.arange(count, device=d), positions.to(d)) for d in self._target.devices}
         masks = {}
 
         def attention(call: Call) -> Tensor:
+            slots, positions = local[call.query.device]
             keys, values = (stored[:count] for stored in next(layers))
             keys[slots, :, positions] = call.key[:, :, 0]
             values[slots, :, positions] = call.value[:, :, 0]
             # The heads that share keys go in as one head's queries, so the cache is read once.
             query = call.query.reshape(count, keys.shape[1], -1, keys.shape[3])
             sinks = None if call.sinks is None else call.sinks.view(keys.shape[1], -1)
-            kind = (call.window, query.shape[2])
+            kind = (call.window, query.shape[2], query.device)
             if kind not in masks:
-                stops = stop.expand(1, count, query.shape[2])
+                stops = (positions[None, :, None] + 1).expand(1, count, query.shape[2])
                 starts = (stops - (call.window or self.length)).clamp(min=0)
                 masks[kind] = make_mask(starts, stops, self.length, self._flex)
             output = self.attend(query, keys, values, masks[kind], call.scale, call.softcap, sinks)

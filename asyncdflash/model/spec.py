@@ -1,55 +1,17 @@
 """What is known of a target without its weights: its configuration and its tokenizer."""
 
 import json
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from transformers.utils import cached_file
-from transformers.utils.logging import set_tqdm_hook
 
 from asyncdflash.errors import InputError
+from asyncdflash.model.adapter import read_adapter
+from asyncdflash.model.hub import find_file, loading
+from asyncdflash.model.quantised import check_runnable, stored_bytes
 from asyncdflash.settings import TargetSettings
-
-_loading = threading.Lock()
-
-
-@contextmanager
-def loading(setting: str, name: str) -> Iterator[None]:
-    """Around a call that loads through transformers: alone, silent, and failing by `setting`.
-
-    Alone, because `from_pretrained` changes the default dtype while it runs.
-    """
-    with _loading:
-        hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
-        try:
-            yield
-        except (OSError, ValueError, ImportError, HfHubHTTPError, HFValidationError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(f"{setting}: cannot load {name}: {cause}") from error
-        finally:
-            set_tqdm_hook(hook)
-
-
-def find_file(name: str, file: str, revision: str | None = None) -> Path:
-    """A file of a folder or of a Hub model."""
-    folder = Path(name)
-    if not folder.is_dir() and (folder.exists() or name.startswith((".", "/", "~"))):
-        raise OSError("there is no such folder")
-    try:
-        found = cached_file(name, file, revision=revision)
-    except OSError as error:
-        if folder.is_dir():
-            raise
-        raise OSError(f"it is no folder, and the Hub gave no {file} for it") from error
-    if found is None:
-        raise OSError(f"it has no {file}")
-    return Path(found)
 
 
 class TargetSpec:
@@ -76,9 +38,14 @@ class TargetSpec:
                 )
             self.loader = self._find_loader()
             with torch.device("meta"):
-                outline = self.loader.from_config(
+                self.outline = outline = self.loader.from_config(
                     self.config, trust_remote_code=settings.trust_remote_code
                 )
+            scheme = stored.get("quantization_config")
+            self.quantised = bool(scheme) and check_runnable(scheme, settings.precision != "auto")
+            self._stored_bytes = stored_bytes(name, settings.revision) if self.quantised else None
+        if settings.adapter:
+            read_adapter(settings.adapter)
         self.text: Any = self.config.get_text_config()
         self._values: dict[str, Any] = self.text.to_dict()
         self.parameters = sum(parameter.numel() for parameter in outline.parameters())
@@ -98,6 +65,9 @@ class TargetSpec:
             return transformers.AutoModelForImageTextToText
         raise ValueError(f"a {self.config.model_type} model does not generate text")
 
+    def loaded_bytes(self, dtype: torch.dtype) -> int:
+        return int(self._stored_bytes or self.parameters * dtype.itemsize)
+
     def value(self, *names: str, default: Any = None) -> Any:
         """The first of these that the text configuration sets."""
         for name in names:
@@ -108,7 +78,7 @@ class TargetSpec:
 
     @property
     def other_layers(self) -> set[str]:
-        """The kinds of layer that are neither full nor sliding attention, such as recurrent ones."""
+        """The kinds of layer that are neither full nor sliding attention, such as linear."""
         return set(self.value("layer_types", default=())) - {"full_attention", "sliding_attention"}
 
     @property

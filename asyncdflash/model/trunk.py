@@ -18,18 +18,19 @@ class Trunk:
         self._decoder = make_twin(target) if traits.packs else copy_decoder(target)
         self.layers = layers_of(self._decoder, target.spec.depth)
         del self.layers[taps[-1] + 1 :]
+        self._decoder.norm = torch.nn.Identity()
         self._seen: list[Tensor] = []
         for index in taps:
             tap(self.layers[index], self._seen)
 
     def taps(self, tokens: Tensor) -> Tensor:
-        """Ids and positions [2, row] to the taps side by side, [row, taps · width]."""
+        """Ids and positions [2, row] to the taps [row, taps · width], on the last tap's device."""
         ids, positions = tokens[:1], tokens[1:]
         packing = {}
         if self._traits.packs:
             attention = Causal(positions, self._traits.windows, self._flex)
             packing = {"position_ids": positions, "attention": attention}
         self._decoder(ids, use_cache=False, **packing)
-        taps = torch.cat(self._seen, -1)[0]
+        taps = torch.cat([each.to(self._seen[-1].device) for each in self._seen], -1)[0]
         self._seen.clear()
         return taps

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from asyncdflash.model.attention import Mask, attend, make_mask
+from asyncdflash.model.attention import Mask, attend, make_mask, move_mask
 from asyncdflash.model.target import Target
 
 
@@ -77,6 +77,11 @@ class Causal:
             )
             for window in windows
         }
+
+    def to(self, device: torch.device) -> "Causal":
+        moved = copy.copy(self)
+        moved.masks = {window: move_mask(mask, device) for window, mask in self.masks.items()}
+        return moved
 
     def __call__(self, call: Call) -> Tensor:
         mask = self.masks[call.window]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.runtime.handoff import Mark
+from asyncdflash.runtime.streams import Mark
 
 W = TypeVar("W")
 T = TypeVar("T")
@@ -18,20 +18,23 @@ class Crew(Generic[W]):
         self.workers = workers
         self.members = list(zip(executors, workers, strict=True))
 
-    async def together(self, work: Callable[[W], T]) -> list[T]:
-        """Run this on every worker. It may read whatever the others wrote before.
+    async def marks(self) -> list[Mark]:
+        """Where each executor's stream is, after the jobs queued so far."""
+        outcomes = [each.submit(Mark, each.device) for each in self.executors]
+        return [await outcome() for outcome in outcomes]
 
-        Each stream first waits for all that the other streams hold so far; the host does not.
-        """
+    async def each(self, work: Callable[[W], T], after: Sequence[Mark] = ()) -> list[T]:
+        """Run this on every worker. Each stream first waits for the marks; the host does not."""
 
         def job(executor: Executor, worker: W) -> T:
-            for mark in marks:
+            for mark in after:
                 mark.wait(executor.device)
             return work(worker)
 
-        several = self.executors if len(self.executors) > 1 else ()
-        marks = [
-            await outcome() for outcome in [each.submit(Mark, each.device) for each in several]
-        ]
         outcomes = [each.submit(job, each, worker) for each, worker in self.members]
         return [await outcome() for outcome in outcomes]
+
+    async def together(self, work: Callable[[W], T], after: Sequence[Mark] = ()) -> list[T]:
+        """As `each`, and the work may read whatever the other workers wrote before."""
+        others = await self.marks() if len(self.members) > 1 else []
+        return await self.each(work, [*after, *others])

@@ -6,23 +6,26 @@ import torch
 
 from asyncdflash.errors import InputError
 from asyncdflash.runtime.torch_private import cpu_has_bf16
+from asyncdflash.runtime.world import local_share
 from asyncdflash.settings import Precision
 
 
 def find_devices(setting: str, names: list[str]) -> list[torch.device]:
-    """The named devices, each GPU with its index. One that this machine lacks is an error."""
-    devices = [torch.device("cuda:0" if name == "cuda" else name) for name in names]
-    count = torch.cuda.device_count()
-    for name, device in zip(names, devices, strict=True):
-        if device.type == "cuda" and device.index >= count:
-            present = ", ".join(visible_devices())
-            raise InputError(f"{setting}: there is no {name} here; the devices are {present}")
-    return devices
+    """The named devices. Under torchrun, GPUs count from the first of this process's share."""
+    present, own = visible_devices(), local_share(torch.cuda.device_count())
+    known = dict(zip(present, [*(f"cuda:{index}" for index in own), "cpu"], strict=True))
+    names = ["cuda:0" if name == "cuda" else name for name in names]
+    for name in names:
+        if name not in known:
+            listed = ", ".join(present)
+            raise InputError(f"{setting}: there is no {name} here; the devices are {listed}")
+    return [torch.device(known[name]) for name in names]
 
 
 def visible_devices() -> list[str]:
     """The GPUs, then the CPU."""
-    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] + ["cpu"]
+    count = len(local_share(torch.cuda.device_count()))
+    return [f"cuda:{index}" for index in range(count)] + ["cpu"]
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:

@@ -8,10 +8,10 @@ from itertools import islice
 from typing import ParamSpec, TypeVar
 
 import anyio
-import anyio.to_thread
 import torch
 
 from asyncdflash.runtime.torch_private import has_graph_state, init_graph_state, release_graph_state
+from asyncdflash.runtime.watch import Watch
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,10 +23,14 @@ class Executor:
     Only `start_executor` makes one.
     """
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, watch: Watch) -> None:
         self.name = name
         self.device = device
+        self._watch = watch
         self._pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.device}"
 
     def submit(
         self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
@@ -35,11 +39,13 @@ class Executor:
         future = self._pool.submit(job, *args, **kwargs)
 
         async def outcome() -> T:
-            try:
-                return await asyncio.wrap_future(future)
-            except Exception as error:
-                error.add_note(f"in {self.name} on {self.device}")
-                raise
+            with anyio.move_on_after(self._watch.patience):
+                try:
+                    return await asyncio.wrap_future(future)
+                except Exception as error:
+                    error.add_note(f"in {self}")
+                    raise
+            raise self._watch.stalled(str(self))
 
         return outcome
 
@@ -79,17 +85,26 @@ class Executor:
 
 
 @asynccontextmanager
-async def start_executor(name: str, device: torch.device | str = "cpu") -> AsyncIterator[Executor]:
-    """The factory. Leaving the block joins the thread, also when the caller is cancelled."""
+async def start_executor(
+    name: str, device: torch.device | str = "cpu", watch: Watch | None = None
+) -> AsyncIterator[Executor]:
+    """The factory. Leaving the block joins the thread, also when the caller is cancelled.
+
+    Only after a failure is a thread that does not end given up: it may be the cause.
+    """
     if not has_graph_state():
         # We import torch off the loop, so the host's thread has missed the state that it expects.
         init_graph_state()
-    executor = Executor(name, torch.device(device))
+    watch = watch or Watch()
+    executor = Executor(name, torch.device(device), watch)
     try:
         # A job, and not the pool's initializer, which would hide the cause of an error.
         await executor.run(executor._enter)
         yield executor
+    except Exception:
+        watch.failed()
+        raise
     finally:
-        executor._pool.submit(executor._leave)
-        with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(executor._pool.shutdown)
+        left = executor._pool.submit(executor._leave)
+        await watch.outlast(left)
+        executor._pool.shutdown(wait=left.done())

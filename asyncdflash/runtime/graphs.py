@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.errors import InputError
-from asyncdflash.runtime.handoff import Mark
+from asyncdflash.runtime.streams import Mark, Stopwatch
 from asyncdflash.runtime.torch_private import room_to_compile
 from asyncdflash.settings import GraphMode
 
@@ -35,6 +35,7 @@ class Graphs:
             mode = "eager"
         self.mode: GraphMode = "manual" if mode == "auto" else mode
         self.device = device
+        self.busy = Stopwatch(device)
         # An executor replays its graphs one after another, so they can share their memory.
         self._pool = torch.cuda.graph_pool_handle() if self.mode == "manual" else None
 
@@ -71,12 +72,21 @@ class Graphs:
     def capture(self, function: Callable[..., T]) -> Callable[..., T]:
         """Replay a function of tensors as a CUDA graph. The next call overwrites its outputs.
 
-        The tensors may be anywhere; the function gets them on the executor's device.
+        The tensors may be anywhere; the function gets them on the executor's device. Its
+        time counts as `busy`.
         """
-        if self.mode == "manual":
-            return _Captured(function, self.device, self._pool)
         gpu = self.device.type == "cuda"
-        return lambda *inputs: function(*(x.to(self.device, non_blocking=gpu) for x in inputs))
+
+        def plainly(*inputs: Tensor) -> T:
+            return function(*(x.to(self.device, non_blocking=gpu) for x in inputs))
+
+        run = _Captured(function, self.device, self._pool) if self.mode == "manual" else plainly
+
+        def timed(*inputs: Tensor) -> T:
+            with self.busy.running():
+                return run(*inputs)
+
+        return timed
 
 
 class _Captured(Generic[T]):

@@ -1,4 +1,4 @@
-"""How tensors pass between executors: marks on streams, and a ring of buffers."""
+"""How tensors pass between executors: a ring of buffers, with marks on their streams."""
 
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -10,41 +10,9 @@ import anyio
 import torch
 from torch import Tensor
 
+from asyncdflash.runtime.streams import Mark, SideStream
+
 T = TypeVar("T")
-
-
-class Mark:
-    """The point that the calling executor's stream has reached. On a CPU it is already past.
-
-    Waiting on an event that is not yet recorded returns at once. A mark is recorded as it is
-    made, so one that can be waited on is always real.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
-        if self._event is not None:
-            self._event.record()
-
-    def wait(self, device: torch.device) -> None:
-        """Hold back the caller's later work on `device`. On a GPU the host does not wait."""
-        if self._event is None:
-            return
-        if device.type == "cuda":
-            self._event.wait()
-        else:
-            self._event.synchronize()
-
-
-class Readback:
-    """A small tensor on its way to the host, to be read once its values are needed."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
-        self._copied = Mark(tensor.device)
-
-    def read(self) -> list[float]:
-        self._copied.wait(self._copy.device)
-        return self._copy.tolist()
 
 
 class Buffer:
@@ -62,8 +30,12 @@ class Buffer:
         yield self._tensor
         self._released = Mark(device)
 
-    def fill(self, values: Tensor) -> None:
-        with self.turn(values.device) as tensor:
+    def fill(self, values: Tensor, side: SideStream) -> None:
+        """Copy beside the writer's stream, which is free to overwrite `values` at once."""
+        values = values.clone() if values.is_cuda else values
+        computed = Mark(values.device)
+        with side.using(values), self.turn(values.device) as tensor:
+            computed.wait(values.device)
             # A copy from or to the host has no stream on that side to order it.
             tensor.copy_(values, non_blocking=values.is_cuda and tensor.is_cuda)
 

@@ -25,13 +25,15 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
     """Read all data into `folder`. If `frozen`, what is there already is the data."""
     arguments = (job.settings, job.spec.tokenizer, job.vocabulary, folder)
     with job.stage("check"):
-        await job.data.drive(
-            prepare(*arguments, frozen=frozen),
-            lambda count: job.emit(Progress(stage="check", done=count, unit="records")),
-        )
+        if job.world.leads:
+            await job.data.drive(
+                prepare(*arguments, frozen=frozen),
+                lambda count: job.emit(Progress(stage="check", done=count, unit="records")),
+            )
+        await job.world.meet("checked")
         return await job.data.run(Corpus, *arguments)
 
 
 def describe(job: Job, corpus: Corpus, config: DrafterConfig) -> Checked:
-    memory = plan_memory(job.settings, job.spec, config, job.target.dtype, job.drafter.dtype)
+    memory = plan_memory(job.settings, job.spec, config, job.target_dtype, job.drafter_dtype)
     return Checked(census=corpus.census, example=corpus.example(), memory=memory)

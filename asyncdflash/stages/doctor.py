@@ -13,10 +13,11 @@ from asyncdflash.model.head import Borrowed
 from asyncdflash.runtime.devices import choose_dtype, describe, find_devices, visible_devices
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.graphs import Graphs
+from asyncdflash.runtime.streams import SideStream
 from asyncdflash.runtime.torch_private import has_graph_state
 from asyncdflash.settings import GraphMode
 from asyncdflash.stages.job import alone
-from asyncdflash.training.learner import Learner, Metrics
+from asyncdflash.training.learner import Learner, Metrics, Seat
 from asyncdflash.training.plan import Plan
 
 _MODES: dict[str, tuple[GraphMode, ...]] = {
@@ -100,15 +101,15 @@ def _losses(device: torch.device, mode: GraphMode) -> list[float]:
     row = make_row([sample, sample], _PLAN.row_length, _PLAN.anchors, rng)
     tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
     head = matrix(_CONFIG.vocab_size)
-    learner = Learner(Borrowed(_CONFIG, head, head), _PLAN, Graphs(mode, device), 0, 1)
+    learner = Learner(Borrowed(_CONFIG, head, head), _PLAN, Graphs(mode, device), Seat())
     learner.start(None)
     buffer = learner.make_buffer()
-    buffer.fill(matrix(_PLAN.row_length))
+    buffer.fill(matrix(_PLAN.row_length), SideStream(device))
     learner.warm_up(tokens, torch.zeros_like(anchors), buffer)
     losses = []
     for _ in range(_PLAN.steps):
         learner.learn(tokens, anchors, buffer)
-        learner.gather([learner])
+        learner.measure()
         losses.append(Metrics(*learner.update([learner], _PLAN.lr).read()).loss)
         learner.spread([learner])
     return losses

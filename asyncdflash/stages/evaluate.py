@@ -1,6 +1,6 @@
 """Evaluation: the exported folder, read back as a runtime would, decodes held-out prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from asyncdflash.errors import InputError
@@ -14,47 +14,72 @@ from asyncdflash.stages.job import Job
 from asyncdflash.training.export import read_config, read_weights
 
 
-async def evaluate_drafter(job: Job, name: str, prompts: list[list[int]]) -> Evaluated:
-    """Measure the drafter in a folder or on the Hub, on the first target executor."""
-    settings = job.settings.eval
-    config = await job.data.run(read_config, name)
-    check_fit(config, job.spec, job.settings.drafter)
-    weights = await job.data.run(read_weights, name, config)
-    executor, (target, _) = (await job.targets()).members[0]
-    plain, drafted = Decoded(), Decoded()
-
-    def work() -> Iterator[int]:
-        placed = {key: weight.to(target.device, target.dtype) for key, weight in weights.items()}
-        drafter = Drafter(config).adopt(placed)
-        sampling = Sampling.of(job.spec.generation, settings.temperature)
-        yield from measure(
-            target, drafter, prompts, settings.max_new_tokens, sampling, (plain, drafted)
-        )
+async def evaluation_stage(job: Job, name: str, prompts: list[list[int]]) -> Evaluated:
+    """As `evaluate_drafter`, for a run that does nothing else meanwhile."""
+    shown: set[int] = set()
 
     def show(done: int) -> None:
         if done not in shown:
             shown.add(done)
             job.emit(Progress(stage="evaluate", done=done, total=len(prompts), unit="prompts"))
 
-    shown: set[int] = set()
     with job.stage("evaluate"):
-        await executor.drive(work(), show)
-    gains = drafted.gains
-    if not (gains and plain.gains):
+        evaluated = await evaluate_drafter(job, name, prompts, show)
+    if not evaluated.local_speedup:
         raise InputError(
             "eval.path: every reply ended with its first token, so nothing was drafted"
         )
+    return evaluated
+
+
+async def evaluate_drafter(
+    job: Job, name: str, prompts: list[list[int]], show: Callable[[int], None] = lambda done: None
+) -> Evaluated:
+    """Measure the drafter in a folder or on the Hub, beside plain decoding."""
+    plain, drafted = Decoded(), Decoded()
+    size = await _decode(job, name, prompts, drafted, plain, show)
     same = sum(a == b for a, b in zip(plain.replies, drafted.replies, strict=True))
     return Evaluated(
         target=job.settings.target.model,
         drafter=Path(name),
-        block_size=config.block_size,
+        block_size=size,
         prompts=len(prompts),
-        acceptance_length=sum(gains) / len(gains),
-        acceptance_by_position=tuple(
-            sum(gain > slot for gain in gains) / len(gains) for slot in range(1, config.block_size)
-        ),
-        local_speedup=drafted.rate / plain.rate,
-        identical=None if settings.temperature else same / len(prompts),
-        device=describe(target.device),
+        acceptance_length=drafted.acceptance_length,
+        acceptance_by_position=tuple(drafted.reached(slot) for slot in range(1, size)),
+        local_speedup=plain.rate and drafted.rate / plain.rate,
+        identical=None if job.settings.eval.temperature else same / len(prompts),
+        device=describe(job.placement.targets[0][0]),
     )
+
+
+async def acceptance_of(job: Job, name: str, prompts: list[list[int]]) -> float:
+    """The acceptance length alone, which needs no plain decoding."""
+    await _decode(job, name, prompts, drafted := Decoded(), None, lambda done: None)
+    return drafted.acceptance_length
+
+
+async def _decode(
+    job: Job,
+    name: str,
+    prompts: list[list[int]],
+    drafted: Decoded,
+    plain: Decoded | None,
+    show: Callable[[int], None],
+) -> int:
+    """On the first target executor, between its other jobs. Returns the block size."""
+    settings = job.settings.eval
+    config = await job.data.run(read_config, name)
+    check_fit(config, job.spec, job.settings.drafter)
+    weights = await job.data.run(read_weights, name, config)
+    executor, (target, _) = (await job.targets()).members[0]
+
+    def work() -> Iterator[int]:
+        placed = {key: weight.to(target.device, target.dtype) for key, weight in weights.items()}
+        drafter = Drafter(config).adopt(placed)
+        sampling = Sampling.of(job.spec.generation, settings.temperature)
+        yield from measure(
+            target, drafter, prompts, settings.max_new_tokens, sampling, drafted, plain
+        )
+
+    await executor.drive(work(), show)
+    return config.block_size

@@ -1,17 +1,19 @@
-"""A run's folder: its lock, and `metrics.jsonl`."""
+"""A run's folder: its lock, `metrics.jsonl` and `report.json`."""
 
 import fcntl
 import json
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import IO, Any
 
 from asyncdflash.errors import InputError
-from asyncdflash.events import Event
+from asyncdflash.events import Evaluated, Event
 from asyncdflash.files import write_text
 from asyncdflash.runtime.executor import Executor
+from asyncdflash.settings import Settings
 
 
 @asynccontextmanager
@@ -49,9 +51,35 @@ class Metrics:
             write_text(self._path, "".join(kept))
 
     def append(self, event: Event) -> None:
-        fields = {name: _finite(value) for name, value in event.as_dict().items()}
+        values = {name: _finite(value) for name, value in event.as_dict().items()}
         with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(fields) + "\n")
+            file.write(json.dumps(values) + "\n")
+
+
+def write_report(
+    settings: Settings, evaluated: Evaluated, steps: int, seconds: dict[str, float]
+) -> None:
+    report = {
+        **{name: value for name, value in evaluated.as_dict().items() if name != "event"},
+        "steps": steps,
+        "seconds": {stage: round(spent, 2) for stage, spent in seconds.items()},
+        "eval": settings.eval.model_dump(mode="json", exclude={"every"}),
+    }
+    write_text(settings.output / "report.json", json.dumps(report, indent=2) + "\n")
+
+
+def read_report(settings: Settings, drafter: Path) -> Evaluated | None:
+    """The finished run's result, if its drafter is still there and was measured as is asked now."""
+    with suppress(OSError, ValueError, KeyError):
+        report = json.loads((settings.output / "report.json").read_bytes())
+        asked = settings.eval.model_dump(mode="json", exclude={"every"})
+        if drafter.is_dir() and report["eval"] == asked:
+            report |= {
+                "drafter": drafter,
+                "acceptance_by_position": tuple(report["acceptance_by_position"]),
+            }
+            return Evaluated(**{field.name: report[field.name] for field in fields(Evaluated)})
+    return None
 
 
 def _finite(value: Any) -> Any:

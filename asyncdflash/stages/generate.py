@@ -55,6 +55,6 @@ async def write_replies(job: Job, corpus: Corpus) -> Generated:
         return [LocalWriter(job, *member) for member in members.values()]
 
     with job.stage("generate"):
-        generated = await regenerate(job.settings, corpus, job.data, writers, job.emit)
+        generated = await regenerate(job.settings, corpus, job.data, writers, job.emit, job.world)
         await job.data.run(release_memory)
     return generated

@@ -1,20 +1,25 @@
 """The pipeline of a step: rows from the data executor, through the targets, to the drafters."""
 
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
-from itertools import cycle
+from itertools import count, cycle
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asyncdflash.data.packing import Row, Rows, make_row
+from asyncdflash.data.packing import Row, make_row
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.runtime.handoff import Buffer, Readback, Ring
+from asyncdflash.runtime.handoff import Buffer, Ring
+from asyncdflash.runtime.streams import Readback
 from asyncdflash.runtime.tasks import task_group
-from asyncdflash.training.learner import Learner
+from asyncdflash.stages.control import Bell
+from asyncdflash.stages.replicas import Replicas
+from asyncdflash.stages.source import Source
 from asyncdflash.training.plan import Plan
 from asyncdflash.training.teacher import Teacher
 
@@ -30,23 +35,26 @@ _Note = tuple[_Packed, Callable[[], Awaitable[None]]]
 
 
 class Pipeline:
-    """Row i of a step goes to drafter i mod M, and the targets take turns."""
+    """This process's row i of a step goes to drafter i mod M, and the targets take turns."""
 
     def __init__(
-        self,
-        plan: Plan,
-        rows: Rows,
-        data: Executor,
-        teachers: Crew[Teacher],
-        learners: Crew[Learner],
+        self, plan: Plan, data: Executor, teachers: Crew[Teacher], replicas: Replicas, bell: Bell
     ) -> None:
-        self.learners = learners
         self._plan = plan
-        self._rows = rows
         self._data = data
         self._teachers = teachers
-        self._pin = any(e.device.type == "cuda" for e in (*teachers.executors, *learners.executors))
+        self._replicas = replicas
+        self._bell = bell
+        self._pin = any(e.device.type == "cuda" for e in (*teachers.executors, *replicas.executors))
         self._rings: list[Ring[_Note]] = []
+        # The number of rows in each step that is under way; 0 is the end.
+        self._coming: deque[int] = deque()
+        self._timed_at = 0.0
+
+    @property
+    def waits(self) -> bool:
+        """Whether the source has yet to say what comes next. The bell rings when it does."""
+        return not self._coming
 
     async def warm_up(self) -> None:
         """Compile and capture, on one executor at a time. An empty row changes no weight."""
@@ -54,46 +62,64 @@ class Pipeline:
         empty = make_row([], plan.row_length, plan.anchors, np.random.default_rng(0))
         row = await self._data.run(self._pack, empty)
         # A buffer for each target that feeds this drafter, and one for the row that it is on.
-        depth = 1 + -(-len(self._teachers.members) // len(self.learners.members))
-        for executor, learner in self.learners.members:
+        depth = 1 + -(-len(self._teachers.members) // len(self._replicas.members))
+        for executor, learner in self._replicas.members:
             buffers = [await executor.run(learner.make_buffer) for _ in range(depth)]
             self._rings.append(Ring(buffers))
             await executor.run(learner.warm_up, row.tokens, row.anchors, buffers[0])
         for executor, teacher in self._teachers.members:
             await executor.run(teacher.warm_up, row.tokens)
+        await self.busy()
 
-    async def feed(self, first: int) -> None:
+    async def feed(self, source: Source, first: int) -> None:
         """Keep the targets at work on the rows of the steps from `first` on."""
 
         def write(row: _Packed, buffer: Buffer) -> _Note:
             executor, teacher = next(teachers)
             return row, executor.submit(teacher.fill, row.tokens, buffer)
 
-        teachers, size = cycle(self._teachers.members), self._plan.rows_per_step
-        for number in range((first - 1) * size, self._plan.steps * size):
-            row = await self._data.run(lambda n: self._pack(self._rows.row(n)), number)
-            await self._rings[number % size % len(self._rings)].send(partial(write, row))
+        teachers, last = cycle(self._teachers.members), self._plan.steps
+        for step in count(first):
+            rows = await source.rows(step) if last is None or step <= last else None
+            self._coming.append(len(rows or ()))
+            self._bell.ring()
+            if not rows:
+                return
+            for ring, row in zip(
+                cycle(self._rings), await self._data.run(list, map(self._pack, rows))
+            ):
+                await ring.send(partial(write, row))
 
-    async def step(self, lr: float) -> tuple[Readback, int]:
-        """Queue a whole step on the devices. Returns its metrics to come, and its tokens."""
+    async def step(self, lr: float) -> tuple[Readback, int] | None:
+        """Queue a whole step on the devices, if one is left: its metrics to come, and tokens."""
+        await self._bell.until(lambda: not self.waits)
+        if not (rows := self._coming.popleft()):
+            return None
         filled: list[int] = []
 
-        async def learn(rank: int) -> None:
-            executor, learner = self.learners.members[rank]
-            for _ in range(rank, self._plan.rows_per_step, len(self._rings)):
-                async with self._rings[rank].receive() as (buffer, (row, written)):
+        async def learn(replica: int) -> None:
+            executor, learner = self._replicas.members[replica]
+            for _ in range(replica, rows, len(self._rings)):
+                async with self._rings[replica].receive() as (buffer, (row, written)):
                     await written()
                     await executor.run(learner.learn, row.tokens, row.anchors, buffer)
                 filled.append(row.filled)
 
         async with task_group() as tasks:
-            for rank in range(len(self._rings)):
-                tasks.start_soon(learn, rank)
-        replicas = self.learners.workers
-        await self.learners.together(lambda learner: learner.gather(replicas))
-        metrics = await self.learners.together(lambda learner: learner.update(replicas, lr))
-        await self.learners.together(lambda learner: learner.spread(replicas))
-        return metrics[0], sum(filled)
+            for replica in range(len(self._rings)):
+                tasks.start_soon(learn, replica)
+        return await self._replicas.update(lr), sum(filled)
+
+    async def busy(self) -> dict[str, float]:
+        """The share of the time since the last call that each executor spent computing."""
+        seconds = await self._teachers.each(lambda teacher: teacher.graphs.busy.take())
+        seconds += await self._replicas.each(lambda learner: learner.graphs.busy.take())
+        began, self._timed_at = self._timed_at, time.monotonic()
+        executors = (*self._teachers.executors, *self._replicas.executors)
+        return {
+            executor.name: round(min(1, spent / (self._timed_at - began)), 3)
+            for executor, spent in zip(executors, seconds, strict=True)
+        }
 
     def _pack(self, row: Row) -> _Packed:
         tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)

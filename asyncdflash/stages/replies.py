@@ -18,6 +18,7 @@ from asyncdflash.errors import RunError
 from asyncdflash.events import Emit, Generated, Notice, Progress
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
+from asyncdflash.runtime.world import World
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 from asyncdflash.stages.server import RequestFailed, Server, connect
@@ -76,17 +77,22 @@ async def regenerate(
     data: Executor,
     writers: Callable[[], Awaitable[list[Writer]]],
     emit: Emit,
+    world: World | None = None,
 ) -> Generated:
     """Bring replies.jsonl up to date. `writers` is called at most once, if local work remains."""
-    stage = _Stage(settings, data, writers, emit)
+    world = world or World()
+    stage = _Stage(settings, data, writers, emit, world)
     if corpus.awaits_prompts:
         job = await data.run(_prompts_job, settings, corpus)
         await stage.finish(job)
-        # Any prompt will do as well as another, so those that a server failed on are let go.
-        await data.run(job.journal.append, ((int(id_), {"prompt": ""}) for id_ in job.ids))
-        await data.drive(
-            corpus.refresh(), lambda n: emit(Progress(stage="check", done=n, unit="records"))
-        )
+        if world.leads:
+            # Any prompt will do as well as another, so those that a server failed on are let go.
+            await data.run(job.journal.append, ((int(id_), {"prompt": ""}) for id_ in job.ids))
+            await data.drive(
+                corpus.refresh(), lambda n: emit(Progress(stage="check", done=n, unit="records"))
+            )
+        await world.meet("prompts")
+        await data.run(corpus.open)
     path = settings.output / "replies.jsonl"
     if not len(corpus.pending):
         return Generated(replies=path, conversations=0, written=0, tokens=0, failed=0)
@@ -137,12 +143,22 @@ class _Stage:
         data: Executor,
         load: Callable[[], Awaitable[list[Writer]]],
         emit: Emit,
+        world: World,
     ) -> None:
         self._settings, self._data, self._load, self._emit = settings, data, load, emit
+        self._world = world
         self._writers: list[Writer] = []
 
     async def finish(self, job: _Job) -> None:
-        missing = await self._data.run(job.journal.missing, job.ids)
+        """Each process writes its share to a part of the journal, which the leader takes in."""
+        world = self._world
+        await world.meet("journal")
+        if world.leads:
+            await self._data.run(job.journal.absorb)
+        await world.meet("journal")
+        whole = job.journal if world.leads else await self._data.run(job.journal.reopened)
+        await world.meet("journal")
+        missing = await self._data.run(whole.missing, job.ids)
         self._advance(job, len(missing) - int(missing.sum()))
         if changed := ", ".join(sorted(job.journal.changed)):
             message = f"{job.journal.path} is reused, though it was made with another {changed}."
@@ -154,18 +170,32 @@ class _Stage:
             self._emit(Notice(message=message))
         if not missing.any():
             return
+        if not world.leads:
+            job.journal = await self._data.run(whole.part, world.rank)
+        complaint = await self._write(job, missing)
+        shares = await world.meet("written", [job.written, job.tokens, job.failures])
+        if world.leads:
+            await self._data.run(whole.absorb)
+        await world.meet("journal")
+        written, tokens, failures = zip(*shares, strict=True)
+        job.written, job.tokens = sum(written), sum(tokens)
+        job.failures = sum(map(Counter, failures), Counter())
+        self._advance(job, len(job.ids) - job.done)
+        self._judge(job, complaint)
+
+    async def _write(self, job: _Job, missing: np.ndarray) -> str:
+        """This process's share. Returns what a server had to complain of."""
+        own = slice(self._world.rank, None, self._world.size)
         if self._settings.generate.server:
             async with connect(self._settings, self._data, self._emit) as server:
                 askers = [partial(self._ask, job, server)] * self._settings.generate.concurrency
-                await _share(np.flatnonzero(missing).tolist(), askers)
-            self._judge(job, server.complaint)
-        else:
-            self._writers = self._writers or await self._load()
-            size = self._writers[0].chunk_size
-            chunks = np.unique(np.flatnonzero(missing) // size).tolist()
-            await _share(
-                chunks, [partial(self._chunk, job, missing, size, w) for w in self._writers]
-            )
+                await _share(np.flatnonzero(missing).tolist()[own], askers)
+            return server.complaint
+        self._writers = self._writers or await self._load()
+        size = self._writers[0].chunk_size
+        chunks = np.unique(np.flatnonzero(missing) // size).tolist()[own]
+        await _share(chunks, [partial(self._chunk, job, missing, size, w) for w in self._writers])
+        return ""
 
     def _judge(self, job: _Job, complaint: str) -> None:
         failed, total = job.failures.total(), len(job.ids)

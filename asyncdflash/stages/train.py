@@ -1,52 +1,55 @@
 """Training: setting the executors up, and the step loop."""
 
 import time
-from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
+import anyio
 import torch
+from anyio.abc import TaskGroup
 from torch import Tensor
 
-from asyncdflash.data.packing import Rows
-from asyncdflash.data.store import SampleStore
-from asyncdflash.errors import InputError, RunError
-from asyncdflash.events import Planned, Stepped
+from asyncdflash.errors import InputError
+from asyncdflash.events import Busy, Planned
 from asyncdflash.model.config import DrafterConfig
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.graphs import Graphs
-from asyncdflash.runtime.handoff import Readback
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.stages.control import Control
 from asyncdflash.stages.job import Job
 from asyncdflash.stages.pipeline import Pipeline
-from asyncdflash.stages.saver import Record, Saver
+from asyncdflash.stages.publisher import Publisher
+from asyncdflash.stages.replicas import Replicas
+from asyncdflash.stages.saver import Saver
+from asyncdflash.stages.source import Source
+from asyncdflash.stages.tally import Tally
 from asyncdflash.training.checkpoint import Checkpoint, binding_settings
-from asyncdflash.training.learner import Learner, Metrics
-from asyncdflash.training.plan import Plan, check_replicas, make_plan, row_shape
+from asyncdflash.training.learner import Learner, Seat
+from asyncdflash.training.plan import Plan, check_replicas
 from asyncdflash.training.teacher import Teacher
 
-_DROPPED_IN_A_ROW = 5
+Origin = Checkpoint | dict[str, Tensor] | None
+
+_BUSY_SECONDS = 60
 
 
 async def train(
     job: Job,
     config: DrafterConfig,
-    store: SampleStore,
-    origin: Checkpoint | dict[str, Tensor] | None,
+    source: Source,
+    origin: Origin,
     control: Control,
-    record: Record,
+    publisher: Publisher,
 ) -> Checkpoint:
     """Train from a checkpoint, from given weights or from none, to the end or until stopped."""
     settings, targets = job.settings, await job.targets()
     with job.stage("pack"):
-        plan, rows = await job.data.run(_plan, job, config, store, targets.workers[0].traits.packs)
+        plan = await job.data.run(source.plan, config.hidden_size, targets.workers[0].traits.packs)
     start = Checkpoint(
         path=settings.output,
-        step=0,
-        updates=0,
         plan=plan,
         drafter=config.to_json(),
         settings=binding_settings(settings),
-        data=store.digest,
+        data=source.digest,
     )
     if isinstance(origin, Checkpoint):
         if (origin.data, origin.plan) != (start.data, start.plan):
@@ -54,112 +57,110 @@ async def train(
         start = origin
 
     with job.stage("compile"):
-        learners = await _learners(job, config, plan, origin)
+        replicas = await _replicas(job, config, plan, origin)
         mode, taps = settings.runtime.graphs, config.taps
-        teachers = await targets.together(lambda loaded: Teacher(*loaded, taps, mode))
-        pipeline = Pipeline(plan, rows, job.data, Crew(targets.executors, teachers), learners)
+        teachers = Crew(targets.executors, await targets.each(lambda x: Teacher(*x, taps, mode)))
+        pipeline = Pipeline(plan, job.data, teachers, replicas, control.bell)
         (disk,) = await job.start("disk", [torch.device("cpu")])
-        saver = Saver(settings, start, learners, disk, control, record)
+        saver = Saver(job, start, replicas, disk, control)
         await pipeline.warm_up()
+        await job.world.meet("warm")
     planned = Planned(
         steps=plan.steps,
         first_step=start.step,
-        samples=len(store),
+        samples=source.samples,
         row_length=plan.row_length,
         rows_per_step=plan.rows_per_step,
         anchors=plan.anchors,
         lr=plan.lr,
-        parameters=learners.workers[0].parameters,
-        graphs=learners.workers[0].graphs.mode,
+        parameters=replicas.workers[0].parameters,
+        graphs=replicas.workers[0].graphs.mode,
     )
-    await record(planned)
+    await job.record(planned)
     with job.stage("train"), control.training():
-        tally = _Tally(plan, learners.executors[0].run, record)
-        await _step_loop(plan, start.step + 1, pipeline, saver, tally, control)
-    return saver.latest
+        async with task_group() as saving, task_group() as beside:
+            beside.start_soon(pipeline.feed, source, start.step + 1)
+            beside.start_soon(publisher.follow, saver, control.bell)
+            tally = Tally(job, plan, replicas.executors[0])
+            loop = _Loop(job, pipeline, saver, saving, tally, control, start.step)
+            await loop.run(plan, source.idles, publisher.every)
+            beside.cancel_scope.cancel()
+    return saver.saved
 
 
-async def _step_loop(
-    plan: Plan, first: int, pipeline: Pipeline, saver: Saver, tally: "_Tally", control: Control
-) -> None:
-    async with task_group() as saving, task_group() as feeding:
-        feeding.start_soon(pipeline.feed, first)
-        for step in range(first, plan.steps + 1):
-            metrics, tokens = await pipeline.step(plan.lr_at(step))
-            # The step before is read only now, so that the devices always have work queued.
-            await tally.report()
-            tally.expect(step, metrics, tokens)
-            last = step == plan.steps or control.stopping
-            if last or saver.due:
-                await tally.report()
-                await saver.save(step, saving)
-            if last:
+@dataclass
+class _Loop:
+    """`step` is the last one queued. All processes go through it in step."""
+
+    job: Job
+    pipeline: Pipeline
+    saver: Saver
+    saving: TaskGroup
+    tally: Tally
+    control: Control
+    step: int
+
+    async def run(self, plan: Plan, idles: bool, every: int | None) -> None:
+        stop, busy_at = 0, time.monotonic() + _BUSY_SECONDS
+        while not stop:
+            if idles and not await self._idle():
                 break
-        feeding.cancel_scope.cancel()
+            if not (queued := await self.pipeline.step(plan.lr_at(self.step + 1))):
+                break
+            self.step += 1
+            metrics, own = queued
+            wishes = (self.control.stopping, self.saver.due_in(self.step) <= 0)
+            tokens, stop, save = await self.job.world.total(own, *wishes)
+            await self.tally.take(self.step, metrics, tokens)
+            if save or (every and self.step % every == 0):
+                await self._save()
+            if time.monotonic() > busy_at:
+                busy_at += _BUSY_SECONDS
+                await self._report_busy()
+        self.control.stopping |= bool(stop)
+        await self._save()
+        await self._report_busy()
+
+    async def _idle(self) -> bool:
+        """Sleep until the source has word of the next step; False if the run is to stop first."""
+        while self.pipeline.waits and not self.control.stopping:
+            rung = self.control.bell.next
+            await self.tally.flush()
+            if self.saver.due_in(self.step) <= 0:
+                await self._save()
+            with anyio.move_on_after(self.saver.due_in(self.step)):
+                await rung.wait()
+        return not self.control.stopping
+
+    async def _save(self) -> None:
+        await self.tally.flush()
+        await self.saver.save(self.step, self.saving)
+
+    async def _report_busy(self) -> None:
+        await self.job.record(Busy(step=self.step, shares=await self.pipeline.busy()))
 
 
-class _Tally:
-    """Turns a step's metrics into its event, once the device has them."""
-
-    def __init__(
-        self, plan: Plan, run: Callable[..., Awaitable[list[float]]], record: Record
-    ) -> None:
-        self._plan = plan
-        self._run = run
-        self._record = record
-        self._pending: tuple[int, Readback, int] | None = None
-        self._dropped = 0
-        self._time = time.monotonic()
-
-    def expect(self, step: int, metrics: Readback, tokens: int) -> None:
-        self._pending = step, metrics, tokens
-
-    async def report(self) -> None:
-        if self._pending is None:
-            return
-        (step, readback, tokens), self._pending = self._pending, None
-        metrics = Metrics(*await self._run(readback.read))
-        began, self._time = self._time, time.monotonic()
-        stepped = Stepped(
-            step=step,
-            steps=self._plan.steps,
-            loss=metrics.loss,
-            acceptance=metrics.acceptance,
-            lr=self._plan.lr_at(step),
-            grad_norm=metrics.grad_norm,
-            tokens=tokens,
-            seconds=self._time - began,
-            applied=bool(metrics.applied),
+async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin) -> Replicas:
+    world, devices = job.world, job.placement.drafters
+    fitting = max(1, plan.rows_per_step // world.size)
+    if len(devices) > fitting and not job.settings.drafter.devices:
+        job.notice(
+            f"a step has rows for {fitting} of the {len(devices)} GPUs meant for drafters; to use "
+            f"all, set train.batch_tokens to {len(devices) * world.size * plan.row_length}"
         )
-        await self._record(stepped)
-        self._dropped = 0 if stepped.applied else self._dropped + 1
-        if self._dropped == _DROPPED_IN_A_ROW:
-            raise RunError(
-                f"the gradient was not finite in {self._dropped} steps in a row, up to step {step}; "
-                "try a lower train.lr, or fp32 for target.precision"
-            )
-
-
-def _plan(job: Job, config: DrafterConfig, store: SampleStore, packs: bool) -> tuple[Plan, Rows]:
-    length, anchors = row_shape(job.settings, int(store.lengths.max()), packs)
-    rows = Rows(store, length, anchors, job.settings.train.seed, packs)
-    plan = make_plan(job.settings, config.hidden_size, length, anchors, len(rows))
-    check_replicas(plan, len(job.drafter.devices))
-    return plan, rows
-
-
-async def _learners(
-    job: Job, config: DrafterConfig, plan: Plan, origin: Checkpoint | dict[str, Tensor] | None
-) -> Crew[Learner]:
-    devices, dtype = job.drafter
+        devices = devices[:fitting]
+    if len(set(await world.meet("seats", len(devices)))) > 1:
+        raise InputError("drafter.devices: every process must have as many as the others")
+    check_replicas(plan, len(devices) * world.size)
     targets = [loaded.target for loaded in (await job.targets()).workers]
 
-    def build(rank: int) -> Learner:
-        device = devices[rank]
+    def build(replica: int) -> Learner:
+        device = devices[replica]
         # A target on the same device lends its matrices without a copy.
         target = next((each for each in targets if each.device == device), targets[0])
         graphs = Graphs(job.settings.runtime.graphs, device)
-        learner = Learner(target.lend(config, device, dtype), plan, graphs, rank, len(devices))
+        seat = Seat(replica, len(devices), world.rank, world.size)
+        learner = Learner(target.lend(config, device, job.drafter_dtype), plan, graphs, seat)
         if isinstance(origin, Checkpoint):
             learner.resume(origin)
         else:
@@ -167,6 +168,8 @@ async def _learners(
         return learner
 
     executors = await job.start("drafter", devices)
-    learners = Crew(executors, await Crew(executors, range(len(devices))).together(build))
-    await learners.together(lambda learner: learner.spread(learners.workers))
-    return learners
+    replicas = Replicas(
+        Crew(executors, await Crew(executors, range(len(devices))).each(build)), world
+    )
+    await replicas.spread()
+    return replicas

@@ -4,9 +4,12 @@ They say nothing of devices or shards, so a run resumes on any layout.
 """
 
 import json
+import shutil
 import zlib
+from collections import ChainMap
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from asyncdflash.errors import InputError
-from asyncdflash.files import remove, writing
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.files import commit, draft_of, remove, sync
 from asyncdflash.settings import Settings
 from asyncdflash.training.plan import Plan
 
@@ -23,10 +26,10 @@ FORMAT = 1
 _KEPT = 3
 # The settings that leave the loss curve alone. Of the sections, only those named here do not.
 _SECTIONS: dict[str, set[str]] = {
-    "target": {"devices", "precision", "trust_remote_code"},
+    "target": {"devices", "split", "precision", "trust_remote_code"},
     "drafter": {"devices", "precision"},
     "data": {"max_skipped"},
-    "generate": {"server", "model", "concurrency", "api_key"},
+    "generate": {"server", "model", "concurrency", "timeout", "api_key"},
     "train": {"checkpoint_minutes"},
 }
 
@@ -46,35 +49,44 @@ def binding_settings(settings: Settings) -> dict[str, Any]:
 class Checkpoint:
     """The state after `step`. `updates` leaves out the steps that were dropped as non-finite.
 
-    `drafter` is the drafter's `config.json`, and `data` the digest of the samples.
+    `drafter` is the drafter's `config.json`, and `data` the digest of the samples. Each process
+    writes the tensors that it keeps to a file of its own, and `checksums` has theirs by file.
     """
 
     path: Path
-    step: int
-    updates: int
+    step: int = 0
+    updates: int = 0
     plan: Plan
     drafter: dict[str, Any]
     settings: dict[str, Any]
     data: str
+    checksums: list[dict[str, int]] = field(default_factory=list)
 
-    def save(self, tensors: dict[str, Tensor]) -> None:
-        """Write it whole or not at all, and then drop all but the last few."""
-        stored = {"format": FORMAT, **asdict(self), "checksums": _checksums(tensors.items())}
+    def save_part(self, part: int, tensors: dict[str, Tensor]) -> dict[str, int]:
+        """Write one file of the draft, and return its checksums."""
+        with self._drafting() as draft:
+            save_file(tensors, _part(draft, part))
+            sync(_part(draft, part))
+        return _checksums(tensors.items())
+
+    def commit(self) -> None:
+        """Make the parts a checkpoint, and then drop all but the last few."""
+        stored = {"format": FORMAT, **asdict(self)}
         del stored["path"]
-        with writing(self.path) as draft:
-            draft.mkdir()
-            save_file(tensors, draft / "state.safetensors")
+        with self._drafting() as draft:
             (draft / "checkpoint.json").write_text(json.dumps(stored, indent=1))
+            commit(self.path)
         earlier = [path for path in _newest_first(self.path.parent) if path <= self.path]
         for path in earlier[_KEPT:]:
             remove(path)
 
     def tensors(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         """Those whose names begin so, without the prefix."""
-        with safe_open(self.path / "state.safetensors", "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                if name.startswith(prefix):
-                    yield name.removeprefix(prefix), file.get_tensor(name)
+        for part, names in enumerate(self.checksums):
+            with safe_open(_part(self.path, part), "pt") as file:
+                for name in names:
+                    if name.startswith(prefix):
+                        yield name.removeprefix(prefix), file.get_tensor(name)
 
     def check_settings(self, settings: Settings) -> None:
         """Refuse a change that would make the resumed run another one."""
@@ -82,13 +94,29 @@ class Checkpoint:
         for name, before in self.settings.items():
             if now[name] != before:
                 raise InputError(
-                    f"{name}: {settings.output} holds a run with {_shown(before)}, and this one has "
-                    f"{_shown(now[name])}; restore it to resume, or choose another output"
+                    f"{name}: {settings.output} holds a run with {_shown(before)}, and this one "
+                    f"has {_shown(now[name])}; restore it to resume, or choose another output"
                 )
+
+    @contextmanager
+    def _drafting(self) -> Iterator[Path]:
+        draft = draft_of(self.path)
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            yield draft
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise RunError(f"cannot write {self.path}: {error}; earlier ones are whole") from error
 
 
 def checkpoint_path(output: Path, step: int) -> Path:
     return output / "checkpoints" / f"step-{step:08}"
+
+
+def discard_drafts(output: Path) -> None:
+    """Remove what a killed run was writing or replacing."""
+    for path in checkpoint_path(output, 0).parent.glob(".step-*"):
+        remove(path)
 
 
 def latest_checkpoint(output: Path, warn: Callable[[str], None]) -> Checkpoint | None:
@@ -112,11 +140,14 @@ def _open(path: Path) -> Checkpoint:
     stored = json.loads((path / "checkpoint.json").read_bytes())
     if (version := stored.pop("format")) > FORMAT:
         raise InputError(f"{path} has format {version}: it needs a newer asyncdflash")
-    checksums = stored.pop("checksums")
     checkpoint = Checkpoint(**{**stored, "path": path, "plan": Plan(**stored["plan"])})
-    if _checksums(checkpoint.tensors()) != checksums:
+    if _checksums(checkpoint.tensors()) != dict(ChainMap(*checkpoint.checksums)):
         raise ValueError("its tensors are not the ones that were written")
     return checkpoint
+
+
+def _part(folder: Path, part: int) -> Path:
+    return folder / f"state-{part}.safetensors"
 
 
 def _checksums(tensors: Any) -> dict[str, int]:

@@ -11,8 +11,9 @@ from torch import Tensor
 from asyncdflash.files import writing
 from asyncdflash.model.config import DrafterConfig
 from asyncdflash.model.drafter import Drafter
-from asyncdflash.model.spec import find_file, loading
+from asyncdflash.model.hub import find_file, loading
 from asyncdflash.serving import LEAST_VERSIONS, serving_commands
+from asyncdflash.training.checkpoint import Checkpoint
 
 
 def export_drafter(
@@ -26,6 +27,13 @@ def export_drafter(
         save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
         (draft / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
         (draft / "README.md").write_text(_model_card(config, target), encoding="utf-8")
+
+
+def export_checkpoint(
+    folder: Path, checkpoint: Checkpoint, dtype: torch.dtype, target: str
+) -> None:
+    config = DrafterConfig.from_json(checkpoint.drafter)
+    export_drafter(folder, config, dict(checkpoint.tensors("master/")), dtype, target)
 
 
 def read_config(name: str) -> DrafterConfig:
@@ -56,8 +64,8 @@ def _model_card(config: DrafterConfig, target: str) -> str:
         f"---\n{base}tags: [dflash, speculative-decoding]\n---",
         "# A DFlash drafter",
         f"Trained with asyncdflash. It has {config.layers} layers, reads its target's layers "
-        f"{', '.join(map(str, config.taps))}, and proposes {config.block_size - 1} tokens at a time. "
-        "In these commands, which name that target, `DRAFTER` stands for this folder.",
+        f"{', '.join(map(str, config.taps))}, and proposes {config.block_size - 1} tokens at a "
+        "time. In these commands, which name that target, `DRAFTER` stands for this folder.",
     ]
     for runtime, command in serving_commands(target, "DRAFTER", config.block_size).items():
         code = "\n".join(f"    {line}" for line in command.splitlines())

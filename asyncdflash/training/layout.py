@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Layout:
-    """Parameters end to end, in order. Those of one shape are neighbours, and matrices are first."""
+    """Parameters end to end. Those of one shape are neighbours, and matrices are first."""
 
     shapes: dict[str, torch.Size]
 

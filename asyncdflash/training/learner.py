@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from asyncdflash.model.drafter import Drafter
 from asyncdflash.model.head import Borrowed
 from asyncdflash.model.loss import Loss
 from asyncdflash.runtime.graphs import Graphs
-from asyncdflash.runtime.handoff import Buffer, Readback
+from asyncdflash.runtime.handoff import Buffer
+from asyncdflash.runtime.streams import Mark, Readback, SideStream
 from asyncdflash.training.checkpoint import Checkpoint
 from asyncdflash.training.layout import Layout
 from asyncdflash.training.optimizer import Optimizer
@@ -28,6 +30,23 @@ class Metrics(NamedTuple):
     applied: float
 
 
+class Seat(NamedTuple):
+    """A replica's place among those of its process, and that process's among all."""
+
+    replica: int = 0
+    replicas: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+
+def _add_gradient(total: Tensor, added: Mark | None, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    total.add_(parameter.grad)
+    parameter.grad = None
+    if added is not None:
+        added.move()
+
+
 def _initial(name: str, shape: torch.Size, seed: int) -> Tensor:
     """Drawn on the CPU by name, so that every layout starts from the same drafter."""
     if len(shape) == 1:
@@ -40,13 +59,12 @@ def _initial(name: str, shape: torch.Size, seed: int) -> Tensor:
 class Learner:
     """One replica of the drafter. It holds all the weights, and the optimizer's state for a shard.
 
-    A step is `learn` for each row, then `gather`, `update` and `spread`, each begun only when all
-    replicas have ended the one before.
+    A step is `learn` for each row, then `gather`, `measure`, `update` and `spread`, each begun only
+    when all replicas have been given the one before. Within its process, a replica answers for a
+    column of shards: its own, and those of the same seat in the other processes.
     """
 
-    def __init__(
-        self, borrowed: Borrowed, plan: Plan, graphs: Graphs, rank: int, count: int
-    ) -> None:
+    def __init__(self, borrowed: Borrowed, plan: Plan, graphs: Graphs, seat: Seat) -> None:
         self._borrowed = borrowed
         self._plan = plan
         self.graphs = graphs
@@ -56,12 +74,26 @@ class Learner:
         self._weights = borrowed.head.new_zeros(layout.size)
         self._grads = borrowed.head.new_zeros(layout.size, dtype=torch.float32)
         self._drafter.adopt(layout.views(self._weights))
-        self._trained = [self._drafter.get_parameter(name) for name in layout.shapes]
-        self._grad_views = list(layout.views(self._grads).values())
+        self._trained = dict(self._drafter.named_parameters())
+        self._grad_views = layout.views(self._grads)
+        device, several = self._grads.device, seat.replicas > 1
+        self._side = SideStream(device)
+        self._added = {name: Mark(device, movable=True) for name in self._trained if several}
+        for name, parameter in self._trained.items():
+            hook = partial(_add_gradient, self._grad_views[name], self._added.get(name))
+            parameter.register_post_accumulate_grad_hook(hook)
         # The loss's four sums over this replica's rows, and its shard's squared gradient norm.
-        self._sums = self._grads.new_zeros(5)
+        self.sums = self._grads.new_zeros(5)
 
-        self._shard, shard = layout.shards(count)[rank]
+        column = layout.shards(seat.replicas * seat.ranks)[seat.replica * seat.ranks :][
+            : seat.ranks
+        ]
+        self.column_grads = [self._grads[part] for part, _ in column]
+        self.column_weights = [self._weights[part] for part, _ in column]
+        self._column = slice(column[0][0].start, column[-1][0].stop)
+        names = {name for _, shard in column for name in shard.shapes if several}
+        self._gathered = [name for name in reversed(self._trained) if name in names]
+        self._shard, shard = column[seat.rank]
         weights, grads = self._weights[self._shard], self._grads[self._shard]
         self.optimizer = Optimizer(shard, weights, grads, plan.optimizer == "muon", graphs.compile)
 
@@ -115,24 +147,36 @@ class Learner:
             self._run_accumulate(tokens, anchors, taps)
 
     def gather(self, replicas: Sequence["Learner"]) -> None:
-        """Sum the shard's gradient over the replicas, in a fixed order."""
-        grads = self._grads[self._shard]
-        for other in replicas:
-            if other is not self:
-                grads.add_(other._grads[self._shard].to(grads.device))
-        self._sums[4] = sum(torch.dot(part, part) for part in grads.split(2**30))
+        """Sum the column's gradient over this process's replicas, in a fixed order.
+
+        A parameter's turn comes as soon as every backward pass has got beyond it.
+        """
+        device = self._grads.device
+        with self._side.using():
+            for name in self._gathered:
+                for each in replicas:
+                    each._added[name].wait(device)
+                for other in replicas:
+                    if other is not self:
+                        self._grad_views[name].add_(other._grad_views[name].to(device))
+            gathered = Mark(device)
+        gathered.wait(device)
+
+    def measure(self) -> None:
+        """Take the norm of the shard's gradient, which must be complete."""
+        self.sums[4] = sum(torch.dot(part, part) for part in self._grads[self._shard].split(2**30))
 
     def update(self, replicas: Sequence["Learner"], lr: float) -> Readback:
         """Update the shard. The result reads as `Metrics`."""
-        sums = torch.stack([each._sums.to(self._sums.device) for each in replicas]).sum(0)
+        sums = torch.stack([each.sums.to(self.sums.device) for each in replicas]).sum(0)
         return Readback(self._run_update(sums, sums.new_full((), lr)))
 
     def spread(self, replicas: Sequence["Learner"]) -> None:
-        """Take the other shards' new weights, and begin the next step."""
+        """Take the other columns' new weights, and begin the next step."""
         for other in replicas:
             if other is not self:
-                self._weights[other._shard].copy_(other._weights[other._shard])
-        self._sums.zero_()
+                self._weights[other._column].copy_(other._weights[other._column])
+        self.sums.zero_()
 
     def _forward(
         self, tokens: Tensor, anchors: Tensor, taps: Tensor
@@ -150,10 +194,8 @@ class Learner:
     def _accumulate(self, tokens: Tensor, anchors: Tensor, taps: Tensor) -> None:
         with torch.enable_grad():
             states, gradient, sums = self._run_forward(tokens, anchors, taps)
-        grads = torch.autograd.grad(states, self._trained, gradient)
-        for total, grad in zip(self._grad_views, grads, strict=True):
-            total.add_(grad)
-        self._sums[:4] += sums
+        states.backward(gradient, inputs=list(self._trained.values()))
+        self.sums[:4] += sums
 
     def _update(self, sums: Tensor, lr: Tensor) -> Tensor:
         loss, weight, right, anchors, squared_norm = sums

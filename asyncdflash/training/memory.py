@@ -18,7 +18,7 @@ def plan_memory(
     drafter_dtype: torch.dtype,
 ) -> dict[str, float]:
     """GiB by part, for one target and one drafter executor and the longest row that may come."""
-    length, anchors = row_shape(settings, settings.data.longest_sample, packs=True)
+    length, anchors = row_shape(settings, settings.data.longest_sample, trained=1, packs=True)
     parameters = sum(shape.numel() for shape in Drafter(config).shapes().values())
     slots, width, size = anchors * config.block_size, config.hidden_size, drafter_dtype.itemsize
     # What a layer keeps for its backward pass, for each slot and for each key.
@@ -29,7 +29,7 @@ def plan_memory(
     taps = 5 * length * len(config.taps) * width
     moments = 1 if settings.train.optimizer == "muon" else 2
     parts = {
-        "target": spec.parameters * target_dtype.itemsize,
+        "target": spec.loaded_bytes(target_dtype),
         "drafter and optimizer": parameters * (size + 4 * (2 + moments)),
         "one row": (kept + logits + taps + parameters // 2) * size,
     }

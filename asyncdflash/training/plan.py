@@ -9,6 +9,9 @@ from asyncdflash.settings import Settings
 
 _EPOCHS = 3
 _WARM_UP = 0.04
+_ENDLESS_WARM_UP = 20
+# A share of the peak at which a drafter still follows its traffic.
+_ENDLESS_FLOOR = 0.2
 # By default a step grows with the data, up to this many tokens, while an epoch keeps 500 steps.
 _MOST_TOKENS = 24576
 _STEPS_IN_EPOCH = 500
@@ -16,7 +19,9 @@ _STEPS_IN_EPOCH = 500
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    steps: int
+    """`steps` is None for a stream that has no end."""
+
+    steps: int | None
     row_length: int
     rows_per_step: int
     anchors: int
@@ -26,27 +31,30 @@ class Plan:
     seed: int
 
     def lr_at(self, step: int) -> float:
-        """A linear warm-up, then a cosine. Steps count from 1."""
+        """A linear warm-up, then a cosine; without an end, a slow fall to a floor. From step 1."""
+        if self.steps is None:
+            done = step / _ENDLESS_WARM_UP
+            return self.lr * min(done, max(done**-0.5, _ENDLESS_FLOOR))
         warm = math.ceil(self.steps * _WARM_UP)
         if step <= warm:
             return self.lr * step / warm
         return self.lr * (1 + math.cos(math.pi * (step - warm) / (self.steps - warm + 1))) / 2
 
 
-def row_shape(settings: Settings, longest: int, packs: bool) -> tuple[int, int]:
-    """A row's tokens and anchor places, given the longest sample.
+def row_shape(settings: Settings, longest: int, trained: float, packs: bool) -> tuple[int, int]:
+    """A row's tokens and anchor places, given the longest sample and the share of trained tokens.
 
     By default a row holds a few samples, so that it fills well and little data still makes many
-    steps, and it has the paper's one anchor to six tokens.
+    steps. It has an anchor for five trained tokens, and at most the paper's one for six of all.
     """
     wanted = max(512, 4 * longest) if packs else longest
     wanted = min(wanted, max(longest, settings.train.batch_tokens or wanted))
     length = settings.data.max_length or min(settings.data.longest_sample, _round_up(wanted, 128))
-    return length, settings.train.anchors or _round_up(length // 6, 16)
+    return length, settings.train.anchors or _round_up(int(length * min(trained / 5, 1 / 6)), 16)
 
 
-def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: int) -> Plan:
-    """For a drafter of this width, and an epoch of so many rows."""
+def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: int = 0) -> Plan:
+    """For a drafter of this width, and an epoch of so many rows; a stream has no epochs."""
     train = settings.train
     if train.batch_tokens is None:
         rows_per_step = max(1, min(rows // _STEPS_IN_EPOCH, _MOST_TOKENS // length))
@@ -55,7 +63,7 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
     # Muon's steps have a size that grows with the root of the width.
     lr = 5e-3 * math.sqrt(512 / max(width, 512)) if train.optimizer == "muon" else 6e-4
     return Plan(
-        steps=train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step),
+        steps=train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None,
         row_length=length,
         rows_per_step=rows_per_step,
         anchors=anchors,

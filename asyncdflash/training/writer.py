@@ -60,8 +60,8 @@ class ReplyWriter:
         return self._engine
 
     def _cache_bytes(self) -> int:
-        device = self._target.device
-        if device.type == "cpu":
+        devices = self._target.devices
+        if any(device.type == "cpu" for device in devices):
             return _CPU_CACHE_BYTES
-        total: int = torch.cuda.get_device_properties(device).total_memory
+        total = sum(torch.cuda.get_device_properties(device).total_memory for device in devices)
         return int(_GPU_CACHE_SHARE * (total - self._target.model.get_memory_footprint()))

@@ -1,5 +1,7 @@
 """A tiny configuration of each family of targets."""
 
+import peft
+import torch
 import transformers as hf
 
 from tests import tiny
@@ -71,8 +73,35 @@ CONFIGS = {
     ),
 }
 UNPACKED = {"qwen3.5"}
+# A family, and what is done to it.
+VARIANTS = ["qwen3+lora", "qwen3-vl+lora", "llama+nf4", "qwen3+nf4+lora"]
+
+
+def loader_of(name):
+    return hf.AutoModelForImageTextToText if name == "qwen3-vl" else hf.AutoModelForCausalLM
 
 
 def save_family(name, folder):
-    loader = hf.AutoModelForImageTextToText if name == "qwen3-vl" else hf.AutoModelForCausalLM
-    return tiny.save_target(folder, CONFIGS[name](), loader)
+    return tiny.save_target(folder, CONFIGS[name](), loader_of(name))
+
+
+def save_variant(variant, folder):
+    """Returns the target's settings."""
+    name, *changes = variant.split("+")
+    model = save_family(name, folder / "model")
+    settings = {"model": str(model)}
+    if "lora" in changes:
+        modules = ["q_proj", "v_proj", "down_proj"]
+        config = peft.LoraConfig(r=4, target_modules=modules, init_lora_weights=False)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            adapted = peft.get_peft_model(loader_of(name).from_pretrained(model), config)
+        adapted.save_pretrained(folder / "adapter")
+        settings["adapter"] = str(folder / "adapter")
+    if "nf4" in changes:
+        config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        packed = loader_of(name).from_pretrained(
+            model, quantization_config=config, device_map="cpu"
+        )
+        packed.save_pretrained(model)
+    return settings

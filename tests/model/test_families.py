@@ -16,14 +16,14 @@ from asyncdflash.model.trunk import Trunk
 from asyncdflash.training.export import export_drafter, read_config
 from asyncdflash.training.writer import ReplyWriter
 from tests import tiny
-from tests.model.families import CONFIGS, UNPACKED, WINDOW, save_family
+from tests.model.families import CONFIGS, UNPACKED, VARIANTS, WINDOW, save_variant
 from tests.model.forward import pack, training_logits
 
 GREEDY = partial(torch.argmax, dim=-1)
 close = partial(torch.testing.assert_close, atol=2e-4, rtol=2e-4)
 
 
-@pytest.fixture(scope="module", params=CONFIGS)
+@pytest.fixture(scope="module", params=[*CONFIGS, *VARIANTS])
 def family(request):
     return request.param
 
@@ -31,7 +31,7 @@ def family(request):
 @pytest.fixture(scope="module")
 def source(family, tmp_path_factory):
     """The target's settings."""
-    return {"model": str(save_family(family, tmp_path_factory.mktemp("family")))}
+    return save_variant(family, tmp_path_factory.mktemp("family"))
 
 
 @pytest.fixture(scope="module")

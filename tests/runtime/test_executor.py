@@ -49,7 +49,7 @@ async def test_a_factory_thread_has_the_state_that_a_plain_one_lacks(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_200_factory_threads_come_and_go(device):
-    """In a process of its own, which imports torch on a thread that ends: the fault is a segfault."""
+    """In a process of its own, which imports torch on a thread that ends. The fault is a crash."""
     program = f"""
 import gc, threading, anyio
 importer = threading.Thread(target=__import__, args=["asyncdflash.runtime.executor"])

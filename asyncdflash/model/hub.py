@@ -1,0 +1,47 @@
+"""Loading from a folder or from the Hub, with errors that name the setting."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from transformers.utils import cached_file
+from transformers.utils.logging import set_tqdm_hook
+
+from asyncdflash.errors import InputError
+
+_loading = threading.Lock()
+
+
+@contextmanager
+def loading(setting: str, name: str) -> Iterator[None]:
+    """Around a call that loads through transformers: alone, silent, and failing by `setting`.
+
+    Alone, because `from_pretrained` changes the default dtype while it runs.
+    """
+    with _loading:
+        hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+        try:
+            yield
+        except (OSError, ValueError, ImportError, HfHubHTTPError, HFValidationError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"{setting}: cannot load {name}: {cause}") from error
+        finally:
+            set_tqdm_hook(hook)
+
+
+def find_file(name: str, file: str, revision: str | None = None) -> Path:
+    """A file of a folder or of a Hub model."""
+    folder = Path(name)
+    if not folder.is_dir() and (folder.exists() or name.startswith((".", "/", "~"))):
+        raise OSError("there is no such folder")
+    try:
+        found = cached_file(name, file, revision=revision)
+    except OSError as error:
+        if folder.is_dir():
+            raise
+        raise OSError(f"it is no folder, and the Hub gave no {file} for it") from error
+    if found is None:
+        raise OSError(f"it has no {file}")
+    return Path(found)

@@ -1,0 +1,101 @@
+"""Order and time on a device's streams. On a CPU work is done when its call returns."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+class Mark:
+    """The point that the calling thread's stream on `device` has reached.
+
+    Waiting on an event that is not yet recorded returns at once. A mark is recorded as it is
+    made, so one that can be waited on is always real. If it is `movable`, `move` records it anew,
+    also from inside a graph at each replay.
+    """
+
+    def __init__(self, device: torch.device, movable: bool = False) -> None:
+        self._device = device
+        gpu = device.type == "cuda"
+        self._event = torch.cuda.Event(blocking=True, external=movable) if gpu else None
+        self.move()
+
+    def move(self) -> None:
+        if self._event is not None:
+            self._event.record(torch.cuda.current_stream(self._device))
+
+    def wait(self, device: torch.device) -> None:
+        """Hold back the caller's later work on `device`. On a GPU the host does not wait."""
+        if self._event is None:
+            return
+        if device.type == "cuda":
+            self._event.wait(torch.cuda.current_stream(device))
+        else:
+            self._event.synchronize()
+
+
+class SideStream:
+    """For copies that run beside an executor's computing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextmanager
+    def using(self, *tensors: Tensor) -> Iterator[None]:
+        """Queue work here, in no order with the executor's own. `tensors` outlive that work."""
+        if self._stream is None:
+            yield
+            return
+        for tensor in tensors:
+            tensor.record_stream(self._stream)
+        with torch.cuda.stream(self._stream):
+            yield
+
+
+class Readback:
+    """A small tensor on its way to the host, to be read once its values are needed."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
+        self._copied = Mark(tensor.device)
+
+    def read(self) -> list[float]:
+        self._copied.wait(self._copy.device)
+        return self._copy.tolist()
+
+
+class Stopwatch:
+    """Adds up the time that a device spends on some work, without ever waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = device.type == "cuda"
+        self._queued: deque[list[torch.cuda.Event]] = deque()
+        self._seconds = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if not self._gpu:
+            began = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - began
+            return
+        ends = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        ends[0].record()
+        yield
+        ends[1].record()
+        self._queued.append(ends)
+        self._collect()
+
+    def take(self) -> float:
+        """The seconds of the work that has ended since the last call."""
+        self._collect()
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+    def _collect(self) -> None:
+        while self._queued and self._queued[0][1].query():
+            start, end = self._queued.popleft()
+            self._seconds += start.elapsed_time(end) / 1000

@@ -1,0 +1,147 @@
+"""The order of a run's stages. Each does only what the run's folder still lacks."""
+
+from collections.abc import AsyncIterable
+from pathlib import Path
+
+from asyncdflash.data.corpus import Corpus, eval_prompts
+from asyncdflash.data.store import SampleStore
+from asyncdflash.errors import InputError
+from asyncdflash.events import Exported
+from asyncdflash.files import remove, write_text
+from asyncdflash.model.config import DrafterConfig
+from asyncdflash.model.surprise import excess_surprise
+from asyncdflash.runtime.tasks import task_group
+from asyncdflash.sample import Sample
+from asyncdflash.stages.check import describe, drafter_config, read_corpus
+from asyncdflash.stages.control import Control
+from asyncdflash.stages.evaluate import evaluation_stage
+from asyncdflash.stages.folder import read_report, write_report
+from asyncdflash.stages.generate import write_replies
+from asyncdflash.stages.job import Job
+from asyncdflash.stages.publisher import Publisher
+from asyncdflash.stages.source import Stored
+from asyncdflash.stages.traffic import Traffic
+from asyncdflash.stages.train import Origin, train
+from asyncdflash.training.checkpoint import Checkpoint, discard_drafts, latest_checkpoint
+from asyncdflash.training.export import export_checkpoint, read_weights
+
+_LIVE_EVERY = 200
+# In nats a token, over so many samples. Sampling at a temperature of 1 stays well under it.
+_FOREIGN, _JUDGED = 0.3, 8
+
+
+async def run_on_files(job: Job, control: Control) -> None:
+    """Check, regenerate, train, export, evaluate."""
+    settings, output = job.settings, job.settings.output
+    config, origin = await _origin(job, live=False)
+    checkpoint = origin if isinstance(origin, Checkpoint) else None
+    corpus = await read_corpus(job, output / "data", frozen=checkpoint is not None)
+    job.emit(await job.data.run(describe, job, corpus, config))
+    # An eval.path that has changed since the first run is read before any long work.
+    changed = await _own_prompts(job) if checkpoint else None
+    await job.lead(_open_folder, job, origin)
+
+    def prompts() -> list[list[int]]:
+        return changed or corpus.held_out()[: settings.eval.limit]
+
+    if not checkpoint and (corpus.census.to_regenerate or settings.data.self_prompts):
+        await job.record(await write_replies(job, corpus))
+    if not checkpoint or checkpoint.step != checkpoint.plan.steps:
+        await job.lead(remove, output / "report.json")
+        store = await job.data.run(corpus.samples, output / "replies.jsonl")
+        if not checkpoint:
+            await _judge_kept(job, corpus, store)
+        publisher = Publisher(job, prompts, settings.eval.every)
+        checkpoint = await train(job, config, Stored(job, store), origin, control, publisher)
+    if control.stopping or not job.world.leads:
+        return
+
+    exported = Exported(step=checkpoint.step, drafter=output / "drafter", improved=True)
+    if evaluated := await job.data.run(read_report, settings, exported.drafter):
+        job.emit(exported)
+        job.emit(evaluated)
+        return
+    await _export(job, checkpoint, exported.drafter)
+    await job.record(exported)
+    evaluated = await evaluation_stage(job, str(exported.drafter), prompts())
+    await job.data.run(write_report, settings, evaluated, checkpoint.step, job.seconds)
+    await job.record(evaluated)
+
+
+async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -> None:
+    """Train on a stream, and offer drafters, until the stream ends."""
+    settings = job.settings
+    if job.world.size > 1:
+        raise InputError("samples: a live run has one process, and torchrun has started several")
+    config, origin = await _origin(job, live=True)
+    traffic, fixed = await job.data.run(Traffic, job), await _own_prompts(job)
+    await job.lead(_open_folder, job, origin)
+    publisher = Publisher(
+        job, lambda: fixed or traffic.held_out(), settings.eval.every or _LIVE_EVERY
+    )
+    async with task_group() as tasks:
+        tasks.start_soon(traffic.take_in, samples, control)
+        checkpoint = await train(job, config, traffic, origin, control, publisher)
+        tasks.cancel_scope.cancel()
+    if control.stopping:
+        return
+    if not checkpoint.step:
+        raise InputError("samples: the stream ended without one that could be trained on")
+    await _export(job, checkpoint, settings.output / "drafter")
+    with job.stage("evaluate"):
+        evaluated = await publisher.finish(checkpoint)
+    if evaluated:
+        await job.data.run(write_report, settings, evaluated, checkpoint.step, job.seconds)
+
+
+async def resume_point(job: Job) -> Checkpoint | None:
+    warnings: list[str] = []
+    checkpoint = await job.data.run(latest_checkpoint, job.settings.output, warnings.append)
+    for warning in warnings:
+        job.notice(warning)
+    if checkpoint:
+        checkpoint.check_settings(job.settings)
+    return checkpoint
+
+
+async def _origin(job: Job, live: bool) -> tuple[DrafterConfig, Origin]:
+    """The drafter's shape, and what training starts from."""
+    if checkpoint := await resume_point(job):
+        if (checkpoint.data == Traffic.digest) != live:
+            kind = "files" if live else "a stream of samples"
+            raise InputError(f"output: {job.settings.output} holds a run on {kind}; choose another")
+        return await job.data.run(DrafterConfig.from_json, checkpoint.drafter), checkpoint
+    config, start = await job.data.run(drafter_config, job), job.settings.drafter.model
+    return config, await job.data.run(read_weights, start, config) if start else None
+
+
+async def _own_prompts(job: Job) -> list[list[int]] | None:
+    """Those of eval.path, if it is set."""
+    if not job.settings.eval.path:
+        return None
+    return await job.data.run(eval_prompts, job.settings, job.spec.tokenizer, job.vocabulary)
+
+
+def _open_folder(job: Job, origin: Origin) -> None:
+    write_text(job.settings.output / "settings.toml", job.settings.to_toml())
+    job.metrics.rewind(origin.step if isinstance(origin, Checkpoint) else 0)
+    discard_drafts(job.settings.output)
+
+
+async def _judge_kept(job: Job, corpus: Corpus, store: SampleStore) -> None:
+    """Warn of replies that were kept, and that another model or a person seems to have written."""
+    if not (kept := corpus.census.samples):
+        return
+    executor, (target, _) = (await job.targets()).members[0]
+    chosen = map(store.__getitem__, range(0, kept, -(-kept // _JUDGED)))
+    if (excess := await executor.run(excess_surprise, target, chosen)) > _FOREIGN:
+        job.notice(
+            f"the target finds the kept replies unlikely, by {excess:.1f} nats a token beyond its "
+            "own; the drafter will do better with data.replies=regenerate"
+        )
+
+
+async def _export(job: Job, checkpoint: Checkpoint, folder: Path) -> None:
+    with job.stage("export"):
+        target = job.settings.target.model
+        await job.data.run(export_checkpoint, folder, checkpoint, job.drafter_dtype, target)
