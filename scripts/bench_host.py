@@ -3,8 +3,9 @@
     python scripts/bench_host.py --target runs/large-target --data runs/large-target/samples.jsonl \
         --recipe settings/qwen3-8b.toml --train.batch-tokens 12288 --train.steps 60
 
-The arguments are those of `asyncdflash run`, whose folder must be new. The steady state is from a
-tenth of the steps to eight tenths, where a checkpoint is asked for. The last line is JSON.
+The arguments are those of `asyncdflash run`, whose folder must be new. From a tenth of the steps on
+it takes the steady lag; from half of them the processor time, with the lag's own timer at rest; at
+eight tenths it asks for a checkpoint. The last line is JSON.
 """
 
 import json
@@ -21,6 +22,7 @@ import anyio
 from asyncdflash import Busy, Coordinator, Planned, Progress, Settings, Stepped, flags
 
 TICK = 0.002
+PHASES = {1: "steady", 5: "quiet", 8: "checkpoint"}  # By the tenth of the steps where each begins.
 
 
 def gauge() -> dict[str, float]:
@@ -48,8 +50,8 @@ class Host:
     async def tick(self) -> None:
         while True:
             phase, began = self.phase, time.perf_counter()
-            await anyio.sleep(TICK)
-            self.lags[phase].append(1000 * max(0, time.perf_counter() - began - TICK))
+            await anyio.sleep(pause := 0.25 if phase == "quiet" else TICK)
+            self.lags[phase].append(1000 * max(0, time.perf_counter() - began - pause))
 
     async def embed(self, settings: Settings) -> None:
         async with anyio.create_task_group() as tasks:
@@ -64,16 +66,16 @@ class Host:
                         self.found["busy"] = event.shares
                     elif isinstance(event, Stepped):
                         self.steps.append(event)
-                        if event.step in (max(2, event.steps // 10), event.steps * 8 // 10):
-                            self.gauges[event.step] = gauge()
-                            self.phase = "steady" if len(self.gauges) == 1 else "checkpoint"
+                        phases = {event.steps * n // 10: name for n, name in PHASES.items()}
+                        if event.step in phases:
+                            self.gauges[event.step], self.phase = gauge(), phases[event.step]
                             if self.phase == "checkpoint":
                                 tasks.start_soon(run.checkpoint)
             tasks.cancel_scope.cancel()
 
     def figures(self) -> dict[str, Any]:
-        (first, before), (last, after) = self.gauges.items()
-        step, host = ((after[x] - before[x]) / (last - first) for x in ("wall", "processor"))
+        (first, before), (half, quiet), (last, after) = self.gauges.items()
+        step, host = ((after[x] - quiet[x]) / (last - half) for x in ("wall", "processor"))
         usual = median(each.seconds for each in self.steps[first:last])
         cuda = sys.modules["torch"].cuda
         return {
@@ -85,7 +87,7 @@ class Host:
             "worst_lag_ms": {phase: round(max(lags)) for phase, lags in self.lags.items()},
             # Before the last step, which is followed by a checkpoint of its own.
             "checkpoint_hold_s": round(sum(x.seconds - usual for x in self.steps[last:-1]), 2),
-            **{f"{x}_mib": [round(before[x]), round(after[x])] for x in ("host", "gpu")},
+            **{f"{x}_mib": [round(y[x]) for y in (before, quiet, after)] for x in ("host", "gpu")},
             "peak_gpu_mib": cuda.max_memory_reserved() >> 20 if cuda.is_initialized() else 0,
         }
 

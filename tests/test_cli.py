@@ -137,7 +137,7 @@ def test_only_an_unforeseen_error_has_a_traceback(monkeypatch, capsys, kind, sta
     assert main(RUN) == status
     err = capsys.readouterr().err
     assert r"no \x1b[2J luck" in err
-    assert ("Traceback" in err, "on the drafter executor" in err) == (traced, traced)
+    assert ("Traceback" in err, "on the drafter executor" in err) == (traced, status == 1)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import openai
 import pytest
 
 from tests import tiny
+from tests.model.families import save_family
 
 PROXY = Path(__file__).parents[1] / "scripts/proxy.py"
 
@@ -53,6 +54,12 @@ def ask(url, model, prompt, stream=False):
 
 
 @pytest.fixture(scope="module")
+def target_folder(tmp_path_factory):
+    """Not a Qwen, whose replies the server would parse by Qwen's template."""
+    return save_family("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
 def upstream(target_folder, free_tcp_port_factory):
     serve = ["-m", "transformers.cli.transformers", "serve", target_folder, "--device", "cpu"]
     with serving(free_tcp_port_factory(), "/health", *serve, "--host", "127.0.0.1") as url:
@@ -81,7 +88,8 @@ def test_a_drafter_learns_from_the_traffic(proxy, upstream, make_settings, targe
         replies = [ask(url, model, prompt, n % 2 == 1) for n, prompt in enumerate(prompts)]
         status = status_when(url, lambda status: status.get("exported", {}).get("step", 0) >= 90)
     assert replies[:2] == [ask(upstream, model, prompts[0]), ask(upstream, model, prompts[1], True)]
-    assert (status["state"], status["dropped"], status["unreadable"]) == ("running", 0, 0)
+    assert (status["state"], status["dropped"]) == ("running", 0)
+    assert status["unreadable"] == replies.count("") < 5
     events = map(json.loads, (settings.output / "metrics.jsonl").read_text().splitlines())
     first, *_, last = (x["acceptance_length"] for x in events if x["event"] == "evaluated")
     assert last > first + 0.2

@@ -45,7 +45,7 @@ async def test_a_run_fills_its_folder_and_does_no_work_again(make_settings):
 
 @pytest.mark.parametrize("recipe", [{}, {"optimizer": "adamw", "loss": "decay"}])
 async def test_a_drafter_learns_to_count(make_settings, tokens_file, recipe):
-    train = {"steps": 80, "lr": 0.01, **recipe}
+    train = {"steps": 250, "lr": 0.004, **recipe}
     events = await tiny.run(make_settings(data={"path": [str(tokens_file)]}, train=train))
     steps = tiny.of(Stepped, events)
     assert steps[0].acceptance < 1.2

@@ -215,7 +215,8 @@ def test_any_template_arguments_survive_the_written_recipe(arguments):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("settings/*.toml")), ids=os.path.basename)
 def test_the_shipped_recipes_are_valid(file):
-    assert Settings(recipe=file).target.model == tomllib.loads(file.read_text())["target"]["model"]
+    stored = tomllib.loads(file.read_text())
+    assert Settings(recipe=file, target=TARGET).train.model_fields_set == stored["train"].keys()
 
 
 def test_every_setting_is_described_and_documented():

@@ -15,7 +15,7 @@ def read_adapter(name: str) -> Any:
     with loading("target.adapter", name):
         config = peft.PeftConfig.from_pretrained(str(find_file(name, "adapter_config.json").parent))
         if config.peft_type != peft.PeftType.LORA:
-            raise ValueError(f"it is {config.peft_type.value}, and not LoRA")
+            raise ValueError(f"it is {peft.PeftType(config.peft_type).value}, and not LoRA")
     return config
 
 

@@ -62,7 +62,8 @@ def attend(
     scale = scale or query.shape[-1] ** -0.5
     if isinstance(mask, FlexMask):
         return _attend_flex(query, key, value, mask, scale, softcap, sinks)
-    return _attend_bands(query, key, value, mask, scale, softcap, sinks)
+    output: Tensor = _attend_bands(query, key, value, mask, scale, softcap, sinks)
+    return output
 
 
 def _flex_mask(start: Tensor, stop: Tensor, keys: int) -> FlexMask:
@@ -134,7 +135,8 @@ def _bands(start: Tensor, stop: Tensor) -> list[Band]:
     return bands
 
 
-@torch.compiler.disable  # The bands' shapes change with every row.
+# The bands' shapes change with every row.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend_bands(
     query: Tensor,
     key: Tensor,

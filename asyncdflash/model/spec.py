@@ -34,7 +34,7 @@ class TargetSpec:
             self.generation: Any = transformers.GenerationConfig.from_model_config(self.config)
             with suppress(OSError):
                 self.generation = transformers.GenerationConfig.from_pretrained(
-                    name, revision=settings.revision
+                    name, revision=settings.revision or "main"
                 )
             self.loader = self._find_loader()
             with torch.device("meta"):

@@ -93,7 +93,8 @@ class Reporter:
         ended = at.done == at.total != stage.logged_done
         if ended or now - stage.logged_at >= _SECONDS_BETWEEN_LINES:
             stage.logged_at, stage.logged_done = now, at.done
-            self._log.info(**fields, **{"seconds_left": round(left)} if left else {})
+            fields |= {"seconds_left": round(left)} if left else {}
+            self._log.info(**fields)
         count = f"{at.done:,}" if at.total is None else f"{at.done:,}/{at.total:,}"
         status = [f"{count} {at.unit}"] if at.unit else []
         status += [f"{clock(left)} left", *figures] if left else figures

@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from contextlib import AbstractContextManager
 from ctypes import py_object, pythonapi
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch._dynamo
@@ -56,7 +56,8 @@ def room_to_compile() -> AbstractContextManager[Any]:
 
     Past the limit torch would silently run the function uncompiled. For 2.11 to 2.13.
     """
-    return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)
+    limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 4096}
+    return cast(AbstractContextManager[Any], torch._dynamo.config.patch(limits))
 
 
 def cpu_has_bf16() -> bool:

@@ -24,8 +24,9 @@ _MODES: dict[str, tuple[GraphMode, ...]] = {
     "cpu": ("eager", "off"),
     "cuda": ("eager", "off", "manual", "trees"),
 }
+_STEPS = 4
 _PLAN = Plan(
-    steps=4,
+    steps=_STEPS,
     row_length=256,
     rows_per_step=1,
     anchors=32,
@@ -107,7 +108,7 @@ def _losses(device: torch.device, mode: GraphMode) -> list[float]:
     buffer.fill(matrix(_PLAN.row_length), SideStream(device))
     learner.warm_up(tokens, torch.zeros_like(anchors), buffer)
     losses = []
-    for _ in range(_PLAN.steps):
+    for _ in range(_STEPS):
         learner.learn(tokens, anchors, buffer)
         learner.measure()
         losses.append(Metrics(*learner.update([learner], _PLAN.lr).read()).loss)

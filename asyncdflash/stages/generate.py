@@ -40,7 +40,7 @@ class LocalWriter:
         ends = spec.end_ids if stop_ids is None else stop_ids
         requests = [Request(p, limit, ends) for p, limit in zip(prompts, limits, strict=True)]
         work = self._writer.write(requests, Sampling.of(spec.generation, temperature), seed)
-        await self._executor.drive(work, lambda count: count and on_reply(count))
+        await self._executor.drive(work, lambda count: on_reply(count) if count else None)
         return [request.reply for request in requests]
 
 

@@ -27,7 +27,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """
     tall = matrices.shape[1] > matrices.shape[2]
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x = matrices / norms.clamp(min=1e-7)
+    x: Tensor = matrices / norms.clamp(min=1e-7)
     for _ in range(5):
         gram = x.mT @ x if tall else x @ x.mT
         factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)

@@ -9,6 +9,8 @@ from asyncdflash.settings import Settings
 
 _EPOCHS = 3
 _WARM_UP = 0.04
+# A share of the usual rate at which a short run does not undo what a drafter knows.
+_WARM_START = 0.25
 _ENDLESS_WARM_UP = 20
 # A share of the peak at which a drafter still follows its traffic.
 _ENDLESS_FLOOR = 0.2
@@ -62,6 +64,7 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         rows_per_step = max(1, train.batch_tokens // length)
     # Muon's steps have a size that grows with the root of the width.
     lr = 5e-3 * math.sqrt(512 / max(width, 512)) if train.optimizer == "muon" else 6e-4
+    lr *= _WARM_START if settings.drafter.model else 1
     return Plan(
         steps=train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None,
         row_length=length,
