@@ -2,8 +2,8 @@
 
     python scripts/bench_regenerate.py small
 
-The weights are random, so each reply is given its length: log-normal, with a median of 128 and at
-most 512. Neither side is told it beforehand: a padded batch runs until its longest reply ends.
+The weights are random, so each reply is given its length: log-normal, with a median of 64 and at
+most 256. Neither side is told it beforehand: a padded batch runs until its longest reply ends.
 Only the replies' own tokens count. The last line is JSON.
 """
 
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from random_target import WORDS, WORKLOADS, write_target
 
+from asyncdflash.model.attention import changing_shapes
 from asyncdflash.model.batching import Request
 from asyncdflash.model.probe import probe
 from asyncdflash.model.sampling import Sampling
@@ -33,7 +34,7 @@ SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.8)  # Qwen3's
 
 def requests(count: int) -> list[Request]:
     dice = np.random.default_rng(0)
-    lengths = dice.lognormal(np.log(128), 0.7, count).clip(1, 512).astype(int).tolist()
+    lengths = dice.lognormal(np.log(64), 0.7, count).clip(1, 256).astype(int).tolist()
     return [
         Request(dice.integers(1, WORDS, dice.integers(32, 129)).tolist(), n, ()) for n in lengths
     ]
@@ -80,9 +81,12 @@ def compare(given: argparse.Namespace, device: torch.device) -> dict[str, object
         write_target(WORKLOADS[given.workload], Path(folder), 0, str(device))
         target = Target(TargetSpec(TargetSettings(model=folder)), [device], torch.bfloat16)
     first, warm = ours(target, given.prompts)
-    # cuDNN's attention makes a plan for each new length, which would slow the baseline down.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    theirs = {size: round(padded(target, size)) for size in given.batches}
+    print(f"ours: {warm:,.0f} tokens a second", flush=True)
+    theirs = {}
+    for size in given.batches:
+        with changing_shapes():  # Which speeds the baseline up too.
+            theirs[size] = round(padded(target, size))
+        print(f"padded, batches of {size}: {theirs[size]:,}", flush=True)
     return {
         "device": describe(device),
         "ours": round(warm),
@@ -95,7 +99,7 @@ def compare(given: argparse.Namespace, device: torch.device) -> dict[str, object
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--prompts", type=int, default=2048)
+    parser.add_argument("--prompts", type=int, default=4096)
     parser.add_argument("--batches", type=int, nargs="+", default=[128, 256, 512, 1024])
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     async with start_executor("target", device) as executor:

@@ -38,6 +38,8 @@ class Workload:
 WORKLOADS = {
     "large": Workload(36, 4096, 12_288, 32, tied=False, sample_length=3072),  # Qwen3-8B
     "small": Workload(28, 1024, 3072, 16, tied=True, sample_length=1024),  # Qwen3-0.6B
+    # As many kernels as `large`, each with next to nothing to do: a step is the host's time.
+    "hollow": Workload(36, 64, 128, 4, False, 128, vocabulary=WORDS + 1, kv_heads=2, head_dim=16),
     "tiny": Workload(6, 64, 128, 4, True, 128, vocabulary=WORDS + 1, kv_heads=2, head_dim=16),
 }
 

@@ -4,6 +4,9 @@ Spans are two integer tensors `start` and `stop` of shape [spans, batch, queries
 the keys in [start, stop) of each span. Every query must see at least one key.
 """
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -13,6 +16,10 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 _TILE = 128
 _BAND = 192
+
+_switching = threading.Lock()
+# For each thread inside `changing_shapes`, the setting that it found.
+_cudnn_before: list[bool] = []
 
 
 class FlexMask(NamedTuple):
@@ -32,6 +39,22 @@ class Band(NamedTuple):
 
 
 Mask = FlexMask | list[Band]
+
+
+@contextmanager
+def changing_shapes() -> Iterator[None]:
+    """Keep attention away from cuDNN, which spends longer on a new shape's plan than on the call.
+
+    The switch is the whole process's, so the last thread to leave puts back what the first found.
+    """
+    with _switching:
+        _cudnn_before.append(torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        with _switching:
+            torch.backends.cuda.enable_cudnn_sdp(_cudnn_before.pop())
 
 
 def make_mask(start: Tensor, stop: Tensor, keys: int, flex: bool) -> Mask:
@@ -137,6 +160,7 @@ def _bands(start: Tensor, stop: Tensor) -> list[Band]:
 
 # The bands' shapes change with every row.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
+@changing_shapes()
 def _attend_bands(
     query: Tensor,
     key: Tensor,

@@ -12,6 +12,7 @@ from transformers import DynamicCache
 
 from asyncdflash.errors import InputError
 from asyncdflash.model.adapter import apply_adapter
+from asyncdflash.model.attention import changing_shapes
 from asyncdflash.model.config import DrafterConfig
 from asyncdflash.model.head import Borrowed
 from asyncdflash.model.hub import loading
@@ -74,6 +75,7 @@ class Target:
     def new_cache(self) -> Any:
         return DynamicCache(config=self.model.config)
 
+    @changing_shapes()
     def logits(self, ids: Tensor, cache: Any, last: int = 1, **inputs: Tensor) -> Tensor:
         """Append `ids` [batch, tokens] to the cache; return [batch, last, vocabulary]."""
         arguments = {self._cache_argument: cache, "use_cache": True, "logits_to_keep": last}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from asyncdflash.model.attention import attend, make_mask
+from asyncdflash.model.attention import attend, changing_shapes, make_mask
 
 QUERIES, KEYS = 300, 700
 
@@ -58,3 +58,13 @@ def test_flex_tiles_are_those_that_torch_finds():
     ours = make_mask(start[..., :256], stop[..., :256], KEYS, flex=True).tiles
     for tile, expected in zip(ours, theirs.as_tuple()[2:10], strict=True):
         assert tile.tolist() == expected.tolist()
+
+
+def test_cudnns_switch_is_put_back_by_the_last_thread_to_leave():
+    first, second = changing_shapes(), changing_shapes()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    second.__exit__(None, None, None)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
