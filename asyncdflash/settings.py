@@ -88,6 +88,8 @@ class DrafterSettings(_Section):
     """One drafter executor for each of cpu, cuda or cuda:N. Default: a share of the GPUs."""
     precision: Precision = "auto"
     """The precision of the drafter's arithmetic; its master weights are fp32."""
+    variant: Literal["dflash", "dflash2"] | None = None
+    """dflash or dflash2; a dflash drafter.model can grow into dflash2. Default: dflash, or its."""
     layers: PositiveInt | None = None
     """Its number of layers. Default: 5, or drafter.model's."""
     block_size: Annotated[int, Field(ge=2)] | None = None

@@ -8,6 +8,7 @@ it takes the steady lag; from half of them the processor time, with the lag's ow
 eight tenths it asks for a checkpoint. The last line is JSON.
 """
 
+import gc
 import json
 import re
 import sys
@@ -43,9 +44,17 @@ class Host:
     def __init__(self) -> None:
         self.phase = "import"
         self.lags: dict[str, list[float]] = defaultdict(list)
+        self.collections: dict[str, list[float]] = defaultdict(list)
         self.steps: list[Stepped] = []
         self.gauges: dict[int, dict[str, float]] = {}
         self.found: dict[str, Any] = {}
+
+    def collecting(self, moment: str, _: object) -> None:
+        """Python's garbage collector stops every thread, so it is timed apart."""
+        if moment == "start":
+            self._collecting_since = time.perf_counter()
+        else:
+            self.collections[self.phase].append(time.perf_counter() - self._collecting_since)
 
     async def tick(self) -> None:
         while True:
@@ -85,6 +94,7 @@ class Host:
             "processor_ms_per_step": round(1000 * host, 2),
             "steady_lag_p99_ms": round(quantiles(self.lags["steady"], n=100)[-1], 2),
             "worst_lag_ms": {phase: round(max(lags)) for phase, lags in self.lags.items()},
+            "worst_collection_ms": {x: round(1000 * max(y)) for x, y in self.collections.items()},
             # Before the last step, which is followed by a checkpoint of its own.
             "checkpoint_hold_s": round(sum(x.seconds - usual for x in self.steps[last:-1]), 2),
             **{f"{x}_mib": [round(y[x]) for y in (before, quiet, after)] for x in ("host", "gpu")},
@@ -96,7 +106,9 @@ def main() -> None:
     given = flags.parse(["run", *sys.argv[1:]])
     del given["command"]
     host = Host()
+    gc.callbacks.append(host.collecting)
     anyio.run(host.embed, Settings(**given), backend_options={"use_uvloop": True})
+    gc.callbacks.remove(host.collecting)
     print(json.dumps(host.figures()))
 
 

@@ -52,11 +52,13 @@ def after_warm_up(monkeypatch):
     return calls
 
 
+@pytest.mark.parametrize("variant", ["dflash", "dflash2"])
 @pytest.mark.parametrize("mode", ["off", "manual", "trees"])
 async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
-    mode, train, after_warm_up, monkeypatch
+    mode, variant, train, after_warm_up, monkeypatch
 ):
-    eager = tiny.losses(await train("eager", "eager"))
+    drafter = GPU | {"variant": variant}
+    eager = tiny.losses(await train("eager", "eager", drafter=drafter))
     graphs, warm = {"capture_begin": 0, "replay": 0}, {}
     for method in graphs:
 
@@ -70,7 +72,7 @@ async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
         return {**graphs, "compiled": torch._dynamo.utils.counters["frames"]["total"]}
 
     after_warm_up.append(lambda: warm.update(counts()))
-    events = await train(mode, mode)
+    events = await train(mode, mode, drafter=drafter)
     assert tiny.of(Planned, events)[0].graphs == mode
     assert eager[-1] < 0.7 * eager[0]
     assert tiny.losses(events) == pytest.approx(eager, rel=0.02)

@@ -44,6 +44,18 @@ async def test_a_layout_gives_the_curve(layout, laid_out, curve, tmp_path):
     assert tiny.losses(await tiny.run(laid_out(tmp_path, *layout))) == curve
 
 
+async def test_dflash2_gives_one_curve_across_layouts_and_a_resume(laid_out, tmp_path):
+    def settings(name, *layout):
+        made = laid_out(tmp_path / name, *layout)
+        made.drafter.variant = "dflash2"
+        return made
+
+    plain = tiny.losses(await tiny.run(settings("plain")))
+    await tiny.run(settings("moved", 2, 3), stop_at=7)
+    await tiny.run(settings("moved", 1, 2))
+    assert tiny.logged_losses(tmp_path / "moved") == pytest.approx(plain, abs=1e-4)
+
+
 async def test_a_run_goes_on_in_another_layout(laid_out, curve, tmp_path):
     await tiny.run(laid_out(tmp_path, 3, 2), stop_at=4)
     await tiny.run(laid_out(tmp_path, 2, 3, 2), stop_at=11)

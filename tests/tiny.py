@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -127,11 +128,12 @@ def load_target(folder, device="cpu", dtype=torch.float32, **settings):
     return Target(spec, [torch.device(name) for name in device.split(",")], dtype)
 
 
-def random_drafter(target, **settings):
+def random_drafter(target, shape=None, **settings):
     """With weights large enough, norms included, that every input moves the logits."""
     config = design_drafter(
         target.spec, DrafterSettings(**{"layers": 2, "block_size": 4, **settings})
     )
+    config = replace(config, **shape or {})
     drafter, generator = Drafter(config), torch.Generator().manual_seed(1)
     weights = {
         name: (len(shape) == 1) + 0.2 * torch.randn(shape, generator=generator)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from asyncdflash.model.attention import Mask, make_mask
-from asyncdflash.model.config import DrafterConfig
+from asyncdflash.model.config import DrafterConfig, Sight
 
 
 class Blocks(NamedTuple):
-    """`positions` [row + anchors · block] and `mask` are the drafter's inputs.
+    """`positions` [row + anchors · block] and `masks` are the drafter's inputs.
 
     `tokens` [anchors] are the anchors' own. `labels` and `valid` [anchors, block - 1] are for the
     slots after the first.
@@ -18,7 +18,7 @@ class Blocks(NamedTuple):
 
     tokens: Tensor
     positions: Tensor
-    mask: Mask
+    masks: dict[Sight, Mask]
     labels: Tensor
     valid: Tensor
 
@@ -39,17 +39,20 @@ def make_blocks(
     row, size = len(ids), config.block_size
     slot = torch.arange(size, device=ids.device)
     places = anchors[:, None] + slot
-    start = (anchors - positions[anchors])[:, None].expand_as(places)
-    if config.sliding_window is not None:
-        start = torch.maximum(start, places - config.sliding_window + 1)
+    first = (anchors - positions[anchors])[:, None].expand_as(places)
     own = (row + size * torch.arange(len(anchors), device=ids.device))[:, None].expand_as(places)
-    # A slot sees its sample strictly before the anchor, and the whole of its own block.
-    starts = torch.stack([start, own]).view(2, 1, -1)
-    stops = torch.stack([anchors[:, None].expand_as(places), own + size]).view(2, 1, -1)
+
+    def mask(sight: Sight) -> Mask:
+        """A slot sees its sample strictly before the anchor, and its own block."""
+        start = torch.maximum(first, places - sight.window + 1) if sight.window else first
+        ends = [anchors[:, None].expand_as(places), own + (slot + 1 if sight.causal else size)]
+        starts, stops = torch.stack([start, own]), torch.stack(ends)
+        return make_mask(starts.view(2, 1, -1), stops.view(2, 1, -1), row + places.numel(), flex)
+
     return Blocks(
         tokens=ids[anchors],
         positions=torch.cat([positions, (positions[anchors, None] + slot).flatten()]),
-        mask=make_mask(starts, stops, row + places.numel(), flex),
+        masks={sight: mask(sight) for sight in dict.fromkeys(config.sights)},
         labels=ids[places[:, 1:].clamp(max=row - 1)],
         valid=slot[1:] <= reach[:, None],
     )

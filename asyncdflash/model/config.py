@@ -1,17 +1,37 @@
 """A drafter's shape, and its `config.json` as vLLM, SGLang and llama.cpp read it."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, fields
+from typing import Any, NamedTuple
 
 from transformers import Qwen3Config
 
 from asyncdflash.errors import InputError
 
-ARCHITECTURE = "DFlashDraftModel"
+ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
+
+
+class Sight(NamedTuple):
+    """How far back a layer's slots see, and whether they are blind to their block's later ones."""
+
+    window: int | None
+    causal: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Additions:
+    """The sizes of DFlash2's convolutions and selector. The defaults are the published ones."""
+
+    conv_kernel_size: int = 2
+    conv_group_size: int = 16
+    selector_rank: int = 256
+    selector_top_k: int = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig:
+    """Published drafters may have `full_layers` beside sliding ones, `causal` blocks (None: in the
+    sliding layers only) and scaled embeddings. A new one has none of those."""
+
     hidden_size: int
     vocab_size: int
     target_layers: int
@@ -29,6 +49,22 @@ class DrafterConfig:
     sliding_window: int | None = None
     logit_multiplier: float = 1.0
     logit_softcap: float | None = None
+    additions: Additions | None = None
+    full_layers: tuple[int, ...] = ()
+    causal: bool | None = False
+    embedding_scale: float = 1.0
+
+    @property
+    def variant(self) -> str:
+        return "dflash2" if self.additions else "dflash"
+
+    @property
+    def sights(self) -> list[Sight]:
+        """Each layer's."""
+        windows = (
+            None if i in self.full_layers else self.sliding_window for i in range(self.layers)
+        )
+        return [Sight(x, x is not None if self.causal is None else self.causal) for x in windows]
 
     def to_json(self) -> dict[str, Any]:
         """Only these keys: a stray one of the target's would change how a runtime rotates."""
@@ -39,14 +75,17 @@ class DrafterConfig:
             "target_layer_ids": list(self.taps),
         }
         # Left out, readers would make sliding layers causal, and scale Gemma's embeddings.
-        dflash: dict[str, Any] = {**shared, "causal": False, "input_embedding_scale": 1.0}
+        dflash: dict[str, Any] = {**shared, "input_embedding_scale": self.embedding_scale}
+        if self.causal is not None:
+            dflash["causal"] = self.causal
+        if self.additions:
+            dflash |= asdict(self.additions)
         if self.logit_multiplier != 1:
             dflash["output_multiplier"] = self.logit_multiplier
         if self.logit_softcap is not None:
             dflash["final_logit_softcapping"] = self.logit_softcap
-        sliding = self.sliding_window is not None
         return {
-            "architectures": [ARCHITECTURE],
+            "architectures": [ARCHITECTURES[self.variant]],
             "model_type": "qwen3",
             "hidden_size": self.hidden_size,
             "vocab_size": self.vocab_size,
@@ -62,10 +101,10 @@ class DrafterConfig:
             "rope_theta": self.rope["rope_theta"],
             "rope_parameters": dict(self.rope),
             "max_position_embeddings": self.max_positions,
-            "is_causal": False,
-            "layer_types": ["sliding_attention" if sliding else "full_attention"] * self.layers,
+            **({} if self.causal is None else {"is_causal": self.causal}),
+            "layer_types": [f"{'sliding' if x.window else 'full'}_attention" for x in self.sights],
             "sliding_window": self.sliding_window,
-            "use_sliding_window": sliding,
+            "use_sliding_window": self.sliding_window is not None,
             **shared,
             "dflash_config": dflash,
         }
@@ -73,23 +112,17 @@ class DrafterConfig:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DrafterConfig":
         """Read ours or a published one. What we would not run as its readers do is refused."""
-        if stored.get("architectures") != [ARCHITECTURE]:
-            raise InputError(
-                f"its architecture is {stored.get('architectures')}, not {ARCHITECTURE}"
-            )
+        architecture, known = stored.get("architectures"), ARCHITECTURES.values()
+        if architecture not in [[name] for name in known]:
+            raise InputError(f"its architecture is {architecture}, not {' or '.join(known)}")
         qwen: Any = Qwen3Config.from_dict(dict(stored))
         values = {**stored, **stored.get("dflash_config", {})}
         sliding = "sliding_attention" in qwen.layer_types
-        unsupported = {
-            "layers of mixed types": len(set(qwen.layer_types)) > 1,
-            "causal blocks": values.get("causal", values.get("is_causal", sliding)),
-            "scaled embeddings": values.get("input_embedding_scale", 1) != 1,
-            f"the activation {qwen.hidden_act}": qwen.hidden_act != "silu",
-        }
-        for feature, present in unsupported.items():
-            if present:
-                raise InputError(f"it has {feature}, which asyncdflash does not run")
-        for key in ("num_target_layers", "block_size", "mask_token_id", "target_layer_ids"):
+        if qwen.hidden_act != "silu":
+            raise InputError(f"its activation is {qwen.hidden_act}, and only silu is run here")
+        second = architecture == [ARCHITECTURES["dflash2"]]
+        added = [field.name for field in fields(Additions) if second]
+        for key in ("num_target_layers", "block_size", "mask_token_id", "target_layer_ids", *added):
             if values.get(key) is None:
                 raise InputError(f"its config.json has no {key}")
         return cls(
@@ -110,4 +143,10 @@ class DrafterConfig:
             sliding_window=qwen.sliding_window if sliding else None,
             logit_multiplier=float(values.get("output_multiplier", 1)),
             logit_softcap=values.get("final_logit_softcapping") or None,
+            additions=Additions(**{key: values[key] for key in added}) if second else None,
+            full_layers=tuple(
+                i for i, kind in enumerate(qwen.layer_types) if sliding and kind == "full_attention"
+            ),
+            causal=values.get("causal", values.get("is_causal", None if sliding else False)),
+            embedding_scale=float(values.get("input_embedding_scale", 1)),
         )

@@ -57,21 +57,30 @@ class Proposer:
         self._pasts = [Past() for _ in drafter.layers]
         self._length = 0
 
-    def logits(self, taps: list[Tensor], anchor: Tensor) -> Tensor:
-        """Take in the taps of the tokens up to the anchor [1]; return [block - 1, vocabulary]."""
-        config, context = (
-            self._drafter.config,
-            torch.cat([x.to(anchor.device) for x in taps], -1)[0],
-        )
+    def propose(self, taps: list[Tensor], anchor: Tensor) -> Tensor:
+        """Take in the taps of the tokens up to the anchor [1]; return the next [block - 1]."""
+        states, selector = self.states(taps, anchor), self._drafter.candidate_selector
+        logits = self._borrowed.logits(states)
+        return selector.walk(states, logits, anchor) if selector else logits.argmax(-1)
+
+    def states(self, taps: list[Tensor], anchor: Tensor) -> Tensor:
+        """Those [block - 1, width] that `propose` chooses from."""
+        config = self._drafter.config
+        context = torch.cat([x.to(anchor.device) for x in taps], -1)[0]
         first, self._length = self._length, self._length + len(context)
         keys = self._length + config.block_size
         positions = torch.arange(first, keys, device=anchor.device)
         places = positions[None, None, -config.block_size :]
-        start = (places - (config.sliding_window or keys) + 1).clamp(min=0)
-        mask = make_mask(start, torch.full_like(start, keys), keys, flex=False)
+        masks = {}
+        for sight in set(config.sights):
+            start = (places - (sight.window or keys) + 1).clamp(min=0)
+            stop = places + 1 if sight.causal else torch.full_like(start, keys)
+            masks[sight] = make_mask(start, stop, keys, flex=False)
         slots = self._borrowed.blocks(anchor)
-        states = self._drafter(context.to(slots.dtype), slots, positions, mask, self._pasts)
-        return self._borrowed.logits(states[1:])
+        states: Tensor = self._drafter(
+            context.to(slots.dtype), slots, positions, masks, self._pasts
+        )
+        return states[1:]
 
 
 def decode_plainly(target: Target, prompt: Tensor, choose: Choose) -> Iterator[list[int]]:
@@ -92,7 +101,7 @@ def speculate(
     while True:
         yield gained.tolist()
         anchor = gained[-1:]
-        proposals = proposer.logits(taps, anchor).argmax(-1)
+        proposals = proposer.propose(taps, anchor)
         gained, taps = verifier.verify(torch.cat([anchor, proposals]), choose)
 
 

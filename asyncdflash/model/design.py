@@ -1,9 +1,11 @@
 """The drafter that suits a target: its shape, its taps and its mask token."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from asyncdflash.errors import InputError
-from asyncdflash.model.config import DrafterConfig
+from asyncdflash.model.config import Additions, DrafterConfig
 from asyncdflash.model.spec import TargetSpec
 from asyncdflash.settings import DrafterSettings
 
@@ -33,7 +35,7 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
             f"drafter.taps: {taps[-1]} is too deep; the target has {target.depth} layers, counted "
             "from 0, and its last cannot be tapped"
         )
-    return DrafterConfig(
+    config = DrafterConfig(
         hidden_size=width,
         vocab_size=target.vocab_size,
         target_layers=target.depth,
@@ -53,6 +55,15 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
         logit_multiplier=target.logit_multiplier,
         logit_softcap=target.logit_softcap,
     )
+    return grown(config, settings)
+
+
+def grown(config: DrafterConfig, settings: DrafterSettings) -> DrafterConfig:
+    """With DFlash2's parts, if they are asked for and it has none."""
+    if settings.variant != "dflash2" or config.additions:
+        return config
+    group_size = math.gcd(config.hidden_size, Additions.conv_group_size)
+    return replace(config, additions=Additions(conv_group_size=group_size))
 
 
 def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettings) -> None:
@@ -65,6 +76,8 @@ def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettin
     for name, (has, needs) in needed.items():
         if has != needs:
             raise InputError(f"drafter.model: its {name} is {has}, and the target's is {needs}")
+    if settings.variant == "dflash" and config.additions:
+        raise InputError("drafter.variant: dflash contradicts drafter.model, which is a dflash2")
     for name in ("layers", "block_size", "taps", "sliding_window", "mask_token_id"):
         has, asked = getattr(config, name), getattr(settings, name)
         if asked is not None and (tuple(asked) if name == "taps" else asked) != has:

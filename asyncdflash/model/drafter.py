@@ -3,6 +3,8 @@
 The parameters' names are those of the export.
 """
 
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +14,10 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from asyncdflash.model.attention import Mask, attend
-from asyncdflash.model.config import DrafterConfig
+from asyncdflash.model.config import DrafterConfig, Sight
+from asyncdflash.model.dflash2 import Convolution, Selector
+
+_PREDECESSOR_SPREAD = 0.1
 
 
 @dataclass
@@ -28,6 +33,27 @@ class Past:
             keys, values = torch.cat([self.keys, keys]), torch.cat([self.values, values])
         self.keys, self.values = keys[:-slots], values[:-slots]
         return keys, values
+
+
+def initial_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """Drawn on the CPU by name, so that every layout starts from the same drafter.
+
+    DFlash2's parts start as if they were not there, so a trained DFlash drafter can take them on.
+    """
+    weight = torch.zeros(shape)
+    if name.endswith("norm.weight"):
+        weight += 1
+    elif name.endswith("base_kernel"):
+        weight[:, 0] = 1
+    elif not name.endswith(("kernel_projection.weight", "successor_codebook")):
+        bound = (_PREDECESSOR_SPREAD if name.endswith("codebook") else 0.02) * 3**0.5
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        weight.uniform_(-bound, bound, generator=generator)
+    return weight
+
+
+def _plainly(sublayer: Callable[[Tensor], Tensor], slots: Tensor) -> Tensor:
+    return sublayer(slots)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -85,6 +111,10 @@ class Layer(nn.Module):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp = MLP(config)
+        self.attention_conv, self.mlp_conv = (
+            Convolution(config, config.additions) if config.additions else _plainly
+            for _ in range(2)
+        )
 
     def forward(
         self,
@@ -95,8 +125,10 @@ class Layer(nn.Module):
         mask: Mask,
         past: Past | None,
     ) -> Tensor:
-        slots = slots + self.self_attn(self.input_layernorm(slots), context, cos, sin, mask, past)
-        return slots + self.mlp(self.post_attention_layernorm(slots))  # type: ignore[no-any-return]
+        slots = slots + self.attention_conv(
+            lambda x: self.self_attn(x, context, cos, sin, mask, past), self.input_layernorm(slots)
+        )
+        return slots + self.mlp_conv(self.mlp, self.post_attention_layernorm(slots))
 
 
 class Drafter(nn.Module):
@@ -111,6 +143,7 @@ class Drafter(nn.Module):
             self.hidden_norm = nn.RMSNorm(width, config.norm_eps)
             self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
             self.norm = nn.RMSNorm(width, config.norm_eps)
+            self.candidate_selector = config.additions and Selector(config, config.additions)
         # Built from the exported form, so that we rotate as its readers do.
         self.rotary = Qwen3RotaryEmbedding(Qwen3Config.from_dict(config.to_json()))
 
@@ -128,16 +161,17 @@ class Drafter(nn.Module):
         taps: Tensor,
         slots: Tensor,
         positions: Tensor,
-        mask: Mask,
+        masks: dict[Sight, Mask],
         pasts: list[Past] | None = None,
     ) -> Tensor:
         """The final states [slots, width].
 
         `taps` is [context, taps · width], `slots` holds embeddings [slots, width], and `positions`
-        [context + slots] covers both. The mask's keys are the past, the context, then the slots.
+        [context + slots] covers both. A mask's keys are the past, the context, then the slots.
         """
         context = self.hidden_norm(self.fc(taps))
         cos, sin = (x[0, :, None] for x in self.rotary(slots, positions[None]))
-        for index, layer in enumerate(self.layers):
-            slots = layer(slots, context, cos, sin, mask, pasts[index] if pasts else None)
+        for index, sight in enumerate(self.config.sights):
+            past = pasts[index] if pasts else None
+            slots = self.layers[index](slots, context, cos, sin, masks[sight], past)
         return self.norm(slots)  # type: ignore[no-any-return]

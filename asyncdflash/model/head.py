@@ -24,11 +24,11 @@ class Borrowed(nn.Module):
         self.head = nn.Parameter(head, requires_grad=False)
 
     def blocks(self, anchors: Tensor) -> Tensor:
-        """The slots [anchors · block, width] for these anchor tokens: raw rows, never scaled."""
+        """The slots [anchors · block, width] for these anchors, without the target's scaling."""
         ids = F.pad(
             anchors[:, None], (0, self.config.block_size - 1), value=self.config.mask_token_id
         )
-        return F.embedding(ids.flatten(), self.embedding)
+        return F.embedding(ids.flatten(), self.embedding) * self.config.embedding_scale
 
     def logits(self, states: Tensor) -> Tensor:
         """[..., width] to [..., vocabulary], in fp32."""

@@ -1,11 +1,13 @@
 """The loss and its gradient, taken together chunk by chunk: a row's logits never exist at once."""
 
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from asyncdflash.model.dflash2 import Selector, best_tokens
 from asyncdflash.model.head import Borrowed
 
 Weighting = Literal["dpace", "decay"]
@@ -30,38 +32,54 @@ def slot_weights(weighting: Weighting, entropy: Tensor, valid: Tensor) -> Tensor
     return torch.exp(-torch.arange(size - 1, device=valid.device) / length) * valid
 
 
-class Loss(nn.Module):
-    """The weighted cross-entropy, summed over slots. The frozen head needs no gradient."""
+class Loss:
+    """The weighted cross-entropy, summed over slots. The frozen head needs no gradient.
 
-    def __init__(self, borrowed: Borrowed, weighting: Weighting) -> None:
-        super().__init__()
-        self.borrowed = borrowed
-        self.weighting = weighting
+    A selector adds its own cross-entropy among a slot's candidates, given the true token before,
+    wherever the label is one of them.
+    """
 
-    @torch.no_grad()
-    def forward(self, states: Tensor, labels: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient for `states` [anchors, block, width], and four sums.
+    def __init__(
+        self,
+        borrowed: Borrowed,
+        weighting: Weighting,
+        selector: Selector | None = None,
+        compile: Callable[[Any], Any] = lambda function: function,
+    ) -> None:
+        self._borrowed = borrowed
+        self._weighting = weighting
+        self._selector = selector
+        self._run_chunk, self._run_finish = compile(self._chunk), compile(self._finish)
 
-        The sums are of the loss, the weights, the leading slots that are right, and the anchors.
+    def __call__(
+        self, states: Tensor, anchors: Tensor, labels: Tensor, valid: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A scalar that has the loss's gradient, though not its value, and four sums.
+
+        `states` is [anchors, block, width]. The sums are of the head's loss, the weights, the
+        leading slots that are right, and the anchors.
         """
-        logits = labels.numel() * len(self.borrowed.head)
+        logits = labels.numel() * len(self._borrowed.head)
         size = math.ceil(len(labels) / math.ceil(logits / CHUNK_LOGITS[states.device.type]))
-        gradients, sums = [], []
-        for first in range(0, len(labels), size):
-            part = slice(first, first + size)
-            gradient, chunk_sums = self.chunk(states[part], labels[part], valid[part])
-            gradients.append(gradient)
-            sums.append(chunk_sums)
-        return torch.cat(gradients), torch.stack(sums).sum(0)
+        with torch.no_grad():
+            parts = (x.split(size) for x in (states.detach(), labels, valid))
+            chunks = [self._run_chunk(*chunk) for chunk in zip(*parts, strict=True)]
+            found = [torch.cat(each) for each in zip(*chunks, strict=True)]
+        return self._run_finish(states, anchors, labels, valid, *found)  # type: ignore[no-any-return]
 
-    def chunk(self, states: Tensor, labels: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        head, config = self.borrowed.head, self.borrowed.config
-        logits = self.borrowed.logits(states[:, 1:].contiguous())
+    def _chunk(self, states: Tensor, labels: Tensor, valid: Tensor) -> tuple[Tensor, ...]:
+        """For each slot but the first: the gradient, cross-entropy, weight and best logits.
+
+        Then the tokens of those logits or, with no selector to choose among them, the label's own.
+        """
+        head, config = self._borrowed.head, self._borrowed.config
+        logits = self._borrowed.logits(states[:, 1:].contiguous())
         log_chances = logits.log_softmax(-1)
         entropy = -log_chances.gather(-1, labels[..., None])[..., 0]
-        weights = slot_weights(self.weighting, entropy, valid)
+        weights = slot_weights(self._weighting, entropy, valid)
         own = logits.gather(-1, labels[..., None])
-        right = (own[..., 0] >= logits.amax(-1)) & valid
+        selector = self._selector
+        best = best_tokens(logits, selector.top_k) if selector else (logits.amax(-1), own[..., 0])
 
         # The gradient is the head's rows averaged by their chances, less the label's row. The
         # weights come in after the product, so the logits are done with in one pass.
@@ -71,7 +89,21 @@ class Loss(nn.Module):
             label_rows = label_rows * (1 - (own / config.logit_softcap) ** 2)
         gradient = (chances.to(head.dtype) @ head).float() - label_rows
         gradient = gradient * (weights * config.logit_multiplier)[..., None]
+        return gradient.to(states.dtype), entropy, weights, *best
 
-        sums = [weights * entropy, weights, right.float().cumprod(-1), valid[:, 0].float()]
-        padded = nn.functional.pad(gradient.to(states.dtype), (0, 0, 1, 0))
-        return padded, torch.stack([part.sum() for part in sums])
+    def _finish(
+        self, states: Tensor, anchors: Tensor, labels: Tensor, valid: Tensor, *found: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        gradient, entropy, weights, best, which = found
+        objective = (states[:, 1:] * gradient).sum(dtype=torch.float32)
+        if self._selector is None:
+            right = which >= best
+        else:
+            previous = torch.cat([anchors[:, None], labels[:, :-1]], 1)
+            scores = best + self._selector(states[:, 1:], previous, which)
+            wanted = which == labels[..., None]
+            objective = objective - (scores.log_softmax(-1) * wanted * weights[..., None]).sum()
+            right = wanted.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+        leading = (right & valid).float().cumprod(-1)
+        sums = [weights * entropy, weights, leading, valid[:, 0].float()]
+        return objective, torch.stack([part.sum() for part in sums])

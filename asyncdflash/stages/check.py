@@ -5,7 +5,7 @@ from pathlib import Path
 from asyncdflash.data.corpus import Corpus, prepare
 from asyncdflash.events import Checked, Progress
 from asyncdflash.model.config import DrafterConfig
-from asyncdflash.model.design import check_fit, design_drafter
+from asyncdflash.model.design import check_fit, design_drafter, grown
 from asyncdflash.stages.job import Job
 from asyncdflash.training.export import read_config
 from asyncdflash.training.memory import plan_memory
@@ -18,7 +18,7 @@ def drafter_config(job: Job) -> DrafterConfig:
         return design_drafter(job.spec, settings)
     config = read_config(settings.model)
     check_fit(config, job.spec, settings)
-    return config
+    return grown(config, settings)
 
 
 async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:

@@ -70,7 +70,7 @@ async def _decode(
     settings = job.settings.eval
     config = await job.data.run(read_config, name)
     check_fit(config, job.spec, job.settings.drafter)
-    weights = await job.data.run(read_weights, name, config)
+    weights = await job.data.run(read_weights, name)
     executor, (target, _) = (await job.targets()).members[0]
 
     def work() -> Iterator[int]:

@@ -112,7 +112,7 @@ async def _origin(job: Job, live: bool) -> tuple[DrafterConfig, Origin]:
             raise InputError(f"output: {job.settings.output} holds a run on {kind}; choose another")
         return await job.data.run(DrafterConfig.from_json, checkpoint.drafter), checkpoint
     config, start = await job.data.run(drafter_config, job), job.settings.drafter.model
-    return config, await job.data.run(read_weights, start, config) if start else None
+    return config, await job.data.run(read_weights, start) if start else None
 
 
 async def _own_prompts(job: Job) -> list[list[int]] | None:

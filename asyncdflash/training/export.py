@@ -42,8 +42,9 @@ def read_config(name: str) -> DrafterConfig:
         return DrafterConfig.from_json(json.loads(find_file(name, "config.json").read_bytes()))
 
 
-def read_weights(name: str, config: DrafterConfig) -> dict[str, Tensor]:
-    """Exactly the tensors of such a drafter, on the CPU: one that would not load is an error."""
+def read_weights(name: str) -> dict[str, Tensor]:
+    """Exactly the tensors that its config calls for, on the CPU: any other is an error."""
+    config = read_config(name)
     with loading("drafter.model", name):
         try:
             weights = load_file(find_file(name, "model.safetensors"))
@@ -62,7 +63,7 @@ def _model_card(config: DrafterConfig, target: str) -> str:
     base = "" if Path(target).exists() else f"base_model: {json.dumps(target)}\n"
     sections = [
         f"---\n{base}tags: [dflash, speculative-decoding]\n---",
-        "# A DFlash drafter",
+        f"# A {config.variant.replace('df', 'DF')} drafter",
         f"Trained with asyncdflash. It has {config.layers} layers, reads its target's layers "
         f"{', '.join(map(str, config.taps))}, and proposes {config.block_size - 1} tokens at a "
         "time. In these commands, which name that target, `DRAFTER` stands for this folder.",

@@ -6,15 +6,21 @@ import torch
 from torch import Tensor
 
 
+def is_projection(name: str, shape: torch.Size) -> bool:
+    """Whether it is a linear layer's matrix, and no norm, kernel or table of tokens."""
+    return len(shape) == 2 and not name.endswith("codebook")
+
+
 @dataclass(frozen=True)
 class Layout:
-    """Parameters end to end. Those of one shape are neighbours, and matrices are first."""
+    """Parameters end to end. Those of one shape are neighbours, and projections are first."""
 
     shapes: dict[str, torch.Size]
 
     @classmethod
     def of(cls, shapes: dict[str, torch.Size]) -> "Layout":
-        return cls(dict(sorted(shapes.items(), key=lambda item: (-len(item[1]), item[1], item[0]))))
+        order = sorted(shapes, key=lambda x: (not is_projection(x, shapes[x]), shapes[x], x))
+        return cls({name: shapes[name] for name in order})
 
     @property
     def size(self) -> int:

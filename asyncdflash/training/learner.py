@@ -1,6 +1,5 @@
 """A drafter executor's work: the gradient of one row, and its share of the update."""
 
-import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.model.blocks import make_blocks
-from asyncdflash.model.drafter import Drafter
+from asyncdflash.model.drafter import Drafter, initial_weight
 from asyncdflash.model.head import Borrowed
 from asyncdflash.model.loss import Loss
 from asyncdflash.runtime.graphs import Graphs
@@ -45,15 +44,6 @@ def _add_gradient(total: Tensor, added: Mark | None, parameter: Tensor) -> None:
     parameter.grad = None
     if added is not None:
         added.move()
-
-
-def _initial(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """Drawn on the CPU by name, so that every layout starts from the same drafter."""
-    if len(shape) == 1:
-        return torch.ones(shape)
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    bound = 0.02 * 3**0.5
-    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
 class Learner:
@@ -98,8 +88,7 @@ class Learner:
         self.optimizer = Optimizer(shard, weights, grads, plan.optimizer == "muon", graphs.compile)
 
         self._zero = torch.nn.Parameter(self._weights.new_zeros(()))
-        self._loss = Loss(borrowed, plan.loss)
-        self._loss.chunk = graphs.compile(self._loss.chunk)  # type: ignore[method-assign]
+        self._loss = Loss(borrowed, plan.loss, self._drafter.candidate_selector, graphs.compile)
         for layer in self._drafter.layers:
             layer.forward = graphs.compile(layer.forward)
         self._run_forward = graphs.tree(self._forward)
@@ -107,10 +96,11 @@ class Learner:
         self._run_update = graphs.capture(self._update)
 
     def start(self, weights: dict[str, Tensor] | None) -> None:
-        """Begin from these weights, or else from random ones. `spread` must follow."""
+        """Begin from these weights, and new ones for any that they lack. `spread` must follow."""
         for name, master in self.optimizer.masters().items():
+            given = (weights or {}).get(name)
             master.copy_(
-                weights[name] if weights else _initial(name, master.shape, self._plan.seed)
+                initial_weight(name, master.shape, self._plan.seed) if given is None else given
             )
         self.optimizer.publish()
 
@@ -178,23 +168,20 @@ class Learner:
                 self._weights[other._column].copy_(other._weights[other._column])
         self.sums.zero_()
 
-    def _forward(
-        self, tokens: Tensor, anchors: Tensor, taps: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _forward(self, tokens: Tensor, anchors: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
         config = self._borrowed.config
         blocks = make_blocks(config, tokens[0], tokens[1], anchors[0], anchors[1], self.graphs.flex)
         # A zero that needs a gradient makes the first layer's input like the others', so that all
         # share one compiled layer.
         slots = self._borrowed.blocks(blocks.tokens) + self._zero
-        states = self._drafter(taps, slots, blocks.positions, blocks.mask)
+        states = self._drafter(taps, slots, blocks.positions, blocks.masks)
         states = states.view(len(blocks.tokens), config.block_size, -1)
-        gradient, sums = self._loss(states.detach(), blocks.labels, blocks.valid)
-        return states, gradient, sums
+        return self._loss(states, blocks.tokens, blocks.labels, blocks.valid)
 
     def _accumulate(self, tokens: Tensor, anchors: Tensor, taps: Tensor) -> None:
         with torch.enable_grad():
-            states, gradient, sums = self._run_forward(tokens, anchors, taps)
-        states.backward(gradient, inputs=list(self._trained.values()))
+            objective, sums = self._run_forward(tokens, anchors, taps)
+        torch.autograd.backward(objective, inputs=list(self._trained.values()))
         self.sums[:4] += sums
 
     def _update(self, sums: Tensor, lr: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asyncdflash.training.layout import Layout
+from asyncdflash.training.layout import Layout, is_projection
 
 _MOMENTUM = 0.95
 _BETAS = (0.9, 0.999)
@@ -70,7 +70,7 @@ def _adam(
 class Optimizer:
     """Updates the stretch of flat `weights` that `layout` describes, from its flat `grads`.
 
-    With `muon`, matrices take Muon's step, scaled to the size of AdamW's, and norms take AdamW's
+    With `muon`, projections take Muon's step, scaled to the size of AdamW's, and the rest AdamW's
     at half the rate. There is no weight decay.
     """
 
@@ -85,7 +85,9 @@ class Optimizer:
         self._layout = layout
         self._weights = weights
         self._grads = grads
-        self._matrices = Layout({n: s for n, s in layout.shapes.items() if muon and len(s) == 2})
+        self._matrices = Layout(
+            {n: s for n, s in layout.shapes.items() if muon and is_projection(n, s)}
+        )
         self._rest = Layout(dict(list(layout.shapes.items())[len(self._matrices.shapes) :]))
         self._adam_share = 0.5 if muon else 1.0
         self._master = torch.zeros_like(grads)

@@ -20,5 +20,5 @@ def training_logits(target, drafter, borrowed, tokens, anchors):
     config = drafter.config
     taps = Trunk(target, probe(target), config.taps, flex=False).taps(tokens)
     blocks = make_blocks(config, *tokens, *anchors, flex=False)
-    states = drafter(taps, borrowed.blocks(blocks.tokens), blocks.positions, blocks.mask)
+    states = drafter(taps, borrowed.blocks(blocks.tokens), blocks.positions, blocks.masks)
     return borrowed.logits(states.view(-1, config.block_size, config.hidden_size)[:, 1:])

@@ -88,8 +88,8 @@ def test_training_decoding_and_the_reference_give_the_same_logits(family, target
         before, token = tokens[0, anchor - position : anchor], tokens[0, anchor, None]
         # In two parts, so that both sides' caches are used.
         verifier, proposer = Verifier(target, config.taps), Proposer(drafter, borrowed)
-        proposer.logits(verifier.read(before[:3])[1], before[3:4])
-        close(proposer.logits(verifier.read(before[3:])[1], token), logits)
+        proposer.states(verifier.read(before[:3])[1], before[3:4])
+        close(borrowed.logits(proposer.states(verifier.read(before[3:])[1], token)), logits)
 
         block = torch.tensor([[token, *[reference.mask_token_id] * (reference.block_size - 1)]])
         states = reference(
@@ -110,9 +110,9 @@ def test_speculative_decoding_equals_plain_decoding(target, monkeypatch):
         done = sum(map(len, gained))
         proposals = torch.tensor(expected[done : done + 3])
         proposals[len(gained) % 4 :] = (proposals[len(gained) % 4 :] + 1) % 96
-        return torch.nn.functional.one_hot(proposals, 96)
+        return proposals
 
-    monkeypatch.setattr(Proposer, "logits", propose)
+    monkeypatch.setattr(Proposer, "propose", propose)
     pieces = speculate(target, *tiny.random_drafter(target), torch.tensor(prompt), GREEDY)
     for piece in until_end(pieces, limit, ()):
         gained.append(piece)

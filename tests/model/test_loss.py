@@ -47,7 +47,8 @@ def test_the_chunked_loss_and_its_gradient_are_the_plain_ones(
 
     config = SimpleNamespace(logit_multiplier=multiplier, logit_softcap=softcap)
     valid = torch.arange(BLOCK - 1) < torch.tensor(reaches)[:, None]
-    gradient, sums = Loss(Borrowed(config, head, head), weighting)(states.detach(), labels, valid)
+    objective, sums = Loss(Borrowed(config, head, head), weighting)(states, None, labels, valid)
+    (gradient,) = torch.autograd.grad(objective, states)
     accepted = sum(min(block % 4, reach) for block, reach in enumerate(reaches))
     assert sums.tolist() == pytest.approx([loss.item(), total, accepted, ANCHORS - 1], rel=1e-5)
     torch.testing.assert_close(gradient, states.grad, atol=1e-4, rtol=1e-4)
