@@ -3,9 +3,11 @@
 from asyncdflash.coordinator import Coordinator, check, doctor, evaluate, generate
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import (
+    Acceptance,
     Busy,
     Checked,
     Checkpointed,
+    Estimated,
     Evaluated,
     Event,
     Exported,
@@ -21,10 +23,12 @@ from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
 __all__ = [
+    "Acceptance",
     "Busy",
     "Checked",
     "Checkpointed",
     "Coordinator",
+    "Estimated",
     "Evaluated",
     "Event",
     "Exported",

@@ -122,6 +122,15 @@ class Stepped(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Estimated(Event):
+    """The figures of `Stepped` after `step`, on the target's replies to held-out prompts."""
+
+    step: int
+    loss: float
+    acceptance: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Busy(Event):
     """The share of the time since the last such event that each executor spent computing."""
 
@@ -160,13 +169,23 @@ class Exported(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Acceptance:
+    """An acceptance length over so many `passes`, with its 95% interval if two prompts gave any."""
+
+    length: float
+    low: float | None
+    high: float | None
+    passes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evaluated(Event):
     """An exported drafter was measured by speculative decoding, beside plain decoding.
 
     `acceptance_length` is the tokens gained per verification, the target's own included.
     `acceptance_by_position[k]` is the share of verifications that accepted proposal k + 1.
-    `local_speedup` is by our own decoding loop, and is no serving figure. `identical` is the share
-    of outputs that equal plain decoding's; it is None when they were sampled.
+    `local_speedup` and `best_block_size` are by our own decoding loop, and are no serving figures.
+    `identical` is the share of outputs that equal plain decoding's; None if they were sampled.
     """
 
     target: str
@@ -175,6 +194,10 @@ class Evaluated(Event):
     prompts: int
     acceptance_length: float
     acceptance_by_position: tuple[float, ...]
+    acceptance: Acceptance
+    acceptance_by_context: dict[str, Acceptance]
+    acceptance_by_source: dict[str, Acceptance]
+    best_block_size: int
     local_speedup: float
     identical: float | None
     device: str

@@ -186,9 +186,11 @@ class TrainSettings(_Section):
     """The length and the recipe of training."""
 
     steps: PositiveInt | None = None
-    """The length in updates, in place of train.epochs."""
+    """The length in updates, in place of train.epochs or train.minutes."""
     epochs: PositiveFloat | None = None
-    """The length in passes over the data, in place of train.steps. Default: 3."""
+    """The length in passes over the data. Default: 3."""
+    minutes: PositiveFloat | None = None
+    """The length in minutes of training, which a few timed steps turn into updates."""
     batch_tokens: PositiveInt | None = None
     """Tokens in a step, over all devices, at least a row. Default: by the data."""
     anchors: PositiveInt | None = None
@@ -233,6 +235,13 @@ class LiveSettings(_Section):
     """Append the trained samples' tokens to samples.jsonl in the run's folder."""
 
 
+class ReportSettings(_Section):
+    """Where the figures go, beside the run's folder."""
+
+    to: Several[Literal["tensorboard", "wandb"]] = []
+    """Any of tensorboard and wandb; each needs the extra of its name."""
+
+
 class RuntimeSettings(_Section):
     """How the work is run."""
 
@@ -266,6 +275,7 @@ class Settings(BaseSettings):
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     live: LiveSettings = LiveSettings()
+    report: ReportSettings = ReportSettings()
     runtime: RuntimeSettings = RuntimeSettings()
 
     def __init__(self, *, recipe: str | Path | None = None, **values: Any) -> None:

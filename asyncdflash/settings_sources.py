@@ -18,7 +18,7 @@ from asyncdflash.errors import InputError
 PREFIX = "ASYNCDFLASH_"
 # What Kubernetes sets in every pod of a namespace with a service called asyncdflash[-something].
 _INJECTED = re.compile(rf"{PREFIX}([A-Z0-9]+_)*(SERVICE|PORT)(_[A-Z0-9]+)*")
-_LENGTHS = ("train.steps", "train.epochs")
+_LENGTHS = ("train.steps", "train.epochs", "train.minutes")
 _NEVER_QUOTED = ("generate.api_key", "generate.server")
 SHORT_FOR = {"target": "target.model", "data": "data.path"}
 
@@ -69,7 +69,7 @@ class Sources:
                 raise InputError(f"{name}{origin} is not a setting{self._suggest(name)}")
         lengths = [name for name in _LENGTHS if values.get(name) is not None]
         if len(lengths) > 1:
-            raise InputError(f"{' and '.join(lengths)} are both set{origin}: give one of them")
+            raise InputError(f"{' and '.join(lengths[:2])} are both set{origin}: give one of them")
         if lengths:
             self._values |= dict.fromkeys(_LENGTHS)
         self._values |= values

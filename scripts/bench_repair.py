@@ -1,7 +1,7 @@
 """Count the steps to a drafter's old acceptance after its target was fine-tuned: warm, and fresh.
 
     python scripts/stand_in.py runs/tuned-target --start runs/stand-in-target \
-        --files 'test_*.py' --steps 100
+        --files 'test_*.py' --steps 100 --rate 0.5
     python scripts/bench_repair.py runs/stand-in runs/tuned-target
 
 The first argument is the finished run that made the drafter. Acceptance is 1 + the accepted prefix

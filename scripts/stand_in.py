@@ -166,10 +166,10 @@ def train(
         torch.optim.AdamW(others, lr=3e-3, betas=(0.9, 0.95), weight_decay=0, fused=True),
     ]
 
-    peak = 0.1 if shape.start else 1
-
     def trapezoid(step: int) -> float:
-        return peak * min((step + 1) / (0.04 * shape.steps), 1, (1 - step / shape.steps) / 0.6)
+        return shape.rate * min(
+            (step + 1) / (0.04 * shape.steps), 1, (1 - step / shape.steps) / 0.6
+        )
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(each, trapezoid) for each in optimizers]
     for step, chosen in enumerate(order.split(shape.batch)[: shape.steps], 1):
@@ -202,9 +202,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument(
-        "--start", type=Path, help="a stand-in to fine-tune, at a tenth of the rate"
-    )
+    parser.add_argument("--start", type=Path, help="a stand-in to fine-tune")
+    parser.add_argument("--rate", type=float, default=1, help="scales the learning rates")
     parser.add_argument("--files", default="*.py", help="the names of the files to learn from")
     parser.add_argument("--eager", action="store_true", help="do not compile")
     for flag, default, meaning in [

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from asyncdflash.data.chat import Chat, Vocabulary
-from asyncdflash.data.dialogue import Dialogue, first_prompt
+from asyncdflash.data.dialogue import Dialogue, Prompt, first_prompt
 from asyncdflash.data.intake import Intake
 from asyncdflash.data.journal import Journal, provenance
 from asyncdflash.data.sources import find_sources, read_records, stamp
@@ -85,7 +85,7 @@ class Corpus:
         """Prepare again, as `prepare` does. `open` must follow."""
         yield from prepare(self._settings, self.chat.tokenizer, self.chat.vocabulary, self._folder)
 
-    def held_out(self) -> list[list[int]]:
+    def held_out(self) -> list[Prompt]:
         """The serving prompts for evaluation."""
         return self._held_out
 
@@ -143,7 +143,7 @@ class Corpus:
         skipped = [s | {"places": tuple(s["places"])} for s in manifest["census"].pop("skipped")]
         self.census = Census(**manifest["census"], skipped=tuple(Skipped(**s) for s in skipped))
         self.awaits_prompts: bool = manifest["awaits_prompts"]
-        self._held_out: list[list[int]] = manifest["held_out"]
+        self._held_out = [Prompt(*prompt) for prompt in manifest["held_out"]]
         with np.load(ready / "index.npz") as index, (ready / "tokens.bin").open("rb") as tokens:
             self._kept = (mapped(tokens), index["kept"])
             self._ends, self._pending_records = index["ends"], index["pending_records"]
@@ -163,7 +163,7 @@ class Corpus:
                 yield Tokens(ids, np.zeros(len(ids), bool))
 
 
-def eval_prompts(settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> list[list[int]]:
+def eval_prompts(settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> list[Prompt]:
     """The prompts of eval.path, or else those that a run on the same data holds out."""
     if settings.eval.path:
         return _finish(_read_eval(settings, Chat(settings, tokenizer, vocabulary)))[0]
@@ -196,9 +196,9 @@ def _own_prompts(settings: Settings, chat: Chat) -> tuple[list[tuple[str, Any]],
 
 def _read_eval(
     settings: Settings, chat: Chat
-) -> Generator[int, None, tuple[list[list[int]], set[int]]]:
+) -> Generator[int, None, tuple[list[Prompt], set[int]]]:
     """The first prompts of eval.path, and the keys of all of them."""
-    prompts: list[list[int]] = []
+    prompts: list[Prompt] = []
     keys: set[int] = set()
     intake = Intake(settings.data, chat, "eval.path", "regenerate")
     with closing(read_records(find_sources(settings.eval.path, "eval.path"))) as records:
@@ -206,7 +206,7 @@ def _read_eval(
             for record in batch:
                 keys.add(eval_key(record.sample))
                 if len(prompts) < settings.eval.limit:
-                    prompts.append(first_prompt(chat, record.sample))
+                    prompts.append(Prompt(first_prompt(chat, record.sample), record.source))
             yield 0
     intake.verify()
     return prompts, keys
@@ -223,6 +223,7 @@ def _write(
     prompts, barred = (yield from _read_eval(settings, chat)) if settings.eval.path else ([], set())
     intake = Intake(settings.data, chat, "data.path", settings.data.replies)
     rows, due = array("q"), 0.0
+    sources: dict[str, int] = {}
     with (folder / "records.jsonl").open("w+b") as lines, (folder / "tokens.bin").open("wb") as out:
         writer = StoreWriter(out)
         for batch in intake.read(records):
@@ -230,6 +231,7 @@ def _write(
                 size, allowed = lines.write(record.line + b"\n"), barred.isdisjoint(record.keys)
                 rows.extend([size, record.keys[0], record.identity])
                 rows.extend([len(record.samples), record.trained, record.cut, allowed])
+                rows.append(sources.setdefault(record.source, len(sources)))
                 for sample in record.samples:
                     writer.add(sample)
             if time.monotonic() >= due:
@@ -242,13 +244,16 @@ def _write(
     if intake.records or not awaits_prompts:
         intake.verify()
 
-    sizes, keys, identities, counts, trained, cut, allowed = np.reshape(rows, (-1, 7)).T
+    sizes, keys, identities, counts, trained, cut, allowed, origins = np.reshape(rows, (-1, 8)).T
     ends, training = np.cumsum(np.r_[0, sizes]), allowed == 1
     if not settings.eval.path:
         chosen = hold_out(keys, settings.eval.limit)
         training = ~np.isin(keys, chosen)
         firsts = [int(np.argmax(keys == key)) for key in chosen]
-        prompts = [first_prompt(chat, _load(stored, ends, number)) for number in firsts]
+        names = list(sources)
+        prompts = [
+            Prompt(first_prompt(chat, _load(stored, ends, n)), names[origins[n]]) for n in firsts
+        ]
     elif not (training.any() or awaits_prompts):
         raise InputError("nothing to train on: eval.path has all the prompts of data.path")
     kept, waiting = index[np.repeat(training, counts)], np.flatnonzero(training & (counts == 0))

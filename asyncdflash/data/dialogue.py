@@ -1,11 +1,18 @@
 """One conversation while the target rewrites its replies, turn by turn."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncdflash.data.chat import Chat, Turn, join
 from asyncdflash.errors import InputError
 from asyncdflash.sample import Message, Sample
+
+
+class Prompt(NamedTuple):
+    """A serving prompt for evaluation, and the file or dataset that it is from."""
+
+    ids: list[int]
+    source: str
 
 
 class Dialogue:

@@ -32,6 +32,7 @@ class Usable(NamedTuple):
     identity: int  # a hash of all that its regenerated replies depend on
     samples: list[Tokens]
     cut: bool
+    source: str = ""
 
     @property
     def trained(self) -> int:
@@ -92,7 +93,8 @@ class Intake:
         results: list[tuple[str, Usable | str]] = []
         for place, record in batch:
             try:
-                results.append((place, self._check(record)))
+                usable = self._check(record)._replace(source=place.rpartition(":")[0])
+                results.append((place, usable))
             except InputError as error:
                 results.append((place, str(error)))
             except UnicodeEncodeError:

@@ -31,7 +31,7 @@ class Verifier:
         """Keep the anchor and the proposals that the target would have chosen itself.
 
         Returns the tokens gained, of which the last is the next anchor, and the kept tokens' taps.
-        Comparing with the target's own choice keeps its distribution, also when it samples.
+        When it samples, this is rejection sampling for proposals that were made with certainty.
         """
         # A recurrent state cannot be cut back, so it is restored, and reads the kept tokens again.
         before = copy.deepcopy(self._cache) if self._target.spec.other_layers else None
@@ -92,9 +92,17 @@ def decode_plainly(target: Target, prompt: Tensor, choose: Choose) -> Iterator[l
 
 
 def speculate(
-    target: Target, drafter: Drafter, borrowed: Borrowed, prompt: Tensor, choose: Choose
+    target: Target,
+    drafter: Drafter,
+    borrowed: Borrowed,
+    prompt: Tensor,
+    choose: Choose,
+    size: int | None = None,
 ) -> Iterator[list[int]]:
-    """Yield the reply without end: its first token, and then what each verification gains."""
+    """Yield the reply without end: its first token, and then what each verification gains.
+
+    With a `size`, only so many of a block's slots are verified.
+    """
     verifier, proposer = Verifier(target, drafter.config.taps), Proposer(drafter, borrowed)
     logits, taps = verifier.read(prompt)
     gained = choose(logits)
@@ -102,7 +110,7 @@ def speculate(
         yield gained.tolist()
         anchor = gained[-1:]
         proposals = proposer.propose(taps, anchor)
-        gained, taps = verifier.verify(torch.cat([anchor, proposals]), choose)
+        gained, taps = verifier.verify(torch.cat([anchor, proposals])[:size], choose)
 
 
 def until_end(

@@ -65,7 +65,9 @@ class Selector(nn.Module):
 
     def forward(self, states: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
         """What to add to the logits of `candidates` [..., k], after the tokens `previous` [...]."""
-        query = F.embedding(previous, self.predecessor_codebook) * self.hidden_projection(states)
+        query: Tensor = F.embedding(previous, self.predecessor_codebook) * self.hidden_projection(
+            states
+        )
         successors = F.embedding(candidates, self.successor_codebook)
         return (query[..., None, :].float() * successors.float()).sum(-1)
 

@@ -143,7 +143,8 @@ class Drafter(nn.Module):
             self.hidden_norm = nn.RMSNorm(width, config.norm_eps)
             self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
             self.norm = nn.RMSNorm(width, config.norm_eps)
-            self.candidate_selector = config.additions and Selector(config, config.additions)
+            additions = config.additions
+            self.candidate_selector = Selector(config, additions) if additions else None
         # Built from the exported form, so that we rotate as its readers do.
         self.rotary = Qwen3RotaryEmbedding(Qwen3Config.from_dict(config.to_json()))
 

@@ -1,9 +1,11 @@
 """Measuring a drafter by real decoding, beside plain decoding of the same prompts."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import torch
 
@@ -13,19 +15,32 @@ from asyncdflash.model.sampling import Sampling
 from asyncdflash.model.target import Target
 
 _WARM_UP_TOKENS = 4
+_TIMED_PASSES = 7
 
 
 @dataclass
 class Decoded:
-    """The replies of one way of decoding. `gains` has each pass's tokens after the prompt's."""
+    """The replies of one way of decoding, each as the pieces that its passes gave.
 
-    replies: list[list[int]] = field(default_factory=list)
-    gains: list[int] = field(default_factory=list)
+    A reply's first piece comes from the prompt's own pass, which drafting leaves as it is, and so
+    counts in no figure. `passes` has the seconds of a few more, by the block size verified.
+    """
+
+    pieces: list[list[list[int]]] = field(default_factory=list)
     seconds: float = 0
+    passes: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def replies(self) -> list[list[int]]:
+        return [list(chain(*reply)) for reply in self.pieces]
+
+    @property
+    def gains(self) -> list[int]:
+        return [len(piece) for reply in self.pieces for piece in reply[1:]]
 
     @property
     def rate(self) -> float:
-        """Tokens a second, without the prompts' own passes, which drafting leaves as they are."""
+        """Tokens a second."""
         return self.seconds and sum(self.gains) / self.seconds
 
     @property
@@ -37,12 +52,11 @@ class Decoded:
         return sum(gain > slot for gain in self.gains) / max(len(self.gains), 1)
 
     def take(self, pieces: Iterator[list[int]]) -> Iterator[None]:
-        self.replies.append(next(pieces))
+        self.pieces.append([next(pieces)])
         began = time.perf_counter()
         for piece in pieces:
             self.seconds += time.perf_counter() - began
-            self.replies[-1] += piece
-            self.gains.append(len(piece))
+            self.pieces[-1].append(piece)
             yield
             began = time.perf_counter()
 
@@ -59,17 +73,27 @@ def measure(
     """Decode each prompt speculatively and, if asked, plainly; keep yielding how many are done."""
     borrowed = target.lend(drafter.config, target.device, drafter.fc.weight.dtype)
     choose = partial(sampling.choose, generator=torch.Generator(target.device).manual_seed(0))
+    tensors = [torch.tensor(ids, device=target.device) for ids in prompts]
+    draft = partial(speculate, target, drafter, borrowed, choose=choose)
 
-    def decode(ids: list[int], limit: int, *results: Decoded | None) -> Iterator[None]:
-        prompt = torch.tensor(ids, device=target.device)
-        plainly = decode_plainly(target, prompt, choose)
-        speculatively = speculate(target, drafter, borrowed, prompt, choose)
-        for result, pieces in zip(results, (plainly, speculatively), strict=True):
+    def decode(prompt: torch.Tensor, limit: int, *results: Decoded | None) -> Iterator[None]:
+        ways = (decode_plainly(target, prompt, choose), draft(prompt))
+        for result, pieces in zip(results, ways, strict=True):
             if result is not None:
                 yield from result.take(until_end(pieces, limit, target.spec.end_ids))
 
     # The first calls of a kernel are slow, and belong to neither side.
-    yield from (0 for _ in decode(prompts[0], _WARM_UP_TOKENS, Decoded(), Decoded()))
-    for done, ids in enumerate(prompts):
-        yield from (done for _ in decode(ids, limit, plain, drafted))
+    yield from (0 for _ in decode(tensors[0], _WARM_UP_TOKENS, Decoded(), Decoded()))
+    for done, prompt in enumerate(tensors):
+        yield from (done for _ in decode(prompt, limit, plain, drafted))
+    whole = drafter.config.block_size
+    sizes = [size for size in (2, 4, 8) if size < whole] + [whole]
+    # In turns, so that a machine's changing load falls on all sizes alike.
+    rivals = {size: draft(tensors[0], size=size) for size in sizes if plain}
+    for _ in range(_TIMED_PASSES):
+        for size, pieces in rivals.items():
+            began = time.perf_counter()
+            next(pieces)
+            drafted.passes[size].append(time.perf_counter() - began)
+            yield len(prompts) - 1
     yield len(prompts)

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from asyncdflash.events import Checked, Evaluated, Finding, Generated
+from asyncdflash.events import Acceptance, Checked, Evaluated, Finding, Generated
 from asyncdflash.report.lines import printable
 from asyncdflash.serving import LEAST_VERSIONS, serving_commands
 
@@ -68,10 +68,14 @@ def summary(result: Evaluated) -> RenderableType:
     rows = {
         "acceptance length": f"{result.acceptance_length:.2f} tokens per verification, "
         f"of at most {result.block_size}, on {result.prompts:,} prompts",
+        **({"95% interval": _interval(result.acceptance)} if result.acceptance.low else {}),
         "accepted by position": _shares(result.acceptance_by_position),
+        **_groups("by context length", result.acceptance_by_context),
+        **_groups("by source", result.acceptance_by_source),
         "local speed": f"{result.local_speedup:.2f}x that of plain decoding on {result.device}: "
         f"{verdict}",
-        "": "(by our own decoding loop; it is no serving figure)",
+        "fastest block size": str(result.best_block_size),
+        "": "(both by our own decoding loop, which is no serving figure)",
     }
     if result.identical is not None:
         rows["identical outputs"] = f"{result.identical:.0%} equal those of plain decoding"
@@ -82,6 +86,16 @@ def summary(result: Evaluated) -> RenderableType:
         lines.append(_heading(f"Serve it with {runtime} {LEAST_VERSIONS[runtime]} or newer"))
         lines += [_plain(f"  {line}") for line in command.split("\n")]
     return Group(*lines)
+
+
+def _interval(figure: Acceptance) -> str:
+    return f"{figure.low:.2f} to {figure.high:.2f}"
+
+
+def _groups(title: str, groups: dict[str, Acceptance]) -> dict[str, str]:
+    """A row, if there is more than one group."""
+    figures = ", ".join(f"{name}: {figure.length:.2f}" for name, figure in groups.items())
+    return {title: figures} if len(groups) > 1 else {}
 
 
 def _shares(shares: Sequence[float]) -> str:

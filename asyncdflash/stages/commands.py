@@ -18,12 +18,14 @@ from asyncdflash.stages.folder import locked
 from asyncdflash.stages.generate import write_replies
 from asyncdflash.stages.job import Job, open_job
 from asyncdflash.stages.run import resume_point, run_live, run_on_files
+from asyncdflash.stages.trackers import check_trackers
 
 
 async def run(
     settings: Settings, emit: Emit, control: Control, samples: AsyncIterable[Sample] | None
 ) -> None:
     async with _in_folder(settings, emit, trains=True) as job:
+        await job.data.run(check_trackers, settings)
         await (run_on_files(job, control) if samples is None else run_live(job, control, samples))
 
 
@@ -51,7 +53,8 @@ async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
         with job.stage("check"):
             await job.data.run(drafter_config, job)
             prompts = await job.data.run(eval_prompts, settings, job.spec.tokenizer, job.vocabulary)
-        return await evaluation_stage(job, settings.drafter.model, prompts)
+        evaluated, _ = await evaluation_stage(job, settings.drafter.model, prompts)
+        return evaluated
 
 
 async def doctor(devices: list[str] | None, emit: Emit) -> list[Finding]:

@@ -1,19 +1,21 @@
-"""A run's folder: its lock, `metrics.jsonl` and `report.json`."""
+"""A run's folder: its lock, `metrics.jsonl` and the reports."""
 
 import fcntl
 import json
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import IO, Any
+
+from pydantic import TypeAdapter
 
 from asyncdflash.errors import InputError
 from asyncdflash.events import Evaluated, Event
 from asyncdflash.files import write_text
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import Settings
+from asyncdflash.stages.page import Example, render_page
 
 
 @asynccontextmanager
@@ -50,6 +52,10 @@ class Metrics:
             kept = [f"{line}\n" for line in lines if json.loads(line).get("step", 0) <= step]
             write_text(self._path, "".join(kept))
 
+    def read(self) -> list[dict[str, Any]]:
+        with self._path.open(encoding="utf-8") as file:
+            return [json.loads(line) for line in file]
+
     def append(self, event: Event) -> None:
         values = {name: _finite(value) for name, value in event.as_dict().items()}
         with self._path.open("a", encoding="utf-8") as file:
@@ -57,8 +63,15 @@ class Metrics:
 
 
 def write_report(
-    settings: Settings, evaluated: Evaluated, steps: int, seconds: dict[str, float]
+    settings: Settings,
+    evaluated: Evaluated,
+    steps: int,
+    seconds: dict[str, float],
+    examples: Sequence[Example] = (),
 ) -> None:
+    """The JSON is last, as it marks the run finished."""
+    page = render_page(evaluated, Metrics(settings.output).read(), seconds, examples)
+    write_text(settings.output / "report.html", page)
     report = {
         **{name: value for name, value in evaluated.as_dict().items() if name != "event"},
         "steps": steps,
@@ -74,11 +87,7 @@ def read_report(settings: Settings, drafter: Path) -> Evaluated | None:
         report = json.loads((settings.output / "report.json").read_bytes())
         asked = settings.eval.model_dump(mode="json", exclude={"every"})
         if drafter.is_dir() and report["eval"] == asked:
-            report |= {
-                "drafter": drafter,
-                "acceptance_by_position": tuple(report["acceptance_by_position"]),
-            }
-            return Evaluated(**{field.name: report[field.name] for field in fields(Evaluated)})
+            return TypeAdapter(Evaluated).validate_python(report | {"drafter": drafter})
     return None
 
 

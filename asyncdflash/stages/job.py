@@ -23,6 +23,7 @@ from asyncdflash.runtime.watch import Watch
 from asyncdflash.runtime.world import World, join_world
 from asyncdflash.settings import Settings
 from asyncdflash.stages.folder import Metrics
+from asyncdflash.stages.trackers import Trackers
 from asyncdflash.training.placement import check_devices, place
 
 P = ParamSpec("P")
@@ -50,6 +51,7 @@ class Job:
         self.data = data
         self.world = World()
         self.metrics = Metrics(settings.output)
+        self.trackers = Trackers()
         self.seconds: dict[str, float] = defaultdict(float)
         self._emit = emit
         self._watch = watch
@@ -87,7 +89,7 @@ class Job:
     async def record(self, event: Event) -> None:
         """Emit it once it is in `metrics.jsonl`."""
         if self.world.leads:
-            await self.data.run(self.metrics.append, event)
+            await self.data.run(self._keep, event)
         self.emit(event)
 
     async def lead(self, work: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
@@ -122,6 +124,10 @@ class Job:
                 self.notice(f"the quantised target is expanded to {expansion / 2**30:.1f} GiB here")
         return self._targets
 
+    def _keep(self, event: Event) -> None:
+        self.metrics.append(event)
+        self.trackers.send(event)
+
     def _load(self, devices: list[torch.device]) -> Loaded:
         target = Target(self.spec, devices, self.target_dtype)
         return Loaded(target, probe(target))
@@ -129,6 +135,7 @@ class Job:
     def _unload(self) -> None:
         self._targets = None
         release_memory()
+        self.trackers.close()
 
 
 @contextmanager

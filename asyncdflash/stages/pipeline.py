@@ -19,9 +19,15 @@ from asyncdflash.runtime.streams import Readback
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.stages.control import Bell
 from asyncdflash.stages.replicas import Replicas
-from asyncdflash.stages.source import Source
 from asyncdflash.training.plan import Plan
 from asyncdflash.training.teacher import Teacher
+
+
+class Quiz(NamedTuple):
+    """Held-out rows, which the first drafter is tried on after `every` steps."""
+
+    rows: list[Row]
+    every: int
 
 
 class _Packed(NamedTuple):
@@ -69,26 +75,34 @@ class Pipeline:
             await executor.run(learner.warm_up, row.tokens, row.anchors, buffers[0])
         for executor, teacher in self._teachers.members:
             await executor.run(teacher.warm_up, row.tokens)
-        await self.busy()
 
-    async def feed(self, source: Source, first: int) -> None:
-        """Keep the targets at work on the rows of the steps from `first` on."""
+    async def feed(
+        self,
+        rows_of: Callable[[int], Awaitable[list[Row] | None]],
+        first: int,
+        last: int | None,
+        quiz: Quiz | None = None,
+    ) -> None:
+        """Keep the targets at work on the rows of these steps, and of each quiz that is due."""
 
         def write(row: _Packed, buffer: Buffer) -> _Note:
             executor, teacher = next(teachers)
             return row, executor.submit(teacher.fill, row.tokens, buffer)
 
-        teachers, last = cycle(self._teachers.members), self._plan.steps
+        async def send(rows: list[Row], rings: list[Ring[_Note]]) -> None:
+            for ring, row in zip(cycle(rings), await self._data.run(list, map(self._pack, rows))):
+                await ring.send(partial(write, row))
+
+        teachers = cycle(self._teachers.members)
         for step in count(first):
-            rows = await source.rows(step) if last is None or step <= last else None
+            rows = await rows_of(step) if last is None or step <= last else None
             self._coming.append(len(rows or ()))
             self._bell.ring()
             if not rows:
                 return
-            for ring, row in zip(
-                cycle(self._rings), await self._data.run(list, map(self._pack, rows))
-            ):
-                await ring.send(partial(write, row))
+            await send(rows, self._rings)
+            if quiz and step % quiz.every == 0:
+                await send(quiz.rows, self._rings[:1])
 
     async def step(self, lr: float) -> tuple[Readback, int] | None:
         """Queue a whole step on the devices, if one is left: its metrics to come, and tokens."""
@@ -98,17 +112,20 @@ class Pipeline:
         filled: list[int] = []
 
         async def learn(replica: int) -> None:
-            executor, learner = self._replicas.members[replica]
             for _ in range(replica, rows, len(self._rings)):
-                async with self._rings[replica].receive() as (buffer, (row, written)):
-                    await written()
-                    await executor.run(learner.learn, row.tokens, row.anchors, buffer)
-                filled.append(row.filled)
+                filled.append(await self._learn(replica))
 
         async with task_group() as tasks:
             for replica in range(len(self._rings)):
                 tasks.start_soon(learn, replica)
         return await self._replicas.update(lr), sum(filled)
+
+    async def take(self, quiz: Quiz) -> list[float]:
+        """The loss and the acceptance on its rows, which must be the next that were fed."""
+        for _ in quiz.rows:
+            await self._learn(0)
+        executor, learner = self._replicas.members[0]
+        return await executor.run(learner.forget)
 
     async def busy(self) -> dict[str, float]:
         """The share of the time since the last call that each executor spent computing."""
@@ -120,6 +137,14 @@ class Pipeline:
             executor.name: round(min(1, spent / (self._timed_at - began)), 3)
             for executor, spent in zip(executors, seconds, strict=True)
         }
+
+    async def _learn(self, replica: int) -> int:
+        """Queue this drafter's next row, and return its tokens."""
+        executor, learner = self._replicas.members[replica]
+        async with self._rings[replica].receive() as (buffer, (row, written)):
+            await written()
+            await executor.run(learner.learn, row.tokens, row.anchors, buffer)
+        return row.filled
 
     def _pack(self, row: Row) -> _Packed:
         tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)

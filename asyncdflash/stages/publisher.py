@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from asyncdflash.data.dialogue import Prompt
 from asyncdflash.events import Evaluated, Exported
 from asyncdflash.files import remove, write_text
 from asyncdflash.runtime.executor import Executor
@@ -19,10 +20,10 @@ _KEPT = 3
 class Publisher:
     """`prompts` gives the held-out ones, on the data executor. With `every` None it only waits."""
 
-    def __init__(self, job: Job, prompts: Callable[[], list[list[int]]], every: int | None) -> None:
+    def __init__(self, job: Job, prompts: Callable[[], list[Prompt]], every: int | None) -> None:
         self.every = every
+        self.prompts = prompts
         self._job = job
-        self._prompts = prompts
         self._folder = job.settings.output / "drafters"
 
     async def follow(self, saver: Saver, bell: Bell) -> None:
@@ -30,26 +31,26 @@ class Publisher:
         while self.every and self._job.world.leads:
             due = (saver.saved.step // self.every + 1) * self.every
             await bell.until(lambda: saver.saved.step >= due)  # noqa: B023
-            if prompts := await self._job.data.run(self._prompts):
+            if prompts := await self._job.data.run(self.prompts):
                 # On the thread that also removes old checkpoints, so this one is still there.
                 await self._offer(saver.saved, prompts, saver.disk)
 
     async def finish(self, checkpoint: Checkpoint) -> Evaluated | None:
         """Offer the last one, even if nothing is held out to measure it on."""
-        prompts = await self._job.data.run(self._prompts)
+        prompts = await self._job.data.run(self.prompts)
         if not prompts:
             self._job.notice("no sample was held out, so the drafter is not measured")
         return await self._offer(checkpoint, prompts, self._job.data)
 
     async def _offer(
-        self, checkpoint: Checkpoint, prompts: list[list[int]], disk: Executor
+        self, checkpoint: Checkpoint, prompts: list[Prompt], disk: Executor
     ) -> Evaluated | None:
         job, folder = self._job, self._folder / f"step-{checkpoint.step}"
         await disk.run(self._export, checkpoint, folder)
         rival, evaluated = await disk.run(self._best), None
         improved = rival is None
         if prompts:
-            evaluated = await evaluate_drafter(job, str(folder), prompts)
+            evaluated, _ = await evaluate_drafter(job, str(folder), prompts)
             await job.record(evaluated)
             if rival not in (None, str(folder)):
                 # Its old figure is of other prompts, and the traffic may have moved.

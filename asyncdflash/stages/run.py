@@ -4,6 +4,7 @@ from collections.abc import AsyncIterable
 from pathlib import Path
 
 from asyncdflash.data.corpus import Corpus, eval_prompts
+from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.store import SampleStore
 from asyncdflash.errors import InputError
 from asyncdflash.events import Exported
@@ -18,6 +19,7 @@ from asyncdflash.stages.evaluate import evaluation_stage
 from asyncdflash.stages.folder import read_report, write_report
 from asyncdflash.stages.generate import write_replies
 from asyncdflash.stages.job import Job
+from asyncdflash.stages.page import make_example
 from asyncdflash.stages.publisher import Publisher
 from asyncdflash.stages.source import Stored
 from asyncdflash.stages.traffic import Traffic
@@ -26,6 +28,7 @@ from asyncdflash.training.checkpoint import Checkpoint, discard_drafts, latest_c
 from asyncdflash.training.export import export_checkpoint, read_weights
 
 _LIVE_EVERY = 200
+_EXAMPLES = 3
 # In nats a token, over so many samples. Sampling at a temperature of 1 stays well under it.
 _FOREIGN, _JUDGED = 0.3, 8
 
@@ -41,7 +44,7 @@ async def run_on_files(job: Job, control: Control) -> None:
     changed = await _own_prompts(job) if checkpoint else None
     await job.lead(_open_folder, job, origin)
 
-    def prompts() -> list[list[int]]:
+    def prompts() -> list[Prompt]:
         return changed or corpus.held_out()[: settings.eval.limit]
 
     if not checkpoint and (corpus.census.to_regenerate or settings.data.self_prompts):
@@ -63,8 +66,12 @@ async def run_on_files(job: Job, control: Control) -> None:
         return
     await _export(job, checkpoint, exported.drafter)
     await job.record(exported)
-    evaluated = await evaluation_stage(job, str(exported.drafter), prompts())
-    await job.data.run(write_report, settings, evaluated, checkpoint.step, job.seconds)
+    evaluated, drafted = await evaluation_stage(job, str(exported.drafter), prompts())
+    shown = zip(prompts()[:_EXAMPLES], drafted.pieces, strict=False)
+    examples = await job.data.run(
+        list, (make_example(corpus.chat.decode, prompt.ids, pieces) for prompt, pieces in shown)
+    )
+    await job.data.run(write_report, settings, evaluated, checkpoint.step, job.seconds, examples)
     await job.record(evaluated)
 
 
@@ -73,6 +80,10 @@ async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -
     settings = job.settings
     if job.world.size > 1:
         raise InputError("samples: a live run has one process, and torchrun has started several")
+    if settings.train.minutes:
+        raise InputError(
+            "train.minutes: a stream has no pace to go by; set train.steps, or neither"
+        )
     config, origin = await _origin(job, live=True)
     traffic, fixed = await job.data.run(Traffic, job), await _own_prompts(job)
     await job.lead(_open_folder, job, origin)
@@ -115,7 +126,7 @@ async def _origin(job: Job, live: bool) -> tuple[DrafterConfig, Origin]:
     return config, await job.data.run(read_weights, start) if start else None
 
 
-async def _own_prompts(job: Job) -> list[list[int]] | None:
+async def _own_prompts(job: Job) -> list[Prompt] | None:
     """Those of eval.path, if it is set."""
     if not job.settings.eval.path:
         return None
@@ -124,7 +135,9 @@ async def _own_prompts(job: Job) -> list[list[int]] | None:
 
 def _open_folder(job: Job, origin: Origin) -> None:
     write_text(job.settings.output / "settings.toml", job.settings.to_toml())
-    job.metrics.rewind(origin.step if isinstance(origin, Checkpoint) else 0)
+    step = origin.step if isinstance(origin, Checkpoint) else 0
+    job.metrics.rewind(step)
+    job.trackers.open(job.settings, step)
     discard_drafts(job.settings.output)
 
 

@@ -8,7 +8,7 @@ import anyio
 import numpy as np
 
 from asyncdflash.data.chat import Chat
-from asyncdflash.data.dialogue import first_prompt
+from asyncdflash.data.dialogue import Prompt, first_prompt
 from asyncdflash.data.packing import Row, make_row
 from asyncdflash.data.replay import Replay
 from asyncdflash.data.split import in_share, prompt_keys
@@ -38,9 +38,9 @@ class Traffic:
         self._bell = Bell()
         self._ended = False
 
-    def held_out(self) -> list[list[int]]:
+    def held_out(self) -> list[Prompt]:
         """The prompts of the most recent held-out conversations."""
-        return list(self._prompts.values())
+        return [Prompt(ids, "live") for ids in self._prompts.values()]
 
     async def take_in(self, samples: AsyncIterable[Sample], control: Control) -> None:
         """Read the stream to its end. While the buffer is full of unused samples, it waits."""

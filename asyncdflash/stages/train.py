@@ -1,7 +1,7 @@
 """Training: setting the executors up, and the step loop."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import anyio
 import torch
@@ -9,15 +9,16 @@ from anyio.abc import TaskGroup
 from torch import Tensor
 
 from asyncdflash.errors import InputError
-from asyncdflash.events import Busy, Planned
+from asyncdflash.events import Busy, Estimated, Planned
 from asyncdflash.model.config import DrafterConfig
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.stages.control import Control
 from asyncdflash.stages.job import Job
-from asyncdflash.stages.pipeline import Pipeline
+from asyncdflash.stages.pipeline import Pipeline, Quiz
 from asyncdflash.stages.publisher import Publisher
+from asyncdflash.stages.rehearsal import make_quiz, quiz_rows, steps_in
 from asyncdflash.stages.replicas import Replicas
 from asyncdflash.stages.saver import Saver
 from asyncdflash.stages.source import Source
@@ -44,6 +45,8 @@ async def train(
     settings, targets = job.settings, await job.targets()
     with job.stage("pack"):
         plan = await job.data.run(source.plan, config.hidden_size, targets.workers[0].traits.packs)
+        # Before the drafters take their memory.
+        held_out = [] if source.idles else await quiz_rows(job, plan, publisher.prompts())
     start = Checkpoint(
         path=settings.output,
         plan=plan,
@@ -52,7 +55,8 @@ async def train(
         data=source.digest,
     )
     if isinstance(origin, Checkpoint):
-        if (origin.data, origin.plan) != (start.data, start.plan):
+        plan = replace(plan, steps=origin.plan.steps)  # Minutes become steps only once.
+        if (origin.data, origin.plan) != (start.data, plan):
             raise InputError(f"data.path: the samples are no longer those that {origin.path} saw")
         start = origin
 
@@ -65,6 +69,13 @@ async def train(
         saver = Saver(job, start, replicas, disk, control)
         await pipeline.warm_up()
         await job.world.meet("warm")
+        if settings.train.minutes and start is not origin:
+            plan = replace(
+                plan, steps=await steps_in(settings.train.minutes, job, pipeline, source)
+            )
+            saver.saved = replace(start, plan=plan)
+        quiz = make_quiz(plan, held_out)
+        await pipeline.busy()
     planned = Planned(
         steps=plan.steps,
         first_step=start.step,
@@ -79,11 +90,11 @@ async def train(
     await job.record(planned)
     with job.stage("train"), control.training():
         async with task_group() as saving, task_group() as beside:
-            beside.start_soon(pipeline.feed, source, start.step + 1)
+            beside.start_soon(pipeline.feed, source.rows, start.step + 1, plan.steps, quiz)
             beside.start_soon(publisher.follow, saver, control.bell)
             tally = Tally(job, plan, replicas.executors[0])
             loop = _Loop(job, pipeline, saver, saving, tally, control, start.step)
-            await loop.run(plan, source.idles, publisher.every)
+            await loop.run(plan, source.idles, publisher.every, quiz)
             beside.cancel_scope.cancel()
     return saver.saved
 
@@ -100,7 +111,7 @@ class _Loop:
     control: Control
     step: int
 
-    async def run(self, plan: Plan, idles: bool, every: int | None) -> None:
+    async def run(self, plan: Plan, idles: bool, every: int | None, quiz: Quiz | None) -> None:
         stop, busy_at = 0, time.monotonic() + _BUSY_SECONDS
         while not stop:
             if idles and not await self._idle():
@@ -112,6 +123,8 @@ class _Loop:
             wishes = (self.control.stopping, self.saver.due_in(self.step) <= 0)
             tokens, stop, save = await self.job.world.total(own, *wishes)
             await self.tally.take(self.step, metrics, tokens)
+            if quiz and self.step % quiz.every == 0:
+                await self._estimate(quiz)
             if save or (every and self.step % every == 0):
                 await self._save()
             if time.monotonic() > busy_at:
@@ -131,6 +144,11 @@ class _Loop:
             with anyio.move_on_after(self.saver.due_in(self.step)):
                 await rung.wait()
         return not self.control.stopping
+
+    async def _estimate(self, quiz: Quiz) -> None:
+        await self.tally.flush()
+        loss, acceptance = await self.pipeline.take(quiz)
+        await self.job.record(Estimated(step=self.step, loss=loss, acceptance=acceptance))
 
     async def _save(self) -> None:
         await self.tally.flush()

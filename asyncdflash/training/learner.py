@@ -1,5 +1,6 @@
 """A drafter executor's work: the gradient of one row, and its share of the update."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -135,6 +136,13 @@ class Learner:
         """Add one row's gradient, from the taps in `buffer`."""
         with buffer.turn(self._grads.device) as taps:
             self._run_accumulate(tokens, anchors, taps)
+
+    def forget(self) -> list[float]:
+        """Drop the gradient of the rows since the last step; return their loss and acceptance."""
+        loss, weight, right, anchors, _ = Readback(self.sums).read()
+        self._grads.zero_()
+        self.sums.zero_()
+        return [loss / weight if weight else math.nan, 1 + right / anchors]
 
     def gather(self, replicas: Sequence["Learner"]) -> None:
         """Sum the column's gradient over this process's replicas, in a fixed order.

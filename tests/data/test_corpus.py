@@ -76,10 +76,11 @@ def test_held_out_conversations_never_reach_training_in_any_guise(tmp_path):
     log = [logged(f"Question {i}?", "Yes.", "Sure?", "Quite.") for i in range(50)]
     path = write(tmp_path / "a.jsonl", chats(50) + again + log)
     corpus = load(configure(tmp_path, path, data=KEEP))
-    held, rest = questions(texts(corpus.held_out())), questions(trained(corpus))
+    held, rest = questions(texts(x.ids for x in corpus.held_out())), questions(trained(corpus))
     assert (len(held), len(rest), held & rest) == (5, 45, set())
     assert all(
-        text.endswith("?<|im_end|>\n<|im_start|>assistant\n") for text in texts(corpus.held_out())
+        text.endswith("?<|im_end|>\n<|im_start|>assistant\n")
+        for text in texts(x.ids for x in corpus.held_out())
     )
 
 
@@ -87,7 +88,9 @@ def test_the_split_ignores_order_and_is_the_one_that_eval_makes(tmp_path):
     forward = configure(tmp_path, write(tmp_path / "a.jsonl", chats(90)), eval={"limit": 4})
     backward = configure(tmp_path, write(tmp_path / "b.jsonl", chats(90)[::-1]), eval={"limit": 4})
     assert len(load(forward).held_out()) == 4
-    assert load(forward).held_out() == eval_prompts(backward, *target())
+    made = eval_prompts(backward, *target())
+    assert [x.ids for x in load(forward).held_out()] == [x.ids for x in made]
+    assert {x.source for x in made} == {str(tmp_path / "b.jsonl")}
 
 
 def test_a_common_opening_is_not_held_out(tmp_path):
@@ -107,7 +110,7 @@ def test_no_prompt_of_eval_path_reaches_training(tmp_path):
     held = {"path": [str(write(tmp_path / "e.jsonl", chats(10, 5)))], "limit": 2}
     settings = configure(tmp_path, write(tmp_path / "a.jsonl", chats(10)), data=KEEP, eval=held)
     corpus = load(settings)
-    assert questions(texts(corpus.held_out())) == {"question 5", "question 6"}
+    assert questions(texts(x.ids for x in corpus.held_out())) == {"question 5", "question 6"}
     assert questions(trained(corpus)) == {f"question {i}" for i in range(5)}
     assert eval_prompts(settings, *target()) == corpus.held_out()
     with pytest.raises(InputError, match=r"eval\.path has all the prompts"):

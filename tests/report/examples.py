@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from asyncdflash.events import Census, Checked, Evaluated, Skipped, Stepped
+from asyncdflash.events import Acceptance, Census, Checked, Evaluated, Skipped, Stepped
 
 CHECKED = Checked(
     census=Census(
@@ -26,6 +26,13 @@ EVALUATED = Evaluated(
     prompts=16,
     acceptance_length=1.75,
     acceptance_by_position=(0.5, 0.2, 0.05),
+    acceptance=(whole := Acceptance(length=1.75, low=1.6, high=1.9, passes=400)),
+    acceptance_by_context={"0-127": whole},
+    acceptance_by_source={
+        "a.jsonl": whole,
+        "<b>.csv": Acceptance(length=3, low=None, high=None, passes=2),
+    },
+    best_block_size=2,
     local_speedup=0.74,
     identical=1.0,
     device="cpu",

@@ -199,7 +199,7 @@ async def test_the_target_writes_its_own_prompts_once(tmp_path):
     written = {json.loads(line)["prompt"] for line in lines}
     held, used = (
         {target()[0].decode(ids).split("\n")[1].removesuffix("<|im_end|>") for ids in part}
-        for part in (load(settings).held_out(), [sample.ids for sample in store])
+        for part in ([x.ids for x in load(settings).held_out()], [sample.ids for sample in store])
     )
     assert (len(held), report.conversations, held | used) == (2, 18, written)
     assert (await run(settings))[1].digest == store.digest

@@ -1,0 +1,90 @@
+"""Rows that go through the pipeline and change no weight: to time a step, or to test on."""
+
+import math
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.packing import Row, fit_rows, make_row
+from asyncdflash.data.store import Tokens
+from asyncdflash.model.batching import Request
+from asyncdflash.model.sampling import Sampling
+from asyncdflash.runtime.devices import release_memory
+from asyncdflash.runtime.tasks import task_group
+from asyncdflash.stages.job import Job
+from asyncdflash.stages.pipeline import Pipeline, Quiz
+from asyncdflash.stages.source import Source
+from asyncdflash.training.plan import Plan
+from asyncdflash.training.writer import ReplyWriter
+
+_QUIZ_ROWS = 4
+_QUIZZES = 20
+# A quiz comes only after so many rows of training, which bounds its share of the time.
+_ROWS_BETWEEN = 100
+_TIMING_SECONDS = 5
+
+
+def make_quiz(plan: Plan, rows: list[Row]) -> Quiz | None:
+    every = max((plan.steps or 0) // _QUIZZES, math.ceil(_ROWS_BETWEEN / plan.rows_per_step))
+    return Quiz(rows, every) if rows else None
+
+
+async def quiz_rows(job: Job, plan: Plan, prompts: list[Prompt]) -> list[Row]:
+    """The target's replies to held-out prompts; none if the run is too short for a quiz."""
+    short = (plan.steps or 0) * plan.rows_per_step < _ROWS_BETWEEN
+    if (short and not job.settings.train.minutes) or not job.world.leads:
+        return []
+    settings = job.settings.eval
+    executor, (target, traits) = (await job.targets()).members[0]
+    requests = [
+        Request(ids, min(settings.max_new_tokens, plan.row_length - len(ids)), job.spec.end_ids)
+        for ids, _ in prompts
+        if len(ids) + 2 <= plan.row_length
+    ]
+    sampling = Sampling.of(job.spec.generation, settings.temperature)
+    # So few replies do not repay compiling.
+    work = ReplyWriter(target, traits, "eager").write(requests, sampling, seed=0)
+    await executor.drive(work, lambda _: None)
+    await job.data.run(release_memory)
+
+    def pack() -> list[Row]:
+        samples = [
+            Tokens(
+                np.array(x.prompt + x.reply),
+                np.repeat([False, True], [len(x.prompt), len(x.reply)]),
+            )
+            for x in requests
+            if len(x.reply) > 1
+        ]
+        lengths = [len(x.ids) if traits.packs else plan.row_length for x in samples]
+        dice = np.random.default_rng(0)
+        return [
+            make_row([samples[i] for i in row], plan.row_length, plan.anchors, dice)
+            for row in fit_rows(lengths, plan.row_length)[:_QUIZ_ROWS]
+        ]
+
+    return await job.data.run(pack)
+
+
+async def steps_in(minutes: float, job: Job, pipeline: Pipeline, source: Source) -> int:
+    """By the pace of whole steps on real rows. All processes get the same answer."""
+
+    async def unlabelled(step: int) -> list[Row]:
+        """Such a step costs what any other does, and is dropped as non-finite."""
+        rows = await source.rows(step) or []
+        return [replace(row, anchors=row.anchors * np.array([[1], [0]])) for row in rows]
+
+    async def pace(steps: int) -> float:
+        began = time.monotonic()
+        async with task_group() as tasks:
+            tasks.start_soon(pipeline.feed, unlabelled, 1, steps)
+            while queued := await pipeline.step(lr=0):
+                metrics, _ = queued
+        await job.data.run(metrics.read)
+        return float(max(await job.world.meet("pace", (time.monotonic() - began) / steps)))
+
+    # A first round says how many steps fill the time that the second may take.
+    seconds = await pace(max(3, int(min(_TIMING_SECONDS, minutes) / await pace(2))))
+    return max(1, round(60 * minutes / seconds))

@@ -1,0 +1,134 @@
+"""What a run says of itself: estimates, the page and the trackers. And its time budget."""
+
+import json
+import sys
+from html.parser import HTMLParser
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from asyncdflash import Estimated, Evaluated, InputError, Planned, Stepped
+from asyncdflash.stages import rehearsal
+from asyncdflash.stages.page import Example, make_example, render_page
+from tests import tiny
+from tests.report.examples import EVALUATED
+
+pytestmark = pytest.mark.anyio
+MARKUP = '</pre><script>alert("&amp;")</script><img src=x>'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_html_in_a_prompt_a_reply_or_a_files_name_stays_text():
+    page = Page(render_page(EVALUATED, [], {"train": 3}, [Example(MARKUP, [(MARKUP, True)])]))
+    assert page.text.count(MARKUP) == 2
+    assert "<b>.csv" in page.text
+    assert "script" not in dict(page.tags)
+    links = [attrs[key] for _, attrs in page.tags for key in ("src", "href") if key in attrs]
+    assert [link[:18] for link in links] == ["data:image/svg+xml"] * 4
+
+
+def test_an_example_marks_all_but_each_passs_last_token_and_splits_no_character():
+    def decode(ids):
+        return bytes(ids).decode(errors="replace")
+
+    pieces = [b"a", b"bc\xc3", b"\xa9d", b"e"]
+    example = make_example(decode, list(b"Q"), [list(piece) for piece in pieces])
+    assert example == ("Q", [("a", False), ("bc", True), ("é", True), ("d", False), ("e", False)])
+
+
+async def test_a_run_reports_by_source_and_writes_its_page(make_settings, tmp_path):
+    files = [tmp_path / "a.txt", tmp_path / "b.txt"]
+    files[0].write_text("w1 w2\nw3 w4\n")
+    files[1].write_text("w5 w6\n")
+    settings = make_settings(eval={"path": files, "limit": 3})
+    (evaluated,) = tiny.of(Evaluated, await tiny.run(settings))
+    assert list(evaluated.acceptance_by_source) == list(map(str, files))
+    assert (
+        sum(x.passes for x in evaluated.acceptance_by_source.values())
+        == evaluated.acceptance.passes
+    )
+    text = Page((settings.output / "report.html").read_text()).text
+    assert f"{evaluated.acceptance_length:.2f}tokens per verification" in text
+    assert "<user> w3 w4 <end> <assistant>" in text
+
+
+async def test_estimates_follow_the_held_out_loss_and_change_no_step(
+    make_settings, tmp_path, monkeypatch
+):
+    def settings(name):
+        changes = {"train": {"steps": 30, "lr": 0.01}, "drafter": {"devices": "cpu,cpu"}}
+        return make_settings(output=tmp_path / name, **changes)
+
+    plain = await tiny.run(settings("plain"))
+    monkeypatch.setattr(rehearsal, "_ROWS_BETWEEN", 4)
+    events = await tiny.run(settings("quizzed"))
+    assert tiny.of(Estimated, plain) == []
+    assert tiny.losses(events) == tiny.losses(plain)
+    estimates = tiny.of(Estimated, events)
+    assert [each.step for each in estimates] == list(range(2, 31, 2))
+    assert tiny.losses(events)[-1] < estimates[-1].loss < estimates[0].loss
+
+
+async def test_minutes_become_steps_once_and_the_timing_changes_nothing(
+    make_settings, tmp_path, monkeypatch
+):
+    # By this clock a round of timing takes 6 seconds, and the second has three steps.
+    monkeypatch.setattr(rehearsal, "time", SimpleNamespace(monotonic=count(0, 6).__next__))
+    timed = make_settings(train={"steps": None, "minutes": 0.5})
+    assert tiny.of(Planned, await tiny.run(timed, stop_at=3))[0].steps == 15
+    monkeypatch.setattr(rehearsal, "time", None)
+    await tiny.run(timed)
+    counted = await tiny.run(make_settings(train={"steps": 15}, output=tmp_path / "counted"))
+    assert tiny.logged_losses(timed.output) == tiny.losses(counted)
+
+
+async def test_tensorboard_has_each_step_once_after_a_resume(make_settings):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    settings = make_settings(
+        train={"steps": 12, "checkpoint_minutes": 0}, report={"to": "tensorboard"}
+    )
+    await tiny.run(settings, stop_at=4)
+    # Without its newest checkpoint, the run takes a step again.
+    (max((settings.output / "checkpoints").iterdir()) / "checkpoint.json").unlink()
+    await tiny.run(settings)
+    board = EventAccumulator(str(settings.output / "tensorboard")).Reload()
+    assert [x.step for x in board.Scalars("train/loss")] == list(range(1, 13))
+    assert [x.value for x in board.Scalars("train/loss")] == tiny.logged_losses(settings.output)
+    assert [x.step for x in board.Scalars("eval/acceptance_length")] == [12]
+
+
+async def test_wandb_gets_one_run_across_a_resume(make_settings, monkeypatch, tmp_path):
+    import wandb
+
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    settings = make_settings(train={"steps": 12}, report={"to": "wandb"})
+    events = [*await tiny.run(settings, stop_at=4), *await tiny.run(settings)]
+    wandb.teardown()
+    files = list(settings.output.glob("wandb/offline-run-*/*.wandb"))
+    assert len(files) > 1
+    assert len({file.name for file in files}) == 1
+    written = b"".join(file.read_bytes() for file in files)
+    assert all(json.dumps(x.loss).encode() in written for x in tiny.of(Stepped, events))
+
+
+async def test_a_missing_tracker_is_named(make_settings, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(InputError, match=r"report\.to: .*asyncdflash\[wandb\]"):
+        await tiny.run(make_settings(report={"to": "wandb"}))
