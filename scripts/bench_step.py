@@ -1,0 +1,153 @@
+"""Time a training step of the real pipeline beside those of SpecForge and speculators.
+
+    python scripts/bench_step.py large bf16
+
+All get the same random target and samples, on the same device, each in a process of its own;
+peers.py says how to install them and how they are run. The ratios are the faster peer's time over
+ours, with AdamW and plain DFlash on both sides. Without a GPU the shape is tiny, whatever is asked.
+The last line is JSON.
+"""
+
+import argparse
+import json
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import anyio
+import torch
+from peers import PEERS, WARM_UP, time_peer
+from random_target import WORKLOADS, write_target
+
+from asyncdflash import Coordinator, Planned, Progress, Settings, Stepped
+from asyncdflash.model.config import DrafterConfig
+from asyncdflash.model.design import design_drafter
+from asyncdflash.model.drafter import Drafter
+from asyncdflash.model.spec import TargetSpec
+from asyncdflash.runtime.devices import describe
+from asyncdflash.settings import DrafterSettings, TargetSettings
+from asyncdflash.training.teacher import Teacher
+
+# The samples in a step, and the anchors in each.
+BATCHES = {"large": (4, 512), "small": (1, 128), "tiny": (2, 16)}
+RECIPES = {
+    "ours": {"train": {"optimizer": "adamw", "loss": "decay"}, "drafter": {"variant": "dflash"}},
+    "default": {},
+    "dflash2": {
+        "train": {"optimizer": "adamw", "loss": "decay"},
+        "drafter": {"variant": "dflash2"},
+    },
+}
+
+
+async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
+    """Whole steps, and then as many in which the drafter reads the taps that it already has."""
+    (rows, anchors), length = BATCHES[given.workload], WORKLOADS[given.workload].sample_length
+    recipe, half = RECIPES[name], WARM_UP + given.steps
+    train = {"steps": 2 * half + 8, "batch_tokens": rows * length, "anchors": anchors}
+    settings = Settings(
+        output=folder / name,
+        target={"model": folder, "precision": given.precision},
+        drafter={"precision": given.precision, **recipe.get("drafter", {})},
+        data={"path": [folder / "samples.jsonl"], "max_length": length},
+        train=train | recipe.get("train", {}),
+        eval={"limit": 1, "max_new_tokens": 2},
+    )
+    times, moments = [], {}
+    with anyio.CancelScope() as scope:
+        async with Coordinator(settings) as run:
+            async for event in run:
+                if isinstance(event, Progress | Planned):
+                    moments.setdefault(getattr(event, "stage", "ready"), time.monotonic())
+                elif isinstance(event, Stepped):
+                    times.append(1000 * event.seconds)
+                    if event.step == half:
+                        Teacher.fill = lambda *_: None
+                    elif event.step == 2 * half:
+                        scope.cancel()
+    return {
+        "step_ms": median(times[WARM_UP:half]),
+        "drafter_ms": median(times[half + WARM_UP : 2 * half]),
+        "start_up_s": moments["ready"] - moments["pack"],
+    }
+
+
+def shape_of(folder: Path) -> DrafterConfig:
+    spec = TargetSpec(TargetSettings(model=str(folder)))
+    return design_drafter(spec, DrafterSettings(variant="dflash"))
+
+
+def contend(given: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
+    if name in PEERS:
+        shape = (*BATCHES[given.workload], WORKLOADS[given.workload].sample_length)
+        found = time_peer(name, folder, shape_of(folder), *shape, given.steps)
+    else:
+        found = anyio.run(time_ours, given, name, folder, backend_options={"use_uvloop": True})
+    if torch.cuda.is_available():
+        found["peak_gib"] = torch.cuda.max_memory_reserved() / 2**30
+    return {key: round(value, 2) for key, value in found.items()}
+
+
+def prepare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    """Write the target, and measure the device's rate on large matrix products."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    samples = BATCHES[given.workload][0] * (WARM_UP + given.steps)
+    write_target(WORKLOADS[given.workload], folder, samples, device.type)
+    size, rates = 8192 if device.type == "cuda" else 512, []
+    matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
+    for _ in range(5):
+        began = time.perf_counter()
+        for _ in range(100):
+            product = matrix @ matrix
+        product[0, 0].item()
+        rates.append(200 * size**3 / (time.perf_counter() - began))
+    return {"device": describe(device), "matrix_tflops": round(median(rates) / 1e12, 3)}
+
+
+def matrix_work(workload: str, config: DrafterConfig) -> float:
+    """The TFLOP of a step's linear layers. The target's layers have the shape of the drafter's."""
+    (rows, anchors), length = BATCHES[workload], WORKLOADS[workload].sample_length
+    sizes = {name: shape.numel() for name, shape in Drafter(config).shapes().items()}
+    layer = sum(size for name, size in sizes.items() if name.startswith("layers.0."))
+    keys, slots = 2 * sizes["layers.0.self_attn.k_proj.weight"], anchors * config.block_size
+    target = length * layer * (config.taps[-1] + 1)
+    drafter = 3 * config.layers * (slots * layer + length * keys) + 2 * length * sizes["fc.weight"]
+    head = 2 * (slots - anchors) * config.vocab_size * config.hidden_size
+    return 2 * rows * (target + drafter + head) / 1e12
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("workload", choices=BATCHES)
+    parser.add_argument("precision", choices=["bf16"])
+    parser.add_argument("--steps", type=int, default=10, help="timed steps")
+    names = [*RECIPES, *PEERS]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    given = parser.parse_args()
+    given.workload = given.workload if torch.cuda.is_available() else "tiny"
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
+    ):
+        found = {"workload": given.workload, **pool.submit(prepare, given, Path(folder)).result()}
+        work = matrix_work(given.workload, shape_of(Path(folder)))
+        for name in given.only:
+            found[name] = figures = pool.submit(contend, given, name, Path(folder)).result()
+            figures["rate_share"] = round(
+                1000 * work / figures["step_ms"] / found["matrix_tflops"], 3
+            )
+            print(name, figures, flush=True)
+    if "ours" in found and (peers := [found[name] for name in PEERS if name in found]):
+        for part in ("step", "drafter"):
+            fastest = min(peer[f"{part}_ms"] for peer in peers)
+            found[f"{part}_ratio"] = round(fastest / found["ours"][f"{part}_ms"], 2)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()
