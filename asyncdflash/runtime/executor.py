@@ -1,10 +1,12 @@
 """Executors: long-lived threads that each own one role on one device, and their one factory."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from itertools import islice
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import anyio
@@ -78,10 +80,12 @@ class Executor:
             torch.cuda.set_device(self.device)
             torch.cuda.set_stream(torch.cuda.Stream())
 
-    def _leave(self) -> None:
+    def _leave(self) -> Path:
+        """Returns what Linux shows for as long as this thread lives."""
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         release_graph_state()
+        return Path(f"/proc/self/task/{threading.get_native_id()}")
 
 
 @asynccontextmanager
@@ -108,3 +112,8 @@ async def start_executor(
         left = executor._pool.submit(executor._leave)
         await watch.outlast(left)
         executor._pool.shutdown(wait=left.done())
+        # Before Python 3.13 a join returns while C++ still frees the thread's state. That needs the
+        # interpreter, and aborts the process if it has begun to exit.
+        with anyio.CancelScope(shield=True):
+            while left.done() and not left.exception() and left.result().exists():  # noqa: ASYNC110
+                await anyio.sleep(0.001)

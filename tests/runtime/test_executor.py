@@ -1,7 +1,9 @@
+import ctypes
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anyio
 import pytest
@@ -45,6 +47,20 @@ async def test_a_factory_thread_has_the_state_that_a_plain_one_lacks(device):
     async with start_executor("worker", device) as executor:
         assert await executor.run(has_graph_state)
         assert await executor.run(use_trees, device)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a process's threads")
+async def test_a_thread_is_gone_from_the_system_when_its_block_is_left():
+    def linger():
+        """A destructor in C that runs after Python has let go of the thread."""
+        libc, key = ctypes.CDLL(None), ctypes.c_uint()
+        libc.pthread_key_create(ctypes.byref(key), libc.usleep)
+        libc.pthread_setspecific(key, ctypes.c_void_p(200_000))
+        return threading.get_native_id()
+
+    async with start_executor("worker") as executor:
+        thread = await executor.run(linger)
+    assert not Path(f"/proc/self/task/{thread}").exists()
 
 
 @pytest.mark.parametrize("device", DEVICES)
