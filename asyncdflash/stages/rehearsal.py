@@ -43,7 +43,8 @@ async def quiz_rows(job: Job, plan: Plan, prompts: list[Prompt]) -> list[Row]:
         for ids, _ in prompts
         if len(ids) + 2 <= plan.row_length
     ]
-    sampling = Sampling.of(job.spec.generation, settings.temperature)
+    # Sampled as the trained replies are, so that the two figures compare.
+    sampling = Sampling.of(job.spec.generation, job.settings.generate.temperature)
     # So few replies do not repay compiling.
     work = ReplyWriter(target, traits, "eager").write(requests, sampling, seed=0)
     await executor.drive(work, lambda _: None)
