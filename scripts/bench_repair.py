@@ -95,8 +95,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("run", type=Path)
     parser.add_argument("tuned")
-    parser.add_argument("--warm", type=int, nargs="+", default=[100, 300, 600])
-    parser.add_argument("--fresh", type=int, nargs="+", default=[1200, 2400, 3600])
+    parser.add_argument("--warm", type=int, nargs="+", default=[100, 200, 400])
+    parser.add_argument("--fresh", type=int, nargs="+", default=[1000, 1200, 1800, 2400, 3600])
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps(anyio.run(compare, parser.parse_args(), Path(folder))))
 

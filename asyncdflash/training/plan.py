@@ -9,8 +9,8 @@ from asyncdflash.settings import Settings
 
 _EPOCHS = 3
 _WARM_UP = 0.04
-# A share of the usual rate at which a short run does not undo what a drafter knows.
-_WARM_START = 0.25
+# A share of the usual rate. Less repairs a drafter more slowly.
+_WARM_START = 0.5
 _ENDLESS_WARM_UP = 20
 # A share of the peak at which a drafter still follows its traffic.
 _ENDLESS_FLOOR = 0.2
