@@ -1,6 +1,7 @@
 """Which devices a run uses, and in which precision."""
 
 import gc
+import math
 
 import torch
 
@@ -40,6 +41,12 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 def describe(device: torch.device) -> str:
     """The device as a report names it."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def capacity(device: torch.device) -> float:
+    """In GiB. A CPU's is left to the system, which can swap."""
+    gpu = device.type == "cuda"
+    return torch.cuda.get_device_properties(device).total_memory / 2**30 if gpu else math.inf
 
 
 def release_memory() -> None:

@@ -6,9 +6,10 @@ from asyncdflash.data.corpus import Corpus, prepare
 from asyncdflash.events import Checked, Progress
 from asyncdflash.model.config import DrafterConfig
 from asyncdflash.model.design import check_fit, design_drafter, grown
+from asyncdflash.runtime.devices import capacity
 from asyncdflash.stages.job import Job
 from asyncdflash.training.export import read_config
-from asyncdflash.training.memory import plan_memory
+from asyncdflash.training.memory import check_memory, plan_memory
 
 
 def drafter_config(job: Job) -> DrafterConfig:
@@ -35,5 +36,12 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
 
 
 def describe(job: Job, corpus: Corpus, config: DrafterConfig) -> Checked:
-    memory = plan_memory(job.settings, job.spec, config, job.target_dtype, job.drafter_dtype)
-    return Checked(census=corpus.census, example=corpus.example(), memory=memory)
+    return Checked(census=corpus.census, example=corpus.example(), memory=_memory(job, config))
+
+
+def check_room(job: Job, config: DrafterConfig) -> None:
+    check_memory(_memory(job, config), job.placement, job.world.size, capacity)
+
+
+def _memory(job: Job, config: DrafterConfig) -> dict[str, float]:
+    return plan_memory(job.settings, job.spec, config, job.target_dtype, job.drafter_dtype)

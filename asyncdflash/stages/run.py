@@ -13,7 +13,7 @@ from asyncdflash.model.config import DrafterConfig
 from asyncdflash.model.surprise import excess_surprise
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
-from asyncdflash.stages.check import describe, drafter_config, read_corpus
+from asyncdflash.stages.check import check_room, describe, drafter_config, read_corpus
 from asyncdflash.stages.control import Control
 from asyncdflash.stages.evaluate import evaluation_stage
 from asyncdflash.stages.folder import read_report, write_report
@@ -123,6 +123,7 @@ async def _origin(job: Job, live: bool) -> tuple[DrafterConfig, Origin]:
             raise InputError(f"output: {job.settings.output} holds a run on {kind}; choose another")
         return await job.data.run(DrafterConfig.from_json, checkpoint.drafter), checkpoint
     config, start = await job.data.run(drafter_config, job), job.settings.drafter.model
+    await job.data.run(check_room, job, config)
     return config, await job.data.run(read_weights, start) if start else None
 
 

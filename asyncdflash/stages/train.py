@@ -25,6 +25,7 @@ from asyncdflash.stages.source import Source
 from asyncdflash.stages.tally import Tally
 from asyncdflash.training.checkpoint import Checkpoint, binding_settings
 from asyncdflash.training.learner import Learner, Seat
+from asyncdflash.training.memory import fitting
 from asyncdflash.training.plan import Plan, check_replicas
 from asyncdflash.training.teacher import Teacher
 
@@ -60,7 +61,7 @@ async def train(
             raise InputError(f"data.path: the samples are no longer those that {origin.path} saw")
         start = origin
 
-    with job.stage("compile"):
+    with job.stage("compile"), fitting():
         replicas = await _replicas(job, config, plan, origin)
         mode, taps = settings.runtime.graphs, config.taps
         teachers = Crew(targets.executors, await targets.each(lambda x: Teacher(*x, taps, mode)))
@@ -160,13 +161,13 @@ class _Loop:
 
 async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin) -> Replicas:
     world, devices = job.world, job.placement.drafters
-    fitting = max(1, plan.rows_per_step // world.size)
-    if len(devices) > fitting and not job.settings.drafter.devices:
+    seats = max(1, plan.rows_per_step // world.size)
+    if len(devices) > seats and not job.settings.drafter.devices:
         job.notice(
-            f"a step has rows for {fitting} of the {len(devices)} GPUs meant for drafters; to use "
+            f"a step has rows for {seats} of the {len(devices)} GPUs meant for drafters; to use "
             f"all, set train.batch_tokens to {len(devices) * world.size * plan.row_length}"
         )
-        devices = devices[:fitting]
+        devices = devices[:seats]
     if len(set(await world.meet("seats", len(devices)))) > 1:
         raise InputError("drafter.devices: every process must have as many as the others")
     check_replicas(plan, len(devices) * world.size)

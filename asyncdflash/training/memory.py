@@ -1,13 +1,25 @@
 """The memory that training needs, worked out from the shapes alone."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 import torch
 
+from asyncdflash.errors import InputError
 from asyncdflash.model.config import DrafterConfig
 from asyncdflash.model.drafter import Drafter
 from asyncdflash.model.loss import CHUNK_LOGITS
 from asyncdflash.model.spec import TargetSpec
 from asyncdflash.settings import Settings
+from asyncdflash.training.placement import Placement
 from asyncdflash.training.plan import row_shape
+
+_TARGET, _DRAFTER = "target", "drafter and optimizer"
+_ADVICE = (
+    "give the roles more GPUs (target.devices, target.split, drafter.devices), use a quantised "
+    "target, or lower drafter.layers"
+)
 
 
 def plan_memory(
@@ -29,8 +41,42 @@ def plan_memory(
     taps = 5 * length * len(config.taps) * width
     moments = 1 if settings.train.optimizer == "muon" else 2
     parts = {
-        "target": spec.loaded_bytes(target_dtype),
-        "drafter and optimizer": parameters * (size + 4 * (2 + moments)),
+        _TARGET: spec.loaded_bytes(target_dtype),
+        _DRAFTER: parameters * (size + 4 * (2 + moments)),
         "one row": (kept + logits + taps + parameters // 2) * size,
     }
     return {part: round(count / 2**30, 2) for part, count in parts.items()}
+
+
+def check_memory(
+    plan: dict[str, float],
+    placement: Placement,
+    processes: int,
+    capacity: Callable[[torch.device], float],
+) -> None:
+    """Refuse what cannot fit with even the shortest row. Sizes are in GiB."""
+    needed: dict[torch.device, float] = defaultdict(float)
+    for copy in placement.targets:
+        for device in copy:
+            needed[device] += plan[_TARGET] / len(copy)
+    for device in placement.drafters:
+        # Weights and gradients are a third of it at least, and the replicas share the rest.
+        needed[device] += plan[_DRAFTER] * (1 + 2 / (len(placement.drafters) * processes)) / 3
+    for device, size in needed.items():
+        if size > capacity(device):
+            raise InputError(
+                f"{device} has {capacity(device):.1f} GiB, and the weights and the optimizer alone "
+                f"need {size:.1f}: {_ADVICE}"
+            )
+
+
+@contextmanager
+def fitting() -> Iterator[None]:
+    """Around start-up, which runs the only shape: what fits then will always fit."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        where = "".join(f" {note}" for note in getattr(error, "__notes__", [])[:1])
+        raise InputError(
+            f"out of memory at start-up{where}: lower train.anchors or data.max_length, {_ADVICE}"
+        ) from error
