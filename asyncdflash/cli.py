@@ -111,7 +111,7 @@ class _Command:
             self._show(report.generated(await asyncdflash.generate(settings, on_event=emit)))
         elif command == "eval":
             self._show(report.summary(await asyncdflash.evaluate(settings, on_event=emit)))
-        elif evaluated := await self._run(settings):
+        elif (evaluated := await self._run(settings)) and not self._signals:
             self._show(report.summary(evaluated))
         return 0
 

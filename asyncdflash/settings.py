@@ -54,6 +54,7 @@ class _Section(BaseModel):
     # Each attribute's docstring is its line in --help.
     model_config = ConfigDict(
         extra="forbid",
+        validate_assignment=True,
         allow_inf_nan=False,
         hide_input_in_errors=True,
         use_attribute_docstrings=True,
@@ -214,7 +215,7 @@ class EvalSettings(_Section):
     """Held-out prompts, in any form of data.path. Default: split off the data."""
     limit: PositiveInt = 32
     """Prompts to decode."""
-    max_new_tokens: PositiveInt = 256
+    max_new_tokens: Annotated[int, Field(ge=2)] = 256
     """The most tokens decoded for a prompt."""
     temperature: NonNegativeFloat = 0
     """0 is greedy."""

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 import pytest
+from safetensors.torch import load_file, save_file
 
 import asyncdflash
 from asyncdflash import (
@@ -19,6 +20,7 @@ from asyncdflash import (
     Sample,
     Stepped,
 )
+from asyncdflash.data.split import in_share, prompt_keys
 from asyncdflash.training.checkpoint import latest_checkpoint
 from tests import tiny
 
@@ -33,14 +35,6 @@ def live(make_settings):
         return make_settings(train=train, eval={"every": every}, live={"held_out": 0.2, **live})
 
     return live
-
-
-@pytest.fixture
-async def served(make_settings, tmp_path):
-    """What the target answers to some prompts."""
-    generated = await asyncdflash.generate(make_settings(output=tmp_path / "replies"))
-    lines = map(json.loads, generated.replies.read_text().splitlines())
-    return [Sample.from_tokens(**line["samples"][0]) for line in lines]
 
 
 def chat(number, words=20):
@@ -93,7 +87,7 @@ async def test_bad_samples_are_counted_and_no_text_is_kept(live):
     assert len(tiny.of(Notice, events)) == 3
     assert "w22" not in repr(events)
     files = [path for path in settings.output.rglob("*") if path.is_file()]
-    kept = {".lock", "settings.toml", "metrics.jsonl", "report.json"}
+    kept = {".lock", "settings.toml", "metrics.jsonl", "report.json", "report.html"}
     assert {path.name for path in files if path.parent == settings.output} == kept
     assert not any(SECRET.encode() in path.read_bytes() for path in files)
 
@@ -147,9 +141,24 @@ async def test_each_offer_is_measured_against_the_best_and_never_changes(
     assert all((folder / "model.safetensors").read_bytes() == contents[folder] for folder in kept)
 
 
-async def test_acceptance_rises_on_the_targets_own_traffic(make_settings, served, prompts_file):
-    train, evaluation = {"steps": None, "lr": 0.01}, {"every": 2, "path": [str(prompts_file)]}
-    settings = make_settings(train=train, eval=evaluation, live={"max_reuse": 15, "held_out": 0})
+async def test_acceptance_rises_on_the_targets_own_traffic(make_settings, tmp_path):
+    # Without attention a token follows from the last alone, which carries over to new prompts.
+    folder = tiny.save_target(tmp_path / "target")
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {name: x * ("o_proj" not in name) for name, x in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    target = {"model": str(folder)}
+    generated = await asyncdflash.generate(
+        make_settings(target=target, output=tmp_path / "replies")
+    )
+    lines = map(json.loads, generated.replies.read_text().splitlines())
+    served = [Sample.from_tokens(**line["samples"][0]) for line in lines]
+    settings = make_settings(
+        target=target,
+        train={"steps": None, "lr": 0.01},
+        eval={"every": 2, "limit": 4, "path": [tiny.save_prompts(tmp_path / "eval.jsonl", 4)]},
+        live={"max_reuse": 15, "held_out": 0},
+    )
     events = await tiny.run(settings, samples=stream(served))
     first, *_, last = tiny.of(Evaluated, events)
     assert last.acceptance_length > first.acceptance_length + 0.5
@@ -169,3 +178,49 @@ async def test_the_streams_error_arrives_as_itself(live):
 async def test_a_stream_without_a_usable_sample_is_refused(live):
     with pytest.raises(InputError, match="the stream ended without one"):
         await tiny.run(live(), samples=stream([None]))
+
+
+async def test_the_last_drafter_of_a_burst_is_offered_in_the_silence_after_it(live):
+    settings = live(every=1, max_reuse=1, buffer=1, held_out=0.5)
+    settings.eval.max_new_tokens = 60  # So that steps pass while a drafter is measured.
+    async with service(settings) as (run, send):
+        send(samples := list(map(chat, range(30))))
+        steps = sum(not in_share(prompt_keys(sample)[0], 0.5) for sample in samples)
+        while (await tiny.next_of(Exported, run)).step < steps:
+            pass
+    assert len(tiny.logged_losses(settings.output)) == steps
+
+
+async def test_an_offer_that_cannot_be_measured_is_explained(live):
+    events = await tiny.run(live(every=2, held_out=0), samples=stream(map(chat, range(30))))
+    assert "is not offered: live.held_out" in tiny.of(Notice, events)[0].message
+
+
+async def test_the_prompts_of_eval_path_are_not_trained_on(live, tmp_path):
+    (file := tmp_path / "eval.txt").write_text(chat(3).messages[0]["content"])
+    settings = live(held_out=0, record=True)
+    settings.eval.path = [file]
+    await tiny.run(settings, samples=stream(map(chat, range(10))))
+    assert len((settings.output / "samples.jsonl").read_text().splitlines()) == 9
+
+
+async def test_a_warm_start_goes_on_when_its_first_drafter_has_moved(live, make_settings, tmp_path):
+    await tiny.run(make_settings(output=tmp_path / "first"))
+    settings = live()
+    settings.drafter.model = str(tmp_path / "first/drafter")
+    await tiny.run(settings, stop_at=1, samples=stream(map(chat, range(60))))
+    (tmp_path / "first").rename(tmp_path / "moved")
+    events = await tiny.run(settings, samples=stream(map(chat, range(30))))
+    assert tiny.of(Exported, events)[-1].improved
+
+
+@pytest.mark.parametrize(
+    "changes, named",
+    [
+        ({"train": {"steps": None, "minutes": 1}}, "train.minutes"),
+        ({"data": {"max_length": None}}, "train.batch_tokens"),
+    ],
+)
+async def test_a_setting_that_a_stream_cannot_follow_is_refused(changes, named, make_settings):
+    with pytest.raises(InputError, match=f"^{named}"):
+        await tiny.run(make_settings(**changes), samples=stream([]))

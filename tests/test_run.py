@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import asyncdflash
 from asyncdflash import Busy, Evaluated, Exported, InputError, Notice, Progress, Settings, Stepped
@@ -127,6 +128,11 @@ async def test_a_warm_start_begins_where_the_drafter_was(make_settings, tokens_f
         (["--drafter.mask-token-id", "0"], "drafter.mask_token_id"),
         (["--target.devices", "cpu", "--runtime.graphs", "trees"], "runtime.graphs"),
         (["--output", "/dev/null/run"], "output"),
+        (["--eval.max-new-tokens", "1"], "eval.max_new_tokens"),
+        (
+            ["--drafter.devices=cpu,cpu", "--train.batch-tokens=96", "--data.max-length=96"],
+            "train.batch_tokens",
+        ),
     ],
 )
 def test_bad_input_gets_one_message_before_any_weights_load(
@@ -146,3 +152,58 @@ async def test_the_doctor_tries_the_cpu():
     findings = await asyncdflash.doctor(["cpu"])
     expected = ["executor thread", "graphs: eager", "graphs: off"]
     assert [finding.trial for finding in findings if finding.works] == expected
+
+
+async def test_a_drafter_without_a_checkpoint_is_never_replaced(make_settings):
+    await tiny.run(settings := make_settings())
+    shutil.rmtree(settings.output / "checkpoints")
+    with pytest.raises(InputError, match=r"^output: .*drafter is there already"):
+        await tiny.run(settings)
+
+
+@pytest.mark.parametrize("command", [tiny.run, asyncdflash.generate])
+async def test_other_weights_at_the_targets_path_are_refused(
+    command, make_settings, target_folder, tmp_path
+):
+    folder = shutil.copytree(target_folder, tmp_path / "target")
+    await command(settings := make_settings(target={"model": str(folder)}))
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.2.self_attn.k_proj.weight"] *= 1.01
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(InputError, match="the target's weights"):
+        await tiny.run(settings)
+
+
+async def test_a_larger_limit_never_measures_on_trained_prompts(make_settings):
+    (first,) = tiny.of(Evaluated, await tiny.run(settings := make_settings()))
+    events, wider = [], {"eval": {"limit": 4}}
+    again = make_settings(drafter={"model": str(settings.output / "drafter")}, **wider)
+    assert (await asyncdflash.evaluate(again, events.append)).acceptance == first.acceptance
+    events += await tiny.run(make_settings(**wider))
+    assert ["set eval.path" in notice.message for notice in tiny.of(Notice, events)] == [True] * 2
+
+
+async def test_a_report_follows_its_prompts_and_keeps_the_earlier_stages_time(
+    make_settings, tmp_path
+):
+    settings = make_settings(eval={"path": [tiny.save_prompts(tmp_path / "eval.jsonl", 1)]})
+    await tiny.run(settings)
+    before = json.loads((settings.output / "report.json").read_text())
+    tiny.save_prompts(tmp_path / "eval.jsonl", 2)
+    with (settings.output / "metrics.jsonl").open("ab") as file:
+        file.write(b"\0\0\xff\n")
+    await tiny.run(settings)
+    after = json.loads((settings.output / "report.json").read_text())
+    assert (before["prompts"], after["prompts"]) == (1, 2)
+    assert after["seconds"]["generate"] == before["seconds"]["generate"]
+    assert 0 < after["seconds"]["train"] <= before["seconds"]["train"]
+    assert len(tiny.logged_losses(settings.output)) == 6
+
+
+@pytest.mark.parametrize("path, output", [("d", "d/runs/a"), ("d", "."), ("d/*.jsonl", "d")])
+async def test_data_that_overlaps_the_output_is_refused(path, output, make_settings, tmp_path):
+    (tmp_path / "d").mkdir()
+    tiny.save_prompts(tmp_path / "d/a.jsonl")
+    settings = make_settings(data={"path": [str(tmp_path / path)]}, output=tmp_path / output)
+    with pytest.raises(InputError, match=r"^data\.path: .* overlaps the output"):
+        await asyncdflash.check(settings)

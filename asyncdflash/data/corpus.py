@@ -18,7 +18,7 @@ from asyncdflash.data.chat import Chat, Vocabulary
 from asyncdflash.data.dialogue import Dialogue, Prompt, first_prompt
 from asyncdflash.data.intake import Intake
 from asyncdflash.data.journal import Journal, provenance
-from asyncdflash.data.sources import find_sources, read_records, stamp
+from asyncdflash.data.sources import Source, find_sources, read_records, stamp
 from asyncdflash.data.split import eval_key, hold_out
 from asyncdflash.data.store import SampleStore, StoreWriter, Tokens, mapped, short_hash
 from asyncdflash.errors import InputError
@@ -54,8 +54,8 @@ def prepare(
         before = json.loads((ready / "manifest.json").read_bytes())
     if frozen and before and not before["awaits_prompts"]:
         return
-    sources = find_sources(data.path, "data.path")
-    files = [*sources, *find_sources(settings.eval.path, "eval.path")]
+    sources = _sources(settings, "data")
+    files = [*sources, *_sources(settings, "eval")]
     own, awaits_prompts = _own_prompts(settings, chat)
     made["files"] = json.dumps([short_hash(json.dumps(own).encode()), *map(stamp, files)])
     if made.items() <= before.items():
@@ -102,8 +102,7 @@ class Corpus:
 
     def dump(self, file: Path) -> None:
         """Write every usable record, with its own replies or else as a prompt, as JSON Lines."""
-        data, held_out = self._settings.data.path, self._settings.eval.path
-        sources = find_sources(data, "data.path") + find_sources(held_out, "eval.path")
+        sources = _sources(self._settings, "data") + _sources(self._settings, "eval")
         if file.exists() and any(isinstance(s, Path) and s.samefile(file) for s in sources):
             raise InputError(f"--dump {file} would overwrite the data")
         try:
@@ -182,6 +181,17 @@ def prompt_journal(settings: Settings, chat: Chat) -> Journal:
     return Journal(settings.output / "prompts.jsonl", provenance(settings, chat, replies=False))
 
 
+def held_out_count(folder: Path) -> int | None:
+    """How many prompts the preparation in this folder kept from training, if there is one."""
+    with suppress(OSError, ValueError):
+        return len(json.loads((folder / "ready" / "manifest.json").read_bytes())["held_out"])
+    return None
+
+
+def _sources(settings: Settings, section: str) -> list[Source]:
+    return find_sources(getattr(settings, section).path, f"{section}.path", settings.output)
+
+
 def _own_prompts(settings: Settings, chat: Chat) -> tuple[list[tuple[str, Any]], bool]:
     """The target's prompts as records; or none and True, until it has written them all."""
     ids = np.arange(settings.data.self_prompts)
@@ -201,7 +211,7 @@ def _read_eval(
     prompts: list[Prompt] = []
     keys: set[int] = set()
     intake = Intake(settings.data, chat, "eval.path", "regenerate")
-    with closing(read_records(find_sources(settings.eval.path, "eval.path"))) as records:
+    with closing(read_records(_sources(settings, "eval"))) as records:
         for batch in intake.read(records):
             for record in batch:
                 keys.add(eval_key(record.sample))

@@ -10,6 +10,7 @@ import numpy as np
 
 from asyncdflash.data.chat import Chat
 from asyncdflash.errors import InputError
+from asyncdflash.fingerprint import fingerprint
 from asyncdflash.settings import Settings
 
 _VERSION = 1
@@ -30,6 +31,7 @@ def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
         "target.model": target.model,
         "target.revision": target.revision,
         "target.adapter": target.adapter,
+        "the target's weights": fingerprint(target),
         "target.precision": target.precision,
         "generate.model": generate.model,
         "tokenizer": chat.digests["tokenizer"],

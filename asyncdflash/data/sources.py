@@ -25,7 +25,7 @@ _NO_HEADER = re.compile(r'(sep=.|[\s,;"]*)$')  # An empty row, or Excel's hint a
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
 
 
-def find_sources(paths: Iterable[str], setting: str) -> list[Source]:
+def find_sources(paths: Iterable[str], setting: str, output: Path) -> list[Source]:
     """Expand folders and globs, each in the order of its names. A file is read only once."""
     sources: dict[Source, Source] = {}
     for name in paths:
@@ -34,6 +34,15 @@ def find_sources(paths: Iterable[str], setting: str) -> list[Source]:
             continue
         path = Path(name).expanduser()
         matches = [path] if path.exists() else _glob(str(path))
+        for match in matches:
+            here, run = match.resolve(), output.resolve()
+            if (match.is_dir() or match != path) and (
+                here.is_relative_to(run) or run.is_relative_to(here)
+            ):
+                raise InputError(
+                    f"{setting}: {name} overlaps the output {output}, so the run would read its "
+                    "own files as data; name the files, or choose another output"
+                )
         files = [f for m in matches for f in (_glob(f"{glob.escape(str(m))}/**") or [m])]
         files = [file for file in files if file.is_file() and _format(file)]
         if not matches:

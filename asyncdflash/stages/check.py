@@ -10,6 +10,7 @@ from asyncdflash.runtime.devices import capacity
 from asyncdflash.stages.job import Job
 from asyncdflash.training.export import read_config
 from asyncdflash.training.memory import check_memory, plan_memory
+from asyncdflash.training.plan import check_replicas
 
 
 def drafter_config(job: Job) -> DrafterConfig:
@@ -40,7 +41,12 @@ def describe(job: Job, corpus: Corpus, config: DrafterConfig) -> Checked:
 
 
 def check_room(job: Job, config: DrafterConfig) -> None:
+    """Refuse a job that its devices cannot hold, or cannot share."""
     check_memory(_memory(job, config), job.placement, job.world.size, capacity)
+    tokens, length = job.settings.train.batch_tokens, job.settings.data.max_length
+    if tokens and length:  # Otherwise a step's rows follow from the replies.
+        drafters = len(job.settings.drafter.devices or [None]) * job.world.size
+        check_replicas(tokens // length, length, drafters)
 
 
 def _memory(job: Job, config: DrafterConfig) -> dict[str, float]:

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from asyncdflash.data.corpus import eval_prompts
+from asyncdflash.data.corpus import eval_prompts, held_out_count
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Finding, Generated
 from asyncdflash.sample import Sample
@@ -53,12 +53,22 @@ async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
         with job.stage("check"):
             await job.data.run(drafter_config, job)
             prompts = await job.data.run(eval_prompts, settings, job.spec.tokenizer, job.vocabulary)
+            held = await job.data.run(_held_out_for, settings.drafter.model)
+        if held and held < len(prompts) and not settings.eval.path:
+            prompts = prompts[:held]
+            job.notice(f"the drafter's run held only {held} prompts out; for more, set eval.path")
         evaluated, _ = await evaluation_stage(job, settings.drafter.model, prompts)
         return evaluated
 
 
 async def doctor(devices: list[str] | None, emit: Emit) -> list[Finding]:
     return await examine(devices, emit)
+
+
+def _held_out_for(drafter: str) -> int | None:
+    """The count of a drafter that is still in its run's folder. A larger split was trained on."""
+    folders = Path(drafter).resolve().parents[:2]
+    return next(filter(None, (held_out_count(folder / "data") for folder in folders)), None)
 
 
 @asynccontextmanager

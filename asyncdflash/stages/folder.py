@@ -3,6 +3,7 @@
 import fcntl
 import json
 import math
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import IO, Any
 from pydantic import TypeAdapter
 
 from asyncdflash.errors import InputError
-from asyncdflash.events import Evaluated, Event
+from asyncdflash.events import Checkpointed, Evaluated, Event
 from asyncdflash.files import write_text
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import Settings
@@ -46,25 +47,31 @@ class Metrics:
         self._path = folder / "metrics.jsonl"
 
     def rewind(self, step: int) -> None:
-        """Drop the steps after this one, which a resumed run takes again, and a torn last line."""
+        """Drop the steps after this one, which a resumed run takes again, and any torn line."""
         if self._path.exists():
-            lines = self._path.read_text(encoding="utf-8").split("\n")[:-1]
-            kept = [f"{line}\n" for line in lines if json.loads(line).get("step", 0) <= step]
-            write_text(self._path, "".join(kept))
+            kept = (event for event in self.read() if event.get("step", 0) <= step)
+            write_text(self._path, "".join(f"{json.dumps(event)}\n" for event in kept))
 
     def read(self) -> list[dict[str, Any]]:
-        with self._path.open(encoding="utf-8") as file:
-            return [json.loads(line) for line in file]
+        events = []
+        for line in self._path.read_bytes().splitlines():
+            with suppress(ValueError):
+                events.append(json.loads(line))
+        return events
 
     def append(self, event: Event) -> None:
         values = {name: _finite(value) for name, value in event.as_dict().items()}
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(values) + "\n")
+            if isinstance(event, Checkpointed):  # Its steps will not be taken again.
+                file.flush()
+                os.fsync(file.fileno())
 
 
 def write_report(
     settings: Settings,
     evaluated: Evaluated,
+    measured: dict[str, Any],
     steps: int,
     seconds: dict[str, float],
     examples: Sequence[Example] = (),
@@ -76,16 +83,15 @@ def write_report(
         **{name: value for name, value in evaluated.as_dict().items() if name != "event"},
         "steps": steps,
         "seconds": {stage: round(spent, 2) for stage, spent in seconds.items()},
-        "eval": settings.eval.model_dump(mode="json", exclude={"every"}),
+        "eval": measured,
     }
     write_text(settings.output / "report.json", json.dumps(report, indent=2) + "\n")
 
 
-def read_report(settings: Settings, drafter: Path) -> Evaluated | None:
+def read_report(settings: Settings, drafter: Path, asked: dict[str, Any]) -> Evaluated | None:
     """The finished run's result, if its drafter is still there and was measured as is asked now."""
     with suppress(OSError, ValueError, KeyError):
         report = json.loads((settings.output / "report.json").read_bytes())
-        asked = settings.eval.model_dump(mode="json", exclude={"every"})
         if drafter.is_dir() and report["eval"] == asked:
             return TypeAdapter(Evaluated).validate_python(report | {"drafter": drafter})
     return None

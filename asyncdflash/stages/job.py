@@ -53,6 +53,7 @@ class Job:
         self.metrics = Metrics(settings.output)
         self.trackers = Trackers()
         self.seconds: dict[str, float] = defaultdict(float)
+        self._stage, self._since = "", 0.0
         self._emit = emit
         self._watch = watch
         self._stack = AsyncExitStack()
@@ -69,15 +70,20 @@ class Job:
     def stage(self, name: str) -> Iterator[None]:
         """Announce a stage, and time it without the stages inside it."""
         self.emit(Progress(stage=name))
-        began, outer = time.monotonic() - sum(self.seconds.values()), self._watch.patience
+        outer = self._switch(name), self._watch.patience
         self._watch.patience = (
             self.settings.runtime.stall_minutes * 60 if name in _WATCHED else None
         )
         try:
             yield
         finally:
-            self._watch.patience = outer
-        self.seconds[name] += time.monotonic() - sum(self.seconds.values()) - began
+            self._switch(outer[0])
+            self._watch.patience = outer[1]
+
+    def spent(self) -> dict[str, float]:
+        """The seconds of each stage up to now."""
+        self._switch(self._stage)
+        return dict(self.seconds)
 
     def emit(self, event: Event) -> None:
         if self.world.leads:
@@ -123,6 +129,14 @@ class Job:
             if expansion := loaded[0].target.expansion:
                 self.notice(f"the quantised target is expanded to {expansion / 2**30:.1f} GiB here")
         return self._targets
+
+    def _switch(self, stage: str) -> str:
+        """Charge the time since the last switch to the stage in hand, and return that."""
+        before, now = self._stage, time.monotonic()
+        if before:
+            self.seconds[before] += now - self._since
+        self._stage, self._since = stage, now
+        return before
 
     def _keep(self, event: Event) -> None:
         self.metrics.append(event)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from asyncdflash.data.dialogue import Prompt
+from asyncdflash.errors import InputError
 from asyncdflash.events import Evaluated, Exported
 from asyncdflash.files import remove, write_text
 from asyncdflash.runtime.executor import Executor
@@ -27,13 +28,20 @@ class Publisher:
         self._folder = job.settings.output / "drafters"
 
     async def follow(self, saver: Saver, bell: Bell) -> None:
-        """Offer the newest checkpoint when one is due. Those that come meanwhile are left out."""
+        """Offer the newest checkpoint when one is due. Of those meanwhile, the last is next."""
+        last = saver.saved.step
         while self.every and self._job.world.leads:
-            due = (saver.saved.step // self.every + 1) * self.every
+            due = (last // self.every + 1) * self.every
             await bell.until(lambda: saver.saved.step >= due)  # noqa: B023
-            if prompts := await self._job.data.run(self.prompts):
+            prompts, last = await self._job.data.run(self.prompts), saver.saved.step
+            if prompts:
                 # On the thread that also removes old checkpoints, so this one is still there.
                 await self._offer(saver.saved, prompts, saver.disk)
+            else:
+                self._job.notice(
+                    f"step {last} is not offered: live.held_out has yet to give a prompt to "
+                    "measure it on, and eval.path is not set"
+                )
 
     async def finish(self, checkpoint: Checkpoint) -> Evaluated | None:
         """Offer the last one, even if nothing is held out to measure it on."""
@@ -48,18 +56,23 @@ class Publisher:
         job, folder = self._job, self._folder / f"step-{checkpoint.step}"
         await disk.run(self._export, checkpoint, folder)
         rival, evaluated = await disk.run(self._best), None
-        improved = rival is None
+        improved = rival in (None, str(folder))
         if prompts:
             evaluated, _ = await evaluate_drafter(job, str(folder), prompts)
             await job.record(evaluated)
-            if rival not in (None, str(folder)):
+            if not improved:
                 # Its old figure is of other prompts, and the traffic may have moved.
-                improved = evaluated.acceptance_length > await acceptance_of(
-                    job, str(rival), prompts
-                )
+                improved = evaluated.acceptance_length > await self._length_of(str(rival), prompts)
         await disk.run(self._settle, folder, improved)
         await job.record(Exported(step=checkpoint.step, drafter=folder, improved=improved))
         return evaluated
+
+    async def _length_of(self, rival: str, prompts: list[Prompt]) -> float:
+        try:
+            return await acceptance_of(self._job, rival, prompts)
+        except InputError as error:  # The drafter that a resumed run began with may be gone.
+            self._job.notice(f"there is no drafter to compare with: {error}")
+            return 0
 
     def _export(self, checkpoint: Checkpoint, folder: Path) -> None:
         if not folder.exists():

@@ -1,11 +1,13 @@
 """The order of a run's stages. Each does only what the run's folder still lacks."""
 
+import math
 from collections.abc import AsyncIterable
 from pathlib import Path
+from typing import Any
 
 from asyncdflash.data.corpus import Corpus, eval_prompts
 from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.store import SampleStore
+from asyncdflash.data.store import SampleStore, short_hash
 from asyncdflash.errors import InputError
 from asyncdflash.events import Exported
 from asyncdflash.files import remove, write_text
@@ -60,7 +62,12 @@ async def run_on_files(job: Job, control: Control) -> None:
         return
 
     exported = Exported(step=checkpoint.step, drafter=output / "drafter", improved=True)
-    if evaluated := await job.data.run(read_report, settings, exported.drafter):
+    if len(prompts()) < settings.eval.limit and isinstance(origin, Checkpoint) and not changed:
+        job.notice(
+            f"{len(prompts())} prompts were held out when the run began; for more, set eval.path"
+        )
+    asked = _evaluation(job, prompts())
+    if evaluated := await job.data.run(read_report, settings, exported.drafter, asked):
         job.emit(exported)
         job.emit(evaluated)
         return
@@ -71,7 +78,9 @@ async def run_on_files(job: Job, control: Control) -> None:
     examples = await job.data.run(
         list, (make_example(corpus.chat.decode, prompt.ids, pieces) for prompt, pieces in shown)
     )
-    await job.data.run(write_report, settings, evaluated, checkpoint.step, job.seconds, examples)
+    await job.data.run(
+        write_report, settings, evaluated, asked, checkpoint.step, job.spent(), examples
+    )
     await job.record(evaluated)
 
 
@@ -84,12 +93,17 @@ async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -
         raise InputError(
             "train.minutes: a stream has no pace to go by; set train.steps, or neither"
         )
+    if not isinstance(samples, AsyncIterable):
+        raise InputError("samples should be an async iterable, such as an async generator")
+    if (settings.train.batch_tokens or math.inf) < settings.data.longest_sample:
+        raise InputError(
+            f"train.batch_tokens: a stream's rows have {settings.data.longest_sample} tokens, and "
+            "a step holds whole rows; raise it, or lower data.max_length"
+        )
     config, origin = await _origin(job, live=True)
-    traffic, fixed = await job.data.run(Traffic, job), await _own_prompts(job)
+    traffic = await job.data.run(Traffic, job, await _own_prompts(job) or [])
     await job.lead(_open_folder, job, origin)
-    publisher = Publisher(
-        job, lambda: fixed or traffic.held_out(), settings.eval.every or _LIVE_EVERY
-    )
+    publisher = Publisher(job, traffic.held_out, settings.eval.every or _LIVE_EVERY)
     async with task_group() as tasks:
         tasks.start_soon(traffic.take_in, samples, control)
         checkpoint = await train(job, config, traffic, origin, control, publisher)
@@ -102,7 +116,8 @@ async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -
     with job.stage("evaluate"):
         evaluated = await publisher.finish(checkpoint)
     if evaluated:
-        await job.data.run(write_report, settings, evaluated, checkpoint.step, job.seconds)
+        asked = _evaluation(job, await job.data.run(publisher.prompts))
+        await job.data.run(write_report, settings, evaluated, asked, checkpoint.step, job.spent())
 
 
 async def resume_point(job: Job) -> Checkpoint | None:
@@ -111,7 +126,7 @@ async def resume_point(job: Job) -> Checkpoint | None:
     for warning in warnings:
         job.notice(warning)
     if checkpoint:
-        checkpoint.check_settings(job.settings)
+        await job.data.run(checkpoint.check_settings, job.settings)
     return checkpoint
 
 
@@ -121,10 +136,29 @@ async def _origin(job: Job, live: bool) -> tuple[DrafterConfig, Origin]:
         if (checkpoint.data == Traffic.digest) != live:
             kind = "files" if live else "a stream of samples"
             raise InputError(f"output: {job.settings.output} holds a run on {kind}; choose another")
+        job.seconds |= checkpoint.seconds
         return await job.data.run(DrafterConfig.from_json, checkpoint.drafter), checkpoint
+    await job.data.run(_check_unused, job.settings.output)
     config, start = await job.data.run(drafter_config, job), job.settings.drafter.model
     await job.data.run(check_room, job, config)
     return config, await job.data.run(read_weights, start) if start else None
+
+
+def _check_unused(output: Path) -> None:
+    for folder in (output / "drafter", output / "drafters"):
+        if folder.exists():
+            raise InputError(
+                f"output: {folder} is there already, with no checkpoint to go on from, and a new "
+                "run would replace it; move it, or choose another output"
+            )
+
+
+def _evaluation(job: Job, prompts: list[Prompt]) -> dict[str, Any]:
+    """All that a report's figures depend on, given the checkpoint."""
+    return job.settings.eval.model_dump(mode="json", exclude={"every"}) | {
+        "prompts": f"{short_hash(repr(prompts).encode()):016x}",
+        "precision": [str(job.target_dtype), str(job.drafter_dtype)],
+    }
 
 
 async def _own_prompts(job: Job) -> list[Prompt] | None:

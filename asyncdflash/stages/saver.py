@@ -53,9 +53,10 @@ class Saver:
         updates, *_ = await self._learners.together(lambda learner: learner.snapshot(host))
         path = checkpoint_path(self._job.settings.output, step)
         self._begun, self._begun_at = step, time.monotonic()
-        tasks.start_soon(
-            self._write, replace(self.saved, path=path, step=step, updates=updates), host
+        taken = replace(
+            self.saved, path=path, step=step, updates=updates, seconds=self._job.spent()
         )
+        tasks.start_soon(self._write, taken, host)
 
     async def _write(self, checkpoint: Checkpoint, host: dict[str, Tensor]) -> None:
         world = self._job.world

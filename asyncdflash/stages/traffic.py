@@ -27,8 +27,10 @@ class Traffic:
 
     digest, samples, idles = "live", 0, True
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, fixed: list[Prompt]) -> None:
         self._job = job
+        self._fixed = fixed
+        self._barred = {tuple(prompt.ids) for prompt in fixed}
         self._settings = settings = job.settings
         self._chat = Chat(settings, job.spec.tokenizer, job.vocabulary)
         self._replay = Replay(settings.live.buffer, settings.live.max_reuse)
@@ -39,8 +41,8 @@ class Traffic:
         self._ended = False
 
     def held_out(self) -> list[Prompt]:
-        """The prompts of the most recent held-out conversations."""
-        return [Prompt(ids, "live") for ids in self._prompts.values()]
+        """Those of eval.path, or else of the most recent held-out conversations."""
+        return self._fixed or [Prompt(ids, "live") for ids in self._prompts.values()]
 
     async def take_in(self, samples: AsyncIterable[Sample], control: Control) -> None:
         """Read the stream to its end. While the buffer is full of unused samples, it waits."""
@@ -92,12 +94,13 @@ class Traffic:
         live = self._settings.live
         try:
             tokens, key = self._chat.tokens(sample), prompt_keys(sample)[0]
-            prompt = first_prompt(self._chat, sample) if in_share(key, live.held_out) else None
+            held = in_share(key, live.held_out)
+            prompt = first_prompt(self._chat, sample) if held or self._barred else []
         except InputError as error:
             return str(error).partition(":")[0]
         except (AttributeError, LookupError, TypeError, ValueError):
             return "not made by one of Sample's from_ methods"
-        if prompt:
+        if held or tuple(prompt) in self._barred:
             self._held_out += 1
             others = [item for item in self._prompts.items() if item[0] != key]
             self._prompts = dict([*others, (key, prompt)][-self._settings.eval.limit :])

@@ -52,7 +52,7 @@ async def train(
         path=settings.output,
         plan=plan,
         drafter=config.to_json(),
-        settings=binding_settings(settings),
+        settings=await job.data.run(binding_settings, settings),
         data=source.digest,
     )
     if isinstance(origin, Checkpoint):
@@ -170,7 +170,7 @@ async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin)
         devices = devices[:seats]
     if len(set(await world.meet("seats", len(devices)))) > 1:
         raise InputError("drafter.devices: every process must have as many as the others")
-    check_replicas(plan, len(devices) * world.size)
+    check_replicas(plan.rows_per_step, plan.row_length, len(devices) * world.size)
     targets = [loaded.target for loaded in (await job.targets()).workers]
 
     def build(replica: int) -> Learner:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import commit, draft_of, remove, sync
+from asyncdflash.fingerprint import fingerprint
 from asyncdflash.settings import Settings
 from asyncdflash.training.plan import Plan
 
@@ -42,7 +43,7 @@ def binding_settings(settings: Settings) -> dict[str, Any]:
         for section, free in _SECTIONS.items()
         for name, value in tree[section].items()
         if name not in free
-    }
+    } | {"the target's weights": fingerprint(settings.target)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,7 @@ class Checkpoint:
 
     `drafter` is the drafter's `config.json`, and `data` the digest of the samples. Each process
     writes the tensors that it keeps to a file of its own, and `checksums` has theirs by file.
+    `seconds` is the time that each stage has taken so far.
     """
 
     path: Path
@@ -60,6 +62,7 @@ class Checkpoint:
     drafter: dict[str, Any]
     settings: dict[str, Any]
     data: str
+    seconds: dict[str, float] = field(default_factory=dict)
     checksums: list[dict[str, int]] = field(default_factory=list)
 
     def save_part(self, part: int, tensors: dict[str, Tensor]) -> dict[str, int]:
@@ -130,9 +133,7 @@ def latest_checkpoint(output: Path, warn: Callable[[str], None]) -> Checkpoint |
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             warn(f"the checkpoint {path} is damaged, and is passed over: {error}")
     if paths:
-        raise InputError(
-            f"every checkpoint in {paths[0].parent} is damaged; remove it to start anew"
-        )
+        raise InputError(f"every checkpoint in {paths[0].parent} is damaged; choose another output")
     return None
 
 

@@ -77,11 +77,11 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
     )
 
 
-def check_replicas(plan: Plan, drafters: int) -> None:
-    if plan.rows_per_step < drafters:
+def check_replicas(rows: int, length: int, drafters: int) -> None:
+    if rows < drafters:
         raise InputError(
-            f"train.batch_tokens: a step has {plan.rows_per_step} rows for {drafters} drafter "
-            f"executors; set it to at least {drafters * plan.row_length}"
+            f"train.batch_tokens: a step has {rows} rows for {drafters} drafter "
+            f"executors; set it to at least {drafters * length}"
         )
 
 
