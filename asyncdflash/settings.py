@@ -46,7 +46,7 @@ T = TypeVar("T")
 Several = Annotated[list[T], BeforeValidator(read_list)]
 Location = Annotated[T, BeforeValidator(_path)]
 Devices = Annotated[Several[Annotated[str, AfterValidator(_device)]], Field(min_length=1)]
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp8"]
 GraphMode = Literal["auto", "manual", "trees", "off", "eager"]
 
 
@@ -77,7 +77,7 @@ class TargetSettings(_Section):
     split: PositiveInt = 1
     """So many consecutive devices hold one copy of the target, split by layers."""
     precision: Precision = "auto"
-    """The precision of the target's weights."""
+    """The precision of the target's weights. fp8 is bf16, with FP8 products in training."""
 
 
 class DrafterSettings(_Section):
@@ -90,7 +90,7 @@ class DrafterSettings(_Section):
     precision: Precision = "auto"
     """The precision of the drafter's arithmetic; its master weights are fp32."""
     variant: Literal["dflash", "dflash2"] | None = None
-    """dflash or dflash2; a dflash drafter.model can grow into dflash2. Default: dflash, or its."""
+    """dflash, or dflash2, into which a dflash can grow. Default: dflash2, or drafter.model's."""
     layers: PositiveInt | None = None
     """Its number of layers. Default: 5, or drafter.model's."""
     block_size: Annotated[int, Field(ge=2)] | None = None

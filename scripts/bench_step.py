@@ -5,7 +5,7 @@
 All get the same random target and samples, on the same device, each in a process of its own;
 peers.py says how to install them and how they are run. The ratios are the faster peer's time over
 ours, with AdamW and plain DFlash on both sides. Without a GPU the shape is tiny, whatever is asked.
-The last line is JSON.
+`mixed` is ours on log-normal lengths, with a median of 600 on `large`. The last line is JSON.
 """
 
 import argparse
@@ -15,13 +15,14 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import anyio
+import numpy as np
 import torch
 from peers import PEERS, WARM_UP, time_peer
-from random_target import WORKLOADS, write_target
+from random_target import WORKLOADS, write_samples, write_target
 
 from asyncdflash import Coordinator, Planned, Progress, Settings, Stepped
 from asyncdflash.model.config import DrafterConfig
@@ -34,13 +35,12 @@ from asyncdflash.training.teacher import Teacher
 
 # The samples in a step, and the anchors in each.
 BATCHES = {"large": (4, 512), "small": (1, 128), "tiny": (2, 16)}
+PAPER = {"train": {"optimizer": "adamw", "loss": "decay"}, "drafter": {"variant": "dflash"}}
 RECIPES = {
-    "ours": {"train": {"optimizer": "adamw", "loss": "decay"}, "drafter": {"variant": "dflash"}},
+    "ours": PAPER,
     "default": {},
-    "dflash2": {
-        "train": {"optimizer": "adamw", "loss": "decay"},
-        "drafter": {"variant": "dflash2"},
-    },
+    "dflash2": PAPER | {"drafter": {"variant": "dflash2"}},
+    "mixed": PAPER | {"data": "mixed.jsonl"},
 }
 
 
@@ -53,11 +53,11 @@ async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[
         output=folder / name,
         target={"model": folder, "precision": given.precision},
         drafter={"precision": given.precision, **recipe.get("drafter", {})},
-        data={"path": [folder / "samples.jsonl"], "max_length": length},
+        data={"path": [folder / recipe.get("data", "samples.jsonl")], "max_length": length},
         train=train | recipe.get("train", {}),
         eval={"limit": 1, "max_new_tokens": 2},
     )
-    times, moments = [], {}
+    times, tokens, moments = [], [], {}
     with anyio.CancelScope() as scope:
         async with Coordinator(settings) as run:
             async for event in run:
@@ -65,6 +65,7 @@ async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[
                     moments.setdefault(getattr(event, "stage", "ready"), time.monotonic())
                 elif isinstance(event, Stepped):
                     times.append(1000 * event.seconds)
+                    tokens.append(event.tokens)
                     if event.step == half:
                         Teacher.fill = lambda *_: None
                     elif event.step == 2 * half:
@@ -72,6 +73,7 @@ async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[
     return {
         "step_ms": median(times[WARM_UP:half]),
         "drafter_ms": median(times[half + WARM_UP : 2 * half]),
+        "tokens_per_s": 1000 * mean(tokens[WARM_UP:half]) / median(times[WARM_UP:half]),
         "start_up_s": moments["ready"] - moments["pack"],
     }
 
@@ -97,6 +99,9 @@ def prepare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     samples = BATCHES[given.workload][0] * (WARM_UP + given.steps)
     write_target(WORKLOADS[given.workload], folder, samples, device.type)
+    longest = WORKLOADS[given.workload].sample_length
+    lengths = np.random.default_rng(0).lognormal(np.log(longest * 600 / 3072), 1, 2000)
+    write_samples(folder / "mixed.jsonl", lengths.clip(16, longest).astype(int))
     size, rates = 8192 if device.type == "cuda" else 512, []
     matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
     for _ in range(5):
@@ -123,7 +128,7 @@ def matrix_work(workload: str, config: DrafterConfig) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("workload", choices=BATCHES)
-    parser.add_argument("precision", choices=["bf16"])
+    parser.add_argument("precision", choices=["bf16", "fp8"], help="ours; the peers use bf16")
     parser.add_argument("--steps", type=int, default=10, help="timed steps")
     names = [*RECIPES, *PEERS]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
@@ -146,6 +151,9 @@ def main() -> None:
         for part in ("step", "drafter"):
             fastest = min(peer[f"{part}_ms"] for peer in peers)
             found[f"{part}_ratio"] = round(fastest / found["ours"][f"{part}_ms"], 2)
+    if "ours" in found and "mixed" in found:
+        share = found["mixed"]["tokens_per_s"] / found["ours"]["tokens_per_s"]
+        found["mixed_share"] = round(share, 3)
     print(json.dumps(found))
 
 

@@ -91,7 +91,7 @@ def time_peer(
     weights = [x for x in drafter.to(device, torch.bfloat16).parameters() if x.requires_grad]
     masters = [weight.detach().float() for weight in weights]
     optimizer = torch.optim.AdamW(masters, 6e-4, weight_decay=0, fused=True)
-    samples = list(random_samples(rows * (WARM_UP + steps), length))
+    samples = list(random_samples([length] * rows * (WARM_UP + steps)))
     batches = (
         torch.tensor([x[key] for x in samples], device=device).split(rows) for key in samples[0]
     )

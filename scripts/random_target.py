@@ -7,7 +7,7 @@ The folder is an ordinary transformers model, with ready tokens in `samples.json
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,12 +76,18 @@ def word_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def random_samples(count: int, length: int) -> Iterator[dict[str, list[int]]]:
+def random_samples(lengths: Iterable[int]) -> Iterator[dict[str, list[int]]]:
     """Ready tokens, of which the first eighth is prompt."""
     generator = np.random.default_rng(0)
-    loss_mask = [int(position >= length // 8) for position in range(length)]
-    for _ in range(count):
+    for length in lengths:
+        loss_mask = [int(position >= length // 8) for position in range(length)]
         yield {"input_ids": generator.integers(1, WORDS, length).tolist(), "loss_mask": loss_mask}
+
+
+def write_samples(file: Path, lengths: Iterable[int]) -> None:
+    with file.open("w") as lines:
+        for sample in random_samples(lengths):
+            print(json.dumps(sample), file=lines)
 
 
 def write_target(workload: Workload, folder: Path, samples: int, device: str) -> None:
@@ -89,9 +95,7 @@ def write_target(workload: Workload, folder: Path, samples: int, device: str) ->
     # In shards, so that the host never holds the whole model.
     random_model(workload, device).save_pretrained(folder, max_shard_size="4GB")
     word_tokenizer().save_pretrained(folder)
-    with (folder / "samples.jsonl").open("w") as file:
-        for sample in random_samples(samples, workload.sample_length):
-            print(json.dumps(sample), file=file)
+    write_samples(folder / "samples.jsonl", [workload.sample_length] * samples)
 
 
 def main() -> None:

@@ -44,10 +44,10 @@ async def test_a_layout_gives_the_curve(layout, laid_out, curve, tmp_path):
     assert tiny.losses(await tiny.run(laid_out(tmp_path, *layout))) == curve
 
 
-async def test_dflash2_gives_one_curve_across_layouts_and_a_resume(laid_out, tmp_path):
+async def test_plain_dflash_gives_one_curve_across_layouts_and_a_resume(laid_out, tmp_path):
     def settings(name, *layout):
         made = laid_out(tmp_path / name, *layout)
-        made.drafter.variant = "dflash2"
+        made.drafter.variant = "dflash"
         return made
 
     plain = tiny.losses(await tiny.run(settings("plain")))

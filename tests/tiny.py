@@ -132,7 +132,8 @@ def load_target(folder, device="cpu", dtype=torch.float32, **settings):
 def random_drafter(target, shape=None, **settings):
     """With weights large enough, norms included, that every input moves the logits."""
     config = design_drafter(
-        target.spec, DrafterSettings(**{"layers": 2, "block_size": 4, **settings})
+        target.spec,
+        DrafterSettings(**{"variant": "dflash", "layers": 2, "block_size": 4, **settings}),
     )
     config = replace(config, **shape or {})
     drafter, generator = Drafter(config), torch.Generator().manual_seed(1)

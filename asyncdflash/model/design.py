@@ -55,12 +55,12 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
         logit_multiplier=target.logit_multiplier,
         logit_softcap=target.logit_softcap,
     )
-    return grown(config, settings)
+    return grown(config, settings.variant or "dflash2")
 
 
-def grown(config: DrafterConfig, settings: DrafterSettings) -> DrafterConfig:
+def grown(config: DrafterConfig, variant: str | None) -> DrafterConfig:
     """With DFlash2's parts, if they are asked for and it has none."""
-    if settings.variant != "dflash2" or config.additions:
+    if variant != "dflash2" or config.additions:
         return config
     group_size = math.gcd(config.hidden_size, Additions.conv_group_size)
     return replace(config, additions=Additions(conv_group_size=group_size))

@@ -32,5 +32,12 @@ class Borrowed(nn.Module):
 
     def logits(self, states: Tensor) -> Tensor:
         """[..., width] to [..., vocabulary], in fp32."""
-        raw = F.linear(states, self.head).float()
+        raw = self.project(states).float()
         return cap(raw, self.config.logit_multiplier, self.config.logit_softcap)
+
+    def project(self, states: Tensor) -> Tensor:
+        return F.linear(states, self.head)
+
+    def average(self, chances: Tensor, labels: Tensor) -> Tensor:
+        """The head's rows weighted by `chances` [..., vocabulary], in fp32."""
+        return (chances.to(self.head.dtype) @ self.head).float()

@@ -87,7 +87,7 @@ class Loss:
         if config.logit_softcap is not None:
             chances = chances * (1 - (logits / config.logit_softcap) ** 2)
             label_rows = label_rows * (1 - (own / config.logit_softcap) ** 2)
-        gradient = (chances.to(head.dtype) @ head).float() - label_rows
+        gradient = self._borrowed.average(chances, labels) - label_rows
         gradient = gradient * (weights * config.logit_multiplier)[..., None]
         return gradient.to(states.dtype), entropy, weights, *best
 

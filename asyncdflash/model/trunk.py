@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from asyncdflash.model import fp8
 from asyncdflash.model.probe import Traits
 from asyncdflash.model.spec import layers_of
 from asyncdflash.model.target import Target, tap
@@ -18,6 +19,8 @@ class Trunk:
         self._decoder = make_twin(target) if traits.packs else copy_decoder(target)
         self.layers = layers_of(self._decoder, target.spec.depth)
         del self.layers[taps[-1] + 1 :]
+        if target.spec.settings.precision == "fp8":
+            fp8.convert(self.layers, fp8.Frozen)
         self._decoder.norm = torch.nn.Identity()
         self._seen: list[Tensor] = []
         for index in taps:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -35,7 +36,20 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
         gpu = device.type == "cuda"
         native = torch.cuda.get_device_capability(device) >= (8, 0) if gpu else cpu_has_bf16()
         precision = "bf16" if native else "fp32"
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+    return torch.float32 if precision == "fp32" else torch.bfloat16
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def check_precision(setting: str, precision: Precision, devices: Iterable[torch.device]) -> None:
+    for device in devices:
+        if precision == "fp8" and not has_fp8(device):
+            raise InputError(
+                f"{setting}: fp8 needs a GPU of compute capability 8.9 or more, such as an H100 "
+                f"or an RTX 4090, and {device} is not one; use auto"
+            )
 
 
 def describe(device: torch.device) -> str:

@@ -20,7 +20,7 @@ def drafter_config(job: Job) -> DrafterConfig:
         return design_drafter(job.spec, settings)
     config = read_config(settings.model)
     check_fit(config, job.spec, settings)
-    return grown(config, settings)
+    return grown(config, settings.variant)
 
 
 async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:

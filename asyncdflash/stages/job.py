@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from itertools import chain
 from typing import NamedTuple, ParamSpec
 
 import torch
@@ -16,7 +17,7 @@ from asyncdflash.model.probe import Traits, probe
 from asyncdflash.model.spec import TargetSpec
 from asyncdflash.model.target import Target
 from asyncdflash.runtime.crew import Crew
-from asyncdflash.runtime.devices import choose_dtype, release_memory
+from asyncdflash.runtime.devices import check_precision, choose_dtype, release_memory
 from asyncdflash.runtime.executor import Executor, start_executor
 from asyncdflash.runtime.graphs import check_mode
 from asyncdflash.runtime.watch import Watch
@@ -63,6 +64,9 @@ class Job:
         self.vocabulary = Vocabulary(self.spec.vocab_size, self.spec.end_ids)
         self.placement = targets, drafters = place(settings, self.spec, trains)
         check_mode(settings.runtime.graphs, [*targets[0], *drafters])
+        if trains:
+            check_precision("target.precision", settings.target.precision, chain(*targets))
+            check_precision("drafter.precision", settings.drafter.precision, drafters)
         self.target_dtype = choose_dtype(settings.target.precision, targets[0][0])
         self.drafter_dtype = choose_dtype(settings.drafter.precision, drafters[0])
 

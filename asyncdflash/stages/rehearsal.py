@@ -23,7 +23,8 @@ _QUIZ_ROWS = 4
 _QUIZZES = 20
 # A quiz comes only after so many rows of training, which bounds its share of the time.
 _ROWS_BETWEEN = 100
-_TIMING_SECONDS = 5
+# The longer the timing, the less the filling of the pipeline weighs in it.
+_TIMING_SECONDS = 30
 
 
 def make_quiz(plan: Plan, rows: list[Row]) -> Quiz | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from asyncdflash.errors import InputError
 from asyncdflash.events import Busy, Estimated, Planned
 from asyncdflash.model.config import DrafterConfig
+from asyncdflash.model.fp8 import NarrowHead
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.tasks import task_group
@@ -179,7 +180,10 @@ async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin)
         target = next((each for each in targets if each.device == device), targets[0])
         graphs = Graphs(job.settings.runtime.graphs, device)
         seat = Seat(replica, len(devices), world.rank, world.size)
-        learner = Learner(target.lend(config, device, job.drafter_dtype), plan, graphs, seat)
+        borrowed = target.lend(config, device, job.drafter_dtype)
+        if job.settings.drafter.precision == "fp8":
+            borrowed = NarrowHead(borrowed)
+        learner = Learner(borrowed, plan, graphs, seat)
         if isinstance(origin, Checkpoint):
             learner.resume(origin)
         else:

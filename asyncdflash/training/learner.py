@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from asyncdflash.model import fp8
 from asyncdflash.model.blocks import make_blocks
 from asyncdflash.model.drafter import Drafter, initial_weight
 from asyncdflash.model.head import Borrowed
@@ -52,7 +53,8 @@ class Learner:
 
     A step is `learn` for each row, then `gather`, `measure`, `update` and `spread`, each begun only
     when all replicas have been given the one before. Within its process, a replica answers for a
-    column of shards: its own, and those of the same seat in the other processes.
+    column of shards: its own, and those of the same seat in the other processes. Given a head in
+    FP8, it runs its layers in FP8 too.
     """
 
     def __init__(self, borrowed: Borrowed, plan: Plan, graphs: Graphs, seat: Seat) -> None:
@@ -65,6 +67,8 @@ class Learner:
         self._weights = borrowed.head.new_zeros(layout.size)
         self._grads = borrowed.head.new_zeros(layout.size, dtype=torch.float32)
         self._drafter.adopt(layout.views(self._weights))
+        if isinstance(borrowed, fp8.NarrowHead):
+            fp8.convert(self._drafter.layers, fp8.Trained)
         self._trained = dict(self._drafter.named_parameters())
         self._grad_views = layout.views(self._grads)
         device, several = self._grads.device, seat.replicas > 1

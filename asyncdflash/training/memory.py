@@ -40,9 +40,12 @@ def plan_memory(
     logits = 2 * min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
     taps = 5 * length * len(config.taps) * width
     moments = 1 if settings.train.optimizer == "muon" else 2
+    # FP8 keeps narrow copies of frozen matrices beside the plain ones.
+    layers = spec.parameters * (settings.target.precision == "fp8")
+    heads = 2 * config.vocab_size * width * (settings.drafter.precision == "fp8")
     parts = {
-        _TARGET: spec.loaded_bytes(target_dtype),
-        _DRAFTER: parameters * (size + 4 * (2 + moments)),
+        _TARGET: spec.loaded_bytes(target_dtype) + layers,
+        _DRAFTER: parameters * (size + 4 * (2 + moments)) + heads,
         "one row": (kept + logits + taps + parameters // 2) * size,
     }
     return {part: round(count / 2**30, 2) for part, count in parts.items()}

@@ -116,7 +116,7 @@ async def test_a_drafter_grows_into_dflash2_and_keeps_what_it_knows(
         )
         return await tiny.run(settings)
 
-    await run("first", 20)
+    await run("first", 20, variant="dflash")
     start = str(tmp_path / "first/drafter")
     plain, grown = (
         await run("a", 60, model=start),
