@@ -34,7 +34,7 @@ def product(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     one = scales.new_ones(())
     raw = torch._scaled_mm(values, weight.T, one, one, out_dtype=torch.bfloat16)
     scaled = raw[: len(own), : len(scales)] * own * scales.T
-    return scaled.to(inputs.dtype).unflatten(0, inputs.shape[:-1])
+    return torch.unflatten(scaled.to(inputs.dtype), 0, inputs.shape[:-1])
 
 
 class _Product(torch.autograd.Function):
@@ -57,7 +57,7 @@ class Trained(nn.Module):
         self.weight = linear.weight
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _Product.apply(inputs, self.weight)  # type: ignore[no-any-return]
+        return _Product.apply(inputs, self.weight)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class Frozen(nn.Module):
