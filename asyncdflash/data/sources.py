@@ -141,7 +141,8 @@ def _json(text: IO[str]) -> Numbered:
 def _csv(text: IO[str]) -> Numbered:
     lines = iter(partial(text.readline, LARGEST_RECORD), "")
     number, first = next(((n, x) for n, x in enumerate(lines) if not _NO_HEADER.match(x)), (0, ""))
-    rows = csv.reader(chain([first], lines), delimiter=max(",;\t|", key=first.count), strict=True)
+    mark = max(",;\t|", key=first.count)
+    rows = csv.reader(chain([first], lines), delimiter=mark, skipinitialspace=True, strict=True)
     line = number + 1
     try:
         header = next(rows)

@@ -62,6 +62,7 @@ TEXTS = {
     "csv": as_csv,
     "semicolons.csv": lambda records: as_csv(records, delimiter=";"),
     "excel.csv": lambda records: "sep=;\n" + as_csv(records, delimiter=";"),
+    "spaced.csv": lambda r: as_csv(r, delimiter="^", quoting=csv.QUOTE_ALL).replace("^", ", "),
     "tsv": lambda records: as_csv(records, delimiter="\t"),
 }
 FILES = {name: lambda r, f=f: f(r).encode() for name, f in TEXTS.items()} | {"parquet": as_parquet}
