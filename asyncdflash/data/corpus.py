@@ -51,7 +51,7 @@ def prepare(
     made = {"recipe": json.dumps(recipe, default=str)}
     before: dict[str, Any] = {}
     with suppress(OSError, ValueError):
-        before = json.loads((ready / "manifest.json").read_bytes())
+        before = _manifest(folder)
     if frozen and before and not before["awaits_prompts"]:
         return
     sources = _sources(settings, "data")
@@ -138,7 +138,7 @@ class Corpus:
     def open(self) -> None:
         """Take in what the folder holds now."""
         ready = self._folder / "ready"
-        manifest = json.loads((ready / "manifest.json").read_bytes())
+        manifest = _manifest(self._folder)
         skipped = [s | {"places": tuple(s["places"])} for s in manifest["census"].pop("skipped")]
         self.census = Census(**manifest["census"], skipped=tuple(Skipped(**s) for s in skipped))
         self.awaits_prompts: bool = manifest["awaits_prompts"]
@@ -184,8 +184,12 @@ def prompt_journal(settings: Settings, chat: Chat) -> Journal:
 def held_out_count(folder: Path) -> int | None:
     """How many prompts the preparation in this folder kept from training, if there is one."""
     with suppress(OSError, ValueError):
-        return len(json.loads((folder / "ready" / "manifest.json").read_bytes())["held_out"])
+        return len(_manifest(folder)["held_out"])
     return None
+
+
+def _manifest(folder: Path) -> Any:
+    return json.loads((folder / "ready" / "manifest.json").read_bytes())
 
 
 def _sources(settings: Settings, section: str) -> list[Source]:

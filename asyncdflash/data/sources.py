@@ -34,15 +34,11 @@ def find_sources(paths: Iterable[str], setting: str, output: Path) -> list[Sourc
             continue
         path = Path(name).expanduser()
         matches = [path] if path.exists() else _glob(str(path))
-        for match in matches:
-            here, run = match.resolve(), output.resolve()
-            if (match.is_dir() or match != path) and (
-                here.is_relative_to(run) or run.is_relative_to(here)
-            ):
-                raise InputError(
-                    f"{setting}: {name} overlaps the output {output}, so the run would read its "
-                    "own files as data; name the files, or choose another output"
-                )
+        if (path.is_dir() or not path.exists()) and _overlap(matches, output):
+            raise InputError(
+                f"{setting}: {name} overlaps the output {output}, so the run would read its "
+                "own files as data; name the files, or choose another output"
+            )
         files = [f for m in matches for f in (_glob(f"{glob.escape(str(m))}/**") or [m])]
         files = [file for file in files if file.is_file() and _format(file)]
         if not matches:
@@ -72,6 +68,14 @@ def read_records(sources: Iterable[Source]) -> Generator[tuple[str, Any]]:
                 yield f"{source}:{number}", record
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{source} cannot be read: {error}") from error
+
+
+def _overlap(paths: Iterable[Path], folder: Path) -> bool:
+    folder = folder.resolve()
+    return any(
+        path.is_relative_to(folder) or folder.is_relative_to(path)
+        for path in map(Path.resolve, paths)
+    )
 
 
 def _glob(pattern: str) -> list[Path]:

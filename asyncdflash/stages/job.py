@@ -74,15 +74,15 @@ class Job:
     def stage(self, name: str) -> Iterator[None]:
         """Announce a stage, and time it without the stages inside it."""
         self.emit(Progress(stage=name))
-        outer = self._switch(name), self._watch.patience
+        outer, patience = self._switch(name), self._watch.patience
         self._watch.patience = (
             self.settings.runtime.stall_minutes * 60 if name in _WATCHED else None
         )
         try:
             yield
         finally:
-            self._switch(outer[0])
-            self._watch.patience = outer[1]
+            self._switch(outer)
+            self._watch.patience = patience
 
     def spent(self) -> dict[str, float]:
         """The seconds of each stage up to now."""

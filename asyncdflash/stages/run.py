@@ -62,19 +62,18 @@ async def run_on_files(job: Job, control: Control) -> None:
         return
 
     exported = Exported(step=checkpoint.step, drafter=output / "drafter", improved=True)
-    if len(prompts()) < settings.eval.limit and isinstance(origin, Checkpoint) and not changed:
-        job.notice(
-            f"{len(prompts())} prompts were held out when the run began; for more, set eval.path"
-        )
-    asked = _evaluation(job, prompts())
+    held = prompts()
+    if len(held) < settings.eval.limit and isinstance(origin, Checkpoint) and not changed:
+        job.notice(f"{len(held)} prompts were held out when the run began; for more, set eval.path")
+    asked = await job.data.run(_evaluation, job, held)
     if evaluated := await job.data.run(read_report, settings, exported.drafter, asked):
         job.emit(exported)
         job.emit(evaluated)
         return
     await _export(job, checkpoint, exported.drafter)
     await job.record(exported)
-    evaluated, drafted = await evaluation_stage(job, str(exported.drafter), prompts())
-    shown = zip(prompts()[:_EXAMPLES], drafted.pieces, strict=False)
+    evaluated, drafted = await evaluation_stage(job, str(exported.drafter), held)
+    shown = zip(held[:_EXAMPLES], drafted.pieces, strict=False)
     examples = await job.data.run(
         list, (make_example(corpus.chat.decode, prompt.ids, pieces) for prompt, pieces in shown)
     )
@@ -116,7 +115,7 @@ async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -
     with job.stage("evaluate"):
         evaluated = await publisher.finish(checkpoint)
     if evaluated:
-        asked = _evaluation(job, await job.data.run(publisher.prompts))
+        asked = await job.data.run(lambda: _evaluation(job, publisher.prompts()))
         await job.data.run(write_report, settings, evaluated, asked, checkpoint.step, job.spent())
 
 

@@ -49,18 +49,19 @@ async def train(
         plan = await job.data.run(source.plan, config.hidden_size, targets.workers[0].traits.packs)
         # Before the drafters take their memory.
         held_out = [] if source.idles else await quiz_rows(job, plan, publisher.prompts())
-    start = Checkpoint(
-        path=settings.output,
-        plan=plan,
-        drafter=config.to_json(),
-        settings=await job.data.run(binding_settings, settings),
-        data=source.digest,
-    )
     if isinstance(origin, Checkpoint):
         plan = replace(plan, steps=origin.plan.steps)  # Minutes become steps only once.
-        if (origin.data, origin.plan) != (start.data, plan):
+        if (origin.data, origin.plan) != (source.digest, plan):
             raise InputError(f"data.path: the samples are no longer those that {origin.path} saw")
         start = origin
+    else:
+        start = Checkpoint(
+            path=settings.output,
+            plan=plan,
+            drafter=config.to_json(),
+            settings=await job.data.run(binding_settings, settings),
+            data=source.digest,
+        )
 
     with job.stage("compile"), fitting():
         replicas = await _replicas(job, config, plan, origin)
