@@ -5,12 +5,14 @@
 All get the same random target and samples, on the same device, each in a process of its own;
 peers.py says how to install them and how they are run. The ratios are the faster peer's time over
 ours, with AdamW and plain DFlash on both sides. Without a GPU the shape is tiny, whatever is asked.
-`mixed` is ours on log-normal lengths, with a median of 600 on `large`. The last line is JSON.
+RECIPES has our other contenders. The compiler's cache starts empty, so the first start-up is cold,
+and that of `mixed`, which has the shapes of `ours`, is warm. The last line is JSON.
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +23,7 @@ from typing import Any
 import anyio
 import numpy as np
 import torch
+from gpu_trace import Trace
 from peers import PEERS, WARM_UP, time_peer
 from random_target import WORKLOADS, write_samples, write_target
 
@@ -30,50 +33,72 @@ from asyncdflash.model.design import design_drafter
 from asyncdflash.model.drafter import Drafter
 from asyncdflash.model.spec import TargetSpec
 from asyncdflash.runtime.devices import describe
+from asyncdflash.runtime.streams import Stopwatch
 from asyncdflash.settings import DrafterSettings, TargetSettings
+from asyncdflash.training.learner import Learner
 from asyncdflash.training.teacher import Teacher
 
-# The samples in a step, and the anchors in each.
-BATCHES = {"large": (4, 512), "small": (1, 128), "tiny": (2, 16)}
+# The samples in a step, the anchors in each, and the steps that are timed.
+BATCHES = {"large": (4, 512, 6), "small": (1, 128, 60), "tiny": (2, 16, 6)}
 PAPER = {"train": {"optimizer": "adamw", "loss": "decay"}, "drafter": {"variant": "dflash"}}
 RECIPES = {
     "ours": PAPER,
-    "default": {},
+    "mixed": PAPER | {"data": "mixed.jsonl"},  # Log-normal lengths, of median 600 on `large`.
     "dflash2": PAPER | {"drafter": {"variant": "dflash2"}},
-    "mixed": PAPER | {"data": "mixed.jsonl"},
+    "default": {},
+    "doubled": {"rows": 2},  # On `large`, the step of settings/qwen3-8b.toml.
 }
+GPU = torch.cuda.is_available()
 
 
-async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
-    """Whole steps, and then as many in which the drafter reads the taps that it already has."""
-    (rows, anchors), length = BATCHES[given.workload], WORKLOADS[given.workload].sample_length
-    recipe, half = RECIPES[name], WARM_UP + given.steps
-    train = {"steps": 2 * half + 8, "batch_tokens": rows * length, "anchors": anchors}
-    settings = Settings(
+def settings_of(given: argparse.Namespace, name: str, folder: Path, steps: int) -> Settings:
+    (rows, anchors, _), length = BATCHES[given.workload], WORKLOADS[given.workload].sample_length
+    recipe = RECIPES[name]
+    tokens = rows * recipe.get("rows", 1) * length
+    return Settings(
         output=folder / name,
         target={"model": folder, "precision": given.precision},
         drafter={"precision": given.precision, **recipe.get("drafter", {})},
         data={"path": [folder / recipe.get("data", "samples.jsonl")], "max_length": length},
-        train=train | recipe.get("train", {}),
+        train={"steps": steps, "batch_tokens": tokens, "anchors": anchors}
+        | recipe.get("train", {}),
         eval={"limit": 1, "max_new_tokens": 2},
     )
-    times, tokens, moments = [], [], {}
+
+
+async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
+    """Whole steps; as many in which the drafter reads the taps that it has; and traced ones."""
+    part = WARM_UP + BATCHES[given.workload][2]
+    fill, update = Teacher.fill, Learner.update
+    times, tokens, updates, moments, found = [], [], [], {}, {}
+
+    def timed_update(learner: Learner, *arguments: Any) -> Any:
+        updates.append(Stopwatch(learner.graphs.device))
+        with updates[-1].running():
+            return update(learner, *arguments)
+
     with anyio.CancelScope() as scope:
-        async with Coordinator(settings) as run:
+        async with Coordinator(settings_of(given, name, folder, 4 * part)) as run:
             async for event in run:
                 if isinstance(event, Progress | Planned):
                     moments.setdefault(getattr(event, "stage", "ready"), time.monotonic())
                 elif isinstance(event, Stepped):
                     times.append(1000 * event.seconds)
                     tokens.append(event.tokens)
-                    if event.step == half:
-                        Teacher.fill = lambda *_: None
-                    elif event.step == 2 * half:
+                    if event.step == part:
+                        Teacher.fill, Learner.update = lambda *_: None, timed_update
+                    elif event.step == 2 * part:
+                        Teacher.fill, Learner.update = fill, update
+                        trace = GPU and Trace()
+                    elif event.step == 3 * part - WARM_UP:
+                        found = {"idle_share": trace.end(given.kernels)} if trace else {}
                         scope.cancel()
-    return {
-        "step_ms": median(times[WARM_UP:half]),
-        "drafter_ms": median(times[half + WARM_UP : 2 * half]),
-        "tokens_per_s": 1000 * mean(tokens[WARM_UP:half]) / median(times[WARM_UP:half]),
+    step = median(times[WARM_UP:part])
+    return found | {
+        "step_ms": step,
+        "drafter_ms": median(times[part + WARM_UP : 2 * part]),
+        "update_share": 1000 * median(each.take() for each in updates) / step,
+        "tokens_per_s": 1000 * mean(tokens[WARM_UP:part]) / step,
         "start_up_s": moments["ready"] - moments["pack"],
     }
 
@@ -85,24 +110,27 @@ def shape_of(folder: Path) -> DrafterConfig:
 
 def contend(given: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
     if name in PEERS:
-        shape = (*BATCHES[given.workload], WORKLOADS[given.workload].sample_length)
-        found = time_peer(name, folder, shape_of(folder), *shape, given.steps)
+        rows, anchors, steps = BATCHES[given.workload]
+        length = WORKLOADS[given.workload].sample_length
+        found = time_peer(name, folder, shape_of(folder), rows, anchors, length, steps)
     else:
         found = anyio.run(time_ours, given, name, folder, backend_options={"use_uvloop": True})
-    if torch.cuda.is_available():
-        found["peak_gib"] = torch.cuda.max_memory_reserved() / 2**30
-    return {key: round(value, 2) for key, value in found.items()}
+    if GPU:
+        # The context, the kernels and the graphs lie outside PyTorch's allocator.
+        free, total = torch.cuda.mem_get_info()
+        outside = total - free - torch.cuda.memory_reserved()
+        found["peak_gib"] = (torch.cuda.max_memory_reserved() + outside) / 2**30
+    return {key: round(value, 4 if value < 1 else 2) for key, value in found.items()}
 
 
 def prepare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
     """Write the target, and measure the device's rate on large matrix products."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    samples = BATCHES[given.workload][0] * (WARM_UP + given.steps)
-    write_target(WORKLOADS[given.workload], folder, samples, device.type)
+    device = torch.device("cuda" if GPU else "cpu")
+    write_target(WORKLOADS[given.workload], folder, 64, device.type)
     longest = WORKLOADS[given.workload].sample_length
     lengths = np.random.default_rng(0).lognormal(np.log(longest * 600 / 3072), 1, 2000)
     write_samples(folder / "mixed.jsonl", lengths.clip(16, longest).astype(int))
-    size, rates = 8192 if device.type == "cuda" else 512, []
+    size, rates = 8192 if GPU else 64, []
     matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
     for _ in range(5):
         began = time.perf_counter()
@@ -114,14 +142,14 @@ def prepare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
 
 def matrix_work(workload: str, config: DrafterConfig) -> float:
-    """The TFLOP of a step's linear layers. The target's layers have the shape of the drafter's."""
-    (rows, anchors), length = BATCHES[workload], WORKLOADS[workload].sample_length
+    """The TFLOP of the linear layers that a step needs, without the head's backward product."""
+    (rows, anchors, _), length = BATCHES[workload], WORKLOADS[workload].sample_length
     sizes = {name: shape.numel() for name, shape in Drafter(config).shapes().items()}
     layer = sum(size for name, size in sizes.items() if name.startswith("layers.0."))
     keys, slots = 2 * sizes["layers.0.self_attn.k_proj.weight"], anchors * config.block_size
     target = length * layer * (config.taps[-1] + 1)
     drafter = 3 * config.layers * (slots * layer + length * keys) + 2 * length * sizes["fc.weight"]
-    head = 2 * (slots - anchors) * config.vocab_size * config.hidden_size
+    head = (slots - anchors) * config.vocab_size * config.hidden_size
     return 2 * rows * (target + drafter + head) / 1e12
 
 
@@ -129,23 +157,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("workload", choices=BATCHES)
     parser.add_argument("precision", choices=["bf16", "fp8"], help="ours; the peers use bf16")
-    parser.add_argument("--steps", type=int, default=10, help="timed steps")
+    parser.add_argument("--kernels", type=int, default=0, help="show so many of our kernels")
     names = [*RECIPES, *PEERS]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     given = parser.parse_args()
-    given.workload = given.workload if torch.cuda.is_available() else "tiny"
+    given.workload = given.workload if GPU else "tiny"
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
     ):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"
         found = {"workload": given.workload, **pool.submit(prepare, given, Path(folder)).result()}
         work = matrix_work(given.workload, shape_of(Path(folder)))
         for name in given.only:
             found[name] = figures = pool.submit(contend, given, name, Path(folder)).result()
-            figures["rate_share"] = round(
-                1000 * work / figures["step_ms"] / found["matrix_tflops"], 3
-            )
+            rate = 1000 * work * RECIPES.get(name, {}).get("rows", 1) / figures["step_ms"]
+            figures["rate_share"] = round(rate / found["matrix_tflops"], 3)
             print(name, figures, flush=True)
     if "ours" in found and (peers := [found[name] for name in PEERS if name in found]):
         for part in ("step", "drafter"):
@@ -154,6 +182,8 @@ def main() -> None:
     if "ours" in found and "mixed" in found:
         share = found["mixed"]["tokens_per_s"] / found["ours"]["tokens_per_s"]
         found["mixed_share"] = round(share, 3)
+    if "ours" in found and "dflash2" in found:
+        found["dflash2_cost"] = round(found["dflash2"]["step_ms"] / found["ours"]["step_ms"], 3)
     print(json.dumps(found))
 
 

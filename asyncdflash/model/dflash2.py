@@ -7,20 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asyncdflash.model.config import Additions, DrafterConfig
-
-_STRETCH = 128
-
-
-def best_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As `topk`, in one pass over the vocabulary: the best lie in the stretches that peak best."""
-    size = logits.shape[-1]
-    if size > count * _STRETCH:
-        padded = F.pad(logits, (0, -size % _STRETCH), value=-torch.inf)
-        stretches = padded.unflatten(-1, (-1, _STRETCH)).amax(-1).topk(count).indices
-        ids = stretches[..., None] * _STRETCH + torch.arange(_STRETCH, device=logits.device)
-        scores, places = padded.gather(-1, ids.flatten(-2)).topk(count)
-        return scores, ids.flatten(-2).gather(-1, places)
-    return logits.topk(count)
+from asyncdflash.model.logits import Stretches
 
 
 class Convolution(nn.Module):
@@ -73,7 +60,7 @@ class Selector(nn.Module):
 
     def walk(self, states: Tensor, logits: Tensor, anchor: Tensor) -> Tensor:
         """One block's proposals [block - 1], each the best after the one before."""
-        scores, candidates = best_tokens(logits, self.top_k)
+        scores, candidates = Stretches.of(logits).best(self.top_k)
         # Every pair of neighbours is scored at once, which leaves only look-ups to the walk.
         before = torch.cat([anchor.expand(1, self.top_k), candidates[:-1]])
         after = (scores[:, None] + self(states[:, None], before, candidates[:, None])).argmax(-1)

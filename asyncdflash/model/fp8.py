@@ -1,6 +1,6 @@
 """Matrix products in FP8, for training only: replies, exports and evaluation never see them.
 
-Every row of either operand has a scale of its own, so one token's outliers cost the others nothing.
+Every token has a scale of its own, so one token's outliers cost the others nothing.
 The scales are applied after a plain product, where the compiler fuses them into what follows.
 """
 
@@ -14,6 +14,7 @@ from asyncdflash.model.head import Borrowed
 
 _KIND = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_KIND).max
+_TINY = 1e-30
 # The hardware takes sizes in multiples of this.
 _TILE = 16
 # A matrix thinner than this, such as a router's or an adapter's, has nothing to gain.
@@ -22,31 +23,59 @@ _THINNEST = 8
 
 def narrow(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix in FP8, padded to whole tiles, and the scales [rows, 1] that bring it back."""
-    scales = matrix.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / _LARGEST
-    rows, columns = matrix.shape
-    padded = F.pad(matrix / scales, (0, -columns % _TILE, 0, -rows % _TILE))
-    return padded.clamp(-_LARGEST, _LARGEST).to(_KIND).contiguous(), scales
+    return _scaled(matrix, matrix.abs().amax(1, keepdim=True))
 
 
 def product(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     """As `F.linear`, for a weight that `narrow` has made."""
     values, own = narrow(inputs.flatten(0, -2))
-    one = scales.new_ones(())
-    raw = torch._scaled_mm(values, weight.T, one, one, out_dtype=torch.bfloat16)
-    scaled = raw[: len(own), : len(scales)] * own * scales.T
+    scaled = _multiply(values, weight)[: len(own), : len(scales)] * own * scales.T
     return torch.unflatten(scaled.to(inputs.dtype), 0, inputs.shape[:-1])
 
 
+def _scaled(matrix: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    scales = largest.float().clamp(min=_TINY) / _LARGEST
+    rows, columns = matrix.shape
+    padded = F.pad(matrix * (1 / scales), (0, -columns % _TILE, 0, -rows % _TILE))
+    return padded.clamp(-_LARGEST, _LARGEST).to(_KIND).contiguous(), scales
+
+
+def _multiply(left: Tensor, right: Tensor, scale: Tensor | None = None) -> Tensor:
+    """`left @ right.T`, in bf16."""
+    one = left.new_ones((), dtype=torch.float32)
+    return torch._scaled_mm(
+        left.contiguous(),
+        right.contiguous().T,
+        one if scale is None else scale,
+        one,
+        out_dtype=torch.bfloat16,
+        use_fast_accum=True,
+    )
+
+
 class _Product(torch.autograd.Function):
+    """Each matrix is narrowed once, and serves both of its products. The weight has one scale."""
+
     @staticmethod
     def forward(saved: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        saved.save_for_backward(inputs, weight)
-        return product(inputs, *narrow(weight))
+        values, own = narrow(inputs)
+        narrowed, scale = _scaled(weight, weight.abs().amax())
+        saved.save_for_backward(values, own, narrowed, scale)
+        saved.width = weight.shape[1]
+        raw = _multiply(values, narrowed, scale)
+        return (raw[: len(own), : len(weight)] * own).to(inputs.dtype)
 
     @staticmethod
     def backward(saved: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        inputs, weight = saved.saved_tensors
-        return product(gradient, *narrow(weight.T)), product(gradient.T, *narrow(inputs.T))
+        values, own, narrowed, scale = saved.saved_tensors
+        pulls, theirs = narrow(gradient)
+        for_inputs = _multiply(pulls, narrowed.T, scale)[: len(own), : saved.width] * theirs
+        # The weight's gradient is a sum over the tokens, so their scales go into an operand.
+        both = F.pad(own * theirs, (0, 0, 0, len(values) - len(own)))
+        most = both.amax().clamp(min=_TINY)
+        weighted = (values.float() * (both / most)).to(_KIND)
+        for_weight = _multiply(pulls.T, weighted.T, most)[: gradient.shape[1], : saved.width]
+        return for_inputs.to(gradient.dtype), for_weight.to(gradient.dtype)
 
 
 class Trained(nn.Module):
@@ -83,18 +112,11 @@ def convert(layers: nn.Module, kind: type[Trained | Frozen]) -> None:
 
 
 class NarrowHead(Borrowed):
-    """The head, narrowed once for each direction."""
+    """The head, narrowed once for the logits. The gradient takes its plain rows."""
 
     def __init__(self, plain: Borrowed) -> None:
         super().__init__(plain.config, plain.embedding, plain.head)
         self.rows, self.row_scales = map(nn.Buffer, narrow(self.head))
-        self.columns, self.column_scales = map(nn.Buffer, narrow(self.head.T))
 
     def project(self, states: Tensor) -> Tensor:
         return product(states, self.rows, self.row_scales)
-
-    def average(self, chances: Tensor, labels: Tensor) -> Tensor:
-        """The label's share is exact: the loss subtracts its row, and any error would remain."""
-        ids, labels = torch.arange(len(self.head), device=labels.device), labels[..., None]
-        others = product(chances * (ids != labels), self.columns, self.column_scales)
-        return others + chances.gather(-1, labels) * self.head[labels[..., 0]]

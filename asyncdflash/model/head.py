@@ -37,7 +37,3 @@ class Borrowed(nn.Module):
 
     def project(self, states: Tensor) -> Tensor:
         return F.linear(states, self.head)
-
-    def average(self, chances: Tensor, labels: Tensor) -> Tensor:
-        """The head's rows weighted by `chances` [..., vocabulary], in fp32."""
-        return (chances.to(self.head.dtype) @ self.head).float()

@@ -7,15 +7,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from asyncdflash.model.dflash2 import Selector, best_tokens
+from asyncdflash.model.dflash2 import Selector
 from asyncdflash.model.head import Borrowed
+from asyncdflash.model.logits import Stretches, chance
 
 Weighting = Literal["dpace", "decay"]
 
 # Logits in a chunk. A GPU wants large products, and a CPU wants them to stay in its cache.
 CHUNK_LOGITS = {"cuda": 300_000_000, "cpu": 8_000_000}
-# Smaller chances add nothing, and as denormal numbers they slow a CPU down.
-_NEGLIGIBLE = -60.0
+# Past this many tokens, a few rows of the head that are drawn cost less than the product with all.
+# They add at most 1 / _DRAWS to the variance that the labels give the gradient.
+EXACT_VOCABULARY = 16_384
+_DRAWS = 32
 # The paper's decay lengths, by block size.
 _DECAY = {16: 7.0, 10: 5.0, 8: 4.0}
 
@@ -72,24 +75,36 @@ class Loss:
 
         Then the tokens of those logits or, with no selector to choose among them, the label's own.
         """
-        head, config = self._borrowed.head, self._borrowed.config
-        logits = self._borrowed.logits(states[:, 1:].contiguous())
-        log_chances = logits.log_softmax(-1)
-        entropy = -log_chances.gather(-1, labels[..., None])[..., 0]
+        shape, flat = labels.shape, labels.reshape(-1, 1)
+        logits = self._borrowed.logits(states[:, 1:].flatten(0, 1))
+        stretches, own = Stretches.of(logits), logits.gather(-1, flat)
+        masses = stretches.masses()
+        total = masses.logsumexp(-1, keepdim=True)
+        entropy = (total - own).view(shape)
         weights = slot_weights(self._weighting, entropy, valid)
-        own = logits.gather(-1, labels[..., None])
         selector = self._selector
-        best = best_tokens(logits, selector.top_k) if selector else (logits.amax(-1), own[..., 0])
+        best = stretches.best(selector.top_k) if selector else (stretches.peaks.amax(-1), own[:, 0])
 
-        # The gradient is the head's rows averaged by their chances, less the label's row. The
-        # weights come in after the product, so the logits are done with in one pass.
-        chances, label_rows = log_chances.clamp_(min=_NEGLIGIBLE).exp_(), head[labels].float()
-        if config.logit_softcap is not None:
-            chances = chances * (1 - (logits / config.logit_softcap) ** 2)
-            label_rows = label_rows * (1 - (own / config.logit_softcap) ** 2)
-        gradient = self._borrowed.average(chances, labels) - label_rows
-        gradient = gradient * (weights * config.logit_multiplier)[..., None]
-        return gradient.to(states.dtype), entropy, weights, *best
+        # The gradient is the head's rows averaged by their chances, less the label's row.
+        head, right = self._borrowed.head, chance(own, total)
+        if len(head) <= EXACT_VOCABULARY:
+            pulls = (chance(logits, total) * self._slope(logits)).to(head.dtype)
+            gradient = (pulls @ head).float() - head[flat[:, 0]] * self._slope(own)
+        else:
+            drawn = stretches.draw(chance(masses, total), flat, right, _DRAWS).clamp(
+                max=len(head) - 1
+            )
+            others = (head[drawn] * self._slope(logits.gather(-1, drawn))[..., None]).mean(1)
+            gradient = (others - head[flat[:, 0]] * self._slope(own)) * (1 - right)
+        gradient = (gradient * weights.view(-1, 1)).to(states.dtype)
+        return gradient.view(*shape, -1), entropy, weights, *(x.unflatten(0, shape) for x in best)
+
+    def _slope(self, logits: Tensor) -> Tensor:
+        """Of these logits against the head's raw output. It broadcasts to their shape."""
+        config = self._borrowed.config
+        if config.logit_softcap is None:
+            return logits.new_full((1, 1), config.logit_multiplier)
+        return config.logit_multiplier * (1 - (logits / config.logit_softcap) ** 2)
 
     def _finish(
         self, states: Tensor, anchors: Tensor, labels: Tensor, valid: Tensor, *found: Tensor

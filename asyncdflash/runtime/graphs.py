@@ -59,6 +59,13 @@ class Graphs:
             return function
         return cast(F, torch.compile(function, dynamic=False))
 
+    def fuse(self, function: F) -> F:
+        """Compile elementwise work on large tensors. Tuning it would copy all that it writes."""
+        if self.mode == "eager":
+            return function
+        untuned: dict[str, Any] = {"triton.autotune_pointwise": False}
+        return cast(F, torch.compile(function, dynamic=False, options=untuned))
+
     def tree(self, function: F) -> F:
         """Compile a role's whole forward pass as one graph, for CUDAGraph Trees.
 

@@ -90,7 +90,7 @@ class Learner:
         self._gathered = [name for name in reversed(self._trained) if name in names]
         self._shard, shard = column[seat.rank]
         weights, grads = self._weights[self._shard], self._grads[self._shard]
-        self.optimizer = Optimizer(shard, weights, grads, plan.optimizer == "muon", graphs.compile)
+        self.optimizer = Optimizer(shard, weights, grads, plan.optimizer == "muon", graphs.fuse)
 
         self._zero = torch.nn.Parameter(self._weights.new_zeros(()))
         self._loss = Loss(borrowed, plan.loss, self._drafter.candidate_selector, graphs.compile)

@@ -42,7 +42,7 @@ def plan_memory(
     moments = 1 if settings.train.optimizer == "muon" else 2
     # FP8 keeps narrow copies of frozen matrices beside the plain ones.
     layers = spec.parameters * (settings.target.precision == "fp8")
-    heads = 2 * config.vocab_size * width * (settings.drafter.precision == "fp8")
+    heads = config.vocab_size * width * (settings.drafter.precision == "fp8")
     parts = {
         _TARGET: spec.loaded_bytes(target_dtype) + layers,
         _DRAFTER: parameters * (size + 4 * (2 + moments)) + heads,

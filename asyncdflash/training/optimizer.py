@@ -35,23 +35,19 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
-def _look_ahead(
-    grad: Tensor, first: Tensor, scale: Tensor, ok: Tensor, dtype: torch.dtype
-) -> Tensor:
+def _look_ahead(grad: Tensor, first: Tensor, direction: Tensor, scale: Tensor, ok: Tensor) -> None:
     """Nesterov momentum."""
     grad = torch.where(ok, grad * scale, first)
     first.lerp_(grad, 1 - _MOMENTUM)
-    return grad.lerp(first, _MOMENTUM).to(dtype)
+    direction.copy_(grad.lerp(first, _MOMENTUM))
 
 
-def _descend(master: Tensor, weights: Tensor, direction: Tensor, rate: Tensor) -> None:
+def _descend(master: Tensor, direction: Tensor, rate: Tensor) -> None:
     master.sub_(direction.float() * rate)
-    weights.copy_(master)
 
 
 def _adam(
     master: Tensor,
-    weights: Tensor,
     grad: Tensor,
     first: Tensor,
     second: Tensor,
@@ -64,7 +60,7 @@ def _adam(
     first.lerp_(torch.where(ok, grad, first), 1 - _BETAS[0])
     second.lerp_(torch.where(ok, grad * grad, second), 1 - _BETAS[1])
     spread = (second / (1 - _BETAS[1] ** count)).sqrt() + 1e-8
-    _descend(master, weights, first / (1 - _BETAS[0] ** count) / spread, rate)
+    _descend(master, first / (1 - _BETAS[0] ** count) / spread, rate)
 
 
 class Optimizer:
@@ -109,23 +105,26 @@ class Optimizer:
         return {f"{kind}/{name}": view for kind in kinds for name, view in kinds[kind].items()}
 
     def publish(self) -> None:
-        """Set the weights from the masters, after those were written through `state`."""
+        """Set the weights from the masters."""
         self._weights.copy_(self._master)
 
     def step(self, scale: Tensor, lr: Tensor, ok: Tensor) -> None:
         """Update from the gradient times `scale`. Unless `ok`, nothing changes."""
         self.count.add_(ok)
         rate, split = lr * ok, self._matrices.size
-        master, weights, grads, first = (
-            (x[:split], x[split:]) for x in (self._master, self._weights, self._grads, self._first)
+        master, grads, first = (
+            (x[:split], x[split:]) for x in (self._master, self._grads, self._first)
         )
         if split:
-            direction = self._look_ahead(grads[0], first[0], scale, ok, self._weights.dtype)
+            # The weights are about to be written anew, so they lend their memory.
+            direction = self._weights[:split]
+            self._look_ahead(grads[0], first[0], direction, scale, ok)
             self._orthogonalise(direction)
-            self._descend(master[0], weights[0], direction, rate)
+            self._descend(master[0], direction, rate)
         if self._rest.size:
-            state = (master[1], weights[1], grads[1], first[1], self._second)
+            state = (master[1], grads[1], first[1], self._second)
             self._adam(*state, scale, ok, rate * self._adam_share, self.count.clamp(min=1))
+        self.publish()
 
     def _orthogonalise(self, direction: Tensor) -> None:
         start = 0

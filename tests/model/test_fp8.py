@@ -62,15 +62,10 @@ def test_a_trained_product_has_the_plain_gradients_however_small(device):
         assert 0 < worst_row(found, wanted) < NEAR
 
 
-def test_the_error_of_the_heads_gradient_shrinks_with_the_gradient(device):
-    head, logits = draw(device, (50, 64), (3, 7, 50))
-    labels = logits.argmax(-1)
-    chances = logits.scatter(-1, labels[..., None], 12).softmax(-1)
+def test_the_heads_logits_are_near_the_plain_ones(device):
+    head, states = draw(device, (50, 64), (3, 7, 64))
     plain = Borrowed(SimpleNamespace(), head, head)
-    found, wanted = (
-        x.average(chances, labels) - head[labels] for x in (fp8.NarrowHead(plain), plain)
-    )
-    assert worst_row(found, wanted) < NEAR
+    assert 0 < worst_row(fp8.NarrowHead(plain).project(states), plain.project(states)) < NEAR
 
 
 def test_only_the_trunk_is_narrowed_and_not_its_thin_matrices(target_folder, device):

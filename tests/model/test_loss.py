@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from asyncdflash.model.head import Borrowed
-from asyncdflash.model.loss import CHUNK_LOGITS, Loss
+from asyncdflash.model.loss import CHUNK_LOGITS, EXACT_VOCABULARY, Loss
+from asyncdflash.runtime.graphs import Graphs
 
 ANCHORS, BLOCK, WIDTH, VOCABULARY = 11, 8, 16, 50
 
@@ -52,3 +53,35 @@ def test_the_chunked_loss_and_its_gradient_are_the_plain_ones(
     accepted = sum(min(block % 4, reach) for block, reach in enumerate(reaches))
     assert sums.tolist() == pytest.approx([loss.item(), total, accepted, ANCHORS - 1], rel=1e-5)
     torch.testing.assert_close(gradient, states.grad, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("softcap", [None, 12.0])
+@pytest.mark.parametrize("sharpness", [0.1, 1, 3])
+def test_a_large_vocabularys_gradient_is_the_plain_one_within_a_noise_that_averages_out(
+    sharpness, softcap, device
+):
+    dice, size, repeats = torch.Generator().manual_seed(0), EXACT_VOCABULARY + 77, 100
+    head = torch.randn(size, WIDTH, generator=dice).to(device)
+    states = (sharpness * torch.randn(1, BLOCK, WIDTH, generator=dice)).to(device).requires_grad_()
+    logits = states[:, 1:] @ head.T
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+    labels = torch.multinomial(logits[0].softmax(-1).cpu(), 1, generator=dice).T.to(device)
+    labels[0, -1] = size - 1
+    loss, _ = plain_loss(logits, labels, [BLOCK - 1], "decay")
+    loss.backward()
+
+    config = SimpleNamespace(logit_multiplier=1, logit_softcap=softcap)
+    graphs = Graphs("auto", head.device)
+    states, wanted = states.detach().repeat(repeats, 1, 1).requires_grad_(), states.grad[0, 1:]
+    labels = labels.repeat(repeats, 1)
+    run = Loss(Borrowed(config, head, head), "decay", compile=graphs.compile)
+    objective, sums = run(states, None, labels, labels >= 0)
+    errors = torch.autograd.grad(objective, states)[0][:, 1:] - wanted
+    assert sums[0].item() == pytest.approx(repeats * loss.item(), rel=1e-4)
+    # The variance that drawing the labels gives the plain gradient.
+    chances = logits[0].softmax(-1)
+    spread = chances @ head.square().sum(-1) - (chances @ head).square().sum(-1)
+    variance = spread @ torch.exp(-torch.arange(BLOCK - 1, device=device) / 4).square()
+    assert 0 < errors.square().sum() / repeats < 1.1 * variance / 32
+    assert errors.mean(0).square().sum() < 3 * variance / 32 / repeats

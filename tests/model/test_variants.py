@@ -10,7 +10,7 @@ import torch
 from asyncdflash import Evaluated, InputError, Stepped
 from asyncdflash.model.blocks import make_blocks
 from asyncdflash.model.decoding import Proposer, Verifier
-from asyncdflash.model.dflash2 import best_tokens
+from asyncdflash.model.logits import Stretches
 from asyncdflash.model.loss import Loss, slot_weights
 from asyncdflash.training.export import export_drafter, read_config
 from tests import tiny
@@ -73,7 +73,7 @@ def test_logits_and_proposals_are_the_references(kind, target, row, tmp_path):
 def test_the_best_tokens_are_topks(size):
     logits = torch.randn(3, 7, size, generator=torch.Generator().manual_seed(0))
     logits[0, :, -9:] += 5  # Many in one stretch, and that a short one.
-    torch.testing.assert_close(tuple(best_tokens(logits, 16)), tuple(logits.topk(16)))
+    torch.testing.assert_close(tuple(Stretches.of(logits).best(16)), tuple(logits.topk(16)))
 
 
 def test_the_selectors_loss_and_acceptance_are_those_of_its_walk(target, row):
