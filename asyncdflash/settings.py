@@ -200,6 +200,8 @@ class TrainSettings(_Section):
     """The seed of every random choice."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """adamw is the DFlash paper's."""
+    tuned: bool = True
+    """With muon: our start, momentum, weight decay and schedule, in place of the published ones."""
     loss: Literal["dpace", "decay"] = "dpace"
     """How a block's slots are weighted; decay is the DFlash paper's."""
     lr: PositiveFloat | None = None

@@ -86,6 +86,8 @@ class Host:
         (first, before), (half, quiet), (last, after) = self.gauges.items()
         step, host = ((after[x] - quiet[x]) / (last - half) for x in ("wall", "processor"))
         usual = median(each.seconds for each in self.steps[first:last])
+        from gpu_trace import peak_gib  # Late, because the run's own import of torch is timed.
+
         cuda = sys.modules["torch"].cuda
         return {
             "device": cuda.get_device_name() if cuda.is_initialized() else "CPU",
@@ -99,6 +101,7 @@ class Host:
             "checkpoint_hold_s": round(sum(x.seconds - usual for x in self.steps[last:-1]), 2),
             **{f"{x}_mib": [round(y[x]) for y in (before, quiet, after)] for x in ("host", "gpu")},
             "peak_gpu_mib": cuda.max_memory_reserved() >> 20 if cuda.is_initialized() else 0,
+            "peak_process_gib": round(peak_gib(), 2) if cuda.is_initialized() else 0,
         }
 
 

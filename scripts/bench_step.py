@@ -23,7 +23,7 @@ from typing import Any
 import anyio
 import numpy as np
 import torch
-from gpu_trace import Trace
+from gpu_trace import Trace, peak_gib
 from peers import PEERS, WARM_UP, time_peer
 from random_target import WORKLOADS, write_samples, write_target
 
@@ -116,10 +116,7 @@ def contend(given: argparse.Namespace, name: str, folder: Path) -> dict[str, flo
     else:
         found = anyio.run(time_ours, given, name, folder, backend_options={"use_uvloop": True})
     if GPU:
-        # The context, the kernels and the graphs lie outside PyTorch's allocator.
-        free, total = torch.cuda.mem_get_info()
-        outside = total - free - torch.cuda.memory_reserved()
-        found["peak_gib"] = (torch.cuda.max_memory_reserved() + outside) / 2**30
+        found["peak_gib"] = peak_gib()
     return {key: round(value, 4 if value < 1 else 2) for key, value in found.items()}
 
 

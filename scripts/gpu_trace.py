@@ -1,9 +1,17 @@
-"""What a GPU did, by the profiler: how long it stood idle, and which kernels took its time."""
+"""What a GPU did: its peak memory, how long it stood idle, and which kernels took its time."""
 
 from collections import Counter
 
+import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
+
+
+def peak_gib() -> float:
+    """Of the whole process, which must be alone on its GPU, with the context and the graphs."""
+    free, total = torch.cuda.mem_get_info()
+    outside = total - free - torch.cuda.memory_reserved()
+    return (torch.cuda.max_memory_reserved() + outside) / 2**30
 
 
 class Trace:

@@ -8,7 +8,7 @@ The folder is an ordinary transformers model, with ready tokens in `samples.json
 import argparse
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +37,7 @@ class Workload:
 
 WORKLOADS = {
     "large": Workload(36, 4096, 12_288, 32, tied=False, sample_length=3072),  # Qwen3-8B
+    "medium": Workload(36, 2560, 9728, 32, tied=True, sample_length=2048),  # Qwen3-4B
     "small": Workload(28, 1024, 3072, 16, tied=True, sample_length=1024),  # Qwen3-0.6B
     # As many kernels as `large`, each with next to nothing to do: a step is the host's time.
     "hollow": Workload(36, 64, 128, 4, False, 128, vocabulary=WORDS + 1, kv_heads=2, head_dim=16),
@@ -104,8 +105,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--samples", type=int, default=256)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--length", type=int, help="a sample's tokens, if not the workload's")
     given = parser.parse_args()
-    write_target(WORKLOADS[given.workload], given.folder, given.samples, given.device)
+    workload = WORKLOADS[given.workload]
+    workload = replace(workload, sample_length=given.length or workload.sample_length)
+    write_target(workload, given.folder, given.samples, given.device)
 
 
 if __name__ == "__main__":

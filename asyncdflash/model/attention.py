@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from asyncdflash import kernels
+
 _TILE = 128
 _BAND = 192
 
@@ -23,7 +25,7 @@ _cudnn_before: list[bool] = []
 
 
 class FlexMask(NamedTuple):
-    """Spans with the tiles that they touch, for FlexAttention. Made without waiting for the GPU."""
+    """Spans with the tiles that they touch, as FlexAttention lists them. Made without a wait."""
 
     start: Tensor
     stop: Tensor
@@ -84,9 +86,24 @@ def attend(
     """
     scale = scale or query.shape[-1] ** -0.5
     if isinstance(mask, FlexMask):
+        if softcap is None and sinks is None and _suits_our_kernel(query, key, value):
+            rows = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
+            result: Tensor = kernels.attend(*rows, [mask.start, mask.stop, *mask.tiles], scale)[0]
+            return result.transpose(0, 1)[None]
         return _attend_flex(query, key, value, mask, scale, softcap, sinks)
     output: Tensor = _attend_bands(query, key, value, mask, scale, softcap, sinks)
     return output
+
+
+def _suits_our_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The common case, on the cards that its tiles were chosen for."""
+    batch, _, queries, dim = query.shape
+    return (
+        (batch, queries % _TILE, key.shape[2] % _TILE, query.dtype) == (1, 0, 0, torch.bfloat16)
+        and dim == value.shape[3]
+        and dim in (64, 128)
+        and torch.cuda.get_device_properties(query.device).major == 9
+    )
 
 
 def _flex_mask(start: Tensor, stop: Tensor, keys: int) -> FlexMask:
@@ -99,9 +116,12 @@ def _flex_mask(start: Tensor, stop: Tensor, keys: int) -> FlexMask:
     touched = ((first < edge + _TILE) & (last > edge) & (first < last)).any(0).any(2)
     full = ((first <= edge) & (last >= edge + _TILE)).any(0).all(2)
     tiles: list[Tensor] = []
-    for chosen in (touched & ~full, full, (touched & ~full).mT, full.mT):
-        flags = chosen[:, None].int().contiguous()
-        tiles += [flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()]
+    for some, whole in ((touched, full), (touched.mT, full.mT)):
+        # Our kernel reads the whole tiles as one run, so any after a gap count as partly seen.
+        run = whole & ((~whole & (whole.cumsum(-1) > 0)).cumsum(-1) == 0)
+        flags = torch.stack([some & ~run, run])[:, :, None].int()
+        counts, order = flags.sum(-1), flags.argsort(dim=-1, descending=True, stable=True)
+        tiles += [each[kind].int().contiguous() for kind in (0, 1) for each in (counts, order)]
     return FlexMask(start.contiguous(), stop.contiguous(), tuple(tiles))
 
 

@@ -18,6 +18,7 @@ from asyncdflash.model.config import DrafterConfig, Sight
 from asyncdflash.model.dflash2 import Convolution, Selector
 
 _PREDECESSOR_SPREAD = 0.1
+_MIXER = 0x5851F42D4C957F2D
 
 
 @dataclass
@@ -35,21 +36,29 @@ class Past:
         return keys, values
 
 
-def initial_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """Drawn on the CPU by name, so that every layout starts from the same drafter.
+def initial_weight(name: str, shape: torch.Size, seed: int, device: torch.device) -> Tensor:
+    """The same on every device, so that every layout starts from the same drafter.
 
     DFlash2's parts start as if they were not there, so a trained DFlash drafter can take them on.
     """
-    weight = torch.zeros(shape)
+    weight = torch.zeros(shape, device=device)
     if name.endswith("norm.weight"):
         weight += 1
     elif name.endswith("base_kernel"):
         weight[:, 0] = 1
     elif not name.endswith(("kernel_projection.weight", "successor_codebook")):
-        bound = (_PREDECESSOR_SPREAD if name.endswith("codebook") else 0.02) * 3**0.5
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        weight.uniform_(-bound, bound, generator=generator)
+        spread = _PREDECESSOR_SPREAD if name.endswith("codebook") else 0.02
+        weight += _noise(f"{seed} {name}", shape.numel(), device).view(shape) * spread
     return weight
+
+
+def _noise(key: str, count: int, device: torch.device) -> Tensor:
+    """Uniform, with a variance of 1. It is a hash of each place: generators differ by device."""
+    bits = torch.arange(count, device=device) + (zlib.crc32(key.encode()) << 31)
+    for _ in range(3):
+        bits ^= (bits >> 32) & 0xFFFFFFFF
+        bits *= _MIXER
+    return (bits >> 40).float() * (3**0.5 / 2**23)
 
 
 def _plainly(sublayer: Callable[[Tensor], Tensor], slots: Tensor) -> Tensor:

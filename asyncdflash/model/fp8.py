@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asyncdflash.kernels import transposed
 from asyncdflash.model.head import Borrowed
 
 _KIND = torch.float8_e4m3fn
@@ -44,8 +45,8 @@ def _multiply(left: Tensor, right: Tensor, scale: Tensor | None = None) -> Tenso
     """`left @ right.T`, in bf16."""
     one = left.new_ones((), dtype=torch.float32)
     return torch._scaled_mm(
-        left.contiguous(),
-        right.contiguous().T,
+        left,
+        right.T,
         one if scale is None else scale,
         one,
         out_dtype=torch.bfloat16,
@@ -69,13 +70,13 @@ class _Product(torch.autograd.Function):
     def backward(saved: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         values, own, narrowed, scale = saved.saved_tensors
         pulls, theirs = narrow(gradient)
-        for_inputs = _multiply(pulls, narrowed.T, scale)[: len(own), : saved.width] * theirs
+        for_inputs = _multiply(pulls, transposed(narrowed), scale)[: len(own), : saved.width]
         # The weight's gradient is a sum over the tokens, so their scales go into an operand.
         both = F.pad(own * theirs, (0, 0, 0, len(values) - len(own)))
         most = both.amax().clamp(min=_TINY)
-        weighted = (values.float() * (both / most)).to(_KIND)
-        for_weight = _multiply(pulls.T, weighted.T, most)[: gradient.shape[1], : saved.width]
-        return for_inputs.to(gradient.dtype), for_weight.to(gradient.dtype)
+        for_weight = _multiply(transposed(pulls), transposed(values, both / most), most)
+        for_weight = for_weight[: gradient.shape[1], : saved.width]
+        return (for_inputs * theirs).to(gradient.dtype), for_weight.to(gradient.dtype)
 
 
 class Trained(nn.Module):

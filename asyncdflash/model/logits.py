@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_STRETCH = 128
+# The compiler reads a longer stretch twice, at a third of the speed.
+_STRETCH = 64
 # Smaller chances add nothing, and as denormal numbers they slow a CPU down.
 _NEGLIGIBLE = -60.0
 # 65,536 over the golden ratio: its multiples spread evenly.

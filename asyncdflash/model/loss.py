@@ -94,7 +94,9 @@ class Loss:
             drawn = stretches.draw(chance(masses, total), flat, right, _DRAWS).clamp(
                 max=len(head) - 1
             )
-            others = (head[drawn] * self._slope(logits.gather(-1, drawn))[..., None]).mean(1)
+            slopes = self._slope(logits.gather(-1, drawn)).expand_as(drawn) / _DRAWS
+            # As a sum of terms it compiles to a far faster kernel than as a mean over a dimension.
+            others = sum(head[drawn[:, each]] * slopes[:, each, None] for each in range(_DRAWS))
             gradient = (others - head[flat[:, 0]] * self._slope(own)) * (1 - right)
         gradient = (gradient * weights.view(-1, 1)).to(states.dtype)
         return gradient.view(*shape, -1), entropy, weights, *(x.unflatten(0, shape) for x in best)

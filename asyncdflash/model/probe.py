@@ -12,6 +12,9 @@ from asyncdflash.model.target import Target, tapping
 from asyncdflash.model.twin import Call, Causal, make_twin
 
 _LENGTH = 24
+_SCALE_TOKENS = 256
+# A channel that is all but silent is not raised further than this.
+_LARGEST_SCALE = 30
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,20 @@ def probe(target: Target) -> Traits:
             return Traits("a packed sample does not give the states that it gives alone")
     heads = tuple((call.key.shape[1], call.key.shape[3], call.value.shape[3]) for call in calls)
     return Traits(None, windows, heads, _is_static(target, ids, positions))
+
+
+def tap_scales(target: Target, taps: tuple[int, ...]) -> Tensor:
+    """What would bring each channel of the taps [taps · width] to the size of the median one.
+
+    Random tokens tell this well enough, and give the same for any data. The first is left out:
+    models pile huge values on it.
+    """
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(target.spec.vocab_size, (1, _SCALE_TOKENS), generator=generator)
+    with tapping(target.layers, taps) as seen:
+        target.logits(ids.to(target.device), target.new_cache())
+    sizes = torch.cat([each[0, 1:].float().square().mean(0).sqrt().cpu() for each in seen])
+    return (sizes.median() / sizes).clamp(max=_LARGEST_SCALE)
 
 
 def _is_static(target: Target, ids: Tensor, positions: Tensor) -> bool:

@@ -148,6 +148,7 @@ class Job:
 
     def _load(self, devices: list[torch.device]) -> Loaded:
         target = Target(self.spec, devices, self.target_dtype)
+        release_memory()  # Transformers reserves the model's size on a stream that it does not use.
         return Loaded(target, probe(target))
 
     def _unload(self) -> None:

@@ -13,6 +13,7 @@ from asyncdflash.events import Exported
 from asyncdflash.files import remove, write_text
 from asyncdflash.model.config import DrafterConfig
 from asyncdflash.model.surprise import excess_surprise
+from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
 from asyncdflash.stages.check import check_room, describe, drafter_config, read_corpus
@@ -58,6 +59,7 @@ async def run_on_files(job: Job, control: Control) -> None:
             await _judge_kept(job, corpus, store)
         publisher = Publisher(job, prompts, settings.eval.every)
         checkpoint = await train(job, config, Stored(job, store), origin, control, publisher)
+        await job.data.run(release_memory)
     if control.stopping or not job.world.leads:
         return
 

@@ -12,6 +12,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.events import Busy, Estimated, Planned
 from asyncdflash.model.config import DrafterConfig
 from asyncdflash.model.fp8 import NarrowHead
+from asyncdflash.model.probe import tap_scales
 from asyncdflash.runtime.crew import Crew
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.tasks import task_group
@@ -173,7 +174,11 @@ async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin)
     if len(set(await world.meet("seats", len(devices)))) > 1:
         raise InputError("drafter.devices: every process must have as many as the others")
     check_replicas(plan.rows_per_step, plan.row_length, len(devices) * world.size)
-    targets = [loaded.target for loaded in (await job.targets()).workers]
+    crew = await job.targets()
+    targets = [loaded.target for loaded in crew.workers]
+    scales = (
+        await crew.executors[0].run(tap_scales, targets[0], config.taps) if plan.tuned else None
+    )
 
     def build(replica: int) -> Learner:
         device = devices[replica]
@@ -184,7 +189,7 @@ async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin)
         borrowed = target.lend(config, device, job.drafter_dtype)
         if job.settings.drafter.precision == "fp8":
             borrowed = NarrowHead(borrowed)
-        learner = Learner(borrowed, plan, graphs, seat)
+        learner = Learner(borrowed, plan, graphs, seat, scales)
         if isinstance(origin, Checkpoint):
             learner.resume(origin)
         else:

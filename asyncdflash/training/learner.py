@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from asyncdflash import kernels
 from asyncdflash.model import fp8
 from asyncdflash.model.blocks import make_blocks
 from asyncdflash.model.drafter import Drafter, initial_weight
@@ -18,7 +19,7 @@ from asyncdflash.runtime.handoff import Buffer
 from asyncdflash.runtime.streams import Mark, Readback, SideStream
 from asyncdflash.training.checkpoint import Checkpoint
 from asyncdflash.training.layout import Layout
-from asyncdflash.training.optimizer import Optimizer
+from asyncdflash.training.optimizer import Muon, Optimizer
 from asyncdflash.training.plan import Plan
 
 _CLIP = 1.0
@@ -40,9 +41,9 @@ class Seat(NamedTuple):
     ranks: int = 1
 
 
-def _add_gradient(total: Tensor, added: Mark | None, parameter: Tensor) -> None:
+def _add_gradient(total: Tensor, added: Mark | None, triton: bool, parameter: Tensor) -> None:
     assert parameter.grad is not None
-    total.add_(parameter.grad)
+    (kernels.add_to if triton else Tensor.add_)(total, parameter.grad)
     parameter.grad = None
     if added is not None:
         added.move()
@@ -54,10 +55,17 @@ class Learner:
     A step is `learn` for each row, then `gather`, `measure`, `update` and `spread`, each begun only
     when all replicas have been given the one before. Within its process, a replica answers for a
     column of shards: its own, and those of the same seat in the other processes. Given a head in
-    FP8, it runs its layers in FP8 too.
+    FP8, it runs its layers in FP8 too. Given `tap_scales`, it follows the tuned recipe.
     """
 
-    def __init__(self, borrowed: Borrowed, plan: Plan, graphs: Graphs, seat: Seat) -> None:
+    def __init__(
+        self,
+        borrowed: Borrowed,
+        plan: Plan,
+        graphs: Graphs,
+        seat: Seat,
+        tap_scales: Tensor | None = None,
+    ) -> None:
         self._borrowed = borrowed
         self._plan = plan
         self.graphs = graphs
@@ -75,7 +83,9 @@ class Learner:
         self._side = SideStream(device)
         self._added = {name: Mark(device, movable=True) for name in self._trained if several}
         for name, parameter in self._trained.items():
-            hook = partial(_add_gradient, self._grad_views[name], self._added.get(name))
+            hook = partial(
+                _add_gradient, self._grad_views[name], self._added.get(name), graphs.flex
+            )
             parameter.register_post_accumulate_grad_hook(hook)
         # The loss's four sums over this replica's rows, and its shard's squared gradient norm.
         self.sums = self._grads.new_zeros(5)
@@ -90,7 +100,11 @@ class Learner:
         self._gathered = [name for name in reversed(self._trained) if name in names]
         self._shard, shard = column[seat.rank]
         weights, grads = self._weights[self._shard], self._grads[self._shard]
-        self.optimizer = Optimizer(shard, weights, grads, plan.optimizer == "muon", graphs.fuse)
+        self._tap_scales = None if tap_scales is None else tap_scales.to(device)
+        muon = Muon() if self._tap_scales is None else Muon.tuned(self._tap_scales)
+        self.optimizer = Optimizer(
+            shard, weights, grads, muon if plan.optimizer == "muon" else None, graphs
+        )
 
         self._zero = torch.nn.Parameter(self._weights.new_zeros(()))
         self._loss = Loss(borrowed, plan.loss, self._drafter.candidate_selector, graphs.compile)
@@ -104,9 +118,7 @@ class Learner:
         """Begin from these weights, and new ones for any that they lack. `spread` must follow."""
         for name, master in self.optimizer.masters().items():
             given = (weights or {}).get(name)
-            master.copy_(
-                initial_weight(name, master.shape, self._plan.seed) if given is None else given
-            )
+            master.copy_(self._initial(name, master) if given is None else given)
         self.optimizer.publish()
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -179,6 +191,15 @@ class Learner:
             if other is not self:
                 self._weights[other._column].copy_(other._weights[other._column])
         self.sums.zero_()
+
+    def _initial(self, name: str, like: Tensor) -> Tensor:
+        """In the tuned recipe, all taps start with an equal say, and each layer adds nothing."""
+        weight = initial_weight(name, like.shape, self._plan.seed, like.device)
+        if self._tap_scales is None:
+            return weight
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            return weight.zero_()
+        return weight * self._tap_scales if name == "fc.weight" else weight
 
     def _forward(self, tokens: Tensor, anchors: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
         config = self._borrowed.config

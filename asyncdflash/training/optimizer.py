@@ -5,45 +5,51 @@ counts at all are tensors.
 """
 
 import math
-from collections.abc import Callable
 from itertools import groupby
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.training.layout import Layout, is_projection
+from asyncdflash.training.orthogonal import orthogonalise
 
-_MOMENTUM = 0.95
 _BETAS = (0.9, 0.999)
 # Elements that are orthogonalised at once, which bounds the scratch memory.
-_BATCH = 2**28
+_BATCH = 2**26
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Bring the singular values of each [count, rows, columns] near 1, in the dtype given.
+class Muon(NamedTuple):
+    """As published, by default. `tuned` gives ours.
 
-    Torch's Muon always iterates in bf16, whose rounding would make the curve depend on the layout.
+    One minus the momentum starts at `haste`, and falls with the root of the step to 0.05.
     """
-    tall = matrices.shape[1] > matrices.shape[2]
-    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x: Tensor = matrices / norms.clamp(min=1e-7)
-    for _ in range(5):
-        gram = x.mT @ x if tall else x @ x.mT
-        factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        x = torch.baddbmm(x, *((x, factor) if tall else (factor, x)), beta=3.4445)
-    return x
+
+    haste: float = 0.05
+    weight_decay: float = 0
+    tap_scales: Tensor | None = None
+
+    @classmethod
+    def tuned(cls, tap_scales: Tensor) -> "Muon":
+        """The projection of the taps then learns as if they had been multiplied by these."""
+        return cls(0.2, 0.1, tap_scales)
+
+    def haste_at(self, count: Tensor) -> Tensor:
+        return (6 * count.rsqrt()).clamp(0.05, self.haste)
 
 
-def _look_ahead(grad: Tensor, first: Tensor, direction: Tensor, scale: Tensor, ok: Tensor) -> None:
+def _look_ahead(
+    grad: Tensor, first: Tensor, direction: Tensor, scale: Tensor, ok: Tensor, haste: Tensor
+) -> None:
     """Nesterov momentum."""
     grad = torch.where(ok, grad * scale, first)
-    first.lerp_(grad, 1 - _MOMENTUM)
-    direction.copy_(grad.lerp(first, _MOMENTUM))
+    first.lerp_(grad, haste)
+    direction.copy_(first.lerp(grad, haste))
 
 
-def _descend(master: Tensor, direction: Tensor, rate: Tensor) -> None:
-    master.sub_(direction.float() * rate)
+def _descend(master: Tensor, direction: Tensor, rate: Tensor, decay: float) -> None:
+    master.sub_(direction.add(master, alpha=decay) * rate)
 
 
 def _adam(
@@ -60,37 +66,35 @@ def _adam(
     first.lerp_(torch.where(ok, grad, first), 1 - _BETAS[0])
     second.lerp_(torch.where(ok, grad * grad, second), 1 - _BETAS[1])
     spread = (second / (1 - _BETAS[1] ** count)).sqrt() + 1e-8
-    _descend(master, first / (1 - _BETAS[0] ** count) / spread, rate)
+    master.sub_(first / (1 - _BETAS[0] ** count) / spread * rate)
 
 
 class Optimizer:
     """Updates the stretch of flat `weights` that `layout` describes, from its flat `grads`.
 
     With `muon`, projections take Muon's step, scaled to the size of AdamW's, and the rest AdamW's
-    at half the rate. There is no weight decay.
+    at half the rate. AdamW has no weight decay.
     """
 
     def __init__(
-        self,
-        layout: Layout,
-        weights: Tensor,
-        grads: Tensor,
-        muon: bool,
-        compile: Callable[[Any], Any] = lambda function: function,
+        self, layout: Layout, weights: Tensor, grads: Tensor, muon: Muon | None, graphs: Graphs
     ) -> None:
         self._layout = layout
         self._weights = weights
         self._grads = grads
+        self._muon = muon
+        self._triton = graphs.flex
         self._matrices = Layout(
             {n: s for n, s in layout.shapes.items() if muon and is_projection(n, s)}
         )
         self._rest = Layout(dict(list(layout.shapes.items())[len(self._matrices.shapes) :]))
-        self._adam_share = 0.5 if muon else 1.0
         self._master = torch.zeros_like(grads)
         self._first = torch.zeros_like(grads)
         self._second = grads.new_zeros(self._rest.size)
         self.count = grads.new_zeros(())
-        self._look_ahead, self._descend, self._adam = map(compile, (_look_ahead, _descend, _adam))
+        self._look_ahead = graphs.fuse(_look_ahead)
+        self._descend = graphs.fuse(_descend)
+        self._adam = graphs.fuse(_adam)
 
     def masters(self) -> dict[str, Tensor]:
         return self._layout.views(self._master)
@@ -111,20 +115,26 @@ class Optimizer:
     def step(self, scale: Tensor, lr: Tensor, ok: Tensor) -> None:
         """Update from the gradient times `scale`. Unless `ok`, nothing changes."""
         self.count.add_(ok)
-        rate, split = lr * ok, self._matrices.size
+        rate, split, count = lr * ok, self._matrices.size, self.count.clamp(min=1)
         master, grads, first = (
             (x[:split], x[split:]) for x in (self._master, self._grads, self._first)
         )
-        if split:
+        if (muon := self._muon) and split:
             # The weights are about to be written anew, so they lend their memory.
             direction = self._weights[:split]
-            self._look_ahead(grads[0], first[0], direction, scale, ok)
+            self._look_ahead(grads[0], first[0], direction, scale, ok, muon.haste_at(count))
+            self._scale_taps(direction, muon)
             self._orthogonalise(direction)
-            self._descend(master[0], direction, rate)
+            self._scale_taps(direction, muon)
+            self._descend(master[0], direction, rate, muon.weight_decay)
         if self._rest.size:
             state = (master[1], grads[1], first[1], self._second)
-            self._adam(*state, scale, ok, rate * self._adam_share, self.count.clamp(min=1))
+            self._adam(*state, scale, ok, rate / 2 if muon else rate, count)
         self.publish()
+
+    def _scale_taps(self, direction: Tensor, muon: Muon) -> None:
+        if muon.tap_scales is not None and "fc.weight" in self._matrices.shapes:
+            self._matrices.views(direction)["fc.weight"].mul_(muon.tap_scales)
 
     def _orthogonalise(self, direction: Tensor) -> None:
         start = 0
@@ -133,5 +143,6 @@ class Optimizer:
             for batch in (
                 direction[start:stop].view(-1, *shape).split(max(1, _BATCH // shape.numel()))
             ):
-                torch.mul(orthogonalise(batch), 0.2 * math.sqrt(max(shape)), out=batch)
+                size = 0.2 * math.sqrt(max(shape))
+                torch.mul(orthogonalise(batch, self._triton), size, out=batch)
             start = stop

@@ -31,16 +31,23 @@ class Plan:
     optimizer: str
     loss: Weighting
     seed: int
+    tuned: bool = False
 
     def lr_at(self, step: int) -> float:
-        """A linear warm-up, then a cosine; without an end, a slow fall to a floor. From step 1."""
+        """From step 1: a linear warm-up, then a cosine or, if tuned, a plateau and a straight fall.
+
+        Without an end, the rate falls slowly to a floor.
+        """
         if self.steps is None:
             done = step / _ENDLESS_WARM_UP
             return self.lr * min(done, max(done**-0.5, _ENDLESS_FLOOR))
         warm = math.ceil(self.steps * _WARM_UP)
         if step <= warm:
             return self.lr * step / warm
-        return self.lr * (1 + math.cos(math.pi * (step - warm) / (self.steps - warm + 1))) / 2
+        done = (step - warm) / (self.steps - warm + 1)
+        return self.lr * (
+            min(1, 2 - 2 * done) if self.tuned else (1 + math.cos(math.pi * done)) / 2
+        )
 
 
 def row_shape(settings: Settings, longest: int, trained: float, packs: bool) -> tuple[int, int]:
@@ -74,6 +81,7 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         optimizer=train.optimizer,
         loss=train.loss,
         seed=train.seed,
+        tuned=train.tuned and train.optimizer == "muon",
     )
 
 

@@ -17,8 +17,8 @@ def spans(device):
     return torch.stack([start, own]).to(device), torch.stack([stop, own + 4]).to(device)
 
 
-def visible(start, stop):
-    index = torch.arange(KEYS, device=start.device)
+def visible(start, stop, keys=KEYS):
+    index = torch.arange(keys, device=start.device)
     return ((index >= start[..., None]) & (index < stop[..., None])).any(0)
 
 
@@ -47,6 +47,31 @@ def test_attention_and_its_gradients(flex, softcap, sunk):
     ]
     results = [(output, *torch.autograd.grad(output, inputs, direction)) for output in outputs]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_our_kernel_and_its_gradients(dim, compiled):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("it is used on Hopper cards alone")
+    generator, queries = torch.Generator().manual_seed(0), torch.arange(512, device="cuda")
+    shapes = [(1, 4, 512, dim), (1, 2, 1024, dim), (1, 2, 1024, dim), (1, 4, 512, dim)]
+    *inputs, direction = (torch.randn(s, generator=generator).cuda().bfloat16() for s in shapes)
+    inputs = [x.requires_grad_() for x in inputs]
+    # Some first spans are empty, and the last queries see whole tiles on both sides of a gap.
+    own = torch.where(queries < 384, 640 + queries // 16 * 16, 768)
+    start = torch.stack([queries // 256 * 70, own])[:, None]
+    stop = torch.stack([(queries - 9) * 1.3, own + torch.where(queries < 384, 16, 256)])[:, None]
+    stop = stop.long().maximum(start)
+    ours = torch.compile(attend, dynamic=False, fullgraph=True) if compiled else attend
+    outputs = [
+        ours(*inputs, make_mask(start, stop, 1024, flex=True), 0.2),
+        written_out(*inputs, visible(start, stop, 1024), None, None).bfloat16(),
+    ]
+    results = [(output, *torch.autograd.grad(output, inputs, direction)) for output in outputs]
+    for found, wanted in zip(*results, strict=True):
+        assert (found - wanted).norm() < 0.01 * wanted.norm()
 
 
 def test_flex_tiles_are_those_that_torch_finds():
