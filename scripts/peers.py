@@ -1,7 +1,7 @@
 """The training steps of SpecForge and speculators, through their installed packages.
 
     pip install --no-deps --constraint constraints.txt specforge speculators hs-connectors
-    pip install datasets liger-kernel loguru
+    pip install datasets liger-kernel loguru openai
 
 Each gets FlexAttention, its fused kernels, bf16 weights, and fused AdamW on fp32 copies. Their
 target is transformers' own eager forward pass: in production they use an inference server.

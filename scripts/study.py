@@ -3,58 +3,77 @@
     python scripts/stand_in.py runs/stand-in-target
     python scripts/study.py settings/stand-in.toml runs/study
 
-Every run goes through the product, with the recipe file's tokens and anchors in a step, and is
-measured by decoding the target's held-out prompts. Each recipe's rate is tuned in the same way, on
-runs of a quarter of the length. Finished runs are kept in the folder's results.json, so the same
+Every run goes through the product, with the recipe file's tokens and anchors in a step. Its export
+then decodes held-out prompts, with the target in fp32 so that all write the same text. Each rate is
+doubled and halved until the best lies between two that were tried: the baselines' at full length,
+and ours at a quarter of it. Finished runs are kept in the folder's results.json, so the same
 command goes on after an interruption; study.png plots them. The peers must be installed, as
 peers.py says. The last line is JSON; a ratio is null if our recipe never got there.
 """
 
 import argparse
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import anyio
 import numpy as np
+import torch
+from decode_many import decode_many
 from matplotlib.figure import Figure
 from peers import PEERS, time_peer
 
 import asyncdflash
-from asyncdflash import Coordinator, Evaluated, Planned, Settings, Stepped
-from asyncdflash.files import write_text
+from asyncdflash import Coordinator, Planned, Settings, Stepped
+from asyncdflash.files import remove, write_text
 from asyncdflash.model.design import design_drafter
+from asyncdflash.model.drafter import Drafter
+from asyncdflash.model.measure import Decoded
 from asyncdflash.model.spec import TargetSpec
+from asyncdflash.model.target import Target
+from asyncdflash.runtime.devices import choose_dtype, describe, visible_devices
+from asyncdflash.training.export import read_config, read_weights
 
 # The variant, the training settings, and the rate at which tuning begins.
-RECIPES: dict[str, tuple[str | None, dict[str, str], float]] = {
+RECIPES: dict[str, tuple[str | None, dict[str, Any], float]] = {
     "paper": ("dflash", {"optimizer": "adamw", "loss": "decay"}, 2e-3),
-    "best known": ("dflash2", {"optimizer": "muon", "loss": "dpace"}, 5e-3),
+    "best known": ("dflash2", {"optimizer": "muon", "loss": "dpace", "tuned": False}, 5e-3),
     "ours": (None, {}, 5e-3),
 }
+# The lengths on each curve, in eighths of the recipe file's.
+LENGTHS = {"paper": (2, 8), "best known": (2, 8), "ours": (1, 2, 4, 6, 8)}
 Result = dict[str, Any]
 
 
 class Study:
-    def __init__(self, recipe: Path, folder: Path) -> None:
-        self.base = Settings(recipe=recipe, output=folder / "replies")
-        self._recipe, self._folder, self._file = recipe, folder, folder / "results.json"
+    def __init__(self, given: argparse.Namespace) -> None:
+        self.base = Settings(recipe=given.recipe, output=given.folder / "replies")
+        self.device = torch.device(visible_devices()[0])
+        self._given, self._file = given, given.folder / "results.json"
         self._results = json.loads(self._file.read_text()) if self._file.exists() else {}
+        self._held_out = Path(self.base.target.model, "held-out.jsonl")
+        self._target = Target(TargetSpec(self.base.target), [self.device], torch.float32)
+        self._replies: Path | None = None
 
-    async def run(self, name: str, steps: int, lr: float) -> Result:
+    async def run(
+        self, name: str, steps: int, lr: float, seed: int = 0, precision: str = "auto"
+    ) -> Result:
         variant, train, _ = RECIPES[name]
-        train = {**train, "steps": steps, "lr": lr}
-        if (key := json.dumps([name, variant, train])) in self._results:
+        train = {**train, "steps": steps, "lr": lr, "seed": seed}
+        if (key := json.dumps([name, variant, train, precision])) in self._results:
             return self._results[key]
-        shutil.rmtree(output := self._folder / "run", ignore_errors=True)
+        self._replies = self._replies or (await asyncdflash.generate(self.base)).replies
+        output = self._given.folder / "run"
+        for path in set(output.glob("*")) - {output / "data"}:  # All runs prepare the same data.
+            remove(path)
         settings = Settings(
-            recipe=self._recipe,
+            recipe=self._given.recipe,
             output=output,
-            drafter={"variant": variant},
-            data={"path": [(await asyncdflash.generate(self.base)).replies]},
+            target={"precision": precision},
+            drafter={"variant": variant, "precision": precision},
+            data={"path": [self._replies]},
             train=train,
-            eval={"path": [Path(self.base.target.model, "held-out.jsonl")]},
+            eval={"path": [self._held_out], "limit": 1, "max_new_tokens": 2},
         )
         result: Result = {"steps": steps, "lr": lr, "seconds": 0}
         async with Coordinator(settings) as run:
@@ -64,13 +83,11 @@ class Study:
                     result["anchors"] = event.rows_per_step * event.anchors
                 elif isinstance(event, Stepped):
                     result["seconds"] += event.seconds
-                elif isinstance(event, Evaluated):
-                    result |= {"acceptance": event.acceptance_length, "device": event.device}
-        print(name, result, flush=True)
+        result["acceptance"] = self._decode(str(output / "drafter"))
+        print(name, f"seed {seed}", precision, result, flush=True)
         return self._keep(key, result)
 
     async def tune(self, name: str, steps: int) -> float:
-        """Double and halve the rate until the best lies between two that were tried."""
         tried: dict[float, float] = {}
         best = RECIPES[name][2]
         while untried := [lr for lr in (best, best * 2, best / 2) if lr not in tried]:
@@ -79,15 +96,23 @@ class Study:
             best = max(tried, key=tried.__getitem__)
         return best
 
-    def peer_seconds(self, shape: Result, length: int) -> float:
-        """The faster peer's step, on as many tokens and anchors, in samples of this length."""
+    def peer_seconds(self, shape: Result) -> float:
+        """The faster peer's step, on as many tokens and anchors."""
         if "peers" not in self._results:
-            target, rows = Path(self.base.target.model), shape["tokens"] // length
+            length, target = self._given.sample_length, Path(self.base.target.model)
             plain = self.base.drafter.model_copy(update={"variant": "dflash"})
-            config = design_drafter(TargetSpec(self.base.target), plain)
+            config, rows = design_drafter(self._target.spec, plain), shape["tokens"] // length
             batch = (rows, shape["anchors"] // rows, length)
             self._keep("peers", {x: time_peer(x, target, config, *batch, 20) for x in PEERS})
         return min(peer["step_ms"] for peer in self._results["peers"].values()) / 1000
+
+    def _decode(self, folder: str) -> float:
+        lines = self._held_out.read_text().splitlines()[: self._given.prompts]
+        prompts = self._target.spec.tokenizer([json.loads(x)["prompt"] for x in lines])["input_ids"]
+        dtype = choose_dtype("auto", self.device)
+        weights = {name: x.to(self.device, dtype) for name, x in read_weights(folder).items()}
+        drafter, limit = Drafter(read_config(folder)).adopt(weights), self.base.eval.max_new_tokens
+        return Decoded(decode_many(self._target, drafter, prompts, limit)).acceptance_length
 
     def _keep(self, key: str, result: Result) -> Result:
         self._results[key] = result
@@ -115,21 +140,29 @@ def plot(curves: dict[str, list[Result]], file: Path) -> None:
 
 
 async def compare(given: argparse.Namespace) -> Result:
-    study, curves = Study(given.recipe, given.folder), {}
+    study, curves, found = Study(given), {}, {}
     full = study.base.train.steps
-    for name in RECIPES:
-        lr = await study.tune(name, full // 4)
-        parts = (16, 8, 4, 2, 1) if name == "ours" else (4, 1)
-        curves[name] = [await study.run(name, full // part, lr) for part in parts]
-    step = study.peer_seconds(curves["paper"][-1], given.sample_length)
+    for name, eighths in LENGTHS.items():
+        lr = await study.tune(name, full // 4 if name == "ours" else full)
+        curves[name] = [await study.run(name, full * part // 8, lr) for part in eighths]
+    step = study.peer_seconds(curves["paper"][-1])
     curves["paper"] = [each | {"seconds": each["steps"] * step} for each in curves["paper"]]
     plot(curves, given.folder / "study.png")
     paper, known, ours = curves["paper"][-1], curves["best known"][-1], curves["ours"]
+    if given.second_seed:
+        for name in ("best known", "ours"):
+            runs = [await study.run(name, n, curves[name][0]["lr"], 1) for n in (full // 4, full)]
+            found[f"{name}, second seed"] = [each["acceptance"] for each in runs]
+    if given.fp8:
+        narrow = await study.run("ours", full, ours[-1]["lr"], precision="fp8")
+        found["fp8_share"] = round(narrow["acceptance"] / ours[-1]["acceptance"], 3)
     return {
         "steps_vs_paper": ratio(paper, ours, "steps"),
         "seconds_vs_paper": ratio(paper, ours, "seconds"),
         "seconds_vs_best_known": ratio(known, ours, "seconds"),
+        "device": describe(study.device),
         **{name: curve[-1] for name, curve in curves.items()},
+        **found,
     }
 
 
@@ -137,7 +170,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("recipe", type=Path, help="with a stand-in target, and train.steps")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--prompts", type=int, default=256, help="held-out prompts to decode")
     parser.add_argument("--sample-length", type=int, default=512, help="for the peers' step")
+    parser.add_argument("--second-seed", action="store_true", help="ours and the best known again")
+    parser.add_argument("--fp8", action="store_true", help="ours again, in FP8")
     print(json.dumps(anyio.run(compare, parser.parse_args())))
 
 

@@ -28,7 +28,7 @@ def attend(
 def _attend_back(tensors: list[Tensor], mask: list[Tensor], scale: float) -> list[Tensor]:
     from asyncdflash.kernels import spans
 
-    gradients = _gradients(tensors)
+    gradients: list[Tensor] = _gradients(tensors)
     spans.backward(tensors, gradients, mask, scale)
     return gradients
 
@@ -65,7 +65,7 @@ def transposed(matrix: Tensor, scales: Tensor | None = None) -> Tensor:
 
     The compiler would fuse this into the making of `matrix`, and then write a byte at a time.
     """
-    result = _turned(matrix)
+    result: Tensor = _turned(matrix)
     if not matrix.is_cuda:
         return result.copy_((matrix.float() * (1 if scales is None else scales)).T)
     from asyncdflash.kernels import copies

@@ -32,7 +32,7 @@ class Stretches(NamedTuple):
     def of(cls, logits: Tensor) -> "Stretches":
         if missing := -logits.shape[-1] % _STRETCH:
             logits = F.pad(logits, (0, missing), value=-torch.inf)
-        logits = logits.unflatten(-1, (-1, _STRETCH))  # type: ignore[no-untyped-call]
+        logits = logits.unflatten(-1, (-1, _STRETCH))
         return cls(logits, logits.amax(-1))
 
     def masses(self) -> Tensor:

@@ -14,7 +14,7 @@ from asyncdflash.model.logits import Stretches, chance
 Weighting = Literal["dpace", "decay"]
 
 # Logits in a chunk. A GPU wants large products, and a CPU wants them to stay in its cache.
-CHUNK_LOGITS = {"cuda": 300_000_000, "cpu": 8_000_000}
+CHUNK_LOGITS = {"cuda": 300_000_000, "cpu": 6_000_000}
 # Past this many tokens, a few rows of the head that are drawn cost less than the product with all.
 # They add at most 1 / _DRAWS to the variance that the labels give the gradient.
 EXACT_VOCABULARY = 16_384

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # A function has compiled and been captured after so many calls, in every mode.
 _WARM_UP_CALLS = 3
+# Elements of uncompiled work at a time. On a CPU, its temporaries then stay in the cache.
+_PIECE = {"cuda": 2**26, "cpu": 2**18}
 
 _warming_up = threading.Lock()
 
@@ -59,12 +61,19 @@ class Graphs:
             return function
         return cast(F, torch.compile(function, dynamic=False))
 
-    def fuse(self, function: F) -> F:
-        """Compile elementwise work on large tensors. Tuning it would copy all that it writes."""
-        if self.mode == "eager":
-            return function
-        untuned: dict[str, Any] = {"triton.autotune_pointwise": False}
-        return cast(F, torch.compile(function, dynamic=False, options=untuned))
+    def fuse(self, function: Callable[..., None]) -> Callable[..., None]:
+        """For elementwise work in place, on flat tensors of one size and on scalars."""
+        if self.mode != "eager":
+            # Tuning it would copy all that it writes.
+            untuned: dict[str, Any] = {"triton.autotune_pointwise": False}
+            return torch.compile(function, dynamic=False, options=untuned)
+
+        def in_pieces(*inputs: Any) -> None:
+            size = _PIECE[self.device.type]
+            for at in range(0, len(inputs[0]), size):
+                function(*(x[at : at + size] if getattr(x, "ndim", 0) else x for x in inputs))
+
+        return in_pieces
 
     def tree(self, function: F) -> F:
         """Compile a role's whole forward pass as one graph, for CUDAGraph Trees.

@@ -51,7 +51,8 @@ async def train(
         # Before the drafters take their memory.
         held_out = [] if source.idles else await quiz_rows(job, plan, publisher.prompts())
     if isinstance(origin, Checkpoint):
-        plan = replace(plan, steps=origin.plan.steps)  # Minutes become steps only once.
+        # Minutes become steps only once, and a run keeps the recipe that it began with.
+        plan = replace(plan, steps=origin.plan.steps, tuned=origin.plan.tuned)
         if (origin.data, origin.plan) != (source.digest, plan):
             raise InputError(f"data.path: the samples are no longer those that {origin.path} saw")
         start = origin
