@@ -9,6 +9,7 @@ target is transformers' own eager forward pass: in production they use an infere
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from asyncdflash.model.config import DrafterConfig
+from asyncdflash.runtime.devices import release_memory
 
 # Ids, the loss mask, the joined taps and the last states, all [samples, tokens, ...], to a loss.
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -84,7 +86,26 @@ PEERS = {"specforge": specforge, "speculators": speculators}
 def time_peer(
     name: str, folder: Path, config: DrafterConfig, rows: int, anchors: int, length: int, steps: int
 ) -> dict[str, float]:
-    """The median milliseconds of a step, and of the drafter's part of it."""
+    """The median milliseconds of a step and of the drafter's part, in as few pieces as fit."""
+    for at_once in (size for size in range(rows, 0, -1) if rows % size == 0):
+        with suppress(torch.OutOfMemoryError):
+            found = _time(name, folder, config, rows, at_once, anchors, length, steps)
+            return found | {"samples_at_once": at_once}
+        release_memory()
+        torch.cuda.reset_peak_memory_stats()
+    raise SystemExit(f"{name} does not fit this GPU")
+
+
+def _time(
+    name: str,
+    folder: Path,
+    config: DrafterConfig,
+    rows: int,
+    at_once: int,
+    anchors: int,
+    length: int,
+    steps: int,
+) -> dict[str, float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     target = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device)
     drafter, forward = PEERS[name](target.requires_grad_(False), config, anchors)
@@ -109,7 +130,8 @@ def time_peer(
             taps, last = torch.cat([states[tap + 1] for tap in config.taps], -1), states[-1]
             del states
         tapped = now()
-        forward(ids, mask.float(), taps, last).backward()
+        for piece in zip(*(x.split(at_once) for x in (ids, mask.float(), taps, last)), strict=True):
+            forward(*piece).backward()
         for master, weight in zip(masters, weights, strict=True):
             master.grad, weight.grad = weight.grad.float(), None
         torch.nn.utils.clip_grad_norm_(masters, 1.0)
