@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import mean, median
@@ -69,13 +70,17 @@ def settings_of(given: argparse.Namespace, name: str, folder: Path, steps: int) 
 async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
     """Whole steps; as many in which the drafter reads the taps that it has; and traced ones."""
     part = WARM_UP + BATCHES[given.workload][2]
-    fill, update = Teacher.fill, Learner.update
-    times, tokens, updates, moments, found = [], [], [], {}, {}
+    fill, measure, update = Teacher.fill, Learner.measure, Learner.update
+    times, tokens, moments, found = [], [], {}, {}
+    watches: dict[Callable, list[Stopwatch]] = {measure: [], update: []}
 
-    def timed_update(learner: Learner, *arguments: Any) -> Any:
-        updates.append(Stopwatch(learner.graphs.device))
-        with updates[-1].running():
-            return update(learner, *arguments)
+    def timed(method: Callable) -> Callable:
+        def run(learner: Learner, *arguments: Any) -> Any:
+            watches[method].append(watch := Stopwatch(learner.graphs.device))
+            with watch.running():
+                return method(learner, *arguments)
+
+        return run
 
     with anyio.CancelScope() as scope:
         async with Coordinator(settings_of(given, name, folder, 4 * part)) as run:
@@ -86,9 +91,10 @@ async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[
                     times.append(1000 * event.seconds)
                     tokens.append(event.tokens)
                     if event.step == part:
-                        Teacher.fill, Learner.update = lambda *_: None, timed_update
+                        Teacher.fill = lambda *_: None
+                        Learner.measure, Learner.update = timed(measure), timed(update)
                     elif event.step == 2 * part:
-                        Teacher.fill, Learner.update = fill, update
+                        Teacher.fill, Learner.measure, Learner.update = fill, measure, update
                         trace = GPU and Trace()
                     elif event.step == 3 * part - WARM_UP:
                         found = {"idle_share": trace.end(given.kernels)} if trace else {}
@@ -97,7 +103,9 @@ async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[
     return found | {
         "step_ms": step,
         "drafter_ms": median(times[part + WARM_UP : 2 * part]),
-        "update_share": 1000 * median(each.take() for each in updates) / step,
+        "update_share": 1000
+        * sum(median(x.take() for x in each) for each in watches.values())
+        / step,
         "tokens_per_s": 1000 * mean(tokens[WARM_UP:part]) / step,
         "start_up_s": moments["ready"] - moments["pack"],
     }

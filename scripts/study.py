@@ -26,6 +26,7 @@ from peers import PEERS, time_peer
 import asyncdflash
 from asyncdflash import Coordinator, Planned, Settings, Stepped
 from asyncdflash.files import remove, write_text
+from asyncdflash.fingerprint import fingerprint
 from asyncdflash.model.design import design_drafter
 from asyncdflash.model.drafter import Drafter
 from asyncdflash.model.measure import Decoded
@@ -51,6 +52,7 @@ class Study:
         self.device = torch.device(visible_devices()[0])
         self._given, self._file = given, given.folder / "results.json"
         self._results = json.loads(self._file.read_text()) if self._file.exists() else {}
+        self._check_conditions()
         self._held_out = Path(self.base.target.model, "held-out.jsonl")
         self._target = Target(TargetSpec(self.base.target), [self.device], torch.float32)
         self._replies: Path | None = None
@@ -105,6 +107,19 @@ class Study:
             batch = (rows, shape["anchors"] // rows, length)
             self._keep("peers", {x: time_peer(x, target, config, *batch, 20) for x in PEERS})
         return min(peer["step_ms"] for peer in self._results["peers"].values()) / 1000
+
+    def _check_conditions(self) -> None:
+        """Kept runs compare with new ones only if nothing else has changed."""
+        now = {
+            "target": fingerprint(self.base.target),
+            "device": describe(self.device),
+            "recipe file": self.base.to_toml(),
+            "--prompts": self._given.prompts,
+            "--sample-length": self._given.sample_length,
+        }
+        for name, before in self._results.setdefault("conditions", now).items():
+            if now[name] != before:
+                raise SystemExit(f"{self._file} has runs with another {name}; choose a new folder")
 
     def _decode(self, folder: str) -> float:
         lines = self._held_out.read_text().splitlines()[: self._given.prompts]

@@ -51,10 +51,9 @@ def place(settings: Settings, spec: TargetSpec, trains: bool) -> Placement:
 def _drafter_share(settings: Settings, spec: TargetSpec) -> float:
     """The drafter's share of a step's arithmetic, counted in passes of a token through a layer."""
     drafter = settings.drafter
-    # A layer has about 12 width² weights. The head goes forward and back, and a layer also gets
-    # a gradient.
+    # A layer has about 12 width² weights. It takes three products, and the head one.
     head = spec.vocab_size / (12 * spec.value("hidden_size"))
-    cost = (drafter.block_size or 16) / 6 * (3 * (drafter.layers or 5) + 2 * head)
+    cost = (drafter.block_size or 16) / 6 * (3 * (drafter.layers or 5) + head)
     return float(cost / (cost + spec.depth - 2))
 
 
