@@ -82,6 +82,18 @@ async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
     assert counts() == {**warm, "replay": warm["replay"] + replays}
 
 
+@pytest.mark.parametrize("mode", ["manual", "trees"])
+async def test_our_kernels_and_the_drawn_gradient_give_eagers_curve(
+    mode, train, tmp_path, monkeypatch
+):
+    wide = tiny.save_target(tmp_path / "wide", tiny.qwen3(hidden_size=128, head_dim=64))
+    target = GPU | {"model": str(wide)}
+    eager = tiny.losses(await train("eager", "eager", target))
+    monkeypatch.setattr("asyncdflash.model.loss.EXACT_VOCABULARY", 0)
+    assert eager[-1] < 0.7 * eager[0]
+    assert tiny.losses(await train(mode, mode, target)) == pytest.approx(eager, abs=0.03 * eager[0])
+
+
 async def test_target_and_drafter_kernels_overlap_on_two_streams(
     make_settings, tmp_path, after_warm_up
 ):

@@ -1,4 +1,4 @@
-"""The example proxy, between the `openai` client and `transformers serve` with a tiny model."""
+"""Against `transformers serve` with a tiny model: the example proxy, and regeneration."""
 
 import json
 import subprocess
@@ -7,11 +7,13 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import anyio
 import httpx
 import openai
 import pytest
 
-from tests import tiny
+import asyncdflash
+from tests import processes, tiny
 from tests.model.families import save_family
 
 PROXY = Path(__file__).parents[1] / "scripts/proxy.py"
@@ -104,3 +106,23 @@ def test_requests_are_served_when_training_has_failed(proxy, make_settings, targ
         assert "target.model" in status["error"]
         assert ask(url, str(target_folder), "w1 w2").startswith("w")
         assert httpx.get(f"{url}/absent?a=1", trust_env=False).status_code == 404
+
+
+def test_killed_regeneration_ends_with_each_prompt_answered_once(
+    upstream, make_settings, target_folder, monkeypatch
+):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    generate = {"server": f"{upstream}/v1", "model": str(target_folder), "concurrency": 2}
+    settings = make_settings(generate=generate, data={"max_skipped": 0.5})
+    command = ["generate" if word == "run" else word for word in processes.command(settings)]
+    replies = settings.output / "replies.jsonl"
+    with processes.start(command) as process:
+        while not (replies.exists() and replies.read_text().count("\n") >= 4):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    saved = replies.read_text().count("\n")
+    failed = anyio.run(asyncdflash.generate, settings).failed
+    asked = [json.loads(x)["messages"][0]["content"] for x in replies.read_text().splitlines()]
+    # Two of the 40 are held out, and a random model may end a reply before its first word.
+    assert saved < len(asked) == len(set(asked)) == 38 - failed

@@ -62,9 +62,12 @@ async def test_the_targets_own_replies_are_kept_without_a_warning(make_settings,
     assert tiny.of(Notice, events) == []
 
 
+@pytest.mark.parametrize("drawn", [False, True])
 async def test_a_resumed_run_is_exact_and_reads_the_first_runs_data(
-    make_settings, prompts_file, tmp_path
+    drawn, make_settings, prompts_file, tmp_path, monkeypatch
 ):
+    if drawn:
+        monkeypatch.setattr("asyncdflash.model.loss.EXACT_VOCABULARY", 0)
     log = Path(shutil.copy(prompts_file, tmp_path))
     changes = {"data": {"path": [str(log)]}, "train": {"steps": 12}}
     whole = make_settings(**changes, output=tmp_path / "whole")
@@ -95,6 +98,18 @@ async def test_a_change_that_would_make_a_resume_wrong_is_refused(make_settings,
     section, key = name.split(".")
     with pytest.raises(InputError, match=f"^{name}: .* holds a run with"):
         await tiny.run(make_settings(**{section: {key: value}}))
+
+
+async def test_drawing_the_heads_gradient_keeps_the_curve(
+    make_settings, tokens_file, tmp_path, monkeypatch
+):
+    changes = {"data": {"path": [str(tokens_file)]}, "train": {"steps": 20, "lr": 0.01}}
+    exact = tiny.losses(await tiny.run(make_settings(**changes, output=tmp_path / "exact")))
+    monkeypatch.setattr("asyncdflash.model.loss.EXACT_VOCABULARY", 0)
+    drawn = tiny.losses(await tiny.run(make_settings(**changes)))
+    assert drawn != exact
+    assert drawn == pytest.approx(exact, rel=0.03)
+    assert drawn[-1] < 0.9 * drawn[0]
 
 
 async def test_two_runs_cannot_share_a_folder(make_settings):

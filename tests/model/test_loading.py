@@ -67,6 +67,20 @@ async def test_check_gives_the_reason_why_a_target_cannot_run(
         await asyncdflash.check(make_settings(target={"model": str(folder), "precision": "auto"}))
 
 
+@pytest.mark.anyio
+async def test_a_models_own_code_runs_once_it_is_allowed(make_settings, tmp_path):
+    folder = tiny.save_target(tmp_path / "target")
+    (folder / "own.py").write_text(
+        "from transformers import Qwen3Config, Qwen3ForCausalLM\n"
+        "class Config(Qwen3Config):\n    model_type = 'own'\n"
+        "class Model(Qwen3ForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_config(folder, model_type="own", auto_map=classes)
+    events = await tiny.run(make_settings(target={"model": str(folder), "trust_remote_code": True}))
+    assert tiny.of(asyncdflash.Evaluated, events)[0].identical == 1
+
+
 def test_a_target_that_lacks_a_tensor_is_refused(tmp_path):
     tensors = load_file(file := tiny.save_target(tmp_path) / "model.safetensors")
     del tensors["model.layers.2.mlp.up_proj.weight"]
