@@ -197,11 +197,13 @@ async def test_an_offer_that_cannot_be_measured_is_explained(live):
 
 
 async def test_the_prompts_of_eval_path_are_not_trained_on(live, tmp_path):
-    (file := tmp_path / "eval.txt").write_text(chat(3).messages[0]["content"])
+    first, loose, past_limit = (chat(number).messages[0]["content"] for number in (3, 4, 5))
+    lines = [first, loose.upper().replace(" ", "  "), past_limit]
+    (file := tmp_path / "eval.txt").write_text("\n".join(lines))
     settings = live(held_out=0, record=True)
-    settings.eval.path = [file]
+    settings.eval.path, settings.eval.limit = [file], 2
     await tiny.run(settings, samples=stream(map(chat, range(10))))
-    assert len((settings.output / "samples.jsonl").read_text().splitlines()) == 9
+    assert len((settings.output / "samples.jsonl").read_text().splitlines()) == 7
 
 
 async def test_a_warm_start_goes_on_when_its_first_drafter_has_moved(live, make_settings, tmp_path):

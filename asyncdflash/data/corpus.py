@@ -176,6 +176,11 @@ def eval_prompts(settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> 
     return corpus.held_out()
 
 
+def eval_keys(settings: Settings, chat: Chat) -> set[int]:
+    """Those of all the prompts of eval.path. A sample that has one is not trained on."""
+    return _finish(_read_eval(settings, chat))[1] if settings.eval.path else set()
+
+
 def prompt_journal(settings: Settings, chat: Chat) -> Journal:
     """Where data.self_prompts are kept, with the ids 0, 1, 2 and so on."""
     return Journal(settings.output / "prompts.jsonl", provenance(settings, chat, replies=False))

@@ -8,6 +8,7 @@ import anyio
 import numpy as np
 
 from asyncdflash.data.chat import Chat
+from asyncdflash.data.corpus import eval_keys
 from asyncdflash.data.dialogue import Prompt, first_prompt
 from asyncdflash.data.packing import Row, make_row
 from asyncdflash.data.replay import Replay
@@ -30,9 +31,9 @@ class Traffic:
     def __init__(self, job: Job, fixed: list[Prompt]) -> None:
         self._job = job
         self._fixed = fixed
-        self._barred = {tuple(prompt.ids) for prompt in fixed}
         self._settings = settings = job.settings
         self._chat = Chat(settings, job.spec.tokenizer, job.vocabulary)
+        self._barred = eval_keys(settings, self._chat)
         self._replay = Replay(settings.live.buffer, settings.live.max_reuse)
         self._prompts: dict[int, list[int]] = {}
         self._received = self._held_out = 0
@@ -93,14 +94,14 @@ class Traffic:
         """Returns why it cannot be used, in words that quote nothing of it."""
         live = self._settings.live
         try:
-            tokens, key = self._chat.tokens(sample), prompt_keys(sample)[0]
-            held = in_share(key, live.held_out)
-            prompt = first_prompt(self._chat, sample) if held or self._barred else []
+            tokens, keys = self._chat.tokens(sample), prompt_keys(sample)
+            held = in_share(key := keys[0], live.held_out) or not self._barred.isdisjoint(keys)
+            prompt = first_prompt(self._chat, sample) if held else []
         except InputError as error:
             return str(error).partition(":")[0]
         except (AttributeError, LookupError, TypeError, ValueError):
             return "not made by one of Sample's from_ methods"
-        if held or tuple(prompt) in self._barred:
+        if held:
             self._held_out += 1
             others = [item for item in self._prompts.items() if item[0] != key]
             self._prompts = dict([*others, (key, prompt)][-self._settings.eval.limit :])
