@@ -78,7 +78,9 @@ def summary(result: Evaluated) -> RenderableType:
         "": "(both by our own decoding loop, which is no serving figure)",
     }
     if result.identical is not None:
-        rows["identical outputs"] = f"{result.identical:.0%} equal those of plain decoding"
+        rows["identical outputs"] = f"{result.identical:.0%} equal those of plain decoding" + (
+            " (rounding lowers this in bf16)" if result.identical < 1 else ""
+        )
     lines = [_heading(f"Drafter {result.drafter} for {result.target}")]
     lines += [_plain(f"  {name:<22}{value}") for name, value in rows.items()]
     commands = serving_commands(result.target, str(result.drafter), result.block_size)
