@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 
-def command(settings):
-    """The arguments of Python for a run with these settings."""
+def command(settings, name="run"):
+    """The arguments of Python for this command with these settings."""
     settings.output.mkdir(parents=True, exist_ok=True)
     (recipe := settings.output / "recipe.toml").write_text(settings.to_toml())
     devices = ["--target.devices", "cpu", "--drafter.devices", *settings.drafter.devices]
-    return ["-m", "asyncdflash", "run", "--recipe", str(recipe), *devices]
+    return ["-m", "asyncdflash", name, "--recipe", str(recipe), *devices]
 
 
 def start(arguments, **variables):

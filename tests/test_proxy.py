@@ -114,9 +114,8 @@ def test_killed_regeneration_ends_with_each_prompt_answered_once(
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     generate = {"server": f"{upstream}/v1", "model": str(target_folder), "concurrency": 2}
     settings = make_settings(generate=generate, data={"max_skipped": 0.5})
-    command = ["generate" if word == "run" else word for word in processes.command(settings)]
     replies = settings.output / "replies.jsonl"
-    with processes.start(command) as process:
+    with processes.start(processes.command(settings, "generate")) as process:
         while not (replies.exists() and replies.read_text().count("\n") >= 4):
             assert process.poll() is None
             time.sleep(0.01)

@@ -165,7 +165,7 @@ class Corpus:
 def eval_prompts(settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> list[Prompt]:
     """The prompts of eval.path, or else those that a run on the same data holds out."""
     if settings.eval.path:
-        return _finish(_read_eval(settings, Chat(settings, tokenizer, vocabulary)))[0]
+        return read_eval(settings, Chat(settings, tokenizer, vocabulary))[0]
     if not (settings.data.path or settings.data.self_prompts):
         raise InputError("there are no prompts to evaluate on: set eval.path, or data.path")
     with tempfile.TemporaryDirectory() as folder:
@@ -176,9 +176,9 @@ def eval_prompts(settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> 
     return corpus.held_out()
 
 
-def eval_keys(settings: Settings, chat: Chat) -> set[int]:
-    """Those of all the prompts of eval.path. A sample that has one is not trained on."""
-    return _finish(_read_eval(settings, chat))[1] if settings.eval.path else set()
+def read_eval(settings: Settings, chat: Chat) -> tuple[list[Prompt], set[int]]:
+    """The prompts that eval.path gives, and the keys that keep a sample from training."""
+    return _finish(_read_eval(settings, chat))
 
 
 def prompt_journal(settings: Settings, chat: Chat) -> Journal:
@@ -217,6 +217,8 @@ def _read_eval(
     settings: Settings, chat: Chat
 ) -> Generator[int, None, tuple[list[Prompt], set[int]]]:
     """The first prompts of eval.path, and the keys of all of them."""
+    if not settings.eval.path:
+        return [], set()
     prompts: list[Prompt] = []
     keys: set[int] = set()
     intake = Intake(settings.data, chat, "eval.path", "regenerate")
@@ -239,7 +241,7 @@ def _write(
     awaits_prompts: bool,
 ) -> Generator[int, None, dict[str, Any]]:
     """Fill `folder`, and return its manifest. Only a few numbers per record stay in memory."""
-    prompts, barred = (yield from _read_eval(settings, chat)) if settings.eval.path else ([], set())
+    prompts, barred = yield from _read_eval(settings, chat)
     intake = Intake(settings.data, chat, "data.path", settings.data.replies)
     rows, due = array("q"), 0.0
     sources: dict[str, int] = {}

@@ -102,7 +102,7 @@ async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -
             "a step holds whole rows; raise it, or lower data.max_length"
         )
     config, origin = await _origin(job, live=True)
-    traffic = await job.data.run(Traffic, job, await _own_prompts(job) or [])
+    traffic = await job.data.run(Traffic, job)
     await job.lead(_open_folder, job, origin)
     publisher = Publisher(job, traffic.held_out, settings.eval.every or _LIVE_EVERY)
     async with task_group() as tasks:

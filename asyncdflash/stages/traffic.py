@@ -8,7 +8,7 @@ import anyio
 import numpy as np
 
 from asyncdflash.data.chat import Chat
-from asyncdflash.data.corpus import eval_keys
+from asyncdflash.data.corpus import read_eval
 from asyncdflash.data.dialogue import Prompt, first_prompt
 from asyncdflash.data.packing import Row, make_row
 from asyncdflash.data.replay import Replay
@@ -28,12 +28,11 @@ class Traffic:
 
     digest, samples, idles = "live", 0, True
 
-    def __init__(self, job: Job, fixed: list[Prompt]) -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
-        self._fixed = fixed
         self._settings = settings = job.settings
         self._chat = Chat(settings, job.spec.tokenizer, job.vocabulary)
-        self._barred = eval_keys(settings, self._chat)
+        self._fixed, self._barred = read_eval(settings, self._chat)
         self._replay = Replay(settings.live.buffer, settings.live.max_reuse)
         self._prompts: dict[int, list[int]] = {}
         self._received = self._held_out = 0
