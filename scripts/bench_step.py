@@ -46,6 +46,7 @@ RECIPES = {
     "ours": PAPER,
     "mixed": PAPER | {"data": "mixed.jsonl"},  # Log-normal lengths, of median 600 on `large`.
     "dflash2": PAPER | {"drafter": {"variant": "dflash2"}},
+    "bf16": PAPER | {"precision": "bf16"},  # To stand beside `ours` in FP8.
     "default": {},
     "doubled": {"rows": 2},  # On `large`, the step of settings/qwen3-8b.toml.
 }
@@ -56,10 +57,11 @@ def settings_of(given: argparse.Namespace, name: str, folder: Path, steps: int) 
     (rows, anchors, _), length = BATCHES[given.workload], WORKLOADS[given.workload].sample_length
     recipe = RECIPES[name]
     tokens = rows * recipe.get("rows", 1) * length
+    precision = recipe.get("precision", given.precision)
     return Settings(
         output=folder / name,
-        target={"model": folder, "precision": given.precision},
-        drafter={"precision": given.precision, **recipe.get("drafter", {})},
+        target={"model": folder, "precision": precision},
+        drafter={"precision": precision, **recipe.get("drafter", {})},
         data={"path": [folder / recipe.get("data", "samples.jsonl")], "max_length": length},
         train={"steps": steps, "batch_tokens": tokens, "anchors": anchors}
         | recipe.get("train", {}),
@@ -143,7 +145,7 @@ def prepare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
             product = matrix @ matrix
         product[0, 0].item()
         rates.append(200 * size**3 / (time.perf_counter() - began))
-    return {"device": describe(device), "matrix_tflops": round(median(rates) / 1e12, 3)}
+    return {"device": describe(device), "matrix_tflops": float(f"{median(rates) / 1e12:.3g}")}
 
 
 def matrix_work(workload: str, config: DrafterConfig) -> float:
@@ -164,7 +166,7 @@ def main() -> None:
     parser.add_argument("precision", choices=["bf16", "fp8"], help="ours; the peers use bf16")
     parser.add_argument("--kernels", type=int, default=0, help="show so many of our kernels")
     names = [*RECIPES, *PEERS]
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=names)
     given = parser.parse_args()
     given.workload = given.workload if GPU else "tiny"
     spawn = multiprocessing.get_context("spawn")
@@ -175,15 +177,16 @@ def main() -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"
         found = {"workload": given.workload, **pool.submit(prepare, given, Path(folder)).result()}
         work = matrix_work(given.workload, shape_of(Path(folder)))
-        for name in given.only:
+        for name in given.only or [name for name in names if name != given.precision]:
             found[name] = figures = pool.submit(contend, given, name, Path(folder)).result()
             rate = 1000 * work * RECIPES.get(name, {}).get("rows", 1) / figures["step_ms"]
             figures["rate_share"] = round(rate / found["matrix_tflops"], 3)
             print(name, figures, flush=True)
-    if "ours" in found and (peers := [found[name] for name in PEERS if name in found]):
-        for part in ("step", "drafter"):
+    peers = [found[name] for name in PEERS if name in found]
+    for name, prefix in (("ours", ""), ("bf16", "bf16_")):
+        for part in ("step", "drafter") if peers and name in found else ():
             fastest = min(peer[f"{part}_ms"] for peer in peers)
-            found[f"{part}_ratio"] = round(fastest / found["ours"][f"{part}_ms"], 2)
+            found[f"{prefix}{part}_ratio"] = round(fastest / found[name][f"{part}_ms"], 2)
     if "ours" in found and "mixed" in found:
         share = found["mixed"]["tokens_per_s"] / found["ours"]["tokens_per_s"]
         found["mixed_share"] = round(share, 3)
