@@ -87,7 +87,8 @@ class Generated(Event):
 class Planned(Event):
     """The shape of training, with every default that follows from the target and the data.
 
-    On a stream of samples, `samples` is 0, and `steps` is None unless it is set.
+    On a stream of samples, `samples` is 0, and `steps` is None unless it is set. With
+    `train.minutes`, `steps` is a first estimate, and each `Stepped` has the latest.
     """
 
     steps: int | None

@@ -191,7 +191,7 @@ class TrainSettings(_Section):
     epochs: PositiveFloat | None = None
     """The length in passes over the data. Default: 3."""
     minutes: PositiveFloat | None = None
-    """The length in minutes of training, which a few timed steps turn into updates."""
+    """The length in minutes of training, to which the number of updates keeps being fitted."""
     batch_tokens: PositiveInt | None = None
     """Tokens in a step, over all devices, at least a row. Default: by the data."""
     anchors: PositiveInt | None = None

@@ -87,6 +87,17 @@ def test_torchrun_restarts_after_a_kill_and_gives_the_curve(laid_out, curve, tmp
     assert (tmp_path / "report.json").exists()
 
 
+def test_ranks_end_a_budget_of_minutes_on_the_same_step(laid_out, tmp_path):
+    train = {"steps": None, "minutes": 0.03, "batch_tokens": 3 * 96}
+    with torchrun(laid_out(tmp_path, train=train)) as agent:
+        log = agent.communicate(timeout=300)[1]
+    assert agent.returncode == 0, log
+    last = max(tmp_path.glob("checkpoints/step-*"))
+    assert last.name == f"step-{len(tiny.logged_losses(tmp_path)):08}"
+    assert len(list(last.glob("state-*"))) == 2
+    assert (tmp_path / "report.json").exists()
+
+
 def test_ranks_share_regeneration_and_one_process_goes_on_after_them(laid_out, tmp_path):
     prompts = tiny.save_prompts(tmp_path / "prompts.jsonl", count=700)  # Two chunks.
     changes = {

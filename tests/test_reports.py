@@ -3,7 +3,6 @@
 import json
 import sys
 from html.parser import HTMLParser
-from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from asyncdflash import Estimated, Evaluated, InputError, Planned, Stepped
 from asyncdflash.stages import rehearsal
 from asyncdflash.stages.page import Example, make_example, render_page
+from asyncdflash.stages.pipeline import Pipeline
 from tests import tiny
 from tests.report.examples import EVALUATED
 
@@ -82,17 +82,43 @@ async def test_estimates_follow_the_held_out_loss_and_change_no_step(
     assert tiny.losses(events)[-1] < estimates[-1].loss < estimates[0].loss
 
 
-async def test_minutes_become_steps_once_and_the_timing_changes_nothing(
-    make_settings, tmp_path, monkeypatch
+@pytest.fixture
+def pace(monkeypatch):
+    """A clock that only steps move: by `timed` seconds before training, and then by `real`."""
+    clock, step = SimpleNamespace(now=0, timed=2, real=2), Pipeline.step
+
+    async def spend(self, lr):
+        if queued := await step(self, lr):
+            clock.now += clock.real if lr else clock.timed
+        return queued
+
+    monkeypatch.setattr(Pipeline, "step", spend)
+    monkeypatch.setattr(rehearsal, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+async def test_minutes_at_an_even_pace_give_the_run_of_as_many_steps_also_after_a_resume(
+    make_settings, tmp_path, pace
 ):
-    # By this clock a round of timing takes 6 seconds, and the second has three steps.
-    monkeypatch.setattr(rehearsal, "time", SimpleNamespace(monotonic=count(0, 6).__next__))
     timed = make_settings(train={"steps": None, "minutes": 0.5})
     assert tiny.of(Planned, await tiny.run(timed, stop_at=3))[0].steps == 15
-    monkeypatch.setattr(rehearsal, "time", None)
+    pace.real = 10
     await tiny.run(timed)
     counted = await tiny.run(make_settings(train={"steps": 15}, output=tmp_path / "counted"))
     assert tiny.logged_losses(timed.output) == tiny.losses(counted)
+
+
+@pytest.mark.parametrize("real, steps", [(3, 20), (1.5, 40), (100, 1)])
+async def test_minutes_are_kept_and_the_schedule_ends_when_the_first_timing_misleads(
+    make_settings, pace, real, steps
+):
+    pace.real, timed = real, make_settings(train={"steps": None, "minutes": 1})
+    events = await tiny.run(timed)
+    (planned,), last = tiny.of(Planned, events), tiny.of(Stepped, events)[-1]
+    assert (planned.steps, last.step, last.steps) == (30, steps, steps)
+    assert last.lr < 0.11 * planned.lr or steps == 1
+    assert tiny.of(Evaluated, events)
+    assert not tiny.of(Stepped, await tiny.run(timed))
 
 
 async def test_tensorboard_has_each_step_once_after_a_resume(make_settings):

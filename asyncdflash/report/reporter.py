@@ -27,10 +27,10 @@ class _Stage:
     logged_at: float = float("-inf")
     logged_done: int | None = None
 
-    def seconds_left(self, now: float, done: int) -> float | None:
-        if self.first.total is None or done <= self.first.done:
+    def seconds_left(self, now: float, at: Progress) -> float | None:
+        if at.total is None or at.done <= self.first.done:
             return None
-        return (now - self.started) * max(self.first.total - done, 0) / (done - self.first.done)
+        return (now - self.started) * max(at.total - at.done, 0) / (at.done - self.first.done)
 
 
 class Reporter:
@@ -89,7 +89,7 @@ class Reporter:
     def _advance(self, at: Progress, fields: dict[str, Any], *figures: str) -> None:
         now = self._now()
         stage = self._stage = self._enter(at, now)
-        left = stage.seconds_left(now, at.done)
+        left = stage.seconds_left(now, at)
         ended = at.done == at.total != stage.logged_done
         if ended or now - stage.logged_at >= _SECONDS_BETWEEN_LINES:
             stage.logged_at, stage.logged_done = now, at.done
@@ -98,12 +98,12 @@ class Reporter:
         count = f"{at.done:,}" if at.total is None else f"{at.done:,}/{at.total:,}"
         status = [f"{count} {at.unit}"] if at.unit else []
         status += [f"{clock(left)} left", *figures] if left else figures
-        self._bar.update(stage.task, completed=at.done, status="  ".join(status))
+        self._bar.update(stage.task, completed=at.done, total=at.total, status="  ".join(status))
 
     def _enter(self, at: Progress, now: float) -> _Stage:
-        """The stage that `at` is in. It starts anew when its total becomes known."""
+        """The stage that `at` is in. It starts anew when it counts something else."""
         if stage := self._stage:
-            if (stage.first.stage, stage.first.total) == (at.stage, at.total):
+            if (stage.first.stage, stage.first.unit) == (at.stage, at.unit):
                 return stage
             self._bar.remove_task(stage.task)
         return _Stage(at, now, self._bar.add_task(at.stage, total=at.total, status=""))

@@ -23,8 +23,7 @@ _QUIZ_ROWS = 4
 _QUIZZES = 20
 # A quiz comes only after so many rows of training, which bounds its share of the time.
 _ROWS_BETWEEN = 100
-# The longer the timing, the less the filling of the pipeline weighs in it.
-_TIMING_SECONDS = 30
+_TIMED_STEPS = 3
 
 
 def make_quiz(plan: Plan, rows: list[Row]) -> Quiz | None:
@@ -70,23 +69,33 @@ async def quiz_rows(job: Job, plan: Plan, prompts: list[Prompt]) -> list[Row]:
     return await job.data.run(pack)
 
 
-async def steps_in(minutes: float, job: Job, pipeline: Pipeline, source: Source) -> int:
-    """By the pace of whole steps on real rows. All processes get the same answer."""
+async def first_pace(job: Job, pipeline: Pipeline, source: Source) -> float:
+    """The seconds of a step, from a few on real rows."""
 
     async def unlabelled(step: int) -> list[Row]:
-        """Such a step costs what any other does, and is dropped as non-finite."""
+        """Such a step costs about what any other does, and is dropped as non-finite."""
         rows = await source.rows(step) or []
         return [replace(row, anchors=row.anchors * np.array([[1], [0]])) for row in rows]
 
-    async def pace(steps: int) -> float:
-        began = time.monotonic()
-        async with task_group() as tasks:
-            tasks.start_soon(pipeline.feed, unlabelled, 1, steps)
-            while queued := await pipeline.step(lr=0):
-                metrics, _ = queued
-        await job.data.run(metrics.read)
-        return float(max(await job.world.meet("pace", (time.monotonic() - began) / steps)))
+    began = time.monotonic()
+    async with task_group() as tasks:
+        tasks.start_soon(pipeline.feed, unlabelled, 1, _TIMED_STEPS)
+        while queued := await pipeline.step(lr=0):
+            metrics, _ = queued
+    await job.data.run(metrics.read)
+    return (time.monotonic() - began) / _TIMED_STEPS
 
-    # A first round says how many steps fill the time that the second may take.
-    seconds = await pace(max(3, int(min(_TIMING_SECONDS, minutes) / await pace(2))))
-    return max(1, round(60 * minutes / seconds))
+
+class Budget:
+    """`train.minutes`, counted from now, as a number of steps that follows the real pace."""
+
+    def __init__(self, minutes: float, first_pace: float) -> None:
+        self._seconds = 60 * minutes
+        self._first_pace = first_pace
+        self._began = time.monotonic()
+
+    def steps(self, done: int) -> int:
+        """In all, of which these have been taken."""
+        spent = time.monotonic() - self._began
+        pace = (spent + _TIMED_STEPS * self._first_pace) / (done + _TIMED_STEPS)
+        return max(1, done, done + round((self._seconds - spent) / pace))

@@ -16,6 +16,7 @@ from asyncdflash.stages.control import Control
 from asyncdflash.stages.job import Job
 from asyncdflash.training.checkpoint import Checkpoint, checkpoint_path
 from asyncdflash.training.learner import Learner
+from asyncdflash.training.plan import Plan
 
 
 class Saver:
@@ -42,7 +43,7 @@ class Saver:
             return math.inf
         return self._begun_at + 60 * self._job.settings.train.checkpoint_minutes - time.monotonic()
 
-    async def save(self, step: int, tasks: TaskGroup) -> None:
+    async def save(self, step: int, plan: Plan, tasks: TaskGroup) -> None:
         """Take the state now, unless that was done, and write it in a task."""
         await self._idle.acquire()
         self._control.saving()
@@ -54,7 +55,7 @@ class Saver:
         path = checkpoint_path(self._job.settings.output, step)
         self._begun, self._begun_at = step, time.monotonic()
         taken = replace(
-            self.saved, path=path, step=step, updates=updates, seconds=self._job.spent()
+            self.saved, path=path, plan=plan, step=step, updates=updates, seconds=self._job.spent()
         )
         tasks.start_soon(self._write, taken, host)
 

@@ -8,37 +8,37 @@ from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.streams import Readback
 from asyncdflash.stages.job import Job
 from asyncdflash.training.learner import Metrics
-from asyncdflash.training.plan import Plan
 
 _DROPPED_IN_A_ROW = 5
 
 
 class Tally:
-    def __init__(self, job: Job, plan: Plan, reader: Executor) -> None:
+    def __init__(self, job: Job, reader: Executor) -> None:
         self._job = job
-        self._plan = plan
         self._reader = reader
-        self._pending: tuple[int, Readback, int] | None = None
+        self._pending: tuple[Readback, int, int | None, float, int] | None = None
         self._dropped = 0
         self._time = time.monotonic()
 
-    async def take(self, step: int, metrics: Readback, tokens: int) -> None:
+    async def take(
+        self, metrics: Readback, step: int, steps: int | None, lr: float, tokens: int
+    ) -> None:
         """Only now is the step before read, so that the devices always have work queued."""
         await self.flush()
-        self._pending = step, metrics, tokens
+        self._pending = metrics, step, steps, lr, tokens
 
     async def flush(self) -> None:
         if self._pending is None:
             return
-        (step, readback, tokens), self._pending = self._pending, None
+        (readback, step, steps, lr, tokens), self._pending = self._pending, None
         metrics = Metrics(*await self._reader.run(readback.read))
         began, self._time = self._time, time.monotonic()
         stepped = Stepped(
             step=step,
-            steps=self._plan.steps,
+            steps=steps,
             loss=metrics.loss,
             acceptance=metrics.acceptance,
-            lr=self._plan.lr_at(step),
+            lr=lr,
             grad_norm=metrics.grad_norm,
             tokens=tokens,
             seconds=self._time - began,

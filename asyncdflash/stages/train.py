@@ -20,7 +20,7 @@ from asyncdflash.stages.control import Control
 from asyncdflash.stages.job import Job
 from asyncdflash.stages.pipeline import Pipeline, Quiz
 from asyncdflash.stages.publisher import Publisher
-from asyncdflash.stages.rehearsal import make_quiz, quiz_rows, steps_in
+from asyncdflash.stages.rehearsal import Budget, first_pace, make_quiz, quiz_rows
 from asyncdflash.stages.replicas import Replicas
 from asyncdflash.stages.saver import Saver
 from asyncdflash.stages.source import Source
@@ -51,7 +51,7 @@ async def train(
         # Before the drafters take their memory.
         held_out = [] if source.idles else await quiz_rows(job, plan, publisher.prompts())
     if isinstance(origin, Checkpoint):
-        # Minutes become steps only once, and a run keeps the recipe that it began with.
+        # A run keeps the steps that its minutes last came to, and the recipe that it began with.
         plan = replace(plan, steps=origin.plan.steps, tuned=origin.plan.tuned)
         if (origin.data, origin.plan) != (source.digest, plan):
             raise InputError(f"data.path: the samples are no longer those that {origin.path} saw")
@@ -74,11 +74,10 @@ async def train(
         saver = Saver(job, start, replicas, disk, control)
         await pipeline.warm_up()
         await job.world.meet("warm")
+        budget = None
         if settings.train.minutes and start is not origin:
-            plan = replace(
-                plan, steps=await steps_in(settings.train.minutes, job, pipeline, source)
-            )
-            saver.saved = replace(start, plan=plan)
+            budget = Budget(settings.train.minutes, await first_pace(job, pipeline, source))
+            plan = replace(plan, steps=max(await job.world.meet("steps", budget.steps(0))))
         quiz = make_quiz(plan, held_out)
         await pipeline.busy()
     planned = Planned(
@@ -95,11 +94,12 @@ async def train(
     await job.record(planned)
     with job.stage("train"), control.training():
         async with task_group() as saving, task_group() as beside:
-            beside.start_soon(pipeline.feed, source.rows, start.step + 1, plan.steps, quiz)
+            last = None if budget else plan.steps
+            beside.start_soon(pipeline.feed, source.rows, start.step + 1, last, quiz)
             beside.start_soon(publisher.follow, saver, control.bell)
-            tally = Tally(job, plan, replicas.executors[0])
-            loop = _Loop(job, pipeline, saver, saving, tally, control, start.step)
-            await loop.run(plan, source.idles, publisher.every, quiz)
+            tally = Tally(job, replicas.executors[0])
+            loop = _Loop(job, pipeline, saver, saving, tally, control, plan, start.step)
+            await loop.run(source.idles, publisher.every, quiz, budget)
             beside.cancel_scope.cancel()
     return saver.saved
 
@@ -114,20 +114,26 @@ class _Loop:
     saving: TaskGroup
     tally: Tally
     control: Control
+    plan: Plan
     step: int
 
-    async def run(self, plan: Plan, idles: bool, every: int | None, quiz: Quiz | None) -> None:
+    async def run(
+        self, idles: bool, every: int | None, quiz: Quiz | None, budget: Budget | None
+    ) -> None:
         stop, busy_at = 0, time.monotonic() + _BUSY_SECONDS
-        while not stop:
+        while not stop and self.step != self.plan.steps:
             if idles and not await self._idle():
                 break
-            if not (queued := await self.pipeline.step(plan.lr_at(self.step + 1))):
+            lr = self.plan.lr_at(self.step + 1)
+            if not (queued := await self.pipeline.step(lr)):
                 break
             self.step += 1
             metrics, own = queued
             wishes = (self.control.stopping, self.saver.due_in(self.step) <= 0)
-            tokens, stop, save = await self.job.world.total(own, *wishes)
-            await self.tally.take(self.step, metrics, tokens)
+            fitted = budget.steps(self.step) if budget and self.job.world.leads else 0
+            tokens, steps, stop, save = await self.job.world.total(own, fitted, *wishes)
+            self.plan = replace(self.plan, steps=steps or self.plan.steps)
+            await self.tally.take(metrics, self.step, self.plan.steps, lr, tokens)
             if quiz and self.step % quiz.every == 0:
                 await self._estimate(quiz)
             if save or (every and self.step % every == 0):
@@ -157,7 +163,7 @@ class _Loop:
 
     async def _save(self) -> None:
         await self.tally.flush()
-        await self.saver.save(self.step, self.saving)
+        await self.saver.save(self.step, self.plan, self.saving)
 
     async def _report_busy(self) -> None:
         await self.job.record(Busy(step=self.step, shares=await self.pipeline.busy()))

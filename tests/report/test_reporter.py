@@ -38,6 +38,11 @@ def test_time_left_counts_only_the_steps_since_a_resume():
     assert [line.get("seconds_left") for line in lines] == [None, None, 58]
 
 
+def test_time_left_follows_a_total_that_changes():
+    lines = lines_of((n, Progress(stage="x", done=n, total=100 + n, unit="u")) for n in range(31))
+    assert [line.get("seconds_left") for line in lines] == [None, 100, 100]
+
+
 def test_the_end_of_a_stage_is_logged_once():
     lines = lines_of((0, Progress(stage="pack", done=done, total=3)) for done in (1, 2, 3, 3))
     assert [line["done"] for line in lines] == [1, 3]
