@@ -30,7 +30,8 @@ def train(make_settings, tokens_file, tmp_path):
             target=target,
             drafter=drafter,
             data={"path": [str(tokens_file)], "max_length": 256},
-            train={"steps": steps, "batch_tokens": 512, "anchors": 64, "lr": 0.015},
+            # At three times this rate, rounding alone moves a curve by more than 2%.
+            train={"steps": steps, "batch_tokens": 512, "anchors": 64, "lr": 0.005},
             runtime={"graphs": graphs},
         )
         return await tiny.run(settings)
