@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from asyncdflash import Estimated, Evaluated, InputError, Planned, Stepped
-from asyncdflash.stages import rehearsal
+from asyncdflash.stages import job, rehearsal
 from asyncdflash.stages.page import Example, make_example, render_page
 from asyncdflash.stages.pipeline import Pipeline
 from tests import tiny
@@ -93,7 +93,8 @@ def pace(monkeypatch):
         return queued
 
     monkeypatch.setattr(Pipeline, "step", spend)
-    monkeypatch.setattr(rehearsal, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in (job, rehearsal):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -102,10 +103,21 @@ async def test_minutes_at_an_even_pace_give_the_run_of_as_many_steps_also_after_
 ):
     timed = make_settings(train={"steps": None, "minutes": 0.5})
     assert tiny.of(Planned, await tiny.run(timed, stop_at=3))[0].steps == 15
-    pace.real = 10
     await tiny.run(timed)
     counted = await tiny.run(make_settings(train={"steps": 15}, output=tmp_path / "counted"))
     assert tiny.logged_losses(timed.output) == tiny.losses(counted)
+
+
+@pytest.mark.parametrize("later", [0.5, 4])
+async def test_a_run_resumed_at_another_pace_takes_the_minutes_that_are_left(
+    make_settings, pace, later
+):
+    timed = make_settings(train={"steps": None, "minutes": 1})
+    before = tiny.of(Stepped, await tiny.run(timed, stop_at=10))
+    pace.timed = pace.real = later
+    after = tiny.of(Stepped, await tiny.run(timed))
+    assert 2 * len(before) + later * len(after) == pytest.approx(60, abs=later / 2)
+    assert after[-1].step == after[-1].steps
 
 
 @pytest.mark.parametrize("real, steps", [(3, 20), (1.5, 40), (100, 1)])

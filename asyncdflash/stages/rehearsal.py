@@ -16,6 +16,7 @@ from asyncdflash.runtime.tasks import task_group
 from asyncdflash.stages.job import Job
 from asyncdflash.stages.pipeline import Pipeline, Quiz
 from asyncdflash.stages.source import Source
+from asyncdflash.training.checkpoint import Checkpoint
 from asyncdflash.training.plan import Plan
 from asyncdflash.training.writer import ReplyWriter
 
@@ -87,15 +88,16 @@ async def first_pace(job: Job, pipeline: Pipeline, source: Source) -> float:
 
 
 class Budget:
-    """`train.minutes`, counted from now, as a number of steps that follows the real pace."""
+    """What a checkpoint left of `train.minutes`, as a number of steps that follows the pace."""
 
-    def __init__(self, minutes: float, first_pace: float) -> None:
-        self._seconds = 60 * minutes
+    def __init__(self, minutes: float, start: Checkpoint, first_pace: float) -> None:
+        self._seconds = 60 * minutes - start.seconds.get("train", 0)
+        self._start = start.step
         self._first_pace = first_pace
         self._began = time.monotonic()
 
     def steps(self, done: int) -> int:
         """In all, of which these have been taken."""
         spent = time.monotonic() - self._began
-        pace = (spent + _TIMED_STEPS * self._first_pace) / (done + _TIMED_STEPS)
-        return max(1, done, done + round((self._seconds - spent) / pace))
+        pace = (spent + _TIMED_STEPS * self._first_pace) / (done - self._start + _TIMED_STEPS)
+        return max(self._start + 1, done, done + round((self._seconds - spent) / pace))

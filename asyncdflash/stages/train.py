@@ -51,7 +51,7 @@ async def train(
         # Before the drafters take their memory.
         held_out = [] if source.idles else await quiz_rows(job, plan, publisher.prompts())
     if isinstance(origin, Checkpoint):
-        # A run keeps the steps that its minutes last came to, and the recipe that it began with.
+        # Minutes change a run's steps, and it keeps the recipe that it began with.
         plan = replace(plan, steps=origin.plan.steps, tuned=origin.plan.tuned)
         if (origin.data, origin.plan) != (source.digest, plan):
             raise InputError(f"data.path: the samples are no longer those that {origin.path} saw")
@@ -75,9 +75,9 @@ async def train(
         await pipeline.warm_up()
         await job.world.meet("warm")
         budget = None
-        if settings.train.minutes and start is not origin:
-            budget = Budget(settings.train.minutes, await first_pace(job, pipeline, source))
-            plan = replace(plan, steps=max(await job.world.meet("steps", budget.steps(0))))
+        if minutes := settings.train.minutes:
+            budget = Budget(minutes, start, await first_pace(job, pipeline, source))
+            plan = replace(plan, steps=max(await job.world.meet("steps", budget.steps(start.step))))
         quiz = make_quiz(plan, held_out)
         await pipeline.busy()
     planned = Planned(
