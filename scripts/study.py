@@ -7,12 +7,15 @@ Every run goes through the product, with the recipe file's tokens and anchors in
 then decodes held-out prompts, with the target in fp32 so that all write the same text. Each rate is
 doubled and halved until the best lies between two that were tried: the baselines' at full length,
 and ours at a quarter of it. Finished runs are kept in the folder's results.json, so the same
-command goes on after an interruption; study.png plots them. The peers must be installed, as
-peers.py says. The last line is JSON; a ratio is null if our recipe never got there.
+command goes on after an interruption; after a change to the code, take a new folder. study.png
+plots them. The peers must be installed, as peers.py says. The last line is JSON; a ratio is null if
+our recipe never got there.
 """
 
 import argparse
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +28,12 @@ from peers import PEERS, time_peer
 
 import asyncdflash
 from asyncdflash import Coordinator, Planned, Settings, Stepped
+from asyncdflash.events import Acceptance
 from asyncdflash.files import remove, write_text
 from asyncdflash.fingerprint import fingerprint
 from asyncdflash.model.design import design_drafter
 from asyncdflash.model.drafter import Drafter
+from asyncdflash.model.figures import overall
 from asyncdflash.model.measure import Decoded
 from asyncdflash.model.spec import TargetSpec
 from asyncdflash.model.target import Target
@@ -85,8 +90,8 @@ class Study:
                     result["anchors"] = event.rows_per_step * event.anchors
                 elif isinstance(event, Stepped):
                     result["seconds"] += event.seconds
-        result["acceptance"] = self._decode(str(output / "drafter"))
-        print(name, f"seed {seed}", precision, result, flush=True)
+        found = self._decode(str(output / "drafter"))
+        result |= {"acceptance": found.length, "interval": [found.low, found.high]}
         return self._keep(key, result)
 
     async def tune(self, name: str, steps: int) -> float:
@@ -99,14 +104,16 @@ class Study:
         return best
 
     def peer_seconds(self, shape: Result) -> float:
-        """The faster peer's step, on as many tokens and anchors."""
-        if "peers" not in self._results:
-            length, target = self._given.sample_length, Path(self.base.target.model)
-            plain = self.base.drafter.model_copy(update={"variant": "dflash"})
-            config, rows = design_drafter(self._target.spec, plain), shape["tokens"] // length
-            batch = (rows, shape["anchors"] // rows, length)
-            self._keep("peers", {x: time_peer(x, target, config, *batch, 20) for x in PEERS})
-        return min(peer["step_ms"] for peer in self._results["peers"].values()) / 1000
+        """The faster peer's step, on as many tokens and anchors, away from our torch's state."""
+        length, target = self._given.sample_length, Path(self.base.target.model)
+        plain = self.base.drafter.model_copy(update={"variant": "dflash"})
+        config, rows = design_drafter(self._target.spec, plain), shape["tokens"] // length
+        work = (target, config, rows, shape["anchors"] // rows, length, 20)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for name in PEERS:
+                if name not in self._results:
+                    self._keep(name, pool.submit(time_peer, name, *work).result())
+        return min(self._results[name]["step_ms"] for name in PEERS) / 1000
 
     def _check_conditions(self) -> None:
         """Kept runs compare with new ones only if nothing else has changed."""
@@ -121,15 +128,16 @@ class Study:
             if now[name] != before:
                 raise SystemExit(f"{self._file} has runs with another {name}; choose a new folder")
 
-    def _decode(self, folder: str) -> float:
+    def _decode(self, folder: str) -> Acceptance:
         lines = self._held_out.read_text().splitlines()[: self._given.prompts]
         prompts = self._target.spec.tokenizer([json.loads(x)["prompt"] for x in lines])["input_ids"]
         dtype = choose_dtype("auto", self.device)
         weights = {name: x.to(self.device, dtype) for name, x in read_weights(folder).items()}
         drafter, limit = Drafter(read_config(folder)).adopt(weights), self.base.eval.max_new_tokens
-        return Decoded(decode_many(self._target, drafter, prompts, limit)).acceptance_length
+        return overall(Decoded(decode_many(self._target, drafter, prompts, limit)))
 
     def _keep(self, key: str, result: Result) -> Result:
+        print(key, result, flush=True)
         self._results[key] = result
         write_text(self._file, json.dumps(self._results, indent=1))
         return result
@@ -157,10 +165,11 @@ def plot(curves: dict[str, list[Result]], file: Path) -> None:
 async def compare(given: argparse.Namespace) -> Result:
     study, curves, found = Study(given), {}, {}
     full = study.base.train.steps
+    # One run gives a step's shape, so that a peer that cannot run ends the study early.
+    step = study.peer_seconds(await study.run("paper", full, RECIPES["paper"][2]))
     for name, eighths in LENGTHS.items():
         lr = await study.tune(name, full // 4 if name == "ours" else full)
         curves[name] = [await study.run(name, full * part // 8, lr) for part in eighths]
-    step = study.peer_seconds(curves["paper"][-1])
     curves["paper"] = [each | {"seconds": each["steps"] * step} for each in curves["paper"]]
     plot(curves, given.folder / "study.png")
     paper, known, ours = curves["paper"][-1], curves["best known"][-1], curves["ours"]

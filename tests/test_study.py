@@ -1,7 +1,9 @@
-"""The study's batched decoding against the product's, which takes one prompt at a time."""
+"""The study's search, its ratios, and its batched decoding against the product's."""
 
-import runpy
+import importlib
+import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,13 +13,39 @@ from asyncdflash.model.drafter import Drafter
 from asyncdflash.training.export import read_config, read_weights
 from tests import tiny
 
-SCRIPT = Path(__file__).parents[1] / "scripts/decode_many.py"
+
+@pytest.fixture
+def study(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+    return importlib.import_module("study")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("peak", [1e-3 / 8, 2e-3, 16e-3])
+async def test_tuning_ends_at_a_rate_between_two_worse_ones(study, peak):
+    tried = []
+
+    async def run(name, steps, lr):
+        tried.append(lr)
+        return {"acceptance": -abs(math.log(lr / peak))}
+
+    assert await study.Study.tune(SimpleNamespace(run=run), "paper", 100) == peak
+    assert {peak / 2, peak * 2} <= set(tried)
+    assert len(tried) == len(set(tried))
+
+
+@pytest.mark.parametrize(
+    "wanted, expected", [(1, 24), (2, 24), (3, 12), (4, 6), (6, 1.5), (6.1, None)]
+)
+def test_a_ratio_is_read_from_our_curve_and_never_from_beyond_it(study, wanted, expected):
+    curve = [{"steps": n, "acceptance": x} for n, x in [(100, 2), (400, 4), (1600, 6)]]
+    assert study.ratio({"steps": 2400, "acceptance": wanted}, curve, "steps") == expected
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("variant", ["dflash", "dflash2"])
 async def test_many_prompts_at_once_gain_what_each_gains_alone(
-    variant, make_settings, target_folder
+    variant, study, make_settings, target_folder
 ):
     settings = make_settings(drafter={"variant": variant}, generate={"temperature": 0})
     settings.train.steps = 40
@@ -34,4 +62,4 @@ async def test_many_prompts_at_once_gain_what_each_gains_alone(
     with torch.no_grad():
         wanted = list(map(alone, prompts))
     assert {len(piece) for reply in wanted for piece in reply} >= {1, 2, 3}
-    assert runpy.run_path(SCRIPT)["decode_many"](target, drafter, prompts, 20) == wanted
+    assert study.decode_many(target, drafter, prompts, 20) == wanted
