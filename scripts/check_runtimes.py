@@ -147,7 +147,8 @@ def main() -> None:
     values = flags.parse(["eval", *rest, "--target.precision=fp32", "--eval.temperature=0"])
     del values["command"]
     settings = asyncdflash.Settings(**values)
-    found = {"ours": anyio.run(asyncdflash.evaluate, settings).acceptance_length}
+    evaluated = anyio.run(asyncdflash.evaluate, settings)
+    found = {"prompts": evaluated.prompts, "ours": evaluated.acceptance_length}
     spec, drafter = TargetSpec(settings.target), settings.drafter.model
     prompts = eval_prompts(settings, spec.tokenizer, Vocabulary(spec.vocab_size, spec.end_ids))
     trial = Trial(
@@ -155,7 +156,8 @@ def main() -> None:
         target=str(find_file(settings.target.model, "config.json").parent),
         drafter=drafter,
         config=read_config(drafter),
-        prompts=[prompt.ids for prompt in prompts],
+        # Ours takes no more than the drafter's run held out.
+        prompts=[prompt.ids for prompt in prompts[: evaluated.prompts]],
         limit=settings.eval.max_new_tokens,
         end_ids=spec.end_ids,
     )
