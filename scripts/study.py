@@ -5,11 +5,10 @@
 
 Every run goes through the product, with the recipe file's tokens and anchors in a step. Its export
 then decodes held-out prompts, with the target in fp32 so that all write the same text. Each rate is
-doubled and halved until the best lies between two that were tried: the baselines' at full length,
-and ours at a quarter of it. Finished runs are kept in the folder's results.json, so the same
-command goes on after an interruption; after a change to the code, take a new folder. study.png
-plots them. The peers must be installed, as peers.py says. The last line is JSON; a ratio is null if
-our recipe never got there.
+doubled and halved, at full length, until the best lies between two that were tried. Finished runs
+are kept in the folder's results.json, so the same command goes on after an interruption; after a
+change to the code, take a new folder. study.png plots them. The peers must be installed, as
+peers.py says. The last line is JSON; a ratio is null if our recipe never got there.
 """
 
 import argparse
@@ -168,7 +167,7 @@ async def compare(given: argparse.Namespace) -> Result:
     # One run gives a step's shape, so that a peer that cannot run ends the study early.
     step = study.peer_seconds(await study.run("paper", full, RECIPES["paper"][2]))
     for name, eighths in LENGTHS.items():
-        lr = await study.tune(name, full // 4 if name == "ours" else full)
+        lr = await study.tune(name, full)
         curves[name] = [await study.run(name, full * part // 8, lr) for part in eighths]
     curves["paper"] = [each | {"seconds": each["steps"] * step} for each in curves["paper"]]
     plot(curves, given.folder / "study.png")
