@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from decode_many import decode_many
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from peers import PEERS, time_peer
 
 import asyncdflash
@@ -157,6 +158,8 @@ def plot(curves: dict[str, list[Result]], file: Path) -> None:
         for name, curve in curves.items():
             axes.plot(*([x[key] for x in curve] for key in (cost, "acceptance")), "o-", label=name)
         axes.set(xscale="log", xlabel=cost, ylabel="held-out acceptance length")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+        axes.minorticks_off()
     axes.legend()
     figure.savefig(file)
 

@@ -93,6 +93,8 @@ def pace(monkeypatch):
         return queued
 
     monkeypatch.setattr(Pipeline, "step", spend)
+    # So that the rate follows the length even of these runs.
+    monkeypatch.setattr("asyncdflash.training.plan._SHORT_RUN", 1)
     for module in (job, rehearsal):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
@@ -113,9 +115,11 @@ async def test_a_run_resumed_at_another_pace_takes_the_minutes_that_are_left(
     make_settings, pace, later
 ):
     timed = make_settings(train={"steps": None, "minutes": 1})
-    before = tiny.of(Stepped, await tiny.run(timed, stop_at=10))
+    first = await tiny.run(timed, stop_at=10)
     pace.timed = pace.real = later
-    after = tiny.of(Stepped, await tiny.run(timed))
+    second = await tiny.run(timed)
+    assert tiny.of(Planned, second)[0].lr == tiny.of(Planned, first)[0].lr
+    before, after = tiny.of(Stepped, first), tiny.of(Stepped, second)
     assert 2 * len(before) + later * len(after) == pytest.approx(60, abs=later / 2)
     assert after[-1].step == after[-1].steps
 

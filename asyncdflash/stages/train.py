@@ -28,7 +28,7 @@ from asyncdflash.stages.tally import Tally
 from asyncdflash.training.checkpoint import Checkpoint, binding_settings
 from asyncdflash.training.learner import Learner, Seat
 from asyncdflash.training.memory import fitting
-from asyncdflash.training.plan import Plan, check_replicas
+from asyncdflash.training.plan import Plan, check_replicas, peak_rate
 from asyncdflash.training.teacher import Teacher
 
 Origin = Checkpoint | dict[str, Tensor] | None
@@ -52,7 +52,7 @@ async def train(
         held_out = [] if source.idles else await quiz_rows(job, plan, publisher.prompts())
     if isinstance(origin, Checkpoint):
         # Minutes change a run's steps, and it keeps the recipe that it began with.
-        plan = replace(plan, steps=origin.plan.steps, tuned=origin.plan.tuned)
+        plan = replace(plan, steps=origin.plan.steps, lr=origin.plan.lr, tuned=origin.plan.tuned)
         if (origin.data, origin.plan) != (source.digest, plan):
             raise InputError(f"data.path: the samples are no longer those that {origin.path} saw")
         start = origin
@@ -78,6 +78,8 @@ async def train(
         if minutes := settings.train.minutes:
             budget = Budget(minutes, start, await first_pace(job, pipeline, source))
             plan = replace(plan, steps=max(await job.world.meet("steps", budget.steps(start.step))))
+            if not start.step:
+                plan = replace(plan, lr=peak_rate(settings, config.hidden_size, plan.steps))
         quiz = make_quiz(plan, held_out)
         await pipeline.busy()
     planned = Planned(

@@ -9,6 +9,9 @@ from asyncdflash.settings import Settings
 
 _EPOCHS = 3
 _WARM_UP = 0.04
+# The lengths, in steps, between which Muon's default rate falls.
+_SHORT_RUN = 600
+_LONG_RUN = 9600
 # A share of the usual rate. Less repairs a drafter more slowly.
 _WARM_START = 0.5
 _ENDLESS_WARM_UP = 20
@@ -69,20 +72,29 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         rows_per_step = max(1, min(rows // _STEPS_IN_EPOCH, _MOST_TOKENS // length))
     else:
         rows_per_step = max(1, train.batch_tokens // length)
-    # Muon's steps have a size that grows with the root of the width.
-    lr = 5e-3 * math.sqrt(512 / max(width, 512)) if train.optimizer == "muon" else 6e-4
-    lr *= _WARM_START if settings.drafter.model else 1
+    steps = train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None
     return Plan(
-        steps=train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None,
+        steps=steps,
         row_length=length,
         rows_per_step=rows_per_step,
         anchors=anchors,
-        lr=train.lr or lr,
+        lr=peak_rate(settings, width, steps),
         optimizer=train.optimizer,
         loss=train.loss,
         seed=train.seed,
         tuned=train.tuned and train.optimizer == "muon",
     )
+
+
+def peak_rate(settings: Settings, width: int, steps: int | None) -> float:
+    """`train.lr`, or its default for a drafter of this width and a run of this length."""
+    lr = 6e-4
+    if settings.train.optimizer == "muon":
+        # Its steps have a size that grows with the root of the width. A long run goes as far
+        # with smaller ones, and with less noise.
+        length = min(max(steps or 0, _SHORT_RUN), _LONG_RUN)
+        lr = 5e-3 * math.sqrt(512 / max(width, 512) * _SHORT_RUN / length)
+    return settings.train.lr or lr * (_WARM_START if settings.drafter.model else 1)
 
 
 def check_replicas(rows: int, length: int, drafters: int) -> None:
