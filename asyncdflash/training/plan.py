@@ -12,8 +12,8 @@ _WARM_UP = 0.04
 # The lengths, in steps, between which Muon's default rate falls.
 _SHORT_RUN = 600
 _LONG_RUN = 9600
-# A share of the usual rate. Less repairs a drafter more slowly.
-_WARM_START = 0.5
+# A share of the usual rate. More undoes what a drafter knows, and less repairs it more slowly.
+_WARM_START = 0.25
 _ENDLESS_WARM_UP = 20
 # A share of the peak at which a drafter still follows its traffic.
 _ENDLESS_FLOOR = 0.2

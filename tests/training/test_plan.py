@@ -21,7 +21,7 @@ def rate(width=512, rows=0, start=None, **train):
         ({"steps": 9600}, 1.25e-3),
         ({"steps": 1_000_000}, 1.25e-3),
         ({"steps": 2400, "width": 2048}, 1.25e-3),
-        ({"steps": 2400, "start": "a/drafter"}, 1.25e-3),
+        ({"steps": 2400, "start": "a/drafter"}, 6.25e-4),
         ({"steps": 2400, "width": 2048, "optimizer": "adamw"}, 6e-4),
         ({"steps": 2400, "width": 2048, "start": "a/drafter", "lr": 0.1}, 0.1),
     ],
