@@ -1,6 +1,5 @@
 """Train a DFlash drafter for a language model, in one process."""
 
-from asyncdflash.coordinator import Coordinator, check, doctor, evaluate, generate
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import (
     Acceptance,
@@ -19,6 +18,7 @@ from asyncdflash.events import (
     Received,
     Stepped,
 )
+from asyncdflash.run.coordinator import Coordinator, check, doctor, evaluate, generate
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 

@@ -1,7 +1,7 @@
 """What a run tells its caller. The library prints and logs nothing itself."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,15 @@ class Event:
     """The base of all events."""
 
     def as_dict(self) -> dict[str, Any]:
-        """The event as in `metrics.jsonl`: its name in lower case, then its fields."""
+        """The event as in `metrics.jsonl`: its name in lower case, then its fields and metrics."""
         fields = {k: str(v) if isinstance(v, Path) else v for k, v in asdict(self).items()}
-        return {"event": type(self).__name__.lower(), **fields}
+        metrics: Any = fields.pop("metrics", {})
+        return {"event": type(self).__name__.lower(), **fields, **metrics}
 
 
 Emit = Callable[[Event], None]
+# Emits an event once it is in `metrics.jsonl`.
+Record = Callable[[Event], Awaitable[None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +111,7 @@ class Stepped(Event):
 
     `loss` is the weighted mean cross-entropy, and `acceptance` is 1 + the mean number of leading
     slots that the drafter got right on the step's own blocks. A step that is not `applied` had a
-    non-finite gradient and changed nothing.
+    non-finite gradient and changed nothing. `metrics` has any others that the variant reports.
     """
 
     step: int
@@ -120,15 +123,17 @@ class Stepped(Event):
     tokens: int
     seconds: float
     applied: bool
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Estimated(Event):
-    """The figures of `Stepped` after `step`, on the target's replies to held-out prompts."""
+    """The metrics of `Stepped` after `step`, on the target's replies to held-out prompts."""
 
     step: int
     loss: float
     acceptance: float
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,10 @@ SHORT_FOR = {"target": "target.model", "data": "data.path"}
 
 
 class Sources:
-    """The values given for a settings tree, each from the highest source that has it."""
+    """The values given for a settings tree, each from the highest source that has it.
+
+    pydantic-settings' own merge forgets where a value came from, which our errors name.
+    """
 
     def __init__(
         self, tree: type[BaseSettings], arguments: Mapping[str, Any], recipe: str | Path | None

@@ -7,18 +7,18 @@ import pytest
 import torch
 
 from asyncdflash import Evaluated, Planned, doctor
-from asyncdflash.model.batching import Request
-from asyncdflash.model.probe import probe
-from asyncdflash.model.sampling import Sampling
+from asyncdflash.regenerate.writer import ReplyWriter
 from asyncdflash.runtime.executor import start_executor
-from asyncdflash.runtime.streams import Mark, SideStream
-from asyncdflash.stages.pipeline import Pipeline
-from asyncdflash.training.writer import ReplyWriter
+from asyncdflash.runtime.streams import SideStream, StreamEvent
+from asyncdflash.target.probe import probe
+from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.scheduler import Request
+from asyncdflash.train.pipeline import Pipeline
 from tests import tiny
-from tests.model.families import save_variant
+from tests.families import save_variant
 from tests.processes import torchrun
 
-pytestmark = [pytest.mark.gpu, pytest.mark.anyio]
+pytestmark = [pytest.event.gpu, pytest.event.anyio]
 GPU = {"devices": ["cuda:0"], "precision": "bf16"}
 
 
@@ -53,8 +53,8 @@ def after_warm_up(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("variant", ["dflash", "dflash2"])
-@pytest.mark.parametrize("mode", ["off", "manual", "trees"])
+@pytest.event.parametrize("variant", ["dflash", "dflash2"])
+@pytest.event.parametrize("mode", ["off", "manual", "trees"])
 async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
     mode, variant, train, after_warm_up, monkeypatch
 ):
@@ -83,14 +83,14 @@ async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
     assert counts() == {**warm, "replay": warm["replay"] + replays}
 
 
-@pytest.mark.parametrize("mode", ["manual", "trees"])
+@pytest.event.parametrize("mode", ["manual", "trees"])
 async def test_our_kernels_and_the_drawn_gradient_give_eagers_curve(
     mode, train, tmp_path, monkeypatch
 ):
     wide = tiny.save_target(tmp_path / "wide", tiny.qwen3(hidden_size=128, head_dim=64))
     target = GPU | {"model": str(wide)}
     eager = tiny.losses(await train("eager", "eager", target))
-    monkeypatch.setattr("asyncdflash.model.loss.EXACT_VOCABULARY", 0)
+    monkeypatch.setattr("asyncdflash.train.loss.EXACT_VOCABULARY", 0)
     assert eager[-1] < 0.7 * eager[0]
     assert tiny.losses(await train(mode, mode, target)) == pytest.approx(eager, abs=0.03 * eager[0])
 
@@ -130,7 +130,7 @@ async def test_target_and_drafter_kernels_overlap_on_two_streams(
     assert (together > 0).sum() > 100
 
 
-@pytest.mark.parametrize(
+@pytest.event.parametrize(
     "target, drafter",
     [
         ({"devices": "cuda:0,cuda:0"}, {"devices": "cuda:0,cuda:0"}),
@@ -146,24 +146,24 @@ async def test_a_layout_gives_the_curve_of_one_and_one(train, target, drafter):
     assert tiny.losses(other) == pytest.approx(tiny.losses(plain), abs=1e-3)
 
 
-def test_a_sum_beside_the_backward_pass_waits_for_a_mark_that_a_graph_moves():
+def test_a_sum_beside_the_backward_pass_waits_for_an_event_that_a_graph_records():
     device, own, side = (
         torch.device("cuda:0"),
         torch.cuda.Stream(),
         SideStream(torch.device("cuda")),
     )
     with torch.cuda.stream(own):
-        value, mark = torch.zeros((), device=device), Mark(device, movable=True)
+        value, event = torch.zeros((), device=device), StreamEvent(device, external=True)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=own):
             torch.cuda._sleep(10**8)
             value += 1
-            mark.move()
+            event.record()
             torch.cuda._sleep(10**9)
             value += 1
         for replay in range(3):
             graph.replay()
             with side.using():
-                mark.wait(device)
+                event.wait(device)
                 assert value.item() == 2 * replay + 1
             own.synchronize()
 
@@ -178,14 +178,14 @@ def test_one_process_under_torchrun_trains_through_nccl(make_settings):
     assert tiny.logged_losses(settings.output) == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize(
+@pytest.event.parametrize(
     "family, devices",
     [("qwen3", "cuda:0"), ("gemma2", "cuda:0"), ("gpt-oss", "cuda:0"), ("qwen3", "cuda:0,cpu")],
 )
 async def test_graphed_regeneration_writes_what_the_cpu_does(
     family, devices, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("asyncdflash.training.writer._SLOTS", {"cpu": 3, "cuda": 8})
+    monkeypatch.setattr("asyncdflash.regenerate.writer._SLOTS", {"cpu": 3, "cuda": 8})
     folder = save_variant(family, tmp_path)["model"]
 
     def write(device):
@@ -199,7 +199,7 @@ async def test_graphed_regeneration_writes_what_the_cpu_does(
         assert await executor.run(write, devices) == await executor.run(write, "cpu")
 
 
-@pytest.mark.parametrize(
+@pytest.event.parametrize(
     "family", ["mistral", "qwen3-moe", "gemma4", "gpt-oss", "qwen3.5", "qwen3-vl+lora"]
 )
 async def test_a_family_runs_the_whole_job(family, make_settings, tmp_path):

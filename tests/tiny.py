@@ -11,11 +11,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from asyncdflash import Coordinator, Settings, Stepped
 from asyncdflash.data.store import Tokens
-from asyncdflash.model.design import design_drafter
-from asyncdflash.model.drafter import Drafter
-from asyncdflash.model.spec import TargetSpec
-from asyncdflash.model.target import Target
+from asyncdflash.drafter.defaults import design_drafter
+from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.settings import DrafterSettings, TargetSettings
+from asyncdflash.target.model import Target
+from asyncdflash.target.spec import TargetSpec
 
 WORDS = [f"w{index}" for index in range(90)]
 SPECIAL = ["<end>", "<user>", "<assistant>", "<unk>", "<pad>", "<spare>"]
@@ -136,13 +137,13 @@ def random_drafter(target, shape=None, **settings):
         DrafterSettings(**{"variant": "dflash", "layers": 2, "block_size": 4, **settings}),
     )
     config = replace(config, **shape or {})
-    drafter, generator = Drafter(config), torch.Generator().manual_seed(1)
+    drafter, generator = make_drafter(config), torch.Generator().manual_seed(1)
     weights = {
         name: (len(shape) == 1) + 0.2 * torch.randn(shape, generator=generator)
         for name, shape in drafter.shapes().items()
     }
     drafter.adopt({name: weight.to(target.device) for name, weight in weights.items()})
-    return drafter, target.lend(config, target.device, torch.float32)
+    return drafter, FrozenHead.of(target, config, target.device, torch.float32)
 
 
 def random_sample(length, prompt, seed):

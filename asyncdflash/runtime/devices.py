@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 
 from asyncdflash.errors import InputError
+from asyncdflash.runtime.distributed import local_share
 from asyncdflash.runtime.torch_private import cpu_has_bf16
-from asyncdflash.runtime.world import local_share
 from asyncdflash.settings import Precision
 
 

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import islice
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -13,7 +13,7 @@ import anyio
 import torch
 
 from asyncdflash.runtime.torch_private import has_graph_state, init_graph_state, release_graph_state
-from asyncdflash.runtime.watch import Watch
+from asyncdflash.runtime.watchdog import Watchdog
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,10 +25,10 @@ class Executor:
     Only `start_executor` makes one.
     """
 
-    def __init__(self, name: str, device: torch.device, watch: Watch) -> None:
+    def __init__(self, name: str, device: torch.device, watchdog: Watchdog) -> None:
         self.name = name
         self.device = device
-        self._watch = watch
+        self._watchdog = watchdog
         self._pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
 
     def __str__(self) -> str:
@@ -41,13 +41,13 @@ class Executor:
         future = self._pool.submit(job, *args, **kwargs)
 
         async def outcome() -> T:
-            with anyio.move_on_after(self._watch.patience):
+            with anyio.move_on_after(self._watchdog.patience):
                 try:
                     return await asyncio.wrap_future(future)
                 except Exception as error:
                     error.add_note(f"in {self}")
                     raise
-            raise self._watch.stalled(str(self))
+            raise self._watchdog.stalled(str(self))
 
         return outcome
 
@@ -90,7 +90,7 @@ class Executor:
 
 @asynccontextmanager
 async def start_executor(
-    name: str, device: torch.device | str = "cpu", watch: Watch | None = None
+    name: str, device: torch.device | str = "cpu", watchdog: Watchdog | None = None
 ) -> AsyncIterator[Executor]:
     """The factory. Leaving the block joins the thread, also when the caller is cancelled.
 
@@ -99,21 +99,35 @@ async def start_executor(
     if not has_graph_state():
         # We import torch off the loop, so the host's thread has missed the state that it expects.
         init_graph_state()
-    watch = watch or Watch()
-    executor = Executor(name, torch.device(device), watch)
+    watchdog = watchdog or Watchdog()
+    executor = Executor(name, torch.device(device), watchdog)
     try:
         # A job, and not the pool's initializer, which would hide the cause of an error.
         await executor.run(executor._enter)
         yield executor
     except Exception:
-        watch.failed()
+        watchdog.failed()
         raise
     finally:
         left = executor._pool.submit(executor._leave)
-        await watch.outlast(left)
+        await watchdog.outlast(left)
         executor._pool.shutdown(wait=left.done())
         # Before Python 3.13 a join returns while C++ still frees the thread's state. That needs the
         # interpreter, and aborts the process if it has begun to exit.
         with anyio.CancelScope(shield=True):
             while left.done() and not left.exception() and left.result().exists():  # noqa: ASYNC110
                 await anyio.sleep(0.001)
+
+
+class ExecutorStack(AsyncExitStack):
+    """Executors that live until its block ends."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        super().__init__()
+        self._watchdog = watchdog
+
+    async def start(self, role: str, devices: list[torch.device]) -> list[Executor]:
+        return [
+            await self.enter_async_context(start_executor(f"{role}-{i}", device, self._watchdog))
+            for i, device in enumerate(devices)
+        ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.errors import InputError
-from asyncdflash.runtime.streams import Mark, Stopwatch
+from asyncdflash.runtime.streams import DeviceTimer, StreamEvent
 from asyncdflash.runtime.torch_private import room_to_compile
 from asyncdflash.settings import GraphMode
 
@@ -37,23 +37,23 @@ class Graphs:
             mode = "eager"
         self.mode: GraphMode = "manual" if mode == "auto" else mode
         self.device = device
-        self.busy = Stopwatch(device)
+        self.busy = DeviceTimer(device)
         # An executor replays its graphs one after another, so they can share their memory.
         self._pool = torch.cuda.graph_pool_handle() if self.mode == "manual" else None
 
     @property
-    def flex(self) -> bool:
-        """Whether attention can be FlexAttention, which needs the compiler and a GPU."""
+    def triton(self) -> bool:
+        """Whether Triton kernels may run: ours, and those that FlexAttention compiles to."""
         return self.mode != "eager" and self.device.type == "cuda"
 
-    def warm_up(self, rehearse: Callable[[], object]) -> None:
+    def warm_up(self, step: Callable[[], object]) -> None:
         """Make the calls that compile and capture. Only one thread at a time may do either."""
         if self.mode == "eager":
             return
         with _warming_up, room_to_compile():
             for _ in range(_WARM_UP_CALLS):
-                rehearse()
-            Mark(self.device).wait(torch.device("cpu"))
+                step()
+            StreamEvent(self.device).wait(torch.device("cpu"))
 
     def compile(self, function: F) -> F:
         """Compile one region, such as a layer. Regions with the same code share the result."""

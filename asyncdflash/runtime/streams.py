@@ -9,21 +9,20 @@ import torch
 from torch import Tensor
 
 
-class Mark:
-    """The point that the calling thread's stream on `device` has reached.
+class StreamEvent:
+    """A CUDA event on the calling thread's stream on `device`.
 
-    Waiting on an event that is not yet recorded returns at once. A mark is recorded as it is
-    made, so one that can be waited on is always real. If it is `movable`, `move` records it anew,
-    also from inside a graph at each replay.
+    Waiting on an event that is not yet recorded returns at once, so this one is recorded as it is
+    made. If it is `external`, a graph may hold its `record`, and then records it at each replay.
     """
 
-    def __init__(self, device: torch.device, movable: bool = False) -> None:
+    def __init__(self, device: torch.device, external: bool = False) -> None:
         self._device = device
         gpu = device.type == "cuda"
-        self._event = torch.cuda.Event(blocking=True, external=movable) if gpu else None
-        self.move()
+        self._event = torch.cuda.Event(blocking=True, external=external) if gpu else None
+        self.record()
 
-    def move(self) -> None:
+    def record(self) -> None:
         if self._event is not None:
             self._event.record(torch.cuda.current_stream(self._device))
 
@@ -60,14 +59,14 @@ class Readback:
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy = tensor.to("cpu", non_blocking=True, copy=True)
-        self._copied = Mark(tensor.device)
+        self._copied = StreamEvent(tensor.device)
 
-    def read(self) -> list[float]:
+    def read(self) -> Tensor:
         self._copied.wait(self._copy.device)
-        return self._copy.tolist()
+        return self._copy
 
 
-class Stopwatch:
+class DeviceTimer:
     """Adds up the time that a device spends on some work, without ever waiting for it."""
 
     def __init__(self, device: torch.device) -> None:

@@ -1,0 +1,139 @@
+"""Running one command: the event loop, signals, and the exit status."""
+
+import io
+import os
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import anyio
+from rich.console import Console
+
+import asyncdflash
+from asyncdflash.cli import flags, log, progress, summary
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.events import Evaluated, Notice, Progress
+from asyncdflash.settings import Settings, read_devices
+
+# The libraries read these when they are imported. A user's own values win.
+_QUIET = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "DATASETS_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    if not sys.warnoptions:  # The libraries' warnings are for us, and would break the JSON lines.
+        warnings.simplefilter("ignore")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        given = flags.parse(argv)
+        return anyio.run(_Command().supervise, given, backend_options={"use_uvloop": True})
+    except InputError as error:
+        return _fail(error)
+    except KeyboardInterrupt:  # Before the loop took the signals over.
+        return 130
+
+
+def script() -> None:
+    """`main` as a process, which does not wait for a thread that a failed run has given up."""
+    status = main()
+    if any(not thread.daemon for thread in threading.enumerate()[1:]):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+class _Command:
+    """One command, and the signals that may end it."""
+
+    def __init__(self) -> None:
+        self._results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        logs = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._reporter = progress.Reporter(log.make_logger(logs), logs)
+        self._stop: Callable[[], None] | None = None
+        self._signals: list[int] = []
+
+    async def supervise(self, given: dict[str, Any]) -> int:
+        status = 0
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) as signals:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._watch, signals, group.cancel_scope)
+                try:
+                    with self._reporter:
+                        status = await self._dispatch(**given)
+                except Exception as error:  # Here, or the group would wrap it.
+                    status = _fail(error)
+                group.cancel_scope.cancel()
+        if self._signals and not status:
+            return 130 if self._signals[0] == signal.SIGINT else 143
+        return status
+
+    async def _watch(self, signals: AsyncIterator[int], scope: anyio.CancelScope) -> None:
+        async for number in signals:
+            self._signals.append(number)
+            if self._stop is None or self._signals.count(signal.SIGINT) > 1:
+                # Cancelling waits for the threads' jobs in hand; one more Ctrl-C does not.
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+                scope.cancel()
+            else:
+                self._stop()
+                self._reporter(Notice(message="stopping; a second Ctrl-C stops without saving"))
+
+    async def _dispatch(
+        self, command: str, devices: str | None = None, dump: str | None = None, **given: Any
+    ) -> int:
+        emit = self._reporter
+        if command == "doctor":
+            findings = await asyncdflash.doctor(read_devices(devices), on_event=emit)
+            self._show(summary.findings(findings))
+            return 0 if all(finding.works for finding in findings) else 1
+        settings = Settings(**given)
+        emit(Progress(stage="start"))  # Importing torch takes seconds.
+        if command == "check":
+            file = None if dump is None else Path(dump)
+            self._show(summary.checked(await asyncdflash.check(settings, dump=file, on_event=emit)))
+        elif command == "generate":
+            self._show(summary.generated(await asyncdflash.generate(settings, on_event=emit)))
+        elif command == "eval":
+            self._show(summary.evaluated(await asyncdflash.evaluate(settings, on_event=emit)))
+        elif (evaluated := await self._run(settings)) and not self._signals:
+            self._show(summary.evaluated(evaluated))
+        return 0
+
+    async def _run(self, settings: Settings) -> Evaluated | None:
+        evaluated = None
+        async with asyncdflash.Coordinator(settings) as run:
+            self._stop = run.stop
+            async for event in run:
+                self._reporter(event)
+                evaluated = event if isinstance(event, Evaluated) else evaluated
+        return evaluated
+
+    def _show(self, result: Any) -> None:
+        self._reporter.close()
+        self._results.print(result)
+
+
+def _fail(error: Exception) -> int:
+    """Tell the user, with a traceback only for an error that we did not foresee."""
+    if isinstance(error, InputError | RunError):
+        where = getattr(error, "__notes__", [])[:1] * isinstance(error, RunError)
+        text = f"asyncdflash: {error}{''.join(f' ({note})' for note in where)}\n"
+    else:
+        text = "".join(traceback.format_exception(error))
+    sys.stderr.write(log.printable(text))
+    return 2 if isinstance(error, InputError) else 1

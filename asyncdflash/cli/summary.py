@@ -1,0 +1,117 @@
+"""What each command shows when it is done."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from asyncdflash.cli.log import printable
+from asyncdflash.events import Acceptance, Checked, Evaluated, Finding, Generated
+from asyncdflash.serving import LEAST_VERSIONS, serving_commands
+
+
+def checked(result: Checked) -> RenderableType:
+    """The counts, what was skipped and why, one sample with its trained text, the memory plan."""
+    census = result.census
+    counts = {
+        "records read": census.records,
+        "samples ready": census.samples,
+        "tokens in them": census.tokens,
+        "trained tokens": census.trained_tokens,
+        "to regenerate": census.to_regenerate,
+        "held out": census.held_out,
+        "cut": census.cut,
+        "skipped": sum(skipped.count for skipped in census.skipped),
+    }
+    lines = [Text("Data", "bold"), *_aligned({name: f"{n:,}" for name, n in counts.items()})]
+    if census.skipped:
+        lines.append(_heading("Skipped"))
+    for skipped in census.skipped:
+        more = ", ..." if skipped.count > len(skipped.places) else ""
+        lines.append(_plain(f"  {skipped.count:,}: {skipped.cause}"))
+        lines.append(_plain(f"    at {', '.join(skipped.places)}{more}"))
+    if result.example:
+        lines.append(_heading("One sample, with its trained text between ⟦ and ⟧"))
+        runs = (
+            _plain(f"⟦{text}⟧", "green") if trained else _plain(text)
+            for text, trained in result.example
+        )
+        lines.append(Text().join(runs))
+    if result.memory:
+        lines.append(_heading("Memory plan, in GiB"))
+        lines += _aligned({part: f"{size:.2f}" for part, size in result.memory.items()})
+    return Group(*lines)
+
+
+def generated(result: Generated) -> RenderableType:
+    """Where the replies are, and how many this run wrote."""
+    return _plain(
+        f"{result.replies} holds the replies to {result.conversations:,} conversations.\n"
+        f"This run wrote {result.written:,} ({result.tokens:,} tokens); {result.failed:,} failed."
+    )
+
+
+def findings(found: Iterable[Finding]) -> RenderableType:
+    """A row for each of `doctor`'s trials."""
+    table = Table("Device", "Trial", "Result", box=None)
+    table.add_column("Detail", overflow="fold", no_wrap=False)
+    for each in found:
+        verdict = Text("works", "green") if each.works else Text("FAILS", "bold red")
+        table.add_row(_plain(each.device), _plain(each.trial), verdict, _plain(each.detail))
+    return table
+
+
+def evaluated(result: Evaluated) -> RenderableType:
+    """How good the drafter is, and the commands that serve it."""
+    verdict = "a speed-up" if result.local_speedup > 1 else "a slow-down"
+    rows = {
+        "acceptance length": f"{result.acceptance_length:.2f} tokens per verification, "
+        f"of at most {result.block_size}, on {result.prompts:,} prompts",
+        **({"95% interval": _interval(result.acceptance)} if result.acceptance.low else {}),
+        "accepted by position": _shares(result.acceptance_by_position),
+        **_groups("by context length", result.acceptance_by_context),
+        **_groups("by source", result.acceptance_by_source),
+        "local speed": f"{result.local_speedup:.2f}x that of plain decoding on {result.device}: "
+        f"{verdict}",
+        "fastest block size": str(result.best_block_size),
+        "": "(both by our own decoding loop, which is no serving figure)",
+    }
+    if result.identical is not None:
+        rows["identical outputs"] = f"{result.identical:.0%} equal those of plain decoding" + (
+            " (rounding lowers this in bf16)" if result.identical < 1 else ""
+        )
+    lines = [_heading(f"Drafter {result.drafter} for {result.target}")]
+    lines += [_plain(f"  {name:<22}{value}") for name, value in rows.items()]
+    commands = serving_commands(result.target, str(result.drafter), result.block_size)
+    for runtime, command in commands.items():
+        lines.append(_heading(f"Serve it with {runtime} {LEAST_VERSIONS[runtime]} or newer"))
+        lines += [_plain(f"  {line}") for line in command.split("\n")]
+    return Group(*lines)
+
+
+def _interval(acceptance: Acceptance) -> str:
+    return f"{acceptance.low:.2f} to {acceptance.high:.2f}"
+
+
+def _groups(title: str, groups: dict[str, Acceptance]) -> dict[str, str]:
+    """A row, if there is more than one group."""
+    lengths = ", ".join(f"{name}: {each.length:.2f}" for name, each in groups.items())
+    return {title: lengths} if len(groups) > 1 else {}
+
+
+def _shares(shares: Sequence[float]) -> str:
+    return " ".join(f"{share:.0%}" for share in shares)
+
+
+def _aligned(rows: dict[str, str]) -> list[Text]:
+    names, values = max(map(len, rows)), max(map(len, rows.values()))
+    return [_plain(f"  {name:<{names}}  {value:>{values}}") for name, value in rows.items()]
+
+
+def _heading(text: str) -> Text:
+    return _plain(f"\n{text}", "bold")
+
+
+def _plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

@@ -1,0 +1,1 @@
+"""The drafter: its layers, one file for each variant, its config and its export."""

@@ -1,0 +1,124 @@
+"""The drafter that suits a target: its shape, its taps and its mask token."""
+
+from typing import Any
+
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.export import read_config
+from asyncdflash.drafter.variants import DEFAULT_VARIANT, VARIANTS, variant_of, with_variant
+from asyncdflash.errors import InputError
+from asyncdflash.settings import DrafterSettings
+from asyncdflash.target.spec import TargetSpec
+
+_TAPS = 5
+# The scalings that do not depend on the sequence's length, with the keys that define them.
+_SCALINGS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "original_max_position_embeddings"),
+}
+
+
+def drafter_config(target: TargetSpec, settings: DrafterSettings) -> DrafterConfig:
+    """The shape of `drafter.model`, or else of a new drafter."""
+    if settings.model is None:
+        return design_drafter(target, settings)
+    config = read_config(settings.model)
+    check_fit(config, target, settings)
+    return with_variant(config, settings.variant) if settings.variant else config
+
+
+def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConfig:
+    """A new drafter: what the settings leave open follows from the target."""
+    width, heads = target.value("hidden_size"), target.value("num_attention_heads")
+    mlp = target.value("intermediate_size")
+    block_size = settings.block_size or 16
+    mask = _mask_token(target) if settings.mask_token_id is None else settings.mask_token_id
+    if mask >= target.vocab_size or mask in (*target.end_ids, target.tokenizer.pad_token_id):
+        raise InputError(
+            f"drafter.mask_token_id: {mask} must be under {target.vocab_size}, "
+            "and neither an end token nor the padding token"
+        )
+    taps = tuple(settings.taps or _even_taps(target.depth))
+    if taps[-1] >= target.depth - 1:
+        raise InputError(
+            f"drafter.taps: {taps[-1]} is too deep; the target has {target.depth} layers, counted "
+            "from 0, and its last cannot be tapped"
+        )
+    config = DrafterConfig(
+        hidden_size=width,
+        vocab_size=target.vocab_size,
+        target_layers=target.depth,
+        layers=settings.layers or 5,
+        # A mixture of experts may give the width of one small expert here.
+        intermediate_size=mlp if isinstance(mlp, int) and mlp >= 2 * width else 3 * width,
+        heads=heads,
+        kv_heads=target.value("num_key_value_heads", default=heads),
+        head_dim=target.value("head_dim", default=width // heads),
+        norm_eps=target.value("rms_norm_eps", default=1e-6),
+        rope=_rope(target.value("rope_parameters", default={})),
+        max_positions=target.value("max_position_embeddings", default=32768),
+        block_size=block_size,
+        mask_token_id=mask,
+        taps=taps,
+        sliding_window=settings.sliding_window,
+        logit_multiplier=target.logit_multiplier,
+        logit_softcap=target.logit_softcap,
+    )
+    return with_variant(config, settings.variant or DEFAULT_VARIANT)
+
+
+def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettings) -> None:
+    """Refuse an existing drafter made for another target, or that a setting contradicts."""
+    needed = {
+        "width": (config.hidden_size, target.value("hidden_size")),
+        "vocabulary": (config.vocab_size, target.vocab_size),
+        "number of target layers": (config.target_layers, target.depth),
+    }
+    for name, (has, needs) in needed.items():
+        if has != needs:
+            raise InputError(f"drafter.model: its {name} is {has}, and the target's is {needs}")
+    own = variant_of(config)
+    # A variant can grow into one that extends it.
+    if settings.variant and not issubclass(VARIANTS[settings.variant], own):
+        raise InputError(
+            f"drafter.variant: {settings.variant} contradicts drafter.model, which is a {own.name}"
+        )
+    for name in ("layers", "block_size", "taps", "sliding_window", "mask_token_id"):
+        has, asked = getattr(config, name), getattr(settings, name)
+        if asked is not None and (tuple(asked) if name == "taps" else asked) != has:
+            raise InputError(f"drafter.{name}: {asked} contradicts drafter.model, which has {has}")
+
+
+def _even_taps(depth: int) -> list[int]:
+    """Evenly spaced from layer 1 to the third from last; a very shallow target gives its first."""
+    if depth < 4:
+        return [0]
+    return sorted({round(1 + index * (depth - 4) / (_TAPS - 1)) for index in range(_TAPS)})
+
+
+def _rope(target: dict[str, Any]) -> dict[str, Any]:
+    """The target's base and scaling. Where they differ by layer type, the full layers' count."""
+    target = target.get("full_attention", target)
+    kind = target.get("rope_type") if target.get("rope_type") in _SCALINGS else "default"
+    scaling = {key: target[key] for key in _SCALINGS.get(str(kind), ()) if key in target}
+    return {"rope_type": kind, "rope_theta": float(target.get("rope_theta", 10000)), **scaling}
+
+
+def _mask_token(target: TargetSpec) -> int:
+    """A row of the embedding that no text gives: a spare one, or an idle special token's."""
+    tokenizer = target.tokenizer
+    known: int = max(tokenizer.get_vocab().values()) + 1
+    if known < target.vocab_size:
+        return known
+    busy = {*target.end_ids, tokenizer.pad_token_id, tokenizer.bos_token_id}
+    special = [
+        index
+        for index, token in sorted(tokenizer.added_tokens_decoder.items(), reverse=True)
+        if token.special and token.content not in str(tokenizer.chat_template)
+    ]
+    for index in (tokenizer.mask_token_id, *special):
+        if index is not None and index < target.vocab_size and index not in busy:
+            return int(index)
+    raise InputError(
+        "drafter.mask_token_id: the target has no idle token; set this to one that never occurs"
+    )

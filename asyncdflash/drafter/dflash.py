@@ -1,0 +1,128 @@
+"""DFlash: a few layers that fill in a block of slots in one pass. Other variants extend it."""
+
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+
+from asyncdflash.drafter.config import DrafterConfig, LayerMask
+from asyncdflash.drafter.layers import Layer, LayerCache
+from asyncdflash.drafter.parameters import ParameterSpec
+from asyncdflash.ops.attention import Mask
+from asyncdflash.ops.logits import TiledLogits
+
+
+class LossTerms(NamedTuple):
+    """What a variant adds to the head's loss, and which slots [blocks, labels] it would get right.
+
+    `metrics` has a sum and a count for each name in the variant's own `metrics`.
+    """
+
+    loss: Tensor | float
+    correct: Tensor
+    metrics: dict[str, tuple[Tensor, Tensor]]
+
+
+class DFlash(nn.Module):
+    """Made without weights, so that no generator is drawn from: `adopt` gives it some.
+
+    The parameters' names are those of the export.
+    """
+
+    name, architecture = "dflash", "DFlashDraftModel"
+    layer_class: ClassVar[type[Layer]] = Layer
+    metrics: ClassVar[tuple[str, ...]] = ()
+    # The first slot that predicts a token: the one after the anchor.
+    first_slot = 1
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.hidden_size
+        with torch.device("meta"):
+            self.fc = nn.Linear(len(config.taps) * width, width, bias=False)
+            self.hidden_norm = nn.RMSNorm(width, config.norm_eps)
+            self.layers = nn.ModuleList(self.layer_class(config) for _ in range(config.layers))
+            self.norm = nn.RMSNorm(width, config.norm_eps)
+        # Built from the exported form, so that we rotate as its readers do.
+        self.rotary = Qwen3RotaryEmbedding(Qwen3Config.from_dict(config.to_json()))
+
+    @staticmethod
+    def default_options(width: int) -> dict[str, Any]:
+        """The variant's own keys in `dflash_config`, as a new drafter of this width has them."""
+        return {}
+
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: parameter.shape for name, parameter in self.named_parameters()}
+
+    def parameter_specs(self, tap_scales: Tensor | None = None) -> dict[str, ParameterSpec]:
+        """Given `tap_scales`, those of the tuned recipe."""
+        specs = self._specs(tap_scales)
+        return {name: specs[parameter] for name, parameter in self.named_parameters()}
+
+    def _specs(self, tap_scales: Tensor | None) -> dict[Tensor, ParameterSpec]:
+        specs: dict[Tensor, ParameterSpec] = {}
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                specs[module.weight] = ParameterSpec(std=0.02, muon=True)
+            elif isinstance(module, nn.RMSNorm):
+                specs[module.weight] = ParameterSpec(mean=1)
+        if tap_scales is not None:  # All taps start with an equal say, and no layer adds anything.
+            specs[self.fc.weight] = specs[self.fc.weight]._replace(input_scales=tap_scales)
+            for layer in self.modules():
+                if isinstance(layer, Layer):
+                    for output in (layer.self_attn.o_proj, layer.mlp.down_proj):
+                        specs[output.weight] = ParameterSpec(muon=True)
+        return specs
+
+    def adopt(self, weights: dict[str, Tensor]) -> Self:
+        """Use these very tensors as the parameters."""
+        self.load_state_dict(weights, assign=True)
+        self.rotary.to(self.fc.weight.device)
+        return self
+
+    def forward(
+        self,
+        taps: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        masks: dict[LayerMask, Mask],
+        pasts: list[LayerCache] | None = None,
+    ) -> Tensor:
+        """The final states [blocks, block, width].
+
+        `taps` is [context, taps · width], `slots` holds embeddings [slots, width], and `positions`
+        [context + slots] covers both. A mask's keys are the past, the context, then the slots.
+        """
+        context = self.hidden_norm(self.fc(taps))
+        cos, sin = (x[0, :, None] for x in self.rotary(slots, positions[None]))
+        for index, kind in enumerate(self.config.layer_masks):
+            past = pasts[index] if pasts else None
+            slots = self.layers[index](slots, context, cos, sin, masks[kind], past)
+        states: Tensor = self.norm(slots)
+        return states.view(-1, self.config.block_size, self.config.hidden_size)
+
+    def labels(self, ids: Tensor, anchors: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+        """What the slots from `first_slot` on predict, and whether it is trained: [blocks, labels].
+
+        `anchors` index the row `ids`, and `reach` counts the trained tokens after each.
+        """
+        ahead = 1 + torch.arange(self.config.block_size - self.first_slot, device=ids.device)
+        return ids[(anchors[:, None] + ahead).clamp(max=len(ids) - 1)], ahead <= reach[:, None]
+
+    def reduce_logits(self, logits: TiledLogits, label_logits: Tensor) -> tuple[Tensor, ...]:
+        """All that `loss_terms` needs of some slots' logits, which are not kept: [slots, ...]."""
+        return logits.maxima.amax(-1), label_logits
+
+    def loss_terms(
+        self, states: Tensor, anchors: Tensor, labels: Tensor, weights: Tensor, *reduced: Tensor
+    ) -> LossTerms:
+        """`anchors` [blocks] are tokens. The others are [blocks, labels, ...]."""
+        best, own = reduced
+        return LossTerms(0, own >= best, {})
+
+    def propose(self, states: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
+        """The tokens [blocks, labels] to follow `anchors`, from those slots' states and logits."""
+        return logits.argmax(-1)

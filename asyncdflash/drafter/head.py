@@ -1,0 +1,56 @@
+"""The frozen embedding and output head, which a drafter shares with its target."""
+
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.ops import fp8
+from asyncdflash.ops.logits import cap
+from asyncdflash.target.model import Target
+
+
+class FrozenHead(nn.Module):
+    """Both matrices are [vocabulary, width]."""
+
+    def __init__(self, config: DrafterConfig, embedding: Tensor, weight: Tensor) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = nn.Parameter(embedding, requires_grad=False)
+        self.weight = nn.Parameter(weight, requires_grad=False)
+
+    @classmethod
+    def of(
+        cls, target: Target, config: DrafterConfig, device: torch.device, dtype: torch.dtype
+    ) -> Self:
+        """The target's own. On its device and in its dtype, nothing is copied."""
+        weight, tied = target.head.to(device, dtype), target.embedding is target.head
+        return cls(config, weight if tied else target.embedding.to(device, dtype), weight)
+
+    def embed(self, anchors: Tensor) -> Tensor:
+        """The slots [anchors · block, width] for these anchors, without the target's scaling."""
+        ids = F.pad(
+            anchors[:, None], (0, self.config.block_size - 1), value=self.config.mask_token_id
+        )
+        return F.embedding(ids.flatten(), self.embedding) * self.config.embedding_scale
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[..., width] to [..., vocabulary], in fp32."""
+        raw = self.project(states).float()
+        return cap(raw, self.config.logit_multiplier, self.config.logit_softcap)
+
+    def project(self, states: Tensor) -> Tensor:
+        return F.linear(states, self.weight)
+
+
+class Float8Head(FrozenHead):
+    """Quantised once, for the logits. The gradient takes its plain rows."""
+
+    def __init__(self, config: DrafterConfig, embedding: Tensor, weight: Tensor) -> None:
+        super().__init__(config, embedding, weight)
+        self.rows, self.row_scales = map(nn.Buffer, fp8.quantise(weight))
+
+    def project(self, states: Tensor) -> Tensor:
+        return fp8.product(states, self.rows, self.row_scales)

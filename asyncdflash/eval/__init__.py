@@ -1,0 +1,1 @@
+"""Evaluation: speculative decoding, and its statistics."""

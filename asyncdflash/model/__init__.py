@@ -1,1 +1,0 @@
-"""The target, the drafter, their loss and their decoding: plain synchronous PyTorch."""

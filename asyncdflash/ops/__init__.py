@@ -1,0 +1,1 @@
+"""Attention, logits and FP8 products, for the target and the drafter alike."""

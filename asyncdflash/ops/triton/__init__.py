@@ -1,0 +1,1 @@
+"""The Triton kernels. `ops.kernels` imports each at its first call."""

@@ -1,0 +1,1 @@
+"""Regeneration: the target rewrites the replies, here or on a server."""

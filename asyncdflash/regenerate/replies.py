@@ -1,0 +1,269 @@
+"""Regeneration: the target rewrites the replies, and each is on disk as soon as it can be."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
+from typing import Any, Protocol, TypeVar
+
+import anyio
+import numpy as np
+
+from asyncdflash.data.corpus import Corpus, prompt_journal
+from asyncdflash.data.dialogue import Dialogue
+from asyncdflash.data.journal import Journal, provenance
+from asyncdflash.data.store import short_hash
+from asyncdflash.errors import RunError
+from asyncdflash.events import Emit, Generated, Notice, Progress
+from asyncdflash.regenerate.server import RequestFailed, Server, connect
+from asyncdflash.runtime.distributed import World
+from asyncdflash.runtime.executor import Executor
+from asyncdflash.runtime.tasks import task_group
+from asyncdflash.sample import Sample
+from asyncdflash.settings import Settings
+
+T = TypeVar("T")
+
+_OWN_PROMPT_TOKENS = 256
+
+
+class Writer(Protocol):
+    """Batched generation on one copy of the target. `chunk_size` counts conversations."""
+
+    chunk_size: int
+
+    async def write(
+        self,
+        prompts: list[list[int]],
+        limits: list[int],
+        seed: int,
+        on_reply: Callable[[int], None],
+        stop_ids: tuple[int, ...] | None = None,
+        temperature: float | None = None,
+    ) -> list[list[int]]:
+        """One reply per prompt, with its end token if it ended. None is the target's default."""
+
+
+@dataclass(kw_only=True)
+class _Work:
+    """Dialogues to finish, by their number, and the journal that takes their records."""
+
+    journal: Journal
+    ids: np.ndarray
+    dialogue: Callable[[int], Dialogue]
+    record: Callable[[Dialogue], dict[str, Any]]
+    unit: str
+    max_new_tokens: int
+    temperature: float | None
+    stop_ids: tuple[int, ...] | None = None
+    done: int = 0
+    written: int = 0
+    tokens: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
+
+    def limit(self, dialogue: Dialogue) -> int:
+        return min(self.max_new_tokens, dialogue.room)
+
+    def commit(self, dialogues: dict[int, Dialogue]) -> None:
+        self.journal.append((int(self.ids[n]), self.record(d)) for n, d in dialogues.items())
+        self.written += len(dialogues)
+        self.tokens += sum(dialogue.written for dialogue in dialogues.values())
+
+
+async def regenerate(
+    settings: Settings,
+    corpus: Corpus,
+    data: Executor,
+    writers: Callable[[], Awaitable[list[Writer]]],
+    emit: Emit,
+    world: World | None = None,
+) -> Generated:
+    """Bring replies.jsonl up to date. `writers` is called at most once, if local work remains."""
+    world = world or World()
+    stage = _Stage(settings, data, writers, emit, world)
+    if corpus.awaits_prompts:
+        work = await data.run(_prompts_work, settings, corpus)
+        await stage.finish(work)
+        if world.leads:
+            # Any prompt will do as well as another, so those that a server failed on are let go.
+            await data.run(work.journal.append, ((int(id_), {"prompt": ""}) for id_ in work.ids))
+            await data.drive(
+                corpus.refresh(), lambda n: emit(Progress(stage="check", done=n, unit="records"))
+            )
+        await world.barrier("prompts")
+        await data.run(corpus.open)
+    path = settings.output / "replies.jsonl"
+    if not len(corpus.pending):
+        return Generated(replies=path, conversations=0, written=0, tokens=0, failed=0)
+    work = _Work(
+        journal=await data.run(lambda: Journal(path, provenance(settings, corpus.chat, True))),
+        ids=corpus.pending,
+        dialogue=corpus.dialogue,
+        record=Dialogue.record,
+        unit="replies",
+        max_new_tokens=settings.generate.max_new_tokens,
+        temperature=settings.generate.temperature,
+    )
+    await stage.finish(work)
+    total, failed = len(work.ids), work.failures.total()
+    return Generated(
+        replies=path, conversations=total, written=work.written, tokens=work.tokens, failed=failed
+    )
+
+
+def _prompts_work(settings: Settings, corpus: Corpus) -> _Work:
+    chat = corpus.chat
+    start, stop_ids = chat.user_start()
+    opening = Sample.from_tokens(start, [0] * len(start))
+
+    def record(dialogue: Dialogue) -> dict[str, Any]:
+        words = takewhile(lambda token: token not in stop_ids, dialogue.turns[0].reply)
+        return {"prompt": chat.decode(list(words)).strip()}
+
+    return _Work(
+        journal=prompt_journal(settings, chat),
+        ids=np.arange(settings.data.self_prompts),
+        dialogue=lambda _: Dialogue(chat, opening),
+        record=record,
+        unit="prompts",
+        # Half of a sample's room is left for the reply.
+        max_new_tokens=max(1, min(_OWN_PROMPT_TOKENS, (chat.longest - len(start)) // 2)),
+        temperature=1.0,  # All start from the same tokens, so only sampling tells them apart.
+        stop_ids=stop_ids,
+    )
+
+
+class _Stage:
+    """Finishes work, on the target's devices or on a server."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        data: Executor,
+        load: Callable[[], Awaitable[list[Writer]]],
+        emit: Emit,
+        world: World,
+    ) -> None:
+        self._settings, self._data, self._load, self._emit = settings, data, load, emit
+        self._world = world
+        self._writers: list[Writer] = []
+
+    async def finish(self, work: _Work) -> None:
+        """Each process writes its share to a part of the journal, which the leader takes in."""
+        world = self._world
+        await world.barrier("journal")
+        if world.leads:
+            await self._data.run(work.journal.absorb)
+        await world.barrier("journal")
+        whole = work.journal if world.leads else await self._data.run(work.journal.reopened)
+        await world.barrier("journal")
+        missing = await self._data.run(whole.missing, work.ids)
+        self._advance(work, len(missing) - int(missing.sum()))
+        if changed := ", ".join(sorted(work.journal.changed)):
+            message = f"{work.journal.path} is reused, though it was made with another {changed}."
+            self._emit(Notice(message=message))
+        if unused := len(work.journal) - work.done:
+            message = (
+                f"{unused} lines of {work.journal.path} are not for this data, and stay unused."
+            )
+            self._emit(Notice(message=message))
+        if not missing.any():
+            return
+        if not world.leads:
+            work.journal = await self._data.run(whole.part, world.rank)
+        complaint = await self._write(work, missing)
+        shares = await world.all_gather("written", [work.written, work.tokens, work.failures])
+        if world.leads:
+            await self._data.run(whole.absorb)
+        await world.barrier("journal")
+        written, tokens, failures = zip(*shares, strict=True)
+        work.written, work.tokens = sum(written), sum(tokens)
+        work.failures = sum(map(Counter, failures), Counter())
+        self._advance(work, len(work.ids) - work.done)
+        self._judge(work, complaint)
+
+    async def _write(self, work: _Work, missing: np.ndarray) -> str:
+        """This process's share. Returns what a server had to complain of."""
+        own = slice(self._world.rank, None, self._world.size)
+        if self._settings.generate.server:
+            async with connect(self._settings, self._data, self._emit) as server:
+                askers = [partial(self._ask, work, server)] * self._settings.generate.concurrency
+                await _share(np.flatnonzero(missing).tolist()[own], askers)
+            return server.complaint
+        self._writers = self._writers or await self._load()
+        size = self._writers[0].chunk_size
+        chunks = np.unique(np.flatnonzero(missing) // size).tolist()[own]
+        await _share(chunks, [partial(self._chunk, work, missing, size, w) for w in self._writers])
+        return ""
+
+    def _judge(self, work: _Work, complaint: str) -> None:
+        failed, total = work.failures.total(), len(work.ids)
+        causes = ", ".join(f"{count} x {cause}" for cause, count in work.failures.most_common())
+        message = (
+            f"generate.server failed on {failed} of {total} {work.unit} ({causes}). The others are "
+            "saved, and the same command asks for these again."
+        )
+        if failed == total or failed > self._settings.data.max_skipped * total:
+            said = f" The server said: {complaint}" * bool(complaint)
+            raise RunError(f"{message} To go on without them, raise data.max_skipped.{said}")
+        if failed:
+            self._emit(Notice(message=message))
+
+    async def _chunk(
+        self, work: _Work, missing: np.ndarray, size: int, writer: Writer, chunk: int
+    ) -> None:
+        """A reply depends on the rest of its batch, so a torn chunk is made again whole."""
+        numbers = range(chunk * size, min((chunk + 1) * size, len(work.ids)))
+        dialogues = await self._data.run(lambda: {n: work.dialogue(n) for n in numbers})
+        new = {n: dialogue for n, dialogue in dialogues.items() if missing[n]}
+        replies = shown = turn = 0
+        expected = sum(dialogue.turns_left for dialogue in dialogues.values())
+
+        def on_reply(count: int) -> None:
+            nonlocal replies, shown
+            replies += count
+            share = min(len(new), len(new) * replies // max(expected, 1))
+            self._advance(work, share - shown)
+            shown = share
+
+        while waiting := [dialogue for dialogue in dialogues.values() if dialogue.prompt]:
+            seed = short_hash(f"{self._settings.train.seed} {work.unit} {chunk} {turn}".encode())
+            prompts, limits = [d.prompt or [] for d in waiting], [work.limit(d) for d in waiting]
+            written = await writer.write(
+                prompts, limits, seed, on_reply, work.stop_ids, work.temperature
+            )
+            await self._data.run(list, map(Dialogue.answer, waiting, written))
+            turn += 1
+        with anyio.CancelScope(shield=True):
+            await self._data.run(work.commit, new)
+        self._advance(work, len(new) - shown)
+
+    async def _ask(self, work: _Work, server: Server, number: int) -> None:
+        dialogue = await self._data.run(work.dialogue, number)
+        try:
+            while dialogue.prompt:
+                await server.answer(dialogue, work.limit(dialogue), work.temperature)
+        except RequestFailed as failure:
+            work.failures[str(failure)] += 1
+        else:
+            with anyio.CancelScope(shield=True):
+                await self._data.run(work.commit, {number: dialogue})
+        self._advance(work, 1)
+
+    def _advance(self, work: _Work, count: int) -> None:
+        work.done += count
+        self._emit(Progress(stage="generate", done=work.done, total=len(work.ids), unit=work.unit))
+
+
+async def _share(items: Iterable[T], workers: Sequence[Callable[[T], Awaitable[None]]]) -> None:
+    """Each worker takes the next item when it is free."""
+    queue = iter(items)
+
+    async def serve(worker: Callable[[T], Awaitable[None]]) -> None:
+        for item in queue:
+            await worker(item)
+
+    async with task_group() as tasks:
+        for worker in workers:
+            tasks.start_soon(serve, worker)

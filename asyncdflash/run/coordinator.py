@@ -1,0 +1,152 @@
+"""The public entry points. Torch is imported at their first use, and off the loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import anyio
+
+from asyncdflash.events import Checked, Emit, Evaluated, Event, Exported, Finding, Generated
+from asyncdflash.runtime.tasks import Notifier
+from asyncdflash.sample import Sample
+from asyncdflash.settings import Settings
+from asyncdflash.train.control import Control
+
+# Events that wait for a slow reader. Beyond these the oldest are dropped.
+_BACKLOG = 4096
+
+
+class Coordinator:
+    """One run, from the check to the report, in the background of an `async with` block.
+
+    It trains on `samples` if they are given, and else on `data.path`.
+
+    Iterate over it for its events. A failure is raised there, or else on leaving the block; it
+    never cancels the caller's code. Leaving the block is a `stop`, and being cancelled ends the
+    run without saving. Either way, all its threads are joined and its devices freed.
+    """
+
+    def __init__(self, settings: Settings, samples: AsyncIterable[Sample] | None = None) -> None:
+        self.settings = settings
+        self._samples = samples
+        self._events: deque[Event] = deque()
+        # What a late reader must still learn of: the newest export, and the newest improved one.
+        self._offers: tuple[Event | None, Event | None] = (None, None)
+        self._error: Exception | None = None
+
+    async def __aenter__(self) -> Self:
+        self._control = Control()
+        self._changed, self._ended = Notifier(), False
+        self._tasks = anyio.create_task_group()
+        await self._tasks.__aenter__()
+        self._tasks.start_soon(self._work)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.stop()
+        if error is not None and not isinstance(error, Exception):
+            self._control.scope.cancel()
+        # The group is not told of the caller's error, which it would wrap in a group of its own.
+        await self._tasks.__aexit__(None, None, None)
+        if error is None:
+            self._raise_failure()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        await self._changed.until(lambda: self._events or self._ended)
+        if not self._events:
+            self._raise_failure()
+            raise StopAsyncIteration
+        return self._events.popleft()
+
+    def stop(self) -> None:
+        """End the run: in training after the step in hand, with a checkpoint; otherwise at once."""
+        self._control.stop()
+
+    async def checkpoint(self) -> None:
+        """Save after the step in hand, and return once that is on disk.
+
+        Before and after training there is nothing to save, and it returns at once.
+        """
+        await self._control.checkpoint()
+
+    async def _work(self) -> None:
+        try:
+            with self._control.scope:
+                await _import_commands()
+                from asyncdflash.run import commands
+
+                await commands.run(self.settings, self._emit, self._control, self._samples)
+        except Exception as error:
+            self._error = error
+        finally:
+            self._ended = True
+            self._changed.notify()
+
+    def _emit(self, event: Event) -> None:
+        self._events.append(event)
+        if isinstance(event, Exported):
+            self._offers = (event, event if event.improved else self._offers[1])
+        if len(self._events) > _BACKLOG:
+            del self._events[next(i for i, x in enumerate(self._events) if x not in self._offers)]
+        self._changed.notify()
+
+    def _raise_failure(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+
+async def check(
+    settings: Settings, dump: Path | None = None, on_event: Emit | None = None
+) -> Checked:
+    """Read all data, and the target without its weights. `dump` gets each sample's tokens."""
+    await _import_commands()
+    from asyncdflash.run import commands
+
+    return await commands.check(settings, on_event or _ignore, dump)
+
+
+async def generate(settings: Settings, on_event: Emit | None = None) -> Generated:
+    """Write the replies that `replies.jsonl` in the run's folder still lacks."""
+    await _import_commands()
+    from asyncdflash.run import commands
+
+    return await commands.generate(settings, on_event or _ignore)
+
+
+async def evaluate(settings: Settings, on_event: Emit | None = None) -> Evaluated:
+    """Measure `drafter.model` by speculative decoding, beside plain decoding."""
+    await _import_commands()
+    from asyncdflash.run import commands
+
+    return await commands.evaluate(settings, on_event or _ignore)
+
+
+async def doctor(devices: list[str] | None = None, on_event: Emit | None = None) -> list[Finding]:
+    """Try threads, compilation and each graph mode on these devices, or on this machine's."""
+    await _import_commands()
+    from asyncdflash.run import commands
+
+    return await commands.doctor(devices, on_event or _ignore)
+
+
+async def _import_commands() -> None:
+    """The import takes seconds, which the loop must not."""
+    with ThreadPoolExecutor(1, "import") as thread, anyio.CancelScope(shield=True):
+        await asyncio.wrap_future(thread.submit(__import__, "asyncdflash.run.commands"))
+
+
+def _ignore(event: Event) -> None:
+    pass

@@ -1,0 +1,188 @@
+"""The parts that one command works with. It hands each stage those that the stage uses."""
+
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from asyncdflash.data.chat import Vocabulary
+from asyncdflash.data.corpus import Corpus, eval_prompts, prepare
+from asyncdflash.data.dialogue import Prompt
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.eval.evaluator import Evaluator
+from asyncdflash.eval.measure import Decoded
+from asyncdflash.events import Checked, Emit, Evaluated, Event, Generated, Notice, Progress
+from asyncdflash.regenerate.local import local_writers
+from asyncdflash.regenerate.replies import regenerate
+from asyncdflash.run.folder import MetricsFile
+from asyncdflash.run.memory import plan_memory
+from asyncdflash.run.placement import check_devices, place
+from asyncdflash.run.trackers import Trackers
+from asyncdflash.runtime.devices import check_precision, choose_dtype, release_memory
+from asyncdflash.runtime.distributed import World, join_world
+from asyncdflash.runtime.executor import Executor, ExecutorStack, start_executor
+from asyncdflash.runtime.graphs import check_mode
+from asyncdflash.runtime.timer import StageTimer
+from asyncdflash.runtime.watchdog import Watchdog
+from asyncdflash.settings import Settings
+from asyncdflash.target.pool import TargetPool
+from asyncdflash.target.spec import TargetSpec
+from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint
+
+_one_at_a_time = threading.Lock()
+# The stages whose jobs are all short. A download or a compilation may take any time.
+_WATCHED = ("generate", "train", "evaluate")
+
+
+class Job:
+    """Made on the data executor, by `open_job`: it reads files and asks after the devices.
+
+    Of several processes only the leader tells of its progress.
+    """
+
+    def __init__(
+        self, settings: Settings, emit: Emit, trains: bool, data: Executor, watchdog: Watchdog
+    ) -> None:
+        self.settings, self.data, self._emit = settings, data, emit
+        self.world, self.executors = World(), ExecutorStack(watchdog)
+        self.metrics, self.trackers = MetricsFile(settings.output), Trackers()
+        patience = dict.fromkeys(_WATCHED, 60 * settings.runtime.stall_minutes)
+        self.timer = StageTimer(self.emit, watchdog, patience)
+        check_devices(settings)
+        self.spec = spec = TargetSpec(settings.target)
+        self.vocabulary = Vocabulary(spec.vocab_size, spec.end_ids)
+        self.placement = targets, drafters = place(settings, spec, trains)
+        check_mode(settings.runtime.graphs, [*targets[0], *drafters])
+        if trains:
+            check_precision("target.precision", settings.target.precision, chain(*targets))
+            check_precision("drafter.precision", settings.drafter.precision, drafters)
+        self.drafter_dtype = choose_dtype(settings.drafter.precision, drafters[0])
+        dtype = choose_dtype(settings.target.precision, targets[0][0])
+        self.targets = TargetPool(spec, targets, dtype, self.executors, self.timer, self.emit)
+        self.evaluator = Evaluator(settings.eval, settings.drafter, self.targets, data)
+
+    def emit(self, event: Event) -> None:
+        if self.world.leads:
+            self._emit(event)
+
+    def notice(self, message: str) -> None:
+        self.emit(Notice(message=message))
+
+    async def record(self, event: Event) -> None:
+        """Emit it once it is in `metrics.jsonl`."""
+        if self.world.leads:
+            await self.data.run(self._keep, event)
+        self.emit(event)
+
+    async def lead(self, work: Callable[[], object]) -> None:
+        """Change the run's folder in the leader, while no other process reads it."""
+        await self.world.barrier("before")
+        if self.world.leads:
+            await self.data.run(work)
+        await self.world.barrier("after")
+
+    async def resume_point(self) -> Checkpoint | None:
+        """The folder's newest checkpoint, whose defaults the settings then have."""
+        warnings: list[str] = []
+        checkpoint = await self.data.run(latest_checkpoint, self.settings.output, warnings.append)
+        for warning in warnings:
+            self.notice(warning)
+        if checkpoint:
+            self.settings = await self.data.run(checkpoint.resumed, self.settings)
+        return checkpoint
+
+    async def read_corpus(self, folder: Path, frozen: bool = False) -> Corpus:
+        """Read all data into `folder`. If `frozen`, what is there already is the data."""
+        arguments = (self.settings, self.spec.tokenizer, self.vocabulary, folder)
+        with self.timer.stage("check"):
+            if self.world.leads:
+                await self.data.drive(
+                    prepare(*arguments, frozen=frozen),
+                    lambda count: self.emit(Progress(stage="check", done=count, unit="records")),
+                )
+            await self.world.barrier("checked")
+            return await self.data.run(Corpus, *arguments)
+
+    async def eval_prompts(self) -> list[Prompt]:
+        return await self.data.run(
+            eval_prompts, self.settings, self.spec.tokenizer, self.vocabulary
+        )
+
+    def memory(self, config: DrafterConfig) -> dict[str, float]:
+        return plan_memory(self.settings, self.spec, config, self.targets.dtype, self.drafter_dtype)
+
+    def describe(self, corpus: Corpus, config: DrafterConfig) -> Checked:
+        return Checked(census=corpus.census, example=corpus.example(), memory=self.memory(config))
+
+    async def regenerate(self, corpus: Corpus) -> Generated:
+        """Write the replies that are missing."""
+        settings = self.settings
+        writers = partial(
+            local_writers, self.targets, settings.generate.temperature, settings.runtime.graphs
+        )
+        with self.timer.stage("generate"):
+            written = await regenerate(settings, corpus, self.data, writers, self.emit, self.world)
+            await self.data.run(release_memory)
+        return written
+
+    async def evaluate(self, name: str, prompts: list[Prompt]) -> tuple[Evaluated, Decoded]:
+        """As a stage of its own, with nothing else at work."""
+        shown: set[int] = set()
+
+        def show(done: int) -> None:
+            if done not in shown:
+                shown.add(done)
+                self.emit(Progress(stage="evaluate", done=done, total=len(prompts), unit="prompts"))
+
+        with self.timer.stage("evaluate"):
+            return await self.evaluator.evaluate(name, prompts, show)
+
+    def _keep(self, event: Event) -> None:
+        self.metrics.append(event)
+        self.trackers.send(event)
+
+    def _close(self) -> None:
+        self.targets.unload()
+        self.trackers.close()
+
+
+def require_drafts(evaluated: Evaluated) -> Evaluated:
+    if not evaluated.acceptance.passes:
+        raise InputError(
+            "eval.path: every reply ended with its first token, so nothing was drafted"
+        )
+    return evaluated
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Compiling and capturing touch the whole process, so it does one job at a time."""
+    if not _one_at_a_time.acquire(blocking=False):
+        raise RunError("asyncdflash is already at work in this process; it does one job at a time")
+    try:
+        yield
+    finally:
+        _one_at_a_time.release()
+
+
+@asynccontextmanager
+async def open_job(
+    settings: Settings, emit: Emit, trains: bool, shared: bool
+) -> AsyncIterator[Job]:
+    """Refuse missing devices and unknown models. Leaving joins all threads and frees the devices.
+
+    A `shared` job is one of all the processes that torchrun started.
+    """
+    watchdog = Watchdog()
+    with alone():
+        async with start_executor("data", watchdog=watchdog) as data, AsyncExitStack() as stack:
+            job = await data.run(Job, settings, emit, trains, data, watchdog)
+            # Queued, and not awaited: the data executor's own end waits for it.
+            stack.callback(data.submit, job._close)
+            if shared:
+                job.world = await stack.enter_async_context(join_world(watchdog))
+            async with job.executors:
+                yield job

@@ -1,0 +1,95 @@
+"""Offering drafters while training goes on: each is exported, measured, and never changed again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from asyncdflash.data.dialogue import Prompt
+from asyncdflash.errors import InputError
+from asyncdflash.eval.evaluator import Evaluator
+from asyncdflash.events import Emit, Evaluated, Exported, Notice, Record
+from asyncdflash.files import remove, write_text
+from asyncdflash.runtime.executor import Executor
+from asyncdflash.settings import Settings
+from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.checkpointer import Checkpointer
+
+_KEPT = 3
+
+
+@dataclass
+class Publisher:
+    """`prompts` gives the held-out ones, on the data executor. With `every` None it only waits."""
+
+    settings: Settings
+    prompts: Callable[[], list[Prompt]]
+    every: int | None
+    dtype: torch.dtype
+    evaluator: Evaluator
+    data: Executor
+    emit: Emit
+    record: Record
+
+    def __post_init__(self) -> None:
+        self._folder, self._disk = self.settings.output / "drafters", self.data
+
+    async def follow(self, checkpointer: Checkpointer) -> None:
+        """Offer the newest checkpoint when one is due. Of those meanwhile, the last is next."""
+        # The thread that also removes old checkpoints, so the one to export is still there.
+        last, self._disk = checkpointer.saved.step, checkpointer.disk
+        while self.every:
+            due = (last // self.every + 1) * self.every
+            await checkpointer.control.changed.until(lambda: checkpointer.saved.step >= due)  # noqa: B023
+            prompts, last = await self.data.run(self.prompts), checkpointer.saved.step
+            if not prompts:
+                message = (
+                    f"step {last} is not offered: live.held_out has yet to give a prompt to "
+                    "measure it on, and eval.path is not set"
+                )
+                self.emit(Notice(message=message))
+                continue
+            folder = await self._disk.run(self.export, checkpointer.saved)
+            evaluated, _ = await self.evaluator.evaluate(str(folder), prompts)
+            await self.record(evaluated)
+            await self.offer(last, folder, evaluated, prompts)
+
+    def export(self, checkpoint: Checkpoint) -> Path:
+        if not (folder := self._folder / f"step-{checkpoint.step}").exists():
+            checkpoint.export(folder, self.dtype, self.settings.target.model)
+        return folder
+
+    async def offer(
+        self, step: int, folder: Path, evaluated: Evaluated | None, prompts: list[Prompt]
+    ) -> None:
+        """Say whether an export has beaten the best one on these prompts, if it was measured."""
+        rival = await self._disk.run(self._best)
+        improved = rival in (None, str(folder))
+        if evaluated and not improved:
+            # Its old result is of other prompts, and the traffic may have moved.
+            improved = evaluated.acceptance_length > await self._length_of(str(rival), prompts)
+        await self._disk.run(self._settle, folder, improved)
+        await self.record(Exported(step=step, drafter=folder, improved=improved))
+
+    async def _length_of(self, rival: str, prompts: list[Prompt]) -> float:
+        try:
+            return await self.evaluator.acceptance_length(rival, prompts)
+        except InputError as error:  # The drafter that a resumed run began with may be gone.
+            self.emit(Notice(message=f"there is no drafter to compare with: {error}"))
+            return 0
+
+    def _best(self) -> str | None:
+        """The last improved drafter, or else the one that the run began with."""
+        note = self._folder / "best"
+        if note.exists() and (best := self._folder / note.read_text().strip()).is_dir():
+            return str(best)
+        return self.settings.drafter.model
+
+    def _settle(self, folder: Path, improved: bool) -> None:
+        if improved:
+            write_text(self._folder / "best", f"{folder.name}\n")
+        exports = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
+        for old in sorted(exports, key=lambda path: int(path.name[5:]))[:-_KEPT]:
+            if str(old) not in (self._best(), str(folder)):
+                remove(old)

@@ -1,0 +1,164 @@
+"""The order of a run's stages. Each does only what the run's folder still lacks."""
+
+from collections.abc import AsyncIterable, Callable
+from functools import partial
+from typing import Any
+
+from asyncdflash.data.chat import Chat
+from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.store import short_hash
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.defaults import drafter_config
+from asyncdflash.drafter.export import read_weights
+from asyncdflash.drafter.variants import parse_config
+from asyncdflash.errors import InputError
+from asyncdflash.events import Exported
+from asyncdflash.files import remove, write_text
+from asyncdflash.regenerate.likelihood import judge_kept
+from asyncdflash.run.check import check_live, check_step, check_unused
+from asyncdflash.run.folder import read_report, write_report
+from asyncdflash.run.job import Job, require_drafts
+from asyncdflash.run.memory import check_memory
+from asyncdflash.run.publisher import Publisher
+from asyncdflash.run.report import make_example
+from asyncdflash.run.training import Origin, train
+from asyncdflash.runtime.devices import capacity, release_memory
+from asyncdflash.runtime.tasks import task_group
+from asyncdflash.sample import Sample
+from asyncdflash.train.checkpoint import Checkpoint, discard_drafts
+from asyncdflash.train.control import Control
+from asyncdflash.train.dataloader import StoreLoader
+from asyncdflash.train.live import LiveLoader
+
+_LIVE_EVERY = 200
+_EXAMPLES = 3
+
+
+class Run:
+    def __init__(self, job: Job, control: Control) -> None:
+        self._job, self._control, self._output = job, control, job.settings.output
+        self._drafter = self._output / "drafter"
+
+    async def on_files(self) -> None:
+        """Check, regenerate, train, export, evaluate."""
+        job, output = self._job, self._output
+        config, origin = await self._origin(live=False)
+        settings, checkpoint = job.settings, origin if isinstance(origin, Checkpoint) else None
+        corpus = await job.read_corpus(output / "data", frozen=checkpoint is not None)
+        job.emit(await job.data.run(job.describe, corpus, config))
+        # An eval.path that has changed since the first run is read before any long work.
+        changed = await job.eval_prompts() if checkpoint and settings.eval.path else None
+        await job.lead(partial(self._open_folder, origin))
+
+        def prompts() -> list[Prompt]:
+            return changed or corpus.held_out()[: settings.eval.limit]
+
+        if not checkpoint and (corpus.census.to_regenerate or settings.data.self_prompts):
+            await job.record(await job.regenerate(corpus))
+        if not checkpoint or checkpoint.step != checkpoint.plan.steps:
+            await job.lead(partial(remove, output / "report.json"))
+            store = await job.data.run(corpus.samples, output / "replies.jsonl")
+            if not checkpoint and (kept := corpus.census.samples):
+                executor, (target, _) = (await job.targets.copies()).members[0]
+                if warning := await executor.run(judge_kept, target, store, kept):
+                    job.notice(warning)
+            loader = StoreLoader(store, job.data, job.world)
+            publisher = self._publisher(prompts, settings.eval.every)
+            checkpoint = await train(job, config, loader, origin, self._control, publisher)
+            await job.data.run(release_memory)
+        if self._control.stopping or not job.world.leads:
+            return
+        if (held := len(prompts())) < settings.eval.limit and (
+            isinstance(origin, Checkpoint) and not changed
+        ):
+            job.notice(f"{held} prompts were held out when the run began; for more, set eval.path")
+        asked = await job.data.run(self._conditions, prompts())
+        if evaluated := await job.data.run(read_report, settings, self._drafter, asked):
+            job.emit(Exported(step=checkpoint.step, drafter=self._drafter, improved=True))
+            job.emit(evaluated)
+        else:
+            await self._finish(checkpoint, prompts(), corpus.chat)
+
+    async def live(self, samples: AsyncIterable[Sample]) -> None:
+        """Train on a stream, and offer drafters, until the stream ends."""
+        job = self._job
+        check_live(job.settings, job.world.size, samples)
+        config, origin = await self._origin(live=True)
+        chat = await job.data.run(Chat, job.settings, job.spec.tokenizer, job.vocabulary)
+        loader = await job.data.run(LiveLoader, job.settings, chat, job.data, job.emit)
+        await job.lead(partial(self._open_folder, origin))
+        publisher = self._publisher(loader.held_out, job.settings.eval.every or _LIVE_EVERY)
+        async with task_group() as tasks:
+            tasks.start_soon(loader.take_in, samples, self._control)
+            checkpoint = await train(job, config, loader, origin, self._control, publisher)
+            tasks.cancel_scope.cancel()
+        if self._control.stopping:
+            return
+        if not checkpoint.step:
+            raise InputError("samples: the stream ended without one that could be trained on")
+        await self._finish(checkpoint, await job.data.run(loader.held_out), chat, publisher)
+
+    async def _finish(
+        self, last: Checkpoint, prompts: list[Prompt], chat: Chat, live: Publisher | None = None
+    ) -> None:
+        """Export, evaluate and report.
+
+        A live run's drafter is its publisher's last offer, and its report quotes no user.
+        """
+        job, folder, evaluated = self._job, self._drafter, None
+        with job.timer.stage("export"):
+            await job.data.run(last.export, folder, job.drafter_dtype, job.settings.target.model)
+            folder = await job.data.run(live.export, last) if live else folder
+        if not live:
+            await job.record(Exported(step=last.step, drafter=folder, improved=True))
+        if prompts:
+            evaluated, drafted = await job.evaluate(str(folder), prompts)
+            shown = zip(prompts[: 0 if live else _EXAMPLES], drafted.pieces, strict=False)
+            examples = (make_example(chat.decode, x.ids, pieces) for x, pieces in shown)
+            report = (
+                evaluated if live else require_drafts(evaluated),
+                last.step,
+                job.timer.spent(),
+            )
+            asked = await job.data.run(self._conditions, prompts)
+            await job.data.run(lambda: write_report(job.settings, asked, *report, list(examples)))
+            await job.record(evaluated)
+        else:
+            job.notice("no sample was held out, so the drafter is not measured")
+        if live:
+            await live.offer(last.step, folder, evaluated, prompts)
+
+    async def _origin(self, live: bool) -> tuple[DrafterConfig, Origin]:
+        """The drafter's shape, and what training starts from."""
+        job = self._job
+        if checkpoint := await job.resume_point():
+            if (checkpoint.data == LiveLoader.digest) != live:
+                kind = "files" if live else "a stream of samples"
+                raise InputError(f"output: {self._output} holds a run on {kind}; choose another")
+            job.timer.seconds |= checkpoint.seconds
+            return await job.data.run(parse_config, checkpoint.drafter), checkpoint
+        await job.data.run(check_unused, self._output)
+        config = await job.data.run(drafter_config, job.spec, job.settings.drafter)
+        memory, start = await job.data.run(job.memory, config), job.settings.drafter.model
+        await job.data.run(check_memory, memory, job.placement, job.world.size, capacity)
+        check_step(job.settings, job.world.size)
+        return config, await job.data.run(read_weights, start) if start else None
+
+    def _publisher(self, prompts: Callable[[], list[Prompt]], every: int | None) -> Publisher:
+        job = self._job
+        parts = (job.drafter_dtype, job.evaluator, job.data, job.emit, job.record)
+        return Publisher(job.settings, prompts, every, *parts)
+
+    def _conditions(self, prompts: list[Prompt]) -> dict[str, Any]:
+        """All that a report's results depend on, given the checkpoint."""
+        return self._job.settings.eval.model_dump(mode="json", exclude={"every"}) | {
+            "prompts": f"{short_hash(repr(prompts).encode()):016x}",
+            "precision": [str(self._job.targets.dtype), str(self._job.drafter_dtype)],
+        }
+
+    def _open_folder(self, origin: Origin) -> None:
+        job, step = self._job, origin.step if isinstance(origin, Checkpoint) else 0
+        write_text(self._output / "settings.toml", job.settings.to_toml())
+        job.metrics.rewind(step)
+        job.trackers.open(job.settings, step)
+        discard_drafts(self._output)

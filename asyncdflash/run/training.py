@@ -1,0 +1,162 @@
+"""The stages that lead up to the step loop, and put its parts together: pack, compile, train."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.head import Float8Head, FrozenHead
+from asyncdflash.errors import InputError
+from asyncdflash.events import Planned
+from asyncdflash.regenerate.local import held_out_samples
+from asyncdflash.run.job import Job
+from asyncdflash.run.memory import fitting
+from asyncdflash.run.publisher import Publisher
+from asyncdflash.runtime.devices import release_memory
+from asyncdflash.runtime.graphs import Graphs
+from asyncdflash.runtime.tasks import task_group
+from asyncdflash.runtime.workers import Workers
+from asyncdflash.target.probe import tap_scales
+from asyncdflash.train.budget import Budget, first_pace
+from asyncdflash.train.checkpoint import Checkpoint, binding_settings
+from asyncdflash.train.checkpointer import Checkpointer
+from asyncdflash.train.control import Control
+from asyncdflash.train.data_parallel import DataParallel
+from asyncdflash.train.dataloader import DataLoader
+from asyncdflash.train.pipeline import Pipeline
+from asyncdflash.train.plan import Plan, check_replicas, peak_rate
+from asyncdflash.train.replica import Replica
+from asyncdflash.train.shard import Rank, Shard
+from asyncdflash.train.taps import LocalTaps
+from asyncdflash.train.trainer import Trainer
+from asyncdflash.train.validation import is_long_enough, make_validation
+
+Origin = Checkpoint | dict[str, Tensor] | None
+
+
+async def train(
+    job: Job,
+    config: DrafterConfig,
+    loader: DataLoader,
+    origin: Origin,
+    control: Control,
+    publisher: Publisher,
+) -> Checkpoint:
+    """Train from a checkpoint, from given weights or from none, to the end or until stopped."""
+    settings, world, targets = job.settings, job.world, await job.targets.copies()
+    packs, minutes = targets.workers[0].capabilities.packs, settings.train.minutes
+    resumed = origin if isinstance(origin, Checkpoint) else None
+    if resumed and resumed.data != loader.digest:
+        raise InputError(f"data.path: the samples are no longer those that {resumed.path} saw")
+    with job.timer.stage("pack"):
+        before = resumed.plan if resumed else None
+        plan = await job.data.run(loader.plan, settings, config.hidden_size, packs, before)
+        held_out = []
+        if world.leads and not loader.idles and (minutes or is_long_enough(plan)):
+            # Before the drafters take their memory, and sampled as the trained replies are.
+            sampling = (
+                settings.eval.max_new_tokens,
+                plan.row_length,
+                settings.generate.temperature,
+            )
+            held_out = await held_out_samples(job.targets, publisher.prompts(), *sampling)
+            await job.data.run(release_memory)
+    start = resumed or Checkpoint(
+        path=settings.output,
+        plan=plan,
+        drafter=config.to_json(),
+        settings=await job.data.run(binding_settings, settings),
+        data=loader.digest,
+    )
+
+    with job.timer.stage("compile"), fitting():
+        replicas = await _replicas(job, config, plan, origin)
+        taps = await LocalTaps.on(targets, config.taps, settings.runtime.graphs)
+        pipeline = Pipeline(plan, job.data, taps, replicas, control.changed)
+        checkpointer = Checkpointer(
+            saved=start,
+            output=settings.output,
+            minutes=settings.train.checkpoint_minutes,
+            every=publisher.every,
+            shards=replicas,
+            disk=(await job.executors.start("disk", [torch.device("cpu")]))[0],
+            control=control,
+            world=world,
+            timer=job.timer,
+            record=job.record,
+        )
+        await pipeline.warm_up()
+        await world.barrier("warm")
+        budget = Budget(minutes, start, await first_pace(pipeline, loader)) if minutes else None
+        if budget:
+            steps = max(await world.all_gather("steps", budget.steps(start.step)))
+            lr = plan.lr if resumed else peak_rate(settings, config.hidden_size, steps)
+            plan = replace(plan, steps=steps, lr=lr)
+        trainer = Trainer(
+            plan=plan,
+            step=start.step,
+            loader=loader,
+            pipeline=pipeline,
+            checkpointer=checkpointer,
+            validation=await job.data.run(make_validation, plan, held_out, packs),
+            budget=budget,
+            control=control,
+            world=world,
+            record=job.record,
+        )
+        await pipeline.busy()
+    planned = Planned(
+        steps=plan.steps,
+        first_step=start.step,
+        samples=loader.samples,
+        row_length=plan.row_length,
+        rows_per_step=plan.rows_per_step,
+        anchors=plan.anchors,
+        lr=plan.lr,
+        parameters=replicas.workers[0].replica.layout.size,
+        graphs=replicas.workers[0].replica.graphs.mode,
+    )
+    await job.record(planned)
+    with job.timer.stage("train"), control.training():
+        async with task_group() as beside:
+            if world.leads:
+                beside.start_soon(publisher.follow, checkpointer)
+            await trainer.run()
+            beside.cancel_scope.cancel()
+    return checkpointer.saved
+
+
+async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin) -> DataParallel:
+    settings, world, devices = job.settings, job.world, job.placement.drafters
+    usable = max(1, plan.rows_per_step // world.size)
+    if len(devices) > usable and not settings.drafter.devices:
+        job.notice(
+            f"a step has rows for {usable} of the {len(devices)} GPUs meant for drafters; to use "
+            f"all, set train.batch_tokens to {len(devices) * world.size * plan.row_length}"
+        )
+        devices = devices[:usable]
+    if len(set(await world.all_gather("replicas", len(devices)))) > 1:
+        raise InputError("drafter.devices: every process must have as many as the others")
+    check_replicas(plan.rows_per_step, plan.row_length, len(devices) * world.size)
+    copies = await job.targets.copies()
+    targets, scales = [loaded.target for loaded in copies.workers], None
+    if plan.tuned:
+        scales = await copies.executors[0].run(tap_scales, targets[0], config.taps)
+
+    def build(index: int) -> Shard:
+        device = devices[index]
+        target = next((each for each in targets if each.device == device), targets[0])
+        kind = Float8Head if settings.drafter.precision == "fp8" else FrozenHead
+        head = kind.of(target, config, device, job.drafter_dtype)
+        graphs = Graphs(settings.runtime.graphs, device)
+        replica = Replica(head, plan.loss, graphs, scales, has_peers=len(devices) > 1)
+        shard = Shard(replica, plan, Rank(index, len(devices), world.rank, world.size))
+        shard.load(origin)
+        return shard
+
+    executors = await job.executors.start("drafter", devices)
+    shards = await Workers(executors, range(len(devices))).each(build)
+    replicas = DataParallel(executors, shards, world)
+    await replicas.all_gather()
+    return replicas

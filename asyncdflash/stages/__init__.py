@@ -1,1 +1,0 @@
-"""The stages of a run: async code that hands work to executors."""

@@ -1,0 +1,1 @@
+"""The frozen target: loading, taps, attention and decoding."""

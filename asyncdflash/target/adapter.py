@@ -1,0 +1,37 @@
+"""A LoRA adapter on a target. It stays apart from the weights, as it does in a server."""
+
+from typing import Any
+
+from asyncdflash.errors import InputError
+from asyncdflash.target.hub import find_file, loading
+
+
+def read_adapter(name: str) -> Any:
+    """Its configuration, from a folder or the Hub."""
+    try:
+        import peft
+    except ImportError as error:
+        raise InputError("target.adapter needs the package peft: pip install peft") from error
+    with loading("target.adapter", name):
+        config = peft.PeftConfig.from_pretrained(str(find_file(name, "adapter_config.json").parent))
+        if config.peft_type != peft.PeftType.LORA:
+            raise ValueError(f"it is {peft.PeftType(config.peft_type).value}, and not LoRA")
+    return config
+
+
+def apply_adapter(model: Any, name: str) -> None:
+    """Put it into the model. One whose tensors do not all find their place is refused."""
+    config = read_adapter(name)
+    import peft
+
+    with loading("target.adapter", name):
+        try:
+            outcome = peft.PeftModel(model, config, low_cpu_mem_usage=True).load_adapter(
+                name, "default", autocast_adapter_dtype=False, low_cpu_mem_usage=True
+            )
+        except RuntimeError as error:
+            raise ValueError(
+                f"it does not fit the target: {' '.join(str(error).split())[:300]}"
+            ) from error
+        if strays := sorted([*outcome.missing_keys, *outcome.unexpected_keys]):
+            raise ValueError(f"{len(strays)} tensors do not fit the target, such as {strays[0]}")

@@ -1,0 +1,110 @@
+"""The frozen target: transformers' own model, as it is served."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate.hooks import remove_hook_from_module
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from asyncdflash.errors import InputError
+from asyncdflash.ops.attention import changing_shapes
+from asyncdflash.target.adapter import apply_adapter
+from asyncdflash.target.device_map import bridge, device_map
+from asyncdflash.target.hub import loading
+from asyncdflash.target.spec import TargetSpec, layers_of
+
+
+class Target:
+    """One copy, with its own attention and cache. Inputs and logits are on the first device."""
+
+    def __init__(
+        self, spec: TargetSpec, devices: Sequence[torch.device], dtype: torch.dtype
+    ) -> None:
+        self.spec = spec
+        self.devices = list(dict.fromkeys(devices))
+        self.device = devices[0]
+        self.dtype = dtype
+        name = spec.settings.model
+        # PyTorch's fused attention would silently drop a soft cap.
+        attention = "eager" if spec.value("attn_logit_softcapping") else None
+        split, outlined = len(devices) > 1, layers_of(spec.outline.get_decoder(), spec.depth)
+        with loading("target.model", name):
+            model, outcome = spec.loader.from_pretrained(
+                name,
+                dtype=dtype,
+                device_map=device_map(spec.outline, outlined, devices) if split else self.device,
+                attn_implementation=attention,
+                output_loading_info=True,
+                **spec.source,
+            )
+        if missing := sorted(outcome["missing_keys"]):
+            raise InputError(
+                f"target.model: {name} lacks {len(missing)} tensors, such as {missing[0]}"
+            )
+        remove_hook_from_module(model, recurse=True)  # `bridge` does their work.
+        if spec.settings.adapter:
+            apply_adapter(model, spec.settings.adapter)
+        self.model: Any = model.eval().requires_grad_(False)
+        self.decoder: Any = model.get_decoder()
+        self.layers = layers_of(self.decoder, spec.depth)
+        if split:
+            bridge(self.decoder, self.layers)
+        if not all(
+            x.dtype.is_floating_point and x.itemsize > 1 for x in (self.embedding, self.head)
+        ):
+            raise InputError(
+                f"target.model: {name} has a quantised embedding or head, and a drafter shares both"
+            )
+        # Transformers renamed this argument between 5.17 and 5.27.
+        arguments = inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+
+    @property
+    def expansion(self) -> int | None:
+        """The bytes that a quantised checkpoint has grown to, if it is no longer as stored."""
+        size: int = self.model.get_memory_footprint()
+        dense = self.spec.parameters * self.dtype.itemsize
+        return size if hasattr(self.spec.config, "quantization_config") and size >= dense else None
+
+    def new_cache(self) -> Any:
+        return DynamicCache(config=self.model.config)
+
+    @changing_shapes()
+    def logits(self, ids: Tensor, cache: Any, last: int = 1, **inputs: Tensor) -> Tensor:
+        """Append `ids` [batch, tokens] to the cache; return [batch, last, vocabulary]."""
+        arguments = {self._cache_argument: cache, "use_cache": True, "logits_to_keep": last}
+        logits: Tensor = self.model(input_ids=ids, **arguments, **inputs).logits
+        return logits[:, -last:]
+
+    @property
+    def embedding(self) -> Tensor:
+        return self.model.get_input_embeddings().weight  # type: ignore[no-any-return]
+
+    @property
+    def head(self) -> Tensor:
+        return self.model.get_output_embeddings().weight  # type: ignore[no-any-return]
+
+
+def tap(layer: nn.Module, seen: list[Tensor]) -> Any:
+    """Append each output of the layer to `seen`, until the handle is removed."""
+
+    def hook(layer: nn.Module, inputs: Any, output: Any) -> None:
+        seen.append(output[0] if isinstance(output, tuple) else output)
+
+    return layer.register_forward_hook(hook)
+
+
+@contextmanager
+def tapping(layers: nn.ModuleList, taps: Sequence[int]) -> Iterator[list[Tensor]]:
+    """Collect the outputs [batch, tokens, width] of these layers."""
+    seen: list[Tensor] = []
+    handles = [tap(layers[index], seen) for index in taps]
+    try:
+        yield seen
+    finally:
+        for handle in handles:
+            handle.remove()

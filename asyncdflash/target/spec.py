@@ -1,0 +1,101 @@
+"""What is known of a target without its weights: its configuration and its tokenizer."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import torch
+import transformers
+
+from asyncdflash.errors import InputError
+from asyncdflash.settings import TargetSettings
+from asyncdflash.target.adapter import read_adapter
+from asyncdflash.target.hub import find_file, loading
+from asyncdflash.target.quantisation import check_runnable, stored_bytes
+
+
+class TargetSpec:
+    """Its tokenizer belongs to the data executor."""
+
+    def __init__(self, settings: TargetSettings) -> None:
+        self.settings = settings
+        name = settings.model
+        self.source = {
+            "revision": settings.revision,
+            "trust_remote_code": settings.trust_remote_code,
+        }
+        with loading("target.model", name):
+            stored = json.loads(find_file(name, "config.json", settings.revision).read_bytes())
+            known = stored.get("model_type") in transformers.CONFIG_MAPPING
+            if "auto_map" in stored and not known and not settings.trust_remote_code:
+                raise ValueError("it runs code of its own; target.trust_remote_code allows that")
+            self.config: Any = transformers.AutoConfig.from_pretrained(name, **self.source)
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **self.source)
+            self.generation: Any = transformers.GenerationConfig.from_model_config(self.config)
+            with suppress(OSError):
+                self.generation = transformers.GenerationConfig.from_pretrained(
+                    name, revision=settings.revision or "main"
+                )
+            self.loader = self._find_loader()
+            with torch.device("meta"):
+                self.outline = outline = self.loader.from_config(
+                    self.config, trust_remote_code=settings.trust_remote_code
+                )
+            scheme = stored.get("quantization_config")
+            self.quantised = bool(scheme) and check_runnable(scheme, settings.precision != "auto")
+            self._stored_bytes = stored_bytes(name, settings.revision) if self.quantised else None
+        if settings.adapter:
+            read_adapter(settings.adapter)
+        self.text: Any = self.config.get_text_config()
+        self._values: dict[str, Any] = self.text.to_dict()
+        self.parameters = sum(parameter.numel() for parameter in outline.parameters())
+        self.vocab_size: int = len(outline.get_input_embeddings().weight)
+        self.depth = len(layers_of(outline.get_decoder(), self.text.num_hidden_layers))
+        ends = self.generation.eos_token_id
+        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
+        self.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
+
+    def _find_loader(self) -> Any:
+        kind = type(self.config)
+        if self.config.is_encoder_decoder:
+            raise ValueError("it is an encoder-decoder model, and DFlash drafts for decoders")
+        if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(self.config, "auto_map"):
+            return transformers.AutoModelForCausalLM
+        if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        raise ValueError(f"a {self.config.model_type} model does not generate text")
+
+    def loaded_bytes(self, dtype: torch.dtype) -> int:
+        return int(self._stored_bytes or self.parameters * dtype.itemsize)
+
+    def value(self, *names: str, default: Any = None) -> Any:
+        """The first of these that the text configuration sets."""
+        for name in names:
+            value = self._values.get(self.text.attribute_map.get(name, name))
+            if value is not None:
+                return value
+        return default
+
+    @property
+    def other_layers(self) -> set[str]:
+        """The kinds of layer that are neither full nor sliding attention, such as linear."""
+        return set(self.value("layer_types", default=())) - {"full_attention", "sliding_attention"}
+
+    @property
+    def logit_multiplier(self) -> float:
+        scale = self.value("output_multiplier", "logit_scale", default=1)
+        return float(scale / self.value("logits_scaling", default=1))
+
+    @property
+    def logit_softcap(self) -> float | None:
+        return self.value("final_logit_softcapping") or None
+
+
+def layers_of(decoder: torch.nn.Module, depth: int) -> torch.nn.ModuleList:
+    """The decoder's stack of layers, whatever its family calls it."""
+    for child in decoder.children():
+        if isinstance(child, torch.nn.ModuleList) and len(child) == depth:
+            return child
+    raise InputError(
+        f"target.model: found no stack of {depth} layers to tap in {type(decoder).__name__}"
+    )

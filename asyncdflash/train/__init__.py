@@ -1,0 +1,1 @@
+"""Training: the step loop, the loss, the optimizer, checkpoints and live samples."""

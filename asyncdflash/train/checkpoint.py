@@ -1,0 +1,191 @@
+"""Checkpoints: whole tensors by name in safetensors, and the rest in JSON.
+
+They say nothing of devices or shards, so a run resumes on any layout.
+"""
+
+import json
+import shutil
+import zlib
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from asyncdflash.drafter.export import export_drafter
+from asyncdflash.drafter.variants import parse_config
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.files import commit, draft_of, remove, sync
+from asyncdflash.fingerprint import fingerprint
+from asyncdflash.settings import Settings
+from asyncdflash.train.plan import Plan
+
+FORMAT = 1
+_KEPT = 3
+# The settings that leave the loss curve alone. Of the sections, only those named here do not.
+_SECTIONS: dict[str, set[str]] = {
+    "target": {"devices", "split", "precision", "trust_remote_code"},
+    "drafter": {"devices", "precision"},
+    "data": {"max_skipped"},
+    "generate": {"server", "model", "concurrency", "timeout", "api_key"},
+    "train": {"checkpoint_minutes"},
+}
+# Of the others, every default that a release has had, where that was a value. What follows from a
+# default of None is in the plan, or in the drafter's config.
+RELEASED_DEFAULTS: dict[str, list[Any]] = {
+    "data.self_prompts": [0],
+    "data.replies": ["auto"],
+    "generate.max_new_tokens": [2048],
+    "train.seed": [0],
+    "train.optimizer": ["muon"],
+    "train.tuned": [True],
+    "train.loss": ["dpace"],
+}
+
+
+def binding_settings(settings: Settings) -> dict[str, Any]:
+    """The settings that a resumed run must share with the first, by dotted name."""
+    tree = settings.model_dump(mode="json")
+    return {
+        f"{section}.{name}": value
+        for section, free in _SECTIONS.items()
+        for name, value in tree[section].items()
+        if name not in free
+    } | {"the target's weights": fingerprint(settings.target)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """The state after `step`. `updates` leaves out the steps that were dropped as non-finite.
+
+    `drafter` is the drafter's `config.json`, and `data` the digest of the samples. Each process
+    writes the tensors that it keeps to a file of its own, and `checksums` has theirs by file.
+    `seconds` is the time that each stage has taken so far.
+    """
+
+    path: Path
+    step: int = 0
+    updates: int = 0
+    plan: Plan
+    drafter: dict[str, Any]
+    settings: dict[str, Any]
+    data: str
+    seconds: dict[str, float] = field(default_factory=dict)
+    checksums: list[dict[str, int]] = field(default_factory=list)
+
+    def save_part(self, part: int, tensors: dict[str, Tensor]) -> dict[str, int]:
+        """Write one file of the draft, and return its checksums."""
+        with self._drafting() as draft:
+            save_file(tensors, _part(draft, part))
+            sync(_part(draft, part))
+        return _checksums(tensors.items())
+
+    def commit(self) -> None:
+        """Make the parts a checkpoint, and then drop all but the last few."""
+        stored = {"format": FORMAT, **asdict(self)}
+        del stored["path"]
+        with self._drafting() as draft:
+            (draft / "checkpoint.json").write_text(json.dumps(stored, indent=1))
+            commit(self.path)
+        earlier = [path for path in _newest_first(self.path.parent) if path <= self.path]
+        for path in earlier[_KEPT:]:
+            remove(path)
+
+    def tensors(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """Those whose names begin so, without the prefix."""
+        for part, names in enumerate(self.checksums):
+            with safe_open(_part(self.path, part), "pt") as file:
+                for name in names:
+                    if name.startswith(prefix):
+                        yield name.removeprefix(prefix), file.get_tensor(name)
+
+    def resumed(self, settings: Settings) -> Settings:
+        """The settings to go on with: one that is left to its default keeps the default it had.
+
+        A change that would make the resumed run another one is refused.
+        """
+        now, settings = binding_settings(settings), settings.model_copy(deep=True)
+        for name, before in self.settings.items():
+            if now[name] == before:
+                continue
+            section, _, key = name.partition(".")
+            if before not in RELEASED_DEFAULTS.get(name, ()) or (
+                key in getattr(settings, section).model_fields_set
+            ):
+                raise InputError(
+                    f"{name}: {settings.output} holds a run with {_shown(before)}, and this one "
+                    f"has {_shown(now[name])}; restore it to resume, or choose another output"
+                )
+            setattr(getattr(settings, section), key, before)
+        return settings
+
+    def export(self, folder: Path, dtype: torch.dtype, target: str) -> None:
+        weights = dict(self.tensors("master/"))
+        export_drafter(folder, parse_config(self.drafter), weights, dtype, target)
+
+    @contextmanager
+    def _drafting(self) -> Iterator[Path]:
+        draft = draft_of(self.path)
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            yield draft
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise RunError(f"cannot write {self.path}: {error}; earlier ones are whole") from error
+
+
+def checkpoint_path(output: Path, step: int) -> Path:
+    return output / "checkpoints" / f"step-{step:08}"
+
+
+def discard_drafts(output: Path) -> None:
+    """Remove what a killed run was writing or replacing."""
+    for path in checkpoint_path(output, 0).parent.glob(".step-*"):
+        remove(path)
+
+
+def latest_checkpoint(output: Path, warn: Callable[[str], None]) -> Checkpoint | None:
+    """The newest one that is whole."""
+    paths = _newest_first(checkpoint_path(output, 0).parent)
+    for path in paths:
+        try:
+            return _open(path)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+            warn(f"the checkpoint {path} is damaged, and is passed over: {error}")
+    if paths:
+        raise InputError(f"every checkpoint in {paths[0].parent} is damaged; choose another output")
+    return None
+
+
+def _open(path: Path) -> Checkpoint:
+    stored = json.loads((path / "checkpoint.json").read_bytes())
+    if (version := stored.pop("format")) > FORMAT:
+        raise InputError(f"{path} has format {version}: it needs a newer asyncdflash")
+    checkpoint = Checkpoint(**{**stored, "path": path, "plan": Plan(**stored["plan"])})
+    if _checksums(checkpoint.tensors()) != dict(ChainMap(*checkpoint.checksums)):
+        raise ValueError("its tensors are not the ones that were written")
+    return checkpoint
+
+
+def _part(folder: Path, part: int) -> Path:
+    return folder / f"state-{part}.safetensors"
+
+
+def _checksums(tensors: Any) -> dict[str, int]:
+    return {name: zlib.crc32(tensor.numpy()) for name, tensor in tensors}
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-" + "[0-9]" * 8), reverse=True)
+
+
+def _shown(value: Any) -> str:
+    return "the default" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,48 @@
+"""Where a step's rows come from."""
+
+from typing import Protocol
+
+from asyncdflash.data.packing import Row, Rows
+from asyncdflash.data.store import SampleStore
+from asyncdflash.runtime.distributed import World
+from asyncdflash.runtime.executor import Executor
+from asyncdflash.settings import Settings
+from asyncdflash.train.plan import Plan, make_plan, row_shape
+
+
+class DataLoader(Protocol):
+    """`digest` names the data. One that `idles` may have no rows for a long time."""
+
+    digest: str
+    samples: int
+    idles: bool
+
+    def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
+        """Called once, on the data executor. A resumed run keeps the plan that it began with."""
+
+    async def rows(self, step: int) -> list[Row] | None:
+        """This process's rows of the step, or None if the data has ended."""
+
+
+class StoreLoader:
+    """The `DataLoader` of a run on files. Row i of a step is for the process of rank i mod size."""
+
+    idles = False
+
+    def __init__(self, store: SampleStore, data: Executor, world: World) -> None:
+        self.digest, self.samples = store.digest, len(store)
+        self._store, self._data, self._world = store, data, world
+
+    def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
+        store = self._store
+        shape = row_shape(settings, int(store.lengths.max()), store.trained, packs)
+        shape = (resumed.row_length, resumed.anchors) if resumed else shape
+        self._rows = Rows(store, *shape, settings.train.seed, packs)
+        plan = resumed or make_plan(settings, width, *shape, len(self._rows))
+        self._size = plan.rows_per_step
+        return plan
+
+    async def rows(self, step: int) -> list[Row]:
+        world = self._world
+        numbers = range((step - 1) * self._size + world.rank, step * self._size, world.size)
+        return await self._data.run(list, map(self._rows.row, numbers))

@@ -1,0 +1,41 @@
+"""Where each of the drafter's parameters lies in one flat tensor, and which replica updates it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from asyncdflash.drafter.parameters import ParameterSpec
+
+
+@dataclass(frozen=True)
+class FlatLayout:
+    """Parameters end to end. Those of one shape are neighbours, and projections are first."""
+
+    shapes: dict[str, torch.Size]
+
+    @classmethod
+    def of(cls, shapes: dict[str, torch.Size], specs: dict[str, ParameterSpec]) -> "FlatLayout":
+        order = sorted(shapes, key=lambda x: (not specs[x].muon, shapes[x], x))
+        return cls({name: shapes[name] for name in order})
+
+    @property
+    def size(self) -> int:
+        return sum(shape.numel() for shape in self.shapes.values())
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        parts = flat.split_with_sizes([shape.numel() for shape in self.shapes.values()])
+        return {n: part.view(s) for (n, s), part in zip(self.shapes.items(), parts, strict=True)}
+
+    def shards(self, count: int) -> list[tuple[slice, "FlatLayout"]]:
+        """Cut it between parameters into shards of about equal size."""
+        shapes: list[dict[str, torch.Size]] = [{} for _ in range(count)]
+        start, size = 0, self.size
+        for name, shape in self.shapes.items():
+            shapes[(start + shape.numel() // 2) * count // size][name] = shape
+            start += shape.numel()
+        shards, start = [], 0
+        for layout in map(FlatLayout, shapes):
+            shards.append((slice(start, start + layout.size), layout))
+            start += layout.size
+        return shards

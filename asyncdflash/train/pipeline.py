@@ -1,0 +1,140 @@
+"""The pipeline of a step: rows from the data executor, through the targets, to the drafters."""
+
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import count, cycle
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncdflash.data.packing import Row, make_row
+from asyncdflash.runtime.executor import Executor
+from asyncdflash.runtime.ring import Buffer, Ring
+from asyncdflash.runtime.tasks import Notifier, task_group
+from asyncdflash.train.data_parallel import DataParallel
+from asyncdflash.train.metrics import PendingMetrics
+from asyncdflash.train.plan import Plan
+from asyncdflash.train.taps import TapSource
+from asyncdflash.train.validation import Validation
+
+
+class _Packed(NamedTuple):
+    tokens: Tensor
+    anchors: Tensor
+    filled: int
+
+
+# A row, and the outcome of writing its taps.
+_Note = tuple[_Packed, Callable[[], Awaitable[None]]]
+
+
+class Pipeline:
+    """This process's row i of a step goes to drafter i mod M."""
+
+    def __init__(
+        self, plan: Plan, data: Executor, taps: TapSource, replicas: DataParallel, changed: Notifier
+    ) -> None:
+        self._plan = plan
+        self._data = data
+        self._taps = taps
+        self.replicas = replicas
+        self._changed = changed
+        self._pin = any(e.device.type == "cuda" for e in replicas.executors)
+        self._rings: list[Ring[_Note]] = []
+        # The number of rows in each step that is under way; 0 is the end.
+        self._coming: deque[int] = deque()
+        self._timed_at = 0.0
+
+    @property
+    def waits(self) -> bool:
+        """Whether the next step is yet unknown. `changed` is notified when it does."""
+        return not self._coming
+
+    async def warm_up(self) -> None:
+        """Compile and capture, on one executor at a time. An empty row changes no weight."""
+        plan = self._plan
+        empty = make_row([], plan.row_length, plan.anchors, np.random.default_rng(0))
+        row = await self._data.run(self._pack, empty)
+        # A buffer for each row in flight to this drafter, and one for the row that it is on.
+        depth = 1 + -(-self._taps.in_flight // len(self.replicas.members))
+        for executor, shard in self.replicas.members:
+            buffers = [
+                await executor.run(shard.replica.make_buffer, plan.row_length) for _ in range(depth)
+            ]
+            self._rings.append(Ring(buffers))
+            await executor.run(shard.warm_up, row.tokens, row.anchors, buffers[0])
+        await self._taps.warm_up(row.tokens)
+
+    async def feed(
+        self,
+        rows_of: Callable[[int], Awaitable[list[Row] | None]],
+        first: int,
+        last: int | None,
+        validation: Validation | None = None,
+    ) -> None:
+        """Keep the taps coming, for the rows of these steps and of each validation that is due."""
+
+        def write(row: _Packed, buffer: Buffer) -> _Note:
+            return row, self._taps.fill(row.tokens, buffer)
+
+        async def send(rows: list[Row], rings: list[Ring[_Note]]) -> None:
+            for ring, row in zip(cycle(rings), await self._data.run(list, map(self._pack, rows))):
+                await ring.send(partial(write, row))
+
+        for step in count(first):
+            rows = await rows_of(step) if last is None or step <= last else None
+            self._coming.append(len(rows or ()))
+            self._changed.notify()
+            if not rows:
+                return
+            await send(rows, self._rings)
+            if validation and step % validation.every == 0:
+                await send(validation.rows, self._rings[:1])
+
+    async def step(self, lr: float) -> tuple[PendingMetrics, int] | None:
+        """Queue a whole step on the devices, if one is left: its metrics to come, and tokens."""
+        await self._changed.until(lambda: not self.waits)
+        if not (rows := self._coming.popleft()):
+            return None
+        filled: list[int] = []
+
+        async def take_rows(replica: int) -> None:
+            for _ in range(replica, rows, len(self._rings)):
+                filled.append(await self._next_row(replica))
+
+        async with task_group() as tasks:
+            for replica in range(len(self._rings)):
+                tasks.start_soon(take_rows, replica)
+        return await self.replicas.update(lr), sum(filled)
+
+    async def validate(self, validation: Validation) -> dict[str, float]:
+        """The metrics on its rows, which must be the next that were fed."""
+        for _ in validation.rows:
+            await self._next_row(0)
+        executor, shard = self.replicas.members[0]
+        return await executor.run(shard.replica.discard_gradient)
+
+    async def busy(self) -> dict[str, float]:
+        """The share of the time since the last call that each executor spent computing."""
+        seconds = await self._taps.busy_seconds()
+        seconds |= await self.replicas.by_name(lambda shard: shard.replica.graphs.busy.take())
+        began, self._timed_at = self._timed_at, time.monotonic()
+        return {x: round(min(1, seconds[x] / (self._timed_at - began)), 3) for x in seconds}
+
+    async def _next_row(self, replica: int) -> int:
+        """Queue this drafter's next row, and return its tokens."""
+        executor, shard = self.replicas.members[replica]
+        async with self._rings[replica].receive() as (buffer, (row, written)):
+            await written()
+            await executor.run(shard.replica.forward_backward, row.tokens, row.anchors, buffer)
+        return row.filled
+
+    def _pack(self, row: Row) -> _Packed:
+        tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
+        if self._pin:
+            tokens, anchors = tokens.pin_memory(), anchors.pin_memory()
+        return _Packed(tokens, anchors, row.filled)

@@ -1,0 +1,101 @@
+"""One replica of the drafter: the forward and backward pass of a row."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from asyncdflash.drafter.head import Float8Head, FrozenHead
+from asyncdflash.drafter.variants import make_drafter
+from asyncdflash.ops import fp8, kernels
+from asyncdflash.runtime.graphs import Graphs
+from asyncdflash.runtime.ring import Buffer
+from asyncdflash.runtime.streams import StreamEvent
+from asyncdflash.train.blocks import lay_out_blocks
+from asyncdflash.train.flat_params import FlatLayout
+from asyncdflash.train.loss import Loss, Weighting
+from asyncdflash.train.metrics import MetricSums
+
+
+def _add_gradient(total: Tensor, added: StreamEvent | None, triton: bool, weight: Tensor) -> None:
+    assert weight.grad is not None
+    (kernels.add_to if triton else Tensor.add_)(total, weight.grad)
+    weight.grad = None
+    if added is not None:
+        added.record()
+
+
+class Replica:
+    """`weights` and `grads` are flat, as `layout` says. With an FP8 head, its layers are FP8 too.
+
+    If it `has_peers` in its process, `grad_added` tells them when each gradient is complete.
+    """
+
+    def __init__(
+        self,
+        head: FrozenHead,
+        weighting: Weighting,
+        graphs: Graphs,
+        tap_scales: Tensor | None = None,
+        has_peers: bool = False,
+    ) -> None:
+        self.graphs, self._head = graphs, head
+        self._drafter = drafter = make_drafter(head.config)
+        device = head.weight.device
+        self.specs = drafter.parameter_specs(None if tap_scales is None else tap_scales.to(device))
+        self.layout = layout = FlatLayout.of(drafter.shapes(), self.specs)
+        self.weights = head.weight.new_zeros(layout.size)
+        self.grads = head.weight.new_zeros(layout.size, dtype=torch.float32)
+        self.grad_views = layout.views(self.grads)
+        drafter.adopt(layout.views(self.weights))
+        if isinstance(head, Float8Head):
+            fp8.convert(drafter.layers, fp8.TrainedLinear)
+        self._trained = dict(drafter.named_parameters())
+        self.grad_added = {
+            x: StreamEvent(device, external=True) for x in self._trained if has_peers
+        }
+        for name, weight in self._trained.items():
+            weight.register_post_accumulate_grad_hook(
+                partial(
+                    _add_gradient, self.grad_views[name], self.grad_added.get(name), graphs.triton
+                )
+            )
+        self._zero = torch.nn.Parameter(self.weights.new_zeros(()))
+        self._loss = Loss(drafter, head, weighting, graphs.compile)
+        self.sums = MetricSums(self._loss.metrics, device)
+        for layer in drafter.layers:
+            layer.forward = graphs.compile(layer.forward)
+        self._run_forward = graphs.tree(self._forward)
+        self._run_accumulate = graphs.capture(self._accumulate)
+
+    def make_buffer(self, row_length: int) -> Buffer:
+        """A place for one row's taps."""
+        return Buffer(self.weights.new_zeros(row_length, self._drafter.fc.in_features))
+
+    def forward_backward(self, tokens: Tensor, anchors: Tensor, buffer: Buffer) -> None:
+        """Add one row's gradient and metrics, from the taps in `buffer`."""
+        with buffer.turn(self.grads.device) as taps:
+            self._run_accumulate(tokens, anchors, taps)
+
+    def discard_gradient(self) -> dict[str, float]:
+        """Drop that of the rows since the last step, and return their metrics."""
+        means = self.sums.means(self.sums.flat.cpu().double())
+        self.grads.zero_()
+        self.sums.flat.zero_()
+        return {name: float(mean) for name, mean in means.items()}
+
+    def _forward(
+        self, tokens: Tensor, anchors: Tensor, taps: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        ids, drafter = tokens[0][anchors[0]], self._drafter
+        positions, masks = lay_out_blocks(drafter.config, tokens[1], anchors[0], self.graphs.triton)
+        # A zero that needs a gradient makes the first layer's input like the others', so that all
+        # share one compiled layer.
+        states = drafter(taps, self._head.embed(ids) + self._zero, positions, masks)
+        return self._loss(states, ids, *drafter.labels(tokens[0], anchors[0], anchors[1]))
+
+    def _accumulate(self, tokens: Tensor, anchors: Tensor, taps: Tensor) -> None:
+        with torch.enable_grad():
+            objective, sums = self._run_forward(tokens, anchors, taps)
+        torch.autograd.backward(objective, inputs=list(self._trained.values()))
+        self.sums.add(sums)

@@ -1,0 +1,72 @@
+import io
+import json
+
+import pytest
+import structlog
+from rich.console import Console
+
+from asyncdflash.cli import log, progress
+from asyncdflash.events import Notice, Progress
+from tests.cli.examples import CHECKED, stepped
+
+
+def output_of(timeline, terminal=False) -> str:
+    """What a reporter writes for (second, event) pairs."""
+    screen, now = io.StringIO(), 0
+    console = Console(file=screen, force_terminal=terminal, force_interactive=terminal, width=100)
+    render = log.render_for_terminal if terminal else log.render_as_json
+    steps = [structlog.processors.add_log_level, structlog.processors.TimeStamper(), render]
+    logger = structlog.wrap_logger(log.ConsoleLogger(console), steps)
+    with progress.Reporter(logger, console, lambda: now) as reporter:
+        for now, event in timeline:  # noqa: B007
+            reporter(event)
+    return screen.getvalue()
+
+
+def lines_of(timeline) -> list[dict]:
+    strict = json.JSONDecoder(parse_constant=pytest.fail)
+    return [strict.decode(line) for line in output_of(timeline).splitlines()]
+
+
+def test_steps_are_throttled_but_the_first_and_last_are_logged():
+    lines = lines_of((step / 2, stepped(step)) for step in range(1, 101))
+    assert [line["step"] for line in lines] == [1, 31, 61, 91, 100]
+
+
+def test_time_left_counts_only_the_steps_since_a_resume():
+    lines = lines_of([(999, Progress(stage="train")), (1000, stepped(61)), (1020, stepped(71))])
+    assert [line.get("seconds_left") for line in lines] == [None, None, 58]
+
+
+def test_time_left_follows_a_total_that_changes():
+    lines = lines_of((n, Progress(stage="x", done=n, total=100 + n, unit="u")) for n in range(31))
+    assert [line.get("seconds_left") for line in lines] == [None, 100, 100]
+
+
+def test_the_end_of_a_stage_is_logged_once():
+    lines = lines_of((0, Progress(stage="pack", done=done, total=3)) for done in (1, 2, 3, 3))
+    assert [line["done"] for line in lines] == [1, 3]
+
+
+def test_every_stage_is_announced():
+    stages = ["load", "generate", "pack"]
+    assert [line["stage"] for line in lines_of((0, Progress(stage=s)) for s in stages)] == stages
+
+
+def test_a_diverged_step_is_still_json():
+    assert lines_of([(0, stepped(1, loss=float("nan")))])[0]["loss"] is None
+
+
+def test_the_log_has_the_skipped_records_but_none_of_the_text():
+    counts, skipped = lines_of([(0, CHECKED)])
+    assert counts["records"] == 12_000
+    assert (skipped["level"], skipped["places"]) == ("warning", ["a.jsonl:4", "a.jsonl:9"])
+    assert "private" not in output_of([(0, CHECKED)])
+
+
+def test_a_terminal_gets_a_bar_and_text_that_stays_text(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    notice = Notice(message="[/red] \x1b]0;title\x07")
+    screen = output_of([(0, notice), (0, stepped(1)), (9, stepped(10))], terminal=True)
+    assert "10/100 steps  0:01:30 left  loss 2.500  acceptance 1.25" in screen
+    assert r"[/red] \x1b]0;title\x07" in screen

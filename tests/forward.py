@@ -1,0 +1,24 @@
+"""The packed training forward, put together as the executors do."""
+
+import numpy as np
+import torch
+
+from asyncdflash.data.packing import make_row
+from asyncdflash.target.probe import probe
+from asyncdflash.target.taps import TapModel
+from asyncdflash.train.blocks import lay_out_blocks
+
+
+def pack(samples, length=96, places=16):
+    row = make_row(samples, length, places, np.random.default_rng(0))
+    return torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
+
+
+@torch.no_grad()
+def training_logits(target, drafter, head, tokens, anchors):
+    """[anchors, block - 1, vocabulary]"""
+    config = drafter.config
+    taps = TapModel(target, probe(target), config.taps, flex=False).taps(tokens)
+    blocks = lay_out_blocks(config, tokens[1], anchors[0], flex=False)
+    states = drafter(taps, head.embed(tokens[0, anchors[0]]), *blocks)
+    return head.logits(states[:, 1:])

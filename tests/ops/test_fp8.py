@@ -1,0 +1,111 @@
+"""FP8 against the plain products. A CPU computes it too, though only as a check."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from asyncdflash import Evaluated, InputError, check
+from asyncdflash.drafter.head import Float8Head, FrozenHead
+from asyncdflash.ops import fp8
+from asyncdflash.runtime.devices import has_fp8
+from asyncdflash.target.probe import probe
+from asyncdflash.target.taps import TapModel
+from tests import tiny
+
+# Three bits of mantissa in each of two operands leave about 4%.
+NEAR = 0.06
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        monkeypatch.setattr("asyncdflash.runtime.devices.has_fp8", lambda _: True)
+    elif not has_fp8(torch.device(request.param)):
+        pytest.skip("this GPU has no FP8")
+    return request.param
+
+
+def draw(device, *shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device) for shape in shapes]
+
+
+def worst_row(found, wanted):
+    return ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max()
+
+
+def linear(weight, bias=None):
+    module = nn.Linear(*weight.T.shape, bias=bias is not None, device="meta")
+    module.load_state_dict(
+        {"weight": weight} | ({} if bias is None else {"bias": bias}), assign=True
+    )
+    return module
+
+
+def test_a_frozen_product_spares_the_tokens_beside_an_outlier(device):
+    inputs, weight, bias = draw(device, (2, 9, 100), (70, 100), 70)
+    inputs[0, 0] *= 1e6
+    inputs[1, 1] = 0
+    plain = linear(weight, bias)
+    assert 0 < worst_row(fp8.FrozenLinear(plain)(inputs), plain(inputs)) < NEAR
+
+
+def test_a_trained_product_has_the_plain_gradients_however_small(device):
+    inputs, weight, grad = draw(device, (50, 100), (70, 100), (50, 70))
+    plain, results = linear(weight), []
+    for module in (fp8.TrainedLinear(plain), plain):
+        output = module(inputs.requires_grad_())
+        results.append([output, *torch.autograd.grad(output, [inputs, plain.weight], grad * 1e-9)])
+    for found, wanted in zip(*results, strict=True):
+        assert 0 < worst_row(found, wanted) < NEAR
+
+
+def test_the_heads_logits_are_near_the_plain_ones(device):
+    head, states = draw(device, (50, 64), (3, 7, 64))
+    plain = FrozenHead(SimpleNamespace(), head, head)
+    assert (
+        0
+        < worst_row(Float8Head(plain.config, head, head).project(states), plain.project(states))
+        < NEAR
+    )
+
+
+def test_only_the_tapped_copy_is_quantised_and_not_its_thin_matrices(target_folder, device):
+    target = tiny.load_target(target_folder, device, precision="fp8")
+    target.layers[0].router = linear(*draw(device, (4, 64)))
+    model = TapModel(target, probe(target), (0, 1), flex=False)
+    tokens = torch.arange(40, device=device).expand(2, -1)
+    states = target.model(tokens[:1], output_hidden_states=True).hidden_states
+    assert 0 < worst_row(model.taps(tokens), torch.cat(states[1:3], -1)[0]) < 4 * NEAR
+    kinds = [type(module) for module in model.layers.modules()]
+    assert (kinds.count(fp8.FrozenLinear), kinds.count(nn.Linear)) == (14, 1)
+    assert fp8.FrozenLinear not in map(type, target.model.modules())
+
+
+@pytest.mark.anyio
+async def test_a_run_learns_as_in_bf16(make_settings, tokens_file, tmp_path, device):
+    curves = []
+    for precision in ("fp8", "bf16"):
+        role = {"devices": [device], "precision": precision}
+        settings = make_settings(
+            output=tmp_path / precision,
+            target=role,
+            drafter=role,
+            data={"path": [tokens_file]},
+            train={"steps": 15, "lr": 0.015, "batch_tokens": 96},
+        )
+        curves.append(tiny.losses(events := await tiny.run(settings)))
+        assert tiny.of(Evaluated, events)
+    quantised, plain = curves
+    assert quantised != plain
+    assert quantised == pytest.approx(plain, rel=0.05)
+    assert quantised[-1] < 0.95 * quantised[0]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("role", ["target", "drafter"])
+async def test_a_device_without_it_is_refused(role, make_settings):
+    with pytest.raises(InputError, match=rf"^{role}\.precision: fp8 needs a GPU .* cpu is not"):
+        await check(make_settings(**{role: {"precision": "fp8"}}))

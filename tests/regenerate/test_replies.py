@@ -1,0 +1,207 @@
+import json
+import random
+
+import anyio
+import pytest
+
+from asyncdflash.errors import InputError
+from asyncdflash.events import Notice, Progress
+from asyncdflash.regenerate.replies import regenerate
+from asyncdflash.runtime.executor import start_executor
+from tests.data.kit import CHATML, configure, load, runs, stock, talk, target, write
+
+pytestmark = pytest.mark.anyio
+
+
+class Scribe:
+    """Like a real writer in bf16, its replies depend on the seed and on the whole batch."""
+
+    chunk_size = 4
+
+    def __init__(self, template=CHATML, form="{}", delay=0, fail_at=None):
+        self.tokenizer = target(template)[0]
+        self.form, self.delay, self.fail_at, self.calls = form, delay, fail_at, []
+
+    async def write(self, prompts, limits, seed, on_reply, stop_ids=None, temperature=None):
+        if len(self.calls) == self.fail_at:
+            raise MemoryError
+        self.calls.append((self.tokenizer.batch_decode(prompts), temperature))
+        await anyio.sleep(self.delay)
+        generator = random.Random(repr((seed, prompts)))
+        texts = [
+            self.form.format(f"Word {generator.randrange(10**6)}") + "<|im_end|>" for _ in prompts
+        ]
+        on_reply(len(prompts))
+        return [self.tokenizer.encode(t)[:limit] for t, limit in zip(texts, limits, strict=True)]
+
+
+async def run(settings, *scribes, template=CHATML):
+    """The report, the store and the events. Without scribes, loading the target is an error."""
+
+    async def writers():
+        assert scribes
+        return list(scribes)
+
+    corpus, events = load(settings, template), []
+    async with start_executor("data") as data:
+        report = await regenerate(settings, corpus, data, writers, events.append)
+    return report, corpus.samples(report.replies), events
+
+
+def prompts(folder, count=20):
+    return write(folder / "prompts.jsonl", [f"Question {i}?" for i in range(count)])
+
+
+async def alone(folder, record, scribe, template=CHATML, **sections):
+    """The samples that one record becomes, as text."""
+    held = {"path": [str(prompts(folder))]}
+    settings = configure(folder, write(folder / "a.jsonl", [record]), eval=held, **sections)
+    _, store, _ = await run(settings, scribe, template=template)
+    return [runs(load(settings, template).chat, sample) for sample in store]
+
+
+async def test_the_result_is_the_same_on_any_number_of_writers(tmp_path):
+    path = prompts(tmp_path)
+    report, one, events = await run(configure(tmp_path / "1", path), Scribe())
+    _, two, _ = await run(configure(tmp_path / "2", path), Scribe(delay=0.05), Scribe())
+    _, reseeded, _ = await run(configure(tmp_path / "3", path, train={"seed": 1}), Scribe())
+    assert one.digest == two.digest != reseeded.digest
+    assert (report.conversations, report.written, len(one)) == (18, 18, 18)
+    assert report.tokens == sum(sample.mask.sum() for sample in one)
+    assert events[-1] == Progress(stage="generate", done=18, total=18, unit="replies")
+    assert [event.done for event in events] == sorted(event.done for event in events)
+
+
+async def test_a_file_torn_anywhere_is_completed_to_the_same_bytes(tmp_path):
+    settings = configure(tmp_path, prompts(tmp_path))
+    report, _, _ = await run(settings, Scribe())
+    whole = report.replies.read_bytes()
+    for size in [0, 5, whole.index(b"\n") + 1, len(whole) // 2, len(whole) - 1]:
+        report.replies.write_bytes(whole[:size])
+        again, _, _ = await run(settings, scribe := Scribe())
+        assert report.replies.read_bytes() == whole
+        assert again.written == 18 - whole[:size].count(b"\n")
+        assert len(scribe.calls) == 5 - whole[:size].count(b"\n") // 4
+    assert (await run(settings))[0].written == 0
+
+
+async def test_a_writers_error_arrives_as_itself_and_loses_only_its_chunk(tmp_path):
+    settings = configure(tmp_path, prompts(tmp_path))
+    with pytest.raises(MemoryError):
+        await run(settings, Scribe(fail_at=2))
+    assert (await run(settings, Scribe()))[0].written == 10
+
+
+async def test_more_data_reuses_the_replies_that_exist(tmp_path):
+    path = prompts(tmp_path, 40)
+    first, _, _ = await run(configure(tmp_path, path, data={"limit": 20}), Scribe())
+    before = first.replies.read_bytes()
+    second, store, _ = await run(configure(tmp_path, path), Scribe())
+    assert second.replies.read_bytes().startswith(before)
+    assert len(store) == 36
+    assert second.written <= 36 - 18 + 4  # A few of the first may now be held out.
+
+
+async def test_each_copy_of_a_prompt_gets_its_own_reply(tmp_path):
+    path = write(tmp_path / "a.jsonl", ["Again?"] * 5 + ["Held out?"])
+    _, store, _ = await run(configure(tmp_path, path), Scribe())
+    assert len({sample.ids.tobytes() for sample in store}) == 5
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"target": {"model": "other"}}, "target.model"),
+        ({"generate": {"temperature": 0.5}}, "generate.temperature"),
+        ({"generate": {"max_new_tokens": 9}}, "generate.max_new_tokens"),
+        ({"data": {"template_args": {"hint": "So:"}}}, "data.template_args"),
+    ],
+)
+async def test_replies_of_other_settings_are_neither_used_nor_lost(tmp_path, change, name):
+    path = prompts(tmp_path)
+    report, _, _ = await run(configure(tmp_path, path), Scribe())
+    before = report.replies.read_bytes()
+    with pytest.raises(InputError, match=rf"made with {name} = .* choose another output"):
+        await run(configure(tmp_path, path, **change), Scribe())
+    assert report.replies.read_bytes() == before
+
+
+async def test_another_seed_reuses_the_replies_and_says_so(tmp_path):
+    path = prompts(tmp_path)
+    await run(configure(tmp_path, path), Scribe())
+    _, _, events = await run(configure(tmp_path, path, train={"seed": 1}))
+    assert any(isinstance(event, Notice) and "train.seed" in event.message for event in events)
+
+
+@pytest.mark.parametrize("content", ['{"prompt": "Mine"}', '{"prompt": "Mine"}\n'])
+async def test_a_foreign_file_of_that_name_is_left_alone(tmp_path, content):
+    settings = configure(tmp_path, prompts(tmp_path))
+    settings.output.mkdir()
+    (file := settings.output / "replies.jsonl").write_text(content)
+    with pytest.raises(InputError, match=r"replies\.jsonl:1"):
+        await run(settings, Scribe())
+    assert file.read_text() == content
+
+
+async def test_the_file_is_data_and_keeps_ids_as_generated(tmp_path):
+    class Speller(Scribe):
+        async def write(self, prompts, *args):
+            return [self.tokenizer.convert_tokens_to_ids([*"the", "<|im_end|>"])] * len(prompts)
+
+    report, store, _ = await run(configure(tmp_path, prompts(tmp_path)), Speller())
+    _, again, _ = await run(configure(tmp_path / "again", report.replies))
+    assert len(target()[0].encode("the")) < 3 == store[0].mask.sum() - 1
+    assert len(again) == 17
+    assert {s.ids.tobytes() for s in again} < {s.ids.tobytes() for s in store}
+    other = load(configure(tmp_path / "other", report.replies), stock("llama3"))
+    assert (other.census.samples, other.census.to_regenerate) == (0, 17)
+
+
+async def test_every_turn_is_rewritten_in_order_and_sees_the_new_history(tmp_path):
+    scribe = Scribe()
+    [text] = await alone(tmp_path, {"messages": talk("One?", "Old.", "Two?")}, scribe)
+    first = text.split("«")[1].split("»")[0]
+    assert (text.count("«Word"), "Old." in text) == (2, False)
+    assert first in scribe.calls[1][0][0]
+
+
+async def test_reasoning_is_trained_and_then_dropped_as_the_template_does(tmp_path):
+    scribe = Scribe(stock("qwen3"), "<think>\nHmm.\n</think>\n\n{}")
+    first, second = await alone(tmp_path, {"turns": ["One?", "Two?"]}, scribe, stock("qwen3"))
+    assert "«<think>\nHmm." in first
+    assert (second.count("Hmm."), second.count("Word"), second.count("«")) == (1, 2, 1)
+
+
+async def test_a_call_whose_result_is_on_record_is_kept(tmp_path):
+    turns = [("human", "Go."), ("function_call", '{"name": "look"}'), ("observation", "Rain")]
+    record = {"conversations": [{"from": who, "value": x} for who, x in [*turns, ("gpt", "Old.")]]}
+    [text] = await alone(tmp_path, record, scribe := Scribe())
+    assert len(scribe.calls) == 1
+    assert text.index('"look"') < text.index("Rain") < text.index("«Word")
+
+
+async def test_a_conversation_ends_where_it_outgrows_a_sample(tmp_path):
+    record = {"turns": ["One?", "Two? " * 20]}
+    [text] = await alone(tmp_path, record, Scribe(), data={"max_length": 60})
+    assert (text.count("«"), "Two?" in text) == (1, False)
+
+
+async def test_a_raw_text_is_continued_from_its_opening(tmp_path):
+    [text] = await alone(tmp_path, {"text": "abcdABCD"}, Scribe(None), None)
+    assert text.startswith("abcd«Word")
+
+
+async def test_the_target_writes_its_own_prompts_once(tmp_path):
+    settings = configure(tmp_path, data={"self_prompts": 20}, generate={"temperature": 0})
+    assert load(settings).census.to_regenerate == 20
+    report, store, _ = await run(settings, scribe := Scribe())
+    assert scribe.calls[0] == (["<|im_start|>user\n"] * 4, 1.0)
+    assert scribe.calls[-1][1] == 0
+    lines = (settings.output / "prompts.jsonl").read_text().splitlines()
+    written = {json.loads(line)["prompt"] for line in lines}
+    held, used = (
+        {target()[0].decode(ids).split("\n")[1].removesuffix("<|im_end|>") for ids in part}
+        for part in ([x.ids for x in load(settings).held_out()], [sample.ids for sample in store])
+    )
+    assert (len(held), report.conversations, held | used) == (2, 18, written)
+    assert (await run(settings))[1].digest == store.digest

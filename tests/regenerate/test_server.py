@@ -1,0 +1,191 @@
+"""Regeneration against a mock server of our own, on loopback."""
+
+import json
+import socket
+import threading
+from collections import Counter
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import anyio
+import pytest
+from tests.stages.test_replies import alone, prompts, run
+
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.events import Notice
+from asyncdflash.regenerate import server
+from tests.data.kit import configure, talk, target, write
+
+pytest.importorskip("openai")
+pytestmark = pytest.mark.anyio
+
+
+class Mock(ThreadingHTTPServer):
+    """`script(question, attempt)` gives a reply's text, a status, or the name of a fault."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.script = lambda question, attempt: "Fine."
+        self.asked, self.requests, self.over = Counter(), [], threading.Event()
+
+    def settings(self, **more):
+        return {"server": f"http://127.0.0.1:{self.server_port}/v1", "concurrency": 4, **more}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        question = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
+        self.server.requests.append((self.path, self.headers["Authorization"], body))
+        self.server.asked[question] += 1
+        with suppress(OSError):
+            self.act(self.server.script(question, self.server.asked[question]), "messages" in body)
+
+    def act(self, action, chat):
+        if action == "silence":
+            self.server.over.wait()
+        if action in ("silence", "hang up"):
+            return
+        self.send_response(action if isinstance(action, int) else 200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        while action == "trickle" and not self.server.over.wait(0.02):
+            self.wfile.write(b" ")
+        choice = {"message": {"role": "assistant", "content": action}} if chat else {"text": action}
+        choice["finish_reason"] = "length" if action == "Cut" else "stop"
+        error = {"error": f"Refused {self.headers['Authorization']}"}
+        text = json.dumps(error if isinstance(action, int) else {"choices": [choice]})
+        self.wfile.write(b"<html>" if action == "html" else text.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def mock(monkeypatch):
+    monkeypatch.setattr(server, "PAUSES", (0, 0))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Mock() as mock:
+        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
+        yield mock
+        mock.over.set()
+        mock.shutdown()
+
+
+@pytest.mark.parametrize("fault", [429, 500, "", "html", "hang up", "silence", "trickle"])
+async def test_a_fault_is_retried_and_if_it_lasts_counted(tmp_path, mock, fault):
+    def script(question, attempt):
+        return fault if question == "Never?" or (question, attempt) == ("Once?", 1) else "Fine."
+
+    mock.script = script
+    settings = configure(
+        tmp_path,
+        write(tmp_path / "a.jsonl", ["Never?", "Once?", "Always?"]),
+        data={"max_skipped": 0.5},
+        generate=mock.settings(timeout=1 if fault in ("silence", "trickle") else 60),
+        eval={"path": [str(prompts(tmp_path))]},
+    )
+    report, store, events = await run(settings)
+    assert (report.written, report.failed, len(store), mock.asked["Never?"]) == (2, 1, 2, 3)
+    assert any(isinstance(e, Notice) and "failed on 1 of 3" in e.message for e in events)
+    mock.script = lambda *_: "Fine."
+    report, store, _ = await run(settings)
+    assert (report.written, report.failed, len(store)) == (1, 0, 3)
+
+
+async def test_open_requests_are_bounded_and_a_cancelled_run_goes_on(tmp_path, mock):
+    mock.script = lambda *_: "Fine." if len(mock.requests) <= 8 else "silence"
+    settings = configure(tmp_path, prompts(tmp_path), generate=mock.settings())
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run, settings)
+        while len(mock.requests) < 8 + 4 - 3:  # noqa: ASYNC110
+            await anyio.sleep(0.01)
+        await anyio.sleep(0.3)
+        tasks.cancel_scope.cancel()
+    saved = len((settings.output / "replies.jsonl").read_text().splitlines())
+    assert 0 < saved <= len(mock.requests) <= saved + 4
+    mock.script = lambda *_: "Fine."
+    report, _, _ = await run(settings)
+    lines = [json.loads(line) for line in report.replies.read_text().splitlines()]
+    assert len({line["messages"][0]["content"] for line in lines}) == len(lines) == 18
+    assert report.written == 18 - saved
+
+
+async def test_a_server_that_is_down_stops_the_run_early(tmp_path, mock):
+    mock.script = lambda *_: 503
+    with pytest.raises(RunError, match=r"stopped answering \(status 503\)"):
+        await run(configure(tmp_path, prompts(tmp_path, 200), generate=mock.settings()))
+    assert len(mock.asked) < 30
+
+
+async def test_too_many_refusals_stop_the_run_with_the_servers_words(tmp_path, mock):
+    mock.script = lambda *_: 400
+    with pytest.raises(RunError, match=r"18 x status 400.*data\.max_skipped.*Refused"):
+        await run(configure(tmp_path, prompts(tmp_path), generate=mock.settings()))
+    assert set(mock.asked.values()) == {1}
+
+
+async def test_a_closed_port_is_a_bad_setting(tmp_path, mock):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        generate = {"server": f"http://127.0.0.1:{ours.getsockname()[1]}/v1"}
+        with pytest.raises(InputError, match=r"generate\.server: nothing answers"):
+            await run(configure(tmp_path, prompts(tmp_path), generate=generate))
+
+
+async def test_the_key_is_sent_and_never_written(tmp_path, mock):
+    generate = mock.settings(api_key="s3cret")
+    await run(configure(tmp_path, prompts(tmp_path), generate=generate))
+    assert {key for _, key, _ in mock.requests} == {"Bearer s3cret"}
+    assert not any(b"s3cret" in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
+    mock.script = lambda *_: 401
+    with pytest.raises(InputError, match=r"API_KEY.*Refused Bearer \*\*\*"):
+        await run(configure(tmp_path, prompts(tmp_path, 30), generate=generate))
+
+
+async def test_a_key_for_another_service_is_not_sent(tmp_path, mock, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "other")
+    await alone(tmp_path, "Hi", None, generate=mock.settings())
+    assert "other" not in mock.requests[0][1]
+
+
+async def test_the_request_holds_the_new_history_the_tools_and_the_settings(tmp_path, mock):
+    mock.script = lambda question, _: "Cut" if question == "More?" else "New."
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    kept = [*talk("Go.", ""), {"role": "tool", "content": "3", "tool_call_id": "c"}]
+    kept[1]["tool_calls"] = [call]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    record = {"messages": kept + talk("", "Old.", "More?")[1:], "tools": tools}
+    generate = mock.settings(model="served", temperature=0, max_new_tokens=9)
+    [text] = await alone(
+        tmp_path, record, None, generate=generate, data={"template_args": {"a": 1}}
+    )
+    assert mock.requests[1][2] == {
+        "model": "served",
+        "messages": kept + talk("", "New.", "More?")[1:],
+        "tools": tools,
+        "chat_template_kwargs": {"a": 1},
+        "max_tokens": 9,
+        "temperature": 0,
+    }
+    assert "«New.<|im_end|>»" in text
+    assert text.endswith("«Cut»")
+
+
+async def test_a_base_model_is_asked_to_continue(tmp_path, mock):
+    assert await alone(tmp_path, "So: ", None, None, generate=mock.settings()) == [
+        "So: «Fine.</s>»"
+    ]
+    assert mock.requests[0][0] == "/v1/completions"
+
+
+async def test_a_server_writes_the_targets_own_prompts(tmp_path, mock):
+    numbers = iter(range(100))
+    mock.script = lambda *_: f"Text {next(numbers)}"
+    _, store, _ = await run(
+        configure(tmp_path, data={"self_prompts": 10}, generate=mock.settings())
+    )
+    assert (len(store), mock.asked["<|im_start|>user\n"]) == (9, 10)
+    assert target()[0].decode(store[0].ids).count("Text") == 2

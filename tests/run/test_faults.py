@@ -1,0 +1,177 @@
+"""What each fault costs: at most the steps since the last checkpoint."""
+
+import json
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+from asyncdflash import Checkpointed, InputError, Notice, RunError, Stepped
+from asyncdflash.runtime.ring import Buffer
+from asyncdflash.train.checkpoint import latest_checkpoint
+from asyncdflash.train.replica import Replica
+from tests import tiny
+from tests.processes import command, start
+
+pytestmark = pytest.mark.anyio
+EVERY_STEP = {"checkpoint_minutes": 0}
+# The CLI, with a save that lasts until a second SIGINT has been acted on.
+SLOW_SAVE = """
+import sys, time
+from asyncdflash import cli
+from asyncdflash.train.checkpoint import Checkpoint
+save = Checkpoint.save_part
+def slowly(*arguments):
+    print("saving", file=sys.stderr, flush=True)
+    time.sleep(2)
+    return save(*arguments)
+Checkpoint.save_part = slowly
+cli.script()
+"""
+
+
+@pytest.mark.parametrize(
+    "first, second, status, saved",
+    [
+        (signal.SIGINT, signal.SIGTERM, 130, True),
+        (signal.SIGTERM, signal.SIGTERM, 143, True),
+        (signal.SIGUSR1, signal.SIGINT, 143, True),
+        (signal.SIGINT, signal.SIGINT, 130, False),
+    ],
+)
+def test_a_signal_saves_and_only_a_second_sigint_cuts_that_short(
+    first, second, status, saved, make_settings
+):
+    settings = make_settings(train={"steps": 10**6})
+    with start(["-c", SLOW_SAVE, *command(settings)[2:]]) as process:
+        try:
+            for number, cue in ((first, '"stepped"'), (second, "saving")):
+                next(line for line in process.stderr if cue in line)
+                process.send_signal(number)
+            process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == status
+    checkpoint = latest_checkpoint(settings.output, pytest.fail)
+    steps = len(tiny.logged_losses(settings.output))
+    assert (checkpoint and checkpoint.step) == (steps if saved else None)
+
+
+async def test_an_executors_error_arrives_as_itself_with_its_name(make_settings, monkeypatch):
+    learn, calls = Replica.forward_backward, count()
+
+    def failing(self, *arguments):
+        if threading.current_thread().name.startswith("drafter-1") and next(calls) == 2:
+            raise torch.OutOfMemoryError("no room")
+        learn(self, *arguments)
+
+    monkeypatch.setattr(Replica, "forward_backward", failing)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        await tiny.run(make_settings(drafter={"devices": ["cpu"] * 2}, train={"steps": 10**6}))
+    assert caught.value.__notes__ == ["in drafter-1 on cpu"]
+
+
+async def test_a_stall_ends_the_run_with_every_threads_stack(make_settings, monkeypatch):
+    release = threading.Event()
+
+    def stuck_in_a_driver(*arguments):
+        release.wait()
+
+    monkeypatch.setattr(Buffer, "fill", stuck_in_a_driver)
+    monkeypatch.setattr("asyncdflash.runtime.watchdog._GRACE_SECONDS", 0.5)
+    try:
+        with pytest.raises(RunError, match="target-0 on cpu has stalled") as caught:
+            await tiny.run(make_settings(runtime={"stall_minutes": 0.05}))
+    finally:
+        release.set()
+    for part in ("stuck_in_a_driver", "Thread MainThread", "Thread drafter-0"):
+        assert part in str(caught.value)
+
+
+def poison(monkeypatch, rows):
+    """Make the taps of these rows, counted from 0, infinite."""
+    fill, numbers = Buffer.fill, count()
+
+    def poisoned(self, values, side):
+        fill(self, values * torch.inf if next(numbers) in rows else values, side)
+
+    monkeypatch.setattr(Buffer, "fill", poisoned)
+
+
+async def test_a_non_finite_step_changes_nothing(make_settings, monkeypatch):
+    poison(monkeypatch, {5})
+    settings = make_settings(drafter={"devices": ["cpu"] * 2}, train={"steps": 4, **EVERY_STEP})
+    events = await tiny.run(settings)
+    assert [step.applied for step in tiny.of(Stepped, events)] == [True, True, False, True]
+    assert tiny.logged_losses(settings.output)[2] is None
+    files = [saved.path / "state-0.safetensors" for saved in tiny.of(Checkpointed, events)[1:]]
+    before, dropped, after = map(Path.read_bytes, files)
+    assert before == dropped != after
+
+
+async def test_non_finite_steps_in_a_row_end_the_run(make_settings, monkeypatch):
+    poison(monkeypatch, range(2, 99))
+    with pytest.raises(RunError, match="not finite in 5 steps in a row, up to step 6"):
+        await tiny.run(make_settings(train={"steps": 20}))
+
+
+async def test_a_full_disk_leaves_the_last_checkpoint_whole(make_settings):
+    settings = make_settings(train={"steps": 12})
+    (saved,) = tiny.of(Checkpointed, await tiny.run(settings, stop_at=2))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        with pytest.raises(RunError, match=r"cannot write .*step-00000012"):
+            await tiny.run(settings)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(saved.path.parent.iterdir()) == [saved.path]
+    assert tiny.of(Stepped, await tiny.run(settings))[0].step == saved.step + 1
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[-100] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "file, damage",
+    [
+        ("state-0.safetensors", flip),
+        ("state-0.safetensors", lambda path: path.write_bytes(path.read_bytes()[:5000])),
+        ("state-0.safetensors", Path.unlink),
+        ("checkpoint.json", lambda path: path.write_text("")),
+    ],
+)
+async def test_a_damaged_checkpoint_falls_back_to_the_one_before(file, damage, make_settings):
+    settings = make_settings(train=EVERY_STEP)
+    first = await tiny.run(settings)
+    kept = sorted((settings.output / "checkpoints").iterdir())
+    assert len(kept) == 3
+    damage(kept[-1] / file)
+    events = await tiny.run(settings)
+    assert f"{kept[-1]} is damaged" in tiny.of(Notice, events)[0].message
+    assert tiny.losses(events) == tiny.losses(first)[-1:]
+    assert tiny.logged_losses(settings.output) == tiny.losses(first)
+
+
+async def test_a_checkpoint_of_a_later_format_is_refused(make_settings):
+    (saved,) = tiny.of(Checkpointed, await tiny.run(make_settings()))
+    file = saved.path / "checkpoint.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
+    with pytest.raises(InputError, match="needs a newer asyncdflash"):
+        await tiny.run(make_settings())
+
+
+def test_a_run_killed_in_each_stage_ends_with_the_same_weights():
+    script = Path(__file__).parents[2] / "scripts/verify/kill_and_resume.py"
+    done = subprocess.run([sys.executable, script, "--kills", "7"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout.splitlines()[-1])["same"] == 7

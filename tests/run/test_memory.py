@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from asyncdflash import InputError
+from asyncdflash.run.memory import check_memory
+from asyncdflash.run.placement import Placement
+from asyncdflash.train.shard import Shard
+from tests import tiny
+
+PLAN = {"target": 30, "drafter and optimizer": 15, "one row": 100}
+A, B, C = (torch.device("cuda", index) for index in range(3))
+
+
+@pytest.mark.parametrize(
+    "placement, needed",
+    [
+        (Placement([[A]], [A]), 45),
+        (Placement([[A]], [B]), 30),
+        (Placement([[A, B]], [B]), 30),
+        (Placement([[A, B]], [B, C]), 25),
+    ],
+)
+def test_the_fullest_device_decides(placement, needed):
+    check_memory(PLAN, placement, 1, lambda _: needed + 0.1)
+    with pytest.raises(InputError, match=rf"^cuda:\d has .* need {needed}\.0: .*target\.split"):
+        check_memory(PLAN, placement, 1, lambda _: needed - 0.1)
+
+
+@pytest.mark.anyio
+async def test_a_job_that_cannot_fit_is_refused_before_it_loads(make_settings, monkeypatch):
+    monkeypatch.setattr("asyncdflash.run.stages.capacity", lambda _: -1)
+    monkeypatch.setattr("asyncdflash.target.pool.Target", None)
+    with pytest.raises(InputError, match="the weights and the optimizer alone"):
+        await tiny.run(make_settings())
+
+
+@pytest.mark.anyio
+async def test_a_row_that_does_not_fit_names_the_settings(make_settings, monkeypatch):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Shard, "warm_up", exhaust)
+    with pytest.raises(InputError, match=r"start-up in drafter-0 on cpu: lower train\.anchors"):
+        await tiny.run(make_settings())

@@ -1,0 +1,127 @@
+"""Against `transformers serve` with a tiny model: the example proxy, and regeneration."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import anyio
+import httpx
+import openai
+import pytest
+
+import asyncdflash
+from tests import processes, tiny
+from tests.families import save_family
+
+PROXY = Path(__file__).parents[2] / "scripts/proxy.py"
+
+
+@contextmanager
+def serving(port, route, *command):
+    url = f"http://127.0.0.1:{port}"
+    arguments = [sys.executable, *map(str, command), "--port", str(port)]
+    with subprocess.Popen(arguments) as process:
+        try:
+            while True:
+                assert process.poll() is None
+                with suppress(httpx.TransportError):
+                    httpx.get(url + route, trust_env=False)
+                    break
+                time.sleep(0.1)
+            yield url
+        finally:
+            process.terminate()
+
+
+def status_when(url, condition):
+    for _ in range(1200):
+        if condition(status := httpx.get(f"{url}/asyncdflash", trust_env=False).json()):
+            return status
+        time.sleep(0.1)
+    pytest.fail(f"still {status}")
+
+
+def ask(url, model, prompt, stream=False):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+        messages = [{"role": "user", "content": prompt}]
+        reply = client.chat.completions.create(
+            model=model, messages=messages, max_tokens=20, temperature=0, stream=stream
+        )
+        if stream:
+            return "".join(c.delta.content or "" for chunk in reply for c in chunk.choices)
+        return reply.choices[0].message.content
+
+
+@pytest.fixture(scope="module")
+def target_folder(tmp_path_factory):
+    """Not a Qwen, whose replies the server would parse by Qwen's template."""
+    return save_family("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def upstream(target_folder, free_tcp_port_factory):
+    serve = ["-m", "transformers.cli.transformers", "serve", target_folder, "--device", "cpu"]
+    with serving(free_tcp_port_factory(), "/health", *serve, "--host", "127.0.0.1") as url:
+        yield url
+
+
+@pytest.fixture
+def proxy(upstream, free_tcp_port, tmp_path):
+    def proxy(settings):
+        (recipe := tmp_path / "recipe.toml").write_text(settings.to_toml())
+        return serving(
+            free_tcp_port, "/asyncdflash", PROXY, "--upstream", upstream, "--recipe", recipe
+        )
+
+    return proxy
+
+
+def test_a_drafter_learns_from_the_traffic(proxy, upstream, make_settings, target_folder):
+    settings = make_settings(
+        train={"steps": None, "lr": 0.01},
+        eval={"every": 5, "limit": 4, "max_new_tokens": 20},
+        live={"max_reuse": 10, "held_out": 0.2},
+    )
+    model, prompts = str(target_folder), [f"w{n} " + "w1 w2 w3 " * 8 for n in range(60)]
+    with proxy(settings) as url:
+        replies = [ask(url, model, prompt, n % 2 == 1) for n, prompt in enumerate(prompts)]
+        status = status_when(url, lambda status: status.get("exported", {}).get("step", 0) >= 90)
+    assert replies[:2] == [ask(upstream, model, prompts[0]), ask(upstream, model, prompts[1], True)]
+    assert (status["state"], status["dropped"]) == ("running", 0)
+    assert status["unreadable"] == replies.count("") < 5
+    events = map(json.loads, (settings.output / "metrics.jsonl").read_text().splitlines())
+    first, *_, last = (x["acceptance_length"] for x in events if x["event"] == "evaluated")
+    assert last > first + 0.2
+    assert max(settings.output.glob("checkpoints/step-*")).name.endswith(
+        f"{len(tiny.logged_losses(settings.output)):08}"
+    )
+
+
+def test_requests_are_served_when_training_has_failed(proxy, make_settings, target_folder):
+    with proxy(make_settings(target={"model": "./absent"})) as url:
+        status = status_when(url, lambda status: status["state"] == "failed")
+        assert "target.model" in status["error"]
+        assert ask(url, str(target_folder), "w1 w2").startswith("w")
+        assert httpx.get(f"{url}/absent?a=1", trust_env=False).status_code == 404
+
+
+def test_killed_regeneration_ends_with_each_prompt_answered_once(
+    upstream, make_settings, target_folder, monkeypatch
+):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    generate = {"server": f"{upstream}/v1", "model": str(target_folder), "concurrency": 2}
+    settings = make_settings(generate=generate, data={"max_skipped": 0.5})
+    replies = settings.output / "replies.jsonl"
+    with processes.start(processes.command(settings, "generate")) as process:
+        while not (replies.exists() and replies.read_text().count("\n") >= 4):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    saved = replies.read_text().count("\n")
+    failed = anyio.run(asyncdflash.generate, settings).failed
+    asked = [json.loads(x)["messages"][0]["content"] for x in replies.read_text().splitlines()]
+    # Two of the 40 are held out, and a random model may end a reply before its first word.
+    assert saved < len(asked) == len(set(asked)) == 38 - failed

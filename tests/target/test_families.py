@@ -1,0 +1,138 @@
+"""Every family against two references: transformers' own model, and the `dflash` package."""
+
+from functools import partial
+from itertools import chain
+
+import pytest
+import torch
+from dflash.model import DFlashDraftModel, extract_context_feature
+
+from asyncdflash import Evaluated
+from asyncdflash.drafter.export import export_drafter, read_config
+from asyncdflash.eval.speculative import Proposer, Verifier, speculate, until_end
+from asyncdflash.regenerate.writer import ReplyWriter
+from asyncdflash.target.probe import probe
+from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.scheduler import Request
+from asyncdflash.target.taps import TapModel
+from tests import tiny
+from tests.families import CONFIGS, UNPACKED, VARIANTS, WINDOW, save_variant
+from tests.forward import pack, training_logits
+
+GREEDY = partial(torch.argmax, dim=-1)
+close = partial(torch.testing.assert_close, atol=2e-4, rtol=2e-4)
+
+
+@pytest.fixture(scope="module", params=[*CONFIGS, *VARIANTS])
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def source(family, tmp_path_factory):
+    """The target's settings."""
+    return save_variant(family, tmp_path_factory.mktemp("family"))
+
+
+@pytest.fixture(scope="module")
+def target(source):
+    return tiny.load_target(source["model"], adapter=source.get("adapter"))
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def samples_for(family):
+    lengths = [40] if family in UNPACKED else [23, 40, 17]
+    return [tiny.random_sample(length, 5, seed) for seed, length in enumerate(lengths)]
+
+
+def own_taps(target, ids, taps):
+    output = target.model(input_ids=ids[None].long(), output_hidden_states=True, use_cache=False)
+    return extract_context_feature(output.hidden_states, list(taps))
+
+
+def own_reply(target, prompt, limit):
+    """Greedy, and without any cache."""
+    ids = list(prompt)
+    for _ in range(limit):
+        logits = target.model(input_ids=torch.tensor([ids]), use_cache=False).logits
+        ids.append(int(logits[0, -1].argmax()))
+    return ids[len(prompt) :]
+
+
+def test_packed_taps_are_the_hidden_states_of_each_sample_alone(family, target):
+    capabilities, samples, taps = probe(target), samples_for(family), (0, 2, 4)
+    assert capabilities.packs == (family not in UNPACKED)
+    packed = TapModel(target, capabilities, taps, flex=False).taps(pack(samples)[0])
+    alone = torch.cat([own_taps(target, torch.from_numpy(s.ids), taps)[0] for s in samples])
+    close(packed[: len(alone)], alone)
+
+
+@pytest.mark.parametrize("window", [None, 6])
+def test_training_decoding_and_the_reference_give_the_same_logits(family, target, window, tmp_path):
+    drafter, head = tiny.random_drafter(target, sliding_window=window)
+    config = drafter.config
+    export_drafter(tmp_path / "d", config, drafter.state_dict(), torch.float32, "target")
+    assert read_config(str(tmp_path / "d")).to_json() == config.to_json()
+    reference = DFlashDraftModel.from_pretrained(tmp_path / "d")
+    tokens, anchors = pack(samples_for(family), places=5)
+    trained = training_logits(target, drafter, head, tokens, anchors)
+    assert trained.std() > 0.1
+
+    for anchor, logits in zip(anchors[0], trained, strict=True):
+        position = int(tokens[1, anchor])
+        before, token = tokens[0, anchor - position : anchor], tokens[0, anchor, None]
+        # In two parts, so that both sides' caches are used.
+        verifier, proposer = Verifier(target, config.taps), Proposer(drafter, head)
+        proposer.states(verifier.read(before[:3])[1], before[3:4])
+        close(head.logits(proposer.states(verifier.read(before[3:])[1], token)), logits)
+
+        block = torch.tensor([[token, *[reference.mask_token_id] * (reference.block_size - 1)]])
+        states = reference(
+            target_hidden=own_taps(target, before, reference.target_layer_ids),
+            noise_embedding=target.embedding[block],
+            position_ids=torch.arange(position + reference.block_size)[None],
+        )
+        close(reference.compute_logits(states[0, 1:], target.model.get_output_embeddings()), logits)
+
+
+def test_speculative_decoding_equals_plain_decoding(target, monkeypatch):
+    prompt, limit = [1, 20, 30, 40, 2], 3 * WINDOW
+    expected = own_reply(target, prompt, limit + 4)
+    gained = []
+
+    def propose(self, taps, anchor):
+        """Right for 0, 1, 2 and then all 3 tokens in turn: a random drafter would never be."""
+        done = sum(map(len, gained))
+        proposals = torch.tensor(expected[done : done + 3])
+        proposals[len(gained) % 4 :] = (proposals[len(gained) % 4 :] + 1) % 96
+        return proposals
+
+    monkeypatch.setattr(Proposer, "propose", propose)
+    pieces = speculate(target, *tiny.random_drafter(target), torch.tensor(prompt), GREEDY)
+    for piece in until_end(pieces, limit, ()):
+        gained.append(piece)
+    assert list(chain(*gained)) == expected[:limit]
+    assert [len(piece) for piece in gained[:5]] == [1, 2, 3, 4, 1]
+
+
+def test_batched_replies_equal_those_written_alone(target, monkeypatch):
+    monkeypatch.setattr("asyncdflash.regenerate.writer._SLOTS", {"cpu": 3})
+    shapes = [(1, 5), (12, 14), (3, 2), (7, 12), (9, 1), (4, 9), (5, 0)]
+    prompts = [tiny.random_sample(length, 0, length).ids.tolist() for length, _ in shapes]
+    requests = [Request(p, limit, ()) for p, (_, limit) in zip(prompts, shapes, strict=True)]
+    finished = sum(ReplyWriter(target, probe(target), "auto").write(requests, Sampling(), 0))
+    assert finished == len(shapes) - 1
+    assert [r.reply for r in requests] == [own_reply(target, r.prompt, r.limit) for r in requests]
+
+
+@pytest.mark.anyio
+async def test_the_whole_job_runs(source, make_settings):
+    events = await tiny.run(make_settings(target=source, train={"steps": 8, "lr": 0.01}))
+    losses, (evaluated,) = tiny.losses(events), tiny.of(Evaluated, events)
+    assert min(losses[-3:]) < losses[0]
+    assert evaluated.identical == 1

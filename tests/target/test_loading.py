@@ -1,0 +1,89 @@
+"""Adapters, quantised checkpoints, and targets that are refused."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+import asyncdflash
+from asyncdflash import InputError
+from tests import tiny
+from tests.families import save_variant
+
+IDS = torch.arange(10, 30)[None]
+
+
+@torch.no_grad()
+def test_an_adapted_target_is_pefts_merged_model(tmp_path):
+    source = save_variant("qwen3+lora", tmp_path)
+    base = hf.AutoModelForCausalLM.from_pretrained(source["model"])
+    plain = base(IDS).logits
+    merged = peft.PeftModel.from_pretrained(base, source["adapter"]).merge_and_unload()(IDS).logits
+    state = torch.get_rng_state()
+    ours = tiny.load_target(source["model"], adapter=source["adapter"]).model(IDS).logits
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(ours, merged, atol=1e-4, rtol=0)
+    assert (ours - plain).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("other", [{"hidden_size": 32}, {"num_hidden_layers": 4}])
+def test_an_adapter_of_another_model_is_refused(other, tmp_path):
+    adapter = save_variant("qwen3+lora", tmp_path)["adapter"]
+    with pytest.raises(InputError, match=r"target\.adapter: .* not fit the target"):
+        tiny.load_target(tiny.save_target(tmp_path / "other", tiny.qwen3(**other)), adapter=adapter)
+
+
+def test_a_quantised_target_stays_as_stored_and_its_size_is_known(tmp_path):
+    target = tiny.load_target(save_variant("qwen3+nf4", tmp_path)["model"])
+    assert target.layers[0].mlp.up_proj.weight.dtype == torch.uint8
+    assert target.expansion is None
+    assert target.spec.loaded_bytes(torch.float32) < target.spec.parameters * 4 / 3
+
+
+def edit_config(folder, **changes):
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "pip install"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "packages kernels and triton"),
+        ({"model_type": "new", "auto_map": {"AutoConfig": "a.B"}}, r"target\.trust_remote_code"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+    ],
+)
+async def test_check_gives_the_reason_why_a_target_cannot_run(
+    changes, message, make_settings, tmp_path
+):
+    edit_config(folder := tiny.save_target(tmp_path / "target"), **changes)
+    with pytest.raises(InputError, match=message):
+        await asyncdflash.check(make_settings(target={"model": str(folder), "precision": "auto"}))
+
+
+@pytest.mark.anyio
+async def test_a_models_own_code_runs_once_it_is_allowed(make_settings, tmp_path):
+    folder = tiny.save_target(tmp_path / "target")
+    (folder / "own.py").write_text(
+        "from transformers import Qwen3Config, Qwen3ForCausalLM\n"
+        "class Config(Qwen3Config):\n    model_type = 'own'\n"
+        "class Model(Qwen3ForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_config(folder, model_type="own", auto_map=classes)
+    events = await tiny.run(make_settings(target={"model": str(folder), "trust_remote_code": True}))
+    assert tiny.of(asyncdflash.Evaluated, events)[0].identical == 1
+
+
+def test_a_target_that_lacks_a_tensor_is_refused(tmp_path):
+    tensors = load_file(file := tiny.save_target(tmp_path) / "model.safetensors")
+    del tensors["model.layers.2.mlp.up_proj.weight"]
+    save_file(tensors, file)
+    with pytest.raises(InputError, match=r"lacks 1 tensors, such as model\.layers\.2"):
+        tiny.load_target(tmp_path)

@@ -1,0 +1,89 @@
+"""What each release stored opens today.
+
+A folder in `releases/` was written by the commit of its name, from its `recipe.toml`: `run` was
+stopped half-way, and an undisturbed run gave `drafter` and `finished.json`.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import asyncdflash
+from asyncdflash import Evaluated, InputError, Planned, Settings
+from asyncdflash.settings import TrainSettings
+from asyncdflash.train.checkpoint import RELEASED_DEFAULTS, binding_settings
+from tests import tiny
+
+pytestmark = pytest.mark.anyio
+CPU = {"target": {"devices": "cpu"}, "drafter": {"devices": "cpu"}}
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("releases").iterdir()), ids=lambda x: x.name)
+def finished(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    return json.loads(Path("finished.json").read_text())
+
+
+@pytest.fixture
+def new_defaults(monkeypatch):
+    monkeypatch.setattr("asyncdflash.train.plan._SHORT_RUN", 1)
+    monkeypatch.setattr("asyncdflash.train.plan._round_up", lambda number, _: 2 * number)
+    monkeypatch.setattr("asyncdflash.drafter.defaults.DEFAULT_VARIANT", "dflash")
+    changed = {"loss": "decay", "optimizer": "adamw", "tuned": False, "seed": 7}
+    with monkeypatch.context() as patch:
+        for name, default in changed.items():
+            patch.setattr(TrainSettings.model_fields[name], "default", default)
+        for model in (TrainSettings, Settings):
+            model.model_rebuild(force=True)
+        assert Settings(recipe="recipe.toml").train.loss == "decay"
+        yield
+    for model in (TrainSettings, Settings):
+        model.model_rebuild(force=True)
+
+
+async def resume(recipe, finished):
+    events = await tiny.run(Settings(recipe=recipe, **CPU))
+    assert 0 < tiny.of(Planned, events)[0].first_step < len(finished["losses"])
+    assert tiny.logged_losses(Path("run")) == pytest.approx(finished["losses"], abs=1e-4)
+    ours, theirs = (load_file(f"{x}/model.safetensors") for x in ("run/drafter", "drafter"))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    assert tiny.of(Evaluated, events)[0].acceptance_length == finished["acceptance_length"]
+
+
+@pytest.mark.parametrize("recipe", ["recipe.toml", "run/settings.toml"])
+async def test_a_stopped_run_ends_as_it_would_have(finished, recipe):
+    await resume(recipe, finished)
+
+
+async def test_it_keeps_its_recipe_when_the_defaults_have_changed(finished, new_defaults):
+    await resume("recipe.toml", finished)
+
+
+async def test_asking_for_a_new_default_is_a_change(finished, new_defaults):
+    with pytest.raises(InputError, match=r'^train\.loss: run holds a run with "dpace"'):
+        await tiny.run(Settings(recipe="recipe.toml", train={"loss": "decay"}, **CPU))
+
+
+def test_todays_defaults_are_listed_for_later_releases():
+    for name, default in binding_settings(Settings(target={"model": "x"})).items():
+        if default not in (None, [], {}) and name.startswith(("data.", "generate.", "train.")):
+            assert default in RELEASED_DEFAULTS[name]
+
+
+async def test_its_replies_are_reused_and_are_data(finished):
+    shutil.rmtree("run/checkpoints")
+    generated = await asyncdflash.generate(Settings(recipe="recipe.toml", **CPU))
+    assert (generated.conversations, generated.written) == (11, 0)
+    data = {"path": "run/replies.jsonl"}
+    census = (await asyncdflash.check(Settings(recipe="recipe.toml", data=data, **CPU))).census
+    assert (census.records, census.to_regenerate) == (11, 0)
+
+
+async def test_its_drafter_decodes_as_it_did(finished):
+    settings = Settings(recipe="recipe.toml", **CPU)
+    settings.drafter.model = "drafter"
+    assert (await asyncdflash.evaluate(settings)).acceptance_length == finished["acceptance_length"]

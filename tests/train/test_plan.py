@@ -1,0 +1,34 @@
+"""The default learning rate."""
+
+import pytest
+
+from asyncdflash import Settings
+from asyncdflash.train.plan import make_plan
+
+
+def rate(width=512, rows=0, start=None, **train):
+    settings = Settings(target={"model": "any"}, drafter={"model": start}, train=train)
+    return make_plan(settings, width, length=1024, anchors=128, rows=rows).lr
+
+
+@pytest.mark.parametrize(
+    "given, expected",
+    [
+        ({"steps": 1}, 5e-3),
+        ({"steps": 600, "width": 64}, 5e-3),
+        ({"steps": 2400}, 2.5e-3),
+        ({"rows": 800, "epochs": 3}, 2.5e-3),
+        ({"steps": 9600}, 1.25e-3),
+        ({"steps": 1_000_000}, 1.25e-3),
+        ({"steps": 2400, "width": 2048}, 1.25e-3),
+        ({"steps": 2400, "start": "a/drafter"}, 6.25e-4),
+        ({"steps": 2400, "width": 2048, "optimizer": "adamw"}, 6e-4),
+        ({"steps": 2400, "width": 2048, "start": "a/drafter", "lr": 0.1}, 0.1),
+    ],
+)
+def test_the_rate_follows_the_width_the_length_and_the_start(given, expected):
+    assert rate(**given) == pytest.approx(expected)
+
+
+def test_a_stream_starts_at_a_short_runs_rate():
+    assert rate(rows=0) == rate(steps=1)
