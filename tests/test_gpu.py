@@ -18,7 +18,7 @@ from tests import tiny
 from tests.families import save_variant
 from tests.processes import torchrun
 
-pytestmark = [pytest.event.gpu, pytest.event.anyio]
+pytestmark = [pytest.mark.gpu, pytest.mark.anyio]
 GPU = {"devices": ["cuda:0"], "precision": "bf16"}
 
 
@@ -53,8 +53,8 @@ def after_warm_up(monkeypatch):
     return calls
 
 
-@pytest.event.parametrize("variant", ["dflash", "dflash2"])
-@pytest.event.parametrize("mode", ["off", "manual", "trees"])
+@pytest.mark.parametrize("variant", ["dflash", "dflash2"])
+@pytest.mark.parametrize("mode", ["off", "manual", "trees"])
 async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
     mode, variant, train, after_warm_up, monkeypatch
 ):
@@ -83,7 +83,7 @@ async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
     assert counts() == {**warm, "replay": warm["replay"] + replays}
 
 
-@pytest.event.parametrize("mode", ["manual", "trees"])
+@pytest.mark.parametrize("mode", ["manual", "trees"])
 async def test_our_kernels_and_the_drawn_gradient_give_eagers_curve(
     mode, train, tmp_path, monkeypatch
 ):
@@ -130,7 +130,7 @@ async def test_target_and_drafter_kernels_overlap_on_two_streams(
     assert (together > 0).sum() > 100
 
 
-@pytest.event.parametrize(
+@pytest.mark.parametrize(
     "target, drafter",
     [
         ({"devices": "cuda:0,cuda:0"}, {"devices": "cuda:0,cuda:0"}),
@@ -178,7 +178,7 @@ def test_one_process_under_torchrun_trains_through_nccl(make_settings):
     assert tiny.logged_losses(settings.output) == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.event.parametrize(
+@pytest.mark.parametrize(
     "family, devices",
     [("qwen3", "cuda:0"), ("gemma2", "cuda:0"), ("gpt-oss", "cuda:0"), ("qwen3", "cuda:0,cpu")],
 )
@@ -199,7 +199,7 @@ async def test_graphed_regeneration_writes_what_the_cpu_does(
         assert await executor.run(write, devices) == await executor.run(write, "cpu")
 
 
-@pytest.event.parametrize(
+@pytest.mark.parametrize(
     "family", ["mistral", "qwen3-moe", "gemma4", "gpt-oss", "qwen3.5", "qwen3-vl+lora"]
 )
 async def test_a_family_runs_the_whole_job(family, make_settings, tmp_path):

@@ -54,7 +54,7 @@ def has_graph_state() -> bool:
 def room_to_compile() -> AbstractContextManager[Any]:
     """Lift the limit on a function's compiled variants, which all replicas and runs count against.
 
-    LayerCache the limit torch would silently run the function uncompiled. For 2.11 to 2.13.
+    Past the limit torch would silently run the function uncompiled. For 2.11 to 2.13.
     """
     limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 4096}
     return cast(AbstractContextManager[Any], torch._dynamo.config.patch(limits))

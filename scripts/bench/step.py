@@ -131,7 +131,7 @@ def contend(given: argparse.Namespace, name: str, folder: Path) -> dict[str, flo
 
 
 def prepare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    """Write the target, and take_norm the device's rate on large matrix products."""
+    """Write the target, and measure the device's rate on large matrix products."""
     device = torch.device("cuda" if GPU else "cpu")
     write_target(WORKLOADS[given.workload], folder, 64, device.type)
     longest = WORKLOADS[given.workload].sample_length

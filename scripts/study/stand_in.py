@@ -88,7 +88,7 @@ def read_corpus(shape: argparse.Namespace) -> tuple[Tokenizer, np.ndarray]:
 
 
 def draw_prompts(tokenizer: Tokenizer, corpus: np.ndarray, count: int, length: int) -> list[str]:
-    """Distinct tiles of the corpus whose text gives the same `length` tokens again."""
+    """Distinct passages of the corpus whose text gives the same `length` tokens again."""
     prompts: dict[str, None] = {}
     starts = np.random.default_rng(0).permutation(len(corpus) // length) * length
     for first in range(0, len(starts), count):

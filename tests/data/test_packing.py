@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from asyncdflash.data.packing import Rows, fit_rows
 from asyncdflash.data.store import SampleStore, StoreWriter, Tokens, mapped
-from asyncdflash.train.replay_buffer import Replay
+from asyncdflash.train.replay_buffer import ReplayBuffer
 
 quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)
 lengths = st.lists(st.integers(2, 40), min_size=1, max_size=60)
@@ -44,7 +44,7 @@ def test_an_epoch_has_each_token_once_and_a_row_depends_on_its_number_alone(tmp_
 @quick
 @given(lengths, st.integers(1, 3), st.booleans())
 def test_a_replay_uses_each_sample_up_to_its_cap_and_never_twice_in_a_step(lengths, cap, pack):
-    replay, uses, rng = Replay(100, cap), Counter(), np.random.default_rng(0)
+    replay, uses, rng = ReplayBuffer(100, cap), Counter(), np.random.default_rng(0)
     for sample in numbered(lengths):
         replay.add(sample)
     while len(replay):
@@ -58,7 +58,7 @@ def test_a_replay_uses_each_sample_up_to_its_cap_and_never_twice_in_a_step(lengt
 
 
 def test_a_full_replay_gives_up_a_used_sample_before_an_unused_one():
-    replay, rng, samples = Replay(3, 5), np.random.default_rng(0), numbered([9] * 4)
+    replay, rng, samples = ReplayBuffer(3, 5), np.random.default_rng(0), numbered([9] * 4)
     for sample in samples[:3]:
         replay.add(sample)
     ((used,),) = replay.draw(1, 9, True, rng)

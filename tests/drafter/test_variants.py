@@ -44,7 +44,7 @@ def row():
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_and_proposals_are_the_references(kind, target, row, tmp_path):
     drafter, head = tiny.random_drafter(target, **KINDS[kind])
-    config, head, (tokens, anchors) = drafter.config, target.model.lm_head, row
+    config, lm_head, (tokens, anchors) = drafter.config, target.model.lm_head, row
     export_drafter(tmp_path, config, drafter.state_dict(), torch.float32, "target")
     assert read_config(str(tmp_path)) == config
     (name,) = json.loads((tmp_path / "config.json").read_text())["architectures"]
@@ -63,11 +63,11 @@ def test_logits_and_proposals_are_the_references(kind, target, row, tmp_path):
             noise_embedding=target.embedding[block] * scale,
             position_ids=torch.arange(position + theirs.block_size)[None],
         )[:, 1:]
-        close(theirs.compute_logits(states[0], head), logits)
+        close(theirs.compute_logits(states[0], lm_head), logits)
         close(head.logits(Proposer(drafter, head).states(taps, token)), logits)
         expected = logits.argmax(-1)
         if config.options:
-            expected = theirs.propose(states, token, head, temperature=0)[0][0]
+            expected = theirs.propose(states, token, lm_head, temperature=0)[0][0]
         assert Proposer(drafter, head).propose(taps, token).tolist() == expected.tolist()
         departures += not torch.equal(expected, logits.argmax(-1))
     assert (departures > 3) == bool(config.options)

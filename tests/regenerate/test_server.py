@@ -9,12 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anyio
 import pytest
-from tests.stages.test_replies import alone, prompts, run
 
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Notice
 from asyncdflash.regenerate import server
 from tests.data.kit import configure, talk, target, write
+from tests.regenerate.test_replies import alone, prompts, run
 
 pytest.importorskip("openai")
 pytestmark = pytest.mark.anyio
