@@ -185,7 +185,7 @@ def test_one_process_under_torchrun_trains_through_nccl(make_settings):
 async def test_graphed_regeneration_writes_what_the_cpu_does(
     family, devices, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("asyncdflash.regenerate.writer._SLOTS", {"cpu": 3, "cuda": 8})
+    monkeypatch.setattr("asyncdflash.regenerate.writer._MAX_BATCH", {"cpu": 3, "cuda": 8})
     folder = save_variant(family, tmp_path)["model"]
 
     def write(device):

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import numpy as np
@@ -17,6 +17,7 @@ from asyncdflash.data.store import short_hash
 from asyncdflash.errors import RunError
 from asyncdflash.events import Emit, Generated, Notice, Progress
 from asyncdflash.regenerate.server import RequestFailed, Server, connect
+from asyncdflash.regenerate.writer import Writer
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
@@ -26,23 +27,6 @@ from asyncdflash.settings import Settings
 T = TypeVar("T")
 
 _OWN_PROMPT_TOKENS = 256
-
-
-class Writer(Protocol):
-    """Batched generation on one copy of the target. `chunk_size` counts conversations."""
-
-    chunk_size: int
-
-    async def write(
-        self,
-        prompts: list[list[int]],
-        limits: list[int],
-        seed: int,
-        on_reply: Callable[[int], None],
-        stop_ids: tuple[int, ...] | None = None,
-        temperature: float | None = None,
-    ) -> list[list[int]]:
-        """One reply per prompt, with its end token if it ended. None is the target's default."""
 
 
 @dataclass(kw_only=True)
@@ -134,48 +118,44 @@ def _prompts_work(settings: Settings, corpus: Corpus) -> _Work:
     )
 
 
+@dataclass
 class _Stage:
     """Finishes work, on the target's devices or on a server."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        data: Executor,
-        load: Callable[[], Awaitable[list[Writer]]],
-        emit: Emit,
-        world: World,
-    ) -> None:
-        self._settings, self._data, self._load, self._emit = settings, data, load, emit
-        self._world = world
-        self._writers: list[Writer] = []
+    settings: Settings
+    data: Executor
+    load: Callable[[], Awaitable[list[Writer]]]
+    emit: Emit
+    world: World
+    _writers: list[Writer] = field(default_factory=list)
 
     async def finish(self, work: _Work) -> None:
         """Each process writes its share to a part of the journal, which the leader takes in."""
-        world = self._world
+        world = self.world
         await world.barrier("journal")
         if world.leads:
-            await self._data.run(work.journal.absorb)
+            await self.data.run(work.journal.absorb)
         await world.barrier("journal")
-        whole = work.journal if world.leads else await self._data.run(work.journal.reopened)
+        whole = work.journal if world.leads else await self.data.run(work.journal.reopened)
         await world.barrier("journal")
-        missing = await self._data.run(whole.missing, work.ids)
+        missing = await self.data.run(whole.missing, work.ids)
         self._advance(work, len(missing) - int(missing.sum()))
+        path = work.journal.path
         if changed := ", ".join(sorted(work.journal.changed)):
-            message = f"{work.journal.path} is reused, though it was made with another {changed}."
-            self._emit(Notice(message=message))
-        if unused := len(work.journal) - work.done:
-            message = (
-                f"{unused} lines of {work.journal.path} are not for this data, and stay unused."
+            self.emit(
+                Notice(message=f"{path} is reused, though it was made with another {changed}.")
             )
-            self._emit(Notice(message=message))
+        if unused := len(work.journal) - work.done:
+            message = f"{unused} lines of {path} are not for this data, and stay unused."
+            self.emit(Notice(message=message))
         if not missing.any():
             return
         if not world.leads:
-            work.journal = await self._data.run(whole.part, world.rank)
+            work.journal = await self.data.run(whole.part, world.rank)
         complaint = await self._write(work, missing)
         shares = await world.all_gather("written", [work.written, work.tokens, work.failures])
         if world.leads:
-            await self._data.run(whole.absorb)
+            await self.data.run(whole.absorb)
         await world.barrier("journal")
         written, tokens, failures = zip(*shares, strict=True)
         work.written, work.tokens = sum(written), sum(tokens)
@@ -185,13 +165,13 @@ class _Stage:
 
     async def _write(self, work: _Work, missing: np.ndarray) -> str:
         """This process's share. Returns what a server had to complain of."""
-        own = slice(self._world.rank, None, self._world.size)
-        if self._settings.generate.server:
-            async with connect(self._settings, self._data, self._emit) as server:
-                askers = [partial(self._ask, work, server)] * self._settings.generate.concurrency
+        own = slice(self.world.rank, None, self.world.size)
+        if self.settings.generate.server:
+            async with connect(self.settings, self.data, self.emit) as server:
+                askers = [partial(self._ask, work, server)] * self.settings.generate.concurrency
                 await _share(np.flatnonzero(missing).tolist()[own], askers)
             return server.complaint
-        self._writers = self._writers or await self._load()
+        self._writers = self._writers or await self.load()
         size = self._writers[0].chunk_size
         chunks = np.unique(np.flatnonzero(missing) // size).tolist()[own]
         await _share(chunks, [partial(self._chunk, work, missing, size, w) for w in self._writers])
@@ -204,18 +184,18 @@ class _Stage:
             f"generate.server failed on {failed} of {total} {work.unit} ({causes}). The others are "
             "saved, and the same command asks for these again."
         )
-        if failed == total or failed > self._settings.data.max_skipped * total:
+        if failed == total or failed > self.settings.data.max_skipped * total:
             said = f" The server said: {complaint}" * bool(complaint)
             raise RunError(f"{message} To go on without them, raise data.max_skipped.{said}")
         if failed:
-            self._emit(Notice(message=message))
+            self.emit(Notice(message=message))
 
     async def _chunk(
         self, work: _Work, missing: np.ndarray, size: int, writer: Writer, chunk: int
     ) -> None:
         """A reply depends on the rest of its batch, so a torn chunk is made again whole."""
         numbers = range(chunk * size, min((chunk + 1) * size, len(work.ids)))
-        dialogues = await self._data.run(lambda: {n: work.dialogue(n) for n in numbers})
+        dialogues = await self.data.run(lambda: {n: work.dialogue(n) for n in numbers})
         new = {n: dialogue for n, dialogue in dialogues.items() if missing[n]}
         replies = shown = turn = 0
         expected = sum(dialogue.turns_left for dialogue in dialogues.values())
@@ -228,19 +208,19 @@ class _Stage:
             shown = share
 
         while waiting := [dialogue for dialogue in dialogues.values() if dialogue.prompt]:
-            seed = short_hash(f"{self._settings.train.seed} {work.unit} {chunk} {turn}".encode())
+            seed = short_hash(f"{self.settings.train.seed} {work.unit} {chunk} {turn}".encode())
             prompts, limits = [d.prompt or [] for d in waiting], [work.limit(d) for d in waiting]
             written = await writer.write(
                 prompts, limits, seed, on_reply, work.stop_ids, work.temperature
             )
-            await self._data.run(list, map(Dialogue.answer, waiting, written))
+            await self.data.run(list, map(Dialogue.answer, waiting, written))
             turn += 1
         with anyio.CancelScope(shield=True):
-            await self._data.run(work.commit, new)
+            await self.data.run(work.commit, new)
         self._advance(work, len(new) - shown)
 
     async def _ask(self, work: _Work, server: Server, number: int) -> None:
-        dialogue = await self._data.run(work.dialogue, number)
+        dialogue = await self.data.run(work.dialogue, number)
         try:
             while dialogue.prompt:
                 await server.answer(dialogue, work.limit(dialogue), work.temperature)
@@ -248,12 +228,12 @@ class _Stage:
             work.failures[str(failure)] += 1
         else:
             with anyio.CancelScope(shield=True):
-                await self._data.run(work.commit, {number: dialogue})
+                await self.data.run(work.commit, {number: dialogue})
         self._advance(work, 1)
 
     def _advance(self, work: _Work, count: int) -> None:
         work.done += count
-        self._emit(Progress(stage="generate", done=work.done, total=len(work.ids), unit=work.unit))
+        self.emit(Progress(stage="generate", done=work.done, total=len(work.ids), unit=work.unit))
 
 
 async def _share(items: Iterable[T], workers: Sequence[Callable[[T], Awaitable[None]]]) -> None:

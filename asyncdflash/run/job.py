@@ -13,10 +13,10 @@ from asyncdflash.data.dialogue import Prompt
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.eval.evaluator import Evaluator
-from asyncdflash.eval.measure import Decoded
+from asyncdflash.eval.statistics import Decoded
 from asyncdflash.events import Checked, Emit, Evaluated, Event, Generated, Notice, Progress
-from asyncdflash.regenerate.local import local_writers
 from asyncdflash.regenerate.replies import regenerate
+from asyncdflash.regenerate.writer import local_writers
 from asyncdflash.run.folder import MetricsFile
 from asyncdflash.run.memory import plan_memory
 from asyncdflash.run.placement import check_devices, place
@@ -120,9 +120,7 @@ class Job:
     async def regenerate(self, corpus: Corpus) -> Generated:
         """Write the replies that are missing."""
         settings = self.settings
-        writers = partial(
-            local_writers, self.targets, settings.generate.temperature, settings.runtime.graphs
-        )
+        writers = partial(local_writers, self.targets, settings.runtime.graphs)
         with self.timer.stage("generate"):
             written = await regenerate(settings, corpus, self.data, writers, self.emit, self.world)
             await self.data.run(release_memory)
@@ -130,15 +128,8 @@ class Job:
 
     async def evaluate(self, name: str, prompts: list[Prompt]) -> tuple[Evaluated, Decoded]:
         """As a stage of its own, with nothing else at work."""
-        shown: set[int] = set()
-
-        def show(done: int) -> None:
-            if done not in shown:
-                shown.add(done)
-                self.emit(Progress(stage="evaluate", done=done, total=len(prompts), unit="prompts"))
-
         with self.timer.stage("evaluate"):
-            return await self.evaluator.evaluate(name, prompts, show)
+            return await self.evaluator.evaluate(name, prompts, self.emit)
 
     def _keep(self, event: Event) -> None:
         self.metrics.append(event)

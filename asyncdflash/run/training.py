@@ -9,7 +9,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
-from asyncdflash.regenerate.local import held_out_samples
+from asyncdflash.regenerate.writer import held_out_samples
 from asyncdflash.run.job import Job
 from asyncdflash.run.memory import fitting
 from asyncdflash.run.publisher import Publisher

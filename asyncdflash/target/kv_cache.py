@@ -1,4 +1,4 @@
-"""A key-value cache with one fixed slot for each reply that is being written."""
+"""A KV cache with one fixed entry for each reply that is being written."""
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +11,17 @@ from asyncdflash.target.probe import Capabilities
 
 
 def bytes_per_token(target: Target, capabilities: Capabilities) -> int:
-    return (
-        sum(heads * (key + value) for heads, key, value in capabilities.heads)
-        * target.dtype.itemsize
-    )
+    values = sum(heads * (key + value) for heads, key, value in capabilities.heads)
+    return values * target.dtype.itemsize
 
 
-class SlotCache:
+class KVCache:
     """Runs a target that packs. Its `step` has one shape, so a GPU can replay it as a graph."""
 
     def __init__(
-        self, target: Target, capabilities: Capabilities, slots: int, length: int, flex: bool
+        self, target: Target, capabilities: Capabilities, size: int, length: int, flex: bool
     ) -> None:
-        self.slots = slots
+        self.size = size
         self.length = length
         self.attend = attend
         self._target = target
@@ -32,40 +30,40 @@ class SlotCache:
         self._decoder = with_our_attention(target)
         self._scaling = (target.spec.logit_multiplier, target.spec.logit_softcap)
         weights = [next(layer.parameters()) for layer in target.layers]
-        # For each layer, its keys and its values: [slots, kv heads, length, dim].
+        # For each layer, its keys and its values: [entries, kv heads, length, dim].
         self._layers = [
             [
-                torch.zeros(slots, heads, length, dim, dtype=target.dtype, device=weight.device)
+                torch.zeros(size, heads, length, dim, dtype=target.dtype, device=weight.device)
                 for dim in dims
             ]
             for (heads, *dims), weight in zip(capabilities.heads, weights, strict=True)
         ]
 
-    def fill(self, slots: Tensor, ids: Tensor) -> None:
-        """Read prompts [count, tokens], padded on the right, into `slots` [count]."""
+    def fill(self, entries: Tensor, ids: Tensor) -> None:
+        """Read prompts [count, tokens], padded on the right, into `entries` [count]."""
         positions = torch.arange(ids.shape[1], device=ids.device)[None]
         causal, layers = PackedAttention(positions, self._windows, flex=False), iter(self._layers)
-        local = {device: (slots.to(device), causal.to(device)) for device in self._target.devices}
+        local = {device: (entries.to(device), causal.to(device)) for device in self._target.devices}
 
         def attention(call: AttentionCall) -> Tensor:
-            slots, causal = local[call.query.device]
+            entries, causal = local[call.query.device]
             for stored, new in zip(next(layers), (call.key, call.value), strict=True):
-                stored[slots, :, : ids.shape[1]] = new
+                stored[entries, :, : ids.shape[1]] = new
             return causal(call)
 
         self._decoder(ids, position_ids=positions, use_cache=False, attention=attention)
 
     def step(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """Append a token to each of the first slots; [count] twice to [count, vocabulary]."""
+        """Append a token to each of the first entries; [count] twice to [count, vocabulary]."""
         count, layers = len(ids), iter(self._layers)
         local = {d: (torch.arange(count, device=d), positions.to(d)) for d in self._target.devices}
         masks = {}
 
         def attention(call: AttentionCall) -> Tensor:
-            slots, positions = local[call.query.device]
+            entries, positions = local[call.query.device]
             keys, values = (stored[:count] for stored in next(layers))
-            keys[slots, :, positions] = call.key[:, :, 0]
-            values[slots, :, positions] = call.value[:, :, 0]
+            keys[entries, :, positions] = call.key[:, :, 0]
+            values[entries, :, positions] = call.value[:, :, 0]
             # The heads that share keys go in as one head's queries, so the cache is read once.
             query = call.query.reshape(count, keys.shape[1], -1, keys.shape[3])
             sinks = None if call.sinks is None else call.sinks.view(keys.shape[1], -1)
@@ -80,11 +78,10 @@ class SlotCache:
         output = self._decoder(
             ids[:, None], position_ids=positions[:, None], use_cache=False, attention=attention
         )
-        return cap(
-            nn.functional.linear(output.last_hidden_state[:, 0], self._target.head), *self._scaling
-        )
+        logits = nn.functional.linear(output.last_hidden_state[:, 0], self._target.head)
+        return cap(logits, *self._scaling)
 
-    def move(self, source: int, slot: int) -> None:
+    def move(self, source: int, entry: int) -> None:
         for layer in self._layers:
             for stored in layer:
-                stored[slot] = stored[source]
+                stored[entry] = stored[source]

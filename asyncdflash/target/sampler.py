@@ -33,11 +33,9 @@ class Sampling:
             logits, ids = logits.topk(min(self.top_k, size) if self.top_k > 0 else size)
         probabilities = (logits.float() / self.temperature).softmax(-1)
         if self.top_p < 1:
-            probabilities = probabilities * (probabilities.cumsum(-1) - probabilities < self.top_p)
+            probabilities *= probabilities.cumsum(-1) - probabilities < self.top_p
         if self.min_p > 0:
-            probabilities = probabilities * (
-                probabilities >= self.min_p * probabilities.amax(-1, keepdim=True)
-            )
+            probabilities *= probabilities >= self.min_p * probabilities.amax(-1, keepdim=True)
         # The Gumbel-max trick, which needs no sum.
         noise = torch.empty_like(probabilities).exponential_(generator=generator).clamp_(min=1e-30)
         chosen = (probabilities / noise).argmax(-1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from asyncdflash.target.kv_cache import SlotCache
+from asyncdflash.target.kv_cache import KVCache
 from asyncdflash.target.model import Target
 
 Choose = Callable[[Tensor], Tensor]
@@ -23,42 +23,41 @@ class Request:
 
     @property
     def done(self) -> bool:
-        return len(self.reply) >= self.limit or (
-            bool(self.reply) and self.reply[-1] in self.end_ids
-        )
+        ended = bool(self.reply) and self.reply[-1] in self.end_ids
+        return ended or len(self.reply) >= self.limit
 
     def take(self, tokens: list[int]) -> None:
         self.reply += cut_reply(tokens, self.limit - len(self.reply), self.end_ids)
 
 
-def write_in_slots(
-    cache: SlotCache,
+def write_batched(
+    cache: KVCache,
     step: Callable[[Tensor, Tensor], Tensor],
     requests: list[Request],
     choose: Choose,
     device: torch.device,
 ) -> Iterator[int]:
-    """Continuous batching: a finished reply gives its slot to a waiting prompt.
+    """Continuous batching: a finished reply gives its entry to a waiting prompt.
 
-    `step` is the cache's own, or a graph of it. On a GPU it runs on all slots, several times
-    between two looks at the tokens. On a CPU each slot costs, so it runs on the busy ones alone.
+    `step` is the cache's own, or a graph of it. On a GPU it runs on all entries, several times
+    between two looks at the tokens. On a CPU each entry costs, so it runs on the busy ones alone.
     """
     gpu = device.type == "cuda"
     waiting = sorted((r for r in requests if not r.done), key=lambda r: len(r.prompt))
     busy: dict[int, Request] = {}
     while waiting or busy:
         # Prompts are read in groups, since one alone would cost as much as a step.
-        if waiting and len(busy) <= cache.slots * 7 // 8:
+        if waiting and len(busy) <= cache.size * 7 // 8:
             _admit(cache, waiting, busy, device)
         while not gpu and (last := max(busy)) >= len(busy):
             hole = min(set(range(last)) - busy.keys())
             cache.move(last, hole)
             busy[hole] = busy.pop(last)
 
-        state = [(0, 0, 0)] * (cache.slots if gpu else len(busy))
-        for slot, request in busy.items():
+        state = [(0, 0, 0)] * (cache.size if gpu else len(busy))
+        for entry, request in busy.items():
             length = len(request.prompt) + len(request.reply)
-            state[slot] = ((request.reply or request.prompt)[-1], length - 1, 1)
+            state[entry] = ((request.reply or request.prompt)[-1], length - 1, 1)
         ids, positions, moving = torch.tensor(state, device=device).unbind(1)
         chosen = []
         for _ in range(8 if gpu else 1):
@@ -66,24 +65,24 @@ def write_in_slots(
             positions = (positions + moving).clamp(max=cache.length - 1)
             chosen.append(ids)
         tokens = torch.stack(chosen, 1).tolist()
-        for slot, request in busy.items():
-            request.take(tokens[slot])
-        before, busy = len(busy), {slot: r for slot, r in busy.items() if not r.done}
+        for entry, request in busy.items():
+            request.take(tokens[entry])
+        before, busy = len(busy), {entry: r for entry, r in busy.items() if not r.done}
         yield before - len(busy)
 
 
 def _admit(
-    cache: SlotCache, waiting: list[Request], busy: dict[int, Request], device: torch.device
+    cache: KVCache, waiting: list[Request], busy: dict[int, Request], device: torch.device
 ) -> None:
-    """Give every free slot a prompt, longest first. A prompt's last token is left to the step."""
-    free = [slot for slot in range(cache.slots) if slot not in busy][: len(waiting)]
+    """Give every free entry a prompt, longest first. A prompt's last token is left to the step."""
+    free = [entry for entry in range(cache.size) if entry not in busy][: len(waiting)]
     while free:
         width = len(waiting[-1].prompt)
         count = max(1, _PREFILL_TOKENS // width)
-        slots, free = free[:count], free[count:]
-        busy.update((slot, waiting.pop()) for slot in slots)
-        ids = [busy[slot].prompt + [0] * (width - len(busy[slot].prompt)) for slot in slots]
-        cache.fill(torch.tensor(slots, device=device), torch.tensor(ids, device=device))
+        entries, free = free[:count], free[count:]
+        busy.update((entry, waiting.pop()) for entry in entries)
+        ids = [busy[entry].prompt + [0] * (width - len(busy[entry].prompt)) for entry in entries]
+        cache.fill(torch.tensor(entries, device=device), torch.tensor(ids, device=device))
 
 
 def write_padded(

@@ -31,8 +31,7 @@ from asyncdflash import Coordinator, Planned, Settings, Stepped
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.eval.measure import Decoded
-from asyncdflash.eval.statistics import overall
+from asyncdflash.eval.statistics import Decoded, overall
 from asyncdflash.events import Acceptance
 from asyncdflash.files import remove, write_text
 from asyncdflash.fingerprint import fingerprint

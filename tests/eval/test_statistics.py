@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from asyncdflash.eval import statistics
-from asyncdflash.eval.measure import Decoded
+from asyncdflash.eval.statistics import Decoded
 
 
 def decoded(*replies):

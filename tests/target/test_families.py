@@ -121,7 +121,7 @@ def test_speculative_decoding_equals_plain_decoding(target, monkeypatch):
 
 
 def test_batched_replies_equal_those_written_alone(target, monkeypatch):
-    monkeypatch.setattr("asyncdflash.regenerate.writer._SLOTS", {"cpu": 3})
+    monkeypatch.setattr("asyncdflash.regenerate.writer._MAX_BATCH", {"cpu": 3})
     shapes = [(1, 5), (12, 14), (3, 2), (7, 12), (9, 1), (4, 9), (5, 0)]
     prompts = [tiny.random_sample(length, 0, length).ids.tolist() for length, _ in shapes]
     requests = [Request(p, limit, ()) for p, (_, limit) in zip(prompts, shapes, strict=True)]
