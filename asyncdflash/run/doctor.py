@@ -12,14 +12,15 @@ from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.events import Emit, Finding, Progress
 from asyncdflash.run.job import alone
 from asyncdflash.runtime.devices import choose_dtype, describe, find_devices, visible_devices
+from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.streams import SideStream
 from asyncdflash.runtime.torch_private import has_graph_state
 from asyncdflash.settings import GraphMode
+from asyncdflash.train.data_parallel import Shard
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
-from asyncdflash.train.shard import Rank, Shard
 
 _MODES: dict[str, tuple[GraphMode, ...]] = {
     "cpu": ("eager", "off"),
@@ -104,7 +105,7 @@ def _losses(device: torch.device, mode: GraphMode) -> list[float]:
     tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
     head = matrix(_CONFIG.vocab_size)
     replica = Replica(FrozenHead(_CONFIG, head, head), _PLAN.loss, Graphs(mode, device))
-    shard = Shard(replica, _PLAN, Rank())
+    shard = Shard(replica, _PLAN, World(), index=0, count=1)
     shard.load(None)
     buffer = replica.make_buffer(_PLAN.row_length)
     buffer.fill(matrix(_PLAN.row_length), SideStream(device))

@@ -22,12 +22,11 @@ from asyncdflash.train.budget import Budget, first_pace
 from asyncdflash.train.checkpoint import Checkpoint, binding_settings
 from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control
-from asyncdflash.train.data_parallel import DataParallel
+from asyncdflash.train.data_parallel import DataParallel, Shard
 from asyncdflash.train.dataloader import DataLoader
 from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.plan import Plan, check_replicas, peak_rate
 from asyncdflash.train.replica import Replica
-from asyncdflash.train.shard import Rank, Shard
 from asyncdflash.train.taps import LocalTaps
 from asyncdflash.train.trainer import Trainer
 from asyncdflash.train.validation import is_long_enough, make_validation
@@ -55,12 +54,10 @@ async def train(
         held_out = []
         if world.leads and not loader.idles and (minutes or is_long_enough(plan)):
             # Before the drafters take their memory, and sampled as the trained replies are.
-            sampling = (
-                settings.eval.max_new_tokens,
-                plan.row_length,
-                settings.generate.temperature,
+            limit, temperature = settings.eval.max_new_tokens, settings.generate.temperature
+            held_out = await held_out_samples(
+                job.targets, publisher.prompts(), limit, plan.row_length, temperature
             )
-            held_out = await held_out_samples(job.targets, publisher.prompts(), *sampling)
             await job.data.run(release_memory)
     start = resumed or Checkpoint(
         path=settings.output,
@@ -79,7 +76,7 @@ async def train(
             output=settings.output,
             minutes=settings.train.checkpoint_minutes,
             every=publisher.every,
-            shards=replicas,
+            replicas=replicas,
             disk=(await job.executors.start("disk", [torch.device("cpu")]))[0],
             control=control,
             world=world,
@@ -95,7 +92,6 @@ async def train(
             plan = replace(plan, steps=steps, lr=lr)
         trainer = Trainer(
             plan=plan,
-            step=start.step,
             loader=loader,
             pipeline=pipeline,
             checkpointer=checkpointer,
@@ -151,7 +147,7 @@ async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin)
         head = kind.of(target, config, device, job.drafter_dtype)
         graphs = Graphs(settings.runtime.graphs, device)
         replica = Replica(head, plan.loss, graphs, scales, has_peers=len(devices) > 1)
-        shard = Shard(replica, plan, Rank(index, len(devices), world.rank, world.size))
+        shard = Shard(replica, plan, world, index, len(devices))
         shard.load(origin)
         return shard
 

@@ -7,7 +7,7 @@ import json
 import shutil
 import zlib
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -179,8 +179,8 @@ def _part(folder: Path, part: int) -> Path:
     return folder / f"state-{part}.safetensors"
 
 
-def _checksums(tensors: Any) -> dict[str, int]:
-    return {name: zlib.crc32(tensor.numpy()) for name, tensor in tensors}
+def _checksums(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
+    return {name: zlib.crc32(tensor.numpy().data) for name, tensor in tensors}
 
 
 def _newest_first(folder: Path) -> list[Path]:

@@ -14,11 +14,10 @@ from asyncdflash.events import Checkpointed, Record
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.timer import StageTimer
-from asyncdflash.runtime.workers import Workers
 from asyncdflash.train.checkpoint import Checkpoint, checkpoint_path
 from asyncdflash.train.control import Control
+from asyncdflash.train.data_parallel import DataParallel
 from asyncdflash.train.plan import Plan
-from asyncdflash.train.shard import Shard
 
 
 @dataclass(kw_only=True)
@@ -32,7 +31,7 @@ class Checkpointer:
     output: Path
     minutes: float
     every: int | None
-    shards: Workers[Shard]
+    replicas: DataParallel
     disk: Executor
     control: Control
     world: World
@@ -63,7 +62,7 @@ class Checkpointer:
             self._done()
             return
         host = await self._host()
-        updates, *_ = await self.shards.together(lambda shard: shard.snapshot(host))
+        updates, *_ = await self.replicas.together(lambda shard: shard.snapshot(host))
         path = checkpoint_path(self.output, step)
         self._begun, self._begun_at = step, time.monotonic()
         taken = replace(
@@ -87,5 +86,5 @@ class Checkpointer:
 
     def _allocate(self) -> dict[str, Tensor]:
         """Ahead of need, and zeroed: touching new pages would take longer than the copy."""
-        states = [shard.optimizer.state() for shard in self.shards.workers]
+        states = [shard.optimizer.state() for shard in self.replicas.workers]
         return {name: torch.zeros(view.shape) for state in states for name, view in state.items()}

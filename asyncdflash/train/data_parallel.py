@@ -1,16 +1,121 @@
-"""The drafter's replicas as one: how they share a gradient, an update and new weights."""
+"""Data parallelism as in ZeRO-1: each replica updates a shard, and takes the rest from others."""
 
 from collections.abc import Callable, Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from asyncdflash.runtime.distributed import DistributedWorld, World
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.runtime.streams import StreamEvent
+from asyncdflash.runtime.ring import Buffer
+from asyncdflash.runtime.streams import SideStream, StreamEvent
 from asyncdflash.runtime.workers import Workers
+from asyncdflash.train.checkpoint import Checkpoint
 from asyncdflash.train.metrics import PendingMetrics
-from asyncdflash.train.shard import Shard
+from asyncdflash.train.optimizer import Muon, Optimizer
+from asyncdflash.train.plan import Plan
+from asyncdflash.train.replica import Replica
+
+_CLIP = 1.0
+
+
+class Shard:
+    """A replica's part of the update. It is number `index` of the `count` in its process.
+
+    There it answers for a group of shards: those of its index in all processes.
+
+    A step ends with `reduce`, `take_norm`, `update` and `gather`, each begun only when all shards
+    have been given the one before.
+    """
+
+    def __init__(self, replica: Replica, plan: Plan, world: World, index: int, count: int) -> None:
+        self.replica, self._seed = replica, plan.seed
+        group = replica.layout.shards(count * world.size)[index * world.size :][: world.size]
+        self.group_grads = [replica.grads[part] for part, _ in group]
+        self.group_weights = [replica.weights[part] for part, _ in group]
+        self._group = slice(group[0][0].start, group[-1][0].stop)
+        names = {name for _, shard in group for name in shard.shapes}
+        self._reduced = [name for name in reversed(replica.grad_added) if name in names]
+        self._side = SideStream(replica.grads.device)
+        own, layout = group[world.rank]
+        self._grads = replica.grads[own]
+        muon = (Muon.tuned() if plan.tuned else Muon()) if plan.optimizer == "muon" else None
+        self.optimizer = Optimizer(
+            layout, replica.specs, replica.weights[own], self._grads, muon, replica.graphs
+        )
+        self._run_update = replica.graphs.capture(self._update)
+
+    def load(self, origin: Checkpoint | dict[str, Tensor] | None) -> None:
+        """Resume, or begin from these weights and new ones for the rest. `gather` must follow."""
+        if isinstance(origin, Checkpoint):
+            stored = dict(origin.tensors())
+            for name, view in self.optimizer.state().items():
+                view.copy_(stored[name])
+            self.optimizer.count.fill_(origin.updates)
+        else:
+            for name, master in self.optimizer.masters().items():
+                if (weight := (origin or {}).get(name)) is None:
+                    weight = self.replica.specs[name].initial(f"{self._seed} {name}", master)
+                master.copy_(weight)
+        self.optimizer.publish()
+
+    def snapshot(self, host: dict[str, Tensor]) -> int:
+        """Copy its state into `host`, and return the number of updates so far."""
+        for name, view in self.optimizer.state().items():
+            host[name].copy_(view)
+        return int(self.optimizer.count)
+
+    def warm_up(self, tokens: Tensor, anchors: Tensor, buffer: Buffer) -> None:
+        """Take steps on a row without anchors, which change nothing."""
+
+        def step() -> None:
+            self.replica.forward_backward(tokens, anchors, buffer)
+            self.update([self], lr=0)
+
+        self.replica.graphs.warm_up(step)
+
+    def reduce(self, shards: Sequence["Shard"]) -> None:
+        """Sum the group's gradient over this process's replicas, in a fixed order.
+
+        A parameter's turn comes as soon as every backward pass has got beyond it.
+        """
+        device, own = self._grads.device, self.replica.grad_views
+        with self._side.using():
+            for name in self._reduced:
+                for each in shards:
+                    each.replica.grad_added[name].wait(device)
+                for other in shards:
+                    if other is not self:
+                        own[name].add_(other.replica.grad_views[name].to(device))
+            reduced = StreamEvent(device)
+        reduced.wait(device)
+
+    def take_norm(self) -> None:
+        """Of its own gradient, which must be complete."""
+        parts = (torch.dot(part, part) for part in self._grads.split(2**30))
+        self.replica.sums.squared_norm.copy_(sum(parts, self._grads.new_zeros(())))
+
+    def update(self, shards: Sequence["Shard"], lr: float) -> PendingMetrics:
+        parts = [each.replica.sums.flat.to(self._grads.device) for each in shards]
+        sums = torch.stack(parts).sum(0)
+        return PendingMetrics(self._run_update(sums, sums.new_full((), lr)))
+
+    def gather(self, shards: Sequence["Shard"]) -> None:
+        """Take the other groups' new weights, and begin the next step."""
+        for other in shards:
+            if other is not self:
+                self.replica.weights[other._group].copy_(other.replica.weights[other._group])
+        self.replica.sums.flat.zero_()
+
+    def _update(self, flat: Tensor, lr: Tensor) -> dict[str, Tensor]:
+        sums = self.replica.sums.views(flat)
+        norm = sums["squared_norm"].sqrt() / sums["anchors"]
+        # A step without anchors has no finite norm either, so warming up on one changes nothing.
+        ok = norm.isfinite()
+        self.optimizer.step((_CLIP / norm).clamp(max=1) / sums["anchors"], lr, ok)
+        self.replica.grads.zero_()
+        return self.replica.sums.means(flat) | {"grad_norm": norm, "applied": ok.float()}
 
 
 class DataParallel(Workers[Shard]):

@@ -1,6 +1,7 @@
 """Where each of the drafter's parameters lies in one flat tensor, and which replica updates it."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -34,8 +35,6 @@ class FlatLayout:
         for name, shape in self.shapes.items():
             shapes[(start + shape.numel() // 2) * count // size][name] = shape
             start += shape.numel()
-        shards, start = [], 0
-        for layout in map(FlatLayout, shapes):
-            shards.append((slice(start, start + layout.size), layout))
-            start += layout.size
-        return shards
+        layouts = [FlatLayout(each) for each in shapes]
+        bounds = pairwise(accumulate((layout.size for layout in layouts), initial=0))
+        return [(slice(*ends), layout) for ends, layout in zip(bounds, layouts, strict=True)]

@@ -71,9 +71,8 @@ class StepLog:
         began, self._time = self._time, time.monotonic()
         fields |= {name: metrics.pop(name) for name in ("loss", "acceptance", "grad_norm")}
         applied = bool(metrics.pop("applied"))
-        await self._record(
-            Stepped(**fields, seconds=self._time - began, applied=applied, metrics=metrics)
-        )
+        event = Stepped(**fields, seconds=self._time - began, applied=applied, metrics=metrics)
+        await self._record(event)
         self._dropped = 0 if applied else self._dropped + 1
         if self._dropped == _DROPPED_IN_A_ROW:
             raise RunError(

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import count, cycle
 from typing import NamedTuple
@@ -32,18 +33,18 @@ class _Packed(NamedTuple):
 _Note = tuple[_Packed, Callable[[], Awaitable[None]]]
 
 
+@dataclass(eq=False)
 class Pipeline:
     """This process's row i of a step goes to drafter i mod M."""
 
-    def __init__(
-        self, plan: Plan, data: Executor, taps: TapSource, replicas: DataParallel, changed: Notifier
-    ) -> None:
-        self._plan = plan
-        self._data = data
-        self._taps = taps
-        self.replicas = replicas
-        self._changed = changed
-        self._pin = any(e.device.type == "cuda" for e in replicas.executors)
+    plan: Plan
+    data: Executor
+    taps: TapSource
+    replicas: DataParallel
+    changed: Notifier
+
+    def __post_init__(self) -> None:
+        self._pin = any(e.device.type == "cuda" for e in self.replicas.executors)
         self._rings: list[Ring[_Note]] = []
         # The number of rows in each step that is under way; 0 is the end.
         self._coming: deque[int] = deque()
@@ -51,23 +52,21 @@ class Pipeline:
 
     @property
     def waits(self) -> bool:
-        """Whether the next step is yet unknown. `changed` is notified when it does."""
+        """Whether the next step is yet unknown. `changed` is notified once it is known."""
         return not self._coming
 
     async def warm_up(self) -> None:
         """Compile and capture, on one executor at a time. An empty row changes no weight."""
-        plan = self._plan
-        empty = make_row([], plan.row_length, plan.anchors, np.random.default_rng(0))
-        row = await self._data.run(self._pack, empty)
+        empty = make_row([], self.plan.row_length, self.plan.anchors, np.random.default_rng(0))
+        row = await self.data.run(self._pack, empty)
         # A buffer for each row in flight to this drafter, and one for the row that it is on.
-        depth = 1 + -(-self._taps.in_flight // len(self.replicas.members))
+        depth = 1 + -(-self.taps.in_flight // len(self.replicas.members))
         for executor, shard in self.replicas.members:
-            buffers = [
-                await executor.run(shard.replica.make_buffer, plan.row_length) for _ in range(depth)
-            ]
+            make_buffer = partial(shard.replica.make_buffer, self.plan.row_length)
+            buffers = [await executor.run(make_buffer) for _ in range(depth)]
             self._rings.append(Ring(buffers))
             await executor.run(shard.warm_up, row.tokens, row.anchors, buffers[0])
-        await self._taps.warm_up(row.tokens)
+        await self.taps.warm_up(row.tokens)
 
     async def feed(
         self,
@@ -79,16 +78,16 @@ class Pipeline:
         """Keep the taps coming, for the rows of these steps and of each validation that is due."""
 
         def write(row: _Packed, buffer: Buffer) -> _Note:
-            return row, self._taps.fill(row.tokens, buffer)
+            return row, self.taps.fill(row.tokens, buffer)
 
         async def send(rows: list[Row], rings: list[Ring[_Note]]) -> None:
-            for ring, row in zip(cycle(rings), await self._data.run(list, map(self._pack, rows))):
+            for ring, row in zip(cycle(rings), await self.data.run(list, map(self._pack, rows))):
                 await ring.send(partial(write, row))
 
         for step in count(first):
             rows = await rows_of(step) if last is None or step <= last else None
             self._coming.append(len(rows or ()))
-            self._changed.notify()
+            self.changed.notify()
             if not rows:
                 return
             await send(rows, self._rings)
@@ -97,7 +96,7 @@ class Pipeline:
 
     async def step(self, lr: float) -> tuple[PendingMetrics, int] | None:
         """Queue a whole step on the devices, if one is left: its metrics to come, and tokens."""
-        await self._changed.until(lambda: not self.waits)
+        await self.changed.until(lambda: not self.waits)
         if not (rows := self._coming.popleft()):
             return None
         filled: list[int] = []
@@ -120,7 +119,7 @@ class Pipeline:
 
     async def busy(self) -> dict[str, float]:
         """The share of the time since the last call that each executor spent computing."""
-        seconds = await self._taps.busy_seconds()
+        seconds = await self.taps.busy_seconds()
         seconds |= await self.replicas.by_name(lambda shard: shard.replica.graphs.busy.take())
         began, self._timed_at = self._timed_at, time.monotonic()
         return {x: round(min(1, seconds[x] / (self._timed_at - began)), 3) for x in seconds}

@@ -48,9 +48,8 @@ class Plan:
         if step <= warm:
             return self.lr * step / warm
         done = (step - warm) / (self.steps - warm + 1)
-        return self.lr * (
-            min(1, 2 - 2 * done) if self.tuned else (1 + math.cos(math.pi * done)) / 2
-        )
+        share = min(1, 2 - 2 * done) if self.tuned else (1 + math.cos(math.pi * done)) / 2
+        return self.lr * share
 
 
 def row_shape(settings: Settings, longest: int, trained: float, packs: bool) -> tuple[int, int]:
@@ -68,10 +67,8 @@ def row_shape(settings: Settings, longest: int, trained: float, packs: bool) -> 
 def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: int = 0) -> Plan:
     """For a drafter of this width, and an epoch of so many rows; a stream has no epochs."""
     train = settings.train
-    if train.batch_tokens is None:
-        rows_per_step = max(1, min(rows // _STEPS_IN_EPOCH, _MOST_TOKENS // length))
-    else:
-        rows_per_step = max(1, train.batch_tokens // length)
+    by_default = min(rows // _STEPS_IN_EPOCH, _MOST_TOKENS // length)
+    rows_per_step = max(1, train.batch_tokens // length if train.batch_tokens else by_default)
     steps = train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None
     return Plan(
         steps=steps,

@@ -51,15 +51,12 @@ class Replica:
         if isinstance(head, Float8Head):
             fp8.convert(drafter.layers, fp8.TrainedLinear)
         self._trained = dict(drafter.named_parameters())
-        self.grad_added = {
-            x: StreamEvent(device, external=True) for x in self._trained if has_peers
-        }
+        shared = self._trained if has_peers else {}
+        self.grad_added = {name: StreamEvent(device, external=True) for name in shared}
         for name, weight in self._trained.items():
-            weight.register_post_accumulate_grad_hook(
-                partial(
-                    _add_gradient, self.grad_views[name], self.grad_added.get(name), graphs.triton
-                )
-            )
+            total, added = self.grad_views[name], self.grad_added.get(name)
+            hook = partial(_add_gradient, total, added, graphs.triton)
+            weight.register_post_accumulate_grad_hook(hook)
         self._zero = torch.nn.Parameter(self.weights.new_zeros(()))
         self._loss = Loss(drafter, head, weighting, graphs.compile)
         self.sums = MetricSums(self._loss.metrics, device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from itertools import cycle
-from typing import Protocol
+from typing import Protocol, Self
 
 from torch import Tensor
 
@@ -55,9 +55,7 @@ class LocalTaps:
         self._runners, self._turns = runners, cycle(runners.members)
 
     @classmethod
-    async def on(
-        cls, targets: Workers[Loaded], taps: tuple[int, ...], mode: GraphMode
-    ) -> "LocalTaps":
+    async def on(cls, targets: Workers[Loaded], taps: tuple[int, ...], mode: GraphMode) -> Self:
         runners = await targets.each(lambda loaded: TapRunner(loaded, taps, mode))
         return cls(Workers(targets.executors, runners))
 

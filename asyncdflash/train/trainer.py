@@ -22,10 +22,9 @@ _BUSY_SECONDS = 60
 
 @dataclass(kw_only=True)
 class Trainer:
-    """`step` is the last one queued. All processes go through the loop in step."""
+    """It goes on from the checkpointer's last checkpoint. All processes keep in step."""
 
     plan: Plan
-    step: int
     loader: DataLoader
     pipeline: Pipeline
     checkpointer: Checkpointer
@@ -37,12 +36,11 @@ class Trainer:
 
     async def run(self) -> None:
         """To the end, or until stopped. The last checkpoint is then on disk."""
+        self.step = self.checkpointer.saved.step  # The last one queued.
         self._log = StepLog(self.record, self.pipeline.replicas.executors[0])
-        last = None if self.budget else self.plan.steps
+        first, last = self.step + 1, None if self.budget else self.plan.steps
         async with task_group() as self._saving, task_group() as feeding:
-            feeding.start_soon(
-                self.pipeline.feed, self.loader.rows, self.step + 1, last, self.validation
-            )
+            feeding.start_soon(self.pipeline.feed, self.loader.rows, first, last, self.validation)
             await self._loop()
             await self._save()
             await self._report_busy()
@@ -89,9 +87,8 @@ class Trainer:
         await self._log.flush()
         metrics = await self.pipeline.validate(validation)
         loss, acceptance = metrics.pop("loss"), metrics.pop("acceptance")
-        await self.record(
-            Estimated(step=self.step, loss=loss, acceptance=acceptance, metrics=metrics)
-        )
+        event = Estimated(step=self.step, loss=loss, acceptance=acceptance, metrics=metrics)
+        await self.record(event)
 
     async def _save(self) -> None:
         await self._log.flush()

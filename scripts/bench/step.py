@@ -36,7 +36,7 @@ from asyncdflash.runtime.devices import describe
 from asyncdflash.runtime.streams import DeviceTimer
 from asyncdflash.settings import DrafterSettings, TargetSettings
 from asyncdflash.target.spec import TargetSpec
-from asyncdflash.train.shard import Shard
+from asyncdflash.train.data_parallel import Shard
 from asyncdflash.train.taps import TapRunner
 
 # The samples in a step, the anchors in each, and the steps that are timed.

@@ -4,7 +4,7 @@ import torch
 from asyncdflash import InputError
 from asyncdflash.run.memory import check_memory
 from asyncdflash.run.placement import Placement
-from asyncdflash.train.shard import Shard
+from asyncdflash.train.data_parallel import Shard
 from tests import tiny
 
 PLAN = {"target": 30, "drafter and optimizer": 15, "one row": 100}

@@ -4,8 +4,7 @@ import torch
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.train.flat_params import FlatLayout
-from asyncdflash.train.newton_schulz import orthogonalise
-from asyncdflash.train.optimizer import Muon, Optimizer
+from asyncdflash.train.optimizer import Muon, Optimizer, orthogonalise
 
 SHAPES = {"a": (24, 16), "b": (24, 16), "fc.weight": (16, 40), "d": (16, 16), "norm": (16,)}
 SPECS = {name: ParameterSpec(muon=len(shape) == 2) for name, shape in SHAPES.items()}
