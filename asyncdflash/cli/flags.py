@@ -36,11 +36,13 @@ class _Gather(argparse.Action):
         setattr(namespace, self.dest, ",".join([earlier, *values] if earlier else values))
 
 
+_LIST: dict[str, Any] = {"action": _Gather, "nargs": "+", "metavar": "ITEM"}
+
+
 def parse(argv: Sequence[str] | None) -> dict[str, Any]:
     """The `command`, and the text of each flag that was given, by its setting's dotted name."""
-    root = _Parser(
-        prog="asyncdflash", description="Train a DFlash drafter for speculative decoding."
-    )
+    purpose = "Train a DFlash drafter for speculative decoding."
+    root = _Parser(prog="asyncdflash", description=purpose)
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     flags = {}
     for command, purpose in _COMMANDS.items():
@@ -68,11 +70,7 @@ def parse(argv: Sequence[str] | None) -> dict[str, Any]:
 def _add(parser: argparse.ArgumentParser, command: str) -> list[argparse.Action]:
     if command == "doctor":
         purpose = "Each of cpu, cuda or cuda:N. Default: every GPU, or else the CPU."
-        return [
-            parser.add_argument(
-                "--devices", action=_Gather, nargs="+", metavar="ITEM", help=purpose
-            )
-        ]
+        return [parser.add_argument("--devices", help=purpose, **_LIST)]
     parser.epilog = _PRECEDENCE
     added = [parser.add_argument("--recipe", metavar="FILE", help="A TOML file of settings.")]
     if command == "check":
@@ -100,7 +98,7 @@ def _form(field: FieldInfo) -> dict[str, Any]:
     if get_origin(kind) is Literal:
         return {"help": purpose, "metavar": "|".join(get_args(kind))}
     if _is_collection(kind):
-        return {"help": purpose, "action": _Gather, "nargs": "+", "metavar": "ITEM"}
+        return {"help": purpose, **_LIST}
     return {"help": purpose, "metavar": "VALUE"}
 
 

@@ -4,12 +4,12 @@ import json
 import math
 import re
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import structlog
 from rich.console import Console
 from rich.text import Text
-from structlog.typing import EventDict, WrappedLogger
+from structlog.typing import EventDict, FilteringBoundLogger, Processor, WrappedLogger
 
 # What a terminal would obey: control codes but for tab and line feed, and bidirectional overrides.
 # Lone surrogates, which a JSON file can hold, cannot be printed at all.
@@ -26,21 +26,15 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def make_logger(console: Console) -> structlog.typing.FilteringBoundLogger:
+def make_logger(console: Console) -> FilteringBoundLogger:
     """Lines for a person on a terminal, and JSON lines anywhere else, on standard error."""
-    if console.is_terminal:
-        stamp, render = "%H:%M:%S", render_for_terminal
-    else:
-        stamp, render = "iso", render_as_json
-    logger: structlog.typing.FilteringBoundLogger = structlog.wrap_logger(
-        ConsoleLogger(console),
-        [
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(stamp, utc=not console.is_terminal),
-            render,
-        ],
-    )
-    return logger
+    terminal = console.is_terminal
+    processors: list[Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal),
+        render_for_terminal if terminal else render_as_json,
+    ]
+    return cast(FilteringBoundLogger, structlog.wrap_logger(ConsoleLogger(console), processors))
 
 
 class ConsoleLogger:

@@ -73,9 +73,8 @@ class Reporter:
             case Stepped():
                 at = Progress(stage="train", done=event.step, total=event.steps, unit="steps")
                 metrics = f"loss {event.loss:.3f}", f"acceptance {event.acceptance:.2f}"
-                self._advance(
-                    at, {name: fields[name] for name in (*_OF_A_STEP, *event.metrics)}, *metrics
-                )
+                logged = {name: fields[name] for name in (*_OF_A_STEP, *event.metrics)}
+                self._advance(at, logged, *metrics)
             case Notice():
                 self._log.warning(**fields)
             case Checked():  # Without the example: users' text stays out of logs.

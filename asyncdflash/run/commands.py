@@ -8,8 +8,7 @@ from tempfile import TemporaryDirectory
 from asyncdflash.data.corpus import held_out_count
 from asyncdflash.drafter.defaults import drafter_config
 from asyncdflash.errors import InputError
-from asyncdflash.events import Checked, Emit, Evaluated, Finding, Generated
-from asyncdflash.run.doctor import examine
+from asyncdflash.events import Checked, Emit, Evaluated, Generated
 from asyncdflash.run.folder import locked
 from asyncdflash.run.job import Job, open_job, require_drafts
 from asyncdflash.run.stages import Run
@@ -58,10 +57,6 @@ async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
             job.notice(f"the drafter's run held only {held} prompts out; for more, set eval.path")
         evaluated, _ = await job.evaluate(settings.drafter.model, prompts)
         return require_drafts(evaluated)
-
-
-async def doctor(devices: list[str] | None, emit: Emit) -> list[Finding]:
-    return await examine(devices, emit)
 
 
 def _held_out_for(drafter: str) -> int | None:

@@ -84,7 +84,7 @@ class Coordinator:
     async def _work(self) -> None:
         try:
             with self._control.scope:
-                await _import_commands()
+                await _import("commands")
                 from asyncdflash.run import commands
 
                 await commands.run(self.settings, self._emit, self._control, self._samples)
@@ -112,7 +112,7 @@ async def check(
     settings: Settings, dump: Path | None = None, on_event: Emit | None = None
 ) -> Checked:
     """Read all data, and the target without its weights. `dump` gets each sample's tokens."""
-    await _import_commands()
+    await _import("commands")
     from asyncdflash.run import commands
 
     return await commands.check(settings, on_event or _ignore, dump)
@@ -120,7 +120,7 @@ async def check(
 
 async def generate(settings: Settings, on_event: Emit | None = None) -> Generated:
     """Write the replies that `replies.jsonl` in the run's folder still lacks."""
-    await _import_commands()
+    await _import("commands")
     from asyncdflash.run import commands
 
     return await commands.generate(settings, on_event or _ignore)
@@ -128,7 +128,7 @@ async def generate(settings: Settings, on_event: Emit | None = None) -> Generate
 
 async def evaluate(settings: Settings, on_event: Emit | None = None) -> Evaluated:
     """Measure `drafter.model` by speculative decoding, beside plain decoding."""
-    await _import_commands()
+    await _import("commands")
     from asyncdflash.run import commands
 
     return await commands.evaluate(settings, on_event or _ignore)
@@ -136,16 +136,16 @@ async def evaluate(settings: Settings, on_event: Emit | None = None) -> Evaluate
 
 async def doctor(devices: list[str] | None = None, on_event: Emit | None = None) -> list[Finding]:
     """Try threads, compilation and each graph mode on these devices, or on this machine's."""
-    await _import_commands()
-    from asyncdflash.run import commands
+    await _import("doctor")
+    from asyncdflash.run.doctor import examine
 
-    return await commands.doctor(devices, on_event or _ignore)
+    return await examine(devices, on_event or _ignore)
 
 
-async def _import_commands() -> None:
+async def _import(module: str) -> None:
     """The import takes seconds, which the loop must not."""
     with ThreadPoolExecutor(1, "import") as thread, anyio.CancelScope(shield=True):
-        await asyncio.wrap_future(thread.submit(__import__, "asyncdflash.run.commands"))
+        await asyncio.wrap_future(thread.submit(__import__, f"asyncdflash.run.{module}"))
 
 
 def _ignore(event: Event) -> None:

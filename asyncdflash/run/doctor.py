@@ -70,9 +70,8 @@ async def examine(names: list[str] | None, emit: Emit) -> list[Finding]:
                 emit(Progress(stage="doctor", done=len(findings), total=total, unit="trials"))
                 works, detail = await _attempt(device, mode, eager)
                 trial = f"graphs: {mode}" if mode else "executor thread"
-                findings.append(
-                    Finding(device=str(device), trial=trial, works=works, detail=detail)
-                )
+                finding = Finding(device=str(device), trial=trial, works=works, detail=detail)
+                findings.append(finding)
         return findings
 
 

@@ -74,7 +74,7 @@ def write_report(
     evaluated: Evaluated,
     steps: int,
     seconds: dict[str, float],
-    examples: Sequence[Example] = (),
+    examples: Sequence[Example],
 ) -> None:
     """The JSON is last, as it marks the run finished."""
     page = render_page(evaluated, MetricsFile(settings.output).read(), seconds, examples)

@@ -107,12 +107,11 @@ class Job:
             return await self.data.run(Corpus, *arguments)
 
     async def eval_prompts(self) -> list[Prompt]:
-        return await self.data.run(
-            eval_prompts, self.settings, self.spec.tokenizer, self.vocabulary
-        )
+        arguments = (self.settings, self.spec.tokenizer, self.vocabulary)
+        return await self.data.run(eval_prompts, *arguments)
 
     def memory(self, config: DrafterConfig) -> dict[str, float]:
-        return plan_memory(self.settings, self.spec, config, self.targets.dtype, self.drafter_dtype)
+        return plan_memory(self.settings, self.targets, config, self.drafter_dtype)
 
     def describe(self, corpus: Corpus, config: DrafterConfig) -> Checked:
         return Checked(census=corpus.census, example=corpus.example(), memory=self.memory(config))

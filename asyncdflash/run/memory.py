@@ -1,7 +1,7 @@
 """The memory that training needs, worked out from the shapes alone."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,8 +10,9 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.errors import InputError
 from asyncdflash.run.placement import Placement
+from asyncdflash.runtime.devices import capacity
 from asyncdflash.settings import Settings
-from asyncdflash.target.spec import TargetSpec
+from asyncdflash.target.pool import TargetPool
 from asyncdflash.train.loss import CHUNK_LOGITS
 from asyncdflash.train.plan import row_shape
 
@@ -23,11 +24,7 @@ _ADVICE = (
 
 
 def plan_memory(
-    settings: Settings,
-    spec: TargetSpec,
-    config: DrafterConfig,
-    target_dtype: torch.dtype,
-    drafter_dtype: torch.dtype,
+    settings: Settings, targets: TargetPool, config: DrafterConfig, drafter_dtype: torch.dtype
 ) -> dict[str, float]:
     """GiB by part, for one target and one drafter executor and the longest row that may come."""
     length, anchors = row_shape(settings, settings.data.longest_sample, trained=1, packs=True)
@@ -41,22 +38,17 @@ def plan_memory(
     taps = 5 * length * len(config.taps) * width
     moments = 1 if settings.train.optimizer == "muon" else 2
     # FP8 keeps quantised copies of frozen matrices beside the plain ones.
-    layers = spec.parameters * (settings.target.precision == "fp8")
+    layers = targets.spec.parameters * (settings.target.precision == "fp8")
     heads = config.vocab_size * width * (settings.drafter.precision == "fp8")
     parts = {
-        _TARGET: spec.loaded_bytes(target_dtype) + layers,
+        _TARGET: targets.spec.loaded_bytes(targets.dtype) + layers,
         _DRAFTER: parameters * (size + 4 * (2 + moments)) + heads,
         "one row": (kept + logits + taps + parameters // 2) * size,
     }
     return {part: round(count / 2**30, 2) for part, count in parts.items()}
 
 
-def check_memory(
-    plan: dict[str, float],
-    placement: Placement,
-    processes: int,
-    capacity: Callable[[torch.device], float],
-) -> None:
+def check_memory(plan: dict[str, float], placement: Placement, processes: int) -> None:
     """Refuse what cannot fit with even the shortest row. Sizes are in GiB."""
     needed: dict[torch.device, float] = defaultdict(float)
     for copy in placement.targets:

@@ -25,11 +25,8 @@ def check_devices(settings: Settings) -> None:
 
 def place(settings: Settings, spec: TargetSpec, trains: bool) -> Placement:
     """A role without devices goes where the other begins. With none named, all GPUs are used."""
-    targets, drafters, split = (
-        settings.target.devices,
-        settings.drafter.devices,
-        settings.target.split,
-    )
+    targets, drafters = settings.target.devices, settings.drafter.devices
+    split = settings.target.split
     if not (targets or drafters):
         *gpus, cpu = visible_devices()
         names = gpus or [cpu] * split

@@ -1,7 +1,9 @@
 """The order of a run's stages. Each does only what the run's folder still lacks."""
 
+import math
 from collections.abc import AsyncIterable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from asyncdflash.data.chat import Chat
@@ -15,20 +17,21 @@ from asyncdflash.errors import InputError
 from asyncdflash.events import Exported
 from asyncdflash.files import remove, write_text
 from asyncdflash.regenerate.likelihood import judge_kept
-from asyncdflash.run.check import check_live, check_step, check_unused
 from asyncdflash.run.folder import read_report, write_report
 from asyncdflash.run.job import Job, require_drafts
 from asyncdflash.run.memory import check_memory
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.report import make_example
 from asyncdflash.run.training import Origin, train
-from asyncdflash.runtime.devices import capacity, release_memory
+from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
+from asyncdflash.settings import Settings
 from asyncdflash.train.checkpoint import Checkpoint, discard_drafts
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import StoreLoader
 from asyncdflash.train.live import LiveLoader
+from asyncdflash.train.plan import check_replicas
 
 _LIVE_EVERY = 200
 _EXAMPLES = 3
@@ -68,9 +71,8 @@ class Run:
             await job.data.run(release_memory)
         if self._control.stopping or not job.world.leads:
             return
-        if (held := len(prompts())) < settings.eval.limit and (
-            isinstance(origin, Checkpoint) and not changed
-        ):
+        held = len(prompts())
+        if held < settings.eval.limit and isinstance(origin, Checkpoint) and not changed:
             job.notice(f"{held} prompts were held out when the run began; for more, set eval.path")
         asked = await job.data.run(self._conditions, prompts())
         if evaluated := await job.data.run(read_report, settings, self._drafter, asked):
@@ -82,7 +84,7 @@ class Run:
     async def live(self, samples: AsyncIterable[Sample]) -> None:
         """Train on a stream, and offer drafters, until the stream ends."""
         job = self._job
-        check_live(job.settings, job.world.size, samples)
+        _check_live(job.settings, job.world.size, samples)
         config, origin = await self._origin(live=True)
         chat = await job.data.run(Chat, job.settings, job.spec.tokenizer, job.vocabulary)
         loader = await job.data.run(LiveLoader, job.settings, chat, job.data, job.emit)
@@ -115,11 +117,9 @@ class Run:
             evaluated, drafted = await job.evaluate(str(folder), prompts)
             shown = zip(prompts[: 0 if live else _EXAMPLES], drafted.pieces, strict=False)
             examples = (make_example(chat.decode, x.ids, pieces) for x, pieces in shown)
-            report = (
-                evaluated if live else require_drafts(evaluated),
-                last.step,
-                job.timer.spent(),
-            )
+            if not live:
+                require_drafts(evaluated)
+            report = (evaluated, last.step, job.timer.spent())
             asked = await job.data.run(self._conditions, prompts)
             await job.data.run(lambda: write_report(job.settings, asked, *report, list(examples)))
             await job.record(evaluated)
@@ -137,11 +137,11 @@ class Run:
                 raise InputError(f"output: {self._output} holds a run on {kind}; choose another")
             job.timer.seconds |= checkpoint.seconds
             return await job.data.run(parse_config, checkpoint.drafter), checkpoint
-        await job.data.run(check_unused, self._output)
+        await job.data.run(_check_unused, self._output)
         config = await job.data.run(drafter_config, job.spec, job.settings.drafter)
         memory, start = await job.data.run(job.memory, config), job.settings.drafter.model
-        await job.data.run(check_memory, memory, job.placement, job.world.size, capacity)
-        check_step(job.settings, job.world.size)
+        await job.data.run(check_memory, memory, job.placement, job.world.size)
+        _check_step(job.settings, job.world.size)
         return config, await job.data.run(read_weights, start) if start else None
 
     def _publisher(self, prompts: Callable[[], list[Prompt]], every: int | None) -> Publisher:
@@ -162,3 +162,35 @@ class Run:
         job.metrics.rewind(step)
         job.trackers.open(job.settings, step)
         discard_drafts(self._output)
+
+
+def _check_unused(output: Path) -> None:
+    for folder in (output / "drafter", output / "drafters"):
+        if folder.exists():
+            raise InputError(
+                f"output: {folder} is there already, with no checkpoint to go on from, and a new "
+                "run would replace it; move it, or choose another output"
+            )
+
+
+def _check_step(settings: Settings, processes: int) -> None:
+    """Refuse a step that its drafter executors cannot share."""
+    tokens, length = settings.train.batch_tokens, settings.data.max_length
+    if tokens and length:  # Otherwise a step's rows follow from the replies.
+        check_replicas(tokens // length, length, len(settings.drafter.devices or [0]) * processes)
+
+
+def _check_live(settings: Settings, processes: int, samples: object) -> None:
+    if processes > 1:
+        raise InputError("samples: a live run has one process, and torchrun has started several")
+    if settings.train.minutes:
+        raise InputError(
+            "train.minutes: a stream has no pace to go by; set train.steps, or neither"
+        )
+    if not isinstance(samples, AsyncIterable):
+        raise InputError("samples should be an async iterable, such as an async generator")
+    if (settings.train.batch_tokens or math.inf) < settings.data.longest_sample:
+        raise InputError(
+            f"train.batch_tokens: a stream's rows have {settings.data.longest_sample} tokens, and "
+            "a step holds whole rows; raise it, or lower data.max_length"
+        )

@@ -26,13 +26,13 @@ def check_trackers(settings: Settings) -> None:
             raise InputError(f"report.to: {name} is missing; run pip install 'asyncdflash[{name}]'")
 
 
-class Trackers:
-    """Used on the data executor alone. Until `open`, it sends nothing."""
+class Trackers(ExitStack):
+    """Used on the data executor alone. It sends only between `open` and `close`."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._logs: list[Log] = []
         self._step = 0
-        self._stack = ExitStack()
 
     def open(self, settings: Settings, step: int) -> None:
         """Go on after this step."""
@@ -51,15 +51,12 @@ class Trackers:
             for log in self._logs:
                 log(self._step, metrics)
 
-    def close(self) -> None:
-        self._stack.close()
-
     def _tensorboard(self, settings: Settings) -> Log:
         from torch.utils.tensorboard import SummaryWriter
 
         # Readers then hide the steps that an interrupted run took after its checkpoint.
         writer = SummaryWriter(str(settings.output / "tensorboard"), purge_step=self._step + 1)
-        self._stack.callback(writer.close)
+        self.callback(writer.close)
 
         def log(step: int, metrics: dict[str, float]) -> None:
             for name, value in metrics.items():
@@ -84,7 +81,7 @@ class Trackers:
             )
         except wandb.Error as error:
             raise InputError(f"report.to: wandb cannot start: {error}") from error
-        self._stack.callback(run.finish)
+        self.callback(run.finish)
         # Its own count of steps cannot go back to a checkpoint.
         run.define_metric("*", step_metric="step")
         return lambda step, metrics: run.log({"step": step, **metrics})

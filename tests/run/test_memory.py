@@ -20,15 +20,17 @@ A, B, C = (torch.device("cuda", index) for index in range(3))
         (Placement([[A, B]], [B, C]), 25),
     ],
 )
-def test_the_fullest_device_decides(placement, needed):
-    check_memory(PLAN, placement, 1, lambda _: needed + 0.1)
+def test_the_fullest_device_decides(placement, needed, monkeypatch):
+    monkeypatch.setattr("asyncdflash.run.memory.capacity", lambda _: needed + 0.1)
+    check_memory(PLAN, placement, 1)
+    monkeypatch.setattr("asyncdflash.run.memory.capacity", lambda _: needed - 0.1)
     with pytest.raises(InputError, match=rf"^cuda:\d has .* need {needed}\.0: .*target\.split"):
-        check_memory(PLAN, placement, 1, lambda _: needed - 0.1)
+        check_memory(PLAN, placement, 1)
 
 
 @pytest.mark.anyio
 async def test_a_job_that_cannot_fit_is_refused_before_it_loads(make_settings, monkeypatch):
-    monkeypatch.setattr("asyncdflash.run.stages.capacity", lambda _: -1)
+    monkeypatch.setattr("asyncdflash.run.memory.capacity", lambda _: -1)
     monkeypatch.setattr("asyncdflash.target.pool.Target", None)
     with pytest.raises(InputError, match="the weights and the optimizer alone"):
         await tiny.run(make_settings())
