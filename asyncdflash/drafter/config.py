@@ -59,12 +59,12 @@ class DrafterConfig:
 
     @property
     def layer_masks(self) -> list[LayerMask]:
-        windows = (
-            None if i in self.full_layers else self.sliding_window for i in range(self.layers)
-        )
-        return [
-            LayerMask(x, x is not None if self.causal is None else self.causal) for x in windows
-        ]
+        masks = []
+        for layer in range(self.layers):
+            window = None if layer in self.full_layers else self.sliding_window
+            causal = window is not None if self.causal is None else self.causal
+            masks.append(LayerMask(window, causal))
+        return masks
 
     def to_json(self) -> dict[str, Any]:
         """Only these keys: a stray one of the target's would change how a runtime rotates."""
@@ -102,13 +102,17 @@ class DrafterConfig:
             "max_position_embeddings": self.max_positions,
             **({} if self.causal is None else {"is_causal": self.causal}),
             "layer_types": [
-                f"{'sliding' if x.window else 'full'}_attention" for x in self.layer_masks
+                "sliding_attention" if x.window else "full_attention" for x in self.layer_masks
             ],
             "sliding_window": self.sliding_window,
             "use_sliding_window": self.sliding_window is not None,
             **shared,
             "dflash_config": dflash,
         }
+
+    def to_qwen3(self) -> Qwen3Config:
+        """For transformers' modules. From the exported form, so that we run as its readers do."""
+        return Qwen3Config.from_dict(self.to_json())
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], options: Iterable[str]) -> "DrafterConfig":
@@ -118,13 +122,8 @@ class DrafterConfig:
         sliding = "sliding_attention" in qwen.layer_types
         if qwen.hidden_act != "silu":
             raise InputError(f"its activation is {qwen.hidden_act}, and only silu is run here")
-        for key in (
-            "num_target_layers",
-            "block_size",
-            "mask_token_id",
-            "target_layer_ids",
-            *options,
-        ):
+        needed = ("num_target_layers", "block_size", "mask_token_id", "target_layer_ids")
+        for key in (*needed, *options):
             if values.get(key) is None:
                 raise InputError(f"its config.json has no {key}")
         return cls(

@@ -4,7 +4,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from asyncdflash.drafter.config import DrafterConfig, LayerMask
@@ -46,8 +45,7 @@ class DFlash(nn.Module):
             self.hidden_norm = nn.RMSNorm(width, config.norm_eps)
             self.layers = nn.ModuleList(self.layer_class(config) for _ in range(config.layers))
             self.norm = nn.RMSNorm(width, config.norm_eps)
-        # Built from the exported form, so that we rotate as its readers do.
-        self.rotary = Qwen3RotaryEmbedding(Qwen3Config.from_dict(config.to_json()))
+        self.rotary = Qwen3RotaryEmbedding(config.to_qwen3())
 
     @staticmethod
     def default_options(width: int) -> dict[str, Any]:

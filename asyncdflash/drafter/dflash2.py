@@ -68,9 +68,8 @@ class Selector(nn.Module):
 
     def forward(self, states: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
         """What to add to the logits of `candidates` [..., k], after the tokens `previous` [...]."""
-        query: Tensor = F.embedding(previous, self.predecessor_codebook) * self.hidden_projection(
-            states
-        )
+        predecessors = F.embedding(previous, self.predecessor_codebook)
+        query: Tensor = predecessors * self.hidden_projection(states)
         successors = F.embedding(candidates, self.successor_codebook)
         return (query[..., None, :].float() * successors.float()).sum(-1)
 

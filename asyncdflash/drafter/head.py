@@ -31,9 +31,8 @@ class FrozenHead(nn.Module):
 
     def embed(self, anchors: Tensor) -> Tensor:
         """The slots [anchors · block, width] for these anchors, without the target's scaling."""
-        ids = F.pad(
-            anchors[:, None], (0, self.config.block_size - 1), value=self.config.mask_token_id
-        )
+        masked = self.config.block_size - 1
+        ids = F.pad(anchors[:, None], (0, masked), value=self.config.mask_token_id)
         return F.embedding(ids.flatten(), self.embedding) * self.config.embedding_scale
 
     def logits(self, states: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.ops.attention import Mask, attend
@@ -65,24 +65,13 @@ class Attention(nn.Module):
         return self.o_proj(output)  # type: ignore[no-any-return]
 
 
-class MLP(nn.Module):
-    def __init__(self, config: DrafterConfig) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
-
-    def forward(self, slots: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(slots)) * self.up_proj(slots))  # type: ignore[no-any-return]
-
-
 class Layer(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)
         self.self_attn = Attention(config)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp = MLP(config)
+        self.mlp = Qwen3MLP(config.to_qwen3())
 
     def forward(
         self,

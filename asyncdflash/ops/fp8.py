@@ -43,13 +43,9 @@ def _scaled(matrix: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
 def _multiply(left: Tensor, right: Tensor, scale: Tensor | None = None) -> Tensor:
     """`left @ right.T`, in bf16."""
     one = left.new_ones((), dtype=torch.float32)
+    scale = one if scale is None else scale
     return torch._scaled_mm(
-        left,
-        right.T,
-        one if scale is None else scale,
-        one,
-        out_dtype=torch.bfloat16,
-        use_fast_accum=True,
+        left, right.T, scale, one, out_dtype=torch.bfloat16, use_fast_accum=True
     )
 
 

@@ -137,30 +137,26 @@ class DistributedWorld(World):
             timeout=timedelta(days=1),  # The watchdog ends a wait sooner, and says more.
         )
 
-    async def _listen(self, watchdog: Watchdog) -> None:
-        """Raise once the run has failed elsewhere."""
-        try:
-            await self._heartbeat()
-        except RunError:
-            watchdog.failed()
-            raise
-
-    async def _heartbeat(self) -> None:
-        """Show that we live, until any process has failed or the next falls silent.
+    async def _heartbeat(self, watchdog: Watchdog) -> None:
+        """Show that we live, and raise once any process has failed or the next falls silent.
 
         PyTorch's own monitors see a dead rank only from inside a collective, and regeneration
         goes for hours without one.
         """
-        neighbour, beats, heard = (self.rank + 1) % self.size, 0, anyio.current_time()
-        while not await self._ask(self._store.check, ["failure"]):
-            await self._ask(self._store.add, f"beats/{self.rank}", 1)
-            before, beats = beats, await self._ask(self._store.add, f"beats/{neighbour}", 0)
-            if beats != before:
-                heard = anyio.current_time()
-            elif anyio.current_time() - heard > _SILENT_SECONDS:
-                raise RunError(f"rank {neighbour} has been silent for {_SILENT_SECONDS} seconds")
-            await anyio.sleep(0.5)
-        raise RunError((await self._ask(self._store.get, "failure")).decode())
+        peer, beats, heard = (self.rank + 1) % self.size, 0, anyio.current_time()
+        try:
+            while not await self._ask(self._store.check, ["failure"]):
+                await self._ask(self._store.add, f"beats/{self.rank}", 1)
+                before, beats = beats, await self._ask(self._store.add, f"beats/{peer}", 0)
+                if beats != before:
+                    heard = anyio.current_time()
+                elif anyio.current_time() - heard > _SILENT_SECONDS:
+                    raise RunError(f"rank {peer} has been silent for {_SILENT_SECONDS} seconds")
+                await anyio.sleep(0.5)
+            raise RunError((await self._ask(self._store.get, "failure")).decode())
+        except RunError:
+            watchdog.failed()
+            raise
 
     async def _report(self, error: BaseException) -> None:
         cause = str(error).partition("\n")[0] if isinstance(error, Exception) else "it was stopped"
@@ -195,13 +191,12 @@ async def join_world(watchdog: Watchdog) -> AsyncIterator[World]:
         start_executor("collectives", watchdog=watchdog) as collective_thread,
     ):
         store, rank, size = await store_thread.run(lambda: next(dist.rendezvous("env://")))
-        world = DistributedWorld(
-            dist.PrefixStore("asyncdflash", store), rank, size, store_thread, collective_thread
-        )
+        store = dist.PrefixStore("asyncdflash", store)
+        world = DistributedWorld(store, rank, size, store_thread, collective_thread)
         try:
             await world._join()
             async with task_group() as tasks:
-                tasks.start_soon(world._listen, watchdog)
+                tasks.start_soon(world._heartbeat, watchdog)
                 try:
                     yield world
                     await world.barrier("end")

@@ -30,8 +30,7 @@ def apply_adapter(model: Any, name: str) -> None:
                 name, "default", autocast_adapter_dtype=False, low_cpu_mem_usage=True
             )
         except RuntimeError as error:
-            raise ValueError(
-                f"it does not fit the target: {' '.join(str(error).split())[:300]}"
-            ) from error
+            cause = " ".join(str(error).split())[:300]
+            raise ValueError(f"it does not fit the target: {cause}") from error
         if strays := sorted([*outcome.missing_keys, *outcome.unexpected_keys]):
             raise ValueError(f"{len(strays)} tensors do not fit the target, such as {strays[0]}")

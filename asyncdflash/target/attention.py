@@ -71,12 +71,10 @@ class PackedAttention:
     def __init__(self, positions: Tensor, windows: tuple[int | None, ...], flex: bool) -> None:
         length = positions.shape[1]
         stop = torch.arange(1, length + 1, device=positions.device).expand_as(positions)[None]
-        self.masks: dict[int | None, Mask] = {
-            window: make_mask(
-                stop - (positions + 1).clamp(max=window or length), stop, length, flex
-            )
-            for window in windows
-        }
+        self.masks: dict[int | None, Mask] = {}
+        for window in windows:
+            start = stop - (positions + 1).clamp(max=window or length)
+            self.masks[window] = make_mask(start, stop, length, flex)
 
     def to(self, device: torch.device) -> "PackedAttention":
         moved = copy.copy(self)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -53,9 +53,8 @@ class Target:
         self.layers = layers_of(self.decoder, spec.depth)
         if split:
             bridge(self.decoder, self.layers)
-        if not all(
-            x.dtype.is_floating_point and x.itemsize > 1 for x in (self.embedding, self.head)
-        ):
+        shared = (self.embedding, self.head)
+        if not all(x.dtype.is_floating_point and x.itemsize > 1 for x in shared):
             raise InputError(
                 f"target.model: {name} has a quantised embedding or head, and a drafter shares both"
             )
@@ -102,9 +101,7 @@ def tap(layer: nn.Module, seen: list[Tensor]) -> Any:
 def tapping(layers: nn.ModuleList, taps: Sequence[int]) -> Iterator[list[Tensor]]:
     """Collect the outputs [batch, tokens, width] of these layers."""
     seen: list[Tensor] = []
-    handles = [tap(layers[index], seen) for index in taps]
-    try:
+    with ExitStack() as hooks:
+        for index in taps:
+            hooks.enter_context(tap(layers[index], seen))
         yield seen
-    finally:
-        for handle in handles:
-            handle.remove()

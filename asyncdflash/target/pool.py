@@ -1,5 +1,6 @@
 """The target's copies, each on its own executor, and how far each can be compiled."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,9 +23,8 @@ _WIDEST_HEAD = 256
 def target_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:
     """As much of `mode` as the target allows."""
     kinds = {device.type for device in target.devices}
-    flexible = (
-        capabilities.static and max(max(dims) for _, *dims in capabilities.heads) <= _WIDEST_HEAD
-    )
+    widest = max((dim for _, *dims in capabilities.heads for dim in dims), default=0)
+    flexible = capabilities.static and widest <= _WIDEST_HEAD
     if not capabilities.packs or target.spec.quantised or not (flexible or kinds == {"cpu"}):
         mode = "eager"
     elif len(target.devices) > 1 and mode != "eager":
@@ -37,36 +37,32 @@ class Loaded(NamedTuple):
     capabilities: Capabilities
 
 
+@dataclass
 class TargetPool:
     """`devices` has those of each copy."""
 
-    def __init__(
-        self,
-        spec: TargetSpec,
-        devices: list[list[torch.device]],
-        dtype: torch.dtype,
-        executors: ExecutorStack,
-        timer: StageTimer,
-        emit: Emit,
-    ) -> None:
-        self.spec, self.devices, self.dtype = spec, devices, dtype
-        self._executors, self._timer, self._emit = executors, timer, emit
-        self._copies: Workers[Loaded] | None = None
+    spec: TargetSpec
+    devices: list[list[torch.device]]
+    dtype: torch.dtype
+    executors: ExecutorStack
+    timer: StageTimer
+    emit: Emit
+    _copies: Workers[Loaded] | None = None
 
     async def copies(self) -> Workers[Loaded]:
         """Loaded when first needed."""
         if self._copies is None:
-            with self._timer.stage("load"):
-                executors = await self._executors.start("target", [x[0] for x in self.devices])
+            with self.timer.stage("load"):
+                executors = await self.executors.start("target", [x[0] for x in self.devices])
                 places = zip(executors, self.devices, strict=True)
                 loaded = [await executor.run(self._load, devices) for executor, devices in places]
             self._copies = Workers(executors, loaded)
             if obstacle := loaded[0].capabilities.obstacle:
                 message = f"the target runs uncompiled, one sample a row, because {obstacle}"
-                self._emit(Notice(message=message))
+                self.emit(Notice(message=message))
             if size := loaded[0].target.expansion:
                 message = f"the quantised target is expanded to {size / 2**30:.1f} GiB here"
-                self._emit(Notice(message=message))
+                self.emit(Notice(message=message))
         return self._copies
 
     def unload(self) -> None:
