@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import takewhile
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +48,7 @@ class Chat:
         self.vocabulary = vocabulary
         self.longest = settings.data.longest_sample
         self.args = settings.data.template_args
+        self._marks = lru_cache(64)(self._find_marks)
         # This call also clears the tokenizer's own padding and truncation, after which encoding
         # changes nothing in it, and threads can share it.
         starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
@@ -138,19 +138,25 @@ class Chat:
     def message(self, sample: Sample, reply: Sequence[int]) -> Message:
         """A generated reply as a client would send it back, with its reasoning set apart."""
         text = self.decode(self._until_end(reply))
+        lead, opener, closer, tail = self._marks(json.dumps(sample.template_args))
+        text = text.removesuffix(tail)
+        if closer and (closer in text or (opener and text.lstrip().startswith(opener))):
+            thought, _, content = text.lstrip().removeprefix(opener).partition(closer)
+            return _PROBE | {"content": content.lstrip(), "reasoning_content": thought.strip()}
+        return _PROBE | {"content": text.removeprefix(lead)}
+
+    def _find_marks(self, arguments: str) -> tuple[str, str, str, str]:
+        """What the template puts before a reply, around its reasoning, and after it."""
+        sample = Sample(template_args=json.loads(arguments))
         before = self._render(sample, [_ASKED], prompt=True)
         plain, thinking = (
             self._render(sample, [_ASKED, _PROBE | extra]).removeprefix(before)
             for extra in ({}, {"reasoning_content": _THOUGHT})
         )
         lead, _, tail = plain.partition(_CONTENT)
-        text = text.removesuffix(self.decode(self._until_end(self.encode(tail)[0])))
         opener, _, rest = thinking.partition(_THOUGHT)
-        opener, closer = opener.strip(), rest.partition(_CONTENT)[0].strip()
-        if closer and (closer in text or (opener and text.lstrip().startswith(opener))):
-            thought, _, content = text.lstrip().removeprefix(opener).partition(closer)
-            return _PROBE | {"content": content.lstrip(), "reasoning_content": thought.strip()}
-        return _PROBE | {"content": text.removeprefix(lead)}
+        tail = self.decode(self._until_end(self.encode(tail)[0]))
+        return lead, opener.strip(), rest.partition(_CONTENT)[0].strip(), tail
 
     def user_start(self) -> tuple[list[int], tuple[int, ...]]:
         """The template up to a user's first word, and the ids that end the user's turn."""
@@ -180,7 +186,8 @@ class Chat:
         return f"no room for a reply within data.max_length ({self.longest} tokens)"
 
     def _until_end(self, ids: Sequence[int]) -> list[int]:
-        return list(takewhile(lambda token: token not in self.vocabulary.end_ids, ids))
+        ends = [ids.index(end) for end in self.vocabulary.end_ids if end in ids]
+        return list(ids[: min(ends, default=None)])
 
     def _with_room(self, prompt: list[int]) -> list[int]:
         if not prompt:

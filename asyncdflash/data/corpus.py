@@ -29,7 +29,7 @@ from asyncdflash.settings import Settings
 
 T = TypeVar("T")
 
-_VERSION = 1
+_VERSION = 2
 _REPORT_SECONDS = 0.2
 
 
@@ -93,6 +93,25 @@ class Corpus:
         """The conversation with the id `pending[number]`."""
         return Dialogue(self.chat, self._record(self._pending_records[number]))
 
+    def length_bounds(self, max_new_tokens: int) -> tuple[int, float]:
+        """The most tokens that a sample can come to have, and the share of all that is trained.
+
+        Both are as if every reply that is yet to be written reached its limit.
+        """
+        longest, (prompts, turns) = self.chat.longest, self._pending_shapes.T
+        if self.awaits_prompts:
+            count = self._settings.data.self_prompts
+            opening = np.full(count, len(self.chat.user_start()[0]))
+            prompts, turns = np.r_[prompts, opening], np.r_[turns, np.ones(count, np.int64)]
+        written = np.minimum(turns * min(max_new_tokens, longest), longest - prompts)
+        lengths = prompts + written
+        most = max(lengths.max(initial=0), self._kept[1][:, 1].max(initial=0))
+        open_ended = self.awaits_prompts or (turns > 1).any()
+        share = (self.census.trained_tokens + written.sum()) / max(
+            self.census.tokens + lengths.sum(), 1
+        )
+        return longest if open_ended else min(int(most), longest), float(share)
+
     def example(self) -> tuple[tuple[str, bool], ...]:
         """One sample, as runs of (text, whether it is trained)."""
         for ids, mask in islice(self._as_read(), 1):
@@ -141,12 +160,14 @@ class Corpus:
         manifest = _manifest(self._folder)
         skipped = [s | {"places": tuple(s["places"])} for s in manifest["census"].pop("skipped")]
         self.census = Census(**manifest["census"], skipped=tuple(Skipped(**s) for s in skipped))
+        self.notices: list[str] = []
         self.awaits_prompts: bool = manifest["awaits_prompts"]
         self._held_out = [Prompt(*prompt) for prompt in manifest["held_out"]]
         with np.load(ready / "index.npz") as index, (ready / "tokens.bin").open("rb") as tokens:
             self._kept = (mapped(tokens), index["kept"])
             self._ends, self._pending_records = index["ends"], index["pending_records"]
             self.pending: np.ndarray = index["pending"]
+            self._pending_shapes = index.get("pending_shapes", np.empty((0, 2), np.int64))
         with (ready / "records.jsonl").open("rb") as records:
             self._records = mapped(records)
 
@@ -253,6 +274,7 @@ def _write(
                 rows.extend([size, record.keys[0], record.identity])
                 rows.extend([len(record.samples), record.trained, record.cut, allowed])
                 rows.append(sources.setdefault(record.source, len(sources)))
+                rows.extend([record.prompt_length, record.turns])
                 for sample in record.samples:
                     writer.add(sample)
             if time.monotonic() >= due:
@@ -265,7 +287,8 @@ def _write(
     if intake.records or not awaits_prompts:
         intake.verify()
 
-    sizes, keys, identities, counts, trained, cut, allowed, origins = np.reshape(rows, (-1, 8)).T
+    table = np.reshape(rows, (-1, 10))
+    sizes, keys, identities, counts, trained, cut, allowed, origins = table[:, :8].T
     ends, training = np.cumsum(np.r_[0, sizes]), allowed == 1
     if not settings.eval.path:
         chosen = hold_out(keys, settings.eval.limit)
@@ -279,7 +302,14 @@ def _write(
         raise InputError("nothing to train on: eval.path has all the prompts of data.path")
     kept, waiting = index[np.repeat(training, counts)], np.flatnonzero(training & (counts == 0))
     pending = _numbered(identities[waiting])
-    np.savez(folder / "index.npz", ends=ends, kept=kept, pending=pending, pending_records=waiting)
+    np.savez(
+        folder / "index.npz",
+        ends=ends,
+        kept=kept,
+        pending=pending,
+        pending_records=waiting,
+        pending_shapes=table[waiting, 8:],
+    )
     census = Census(
         records=intake.records,
         samples=len(kept),

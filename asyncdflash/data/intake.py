@@ -32,6 +32,8 @@ class Usable(NamedTuple):
     identity: int  # a hash of all that its regenerated replies depend on
     samples: list[Tokens]
     cut: bool
+    prompt_length: int = 0  # of the first reply to be written
+    turns: int = 0  # that regeneration trains
     source: str = ""
 
     @property
@@ -115,8 +117,9 @@ class Intake:
                 if str(error) == NO_REPLY and not sample.served:
                     raise InputError(f"{error}, and data.replies is keep") from error
                 raise
-        Dialogue(self._chat, sample)
-        return Usable(sample, line, prompt_keys(sample), _identity(sample), [], False)
+        dialogue = Dialogue(self._chat, sample)
+        shape = len(dialogue.prompt or ()), len(dialogue.turns) + dialogue.turns_left
+        return Usable(sample, line, prompt_keys(sample), _identity(sample), [], False, *shape)
 
 
 def _identity(sample: Sample) -> int:

@@ -156,3 +156,22 @@ def test_a_dump_never_overwrites_the_data(tmp_path):
     with pytest.raises(InputError, match="overwrite"):
         corpus.dump(path)
     assert [*map(json.loads, path.read_text().splitlines())] == chats(2)
+
+
+def test_lengths_are_bounded_before_any_reply_is_written(tmp_path):
+    held = {"path": [str(write(tmp_path / "e.jsonl", ["Held out?"]))]}
+
+    def bounds(records, limit, **data):
+        path = write(tmp_path / "a.jsonl", records)
+        corpus = load(configure(tmp_path, path, data={"max_length": 100, **data}, eval=held))
+        return corpus.length_bounds(limit)
+
+    tokenizer = target()[0]
+    asked = len(tokenizer.apply_chat_template(talk("Hi"), add_generation_prompt=True)["input_ids"])
+    ready = {"input_ids": [7] * 50, "loss_mask": [0] * 40 + [1] * 10}
+    assert bounds([ready], 9) == (50, 0.2)
+    assert bounds([ready, "Hi"], 9) == (50, 19 / (59 + asked))
+    assert bounds(["Hi"], 60) == (asked + 60, 60 / (asked + 60))
+    assert bounds(["Hi"], 500) == (100, 1 - asked / 100)
+    assert bounds([{"turns": ["Hi", "And?"]}], 9)[0] == 100
+    assert bounds(["Hi"], 9, self_prompts=3)[0] == 100
