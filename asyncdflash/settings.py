@@ -26,7 +26,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from asyncdflash.errors import InputError
-from asyncdflash.settings_sources import PREFIX, Sources, read_arguments, read_list
+from asyncdflash.settings_sources import PREFIX, Sources, read_arguments, read_list, read_roles
 
 
 def _device(name: str) -> str:
@@ -42,11 +42,24 @@ def _path(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | Path) else value  # noqa: PTH111
 
 
+def _printable(path: Path) -> Path:
+    if re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", str(path)):
+        raise ValueError("should hold no control character, which would break the printed commands")
+    return path
+
+
+def _rate(rate: float) -> float:
+    if rate > 1e36:  # The optimizers scale it, and then need it as an fp32 number.
+        raise ValueError("should be a learning rate, such as 0.001")
+    return rate
+
+
 T = TypeVar("T")
 Several = Annotated[list[T], BeforeValidator(read_list)]
 Location = Annotated[T, BeforeValidator(_path)]
 Devices = Annotated[Several[Annotated[str, AfterValidator(_device)]], Field(min_length=1)]
 Precision = Literal["auto", "fp32", "bf16", "fp8"]
+Role = Literal["system", "user", "assistant", "tool"]
 GraphMode = Literal["auto", "manual", "trees", "off", "eager"]
 
 
@@ -134,6 +147,8 @@ class DataSettings(_Section):
     """The column that holds the prompt, in a shape that is not recognised."""
     reply_column: str | None = None
     """The column that holds the reply, in a shape that is not recognised."""
+    roles: Annotated[dict[str, Role], BeforeValidator(read_roles)] = {}
+    """What unknown roles stand for, such as customer=user,agent=assistant."""
     chat_template: Location[Path] | None = None
     """A Jinja file to use in place of the target's chat template."""
     template_args: Annotated[dict[str, Any], BeforeValidator(read_arguments)] = {}
@@ -170,6 +185,8 @@ class GenerateSettings(_Section):
             url = urlsplit(server)
             if "@" in url.netloc:  # It would be written to settings.toml.
                 raise ValueError("should hold no password; a key goes in generate.api_key")
+            if url.query or url.fragment:
+                raise ValueError("should end before any ? or #; a key goes in generate.api_key")
             if url.scheme not in ("http", "https") or not url.hostname:
                 raise ValueError("should be a base URL, such as http://localhost:8000/v1")
         return server
@@ -204,7 +221,7 @@ class TrainSettings(_Section):
     """With muon: our start, momentum, weight decay and schedule, in place of the published ones."""
     loss: Literal["dpace", "decay"] = "dpace"
     """How a block's slots are weighted; decay is the DFlash paper's."""
-    lr: PositiveFloat | None = None
+    lr: Annotated[PositiveFloat, AfterValidator(_rate)] | None = None
     """The peak learning rate. Default: by the optimizer and the target."""
     checkpoint_minutes: NonNegativeFloat = 10
     """The time between checkpoints; 0 is every step."""
@@ -269,7 +286,7 @@ class Settings(BaseSettings):
         use_attribute_docstrings=True,
     )
 
-    output: Location[Path] = Path("runs")
+    output: Annotated[Location[Path], AfterValidator(_printable)] = Path("runs")
     """The run's folder. Default: runs/ and the target's name."""
     target: TargetSettings
     drafter: DrafterSettings = DrafterSettings()
@@ -308,7 +325,8 @@ class Settings(BaseSettings):
             )
         if "output" not in self.model_fields_set:
             # Not resolved, as a link's own name is the one that the user knows.
-            self.output /= Path(os.path.abspath(self.target.model)).name  # noqa: PTH100
+            name = Path(os.path.abspath(self.target.model)).name  # noqa: PTH100
+            self.output /= "".join(x if x.isprintable() else "_" for x in name)
         return self
 
     def to_toml(self) -> str:

@@ -20,6 +20,8 @@ PREFIX = "ASYNCDFLASH_"
 _INJECTED = re.compile(rf"{PREFIX}([A-Z0-9]+_)*(SERVICE|PORT)(_[A-Z0-9]+)*")
 _LENGTHS = ("train.steps", "train.epochs", "train.minutes")
 _NEVER_QUOTED = ("generate.api_key", "generate.server")
+_DEEPEST = 32
+_TOO_DEEP = f"is nested more than {_DEEPEST} levels deep"
 SHORT_FOR = {"target": "target.model", "data": "data.path"}
 
 
@@ -61,15 +63,17 @@ class Sources:
         name = ".".join(map(str, first["loc"][:2]))
         if name not in self._origins:  # A rule over several settings names them itself.
             return InputError(problem)
-        given = "" if name in _NEVER_QUOTED else f"; got {first['input']!r}"
+        given = "" if name in _NEVER_QUOTED else f"; got {first['input']!r:.200}"
         return InputError(f"{name}{self._origins[name]} {problem}{given}")
 
     def _overlay(self, tree: Mapping[str, Any], origin: str) -> list[str]:
         """Lay one source over the lower ones, and return the names that it gave."""
         values = dict(self._flatten(tree))
-        for name in values:
+        for name, value in values.items():
             if name not in self._names:
                 raise InputError(f"{name}{origin} is not a setting{self._suggest(name)}")
+            if _is_deep(value):
+                raise InputError(f"{name}{origin} {_TOO_DEEP}")
         lengths = [name for name in _LENGTHS if values.get(name) is not None]
         if len(lengths) > 1:
             raise InputError(f"{' and '.join(lengths[:2])} are both set{origin}: give one of them")
@@ -133,9 +137,34 @@ def read_list(value: Any) -> Any:
 
 def read_arguments(value: Any) -> Any:
     """Read `name=value,name=value`, or a JSON object. A value that is not JSON is text."""
-    if not isinstance(value, str):
-        return value
-    rest = value.strip()
+    try:
+        arguments = _read_arguments(value.strip()) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if _is_deep(arguments):
+        raise ValueError(_TOO_DEEP)
+    return arguments
+
+
+def read_roles(value: Any) -> Any:
+    """Read `name=role,name=role`, or a JSON object. A name may be any model's."""
+    if not isinstance(value, str) or value.lstrip().startswith("{"):
+        return read_arguments(value)
+    pairs = [item.rpartition("=") for item in read_list(value)]
+    if not all(name for name, _, _ in pairs):
+        raise ValueError("should be name=role pairs, such as customer=user")
+    return {name.strip(): role.strip() for name, _, role in pairs}
+
+
+def _is_deep(value: Any, room: int = _DEEPEST) -> bool:
+    """Whether it is nested further than what copies and saves the settings can follow."""
+    items = value.values() if isinstance(value, Mapping) else value
+    return isinstance(value, Mapping | list) and (
+        not room or any(_is_deep(item, room - 1) for item in items)
+    )
+
+
+def _read_arguments(rest: str) -> Any:
     if rest.startswith("{"):
         return json.loads(rest)
     arguments = {}
@@ -170,7 +199,9 @@ def _read_recipe(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"the recipe {path} cannot be read: {error.strerror}") from None
+    except RecursionError:
+        raise InputError(f"the recipe {path} {_TOO_DEEP}") from None
     except UnicodeDecodeError:
         raise InputError(f"the recipe {path} is not UTF-8 text: save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise InputError(f"the recipe {path} is not valid TOML: {error}") from None

@@ -100,6 +100,11 @@ def test_the_output_follows_the_target(tmp_path, monkeypatch):
         ("drafter.sliding_window", 8, r"at least drafter.block_size \(16\)"),
         ("data.max_skipped", 5, "or equal to 1"),
         ("data.template_args", "thinking", "name=value"),
+        ("data.template_args", "a=" + "[" * 40 + "]" * 40, "nested more than 32"),
+        ("data.roles", "agent", "name=role"),
+        ("data.roles", "agent=robot", "'assistant'"),
+        ("train.lr", 1e39, "learning rate"),
+        ("output", "runs/a\nb", "control character"),
         ("data.template_args", "thinking=False", "true, false or null"),
         ("generate.server", "localhost:8000", "base URL"),
         ("train.lr", "nan", "finite"),
@@ -224,3 +229,26 @@ def test_every_setting_is_described_and_documented():
     for name, field in leaves(Settings).items():
         assert field.description, name
         assert f"| `{name}` |" in manual, name
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["[" * 5000 + "]" * 5000, "{a=" * 100 + "1" + "}" * 100, "{" + "a." * 3000 + "a=1}"],
+    ids=["lists", "tables", "dots"],
+)
+def test_a_deeply_nested_recipe_is_refused(tmp_path, value):
+    (recipe := tmp_path / "deep.toml").write_text(f"[data]\ntemplate_args = {value}")
+    with pytest.raises(InputError, match=r"deep\.toml.* nested more than 32"):
+        Settings(recipe=recipe, target=TARGET)
+
+
+def test_a_key_in_the_servers_url_is_refused_and_not_quoted():
+    with pytest.raises(InputError, match=r"generate\.server .*generate\.api_key") as caught:
+        Settings(target=TARGET, generate={"server": "http://localhost:8000/v1?key=s3cret"})
+    assert "s3cret" not in str(caught.value)
+
+
+def test_roles_survive_a_recipe(tmp_path):
+    settings = Settings(target=TARGET, data={"roles": "gpt-4.1=assistant, Client=user"})
+    (recipe := tmp_path / "again.toml").write_text(settings.to_toml())
+    assert Settings(recipe=recipe).data.roles == {"gpt-4.1": "assistant", "Client": "user"}
