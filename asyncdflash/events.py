@@ -50,7 +50,11 @@ class Skipped:
 
 @dataclass(frozen=True, kw_only=True)
 class Census:
-    """What the data holds. Replies that the target has yet to write are not in the token counts."""
+    """What the data holds. Replies that the target has yet to write are not in the token counts.
+
+    `files` has the records of each file that was read, and `passed_over` the reason for each file,
+    or part of one, that was not. `ignored_keys` are those of records that nothing was taken from.
+    """
 
     records: int
     samples: int
@@ -60,6 +64,9 @@ class Census:
     held_out: int
     cut: int
     skipped: tuple[Skipped, ...]
+    files: tuple[tuple[str, int], ...] = ()
+    passed_over: tuple[tuple[str, str], ...] = ()
+    ignored_keys: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,33 +1,27 @@
 """A sample as a service or a file gives it, before any template or tokenizer."""
 
-import json
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from asyncdflash.errors import InputError
+from asyncdflash.messages import Message, malformed, plain, read_messages, read_tools, text_of
+from asyncdflash.responses import read_reply
 
-Message = dict[str, Any]
-
-_ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
-}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
     """A conversation, a text or ready tokens. The `from_` methods raise InputError with the cause.
 
-    Assistant turns before `first_reply` are context only. `finished` is false when the last reply
-    was cut off, and so has no end token. `text` is a prompt and its continuation, outside any
-    template. `tokens`, pairs of ids and mask, are used in place of the rest. `served` says that
-    the replies are taken to be the target's own.
+    Assistant turns before `first_reply` are context only; if `prefilled`, the reply continues the
+    turn before it. `finished` is false when the last reply was cut off, and so has no end token.
+    `text` is prompts and their continuations in turn, outside any template. `tokens`, pairs of
+    ids and mask, are used in place of the rest. `served` says that the replies are taken to be
+    the target's own. `prompt_ids`, `reply_ids` and `reply_length` are as its server logged them.
     """
 
     messages: Sequence[Message] = ()
@@ -38,6 +32,10 @@ class Sample:
     text: Sequence[str] = ()
     tokens: Sequence[Sequence[Sequence[int]]] = ()
     served: bool = False
+    prefilled: bool = False
+    prompt_ids: Sequence[int] = ()
+    reply_ids: Sequence[int] = ()
+    reply_length: int = 0
 
     @classmethod
     def from_messages(
@@ -45,189 +43,136 @@ class Sample:
         messages: Iterable[Any],
         tools: Any = None,
         template_args: Mapping[str, Any] | None = None,
+        *,
+        roles: Mapping[str, str] | None = None,
     ) -> Self:
-        """A conversation in OpenAI's or ShareGPT's form. Every assistant turn is trained."""
-        with _malformed("messages or tools"):
-            turns = _messages(messages)
-            roles = [turn["role"] for turn in turns]
+        """A conversation in OpenAI's, Anthropic's or ShareGPT's form; `roles` is as `data.roles`.
+
+        Every assistant turn is trained, unless it has `weight: 0`.
+        """
+        with malformed("messages or tools"):
+            turns = read_messages(messages, roles)
             if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
                 raise InputError("no prompt: the user's turn is missing or empty")
             # What precedes the first question answers nothing, and many templates refuse it.
-            start = roles.index("user")
+            start = [turn["role"] for turn in turns].index("user")
             turns[:start] = [turn for turn in turns[:start] if turn["role"] == "system"]
-            return cls(messages=turns, tools=_tools(tools), template_args=_args(template_args))
+            schemas = read_tools(tools)
+            if schemas and turns[0]["role"] == "system" and _lists(turns[0]["content"], schemas):
+                schemas = []
+            return cls(messages=turns, tools=schemas, template_args=_args(template_args))
 
     @classmethod
-    def from_completion(cls, request: Any, response: Any) -> Self:
-        """A request to an OpenAI-compatible server, and its reply or the reply's streamed chunks.
+    def from_completion(
+        cls,
+        request: Any,
+        response: Any,
+        *,
+        choice: int = 0,
+        roles: Mapping[str, str] | None = None,
+    ) -> Self:
+        """A request to a server, and its reply or the reply's streamed chunks.
 
+        They may be OpenAI's completions, chat completions or Responses, or Anthropic's Messages.
         Only the reply is trained: the turns before it were the replies of earlier requests.
         """
-        reply, finished = read_reply(response)
-        with _malformed("request"):
-            request = _plain(request)
-            request = {**request, **(request.get("extra_body") or {})}
-            if "messages" not in request:
-                return cls(text=(_text(request["prompt"]), reply["content"]), served=True)
-            turns = _messages([*request["messages"], reply])
-            args = {key: request[key] for key in ["reasoning_effort"] if request.get(key)}
+        reply = read_reply(response, choice)
+        message = reply.message
+        logged: dict[str, Any] = {
+            "finished": reply.finished,
+            "served": True,
+            "prompt_ids": reply.prompt_ids,
+            "reply_ids": reply.ids,
+            "reply_length": reply.length,
+        }
+        with malformed("request"):
+            request = read_request(request)
+            # Not every server says so when a stop string or the limit has ended a reply.
+            at_limit = reply.length and reply.length in map(request.get, _LIMITS)
+            if not reply.names_stop and (at_limit or request.get("stop")):
+                logged["finished"] = False
+            if (asked := request_turns(request)) is None:
+                prompt = _prompt(request, choice)
+                if not isinstance(prompt, str):
+                    logged["prompt_ids"] = [operator.index(token) for token in prompt]
+                    prompt = ""
+                words = message["content"].removeprefix(prompt if request.get("echo") else "")
+                return cls(text=(prompt, words), **logged)
+            turns = read_messages(asked, roles)
+            prefilled = turns[-1]["role"] == "assistant" and bool(
+                request.get("continue_final_message", reply.resumes)
+            )
+            if prefilled and (reply.resumes or request.get("echo")):  # Its start may come back.
+                message["content"] = message["content"].removeprefix(turns[-1]["content"])
+            unasked = request.get("add_generation_prompt") is False and not prefilled
+            if unasked or request.get("chat_template"):
+                raise InputError("a request that changes how the template renders its prompt")
             return cls(
-                messages=turns,
-                tools=_tools(request.get("tools")),
-                template_args=args | _args(request.get("chat_template_kwargs")),
-                first_reply=len(turns) - 1,
-                finished=finished,
-                served=True,
+                messages=[*turns, message],
+                tools=read_tools(request.get("tools") or request.get("functions")),
+                template_args=request_arguments(request),
+                first_reply=len(turns),
+                prefilled=prefilled,
+                **logged,
             )
 
     @classmethod
     def from_tokens(cls, input_ids: Iterable[int], loss_mask: Iterable[int]) -> Self:
         """Ready tokens; `loss_mask[i]` is 1 where token i is part of a reply."""
-        with _malformed("input_ids or loss_mask"):
-            ids = [operator.index(token) for token in _plain(input_ids)]
-            mask = [(0, 1).index(flag) for flag in _plain(loss_mask)]
+        with malformed("input_ids or loss_mask"):
+            ids = [operator.index(token) for token in plain(input_ids)]
+            mask = [(0, 1).index(flag) for flag in plain(loss_mask)]
         if len(ids) != len(mask):
             raise InputError("input_ids and loss_mask differ in length")
         return cls(tokens=[(ids, mask)], served=True)
 
 
-def read_reply(response: Any) -> tuple[Message, bool]:
-    """The first choice of a completion, and whether it came to its own end."""
-    with _malformed("response"):
-        if isinstance(response, str) and response.lstrip().startswith("data:"):
-            events = [line[5:].strip() for line in response.split("\n") if line.startswith("data:")]
-            response = [event for event in events if event != "[DONE]"]
-        response = _plain(response) or {}
-        chunks = [response] if isinstance(response, Mapping) else map(_plain, response)
-        choices = [
-            choice
-            for chunk in chunks
-            for choice in chunk.get("choices") or ()
-            if not int(choice.get("index") or 0)
-        ]
-        if not choices:
-            raise InputError("a failed request: the response has no choices")
-        reply = _messages([choices[0].get("message") or _assemble(choices)])[0]
-        if is_blank(reply):
-            raise InputError("an empty reply")
-        reasons = {choice.get("finish_reason") for choice in choices} - {None}
-        # A stream that stops with no reason given was dropped on the way.
-        whole = bool(reasons) or "delta" not in choices[0]
-        return reply, whole and not reasons & {"length", "abort", "content_filter"}
+def read_request(request: Any) -> dict[str, Any]:
+    """A request's fields as the server gets them."""
+    request = plain(request)
+    request = plain(request.get("body")) or request
+    return {**request, **(request.get("extra_body") or {})}
 
 
-def is_blank(message: Message) -> bool:
-    """Whether a turn says nothing, as does the place of a reply that is yet to be written."""
-    said = message["content"].strip() or message.get("reasoning_content")
-    return not (said or message.get("tool_calls"))
+def request_turns(request: Mapping[str, Any]) -> list[Any] | None:
+    """A request's conversation with its system prompt, or None if it asks to continue a text."""
+    if request.get("previous_response_id"):
+        raise InputError("a request whose earlier turns are not in it: previous_response_id")
+    if (turns := request.get("messages")) is not None:
+        turns = plain(turns)
+    elif isinstance(turns := request.get("input"), str):
+        turns = [{"role": "user", "content": turns}]
+    elif turns is None:
+        return None
+    system = text_of(request.get("system") or request.get("instructions"))
+    return [{"role": "system", "content": system}] * bool(system) + list(turns)
 
 
-def with_text_arguments(message: Message) -> Message:
-    """A turn whose calls have their arguments as JSON text, as they do on the wire."""
-
-    def encoded(function: dict[str, Any]) -> dict[str, Any]:
-        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-    calls = [c | {"function": encoded(c["function"])} for c in message.get("tool_calls", ())]
-    return message | {"tool_calls": calls} if calls else message
-
-
-@contextmanager
-def _malformed(what: str) -> Iterator[None]:
-    """Foreign JSON can be wrong in endless ways, which all mean the same to the user."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RecursionError,
-    ) as error:
-        raise InputError(f"malformed {what}") from error
+def request_arguments(request: Mapping[str, Any]) -> dict[str, Any]:
+    """What a server hands the template of a request's fields."""
+    reasoning, thinking = request.get("reasoning"), request.get("thinking")
+    effort = reasoning.get("effort") if isinstance(reasoning, Mapping) else None
+    named = {"reasoning_effort": request.get("reasoning_effort") or effort}
+    args = {key: value for key, value in named.items() if value}
+    if isinstance(thinking, Mapping) and "type" in thinking:
+        args["enable_thinking"] = thinking["type"] != "disabled"
+    return args | _args(request.get("chat_template_kwargs"))
 
 
-def _plain(value: Any) -> Any:
-    """A structure that may have come as JSON text, a client library's object, or an array."""
-    if isinstance(value, str):
-        return json.loads(value) if value.strip() else None
-    if hasattr(value, "model_dump"):
-        return value.model_dump(warnings=False)
-    return value.tolist() if hasattr(value, "tolist") else value
+def _prompt(request: Mapping[str, Any], choice: int) -> Any:
+    """The text or the ids that a choice continues. Each of several prompts has `n` choices."""
+    prompt = request.get("prompt", request.get("input_ids", request.get("text")))
+    if isinstance(prompt, list) and not isinstance(prompt[0], int):
+        return prompt[choice // (request.get("n") or 1)]
+    return prompt
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        texts = [part if isinstance(part, str) else part.get("text") for part in content]
-        if None in texts:
-            raise InputError("content that is not text, such as an image")
-        return "\n".join(texts)
-    if isinstance(content, Mapping | bool):
-        return json.dumps(content, ensure_ascii=False)
-    if isinstance(content, bytes):
-        return content.decode()
-    return "" if content is None else str(content)
+def _lists(system: str, tools: Sequence[Any]) -> bool:
+    """Whether a system prompt has these tools' schemas already, as a template would put them."""
+    named = set(re.findall(r"""["']name["']\s*:\s*["']([^"']+)""", system))
+    has_schemas = re.search("parameters|description", system) is not None
+    return has_schemas and all(tool["function"].get("name") in named for tool in tools)
 
 
 def _args(args: Any) -> dict[str, Any]:
-    return dict(_plain(args) or {})
-
-
-def _tools(tools: Any) -> list[Any]:
-    # The round trip makes a copy, which the caller's later changes cannot reach.
-    tools = json.loads(json.dumps([_plain(tool) for tool in _plain(tools) or ()]))
-    return [t if t.get("function") else {"type": "function", "function": t} for t in tools]
-
-
-def _messages(turns: Iterable[Any]) -> list[Message]:
-    """Bring turns to the one form that templates expect; calls and results get ids if need be."""
-    messages: list[Message] = []
-    unanswered: list[str] = []
-    calls_made = 0
-    for given in _plain(turns):
-        turn = {key.lower(): value for key, value in _plain(given).items() if value is not None}
-        role = turn.get("role", turn.get("from", "")).strip().lower()
-        if role not in _ROLES:
-            raise InputError("a turn whose role is not system, user, assistant or tool")
-        content, calls = turn.get("content", turn.get("value")), _plain(turn.get("tool_calls"))
-        if role == "function_call":
-            content, calls = "", _plain(content)
-        message: Message = {"role": _ROLES[role], "content": _text(content)}
-        if reasoning := next((turn[key] for key in _REASONING if turn.get(key)), None):
-            message["reasoning_content"] = _text(reasoning)
-        if calls := calls or turn.get("function_call"):
-            calls = [calls] if isinstance(calls, Mapping) else calls
-            message["tool_calls"] = [_call(c, n) for n, c in enumerate(calls, calls_made + 1)]
-            calls_made += len(calls)
-            unanswered = [call["id"] for call in message["tool_calls"]]
-        if message["role"] == "tool" and unanswered:
-            message["tool_call_id"] = unanswered.pop(0)
-        message |= {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
-        messages.append(message)
-    return messages
-
-
-def _call(call: Any, number: int) -> dict[str, Any]:
-    function = call.get("function") or call
-    with _malformed("tool call: it needs a name, and arguments in JSON"):
-        # Servers hand templates the arguments as an object.
-        named = {"name": function["name"], "arguments": _plain(function.get("arguments")) or {}}
-    return {"id": call.get("id") or f"call_{number}", "type": "function", "function": named}
-
-
-def _assemble(choices: list[Any]) -> Message:
-    """Join streamed deltas, or the texts of a plain completion, into one message."""
-    deltas = [choice.get("delta") or {"content": choice.get("text")} for choice in choices]
-    message: Message = {"role": "assistant"}
-    for key in ("content", *_REASONING):
-        message[key] = "".join(delta.get(key) or "" for delta in deltas)
-    calls: dict[int, dict[str, str]] = {}
-    for piece in (piece for delta in deltas for piece in delta.get("tool_calls") or ()):
-        call = calls.setdefault(piece.get("index") or 0, {"id": "", "name": "", "arguments": ""})
-        call["id"] = piece.get("id") or call["id"]
-        for key in ("name", "arguments"):
-            call[key] += (piece.get("function") or {}).get(key) or ""
-    return message | {"tool_calls": list(calls.values())}
+    return dict(plain(args) or {})

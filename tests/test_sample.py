@@ -86,6 +86,7 @@ def test_tokens_may_be_arrays():
         (Sample.from_messages, ([{"role": "narrator", "content": "x"}],), "role"),
         (Sample.from_messages, ([{"role": "user", "content": [{"image_url": "x"}]}],), "image"),
         (Sample.from_completion, (ASKED, {"error": {"code": 500}}), "failed request"),
+        (Sample.from_messages, ([{"role": "user", "content": {"a": 1}}],), "an object"),
         (Sample.from_completion, (ASKED, None), "failed request"),
         (Sample.from_completion, (ASKED, streamed({"content": ""})), "empty reply"),
         (Sample.from_completion, ({}, streamed({"content": "x"})), "malformed request"),

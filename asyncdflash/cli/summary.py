@@ -12,7 +12,7 @@ from asyncdflash.serving import LEAST_VERSIONS, serving_commands
 
 
 def checked(result: Checked) -> RenderableType:
-    """The counts, what was skipped and why, one sample with its trained text, the memory plan."""
+    """The counts, what was read and what was not, one sample with its trained text, the memory."""
     census = result.census
     counts = {
         "records read": census.records,
@@ -25,6 +25,15 @@ def checked(result: Checked) -> RenderableType:
         "skipped": sum(skipped.count for skipped in census.skipped),
     }
     lines = [Text("Data", "bold"), *_aligned({name: f"{n:,}" for name, n in counts.items()})]
+    if census.files or census.passed_over:
+        lines.append(_heading("Files"))
+    lines += [_plain(f"  read: {name} ({count:,})") for name, count in census.files]
+    lines += [_plain(f"  passed over: {name} ({why})") for name, why in census.passed_over]
+    if census.ignored_keys:
+        lines += [
+            _heading("Ignored keys"),
+            _plain(f"  {', '.join(map(repr, census.ignored_keys))}"),
+        ]
     if census.skipped:
         lines.append(_heading("Skipped"))
     for skipped in census.skipped:

@@ -1,28 +1,24 @@
-"""From a Sample to tokens, through the target's own template: each turn as a server sees it."""
+"""From a Sample to tokens: each reply as the target wrote it, after its serving prompt."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncdflash.data.delimiters import Delimiters, find_delimiters
+from asyncdflash.data.reply import WAY_OUT, Written, as_written
 from asyncdflash.data.store import Tokens, short_hash
+from asyncdflash.data.template import ANSWERED, ASKED, CONTENT, QUESTION, Template
 from asyncdflash.errors import InputError
-from asyncdflash.sample import Message, Sample, is_blank, with_text_arguments
+from asyncdflash.messages import Message, is_blank, is_trained
+from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
 NO_REPLY = "no reply to train on"
-
-# For a base model: the prompt is continued as it stands.
-_PLAIN = (
-    "{% for m in messages %}{{ m.content }}"
-    "{{ {'system': '\\n\\n', 'assistant': eos_token}.get(m.role, '') }}{% endfor %}"
-)
-# Stand-ins for a message's parts, which show where a template puts them.
-_CONTENT, _THOUGHT = "\ue000content\ue000", "\ue000thought\ue000"
-_ASKED, _PROBE = {"role": "user", "content": "?"}, {"role": "assistant", "content": _CONTENT}
+OTHER_TOKENIZER = "token ids of another tokenizer"
 
 
 @dataclass(frozen=True)
@@ -47,32 +43,26 @@ class Chat:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.longest = settings.data.longest_sample
-        self.args = settings.data.template_args
-        self._marks = lru_cache(64)(self._find_marks)
         # This call also clears the tokenizer's own padding and truncation, after which encoding
         # changes nothing in it, and threads can share it.
         starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self.start = tokenizer.bos_token if starts else ""
-        self.has_template = bool(settings.data.chat_template or tokenizer.chat_template)
-        self._template = None if self.has_template else "{{ bos_token }}" * starts + _PLAIN
-        try:
-            if file := settings.data.chat_template:
-                self._template = file.read_text(encoding="utf-8-sig")
-            # Some vision-language templates show content only if it comes as a list of parts.
-            question = [_ASKED | {"content": _CONTENT}]
-            self._wants_parts = False
-            self._wants_parts = _CONTENT not in self._render(Sample(), question)
-            if _CONTENT not in self._render(Sample(), question):
-                raise InputError("the template leaves the user's turn out")
-        except (OSError, ValueError) as error:
-            raise InputError(f"data.chat_template or data.template_args: {error}") from error
+        # For a short text, transformers' wrapping takes as long as the encoding.
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self.template = template = Template(settings.data, tokenizer, starts)
+        self._end_texts = {text: end for end in vocabulary.end_ids if (text := self.decode([end]))}
+        self._delimiters = lru_cache(64)(lambda x: find_delimiters(template, json.loads(x)))
 
     @cached_property
     def digests(self) -> dict[str, str]:
         """Tell one tokenizer, and one template, from another."""
         pieces = self.tokenizer.convert_ids_to_tokens(list(range(len(self.tokenizer))))
-        parts = {"tokenizer": pieces, "template": self._template or self.tokenizer.chat_template}
+        parts = {"tokenizer": pieces, "template": self.template.text}
         return {name: f"{short_hash(json.dumps(x).encode()):016x}" for name, x in parts.items()}
+
+    def delimiters(self, sample: Sample) -> Delimiters:
+        args = sample.template_args
+        return self._delimiters(json.dumps(dict(args), default=str) if args else "{}")
 
     def tokens(self, sample: Sample) -> list[Tokens]:
         """The sample's trained turns, in as few samples as can be. InputError names the cause."""
@@ -97,178 +87,227 @@ class Chat:
                 )
         return fitting, cut
 
+    def unshown(self, sample: Sample) -> tuple[str, ...]:
+        """The keys of the sample's replies that the template has no place for."""
+        marks = self.delimiters(sample)
+        thinks = marks.closer and not marks.closes(marks.prefill)
+        keys = ["tool_calls"] * (not marks.shows_calls) + ["reasoning_content"] * (not thinks)
+        has_ids = sample.tokens or sample.reply_ids
+        replies = () if has_ids else sample.messages[sample.first_reply :]
+        return tuple(key for key in keys if any(key in reply for reply in replies))
+
     def prompt(self, sample: Sample, history: Sequence[Message]) -> list[int]:
         """The serving prompt after `history`. InputError if it leaves no room for a reply."""
-        return self._with_room(self.encode(self._render(sample, history, prompt=True))[0])
+        return self.with_room(self.encode(self.template.prompt(sample, history))[0])
 
     def opening(self, sample: Sample) -> list[int]:
         """The prompt of a text or of ready tokens. One that is all reply gives its first words."""
-        ids, mask = next(iter(self._whole(sample)), ((), ()))
+        as_text = replace(sample, reply_ids=(), served=False)
+        ids, mask = next(iter(self._whole(as_text)), ((), ()))
         start = mask.index(1) if 1 in mask else len(ids)
         if start <= 1 < len(ids):
             start = min(len(ids) // 2, self.longest // 2, 64)
-        return self._with_room(list(ids[:start]))
+        return self.with_room(list(ids[:start]))
 
     def turn(self, sample: Sample, messages: Sequence[Message], finished: bool) -> Turn:
         """The last of `messages` as the target would have written it after the others."""
         *history, message = messages
-        before = self._render(sample, history, prompt=True)
-        after = self._render(sample, messages)
-        if not after.startswith(before) and "reasoning_content" in message:
-            # The prompt has closed the reasoning already, as when thinking is turned off.
-            after = self._render(sample, [*history, message | {"reasoning_content": None}])
-        prompt, whole = self.encode(before, after)
-        if after.startswith(before):
-            reply = self.continuation(prompt, whole, after[len(before) :])
+        before, marks = self.template.prompt(sample, history), self.delimiters(sample)
+        if sample.reply_ids:
+            prompt = sample.prompt_ids or self.encode(before)[0]
+            return Turn(prompt, self.as_generated(sample, message, finished))
+        message = message | {"content": self._without_end(message["content"])}
+        if any(self.until_end(str(part))[1] for part in message.values()):
+            raise InputError(f"a reply that quotes the token that ends a reply: {WAY_OUT}")
+        if not (sample.prefilled and len(history) == sample.first_reply):
+            written = as_written(
+                marks,
+                before,
+                message,
+                finished,
+                sample.served,
+                lambda last: self.template.render(sample, [*history, last]),
+            )
+        elif message.keys() & {"reasoning_content", "tool_calls"}:
+            raise InputError(f"a continued turn that the server has split into parts: {WAY_OUT}")
         else:
-            reply = whole[self._reply_start(sample, history, prompt, whole) :]
-        words = self._until_end(reply)
-        end = reply[len(words) :][:1] or self._next_role(message)
-        return Turn(prompt, words + end * finished)
+            written = Written([message["content"] + marks.tail * finished])
+        turn = self._likeliest(sample, before, written, message, finished)
+        return turn._replace(prompt=self._logged_prompt(sample, history) or turn.prompt)
 
-    def continuation(self, prompt: list[int], whole: list[int], reply: str) -> list[int]:
-        """The ids of `reply`, given those of the prompt alone and of both together."""
+    def as_generated(self, sample: Sample, message: Message, finished: bool) -> list[int]:
+        """The reply's ids as a server gave them, with the end token that some leave out."""
+        ids = list(sample.reply_ids)
+        self._verify(ids, message.get("reasoning_content") or message["content"])
+        lacks_end = finished and ids[-1] not in self.vocabulary.end_ids
+        return ids + self.end(sample) * lacks_end
+
+    def continuation(self, before: str, reply: str) -> Turn:
+        """The ids of a prompt, and those of `reply` as they would follow."""
+        prompt, whole = self.encode(before, before + reply)
         if whole[: len(prompt)] == prompt:
-            return whole[len(prompt) :]
-        # One token spans the seam, which a model cannot write. The reply is encoded behind a
-        # neutral character, because at a text's start some tokenizers add a space.
-        lead, led = self.encode("\ue000", "\ue000" + reply)
-        return led[len(lead) :] if led[: len(lead)] == lead else self.encode(reply)[0]
+            return Turn(prompt, whole[len(prompt) :])
+        # One token spans the seam, which a model cannot write.
+        return Turn(prompt, self.encode_within(reply))
 
-    def message(self, sample: Sample, reply: Sequence[int]) -> Message:
+    def end(self, sample: Sample) -> list[int]:
+        """The token with which the target ends an answer."""
+        marks = self.delimiters(sample)
+        end = self.until_end(marks.tail)[1] or self.until_end(marks.next_turn)[1]
+        return end or list(self.vocabulary.end_ids[:1])
+
+    def until_end(self, text: str) -> tuple[str, list[int]]:
+        """A text up to its first end token, and that token if there is one."""
+        ends = [(at, end) for mark, end in self._end_texts.items() if (at := text.find(mark)) >= 0]
+        return (text[: min(ends)[0]], [min(ends)[1]]) if ends else (text, [])
+
+    def message(
+        self, sample: Sample, reply: Sequence[int], prompt: Sequence[int] | None = None
+    ) -> Message:
         """A generated reply as a client would send it back, with its reasoning set apart."""
-        text = self.decode(self._until_end(reply))
-        lead, opener, closer, tail = self._marks(json.dumps(sample.template_args))
-        text = text.removesuffix(tail)
-        if closer and (closer in text or (opener and text.lstrip().startswith(opener))):
-            thought, _, content = text.lstrip().removeprefix(opener).partition(closer)
-            return _PROBE | {"content": content.lstrip(), "reasoning_content": thought.strip()}
-        return _PROBE | {"content": text.removeprefix(lead)}
-
-    def _find_marks(self, arguments: str) -> tuple[str, str, str, str]:
-        """What the template puts before a reply, around its reasoning, and after it."""
-        sample = Sample(template_args=json.loads(arguments))
-        before = self._render(sample, [_ASKED], prompt=True)
-        plain, thinking = (
-            self._render(sample, [_ASKED, _PROBE | extra]).removeprefix(before)
-            for extra in ({}, {"reasoning_content": _THOUGHT})
-        )
-        lead, _, tail = plain.partition(_CONTENT)
-        opener, _, rest = thinking.partition(_THOUGHT)
-        tail = self.decode(self._until_end(self.encode(tail)[0]))
-        return lead, opener.strip(), rest.partition(_CONTENT)[0].strip(), tail
+        marks = self.delimiters(sample)
+        ends = [reply.index(end) for end in self.vocabulary.end_ids if end in reply]
+        text = self.decode(reply[: min(ends, default=None)])
+        text = text.removesuffix(self.until_end(marks.tail)[0])
+        before = self.decode(prompt[-32:]) if prompt and marks.opener else marks.prefill
+        thought, answer = marks.split(before, text)
+        if thought is None:
+            return {"role": "assistant", "content": (answer or "").removeprefix(marks.lead)}
+        parts = {"content": (answer or "").lstrip(), "reasoning_content": thought.strip()}
+        return {"role": "assistant", **parts}
 
     def user_start(self) -> tuple[list[int], tuple[int, ...]]:
         """The template up to a user's first word, and the ids that end the user's turn."""
-        text = self._render(Sample(), [_ASKED | {"content": _CONTENT}], prompt=True)
-        before, _, after = text.partition(_CONTENT)
+        before, _, after = self.template.prompt(Sample(), [ASKED]).partition(QUESTION)
         start, end = self.encode(before, after.lstrip())
         marks = [token for token in end[:1] if token in self.tokenizer.added_tokens_decoder]
         return start or list(self.vocabulary.end_ids[:1]), (*self.vocabulary.end_ids, *marks)
 
     def encode(self, *texts: str) -> list[list[int]]:
         """The ids of each text. Those of a huge one end somewhere past the longest sample."""
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        try:
+            for text in texts:
+                text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError("not UTF-8 text") from error
         enough = 16 * self.longest + 1024
-        heads = self.tokenizer([text[:enough] for text in texts], **options)["input_ids"]
+        heads = self._encode([text[:enough] for text in texts])
         return [
-            self.tokenizer(text, **options)["input_ids"]
-            if len(text) > enough and len(ids) < self.longest + 64
-            else ids
+            self._encode([text])[0] if len(text) > enough and len(ids) < self.longest + 64 else ids
             for text, ids in zip(texts, heads, strict=True)
         ]
 
+    def encode_within(self, text: str) -> list[int]:
+        """The ids of a text that follows another. At a text's start some tokenizers add a space."""
+        lead, led = self.encode("\ue000", "\ue000" + text)
+        return led[len(lead) :] if led[: len(lead)] == lead else self.encode(text)[0]
+
     def decode(self, ids: Sequence[int]) -> str:
+        if self._backend:
+            return str(self._backend.decode(list(ids), skip_special_tokens=False))
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    @property
-    def _too_long(self) -> str:
-        return f"no room for a reply within data.max_length ({self.longest} tokens)"
-
-    def _until_end(self, ids: Sequence[int]) -> list[int]:
-        ends = [ids.index(end) for end in self.vocabulary.end_ids if end in ids]
-        return list(ids[: min(ends, default=None)])
-
-    def _with_room(self, prompt: list[int]) -> list[int]:
+    def with_room(self, prompt: list[int]) -> list[int]:
+        """`prompt`, or an InputError if no reply fits after it."""
         if not prompt:
             raise InputError("no prompt")
         if len(prompt) + 2 > self.longest:
             raise InputError(self._too_long)
         return list(self._known(prompt))
 
+    @property
+    def _too_long(self) -> str:
+        return f"no room for a reply within data.max_length ({self.longest} tokens)"
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if self._backend:
+            return [x.ids for x in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+
     def _known(self, ids: Sequence[int]) -> Sequence[int]:
         if min(ids) < 0 or max(ids) >= self.vocabulary.size:
             raise InputError(f"a token id outside the target's {self.vocabulary.size} tokens")
         return ids
 
+    def _verify(self, ids: Sequence[int], text: str) -> None:
+        """Refuse logged ids that do not spell the start of the text logged beside them."""
+        spelt = self.decode(self._known(ids))
+        if not all(word in spelt for word in text[:80].replace("\ufffd", " ").split()[:-1][:4]):
+            raise InputError(OTHER_TOKENIZER)
+
+    def _logged_prompt(self, sample: Sample, history: Sequence[Message]) -> Sequence[int]:
+        if sample.prompt_ids:
+            asked = [message["content"] for message in history if message["role"] == "user"]
+            self._verify(sample.prompt_ids, "".join(asked[-1:]))
+        return sample.prompt_ids
+
+    def _without_end(self, text: str) -> str:
+        """A log may show the end token as text."""
+        last = text.rstrip()
+        return next((last[: -len(end)] for end in self._end_texts if last.endswith(end)), text)
+
     def _whole(self, sample: Sample) -> Sequence[Sequence[Sequence[int]]]:
         """The sample's (ids, mask) pairs, before any cut."""
-        if sample.text:
-            before, reply = self.start + sample.text[0].removeprefix(self.start), sample.text[1]
-            reply = reply.removeprefix(self.start)
-            prompt, whole = self.encode(before, before + reply)
-            return join([Turn(prompt, self.continuation(prompt, whole, reply))])
-        return sample.tokens or join(self._turns(sample))
+        return sample.tokens or join(self._texts(sample) if sample.text else self._turns(sample))
+
+    def _texts(self, sample: Sample) -> Iterator[Turn]:
+        before = self.start
+        for asked, said in zip(sample.text[::2], sample.text[1::2], strict=True):
+            before, said = before + asked.removeprefix(self.start), said.removeprefix(self.start)
+            prompt, reply = self.continuation(before, said)
+            if sample.reply_ids:
+                reply = self.as_generated(sample, {"content": said}, sample.finished)
+            elif sample.served and sample.finished and said == self._without_end(said):
+                reply = [*reply, *self.end(sample)]
+            yield Turn(sample.prompt_ids or prompt, reply)
+            before += said
 
     def _turns(self, sample: Sample) -> Iterator[Turn]:
         messages = sample.messages
         for i in range(sample.first_reply, len(messages)):
-            if messages[i]["role"] == "assistant" and not is_blank(messages[i]):
+            if is_trained(messages[i]) and (sample.reply_ids or not is_blank(messages[i])):
                 finished = sample.finished or i + 1 < len(messages)
                 yield (turn := self.turn(sample, messages[: i + 1], finished))
                 if len(turn.prompt) > self.longest:
                     return
 
-    def _render(self, sample: Sample, messages: Sequence[Message], prompt: bool = False) -> str:
-        turns = [{key: x for key, x in message.items() if x is not None} for message in messages]
-        for turn in turns:
-            if "reasoning_content" in turn:  # Templates know it by either name.
-                turn["thinking"] = turn["reasoning_content"]
-            if self._wants_parts:
-                turn["content"] = [{"type": "text", "text": turn["content"]}]
+    def _likeliest(
+        self, sample: Sample, before: str, written: Written, message: Message, finished: bool
+    ) -> Turn:
+        """Of the texts that the target may have written, one as long as its server counted."""
 
-        def render(turns: list[Message]) -> Any:
-            # Our own arguments are all named, so that a logged request cannot replace one.
-            return self.tokenizer.apply_chat_template(
-                turns,
-                tools=list(sample.tools) or None,
-                chat_template=self._template,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **{**self.args, **sample.template_args},
+        def encoded(text: str) -> Turn:
+            words, end = self.until_end(text)
+            prompt, reply = self.continuation(before, words)
+            return Turn(prompt, [*reply, *((end or self._next_role(message)) if finished else ())])
+
+        first, counted = encoded(written.texts[0]), sample.reply_length
+        if counted == len(first.reply):
+            return first
+        for other in map(encoded, written.texts[1:] if counted else ()):
+            if counted == len(other.reply):
+                return other
+        if sample.served and written.doubt:
+            raise InputError(written.doubt)
+        if counted > 2 * len(first.reply) + 16 and sum(map(len, first)) < self.longest:
+            raise InputError(
+                "the server counted far more tokens than the reply has, as when its reasoning is "
+                f"not logged: {WAY_OUT}"
             )
-
-        try:
-            try:
-                text: str = render(turns)
-            except TypeError:  # DeepSeek's templates take a call's arguments only as text.
-                text = render(list(map(with_text_arguments, turns)))
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError("not UTF-8 text") from error
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise InputError(f"the chat template refuses it: {str(error)[:160]}") from error
-        return text
-
-    def _reply_start(
-        self, sample: Sample, history: list[Message], prompt: list[int], whole: list[int]
-    ) -> int:
-        """Where the reply starts in a finished turn that does not begin with its own prompt."""
-        asked, probed = self.encode(*(self._render(sample, history + m) for m in ([], [_PROBE])))
-        shared = _shared(prompt, whole)
-        if shared >= _shared(prompt, asked) and len(asked) < len(prompt):
-            return shared  # They part in the turn's header: the prompt may open the reasoning.
-        return _shared(probed, whole)  # The template rewrote an earlier turn.
+        return first
 
     def _next_role(self, message: Message) -> list[int]:
         """Where a template closes no turn, the target ends one by opening the next."""
-        role = "tool" if "tool_calls" in message else "user"
-        try:
-            text = self._render(Sample(), [_ASKED, _PROBE, {"role": role, "content": "?"}])
-        except InputError:
-            return []
-        following = self.encode(text.partition(_CONTENT)[2].lstrip())[0][:1]
-        return [token for token in following if token in self.vocabulary.end_ids]
+        following = self.delimiters(Sample()).next_turn
+        if "tool_calls" in message:
+            result = {"role": "tool", "content": QUESTION}
+            try:
+                following = self.template.render(Sample(), [ASKED, ANSWERED, result])
+            except InputError:
+                return []
+            following = following.partition(CONTENT)[2]
+        words, end = self.until_end(following)
+        return [] if words.strip() else end
 
 
 def join(turns: Iterable[Turn]) -> list[tuple[list[int], list[int]]]:
@@ -281,9 +320,3 @@ def join(turns: Iterable[Turn]) -> list[tuple[list[int], list[int]]]:
         mask += [0] * (len(prompt) - len(mask)) + [int(len(reply) > 1)] * len(reply)
         samples.append(([*prompt, *reply], mask))
     return samples
-
-
-def _shared(a: list[int], b: list[int]) -> int:
-    """The length of the common prefix."""
-    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differing, min(len(a), len(b)))

@@ -2,8 +2,6 @@
 
 import json
 import tempfile
-import time
-from array import array
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -14,23 +12,24 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from asyncdflash.data import prepared
 from asyncdflash.data.chat import Chat, Vocabulary
 from asyncdflash.data.dialogue import Dialogue, Prompt, first_prompt
 from asyncdflash.data.intake import Intake
-from asyncdflash.data.journal import Journal, provenance
-from asyncdflash.data.sources import Source, find_sources, read_records, stamp
-from asyncdflash.data.split import eval_key, hold_out
+from asyncdflash.data.journal import Journal, identity, provenance
+from asyncdflash.data.listing import contents, list_files, stamp
+from asyncdflash.data.resume import changed_data, repair
 from asyncdflash.data.store import SampleStore, StoreWriter, Tokens, mapped, short_hash
 from asyncdflash.errors import InputError
-from asyncdflash.events import Census, Skipped
-from asyncdflash.files import writing
+from asyncdflash.events import Census
+from asyncdflash.files import remove, write_text, writing
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
 T = TypeVar("T")
 
 _VERSION = 2
-_REPORT_SECONDS = 0.2
+_NOTICES = "notices.json"  # What the latest `prepare` had to say, for every process's Corpus.
 
 
 def prepare(
@@ -46,32 +45,54 @@ def prepare(
         raise InputError("there is no data: set data.path, or data.self_prompts")
     chat = Chat(settings, tokenizer, vocabulary)
     ready = folder / "ready"
-    recipe = [_VERSION, data.model_dump(), chat.digests, asdict(vocabulary)]
-    recipe += [settings.eval.path, settings.eval.limit]
-    made = {"recipe": json.dumps(recipe, default=str)}
-    before: dict[str, Any] = {}
-    with suppress(OSError, ValueError):
-        before = _manifest(folder)
-    if frozen and before and not before["awaits_prompts"]:
-        return
-    sources = _sources(settings, "data")
-    files = [*sources, *_sources(settings, "eval")]
+    before = prepared.read_manifest(ready)
+    damaged = prepared.damaged_files(ready, before)
+    notices = [f"{ready}: {', '.join(damaged)} had been damaged, and was rebuilt."]
+    notices *= bool(damaged) and ready.exists()
+    began = not before["awaits_prompts"] if before else prepared.is_whole(ready, "records.jsonl")
+    if frozen and began:
+        if damaged:
+            yield from repair(settings, chat, ready, before, _own_prompts(settings, chat)[0])
+        notices += changed_data(settings, before) if before else []
+    else:
+        yield from _renew(settings, chat, ready, {} if damaged else before or {})
+    if notices:
+        write_text(ready / _NOTICES, json.dumps(notices))
+    else:
+        remove(ready / _NOTICES)
+
+
+def _renew(settings: Settings, chat: Chat, ready: Path, before: dict[str, Any]) -> Generator[int]:
+    """Prepare the data as it is now, unless the manifest `before` is of just that."""
+    data = settings.data
+    listing = list_files(settings, "data")
+    files = [*listing.sources, *list_files(settings, "eval").sources]
     own, awaits_prompts = _own_prompts(settings, chat)
+    # Whose replies are the target's own depends on the target.
+    recipe = [_VERSION, data.model_dump(), chat.digests, asdict(chat.vocabulary)]
+    recipe += [identity(settings.target), settings.eval.path]
+    made = {"recipe": json.dumps([*recipe, settings.eval.limit], default=str)}
     made["files"] = json.dumps([short_hash(json.dumps(own).encode()), *map(stamp, files)])
+    made["passed_over"] = json.dumps(listing.passed_over)
     if made.items() <= before.items():
         return
-    with writing(ready) as draft, closing(read_records(sources)) as given:
-        draft.mkdir()
-        records = chain(islice(given, data.limit), own)
-        manifest = yield from _write(settings, chat, records, draft, awaits_prompts)
-        (draft / "manifest.json").write_text(json.dumps(made | manifest))
+    found = {"contents": contents(listing.sources)}
+    intake = Intake(settings, chat, "data.path", data.replies)
+    intake.passed_over += listing.passed_over
+    with writing(ready) as draft, closing(intake.rows(listing.sources)) as given:
+        rows = chain(islice(given, data.limit), own)
+        manifest = yield from prepared.write(settings, chat, intake, rows, draft, awaits_prompts)
+        unread = [str(source) for source in listing.sources if str(source) not in intake.files]
+        manifest["census"]["files"] += tuple((name, 0) for name in unread)
+        prepared.write_manifest(draft, made | found | manifest)
 
 
 class Corpus:
     """What `prepare` made. `pending` has an id for each conversation that is to be regenerated.
 
     While it `awaits_prompts`, the target has yet to write data.self_prompts; after that,
-    `refresh` takes them in, and only then is the held-out split final.
+    `refresh` takes them in, and only then is the held-out split final. `notices` is what the user
+    should be told of the data.
     """
 
     def __init__(
@@ -121,7 +142,7 @@ class Corpus:
 
     def dump(self, file: Path) -> None:
         """Write every usable record, with its own replies or else as a prompt, as JSON Lines."""
-        sources = _sources(self._settings, "data") + _sources(self._settings, "eval")
+        sources = [x for key in ("data", "eval") for x in list_files(self._settings, key).sources]
         if file.exists() and any(isinstance(s, Path) and s.samefile(file) for s in sources):
             raise InputError(f"--dump {file} would overwrite the data")
         try:
@@ -139,6 +160,7 @@ class Corpus:
             writer = StoreWriter(file)
             if len(self.pending):
                 journal = Journal(replies, provenance(self._settings, self.chat, replies=True))
+                journal.verify_whole(self.pending)
                 for record in journal.read(self.pending):
                     pairs = [(x["input_ids"], x["loss_mask"]) for x in record["samples"]]
                     for sample in self.chat.fit(pairs)[0]:
@@ -157,10 +179,12 @@ class Corpus:
     def open(self) -> None:
         """Take in what the folder holds now."""
         ready = self._folder / "ready"
-        manifest = _manifest(self._folder)
-        skipped = [s | {"places": tuple(s["places"])} for s in manifest["census"].pop("skipped")]
-        self.census = Census(**manifest["census"], skipped=tuple(Skipped(**s) for s in skipped))
-        self.notices: list[str] = []
+        manifest = prepared.read_manifest(ready)
+        assert manifest, "prepare comes first"
+        self.census = prepared.census_of(manifest)
+        self.notices: list[str] = _notices(self.census, manifest.get("authors", {}), self._settings)
+        with suppress(OSError, ValueError):
+            self.notices += json.loads((ready / _NOTICES).read_bytes())
         self.awaits_prompts: bool = manifest["awaits_prompts"]
         self._held_out = [Prompt(*prompt) for prompt in manifest["held_out"]]
         with np.load(ready / "index.npz") as index, (ready / "tokens.bin").open("rb") as tokens:
@@ -172,7 +196,7 @@ class Corpus:
             self._records = mapped(records)
 
     def _record(self, number: int) -> Sample:
-        return _load(self._records, self._ends, number)
+        return prepared.load(self._records, self._ends, number)
 
     def _as_read(self) -> Iterator[Tokens]:
         for sample in map(self._record, range(len(self._ends) - 1)):
@@ -199,7 +223,7 @@ def eval_prompts(settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> 
 
 def read_eval(settings: Settings, chat: Chat) -> tuple[list[Prompt], set[int]]:
     """The prompts that eval.path gives, and the keys that keep a sample from training."""
-    return _finish(_read_eval(settings, chat))
+    return _finish(prepared.read_eval(settings, chat))
 
 
 def prompt_journal(settings: Settings, chat: Chat) -> Journal:
@@ -209,17 +233,20 @@ def prompt_journal(settings: Settings, chat: Chat) -> Journal:
 
 def held_out_count(folder: Path) -> int | None:
     """How many prompts the preparation in this folder kept from training, if there is one."""
-    with suppress(OSError, ValueError):
-        return len(_manifest(folder)["held_out"])
-    return None
+    manifest = prepared.read_manifest(folder / "ready")
+    return len(manifest["held_out"]) if manifest else None
 
 
-def _manifest(folder: Path) -> Any:
-    return json.loads((folder / "ready" / "manifest.json").read_bytes())
-
-
-def _sources(settings: Settings, section: str) -> list[Source]:
-    return find_sources(getattr(settings, section).path, f"{section}.path", settings.output)
+def _notices(census: Census, authors: dict[str, int], settings: Settings) -> list[str]:
+    passed = [f"{name} ({reason})" for name, reason in census.passed_over]
+    more = f", and {len(passed) - 8} more, which check lists" * (len(passed) > 8)
+    notices = [f"passed over: {', '.join(passed[:8])}{more}"] * bool(passed)
+    for author, count in authors.items():
+        fate = "are regenerated; data.replies=keep would keep them"
+        if settings.data.replies == "keep":
+            fate = "are kept; the drafter will do better with data.replies=regenerate"
+        notices.append(f"{count:,} replies were written by another model, {author}, and {fate}")
+    return notices
 
 
 def _own_prompts(settings: Settings, chat: Chat) -> tuple[list[tuple[str, Any]], bool]:
@@ -231,108 +258,8 @@ def _own_prompts(settings: Settings, chat: Chat) -> tuple[list[tuple[str, Any]],
     if journal.missing(ids).any():
         return [], True
     prompts = [record["prompt"] for record in journal.read(ids)]
-    return [(f"data.self_prompts:{i}", text) for i, text in enumerate(prompts, 1) if text], False
-
-
-def _read_eval(
-    settings: Settings, chat: Chat
-) -> Generator[int, None, tuple[list[Prompt], set[int]]]:
-    """The first prompts of eval.path, and the keys of all of them."""
-    if not settings.eval.path:
-        return [], set()
-    prompts: list[Prompt] = []
-    keys: set[int] = set()
-    intake = Intake(settings.data, chat, "eval.path", "regenerate")
-    with closing(read_records(_sources(settings, "eval"))) as records:
-        for batch in intake.read(records):
-            for record in batch:
-                keys.add(eval_key(record.sample))
-                if len(prompts) < settings.eval.limit:
-                    prompts.append(Prompt(first_prompt(chat, record.sample), record.source))
-            yield 0
-    intake.verify()
-    return prompts, keys
-
-
-def _write(
-    settings: Settings,
-    chat: Chat,
-    records: Iterator[tuple[str, Any]],
-    folder: Path,
-    awaits_prompts: bool,
-) -> Generator[int, None, dict[str, Any]]:
-    """Fill `folder`, and return its manifest. Only a few numbers per record stay in memory."""
-    prompts, barred = yield from _read_eval(settings, chat)
-    intake = Intake(settings.data, chat, "data.path", settings.data.replies)
-    rows, due = array("q"), 0.0
-    sources: dict[str, int] = {}
-    with (folder / "records.jsonl").open("w+b") as lines, (folder / "tokens.bin").open("wb") as out:
-        writer = StoreWriter(out)
-        for batch in intake.read(records):
-            for record in batch:
-                size, allowed = lines.write(record.line + b"\n"), barred.isdisjoint(record.keys)
-                rows.extend([size, record.keys[0], record.identity])
-                rows.extend([len(record.samples), record.trained, record.cut, allowed])
-                rows.append(sources.setdefault(record.source, len(sources)))
-                rows.extend([record.prompt_length, record.turns])
-                for sample in record.samples:
-                    writer.add(sample)
-            if time.monotonic() >= due:
-                due = time.monotonic() + _REPORT_SECONDS
-                yield intake.records
-        lines.flush()
-        index, stored = writer.index(), mapped(lines)
-    yield intake.records
-    intake.verify_columns()
-    if intake.records or not awaits_prompts:
-        intake.verify()
-
-    table = np.reshape(rows, (-1, 10))
-    sizes, keys, identities, counts, trained, cut, allowed, origins = table[:, :8].T
-    ends, training = np.cumsum(np.r_[0, sizes]), allowed == 1
-    if not settings.eval.path:
-        chosen = hold_out(keys, settings.eval.limit)
-        training = ~np.isin(keys, chosen)
-        firsts = [int(np.argmax(keys == key)) for key in chosen]
-        names = list(sources)
-        prompts = [
-            Prompt(first_prompt(chat, _load(stored, ends, n)), names[origins[n]]) for n in firsts
-        ]
-    elif not (training.any() or awaits_prompts):
-        raise InputError("nothing to train on: eval.path has all the prompts of data.path")
-    kept, waiting = index[np.repeat(training, counts)], np.flatnonzero(training & (counts == 0))
-    pending = _numbered(identities[waiting])
-    np.savez(
-        folder / "index.npz",
-        ends=ends,
-        kept=kept,
-        pending=pending,
-        pending_records=waiting,
-        pending_shapes=table[waiting, 8:],
-    )
-    census = Census(
-        records=intake.records,
-        samples=len(kept),
-        tokens=int(kept[:, 1].sum()),
-        trained_tokens=int(trained[training].sum()),
-        to_regenerate=len(waiting) + settings.data.self_prompts * awaits_prompts,
-        held_out=len(prompts),
-        cut=int(cut.sum()),
-        skipped=intake.skipped,
-    )
-    return {"census": asdict(census), "held_out": prompts, "awaits_prompts": awaits_prompts}
-
-
-def _numbered(identities: np.ndarray) -> np.ndarray:
-    """Count on from each hash, so that every copy of a prompt has its own id, and reply."""
-    order = np.argsort(identities, kind="stable")
-    ranked, ids = identities[order], identities.copy()
-    ids[order] += np.arange(len(ids)) - np.searchsorted(ranked, ranked)
-    return ids
-
-
-def _load(records: np.ndarray, ends: np.ndarray, number: int) -> Sample:
-    return Sample(**json.loads(records[ends[number] : ends[number + 1]].tobytes()))
+    rows = [(f"data.self_prompts:{i}", {"prompt": x}) for i, x in enumerate(prompts, 1) if x]
+    return rows, False
 
 
 def _finish(work: Generator[int, None, T]) -> T:

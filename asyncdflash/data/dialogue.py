@@ -1,11 +1,14 @@
 """One conversation while the target rewrites its replies, turn by turn."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from asyncdflash.data.chat import Chat, Turn, join
+from asyncdflash.data.chat import NO_REPLY, Chat, Turn, join
 from asyncdflash.errors import InputError
-from asyncdflash.sample import Message, Sample
+from asyncdflash.messages import Message, is_trained
+from asyncdflash.responses import Reply
+from asyncdflash.sample import Sample
 
 
 class Prompt(NamedTuple):
@@ -23,6 +26,9 @@ class Dialogue:
     """
 
     def __init__(self, chat: Chat, sample: Sample) -> None:
+        if sample.served:  # What a server logged of the old reply says nothing of the new.
+            ids = () if sample.messages else sample.prompt_ids
+            sample = replace(sample, served=False, prompt_ids=ids, reply_ids=(), reply_length=0)
         self.sample = sample
         self.history = list(sample.messages[: sample.first_reply])
         self.turns: list[Turn] = []
@@ -30,17 +36,20 @@ class Dialogue:
         self.prompt: list[int] | None = None
         self._chat = chat
         self._ahead = list(sample.messages[sample.first_reply :])
+        self._texts = list(sample.text[2::2])
         if not sample.messages:
             self.prompt = chat.opening(sample)
             return
         if self._ahead[-1]["role"] != "assistant":
             self._ahead.append({"role": "assistant", "content": ""})
         self._advance()
+        if not (self.prompt or self.turns):
+            raise InputError(NO_REPLY)
 
     @property
     def is_chat(self) -> bool:
         """Whether a server can be sent messages, and not just a text to continue."""
-        return bool(self.sample.messages) and self._chat.has_template
+        return bool(self.sample.messages) and self._chat.template.exists
 
     @property
     def room(self) -> int:
@@ -50,7 +59,7 @@ class Dialogue:
     @property
     def turns_left(self) -> int:
         """The replies still to be written, about."""
-        return bool(self.prompt) + sum(message["role"] == "assistant" for message in self._ahead)
+        return bool(self.prompt) + len(self._texts) + sum(map(is_trained, self._ahead))
 
     @property
     def prompt_text(self) -> str:
@@ -62,42 +71,55 @@ class Dialogue:
         assert self.prompt is not None
         self._take(Turn(self.prompt, reply), None)
 
-    def answer_in_words(self, message: Message, finished: bool) -> None:
-        """Take a server's reply."""
+    def answer_from_server(self, reply: Reply) -> None:
+        """Take a server's ids or, failing those, its words: a message, or the raw text."""
         assert self.prompt is not None
-        if self.is_chat:
-            turn = self._chat.turn(self.sample, [*self.history, message], finished)
+        chat, message, finished = self._chat, reply.message, reply.finished
+        logged = replace(self.sample, served=True, reply_ids=reply.ids, reply_length=reply.length)
+        if not reply.is_raw and self.sample.messages:
+            logged = replace(logged, prompt_ids=reply.prompt_ids)
+            self._take(chat.turn(logged, [*self.history, message], finished), message)
+        elif reply.ids:
+            self.answer(chat.as_generated(logged, message, finished))
         else:
-            text = message["content"]
-            whole = self._chat.encode(self._chat.decode(self.prompt) + text)[0]
-            end = list(self._chat.vocabulary.end_ids[:finished])
-            turn = Turn(self.prompt, self._chat.continuation(self.prompt, whole, text) + end)
-        self._take(turn, message)
+            words, end = chat.until_end(message["content"])
+            ids = chat.continuation(chat.decode(self.prompt), words).reply
+            self.answer([*ids, *(end or chat.end(logged) * finished)])
 
     def record(self) -> dict[str, Any]:
         """The conversation as a line of replies.jsonl."""
         samples = [{"input_ids": ids, "loss_mask": mask} for ids, mask in join(self.turns)]
         if not self.sample.messages:
             return {"samples": samples}
+        messages = self.history
+        if self.sample.prefilled:
+            *earlier, start, rest = messages
+            messages = [*earlier, rest | {"content": start["content"] + rest["content"]}]
         return {
-            "messages": self.history,
+            "messages": messages,
             "tools": self.sample.tools,
             "chat_template_kwargs": self.sample.template_args,
             "samples": samples,
         }
 
     def _take(self, turn: Turn, message: Message | None) -> None:
+        chat = self._chat
         self.turns.append(turn)
         self.written += len(turn.reply)
         self.prompt = None
         with suppress(InputError):
-            self.history.append(message or self._chat.message(self.sample, turn.reply))
-            self._advance()
+            if self.sample.messages:
+                self.history.append(message or chat.message(self.sample, turn.reply, turn.prompt))
+                self._advance()
+            elif self._texts:
+                ended = any(token in chat.vocabulary.end_ids for token in turn.reply[-1:])
+                so_far = [*turn.prompt, *turn.reply, *([] if ended else chat.end(self.sample))]
+                self.prompt = chat.with_room(so_far + chat.encode_within(self._texts.pop(0)))
 
     def _advance(self) -> None:
         while self._ahead:
             message = self._ahead.pop(0)
-            if message["role"] == "assistant":
+            if is_trained(message):
                 if not (self._ahead and self._ahead[0]["role"] == "tool"):
                     self.prompt = self._chat.prompt(self.sample, self.history)
                     return
@@ -113,5 +135,5 @@ def first_prompt(chat: Chat, sample: Sample) -> list[int]:
 
 def first_history(sample: Sample) -> list[Message]:
     """The turns before a sample's first reply."""
-    roles = [message["role"] for message in sample.messages] + ["assistant"]
-    return list(sample.messages[: roles.index("assistant", sample.first_reply)])
+    trained = [*map(is_trained, sample.messages), True]
+    return list(sample.messages[: trained.index(True, sample.first_reply)])

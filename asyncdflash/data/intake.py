@@ -3,22 +3,35 @@
 import json
 import os
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
 from asyncdflash.data.chat import NO_REPLY, Chat
 from asyncdflash.data.dialogue import Dialogue
-from asyncdflash.data.shapes import columns, listed, to_sample
+from asyncdflash.data.journal import provenance, read_line
+from asyncdflash.data.listing import Source
+from asyncdflash.data.rows import read_rows
+from asyncdflash.data.shapes import KNOWN, Row, listed, to_sample
+from asyncdflash.data.sources import read_records
 from asyncdflash.data.split import prompt_keys
 from asyncdflash.data.store import Tokens, short_hash
+from asyncdflash.data.tables import PassedOver
+from asyncdflash.data.templated import as_templated
 from asyncdflash.errors import InputError
 from asyncdflash.events import Skipped
+from asyncdflash.messages import is_trained
 from asyncdflash.sample import Sample
-from asyncdflash.settings import DataSettings
+from asyncdflash.settings import Settings
+
+# Reading stops after so many unusable records in a row, if their share is too large by then; and
+# after a hundred times as many, whatever it is.
+LONGEST_RUN = 10_000
 
 _BATCH = 32
+_MOST_NAMED = 200  # causes, keys, and parts of files
 # Tokenizers release the GIL, and templates do not: more threads than this only wait for it.
 _THREADS = min(os.cpu_count() or 1, 4)
 
@@ -35,6 +48,8 @@ class Usable(NamedTuple):
     prompt_length: int = 0  # of the first reply to be written
     turns: int = 0  # that regeneration trains
     source: str = ""
+    ignored: tuple[str, ...] = ()  # keys
+    author: str = ""  # of its replies, if that is known to be another model
 
     @property
     def trained(self) -> int:
@@ -42,15 +57,24 @@ class Usable(NamedTuple):
 
 
 class Intake:
-    """Checks the records of one setting's sources. `replies` is as `data.replies`."""
+    """Checks the records of one setting's sources. `replies` is as `data.replies`.
 
-    def __init__(self, settings: DataSettings, chat: Chat, setting: str, replies: str) -> None:
+    `files` counts the records that each source has given, and `authors` those of other models.
+    """
+
+    def __init__(self, settings: Settings, chat: Chat, setting: str, replies: str) -> None:
         self.records = 0
-        self._settings, self._chat, self._setting, self._replies = settings, chat, setting, replies
-        self._tokenizer = chat.digests["tokenizer"]
+        self.files: dict[str, int] = {}
+        self.passed_over: list[tuple[str, str]] = []
+        self.ignored: dict[str, None] = {}
+        self.authors: Counter[str] = Counter()
+        self._all, self._settings = settings, settings.data
+        self._chat, self._setting, self._replies = chat, setting, replies
         self._causes: Counter[str] = Counter()
         self._places: dict[str, list[str]] = defaultdict(list)
         self._columns: dict[str, None] = {}
+        named = (settings.data.prompt_column, settings.data.reply_column)
+        self._named = frozenset(name.strip().lower() for name in named if name)
 
     @property
     def skipped(self) -> tuple[Skipped, ...]:
@@ -59,29 +83,51 @@ class Intake:
             for cause, count in self._causes.most_common()
         )
 
-    def read(self, records: Iterator[tuple[str, Any]]) -> Generator[list[Usable]]:
-        """Yield the usable records in order, a small batch at a time."""
-        batches = iter(lambda: list(islice(records, _BATCH)), [])
+    def rows(
+        self, sources: Iterable[Source], most: Mapping[str, int] | None = None
+    ) -> Generator[tuple[str, Any]]:
+        """What `read` takes of these sources; of each, no more records than `most` has for it."""
+
+        def records() -> Iterator[tuple[str, Any]]:
+            for source in sources:
+                self.files[name := str(source)] = run = 0
+                for place, record in read_records([source], KNOWN | self._named):
+                    run = run + 1 if isinstance(record, PassedOver) else 0
+                    if run > LONGEST_RUN:
+                        raise InputError(f"{place}: {run:,} lines in a row hold no record")
+                    if run:
+                        room = len(self.passed_over) < _MOST_NAMED
+                        self.passed_over += [(place, record.reason)] * room
+                    elif most and self.files[name] == most.get(name, 0):
+                        break
+                    else:
+                        self.files[name] += 1
+                        yield place, record
+
+        return read_rows(records(), self._settings)
+
+    def read(self, rows: Iterator[tuple[str, Any]]) -> Generator[list[Usable]]:
+        """Yield the usable ones of (place, row or Sample) in order, a small batch at a time."""
+        batches, run = iter(lambda: list(islice(rows, _BATCH)), []), 0
         for batch in _in_parallel(self._check_all, batches):
             self.records += len(batch)
             for place, result in batch:
-                if isinstance(result, str):
-                    self._causes[result] += 1
-                    self._places[result] += [place] * (self._causes[result] <= 3)
+                run = 0 if isinstance(result, Usable) else run + 1
+                self._count(place, result)
+            if run >= LONGEST_RUN * (1 if self._too_many else 100):
+                self.verify_columns()
+                raise self._refusal(f", and reading stopped after {run:,} of them in a row")
             yield [result for _, result in batch if isinstance(result, Usable)]
 
     def verify(self) -> None:
         """Raise InputError if too little of what was read can be used."""
         if not self.records:
             raise InputError(f"{self._setting} holds no records")
-        skipped, allowed = self._causes.total(), self._settings.max_skipped
-        if skipped == self.records or skipped > allowed * self.records:
-            causes = [f"\n  {s.count} x {s.cause}, at {', '.join(s.places)}" for s in self.skipped]
-            more = f", more than data.max_skipped ({allowed:g}) allows" * (skipped < self.records)
-            raise InputError(
-                f"{self._setting}: {skipped} of {self.records} records cannot be used{more}:"
-                + "".join(causes[:8])
-            )
+        if self._causes.total() == self.records:
+            raise self._refusal("")
+        if self._too_many:
+            allowed = self._settings.max_skipped
+            raise self._refusal(f", more than data.max_skipped ({allowed:g}) allows")
 
     def verify_columns(self) -> None:
         """A source may lack a named column; if all do, its name is misspelt."""
@@ -91,49 +137,94 @@ class Intake:
                 found = listed(self._columns)
                 raise InputError(f"data.{setting}: no record has {name!r} (columns: {found})")
 
+    @property
+    def _too_many(self) -> bool:
+        return self._causes.total() > self._settings.max_skipped * self.records
+
+    @cached_property
+    def _made_with(self) -> dict[str, Any]:
+        return provenance(self._all, self._chat, replies=True)
+
+    def _refusal(self, why: str) -> InputError:
+        causes = [f"\n  {s.count} x {s.cause}, at {', '.join(s.places)}" for s in self.skipped]
+        return InputError(
+            f"{self._setting}: {self._causes.total()} of {self.records} records cannot be used"
+            f"{why}:{''.join(causes[:8])}"
+        )
+
+    def _count(self, place: str, result: Usable | str) -> None:
+        if isinstance(result, str):
+            known = result in self._causes or len(self._causes) < _MOST_NAMED
+            self._causes[cause := result if known else "other causes"] += 1
+            self._places[cause] += [place] * (self._causes[cause] <= 3)
+            return
+        if result.ignored and len(self.ignored) < _MOST_NAMED:
+            self.ignored |= dict.fromkeys(key[:60] for key in result.ignored[:_MOST_NAMED])
+        if result.author:
+            self.authors[result.author] += 1
+
     def _check_all(self, batch: list[tuple[str, Any]]) -> list[tuple[str, Usable | str]]:
         results: list[tuple[str, Usable | str]] = []
-        for place, record in batch:
+        for place, row in batch:
             try:
-                usable = self._check(record)._replace(source=place.rpartition(":")[0])
-                results.append((place, usable))
+                results.append((place, self._check(row, place.rpartition(":")[0])))
             except InputError as error:
                 results.append((place, str(error)))
             except UnicodeEncodeError:
                 results.append((place, "not UTF-8 text"))
+            except RecursionError:
+                results.append((place, "nested too deeply"))
         return results
 
-    def _check(self, record: Any) -> Usable:
-        if isinstance(record, InputError):
-            raise record
-        row = columns(record)
-        self._columns.update(dict.fromkeys(row))
-        sample = to_sample(row, self._settings, self._tokenizer)
-        line = json.dumps(vars(sample), ensure_ascii=False, default=str).encode()
+    def _check(self, row: Row | Sample | InputError, source: str) -> Usable:
+        if isinstance(row, InputError):
+            raise row
+        sample, author, ignored = (row, "", ()) if isinstance(row, Sample) else self._sample(row)
+        line = json.dumps(_fields(sample), ensure_ascii=False, default=str).encode()
+        known = (sample, line, prompt_keys(sample))
         if self._replies == "keep" or (self._replies == "auto" and sample.served):
             try:
-                return Usable(sample, line, prompt_keys(sample), 0, *self._chat.measure(sample))
+                samples, cut = self._chat.measure(sample)
             except InputError as error:
                 if str(error) == NO_REPLY and not sample.served:
                     raise InputError(f"{error}, and data.replies is keep") from error
                 raise
+            ignored += self._chat.unshown(sample)
+            return Usable(*known, 0, samples, cut, 0, 0, source, ignored, author)
         dialogue = Dialogue(self._chat, sample)
         shape = len(dialogue.prompt or ()), len(dialogue.turns) + dialogue.turns_left
-        return Usable(sample, line, prompt_keys(sample), _identity(sample), [], False, *shape)
+        return Usable(*known, _identity(sample), [], False, *shape, source, ignored, author)
+
+    def _sample(self, row: Row) -> tuple[Sample, str, tuple[str, ...]]:
+        """The row's sample, the other model that wrote it, and the keys that were not used."""
+        if self._named:
+            names = row if len(self._columns) < _MOST_NAMED else self._named.intersection(row)
+            self._columns.update(dict.fromkeys(names))
+        if "made_with" in row and "samples" in row:
+            return *read_line(row, self._made_with), ()
+        sample = to_sample(row, self._settings, keep=self._replies == "keep")
+        ignored = tuple(key for key, value in row.items() if value != "")
+        return as_templated(self._chat, sample), "", ignored
+
+
+def _fields(sample: Sample, defaults: Mapping[str, Any] = vars(Sample())) -> dict[str, Any]:
+    return {name: value for name, value in vars(sample).items() if value != defaults[name]}
 
 
 def _identity(sample: Sample) -> int:
-    """The same for every shape of one conversation, whatever replies are to be replaced."""
+    """The same for every shape of one conversation, whatever replies are to be replaced.
+
+    Stored replies are found by it, so for one and the same prompt it must never change.
+    """
     messages = [*sample.messages, {"role": "assistant"}]
     kept = [
         message
         for i, message in enumerate(messages[:-1])
-        if message["role"] != "assistant"
-        or i < sample.first_reply
-        or messages[i + 1]["role"] == "tool"
+        if not is_trained(message) or i < sample.first_reply or messages[i + 1]["role"] == "tool"
     ]
-    ready = [] if sample.messages else [sample.text, sample.tokens]
-    parts = [kept, sample.tools, sample.template_args, ready]
+    ready: list[Any] = [] if sample.messages else [sample.text, sample.tokens]
+    ready += [sample.prompt_ids] * bool(sample.text and sample.prompt_ids and not sample.text[0])
+    parts = [kept, sample.tools, sample.template_args, ready + ["prefilled"] * sample.prefilled]
     return short_hash(json.dumps(parts, default=str).encode())
 
 

@@ -2,21 +2,41 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from asyncdflash.data.chat import Chat
+from asyncdflash.data.chat import OTHER_TOKENIZER, Chat
+from asyncdflash.data.store import short_hash
 from asyncdflash.errors import InputError
 from asyncdflash.fingerprint import fingerprint
-from asyncdflash.settings import Settings
+from asyncdflash.sample import Sample
+from asyncdflash.settings import Settings, TargetSettings
 
 _VERSION = 1
 _LINE_START = b'{"version":'
 # Under another value of these, a reply is still one that this target would give.
 _HARMLESS = ("train.seed", "data.max_length", "target.precision")
+_OURS = re.compile(rb'{"version":1,"id":"([0-9a-f]{16})"')
+_WEIGHTS, _CONFIG = "the target's weights", "the target's config.json"
+_FOLDERS = ("target.model", "target.adapter")
+_NO_WEIGHTS = fingerprint(TargetSettings(model=os.devnull))  # as of a model on the Hub
+
+
+def identity(target: TargetSettings) -> dict[str, Any]:
+    """What tells one target from another."""
+    return {
+        "target.model": target.model,
+        "target.revision": target.revision,
+        "target.adapter": target.adapter,
+        _WEIGHTS: fingerprint(target),
+        _CONFIG: _configuration(target.model),
+    }
 
 
 def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
@@ -28,10 +48,7 @@ def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
         "data.max_length": chat.longest,
     }
     return {
-        "target.model": target.model,
-        "target.revision": target.revision,
-        "target.adapter": target.adapter,
-        "the target's weights": fingerprint(target),
+        **identity(target),
         "target.precision": target.precision,
         "generate.model": generate.model,
         "tokenizer": chat.digests["tokenizer"],
@@ -42,13 +59,44 @@ def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
     }
 
 
+def read_line(line: dict[str, Any], now: dict[str, Any]) -> tuple[Sample, str]:
+    """A line of replies.jsonl that is given as data, and its author if not the target of `now`.
+
+    For another tokenizer its ids mean nothing, but its text does.
+    """
+    try:
+        if line["version"] != _VERSION:
+            raise InputError("replies in a format of another version of asyncdflash")
+        then, sample = dict(line["made_with"]), Sample()
+        if "messages" in line:
+            args = line["chat_template_kwargs"]
+            sample = Sample.from_messages(line["messages"], line["tools"], args)
+        changed = _changes(then, now).keys() & {*_FOLDERS, "target.revision", _WEIGHTS, _CONFIG}
+        is_own = not changed or (_same_weights(then, now) and _CONFIG not in changed)
+        if then["tokenizer"] == now["tokenizer"]:
+            ready = [Sample.from_tokens(**tokens).tokens[0] for tokens in line["samples"]]
+            sample = replace(sample, tokens=ready, served=is_own)
+        elif not sample.messages:
+            raise InputError(OTHER_TOKENIZER)
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError("a malformed line of replies.jsonl") from error
+    return sample, "" if sample.served else str(then.get("target.model"))[:200]
+
+
 class Journal:
-    """Records by id, each marked with what it was made with. `changed` names harmless changes."""
+    """Records by id, each marked with what it was made with. `changed` names harmless changes.
+
+    A line of ours that is damaged counts as missing, and `damaged` has its number by its id.
+    """
 
     def __init__(self, path: Path, made_with: dict[str, Any]) -> None:
         self.path = path
         self.changed: set[str] = set()
+        self.damaged: dict[int, int] = {}
         self._made_with = made_with
+        self._accepted: dict[str, Any] = {}
         self._offsets: dict[int, int] = {}
         self._end = 0
         if not path.exists():
@@ -57,8 +105,8 @@ class Journal:
             for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
                     break  # A kill tore it; the next append writes over it.
-                if line.strip():
-                    self._offsets.setdefault(self._verify(line, number), self._end)
+                if line.strip() and (id_ := self._verify(line, number)) is not None:
+                    self._offsets.setdefault(id_, self._end)
                 self._end += len(line)
 
     def __len__(self) -> int:
@@ -67,6 +115,15 @@ class Journal:
     def missing(self, ids: np.ndarray) -> np.ndarray:
         """Which of `ids` have no record yet, as a mask."""
         return ~np.isin(ids, np.fromiter(self._offsets, np.int64))
+
+    def verify_whole(self, ids: np.ndarray) -> None:
+        """Raise InputError if one of `ids` has only a damaged line."""
+        lost = self.damaged.keys() & set(ids[self.missing(ids)].tolist())
+        if lost:
+            raise InputError(
+                f"{self.path}:{min(map(self.damaged.__getitem__, lost))} is damaged, and this run "
+                "needs its reply. Restore the line to resume, or choose another output."
+            )
 
     def append(self, records: Iterable[tuple[int, dict[str, Any]]]) -> None:
         """Put on disk those of the (id, record) pairs that are not there yet."""
@@ -106,24 +163,81 @@ class Journal:
     def reopened(self) -> "Journal":
         return Journal(self.path, self._made_with)
 
-    def _verify(self, line: bytes, number: int) -> int:
+    def _verify(self, line: bytes, number: int) -> int | None:
+        """The id of a whole line."""
         try:
             record = json.loads(line)
             id_ = int(record["id"], 16)
             then = {"the format version": record["version"], **record["made_with"]}
-        except (ValueError, LookupError, TypeError) as error:
+            if record["version"] == _VERSION and not _is_whole(record):
+                self.damaged[id_] = number
+                return None
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            if ours := _OURS.match(line):
+                self.damaged[int(ours[1], 16)] = number
+                return None
             raise InputError(
                 f"{self.path}:{number} is damaged, or is not from asyncdflash. Delete the line, "
                 "move the file away, or choose another output."
             ) from error
-        for name, now in {"the format version": _VERSION, **self._made_with}.items():
-            if then.get(name) == now:
-                continue
-            if name not in _HARMLESS:
+        if then != self._accepted:
+            self._accept(then)
+        return id_
+
+    def _accept(self, then: dict[str, Any]) -> None:
+        now = {"the format version": _VERSION, **self._made_with}
+        for name, before in _changes(then, now).items():
+            is_moved = name in _FOLDERS and _same_weights(then, now)
+            if name not in _HARMLESS and not is_moved:
                 raise InputError(
-                    f"{self.path} was made with {name} = {json.dumps(then.get(name))}, and it is "
-                    f"now {json.dumps(now)}. Set it back, or choose another output; to train on "
-                    "the file as it is, give it as data.path."
+                    f"{self.path} was made with {name} = {json.dumps(before)}, and it is "
+                    f"now {json.dumps(now[name])}. Set it back, or choose another output; there, "
+                    "the file can be given as data.path."
                 )
             self.changed.add(name)
-        return id_
+        self._accepted = then
+
+
+def _is_whole(record: dict[str, Any]) -> bool:
+    with suppress(LookupError, TypeError):
+        return isinstance(record.get("prompt"), str) or all(
+            len(x["input_ids"]) == len(x["loss_mask"]) > 0
+            and isinstance(sum(x["input_ids"]) + sum(x["loss_mask"]), int)
+            for x in record["samples"]
+        )
+    return False
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """What was otherwise then. A folder is the same under any spelling of its path."""
+    then = {_CONFIG: now.get(_CONFIG), **then}  # The first replies did not record it.
+    return {
+        name: before
+        for name, value in now.items()
+        if (before := then.get(name)) != value
+        and not (name in _FOLDERS and _same_folder(before, value))
+    }
+
+
+def _same_folder(a: Any, b: Any) -> bool:
+    return isinstance(a, str) and isinstance(b, str) and os.path.realpath(a) == os.path.realpath(b)
+
+
+def _same_weights(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Whether both are known to be the same, wherever they lie. Those on the Hub are not seen."""
+    adapter = now.get("target.adapter")
+    seen = Path(now["target.model"]).is_dir() and (
+        then.get("target.adapter") == adapter or bool(adapter and Path(adapter).is_dir())
+    )
+    return seen and then.get(_WEIGHTS) == now[_WEIGHTS] != _NO_WEIGHTS
+
+
+def _configuration(model: str) -> str | None:
+    """A digest of a folder's config.json that saving it again does not change."""
+    with suppress(OSError, ValueError, AttributeError):
+        config = json.loads(Path(model, "config.json").read_bytes())
+        kept = {
+            k: x for k, x in config.items() if k not in ("transformers_version", "_name_or_path")
+        }
+        return f"{short_hash(json.dumps(kept, sort_keys=True).encode()):016x}"
+    return None

@@ -1,179 +1,189 @@
 """From files and Hub datasets to records, one at a time, each with its place."""
 
-import csv
-import glob
-import gzip
+import io
 import json
 import re
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from asyncdflash.data.listing import WORKBOOKS, Source, format_of
+from asyncdflash.data.shapes import KNOWN
+from asyncdflash.data.tables import (
+    HEAD_ROWS,
+    MOST_BLANK,
+    Line,
+    Numbered,
+    PassedOver,
+    has_header,
+    read_delimited,
+    read_workbook,
+)
 from asyncdflash.errors import InputError
+from asyncdflash.messages import is_turn
 
 LARGEST_RECORD = 16 << 20  # characters
 
-Source = Path | str  # A str names a Hub dataset.
-# A record's line, or its row, and the record. An InputError stands for one that cannot be read.
-Numbered = Iterator[tuple[int, Any]]
-
 _TOO_LARGE = f"a record of more than {LARGEST_RECORD >> 20} MiB"
-_NO_HEADER = re.compile(r'(sep=.|[\s,;"]*)$')  # An empty row, or Excel's hint at the delimiter.
-_BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
-def find_sources(paths: Iterable[str], setting: str, output: Path) -> list[Source]:
-    """Expand folders and globs, each in the order of its names. A file is read only once."""
-    sources: dict[Source, Source] = {}
-    for name in paths:
-        if name.startswith("hub:"):
-            sources[name] = name
-            continue
-        path = Path(name).expanduser()
-        matches = [path] if path.exists() else _glob(str(path))
-        if (path.is_dir() or not path.exists()) and _overlap(matches, output):
-            raise InputError(
-                f"{setting}: {name} overlaps the output {output}, so the run would read its "
-                "own files as data; name the files, or choose another output"
-            )
-        files = [f for m in matches for f in (_glob(f"{glob.escape(str(m))}/**") or [m])]
-        files = [file for file in files if file.is_file() and _format(file)]
-        if not matches:
-            raise InputError(
-                f"{setting}: there is no file {name} (a Hub dataset is written hub:org/name)"
-            )
-        if not files:
-            raise InputError(f"{setting}: {name} is, or holds, no {', '.join(_FORMATS)} file")
-        for file in files:
-            sources.setdefault(file.resolve(), file)
-    return list(sources.values())
+def read_records(
+    sources: Iterable[Source], known: frozenset[str] = KNOWN
+) -> Generator[tuple[str, Any]]:
+    """Yield (`file:line`, record). A fault that hides where the next record starts is raised.
 
-
-def stamp(source: Source) -> str:
-    """Changes when a file does."""
-    if isinstance(source, str):
-        return source
-    status = source.stat()
-    return f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
-
-
-def read_records(sources: Iterable[Source]) -> Generator[tuple[str, Any]]:
-    """Yield (`file:line`, record). A fault that hides where the next record starts is raised."""
+    A table's header is the row that has `known` names.
+    """
     for source in sources:
         try:
-            for number, record in _hub(source) if isinstance(source, str) else _file(source):
-                yield f"{source}:{number}", record
-        except (OSError, EOFError, zlib.error) as error:
+            for at, record in _hub(source) if isinstance(source, str) else _file(source, known):
+                yield f"{source}:{at}", record
+        except InputError:
+            raise
+        except Exception as error:  # Each compression and each format has errors of its own.
             raise InputError(f"{source} cannot be read: {error}") from error
 
 
-def _overlap(paths: Iterable[Path], folder: Path) -> bool:
-    folder = folder.resolve()
-    return any(
-        path.is_relative_to(folder) or folder.is_relative_to(path)
-        for path in map(Path.resolve, paths)
-    )
+def _file(file: Path, known: frozenset[str]) -> Numbered:
+    from xopen import xopen
+
+    suffix = format_of(file)
+    with xopen(file, "rb", threads=0) as binary:
+        if suffix in WORKBOOKS:
+            yield from read_workbook(binary, file, known)
+            return
+        if suffix in (".parquet", ".arrow"):
+            yield from _arrow(binary, suffix)
+            return
+        # Bad bytes are let through, so that they spoil only their own record.
+        text = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape")
+        if suffix == ".json":
+            yield from _json(text, file)
+        elif suffix in (".csv", ".tsv"):
+            yield from read_delimited(_lines(text, file), file, known, LARGEST_RECORD)
+        elif suffix == ".txt":
+            yield from _text(_lines(text, file), file, known)
+        else:
+            yield from _one_a_line(_lines(text, file), json.loads)
 
 
-def _glob(pattern: str) -> list[Path]:
-    # Unlike Path.glob, this takes absolute patterns and leaves hidden files out.
-    return sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+def _verify_start(start: str, file: Path) -> None:
+    if "\0" in start[:8] or start.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+        raise InputError(f"{file} is not UTF-8 text; save it as UTF-8")
 
 
-def _format(file: Path) -> str | None:
-    """The last suffix that names a format, so that `requests.jsonl.2.gz` has one."""
-    name = re.sub(r"(\.[\d-]+)?(\.gz)?$", "", file.name.lower(), count=1)
-    return suffix if (suffix := Path(name).suffix) in _FORMATS else None
-
-
-def _file(file: Path) -> Numbered:
-    opener: Callable[..., Any] = gzip.open if file.suffix.lower() == ".gz" else open
-    if (suffix := _format(file)) == ".parquet":
-        with opener(file, "rb") as binary:
-            yield from _parquet(binary)
-        return
-    # Bad bytes are let through, so that they spoil only their own record.
-    with opener(file, "rt", encoding="utf-8-sig", errors="surrogateescape") as text:
-        if b"\0" in text.buffer.peek(8)[:8]:
-            raise InputError(f"{file} is not UTF-8 text; save it as UTF-8")
-        yield from _FORMATS[str(suffix)](text)
-
-
-def _lines(text: IO[str], parse: Callable[[str], Any]) -> Numbered:
-    read = partial(text.readline, LARGEST_RECORD + 1)
+def _lines(text: IO[str], file: Path) -> Iterator[Line]:
+    read, blank = partial(text.readline, LARGEST_RECORD + 1), 0
     for number, line in enumerate(iter(read, ""), 1):
+        if number == 1:
+            _verify_start(line, file)
         if len(line) > LARGEST_RECORD:
+            quotes = line.count('"')
             while line and not line.endswith("\n"):
-                line = read()
-            yield number, InputError(_TOO_LARGE)
-        elif line := line.lstrip("\ufeff").strip():  # Files that were joined keep their marks.
+                quotes += (line := read()).count('"')
+            yield Line(number, '"' * (quotes % 2), InputError(_TOO_LARGE))
+            continue
+        blank = blank + 1 if line.isspace() else 0
+        if blank > MOST_BLANK:
+            raise InputError(f"{file}:{number}: more than {MOST_BLANK:,} empty lines in a row")
+        yield Line(number, line.lstrip("\ufeff"))  # Files that were joined keep their marks.
+
+
+def _one_a_line(lines: Iterable[Line], parse: Callable[[str], Any]) -> Numbered:
+    for number, line, fault in lines:
+        if fault:
+            yield number, fault
+        elif number == 1 and parse is not str and line.strip() in ("[", "{"):
+            raise ValueError("its JSON is not one record a line; end its name in .json")
+        elif line := line.strip():
             try:
                 yield number, parse(line)
             except (ValueError, RecursionError):
                 yield number, InputError("not JSON, one record a line")
 
 
-def _json(text: IO[str]) -> Numbered:
+def _text(lines: Iterator[Line], file: Path, known: frozenset[str]) -> Numbered:
+    """Prompts, unless it is a table or JSON Lines that was saved under this name."""
+    head = list(islice(lines, HEAD_ROWS))
+    said, lines = [line.text for line in head if line.text.strip()], chain(head, lines)
+    if has_header(said, known):
+        yield from read_delimited(lines, file, known, LARGEST_RECORD)
+        return
+    with suppress(ValueError, RecursionError, IndexError):
+        if isinstance(first := json.loads(said[0]), dict) and not known.isdisjoint(first):
+            said = []
+    if head and not said:
+        yield from _one_a_line(lines, json.loads)
+        return
+    if len(said) > 1 and all("\t" in line.strip() for line in said):
+        why = "it looks like a table, but has no header: each line is read as one prompt"
+        yield head[0].number, PassedOver(f"its tabs; {why}")
+    yield from _one_a_line(lines, str)
+
+
+def _json(text: IO[str], file: Path) -> Numbered:
     """The items of an array, or values one after another, without holding the whole file."""
     decode = json.JSONDecoder().raw_decode
-    buffer, start, line, unclosed = "", 0, 1, 0
+    buffer, start, line = text.read(1 << 20), 0, 1
+    in_array = seen = False
+    _verify_start(buffer, file)
     while True:
         gap = _BETWEEN_VALUES.match(buffer, start)
         assert gap
         line, start = line + gap[0].count("\n"), gap.end()
-        unclosed += gap[0].count("[") - gap[0].count("]")
+        if in_array and buffer.startswith("]", start):
+            in_array, start = False, start + 1
+            continue
+        if not in_array and buffer.startswith("[", start) and not _is_one(buffer, start, seen):
+            in_array, seen, start = True, True, start + 1
+            continue
+        pending, fault = len(buffer) - start, None
         try:
             record, end = decode(buffer, start)
         except (ValueError, RecursionError) as error:
-            pending = len(buffer) - start
-            if pending <= LARGEST_RECORD and (more := text.read(max(pending, 1 << 16))):
-                buffer, start = buffer[start:] + more, 0
-                continue
-            if not (pending or unclosed):
-                return
-            cause = f"not JSON: {getattr(error, 'msg', 'nested too deeply')}"
-            cause += f", or {_TOO_LARGE}" if pending > LARGEST_RECORD else ""
-            line += buffer.count("\n", start, getattr(error, "pos", start))
-            raise InputError(f"{text.name}:{line}: {cause}") from error
+            end, fault = len(buffer), error
+        # A value that reaches the buffer's end may go on.
+        wanted = min(max(pending, 1 << 20), LARGEST_RECORD + 1 - pending)
+        if end == len(buffer) and wanted > 0 and (more := text.read(wanted)):
+            buffer, start = buffer[start:] + more, 0
+            continue
+        if not (pending or in_array):
+            return
+        if fault and pending <= LARGEST_RECORD:
+            line += buffer.count("\n", start, getattr(fault, "pos", start))
+            cause = getattr(fault, "msg", "nested too deeply, or a number too long")
+            raise InputError(f"{file}:{line}: not JSON: {cause}") from fault
+        if fault or end - start > LARGEST_RECORD:
+            cause = f"{_TOO_LARGE}{', or not JSON' * bool(fault)}; save it as JSON Lines"
+            raise InputError(f"{file}:{line}: {cause}") from fault
         yield line, record
-        line, start = line + buffer.count("\n", start, end), end
+        line, start, seen = line + buffer.count("\n", start, end), end, True
 
 
-def _csv(text: IO[str]) -> Numbered:
-    lines = iter(partial(text.readline, LARGEST_RECORD), "")
-    number, first = next(((n, x) for n, x in enumerate(lines) if not _NO_HEADER.match(x)), (0, ""))
-    mark = max(",;\t|", key=first.count)
-    rows = csv.reader(chain([first], lines), delimiter=mark, skipinitialspace=True, strict=True)
-    line = number + 1
-    try:
-        header = next(rows)
-        names = [name.strip().lower() for name in header if name.strip()]
-        if len(set(names)) < len(names):
-            raise InputError(f"{text.name}:{line}: two columns have the same name")
-        line = number + rows.line_num + 1
-        for row in rows:
-            if any(cell.strip() for cell in row[len(header) :]):
-                yield line, InputError("more cells than the header has; is a cell not quoted?")
-            elif any(cell.strip() for cell in row):
-                yield line, dict(zip(header, row, strict=False))
-            line = number + rows.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{text.name}:{line}: not CSV: {error}") from error
+def _is_one(buffer: str, start: int, seen: bool) -> bool:
+    """Whether the array here is one record: a chat, or a pair among others."""
+    with suppress(ValueError, RecursionError):
+        items, end = json.JSONDecoder().raw_decode(buffer, start)
+        is_pair = len(items) in (0, 2) and not any(isinstance(item, dict | list) for item in items)
+        return any(map(is_turn, items)) or (is_pair and (seen or bool(buffer[end:].strip())))
+    return False
 
 
-def _parquet(file: IO[bytes]) -> Numbered:
-    import pyarrow
+def _arrow(file: IO[bytes], suffix: str) -> Numbered:
+    import pyarrow.ipc
     import pyarrow.parquet
 
-    try:
+    if suffix == ".arrow":
+        batches = pyarrow.ipc.open_stream(file)
+    else:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
-        yield from enumerate(map(_without_nulls, rows), 1)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{file.name} cannot be read: {error}") from error
+        batches = table.iter_batches(256)
+    rows = (row for batch in batches for row in batch.to_pylist())
+    yield from enumerate(map(_without_nulls, rows), 1)
 
 
 def _hub(source: str) -> Numbered:
@@ -194,12 +204,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-_FORMATS: dict[str, Callable[[Any], Numbered]] = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".log"], partial(_lines, parse=json.loads)),
-    ".json": _json,
-    **dict.fromkeys([".csv", ".tsv"], _csv),
-    ".parquet": _parquet,
-    ".txt": partial(_lines, parse=str),
-}

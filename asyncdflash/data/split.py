@@ -18,6 +18,8 @@ def prompt_keys(sample: Sample) -> list[int]:
     if not sample.messages:
         ids, mask = sample.tokens[0] if sample.tokens else ((), ())
         prompt = ids[: mask.index(1)] if 1 in mask[2:] and 1 not in mask[:2] else ids
+        if sample.prompt_ids and not sample.text[0]:
+            return [_key(0, json.dumps(list(sample.prompt_ids)))]
         return [_key(0, next(filter(None, sample.text), json.dumps(list(prompt))))]
     key, keys = 0, []
     for message in sample.messages:

@@ -1,5 +1,6 @@
 """Replies from an OpenAI-compatible server. Every request ends: in a reply, or in a cause."""
 
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib import import_module
@@ -10,8 +11,9 @@ import anyio
 from asyncdflash.data.dialogue import Dialogue
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Emit, Notice
+from asyncdflash.messages import with_text_arguments
+from asyncdflash.responses import read_reply
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.sample import read_reply, with_text_arguments
 from asyncdflash.settings import Settings
 
 PAUSES = (0.5, 2.0, 8.0, 30.0)  # seconds before each retry
@@ -21,6 +23,10 @@ _ADVICE = {
     403: "check the key in ASYNCDFLASH_GENERATE__API_KEY",
     404: "check generate.model, and that generate.server ends in /v1",
 }
+# How vLLM and SGLang, and then llama.cpp, are asked for the ids that they generate.
+_FOR_IDS = {"return_token_ids": True, "return_tokens": True}
+_FOR_RAW_TEXT = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+_NO_SUCH_PATH, _NOT_UNDERSTOOD = (404, 405), (400, 404, 405, 422)
 
 
 class RequestFailed(Exception):
@@ -35,6 +41,14 @@ class _Again(RequestFailed):
         self.pause, self.outage = pause, outage
 
 
+class _NoIds(Exception):
+    """The server may be one that takes no prompt as token ids."""
+
+
+class _IsLlama(Exception):
+    """The server is llama.cpp, which gives ids only at an endpoint of its own."""
+
+
 @asynccontextmanager
 async def connect(settings: Settings, data: Executor, emit: Emit) -> AsyncIterator["Server"]:
     """A client for generate.server."""
@@ -47,7 +61,11 @@ async def connect(settings: Settings, data: Executor, emit: Emit) -> AsyncIterat
 
 
 class Server:
-    """Asks with time-outs and retries, and stops the run when the server as a whole is at fault."""
+    """Asks with time-outs and retries, and stops the run when the server as a whole is at fault.
+
+    It sends the prompt's ids and takes the reply's, so that neither the server's template nor its
+    parsers of reasoning and tool calls come between. Only a server that refuses ids gets words.
+    """
 
     def __init__(self, settings: Settings, data: Executor, emit: Emit) -> None:
         self._settings, self._data, self._emit = settings, data, emit
@@ -65,20 +83,44 @@ class Server:
         self.complaint = ""  # The server's own words on its last refusal, which may quote a prompt.
         self._told: set[str] = set()
         self._reached = False
+        self._takes_ids: bool | None = None  # Not known until it has answered.
+        self._is_llama: bool | None = None
         self._unanswered = 0  # requests in a row that ran out of tries
 
     async def answer(self, dialogue: Dialogue, limit: int, temperature: float | None) -> None:
         """Give the dialogue its next reply, or raise RequestFailed."""
-        path, body = await self._data.run(self._request, dialogue)
-        body |= {"max_tokens": limit, "temperature": temperature}
+        model = self._settings.generate.model or self._settings.target.model
+        sampling = {"model": model, "max_tokens": limit, "temperature": temperature}
+        if self._takes_ids is not False:
+            with suppress(_NoIds):
+                body = {"prompt": dialogue.prompt, **_FOR_IDS, **_FOR_RAW_TEXT}
+                await self._ask_for_ids(dialogue, sampling | body)
+                self._takes_ids = True
+                return
+        path, body = await self._data.run(self._in_words, dialogue)
+        await self._ask(dialogue, path, sampling | body)
+        self._takes_ids = self._takes_ids or False
+
+    async def _ask_for_ids(self, dialogue: Dialogue, body: dict[str, Any]) -> None:
+        if not self._is_llama:
+            try:
+                return await self._ask(dialogue, "/completions", body)
+            except _IsLlama:
+                self._is_llama = self._is_llama is not False
+        root = str(self._settings.generate.server).rstrip("/").removesuffix("/v1")
+        try:
+            await self._ask(dialogue, f"{root}/completion", body)
+        except _NoIds:  # A proxy may pass on only what is under /v1.
+            self._is_llama = False
+            await self._ask(dialogue, "/completions", body)
+
+    async def _ask(self, dialogue: Dialogue, path: str, body: dict[str, Any]) -> None:
         body = {key: value for key, value in body.items() if value not in (None, [], {})}
         for pause in PAUSES:
             try:
                 return await self._try(dialogue, path, body)
             except _Again as again:
-                if str(again) not in self._told:
-                    self._told.add(str(again))
-                    self._emit(Notice(message=f"generate.server: {again}; trying again."))
+                self._tell(f"generate.server: {again}; trying again.")
                 await anyio.sleep(min(max(pause * again.outage, again.pause), _LONGEST_PAUSE))
         try:
             await self._try(dialogue, path, body)
@@ -89,20 +131,30 @@ class Server:
                 raise RunError(message) from again
             raise
 
-    def _request(self, dialogue: Dialogue) -> tuple[str, dict[str, Any]]:
-        settings, sample = self._settings, dialogue.sample
-        model = settings.generate.model or settings.target.model
+    def _tell(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            self._emit(Notice(message=message))
+
+    def _in_words(self, dialogue: Dialogue) -> tuple[str, dict[str, Any]]:
+        sample = dialogue.sample
         if not dialogue.is_chat:
-            return "/completions", {"model": model, "prompt": dialogue.prompt_text}
-        return "/chat/completions", {
-            "model": model,
-            "messages": [with_text_arguments(message) for message in dialogue.history],
+            return "/completions", {"prompt": dialogue.prompt_text}
+        args = {**self._settings.data.template_args, **sample.template_args}
+        turns = [{k: x for k, x in turn.items() if k != "weight"} for turn in dialogue.history]
+        body = {
+            "messages": [*map(with_text_arguments, turns)],
             "tools": list(sample.tools),
-            "chat_template_kwargs": {**settings.data.template_args, **sample.template_args},
+            "tool_choice": "none" if sample.tools else None,  # A call then stays text.
+            "chat_template_kwargs": args,
+            "reasoning_effort": args.get("reasoning_effort"),
         }
+        if sample.prefilled:
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        return "/chat/completions", body
 
     async def _try(self, dialogue: Dialogue, path: str, body: dict[str, Any]) -> None:
-        url = self._settings.generate.server
+        url, as_ids = self._settings.generate.server, isinstance(body.get("prompt"), list)
         try:
             with anyio.fail_after(self._settings.generate.timeout):
                 text = await self.client.post(path, body=body, cast_to=str)
@@ -114,12 +166,25 @@ class Server:
             raise _Again("the connection was lost") from None
         except self._openai.APIStatusError as error:
             self._reached = True
+            unknown = _NO_SUCH_PATH if path.endswith("/completion") else _NOT_UNDERSTOOD
+            on_trial = not self._takes_ids or path.endswith("/completion")
+            if as_ids and on_trial and error.status_code in unknown:
+                raise _NoIds from None
             raise self._refusal(error.response) from None
         self._reached, self._unanswered = True, 0
         try:
-            await self._data.run(lambda: dialogue.answer_in_words(*read_reply(text)))
+            reply = await self._data.run(read_reply, text)
+            may_switch = as_ids and path == "/completions" and self._is_llama is not False
+            if may_switch and reply.is_llama and not reply.ids:
+                raise _IsLlama
+            await self._data.run(dialogue.answer_from_server, reply)
         except InputError as error:
-            raise _Again(str(error), outage=False) from None
+            raise _Again(self._hidden(str(error)), outage=False) from None
+        if not reply.ids:
+            self._tell(
+                "generate.server gives no token ids, so its text is encoded again, and may split "
+                "otherwise than the target wrote it."
+            )
 
     def _refusal(self, response: Any) -> Exception:
         status, pause = response.status_code, 0.0
@@ -127,10 +192,19 @@ class Server:
             with suppress(ValueError):
                 pause = float(response.headers.get("retry-after", ""))
             return _Again(f"status {status}", pause)
-        said = response.text.replace(self._key, "***") if self._key else response.text
-        self.complaint = " ".join(said.split())[:300]
+        self.complaint = " ".join(self._hidden(response.text).split())[:300]
         if status in _ADVICE:
             return InputError(
                 f"generate.server answers {status}; {_ADVICE[status]}: {self.complaint}"
             )
         return RequestFailed(f"status {status}")
+
+    def _hidden(self, said: str) -> str:
+        """A server's words without the key, however JSON, a URL or HTML has escaped it."""
+        spellings = (
+            rf"(?:\\{{0,7}}{re.escape(x)}|(?i:\\{{1,4}}u00{ord(x):x}|%(?:25)?{ord(x):x}"
+            + (")" if x.isalnum() else r"|&#?\w{1,8};)")
+            + ")"
+            for x in self._key
+        )
+        return re.sub("".join(spellings), "***", said) if self._key else said

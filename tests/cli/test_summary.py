@@ -18,6 +18,8 @@ def test_check_marks_the_trained_text_without_colour():
     text = shown(summary.checked(CHECKED))
     assert "Say [bold]hi[/red] :smile:\n⟦\\x1b[2Jprivate words⟧" in text
     assert "7: no reply\n    at a.jsonl:4, a.jsonl:9, ..." in text
+    assert "read: a.jsonl (12,000)\n  passed over: [b]\\x1b.zip (not of a known format)" in text
+    assert "Ignored keys\n  'id', 'rejected'" in text
     assert "target weights  15.26" in text
 
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow
 import pyarrow.parquet
@@ -85,8 +86,6 @@ def saved(folder, name, content):
 def test_every_shape_in_every_format(tmp_path, shape):
     records = [SHAPES[shape](*pair) for pair in PAIRS]
     for suffix, encode in FILES.items():
-        if shape in ("input", "chats") and suffix.endswith("sv"):
-            continue  # In a cell, a prompt is text, whatever it looks like.
         plain = saved(tmp_path, f"a.{suffix}", encode(records))
         packed = saved(tmp_path, f"a.{suffix}.gz", gzip.compress(encode(records)))
         assert dumped(tmp_path, plain, packed) == [*expected(PAIRS)] * 2, suffix
@@ -175,15 +174,20 @@ def test_a_hub_dataset_is_read_by_name_config_and_split(tmp_path, monkeypatch):
     ("name", "content", "message"),
     [
         ("a.jsonl", "", "holds no records"),
-        ("a.xlsx", "x", r"no \.jsonl"),
+        ("a.docx", "x", r"no \.jsonl"),
+        ("a.xlsx", "x", r"a\.xlsx cannot be read"),
+        ("a.jsonl.zst", "x", r"a\.jsonl\.zst cannot be read"),
+        ("a.jsonl.xz", lzma.compress(b'"Hi"\n' * 99)[:-9], "cannot be read"),
+        ("a.txt", "\u4f60\u597d\u4f60\u597d".encode("utf-16"), "not UTF-8 text; save it"),
         ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), r"not UTF-8 text, at .*a\.jsonl:1"),
         ("a.csv", "prompt\nHi".encode("utf-16"), "not UTF-8"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b",\n}]', r"a\.json:4: not JSON"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"},\n', r"a\.json:3: not JSON"),
         ("a.csv", 'prompt\nHi\n"Open\nquote\n', r"a\.csv:3: not CSV"),
         ("a.csv", "prompt\nHi, you\n", r"more cells than the header.*a\.csv:2"),
+        ("a.jsonl", '[\n{"prompt": "a"}\n]', r"end its name in \.json"),
+        ("a.jsonl", '{"prompt": null, "response": "a"}', "a reply without its prompt"),
         ("a.csv", "prompt,Prompt\na,b\n", "same name"),
-        ("a.csv", "prompt\n" + "x" * 200_000, r"a\.csv:2: not CSV: field larger"),
         ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99)[:-12], "cannot be read"),
         ("a.parquet", "text", r"a\.parquet cannot be read"),
     ],
@@ -204,12 +208,13 @@ def test_an_oversized_record_is_refused_unparsed(tmp_path, monkeypatch):
     path = write(tmp_path / "a.jsonl", ["x" * 1000, "Hi"])
     [skipped] = load(configure(tmp_path, path, data={"max_skipped": 0.5})).census.skipped
     assert (skipped.cause, skipped.places) == ("a record of more than 16 MiB", (f"{path}:1",))
-    with pytest.raises(InputError, match="more than 16 MiB"):
-        dumped(tmp_path, saved(tmp_path, "b.json", json.dumps(["x" * 1_000_000])))
+    for size in (101, 2_000_000):
+        with pytest.raises(InputError, match=r"b\.json:1: a record of more than 16 MiB"):
+            dumped(tmp_path, saved(tmp_path, "b.json", json.dumps(["Hi", "x" * size])))
 
 
 def test_a_json_array_is_read_in_pieces_with_its_lines(tmp_path):
-    records = [{"prompt": "é]," * (i % 700)} for i in range(1000)]
+    records = [{"prompt": "é]," * (i % 900)} for i in range(1000)]
     path = saved(tmp_path, "a.json", json.dumps(records, indent=1))
     places = [f"{path}:{2 + 3 * i}" for i in range(1000)]
     assert [*sources.read_records([path])] == [*zip(places, records, strict=True)]
@@ -218,6 +223,8 @@ def test_a_json_array_is_read_in_pieces_with_its_lines(tmp_path):
 WORDS = st.sampled_from(
     "messages conversations request response choices message delta role content from value user "  # noqa: SIM905
     "assistant tool tools tool_calls function name arguments prompt output input turns text system "
+    "type tool_use tool_result reasoning thinking custom_id body chosen weight token_ids usage "
+    "columns data prompts 0 labels "
     "input_ids loss_mask history made_with samples version chat_template_kwargs \ud800".split()
 )
 JUNK = st.recursive(
@@ -251,4 +258,5 @@ def test_any_record_is_either_used_or_counted(tmp_path_factory, records, keep):
     corpus = load(configure(folder, path, data=data))
     corpus.dump(folder / "dump")
     skipped = sum(s.count for s in corpus.census.skipped)
-    assert len((folder / "dump").read_text().splitlines()) + skipped == len(records) + 1
+    assert len((folder / "dump").read_text().splitlines()) + skipped == corpus.census.records
+    assert corpus.census.records >= len(records) + 1

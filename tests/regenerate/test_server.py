@@ -1,6 +1,7 @@
 """Regeneration against a mock server of our own, on loopback."""
 
 import json
+import re
 import socket
 import threading
 from collections import Counter
@@ -13,7 +14,7 @@ import pytest
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Notice
 from asyncdflash.regenerate import server
-from tests.data.kit import configure, talk, target, write
+from tests.data.kit import configure, stock, talk, target, write
 from tests.regenerate.test_replies import alone, prompts, run
 
 pytest.importorskip("openai")
@@ -21,24 +22,41 @@ pytestmark = pytest.mark.anyio
 
 
 class Mock(ThreadingHTTPServer):
-    """`script(question, attempt)` gives a reply's text, a status, or the name of a fault."""
+    """`script(question, attempt)` gives a reply's text, a status, or the name of a fault.
+
+    It spells each reply letter by letter, and gives those ids where its `kind` of server does.
+    """
 
     request_queue_size = 64
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.script = lambda question, attempt: "Fine."
+        self.kind, self.tokenizer = "vllm", target()[0]
         self.asked, self.requests, self.over = Counter(), [], threading.Event()
 
     def settings(self, **more):
         return {"server": f"http://127.0.0.1:{self.server_port}/v1", "concurrency": 4, **more}
 
 
+def spelt(tokenizer, text, ends):
+    pieces = [*re.findall(r"</?think>|.", text, re.DOTALL), *["<|im_end|>"] * ends]
+    return [token for piece in pieces for token in tokenizer.encode(piece)]
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        question = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
+        self.body = body
         self.server.requests.append((self.path, self.headers["Authorization"], body))
+        question = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
+        if self.path == "/completion" and self.server.kind != "llama.cpp":
+            return self.act(404, False)
+        if isinstance(question, list):
+            if self.server.kind == "words":
+                return self.act(400, False)
+            question = self.server.tokenizer.decode(question)
+            question = question.rpartition("user\n")[2].partition("<|im_end|>")[0] or question
         self.server.asked[question] += 1
         with suppress(OSError):
             self.act(self.server.script(question, self.server.asked[question]), "messages" in body)
@@ -55,8 +73,17 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(b" ")
         choice = {"message": {"role": "assistant", "content": action}} if chat else {"text": action}
         choice["finish_reason"] = "length" if action == "Cut" else "stop"
-        error = {"error": f"Refused {self.headers['Authorization']}"}
-        text = json.dumps(error if isinstance(action, int) else {"choices": [choice]})
+        answer = {"choices": [choice]}
+        if isinstance(action, int):
+            answer = {"error": f"Refused {self.headers['Authorization']}"}
+        elif self.server.kind == "vllm" and self.body.get("return_token_ids"):
+            choice["token_ids"] = spelt(self.server.tokenizer, action, action != "Cut")
+        elif self.server.kind == "llama.cpp" and self.path == "/completion":
+            ids = spelt(self.server.tokenizer, action, True) * self.body["return_tokens"]
+            answer = {"content": action, "tokens": ids, "stop": True, "stop_type": "eos"}
+        elif self.server.kind.startswith("llama.cpp"):
+            answer["timings"] = {}
+        text = json.dumps(answer).replace("/", "\\/").replace("+", "\\u002B")
         self.wfile.write(b"<html>" if action == "html" else text.encode())
 
     def log_message(self, *args):
@@ -124,7 +151,7 @@ async def test_too_many_refusals_stop_the_run_with_the_servers_words(tmp_path, m
     mock.script = lambda *_: 400
     with pytest.raises(RunError, match=r"18 x status 400.*data\.max_skipped.*Refused"):
         await run(configure(tmp_path, prompts(tmp_path), generate=mock.settings()))
-    assert set(mock.asked.values()) == {1}
+    assert set(mock.asked.values()) == {2}  # As ids, and as words.
 
 
 async def test_a_closed_port_is_a_bad_setting(tmp_path, mock):
@@ -145,13 +172,48 @@ async def test_the_key_is_sent_and_never_written(tmp_path, mock):
         await run(configure(tmp_path, prompts(tmp_path, 30), generate=generate))
 
 
+async def test_a_key_that_comes_back_escaped_is_hidden(tmp_path, mock):
+    mock.script = lambda *_: 401
+    with pytest.raises(InputError, match=r'Refused Bearer \*\*\*"'):
+        await alone(tmp_path, "Hi", None, generate=mock.settings(api_key='a/b+c"d\\e'))
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llama.cpp"])
+async def test_the_replies_hold_the_ids_that_the_server_generated(tmp_path, mock, kind):
+    mock.kind, mock.script = kind, lambda *_: "there"
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    await alone(
+        tmp_path, {"messages": talk("Where?"), "tools": tools}, None, generate=mock.settings()
+    )
+    [sample] = json.loads((tmp_path / "run" / "replies.jsonl").read_text())["samples"]
+    asked = mock.tokenizer.apply_chat_template(talk("Where?"), tools, add_generation_prompt=True)
+    body = mock.requests[-1][2]
+    assert (body["prompt"], "tools" in body) == (asked["input_ids"], False)
+    assert sample["input_ids"] == body["prompt"] + spelt(mock.tokenizer, "there", True)
+
+
+@pytest.mark.parametrize("kind", ["no ids", "words", "llama.cpp behind a proxy"])
+async def test_without_ids_reasoning_is_kept_that_the_template_drops(tmp_path, mock, kind):
+    template = stock("deepseek_r1_distill")
+    mock.kind, mock.tokenizer = kind, target(template)[0]
+    mock.script = lambda *_: "Hm, so.\n</think>\n\nYes."
+    path, held = write(tmp_path / "a.jsonl", ["Is it?"]), {"path": [str(prompts(tmp_path))]}
+    settings = configure(tmp_path, path, generate=mock.settings(), eval=held)
+    _, [(ids, mask)], events = await run(settings, template=template)
+    assert mock.tokenizer.decode(ids[mask][:-1]) == "Hm, so.\n</think>\n\nYes."
+    assert any(isinstance(x, Notice) and "no token ids" in x.message for x in events)
+
+
 async def test_a_key_for_another_service_is_not_sent(tmp_path, mock, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "other")
     await alone(tmp_path, "Hi", None, generate=mock.settings())
     assert "other" not in mock.requests[0][1]
 
 
-async def test_the_request_holds_the_new_history_the_tools_and_the_settings(tmp_path, mock):
+async def test_a_server_that_takes_no_ids_gets_the_history_the_tools_and_the_settings(
+    tmp_path, mock
+):
+    mock.kind = "words"
     mock.script = lambda question, _: "Cut" if question == "More?" else "New."
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     kept = [*talk("Go.", ""), {"role": "tool", "content": "3", "tool_call_id": "c"}]
@@ -162,10 +224,11 @@ async def test_the_request_holds_the_new_history_the_tools_and_the_settings(tmp_
     [text] = await alone(
         tmp_path, record, None, generate=generate, data={"template_args": {"a": 1}}
     )
-    assert mock.requests[1][2] == {
+    assert mock.requests[2][2] == {
         "model": "served",
         "messages": kept + talk("", "New.", "More?")[1:],
         "tools": tools,
+        "tool_choice": "none",
         "chat_template_kwargs": {"a": 1},
         "max_tokens": 9,
         "temperature": 0,
@@ -175,10 +238,11 @@ async def test_the_request_holds_the_new_history_the_tools_and_the_settings(tmp_
 
 
 async def test_a_base_model_is_asked_to_continue(tmp_path, mock):
+    mock.kind = "words"
     assert await alone(tmp_path, "So: ", None, None, generate=mock.settings()) == [
         "So: «Fine.</s>»"
     ]
-    assert mock.requests[0][0] == "/v1/completions"
+    assert (mock.requests[1][0], mock.requests[1][2]["prompt"]) == ("/v1/completions", "So: ")
 
 
 async def test_a_server_writes_the_targets_own_prompts(tmp_path, mock):

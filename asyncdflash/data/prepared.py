@@ -1,0 +1,198 @@
+"""The folder of prepared data.
+
+`records.jsonl` has each usable record as a Sample, `tokens.bin` the kept samples, `index.npz`
+where they all lie, and `manifest.json` what they were made from and the held-out prompts.
+"""
+
+import json
+import time
+from array import array
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asyncdflash.data.chat import Chat
+from asyncdflash.data.dialogue import Prompt, first_prompt
+from asyncdflash.data.intake import Intake
+from asyncdflash.data.listing import checksum, list_files
+from asyncdflash.data.split import eval_key, hold_out
+from asyncdflash.data.store import StoreWriter, mapped
+from asyncdflash.errors import InputError
+from asyncdflash.events import Census, Skipped
+from asyncdflash.sample import Sample
+from asyncdflash.settings import Settings
+
+Manifest = dict[str, Any]
+
+FILES = ("records.jsonl", "tokens.bin", "index.npz")
+_REPORT_SECONDS = 0.2
+
+
+def write(
+    settings: Settings,
+    chat: Chat,
+    intake: Intake,
+    given: Iterator[tuple[str, Any]],
+    folder: Path,
+    awaits_prompts: bool = False,
+) -> Generator[int, None, Manifest]:
+    """Fill `folder`, and return its manifest. Only a few numbers per record stay in memory."""
+    prompts, barred = yield from read_eval(settings, chat, intake.passed_over)
+    rows, due = array("q"), 0.0
+    sources: dict[str, int] = {}
+    folder.mkdir()
+    with (folder / "records.jsonl").open("w+b") as lines, (folder / "tokens.bin").open("wb") as out:
+        writer = StoreWriter(out)
+        for batch in intake.read(given):
+            for record in batch:
+                size, allowed = lines.write(record.line + b"\n"), barred.isdisjoint(record.keys)
+                rows.extend([size, record.keys[0], record.identity])
+                rows.extend([len(record.samples), record.trained, record.cut, allowed])
+                rows.append(sources.setdefault(record.source, len(sources)))
+                rows.extend([record.prompt_length, record.turns])
+                for sample in record.samples:
+                    writer.add(sample)
+            if time.monotonic() >= due:
+                due = time.monotonic() + _REPORT_SECONDS
+                yield intake.records
+        lines.flush()
+        index, stored = writer.index(), mapped(lines)
+    yield intake.records
+    intake.verify_columns()
+    if intake.records or not awaits_prompts:
+        intake.verify()
+
+    table = np.frombuffer(rows, np.int64).reshape(-1, 10)
+    sizes, keys, identities, counts, trained, cut, allowed, origins = table[:, :8].T
+    ends, training = np.cumsum(np.r_[0, sizes]), allowed == 1
+    if not settings.eval.path:
+        chosen = hold_out(keys, settings.eval.limit)
+        training = ~np.isin(keys, chosen)
+        firsts = [int(np.argmax(keys == key)) for key in chosen]
+        names = list(sources)
+        prompts = [
+            Prompt(first_prompt(chat, load(stored, ends, n)), names[origins[n]]) for n in firsts
+        ]
+    elif not (training.any() or awaits_prompts):
+        raise InputError("nothing to train on: eval.path has all the prompts of data.path")
+    kept, waiting = index[np.repeat(training, counts)], np.flatnonzero(training & (counts == 0))
+    np.savez(
+        folder / "index.npz",
+        ends=ends,
+        kept=kept,
+        pending=_numbered(identities[waiting]),
+        pending_records=waiting,
+        pending_shapes=table[waiting, 8:],
+    )
+    census = Census(
+        records=intake.records,
+        samples=len(kept),
+        tokens=int(kept[:, 1].sum()),
+        trained_tokens=int(trained[training].sum()),
+        to_regenerate=len(waiting) + settings.data.self_prompts * awaits_prompts,
+        held_out=len(prompts),
+        cut=int(cut.sum()),
+        skipped=intake.skipped,
+        files=tuple(intake.files.items()),
+        passed_over=tuple(intake.passed_over),
+        ignored_keys=tuple(intake.ignored),
+    )
+    return {
+        "census": asdict(census),
+        "held_out": prompts,
+        "awaits_prompts": awaits_prompts,
+        "authors": dict(intake.authors.most_common(8)),
+        "checksums": {name: checksum(folder / name) for name in FILES},
+    }
+
+
+def read_eval(
+    settings: Settings, chat: Chat, passed_over: list[tuple[str, str]] | None = None
+) -> Generator[int, None, tuple[list[Prompt], set[int]]]:
+    """The first prompts of eval.path, and the keys of all of them. It adds to `passed_over`."""
+    if not settings.eval.path:
+        return [], set()
+    prompts: list[Prompt] = []
+    keys: set[int] = set()
+    intake, listing = (
+        Intake(settings, chat, "eval.path", "regenerate"),
+        list_files(settings, "eval"),
+    )
+    with closing(intake.rows(listing.sources)) as rows:
+        for batch in intake.read(rows):
+            for record in batch:
+                keys.add(eval_key(record.sample))
+                if len(prompts) < settings.eval.limit:
+                    prompts.append(Prompt(first_prompt(chat, record.sample), record.source))
+            yield 0
+    intake.verify()
+    if passed_over is not None:
+        passed_over += listing.passed_over + intake.passed_over
+    return prompts, keys
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if there is none, or it is damaged."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        manifest: Manifest = json.loads((folder / "manifest.json").read_bytes())
+        census_of(manifest)
+        if manifest.keys() >= {"held_out", "awaits_prompts", "recipe", "files"}:
+            return manifest
+    return None
+
+
+def census_of(manifest: Manifest) -> Census:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    fields = {name: frozen(value) for name, value in dict(manifest["census"]).items()}
+    skipped = (Skipped(**x | {"places": tuple(x["places"])}) for x in fields.pop("skipped"))
+    return Census(**fields, skipped=tuple(skipped))
+
+
+def damaged_files(folder: Path, manifest: Manifest | None) -> list[str]:
+    """Those that are missing, cut short or changed."""
+    if manifest is None:
+        return ["manifest.json"]
+    return [name for name in FILES if not is_whole(folder, name, manifest)]
+
+
+def is_whole(folder: Path, name: str, manifest: Manifest | None = None) -> bool:
+    """By the file's checksum or, where there is none, by what the other files say of its size."""
+    path = folder / name
+    try:
+        if manifest and "checksums" in manifest:
+            return bool(checksum(path) == manifest["checksums"][name])
+        with np.load(folder / "index.npz") as stored:
+            index = {key: stored[key] for key in ("ends", "kept", "pending", "pending_records")}
+    except Exception:  # A broken archive fails in zipfile, zlib or numpy.
+        if name != "records.jsonl" or not (manifest and path.exists()):
+            return False
+        census = census_of(manifest)
+        with path.open("rb") as lines:
+            usable = sum(line.endswith(b"\n") for line in lines)
+        return usable == census.records - sum(x.count for x in census.skipped)
+    size = path.stat().st_size if path.exists() else -1
+    if name == "tokens.bin":
+        return bool(size >= 4 * index["kept"][:, :2].sum(axis=1).max(initial=0) and not size % 4)
+    return name == "index.npz" or bool(size == index["ends"][-1])
+
+
+def load(records: np.ndarray, ends: np.ndarray, number: int) -> Sample:
+    return Sample(**json.loads(records[ends[number] : ends[number + 1]].tobytes()))
+
+
+def _numbered(identities: np.ndarray) -> np.ndarray:
+    """Count on from each hash, so that every copy of a prompt has its own id, and reply."""
+    order = np.argsort(identities, kind="stable")
+    ranked, ids = identities[order], identities.copy()
+    ids[order] += np.arange(len(ids)) - np.searchsorted(ranked, ranked)
+    return ids

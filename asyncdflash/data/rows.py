@@ -1,0 +1,129 @@
+"""One row for each conversation, however a file has grouped them or set them apart."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+from asyncdflash.data.batches import Batches
+from asyncdflash.data.shapes import CHATS, CHOICE, KNOWN, PROMPTS, REPLIES, Row, columns
+from asyncdflash.errors import InputError
+from asyncdflash.messages import is_turn
+from asyncdflash.responses import choice_indices, is_response
+from asyncdflash.settings import DataSettings
+
+_PLURALS = {f"{name}s": name for name in (*PROMPTS, *REPLIES, "text") if name != "instruction"}
+_PLURALS |= {"queries": "query"}
+_DEEPEST = 4  # lists of records within records
+
+
+def read_rows(
+    records: Iterable[tuple[str, Any]], settings: DataSettings
+) -> Generator[tuple[str, Row | InputError]]:
+    """(place, row) for each conversation of (place, record). An InputError stands for a bad one."""
+    named = [x.strip().lower() for x in (settings.prompt_column, settings.reply_column) if x]
+    unpack = _Unpacker(frozenset(named))
+    with closing(Batches()) as batches:
+        for place, record in records:
+            for row in unpack(record):
+                if not batches.take(place, row):
+                    yield from _by_choice(place, row)
+        for place, record in batches.joined():
+            for row in unpack(record):
+                yield from _by_choice(place, row)
+
+
+class _Unpacker:
+    def __init__(self, named: frozenset[str]) -> None:
+        self._known = KNOWN | named
+        self._asking = frozenset([*CHATS, *PROMPTS, "text", *named])
+
+    def __call__(self, record: Any, room: int = _DEEPEST) -> Iterator[Row | InputError]:
+        if isinstance(record, InputError):
+            yield record
+        elif isinstance(record, str):
+            yield {"prompt": record}
+        elif not isinstance(record, dict | list) or record == [] or not room:
+            yield InputError("a value that is neither a record nor a prompt")
+        elif isinstance(record, list):
+            yield from self._list(record, room)
+        elif (inner := self._inner(row := columns(record))) is None:
+            yield row
+        else:
+            for each in inner:
+                yield from self(each, room - 1)
+
+    def _list(self, record: list[Any], room: int) -> Iterator[Row | InputError]:
+        if any(map(is_turn, record)):
+            yield {"messages": record}
+        elif all(isinstance(item, dict | list) for item in record):
+            for item in record:
+                yield from self(item, room - 1)
+        elif all(str(item).strip().lower() in self._known for item in record):
+            yield InputError("the names of columns, in the place of a record")
+        elif len(record) <= 2:
+            yield dict(zip(["prompt", "response"], record, strict=False))
+        else:
+            yield InputError("a list that is neither a chat nor a pair; give its items names")
+
+    def _inner(self, row: Row) -> Iterable[Any] | None:
+        """The records that this one holds, if it is a table or is wrapped around a list."""
+        if self._known.isdisjoint(row):
+            return self._wrapped(row)
+        names = self._asking.intersection(row)
+        asked = [row[name] for name in sorted(names - {"text"} or names)]
+        if asked and all(isinstance(x, dict) and x and all(map(str.isdigit, x)) for x in asked):
+            table = {name: x for name, x in row.items() if isinstance(x, dict)}
+            numbers = dict.fromkeys(number for column in table.values() for number in column)
+            return (row | {name: x.get(n) for name, x in table.items()} for n in numbers)
+        lists = [x for x in asked if isinstance(x, list) and x and _is_column(x)]
+        if not lists or "request" in row:
+            return None
+        count = len(lists[0])
+        cells = {name: x for name, x in row.items() if isinstance(x, list) and len(x) == count}
+        if any(name in row and name not in cells for name in REPLIES):
+            return None
+        cells.pop("tools", None)
+        return (row | {name: x[i] for name, x in cells.items()} for i in range(count))
+
+    def _wrapped(self, row: Row) -> Iterable[Any] | None:
+        if is_turn(row) or is_response(row) or "made_with" in row:
+            return None
+        plurals = [row[name] for name in _PLURALS if isinstance(row.get(name), list)]
+        if any(map(_is_column, filter(None, plurals))):
+            return [{_PLURALS.get(name, name): value for name, value in row.items()}]
+        names, table = row.get("columns"), row.get("data")
+        if isinstance(names, list) and isinstance(table, list):
+            cells = (each if isinstance(each, list) else [] for each in table)
+            return (dict(zip(map(str, names), each, strict=False)) for each in cells)
+        if row and all(map(self._is_record, row.values())) and (len(row) > 1 or "0" in row):
+            return row.values()
+        held = [k for k, x in row.items() if isinstance(x, list) and x and self._is_record(x[0])]
+        rest = {name: value for name, value in row.items() if name not in held}
+        items = [item for name in held for item in row[name]]
+        return [rest | item if isinstance(item, dict) else item for item in items] or None
+
+    def _is_record(self, value: Any) -> bool:
+        if isinstance(value, list):
+            return any(map(is_turn, value))
+        is_named = isinstance(value, dict) and not self._known.isdisjoint(columns(value))
+        return is_named and not is_turn(value)
+
+
+def _is_column(values: list[Any]) -> bool:
+    """Whether a list holds a value for each of several records, and not one record's turns."""
+    first = values[0]
+    if isinstance(first, dict):
+        return not is_turn(first) and not first.keys().isdisjoint(CHATS)
+    return all(isinstance(value, str | list | None) for value in values)
+
+
+def _by_choice(place: str, row: Row | InputError) -> Iterator[tuple[str, Row | InputError]]:
+    """A response may hold several replies."""
+    indices = [0]
+    if isinstance(row, dict) and ("request" in row or is_response(row.get("response"))):
+        with suppress(InputError):
+            indices = choice_indices(row.get("response"))
+    if isinstance(row, InputError) or indices == [0]:
+        yield place, row
+    else:
+        yield from ((place, row | {CHOICE: index}) for index in indices)
