@@ -198,6 +198,7 @@ class Evaluated(Event):
     `acceptance_length` is the tokens gained per verification, the target's own included.
     `acceptance_by_position[k]` is the share of verifications that accepted proposal k + 1.
     `local_speedup` and `best_block_size` are by our own decoding loop, and are no serving figures.
+    A best block size of 1 says that plain decoding is the fastest.
     `identical` is the share of outputs that equal plain decoding's; None if they were sampled.
     """
 
@@ -214,6 +215,13 @@ class Evaluated(Event):
     local_speedup: float
     identical: float | None
     device: str
+    local_speedup_range: tuple[float, float] | None = None
+
+    @property
+    def speedup_is_reliable(self) -> bool:
+        """Whether `local_speedup` has a range, and one narrow enough for it to mean something."""
+        low, high = self.local_speedup_range or (0, 1)
+        return high <= 1.5 * low
 
 
 @dataclass(frozen=True, kw_only=True)

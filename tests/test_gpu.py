@@ -1,20 +1,22 @@
 """Whole runs on a GPU: graph modes, overlap, layouts and families."""
 
 import json
+import threading
 
 import anyio
 import pytest
 import torch
 
-from asyncdflash import Evaluated, Planned, doctor
-from asyncdflash.regenerate.writer import ReplyWriter
+from asyncdflash import Evaluated, Notice, Planned, doctor
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.streams import SideStream, StreamEvent
-from asyncdflash.target.probe import probe
+from asyncdflash.target.engine import Engine
 from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.scheduler import Request
 from asyncdflash.train.pipeline import Pipeline
+from asyncdflash.train.trainer import Trainer
 from tests import tiny
+from tests.decoding import finish, make_engine, smallest_cache
 from tests.families import save_variant
 from tests.processes import torchrun
 
@@ -44,8 +46,8 @@ def after_warm_up(monkeypatch):
     """Functions to call once a run has warmed up, before its first step."""
     calls, warm_up = [], Pipeline.warm_up
 
-    async def spy(self):
-        await warm_up(self)
+    async def spy(self, *arguments):
+        await warm_up(self, *arguments)
         for call in calls:
             call()
 
@@ -72,6 +74,13 @@ async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
     def counts():
         return {**graphs, "compiled": torch._dynamo.utils.counters["frames"]["total"]}
 
+    trained, run = {}, Trainer.run
+
+    async def spy(trainer):
+        await run(trainer)
+        trained.update(counts())
+
+    monkeypatch.setattr(Trainer, "run", spy)
     after_warm_up.append(lambda: warm.update(counts()))
     events = await train(mode, mode, drafter=drafter)
     assert tiny.of(Planned, events)[0].graphs == mode
@@ -80,7 +89,7 @@ async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
     assert warm["compiled"] > 0
     # Each of 30 steps has two rows: a graph for the target and one, or two trees, for the drafter.
     replays = {"off": 0, "manual": 30 * (2 * 2 + 1), "trees": 30 * 2 * 3}[mode]
-    assert counts() == {**warm, "replay": warm["replay"] + replays}
+    assert trained == {**warm, "replay": warm["replay"] + replays}
 
 
 @pytest.mark.parametrize("mode", ["manual", "trees"])
@@ -96,7 +105,7 @@ async def test_our_kernels_and_the_drawn_gradient_give_eagers_curve(
 
 
 async def test_target_and_drafter_kernels_overlap_on_two_streams(
-    make_settings, tmp_path, after_warm_up
+    make_settings, tmp_path, after_warm_up, monkeypatch
 ):
     wide = tiny.qwen3(hidden_size=512, intermediate_size=2048, num_hidden_layers=16)
     folder = tiny.save_target(tmp_path / "wide", wide)
@@ -109,8 +118,14 @@ async def test_target_and_drafter_kernels_overlap_on_two_streams(
     )
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
     after_warm_up.append(profiler.start)
+    run = Trainer.run
+
+    async def traced(trainer):
+        await run(trainer)
+        profiler.stop()
+
+    monkeypatch.setattr(Trainer, "run", traced)
     await tiny.run(settings)
-    profiler.stop()
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
 
     streams = {}
@@ -182,18 +197,20 @@ def test_one_process_under_torchrun_trains_through_nccl(make_settings):
     "family, devices",
     [("qwen3", "cuda:0"), ("gemma2", "cuda:0"), ("gpt-oss", "cuda:0"), ("qwen3", "cuda:0,cpu")],
 )
-async def test_graphed_regeneration_writes_what_the_cpu_does(
-    family, devices, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("asyncdflash.regenerate.writer._MAX_BATCH", {"cpu": 3, "cuda": 8})
+async def test_graphed_decoding_writes_what_the_cpu_does(family, devices, tmp_path, monkeypatch):
+    smallest_cache(monkeypatch)
     folder = save_variant(family, tmp_path)["model"]
 
     def write(device):
         target = tiny.load_target(folder, device)
         prompts = [tiny.random_sample(1 + 7 * seed, 0, seed).ids.tolist() for seed in range(20)]
-        requests = [Request(prompt, 5 + len(prompt) % 17, (0,)) for prompt in prompts]
-        assert sum(ReplyWriter(target, probe(target), "auto").write(requests, Sampling(), 0)) == 20
-        return [request.reply for request in requests]
+        found = []
+        for drafter in (None, tiny.random_drafter(target, variant="dflash2")[0]):
+            requests = [Request(x, 45 + len(x) % 17, (0,), seed=len(x)) for x in prompts]
+            engine = make_engine(target, drafter, Sampling(1, repetition_penalty=1.2), length=200)
+            found.append([(x.reply, x.gains) for x in finish(engine, requests)])
+            assert engine.scheduler.evictions
+        return found
 
     async with start_executor("target", "cuda:0") as executor:
         assert await executor.run(write, devices) == await executor.run(write, "cpu")
@@ -214,3 +231,32 @@ async def test_the_doctor_finds_that_every_mode_works():
     findings = await doctor(["cuda:0"])
     assert [finding for finding in findings if not finding.works] == []
     assert len(findings) == 5
+
+
+async def test_a_drafters_gpu_writes_replies_too(make_settings, tmp_path, monkeypatch):
+    threads, step = set(), Engine.step
+
+    def spy(engine):
+        threads.add(threading.current_thread().name.partition("_")[0])
+        return step(engine)
+
+    def settings(name, device):
+        data = {"path": [str(tiny.save_prompts(tmp_path / "many.jsonl", 400))]}
+        changes = {"generate": {"temperature": 1}, "drafter": {"devices": device}, "data": data}
+        return make_settings(output=tmp_path / name, **changes)
+
+    alone = tiny.losses(await tiny.run(settings("alone", "cpu")))
+    monkeypatch.setattr(Engine, "step", spy)
+    events = await tiny.run(settings("both", "cuda:0"))
+    assert threads == {"target-0", "writer-0"}
+    assert tiny.losses(events) == pytest.approx(alone, abs=1e-3)
+    assert tiny.of(Notice, events) == []  # Such as one that compiling ahead has failed.
+
+
+async def test_a_run_shares_its_gpu_and_measures_exports_beside_training(make_settings):
+    taken = torch.empty(int(0.3 * torch.cuda.mem_get_info()[0]), dtype=torch.uint8, device="cuda")
+    settings = make_settings(target=GPU, drafter=GPU, train={"steps": 600}, eval={"every": 20})
+    evaluated = tiny.of(Evaluated, await tiny.run(settings))
+    assert len(evaluated) > 1
+    assert evaluated[-1].acceptance_length > 1
+    del taken

@@ -83,8 +83,11 @@ def evaluated(result: Evaluated) -> RenderableType:
         **_groups("by source", result.acceptance_by_source),
         "local speed": f"{result.local_speedup:.2f}x that of plain decoding on {result.device}: "
         f"{verdict}",
-        "fastest block size": str(result.best_block_size),
-        "": "(both by our own decoding loop, which is no serving figure)",
+        "its range": _range(result),
+        "fastest block size": str(result.best_block_size)
+        if result.best_block_size > 1
+        else "none: plain decoding is faster",
+        "": "(all by our own decoding loop, which is no serving figure)",
     }
     if result.identical is not None:
         rows["identical outputs"] = f"{result.identical:.0%} equal those of plain decoding" + (
@@ -97,6 +100,13 @@ def evaluated(result: Evaluated) -> RenderableType:
         lines.append(_heading(f"Serve it with {runtime} {LEAST_VERSIONS[runtime]} or newer"))
         lines += [_plain(f"  {line}") for line in command.split("\n")]
     return Group(*lines)
+
+
+def _range(result: Evaluated) -> str:
+    if result.local_speedup_range is None:
+        return "unknown, so that speed says little; a higher eval.limit gives one"
+    warning = "" if result.speedup_is_reliable else ": too wide for that speed to mean anything"
+    return "{:.2f}x to {:.2f}x".format(*result.local_speedup_range) + warning
 
 
 def _interval(acceptance: Acceptance) -> str:

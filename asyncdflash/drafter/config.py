@@ -2,28 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor
 from transformers import Qwen3Config
 
 from asyncdflash.errors import InputError
-
-
-class LayerMask(NamedTuple):
-    """How far back a layer's slots see, and whether they are blind to their block's later ones."""
-
-    window: int | None
-    causal: bool
-
-    def span(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The [start, stop) of the positions that each slot sees; all are [blocks, block].
-
-        Before the anchor those are the context's, and from it on the block's own slots.
-        """
-        start = (positions - self.window + 1).clamp(min=0) if self.window else 0 * positions
-        last = positions if self.causal else positions[:, -1:].expand_as(positions)
-        return start, last + 1
+from asyncdflash.ops.attention import LayerMask
 
 
 @dataclass(frozen=True, kw_only=True)

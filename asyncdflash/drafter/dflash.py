@@ -1,16 +1,18 @@
 """DFlash: a few layers that fill in a block of slots in one pass. Other variants extend it."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from asyncdflash.drafter.config import DrafterConfig, LayerMask
-from asyncdflash.drafter.layers import Layer, LayerCache
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.layers import Layer
 from asyncdflash.drafter.parameters import ParameterSpec
-from asyncdflash.ops.attention import Mask
+from asyncdflash.ops.attention import LayerMask, Mask
 from asyncdflash.ops.logits import TiledLogits
+from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
 
 
 class LossTerms(NamedTuple):
@@ -82,25 +84,44 @@ class DFlash(nn.Module):
         return self
 
     def forward(
-        self,
-        taps: Tensor,
-        slots: Tensor,
-        positions: Tensor,
-        masks: dict[LayerMask, Mask],
-        pasts: list[LayerCache] | None = None,
+        self, taps: Tensor, slots: Tensor, positions: Tensor, masks: dict[LayerMask, Mask]
     ) -> Tensor:
-        """The final states [blocks, block, width].
+        """The final states [blocks, block, width], in training.
 
         `taps` is [context, taps · width], `slots` holds embeddings [slots, width], and `positions`
-        [context + slots] covers both. A mask's keys are the past, the context, then the slots.
+        [context + slots] covers both. A mask's keys are the context, then the slots.
         """
+        return self._run(self.hidden_norm(self.fc(taps)), slots, positions, masks)
+
+    def cache_context(self, taps: Tensor, batch: PagedBatch, cache: Sequence[LayerPages]) -> None:
+        """In decoding: keep each layer's keys and values for the batch's `taps`."""
         context = self.hidden_norm(self.fc(taps))
-        cos, sin = (x[0, :, None] for x in self.rotary(slots, positions[None]))
-        for index, kind in enumerate(self.config.layer_masks):
-            past = pasts[index] if pasts else None
-            slots = self.layers[index](slots, context, cos, sin, masks[kind], past)
+        angles = self._angles(context, batch.positions.flatten())
+        for layer, pages in zip(self.layers, cache, strict=True):
+            assert isinstance(layer, Layer)
+            batch.write(pages, *layer.self_attn.keys_values(context, *angles))
+
+    def draft(self, slots: Tensor, batch: PagedBatch, cache: Sequence[LayerPages]) -> Tensor:
+        """In decoding: the states [blocks, labels, width] of the slots that predict."""
+        masks = {kind: kind for kind in self.config.layer_masks}
+        with batch.attending(cache):
+            return self._run(None, slots, batch.positions.flatten(), masks)[:, self.first_slot :]
+
+    def _run(
+        self,
+        context: Tensor | None,
+        slots: Tensor,
+        positions: Tensor,
+        masks: Mapping[LayerMask, Mask | LayerMask],
+    ) -> Tensor:
+        cos, sin = self._angles(slots, positions)
+        for layer, kind in zip(self.layers, self.config.layer_masks, strict=True):
+            slots = layer(slots, context, cos, sin, masks[kind])
         states: Tensor = self.norm(slots)
         return states.view(-1, self.config.block_size, self.config.hidden_size)
+
+    def _angles(self, like: Tensor, positions: Tensor) -> list[Tensor]:
+        return [x[0, :, None] for x in self.rotary(like, positions[None])]
 
     def labels(self, ids: Tensor, anchors: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
         """What the slots from `first_slot` on predict, and whether it is trained: [blocks, labels].

@@ -1,31 +1,16 @@
 """A drafter's Qwen3-style layer. The parameters' names are those of the export."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.ops.attention import Mask, attend
+from asyncdflash.ops.attention import LayerMask, Mask, attend
+from asyncdflash.ops.paged_attention import paged_attention
 
 Sublayer = Callable[[Tensor], Tensor]
-
-
-@dataclass
-class LayerCache:
-    """One layer's keys and values [context, kv heads, dim] of the context decoded so far."""
-
-    keys: Tensor | None = None
-    values: Tensor | None = None
-
-    def extend(self, keys: Tensor, values: Tensor, slots: int) -> tuple[Tensor, Tensor]:
-        """Put the past before these, and keep all but the last `slots`."""
-        if self.keys is not None and self.values is not None:
-            keys, values = torch.cat([self.keys, keys]), torch.cat([self.values, values])
-        self.keys, self.values = keys[:-slots], values[:-slots]
-        return keys, values
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -44,25 +29,30 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(self.dim, config.norm_eps)
         self.k_norm = nn.RMSNorm(self.dim, config.norm_eps)
 
+    def keys_values(self, states: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Both are [tokens, kv heads, dim]."""
+        keys = self.k_norm(self.k_proj(states).unflatten(-1, (-1, self.dim)))
+        return _rotate(keys, cos, sin), self.v_proj(states).view(keys.shape)
+
     def forward(
         self,
         slots: Tensor,
-        context: Tensor,
+        context: Tensor | None,
         cos: Tensor,
         sin: Tensor,
-        mask: Mask,
-        past: LayerCache | None,
+        mask: Mask | LayerMask,
     ) -> Tensor:
-        count, both = len(slots), torch.cat([context, slots])
+        """With a `LayerMask`, the context is in the paged cache."""
+        count, both = slots.shape[0], slots if context is None else torch.cat([context, slots])
         query = self.q_norm(self.q_proj(slots).view(count, -1, self.dim))
-        keys = self.k_norm(self.k_proj(both).view(len(both), -1, self.dim))
-        values = self.v_proj(both).view(len(both), -1, self.dim)
-        query, keys = _rotate(query, cos[-count:], sin[-count:]), _rotate(keys, cos, sin)
-        if past is not None:
-            keys, values = past.extend(keys, values, count)
-        query, keys, values = (x[None].transpose(1, 2) for x in (query, keys, values))
-        output = attend(query, keys, values, mask).transpose(1, 2).reshape(count, -1)
-        return self.o_proj(output)  # type: ignore[no-any-return]
+        keys, values = self.keys_values(both, cos, sin)
+        query = _rotate(query, cos[-count:], sin[-count:])
+        if isinstance(mask, LayerMask):
+            output = paged_attention(query, keys, values, mask.window, mask.causal)
+        else:
+            query, keys, values = (x[None].transpose(1, 2) for x in (query, keys, values))
+            output = attend(query, keys, values, mask).transpose(1, 2)
+        return self.o_proj(output.reshape(count, -1))  # type: ignore[no-any-return]
 
 
 class Layer(nn.Module):
@@ -76,14 +66,13 @@ class Layer(nn.Module):
     def forward(
         self,
         slots: Tensor,
-        context: Tensor,
+        context: Tensor | None,
         cos: Tensor,
         sin: Tensor,
-        mask: Mask,
-        past: LayerCache | None,
+        mask: Mask | LayerMask,
     ) -> Tensor:
         slots = slots + self.run_attention(
-            lambda x: self.self_attn(x, context, cos, sin, mask, past), self.input_layernorm(slots)
+            lambda x: self.self_attn(x, context, cos, sin, mask), self.input_layernorm(slots)
         )
         return slots + self.run_mlp(self.mlp, self.post_attention_layernorm(slots))
 

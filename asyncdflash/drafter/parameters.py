@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_MIXER = 0x5851F42D4C957F2D
+from asyncdflash.ops.hashing import mix
 
 
 class ParameterSpec(NamedTuple):
@@ -30,8 +30,5 @@ class ParameterSpec(NamedTuple):
 
 def _noise(key: str, count: int, device: torch.device) -> Tensor:
     """Uniform, with a variance of 1. It is a hash of each place: generators differ by device."""
-    bits = torch.arange(count, device=device) + (zlib.crc32(key.encode()) << 31)
-    for _ in range(3):
-        bits ^= (bits >> 32) & 0xFFFFFFFF
-        bits *= _MIXER
+    bits = mix(torch.arange(count, device=device) + (zlib.crc32(key.encode()) << 31))
     return (bits >> 40).float() * (3**0.5 / 2**23)

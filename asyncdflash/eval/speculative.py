@@ -1,122 +1,76 @@
-"""Decoding one prompt, plainly and speculatively, on the target's stock attention and cache."""
-
-import copy
-from collections.abc import Iterator
+"""Speculative decoding of many sequences at once, in the target's decoding engine."""
 
 import torch
 from torch import Tensor
 
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.head import FrozenHead
-from asyncdflash.drafter.layers import LayerCache
-from asyncdflash.ops.attention import make_mask
-from asyncdflash.target.model import Target, tapping
-from asyncdflash.target.scheduler import Choose, cut_reply
+from asyncdflash.ops.paged_attention import PagedBatch
+from asyncdflash.settings import GraphMode
+from asyncdflash.target.engine import Engine
+from asyncdflash.target.kv_cache import PREFILL_WIDTH, Demand, LayerShape
+from asyncdflash.target.pool import Loaded
+from asyncdflash.target.sampler import Sampling
 
 
-class Verifier:
-    """The target's side of one sequence. Tokens are 1-dimensional throughout."""
+class SpeculativeEngine(Engine):
+    """A step verifies `width` tokens: at first a whole block's. A width of 1 is plain decoding.
 
-    def __init__(self, target: Target, taps: tuple[int, ...] = ()) -> None:
-        self._target = target
-        self._taps = taps
-        self._cache = target.new_cache()
+    The drafter's layers keep their context in the target's pages. What was written past a
+    sequence's last kept token is simply written over.
+    """
 
-    def read(self, tokens: Tensor, logits: int = 1) -> tuple[Tensor, list[Tensor]]:
-        """Append tokens; return the last few logits, and each tap [1, tokens, width]."""
-        with tapping(self._target.layers, self._taps) as taps:
-            return self._target.logits(tokens[None], self._cache, logits)[0], taps
+    def __init__(
+        self, loaded: Loaded, drafter: DFlash, sampling: Sampling, demand: Demand, mode: GraphMode
+    ) -> None:
+        config, target = drafter.config, loaded.target
+        layer = LayerShape(config.kv_heads, config.head_dim, config.head_dim, target.device)
+        width = 1 + config.block_size - drafter.first_slot
+        super().__init__(
+            loaded, sampling, demand, mode, width, config.taps, [layer] * config.layers
+        )
+        self._drafter = drafter
+        self._head = FrozenHead.of(target, config, target.device, target.dtype)
+        for each in drafter.layers:
+            each.forward = self.graphs.compile_dynamic(each.forward)
 
-    def verify(self, block: Tensor, choose: Choose) -> tuple[Tensor, list[Tensor]]:
-        """Keep the anchor and the proposals that the target would have chosen itself.
+    def _decode(self, width: int, chunks: Tensor, table: Tensor) -> Tensor:
+        """Keep the proposals that the target would have chosen itself, and add one of its own.
 
-        Returns the tokens gained, of which the last is the next anchor, and the kept tokens' taps.
         When it samples, this is rejection sampling for proposals that were made with certainty.
         """
-        # A recurrent state cannot be cut back, so it is restored, and reads the kept tokens again.
-        before = copy.deepcopy(self._cache) if self._target.spec.other_layers else None
-        if before is None:
-            self._cache.activate_past_recording()
-        logits, taps = self.read(block, len(block))
-        chosen = choose(logits)
-        kept = 1 + int((block[1:] == chosen[:-1]).cumprod(0).sum())
-        if before is None:
-            self._cache.crop(kept - len(block))
-        elif kept < len(block):
-            self._cache = before
-            self.read(block[:kept])
-        return chosen[:kept], [tap[:, :kept] for tap in taps]
+        if width == 1:
+            return super()._decode(width, chunks, table)
+        (rows, anchors), tokens = chunks, self._sampler.tokens
+        batch = self._batch(anchors, table, width)
+        proposals = self._propose(rows, anchors, table)[:, : width - 1]
+        tokens[rows[:, None], batch.positions[:, 1:]] = proposals
+        chosen = self._choose(self._read(rows, batch), rows, batch.positions)
+        tokens[rows[:, None], batch.positions + 1] = chosen
+        # As in the runtimes, a reply's first token comes from the prompt alone.
+        in_reply = anchors >= self._sampler.prompt_lengths[rows]
+        agreed = (proposals == chosen[:, :-1]) & in_reply[:, None]
+        kept = torch.nn.functional.pad(agreed, (1, 0), value=True).cumprod(1)
+        return torch.where(kept > 0, chosen, -1)
 
+    def _propose(self, rows: Tensor, anchors: Tensor, table: Tensor) -> Tensor:
+        """The tokens [sequences, proposals] to follow those at the positions `anchors`."""
+        drafter, ids = self._drafter, self._sampler.tokens[rows, anchors]
+        batch = self._batch(anchors, table, drafter.config.block_size)
+        states = drafter.draft(self._head.embed(ids), batch, self._more_cache)
+        size = max(1, self.shape.logits // states.shape[1])
+        parts = zip(states.split(size), ids.split(size), strict=True)
+        return torch.cat([drafter.propose(x, self._head.logits(x), own) for x, own in parts])
 
-class Proposer:
-    """The drafter's side of one sequence."""
+    def _read(self, rows: Tensor, batch: PagedBatch) -> Tensor:
+        """The target's final states. Its taps become the drafter's context."""
+        *taps, states = (x.to(self._device) for x in self._run(self._sampler.tokens, rows, batch))
+        self._drafter.cache_context(torch.cat(taps, -1)[0], batch, self._more_cache)
+        return states
 
-    def __init__(self, drafter: DFlash, head: FrozenHead) -> None:
-        self._drafter = drafter
-        self._head = head
-        self._pasts = [LayerCache() for _ in drafter.layers]
-        self._length = 0
+    def _prefill(self, chunks: Tensor, table: Tensor) -> None:
+        self._read(chunks[0], self._batch(chunks[1], table, PREFILL_WIDTH))
 
-    def propose(self, taps: list[Tensor], anchor: Tensor) -> Tensor:
-        """Take in the taps of the tokens up to the anchor [1]; return the next [block - 1]."""
-        states = self.states(taps, anchor)[None]
-        return self._drafter.propose(states, self._head.logits(states), anchor)[0]
-
-    def states(self, taps: list[Tensor], anchor: Tensor) -> Tensor:
-        """Those [block - 1, width] that `propose` chooses from."""
-        config = self._drafter.config
-        context = torch.cat([x.to(anchor.device) for x in taps], -1)[0]
-        first, self._length = self._length, self._length + len(context)
-        keys = self._length + config.block_size
-        positions = torch.arange(first, keys, device=anchor.device)
-        masks = {}
-        for kind in set(config.layer_masks):
-            start, stop = kind.span(positions[None, -config.block_size :])
-            masks[kind] = make_mask(start[None], stop[None], keys, flex=False)
-        slots = self._head.embed(anchor)
-        states: Tensor = self._drafter(
-            context.to(slots.dtype), slots, positions, masks, self._pasts
-        )
-        return states[0, self._drafter.first_slot :]
-
-
-def decode_plainly(target: Target, prompt: Tensor, choose: Choose) -> Iterator[list[int]]:
-    """Yield the reply without end, a token at a time."""
-    verifier, token = Verifier(target), prompt
-    while True:
-        token = choose(verifier.read(token)[0])
-        yield token.tolist()
-
-
-def speculate(
-    target: Target,
-    drafter: DFlash,
-    head: FrozenHead,
-    prompt: Tensor,
-    choose: Choose,
-    size: int | None = None,
-) -> Iterator[list[int]]:
-    """Yield the reply without end: its first token, and then what each verification gains.
-
-    With a `size`, only so many of a block's slots are verified.
-    """
-    verifier, proposer = Verifier(target, drafter.config.taps), Proposer(drafter, head)
-    logits, taps = verifier.read(prompt)
-    gained = choose(logits)
-    while True:
-        yield gained.tolist()
-        anchor = gained[-1:]
-        proposals = proposer.propose(taps, anchor)
-        gained, taps = verifier.verify(torch.cat([anchor, proposals])[:size], choose)
-
-
-def until_end(
-    pieces: Iterator[list[int]], limit: int, end_ids: tuple[int, ...]
-) -> Iterator[list[int]]:
-    """Cut a reply after its end token, or at `limit` tokens."""
-    for piece in pieces:
-        piece = cut_reply(piece, limit, end_ids)
-        limit -= len(piece)
-        yield piece
-        if limit == 0 or piece[-1] in end_ids:
-            return
+    def _compile(self, chunks: Tensor, table: Tensor) -> None:
+        super()._compile(chunks, table)
+        self._propose(chunks[0], chunks[1], table)

@@ -1,64 +1,19 @@
 """From the passes of speculative decoding to acceptance lengths, each with its interval."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
 from statistics import median
 from typing import TypeVar
 
 import numpy as np
 
+from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Acceptance
 
 K = TypeVar("K", str, int)
 
 _RESAMPLES = 2000
 _SHORTEST_CONTEXT = 128
-
-
-@dataclass
-class Decoded:
-    """The replies of one way of decoding, each as the pieces that its passes gave.
-
-    A reply's first piece comes from the prompt's own pass, which drafting leaves as it is, and so
-    counts in no statistic. `passes` has the seconds of a few more, by the block size verified.
-    """
-
-    pieces: list[list[list[int]]] = field(default_factory=list)
-    seconds: float = 0
-    passes: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
-
-    @property
-    def replies(self) -> list[list[int]]:
-        return [list(chain(*reply)) for reply in self.pieces]
-
-    @property
-    def gains(self) -> list[int]:
-        return [len(piece) for reply in self.pieces for piece in reply[1:]]
-
-    @property
-    def rate(self) -> float:
-        """Tokens a second."""
-        return self.seconds and sum(self.gains) / self.seconds
-
-    @property
-    def acceptance_length(self) -> float:
-        return sum(self.gains) / len(self.gains) if self.gains else 1.0
-
-    def reached(self, slot: int) -> float:
-        """The share of the passes that accepted the proposal in this slot."""
-        return sum(gain > slot for gain in self.gains) / max(len(self.gains), 1)
-
-    def take(self, pieces: Iterator[list[int]]) -> Iterator[None]:
-        self.pieces.append([next(pieces)])
-        began = time.perf_counter()
-        for piece in pieces:
-            self.seconds += time.perf_counter() - began
-            self.pieces[-1].append(piece)
-            yield
-            began = time.perf_counter()
 
 
 def estimate(replies: Sequence[Sequence[int]]) -> Acceptance:
@@ -102,13 +57,25 @@ def by_context(drafted: Decoded, prompt_lengths: Sequence[int]) -> dict[str, Acc
 
 
 def best_block_size(drafted: Decoded) -> int:
-    """The one with the most tokens a second, were each pass's gain cut to it."""
+    """The one with the most tokens a second, were each pass's gain cut to it. 1 is no drafter."""
     gains = drafted.gains
 
     def speed(size: int) -> float:
-        return sum(min(gain, size) for gain in gains) / median(drafted.passes[size][1:])
+        return sum(min(gain, size) for gain in gains) / median(drafted.seconds[size])
 
-    return max(drafted.passes, key=speed)
+    return max(drafted.seconds, key=speed) if drafted.acceptance_length > 1 else 1
+
+
+def speedup(
+    acceptance: Acceptance, plain: Sequence[float], drafted: Sequence[float]
+) -> tuple[float, tuple[float, float] | None]:
+    """From the seconds of a pass on some prompts, each way. Then its range, if there is one: the
+    ends of the acceptance's interval, at the least and the most favourable of those prompts."""
+    ratios = [one / block for one, block in zip(plain, drafted, strict=True)]
+    if acceptance.low is None or acceptance.high is None:
+        return acceptance.length * median(ratios), None
+    ends = acceptance.low * min(ratios), acceptance.high * max(ratios)
+    return acceptance.length * median(ratios), ends
 
 
 def _grouped(passes: Iterable[tuple[K, int, int]]) -> dict[K, Acceptance]:

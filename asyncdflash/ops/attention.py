@@ -24,6 +24,22 @@ _switching = threading.Lock()
 _cudnn_before: list[bool] = []
 
 
+class LayerMask(NamedTuple):
+    """How far back a layer's tokens see, and whether they are blind to their block's later ones."""
+
+    window: int | None
+    causal: bool
+
+    def span(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The [start, stop) of the positions that each token sees; all are [blocks, block].
+
+        A drafter's are the context's before the anchor, and from it on the block's own slots.
+        """
+        start = (positions - self.window + 1).clamp(min=0) if self.window else 0 * positions
+        last = positions if self.causal else positions[:, -1:].expand_as(positions)
+        return start, last + 1
+
+
 class FlexMask(NamedTuple):
     """Spans with the tiles that they touch, as FlexAttention lists them. Made without a wait."""
 

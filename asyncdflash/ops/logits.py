@@ -47,7 +47,7 @@ class TiledLogits(NamedTuple):
 
     def topk(self, count: int) -> tuple[Tensor, Tensor]:
         """As `topk`: the best tokens lie in the tiles with the best maxima."""
-        ids, logits = self._open(self.maxima.topk(min(count, self.maxima.shape[-1])).indices)
+        ids, logits = self.open(self.maxima.topk(min(count, self.maxima.shape[-1])).indices)
         scores, places = logits.flatten(-2).topk(count)
         return scores, ids.flatten(-2).gather(-1, places)
 
@@ -66,13 +66,13 @@ class TiledLogits(NamedTuple):
         chosen = torch.searchsorted(ends, points).clamp(max=ends.shape[-1] - 1)
         beyond = (ends.gather(-1, chosen) - points) / shares.gather(-1, chosen).clamp(min=1e-30)
 
-        ids, logits = self._open(chosen)
+        ids, logits = self.open(chosen)
         inner = probability(logits, self.maxima.gather(-1, chosen)[..., None])
         inner = (inner * (ids != excluded[..., None])).cumsum(-1)
         passed = inner < (1 - beyond[..., None]).clamp(max=1) * inner[..., -1:]
         return chosen * _TILE + passed.sum(-1)
 
-    def _open(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
+    def open(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens and the logits [..., chosen, tile] of some tiles [..., chosen]."""
         ids = tiles[..., None] * _TILE + torch.arange(_TILE, device=tiles.device)
         return ids, self.logits.gather(-2, tiles[..., None].expand_as(ids))

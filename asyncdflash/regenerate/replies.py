@@ -1,10 +1,10 @@
 """Regeneration: the target rewrites the replies, and each is on disk as soon as it can be."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any, TypeVar
 
 import anyio
@@ -16,17 +16,20 @@ from asyncdflash.data.journal import Journal, provenance
 from asyncdflash.data.store import short_hash
 from asyncdflash.errors import RunError
 from asyncdflash.events import Emit, Generated, Notice, Progress
+from asyncdflash.regenerate.local import LocalWriters, Writer
 from asyncdflash.regenerate.server import RequestFailed, Server, connect
-from asyncdflash.regenerate.writer import Writer
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
+from asyncdflash.target.scheduler import Request
 
 T = TypeVar("T")
 
 _OWN_PROMPT_TOKENS = 256
+# What one writer holds ready, no other can take when the end is near.
+_MOST_WAITING = 512
 
 
 @dataclass(kw_only=True)
@@ -40,7 +43,9 @@ class _Work:
     unit: str
     max_new_tokens: int
     temperature: float | None
-    stop_ids: tuple[int, ...] | None = None
+    stop_ids: tuple[int, ...]
+    length: int
+    seed: int
     done: int = 0
     written: int = 0
     tokens: int = 0
@@ -48,6 +53,13 @@ class _Work:
 
     def limit(self, dialogue: Dialogue) -> int:
         return min(self.max_new_tokens, dialogue.room)
+
+    def request(self, number: int, dialogue: Dialogue) -> Request:
+        """For its next reply, seeded by the conversation and the turn."""
+        seed = short_hash(
+            f"{self.seed} {self.unit} {self.ids[number]} {len(dialogue.turns)}".encode()
+        )
+        return Request(dialogue.prompt or [], self.limit(dialogue), self.stop_ids, seed)
 
     def commit(self, dialogues: dict[int, Dialogue]) -> None:
         self.journal.append((int(self.ids[n]), self.record(d)) for n, d in dialogues.items())
@@ -59,11 +71,11 @@ async def regenerate(
     settings: Settings,
     corpus: Corpus,
     data: Executor,
-    writers: Callable[[], Awaitable[list[Writer]]],
+    writers: LocalWriters,
     emit: Emit,
     world: World | None = None,
 ) -> Generated:
-    """Bring replies.jsonl up to date. `writers` is called at most once, if local work remains."""
+    """Bring replies.jsonl up to date. `writers` are opened only if local work remains."""
     world = world or World()
     stage = _Stage(settings, data, writers, emit, world)
     if corpus.awaits_prompts:
@@ -88,6 +100,9 @@ async def regenerate(
         unit="replies",
         max_new_tokens=settings.generate.max_new_tokens,
         temperature=settings.generate.temperature,
+        stop_ids=corpus.chat.vocabulary.end_ids,
+        length=corpus.chat.longest,
+        seed=settings.train.seed,
     )
     await stage.finish(work)
     total, failed = len(work.ids), work.failures.total()
@@ -115,6 +130,8 @@ def _prompts_work(settings: Settings, corpus: Corpus) -> _Work:
         max_new_tokens=max(1, min(_OWN_PROMPT_TOKENS, (chat.longest - len(start)) // 2)),
         temperature=1.0,  # All start from the same tokens, so only sampling tells them apart.
         stop_ids=stop_ids,
+        length=len(start) + _OWN_PROMPT_TOKENS,
+        seed=settings.train.seed,
     )
 
 
@@ -124,10 +141,9 @@ class _Stage:
 
     settings: Settings
     data: Executor
-    load: Callable[[], Awaitable[list[Writer]]]
+    writers: LocalWriters
     emit: Emit
     world: World
-    _writers: list[Writer] = field(default_factory=list)
 
     async def finish(self, work: _Work) -> None:
         """Each process writes its share to a part of the journal, which the leader takes in."""
@@ -171,10 +187,14 @@ class _Stage:
                 askers = [partial(self._ask, work, server)] * self.settings.generate.concurrency
                 await _share(np.flatnonzero(missing).tolist()[own], askers)
             return server.complaint
-        self._writers = self._writers or await self.load()
-        size = self._writers[0].chunk_size
-        chunks = np.unique(np.flatnonzero(missing) // size).tolist()[own]
-        await _share(chunks, [partial(self._chunk, work, missing, size, w) for w in self._writers])
+        numbers = np.flatnonzero(missing).tolist()[own]
+        async with (
+            self.writers.open(max(1, len(numbers)), work.length, work.temperature) as writers,
+            task_group() as tasks,
+        ):
+            shared = iter(numbers)
+            for writer in writers:
+                tasks.start_soon(self._decode, work, shared, writer)
         return ""
 
     def _judge(self, work: _Work, complaint: str) -> None:
@@ -190,34 +210,32 @@ class _Stage:
         if failed:
             self.emit(Notice(message=message))
 
-    async def _chunk(
-        self, work: _Work, missing: np.ndarray, size: int, writer: Writer, chunk: int
-    ) -> None:
-        """A reply depends on the rest of its batch, so a torn chunk is made again whole."""
-        numbers = range(chunk * size, min((chunk + 1) * size, len(work.ids)))
-        dialogues = await self.data.run(lambda: {n: work.dialogue(n) for n in numbers})
-        new = {n: dialogue for n, dialogue in dialogues.items() if missing[n]}
-        replies = shown = turn = 0
-        expected = sum(dialogue.turns_left for dialogue in dialogues.values())
+    async def _decode(self, work: _Work, numbers: Iterator[int], writer: Writer) -> None:
+        """While the writer decodes, the data executor saves what it finished and finds it more."""
+        under_way: dict[Request, tuple[int, Dialogue]] = {}
+        done, new, running = list[Request](), list[Request](), 0
 
-        def on_reply(count: int) -> None:
-            nonlocal replies, shown
-            replies += count
-            share = min(len(new), len(new) * replies // max(expected, 1))
-            self._advance(work, share - shown)
-            shown = share
+        def exchange() -> tuple[list[Request], int]:
+            dialogues = dict(under_way[request] for request in done)
+            for request in done:
+                under_way.pop(request)[1].answer(request.reply)
+            wanted = running + min(running // 2 + 64, _MOST_WAITING) - len(under_way)
+            dialogues |= {n: work.dialogue(n) for n in islice(numbers, max(wanted, 0))}
+            if ended := {n: each for n, each in dialogues.items() if not each.prompt}:
+                work.commit(ended)
+            asked = {work.request(*x): x for x in dialogues.items() if x[0] not in ended}
+            under_way.update(asked)
+            return list(asked), len(ended)
 
-        while waiting := [dialogue for dialogue in dialogues.values() if dialogue.prompt]:
-            seed = short_hash(f"{self.settings.train.seed} {work.unit} {chunk} {turn}".encode())
-            prompts, limits = [d.prompt or [] for d in waiting], [work.limit(d) for d in waiting]
-            written = await writer.write(
-                prompts, limits, seed, on_reply, work.stop_ids, work.temperature
-            )
-            await self.data.run(list, map(Dialogue.answer, waiting, written))
-            turn += 1
-        with anyio.CancelScope(shield=True):
-            await self.data.run(work.commit, new)
-        self._advance(work, len(new) - shown)
+        while True:
+            decoding = writer.advance(new)
+            with anyio.CancelScope(shield=True):
+                new, saved = await self.data.run(exchange)
+            if saved:
+                self._advance(work, saved)
+            done, running = await decoding()
+            if not (under_way or saved):
+                return
 
     async def _ask(self, work: _Work, server: Server, number: int) -> None:
         dialogue = await self.data.run(work.dialogue, number)

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -13,15 +12,15 @@ from asyncdflash.data.dialogue import Prompt
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.eval.evaluator import Evaluator
-from asyncdflash.eval.statistics import Decoded
+from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Checked, Emit, Evaluated, Event, Generated, Notice, Progress
+from asyncdflash.regenerate.local import LocalWriters
 from asyncdflash.regenerate.replies import regenerate
-from asyncdflash.regenerate.writer import local_writers
 from asyncdflash.run.folder import MetricsFile
 from asyncdflash.run.memory import plan_memory
 from asyncdflash.run.placement import check_devices, place
 from asyncdflash.run.trackers import Trackers
-from asyncdflash.runtime.devices import check_precision, choose_dtype, release_memory
+from asyncdflash.runtime.devices import check_precision, choose_dtype
 from asyncdflash.runtime.distributed import World, join_world
 from asyncdflash.runtime.executor import Executor, ExecutorStack, start_executor
 from asyncdflash.runtime.graphs import check_mode
@@ -31,6 +30,7 @@ from asyncdflash.settings import Settings
 from asyncdflash.target.pool import TargetPool
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint
+from asyncdflash.train.plan import row_shape
 
 _one_at_a_time = threading.Lock()
 # The stages whose jobs are all short. A download or a compilation may take any time.
@@ -61,8 +61,13 @@ class Job:
             check_precision("drafter.precision", settings.drafter.precision, drafters)
         self.drafter_dtype = choose_dtype(settings.drafter.precision, drafters[0])
         dtype = choose_dtype(settings.target.precision, targets[0][0])
-        self.targets = TargetPool(spec, targets, dtype, self.executors, self.timer, self.emit)
-        self.evaluator = Evaluator(settings.eval, settings.drafter, self.targets, data)
+        self.targets = TargetPool(
+            spec, targets, drafters, dtype, self.executors, self.timer, self.emit
+        )
+        self.evaluator = Evaluator(
+            settings.eval, settings.drafter, self.targets, data, settings.runtime.graphs
+        )
+        self.writers = LocalWriters(self.targets, settings.runtime.graphs)
 
     def emit(self, event: Event) -> None:
         if self.world.leads:
@@ -110,20 +115,25 @@ class Job:
         arguments = (self.settings, self.spec.tokenizer, self.vocabulary)
         return await self.data.run(eval_prompts, *arguments)
 
-    def memory(self, config: DrafterConfig) -> dict[str, float]:
-        return plan_memory(self.settings, self.targets, config, self.drafter_dtype)
+    def row_shape(self, corpus: Corpus) -> tuple[int, int]:
+        """As it is known before regeneration, and before the target is loaded."""
+        bounds = corpus.length_bounds(self.settings.generate.max_new_tokens)
+        return row_shape(self.settings, *bounds, packs=not self.spec.other_layers)
+
+    def memory(self, config: DrafterConfig, row: tuple[int, int] | None = None) -> dict[str, float]:
+        """For this row or, by default, the longest that may come."""
+        settings = self.settings
+        row = row or row_shape(settings, settings.data.longest_sample, trained=1, packs=True)
+        return plan_memory(settings, self.targets, config, row, self.drafter_dtype)
 
     def describe(self, corpus: Corpus, config: DrafterConfig) -> Checked:
         return Checked(census=corpus.census, example=corpus.example(), memory=self.memory(config))
 
     async def regenerate(self, corpus: Corpus) -> Generated:
         """Write the replies that are missing."""
-        settings = self.settings
-        writers = partial(local_writers, self.targets, settings.runtime.graphs)
         with self.timer.stage("generate"):
-            written = await regenerate(settings, corpus, self.data, writers, self.emit, self.world)
-            await self.data.run(release_memory)
-        return written
+            parts = (self.data, self.writers, self.emit, self.world)
+            return await regenerate(self.settings, corpus, *parts)
 
     async def evaluate(self, name: str, prompts: list[Prompt]) -> tuple[Evaluated, Decoded]:
         """As a stage of its own, with nothing else at work."""

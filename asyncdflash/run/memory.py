@@ -14,9 +14,8 @@ from asyncdflash.runtime.devices import capacity
 from asyncdflash.settings import Settings
 from asyncdflash.target.pool import TargetPool
 from asyncdflash.train.loss import CHUNK_LOGITS
-from asyncdflash.train.plan import row_shape
 
-_TARGET, _DRAFTER = "target", "drafter and optimizer"
+_TARGET, _DRAFTER, _ROW = "target", "drafter and optimizer", "one row"
 _ADVICE = (
     "give the roles more GPUs (target.devices, target.split, drafter.devices), use a quantised "
     "target, or lower drafter.layers"
@@ -24,10 +23,14 @@ _ADVICE = (
 
 
 def plan_memory(
-    settings: Settings, targets: TargetPool, config: DrafterConfig, drafter_dtype: torch.dtype
+    settings: Settings,
+    targets: TargetPool,
+    config: DrafterConfig,
+    row: tuple[int, int],
+    drafter_dtype: torch.dtype,
 ) -> dict[str, float]:
-    """GiB by part, for one target and one drafter executor and the longest row that may come."""
-    length, anchors = row_shape(settings, settings.data.longest_sample, trained=1, packs=True)
+    """GiB by part, for one target and one drafter executor, and a row's tokens and anchors."""
+    length, anchors = row
     parameters = sum(shape.numel() for shape in make_drafter(config).shapes().values())
     slots, width, size = anchors * config.block_size, config.hidden_size, drafter_dtype.itemsize
     # What a layer keeps for its backward pass, for each slot and for each key.
@@ -43,13 +46,21 @@ def plan_memory(
     parts = {
         _TARGET: targets.spec.loaded_bytes(targets.dtype) + layers,
         _DRAFTER: parameters * (size + 4 * (2 + moments)) + heads,
-        "one row": (kept + logits + taps + parameters // 2) * size,
+        _ROW: (kept + logits + taps + parameters // 2) * size,
     }
     return {part: round(count / 2**30, 2) for part, count in parts.items()}
 
 
-def check_memory(plan: dict[str, float], placement: Placement, processes: int) -> None:
-    """Refuse what cannot fit with even the shortest row. Sizes are in GiB."""
+def check_memory(
+    plan: dict[str, float],
+    placement: Placement,
+    processes: int,
+    row: tuple[int, int] | None = None,
+) -> None:
+    """Refuse what cannot fit with even the shortest row or, given its shape, with the plan's.
+
+    Sizes are in GiB.
+    """
     needed: dict[torch.device, float] = defaultdict(float)
     for copy in placement.targets:
         for device in copy:
@@ -63,6 +74,17 @@ def check_memory(plan: dict[str, float], placement: Placement, processes: int) -
                 f"{device} has {capacity(device):.1f} GiB, and the weights and the optimizer alone "
                 f"need {size:.1f}: {_ADVICE}"
             )
+        if row and device in placement.drafters and size + plan[_ROW] > capacity(device):
+            raise InputError(
+                f"{device} has {capacity(device):.1f} GiB, and training on rows of {row[0]:,} "
+                f"tokens with {row[1]:,} anchors needs over {size + plan[_ROW]:.1f}: lower "
+                f"train.anchors or data.max_length, {_ADVICE}"
+            )
+
+
+def replica_bytes(plan: dict[str, float]) -> int:
+    """What a replica takes while it trains, apart from the target, with a wide margin."""
+    return int(2**30 * (2 * (plan[_DRAFTER] + plan[_ROW]) + 2))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Offering drafters while training goes on: each is exported, measured, and never changed again."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -35,8 +35,12 @@ class Publisher:
     def __post_init__(self) -> None:
         self._folder, self._disk = self.settings.output / "drafters", self.data
 
-    async def follow(self, checkpointer: Checkpointer) -> None:
-        """Offer the newest checkpoint when one is due. Of those meanwhile, the last is next."""
+    async def follow(self, checkpointer: Checkpointer, aside: Executor) -> None:
+        """Offer the newest checkpoint when one is due. Of those meanwhile, the last is next.
+
+        They are measured on `aside`, so that the target's executor goes on with training.
+        """
+        self.evaluator = replace(self.evaluator, mode="eager", executor=aside)
         # The thread that also removes old checkpoints, so the one to export is still there.
         last, self._disk = checkpointer.saved.step, checkpointer.disk
         while self.every:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import AsyncIterable, Callable
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from asyncdflash.data.chat import Chat
+from asyncdflash.data.corpus import Corpus
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.store import short_hash
 from asyncdflash.drafter.config import DrafterConfig
@@ -22,7 +24,7 @@ from asyncdflash.run.job import Job, require_drafts
 from asyncdflash.run.memory import check_memory
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.report import make_example
-from asyncdflash.run.training import Origin, train
+from asyncdflash.run.training import Origin, compiling_ahead, train
 from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
@@ -56,18 +58,9 @@ class Run:
         def prompts() -> list[Prompt]:
             return changed or corpus.held_out()[: settings.eval.limit]
 
-        if not checkpoint and (corpus.census.to_regenerate or settings.data.self_prompts):
-            await job.record(await job.regenerate(corpus))
         if not checkpoint or checkpoint.step != checkpoint.plan.steps:
-            await job.lead(partial(remove, output / "report.json"))
-            store = await job.data.run(corpus.samples, output / "replies.jsonl")
-            if not checkpoint and (kept := corpus.census.samples):
-                executor, (target, _) = (await job.targets.copies()).members[0]
-                if warning := await executor.run(judge_kept, target, store, kept):
-                    job.notice(warning)
-            loader = StoreLoader(store, job.data, job.world)
             publisher = self._publisher(prompts, settings.eval.every)
-            checkpoint = await train(job, config, loader, origin, self._control, publisher)
+            checkpoint = await self._train_on(corpus, config, origin, publisher)
             await job.data.run(release_memory)
         if self._control.stopping or not job.world.leads:
             return
@@ -99,6 +92,30 @@ class Run:
         if not checkpoint.step:
             raise InputError("samples: the stream ended without one that could be trained on")
         await self._finish(checkpoint, await job.data.run(loader.held_out), chat, publisher)
+
+    async def _train_on(
+        self, corpus: Corpus, config: DrafterConfig, origin: Origin, publisher: Publisher
+    ) -> Checkpoint:
+        """A new run first has its row's shape checked, and its replies written."""
+        job, new = self._job, not isinstance(origin, Checkpoint)
+        async with AsyncExitStack() as stack:
+            precompiled = None
+            if new:
+                row = await job.data.run(job.row_shape, corpus)
+                memory = await job.data.run(job.memory, config, row)
+                await job.data.run(check_memory, memory, job.placement, job.world.size, row)
+                if corpus.census.to_regenerate or job.settings.data.self_prompts:
+                    precompiled = await stack.enter_async_context(compiling_ahead(job, config, row))
+                    await job.record(await job.regenerate(corpus))
+            await job.lead(partial(remove, self._output / "report.json"))
+            store = await job.data.run(corpus.samples, self._output / "replies.jsonl")
+            if new and (kept := corpus.census.samples):
+                executor, (target, _) = (await job.targets.copies()).members[0]
+                if warning := await executor.run(judge_kept, target, store, kept):
+                    job.notice(warning)
+            bounds = partial(corpus.length_bounds, job.settings.generate.max_new_tokens)
+            loader = StoreLoader(store, bounds, job.data, job.world)
+            return await train(job, config, loader, origin, self._control, publisher, precompiled)
 
     async def _finish(
         self, last: Checkpoint, prompts: list[Prompt], chat: Chat, live: Publisher | None = None

@@ -1,5 +1,7 @@
 """The stages that lead up to the step loop, and put its parts together: pack, compile, train."""
 
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import torch
@@ -9,11 +11,10 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
-from asyncdflash.regenerate.writer import held_out_samples
 from asyncdflash.run.job import Job
-from asyncdflash.run.memory import fitting
+from asyncdflash.run.memory import fitting, replica_bytes
 from asyncdflash.run.publisher import Publisher
-from asyncdflash.runtime.devices import release_memory
+from asyncdflash.runtime.devices import free_bytes
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.runtime.workers import Workers
@@ -25,13 +26,17 @@ from asyncdflash.train.control import Control
 from asyncdflash.train.data_parallel import DataParallel, Shard
 from asyncdflash.train.dataloader import DataLoader
 from asyncdflash.train.pipeline import Pipeline
-from asyncdflash.train.plan import Plan, check_replicas, peak_rate
+from asyncdflash.train.plan import Plan, check_replicas, make_plan, peak_rate
+from asyncdflash.train.precompile import Step, precompiling
 from asyncdflash.train.replica import Replica
 from asyncdflash.train.taps import LocalTaps
 from asyncdflash.train.trainer import Trainer
 from asyncdflash.train.validation import is_long_enough, make_validation
 
 Origin = Checkpoint | dict[str, Tensor] | None
+
+# Of a GPU's free memory.
+_HELPERS_SHARE = 0.15
 
 
 async def train(
@@ -41,6 +46,7 @@ async def train(
     origin: Origin,
     control: Control,
     publisher: Publisher,
+    precompiled: Callable[[], Awaitable[None]] | None = None,
 ) -> Checkpoint:
     """Train from a checkpoint, from given weights or from none, to the end or until stopped."""
     settings, world, targets = job.settings, job.world, await job.targets.copies()
@@ -55,10 +61,9 @@ async def train(
         if world.leads and not loader.idles and (minutes or is_long_enough(plan)):
             # Before the drafters take their memory, and sampled as the trained replies are.
             limit, temperature = settings.eval.max_new_tokens, settings.generate.temperature
-            held_out = await held_out_samples(
-                job.targets, publisher.prompts(), limit, plan.row_length, temperature
+            held_out = await job.writers.samples(
+                publisher.prompts(), limit, plan.row_length, temperature
             )
-            await job.data.run(release_memory)
     start = resumed or Checkpoint(
         path=settings.output,
         plan=plan,
@@ -83,7 +88,8 @@ async def train(
             timer=job.timer,
             record=job.record,
         )
-        await pipeline.warm_up()
+        (aside,) = await job.executors.start("eval", [targets.executors[0].device])
+        await pipeline.warm_up(precompiled)
         await world.barrier("warm")
         budget = Budget(minutes, start, await first_pace(pipeline, loader)) if minutes else None
         if budget:
@@ -117,10 +123,37 @@ async def train(
     with job.timer.stage("train"), control.training():
         async with task_group() as beside:
             if world.leads:
-                beside.start_soon(publisher.follow, checkpointer)
+                beside.start_soon(publisher.follow, checkpointer, aside)
             await trainer.run()
             beside.cancel_scope.cancel()
     return checkpointer.saved
+
+
+@asynccontextmanager
+async def compiling_ahead(
+    job: Job, config: DrafterConfig, row: tuple[int, int]
+) -> AsyncIterator[Callable[[], Awaitable[None]] | None]:
+    """Have the drafter compiled meanwhile, where that takes little from the replies' cache."""
+    settings, (device, *others) = job.settings, job.placement.drafters
+    needed = await job.data.run(lambda: replica_bytes(job.memory(config, row)))
+    compiled = device.type == "cuda" and settings.runtime.graphs in ("auto", "manual", "off")
+    if not compiled or needed > _HELPERS_SHARE * await job.data.run(free_bytes, device):
+        yield None
+        return
+    plan, fp8 = make_plan(settings, config.hidden_size, *row), settings.drafter.precision == "fp8"
+    job.writers.spared = needed
+    step = Step(
+        config,
+        plan,
+        device,
+        job.drafter_dtype,
+        fp8,
+        1 + len(others),
+        job.world.rank,
+        job.world.size,
+    )
+    async with precompiling(step, job.emit) as ended:
+        yield ended
 
 
 async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin) -> DataParallel:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 from collections.abc import Iterable
 
 import torch
@@ -61,6 +62,14 @@ def capacity(device: torch.device) -> float:
     """In GiB. A CPU's is left to the system, which can swap."""
     gpu = device.type == "cuda"
     return torch.cuda.get_device_properties(device).total_memory / 2**30 if gpu else math.inf
+
+
+def free_bytes(device: torch.device) -> int:
+    """What no process is using on a GPU, once our own cache is given back."""
+    if device.type != "cuda":
+        return sys.maxsize
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def release_memory() -> None:

@@ -126,6 +126,10 @@ class ExecutorStack(AsyncExitStack):
         super().__init__()
         self._watchdog = watchdog
 
+    def nested(self) -> "ExecutorStack":
+        """For executors that end sooner."""
+        return ExecutorStack(self._watchdog)
+
     async def start(self, role: str, devices: list[torch.device]) -> list[Executor]:
         return [
             await self.enter_async_context(start_executor(f"{role}-{i}", device, self._watchdog))

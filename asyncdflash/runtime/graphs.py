@@ -9,7 +9,7 @@ from torch import Tensor
 
 from asyncdflash.errors import InputError
 from asyncdflash.runtime.streams import DeviceTimer, StreamEvent
-from asyncdflash.runtime.torch_private import room_to_compile
+from asyncdflash.runtime.torch_private import mark_dynamic, room_to_compile
 from asyncdflash.settings import GraphMode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # A function has compiled and been captured after so many calls, in every mode.
 _WARM_UP_CALLS = 3
+DYNAMIC_FACTOR = 61
 # Elements of uncompiled work at a time. On a CPU, its temporaries then stay in the cache.
 _PIECE = {"cuda": 2**26, "cpu": 2**18}
 
@@ -60,6 +61,24 @@ class Graphs:
         if self.mode == "eager":
             return function
         return cast(F, torch.compile(function, dynamic=False))
+
+    def compile_dynamic(self, function: F) -> F:
+        """As `compile`, once for any number of tokens from two up.
+
+        In its first call, that number alone among the sizes is a multiple of `DYNAMIC_FACTOR`.
+        """
+        if self.mode == "eager":
+            return function
+        compiled, marked = self.compile(function), False
+
+        def marking(*args: Any, **kwargs: Any) -> Any:
+            nonlocal marked
+            if not marked:
+                mark_dynamic((args, kwargs), lambda size: size % DYNAMIC_FACTOR == 0)
+                marked = True
+            return compiled(*args, **kwargs)
+
+        return cast(F, marking)
 
     def fuse(self, function: Callable[..., None]) -> Callable[..., None]:
         """For elementwise work in place, on flat tensors of one size and on scalars."""

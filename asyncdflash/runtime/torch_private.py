@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from ctypes import py_object, pythonapi
 from typing import Any, cast
@@ -58,6 +59,14 @@ def room_to_compile() -> AbstractContextManager[Any]:
     """
     limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 4096}
     return cast(AbstractContextManager[Any], torch._dynamo.config.patch(limits))
+
+
+def mark_dynamic(inputs: Any, is_dynamic: Callable[[int], bool]) -> None:
+    """Have the compiler leave these sizes of all tensors in `inputs` open. For 2.11 to 2.13."""
+    for tensor in torch.utils._pytree.tree_leaves(inputs):
+        for dim, size in enumerate(tensor.shape if isinstance(tensor, torch.Tensor) else ()):
+            if is_dynamic(size):
+                torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def cpu_has_bf16() -> bool:

@@ -18,7 +18,10 @@ from asyncdflash.target.model import Target
 
 
 class AttentionCall(NamedTuple):
-    """What a layer asks of its attention. The tensors are [batch, heads, tokens, dim]."""
+    """What a layer asks of its attention. The tensors are [batch, heads, tokens, dim].
+
+    `sinks` is [heads].
+    """
 
     module: nn.Module
     query: Tensor
@@ -43,8 +46,7 @@ def _delegate(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    sinks = None if s_aux is None else s_aux[:, None]
-    call = AttentionCall(module, query, key, value, sliding_window, scaling, softcap, sinks)
+    call = AttentionCall(module, query, key, value, sliding_window, scaling, softcap, s_aux)
     return attention(call).transpose(1, 2), None
 
 
@@ -83,4 +85,5 @@ class PackedAttention:
 
     def __call__(self, call: AttentionCall) -> Tensor:
         mask = self.masks[call.window]
-        return attend(call.query, call.key, call.value, mask, call.scale, call.softcap, call.sinks)
+        sinks = None if call.sinks is None else call.sinks[:, None]
+        return attend(call.query, call.key, call.value, mask, call.scale, call.softcap, sinks)

@@ -1,87 +1,99 @@
-"""A KV cache with one fixed entry for each reply that is being written."""
+"""The paged KV cache, and how much of an engine fits the memory that is free."""
 
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
-from torch import Tensor, nn
 
-from asyncdflash.ops.attention import attend, make_mask
-from asyncdflash.ops.logits import cap
-from asyncdflash.target.attention import AttentionCall, PackedAttention, with_our_attention
-from asyncdflash.target.model import Target
-from asyncdflash.target.probe import Capabilities
+from asyncdflash.errors import InputError
+from asyncdflash.ops.paged_attention import LayerPages
+from asyncdflash.runtime.devices import free_bytes
+
+# Tokens in a chunk of a prompt. A page holds whole ones.
+PREFILL_WIDTH = 16
+_PAGE_SIZE = {"cuda": 64, "cpu": 16}
+# More sequences than these make each step slower, and the whole no faster.
+_MOST_SEQUENCES = {"cuda": 2048, "cpu": 256}
+# In one pass: tokens times the target's width, and logits. Then the bytes that each may take.
+_ACTIVATIONS, _LOGITS = {"cuda": 2**24, "cpu": 2**20}, {"cuda": 2**26, "cpu": 2**23}
+_ACTIVATION_BYTES, _LOGIT_BYTES = 40, 12
+_CPU_CACHE_BYTES = 4 * 2**30
 
 
-def bytes_per_token(target: Target, capabilities: Capabilities) -> int:
-    values = sum(heads * (key + value) for heads, key, value in capabilities.heads)
-    return values * target.dtype.itemsize
+class LayerShape(NamedTuple):
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    device: torch.device
 
 
-class KVCache:
-    """Runs a target that packs. Its `step` has one shape, so a GPU can replay it as a graph."""
+class Demand(NamedTuple):
+    """So many `sequences` of at most `length` tokens. `spared` bytes of a GPU are left alone."""
 
-    def __init__(
-        self, target: Target, capabilities: Capabilities, size: int, length: int, flex: bool
-    ) -> None:
-        self.size = size
-        self.length = length
-        self.attend = attend
-        self._target = target
-        self._windows = capabilities.windows
-        self._flex = flex
-        self._decoder = with_our_attention(target)
-        self._scaling = (target.spec.logit_multiplier, target.spec.logit_softcap)
-        weights = [next(layer.parameters()) for layer in target.layers]
-        # For each layer, its keys and its values: [entries, kv heads, length, dim].
-        self._layers = [
-            [
-                torch.zeros(size, heads, length, dim, dtype=target.dtype, device=weight.device)
-                for dim in dims
-            ]
-            for (heads, *dims), weight in zip(capabilities.heads, weights, strict=True)
-        ]
+    sequences: int
+    length: int
+    spared: int = 0
 
-    def fill(self, entries: Tensor, ids: Tensor) -> None:
-        """Read prompts [count, tokens], padded on the right, into `entries` [count]."""
-        positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        causal, layers = PackedAttention(positions, self._windows, flex=False), iter(self._layers)
-        local = {device: (entries.to(device), causal.to(device)) for device in self._target.devices}
 
-        def attention(call: AttentionCall) -> Tensor:
-            entries, causal = local[call.query.device]
-            for stored, new in zip(next(layers), (call.key, call.value), strict=True):
-                stored[entries, :, : ids.shape[1]] = new
-            return causal(call)
+class EngineShape(NamedTuple):
+    """`tokens` go through the layers at a time, and `logits` of them through the head."""
 
-        self._decoder(ids, position_ids=positions, use_cache=False, attention=attention)
+    sequences: int
+    length: int
+    pages: int
+    page_size: int
+    tokens: int
+    logits: int
 
-    def step(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """Append a token to each of the first entries; [count] twice to [count, vocabulary]."""
-        count, layers = len(ids), iter(self._layers)
-        local = {d: (torch.arange(count, device=d), positions.to(d)) for d in self._target.devices}
-        masks = {}
 
-        def attention(call: AttentionCall) -> Tensor:
-            entries, positions = local[call.query.device]
-            keys, values = (stored[:count] for stored in next(layers))
-            keys[entries, :, positions] = call.key[:, :, 0]
-            values[entries, :, positions] = call.value[:, :, 0]
-            # The heads that share keys go in as one head's queries, so the cache is read once.
-            query = call.query.reshape(count, keys.shape[1], -1, keys.shape[3])
-            sinks = None if call.sinks is None else call.sinks.view(keys.shape[1], -1)
-            kind = (call.window, query.shape[2], query.device)
-            if kind not in masks:
-                stops = (positions[None, :, None] + 1).expand(1, count, query.shape[2])
-                starts = (stops - (call.window or self.length)).clamp(min=0)
-                masks[kind] = make_mask(starts, stops, self.length, self._flex)
-            output = self.attend(query, keys, values, masks[kind], call.scale, call.softcap, sinks)
-            return output.reshape(count, -1, 1, values.shape[3])
+def fit_engine(
+    layers: Sequence[LayerShape],
+    dtype: torch.dtype,
+    hidden_size: int,
+    vocab_size: int,
+    demand: Demand,
+    width: int,
+) -> EngineShape:
+    """For steps of `width` tokens a sequence. The cache is no larger than the demand can fill."""
+    kind, per_token = layers[-1].device.type, Counter[torch.device]()
+    for kv_heads, key_dim, value_dim, device in layers:
+        per_token[device] += kv_heads * (key_dim + value_dim) * dtype.itemsize
+    page_size, free = _PAGE_SIZE[kind], {x: free_bytes(x) - demand.spared for x in per_token}
+    # A pass may write a chunk past a sequence's end.
+    each = -(-(demand.length + max(width, PREFILL_WIDTH) + 1) // page_size)
+    # The graphs' memory and prefill's are apart. Short of room, passes get smaller.
+    workspace = 2 * _ACTIVATIONS[kind] * _ACTIVATION_BYTES + 2 * _LOGITS[kind] * _LOGIT_BYTES
+    scale = max(1 / 32, min(1, min(free.values()) / (4 * workspace)))
+    tokens = max(2 * max(width, PREFILL_WIDTH), int(scale * _ACTIVATIONS[kind]) // hidden_size)
+    sequences = min(demand.sequences, _MOST_SEQUENCES[kind], tokens // width)
+    pages = sequences * each
+    # The sampler keeps every sequence's tokens.
+    reserved = int(scale * workspace) + 8 * pages * page_size
+    for device, size in per_token.items():
+        page = size * page_size
+        room = max(_CPU_CACHE_BYTES, (each + 1) * page)
+        room = room if device.type == "cpu" else free[device] - reserved
+        if (pages := min(pages, room // max(page, 1) - 1)) < each:
+            raise InputError(
+                f"{device} has {free[device] / 2**30:.1f} GiB free beside the weights, too little "
+                f"to decode one sequence of {demand.length:,} tokens: free some memory, raise "
+                "target.split, or lower generate.max_new_tokens or eval.max_new_tokens"
+            )
+    logits = max(width, int(scale * _LOGITS[kind]) // vocab_size)
+    return EngineShape(min(sequences, pages), each * page_size, pages, page_size, tokens, logits)
 
-        output = self._decoder(
-            ids[:, None], position_ids=positions[:, None], use_cache=False, attention=attention
-        )
-        logits = nn.functional.linear(output.last_hidden_state[:, 0], self._target.head)
-        return cap(logits, *self._scaling)
 
-    def move(self, source: int, entry: int) -> None:
-        for layer in self._layers:
-            for stored in layer:
-                stored[entry] = stored[source]
+def make_cache(
+    layers: Sequence[LayerShape], shape: EngineShape, dtype: torch.dtype
+) -> list[LayerPages]:
+    """Zeroed: attention gives what it does not see no weight, which a NaN would survive."""
+
+    def zeros(heads: int, dim: int, device: torch.device) -> torch.Tensor:
+        size = (heads, 1 + shape.pages, shape.page_size)
+        if device.type == "cpu":  # NumPy's take memory only as they are written.
+            return torch.from_numpy(np.zeros((*size, dim * dtype.itemsize), np.uint8)).view(dtype)
+        return torch.zeros(*size, dim, dtype=dtype, device=device)
+
+    return [LayerPages(*(zeros(heads, x, device) for x in dims)) for heads, *dims, device in layers]

@@ -92,13 +92,13 @@ def tap(layer: nn.Module, seen: list[Tensor]) -> Any:
     """Append each output of the layer to `seen`, until the handle is removed."""
 
     def hook(layer: nn.Module, inputs: Any, output: Any) -> None:
-        seen.append(output[0] if isinstance(output, tuple) else output)
+        seen.append(output if isinstance(output, Tensor) else output[0])
 
     return layer.register_forward_hook(hook)
 
 
 @contextmanager
-def tapping(layers: nn.ModuleList, taps: Sequence[int]) -> Iterator[list[Tensor]]:
+def tapping(layers: nn.ModuleList | list[nn.Module], taps: Sequence[int]) -> Iterator[list[Tensor]]:
     """Collect the outputs [batch, tokens, width] of these layers."""
     seen: list[Tensor] = []
     with ExitStack() as hooks:

@@ -1,13 +1,16 @@
 """The target's copies, each on its own executor, and how far each can be compiled."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 
 from asyncdflash.events import Emit, Notice
-from asyncdflash.runtime.devices import release_memory
-from asyncdflash.runtime.executor import ExecutorStack
+from asyncdflash.runtime.devices import free_bytes, release_memory
+from asyncdflash.runtime.executor import Executor, ExecutorStack
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.timer import StageTimer
 from asyncdflash.runtime.workers import Workers
@@ -18,6 +21,8 @@ from asyncdflash.target.spec import TargetSpec
 
 # FlexAttention's tiles of a wider head do not fit a GPU's shared memory.
 _WIDEST_HEAD = 256
+# A copy that writes replies is worth loading where this many times its weights fit.
+_ROOM = 1.25
 
 
 def target_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:
@@ -32,6 +37,15 @@ def target_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -
     return Graphs(mode, target.device)
 
 
+def decoding_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:
+    """As `target_graphs`. Trees would record a graph for every size of batch, as it comes."""
+    if not capabilities.static or target.spec.quantised:
+        mode = "eager"
+    elif mode == "trees" or (len(target.devices) > 1 and mode != "eager"):
+        mode = "off"
+    return Graphs(mode, target.device)
+
+
 class Loaded(NamedTuple):
     target: Target
     capabilities: Capabilities
@@ -39,10 +53,11 @@ class Loaded(NamedTuple):
 
 @dataclass
 class TargetPool:
-    """`devices` has those of each copy."""
+    """`devices` has those of each copy. The run's `other_devices` are free until it trains."""
 
     spec: TargetSpec
     devices: list[list[torch.device]]
+    other_devices: list[torch.device]
     dtype: torch.dtype
     executors: ExecutorStack
     timer: StageTimer
@@ -64,6 +79,34 @@ class TargetPool:
                 message = f"the quantised target is expanded to {size / 2**30:.1f} GiB here"
                 self.emit(Notice(message=message))
         return self._copies
+
+    @asynccontextmanager
+    async def on_every_device(
+        self, every: bool = True
+    ) -> AsyncIterator[list[tuple[Executor, Loaded]]]:
+        """A copy on each of its devices and, for the while, on the run's other GPUs with room.
+
+        Unless `every`, only the first copy.
+        """
+        members = list(
+            {each.device: (each, x) for each, x in (await self.copies()).members}.values()
+        )
+        async with self.executors.nested() as executors:
+            try:
+                for devices in await members[0][0].run(self._spare_devices) if every else []:
+                    with self.timer.stage("load"):
+                        (executor,) = await executors.start("writer", devices[:1])
+                        members.append((executor, await executor.run(self._load, devices)))
+                yield members if every else members[:1]
+            finally:
+                members.clear()
+
+    def _spare_devices(self) -> list[list[torch.device]]:
+        size, taken = len(self.devices[0]), set(chain(*self.devices))
+        needed = _ROOM * self.spec.loaded_bytes(self.dtype) / size
+        gpus = [x for x in dict.fromkeys(self.other_devices) if x.type == "cuda" and x not in taken]
+        free = [device for device in gpus if free_bytes(device) > needed]
+        return [free[first : first + size] for first in range(0, len(free) - size + 1, size)]
 
     def unload(self) -> None:
         self._copies = None

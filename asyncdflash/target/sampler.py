@@ -1,20 +1,39 @@
-"""Choosing the next token."""
+"""Choosing the next token, on the device.
 
+A draw depends on its request's seed and its position alone, and not on the rest of the batch.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from asyncdflash.ops.hashing import mix
+from asyncdflash.ops.logits import TiledLogits
+from asyncdflash.runtime.streams import upload
+from asyncdflash.target.scheduler import Request
+
+# Finite, so that a tile that is all excluded still has a logsumexp.
+_EXCLUDED = -1e30
+_SORTED_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """A temperature of 0 is greedy. The filters apply in this order, as in transformers."""
+    """A temperature of 0 is greedy. The filters apply in this order, as in transformers.
+
+    The penalties come before them, as in vLLM: that for repetition counts the prompt's tokens too.
+    """
 
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
     min_p: float = 0
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
 
     @classmethod
     def of(cls, generation: Any, temperature: float | None) -> "Sampling":
@@ -22,21 +41,79 @@ class Sampling:
         if temperature is None:
             own = 1 if generation.temperature is None else generation.temperature
             temperature = own if generation.do_sample else 0
-        return cls(temperature, generation.top_k or 0, generation.top_p or 1, generation.min_p or 0)
+        names = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
+        return cls(temperature, **{x: value for x in names if (value := getattr(generation, x, 0))})
 
-    def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        """[..., vocabulary] to token ids [...]."""
+    def choose(self, logits: Tensor, keys: Tensor) -> Tensor:
+        """[count, vocabulary] to tokens [count]. Each draw's noise is a hash of its key."""
         if self.temperature == 0:
             return logits.argmax(-1)
-        ids, size = None, logits.shape[-1]
-        if self.top_k > 0 or self.top_p < 1:
-            logits, ids = logits.topk(min(self.top_k, size) if self.top_k > 0 else size)
-        probabilities = (logits.float() / self.temperature).softmax(-1)
+        if 0 < self.top_k < logits.shape[1]:
+            logits, ids = TiledLogits.of(logits).topk(self.top_k)
+            return ids.gather(1, _gumbel_max(self._filtered(logits, True), keys, ids))[:, 0]
+        # First a tile, and then a token in it: only they need noise.
+        tiles = TiledLogits.of(self._filtered(logits, False))
+        numbers = torch.arange(tiles.maxima.shape[1], device=logits.device)
+        ids, scores = (x[:, 0] for x in tiles.open(_gumbel_max(tiles.logsumexps(), keys, ~numbers)))
+        return ids.gather(1, _gumbel_max(scores, keys, ids))[:, 0]
+
+    def _filtered(self, logits: Tensor, descending: bool) -> Tensor:
+        scores = logits.float() / self.temperature
         if self.top_p < 1:
-            probabilities *= probabilities.cumsum(-1) - probabilities < self.top_p
+            parts = [scores] if descending else scores.split(_SORTED_ROWS)
+            ranked = (x if descending else x.sort(descending=True).values for x in parts)
+            scores.masked_fill_(scores < torch.cat([*map(self._least, ranked)]), _EXCLUDED)
         if self.min_p > 0:
-            probabilities *= probabilities >= self.min_p * probabilities.amax(-1, keepdim=True)
-        # The Gumbel-max trick, which needs no sum.
-        noise = torch.empty_like(probabilities).exponential_(generator=generator).clamp_(min=1e-30)
-        chosen = (probabilities / noise).argmax(-1)
-        return chosen if ids is None else ids.gather(-1, chosen[..., None])[..., 0]
+            least = scores.amax(-1, keepdim=True) + float(np.log(self.min_p))
+            scores.masked_fill_(scores < least, _EXCLUDED)
+        return scores
+
+    def _least(self, ranked: Tensor) -> Tensor:
+        """The lowest of descending scores that `top_p` keeps."""
+        before = (ranked.softmax(-1).cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
+        return ranked.gather(1, before)
+
+
+def _gumbel_max(scores: Tensor, keys: Tensor, ids: Tensor) -> Tensor:
+    """A draw [count, 1] from each softmax. Unlike with a cumulative sum, rounding in the scores
+    changes it only where the two best all but tie."""
+    uniform = ((mix(keys[:, None] + ids) >> 41) + (2**22 + 0.5)) / 2**23
+    return (scores - (-uniform.log()).log()).argmax(-1, keepdim=True)
+
+
+class Sampler:
+    """Keeps the `tokens` [rows, length] of the sequences in flight on the device."""
+
+    def __init__(self, sampling: Sampling, rows: int, length: int, device: torch.device) -> None:
+        self._sampling = sampling
+        self.tokens = torch.zeros(rows, length, dtype=torch.long, device=device)
+        self.prompt_lengths, self._seeds = torch.zeros(2, rows, dtype=torch.long, device=device)
+
+    def put(self, rows: Sequence[int], requests: Sequence[Request]) -> None:
+        longest = max(len(request) for request in requests)
+        lines = np.zeros((len(rows), 3 + longest), np.int64)
+        for line, row, x in zip(lines, rows, requests, strict=True):
+            line[: 3 + len(x)] = [row, len(x.prompt), x.seed, *x.prompt, *x.reply]
+        sent = upload(lines, self.tokens.device)
+        self.prompt_lengths[sent[:, 0]], self._seeds[sent[:, 0]] = sent[:, 1], mix(sent[:, 2])
+        self.tokens[sent[:, 0], :longest] = sent[:, 3:]
+
+    def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        """The tokens [count] that follow those at `positions` of `rows`, from their logits."""
+        sampling, size = self._sampling, logits.shape[1]
+        index = torch.arange(self.tokens.shape[1], device=rows.device)
+
+        def seen(first: Tensor | int) -> Tensor:
+            counted = (index >= first) & (index <= positions[:, None])
+            marks = logits.new_zeros(len(logits), size + 1, dtype=torch.bool)
+            return marks.scatter_(1, torch.where(counted, self.tokens[rows], size), True)[:, :size]
+
+        if (factor := sampling.repetition_penalty) != 1:
+            logits = logits.float()
+            logits = torch.where(
+                seen(0), (logits * factor).where(logits < 0, logits / factor), logits
+            )
+        if sampling.presence_penalty:
+            logits = logits - sampling.presence_penalty * seen(self.prompt_lengths[rows, None])
+        keys = mix(self._seeds[rows] + positions) if sampling.temperature else positions
+        return sampling.choose(logits, keys)

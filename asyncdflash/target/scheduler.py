@@ -1,113 +1,107 @@
-"""Writing many replies at once. Each function yields the replies that a piece of work finished."""
+"""Continuous batching: which requests run, and which pages of the KV cache each one holds."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from asyncdflash.target.kv_cache import KVCache
-from asyncdflash.target.model import Target
-
-Choose = Callable[[Tensor], Tensor]
-
-_PREFILL_TOKENS = 16384
+# The share of the pages that is left for the running sequences to grow into.
+_WATERMARK = 0.04
+# Prompts are read in groups of this share of the running ones: one alone costs as much as a step.
+_GROUP = 1 / 16
 
 
-@dataclass
+@dataclass(eq=False)
 class Request:
+    """`gains` has the number of tokens that each pass added to the reply."""
+
     prompt: list[int]
     limit: int
-    end_ids: tuple[int, ...]
+    end_ids: tuple[int, ...] = ()
+    seed: int = 0
     reply: list[int] = field(default_factory=list)
+    gains: list[int] = field(default_factory=list)
+    done: bool = False
 
-    @property
-    def done(self) -> bool:
-        ended = bool(self.reply) and self.reply[-1] in self.end_ids
-        return ended or len(self.reply) >= self.limit
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.reply)
 
-    def take(self, tokens: list[int]) -> None:
-        self.reply += cut_reply(tokens, self.limit - len(self.reply), self.end_ids)
+    def take(self, tokens: list[int]) -> bool:
+        """Append them, up to an end token or the limit. Returns whether that was reached."""
+        before = len(self.reply)
+        for token in tokens:
+            self.reply.append(token)
+            if token in self.end_ids or len(self.reply) >= self.limit:
+                self.done = True
+                break
+        self.gains.append(len(self.reply) - before)
+        return self.done
 
 
-def write_batched(
-    cache: KVCache,
-    step: Callable[[Tensor, Tensor], Tensor],
-    requests: list[Request],
-    choose: Choose,
-    device: torch.device,
-) -> Iterator[int]:
-    """Continuous batching: a finished reply gives its entry to a waiting prompt.
+class Scheduler:
+    """A running request has a row, in which `table` lists its pages and `positions` has the place
+    of its next input token. Row 0 and page 0 are never given out: they take a batch's padding.
 
-    `step` is the cache's own, or a graph of it. On a GPU it runs on all entries, several times
-    between two looks at the tokens. On a CPU each entry costs, so it runs on the busy ones alone.
+    When pages run out, the newest request gives up its own, and is later read again from its start.
     """
-    gpu = device.type == "cuda"
-    waiting = sorted((r for r in requests if not r.done), key=lambda r: len(r.prompt))
-    busy: dict[int, Request] = {}
-    while waiting or busy:
-        # Prompts are read in groups, since one alone would cost as much as a step.
-        if waiting and len(busy) <= cache.size * 7 // 8:
-            _admit(cache, waiting, busy, device)
-        while not gpu and (last := max(busy)) >= len(busy):
-            hole = min(set(range(last)) - busy.keys())
-            cache.move(last, hole)
-            busy[hole] = busy.pop(last)
 
-        state = [(0, 0, 0)] * (cache.size if gpu else len(busy))
-        for entry, request in busy.items():
-            length = len(request.prompt) + len(request.reply)
-            state[entry] = ((request.reply or request.prompt)[-1], length - 1, 1)
-        ids, positions, moving = torch.tensor(state, device=device).unbind(1)
-        chosen = []
-        for _ in range(8 if gpu else 1):
-            ids = choose(step(ids, positions))
-            positions = (positions + moving).clamp(max=cache.length - 1)
-            chosen.append(ids)
-        tokens = torch.stack(chosen, 1).tolist()
-        for entry, request in busy.items():
-            request.take(tokens[entry])
-        before, busy = len(busy), {entry: r for entry, r in busy.items() if not r.done}
-        yield before - len(busy)
+    def __init__(self, rows: int, length: int, pages: int, page_size: int) -> None:
+        self.waiting: deque[Request] = deque()
+        self.running: dict[Request, int] = {}
+        self.table = np.zeros((1 + rows, -(-length // page_size)), np.int32)
+        self.positions = np.zeros(1 + rows, np.int64)
+        self.evictions = 0
+        self._held = np.zeros(1 + rows, np.int64)
+        self._page_size, self._spare = page_size, int(_WATERMARK * pages)
+        self._free_rows, self._free_pages = list(range(rows, 0, -1)), list(range(pages, 0, -1))
 
+    def schedule(self, width: int, prefill_tokens: int) -> list[Request]:
+        """Make room for each running request's next `width` tokens, and return the new ones."""
+        evictions, rows = self.evictions, self.rows()
+        short = rows[self.positions[rows] + width > self._held[rows] * self._page_size]
+        for row in short.tolist():
+            while self._held[row] and not self._grow(row, width):
+                self.waiting.appendleft(newest := next(reversed(self.running)))
+                self._free(self.running.pop(newest))
+                self.evictions += 1
+        count = self._admissible(width, prefill_tokens) if evictions == self.evictions else 0
+        admitted = [self.waiting.popleft() for _ in range(count)]
+        for request in admitted:
+            self.running[request] = row = self._free_rows.pop()
+            self.positions[row] = len(request) - 1
+            self._grow(row, width)
+        return admitted
 
-def _admit(
-    cache: KVCache, waiting: list[Request], busy: dict[int, Request], device: torch.device
-) -> None:
-    """Give every free entry a prompt, longest first. A prompt's last token is left to the step."""
-    free = [entry for entry in range(cache.size) if entry not in busy][: len(waiting)]
-    while free:
-        width = len(waiting[-1].prompt)
-        count = max(1, _PREFILL_TOKENS // width)
-        entries, free = free[:count], free[count:]
-        busy.update((entry, waiting.pop()) for entry in entries)
-        ids = [busy[entry].prompt + [0] * (width - len(busy[entry].prompt)) for entry in entries]
-        cache.fill(torch.tensor(entries, device=device), torch.tensor(ids, device=device))
+    def rows(self) -> np.ndarray:
+        """Those of the running requests, oldest first."""
+        return np.fromiter(self.running.values(), np.int64, len(self.running))
 
+    def remove(self, request: Request) -> None:
+        if request in self.running:
+            self._free(self.running.pop(request))
+        else:
+            self.waiting.remove(request)
 
-def write_padded(
-    target: Target, size: int, requests: list[Request], choose: Choose
-) -> Iterator[int]:
-    """For a target that does not pack: batches padded on the left, on its own cache."""
-    waiting = sorted((r for r in requests if not r.done), key=lambda r: -len(r.prompt))
-    for first in range(0, len(waiting), size):
-        batch = waiting[first : first + size]
-        gaps = [len(batch[0].prompt) - len(request.prompt) for request in batch]
-        rows = [[0] * gap + request.prompt for gap, request in zip(gaps, batch, strict=True)]
-        ids = torch.tensor(rows, device=target.device)
-        positions = torch.arange(ids.shape[1]) - torch.tensor(gaps)[:, None]
-        positions, seen = positions.clamp(min=0).to(ids.device), (positions >= 0).to(ids.device)
-        cache = target.new_cache()
-        while busy := [(row, request) for row, request in enumerate(batch) if not request.done]:
-            ids = choose(target.logits(ids, cache, attention_mask=seen, position_ids=positions))
-            positions = positions[:, -1:] + 1
-            seen = torch.nn.functional.pad(seen, (0, 1), value=True)
-            tokens = ids.tolist()
-            for row, request in busy:
-                request.take(tokens[row])
-            yield sum(request.done for _, request in busy)
+    def _admissible(self, width: int, tokens: int) -> int:
+        pages, count = len(self._free_pages) - (self._spare if self.running else 0), 0
+        for request in self.waiting:
+            pages -= -(-(len(request) - 1 + width) // self._page_size)
+            if pages < 0 or count == len(self._free_rows):
+                return count if count >= _GROUP * len(self.running) else 0
+            if (tokens := tokens - len(request)) < 0 and count:
+                break
+            count += 1
+        return count
 
+    def _grow(self, row: int, width: int) -> bool:
+        held, needed = self._held[row], -(-(self.positions[row] + width) // self._page_size)
+        if needed - held > len(self._free_pages):
+            return False
+        self.table[row, held:needed] = [self._free_pages.pop() for _ in range(needed - held)]
+        self._held[row] = needed
+        return True
 
-def cut_reply(tokens: list[int], limit: int, end_ids: tuple[int, ...]) -> list[int]:
-    ends = (index + 1 for index, token in enumerate(tokens) if token in end_ids)
-    return tokens[: min(limit, next(ends, limit))]
+    def _free(self, row: int) -> None:
+        self._free_pages += self.table[row, : self._held[row]].tolist()
+        self._free_rows.append(row)
+        self.table[row] = self._held[row] = 0

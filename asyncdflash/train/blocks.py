@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from asyncdflash.drafter.config import DrafterConfig, LayerMask
-from asyncdflash.ops.attention import Mask, make_mask
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.ops.attention import LayerMask, Mask, make_mask
 
 
 def lay_out_blocks(

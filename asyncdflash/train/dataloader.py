@@ -1,5 +1,6 @@
 """Where a step's rows come from."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from asyncdflash.data.packing import Row, Rows
@@ -25,19 +26,27 @@ class DataLoader(Protocol):
 
 
 class StoreLoader:
-    """The `DataLoader` of a run on files. Row i of a step is for the process of rank i mod size."""
+    """The `DataLoader` of a run on files. Row i of a step is for the process of rank i mod size.
+
+    `bounds` gives the longest sample and the trained share, as they were known before regeneration.
+    """
 
     idles = False
 
-    def __init__(self, store: SampleStore, data: Executor, world: World) -> None:
+    def __init__(
+        self,
+        store: SampleStore,
+        bounds: Callable[[], tuple[int, float]],
+        data: Executor,
+        world: World,
+    ) -> None:
+        self._bounds = bounds
         self.digest, self.samples = store.digest, len(store)
         self._store, self._data, self._world = store, data, world
 
     def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
-        store = self._store
-        shape = row_shape(settings, int(store.lengths.max()), store.trained, packs)
-        shape = (resumed.row_length, resumed.anchors) if resumed else shape
-        self._rows = Rows(store, *shape, settings.train.seed, packs)
+        shape = (resumed.row_length, resumed.anchors) if resumed else self._shape(settings, packs)
+        self._rows = Rows(self._store, *shape, settings.train.seed, packs)
         plan = resumed or make_plan(settings, width, *shape, len(self._rows))
         self._size = plan.rows_per_step
         return plan
@@ -46,3 +55,9 @@ class StoreLoader:
         world = self._world
         numbers = range((step - 1) * self._size + world.rank, step * self._size, world.size)
         return await self._data.run(list, map(self._rows.row, numbers))
+
+    def _shape(self, settings: Settings, packs: bool) -> tuple[int, int]:
+        longest, (bound, trained) = int(self._store.lengths.max()), self._bounds()
+        if not packs:  # It is not compiled, and would spend its time on padding.
+            return row_shape(settings, longest, self._store.trained, packs)
+        return row_shape(settings, max(bound, longest), trained, packs)

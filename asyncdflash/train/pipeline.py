@@ -55,10 +55,14 @@ class Pipeline:
         """Whether the next step is yet unknown. `changed` is notified once it is known."""
         return not self._coming
 
-    async def warm_up(self) -> None:
+    async def warm_up(self, precompiled: Callable[[], Awaitable[None]] | None) -> None:
         """Compile and capture, on one executor at a time. An empty row changes no weight."""
-        empty = make_row([], self.plan.row_length, self.plan.anchors, np.random.default_rng(0))
+        plan = self.plan
+        empty = make_row([], plan.row_length, plan.anchors, np.random.default_rng(0))
         row = await self.data.run(self._pack, empty)
+        await self.taps.warm_up(row.tokens)
+        if precompiled:
+            await precompiled()
         # A buffer for each row in flight to this drafter, and one for the row that it is on.
         depth = 1 + -(-self.taps.in_flight // len(self.replicas.members))
         for executor, shard in self.replicas.members:
@@ -66,7 +70,6 @@ class Pipeline:
             buffers = [await executor.run(make_buffer) for _ in range(depth)]
             self._rings.append(Ring(buffers))
             await executor.run(shard.warm_up, row.tokens, row.anchors, buffers[0])
-        await self.taps.warm_up(row.tokens)
 
     async def feed(
         self,

@@ -1,10 +1,38 @@
-"""What a GPU did: its peak memory, how long it stood idle, and which kernels took its time."""
+"""What a GPU can do, and what it did: its peak memory, its idle time, and its kernels' times."""
 
+import time
 from collections import Counter
+from collections.abc import Callable
+from statistics import median
 
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
+
+
+def matrix_rate(device: torch.device) -> float:
+    """The TFLOP/s that it sustains on square matrices in bf16."""
+    size = 8192 if device.type == "cuda" else 64
+    matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
+    return _rate(lambda: matrix @ matrix, 2 * size**3)
+
+
+def bandwidth(device: torch.device) -> float:
+    """The TB/s, read and written, of a large copy."""
+    source = torch.randn(2**28 if device.type == "cuda" else 2**16, device=device)
+    copy = torch.empty_like(source)
+    return _rate(lambda: copy.copy_(source), 2 * source.nbytes)
+
+
+def _rate(work: Callable[[], torch.Tensor], amount: int) -> float:
+    rates = []
+    for _ in range(5):
+        began = time.perf_counter()
+        for _ in range(100):
+            result = work()
+        result.view(-1)[0].item()
+        rates.append(100 * amount / (time.perf_counter() - began))
+    return float(f"{median(rates) / 1e12:.3g}")
 
 
 def peak_gib() -> float:

@@ -8,8 +8,10 @@ The folder is an ordinary transformers model, with ready tokens in `samples.json
 import argparse
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -43,6 +45,7 @@ WORKLOADS = {
     "hollow": Workload(36, 64, 128, 4, False, 128, vocabulary=WORDS + 1, kv_heads=2, head_dim=16),
     "tiny": Workload(6, 64, 128, 4, True, 128, vocabulary=WORDS + 1, kv_heads=2, head_dim=16),
 }
+WORKLOADS["dense"] = WORKLOADS["large"]
 
 
 def random_model(workload: Workload, device: str) -> PreTrainedModel:
@@ -97,6 +100,22 @@ def write_target(workload: Workload, folder: Path, samples: int, device: str) ->
     random_model(workload, device).save_pretrained(folder, max_shard_size="4GB")
     word_tokenizer().save_pretrained(folder)
     write_samples(folder / "samples.jsonl", [workload.sample_length] * samples)
+
+
+def add_folder_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--folder", type=Path, help="keep the target here, for the next time")
+
+
+@contextmanager
+def target_folder(given: argparse.Namespace) -> Iterator[Path]:
+    """That of `given.workload`. Without a GPU its shape is tiny, whatever is asked."""
+    with TemporaryDirectory() as scratch:
+        folder, gpu = given.folder or Path(scratch), torch.cuda.is_available()
+        if not (folder / "samples.jsonl").exists():
+            write_target(
+                WORKLOADS[given.workload if gpu else "tiny"], folder, 0, "cuda" if gpu else "cpu"
+            )
+        yield folder
 
 
 def main() -> None:

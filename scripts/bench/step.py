@@ -24,7 +24,7 @@ from typing import Any
 import anyio
 import numpy as np
 import torch
-from gpu_trace import Trace, peak_gib
+from gpu_trace import Trace, matrix_rate, peak_gib
 from peers import PEERS, WARM_UP, time_peer
 from random_target import WORKLOADS, write_samples, write_target
 
@@ -137,15 +137,7 @@ def prepare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
     longest = WORKLOADS[given.workload].sample_length
     lengths = np.random.default_rng(0).lognormal(np.log(longest * 600 / 3072), 1, 2000)
     write_samples(folder / "mixed.jsonl", lengths.clip(16, longest).astype(int))
-    size, rates = 8192 if GPU else 64, []
-    matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
-    for _ in range(5):
-        began = time.perf_counter()
-        for _ in range(100):
-            product = matrix @ matrix
-        product[0, 0].item()
-        rates.append(200 * size**3 / (time.perf_counter() - began))
-    return {"device": describe(device), "matrix_tflops": float(f"{median(rates) / 1e12:.3g}")}
+    return {"device": describe(device), "matrix_tflops": matrix_rate(device)}
 
 
 def matrix_work(workload: str, config: DrafterConfig) -> float:

@@ -22,7 +22,6 @@ from typing import Any
 import anyio
 import numpy as np
 import torch
-from decode_many import decode_many
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
@@ -31,12 +30,18 @@ from asyncdflash import Coordinator, Planned, Settings, Stepped
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.eval.statistics import Decoded, overall
+from asyncdflash.eval.measure import Measurement
+from asyncdflash.eval.speculative import SpeculativeEngine
+from asyncdflash.eval.statistics import overall
 from asyncdflash.events import Acceptance
 from asyncdflash.files import remove, write_text
 from asyncdflash.fingerprint import fingerprint
-from asyncdflash.runtime.devices import choose_dtype, describe, visible_devices
+from asyncdflash.runtime.devices import describe, visible_devices
+from asyncdflash.target.kv_cache import Demand
 from asyncdflash.target.model import Target
+from asyncdflash.target.pool import Loaded
+from asyncdflash.target.probe import probe
+from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.spec import TargetSpec
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
@@ -133,13 +138,20 @@ class Study:
     def _decode(self, folder: str) -> Acceptance:
         lines = self._held_out.read_text().splitlines()[: self._given.prompts]
         prompts = self._target.spec.tokenizer([json.loads(x)["prompt"] for x in lines])["input_ids"]
-        dtype = choose_dtype("auto", self.device)
-        weights = {name: x.to(self.device, dtype) for name, x in read_weights(folder).items()}
+        weights = {
+            name: x.to(self.device, torch.float32) for name, x in read_weights(folder).items()
+        }
         drafter, limit = (
             make_drafter(read_config(folder)).adopt(weights),
             self.base.eval.max_new_tokens,
         )
-        return overall(Decoded(decode_many(self._target, drafter, prompts, limit)))
+        demand = Demand(len(prompts), max(map(len, prompts)) + limit)
+        with torch.no_grad():
+            loaded = Loaded(self._target, probe(self._target))
+            engine = SpeculativeEngine(loaded, drafter, Sampling(), demand, "eager")
+            measurement = Measurement(engine, prompts, limit)
+            list(measurement.draft())
+        return overall(measurement.drafted)
 
     def _keep(self, key: str, result: Result) -> Result:
         print(key, result, flush=True)

@@ -13,11 +13,11 @@ from asyncdflash import Evaluated, InputError, Stepped
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.export import export_drafter, read_config
 from asyncdflash.drafter.variants import VARIANTS
-from asyncdflash.eval.speculative import Proposer, Verifier
 from asyncdflash.ops.logits import TiledLogits
 from asyncdflash.settings import DrafterSettings
 from asyncdflash.train.loss import Loss, slot_weights
 from tests import tiny
+from tests.decoding import drafted
 from tests.forward import pack, training_logits
 
 close = partial(torch.testing.assert_close, atol=1e-3, rtol=1e-3)
@@ -56,19 +56,20 @@ def test_logits_and_proposals_are_the_references(kind, target, row, tmp_path):
     for anchor, logits in zip(anchors[0], trained, strict=True):
         position = int(tokens[1, anchor])
         before, token = tokens[0, anchor - position : anchor], tokens[0, anchor, None]
-        taps = Verifier(target, config.taps).read(before)[1]
+        hidden = target.model(before[None], output_hidden_states=True).hidden_states
         block = torch.tensor([[token, *[theirs.mask_token_id] * (theirs.block_size - 1)]])
         states = theirs(
-            target_hidden=torch.cat(taps, -1),
+            target_hidden=reference.extract_context_feature(hidden, list(config.taps)),
             noise_embedding=target.embedding[block] * scale,
             position_ids=torch.arange(position + theirs.block_size)[None],
         )[:, 1:]
         close(theirs.compute_logits(states[0], lm_head), logits)
-        close(head.logits(Proposer(drafter, head).states(taps, token)), logits)
+        decoded, proposals = drafted(target, drafter, before, token)
+        close(decoded, logits)
         expected = logits.argmax(-1)
         if config.options:
             expected = theirs.propose(states, token, lm_head, temperature=0)[0][0]
-        assert Proposer(drafter, head).propose(taps, token).tolist() == expected.tolist()
+        assert proposals.tolist() == expected.tolist()
         departures += not torch.equal(expected, logits.argmax(-1))
     assert (departures > 3) == bool(config.options)
 

@@ -1,15 +1,15 @@
 """Sampled speculative decoding against the target's exact distribution over three tokens."""
 
 from collections import Counter
-from functools import partial
-from itertools import chain, product
+from itertools import product
 
 import pytest
 import torch
 
-from asyncdflash.eval.speculative import Proposer, Verifier, speculate, until_end
-from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.sampler import Sampler, Sampling
+from asyncdflash.target.scheduler import Request
 from tests import tiny
+from tests.decoding import finish, make_engine
 
 PROMPT, DRAWS, SAMPLING = [1, 20, 30, 2], 600, Sampling(temperature=1, top_k=2)
 CRITICAL = 24.3  # Of chi-squared with 7 degrees of freedom, at a level of 0.001.
@@ -27,7 +27,7 @@ def likeliest(target, ids):
     return tokens.tolist(), logits.softmax(-1).tolist()
 
 
-def chi_squared(target, monkeypatch):
+def chi_squared(target):
     exact = {}
     for ranks in product(range(2), repeat=3):
         reply, probability = [], 1
@@ -37,33 +37,30 @@ def chi_squared(target, monkeypatch):
         exact[tuple(reply)] = probability
     # A perfect greedy drafter: sampling rejects about half of its proposals.
     greedy = {reply[0]: torch.tensor([*reply[1:], 0]) for reply in reversed(exact)}
-    monkeypatch.setattr(Proposer, "propose", lambda _, taps, x: greedy.get(int(x), x.repeat(3)))
-    choose = partial(SAMPLING.choose, generator=torch.Generator().manual_seed(0))
-    parts, seen, drafted = tiny.random_drafter(target), Counter(), 0
-    for _ in range(DRAWS):
-        pieces = list(until_end(speculate(target, *parts, torch.tensor(PROMPT), choose), 3, ()))
-        seen[tuple(chain(*pieces))] += 1
-        drafted += len(pieces) == 2
+    drafter, _ = tiny.random_drafter(target)
+    drafter.propose = lambda _, __, ids: torch.stack([greedy.get(int(x), x.repeat(3)) for x in ids])
+    requests = [Request(PROMPT, 3, seed=seed) for seed in range(DRAWS)]
+    finish(make_engine(target, drafter, SAMPLING, sequences=100), requests)
+    seen = Counter(tuple(request.reply) for request in requests)
+    drafted = sum(len(request.gains) == 2 for request in requests)
     assert seen.keys() <= exact.keys()
     assert DRAWS / 4 < drafted < DRAWS * 0.9
     return sum((seen[reply] - DRAWS * p) ** 2 / (DRAWS * p) for reply, p in exact.items())
 
 
 @torch.no_grad()
-def test_it_keeps_the_targets_distribution(target, monkeypatch):
-    assert chi_squared(target, monkeypatch) < CRITICAL
+def test_it_keeps_the_targets_distribution(target):
+    assert chi_squared(target) < CRITICAL
 
 
 @torch.no_grad()
 def test_a_rule_that_gives_a_rejected_proposal_a_second_draw_is_caught(target, monkeypatch):
-    verify = Verifier.verify
+    sample = Sampler.sample
 
-    def lenient(self, block, choose):
-        def twice(logits):
-            first = choose(logits)
-            return torch.where(first == block.roll(-1), first, choose(logits))
+    def lenient(self, logits, rows, positions):
+        first, proposed = sample(self, logits, rows, positions), self.tokens[rows, positions + 1]
+        kept = (first == proposed) | (positions < len(PROMPT))
+        return torch.where(kept, first, sample(self, logits, rows, positions + 40))
 
-        return verify(self, block, twice)
-
-    monkeypatch.setattr(Verifier, "verify", lenient)
-    assert chi_squared(target, monkeypatch) > 2 * CRITICAL
+    monkeypatch.setattr(Sampler, "sample", lenient)
+    assert chi_squared(target) > 2 * CRITICAL

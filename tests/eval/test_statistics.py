@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from asyncdflash import Acceptance
 from asyncdflash.eval import statistics
-from asyncdflash.eval.statistics import Decoded
+from asyncdflash.eval.measure import Decoded
 
 
 def decoded(*replies):
@@ -35,8 +38,20 @@ def test_the_interval_covers_the_truth_though_a_replys_passes_are_alike(monkeypa
     assert np.mean(covered) == pytest.approx(0.94, abs=0.045)
 
 
-@pytest.mark.parametrize("growth, best", [(0, 8), (0.3, 4), (5, 2)])
+@pytest.mark.parametrize("growth, best", [(0, 8), (0.3, 4), (2, 2), (9, 1)])
 def test_the_best_block_size_weighs_gain_against_time(growth, best):
     drafted = decoded([1, 2, 4, 4, 6])
-    drafted.passes = {size: [99, 1 + growth * size] for size in (2, 4, 8)}
+    drafted.seconds = {size: [1 + growth * size] * 2 + [99] for size in (1, 2, 4, 8)}
     assert statistics.best_block_size(drafted) == best
+
+
+def test_no_block_size_is_the_fastest_if_nothing_is_accepted():
+    drafted = decoded([1, 1, 1])
+    drafted.seconds = {1: [1.1], 2: [1.0], 4: [0.9]}  # As noise may have it.
+    assert statistics.best_block_size(drafted) == 1
+
+
+def test_the_speedups_range_spans_the_acceptances_interval_and_the_timed_prompts():
+    acceptance = Acceptance(length=3, low=2, high=4, passes=9)
+    assert statistics.speedup(acceptance, [1, 1, 3], [4, 2, 3]) == (1.5, (0.5, 4))
+    assert statistics.speedup(replace(acceptance, low=None), [1], [2]) == (1.5, None)

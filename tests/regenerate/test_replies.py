@@ -1,48 +1,62 @@
 import json
-import random
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
-import anyio
 import pytest
 
 from asyncdflash.errors import InputError
 from asyncdflash.events import Notice, Progress
+from asyncdflash.regenerate.local import Writer
 from asyncdflash.regenerate.replies import regenerate
-from asyncdflash.runtime.executor import start_executor
+from asyncdflash.runtime.executor import ExecutorStack, start_executor
+from asyncdflash.runtime.watchdog import Watchdog
 from tests.data.kit import CHATML, configure, load, runs, stock, talk, target, write
 
 pytestmark = pytest.mark.anyio
 
 
 class Scribe:
-    """Like a real writer in bf16, its replies depend on the seed and on the whole batch."""
+    """An engine with two requests in flight, whose replies follow from their seeds."""
 
-    chunk_size = 4
+    running = 2
 
-    def __init__(self, template=CHATML, form="{}", delay=0, fail_at=None):
+    def __init__(self, template=CHATML, form="{}", fail_at=None):
         self.tokenizer = target(template)[0]
-        self.form, self.delay, self.fail_at, self.calls = form, delay, fail_at, []
+        self.form, self.fail_at, self.calls, self.waiting = form, fail_at, [], []
 
-    async def write(self, prompts, limits, seed, on_reply, stop_ids=None, temperature=None):
+    @property
+    def idle(self):
+        return not self.waiting
+
+    def add(self, requests):
+        self.waiting += requests
+
+    def step(self):
         if len(self.calls) == self.fail_at:
             raise MemoryError
-        self.calls.append((self.tokenizer.batch_decode(prompts), temperature))
-        await anyio.sleep(self.delay)
-        generator = random.Random(repr((seed, prompts)))
-        texts = [
-            self.form.format(f"Word {generator.randrange(10**6)}") + "<|im_end|>" for _ in prompts
-        ]
-        on_reply(len(prompts))
-        return [self.tokenizer.encode(t)[:limit] for t, limit in zip(texts, limits, strict=True)]
+        batch, self.waiting = self.waiting[:2], self.waiting[2:]
+        for request in batch:
+            self.calls.append((self.tokenizer.decode(request.prompt), self.temperature))
+            assert request.take(self.words(request.seed))
+        return batch
+
+    def words(self, seed):
+        return self.tokenizer.encode(self.form.format(f"Word {seed % 10**6}") + "<|im_end|>")
 
 
 async def run(settings, *scribes, template=CHATML):
     """The report, the store and the events. Without scribes, loading the target is an error."""
 
-    async def writers():
+    @asynccontextmanager
+    async def open_writers(sequences, length, temperature):
         assert scribes
-        return list(scribes)
+        async with ExecutorStack(Watchdog()) as stack:
+            executors = await stack.start("target", ["cpu"] * len(scribes))
+            for scribe in scribes:
+                scribe.temperature = temperature
+            yield list(map(Writer, executors, scribes))
 
-    corpus, events = load(settings, template), []
+    corpus, events, writers = load(settings, template), [], SimpleNamespace(open=open_writers)
     async with start_executor("data") as data:
         report = await regenerate(settings, corpus, data, writers, events.append)
     return report, corpus.samples(report.replies), events
@@ -61,14 +75,15 @@ async def alone(folder, record, scribe, template=CHATML, **sections):
 
 
 async def test_the_result_is_the_same_on_any_number_of_writers(tmp_path):
-    path = prompts(tmp_path)
+    path = prompts(tmp_path, 200)
     report, one, events = await run(configure(tmp_path / "1", path), Scribe())
-    _, two, _ = await run(configure(tmp_path / "2", path), Scribe(delay=0.05), Scribe())
+    _, two, _ = await run(configure(tmp_path / "2", path), *(pair := [Scribe(), Scribe()]))
+    assert all(scribe.calls for scribe in pair)
     _, reseeded, _ = await run(configure(tmp_path / "3", path, train={"seed": 1}), Scribe())
     assert one.digest == two.digest != reseeded.digest
-    assert (report.conversations, report.written, len(one)) == (18, 18, 18)
+    assert (report.conversations, report.written, len(one)) == (180, 180, 180)
     assert report.tokens == sum(sample.mask.sum() for sample in one)
-    assert events[-1] == Progress(stage="generate", done=18, total=18, unit="replies")
+    assert events[-1] == Progress(stage="generate", done=180, total=180, unit="replies")
     assert [event.done for event in events] == sorted(event.done for event in events)
 
 
@@ -81,14 +96,14 @@ async def test_a_file_torn_anywhere_is_completed_to_the_same_bytes(tmp_path):
         again, _, _ = await run(settings, scribe := Scribe())
         assert report.replies.read_bytes() == whole
         assert again.written == 18 - whole[:size].count(b"\n")
-        assert len(scribe.calls) == 5 - whole[:size].count(b"\n") // 4
+        assert len(scribe.calls) == again.written
     assert (await run(settings))[0].written == 0
 
 
-async def test_a_writers_error_arrives_as_itself_and_loses_only_its_chunk(tmp_path):
+async def test_a_writers_error_arrives_as_itself_and_loses_only_what_is_in_flight(tmp_path):
     settings = configure(tmp_path, prompts(tmp_path))
     with pytest.raises(MemoryError):
-        await run(settings, Scribe(fail_at=2))
+        await run(settings, Scribe(fail_at=8))
     assert (await run(settings, Scribe()))[0].written == 10
 
 
@@ -145,8 +160,8 @@ async def test_a_foreign_file_of_that_name_is_left_alone(tmp_path, content):
 
 async def test_the_file_is_data_and_keeps_ids_as_generated(tmp_path):
     class Speller(Scribe):
-        async def write(self, prompts, *args):
-            return [self.tokenizer.convert_tokens_to_ids([*"the", "<|im_end|>"])] * len(prompts)
+        def words(self, seed):
+            return self.tokenizer.convert_tokens_to_ids([*"the", "<|im_end|>"])
 
     report, store, _ = await run(configure(tmp_path, prompts(tmp_path)), Speller())
     _, again, _ = await run(configure(tmp_path / "again", report.replies))
@@ -162,7 +177,7 @@ async def test_every_turn_is_rewritten_in_order_and_sees_the_new_history(tmp_pat
     [text] = await alone(tmp_path, {"messages": talk("One?", "Old.", "Two?")}, scribe)
     first = text.split("«")[1].split("»")[0]
     assert (text.count("«Word"), "Old." in text) == (2, False)
-    assert first in scribe.calls[1][0][0]
+    assert first in scribe.calls[1][0]
 
 
 async def test_reasoning_is_trained_and_then_dropped_as_the_template_does(tmp_path):
@@ -195,7 +210,7 @@ async def test_the_target_writes_its_own_prompts_once(tmp_path):
     settings = configure(tmp_path, data={"self_prompts": 20}, generate={"temperature": 0})
     assert load(settings).census.to_regenerate == 20
     report, store, _ = await run(settings, scribe := Scribe())
-    assert scribe.calls[0] == (["<|im_start|>user\n"] * 4, 1.0)
+    assert scribe.calls[:20] == [("<|im_start|>user\n", 1.0)] * 20
     assert scribe.calls[-1][1] == 0
     lines = (settings.output / "prompts.jsonl").read_text().splitlines()
     written = {json.loads(line)["prompt"] for line in lines}

@@ -44,3 +44,13 @@ async def test_a_row_that_does_not_fit_names_the_settings(make_settings, monkeyp
     monkeypatch.setattr(Shard, "warm_up", exhaust)
     with pytest.raises(InputError, match=r"start-up in drafter-0 on cpu: lower train\.anchors"):
         await tiny.run(make_settings())
+
+
+@pytest.mark.anyio
+async def test_a_row_that_cannot_fit_is_refused_before_regeneration(make_settings, monkeypatch):
+    monkeypatch.setattr("asyncdflash.run.memory.capacity", lambda _: 1)
+    monkeypatch.setattr("asyncdflash.target.pool.Target", None)
+    with pytest.raises(
+        InputError, match=r"rows of 96 tokens with 900,000 anchors .* train\.anchors"
+    ):
+        await tiny.run(make_settings(train={"anchors": 900_000}))

@@ -1,7 +1,6 @@
 """Every family against two references: transformers' own model, and the `dflash` package."""
 
 from functools import partial
-from itertools import chain
 
 import pytest
 import torch
@@ -9,17 +8,14 @@ from dflash.model import DFlashDraftModel, extract_context_feature
 
 from asyncdflash import Evaluated
 from asyncdflash.drafter.export import export_drafter, read_config
-from asyncdflash.eval.speculative import Proposer, Verifier, speculate, until_end
-from asyncdflash.regenerate.writer import ReplyWriter
 from asyncdflash.target.probe import probe
-from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.scheduler import Request
 from asyncdflash.target.taps import TapModel
 from tests import tiny
+from tests.decoding import drafted, finish, make_engine, smallest_cache
 from tests.families import CONFIGS, UNPACKED, VARIANTS, WINDOW, save_variant
 from tests.forward import pack, training_logits
 
-GREEDY = partial(torch.argmax, dim=-1)
 close = partial(torch.testing.assert_close, atol=2e-4, rtol=2e-4)
 
 
@@ -86,10 +82,7 @@ def test_training_decoding_and_the_reference_give_the_same_logits(family, target
     for anchor, logits in zip(anchors[0], trained, strict=True):
         position = int(tokens[1, anchor])
         before, token = tokens[0, anchor - position : anchor], tokens[0, anchor, None]
-        # In two parts, so that both sides' caches are used.
-        verifier, proposer = Verifier(target, config.taps), Proposer(drafter, head)
-        proposer.states(verifier.read(before[:3])[1], before[3:4])
-        close(head.logits(proposer.states(verifier.read(before[3:])[1], token)), logits)
+        close(drafted(target, drafter, before, token)[0], logits)
 
         block = torch.tensor([[token, *[reference.mask_token_id] * (reference.block_size - 1)]])
         states = reference(
@@ -100,33 +93,32 @@ def test_training_decoding_and_the_reference_give_the_same_logits(family, target
         close(reference.compute_logits(states[0, 1:], target.model.get_output_embeddings()), logits)
 
 
-def test_speculative_decoding_equals_plain_decoding(target, monkeypatch):
+def test_speculative_decoding_equals_plain_decoding(target):
     prompt, limit = [1, 20, 30, 40, 2], 3 * WINDOW
-    expected = own_reply(target, prompt, limit + 4)
-    gained = []
+    expected, request = own_reply(target, prompt, limit + 4), Request(prompt, limit)
 
-    def propose(self, taps, anchor):
+    def propose(*_):
         """Right for 0, 1, 2 and then all 3 tokens in turn: a random drafter would never be."""
-        done = sum(map(len, gained))
+        done, right = len(request.reply), len(request.gains) % 4
         proposals = torch.tensor(expected[done : done + 3])
-        proposals[len(gained) % 4 :] = (proposals[len(gained) % 4 :] + 1) % 96
-        return proposals
+        proposals[right:] = (proposals[right:] + 1) % 96
+        return proposals[None]
 
-    monkeypatch.setattr(Proposer, "propose", propose)
-    pieces = speculate(target, *tiny.random_drafter(target), torch.tensor(prompt), GREEDY)
-    for piece in until_end(pieces, limit, ()):
-        gained.append(piece)
-    assert list(chain(*gained)) == expected[:limit]
-    assert [len(piece) for piece in gained[:5]] == [1, 2, 3, 4, 1]
+    drafter, _ = tiny.random_drafter(target)
+    drafter.propose = propose
+    finish(make_engine(target, drafter), [request])
+    assert request.reply == expected[:limit]
+    assert request.gains[:5] == [1, 2, 3, 4, 1]
 
 
-def test_batched_replies_equal_those_written_alone(target, monkeypatch):
-    monkeypatch.setattr("asyncdflash.regenerate.writer._MAX_BATCH", {"cpu": 3})
-    shapes = [(1, 5), (12, 14), (3, 2), (7, 12), (9, 1), (4, 9), (5, 0)]
-    prompts = [tiny.random_sample(length, 0, length).ids.tolist() for length, _ in shapes]
-    requests = [Request(p, limit, ()) for p, (_, limit) in zip(prompts, shapes, strict=True)]
-    finished = sum(ReplyWriter(target, probe(target), "auto").write(requests, Sampling(), 0))
-    assert finished == len(shapes) - 1
+def test_batched_replies_equal_those_written_alone_though_the_cache_is_short(
+    family, target, monkeypatch
+):
+    smallest_cache(monkeypatch)
+    shapes = [(1, 5), (12, 14), (3, 2), (7, 22), (9, 1), (4, 19), (37, 4)]
+    requests = [Request(tiny.random_sample(n, 0, n).ids.tolist(), limit) for n, limit in shapes]
+    finish(engine := make_engine(target, length=41), requests)
+    assert family in UNPACKED or engine.scheduler.evictions
     assert [r.reply for r in requests] == [own_reply(target, r.prompt, r.limit) for r in requests]
 
 

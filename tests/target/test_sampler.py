@@ -2,7 +2,9 @@ import pytest
 import torch
 import transformers as hf
 
-from asyncdflash.target.sampler import Sampling
+from asyncdflash.ops.hashing import mix
+from asyncdflash.target.sampler import Sampler, Sampling
+from asyncdflash.target.scheduler import Request
 
 
 @pytest.mark.parametrize(
@@ -11,15 +13,20 @@ from asyncdflash.target.sampler import Sampling
         (Sampling(0.7), []),
         (Sampling(1.3, top_k=5), [hf.TopKLogitsWarper(5)]),
         (Sampling(1.0, top_k=8, top_p=0.8), [hf.TopKLogitsWarper(8), hf.TopPLogitsWarper(0.8)]),
+        (Sampling(0.9, top_p=0.7), [hf.TopPLogitsWarper(0.7)]),
         (Sampling(1.0, min_p=0.2), [hf.MinPLogitsWarper(0.2)]),
     ],
 )
 def test_draws_follow_transformers_distribution(sampling, filters):
     generator, draws = torch.Generator().manual_seed(0), 40_000
-    logits = torch.randn(1, 20, generator=generator)
+    logits = 2 * torch.randn(1, 150, generator=generator)
     expected = hf.LogitsProcessorList(filters)(None, logits / sampling.temperature).softmax(-1)[0]
-    found = sampling.choose(logits.expand(draws, -1), generator).bincount(minlength=20) / draws
-    assert torch.equal(found == 0, expected == 0)
+    found = (
+        sampling.choose(logits.expand(draws, -1), mix(torch.arange(draws))).bincount(minlength=150)
+        / draws
+    )
+    assert not found[expected == 0].any()
+    assert found[expected > 3e-4].all()
     torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
 
 
@@ -28,3 +35,12 @@ def test_the_targets_own_config_is_the_default():
     assert Sampling.of(own, None) == Sampling(0.6, 20, 0.95)
     assert Sampling.of(own, 0).temperature == 0
     assert Sampling.of(hf.GenerationConfig(), None).temperature == 0
+    penalised = hf.GenerationConfig(repetition_penalty=1.05, presence_penalty=1.5)
+    assert Sampling.of(penalised, None) == Sampling(repetition_penalty=1.05, presence_penalty=1.5)
+
+
+def test_the_presence_penalty_counts_the_reply_so_far_and_not_the_prompt():
+    sampler = Sampler(Sampling(presence_penalty=1.5), 1, 8, torch.device("cpu"))
+    sampler.put([0], [Request([3], 9, reply=[0, 0, 1])])
+    logits = torch.tensor([[3, 2.5, 0, 1.25]]).repeat(4, 1)
+    assert sampler.sample(logits, torch.zeros(4).long(), torch.arange(4)).tolist() == [0, 1, 1, 0]

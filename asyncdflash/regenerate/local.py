@@ -1,0 +1,101 @@
+"""Regeneration on this process's devices, each with a decoding engine."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.store import Tokens
+from asyncdflash.runtime.devices import release_memory
+from asyncdflash.runtime.executor import Executor
+from asyncdflash.settings import GraphMode
+from asyncdflash.target.engine import Engine
+from asyncdflash.target.kv_cache import Demand
+from asyncdflash.target.padded import PaddedEngine
+from asyncdflash.target.pool import Loaded, TargetPool
+from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.scheduler import Request
+
+# In one job of an executor. A count and not a time, so that a run's batches can be repeated.
+_STEPS = {"cuda": 16, "cpu": 2}
+
+
+class Writer:
+    """An engine on its executor."""
+
+    def __init__(self, executor: Executor, engine: Engine | PaddedEngine) -> None:
+        self._executor, self._engines = executor, [engine]
+
+    def advance(
+        self, requests: list[Request]
+    ) -> Callable[[], Awaitable[tuple[list[Request], int]]]:
+        """Add requests and decode for a moment. The outcome: the finished, and how many run."""
+        return self._executor.submit(self._advance, requests)
+
+    def close(self) -> None:
+        self._executor.submit(self._engines.clear)
+        self._executor.submit(release_memory)
+
+    def _advance(self, requests: list[Request]) -> tuple[list[Request], int]:
+        (engine,), steps = self._engines, range(_STEPS[self._executor.device.type])
+        engine.add(requests)
+        return [each for _ in steps if not engine.idle for each in engine.step()], engine.running
+
+
+@dataclass
+class LocalWriters:
+    """`spared` bytes of each GPU are left to others."""
+
+    targets: TargetPool
+    mode: GraphMode
+    spared: int = 0
+
+    @asynccontextmanager
+    async def open(
+        self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
+    ) -> AsyncIterator[list[Writer]]:
+        """One on each device, as its cache takes most of the memory; or only on the first.
+
+        All have compiled and captured before any decodes.
+        """
+        sampling = Sampling.of(self.targets.spec.generation, temperature)
+
+        def make(loaded: Loaded) -> Engine | PaddedEngine:
+            if not loaded.capabilities.packs:
+                return PaddedEngine(loaded.target, sampling)
+            engine = Engine(loaded, sampling, Demand(sequences, length, self.spared), self.mode)
+            engine.warm_up()
+            return engine
+
+        writers: list[Writer] = []
+        async with self.targets.on_every_device(everywhere) as copies:
+            try:
+                for executor, loaded in copies:
+                    writers.append(Writer(executor, await executor.run(make, loaded)))
+                yield writers
+            finally:
+                for writer in writers:
+                    writer.close()
+
+    async def samples(
+        self, prompts: list[Prompt], limit: int, length: int, temperature: float | None
+    ) -> list[Tokens]:
+        """A few prompts with replies of at most `limit` tokens, in `length` tokens together."""
+        requests = [
+            Request(ids, min(limit, length - len(ids)), self.targets.spec.end_ids, seed)
+            for seed, (ids, _) in enumerate(prompts)
+            if len(ids) + 2 <= length
+        ]
+        if not requests:
+            return []
+        async with self.open(len(requests), length, temperature, everywhere=False) as (writer,):
+            await writer.advance(requests)()
+            while not all(request.done for request in requests):
+                await writer.advance([])()
+        return [
+            Tokens(np.array(x.prompt + x.reply), np.arange(len(x)) >= len(x.prompt))
+            for x in requests
+            if len(x.reply) > 1
+        ]

@@ -1,0 +1,85 @@
+"""A pass of the target over a batch of chunks: on the paged cache, or else on its own."""
+
+import copy
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asyncdflash.ops.paged_attention import LayerPages, PagedBatch, paged_attention
+from asyncdflash.runtime.graphs import Graphs
+from asyncdflash.target.attention import AttentionCall, with_our_attention
+from asyncdflash.target.model import Target, tap, tapping
+from asyncdflash.target.spec import layers_of
+
+
+def _paged(call: AttentionCall) -> Tensor:
+    tensors = (x[0].transpose(0, 1).contiguous() for x in (call.query, call.key, call.value))
+    output: Tensor = paged_attention(
+        *tensors, call.window, True, call.scale, call.softcap, call.sinks
+    )
+    return output.transpose(0, 1)[None]
+
+
+class PagedRunner:
+    """For a target that packs. All chunks go through it as one row, of any length."""
+
+    def __init__(
+        self, target: Target, taps: tuple[int, ...], cache: Sequence[LayerPages], graphs: Graphs
+    ) -> None:
+        self._decoder, self._cache = with_our_attention(target), cache
+        self._seen: list[Tensor] = []
+        layers = layers_of(self._decoder, target.spec.depth)
+        for layer in layers:
+            layer.forward = graphs.compile_dynamic(layer.forward)
+        for index in taps:
+            tap(layers[index], self._seen)
+
+    def __call__(self, tokens: Tensor, rows: Tensor, batch: PagedBatch) -> list[Tensor]:
+        """Read the batch's positions of `tokens[rows]`: each tap, then the final states.
+
+        They are [1, chunks · width, the target's width].
+        """
+        ids, positions = tokens[rows[:, None], batch.positions].view(1, -1), batch.positions
+        with batch.attending(self._cache):
+            output = self._decoder(
+                ids, position_ids=positions.view(1, -1), use_cache=False, attention=_paged
+            )
+        states = [*self._seen, output.last_hidden_state]
+        self._seen.clear()
+        return states
+
+
+class SequentialRunner:
+    """As `PagedRunner`, for a target that does not pack: one sequence at a time.
+
+    A recurrent state cannot be cut back. So a chunk, whose tokens may yet be rejected, is read by a
+    copy of the cache, and the cache itself catches up once they are certain.
+    """
+
+    def __init__(self, target: Target, taps: tuple[int, ...]) -> None:
+        self._target, self._taps = target, taps
+        self._caches: dict[int, tuple[Any, Tensor]] = {}
+
+    def __call__(self, tokens: Tensor, rows: Tensor, batch: PagedBatch) -> list[Tensor]:
+        passes, width = [], batch.positions.shape[1]
+        chunks = zip(rows.tolist(), batch.positions[:, 0].tolist(), strict=True)
+        for row, own in groupby(chunks, key=lambda chunk: chunk[0]):
+            firsts = [first for _, first in own]
+            passes.append(self._read(row, tokens[row], firsts[0], firsts[-1] + width))
+        return [torch.cat(each, 1) for each in zip(*passes, strict=True)]
+
+    def _read(self, row: int, tokens: Tensor, start: int, stop: int) -> list[Tensor]:
+        target = self._target
+        cache, known = self._caches.get(row, (None, tokens))
+        if len(known) > start or not torch.equal(known, tokens[: len(known)]):
+            cache, known = target.new_cache(), tokens[:0]  # The row has gone to another request.
+        if len(known) < start:
+            target.logits(tokens[None, len(known) : start], cache)
+        certain = stop == start + 1
+        self._caches[row] = cache, tokens[: stop if certain else start].clone()
+        with tapping([*target.layers, target.decoder], [*self._taps, -1]) as states:
+            target.logits(tokens[None, start:stop], cache if certain else copy.deepcopy(cache))
+        return states

@@ -1,0 +1,74 @@
+"""The engines, driven as their executors do."""
+
+import torch
+
+from asyncdflash.eval.speculative import SpeculativeEngine
+from asyncdflash.target import kv_cache
+from asyncdflash.target.engine import Engine
+from asyncdflash.target.kv_cache import Demand
+from asyncdflash.target.padded import PaddedEngine
+from asyncdflash.target.pool import Loaded
+from asyncdflash.target.probe import probe
+from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.scheduler import Request
+
+GREEDY = Sampling()
+
+
+@torch.no_grad()
+def make_engine(target, drafter=None, sampling=GREEDY, sequences=8, length=64, mode="auto"):
+    loaded, demand = Loaded(target, probe(target)), Demand(sequences, length)
+    if drafter:
+        engine = SpeculativeEngine(loaded, drafter, sampling, demand, mode)
+    elif loaded.capabilities.packs:
+        engine = Engine(loaded, sampling, demand, mode)
+    else:
+        return PaddedEngine(target, sampling)
+    engine.warm_up()
+    return engine
+
+
+@torch.no_grad()
+def finish(engine, requests):
+    """Each must be returned once."""
+    engine.add(requests)
+    finished = []
+    while not engine.idle:
+        finished += engine.step()
+    assert sorted(map(id, finished)) == sorted(map(id, requests))
+    return requests
+
+
+def smallest_cache(monkeypatch):
+    """From now on an engine's cache holds one sequence of its full length, and no more."""
+
+    def fit(*arguments):
+        shape = kv_cache.fit_engine(*arguments)
+        return shape._replace(pages=shape.length // shape.page_size, tokens=32)
+
+    monkeypatch.setattr("asyncdflash.target.engine.fit_engine", fit)
+
+
+def drafted(target, drafter, before, anchor):
+    """The logits and the proposals with which the engine follows `anchor`, after `before`.
+
+    The last few tokens are accepted in a step, so both prefill and verification write context.
+    """
+    engine, seen = make_engine(target, drafter, sequences=1), []
+    ids, propose = [*before.tolist(), int(anchor)], drafter.propose
+    forced = iter([ids[-3:], [0] * 3])
+
+    def spy(states, logits, anchors):
+        seen.append((logits[0], propose(states, logits, anchors)[0]))
+        return torch.tensor([next(forced)])
+
+    engine._sampler.sample = lambda _, rows, at: torch.tensor([*ids, *[0] * 9])[at + 1]
+    drafter.propose = spy
+    engine.add([request := Request(ids[:-4], 9, reply=ids[-4:-3])])
+    engine.step()
+    assert request.prompt + request.reply == [*ids, 0]
+    request.reply.pop()
+    engine.scheduler.positions[1] -= 1
+    engine.step()
+    del drafter.propose
+    return seen[1]
