@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -40,14 +41,20 @@ def write(
     folder: Path,
     awaits_prompts: bool = False,
 ) -> Generator[int, None, Manifest]:
-    """Fill `folder`, and return its manifest. Only a few numbers per record stay in memory."""
+    """Fill `folder`, and return its manifest. Even the numbers for each record wait on disk."""
     prompts, barred = yield from read_eval(settings, chat, intake.passed_over)
-    rows, due = array("q"), 0.0
     sources: dict[str, int] = {}
+    due = 0.0
     folder.mkdir()
-    with (folder / "records.jsonl").open("w+b") as lines, (folder / "tokens.bin").open("wb") as out:
+    with (
+        (folder / "records.jsonl").open("w+b") as lines,
+        (folder / "tokens.bin").open("wb") as out,
+        TemporaryFile(dir=folder) as numbers,
+        TemporaryFile(dir=folder) as places,
+    ):
         writer = StoreWriter(out)
         for batch in intake.read(given):
+            rows = array("q")
             for record in batch:
                 size, allowed = lines.write(record.line + b"\n"), barred.isdisjoint(record.keys)
                 rows.extend([size, record.keys[0], record.identity])
@@ -56,17 +63,18 @@ def write(
                 rows.extend([record.prompt_length, record.turns])
                 for sample in record.samples:
                     writer.add(sample)
+            numbers.write(rows)
+            places.write(writer.index().tobytes())
             if time.monotonic() >= due:
                 due = time.monotonic() + _REPORT_SECONDS
                 yield intake.records
-        lines.flush()
-        index, stored = writer.index(), mapped(lines)
+        stored, table, index = mapped(lines), mapped(numbers), mapped(places)
     yield intake.records
     intake.verify_columns()
     if intake.records or not awaits_prompts:
         intake.verify()
 
-    table = np.frombuffer(rows, np.int64).reshape(-1, 10)
+    table, index = table.view(np.int64).reshape(-1, 10), index.view(np.int64).reshape(-1, 3)
     sizes, keys, identities, counts, trained, cut, allowed, origins = table[:, :8].T
     ends, training = np.cumsum(np.r_[0, sizes]), allowed == 1
     if not settings.eval.path:

@@ -32,9 +32,10 @@ class StoreWriter:
         self._end += len(sample.ids)
 
     def index(self) -> np.ndarray:
-        """[samples, 3]: where each starts, its length, and a hash of it."""
+        """[samples, 3] for those added since last time: where each starts, its length, a hash."""
         self._file.flush()
-        return np.array(self._rows, np.int64).reshape(-1, 3)
+        rows, self._rows = self._rows, array("q")
+        return np.frombuffer(rows, np.int64).reshape(-1, 3)
 
 
 class SampleStore:
