@@ -80,6 +80,8 @@ def as_written(
         if continues:
             return Written([_fill(rest, parts, inline)], doubt)
 
+    if thought is None and inline and _is_unparsed(marks, message["content"], finished):
+        return Written([_fill(rest, {CONTENT: message["content"]}, False)])
     if thought is None:
         # A template may put empty reasoning before every answer, whether or not the model does.
         leads = [marks.lead, ""] if marks.closer and marks.closer in marks.lead else [marks.lead]
@@ -98,6 +100,14 @@ def as_written(
 def _refuse(served: bool, cause: str) -> None:
     if served:
         raise InputError(cause)
+
+
+def _is_unparsed(marks: Delimiters, text: str, finished: bool) -> bool:
+    """Whether a reply still starts with its own lead, or one like it, such as another channel's."""
+    lead, text = marks.lead.strip(), text.strip()
+    if not (lead and text) or (marks.closer and marks.closer in lead):
+        return False
+    return text.startswith(lead[:3]) or (not finished and lead.startswith(text))
 
 
 def _spacings(marks: Delimiters, parts: dict[str, str], inline: bool) -> list[tuple[str, ...]]:

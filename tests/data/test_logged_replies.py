@@ -169,6 +169,12 @@ def test_empty_reasoning_is_believed_if_the_servers_count_bears_it_out():
     assert shown(ours, talk("Is it?"), {"content": "Yes."}, usage=usage).endswith(f"«{written}»")
 
 
+@pytest.mark.parametrize("raw", ["<|channel|>anal", "<|channel|>commentary<|message|>So"])
+def test_a_reply_that_no_parser_has_touched_gets_no_second_channel(raw):
+    text = shown(chat(stock("gptoss")), talk("Hi"), {"content": raw}, "length")
+    assert text.endswith(f"<|start|>assistant«{raw}»")
+
+
 def test_a_reply_is_not_trimmed_as_history_is():
     assert "«  Yes.\n<|eot_id|>»" in shown(
         chat(stock("llama3")), talk("?"), {"content": "  Yes.\n"}
