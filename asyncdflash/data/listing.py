@@ -126,7 +126,7 @@ def _reasons(files: list[Path]) -> dict[Path, str]:
         for file, reason in reasons.items():
             is_prompts = re.search("prompt|question|quer[yi]|instruction", file.name.lower())
             if not reason and format_of(file) == ".txt" and not is_prompts:
-                reasons[file] = "text beside data files; name it to read it as prompts"
+                reasons[file] = "text beside data files; name it to have it read"
     return reasons
 
 
