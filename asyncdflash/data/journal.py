@@ -215,11 +215,11 @@ def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
         name: before
         for name, value in now.items()
         if (before := then.get(name)) != value
-        and not (name in _FOLDERS and _same_folder(before, value))
+        and not (name in _FOLDERS and same_folder(before, value))
     }
 
 
-def _same_folder(a: Any, b: Any) -> bool:
+def same_folder(a: Any, b: Any) -> bool:
     return isinstance(a, str) and isinstance(b, str) and os.path.realpath(a) == os.path.realpath(b)
 
 

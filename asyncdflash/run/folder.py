@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from pydantic import TypeAdapter
 
+from asyncdflash.drafter.export import read_weights
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checkpointed, Evaluated, Event
 from asyncdflash.files import write_text
@@ -54,10 +55,15 @@ class MetricsFile:
 
     def read(self) -> list[dict[str, Any]]:
         events = []
-        for line in self._path.read_bytes().splitlines():
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
             with suppress(ValueError):
                 events.append(json.loads(line))
         return events
+
+    def ends_non_finite(self) -> bool:
+        """Whether the last step was dropped."""
+        steps = (event for event in self.read()[::-1] if event.get("event") == "stepped")
+        return not next(steps, {}).get("applied", True)
 
     def append(self, event: Event) -> None:
         values = {name: _finite(value) for name, value in event.as_dict().items()}
@@ -89,10 +95,11 @@ def write_report(
 
 
 def read_report(settings: Settings, drafter: Path, asked: dict[str, Any]) -> Evaluated | None:
-    """The finished run's result, if its drafter is still there and was measured as is asked now."""
+    """The finished run's result, if its drafter is still whole and was measured as is asked now."""
     with suppress(OSError, ValueError, KeyError):
         report = json.loads((settings.output / "report.json").read_bytes())
-        if drafter.is_dir() and report["eval"] == asked:
+        if report["eval"] == asked:
+            read_weights(str(drafter))
             return TypeAdapter(Evaluated).validate_python(report | {"drafter": drafter})
     return None
 

@@ -109,7 +109,10 @@ class Job:
                     lambda count: self.emit(Progress(stage="check", done=count, unit="records")),
                 )
             await self.world.barrier("checked")
-            return await self.data.run(Corpus, *arguments)
+            corpus = await self.data.run(Corpus, *arguments)
+        for message in corpus.notices:
+            self.notice(message)
+        return corpus
 
     async def eval_prompts(self) -> list[Prompt]:
         arguments = (self.settings, self.spec.tokenizer, self.vocabulary)

@@ -83,8 +83,8 @@ def check_memory(
 
 
 def replica_bytes(plan: dict[str, float]) -> int:
-    """What a replica takes while it trains, apart from the target, with a wide margin."""
-    return int(2**30 * (2 * (plan[_DRAFTER] + plan[_ROW]) + 2))
+    """What two replicas take in processes of their own, apart from the target."""
+    return int(2**30 * (2 * (plan[_DRAFTER] + plan[_ROW] + 1.5)))
 
 
 @contextmanager

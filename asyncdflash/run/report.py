@@ -91,6 +91,7 @@ def render_page(
 
 def _picture(draw: Callable[[Any], None]) -> str:
     """A plot as a data URL. Without pyplot, which has state that a host may be using."""
+    from matplotlib import font_manager
     from matplotlib.figure import Figure
 
     figure, file = Figure(figsize=(5, 2.6), layout="constrained"), io.BytesIO()
@@ -98,4 +99,6 @@ def _picture(draw: Callable[[Any], None]) -> str:
     axes.spines[["top", "right"]].set_visible(False)
     draw(axes)
     figure.savefig(file, format="svg")
+    # It keeps font files open for each thread, and ours will end.
+    font_manager._get_font.cache_clear()  # type: ignore[attr-defined]
     return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

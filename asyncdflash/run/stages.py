@@ -15,7 +15,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import drafter_config
 from asyncdflash.drafter.export import read_weights
 from asyncdflash.drafter.variants import parse_config
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Exported
 from asyncdflash.files import remove, write_text
 from asyncdflash.regenerate.likelihood import judge_kept
@@ -127,6 +127,7 @@ class Run:
         job, folder, evaluated = self._job, self._drafter, None
         with job.timer.stage("export"):
             await job.data.run(last.export, folder, job.drafter_dtype, job.settings.target.model)
+            await job.data.run(self._check_finite)
             folder = await job.data.run(live.export, last) if live else folder
         if not live:
             await job.record(Exported(step=last.step, drafter=folder, improved=True))
@@ -165,6 +166,15 @@ class Run:
         job = self._job
         parts = (job.drafter_dtype, job.evaluator, job.data, job.emit, job.record)
         return Publisher(job.settings, prompts, every, *parts)
+
+    def _check_finite(self) -> None:
+        weights = read_weights(str(self._drafter)).values()
+        if self._job.metrics.ends_non_finite() or not all(x.isfinite().all() for x in weights):
+            raise RunError(
+                f"training ended on values that are not finite, so {self._drafter} is probably of "
+                "no use; asyncdflash eval measures it. In another output, try a lower train.lr, "
+                "or fp32 for target.precision"
+            )
 
     def _conditions(self, prompts: list[Prompt]) -> dict[str, Any]:
         """All that a report's results depend on, given the checkpoint."""

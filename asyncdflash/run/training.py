@@ -1,6 +1,6 @@
 """The stages that lead up to the step loop, and put its parts together: pack, compile, train."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ from asyncdflash.train.data_parallel import DataParallel, Shard
 from asyncdflash.train.dataloader import DataLoader
 from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.plan import Plan, check_replicas, make_plan, peak_rate
-from asyncdflash.train.precompile import Step, precompiling
+from asyncdflash.train.precompile import Step, Wait, precompiling
 from asyncdflash.train.replica import Replica
 from asyncdflash.train.taps import LocalTaps
 from asyncdflash.train.trainer import Trainer
@@ -46,7 +46,7 @@ async def train(
     origin: Origin,
     control: Control,
     publisher: Publisher,
-    precompiled: Callable[[], Awaitable[None]] | None = None,
+    precompiled: Wait | None = None,
 ) -> Checkpoint:
     """Train from a checkpoint, from given weights or from none, to the end or until stopped."""
     settings, world, targets = job.settings, job.world, await job.targets.copies()
@@ -132,7 +132,7 @@ async def train(
 @asynccontextmanager
 async def compiling_ahead(
     job: Job, config: DrafterConfig, row: tuple[int, int]
-) -> AsyncIterator[Callable[[], Awaitable[None]] | None]:
+) -> AsyncIterator[Wait | None]:
     """Have the drafter compiled meanwhile, where that takes little from the replies' cache."""
     settings, (device, *others) = job.settings, job.placement.drafters
     needed = await job.data.run(lambda: replica_bytes(job.memory(config, row)))

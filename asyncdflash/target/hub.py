@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from tqdm import tqdm
 from transformers.utils import cached_file
 from transformers.utils.logging import set_tqdm_hook
 
@@ -22,6 +23,8 @@ def loading(setting: str, name: str) -> Iterator[None]:
     """
     with _loading:
         hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+        # Even a bar that is disabled would start tqdm's monitor, a thread that never ends.
+        interval, tqdm.monitor_interval = tqdm.monitor_interval, 0
         try:
             yield
         except (OSError, ValueError, ImportError, HfHubHTTPError, HFValidationError) as error:
@@ -29,6 +32,7 @@ def loading(setting: str, name: str) -> Iterator[None]:
             raise InputError(f"{setting}: cannot load {name}: {cause}") from error
         finally:
             set_tqdm_hook(hook)
+            tqdm.monitor_interval = interval
 
 
 def find_file(name: str, file: str, revision: str | None = None) -> Path:

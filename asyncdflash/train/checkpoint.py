@@ -18,16 +18,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from asyncdflash.data.journal import identity, same_folder
 from asyncdflash.drafter.export import export_drafter
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.files import commit, draft_of, remove, sync
-from asyncdflash.fingerprint import fingerprint
 from asyncdflash.settings import Settings
 from asyncdflash.train.plan import Plan
 
 FORMAT = 1
 _KEPT = 3
+_FOLDERS = ("target.model", "target.adapter")
 # The settings that leave the loss curve alone. Of the sections, only those named here do not.
 _SECTIONS: dict[str, set[str]] = {
     "target": {"devices", "split", "precision", "trust_remote_code"},
@@ -57,7 +58,7 @@ def binding_settings(settings: Settings) -> dict[str, Any]:
         for section, free in _SECTIONS.items()
         for name, value in tree[section].items()
         if name not in free
-    } | {"the target's weights": fingerprint(settings.target)}
+    } | identity(settings.target)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +113,7 @@ class Checkpoint:
         """
         now, settings = binding_settings(settings), settings.model_copy(deep=True)
         for name, before in self.settings.items():
-            if now[name] == before:
+            if now[name] == before or (name in _FOLDERS and same_folder(before, now[name])):
                 continue
             section, _, key = name.partition(".")
             if before not in RELEASED_DEFAULTS.get(name, ()) or (

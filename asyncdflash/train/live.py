@@ -1,6 +1,8 @@
 """A live run's data: a stream of samples, split into a replay buffer and held-out prompts."""
 
+import asyncio
 import json
+import math
 from collections import Counter
 from collections.abc import AsyncIterable
 from dataclasses import dataclass
@@ -17,13 +19,13 @@ from asyncdflash.data.store import Tokens
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Notice, Received
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.runtime.tasks import Notifier
+from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 from asyncdflash.train.control import Control
 from asyncdflash.train.plan import Plan, make_plan, row_shape
 
-_REPORT_SECONDS = 5
+_REPORT_SECONDS = 2
 # The search for one more sample that fits a step ends after so many that do not.
 _MISSES = 32
 
@@ -99,7 +101,7 @@ class LiveLoader:
         self._fixed, self._barred = read_eval(settings, self._chat)
         self._replay = ReplayBuffer(settings.live.buffer, settings.live.max_reuse)
         self._prompts: dict[int, list[int]] = {}
-        self._received = self._held_out = 0
+        self._received = self._reported = self._held_out = 0
         self._skipped: Counter[str] = Counter()
         self._changed = Notifier()
         self._ended = False
@@ -109,27 +111,43 @@ class LiveLoader:
         return self._fixed or [Prompt(ids, "live") for ids in self._prompts.values()]
 
     async def take_in(self, samples: AsyncIterable[Sample], control: Control) -> None:
-        """Read the stream to its end. While the buffer is full of unused samples, it waits."""
-        due = 0.0
-        try:
-            async for sample in samples:
-                if cause := await self._data.run(self._admit, sample):
-                    self._skipped[cause] += 1
-                    if self._skipped[cause] == 1:
-                        message = f"a sample is skipped, and any like it will be: {cause}"
-                        self._emit(Notice(message=message))
-                self._received += 1
-                if anyio.current_time() >= due:
-                    due = anyio.current_time() + _REPORT_SECONDS
-                    self._report()
+        """Read the stream to its end. However that comes, the steps so far are saved."""
+        async with task_group() as reporting:
+            reporting.start_soon(self._keep_reporting)
+            try:
+                await self._read(samples)
+            except asyncio.CancelledError:
+                if anyio.current_effective_deadline() == -math.inf:
+                    raise  # It is the run that is cancelled, and not what the stream awaited.
+                self._emit(Notice(message="the stream was cancelled, so the run saves and stops"))
+                control.stop()
+            except BaseException:
+                await control.checkpoint()
+                raise
+            else:
+                self._ended = True
                 self._changed.notify()
-                await self._changed.until(lambda: self._replay.unused < self._replay.capacity)
-        except Exception:
-            await control.checkpoint()
-            raise
-        self._ended = True
-        self._changed.notify()
+            reporting.cancel_scope.cancel()
         self._report()
+
+    async def _read(self, samples: AsyncIterable[Sample]) -> None:
+        """While the buffer is full of unused samples, it waits."""
+        async for sample in samples:
+            if cause := await self._data.run(self._admit, sample):
+                self._skipped[cause] += 1
+                if self._skipped[cause] == 1:
+                    message = f"a sample is skipped, and any like it will be: {cause}"
+                    self._emit(Notice(message=message))
+            self._received += 1
+            self._changed.notify()
+            await self._changed.until(lambda: self._replay.unused < self._replay.capacity)
+
+    async def _keep_reporting(self) -> None:
+        """Whatever has come is told of soon, also if nothing follows it."""
+        while True:
+            await self._changed.until(lambda: self._received != self._reported)
+            self._report()
+            await anyio.sleep(_REPORT_SECONDS)
 
     def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
         shape = row_shape(settings, settings.data.longest_sample, 1, packs)
@@ -177,5 +195,6 @@ class LiveLoader:
         return None
 
     def _report(self) -> None:
+        self._reported = self._received
         counts = {"samples": self._received, "held_out": self._held_out}
         self._emit(Received(**counts, buffered=len(self._replay), skipped=dict(self._skipped)))

@@ -1,4 +1,4 @@
-"""Filling the compiler's cache for the drafter in a helper process, while replies are written.
+"""Filling the compiler's cache for the drafter in helper processes, while replies are written.
 
 A thread cannot do it: compiling changes state that the whole process shares.
 """
@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
@@ -41,9 +42,26 @@ class Step(NamedTuple):
     processes: int
 
 
+Wait = Callable[[], Awaitable[None]]
+
+
 @asynccontextmanager
-async def precompiling(step: Step, emit: Emit) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-    """Yields a wait for the helper's end. Leaving the block ends it at once."""
+async def precompiling(step: Step, emit: Emit) -> AsyncIterator[Wait]:
+    """Yields a wait for the helpers' end. Leaving the block ends them at once."""
+    # One without layers compiles the loss, which the other then finds in the cache.
+    loss_alone = step._replace(config=replace(step.config, layers=0))
+    async with _helper(step) as whole, _helper(loss_alone) as loss:
+
+        async def wait() -> None:
+            for cause in {await loss(), await whole()} - {""}:
+                emit(Notice(message=f"compiling ahead failed, which only costs time: {cause}"))
+
+        yield wait
+
+
+@asynccontextmanager
+async def _helper(step: Step) -> AsyncIterator[Callable[[], Awaitable[str]]]:
+    """Yields a wait for its end, which gives the cause if it has failed."""
     with TemporaryFile() as given, TemporaryFile() as errors:
         pickle.dump(step, given)
         given.seek(0)
@@ -56,15 +74,12 @@ async def precompiling(step: Step, emit: Emit) -> AsyncIterator[Callable[[], Awa
             start_new_session=True,  # Ctrl-C is for the run.
         )
 
-        async def wait() -> None:
-            if status := await helper.wait():
-                errors.seek(0)
-                cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-                emit(
-                    Notice(
-                        message=f"compiling ahead failed, which only costs time: {cause or status}"
-                    )
-                )
+        async def wait() -> str:
+            if not (status := await helper.wait()):
+                return ""
+            errors.seek(0)
+            said = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            return said or f"status {status}"
 
         try:
             yield wait

@@ -68,12 +68,14 @@ class Replies:
         return [self.request(int(age)) for age in np.searchsorted(self._survival.cumsum(), shares)]
 
 
-def limit(loaded: Loaded, replies: Replies, free: int, card: dict[str, float]) -> float:
+def limit(
+    loaded: Loaded, replies: Replies, context: float, free: int, card: dict[str, float]
+) -> float:
     target, capabilities = loaded
     layers, size = sum(x.numel() for x in target.layers.parameters()), target.dtype.itemsize
     weights = layers + target.head.numel()
     per_token = size * sum(heads * (key + value) for heads, key, value in capabilities.heads)
-    sequences = free / per_token / replies.mean_context
+    sequences = free / per_token / context
     moved, multiplied = card["bandwidth_tb_s"] * 1e12, card["matrix_tflops"] * 1e12
     seconds = max(size * weights / moved, 2 * weights * sequences / multiplied) + free / moved
     prefill = sequences / replies.mean_length * PROMPT * 2 * layers / multiplied
@@ -131,7 +133,7 @@ def ours(loaded: Loaded, replies: Replies, given: argparse.Namespace, ends: bool
     load.add(aged := replies.under_way(min(int(room), shape.sequences)))
     while not (aged[-1].reply or scheduler.evictions or len(scheduler.waiting) < len(aged) / 50):
         engine.step()
-    load.timed(islice(load.steps(), given.steps // 8))
+    load.timed(islice(load.steps(), given.steps // 2))
     evictions, used = scheduler.evictions, list[float]()
     tokens, seconds = load.timed(map(used.append, islice(load.steps(), given.steps)))
     rate = tokens / seconds
@@ -139,6 +141,7 @@ def ours(loaded: Loaded, replies: Replies, given: argparse.Namespace, ends: bool
         "tokens_per_s": round(rate),
         "in_flight": round(tokens / given.steps),
         "cache_used": round(float(np.mean(used)), 3),
+        "mean_context": round(np.mean(used) * shape.pages * shape.page_size * given.steps / tokens),
         "evictions": scheduler.evictions - evictions,
     }
     if given.kernels:
@@ -200,8 +203,11 @@ def compare(given: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     for kind in given.replies:
         release_memory()
         replies = Replies(kind)
-        ideal = limit(loaded, replies, free_bytes(device) if GPU else 2**20, card)
+        free = free_bytes(device) if GPU else 2**20
         kinds[kind] = found = ours(loaded, replies, given, kind in given.ends)
+        # Contexts that happened to be shorter than the steady state's must not flatter us.
+        context = min(replies.mean_context, found["mean_context"])
+        ideal = float(limit(loaded, replies, context, free, card))
         found |= {"limit": round(ideal), "share_of_limit": round(found["tokens_per_s"] / ideal, 3)}
         print(kind, found, flush=True)
     for batch in given.peer_batches:

@@ -37,3 +37,12 @@ def test_commands_stay_whole_on_a_narrow_screen():
     text = shown(summary.evaluated(EVALUATED))
     for command in serving_commands("org/tiny", str(EVALUATED.drafter), 4).values():
         assert all(line in text for line in command.splitlines())
+
+
+def test_a_speed_that_means_nothing_and_a_useless_drafter_are_called_so():
+    def said(**changes):
+        return shown(summary.evaluated(replace(EVALUATED, **changes)))
+
+    assert "0.80x to 1.90x: too wide" in said(local_speedup_range=(0.8, 1.9))
+    assert "too wide" not in said(local_speedup_range=(1.7, 1.9))
+    assert "none: plain decoding is faster" in said(best_block_size=1)

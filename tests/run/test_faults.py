@@ -175,3 +175,21 @@ def test_a_run_killed_in_each_stage_ends_with_the_same_weights():
     done = subprocess.run([sys.executable, script, "--kills", "7"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout.splitlines()[-1])["same"] == 7
+
+
+async def test_a_run_whose_last_steps_are_not_finite_fails_each_time(make_settings, monkeypatch):
+    poison(monkeypatch, range(8, 99))
+    for _ in range(2):
+        with pytest.raises(RunError, match=r"ended on values that are not finite.*train\.lr"):
+            await tiny.run(settings := make_settings())
+    assert not (settings.output / "report.json").exists()
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")])
+async def test_a_finished_runs_damaged_drafter_is_exported_again(make_settings, file, damage):
+    await tiny.run(settings := make_settings(train={"steps": 1}))
+    whole = (path := settings.output / "drafter" / file).read_bytes()
+    damage(path)
+    await tiny.run(settings)
+    assert path.read_bytes() == whole

@@ -222,3 +222,27 @@ async def test_data_that_overlaps_the_output_is_refused(path, output, make_setti
     settings = make_settings(data={"path": [str(tmp_path / path)]}, output=tmp_path / output)
     with pytest.raises(InputError, match=r"^data\.path: .* overlaps the output"):
         await asyncdflash.check(settings)
+
+
+async def test_a_target_is_known_by_its_folder_and_refused_once_its_config_changes(
+    make_settings, target_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    config = shutil.copytree(target_folder, Path("model")) / "config.json"
+    await tiny.run(make_settings(target={"model": "model"}), stop_at=1)
+    assert tiny.of(Evaluated, await tiny.run(make_settings(target={"model": "./model/"})))
+    config.write_text(config.read_text().replace("1e-06", "0.01"))
+    with pytest.raises(InputError, match=r"^the target's config\.json: "):
+        await tiny.run(make_settings(target={"model": "model"}))
+
+
+async def test_a_run_tells_of_files_passed_over_and_of_data_that_has_changed(
+    make_settings, prompts_file, tmp_path
+):
+    (folder := tmp_path / "logs").mkdir()
+    log = Path(shutil.copy(prompts_file, folder))
+    (folder / "photo.png").write_bytes(b"PNG")
+    settings = make_settings(data={"path": [str(folder)]}, train={"steps": 1})
+    assert "photo.png" in tiny.of(Notice, await tiny.run(settings))[0].message
+    log.write_text('{"prompt": "w1 w2 w3"}\n' * 9)
+    assert "another output" in tiny.of(Notice, await tiny.run(settings))[-1].message

@@ -6,6 +6,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import tqdm.auto
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
@@ -87,3 +88,12 @@ def test_a_target_that_lacks_a_tensor_is_refused(tmp_path):
     save_file(tensors, file)
     with pytest.raises(InputError, match=r"lacks 1 tensors, such as model\.layers\.2"):
         tiny.load_target(tmp_path)
+
+
+def test_loading_starts_no_monitor_thread(target_folder, monkeypatch):
+    started = []
+    monkeypatch.setattr("tqdm.std.TMonitor", lambda *arguments: started.append(arguments))
+    for kind in (tqdm.std.tqdm, tqdm.auto.tqdm):
+        monkeypatch.setattr(kind, "monitor", None)
+    tiny.load_target(target_folder)
+    assert (started, tqdm.std.tqdm.monitor_interval) == ([], 10)

@@ -1,8 +1,9 @@
 """Training on a stream of samples."""
 
+import asyncio
 import json
 import math
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import anyio
 import pytest
@@ -226,3 +227,31 @@ async def test_a_warm_start_goes_on_when_its_first_drafter_has_moved(live, make_
 async def test_a_setting_that_a_stream_cannot_follow_is_refused(changes, named, make_settings):
     with pytest.raises(InputError, match=f"^{named}"):
         await tiny.run(make_settings(**changes), samples=stream([]))
+
+
+@pytest.mark.parametrize("cancelled", [True, False])
+async def test_a_stream_that_is_cancelled_or_breaks_loses_no_step(live, cancelled):
+    settings, awaited = live(held_out=0), asyncio.get_running_loop().create_future()
+
+    async def traffic():
+        for number in range(8):
+            yield chat(number)
+        await awaited
+
+    events = []
+    with nullcontext() if cancelled else pytest.raises(ConnectionResetError):
+        async with Coordinator(settings, samples=traffic()) as run:
+            async for event in run:
+                events.append(event)
+                if isinstance(event, Stepped) and event.step == 2:
+                    awaited.cancel() if cancelled else awaited.set_exception(ConnectionResetError())
+    assert latest_checkpoint(settings.output, pytest.fail).step == tiny.of(Stepped, events)[-1].step
+    assert cancelled == any("was cancelled" in x.message for x in tiny.of(Notice, events))
+
+
+async def test_all_of_a_burst_is_reported_in_the_pause_after_it(live):
+    async with service(live()) as (run, send):
+        send(map(chat, range(50)))
+        while (received := await tiny.next_of(Received, run)).samples < 50:
+            pass
+    assert received.samples == 50
