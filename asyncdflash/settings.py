@@ -256,7 +256,7 @@ class LiveSettings(_Section):
 
 
 class ReportSettings(_Section):
-    """Where the figures go, beside the run's folder."""
+    """Where the metrics go, beside the run's folder."""
 
     to: Several[Literal["tensorboard", "wandb"]] = []
     """Any of tensorboard and wandb; each needs the extra of its name."""

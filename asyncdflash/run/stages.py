@@ -82,6 +82,7 @@ class Run:
         chat = await job.data.run(Chat, job.settings, job.spec.tokenizer, job.vocabulary)
         loader = await job.data.run(LiveLoader, job.settings, chat, job.data, job.emit)
         await job.lead(partial(self._open_folder, origin))
+        job.evaluator.mode = "eager"  # The host may be using PyTorch by the time that it ends.
         publisher = self._publisher(loader.held_out, job.settings.eval.every or _LIVE_EVERY)
         async with task_group() as tasks:
             tasks.start_soon(loader.take_in, samples, self._control)
