@@ -7,7 +7,7 @@ import anyio
 import pytest
 import torch
 
-from asyncdflash import Evaluated, Notice, Planned, doctor
+from asyncdflash import Coordinator, Evaluated, Notice, Planned, Stepped, doctor
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.streams import SideStream, StreamEvent
 from asyncdflash.target.engine import Engine
@@ -255,8 +255,8 @@ async def test_a_drafters_gpu_writes_replies_too(make_settings, tmp_path, monkey
 
 async def test_a_run_shares_its_gpu_and_measures_exports_beside_training(make_settings):
     taken = torch.empty(int(0.3 * torch.cuda.mem_get_info()[0]), dtype=torch.uint8, device="cuda")
-    settings = make_settings(target=GPU, drafter=GPU, train={"steps": 600}, eval={"every": 20})
-    evaluated = tiny.of(Evaluated, await tiny.run(settings))
-    assert len(evaluated) > 1
-    assert evaluated[-1].acceptance_length > 1
+    settings = make_settings(target=GPU, drafter=GPU, train={"steps": 10**6}, eval={"every": 20})
+    async with Coordinator(settings) as run:
+        assert (await tiny.next_of(Evaluated, run)).acceptance.passes
+        assert (await tiny.next_of(Stepped, run)).applied
     del taken

@@ -30,7 +30,7 @@ def finished(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def new_defaults(monkeypatch):
-    monkeypatch.setattr("asyncdflash.train.plan._SHORT_RUN", 1)
+    monkeypatch.setattr("asyncdflash.train.lr_schedule._SHORT_RUN", 1)
     monkeypatch.setattr("asyncdflash.train.plan._round_up", lambda number, _: 2 * number)
     monkeypatch.setattr("asyncdflash.drafter.defaults.DEFAULT_VARIANT", "dflash")
     changed = {"loss": "decay", "optimizer": "adamw", "tuned": False, "seed": 7}

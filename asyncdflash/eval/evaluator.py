@@ -102,6 +102,10 @@ class Evaluator:
             results.extend([measurement.drafted, measurement.plain])
             yield len(ids)
 
-        await (self.executor or executor).drive(work(), show)
-        await self.data.run(release_memory)
+        if not self.executor:
+            await self.data.run(release_memory)
+        try:
+            await (self.executor or executor).drive(work(), show)
+        finally:
+            self.data.submit(release_memory)
         return results[0], results[1]

@@ -8,11 +8,12 @@ import numpy as np
 
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.store import Tokens
+from asyncdflash.events import Notice
 from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import GraphMode
 from asyncdflash.target.engine import Engine
-from asyncdflash.target.kv_cache import Demand
+from asyncdflash.target.kv_cache import Demand, NoRoom
 from asyncdflash.target.padded import PaddedEngine
 from asyncdflash.target.pool import Loaded, TargetPool
 from asyncdflash.target.sampler import Sampling
@@ -34,9 +35,8 @@ class Writer:
         """Add requests and decode for a moment. The outcome: the finished, and how many run."""
         return self._executor.submit(self._advance, requests)
 
-    def close(self) -> None:
-        self._executor.submit(self._engines.clear)
-        self._executor.submit(release_memory)
+    def close(self) -> Callable[[], Awaitable[None]]:
+        return self._executor.submit(self._engines.clear)
 
     def _advance(self, requests: list[Request]) -> tuple[list[Request], int]:
         (engine,), steps = self._engines, range(_STEPS[self._executor.device.type])
@@ -65,19 +65,31 @@ class LocalWriters:
         def make(loaded: Loaded) -> Engine | PaddedEngine:
             if not loaded.capabilities.packs:
                 return PaddedEngine(loaded.target, sampling)
+            release_memory()
             engine = Engine(loaded, sampling, Demand(sequences, length, self.spared), self.mode)
             engine.warm_up()
             return engine
 
+        async def start(executor: Executor, loaded: Loaded) -> None:
+            try:
+                writers.append(Writer(executor, await executor.run(make, loaded)))
+            except NoRoom as error:
+                if not writers:
+                    raise
+                self.targets.emit(Notice(message=f"one GPU writes no replies: {error}"))
+
         writers: list[Writer] = []
         async with self.targets.on_every_device(everywhere) as copies:
+            first = copies[0][0]
             try:
-                for executor, loaded in copies:
-                    writers.append(Writer(executor, await executor.run(make, loaded)))
+                for index in range(len(copies)):  # No name here may keep a copy alive.
+                    await start(*copies[index])
                 yield writers
             finally:
-                for writer in writers:
-                    writer.close()
+                closed = [writer.close() for writer in writers]
+            for outcome in closed:
+                await outcome()
+        await first.run(release_memory)
 
     async def samples(
         self, prompts: list[Prompt], limit: int, length: int, temperature: float | None

@@ -13,6 +13,7 @@ from asyncdflash.events import Emit, Evaluated, Exported, Notice, Record
 from asyncdflash.files import remove, write_text
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import Settings
+from asyncdflash.target.kv_cache import NoRoom
 from asyncdflash.train.checkpoint import Checkpoint
 from asyncdflash.train.checkpointer import Checkpointer
 
@@ -55,9 +56,14 @@ class Publisher:
                 self.emit(Notice(message=message))
                 continue
             folder = await self._disk.run(self.export, checkpointer.saved)
-            evaluated, _ = await self.evaluator.evaluate(str(folder), prompts)
-            await self.record(evaluated)
-            await self.offer(last, folder, evaluated, prompts)
+            try:
+                evaluated, _ = await self.evaluator.evaluate(str(folder), prompts)
+                await self.record(evaluated)
+                await self.offer(last, folder, evaluated, prompts)
+            except (NoRoom, torch.OutOfMemoryError):
+                message = f"step {last} is not offered: training leaves no memory to measure it"
+                self.emit(Notice(message=message))
+                await self._disk.run(self._settle, folder, False)
 
     def export(self, checkpoint: Checkpoint) -> Path:
         if not (folder := self._folder / f"step-{checkpoint.step}").exists():
@@ -79,6 +85,8 @@ class Publisher:
     async def _length_of(self, rival: str, prompts: list[Prompt]) -> float:
         try:
             return await self.evaluator.acceptance_length(rival, prompts)
+        except NoRoom:
+            raise
         except InputError as error:  # The drafter that a resumed run began with may be gone.
             self.emit(Notice(message=f"there is no drafter to compare with: {error}"))
             return 0

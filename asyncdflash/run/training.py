@@ -25,8 +25,9 @@ from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control
 from asyncdflash.train.data_parallel import DataParallel, Shard
 from asyncdflash.train.dataloader import DataLoader
+from asyncdflash.train.lr_schedule import peak_rate
 from asyncdflash.train.pipeline import Pipeline
-from asyncdflash.train.plan import Plan, check_replicas, make_plan, peak_rate
+from asyncdflash.train.plan import Plan, check_replicas, make_plan
 from asyncdflash.train.precompile import Step, Wait, precompiling
 from asyncdflash.train.replica import Replica
 from asyncdflash.train.taps import LocalTaps

@@ -65,10 +65,9 @@ def capacity(device: torch.device) -> float:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What no process is using on a GPU, once our own cache is given back."""
+    """What no process holds on a GPU. What ours has cached, training may need again."""
     if device.type != "cuda":
         return sys.maxsize
-    torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 
 

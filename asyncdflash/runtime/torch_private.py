@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections import defaultdict
+from collections import UserDict, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from ctypes import py_object, pythonapi
@@ -64,6 +64,8 @@ def room_to_compile() -> AbstractContextManager[Any]:
 def mark_dynamic(inputs: Any, is_dynamic: Callable[[int], bool]) -> None:
     """Have the compiler leave these sizes of all tensors in `inputs` open. For 2.11 to 2.13."""
     for tensor in torch.utils._pytree.tree_leaves(inputs):
+        if isinstance(tensor, UserDict):  # Gemma 4 passes its shared keys in one.
+            mark_dynamic(tensor.data, is_dynamic)
         for dim, size in enumerate(tensor.shape if isinstance(tensor, torch.Tensor) else ()):
             if is_dynamic(size):
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)

@@ -22,6 +22,10 @@ _ACTIVATION_BYTES, _LOGIT_BYTES = 40, 12
 _CPU_CACHE_BYTES = 4 * 2**30
 
 
+class NoRoom(InputError):
+    """A device's free memory does not hold one sequence."""
+
+
 class LayerShape(NamedTuple):
     kv_heads: int
     key_dim: int
@@ -76,7 +80,7 @@ def fit_engine(
         room = max(_CPU_CACHE_BYTES, (each + 1) * page)
         room = room if device.type == "cpu" else free[device] - reserved
         if (pages := min(pages, room // max(page, 1) - 1)) < each:
-            raise InputError(
+            raise NoRoom(
                 f"{device} has {free[device] / 2**30:.1f} GiB free beside the weights, too little "
                 f"to decode one sequence of {demand.length:,} tokens: free some memory, raise "
                 "target.split, or lower generate.max_new_tokens or eval.max_new_tokens"

@@ -6,17 +6,9 @@ from dataclasses import dataclass
 from asyncdflash.errors import InputError
 from asyncdflash.settings import Settings
 from asyncdflash.train.loss import Weighting
+from asyncdflash.train.lr_schedule import peak_rate, rate_at
 
 _EPOCHS = 3
-_WARM_UP = 0.04
-# The lengths, in steps, between which Muon's default rate falls.
-_SHORT_RUN = 600
-_LONG_RUN = 9600
-# A share of the usual rate. More undoes what a drafter knows, and less repairs it more slowly.
-_WARM_START = 0.25
-_ENDLESS_WARM_UP = 20
-# A share of the peak at which a drafter still follows its traffic.
-_ENDLESS_FLOOR = 0.2
 # By default a step grows with the data, up to this many tokens, while an epoch keeps 500 steps.
 _MOST_TOKENS = 24576
 _STEPS_IN_EPOCH = 500
@@ -37,19 +29,7 @@ class Plan:
     tuned: bool = False
 
     def lr_at(self, step: int) -> float:
-        """From step 1: a linear warm-up, then a cosine or, if tuned, a plateau and a straight fall.
-
-        Without an end, the rate falls slowly to a floor.
-        """
-        if self.steps is None:
-            done = step / _ENDLESS_WARM_UP
-            return self.lr * min(done, max(done**-0.5, _ENDLESS_FLOOR))
-        warm = math.ceil(self.steps * _WARM_UP)
-        if step <= warm:
-            return self.lr * step / warm
-        done = (step - warm) / (self.steps - warm + 1)
-        share = min(1, 2 - 2 * done) if self.tuned else (1 + math.cos(math.pi * done)) / 2
-        return self.lr * share
+        return rate_at(step, self.steps, self.lr, self.tuned)
 
 
 def row_shape(settings: Settings, longest: int, trained: float, packs: bool) -> tuple[int, int]:
@@ -81,17 +61,6 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         seed=train.seed,
         tuned=train.tuned and train.optimizer == "muon",
     )
-
-
-def peak_rate(settings: Settings, width: int, steps: int | None) -> float:
-    """`train.lr`, or its default for a drafter of this width and a run of this length."""
-    lr = 6e-4
-    if settings.train.optimizer == "muon":
-        # Its steps have a size that grows with the root of the width. A long run goes as far
-        # with smaller ones, and with less noise.
-        length = min(max(steps or 0, _SHORT_RUN), _LONG_RUN)
-        lr = 5e-3 * math.sqrt(512 / max(width, 512) * _SHORT_RUN / length)
-    return settings.train.lr or lr * (_WARM_START if settings.drafter.model else 1)
 
 
 def check_replicas(rows: int, length: int, drafters: int) -> None:

@@ -214,7 +214,11 @@ def compare(given: argparse.Namespace, device: torch.device) -> dict[str, Any]:
         for graphs in (False, True)[: 1 + GPU]:
             release_memory()
             name = f"{batch} in flight" + ", graphs" * graphs
-            peers[name] = peer(target, Replies("chat"), batch, graphs, given.peer_seconds)
+            try:
+                peers[name] = peer(target, Replies("chat"), batch, graphs, given.peer_seconds)
+            except RuntimeError as error:  # Such as too little memory for this setting.
+                print("generate_batch,", name, "failed:", str(error)[:200], flush=True)
+                continue
             print("generate_batch,", name, peers[name], flush=True)
     for found in kinds.values():
         found["peer_ratio"] = round(found["tokens_per_s"] / max(peers.values()), 2) if peers else 0

@@ -1,19 +1,23 @@
 """Batched speculative decoding against the `dflash` package, prompt by prompt."""
 
 import threading
+from functools import partial
 
 import dflash.model as reference
 import pytest
 import torch
 
-from asyncdflash import Evaluated, Stepped
+from asyncdflash import Evaluated, Notice, Stepped
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.eval.speculative import SpeculativeEngine
+from asyncdflash.runtime.graphs import Graphs
+from asyncdflash.target.kv_cache import NoRoom
 from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.scheduler import Request
 from tests import tiny
 from tests.decoding import finish, make_engine, smallest_cache
+from tests.families import save_family
 
 pytestmark = pytest.mark.anyio
 PROMPTS, LIMIT = [[1, *tiny.random_sample(3 + i, 0, i).ids.tolist(), 0, 2] for i in range(8)], 20
@@ -81,3 +85,29 @@ async def test_training_goes_on_while_an_export_is_measured(make_settings, monke
             if isinstance(event, Evaluated):
                 break
     assert tiny.of(Evaluated, events)[0].drafter.name in ("step-2", "step-4")
+
+
+async def test_an_export_that_there_is_no_room_to_measure_does_not_end_the_run(
+    make_settings, monkeypatch
+):
+    def full(*_):
+        raise NoRoom("cuda:0 has 0.1 GiB free")
+
+    monkeypatch.setattr(SpeculativeEngine, "__init__", full)
+    async with tiny.Coordinator(make_settings(train={"steps": 10**6}, eval={"every": 2})) as run:
+        assert "no memory to measure it" in (await tiny.next_of(Notice, run)).message
+        assert (await tiny.next_of(Stepped, run)).applied
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4"])
+def test_the_layers_compile_in_the_warm_up_and_for_no_later_batch(family, tmp_path, monkeypatch):
+    compiled, target = [], tiny.load_target(save_family(family, tmp_path))
+    backend = partial(torch.compile, backend=lambda graph, _: compiled.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", backend)
+    monkeypatch.setattr(
+        "asyncdflash.target.engine.decoding_graphs", lambda *_: Graphs("off", target.device)
+    )
+    engine = make_engine(target, tiny.random_drafter(target, variant="dflash2")[0])
+    warm = len(compiled)
+    finish(engine, [Request(prompt, len(prompt) - 4) for prompt in PROMPTS])
+    assert len(compiled) == warm > 1

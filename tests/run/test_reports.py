@@ -95,7 +95,7 @@ def pace(monkeypatch):
 
     monkeypatch.setattr(Pipeline, "step", spend)
     # So that the rate follows the length even of these runs.
-    monkeypatch.setattr("asyncdflash.train.plan._SHORT_RUN", 1)
+    monkeypatch.setattr("asyncdflash.train.lr_schedule._SHORT_RUN", 1)
     for module in (timer, budget):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
