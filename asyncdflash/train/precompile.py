@@ -109,7 +109,10 @@ def _warm_up(step: Step) -> None:
 async def _main() -> None:
     step: Step = pickle.load(sys.stdin.buffer)
     async with start_executor("drafter", step.device) as executor:
-        await executor.run(_warm_up, step)
+        try:
+            await executor.run(_warm_up, step)
+        except Exception as error:  # The last line is for the run's notice.
+            sys.exit(f"{type(error).__name__}: {error}".partition("\n")[0])
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def test_ranks_end_a_budget_of_minutes_on_the_same_step(laid_out, tmp_path):
 
 
 def test_ranks_share_regeneration_and_one_process_goes_on_after_them(laid_out, tmp_path):
-    prompts = tiny.save_prompts(tmp_path / "prompts.jsonl", count=700)  # Two chunks.
+    prompts = tiny.save_prompts(tmp_path / "prompts.jsonl", count=700)
     changes = {
         "data": {"path": [str(prompts)]},
         "generate": {"max_new_tokens": 4, "temperature": 1},
@@ -114,7 +114,7 @@ def test_ranks_share_regeneration_and_one_process_goes_on_after_them(laid_out, t
     assert 0 < len(tiny.losses(anyio.run(tiny.run, shared))) < 60
     anyio.run(tiny.run, alone)
     ours, theirs = ((x.output / "replies.jsonl").read_text() for x in (shared, alone))
-    assert ours == theirs
+    assert sorted(ours.splitlines()) == sorted(theirs.splitlines())  # Each is saved as it ends.
     expected = tiny.logged_losses(alone.output)[:20]
     assert tiny.logged_losses(shared.output)[:20] == pytest.approx(expected, abs=1e-4)
 
