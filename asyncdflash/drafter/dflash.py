@@ -105,9 +105,7 @@ class DFlash(nn.Module):
         """In decoding: the states [blocks, labels, width] of the slots that predict."""
         masks = {kind: kind for kind in self.config.layer_masks}
         with batch.attending(cache):
-            states = self._run(None, slots, batch.positions.flatten(), masks)
-        # As a view, it would be multiplied block by block, each with a copy of the head.
-        return states[:, self.first_slot :].contiguous()
+            return self._run(None, slots, batch.positions.flatten(), masks)[:, self.first_slot :]
 
     def _run(
         self,

@@ -59,8 +59,12 @@ class SpeculativeEngine(Engine):
         batch = self._batch(anchors, table, drafter.config.block_size)
         states = drafter.draft(self._head.embed(ids), batch, self._more_cache)
         size = max(1, self.shape.logits // states.shape[1])
-        parts = zip(states.split(size), ids.split(size), strict=True)
-        return torch.cat([drafter.propose(x, self._head.logits(x), own) for x, own in parts])
+        proposals = []
+        for part, own in zip(states.split(size), ids.split(size), strict=True):
+            # Unflattened, this view would be multiplied block by block, with copies of the head.
+            logits = self._head.logits(part.flatten(0, 1)).unflatten(0, part.shape[:2])
+            proposals.append(drafter.propose(part, logits, own))
+        return torch.cat(proposals)
 
     def _read(self, rows: Tensor, batch: PagedBatch) -> Tensor:
         """The target's final states. Its taps become the drafter's context."""
