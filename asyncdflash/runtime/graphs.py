@@ -102,7 +102,14 @@ class Graphs:
         """
         if self.mode != "trees":
             return function
-        return cast(F, torch.compile(function, mode="reduce-overhead", dynamic=False))
+
+        def whole(*inputs: Any) -> Any:
+            return function(*inputs)
+
+        # Compiled code is kept by code object, and holds the trees of the thread that first ran it.
+        # With one of its own, no later run can meet trees that have been shut down.
+        whole.__code__ = whole.__code__.replace()
+        return cast(F, torch.compile(whole, mode="reduce-overhead", dynamic=False))
 
     def capture(self, function: Callable[..., T]) -> Callable[..., T]:
         """Replay a function of tensors as a CUDA graph. The next call overwrites its outputs.
