@@ -16,7 +16,10 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 MEDIA = frozenset(
     f"{kind}{ending}"
     for kind in ("image", "img", "video", "audio")
-    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file")
+    for ending in (
+        *("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files"),
+        *("_base64", "_b64", "_bytes", "_data", "1", "_0", "_1"),
+    )
 )
 
 _ROLES = {
@@ -27,6 +30,7 @@ _ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
 }
 _CONTENT = ("content", "value", "parts", "text", "message", "refusal")
+_ARGUMENTS = ("arguments", "args", "input", "parameters")
 _RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 
 
@@ -49,6 +53,8 @@ def read_messages(turns: Iterable[Any], roles: Mapping[str, str] | None = None) 
         message["content"] = (_result if known[role] == "tool" else text_of)(content)
         if reasoning := next(filter(None, map(turn.get, REASONING)), None):
             message["reasoning_content"] = text_of(reasoning)
+        elif reasoning := detailed_reasoning(turn):
+            message["reasoning_content"] = reasoning
         if calls := calls or turn.get("function_call"):
             calls = [calls] if isinstance(calls, Mapping) else calls
             message["tool_calls"] = [_call(c, n) for n, c in enumerate(calls, calls_made + 1)]
@@ -57,7 +63,7 @@ def read_messages(turns: Iterable[Any], roles: Mapping[str, str] | None = None) 
         if message["role"] == "tool" and unanswered:
             message["tool_call_id"] = unanswered.pop(0)
         message |= {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
-        if message["role"] == "assistant" and turn.get("weight") in (0, "0"):
+        if message["role"] == "assistant" and turn.get("weight", turn.get("train")) in (0, "0"):
             message["weight"] = 0
         messages.append(message)
     return messages
@@ -70,6 +76,11 @@ def read_tools(tools: Any) -> list[Any]:
     # The round trip makes a copy, which the caller's later changes cannot reach.
     given = json.loads(json.dumps([plain(tool) for tool in given]))
     return [tool if tool.get("function") else _function(tool) for tool in given]
+
+
+def detailed_reasoning(turn: Mapping[str, Any]) -> str:
+    """Reasoning that comes in pieces, as from OpenRouter, less its summaries."""
+    return "".join(piece.get("text") or "" for piece in turn.get("reasoning_details") or ())
 
 
 def is_turn(value: Any) -> bool:
@@ -187,6 +198,8 @@ def _turns(given: Iterable[Any]) -> Iterator[Message]:
     for item in plain(given):
         turn = {key.lower(): value for key, value in plain(item).items() if value is not None}
         kind = turn.get("type")
+        if str(kind) in _ROLES and isinstance(turn.get("data"), dict):  # As LangChain stores it.
+            turn = turn["data"] | {"type": kind}
         if kind in ("reasoning", "function_call") and "role" not in turn:
             parts.append(turn)
             continue
@@ -223,7 +236,8 @@ def _unpacked(turn: Message) -> Iterator[Message]:
     words, thoughts, calls, results = [], [], [], []
     for part in map(_plain_part, content):
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind in ("thinking", "reasoning", "redacted_thinking"):
+        is_thought = isinstance(part, Mapping) and part.get("thought") is True  # Gemini's
+        if is_thought or kind in ("thinking", "reasoning", "redacted_thinking"):
             # Neither a summary nor an encrypted block is what the model wrote.
             thoughts.append(text_of(part.get("thinking") or _content(part)))
         elif kind in ("tool_use", "function_call"):
@@ -249,8 +263,8 @@ def _call(call: Any, number: int) -> dict[str, Any]:
     function = call.get("function") or call
     with malformed("tool call: it needs a name, and arguments in JSON"):
         # Servers hand templates the arguments as an object. Some logs have encoded it twice.
-        named = {"name": function["name"], "arguments": plain(plain(function.get("arguments")))}
-        named["arguments"] = named["arguments"] or {}
+        given = next(filter(None, map(function.get, _ARGUMENTS)), None)
+        named = {"name": function["name"], "arguments": plain(plain(given)) or {}}
     return {"id": call.get("id") or f"call_{number}", "type": "function", "function": named}
 
 

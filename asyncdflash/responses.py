@@ -1,19 +1,33 @@
 """What a server answered, whole or streamed, in any of the usual APIs."""
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from asyncdflash.errors import InputError
-from asyncdflash.messages import REASONING, Message, is_blank, malformed, plain, read_messages
+from asyncdflash.messages import (
+    REASONING,
+    Message,
+    detailed_reasoning,
+    is_blank,
+    malformed,
+    plain,
+    read_messages,
+)
 
 # Why a reply ended before its end token, in each API's words.
-_CUT = (
+CUT = (
     *("length", "abort", "content_filter", "error", "incomplete", "in_progress", "cancelled"),
     *("max_tokens", "stop_sequence", "refusal", "model_context_window_exceeded", "limit", "word"),
 )
 # These hold the client's stop string, if that and not the model ended the reply.
 _STOP_KEYS = ("stop_reason", "matched_stop")
+_TEXTS = ("text", "output_text")
+_FIELDS = ("data:", "event:", "id:", "retry:", ":")
+# A stream may open with comments that keep its connection alive.
+_STREAM = re.compile(r"\s*+(?:(?::|event:|id:|retry:)[^\n]*+\s++)*+data: ?\{")
 
 
 class Reply(NamedTuple):
@@ -76,7 +90,7 @@ def choice_indices(response: Any) -> list[int]:
 def is_response(value: Any) -> bool:
     """Whether this is a server's answer or its stream, as opposed to a reply's own words."""
     if isinstance(value, str):
-        return value.startswith(("data: {", "event: ")) and "data: {" in value
+        return _STREAM.match(value) is not None
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         return False
@@ -85,39 +99,56 @@ def is_response(value: Any) -> bool:
         return "object" in first or all(isinstance(x, dict) and keys & x.keys() for x in choices)
     kinds = ("message", "message_start", "reasoning", "function_call", "response.created")
     marks = {"status_code", "error", "done_reason", "stop_reason", "meta_info", "stop_type"}
+    if "done" in first and "model" in first:  # Ollama's stream
+        return True
     is_named = first.get("type") in kinds or first.get("object") == "response"
     return is_named or not marks.isdisjoint(first)
 
 
 def _chunks(response: Any) -> list[Any]:
     """A response as a list of objects, each with choices or whole."""
-    if isinstance(response, str) and response.lstrip().startswith(("data:", "event:")):
-        events = [line[5:].strip() for line in response.split("\n") if line.startswith("data:")]
-        response = [event for event in events if event != "[DONE]"]
+    if isinstance(response, str) and response.lstrip().startswith(_FIELDS):
+        lines = response.lstrip().split("\n")
+        response = [line[5:].strip() for line in lines if line.startswith("data:")]
     response = plain(response) or {}
     if isinstance(response, Mapping):
         return _chunks(response["body"]) if "body" in response else [response]
-    chunks = [plain(chunk) for chunk in response]
+    chunks = [plain(chunk) for chunk in response if chunk != "[DONE]"]
     kind = chunks[0].get("type") if chunks else None
     if kind == "message_start":
         return [_anthropic_message(chunks)]
     if kind and kind.startswith("response."):  # The stream's last event repeats all of it.
         return [chunks[-1].get("response") or {}]
+    if chunks and "meta_info" in chunks[0]:
+        return _as_deltas(_as_deltas(chunks, "text"), "output_ids")
     return [{"output": chunks}] if kind else chunks
+
+
+def _as_deltas(chunks: list[Any], key: str) -> list[Any]:
+    """Unless it is told otherwise, SGLang's /generate streams all that it has so far."""
+    pairs = [*pairwise(chunk.get(key) for chunk in chunks)]
+    if not all(None not in (old, new) and new[: len(old)] == old for old, new in pairs):
+        return chunks
+    rest = zip(chunks[1:], pairs, strict=True)
+    return [chunks[0], *(chunk | {key: new[len(old) :]} for chunk, (old, new) in rest)]
 
 
 def _choices(chunk: Mapping[str, Any]) -> list[Any]:
     """As chat completions have them."""
     if "choices" in chunk:
-        return list(chunk["choices"] or ())
+        return [{"index": i, **choice} for i, choice in enumerate(chunk["choices"] or ())]
     if chunk.get("output") and chunk.get("status") != "failed":  # OpenAI's Responses
         statuses = [chunk.get("status"), *(item.get("status") for item in chunk["output"])]
-        reason = next((status for status in statuses if status in _CUT), "stop")
-        return [{"message": list(chunk["output"]), "finish_reason": reason}]
+        reason = next((status for status in statuses if status in CUT), "stop")
+        return [{"message": [*map(_unsplit, chunk["output"])], "finish_reason": reason}]
     if chunk.get("role") == "assistant":  # Anthropic's Messages
-        return [{"message": chunk, "finish_reason": chunk.get("stop_reason")}]
-    if "done" in chunk and "message" in chunk:  # Ollama
-        return [{"delta": chunk["message"], "finish_reason": chunk.get("done_reason")}]
+        return [{"message": _unsplit(chunk), "finish_reason": chunk.get("stop_reason")}]
+    if "done" in chunk and chunk.keys() & {"message", "response"}:  # Ollama
+        generated = {"content": chunk.get("response"), "thinking": chunk.get("thinking")}
+        delta = chunk.get("message", generated)
+        return [{"delta": delta, "finish_reason": chunk.get("done_reason")}]
+    if "candidates" in chunk:
+        raise InputError("a response of Gemini's API; give its turns as messages")
     if "meta_info" in chunk:  # SGLang's /generate
         reason = chunk["meta_info"].get("finish_reason") or {}
         ending = {"finish_reason": reason.get("type"), "matched_stop": reason.get("matched")}
@@ -128,6 +159,20 @@ def _choices(chunk: Mapping[str, Any]) -> list[Any]:
             {"text": chunk["content"], "token_ids": chunk.get("tokens"), "finish_reason": reason}
         ]
     return []
+
+
+def _unsplit(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A server may part a reply's text in mid-sentence, as at a citation."""
+    if not isinstance(message.get("content"), list):
+        return message
+    parts: list[Any] = []
+    for part in message["content"]:
+        pair = [*parts[-1:], part]
+        if parts and all(isinstance(x, dict) and x.get("type") in _TEXTS for x in pair):
+            parts[-1] = part | {"text": "".join(x.get("text", x.get("value")) for x in pair)}
+        else:
+            parts.append(part)
+    return {**message, "content": parts}
 
 
 def _index(choice: Mapping[str, Any]) -> int:
@@ -145,7 +190,7 @@ def _finished(choices: list[Any]) -> bool:
     # A stream that stops with no reason given was dropped on the way.
     whole = bool(reasons) or "message" in choices[0]
     stops = (choice.get(key) for choice in choices for key in _STOP_KEYS)
-    return whole and reasons.isdisjoint(_CUT) and not any(isinstance(x, str) for x in stops)
+    return whole and reasons.isdisjoint(CUT) and not any(isinstance(x, str) for x in stops)
 
 
 def _assemble(choices: list[Any]) -> Message:
@@ -154,9 +199,12 @@ def _assemble(choices: list[Any]) -> Message:
     message: Message = {"role": "assistant"}
     for key in ("content", *REASONING):
         message[key] = "".join(delta.get(key) or "" for delta in deltas)
+    message["reasoning"] = message["reasoning"] or "".join(map(detailed_reasoning, deltas))
+    pieces = [piece for delta in deltas for piece in delta.get("tool_calls") or ()]
+    pieces = pieces or [{"function": x["function_call"]} for x in deltas if x.get("function_call")]
     calls: list[dict[str, Any]] = []
     by_index: dict[int, dict[str, Any]] = {}
-    for piece in (piece for delta in deltas for piece in delta.get("tool_calls") or ()):
+    for piece in pieces:
         function = piece.get("function") or {}
         if isinstance(function.get("arguments"), Mapping):  # It comes whole.
             calls.append(piece)

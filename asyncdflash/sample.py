@@ -11,6 +11,8 @@ from asyncdflash.messages import Message, malformed, plain, read_messages, read_
 from asyncdflash.responses import read_reply
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# What `from_completion` reads of a request, beside its conversation and its template's arguments.
+REQUEST_KEYS = (*_LIMITS, "stop", "echo", "n", "raw", "chat_template")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +93,11 @@ class Sample:
             at_limit = reply.length and reply.length in map(request.get, _LIMITS)
             if not reply.names_stop and (at_limit or request.get("stop")):
                 logged["finished"] = False
-            if (asked := request_turns(request)) is None:
+            asked = request_turns(request)
+            if asked is None and not (reply.is_raw or request.get("raw")):
+                # The server has put the prompt in its template, as Ollama does.
+                asked = request_turns(request | {"input": request.get("prompt")})
+            if asked is None:
                 prompt = _prompt(request, choice)
                 if not isinstance(prompt, str):
                     logged["prompt_ids"] = [operator.index(token) for token in prompt]
@@ -99,10 +105,12 @@ class Sample:
                 words = message["content"].removeprefix(prompt if request.get("echo") else "")
                 return cls(text=(prompt, words), **logged)
             turns = read_messages(asked, roles)
+            # Mistral, DeepSeek and Moonshot mark the turn that is to be continued.
+            resumes = reply.resumes or any(map(plain(asked[-1]).get, ("prefix", "partial")))
             prefilled = turns[-1]["role"] == "assistant" and bool(
-                request.get("continue_final_message", reply.resumes)
+                request.get("continue_final_message", resumes)
             )
-            if prefilled and (reply.resumes or request.get("echo")):  # Its start may come back.
+            if prefilled and (resumes or request.get("echo")):  # Its start may come back.
                 message["content"] = message["content"].removeprefix(turns[-1]["content"])
             unasked = request.get("add_generation_prompt") is False and not prefilled
             if unasked or request.get("chat_template"):
@@ -138,6 +146,8 @@ def request_turns(request: Mapping[str, Any]) -> list[Any] | None:
     """A request's conversation with its system prompt, or None if it asks to continue a text."""
     if request.get("previous_response_id"):
         raise InputError("a request whose earlier turns are not in it: previous_response_id")
+    if request.get("conversation") and request.get("input"):
+        raise InputError("a request whose earlier turns are not in it: conversation")
     if (turns := request.get("messages")) is not None:
         turns = plain(turns)
     elif isinstance(turns := request.get("input"), str):
@@ -156,6 +166,9 @@ def request_arguments(request: Mapping[str, Any]) -> dict[str, Any]:
     args = {key: value for key, value in named.items() if value}
     if isinstance(thinking, Mapping) and "type" in thinking:
         args["enable_thinking"] = thinking["type"] != "disabled"
+    for key in ("think", "enable_thinking"):  # Ollama's, and that of Qwen's own API
+        if isinstance(request.get(key), bool):
+            args["enable_thinking"] = request[key]
     return args | _args(request.get("chat_template_kwargs"))
 
 

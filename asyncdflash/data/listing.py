@@ -16,9 +16,10 @@ Source = Path | str  # A str names a Hub dataset.
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _TEXTS = (".jsonl", ".ndjson", ".log", ".json", ".csv", ".tsv", ".txt")
 FORMATS = (*_TEXTS, ".parquet", ".arrow", *WORKBOOKS)
-# After the format's suffix come a rotation's number or date, and a compression's suffix.
+# After the format's suffix come a rotation's number or date, and a compression's, in any order.
+_ROTATED = r"([-._~]\d[-+._:\dtz]*)?"
 _NAME = re.compile(
-    rf"({'|'.join(map(re.escape, FORMATS))})([-._~]\d[-._:\dtz]*)?(\.(gz|bz2|xz|zst|zstd))?$"
+    rf"({'|'.join(map(re.escape, FORMATS))}){_ROTATED}(\.(gz|bz2|xz|zst|zstd){_ROTATED})?$"
 )
 _ABOUT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|changes|authors)([-._].*)?\.(txt|md)$"

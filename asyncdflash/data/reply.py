@@ -46,6 +46,10 @@ def as_written(
     """
     thought, answer = message.get("reasoning_content"), message["content"]
     calls = message.get("tool_calls")
+    if thought and marks.closer and marks.closer in answer:
+        # Some servers give the reasoning apart, and leave it in the content too.
+        within = marks.split(prompt, answer)[0] or ""
+        thought = None if within.strip() == thought.strip() else thought
     inline, doubt = thought is None, ""
     if thought is None:
         thought, answer = marks.split(prompt, answer)

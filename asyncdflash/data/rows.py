@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from asyncdflash.data.batches import Batches
-from asyncdflash.data.shapes import CHATS, CHOICE, KNOWN, PROMPTS, REPLIES, Row, columns
+from asyncdflash.data.shapes import CHATS, CHOICE, KNOWN, PROMPTS, REPLIES, Row, columns, reply_in
 from asyncdflash.errors import InputError
 from asyncdflash.messages import is_turn
 from asyncdflash.responses import choice_indices, is_response
@@ -13,6 +13,7 @@ from asyncdflash.settings import DataSettings
 
 _PLURALS = {f"{name}s": name for name in (*PROMPTS, *REPLIES, "text") if name != "instruction"}
 _PLURALS |= {"queries": "query"}
+_BODIES = (("request_body", "response_body"), ("req", "res"), ("req", "resp"))
 _DEEPEST = 4  # lists of records within records
 
 
@@ -24,18 +25,26 @@ def read_rows(
     unpack = _Unpacker(frozenset(named))
     with closing(Batches()) as batches:
         for place, record in records:
+            if isinstance(record, list):
+                unpack.enter(place.rpartition(":")[0])
             for row in unpack(record):
                 if not batches.take(place, row):
-                    yield from _by_choice(place, row)
+                    yield from _by_choice(place, row, settings.reply_column)
         for place, record in batches.joined():
             for row in unpack(record):
-                yield from _by_choice(place, row)
+                yield from _by_choice(place, row, settings.reply_column)
 
 
 class _Unpacker:
     def __init__(self, named: frozenset[str]) -> None:
         self._known = KNOWN | named
         self._asking = frozenset([*CHATS, *PROMPTS, "text", *named])
+        self._source, self._header = "", list[str]()
+
+    def enter(self, source: str) -> None:
+        """A list of names is the header of the lists after it, within its source."""
+        if source != self._source:
+            self._source, self._header = source, []
 
     def __call__(self, record: Any, room: int = _DEEPEST) -> Iterator[Row | InputError]:
         if isinstance(record, InputError):
@@ -59,7 +68,10 @@ class _Unpacker:
             for item in record:
                 yield from self(item, room - 1)
         elif all(str(item).strip().lower() in self._known for item in record):
+            self._header = [*map(str, record)]
             yield InputError("the names of columns, in the place of a record")
+        elif len(record) == len(self._header):
+            yield columns(dict(zip(self._header, record, strict=True)))
         elif len(record) <= 2:
             yield dict(zip(["prompt", "response"], record, strict=False))
         else:
@@ -86,6 +98,10 @@ class _Unpacker:
         return (row | {name: x[i] for name, x in cells.items()} for i in range(count))
 
     def _wrapped(self, row: Row) -> Iterable[Any] | None:
+        for asked, answered in _BODIES:
+            if asked in row and answered in row:
+                renamed = {asked: "request", answered: "response"}
+                return [{renamed.get(name, name): value for name, value in row.items()}]
         if is_turn(row) or is_response(row) or "made_with" in row:
             return None
         plurals = [row[name] for name in _PLURALS if isinstance(row.get(name), list)]
@@ -117,12 +133,15 @@ def _is_column(values: list[Any]) -> bool:
     return all(isinstance(value, str | list | None) for value in values)
 
 
-def _by_choice(place: str, row: Row | InputError) -> Iterator[tuple[str, Row | InputError]]:
+def _by_choice(
+    place: str, row: Row | InputError, reply_column: str | None
+) -> Iterator[tuple[str, Row | InputError]]:
     """A response may hold several replies."""
     indices = [0]
-    if isinstance(row, dict) and ("request" in row or is_response(row.get("response"))):
+    reply = reply_in(row, reply_column) if isinstance(row, dict) else None
+    if is_response(reply) or (isinstance(row, dict) and "request" in row):
         with suppress(InputError):
-            indices = choice_indices(row.get("response"))
+            indices = choice_indices(reply)
     if isinstance(row, InputError) or indices == [0]:
         yield place, row
     else:

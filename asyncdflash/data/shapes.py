@@ -3,7 +3,9 @@
 What is used of a record is taken out of it, so that what is left can be named as ignored.
 """
 
+import ast
 import json
+import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,8 +24,8 @@ from asyncdflash.messages import (
     plain,
     text_of,
 )
-from asyncdflash.responses import is_response, read_reply
-from asyncdflash.sample import Sample, request_arguments
+from asyncdflash.responses import CUT, is_response, read_reply
+from asyncdflash.sample import REQUEST_KEYS, Sample, read_request, request_arguments, request_turns
 from asyncdflash.settings import DataSettings
 
 Row = dict[str, Any]
@@ -35,17 +37,34 @@ REPLIES = ("completion", "output", "response", "answer", "solution", "chosen", "
 KNOWN = frozenset([*CHATS, *PROMPTS, *REPLIES, "request", "turns", "text", "input_ids"])
 CHOICE = " choice"  # Which of a response's choices a row stands for. No column's name has a space.
 
-_SYSTEM = ("system", "system_prompt", "system_message", "instructions")
-_ARGUMENTS = ("chat_template_kwargs", "reasoning_effort")
+_SYSTEM = (
+    *("system", "system_prompt", "system_message", "instructions"),
+    *("system_instruction", "systeminstruction"),
+)
+_ARGUMENTS = ("chat_template_kwargs", "reasoning_effort", "enable_thinking")
+# What a response has beside its reply, where a log has put both among the request's fields.
+_OF_RESPONSE = ("object", "status", "usage", "timings", "prompt_token_ids")
 _PREFILL = ("continue_final_message", "add_generation_prompt")
 # The parts of a prompt, in the order in which they are read.
 _PARTS = ("instruction", "prompt", "question", "problem", "query", "input", "context")
+_STATUS = frozenset(["status", "status_code", "http_status"])
+_FAILED = re.compile(r"[45]\d\d")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
 
 def columns(record: dict[str, Any]) -> Row:
-    """A record's values by their names in lower case."""
-    return {key.strip().lower(): value for key, value in record.items() if value is not None}
+    """A record's values by their names in lower case. For a missing one, pandas has NaN."""
+    return {
+        key.strip().lower(): value
+        for key, value in record.items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
+
+
+def reply_in(row: Row, setting: str | None) -> Any:
+    """What a row has in the place of a reply, if anything."""
+    column = _named(row, setting) or _first(row, *REPLIES)
+    return _structure(row[column]) if column else row if "choices" in row else None
 
 
 def to_sample(row: Row, settings: DataSettings, keep: bool) -> Sample:
@@ -58,38 +77,54 @@ def to_sample(row: Row, settings: DataSettings, keep: bool) -> Sample:
     with malformed("messages or tools"):
         if named is None and "request" in row:
             asked = row.pop("request")
-            asked = plain(asked) if isinstance(asked, str) and asked.startswith("{") else asked
+            asked = _parsed(asked) if isinstance(asked, str) and asked.startswith("{") else asked
             if not isinstance(asked, dict):
                 named, row["request"] = "request", asked
-            elif settings.reply_column is None:
-                answered = row.pop("response", None)
+            elif settings.reply_column is None and not _is_bare(row):
+                answered = _structure(row.pop(_first(row, "response", *REPLIES) or "", None))
                 return Sample.from_completion(asked, answered, choice=choice, roles=settings.roles)
             else:
-                row |= columns(asked)
+                row |= columns(read_request(asked))
+        if isinstance(row.get("extra_body"), dict):
+            row |= columns(row.pop("extra_body"))
+        if row.get("previous_response_id"):
+            request_turns(row)  # It refuses.
         column = _named(row, settings.reply_column) or _first(row, *REPLIES)
         if column is None and "choices" in row and is_response(row):
-            column, row["response"] = "response", {"choices": row.pop("choices")}
+            column, row["response"] = "response", _take(row, "choices", *_OF_RESPONSE)
+        elif column == "output" and row.get("object") == "response":
+            row["output"] = _take(row, "output", *_OF_RESPONSE)
         reply = _structure(row[column]) if column else None
-        names, prompt = [*row], row.get("prompt")
+        names, is_logged = [*row], is_response(reply)
+        if column and any(_FAILED.fullmatch(str(row[key])) for key in _STATUS.intersection(row)):
+            raise InputError("a failed request: its status is 400 or more")
+        continues = is_logged and "prompt" in row and not _is_chat(_structure(row["prompt"]))
+        if column and continues and (row.get("raw") or read_reply(reply, choice).is_raw):
+            del row[column]
+            return Sample.from_completion(_take(row, "prompt", *REQUEST_KEYS), reply, choice=choice)
         turns = _asked(row, named, has_reply=column is not None)
         if turns is None and isinstance(row.get("text"), str):
             return Sample(text=("", row.pop("text")))
         if turns is None and not _is_chat(reply):
             raise InputError(_unknown(row, listed(names)))
         turns = _with_system(row, turns or [])
-        request = {key: row.pop(key) for key in ("tools", *_ARGUMENTS, *_PREFILL) if key in row}
+        request = _take(row, "tools", *_ARGUMENTS, *_PREFILL)
+        if "tools" not in request and isinstance(row.get("functions"), list):
+            request |= _take(row, "functions") if _are_schemas(row["functions"]) else {}
         for key in ("reasoning", "thinking"):
             request |= {key: row.pop(key)} if isinstance(row.get(key), dict) else {}
-        if column and is_response(reply):
+        if column and is_logged:
             del row[column]
-            is_raw = isinstance(prompt, str) and read_reply(reply, choice).is_raw
-            request |= {"prompt": prompt} if is_raw else {"messages": turns}
+            request |= _take(row, "think", *REQUEST_KEYS) | {"messages": turns}
             return Sample.from_completion(request, reply, choice=choice, roles=settings.roles)
         if column and (answered := _answered(row, turns, reply, keep)):
             del row[column]
             turns = _with_system(row, answered)
         args = request_arguments(request)
-        sample = Sample.from_messages(turns, request.get("tools"), args, roles=settings.roles)
+        tools = request.get("tools") or request.get("functions")
+        sample = Sample.from_messages(turns, tools, args, roles=settings.roles)
+        if any(row.pop(key, None) in CUT for key in ("finish_reason", "stop_reason")):
+            sample = replace(sample, finished=False)
         return _prefilled(sample) if request.get("continue_final_message") else sample
 
 
@@ -118,6 +153,32 @@ def _named(row: Row, setting: str | None) -> str | None:
     return _first(row, setting.strip().lower()) if setting else None
 
 
+def _take(row: Row, *names: str) -> Row:
+    return {name: row.pop(name) for name in names if name in row}
+
+
+def _are_schemas(values: list[Any]) -> bool:
+    return all(isinstance(value, dict) and "name" in value for value in values)
+
+
+def _is_bare(row: Row) -> bool:
+    """Whether a log has only the words of a reply, in the place of the server's response."""
+    reply = _structure(row.get(_first(row, "response", *REPLIES) or ""))
+    # An error's body, or a response that the log has cut short, is no reply.
+    is_words = isinstance(reply, str) and reply.lstrip()[:1] not in ("", "{", "[")
+    return is_words and not (is_response(reply) or re.match(r"(?i)\s*<(!doctype|html)", reply))
+
+
+def _parsed(text: str) -> Any:
+    """JSON, or a list or an object as pandas writes it in a cell."""
+    if not re.match(r"\s*\[?\{'", text) or len(text) > 1 << 20:
+        return json.loads(text)
+    try:
+        return ast.literal_eval(text.strip())
+    except (SyntaxError, MemoryError) as error:
+        raise ValueError(error) from error
+
+
 def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_turn, value))
 
@@ -131,12 +192,15 @@ def _structure(value: Any) -> Any:
         return [{"role": x, "content": y} for x, y in zip(parts[::2], parts[1::2], strict=True)]
     if value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, TypeError, RecursionError):
-            parsed = json.loads(value)
+            parsed = _parsed(value)
             turns = parsed.get("messages") if isinstance(parsed, dict) else parsed
             if turns and _is_chat(turns) and ("content" in turns[0] or "value" in turns[0]):
                 return parsed
+            if is_turn(parsed) and "content" in parsed and _role(parsed) in ("user", "assistant"):
+                return parsed
             # A reply's own JSON may have a key or two of a response's, but has no reply in it.
-            if is_response(parsed) and not read_reply(parsed).is_raw:
+            is_named = isinstance(parsed, dict) and parsed.get("object") == "text_completion"
+            if is_response(parsed) and (is_named or not read_reply(parsed).is_raw):
                 return parsed
     return value
 
@@ -172,7 +236,7 @@ def _asked(row: Row, named: str | None, has_reply: bool) -> list[Any] | None:
     """All the turns that come before the reply's column, or None if there is no prompt."""
     chat = named if named in CHATS else None if named else _first(row, *CHATS)
     if chat and (row[chat] != "" or not _first(row, *PROMPTS)):
-        turns = list(plain(row.pop(chat)) or ())
+        turns = list(plain(_structure(row.pop(chat))) or ())
         return turns if named else _with_prompt(row, turns, has_reply)
     if not named and isinstance(row.get("turns"), list):
         turns = list(row.pop("turns"))
@@ -250,7 +314,8 @@ def _history(row: Row) -> list[Any]:
 def _with_system(row: Row, turns: list[Any]) -> list[Any]:
     if not turns:
         return turns
-    given = [text_of(row.pop(name)) for name in _SYSTEM if name in row]
+    found = _take(row, *_SYSTEM).values()
+    given = [text_of(x.get("parts", x) if isinstance(x, dict) else x) for x in found]
     if not given:
         return turns
     have = [turn for turn in turns if _role(turn) == "system"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from asyncdflash.data.listing import WORKBOOKS, Source, format_of
-from asyncdflash.data.shapes import KNOWN
+from asyncdflash.data.shapes import KNOWN, columns
 from asyncdflash.data.tables import (
     HEAD_ROWS,
     MOST_BLANK,
@@ -80,6 +80,10 @@ def _lines(text: IO[str], file: Path) -> Iterator[Line]:
     read, blank = partial(text.readline, LARGEST_RECORD + 1), 0
     for number, line in enumerate(iter(read, ""), 1):
         if number == 1:
+            # A log that was truncated under its writer, as by `copytruncate`, starts with a hole.
+            while line.startswith("\0" * 4):
+                line = line.lstrip("\0")
+                line += "" if line.endswith("\n") else read()
             _verify_start(line, file)
         if len(line) > LARGEST_RECORD:
             quotes = line.count('"')
@@ -97,7 +101,7 @@ def _one_a_line(lines: Iterable[Line], parse: Callable[[str], Any]) -> Numbered:
     for number, line, fault in lines:
         if fault:
             yield number, fault
-        elif number == 1 and parse is not str and line.strip() in ("[", "{"):
+        elif number == 1 and line.strip() in ("[", "{", "[{"):
             raise ValueError("its JSON is not one record a line; end its name in .json")
         elif line := line.strip():
             try:
@@ -114,7 +118,10 @@ def _text(lines: Iterator[Line], file: Path, known: frozenset[str]) -> Numbered:
         yield from read_delimited(lines, file, known, LARGEST_RECORD)
         return
     with suppress(ValueError, RecursionError, IndexError):
-        if isinstance(first := json.loads(said[0]), dict) and not known.isdisjoint(first):
+        first = json.loads(said[0])
+        first = first[0] if isinstance(first, list) else first
+        names = columns(first) if isinstance(first, dict) else {}
+        if is_turn(first) or "custom_id" in names or not known.isdisjoint(names):
             said = []
     if head and not said:
         yield from _one_a_line(lines, json.loads)
@@ -177,7 +184,10 @@ def _arrow(file: IO[bytes], suffix: str) -> Numbered:
     import pyarrow.ipc
     import pyarrow.parquet
 
-    if suffix == ".arrow":
+    if suffix == ".arrow" and file.peek(6).startswith(b"ARROW1"):  # type: ignore[attr-defined]
+        reader = pyarrow.ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    elif suffix == ".arrow":
         batches = pyarrow.ipc.open_stream(file)
     else:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)

@@ -19,6 +19,7 @@ Numbered = Iterator[tuple[int | str, Any]]
 _Rows = Iterator[tuple[int, list[str] | InputError]]
 
 _DELIMITERS = ",;\t|"
+_RULE = re.compile(r"[\s:+]*--[-\s:+]*")
 _EMPTY = re.compile(r'("?sep=.|[\s,;|"]*)"?\s*$')  # An empty row, or Excel's hint at the delimiter.
 
 
@@ -154,7 +155,7 @@ def _records(rows: _Rows, where: str) -> Iterator[tuple[int, Any]]:
     line, header = next(rows, (0, []))
     if isinstance(header, InputError):
         raise InputError(f"{where}:{line}: {header}")
-    names = [name.strip().lower() for name in header]
+    names, under = [name.strip().lower() for name in header], line + 1
     if len(set(filter(None, names))) < sum(map(bool, names)):
         raise InputError(f"{where}:{line}: two columns have the same name")
     width = max((i + 1 for i, name in enumerate(names) if name), default=0)
@@ -165,6 +166,8 @@ def _records(rows: _Rows, where: str) -> Iterator[tuple[int, Any]]:
             yield line, InputError("more cells than the header has; is a cell not quoted?")
         elif len(row) == 1 and (row[0].strip() == "```" or (width > 1 and row[0][0] == "#")):
             yield line, PassedOver("a comment, or the end of a code block")
+        elif line == under and len(row) > 1 and _RULE.fullmatch("".join(row)):
+            yield line, PassedOver("the rule under the header")
         elif [cell.strip().lower() for cell in row[:width]] == names[:width]:
             yield line, PassedOver("the header again")
         else:
@@ -183,6 +186,7 @@ class _Delimited:
         self._may_be_bare = mark == "\t" and '"' not in header
         # Only if the header has them are spaces after a delimiter not part of the cell.
         self._spaced = f"{mark} " in header
+        self._padded = mark == "|" and " | " in header  # as in Markdown
 
     def read(self) -> _Rows:
         blank = 0
@@ -201,14 +205,19 @@ class _Delimited:
 
     def _split(self, line: Line) -> list[str]:
         cells = line.text.removesuffix("\n").split(self._mark)
+        if self._padded:
+            return [cell.strip(" ") for cell in cells]
         return [cell.lstrip(" ") for cell in cells] if self._spaced else cells
+
+    def _is_ruled(self, line: Line) -> bool:
+        return line.text.startswith("|") and len(self._split(line)) == self._width
 
     def _is_whole(self, line: Line) -> bool:
         cells = self._split(line)
         return len(cells) == self._width and bool(cells[0].strip())
 
     def _row(self, first: Line) -> list[str] | InputError:
-        if '"' not in first.text:
+        if '"' not in first.text or (self._padded and self._is_ruled(first)):
             return first.fault or self._split(first)
         taken = [first]
 
