@@ -162,7 +162,10 @@ def request_arguments(request: Mapping[str, Any]) -> dict[str, Any]:
     """What a server hands the template of a request's fields."""
     reasoning, thinking = request.get("reasoning"), request.get("thinking")
     effort = reasoning.get("effort") if isinstance(reasoning, Mapping) else None
-    named = {"reasoning_effort": request.get("reasoning_effort") or effort}
+    named = {
+        "reasoning_effort": request.get("reasoning_effort") or effort,
+        "documents": request.get("documents"),
+    }
     args = {key: value for key, value in named.items() if value}
     if isinstance(thinking, Mapping) and "type" in thinking:
         args["enable_thinking"] = thinking["type"] != "disabled"

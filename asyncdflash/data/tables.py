@@ -252,7 +252,8 @@ class _Delimited:
             return bare if needless or len(cells) < len(bare) == self._width else cells
         if self._width == 1 or not (self._is_whole(first) and self._is_whole(taken[-1])):
             return cells
-        if all(self._is_whole(line) or not line.text.strip() for line in taken):
+        are_rows = all(self._is_whole(line) or not line.text.strip() for line in taken)
+        if are_rows and len(cells) != self._width:  # Otherwise it could be either.
             return self._bare(taken)
         raise self._bad_quote(first, f"it closes in line {taken[-1].number}, past other rows")
 

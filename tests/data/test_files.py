@@ -118,7 +118,7 @@ def test_a_cell_that_is_a_columns_name_makes_no_header(tmp_path):
     "pairs",
     [
         [('"Hi" in French?', "Salut."), ("A fruit?", '"Pear"')],
-        [('"To be - who?', "Hamlet."), ("A fruit?", "Pear."), ('Is it 12"', "Yes.")],
+        [('"To be - who?', "Hamlet."), ("A fruit?", "Pear."), ("How long?", '12"')],
         [("Who?", '"I am'), ("A fruit?", "Pear.")],
         [('"Open', 'and shut"')],
     ],
@@ -128,8 +128,9 @@ def test_bare_quotes_between_tabs_stay_and_swallow_nothing(tmp_path, pairs):
     assert dumped(tmp_path, saved(tmp_path, "a.tsv", text)) == [*expected(pairs)]
 
 
-def test_a_quote_that_may_have_swallowed_rows_is_named(tmp_path):
-    text = 'prompt\tresponse\n"To be?\tHamlet.\nAlone\nIs it 12"\tYes.\n'
+@pytest.mark.parametrize("between", ["Alone", "A fruit?\tPear."])
+def test_a_quote_that_may_have_swallowed_rows_is_named(tmp_path, between):
+    text = f'prompt\tresponse\n"To be?\tHamlet.\n{between}\nIs it 12"\tYes.\n'
     with pytest.raises(InputError, match=r"a\.tsv:2: .*quote.*line 4"):
         dumped(tmp_path, saved(tmp_path, "a.tsv", text))
 

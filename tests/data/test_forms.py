@@ -169,3 +169,11 @@ def test_a_pair_in_another_file(tmp_path, name):
     files = tmp_path / name, write(tmp_path / "b.jsonl", [PAIR])
     first, second = (dumped(tmp_path, file, replies="keep", max_skipped=0.5) for file in files)
     assert first == second
+
+
+def test_a_requests_documents_reach_the_template(tmp_path):
+    template = "{% for each in documents or [] %}{{ each.text }}{% endfor %}" + CHATML
+    request = {"messages": ASKED, "documents": [{"title": "Notes", "text": "It rained."}]}
+    response = {"choices": [{"message": {"role": "assistant", "content": A}}]}
+    (prompt, _), *_ = trained(tmp_path, {"request": request, "response": response}, template)
+    assert prompt.startswith("It rained.")
