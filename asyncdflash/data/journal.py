@@ -209,18 +209,16 @@ def _is_whole(record: dict[str, Any]) -> bool:
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """What was otherwise then. A folder is the same under any spelling of its path."""
+    """What was otherwise then."""
     then = {_CONFIG: now.get(_CONFIG), **then}  # The first replies did not record it.
-    return {
-        name: before
-        for name, value in now.items()
-        if (before := then.get(name)) != value
-        and not (name in _FOLDERS and same_folder(before, value))
-    }
+    return {name: then.get(name) for name in now if not is_same(name, then.get(name), now[name])}
 
 
-def same_folder(a: Any, b: Any) -> bool:
-    return isinstance(a, str) and isinstance(b, str) and os.path.realpath(a) == os.path.realpath(b)
+def is_same(name: str, a: Any, b: Any) -> bool:
+    """Of two values of this setting. A folder is the same under any spelling of its path."""
+    if name in _FOLDERS and isinstance(a, str) and isinstance(b, str):
+        return os.path.realpath(a) == os.path.realpath(b)
+    return bool(a == b)
 
 
 def _same_weights(then: dict[str, Any], now: dict[str, Any]) -> bool:

@@ -181,13 +181,12 @@ class _Stage:
 
     async def _write(self, work: _Work, missing: np.ndarray) -> str:
         """This process's share. Returns what a server had to complain of."""
-        own = slice(self.world.rank, None, self.world.size)
+        numbers = np.flatnonzero(missing).tolist()[self.world.rank :: self.world.size]
         if self.settings.generate.server:
             async with connect(self.settings, self.data, self.emit) as server:
                 askers = [partial(self._ask, work, server)] * self.settings.generate.concurrency
-                await _share(np.flatnonzero(missing).tolist()[own], askers)
+                await _share(numbers, askers)
             return server.complaint
-        numbers = np.flatnonzero(missing).tolist()[own]
         async with (
             self.writers.open(max(1, len(numbers)), work.length, work.temperature) as writers,
             task_group() as tasks,

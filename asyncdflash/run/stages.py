@@ -106,7 +106,8 @@ class Run:
                 memory = await job.data.run(job.memory, config, row)
                 await job.data.run(check_memory, memory, job.placement, job.world.size, row)
                 if corpus.census.to_regenerate or job.settings.data.self_prompts:
-                    precompiled = await stack.enter_async_context(compiling_ahead(job, config, row))
+                    helpers = compiling_ahead(job, config, row, memory)
+                    precompiled = await stack.enter_async_context(helpers)
                     await job.record(await job.regenerate(corpus))
             await job.lead(partial(remove, self._output / "report.json"))
             store = await job.data.run(corpus.samples, self._output / "replies.jsonl")

@@ -132,11 +132,11 @@ async def train(
 
 @asynccontextmanager
 async def compiling_ahead(
-    job: Job, config: DrafterConfig, row: tuple[int, int]
+    job: Job, config: DrafterConfig, row: tuple[int, int], memory: dict[str, float]
 ) -> AsyncIterator[Wait | None]:
     """Have the drafter compiled meanwhile, where that takes little from the replies' cache."""
     settings, (device, *others) = job.settings, job.placement.drafters
-    needed = await job.data.run(lambda: replica_bytes(job.memory(config, row)))
+    needed = replica_bytes(memory)
     compiled = device.type == "cuda" and settings.runtime.graphs in ("auto", "manual", "off")
     if not compiled or needed > _HELPERS_SHARE * await job.data.run(free_bytes, device):
         yield None

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from asyncdflash.data.journal import identity, same_folder
+from asyncdflash.data.journal import identity, is_same
 from asyncdflash.drafter.export import export_drafter
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError, RunError
@@ -28,7 +28,6 @@ from asyncdflash.train.plan import Plan
 
 FORMAT = 1
 _KEPT = 3
-_FOLDERS = ("target.model", "target.adapter")
 # The settings that leave the loss curve alone. Of the sections, only those named here do not.
 _SECTIONS: dict[str, set[str]] = {
     "target": {"devices", "split", "precision", "trust_remote_code"},
@@ -113,7 +112,7 @@ class Checkpoint:
         """
         now, settings = binding_settings(settings), settings.model_copy(deep=True)
         for name, before in self.settings.items():
-            if now[name] == before or (name in _FOLDERS and same_folder(before, now[name])):
+            if is_same(name, before, now[name]):
                 continue
             section, _, key = name.partition(".")
             if before not in RELEASED_DEFAULTS.get(name, ()) or (
