@@ -24,12 +24,16 @@ Record = Callable[[Event], Awaitable[None]]
 
 @dataclass(frozen=True, kw_only=True)
 class Progress(Event):
-    """A stage has done `done` of its `total` units; `total` is None where it is not known."""
+    """A stage has done `done` of its `total` units; `total` is None where it is not known.
+
+    `tokens` are those that it has written in this run.
+    """
 
     stage: str
     done: int = 0
     total: int | None = None
     unit: str = ""
+    tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +204,7 @@ class Evaluated(Event):
     `local_speedup` and `best_block_size` are by our own decoding loop, and are no serving figures.
     A best block size of 1 says that plain decoding is the fastest.
     `identical` is the share of outputs that equal plain decoding's; None if they were sampled.
+    `step` is that of the export, in a run.
     """
 
     target: str
@@ -216,6 +221,7 @@ class Evaluated(Event):
     identical: float | None
     device: str
     local_speedup_range: tuple[float, float] | None = None
+    step: int | None = None
 
     @property
     def speedup_is_reliable(self) -> bool:

@@ -20,7 +20,6 @@ from pydantic import (
     PositiveInt,
     SecretStr,
     ValidationError,
-    field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -54,10 +53,32 @@ def _rate(rate: float) -> float:
     return rate
 
 
+def _url(server: str) -> str:
+    url = urlsplit(server)
+    keys = "a key goes in generate.api_key or bench.api_key"
+    if "@" in url.netloc:  # It would be written to settings.toml.
+        raise ValueError(f"should hold no password; {keys}")
+    if url.query or url.fragment:
+        raise ValueError(f"should end before any ? or #; {keys}")
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise ValueError("should be a base URL, such as http://localhost:8000/v1")
+    return server
+
+
+def _key(key: SecretStr) -> SecretStr:
+    # An HTTP client would refuse such a header, and quote it in its error.
+    if key and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("should be printable ASCII, with no space or line break")
+    return key
+
+
 T = TypeVar("T")
 Several = Annotated[list[T], BeforeValidator(read_list)]
 Location = Annotated[T, BeforeValidator(_path)]
 Devices = Annotated[Several[Annotated[str, AfterValidator(_device)]], Field(min_length=1)]
+Folder = Annotated[Location[Path], AfterValidator(_printable)]
+Url = Annotated[str, AfterValidator(_url)]
+Key = Annotated[SecretStr, AfterValidator(_key)]
 Precision = Literal["auto", "fp32", "bf16", "fp8"]
 Role = Literal["system", "user", "assistant", "tool"]
 GraphMode = Literal["auto", "manual", "trees", "off", "eager"]
@@ -91,6 +112,8 @@ class TargetSettings(_Section):
     """So many consecutive devices hold one copy of the target, split by layers."""
     precision: Precision = "auto"
     """The precision of the target's weights. fp8 is bf16, with FP8 products in training."""
+    server: Several[Url] = []
+    """Base URLs of vLLM servers that give the taps, in place of a target that is loaded here."""
 
 
 class DrafterSettings(_Section):
@@ -167,7 +190,7 @@ class GenerateSettings(_Section):
     """The most tokens in a reply."""
     temperature: NonNegativeFloat | None = None
     """0 is greedy. Default: as in the target's generation config."""
-    server: str | None = None
+    server: Url | None = None
     """The base URL of an OpenAI-compatible server that writes the replies."""
     model: str | None = None
     """The target's name on that server."""
@@ -175,29 +198,8 @@ class GenerateSettings(_Section):
     """Requests that are open on that server at one time."""
     timeout: PositiveFloat = 600
     """Seconds that the server has for one reply, before the request is made again."""
-    api_key: SecretStr | None = None
+    api_key: Key | None = None
     """That server's key. Give it as a variable: other users can see a command line."""
-
-    @field_validator("server")
-    @classmethod
-    def _check_server(cls, server: str | None) -> str | None:
-        if server is not None:
-            url = urlsplit(server)
-            if "@" in url.netloc:  # It would be written to settings.toml.
-                raise ValueError("should hold no password; a key goes in generate.api_key")
-            if url.query or url.fragment:
-                raise ValueError("should end before any ? or #; a key goes in generate.api_key")
-            if url.scheme not in ("http", "https") or not url.hostname:
-                raise ValueError("should be a base URL, such as http://localhost:8000/v1")
-        return server
-
-    @field_validator("api_key")
-    @classmethod
-    def _check_key(cls, key: SecretStr | None) -> SecretStr | None:
-        # An HTTP client would refuse such a header, and quote it in its error.
-        if key and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
-            raise ValueError("should be printable ASCII, with no space or line break")
-        return key
 
 
 class TrainSettings(_Section):
@@ -240,6 +242,34 @@ class EvalSettings(_Section):
     """0 is greedy."""
     every: PositiveInt | None = None
     """Steps between exports, each of which is measured. Default: 200 if live, or else none."""
+    compare: Several[Location[str]] = []
+    """More drafters, Hub ids or folders, to measure on the same prompts."""
+    block_size: Annotated[int, Field(ge=2)] | None = None
+    """Decode with a smaller block than the drafter's own."""
+
+
+class BenchSettings(_Section):
+    """The running servers that bench measures."""
+
+    server: Url | None = None
+    """The base URL of an OpenAI-compatible server that has the drafter."""
+    baseline: Url | None = None
+    """That of a second one, with the same target and no drafter."""
+    concurrency: Annotated[Several[PositiveInt], Field(min_length=1)] = [1, 4, 16]
+    """The numbers of requests that are open at one time. Default: 1,4,16."""
+    model: str | None = None
+    """The target's name on those servers."""
+    timeout: PositiveFloat = 600
+    """Seconds that a server has for one reply."""
+    api_key: Key | None = None
+    """Their key. Give it as a variable: other users can see a command line."""
+
+
+class PlanSettings(_Section):
+    """What check estimates for."""
+
+    gpu: str | None = None
+    """The card, such as h100. Default: the one here."""
 
 
 class LiveSettings(_Section):
@@ -286,14 +316,18 @@ class Settings(BaseSettings):
         use_attribute_docstrings=True,
     )
 
-    output: Annotated[Location[Path], AfterValidator(_printable)] = Path("runs")
+    output: Folder = Path("runs")
     """The run's folder. Default: runs/ and the target's name."""
+    continue_from: Folder | None = None
+    """A finished or stopped run that this one carries on. Its settings are the defaults."""
     target: TargetSettings
     drafter: DrafterSettings = DrafterSettings()
     data: DataSettings = DataSettings()
     generate: GenerateSettings = GenerateSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
+    bench: BenchSettings = BenchSettings()
+    plan: PlanSettings = PlanSettings()
     live: LiveSettings = LiveSettings()
     report: ReportSettings = ReportSettings()
     runtime: RuntimeSettings = RuntimeSettings()
@@ -330,8 +364,9 @@ class Settings(BaseSettings):
         return self
 
     def to_toml(self) -> str:
-        """These settings as a recipe, without the key, the devices and the values of None."""
-        private = {"target": {"devices", "split"}, "drafter": {"devices"}, "generate": {"api_key"}}
+        """These settings as a recipe, without the keys, the devices and the values of None."""
+        private = {"target": {"devices", "split"}, "drafter": {"devices"}}
+        private |= {"generate": {"api_key"}, "bench": {"api_key"}}
         tree = self.model_dump(mode="json", exclude=private, exclude_none=True)
         # As in a flag, because TOML has no null.
         tree["data"]["template_args"] = ",".join(

@@ -19,7 +19,7 @@ PREFIX = "ASYNCDFLASH_"
 # What Kubernetes sets in every pod of a namespace with a service called asyncdflash[-something].
 _INJECTED = re.compile(rf"{PREFIX}([A-Z0-9]+_)*(SERVICE|PORT)(_[A-Z0-9]+)*")
 _LENGTHS = ("train.steps", "train.epochs", "train.minutes")
-_NEVER_QUOTED = ("generate.api_key", "generate.server")
+_NEVER_QUOTED = (".api_key", ".server", ".baseline")
 _DEEPEST = 32
 _TOO_DEEP = f"is nested more than {_DEEPEST} levels deep"
 SHORT_FOR = {"target": "target.model", "data": "data.path"}
@@ -63,7 +63,7 @@ class Sources:
         name = ".".join(map(str, first["loc"][:2]))
         if name not in self._origins:  # A rule over several settings names them itself.
             return InputError(problem)
-        given = "" if name in _NEVER_QUOTED else f"; got {first['input']!r:.200}"
+        given = "" if name.endswith(_NEVER_QUOTED) else f"; got {first['input']!r:.200}"
         return InputError(f"{name}{self._origins[name]} {problem}{given}")
 
     def _overlay(self, tree: Mapping[str, Any], origin: str) -> list[str]:
@@ -124,7 +124,8 @@ def closest(wrong: str, names: Iterable[str]) -> str | None:
     wrong = SHORT_FOR.get(wrong, wrong)
     key = wrong.rpartition(".")[2]
     same_key = [name for name in by_spelling if name.rpartition(".")[2] == key]
-    matches = difflib.get_close_matches(wrong, same_key or by_spelling, 1, 0 if same_key else 0.6)
+    likeness = 0.85 if same_key else 0.6
+    matches = difflib.get_close_matches(wrong, same_key or by_spelling, 1, likeness) or same_key
     return by_spelling[matches[0]] if matches else None
 
 

@@ -30,7 +30,7 @@ FORMAT = 1
 _KEPT = 3
 # The settings that leave the loss curve alone. Of the sections, only those named here do not.
 _SECTIONS: dict[str, set[str]] = {
-    "target": {"devices", "split", "precision", "trust_remote_code"},
+    "target": {"devices", "split", "precision", "trust_remote_code", "server"},
     "drafter": {"devices", "precision"},
     "data": {"max_skipped"},
     "generate": {"server", "model", "concurrency", "timeout", "api_key"},
