@@ -27,6 +27,8 @@ class Plan:
     loss: Weighting
     seed: int
     tuned: bool = False
+    # Whether samples share a row. The first release did not record it.
+    packs: bool | None = None
 
     def lr_at(self, step: int) -> float:
         return rate_at(step, self.steps, self.lr, self.tuned)
