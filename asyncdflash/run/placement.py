@@ -23,13 +23,16 @@ def check_devices(settings: Settings) -> None:
         find_devices(f"{role}.devices", getattr(settings, role).devices or [])
 
 
-def place(settings: Settings, spec: TargetSpec, trains: bool) -> Placement:
-    """A role without devices goes where the other begins. With none named, all GPUs are used."""
+def place(settings: Settings, spec: TargetSpec, trains: bool, planned: int = 0) -> Placement:
+    """A role without devices goes where the other begins. With none named, all GPUs are used.
+
+    A plan is for a machine of so many `planned` GPUs, whatever is here.
+    """
     targets, drafters = settings.target.devices, settings.drafter.devices
     split = settings.target.split
     if not (targets or drafters):
         *gpus, cpu = visible_devices()
-        names = gpus or [cpu] * split
+        names = [f"cuda:{index}" for index in range(planned)] or gpus or [cpu] * split
         count = _drafter_count(len(names), split, _drafter_share(settings, spec)) * trains
         targets = names[: max(split, (len(names) - count) // split * split)]
         drafters = names[len(targets) :] or names[-1:]
@@ -38,10 +41,10 @@ def place(settings: Settings, spec: TargetSpec, trains: bool) -> Placement:
         raise InputError(
             f"target.split: {split} devices hold one copy of the target, and it has {len(targets)}"
         )
-    found = find_devices("target.devices", targets)
+    found = find_devices("target.devices", targets, planned)
     return Placement(
         [found[first : first + split] for first in range(0, len(found), split)],
-        find_devices("drafter.devices", drafters or targets[:1]),
+        find_devices("drafter.devices", drafters or targets[:1], planned),
     )
 
 

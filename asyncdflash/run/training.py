@@ -51,14 +51,14 @@ async def train(
 ) -> Checkpoint:
     """Train from a checkpoint, from given weights or from none, to the end or until stopped."""
     settings, world, targets = job.settings, job.world, await job.targets.copies()
-    packs, minutes = targets.workers[0].capabilities.packs, settings.train.minutes
-    resumed = origin if isinstance(origin, Checkpoint) else None
+    resumed, minutes = origin if isinstance(origin, Checkpoint) else None, settings.train.minutes
+    packs = _packs(job, targets.workers[0].capabilities.packs, resumed)
     if resumed and resumed.data != loader.digest:
         raise InputError(f"data.path: the samples are no longer those that {resumed.path} saw")
     with job.timer.stage("pack"):
         before = resumed.plan if resumed else None
         plan = await job.data.run(loader.plan, settings, config.hidden_size, packs, before)
-        held_out = []
+        plan, held_out = replace(plan, packs=packs), []
         if world.leads and not loader.idles and (minutes or is_long_enough(plan)):
             # Before the drafters take their memory, and sampled as the trained replies are.
             limit, temperature = settings.eval.max_new_tokens, settings.generate.temperature
@@ -89,7 +89,8 @@ async def train(
             timer=job.timer,
             record=job.record,
         )
-        (aside,) = await job.executors.start("eval", [targets.executors[0].device])
+        offers = world.leads and publisher.every
+        asides = await job.executors.start("eval", [targets.executors[0].device] if offers else [])
         await pipeline.warm_up(precompiled)
         await world.barrier("warm")
         budget = Budget(minutes, start, await first_pace(pipeline, loader)) if minutes else None
@@ -123,7 +124,7 @@ async def train(
     await job.record(planned)
     with job.timer.stage("train"), control.training():
         async with task_group() as beside:
-            if world.leads:
+            for aside in asides:
                 beside.start_soon(publisher.follow, checkpointer, aside)
             await trainer.run()
             beside.cancel_scope.cancel()
@@ -155,6 +156,20 @@ async def compiling_ahead(
     )
     async with precompiling(step, job.emit) as ended:
         yield ended
+
+
+def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
+    """Whether samples share a row. A resumed run goes on as it began."""
+    if resumed is None:
+        return can_pack
+    if resumed.plan.packs is None:  # The first release packed no hybrid.
+        return can_pack and not job.spec.other_layers
+    if resumed.plan.packs and not can_pack:
+        raise InputError(
+            f"target.server: {resumed.path} has several samples in a row, and here the target "
+            "takes only one; go on with the taps from a server"
+        )
+    return resumed.plan.packs
 
 
 async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin) -> DataParallel:

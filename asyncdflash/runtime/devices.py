@@ -13,14 +13,17 @@ from asyncdflash.runtime.torch_private import cpu_has_bf16
 from asyncdflash.settings import Precision
 
 
-def find_devices(setting: str, names: list[str]) -> list[torch.device]:
-    """The named devices. Under torchrun, GPUs count from the first of this process's share."""
-    present, own = visible_devices(), local_share(torch.cuda.device_count())
-    known = dict(zip(present, [*(f"cuda:{index}" for index in own), "cpu"], strict=True))
+def find_devices(setting: str, names: list[str], planned: int = 0) -> list[torch.device]:
+    """The named devices, here or on a machine of so many `planned` GPUs.
+
+    Under torchrun, GPUs count from the first of this process's share.
+    """
+    own = range(planned) or local_share(torch.cuda.device_count())
+    known = {f"cuda:{name}": f"cuda:{index}" for name, index in enumerate(own)} | {"cpu": "cpu"}
     names = ["cuda:0" if name == "cuda" else name for name in names]
     for name in names:
         if name not in known:
-            listed = ", ".join(present)
+            listed = ", ".join(known)
             raise InputError(f"{setting}: there is no {name} here; the devices are {listed}")
     return [torch.device(known[name]) for name in names]
 
