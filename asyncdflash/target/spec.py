@@ -65,6 +65,18 @@ class TargetSpec:
             return transformers.AutoModelForImageTextToText
         raise ValueError(f"a {self.config.model_type} model does not generate text")
 
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token uses: of a mixture's experts, only the ones that it is sent to."""
+        chosen = self.value("num_experts_per_tok", "top_k_experts", "moe_topk", default=0)
+        idle = sum(
+            parameter.numel() * (1 - chosen / len(parameter))
+            for module in self.outline.modules()
+            if chosen and is_experts(module)
+            for parameter in module.parameters(recurse=False)
+        )
+        return int(self.parameters - idle)
+
     def loaded_bytes(self, dtype: torch.dtype) -> int:
         return int(self._stored_bytes or self.parameters * dtype.itemsize)
 
@@ -89,6 +101,11 @@ class TargetSpec:
     @property
     def logit_softcap(self) -> float | None:
         return self.value("final_logit_softcapping") or None
+
+
+def is_experts(module: torch.nn.Module) -> bool:
+    """Whether it holds a mixture's experts, and takes a function that is registered for them."""
+    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
 def layers_of(decoder: torch.nn.Module, depth: int) -> torch.nn.ModuleList:
