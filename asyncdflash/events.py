@@ -74,16 +74,39 @@ class Census:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cost:
+    """Estimates of a whole job on cards of the kind `gpu`, or on the CPU, and what they rest on.
+
+    `tokens` are an epoch's, with the `reply_tokens` of regeneration. `disk` by content, `memory`
+    by device and a card's `capacity` are in GiB. `seconds` is by stage, and empty without a basis.
+    """
+
+    gpu: str | None
+    capacity: float | None
+    precision: str
+    tokens: int
+    reply_tokens: int
+    steps: int | None
+    step_tokens: int
+    disk: dict[str, float]
+    memory: dict[str, float]
+    seconds: dict[str, float]
+    basis: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Checked(Event):
     """The data and the target's configuration have been read.
 
     `example` is one sample as runs of (text, whether it is trained); `memory` is the plan in GiB,
-    by part.
+    by part. `runtimes` says of each whether it can serve this drafter for this target, and why not.
     """
 
     census: Census
     example: tuple[tuple[str, bool], ...]
     memory: dict[str, float]
+    cost: Cost | None = None
+    runtimes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

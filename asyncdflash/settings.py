@@ -269,7 +269,9 @@ class PlanSettings(_Section):
     """What check estimates for."""
 
     gpu: str | None = None
-    """The card, such as h100. Default: the one here."""
+    """The card, such as h100, or h100:8 for eight. Default: those here."""
+    reply_tokens: PositiveInt | None = None
+    """A reply's mean length. Default: that of the replies written so far, or else a guess."""
 
 
 class LiveSettings(_Section):

@@ -12,7 +12,7 @@ from asyncdflash.settings_sources import SHORT_FOR, closest, leaves
 
 _COMMANDS = {
     "run": "Check the data, regenerate, train, export and evaluate. Run again, it resumes.",
-    "check": "Read the data and the target's tokenizer, and show what would be trained.",
+    "check": "Read the data and the target's tokenizer, and estimate what a run would cost.",
     "generate": "Only let the target write the replies.",
     "eval": "Measure --drafter.model by real speculative decoding.",
     "doctor": "Try threads, compilation and each graph mode on this machine's devices.",

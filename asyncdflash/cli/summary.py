@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from asyncdflash.cli.cost import sections
 from asyncdflash.cli.log import printable
 from asyncdflash.events import Acceptance, Checked, Evaluated, Finding, Generated
 from asyncdflash.serving import LEAST_VERSIONS, serving_commands
@@ -50,6 +51,13 @@ def checked(result: Checked) -> RenderableType:
     if result.memory:
         lines.append(_heading("Memory plan, in GiB"))
         lines += _aligned({part: f"{size:.2f}" for part, size in result.memory.items()})
+    if result.cost:
+        for heading, rows in sections(result.cost).items():
+            lines += [_heading(heading), *_aligned(rows)]
+        lines += [_heading("Basis"), *(_plain(f"  {line}") for line in result.cost.basis)]
+    if result.runtimes:
+        lines.append(_heading("Runtimes that can serve it"))
+        lines += [_plain(f"  {name:<11}{answer}") for name, answer in result.runtimes.items()]
     return Group(*lines)
 
 

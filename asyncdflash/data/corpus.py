@@ -114,19 +114,24 @@ class Corpus:
         """The conversation with the id `pending[number]`."""
         return Dialogue(self.chat, self._record(self._pending_records[number]))
 
+    def shapes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The kept samples' tokens, and each other conversation's first prompt's and its turns."""
+        prompts, turns = self._pending_shapes.T
+        if self.awaits_prompts:
+            count = self._settings.data.self_prompts
+            opening = np.full(count, len(self.chat.user_start()[0]))
+            prompts, turns = np.r_[prompts, opening], np.r_[turns, np.ones(count, np.int64)]
+        return self._kept[1][:, 1], prompts, turns
+
     def length_bounds(self, max_new_tokens: int) -> tuple[int, float]:
         """The most tokens that a sample can come to have, and the share of all that is trained.
 
         Both are as if every reply that is yet to be written reached its limit.
         """
-        longest, (prompts, turns) = self.chat.longest, self._pending_shapes.T
-        if self.awaits_prompts:
-            count = self._settings.data.self_prompts
-            opening = np.full(count, len(self.chat.user_start()[0]))
-            prompts, turns = np.r_[prompts, opening], np.r_[turns, np.ones(count, np.int64)]
+        longest, (kept, prompts, turns) = self.chat.longest, self.shapes()
         written = np.minimum(turns * min(max_new_tokens, longest), longest - prompts)
         lengths = prompts + written
-        most = max(lengths.max(initial=0), self._kept[1][:, 1].max(initial=0))
+        most = max(lengths.max(initial=0), kept.max(initial=0))
         open_ended = self.awaits_prompts or (turns > 1).any()
         share = (self.census.trained_tokens + written.sum()) / max(
             self.census.tokens + lengths.sum(), 1

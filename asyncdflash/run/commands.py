@@ -9,8 +9,10 @@ from asyncdflash.data.corpus import held_out_count
 from asyncdflash.drafter.defaults import drafter_config
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
+from asyncdflash.run.cost import describe_job
 from asyncdflash.run.folder import locked
 from asyncdflash.run.job import Job, open_job, require_drafts
+from asyncdflash.run.machine import for_reading, planned_machine
 from asyncdflash.run.stages import Run
 from asyncdflash.run.trackers import check_trackers
 from asyncdflash.sample import Sample
@@ -30,12 +32,15 @@ async def run(
 async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
     # Not in the run's folder, whose prepared data a resumed run must find as it was.
     with TemporaryDirectory(prefix="asyncdflash-") as folder:
-        async with open_job(settings, emit, trains=True, shared=False) as job:
+        async with open_job(for_reading(settings), emit, trains=True, shared=False) as job:
+            machine = await job.data.run(planned_machine, settings, job.spec)
+            if machine.note:
+                job.notice(machine.note)
             config = await job.data.run(drafter_config, job.spec, settings.drafter)
             corpus = await job.read_corpus(Path(folder))
             if dump is not None:
                 await job.data.run(corpus.dump, dump)
-            return await job.data.run(job.describe, corpus, config)
+            return await job.data.run(describe_job, settings, job.spec, config, corpus, machine)
 
 
 async def generate(settings: Settings, emit: Emit) -> Generated:

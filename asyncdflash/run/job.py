@@ -16,7 +16,9 @@ from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Checked, Emit, Evaluated, Event, Generated, Notice, Progress
 from asyncdflash.regenerate.local import LocalWriters
 from asyncdflash.regenerate.replies import regenerate
+from asyncdflash.run.cost import describe_job
 from asyncdflash.run.folder import MetricsFile
+from asyncdflash.run.machine import this_machine
 from asyncdflash.run.memory import plan_memory
 from asyncdflash.run.placement import check_devices, place
 from asyncdflash.run.trackers import Trackers
@@ -127,10 +129,12 @@ class Job:
         """For this row or, by default, the longest that may come."""
         settings = self.settings
         row = row or row_shape(settings, settings.data.longest_sample, trained=1, packs=True)
-        return plan_memory(settings, self.targets, config, row, self.drafter_dtype)
+        dtypes = self.targets.dtype, self.drafter_dtype
+        return plan_memory(settings, self.spec, config, row, *dtypes)
 
     def describe(self, corpus: Corpus, config: DrafterConfig) -> Checked:
-        return Checked(census=corpus.census, example=corpus.example(), memory=self.memory(config))
+        settings, machine = self.settings, this_machine(self.settings, self.spec)
+        return describe_job(settings, self.spec, config, corpus, machine, self.world.size)
 
     async def regenerate(self, corpus: Corpus) -> Generated:
         """Write the replies that are missing."""

@@ -7,15 +7,20 @@ from contextlib import contextmanager
 import torch
 
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.layers import Layer
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.errors import InputError
+from asyncdflash.run.machine import Machine
 from asyncdflash.run.placement import Placement
 from asyncdflash.runtime.devices import capacity
 from asyncdflash.settings import Settings
-from asyncdflash.target.pool import TargetPool
+from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.loss import CHUNK_LOGITS
 
 _TARGET, _DRAFTER, _ROW = "target", "drafter and optimizer", "one row"
+_PASS = "the target's pass"
+# In GiB: CUDA's context and libraries, and the decoding engine's workspace.
+_CONTEXT, _ENGINE = 0.8, 2.75
 _ADVICE = (
     "give the roles more GPUs (target.devices, target.split, drafter.devices), use a quantised "
     "target, or lower drafter.layers"
@@ -24,31 +29,80 @@ _ADVICE = (
 
 def plan_memory(
     settings: Settings,
-    targets: TargetPool,
+    spec: TargetSpec,
     config: DrafterConfig,
     row: tuple[int, int],
+    target_dtype: torch.dtype,
     drafter_dtype: torch.dtype,
 ) -> dict[str, float]:
     """GiB by part, for one target and one drafter executor, and a row's tokens and anchors."""
     length, anchors = row
-    parameters = sum(shape.numel() for shape in make_drafter(config).shapes().values())
+    drafter = make_drafter(config)
+    specs, sizes = drafter.parameter_specs(), {x: y.numel() for x, y in drafter.shapes().items()}
+    parameters, muon = sum(sizes.values()), settings.train.optimizer == "muon"
+    # A gradient, a master and a moment for each, and a second moment for those that AdamW takes.
+    state = 3 * parameters + sum(sizes[x] for x in sizes if not (muon and specs[x].muon))
     slots, width, size = anchors * config.block_size, config.hidden_size, drafter_dtype.itemsize
     # What a layer keeps for its backward pass, for each slot and for each key.
     for_slot = 3 * width + 3 * config.heads * config.head_dim + 3 * config.intermediate_size
+    for_slot += 10 * width * (drafter.layer_class is not Layer)
     for_key = width + 3 * config.kv_heads * config.head_dim
     kept = config.layers * (slots * for_slot + (slots + length) * for_key)
-    logits = 2 * min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
-    taps = 5 * length * len(config.taps) * width
-    moments = 1 if settings.train.optimizer == "muon" else 2
+    logits = min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
+    taps = length * len(config.taps) * width
     # FP8 keeps quantised copies of frozen matrices beside the plain ones.
-    layers = targets.spec.parameters * (settings.target.precision == "fp8")
+    layers = spec.parameters * (settings.target.precision == "fp8")
     heads = config.vocab_size * width * (settings.drafter.precision == "fp8")
+    passing = 2 * taps + length * (16 * width + 6 * config.intermediate_size)
     parts = {
-        _TARGET: targets.spec.loaded_bytes(targets.dtype) + layers,
-        _DRAFTER: parameters * (size + 4 * (2 + moments)) + heads,
-        _ROW: (kept + logits + taps + parameters // 2) * size,
+        _TARGET: spec.loaded_bytes(target_dtype) + layers,
+        _DRAFTER: parameters * size + 4 * state + heads,
+        _ROW: (kept + logits + 3 * taps + parameters // 4) * size,
+        _PASS: passing * target_dtype.itemsize,
     }
+    if settings.target.server:  # Only the embedding and the head are here, and more rows' taps.
+        parts[_TARGET], parts[_PASS] = embedding_parameters(spec) * target_dtype.itemsize, 0
+        parts[_ROW] += 3 * taps * size
     return {part: round(count / 2**30, 2) for part, count in parts.items()}
+
+
+def by_device(
+    plan: dict[str, float], spec: TargetSpec, machine: Machine, processes: int
+) -> dict[torch.device, float]:
+    """The peak of training in GiB, as the driver would show it."""
+    (targets, drafters), needed = machine.placement, defaultdict[torch.device, float](float)
+    shared = embedding_parameters(spec) / 2**30
+    on_first = min(plan[_TARGET], shared * machine.target_dtype.itemsize)
+    for copy in targets:
+        needed[copy[0]] += on_first
+        for device in copy:
+            needed[device] += (plan[_TARGET] - on_first) / len(copy) + plan[_PASS]
+    for device in drafters:
+        needed[device] += _own_share(plan, len(drafters) * processes) + plan[_ROW]
+        if machine.drafter_dtype != machine.target_dtype or all(x[0] != device for x in targets):
+            needed[device] += shared * machine.drafter_dtype.itemsize
+    return {x: needed[x] + _CONTEXT * (x.type == "cuda") for x in sorted(needed, key=_in_order)}
+
+
+def embedding_parameters(spec: TargetSpec) -> int:
+    """Those of the target's embedding and head."""
+    matrices = 2 - bool(spec.value("tie_word_embeddings"))
+    return int(matrices * spec.vocab_size * spec.value("hidden_size"))
+
+
+def cache_bytes(spec: TargetSpec, dtype: torch.dtype) -> int:
+    """The target's KV cache for one token."""
+    heads = spec.value("num_attention_heads")
+    key = spec.value("qk_head_dim", "head_dim", default=spec.value("hidden_size") // heads)
+    dims = key + spec.value("v_head_dim", default=key)
+    others = sum(kind in spec.other_layers for kind in spec.value("layer_types", default=()))
+    layers = max(1, spec.depth - others)
+    return int(layers * spec.value("num_key_value_heads", default=heads) * dims * dtype.itemsize)
+
+
+def cache_room(memory: float, weights: int) -> float:
+    """The bytes that regeneration has for that cache, of so many GiB."""
+    return max(2**28, 2**30 * (memory - _CONTEXT - _ENGINE) - weights)
 
 
 def check_memory(
@@ -66,8 +120,7 @@ def check_memory(
         for device in copy:
             needed[device] += plan[_TARGET] / len(copy)
     for device in placement.drafters:
-        # Weights and gradients are a third of it at least, and the replicas share the rest.
-        needed[device] += plan[_DRAFTER] * (1 + 2 / (len(placement.drafters) * processes)) / 3
+        needed[device] += _own_share(plan, len(placement.drafters) * processes)
     for device, size in needed.items():
         if size > capacity(device):
             raise InputError(
@@ -80,6 +133,15 @@ def check_memory(
                 f"tokens with {row[1]:,} anchors needs over {size + plan[_ROW]:.1f}: lower "
                 f"train.anchors or data.max_length, {_ADVICE}"
             )
+
+
+def _own_share(plan: dict[str, float], replicas: int) -> float:
+    """Weights and gradients are a third of it at least, and the replicas share the rest."""
+    return plan[_DRAFTER] * (1 + 2 / replicas) / 3
+
+
+def _in_order(device: torch.device) -> tuple[str, int]:
+    return device.type, device.index or 0
 
 
 def replica_bytes(plan: dict[str, float]) -> int:

@@ -1,0 +1,151 @@
+"""How long a job's work takes on a card: its arithmetic, its memory traffic, and fixed costs.
+
+The constants are fitted to the H100's and the H200's times in docs/figures.md.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.dflash import DFlash
+from asyncdflash.drafter.variants import make_drafter, variant_of
+from asyncdflash.run.machine import Card, Machine
+from asyncdflash.run.memory import cache_bytes, embedding_parameters
+from asyncdflash.settings import Settings
+from asyncdflash.target.spec import TargetSpec
+from asyncdflash.train.loss import EXACT_VOCABULARY
+from asyncdflash.train.plan import Plan
+
+# Of a data sheet's matrix rate in bf16: what a card sustains, and how other precisions compare.
+_SUSTAINED = 0.7
+_PACE = {"fp8": 1.8, "fp32": 1 / 14}
+# The bytes that would take as long as a token's other work: for a row of weights, and a logit.
+_LAYER_TRAFFIC, _LOGIT_TRAFFIC = 8, 30
+# A variant's own modules and loss, as the bytes that would take as long for one slot.
+_VARIANT_TRAFFIC = 1.2e6
+_LAYER_SECONDS = 13e-6
+_MUON_SHARE = 0.67
+# The share of the card's limit that the engine reaches, and the host's time for a token.
+_ENGINE_SHARE, _HOST_SECONDS = 0.95, 1e-6
+_MOST_SEQUENCES = 2048
+_ASSUMED_ACCEPTANCE = 3
+# Between the GPUs of a machine, in bytes a second. It is not measured.
+_LINK = 100e9
+
+
+@dataclass
+class Timing:
+    """Each method gives seconds."""
+
+    settings: Settings
+    spec: TargetSpec
+    config: DrafterConfig
+    machine: Machine
+    card: Card
+
+    def step(self, plan: Plan, context: float) -> float:
+        """`context` is the mean number of tokens before a token in its sample."""
+        (targets, drafters), config = self.machine.placement, self.config
+        rate, depth = self._rate(self.settings.target.precision), config.taps[-1] + 1
+        weights = self._layer_weights * depth / self.spec.depth
+        taps = self._pass(weights, depth, plan.row_length, context, rate)
+        # The parts of a split copy work on consecutive rows.
+        target = plan.rows_per_step * taps / sum(map(len, targets))
+        drafter = -(-plan.rows_per_step // len(drafters)) * self._row(plan, context)
+        drafter += self._update(plan, len(drafters))
+        if self.settings.target.server:
+            return drafter
+        shared = any(device in drafters for copy in targets for device in copy)
+        return target + drafter if shared else max(target, drafter)
+
+    def regeneration(self, prompts: np.ndarray, replies: np.ndarray, free: float) -> float:
+        """Of these lengths, with `free` bytes of cache for each copy of the target."""
+        targets, drafters = self.machine.placement
+        copies = len({*drafters, *(x for copy in targets for x in copy)}) // len(targets[0])
+        tokens, read = replies.sum() / copies, (replies * (prompts + replies / 2)).sum() / copies
+        in_flight = min(_MOST_SEQUENCES, len(replies) / copies, free / self._cache * tokens / read)
+        in_flight, left = max(1, in_flight), replies.max() - replies.mean()
+        # At the end the longest replies go on alone.
+        steps = tokens / in_flight * self._decoding(in_flight) + left * self._decoding(1)
+        prefill = self._pass(self._layer_weights, 0, prompts.sum() / copies, 0, self._plain_rate)
+        seconds = (steps + read * self._cache / self._bandwidth + prefill) / _ENGINE_SHARE
+        return float(seconds + _HOST_SECONDS * replies.sum())
+
+    def evaluation(self, prompts: int, tokens: float) -> float:
+        """Replies of so many `tokens`, drafted and plainly, and then the timed passes."""
+        drafter = 1 + self._drafter_weights / self._layer_weights
+        verifying = drafter * self._decoding(prompts * self.config.block_size)
+        passes = verifying / _ASSUMED_ACCEPTANCE + self._decoding(prompts)
+        return tokens * passes + 180 * drafter * self._decoding(1)
+
+    def _pass(
+        self, weights: float, layers: int, tokens: float, context: float, rate: float
+    ) -> float:
+        """Forwards, through layers that have so many weights together."""
+        config = self.config
+        traffic = _LAYER_TRAFFIC / 2 / config.hidden_size / self._bandwidth
+        attention = 4.5 * layers * context * config.heads * config.head_dim / self._plain_rate
+        return tokens * (2 * weights * (1 / rate + traffic) + attention) + layers * _LAYER_SECONDS
+
+    def _row(self, plan: Plan, context: float) -> float:
+        """The drafter's forward and backward pass."""
+        config, rate = self.config, self._rate(self.settings.drafter.precision)
+        slots, width = plan.anchors * config.block_size, config.hidden_size
+        layers = 3 * self._pass(self._drafter_weights, config.layers, slots, context, rate)
+        projections = 4 * len(config.taps) * width
+        projections += 12 * config.layers * config.kv_heads * config.head_dim
+        products = 1 + (config.vocab_size <= EXACT_VOCABULARY)
+        head = slots * config.vocab_size * 2 * width * products / rate
+        own = _VARIANT_TRAFFIC * (variant_of(config) is not DFlash)
+        for_slot = config.vocab_size * _LOGIT_TRAFFIC + own
+        traffic = slots * for_slot + 10 * sum(self._sizes.values())
+        context_part = plan.row_length * width * projections / self._plain_rate
+        return layers + head + context_part + traffic / self._bandwidth
+
+    def _update(self, plan: Plan, replicas: int) -> float:
+        drafter = make_drafter(self.config)
+        specs, parameters = drafter.parameter_specs(), sum(self._sizes.values())
+        sides = [sorted(shape) for name, shape in drafter.shapes().items() if specs[name].muon]
+        arithmetic = sum(9 * short**2 * long + 11 * short**3 for short, long in sides)
+        muon = arithmetic / self._plain_rate / _MUON_SHARE + 20 * _LAYER_SECONDS
+        own = muon if plan.optimizer == "muon" else 30 * parameters / self._bandwidth
+        # Gradients are summed beside the backward pass, so only the new weights are waited for.
+        return (own + 2 * parameters * (replicas - 1) / _LINK) / replicas
+
+    def _decoding(self, tokens: float) -> float:
+        """One pass, apart from the cache: the longer of reading the weights and using them."""
+        spec, width, rate = self.spec, self.config.hidden_size, self._plain_rate
+        reading = spec.loaded_bytes(self.machine.target_dtype) / self._bandwidth
+        logits = spec.vocab_size * (2 * width / rate + _LOGIT_TRAFFIC / self._bandwidth)
+        using = self._pass(self._layer_weights, 0, tokens, 0, rate) + tokens * logits
+        return max(reading, using) + 3 * spec.depth * _LAYER_SECONDS
+
+    def _rate(self, precision: str) -> float:
+        return 1e12 * self.card.tflops * _SUSTAINED * _PACE.get(precision, 1)
+
+    @property
+    def _plain_rate(self) -> float:
+        return self._rate(self.settings.target.precision.replace("fp8", "bf16"))
+
+    @property
+    def _bandwidth(self) -> float:
+        return 1e12 * self.card.bandwidth
+
+    @cached_property
+    def _cache(self) -> int:
+        return cache_bytes(self.spec, self.machine.target_dtype)
+
+    @cached_property
+    def _layer_weights(self) -> int:
+        """Those of the target that a token uses, without its embedding and head."""
+        return max(1, self.spec.active_parameters - embedding_parameters(self.spec))
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {name: x.numel() for name, x in make_drafter(self.config).shapes().items()}
+
+    @property
+    def _drafter_weights(self) -> int:
+        return sum(size for name, size in self._sizes.items() if name.startswith("layers."))
