@@ -1,7 +1,13 @@
 import json
 import shlex
+from dataclasses import replace
 
-from asyncdflash.serving import LEAST_VERSIONS, serving_commands
+import pytest
+
+import asyncdflash
+from asyncdflash.run.served import serving, serving_for_card
+from asyncdflash.serving import LEAST_VERSIONS, Served, serving_commands
+from tests import families
 
 
 def value_of(flag: str, command: str) -> str:
@@ -32,3 +38,87 @@ def test_a_hub_target_is_downloaded_for_the_converter():
     command = serving_commands("org/target", "drafter", 8)["llama.cpp"]
     assert value_of("download", command) == "org/target"
     assert value_of("--target-model-dir", command) == value_of("--local-dir", command)
+
+
+def test_a_relative_folder_is_given_in_full(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("models/target", "runs/drafter"):
+        (tmp_path / name).mkdir(parents=True)
+    commands = serving_commands("models/target", "runs/drafter", 8)
+    for command in commands.values():
+        assert f" {tmp_path}/models/target " in command and f"{tmp_path}/runs/drafter" in command
+    assert "hf download" not in commands["llama.cpp"]
+
+
+def test_every_runtime_is_told_what_training_was(tmp_path):
+    (adapter := tmp_path / "a=b").mkdir()
+    arguments = {"enable_thinking": False}
+    served = Served(revision="v2", trust_remote_code=True, adapter=str(adapter), adapter_rank=48)
+    served = replace(served, chat_template="t.jinja", template_args=arguments, gpus=4)
+    vllm, sglang, llama = serving_commands("org/target", "org/drafter", 8, served).values()
+    for command in (vllm, sglang):
+        assert {"--trust-remote-code", "--enable-lora"} < set(shlex.split(command))
+        assert value_of("--revision", command) == "v2"
+        assert value_of("--tensor-parallel-size", command) == "4"
+        assert value_of("--chat-template", command) == "t.jinja"
+        assert json.loads(value_of("--default-chat-template-kwargs", command)) == arguments
+    assert json.loads(value_of("--lora-modules", vllm)) == {"name": "adapter", "path": str(adapter)}
+    assert value_of("--max-lora-rank", vllm) == "64"
+    assert value_of("--lora-paths", sglang) == f"adapter={adapter}"
+    assert (
+        llama.splitlines()[0] == "hf download org/target --revision v2 --local-dir target-download"
+    )
+    assert "hf download org/drafter --local-dir" in llama
+    assert value_of("convert_lora_to_gguf.py", llama) == str(adapter)
+    assert value_of("--lora", llama) == "adapter.gguf"
+    assert value_of("--chat-template-file", llama) == "t.jinja"
+    assert json.loads(value_of("--chat-template-kwargs", llama)) == arguments
+
+
+@pytest.mark.parametrize(
+    "family, drafter, able",
+    [
+        ("qwen3_5_text", {}, ["vLLM", "SGLang", "llama.cpp"]),
+        ("qwen2", {}, ["vLLM"]),
+        ("lfm2", {}, ["SGLang", "llama.cpp"]),
+        ("gemma3_text", {}, []),
+        ("gpt_oss", {"attention_bias": True}, ["vLLM", "SGLang"]),
+        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, ["vLLM", "SGLang"]),
+        ("qwen3", {"speculators_model_type": "dflash"}, ["vLLM"]),
+        ("qwen3", {"dflash_config": {"use_swa": True}}, ["vLLM", "llama.cpp"]),
+    ],
+)
+def test_a_runtime_that_cannot_serve_says_why_and_has_no_command(family, drafter, able):
+    served = Served(family=family, drafter=drafter)
+    assert list(serving_commands("org/target", "org/drafter", 8, served)) == able
+    for runtime, answer in served.answers().items():
+        assert answer.startswith("yes, from " if runtime in able else "no: ")
+
+
+def test_nothing_is_promised_of_an_unknown_family():
+    served = Served(family="novel")
+    assert all(answer.startswith("unknown") for answer in served.answers().values())
+    assert served.title("vLLM") == "vLLM 0.29 or newer, if it can tap a novel target"
+
+
+def test_the_commands_follow_from_the_settings(make_settings, tmp_path):
+    target = families.save_variant("qwen3+lora", tmp_path) | {"split": 3, "devices": None}
+    settings = make_settings(target=target, data={"template_args": {"x": 1}})
+    (tmp_path / "config.json").write_text(json.dumps({"num_attention_heads": 4}))
+    (title, vllm), *_ = serving(settings, str(tmp_path), 4).items()
+    assert title.endswith("asking for the model adapter")
+    assert value_of("--lora-modules", vllm) == f"adapter={target['adapter']}"
+    assert value_of("--tensor-parallel-size", vllm) == "4"  # Three cannot share four heads.
+    assert value_of("--default-chat-template-kwargs", vllm) == '{"x": 1}'
+    for command in serving_for_card(settings, {}, 4).values():
+        assert str(tmp_path) not in command and "ADAPTER" in command and "download" not in command
+
+
+@pytest.mark.anyio
+async def test_check_says_which_runtimes_tap_the_family(make_settings, tmp_path):
+    model = str(families.save_family("qwen2", tmp_path / "qwen2"))
+    assert (await asyncdflash.check(make_settings(target={"model": model}))).runtimes == {
+        "vLLM": "yes, from 0.29",
+        "SGLang": "no: it cannot tap a qwen2 target",
+        "llama.cpp": "no: it cannot tap a qwen2 target",
+    }

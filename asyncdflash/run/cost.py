@@ -17,6 +17,7 @@ from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
 from asyncdflash.run.machine import Machine
 from asyncdflash.run.memory import by_device, cache_room, plan_memory, replica_bytes
+from asyncdflash.run.served import served_with
 from asyncdflash.run.timing import Timing
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
@@ -100,7 +101,10 @@ def describe_job(
         seconds={stage: round(seconds[stage], 1) for stage in _STAGES if stage in seconds},
         basis=(*lengths.basis, *_basis(settings, spec, machine, lengths)),
     )
-    return Checked(census=corpus.census, example=corpus.example(), memory=parts, cost=cost)
+    runtimes = served_with(settings, config.to_json()).answers()
+    return Checked(
+        census=corpus.census, example=corpus.example(), memory=parts, cost=cost, runtimes=runtimes
+    )
 
 
 def _lengths(settings: Settings, corpus: Corpus) -> _Lengths:

@@ -1,9 +1,11 @@
 """Loading from a folder or from the Hub, with errors that name the setting."""
 
+import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from tqdm import tqdm
@@ -49,3 +51,11 @@ def find_file(name: str, file: str, revision: str | None = None) -> Path:
     if found is None:
         raise OSError(f"it has no {file}")
     return Path(found)
+
+
+def read_json(name: str, file: str, revision: str | None = None) -> dict[str, Any]:
+    """The object in such a file."""
+    found = json.loads(find_file(name, file, revision).read_bytes())
+    if not isinstance(found, dict):
+        raise ValueError(f"its {file} holds no JSON object")
+    return found
