@@ -6,6 +6,7 @@ from asyncdflash.events import (
     Busy,
     Checked,
     Checkpointed,
+    Comparison,
     Cost,
     Estimated,
     Evaluated,
@@ -16,10 +17,11 @@ from asyncdflash.events import (
     Notice,
     Planned,
     Progress,
+    PromptResult,
     Received,
     Stepped,
 )
-from asyncdflash.run.coordinator import Coordinator, check, doctor, evaluate, generate
+from asyncdflash.run.coordinator import Coordinator, check, doctor, evaluate, export, generate
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
@@ -28,6 +30,7 @@ __all__ = [
     "Busy",
     "Checked",
     "Checkpointed",
+    "Comparison",
     "Coordinator",
     "Cost",
     "Estimated",
@@ -40,6 +43,7 @@ __all__ = [
     "Notice",
     "Planned",
     "Progress",
+    "PromptResult",
     "Received",
     "RunError",
     "Sample",
@@ -48,5 +52,6 @@ __all__ = [
     "check",
     "doctor",
     "evaluate",
+    "export",
     "generate",
 ]

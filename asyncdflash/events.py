@@ -100,6 +100,7 @@ class Checked(Event):
 
     `example` is one sample as runs of (text, whether it is trained); `memory` is the plan in GiB,
     by part. `runtimes` says of each whether it can serve this drafter for this target, and why not.
+    `server_command` starts a server that `target.server` can name.
     """
 
     census: Census
@@ -107,6 +108,7 @@ class Checked(Event):
     memory: dict[str, float]
     cost: Cost | None = None
     runtimes: dict[str, str] = field(default_factory=dict)
+    server_command: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,7 +202,8 @@ class Checkpointed(Event):
 class Exported(Event):
     """`drafter` is a complete folder, ready to serve.
 
-    Of several, one is `improved` if it beat the last improved one, on the same prompts.
+    A first drafter is `improved`. Any other is if, on the same prompts, it beat the last improved
+    one or, before there is one, the drafter that its run began with.
     """
 
     step: int
@@ -219,6 +222,34 @@ class Acceptance:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Another drafter on the same prompts, whose `role` is origin, best export or compared.
+
+    `difference` is the measured drafter's acceptance length less this one's, with its 95% interval.
+    """
+
+    drafter: str
+    role: str
+    block_size: int
+    acceptance: Acceptance
+    difference: float
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptResult:
+    """One prompt's tokens and its reply's. `others` has each comparison's acceptance length."""
+
+    source: str
+    prompt_tokens: int
+    reply_tokens: int
+    passes: int
+    acceptance_length: float
+    others: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evaluated(Event):
     """An exported drafter was measured by speculative decoding, beside plain decoding.
 
@@ -227,7 +258,11 @@ class Evaluated(Event):
     `local_speedup` and `best_block_size` are by our own decoding loop, and are no serving figures.
     A best block size of 1 says that plain decoding is the fastest.
     `identical` is the share of outputs that equal plain decoding's; None if they were sampled.
-    `step` is that of the export, in a run.
+    `step` is that of the export, in a run. `trained_on` counts the prompts that it, or a drafter
+    in `comparisons`, is known to have been trained on. With taps from a server nothing is timed.
+
+    A command's last result also has the fields from `verdict` on: `seconds` by stage, the
+    `serving` commands by runtime, and the page in `report`, if one was written.
     """
 
     target: str
@@ -239,12 +274,27 @@ class Evaluated(Event):
     acceptance: Acceptance
     acceptance_by_context: dict[str, Acceptance]
     acceptance_by_source: dict[str, Acceptance]
-    best_block_size: int
-    local_speedup: float
+    best_block_size: int | None
+    local_speedup: float | None
     identical: float | None
     device: str
     local_speedup_range: tuple[float, float] | None = None
+    method: str = "speculative decoding"
     step: int | None = None
+    trained_on: int = 0
+    comparisons: tuple[Comparison, ...] = ()
+    by_prompt: tuple[PromptResult, ...] = ()
+    verdict: str = ""
+    next_step: str = ""
+    notices: tuple[str, ...] = ()
+    seconds: dict[str, float] = field(default_factory=dict)
+    serving: dict[str, str] = field(default_factory=dict)
+    report: Path | None = None
+
+    @property
+    def serving_block_size(self) -> int:
+        """The fastest, or else the one that was measured."""
+        return size if (size := self.best_block_size or 1) > 1 else self.block_size
 
     @property
     def speedup_is_reliable(self) -> bool:

@@ -25,7 +25,15 @@ from pydantic import (
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from asyncdflash.errors import InputError
-from asyncdflash.settings_sources import PREFIX, Sources, read_arguments, read_list, read_roles
+from asyncdflash.settings_sources import (
+    PREFIX,
+    SAVED,
+    Sources,
+    continued,
+    read_arguments,
+    read_list,
+    read_roles,
+)
 
 
 def _device(name: str) -> str:
@@ -55,7 +63,7 @@ def _rate(rate: float) -> float:
 
 def _url(server: str) -> str:
     url = urlsplit(server)
-    keys = "a key goes in generate.api_key or bench.api_key"
+    keys = "a key goes in generate.api_key, target.api_key or bench.api_key"
     if "@" in url.netloc:  # It would be written to settings.toml.
         raise ValueError(f"should hold no password; {keys}")
     if url.query or url.fragment:
@@ -114,6 +122,22 @@ class TargetSettings(_Section):
     """The precision of the target's weights. fp8 is bf16, with FP8 products in training."""
     server: Several[Url] = []
     """Base URLs of vLLM servers that give the taps, in place of a target that is loaded here."""
+    api_key: Key | None = None
+    """Those servers' key. Give it as a variable: other users can see a command line."""
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if self.server and self.adapter:
+            raise ValueError(
+                "target.adapter cannot be used with target.server: merge the adapter into the "
+                "weights that the server loads"
+            )
+        if self.server and (self.devices or self.split > 1):
+            name = "target.devices" if self.devices else "target.split"
+            raise ValueError(
+                f"{name} cannot be used with target.server, which loads no target here"
+            )
+        return self
 
 
 class DrafterSettings(_Section):
@@ -342,6 +366,13 @@ class Settings(BaseSettings):
             raise sources.explain(error) from None
 
     @classmethod
+    def of_run(cls, output: str | Path) -> Self:
+        """Those that the run in this folder saved."""
+        if not (saved := Path(output).expanduser() / SAVED).is_file():
+            raise InputError(f"output: {output} is not a run's folder: it has no {SAVED}")
+        return cls(recipe=saved, output=output)
+
+    @classmethod
     def settings_customise_sources(
         cls,
         settings_cls: type[BaseSettings],
@@ -363,11 +394,13 @@ class Settings(BaseSettings):
             # Not resolved, as a link's own name is the one that the user knows.
             name = Path(os.path.abspath(self.target.model)).name  # noqa: PTH100
             self.output /= "".join(x if x.isprintable() else "_" for x in name)
+            self.output = continued(self.continue_from) if self.continue_from else self.output
+            self.model_fields_set.discard("output")  # So eval knows that it was not asked for.
         return self
 
     def to_toml(self) -> str:
         """These settings as a recipe, without the keys, the devices and the values of None."""
-        private = {"target": {"devices", "split"}, "drafter": {"devices"}}
+        private = {"target": {"devices", "split", "api_key"}, "drafter": {"devices"}}
         private |= {"generate": {"api_key"}, "bench": {"api_key"}}
         tree = self.model_dump(mode="json", exclude=private, exclude_none=True)
         # As in a flag, because TOML has no null.

@@ -22,6 +22,17 @@ _LENGTHS = ("train.steps", "train.epochs", "train.minutes")
 _NEVER_QUOTED = (".api_key", ".server", ".baseline")
 _DEEPEST = 32
 _TOO_DEEP = f"is nested more than {_DEEPEST} levels deep"
+SAVED = "settings.toml"
+# Its data and its weights come with the run that is continued.
+_NOT_INHERITED = {"output", "continue_from", "drafter.model"}
+_NOT_INHERITED |= {"data.path", "data.self_prompts", "data.limit"}
+# What a continued run does not inherit either, once one of these names another target.
+_SERVERS = {"target.server", "generate.server", "generate.model"}
+_OF_A_TARGET = {
+    "target.model": {"target.revision", "target.adapter", "target.trust_remote_code", *_SERVERS},
+    "target.revision": _SERVERS,
+    "target.adapter": _SERVERS,
+}
 SHORT_FOR = {"target": "target.model", "data": "data.path"}
 
 
@@ -37,12 +48,19 @@ class Sources:
         self._names = list(leaves(tree))
         self._values: dict[str, Any] = {}
         self._origins: dict[str, str] = {}
-        if recipe is not None:
-            self._overlay(_read_recipe(Path(recipe)), f" (in {recipe})")
-        self._check_variables()
-        variables = self._overlay(EnvSettingsSource(tree)(), " (in the environment)")
-        self._origins |= {name: f" (in {_variable(name)})" for name in variables}
-        self._overlay(arguments, "")
+
+        def overlay_all() -> None:
+            if recipe is not None:
+                self._overlay(_read_recipe(Path(recipe)), f" (in {recipe})")
+            self._check_variables()
+            variables = self._overlay(EnvSettingsSource(tree)(), " (in the environment)")
+            self._origins |= {name: f" (in {_variable(name)})" for name in variables}
+            self._overlay(arguments, "")
+
+        overlay_all()
+        if (run := self._values.get("continue_from")) and isinstance(run, str | Path):
+            self._inherit(Path(run).expanduser())
+            overlay_all()
 
     def merged(self) -> dict[str, Any]:
         """The values as a tree, yet to be validated. None asks for the default."""
@@ -65,6 +83,21 @@ class Sources:
             return InputError(problem)
         given = "" if name.endswith(_NEVER_QUOTED) else f"; got {first['input']!r:.200}"
         return InputError(f"{name}{self._origins[name]} {problem}{given}")
+
+    def _inherit(self, run: Path) -> None:
+        """Begin again, with the settings of the run that is continued as the defaults."""
+        given, self._values = self._values, {}
+        # A continued run that has begun needs the earlier one no longer.
+        output = Path(str(given.get("output") or continued(run))).expanduser()
+        files = [x for x in (run / SAVED, output / SAVED) if x.is_file()]
+        if not files:
+            raise InputError(f"continue_from: {run} is not a run's folder: it has no {SAVED}")
+        values, own = dict(self._flatten(_read_recipe(files[0]))), set(_NOT_INHERITED)
+        for name, dependants in _OF_A_TARGET.items():
+            now, then = given.get(name), values.get(name)
+            if now and os.path.realpath(str(now)) != os.path.realpath(str(then)):
+                own |= dependants
+        self._overlay({k: x for k, x in values.items() if k not in own}, f" (in {files[0]})")
 
     def _overlay(self, tree: Mapping[str, Any], origin: str) -> list[str]:
         """Lay one source over the lower ones, and return the names that it gave."""
@@ -106,6 +139,11 @@ class Sources:
     def _suggest(self, name: str) -> str:
         meant = closest(name, self._names)
         return f"; did you mean {meant}?" if meant else ""
+
+
+def continued(run: Path) -> Path:
+    """The default output of a run that continues this one."""
+    return Path(f"{run.resolve() if run.name in ('', '..') else run}-continued")
 
 
 def leaves(tree: type[BaseModel]) -> dict[str, FieldInfo]:

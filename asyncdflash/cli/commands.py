@@ -17,7 +17,7 @@ from rich.console import Console
 import asyncdflash
 from asyncdflash.cli import flags, log, progress, summary
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.events import Evaluated, Notice, Progress
+from asyncdflash.events import Checkpointed, Evaluated, Notice, Planned, Progress
 from asyncdflash.settings import Settings, read_devices
 
 # The libraries read these when they are imported. A user's own values win.
@@ -62,14 +62,19 @@ class _Command:
 
     def __init__(self) -> None:
         self._results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        logs = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._logs = logs = Console(
+            file=log.Tolerant(sys.stderr), markup=False, highlight=False, emoji=False
+        )
         self._reporter = progress.Reporter(log.make_logger(logs), logs)
         self._stop: Callable[[], None] | None = None
         self._signals: list[int] = []
+        self._resume = ""
 
     async def supervise(self, given: dict[str, Any]) -> int:
         status = 0
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) as signals:
+        ending = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+        ending += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+        with anyio.open_signal_receiver(*ending) as signals:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._watch, signals, group.cancel_scope)
                 try:
@@ -79,6 +84,7 @@ class _Command:
                     status = _fail(error)
                 group.cancel_scope.cancel()
         if self._signals and not status:
+            self._say_how_to_resume()
             return 130 if self._signals[0] == signal.SIGINT else 143
         return status
 
@@ -101,13 +107,17 @@ class _Command:
             findings = await asyncdflash.doctor(read_devices(devices), on_event=emit)
             self._show(summary.findings(findings))
             return 0 if all(finding.works for finding in findings) else 1
-        settings = Settings(**given)
+        # A run has its own settings, so its folder is enough.
+        is_folder = command == "export" and "output" in given
+        settings = Settings.of_run(given["output"]) if is_folder else Settings(**given)
         emit(Progress(stage="start"))  # Importing torch takes seconds.
         if command == "check":
             file = None if dump is None else Path(dump)
             self._show(summary.checked(await asyncdflash.check(settings, dump=file, on_event=emit)))
         elif command == "generate":
             self._show(summary.generated(await asyncdflash.generate(settings, on_event=emit)))
+        elif command == "export":
+            self._show(summary.exported(await asyncdflash.export(settings, on_event=emit)))
         elif command == "eval":
             self._show(summary.evaluated(await asyncdflash.evaluate(settings, on_event=emit)))
         elif (evaluated := await self._run(settings)) and not self._signals:
@@ -115,13 +125,23 @@ class _Command:
         return 0
 
     async def _run(self, settings: Settings) -> Evaluated | None:
-        evaluated = None
+        evaluated, step = None, 0
         async with asyncdflash.Coordinator(settings) as run:
             self._stop = run.stop
             async for event in run:
                 self._reporter(event)
                 evaluated = event if isinstance(event, Evaluated) else evaluated
+                step = event.first_step if isinstance(event, Planned) else step
+                step = event.step if isinstance(event, Checkpointed) else step
+                self._resume = summary.stopped(settings.output, step)  # Only a leader has events.
         return evaluated
+
+    def _say_how_to_resume(self) -> None:
+        """A log that a program reads gets it too."""
+        if self._resume:
+            if not self._logs.is_terminal:
+                self._reporter(Notice(message=self._resume))
+            print(log.printable(self._resume), file=log.Tolerant(sys.stdout), flush=True)
 
     def _show(self, result: Any) -> None:
         self._reporter.close()

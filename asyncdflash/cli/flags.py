@@ -14,7 +14,8 @@ _COMMANDS = {
     "run": "Check the data, regenerate, train, export and evaluate. Run again, it resumes.",
     "check": "Read the data and the target's tokenizer, and estimate what a run would cost.",
     "generate": "Only let the target write the replies.",
-    "eval": "Measure --drafter.model by real speculative decoding.",
+    "eval": "Measure --drafter.model by real speculative decoding, beside any --eval.compare.",
+    "export": "Write a run's drafter from its newest checkpoint. The run can still be resumed.",
     "doctor": "Try threads, compilation and each graph mode on this machine's devices.",
 }
 _PRECEDENCE = (

@@ -1,10 +1,12 @@
 """Log lines: structlog's last steps, for a terminal and for a log collector."""
 
+import io
 import json
 import math
 import re
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, TextIO, cast
 
 import structlog
 from rich.console import Console
@@ -24,6 +26,26 @@ def printable(text: str) -> str:
 def duration(seconds: float) -> str:
     """A duration as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))
+
+
+class Tolerant(io.TextIOBase, TextIO):
+    """A stream whose reader may be gone, as after a hang-up: the run has yet to save."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return self._stream.encoding
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+            self._stream.flush()
+        return len(text)
+
+    def isatty(self) -> bool:
+        return self._stream.isatty()
 
 
 def make_logger(console: Console) -> FilteringBoundLogger:

@@ -27,6 +27,13 @@ class _Stage:
     logged_at: float = float("-inf")
     logged_done: int | None = None
 
+    def tokens_per_second(self, now: float, at: Progress) -> int:
+        return (
+            round((at.tokens - self.first.tokens) / (now - self.started))
+            if now > self.started
+            else 0
+        )
+
     def seconds_left(self, now: float, at: Progress) -> float | None:
         if at.total is None or at.done <= self.first.done:
             return None
@@ -41,6 +48,7 @@ class Reporter:
     ) -> None:
         self._log, self._now = log, now
         self._stage: _Stage | None = None
+        self._trained = 0  # tokens
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}", style="bold", markup=False),
@@ -71,7 +79,14 @@ class Reporter:
             case Progress():
                 self._advance(event, {name: value for name, value in fields.items() if value})
             case Stepped():
-                at = Progress(stage="train", done=event.step, total=event.steps, unit="steps")
+                self._trained += event.tokens
+                at = Progress(
+                    stage="train",
+                    done=event.step,
+                    total=event.steps,
+                    unit="steps",
+                    tokens=self._trained,
+                )
                 metrics = f"loss {event.loss:.3f}", f"acceptance {event.acceptance:.2f}"
                 logged = {name: fields[name] for name in (*_OF_A_STEP, *event.metrics)}
                 self._advance(at, logged, *metrics)
@@ -90,15 +105,17 @@ class Reporter:
     def _advance(self, at: Progress, fields: dict[str, Any], *metrics: str) -> None:
         now = self._now()
         stage = self._stage = self._enter(at, now)
-        left = stage.seconds_left(now, at)
+        left, rate = stage.seconds_left(now, at), stage.tokens_per_second(now, at)
         ended = at.done == at.total != stage.logged_done
         if ended or now - stage.logged_at >= _SECONDS_BETWEEN_LINES:
             stage.logged_at, stage.logged_done = now, at.done
             fields |= {"seconds_left": round(left)} if left else {}
+            fields |= {"tokens_per_second": rate} if rate else {}
             self._log.info(**fields)
         count = f"{at.done:,}" if at.total is None else f"{at.done:,}/{at.total:,}"
         status = [f"{count} {at.unit}"] if at.unit else []
         status += [f"{duration(left)} left", *metrics] if left else metrics
+        status += [f"{rate:,} tokens/s"] * bool(rate)
         self._bar.update(stage.task, completed=at.done, total=at.total, status="  ".join(status))
 
     def _enter(self, at: Progress, now: float) -> _Stage:

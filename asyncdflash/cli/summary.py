@@ -1,15 +1,24 @@
 """What each command shows when it is done."""
 
+import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from asyncdflash.cli.cost import sections
-from asyncdflash.cli.log import printable
-from asyncdflash.events import Acceptance, Checked, Evaluated, Finding, Generated
-from asyncdflash.serving import LEAST_VERSIONS, serving_commands
+from asyncdflash.cli.log import duration, printable
+from asyncdflash.events import (
+    Acceptance,
+    Checked,
+    Comparison,
+    Evaluated,
+    Exported,
+    Finding,
+    Generated,
+)
 
 
 def checked(result: Checked) -> RenderableType:
@@ -58,6 +67,8 @@ def checked(result: Checked) -> RenderableType:
     if result.runtimes:
         lines.append(_heading("Runtimes that can serve it"))
         lines += [_plain(f"  {name:<11}{answer}") for name, answer in result.runtimes.items()]
+    if result.server_command:
+        lines += [_heading("Start the server with"), _plain(f"  {result.server_command}")]
     return Group(*lines)
 
 
@@ -79,9 +90,27 @@ def findings(found: Iterable[Finding]) -> RenderableType:
     return table
 
 
+def exported(result: Exported) -> RenderableType:
+    caveat = "" if result.improved else " It is not known to beat the drafter that it began from."
+    return _plain(
+        f"{result.drafter} is the drafter after {result.step:,} steps.{caveat} Its README.md has "
+        "the commands that serve it, and asyncdflash eval measures it."
+    )
+
+
+def stopped(output: Path, step: int) -> str:
+    """One line. `step` is that of the last checkpoint, or 0."""
+    resume = "To resume, run the same command again."
+    if not step:
+        return f"Stopped, and what was finished is in {output}. {resume}"
+    return (
+        f"Stopped with a checkpoint of step {step:,}; `asyncdflash export --output "
+        f"{shlex.quote(str(output))}` makes a drafter of it. {resume}"
+    )
+
+
 def evaluated(result: Evaluated) -> RenderableType:
-    """How good the drafter is, and the commands that serve it."""
-    verdict = "a speed-up" if result.local_speedup > 1 else "a slow-down"
+    """The verdict and the next step, how good the drafter is, and the commands that serve it."""
     rows = {
         "acceptance length": f"{result.acceptance_length:.2f} tokens per verification, "
         f"of at most {result.block_size}, on {result.prompts:,} prompts",
@@ -89,25 +118,54 @@ def evaluated(result: Evaluated) -> RenderableType:
         "accepted by position": _shares(result.acceptance_by_position),
         **_groups("by context length", result.acceptance_by_context),
         **_groups("by source", result.acceptance_by_source),
-        "local speed": f"{result.local_speedup:.2f}x that of plain decoding on {result.device}: "
-        f"{verdict}",
-        "its range": _range(result),
-        "fastest block size": str(result.best_block_size)
-        if result.best_block_size > 1
-        else "none: plain decoding is faster",
-        "": "(all by our own decoding loop, which is no serving figure)",
+        "measured by": result.method,
+        **_speed(result),
     }
     if result.identical is not None:
         rows["identical outputs"] = f"{result.identical:.0%} equal those of plain decoding" + (
             " (rounding lowers this in bf16)" if result.identical < 1 else ""
         )
-    lines = [_heading(f"Drafter {result.drafter} for {result.target}")]
+    if result.step:
+        rows["steps"] = f"{result.step:,}"
+    if result.seconds:
+        stages = ", ".join(f"{name} {duration(x)}" for name, x in result.seconds.items() if x >= 1)
+        rows["time"] = duration(sum(result.seconds.values())) + f" ({stages})" * bool(stages)
+    rows["report"] = str(result.report or "none; --output DIR writes one")
+    lines = [_heading(result.verdict), _plain(f"Next: {result.next_step}")] * bool(result.verdict)
+    lines.append(_heading(f"Drafter {result.drafter} for {result.target}"))
     lines += [_plain(f"  {name:<22}{value}") for name, value in rows.items()]
-    commands = serving_commands(result.target, str(result.drafter), result.block_size)
-    for runtime, command in commands.items():
-        lines.append(_heading(f"Serve it with {runtime} {LEAST_VERSIONS[runtime]} or newer"))
+    if result.comparisons:
+        lines.append(_heading("Other drafters, on the same prompts"))
+    for other in result.comparisons:
+        interval = "" if other.low is None else f" (95% interval: {_interval(other)})"
+        lines.append(
+            _plain(
+                f"  {other.drafter} ({other.role}): {other.acceptance.length:.2f}; "
+                f"this one, less that: {other.difference:+.2f}{interval}"
+            )
+        )
+    if result.notices:
+        lines += [_heading("Notices"), *(_plain(f"  {notice}") for notice in result.notices)]
+    for runtime, command in result.serving.items():
+        lines.append(_heading(f"Serve it with {runtime}"))
         lines += [_plain(f"  {line}") for line in command.split("\n")]
+    if not result.serving:
+        lines.append(_heading("No runtime can serve it; asyncdflash check says why"))
     return Group(*lines)
+
+
+def _speed(result: Evaluated) -> dict[str, str]:
+    if (speedup := result.local_speedup) is None:
+        return {"speed": "not timed, as the target is on a server; asyncdflash bench gives it"}
+    return {
+        "local speed": f"{speedup:.2f}x that of plain decoding on {result.device}: "
+        f"{'a speed-up' if speedup > 1 else 'a slow-down'}",
+        "its range": _range(result),
+        "fastest block size": str(result.best_block_size)
+        if result.best_block_size != 1
+        else "none: plain decoding is faster",
+        "": "(by our own loop, which is no serving figure; asyncdflash bench gives one)",
+    }
 
 
 def _range(result: Evaluated) -> str:
@@ -117,7 +175,7 @@ def _range(result: Evaluated) -> str:
     return "{:.2f}x to {:.2f}x".format(*result.local_speedup_range) + warning
 
 
-def _interval(acceptance: Acceptance) -> str:
+def _interval(acceptance: Acceptance | Comparison) -> str:
     return f"{acceptance.low:.2f} to {acceptance.high:.2f}"
 
 

@@ -15,10 +15,12 @@ import numpy as np
 from asyncdflash.data import prepared
 from asyncdflash.data.chat import Chat, Vocabulary
 from asyncdflash.data.dialogue import Dialogue, Prompt, first_prompt
+from asyncdflash.data.history import carried_records, starting_history
 from asyncdflash.data.intake import Intake
 from asyncdflash.data.journal import Journal, identity, provenance
 from asyncdflash.data.listing import contents, list_files, stamp
 from asyncdflash.data.resume import changed_data, repair
+from asyncdflash.data.split import History
 from asyncdflash.data.store import SampleStore, StoreWriter, Tokens, mapped, short_hash
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census
@@ -28,20 +30,25 @@ from asyncdflash.settings import Settings
 
 T = TypeVar("T")
 
-_VERSION = 2
+_VERSION = 3
 _NOTICES = "notices.json"  # What the latest `prepare` had to say, for every process's Corpus.
 
 
 def prepare(
-    settings: Settings, tokenizer: Any, vocabulary: Vocabulary, folder: Path, frozen: bool = False
+    settings: Settings,
+    tokenizer: Any,
+    vocabulary: Vocabulary,
+    folder: Path,
+    frozen: bool = False,
+    history: History | None = None,
 ) -> Generator[int]:
     """Read and check all data into `folder`, yielding the count of records read so far.
 
     A finished preparation is reused while the settings and the files are the same; if `frozen`,
-    whatever has become of either. It is replaced only by another finished one.
+    whatever has become of either. It is replaced only by another finished one. `history` is by
+    default that of the run's first weights.
     """
-    data = settings.data
-    if not (data.path or data.self_prompts):
+    if not has_data(settings) and not frozen:
         raise InputError("there is no data: set data.path, or data.self_prompts")
     chat = Chat(settings, tokenizer, vocabulary)
     ready = folder / "ready"
@@ -55,14 +62,17 @@ def prepare(
             yield from repair(settings, chat, ready, before, _own_prompts(settings, chat)[0])
         notices += changed_data(settings, before) if before else []
     else:
-        yield from _renew(settings, chat, ready, {} if damaged else before or {})
+        history = history or starting_history(settings)
+        yield from _renew(settings, chat, ready, {} if damaged else before or {}, history)
     if notices:
         write_text(ready / _NOTICES, json.dumps(notices))
     else:
         remove(ready / _NOTICES)
 
 
-def _renew(settings: Settings, chat: Chat, ready: Path, before: dict[str, Any]) -> Generator[int]:
+def _renew(
+    settings: Settings, chat: Chat, ready: Path, before: dict[str, Any], history: History
+) -> Generator[int]:
     """Prepare the data as it is now, unless the manifest `before` is of just that."""
     data = settings.data
     listing = list_files(settings, "data")
@@ -70,7 +80,8 @@ def _renew(settings: Settings, chat: Chat, ready: Path, before: dict[str, Any]) 
     own, awaits_prompts = _own_prompts(settings, chat)
     # Whose replies are the target's own depends on the target.
     recipe = [_VERSION, data.model_dump(), chat.digests, asdict(chat.vocabulary)]
-    recipe += [identity(settings.target), settings.eval.path]
+    recipe += [short_hash(history.trained.tobytes()), history.held_out, history.unknown]
+    recipe += [settings.continue_from, identity(settings.target), settings.eval.path]
     made = {"recipe": json.dumps([*recipe, settings.eval.limit], default=str)}
     made["files"] = json.dumps([short_hash(json.dumps(own).encode()), *map(stamp, files)])
     made["passed_over"] = json.dumps(listing.passed_over)
@@ -80,8 +91,10 @@ def _renew(settings: Settings, chat: Chat, ready: Path, before: dict[str, Any]) 
     intake = Intake(settings, chat, "data.path", data.replies)
     intake.passed_over += listing.passed_over
     with writing(ready) as draft, closing(intake.rows(listing.sources)) as given:
-        rows = chain(islice(given, data.limit), own)
-        manifest = yield from prepared.write(settings, chat, intake, rows, draft, awaits_prompts)
+        rows = chain(carried_records(settings), islice(given, data.limit), own)
+        manifest = yield from prepared.write(
+            settings, chat, intake, rows, draft, history, awaits_prompts
+        )
         unread = [str(source) for source in listing.sources if str(source) not in intake.files]
         manifest["census"]["files"] += tuple((name, 0) for name in unread)
         prepared.write_manifest(draft, made | found | manifest)
@@ -92,7 +105,7 @@ class Corpus:
 
     While it `awaits_prompts`, the target has yet to write data.self_prompts; after that,
     `refresh` takes them in, and only then is the held-out split final. `notices` is what the user
-    should be told of the data.
+    should be told of the data, and `history` is that of the run's first weights.
     """
 
     def __init__(
@@ -187,7 +200,8 @@ class Corpus:
         manifest = prepared.read_manifest(ready)
         assert manifest, "prepare comes first"
         self.census = prepared.census_of(manifest)
-        self.notices: list[str] = _notices(self.census, manifest.get("authors", {}), self._settings)
+        self.history = History.load(ready)
+        self.notices: list[str] = _notices(self.census, manifest, self._settings, self.history)
         with suppress(OSError, ValueError):
             self.notices += json.loads((ready / _NOTICES).read_bytes())
         self.awaits_prompts: bool = manifest["awaits_prompts"]
@@ -212,14 +226,21 @@ class Corpus:
                 yield Tokens(ids, np.zeros(len(ids), bool))
 
 
-def eval_prompts(settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> list[Prompt]:
+def has_data(settings: Settings) -> bool:
+    carries = settings.continue_from and (settings.continue_from / "data" / "ready").exists()
+    return bool(settings.data.path or settings.data.self_prompts or carries)
+
+
+def eval_prompts(
+    settings: Settings, tokenizer: Any, vocabulary: Vocabulary, history: History | None = None
+) -> list[Prompt]:
     """The prompts of eval.path, or else those that a run on the same data holds out."""
     if settings.eval.path:
         return read_eval(settings, Chat(settings, tokenizer, vocabulary))[0]
-    if not (settings.data.path or settings.data.self_prompts):
+    if not has_data(settings):
         raise InputError("there are no prompts to evaluate on: set eval.path, or data.path")
     with tempfile.TemporaryDirectory() as folder:
-        _finish(prepare(settings, tokenizer, vocabulary, Path(folder)))
+        _finish(prepare(settings, tokenizer, vocabulary, Path(folder), history=history))
         corpus = Corpus(settings, tokenizer, vocabulary, Path(folder))
     if corpus.awaits_prompts:
         raise InputError(f"data.self_prompts: no run has written them to {settings.output} yet")
@@ -236,21 +257,28 @@ def prompt_journal(settings: Settings, chat: Chat) -> Journal:
     return Journal(settings.output / "prompts.jsonl", provenance(settings, chat, replies=False))
 
 
-def held_out_count(folder: Path) -> int | None:
-    """How many prompts the preparation in this folder kept from training, if there is one."""
-    manifest = prepared.read_manifest(folder / "ready")
-    return len(manifest["held_out"]) if manifest else None
-
-
-def _notices(census: Census, authors: dict[str, int], settings: Settings) -> list[str]:
+def _notices(
+    census: Census, manifest: prepared.Manifest, settings: Settings, history: History
+) -> list[str]:
     passed = [f"{name} ({reason})" for name, reason in census.passed_over]
     more = f", and {len(passed) - 8} more, which check lists" * (len(passed) > 8)
     notices = [f"passed over: {', '.join(passed[:8])}{more}"] * bool(passed)
-    for author, count in authors.items():
+    for author, count in manifest.get("authors", {}).items():
         fate = "are regenerated; data.replies=keep would keep them"
         if settings.data.replies == "keep":
             fate = "are kept; the drafter will do better with data.replies=regenerate"
         notices.append(f"{count:,} replies were written by another model, {author}, and {fate}")
+    carried, repeated = manifest.get("carried", 0), manifest.get("repeated", 0)
+    run, new = settings.continue_from, census.records - carried - repeated
+    if repeated:
+        notices.append(
+            f"{repeated:,} records of data.path are among those of {run}, and count once"
+        )
+    if carried and new and not settings.eval.path and census.held_out <= len(history.held_out):
+        notices.append(
+            f"all held-out prompts are those of {run}; to measure the {new:,} new records too, "
+            "raise eval.limit or set eval.path"
+        )
     return notices
 
 

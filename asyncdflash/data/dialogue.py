@@ -12,10 +12,15 @@ from asyncdflash.sample import Sample
 
 
 class Prompt(NamedTuple):
-    """A serving prompt for evaluation, and the file or dataset that it is from."""
+    """A serving prompt for evaluation, and the file or dataset that it is from.
+
+    `key` is its `eval_key`, and `line` the conversation as JSON, if it is one.
+    """
 
     ids: list[int]
     source: str
+    key: int = 0
+    line: str = ""
 
 
 class Dialogue:
@@ -26,10 +31,7 @@ class Dialogue:
     """
 
     def __init__(self, chat: Chat, sample: Sample) -> None:
-        if sample.served:  # What a server logged of the old reply says nothing of the new.
-            ids = () if sample.messages else sample.prompt_ids
-            sample = replace(sample, served=False, prompt_ids=ids, reply_ids=(), reply_length=0)
-        self.sample = sample
+        self.sample = sample = unserved(sample)
         self.history = list(sample.messages[: sample.first_reply])
         self.turns: list[Turn] = []
         self.written = 0  # tokens
@@ -126,6 +128,14 @@ class Dialogue:
                 # The result on record answers this call, and would not fit another.
                 self.turns.append(self._chat.turn(self.sample, [*self.history, message], True))
             self.history.append(message)
+
+
+def unserved(sample: Sample) -> Sample:
+    """For new replies: what a server logged of the old ones says nothing of those."""
+    if not sample.served:
+        return sample
+    ids = () if sample.messages else sample.prompt_ids
+    return replace(sample, served=False, prompt_ids=ids, reply_ids=(), reply_length=0)
 
 
 def first_prompt(chat: Chat, sample: Sample) -> list[int]:

@@ -5,18 +5,19 @@ import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
 from asyncdflash.data.chat import NO_REPLY, Chat
-from asyncdflash.data.dialogue import Dialogue
+from asyncdflash.data.dialogue import Dialogue, unserved
 from asyncdflash.data.journal import provenance, read_line
 from asyncdflash.data.listing import Source
 from asyncdflash.data.rows import read_rows
 from asyncdflash.data.shapes import KNOWN, Row, listed, to_sample
 from asyncdflash.data.sources import read_records
-from asyncdflash.data.split import prompt_keys
+from asyncdflash.data.split import ids_key, prompt_keys
 from asyncdflash.data.store import Tokens, short_hash
 from asyncdflash.data.tables import PassedOver
 from asyncdflash.data.templated import as_templated
@@ -50,6 +51,7 @@ class Usable(NamedTuple):
     source: str = ""
     ignored: tuple[str, ...] = ()  # keys
     author: str = ""  # of its replies, if that is known to be another model
+    carried: bool = False  # from a run's own records
 
     @property
     def trained(self) -> int:
@@ -60,10 +62,12 @@ class Intake:
     """Checks the records of one setting's sources. `replies` is as `data.replies`.
 
     `files` counts the records that each source has given, and `authors` those of other models.
+    `repeated` counts those that were left out as the same as one that was `carried` over.
     """
 
     def __init__(self, settings: Settings, chat: Chat, setting: str, replies: str) -> None:
-        self.records = 0
+        self.records = self.carried = self.repeated = 0
+        self._unmatched: Counter[int] = Counter()
         self.files: dict[str, int] = {}
         self.passed_over: list[tuple[str, str]] = []
         self.ignored: dict[str, None] = {}
@@ -117,7 +121,7 @@ class Intake:
             if run >= LONGEST_RUN * (1 if self._too_many else 100):
                 self.verify_columns()
                 raise self._refusal(f", and reading stopped after {run:,} of them in a row")
-            yield [result for _, result in batch if isinstance(result, Usable)]
+            yield [x for _, x in batch if isinstance(x, Usable) and self._is_new(x)]
 
     def verify(self) -> None:
         """Raise InputError if too little of what was read can be used."""
@@ -145,6 +149,17 @@ class Intake:
     def _made_with(self) -> dict[str, Any]:
         return provenance(self._all, self._chat, replies=True)
 
+    def _is_new(self, record: Usable) -> bool:
+        if not (record.carried or self.carried):
+            return True
+        fields = {name: value for name, value in vars(unserved(record.sample)).items() if value}
+        key = short_hash(json.dumps(fields, default=str).encode())
+        is_new = record.carried or not self._unmatched[key]
+        self._unmatched[key] += record.carried if is_new else -1
+        self.carried += record.carried
+        self.repeated += not is_new
+        return is_new
+
     def _refusal(self, why: str) -> InputError:
         causes = [f"\n  {s.count} x {s.cause}, at {', '.join(s.places)}" for s in self.skipped]
         return InputError(
@@ -167,7 +182,8 @@ class Intake:
         results: list[tuple[str, Usable | str]] = []
         for place, row in batch:
             try:
-                results.append((place, self._check(row, place.rpartition(":")[0])))
+                record = self._check(row, place.rpartition(":")[0])
+                results.append((place, record._replace(carried=isinstance(row, Sample))))
             except InputError as error:
                 results.append((place, str(error)))
             except UnicodeEncodeError:
@@ -181,7 +197,10 @@ class Intake:
             raise row
         sample, author, ignored = (row, "", ()) if isinstance(row, Sample) else self._sample(row)
         line = json.dumps(_fields(sample), ensure_ascii=False, default=str).encode()
-        known = (sample, line, prompt_keys(sample))
+        known = (sample, line, keys := prompt_keys(sample))
+        if sample.text:  # Files of ours have such a prompt as tokens.
+            with suppress(InputError):
+                keys.append(ids_key(self._chat.opening(sample)))
         if self._replies == "keep" or (self._replies == "auto" and sample.served):
             try:
                 samples, cut = self._chat.measure(sample)

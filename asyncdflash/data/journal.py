@@ -39,6 +39,12 @@ def identity(target: TargetSettings) -> dict[str, Any]:
     }
 
 
+def is_own(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Whether two identities are of one target, so that replies of `then` are its own `now`."""
+    changed = _changes(then, now).keys() & {*_FOLDERS, "target.revision", _WEIGHTS, _CONFIG}
+    return not changed or (_same_weights(then, now) and _CONFIG not in changed)
+
+
 def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
     """All that shapes the target's replies or, if not `replies`, the prompts that it writes."""
     target, generate = settings.target, settings.generate
@@ -71,11 +77,9 @@ def read_line(line: dict[str, Any], now: dict[str, Any]) -> tuple[Sample, str]:
         if "messages" in line:
             args = line["chat_template_kwargs"]
             sample = Sample.from_messages(line["messages"], line["tools"], args)
-        changed = _changes(then, now).keys() & {*_FOLDERS, "target.revision", _WEIGHTS, _CONFIG}
-        is_own = not changed or (_same_weights(then, now) and _CONFIG not in changed)
         if then["tokenizer"] == now["tokenizer"]:
             ready = [Sample.from_tokens(**tokens).tokens[0] for tokens in line["samples"]]
-            sample = replace(sample, tokens=ready, served=is_own)
+            sample = replace(sample, tokens=ready, served=is_own(then, now))
         elif not sample.messages:
             raise InputError(OTHER_TOKENIZER)
     except InputError:
@@ -216,7 +220,7 @@ def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
 
 def is_same(name: str, a: Any, b: Any) -> bool:
     """Of two values of this setting. A folder is the same under any spelling of its path."""
-    if name in _FOLDERS and isinstance(a, str) and isinstance(b, str):
+    if name in (*_FOLDERS, "continue_from") and isinstance(a, str) and isinstance(b, str):
         return os.path.realpath(a) == os.path.realpath(b)
     return bool(a == b)
 

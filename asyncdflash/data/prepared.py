@@ -2,6 +2,7 @@
 
 `records.jsonl` has each usable record as a Sample, `tokens.bin` the kept samples, `index.npz`
 where they all lie, and `manifest.json` what they were made from and the held-out prompts.
+After a warm start, `history.npz` has the `History` of its first weights.
 """
 
 import json
@@ -10,6 +11,7 @@ from array import array
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
+from itertools import chain, zip_longest
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -17,10 +19,11 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.data.chat import Chat
-from asyncdflash.data.dialogue import Prompt, first_prompt
+from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.intake import Intake
+from asyncdflash.data.journal import identity
 from asyncdflash.data.listing import checksum, list_files
-from asyncdflash.data.split import eval_key, hold_out
+from asyncdflash.data.split import History, eval_key, held_prompt, hold_out
 from asyncdflash.data.store import StoreWriter, mapped
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census, Skipped
@@ -39,10 +42,12 @@ def write(
     intake: Intake,
     given: Iterator[tuple[str, Any]],
     folder: Path,
+    history: History,
     awaits_prompts: bool = False,
 ) -> Generator[int, None, Manifest]:
     """Fill `folder`, and return its manifest. Even the numbers for each record wait on disk."""
     prompts, barred = yield from read_eval(settings, chat, intake.passed_over)
+    barred |= set(history.held_out if settings.continue_from else ())
     sources: dict[str, int] = {}
     due = 0.0
     folder.mkdir()
@@ -77,25 +82,27 @@ def write(
     table, index = table.view(np.int64).reshape(-1, 10), index.view(np.int64).reshape(-1, 3)
     sizes, keys, identities, counts, trained, cut, allowed, origins = table[:, :8].T
     ends, training = np.cumsum(np.r_[0, sizes]), allowed == 1
+    chosen = [prompt.key for prompt in prompts]
     if not settings.eval.path:
-        chosen = hold_out(keys, settings.eval.limit)
-        training = ~np.isin(keys, chosen)
+        chosen = hold_out(keys, settings.eval.limit, history)
+        training &= ~np.isin(keys, chosen)
         firsts = [int(np.argmax(keys == key)) for key in chosen]
         names = list(sources)
-        prompts = [
-            Prompt(first_prompt(chat, load(stored, ends, n)), names[origins[n]]) for n in firsts
-        ]
+        prompts = [held_prompt(chat, load(stored, ends, n), names[origins[n]]) for n in firsts]
     elif not (training.any() or awaits_prompts):
         raise InputError("nothing to train on: eval.path has all the prompts of data.path")
     kept, waiting = index[np.repeat(training, counts)], np.flatnonzero(training & (counts == 0))
     np.savez(
         folder / "index.npz",
         ends=ends,
+        training=training,
         kept=kept,
         pending=_numbered(identities[waiting]),
         pending_records=waiting,
         pending_shapes=table[waiting, 8:],
     )
+    if settings.continue_from or settings.drafter.model:
+        history.save(folder)
     census = Census(
         records=intake.records,
         samples=len(kept),
@@ -112,6 +119,10 @@ def write(
     return {
         "census": asdict(census),
         "held_out": prompts,
+        "held_keys": chosen,
+        "target": identity(settings.target),
+        "carried": intake.carried,
+        "repeated": intake.repeated,
         "awaits_prompts": awaits_prompts,
         "authors": dict(intake.authors.most_common(8)),
         "checksums": {name: checksum(folder / name) for name in FILES},
@@ -121,10 +132,14 @@ def write(
 def read_eval(
     settings: Settings, chat: Chat, passed_over: list[tuple[str, str]] | None = None
 ) -> Generator[int, None, tuple[list[Prompt], set[int]]]:
-    """The first prompts of eval.path, and the keys of all of them. It adds to `passed_over`."""
+    """The first prompts of eval.path's files in turn, and the keys of all its prompts.
+
+    It adds to `passed_over`.
+    """
     if not settings.eval.path:
         return [], set()
-    prompts: list[Prompt] = []
+    firsts: dict[str, list[Sample]] = {}
+    limit = settings.eval.limit
     keys: set[int] = set()
     intake, listing = (
         Intake(settings, chat, "eval.path", "regenerate"),
@@ -134,13 +149,14 @@ def read_eval(
         for batch in intake.read(rows):
             for record in batch:
                 keys.add(eval_key(record.sample))
-                if len(prompts) < settings.eval.limit:
-                    prompts.append(Prompt(first_prompt(chat, record.sample), record.source))
+                own = firsts.setdefault(record.source, [])
+                own += [record.sample] * (len(firsts) + len(own) <= limit)
             yield 0
     intake.verify()
     if passed_over is not None:
         passed_over += listing.passed_over + intake.passed_over
-    return prompts, keys
+    turns = zip_longest(*([(sample, name) for sample in own] for name, own in firsts.items()))
+    return [held_prompt(chat, *x) for x in [*filter(None, chain(*turns))][:limit]], keys
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -196,6 +212,16 @@ def is_whole(folder: Path, name: str, manifest: Manifest | None = None) -> bool:
 
 def load(records: np.ndarray, ends: np.ndarray, number: int) -> Sample:
     return Sample(**json.loads(records[ends[number] : ends[number + 1]].tobytes()))
+
+
+def samples(folder: Path) -> Iterator[Sample]:
+    """All of its records."""
+    with (path := folder / "records.jsonl").open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                yield Sample(**json.loads(line))
+            except (ValueError, TypeError) as error:
+                raise InputError(f"{path}:{number} is damaged") from error
 
 
 def _numbered(identities: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A resumed run's data must be what it began with, whatever has become of the files since."""
 
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -9,12 +9,13 @@ from typing import Any
 
 from asyncdflash.data import prepared
 from asyncdflash.data.chat import Chat
+from asyncdflash.data.history import carried_records
 from asyncdflash.data.intake import Intake
 from asyncdflash.data.listing import contents, list_files, stamp
 from asyncdflash.data.prepared import Manifest
+from asyncdflash.data.split import History
 from asyncdflash.errors import InputError
 from asyncdflash.files import writing
-from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
 
@@ -35,7 +36,8 @@ def changed_data(settings: Settings, manifest: Manifest) -> list[str]:
             return []
     return [
         f"data.path has changed since the run in {settings.output} began, and the run keeps to "
-        "the data that it began with. To train on the data as it is now, choose another output."
+        "the data that it began with. To go on with the data as it is now, name this run as "
+        "continue_from, with another output."
     ]
 
 
@@ -54,7 +56,7 @@ def repair(
     advice = "restore the folder to resume, or choose another output"
     try:
         with writing(folder) as draft, closing(_rows(settings, intake, folder, manifest, own)) as x:
-            made = yield from prepared.write(settings, chat, intake, x, draft)
+            made = yield from prepared.write(settings, chat, intake, x, draft, History.load(folder))
             if manifest and not _is_same(manifest, made):
                 raise InputError("the data has changed since the run began")
             split = json.dumps([settings.eval.path, settings.eval.limit])
@@ -89,18 +91,10 @@ def _rows(
     own: list[tuple[str, Any]],
 ) -> Generator[tuple[str, Any]]:
     if prepared.is_whole(folder, "records.jsonl", manifest):
-        yield from _stored(folder / "records.jsonl")
+        yield from ((f"data.path:{n}", x) for n, x in enumerate(prepared.samples(folder), 1))
         return
     assert manifest
     census = prepared.census_of(manifest)
     with closing(intake.rows(list_files(settings, "data").sources, dict(census.files))) as rows:
-        yield from chain(islice(rows, census.records - len(own)), own)
-
-
-def _stored(path: Path) -> Iterator[tuple[str, Sample]]:
-    with path.open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                yield f"data.path:{number}", Sample(**json.loads(line))
-            except (ValueError, TypeError) as error:
-                raise InputError(f"{path}:{number} is damaged") from error
+        count = census.records - len(own)
+        yield from chain(islice(chain(carried_records(settings), rows), count), own)

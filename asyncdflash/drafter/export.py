@@ -9,23 +9,22 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.variants import make_drafter, parse_config, variant_of
+from asyncdflash.drafter.variants import make_drafter, parse_config
 from asyncdflash.files import writing
-from asyncdflash.serving import LEAST_VERSIONS, serving_commands
 from asyncdflash.target.hub import find_file, loading
 
 
 def export_drafter(
-    folder: Path, config: DrafterConfig, weights: dict[str, Tensor], dtype: torch.dtype, target: str
+    folder: Path, config: DrafterConfig, weights: dict[str, Tensor], dtype: torch.dtype, card: str
 ) -> None:
-    """Write the folder whole or not at all."""
+    """Write the folder whole or not at all. `card` is its README."""
     stored = {**config.to_json(), "dtype": str(dtype).removeprefix("torch.")}
     tensors = {name: weight.to(dtype) for name, weight in weights.items()}
     with writing(folder) as draft:
         draft.mkdir()
         save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
         (draft / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
-        (draft / "README.md").write_text(_model_card(config, target), encoding="utf-8")
+        (draft / "README.md").write_text(card, encoding="utf-8")
 
 
 def read_config(name: str) -> DrafterConfig:
@@ -49,18 +48,3 @@ def read_weights(name: str) -> dict[str, Tensor]:
             if found != needed:
                 raise ValueError(f"its tensor {key} is {found}, and should be {needed}")
     return weights
-
-
-def _model_card(config: DrafterConfig, target: str) -> str:
-    base = "" if Path(target).exists() else f"base_model: {json.dumps(target)}\n"
-    sections = [
-        f"---\n{base}tags: [dflash, speculative-decoding]\n---",
-        f"# A {variant_of(config).__name__} drafter",
-        f"Trained with asyncdflash. It has {config.layers} layers, reads its target's layers "
-        f"{', '.join(map(str, config.taps))}, and proposes {config.block_size - 1} tokens at a "
-        "time. In these commands, which name that target, `DRAFTER` stands for this folder.",
-    ]
-    for runtime, command in serving_commands(target, "DRAFTER", config.block_size).items():
-        code = "\n".join(f"    {line}" for line in command.splitlines())
-        sections += [f"## {runtime}", f"From version {LEAST_VERSIONS[runtime]}:", code]
-    return "\n\n".join(sections) + "\n"

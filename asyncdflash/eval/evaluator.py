@@ -1,17 +1,22 @@
 """Evaluation: the exported folder, read back as a runtime would, decodes held-out prompts."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.split import History
+from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import check_fit
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
+from asyncdflash.errors import InputError, naming
 from asyncdflash.eval import statistics
 from asyncdflash.eval.measure import Decoded, Measurement, longest_reply
 from asyncdflash.eval.speculative import SpeculativeEngine
-from asyncdflash.events import Emit, Evaluated, Progress
+from asyncdflash.events import Comparison, Emit, Evaluated, Progress
 from asyncdflash.runtime.devices import describe, release_memory
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import DrafterSettings, EvalSettings, GraphMode
@@ -20,33 +25,60 @@ from asyncdflash.target.pool import TargetPool
 from asyncdflash.target.sampler import Sampling
 
 
+class Rival(NamedTuple):
+    """A drafter to compare with: what the user calls it, where it is, and its role."""
+
+    name: str
+    folder: str
+    role: str
+
+
 @dataclass
 class Evaluator:
     """Measures drafters, each named by its folder or its Hub id, on the first target's weights.
 
     Beside training it needs an `executor` of its own, and the `mode` eager: nothing may compile.
+    `history` has what they were trained on.
     """
 
+    method: ClassVar[str] = "speculative decoding"
+
     settings: EvalSettings
-    drafter_settings: DrafterSettings
     targets: TargetPool
     data: Executor
     mode: GraphMode
     executor: Executor | None = None
+    history: History = field(default_factory=History)
+
+    def check(self, config: DrafterConfig) -> None:
+        """Refuse, before any long work, what could not be measured beside a drafter so shaped."""
+        self._with_block(config)
+        for name in self.settings.compare:
+            with naming("eval.compare", instead_of="drafter.model"):
+                self._config(name)
 
     async def evaluate(
-        self, name: str, prompts: list[Prompt], emit: Emit = lambda event: None
+        self,
+        name: str,
+        prompts: list[Prompt],
+        emit: Emit = lambda event: None,
+        rivals: Sequence[Rival] = (),
     ) -> tuple[Evaluated, Decoded]:
-        """The drafter beside plain decoding, and what it wrote."""
+        """The drafter beside plain decoding and its rivals, and what it wrote."""
         shown: set[int] = set()
+        total = len(prompts) * (1 + len(rivals))
 
-        def show(done: int) -> None:
-            if done not in shown:
+        def show(before: int, done: int) -> None:
+            if (done := before + done) not in shown:
                 shown.add(done)
-                emit(Progress(stage="evaluate", done=done, total=len(prompts), unit="prompts"))
+                emit(Progress(stage="evaluate", done=done, total=total, unit="prompts"))
 
-        drafted, plain = await self._decode(name, prompts, show, compared=True)
-        return await self.data.run(self._sum_up, name, prompts, drafted, plain), drafted
+        drafted, plain = await self._decode(name, prompts, partial(show, 0), compared=True)
+        others = []
+        for number, rival in enumerate(rivals, 1):
+            shows = partial(show, number * len(prompts))
+            others.append((rival, (await self._decode(rival.folder, prompts, shows, False))[0]))
+        return await self.data.run(self._sum_up, name, prompts, drafted, plain, others), drafted
 
     async def acceptance_length(self, name: str, prompts: list[Prompt]) -> float:
         """That alone needs no plain decoding."""
@@ -54,11 +86,18 @@ class Evaluator:
         return drafted.acceptance_length
 
     def _sum_up(
-        self, name: str, prompts: list[Prompt], drafted: Decoded, plain: Decoded
+        self,
+        name: str,
+        prompts: list[Prompt],
+        drafted: Decoded,
+        plain: Decoded,
+        others: list[tuple[Rival, Decoded]],
     ) -> Evaluated:
         same = sum(a == b for a, b in zip(plain.replies, drafted.replies, strict=False))
-        size, acceptance = max(drafted.seconds), statistics.overall(drafted)
-        speedup, spread = statistics.speedup(acceptance, drafted.seconds[1], drafted.seconds[size])
+        size, acceptance, seconds = self._width(name), statistics.overall(drafted), drafted.seconds
+        speedup, spread = (
+            statistics.speedup(acceptance, seconds[1], seconds[size]) if seconds else (None, None)
+        )
         return Evaluated(
             target=self.targets.spec.settings.model,
             drafter=Path(name),
@@ -69,18 +108,51 @@ class Evaluator:
             acceptance=acceptance,
             acceptance_by_context=statistics.by_context(drafted, [len(x.ids) for x in prompts]),
             acceptance_by_source=statistics.by_source(drafted, [x.source for x in prompts]),
-            best_block_size=statistics.best_block_size(drafted),
+            best_block_size=statistics.best_block_size(drafted) if seconds else None,
             local_speedup=speedup,
             local_speedup_range=spread,
             identical=same / len(prompts) if plain.pieces else None,
             device=describe(self.targets.devices[0][0]),
+            method=self.method,
+            trained_on=self.history.count(prompts),
+            comparisons=tuple(self._compare(drafted, *other) for other in others),
+            by_prompt=statistics.by_prompt(prompts, drafted, [x for _, x in others]),
         )
+
+    def _compare(self, drafted: Decoded, rival: Rival, theirs: Decoded) -> Comparison:
+        difference, low, high = statistics.difference(drafted, theirs)
+        return Comparison(
+            drafter=rival.name,
+            role=rival.role,
+            block_size=self._width(rival.folder),
+            acceptance=statistics.overall(theirs),
+            difference=difference,
+            low=low,
+            high=high,
+        )
+
+    def _width(self, name: str) -> int:
+        """The tokens that a pass verifies."""
+        config = self._config(name)
+        return 1 + config.block_size - make_drafter(config).first_slot
+
+    def _config(self, name: str) -> DrafterConfig:
+        """As it is to be decoded."""
+        check_fit(config := read_config(name), self.targets.spec, DrafterSettings())
+        return self._with_block(config)
+
+    def _with_block(self, config: DrafterConfig) -> DrafterConfig:
+        """As in the runtimes, the drafter sees the smaller block, and not a part of its own."""
+        if (size := self.settings.block_size or config.block_size) > config.block_size:
+            raise InputError(
+                f"eval.block_size: {size} is more than a drafter's own block, {config.block_size}"
+            )
+        return replace(config, block_size=size)
 
     async def _decode(
         self, name: str, prompts: list[Prompt], show: Callable[[int], None], compared: bool
     ) -> tuple[Decoded, Decoded]:
-        config = await self.data.run(read_config, name)
-        check_fit(config, self.targets.spec, self.drafter_settings)
+        config = await self.data.run(self._config, name)
         weights = await self.data.run(read_weights, name)
         executor, loaded = (await self.targets.copies()).members[0]
         ids, limit = [prompt.ids for prompt in prompts], self.settings.max_new_tokens

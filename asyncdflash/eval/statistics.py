@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from asyncdflash.data.dialogue import Prompt
 from asyncdflash.eval.measure import Decoded
-from asyncdflash.events import Acceptance
+from asyncdflash.events import Acceptance, PromptResult
 
 K = TypeVar("K", str, int)
 
@@ -22,14 +23,38 @@ def estimate(replies: Sequence[Sequence[int]]) -> Acceptance:
     tokens, passes = totals.sum(0).tolist()
     low = high = None
     if len(totals) > 1:
-        generator = np.random.default_rng(0)
-        drawn = (generator.choice(totals, len(totals)).sum(0) for _ in range(_RESAMPLES))
-        low, high = np.quantile([x / y for x, y in drawn], [0.025, 0.975]).tolist()
+        low, high = np.quantile([x / y for x, y in _resampled(totals)], [0.025, 0.975]).tolist()
     return Acceptance(length=tokens / passes if passes else 1.0, low=low, high=high, passes=passes)
 
 
 def overall(drafted: Decoded) -> Acceptance:
     return estimate([list(map(len, reply[1:])) for reply in drafted.pieces])
+
+
+def difference(ours: Decoded, theirs: Decoded) -> tuple[float, float | None, float | None]:
+    """Of the acceptance lengths, and its interval. A prompt is drawn for both or for neither."""
+    totals = np.hstack([_totals(ours), _totals(theirs)])
+    totals, gap = totals[totals[:, 1::2].all(1)], ours.acceptance_length - theirs.acceptance_length
+    if len(totals) < 2:
+        return gap, None, None
+    low, high = np.quantile([a / b - c / d for a, b, c, d in _resampled(totals)], [0.025, 0.975])
+    return gap, float(low), float(high)
+
+
+def by_prompt(
+    prompts: Sequence[Prompt], drafted: Decoded, others: Sequence[Decoded]
+) -> tuple[PromptResult, ...]:
+    return tuple(
+        PromptResult(
+            source=prompt.source,
+            prompt_tokens=len(prompt.ids),
+            reply_tokens=sum(map(len, reply)),
+            passes=len(reply[1:]),
+            acceptance_length=Decoded([reply]).acceptance_length,
+            others=tuple(Decoded([x.pieces[number]]).acceptance_length for x in others),
+        )
+        for number, (prompt, reply) in enumerate(zip(prompts, drafted.pieces, strict=True))
+    )
 
 
 def by_source(drafted: Decoded, sources: Sequence[str]) -> dict[str, Acceptance]:
@@ -76,6 +101,16 @@ def speedup(
         return acceptance.length * median(ratios), None
     ends = acceptance.low * min(ratios), acceptance.high * max(ratios)
     return acceptance.length * median(ratios), ends
+
+
+def _totals(drafted: Decoded) -> np.ndarray:
+    """[replies, 2]: the tokens that each gained, and its passes."""
+    return np.array([(sum(map(len, reply[1:])), len(reply[1:])) for reply in drafted.pieces])
+
+
+def _resampled(totals: np.ndarray) -> Iterator[np.ndarray]:
+    generator = np.random.default_rng(0)
+    return (generator.choice(totals, len(totals)).sum(0) for _ in range(_RESAMPLES))
 
 
 def _grouped(passes: Iterable[tuple[K, int, int]]) -> dict[K, Acceptance]:

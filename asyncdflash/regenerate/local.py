@@ -97,7 +97,7 @@ class LocalWriters:
         """A few prompts with replies of at most `limit` tokens, in `length` tokens together."""
         requests = [
             Request(ids, min(limit, length - len(ids)), self.targets.spec.end_ids, seed)
-            for seed, (ids, _) in enumerate(prompts)
+            for seed, (ids, *_) in enumerate(prompts)
             if len(ids) + 2 <= length
         ]
         if not requests:

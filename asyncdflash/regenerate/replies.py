@@ -1,10 +1,12 @@
 """Regeneration: the target rewrites the replies, and each is on disk as soon as it can be."""
 
+import shutil
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
@@ -14,8 +16,9 @@ from asyncdflash.data.corpus import Corpus, prompt_journal
 from asyncdflash.data.dialogue import Dialogue
 from asyncdflash.data.journal import Journal, provenance
 from asyncdflash.data.store import short_hash
-from asyncdflash.errors import RunError
+from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Emit, Generated, Notice, Progress
+from asyncdflash.files import writing
 from asyncdflash.regenerate.local import LocalWriters, Writer
 from asyncdflash.regenerate.server import RequestFailed, Server, connect
 from asyncdflash.runtime.distributed import World
@@ -90,6 +93,9 @@ async def regenerate(
         await world.barrier("prompts")
         await data.run(corpus.open)
     path = settings.output / "replies.jsonl"
+    if world.leads and (notice := await data.run(_take_over, settings, corpus, path)):
+        emit(Notice(message=notice))
+    await world.barrier("journal")
     if not len(corpus.pending):
         return Generated(replies=path, conversations=0, written=0, tokens=0, failed=0)
     work = _Work(
@@ -109,6 +115,20 @@ async def regenerate(
     return Generated(
         replies=path, conversations=total, written=work.written, tokens=work.tokens, failed=failed
     )
+
+
+def _take_over(settings: Settings, corpus: Corpus, path: Path) -> str | None:
+    """Begin with the replies of `continue_from`, or else say why not."""
+    run = settings.continue_from
+    if not run or path.exists() or not (earlier := run / path.name).exists():
+        return None
+    try:
+        Journal(earlier, provenance(settings, corpus.chat, replies=True))
+    except InputError as error:
+        return f"the replies are written anew: {str(error).partition('. ')[0]}"
+    with writing(path) as draft:
+        shutil.copyfile(earlier, draft)
+    return None
 
 
 def _prompts_work(settings: Settings, corpus: Corpus) -> _Work:
@@ -131,7 +151,7 @@ def _prompts_work(settings: Settings, corpus: Corpus) -> _Work:
         temperature=1.0,  # All start from the same tokens, so only sampling tells them apart.
         stop_ids=stop_ids,
         length=len(start) + _OWN_PROMPT_TOKENS,
-        seed=settings.train.seed,
+        seed=settings.train.seed + corpus.history.runs,  # A continued run wants other prompts.
     )
 
 
@@ -250,7 +270,8 @@ class _Stage:
 
     def _advance(self, work: _Work, count: int) -> None:
         work.done += count
-        self.emit(Progress(stage="generate", done=work.done, total=len(work.ids), unit=work.unit))
+        counts = {"done": work.done, "total": len(work.ids), "tokens": work.tokens}
+        self.emit(Progress(stage="generate", unit=work.unit, **counts))
 
 
 async def _share(items: Iterable[T], workers: Sequence[Callable[[T], Awaitable[None]]]) -> None:

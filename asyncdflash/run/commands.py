@@ -2,21 +2,27 @@
 
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from asyncdflash.data.corpus import held_out_count
+from asyncdflash.data.chat import Chat
+from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.history import drafters_history
+from asyncdflash.data.listing import list_files
 from asyncdflash.drafter.defaults import drafter_config
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
 from asyncdflash.run.cost import describe_job
-from asyncdflash.run.folder import locked
+from asyncdflash.run.folder import locked, make_folder
 from asyncdflash.run.job import Job, open_job, require_drafts
 from asyncdflash.run.machine import for_reading, planned_machine
+from asyncdflash.run.results import conclude
 from asyncdflash.run.stages import Run
 from asyncdflash.run.trackers import check_trackers
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
+from asyncdflash.settings_sources import SAVED
 from asyncdflash.train.control import Control
 
 
@@ -36,7 +42,7 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
             machine = await job.data.run(planned_machine, settings, job.spec)
             if machine.note:
                 job.notice(machine.note)
-            config = await job.data.run(drafter_config, job.spec, settings.drafter)
+            config = (await job.first_weights()).config
             corpus = await job.read_corpus(Path(folder))
             if dump is not None:
                 await job.data.run(corpus.dump, dump)
@@ -53,21 +59,49 @@ async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
     if settings.drafter.model is None:
         raise InputError("drafter.model: name the drafter to measure, as a folder or a Hub id")
     async with open_job(settings, emit, trains=False, shared=False) as job:
+        name, data = settings.drafter.model, job.data
         with job.timer.stage("check"):
-            await job.data.run(drafter_config, job.spec, settings.drafter)
-            prompts = await job.eval_prompts()
-            held = await job.data.run(_held_out_for, settings.drafter.model)
-        if held and held < len(prompts) and not settings.eval.path:
-            prompts = prompts[:held]
-            job.notice(f"the drafter's run held only {held} prompts out; for more, set eval.path")
-        evaluated, _ = await job.evaluate(settings.drafter.model, prompts)
-        return require_drafts(evaluated)
+            await data.run(
+                job.evaluator.check, await data.run(drafter_config, job.spec, settings.drafter)
+            )
+            folder = await data.run(_report_folder, settings)
+            history = await data.run(drafters_history, [name, *settings.eval.compare], settings)
+            prompts = await job.eval_prompts(history)
+            chat = await data.run(Chat, settings, job.spec.tokenizer, job.vocabulary)
+        # Of prompts that the user chose, and of a drafter from elsewhere, nothing is claimed.
+        job.warn_of_leak(replace(history, unknown=()) if settings.eval.path else history, prompts)
+        if history.held_out and len(prompts) < settings.eval.limit and not settings.eval.path:
+            job.notice(
+                f"the drafter's run held only {len(prompts)} prompts out; for more, set eval.path"
+            )
+        if absent := await data.run(_absent_sources, settings, prompts):
+            job.notice(
+                f"no prompt is from {absent}; to have each file's in turn, name them in "
+                "eval.path, with an eval.limit as high as their number"
+            )
+        evaluated, drafted = await job.evaluate(name, prompts)
+        return await conclude(job, require_drafts(evaluated), folder, prompts, drafted, chat)
 
 
-def _held_out_for(drafter: str) -> int | None:
-    """The count of a drafter that is still in its run's folder. A larger split was trained on."""
-    folders = Path(drafter).resolve().parents[:2]
-    return next(filter(None, (held_out_count(folder / "data") for folder in folders)), None)
+def _report_folder(settings: Settings) -> Path | None:
+    """None unless `output` was given. A run's own report stays as it is."""
+    if "output" not in settings.model_fields_set:
+        return None
+    folder = settings.output / "eval" if (settings.output / SAVED).exists() else settings.output
+    make_folder(folder)
+    return folder
+
+
+def _absent_sources(settings: Settings, prompts: list[Prompt]) -> str:
+    sources = list_files(settings, "eval" if settings.eval.path else "data").sources
+    absent = [str(x) for x in sources if not any(p.source.startswith(str(x)) for p in prompts)]
+    more = f" and {len(absent) - 8} more" * (len(absent) > 8)
+    return ", ".join(absent[:8]) + more if len(sources) > 1 else ""
+
+
+def _check_output(settings: Settings) -> None:
+    if (run := settings.continue_from) and run.resolve() == settings.output.resolve():
+        raise InputError(f"output: {run} is the run to continue; give this one a folder of its own")
 
 
 @asynccontextmanager
@@ -78,4 +112,5 @@ async def _in_folder(settings: Settings, emit: Emit, trains: bool) -> AsyncItera
         locked(settings.output, job.data) if job.world.leads else nullcontext(),
     ):
         await job.world.barrier("locked")
+        await job.data.run(_check_output, settings)
         yield job

@@ -127,11 +127,22 @@ async def generate(settings: Settings, on_event: Emit | None = None) -> Generate
 
 
 async def evaluate(settings: Settings, on_event: Emit | None = None) -> Evaluated:
-    """Measure `drafter.model` by speculative decoding, beside plain decoding."""
+    """Measure `drafter.model` by speculative decoding, beside plain decoding and `eval.compare`.
+
+    If `output` is set, the report is written there.
+    """
     await _import("commands")
     from asyncdflash.run import commands
 
     return await commands.evaluate(settings, on_event or _ignore)
+
+
+async def export(settings: Settings, on_event: Emit | None = None) -> Exported:
+    """Write `drafter` in `settings.output` from the newest checkpoint, with that run's settings."""
+    await _import("export")
+    from asyncdflash.run import export
+
+    return await export.export(settings, on_event or _ignore)
 
 
 async def doctor(devices: list[str] | None = None, on_event: Emit | None = None) -> list[Finding]:

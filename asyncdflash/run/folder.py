@@ -4,20 +4,32 @@ import fcntl
 import json
 import math
 import os
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 from pydantic import TypeAdapter
 
-from asyncdflash.drafter.export import read_weights
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checkpointed, Evaluated, Event
 from asyncdflash.files import write_text
-from asyncdflash.run.report import Example, render_page
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.settings import Settings
+
+
+def make_folder(folder: Path) -> None:
+    with _writing_in(folder):
+        TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(f"output: cannot write in {folder}: {error.strerror}") from error
 
 
 @asynccontextmanager
@@ -25,11 +37,8 @@ async def locked(folder: Path, data: Executor) -> AsyncIterator[None]:
     """Make the folder, and keep other runs out of it. The lock dies with its process."""
 
     def lock() -> IO[str]:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
+        with _writing_in(folder):
             file = (folder / ".lock").open("a")
-        except OSError as error:
-            raise InputError(f"output: cannot write in {folder}: {error.strerror}") from error
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -50,7 +59,8 @@ class MetricsFile:
     def rewind(self, step: int) -> None:
         """Drop the steps after this one, which a resumed run takes again, and any torn line."""
         if self._path.exists():
-            kept = (event for event in self.read() if event.get("step", 0) <= step)
+            kept = [event for event in self.read() if (event.get("step") or 0) <= step]
+            kept = [event for event in kept if step or event.get("event") != "notice"]
             write_text(self._path, "".join(f"{json.dumps(event)}\n" for event in kept))
 
     def read(self) -> list[dict[str, Any]]:
@@ -74,33 +84,21 @@ class MetricsFile:
                 os.fsync(file.fileno())
 
 
-def write_report(
-    settings: Settings,
-    measured: dict[str, Any],
-    evaluated: Evaluated,
-    steps: int,
-    seconds: dict[str, float],
-    examples: Sequence[Example],
-) -> None:
-    """The JSON is last, as it marks the run finished."""
-    page = render_page(evaluated, MetricsFile(settings.output).read(), seconds, examples)
-    write_text(settings.output / "report.html", page)
-    report = {
-        **{name: value for name, value in evaluated.as_dict().items() if name != "event"},
-        "steps": steps,
-        "seconds": {stage: round(spent, 2) for stage, spent in seconds.items()},
-        "eval": measured,
-    }
-    write_text(settings.output / "report.json", json.dumps(report, indent=2) + "\n")
+def write_report(folder: Path, result: Evaluated, page: str, asked: dict[str, Any]) -> None:
+    """The JSON is last, as it marks a run finished."""
+    write_text(folder / "report.html", page)
+    report = {name: value for name, value in result.as_dict().items() if name != "event"}
+    report |= {"steps": result.step, "eval": asked}
+    write_text(folder / "report.json", json.dumps(report, indent=2) + "\n")
 
 
-def read_report(settings: Settings, drafter: Path, asked: dict[str, Any]) -> Evaluated | None:
-    """The finished run's result, if its drafter is still whole and was measured as is asked now."""
-    with suppress(OSError, ValueError, KeyError):
-        report = json.loads((settings.output / "report.json").read_bytes())
-        if report["eval"] == asked:
-            read_weights(str(drafter))
-            return TypeAdapter(Evaluated).validate_python(report | {"drafter": drafter})
+def read_report(folder: Path, step: int, asked: dict[str, Any] | None = None) -> Evaluated | None:
+    """A finished run's result, if it is of this step, and was measured as is `asked` now."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        report = json.loads((folder / "report.json").read_bytes())
+        if report["steps"] == step and asked in (None, report["eval"]):
+            paths = {"drafter": folder / "drafter", "report": folder / "report.html"}
+            return TypeAdapter(Evaluated).validate_python(report | paths)
     return None
 
 

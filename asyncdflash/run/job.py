@@ -1,7 +1,7 @@
 """The parts that one command works with. It hands each stage those that the stage uses."""
 
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from itertools import chain
 from pathlib import Path
@@ -9,17 +9,28 @@ from pathlib import Path
 from asyncdflash.data.chat import Vocabulary
 from asyncdflash.data.corpus import Corpus, eval_prompts, prepare
 from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.split import History
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.eval.evaluator import Evaluator
+from asyncdflash.eval.evaluator import Evaluator, Rival
 from asyncdflash.eval.measure import Decoded
-from asyncdflash.events import Checked, Emit, Evaluated, Event, Generated, Notice, Progress
+from asyncdflash.events import (
+    Checked,
+    Checkpointed,
+    Emit,
+    Evaluated,
+    Event,
+    Generated,
+    Notice,
+    Progress,
+)
 from asyncdflash.regenerate.local import LocalWriters
 from asyncdflash.regenerate.replies import regenerate
 from asyncdflash.run.cost import describe_job
 from asyncdflash.run.folder import MetricsFile
 from asyncdflash.run.machine import this_machine
 from asyncdflash.run.memory import plan_memory
+from asyncdflash.run.origin import FirstWeights
 from asyncdflash.run.placement import check_devices, place
 from asyncdflash.run.trackers import Trackers
 from asyncdflash.runtime.devices import check_precision, choose_dtype
@@ -37,18 +48,21 @@ from asyncdflash.train.plan import row_shape
 _one_at_a_time = threading.Lock()
 # The stages whose jobs are all short. A download or a compilation may take any time.
 _WATCHED = ("generate", "train", "evaluate")
+_MOST_NOTICES = 50
 
 
 class Job:
     """Made on the data executor, by `open_job`: it reads files and asks after the devices.
 
-    Of several processes only the leader tells of its progress.
+    Of several processes only the leader tells of its progress. `notices` are kept for the report.
     """
 
     def __init__(
         self, settings: Settings, emit: Emit, trains: bool, data: Executor, watchdog: Watchdog
     ) -> None:
         self.settings, self.data, self._emit = settings, data, emit
+        self.notices: list[str] = []
+        self._notices_saved = 0
         self.world, self.executors = World(), ExecutorStack(watchdog)
         self.metrics, self.trackers = MetricsFile(settings.output), Trackers()
         patience = dict.fromkeys(_WATCHED, 60 * settings.runtime.stall_minutes)
@@ -66,17 +80,32 @@ class Job:
         self.targets = TargetPool(
             spec, targets, drafters, dtype, self.executors, self.timer, self.emit
         )
-        self.evaluator = Evaluator(
-            settings.eval, settings.drafter, self.targets, data, settings.runtime.graphs
-        )
+        self.evaluator = Evaluator(settings.eval, self.targets, data, settings.runtime.graphs)
         self.writers = LocalWriters(self.targets, settings.runtime.graphs)
 
     def emit(self, event: Event) -> None:
+        if isinstance(event, Notice) and len(self.notices) < _MOST_NOTICES:
+            self.notices.append(event.message)
         if self.world.leads:
             self._emit(event)
 
     def notice(self, message: str) -> None:
         self.emit(Notice(message=message))
+
+    def warn_of_leak(self, history: History, prompts: list[Prompt]) -> None:
+        """From now on, results count the prompts that `history` was trained on."""
+        self.evaluator.history = history
+        if count := history.count(prompts):
+            self.notice(
+                f"{count} of the {len(prompts)} prompts to measure on were trained on, and are not "
+                "held out, so the acceptance will be too high; set eval.path to others, such as "
+                "the held-out.jsonl of the drafter's run"
+            )
+        for name in history.unknown:
+            self.notice(
+                f"there is no record of what {name} was trained on: if the prompts to measure on "
+                "were among it, they are not held out, and the acceptance will be too high"
+            )
 
     async def record(self, event: Event) -> None:
         """Emit it once it is in `metrics.jsonl`."""
@@ -101,6 +130,15 @@ class Job:
             self.settings = await self.data.run(checkpoint.resumed, self.settings)
         return checkpoint
 
+    async def first_weights(self) -> FirstWeights:
+        """Of a run that has no checkpoint yet."""
+        warnings: list[str] = []
+        first = await self.data.run(FirstWeights, self.settings, self.spec, warnings.append)
+        for warning in warnings:
+            self.notice(warning)
+        await self.data.run(self.evaluator.check, first.config)
+        return first
+
     async def read_corpus(self, folder: Path, frozen: bool = False) -> Corpus:
         """Read all data into `folder`. If `frozen`, what is there already is the data."""
         arguments = (self.settings, self.spec.tokenizer, self.vocabulary, folder)
@@ -116,8 +154,8 @@ class Job:
             self.notice(message)
         return corpus
 
-    async def eval_prompts(self) -> list[Prompt]:
-        arguments = (self.settings, self.spec.tokenizer, self.vocabulary)
+    async def eval_prompts(self, history: History | None = None) -> list[Prompt]:
+        arguments = (self.settings, self.spec.tokenizer, self.vocabulary, history)
         return await self.data.run(eval_prompts, *arguments)
 
     def row_shape(self, corpus: Corpus) -> tuple[int, int]:
@@ -142,12 +180,19 @@ class Job:
             parts = (self.data, self.writers, self.emit, self.world)
             return await regenerate(self.settings, corpus, *parts)
 
-    async def evaluate(self, name: str, prompts: list[Prompt]) -> tuple[Evaluated, Decoded]:
+    async def evaluate(
+        self, name: str, prompts: list[Prompt], rivals: Sequence[Rival] = ()
+    ) -> tuple[Evaluated, Decoded]:
         """As a stage of its own, with nothing else at work."""
+        rivals = [*rivals, *(Rival(x, x, "compared") for x in self.settings.eval.compare)]
         with self.timer.stage("evaluate"):
-            return await self.evaluator.evaluate(name, prompts, self.emit)
+            return await self.evaluator.evaluate(name, prompts, self.emit, rivals)
 
     def _keep(self, event: Event) -> None:
+        if isinstance(event, Checkpointed):  # A resumed run's report needs them too.
+            for message in self.notices[self._notices_saved :]:
+                self.metrics.append(Notice(message=message))
+                self._notices_saved += 1
         self.metrics.append(event)
         self.trackers.send(event)
 

@@ -8,9 +8,11 @@ import torch
 
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.errors import InputError
-from asyncdflash.eval.evaluator import Evaluator
+from asyncdflash.eval.evaluator import Evaluator, Rival
 from asyncdflash.events import Emit, Evaluated, Exported, Notice, Record
 from asyncdflash.files import remove, write_text
+from asyncdflash.run.card import model_card, replace_card
+from asyncdflash.run.origin import origin_of
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import Settings
 from asyncdflash.target.kv_cache import NoRoom
@@ -34,9 +36,10 @@ class Publisher:
     record: Record
 
     def __post_init__(self) -> None:
+        self._warned = False
         self._folder, self._disk = self.settings.output / "drafters", self.data
 
-    async def follow(self, checkpointer: Checkpointer, aside: Executor) -> None:
+    async def follow(self, checkpointer: Checkpointer, aside: Executor | None) -> None:
         """Offer the newest checkpoint when one is due. Of those meanwhile, the last is next.
 
         They are measured on `aside`, so that the target's executor goes on with training.
@@ -55,9 +58,13 @@ class Publisher:
                 )
                 self.emit(Notice(message=message))
                 continue
-            folder = await self._disk.run(self.export, checkpointer.saved)
+            saved = checkpointer.saved
+            folder, last = await self._disk.run(self.export, saved), saved.step
             try:
                 evaluated, _ = await self.evaluator.evaluate(str(folder), prompts)
+                evaluated = replace(evaluated, step=last)
+                card = await self._disk.run(model_card, self.settings, saved, evaluated)
+                await self._disk.run(replace_card, folder, card)
                 await self.record(evaluated)
                 await self.offer(last, folder, evaluated, prompts)
             except (NoRoom, torch.OutOfMemoryError):
@@ -67,13 +74,19 @@ class Publisher:
 
     def export(self, checkpoint: Checkpoint) -> Path:
         if not (folder := self._folder / f"step-{checkpoint.step}").exists():
-            checkpoint.export(folder, self.dtype, self.settings.target.model)
+            checkpoint.export(folder, self.dtype, model_card(self.settings, checkpoint))
         return folder
 
     async def offer(
         self, step: int, folder: Path, evaluated: Evaluated | None, prompts: list[Prompt]
     ) -> None:
         """Say whether an export has beaten the best one on these prompts, if it was measured."""
+        if evaluated and evaluated.trained_on and not self._warned:
+            message = (
+                f"{evaluated.trained_on} prompts to measure on were trained on before this run"
+            )
+            self.emit(Notice(message=message))
+            self._warned = True
         rival = await self._disk.run(self._best)
         improved = rival in (None, str(folder))
         if evaluated and not improved:
@@ -87,16 +100,20 @@ class Publisher:
             return await self.evaluator.acceptance_length(rival, prompts)
         except NoRoom:
             raise
-        except InputError as error:  # The drafter that a resumed run began with may be gone.
+        except InputError as error:  # It may be gone, or damaged.
             self.emit(Notice(message=f"there is no drafter to compare with: {error}"))
             return 0
 
+    def rivals(self, step: int) -> list[Rival]:
+        """What the export of this step has to beat: the origin, and the last improved export."""
+        rivals, note = [*filter(None, [origin_of(self.settings)])], self._folder / "best"
+        if note.exists() and (best := self._folder / note.read_text().strip()).is_dir():
+            rivals += [Rival(str(best), str(best), "best export")] * (best.name != f"step-{step}")
+        return rivals
+
     def _best(self) -> str | None:
         """The last improved drafter, or else the one that the run began with."""
-        note = self._folder / "best"
-        if note.exists() and (best := self._folder / note.read_text().strip()).is_dir():
-            return str(best)
-        return self.settings.drafter.model
+        return next((rival.folder for rival in self.rivals(step=0)[::-1]), None)
 
     def _settle(self, folder: Path, improved: bool) -> None:
         if improved:

@@ -2,18 +2,21 @@
 
 import base64
 import io
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from datetime import timedelta
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
+from asyncdflash.data.dialogue import Prompt
 from asyncdflash.events import Evaluated, Stepped
-from asyncdflash.serving import LEAST_VERSIONS, serving_commands
 
 _POINTS = 200
+_CURVES = {"acceptance": "Acceptance at random anchors", "loss": "Loss"}
 _BLUE, _ORANGE = "#2563eb", "#d97706"
 
 
@@ -35,13 +38,22 @@ def make_example(
     return Example(decode(prompt), [(text, i % 2 == 0) for i, text in enumerate(texts) if text])
 
 
+def opening(decode: Callable[[Sequence[int]], str], prompt: Prompt) -> str:
+    """The first words of a prompt's last question, or else of its text."""
+    turns = json.loads(prompt.line)["messages"] if prompt.line else []
+    asked = [turn["content"] for turn in turns if turn["role"] == "user"]
+    text = " ".join((asked[-1] if asked else decode(prompt.ids)).split())
+    return text[:70] + "…" * (len(text) > 70)
+
+
 def render_page(
     result: Evaluated,
     events: list[dict[str, Any]],
-    seconds: dict[str, float],
-    examples: Sequence[Example],
+    examples: Sequence[Example] = (),
+    openings: Sequence[str] = (),
 ) -> str:
-    """`events` are those of `metrics.jsonl`."""
+    """`events` are those of `metrics.jsonl`, and `openings` tell the prompts apart."""
+    seconds = result.seconds
     steps, held_out = ([x for x in events if x["event"] == k] for k in ("stepped", "estimated"))
 
     def curve(name: str) -> Callable[[Any], None]:
@@ -71,8 +83,7 @@ def render_page(
     usual = {"event", *(field.name for field in fields(Stepped))}
     others = [name for event in steps[:1] for name in event if name not in usual]
     plots = {
-        "Acceptance at random anchors": curve("acceptance"),
-        "Loss": curve("loss"),
+        **{title: curve(name) for name, title in _CURVES.items() if steps},
         **{name: curve(name) for name in others},
         "Accepted, by position": positions,
         "Where the time went": stages,
@@ -81,11 +92,10 @@ def render_page(
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
     return template.render(
         result=result,
-        steps=len(steps),
+        took=timedelta(seconds=round(sum(seconds.values()))),
         plots={title: _picture(draw) for title, draw in plots.items()},
         examples=examples,
-        commands=serving_commands(result.target, str(result.drafter), result.block_size),
-        versions=LEAST_VERSIONS,
+        openings=openings,
     )
 
 

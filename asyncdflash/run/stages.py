@@ -2,33 +2,38 @@
 
 import math
 from collections.abc import AsyncIterable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from asyncdflash.data.chat import Chat
 from asyncdflash.data.corpus import Corpus
 from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.store import short_hash
+from asyncdflash.data.history import run_history, starting_history
+from asyncdflash.data.split import held_out_text
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import drafter_config
-from asyncdflash.drafter.export import read_weights
+from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.events import Exported
+from asyncdflash.eval.evaluator import Rival
+from asyncdflash.events import Evaluated, Exported
 from asyncdflash.files import remove, write_text
 from asyncdflash.regenerate.likelihood import judge_kept
-from asyncdflash.run.folder import read_report, write_report
+from asyncdflash.run.card import model_card, replace_card
+from asyncdflash.run.folder import read_report
 from asyncdflash.run.job import Job, require_drafts
 from asyncdflash.run.memory import check_memory
+from asyncdflash.run.origin import keep_origin
 from asyncdflash.run.publisher import Publisher
-from asyncdflash.run.report import make_example
+from asyncdflash.run.results import conclude, conditions, with_serving
 from asyncdflash.run.training import Origin, compiling_ahead, train
+from asyncdflash.run.verdict import is_improved
 from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
+from asyncdflash.settings_sources import SAVED
 from asyncdflash.train.checkpoint import Checkpoint, discard_drafts
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import StoreLoader
@@ -36,7 +41,6 @@ from asyncdflash.train.live import LiveLoader
 from asyncdflash.train.plan import check_replicas
 
 _LIVE_EVERY = 200
-_EXAMPLES = 3
 
 
 class Run:
@@ -54,12 +58,17 @@ class Run:
         # An eval.path that has changed since the first run is read before any long work.
         changed = await job.eval_prompts() if checkpoint and settings.eval.path else None
         await job.lead(partial(self._open_folder, origin))
+        await job.lead(partial(self._save_held_out, corpus))
 
         def prompts() -> list[Prompt]:
             return changed or corpus.held_out()[: settings.eval.limit]
 
+        history = corpus.history
+        if changed and changed != corpus.held_out()[: len(changed)]:  # It may have seen those.
+            history = await job.data.run(run_history, output)
+        job.warn_of_leak(history, prompts())
+        publisher = self._publisher(prompts, settings.eval.every)
         if not checkpoint or checkpoint.step != checkpoint.plan.steps:
-            publisher = self._publisher(prompts, settings.eval.every)
             checkpoint = await self._train_on(corpus, config, origin, publisher)
             await job.data.run(release_memory)
         if self._control.stopping or not job.world.leads:
@@ -67,12 +76,12 @@ class Run:
         held = len(prompts())
         if held < settings.eval.limit and isinstance(origin, Checkpoint) and not changed:
             job.notice(f"{held} prompts were held out when the run began; for more, set eval.path")
-        asked = await job.data.run(self._conditions, prompts())
-        if evaluated := await job.data.run(read_report, settings, self._drafter, asked):
-            job.emit(Exported(step=checkpoint.step, drafter=self._drafter, improved=True))
+        if evaluated := await job.data.run(self._reported, checkpoint, prompts()):
+            improved = is_improved(evaluated)
+            job.emit(Exported(step=checkpoint.step, drafter=self._drafter, improved=improved))
             job.emit(evaluated)
         else:
-            await self._finish(checkpoint, prompts(), corpus.chat)
+            await self._finish(checkpoint, prompts(), corpus.chat, publisher)
 
     async def live(self, samples: AsyncIterable[Sample]) -> None:
         """Train on a stream, and offer drafters, until the stream ends."""
@@ -82,6 +91,7 @@ class Run:
         chat = await job.data.run(Chat, job.settings, job.spec.tokenizer, job.vocabulary)
         loader = await job.data.run(LiveLoader, job.settings, chat, job.data, job.emit)
         await job.lead(partial(self._open_folder, origin))
+        job.warn_of_leak(await job.data.run(starting_history, job.settings), loader.held_out())
         job.evaluator.mode = "eager"  # The host may be using PyTorch by the time that it ends.
         publisher = self._publisher(loader.held_out, job.settings.eval.every or _LIVE_EVERY)
         async with task_group() as tasks:
@@ -92,7 +102,7 @@ class Run:
             return
         if not checkpoint.step:
             raise InputError("samples: the stream ended without one that could be trained on")
-        await self._finish(checkpoint, await job.data.run(loader.held_out), chat, publisher)
+        await self._finish_live(checkpoint, await job.data.run(loader.held_out), publisher)
 
     async def _train_on(
         self, corpus: Corpus, config: DrafterConfig, origin: Origin, publisher: Publisher
@@ -109,6 +119,7 @@ class Run:
                     helpers = compiling_ahead(job, config, row, memory)
                     precompiled = await stack.enter_async_context(helpers)
                     await job.record(await job.regenerate(corpus))
+                    await job.lead(partial(self._save_held_out, corpus))
             await job.lead(partial(remove, self._output / "report.json"))
             store = await job.data.run(corpus.samples, self._output / "replies.jsonl")
             if new and (kept := corpus.census.samples):
@@ -120,33 +131,85 @@ class Run:
             return await train(job, config, loader, origin, self._control, publisher, precompiled)
 
     async def _finish(
-        self, last: Checkpoint, prompts: list[Prompt], chat: Chat, live: Publisher | None = None
+        self, last: Checkpoint, prompts: list[Prompt], chat: Chat, publisher: Publisher
     ) -> None:
-        """Export, evaluate and report.
-
-        A live run's drafter is its publisher's last offer, and its report quotes no user.
-        """
-        job, folder, evaluated = self._job, self._drafter, None
-        with job.timer.stage("export"):
-            await job.data.run(last.export, folder, job.drafter_dtype, job.settings.target.model)
-            await job.data.run(self._check_finite)
-            folder = await job.data.run(live.export, last) if live else folder
-        if not live:
+        """A drafter that has others to beat is offered only once it has been measured."""
+        job, folder = self._job, self._drafter
+        await self._export(last)
+        if not (rivals := await self._rivals(publisher, last)):
             await job.record(Exported(step=last.step, drafter=folder, improved=True))
+        evaluated = await self._measure(last, [folder], prompts, rivals, chat)
+        if rivals:
+            improved = is_improved(evaluated)
+            await job.record(Exported(step=last.step, drafter=folder, improved=improved))
+        await job.record(evaluated)
+
+    async def _finish_live(
+        self, last: Checkpoint, prompts: list[Prompt], publisher: Publisher
+    ) -> None:
+        """Its drafter is its publisher's last offer, and its report quotes no user."""
+        job, evaluated = self._job, None
+        await self._export(last)
+        folder = await job.data.run(publisher.export, last)
         if prompts:
-            evaluated, drafted = await job.evaluate(str(folder), prompts)
-            shown = zip(prompts[: 0 if live else _EXAMPLES], drafted.pieces, strict=False)
-            examples = (make_example(chat.decode, x.ids, pieces) for x, pieces in shown)
-            if not live:
-                require_drafts(evaluated)
-            report = (evaluated, last.step, job.timer.spent())
-            asked = await job.data.run(self._conditions, prompts)
-            await job.data.run(lambda: write_report(job.settings, asked, *report, list(examples)))
+            rivals = await self._rivals(publisher, last)
+            evaluated = await self._measure(last, [folder, self._drafter], prompts, rivals, None)
             await job.record(evaluated)
         else:
             job.notice("no sample was held out, so the drafter is not measured")
-        if live:
-            await live.offer(last.step, folder, evaluated, prompts)
+        await publisher.offer(last.step, folder, evaluated, prompts)
+
+    async def _export(self, last: Checkpoint) -> None:
+        job = self._job
+
+        def work() -> bool:
+            card = model_card(job.settings, last)
+            is_finite = last.export(self._drafter, job.drafter_dtype, card)
+            return is_finite and not job.metrics.ends_non_finite()
+
+        with job.timer.stage("export"):
+            if not await job.data.run(work):
+                raise RunError(
+                    f"training ended on values that are not finite, so {self._drafter} is probably "
+                    "of no use; asyncdflash eval measures it. In another output, try a lower "
+                    "train.lr, or fp32 for target.precision"
+                )
+
+    async def _measure(
+        self,
+        last: Checkpoint,
+        copies: list[Path],
+        prompts: list[Prompt],
+        rivals: list[Rival],
+        chat: Chat | None,
+    ) -> Evaluated:
+        """Evaluate the first of an export's copies, put that in their cards, and report."""
+        job = self._job
+        evaluated, drafted = await job.evaluate(str(copies[0]), prompts, rivals)
+        evaluated = replace(require_drafts(evaluated) if chat else evaluated, step=last.step)
+        card = await job.data.run(model_card, job.settings, last, evaluated)
+        for folder in copies:
+            await job.data.run(replace_card, folder, card)
+        return await conclude(job, evaluated, self._output, prompts, drafted, chat)
+
+    async def _rivals(self, publisher: Publisher, last: Checkpoint) -> list[Rival]:
+        """Those that can still be read."""
+        job, rivals = self._job, []
+        for rival in await job.data.run(publisher.rivals, last.step):
+            try:
+                await job.data.run(read_config, rival.folder)
+                rivals.append(rival)
+            except InputError as error:
+                job.notice(f"there is no drafter to compare with: {error}")
+        return rivals
+
+    def _reported(self, last: Checkpoint, prompts: list[Prompt]) -> Evaluated | None:
+        """The finished run's result, if its drafter is still whole."""
+        with suppress(InputError):
+            if result := read_report(self._output, last.step, conditions(self._job, prompts)):
+                read_weights(str(self._drafter))
+                return with_serving(self._job, result)
+        return None
 
     async def _origin(self, live: bool) -> tuple[DrafterConfig, Origin]:
         """The drafter's shape, and what training starts from."""
@@ -156,38 +219,29 @@ class Run:
                 kind = "files" if live else "a stream of samples"
                 raise InputError(f"output: {self._output} holds a run on {kind}; choose another")
             job.timer.seconds |= checkpoint.seconds
-            return await job.data.run(parse_config, checkpoint.drafter), checkpoint
+            config = await job.data.run(parse_config, checkpoint.drafter)
+            await job.data.run(job.evaluator.check, config)
+            return config, checkpoint
         await job.data.run(_check_unused, self._output)
-        config = await job.data.run(drafter_config, job.spec, job.settings.drafter)
-        memory, start = await job.data.run(job.memory, config), job.settings.drafter.model
+        first = await job.first_weights()
+        memory = await job.data.run(job.memory, first.config)
         await job.data.run(check_memory, memory, job.placement, job.world.size)
         _check_step(job.settings, job.world.size)
-        return config, await job.data.run(read_weights, start) if start else None
+        origin = await job.data.run(first.read)
+        await job.lead(partial(keep_origin, self._output, origin, job.drafter_dtype))
+        return first.config, origin[1] if origin else None
 
     def _publisher(self, prompts: Callable[[], list[Prompt]], every: int | None) -> Publisher:
         job = self._job
         parts = (job.drafter_dtype, job.evaluator, job.data, job.emit, job.record)
         return Publisher(job.settings, prompts, every, *parts)
 
-    def _check_finite(self) -> None:
-        weights = read_weights(str(self._drafter)).values()
-        if self._job.metrics.ends_non_finite() or not all(x.isfinite().all() for x in weights):
-            raise RunError(
-                f"training ended on values that are not finite, so {self._drafter} is probably of "
-                "no use; asyncdflash eval measures it. In another output, try a lower train.lr, "
-                "or fp32 for target.precision"
-            )
-
-    def _conditions(self, prompts: list[Prompt]) -> dict[str, Any]:
-        """All that a report's results depend on, given the checkpoint."""
-        return self._job.settings.eval.model_dump(mode="json", exclude={"every"}) | {
-            "prompts": f"{short_hash(repr(prompts).encode()):016x}",
-            "precision": [str(self._job.targets.dtype), str(self._job.drafter_dtype)],
-        }
+    def _save_held_out(self, corpus: Corpus) -> None:
+        write_text(self._output / "held-out.jsonl", held_out_text(corpus.held_out()))
 
     def _open_folder(self, origin: Origin) -> None:
         job, step = self._job, origin.step if isinstance(origin, Checkpoint) else 0
-        write_text(self._output / "settings.toml", job.settings.to_toml())
+        write_text(self._output / SAVED, job.settings.to_toml())
         job.metrics.rewind(step)
         job.trackers.open(job.settings, step)
         discard_drafts(self._output)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 from asyncdflash.errors import InputError
-from asyncdflash.events import Estimated, Event, Stepped
+from asyncdflash.events import Event
 from asyncdflash.files import write_text
 from asyncdflash.settings import Settings
 
@@ -32,30 +32,28 @@ class Trackers(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._logs: list[Log] = []
-        self._step = 0
 
     def open(self, settings: Settings, step: int) -> None:
         """Go on after this step."""
-        self._step = step
         if "tensorboard" in settings.report.to:
-            self._logs.append(self._tensorboard(settings))
+            self._logs.append(self._tensorboard(settings, step))
         if "wandb" in settings.report.to:
             self._logs.append(self._wandb(settings))
 
     def send(self, event: Event) -> None:
-        if isinstance(event, Stepped | Estimated):
-            self._step = event.step
         section, names = _FIELDS.get(type(event).__name__.lower(), ("", ()))
         values = {name: getattr(event, name) for name in names} | getattr(event, "metrics", {})
-        if metrics := {f"{section}/{name}": value for name, value in values.items()}:
+        if metrics := {
+            f"{section}/{name}": value for name, value in values.items() if value is not None
+        }:
             for log in self._logs:
-                log(self._step, metrics)
+                log(getattr(event, "step", 0), metrics)
 
-    def _tensorboard(self, settings: Settings) -> Log:
+    def _tensorboard(self, settings: Settings, start: int) -> Log:
         from torch.utils.tensorboard import SummaryWriter
 
         # Readers then hide the steps that an interrupted run took after its checkpoint.
-        writer = SummaryWriter(str(settings.output / "tensorboard"), purge_step=self._step + 1)
+        writer = SummaryWriter(str(settings.output / "tensorboard"), purge_step=start + 1)
         self.callback(writer.close)
 
         def log(step: int, metrics: dict[str, float]) -> None:

@@ -30,7 +30,7 @@ FORMAT = 1
 _KEPT = 3
 # The settings that leave the loss curve alone. Of the sections, only those named here do not.
 _SECTIONS: dict[str, set[str]] = {
-    "target": {"devices", "split", "precision", "trust_remote_code", "server"},
+    "target": {"devices", "split", "precision", "trust_remote_code", "server", "api_key"},
     "drafter": {"devices", "precision"},
     "data": {"max_skipped"},
     "generate": {"server", "model", "concurrency", "timeout", "api_key"},
@@ -52,12 +52,13 @@ RELEASED_DEFAULTS: dict[str, list[Any]] = {
 def binding_settings(settings: Settings) -> dict[str, Any]:
     """The settings that a resumed run must share with the first, by dotted name."""
     tree = settings.model_dump(mode="json")
-    return {
+    binding = {
         f"{section}.{name}": value
         for section, free in _SECTIONS.items()
         for name, value in tree[section].items()
         if name not in free
-    } | identity(settings.target)
+    }
+    return {"continue_from": tree["continue_from"]} | binding | identity(settings.target)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +112,7 @@ class Checkpoint:
         A change that would make the resumed run another one is refused.
         """
         now, settings = binding_settings(settings), settings.model_copy(deep=True)
-        for name, before in self.settings.items():
+        for name, before in ({"continue_from": None} | self.settings).items():
             if is_same(name, before, now[name]):
                 continue
             section, _, key = name.partition(".")
@@ -120,14 +121,17 @@ class Checkpoint:
             ):
                 raise InputError(
                     f"{name}: {settings.output} holds a run with {_shown(before)}, and this one "
-                    f"has {_shown(now[name])}; restore it to resume, or choose another output"
+                    f"has {_shown(now[name])}; restore it to resume, or choose another output. "
+                    "There, continue_from carries this run on with other settings."
                 )
             setattr(getattr(settings, section), key, before)
         return settings
 
-    def export(self, folder: Path, dtype: torch.dtype, target: str) -> None:
+    def export(self, folder: Path, dtype: torch.dtype, card: str) -> bool:
+        """Write the drafter, and return whether all its weights are finite."""
         weights = dict(self.tensors("master/"))
-        export_drafter(folder, parse_config(self.drafter), weights, dtype, target)
+        export_drafter(folder, parse_config(self.drafter), weights, dtype, card)
+        return all(weight.isfinite().all() for weight in weights.values())
 
     @contextmanager
     def _drafting(self) -> Iterator[Path]:

@@ -12,9 +12,9 @@ import numpy as np
 
 from asyncdflash.data.chat import Chat
 from asyncdflash.data.corpus import read_eval
-from asyncdflash.data.dialogue import Prompt, first_prompt
+from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.packing import Row, make_row
-from asyncdflash.data.split import in_share, prompt_keys
+from asyncdflash.data.split import held_prompt, in_share, prompt_keys
 from asyncdflash.data.store import Tokens
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Notice, Received
@@ -100,7 +100,7 @@ class LiveLoader:
         self._settings, self._chat, self._data, self._emit = settings, chat, data, emit
         self._fixed, self._barred = read_eval(settings, self._chat)
         self._replay = ReplayBuffer(settings.live.buffer, settings.live.max_reuse)
-        self._prompts: dict[int, list[int]] = {}
+        self._prompts: dict[int, Prompt] = {}
         self._received = self._reported = self._held_out = 0
         self._skipped: Counter[str] = Counter()
         self._changed = Notifier()
@@ -108,7 +108,7 @@ class LiveLoader:
 
     def held_out(self) -> list[Prompt]:
         """Those of eval.path, or else of the most recent held-out conversations."""
-        return self._fixed or [Prompt(ids, "live") for ids in self._prompts.values()]
+        return self._fixed or list(self._prompts.values())
 
     async def take_in(self, samples: AsyncIterable[Sample], control: Control) -> None:
         """Read the stream to its end. However that comes, the steps so far are saved."""
@@ -176,12 +176,12 @@ class LiveLoader:
         try:
             tokens, keys = self._chat.tokens(sample), prompt_keys(sample)
             held = in_share(key := keys[0], live.held_out) or not self._barred.isdisjoint(keys)
-            prompt = first_prompt(self._chat, sample) if held else []
+            prompt = held_prompt(self._chat, sample, "live") if held else None
         except InputError as error:
             return str(error).partition(":")[0]
         except (AttributeError, LookupError, TypeError, ValueError):
             return "not made by one of Sample's from_ methods"
-        if held:
+        if prompt:
             self._held_out += 1
             others = [item for item in self._prompts.items() if item[0] != key]
             self._prompts = dict([*others, (key, prompt)][-self._settings.eval.limit :])

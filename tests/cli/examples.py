@@ -39,6 +39,10 @@ EVALUATED = Evaluated(
     local_speedup=0.74,
     identical=1.0,
     device="cpu",
+    verdict="It gains 1.75 tokens per verification.",
+    next_step="Train longer.",
+    seconds={"load": 0.2, "train": 63},
+    serving={"vLLM 0.29 or newer": f"vllm serve org/tiny --speculative-config {'x' * 80}"},
 )
 
 

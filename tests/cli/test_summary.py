@@ -4,7 +4,6 @@ from dataclasses import replace
 from rich.console import Console
 
 from asyncdflash.cli import summary
-from asyncdflash.serving import serving_commands
 from tests.cli.examples import CHECKED, EVALUATED
 
 
@@ -35,7 +34,7 @@ def test_the_summary_says_plainly_which_way_the_speed_went():
 
 def test_commands_stay_whole_on_a_narrow_screen():
     text = shown(summary.evaluated(EVALUATED))
-    for command in serving_commands("org/tiny", str(EVALUATED.drafter), 4).values():
+    for command in EVALUATED.serving.values():
         assert all(line in text for line in command.splitlines())
 
 

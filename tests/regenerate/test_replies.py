@@ -83,7 +83,8 @@ async def test_the_result_is_the_same_on_any_number_of_writers(tmp_path):
     assert one.digest == two.digest != reseeded.digest
     assert (report.conversations, report.written, len(one)) == (180, 180, 180)
     assert report.tokens == sum(sample.mask.sum() for sample in one)
-    assert events[-1] == Progress(stage="generate", done=180, total=180, unit="replies")
+    counts = {"done": 180, "total": 180, "tokens": report.tokens}
+    assert events[-1] == Progress(stage="generate", unit="replies", **counts)
     assert [event.done for event in events] == sorted(event.done for event in events)
 
 

@@ -33,12 +33,12 @@ class Page(HTMLParser):
 
 
 def test_html_in_a_prompt_a_reply_or_a_files_name_stays_text():
-    page = Page(render_page(EVALUATED, [], {"train": 3}, [Example(MARKUP, [(MARKUP, True)])]))
+    page = Page(render_page(EVALUATED, [], [Example(MARKUP, [(MARKUP, True)])]))
     assert page.text.count(MARKUP) == 2
     assert "<b>.csv" in page.text
     assert "script" not in dict(page.tags)
     links = [attrs[key] for _, attrs in page.tags for key in ("src", "href") if key in attrs]
-    assert [link[:18] for link in links] == ["data:image/svg+xml"] * 4
+    assert [link[:18] for link in links] == ["data:image/svg+xml"] * 2
 
 
 def test_an_example_marks_all_but_each_passs_last_token_and_splits_no_character():

@@ -214,7 +214,9 @@ async def test_a_warm_start_goes_on_when_its_first_drafter_has_moved(live, make_
     await tiny.run(settings, stop_at=1, samples=stream(map(chat, range(60))))
     (tmp_path / "first").rename(tmp_path / "moved")
     events = await tiny.run(settings, samples=stream(map(chat, range(30))))
-    assert tiny.of(Exported, events)[-1].improved
+    (origin,) = tiny.of(Evaluated, events)[-1].comparisons
+    assert (origin.role, origin.drafter) == ("origin", settings.drafter.model)
+    assert tiny.of(Exported, events)[-1].improved == (origin.difference > 0)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,112 @@
+"""What earlier runs left in their folders: their records, and which prompts they trained on."""
+
+import filecmp
+import json
+import tomllib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asyncdflash.data import prepared
+from asyncdflash.data.dialogue import unserved
+from asyncdflash.data.journal import identity, is_own
+from asyncdflash.data.split import History, hold_out, ids_key, prompt_keys
+from asyncdflash.data.store import SampleStore, mapped
+from asyncdflash.errors import InputError
+from asyncdflash.sample import Sample
+from asyncdflash.settings import Settings
+
+
+def starting_history(settings: Settings) -> History:
+    """That of the weights that a run begins with."""
+    if run := settings.continue_from:
+        history = run_history(run)
+        return replace(history, runs=history.runs + 1)
+    return drafters_history(filter(None, [settings.drafter.model]), settings)
+
+
+def drafters_history(names: Iterable[str], settings: Settings) -> History:
+    """All that any of these was trained on. A drafter tells of it by the run that it is from."""
+    history = History()
+    for name in names:
+        run = _run_of(Path(name), settings)
+        history |= run_history(run) if run else History(unknown=(name,))
+    return history
+
+
+def run_history(run: Path) -> History:
+    """What a run and those before it trained on: as text, and as the tokens of each prompt."""
+    ready = run / "data" / "ready"
+    manifest = prepared.read_manifest(ready)
+    if not manifest or prepared.damaged_files(ready, manifest):  # A stream is not kept.
+        return History(unknown=(str(run),))
+    keys = [prompt_keys(sample) for sample in prepared.samples(ready)]
+    firsts = np.array([each[0] for each in keys])
+    held = _held_keys(manifest, firsts)
+    with np.load(ready / "index.npz") as index, (ready / "tokens.bin").open("rb") as tokens:
+        training = index.get("training", ~np.isin(firsts, held))
+        kept, pending = SampleStore([(mapped(tokens), index["kept"])]), index["pending"]
+    trained = [key for each, on in zip(keys, training, strict=True) if on for key in each]
+    trained += [
+        ids_key(x.ids[: x.mask.argmax()].tolist()) for x in map(kept.__getitem__, range(len(kept)))
+    ]
+    trained += _replied(run / "replies.jsonl", set(pending.tolist()))
+    before = History.load(ready)
+    own = History(trained=np.array(trained, np.int64), held_out=tuple(held), runs=before.runs)
+    return own | replace(before, held_out=())
+
+
+def carried_records(settings: Settings) -> Iterator[tuple[str, Sample]]:
+    """Those of `continue_from`, each with its place. Another target's replies are not kept."""
+    if not (run := settings.continue_from) or not (ready := run / "data" / "ready").exists():
+        return
+    manifest = prepared.read_manifest(ready)
+    if not manifest or not prepared.is_whole(ready, "records.jsonl", manifest):
+        raise InputError(f"continue_from: {ready} is damaged; that run's own command rebuilds it")
+    now = identity(settings.target)
+    same = is_own(manifest.get("target") or now | _named_target(run), now)
+    firsts = np.array([prompt_keys(sample)[0] for sample in prepared.samples(ready)])
+    held = zip(_held_keys(manifest, firsts), manifest["held_out"], strict=False)
+    sources = {key: prompt[1] for key, prompt in held}
+    for number, (key, sample) in enumerate(zip(firsts, prepared.samples(ready), strict=True), 1):
+        yield f"{sources.get(key, run)}:{number}", sample if same else unserved(sample)
+
+
+def _held_keys(manifest: prepared.Manifest, keys: np.ndarray) -> list[int]:
+    """In the order of the held-out prompts. The first manifests did not record them."""
+    *_, path, _ = json.loads(manifest["recipe"])
+    if "held_keys" in manifest or path:
+        return list(manifest.get("held_keys", ()))
+    return hold_out(keys, len(manifest["held_out"]))
+
+
+def _named_target(run: Path) -> dict[str, Any]:
+    target = tomllib.loads((run / "settings.toml").read_text(encoding="utf-8-sig"))["target"]
+    return {f"target.{name}": target.get(name) for name in ("model", "revision", "adapter")}
+
+
+def _replied(replies: Path, ids: set[int]) -> Iterator[int]:
+    with suppress(FileNotFoundError), replies.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, LookupError, TypeError):
+                if int((record := json.loads(line))["id"], 16) in ids:
+                    for sample in record["samples"]:
+                        yield ids_key(sample["input_ids"][: sample["loss_mask"].index(1)])
+
+
+def _run_of(drafter: Path, settings: Settings) -> Path | None:
+    """The run that it lies in or, for a copy, one whose files are among the data."""
+    folder, weights = drafter.resolve(), "model.safetensors"
+    if folder.name == "drafter" and (folder.parent / "data").is_dir():
+        return folder.parent
+    if folder.parent.name == "drafters" and (folder.parents[1] / "data").is_dir():
+        return folder.parents[1]
+    for run in (Path(name).parent for name in (*settings.data.path, *settings.eval.path)):
+        with suppress(OSError):
+            if filecmp.cmp(folder / weights, run / "drafter" / weights, shallow=False):
+                return run
+    return None

@@ -1,0 +1,83 @@
+"""What a result comes to, and what to do next."""
+
+from collections.abc import Sequence
+from shlex import quote
+from statistics import fmean
+from typing import Any
+
+from asyncdflash.events import Comparison, Evaluated
+from asyncdflash.settings import Settings
+
+# Trained prompts are far ahead at this multiple of the held-out ones' accepted proposals, and
+# with this many more; a curve still rises while its last quarter gains this share on the third.
+_FAR_AHEAD, _LEAST_GAP, _RISING = 1.25, 0.2, 0.02
+_BENCH = "Serve it, and measure that server with asyncdflash bench."
+
+
+def is_improved(result: Evaluated) -> bool:
+    """Whether it beat its origin, and no export of its own run beat it."""
+    return all(
+        other.difference > 0 if other.role == "origin" else other.difference >= 0
+        for other in result.comparisons
+        if other.role != "compared"
+    )
+
+
+def verdict(result: Evaluated) -> str:
+    speed = ""
+    if result.local_speedup is not None and result.speedup_is_reliable:
+        speed = f", and decodes {result.local_speedup:.2f}x as fast in our own loop"
+        speed += ", which does not pay" * (result.local_speedup <= 1)
+    sentences = [f"It gains {result.acceptance_length:.2f} tokens per verification{speed}."]
+    if result.trained_on:
+        sentences.append(
+            f"That is too high: {result.trained_on} of {result.prompts} prompts were trained on."
+        )
+    return " ".join([*sentences, *map(_against, result.comparisons)])
+
+
+def next_step(settings: Settings, result: Evaluated, events: Sequence[dict[str, Any]]) -> str:
+    """`events` are those of the run's `metrics.jsonl`, and none after `eval`."""
+    if result.trained_on:
+        return "Measure it on prompts that it has not seen: set eval.path."
+    best = min(result.comparisons, key=lambda other: other.difference, default=None)
+    if best and (best.difference < 0 or not is_improved(result)):
+        again = " To beat it, try a lower train.lr, or more data." * (best.role == "origin")
+        return f"Serve {best.drafter} in its place.{again}"
+    trained, held_out = (
+        [x["acceptance"] for x in events if x["event"] == kind and x["acceptance"] is not None]
+        for kind in ("stepped", "estimated")
+    )
+    if not trained:
+        return _BENCH
+    command = f"asyncdflash run --continue-from {quote(str(settings.output))}"
+    seen = _last(trained, 10)
+    unseen = _last(held_out, 10) if held_out else result.acceptance_length
+    if seen - 1 > _FAR_AHEAD * (unseen - 1) and seen - unseen > _LEAST_GAP:
+        return (
+            f"Add data: it gains {seen:.2f} on trained prompts, and {unseen:.2f} on held-out ones. "
+            f"{command} --data MORE"
+        )
+    curve = held_out if len(held_out) >= 8 else trained
+    before = _last(curve[: -(len(curve) // 4)] or curve, 3)
+    if len(curve) < 8 or _last(curve, 4) - 1 > (1 + _RISING) * (before - 1):
+        why = "the run was very short" if len(curve) < 8 else "its acceptance was still rising"
+        return f"Train longer: {why}. {command} --train.steps {2 * len(trained)}"
+    return f"Its acceptance has levelled off. {_BENCH}"
+
+
+def _last(values: list[float], parts: int) -> float:
+    """The mean of the last of so many parts."""
+    return fmean(values[-max(1, len(values) // parts) :])
+
+
+def _against(other: Comparison) -> str:
+    name = other.drafter if other.role == "compared" else f"its {other.role}, {other.drafter}"
+    if not other.difference:
+        return f"It is no better than {name}."
+    is_clear = other.low is not None and other.high is not None and other.low * other.high > 0
+    return (
+        f"It is {'better' if other.difference > 0 else 'worse'} than {name} "
+        f"({other.acceptance.length:.2f}), by {abs(other.difference):.2f}"
+        f"{'' if is_clear else ', which may be chance'}."
+    )
