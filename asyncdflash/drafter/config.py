@@ -1,13 +1,26 @@
 """A drafter's shape, and its `config.json` as vLLM, SGLang and llama.cpp read it."""
 
+import json
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import Qwen3Config
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from asyncdflash.errors import InputError
 from asyncdflash.ops.attention import LayerMask
+
+_SIZES = (
+    *("hidden_size", "vocab_size", "num_hidden_layers", "intermediate_size"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings"),
+)
+_QWEN3_KEYS = (
+    *(*_SIZES, "rms_norm_eps", "attention_bias", "layer_types", "max_window_layers"),
+    *("sliding_window", "use_sliding_window", "rope_parameters", "rope_scaling", "rope_theta"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,12 +28,14 @@ class DrafterConfig:
     """`architecture` names the variant, and `options` are that variant's own keys.
 
     Published drafters may have `full_layers` beside sliding ones, `causal` blocks (None: in the
-    sliding layers only) and scaled embeddings. A new one has none of those.
+    sliding layers only), scaled embeddings, biases, an anchor's slot that predicts too, a
+    `vocabulary` of the only tokens that they propose, and no record of the `target_layers`.
+    A new one has none of those.
     """
 
     hidden_size: int
     vocab_size: int
-    target_layers: int
+    target_layers: int | None
     layers: int
     intermediate_size: int
     heads: int
@@ -40,6 +55,9 @@ class DrafterConfig:
     full_layers: tuple[int, ...] = ()
     causal: bool | None = False
     embedding_scale: float = 1.0
+    attention_bias: bool = False
+    sample_from_anchor: bool = False
+    vocabulary: tuple[int, ...] = field(default=(), repr=False)
 
     @property
     def layer_masks(self) -> list[LayerMask]:
@@ -62,6 +80,8 @@ class DrafterConfig:
         dflash: dict[str, Any] = {**shared, "input_embedding_scale": self.embedding_scale}
         if self.causal is not None:
             dflash["causal"] = self.causal
+        if self.sample_from_anchor:
+            dflash["sample_from_anchor"] = True
         dflash |= self.options
         if self.logit_multiplier != 1:
             dflash["output_multiplier"] = self.logit_multiplier
@@ -72,6 +92,7 @@ class DrafterConfig:
             "model_type": "qwen3",
             "hidden_size": self.hidden_size,
             "vocab_size": self.vocab_size,
+            **({"draft_vocab_size": len(self.vocabulary)} if self.vocabulary else {}),
             "num_target_layers": self.target_layers,
             "num_hidden_layers": self.layers,
             "intermediate_size": self.intermediate_size,
@@ -80,7 +101,7 @@ class DrafterConfig:
             "head_dim": self.head_dim,
             "hidden_act": "silu",
             "rms_norm_eps": self.norm_eps,
-            "attention_bias": False,
+            "attention_bias": self.attention_bias,
             "rope_theta": self.rope["rope_theta"],
             "rope_parameters": dict(self.rope),
             "max_position_embeddings": self.max_positions,
@@ -101,19 +122,22 @@ class DrafterConfig:
     @classmethod
     def from_json(cls, stored: dict[str, Any], options: Iterable[str]) -> "DrafterConfig":
         """Read ours or a published one. What we would not run as its readers do is refused."""
-        qwen: Any = Qwen3Config.from_dict(dict(stored))
-        values = {**stored, **stored.get("dflash_config", {})}
-        sliding = "sliding_attention" in qwen.layer_types
-        if qwen.hidden_act != "silu":
-            raise InputError(f"its activation is {qwen.hidden_act}, and only silu is run here")
-        needed = ("num_target_layers", "block_size", "mask_token_id", "target_layer_ids")
-        for key in (*needed, *options):
-            if values.get(key) is None:
-                raise InputError(f"its config.json has no {key}")
+        if not isinstance(own := stored.get("dflash_config") or {}, dict):
+            raise InputError("its dflash_config should be a JSON object")
+        values = {key: x for part in (stored, own) for key, x in part.items() if x is not None}
+        qwen = _read_qwen3(stored)
+        _refuse_others(values, qwen)
+        taps = _check_numbers(values, qwen, options)
+        kinds = qwen.layer_types
+        listed = "sliding_attention" in kinds
+        window = None
+        if listed or values.get("use_swa"):
+            key = "swa_window_size" if "swa_window_size" in values else "sliding_window"
+            window = _whole(values, key, least=values["block_size"])
         return cls(
             hidden_size=qwen.hidden_size,
             vocab_size=qwen.vocab_size,
-            target_layers=values["num_target_layers"],
+            target_layers=values.get("num_target_layers"),
             layers=qwen.num_hidden_layers,
             intermediate_size=qwen.intermediate_size,
             heads=qwen.num_attention_heads,
@@ -124,15 +148,83 @@ class DrafterConfig:
             max_positions=qwen.max_position_embeddings,
             block_size=values["block_size"],
             mask_token_id=values["mask_token_id"],
-            taps=tuple(values["target_layer_ids"]),
-            sliding_window=qwen.sliding_window if sliding else None,
-            logit_multiplier=float(values.get("output_multiplier", 1)),
+            taps=taps,
+            sliding_window=window,
+            logit_multiplier=float(values.get("output_multiplier", values.get("logit_scale", 1))),
             logit_softcap=values.get("final_logit_softcapping") or None,
             architecture=stored["architectures"][0],
             options={key: values[key] for key in options},
-            full_layers=tuple(
-                i for i, kind in enumerate(qwen.layer_types) if sliding and kind == "full_attention"
-            ),
-            causal=values.get("causal", values.get("is_causal", None if sliding else False)),
+            full_layers=tuple(i for i, x in enumerate(kinds) if listed and x == "full_attention"),
+            causal=values.get("is_causal", values.get("causal", None if listed else False)),
             embedding_scale=float(values.get("input_embedding_scale", 1)),
+            attention_bias=qwen.attention_bias,
+            sample_from_anchor=bool(values.get("sample_from_anchor")),
         )
+
+
+def _read_qwen3(stored: dict[str, Any]) -> Any:
+    """With transformers' defaults, and its reading of each way to write RoPE's parameters."""
+    for key in _SIZES:
+        if stored.get(key) is not None:
+            _whole(stored, key)
+    try:
+        return Qwen3Config(**deepcopy({key: stored[key] for key in _QWEN3_KEYS if key in stored}))
+    except (StrictDataclassError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"its config.json is wrong: {' '.join(str(error).split())}") from error
+
+
+def _refuse_others(values: dict[str, Any], qwen: Any) -> None:
+    """Each key here changes the arithmetic, and may have only these values."""
+    allowed: dict[str, tuple[Any, ...]] = {
+        "hidden_act": ("silu",),
+        "rope_type": ("default", *ROPE_INIT_FUNCTIONS),
+        # With these, the runtimes rotate a part of each head, and transformers' Qwen3 all of it.
+        "partial_rotary_factor": (1,),
+        "rope_dim": (qwen.head_dim,),
+        "attention_sink_bias": (False,),
+        "add_swa_attention_sink_bias": (False,),
+        "use_aux_hidden_state": (True,),
+        "target_hidden_size": (qwen.hidden_size,),
+        "quantization_config": ({},),
+    }
+    for source in (values, qwen.rope_parameters):
+        for key, fine in allowed.items():
+            if (value := source.get(key)) not in (None, *fine):
+                raise InputError(f"its {key} is {json.dumps(value)[:80]}, which is not run here")
+    if others := {*qwen.layer_types} - {"full_attention", "sliding_attention"}:
+        raise InputError(f"its layer_types has {min(others)}, which is not run here")
+    if "rope_theta" not in qwen.rope_parameters or any(
+        isinstance(value, dict) for value in qwen.rope_parameters.values()
+    ):
+        raise InputError("its rope_parameters differ by layer, which is not run here")
+
+
+def _check_numbers(values: dict[str, Any], qwen: Any, options: Iterable[str]) -> tuple[int, ...]:
+    """Returns the taps."""
+    _whole(values, "block_size", least=2)
+    for key in options:
+        _whole(values, key)
+    if _whole(values, "mask_token_id", least=0) >= qwen.vocab_size:
+        raise InputError(f"its mask_token_id should be under its vocab_size, {qwen.vocab_size}")
+    for key in (
+        "output_multiplier",
+        "logit_scale",
+        "final_logit_softcapping",
+        "input_embedding_scale",
+    ):
+        if not isinstance(values.get(key, 1), int | float):
+            raise InputError(f"its {key} should be a number, not {values[key]!r:.80}")
+    if (taps := values.get("target_layer_ids")) is None:
+        raise InputError("its config.json has no target_layer_ids")
+    are_layers = isinstance(taps, list) and all(isinstance(x, int) and x >= 0 for x in taps)
+    if not (are_layers and taps and taps == sorted(set(taps))):
+        raise InputError(f"its target_layer_ids should be layers that ascend, not {taps!r:.80}")
+    return tuple(taps)
+
+
+def _whole(values: dict[str, Any], key: str, least: int = 1) -> int:
+    if (value := values.get(key)) is None:
+        raise InputError(f"its config.json has no {key}")
+    if type(value) is not int or value < least:
+        raise InputError(f"its {key} should be a whole number from {least} on, not {value!r:.80}")
+    return value

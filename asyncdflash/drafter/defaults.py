@@ -1,5 +1,6 @@
 """The drafter that suits a target: its shape, its taps and its mask token."""
 
+from dataclasses import replace
 from typing import Any
 
 from asyncdflash.drafter.config import DrafterConfig
@@ -10,27 +11,29 @@ from asyncdflash.settings import DrafterSettings
 from asyncdflash.target.spec import TargetSpec
 
 _TAPS = 5
-# The scalings that do not depend on the sequence's length, with the keys that define them.
+_HEAD_DIM, _KV_HEADS = 128, 8
+# The scalings that every runtime applies to a drafter, with the keys that define them. llama.cpp's
+# converter drops llama3's, and the others depend on the sequence's length.
 _SCALINGS = {
     "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "original_max_position_embeddings"),
 }
 
 
 def drafter_config(target: TargetSpec, settings: DrafterSettings) -> DrafterConfig:
-    """The shape of `drafter.model`, or else of a new drafter."""
+    """The shape that is trained: that of `drafter.model` with the whole head, or else a new one."""
     if settings.model is None:
         return design_drafter(target, settings)
     config = read_config(settings.model)
     check_fit(config, target, settings)
+    config = replace(config, target_layers=target.depth, vocabulary=())
     return with_variant(config, settings.variant) if settings.variant else config
 
 
 def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConfig:
     """A new drafter: what the settings leave open follows from the target."""
-    width, heads = target.value("hidden_size"), target.value("num_attention_heads")
-    mlp = target.value("intermediate_size")
+    width, mlp = target.value("hidden_size"), target.value("intermediate_size")
+    heads, kv_heads, head_dim = _heads(target)
     block_size = settings.block_size or 16
     mask = _mask_token(target) if settings.mask_token_id is None else settings.mask_token_id
     if mask >= target.vocab_size or mask in (*target.end_ids, target.tokenizer.pad_token_id):
@@ -52,8 +55,8 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
         # A mixture of experts may give the width of one small expert here.
         intermediate_size=mlp if isinstance(mlp, int) and mlp >= 2 * width else 3 * width,
         heads=heads,
-        kv_heads=target.value("num_key_value_heads", default=heads),
-        head_dim=target.value("head_dim", default=width // heads),
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         norm_eps=target.value("rms_norm_eps", default=1e-6),
         rope=_rope(target.value("rope_parameters", default={})),
         max_positions=target.value("max_position_embeddings", default=32768),
@@ -72,11 +75,16 @@ def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettin
     needed = {
         "width": (config.hidden_size, target.value("hidden_size")),
         "vocabulary": (config.vocab_size, target.vocab_size),
-        "number of target layers": (config.target_layers, target.depth),
+        "number of target layers": (config.target_layers or target.depth, target.depth),
     }
     for name, (has, needs) in needed.items():
         if has != needs:
             raise InputError(f"drafter.model: its {name} is {has}, and the target's is {needs}")
+    if config.taps[-1] >= target.depth - 1:
+        raise InputError(
+            f"drafter.model: it taps layer {config.taps[-1]}; the target has {target.depth} "
+            "layers, counted from 0, and its last cannot be tapped"
+        )
     own = variant_of(config)
     # A variant can grow into one that extends it.
     if settings.variant and not issubclass(VARIANTS[settings.variant], own):
@@ -87,6 +95,20 @@ def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettin
         has, asked = getattr(config, name), getattr(settings, name)
         if asked is not None and (tuple(asked) if name == "taps" else asked) != has:
             raise InputError(f"drafter.{name}: {asked} contradicts drafter.model, which has {has}")
+
+
+def _heads(target: TargetSpec) -> tuple[int, int, int]:
+    """Query heads, KV heads and their width: the target's own, unless its attention is latent.
+
+    Such a target has very many heads because its low ranks make them cheap, as a drafter's are not.
+    """
+    width, heads = target.value("hidden_size"), target.value("num_attention_heads")
+    if target.value("kv_lora_rank", "q_lora_rank"):
+        # A power of two, which any tensor parallelism divides.
+        heads = 1 << ((width - 1) // _HEAD_DIM).bit_length()
+        return heads, min(heads, _KV_HEADS), min(width, _HEAD_DIM)
+    head_dim = target.value("head_dim", default=width // heads)
+    return heads, target.value("num_key_value_heads", default=heads), head_dim
 
 
 def _even_taps(depth: int) -> list[int]:

@@ -35,12 +35,12 @@ class DFlash(nn.Module):
     name, architecture = "dflash", "DFlashDraftModel"
     layer_class: ClassVar[type[Layer]] = Layer
     metrics: ClassVar[tuple[str, ...]] = ()
-    # The first slot that predicts a token: the one after the anchor.
-    first_slot = 1
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.config = config
+        # The first slot that predicts a token. Its label is the one after the anchor.
+        self.first_slot = 0 if config.sample_from_anchor else 1
         width = config.hidden_size
         with torch.device("meta"):
             self.fc = nn.Linear(len(config.taps) * width, width, bias=False)
@@ -67,6 +67,8 @@ class DFlash(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 specs[module.weight] = ParameterSpec(std=0.02, muon=True)
+                if module.bias is not None:
+                    specs[module.bias] = ParameterSpec()
             elif isinstance(module, nn.RMSNorm):
                 specs[module.weight] = ParameterSpec(mean=1)
         if tap_scales is not None:  # All taps start with an equal say, and no layer adds anything.

@@ -20,6 +20,7 @@ class FrozenHead(nn.Module):
         self.config = config
         self.embedding = nn.Parameter(embedding, requires_grad=False)
         self.weight = nn.Parameter(weight, requires_grad=False)
+        self._left_out: Tensor | None = None
 
     @classmethod
     def of(
@@ -27,7 +28,11 @@ class FrozenHead(nn.Module):
     ) -> Self:
         """The target's own. On its device and in its dtype, nothing is copied."""
         weight, tied = target.head.to(device, dtype), target.embedding is target.head
-        return cls(config, weight if tied else target.embedding.to(device, dtype), weight)
+        head = cls(config, weight if tied else target.embedding.to(device, dtype), weight)
+        if config.vocabulary:
+            kept = torch.tensor(config.vocabulary, device=device)
+            head._left_out = weight.new_ones(len(weight), dtype=torch.bool).index_fill(0, kept, 0)
+        return head
 
     def embed(self, anchors: Tensor) -> Tensor:
         """The slots [anchors · block, width] for these anchors, without the target's scaling."""
@@ -38,7 +43,8 @@ class FrozenHead(nn.Module):
     def logits(self, states: Tensor) -> Tensor:
         """[..., width] to [..., vocabulary], in fp32."""
         raw = self.project(states).float()
-        return cap(raw, self.config.logit_multiplier, self.config.logit_softcap)
+        logits = cap(raw, self.config.logit_multiplier, self.config.logit_softcap)
+        return logits if self._left_out is None else logits.masked_fill(self._left_out, -torch.inf)
 
     def project(self, states: Tensor) -> Tensor:
         return F.linear(states, self.weight)

@@ -21,11 +21,11 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        width, self.dim = config.hidden_size, config.head_dim
-        self.q_proj = nn.Linear(width, config.heads * self.dim, bias=False)
-        self.k_proj = nn.Linear(width, config.kv_heads * self.dim, bias=False)
-        self.v_proj = nn.Linear(width, config.kv_heads * self.dim, bias=False)
-        self.o_proj = nn.Linear(config.heads * self.dim, width, bias=False)
+        width, self.dim, bias = config.hidden_size, config.head_dim, config.attention_bias
+        self.q_proj = nn.Linear(width, config.heads * self.dim, bias)
+        self.k_proj = nn.Linear(width, config.kv_heads * self.dim, bias)
+        self.v_proj = nn.Linear(width, config.kv_heads * self.dim, bias)
+        self.o_proj = nn.Linear(config.heads * self.dim, width, bias)
         self.q_norm = nn.RMSNorm(self.dim, config.norm_eps)
         self.k_norm = nn.RMSNorm(self.dim, config.norm_eps)
 

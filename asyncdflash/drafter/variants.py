@@ -6,6 +6,7 @@ from typing import Any
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.dflash2 import DFlash2
+from asyncdflash.drafter.formats import from_speculators
 from asyncdflash.errors import InputError
 
 VARIANTS = {variant.name: variant for variant in (DFlash, DFlash2)}
@@ -28,6 +29,8 @@ def with_variant(config: DrafterConfig, name: str) -> DrafterConfig:
 
 
 def parse_config(stored: dict[str, Any]) -> DrafterConfig:
+    if "speculators_model_type" in stored:
+        stored = from_speculators(stored)
     variant = _with_architecture(stored.get("architectures"))
     return DrafterConfig.from_json(stored, variant.default_options(width=1))
 

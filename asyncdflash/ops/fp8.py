@@ -79,10 +79,11 @@ class TrainedLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight = linear.weight
+        self.weight, self.bias = linear.weight, linear.bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _Product.apply(inputs, self.weight)  # type: ignore[no-any-return, no-untyped-call]
+        output: Tensor = _Product.apply(inputs, self.weight)  # type: ignore[no-untyped-call]
+        return output if self.bias is None else output + self.bias
 
 
 class FrozenLinear(nn.Module):

@@ -28,6 +28,11 @@ class FirstWeights:
         self._checkpoint = _continued(settings, warn)
         if not self._checkpoint:
             self.config = drafter_config(spec, settings.drafter)
+            if (name := settings.drafter.model) and (tokens := read_config(name).vocabulary):
+                warn(
+                    f"drafter.model proposes only {len(tokens):,} tokens; training goes on with "
+                    "the target's whole vocabulary, and may at first fall behind it"
+                )
             return
         self.config, variant = parse_config(self._checkpoint.drafter), settings.drafter.variant
         with naming("continue_from", instead_of="drafter.model"):

@@ -54,7 +54,9 @@ class Run:
         config, origin = await self._origin(live=False)
         settings, checkpoint = job.settings, origin if isinstance(origin, Checkpoint) else None
         corpus = await job.read_corpus(output / "data", frozen=checkpoint is not None)
-        job.emit(await job.data.run(job.describe, corpus, config))
+        job.emit(checked := await job.data.run(job.describe, corpus, config))
+        if all(answer.startswith("no") for answer in checked.runtimes.values()):
+            job.notice("no runtime can serve this drafter; asyncdflash check says why")
         # An eval.path that has changed since the first run is read before any long work.
         changed = await job.eval_prompts() if checkpoint and settings.eval.path else None
         await job.lead(partial(self._open_folder, origin))

@@ -53,8 +53,8 @@ def test_a_frozen_product_spares_the_tokens_beside_an_outlier(device):
 
 
 def test_a_trained_product_has_the_plain_gradients_however_small(device):
-    inputs, weight, grad = draw(device, (50, 100), (70, 100), (50, 70))
-    plain, results = linear(weight), []
+    inputs, weight, grad, bias = draw(device, (50, 100), (70, 100), (50, 70), 70)
+    plain, results = linear(weight, 5 * bias), []
     for module in (fp8.TrainedLinear(plain), plain):
         output = module(inputs.requires_grad_())
         results.append([output, *torch.autograd.grad(output, [inputs, plain.weight], grad * 1e-9)])

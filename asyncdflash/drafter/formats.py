@@ -1,0 +1,80 @@
+"""Drafters that other trainers saved, turned into our form. docs/serving.md lists the keys."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asyncdflash.errors import InputError
+
+_ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
+# Frozen copies of the target's own tensors, and the maps of a reduced vocabulary.
+_BORROWED = ("embed_tokens.", "lm_head.", "verifier_lm_head.", "verifier_norm.", "d2t", "t2d")
+_ROTATED = ("q_proj", "k_proj", "q_norm", "k_norm")
+
+
+def from_speculators(stored: dict[str, Any]) -> dict[str, Any]:
+    """The `config.json` of the speculators package, in the published DFlash layout."""
+    kind, layers = stored["speculators_model_type"], stored.get("transformer_layer_config")
+    if not (isinstance(kind, str) and kind in _ARCHITECTURES):
+        raise InputError(f"its speculators_model_type is {kind}, not {' or '.join(_ARCHITECTURES)}")
+    if not isinstance(layers, dict):
+        raise InputError("its config.json has no transformer_layer_config")
+    states = stored.get("aux_hidden_state_layer_ids")
+    if not (isinstance(states, list) and all(isinstance(x, int) and x > 0 for x in states)):
+        raise InputError(
+            f"its aux_hidden_state_layer_ids should be a list of layers from 1 on, not {states}"
+        )
+    # The layers are Qwen3's, but their keys may be another family's, whose defaults differ.
+    width, heads = layers.get("hidden_size"), layers.get("num_attention_heads")
+    shape = {"num_key_value_heads": heads}
+    if isinstance(width, int) and isinstance(heads, int) and heads:
+        shape["head_dim"] = width // heads
+    shape |= {key: value for key, value in layers.items() if value is not None}
+    if isinstance(rope := shape.get("rope_parameters"), dict):
+        shape["rope_parameters"] = rope.get("sliding_attention", rope)
+    # Its full layers always see the whole block. So do ours, without an `is_causal`.
+    sees_block = stored.get("sliding_window_non_causal", kind == "dflash2")
+    return (
+        shape
+        | stored
+        | {
+            "architectures": [_ARCHITECTURES[kind]],
+            "target_layer_ids": sorted(state - 1 for state in states),
+            "is_causal": False if sees_block else None,
+        }
+    )
+
+
+def draft_vocabulary(offsets: Tensor, size: int, whole: int) -> tuple[int, ...]:
+    """The target's ids that a reduced vocabulary keeps. `offsets` is the tensor `d2t`."""
+    if offsets.shape != (size,) or offsets.is_floating_point():
+        raise InputError(f"its tensor d2t should be {size} integers, as draft_vocab_size says")
+    ids = offsets + torch.arange(size)
+    if ids.min() < 0 or ids.max() >= whole or len(ids.unique()) < size:
+        raise InputError(f"its tensor d2t should lead to different tokens under {whole}")
+    return tuple(ids.tolist())
+
+
+def own_tensors(weights: dict[str, Tensor], stored: dict[str, Any]) -> dict[str, Tensor]:
+    borrowed = _BORROWED if "speculators_model_type" in stored else ("d2t",)
+    return {name: x for name, x in weights.items() if not name.startswith(borrowed)}
+
+
+def fold_keys(weights: dict[str, Tensor], stored: dict[str, Any], head_dim: int) -> None:
+    """Move into the weights what two keys do, so that neither we nor an export need the keys."""
+    values = {**stored, **(stored.get("dflash_config") or {})}
+    scale = values.get("attention_value_scale")
+    styles = {bool(values[key]) for key in ("is_neox_style", "rope_is_neox_style") if key in values}
+    if len(styles) > 1:
+        raise InputError("its is_neox_style and its rope_is_neox_style disagree")
+    if not isinstance(scale, int | float | None):
+        raise InputError(f"its attention_value_scale should be a number, not {scale!r}")
+    for name, weight in weights.items():
+        module = name.split(".")[-2]
+        if module == "v_proj" and scale is not None:
+            weights[name] = weight.float() * scale
+        elif module in _ROTATED and styles == {False}:
+            # Rotating neighbours is rotating halves, once each head has its even channels first.
+            pairs = weight.unflatten(0, (-1, head_dim // 2, 2))
+            weights[name] = pairs.transpose(1, 2).flatten(0, 2).contiguous()
