@@ -3,6 +3,7 @@
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import (
     Acceptance,
+    Benched,
     Busy,
     Checked,
     Checkpointed,
@@ -14,6 +15,7 @@ from asyncdflash.events import (
     Exported,
     Finding,
     Generated,
+    Load,
     Notice,
     Planned,
     Progress,
@@ -21,12 +23,21 @@ from asyncdflash.events import (
     Received,
     Stepped,
 )
-from asyncdflash.run.coordinator import Coordinator, check, doctor, evaluate, export, generate
+from asyncdflash.run.coordinator import (
+    Coordinator,
+    bench,
+    check,
+    doctor,
+    evaluate,
+    export,
+    generate,
+)
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
 __all__ = [
     "Acceptance",
+    "Benched",
     "Busy",
     "Checked",
     "Checkpointed",
@@ -40,6 +51,7 @@ __all__ = [
     "Finding",
     "Generated",
     "InputError",
+    "Load",
     "Notice",
     "Planned",
     "Progress",
@@ -49,6 +61,7 @@ __all__ = [
     "Sample",
     "Settings",
     "Stepped",
+    "bench",
     "check",
     "doctor",
     "evaluate",

@@ -1,5 +1,6 @@
 """The errors that asyncdflash raises of its own."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,3 +21,14 @@ def naming(setting: str, instead_of: str) -> Iterator[None]:
     except InputError as error:
         error.args = (str(error).replace(instead_of, setting),)
         raise
+
+
+def hide(key: str, said: str) -> str:
+    """A server's words without the key, however JSON, a URL or HTML has escaped it."""
+    spellings = (
+        rf"(?:\\{{0,7}}{re.escape(x)}|(?i:\\{{1,4}}u00{ord(x):x}|%(?:25)?{ord(x):x}"
+        + (")" if x.isalnum() else r"|&#?\w{1,8};)")
+        + ")"
+        for x in key
+    )
+    return re.sub("".join(spellings), "***", said) if key else said

@@ -304,6 +304,48 @@ class Evaluated(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Load(Event):
+    """The server of the `setting` was measured with `concurrency` requests open at one time.
+
+    The latencies are a whole reply's seconds: the median, and the 95th percentile.
+    `acceptance_length` is by the server's own metrics, and None if they count no drafts.
+    """
+
+    setting: str
+    concurrency: int
+    requests: int
+    tokens: int
+    tokens_per_second: float
+    latency: float
+    latency_p95: float
+    acceptance_length: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benched(Event):
+    """What `bench` measured of each server, at each concurrency.
+
+    `acceptance_length` is the server's over all of them. `evaluated_length` is that of our own
+    report on the drafter, if there is one, cut to the block that the server uses.
+    """
+
+    prompts: int
+    server: tuple[Load, ...]
+    baseline: tuple[Load, ...]
+    acceptance_length: float | None
+    evaluated_length: float | None
+    notices: tuple[str, ...] = ()
+
+    @property
+    def speedups(self) -> dict[int, float]:
+        """By concurrency: the server's tokens a second over the baseline's."""
+        return {
+            drafted.concurrency: drafted.tokens_per_second / plain.tokens_per_second
+            for drafted, plain in zip(self.server, self.baseline, strict=False)
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One thing that `doctor` tried on one device."""
 

@@ -279,10 +279,14 @@ class BenchSettings(_Section):
     """The base URL of an OpenAI-compatible server that has the drafter."""
     baseline: Url | None = None
     """That of a second one, with the same target and no drafter."""
-    concurrency: Annotated[Several[PositiveInt], Field(min_length=1)] = [1, 4, 16]
+    concurrency: Annotated[Several[Annotated[int, Field(ge=1, le=1000)]], Field(min_length=1)] = [
+        1,
+        4,
+        16,
+    ]
     """The numbers of requests that are open at one time. Default: 1,4,16."""
     model: str | None = None
-    """The target's name on those servers."""
+    """The target's name on those servers. Default: the one that each lists."""
     timeout: PositiveFloat = 600
     """Seconds that a server has for one reply."""
     api_key: Key | None = None

@@ -15,10 +15,11 @@ import anyio
 from rich.console import Console
 
 import asyncdflash
-from asyncdflash.cli import flags, log, progress, summary
+from asyncdflash.cli import bench, flags, log, progress, summary
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Checkpointed, Evaluated, Notice, Planned, Progress
 from asyncdflash.settings import Settings, read_devices
+from asyncdflash.settings_sources import SAVED
 
 # The libraries read these when they are imported. A user's own values win.
 _QUIET = {
@@ -108,6 +109,8 @@ class _Command:
             self._show(summary.findings(findings))
             return 0 if all(finding.works for finding in findings) else 1
         # A run has its own settings, so its folder is enough.
+        if command == "bench" and "output" in given and "recipe" not in given:
+            given |= _own_recipe(given["output"])
         is_folder = command == "export" and "output" in given
         settings = Settings.of_run(given["output"]) if is_folder else Settings(**given)
         emit(Progress(stage="start"))  # Importing torch takes seconds.
@@ -118,6 +121,8 @@ class _Command:
             self._show(summary.generated(await asyncdflash.generate(settings, on_event=emit)))
         elif command == "export":
             self._show(summary.exported(await asyncdflash.export(settings, on_event=emit)))
+        elif command == "bench":
+            self._show(bench.benched(await asyncdflash.bench(settings, on_event=emit)))
         elif command == "eval":
             self._show(summary.evaluated(await asyncdflash.evaluate(settings, on_event=emit)))
         elif (evaluated := await self._run(settings)) and not self._signals:
@@ -146,6 +151,11 @@ class _Command:
     def _show(self, result: Any) -> None:
         self._reporter.close()
         self._results.print(result)
+
+
+def _own_recipe(output: str) -> dict[str, Path]:
+    saved = Path(output).expanduser() / SAVED
+    return {"recipe": saved} if saved.is_file() else {}
 
 
 def _fail(error: Exception) -> int:

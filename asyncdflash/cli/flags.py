@@ -16,6 +16,7 @@ _COMMANDS = {
     "generate": "Only let the target write the replies.",
     "eval": "Measure --drafter.model by real speculative decoding, beside any --eval.compare.",
     "export": "Write a run's drafter from its newest checkpoint. The run can still be resumed.",
+    "bench": "Measure the running --bench.server, beside any --bench.baseline without a drafter.",
     "doctor": "Try threads, compilation and each graph mode on this machine's devices.",
 }
 _PRECEDENCE = (

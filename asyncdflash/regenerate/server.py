@@ -1,6 +1,5 @@
 """Replies from an OpenAI-compatible server. Every request ends: in a reply, or in a cause."""
 
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib import import_module
@@ -9,7 +8,7 @@ from typing import Any
 import anyio
 
 from asyncdflash.data.dialogue import Dialogue
-from asyncdflash.errors import InputError, RunError
+from asyncdflash.errors import InputError, RunError, hide
 from asyncdflash.events import Emit, Notice
 from asyncdflash.messages import with_text_arguments
 from asyncdflash.responses import read_reply
@@ -179,7 +178,7 @@ class Server:
                 raise _IsLlama
             await self._data.run(dialogue.answer_from_server, reply)
         except InputError as error:
-            raise _Again(self._hidden(str(error)), outage=False) from None
+            raise _Again(hide(self._key, str(error)), outage=False) from None
         if not reply.ids:
             self._tell(
                 "generate.server gives no token ids, so its text is encoded again, and may split "
@@ -192,19 +191,9 @@ class Server:
             with suppress(ValueError):
                 pause = float(response.headers.get("retry-after", ""))
             return _Again(f"status {status}", pause)
-        self.complaint = " ".join(self._hidden(response.text).split())[:300]
+        self.complaint = " ".join(hide(self._key, response.text).split())[:300]
         if status in _ADVICE:
             return InputError(
                 f"generate.server answers {status}; {_ADVICE[status]}: {self.complaint}"
             )
         return RequestFailed(f"status {status}")
-
-    def _hidden(self, said: str) -> str:
-        """A server's words without the key, however JSON, a URL or HTML has escaped it."""
-        spellings = (
-            rf"(?:\\{{0,7}}{re.escape(x)}|(?i:\\{{1,4}}u00{ord(x):x}|%(?:25)?{ord(x):x}"
-            + (")" if x.isalnum() else r"|&#?\w{1,8};)")
-            + ")"
-            for x in self._key
-        )
-        return re.sub("".join(spellings), "***", said) if self._key else said

@@ -10,7 +10,16 @@ from typing import Self
 
 import anyio
 
-from asyncdflash.events import Checked, Emit, Evaluated, Event, Exported, Finding, Generated
+from asyncdflash.events import (
+    Benched,
+    Checked,
+    Emit,
+    Evaluated,
+    Event,
+    Exported,
+    Finding,
+    Generated,
+)
 from asyncdflash.runtime.tasks import Notifier
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
@@ -143,6 +152,14 @@ async def export(settings: Settings, on_event: Emit | None = None) -> Exported:
     from asyncdflash.run import export
 
     return await export.export(settings, on_event or _ignore)
+
+
+async def bench(settings: Settings, on_event: Emit | None = None) -> Benched:
+    """Measure the running `bench.server` on held-out prompts, beside any `bench.baseline`."""
+    await _import("bench")
+    from asyncdflash.run import bench
+
+    return await bench.bench(settings, on_event or _ignore)
 
 
 async def doctor(devices: list[str] | None = None, on_event: Emit | None = None) -> list[Finding]:

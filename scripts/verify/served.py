@@ -1,0 +1,93 @@
+"""Start real servers on the CPU with the commands that `eval` prints, and `bench` them.
+
+    python scripts/verify/served.py --path VENV/bin:LLAMA_CPP/build/bin --llama-cpp LLAMA_CPP \
+        --recipe runs/MODEL/settings.toml --drafter.model runs/MODEL/drafter
+
+The other flags are those of `asyncdflash eval` and `bench`. The commands run in an empty folder,
+with `--path` before the PATH. They gain only an address on loopback, and what a CPU needs. The
+baseline is the same command without its drafter. The last line is JSON.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import anyio
+import httpx
+from rich.console import Console
+
+import asyncdflash
+from asyncdflash.cli import bench, flags
+
+FOR_A_CPU = {"vLLM": ["--enforce-eager", "--max-num-seqs", "4"], "llama.cpp": ["--threads", "1"]}
+# Without the first two, vLLM contacts addresses outside the machine.
+VLLM = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
+DRAFTING = ("--speculative-config", "-md", "--spec-type", "--spec-draft-n-max")
+
+
+@contextmanager
+def serving(words: list[str], **where: object) -> Iterator[str]:
+    """Gives its URL, once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with subprocess.Popen([*words, "--host", "127.0.0.1", "--port", str(port)], **where) as server:
+        try:
+            while server.poll() is None:
+                with suppress(httpx.TransportError):
+                    if httpx.get(f"{url}/health", trust_env=False).is_success:
+                        break
+                time.sleep(0.5)
+            yield url
+        finally:
+            server.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
+    parser.add_argument("--path", required=True, help="where vllm, llama-server and python are")
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="its sources")
+    parser.add_argument("--only", nargs="+", choices=FOR_A_CPU, default=list(FOR_A_CPU))
+    parser.add_argument("--no-baseline", action="store_true")
+    given, rest = parser.parse_known_args()
+    values = flags.parse(["bench", *rest])
+    del values["command"]
+    variables = VLLM | os.environ | {"PATH": f"{given.path}:{os.environ['PATH']}"}
+    variables["PYTHONPATH"] = str(given.llama_cpp.resolve() / "gguf-py")
+    with tempfile.TemporaryDirectory() as folder:
+        values["output"] = Path(folder, "eval")
+        evaluated = anyio.run(asyncdflash.evaluate, asyncdflash.Settings(**values))
+        found = {"prompts": evaluated.prompts, "eval": evaluated.acceptance_length}
+        for converter in given.llama_cpp.resolve().glob("convert_*.py"):
+            Path(folder, converter.name).symlink_to(converter)
+        where = {"cwd": folder, "env": variables, "stdout": sys.stderr}
+        for title, command in evaluated.serving.items():
+            if (runtime := title.split()[0]) not in given.only:
+                continue
+            print(command, flush=True)
+            *steps, last = command.splitlines()
+            for step in steps:
+                subprocess.run(step, shell=True, check=True, **where)
+            words = [*shlex.split(last), *FOR_A_CPU[runtime]]
+            plain = [x for i, x in enumerate(words) if not {x, words[i - 1]} & {*DRAFTING}]
+            with ExitStack() as stack:
+                urls = {"bench.server": stack.enter_context(serving(words, **where))}
+                if not given.no_baseline:
+                    urls["bench.baseline"] = stack.enter_context(serving(plain, **where))
+                result = anyio.run(asyncdflash.bench, asyncdflash.Settings(**values | urls))
+            Console().print(bench.benched(result))
+            found[runtime] = {"server": result.acceptance_length, "ours": result.evaluated_length}
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()
