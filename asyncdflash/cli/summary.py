@@ -68,7 +68,8 @@ def checked(result: Checked) -> RenderableType:
         lines.append(_heading("Runtimes that can serve it"))
         lines += [_plain(f"  {name:<11}{answer}") for name, answer in result.runtimes.items()]
     if result.server_command:
-        lines += [_heading("Start the server with"), _plain(f"  {result.server_command}")]
+        lines.append(_heading("Start target.server with"))
+        lines += [_plain(f"  {command}") for command in result.server_command.split("\n")]
     return Group(*lines)
 
 

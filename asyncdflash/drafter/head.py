@@ -10,6 +10,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.ops import fp8
 from asyncdflash.ops.logits import cap
 from asyncdflash.target.model import Target
+from asyncdflash.target.shards import FrozenParts
 
 
 class FrozenHead(nn.Module):
@@ -24,7 +25,11 @@ class FrozenHead(nn.Module):
 
     @classmethod
     def of(
-        cls, target: Target, config: DrafterConfig, device: torch.device, dtype: torch.dtype
+        cls,
+        target: Target | FrozenParts,
+        config: DrafterConfig,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> Self:
         """The target's own. On its device and in its dtype, nothing is copied."""
         weight, tied = target.head.to(device, dtype), target.embedding is target.head

@@ -17,10 +17,12 @@ from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
 from asyncdflash.run.machine import Machine
 from asyncdflash.run.memory import by_device, cache_room, plan_memory, replica_bytes
+from asyncdflash.run.placement import server_gpus
 from asyncdflash.run.served import served_with
 from asyncdflash.run.timing import Timing
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
+from asyncdflash.target.server import launch_commands, layer_ids
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.plan import Plan, make_plan, row_shape
 
@@ -102,8 +104,15 @@ def describe_job(
         basis=(*lengths.basis, *_basis(settings, spec, machine, lengths)),
     )
     runtimes = served_with(settings, config.to_json()).answers()
+    planned = machine.placement if settings.plan.gpu or machine.note else None
+    ids, gpus = layer_ids(config.taps, spec.depth), server_gpus(settings, spec, planned)
     return Checked(
-        census=corpus.census, example=corpus.example(), memory=parts, cost=cost, runtimes=runtimes
+        server_command="\n".join(launch_commands(settings.target, ids, gpus)) or None,
+        census=corpus.census,
+        example=corpus.example(),
+        memory=parts,
+        cost=cost,
+        runtimes=runtimes,
     )
 
 

@@ -1,118 +1,160 @@
-"""The doctor: a few real steps of a tiny drafter, on each device and in each graph mode."""
+"""The doctor: whether this machine, or all that torchrun has started on, can train."""
 
 import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 
-from asyncdflash.data.packing import make_row
-from asyncdflash.data.store import Tokens
-from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Finding, Progress
 from asyncdflash.run.job import alone
-from asyncdflash.runtime.devices import choose_dtype, describe, find_devices, visible_devices
-from asyncdflash.runtime.distributed import World
-from asyncdflash.runtime.executor import start_executor
-from asyncdflash.runtime.graphs import Graphs
-from asyncdflash.runtime.streams import SideStream
+from asyncdflash.run.placement import drafter_count
+from asyncdflash.run.trials import Layout, Link, time_all_reduce, train
+from asyncdflash.runtime.devices import (
+    check_processes,
+    choose_dtype,
+    describe,
+    find_devices,
+    visible_devices,
+)
+from asyncdflash.runtime.distributed import DistributedWorld, World, join_world
+from asyncdflash.runtime.executor import Executor, ExecutorStack, start_executor
 from asyncdflash.runtime.torch_private import has_graph_state
+from asyncdflash.runtime.watchdog import Watchdog
 from asyncdflash.settings import GraphMode
-from asyncdflash.train.data_parallel import Shard
-from asyncdflash.train.plan import Plan
-from asyncdflash.train.replica import Replica
 
 _MODES: dict[str, tuple[GraphMode, ...]] = {
     "cpu": ("eager", "off"),
     "cuda": ("eager", "off", "manual", "trees"),
 }
-_STEPS = 4
-_PLAN = Plan(
-    steps=_STEPS,
-    row_length=256,
-    rows_per_step=1,
-    anchors=32,
-    lr=5e-3,
-    optimizer="muon",
-    loss="dpace",
-    seed=0,
-)
-_CONFIG = DrafterConfig(
-    hidden_size=128,
-    vocab_size=512,
-    target_layers=4,
-    layers=1,
-    intermediate_size=256,
-    heads=2,
-    kv_heads=1,
-    head_dim=64,
-    norm_eps=1e-6,
-    rope={"rope_type": "default", "rope_theta": 10000.0},
-    max_positions=1024,
-    block_size=8,
-    mask_token_id=0,
-    taps=(1,),
-)
-_TOLERANCE = 0.02
+# Between the losses of two modes, in the device's own precision, and of two layouts, in fp32.
+_MODE_TOLERANCE, _LAYOUT_TOLERANCE = 0.02, 1e-3
+# The drafter's share of a step, for a dense target and the default recipe.
+_DRAFTER_SHARE = 0.63
+# For one job of a trial that compiles nothing.
+_PATIENCE = 60
+
+Verdict = tuple[bool, str]
 
 
 async def examine(names: list[str] | None, emit: Emit) -> list[Finding]:
     """Try the named devices; by default every GPU, or the CPU where there is none."""
     with alone():
         async with start_executor("data") as data:
+            if not names:
+                await data.run(check_processes)
             present = await data.run(visible_devices)
             devices = await data.run(find_devices, "--devices", names or present[:-1] or present)
-        findings: list[Finding] = []
-        total = sum(1 + len(_MODES[device.type]) for device in devices)
-        for device in devices:
-            eager: list[float] = []
-            for mode in (None, *_MODES[device.type]):
-                emit(Progress(stage="doctor", done=len(findings), total=total, unit="trials"))
-                works, detail = await _attempt(device, mode, eager)
-                trial = f"graphs: {mode}" if mode else "executor thread"
-                finding = Finding(device=str(device), trial=trial, works=works, detail=detail)
-                findings.append(finding)
-        return findings
+            doctor = _Doctor(data, devices, emit)
+            # First, because processes that have compiled would come at different times.
+            await doctor.try_layout()
+            await doctor.try_links()
+            await doctor.try_modes(every=bool(names))
+        return doctor.findings
 
 
-async def _attempt(
-    device: torch.device, mode: GraphMode | None, eager: list[float]
-) -> tuple[bool, str]:
-    """One trial on a new executor. The first to train leaves its losses in `eager`."""
-    began = time.monotonic()
-    try:
-        async with start_executor("doctor", device) as executor:
-            if mode is None:
-                name = await executor.run(describe, device)
-                return await executor.run(has_graph_state), f"{name}, torch {torch.__version__}"
-            losses = await executor.run(_losses, device, mode)
-    except Exception as error:
-        return False, f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-    eager += [] if eager else losses
-    works = losses[-1] < losses[0] and np.allclose(losses, eager, rtol=_TOLERANCE)
-    return works, f"loss {losses[0]:.3f} to {losses[-1]:.3f}, in {time.monotonic() - began:.0f} s"
+@dataclass
+class _Doctor:
+    data: Executor
+    devices: list[torch.device]
+    emit: Emit
+    findings: list[Finding] = field(default_factory=list)
+
+    async def try_modes(self, every: bool) -> None:
+        """Compiling takes long, so it is tried on the first device of each model, or on `every`."""
+        models: set[str] = set()
+        for device in dict.fromkeys(self.devices):
+            await self._try(device, "executor thread", partial(_thread, device))
+            if (model := await self.data.run(describe, device)) not in models or every:
+                models.add(model)
+                eager: list[float] = []
+                for mode in _MODES[device.type]:
+                    await self._try(
+                        device, f"graphs: {mode}", partial(self._mode, device, mode, eager)
+                    )
+
+    async def try_links(self) -> None:
+        for place, device in enumerate(self.devices):
+            others = list(dict.fromkeys(self.devices[place + 1 :] + self.devices[:place]))
+            if others and device not in self.devices[:place]:
+                await self._try(device, "copies", partial(_links, device, others))
+
+    async def try_layout(self) -> None:
+        if len(self.devices) > 1 or torch.distributed.is_torchelastic_launched():
+            await self._try("all", "layout", self._layout)
+
+    async def _try(
+        self, device: object, trial: str, work: Callable[[], Awaitable[Verdict]]
+    ) -> None:
+        self.emit(Progress(stage="doctor", done=len(self.findings), unit="trials"))
+        try:
+            works, detail = await work()
+        except Exception as error:
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            works, detail = False, f"{kind}{error}".strip().partition("\n")[0]
+        self.findings.append(Finding(device=str(device), trial=trial, works=works, detail=detail))
+
+    async def _mode(self, device: torch.device, mode: GraphMode, eager: list[float]) -> Verdict:
+        """The first to train leaves its losses in `eager`."""
+        began, dtype = time.monotonic(), await self.data.run(choose_dtype, "auto", device)
+        async with ExecutorStack(Watchdog()) as stack:
+            roles = [await stack.start(role, [device]) for role in ("target", "drafter")]
+            losses = await train(Layout(self.data, roles[0], roles[1], World()), 1, mode, dtype)
+        eager += [] if eager else losses
+        works = losses[-1] < losses[0] and np.allclose(losses, eager, rtol=_MODE_TOLERANCE)
+        return (
+            works,
+            f"loss {losses[0]:.3f} to {losses[-1]:.3f}, in {time.monotonic() - began:.0f} s",
+        )
+
+    async def _layout(self) -> Verdict:
+        """The devices as a run would split them, with every process's, against the first alone."""
+        watchdog, count = Watchdog(), drafter_count(len(self.devices), 1, _DRAFTER_SHARE)
+        async with join_world(watchdog) as world, ExecutorStack(watchdog, self.devices) as stack:
+            targets = await stack.start("target", self.devices[: len(self.devices) - count])
+            drafters = await stack.start("drafter", self.devices[len(targets) :] or self.devices)
+            await world.connect([each.device for each in drafters])
+            watchdog.patience, rows = _PATIENCE, 2 * len(drafters) * world.size + 1
+            steps = partial(train, rows=rows, mode="eager", dtype=torch.float32)
+            losses = await steps(Layout(self.data, targets, drafters, world))
+            summing = ""
+            if isinstance(world, DistributedWorld):
+                speed = await time_all_reduce(drafters, world)
+                summing = f", as rank {world.rank} of {world.size}, summing at {speed:.3g} GB/s"
+            expected = await steps(Layout(self.data, targets[:1], targets[:1], World()))
+        error = float(np.abs(np.subtract(losses, expected)).max())
+        layout = f"{len(targets)} + {len(drafters)} executors{summing}"
+        return error < _LAYOUT_TOLERANCE, f"{layout}: losses within {error:.0e} of one device's"
 
 
-def _losses(device: torch.device, mode: GraphMode) -> list[float]:
-    rng, dtype = np.random.default_rng(0), choose_dtype("auto", device)
+async def _thread(device: torch.device) -> Verdict:
+    async with start_executor("doctor", device) as executor:
+        name = await executor.run(describe, device)
+        return await executor.run(has_graph_state), f"{name}, torch {torch.__version__}"
 
-    def matrix(rows: int) -> torch.Tensor:
-        return torch.from_numpy(rng.normal(0, 0.1, (rows, _CONFIG.hidden_size))).to(device, dtype)
 
-    sample = Tokens(rng.integers(_CONFIG.vocab_size, size=100, dtype=np.int32), np.ones(100, bool))
-    row = make_row([sample, sample], _PLAN.row_length, _PLAN.anchors, rng)
-    tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
-    head = matrix(_CONFIG.vocab_size)
-    replica = Replica(FrozenHead(_CONFIG, head, head), _PLAN.loss, Graphs(mode, device))
-    shard = Shard(replica, _PLAN, World(), index=0, count=1)
-    shard.load(None)
-    buffer = replica.make_buffer(_PLAN.row_length)
-    buffer.fill(matrix(_PLAN.row_length), SideStream(device))
-    shard.warm_up(tokens, torch.zeros_like(anchors), buffer)
-    losses = []
-    for _ in range(_STEPS):
-        replica.forward_backward(tokens, anchors, buffer)
-        shard.take_norm()
-        losses.append(shard.update([shard], _PLAN.lr).read()["loss"])
-        shard.gather([shard])
-    return losses
+async def _links(device: torch.device, others: Sequence[torch.device]) -> Verdict:
+    """The bandwidth to each of the others, and the overlap on the way to the first."""
+    speeds, lost, overlap = [], [], ""
+
+    def measure(other: torch.device) -> None:
+        nonlocal overlap
+        link = Link(device, other)
+        speeds.append(f"{link.bandwidth():.3g} to {other}")
+        if not link.is_faithful():
+            lost.append(str(other))
+        if other == others[0] and device.type == other.type == "cuda":
+            overlap = f"; {link.overlap():.0%} hidden beside computing"
+
+    async with start_executor("doctor", device, others=others) as executor:
+        for other in others:
+            await executor.run(measure, other)
+    if lost:
+        return (
+            False,
+            f"what is copied to {', '.join(lost)} does not arrive; check ACS and the IOMMU",
+        )
+    return True, f"GB/s: {', '.join(speeds)}{overlap}"

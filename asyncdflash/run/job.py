@@ -14,6 +14,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.eval.evaluator import Evaluator, Rival
 from asyncdflash.eval.measure import Decoded
+from asyncdflash.eval.replay import ReplayEvaluator
 from asyncdflash.events import (
     Checked,
     Checkpointed,
@@ -25,13 +26,15 @@ from asyncdflash.events import (
     Progress,
 )
 from asyncdflash.regenerate.local import LocalWriters
+from asyncdflash.regenerate.remote import RemoteWriters
 from asyncdflash.regenerate.replies import regenerate
 from asyncdflash.run.cost import describe_job
 from asyncdflash.run.folder import MetricsFile
 from asyncdflash.run.machine import this_machine
 from asyncdflash.run.memory import plan_memory
 from asyncdflash.run.origin import FirstWeights
-from asyncdflash.run.placement import check_devices, place
+from asyncdflash.run.placement import check_devices, place, server_gpus
+from asyncdflash.run.source import LocalSource, RemoteSource, Source
 from asyncdflash.run.trackers import Trackers
 from asyncdflash.runtime.devices import check_precision, choose_dtype
 from asyncdflash.runtime.distributed import World, join_world
@@ -41,6 +44,7 @@ from asyncdflash.runtime.timer import StageTimer
 from asyncdflash.runtime.watchdog import Watchdog
 from asyncdflash.settings import Settings
 from asyncdflash.target.pool import TargetPool
+from asyncdflash.target.remote import RemoteTarget
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint
 from asyncdflash.train.plan import row_shape
@@ -63,7 +67,6 @@ class Job:
         self.settings, self.data, self._emit = settings, data, emit
         self.notices: list[str] = []
         self._notices_saved = 0
-        self.world, self.executors = World(), ExecutorStack(watchdog)
         self.metrics, self.trackers = MetricsFile(settings.output), Trackers()
         patience = dict.fromkeys(_WATCHED, 60 * settings.runtime.stall_minutes)
         self.timer = StageTimer(self.emit, watchdog, patience)
@@ -71,6 +74,7 @@ class Job:
         self.spec = spec = TargetSpec(settings.target)
         self.vocabulary = Vocabulary(spec.vocab_size, spec.end_ids)
         self.placement = targets, drafters = place(settings, spec, trains)
+        self.world, self.executors = World(), ExecutorStack(watchdog, self.placement.devices)
         check_mode(settings.runtime.graphs, [*targets[0], *drafters])
         if trains:
             check_precision("target.precision", settings.target.precision, chain(*targets))
@@ -82,6 +86,9 @@ class Job:
         )
         self.evaluator = Evaluator(settings.eval, self.targets, data, settings.runtime.graphs)
         self.writers = LocalWriters(self.targets, settings.runtime.graphs)
+        self.source: Source = LocalSource(self.targets, settings.runtime.graphs)
+        if settings.target.server:
+            self._use(RemoteTarget(settings, self.targets, server_gpus(settings, spec)))
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Notice) and len(self.notices) < _MOST_NOTICES:
@@ -187,6 +194,13 @@ class Job:
         rivals = [*rivals, *(Rival(x, x, "compared") for x in self.settings.eval.compare)]
         with self.timer.stage("evaluate"):
             return await self.evaluator.evaluate(name, prompts, self.emit, rivals)
+
+    def _use(self, remote: RemoteTarget) -> None:
+        """Have the servers do all that a target here would."""
+        self.source = RemoteSource(remote, self.executors)
+        self.evaluator = ReplayEvaluator(**vars(self.evaluator), remote=remote)
+        concurrency = self.settings.generate.concurrency
+        self.writers = RemoteWriters(**vars(self.writers), remote=remote, concurrency=concurrency)
 
     def _keep(self, event: Event) -> None:
         if isinstance(event, Checkpointed):  # A resumed run's report needs them too.

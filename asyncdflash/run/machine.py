@@ -113,7 +113,8 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
 def without_devices(settings: Settings, device: str | None = None) -> Settings:
     """A copy that names no device, or only this one."""
     settings = settings.model_copy(deep=True)
-    settings.target.devices = settings.drafter.devices = [device] if device else None
+    settings.drafter.devices = [device] if device else None
+    settings.target.devices = None if settings.target.server else settings.drafter.devices
     return settings
 
 

@@ -19,7 +19,7 @@ from asyncdflash.errors import InputError, RunError
 from asyncdflash.eval.evaluator import Rival
 from asyncdflash.events import Evaluated, Exported
 from asyncdflash.files import remove, write_text
-from asyncdflash.regenerate.likelihood import judge_kept
+from asyncdflash.regenerate.likelihood import to_judge
 from asyncdflash.run.card import model_card, replace_card
 from asyncdflash.run.folder import read_report
 from asyncdflash.run.job import Job, require_drafts
@@ -111,6 +111,7 @@ class Run:
     ) -> Checkpoint:
         """A new run first has its row's shape checked, and its replies written."""
         job, new = self._job, not isinstance(origin, Checkpoint)
+        await job.source.verify(config.taps)
         async with AsyncExitStack() as stack:
             precompiled = None
             if new:
@@ -125,8 +126,8 @@ class Run:
             await job.lead(partial(remove, self._output / "report.json"))
             store = await job.data.run(corpus.samples, self._output / "replies.jsonl")
             if new and (kept := corpus.census.samples):
-                executor, (target, _) = (await job.targets.copies()).members[0]
-                if warning := await executor.run(judge_kept, target, store, kept):
+                samples = await job.data.run(to_judge, store, kept)
+                if warning := await job.source.judge(samples):
                     job.notice(warning)
             bounds = partial(corpus.length_bounds, job.settings.generate.max_new_tokens)
             loader = StoreLoader(store, bounds, job.data, job.world)

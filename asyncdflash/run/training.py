@@ -1,6 +1,6 @@
 """The stages that lead up to the step loop, and put its parts together: pack, compile, train."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -13,12 +13,12 @@ from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
 from asyncdflash.run.job import Job
 from asyncdflash.run.memory import fitting, replica_bytes
+from asyncdflash.run.placement import better_split
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.runtime.devices import free_bytes
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.runtime.workers import Workers
-from asyncdflash.target.probe import tap_scales
 from asyncdflash.train.budget import Budget, first_pace
 from asyncdflash.train.checkpoint import Checkpoint, binding_settings
 from asyncdflash.train.checkpointer import Checkpointer
@@ -30,7 +30,6 @@ from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.plan import Plan, check_replicas, make_plan
 from asyncdflash.train.precompile import Step, Wait, precompiling
 from asyncdflash.train.replica import Replica
-from asyncdflash.train.taps import LocalTaps
 from asyncdflash.train.trainer import Trainer
 from asyncdflash.train.validation import is_long_enough, make_validation
 
@@ -50,9 +49,10 @@ async def train(
     precompiled: Wait | None = None,
 ) -> Checkpoint:
     """Train from a checkpoint, from given weights or from none, to the end or until stopped."""
-    settings, world, targets = job.settings, job.world, await job.targets.copies()
+    settings, world = job.settings, job.world
+    await job.source.verify(config.taps)
     resumed, minutes = origin if isinstance(origin, Checkpoint) else None, settings.train.minutes
-    packs = _packs(job, targets.workers[0].capabilities.packs, resumed)
+    packs = _packs(job, await job.source.packs(), resumed)
     if resumed and resumed.data != loader.digest:
         raise InputError(f"data.path: the samples are no longer those that {resumed.path} saw")
     with job.timer.stage("pack"):
@@ -75,7 +75,7 @@ async def train(
 
     with job.timer.stage("compile"), fitting():
         replicas = await _replicas(job, config, plan, origin)
-        taps = await LocalTaps.on(targets, config.taps, settings.runtime.graphs)
+        taps = await job.source.taps(config.taps, [x.device for x in replicas.executors], control)
         pipeline = Pipeline(plan, job.data, taps, replicas, control.changed)
         checkpointer = Checkpointer(
             saved=start,
@@ -83,17 +83,18 @@ async def train(
             minutes=settings.train.checkpoint_minutes,
             every=publisher.every,
             replicas=replicas,
-            disk=(await job.executors.start("disk", [torch.device("cpu")]))[0],
+            disk=(await job.executors.start("disk", [torch.device("cpu")], confined=True))[0],
             control=control,
             world=world,
             timer=job.timer,
             record=job.record,
         )
         offers = world.leads and publisher.every
-        asides = await job.executors.start("eval", [targets.executors[0].device] if offers else [])
+        asides = await job.executors.start("eval", job.placement.targets[0][:1] if offers else [])
         await pipeline.warm_up(precompiled)
         await world.barrier("warm")
-        budget = Budget(minutes, start, await first_pace(pipeline, loader)) if minutes else None
+        with job.timer.watching("train"):
+            budget = Budget(minutes, start, await first_pace(pipeline, loader)) if minutes else None
         if budget:
             steps = max(await world.all_gather("steps", budget.steps(start.step)))
             lr = plan.lr if resumed else peak_rate(settings, config.hidden_size, steps)
@@ -108,6 +109,7 @@ async def train(
             control=control,
             world=world,
             record=job.record,
+            advise=_adviser(job),
         )
         await pipeline.busy()
     planned = Planned(
@@ -158,6 +160,19 @@ async def compiling_ahead(
         yield ended
 
 
+def _adviser(job: Job) -> Callable[[dict[str, float]], None]:
+    """It tells of a better split once, when two minutes in a row have called for one."""
+    found: list[bool] = []
+
+    def advise(busy: dict[str, float]) -> None:
+        if found[-2:] != [True, True]:
+            found.append(bool(advice := better_split(job.settings, job.placement, busy)))
+            if advice and found[-2:] == [True, True]:
+                job.notice(advice)
+
+    return advise
+
+
 def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
     """Whether samples share a row. A resumed run goes on as it began."""
     if resumed is None:
@@ -181,13 +196,10 @@ async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin)
             f"all, set train.batch_tokens to {len(devices) * world.size * plan.row_length}"
         )
         devices = devices[:usable]
-    if len(set(await world.all_gather("replicas", len(devices)))) > 1:
-        raise InputError("drafter.devices: every process must have as many as the others")
+    await world.connect(devices)
     check_replicas(plan.rows_per_step, plan.row_length, len(devices) * world.size)
-    copies = await job.targets.copies()
-    targets, scales = [loaded.target for loaded in copies.workers], None
-    if plan.tuned:
-        scales = await copies.executors[0].run(tap_scales, targets[0], config.taps)
+    targets = await job.source.frozen()
+    scales = await job.source.scales(config.taps) if plan.tuned else None
 
     def build(index: int) -> Shard:
         device = devices[index]
@@ -195,7 +207,7 @@ async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin)
         kind = Float8Head if settings.drafter.precision == "fp8" else FrozenHead
         head = kind.of(target, config, device, job.drafter_dtype)
         graphs = Graphs(settings.runtime.graphs, device)
-        replica = Replica(head, plan.loss, graphs, scales, has_peers=len(devices) > 1)
+        replica = Replica(head, plan.loss, graphs, scales, has_peers=len(devices) * world.size > 1)
         shard = Shard(replica, plan, world, index, len(devices))
         shard.load(origin)
         return shard
@@ -203,5 +215,8 @@ async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin)
     executors = await job.executors.start("drafter", devices)
     shards = await Workers(executors, range(len(devices))).each(build)
     replicas = DataParallel(executors, shards, world)
-    await replicas.all_gather()
+    await world.barrier("built")
+    with job.timer.watching("train"):
+        await replicas.all_gather()
+        await replicas.synchronize()  # Warming up writes over weights that others are fetching.
     return replicas

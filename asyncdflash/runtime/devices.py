@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from asyncdflash.errors import InputError
-from asyncdflash.runtime.distributed import local_share
+from asyncdflash.runtime.distributed import local_processes, local_share
 from asyncdflash.runtime.torch_private import cpu_has_bf16
 from asyncdflash.settings import Precision
 
@@ -23,6 +23,7 @@ def find_devices(setting: str, names: list[str], planned: int = 0) -> list[torch
     names = ["cuda:0" if name == "cuda" else name for name in names]
     for name in names:
         if name not in known:
+            check_processes()
             listed = ", ".join(known)
             raise InputError(f"{setting}: there is no {name} here; the devices are {listed}")
     return [torch.device(known[name]) for name in names]
@@ -32,6 +33,21 @@ def visible_devices() -> list[str]:
     """The GPUs, then the CPU."""
     count = len(local_share(torch.cuda.device_count()))
     return [f"cuda:{index}" for index in range(count)] + ["cpu"]
+
+
+def check_processes() -> None:
+    """Refuse to share fewer GPUs than there are processes, which would leave all on the CPU."""
+    if 0 < (gpus := torch.cuda.device_count()) < (processes := local_processes()):
+        raise InputError(
+            f"torchrun has started {processes} processes on a machine with {gpus} "
+            f"GPU{'s' * (gpus > 1)}; give it --nproc-per-node 1, as one process drives all GPUs"
+        )
+
+
+def free_share(device: torch.device) -> float:
+    """Of a GPU's memory."""
+    free, total = torch.cuda.mem_get_info(device)
+    return free / total
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:

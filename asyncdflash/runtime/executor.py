@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import islice
@@ -12,6 +12,7 @@ from typing import ParamSpec, TypeVar
 import anyio
 import torch
 
+from asyncdflash.runtime.streams import take_streams
 from asyncdflash.runtime.torch_private import has_graph_state, init_graph_state, release_graph_state
 from asyncdflash.runtime.watchdog import Watchdog
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 
 class Executor:
-    """Runs jobs one after another on its own thread and, on a GPU, on its own stream.
+    """Runs jobs one after another on its own thread and, on every GPU, on its own stream.
 
     Only `start_executor` makes one.
     """
@@ -28,7 +29,7 @@ class Executor:
     def __init__(self, name: str, device: torch.device, watchdog: Watchdog) -> None:
         self.name = name
         self.device = device
-        self._watchdog = watchdog
+        self._watchdog, self._streams = watchdog, list[torch.cuda.Stream]()
         self._pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
 
     def __str__(self) -> str:
@@ -70,30 +71,32 @@ class Executor:
             if isinstance(work, Generator):
                 self._pool.submit(work.close)
 
-    def _enter(self) -> None:
+    def _enter(self, others: Sequence[torch.device]) -> None:
         """Set up all that PyTorch keeps per thread."""
         init_graph_state()
         # Backward then runs here, on this thread's stream, and can be captured with the forward.
         torch.autograd.set_multithreading_enabled(False)
         torch.set_grad_enabled(False)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            torch.cuda.set_stream(torch.cuda.Stream())
+        self._streams = take_streams([*(x for x in others if x != self.device), self.device])
 
     def _leave(self) -> Path:
         """Returns what Linux shows for as long as this thread lives."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+        for stream in self._streams:
+            stream.synchronize()
         release_graph_state()
         return Path(f"/proc/self/task/{threading.get_native_id()}")
 
 
 @asynccontextmanager
 async def start_executor(
-    name: str, device: torch.device | str = "cpu", watchdog: Watchdog | None = None
+    name: str,
+    device: torch.device | str = "cpu",
+    watchdog: Watchdog | None = None,
+    others: Sequence[torch.device] = (),
 ) -> AsyncIterator[Executor]:
     """The factory. Leaving the block joins the thread, also when the caller is cancelled.
 
+    `others` are the devices beside its own that it may compute on, or copy from or to.
     Only after a failure is a thread that does not end given up: it may be the cause.
     """
     if not has_graph_state():
@@ -103,7 +106,7 @@ async def start_executor(
     executor = Executor(name, torch.device(device), watchdog)
     try:
         # A job, and not the pool's initializer, which would hide the cause of an error.
-        await executor.run(executor._enter)
+        await executor.run(executor._enter, others)
         yield executor
     except Exception:
         watchdog.failed()
@@ -120,18 +123,22 @@ async def start_executor(
 
 
 class ExecutorStack(AsyncExitStack):
-    """Executors that live until its block ends."""
+    """Executors that live until its block ends, and may touch any of the run's `devices`."""
 
-    def __init__(self, watchdog: Watchdog) -> None:
+    def __init__(self, watchdog: Watchdog, devices: Sequence[torch.device] = ()) -> None:
         super().__init__()
-        self._watchdog = watchdog
+        self._watchdog, self._devices = watchdog, devices
 
     def nested(self) -> "ExecutorStack":
         """For executors that end sooner."""
-        return ExecutorStack(self._watchdog)
+        return ExecutorStack(self._watchdog, self._devices)
 
-    async def start(self, role: str, devices: list[torch.device]) -> list[Executor]:
+    async def start(
+        self, role: str, devices: Sequence[torch.device], confined: bool = False
+    ) -> list[Executor]:
+        """One that is `confined` to its device takes no other's streams, of which each has 32."""
+        common = (self._watchdog, () if confined else self._devices)
         return [
-            await self.enter_async_context(start_executor(f"{role}-{i}", device, self._watchdog))
+            await self.enter_async_context(start_executor(f"{role}-{i}", device, *common))
             for i, device in enumerate(devices)
         ]

@@ -19,7 +19,7 @@ class Buffer:
     """A tensor on its reader's device, which one writer and the reader take turns with."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+        self._tensor, self.device = tensor, tensor.device
         # In turn "free" and "ready": where the last user's stream was when it let go.
         self._released = StreamEvent(tensor.device)
 

@@ -2,12 +2,25 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def take_streams(devices: Iterable[torch.device]) -> list[torch.cuda.Stream]:
+    """Give the calling thread a stream of its own on each GPU. The last becomes its device.
+
+    A copy between two GPUs holds up, and waits for, the caller's current stream on both. Left at
+    the default one, that is shared by every thread, and all their copies would take turns.
+    """
+    streams = [torch.cuda.Stream(x) for x in dict.fromkeys(devices) if x.type == "cuda"]
+    for stream in streams:
+        torch.cuda.set_device(stream.device)
+        torch.cuda.set_stream(stream)
+    return streams
 
 
 class StreamEvent:
@@ -37,21 +50,26 @@ class StreamEvent:
             self._event.synchronize()
 
 
-class SideStream:
-    """For copies that run beside an executor's computing."""
+def wait_for_device(device: torch.device) -> None:
+    """Until it has done what the calling thread has queued, and no longer."""
+    StreamEvent(device).wait(torch.device("cpu"))
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+class SideStream:
+    """For copies that run beside an executor's computing, on each of the GPUs where it computes."""
+
+    def __init__(self, *devices: torch.device) -> None:
+        self._streams = [torch.cuda.Stream(x) for x in dict.fromkeys(devices) if x.type == "cuda"]
 
     @contextmanager
     def using(self, *tensors: Tensor) -> Iterator[None]:
         """Queue work here, in no order with the executor's own. `tensors` outlive that work."""
-        if self._stream is None:
-            yield
-            return
-        for tensor in tensors:
-            tensor.record_stream(self._stream)
-        with torch.cuda.stream(self._stream):
+        with ExitStack() as entered:
+            for stream in self._streams:
+                entered.enter_context(torch.cuda.stream(stream))
+            for tensor in tensors:
+                if tensor.is_cuda:
+                    tensor.record_stream(torch.cuda.current_stream(tensor.device))
             yield
 
 

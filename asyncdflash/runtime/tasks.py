@@ -1,10 +1,14 @@
 """Starting tasks and waking them. Free of torch."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -16,6 +20,27 @@ async def task_group() -> AsyncIterator[TaskGroup]:
     except BaseExceptionGroup as errors:
         first = errors.exceptions[0]
         raise first from first.__cause__
+
+
+class Background:
+    """Work that begins at once, as an executor's does. Whoever awaits it gets its error."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
+
+    async def cancel(self) -> None:
+        """Returns once all has ended, even if the caller is cancelled."""
+        with anyio.CancelScope(shield=True):
+            while tasks := list(self._tasks):
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
 
 
 class Notifier:

@@ -27,6 +27,15 @@ class StageTimer:
         finally:
             self._switch(outer)
 
+    @contextmanager
+    def watching(self, stage: str) -> Iterator[None]:
+        """Around work that is like that of another stage, and so has its patience."""
+        self._watchdog.patience = self._patience.get(stage)
+        try:
+            yield
+        finally:
+            self._switch(self._stage)
+
     def spent(self) -> dict[str, float]:
         """The seconds of each stage up to now."""
         self._switch(self._stage)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.runtime.streams import StreamEvent
+from asyncdflash.runtime.streams import StreamEvent, wait_for_device
 
 W = TypeVar("W")
 T = TypeVar("T")
@@ -33,6 +33,12 @@ class Workers(Generic[W]):
 
         outcomes = [each.submit(job, each, worker) for each, worker in self.members]
         return [await outcome() for outcome in outcomes]
+
+    async def synchronize(self) -> None:
+        """Return once the devices have done all that is queued."""
+        outcomes = [x.submit(wait_for_device, x.device) for x in self.executors]
+        for outcome in outcomes:
+            await outcome()
 
     async def by_name(self, work: Callable[[W], T]) -> dict[str, T]:
         """As `each`, by the executor's name."""

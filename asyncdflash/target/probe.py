@@ -1,6 +1,7 @@
 """The start-up probe: whether a target gives its own results under our attention, when packed."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from asyncdflash.ops.logits import cap
 from asyncdflash.target.attention import AttentionCall, PackedAttention, with_our_attention
 from asyncdflash.target.model import Target, tapping
-from asyncdflash.target.spec import layers_of
+from asyncdflash.target.spec import TargetSpec, layers_of
 
 _LENGTH = 24
 _SCALE_TOKENS = 256
@@ -81,11 +82,19 @@ def tap_scales(target: Target, taps: tuple[int, ...]) -> Tensor:
     Random tokens tell this well enough, and give the same for any data. The first is left out:
     models pile huge values on it.
     """
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(target.spec.vocab_size, (1, _SCALE_TOKENS), generator=generator)
     with tapping(target.layers, taps) as seen:
-        target.logits(ids.to(target.device), target.new_cache())
-    sizes = torch.cat([each[0, 1:].float().square().mean(0).sqrt().cpu() for each in seen])
+        target.logits(scale_tokens(target.spec).to(target.device), target.new_cache())
+    return scales_of([each[0] for each in seen])
+
+
+def scale_tokens(spec: TargetSpec) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(spec.vocab_size, (1, _SCALE_TOKENS), generator=generator)
+
+
+def scales_of(taps: Sequence[Tensor]) -> Tensor:
+    """From each tap [tokens, width] of the `scale_tokens`."""
+    sizes = torch.cat([each[1:].float().square().mean(0).sqrt().cpu() for each in taps])
     return (sizes.median() / sizes).clamp(max=_LARGEST_SCALE)
 
 

@@ -42,7 +42,9 @@ class TargetSpec:
                     self.config, trust_remote_code=settings.trust_remote_code
                 )
             scheme = stored.get("quantization_config")
-            self.quantised = bool(scheme) and check_runnable(scheme, settings.precision != "auto")
+            self.quantised = bool(scheme) and (
+                bool(settings.server) or check_runnable(scheme, settings.precision != "auto")
+            )
             self._stored_bytes = stored_bytes(name, settings.revision) if self.quantised else None
         if settings.adapter:
             read_adapter(settings.adapter)

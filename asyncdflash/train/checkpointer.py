@@ -62,7 +62,7 @@ class Checkpointer:
             self._done()
             return
         host = await self._host()
-        updates, *_ = await self.replicas.together(lambda shard: shard.snapshot(host))
+        updates, *_ = await self.replicas.each(lambda shard: shard.snapshot(host))
         path = checkpoint_path(self.output, step)
         self._begun, self._begun_at = step, time.monotonic()
         taken = replace(

@@ -1,12 +1,13 @@
 """Data parallelism as in ZeRO-1: each replica updates a shard, and takes the rest from others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from asyncdflash.runtime.distributed import DistributedWorld, World
+from asyncdflash.runtime.distributed import Part, World, all_reduce
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream, StreamEvent
@@ -18,6 +19,16 @@ from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
 
 _CLIP = 1.0
+# Smaller parameters share a copy and a collective, whose start would cost more than they do.
+BUCKET_SIZE = 2**20
+
+
+class _Bucket(NamedTuple):
+    """Neighbouring parameters, which the process of this `rank` updates."""
+
+    part: slice
+    names: list[str]
+    rank: int
 
 
 class Shard:
@@ -32,11 +43,15 @@ class Shard:
     def __init__(self, replica: Replica, plan: Plan, world: World, index: int, count: int) -> None:
         self.replica, self._seed = replica, plan.seed
         group = replica.layout.shards(count * world.size)[index * world.size :][: world.size]
-        self.group_grads = [replica.grads[part] for part, _ in group]
-        self.group_weights = [replica.weights[part] for part, _ in group]
+        self._parts = [part for part, _ in group]
         self._group = slice(group[0][0].start, group[-1][0].stop)
-        names = {name for _, shard in group for name in shard.shapes}
-        self._reduced = [name for name in reversed(replica.grad_added) if name in names]
+        self._buckets = [
+            _Bucket(slice(shard.start + part.start, shard.start + part.stop), names, rank)
+            for rank, (shard, layout) in enumerate(group if replica.grad_added else ())
+            for part, names in layout.buckets(BUCKET_SIZE)
+        ]
+        # In the order of the backward pass.
+        self._buckets.sort(key=lambda x: -min(map(list(replica.grad_added).index, x.names)))
         self._side = SideStream(replica.grads.device)
         own, layout = group[world.rank]
         self._grads = replica.grads[own]
@@ -75,26 +90,36 @@ class Shard:
 
         self.replica.graphs.warm_up(step)
 
-    def reduce(self, shards: Sequence["Shard"]) -> None:
+    def reduce(self, shards: Sequence["Shard"]) -> list[Part]:
         """Sum the group's gradient over this process's replicas, in a fixed order.
 
-        A parameter's turn comes as soon as every backward pass has got beyond it.
+        A bucket's turn comes as soon as every backward pass has got beyond it. So does its sum
+        over the processes, for which it is returned.
         """
-        device, own = self._grads.device, self.replica.grad_views
+        device, grads, summed = self._grads.device, self.replica.grads, []
         with self._side.using():
-            for name in self._reduced:
+            for part, names, rank in self._buckets:
                 for each in shards:
-                    each.replica.grad_added[name].wait(device)
+                    for name in names:
+                        each.replica.grad_added[name].wait(device)
                 for other in shards:
                     if other is not self:
-                        own[name].add_(other.replica.grad_views[name].to(device))
-            reduced = StreamEvent(device)
-        reduced.wait(device)
+                        grads[part].add_(other.replica.grads[part].to(device))
+                summed.append(Part(grads[part], rank, StreamEvent(device)))
+        if summed:
+            summed[-1].ready.wait(device)
+        return summed
 
-    def take_norm(self) -> None:
-        """Of its own gradient, which must be complete."""
+    def take_norm(self) -> list[Part]:
+        """Of its own gradient, which must be complete. Returns the sums, for the processes."""
         parts = (torch.dot(part, part) for part in self._grads.split(2**30))
         self.replica.sums.squared_norm.copy_(sum(parts, self._grads.new_zeros(())))
+        return [Part(self.replica.sums.flat, 0, StreamEvent(self._grads.device))]
+
+    def new_weights(self) -> list[Part]:
+        """The group's, each of which one process has."""
+        updated = StreamEvent(self._grads.device)
+        return [Part(self.replica.weights[x], rank, updated) for rank, x in enumerate(self._parts)]
 
     def update(self, shards: Sequence["Shard"], lr: float) -> PendingMetrics:
         parts = [each.replica.sums.flat.to(self._grads.device) for each in shards]
@@ -131,26 +156,14 @@ class DataParallel(Workers[Shard]):
 
     async def update(self, lr: float) -> PendingMetrics:
         """End a step whose rows are all queued."""
-        await self.each(lambda shard: shard.reduce(self.workers))
-        summed = await self._exchange(dist.reduce, lambda shard: shard.group_grads)
-        await self.each(Shard.take_norm, summed)
-        # With one tensor in a group, only its first rank comes up.
-        known = await self._exchange(
-            lambda sums, _: dist.all_reduce(sums), lambda shard: [shard.replica.sums.flat]
-        )
+        exchange = self._world.exchange
+        summed = await exchange(dist.reduce, await self.each(lambda x: x.reduce(self.workers)))
+        known = await exchange(all_reduce, await self.each(Shard.take_norm, summed))
         metrics = await self.together(lambda shard: shard.update(self.workers, lr), known)
         await self.all_gather()
         return metrics[0]
 
     async def all_gather(self) -> None:
         """Give every replica the weights of every shard."""
-        sent = await self._exchange(dist.broadcast, lambda shard: shard.group_weights)
+        sent = await self._world.exchange(dist.broadcast, await self.each(Shard.new_weights))
         await self.together(lambda shard: shard.gather(self.workers), sent)
-
-    async def _exchange(
-        self, collective: Callable[[Tensor, int], object], group: Callable[[Shard], list[Tensor]]
-    ) -> list[StreamEvent]:
-        if not isinstance(self._world, DistributedWorld):
-            return []
-        groups = [group(shard) for shard in self.workers]
-        return await self._world.exchange(collective, groups, await self.events())

@@ -38,3 +38,16 @@ class FlatLayout:
         layouts = [FlatLayout(each) for each in shapes]
         bounds = pairwise(accumulate((layout.size for layout in layouts), initial=0))
         return [(slice(*ends), layout) for ends, layout in zip(bounds, layouts, strict=True)]
+
+    def buckets(self, least: int) -> list[tuple[slice, list[str]]]:
+        """Cut it between parameters: each of `least` elements apart, and smaller ones together."""
+        buckets: list[tuple[slice, list[str]]] = []
+        start = 0
+        for name, shape in self.shapes.items():
+            first, names = start, list[str]()
+            if buckets and max(shape.numel(), start - buckets[-1][0].start) < least:
+                part, names = buckets.pop()
+                first = part.start
+            start += shape.numel()
+            buckets.append((slice(first, start), [*names, name]))
+        return buckets

@@ -28,7 +28,7 @@ def _add_gradient(total: Tensor, added: StreamEvent | None, triton: bool, weight
 class Replica:
     """`weights` and `grads` are flat, as `layout` says. With an FP8 head, its layers are FP8 too.
 
-    If it `has_peers` in its process, `grad_added` tells them when each gradient is complete.
+    If it `has_peers`, in any process, `grad_added` tells when each gradient is complete.
     """
 
     def __init__(

@@ -1,11 +1,13 @@
 """Where a row's taps come from."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import cycle
 from typing import Protocol, Self
 
+import torch
 from torch import Tensor
 
+from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream
 from asyncdflash.runtime.workers import Workers
@@ -30,15 +32,21 @@ class TapSource(Protocol):
 
 
 class TapRunner:
-    """One target executor's work in training."""
+    """One target executor's work in training: `taps` of a row's tokens, over these `devices`."""
 
-    def __init__(self, loaded: Loaded, taps: tuple[int, ...], mode: GraphMode) -> None:
-        self.graphs = graphs = target_graphs(*loaded, mode)
+    def __init__(
+        self, taps: Callable[[Tensor], Tensor], graphs: Graphs, devices: Sequence[torch.device]
+    ) -> None:
+        self.graphs, self._side = graphs, SideStream(*devices)
+        self._taps = graphs.capture(graphs.tree(taps))
+
+    @classmethod
+    def of(cls, loaded: Loaded, taps: tuple[int, ...], mode: GraphMode) -> Self:
+        graphs = target_graphs(*loaded, mode)
         model = TapModel(*loaded, taps, graphs.triton)
         for layer in model.layers:
             layer.forward = graphs.compile(layer.forward)
-        self._side = SideStream(next(model.layers[-1].parameters()).device)
-        self._taps = graphs.capture(graphs.tree(model.taps))
+        return cls(model.taps, graphs, loaded.target.devices)
 
     def warm_up(self, tokens: Tensor) -> None:
         self.graphs.warm_up(lambda: self._taps(tokens))
@@ -56,7 +64,7 @@ class LocalTaps:
 
     @classmethod
     async def on(cls, targets: Workers[Loaded], taps: tuple[int, ...], mode: GraphMode) -> Self:
-        runners = await targets.each(lambda loaded: TapRunner(loaded, taps, mode))
+        runners = await targets.each(lambda loaded: TapRunner.of(loaded, taps, mode))
         return cls(Workers(targets.executors, runners))
 
     async def warm_up(self, tokens: Tensor) -> None:

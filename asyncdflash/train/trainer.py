@@ -1,6 +1,7 @@
 """The step loop."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import anyio
@@ -8,6 +9,7 @@ import anyio
 from asyncdflash.events import Busy, Estimated, Record
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.tasks import task_group
+from asyncdflash.target.remote import ServersLost
 from asyncdflash.train.budget import Budget
 from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control
@@ -22,7 +24,10 @@ _BUSY_SECONDS = 60
 
 @dataclass(kw_only=True)
 class Trainer:
-    """It goes on from the checkpointer's last checkpoint. All processes keep in step."""
+    """It goes on from the checkpointer's last checkpoint. All processes keep in step.
+
+    Once a minute, `advise` gets each executor's share of the time at work.
+    """
 
     plan: Plan
     loader: DataLoader
@@ -33,6 +38,7 @@ class Trainer:
     control: Control
     world: World
     record: Record
+    advise: Callable[[dict[str, float]], None]
 
     async def run(self) -> None:
         """To the end, or until stopped. The last checkpoint is then on disk."""
@@ -41,10 +47,18 @@ class Trainer:
         first, last = self.step + 1, None if self.budget else self.plan.steps
         async with task_group() as self._saving, task_group() as feeding:
             feeding.start_soon(self.pipeline.feed, self.loader.rows, first, last, self.validation)
-            await self._loop()
+            lost = None
+            try:
+                await self._loop()
+            except ServersLost as error:
+                if self.world.size > 1:  # The others have gone on into the step.
+                    raise
+                lost = error
             await self._save()
             await self._report_busy()
             feeding.cancel_scope.cancel()
+        if lost and not self.control.stopping:
+            raise lost
 
     async def _loop(self) -> None:
         stop, busy_at = 0, time.monotonic() + _BUSY_SECONDS
@@ -69,7 +83,7 @@ class Trainer:
                 await self._save()
             if time.monotonic() > busy_at:
                 busy_at += _BUSY_SECONDS
-                await self._report_busy()
+                self.advise(await self._report_busy())
         self.control.stopping |= bool(stop)
 
     async def _idle(self) -> bool:
@@ -94,5 +108,6 @@ class Trainer:
         await self._log.flush()
         await self.checkpointer.save(self.step, self.plan, self._saving)
 
-    async def _report_busy(self) -> None:
-        await self.record(Busy(step=self.step, shares=await self.pipeline.busy()))
+    async def _report_busy(self) -> dict[str, float]:
+        await self.record(Busy(step=self.step, shares=(shares := await self.pipeline.busy())))
+        return shares

@@ -1,0 +1,252 @@
+"""A target that runs on servers. A request outlives a server's restart, stall or bad answer."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+import torch
+from torch import Tensor
+
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.events import Notice
+from asyncdflash.runtime.executor import Executor
+from asyncdflash.runtime.tasks import Background
+from asyncdflash.settings import Settings
+from asyncdflash.target.pool import TargetPool
+from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.scheduler import Request
+from asyncdflash.target.server import (
+    Completion,
+    Server,
+    Unreachable,
+    declared_ids,
+    launch_commands,
+    layer_ids,
+    make_client,
+)
+from asyncdflash.target.server_probe import REPLY_TOKENS, Mismatch, ServerProbe
+from asyncdflash.target.shards import FrozenParts, Shards
+from asyncdflash.target.states_file import Fault, StatesFile, Storage
+
+T = TypeVar("T")
+
+_TRIES = 5
+# Of runtime.stall_minutes: for a sample's states, and then for a server to recover. Together they
+# end before another process takes this one for stalled.
+_TO_ANSWER, _TO_RECOVER = 0.2, 0.75
+_SWEEP_EVERY = 64
+# A server that has had nothing to do for so many seconds may have been started anew.
+IDLE_SECONDS = 20
+_WITH_REPLY: dict[str, Any] = {"kv_transfer_params": {"include_output_tokens": True}}
+
+
+class ServersLost(RunError):
+    """No server gives what was asked. All that was done before is sound."""
+
+
+class RemoteTarget:
+    """`pool` would hold the target's copies, and gives the device and the dtype of its `parts`."""
+
+    def __init__(self, settings: Settings, pool: TargetPool, gpus: Sequence[str]) -> None:
+        """`gpus` are those that the servers on this machine are meant to have."""
+        self.spec, self._settings, self._pool, self._gpus = pool.spec, settings, pool, gpus
+        self.taps: tuple[int, ...] = ()
+        self.servers: list[Server] = []
+        # Whether the run is to stop, and so should wait for no server.
+        self.stopping: Callable[[], bool] = lambda: False
+        self._to_answer = _TO_ANSWER * 60 * settings.runtime.stall_minutes
+        self._to_recover = _TO_RECOVER * 60 * settings.runtime.stall_minutes
+        self._storage, self._wanted, self._asked = Storage(), set[str](), 0
+        self._recovering = Background()
+        self._told: set[str] = set()
+
+    async def connect(self, taps: tuple[int, ...] = ()) -> None:
+        """Load the parts and verify every server, unless that has been done for these taps."""
+        if self.servers and taps in ((), self.taps):
+            return
+        with self._pool.timer.stage("load"):
+            if not self.servers:
+                await self._open()
+            self.taps = taps
+            self._probe = await self.executor.run(ServerProbe, self._shards, self.parts, taps)
+            for server in self.servers:
+                try:
+                    await self._verify(server, tries=3)
+                except (Fault, Mismatch) as error:
+                    raise self._refusal(server, error) from None
+        if self._probe.unverified:
+            self._tell(f"target.server runs the target, and {self._probe.unverified}")
+
+    async def read(self, ids: list[int], use: Callable[[StatesFile], T], on: Executor) -> T:
+        """What `use` makes of these tokens' states. After a Fault they are asked for anew."""
+
+        async def attempt(server: Server) -> T:
+            _, file = await self._ask(server, ids, self._to_answer, max_tokens=1)
+            return await on.run(self._using, file, use)
+
+        return await self._persist(attempt)
+
+    async def states(self, ids: list[int]) -> Tensor:
+        """[tokens, taps + 1, width], on the CPU. The last of each token is the last layer's."""
+        return await self.read(ids, StatesFile.read, self._files)
+
+    async def write(self, request: Request, sampling: Sampling, states: bool) -> Tensor | None:
+        """Finish the request. If asked, return the `states` of all but its last token."""
+        options = _options(sampling, request.limit) | (_WITH_REPLY if states else {})
+        options |= {"seed": request.seed % 2**63, "stop_token_ids": list(request.end_ids)}
+
+        async def attempt(server: Server) -> tuple[list[int], Tensor | None]:
+            seconds = self._settings.generate.timeout
+            completion, file = await self._ask(server, request.prompt, seconds, **options)
+            use = StatesFile.read if states else lambda _: None
+            return completion.tokens, await self._files.run(self._using, file, use)
+
+        tokens, found = await self._persist(attempt)
+        request.take(tokens)
+        request.done = True
+        return found
+
+    async def _open(self) -> None:
+        pool, target = self._pool, self._settings.target
+        (self.executor,) = await pool.executors.start("target", pool.devices[0][:1], confined=True)
+        (self._files,) = await pool.executors.start("files", [torch.device("cpu")], confined=True)
+        client = await self._files.run(make_client, target)
+        pool.executors.push_async_callback(self._close, client.aclose)
+        servers = [Server(url, target.model, client) for url in target.server]
+        self._shards = await self.executor.run(Shards, self.spec)
+        self.parts = await self.executor.run(
+            FrozenParts, self._shards, pool.devices[0][0], pool.dtype
+        )
+        self.servers = servers
+
+    async def _close(self, close_client: Callable[[], Awaitable[None]]) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._recovering.cancel()
+            await close_client()
+        self._files.submit(self._storage.close)  # The executor's own end waits for it.
+        with suppress(AttributeError):
+            del self.parts, self._probe
+
+    async def _persist(self, attempt: Callable[[Server], Awaitable[T]]) -> T:
+        """Each try goes to the sound server that has failed it least, and has the least to do."""
+        failed: list[Server] = []
+        while True:
+            sound = await self._sound_servers()
+            server = min(sound, key=lambda each: (failed.count(each), each.open))
+            server.open += 1
+            try:
+                return await attempt(server)
+            except InputError as refusal:
+                raise ServersLost(str(refusal)) from None
+            except Fault as fault:
+                failed.append(server)
+                if len(failed) == _TRIES:
+                    raise ServersLost(
+                        f"{server} has failed one sample, in the last of {_TRIES} tries: {fault}"
+                    ) from None
+                if not server.fault:
+                    server.fault = str(fault)
+                    self._tell(f"{server}: {fault}; trying again")
+                    self._recovering.submit(self._recover(server, pause=0.05))
+            finally:
+                server.open -= 1
+
+    async def _sound_servers(self) -> list[Server]:
+        deadline = (now := anyio.current_time()) + self._to_recover
+        for server in self.servers:
+            if not (server.fault or server.open) and now > server.heard_at + IDLE_SECONDS:
+                server.fault = "it has not answered"
+                self._recovering.submit(self._recover(server, pause=0))
+        while not (sound := [server for server in self.servers if not server.fault]):
+            if self.stopping() or anyio.current_time() > deadline:
+                causes = "; ".join(f"{x} has not recovered: {x.fault}" for x in self.servers)
+                raise ServersLost(f"{causes}. The same command goes on from the last checkpoint")
+            await anyio.sleep(0.02)
+        return sound
+
+    async def _recover(self, server: Server, pause: float) -> None:
+        """It may come back as another server, so it gets no work before it has been verified."""
+        while server.fault:
+            await anyio.sleep(pause)
+            pause = min(2 * pause + 0.05, 5)
+            try:
+                await self._verify(server)
+                server.fault = None
+            except Fault as fault:
+                server.fault = str(fault)
+            except InputError as error:
+                server.fault = str(error).removeprefix(f"{server} ")
+                self._tell(f"{server} is back, and is not used: {server.fault}")
+
+    async def _verify(self, server: Server, tries: int = 1) -> None:
+        for _ in range(tries - 1):
+            with suppress(Fault):
+                return await self._verify(server)
+        options = _options(Sampling(), REPLY_TOKENS) | _WITH_REPLY | {"logprobs": 0}
+        with _within(self._to_answer):
+            card = await server.identify()
+        completion, file = await self._ask(server, self._probe.prompt, self._to_answer, **options)
+        with closing(file):
+            states = await self._files.run(file.read)
+        needed, declared = layer_ids(self.taps, self.spec.depth), declared_ids(file.folder)
+        if self.taps and declared not in (None, needed):
+            raise Mismatch(f"by the name of its folder, its layer ids are {declared}")
+        await self.executor.run(self._probe.judge, completion, states)
+        served, name = str(card.get("root") or ""), self.spec.settings.model
+        if served and Path(name).name not in served:
+            self._tell(f"{server} has loaded {served}, which is taken to be {name}")
+        await self._files.run(self._storage.sweep, self._wanted)
+
+    async def _ask(
+        self, server: Server, ids: list[int], seconds: float, **options: Any
+    ) -> tuple[Completion, StatesFile]:
+        self._wanted.add(request := self._storage.new_id())
+        try:
+            with _within(seconds):
+                completion, pause = await server.complete(request, ids, **options), 0.001
+                while not await self._files.run(self._storage.is_written, completion.path):
+                    pause = min(2 * pause, 0.02)
+                    await anyio.sleep(pause)
+            ids = ids + completion.tokens[:-1] * ("kv_transfer_params" in options)
+            file = await self._files.run(self._storage.take, completion.path, request, ids)
+            server.heard_at = anyio.current_time()
+            return completion, file
+        finally:
+            self._wanted.discard(request)
+            self._asked += 1
+            if not self._asked % _SWEEP_EVERY:  # A request that was given up may be written late.
+                self._files.submit(self._storage.sweep, self._wanted)
+
+    def _using(self, file: StatesFile, use: Callable[[StatesFile], T]) -> T:
+        with closing(file):
+            if self.taps and file.shape[1:] != (len(self.taps) + 1, self.parts.head.shape[1]):
+                raise Fault(f"it gave states of the shape {list(file.shape)}")
+            return use(file)
+
+    def _refusal(self, server: Server, error: Exception) -> InputError:
+        verb = "Start it" if isinstance(error, Unreachable) else "Start it anew"
+        ids = layer_ids(self.taps, self.spec.depth)
+        lines = launch_commands(self._settings.target, ids, self._gpus) if self.taps else []
+        how = f", from vLLM 0.24, with\n  {lines[self.servers.index(server)]}" if lines else ""
+        return InputError(f"{server}: {error}. {verb}{how or ' as `asyncdflash check` says'}")
+
+    def _tell(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            self._pool.emit(Notice(message=message))
+
+
+def _options(sampling: Sampling, limit: int) -> dict[str, Any]:
+    """All are named, or the server would take its own defaults."""
+    return asdict(sampling) | {"top_k": sampling.top_k or -1, "max_tokens": limit}
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    with anyio.move_on_after(seconds) as waiting:
+        yield
+    if waiting.cancelled_caught:
+        raise Fault(f"it has not answered within {seconds:.3g} seconds")

@@ -1,0 +1,66 @@
+"""Taps from servers: each sample is a request, whose file goes straight into the row's buffer."""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from itertools import cycle, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncdflash.runtime.executor import Executor
+from asyncdflash.runtime.ring import Buffer
+from asyncdflash.runtime.streams import Readback
+from asyncdflash.runtime.tasks import Background, task_group
+from asyncdflash.target.remote import RemoteTarget
+from asyncdflash.target.states_file import StatesFile, require_finite
+
+# For each drafter. From its request to its buffer a row takes about three of a drafter's rows.
+ROWS_IN_FLIGHT = 4
+# One thread copies from a RAM disk little faster than a drafter on a GPU trains.
+READERS = {"cuda": 3, "cpu": 1}
+
+
+class RemoteTaps:
+    """The `TapSource` of `target.server`. The `readers` are executors on the drafters' devices.
+
+    One reader takes all of a row's samples, so they have their turns at its buffer one by one.
+    """
+
+    def __init__(self, target: RemoteTarget, readers: Sequence[Executor], drafters: int) -> None:
+        self.in_flight = max(ROWS_IN_FLIGHT * drafters, 2 * len(target.servers))
+        self.requests, self._target, by_device = Background(), target, defaultdict(list)
+        for reader in readers:
+            by_device[reader.device].append(reader)
+        self._readers = {device: cycle(each) for device, each in by_device.items()}
+
+    async def warm_up(self, tokens: Tensor) -> None:
+        pass
+
+    def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
+        task = self.requests.submit(self._fill(tokens.numpy(), buffer))
+        return lambda: task
+
+    async def busy_seconds(self) -> dict[str, float]:
+        return {}
+
+    async def _fill(self, tokens: np.ndarray, buffer: Buffer) -> None:
+        """Padding keeps the taps of an earlier row, which are finite and weigh nothing."""
+        (ids, positions), reader = tokens, next(self._readers[buffer.device])
+        async with task_group() as tasks:
+            for start, stop in pairwise([*np.flatnonzero(positions == 0).tolist(), len(ids)]):
+                if stop - start > 1:
+                    copy = partial(copy_taps, buffer, start)
+                    tasks.start_soon(self._target.read, ids[start:stop].tolist(), copy, reader)
+
+
+def copy_taps(buffer: Buffer, start: int, file: StatesFile) -> None:
+    """On a reader's stream, beside the drafter's. It waits to learn that they are finite."""
+    with buffer.turn(buffer.device) as row:
+        taps, at = row[start : start + file.shape[0]], 0
+        for chunk in file.chunks(row.device):
+            taps[at : at + len(chunk)] = chunk[:, :-1].flatten(1)
+            at += len(chunk)
+        finite = Readback(torch.stack(taps.aminmax()).isfinite().all())
+    require_finite(finite.read())
