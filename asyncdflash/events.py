@@ -226,15 +226,19 @@ class Comparison:
     """Another drafter on the same prompts, whose `role` is origin, best export or compared.
 
     `difference` is the measured drafter's acceptance length less this one's, with its 95% interval.
+    It was read from `folder`, which for an origin is the run's own copy. `trained_on` counts the
+    prompts that a compared one is known to have been trained on.
     """
 
     drafter: str
+    folder: str
     role: str
     block_size: int
     acceptance: Acceptance
     difference: float
     low: float | None
     high: float | None
+    trained_on: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,8 +262,8 @@ class Evaluated(Event):
     `local_speedup` and `best_block_size` are by our own decoding loop, and are no serving figures.
     A best block size of 1 says that plain decoding is the fastest.
     `identical` is the share of outputs that equal plain decoding's; None if they were sampled.
-    `step` is that of the export, in a run. `trained_on` counts the prompts that it, or a drafter
-    in `comparisons`, is known to have been trained on. With taps from a server nothing is timed.
+    `step` is that of the export, in a run. `trained_on` counts the prompts that it is known to
+    have been trained on. With taps from a server nothing is timed.
 
     A command's last result also has the fields from `verdict` on: `seconds` by stage, the
     `serving` commands by runtime, and the page in `report`, if one was written.

@@ -83,6 +83,15 @@ async def test_its_replies_are_reused_and_are_data(finished):
     assert (census.records, census.to_regenerate) == (11, 0)
 
 
+async def test_its_run_is_exported_and_continued_on_the_prompts_that_it_held_out(finished):
+    assert (await asyncdflash.export(Settings.of_run("run"))).step == 4
+    events = await tiny.run(Settings(continue_from="run", train={"steps": 1}, **CPU))
+    assert tiny.of(asyncdflash.Generated, events)[0].written == 0
+    settings = Settings(recipe="recipe.toml", **CPU)
+    settings.drafter.model, settings.eval.path = "drafter", ["run-continued/held-out.jsonl"]
+    assert (await asyncdflash.evaluate(settings)).acceptance_length == finished["acceptance_length"]
+
+
 async def test_its_drafter_decodes_as_it_did(finished):
     settings = Settings(recipe="recipe.toml", **CPU)
     settings.drafter.model = "drafter"

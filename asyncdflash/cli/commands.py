@@ -111,13 +111,13 @@ class _Command:
         # A run has its own settings, so its folder is enough.
         if command == "bench" and "output" in given and "recipe" not in given:
             given |= _own_recipe(given["output"])
-        is_folder = command == "export" and "output" in given
-        settings = Settings.of_run(given["output"]) if is_folder else Settings(**given)
+        settings = Settings.of_run(**given) if command == "export" else Settings(**given)
         emit(Progress(stage="start"))  # Importing torch takes seconds.
         if command == "check":
             file = None if dump is None else Path(dump)
             self._show(summary.checked(await asyncdflash.check(settings, dump=file, on_event=emit)))
         elif command == "generate":
+            self._resume = summary.stopped(settings.output, step=0)
             self._show(summary.generated(await asyncdflash.generate(settings, on_event=emit)))
         elif command == "export":
             self._show(summary.exported(await asyncdflash.export(settings, on_event=emit)))

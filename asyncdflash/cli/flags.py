@@ -73,6 +73,8 @@ def _add(parser: argparse.ArgumentParser, command: str) -> list[argparse.Action]
     if command == "doctor":
         purpose = "Each of cpu, cuda or cuda:N. Default: every GPU, or else the CPU."
         return [parser.add_argument("--devices", help=purpose, **_LIST)]
+    if command == "export":  # It goes by the run's own settings.
+        return [parser.add_argument("--output", metavar="RUN", required=True, help="Its folder.")]
     parser.epilog = _PRECEDENCE
     added = [parser.add_argument("--recipe", metavar="FILE", help="A TOML file of settings.")]
     if command == "check":

@@ -88,8 +88,8 @@ def render_for_terminal(logger: WrappedLogger, level: str, fields: EventDict) ->
     if "message" in fields:
         line.append(f" {printable(fields.pop('message'))}")
     for name, value in fields.items():
-        if name == "seconds_left":
-            name, value = "left", duration(value)
+        if name.endswith("seconds_left"):
+            name, value = name.replace("seconds_", ""), duration(value)
         line.append(f" {name}=", "dim").append(_readable(value))
     return (line,), {}
 

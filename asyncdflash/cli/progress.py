@@ -28,11 +28,8 @@ class _Stage:
     logged_done: int | None = None
 
     def tokens_per_second(self, now: float, at: Progress) -> int:
-        return (
-            round((at.tokens - self.first.tokens) / (now - self.started))
-            if now > self.started
-            else 0
-        )
+        spent = now - self.started
+        return round((at.tokens - self.first.tokens) / spent) if spent else 0
 
     def seconds_left(self, now: float, at: Progress) -> float | None:
         if at.total is None or at.done <= self.first.done:
@@ -49,6 +46,7 @@ class Reporter:
         self._log, self._now = log, now
         self._stage: _Stage | None = None
         self._trained = 0  # tokens
+        self._estimates: dict[str, float] = {}
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}", style="bold", markup=False),
@@ -93,6 +91,7 @@ class Reporter:
             case Notice():
                 self._log.warning(**fields)
             case Checked():  # Without the example: users' text stays out of logs.
+                self._estimates = event.cost.seconds if event.cost else {}
                 skipped = fields["census"].pop("skipped")
                 self._log.info(fields["event"], **fields["census"])
                 for cause in skipped:
@@ -106,17 +105,25 @@ class Reporter:
         now = self._now()
         stage = self._stage = self._enter(at, now)
         left, rate = stage.seconds_left(now, at), stage.tokens_per_second(now, at)
+        whole = left + later if left and (later := self._seconds_after(at)) else None
         ended = at.done == at.total != stage.logged_done
         if ended or now - stage.logged_at >= _SECONDS_BETWEEN_LINES:
             stage.logged_at, stage.logged_done = now, at.done
-            fields |= {"seconds_left": round(left)} if left else {}
-            fields |= {"tokens_per_second": rate} if rate else {}
-            self._log.info(**fields)
+            pace = {"seconds_left": left, "job_seconds_left": whole, "tokens_per_second": rate}
+            self._log.info(**fields, **{name: round(x) for name, x in pace.items() if x})
         count = f"{at.done:,}" if at.total is None else f"{at.done:,}/{at.total:,}"
         status = [f"{count} {at.unit}"] if at.unit else []
-        status += [f"{duration(left)} left", *metrics] if left else metrics
-        status += [f"{rate:,} tokens/s"] * bool(rate)
+        if left:
+            job = f" (job: {duration(whole)})" if whole else ""
+            status.append(f"{duration(left)} left{job}")
+        status += [*metrics, f"{rate:,} tokens/s"] if rate else metrics
         self._bar.update(stage.task, completed=at.done, total=at.total, status="  ".join(status))
+
+    def _seconds_after(self, at: Progress) -> float:
+        """Of the stages after this one, as the job's estimate has them."""
+        stages = list(self._estimates)
+        later = stages[stages.index(at.stage) + 1 :] if at.stage in stages else []
+        return sum(self._estimates[stage] for stage in later)
 
     def _enter(self, at: Progress, now: float) -> _Stage:
         """The stage that `at` is in. It starts anew when it counts something else."""

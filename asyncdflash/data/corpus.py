@@ -238,7 +238,10 @@ def eval_prompts(
     if settings.eval.path:
         return read_eval(settings, Chat(settings, tokenizer, vocabulary))[0]
     if not has_data(settings):
-        raise InputError("there are no prompts to evaluate on: set eval.path, or data.path")
+        raise InputError(
+            "there are no prompts to evaluate on: set eval.path, such as to a run's "
+            "held-out.jsonl, or data.path"
+        )
     with tempfile.TemporaryDirectory() as folder:
         _finish(prepare(settings, tokenizer, vocabulary, Path(folder), history=history))
         corpus = Corpus(settings, tokenizer, vocabulary, Path(folder))

@@ -3,7 +3,7 @@
 import filecmp
 import json
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.data import prepared
+from asyncdflash.data.chat import Chat
 from asyncdflash.data.dialogue import unserved
-from asyncdflash.data.journal import identity, is_own
+from asyncdflash.data.journal import Journal, identity, is_own, provenance
 from asyncdflash.data.split import History, hold_out, ids_key, prompt_keys
 from asyncdflash.data.store import SampleStore, mapped
 from asyncdflash.errors import InputError
@@ -26,16 +27,13 @@ def starting_history(settings: Settings) -> History:
     if run := settings.continue_from:
         history = run_history(run)
         return replace(history, runs=history.runs + 1)
-    return drafters_history(filter(None, [settings.drafter.model]), settings)
+    return drafter_history(name, settings) if (name := settings.drafter.model) else History()
 
 
-def drafters_history(names: Iterable[str], settings: Settings) -> History:
-    """All that any of these was trained on. A drafter tells of it by the run that it is from."""
-    history = History()
-    for name in names:
-        run = _run_of(Path(name), settings)
-        history |= run_history(run) if run else History(unknown=(name,))
-    return history
+def drafter_history(name: str, settings: Settings) -> History:
+    """A drafter tells of it only by the run that it is from."""
+    run = _run_of(Path(name), settings)
+    return run_history(run) if run else History(unknown=(name,))
 
 
 def run_history(run: Path) -> History:
@@ -74,6 +72,18 @@ def carried_records(settings: Settings) -> Iterator[tuple[str, Sample]]:
     sources = {key: prompt[1] for key, prompt in held}
     for number, (key, sample) in enumerate(zip(firsts, prepared.samples(ready), strict=True), 1):
         yield f"{sources.get(key, run)}:{number}", sample if same else unserved(sample)
+
+
+def earlier_replies(settings: Settings, chat: Chat) -> tuple[Path | None, str]:
+    """The file of `continue_from`, if a run that has none can begin with it; or else why not."""
+    run = settings.continue_from
+    if not run or (settings.output / "replies.jsonl").exists():
+        return None, ""
+    try:
+        journal = Journal(run / "replies.jsonl", provenance(settings, chat, replies=True))
+    except InputError as error:
+        return None, str(error).partition(". ")[0]
+    return journal.path if len(journal) else None, ""
 
 
 def _held_keys(manifest: prepared.Manifest, keys: np.ndarray) -> list[int]:

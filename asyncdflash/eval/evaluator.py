@@ -26,11 +26,12 @@ from asyncdflash.target.sampler import Sampling
 
 
 class Rival(NamedTuple):
-    """A drafter to compare with: what the user calls it, where it is, and its role."""
+    """A drafter to compare with: what the user calls it, where it is, its role and its past."""
 
     name: str
     folder: str
     role: str
+    history: History = History()
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Evaluator:
     """Measures drafters, each named by its folder or its Hub id, on the first target's weights.
 
     Beside training it needs an `executor` of its own, and the `mode` eager: nothing may compile.
-    `history` has what they were trained on.
+    `history` has what the measured drafter was trained on.
     """
 
     method: ClassVar[str] = "speculative decoding"
@@ -115,20 +116,24 @@ class Evaluator:
             device=describe(self.targets.devices[0][0]),
             method=self.method,
             trained_on=self.history.count(prompts),
-            comparisons=tuple(self._compare(drafted, *other) for other in others),
+            comparisons=tuple(self._compare(prompts, drafted, *other) for other in others),
             by_prompt=statistics.by_prompt(prompts, drafted, [x for _, x in others]),
         )
 
-    def _compare(self, drafted: Decoded, rival: Rival, theirs: Decoded) -> Comparison:
+    def _compare(
+        self, prompts: list[Prompt], drafted: Decoded, rival: Rival, theirs: Decoded
+    ) -> Comparison:
         difference, low, high = statistics.difference(drafted, theirs)
         return Comparison(
             drafter=rival.name,
+            folder=rival.folder,
             role=rival.role,
             block_size=self._width(rival.folder),
             acceptance=statistics.overall(theirs),
             difference=difference,
             low=low,
             high=high,
+            trained_on=rival.history.count(prompts),
         )
 
     def _width(self, name: str) -> int:

@@ -14,9 +14,10 @@ import numpy as np
 
 from asyncdflash.data.corpus import Corpus, prompt_journal
 from asyncdflash.data.dialogue import Dialogue
+from asyncdflash.data.history import earlier_replies
 from asyncdflash.data.journal import Journal, provenance
 from asyncdflash.data.store import short_hash
-from asyncdflash.errors import InputError, RunError
+from asyncdflash.errors import RunError
 from asyncdflash.events import Emit, Generated, Notice, Progress
 from asyncdflash.files import writing
 from asyncdflash.regenerate.local import LocalWriters, Writer
@@ -117,18 +118,13 @@ async def regenerate(
     )
 
 
-def _take_over(settings: Settings, corpus: Corpus, path: Path) -> str | None:
+def _take_over(settings: Settings, corpus: Corpus, path: Path) -> str:
     """Begin with the replies of `continue_from`, or else say why not."""
-    run = settings.continue_from
-    if not run or path.exists() or not (earlier := run / path.name).exists():
-        return None
-    try:
-        Journal(earlier, provenance(settings, corpus.chat, replies=True))
-    except InputError as error:
-        return f"the replies are written anew: {str(error).partition('. ')[0]}"
-    with writing(path) as draft:
-        shutil.copyfile(earlier, draft)
-    return None
+    earlier, obstacle = earlier_replies(settings, corpus.chat)
+    if earlier:
+        with writing(path) as draft:
+            shutil.copyfile(earlier, draft)
+    return obstacle and f"the replies are written anew: {obstacle}"
 
 
 def _prompts_work(settings: Settings, corpus: Corpus) -> _Work:

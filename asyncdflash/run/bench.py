@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.history import drafters_history
+from asyncdflash.data.history import drafter_history
+from asyncdflash.data.split import History
 from asyncdflash.errors import InputError
 from asyncdflash.eval.live_server import LiveServer, make_client
 from asyncdflash.events import Benched, Emit, Load, Notice, Progress
@@ -29,7 +30,7 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
         raise InputError("bench.server: give its base URL, such as http://localhost:8000/v1")
     async with open_job(for_reading(settings), emit, trains=False, shared=False) as job:
         drafter = await job.data.run(_served_drafter, settings)
-        history = await job.data.run(drafters_history, filter(None, [drafter]), settings)
+        history = await job.data.run(drafter_history, drafter, settings) if drafter else History()
         job.settings = await job.data.run(_with_held_out, job.settings, drafter)
         prompts = await job.eval_prompts(history)
         if history.count(prompts):

@@ -3,12 +3,14 @@
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from asyncdflash.data.chat import Chat
 from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.history import drafters_history
+from asyncdflash.data.history import drafter_history
 from asyncdflash.data.listing import list_files
 from asyncdflash.drafter.defaults import drafter_config
 from asyncdflash.errors import InputError
@@ -56,31 +58,37 @@ async def generate(settings: Settings, emit: Emit) -> Generated:
 
 
 async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
-    if settings.drafter.model is None:
+    if (name := settings.drafter.model) is None:
         raise InputError("drafter.model: name the drafter to measure, as a folder or a Hub id")
     async with open_job(settings, emit, trains=False, shared=False) as job:
-        name, data = settings.drafter.model, job.data
         with job.timer.stage("check"):
-            await data.run(
-                job.evaluator.check, await data.run(drafter_config, job.spec, settings.drafter)
-            )
-            folder = await data.run(_report_folder, settings)
-            history = await data.run(drafters_history, [name, *settings.eval.compare], settings)
-            prompts = await job.eval_prompts(history)
-            chat = await data.run(Chat, settings, job.spec.tokenizer, job.vocabulary)
-        # Of prompts that the user chose, and of a drafter from elsewhere, nothing is claimed.
-        job.warn_of_leak(replace(history, unknown=()) if settings.eval.path else history, prompts)
-        if history.held_out and len(prompts) < settings.eval.limit and not settings.eval.path:
-            job.notice(
-                f"the drafter's run held only {len(prompts)} prompts out; for more, set eval.path"
-            )
-        if absent := await data.run(_absent_sources, settings, prompts):
-            job.notice(
-                f"no prompt is from {absent}; to have each file's in turn, name them in "
-                "eval.path, with an eval.limit as high as their number"
-            )
+            config = await job.data.run(drafter_config, job.spec, settings.drafter)
+            await job.data.run(job.evaluator.check, config)
+            folder = await job.data.run(_report_folder, settings)
+            prompts = await _unseen_prompts(job, name)
+            chat = await job.data.run(Chat, settings, job.spec.tokenizer, job.vocabulary)
         evaluated, drafted = await job.evaluate(name, prompts)
         return await conclude(job, require_drafts(evaluated), folder, prompts, drafted, chat)
+
+
+async def _unseen_prompts(job: Job, drafter: str) -> list[Prompt]:
+    """Those of eval.path, or else some of the data that no drafter to measure was trained on."""
+    settings = job.settings
+    own = await job.data.run(drafter_history, drafter, settings)
+    every = await job.data.run(lambda: reduce(or_, (x.history for x in job.compared), own))
+    prompts = await job.eval_prompts(every)
+    # Of prompts that the user chose, and of a drafter from elsewhere, nothing is claimed.
+    job.warn_of_leak(replace(own, unknown=() if settings.eval.path else every.unknown), prompts)
+    if own.held_out and len(prompts) < settings.eval.limit and not settings.eval.path:
+        job.notice(
+            f"the drafter's run held only {len(prompts)} prompts out; for more, set eval.path"
+        )
+    if absent := await job.data.run(_absent_sources, settings, prompts):
+        job.notice(
+            f"no prompt is from {absent}; to have each file's in turn, name them in "
+            "eval.path, with an eval.limit as high as their number"
+        )
+    return prompts
 
 
 def _report_folder(settings: Settings) -> Path | None:

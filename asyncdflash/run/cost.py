@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from asyncdflash.data.corpus import Corpus
+from asyncdflash.data.history import earlier_replies
 from asyncdflash.data.packing import fit_rows
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
@@ -122,7 +123,7 @@ def _lengths(settings: Settings, corpus: Corpus) -> _Lengths:
     if not len(prompts):
         return _Lengths(kept, prompts, turns, 0, ["The samples' tokens are counted."])
     file, limit = settings.output / "replies.jsonl", settings.generate.max_new_tokens
-    done, each = _written(file)
+    done, each = _written(file := earlier_replies(settings, corpus.chat)[0] or file)
     if given := settings.plan.reply_tokens:
         each, basis = _geometric(given, limit), "as plan.reply_tokens says"
     elif len(each) >= min(_FEWEST_REPLIES, len(prompts)):

@@ -3,12 +3,14 @@
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 from asyncdflash.data.chat import Vocabulary
 from asyncdflash.data.corpus import Corpus, eval_prompts, prepare
 from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.history import drafter_history
 from asyncdflash.data.split import History
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError, RunError
@@ -191,8 +193,8 @@ class Job:
         self, name: str, prompts: list[Prompt], rivals: Sequence[Rival] = ()
     ) -> tuple[Evaluated, Decoded]:
         """As a stage of its own, with nothing else at work."""
-        rivals = [*rivals, *(Rival(x, x, "compared") for x in self.settings.eval.compare)]
         with self.timer.stage("evaluate"):
+            rivals = [*rivals, *await self.data.run(lambda: self.compared)]
             return await self.evaluator.evaluate(name, prompts, self.emit, rivals)
 
     def _use(self, remote: RemoteTarget) -> None:
@@ -201,6 +203,12 @@ class Job:
         self.evaluator = ReplayEvaluator(**vars(self.evaluator), remote=remote)
         concurrency = self.settings.generate.concurrency
         self.writers = RemoteWriters(**vars(self.writers), remote=remote, concurrency=concurrency)
+
+    @cached_property
+    def compared(self) -> list[Rival]:
+        """The drafters of `eval.compare`. It reads their runs' folders."""
+        names = self.settings.eval.compare
+        return [Rival(x, x, "compared", drafter_history(x, self.settings)) for x in names]
 
     def _keep(self, event: Event) -> None:
         if isinstance(event, Checkpointed):  # A resumed run's report needs them too.

@@ -39,7 +39,7 @@ class Publisher:
         self._warned = False
         self._folder, self._disk = self.settings.output / "drafters", self.data
 
-    async def follow(self, checkpointer: Checkpointer, aside: Executor | None) -> None:
+    async def follow(self, checkpointer: Checkpointer, aside: Executor) -> None:
         """Offer the newest checkpoint when one is due. Of those meanwhile, the last is next.
 
         They are measured on `aside`, so that the target's executor goes on with training.

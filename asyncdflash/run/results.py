@@ -26,7 +26,7 @@ async def conclude(
     drafted: Decoded,
     chat: Chat | None,
 ) -> Evaluated:
-    """Without a `folder` nothing is written, and without `chat` the page quotes no prompt."""
+    """Without a `folder` nothing is written. A live run gives no `chat`, and quotes no prompt."""
     seconds = {stage: round(spent, 2) for stage, spent in job.timer.spent().items()}
 
     def work() -> Evaluated:
@@ -35,7 +35,7 @@ async def conclude(
         whole = replace(
             with_serving(job, result),
             verdict=verdict(result),
-            next_step=next_step(job.settings, result, events),
+            next_step=next_step(folder if chat else None, result, events),
             notices=tuple(dict.fromkeys(earlier + job.notices)),
             seconds=seconds,
             report=folder and folder / "report.html",

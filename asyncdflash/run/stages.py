@@ -130,7 +130,7 @@ class Run:
                 if warning := await job.source.judge(samples):
                     job.notice(warning)
             bounds = partial(corpus.length_bounds, job.settings.generate.max_new_tokens)
-            loader = StoreLoader(store, bounds, job.data, job.world)
+            loader = StoreLoader(store, bounds, job.data, job.world, corpus.history.runs)
             return await train(job, config, loader, origin, self._control, publisher, precompiled)
 
     async def _finish(

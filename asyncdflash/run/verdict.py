@@ -1,16 +1,17 @@
 """What a result comes to, and what to do next."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from shlex import quote
 from statistics import fmean
 from typing import Any
 
 from asyncdflash.events import Comparison, Evaluated
-from asyncdflash.settings import Settings
 
 # Trained prompts are far ahead at this multiple of the held-out ones' accepted proposals, and
 # with this many more; a curve still rises while its last quarter gains this share on the third.
 _FAR_AHEAD, _LEAST_GAP, _RISING = 1.25, 0.2, 0.02
+_FEWEST_POINTS = 8
 _BENCH = "Serve it, and measure that server with asyncdflash bench."
 
 
@@ -36,34 +37,37 @@ def verdict(result: Evaluated) -> str:
     return " ".join([*sentences, *map(_against, result.comparisons)])
 
 
-def next_step(settings: Settings, result: Evaluated, events: Sequence[dict[str, Any]]) -> str:
-    """`events` are those of the run's `metrics.jsonl`, and none after `eval`."""
-    if result.trained_on:
-        return "Measure it on prompts that it has not seen: set eval.path."
+def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, Any]]) -> str:
+    """`events` are those of a run's `metrics.jsonl`, and `run` its folder, if it is on files."""
+    if result.trained_on or any(other.trained_on for other in result.comparisons):
+        return "Measure again, on prompts that were not trained on: set eval.path."
     best = min(result.comparisons, key=lambda other: other.difference, default=None)
     if best and (best.difference < 0 or not is_improved(result)):
         again = " To beat it, try a lower train.lr, or more data." * (best.role == "origin")
-        return f"Serve {best.drafter} in its place.{again}"
+        return f"Serve {best.folder} in its place.{again}"
+    # Both are at random anchors. Decoding's follow its misses, so its figure is not comparable.
     trained, held_out = (
         [x["acceptance"] for x in events if x["event"] == kind and x["acceptance"] is not None]
         for kind in ("stepped", "estimated")
     )
-    if not trained:
+    if not (run and trained):
         return _BENCH
-    command = f"asyncdflash run --continue-from {quote(str(settings.output))}"
-    seen = _last(trained, 10)
-    unseen = _last(held_out, 10) if held_out else result.acceptance_length
-    if seen - 1 > _FAR_AHEAD * (unseen - 1) and seen - unseen > _LEAST_GAP:
-        return (
-            f"Add data: it gains {seen:.2f} on trained prompts, and {unseen:.2f} on held-out ones. "
-            f"{command} --data MORE"
-        )
-    curve = held_out if len(held_out) >= 8 else trained
-    before = _last(curve[: -(len(curve) // 4)] or curve, 3)
-    if len(curve) < 8 or _last(curve, 4) - 1 > (1 + _RISING) * (before - 1):
-        why = "the run was very short" if len(curve) < 8 else "its acceptance was still rising"
-        return f"Train longer: {why}. {command} --train.steps {2 * len(trained)}"
-    return f"Its acceptance has levelled off. {_BENCH}"
+    command = f"asyncdflash run --continue-from {quote(str(run))}"
+    if held_out:
+        seen, unseen = _last(trained, 10), _last(held_out, 10)
+        if seen - 1 > _FAR_AHEAD * (unseen - 1) and seen - unseen > _LEAST_GAP:
+            return (
+                f"Add data: at random anchors it gains {seen:.2f} on trained prompts, and "
+                f"{unseen:.2f} on held-out ones. {command} --data MORE"
+            )
+    curve = held_out if len(held_out) >= _FEWEST_POINTS else trained
+    if len(curve) < _FEWEST_POINTS:
+        why = "the run was very short"
+    elif _last(curve, 4) - 1 > (1 + _RISING) * (_last(curve[: -(len(curve) // 4)], 3) - 1):
+        why = "its acceptance was still rising"
+    else:
+        return f"Its acceptance has levelled off. {_BENCH}"
+    return f"Train longer: {why}. {command} --train.steps {2 * len(trained)}"
 
 
 def _last(values: list[float], parts: int) -> float:
@@ -73,6 +77,11 @@ def _last(values: list[float], parts: int) -> float:
 
 def _against(other: Comparison) -> str:
     name = other.drafter if other.role == "compared" else f"its {other.role}, {other.drafter}"
+    if other.trained_on:
+        return (
+            f"It cannot be compared with {name}, which was trained on {other.trained_on} of the "
+            "prompts."
+        )
     if not other.difference:
         return f"It is no better than {name}."
     is_clear = other.low is not None and other.high is not None and other.low * other.high > 0

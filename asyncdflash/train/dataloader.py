@@ -1,6 +1,7 @@
 """Where a step's rows come from."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol
 
 from asyncdflash.data.packing import Row, Rows
@@ -29,6 +30,7 @@ class StoreLoader:
     """The `DataLoader` of a run on files. Row i of a step is for the process of rank i mod size.
 
     `bounds` gives the longest sample and the trained share, as they were known before regeneration.
+    After `earlier_runs` of the same drafter, the rows and their anchors are drawn anew.
     """
 
     idles = False
@@ -39,15 +41,17 @@ class StoreLoader:
         bounds: Callable[[], tuple[int, float]],
         data: Executor,
         world: World,
+        earlier_runs: int = 0,
     ) -> None:
-        self._bounds = bounds
+        self._bounds, self._earlier_runs = bounds, earlier_runs
         self.digest, self.samples = store.digest, len(store)
         self._store, self._data, self._world = store, data, world
 
     def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
         shape = (resumed.row_length, resumed.anchors) if resumed else self._shape(settings, packs)
-        self._rows = Rows(self._store, *shape, settings.train.seed, packs)
-        plan = resumed or make_plan(settings, width, *shape, len(self._rows))
+        seed = resumed.seed if resumed else settings.train.seed + self._earlier_runs
+        self._rows = Rows(self._store, *shape, seed, packs)
+        plan = resumed or replace(make_plan(settings, width, *shape, len(self._rows)), seed=seed)
         self._size = plan.rows_per_step
         return plan
 

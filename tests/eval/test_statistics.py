@@ -55,3 +55,15 @@ def test_the_speedups_range_spans_the_acceptances_interval_and_the_timed_prompts
     acceptance = Acceptance(length=3, low=2, high=4, passes=9)
     assert statistics.speedup(acceptance, [1, 1, 3], [4, 2, 3]) == (1.5, (0.5, 4))
     assert statistics.speedup(replace(acceptance, low=None), [1], [2]) == (1.5, None)
+
+
+def test_the_interval_of_a_difference_is_that_of_pairs():
+    """Prompts differ far more than the drafters do. The reference is the delta method."""
+    generator = np.random.default_rng(0)
+    ease = generator.uniform(0.1, 0.7, 200)
+    ours, theirs = ([1 + generator.binomial(7, x + gap, 30) for x in ease] for gap in (0.02, 0))
+    gaps = np.mean(ours, 1) - np.mean(theirs, 1)
+    half = 1.96 * gaps.std() / np.sqrt(len(gaps))
+    found = statistics.difference(decoded(*ours), decoded(*theirs))
+    assert found == pytest.approx(gaps.mean() + np.array([0, -half, half]), abs=half / 8)
+    assert statistics.difference(decoded([3]), decoded([1])) == (2, None, None)
