@@ -79,6 +79,7 @@ class Cost:
 
     `tokens` are an epoch's, with the `reply_tokens` of regeneration. `disk` by content, `memory`
     by device and a card's `capacity` are in GiB. `seconds` is by stage, and empty without a basis.
+    Then `proportions` has each long stage's rough share of the time, unless it is in minutes.
     """
 
     gpu: str | None
@@ -92,6 +93,7 @@ class Cost:
     memory: dict[str, float]
     seconds: dict[str, float]
     basis: tuple[str, ...]
+    proportions: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

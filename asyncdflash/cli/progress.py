@@ -10,11 +10,12 @@ from rich.console import Console
 from structlog.typing import FilteringBoundLogger
 
 from asyncdflash.cli.log import duration
-from asyncdflash.events import Checked, Evaluated, Event, Notice, Progress, Stepped
+from asyncdflash.events import Checked, Cost, Evaluated, Event, Notice, Progress, Stepped
 
 _SECONDS_BETWEEN_LINES = 15
 # The rest of a step's fields are in metrics.jsonl.
 _OF_A_STEP = ("event", "step", "steps", "loss", "acceptance", "lr", "grad_norm")
+_LONG_STAGES = (("generate", "replies"), ("train", "steps"))
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Reporter:
         self._log, self._now = log, now
         self._stage: _Stage | None = None
         self._trained = 0  # tokens
-        self._estimates: dict[str, float] = {}
+        self._cost: Cost | None = None
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}", style="bold", markup=False),
@@ -91,7 +92,7 @@ class Reporter:
             case Notice():
                 self._log.warning(**fields)
             case Checked():  # Without the example: users' text stays out of logs.
-                self._estimates = event.cost.seconds if event.cost else {}
+                self._cost = event.cost
                 skipped = fields["census"].pop("skipped")
                 self._log.info(fields["event"], **fields["census"])
                 for cause in skipped:
@@ -105,12 +106,13 @@ class Reporter:
         now = self._now()
         stage = self._stage = self._enter(at, now)
         left, rate = stage.seconds_left(now, at), stage.tokens_per_second(now, at)
-        whole = left + later if left and (later := self._seconds_after(at)) else None
+        whole = self._job_left(at, now - stage.started, left)
         ended = at.done == at.total != stage.logged_done
         if ended or now - stage.logged_at >= _SECONDS_BETWEEN_LINES:
             stage.logged_at, stage.logged_done = now, at.done
             pace = {"seconds_left": left, "job_seconds_left": whole, "tokens_per_second": rate}
-            self._log.info(**fields, **{name: round(x) for name, x in pace.items() if x})
+            fields |= {name: round(x) for name, x in pace.items() if x}
+            self._log.info(**fields)
         count = f"{at.done:,}" if at.total is None else f"{at.done:,}/{at.total:,}"
         status = [f"{count} {at.unit}"] if at.unit else []
         if left:
@@ -119,11 +121,15 @@ class Reporter:
         status += [*metrics, f"{rate:,} tokens/s"] if rate else metrics
         self._bar.update(stage.task, completed=at.done, total=at.total, status="  ".join(status))
 
-    def _seconds_after(self, at: Progress) -> float:
-        """Of the stages after this one, as the job's estimate has them."""
-        stages = list(self._estimates)
-        later = stages[stages.index(at.stage) + 1 :] if at.stage in stages else []
-        return sum(self._estimates[stage] for stage in later)
+    def _job_left(self, at: Progress, spent: float, left: float | None) -> float | None:
+        """This stage at its pace, and the later ones by the estimate, or in proportion to it."""
+        if not (left and self._cost and (at.stage, at.unit) in _LONG_STAGES):
+            return None
+        stages = self._cost.seconds or self._cost.proportions
+        if at.stage not in stages:
+            return None
+        scale = 1 if self._cost.seconds else (spent + left) / stages[at.stage]
+        return left + scale * sum([*stages.values()][[*stages].index(at.stage) + 1 :])
 
     def _enter(self, at: Progress, now: float) -> _Stage:
         """The stage that `at` is in. It starts anew when it counts something else."""

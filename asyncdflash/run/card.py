@@ -65,8 +65,8 @@ def _serving(settings: Settings, checkpoint: Checkpoint, block_size: int) -> lis
 def _acceptance(settings: Settings, result: Evaluated) -> str:
     seen = f"; **it was trained on {result.trained_on} of them**" * bool(result.trained_on)
     rows = {
-        "Acceptance length": f"**{_length(result.acceptance)}** tokens per verification, "
-        f"of at most {result.block_size}",
+        "Tokens per verification": _length(result.acceptance),
+        "Block size": str(result.block_size),
         "Accepted, by position": " ".join(f"{x:.0%}" for x in result.acceptance_by_position),
         "Prompts": f"{result.prompts}{seen}",
         "Method": f"{result.method}, at temperature {settings.eval.temperature:g}, for up to "
@@ -87,11 +87,13 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         names += [_name(name) for name, count in census.files if count]
         names += ["prompts that the target wrote"] * bool(settings.data.self_prompts)
         more = f" and {len(names) - _MOST_FILES} more" * (len(names) > _MOST_FILES)
-        data = (
-            f"{census.to_regenerate:,} conversations whose replies the target wrote, and "
-            f"{census.samples:,} samples with their own, from "
-            f"{', '.join(names[:_MOST_FILES] or map(_name, settings.data.path))}{more}"
-        )
+        counts = {
+            "conversations whose replies the target wrote": census.to_regenerate,
+            "samples with their own replies": census.samples,
+        }
+        kinds = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        files = ", ".join(names[:_MOST_FILES] or map(_name, settings.data.path))
+        data = f"{kinds}, from {files}{more}"
     start, arguments = settings.continue_from or settings.drafter.model, settings.data.template_args
     rows = {
         "Target": _name(target.model),
@@ -102,8 +104,8 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         "Started from": _name(str(start)) if start else None,
         "Steps": f"{checkpoint.step:,}"
         + (f" of {plan.steps:,}" if plan.steps not in (None, checkpoint.step) else "")
-        + f", each of {plan.rows_per_step} rows of {plan.row_length:,} tokens "
-        f"and {plan.anchors} anchors",
+        + f", each of {plan.rows_per_step * plan.row_length:,} tokens "
+        f"and {plan.rows_per_step * plan.anchors:,} anchors",
         "Recipe": f"{plan.optimizer}{', tuned' * plan.tuned}; peak learning rate {plan.lr:.3g}; "
         f"loss {plan.loss}; seed {plan.seed}",
     }

@@ -16,7 +16,7 @@ from asyncdflash.data.packing import fit_rows
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
-from asyncdflash.run.machine import Machine
+from asyncdflash.run.machine import Card, Machine
 from asyncdflash.run.memory import by_device, cache_room, plan_memory, replica_bytes
 from asyncdflash.run.placement import server_gpus
 from asyncdflash.run.served import served_with
@@ -37,6 +37,9 @@ _OWN_PROMPT_TOKENS = 64
 _REPLY_BYTES, _PREPARED_BYTES = 14, 12
 _CHECKPOINTS_ON_DISK = 4
 _STAGES = ("start", "check", "load", "generate", "compile", "train", "export", "evaluate")
+# For a device of unknown speed, these give only the proportions of the stages that depend on it.
+_TYPICAL_CPU, _TYPICAL_GPU = Card("", 16, 0.1, 0.01), Card("", 24, 100, 1)
+_PACED = ("generate", "train", "evaluate")
 # Seconds that do not depend on the card, with an empty compiler's cache; and the host's rates.
 _START, _LOAD, _ENGINE, _COMPILE, _COMPILE_AHEAD, _EVALUATE = 17, 3, 10, 38, 20, 6
 _RECORDS, _LOADING, _SAVING = 1900, 3e9, 1e9
@@ -72,16 +75,18 @@ def describe_job(
     memory = by_device(parts, spec, machine, processes)
     parameters = sum(shape.numel() for shape in make_drafter(config).shapes().values())
     state = 4 * parameters * (2 if plan.optimizer == "muon" else 3)
-    steps, seconds = plan.steps, {}
-    if card and card.tflops:
-        timing = Timing(settings, spec, config, machine, card)
-        step = timing.step(plan, context) / processes
-        steps = math.ceil(60 * minutes / step) if (minutes := settings.train.minutes) else steps
-        seconds = _seconds(timing, corpus, lengths, parts, processes)
-        seconds["train"] = (steps or 0) * step + state / _SAVING
-        seconds["export"] = 6 * parameters / _SAVING
-    elif settings.train.minutes:
-        steps = None
+    minutes = settings.train.minutes
+    timed = card if card and card.tflops else _TYPICAL_GPU if card else _TYPICAL_CPU
+    timing = Timing(settings, spec, config, machine, timed)
+    step = timing.step(plan, context) / processes
+    steps = math.ceil(60 * minutes / step) if minutes else plan.steps
+    seconds, proportions = _seconds(timing, corpus, lengths, parts, processes), {}
+    seconds["train"] = (steps or 0) * step + state / _SAVING
+    seconds["export"] = 6 * parameters / _SAVING
+    if timed is not card:
+        paced = {x: seconds[x] for x in _PACED if x in seconds and not minutes}
+        proportions = {stage: x / sum(paced.values()) for stage, x in paced.items()}
+        steps, seconds = None if minutes else steps, {}
     saves = seconds.get("train", math.inf) / max(60 * settings.train.checkpoint_minutes, 1e-3)
     written = int(lengths.samples.sum() - lengths.kept.sum())
     stored = 0 if Path(settings.target.model).is_dir() else spec.loaded_bytes(torch.bfloat16)
@@ -102,6 +107,7 @@ def describe_job(
         disk={name: round(size / 2**30, 2) for name, size in disk.items() if size},
         memory={str(device): round(size, 1) for device, size in memory.items()},
         seconds={stage: round(seconds[stage], 1) for stage in _STAGES if stage in seconds},
+        proportions=proportions,
         basis=(*lengths.basis, *_basis(settings, spec, machine, lengths)),
     )
     runtimes = served_with(settings, config.to_json()).answers()

@@ -38,7 +38,10 @@ def verdict(result: Evaluated) -> str:
 
 
 def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, Any]]) -> str:
-    """`events` are those of a run's `metrics.jsonl`, and `run` its folder, if it is on files."""
+    """`events` are those of a run's `metrics.jsonl`, and `run` its folder, if it is on files.
+
+    A command to run comes on a second line.
+    """
     if result.trained_on or any(other.trained_on for other in result.comparisons):
         return "Measure again, on prompts that were not trained on: set eval.path."
     best = min(result.comparisons, key=lambda other: other.difference, default=None)
@@ -58,7 +61,7 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
         if seen - 1 > _FAR_AHEAD * (unseen - 1) and seen - unseen > _LEAST_GAP:
             return (
                 f"Add data: at random anchors it gains {seen:.2f} on trained prompts, and "
-                f"{unseen:.2f} on held-out ones. {command} --data MORE"
+                f"{unseen:.2f} on held-out ones.\n{command} --data MORE"
             )
     curve = held_out if len(held_out) >= _FEWEST_POINTS else trained
     if len(curve) < _FEWEST_POINTS:
@@ -67,7 +70,7 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
         why = "its acceptance was still rising"
     else:
         return f"Its acceptance has levelled off. {_BENCH}"
-    return f"Train longer: {why}. {command} --train.steps {2 * len(trained)}"
+    return f"Train longer: {why}.\n{command} --train.steps {2 * len(trained)}"
 
 
 def _last(values: list[float], parts: int) -> float:

@@ -23,7 +23,8 @@ def peak_rate(settings: Settings, width: int, steps: int | None) -> float:
         # with smaller ones, and with less noise.
         length = min(max(steps or 0, _SHORT_RUN), _LONG_RUN)
         lr = 5e-3 * math.sqrt(512 / max(width, 512) * _SHORT_RUN / length)
-    return settings.train.lr or lr * (_WARM_START if settings.drafter.model else 1)
+    is_warm = settings.drafter.model or settings.continue_from
+    return settings.train.lr or lr * (_WARM_START if is_warm else 1)
 
 
 def rate_at(step: int, steps: int | None, peak: float, tuned: bool) -> float:

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from signal import SIGINT, SIGTERM, SIGUSR1
+from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1
 
 import anyio
 import pytest
@@ -164,6 +164,18 @@ def test_only_a_second_interrupt_cuts_the_save_short(monkeypatch, signals, statu
     assert signal.getsignal(SIGINT) is signal.default_int_handler
 
 
+def test_a_hang_up_is_left_alone_under_nohup(monkeypatch):
+    async def hung_up(run):
+        await deliver(SIGHUP)
+        yield EVALUATED
+
+    run, before = FakeRun(monkeypatch, hung_up), signal.signal(SIGHUP, signal.SIG_IGN)
+    try:
+        assert (main(RUN), run.stops) == (0, 0)
+    finally:
+        signal.signal(SIGHUP, before)
+
+
 def test_a_signal_cancels_another_command(monkeypatch, capsys):
     async def generate(settings, on_event):
         await deliver(SIGTERM)
@@ -171,7 +183,9 @@ def test_a_signal_cancels_another_command(monkeypatch, capsys):
 
     monkeypatch.setattr(asyncdflash, "generate", generate)
     assert main(["generate", "--target", "m"]) == 143
-    assert logged(capsys.readouterr().err, "stage") == ["start"]
+    out, err = capsys.readouterr()
+    assert logged(err, "event") == ["progress", "notice"]
+    assert out.endswith("To resume, run the same command again.\n")
 
 
 GENERATED = Generated(replies=Path("r.jsonl"), conversations=9, written=4, tokens=99, failed=0)

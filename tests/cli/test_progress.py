@@ -1,12 +1,13 @@
 import io
 import json
+from dataclasses import replace
 
 import pytest
 import structlog
 from rich.console import Console
 
 from asyncdflash.cli import log, progress
-from asyncdflash.events import Notice, Progress
+from asyncdflash.events import Cost, Notice, Progress
 from tests.cli.examples import CHECKED, stepped
 
 
@@ -36,6 +37,24 @@ def test_steps_are_throttled_but_the_first_and_last_are_logged():
 def test_time_left_counts_only_the_steps_since_a_resume():
     lines = lines_of([(999, Progress(stage="train")), (1000, stepped(61)), (1020, stepped(71))])
     assert [line.get("seconds_left") for line in lines] == [None, None, 58]
+
+
+@pytest.mark.parametrize(
+    "estimate, later",
+    [
+        ({"seconds": {"load": 5, "generate": 9, "compile": 20, "train": 300}}, 320),
+        ({"seconds": {}, "proportions": {"generate": 0.2, "train": 0.7, "evaluate": 0.1}}, 320),
+        ({"seconds": {}}, None),
+    ],
+)
+def test_the_jobs_time_left_adds_the_later_stages(estimate, later):
+    sizes = dict.fromkeys(("tokens", "reply_tokens", "steps", "step_tokens", "capacity"), 1)
+    cost = Cost(gpu=None, precision="bf16", disk={}, memory={}, basis=(), **sizes, **estimate)
+    start = Progress(stage="generate", total=40, unit="replies")
+    timeline = [(0, replace(CHECKED, cost=cost)), (0, start)]
+    line = lines_of([*timeline, (20, replace(start, done=10, tokens=5000))])[-1]
+    assert (line["seconds_left"], line["tokens_per_second"]) == (60, 250)
+    assert line.get("job_seconds_left") == (later and 60 + later)
 
 
 def test_time_left_follows_a_total_that_changes():

@@ -134,3 +134,14 @@ def test_the_summary_says_what_does_not_fit(large, prompts_file, capsys):
     shown = capsys.readouterr().out
     for words in ("1 x 4090, in bf16", "cuda:0 (does not fit)", "GPU hours", "checkpoints"):
         assert words in shown
+
+
+@pytest.mark.anyio
+async def test_a_cpu_has_no_times_but_the_stages_proportions(make_settings):
+    short, long = [
+        (await asyncdflash.check(make_settings(train={"steps": steps}))).cost
+        for steps in (10, 10_000)
+    ]
+    assert (long.seconds, list(long.proportions)) == ({}, ["generate", "train", "evaluate"])
+    assert sum(long.proportions.values()) == pytest.approx(1)
+    assert short.proportions["train"] < 0.5 < long.proportions["train"]

@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from asyncdflash import Checked, Evaluated, Exported, Generated, Settings
 from asyncdflash.cli import main
 from asyncdflash.train.checkpoint import latest_checkpoint
 from tests import processes, tiny
+from tests.run.test_bench import Mock
 
 RECIPE = """
 output = "runs/a"
@@ -55,6 +57,15 @@ def workplace(target_folder, prompts_file, tmp_path, monkeypatch):
     Path("more.jsonl").write_text("".join(lines[40:]))
 
 
+@pytest.fixture
+def server():
+    """Its metrics say that it gains 2.5 tokens a pass."""
+    with Mock("vllm") as mock:
+        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
+        yield mock
+        mock.shutdown()
+
+
 def report(folder):
     return json.loads(Path(folder, "report.json").read_text())
 
@@ -64,7 +75,7 @@ def assert_is_the_newest_checkpoint(run):
     torch.testing.assert_close(load_file(f"{run}/drafter/model.safetensors"), masters)
 
 
-def test_by_the_command_line(workplace, monkeypatch, capsys):
+def test_by_the_command_line(workplace, server, monkeypatch, capsys):
     def command(words, status=0):
         assert main(words.split()) == status
         return capsys.readouterr().out
@@ -89,7 +100,7 @@ def test_by_the_command_line(workplace, monkeypatch, capsys):
     verdict, advice, *rest = command(f"run {first}").strip().splitlines()
     before = report("runs/a")
     assert verdict.startswith(f"It gains {before['acceptance_length']:.2f} tokens")
-    assert advice == f"Next: {before['next_step']}"
+    assert advice == f"Next: {before['next_step'].splitlines()[0]}"
     assert any("runs/a/report.html" in line for line in rest)
     assert len(tiny.logged_losses(Path("runs/a"))) == before["step"] == 30
     assert_is_the_newest_checkpoint("runs/a")
@@ -111,6 +122,9 @@ def test_by_the_command_line(workplace, monkeypatch, capsys):
         [row["acceptance_length"]] for row in before["by_prompt"]
     ]
 
+    served = f"--bench.server {server.url} --bench.concurrency 2"
+    assert "2.50" in command(f"bench --output runs/b {served}")
+
     card = ModelCard.load("runs/b/drafter/README.md")
     assert "dflash" in card.data.tags
     for fact in (f"{after['acceptance_length']:.2f}", "`model`", "`more.jsonl`", "muon", "vllm"):
@@ -119,7 +133,7 @@ def test_by_the_command_line(workplace, monkeypatch, capsys):
 
 
 @pytest.mark.anyio
-async def test_by_the_api(workplace):
+async def test_by_the_api(workplace, server):
     common = {"recipe": "my.toml", "target": {"model": "model"}}
     first = Settings(**common, data={"path": "prompts.jsonl"}, train={"steps": 30})
     assert (await asyncdflash.check(first)).cost.steps == 30
@@ -144,6 +158,11 @@ async def test_by_the_api(workplace):
     again = await asyncdflash.evaluate(both)
     assert (again.acceptance, again.trained_on) == (result.acceptance, 0)
     assert again.comparisons[0].acceptance == result.comparisons[0].acceptance
+
+    served = {"server": server.url, "concurrency": [1]}
+    benched = await asyncdflash.bench(Settings(recipe=more.output / "settings.toml", bench=served))
+    assert (benched.prompts, benched.acceptance_length) == (4, 2.5)
+    assert benched.evaluated_length == pytest.approx(result.acceptance_length)
 
 
 def test_a_closed_terminal_saves_the_run(make_settings):
