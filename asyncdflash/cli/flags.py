@@ -17,7 +17,7 @@ _COMMANDS = {
     "eval": "Measure --drafter.model by real speculative decoding, beside any --eval.compare.",
     "export": "Write a run's drafter from its newest checkpoint. The run can still be resumed.",
     "bench": "Measure the running --bench.server, beside any --bench.baseline without a drafter.",
-    "doctor": "Try threads, compilation and each graph mode on this machine's devices.",
+    "doctor": "Try the layout, the copies between devices and each graph mode on this machine.",
 }
 _PRECEDENCE = (
     "A flag beats a variable, which beats the recipe: --train.batch-tokens, "

@@ -163,7 +163,7 @@ async def bench(settings: Settings, on_event: Emit | None = None) -> Benched:
 
 
 async def doctor(devices: list[str] | None = None, on_event: Emit | None = None) -> list[Finding]:
-    """Try threads, compilation and each graph mode on these devices, or on this machine's."""
+    """Try a run's layout, copies and each graph mode on these devices, or on this machine's."""
     await _import("doctor")
     from asyncdflash.run.doctor import examine
 

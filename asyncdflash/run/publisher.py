@@ -16,6 +16,7 @@ from asyncdflash.run.origin import origin_of
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import Settings
 from asyncdflash.target.kv_cache import NoRoom
+from asyncdflash.target.remote import ServersLost
 from asyncdflash.train.checkpoint import Checkpoint
 from asyncdflash.train.checkpointer import Checkpointer
 
@@ -67,9 +68,10 @@ class Publisher:
                 await self._disk.run(replace_card, folder, card)
                 await self.record(evaluated)
                 await self.offer(last, folder, evaluated, prompts)
-            except (NoRoom, torch.OutOfMemoryError):
-                message = f"step {last} is not offered: training leaves no memory to measure it"
-                self.emit(Notice(message=message))
+            except (NoRoom, torch.OutOfMemoryError, ServersLost) as error:
+                lost = isinstance(error, ServersLost)
+                cause = error if lost else "training leaves no memory to measure it"
+                self.emit(Notice(message=f"step {last} is not offered: {cause}"))
                 await self._disk.run(self._settle, folder, False)
 
     def export(self, checkpoint: Checkpoint) -> Path:

@@ -109,10 +109,14 @@ class RemoteSource:
     async def taps(
         self, taps: Taps, drafters: Sequence[torch.device], control: Control
     ) -> TapSource:
-        self.remote.stopping = lambda: control.stopping
+        async def hurry_when_stopped() -> None:
+            await control.changed.until(lambda: control.stopping)
+            await self.remote.hurry()
+
         places = [device for device in drafters for _ in range(READERS[device.type])]
         readers = await self.executors.start("reader", places, confined=True)
         source = RemoteTaps(self.remote, readers, len(drafters))
+        source.requests.submit(hurry_when_stopped())
         self.executors.push_async_callback(source.requests.cancel)
         return source
 

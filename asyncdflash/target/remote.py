@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import anyio
 import torch
@@ -40,6 +40,8 @@ _TO_ANSWER, _TO_RECOVER = 0.2, 0.75
 _SWEEP_EVERY = 64
 # A server that has had nothing to do for so many seconds may have been started anew.
 IDLE_SECONDS = 20
+# A run that is to stop waits no longer for a silent server: whoever stops it may soon kill it.
+STOP_SECONDS = 15
 _WITH_REPLY: dict[str, Any] = {"kv_transfer_params": {"include_output_tokens": True}}
 
 
@@ -55,8 +57,7 @@ class RemoteTarget:
         self.spec, self._settings, self._pool, self._gpus = pool.spec, settings, pool, gpus
         self.taps: tuple[int, ...] = ()
         self.servers: list[Server] = []
-        # Whether the run is to stop, and so should wait for no server.
-        self.stopping: Callable[[], bool] = lambda: False
+        self._stopping, self._waits = False, dict[anyio.CancelScope, Server]()
         self._to_answer = _TO_ANSWER * 60 * settings.runtime.stall_minutes
         self._to_recover = _TO_RECOVER * 60 * settings.runtime.stall_minutes
         self._storage, self._wanted, self._asked = Storage(), set[str](), 0
@@ -108,6 +109,15 @@ class RemoteTarget:
         request.take(tokens)
         request.done = True
         return found
+
+    async def hurry(self) -> NoReturn:
+        """From now on, wait for no server that is silent or has to recover."""
+        self._stopping = True
+        while True:
+            for waiting, server in self._waits.items():
+                if anyio.current_time() > server.heard_at + STOP_SECONDS:
+                    waiting.cancel()
+            await anyio.sleep(0.1)
 
     async def _open(self) -> None:
         pool, target = self._pool, self._settings.target
@@ -161,7 +171,7 @@ class RemoteTarget:
                 server.fault = "it has not answered"
                 self._recovering.submit(self._recover(server, pause=0))
         while not (sound := [server for server in self.servers if not server.fault]):
-            if self.stopping() or anyio.current_time() > deadline:
+            if self._stopping or anyio.current_time() > deadline:
                 causes = "; ".join(f"{x} has not recovered: {x.fault}" for x in self.servers)
                 raise ServersLost(f"{causes}. The same command goes on from the last checkpoint")
             await anyio.sleep(0.02)
@@ -186,7 +196,7 @@ class RemoteTarget:
             with suppress(Fault):
                 return await self._verify(server)
         options = _options(Sampling(), REPLY_TOKENS) | _WITH_REPLY | {"logprobs": 0}
-        with _within(self._to_answer):
+        with self._within(server, self._to_answer):
             card = await server.identify()
         completion, file = await self._ask(server, self._probe.prompt, self._to_answer, **options)
         with closing(file):
@@ -205,7 +215,7 @@ class RemoteTarget:
     ) -> tuple[Completion, StatesFile]:
         self._wanted.add(request := self._storage.new_id())
         try:
-            with _within(seconds):
+            with self._within(server, seconds):
                 completion, pause = await server.complete(request, ids, **options), 0.001
                 while not await self._files.run(self._storage.is_written, completion.path):
                     pause = min(2 * pause, 0.02)
@@ -219,6 +229,19 @@ class RemoteTarget:
             self._asked += 1
             if not self._asked % _SWEEP_EVERY:  # A request that was given up may be written late.
                 self._files.submit(self._storage.sweep, self._wanted)
+
+    @contextmanager
+    def _within(self, server: Server, seconds: float) -> Iterator[None]:
+        began = anyio.current_time()
+        with anyio.move_on_after(seconds) as waiting:
+            self._waits[waiting] = server
+            try:
+                yield
+            finally:
+                del self._waits[waiting]
+        if waiting.cancelled_caught:
+            waited = min(seconds, anyio.current_time() - began)
+            raise Fault(f"it has not answered within {waited:.3g} seconds")
 
     def _using(self, file: StatesFile, use: Callable[[StatesFile], T]) -> T:
         with closing(file):
@@ -242,11 +265,3 @@ class RemoteTarget:
 def _options(sampling: Sampling, limit: int) -> dict[str, Any]:
     """All are named, or the server would take its own defaults."""
     return asdict(sampling) | {"top_k": sampling.top_k or -1, "max_tokens": limit}
-
-
-@contextmanager
-def _within(seconds: float) -> Iterator[None]:
-    with anyio.move_on_after(seconds) as waiting:
-        yield
-    if waiting.cancelled_caught:
-        raise Fault(f"it has not answered within {seconds:.3g} seconds")

@@ -100,8 +100,8 @@ def make_client(settings: TargetSettings) -> httpx.AsyncClient:
     return httpx.AsyncClient(
         headers={"Authorization": f"Bearer {key}"} if key else {},
         timeout=None,
-        # vLLM drops a connection that has been idle for five seconds.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=2),
+        # httpx looks at every idle connection for each request, which costs more than a new one.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         trust_env=False,
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import cycle, pairwise
 
+import anyio
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ from asyncdflash.target.states_file import StatesFile, require_finite
 ROWS_IN_FLIGHT = 4
 # One thread copies from a RAM disk little faster than a drafter on a GPU trains.
 READERS = {"cuda": 3, "cpu": 1}
+# Requests for each server, and in all. Each holds a socket or a file, of a process's usual 1,024.
+MOST_OPEN, _MOST_IN_ALL = 64, 384
 
 
 class RemoteTaps:
@@ -31,6 +34,7 @@ class RemoteTaps:
     def __init__(self, target: RemoteTarget, readers: Sequence[Executor], drafters: int) -> None:
         self.in_flight = max(ROWS_IN_FLIGHT * drafters, 2 * len(target.servers))
         self.requests, self._target, by_device = Background(), target, defaultdict(list)
+        self._places = anyio.Semaphore(min(MOST_OPEN * len(target.servers), _MOST_IN_ALL))
         for reader in readers:
             by_device[reader.device].append(reader)
         self._readers = {device: cycle(each) for device, each in by_device.items()}
@@ -48,11 +52,16 @@ class RemoteTaps:
     async def _fill(self, tokens: np.ndarray, buffer: Buffer) -> None:
         """Padding keeps the taps of an earlier row, which are finite and weigh nothing."""
         (ids, positions), reader = tokens, next(self._readers[buffer.device])
+
+        async def read(start: int, stop: int) -> None:
+            async with self._places:  # They are given in order, so the next row is the first.
+                copy = partial(copy_taps, buffer, start)
+                await self._target.read(ids[start:stop].tolist(), copy, reader)
+
         async with task_group() as tasks:
             for start, stop in pairwise([*np.flatnonzero(positions == 0).tolist(), len(ids)]):
                 if stop - start > 1:
-                    copy = partial(copy_taps, buffer, start)
-                    tasks.start_soon(self._target.read, ids[start:stop].tolist(), copy, reader)
+                    tasks.start_soon(read, start, stop)
 
 
 def copy_taps(buffer: Buffer, start: int, file: StatesFile) -> None:

@@ -114,7 +114,9 @@ async def test_no_fault_loses_a_step_or_leaves_a_file(local, server, served):
     assert server.most_files < 5 * 6 + 4
 
 
-async def test_a_restart_loses_no_step(local, server, served):
+async def test_a_restart_loses_no_step(local, server, served, monkeypatch):
+    monkeypatch.setattr("asyncdflash.train.remote_taps.MOST_OPEN", 2)
+
     def restart(number, body):
         if number == 20:
             server.stop()
@@ -126,6 +128,7 @@ async def test_a_restart_loses_no_step(local, server, served):
     events = await tiny.run(served(server))
     assert tiny.losses(events) == local.losses
     assert f"target.server {server.url}: " in notices(events)
+    assert server.most_files <= 2 + 2  # With those of the requests that the restart cut off.
 
 
 async def test_a_lost_server_is_named_and_the_run_goes_on_without_it(local, server, served):
@@ -147,6 +150,14 @@ async def test_a_lost_server_is_named_and_the_run_goes_on_without_it(local, serv
     events = await tiny.run(served(target={"devices": ["cpu"]}))
     assert tiny.of(Checkpointed, events)[-1].step == 8
     assert tiny.logged_losses(settings.output) == local.losses
+
+
+async def test_a_run_that_is_stopped_saves_without_a_stalled_server(server, served, monkeypatch):
+    monkeypatch.setattr("asyncdflash.target.remote.STOP_SECONDS", 0.2)
+    in_training(server, [None] * 12 + ["silence"] * 99)
+    with anyio.fail_after(60):
+        events = await tiny.run(served(server), stop_at=1)
+    assert tiny.of(Checkpointed, events)[-1].step == len(tiny.losses(events)) < 8
 
 
 async def test_a_sample_that_always_fails_ends_the_run(server, served):
@@ -210,6 +221,10 @@ async def test_only_the_shards_of_the_embedding_norm_and_head_are_needed(
     places = {x: f"{'absent' if '.layers.' in x else 'here'}.safetensors" for x in weights}
     save_file({x: weights[x] for x in weights if "here" in places[x]}, folder / "here.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    # Only the server has to be able to run its quantisation.
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "awq", "bits": 4}
+    (folder / "config.json").write_text(json.dumps(config))
     events = await tiny.run(served(server, target={"model": folder}), stop_at=2)
     assert tiny.losses(events)[:2] == approx(tiny.losses(local.events)[:2])
     assert "its layer ids 2, 3, 4 are taken on trust" in notices(events)
