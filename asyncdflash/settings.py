@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
@@ -68,9 +69,10 @@ def _url(server: str) -> str:
         raise ValueError(f"should hold no password; {keys}")
     if url.query or url.fragment:
         raise ValueError(f"should end before any ? or #; {keys}")
-    if url.scheme not in ("http", "https") or not url.hostname:
-        raise ValueError("should be a base URL, such as http://localhost:8000/v1")
-    return server
+    with suppress(ValueError):  # From a port that is none.
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return server
+    raise ValueError("should be a base URL, such as http://localhost:8000/v1")
 
 
 def _key(key: SecretStr) -> SecretStr:

@@ -118,7 +118,7 @@ def declared_ids(folder: Path) -> list[int] | None:
 
 
 def is_local(url: str) -> bool:
-    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")  # As vLLM logs.
 
 
 def launch_commands(target: TargetSettings, ids: list[int], gpus: Sequence[str]) -> list[str]:
@@ -145,7 +145,7 @@ def _command(target: TargetSettings, url: str, ids: list[int], gpus: Sequence[st
     address = urlsplit(url)
     flags = {
         "--host": is_local(url) and address.hostname,
-        "--port": address.port,
+        "--port": address.port or (is_local(url) and 80),
         "--revision": target.revision,
         "--dtype": target.precision == "fp32" and "float32",
         "--quantization": target.precision == "fp8" and "fp8",

@@ -1,7 +1,6 @@
 """Parts of a target, read from the shards that hold them. The rest is not even downloaded."""
 
 import copy
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,9 +15,11 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.utils import cached_file
 
 from asyncdflash.ops.logits import cap
-from asyncdflash.target.hub import find_file, loading
+from asyncdflash.target.hub import find_file, loading, read_json
 from asyncdflash.target.model import tapping
 from asyncdflash.target.spec import TargetSpec, layers_of
+
+_INDEX = "model.safetensors.index.json"
 
 
 class Shards:
@@ -29,8 +30,9 @@ class Shards:
         name, revision = spec.settings.model, spec.settings.revision
         with loading("target.model", name):
             try:
-                index = find_file(name, "model.safetensors.index.json", revision)
-                self._files: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+                self._files: dict[str, str] = read_json(name, _INDEX, revision)["weight_map"]
+            except (KeyError, ValueError) as error:
+                raise ValueError(f"its {_INDEX} is damaged ({error})") from None
             except OSError:
                 with safe_open(find_file(name, "model.safetensors", revision), "pt") as file:
                     self._files = dict.fromkeys(file.keys(), "model.safetensors")

@@ -11,16 +11,15 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_ID_DTYPES = {"I64": np.int64, "I32": np.int32}
 _CHUNK_BYTES = 2**24
-_LONGEST_HEADER = 2**16
 # A file whose client has ended cleanly, and which a server wrote even later.
 _ORPHAN_SECONDS = 3600
 _OURS = re.compile(r"(asyncdflash-[0-9a-f]{12})-\d+(?=\D)")
@@ -33,14 +32,15 @@ class Fault(Exception):
 class StatesFile:
     """The states of `ids`, of the `shape` [tokens, layers, width]. Closing it frees its room.
 
-    It is read and not mapped: safetensors' reader would fault in every page, and then copy it.
+    The states are read and not mapped: safetensors' reader would fault in every page, and
+    then copy it.
     """
 
     def __init__(self, path: Path, ids: list[int]) -> None:
         self.folder, self._file = path.parent, path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)  # A request can be cancelled at any point.
         try:
-            self._check(ids)
+            self._check(path, ids)
         except BaseException:
             self.close()
             raise
@@ -66,20 +66,18 @@ class StatesFile:
     def close(self) -> None:
         self._file.close()
 
-    def _check(self, ids: list[int]) -> None:
+    def _check(self, path: Path, ids: list[int]) -> None:
         try:
+            with safe_open(path, "np") as file:  # It holds the header against the file's size.
+                found = file.get_tensor("token_ids")
             size = int.from_bytes(self._file.read(8), "little")
-            header = json.loads(self._file.read(min(size, _LONGEST_HEADER)))
-            states, tokens = header["hidden_states"], header["token_ids"]
+            states = json.loads(self._file.read(size))["hidden_states"]
             self.dtype, self._at = _DTYPES[states["dtype"]], 8 + size + states["data_offsets"][0]
-            length, layers, width = map(int, states["shape"])
-            start, stop = tokens["data_offsets"]
-            stored = os.pread(
-                self._file.fileno(), min(stop - start, 16 * len(ids)), 8 + size + start
-            )
-            found: Any = np.frombuffer(stored, _ID_DTYPES[tokens["dtype"]])
-        except (ValueError, KeyError, TypeError):
-            raise Fault("it left a file that holds no hidden states") from None
+            length, layers, width = states["shape"]
+            if not layers * width:
+                raise ValueError
+        except (SafetensorError, ValueError, KeyError, TypeError):
+            raise Fault("it left a file that is damaged, or holds no hidden states") from None
         self.shape = length, layers, width
         if length != len(ids):
             raise Fault(f"it gave the states of {length:,} tokens for {len(ids):,}")

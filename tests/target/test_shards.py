@@ -1,8 +1,11 @@
 """The parts that are read from a checkpoint's shards, against transformers' whole model."""
 
+import shutil
+
 import pytest
 import torch
 
+from asyncdflash import InputError
 from asyncdflash.settings import TargetSettings
 from asyncdflash.target.shards import FrozenParts, Shards
 from asyncdflash.target.spec import TargetSpec
@@ -28,3 +31,11 @@ def test_they_give_the_whole_models_logits_and_first_states(family, tmp_path):
     torch.testing.assert_close(parts.logits(final[0]), whole.logits)
     first = torch.stack(shards.first_layers(ids, 3, torch.float32))
     torch.testing.assert_close(first, torch.cat(whole.hidden_states[1:4]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[]"])
+def test_a_damaged_index_is_named(target_folder, tmp_path, text):
+    folder = shutil.copytree(target_folder, tmp_path / "target")
+    (folder / "model.safetensors.index.json").write_text(text)
+    with pytest.raises(InputError, match=r"target\.model: .*index\.json is damaged"):
+        Shards(TargetSpec(TargetSettings(model=str(folder))))

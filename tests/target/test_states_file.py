@@ -33,6 +33,14 @@ def test_a_file_that_is_cut_anywhere_is_a_fault(tmp_path):
             StatesFile(path, IDS).read()
 
 
+@pytest.mark.parametrize("shape", [b"[7,2,8]", b"[7,9,8]", b"[7,0,8]", b"[7, 24]"])
+def test_a_shape_that_the_bytes_do_not_have_is_a_fault(tmp_path, shape):
+    write(path := tmp_path / "a.safetensors")
+    path.write_bytes(path.read_bytes().replace(b"[7,3,8]", shape))
+    with pytest.raises(Fault, match="damaged"):
+        StatesFile(path, IDS)
+
+
 def test_a_path_that_is_not_the_requests_is_not_deleted(tmp_path):
     save_file({"weight": torch.ones(1)}, path := tmp_path / "model.safetensors")
     with pytest.raises(Fault, match="holds no hidden states"):

@@ -11,6 +11,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from asyncdflash import Checkpointed, Evaluated, InputError, Notice, RunError, check, evaluate
+from asyncdflash.settings import Settings, TargetSettings
+from asyncdflash.target.server import launch_commands
 from tests import tiny
 from tests.states_server import StatesServer
 
@@ -255,3 +257,18 @@ async def test_check_gives_the_command_and_a_run_names_it_while_nothing_answers(
     assert json.loads(flags["--kv-transfer-config"])["kv_connector"] == (
         "ExampleHiddenStatesConnector"
     )
+
+
+@pytest.mark.parametrize(
+    ("url", "flags"),
+    [("http://localhost", "localhost --port 80 "), ("http://0.0.0.0:81", "0.0.0.0 --port 81 ")],
+)
+def test_the_command_listens_where_the_run_will_ask(url, flags):
+    (command,) = launch_commands(TargetSettings(model="m", server=url), [2, 6], ["0"])
+    assert f"--host {flags}" in command
+
+
+@pytest.mark.parametrize("port", ["80a0", "99999", "0"])
+def test_a_mistyped_port_is_refused_by_the_settings_name(port):
+    with pytest.raises(InputError, match=r"target\.server"):
+        Settings(target={"model": "m", "server": f"http://localhost:{port}"})
