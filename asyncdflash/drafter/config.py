@@ -1,6 +1,7 @@
 """A drafter's shape, and its `config.json` as vLLM, SGLang and llama.cpp read it."""
 
 import json
+import math
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -20,6 +21,14 @@ _SIZES = (
 _QWEN3_KEYS = (
     *(*_SIZES, "rms_norm_eps", "attention_bias", "layer_types", "max_window_layers"),
     *("sliding_window", "use_sliding_window", "rope_parameters", "rope_scaling", "rope_theta"),
+)
+_SWITCHES = (
+    *("is_causal", "causal", "use_swa", "sample_from_anchor", "sliding_window_non_causal"),
+    *("is_neox_style", "rope_is_neox_style"),
+)
+_FACTORS = (
+    *("output_multiplier", "logit_scale", "final_logit_softcapping", "input_embedding_scale"),
+    *("attention_value_scale", "rms_norm_eps", "rope_theta", "factor"),
 )
 
 
@@ -127,7 +136,7 @@ class DrafterConfig:
         values = {key: x for part in (stored, own) for key, x in part.items() if x is not None}
         qwen = _read_qwen3(stored)
         _refuse_others(values, qwen)
-        taps = _check_numbers(values, qwen, options)
+        taps = _check_values(values, qwen, options)
         kinds = qwen.layer_types
         listed = "sliding_attention" in kinds
         window = None
@@ -199,21 +208,18 @@ def _refuse_others(values: dict[str, Any], qwen: Any) -> None:
         raise InputError("its rope_parameters differ by layer, which is not run here")
 
 
-def _check_numbers(values: dict[str, Any], qwen: Any, options: Iterable[str]) -> tuple[int, ...]:
+def _check_values(values: dict[str, Any], qwen: Any, options: Iterable[str]) -> tuple[int, ...]:
     """Returns the taps."""
     _whole(values, "block_size", least=2)
-    for key in options:
+    for key in (*options, *values.keys() & {"num_target_layers", "draft_vocab_size"}):
         _whole(values, key)
     if _whole(values, "mask_token_id", least=0) >= qwen.vocab_size:
         raise InputError(f"its mask_token_id should be under its vocab_size, {qwen.vocab_size}")
-    for key in (
-        "output_multiplier",
-        "logit_scale",
-        "final_logit_softcapping",
-        "input_embedding_scale",
-    ):
-        if not isinstance(values.get(key, 1), int | float):
-            raise InputError(f"its {key} should be a number, not {values[key]!r:.80}")
+    for key, value in (values | qwen.rope_parameters).items():
+        if key in _SWITCHES and value not in (True, False):
+            raise InputError(f"its {key} should be true or false, not {value!r:.80}")
+        if key in _FACTORS and not (isinstance(value, int | float) and math.isfinite(value)):
+            raise InputError(f"its {key} should be a number, not {value!r:.80}")
     if (taps := values.get("target_layer_ids")) is None:
         raise InputError("its config.json has no target_layer_ids")
     are_layers = isinstance(taps, list) and all(isinstance(x, int) and x >= 0 for x in taps)

@@ -68,8 +68,6 @@ def fold_keys(weights: dict[str, Tensor], stored: dict[str, Any], head_dim: int)
     styles = {bool(values[key]) for key in ("is_neox_style", "rope_is_neox_style") if key in values}
     if len(styles) > 1:
         raise InputError("its is_neox_style and its rope_is_neox_style disagree")
-    if not isinstance(scale, int | float | None):
-        raise InputError(f"its attention_value_scale should be a number, not {scale!r}")
     for name, weight in weights.items():
         module = name.split(".")[-2]
         if module == "v_proj" and scale is not None:

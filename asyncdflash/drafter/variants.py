@@ -39,5 +39,5 @@ def _with_architecture(named: Any) -> type[DFlash]:
     for variant in VARIANTS.values():
         if named == [variant.architecture]:
             return variant
-    known = " or ".join(variant.architecture for variant in VARIANTS.values())
-    raise InputError(f"its architecture is {named}, not {known}")
+    known = " or ".join(repr([variant.architecture]) for variant in VARIANTS.values())
+    raise InputError(f"its architecture is {named!r}, not {known}")

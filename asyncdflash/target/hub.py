@@ -55,7 +55,10 @@ def find_file(name: str, file: str, revision: str | None = None) -> Path:
 
 def read_json(name: str, file: str, revision: str | None = None) -> dict[str, Any]:
     """The object in such a file."""
-    found = json.loads(find_file(name, file, revision).read_bytes())
+    try:
+        found = json.loads(find_file(name, file, revision).read_bytes())
+    except json.JSONDecodeError as error:
+        raise ValueError(f"its {file} is no JSON: {error}") from error
     if not isinstance(found, dict):
         raise ValueError(f"its {file} holds no JSON object")
     return found
