@@ -142,7 +142,7 @@ def evaluated(result: Evaluated) -> RenderableType:
         lines.append(
             _plain(
                 f"  {other.drafter} ({other.role}): {other.acceptance.length:.2f}; "
-                f"this one, less that: {other.difference:+.2f}{interval}"
+                f"difference: {other.difference:+.2f}{interval}"
             )
         )
     if result.notices:

@@ -19,7 +19,7 @@ from asyncdflash.data.history import carried_records, starting_history
 from asyncdflash.data.intake import Intake
 from asyncdflash.data.journal import Journal, identity, provenance
 from asyncdflash.data.listing import contents, list_files, stamp
-from asyncdflash.data.resume import changed_data, repair
+from asyncdflash.data.resume import changed_data, eval_then, repair
 from asyncdflash.data.split import History
 from asyncdflash.data.store import SampleStore, StoreWriter, Tokens, mapped, short_hash
 from asyncdflash.errors import InputError
@@ -205,6 +205,7 @@ class Corpus:
         with suppress(OSError, ValueError):
             self.notices += json.loads((ready / _NOTICES).read_bytes())
         self.awaits_prompts: bool = manifest["awaits_prompts"]
+        self.eval_limit: int = eval_then(manifest)["limit"]  # As it was when they were chosen.
         self._held_out = [Prompt(*prompt) for prompt in manifest["held_out"]]
         with np.load(ready / "index.npz") as index, (ready / "tokens.bin").open("rb") as tokens:
             self._kept = (mapped(tokens), index["kept"])

@@ -32,7 +32,12 @@ def starting_history(settings: Settings) -> History:
 
 def drafter_history(name: str, settings: Settings) -> History:
     """A drafter tells of it only by the run that it is from."""
-    run = _run_of(Path(name), settings)
+    folder = Path(name).resolve()
+    if folder.parts[-2:] == ("checkpoints", "origin"):
+        ready = folder.parents[1] / "data" / "ready"
+        if (ready / "history.npz").exists():
+            return History.load(ready)
+    run = _run_of(folder, settings)
     return run_history(run) if run else History(unknown=(name,))
 
 
@@ -108,9 +113,9 @@ def _replied(replies: Path, ids: set[int]) -> Iterator[int]:
                         yield ids_key(sample["input_ids"][: sample["loss_mask"].index(1)])
 
 
-def _run_of(drafter: Path, settings: Settings) -> Path | None:
+def _run_of(folder: Path, settings: Settings) -> Path | None:
     """The run that it lies in or, for a copy, one whose files are among the data."""
-    folder, weights = drafter.resolve(), "model.safetensors"
+    weights = "model.safetensors"
     if folder.name == "drafter" and (folder.parent / "data").is_dir():
         return folder.parent
     if folder.parent.name == "drafters" and (folder.parents[1] / "data").is_dir():

@@ -29,7 +29,7 @@ def changed_data(settings: Settings, manifest: Manifest) -> list[str]:
         # Those of eval.path follow, and may change.
         count = len(manifest["contents"]) if "contents" in manifest else len(sources)
         if stamps[:count] == [*map(stamp, sources)] and (
-            "contents" in manifest or len(stamps) == count or _eval_then(manifest)["path"]
+            "contents" in manifest or len(stamps) == count or eval_then(manifest)["path"]
         ):
             return []
         if manifest.get("contents") == contents(sources):
@@ -50,7 +50,7 @@ def repair(
 ) -> Generator[int]:
     """Make the folder again from its own records or, failing those, from as much of each file."""
     if manifest:
-        held = settings.eval.model_copy(update=_eval_then(manifest))
+        held = settings.eval.model_copy(update=eval_then(manifest))
         settings = settings.model_copy(update={"eval": held})
     intake = Intake(settings, chat, "data.path", settings.data.replies)
     advice = "restore the folder to resume, or choose another output"
@@ -77,7 +77,7 @@ def _is_same(manifest: Manifest, made: Manifest) -> bool:
     )
 
 
-def _eval_then(manifest: Manifest) -> dict[str, Any]:
+def eval_then(manifest: Manifest) -> dict[str, Any]:
     """The settings that chose what was held out."""
     *_, path, limit = json.loads(manifest["recipe"])
     return {"path": path, "limit": limit}

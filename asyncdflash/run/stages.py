@@ -75,8 +75,8 @@ class Run:
             await job.data.run(release_memory)
         if self._control.stopping or not job.world.leads:
             return
-        held = len(prompts())
-        if held < settings.eval.limit and isinstance(origin, Checkpoint) and not changed:
+        if corpus.eval_limit < settings.eval.limit and not changed:
+            held = len(prompts())
             job.notice(f"{held} prompts were held out when the run began; for more, set eval.path")
         if evaluated := await job.data.run(self._reported, checkpoint, prompts()):
             improved = is_improved(evaluated)

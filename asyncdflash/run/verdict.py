@@ -12,7 +12,10 @@ from asyncdflash.events import Comparison, Evaluated
 # with this many more; a curve still rises while its last quarter gains this share on the third.
 _FAR_AHEAD, _LEAST_GAP, _RISING = 1.25, 0.2, 0.02
 _FEWEST_POINTS = 8
+# Tokens per verification below which drafting cannot be expected to pay for its own passes.
+_USEFUL = 1.2
 _BENCH = "Serve it, and measure that server with asyncdflash bench."
+_TOO_WEAK = "It gains too little to be served. Train it on this target's replies to such prompts."
 
 
 def is_improved(result: Evaluated) -> bool:
@@ -46,6 +49,8 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
         return "Measure again, on prompts that were not trained on: set eval.path."
     best = min(result.comparisons, key=lambda other: other.difference, default=None)
     if best and (best.difference < 0 or not is_improved(result)):
+        if is_improved(result) and not any(map(_is_clearly_better, result.comparisons)):
+            return "Serve either; to tell them apart, measure on more prompts: set eval.path."
         again = " To beat it, try a lower train.lr, or more data." * (best.role == "origin")
         return f"Serve {best.folder} in its place.{again}"
     # Both are at random anchors. Decoding's follow its misses, so its figure is not comparable.
@@ -53,8 +58,9 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
         [x["acceptance"] for x in events if x["event"] == kind and x["acceptance"] is not None]
         for kind in ("stepped", "estimated")
     )
+    is_useful = result.acceptance_length >= _USEFUL
     if not (run and trained):
-        return _BENCH
+        return _BENCH if is_useful else _TOO_WEAK
     command = f"asyncdflash run --continue-from {quote(str(run))}"
     if held_out:
         seen, unseen = _last(trained, 10), _last(held_out, 10)
@@ -68,14 +74,20 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
         why = "the run was very short"
     elif _last(curve, 4) - 1 > (1 + _RISING) * (_last(curve[: -(len(curve) // 4)], 3) - 1):
         why = "its acceptance was still rising"
-    else:
+    elif is_useful:
         return f"Its acceptance has levelled off. {_BENCH}"
+    else:
+        return f"Add data: it has levelled off too low to be served.\n{command} --data MORE"
     return f"Train longer: {why}.\n{command} --train.steps {2 * len(trained)}"
 
 
 def _last(values: list[float], parts: int) -> float:
     """The mean of the last of so many parts."""
     return fmean(values[-max(1, len(values) // parts) :])
+
+
+def _is_clearly_better(other: Comparison) -> bool:
+    return other.high is not None and other.high < 0
 
 
 def _against(other: Comparison) -> str:

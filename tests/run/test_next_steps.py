@@ -111,7 +111,7 @@ def test_by_the_command_line(workplace, server, monkeypatch, capsys):
     assert "its origin, runs/a" in shown
 
     command(
-        "eval --target model --target.precision fp32 --eval.max-new-tokens 12 --output runs/b "
+        "eval --recipe runs/b/settings.toml --output runs/b "
         "--drafter.model runs/b/drafter --eval.compare runs/a/drafter "
         "--eval.path runs/b/held-out.jsonl"
     )

@@ -46,6 +46,8 @@ def test_the_next_step_follows_the_curves(trained, held_out, advice):
         (against("best export", 0), "no better than", "bench", True),
         (against("best export", -0.1), "worse than its best export", "Serve its/copy", False),
         (against("compared", -0.1), "worse than other", "Serve its/copy", True),
+        (against("compared", -0.02), "which may be chance", "Serve either", True),
+        (against("origin", -0.02), "which may be chance", "Serve its/copy", False),
         (against("compared", -0.1, trained_on=3), "trained on 3", "eval.path", True),
     ],
 )
@@ -53,3 +55,10 @@ def test_a_comparison_decides_the_verdict(result, said, advice, improved):
     assert said in verdict(result)
     assert advice in next_step(None, result, [])
     assert is_improved(result) == improved
+
+
+def test_a_drafter_that_gains_next_to_nothing_is_not_to_be_served():
+    weak = replace(EVALUATED, acceptance_length=1.02)
+    assert "too little to be served" in next_step(None, weak, [])
+    flat = [{"event": "stepped", "acceptance": 1.02}] * 20
+    assert next_step(Path("a"), weak, flat).endswith("--continue-from a --data MORE")

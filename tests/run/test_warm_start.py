@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import asyncdflash
 from asyncdflash import Evaluated, Exported, Generated, InputError, Notice, Settings
+from asyncdflash.data.history import drafter_history
 from asyncdflash.train.checkpoint import latest_checkpoint
 from tests import tiny
 
@@ -152,6 +153,23 @@ async def test_a_warm_start_holds_out_only_what_its_drafter_has_not_seen(
     assert held > questions(first.output / "held-out.jsonl")
     assert not held & questions(first.output / "replies.jsonl")
     assert told(events) == ""
+
+
+async def test_the_copy_of_an_origin_has_the_origins_record(first, continuing):
+    await tiny.run(settings := continuing(), stop_at=1)
+    copy, own = (
+        drafter_history(str(folder), first)
+        for folder in (settings.output / "checkpoints" / "origin", first.output / "drafter")
+    )
+    assert (copy.unknown, copy.held_out) == ((), own.held_out)
+    assert set(copy.trained) == set(own.trained) != set()
+
+
+async def test_a_resumed_run_with_few_prompts_to_hold_out_has_no_notice(make_settings):
+    await tiny.run(settings := make_settings(eval={"limit": 32}), stop_at=1)
+    (result,) = tiny.of(Evaluated, await tiny.run(settings))
+    assert result.prompts < 32
+    assert result.notices == ()
 
 
 async def test_a_drafter_with_no_record_is_warned_of_also_after_a_resume(
