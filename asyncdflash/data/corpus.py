@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from itertools import chain, groupby, islice
@@ -233,11 +233,15 @@ def has_data(settings: Settings) -> bool:
 
 
 def eval_prompts(
-    settings: Settings, tokenizer: Any, vocabulary: Vocabulary, history: History | None = None
+    settings: Settings,
+    tokenizer: Any,
+    vocabulary: Vocabulary,
+    history: History | None = None,
+    warn: Callable[[str], None] = lambda message: None,
 ) -> list[Prompt]:
     """The prompts of eval.path, or else those that a run on the same data holds out."""
     if settings.eval.path:
-        return read_eval(settings, Chat(settings, tokenizer, vocabulary))[0]
+        return read_eval(settings, Chat(settings, tokenizer, vocabulary), warn)[0]
     if not has_data(settings):
         raise InputError(
             "there are no prompts to evaluate on: set eval.path, such as to a run's "
@@ -251,9 +255,15 @@ def eval_prompts(
     return corpus.held_out()
 
 
-def read_eval(settings: Settings, chat: Chat) -> tuple[list[Prompt], set[int]]:
+def read_eval(
+    settings: Settings, chat: Chat, warn: Callable[[str], None]
+) -> tuple[list[Prompt], set[int]]:
     """The prompts that eval.path gives, and the keys that keep a sample from training."""
-    return _finish(prepared.read_eval(settings, chat))
+    passed_over: list[tuple[str, str]] = []
+    found = _finish(prepared.read_eval(settings, chat, passed_over))
+    if passed_over:
+        warn(_passed_over(passed_over))
+    return found
 
 
 def prompt_journal(settings: Settings, chat: Chat) -> Journal:
@@ -261,12 +271,15 @@ def prompt_journal(settings: Settings, chat: Chat) -> Journal:
     return Journal(settings.output / "prompts.jsonl", provenance(settings, chat, replies=False))
 
 
+def _passed_over(places: Sequence[tuple[str, str]]) -> str:
+    more = f", and {len(places) - 8} more, which check lists" * (len(places) > 8)
+    return f"passed over: {', '.join(f'{name} ({why})' for name, why in places[:8])}{more}"
+
+
 def _notices(
     census: Census, manifest: prepared.Manifest, settings: Settings, history: History
 ) -> list[str]:
-    passed = [f"{name} ({reason})" for name, reason in census.passed_over]
-    more = f", and {len(passed) - 8} more, which check lists" * (len(passed) > 8)
-    notices = [f"passed over: {', '.join(passed[:8])}{more}"] * bool(passed)
+    notices = [_passed_over(census.passed_over)] * bool(census.passed_over)
     for author, count in manifest.get("authors", {}).items():
         fate = "are regenerated; data.replies=keep would keep them"
         if settings.data.replies == "keep":

@@ -134,7 +134,7 @@ def read_eval(
 ) -> Generator[int, None, tuple[list[Prompt], set[int]]]:
     """The first prompts of eval.path's files in turn, and the keys of all its prompts.
 
-    It adds to `passed_over`.
+    It adds to `passed_over`, also the records that cannot be used.
     """
     if not settings.eval.path:
         return [], set()
@@ -155,6 +155,7 @@ def read_eval(
     intake.verify()
     if passed_over is not None:
         passed_over += listing.passed_over + intake.passed_over
+        passed_over += [(", ".join(x.places), f"{x.count:,} x {x.cause}") for x in intake.skipped]
     turns = zip_longest(*([(sample, name) for sample in own] for name, own in firsts.items()))
     return [held_prompt(chat, *x) for x in [*filter(None, chain(*turns))][:limit]], keys
 

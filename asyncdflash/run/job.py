@@ -164,8 +164,12 @@ class Job:
         return corpus
 
     async def eval_prompts(self, history: History | None = None) -> list[Prompt]:
-        arguments = (self.settings, self.spec.tokenizer, self.vocabulary, history)
-        return await self.data.run(eval_prompts, *arguments)
+        warnings: list[str] = []
+        arguments = (self.settings, self.spec.tokenizer, self.vocabulary, history, warnings.append)
+        prompts = await self.data.run(eval_prompts, *arguments)
+        for warning in warnings:
+            self.notice(warning)
+        return prompts
 
     def row_shape(self, corpus: Corpus) -> tuple[int, int]:
         """As it is known before regeneration, and before the target is loaded."""

@@ -92,6 +92,8 @@ class Run:
         config, origin = await self._origin(live=True)
         chat = await job.data.run(Chat, job.settings, job.spec.tokenizer, job.vocabulary)
         loader = await job.data.run(LiveLoader, job.settings, chat, job.data, job.emit)
+        for message in loader.notices:
+            job.notice(message)
         await job.lead(partial(self._open_folder, origin))
         job.warn_of_leak(await job.data.run(starting_history, job.settings), loader.held_out())
         job.evaluator.mode = "eager"  # The host may be using PyTorch by the time that it ends.

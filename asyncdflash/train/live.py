@@ -98,7 +98,8 @@ class LiveLoader:
 
     def __init__(self, settings: Settings, chat: Chat, data: Executor, emit: Emit) -> None:
         self._settings, self._chat, self._data, self._emit = settings, chat, data, emit
-        self._fixed, self._barred = read_eval(settings, self._chat)
+        self.notices: list[str] = []
+        self._fixed, self._barred = read_eval(settings, chat, self.notices.append)
         self._replay = ReplayBuffer(settings.live.buffer, settings.live.max_reuse)
         self._prompts: dict[int, Prompt] = {}
         self._received = self._reported = self._held_out = 0

@@ -106,6 +106,16 @@ def test_one_conversation_can_be_checked_but_not_trained_on(tmp_path):
         corpus.samples(None)
 
 
+def test_an_unusable_line_of_eval_path_is_named(tmp_path):
+    held = write(tmp_path / "e.jsonl", chats(30, 10))
+    held.write_text(held.read_text().replace("\n", ",\n", 1))
+    settings = configure(tmp_path, write(tmp_path / "a.jsonl", chats(10)), eval={"path": [held]})
+    warnings = []
+    eval_prompts(settings, *target(), warn=warnings.append)
+    assert warnings == load(settings).notices
+    assert warnings[0].startswith(f"passed over: {held}:1 (1 x not JSON")
+
+
 def test_no_prompt_of_eval_path_reaches_training(tmp_path):
     held = {"path": [str(write(tmp_path / "e.jsonl", chats(10, 5)))], "limit": 2}
     settings = configure(tmp_path, write(tmp_path / "a.jsonl", chats(10)), data=KEEP, eval=held)
