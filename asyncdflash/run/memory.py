@@ -100,8 +100,18 @@ def cache_bytes(spec: TargetSpec, dtype: torch.dtype) -> int:
     return int(layers * spec.value("num_key_value_heads", default=heads) * dims * dtype.itemsize)
 
 
+def state_bytes(spec: TargetSpec) -> int:
+    """A hybrid's recurrent states for one sequence, which are in fp32."""
+    heads = spec.value("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads", default=0)
+    key = spec.value("linear_key_head_dim", "ssm_state_size", "mamba_d_state", default=0)
+    value = spec.value("linear_value_head_dim", "mamba_head_dim", "mamba_d_head", default=0)
+    return int(
+        4 * spec.value("layer_types", default=[]).count("linear_attention") * heads * key * value
+    )
+
+
 def cache_room(memory: float, weights: int) -> float:
-    """The bytes that regeneration has for that cache, of so many GiB."""
+    """The bytes that regeneration has for the cache and the states, of so many GiB."""
     return max(2**28, 2**30 * (memory - _CONTEXT - _ENGINE) - weights)
 
 

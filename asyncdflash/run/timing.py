@@ -12,7 +12,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.variants import make_drafter, variant_of
 from asyncdflash.run.machine import Card, Machine
-from asyncdflash.run.memory import cache_bytes, embedding_parameters
+from asyncdflash.run.memory import cache_bytes, embedding_parameters, state_bytes
 from asyncdflash.settings import Settings
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.loss import EXACT_VOCABULARY
@@ -51,6 +51,8 @@ class Timing:
         rate, depth = self._rate(self.settings.target.precision), config.taps[-1] + 1
         weights = self._layer_weights * depth / self.spec.depth
         taps = self._pass(weights, depth, plan.row_length, context, rate)
+        # An expert gets few of a row's tokens, so reading it is not hidden behind their arithmetic.
+        taps += self._reading(plan.row_length) * (1 - self._active_share) * depth / self.spec.depth
         # The parts of a split copy work on consecutive rows.
         target = plan.rows_per_step * taps / sum(map(len, targets))
         drafter = -(-plan.rows_per_step // len(drafters)) * self._row(plan, context)
@@ -64,13 +66,15 @@ class Timing:
         """Of these lengths, with `free` bytes of cache for each copy of the target."""
         targets, drafters = self.machine.placement
         copies = len({*drafters, *(x for copy in targets for x in copy)}) // len(targets[0])
-        tokens, read = replies.sum() / copies, (replies * (prompts + replies / 2)).sum() / copies
-        in_flight = min(_MOST_SEQUENCES, len(replies) / copies, free / self._cache * tokens / read)
+        tokens, state = replies.sum() / copies, state_bytes(self.spec)
+        # For each token, a sequence's cache is read, and its state is read and written.
+        cache = self._cache * np.average(prompts + replies / 2, weights=replies)
+        in_flight = min(_MOST_SEQUENCES, len(replies) / copies, free / (cache + state))
         in_flight, left = max(1, in_flight), replies.max() - replies.mean()
         # At the end the longest replies go on alone.
         steps = tokens / in_flight * self._decoding(in_flight) + left * self._decoding(1)
         prefill = self._pass(self._layer_weights, 0, prompts.sum() / copies, 0, self._plain_rate)
-        seconds = (steps + read * self._cache / self._bandwidth + prefill) / _ENGINE_SHARE
+        seconds = (steps + tokens * (cache + 2 * state) / self._bandwidth + prefill) / _ENGINE_SHARE
         return float(seconds + _HOST_SECONDS * replies.sum())
 
     def evaluation(self, prompts: int, tokens: float) -> float:
@@ -117,10 +121,14 @@ class Timing:
     def _decoding(self, tokens: float) -> float:
         """One pass, apart from the cache: the longer of reading the weights and using them."""
         spec, width, rate = self.spec, self.config.hidden_size, self._plain_rate
-        reading = spec.loaded_bytes(self.machine.target_dtype) / self._bandwidth
         logits = spec.vocab_size * (2 * width / rate + _LOGIT_TRAFFIC / self._bandwidth)
         using = self._pass(self._layer_weights, 0, tokens, 0, rate) + tokens * logits
-        return max(reading, using) + 3 * spec.depth * _LAYER_SECONDS
+        return max(self._reading(tokens), using) + 3 * spec.depth * _LAYER_SECONDS
+
+    def _reading(self, tokens: float) -> float:
+        """The target's weights: of a mixture, those that any of so many tokens is sent to."""
+        touched: float = 1 - (1 - self._active_share) ** tokens
+        return touched * self.spec.loaded_bytes(self.machine.target_dtype) / self._bandwidth
 
     def _rate(self, precision: str) -> float:
         return 1e12 * self.card.tflops * _SUSTAINED * _PACE.get(precision, 1)
@@ -136,6 +144,10 @@ class Timing:
     @cached_property
     def _cache(self) -> int:
         return cache_bytes(self.spec, self.machine.target_dtype)
+
+    @cached_property
+    def _active_share(self) -> float:
+        return self.spec.active_parameters / self.spec.parameters
 
     @cached_property
     def _layer_weights(self) -> int:

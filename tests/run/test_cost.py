@@ -4,12 +4,17 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+import transformers as hf
 
 import asyncdflash
 from asyncdflash import Generated, InputError, Notice, Planned, Settings
 from asyncdflash.cli import main
 from asyncdflash.run.machine import find_card
-from tests import tiny
+from asyncdflash.run.memory import state_bytes
+from asyncdflash.settings import TargetSettings
+from asyncdflash.target.spec import TargetSpec
+from tests import families, tiny
 
 pytestmark = pytest.mark.anyio
 RECIPES = Path(__file__).parents[2] / "settings"
@@ -66,6 +71,30 @@ async def test_a_laptop_plans_the_recipe_for_eight_gpus_and_says_so(estimate):
     one = await estimate(plan__gpu="h100", train__steps=10_000, train__batch_tokens=61_440)
     assert 6 < one.seconds["train"] / cost.seconds["train"] < 8.5
     assert "not been checked for several GPUs" in cost.basis[-1]
+
+
+async def test_a_mixture_costs_more_than_its_active_weights_and_less_than_all(estimate, tmp_path):
+    shape = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32}
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    configs = [
+        hf.Qwen3Config(**shape, num_key_value_heads=4, intermediate_size=8 * 768),
+        hf.Qwen3MoeConfig(**shape, **experts, head_dim=128, intermediate_size=8 * 768),
+        hf.Qwen3Config(**shape, num_key_value_heads=4, intermediate_size=128 * 768),
+    ]
+    times = []
+    for number, config in enumerate(configs):
+        config.save_pretrained(folder := tiny.save_target(tmp_path / str(number)))
+        cost = await estimate(plan__gpu="h100", target__model=str(folder), train__steps=1000)
+        times.append(cost.seconds["train"])
+    assert 1.02 * times[0] < times[1] < times[2] / 2
+
+
+def test_a_hybrids_state_is_as_large_as_in_transformers_cache(tmp_path):
+    (config := families.CONFIGS["qwen3.5"]()).save_pretrained(tiny.save_target(tmp_path))
+    cache = hf.AutoModelForCausalLM.from_config(config)(torch.tensor([[5, 6]])).past_key_values
+    states = [x for layer in cache.layers for x in getattr(layer, "recurrent_states", {}).values()]
+    spec = TargetSpec(TargetSettings(model=str(tmp_path)))
+    assert state_bytes(spec) == sum(x.nbytes for x in states) > 0
 
 
 async def test_a_split_target_is_shared_out(estimate):
