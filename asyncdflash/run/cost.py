@@ -43,6 +43,10 @@ _PACED = ("generate", "train", "evaluate")
 # Seconds that do not depend on the card, with an empty compiler's cache; and the host's rates.
 _START, _LOAD, _ENGINE, _COMPILE, _COMPILE_AHEAD, _EVALUATE = 17, 3, 10, 38, 20, 6
 _RECORDS, _LOADING, _SAVING = 1900, 3e9, 1e9
+_CROWDED = (
+    "These GPUs are too few for the server's weights beside the drafter. Set target.precision to "
+    "fp8, take a quantised target, or run the server on more."
+)
 
 
 class _Lengths(NamedTuple):
@@ -96,6 +100,8 @@ def describe_job(
         "checkpoints": state * math.ceil(min(_CHECKPOINTS_ON_DISK, saves)),
         "drafter": parameters * machine.drafter_dtype.itemsize,
     }
+    gpus = server_gpus(settings, spec, machine.planned, card.memory if card else math.inf)
+    crowded = [] if gpus.fits else [_CROWDED]
     cost = Cost(
         gpu=card.name if card else None,
         capacity=round(card.memory, 1) if card else None,
@@ -108,11 +114,10 @@ def describe_job(
         memory={str(device): round(size, 1) for device, size in memory.items()},
         seconds={stage: round(seconds[stage], 1) for stage in _STAGES if stage in seconds},
         proportions=proportions,
-        basis=(*lengths.basis, *_basis(settings, spec, machine, lengths)),
+        basis=(*lengths.basis, *_basis(settings, spec, machine, lengths), *crowded),
     )
     runtimes = served_with(settings, config.to_json()).answers()
-    planned = machine.placement if settings.plan.gpu or machine.note else None
-    ids, gpus = layer_ids(config.taps, spec.depth), server_gpus(settings, spec, planned)
+    ids = layer_ids(config.taps, spec.depth)
     return Checked(
         server_command="\n".join(launch_commands(settings.target, ids, gpus)) or None,
         census=corpus.census,

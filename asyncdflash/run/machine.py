@@ -57,6 +57,7 @@ class Machine(NamedTuple):
     target_dtype: torch.dtype
     drafter_dtype: torch.dtype
     note: str = ""
+    planned: int = 0  # Its GPUs, if it is not this one.
 
 
 def find_card(name: str) -> Card | None:
@@ -105,9 +106,10 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
         if precision == "fp8" and not card.fp8:
             raise InputError(f"{name}.precision: plan.gpu's {card.name} has no fp8; use auto")
     count = min(_MOST_GPUS, count or max(named, len(here), settings.target.split))
-    placement = place(settings if named else without_devices(settings), spec, True, count)
+    asked = settings if named else without_devices(settings)
+    placement = place(asked, spec, True, count, card.memory)
     dtypes = (torch.float32 if x == "fp32" else torch.bfloat16 for x in precisions)
-    return Machine(card, placement, next(dtypes), next(dtypes), note)
+    return Machine(card, placement, next(dtypes), next(dtypes), note, count)
 
 
 def without_devices(settings: Settings, device: str | None = None) -> Settings:

@@ -17,14 +17,18 @@ from asyncdflash.runtime.devices import (
     visible_devices,
 )
 from asyncdflash.settings import Settings
-from asyncdflash.target.server import is_local
+from asyncdflash.target.server import ServerGpus, is_local
 from asyncdflash.target.spec import TargetSpec
 
 # The time of the same arithmetic, against dense bf16's. Each is from docs/figures.md, but for
 # weights that are unpacked at every use, which is assumed.
-_FP8_TARGET, _FP8_DRAFTER, _EXPERTS, _QUANTISED = 0.66, 0.72, 1.5, 1.5
+_FP8_TARGET, _FP8_DRAFTER, _EXPERTS, _QUANTISED = 0.66, 0.72, 2, 1.5
+# The loss takes as long for a logit as a product with so many more weights.
+_LOGIT_WEIGHTS = 3000
 # A server's GPUs hold so many times its weights. One that is this full has a server on it.
 _SERVER_ROOM, _TAKEN = 1.2, 0.5
+# On a GPU that it shares with a drafter it gets so many GiB more, and not its usual share.
+_SERVER_CACHE, _VLLMS_SHARE = 10, 0.9
 # Another split is worth a notice if it would take off so much of a step.
 _WORTH_MOVING = 0.1
 _MOSTLY_WAITING = 0.7
@@ -52,16 +56,18 @@ def check_devices(settings: Settings) -> None:
         find_devices(f"{role}.devices", getattr(settings, role).devices or [])
 
 
-def place(settings: Settings, spec: TargetSpec, trains: bool, planned: int = 0) -> Placement:
+def place(
+    settings: Settings, spec: TargetSpec, trains: bool, planned: int = 0, gib: float = 80
+) -> Placement:
     """A role without devices goes where the other begins. With none named, all GPUs are used.
 
-    A plan is for a machine of so many `planned` GPUs, whatever is here.
+    A plan is for a machine of so many `planned` GPUs of `gib` each, whatever is here.
     """
     targets, drafters = settings.target.devices, settings.drafter.devices
     split, (*gpus, cpu) = settings.target.split, visible_devices()
     names = [f"cuda:{index}" for index in range(planned)] or gpus or [cpu] * split
     if settings.target.server and not drafters:
-        taken = names[: _server_count(settings, spec, planned)] if planned else _taken(gpus)
+        taken = names[: _server_count(settings, spec, planned, gib)] if planned else _taken(gpus)
         drafters = [name for name in names if name not in taken] or names[-1:]
     elif not (targets or drafters):
         count = drafter_count(len(names), split, _drafter_share(settings, spec)) * trains
@@ -80,29 +86,30 @@ def place(settings: Settings, spec: TargetSpec, trains: bool, planned: int = 0) 
 
 
 def server_gpus(
-    settings: Settings, spec: TargetSpec, planned: Placement | None = None
-) -> list[str]:
-    """Those to start this machine's servers on, as CUDA_VISIBLE_DEVICES names them.
-
-    On a `planned` machine they are those before the drafters'.
-    """
-    (*gpus, _), servers = visible_devices(), settings.target.server
-    if not ((gpus or planned) and servers and all(map(is_local, servers))):
-        return []
-    if planned:
-        before = min(device.index or 0 for device in planned.drafters)
-        return list(map(str, range(before)))[: _whole_servers(before, len(servers), math.floor)]
-    if named := settings.drafter.devices:
-        own = find_devices("drafter.devices", named)
-        left = [x for x in find_devices("", gpus) if x not in own]
+    settings: Settings, spec: TargetSpec, planned: int = 0, gib: float = 80
+) -> ServerGpus:
+    """Those to start this machine's servers on, or those of a planned one, as in `place`."""
+    (*names, _), servers = visible_devices(), settings.target.server
+    if not ((names or planned) and servers and all(map(is_local, servers))):
+        return ServerGpus()
+    gpus = find_devices("", [f"cuda:{index}" for index in range(planned)] or names, planned)
+    gib = gib if planned else capacity(gpus[0])
+    if own := find_devices("drafter.devices", settings.drafter.devices or [], planned):
+        left = [x for x in gpus if x not in own] or gpus
         chosen = left[: _whole_servers(len(left), len(servers), math.floor)]
     else:
-        size = capacity(torch.device(gpus[0]))
-        chosen = find_devices(
-            "", _taken(gpus) or gpus[: _server_count(settings, spec, len(gpus), size)]
-        )
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [visible.split(",")[x.index] if visible else str(x.index) for x in chosen]
+        taken = [] if planned else find_devices("", _taken(names))
+        chosen = taken or gpus[: _server_count(settings, spec, len(gpus), gib)]
+        own = [x for x in gpus if x not in chosen] or gpus[-1:]
+    each = _server_gib(settings, spec) / max(len(chosen) // len(servers), 1)
+    shared = any(x in own for x in chosen)
+    share = math.ceil(20 * (each + _SERVER_CACHE) / gib) / 20 if shared else None
+    visible = not planned and os.environ.get("CUDA_VISIBLE_DEVICES")
+    return ServerGpus(
+        [visible.split(",")[x.index] if visible else str(x.index) for x in chosen],
+        share and min(share, _VLLMS_SHARE),
+        fits=share < _VLLMS_SHARE if share else each <= gib,
+    )
 
 
 def drafter_count(gpus: int, split: int, share: float) -> int:
@@ -151,6 +158,7 @@ def _drafter_share(settings: Settings, spec: TargetSpec) -> float:
     # A layer has about 12 width² weights. It takes three products, and the head one.
     slots = (drafter.block_size or 16) / 6
     own = slots * (3 * (drafter.layers or 5) * 12 * width**2 + head)
+    own += slots * spec.vocab_size * _LOGIT_WEIGHTS
     own *= _FP8_DRAFTER if drafter.precision == "fp8" else 1
     layers = spec.active_parameters - head * (1 if spec.value("tie_word_embeddings") else 2)
     target = max(layers, 1) * (1 + (drafter.taps or [max(spec.depth - 3, 0)])[-1]) / spec.depth
@@ -162,17 +170,22 @@ def _drafter_share(settings: Settings, spec: TargetSpec) -> float:
     return float(own / (own + target))
 
 
-def _server_count(settings: Settings, spec: TargetSpec, gpus: int, gib: float = 80) -> int:
+def _server_count(settings: Settings, spec: TargetSpec, gpus: int, gib: float) -> int:
     """How many of a machine's GPUs its servers need: for their weights, and to keep up."""
     if not all(map(is_local, servers := settings.target.server)):
         return 0
-    for_weights = len(servers) * _SERVER_ROOM * spec.loaded_bytes(torch.bfloat16) / 2**30 / gib
-    least, share = (
-        _whole_servers(for_weights, len(servers), math.ceil),
-        _drafter_share(settings, spec),
+    least = _whole_servers(
+        len(servers) * _server_gib(settings, spec) / gib, len(servers), math.ceil
     )
+    share = _drafter_share(settings, spec)
     counts = [least << doublings for doublings in range(8) if least << doublings < gpus]
     return min(counts, key=lambda count: _step_time(gpus, gpus - count, share), default=gpus)
+
+
+def _server_gib(settings: Settings, spec: TargetSpec) -> float:
+    dtypes = {"fp8": torch.float8_e4m3fn, "fp32": torch.float32}
+    weights = spec.loaded_bytes(dtypes.get(settings.target.precision, torch.bfloat16))
+    return _SERVER_ROOM * weights / 2**30
 
 
 def _whole_servers(gpus: float, servers: int, rounded: Callable[[float], int]) -> int:

@@ -1,6 +1,6 @@
 """A target that runs on servers. A request outlives a server's restart, stall or bad answer."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -21,6 +21,7 @@ from asyncdflash.target.scheduler import Request
 from asyncdflash.target.server import (
     Completion,
     Server,
+    ServerGpus,
     Unreachable,
     declared_ids,
     launch_commands,
@@ -52,7 +53,7 @@ class ServersLost(RunError):
 class RemoteTarget:
     """`pool` would hold the target's copies, and gives the device and the dtype of its `parts`."""
 
-    def __init__(self, settings: Settings, pool: TargetPool, gpus: Sequence[str]) -> None:
+    def __init__(self, settings: Settings, pool: TargetPool, gpus: ServerGpus) -> None:
         """`gpus` are those that the servers on this machine are meant to have."""
         self.spec, self._settings, self._pool, self._gpus = pool.spec, settings, pool, gpus
         self.taps: tuple[int, ...] = ()

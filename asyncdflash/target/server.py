@@ -32,6 +32,17 @@ class Completion(NamedTuple):
     path: Path
 
 
+class ServerGpus(NamedTuple):
+    """The GPUs of this machine's servers, as CUDA_VISIBLE_DEVICES names them.
+
+    Where a drafter is on them too, a server takes only `share` of their memory.
+    """
+
+    names: Sequence[str] = ()
+    share: float | None = None
+    fits: bool = True
+
+
 @dataclass(eq=False)
 class Server:
     """`fault` is what it last failed with, until it is verified again. `open` counts requests."""
@@ -121,16 +132,18 @@ def is_local(url: str) -> bool:
     return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")  # As vLLM logs.
 
 
-def launch_commands(target: TargetSettings, ids: list[int], gpus: Sequence[str]) -> list[str]:
-    """One for each server. They share the `gpus`, as CUDA_VISIBLE_DEVICES names them, if any."""
-    each = len(gpus) // max(len(target.server), 1)
+def launch_commands(target: TargetSettings, ids: list[int], gpus: ServerGpus) -> list[str]:
+    """One for each server. They divide the `gpus` among them."""
+    each = len(gpus.names) // max(len(target.server), 1)
     return [
-        _command(target, url, ids, gpus[index * each :][:each])
+        _command(target, url, ids, gpus.names[index * each :][:each], gpus.share)
         for index, url in enumerate(target.server)
     ]
 
 
-def _command(target: TargetSettings, url: str, ids: list[int], gpus: Sequence[str]) -> str:
+def _command(
+    target: TargetSettings, url: str, ids: list[int], gpus: Sequence[str], share: float | None
+) -> str:
     speculation = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
@@ -150,6 +163,7 @@ def _command(target: TargetSettings, url: str, ids: list[int], gpus: Sequence[st
         "--dtype": target.precision == "fp32" and "float32",
         "--quantization": target.precision == "fp8" and "fp8",
         "--tensor-parallel-size": len(gpus) > 1 and len(gpus),
+        "--gpu-memory-utilization": share,
         "--speculative-config": json.dumps(speculation),
         "--kv-transfer-config": json.dumps(transfer),
     }

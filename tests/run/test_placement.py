@@ -15,7 +15,7 @@ def shaped(width, depth, parameters, active=None, quantised=False):
         parameters=parameters,
         active_parameters=active or parameters,
         quantised=quantised,
-        loaded_bytes=lambda dtype: parameters * (1 if quantised else 2),
+        loaded_bytes=lambda dtype: parameters * (1 if quantised else dtype.itemsize),
     )
 
 
@@ -89,7 +89,7 @@ def test_a_server_is_given_gpus_and_the_drafters_take_those_that_it_leaves(index
 
     def suggested(spec=QWEN3_8B, drafter=None, server=server):
         settings = Settings(target={"model": "m", "server": server}, drafter={"devices": drafter})
-        return ",".join(server_gpus(settings, spec))
+        return ",".join(server_gpus(settings, spec).names)
 
     assert indexes(8, server=server) == ([[0]], list(range(8)))
     assert suggested() == "0,1,2,3"
@@ -102,6 +102,26 @@ def test_a_server_is_given_gpus_and_the_drafters_take_those_that_it_leaves(index
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "8,9,10,11,12,13,14,15")
     assert suggested() == "8,13"
     assert indexes(1, server=server) == ([[0]], [0])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "precision", "gpus", "expected"),
+    [
+        (235e9, "fp8", 8, (4, None, True)),
+        (235e9, "auto", 8, (8, 0.9, False)),  # 438 GiB of weights leave no GPU to the drafter.
+        (8.2e9, "auto", 1, (1, 0.4, True)),
+    ],
+)
+def test_a_servers_gpus_hold_its_weights(monkeypatch, parameters, precision, gpus, expected):
+    target = {"model": "m", "server": "http://localhost:8000", "precision": precision}
+    settings, spec = Settings(target=target), shaped(4096, 94, parameters, min(parameters, 22e9))
+    planned = server_gpus(settings, spec, gpus, 79)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (9, 10))
+    monkeypatch.setattr("asyncdflash.run.placement.capacity", lambda device: 79)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert server_gpus(settings, spec) == planned
+    assert (len(planned.names), planned.share, planned.fits) == expected
 
 
 def test_a_role_that_mostly_waits_is_told_the_better_split(indexes):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from asyncdflash import Checkpointed, Evaluated, InputError, Notice, RunError, check, evaluate
 from asyncdflash.settings import Settings, TargetSettings
-from asyncdflash.target.server import launch_commands
+from asyncdflash.target.server import ServerGpus, launch_commands
 from tests import tiny
 from tests.states_server import StatesServer
 
@@ -264,7 +264,7 @@ async def test_check_gives_the_command_and_a_run_names_it_while_nothing_answers(
     [("http://localhost", "localhost --port 80 "), ("http://0.0.0.0:81", "0.0.0.0 --port 81 ")],
 )
 def test_the_command_listens_where_the_run_will_ask(url, flags):
-    (command,) = launch_commands(TargetSettings(model="m", server=url), [2, 6], ["0"])
+    (command,) = launch_commands(TargetSettings(model="m", server=url), [2, 6], ServerGpus())
     assert f"--host {flags}" in command
 
 
