@@ -67,6 +67,9 @@ def render_page(
                 axes.plot(*values, "o", color=_ORANGE, label="held out")
                 axes.legend(frameon=False)
             axes.set(xlabel="step")
+            if len(means) and 0 < 20 * means[:, 1].min() < means[:, 1].max():
+                axes.set(yscale="log")  # Or the loss's first steps would flatten all the rest.
+                axes.yaxis.set_major_formatter("{x:g}")
 
         return draw
 

@@ -62,7 +62,8 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
     if not (run and trained):
         return _BENCH if is_useful else _TOO_WEAK
     command = f"asyncdflash run --continue-from {quote(str(run))}"
-    if held_out:
+    # A gap alone says little: the two sets' replies differ, so there is one in a first epoch too.
+    if held_out and not _is_rising(held_out):
         seen, unseen = _last(trained, 10), _last(held_out, 10)
         if seen - 1 > _FAR_AHEAD * (unseen - 1) and seen - unseen > _LEAST_GAP:
             return (
@@ -72,13 +73,19 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
     curve = held_out if len(held_out) >= _FEWEST_POINTS else trained
     if len(curve) < _FEWEST_POINTS:
         why = "the run was very short"
-    elif _last(curve, 4) - 1 > (1 + _RISING) * (_last(curve[: -(len(curve) // 4)], 3) - 1):
+    elif _is_rising(curve):
         why = "its acceptance was still rising"
     elif is_useful:
         return f"Its acceptance has levelled off. {_BENCH}"
     else:
         return f"Add data: it has levelled off too low to be served.\n{command} --data MORE"
     return f"Train longer: {why}.\n{command} --train.steps {2 * len(trained)}"
+
+
+def _is_rising(curve: list[float]) -> bool:
+    if len(curve) < _FEWEST_POINTS:
+        return False
+    return _last(curve, 4) - 1 > (1 + _RISING) * (_last(curve[: -(len(curve) // 4)], 3) - 1)
 
 
 def _last(values: list[float], parts: int) -> float:

@@ -23,6 +23,7 @@ def against(role, difference, spread=0.05, **fields):
     "trained, held_out, advice",
     [
         (RISING, RISING[::5], "Train longer: its acceptance was still rising"),
+        (2 * RISING, RISING[::5], "Train longer"),
         (RISING, [], "--continue-from 'my run' --train.steps 200"),
         (RISING[:3], [], "the run was very short"),
         (LEVEL, LEVEL[::5], "levelled off"),
