@@ -41,7 +41,7 @@ _STAGES = ("start", "check", "load", "generate", "compile", "train", "export", "
 _TYPICAL_CPU, _TYPICAL_GPU = Card("", 16, 0.1, 0.01), Card("", 24, 100, 1)
 _PACED = ("generate", "train", "evaluate")
 # Seconds that do not depend on the card, with an empty compiler's cache; and the host's rates.
-_START, _LOAD, _ENGINE, _COMPILE, _COMPILE_AHEAD, _EVALUATE = 17, 3, 10, 38, 20, 6
+_START, _LOAD, _ENGINE, _COMPILE, _COMPILE_AHEAD, _EVALUATE = 22, 3, 14, 36, 29, 12
 _RECORDS, _LOADING, _SAVING = 1900, 3e9, 1e9
 _CROWDED = (
     "These GPUs are too few for the server's weights beside the drafter. Set target.precision to "
