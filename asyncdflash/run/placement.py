@@ -22,7 +22,7 @@ from asyncdflash.target.spec import TargetSpec
 
 # The time of the same arithmetic, against dense bf16's. Each is from docs/figures.md, but for
 # weights that are unpacked at every use, which is assumed.
-_FP8_TARGET, _FP8_DRAFTER, _EXPERTS, _QUANTISED = 0.66, 0.72, 2, 1.5
+_FP8_TARGET, _FP8_DRAFTER, _EXPERTS, _QUANTISED = 0.66, 0.72, 1.6, 1.5
 # The loss takes as long for a logit as a product with so many more weights.
 _LOGIT_WEIGHTS = 3000
 # A server's GPUs hold so many times its weights. One that is this full has a server on it.
