@@ -44,7 +44,8 @@ def smallest_cache(monkeypatch):
 
     def fit(*arguments):
         shape = kv_cache.fit_engine(*arguments)
-        return shape._replace(pages=shape.length // shape.page_size, tokens=32)
+        pages = shape.length // shape.page_size
+        return shape._replace(pages=pages, window_pages=min(pages, shape.window_pages), tokens=32)
 
     monkeypatch.setattr("asyncdflash.target.engine.fit_engine", fit)
 

@@ -31,6 +31,31 @@ LINEAR = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+GROUPED = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 2,
+    "topk_group": 1,
+}
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2}
+LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+}
+GEMMA4 = {
+    "sliding_window": WINDOW,
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": SHAPE["vocab_size"],
+    "final_logit_softcapping": 30.0,
+}
 MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2]}
 VISION = {
     "depth": 1,
@@ -51,15 +76,8 @@ CONFIGS = {
     "gemma2": lambda: hf.Gemma2Config(
         **SHAPE, sliding_window=WINDOW, attn_logit_softcapping=0.5, final_logit_softcapping=3.0
     ),
-    "gemma4": lambda: hf.Gemma4TextConfig(
-        **SHAPE,
-        sliding_window=WINDOW,
-        layer_types=list(MIXED),
-        global_head_dim=32,
-        num_kv_shared_layers=2,
-        hidden_size_per_layer_input=8,
-        vocab_size_per_layer_input=SHAPE["vocab_size"],
-        final_logit_softcapping=30.0,
+    "gemma4": lambda **changes: hf.Gemma4TextConfig(
+        **SHAPE | GEMMA4 | changes, layer_types=list(MIXED)
     ),
     "phi3": lambda: hf.Phi3Config(**SHAPE, partial_rotary_factor=0.5),
     "granite": lambda: hf.GraniteConfig(**SHAPE, logits_scaling=4.0, embedding_multiplier=3.0),
@@ -67,12 +85,27 @@ CONFIGS = {
         **SHAPE, sliding_window=WINDOW, num_local_experts=4, num_experts_per_tok=2
     ),
     "qwen3.5": lambda: hf.Qwen3_5TextConfig(**SHAPE, **LINEAR),
+    "qwen3-next": lambda: hf.Qwen3NextConfig(
+        **SHAPE, **LINEAR, **EXPERTS, shared_expert_intermediate_size=32
+    ),
+    "nemotron-h": lambda: hf.NemotronHConfig(
+        **{name: value for name, value in SHAPE.items() if name != "num_hidden_layers"},
+        **GROUPED,
+        **MAMBA,
+        hybrid_override_pattern="M*EM-*",
+        moe_shared_expert_intermediate_size=32,
+    ),
+    "glm4-moe": lambda: hf.Glm4MoeConfig(**SHAPE, **GROUPED, first_k_dense_replace=1),
+    "deepseek-v3": lambda: hf.DeepseekV3Config(
+        **SHAPE | LATENT, **GROUPED, first_k_dense_replace=1
+    ),
+    "lfm2": lambda: hf.Lfm2Config(**SHAPE, layer_types=["conv", "full_attention"] * 3),
     "qwen3-vl": lambda: hf.Qwen3VLConfig(
         text_config={**SHAPE, "rope_parameters": dict(MROPE)},
         vision_config={**VISION, "deepstack_visual_indexes": [0]},
     ),
 }
-UNPACKED = {"qwen3.5"}
+UNPACKED = {"lfm2"}
 # A family, and what is done to it.
 VARIANTS = ["qwen3+lora", "qwen3-vl+lora", "llama+nf4", "qwen3+nf4+lora"]
 

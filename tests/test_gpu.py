@@ -195,7 +195,10 @@ def test_one_process_under_torchrun_trains_through_nccl(make_settings):
 
 @pytest.mark.parametrize(
     "family, devices",
-    [("qwen3", "cuda:0"), ("gemma2", "cuda:0"), ("gpt-oss", "cuda:0"), ("qwen3", "cuda:0,cpu")],
+    [
+        *((family, "cuda:0") for family in ("qwen3", "gemma2", "gpt-oss", "qwen3-next")),
+        ("qwen3", "cuda:0,cpu"),
+    ],
 )
 async def test_graphed_decoding_writes_what_the_cpu_does(family, devices, tmp_path, monkeypatch):
     smallest_cache(monkeypatch)

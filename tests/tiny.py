@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -56,6 +57,11 @@ def save_target(folder, config=None, loader=transformers.AutoModelForCausalLM):
         torch.manual_seed(0)
         loader.from_config(config or qwen3()).save_pretrained(folder)
     return folder
+
+
+def edit_config(folder, **changes):
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def save_prompts(file, count=40):

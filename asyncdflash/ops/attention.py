@@ -7,7 +7,7 @@ the keys in [start, stop) of each span. Every query must see at least one key.
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -163,6 +163,11 @@ def _attend_flex(
 
     lengths, grouped = (query.shape[2], key.shape[2]), query.shape[1] != key.shape[1]
     blocks = BlockMask(lengths, *tiles, (_TILE, _TILE), visible)  # type: ignore[call-arg, arg-type]
+    # Torch would take a short row for a decoding step, whose kernel cannot hold its groups.
+    options: Any = {"BACKEND": "TRITON" if grouped else "AUTO"}
+    if max(key.shape[3], value.shape[3]) > 256:  # Its own tiles would not fit shared memory.
+        side = 64 // query.dtype.itemsize
+        options = {"BACKEND": "TRITON", "BLOCK_M": side, "BLOCK_N": side // 2, "num_stages": 1}
     output, aux = flex_attention(
         query,
         key,
@@ -171,8 +176,7 @@ def _attend_flex(
         blocks,
         scale,
         enable_gqa=grouped,
-        # Torch would take a short row for a decoding step, whose kernel cannot hold its groups.
-        kernel_options={"BACKEND": "TRITON" if grouped else "AUTO"},
+        kernel_options=options,
         return_aux=AuxRequest(lse=sinks is not None),
     )
     if sinks is not None and aux.lse is not None:

@@ -1,4 +1,4 @@
-"""Matrix products in FP8, for training only: replies, exports and evaluation never see them.
+"""Matrix products in FP8: for training, and for a target that is stored and served so.
 
 Every token has a scale of its own, so one token's outliers cost the others nothing.
 The scales are applied after a plain product, where the compiler fuses them into what follows.
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asyncdflash.ops.grouped import grouped_matmul
 from asyncdflash.ops.kernels import transposed
 
 _KIND = torch.float8_e4m3fn
@@ -19,6 +20,7 @@ _TINY = 1e-30
 _TILE = 16
 # A matrix thinner than this, such as a router's or an adapter's, has nothing to gain.
 _THINNEST = 8
+BLOCK = 128
 
 
 def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,6 +33,33 @@ def product(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     values, own = quantise(inputs.flatten(0, -2))
     scaled = _multiply(values, weight)[: len(own), : len(scales)] * own * scales.T
     return torch.unflatten(scaled.to(inputs.dtype), 0, inputs.shape[:-1])
+
+
+def quantise_blocks(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrix in FP8, and a scale [blocks, rows] for each `BLOCK` numbers of a row."""
+    blocks = matrix.unflatten(1, (-1, BLOCK))
+    scales = blocks.abs().amax(2, keepdim=True).float().clamp(min=_TINY) / _LARGEST
+    values = (blocks * (1 / scales)).clamp(-_LARGEST, _LARGEST).to(_KIND)
+    return values.flatten(1), scales[..., 0].T.contiguous()
+
+
+@torch.library.custom_op("asyncdflash::block_product", mutates_args=())
+def block_product(values: Tensor, own: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """What `quantise_blocks` gives, times a weight with a scale for each block of it. In bf16."""
+    blocks = tuple(size // BLOCK for size in weight.shape)
+    cublas = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+    hopper = torch.cuda.get_device_properties(weight.device).major == 9
+    if cublas and hopper and scales.shape == blocks and not (len(values) % 4 or blocks[1] % 4):
+        return torch._scaled_mm(
+            values.contiguous(), weight.T, own.contiguous().T, scales.T, out_dtype=torch.bfloat16
+        )
+    output: Tensor = grouped_matmul(values, weight[None], [], [own, scales[None]], False)
+    return output
+
+
+@block_product.register_fake
+def _block_product(values: Tensor, own: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    return values.new_empty(values.shape[0], weight.shape[0], dtype=torch.bfloat16)
 
 
 def _scaled(matrix: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,10 +22,14 @@ _running = threading.local()
 
 
 class LayerPages(NamedTuple):
-    """One layer's cache: two [kv heads, pages, page, dim]."""
+    """One layer's cache: two [kv heads, pages, page, dim].
+
+    With a `ring`, it uses only so many of a sequence's first pages, in turn.
+    """
 
     keys: Tensor
     values: Tensor
+    ring: int = 0
 
 
 class PagedBatch:
@@ -34,8 +38,7 @@ class PagedBatch:
     def __init__(self, table: Tensor, positions: Tensor, page_size: int, triton: bool) -> None:
         self.positions = positions
         self._table, self._page_size, self._triton = table, page_size, triton
-        places = table.gather(1, positions // page_size) * page_size + positions % page_size
-        self._local = {positions.device: (table, places.flatten())}
+        self._local: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
         self._spans: dict[tuple[LayerMask, torch.device], tuple[Tensor, Tensor]] = {}
         self._bands: dict[LayerMask, list[tuple[slice, slice, Tensor]]] = {}
 
@@ -50,17 +53,14 @@ class PagedBatch:
 
     def write(self, layer: LayerPages, key: Tensor, value: Tensor) -> None:
         """Store the tokens' keys and values [tokens, kv heads, dim]."""
-        if key.device not in self._local:  # A split target's.
-            table, places = self._local[self.positions.device]
-            self._local[key.device] = table.to(key.device), places.to(key.device)
-        _, places = self._local[key.device]
+        _, places = self._pages(layer)
         if self._triton and key.is_cuda:
             from asyncdflash.ops.triton import paged_attention as kernels
 
             with torch.cuda.device(key.device):
-                kernels.write(key.contiguous(), value.contiguous(), *layer, places)
+                kernels.write(key.contiguous(), value.contiguous(), *layer[:2], places)
             return
-        for pages, new in zip(layer, (key, value), strict=True):
+        for pages, new in zip(layer[:2], (key, value), strict=True):
             pages.flatten(1, 2).index_copy_(1, places, new.transpose(0, 1))
 
     def read(self, layer: LayerPages, query: Tensor, mask: LayerMask, *options: Any) -> Tensor:
@@ -69,15 +69,25 @@ class PagedBatch:
         if (mask, device) not in self._spans:
             start, stop = (x.to(device).contiguous() for x in mask.span(self.positions))
             self._spans[mask, device] = start, stop
-        table, span = self._local[device][0], self._spans[mask, device]
+        table, span = self._pages(layer)[0], self._spans[mask, device]
         if self._triton and query.is_cuda:
             from asyncdflash.ops.triton import paged_attention as kernels
 
             with torch.cuda.device(device):
-                return kernels.attend(query.contiguous(), *layer, table, span, *options)
+                return kernels.attend(query.contiguous(), *layer[:2], table, span, *options)
         if mask not in self._bands:
             self._bands[mask] = list(self._group(*span, layer.keys[:, 0].nbytes))
         return self._gather(layer, query, table, self._bands[mask], *options)
+
+    def _pages(self, layer: LayerPages) -> tuple[Tensor, Tensor]:
+        """The layer's page table, and the places of the batch's tokens, on its device."""
+        if (key := (layer.keys.device, layer.ring)) not in self._local:
+            table, positions, size = self._table, self.positions, self._page_size
+            if layer.ring:
+                table = table[:, torch.arange(table.shape[1], device=table.device) % layer.ring]
+            places = table.gather(1, positions // size) * size + positions % size
+            self._local[key] = table.to(key[0]), places.flatten().to(key[0])
+        return self._local[key]
 
     def _group(
         self, start: Tensor, stop: Tensor, page: int
@@ -112,7 +122,7 @@ class PagedBatch:
             own = table[chunks, pages]
             keys, values = (
                 x.index_select(1, own.flatten()).view(kv_heads, len(own), -1, x.shape[3])
-                for x in layer
+                for x in layer[:2]
             )
             band = Band(
                 slice(None), [slice(None)], visible.to(own.device).repeat(1, group, 1)[:, None]

@@ -72,7 +72,7 @@ def describe_job(
     processes: int = 1,
 ) -> Checked:
     """The data, and the cost of training on it."""
-    card, lengths, packs = machine.card, _lengths(settings, corpus), not spec.other_layers
+    card, lengths, packs = machine.card, _lengths(settings, corpus), not spec.unpacked_layers
     row = row_shape(settings, *corpus.length_bounds(settings.generate.max_new_tokens), packs)
     plan, context = _plan(settings, config, row, lengths.samples, packs)
     parts = plan_memory(settings, spec, config, row, machine.target_dtype, machine.drafter_dtype)

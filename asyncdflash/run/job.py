@@ -84,7 +84,14 @@ class Job:
         self.drafter_dtype = choose_dtype(settings.drafter.precision, drafters[0])
         dtype = choose_dtype(settings.target.precision, targets[0][0])
         self.targets = TargetPool(
-            spec, targets, drafters, dtype, self.executors, self.timer, self.emit
+            spec,
+            targets,
+            drafters,
+            dtype,
+            self.executors,
+            self.timer,
+            self.emit,
+            settings.runtime.graphs,
         )
         self.evaluator = Evaluator(settings.eval, self.targets, data, settings.runtime.graphs)
         self.writers = LocalWriters(self.targets, settings.runtime.graphs)
@@ -174,7 +181,7 @@ class Job:
     def row_shape(self, corpus: Corpus) -> tuple[int, int]:
         """As it is known before regeneration, and before the target is loaded."""
         bounds = corpus.length_bounds(self.settings.generate.max_new_tokens)
-        return row_shape(self.settings, *bounds, packs=not self.spec.other_layers)
+        return row_shape(self.settings, *bounds, packs=not self.spec.unpacked_layers)
 
     def memory(self, config: DrafterConfig, row: tuple[int, int] | None = None) -> dict[str, float]:
         """For this row or, by default, the longest that may come."""

@@ -6,11 +6,39 @@ from collections import UserDict, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from ctypes import py_object, pythonapi
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
 import torch._dynamo
 from torch._inductor import cudagraph_trees
+
+# Those that are used below, and elsewhere FP8's product.
+_NAMES = (
+    "_C._is_key_in_tls",
+    "_C._stash_obj_in_tls",
+    "_dynamo.config.accumulated_recompile_limit",
+    "_dynamo.config.recompile_limit",
+    "_dynamo.maybe_mark_dynamic",
+    "_inductor.cudagraph_trees.local",
+    "_scaled_mm",
+    "cpu._is_amx_tile_supported",
+    "cpu._is_avx512_bf16_supported",
+    "utils._pytree.tree_leaves",
+)
+
+
+def check_names() -> None:
+    """Fail at once on a torch that has moved one, and not in mid-run."""
+    try:
+        attrgetter(*_NAMES)(torch)
+    except AttributeError as error:
+        raise ImportError(
+            f"asyncdflash cannot use torch {torch.__version__} ({error}): pip install 'torch<2.15'"
+        ) from error
+
+
+check_names()
 
 # 2.11 gave the importing thread its state without a reference of its own (see below), and that may
 # be a worker thread, which will end.

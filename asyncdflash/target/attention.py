@@ -1,12 +1,11 @@
-"""Our attention function, registered with transformers, and decoders that use it.
+"""Our attention function, registered with transformers, and what it does for packed samples.
 
 The stock attention masks are built with a read on the host, which breaks graph capture. A decoder
-`with_our_attention` makes none. Its caller passes `attention=`, and every layer calls that.
+that uses ours makes none. Its caller passes `attention=`, and every layer calls that.
 """
 
 import copy
 from collections.abc import Callable
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from asyncdflash.ops.attention import Mask, attend, make_mask, move_mask
-from asyncdflash.target.model import Target
+from asyncdflash.ops.recurrence import Recurrence, convolve_packed, recur_packed
 
 
 class AttentionCall(NamedTuple):
@@ -53,25 +52,15 @@ def _delegate(
 AttentionInterface.register("asyncdflash", _delegate)
 
 
-def copy_decoder(target: Target) -> Any:
-    """A decoder that can be cut, hooked and compiled without touching the target's own."""
-    decoder = target.decoder
-    leaves = (module for module in decoder.modules() if not any(module.children()))
-    shared = chain(decoder.parameters(), decoder.buffers(), leaves)
-    return copy.deepcopy(decoder, {id(item): item for item in shared})
-
-
-def with_our_attention(target: Target) -> Any:
-    decoder = copy_decoder(target)
+def use_our_attention(decoder: Any) -> None:
     decoder.config._attn_implementation = "asyncdflash"
-    return decoder
 
 
 class PackedAttention:
-    """Attention within samples whose `positions` [batch, tokens] each start at 0."""
+    """Attention, linear too, within samples whose `positions` [batch, tokens] each start at 0."""
 
     def __init__(self, positions: Tensor, windows: tuple[int | None, ...], flex: bool) -> None:
-        length = positions.shape[1]
+        self._positions, self._triton, length = positions[0], flex, positions.shape[1]
         stop = torch.arange(1, length + 1, device=positions.device).expand_as(positions)[None]
         self.masks: dict[int | None, Mask] = {}
         for window in windows:
@@ -81,9 +70,16 @@ class PackedAttention:
     def to(self, device: torch.device) -> "PackedAttention":
         moved = copy.copy(self)
         moved.masks = {window: move_mask(mask, device) for window, mask in self.masks.items()}
+        moved._positions = self._positions.to(device)
         return moved
 
     def __call__(self, call: AttentionCall) -> Tensor:
         mask = self.masks[call.window]
         sinks = None if call.sinks is None else call.sinks[:, None]
         return attend(call.query, call.key, call.value, mask, call.scale, call.softcap, sinks)
+
+    def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return convolve_packed(inputs, weight, self._positions)
+
+    def recur(self, inputs: Recurrence) -> Tensor:
+        return recur_packed(inputs, self._positions, self._triton)

@@ -1,6 +1,7 @@
 """The decoding engine: the scheduler decides what runs, and this runs it on the device."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,17 +12,22 @@ from torch import Tensor
 
 from asyncdflash.ops.logits import cap
 from asyncdflash.ops.paged_attention import PagedBatch
+from asyncdflash.ops.recurrent_state import RecurrentBatch
 from asyncdflash.runtime.graphs import DYNAMIC_FACTOR
 from asyncdflash.runtime.streams import Readback, upload
 from asyncdflash.settings import GraphMode
-from asyncdflash.target.kv_cache import PREFILL_WIDTH, Demand, LayerShape, fit_engine, make_cache
-from asyncdflash.target.model_runner import PagedRunner, SequentialRunner
-from asyncdflash.target.pool import Loaded, decoding_graphs
+from asyncdflash.target.kv_cache import PREFILL_WIDTH, Demand, fit_engine, make_cache, make_states
+from asyncdflash.target.model_runner import Batch, PagedRunner, SequentialRunner
+from asyncdflash.target.modes import decoding_graphs
+from asyncdflash.target.pool import Loaded
 from asyncdflash.target.sampler import Sampler, Sampling
 from asyncdflash.target.scheduler import Request, Scheduler
+from asyncdflash.target.survey import LayerShape
 
 # The numbers of sequences for which a step is captured. A batch is padded to the next.
-_BATCHES = (2, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64), *range(1280, 2049, 256))
+_BATCHES = (2, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64), *range(1280, 4097, 256))
+# A quantised matrix that is expanded takes so many times its size, in the graphs and in prefill.
+_EXPANSIONS = 4
 
 
 class _Queued(NamedTuple):
@@ -51,24 +57,27 @@ class Engine:
         self.end_ids = target.spec.end_ids
         self.graphs = decoding_graphs(target, capabilities, mode)
         self._triton = mode != "eager"
-        devices = (next(layer.parameters()).device for layer in target.layers)
-        own = [
-            LayerShape(*x, device) for x, device in zip(capabilities.heads, devices, strict=False)
-        ]
-        if not capabilities.packs:
-            demand = demand._replace(sequences=1)
-        layers, (vocab_size, hidden_size) = [*own, *more_layers], target.head.shape
-        self.shape = shape = fit_engine(
-            layers, target.dtype, hidden_size, vocab_size, demand, width
+        own, (vocab_size, hidden_size) = capabilities.shapes.attention, target.head.shape
+        shapes = capabilities.shapes._replace(attention=(*own, *more_layers))
+        expanded = max(
+            (math.prod(x.shape) for x in target.quantised_weights if not x.fp8), default=0
         )
-        cache = make_cache(layers, shape, target.dtype)
+        demand = demand._replace(
+            sequences=demand.sequences if capabilities.packs else 1,
+            spared=demand.spared + _EXPANSIONS * expanded * target.dtype.itemsize,
+        )
+        self.shape = shape = fit_engine(
+            shapes, target.dtype, hidden_size, vocab_size, demand, width
+        )
+        cache = make_cache(shapes.attention, shape, target.dtype)
+        states = make_states(shapes, 1 + shape.sequences, width, target.dtype)
         self._more_cache = cache[len(own) :]
         self._run = (
-            PagedRunner(target, taps, cache[: len(own)], self.graphs)
+            PagedRunner(target, taps, cache[: len(own)], states, self.graphs)
             if capabilities.packs
             else SequentialRunner(target, taps)
         )
-        self.scheduler = Scheduler(shape.sequences, shape.length, shape.pages, shape.page_size)
+        self.scheduler = Scheduler(*shape[:4], shape.ring, shape.window_pages)
         self._sampler = Sampler(sampling, 1 + shape.sequences, shape.length, self._device)
         self._steps: dict[int, dict[int, Callable[..., Tensor]]] = {}
         # If every step gains one token, the next can be queued before the host has read this one.
@@ -90,13 +99,13 @@ class Engine:
         """Compile, and capture steps of this width. No other executor may be at work meanwhile."""
         width, most = width or self.width, max(2, sequences or self.shape.sequences)
         if not self._steps:
-            self.graphs.warm_up(lambda: self._compile(*self._inputs([], [], DYNAMIC_FACTOR)))
+            self.graphs.warm_up(lambda: self._compile(*self._inputs([], DYNAMIC_FACTOR)))
         steps = self._steps.setdefault(width, {})
         if self.graphs.mode == "manual":
             # The largest first, so that the others fit in its memory.
             for size in sorted({most, *(x for x in _BATCHES if x < most)} - set(steps))[::-1]:
                 steps[size] = self.graphs.capture(partial(self._decode, width))
-                self.graphs.warm_up(partial(steps[size], *self._inputs([], [], size)))
+                self.graphs.warm_up(partial(steps[size], *self._inputs([], size)))
 
     def step(self) -> list[Request]:
         """Read the prompts that there is room for, decode once, and return the finished."""
@@ -121,7 +130,7 @@ class Engine:
     def _queue(self, rows: np.ndarray) -> _Queued:
         steps, positions = self._steps.get(self.width, {}), self.scheduler.positions
         size = min((size for size in steps if size >= len(rows)), default=0)
-        inputs = self._inputs(rows, positions[rows], size)
+        inputs = self._inputs(np.stack([rows, positions[rows]], 1), size)
         tokens = steps[size](*inputs) if size else self._decode(self.width, *inputs)
         positions[rows] += self._overlaps
         return _Queued(list(self.scheduler.running), rows, Readback(tokens))
@@ -130,38 +139,63 @@ class Engine:
         """All but each one's last token, which is left to the step."""
         rows = [self.scheduler.running[request] for request in requests]
         self._sampler.put(rows, requests)
-        firsts = [np.arange(0, len(request) - 1, PREFILL_WIDTH) for request in requests]
-        chunks = np.repeat(rows, [len(each) for each in firsts]), np.concatenate(firsts)
-        size = self.shape.tokens // PREFILL_WIDTH
-        for at in range(0, len(chunks[0]), size):
-            self._prefill(*self._inputs(chunks[0][at : at + size], chunks[1][at : at + size]))
+        for chunks in self._passes(dict(zip(rows, (len(x) - 1 for x in requests), strict=True))):
+            self._prefill(*self._inputs(chunks))
+
+    def _passes(self, lengths: dict[int, int]) -> Iterator[list[tuple[int, ...]]]:
+        """Each pass's chunks: the row, the first position, and the row's span in that pass."""
+        read = {row: 0 for row, length in lengths.items() if length}
+        while read:
+            chunks, room = list[tuple[int, ...]](), self.shape.tokens // PREFILL_WIDTH
+            for row, start in list(read.items()):
+                most = min(room - len(chunks), self.shape.span // PREFILL_WIDTH)
+                read[row] = stop = min(lengths[row], start + most * PREFILL_WIDTH)
+                chunks += [(row, at, start, stop) for at in range(start, stop, PREFILL_WIDTH)]
+                if stop == lengths[row]:
+                    del read[row]
+            yield chunks
 
     def _inputs(
-        self, rows: np.ndarray | list[int], firsts: np.ndarray | list[int], size: int = 0
+        self, given: np.ndarray | list[tuple[int, ...]], size: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """Each chunk's row and first position [2, chunks], and its pages."""
+        """The chunks [4, count] as `_passes` gives them, and their pages. A step needs no spans."""
         # The compiler would take a size of one for a special case.
-        chunks = np.zeros((2, max(size, len(rows), 1 + (self.graphs.mode != "eager"))), np.int64)
-        chunks[:, : len(rows)] = rows, firsts
+        chunks = np.zeros((4, max(size, len(given), 1 + (self.graphs.mode != "eager"))), np.int64)
+        if len(given):
+            chunks[: len(given[0]), : len(given)] = np.transpose(given)
         return upload(chunks, self._device), upload(self.scheduler.table[chunks[0]], self._device)
 
-    def _batch(self, firsts: Tensor, table: Tensor, width: int) -> PagedBatch:
+    def _paged(self, firsts: Tensor, table: Tensor, width: int) -> PagedBatch:
         positions = firsts[:, None] + torch.arange(width, device=self._device)
         return PagedBatch(table, positions, self.shape.page_size, self._triton)
+
+    def _prefill_batch(self, chunks: Tensor, table: Tensor) -> Batch:
+        rows, firsts, starts, stops = chunks
+        paged = self._paged(firsts, table, PREFILL_WIDTH)
+        return Batch(
+            rows, paged, RecurrentBatch(rows, paged.positions, starts, stops, self._triton)
+        )
+
+    def _step_batch(self, chunks: Tensor, table: Tensor, width: int) -> Batch:
+        """Of several tokens, some may be rejected. Padding costs the recurrences nothing."""
+        rows, firsts, *_ = chunks
+        paged, stops = self._paged(firsts, table, width), firsts + width * (rows > 0)
+        recurrent = RecurrentBatch(rows, paged.positions, firsts, stops, self._triton, width > 1)
+        return Batch(rows, paged, recurrent)
 
     def _compile(self, chunks: Tensor, table: Tensor) -> None:
         """Run all that is compiled."""
         self._prefill(chunks, table)
 
     def _prefill(self, chunks: Tensor, table: Tensor) -> None:
-        self._run(self._sampler.tokens, chunks[0], self._batch(chunks[1], table, PREFILL_WIDTH))
+        self._run(self._sampler.tokens, self._prefill_batch(chunks, table))
 
     def _decode(self, width: int, chunks: Tensor, table: Tensor) -> Tensor:
         """The tokens [chunks, width] that each sequence gains, padded with -1."""
-        (rows, firsts), tokens = chunks, self._sampler.tokens
-        batch = self._batch(firsts, table, 1)
-        chosen = self._choose(self._run(tokens, rows, batch)[-1], rows, batch.positions)
-        tokens[rows[:, None], batch.positions + 1] = chosen
+        batch, tokens = self._step_batch(chunks, table, 1), self._sampler.tokens
+        rows, positions = batch.rows, batch.paged.positions
+        chosen = self._choose(self._run(tokens, batch)[-1], rows, positions)
+        tokens[rows[:, None], positions + 1] = chosen
         return chosen
 
     def _choose(self, states: Tensor, rows: Tensor, positions: Tensor) -> Tensor:

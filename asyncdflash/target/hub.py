@@ -7,12 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 from tqdm import tqdm
 from transformers.utils import cached_file
 from transformers.utils.logging import set_tqdm_hook
 
 from asyncdflash.errors import InputError
+
+_GATED = (
+    "it is gated, and this account has no access; accept its terms on its page on the Hub, "
+    "then run `hf auth login` or set HF_TOKEN"
+)
 
 _loading = threading.Lock()
 
@@ -30,11 +35,15 @@ def loading(setting: str, name: str) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, ImportError, HfHubHTTPError, HFValidationError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = _GATED if _is_gated(error) else str(error).strip().partition("\n")[0]
             raise InputError(f"{setting}: cannot load {name}: {cause}") from error
         finally:
             set_tqdm_hook(hook)
             tqdm.monitor_interval = interval
+
+
+def _is_gated(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))
 
 
 def find_file(name: str, file: str, revision: str | None = None) -> Path:

@@ -1,5 +1,6 @@
 """The frozen target: transformers' own model, as it is served."""
 
+import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,9 +13,12 @@ from transformers import DynamicCache
 
 from asyncdflash.errors import InputError
 from asyncdflash.ops.attention import changing_shapes
+from asyncdflash.ops.quantised import QuantisedWeight
 from asyncdflash.target.adapter import apply_adapter
 from asyncdflash.target.device_map import bridge, device_map
+from asyncdflash.target.formats import UnknownLayout, has_fp8_inputs
 from asyncdflash.target.hub import loading
+from asyncdflash.target.quantizer import METHOD
 from asyncdflash.target.spec import TargetSpec, layers_of
 
 
@@ -29,18 +33,14 @@ class Target:
         self.device = devices[0]
         self.dtype = dtype
         name = spec.settings.model
-        # PyTorch's fused attention would silently drop a soft cap.
-        attention = "eager" if spec.value("attn_logit_softcapping") else None
-        split, outlined = len(devices) > 1, layers_of(spec.outline.get_decoder(), spec.depth)
-        with loading("target.model", name):
-            model, outcome = spec.loader.from_pretrained(
-                name,
-                dtype=dtype,
-                device_map=device_map(spec.outline, outlined, devices) if split else self.device,
-                attn_implementation=attention,
-                output_loading_info=True,
-                **spec.source,
-            )
+        self.unread, split = spec.unread, len(devices) > 1
+        with loading("target.model", name), _on_default_streams(self.devices):
+            try:
+                model, outcome = self._load(devices)
+            except UnknownLayout as cause:
+                spec.leave_to_transformers(cause)
+                self.unread = str(cause)
+                model, outcome = self._load(devices)
         if missing := sorted(outcome["missing_keys"]):
             raise InputError(
                 f"target.model: {name} lacks {len(missing)} tensors, such as {missing[0]}"
@@ -62,12 +62,33 @@ class Target:
         arguments = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
 
+    def _load(self, devices: Sequence[torch.device]) -> Any:
+        spec, config = self.spec, copy.deepcopy(self.spec.config)
+        if spec.scheme and not self.unread:
+            fp8_inputs = has_fp8_inputs(spec.scheme)
+            config.quantization_config = {"quant_method": METHOD, "fp8_inputs": fp8_inputs}
+        layers, split = layers_of(spec.outline.get_decoder(), spec.depth), len(devices) > 1
+        return spec.loader.from_pretrained(
+            spec.settings.model,
+            config=config,
+            dtype=self.dtype,
+            device_map=device_map(spec.outline, layers, devices) if split else self.device,
+            # PyTorch's fused attention would silently drop a soft cap.
+            attn_implementation="eager" if spec.value("attn_logit_softcapping") else None,
+            output_loading_info=True,
+            **spec.source,
+        )
+
+    @property
+    def quantised_weights(self) -> list[QuantisedWeight]:
+        return [each for each in self.decoder.modules() if isinstance(each, QuantisedWeight)]
+
     @property
     def expansion(self) -> int | None:
         """The bytes that a quantised checkpoint has grown to, if it is no longer as stored."""
         size: int = self.model.get_memory_footprint()
         dense = self.spec.parameters * self.dtype.itemsize
-        return size if hasattr(self.spec.config, "quantization_config") and size >= dense else None
+        return size if self.unread and size >= dense else None
 
     def new_cache(self) -> Any:
         return DynamicCache(config=self.model.config)
@@ -86,6 +107,18 @@ class Target:
     @property
     def head(self) -> Tensor:
         return self.model.get_output_embeddings().weight  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _on_default_streams(devices: list[torch.device]) -> Iterator[None]:
+    """Transformers copies tensors on threads of its own, and joins them on this one at once."""
+    streams = [torch.cuda.default_stream(device) for device in devices if device.type == "cuda"]
+    with ExitStack() as stack:
+        for stream in reversed(streams):
+            stack.enter_context(torch.cuda.stream(stream))
+        yield
+    for stream in streams:
+        stream.synchronize()
 
 
 def tap(layer: nn.Module, seen: list[Tensor]) -> Any:

@@ -3,33 +3,66 @@
 import copy
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch, paged_attention
+from asyncdflash.ops.recurrence import Recurrence
+from asyncdflash.ops.recurrent_state import (
+    RecurrentBatch,
+    States,
+    continue_convolution,
+    continue_recurrence,
+)
 from asyncdflash.runtime.graphs import Graphs
-from asyncdflash.target.attention import AttentionCall, with_our_attention
+from asyncdflash.target.attention import AttentionCall
+from asyncdflash.target.decoder import with_our_functions
 from asyncdflash.target.model import Target, tap, tapping
 from asyncdflash.target.spec import layers_of
 
 
-def _paged(call: AttentionCall) -> Tensor:
-    tensors = (x[0].transpose(0, 1).contiguous() for x in (call.query, call.key, call.value))
-    output: Tensor = paged_attention(
-        *tensors, call.window, True, call.scale, call.softcap, call.sinks
-    )
-    return output.transpose(0, 1)[None]
+class Batch(NamedTuple):
+    """Chunks of the sequences in `rows`, as attention and as recurrences see them."""
+
+    rows: Tensor
+    paged: PagedBatch
+    recurrent: RecurrentBatch
+
+
+class _Cached:
+    """A decoder's `attention=` while it decodes."""
+
+    def __call__(self, call: AttentionCall) -> Tensor:
+        tensors = (x[0].transpose(0, 1).contiguous() for x in (call.query, call.key, call.value))
+        output: Tensor = paged_attention(
+            *tensors, call.window, True, call.scale, call.softcap, call.sinks
+        )
+        return output.transpose(0, 1)[None]
+
+    def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        output: Tensor = continue_convolution(inputs, weight)
+        return output
+
+    def recur(self, inputs: Recurrence) -> Tensor:
+        output: Tensor = continue_recurrence(*inputs)
+        return output
 
 
 class PagedRunner:
     """For a target that packs. All chunks go through it as one row, of any length."""
 
     def __init__(
-        self, target: Target, taps: tuple[int, ...], cache: Sequence[LayerPages], graphs: Graphs
+        self,
+        target: Target,
+        taps: tuple[int, ...],
+        cache: Sequence[LayerPages],
+        states: States,
+        graphs: Graphs,
     ) -> None:
-        self._decoder, self._cache = with_our_attention(target), cache
+        self._decoder = with_our_functions(target.decoder, graphs.triton)
+        self._cache, self._states = cache, states
         self._seen: list[Tensor] = []
         layers = layers_of(self._decoder, target.spec.depth)
         for layer in layers:
@@ -37,15 +70,16 @@ class PagedRunner:
         for index in taps:
             tap(layers[index], self._seen)
 
-    def __call__(self, tokens: Tensor, rows: Tensor, batch: PagedBatch) -> list[Tensor]:
-        """Read the batch's positions of `tokens[rows]`: each tap, then the final states.
+    def __call__(self, tokens: Tensor, batch: Batch) -> list[Tensor]:
+        """Read the batch's positions of `tokens`: each tap, then the final states.
 
         They are [1, chunks · width, the target's width].
         """
-        ids, positions = tokens[rows[:, None], batch.positions].view(1, -1), batch.positions
-        with batch.attending(self._cache):
+        positions = batch.paged.positions
+        ids = tokens[batch.rows[:, None], positions].view(1, -1)
+        with batch.paged.attending(self._cache), batch.recurrent.recurring(self._states):
             output = self._decoder(
-                ids, position_ids=positions.view(1, -1), use_cache=False, attention=_paged
+                ids, position_ids=positions.view(1, -1), use_cache=False, attention=_Cached()
             )
         states = [*self._seen, output.last_hidden_state]
         self._seen.clear()
@@ -63,9 +97,9 @@ class SequentialRunner:
         self._target, self._taps = target, taps
         self._caches: dict[int, tuple[Any, Tensor]] = {}
 
-    def __call__(self, tokens: Tensor, rows: Tensor, batch: PagedBatch) -> list[Tensor]:
-        passes, width = [], batch.positions.shape[1]
-        chunks = zip(rows.tolist(), batch.positions[:, 0].tolist(), strict=True)
+    def __call__(self, tokens: Tensor, batch: Batch) -> list[Tensor]:
+        passes, width = [], batch.paged.positions.shape[1]
+        chunks = zip(batch.rows.tolist(), batch.paged.positions[:, 0].tolist(), strict=True)
         for row, own in groupby(chunks, key=lambda chunk: chunk[0]):
             firsts = [first for _, first in own]
             passes.append(self._read(row, tokens[row], firsts[0], firsts[-1] + width))

@@ -1,4 +1,4 @@
-"""The target's copies, each on its own executor, and how far each can be compiled."""
+"""The target's copies, each on its own executor."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,42 +8,20 @@ from typing import NamedTuple
 
 import torch
 
+from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Notice
 from asyncdflash.runtime.devices import free_bytes, release_memory
 from asyncdflash.runtime.executor import Executor, ExecutorStack
-from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.timer import StageTimer
 from asyncdflash.runtime.workers import Workers
 from asyncdflash.settings import GraphMode
 from asyncdflash.target.model import Target
-from asyncdflash.target.probe import Capabilities, probe
+from asyncdflash.target.modes import describe_mode
+from asyncdflash.target.probe import Capabilities, agree, probe
 from asyncdflash.target.spec import TargetSpec
 
-# FlexAttention's tiles of a wider head do not fit a GPU's shared memory.
-_WIDEST_HEAD = 256
 # A copy that writes replies is worth loading where this many times its weights fit.
 _ROOM = 1.25
-
-
-def target_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:
-    """As much of `mode` as the target allows."""
-    kinds = {device.type for device in target.devices}
-    widest = max((dim for _, *dims in capabilities.heads for dim in dims), default=0)
-    flexible = capabilities.static and widest <= _WIDEST_HEAD
-    if not capabilities.packs or target.spec.quantised or not (flexible or kinds == {"cpu"}):
-        mode = "eager"
-    elif len(target.devices) > 1 and mode != "eager":
-        mode = "off"  # A graph cannot span devices.
-    return Graphs(mode, target.device)
-
-
-def decoding_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:
-    """As `target_graphs`. Trees would record a graph for every size of batch, as it comes."""
-    if not capabilities.static or target.spec.quantised:
-        mode = "eager"
-    elif mode == "trees" or (len(target.devices) > 1 and mode != "eager"):
-        mode = "off"
-    return Graphs(mode, target.device)
 
 
 class Loaded(NamedTuple):
@@ -62,7 +40,9 @@ class TargetPool:
     executors: ExecutorStack
     timer: StageTimer
     emit: Emit
+    mode: GraphMode = "auto"
     _copies: Workers[Loaded] | None = None
+    _first_states: torch.Tensor | None = None
 
     async def copies(self) -> Workers[Loaded]:
         """Loaded when first needed."""
@@ -72,9 +52,9 @@ class TargetPool:
                 places = zip(executors, self.devices, strict=True)
                 loaded = [await executor.run(self._load, devices) for executor, devices in places]
             self._copies = Workers(executors, loaded)
-            if obstacle := loaded[0].capabilities.obstacle:
-                message = f"the target runs uncompiled, one sample a row, because {obstacle}"
-                self.emit(Notice(message=message))
+            text, slow = describe_mode(loaded[0].capabilities, self.devices[0], self.mode)
+            if slow:
+                self.emit(Notice(message=f"the target {text}"))
             if size := loaded[0].target.expansion:
                 message = f"the quantised target is expanded to {size / 2**30:.1f} GiB here"
                 self.emit(Notice(message=message))
@@ -114,5 +94,14 @@ class TargetPool:
 
     def _load(self, devices: list[torch.device]) -> Loaded:
         target = Target(self.spec, devices, self.dtype)
-        release_memory()  # Transformers reserves the model's size on a stream that it does not use.
-        return Loaded(target, probe(target))
+        release_memory()  # What loading has cached, no other stream can use.
+        capabilities = probe(target, triton=self.mode != "eager")
+        first, own = self._first_states, capabilities.states
+        if first is None:
+            self._first_states = own
+        elif own is not None and not agree(own, first):
+            raise InputError(
+                f"target.devices: the copy of the target on {devices[0]} does not give the states "
+                "that the first gives. If it is in FP8, set TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR=1"
+            )
+        return Loaded(target, capabilities)

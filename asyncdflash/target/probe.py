@@ -1,79 +1,141 @@
 """The start-up probe: whether a target gives its own results under our attention, when packed."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from asyncdflash.ops.logits import cap
-from asyncdflash.target.attention import AttentionCall, PackedAttention, with_our_attention
+from asyncdflash.target.attention import PackedAttention
+from asyncdflash.target.decoder import with_our_functions
+from asyncdflash.target.linear_attention import in_plain_pytorch, wrap_linear_attention
 from asyncdflash.target.model import Target, tapping
 from asyncdflash.target.spec import TargetSpec, layers_of
+from asyncdflash.target.survey import Shapes, Survey
 
 _LENGTH = 24
 _SCALE_TOKENS = 256
 # A channel that is all but silent is not raised further than this.
 _LARGEST_SCALE = 30
+_WAITS = "it reads a tensor on the host in mid-pass"
+_REFUSES = "its layers do not take another attention function"
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """`obstacle` says why samples cannot share a row; with one, the other fields mean nothing.
-
-    `heads` gives each layer's (kv heads, key dim, value dim). A `static` target never waits for
-    its GPU, so it can be captured.
-    """
+    """`obstacle` says why samples cannot share a row, and `eager` why one that packs cannot be
+    compiled. `states` are the last layer's for a fixed sample, by which to compare two copies."""
 
     obstacle: str | None = None
-    windows: tuple[int | None, ...] = ()
-    heads: tuple[tuple[int, int, int], ...] = ()
-    static: bool = False
+    eager: str | None = None
+    shapes: Shapes = Shapes()  # noqa: RUF009
+    states: Tensor | None = field(default=None, compare=False, repr=False)
 
     @property
     def packs(self) -> bool:
         return self.obstacle is None
 
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(dict.fromkeys(layer.window for layer in self.shapes.attention))
 
-def probe(target: Target) -> Capabilities:
-    """Run a sample alone through the target, and packed after another under our attention."""
-    spec = target.spec
-    if spec.other_layers:
-        return Capabilities(f"it has {min(spec.other_layers)} layers")
-    generator = torch.Generator().manual_seed(0)
+
+def probe(target: Target, triton: bool = True) -> Capabilities:
+    """Run a sample alone through the target, and packed after another with our functions."""
+    spec, generator = target.spec, torch.Generator().manual_seed(0)
     ids = torch.randint(spec.vocab_size, (1, 2 * _LENGTH), generator=generator).to(target.device)
-    positions = (torch.arange(2 * _LENGTH, device=target.device) % _LENGTH)[None]
-    with tapping(target.layers, range(spec.depth)) as alone:
+    wrap_linear_attention(target.decoder)
+    with tapping(target.layers, range(spec.depth)) as alone, in_plain_pytorch():
         logits = target.model(input_ids=ids[:, _LENGTH:], use_cache=False).logits
-
-    calls: list[AttentionCall] = []
-
-    def attention(call: AttentionCall) -> Tensor:
-        calls.append(call)
-        return PackedAttention(positions.to(call.key.device), (call.window,), flex=False)(call)
-
-    decoder = with_our_attention(target)
     try:
-        with tapping(layers_of(decoder, spec.depth), range(spec.depth)) as packed:
-            output = decoder(ids, position_ids=positions, use_cache=False, attention=attention)
+        found = _judge(target, ids, [*alone, logits], triton)
     except (TypeError, KeyError, AttributeError):
-        return Capabilities("its layers do not take another attention function")
-    raw = torch.nn.functional.linear(output.last_hidden_state, target.head)
-    packed.append(cap(raw.float(), spec.logit_multiplier, spec.logit_softcap))
+        found = Capabilities(_REFUSES)
+    return replace(found, states=alone[-1].cpu())
 
-    windows = tuple(dict.fromkeys(call.window for call in calls))
-    sliding = "sliding_attention" in spec.value("layer_types", default=())
-    if len(calls) != spec.depth or (sliding and not any(windows)):
-        return Capabilities("not all its layers describe their attention")
-    tolerance = 1e-3 if target.dtype == torch.float32 else 0.1
-    for ours, own in zip(packed, [*alone, logits], strict=True):
-        # The median, because rounding can send a single token to other experts.
-        errors = (ours[:, _LENGTH:] - own).float().norm(dim=-1) / own.float().norm(dim=-1)
-        if not errors.median() < tolerance:
-            return Capabilities("a packed sample does not give the states that it gives alone")
-    heads = tuple((call.key.shape[1], call.key.shape[3], call.value.shape[3]) for call in calls)
-    return Capabilities(None, windows, heads, _is_static(target, ids, positions))
+
+def foresee(spec: TargetSpec) -> Capabilities:
+    """What the probe should find on a GPU, from a pass without weights."""
+    if spec.unpacked_layers:
+        return Capabilities(f"it has {min(spec.unpacked_layers)} layers")
+    decoder, survey = with_our_functions(spec.outline.get_decoder(), triton=True), Survey()
+    try:
+        _run(decoder, torch.zeros(1, 2 * _LENGTH, dtype=torch.long, device="meta"), survey)
+    except (TypeError, KeyError, AttributeError):
+        return Capabilities(_REFUSES)
+    except RuntimeError:  # Without values, nothing can be read.
+        return Capabilities(eager=spec.unread or _WAITS)
+    return Capabilities(survey.obstacle(spec), spec.unread, survey.shapes)
+
+
+def agree(ours: Tensor, own: Tensor) -> bool:
+    """At the median token, because rounding can send a single one to other experts."""
+    errors = (ours - own).float().norm(dim=-1) / own.float().norm(dim=-1)
+    return bool(errors.median() < (1e-3 if own.dtype == torch.float32 else 0.1))
+
+
+def _judge(target: Target, ids: Tensor, alone: list[Tensor], triton: bool) -> Capabilities:
+    spec, kinds = target.spec, {device.type for device in target.devices}
+    if spec.unpacked_layers:
+        return Capabilities(f"it has {min(spec.unpacked_layers)} layers")
+    eager = target.unread or ("a part of it is on the CPU" if len(kinds) > 1 else None)
+    triton = triton and kinds == {"cuda"} and not eager
+    # The target's own pass does not round its inputs to FP8.
+    rounded = any(weight.fp8 for weight in target.quantised_weights)
+    decoder, survey = with_our_functions(target.decoder, triton and not rounded), Survey()
+
+    def spoil(module: Any, inputs: Any, embedded: Tensor) -> None:
+        embedded[:, :_LENGTH] = torch.nan
+
+    with target.model.get_input_embeddings().register_forward_hook(spoil):
+        kept_apart = _run(decoder, ids, survey)[:, _LENGTH:].isfinite().all()
+    if obstacle := survey.obstacle(spec):
+        return Capabilities(obstacle)
+    if not kept_apart:
+        return Capabilities("its layers mix tokens by a function that we cannot replace")
+
+    found = Capabilities(None, eager, survey.shapes)
+    with tapping(layers_of(decoder, spec.depth), range(spec.depth)) as packed:
+        final = _run(decoder, ids, PackedAttention(_positions(ids), found.windows, flex=False))
+    raw = torch.nn.functional.linear(final, target.head)
+    packed.append(cap(raw.float(), spec.logit_multiplier, spec.logit_softcap))
+    pairs = zip(packed, alone, strict=True)
+    if not all(agree(ours[:, _LENGTH:], own.to(target.dtype)) for ours, own in pairs):
+        return Capabilities("a packed sample does not give the states that it gives alone")
+    if triton:  # Some families read a tensor to route to experts, or to choose a RoPE scale.
+        try:
+            with _without_waits():
+                _run(with_our_functions(target.decoder, triton), ids, Survey())
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            return replace(found, eager=_WAITS)
+    return found
+
+
+def _positions(ids: Tensor) -> Tensor:
+    return (torch.arange(ids.shape[1], device=ids.device) % _LENGTH)[None]
+
+
+def _run(decoder: Any, ids: Tensor, attention: Any) -> Tensor:
+    output = decoder(ids, position_ids=_positions(ids), use_cache=False, attention=attention)
+    states: Tensor = output.last_hidden_state
+    return states
+
+
+@contextmanager
+def _without_waits() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def tap_scales(target: Target, taps: tuple[int, ...]) -> Tensor:
@@ -82,7 +144,7 @@ def tap_scales(target: Target, taps: tuple[int, ...]) -> Tensor:
     Random tokens tell this well enough, and give the same for any data. The first is left out:
     models pile huge values on it.
     """
-    with tapping(target.layers, taps) as seen:
+    with tapping(target.layers, taps) as seen, in_plain_pytorch():
         target.logits(scale_tokens(target.spec).to(target.device), target.new_cache())
     return scales_of([each[0] for each in seen])
 
@@ -96,23 +158,3 @@ def scales_of(taps: Sequence[Tensor]) -> Tensor:
     """From each tap [tokens, width] of the `scale_tokens`."""
     sizes = torch.cat([each[1:].float().square().mean(0).sqrt().cpu() for each in taps])
     return (sizes.median() / sizes).clamp(max=_LARGEST_SCALE)
-
-
-def _is_static(target: Target, ids: Tensor, positions: Tensor) -> bool:
-    """Some families read a tensor on the host: to route to experts, or to choose a RoPE scale."""
-    if any(device.type != "cuda" for device in target.devices):
-        return False
-
-    def attention(call: AttentionCall) -> Tensor:
-        return call.value.repeat_interleave(call.query.shape[1] // call.value.shape[1], 1)
-
-    decoder, before = with_our_attention(target), torch.cuda.get_sync_debug_mode()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error")
-        decoder(ids, position_ids=positions, use_cache=False, attention=attention)
-    except RuntimeError:
-        return False
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-    return True

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,21 @@ _NEEDS = {
 }
 
 
+def find_scheme(config: dict[str, Any], name: str, revision: str | None) -> dict[str, Any]:
+    """Its `quantization_config`, which ModelOpt may have put in a file of its own."""
+    text = config.get("text_config") or {}
+    scheme: dict[str, Any] = (
+        config.get("quantization_config") or text.get("quantization_config") or {}
+    )
+    if "quant_method" not in scheme:
+        with suppress(OSError):
+            own = json.loads(find_file(name, "hf_quant_config.json", revision).read_bytes())
+            scheme = own.get("quantization", own)
+    return scheme | {"quant_method": "modelopt"} if "quant_algo" in scheme else scheme
+
+
 def check_runnable(stored: dict[str, Any], may_expand: bool) -> bool:
-    """Whether it stays as stored here. Raises what names a missing package, or the expansion."""
+    """Whether transformers leaves it as stored. Raises what names a missing package, or why not."""
     quantizer = AutoHfQuantizer.from_config(copy.deepcopy(stored), pre_quantized=True)
     try:
         quantizer.validate_environment(

@@ -43,17 +43,24 @@ class Scheduler:
     of its next input token. Row 0 and page 0 are never given out: they take a batch's padding.
 
     When pages run out, the newest request gives up its own, and is later read again from its start.
+    A row's first `ring` pages are among the first `window_pages`, which sliding layers have too.
     """
 
-    def __init__(self, rows: int, length: int, pages: int, page_size: int) -> None:
+    def __init__(
+        self, rows: int, length: int, pages: int, page_size: int, ring: int, window_pages: int
+    ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, int] = {}
         self.table = np.zeros((1 + rows, -(-length // page_size)), np.int32)
         self.positions = np.zeros(1 + rows, np.int64)
         self.evictions = 0
         self._held = np.zeros(1 + rows, np.int64)
-        self._page_size, self._spare = page_size, int(_WATERMARK * pages)
-        self._free_rows, self._free_pages = list(range(rows, 0, -1)), list(range(pages, 0, -1))
+        self._page_size, self._ring, self._sizes = page_size, ring, np.array([window_pages, pages])
+        self._free_rows, self._free_window = (
+            list(range(rows, 0, -1)),
+            list(range(window_pages, 0, -1)),
+        )
+        self._free_others = list(range(pages, window_pages, -1))
 
     def schedule(self, width: int, prefill_tokens: int) -> list[Request]:
         """Make room for each running request's next `width` tokens, and return the new ones."""
@@ -83,25 +90,37 @@ class Scheduler:
             self.waiting.remove(request)
 
     def _admissible(self, width: int, tokens: int) -> int:
-        pages, count = len(self._free_pages) - (self._spare if self.running else 0), 0
+        spare = (_WATERMARK * self._sizes).astype(int) * bool(self.running)
+        in_window, pages = (self._room() - spare).tolist()
+        count = 0
         for request in self.waiting:
-            pages -= -(-(len(request) - 1 + width) // self._page_size)
-            if pages < 0 or count == len(self._free_rows):
+            needed = -(-(len(request) - 1 + width) // self._page_size)
+            in_window, pages = in_window - min(needed, self._ring), pages - needed
+            if min(in_window, pages) < 0 or count == len(self._free_rows):
                 return count if count >= _GROUP * len(self.running) else 0
             if (tokens := tokens - len(request)) < 0 and count:
                 break
             count += 1
         return count
 
+    def _room(self) -> tuple[int, int]:
+        """The free pages that a ring can use, and all that are free."""
+        return len(self._free_window), len(self._free_window) + len(self._free_others)
+
     def _grow(self, row: int, width: int) -> bool:
         held, needed = self._held[row], -(-(self.positions[row] + width) // self._page_size)
-        if needed - held > len(self._free_pages):
+        in_window, pages = self._room()
+        if min(needed, self._ring) - held > in_window or needed - held > pages:
             return False
-        self.table[row, held:needed] = [self._free_pages.pop() for _ in range(needed - held)]
+        for index in range(held, needed):
+            others = index >= self._ring and self._free_others
+            self.table[row, index] = (others or self._free_window).pop()
         self._held[row] = needed
         return True
 
     def _free(self, row: int) -> None:
-        self._free_pages += self.table[row, : self._held[row]].tolist()
+        pages = self.table[row, : self._held[row]]
+        self._free_window += pages[pages <= self._sizes[0]].tolist()
+        self._free_others += pages[pages > self._sizes[0]].tolist()
         self._free_rows.append(row)
         self.table[row] = self._held[row] = 0

@@ -10,8 +10,14 @@ import transformers
 from asyncdflash.errors import InputError
 from asyncdflash.settings import TargetSettings
 from asyncdflash.target.adapter import read_adapter
+from asyncdflash.target.experts import is_experts
+from asyncdflash.target.formats import UnknownLayout, check_scheme
 from asyncdflash.target.hub import find_file, loading
-from asyncdflash.target.quantisation import check_runnable, stored_bytes
+from asyncdflash.target.quantisation import check_runnable, find_scheme, stored_bytes
+
+_ATTENTION = {"full_attention", "sliding_attention"}
+_RECURRENT = {"linear_attention", "hybrid"}
+_FEED_FORWARD = {"mlp", "moe"}
 
 
 class TargetSpec:
@@ -41,10 +47,15 @@ class TargetSpec:
                 self.outline = outline = self.loader.from_config(
                     self.config, trust_remote_code=settings.trust_remote_code
                 )
-            scheme = stored.get("quantization_config")
-            self.quantised = bool(scheme) and (
-                bool(settings.server) or check_runnable(scheme, settings.precision != "auto")
-            )
+            self.scheme = find_scheme(stored, name, settings.revision)
+            self.quantised = bool(self.scheme)
+            # Why we leave a quantised checkpoint to transformers' own quantizer, if we do.
+            self.unread: str | None = None
+            if self.scheme and not settings.server:
+                try:
+                    check_scheme(self.scheme)
+                except UnknownLayout as cause:
+                    self.unread, self.quantised = str(cause), self.leave_to_transformers(cause)
             self._stored_bytes = stored_bytes(name, settings.revision) if self.quantised else None
         if settings.adapter:
             read_adapter(settings.adapter)
@@ -56,6 +67,12 @@ class TargetSpec:
         ends = self.generation.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
+
+    def leave_to_transformers(self, cause: UnknownLayout) -> bool:
+        """Whether it then stays as stored. Raises a `ValueError` if it cannot run at all."""
+        if self.scheme.get("quant_method") == "modelopt":
+            raise ValueError(str(cause))
+        return check_runnable(self.scheme, may_expand=self.settings.precision != "auto")
 
     def _find_loader(self) -> Any:
         kind = type(self.config)
@@ -93,7 +110,16 @@ class TargetSpec:
     @property
     def other_layers(self) -> set[str]:
         """The kinds of layer that are neither full nor sliding attention, such as linear."""
-        return set(self.value("layer_types", default=())) - {"full_attention", "sliding_attention"}
+        return set(self.value("layer_types", default=())) - _ATTENTION
+
+    @property
+    def recurrent_layers(self) -> int:
+        return sum(kind in _RECURRENT for kind in self.value("layer_types", default=()))
+
+    @property
+    def unpacked_layers(self) -> set[str]:
+        """The kinds of layer in which we could not keep samples apart."""
+        return self.other_layers - _RECURRENT - _FEED_FORWARD
 
     @property
     def logit_multiplier(self) -> float:
@@ -103,11 +129,6 @@ class TargetSpec:
     @property
     def logit_softcap(self) -> float | None:
         return self.value("final_logit_softcapping") or None
-
-
-def is_experts(module: torch.nn.Module) -> bool:
-    """Whether it holds a mixture's experts, and takes a function that is registered for them."""
-    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
 def layers_of(decoder: torch.nn.Module, depth: int) -> torch.nn.ModuleList:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from asyncdflash.ops import fp8
-from asyncdflash.target.attention import PackedAttention, copy_decoder, with_our_attention
+from asyncdflash.target.attention import PackedAttention
+from asyncdflash.target.decoder import copy_decoder, with_our_functions
 from asyncdflash.target.model import Target, tap
 from asyncdflash.target.probe import Capabilities
 from asyncdflash.target.spec import layers_of
@@ -18,7 +19,8 @@ class TapModel:
     ) -> None:
         self._capabilities = capabilities
         self._flex = flex
-        self._decoder = with_our_attention(target) if capabilities.packs else copy_decoder(target)
+        own = target.decoder
+        self._decoder = with_our_functions(own, flex) if capabilities.packs else copy_decoder(own)
         self.layers = layers_of(self._decoder, target.spec.depth)
         del self.layers[taps[-1] + 1 :]
         if target.spec.settings.precision == "fp8":

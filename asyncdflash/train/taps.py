@@ -12,7 +12,8 @@ from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream
 from asyncdflash.runtime.workers import Workers
 from asyncdflash.settings import GraphMode
-from asyncdflash.target.pool import Loaded, target_graphs
+from asyncdflash.target.modes import target_graphs
+from asyncdflash.target.pool import Loaded
 from asyncdflash.target.taps import TapModel
 
 
@@ -38,7 +39,7 @@ class TapRunner:
         self, taps: Callable[[Tensor], Tensor], graphs: Graphs, devices: Sequence[torch.device]
     ) -> None:
         self.graphs, self._side = graphs, SideStream(*devices)
-        self._taps = graphs.capture(graphs.tree(taps))
+        self.taps = graphs.capture(graphs.tree(taps))
 
     @classmethod
     def of(cls, loaded: Loaded, taps: tuple[int, ...], mode: GraphMode) -> Self:
@@ -49,10 +50,10 @@ class TapRunner:
         return cls(model.taps, graphs, loaded.target.devices)
 
     def warm_up(self, tokens: Tensor) -> None:
-        self.graphs.warm_up(lambda: self._taps(tokens))
+        self.graphs.warm_up(lambda: self.taps(tokens))
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> None:
-        buffer.fill(self._taps(tokens), self._side)
+        buffer.fill(self.taps(tokens), self._side)
 
 
 class LocalTaps:

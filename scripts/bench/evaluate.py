@@ -61,7 +61,10 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=256)
     given = parser.parse_args()
-    with target_folder(given) as target, tempfile.TemporaryDirectory() as folder:
+    with (
+        target_folder(given.workload, given.folder) as target,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         os.environ |= dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"], folder)
         limits = {"limit": given.prompts, "max_new_tokens": given.tokens}
         settings = Settings(

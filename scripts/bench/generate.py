@@ -7,7 +7,8 @@ length, which our scheduler learns only when the reply ends. Reaching a steady s
 minutes, so the cache starts full of replies that are under way, at the ages that they would have.
 
 The limit is an ideal engine's whose free memory is all live cache. An iteration takes the longer of
-reading the weights and multiplying by them, plus reading the cache; prefill adds its arithmetic.
+reading the weights and multiplying by the active ones, plus reading the cache, and reading and
+writing any recurrent states; prefill adds its arithmetic.
 
 The peer is timed on fresh replies, whose short contexts favour it, at each of `--peer-batches`.
 Without a GPU the shape is tiny. The last line is JSON, and opens with the lowest of the kinds.
@@ -38,7 +39,7 @@ from asyncdflash.target.pool import Loaded
 from asyncdflash.target.probe import probe
 from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.scheduler import Request
-from asyncdflash.target.spec import TargetSpec
+from asyncdflash.target.spec import TargetSpec, layers_of
 
 QWEN3 = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
 REPLIES = {"chat": (500, 2048), "reasoning": (4000, 16_384)}  # The mean and the limit.
@@ -71,15 +72,24 @@ class Replies:
 def limit(
     loaded: Loaded, replies: Replies, context: float, free: int, card: dict[str, float]
 ) -> float:
-    target, capabilities = loaded
-    layers, size = sum(x.numel() for x in target.layers.parameters()), target.dtype.itemsize
-    weights = layers + target.head.numel()
-    per_token = size * sum(heads * (key + value) for heads, key, value in capabilities.heads)
-    sequences = free / per_token / context
+    target, shapes = loaded.target, loaded.capabilities.shapes
+    layers, size = active_weights(target), target.dtype.itemsize
+    stored = sum(x.nbytes for x in (*target.layers.state_dict().values(), target.head))
+    cache = context * size * sum(x.kv_heads * (x.key_dim + x.value_dim) for x in shapes.attention)
+    states = 4 * sum(x.heads * x.key_dim * x.value_dim for x in shapes.recurrences)
+    sequences = free / (cache + states)
     moved, multiplied = card["bandwidth_tb_s"] * 1e12, card["matrix_tflops"] * 1e12
-    seconds = max(size * weights / moved, 2 * weights * sequences / multiplied) + free / moved
+    seconds = max(stored / moved, 2 * (layers + target.head.numel()) * sequences / multiplied)
+    seconds += sequences * (cache + 2 * states) / moved
     prefill = sequences / replies.mean_length * PROMPT * 2 * layers / multiplied
     return sequences / (seconds + prefill)
+
+
+def active_weights(target: Target) -> int:
+    """Those of the layers that one token is multiplied by."""
+    spec = target.spec
+    layers = layers_of(spec.outline.get_decoder(), spec.depth)
+    return sum(x.numel() for x in layers.parameters()) - (spec.parameters - spec.active_parameters)
 
 
 class Load:
@@ -119,7 +129,7 @@ class Load:
             request.done = True
 
 
-def ours(loaded: Loaded, replies: Replies, given: argparse.Namespace, ends: bool) -> dict[str, Any]:
+def ours(loaded: Loaded, replies: Replies, steps: int, kernels: int, ends: bool) -> dict[str, Any]:
     began, demand = time.perf_counter(), Demand(2**20, LONGEST_PROMPT + replies.limit)
     engine = Engine(loaded, Sampling(**QWEN3), demand, "auto")
     engine.warm_up()
@@ -133,26 +143,41 @@ def ours(loaded: Loaded, replies: Replies, given: argparse.Namespace, ends: bool
     load.add(aged := replies.under_way(min(int(room), shape.sequences)))
     while not (aged[-1].reply or scheduler.evictions or len(scheduler.waiting) < len(aged) / 50):
         engine.step()
-    load.timed(islice(load.steps(), given.steps // 2))
+    load.timed(islice(load.steps(), steps // 2))
     evictions, used = scheduler.evictions, list[float]()
-    tokens, seconds = load.timed(map(used.append, islice(load.steps(), given.steps)))
+    tokens, seconds = load.timed(map(used.append, islice(load.steps(), steps)))
     rate = tokens / seconds
     found |= {
         "tokens_per_s": round(rate),
-        "in_flight": round(tokens / given.steps),
+        "in_flight": round(tokens / steps),
         "cache_used": round(float(np.mean(used)), 3),
-        "mean_context": round(np.mean(used) * shape.pages * shape.page_size * given.steps / tokens),
+        "mean_context": round(np.mean(used) * shape.pages * shape.page_size * steps / tokens),
         "evictions": scheduler.evictions - evictions,
     }
-    if given.kernels:
+    if kernels:
         trace = Trace()
         load.timed(islice(load.steps(), 40))
-        found["idle_share"] = round(trace.end(given.kernels), 3)
+        found["idle_share"] = round(trace.end(kernels), 3)
     if ends:  # What each takes beyond its tokens' time in the steady state.
         load.drop(list(scheduler.waiting))
         for name, (tokens, seconds) in {"fill": filling, "drain": load.timed(load.drain())}.items():
             found[f"{name}_cost_s"] = round(seconds - tokens / rate, 1)
     return found
+
+
+def beside_limit(
+    loaded: Loaded, kind: str, card: dict[str, float], steps: int, kernels: int, ends: bool = False
+) -> dict[str, Any]:
+    release_memory()
+    replies, free = Replies(kind), free_bytes(loaded.target.device) if GPU else 2**20
+    found = ours(loaded, replies, steps, kernels, ends)
+    # Contexts that happened to be shorter than the steady state's must not flatter us.
+    context = min(replies.mean_context, found["mean_context"])
+    ideal = float(limit(loaded, replies, context, free, card))
+    return found | {
+        "limit": round(ideal),
+        "share_of_limit": round(found["tokens_per_s"] / ideal, 3),
+    }
 
 
 @changing_shapes()
@@ -197,18 +222,13 @@ def peer(target: Target, replies: Replies, batch: int, graphs: bool, seconds: fl
 
 def compare(given: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     card = {"matrix_tflops": matrix_rate(device), "bandwidth_tb_s": bandwidth(device)}
-    with target_folder(given) as folder:
+    with target_folder(given.workload, given.folder) as folder:
         target = Target(TargetSpec(TargetSettings(model=str(folder))), [device], torch.bfloat16)
     loaded, kinds, peers = Loaded(target, probe(target)), {}, {}
     for kind in given.replies:
-        release_memory()
-        replies = Replies(kind)
-        free = free_bytes(device) if GPU else 2**20
-        kinds[kind] = found = ours(loaded, replies, given, kind in given.ends)
-        # Contexts that happened to be shorter than the steady state's must not flatter us.
-        context = min(replies.mean_context, found["mean_context"])
-        ideal = float(limit(loaded, replies, context, free, card))
-        found |= {"limit": round(ideal), "share_of_limit": round(found["tokens_per_s"] / ideal, 3)}
+        kinds[kind] = found = beside_limit(
+            loaded, kind, card, given.steps, given.kernels, kind in given.ends
+        )
         print(kind, found, flush=True)
     for batch in given.peer_batches:
         for graphs in (False, True)[: 1 + GPU]:

@@ -9,14 +9,15 @@ import argparse
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 WORDS = 4096  # The tokenizer's size. The embedding's other rows are unused, as a mask token needs.
 END = "<|end|>"
@@ -35,6 +36,9 @@ class Workload:
     vocabulary: int = 151_936
     kv_heads: int = 8
     head_dim: int = 128
+    family: str = "qwen3"
+    more: dict[str, Any] = field(default_factory=dict)
+    block_fp8: bool = False
 
 
 WORKLOADS = {
@@ -45,12 +49,33 @@ WORKLOADS = {
     "hollow": Workload(36, 64, 128, 4, False, 128, vocabulary=WORDS + 1, kv_heads=2, head_dim=16),
     "tiny": Workload(6, 64, 128, 4, True, 128, vocabulary=WORDS + 1, kv_heads=2, head_dim=16),
 }
-WORKLOADS["dense"] = WORKLOADS["large"]
+_LARGE, _TINY = WORKLOADS["large"], WORKLOADS["tiny"]
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_FEW_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LINEAR = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+_FEW_LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+WORKLOADS |= {
+    "dense": _LARGE,
+    "fp8": replace(_LARGE, block_fp8=True),
+    # Qwen3-30B-A3B, at a third of its depth.
+    "moe": Workload(16, 2048, 6144, 32, False, 3072, kv_heads=4, family="qwen3_moe", more=_EXPERTS),
+    # Qwen3.5-9B
+    "hybrid": replace(
+        _LARGE, layers=32, heads=16, kv_heads=4, head_dim=256, family="qwen3_5_text", more=_LINEAR
+    ),
+}
+# What stands in for them without a GPU.
+_WITHOUT_GPU = {
+    "fp8": replace(_TINY, width=128, head_dim=64, block_fp8=True),
+    "moe": replace(_TINY, family="qwen3_moe", more=_FEW_EXPERTS),
+    "hybrid": replace(_TINY, family="qwen3_5_text", more=_FEW_LINEAR),
+}
 
 
 def random_model(workload: Workload, device: str) -> PreTrainedModel:
     """The model in bf16, initialised where it will be: on a CPU, `large` takes minutes."""
-    config = Qwen3Config(
+    config = AutoConfig.for_model(
+        workload.family,
         vocab_size=workload.vocabulary,
         hidden_size=workload.width,
         intermediate_size=workload.mlp,
@@ -62,6 +87,7 @@ def random_model(workload: Workload, device: str) -> PreTrainedModel:
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
         tie_word_embeddings=workload.tied,
         eos_token_id=0,
+        **workload.more,
     )
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -94,10 +120,24 @@ def write_samples(file: Path, lengths: Iterable[int]) -> None:
             print(json.dumps(sample), file=lines)
 
 
+def _in_block_fp8(model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
+    """Its tensors as Qwen's FP8 checkpoints have them. Its configuration says so from then on."""
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    for name, tensor in model.state_dict().items():
+        if name.endswith("proj.weight"):
+            blocks = tensor.float().view(len(tensor) // 128, 128, -1, 128)
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+            yield f"{name}_scale_inv", scales[:, 0, :, 0]
+            tensor = (blocks / scales).to(torch.float8_e4m3fn).view_as(tensor)
+        yield name, tensor
+
+
 def write_target(workload: Workload, folder: Path, samples: int, device: str) -> None:
     torch.manual_seed(0)
+    model = random_model(workload, device)
+    tensors = dict(_in_block_fp8(model)) if workload.block_fp8 else None
     # In shards, so that the host never holds the whole model.
-    random_model(workload, device).save_pretrained(folder, max_shard_size="4GB")
+    model.save_pretrained(folder, state_dict=tensors, max_shard_size="4GB")
     word_tokenizer().save_pretrained(folder)
     write_samples(folder / "samples.jsonl", [workload.sample_length] * samples)
 
@@ -107,14 +147,13 @@ def add_folder_flag(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def target_folder(given: argparse.Namespace) -> Iterator[Path]:
-    """That of `given.workload`. Without a GPU its shape is tiny, whatever is asked."""
+def target_folder(name: str, kept: Path | None) -> Iterator[Path]:
+    """That of a workload. Without a GPU its shape is tiny, whatever is asked."""
     with TemporaryDirectory() as scratch:
-        folder, gpu = given.folder or Path(scratch), torch.cuda.is_available()
+        folder, gpu = kept or Path(scratch), torch.cuda.is_available()
         if not (folder / "samples.jsonl").exists():
-            write_target(
-                WORKLOADS[given.workload if gpu else "tiny"], folder, 0, "cuda" if gpu else "cpu"
-            )
+            workload = WORKLOADS[name] if gpu else _WITHOUT_GPU.get(name, _TINY)
+            write_target(workload, folder, 0, "cuda" if gpu else "cpu")
         yield folder
 
 

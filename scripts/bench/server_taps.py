@@ -87,7 +87,7 @@ def main() -> None:
     Shards.first_layers = lambda *_: []
     found: dict[str, Any] = {"device": describe(torch.device("cuda" if GPU else "cpu"))}
     with (
-        target_folder(given) as target,
+        target_folder(given.workload, given.folder) as target,
         tempfile.TemporaryDirectory() as scratch,
         tempfile.TemporaryDirectory(dir=given.ram_disk) as states,
     ):

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncdflash import InputError
-from asyncdflash.target.kv_cache import Demand, LayerShape, fit_engine
+from asyncdflash.target.kv_cache import Demand, fit_engine
 from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.scheduler import Request, Scheduler
+from asyncdflash.target.survey import LayerShape, RecurrenceShape, Shapes
 from tests import tiny
 from tests.decoding import finish, make_engine, smallest_cache
 from tests.families import save_family
@@ -17,7 +18,7 @@ PROMPTS = [tiny.random_sample(1 + 5 * i, 0, i).ids.tolist() for i in range(8)]
 A, B = torch.device("cuda", 0), torch.device("cuda", 1)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "gemma4", "lfm2"])
 @pytest.mark.parametrize("penalty", [1.0, 1.4])
 def test_greedy_replies_are_those_of_generate(family, penalty, tmp_path, monkeypatch):
     smallest_cache(monkeypatch)
@@ -30,7 +31,7 @@ def test_greedy_replies_are_those_of_generate(family, penalty, tmp_path, monkeyp
         wanted = target.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         assert each.prompt + each.reply == wanted[0].tolist()
     assert len({len(each.reply) for each in requests}) > 1
-    assert family == "qwen3.5" or engine.scheduler.evictions
+    assert family == "lfm2" or engine.scheduler.evictions
 
 
 def test_a_sampled_reply_follows_from_its_seed_alone(target_folder, monkeypatch):
@@ -49,14 +50,20 @@ def test_a_sampled_reply_follows_from_its_seed_alone(target_folder, monkeypatch)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1), st.integers(1, 4))
-def test_no_page_has_two_owners_and_every_request_ends(shapes, width):
-    scheduler = Scheduler(rows=4, length=44, pages=11, page_size=4)
+@given(
+    st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1),
+    st.integers(1, 4),
+    st.sampled_from([(11, 11), (2, 2), (3, 7)]),
+)
+def test_no_page_has_two_owners_and_every_request_ends(shapes, width, window):
+    ring, window_pages = window
+    scheduler = Scheduler(4, 44, pages=11, page_size=4, ring=ring, window_pages=window_pages)
     scheduler.waiting += (requests := [Request([0] * n, limit) for n, limit in shapes])
     for _ in range(sum(limit for _, limit in shapes)):
         scheduler.schedule(width, prefill_tokens=16)
         held = scheduler.table[scheduler.table > 0].tolist()
         assert len(held) == len(set(held))
+        assert scheduler.table[:, :ring].max() <= window_pages
         for request, row in list(scheduler.running.items()):
             assert scheduler.positions[row] == len(request) - 1
             assert scheduler.table[row, : (len(request) + width - 2) // 4 + 1].all()
@@ -67,15 +74,49 @@ def test_no_page_has_two_owners_and_every_request_ends(shapes, width):
     assert not scheduler.table.any()
 
 
-def fit(monkeypatch, free, layers, width=4096, length=3072):
+def fit(monkeypatch, free, layers, width=4096, length=3072, recurrences=()):
     monkeypatch.setattr("asyncdflash.target.kv_cache.free_bytes", lambda x: free[x] * 2**30)
-    return fit_engine(layers, torch.bfloat16, width, 151_936, Demand(10**6, length), 1)
+    shapes = Shapes(layers, (), recurrences)
+    return fit_engine(shapes, torch.bfloat16, width, 151_936, Demand(10**6, length), 1)
 
 
 @pytest.mark.parametrize("free", [1, 8, 63])
 def test_the_cache_takes_most_of_the_free_memory(free, monkeypatch):
     shape = fit(monkeypatch, {A: free}, [LayerShape(8, 128, 128, A)] * 36, length=1024)
     assert 0.4 + free / 130 < (shape.pages + 1) * shape.page_size * 147_456 / 2**30 / free < 0.96
+
+
+def test_sliding_layers_keep_only_their_window(monkeypatch):
+    """Gemma 4 31B, with a reasoning model's replies."""
+    layers = [LayerShape(16, 256, 256, A, 1024)] * 50 + [LayerShape(4, 512, 512, A)] * 10
+    shape = fit(monkeypatch, {A: 60}, layers, length=16_384)
+    used = shape.page_size * (shape.window_pages * 50 * 16_384 + shape.pages * 10 * 8192)
+    assert 0.9 < used / 2**30 / 60 < 0.96
+    whole = fit(monkeypatch, {A: 60}, [x._replace(window=None) for x in layers], length=16_384)
+    assert shape.pages > 2.5 * whole.pages
+
+
+def test_a_hybrids_states_and_pages_share_the_memory(monkeypatch):
+    """Qwen3.5-9B."""
+    states = [RecurrenceShape(32, 128, 128, A)] * 24
+    shape = fit(monkeypatch, {A: 60}, [LayerShape(4, 256, 256, A)] * 8, recurrences=states)
+    tokens = shape.pages * shape.page_size
+    assert 0.9 < (shape.sequences * 24 * 2**21 + tokens * 32_768) / 2**30 / 60 < 0.96
+    assert 700 < tokens / shape.sequences < 900
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma4", "qwen3.5", "nemotron-h"])
+def test_long_prompts_are_read_in_pieces_and_outlive_a_window(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncdflash.target.kv_cache._ACTIVATIONS", {"cpu": 64 * 64})
+    target = tiny.load_target(save_family(family, tmp_path))
+    prompts = [tiny.random_sample(n, 0, n).ids.tolist() for n in (100, 3, 65, 31)]
+    for drafter in (None, tiny.random_drafter(target)[0]):
+        engine = make_engine(target, drafter, length=120)
+        assert (engine.shape.ring == 2) == (family in ("mistral", "gemma4"))
+        for each in finish(engine, [Request(prompt, 20) for prompt in prompts]):
+            ids = torch.tensor([each.prompt + each.reply])
+            logits = target.model(input_ids=ids, use_cache=False).logits
+            assert logits[0, -21:-1].argmax(-1).tolist() == each.reply
 
 
 def test_a_split_targets_fuller_device_decides_and_leaves_room_for_prefill(monkeypatch):

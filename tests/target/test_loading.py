@@ -1,8 +1,5 @@
 """Adapters, quantised checkpoints, and targets that are refused."""
 
-import json
-from pathlib import Path
-
 import peft
 import pytest
 import torch
@@ -45,17 +42,11 @@ def test_a_quantised_target_stays_as_stored_and_its_size_is_known(tmp_path):
     assert target.spec.loaded_bytes(torch.float32) < target.spec.parameters * 4 / 3
 
 
-def edit_config(folder, **changes):
-    file = Path(folder, "config.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
 @pytest.mark.anyio
 @pytest.mark.parametrize(
     "changes, message",
     [
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "pip install"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "packages kernels and triton"),
         ({"model_type": "new", "auto_map": {"AutoConfig": "a.B"}}, r"target\.trust_remote_code"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
     ],
@@ -63,7 +54,7 @@ def edit_config(folder, **changes):
 async def test_check_gives_the_reason_why_a_target_cannot_run(
     changes, message, make_settings, tmp_path
 ):
-    edit_config(folder := tiny.save_target(tmp_path / "target"), **changes)
+    tiny.edit_config(folder := tiny.save_target(tmp_path / "target"), **changes)
     with pytest.raises(InputError, match=message):
         await asyncdflash.check(make_settings(target={"model": str(folder), "precision": "auto"}))
 
@@ -77,7 +68,7 @@ async def test_a_models_own_code_runs_once_it_is_allowed(make_settings, tmp_path
         "class Model(Qwen3ForCausalLM):\n    config_class = Config\n"
     )
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
-    edit_config(folder, model_type="own", auto_map=classes)
+    tiny.edit_config(folder, model_type="own", auto_map=classes)
     events = await tiny.run(make_settings(target={"model": str(folder), "trust_remote_code": True}))
     assert tiny.of(asyncdflash.Evaluated, events)[0].identical == 1
 
