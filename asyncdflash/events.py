@@ -102,7 +102,8 @@ class Checked(Event):
 
     `example` is one sample as runs of (text, whether it is trained); `memory` is the plan in GiB,
     by part. `runtimes` says of each whether it can serve this drafter for this target, and why not.
-    `server_command` starts a server that `target.server` can name.
+    `server_command` starts a server that `target.server` can name. `target_mode` foresees whether
+    the target packs, is compiled and is captured, and why not.
     """
 
     census: Census
@@ -111,6 +112,7 @@ class Checked(Event):
     cost: Cost | None = None
     runtimes: dict[str, str] = field(default_factory=dict)
     server_command: str | None = None
+    target_mode: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +132,7 @@ class Planned(Event):
 
     On a stream of samples, `samples` is 0, and `steps` is None unless it is set. With
     `train.minutes`, `steps` is a first estimate, and each `Stepped` has the latest.
+    `target_mode` says whether the target packs, is compiled and is captured, and why not.
     """
 
     steps: int | None
@@ -141,6 +144,7 @@ class Planned(Event):
     lr: float
     parameters: int
     graphs: str
+    target_mode: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -233,7 +233,7 @@ async def test_a_family_runs_the_whole_job(family, make_settings, tmp_path):
 async def test_the_doctor_finds_that_every_mode_works():
     findings = await doctor(["cuda:0"])
     assert [finding for finding in findings if not finding.works] == []
-    assert len(findings) == 5
+    assert len(findings) == 6
 
 
 async def test_a_drafters_gpu_writes_replies_too(make_settings, tmp_path, monkeypatch):

@@ -57,6 +57,8 @@ def checked(result: Checked) -> RenderableType:
             for text, trained in result.example
         )
         lines.append(Text().join(runs))
+    if result.target_mode:
+        lines += [_heading("Target"), _plain(f"  It {result.target_mode}.")]
     if result.memory:
         lines.append(_heading("Memory plan, in GiB"))
         lines += _aligned({part: f"{size:.2f}" for part, size in result.memory.items()})

@@ -25,6 +25,8 @@ from asyncdflash.run.trackers import check_trackers
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 from asyncdflash.settings_sources import SAVED
+from asyncdflash.target.modes import ON_SERVER, describe_mode
+from asyncdflash.target.probe import foresee
 from asyncdflash.train.control import Control
 
 
@@ -48,7 +50,12 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
             corpus = await job.read_corpus(Path(folder))
             if dump is not None:
                 await job.data.run(corpus.dump, dump)
-            return await job.data.run(describe_job, settings, job.spec, config, corpus, machine)
+            checked = await job.data.run(describe_job, settings, job.spec, config, corpus, machine)
+            if settings.target.server:
+                return replace(checked, target_mode=ON_SERVER)
+            foreseen, devices = await job.data.run(foresee, job.spec), machine.placement[0][0]
+            mode = describe_mode(foreseen, devices, settings.runtime.graphs)
+            return replace(checked, target_mode=mode.text)
 
 
 async def generate(settings: Settings, emit: Emit) -> Generated:

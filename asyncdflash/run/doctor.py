@@ -10,6 +10,7 @@ import torch
 
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Finding, Progress
+from asyncdflash.ops.recurrence import has_chunked_kernels
 from asyncdflash.run.job import alone
 from asyncdflash.run.placement import drafter_count
 from asyncdflash.run.trials import Layout, Link, time_all_reduce, train
@@ -25,6 +26,7 @@ from asyncdflash.runtime.executor import Executor, ExecutorStack, start_executor
 from asyncdflash.runtime.torch_private import has_graph_state
 from asyncdflash.runtime.watchdog import Watchdog
 from asyncdflash.settings import GraphMode
+from asyncdflash.target.modes import MISSING_KERNELS
 
 _MODES: dict[str, tuple[GraphMode, ...]] = {
     "cpu": ("eager", "off"),
@@ -70,6 +72,8 @@ class _Doctor:
             await self._try(device, "executor thread", partial(_thread, device))
             if (model := await self.data.run(describe, device)) not in models or every:
                 models.add(model)
+                if device.type == "cuda":
+                    await self._try(device, "linear attention", _linear_attention)
                 eager: list[float] = []
                 for mode in _MODES[device.type]:
                     await self._try(
@@ -128,6 +132,11 @@ class _Doctor:
         error = float(np.abs(np.subtract(losses, expected)).max())
         layout = f"{len(targets)} + {len(drafters)} executors{summing}"
         return error < _LAYOUT_TOLERANCE, f"{layout}: losses within {error:.0e} of one device's"
+
+
+async def _linear_attention() -> Verdict:
+    """Only a hybrid target needs the package, and it works without."""
+    return True, "fla-core is installed" if has_chunked_kernels() else MISSING_KERNELS
 
 
 async def _thread(device: torch.device) -> Verdict:

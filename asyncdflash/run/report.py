@@ -97,6 +97,7 @@ def render_page(
         result=result,
         took=timedelta(seconds=round(sum(seconds.values()))),
         plots={title: _picture(draw) for title, draw in plots.items()},
+        target_mode=next((x["target_mode"] for x in events[::-1] if "target_mode" in x), ""),
         examples=examples,
         openings=openings,
     )

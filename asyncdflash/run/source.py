@@ -12,6 +12,7 @@ from asyncdflash.regenerate.likelihood import Reply, judge_replies
 from asyncdflash.runtime.executor import ExecutorStack
 from asyncdflash.settings import GraphMode
 from asyncdflash.target.model import Target
+from asyncdflash.target.modes import ON_SERVER, describe_mode
 from asyncdflash.target.pool import TargetPool
 from asyncdflash.target.probe import scale_tokens, scales_of, tap_scales
 from asyncdflash.target.remote import RemoteTarget
@@ -29,6 +30,9 @@ class Source(Protocol):
 
     async def packs(self) -> bool:
         """Whether samples can share a row."""
+
+    async def describe(self) -> str:
+        """How the target runs, as `describe_mode` says it."""
 
     async def frozen(self) -> Sequence[Target | FrozenParts]:
         """The copies of the embedding and the head."""
@@ -55,6 +59,10 @@ class LocalSource:
 
     async def packs(self) -> bool:
         return (await self.pool.copies()).workers[0].capabilities.packs
+
+    async def describe(self) -> str:
+        target, capabilities = (await self.pool.copies()).workers[0]
+        return describe_mode(capabilities, target.devices, self.mode).text
 
     async def frozen(self) -> list[Target]:
         return [loaded.target for loaded in (await self.pool.copies()).workers]
@@ -89,6 +97,9 @@ class RemoteSource:
 
     async def packs(self) -> bool:
         return True  # Each sample is a request of its own.
+
+    async def describe(self) -> str:
+        return ON_SERVER
 
     async def frozen(self) -> list[FrozenParts]:
         return [self.remote.parts]

@@ -122,6 +122,7 @@ async def train(
         lr=plan.lr,
         parameters=replicas.workers[0].replica.layout.size,
         graphs=replicas.workers[0].replica.graphs.mode,
+        target_mode=await job.source.describe(),
     )
     await job.record(planned)
     with job.timer.stage("train"), control.training():

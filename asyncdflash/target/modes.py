@@ -11,6 +11,7 @@ from asyncdflash.settings import GraphMode
 from asyncdflash.target.model import Target
 from asyncdflash.target.probe import Capabilities
 
+ON_SERVER = "runs on target.server"
 MISSING_KERNELS = (
     "linear attention runs a token at a time without the package fla-core: "
     "pip install 'asyncdflash[hybrid]'"
