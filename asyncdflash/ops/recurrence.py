@@ -94,7 +94,8 @@ def scan(state: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
 
     `inputs` are a `Recurrence`'s, with a batch before their tokens, as `state` has too.
     """
-    query, key, value, decay, beta = (x if x is None else x.float().transpose(1, 2) for x in inputs)
+    query, key, value, decay = (x.float().transpose(1, 2) for x in inputs[:4])
+    beta = None if inputs[4] is None else inputs[4].float().transpose(1, 2)
     query, key = (x.repeat_interleave(value.shape[1] // x.shape[1], 1) for x in (query, key))
     outputs = []
     for first in range(0, key.shape[2], _CHUNK):

@@ -25,7 +25,7 @@ def use_our_experts(module: Any, triton: bool) -> None:
     module.config._experts_implementation = _NAME
     module.triton = triton
     plain = type(module)._apply_gate.__name__ == "_default_apply_gate" and not module.has_bias
-    silu = isinstance(getattr(module, "act_fn", None), (nn.SiLU, ACT2CLS["silu"]))
+    silu = type(getattr(module, "act_fn", None)) in (nn.SiLU, ACT2CLS["silu"])
     module.swiglu = triton and module.has_gate and plain and silu
 
 
@@ -35,7 +35,8 @@ def _experts(module: Any, states: Tensor, chosen: Tensor, shares: Tensor) -> Ten
     routing = route(experts, module.down_proj.shape[0]) if module.triton else []
 
     def project(inputs: Tensor, name: str, swiglu: bool = False) -> Tensor:
-        weight, scales = getattr(module, name), []
+        weight: Any = getattr(module, name)
+        scales = []
         if module.is_transposed and isinstance(weight, Tensor):
             weight = weight.mT
         if not module.triton:
@@ -43,7 +44,8 @@ def _experts(module: Any, states: Tensor, chosen: Tensor, shares: Tensor) -> Ten
         else:
             if isinstance(weight, QuantisedWeight) and weight.fp8:
                 inputs, own = fp8.quantise_blocks(inputs)
-                weight, scales = weight.in_fp8, [own, weight.scales]
+                scales = [own, weight.scales]
+                weight = weight.in_fp8
             elif isinstance(weight, QuantisedWeight):
                 weight = weight.expand()
             outputs = grouped_matmul(inputs.to(weight.dtype), weight, routing, scales, swiglu)

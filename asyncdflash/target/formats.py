@@ -123,7 +123,7 @@ def _block(size: int, blocks: int) -> int:
 
 def _levels(stored: torch.dtype, bits: int) -> Tensor:
     if stored == torch.int32:
-        return torch.arange(2.0**bits) - 2 ** (bits - 1)
+        return torch.arange(2.0**bits) - 2.0 ** (bits - 1)
     if bits == 4 and stored in (torch.uint8, torch.int8):
         return torch.tensor([*_FP4, *(-level for level in _FP4)])
     if bits == 8 and stored.itemsize == 1 and stored != torch.uint8:

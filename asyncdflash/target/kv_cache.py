@@ -127,7 +127,7 @@ def fit_engine(
         if row:
             more = spare[device] / (row + typical * (full + share * sliding))
             sequences = min(sequences, 1 + int(more))
-    more = (sequences - 1) * each
+    more = float((sequences - 1) * each)
     for device, room in spare.items():
         full, sliding, row = (size[device] for size in sizes)
         if full or sliding:

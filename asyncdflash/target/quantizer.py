@@ -144,5 +144,6 @@ def _find_places(model: Any, stems: list[str]) -> dict[str, list[list[str]]]:
         steps = {type(x).__name__ for x in converter.operations} if converter else set()
         if steps - {"MergeModulelist", "Concatenate"}:
             raise UnknownLayout(f"transformers rearranges {stem}")
-        places[name][converter.source_patterns.index(pattern) if converter else 0].append(stem)
+        side = converter.source_patterns.index(pattern) if converter and pattern else 0
+        places[name][side].append(stem)
     return {name: [sides[x] for x in sorted(sides)] for name, sides in places.items()}

@@ -39,7 +39,8 @@ def scan(
     keep: bool = False,
 ) -> Tensor:
     """From each chunk's first token, read `lengths` of a `Recurrence`'s. Others give 0."""
-    query, key, value, decay, beta = (x if x is None else x.contiguous() for x in inputs)
+    query, key, value, decay = (x.contiguous() for x in inputs[:4])
+    beta = None if inputs[4] is None else inputs[4].contiguous()
     _, heads, key_dim, value_dim = states.shape
     width, output = len(key) // len(rows), torch.zeros_like(value)
     owned, warps = _STEP if width == 1 else _RUN
