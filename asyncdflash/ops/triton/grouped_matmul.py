@@ -4,6 +4,7 @@ It finds its rows through a table, so nothing is sorted or gathered first, and t
 how many rows an expert has. PyTorch's own product does that on some cards, in bf16 alone.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,8 +12,8 @@ from torch import Tensor
 _ROUTED = 256
 # By the rows that an expert has on average, at most: a tile's rows and columns, the bytes of its
 # depth, its warps and its stages.
-_TILES = {8: (16, 128, 256, 4, 2), 48: (64, 128, 128, 4, 4), 2**31: (128, 128, 128, 4, 3)}
-_FP8_TILES = {8: (16, 128, 128, 4, 4), 2**31: (64, 128, 128, 4, 4)}
+_TILES = {8: (16, 128, 256, 4, 3), 48: (64, 256, 128, 4, 4), 2**31: (128, 256, 128, 8, 4)}
+_FP8_TILES = {8: (16, 128, 128, 4, 4), 2**31: (64, 128, 128, 4, 3)}
 
 
 def route(chosen: Tensor, counts: Tensor, table: Tensor) -> None:
@@ -40,6 +41,8 @@ def multiply(
         x for most, x in (_FP8_TILES if scales else _TILES).items() if rows <= most * experts
     )
     height, width, size, warps, stages = tiles
+    room = torch.cuda.get_device_properties(weight.device).shared_memory_per_block_optin
+    stages = min(stages, room // ((height + width) * size))
     count = min(rows, triton.cdiv(rows, height) + experts - 1)
     _multiply[(count * triton.cdiv(columns, width),)](
         inputs, weight, output, *(routing or (None, None)), *(scales or (None, None)),
@@ -101,9 +104,10 @@ def _multiply(
     for step in range(tl.cdiv(DEPTH, STEP)):
         if DEPTH % STEP:
             inside = deep < DEPTH - step * STEP
-            a, b = tl.load(left, inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0)
+            a = tl.load(left, real[:, None] & inside[None, :], 0.0)
+            b = tl.load(right, inside[:, None], 0.0)
         else:
-            a, b = tl.load(left), tl.load(right)
+            a, b = tl.load(left, real[:, None], 0.0), tl.load(right)
         if scales is None:
             total = tl.dot(a, b, total, input_precision="ieee")
         else:

@@ -13,9 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 _CHANNELS = 1024
-# The value channels of a head that one program owns, and its warps.
-_STEP = (32, 4)
-_RUN = (32, 1)
+# The value channels of a head that one warp owns. Sums across warps cost more than they give.
+_OWNED = 32
 
 
 def convolve(
@@ -43,11 +42,10 @@ def scan(
     beta = None if inputs[4] is None else inputs[4].contiguous()
     _, heads, key_dim, value_dim = states.shape
     width, output = len(key) // len(rows), torch.zeros_like(value)
-    owned, warps = _STEP if width == 1 else _RUN
-    _scan[(len(rows) * heads * triton.cdiv(value_dim, owned),)](
+    _scan[(len(rows) * heads * triton.cdiv(value_dim, _OWNED),)](
         states, query, key, value, decay, beta, output, rows, firsts, lengths, width, int(keep),
-        key.shape[1], heads, key_dim, value_dim, triton.next_power_of_2(key_dim), owned,
-        num_warps=warps,
+        key.shape[1], heads, key_dim, value_dim, triton.next_power_of_2(key_dim), _OWNED,
+        num_warps=1,
     )  # fmt: skip
     return output
 
