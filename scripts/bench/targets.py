@@ -98,7 +98,7 @@ def padded(target: Target, samples: list[np.ndarray], sizes: list[int], compiled
 
     for tokens in sizes:
         batches = [x.to(target.device) for x in sorted_batches(samples, tokens // SHRINK)]
-        seconds_of(run, [batches[0], *batches[-2:]], target.device)
+        seconds_of(run, batches, target.device)  # Some kernels are tuned for each size of batch.
         times.append(seconds_of(run, batches, target.device))
         print(
             f"transformers, {tokens} tokens{', compiled' * compiled}: {times[-1]:.3f} s", flush=True
