@@ -105,9 +105,7 @@ def state_bytes(spec: TargetSpec) -> int:
     heads = spec.value("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads", default=0)
     key = spec.value("linear_key_head_dim", "ssm_state_size", "mamba_d_state", default=0)
     value = spec.value("linear_value_head_dim", "mamba_head_dim", "mamba_d_head", default=0)
-    return int(
-        4 * spec.value("layer_types", default=[]).count("linear_attention") * heads * key * value
-    )
+    return int(4 * spec.recurrent_layers * heads * key * value)
 
 
 def cache_room(memory: float, weights: int) -> float:

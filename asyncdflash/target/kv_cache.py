@@ -125,14 +125,14 @@ def fit_engine(
             )
         spare[device] = room - least
         if row:
-            more = spare[device] / (row + typical * (full + share * sliding))
-            sequences = min(sequences, 1 + int(more))
-    more = float((sequences - 1) * each)
+            typical_bytes = row + typical * (full + share * sliding)
+            sequences = min(sequences, 1 + int(spare[device] / typical_bytes))
+    more = (sequences - 1) * each
     for device, room in spare.items():
         full, sliding, row = (size[device] for size in sizes)
         if full or sliding:
-            more = min(more, (room - (sequences - 1) * row) // (full + share * sliding))
-    pages, logits = each + int(more), max(width, int(scale * _LOGITS[kind]) // vocab_size)
+            more = min(more, int((room - (sequences - 1) * row) // (full + share * sliding)))
+    pages, logits = each + more, max(width, int(scale * _LOGITS[kind]) // vocab_size)
     window_pages = min(ring + int(share * more), sequences * ring)
     return EngineShape(
         min(sequences, window_pages), each * page_size, pages, page_size, tokens, logits,

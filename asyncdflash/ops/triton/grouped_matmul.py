@@ -4,6 +4,8 @@ It finds its rows through a table, so nothing is sorted or gathered first, and t
 how many rows an expert has. PyTorch's own product does that on some cards, in bf16 alone.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -41,8 +43,8 @@ def multiply(
         x for most, x in (_FP8_TILES if scales else _TILES).items() if rows <= most * experts
     )
     height, width, size, warps, stages = tiles
-    room = torch.cuda.get_device_properties(weight.device).shared_memory_per_block_optin
-    stages = min(stages, room // ((height + width) * size))
+    card: Any = torch.cuda.get_device_properties(weight.device)
+    stages = min(stages, card.shared_memory_per_block_optin // ((height + width) * size))
     count = min(rows, triton.cdiv(rows, height) + experts - 1)
     _multiply[(count * triton.cdiv(columns, width),)](
         inputs, weight, output, *(routing or (None, None)), *(scales or (None, None)),
