@@ -2,6 +2,7 @@
 
 import torch
 
+from asyncdflash.drafter.draft import Draft
 from asyncdflash.eval.speculative import SpeculativeEngine
 from asyncdflash.target import kv_cache
 from asyncdflash.target.engine import Engine
@@ -50,6 +51,12 @@ def smallest_cache(monkeypatch):
     monkeypatch.setattr("asyncdflash.target.engine.fit_engine", fit)
 
 
+def certain(tokens):
+    """The draft of a drafter that has only these tokens [blocks, labels] to offer."""
+    tokens = torch.as_tensor(tokens)
+    return Draft(tokens, torch.zeros(*tokens.shape, 1), tokens[..., None])
+
+
 def drafted(target, drafter, before, anchor):
     """The logits and the proposals with which the engine follows `anchor`, after `before`.
 
@@ -59,9 +66,9 @@ def drafted(target, drafter, before, anchor):
     ids, propose = [*before.tolist(), int(anchor)], drafter.propose
     forced = iter([ids[-3:], [0] * 3])
 
-    def spy(states, logits, anchors):
-        seen.append((logits[0], propose(states, logits, anchors)[0]))
-        return torch.tensor([next(forced)])
+    def spy(states, logits, *others):
+        seen.append((logits[0], propose(states, logits, *others).tokens[0]))
+        return certain([next(forced)])
 
     engine._sampler.sample = lambda _, rows, at: torch.tensor([*ids, *[0] * 9])[at + 1]
     drafter.propose = spy

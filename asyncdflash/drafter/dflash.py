@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.draft import Draft, Noise, no_noise, whole_vocabulary
 from asyncdflash.drafter.layers import Layer
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.ops.attention import LayerMask, Mask
@@ -144,6 +145,9 @@ class DFlash(nn.Module):
         best, own = reduced
         return LossTerms(0, own >= best, {})
 
-    def propose(self, states: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
-        """The tokens [blocks, labels] to follow `anchors`, from those slots' states and logits."""
-        return logits.argmax(-1)
+    def propose(
+        self, states: Tensor, logits: Tensor, anchors: Tensor, noise: Noise = no_noise
+    ) -> Draft:
+        """What is to follow the tokens `anchors`, from those slots' states and logits."""
+        candidates = whole_vocabulary(logits)
+        return Draft((logits + noise(candidates)).argmax(-1), logits, candidates)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.dflash import DFlash, LossTerms
+from asyncdflash.drafter.draft import Draft, Noise, no_noise, walk
 from asyncdflash.drafter.layers import Layer, Sublayer
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.ops.logits import TiledLogits
@@ -119,14 +120,11 @@ class DFlash2(DFlash):
         loss = -(scores.log_softmax(-1) * wanted * weights[..., None]).sum()
         return LossTerms(loss, wanted.gather(-1, scores.argmax(-1, keepdim=True))[..., 0], {})
 
-    def propose(self, states: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
-        """Each is the best after the one before."""
+    def propose(
+        self, states: Tensor, logits: Tensor, anchors: Tensor, noise: Noise = no_noise
+    ) -> Draft:
         selector = self.candidate_selector
         scores, candidates = TiledLogits.of(logits).topk(selector.top_k)
-        # Every pair of neighbours is scored at once, which leaves only look-ups to the walk.
         before = torch.cat([anchors.view(-1, 1, 1).expand_as(candidates[:, :1]), candidates], 1)
         pairs = selector(states[:, :, None], before[:, :-1], candidates[:, :, None])
-        path = [torch.zeros_like(anchors[:, None])]
-        for successors in (scores[:, :, None] + pairs).argmax(-1).unbind(1):
-            path.append(successors.gather(1, path[-1]))
-        return candidates.gather(2, torch.stack(path[1:], 1))[..., 0]
+        return walk(scores[:, :, None] + pairs, candidates, noise)

@@ -52,7 +52,7 @@ def replay(
         drafter.cache_context(taps[cached:anchor], batch(cached, anchor), cache)
         ids = torch.tensor([tokens[anchor]], device=device)
         states = drafter.draft(head.embed(ids), batch(anchor, anchor + config.block_size), cache)
-        (proposals,) = drafter.propose(states, head.logits(states), ids).tolist()
+        (proposals,) = drafter.propose(states, head.logits(states), ids).tokens.tolist()
         yield (piece := rest[: 1 + sum(takewhile(bool, map(eq, proposals, rest)))])
         cached, anchor = anchor, anchor + len(piece)
 

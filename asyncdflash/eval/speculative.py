@@ -65,7 +65,7 @@ class SpeculativeEngine(Engine):
         for part, own in zip(states.split(size), ids.split(size), strict=True):
             # Unflattened, this view would be multiplied block by block, with copies of the head.
             logits = self._head.logits(part.flatten(0, 1)).unflatten(0, part.shape[:2])
-            proposals.append(drafter.propose(part, logits, own))
+            proposals.append(drafter.propose(part, logits, own).tokens)
         return torch.cat(proposals)
 
     def _read(self, batch: Batch) -> Tensor:

@@ -87,7 +87,7 @@ def test_the_selectors_loss_and_acceptance_are_those_of_its_walk(target, row):
     following, valid = drafter.labels(row[0][0], *row[1])
     states = torch.randn(12, 4, 64, generator=torch.Generator().manual_seed(0)).requires_grad_()
     logits = head.logits(states[:, 1:])
-    walks = drafter.propose(states[:, 1:], logits, anchors)
+    walks = drafter.propose(states[:, 1:], logits, anchors).tokens
     # Block i is right in its first i mod 4 slots. After that, some labels are candidates.
     right = torch.arange(3) < torch.arange(12)[:, None] % 4
     labels = torch.where(right, walks, following)

@@ -9,7 +9,7 @@ import torch
 from asyncdflash.target.sampler import Sampler, Sampling
 from asyncdflash.target.scheduler import Request
 from tests import tiny
-from tests.decoding import finish, make_engine
+from tests.decoding import certain, finish, make_engine
 
 PROMPT, DRAWS, SAMPLING = [1, 20, 30, 2], 600, Sampling(temperature=1, top_k=2)
 CRITICAL = 24.3  # Of chi-squared with 7 degrees of freedom, at a level of 0.001.
@@ -38,7 +38,9 @@ def chi_squared(target):
     # A perfect greedy drafter: sampling rejects about half of its proposals.
     greedy = {reply[0]: torch.tensor([*reply[1:], 0]) for reply in reversed(exact)}
     drafter, _ = tiny.random_drafter(target)
-    drafter.propose = lambda _, __, ids: torch.stack([greedy.get(int(x), x.repeat(3)) for x in ids])
+    drafter.propose = lambda _, __, ids: certain(
+        torch.stack([greedy.get(int(x), x.repeat(3)) for x in ids])
+    )
     requests = [Request(PROMPT, 3, seed=seed) for seed in range(DRAWS)]
     finish(make_engine(target, drafter, SAMPLING, sequences=100), requests)
     seen = Counter(tuple(request.reply) for request in requests)

@@ -16,7 +16,7 @@ from asyncdflash.target.kv_cache import NoRoom
 from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.scheduler import Request
 from tests import tiny
-from tests.decoding import finish, make_engine, smallest_cache
+from tests.decoding import certain, finish, make_engine, smallest_cache
 from tests.families import save_family
 
 pytestmark = pytest.mark.anyio
@@ -62,7 +62,7 @@ def test_with_the_same_seed_drafting_leaves_a_sampled_and_penalised_reply_as_it_
     sampling = Sampling(0.8, top_p=0.9, repetition_penalty=1.3, presence_penalty=0.5)
     (plain,) = finish(make_engine(target, None, sampling), [Request(PROMPTS[0], LIMIT, seed=5)])
     drafter, request = tiny.random_drafter(target)[0], Request(PROMPTS[0], LIMIT - 3, seed=5)
-    drafter.propose = lambda *_: torch.tensor([[*plain.reply[len(request.reply) :][:2], 7]])
+    drafter.propose = lambda *_: certain([[*plain.reply[len(request.reply) :][:2], 7]])
     finish(make_engine(target, drafter, sampling), [request])
     assert (request.reply, request.gains[:3]) == (plain.reply[:-3], [1, 3, 3])
 

@@ -12,7 +12,7 @@ from asyncdflash.target.probe import probe
 from asyncdflash.target.scheduler import Request
 from asyncdflash.target.taps import TapModel
 from tests import tiny
-from tests.decoding import drafted, finish, make_engine, smallest_cache
+from tests.decoding import certain, drafted, finish, make_engine, smallest_cache
 from tests.families import CONFIGS, UNPACKED, VARIANTS, WINDOW, save_variant
 from tests.forward import pack, training_logits
 
@@ -102,7 +102,7 @@ def test_speculative_decoding_equals_plain_decoding(target):
         done, right = len(request.reply), len(request.gains) % 4
         proposals = torch.tensor(expected[done : done + 3])
         proposals[right:] = (proposals[right:] + 1) % 96
-        return proposals[None]
+        return certain(proposals[None])
 
     drafter, _ = tiny.random_drafter(target)
     drafter.propose = propose
