@@ -9,6 +9,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, whole_vocabulary
+from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.layers import Layer
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.ops.attention import LayerMask, Mask
@@ -86,6 +87,9 @@ class DFlash(nn.Module):
         self.rotary.to(self.fc.weight.device)
         return self
 
+    def borrow(self, head: FrozenHead) -> None:
+        """Keep whatever the variant's own modules read of the target's frozen matrices."""
+
     def forward(
         self, taps: Tensor, slots: Tensor, positions: Tensor, masks: dict[LayerMask, Mask]
     ) -> Tensor:
@@ -96,9 +100,29 @@ class DFlash(nn.Module):
         """
         return self._run(self.hidden_norm(self.fc(taps)), slots, positions, masks)
 
+    def anchor_inputs(self, ids: Tensor, taps: Tensor, anchors: Tensor, places: Tensor) -> Tensor:
+        """What `loss_terms` gets of each block's anchor [blocks, ...]: here its token in `ids`.
+
+        `anchors` index the row's `taps`, and `places` are their positions in their samples.
+        """
+        return ids
+
+    def cached_anchor_inputs(
+        self, ids: Tensor, batch: PagedBatch, cache: Sequence[LayerPages]
+    ) -> Tensor:
+        """In decoding: the same for `propose`, given the blocks' `batch`."""
+        return ids
+
+    def cache_shapes(self) -> list[tuple[int, int, int]]:
+        """In decoding: the heads, and the keys' and the values' width, of each part of `cache`."""
+        config = self.config
+        return [(config.kv_heads, config.head_dim, config.head_dim)] * config.layers
+
     def cache_context(self, taps: Tensor, batch: PagedBatch, cache: Sequence[LayerPages]) -> None:
         """In decoding: keep each layer's keys and values for the batch's `taps`."""
-        context = self.hidden_norm(self.fc(taps))
+        self._cache(self.hidden_norm(self.fc(taps)), batch, cache)
+
+    def _cache(self, context: Tensor, batch: PagedBatch, cache: Sequence[LayerPages]) -> None:
         angles = self._angles(context, batch.positions.flatten())
         for layer, pages in zip(self.layers, cache, strict=True):
             assert isinstance(layer, Layer)

@@ -40,8 +40,15 @@ def replay(
     config, tokens, device = drafter.config, request.prompt + request.reply, head.weight.device
     pages = -(-(len(tokens) + config.block_size) // _PAGE_SIZE)
     table, taps = torch.arange(pages, device=device)[None], taps.to(head.weight)
-    shape = (config.kv_heads, pages, _PAGE_SIZE, config.head_dim)
-    cache = [LayerPages(taps.new_zeros(shape), taps.new_zeros(shape)) for _ in drafter.layers]
+
+    def empty(heads: int, dim: int) -> Tensor:
+        return taps.new_zeros(heads, pages, _PAGE_SIZE, dim)
+
+    cache = [
+        LayerPages(empty(heads, keys), empty(heads, values))
+        for heads, keys, values in drafter.cache_shapes()
+    ]
+    drafter.borrow(head)
 
     def batch(start: int, stop: int) -> PagedBatch:
         return PagedBatch(table, torch.arange(start, stop, device=device)[None], _PAGE_SIZE, False)
@@ -51,7 +58,9 @@ def replay(
     while rest := tokens[anchor + 1 :]:
         drafter.cache_context(taps[cached:anchor], batch(cached, anchor), cache)
         ids = torch.tensor([tokens[anchor]], device=device)
-        states = drafter.draft(head.embed(ids), batch(anchor, anchor + config.block_size), cache)
+        block = batch(anchor, anchor + config.block_size)
+        states = drafter.draft(head.embed(ids), block, cache)
+        ids = drafter.cached_anchor_inputs(ids, block, cache)
         (proposals,) = drafter.propose(states, head.logits(states), ids).tokens.tolist()
         yield (piece := rest[: 1 + sum(takewhile(bool, map(eq, proposals, rest)))])
         cached, anchor = anchor, anchor + len(piece)

@@ -25,13 +25,12 @@ class SpeculativeEngine(Engine):
         self, loaded: Loaded, drafter: DFlash, sampling: Sampling, demand: Demand, mode: GraphMode
     ) -> None:
         config, target = drafter.config, loaded.target
-        layer = LayerShape(config.kv_heads, config.head_dim, config.head_dim, target.device)
+        layers = [LayerShape(*shape, target.device) for shape in drafter.cache_shapes()]
         width = 1 + config.block_size - drafter.first_slot
-        super().__init__(
-            loaded, sampling, demand, mode, width, config.taps, [layer] * config.layers
-        )
+        super().__init__(loaded, sampling, demand, mode, width, config.taps, layers)
         self._drafter = drafter
         self._head = FrozenHead.of(target, config, target.device, target.dtype)
+        drafter.borrow(self._head)
         for each in drafter.layers:
             each.forward = self.graphs.compile_dynamic(each.forward)
 
@@ -60,6 +59,7 @@ class SpeculativeEngine(Engine):
         drafter, ids = self._drafter, self._sampler.tokens[rows, anchors]
         batch = self._paged(anchors, table, drafter.config.block_size)
         states = drafter.draft(self._head.embed(ids), batch, self._more_cache)
+        ids = drafter.cached_anchor_inputs(ids, batch, self._more_cache)
         size = max(1, self.shape.logits // states.shape[1])
         proposals = []
         for part, own in zip(states.split(size), ids.split(size), strict=True):

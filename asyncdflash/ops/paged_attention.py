@@ -63,6 +63,13 @@ class PagedBatch:
         for pages, new in zip(layer[:2], (key, value), strict=True):
             pages.flatten(1, 2).index_copy_(1, places, new.transpose(0, 1))
 
+    def preceding(self, layer: LayerPages) -> tuple[Tensor, Tensor]:
+        """The key and the value [chunks, kv heads, dim] of the token before each chunk."""
+        before = (self.positions[:, :1] - 1).clamp(min=0)
+        _, places = PagedBatch(self._table, before, self._page_size, self._triton)._pages(layer)
+        key, value = (x.flatten(1, 2).index_select(1, places).transpose(0, 1) for x in layer[:2])
+        return key, value
+
     def read(self, layer: LayerPages, query: Tensor, mask: LayerMask, *options: Any) -> Tensor:
         """`options` are the scale, the soft cap and the sinks [heads]."""
         device = query.device
