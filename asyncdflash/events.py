@@ -268,6 +268,7 @@ class Evaluated(Event):
     `local_speedup` and `best_block_size` are by our own decoding loop, and are no serving figures.
     A best block size of 1 says that plain decoding is the fastest.
     `identical` is the share of outputs that equal plain decoding's; None if they were sampled.
+    If they were, `drafting` says how the drafter picked its tokens: greedy or probabilistic.
     `step` is that of the export, in a run. `trained_on` counts the prompts that it is known to
     have been trained on. With taps from a server nothing is timed.
 
@@ -300,6 +301,7 @@ class Evaluated(Event):
     seconds: dict[str, float] = field(default_factory=dict)
     serving: dict[str, str] = field(default_factory=dict)
     report: Path | None = None
+    drafting: str | None = None
 
     @property
     def serving_block_size(self) -> int:

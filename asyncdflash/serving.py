@@ -37,6 +37,7 @@ class Served:
     """What a server must be told to run the target as it ran in training, on so many `gpus`.
 
     `family` is the target's `model_type`, and `drafter` the drafter's `config.json`.
+    With `probabilistic`, the drafter samples when the target does, in each runtime that can.
     """
 
     family: str = "llama"
@@ -48,6 +49,7 @@ class Served:
     chat_template: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     gpus: int = 1
+    probabilistic: bool = False
 
     def obstacle(self, runtime: str) -> str | None:
         """Why it would refuse the drafter, or run it otherwise than it was trained."""
@@ -82,6 +84,8 @@ class Served:
             return "0.36"
         if runtime == SGLANG and (family == "gemma4" or self.adapter or self.template_args):
             return "1.0.1"
+        if runtime == LLAMA_CPP and self.draws_in_llama_cpp:
+            return "b12651"
         return LEAST_VERSIONS[runtime]
 
     def answers(self) -> dict[str, str]:
@@ -104,6 +108,11 @@ class Served:
         if self.adapter and runtime != LLAMA_CPP:
             title += f", asking for the model {'base:' * (runtime == SGLANG)}{ADAPTER}"
         return title
+
+    @property
+    def draws_in_llama_cpp(self) -> bool:
+        """It can for DFlash2 only."""
+        return self.probabilistic and "selector_rank" in self._keys
 
     @property
     def _family(self) -> str:
@@ -132,6 +141,8 @@ def serving_commands(
 
 def _vllm(target: str, drafter: str, block_size: int, served: Served) -> list[list[str]]:
     config = {"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1}
+    if served.probabilistic:
+        config["draft_sample_method"] = "probabilistic"
     words = ["vllm", "serve", target, "--speculative-config", _json(config), *_shared(served)]
     if served.adapter:
         path = _located(served.adapter)
@@ -152,6 +163,9 @@ def _sglang(target: str, drafter: str, block_size: int, served: Served) -> list[
     ]
     if served.adapter:
         words += ["--enable-lora", "--lora-paths", f"{ADAPTER}={_located(served.adapter)}"]
+    # For the other variants it has no switch.
+    if served.probabilistic and served.drafter.get("architectures") == ["LiLiCorrDraftModel"]:
+        words = ["env", "SGLANG_ENABLE_LILICORR_SAMPLING=1", *words]
     return [words]
 
 
@@ -190,6 +204,7 @@ def _llama_cpp(target: str, drafter: str, block_size: int, served: Served) -> li
     if served.adapter:
         convert("lora", _located(served.adapter), "adapter", "--base", base)
     options = {
+        "--spec-draft-sampling": served.draws_in_llama_cpp and "probabilistic",
         "--lora": served.adapter and "adapter.gguf",
         "--chat-template-file": served.chat_template and _located(served.chat_template),
         "--chat-template-kwargs": served.template_args and _json(served.template_args),

@@ -91,6 +91,7 @@ Url = Annotated[str, AfterValidator(_url)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
 Precision = Literal["auto", "fp32", "bf16", "fp8"]
 Role = Literal["system", "user", "assistant", "tool"]
+Drafting = Literal["greedy", "probabilistic"]
 GraphMode = Literal["auto", "manual", "trees", "off", "eager"]
 
 
@@ -266,6 +267,8 @@ class EvalSettings(_Section):
     """The most tokens decoded for a prompt."""
     temperature: NonNegativeFloat = 0
     """0 is greedy."""
+    drafting: Drafting | None = None
+    """How the drafter picks when the target samples, in serving too. Default: by its variant."""
     every: PositiveInt | None = None
     """Steps between exports, each of which is measured. Default: 200 if live, or else none."""
     compare: Several[Location[str]] = []

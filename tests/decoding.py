@@ -17,10 +17,12 @@ GREEDY = Sampling()
 
 
 @torch.no_grad()
-def make_engine(target, drafter=None, sampling=GREEDY, sequences=8, length=64, mode="auto"):
+def make_engine(
+    target, drafter=None, sampling=GREEDY, sequences=8, length=64, mode="auto", drafting=None
+):
     loaded, demand = Loaded(target, probe(target)), Demand(sequences, length)
     if drafter:
-        engine = SpeculativeEngine(loaded, drafter, sampling, demand, mode)
+        engine = SpeculativeEngine(loaded, drafter, sampling, demand, mode, drafting)
     elif loaded.capabilities.packs:
         engine = Engine(loaded, sampling, demand, mode)
     else:

@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 
 import asyncdflash
+from asyncdflash.drafter.defaults import drafter_config
 from asyncdflash.run.served import serving, serving_for_card
 from asyncdflash.serving import LEAST_VERSIONS, Served, serving_commands
+from asyncdflash.target.spec import TargetSpec
 from tests import families
 
 
@@ -104,14 +106,35 @@ def test_nothing_is_promised_of_an_unknown_family():
 def test_the_commands_follow_from_the_settings(make_settings, tmp_path):
     target = families.save_variant("qwen3+lora", tmp_path) | {"split": 3, "devices": None}
     settings = make_settings(target=target, data={"template_args": {"x": 1}})
-    (tmp_path / "config.json").write_text(json.dumps({"num_attention_heads": 4}))
+    drafter = drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
+    (tmp_path / "config.json").write_text(json.dumps(drafter))
     (title, vllm), *_ = serving(settings, str(tmp_path), 4).items()
     assert title.endswith("asking for the model adapter")
     assert value_of("--lora-modules", vllm) == f"adapter={target['adapter']}"
     assert value_of("--tensor-parallel-size", vllm) == "4"  # Three cannot share four heads.
     assert value_of("--default-chat-template-kwargs", vllm) == '{"x": 1}'
-    for command in serving_for_card(settings, {}, 4).values():
+    for command in serving_for_card(settings, drafter, 4).values():
         assert str(tmp_path) not in command and "ADAPTER" in command and "download" not in command
+
+
+@pytest.mark.parametrize(
+    "variant, drafting, drawing",
+    [
+        ("dflash", None, ""),
+        ("dflash", "probabilistic", "vLLM 0.29"),
+        ("dflash2", None, "vLLM 0.29, llama.cpp b12651"),
+        ("dflash2", "greedy", ""),
+    ],
+)
+def test_a_drafter_draws_where_its_slots_follow_each_other(
+    make_settings, variant, drafting, drawing
+):
+    settings = make_settings(drafter={"variant": variant}, eval={"drafting": drafting})
+    drafter = drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
+    switches = '"draft_sample_method": "probabilistic"', "--spec-draft-sampling probabilistic"
+    commands = serving_for_card(settings, drafter, 4).items()
+    titles = [title for title, command in commands if any(x in command for x in switches)]
+    assert ", ".join(titles).replace(" or newer", "") == drawing
 
 
 @pytest.mark.anyio

@@ -121,7 +121,7 @@ def evaluated(result: Evaluated) -> RenderableType:
         "accepted by position": _shares(result.acceptance_by_position),
         **_groups("by context length", result.acceptance_by_context),
         **_groups("by source", result.acceptance_by_source),
-        "measured by": result.method,
+        "measured by": result.method + f", with {result.drafting} drafting" * bool(result.drafting),
         **_speed(result),
     }
     if result.identical is not None:

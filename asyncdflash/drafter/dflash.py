@@ -15,6 +15,7 @@ from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.ops.attention import LayerMask, Mask
 from asyncdflash.ops.logits import TiledLogits
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
+from asyncdflash.settings import Drafting
 
 
 class LossTerms(NamedTuple):
@@ -37,6 +38,8 @@ class DFlash(nn.Module):
     name, architecture = "dflash", "DFlashDraftModel"
     layer_class: ClassVar[type[Layer]] = Layer
     metrics: ClassVar[tuple[str, ...]] = ()
+    # For a target that samples. Slots that are drawn each on its own do not fit together.
+    drafting: ClassVar[Drafting] = "greedy"
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()

@@ -78,6 +78,7 @@ class Selector(nn.Module):
 class DFlash2(DFlash):
     name, architecture = "dflash2", "DFlash2DraftModel"
     layer_class: ClassVar[type[Layer]] = ConvolvedLayer
+    drafting = "probabilistic"
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)

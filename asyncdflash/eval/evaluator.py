@@ -11,7 +11,7 @@ from asyncdflash.data.split import History
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import check_fit
 from asyncdflash.drafter.export import read_config, read_weights
-from asyncdflash.drafter.variants import make_drafter
+from asyncdflash.drafter.variants import make_drafter, variant_of
 from asyncdflash.errors import InputError, naming
 from asyncdflash.eval import statistics
 from asyncdflash.eval.measure import Decoded, Measurement, longest_reply
@@ -19,7 +19,7 @@ from asyncdflash.eval.speculative import SpeculativeEngine
 from asyncdflash.events import Comparison, Emit, Evaluated, Progress
 from asyncdflash.runtime.devices import describe, release_memory
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.settings import DrafterSettings, EvalSettings, GraphMode
+from asyncdflash.settings import DrafterSettings, Drafting, EvalSettings, GraphMode
 from asyncdflash.target.kv_cache import Demand
 from asyncdflash.target.pool import TargetPool
 from asyncdflash.target.sampler import Sampling
@@ -115,6 +115,7 @@ class Evaluator:
             identical=same / len(prompts) if plain.pieces else None,
             device=describe(self.targets.devices[0][0]),
             method=self.method,
+            drafting=self._drafting(name) if self.settings.temperature else None,
             trained_on=self.history.count(prompts),
             comparisons=tuple(self._compare(prompts, drafted, *other) for other in others),
             by_prompt=statistics.by_prompt(prompts, drafted, [x for _, x in others]),
@@ -135,6 +136,9 @@ class Evaluator:
             high=high,
             trained_on=rival.history.count(prompts),
         )
+
+    def _drafting(self, name: str) -> Drafting:
+        return self.settings.drafting or variant_of(self._config(name)).drafting
 
     def _width(self, name: str) -> int:
         """The tokens that a pass verifies."""
@@ -169,7 +173,9 @@ class Evaluator:
             placed = {key: x.to(target.device, target.dtype) for key, x in weights.items()}
             sampling = Sampling.of(target.spec.generation, self.settings.temperature)
             drafter = make_drafter(config).adopt(placed)
-            engine = SpeculativeEngine(loaded, drafter, sampling, demand, self.mode)
+            engine = SpeculativeEngine(
+                loaded, drafter, sampling, demand, self.mode, self.settings.drafting
+            )
             measurement = Measurement(engine, ids, limit)
             yield from (min(done, len(ids) - 1) for done in measurement.draft())
             if compared and not sampling.temperature:

@@ -1,13 +1,12 @@
 """Evaluation without a target here: speculative decoding, replayed on a server's own replies.
 
 Verification keeps what the target would have written anyway. So its reply, with the taps of each
-token, says exactly what every pass would have gained. It says nothing of speed.
+token, says what every pass would have gained. It says nothing of speed.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
+from functools import partial
 
 import anyio
 import torch
@@ -16,25 +15,57 @@ from torch import Tensor
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.dflash import DFlash
+from asyncdflash.drafter.draft import Draft, Noise, no_noise
 from asyncdflash.drafter.export import read_weights
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.errors import InputError
+from asyncdflash.eval import rejection
 from asyncdflash.eval.evaluator import Evaluator
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.target.remote import RemoteTarget
-from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.sampler import Sampler, Sampling
 from asyncdflash.target.scheduler import Request
+from asyncdflash.target.shards import FrozenParts
 
 # Replies whose states are on their way, or in the host's memory.
 _AT_ONCE = 32
+# As noise, it makes a drafter follow the reply.
+_CERTAIN = 1e9
 _PAGE_SIZE = 64
+# Which of the tokens [1, labels] that follow a position were proposed and kept, given `propose`.
+Judge = Callable[[Callable[[Noise], Draft], int, Tensor], Tensor]
+
+
+def greedy(propose: Callable[[Noise], Draft], anchor: int, following: Tensor) -> Tensor:
+    return propose(no_noise).tokens == following
+
+
+def probabilistic(parts: FrozenParts, sampling: Sampling, request: Request, last: Tensor) -> Judge:
+    """Of the times that rejection sampling gives a token, a share of q / p are as a kept proposal.
+
+    `last` [tokens - 1, width] is the output of the target's last layer.
+    """
+    sampler = Sampler(sampling, 1, len(request), parts.device)
+    sampler.put([0], [request])
+
+    def judge(propose: Callable[[Noise], Draft], anchor: int, following: Tensor) -> Tensor:
+        draft = propose(lambda candidates: _CERTAIN * (candidates == following[..., None]))
+        q = rejection.distribution(draft, sampling.temperature)
+        logits = parts.logits(last[anchor : anchor + following.shape[1]])
+        positions = anchor + torch.arange(count := len(logits), device=parts.device)
+        rows = torch.zeros_like(positions)
+        p = sampler.probabilities(logits, rows, positions).gather(1, following.T[:count]).T
+        draws = rejection.keeping_draws(sampler, rows, positions)
+        return draws * p < rejection.chance_of(following, draft, q)[:, :count]
+
+    return judge
 
 
 def replay(
-    drafter: DFlash, head: FrozenHead, request: Request, taps: Tensor
+    drafter: DFlash, head: FrozenHead, request: Request, taps: Tensor, judge: Judge
 ) -> Iterator[list[int]]:
     """The reply's pieces, pass by pass. `taps` [tokens - 1, taps · width] are the prompt's too."""
     config, tokens, device = drafter.config, request.prompt + request.reply, head.weight.device
@@ -61,8 +92,10 @@ def replay(
         block = batch(anchor, anchor + config.block_size)
         states = drafter.draft(head.embed(ids), block, cache)
         ids = drafter.cached_anchor_inputs(ids, block, cache)
-        (proposals,) = drafter.propose(states, head.logits(states), ids).tokens.tolist()
-        yield (piece := rest[: 1 + sum(takewhile(bool, map(eq, proposals, rest)))])
+        propose = partial(drafter.propose, states, head.logits(states), ids)
+        padded = rest[: states.shape[1]] + [-1] * (states.shape[1] - len(rest))
+        following = torch.tensor([padded], device=device)
+        yield (piece := rest[: 1 + int(judge(propose, anchor, following).cumprod(1).sum())])
         cached, anchor = anchor, anchor + len(piece)
 
 
@@ -103,8 +136,13 @@ class ReplayEvaluator(Evaluator):
                 assert states is not None
                 async with turn:
                     taps = await executor.run(states[:, :-1].flatten, 1)
+                    judge: Judge = greedy
+                    if rejection.applies(built[0], sampling, self.settings.drafting):
+                        judge = await executor.run(
+                            probabilistic, parts, sampling, request, states[:, -1]
+                        )
                     await executor.drive(
-                        replay(*built, request, taps), drafted.pieces[number].append
+                        replay(*built, request, taps, judge), drafted.pieces[number].append
                     )
             done.append(number)
             show(len(done))

@@ -71,6 +71,7 @@ def _acceptance(settings: Settings, result: Evaluated) -> str:
         "Prompts": f"{result.prompts}{seen}",
         "Method": f"{result.method}, at temperature {settings.eval.temperature:g}, for up to "
         f"{settings.eval.max_new_tokens} tokens",
+        **({"Drafting": result.drafting} if result.drafting else {}),
     }
     if len(result.acceptance_by_source) > 1:
         rows |= {f"On {_name(k)}": _length(x) for k, x in result.acceptance_by_source.items()}

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.serving import Served, serving_commands
 from asyncdflash.settings import Settings
 from asyncdflash.target.adapter import read_adapter
@@ -17,6 +18,7 @@ def served_with(settings: Settings, drafter: dict[str, Any]) -> Served:
         stored = read_json(target.model, "config.json", target.revision)
     lora = target.adapter and read_adapter(target.adapter)
     layers = (stored.get("text_config") or stored, drafter.get("transformer_layer_config", drafter))
+    drafting = settings.eval.drafting or variant_of(parse_config(drafter)).drafting
     return Served(
         family=stored.get("model_type") or "custom",
         drafter=drafter,
@@ -27,6 +29,7 @@ def served_with(settings: Settings, drafter: dict[str, Any]) -> Served:
         chat_template=str(template) if template else None,
         template_args=settings.data.template_args,
         gpus=_tensor_parallel(target.split, *layers),
+        probabilistic=drafting == "probabilistic",
     )
 
 

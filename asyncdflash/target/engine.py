@@ -200,14 +200,15 @@ class Engine:
 
     def _choose(self, states: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """The target's token after each of `positions` [chunks, width], from its final states."""
-        spec, flat = self._target.spec, (rows[:, None].expand_as(positions), positions)
+        flat = rows[:, None].expand_as(positions), positions
         count = -(-positions.numel() // self.shape.logits)
         parts = (x.flatten(0, 1).chunk(count) for x in (states, *flat))
         chosen = [
-            self._sampler.sample(
-                cap(F.linear(part, self._target.head), spec.logit_multiplier, spec.logit_softcap),
-                *places,
-            )
+            self._sampler.sample(self._logits(part), *places)
             for part, *places in zip(*parts, strict=True)
         ]
         return torch.cat(chosen).view_as(positions)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        spec = self._target.spec
+        return cap(F.linear(states, self._target.head), spec.logit_multiplier, spec.logit_softcap)

@@ -57,6 +57,14 @@ class Sampling:
         ids, scores = (x[:, 0] for x in tiles.open(_gumbel_max(tiles.logsumexps(), keys, ~numbers)))
         return ids.gather(1, _gumbel_max(scores, keys, ids))[:, 0]
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Those with which `choose` draws, at a temperature above 0."""
+        if not 0 < self.top_k < logits.shape[1]:
+            return self._filtered(logits, False).softmax(-1)
+        best, ids = TiledLogits.of(logits).topk(self.top_k)
+        shares = self._filtered(best, True).softmax(-1)
+        return shares.new_zeros(logits.shape).scatter_(1, ids, shares)
+
     def _filtered(self, logits: Tensor, descending: bool) -> Tensor:
         scores = logits.float() / self.temperature
         if self.top_p < 1:
@@ -74,18 +82,26 @@ class Sampling:
         return ranked.gather(1, before)
 
 
+def uniform(keys: Tensor) -> Tensor:
+    """A hash of each, strictly between 0 and 1."""
+    return ((mix(keys) >> 41) + (2**22 + 0.5)) / 2**23
+
+
+def gumbel(keys: Tensor) -> Tensor:
+    return -(-uniform(keys).log()).log()
+
+
 def _gumbel_max(scores: Tensor, keys: Tensor, ids: Tensor) -> Tensor:
     """A draw [count, 1] from each softmax. Unlike with a cumulative sum, rounding in the scores
     changes it only where the two best all but tie."""
-    uniform = ((mix(keys[:, None] + ids) >> 41) + (2**22 + 0.5)) / 2**23
-    return (scores - (-uniform.log()).log()).argmax(-1, keepdim=True)
+    return (scores + gumbel(keys[:, None] + ids)).argmax(-1, keepdim=True)
 
 
 class Sampler:
     """Keeps the `tokens` [rows, length] of the sequences in flight on the device."""
 
     def __init__(self, sampling: Sampling, rows: int, length: int, device: torch.device) -> None:
-        self._sampling = sampling
+        self.sampling = sampling
         self.tokens = torch.zeros(rows, length, dtype=torch.long, device=device)
         self.prompt_lengths, self._seeds = torch.zeros(2, rows, dtype=torch.long, device=device)
 
@@ -100,7 +116,19 @@ class Sampler:
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """The tokens [count] that follow those at `positions` of `rows`, from their logits."""
-        sampling, size = self._sampling, logits.shape[1]
+        keys = self.keys(rows, positions) if self.sampling.temperature else positions
+        return self.sampling.choose(self._penalised(logits, rows, positions), keys)
+
+    def probabilities(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        """Those [count, vocabulary] with which `sample` draws."""
+        return self.sampling.probabilities(self._penalised(logits, rows, positions))
+
+    def keys(self, rows: Tensor, positions: Tensor, stream: int = 0) -> Tensor:
+        """Of the random numbers at `positions` of `rows`. Streams are independent."""
+        return mix(self._seeds[rows] + positions + (stream << 32))
+
+    def _penalised(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        sampling, size = self.sampling, logits.shape[1]
         index = torch.arange(self.tokens.shape[1], device=rows.device)
 
         def seen(first: Tensor | int) -> Tensor:
@@ -115,5 +143,4 @@ class Sampler:
             )
         if sampling.presence_penalty:
             logits = logits - sampling.presence_penalty * seen(self.prompt_lengths[rows, None])
-        keys = mix(self._seeds[rows] + positions) if sampling.temperature else positions
-        return sampling.choose(logits, keys)
+        return logits

@@ -1,18 +1,38 @@
-"""Sampled speculative decoding against the target's exact distribution over three tokens."""
+"""Sampled speculative decoding against the target's exact distribution over four tokens."""
 
 from collections import Counter
-from itertools import product
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
+from asyncdflash.drafter.draft import walk
+from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.drafter.variants import VARIANTS
+from asyncdflash.eval import rejection, replay
+from asyncdflash.target.engine import Engine
 from asyncdflash.target.sampler import Sampler, Sampling
 from asyncdflash.target.scheduler import Request
 from tests import tiny
-from tests.decoding import certain, finish, make_engine
+from tests.decoding import finish, make_engine
 
-PROMPT, DRAWS, SAMPLING = [1, 20, 30, 2], 600, Sampling(temperature=1, top_k=2)
-CRITICAL = 24.3  # Of chi-squared with 7 degrees of freedom, at a level of 0.001.
+PROMPT, LENGTH, DRAWS = [1, 20, 30, 2], 4, 640
+SAMPLING = Sampling(temperature=0.8, top_k=3, top_p=0.8, repetition_penalty=1.3)
+# Both models keep to four tokens, or a random drafter would never be right.
+BIAS = torch.full([tiny.SHAPE["vocab_size"]], -30.0)
+BIAS[20:24] = torch.tensor([0.5, 0, 0, -0.5])
+
+
+@pytest.fixture(autouse=True)
+def few_tokens(monkeypatch):
+    targets, drafters = Engine._logits, FrozenHead.logits
+    monkeypatch.setattr(Engine, "_logits", lambda *given: targets(*given) + BIAS)
+    monkeypatch.setattr(FrozenHead, "logits", lambda *given: drafters(*given) + BIAS)
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -21,48 +41,106 @@ def target(tmp_path_factory):
     return tiny.load_target(folder)
 
 
-def likeliest(target, ids):
-    """The next two candidates, and their probabilities."""
-    logits, tokens = target.model(input_ids=torch.tensor([ids])).logits[0, -1].topk(2)
-    return tokens.tolist(), logits.softmax(-1).tolist()
+@pytest.fixture(scope="module")
+@torch.no_grad()
+def exact(target):
+    """Each reply's probability, by transformers' own filters."""
+    filters = transformers.LogitsProcessorList()
+    filters.append(transformers.RepetitionPenaltyLogitsProcessor(SAMPLING.repetition_penalty))
+    filters.append(transformers.TemperatureLogitsWarper(SAMPLING.temperature))
+    filters.append(transformers.TopKLogitsWarper(SAMPLING.top_k))
+    filters.append(transformers.TopPLogitsWarper(SAMPLING.top_p))
+    ids, chances = torch.tensor([PROMPT]), torch.ones(1)
+    for _ in range(LENGTH):
+        following = filters(ids, target.model(input_ids=ids).logits[:, -1] + BIAS).softmax(-1)
+        before, tokens = following.nonzero().T
+        ids = torch.cat([ids[before], tokens[:, None]], 1)
+        chances = chances[before] * following[before, tokens]
+    return dict(zip(map(tuple, ids[:, len(PROMPT) :].tolist()), chances.tolist(), strict=True))
 
 
-def chi_squared(target):
-    exact = {}
-    for ranks in product(range(2), repeat=3):
-        reply, probability = [], 1
-        for rank in ranks:
-            tokens, probabilities = likeliest(target, PROMPT + reply)
-            reply, probability = [*reply, tokens[rank]], probability * probabilities[rank]
-        exact[tuple(reply)] = probability
-    # A perfect greedy drafter: sampling rejects about half of its proposals.
-    greedy = {reply[0]: torch.tensor([*reply[1:], 0]) for reply in reversed(exact)}
-    drafter, _ = tiny.random_drafter(target)
-    drafter.propose = lambda _, __, ids: certain(
-        torch.stack([greedy.get(int(x), x.repeat(3)) for x in ids])
-    )
-    requests = [Request(PROMPT, 3, seed=seed) for seed in range(DRAWS)]
-    finish(make_engine(target, drafter, SAMPLING, sequences=100), requests)
+def drafter_of(target, variant):
+    """It proposes two tokens."""
+    make = partial(tiny.random_drafter, target, variant=variant, layers=1)
+    return make(block_size=2 + make()[0].first_slot)
+
+
+def decode(target, variant, drafting, seeds=range(DRAWS), sequences=128):
+    drafter, _ = drafter_of(target, variant)
+    engine = make_engine(target, drafter, SAMPLING, sequences, length=8, drafting=drafting)
+    return finish(engine, [Request(PROMPT, LENGTH, seed=seed) for seed in seeds])
+
+
+def significance(requests, exact):
+    """Of Pearson's test, with the rare replies as one."""
     seen = Counter(tuple(request.reply) for request in requests)
-    drafted = sum(len(request.gains) == 2 for request in requests)
     assert seen.keys() <= exact.keys()
-    assert DRAWS / 4 < drafted < DRAWS * 0.9
-    return sum((seen[reply] - DRAWS * p) ** 2 / (DRAWS * p) for reply, p in exact.items())
+    cells = torch.tensor([[seen[reply], DRAWS * chance] for reply, chance in exact.items()])
+    rare = cells[:, 1] < 5
+    found, expected = torch.cat([cells[~rare], cells[rare].sum(0, keepdim=True)]).T
+    statistic = ((found - expected) ** 2 / expected).nansum()
+    return float(torch.special.gammaincc((~rare).sum() / 2, statistic / 2))
 
 
-@torch.no_grad()
-def test_it_keeps_the_targets_distribution(target):
-    assert chi_squared(target) < CRITICAL
+@pytest.mark.parametrize("drafting", ["greedy", "probabilistic"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_it_keeps_the_targets_distribution(target, exact, variant, drafting):
+    requests = decode(target, variant, drafting)
+    assert {gain for request in requests for gain in request.gains[1:]} == {1, 2, 3}
+    assert significance(requests, exact) > 0.001
 
 
-@torch.no_grad()
-def test_a_rule_that_gives_a_rejected_proposal_a_second_draw_is_caught(target, monkeypatch):
+def test_a_rule_that_gives_a_rejected_proposal_a_second_draw_is_caught(target, exact, monkeypatch):
     sample = Sampler.sample
 
     def lenient(self, logits, rows, positions):
         first, proposed = sample(self, logits, rows, positions), self.tokens[rows, positions + 1]
         kept = (first == proposed) | (positions < len(PROMPT))
-        return torch.where(kept, first, sample(self, logits, rows, positions + 40))
+        with monkeypatch.context() as patch:
+            patch.setattr(self, "_seeds", ~self._seeds)
+            return torch.where(kept, first, sample(self, logits, rows, positions))
 
     monkeypatch.setattr(Sampler, "sample", lenient)
-    assert chi_squared(target) > 2 * CRITICAL
+    assert significance(decode(target, "dflash", "greedy"), exact) < 1e-6
+
+
+def test_a_rule_that_takes_q_at_another_temperature_is_caught(target, exact, monkeypatch):
+    monkeypatch.setattr(rejection, "distribution", lambda draft, _: (draft.scores / 2).softmax(-1))
+    assert significance(decode(target, "dflash2", "probabilistic"), exact) < 1e-6
+
+
+def test_a_reply_follows_from_its_seed_alone_and_dflash2_draws_by_default(target):
+    def replies(*arguments):
+        return [(x.reply, x.gains) for x in decode(target, "dflash2", *arguments)]
+
+    together = replies("probabilistic", range(12))
+    assert together == replies(None, range(12)[::-1], 5)[::-1] != replies("greedy", range(12))
+
+
+def test_a_replay_keeps_as_many_proposals_as_rejection_sampling(target):
+    requests, (drafter, head) = decode(target, "dflash2", None), drafter_of(target, "dflash2")
+    ids = torch.tensor([PROMPT + request.reply[:-1] for request in requests])
+    hidden = target.model(input_ids=ids, output_hidden_states=True).hidden_states
+    parts = SimpleNamespace(device=target.device, logits=lambda x: x @ target.head.T + BIAS)
+    differences = []
+    for number, request in enumerate(requests[:300]):
+        taps = torch.cat([hidden[tap + 1][number] for tap in drafter.config.taps], -1)
+        other = replace(request, seed=DRAWS + number)
+        judge = replay.probabilistic(parts, SAMPLING, other, hidden[-1][number])
+        pieces = replay.replay(drafter, head, request, taps, judge)
+        next(pieces)
+        differences.append(len(next(pieces)) - request.gains[1])
+    found = torch.tensor(differences).float()
+    assert found.mean().abs() < 3.3 * found.std() / len(found) ** 0.5 < 0.15
+
+
+def test_drawing_and_verifying_read_nothing_on_the_host():
+    """A tensor without values would refuse that, as a graph's capture does."""
+    with torch.device(meta := torch.device("meta")):
+        rows, candidates = torch.arange(5), torch.zeros(5, 2, 4, dtype=torch.long)
+        scores, logits = torch.zeros(5, 2, 4, 4), torch.zeros(15, 100)
+    for sampling in (SAMPLING, Sampling(1, top_p=0.9, min_p=0.1, presence_penalty=1)):
+        sampler = Sampler(sampling, 5, 9, meta)
+        draft = walk(scores, candidates, rejection.draft_noise(sampler, rows, rows))
+        found = rejection.verify(sampler, draft, logits, rows, rows[:, None].expand(5, 3), rows > 0)
+        assert [x.shape for x in found] == [(5,), (5,)]
