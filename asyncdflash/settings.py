@@ -250,6 +250,10 @@ class TrainSettings(_Section):
     """With muon: our start, momentum, weight decay and schedule, in place of the published ones."""
     loss: Literal["dpace", "decay"] = "dpace"
     """How a block's slots are weighted; decay is the DFlash paper's."""
+    distill: bool = False
+    """Learn the target's distribution, at generate.temperature, in place of the replies' tokens."""
+    exact_gradient: bool = False
+    """Take the head's gradient from the whole vocabulary, and not from a sample of a large one."""
     lr: Annotated[PositiveFloat, AfterValidator(_rate)] | None = None
     """The peak learning rate. Default: by the optimizer and the target."""
     checkpoint_minutes: NonNegativeFloat = 10

@@ -18,6 +18,21 @@ from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
 from asyncdflash.settings import Drafting
 
 
+class Distribution(NamedTuple):
+    """What slots should predict: `tokens`, the likeliest first, and their `probabilities`.
+
+    Both are [blocks, labels, k]. Without distillation, k is 1 and the token is the sample's.
+    """
+
+    tokens: Tensor
+    probabilities: Tensor
+
+    def of(self, tokens: Tensor) -> Tensor:
+        """The probabilities of other `tokens` [blocks, labels, n]."""
+        same = tokens[..., None] == self.tokens[..., None, :]
+        return (same * self.probabilities[..., None, :]).sum(-1)
+
+
 class LossTerms(NamedTuple):
     """What a variant adds to the head's loss, and which slots [blocks, labels] it would get right.
 
@@ -166,7 +181,13 @@ class DFlash(nn.Module):
         return logits.maxima.amax(-1), label_logits
 
     def loss_terms(
-        self, states: Tensor, anchors: Tensor, labels: Tensor, weights: Tensor, *reduced: Tensor
+        self,
+        states: Tensor,
+        anchors: Tensor,
+        labels: Tensor,
+        wanted: Distribution,
+        weights: Tensor,
+        *reduced: Tensor,
     ) -> LossTerms:
         """`anchors` [blocks] are tokens. The others are [blocks, labels, ...]."""
         best, own = reduced

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.dflash import DFlash, LossTerms
+from asyncdflash.drafter.dflash import DFlash, Distribution, LossTerms
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, walk
 from asyncdflash.drafter.layers import Layer, Sublayer
 from asyncdflash.drafter.parameters import ParameterSpec
@@ -110,16 +110,24 @@ class DFlash2(DFlash):
         return logits.topk(self.candidate_selector.top_k)
 
     def loss_terms(
-        self, states: Tensor, anchors: Tensor, labels: Tensor, weights: Tensor, *reduced: Tensor
+        self,
+        states: Tensor,
+        anchors: Tensor,
+        labels: Tensor,
+        wanted: Distribution,
+        weights: Tensor,
+        *reduced: Tensor,
     ) -> LossTerms:
-        """The selector's cross-entropy among a slot's candidates, given the true token before,
-        wherever the label is one of them."""
+        """The selector's cross-entropy among a slot's candidates, given the true token before.
+
+        A wanted token that is no candidate adds nothing.
+        """
         logits, candidates = reduced
         previous = torch.cat([anchors[:, None], labels[:, :-1]], 1)
         scores = logits + self.candidate_selector(states, previous, candidates)
-        wanted = candidates == labels[..., None]
-        loss = -(scores.log_softmax(-1) * wanted * weights[..., None]).sum()
-        return LossTerms(loss, wanted.gather(-1, scores.argmax(-1, keepdim=True))[..., 0], {})
+        loss = -(scores.log_softmax(-1) * wanted.of(candidates) * weights[..., None]).sum()
+        chosen = candidates.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+        return LossTerms(loss, chosen == labels, {})
 
     def propose(
         self, states: Tensor, logits: Tensor, anchors: Tensor, noise: Noise = no_noise

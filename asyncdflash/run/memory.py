@@ -49,7 +49,7 @@ def plan_memory(
     for_key = width + 3 * config.kv_heads * config.head_dim
     kept = config.layers * (slots * for_slot + (slots + length) * for_key)
     logits = min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
-    taps = length * len(config.taps) * width
+    taps = length * (len(config.taps) + settings.train.distill) * width
     # FP8 keeps quantised copies of frozen matrices beside the plain ones.
     layers = spec.parameters * (settings.target.precision == "fp8")
     heads = config.vocab_size * width * (settings.drafter.precision == "fp8")

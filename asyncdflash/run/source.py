@@ -44,9 +44,9 @@ class Source(Protocol):
         """As `judge_replies`."""
 
     async def taps(
-        self, taps: Taps, drafters: Sequence[torch.device], control: Control
+        self, taps: Taps, final: bool, drafters: Sequence[torch.device], control: Control
     ) -> TapSource:
-        """For drafter executors on these devices."""
+        """For drafter executors on these devices. With `final`, the head's input follows them."""
 
 
 @dataclass
@@ -82,9 +82,9 @@ class LocalSource:
         return await executor.run(judge_replies, replies, map(logits, replies))
 
     async def taps(
-        self, taps: Taps, drafters: Sequence[torch.device], control: Control
+        self, taps: Taps, final: bool, drafters: Sequence[torch.device], control: Control
     ) -> TapSource:
-        return await LocalTaps.on(await self.pool.copies(), taps, self.mode)
+        return await LocalTaps.on(await self.pool.copies(), taps, self.mode, final)
 
 
 @dataclass
@@ -118,7 +118,7 @@ class RemoteSource:
         return await remote.executor.run(judge_replies, replies, map(remote.parts.logits, last))
 
     async def taps(
-        self, taps: Taps, drafters: Sequence[torch.device], control: Control
+        self, taps: Taps, final: bool, drafters: Sequence[torch.device], control: Control
     ) -> TapSource:
         async def hurry_when_stopped() -> None:
             await control.changed.until(lambda: control.stopping)
@@ -126,7 +126,8 @@ class RemoteSource:
 
         places = [device for device in drafters for _ in range(READERS[device.type])]
         readers = await self.executors.start("reader", places, confined=True)
-        source = RemoteTaps(self.remote, readers, len(drafters))
+        norms = {x: await x.run(self.remote.parts.norm_on, x.device) for x in readers if final}
+        source = RemoteTaps(self.remote, readers, len(drafters), norms)
         source.requests.submit(hurry_when_stopped())
         self.executors.push_async_callback(source.requests.cancel)
         return source

@@ -48,7 +48,8 @@ class Timing:
     def step(self, plan: Plan, context: float) -> float:
         """`context` is the mean number of tokens before a token in its sample."""
         (targets, drafters), config = self.machine.placement, self.config
-        rate, depth = self._rate(self.settings.target.precision), config.taps[-1] + 1
+        rate = self._rate(self.settings.target.precision)
+        depth = self.spec.depth if self.settings.train.distill else config.taps[-1] + 1
         weights = self._layer_weights * depth / self.spec.depth
         taps = self._pass(weights, depth, plan.row_length, context, rate)
         # An expert gets few of a row's tokens, so reading it is not hidden behind their arithmetic.
@@ -100,7 +101,8 @@ class Timing:
         layers = 3 * self._pass(self._drafter_weights, config.layers, slots, context, rate)
         projections = 4 * len(config.taps) * width
         projections += 12 * config.layers * config.kv_heads * config.head_dim
-        products = 1 + (config.vocab_size <= EXACT_VOCABULARY)
+        products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY)
+        products += self.settings.train.distill * min(1, plan.row_length / slots)
         head = slots * config.vocab_size * 2 * width * products / rate
         own = _VARIANT_TRAFFIC * (variant_of(config) is not DFlash)
         for_slot = config.vocab_size * _LOGIT_TRAFFIC + own

@@ -25,6 +25,7 @@ from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control
 from asyncdflash.train.data_parallel import DataParallel, Shard
 from asyncdflash.train.dataloader import DataLoader
+from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.lr_schedule import peak_rate
 from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.plan import Plan, check_replicas, make_plan
@@ -74,8 +75,10 @@ async def train(
     )
 
     with job.timer.stage("compile"), fitting():
-        replicas = await _replicas(job, config, plan, origin)
-        taps = await job.source.taps(config.taps, [x.device for x in replicas.executors], control)
+        distillation = await job.data.run(Distillation.of, settings, job.spec)
+        replicas = await _replicas(job, config, plan, origin, distillation)
+        devices = [x.device for x in replicas.executors]
+        taps = await job.source.taps(config.taps, distillation is not None, devices, control)
         pipeline = Pipeline(plan, job.data, taps, replicas, control.changed)
         checkpointer = Checkpointer(
             saved=start,
@@ -156,6 +159,7 @@ async def compiling_ahead(
         1 + len(others),
         job.world.rank,
         job.world.size,
+        await job.data.run(Distillation.of, settings, job.spec),
     )
     async with precompiling(step, job.emit) as ended:
         yield ended
@@ -188,7 +192,9 @@ def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
     return resumed.plan.packs
 
 
-async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin) -> DataParallel:
+async def _replicas(
+    job: Job, config: DrafterConfig, plan: Plan, origin: Origin, distillation: Distillation | None
+) -> DataParallel:
     settings, world, devices = job.settings, job.world, job.placement.drafters
     usable = max(1, plan.rows_per_step // world.size)
     if len(devices) > usable and not settings.drafter.devices:
@@ -208,7 +214,7 @@ async def _replicas(job: Job, config: DrafterConfig, plan: Plan, origin: Origin)
         kind = Float8Head if settings.drafter.precision == "fp8" else FrozenHead
         head = kind.of(target, config, device, job.drafter_dtype)
         graphs = Graphs(settings.runtime.graphs, device)
-        replica = Replica(head, plan.loss, graphs, scales, has_peers=len(devices) * world.size > 1)
+        replica = Replica(head, plan, graphs, scales, len(devices) * world.size > 1, distillation)
         shard = Shard(replica, plan, world, index, len(devices))
         shard.load(origin)
         return shard

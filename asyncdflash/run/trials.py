@@ -76,7 +76,7 @@ async def train(layout: Layout, rows: int, mode: GraphMode, dtype: torch.dtype) 
     def drafter(index: int) -> Shard:
         matrix = torch.from_numpy(table).to(device := drafters[index].device, dtype)
         head, peers = FrozenHead(_CONFIG, matrix, matrix), len(drafters) * world.size > 1
-        replica = Replica(head, plan.loss, Graphs(mode, device), has_peers=peers)
+        replica = Replica(head, plan, Graphs(mode, device), has_peers=peers)
         shard = Shard(replica, plan, world, index, len(drafters))
         shard.load(None)
         return shard

@@ -65,6 +65,12 @@ class Sampling:
         shares = self._filtered(best, True).softmax(-1)
         return shares.new_zeros(logits.shape).scatter_(1, ids, shares)
 
+    def likeliest(self, logits: Tensor, most: int) -> tuple[Tensor, Tensor]:
+        """The best tokens [count, at most `most`], and their chances if there were no others."""
+        count = min(most, self.top_k or most, logits.shape[1]) if self.temperature else 1
+        logits, ids = TiledLogits.of(logits).topk(count)
+        return ids, (self._filtered(logits, True) if self.temperature else logits).softmax(-1)
+
     def _filtered(self, logits: Tensor, descending: bool) -> Tensor:
         scores = logits.float() / self.temperature
         if self.top_p < 1:

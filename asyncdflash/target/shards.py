@@ -144,6 +144,9 @@ class FrozenParts:
                 raise ValueError("it lacks its final norm")
             self.norm.to(device, dtype).requires_grad_(False)
 
+    def norm_on(self, device: torch.device) -> nn.Module:
+        return copy.deepcopy(self.norm).to(device, torch.float32)
+
     def logits(self, states: Tensor) -> Tensor:
         """From the last layer's output [..., width], in fp32."""
         raw = F.linear(self.norm(states.to(self.device, self.dtype)), self.head).float()

@@ -46,7 +46,11 @@ RELEASED_DEFAULTS: dict[str, list[Any]] = {
     "train.optimizer": ["muon"],
     "train.tuned": [True],
     "train.loss": ["dpace"],
+    "train.distill": [False],
+    "train.exact_gradient": [False],
 }
+# What a checkpoint means by lacking a setting that is newer than it.
+_ABSENT = {"continue_from": None, "train.distill": False, "train.exact_gradient": False}
 
 
 def binding_settings(settings: Settings) -> dict[str, Any]:
@@ -112,7 +116,7 @@ class Checkpoint:
         A change that would make the resumed run another one is refused.
         """
         now, settings = binding_settings(settings), settings.model_copy(deep=True)
-        for name, before in ({"continue_from": None} | self.settings).items():
+        for name, before in (_ABSENT | self.settings).items():
             if is_same(name, before, now[name]):
                 continue
             section, _, key = name.partition(".")

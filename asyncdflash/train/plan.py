@@ -29,6 +29,7 @@ class Plan:
     tuned: bool = False
     # Whether samples share a row. The first release did not record it.
     packs: bool | None = None
+    exact_gradient: bool = False
 
     def lr_at(self, step: int) -> float:
         return rate_at(step, self.steps, self.lr, self.tuned)
@@ -62,6 +63,7 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         loss=train.loss,
         seed=train.seed,
         tuned=train.tuned and train.optimizer == "muon",
+        exact_gradient=train.exact_gradient,
     )
 
 

@@ -25,6 +25,7 @@ from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.train.data_parallel import Shard
+from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
 
@@ -40,6 +41,7 @@ class Step(NamedTuple):
     replicas: int
     rank: int
     processes: int
+    distillation: Distillation | None = None
 
 
 Wait = Callable[[], Awaitable[None]]
@@ -98,9 +100,8 @@ def _warm_up(step: Step) -> None:
     head = (Float8Head if step.fp8 else FrozenHead)(config, matrix, matrix)
     world = World()
     world.rank, world.size = step.rank, step.processes  # They decide the shard's size.
-    shard = Shard(
-        Replica(head, plan.loss, Graphs("off", step.device)), plan, world, 0, step.replicas
-    )
+    replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
+    shard = Shard(replica, plan, world, 0, step.replicas)
     row = make_row([], plan.row_length, plan.anchors, np.random.default_rng(0))
     buffer = shard.replica.make_buffer(plan.row_length)
     shard.warm_up(torch.from_numpy(row.tokens), torch.from_numpy(row.anchors), buffer)

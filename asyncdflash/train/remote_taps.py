@@ -1,14 +1,14 @@
 """Taps from servers: each sample is a request, whose file goes straight into the row's buffer."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle, pairwise
 
 import anyio
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer
@@ -29,9 +29,17 @@ class RemoteTaps:
     """The `TapSource` of `target.server`. The `readers` are executors on the drafters' devices.
 
     One reader takes all of a row's samples, so they have their turns at its buffer one by one.
+    One that has the target's final norm, in `norms`, puts the final states after the taps.
     """
 
-    def __init__(self, target: RemoteTarget, readers: Sequence[Executor], drafters: int) -> None:
+    def __init__(
+        self,
+        target: RemoteTarget,
+        readers: Sequence[Executor],
+        drafters: int,
+        norms: Mapping[Executor, nn.Module],
+    ) -> None:
+        self._norms = norms
         self.in_flight = max(ROWS_IN_FLIGHT * drafters, 2 * len(target.servers))
         self.requests, self._target, by_device = Background(), target, defaultdict(list)
         self._places = anyio.Semaphore(min(MOST_OPEN * len(target.servers), _MOST_IN_ALL))
@@ -55,7 +63,7 @@ class RemoteTaps:
 
         async def read(start: int, stop: int) -> None:
             async with self._places:  # They are given in order, so the next row is the first.
-                copy = partial(copy_taps, buffer, start)
+                copy = partial(copy_taps, buffer, start, self._norms.get(reader))
                 await self._target.read(ids[start:stop].tolist(), copy, reader)
 
         async with task_group() as tasks:
@@ -64,12 +72,15 @@ class RemoteTaps:
                     tasks.start_soon(read, start, stop)
 
 
-def copy_taps(buffer: Buffer, start: int, file: StatesFile) -> None:
+def copy_taps(buffer: Buffer, start: int, norm: nn.Module | None, file: StatesFile) -> None:
     """On a reader's stream, beside the drafter's. It waits to learn that they are finite."""
     with buffer.turn(buffer.device) as row:
         taps, at = row[start : start + file.shape[0]], 0
         for chunk in file.chunks(row.device):
-            taps[at : at + len(chunk)] = chunk[:, :-1].flatten(1)
+            part, width = taps[at : at + len(chunk)], chunk[0, :-1].numel()
+            part[:, :width] = chunk[:, :-1].flatten(1)
+            if norm is not None:
+                part[:, width:] = norm(chunk[:, -1].float())
             at += len(chunk)
         finite = Readback(torch.stack(taps.aminmax()).isfinite().all())
     require_finite(finite.read())

@@ -12,9 +12,11 @@ from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import StreamEvent
 from asyncdflash.train.blocks import lay_out_blocks
+from asyncdflash.train.distillation import Distillation, Teacher
 from asyncdflash.train.flat_params import FlatLayout
-from asyncdflash.train.loss import Loss, Weighting
+from asyncdflash.train.loss import Loss
 from asyncdflash.train.metrics import MetricSums
+from asyncdflash.train.plan import Plan
 
 
 def _add_gradient(total: Tensor, added: StreamEvent | None, triton: bool, weight: Tensor) -> None:
@@ -34,10 +36,11 @@ class Replica:
     def __init__(
         self,
         head: FrozenHead,
-        weighting: Weighting,
+        plan: Plan,
         graphs: Graphs,
         tap_scales: Tensor | None = None,
         has_peers: bool = False,
+        distillation: Distillation | None = None,
     ) -> None:
         self.graphs, self._head = graphs, head
         self._drafter = drafter = make_drafter(head.config)
@@ -58,7 +61,8 @@ class Replica:
             hook = partial(_add_gradient, total, added, graphs.triton)
             weight.register_post_accumulate_grad_hook(hook)
         self._zero = torch.nn.Parameter(self.weights.new_zeros(()))
-        self._loss = Loss(drafter, head, weighting, graphs.compile)
+        self._loss = Loss(drafter, head, plan.loss, graphs.compile, plan.exact_gradient)
+        self._teacher = Teacher(head, distillation, graphs.compile) if distillation else None
         self.sums = MetricSums(self._loss.metrics, device)
         for layer in drafter.layers:
             layer.forward = graphs.compile(layer.forward)
@@ -66,8 +70,10 @@ class Replica:
         self._run_accumulate = graphs.capture(self._accumulate)
 
     def make_buffer(self, row_length: int) -> Buffer:
-        """A place for one row's taps."""
-        return Buffer(self.weights.new_zeros(row_length, self._drafter.fc.in_features))
+        """A place for one row's taps and, after them, the final states that distillation needs."""
+        fc = self._drafter.fc
+        width = fc.in_features + (fc.out_features if self._teacher else 0)
+        return Buffer(self.weights.new_zeros(row_length, width))
 
     def forward_backward(self, tokens: Tensor, anchors: Tensor, buffer: Buffer) -> None:
         """Add one row's gradient and metrics, from the taps in `buffer`."""
@@ -86,10 +92,13 @@ class Replica:
     ) -> tuple[Tensor, dict[str, Tensor]]:
         ids, drafter = tokens[0][anchors[0]], self._drafter
         positions, masks = lay_out_blocks(drafter.config, tokens[1], anchors[0], self.graphs.triton)
+        taps, final = taps.tensor_split([drafter.fc.in_features], 1)
+        labels, valid = drafter.labels(tokens[0], anchors[0], anchors[1])
+        wanted = self._teacher(final, anchors[0], labels.shape[1]) if self._teacher else None
         # A zero that needs a gradient makes the first layer's input like the others', so that all
         # share one compiled layer.
         states = drafter(taps, self._head.embed(ids) + self._zero, positions, masks)
-        return self._loss(states, ids, *drafter.labels(tokens[0], anchors[0], anchors[1]))
+        return self._loss(states, ids, labels, valid, wanted)
 
     def _accumulate(self, tokens: Tensor, anchors: Tensor, taps: Tensor) -> None:
         with torch.enable_grad():

@@ -42,9 +42,11 @@ class TapRunner:
         self.taps = graphs.capture(graphs.tree(taps))
 
     @classmethod
-    def of(cls, loaded: Loaded, taps: tuple[int, ...], mode: GraphMode) -> Self:
+    def of(
+        cls, loaded: Loaded, taps: tuple[int, ...], mode: GraphMode, final: bool = False
+    ) -> Self:
         graphs = target_graphs(*loaded, mode)
-        model = TapModel(*loaded, taps, graphs.triton)
+        model = TapModel(*loaded, taps, graphs.triton, final)
         for layer in model.layers:
             layer.forward = graphs.compile(layer.forward)
         return cls(model.taps, graphs, loaded.target.devices)
@@ -64,8 +66,10 @@ class LocalTaps:
         self._runners, self._turns = runners, cycle(runners.members)
 
     @classmethod
-    async def on(cls, targets: Workers[Loaded], taps: tuple[int, ...], mode: GraphMode) -> Self:
-        runners = await targets.each(lambda loaded: TapRunner.of(loaded, taps, mode))
+    async def on(
+        cls, targets: Workers[Loaded], taps: tuple[int, ...], mode: GraphMode, final: bool
+    ) -> Self:
+        runners = await targets.each(lambda loaded: TapRunner.of(loaded, taps, mode, final))
         return cls(Workers(targets.executors, runners))
 
     async def warm_up(self, tokens: Tensor) -> None:

@@ -28,7 +28,6 @@ from runtimes import VLLM
 
 from asyncdflash import Coordinator, Evaluated, InputError, Notice, Settings, Stepped, check
 from asyncdflash.cli import flags
-from asyncdflash.train import loss
 
 
 class Vllm:
@@ -111,7 +110,8 @@ def main() -> None:
     given, others = parser.parse_known_args()
     values = flags.parse(["run", *others])
     del values["command"]
-    loss.EXACT_VOCABULARY = sys.maxsize  # Or rounding changes the rows that the gradient draws.
+    # Or rounding changes the rows that the gradient draws.
+    values.setdefault("train", {})["exact_gradient"] = True
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps(anyio.run(verify, given, values, Path(folder))))
 

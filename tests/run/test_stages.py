@@ -108,6 +108,8 @@ async def test_drawing_the_heads_gradient_keeps_the_curve(
     monkeypatch.setattr("asyncdflash.train.loss.EXACT_VOCABULARY", 0)
     drawn = tiny.losses(await tiny.run(make_settings(**changes)))
     assert drawn != exact
+    changes["train"] |= {"exact_gradient": True}
+    assert tiny.losses(await tiny.run(make_settings(**changes, output=tmp_path / "asked"))) == exact
     assert drawn == pytest.approx(exact, rel=0.03)
     assert drawn[-1] < 0.9 * drawn[0]
 

@@ -16,7 +16,9 @@ ANCHORS, BLOCK, WIDTH, VOCABULARY = 11, 8, 16, 50
 
 def plain_dflash():
     """The loss uses none of its layers."""
-    return DFlash.__new__(DFlash)
+    drafter = DFlash.__new__(DFlash)
+    drafter.first_slot = 1
+    return drafter
 
 
 def plain_loss(logits, labels, reaches, weighting):

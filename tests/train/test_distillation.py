@@ -1,0 +1,107 @@
+"""Learning the target's distribution, against transformers' own logits and autograd."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+
+from asyncdflash import InputError
+from asyncdflash.drafter.dflash import Distribution
+from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.target.probe import probe
+from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.taps import TapModel
+from asyncdflash.train.distillation import LIKELIEST, Distillation, Teacher
+from asyncdflash.train.loss import CHUNK_LOGITS, Loss, slot_weights
+from tests import tiny
+from tests.families import save_family
+from tests.forward import pack
+from tests.states_server import StatesServer
+
+
+@pytest.mark.parametrize(
+    ("family", "sampling", "anchors"),
+    [
+        ("gemma2", Sampling(0.7), [0, 3, 10]),
+        ("granite", Sampling(0.05, top_k=5, top_p=0.8), range(11)),
+        ("nemotron-h", Sampling(0), range(11)),
+    ],
+)
+@torch.no_grad()
+def test_a_label_is_what_the_target_samples_from(family, sampling, anchors, tmp_path, monkeypatch):
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 1000)
+    target = tiny.load_target(save_family(family, tmp_path))
+    samples = [tiny.random_sample(length, 2, length) for length in (9, 16)]
+    model = TapModel(target, probe(target), (0,), flex=False, final=True)
+    final = model.taps(pack(samples, 32)[0])[:, target.head.shape[1] :]
+    spec, anchors = target.spec, torch.tensor(anchors)
+    distillation = Distillation(sampling, spec.logit_multiplier, spec.logit_softcap)
+    wanted = Teacher(FrozenHead(None, target.head, target.head), distillation)(
+        final, 9 + anchors, 4
+    )
+
+    scores = target.model(torch.from_numpy(samples[1].ids)[None].long()).logits[0]
+    count = (sampling.top_k or LIKELIEST) if sampling.temperature else 1
+    scores = hf.TopKLogitsWarper(count)(None, scores / (sampling.temperature or 1))
+    right = hf.TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)
+    found = wanted.of(torch.arange(scores.shape[1]).expand(len(anchors), 4, -1))
+    torch.testing.assert_close(found, right[anchors[:, None] + torch.arange(4)], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("drawn", [False, True])
+def test_the_gradient_is_that_of_the_cross_entropy_with_it(drawn, target_folder, monkeypatch):
+    target, generator = tiny.load_target(target_folder), torch.Generator().manual_seed(0)
+    drafter, head = tiny.random_drafter(target, variant="dflash2")
+    selector, anchors, labels = (
+        drafter.candidate_selector,
+        torch.tensor([7]),
+        torch.tensor([[5, 9, 3]]),
+    )
+    states = torch.randn(1, 4, 64, generator=generator).requires_grad_()
+    logits = head.logits(states[:, 1:])
+    # Some of the wanted tokens are the selector's candidates, and some are not.
+    tokens = logits.argsort(descending=True)[..., [2, 0, 30, 9, 50]]
+    shares = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05]).expand_as(tokens)
+    dense = torch.zeros_like(logits).scatter(-1, tokens, shares)
+    entropy = F.cross_entropy(logits[0], labels[0], reduction="none")[None]
+    weights = slot_weights("dpace", entropy.detach(), labels >= 0)
+    scores, candidates = logits.detach().topk(16)
+    scores = scores + selector(states[:, 1:], torch.tensor([[7, 5, 9]]), candidates)
+    losses = F.cross_entropy(logits[0], dense[0], reduction="none")
+    losses = losses + F.cross_entropy(scores[0], dense.gather(-1, candidates)[0], reduction="none")
+    inputs = [states, *selector.parameters()]
+    right = torch.autograd.grad((weights * losses).sum(), inputs)
+
+    monkeypatch.setattr("asyncdflash.train.loss.EXACT_VOCABULARY", 0)
+    given = (states, anchors, labels, labels >= 0, tokens, shares)
+    *given, tokens, shares = (x.repeat_interleave(500, 0) for x in given)
+    run = Loss(drafter, head, "dpace", exact=not drawn)
+    objective, sums = run(*given, Distribution(tokens, shares))
+    for found, each in zip(torch.autograd.grad(objective / 500, inputs), right, strict=True):
+        assert (found - each).norm() < (0.01 if drawn else 1e-4) * each.norm()
+    assert sums["loss"][0].item() == pytest.approx(500 * (weights * entropy).sum().item(), rel=1e-4)
+
+
+@pytest.mark.anyio
+async def test_a_run_distils_alike_from_a_server_and_keeps_its_labels(
+    make_settings, target_folder, tokens_file, tmp_path
+):
+    def settings(name, target=None, **train):
+        return make_settings(
+            target=target or {},
+            data={"path": [str(tokens_file)]},
+            drafter={"taps": [1, 2, 3], "layers": 1},
+            generate={"temperature": 0.7},
+            train={"steps": 6, "lr": 0.01, **train},
+            output=tmp_path / name,
+        )
+
+    plain = tiny.losses(await tiny.run(settings("plain", distill=False)))
+    local = tiny.losses(await tiny.run(settings("local", distill=True)))
+    assert local[0] == pytest.approx(plain[0])
+    assert local[1:] != pytest.approx(plain[1:], abs=1e-3)
+    with StatesServer(target_folder, tmp_path / "states") as server:
+        served = settings("served", {"server": [server.url], "devices": None}, distill=True)
+        assert tiny.losses(await tiny.run(served)) == pytest.approx(local, abs=1e-4)
+    with pytest.raises(InputError, match=r"train\.distill: .* holds a run with"):
+        await tiny.run(settings("plain", distill=True))
