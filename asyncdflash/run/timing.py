@@ -101,8 +101,8 @@ class Timing:
         layers = 3 * self._pass(self._drafter_weights, config.layers, slots, context, rate)
         projections = 4 * len(config.taps) * width
         projections += 12 * config.layers * config.kv_heads * config.head_dim
-        products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY)
-        products += self.settings.train.distill * min(1, plan.row_length / slots)
+        distilled = self.settings.train.distill * min(1, plan.row_length / slots)
+        products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY) + distilled
         head = slots * config.vocab_size * 2 * width * products / rate
         own = _VARIANT_TRAFFIC * (variant_of(config) is not DFlash)
         for_slot = config.vocab_size * _LOGIT_TRAFFIC + own

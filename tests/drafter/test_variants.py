@@ -155,9 +155,9 @@ async def test_a_variants_own_metric_reaches_the_events_the_trackers_and_the_rep
     class Counting(DFlash):
         metrics = ("labels_in_block",)
 
-        def loss_terms(self, states, anchors, labels, weights, *reduced):
+        def loss_terms(self, states, anchors, labels, wanted, weights, *reduced):
             pair = (torch.ones_like(weights).sum(), torch.ones_like(weights[:, 0]).sum())
-            terms = super().loss_terms(states, anchors, labels, weights, *reduced)
+            terms = super().loss_terms(states, anchors, labels, wanted, weights, *reduced)
             return terms._replace(metrics={"labels_in_block": pair})
 
     monkeypatch.setitem(VARIANTS, "dflash", Counting)
