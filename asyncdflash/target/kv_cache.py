@@ -112,7 +112,7 @@ def fit_engine(
     # What one sequence of full length needs, with row 0 and page 0; then how many typical ones fit.
     # The sampler keeps every sequence's tokens.
     reserved, typical = int(scale * workspace) + 8 * sequences * each * page_size, _TYPICAL * each
-    spare: dict[torch.device, float] = {}
+    spare: dict[torch.device, int] = {}
     for device in free:
         full, sliding, row = (size[device] for size in sizes)
         least = (each + 1) * full + (ring + 1) * sliding + 2 * row
