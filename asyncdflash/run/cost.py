@@ -119,7 +119,7 @@ def describe_job(
     runtimes = served_with(settings, config.to_json()).answers()
     ids = layer_ids(config.taps, spec.depth)
     return Checked(
-        server_command="\n".join(launch_commands(settings.target, ids, gpus)) or None,
+        server_command="\n".join(launch_commands(settings.target, spec.scheme, ids, gpus)) or None,
         census=corpus.census,
         example=corpus.example(),
         memory=parts,

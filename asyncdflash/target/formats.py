@@ -53,6 +53,16 @@ def has_fp8_inputs(scheme: dict[str, Any]) -> bool:
     return not (scheme.get("quant_algo") or "").endswith("_WO")
 
 
+def has_4_bit_inputs(scheme: dict[str, Any]) -> bool:
+    """Whether a server may round the inputs of its matrices to 4 bits."""
+    inputs = (
+        x.get("input_activations") or {} for x in (scheme.get("config_groups") or {}).values()
+    )
+    return scheme.get("quant_algo") in ("NVFP4", "MIXED_PRECISION") or any(
+        each.get("num_bits") == 4 for each in inputs
+    )
+
+
 def find_matrices(names: Collection[str]) -> dict[str, list[str]]:
     """The quantised matrices among a checkpoint's tensors, each with the endings that it has."""
     if odd := next((x for x in names if x.endswith(("_g_idx", "pre_quant_scale"))), None):

@@ -6,7 +6,9 @@ read those, and leave them as small as they are stored.
 
 import re
 from collections import defaultdict
+from collections.abc import Container
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 import torch
@@ -60,9 +62,7 @@ class _Quantizer(HfQuantizer):
                 self._files |= dict.fromkeys(names := tensors.keys(), file)
                 coded += [x for x in names if tensors.get_slice(x).get_dtype() in _CODED]
         self._endings = find_matrices(self._files)
-        # Transformers would take such codes for the weights themselves.
-        if bare := [x for x in coded if x.endswith(".weight") and x not in self._endings]:
-            raise UnknownLayout(f"it has no scales for {bare[0]}")
+        _require_scales(coded, self._endings)
         self._sources = _find_places(model, sorted(self._endings, key=dot_natural_key))
         self._outlines = {name: model.get_parameter(name) for name in self._sources}
         if not self._sources:
@@ -86,7 +86,7 @@ class _Quantizer(HfQuantizer):
             for name, outline in self._outlines.items():
                 path, _dot, own = name.rpartition(".")
                 module, shape = model.get_submodule(path), tuple(outline.shape)
-                if is_experts(module) and module.is_transposed:
+                if _is_transposed(module):
                     shape = (shape[0], shape[2], shape[1])
                 weight = self._read(opened, name, shape[-1], outline.dtype)
                 if weight.shape != shape:
@@ -116,6 +116,34 @@ class _Quantizer(HfQuantizer):
                 matrices.append(tensors)
             sides.append(_joined(matrices, torch.stack) if len(stems) > 1 else tensors)
         return QuantisedWeight(coding, dtype, **_joined(sides, lambda x: torch.cat(x, -2)))
+
+
+def expand_matrices(
+    outline: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
+    """Some of a checkpoint's tensors, as they would be stored without quantisation."""
+    endings = find_matrices(tensors)
+    _require_scales([name for name, x in tensors.items() if x.itemsize == 1], endings)
+    plain = dict(tensors)
+    for name, sides in _find_places(outline, list(endings)).items():
+        transposed = _is_transposed(outline.get_submodule(name.rpartition(".")[0]))
+        inputs = outline.get_parameter(name).shape[-2 if transposed else -1]
+        for stem in chain(*sides):
+            parts = {end: plain.pop(stem + end) for end in endings[stem]}
+            coding, held = read_matrix(parts, inputs, fp8_inputs=False)
+            matrix = QuantisedWeight(coding, dtype, **held).expand()
+            plain[stem] = matrix.mT if transposed else matrix
+    return plain
+
+
+def _is_transposed(module: Any) -> bool:
+    return is_experts(module) and module.is_transposed
+
+
+def _require_scales(coded: list[str], matrices: Container[str]) -> None:
+    """Transformers would take such codes for the weights themselves."""
+    if bare := [name for name in coded if name.endswith(".weight") and name not in matrices]:
+        raise UnknownLayout(f"it has no scales for {bare[0]}")
 
 
 def _joined(matrices: list[dict[str, torch.Tensor]], join: Any) -> dict[str, torch.Tensor]:

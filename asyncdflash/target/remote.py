@@ -252,8 +252,8 @@ class RemoteTarget:
 
     def _refusal(self, server: Server, error: Exception) -> InputError:
         verb = "Start it" if isinstance(error, Unreachable) else "Start it anew"
-        ids = layer_ids(self.taps, self.spec.depth)
-        lines = launch_commands(self._settings.target, ids, self._gpus) if self.taps else []
+        ids, scheme = layer_ids(self.taps, self.spec.depth), self.spec.scheme
+        lines = launch_commands(self._settings.target, scheme, ids, self._gpus) if self.taps else []
         how = f", from vLLM 0.24, with\n  {lines[self.servers.index(server)]}" if lines else ""
         return InputError(f"{server}: {error}. {verb}{how or ' as `asyncdflash check` says'}")
 

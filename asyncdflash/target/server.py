@@ -132,17 +132,19 @@ def is_local(url: str) -> bool:
     return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")  # As vLLM logs.
 
 
-def launch_commands(target: TargetSettings, ids: list[int], gpus: ServerGpus) -> list[str]:
-    """One for each server. They divide the `gpus` among them."""
+def launch_commands(
+    target: TargetSettings, scheme: dict[str, Any], ids: list[int], gpus: ServerGpus
+) -> list[str]:
+    """One for each server. They divide the `gpus` among them. `scheme` is the checkpoint's."""
     each = len(gpus.names) // max(len(target.server), 1)
     return [
-        _command(target, url, ids, gpus.names[index * each :][:each], gpus.share)
+        _command(target, scheme, url, ids, gpus._replace(names=gpus.names[index * each :][:each]))
         for index, url in enumerate(target.server)
     ]
 
 
 def _command(
-    target: TargetSettings, url: str, ids: list[int], gpus: Sequence[str], share: float | None
+    target: TargetSettings, scheme: dict[str, Any], url: str, ids: list[int], own: ServerGpus
 ) -> str:
     speculation = {
         "method": "extract_hidden_states",
@@ -155,15 +157,18 @@ def _command(
         "kv_role": "kv_producer",
         "kv_connector_extra_config": {"shared_storage_path": folder},
     }
-    address = urlsplit(url)
+    address, gpus = urlsplit(url), own.names
+    # The states lie in the KV cache, and vLLM refuses to put them in a quantised one.
+    small_cache = scheme.get("kv_cache_quant_algo") or scheme.get("kv_cache_scheme")
     flags = {
         "--host": is_local(url) and address.hostname,
         "--port": address.port or (is_local(url) and 80),
         "--revision": target.revision,
         "--dtype": target.precision == "fp32" and "float32",
-        "--quantization": target.precision == "fp8" and "fp8",
+        "--quantization": target.precision == "fp8" and not scheme and "fp8",
+        "--kv-cache-dtype": small_cache and "bfloat16",
         "--tensor-parallel-size": len(gpus) > 1 and len(gpus),
-        "--gpu-memory-utilization": share,
+        "--gpu-memory-utilization": own.share,
         "--speculative-config": json.dumps(speculation),
         "--kv-transfer-config": json.dumps(transfer),
     }

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.errors import InputError
+from asyncdflash.target.formats import has_4_bit_inputs
 from asyncdflash.target.server import Completion
 from asyncdflash.target.shards import FrozenParts, Shards
 from asyncdflash.target.spec import layers_of
@@ -14,8 +15,10 @@ from asyncdflash.target.spec import layers_of
 _PROMPT_TOKENS, REPLY_TOKENS = 24, 16
 # Parameters in the layers that are run here once, on the CPU: to reach the first tap, and others.
 _TO_FIRST, _TO_OTHERS = 6e9, 1e9
-# Between two engines, one of which may quantise its activations. Two layers differ by far more.
+# Between two engines, one of which may round its activations to 8 bits. Two layers differ by more.
 _STATE_ERROR = 0.1
+# With 4 bits they need not, so the layer after a tap is run too, and the tap must be the nearest.
+_4_BIT_ERROR = 0.3
 # Of the largest logit, which bf16 rounds by 0.4%.
 _LOGIT_ERROR = 0.02
 
@@ -41,16 +44,22 @@ class ServerProbe:
         ).tolist()
         layers = layers_of(spec.outline.get_decoder(), spec.depth)
         sizes = list(accumulate(sum(x.numel() for x in layer.parameters()) for layer in layers))
-        near = [x for x in taps if sizes[x] <= (_TO_FIRST if x == taps[0] else _TO_OTHERS)]
+        coarse = has_4_bit_inputs(spec.scheme)
+        self._tolerance = _4_BIT_ERROR if coarse else _STATE_ERROR
+        counts = {tap: min(tap + 1 + coarse, spec.depth) for tap in taps}
+        near = [
+            x for x in taps if sizes[counts[x] - 1] <= (_TO_FIRST if x == taps[0] else _TO_OTHERS)
+        ]
         self._outputs: list[Tensor] = []
         self._first: Tensor | None = None
         cause = "that would load too much of the target"
         try:
             if near:
-                self._outputs = shards.first_layers(self.prompt, near[-1] + 1, parts.dtype)
+                self._outputs = shards.first_layers(self.prompt, counts[near[-1]], parts.dtype)
         except Exception as error:  # Such as a quantisation that only a server can run.
             cause = str(error).removeprefix("target.model: ").partition("\n")[0]
-        left = ", ".join(str(tap + 1) for tap in taps if tap >= len(self._outputs))
+        self._checked = [tap for tap in taps if counts[tap] <= len(self._outputs)]
+        left = ", ".join(str(tap + 1) for tap in taps if tap not in self._checked)
         self.unverified = left and f"its layer ids {left} are taken on trust, as {cause}"
 
     def judge(self, completion: Completion, states: Tensor) -> None:
@@ -61,11 +70,11 @@ class ServerProbe:
         if self._taps and layers != len(self._taps) + 1:
             raise Mismatch(f"it gives {layers} layers, and {len(self._taps) + 1} are needed")
         own = states[:_PROMPT_TOKENS].cpu()
-        for place, tap in enumerate(x for x in self._taps if x < len(self._outputs)):
+        for place, tap in enumerate(self._checked):
             errors = [_error(own[:, place], output) for output in self._outputs]
-            if not min(errors) == errors[tap] < _STATE_ERROR:
+            if not min(errors) == errors[tap] < self._tolerance:
                 nearest = f"id {errors.index(min(errors)) + 1}"
-                found = nearest if min(errors) < _STATE_ERROR else "another id, or other weights"
+                found = nearest if min(errors) < self._tolerance else "another id, or other weights"
                 raise Mismatch(f"in the place of layer id {tap + 1} it gives {found}")
         if not self._gives(completion, states[_PROMPT_TOKENS - 1 :, -1]):
             raise Mismatch(
@@ -74,7 +83,7 @@ class ServerProbe:
             )
         first = self._first = own if self._first is None else self._first
         pairs = zip(own.unbind(1), first.unbind(1), strict=False) if self._taps else ()
-        if not all(_error(*pair) < _STATE_ERROR for pair in pairs):
+        if not all(_error(*pair) < self._tolerance for pair in pairs):
             raise Mismatch("its states are not those that a server gave at the start")
 
     def _gives(self, completion: Completion, states: Tensor) -> bool:

@@ -3,7 +3,6 @@
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,8 +14,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.utils import cached_file
 
 from asyncdflash.ops.logits import cap
+from asyncdflash.target.formats import UnknownLayout, check_scheme
 from asyncdflash.target.hub import find_file, loading, read_json
 from asyncdflash.target.model import tapping
+from asyncdflash.target.quantizer import expand_matrices
 from asyncdflash.target.spec import TargetSpec, layers_of
 
 _INDEX = "model.safetensors.index.json"
@@ -62,26 +63,38 @@ class Shards:
             """Transformers would fill all that it is not given with random weights."""
             whole.__init__(model, config)
             model.all_tied_weights_keys = {}
+            model._keys_to_ignore_on_load_unexpected = {"_scale$"}  # Those of activations.
             for path in list(self._paths.values())[:0:-1]:
                 if not any(x.startswith(f"{path}.") or path.startswith(x) for x in kept):
                     model.set_submodule(path, nn.Identity())
+            del layers_of(model.get_decoder(), spec.depth)[count:]
 
         # It finds a family's conversions by the class's name.
         part: Any = type(
             whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__}
         )
+        config = copy.deepcopy(spec.outline.config)
         with loading("target.model", spec.settings.model):
-            model = part.from_pretrained(
+            tensors = self._read(modules, download=False)
+            try:
+                if spec.scheme:
+                    check_scheme(spec.scheme)
+                    tensors = expand_matrices(spec.outline, tensors, dtype)
+                    vars(config).pop("quantization_config", None)
+            except UnknownLayout as cause:
+                spec.leave_to_transformers(cause)
+            model, outcome = part.from_pretrained(
                 None,
-                config=copy.deepcopy(spec.config),
-                state_dict=self._read(modules, download=False),
+                config=config,
+                state_dict=tensors,
                 dtype=dtype,
                 device_map="cpu",
                 attn_implementation="eager",
+                output_loading_info=True,
             )
-        layers = layers_of(model.get_decoder(), spec.depth)
-        layers[count].register_forward_pre_hook(_stop, prepend=True)
-        with tapping(layers, range(count)) as seen, suppress(_Enough):
+            if missing := sorted(outcome["missing_keys"]):
+                raise ValueError(f"it lacks {missing[0]}")
+        with tapping(layers_of(model.get_decoder(), count), range(count)) as seen:
             model.get_decoder()(torch.tensor([ids]), use_cache=False)
         return [each[0] for each in seen]
 
@@ -100,14 +113,6 @@ class Shards:
             except (OSError, SafetensorError) as error:
                 raise OSError(f"its shard {shard} is missing or damaged") from error
         return tensors
-
-
-class _Enough(Exception):
-    """The pass has reached a layer that has no weights."""
-
-
-def _stop(*_: Any) -> None:
-    raise _Enough
 
 
 class FrozenParts:

@@ -264,7 +264,7 @@ async def test_check_gives_the_command_and_a_run_names_it_while_nothing_answers(
     [("http://localhost", "localhost --port 80 "), ("http://0.0.0.0:81", "0.0.0.0 --port 81 ")],
 )
 def test_the_command_listens_where_the_run_will_ask(url, flags):
-    (command,) = launch_commands(TargetSettings(model="m", server=url), [2, 6], ServerGpus())
+    (command,) = launch_commands(TargetSettings(model="m", server=url), {}, [2, 6], ServerGpus())
     assert f"--host {flags}" in command
 
 
@@ -272,3 +272,19 @@ def test_the_command_listens_where_the_run_will_ask(url, flags):
 def test_a_mistyped_port_is_refused_by_the_settings_name(port):
     with pytest.raises(InputError, match=r"target\.server"):
         Settings(target={"model": "m", "server": f"http://localhost:{port}"})
+
+
+@pytest.mark.parametrize(
+    "scheme, flags",
+    [
+        ({}, {"--quantization": "fp8"}),
+        ({"quant_algo": "FP8", "kv_cache_quant_algo": None}, {}),
+        ({"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, {"--kv-cache-dtype": "bfloat16"}),
+        ({"kv_cache_scheme": {"num_bits": 8}}, {"--kv-cache-dtype": "bfloat16"}),
+    ],
+)
+def test_the_command_quantises_no_cache_and_no_weights_twice(scheme, flags):
+    target = TargetSettings(model="m", server="http://localhost:8000", precision="fp8")
+    words = shlex.split(*launch_commands(target, scheme, [2, 6], ServerGpus()))
+    found = dict(zip(words[4::2], words[5::2], strict=True))
+    assert {x: found[x] for x in ("--quantization", "--kv-cache-dtype") if x in found} == flags
