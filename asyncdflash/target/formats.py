@@ -39,6 +39,8 @@ def check_scheme(scheme: dict[str, Any]) -> None:
         raise UnknownLayout("it has a transform_config")
     if (scheme.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise UnknownLayout("it is stored sparse")
+    if not all(isinstance(group, dict) for group in groups):
+        raise UnknownLayout("its config_groups name presets")
     for weights in filter(None, (group.get("weights") for group in groups)):
         if weights.get("num_bits") not in (4, 8):
             raise UnknownLayout(f"its weights have {weights.get('num_bits')} bits")
@@ -49,18 +51,18 @@ def check_scheme(scheme: dict[str, Any]) -> None:
 def has_fp8_inputs(scheme: dict[str, Any]) -> bool:
     """Whether a server quantises the inputs of its FP8 weights too."""
     if scheme["quant_method"] == "compressed-tensors":
-        return any(group.get("input_activations") for group in scheme["config_groups"].values())
+        return bool(_input_bits(scheme))
     return not (scheme.get("quant_algo") or "").endswith("_WO")
 
 
 def has_4_bit_inputs(scheme: dict[str, Any]) -> bool:
     """Whether a server may round the inputs of its matrices to 4 bits."""
-    inputs = (
-        x.get("input_activations") or {} for x in (scheme.get("config_groups") or {}).values()
-    )
-    return scheme.get("quant_algo") in ("NVFP4", "MIXED_PRECISION") or any(
-        each.get("num_bits") == 4 for each in inputs
-    )
+    return scheme.get("quant_algo") in ("NVFP4", "MIXED_PRECISION") or 4 in _input_bits(scheme)
+
+
+def _input_bits(scheme: dict[str, Any]) -> set[int]:
+    groups = (x for x in (scheme.get("config_groups") or {}).values() if isinstance(x, dict))
+    return {x.get("num_bits", 8) for group in groups if (x := group.get("input_activations"))}
 
 
 def find_matrices(names: Collection[str]) -> dict[str, list[str]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+from safetensors import SafetensorError
 from tqdm import tqdm
 from transformers.utils import cached_file
 from transformers.utils.logging import set_tqdm_hook
@@ -18,6 +19,8 @@ _GATED = (
     "it is gated, and this account has no access; accept its terms on its page on the Hub, "
     "then run `hf auth login` or set HF_TOKEN"
 )
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _loading = threading.Lock()
 
@@ -36,6 +39,9 @@ def loading(setting: str, name: str) -> Iterator[None]:
             yield
         except (OSError, ValueError, ImportError, HfHubHTTPError, HFValidationError) as error:
             cause = _GATED if _is_gated(error) else str(error).strip().partition("\n")[0]
+            raise InputError(f"{setting}: cannot load {name}: {cause}") from error
+        except SafetensorError as error:
+            cause = f"a file of its weights is damaged ({error})"
             raise InputError(f"{setting}: cannot load {name}: {cause}") from error
         finally:
             set_tqdm_hook(hook)
@@ -66,8 +72,22 @@ def read_json(name: str, file: str, revision: str | None = None) -> dict[str, An
     """The object in such a file."""
     try:
         found = json.loads(find_file(name, file, revision).read_bytes())
-    except json.JSONDecodeError as error:
+    except ValueError as error:
         raise ValueError(f"its {file} is no JSON: {error}") from error
     if not isinstance(found, dict):
         raise ValueError(f"its {file} holds no JSON object")
     return found
+
+
+def read_index(name: str, revision: str | None) -> dict[str, Any] | None:
+    """That of its shards, unless it has one file of weights, which transformers would prefer."""
+    if Path(name, WEIGHTS).is_file():
+        return None
+    try:
+        index = read_json(name, INDEX, revision)
+    except OSError:
+        return None
+    files = index.get("weight_map")
+    if not (files and isinstance(files, dict) and all(isinstance(x, str) for x in files.values())):
+        raise ValueError(f"its {INDEX} has no weight_map from tensors to files")
+    return index

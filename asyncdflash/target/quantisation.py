@@ -1,17 +1,19 @@
 """What can be said of a quantised checkpoint before its weights are loaded."""
 
 import copy
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from pydantic import BaseModel, ValidationError
 from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import cached_file
 
-from asyncdflash.target.hub import find_file
+from asyncdflash.target.hub import WEIGHTS, read_index, read_json
 
+_MODELOPT = "hf_quant_config.json"
 # Transformers expands these to 16 bits, with a line in its log, when something is lacking.
 _NEEDS = {
     "fp8": "a GPU of compute capability 8.9 or more, and the package kernels",
@@ -19,17 +21,49 @@ _NEEDS = {
 }
 
 
+class _Numbers(BaseModel, strict=True):
+    num_bits: int = 8
+
+
+class _Group(BaseModel):
+    weights: _Numbers | None = None
+    input_activations: _Numbers | None = None
+
+
+class _Scheme(BaseModel):
+    """The keys that we read."""
+
+    quant_method: str | None = None
+    quant_algo: str | None = None
+    config_groups: dict[str, _Group | list[str]] | None = None
+    sparsity_config: dict[str, Any] | None = None
+
+
 def find_scheme(config: dict[str, Any], name: str, revision: str | None) -> dict[str, Any]:
     """Its `quantization_config`, which ModelOpt may have put in a file of its own."""
     text = config.get("text_config") or {}
-    scheme: dict[str, Any] = (
-        config.get("quantization_config") or text.get("quantization_config") or {}
-    )
+    found = config.get("quantization_config") or text.get("quantization_config") or {}
+    scheme = _checked(found, "quantization_config")
     if "quant_method" not in scheme:
         with suppress(OSError):
-            own = json.loads(find_file(name, "hf_quant_config.json", revision).read_bytes())
-            scheme = own.get("quantization", own)
-    return scheme | {"quant_method": "modelopt"} if "quant_algo" in scheme else scheme
+            own = read_json(name, _MODELOPT, revision)
+            scheme = _checked(own.get("quantization", own), _MODELOPT)
+            if not scheme.keys() & {"quant_method", "quant_algo"}:
+                raise ValueError(f"its {_MODELOPT} has no quant_algo")
+    if "quant_algo" not in scheme:
+        return scheme
+    # Without an algorithm, only a server's KV cache is quantised.
+    algorithm = (scheme["quant_algo"] or "").upper()
+    return scheme | {"quant_method": "modelopt", "quant_algo": algorithm} if algorithm else {}
+
+
+def _checked(scheme: Any, source: str) -> dict[str, Any]:
+    try:
+        _Scheme.model_validate(scheme)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"][:2]))
+        raise ValueError(f"in its {source}, {key or 'the scheme'} is of the wrong type") from None
+    return dict(scheme)
 
 
 def check_runnable(stored: dict[str, Any], may_expand: bool) -> bool:
@@ -53,12 +87,15 @@ def check_runnable(stored: dict[str, Any], may_expand: bool) -> bool:
 
 
 def stored_bytes(name: str, revision: str | None) -> int:
-    """The size of its weights, which are not downloaded."""
+    """The size of its weights, which are not downloaded; 0 if nothing tells it."""
+    index = read_index(name, revision)
+    shards = {*index["weight_map"].values()} if index else {WEIGHTS}
+    with suppress(OSError):
+        found = (cached_file(name, x, revision=revision, local_files_only=True) for x in shards)
+        return sum(Path(str(file)).stat().st_size for file in found)
+    with suppress(LookupError, TypeError, ValueError):
+        return int((index or {})["metadata"]["total_size"])
     if Path(name).is_dir():
-        return sum(file.stat().st_size for file in Path(name).glob("*.safetensors"))
-    try:
-        index = find_file(name, "model.safetensors.index.json", revision)
-    except OSError:
-        url = hf_hub_url(name, "model.safetensors", revision=revision)
-        return get_hf_file_metadata(url).size or 0
-    return int(json.loads(index.read_bytes())["metadata"]["total_size"])
+        return 0
+    urls = (hf_hub_url(name, shard, revision=revision) for shard in shards)
+    return sum(get_hf_file_metadata(url).size or 0 for url in urls)

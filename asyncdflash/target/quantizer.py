@@ -74,6 +74,8 @@ class _Quantizer(HfQuantizer):
                 model.set_submodule(path, module := QuantisedLinear(module))
             else:
                 delattr(module, own)
+            # No longer a parameter. Some families' layers still initialise their projections'.
+            vars(module)[own] = self._outlines[name].detach()
             module._is_hf_initialized = True
         # Its report would list as unexpected all that we read, and the scales of activations.
         ours = {re.sub(r"\d+", r"\\d+", name) for name in (*self._sources, *self._endings)}

@@ -15,12 +15,10 @@ from transformers.utils import cached_file
 
 from asyncdflash.ops.logits import cap
 from asyncdflash.target.formats import UnknownLayout, check_scheme
-from asyncdflash.target.hub import find_file, loading, read_json
+from asyncdflash.target.hub import WEIGHTS, find_file, loading, read_index
 from asyncdflash.target.model import tapping
 from asyncdflash.target.quantizer import expand_matrices
 from asyncdflash.target.spec import TargetSpec, layers_of
-
-_INDEX = "model.safetensors.index.json"
 
 
 class Shards:
@@ -30,13 +28,11 @@ class Shards:
         self.spec, model = spec, spec.outline
         name, revision = spec.settings.model, spec.settings.revision
         with loading("target.model", name):
-            try:
-                self._files: dict[str, str] = read_json(name, _INDEX, revision)["weight_map"]
-            except (KeyError, ValueError) as error:
-                raise ValueError(f"its {_INDEX} is damaged ({error})") from None
-            except OSError:
-                with safe_open(find_file(name, "model.safetensors", revision), "pt") as file:
-                    self._files = dict.fromkeys(file.keys(), "model.safetensors")
+            if index := read_index(name, revision):
+                self._files: dict[str, str] = index["weight_map"]
+            else:
+                with safe_open(find_file(name, WEIGHTS, revision), "pt") as file:
+                    self._files = dict.fromkeys(file.keys(), WEIGHTS)
         rules, known = get_model_conversion_mapping(model), model.state_dict()
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]

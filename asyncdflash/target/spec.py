@@ -1,6 +1,5 @@
 """What is known of a target without its weights: its configuration and its tokenizer."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +11,7 @@ from asyncdflash.settings import TargetSettings
 from asyncdflash.target.adapter import read_adapter
 from asyncdflash.target.experts import is_experts
 from asyncdflash.target.formats import UnknownLayout, check_scheme
-from asyncdflash.target.hub import find_file, loading
+from asyncdflash.target.hub import INDEX, loading, read_index, read_json
 from asyncdflash.target.quantisation import check_runnable, find_scheme, stored_bytes
 
 _ATTENTION = {"full_attention", "sliding_attention"}
@@ -31,10 +30,11 @@ class TargetSpec:
             "trust_remote_code": settings.trust_remote_code,
         }
         with loading("target.model", name):
-            stored = json.loads(find_file(name, "config.json", settings.revision).read_bytes())
+            stored = read_json(name, "config.json", settings.revision)
             known = stored.get("model_type") in transformers.CONFIG_MAPPING
             if "auto_map" in stored and not known and not settings.trust_remote_code:
                 raise ValueError("it runs code of its own; target.trust_remote_code allows that")
+            self.scheme = find_scheme(stored, name, settings.revision)
             self.config: Any = transformers.AutoConfig.from_pretrained(name, **self.source)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **self.source)
             self.generation: Any = transformers.GenerationConfig.from_model_config(self.config)
@@ -47,7 +47,9 @@ class TargetSpec:
                 self.outline = outline = self.loader.from_config(
                     self.config, trust_remote_code=settings.trust_remote_code
                 )
-            self.scheme = find_scheme(stored, name, settings.revision)
+            index = None if settings.server else read_index(name, settings.revision)
+            if index and not isinstance(index.get("metadata"), dict):
+                raise ValueError(f'transformers needs "metadata": {{}} in its {INDEX}')
             self.quantised = bool(self.scheme)
             # Why we leave a quantised checkpoint to transformers' own quantizer, if we do.
             self.unread: str | None = None

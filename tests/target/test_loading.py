@@ -1,5 +1,7 @@
 """Adapters, quantised checkpoints, and targets that are refused."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -88,3 +90,15 @@ def test_loading_starts_no_monitor_thread(target_folder, monkeypatch):
         monkeypatch.setattr(kind, "monitor", None)
     tiny.load_target(target_folder)
     assert (started, tqdm.std.tqdm.monitor_interval) == ([], 10)
+
+
+def test_a_cut_file_and_an_index_that_transformers_cannot_read_are_named(tmp_path):
+    file = tiny.save_target(tmp_path) / "model.safetensors"
+    index = {"weight_map": dict.fromkeys(load_file(file), "a.safetensors")}
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(InputError, match=r"target\.model: .*a file of its weights is damaged"):
+        tiny.load_target(tmp_path)
+    file.rename(tmp_path / "a.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(InputError, match=r'"metadata": {} in its model.safetensors.index.json'):
+        tiny.load_target(tmp_path)

@@ -1,5 +1,9 @@
 """Quantised checkpoints, against their weights as each format's own library expands them."""
 
+import json
+import shutil
+from types import SimpleNamespace
+
 import peft
 import pytest
 import torch
@@ -9,12 +13,13 @@ from safetensors.torch import load_file, save_file
 import asyncdflash
 from asyncdflash import Evaluated, InputError
 from asyncdflash.target.probe import probe
+from asyncdflash.target.quantisation import find_scheme, stored_bytes
 from asyncdflash.target.scheduler import Request
 from asyncdflash.target.taps import TapModel
 from tests import tiny
 from tests.decoding import finish, make_engine
 from tests.forward import pack
-from tests.quantised import save_quantised
+from tests.quantised import WIDE_CONFIGS, save_quantised
 
 PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16", "NVFP4", "MXFP4", "MXFP8"]
 CASES = [
@@ -102,3 +107,58 @@ def test_a_matrix_that_lacks_a_part_is_refused(lost, tmp_path):
     save_file(tensors, file, {"format": "pt"})
     with pytest.raises(InputError, match=r"layers\.1\.mlp\.up_proj"):
         tiny.load_target(stored)
+
+
+def test_a_layer_that_initialises_its_own_projections_is_loaded(tmp_path, monkeypatch):
+    config = hf.Mamba2Config(
+        vocab_size=96, hidden_size=64, num_heads=8, head_dim=16, n_groups=1, num_hidden_layers=2
+    )
+    monkeypatch.setitem(WIDE_CONFIGS, "mamba2", lambda: config)
+    stored, plain = save_quantised("mamba2", "modelopt:FP8", tmp_path)
+    target, ids = tiny.load_target(stored), torch.arange(8)[None]
+    assert len(target.quantised_weights) == 4
+    expected = hf.AutoModelForCausalLM.from_pretrained(plain)(ids).logits
+    torch.testing.assert_close(target.model(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "scheme, cause",
+    [
+        ("fp8", "the scheme"),
+        ({"quant_algo": 8}, "quant_algo"),
+        ({"quant_method": "compressed-tensors", "config_groups": []}, "config_groups"),
+        ({"config_groups": {"a": {"weights": {"num_bits": "4"}}}}, "config_groups.a"),
+    ],
+)
+def test_a_scheme_of_the_wrong_type_is_named(scheme, cause, target_folder, tmp_path):
+    tiny.edit_config(shutil.copytree(target_folder, tmp_path / "a"), quantization_config=scheme)
+    with pytest.raises(InputError, match=f"in its quantization_config, {cause} is of the wrong"):
+        tiny.load_target(tmp_path / "a")
+
+
+def test_modelopts_file_is_read_as_a_server_reads_it(tmp_path):
+    def read(text):
+        (tmp_path / "hf_quant_config.json").write_text(text)
+        return find_scheme({}, str(tmp_path), None)
+
+    assert read('{"quantization": {"quant_algo": "nvfp4"}}')["quant_algo"] == "NVFP4"
+    assert read('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}') == {}
+    for text in ("", "[]", "{}", '{"quantization": null}'):
+        with pytest.raises(ValueError, match=r"its hf_quant_config\.json"):
+            read(text)
+
+
+def test_the_size_is_that_of_the_shards_or_else_what_the_index_says(tmp_path, monkeypatch):
+    for shard, size in (("a", 3), ("b", 4), ("consolidated", 7)):
+        (tmp_path / f"{shard}.safetensors").write_bytes(bytes(size))
+    index = {"weight_map": {"x": "a.safetensors", "y": "a.safetensors", "z": "b.safetensors"}}
+    file = tmp_path / "model.safetensors.index.json"
+    file.write_text(json.dumps(index | {"metadata": {"total_size": 14}}))
+    assert stored_bytes(str(tmp_path), None) == 7
+    (tmp_path / "b.safetensors").unlink()
+    assert stored_bytes(str(tmp_path), None) == 14
+
+    module = "asyncdflash.target.quantisation"
+    monkeypatch.setattr(f"{module}.read_index", lambda *_: index)
+    monkeypatch.setattr(f"{module}.get_hf_file_metadata", lambda _: SimpleNamespace(size=5))
+    assert stored_bytes("on/hub", None) == 10

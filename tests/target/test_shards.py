@@ -92,9 +92,13 @@ def test_a_server_that_rounds_activations_to_4_bits_is_judged_by_the_nearest_lay
         probe.judge(reply, late)
 
 
-@pytest.mark.parametrize("text", ["", "{}", "[]"])
-def test_a_damaged_index_is_named(target_folder, tmp_path, text):
+@pytest.mark.parametrize("text", ["", "{}", "[]", '{"weight_map": ["a"]}'])
+def test_a_damaged_index_is_named_unless_it_is_a_leftover(target_folder, tmp_path, text):
     folder = shutil.copytree(target_folder, tmp_path / "target")
     (folder / "model.safetensors.index.json").write_text(text)
-    with pytest.raises(InputError, match=r"target\.model: .*index\.json is damaged"):
-        Shards(TargetSpec(TargetSettings(model=str(folder))))
+    parts = FrozenParts(shards_of(folder), torch.device("cpu"), torch.float32)
+    assert torch.equal(parts.head, tiny.load_target(folder).head)
+    (folder / "model.safetensors").unlink()
+    for load in (shards_of, tiny.load_target):
+        with pytest.raises(InputError, match=r"target\.model: .*its model.safetensors.index.json"):
+            load(folder)
