@@ -58,6 +58,7 @@ class Census:
 
     `files` has the records of each file that was read, and `passed_over` the reason for each file,
     or part of one, that was not. `ignored_keys` are those of records that nothing was taken from.
+    `prompt_tokens` are those of the first prompts of the conversations `to_regenerate`.
     """
 
     records: int
@@ -71,6 +72,7 @@ class Census:
     files: tuple[tuple[str, int], ...] = ()
     passed_over: tuple[tuple[str, str], ...] = ()
     ignored_keys: tuple[str, ...] = ()
+    prompt_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -273,7 +275,8 @@ class Evaluated(Event):
     have been trained on. With taps from a server nothing is timed.
 
     A command's last result also has the fields from `verdict` on: `seconds` by stage, the
-    `serving` commands by runtime, and the page in `report`, if one was written.
+    `serving` commands by runtime, and the page in `report`, if one was written. If another
+    drafter is to be served in this one's place, `serve_instead` names it, as do the commands.
     """
 
     target: str
@@ -302,6 +305,7 @@ class Evaluated(Event):
     serving: dict[str, str] = field(default_factory=dict)
     report: Path | None = None
     drafting: str | None = None
+    serve_instead: str | None = None
 
     @property
     def serving_block_size(self) -> int:

@@ -29,6 +29,8 @@ from asyncdflash.errors import InputError
 from asyncdflash.settings_sources import (
     PREFIX,
     SAVED,
+    Recipe,
+    SavedBy,
     Sources,
     continued,
     read_arguments,
@@ -371,7 +373,7 @@ class Settings(BaseSettings):
     report: ReportSettings = ReportSettings()
     runtime: RuntimeSettings = RuntimeSettings()
 
-    def __init__(self, *, recipe: str | Path | None = None, **values: Any) -> None:
+    def __init__(self, *, recipe: Recipe | None = None, **values: Any) -> None:
         sources = Sources(type(self), values, recipe)
         try:
             super().__init__(**sources.merged())
@@ -379,11 +381,11 @@ class Settings(BaseSettings):
             raise sources.explain(error) from None
 
     @classmethod
-    def of_run(cls, output: str | Path) -> Self:
-        """Those that the run in this folder saved."""
-        if not (saved := Path(output).expanduser() / SAVED).is_file():
+    def of_run(cls, output: str | Path, **values: Any) -> Self:
+        """Those that the run in this folder saved, from any directory, with `values` over them."""
+        if not ((run := Path(output).expanduser()) / SAVED).is_file():
             raise InputError(f"output: {output} is not a run's folder: it has no {SAVED}")
-        return cls(recipe=saved, output=output)
+        return cls(recipe=SavedBy(run), output=output, **values)
 
     @classmethod
     def settings_customise_sources(

@@ -1,13 +1,15 @@
 """Where settings come from: arguments, variables and a recipe, merged by dotted name."""
 
 import difflib
+import glob
 import json
 import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -22,7 +24,9 @@ _LENGTHS = ("train.steps", "train.epochs", "train.minutes")
 _NEVER_QUOTED = (".api_key", ".server", ".baseline")
 _DEEPEST = 32
 _TOO_DEEP = f"is nested more than {_DEEPEST} levels deep"
-SAVED = "settings.toml"
+SAVED, STARTED_IN = "settings.toml", ".working-directory"
+_PATHS = {"continue_from", "target.model", "target.adapter", "drafter.model"}
+_PATHS |= {"data.path", "data.chat_template", "eval.path", "eval.compare"}
 # Its data and its weights come with the run that is continued.
 _NOT_INHERITED = {"output", "continue_from", "drafter.model"}
 _NOT_INHERITED |= {"data.path", "data.self_prompts", "data.limit"}
@@ -36,6 +40,15 @@ _OF_A_TARGET = {
 SHORT_FOR = {"target": "target.model", "data": "data.path"}
 
 
+class SavedBy(NamedTuple):
+    """As a recipe: the settings that the run in this folder saved."""
+
+    run: Path
+
+
+Recipe = str | Path | SavedBy
+
+
 class Sources:
     """The values given for a settings tree, each from the highest source that has it.
 
@@ -43,14 +56,16 @@ class Sources:
     """
 
     def __init__(
-        self, tree: type[BaseSettings], arguments: Mapping[str, Any], recipe: str | Path | None
+        self, tree: type[BaseSettings], arguments: Mapping[str, Any], recipe: Recipe | None
     ) -> None:
         self._names = list(leaves(tree))
         self._values: dict[str, Any] = {}
         self._origins: dict[str, str] = {}
 
         def overlay_all() -> None:
-            if recipe is not None:
+            if isinstance(recipe, SavedBy):
+                self._overlay(read_saved(recipe.run), f" (in {recipe.run / SAVED})")
+            elif recipe is not None:
                 self._overlay(_read_recipe(Path(recipe)), f" (in {recipe})")
             self._check_variables()
             variables = self._overlay(EnvSettingsSource(tree)(), " (in the environment)")
@@ -92,7 +107,7 @@ class Sources:
         files = [x for x in (run / SAVED, output / SAVED) if x.is_file()]
         if not files:
             raise InputError(f"continue_from: {run} is not a run's folder: it has no {SAVED}")
-        values, own = dict(self._flatten(_read_recipe(files[0]))), set(_NOT_INHERITED)
+        values, own = dict(self._flatten(read_saved(files[0].parent))), set(_NOT_INHERITED)
         for name, dependants in _OF_A_TARGET.items():
             now, then = given.get(name), values.get(name)
             if now and os.path.realpath(str(now)) != os.path.realpath(str(then)):
@@ -139,6 +154,38 @@ class Sources:
     def _suggest(self, name: str) -> str:
         meant = closest(name, self._names)
         return f"; did you mean {meant}?" if meant else ""
+
+
+def read_saved(run: Path) -> dict[str, Any]:
+    """A run's settings, with paths that lead from here to what the run itself read."""
+    tree = _read_recipe(run / SAVED)
+    starts = [*_starts(run, Path(str(tree.get("output", ""))))]
+    for name in _PATHS:
+        section, _, key = name.rpartition(".")
+        if isinstance(values := tree.get(section) if section else tree, dict) and key in values:
+            values[key] = _located(values[key], starts)
+    return tree
+
+
+def _starts(run: Path, output: Path) -> Iterator[Path]:
+    """Where its `output` leads to it, as a project may have moved whole; and where it started."""
+    folder, depth = Path(os.path.abspath(run)), len(output.parts)  # noqa: PTH100
+    if depth and not output.is_absolute() and folder.parts[-depth:] == output.parts:
+        yield folder.parents[depth - 1].resolve()
+    with suppress(OSError):
+        yield Path(os.fsdecode((run / STARTED_IN).read_bytes()))
+
+
+def _located(path: Any, starts: list[Path]) -> Any:
+    """A Hub id stays as it is, like a path that names nothing."""
+    if isinstance(path, list):
+        return [_located(each, starts) for each in path]
+    for start in starts if path and isinstance(path, str) else ():
+        matches = glob.iglob(path, root_dir=start, recursive=True)  # noqa: PTH207
+        with suppress(OSError, ValueError):
+            if (start / path).exists() or any(matches):
+                return path if start == Path.cwd() else str(start / path)
+    return path
 
 
 def continued(run: Path) -> Path:

@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 
 import asyncdflash
 from asyncdflash import Evaluated, InputError, Planned, Settings
+from asyncdflash.data.history import _named_target
+from asyncdflash.data.journal import identity, is_own
 from asyncdflash.settings import TrainSettings
 from asyncdflash.train.checkpoint import RELEASED_DEFAULTS, binding_settings
 from tests import tiny
@@ -96,3 +98,21 @@ async def test_its_drafter_decodes_as_it_did(finished):
     settings = Settings(recipe="recipe.toml", **CPU)
     settings.drafter.model = "drafter"
     assert (await asyncdflash.evaluate(settings)).acceptance_length == finished["acceptance_length"]
+
+
+async def test_its_run_is_exported_and_continued_from_another_directory(finished, monkeypatch):
+    target = Path("target").resolve()
+    monkeypatch.chdir("..")
+    Path("target").mkdir()  # Not the run's.
+    await asyncdflash.export(Settings.of_run("stored/run"))
+    assert "vllm serve TARGET" in Path("stored/run/drafter/README.md").read_text()
+    events = await tiny.run(Settings(continue_from="stored/run", train={"steps": 1}, **CPU))
+    assert tiny.of(asyncdflash.Generated, events)[0].written == 0
+    assert tiny.of(Evaluated, events)[0].target == str(target)
+
+
+def test_the_replies_in_its_logs_are_not_taken_for_a_new_fine_tunes(finished):
+    tiny.save_target("tuned", tiny.qwen3(initializer_range=0.11))
+    for name, is_same in (("target", True), ("tuned", False)):
+        now = identity(Settings(continue_from="run", target={"model": name}).target)
+        assert is_own(_named_target(Path("run")), now) == is_same

@@ -109,9 +109,8 @@ class _Command:
             self._show(summary.findings(findings))
             return 0 if all(finding.works for finding in findings) else 1
         # A run has its own settings, so its folder is enough.
-        if command == "bench" and "output" in given and "recipe" not in given:
-            given |= _own_recipe(given["output"])
-        settings = Settings.of_run(**given) if command == "export" else Settings(**given)
+        is_own = command == "export" or (command == "bench" and _names_a_run(given))
+        settings = Settings.of_run(**given) if is_own else Settings(**given)
         emit(Progress(stage="start"))  # Importing torch takes seconds.
         if command == "check":
             file = None if dump is None else Path(dump)
@@ -153,9 +152,9 @@ class _Command:
         self._results.print(result)
 
 
-def _own_recipe(output: str) -> dict[str, Path]:
-    saved = Path(output).expanduser() / SAVED
-    return {"recipe": saved} if saved.is_file() else {}
+def _names_a_run(given: dict[str, Any]) -> bool:
+    output = given.get("output") if "recipe" not in given else None
+    return output is not None and (Path(output).expanduser() / SAVED).is_file()
 
 
 def _fail(error: Exception) -> int:

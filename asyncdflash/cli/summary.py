@@ -24,12 +24,13 @@ from asyncdflash.events import (
 def checked(result: Checked) -> RenderableType:
     """The counts, what was read and what was not, one sample with its trained text, the memory."""
     census = result.census
+    ready = {"tokens in them": census.tokens, "trained tokens": census.trained_tokens}
     counts = {
         "records read": census.records,
         "samples ready": census.samples,
-        "tokens in them": census.tokens,
-        "trained tokens": census.trained_tokens,
+        **(ready if census.samples else {}),
         "to regenerate": census.to_regenerate,
+        **({"tokens in their prompts": census.prompt_tokens} if census.prompt_tokens else {}),
         "held out": census.held_out,
         "cut": census.cut,
         "skipped": sum(skipped.count for skipped in census.skipped),
@@ -96,8 +97,8 @@ def findings(found: Iterable[Finding]) -> RenderableType:
 def exported(result: Exported) -> RenderableType:
     caveat = "" if result.improved else " It is not known to beat the drafter that it began from."
     return _plain(
-        f"{result.drafter} is the drafter after {result.step:,} steps.{caveat} Its README.md has "
-        "the commands that serve it, and asyncdflash eval measures it."
+        f"{result.drafter} is the drafter after {result.step:,} steps.{caveat} Its README.md is "
+        "its model card, and asyncdflash eval measures it."
     )
 
 
@@ -149,11 +150,12 @@ def evaluated(result: Evaluated) -> RenderableType:
         )
     if result.notices:
         lines += [_heading("Notices"), *(_plain(f"  {notice}") for notice in result.notices)]
+    served = result.serve_instead or "it"
     for runtime, command in result.serving.items():
-        lines.append(_heading(f"Serve it with {runtime}"))
+        lines.append(_heading(f"Serve {served} with {runtime}"))
         lines += [_plain(f"  {line}") for line in command.split("\n")]
     if not result.serving:
-        lines.append(_heading("No runtime can serve it; asyncdflash check says why"))
+        lines.append(_heading(f"No runtime can serve {served}; asyncdflash check says why"))
     return Group(*lines)
 
 

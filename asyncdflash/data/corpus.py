@@ -239,7 +239,7 @@ def eval_prompts(
     history: History | None = None,
     warn: Callable[[str], None] = lambda message: None,
 ) -> list[Prompt]:
-    """The prompts of eval.path, or else those that a run on the same data holds out."""
+    """The prompts of eval.path, or else of each source of the data, its held-out ones first."""
     if settings.eval.path:
         return read_eval(settings, Chat(settings, tokenizer, vocabulary), warn)[0]
     if not has_data(settings):
@@ -247,12 +247,21 @@ def eval_prompts(
             "there are no prompts to evaluate on: set eval.path, such as to a run's "
             "held-out.jsonl, or data.path"
         )
+    history = history or starting_history(settings)
     with tempfile.TemporaryDirectory() as folder:
         _finish(prepare(settings, tokenizer, vocabulary, Path(folder), history=history))
         corpus = Corpus(settings, tokenizer, vocabulary, Path(folder))
-    if corpus.awaits_prompts:
-        raise InputError(f"data.self_prompts: no run has written them to {settings.output} yet")
-    return corpus.held_out()
+        if corpus.awaits_prompts:
+            raise InputError(f"data.self_prompts: no run has written them to {settings.output} yet")
+        ready, limit = Path(folder, "ready"), settings.eval.limit
+        prompts, added = prepared.to_measure(ready, corpus.chat, limit, history)
+    if added and (history.unknown or not history.trained.size):
+        warn(
+            f"so that each file has one, {added} of the {len(prompts)} prompts are not among those "
+            "that a run on this data holds out; for a drafter of such a run, set eval.path to its "
+            "held-out.jsonl"
+        )
+    return prompts
 
 
 def read_eval(

@@ -2,7 +2,6 @@
 
 import filecmp
 import json
-import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +18,8 @@ from asyncdflash.data.split import History, hold_out, ids_key, prompt_keys
 from asyncdflash.data.store import SampleStore, mapped
 from asyncdflash.errors import InputError
 from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings
+from asyncdflash.settings import Settings, TargetSettings
+from asyncdflash.settings_sources import read_saved
 
 
 def starting_history(settings: Settings) -> History:
@@ -70,8 +70,7 @@ def carried_records(settings: Settings) -> Iterator[tuple[str, Sample]]:
     manifest = prepared.read_manifest(ready)
     if not manifest or not prepared.is_whole(ready, "records.jsonl", manifest):
         raise InputError(f"continue_from: {ready} is damaged; that run's own command rebuilds it")
-    now = identity(settings.target)
-    same = is_own(manifest.get("target") or now | _named_target(run), now)
+    same = is_own(manifest.get("target") or _named_target(run), identity(settings.target))
     firsts = np.array([prompt_keys(sample)[0] for sample in prepared.samples(ready)])
     held = zip(_held_keys(manifest, firsts), manifest["held_out"], strict=False)
     sources = {key: prompt[1] for key, prompt in held}
@@ -100,8 +99,8 @@ def _held_keys(manifest: prepared.Manifest, keys: np.ndarray) -> list[int]:
 
 
 def _named_target(run: Path) -> dict[str, Any]:
-    target = tomllib.loads((run / "settings.toml").read_text(encoding="utf-8-sig"))["target"]
-    return {f"target.{name}": target.get(name) for name in ("model", "revision", "adapter")}
+    """The first manifests did not record their target."""
+    return identity(TargetSettings(**read_saved(run)["target"]))
 
 
 def _replied(replies: Path, ids: set[int]) -> Iterator[int]:

@@ -120,13 +120,17 @@ class Journal:
         """Which of `ids` have no record yet, as a mask."""
         return ~np.isin(ids, np.fromiter(self._offsets, np.int64))
 
+    def lost(self, ids: np.ndarray) -> list[int]:
+        """The line numbers of those of `ids` that have only a damaged line."""
+        lost = self.damaged.keys() & set(ids[self.missing(ids)].tolist())
+        return sorted(map(self.damaged.__getitem__, lost))
+
     def verify_whole(self, ids: np.ndarray) -> None:
         """Raise InputError if one of `ids` has only a damaged line."""
-        lost = self.damaged.keys() & set(ids[self.missing(ids)].tolist())
-        if lost:
+        if lost := self.lost(ids):
             raise InputError(
-                f"{self.path}:{min(map(self.damaged.__getitem__, lost))} is damaged, and this run "
-                "needs its reply. Restore the line to resume, or choose another output."
+                f"{self.path}:{lost[0]} is damaged, and this run needs its reply. Restore the "
+                "line to resume, or choose another output."
             )
 
     def append(self, records: Iterable[tuple[int, dict[str, Any]]]) -> None:

@@ -23,7 +23,7 @@ from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.intake import Intake
 from asyncdflash.data.journal import identity
 from asyncdflash.data.listing import checksum, list_files
-from asyncdflash.data.split import History, eval_key, held_prompt, hold_out
+from asyncdflash.data.split import History, eval_key, held_prompt, hold_out, spread
 from asyncdflash.data.store import StoreWriter, mapped
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census, Skipped
@@ -100,6 +100,8 @@ def write(
         pending=_numbered(identities[waiting]),
         pending_records=waiting,
         pending_shapes=table[waiting, 8:],
+        keys=keys,
+        sources=origins,
     )
     if settings.continue_from or settings.drafter.model:
         history.save(folder)
@@ -115,11 +117,13 @@ def write(
         files=tuple(intake.files.items()),
         passed_over=tuple(intake.passed_over),
         ignored_keys=tuple(intake.ignored),
+        prompt_tokens=int(table[waiting, 8].sum()),
     )
     return {
         "census": asdict(census),
         "held_out": prompts,
         "held_keys": chosen,
+        "sources": list(sources),
         "target": identity(settings.target),
         "carried": intake.carried,
         "repeated": intake.repeated,
@@ -158,6 +162,18 @@ def read_eval(
         passed_over += [(", ".join(x.places), f"{x.count:,} x {x.cause}") for x in intake.skipped]
     turns = zip_longest(*([(sample, name) for sample in own] for name, own in firsts.items()))
     return [held_prompt(chat, *x) for x in [*filter(None, chain(*turns))][:limit]], keys
+
+
+def to_measure(folder: Path, chat: Chat, limit: int, history: History) -> tuple[list[Prompt], int]:
+    """Prompts of each source of a fresh folder, and how many of them a run would train on."""
+    manifest = read_manifest(folder)
+    assert manifest, "write comes first"
+    with np.load(folder / "index.npz") as index, (folder / "records.jsonl").open("rb") as lines:
+        keys, sources, ends, stored = index["keys"], index["sources"], index["ends"], mapped(lines)
+    held, names = manifest["held_keys"], manifest["sources"]
+    numbers = spread(keys, sources, held, limit, history)
+    prompts = [held_prompt(chat, load(stored, ends, n), names[sources[n]]) for n in numbers]
+    return prompts, int((~np.isin(keys[numbers], held)).sum())
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -1,6 +1,7 @@
 """Which conversations are held out. It depends on their content, and not on their order."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -127,6 +128,29 @@ def hold_out(keys: np.ndarray, limit: int, history: History | None = None) -> li
             chosen.append(int(key))
             room -= count
     return chosen or unique[np.argsort(counts, kind="stable")[:1]].tolist()
+
+
+def spread(
+    keys: np.ndarray, sources: np.ndarray, held: Sequence[int], limit: int, history: History
+) -> list[int]:
+    """The numbers of at most `limit` records to measure on, from their sources in turn.
+
+    They are of the `held` keys and, if `history` is whole, of any that it did not train on. A
+    source with none of those gives one that is not known to have been trained on.
+    """
+    unique, firsts = np.unique(keys, return_index=True)
+    others = firsts[~np.isin(unique, history.trained) & ~np.isin(unique, held)].tolist()
+    own = firsts[np.searchsorted(unique, held)].tolist()
+    is_whole = history.trained.size and not history.unknown
+    taken: Counter[int] = Counter()
+    turns: dict[int, int] = {}
+    for place, number in enumerate(own + others):
+        source = sources[number]
+        if taken[source] < (limit if is_whole or place < len(own) else 1):
+            turns[number] = taken[source]
+            taken[source] += 1
+    chosen = set(sorted(turns, key=turns.__getitem__)[:limit])
+    return [number for number in turns if number in chosen]
 
 
 def in_share(key: int, share: float) -> bool:

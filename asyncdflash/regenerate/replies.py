@@ -180,6 +180,10 @@ class _Stage:
         if unused := len(work.journal) - work.done:
             message = f"{unused} lines of {path} are not for this data, and stay unused."
             self.emit(Notice(message=message))
+        if lines := work.journal.lost(work.ids):
+            places = ", ".join(map(str, lines[:8])) + ", ..." * (len(lines) > 8)
+            message = f"{path} is damaged at line {places}; those {work.unit} are written anew."
+            self.emit(Notice(message=message))
         if not missing.any():
             return
         if not world.leads:

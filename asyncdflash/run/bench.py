@@ -51,6 +51,11 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
     if theirs:
         alike = bool(report and _is_alike(report, settings, prompts))
         notices += _of_acceptance(theirs, ours, alike)
+        if report and (other := report.get("serve_instead")):
+            notices.append(
+                f"our acceptance is that of {report['drafter']}, whose report says to serve "
+                f"{other}; if the server has that one, name it as drafter.model"
+            )
     for message in notices:
         emit(Notice(message=message))
     return Benched(

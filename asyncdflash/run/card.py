@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from asyncdflash.data.prepared import census_of, read_manifest
@@ -17,8 +18,14 @@ from asyncdflash.train.checkpoint import Checkpoint
 _MOST_FILES = 8
 
 
-def model_card(settings: Settings, checkpoint: Checkpoint, result: Evaluated | None = None) -> str:
+def model_card(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    result: Evaluated | None = None,
+    warn: Callable[[str], None] = lambda message: None,
+) -> str:
     config, target = parse_config(checkpoint.drafter), settings.target
+    block_size = result.serving_block_size if result else config.block_size
     metadata = {
         "base_model": None if Path(target.model).exists() else target.model,
         "datasets": [x.split(":")[1] for x in settings.data.path if x.startswith("hub:")],
@@ -37,7 +44,7 @@ def model_card(settings: Settings, checkpoint: Checkpoint, result: Evaluated | N
         "## Training",
         _table(_training(settings, checkpoint)),
         "## Serving",
-        *_serving(settings, checkpoint, result.serving_block_size if result else config.block_size),
+        *_serving(settings, checkpoint, block_size, warn),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -48,10 +55,13 @@ def replace_card(drafter: Path, card: str) -> None:
     draft.replace(drafter / "README.md")
 
 
-def _serving(settings: Settings, checkpoint: Checkpoint, block_size: int) -> list[str]:
+def _serving(
+    settings: Settings, checkpoint: Checkpoint, block_size: int, warn: Callable[[str], None]
+) -> list[str]:
     try:
         commands = serving_for_card(settings, checkpoint.drafter, block_size)
-    except InputError:  # `export` does without the target, whose config they depend on.
+    except InputError as error:  # `export` does without the target, whose config they depend on.
+        warn(f"the model card has no serving commands: {error}")
         return ["`asyncdflash eval` prints the commands that serve it."]
     if not commands:
         return ["None of vLLM, SGLang and llama.cpp can serve it; `asyncdflash check` says why."]

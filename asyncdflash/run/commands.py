@@ -92,8 +92,12 @@ async def _unseen_prompts(job: Job, drafter: str) -> list[Prompt]:
         )
     if absent := await job.data.run(_absent_sources, settings, prompts):
         job.notice(
-            f"no prompt is from {absent}; to have each file's in turn, name them in "
-            "eval.path, with an eval.limit as high as their number"
+            f"no prompt is from {absent}: "
+            + (
+                "eval.limit is under the number of files"
+                if len(prompts) == settings.eval.limit == len({x.source for x in prompts})
+                else "what was read there was trained on, is unusable, or is in another file too"
+            )
         )
     return prompts
 

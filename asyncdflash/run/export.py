@@ -21,9 +21,13 @@ async def export(settings: Settings, emit: Emit) -> Exported:
         if not (last := latest_checkpoint(own.output, warnings.append)):
             raise InputError(f"output: {own.output} has no checkpoint: it has not trained yet")
         folder, device = own.output / "drafter", torch.device(visible_devices()[0])
-        result = read_report(own.output, last.step)
+        try:
+            result = read_report(own.output, last.step)
+        except InputError as error:
+            result = None
+            warnings.append(f"the model card has no acceptance: {error}")
         dtype = choose_dtype(own.drafter.precision, device)
-        if not last.export(folder, dtype, model_card(own, last, result)):
+        if not last.export(folder, dtype, model_card(own, last, result, warnings.append)):
             warnings.append(f"{folder} has weights that are not finite, and is of no use")
         improved = is_improved(result) if result else not origin_of(own)
         return Exported(step=last.step, drafter=folder, improved=improved)

@@ -93,12 +93,20 @@ def write_report(folder: Path, result: Evaluated, page: str, asked: dict[str, An
 
 
 def read_report(folder: Path, step: int, asked: dict[str, Any] | None = None) -> Evaluated | None:
-    """A finished run's result, if it is of this step, and was measured as is `asked` now."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        report = json.loads((folder / "report.json").read_bytes())
+    """A finished run's result, if it is of this step, and was measured as is `asked` now.
+
+    Raises InputError if the file is there, and cannot be read.
+    """
+    file = folder / "report.json"
+    try:
+        report = json.loads(file.read_bytes())
         if report["steps"] == step and asked in (None, report["eval"]):
             paths = {"drafter": folder / "drafter", "report": folder / "report.html"}
             return TypeAdapter(Evaluated).validate_python(report | paths)
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{file} is damaged, or cannot be read") from error
     return None
 
 

@@ -13,7 +13,7 @@ from asyncdflash.run.folder import write_report
 from asyncdflash.run.job import Job
 from asyncdflash.run.report import make_example, opening, render_page
 from asyncdflash.run.served import serving
-from asyncdflash.run.verdict import next_step, verdict
+from asyncdflash.run.verdict import better_drafter, next_step, verdict
 
 _EXAMPLES = 3
 
@@ -52,6 +52,9 @@ async def conclude(
 
 
 def with_serving(job: Job, result: Evaluated) -> Evaluated:
+    if other := better_drafter(result):
+        commands = serving(job.settings, other.folder, other.block_size)
+        return replace(result, serving=commands, serve_instead=other.folder)
     commands = serving(job.settings, str(result.drafter), result.serving_block_size)
     return replace(result, serving=commands)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,7 +33,7 @@ from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
-from asyncdflash.settings_sources import SAVED
+from asyncdflash.settings_sources import SAVED, STARTED_IN
 from asyncdflash.train.checkpoint import Checkpoint, discard_drafts
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import StoreLoader
@@ -78,7 +78,7 @@ class Run:
         if corpus.eval_limit < settings.eval.limit and not changed:
             held = len(prompts())
             job.notice(f"{held} prompts were held out when the run began; for more, set eval.path")
-        if evaluated := await job.data.run(self._reported, checkpoint, prompts()):
+        if evaluated := await self._reported(checkpoint, prompts()):
             improved = is_improved(evaluated)
             job.emit(Exported(step=checkpoint.step, drafter=self._drafter, improved=improved))
             job.emit(evaluated)
@@ -208,13 +208,21 @@ class Run:
                 job.notice(f"there is no drafter to compare with: {error}")
         return rivals
 
-    def _reported(self, last: Checkpoint, prompts: list[Prompt]) -> Evaluated | None:
-        """The finished run's result, if its drafter is still whole."""
-        with suppress(InputError):
-            if result := read_report(self._output, last.step, conditions(self._job, prompts)):
+    async def _reported(self, last: Checkpoint, prompts: list[Prompt]) -> Evaluated | None:
+        """The finished run's result, if its report and its drafter are still whole."""
+        job = self._job
+
+        def read() -> Evaluated | None:
+            if result := read_report(self._output, last.step, conditions(job, prompts)):
                 read_weights(str(self._drafter))
-                return with_serving(self._job, result)
-        return None
+            return result and with_serving(job, result)
+
+        try:
+            return await job.data.run(read)
+        except InputError as error:
+            cause = str(error).removeprefix("drafter.model: ")
+            job.notice(f"the drafter is exported and measured again: {cause}")
+            return None
 
     async def _origin(self, live: bool) -> tuple[DrafterConfig, Origin]:
         """The drafter's shape, and what training starts from."""
@@ -247,6 +255,7 @@ class Run:
     def _open_folder(self, origin: Origin) -> None:
         job, step = self._job, origin.step if isinstance(origin, Checkpoint) else 0
         write_text(self._output / SAVED, job.settings.to_toml())
+        (self._output / STARTED_IN).write_bytes(bytes(Path.cwd()))
         job.metrics.rewind(step)
         job.trackers.open(job.settings, step)
         discard_drafts(self._output)

@@ -20,11 +20,12 @@ _TOO_WEAK = "It gains too little to be served. Train it on this target's replies
 
 def is_improved(result: Evaluated) -> bool:
     """Whether it beat its origin, and no export of its own run beat it."""
-    return all(
-        other.difference > 0 if other.role == "origin" else other.difference >= 0
-        for other in result.comparisons
-        if other.role != "compared"
-    )
+    return not any(_wins(other) for other in result.comparisons if other.role != "compared")
+
+
+def better_drafter(result: Evaluated) -> Comparison | None:
+    """The one to serve in its place."""
+    return min(filter(_wins, result.comparisons), key=lambda x: x.difference, default=None)
 
 
 def verdict(result: Evaluated) -> str:
@@ -47,12 +48,11 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
     """
     if result.trained_on or any(other.trained_on for other in result.comparisons):
         return "Measure again, on prompts that were not trained on: set eval.path."
-    best = min(result.comparisons, key=lambda other: other.difference, default=None)
-    if best and (best.difference < 0 or not is_improved(result)):
-        if is_improved(result) and not any(map(_is_clearly_better, result.comparisons)):
-            return "Serve either; to tell them apart, measure on more prompts: set eval.path."
+    if best := better_drafter(result):
         again = " To beat it, try a lower train.lr, or more data." * (best.role == "origin")
         return f"Serve {best.folder} in its place.{again}"
+    if any(other.difference < 0 for other in result.comparisons):
+        return "Serve either; to tell them apart, measure on more prompts: set eval.path."
     # Both are at random anchors. Decoding's follow its misses, so its figure is not comparable.
     trained, held_out = (
         [x["acceptance"] for x in events if x["event"] == kind and x["acceptance"] is not None]
@@ -93,8 +93,11 @@ def _last(values: list[float], parts: int) -> float:
     return fmean(values[-max(1, len(values) // parts) :])
 
 
-def _is_clearly_better(other: Comparison) -> bool:
-    return other.high is not None and other.high < 0
+def _wins(other: Comparison) -> bool:
+    """An origin keeps its place in a tie, and a compared drafter must be ahead beyond chance."""
+    if other.role == "compared":
+        return not other.trained_on and other.high is not None and other.high < 0
+    return other.difference <= 0 if other.role == "origin" else other.difference < 0
 
 
 def _against(other: Comparison) -> str:

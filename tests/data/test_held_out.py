@@ -1,8 +1,13 @@
-"""A run's held-out.jsonl, read back as eval.path."""
+"""A run's held-out.jsonl, read back as eval.path; and what eval takes of the data."""
+
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
-from asyncdflash.data.split import held_out_text
+from asyncdflash.data.corpus import eval_prompts
+from asyncdflash.data.history import run_history
+from asyncdflash.data.split import History, held_out_text
 from tests.data import kit
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
@@ -36,3 +41,36 @@ def test_it_gives_the_same_prompts_and_keeps_them_from_training(shape, tmp_path)
     assert len(first.held_out()) == 3
     assert [x.ids for x in second.held_out()] == [x.ids for x in first.held_out()]
     assert second.census.samples + second.census.to_regenerate == 27
+
+
+def files(folder, **counts):
+    return [
+        kit.write(folder / f"{name}.jsonl", [{"prompt": f"{name} {n}"} for n in range(count)])
+        for name, count in counts.items()
+    ]
+
+
+def measured(settings, history):
+    notices = []
+    prompts = eval_prompts(settings, *kit.target(), history, notices.append)
+    return prompts, Counter(Path(x.source).stem for x in prompts), notices
+
+
+def test_eval_spreads_its_limit_over_what_a_drafter_was_not_trained_on(tmp_path):
+    old, *new = files(tmp_path, old=100, large=200, small=2)
+    run = kit.configure(tmp_path, old, eval={"limit": 3})
+    held, history = kit.load(run).held_out(), run_history(run.output)
+    assert measured(run, history)[0] == held
+    settings = kit.configure(tmp_path, old, *new, eval={"limit": 10})
+    prompts, counts, notices = measured(settings, history)
+    assert (counts, notices) == ({"old": 3, "large": 5, "small": 2}, [])
+    assert history.count(prompts) == 0
+
+
+def test_without_a_record_eval_keeps_to_the_split_but_for_a_file_that_it_misses(tmp_path):
+    settings = kit.configure(tmp_path, *files(tmp_path, large=200, small=2), eval={"limit": 4})
+    held = kit.load(settings).held_out()
+    prompts, counts, (notice,) = measured(settings, History(unknown=("theirs",)))
+    assert counts == {"large": 3, "small": 1}
+    assert prompts[:3] == held[:3]
+    assert "1 of the 4 prompts are not among those" in notice

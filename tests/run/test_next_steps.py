@@ -81,7 +81,8 @@ def test_by_the_command_line(workplace, server, monkeypatch, capsys):
         return capsys.readouterr().out
 
     first = "--recipe my.toml --target model --data prompts.jsonl --train.steps 30"
-    assert "h100" in command(f"check {first} --plan.gpu h100")
+    assert "h100" in (plan := command(f"check {first} --plan.gpu h100"))
+    assert "tokens in them" not in plan
 
     class Interrupted(asyncdflash.Coordinator):
         async def __anext__(self):
@@ -130,6 +131,24 @@ def test_by_the_command_line(workplace, server, monkeypatch, capsys):
     for fact in (f"{after['acceptance_length']:.2f}", "`model`", "`more.jsonl`", "muon", "vllm"):
         assert fact in card.text
     assert str(Path.cwd()) not in card.text
+
+    # The run is renamed, and used from another directory.
+    held_out = Path("runs/a/held-out.jsonl").read_text()
+    monkeypatch.chdir("runs")
+    Path("a").rename("kept")
+    assert "2.50" in command(f"bench --output kept {served}")
+    command("export --output kept")
+    assert "vllm serve TARGET" in Path("kept/drafter/README.md").read_text()
+
+    # Each prompt has its words, and three tokens of the template.
+    lines = Path("../prompts.jsonl").read_text().splitlines()
+    every = sum(len(json.loads(line)["prompt"].split()) + 3 for line in lines)
+    held = sum(
+        len(json.loads(x)["messages"][0]["content"].split()) + 3 for x in held_out.splitlines()
+    )
+    assert f"their prompts {every - held} " in " ".join(
+        command("check --continue-from kept").split()
+    )
 
 
 @pytest.mark.anyio

@@ -79,7 +79,13 @@ async def test_a_worse_drafter_is_not_improved_however_it_is_asked_for(first, co
     (result,) = tiny.of(Evaluated, events)
     assert f"worse than its origin, {first.output}" in result.verdict
     assert (Path(result.next_step.split()[1]) / "model.safetensors").read_bytes() == before
-    offers = [*tiny.of(Exported, events + await tiny.run(settings))]
+    events += await tiny.run(settings)
+    origin = str(settings.output / "checkpoints" / "origin")
+    for each in tiny.of(Evaluated, events):
+        assert each.serve_instead == origin
+        assert [origin in command for command in each.serving.values()] == [True] * 3
+    assert f"Serve {origin} with vLLM" in (settings.output / "report.html").read_text()
+    offers = tiny.of(Exported, events)
     offers.append(await asyncdflash.export(settings))
     assert [offer.improved for offer in offers] == [False] * 3
     assert (first.output / "drafter/model.safetensors").read_bytes() == before
@@ -209,13 +215,31 @@ async def test_export_needs_a_checkpoint_and_no_target(first, tmp_path):
     saved = run / "settings.toml"
     saved.write_text(saved.read_text().replace(first.target.model, str(tmp_path / "gone")))
     shutil.rmtree(run / "drafter")
-    assert (await asyncdflash.export(Settings.of_run(run))).step == 30
+    events = []
+    assert (await asyncdflash.export(Settings.of_run(run), on_event=events.append)).step == 30
+    assert "the model card has no serving commands" in told(events)
     torch.testing.assert_close(load_file(run / "drafter/model.safetensors"), masters(run))
     shutil.rmtree(run / "checkpoints")
     with pytest.raises(InputError, match="has no checkpoint"):
         await asyncdflash.export(Settings.of_run(run))
     with pytest.raises(InputError, match="is not a run's folder"):
         Settings.of_run(tmp_path)
+
+
+async def test_a_damaged_report_and_damaged_replies_are_named(first, tmp_path):
+    run = Path(shutil.copytree(first.output, tmp_path / "run"))
+    settings, events = first.model_copy(update={"output": run}), []
+    (run / "report.json").write_text("{")
+    await asyncdflash.export(settings, on_event=events.append)
+    assert f"no acceptance: {run}/report.json is damaged" in told(events)
+    assert f"measured again: {run}/report.json is damaged" in told(await tiny.run(settings))
+
+    lines = (run / "replies.jsonl").read_text().splitlines(keepends=True)
+    (run / "replies.jsonl").write_text("".join([*lines[:2], lines[2][:60] + "\n", *lines[3:]]))
+    for written in (1, 0):
+        events = []
+        assert (await asyncdflash.generate(settings, on_event=events.append)).written == written
+        assert told(events).count("replies.jsonl is damaged at line 3;") == written
 
 
 async def test_eval_compares_drafters_on_prompts_of_every_file(first, prompts_file, tmp_path):
@@ -241,7 +265,7 @@ async def test_eval_compares_drafters_on_prompts_of_every_file(first, prompts_fi
     assert '"num_speculative_tokens": 1' in next(iter(small.serving.values()))
     (same,) = small.comparisons
     assert (same.block_size, same.difference, same.low, same.high) == (2, 0, 0, 0)
-    assert f"no prompt is from {tmp_path / 'c.txt'}" in small.notices[0]
+    assert f"no prompt is from {tmp_path / 'c.txt'}: eval.limit is under" in small.notices[0]
 
     settings.eval.path = [str(prompts_file)]
     seen = await asyncdflash.evaluate(settings)

@@ -88,7 +88,8 @@ async def test_bad_samples_are_counted_and_no_text_is_kept(live):
     assert len(tiny.of(Notice, events)) == 3
     assert "w22" not in repr(events)
     files = [path for path in settings.output.rglob("*") if path.is_file()]
-    kept = {".lock", "settings.toml", "metrics.jsonl", "report.json", "report.html"}
+    kept = {".lock", ".working-directory", "settings.toml", "metrics.jsonl"}
+    kept |= {"report.json", "report.html"}
     assert {path.name for path in files if path.parent == settings.output} == kept
     assert not any(SECRET.encode() in path.read_bytes() for path in files)
 
