@@ -19,6 +19,7 @@ from asyncdflash.data.journal import identity, is_own
 from asyncdflash.settings import TrainSettings
 from asyncdflash.train.checkpoint import RELEASED_DEFAULTS, binding_settings
 from tests import tiny
+from tests.families import save_family
 
 pytestmark = pytest.mark.anyio
 CPU = {"target": {"devices": "cpu"}, "drafter": {"devices": "cpu"}}
@@ -68,6 +69,23 @@ async def test_it_keeps_its_recipe_when_the_defaults_have_changed(finished, new_
 async def test_asking_for_a_new_default_is_a_change(finished, new_defaults):
     with pytest.raises(InputError, match=r'^train\.loss: run holds a run with "dpace"'):
         await tiny.run(Settings(recipe="recipe.toml", train={"loss": "decay"}, **CPU))
+
+
+async def test_a_hybrids_stopped_run_keeps_one_sample_a_row(tokens_file, tmp_path, monkeypatch):
+    """So the first release trained it, and its checkpoints do not say so."""
+    target = save_family("qwen3.5", tmp_path / "target")
+    changes = {"train": {"steps": 6}, "eval": {"limit": 1, "max_new_tokens": 2}}
+    whole, stopped = (tiny.settings(target, tokens_file, tmp_path / x, **changes) for x in "ab")
+    with monkeypatch.context() as patch:
+        patch.setattr("asyncdflash.run.training._packs", lambda *_: False)
+        expected = tiny.losses(await tiny.run(whole))
+        assert len(tiny.losses(await tiny.run(stopped, stop_at=1))) < 6
+    for file in stopped.output.glob("checkpoints/*/checkpoint.json"):
+        stored = json.loads(file.read_text())
+        del stored["plan"]["packs"]
+        file.write_text(json.dumps(stored))
+    await tiny.run(stopped)
+    assert tiny.logged_losses(stopped.output) == pytest.approx(expected, abs=1e-4)
 
 
 def test_todays_defaults_are_listed_for_later_releases():

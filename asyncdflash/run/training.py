@@ -183,7 +183,7 @@ def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
     if resumed is None:
         return can_pack
     if resumed.plan.packs is None:  # The first release packed no hybrid.
-        return can_pack and not job.spec.unpacked_layers
+        return can_pack and not job.spec.other_layers
     if resumed.plan.packs and not can_pack:
         raise InputError(
             f"target.server: {resumed.path} has several samples in a row, and here the target "
