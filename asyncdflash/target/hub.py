@@ -7,7 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    StrictDataclassError,
+)
 from safetensors import SafetensorError
 from tqdm import tqdm
 from transformers.utils import cached_file
@@ -39,6 +44,9 @@ def loading(setting: str, name: str) -> Iterator[None]:
             yield
         except (OSError, ValueError, ImportError, HfHubHTTPError, HFValidationError) as error:
             cause = _GATED if _is_gated(error) else str(error).strip().partition("\n")[0]
+            raise InputError(f"{setting}: cannot load {name}: {cause}") from error
+        except StrictDataclassError as error:
+            cause = f"in its config.json: {error.__cause__ or error}"
             raise InputError(f"{setting}: cannot load {name}: {cause}") from error
         except SafetensorError as error:
             cause = f"a file of its weights is damaged ({error})"

@@ -43,10 +43,7 @@ class TargetSpec:
                     name, revision=settings.revision or "main"
                 )
             self.loader = self._find_loader()
-            with torch.device("meta"):
-                self.outline = outline = self.loader.from_config(
-                    self.config, trust_remote_code=settings.trust_remote_code
-                )
+            self.outline = outline = self._make_outline()
             index = None if settings.server else read_index(name, settings.revision)
             if index and not isinstance(index.get("metadata"), dict):
                 raise ValueError(f'transformers needs "metadata": {{}} in its {INDEX}')
@@ -75,6 +72,15 @@ class TargetSpec:
         if self.scheme.get("quant_method") == "modelopt":
             raise ValueError(str(cause))
         return check_runnable(self.scheme, may_expand=self.settings.precision != "auto")
+
+    def _make_outline(self) -> Any:
+        """The model without weights."""
+        trusted = self.settings.trust_remote_code
+        try:
+            with torch.device("meta"):
+                return self.loader.from_config(self.config, trust_remote_code=trusted)
+        except KeyError as error:
+            raise ValueError(f"in its config.json, transformers does not know {error}") from error
 
     def _find_loader(self) -> Any:
         kind = type(self.config)

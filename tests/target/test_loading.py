@@ -50,6 +50,8 @@ def test_a_quantised_target_stays_as_stored_and_its_size_is_known(tmp_path):
     [
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "pip install"),
         ({"model_type": "new", "auto_map": {"AutoConfig": "a.B"}}, r"target\.trust_remote_code"),
+        ({"hidden_act": "SILU"}, r"in its config\.json, transformers does not know 'SILU'"),
+        ({"attention_dropout": "n/a"}, r"in its config\.json: .*'attention_dropout'"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
     ],
 )
