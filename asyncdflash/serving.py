@@ -4,7 +4,7 @@ import json
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 VLLM, SGLANG, LLAMA_CPP = RUNTIMES = ("vLLM", "SGLang", "llama.cpp")
 # Some older versions load a drafter without complaint, and then draft badly.
@@ -30,6 +30,24 @@ _FAMILIES = {
 _TAPPED_BY = {name: runtimes for runtimes, names in _FAMILIES.items() for name in names.split()}
 _LATE_IN_VLLM = ("granite", "granitemoe", "qwen2_moe", "gemma", "phi", "gpt_neox", "seed_oss")
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
+
+
+class _Method(NamedTuple):
+    """What the runtimes call a variant, and the least `versions` that it needs beyond the usual.
+
+    SGLang's `size_flag` counts the target's own token too, unless the method is `anchor_first`.
+    """
+
+    name: str = "dflash"
+    size_flag: str = "--speculative-num-draft-tokens"
+    anchor_first: bool = False
+    versions: dict[str, str] = {}  # noqa: RUF012
+
+
+_DSPARK = _Method("dspark", "--speculative-dspark-block-size", anchor_first=True)
+_LILICORR = _Method(versions={VLLM: "0.31", SGLANG: "0.5.22", LLAMA_CPP: "b12651"})
+# By a config's architecture, or its speculators_model_type.
+_METHODS = {"Qwen3DSparkModel": _DSPARK, "dspark": _DSPARK, "LiLiCorrDraftModel": _LILICORR}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +76,27 @@ class Served:
         keys = self._keys
         rope = keys.get("rope_parameters") or keys.get("rope_scaling") or {}
         sliding = "sliding_attention" in (keys.get("layer_types") or ())
+        whole = (keys.get("transformer_layer_config") or keys).get("vocab_size")
+        shifts = self.method.anchor_first
         lacks = {
-            "the speculators format": ("speculators_model_type" in keys, SGLANG, LLAMA_CPP),
-            "sample_from_anchor": (keys.get("sample_from_anchor"), SGLANG, LLAMA_CPP),
+            "the speculators format": (
+                "speculators_model_type" in keys and not shifts,
+                SGLANG,
+                LLAMA_CPP,
+            ),
+            "draft_vocab_size": (
+                shifts and (keys.get("draft_vocab_size") or whole) != whole,
+                SGLANG,
+            ),
+            "ModelOpt's own layout": (
+                keys.get("projector_type") == _DSPARK.name and not shifts,
+                *RUNTIMES,
+            ),
+            "sample_from_anchor": (self._shifted_dflash, SGLANG, LLAMA_CPP),
+            "a reranker deeper than itself": (
+                keys.get("lilicorr_num_layers", 0) > keys.get("num_hidden_layers", 0),
+                LLAMA_CPP,
+            ),
             "attention_bias": (keys.get("attention_bias"), LLAMA_CPP),
             "llama3 RoPE scaling": (rope.get("rope_type") == "llama3", LLAMA_CPP),
             "is_neox_style": (
@@ -80,13 +116,13 @@ class Served:
 
     def least_version(self, runtime: str) -> str:
         family = self._family
-        if runtime == VLLM and (family in _LATE_IN_VLLM or self._keys.get("sample_from_anchor")):
+        if runtime == VLLM and (family in _LATE_IN_VLLM or self._shifted_dflash):
             return "0.36"
         if runtime == SGLANG and (family == "gemma4" or self.adapter or self.template_args):
             return "1.0.1"
         if runtime == LLAMA_CPP and self.draws_in_llama_cpp:
             return "b12651"
-        return LEAST_VERSIONS[runtime]
+        return (LEAST_VERSIONS | self.method.versions)[runtime]
 
     def answers(self) -> dict[str, str]:
         """Of each runtime, whether it can serve the drafter."""
@@ -115,6 +151,15 @@ class Served:
         return self.probabilistic and "selector_rank" in self._keys
 
     @property
+    def method(self) -> _Method:
+        kind = self.drafter.get("speculators_model_type")
+        return _METHODS.get(kind or self.drafter.get("architectures", [""])[0], _Method())
+
+    @property
+    def _shifted_dflash(self) -> bool:
+        return bool(self._keys.get("sample_from_anchor")) and not self.method.anchor_first
+
+    @property
     def _family(self) -> str:
         return self.family.removesuffix("_text")
 
@@ -140,7 +185,11 @@ def serving_commands(
 
 
 def _vllm(target: str, drafter: str, block_size: int, served: Served) -> list[list[str]]:
-    config = {"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1}
+    config = {
+        "method": served.method.name,
+        "model": drafter,
+        "num_speculative_tokens": block_size - 1,
+    }
     if served.probabilistic:
         config["draft_sample_method"] = "probabilistic"
     words = ["vllm", "serve", target, "--speculative-config", _json(config), *_shared(served)]
@@ -156,15 +205,18 @@ def _vllm(target: str, drafter: str, block_size: int, served: Served) -> list[li
 
 
 def _sglang(target: str, drafter: str, block_size: int, served: Served) -> list[list[str]]:
+    method = served.method
     words = [
         *("python", "-m", "sglang.launch_server", "--model-path", target),
-        *("--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", drafter),
-        *("--speculative-num-draft-tokens", str(block_size), "--enable-metrics", *_shared(served)),
+        *("--speculative-algorithm", method.name.upper()),
+        *("--speculative-draft-model-path", drafter),
+        *(method.size_flag, str(block_size - method.anchor_first), "--enable-metrics"),
+        *_shared(served),
     ]
     if served.adapter:
         words += ["--enable-lora", "--lora-paths", f"{ADAPTER}={_located(served.adapter)}"]
     # For the other variants it has no switch.
-    if served.probabilistic and served.drafter.get("architectures") == ["LiLiCorrDraftModel"]:
+    if served.probabilistic and method is _LILICORR:
         words = ["env", "SGLANG_ENABLE_LILICORR_SAMPLING=1", *words]
     return [words]
 
@@ -211,7 +263,7 @@ def _llama_cpp(target: str, drafter: str, block_size: int, served: Served) -> li
     }
     words = [
         *("llama-server", "-m", "target.gguf", "-md", "drafter.gguf"),
-        *("--spec-type", "draft-dflash", "--spec-draft-n-max", str(block_size - 1)),
+        *("--spec-type", f"draft-{served.method.name}", "--spec-draft-n-max", str(block_size - 1)),
         *("-fa", "on", "--jinja", "--metrics", *_flags(options)),
     ]
     return [*lines, words]

@@ -154,8 +154,8 @@ class DrafterSettings(_Section):
     """One drafter executor for each of cpu, cuda or cuda:N. Default: a share of the GPUs."""
     precision: Precision = "auto"
     """The precision of the drafter's arithmetic; its master weights are fp32."""
-    variant: Literal["dflash", "dflash2"] | None = None
-    """dflash, or dflash2, into which a dflash can grow. Default: dflash2, or drafter.model's."""
+    variant: Literal["dflash", "dflash2", "lilicorr", "dspark"] | None = None
+    """dflash, which can grow into dflash2, lilicorr or dspark. Default: dflash2, or the model's."""
     layers: PositiveInt | None = None
     """Its number of layers. Default: 5, or drafter.model's."""
     block_size: Annotated[int, Field(ge=2)] | None = None

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from asyncdflash import Coordinator, Evaluated, Notice, Planned, Stepped, doctor
+from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.streams import SideStream, StreamEvent
 from asyncdflash.target.engine import Engine
@@ -26,14 +27,14 @@ GPU = {"devices": ["cuda:0"], "precision": "bf16"}
 
 @pytest.fixture
 def train(make_settings, tokens_file, tmp_path):
-    async def train(name, graphs, target=GPU, drafter=GPU, steps=30):
+    async def train(name, graphs, target=GPU, drafter=GPU, steps=30, **more):
         settings = make_settings(
             output=tmp_path / name,
             target=target,
             drafter=drafter,
             data={"path": [str(tokens_file)], "max_length": 256},
             # At three times this rate, rounding alone moves a curve by more than 2%.
-            train={"steps": steps, "batch_tokens": 512, "anchors": 64, "lr": 0.005},
+            train={"steps": steps, "batch_tokens": 512, "anchors": 64, "lr": 0.005} | more,
             runtime={"graphs": graphs},
         )
         return await tiny.run(settings)
@@ -55,7 +56,7 @@ def after_warm_up(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("variant", ["dflash", "dflash2"])
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("mode", ["off", "manual", "trees"])
 async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
     mode, variant, train, after_warm_up, monkeypatch
@@ -102,6 +103,14 @@ async def test_our_kernels_and_the_drawn_gradient_give_eagers_curve(
     monkeypatch.setattr("asyncdflash.train.loss.EXACT_VOCABULARY", 0)
     assert eager[-1] < 0.7 * eager[0]
     assert tiny.losses(await train(mode, mode, target)) == pytest.approx(eager, abs=0.03 * eager[0])
+
+
+@pytest.mark.parametrize("variant", ["lilicorr", "dspark"])
+@pytest.mark.parametrize("mode", ["manual", "trees"])
+async def test_a_variants_distilled_loss_gives_eagers_curve(mode, variant, train):
+    given = {"drafter": GPU | {"variant": variant}, "distill": True}
+    eager = tiny.losses(await train("eager", "eager", **given))
+    assert tiny.losses(await train(mode, mode, **given)) == pytest.approx(eager, rel=0.02)
 
 
 async def test_target_and_drafter_kernels_overlap_on_two_streams(
@@ -194,13 +203,16 @@ def test_one_process_under_torchrun_trains_through_nccl(make_settings):
 
 
 @pytest.mark.parametrize(
-    "family, devices",
+    "family, devices, variant",
     [
-        *((family, "cuda:0") for family in ("qwen3", "gemma2", "gpt-oss", "qwen3-next")),
-        ("qwen3", "cuda:0,cpu"),
+        *((x, "cuda:0", "dflash2") for x in ("qwen3", "gemma2", "gpt-oss", "qwen3-next")),
+        ("qwen3", "cuda:0,cpu", "dflash2"),
+        *(("qwen3", "cuda:0", variant) for variant in ("lilicorr", "dspark")),
     ],
 )
-async def test_graphed_decoding_writes_what_the_cpu_does(family, devices, tmp_path, monkeypatch):
+async def test_graphed_decoding_writes_what_the_cpu_does(
+    family, devices, variant, tmp_path, monkeypatch
+):
     smallest_cache(monkeypatch)
     folder = save_variant(family, tmp_path)["model"]
 
@@ -208,7 +220,7 @@ async def test_graphed_decoding_writes_what_the_cpu_does(family, devices, tmp_pa
         target = tiny.load_target(folder, device)
         prompts = [tiny.random_sample(1 + 7 * seed, 0, seed).ids.tolist() for seed in range(20)]
         found = []
-        for drafter in (None, tiny.random_drafter(target, variant="dflash2")[0]):
+        for drafter in (None, tiny.random_drafter(target, variant=variant)[0]):
             requests = [Request(x, 45 + len(x) % 17, (0,), seed=len(x)) for x in prompts]
             engine = make_engine(target, drafter, Sampling(1, repetition_penalty=1.2), length=200)
             found.append([(x.reply, x.gains) for x in finish(engine, requests)])

@@ -26,6 +26,21 @@ def test_each_runtime_counts_the_block_in_its_own_way():
     assert value_of("--spec-draft-n-max", commands["llama.cpp"]) == "15"
 
 
+def test_dspark_has_its_own_method_and_lilicorr_its_own_versions():
+    dspark = Served(drafter={"architectures": ["Qwen3DSparkModel"], "sample_from_anchor": True})
+    vllm, sglang, llama = serving_commands("org/target", "drafter", 8, dspark).values()
+    config = json.loads(value_of("--speculative-config", vllm))
+    assert config == {"method": "dspark", "model": "drafter", "num_speculative_tokens": 7}
+    assert (
+        "DSPARK --speculative-draft-model-path drafter --speculative-dspark-block-size 7" in sglang
+    )
+    assert "--spec-type draft-dspark --spec-draft-n-max 7" in llama
+    assert dspark.least_version("vLLM") == "0.29"
+    lilicorr = Served(drafter={"architectures": ["LiLiCorrDraftModel"]})
+    assert serving_commands("t", "d", 8, lilicorr) == serving_commands("t", "d", 8)
+    assert [*map(lilicorr.least_version, LEAST_VERSIONS)] == ["0.31", "0.5.22", "b12651"]
+
+
 def test_awkward_paths_survive_the_shell(tmp_path):
     target, drafter = tmp_path / "my $model", 'it\'s a "run"; ok/é'
     target.mkdir()
@@ -87,6 +102,15 @@ def test_every_runtime_is_told_what_training_was(tmp_path):
         ("gpt_oss", {"attention_bias": True}, ["vLLM", "SGLang"]),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, ["vLLM", "SGLang"]),
         ("qwen3", {"speculators_model_type": "dflash"}, ["vLLM"]),
+        ("qwen3", {"speculators_model_type": "dspark"}, ["vLLM", "SGLang", "llama.cpp"]),
+        (
+            "qwen3",
+            {"speculators_model_type": "dspark", "draft_vocab_size": 9},
+            ["vLLM", "llama.cpp"],
+        ),
+        ("qwen3", {"dflash_config": {"projector_type": "dspark"}}, []),
+        ("qwen3", {"sample_from_anchor": True}, ["vLLM"]),
+        ("qwen3", {"lilicorr_num_layers": 2, "num_hidden_layers": 1}, ["vLLM", "SGLang"]),
         ("qwen3", {"dflash_config": {"use_swa": True}}, ["vLLM", "llama.cpp"]),
     ],
 )

@@ -149,7 +149,8 @@ def random_drafter(target, shape=None, **settings):
         for name, shape in drafter.shapes().items()
     }
     drafter.adopt({name: weight.to(target.device) for name, weight in weights.items()})
-    return drafter, FrozenHead.of(target, config, target.device, torch.float32)
+    drafter.borrow(head := FrozenHead.of(target, config, target.device, torch.float32))
+    return drafter, head
 
 
 def random_sample(length, prompt, seed):

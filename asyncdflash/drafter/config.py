@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +29,50 @@ _FACTORS = (
     *("output_multiplier", "logit_scale", "final_logit_softcapping", "input_embedding_scale"),
     *("attention_value_scale", "rms_norm_eps", "rope_theta", "factor"),
 )
+
+
+class StoredKeys(dict[str, Any]):
+    """Those of a `config.json`. Each method refuses a wrong value by its key."""
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "StoredKeys":
+        """The keys at the top and, before those, in `dflash_config`."""
+        if not isinstance(own := stored.get("dflash_config") or {}, dict):
+            raise InputError("its dflash_config should be a JSON object")
+        return cls({key: x for part in (stored, own) for key, x in part.items() if x is not None})
+
+    def whole(self, key: str, least: int = 1) -> int:
+        if type(value := self._needed(key)) is not int or value < least:
+            raise InputError(
+                f"its {key} should be a whole number from {least} on, not {value!r:.80}"
+            )
+        return value
+
+    def divisor(self, key: str, multiple: int) -> int:
+        if multiple % (value := self.whole(key)):
+            raise InputError(f"its {key} should divide {multiple}, and {value} does not")
+        return value
+
+    def positive(self, key: str) -> float:
+        if type(value := self._needed(key)) not in (int, float) or not 0 < value < math.inf:
+            raise InputError(f"its {key} should be a number over 0, not {value!r:.80}")
+        return float(value)
+
+    def switch(self, key: str) -> bool:
+        """False, if it is left out."""
+        if (value := self.get(key, False)) not in (True, False):
+            raise InputError(f"its {key} should be true or false, not {value!r:.80}")
+        return bool(value)
+
+    def only(self, key: str, *allowed: Any) -> None:
+        """It may also be left out."""
+        if (value := self.get(key)) not in (None, *allowed):
+            raise InputError(f"its {key} is {json.dumps(value)[:80]}, which is not run here")
+
+    def _needed(self, key: str) -> Any:
+        if (value := self.get(key)) is None:
+            raise InputError(f"its config.json has no {key}")
+        return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +112,11 @@ class DrafterConfig:
     vocabulary: tuple[int, ...] = field(default=(), repr=False)
 
     @property
+    def verified(self) -> int:
+        """The tokens that a pass of the target verifies: the anchor, and the proposals."""
+        return self.block_size + self.sample_from_anchor
+
+    @property
     def layer_masks(self) -> list[LayerMask]:
         masks = []
         for layer in range(self.layers):
@@ -84,14 +132,13 @@ class DrafterConfig:
             "block_size": self.block_size,
             "mask_token_id": self.mask_token_id,
             "target_layer_ids": list(self.taps),
+            "sample_from_anchor": self.sample_from_anchor,
+            **self.options,
         }
         # Left out, readers would make sliding layers causal, and scale Gemma's embeddings.
         dflash: dict[str, Any] = {**shared, "input_embedding_scale": self.embedding_scale}
         if self.causal is not None:
             dflash["causal"] = self.causal
-        if self.sample_from_anchor:
-            dflash["sample_from_anchor"] = True
-        dflash |= self.options
         if self.logit_multiplier != 1:
             dflash["output_multiplier"] = self.logit_multiplier
         if self.logit_softcap is not None:
@@ -129,20 +176,21 @@ class DrafterConfig:
         return Qwen3Config.from_dict(self.to_json())
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], options: Iterable[str]) -> "DrafterConfig":
-        """Read ours or a published one. What we would not run as its readers do is refused."""
-        if not isinstance(own := stored.get("dflash_config") or {}, dict):
-            raise InputError("its dflash_config should be a JSON object")
-        values = {key: x for part in (stored, own) for key, x in part.items() if x is not None}
+    def from_json(cls, stored: dict[str, Any]) -> "DrafterConfig":
+        """Ours or a published one, but for its variant's `options`.
+
+        What we would not run as its readers do is refused.
+        """
+        values = StoredKeys.of(stored)
         qwen = _read_qwen3(stored)
         _refuse_others(values, qwen)
-        taps = _check_values(values, qwen, options)
+        taps = _check_values(values, qwen)
         kinds = qwen.layer_types
         listed = "sliding_attention" in kinds
         window = None
         if listed or values.get("use_swa"):
             key = "swa_window_size" if "swa_window_size" in values else "sliding_window"
-            window = _whole(values, key, least=values["block_size"])
+            window = values.whole(key, least=values["block_size"])
         return cls(
             hidden_size=qwen.hidden_size,
             vocab_size=qwen.vocab_size,
@@ -162,7 +210,6 @@ class DrafterConfig:
             logit_multiplier=float(values.get("output_multiplier", values.get("logit_scale", 1))),
             logit_softcap=values.get("final_logit_softcapping") or None,
             architecture=stored["architectures"][0],
-            options={key: values[key] for key in options},
             full_layers=tuple(i for i, x in enumerate(kinds) if listed and x == "full_attention"),
             causal=values.get("is_causal", values.get("causal", None if listed else False)),
             embedding_scale=float(values.get("input_embedding_scale", 1)),
@@ -175,14 +222,14 @@ def _read_qwen3(stored: dict[str, Any]) -> Any:
     """With transformers' defaults, and its reading of each way to write RoPE's parameters."""
     for key in _SIZES:
         if stored.get(key) is not None:
-            _whole(stored, key)
+            StoredKeys(stored).whole(key)
     try:
         return Qwen3Config(**deepcopy({key: stored[key] for key in _QWEN3_KEYS if key in stored}))
     except (StrictDataclassError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"its config.json is wrong: {' '.join(str(error).split())}") from error
 
 
-def _refuse_others(values: dict[str, Any], qwen: Any) -> None:
+def _refuse_others(values: StoredKeys, qwen: Any) -> None:
     """Each key here changes the arithmetic, and may have only these values."""
     allowed: dict[str, tuple[Any, ...]] = {
         "hidden_act": ("silu",),
@@ -196,10 +243,9 @@ def _refuse_others(values: dict[str, Any], qwen: Any) -> None:
         "target_hidden_size": (qwen.hidden_size,),
         "quantization_config": ({},),
     }
-    for source in (values, qwen.rope_parameters):
+    for source in (values, StoredKeys(qwen.rope_parameters)):
         for key, fine in allowed.items():
-            if (value := source.get(key)) not in (None, *fine):
-                raise InputError(f"its {key} is {json.dumps(value)[:80]}, which is not run here")
+            source.only(key, *fine)
     if others := {*qwen.layer_types} - {"full_attention", "sliding_attention"}:
         raise InputError(f"its layer_types has {min(others)}, which is not run here")
     if "rope_theta" not in qwen.rope_parameters or any(
@@ -208,16 +254,16 @@ def _refuse_others(values: dict[str, Any], qwen: Any) -> None:
         raise InputError("its rope_parameters differ by layer, which is not run here")
 
 
-def _check_values(values: dict[str, Any], qwen: Any, options: Iterable[str]) -> tuple[int, ...]:
+def _check_values(values: StoredKeys, qwen: Any) -> tuple[int, ...]:
     """Returns the taps."""
-    _whole(values, "block_size", least=2)
-    for key in (*options, *values.keys() & {"num_target_layers", "draft_vocab_size"}):
-        _whole(values, key)
-    if _whole(values, "mask_token_id", least=0) >= qwen.vocab_size:
+    values.whole("block_size", least=2)
+    for key in values.keys() & {"num_target_layers", "draft_vocab_size"}:
+        values.whole(key)
+    if values.whole("mask_token_id", least=0) >= qwen.vocab_size:
         raise InputError(f"its mask_token_id should be under its vocab_size, {qwen.vocab_size}")
+    for key in _SWITCHES:
+        values.switch(key)
     for key, value in (values | qwen.rope_parameters).items():
-        if key in _SWITCHES and value not in (True, False):
-            raise InputError(f"its {key} should be true or false, not {value!r:.80}")
         if key in _FACTORS and not (isinstance(value, int | float) and math.isfinite(value)):
             raise InputError(f"its {key} should be a number, not {value!r:.80}")
     if (taps := values.get("target_layer_ids")) is None:
@@ -226,11 +272,3 @@ def _check_values(values: dict[str, Any], qwen: Any, options: Iterable[str]) -> 
     if not (are_layers and taps and taps == sorted(set(taps))):
         raise InputError(f"its target_layer_ids should be layers that ascend, not {taps!r:.80}")
     return tuple(taps)
-
-
-def _whole(values: dict[str, Any], key: str, least: int = 1) -> int:
-    if (value := values.get(key)) is None:
-        raise InputError(f"its config.json has no {key}")
-    if type(value) is not int or value < least:
-        raise InputError(f"its {key} should be a whole number from {least} on, not {value!r:.80}")
-    return value

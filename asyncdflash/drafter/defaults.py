@@ -47,6 +47,7 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
             f"drafter.taps: {taps[-1]} is too deep; the target has {target.depth} layers, counted "
             "from 0, and its last cannot be tapped"
         )
+    variant = settings.variant or DEFAULT_VARIANT
     config = DrafterConfig(
         hidden_size=width,
         vocab_size=target.vocab_size,
@@ -66,8 +67,9 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
         sliding_window=settings.sliding_window,
         logit_multiplier=target.logit_multiplier,
         logit_softcap=target.logit_softcap,
+        sample_from_anchor=VARIANTS[variant].sample_from_anchor,
     )
-    return with_variant(config, settings.variant or DEFAULT_VARIANT)
+    return with_variant(config, variant)
 
 
 def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettings) -> None:

@@ -7,30 +7,62 @@ import torch
 from torch import Tensor, nn
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.config import DrafterConfig, StoredKeys
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, whole_vocabulary
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.layers import Layer
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.ops.attention import LayerMask, Mask
-from asyncdflash.ops.logits import TiledLogits
+from asyncdflash.ops.logits import TiledLogits, cap
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
 from asyncdflash.settings import Drafting
+
+
+class TargetLogits(NamedTuple):
+    """Worked out only for the tokens that are asked for.
+
+    The labels' `places` [blocks, labels] index the target's `final` states [row, width].
+    """
+
+    final: Tensor
+    places: Tensor
+    head: Tensor
+    multiplier: float
+    softcap: float | None
+
+    def of(self, tokens: Tensor) -> Tensor:
+        """[blocks, labels, n], as `tokens` is."""
+        products = self.final[self.places][:, :, None].float() * self.head[tokens]
+        return cap(products.sum(-1), self.multiplier, self.softcap)
 
 
 class Distribution(NamedTuple):
     """What slots should predict: `tokens`, the likeliest first, and their `probabilities`.
 
-    Both are [blocks, labels, k]. Without distillation, k is 1 and the token is the sample's.
+    Both are [blocks, labels, k]. Without distillation, k is 1, the token is the sample's, and
+    there are no `logits`.
     """
 
     tokens: Tensor
     probabilities: Tensor
+    logits: TargetLogits | None = None
 
     def of(self, tokens: Tensor) -> Tensor:
         """The probabilities of other `tokens` [blocks, labels, n]."""
         same = tokens[..., None] == self.tokens[..., None, :]
         return (same * self.probabilities[..., None, :]).sum(-1)
+
+
+class Predicted(NamedTuple):
+    """Some slots' `logits`, and their logsumexp `total` [slots, 1].
+
+    `label` [slots] is the label's logit, and `wanted` [slots, k] the wanted tokens' probabilities.
+    """
+
+    logits: TiledLogits
+    total: Tensor
+    label: Tensor
+    wanted: Tensor
 
 
 class LossTerms(NamedTuple):
@@ -44,6 +76,23 @@ class LossTerms(NamedTuple):
     metrics: dict[str, tuple[Tensor, Tensor]]
 
 
+class SlotCost(NamedTuple):
+    """What a variant adds to training one slot, for the estimates of time and memory.
+
+    Outside the layers, it multiplies by so many `weights`, and has so many values `kept` for the
+    backward pass. Its other work takes as long as the bytes of `traffic` would.
+    """
+
+    weights: int = 0
+    kept: int = 0
+    traffic: float = 0
+
+
+def previous_tokens(anchors: Tensor, labels: Tensor) -> Tensor:
+    """The true token before each label."""
+    return torch.cat([anchors[:, None], labels[:, :-1]], 1)
+
+
 class DFlash(nn.Module):
     """Made without weights, so that no generator is drawn from: `adopt` gives it some.
 
@@ -51,7 +100,10 @@ class DFlash(nn.Module):
     """
 
     name, architecture = "dflash", "DFlashDraftModel"
-    layer_class: ClassVar[type[Layer]] = Layer
+    # That of a new drafter, and of a config.json that does not say.
+    sample_from_anchor: ClassVar[bool] = False
+    # Whether the runtimes apply a config's `logit_multiplier` and `logit_softcap` to it.
+    caps_logits: ClassVar[bool] = True
     metrics: ClassVar[tuple[str, ...]] = ()
     # For a target that samples. Slots that are drawn each on its own do not fit together.
     drafting: ClassVar[Drafting] = "greedy"
@@ -65,14 +117,29 @@ class DFlash(nn.Module):
         with torch.device("meta"):
             self.fc = nn.Linear(len(config.taps) * width, width, bias=False)
             self.hidden_norm = nn.RMSNorm(width, config.norm_eps)
-            self.layers = nn.ModuleList(self.layer_class(config) for _ in range(config.layers))
+            self.layers = nn.ModuleList(self.make_layer() for _ in range(config.layers))
             self.norm = nn.RMSNorm(width, config.norm_eps)
         self.rotary = Qwen3RotaryEmbedding(config.to_qwen3())
 
+    def make_layer(self) -> Layer:
+        return Layer(self.config)
+
     @staticmethod
-    def default_options(width: int) -> dict[str, Any]:
-        """The variant's own keys in `dflash_config`, as a new drafter of this width has them."""
+    def default_options(config: DrafterConfig) -> dict[str, Any]:
+        """The variant's own keys in `config.json`, as a new drafter of this shape has them."""
         return {}
+
+    @staticmethod
+    def read_options(stored: StoredKeys, config: DrafterConfig) -> dict[str, Any]:
+        """The same of an existing drafter. What we would not run as its readers do is refused."""
+        return {}
+
+    def from_stored(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors as any trainer saved them, in the names and shapes of the export."""
+        return weights
+
+    def slot_cost(self) -> SlotCost:
+        return SlotCost()
 
     def shapes(self) -> dict[str, torch.Size]:
         return {name: parameter.shape for name, parameter in self.named_parameters()}
@@ -176,9 +243,23 @@ class DFlash(nn.Module):
         ahead = 1 + torch.arange(self.config.block_size - self.first_slot, device=ids.device)
         return ids[(anchors[:, None] + ahead).clamp(max=len(ids) - 1)], ahead <= reach[:, None]
 
-    def reduce_logits(self, logits: TiledLogits, label_logits: Tensor) -> tuple[Tensor, ...]:
+    def logit_bias(self, anchors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+        """What training adds to the head's logits, as the product of two trained factors.
+
+        They are [blocks, labels, rank] and [vocabulary, rank]. Such logits are not capped.
+        """
+        return None
+
+    def label_weights(self, wanted: Tensor, predicted: Tensor) -> Tensor:
+        """Minus the head's loss's slope against each wanted token's log-probability.
+
+        Both give those tokens' probabilities [slots, k]. Here the loss is the cross-entropy.
+        """
+        return wanted
+
+    def reduce_logits(self, predicted: Predicted) -> tuple[Tensor, ...]:
         """All that `loss_terms` needs of some slots' logits, which are not kept: [slots, ...]."""
-        return logits.maxima.amax(-1), label_logits
+        return predicted.logits.maxima.amax(-1), predicted.label
 
     def loss_terms(
         self,
@@ -189,13 +270,13 @@ class DFlash(nn.Module):
         weights: Tensor,
         *reduced: Tensor,
     ) -> LossTerms:
-        """`anchors` [blocks] are tokens. The others are [blocks, labels, ...]."""
+        """`anchors` are from `anchor_inputs`. The others are [blocks, labels, ...]."""
         best, own = reduced
         return LossTerms(0, own >= best, {})
 
     def propose(
         self, states: Tensor, logits: Tensor, anchors: Tensor, noise: Noise = no_noise
     ) -> Draft:
-        """What is to follow the tokens `anchors`, from those slots' states and logits."""
+        """What is to follow the `anchors`, from those slots' states and logits."""
         candidates = whole_vocabulary(logits)
         return Draft((logits + noise(candidates)).argmax(-1), logits, candidates)

@@ -49,8 +49,9 @@ def read_weights(name: str) -> dict[str, Tensor]:
     config = read_config(name)
     with loading("drafter.model", name):
         stored = read_json(name, "config.json")
-        weights = own_tensors(_read_tensors(name), stored)
-        shapes = make_drafter(config).shapes()
+        drafter = make_drafter(config)
+        weights = drafter.from_stored(own_tensors(_read_tensors(name), stored))
+        shapes = drafter.shapes()
         for key in sorted(shapes.keys() | weights.keys()):
             found = list(weights[key].shape) if key in weights else "absent"
             needed = list(shapes[key]) if key in shapes else "absent"

@@ -5,16 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asyncdflash.drafter.config import StoredKeys
 from asyncdflash.errors import InputError
 
-_ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
+_ARCHITECTURES = {
+    "dflash": "DFlashDraftModel",
+    "dflash2": "DFlash2DraftModel",
+    "dspark": "Qwen3DSparkModel",
+}
 # Frozen copies of the target's own tensors, and the maps of a reduced vocabulary.
 _BORROWED = ("embed_tokens.", "lm_head.", "verifier_lm_head.", "verifier_norm.", "d2t", "t2d")
 _ROTATED = ("q_proj", "k_proj", "q_norm", "k_norm")
 
 
-def from_speculators(stored: dict[str, Any]) -> dict[str, Any]:
-    """The `config.json` of the speculators package, in the published DFlash layout."""
+def published_layout(stored: dict[str, Any]) -> dict[str, Any]:
+    """Any trainer's `config.json`, with the keys that the runtimes read."""
+    if "speculators_model_type" in stored:
+        return _from_speculators(stored)
+    if (own := StoredKeys.of(stored)).get("projector_type") == "dspark":  # It is ModelOpt's.
+        confident = own.switch("use_confidence_head")
+        keys = dict.fromkeys(("enable_confidence_head", "confidence_head_with_markov"), confident)
+        keys["sample_from_anchor"] = own.get("shift_label", True)
+        return keys | stored | {"architectures": [_ARCHITECTURES["dspark"]]}
+    return stored
+
+
+def _from_speculators(stored: dict[str, Any]) -> dict[str, Any]:
     kind, layers = stored["speculators_model_type"], stored.get("transformer_layer_config")
     if not (isinstance(kind, str) and kind in _ARCHITECTURES):
         raise InputError(f"its speculators_model_type is {kind}, not {' or '.join(_ARCHITECTURES)}")
@@ -37,6 +53,7 @@ def from_speculators(stored: dict[str, Any]) -> dict[str, Any]:
     sees_block = stored.get("sliding_window_non_causal", kind == "dflash2")
     return (
         shape
+        | {"sample_from_anchor": False}
         | stored
         | {
             "architectures": [_ARCHITECTURES[kind]],

@@ -56,6 +56,9 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
+    # Vectors of the drafter's width that it keeps of each slot for the backward pass.
+    kept_states = 3
+
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)

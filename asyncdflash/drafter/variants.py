@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.config import DrafterConfig, StoredKeys
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.dflash2 import DFlash2
-from asyncdflash.drafter.formats import from_speculators
+from asyncdflash.drafter.dspark import DSpark
+from asyncdflash.drafter.formats import published_layout
+from asyncdflash.drafter.lilicorr import LiLiCorr
 from asyncdflash.errors import InputError
 
-VARIANTS = {variant.name: variant for variant in (DFlash, DFlash2)}
+VARIANTS = {variant.name: variant for variant in (DFlash, DFlash2, LiLiCorr, DSpark)}
 DEFAULT_VARIANT = "dflash2"
 
 
@@ -24,15 +26,25 @@ def make_drafter(config: DrafterConfig) -> DFlash:
 def with_variant(config: DrafterConfig, name: str) -> DrafterConfig:
     """The same layers in another variant. The options that both have keep their values."""
     variant = VARIANTS[name]
-    options = variant.default_options(config.hidden_size) | config.options
-    return replace(config, architecture=variant.architecture, options=options)
+    options = variant.default_options(config) | config.options
+    try:
+        return _as(variant, config, StoredKeys.of(replace(config, options=options).to_json()))
+    except InputError as error:
+        raise InputError(f"drafter.variant: {name} does not suit this drafter: {error}") from None
 
 
 def parse_config(stored: dict[str, Any]) -> DrafterConfig:
-    if "speculators_model_type" in stored:
-        stored = from_speculators(stored)
+    stored = published_layout(stored)
     variant = _with_architecture(stored.get("architectures"))
-    return DrafterConfig.from_json(stored, variant.default_options(width=1))
+    config = DrafterConfig.from_json({"sample_from_anchor": variant.sample_from_anchor} | stored)
+    return _as(variant, config, StoredKeys.of(stored))
+
+
+def _as(variant: type[DFlash], config: DrafterConfig, stored: StoredKeys) -> DrafterConfig:
+    if not variant.caps_logits:
+        config = replace(config, logit_multiplier=1.0, logit_softcap=None)
+    options = variant.read_options(stored, config)
+    return replace(config, architecture=variant.architecture, options=options)
 
 
 def _with_architecture(named: Any) -> type[DFlash]:

@@ -142,8 +142,7 @@ class Evaluator:
 
     def _width(self, name: str) -> int:
         """The tokens that a pass verifies."""
-        config = self._config(name)
-        return 1 + config.block_size - make_drafter(config).first_slot
+        return self._config(name).verified
 
     def _config(self, name: str) -> DrafterConfig:
         """As it is to be decoded."""

@@ -41,7 +41,7 @@ class SpeculativeEngine(Engine):
     ) -> None:
         config, target = drafter.config, loaded.target
         layers = [LayerShape(*shape, target.device) for shape in drafter.cache_shapes()]
-        width = 1 + config.block_size - drafter.first_slot
+        width = config.verified
         self._probabilistic = rejection.applies(drafter, sampling, drafting)
         if self._probabilistic:
             sequences = min(demand.sequences, _PROBABILISTIC_SEQUENCES)

@@ -25,7 +25,7 @@ def model_card(
     warn: Callable[[str], None] = lambda message: None,
 ) -> str:
     config, target = parse_config(checkpoint.drafter), settings.target
-    block_size = result.serving_block_size if result else config.block_size
+    block_size = result.serving_block_size if result else config.verified
     metadata = {
         "base_model": None if Path(target.model).exists() else target.model,
         "datasets": [x.split(":")[1] for x in settings.data.path if x.startswith("hub:")],

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 
@@ -44,10 +45,11 @@ def plan_memory(
     state = 3 * parameters + sum(sizes[x] for x in sizes if not (muon and specs[x].muon))
     slots, width, size = anchors * config.block_size, config.hidden_size, drafter_dtype.itemsize
     # What a layer keeps for its backward pass, for each slot and for each key.
-    for_slot = 3 * width + 3 * config.heads * config.head_dim + 3 * config.intermediate_size
-    for_slot += 10 * width * (drafter.layer_class is not Layer)
+    for_slot = 3 * config.heads * config.head_dim + 3 * config.intermediate_size
+    for_slot += width * cast(Layer, drafter.layers[0]).kept_states
     for_key = width + 3 * config.kv_heads * config.head_dim
     kept = config.layers * (slots * for_slot + (slots + length) * for_key)
+    kept += slots * drafter.slot_cost().kept
     logits = min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
     taps = length * (len(config.taps) + settings.train.distill) * width
     # FP8 keeps quantised copies of frozen matrices beside the plain ones.

@@ -9,8 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.dflash import DFlash
-from asyncdflash.drafter.variants import make_drafter, variant_of
+from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.run.machine import Card, Machine
 from asyncdflash.run.memory import cache_bytes, embedding_parameters, state_bytes
 from asyncdflash.settings import Settings
@@ -23,8 +22,6 @@ _SUSTAINED = 0.7
 _PACE = {"fp8": 1.8, "fp32": 1 / 14}
 # The bytes that would take as long as a token's other work: for a row of weights, and a logit.
 _LAYER_TRAFFIC, _LOGIT_TRAFFIC = 8, 30
-# A variant's own modules and loss, as the bytes that would take as long for one slot.
-_VARIANT_TRAFFIC = 1.2e6
 _LAYER_SECONDS = 13e-6
 _MUON_SHARE = 0.67
 # The share of the card's limit that the engine reaches, and the host's time for a token.
@@ -104,8 +101,9 @@ class Timing:
         distilled = self.settings.train.distill * min(1, plan.row_length / slots)
         products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY) + distilled
         head = slots * config.vocab_size * 2 * width * products / rate
-        own = _VARIANT_TRAFFIC * (variant_of(config) is not DFlash)
-        for_slot = config.vocab_size * _LOGIT_TRAFFIC + own
+        own = make_drafter(config).slot_cost()
+        head += slots * 6 * own.weights / self._plain_rate
+        for_slot = config.vocab_size * _LOGIT_TRAFFIC + own.traffic
         traffic = slots * for_slot + 10 * sum(self._sizes.values())
         context_part = plan.row_length * width * projections / self._plain_rate
         return layers + head + context_part + traffic / self._bandwidth

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from asyncdflash.drafter.dflash import Distribution
+from asyncdflash.drafter.dflash import Distribution, TargetLogits
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.ops.logits import cap
 from asyncdflash.settings import Settings
@@ -53,9 +53,13 @@ class Teacher:
         places = places.clamp(max=len(final) - 1)
         # Blocks overlap, so a row usually has fewer tokens than labels.
         if len(final) <= places.numel():
-            return Distribution(*(x[places] for x in self._after(final)))
-        found = self._after(final[places.flatten()])
-        return Distribution(*(x.unflatten(0, places.shape) for x in found))
+            tokens, shares = (x[places] for x in self._after(final))
+        else:
+            found = self._after(final[places.flatten()])
+            tokens, shares = (x.unflatten(0, places.shape) for x in found)
+        _, multiplier, softcap = self._distillation
+        logits = TargetLogits(final, places, self._head.weight, multiplier, softcap)
+        return Distribution(tokens, shares, logits)
 
     def _after(self, states: Tensor) -> list[Tensor]:
         count = math.ceil(len(states) * len(self._head.weight) / CHUNK_LOGITS[states.device.type])

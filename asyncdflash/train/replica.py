@@ -50,7 +50,7 @@ class Replica:
         self.weights = head.weight.new_zeros(layout.size)
         self.grads = head.weight.new_zeros(layout.size, dtype=torch.float32)
         self.grad_views = layout.views(self.grads)
-        drafter.adopt(layout.views(self.weights))
+        drafter.adopt(layout.views(self.weights)).borrow(head)
         if isinstance(head, Float8Head):
             fp8.convert(drafter.layers, fp8.TrainedLinear)
         self._trained = dict(drafter.named_parameters())
@@ -98,7 +98,8 @@ class Replica:
         # A zero that needs a gradient makes the first layer's input like the others', so that all
         # share one compiled layer.
         states = drafter(taps, self._head.embed(ids) + self._zero, positions, masks)
-        return self._loss(states, ids, labels, valid, wanted)
+        inputs = drafter.anchor_inputs(ids, taps, anchors[0], tokens[1][anchors[0]])
+        return self._loss(states, inputs, labels, valid, wanted)
 
     def _accumulate(self, tokens: Tensor, anchors: Tensor, taps: Tensor) -> None:
         with torch.enable_grad():

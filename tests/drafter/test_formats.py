@@ -30,6 +30,12 @@ SPECULATORS = {
     "reduced": ("dflash", SLIDING, {"draft_vocab_size": 40}),
     "shifted": ("dflash", {"attention_bias": True}, {"sample_from_anchor": True}),
     "dflash2": ("dflash2", SLIDING, {"selector_rank": 8, "selector_top_k": 4}),
+    "dspark": ("dspark", {}, {"markov_rank": 8, "draft_vocab_size": 40}),
+    "dspark, unshifted": (
+        "dspark",
+        {},
+        {"markov_rank": 8, "sample_from_anchor": False, "confidence_head_with_markov": False},
+    ),
 }
 
 
@@ -51,7 +57,7 @@ def speculators(target_folder, tmp_path, monkeypatch):
         kept = torch.randperm(96, generator=torch.Generator().manual_seed(0))[:40].sort().values
         maps = torch.isin(torch.arange(96), kept), kept - torch.arange(40)
         core = import_module(f"speculators.models.{kind}.core")
-        model = getattr(core, f"DFlash{kind[6:]}DraftModel").from_training_args(
+        model = getattr(core, f"{kind[:2].upper()}{kind[2:]}DraftModel").from_training_args(
             hf.LlamaConfig(**tiny.SHAPE | {"num_hidden_layers": 2} | layers),
             *maps,
             verifier_name_or_path=str(target_folder),
@@ -105,8 +111,29 @@ def test_a_drafter_that_speculators_saved_gives_its_logits(case, speculators, ta
     assert torch.equal(our_logits(target, tmp_path / "copy", anchors), ours)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("case", ["dspark", "dspark, unshifted"])
+def test_its_dspark_gives_its_biases_and_confidence(case, speculators, target, tmp_path):
+    theirs, kept = speculators(case)
+    config = read_config(folder := str(tmp_path / "theirs"))
+    ours = make_drafter(config).adopt(read_weights(folder))
+    states = torch.randn(5, 3, 64, generator=torch.Generator().manual_seed(0))
+    head = FrozenHead.of(target, config, target.device, torch.float32)
+    draft = ours.propose(states, head.logits(states), IDS[:5])
+    previous = torch.cat([IDS[:5, None], draft.tokens[:, :-1]], 1)
+    biases = theirs.markov_head.block_bias(prev_token_ids=previous, hidden_states=states)
+    torch.testing.assert_close(draft.scores[..., kept], scores := theirs.lm_head(states) + biases)
+    assert torch.equal(draft.tokens, kept[scores.argmax(-1)])
+    embedded = theirs.markov_head.prev_embeddings(previous)
+    features = torch.cat([states, embedded], -1) if case == "dspark" else states
+    torch.testing.assert_close(
+        ours.confidence_head(states, embedded), theirs.confidence_head(features)
+    )
+    assert ours.first_slot == (case != "dspark")
+
+
 @pytest.mark.anyio
-@pytest.mark.parametrize("case", ["reduced", "shifted"])
+@pytest.mark.parametrize("case", ["reduced", "shifted", "dspark"])
 async def test_such_a_drafter_is_measured_and_trained_on(
     case, speculators, make_settings, tokens_file, tmp_path
 ):
@@ -119,9 +146,9 @@ async def test_such_a_drafter_is_measured_and_trained_on(
     before, events = await asyncdflash.evaluate(settings), await tiny.run(settings)
     after, losses = tiny.of(Evaluated, events)[-1], tiny.losses(events)
     assert before.identical == after.identical == 1 and losses[-1] < losses[0]
-    assert before.block_size == after.block_size == 4 + (case == "shifted")
+    assert before.block_size == after.block_size == 4 + (case != "reduced")
     warned = any("only 40 tokens" in x.message for x in tiny.of(Notice, events))
-    assert warned == (case == "reduced")
+    assert warned == (case != "shifted")
     exported = read_config(str(settings.output / "drafter"))
     assert (exported.target_layers, exported.taps, exported.vocabulary) == (6, (0, 2, 3), ())
 
