@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import asyncdflash
 from asyncdflash import Evaluated, InputError, Planned, Settings
-from asyncdflash.data.history import _named_target
-from asyncdflash.data.journal import identity, is_own
 from asyncdflash.settings import TrainSettings
 from asyncdflash.train.checkpoint import RELEASED_DEFAULTS, binding_settings
 from tests import tiny
@@ -127,10 +125,20 @@ async def test_its_run_is_exported_and_continued_from_another_directory(finished
     events = await tiny.run(Settings(continue_from="stored/run", train={"steps": 1}, **CPU))
     assert tiny.of(asyncdflash.Generated, events)[0].written == 0
     assert tiny.of(Evaluated, events)[0].target == str(target)
+    assert "another path for the same target.model" in tiny.of(Evaluated, events)[0].notices[0]
 
 
-def test_the_replies_in_its_logs_are_not_taken_for_a_new_fine_tunes(finished):
-    tiny.save_target("tuned", tiny.qwen3(initializer_range=0.11))
-    for name, is_same in (("target", True), ("tuned", False)):
-        now = identity(Settings(continue_from="run", target={"model": name}).target)
-        assert is_own(_named_target(Path("run")), now) == is_same
+async def test_replies_in_its_data_are_not_taken_for_a_new_fine_tunes(finished):
+    first = Settings(recipe="recipe.toml", data={"path": "run/replies.jsonl"}, output="logs", **CPU)
+    await tiny.run(first, stop_at=1)
+    manifest = json.loads((file := Path("logs/data/ready/manifest.json")).read_text())
+    del manifest["target"]  # The release did not record it.
+    file.write_text(json.dumps(manifest))
+    weights = load_file(Path(shutil.copytree("target", "tuned"), "model.safetensors"))
+    save_file({name: 1.1 * x for name, x in weights.items()}, "tuned/model.safetensors")
+    for name, written in (("target", 0), ("tuned", manifest["census"]["samples"])):
+        events = []
+        settings = Settings(continue_from="logs", output=f"for-{name}", target={"model": name})
+        assert (await asyncdflash.generate(settings, on_event=events.append)).written == written
+        told = [x.message for x in tiny.of(asyncdflash.Notice, events)]
+        assert any("are written anew" in x for x in told) == (written > 0) == (name == "tuned")

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -70,7 +69,7 @@ def carried_records(settings: Settings) -> Iterator[tuple[str, Sample]]:
     manifest = prepared.read_manifest(ready)
     if not manifest or not prepared.is_whole(ready, "records.jsonl", manifest):
         raise InputError(f"continue_from: {ready} is damaged; that run's own command rebuilds it")
-    same = is_own(manifest.get("target") or _named_target(run), identity(settings.target))
+    same = _has_its_target(settings, run, manifest)
     firsts = np.array([prompt_keys(sample)[0] for sample in prepared.samples(ready)])
     held = zip(_held_keys(manifest, firsts), manifest["held_out"], strict=False)
     sources = {key: prompt[1] for key, prompt in held}
@@ -87,6 +86,9 @@ def earlier_replies(settings: Settings, chat: Chat) -> tuple[Path | None, str]:
         journal = Journal(run / "replies.jsonl", provenance(settings, chat, replies=True))
     except InputError as error:
         return None, str(error).partition(". ")[0]
+    manifest = prepared.read_manifest(run / "data" / "ready")
+    if not len(journal) and manifest and not _has_its_target(settings, run, manifest):
+        return None, f"those in the data of {run} are another target's"
     return journal.path if len(journal) else None, ""
 
 
@@ -98,9 +100,10 @@ def _held_keys(manifest: prepared.Manifest, keys: np.ndarray) -> list[int]:
     return hold_out(keys, len(manifest["held_out"]))
 
 
-def _named_target(run: Path) -> dict[str, Any]:
+def _has_its_target(settings: Settings, run: Path, manifest: prepared.Manifest) -> bool:
     """The first manifests did not record their target."""
-    return identity(TargetSettings(**read_saved(run)["target"]))
+    then = manifest.get("target") or identity(TargetSettings(**read_saved(run)["target"]))
+    return is_own(then, identity(settings.target))
 
 
 def _replied(replies: Path, ids: set[int]) -> Iterator[int]:

@@ -202,7 +202,7 @@ class Journal:
                     f"now {json.dumps(now[name])}. Set it back, or choose another output; there, "
                     "the file can be given as data.path."
                 )
-            self.changed.add(name)
+            self.changed.add(f"path for the same {name}" if is_moved else name)
         self._accepted = then
 
 
