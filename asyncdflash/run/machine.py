@@ -87,7 +87,8 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
     precisions = [role.precision for role in roles]
     devices = [name for role in roles for name in role.devices or ()]
     named = max((int(x.partition(":")[2] or 0) + 1 for x in devices if x != "cpu"), default=0)
-    needed = named or int(not devices and "fp8" in precisions)
+    split = settings.target.split
+    needed = named if devices else split * (split > 1 or "fp8" in precisions)
     note = ""
     if settings.plan.gpu:
         card, count = _read_plan(settings.plan.gpu)
@@ -105,7 +106,7 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
     for name, precision in zip(("target", "drafter"), precisions, strict=True):
         if precision == "fp8" and not card.fp8:
             raise InputError(f"{name}.precision: plan.gpu's {card.name} has no fp8; use auto")
-    count = min(_MOST_GPUS, count or max(named, len(here), settings.target.split))
+    count = min(_MOST_GPUS, count or max(named, len(here), split))
     asked = settings if named else without_devices(settings)
     placement = place(asked, spec, True, count, card.memory)
     dtypes = (torch.float32 if x == "fp32" else torch.bfloat16 for x in precisions)

@@ -63,7 +63,7 @@ class Timing:
     def regeneration(self, prompts: np.ndarray, replies: np.ndarray, free: float) -> float:
         """Of these lengths, with `free` bytes of cache for each copy of the target."""
         targets, drafters = self.machine.placement
-        copies = len({*drafters, *(x for copy in targets for x in copy)}) // len(targets[0])
+        copies = len({*drafters, *(x for copy in targets for x in copy)}) // len(set(targets[0]))
         tokens, state = replies.sum() / copies, state_bytes(self.spec)
         # For each token, a sequence's cache is read, and its state is read and written.
         cache = self._cache * np.average(prompts + replies / 2, weights=replies)
@@ -98,7 +98,7 @@ class Timing:
         layers = 3 * self._pass(self._drafter_weights, config.layers, slots, context, rate)
         projections = 4 * len(config.taps) * width
         projections += 12 * config.layers * config.kv_heads * config.head_dim
-        distilled = self.settings.train.distill * min(1, plan.row_length / slots)
+        distilled = self.settings.train.distill * plan.row_length / max(slots, plan.row_length)
         products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY) + distilled
         head = slots * config.vocab_size * 2 * width * products / rate
         own = make_drafter(config).slot_cost()

@@ -105,6 +105,15 @@ async def test_a_split_target_is_shared_out(estimate):
     assert split.memory["cuda:2"] == whole.memory["cuda:2"]
 
 
+async def test_a_split_target_is_planned_without_gpus(make_settings, monkeypatch):
+    monkeypatch.setattr("asyncdflash.run.machine.visible_devices", lambda: ["cpu"])
+    on_cpu = make_settings(target={"split": 2, "devices": ["cpu", "cpu"]})
+    assert (await asyncdflash.check(on_cpu)).cost.memory.keys() == {"cpu"}
+    unnamed = make_settings(target={"split": 2, "devices": None}, drafter={"devices": None})
+    cost = (await asyncdflash.check(unnamed)).cost
+    assert (cost.gpu, [*cost.memory]) == ("h100", ["cuda:0", "cuda:1"])
+
+
 @pytest.mark.parametrize(
     "given, message",
     [
