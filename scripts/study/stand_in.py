@@ -2,7 +2,7 @@
 
     python scripts/study/stand_in.py runs/stand-in-target
 
-The folder is an ordinary transformers model, with `prompts.jsonl` for settings/stand-in.toml.
+The folder is an ordinary transformers model, with `prompts.jsonl` for settings/stand-in-cpu.toml.
 The default shape is for a GPU. With --start, it fine-tunes such a folder instead.
 """
 

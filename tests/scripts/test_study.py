@@ -14,23 +14,38 @@ def study(monkeypatch):
     return importlib.import_module("recipes")
 
 
+def run_with(acceptance, **more):
+    return {"maths": [(acceptance, 1)], "chat": [(acceptance, 1)], **more}
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("peak", [1e-3 / 8, 2e-3, 16e-3])
 async def test_tuning_ends_at_a_rate_between_two_worse_ones(study, peak):
     tried = []
 
-    async def run(name, steps, lr):
-        tried.append(lr)
-        return {"acceptance": -abs(math.log(lr / peak))}
+    async def run(changes):
+        tried.append(lr := float(changes.split()[-1]))
+        return run_with(9 - abs(math.log(lr / peak)))
 
-    assert await study.Study.tune(SimpleNamespace(run=run), "paper", 100) == peak
+    assert (await study.tune(SimpleNamespace(run=run), "", 2e-3))["lr"] == peak
     assert {peak / 2, peak * 2} <= set(tried)
     assert len(tried) == len(set(tried))
 
 
-@pytest.mark.parametrize(
-    "wanted, expected", [(1, 24), (2, 24), (3, 12), (4, 6), (6, 1.5), (6.1, None)]
-)
-def test_a_ratio_is_read_from_our_curve_and_never_from_beyond_it(study, wanted, expected):
-    curve = [{"steps": n, "acceptance": x} for n, x in [(100, 2), (400, 4), (1600, 6)]]
-    assert study.ratio({"steps": 2400, "acceptance": wanted}, curve, "steps") == expected
+@pytest.mark.parametrize("wanted, seconds", [(1, 100), (3, 200), (6, 1600), (6.1, None)])
+def test_seconds_are_read_from_our_curve_and_never_from_beyond_it(study, wanted, seconds):
+    curve = [run_with(x, seconds=n) for n, x in [(100, 2), (400, 4), (1600, 6)]]
+    assert study.seconds_to(wanted, curve) == pytest.approx(seconds)
+
+
+def test_a_ratio_weighs_both_kinds_alike_and_pairs_their_prompts(study):
+    theirs = {"maths": [(120, 12), (30, 12), (60, 24)], "chat": [(60, 30), (12, 6)]}
+    halved = {"maths": [(120, 6), (30, 6), (60, 12)], "chat": theirs["chat"]}
+    assert study.relative([halved], [theirs]) == pytest.approx([1.5, 1.5, 1.5])
+    uneven = theirs | {"chat": [(60, 30), (12, 2)]}
+    assert study.relative([uneven], [theirs]) == pytest.approx([(1 + 36 / 32) / 2, 1, 2])
+
+
+def test_a_loop_counts_as_repetition(study):
+    repetition = importlib.import_module("runs").repetition
+    assert (repetition([*range(20)]), repetition([1, 2] * 5 + [1]), repetition([1])) == (0, 0.75, 0)

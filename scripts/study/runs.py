@@ -1,0 +1,174 @@
+"""The study's data, and its runs: each trains through the product, and its export then decodes."""
+
+import json
+import random
+import shlex
+import tempfile
+from collections.abc import Callable
+from functools import cached_property
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import asyncdflash
+from asyncdflash import Coordinator, Planned, Settings, Stepped
+from asyncdflash.cli import flags
+from asyncdflash.data.store import short_hash
+from asyncdflash.drafter.export import read_config, read_weights
+from asyncdflash.drafter.variants import make_drafter
+from asyncdflash.eval.measure import Measurement
+from asyncdflash.eval.speculative import SpeculativeEngine
+from asyncdflash.files import write_text
+from asyncdflash.runtime.devices import describe, release_memory, visible_devices
+from asyncdflash.target.kv_cache import Demand
+from asyncdflash.target.model import Target
+from asyncdflash.target.pool import Loaded
+from asyncdflash.target.probe import probe
+from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.spec import TargetSpec
+
+Result = dict[str, Any]
+KINDS = ("maths", "chat")
+# Written by a model other than the target, for this study.
+CHAT_PROMPTS = Path(__file__).with_name("chat-prompts.txt")
+LONGEST_TRAINED = 1024
+
+
+class Study:
+    """Results are kept in `folder`, one file each, so several processes may share it."""
+
+    def __init__(self, recipe: Path, questions: Path, folder: Path) -> None:
+        self._recipe, self._folder = recipe, folder
+        self.base, self.device = Settings(recipe=recipe), torch.device(visible_devices()[0])
+        self.spec, count = TargetSpec(self.base.target), self.base.eval.limit
+        self._questions = [json.loads(x)["question"] for x in questions.read_bytes().splitlines()]
+        random.Random(0).shuffle(self._questions)
+        chat = CHAT_PROMPTS.read_text().splitlines()
+        self._held_out = {"maths": self._questions[:count], "chat": chat[:count]}
+        self._conditions = [self.base.to_toml(), len(self._questions), describe(self.device)]
+
+    async def write_replies(self) -> None:
+        """Unless they are there. A sample that is too long for the study is left out of it."""
+        if (kept := self._folder / "replies.jsonl").exists():
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        files = {"questions": self._questions[self.base.eval.limit :], **self._held_out}
+        for name, prompts in files.items():
+            lines = "".join(json.dumps({"prompt": x}) + "\n" for x in prompts)
+            write_text(self._folder / f"{name}.jsonl", lines)
+        data, held_out = ({"path": [self._folder / f"{x}.jsonl"]} for x in ("questions", "maths"))
+        settings = Settings(
+            recipe=self._recipe, output=self._folder / "writing", data=data, eval=held_out
+        )
+        written = (await asyncdflash.generate(settings)).replies.read_text().split("\n")[:-1]
+        short = sorted(x for x in written if _tokens(json.loads(x)) <= LONGEST_TRAINED)
+        print(f"{len(short)} of {len(written)} replies are short enough", flush=True)
+        random.Random(0).shuffle(short)
+        write_text(kept, "\n".join(short) + "\n")
+
+    async def run(self, changes: str, replies: int | None = None, context: int = 0) -> Result:
+        """With these flags of `asyncdflash run`, on so many of the replies.
+
+        For each kind of prompt, the result has every reply's tokens gained and passes. With a
+        `context`, it has them after so many tokens of other conversations too.
+        """
+        if found := self._kept(key := [changes, replies, context]):
+            return found
+        with tempfile.TemporaryDirectory() as scratch:
+            result = await self._train(changes, replies, Path(scratch))
+            folder = str(Path(scratch, "run/drafter"))
+            result |= self._decode(folder, 0)
+            if context:
+                result["long"] = self._decode(folder, context)
+        shown = {x: round(acceptance(result[x]), 3) for x in KINDS}
+        print(key, shown, f"{result['steps']} steps in {result['seconds']:.1f} s", flush=True)
+        return self.once(key, lambda: result)
+
+    def once(self, key: Any, work: Callable[[], Result]) -> Result:
+        if not (found := self._kept(key)):
+            write_text(self._file(key), json.dumps(found := {"key": key} | work()))
+        return found
+
+    def _file(self, key: Any) -> Path:
+        name = short_hash(json.dumps([key, self._conditions]).encode())
+        return self._folder / f"result-{name:016x}.json"
+
+    def _kept(self, key: Any) -> Result | None:
+        return json.loads(self._file(key).read_text()) if self._file(key).exists() else None
+
+    async def _train(self, changes: str, replies: int | None, scratch: Path) -> Result:
+        given = flags.parse(["run", *shlex.split(changes)])
+        del given["command"]
+        data = {"path": [self._folder / "replies.jsonl"], "self_prompts": 0, "limit": replies}
+        given["data"] = data | {"replies": "keep"} | given.get("data", {})
+        given["eval"] = {"path": [self._folder / "maths.jsonl"], "limit": 1, "max_new_tokens": 2}
+        result: Result = {"seconds": 0}
+        release_memory()
+        torch.compiler.reset()
+        settings = Settings(recipe=self._recipe, output=scratch / "run", **given)
+        async with Coordinator(settings) as run:
+            async for event in run:
+                if isinstance(event, Planned):
+                    result["tokens"] = event.rows_per_step * event.row_length
+                    result["anchors"] = event.rows_per_step * event.anchors
+                elif isinstance(event, Stepped):
+                    result |= {"steps": event.step, "seconds": result["seconds"] + event.seconds}
+        return result
+
+    @cached_property
+    def _loaded(self) -> Loaded:
+        """In fp32, so that every drafter is measured on the same text."""
+        target = Target(self.spec, [self.device], torch.float32)
+        return Loaded(target, probe(target))
+
+    @torch.no_grad()
+    def _decode(self, folder: str, context: int) -> Result:
+        weights = {x: y.to(self.device, torch.float32) for x, y in read_weights(folder).items()}
+        drafter = make_drafter(read_config(folder)).adopt(weights)
+        prompts, limit = self._prompts(context), self.base.eval.max_new_tokens
+        every = [ids for kind in KINDS for ids in prompts[kind]]
+        demand = Demand(len(every), max(map(len, every)) + limit)
+        engine = SpeculativeEngine(self._loaded, drafter, Sampling(), demand, "eager")
+        measurement = Measurement(engine, every, limit)
+        list(measurement.draft())
+        totals = [(sum(map(len, x[1:])), len(x[1:])) for x in measurement.drafted.pieces]
+        maths = len(prompts["maths"])
+        repeated = float(np.mean([repetition(x) for x in measurement.drafted.replies]))
+        return {"maths": totals[:maths], "chat": totals[maths:], "repetition": round(repeated, 3)}
+
+    def _prompts(self, context: int) -> dict[str, list[list[int]]]:
+        """Each follows its own earlier turns, which are replies to the target's own prompts."""
+        questions, tokenizer = set(self._questions), self.spec.tokenizer
+        with (self._folder / "replies.jsonl").open() as lines:
+            every = (json.loads(line)["messages"] for line in lines)
+            others = cycle(x for x in every if x[0]["content"] not in questions)
+
+            def ids(prompt: str) -> list[int]:
+                messages, length = [], 0
+                while length < context:
+                    messages += (turns := next(others))
+                    length += sum(len(tokenizer(x["content"])["input_ids"]) for x in turns)
+                messages.append({"role": "user", "content": prompt})
+                return tokenizer.apply_chat_template(messages, add_generation_prompt=True)[
+                    "input_ids"
+                ]
+
+            return {kind: [ids(x) for x in self._held_out[kind]] for kind in KINDS}
+
+
+def _tokens(record: Result) -> int:
+    return max(len(sample["input_ids"]) for sample in record["samples"])
+
+
+def acceptance(totals: Any) -> float:
+    tokens, passes = np.sum(totals, 0)
+    return float(tokens / passes)
+
+
+def repetition(reply: list[int]) -> float:
+    """The share of its runs of four tokens that it has had before."""
+    runs = [tuple(reply[start : start + 4]) for start in range(len(reply) - 3)]
+    return 1 - len(set(runs)) / len(runs) if runs else 0
