@@ -100,12 +100,12 @@ def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettin
 
 
 def _heads(target: TargetSpec) -> tuple[int, int, int]:
-    """Query heads, KV heads and their width: the target's own, unless its attention is latent.
+    """Query heads, KV heads and their width: the target's own, if it has plain attention.
 
-    Such a target has very many heads because its low ranks make them cheap, as a drafter's are not.
+    Latent attention has very many heads because its low ranks make them cheap, as ours are not.
     """
     width, heads = target.value("hidden_size"), target.value("num_attention_heads")
-    if target.value("kv_lora_rank", "q_lora_rank"):
+    if not heads or target.value("kv_lora_rank", "q_lora_rank"):
         # A power of two, which any tensor parallelism divides.
         heads = 1 << ((width - 1) // _HEAD_DIM).bit_length()
         return heads, min(heads, _KV_HEADS), min(width, _HEAD_DIM)

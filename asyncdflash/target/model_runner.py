@@ -20,6 +20,7 @@ from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.target.attention import AttentionCall
 from asyncdflash.target.decoder import with_our_functions
 from asyncdflash.target.model import Target, tap, tapping
+from asyncdflash.target.probe import cache_takes_several
 from asyncdflash.target.spec import layers_of
 
 
@@ -95,6 +96,7 @@ class SequentialRunner:
 
     def __init__(self, target: Target, taps: tuple[int, ...]) -> None:
         self._target, self._taps = target, taps
+        self._several = cache_takes_several(target)
         self._caches: dict[int, tuple[Any, Tensor]] = {}
 
     def __call__(self, tokens: Tensor, batch: Batch) -> list[Tensor]:
@@ -111,9 +113,14 @@ class SequentialRunner:
         if len(known) > start or not torch.equal(known, tokens[: len(known)]):
             cache, known = target.new_cache(), tokens[:0]  # The row has gone to another request.
         if len(known) < start:
-            target.logits(tokens[None, len(known) : start], cache)
+            self._append(tokens, len(known), start, cache)
         certain = stop == start + 1
         self._caches[row] = cache, tokens[: stop if certain else start].clone()
+        return self._append(tokens, start, stop, cache if certain else copy.deepcopy(cache))
+
+    def _append(self, tokens: Tensor, start: int, stop: int, cache: Any) -> list[Tensor]:
+        target, count = self._target, len(self._taps) + 1
         with tapping([*target.layers, target.decoder], [*self._taps, -1]) as states:
-            target.logits(tokens[None, start:stop], cache if certain else copy.deepcopy(cache))
-        return states
+            for ids in tokens[None, start:stop].split(stop if self._several or not start else 1, 1):
+                target.logits(ids, cache)
+        return [torch.cat(states[each::count], 1) for each in range(count)]

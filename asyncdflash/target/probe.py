@@ -72,6 +72,15 @@ def foresee(spec: TargetSpec) -> Capabilities:
     return Capabilities(survey.obstacle(spec), spec.unread, survey.shapes)
 
 
+def cache_takes_several(target: Target) -> bool:
+    """Whether its own cache can go on by several tokens at once. Mamba 1's forgets its state."""
+    ids, cache = scale_tokens(target.spec)[:, :_LENGTH].to(target.device), target.new_cache()
+    with in_plain_pytorch():
+        whole = target.logits(ids, target.new_cache(), 2)
+        target.logits(ids[:, :-2], cache)
+        return agree(target.logits(ids[:, -2:], cache, 2), whole)
+
+
 def agree(ours: Tensor, own: Tensor) -> bool:
     """At the median token, because rounding can send a single one to other experts."""
     errors = (ours - own).float().norm(dim=-1) / own.float().norm(dim=-1)

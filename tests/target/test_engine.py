@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -132,3 +133,20 @@ def test_too_little_memory_for_one_sequence_names_the_settings(monkeypatch):
         InputError, match=r"cuda:0 has 2\.0 GiB free .* 16,384 tokens.*target\.split"
     ):
         fit(monkeypatch, {A: 2}, [LayerShape(8, 128, 128, A)] * 36, length=16_384)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda: hf.JambaConfig(**tiny.SHAPE, attn_layer_period=2, attn_layer_offset=1),
+        lambda: hf.MambaConfig(**{x: y for x, y in tiny.SHAPE.items() if "head" not in x}),
+    ],
+    ids=["jamba", "mamba"],
+)
+def test_a_cache_that_takes_only_one_token_at_a_time_verifies_rightly(config, tmp_path):
+    target = tiny.load_target(tiny.save_target(tmp_path, config()))
+    prompt, (drafter, _) = [1, 20, 30, 40, 2], tiny.random_drafter(target)
+    with torch.no_grad():
+        (request,) = finish(make_engine(target, drafter), [Request(prompt, 12)])
+        logits = target.model(torch.tensor([prompt + request.reply]), use_cache=False).logits
+    assert request.reply == logits[0, 4:-1].argmax(-1).tolist()
