@@ -147,6 +147,7 @@ class Planned(Event):
     parameters: int
     graphs: str
     target_mode: str = ""
+    sliding_window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -162,8 +162,8 @@ class DrafterSettings(_Section):
     """Slots in a block, the anchor included. Default: 16, or drafter.model's."""
     taps: Annotated[Several[NonNegativeInt], Field(min_length=1)] | None = None
     """The target's layers that it reads, ascending and counted from 0. Default: evenly spaced."""
-    sliding_window: Annotated[int, Field(ge=2)] | None = None
-    """How many tokens back it sees, at least a block. Default: all."""
+    sliding_window: NonNegativeInt | None = None
+    """How many tokens back it sees: at least a block, or 0 for all. Default: by the samples."""
     mask_token_id: NonNegativeInt | None = None
     """The token that fills a block's open slots. Default: an unused one of the target's."""
 
@@ -174,7 +174,7 @@ class DrafterSettings(_Section):
         block_size = self.block_size or (2 if self.model else 16)
         if self.sliding_window and self.sliding_window < block_size:
             raise ValueError(
-                f"drafter.sliding_window ({self.sliding_window}) should be at least "
+                f"drafter.sliding_window ({self.sliding_window}) should be 0, or at least "
                 f"drafter.block_size ({block_size})"
             )
         return self

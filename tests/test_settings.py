@@ -97,7 +97,7 @@ def test_the_output_follows_the_target(tmp_path, monkeypatch):
         ("drafter.taps", "4,2", "ascend"),
         ("drafter.taps", "2,2", "ascend"),
         ("drafter.taps", "-1", "or equal to 0"),
-        ("drafter.sliding_window", 8, r"at least drafter.block_size \(16\)"),
+        ("drafter.sliding_window", 8, r"0, or at least drafter.block_size \(16\)"),
         ("data.max_skipped", 5, "or equal to 1"),
         ("data.template_args", "thinking", "name=value"),
         ("data.template_args", "a=" + "[" * 40 + "]" * 40, "nested more than 32"),

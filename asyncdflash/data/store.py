@@ -56,8 +56,14 @@ class SampleStore:
     @property
     def trained(self) -> float:
         """The share of the tokens that are trained, in some thousand evenly spaced samples."""
-        masks = [self[i].mask for i in range(0, len(self), 1 + len(self) // 2048)]
-        return float(np.concatenate(masks).mean())
+        return float(np.concatenate(self._some_masks()).mean())
+
+    def trained_positions(self) -> np.ndarray:
+        """Where the trained tokens of those samples stand, each in its own."""
+        return np.concatenate([*map(np.flatnonzero, self._some_masks())])
+
+    def _some_masks(self) -> list[np.ndarray]:
+        return [self[i].mask for i in range(0, len(self), 1 + len(self) // 2048)]
 
     def __getitem__(self, i: int) -> Tokens:
         start, length = self._starts[i], self.lengths[i]

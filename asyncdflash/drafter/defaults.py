@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import read_config
 from asyncdflash.drafter.variants import DEFAULT_VARIANT, VARIANTS, variant_of, with_variant
@@ -12,6 +14,8 @@ from asyncdflash.target.spec import TargetSpec
 
 _TAPS = 5
 _HEAD_DIM, _KV_HEADS = 128, 8
+# A window is full for this share of the anchors, at least. Published drafters have the longest.
+_FILLED, _LONGEST_WINDOW = 1 / 4, 2048
 # The scalings that every runtime applies to a drafter, with the keys that define them. llama.cpp's
 # converter drops llama3's, and the others depend on the sequence's length.
 _SCALINGS = {
@@ -24,7 +28,7 @@ def drafter_config(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
     """The shape that is trained: that of `drafter.model` with the whole head, or else a new one."""
     if settings.model is None:
         return design_drafter(target, settings)
-    config = read_config(settings.model)
+    config = with_window(read_config(settings.model), settings)
     check_fit(config, target, settings)
     config = replace(config, target_layers=target.depth, vocabulary=())
     return with_variant(config, settings.variant) if settings.variant else config
@@ -64,12 +68,34 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
         block_size=block_size,
         mask_token_id=mask,
         taps=taps,
-        sliding_window=settings.sliding_window,
+        sliding_window=settings.sliding_window or None,
         logit_multiplier=target.logit_multiplier,
         logit_softcap=target.logit_softcap,
         sample_from_anchor=VARIANTS[variant].sample_from_anchor,
     )
     return with_variant(config, variant)
+
+
+def default_window(positions: np.ndarray, block_size: int) -> int:
+    """For anchors at these positions in their samples.
+
+    Past its window a drafter meets nothing new, if training has often filled it: neither longer
+    distances, nor a context without a sample's first tokens, on which attention likes to rest.
+    """
+    filled = int(np.quantile(positions, 1 - _FILLED)) // 16 * 16
+    return max(2 * block_size, min(filled, _LONGEST_WINDOW))
+
+
+def with_window(config: DrafterConfig, settings: DrafterSettings) -> DrafterConfig:
+    """No weight depends on the window, so an existing drafter can be trained on with another."""
+    if (window := settings.sliding_window) is None:
+        return config
+    if 0 < window < config.block_size:
+        raise InputError(
+            f"drafter.sliding_window ({window}) should be 0, or at least the block of "
+            f"drafter.model ({config.block_size})"
+        )
+    return replace(config, sliding_window=window or None)
 
 
 def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettings) -> None:
@@ -95,7 +121,7 @@ def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettin
         )
     for name in ("layers", "block_size", "taps", "sliding_window", "mask_token_id"):
         has, asked = getattr(config, name), getattr(settings, name)
-        if asked is not None and (tuple(asked) if name == "taps" else asked) != has:
+        if asked is not None and (tuple(asked) if name == "taps" else asked) != (has or 0):
             raise InputError(f"drafter.{name}: {asked} contradicts drafter.model, which has {has}")
 
 

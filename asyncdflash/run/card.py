@@ -105,6 +105,7 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         kinds = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         files = ", ".join(names[:_MOST_FILES] or map(_name, settings.data.path))
         data = f"{kinds}, from {files}{more}"
+    window = checkpoint.drafter["sliding_window"]
     start, arguments = settings.continue_from or settings.drafter.model, settings.data.template_args
     rows = {
         "Target": _name(target.model),
@@ -117,6 +118,7 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         + (f" of {plan.steps:,}" if plan.steps not in (None, checkpoint.step) else "")
         + f", each of {plan.rows_per_step * plan.row_length:,} tokens "
         f"and {plan.rows_per_step * plan.anchors:,} anchors",
+        "Sliding window": window and f"{window:,} tokens",
         "Recipe": f"{plan.optimizer}{', tuned' * plan.tuned}; peak learning rate {plan.lr:.3g}; "
         f"loss {plan.loss}; seed {plan.seed}",
     }

@@ -12,7 +12,8 @@ from asyncdflash.data.chat import Chat
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.history import drafter_history
 from asyncdflash.data.listing import list_files
-from asyncdflash.drafter.defaults import drafter_config
+from asyncdflash.drafter.defaults import check_fit
+from asyncdflash.drafter.export import read_config
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
 from asyncdflash.run.cost import describe_job
@@ -69,7 +70,8 @@ async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
         raise InputError("drafter.model: name the drafter to measure, as a folder or a Hub id")
     async with open_job(settings, emit, trains=False, shared=False) as job:
         with job.timer.stage("check"):
-            config = await job.data.run(drafter_config, job.spec, settings.drafter)
+            config = await job.data.run(read_config, name)
+            await job.data.run(check_fit, config, job.spec, settings.drafter)
             await job.data.run(job.evaluator.check, config)
             folder = await job.data.run(_report_folder, settings)
             prompts = await _unseen_prompts(job, name)

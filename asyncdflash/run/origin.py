@@ -8,7 +8,7 @@ from torch import Tensor
 
 from asyncdflash.data.prepared import read_manifest
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import check_fit, drafter_config
+from asyncdflash.drafter.defaults import check_fit, drafter_config, with_window
 from asyncdflash.drafter.export import export_drafter, read_config, read_weights
 from asyncdflash.drafter.variants import parse_config, with_variant
 from asyncdflash.errors import InputError, naming
@@ -36,6 +36,7 @@ class FirstWeights:
             return
         self.config, variant = parse_config(self._checkpoint.drafter), settings.drafter.variant
         with naming("continue_from", instead_of="drafter.model"):
+            self.config = with_window(self.config, settings.drafter)
             check_fit(self.config, spec, settings.drafter)
         self.config = with_variant(self.config, variant) if variant else self.config
 

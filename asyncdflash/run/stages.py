@@ -13,6 +13,7 @@ from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.history import run_history, starting_history
 from asyncdflash.data.split import held_out_text
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.defaults import default_window
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError, RunError
@@ -131,6 +132,11 @@ class Run:
                 samples = await job.data.run(to_judge, store, kept)
                 if warning := await job.source.judge(samples):
                     job.notice(warning)
+            if origin is None and job.settings.drafter.sliding_window is None:
+                positions = await job.data.run(store.trained_positions)
+                config = replace(
+                    config, sliding_window=default_window(positions, config.block_size)
+                )
             bounds = partial(corpus.length_bounds, job.settings.generate.max_new_tokens)
             loader = StoreLoader(store, bounds, job.data, job.world, corpus.history.runs)
             return await train(job, config, loader, origin, self._control, publisher, precompiled)

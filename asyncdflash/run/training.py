@@ -126,6 +126,7 @@ async def train(
         parameters=replicas.workers[0].replica.layout.size,
         graphs=replicas.workers[0].replica.graphs.mode,
         target_mode=await job.source.describe(),
+        sliding_window=config.sliding_window,
     )
     await job.record(planned)
     with job.timer.stage("train"), control.training():
