@@ -119,13 +119,17 @@ class Checked(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Generated(Event):
-    """The target's replies are complete. `written` and `tokens` count this run's share."""
+    """The target's replies are complete. `written` and `tokens` count this run's share.
+
+    `cut` counts the conversations that a limit has cut short.
+    """
 
     replies: Path
     conversations: int
     written: int
     tokens: int
     failed: int
+    cut: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +139,7 @@ class Planned(Event):
     On a stream of samples, `samples` is 0, and `steps` is None unless it is set. With
     `train.minutes`, `steps` is a first estimate, and each `Stepped` has the latest.
     `target_mode` says whether the target packs, is compiled and is captured, and why not.
+    `cut` is the share of the samples that a limit has cut short, except on a stream.
     """
 
     steps: int | None
@@ -148,6 +153,7 @@ class Planned(Event):
     graphs: str
     target_mode: str = ""
     sliding_window: int | None = None
+    cut: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,6 +278,7 @@ class Evaluated(Event):
     A best block size of 1 says that plain decoding is the fastest.
     `identical` is the share of outputs that equal plain decoding's; None if they were sampled.
     If they were, `drafting` says how the drafter picked its tokens: greedy or probabilistic.
+    A run's last result has the `cut` of its `Planned`.
     `step` is that of the export, in a run. `trained_on` counts the prompts that it is known to
     have been trained on. With taps from a server nothing is timed.
 
@@ -306,6 +313,7 @@ class Evaluated(Event):
     serving: dict[str, str] = field(default_factory=dict)
     report: Path | None = None
     drafting: str | None = None
+    cut: float | None = None
     serve_instead: str | None = None
 
     @property

@@ -84,6 +84,8 @@ def _key(key: SecretStr) -> SecretStr:
     return key
 
 
+SHORT_SAMPLE = 3072
+
 T = TypeVar("T")
 Several = Annotated[list[T], BeforeValidator(read_list)]
 Location = Annotated[T, BeforeValidator(_path)]
@@ -192,7 +194,7 @@ class DataSettings(_Section):
     limit: PositiveInt | None = None
     """Records to read. Default: all."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """Tokens in a row, at which a sample is cut. Default: by the data, up to 3,072."""
+    """Tokens in a row, at which a sample is cut. Default: by the samples, up to 16,384."""
     max_skipped: Annotated[float, Field(ge=0, le=1)] = 0.05
     """The share of unusable records above which a run stops."""
     prompt_column: str | None = None
@@ -208,15 +210,15 @@ class DataSettings(_Section):
 
     @property
     def longest_sample(self) -> int:
-        """The number of tokens at which a sample is cut."""
-        return self.max_length or 3072
+        """The number of tokens at which a sample is cut, unless many are longer."""
+        return self.max_length or SHORT_SAMPLE
 
 
 class GenerateSettings(_Section):
     """How the target writes the replies."""
 
-    max_new_tokens: PositiveInt = 2048
-    """The most tokens in a reply."""
+    max_new_tokens: PositiveInt | None = None
+    """The most tokens in a reply. Default: 2,048 or, if that cuts many, what a sample holds."""
     temperature: NonNegativeFloat | None = None
     """0 is greedy. Default: as in the target's generation config."""
     server: Url | None = None

@@ -79,7 +79,8 @@ def checked(result: Checked) -> RenderableType:
 def generated(result: Generated) -> RenderableType:
     """Where the replies are, and how many this run wrote."""
     return _plain(
-        f"{result.replies} holds the replies to {result.conversations:,} conversations.\n"
+        f"{result.replies} holds the replies to {result.conversations:,} conversations, of which "
+        f"{result.cut:,} ({result.cut / max(1, result.conversations):.1%}) were cut short.\n"
         f"This run wrote {result.written:,} ({result.tokens:,} tokens); {result.failed:,} failed."
     )
 
@@ -131,6 +132,8 @@ def evaluated(result: Evaluated) -> RenderableType:
         )
     if result.step:
         rows["steps"] = f"{result.step:,}"
+    if result.cut is not None:
+        rows["samples cut short"] = f"{result.cut:.1%} of those trained on"
     if result.seconds:
         stages = ", ".join(f"{name} {duration(x)}" for name, x in result.seconds.items() if x >= 1)
         rows["time"] = duration(sum(result.seconds.values())) + f" ({stages})" * bool(stages)

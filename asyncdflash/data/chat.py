@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncdflash.data.delimiters import Delimiters, find_delimiters
+from asyncdflash.data.limits import longest_sample
 from asyncdflash.data.reply import WAY_OUT, Written, as_written
 from asyncdflash.data.store import Tokens, short_hash
 from asyncdflash.data.template import ANSWERED, ASKED, CONTENT, QUESTION, Template
@@ -23,10 +24,14 @@ OTHER_TOKENIZER = "token ids of another tokenizer"
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The rows of the target's embedding, and the ids that end a reply."""
+    """The rows of the target's embedding, and the ids that end a reply.
+
+    Samples may be long only if the target's `context` is given.
+    """
 
     size: int
     end_ids: tuple[int, ...]
+    context: int = 0
 
 
 class Turn(NamedTuple):
@@ -42,7 +47,7 @@ class Chat:
     def __init__(self, settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
-        self.longest = settings.data.longest_sample
+        self.longest = longest_sample(settings, vocabulary.context)
         # This call also clears the tokenizer's own padding and truncation, after which encoding
         # changes nothing in it, and threads can share it.
         starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
@@ -73,7 +78,7 @@ class Chat:
         samples, cut = self.fit(self._whole(sample))
         if samples:
             return samples, cut
-        raise InputError(self._too_long if cut else NO_REPLY)
+        raise InputError(self.too_long if cut else NO_REPLY)
 
     def fit(self, samples: Iterable[Sequence[Sequence[int]]]) -> tuple[list[Tokens], bool]:
         """Cut (ids, mask) pairs to length, and keep those that have an anchor and a label."""
@@ -212,11 +217,11 @@ class Chat:
         if not prompt:
             raise InputError("no prompt")
         if len(prompt) + 2 > self.longest:
-            raise InputError(self._too_long)
+            raise InputError(self.too_long)
         return list(self._known(prompt))
 
     @property
-    def _too_long(self) -> str:
+    def too_long(self) -> str:
         return f"no room for a reply within data.max_length ({self.longest} tokens)"
 
     def _encode(self, texts: list[str]) -> list[list[int]]:

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
@@ -18,6 +18,7 @@ from asyncdflash.data.dialogue import Dialogue, Prompt, first_prompt
 from asyncdflash.data.history import carried_records, starting_history
 from asyncdflash.data.intake import Intake
 from asyncdflash.data.journal import Journal, identity, provenance
+from asyncdflash.data.limits import short_limits
 from asyncdflash.data.listing import contents, list_files, stamp
 from asyncdflash.data.resume import changed_data, eval_then, repair
 from asyncdflash.data.split import History
@@ -50,9 +51,9 @@ def prepare(
     """
     if not has_data(settings) and not frozen:
         raise InputError("there is no data: set data.path, or data.self_prompts")
-    chat = Chat(settings, tokenizer, vocabulary)
     ready = folder / "ready"
     before = prepared.read_manifest(ready)
+    chat = Chat(settings, tokenizer, _as_then(vocabulary, before) if frozen else vocabulary)
     damaged = prepared.damaged_files(ready, before)
     notices = [f"{ready}: {', '.join(damaged)} had been damaged, and was rebuilt."]
     notices *= bool(damaged) and ready.exists()
@@ -68,6 +69,11 @@ def prepare(
         write_text(ready / _NOTICES, json.dumps(notices))
     else:
         remove(ready / _NOTICES)
+
+
+def _as_then(vocabulary: Vocabulary, manifest: prepared.Manifest | None) -> Vocabulary:
+    """Prepared data keeps its longest sample. The first manifests have no long ones."""
+    return replace(vocabulary, context=manifest.get("context", 0)) if manifest else vocabulary
 
 
 def _renew(
@@ -111,6 +117,7 @@ class Corpus:
     def __init__(
         self, settings: Settings, tokenizer: Any, vocabulary: Vocabulary, folder: Path
     ) -> None:
+        vocabulary = _as_then(vocabulary, prepared.read_manifest(folder / "ready"))
         self.chat = Chat(settings, tokenizer, vocabulary)
         self._settings, self._folder = settings, folder
         self.open()
@@ -123,9 +130,9 @@ class Corpus:
         """The serving prompts for evaluation."""
         return self._held_out
 
-    def dialogue(self, number: int) -> Dialogue:
+    def dialogue(self, number: int, longest: int | None = None) -> Dialogue:
         """The conversation with the id `pending[number]`."""
-        return Dialogue(self.chat, self._record(self._pending_records[number]))
+        return Dialogue(self.chat, self._record(self._pending_records[number]), longest)
 
     def shapes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The kept samples' tokens, and each other conversation's first prompt's and its turns."""
@@ -136,13 +143,15 @@ class Corpus:
             prompts, turns = np.r_[prompts, opening], np.r_[turns, np.ones(count, np.int64)]
         return self._kept[1][:, 1], prompts, turns
 
-    def length_bounds(self, max_new_tokens: int) -> tuple[int, float]:
+    def length_bounds(self, max_new_tokens: int | None) -> tuple[int, float]:
         """The most tokens that a sample can come to have, and the share of all that is trained.
 
-        Both are as if every reply that is yet to be written reached its limit.
+        Both are as if every reply that is yet to be written reached its short limit.
         """
-        longest, (kept, prompts, turns) = self.chat.longest, self.shapes()
-        written = np.minimum(turns * min(max_new_tokens, longest), longest - prompts)
+        reply, longest = short_limits(self._settings, self.chat.longest)
+        kept, prompts, turns = self.shapes()
+        prompts, turns = prompts[prompts < longest], turns[prompts < longest]
+        written = np.minimum(turns * min(max_new_tokens or reply, longest), longest - prompts)
         lengths = prompts + written
         most = max(lengths.max(initial=0), kept.max(initial=0))
         open_ended = self.awaits_prompts or (turns > 1).any()
@@ -175,16 +184,22 @@ class Corpus:
     def samples(self, replies: Path) -> SampleStore:
         """All that is trained on: the kept samples, then the regenerated ones in prompt order."""
         with tempfile.TemporaryFile(dir=self._folder) as file:
-            writer = StoreWriter(file)
+            writer, lost, ends = StoreWriter(file), 0, self.chat.vocabulary.end_ids
+            cut = ((self._kept[1][:, 1] >= self.chat.longest) & bool(self.census.cut)).tolist()
             if len(self.pending):
                 journal = Journal(replies, provenance(self._settings, self.chat, replies=True))
                 journal.verify_whole(self.pending)
                 for record in journal.read(self.pending):
                     pairs = [(x["input_ids"], x["loss_mask"]) for x in record["samples"]]
-                    for sample in self.chat.fit(pairs)[0]:
+                    fitting, shortened = self.chat.fit(pairs)
+                    for sample in fitting:
                         writer.add(sample)
+                        cut.append(sample.ids[-1] not in ends)
+                    if (shortened or "cut" in record) and fitting:
+                        cut[-1] = True
+                    lost += (shortened or "cut" in record) and not fitting
             index = writer.index()
-            store = SampleStore([self._kept, (mapped(file), index)])
+            store = SampleStore([self._kept, (mapped(file), index)], cut, lost)
         if len(store):
             return store
         if len(self.pending):

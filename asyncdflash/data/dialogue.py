@@ -1,10 +1,10 @@
 """One conversation while the target rewrites its replies, turn by turn."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from asyncdflash.data.chat import NO_REPLY, Chat, Turn, join
+from asyncdflash.data.limits import BY_LOOP, BY_REPLY, BY_SAMPLE, loops
 from asyncdflash.errors import InputError
 from asyncdflash.messages import Message, is_trained
 from asyncdflash.responses import Reply
@@ -27,25 +27,27 @@ class Dialogue:
     """`prompt` is what the target has to answer next, or None once all turns are done.
 
     A conversation whose first prompt cannot be used is an InputError. One that later outgrows a
-    sample, or that the template comes to refuse, ends there and keeps its turns so far.
+    sample, or that the template comes to refuse, ends there and keeps its turns so far. `cut`
+    says what first cut it short, if a limit did.
     """
 
-    def __init__(self, chat: Chat, sample: Sample) -> None:
+    def __init__(self, chat: Chat, sample: Sample, longest: int | None = None) -> None:
         self.sample = sample = unserved(sample)
         self.history = list(sample.messages[: sample.first_reply])
         self.turns: list[Turn] = []
         self.written = 0  # tokens
         self.prompt: list[int] | None = None
-        self._chat = chat
+        self.cut = ""
+        self._chat, self._longest = chat, longest or chat.longest
         self._ahead = list(sample.messages[sample.first_reply :])
         self._texts = list(sample.text[2::2])
         if not sample.messages:
-            self.prompt = chat.opening(sample)
+            self._ask(chat.opening(sample))
             return
         if self._ahead[-1]["role"] != "assistant":
             self._ahead.append({"role": "assistant", "content": ""})
         self._advance()
-        if not (self.prompt or self.turns):
+        if not (self.prompt or self.turns or self.cut):
             raise InputError(NO_REPLY)
 
     @property
@@ -56,7 +58,7 @@ class Dialogue:
     @property
     def room(self) -> int:
         """The tokens that a sample has left for the next reply."""
-        return self._chat.longest - len(self.prompt or ())
+        return self._longest - len(self.prompt or ())
 
     @property
     def turns_left(self) -> int:
@@ -71,7 +73,8 @@ class Dialogue:
     def answer(self, reply: list[int]) -> None:
         """Take a reply as generated. Its text only serves the turns that follow."""
         assert self.prompt is not None
-        self._take(Turn(self.prompt, reply), None)
+        ended = any(token in self._chat.vocabulary.end_ids for token in reply[-1:])
+        self._take(Turn(self.prompt, reply), None, ended)
 
     def answer_from_server(self, reply: Reply) -> None:
         """Take a server's ids or, failing those, its words: a message, or the raw text."""
@@ -80,7 +83,7 @@ class Dialogue:
         logged = replace(self.sample, served=True, reply_ids=reply.ids, reply_length=reply.length)
         if not reply.is_raw and self.sample.messages:
             logged = replace(logged, prompt_ids=reply.prompt_ids)
-            self._take(chat.turn(logged, [*self.history, message], finished), message)
+            self._take(chat.turn(logged, [*self.history, message], finished), message, finished)
         elif reply.ids:
             self.answer(chat.as_generated(logged, message, finished))
         else:
@@ -91,39 +94,51 @@ class Dialogue:
     def record(self) -> dict[str, Any]:
         """The conversation as a line of replies.jsonl."""
         samples = [{"input_ids": ids, "loss_mask": mask} for ids, mask in join(self.turns)]
+        tokens = {"samples": samples} | ({"cut": self.cut} if self.cut else {})
         if not self.sample.messages:
-            return {"samples": samples}
+            return tokens
         messages = self.history
-        if self.sample.prefilled:
+        if self.sample.prefilled and self.turns:
             *earlier, start, rest = messages
             messages = [*earlier, rest | {"content": start["content"] + rest["content"]}]
         return {
             "messages": messages,
             "tools": self.sample.tools,
             "chat_template_kwargs": self.sample.template_args,
-            "samples": samples,
+            **tokens,
         }
 
-    def _take(self, turn: Turn, message: Message | None) -> None:
+    def _take(self, turn: Turn, message: Message | None, ended: bool) -> None:
         chat = self._chat
+        if not (ended or self.cut):
+            limit = BY_SAMPLE if len(turn.reply) >= self.room else BY_REPLY
+            self.cut = BY_LOOP if loops(turn.reply) else limit
         self.turns.append(turn)
         self.written += len(turn.reply)
         self.prompt = None
-        with suppress(InputError):
+        try:
             if self.sample.messages:
                 self.history.append(message or chat.message(self.sample, turn.reply, turn.prompt))
                 self._advance()
             elif self._texts:
-                ended = any(token in chat.vocabulary.end_ids for token in turn.reply[-1:])
                 so_far = [*turn.prompt, *turn.reply, *([] if ended else chat.end(self.sample))]
-                self.prompt = chat.with_room(so_far + chat.encode_within(self._texts.pop(0)))
+                self._ask(chat.with_room(so_far + chat.encode_within(self._texts.pop(0))))
+        except InputError as error:
+            if str(error) == chat.too_long:
+                self.cut = self.cut or BY_SAMPLE
+
+    def _ask(self, prompt: list[int]) -> None:
+        if len(prompt) + 2 <= self._longest:
+            self.prompt = prompt
+        else:
+            self.cut = self.cut or BY_SAMPLE
 
     def _advance(self) -> None:
         while self._ahead:
             message = self._ahead.pop(0)
             if is_trained(message):
                 if not (self._ahead and self._ahead[0]["role"] == "tool"):
-                    self.prompt = self._chat.prompt(self.sample, self.history)
+                    self._ask(self._chat.prompt(self.sample, self.history))
                     return
                 # The result on record answers this call, and would not fit another.
                 self.turns.append(self._chat.turn(self.sample, [*self.history, message], True))

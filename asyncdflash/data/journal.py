@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.data.chat import OTHER_TOKENIZER, Chat
+from asyncdflash.data.limits import BY_REPLY
 from asyncdflash.data.store import short_hash
 from asyncdflash.errors import InputError
+from asyncdflash.files import writing
 from asyncdflash.fingerprint import fingerprint
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings, TargetSettings
@@ -93,12 +95,15 @@ class Journal:
     """Records by id, each marked with what it was made with. `changed` names harmless changes.
 
     A line of ours that is damaged counts as missing, and `damaged` has its number by its id.
+    `cut` says what cut a conversation, by its id, and `is_long` whether the limits have risen.
     """
 
     def __init__(self, path: Path, made_with: dict[str, Any]) -> None:
         self.path = path
         self.changed: set[str] = set()
         self.damaged: dict[int, int] = {}
+        self.cut: dict[int, str] = {}
+        self.is_long = False
         self._made_with = made_with
         self._accepted: dict[str, Any] = {}
         self._offsets: dict[int, int] = {}
@@ -144,9 +149,18 @@ class Journal:
                     line["made_with"] = self._made_with
                     text = json.dumps(line, ensure_ascii=False, separators=(",", ":"))
                     self._offsets[id_] = self._end
+                    self._note(id_, record)
                     self._end += file.write(f"{text}\n".encode())
             file.flush()
             os.fsync(file.fileno())
+
+    def without(self, ids: set[int]) -> "Journal":
+        """Remove those records from the file."""
+        with writing(self.path) as draft, self.path.open("rb") as file, draft.open("wb") as kept:
+            for line in file:
+                if not ((ours := _OURS.match(line)) and int(ours[1], 16) in ids):
+                    kept.write(line)
+        return self.reopened()
 
     def read(self, ids: np.ndarray) -> Iterator[dict[str, Any]]:
         """The records of those of `ids` that have one, in that order."""
@@ -190,13 +204,20 @@ class Journal:
             ) from error
         if then != self._accepted:
             self._accept(then)
+        self._note(id_, record)
         return id_
+
+    def _note(self, id_: int, record: dict[str, Any]) -> None:
+        self.is_long |= "long" in record
+        if "cut" in record:
+            self.cut[id_] = str(record["cut"])
 
     def _accept(self, then: dict[str, Any]) -> None:
         now = {"the format version": _VERSION, **self._made_with}
         for name, before in _changes(then, now).items():
             is_moved = name in _FOLDERS and _same_weights(then, now)
-            if name not in _HARMLESS and not is_moved:
+            is_open = name == BY_REPLY and now[name] is None
+            if name not in _HARMLESS and not (is_moved or is_open):
                 raise InputError(
                     f"{self.path} was made with {name} = {json.dumps(before)}, and it is "
                     f"now {json.dumps(now[name])}. Set it back, or choose another output; there, "

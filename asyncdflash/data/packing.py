@@ -68,7 +68,10 @@ def fit_rows(lengths: list[int], length: int) -> list[list[int]]:
 
 
 class Rows:
-    """The endless sequence of a store's rows. Each depends on the seed and its number alone."""
+    """The endless sequence of a store's rows. Each depends on the seed and its number alone.
+
+    A sample is cut to a row's length, and left out if it then has no anchor.
+    """
 
     def __init__(self, store: SampleStore, length: int, places: int, seed: int, pack: bool) -> None:
         self._store = store
@@ -77,10 +80,12 @@ class Rows:
         self._seed = seed
         self._members: list[Integers] = []
         shuffled = np.random.default_rng([seed, 0]).permutation(len(store))
-        size = _WINDOW if pack else 1
-        for first in range(0, len(store), size):
+        masks = {i: self._sample(i).mask for i in np.flatnonzero(store.lengths > length).tolist()}
+        unusable = [i for i, mask in masks.items() if not (mask[1:] & mask[:-1]).any()]
+        shuffled, size = shuffled[~np.isin(shuffled, unusable)], _WINDOW if pack else 1
+        for first in range(0, len(shuffled), size):
             window = shuffled[first : first + size]
-            rows = fit_rows(store.lengths[window].tolist(), length)
+            rows = fit_rows(store.lengths[window].clip(max=length).tolist(), length)
             self._members += [window[row] for row in rows]
 
     def __len__(self) -> int:
@@ -91,7 +96,11 @@ class Rows:
         epoch, place = divmod(number, len(self))
         members = self._members[_order(self._seed, epoch, len(self))[place]]
         rng = np.random.default_rng([self._seed, 2, number])
-        return make_row((self._store[int(i)] for i in members), self._length, self._places, rng)
+        return make_row(map(self._sample, members.tolist()), self._length, self._places, rng)
+
+    def _sample(self, index: int) -> Tokens:
+        ids, mask = self._store[index]
+        return Tokens(ids[: self._length], mask[: self._length])
 
 
 @lru_cache(maxsize=2)

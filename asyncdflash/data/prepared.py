@@ -128,6 +128,7 @@ def write(
         "carried": intake.carried,
         "repeated": intake.repeated,
         "awaits_prompts": awaits_prompts,
+        "context": chat.vocabulary.context,
         "authors": dict(intake.authors.most_common(8)),
         "checksums": {name: checksum(folder / name) for name in FILES},
     }

@@ -42,13 +42,25 @@ class SampleStore:
     """Random access to the samples of some mapped files, each with the index rows to use.
 
     `lengths` has the tokens of each sample, and `digest` is a hash of all content, in order.
+    `cut` marks those that have lost their end, and a limit left nothing of `lost` others.
     """
 
-    def __init__(self, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+    def __init__(
+        self,
+        parts: Sequence[tuple[np.ndarray, np.ndarray]],
+        cut: Sequence[bool] = (),
+        lost: int = 0,
+    ) -> None:
         self._words = [words.view(np.uint32) for words, _ in parts]
         self._ends = np.cumsum([len(index) for _, index in parts])
         self._starts, self.lengths, hashes = np.concatenate([index for _, index in parts]).T
         self.digest = hashlib.sha256(hashes.tobytes()).hexdigest()
+        self._cut, self._lost = np.flatnonzero(cut), lost
+
+    def cut_share(self, length: int) -> float:
+        """That of the samples which are not whole, in rows of this length."""
+        cut = np.union1d(self._cut, np.flatnonzero(self.lengths > length))
+        return (len(cut) + self._lost) / (len(self) + self._lost)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -58,9 +70,9 @@ class SampleStore:
         """The share of the tokens that are trained, in some thousand evenly spaced samples."""
         return float(np.concatenate(self._some_masks()).mean())
 
-    def trained_positions(self) -> np.ndarray:
-        """Where the trained tokens of those samples stand, each in its own."""
-        return np.concatenate([*map(np.flatnonzero, self._some_masks())])
+    def trained_positions(self, length: int) -> np.ndarray:
+        """Where the trained tokens of those samples stand, each in its own, cut to `length`."""
+        return np.concatenate([np.flatnonzero(mask[:length]) for mask in self._some_masks()])
 
     def _some_masks(self) -> list[np.ndarray]:
         return [self[i].mask for i in range(0, len(self), 1 + len(self) // 2048)]

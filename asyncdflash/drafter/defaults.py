@@ -15,7 +15,7 @@ from asyncdflash.target.spec import TargetSpec
 _TAPS = 5
 _HEAD_DIM, _KV_HEADS = 128, 8
 # A window is full for this share of the anchors, at least. Published drafters have the longest.
-_FILLED, _LONGEST_WINDOW = 1 / 4, 2048
+_FILLED, LONGEST_WINDOW = 1 / 4, 2048
 # The scalings that every runtime applies to a drafter, with the keys that define them. llama.cpp's
 # converter drops llama3's, and the others depend on the sequence's length.
 _SCALINGS = {
@@ -83,7 +83,7 @@ def default_window(positions: np.ndarray, block_size: int) -> int:
     distances, nor a context without a sample's first tokens, on which attention likes to rest.
     """
     filled = int(np.quantile(positions, 1 - _FILLED)) // 16 * 16
-    return max(2 * block_size, min(filled, _LONGEST_WINDOW))
+    return max(2 * block_size, min(filled, LONGEST_WINDOW))
 
 
 def with_window(config: DrafterConfig, settings: DrafterSettings) -> DrafterConfig:

@@ -16,6 +16,7 @@ from asyncdflash.data.corpus import Corpus, prompt_journal
 from asyncdflash.data.dialogue import Dialogue
 from asyncdflash.data.history import earlier_replies
 from asyncdflash.data.journal import Journal, provenance
+from asyncdflash.data.limits import BY_REPLY, BY_SAMPLE, MOST_CUT, Limits, long_limits, short_limits
 from asyncdflash.data.store import short_hash
 from asyncdflash.errors import RunError
 from asyncdflash.events import Emit, Generated, Notice, Progress
@@ -38,25 +39,39 @@ _MOST_WAITING = 512
 
 @dataclass(kw_only=True)
 class _Work:
-    """Dialogues to finish, by their number, and the journal that takes their records."""
+    """Dialogues to finish, by their number, and the journal that takes their records.
+
+    It ends early once too many are cut for the causes in `liftable`.
+    """
 
     journal: Journal
     ids: np.ndarray
     dialogue: Callable[[int], Dialogue]
     record: Callable[[Dialogue], dict[str, Any]]
     unit: str
-    max_new_tokens: int
+    limits: Limits
     temperature: float | None
     stop_ids: tuple[int, ...]
-    length: int
     seed: int
+    liftable: tuple[str, ...] = ()
+    outgrown: int = 0
     done: int = 0
     written: int = 0
     tokens: int = 0
     failures: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def is_outgrown(self) -> bool:
+        return self.outgrown > MOST_CUT * len(self.ids)
+
+    def find_outgrown(self) -> set[int]:
+        """The ids of those in the journal that longer limits would let go on."""
+        cut = {id_ for id_, cause in self.journal.cut.items() if cause in self.liftable}
+        self.outgrown = len(found := cut.intersection(self.ids.tolist()))
+        return found
+
     def limit(self, dialogue: Dialogue) -> int:
-        return min(self.max_new_tokens, dialogue.room)
+        return min(self.limits.reply, dialogue.room)
 
     def request(self, number: int, dialogue: Dialogue) -> Request:
         """For its next reply, seeded by the conversation and the turn."""
@@ -68,6 +83,7 @@ class _Work:
     def commit(self, dialogues: dict[int, Dialogue]) -> None:
         self.journal.append((int(self.ids[n]), self.record(d)) for n, d in dialogues.items())
         self.written += len(dialogues)
+        self.outgrown += sum(dialogue.cut in self.liftable for dialogue in dialogues.values())
         self.tokens += sum(dialogue.written for dialogue in dialogues.values())
 
 
@@ -99,22 +115,49 @@ async def regenerate(
     await world.barrier("journal")
     if not len(corpus.pending):
         return Generated(replies=path, conversations=0, written=0, tokens=0, failed=0)
-    work = _Work(
-        journal=await data.run(lambda: Journal(path, provenance(settings, corpus.chat, True))),
+    journal = await data.run(lambda: Journal(path, provenance(settings, corpus.chat, True)))
+    await stage.finish(work := _replies_work(settings, corpus, journal, journal.is_long))
+    written, tokens = work.written, work.tokens
+    if work.is_outgrown:
+        if world.leads:
+            journal = await data.run(journal.without, await data.run(work.find_outgrown))
+        written, short = max(0, written - work.outgrown), work.limits
+        work = _replies_work(settings, corpus, journal, is_long=True)
+        message = (
+            f"over {MOST_CUT:.0%} of the conversations do not fit replies of {short.reply:,} "
+            f"tokens and samples of {short.sample:,}; those are written again, and a sample may "
+            f"now have {work.limits.sample:,}. For fewer, or for a server that takes fewer, set "
+            "data.max_length"
+        )
+        emit(Notice(message=message))
+        await stage.finish(work)
+        written, tokens = written + work.written, tokens + work.tokens
+    cut = await data.run(lambda: len(journal.cut.keys() & set(work.ids.tolist())))
+    return Generated(
+        replies=path,
+        conversations=len(work.ids),
+        written=written,
+        tokens=tokens,
+        failed=work.failures.total(),
+        cut=cut,
+    )
+
+
+def _replies_work(settings: Settings, corpus: Corpus, journal: Journal, is_long: bool) -> _Work:
+    long = long_limits(settings, corpus.chat.longest)
+    limits = long if is_long else short_limits(settings, corpus.chat.longest)
+    rises = zip((BY_REPLY, BY_SAMPLE), limits, long, strict=True)
+    return _Work(
+        journal=journal,
         ids=corpus.pending,
-        dialogue=corpus.dialogue,
-        record=Dialogue.record,
+        dialogue=partial(corpus.dialogue, longest=limits.sample),
+        record=lambda dialogue: dialogue.record() | ({"long": True} if is_long else {}),
         unit="replies",
-        max_new_tokens=settings.generate.max_new_tokens,
+        limits=limits,
         temperature=settings.generate.temperature,
         stop_ids=corpus.chat.vocabulary.end_ids,
-        length=corpus.chat.longest,
         seed=settings.train.seed,
-    )
-    await stage.finish(work)
-    total, failed = len(work.ids), work.failures.total()
-    return Generated(
-        replies=path, conversations=total, written=work.written, tokens=work.tokens, failed=failed
+        liftable=tuple(cause for cause, now, most in rises if now < most),
     )
 
 
@@ -131,6 +174,8 @@ def _prompts_work(settings: Settings, corpus: Corpus) -> _Work:
     chat = corpus.chat
     start, stop_ids = chat.user_start()
     opening = Sample.from_tokens(start, [0] * len(start))
+    # Half of a sample's room is left for the reply.
+    most = max(1, min(_OWN_PROMPT_TOKENS, (chat.longest - len(start)) // 2))
 
     def record(dialogue: Dialogue) -> dict[str, Any]:
         words = takewhile(lambda token: token not in stop_ids, dialogue.turns[0].reply)
@@ -142,11 +187,9 @@ def _prompts_work(settings: Settings, corpus: Corpus) -> _Work:
         dialogue=lambda _: Dialogue(chat, opening),
         record=record,
         unit="prompts",
-        # Half of a sample's room is left for the reply.
-        max_new_tokens=max(1, min(_OWN_PROMPT_TOKENS, (chat.longest - len(start)) // 2)),
+        limits=Limits(most, len(start) + _OWN_PROMPT_TOKENS),
         temperature=1.0,  # All start from the same tokens, so only sampling tells them apart.
         stop_ids=stop_ids,
-        length=len(start) + _OWN_PROMPT_TOKENS,
         seed=settings.train.seed + corpus.history.runs,  # A continued run wants other prompts.
     )
 
@@ -168,7 +211,10 @@ class _Stage:
         if world.leads:
             await self.data.run(work.journal.absorb)
         await world.barrier("journal")
-        whole = work.journal if world.leads else await self.data.run(work.journal.reopened)
+        if not world.leads:
+            work.journal = await self.data.run(work.journal.reopened)
+        whole = work.journal
+        await self.data.run(work.find_outgrown)
         await world.barrier("journal")
         missing = await self.data.run(whole.missing, work.ids)
         self._advance(work, len(missing) - int(missing.sum()))
@@ -184,34 +230,38 @@ class _Stage:
             places = ", ".join(map(str, lines[:8])) + ", ..." * (len(lines) > 8)
             message = f"{path} is damaged at line {places}; those {work.unit} are written anew."
             self.emit(Notice(message=message))
-        if not missing.any():
+        if work.is_outgrown or not missing.any():
             return
         if not world.leads:
             work.journal = await self.data.run(whole.part, world.rank)
-        complaint = await self._write(work, missing)
-        shares = await world.all_gather("written", [work.written, work.tokens, work.failures])
+        before, complaint = work.outgrown, await self._write(work, missing)
+        counts = [work.written, work.tokens, work.failures, work.outgrown - before]
+        shares = await world.all_gather("written", counts)
         if world.leads:
             await self.data.run(whole.absorb)
         await world.barrier("journal")
-        written, tokens, failures = zip(*shares, strict=True)
-        work.written, work.tokens = sum(written), sum(tokens)
+        written, tokens, failures, outgrown = zip(*shares, strict=True)
+        work.written, work.tokens, work.outgrown = sum(written), sum(tokens), before + sum(outgrown)
         work.failures = sum(map(Counter, failures), Counter())
-        self._advance(work, len(work.ids) - work.done)
-        self._judge(work, complaint)
+        if not work.is_outgrown:
+            self._advance(work, len(work.ids) - work.done)
+            self._judge(work, complaint)
 
     async def _write(self, work: _Work, missing: np.ndarray) -> str:
         """This process's share. Returns what a server had to complain of."""
         numbers = np.flatnonzero(missing).tolist()[self.world.rank :: self.world.size]
+        shared = takewhile(lambda _: not work.is_outgrown, numbers)
         if self.settings.generate.server:
             async with connect(self.settings, self.data, self.emit) as server:
                 askers = [partial(self._ask, work, server)] * self.settings.generate.concurrency
-                await _share(numbers, askers)
+                await _share(shared, askers)
             return server.complaint
         async with (
-            self.writers.open(max(1, len(numbers)), work.length, work.temperature) as writers,
+            self.writers.open(
+                max(1, len(numbers)), work.limits.sample, work.temperature
+            ) as writers,
             task_group() as tasks,
         ):
-            shared = iter(numbers)
             for writer in writers:
                 tasks.start_soon(self._decode, work, shared, writer)
         return ""

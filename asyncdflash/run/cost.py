@@ -12,6 +12,7 @@ import torch
 
 from asyncdflash.data.corpus import Corpus
 from asyncdflash.data.history import earlier_replies
+from asyncdflash.data.limits import MOST_CUT, SHORT_REPLY, long_limits, short_limits
 from asyncdflash.data.packing import fit_rows
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
@@ -25,7 +26,7 @@ from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 from asyncdflash.target.server import launch_commands, layer_ids
 from asyncdflash.target.spec import TargetSpec
-from asyncdflash.train.plan import Plan, make_plan, row_shape
+from asyncdflash.train.plan import Plan, long_row, make_plan, row_shape
 
 # So many samples stand for all.
 _DRAWN = 2048
@@ -74,6 +75,8 @@ def describe_job(
     """The data, and the cost of training on it."""
     card, lengths, packs = machine.card, _lengths(settings, corpus), not spec.unpacked_layers
     row = row_shape(settings, *corpus.length_bounds(settings.generate.max_new_tokens), packs)
+    trained = (corpus.census.trained_tokens + lengths.replies.sum()) / max(1, lengths.samples.sum())
+    row = long_row(settings, lengths.samples, trained) or row
     plan, context = _plan(settings, config, row, lengths.samples, packs)
     parts = plan_memory(settings, spec, config, row, machine.target_dtype, machine.drafter_dtype)
     memory = by_device(parts, spec, machine, processes)
@@ -133,23 +136,28 @@ def _lengths(settings: Settings, corpus: Corpus) -> _Lengths:
     prompts = prompts + _OWN_PROMPT_TOKENS * (np.arange(len(prompts)) >= len(corpus.pending))
     if not len(prompts):
         return _Lengths(kept, prompts, turns, 0, ["The samples' tokens are counted."])
-    file, limit = settings.output / "replies.jsonl", settings.generate.max_new_tokens
+    file, longest = settings.output / "replies.jsonl", corpus.chat.longest
+
+    def limit(mean: float) -> int:
+        is_long = math.exp(-SHORT_REPLY / mean) > MOST_CUT
+        return (long_limits if is_long else short_limits)(settings, longest).reply
+
     done, each = _written(file := earlier_replies(settings, corpus.chat)[0] or file)
     if given := settings.plan.reply_tokens:
-        each, basis = _geometric(given, limit), "as plan.reply_tokens says"
+        each, basis = _geometric(given, limit(given)), "as plan.reply_tokens says"
     elif len(each) >= min(_FEWEST_REPLIES, len(prompts)):
         basis = f"as in the {done:,} conversations of {file}"
     else:
         marks = corpus.chat.delimiters(Sample())
         thinks = marks.closer and not marks.closes(marks.prefill)
         mean = _REASONING if thinks else _CHAT
-        each = _geometric(mean * -math.expm1(-limit / mean), limit)
+        each = _geometric(mean * -math.expm1(-limit(mean) / mean), limit(mean))
         basis = (
             f"which is a guess for a {'reasoning' if thinks else 'chat'} model. To measure it, run "
             "generate with --data.limit 256 first; the run reuses those replies"
         )
     drawn = np.resize(np.random.default_rng(0).permutation(each), len(prompts))
-    replies = np.maximum(1, np.minimum(turns * drawn, corpus.chat.longest - prompts))
+    replies = np.maximum(1, np.minimum(turns * drawn, longest - prompts))
     told = [f"A reply has {each.mean():,.0f} tokens on average, {basis}."]
     return _Lengths(kept, prompts, replies, min(done, len(prompts)), told)
 

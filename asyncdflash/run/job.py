@@ -1,5 +1,6 @@
 """The parts that one command works with. It hands each stage those that the stage uses."""
 
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -74,7 +75,8 @@ class Job:
         self.timer = StageTimer(self.emit, watchdog, patience)
         check_devices(settings)
         self.spec = spec = TargetSpec(settings.target)
-        self.vocabulary = Vocabulary(spec.vocab_size, spec.end_ids)
+        context = spec.value("max_position_embeddings", default=sys.maxsize)
+        self.vocabulary = Vocabulary(spec.vocab_size, spec.end_ids, context)
         self.placement = targets, drafters = place(settings, spec, trains)
         self.world, self.executors = World(), ExecutorStack(watchdog, self.placement.devices)
         check_mode(settings.runtime.graphs, [*targets[0], *drafters])

@@ -17,6 +17,8 @@ from asyncdflash.runtime.devices import capacity
 from asyncdflash.settings import Settings
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.loss import CHUNK_LOGITS
+from asyncdflash.train.passes import pass_length
+from asyncdflash.train.plan import count_passes
 
 _TARGET, _DRAFTER, _ROW = "target", "drafter and optimizer", "one row"
 _PASS = "the target's pass"
@@ -37,7 +39,8 @@ def plan_memory(
     drafter_dtype: torch.dtype,
 ) -> dict[str, float]:
     """GiB by part, for one target and one drafter executor, and a row's tokens and anchors."""
-    length, anchors = row
+    length, passes = row[0], count_passes(settings, row[1])
+    anchors, keys = row[1] // passes, pass_length(config, length, passes)
     drafter = make_drafter(config)
     specs, sizes = drafter.parameter_specs(), {x: y.numel() for x, y in drafter.shapes().items()}
     parameters, muon = sum(sizes.values()), settings.train.optimizer == "muon"
@@ -48,7 +51,7 @@ def plan_memory(
     for_slot = 3 * config.heads * config.head_dim + 3 * config.intermediate_size
     for_slot += width * cast(Layer, drafter.layers[0]).kept_states
     for_key = width + 3 * config.kv_heads * config.head_dim
-    kept = config.layers * (slots * for_slot + (slots + length) * for_key)
+    kept = config.layers * (slots * for_slot + (slots + keys) * for_key)
     kept += slots * drafter.slot_cost().kept
     logits = min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
     taps = length * (len(config.taps) + settings.train.distill) * width
@@ -59,7 +62,7 @@ def plan_memory(
     parts = {
         _TARGET: spec.loaded_bytes(target_dtype) + layers,
         _DRAFTER: parameters * size + 4 * state + heads,
-        _ROW: (kept + logits + 3 * taps + parameters // 4) * size,
+        _ROW: (kept + logits + 2 * taps + taps * keys // length + parameters // 4) * size,
         _PASS: passing * target_dtype.itemsize,
     }
     if settings.target.server:  # Only the embedding and the head are here, and more rows' taps.

@@ -32,12 +32,14 @@ async def conclude(
     def work() -> Evaluated:
         events = job.metrics.read() if result.step else []
         earlier = [event["message"] for event in events if event["event"] == "notice"]
+        plans = [event for event in events if event["event"] == "planned"]
         whole = replace(
             with_serving(job, result),
             verdict=verdict(result),
             next_step=next_step(folder if chat else None, result, events),
             notices=tuple(dict.fromkeys(earlier + job.notices)),
             seconds=seconds,
+            cut=plans[-1].get("cut") if plans else None,
             report=folder and folder / "report.html",
         )
         if folder:

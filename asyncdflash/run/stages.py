@@ -13,7 +13,7 @@ from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.history import run_history, starting_history
 from asyncdflash.data.split import held_out_text
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import default_window
+from asyncdflash.drafter.defaults import LONGEST_WINDOW, default_window
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError, RunError
@@ -91,7 +91,8 @@ class Run:
         job = self._job
         _check_live(job.settings, job.world.size, samples)
         config, origin = await self._origin(live=True)
-        chat = await job.data.run(Chat, job.settings, job.spec.tokenizer, job.vocabulary)
+        short = replace(job.vocabulary, context=0)  # A stream's rows cannot follow its samples.
+        chat = await job.data.run(Chat, job.settings, job.spec.tokenizer, short)
         loader = await job.data.run(LiveLoader, job.settings, chat, job.data, job.emit)
         for message in loader.notices:
             job.notice(message)
@@ -114,13 +115,14 @@ class Run:
     ) -> Checkpoint:
         """A new run first has its row's shape checked, and its replies written."""
         job, new = self._job, not isinstance(origin, Checkpoint)
+        if window_is_open := origin is None and job.settings.drafter.sliding_window is None:
+            config = replace(config, sliding_window=LONGEST_WINDOW)  # Until the samples say.
         await job.source.verify(config.taps)
         async with AsyncExitStack() as stack:
             precompiled = None
             if new:
                 row = await job.data.run(job.row_shape, corpus)
-                memory = await job.data.run(job.memory, config, row)
-                await job.data.run(check_memory, memory, job.placement, job.world.size, row)
+                memory = await self._check_row(config, row)
                 if corpus.census.to_regenerate or job.settings.data.self_prompts:
                     helpers = compiling_ahead(job, config, row, memory)
                     precompiled = await stack.enter_async_context(helpers)
@@ -132,14 +134,22 @@ class Run:
                 samples = await job.data.run(to_judge, store, kept)
                 if warning := await job.source.judge(samples):
                     job.notice(warning)
-            if origin is None and job.settings.drafter.sliding_window is None:
-                positions = await job.data.run(store.trained_positions)
-                config = replace(
-                    config, sliding_window=default_window(positions, config.block_size)
-                )
             bounds = partial(corpus.length_bounds, job.settings.generate.max_new_tokens)
             loader = StoreLoader(store, bounds, job.data, job.world, corpus.history.runs)
+            if new and (long := await job.data.run(loader.long_row, job.settings)):
+                await self._check_row(config, row := long)
+            if window_is_open:
+                positions = await job.data.run(store.trained_positions, row[0])
+                window = default_window(positions, config.block_size)
+                config = replace(config, sliding_window=window)
             return await train(job, config, loader, origin, self._control, publisher, precompiled)
+
+    async def _check_row(self, config: DrafterConfig, row: tuple[int, int]) -> dict[str, float]:
+        """Its memory plan, if that fits."""
+        job = self._job
+        memory = await job.data.run(job.memory, config, row)
+        await job.data.run(check_memory, memory, job.placement, job.world.size, row)
+        return memory
 
     async def _finish(
         self, last: Checkpoint, prompts: list[Prompt], chat: Chat, publisher: Publisher

@@ -127,6 +127,7 @@ async def train(
         graphs=replicas.workers[0].replica.graphs.mode,
         target_mode=await job.source.describe(),
         sliding_window=config.sliding_window,
+        cut=loader.cut,
     )
     await job.record(planned)
     with job.timer.stage("train"), control.training():

@@ -9,15 +9,19 @@ from asyncdflash.data.store import SampleStore
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import Settings
-from asyncdflash.train.plan import Plan, make_plan, row_shape
+from asyncdflash.train.plan import Plan, long_row, make_plan, row_shape
 
 
 class DataLoader(Protocol):
-    """`digest` names the data. One that `idles` may have no rows for a long time."""
+    """`digest` names the data. One that `idles` may have no rows for a long time.
+
+    After `plan`, `cut` is the share of the samples that are not whole, if that is known.
+    """
 
     digest: str
     samples: int
     idles: bool
+    cut: float | None
 
     def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
         """Called once, on the data executor. A resumed run keeps the plan that it began with."""
@@ -34,6 +38,7 @@ class StoreLoader:
     """
 
     idles = False
+    cut: float | None = None
 
     def __init__(
         self,
@@ -52,7 +57,7 @@ class StoreLoader:
         seed = resumed.seed if resumed else settings.train.seed + self._earlier_runs
         self._rows = Rows(self._store, *shape, seed, packs)
         plan = resumed or replace(make_plan(settings, width, *shape, len(self._rows)), seed=seed)
-        self._size = plan.rows_per_step
+        self._size, self.cut = plan.rows_per_step, self._store.cut_share(plan.row_length)
         return plan
 
     async def rows(self, step: int) -> list[Row]:
@@ -60,7 +65,12 @@ class StoreLoader:
         numbers = range((step - 1) * self._size + world.rank, step * self._size, world.size)
         return await self._data.run(list, map(self._rows.row, numbers))
 
+    def long_row(self, settings: Settings) -> tuple[int, int] | None:
+        return long_row(settings, self._store.lengths, self._store.trained)
+
     def _shape(self, settings: Settings, packs: bool) -> tuple[int, int]:
+        if shape := self.long_row(settings):
+            return shape
         longest, (bound, trained) = int(self._store.lengths.max()), self._bounds()
         if not packs:  # It is not compiled, and would spend its time on padding.
             return row_shape(settings, longest, self._store.trained, packs)

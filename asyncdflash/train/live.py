@@ -95,6 +95,7 @@ class LiveLoader:
     """The `DataLoader` of a live run. Made on the data executor, which alone changes it."""
 
     digest, samples, idles = "live", 0, True
+    cut: float | None = None
 
     def __init__(self, settings: Settings, chat: Chat, data: Executor, emit: Emit) -> None:
         self._settings, self._chat, self._data, self._emit = settings, chat, data, emit

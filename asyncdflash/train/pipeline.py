@@ -18,14 +18,17 @@ from asyncdflash.runtime.ring import Buffer, Ring
 from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.train.data_parallel import DataParallel
 from asyncdflash.train.metrics import PendingMetrics
+from asyncdflash.train.passes import split_row
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.taps import TapSource
 from asyncdflash.train.validation import Validation
 
 
 class _Packed(NamedTuple):
+    """The target reads `tokens`. Each of the drafter's `passes` is as a `Pass`."""
+
     tokens: Tensor
-    anchors: Tensor
+    passes: list[tuple[Tensor, Tensor, int]]
     filled: int
 
 
@@ -69,7 +72,7 @@ class Pipeline:
             make_buffer = partial(shard.replica.make_buffer, self.plan.row_length)
             buffers = [await executor.run(make_buffer) for _ in range(depth)]
             self._rings.append(Ring(buffers))
-            await executor.run(shard.warm_up, row.tokens, row.anchors, buffers[0])
+            await executor.run(shard.warm_up, *row.passes[0][:2], buffers[0])
 
     async def feed(
         self,
@@ -132,11 +135,14 @@ class Pipeline:
         executor, shard = self.replicas.members[replica]
         async with self._rings[replica].receive() as (buffer, (row, written)):
             await written()
-            await executor.run(shard.replica.forward_backward, row.tokens, row.anchors, buffer)
+            for tokens, anchors, start in row.passes:
+                await executor.run(shard.replica.forward_backward, tokens, anchors, buffer, start)
         return row.filled
 
     def _pack(self, row: Row) -> _Packed:
-        tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
-        if self._pin:
-            tokens, anchors = tokens.pin_memory(), anchors.pin_memory()
-        return _Packed(tokens, anchors, row.filled)
+        def tensor(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).pin_memory() if self._pin else torch.from_numpy(values)
+
+        split = split_row(row, self.replicas.workers[0].replica.config, self.plan.passes)
+        passes = [(tensor(x.tokens), tensor(x.anchors), x.start) for x in split]
+        return _Packed(tensor(row.tokens), passes, row.filled)

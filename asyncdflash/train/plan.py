@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from asyncdflash.data.limits import MOST_CUT
 from asyncdflash.errors import InputError
 from asyncdflash.settings import Settings
 from asyncdflash.train.loss import Weighting
@@ -12,6 +15,10 @@ _EPOCHS = 3
 # By default a step grows with the data, up to this many tokens, while an epoch keeps 500 steps.
 _MOST_TOKENS = 24576
 _STEPS_IN_EPOCH = 500
+# By default the drafter takes at most this many anchors at a time.
+_PASS_ANCHORS = 512
+# The share of the samples that a long row holds whole.
+_WHOLE = 0.99
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +37,8 @@ class Plan:
     # Whether samples share a row. The first release did not record it.
     packs: bool | None = None
     exact_gradient: bool = False
+    # The drafter's, among which a row's anchors are divided.
+    passes: int = 1
 
     def lr_at(self, step: int) -> float:
         return rate_at(step, self.steps, self.lr, self.tuned)
@@ -44,13 +53,32 @@ def row_shape(settings: Settings, longest: int, trained: float, packs: bool) -> 
     wanted = max(512, 4 * longest) if packs else longest
     wanted = min(wanted, max(longest, settings.train.batch_tokens or wanted))
     length = settings.data.max_length or min(settings.data.longest_sample, _round_up(wanted, 128))
-    return length, settings.train.anchors or _round_up(int(length * min(trained / 5, 1 / 6)), 16)
+    return length, _anchors(settings, length, trained)
+
+
+def long_row(settings: Settings, lengths: np.ndarray, trained: float) -> tuple[int, int] | None:
+    """The shape for samples of these lengths, if the usual row would cut too many."""
+    if (lengths > settings.data.longest_sample).sum() <= MOST_CUT * len(lengths):
+        return None
+    length = _round_up(int(np.quantile(lengths, _WHOLE, method="higher")), 128)
+    return length, _anchors(settings, length, trained)
+
+
+def count_passes(settings: Settings, anchors: int) -> int:
+    return 1 if settings.train.anchors else max(1, math.ceil(anchors / _PASS_ANCHORS))
+
+
+def _anchors(settings: Settings, length: int, trained: float) -> int:
+    wanted = int(length * min(trained / 5, 1 / 6))
+    return settings.train.anchors or _round_up(wanted, 16 * count_passes(settings, wanted))
 
 
 def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: int = 0) -> Plan:
     """For a drafter of this width, and an epoch of so many rows; a stream has no epochs."""
     train = settings.train
-    by_default = min(rows // _STEPS_IN_EPOCH, _MOST_TOKENS // length)
+    # Long rows hold no more samples than short ones, so a step keeps as many.
+    most = _MOST_TOKENS // min(length, settings.data.longest_sample)
+    by_default = min(rows // _STEPS_IN_EPOCH, most)
     rows_per_step = max(1, train.batch_tokens // length if train.batch_tokens else by_default)
     steps = train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None
     return Plan(
@@ -64,6 +92,7 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         seed=train.seed,
         tuned=train.tuned and train.optimizer == "muon",
         exact_gradient=train.exact_gradient,
+        passes=count_passes(settings, anchors),
     )
 
 

@@ -26,6 +26,7 @@ from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.train.data_parallel import Shard
 from asyncdflash.train.distillation import Distillation
+from asyncdflash.train.passes import split_row
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
 
@@ -102,7 +103,8 @@ def _warm_up(step: Step) -> None:
     world.rank, world.size = step.rank, step.processes  # They decide the shard's size.
     replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
     shard = Shard(replica, plan, world, 0, step.replicas)
-    row = make_row([], plan.row_length, plan.anchors, np.random.default_rng(0))
+    empty = make_row([], plan.row_length, plan.anchors, np.random.default_rng(0))
+    (row,) = split_row(empty, config, plan.passes)
     buffer = shard.replica.make_buffer(plan.row_length)
     shard.warm_up(torch.from_numpy(row.tokens), torch.from_numpy(row.anchors), buffer)
 

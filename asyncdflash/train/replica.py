@@ -42,7 +42,7 @@ class Replica:
         has_peers: bool = False,
         distillation: Distillation | None = None,
     ) -> None:
-        self.graphs, self._head = graphs, head
+        self.graphs, self.config, self._head = graphs, head.config, head
         self._drafter = drafter = make_drafter(head.config)
         device = head.weight.device
         self.specs = drafter.parameter_specs(None if tap_scales is None else tap_scales.to(device))
@@ -75,10 +75,12 @@ class Replica:
         width = fc.in_features + (fc.out_features if self._teacher else 0)
         return Buffer(self.weights.new_zeros(row_length, width))
 
-    def forward_backward(self, tokens: Tensor, anchors: Tensor, buffer: Buffer) -> None:
-        """Add one row's gradient and metrics, from the taps in `buffer`."""
+    def forward_backward(
+        self, tokens: Tensor, anchors: Tensor, buffer: Buffer, start: int = 0
+    ) -> None:
+        """Add one pass's gradient and metrics. Its taps begin at `start` of `buffer`."""
         with buffer.turn(self.grads.device) as taps:
-            self._run_accumulate(tokens, anchors, taps)
+            self._run_accumulate(tokens, anchors, taps[start : start + tokens.shape[1]])
 
     def discard_gradient(self) -> dict[str, float]:
         """Drop that of the rows since the last step, and return their metrics."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -76,10 +77,11 @@ def configure(folder, *paths, data=None, **sections):
     return Settings(**{"target": {"model": "tiny"}, **sections}, output=folder / "run", data=data)
 
 
-def load(settings, template=CHATML, frozen=False):
-    folder = settings.output / "data"
-    list(prepare(settings, *target(template), folder, frozen=frozen))
-    return Corpus(settings, *target(template), folder)
+def load(settings, template=CHATML, frozen=False, context=0):
+    folder, (tokenizer, vocabulary) = settings.output / "data", target(template)
+    vocabulary = replace(vocabulary, context=context)
+    list(prepare(settings, tokenizer, vocabulary, folder, frozen=frozen))
+    return Corpus(settings, tokenizer, vocabulary, folder)
 
 
 def dumped(folder, *paths, **data):

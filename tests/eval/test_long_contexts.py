@@ -20,7 +20,9 @@ pytestmark = pytest.mark.anyio
 async def test_the_default_window_keeps_the_acceptance_where_none_loses_it(prompts_file, tmp_path):
     """The target itself looks only a few tokens back, so its replies are the same either way."""
     near = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}
-    folder = tiny.save_target(tmp_path / "target", tiny.qwen3(num_hidden_layers=2, initializer_range=0.04, **near))
+    folder = tiny.save_target(
+        tmp_path / "target", tiny.qwen3(num_hidden_layers=2, initializer_range=0.04, **near)
+    )
     target = tiny.load_target(folder)
     unrelated = tiny.random_sample(500, 0, 99).ids.tolist()
     prompts = [[1, *tiny.random_sample(8, 0, seed).ids.tolist(), 0, 2] for seed in range(12)]
@@ -59,7 +61,9 @@ def test_a_quarter_of_the_anchors_fill_the_default_window(lengths, window):
     assert default_window(np.concatenate([*map(np.arange, lengths)]), 16) == window
 
 
-async def test_training_can_give_a_drafter_another_window_and_evaluation_cannot(make_settings, tmp_path):
+async def test_training_can_give_a_drafter_another_window_and_evaluation_cannot(
+    make_settings, tmp_path
+):
     async def window(name, start=None, **drafter):
         settings = make_settings(drafter=drafter, train={"steps": 1})
         settings.output, settings.continue_from = tmp_path / name, start and tmp_path / start

@@ -44,7 +44,7 @@ class Scribe:
         return self.tokenizer.encode(self.form.format(f"Word {seed % 10**6}") + "<|im_end|>")
 
 
-async def run(settings, *scribes, template=CHATML):
+async def run(settings, *scribes, template=CHATML, context=0):
     """The report, the store and the events. Without scribes, loading the target is an error."""
 
     @asynccontextmanager
@@ -56,7 +56,8 @@ async def run(settings, *scribes, template=CHATML):
                 scribe.temperature = temperature
             yield list(map(Writer, executors, scribes))
 
-    corpus, events, writers = load(settings, template), [], SimpleNamespace(open=open_writers)
+    corpus = load(settings, template, context=context)
+    events, writers = [], SimpleNamespace(open=open_writers)
     async with start_executor("data") as data:
         report = await regenerate(settings, corpus, data, writers, events.append)
     return report, corpus.samples(report.replies), events

@@ -1,0 +1,94 @@
+"""The default limits follow the replies."""
+
+import re
+
+import numpy as np
+import pytest
+
+from asyncdflash.events import Notice
+from tests.data.kit import configure, load, talk, write
+from tests.regenerate.test_replies import Scribe, prompts, run
+
+pytestmark = pytest.mark.anyio
+CONTEXT = 40_000
+
+
+class Thinker(Scribe):
+    """Its reply to question i has `lengths[i]` tokens, or else 9. A negative length is a loop's."""
+
+    def __init__(self, lengths, **options):
+        super().__init__(**options)
+        self.lengths, self.limits = lengths, []
+
+    def step(self):
+        if len(self.limits) == self.fail_at:
+            raise MemoryError
+        request = self.waiting.pop(0)
+        number = re.findall(r"Question (\d+)", self.tokenizer.decode(request.prompt))[-1]
+        length = self.lengths.get(int(number), 9)
+        words = np.random.default_rng(request.seed).integers(30, 60, length if length > 0 else 7)
+        self.limits.append(request.limit)
+        assert request.take([*np.resize(words, abs(length) - 1).tolist(), *request.end_ids])
+        return [request]
+
+
+def job(folder, records, **sections):
+    held = {"path": [str(write(folder / "held.jsonl", ["Another?"]))]}
+    return configure(folder, records, eval=held, **sections)
+
+
+async def written(settings, thinker):
+    """The report, the replies' lengths and the notices."""
+    report, store, events = await run(settings, thinker, context=CONTEXT)
+    notices = [event.message for event in events if isinstance(event, Notice)]
+    assert report.cut == round(store.cut_share(CONTEXT) * report.conversations)
+    return report, [int(sample.mask.sum()) for sample in store], notices
+
+
+async def test_a_few_long_replies_and_any_number_of_loops_are_cut_as_ever(tmp_path):
+    thinker = Thinker({0: 5000, 1: 5000} | dict.fromkeys(range(2, 12), -5000))
+    report, lengths, notices = await written(job(tmp_path, prompts(tmp_path, 40)), thinker)
+    assert (report.cut, lengths, notices) == (12, [2048] * 12 + [9] * 28, [])
+    assert thinker.limits == [2048] * 40
+
+
+async def test_many_are_written_whole_and_a_kill_changes_nothing(tmp_path):
+    wanted = dict.fromkeys(range(0, 200, 8), 4000) | {1: 20_000}
+    (tmp_path / "killed").mkdir()
+    whole, killed = (job(x, prompts(tmp_path, 200)) for x in (tmp_path, tmp_path / "killed"))
+    report, lengths, (notice,) = await written(whole, thinker := Thinker(wanted))
+    assert (report.written, report.cut) == (200, 1) and "may now have 16,384" in notice
+    assert 16_300 < lengths.pop(1) < 16_384 and sorted(lengths) == [9] * 174 + [4000] * 25
+    short = thinker.limits.count(2048)
+    assert short < 200  # It does not wait for the end to find out.
+    assert report.replies.read_text().count("\n") == 200
+    for fail_at in (30, short + 10):
+        with pytest.raises(MemoryError):
+            await written(killed, Thinker(wanted, fail_at=fail_at))
+    stores = [(await run(x, Thinker(wanted), context=CONTEXT))[1] for x in (whole, killed)]
+    assert stores[0].digest == stores[1].digest
+
+
+@pytest.mark.parametrize("reply", [100, 4000])
+async def test_a_limit_that_is_set_holds(tmp_path, reply):
+    settings = job(tmp_path, prompts(tmp_path, 3), generate={"max_new_tokens": reply})
+    report, lengths, notices = await written(settings, Thinker({0: 5000}))
+    assert (report.cut, lengths, notices) == (1, [reply, 9, 9], [])
+
+
+@pytest.mark.parametrize("others, replies", [(3, 3), (60, 1)])
+async def test_long_prompts_and_conversations_raise_the_samples_limit(tmp_path, others, replies):
+    long = "a b " * 2000 + "Question 0?"
+    records = [long, {"messages": talk("Question 1?", "Old", long)}]
+    records += [f"Question {2 + i}?" for i in range(others)]
+    settings = job(tmp_path, write(tmp_path / "a.jsonl", records), generate={"max_new_tokens": 20})
+    report, lengths, _ = await written(settings, Thinker({}))
+    assert (report.cut, lengths) == (2 * (others == 60), [9] * (replies + others))
+
+
+def test_a_resumed_run_keeps_the_longest_sample_that_it_began_with(tmp_path):
+    settings = job(tmp_path, prompts(tmp_path))
+    assert load(settings).chat.longest == 3072
+    assert load(settings, frozen=True, context=CONTEXT).chat.longest == 3072
+    assert load(settings, context=CONTEXT).chat.longest == 16_384
+    assert load(settings, context=8192).chat.longest == 8192
