@@ -35,7 +35,7 @@ from asyncdflash.runtime.devices import describe
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
 from peers import PEERS, time_peer
 
-RELEASE = "--drafter.variant dflash2 --train.distill false"
+RELEASE = "--drafter.variant dflash2 --drafter.sliding-window 0 --train.distill false"
 PAPER = f"{RELEASE} --drafter.variant dflash --train.optimizer adamw --train.loss decay"
 PAPERS_RATE = 7e-4
 PARTS = ("gain", "few", "long", "paper")
