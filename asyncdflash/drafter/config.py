@@ -41,11 +41,13 @@ class StoredKeys(dict[str, Any]):
             raise InputError("its dflash_config should be a JSON object")
         return cls({key: x for part in (stored, own) for key, x in part.items() if x is not None})
 
-    def whole(self, key: str, least: int = 1) -> int:
+    def whole(self, key: str, least: int = 1, most: float = math.inf) -> int:
         if type(value := self._needed(key)) is not int or value < least:
             raise InputError(
                 f"its {key} should be a whole number from {least} on, not {value!r:.80}"
             )
+        if value > most:
+            raise InputError(f"its {key} should be at most {most}, not {value!r:.80}")
         return value
 
     def divisor(self, key: str, multiple: int) -> int:

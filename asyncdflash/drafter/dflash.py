@@ -80,12 +80,14 @@ class SlotCost(NamedTuple):
     """What a variant adds to training one slot, for the estimates of time and memory.
 
     Outside the layers, it multiplies by so many `weights`, and has so many values `kept` for the
-    backward pass. Its other work takes as long as the bytes of `traffic` would.
+    backward pass. Its other work takes as long as the bytes of `traffic` would. It needs more
+    `buffers` of the size of a chunk's logits.
     """
 
     weights: int = 0
     kept: int = 0
     traffic: float = 0
+    buffers: int = 0
 
 
 def previous_tokens(anchors: Tensor, labels: Tensor) -> Tensor:

@@ -109,7 +109,8 @@ class DSpark(DFlash):
     def slot_cost(self) -> SlotCost:
         """The biases and the logits' gradient are each written once, and read again."""
         biases, size = self.markov_head.markov_w2.weight, self.config.vocab_size
-        return SlotCost(biases.numel(), self.config.hidden_size + 2 * biases.shape[1], 12 * size)
+        kept = self.config.hidden_size + 2 * biases.shape[1]
+        return SlotCost(biases.numel(), kept, traffic=12 * size, buffers=2)
 
     def logit_bias(self, anchors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         markov = self.markov_head

@@ -212,15 +212,15 @@ class LiLiCorr(DFlash):
         stored.only("lilicorr_enabled", True)
         stored.only("sample_from_anchor", False)
         # As in the runtimes, 0 is the drafter's own width.
-        width = stored.whole("lilicorr_hidden_size", least=0) or config.hidden_size
+        width = stored.whole("lilicorr_hidden_size", least=0, most=2**16) or config.hidden_size
         options: dict[str, Any] = {
             "lilicorr_enabled": True,
             "lilicorr_hidden_size": width,
             "lilicorr_num_heads": stored.divisor("lilicorr_num_heads", width),
             "lilicorr_candidate_topk": stored.divisor("lilicorr_candidate_topk", 16),
+            "lilicorr_factor_dim": stored.whole("lilicorr_factor_dim", most=2**16),
+            "lilicorr_num_layers": stored.whole("lilicorr_num_layers", most=64),
         }
-        for key in ("lilicorr_factor_dim", "lilicorr_num_layers"):
-            options[key] = stored.whole(key)
         for key in ("lilicorr_mlp_ratio", "lilicorr_logit_scale", "lilicorr_vector_eps"):
             options[key] = stored.positive(key)
         if stored.get("conv_kernel_size") or stored.get("conv_group_size"):

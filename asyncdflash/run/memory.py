@@ -52,8 +52,8 @@ def plan_memory(
     for_slot += width * cast(Layer, drafter.layers[0]).kept_states
     for_key = width + 3 * config.kv_heads * config.head_dim
     kept = config.layers * (slots * for_slot + (slots + keys) * for_key)
-    kept += slots * drafter.slot_cost().kept
-    logits = min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
+    kept += slots * (own := drafter.slot_cost()).kept
+    logits = (1 + own.buffers) * min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
     taps = length * (len(config.taps) + settings.train.distill) * width
     # FP8 keeps quantised copies of frozen matrices beside the plain ones.
     layers = spec.parameters * (settings.target.precision == "fp8")

@@ -315,6 +315,7 @@ async def test_a_run_learns_on_two_replicas_and_is_warm_started(
         ("lilicorr", {"lilicorr_vector_eps": "1e-4"}, "lilicorr_vector_eps should be a number"),
         ("lilicorr", {"lilicorr_num_heads": 5}, "lilicorr_num_heads should divide 64"),
         ("lilicorr", {"lilicorr_candidate_topk": 6}, "lilicorr_candidate_topk should divide 16"),
+        ("lilicorr", {"lilicorr_num_layers": 10**12}, "lilicorr_num_layers should be at most 64"),
         ("lilicorr", {"conv_group_size": None}, "has no conv_group_size"),
         ("lilicorr", {"sample_from_anchor": True}, "sample_from_anchor"),
         ("dspark", {"markov_head_type": "rnn"}, 'markov_head_type is "rnn"'),
