@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its sources")
     parser.add_argument("--only", nargs="+", choices=FOR_A_CPU, default=list(FOR_A_CPU))
     parser.add_argument("--no-baseline", action="store_true")
+    parser.add_argument("--outtype", default="bf16", help="with f32, it writes eval's own replies")
     given, rest = parser.parse_known_args()
     values = flags.parse(["bench", *rest])
     del values["command"]
@@ -84,7 +85,7 @@ def main() -> None:
         for title, command in evaluated.serving.items():
             if (runtime := title.split()[0]) not in given.only:
                 continue
-            print(command, flush=True)
+            print(command := command.replace("type bf16", f"type {given.outtype}"), flush=True)
             *steps, last = command.splitlines()
             for step in steps:
                 subprocess.run(step, shell=True, check=True, **where)
