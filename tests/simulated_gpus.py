@@ -249,6 +249,7 @@ def simulate(monkeypatch, count=8):
         "Stream": Stream,
         "Event": Event,
         "current_stream": current_stream,
+        "default_stream": lambda device: DEFAULT[device.index],
         "set_device": set_device,
         "set_stream": set_stream,
         "stream": on_stream,

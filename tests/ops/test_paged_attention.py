@@ -37,7 +37,7 @@ def test_it_is_plain_attention(case, device, dtype, triton):
     query = draw(4 * width, heads, dims[0])
     new = [draw(4 * width, kv_heads, dim) for dim in dims]
     sinks = draw(heads) if case.get("sinks") else None
-    before = [pages[:, table].flatten(2, 3).double() for pages in layer]
+    before = [pages[:, table].flatten(2, 3).double() for pages in layer[:2]]
     positions = (torch.tensor(firsts)[:, None] + torch.arange(width)).to(device)
     with PagedBatch(table, positions, size, triton).attending([layer]):
         found = paged_attention(query, *new, window, causal, None, case.get("softcap"), sinks)

@@ -85,8 +85,8 @@ async def test_two_servers_give_the_local_losses_and_acceptance(local, server, s
 async def test_replay_gains_what_speculative_decoding_does(variant, tokens_file, tmp_path):
     """A target with little in its layers repeats itself, so that drafts are partly accepted."""
     target = tiny.save_target(tmp_path / "target", tiny.qwen3(initializer_range=0.03))
-    prompts = tiny.save_prompts(tmp_path / "prompts.jsonl", 24)
-    sections = {"generate": {"temperature": 0, "max_new_tokens": 8}, "eval": {"limit": 4}}
+    prompts = tiny.save_prompts(tmp_path / "prompts.jsonl", 40)
+    sections = {"generate": {"temperature": 0, "max_new_tokens": 8}, "eval": {"limit": 8}}
     sections |= {"drafter": DRAFTER | {"variant": variant}, "train": {"steps": 12, "lr": 0.02}}
     events = await tiny.run(settings := tiny.settings(target, prompts, tmp_path / "a", **sections))
     (expected,) = tiny.of(Evaluated, events)

@@ -67,8 +67,14 @@ def test_no_two_streams_race(runs, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_nothing_goes_through_a_default_stream(runs, layout):
-    assert [x for x in runs[layout] if x[1] and x[1].name == "default"][:5] == []
+def test_nothing_but_loading_goes_through_a_default_stream(runs, layout):
+    """Transformers loads on those. The host waits for them, and they only free the weights then."""
+    default = [x for x in runs[layout] if x[1] and x[1].name == "default" and x[0] != "free"]
+    for stream in {x[1] for x in default}:
+        own = [x for x in default if x[1] is stream]
+        ends = [x for x in own if x[0] == "record" and x[2].site == "_on_default_streams"]
+        assert ends == own[-1:]
+    assert bool(default) == ("server" not in layout)
 
 
 def test_without_any_one_of_the_waits_two_streams_race(runs):
