@@ -56,19 +56,25 @@ class MetricsFile:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "metrics.jsonl"
 
-    def rewind(self, step: int) -> None:
-        """Drop the steps after this one, which a resumed run takes again, and any torn line."""
-        if self._path.exists():
-            kept = [event for event in self.read() if (event.get("step") or 0) <= step]
-            kept = [event for event in kept if step or event.get("event") != "notice"]
-            write_text(self._path, "".join(f"{json.dumps(event)}\n" for event in kept))
+    def rewind(self, step: int) -> str | None:
+        """Drop the steps after this one, which a resumed run takes again, and any torn line.
+
+        Returns a warning if a line is damaged otherwise than by a kill, which tears only the last.
+        """
+        if not self._path.exists():
+            return None
+        lines = self._path.read_bytes().split(b"\n")[:-1]
+        damaged = [n for n, line in enumerate(lines, 1) if line.strip() and not _event(line)]
+        kept = [event for event in self.read() if (event.get("step") or 0) <= step]
+        kept = [event for event in kept if step or event.get("event") != "notice"]
+        write_text(self._path, "".join(f"{json.dumps(event)}\n" for event in kept))
+        if not damaged:
+            return None
+        return f"{self._path}:{damaged[0]} is damaged, and is dropped; in all, {len(damaged)} are"
 
     def read(self) -> list[dict[str, Any]]:
-        events = []
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            with suppress(ValueError):
-                events.append(json.loads(line))
-        return events
+        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        return [*filter(None, map(_event, lines))]
 
     def ends_non_finite(self) -> bool:
         """Whether the last step was dropped."""
@@ -107,6 +113,13 @@ def read_report(folder: Path, step: int, asked: dict[str, Any] | None = None) ->
         pass
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{file} is damaged, or cannot be read") from error
+    return None
+
+
+def _event(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        if isinstance(event := json.loads(line), dict):
+            return event
     return None
 
 

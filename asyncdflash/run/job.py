@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 from asyncdflash.data.chat import Vocabulary
 from asyncdflash.data.corpus import Corpus, eval_prompts, prepare
@@ -56,6 +57,8 @@ _one_at_a_time = threading.Lock()
 # The stages whose jobs are all short. A download or a compilation may take any time.
 _WATCHED = ("generate", "train", "evaluate")
 _MOST_NOTICES = 50
+
+T = TypeVar("T")
 
 
 class Job:
@@ -131,12 +134,12 @@ class Job:
             await self.data.run(self._keep, event)
         self.emit(event)
 
-    async def lead(self, work: Callable[[], object]) -> None:
+    async def lead(self, work: Callable[[], T]) -> T | None:
         """Change the run's folder in the leader, while no other process reads it."""
         await self.world.barrier("before")
-        if self.world.leads:
-            await self.data.run(work)
+        result = await self.data.run(work) if self.world.leads else None
         await self.world.barrier("after")
+        return result
 
     async def resume_point(self) -> Checkpoint | None:
         """The folder's newest checkpoint, whose defaults the settings then have."""

@@ -60,7 +60,7 @@ class Run:
             job.notice("no runtime can serve this drafter; asyncdflash check says why")
         # An eval.path that has changed since the first run is read before any long work.
         changed = await job.eval_prompts() if checkpoint and settings.eval.path else None
-        await job.lead(partial(self._open_folder, origin))
+        await self._open_folder(origin)
         await job.lead(partial(self._save_held_out, corpus))
 
         def prompts() -> list[Prompt]:
@@ -96,7 +96,7 @@ class Run:
         loader = await job.data.run(LiveLoader, job.settings, chat, job.data, job.emit)
         for message in loader.notices:
             job.notice(message)
-        await job.lead(partial(self._open_folder, origin))
+        await self._open_folder(origin)
         job.warn_of_leak(await job.data.run(starting_history, job.settings), loader.held_out())
         job.evaluator.mode = "eager"  # The host may be using PyTorch by the time that it ends.
         publisher = self._publisher(loader.held_out, job.settings.eval.every or _LIVE_EVERY)
@@ -268,13 +268,18 @@ class Run:
     def _save_held_out(self, corpus: Corpus) -> None:
         write_text(self._output / "held-out.jsonl", held_out_text(corpus.held_out()))
 
-    def _open_folder(self, origin: Origin) -> None:
+    async def _open_folder(self, origin: Origin) -> None:
+        if warning := await self._job.lead(partial(self._prepare_folder, origin)):
+            self._job.notice(warning)
+
+    def _prepare_folder(self, origin: Origin) -> str | None:
         job, step = self._job, origin.step if isinstance(origin, Checkpoint) else 0
         write_text(self._output / SAVED, job.settings.to_toml())
         (self._output / STARTED_IN).write_bytes(bytes(Path.cwd()))
-        job.metrics.rewind(step)
+        warning = job.metrics.rewind(step)
         job.trackers.open(job.settings, step)
         discard_drafts(self._output)
+        return warning
 
 
 def _check_unused(output: Path) -> None:

@@ -162,6 +162,15 @@ async def test_a_damaged_checkpoint_falls_back_to_the_one_before(file, damage, m
     assert tiny.logged_losses(settings.output) == tiny.losses(first)
 
 
+async def test_damaged_metrics_are_named_unless_a_kill_tore_the_last_line(make_settings):
+    first = await tiny.run(settings := make_settings(train={"steps": 2}))
+    file = settings.output / "metrics.jsonl"
+    file.write_text(f'\n{{"step\n7\n{file.read_text()}{{"event": "step')
+    (notice,) = tiny.of(Notice, await tiny.run(settings))[:1]
+    assert notice.message == f"{file}:2 is damaged, and is dropped; in all, 2 are"
+    assert tiny.logged_losses(settings.output) == tiny.losses(first)
+
+
 async def test_a_checkpoint_of_a_later_format_is_refused(make_settings):
     (saved,) = tiny.of(Checkpointed, await tiny.run(make_settings()))
     file = saved.path / "checkpoint.json"
