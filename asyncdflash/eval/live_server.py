@@ -42,18 +42,6 @@ class Drafts(NamedTuple):
         return 1 + self.accepted / self.passes if self.passes else None
 
 
-def make_client(settings: Settings) -> httpx.AsyncClient:
-    """It goes by no proxy, whose time would count as the server's."""
-    key = settings.bench.api_key and settings.bench.api_key.get_secret_value()
-    return httpx.AsyncClient(
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        # A large pool of idle connections takes this process longer than a new connection does.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        timeout=None,
-        trust_env=False,
-    )
-
-
 class LiveServer:
     """Nothing is tried twice: that would be no measurement.
 

@@ -33,7 +33,7 @@ def overall(drafted: Decoded) -> Acceptance:
 
 def difference(ours: Decoded, theirs: Decoded) -> tuple[float, float | None, float | None]:
     """Of the acceptance lengths, and its interval. A prompt is drawn for both or for neither."""
-    totals = np.hstack([_totals(ours), _totals(theirs)])
+    totals = np.hstack([reply_totals(ours), reply_totals(theirs)])
     totals, gap = totals[totals[:, 1::2].all(1)], ours.acceptance_length - theirs.acceptance_length
     if len(totals) < 2:
         return gap, None, None
@@ -103,7 +103,7 @@ def speedup(
     return acceptance.length * median(ratios), ends
 
 
-def _totals(drafted: Decoded) -> np.ndarray:
+def reply_totals(drafted: Decoded) -> np.ndarray:
     """[replies, 2]: the tokens that each gained, and its passes."""
     return np.array([(sum(map(len, reply[1:])), len(reply[1:])) for reply in drafted.pieces])
 

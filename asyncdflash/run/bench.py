@@ -11,12 +11,13 @@ from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.history import drafter_history
 from asyncdflash.data.split import History
 from asyncdflash.errors import InputError
-from asyncdflash.eval.live_server import LiveServer, make_client
+from asyncdflash.eval.live_server import LiveServer
 from asyncdflash.events import Benched, Emit, Load, Notice, Progress
 from asyncdflash.run.job import open_job
 from asyncdflash.run.machine import for_reading
 from asyncdflash.settings import Settings
 from asyncdflash.settings_sources import SAVED
+from asyncdflash.target.server import make_client
 
 # Each client sends at least so many requests.
 _ROUNDS = 2
@@ -36,7 +37,7 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
         if history.count(prompts):
             job.warn_of_leak(history, prompts)
         report = await job.data.run(_best_report, settings, drafter, prompts)
-        client = await job.data.run(make_client, settings)
+        client = await job.data.run(make_client, given.api_key)
     async with client:
         urls = {"bench.server": given.server, "bench.baseline": given.baseline}
         servers = [LiveServer(name, url, settings, client) for name, url in urls.items() if url]

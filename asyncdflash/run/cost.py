@@ -18,7 +18,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
 from asyncdflash.run.machine import Card, Machine
-from asyncdflash.run.memory import by_device, cache_room, plan_memory, replica_bytes
+from asyncdflash.run.memory import HELPERS_SHARE, by_device, cache_room, plan_memory, replica_bytes
 from asyncdflash.run.placement import server_gpus
 from asyncdflash.run.served import served_with
 from asyncdflash.run.timing import Timing
@@ -209,7 +209,7 @@ def _seconds(
     weights = timing.spec.loaded_bytes(timing.machine.target_dtype) * (not settings.target.server)
     left = slice(lengths.done, None)
     writes = len(lengths.replies[left]) and not _on_server(settings)
-    ahead = writes and replica_bytes(parts) < 0.15 * (2**30 * card.memory - weights)
+    ahead = writes and replica_bytes(parts) < HELPERS_SHARE * (2**30 * card.memory - weights)
     seconds = {
         "start": _START,
         "check": corpus.census.records / _RECORDS,
@@ -239,8 +239,7 @@ def _precision(settings: Settings, machine: Machine) -> str:
 
 
 def _basis(settings: Settings, spec: TargetSpec, machine: Machine, lengths: _Lengths) -> list[str]:
-    card, (targets, drafters) = machine.card, machine.placement
-    if card is None:
+    if (card := machine.card) is None:
         return ["This is for the CPU, and has no times. For a GPU, set plan.gpu, such as h100."]
     said = ["Memory is the peak in training."]
     if len(lengths.replies) > lengths.done:
@@ -257,7 +256,7 @@ def _basis(settings: Settings, spec: TargetSpec, machine: Machine, lengths: _Len
     )
     untried = {
         "this card": card.name not in ("h100", "h200"),
-        "several GPUs": len({*drafters, *(x for copy in targets for x in copy)}) > 1,
+        "several GPUs": len(machine.placement.devices) > 1,
         "a mixture of experts": spec.active_parameters < spec.parameters,
         "linear attention": spec.other_layers,
         "a quantised target": spec.quantised,

@@ -63,9 +63,10 @@ class MetricsFile:
         """
         if not self._path.exists():
             return None
-        lines = self._path.read_bytes().split(b"\n")[:-1]
-        damaged = [n for n, line in enumerate(lines, 1) if line.strip() and not _event(line)]
-        kept = [event for event in self.read() if (event.get("step") or 0) <= step]
+        lines = self._path.read_bytes().split(b"\n")
+        events = [*map(_event, lines)]
+        damaged = [n + 1 for n, line in enumerate(lines[:-1]) if line.strip() and not events[n]]
+        kept = [event for event in events if event and (event.get("step") or 0) <= step]
         kept = [event for event in kept if step or event.get("event") != "notice"]
         write_text(self._path, "".join(f"{json.dumps(event)}\n" for event in kept))
         if not damaged:

@@ -143,20 +143,14 @@ class Job:
 
     async def resume_point(self) -> Checkpoint | None:
         """The folder's newest checkpoint, whose defaults the settings then have."""
-        warnings: list[str] = []
-        checkpoint = await self.data.run(latest_checkpoint, self.settings.output, warnings.append)
-        for warning in warnings:
-            self.notice(warning)
+        checkpoint = await self._with_notices(latest_checkpoint, self.settings.output)
         if checkpoint:
             self.settings = await self.data.run(checkpoint.resumed, self.settings)
         return checkpoint
 
     async def first_weights(self) -> FirstWeights:
         """Of a run that has no checkpoint yet."""
-        warnings: list[str] = []
-        first = await self.data.run(FirstWeights, self.settings, self.spec, warnings.append)
-        for warning in warnings:
-            self.notice(warning)
+        first = await self._with_notices(FirstWeights, self.settings, self.spec)
         await self.data.run(self.evaluator.check, first.config)
         return first
 
@@ -176,12 +170,8 @@ class Job:
         return corpus
 
     async def eval_prompts(self, history: History | None = None) -> list[Prompt]:
-        warnings: list[str] = []
-        arguments = (self.settings, self.spec.tokenizer, self.vocabulary, history, warnings.append)
-        prompts = await self.data.run(eval_prompts, *arguments)
-        for warning in warnings:
-            self.notice(warning)
-        return prompts
+        arguments = (self.settings, self.spec.tokenizer, self.vocabulary, history)
+        return await self._with_notices(eval_prompts, *arguments)
 
     def row_shape(self, corpus: Corpus) -> tuple[int, int]:
         """As it is known before regeneration, and before the target is loaded."""
@@ -212,6 +202,14 @@ class Job:
         with self.timer.stage("evaluate"):
             rivals = [*rivals, *await self.data.run(lambda: self.compared)]
             return await self.evaluator.evaluate(name, prompts, self.emit, rivals)
+
+    async def _with_notices(self, work: Callable[..., T], *arguments: object) -> T:
+        """Run it on the data executor, which may not emit. Its last argument takes its warnings."""
+        warnings: list[str] = []
+        result = await self.data.run(work, *arguments, warnings.append)
+        for warning in warnings:
+            self.notice(warning)
+        return result
 
     def _use(self, remote: RemoteTarget) -> None:
         """Have the servers do all that a target here would."""

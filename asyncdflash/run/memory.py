@@ -24,6 +24,8 @@ _TARGET, _DRAFTER, _ROW = "target", "drafter and optimizer", "one row"
 _PASS = "the target's pass"
 # In GiB: CUDA's context and libraries, and the decoding engine's workspace.
 _CONTEXT, _ENGINE = 0.8, 2.75
+# Of a GPU's free memory, the most that `replica_bytes` may be for compiling ahead.
+HELPERS_SHARE = 0.15
 _ADVICE = (
     "give the roles more GPUs (target.devices, target.split, drafter.devices), use a quantised "
     "target, or lower drafter.layers"
@@ -66,7 +68,7 @@ def plan_memory(
         _PASS: passing * target_dtype.itemsize,
     }
     if settings.target.server:  # Only the embedding and the head are here, and more rows' taps.
-        parts[_TARGET], parts[_PASS] = embedding_parameters(spec) * target_dtype.itemsize, 0
+        parts[_TARGET], parts[_PASS] = spec.embedding_parameters * target_dtype.itemsize, 0
         parts[_ROW] += 3 * taps * size
     return {part: round(count / 2**30, 2) for part, count in parts.items()}
 
@@ -76,7 +78,7 @@ def by_device(
 ) -> dict[torch.device, float]:
     """The peak of training in GiB, as the driver would show it."""
     (targets, drafters), needed = machine.placement, defaultdict[torch.device, float](float)
-    shared = embedding_parameters(spec) / 2**30
+    shared = spec.embedding_parameters / 2**30
     on_first = min(plan[_TARGET], shared * machine.target_dtype.itemsize)
     for copy in targets:
         needed[copy[0]] += on_first
@@ -87,12 +89,6 @@ def by_device(
         if machine.drafter_dtype != machine.target_dtype or all(x[0] != device for x in targets):
             needed[device] += shared * machine.drafter_dtype.itemsize
     return {x: needed[x] + _CONTEXT * (x.type == "cuda") for x in sorted(needed, key=_in_order)}
-
-
-def embedding_parameters(spec: TargetSpec) -> int:
-    """Those of the target's embedding and head."""
-    matrices = 2 - bool(spec.value("tie_word_embeddings"))
-    return int(matrices * spec.vocab_size * spec.value("hidden_size"))
 
 
 def cache_bytes(spec: TargetSpec, dtype: torch.dtype) -> int:

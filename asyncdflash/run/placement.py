@@ -160,7 +160,7 @@ def _drafter_share(settings: Settings, spec: TargetSpec) -> float:
     own = slots * (3 * (drafter.layers or 5) * 12 * width**2 + head)
     own += slots * spec.vocab_size * _LOGIT_WEIGHTS
     own *= _FP8_DRAFTER if drafter.precision == "fp8" else 1
-    layers = spec.active_parameters - head * (1 if spec.value("tie_word_embeddings") else 2)
+    layers = spec.active_parameters - spec.embedding_parameters
     target = max(layers, 1) * (1 + (drafter.taps or [max(spec.depth - 3, 0)])[-1]) / spec.depth
     target *= _EXPERTS if spec.active_parameters < spec.parameters else 1
     if spec.quantised:

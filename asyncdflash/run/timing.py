@@ -9,9 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.run.machine import Card, Machine
-from asyncdflash.run.memory import cache_bytes, embedding_parameters, state_bytes
+from asyncdflash.run.memory import cache_bytes, state_bytes
 from asyncdflash.settings import Settings
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.loss import EXACT_VOCABULARY
@@ -62,8 +63,8 @@ class Timing:
 
     def regeneration(self, prompts: np.ndarray, replies: np.ndarray, free: float) -> float:
         """Of these lengths, with `free` bytes of cache for each copy of the target."""
-        targets, drafters = self.machine.placement
-        copies = len({*drafters, *(x for copy in targets for x in copy)}) // len(set(targets[0]))
+        placement = self.machine.placement
+        copies = len(placement.devices) // len(set(placement.targets[0]))
         tokens, state = replies.sum() / copies, state_bytes(self.spec)
         # For each token, a sequence's cache is read, and its state is read and written.
         cache = self._cache * np.average(prompts + replies / 2, weights=replies)
@@ -101,7 +102,7 @@ class Timing:
         distilled = self.settings.train.distill * plan.row_length / max(slots, plan.row_length)
         products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY) + distilled
         head = slots * config.vocab_size * 2 * width * products / rate
-        own = make_drafter(config).slot_cost()
+        own = self._drafter.slot_cost()
         head += slots * 6 * own.weights / self._plain_rate
         for_slot = config.vocab_size * _LOGIT_TRAFFIC + own.traffic
         traffic = slots * for_slot + 10 * sum(self._sizes.values())
@@ -109,7 +110,7 @@ class Timing:
         return layers + head + context_part + traffic / self._bandwidth
 
     def _update(self, plan: Plan, replicas: int) -> float:
-        drafter = make_drafter(self.config)
+        drafter = self._drafter
         specs, parameters = drafter.parameter_specs(), sum(self._sizes.values())
         sides = [sorted(shape) for name, shape in drafter.shapes().items() if specs[name].muon]
         arithmetic = sum(9 * short**2 * long + 11 * short**3 for short, long in sides)
@@ -152,11 +153,15 @@ class Timing:
     @cached_property
     def _layer_weights(self) -> int:
         """Those of the target that a token uses, without its embedding and head."""
-        return max(1, self.spec.active_parameters - embedding_parameters(self.spec))
+        return max(1, self.spec.active_parameters - self.spec.embedding_parameters)
+
+    @cached_property
+    def _drafter(self) -> DFlash:
+        return make_drafter(self.config)
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        return {name: x.numel() for name, x in make_drafter(self.config).shapes().items()}
+        return {name: x.numel() for name, x in self._drafter.shapes().items()}
 
     @property
     def _drafter_weights(self) -> int:

@@ -12,7 +12,7 @@ from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
 from asyncdflash.run.job import Job
-from asyncdflash.run.memory import fitting, replica_bytes
+from asyncdflash.run.memory import HELPERS_SHARE, fitting, replica_bytes
 from asyncdflash.run.placement import better_split
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.runtime.devices import free_bytes
@@ -35,9 +35,6 @@ from asyncdflash.train.trainer import Trainer
 from asyncdflash.train.validation import is_long_enough, make_validation
 
 Origin = Checkpoint | dict[str, Tensor] | None
-
-# Of a GPU's free memory.
-_HELPERS_SHARE = 0.15
 
 
 async def train(
@@ -147,7 +144,7 @@ async def compiling_ahead(
     settings, (device, *others) = job.settings, job.placement.drafters
     needed = replica_bytes(memory)
     compiled = device.type == "cuda" and settings.runtime.graphs in ("auto", "manual", "off")
-    if not compiled or needed > _HELPERS_SHARE * await job.data.run(free_bytes, device):
+    if not compiled or needed > HELPERS_SHARE * await job.data.run(free_bytes, device):
         yield None
         return
     plan, fp8 = make_plan(settings, config.hidden_size, *row), settings.drafter.precision == "fp8"

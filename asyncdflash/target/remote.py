@@ -124,7 +124,7 @@ class RemoteTarget:
         pool, target = self._pool, self._settings.target
         (self.executor,) = await pool.executors.start("target", pool.devices[0][:1], confined=True)
         (self._files,) = await pool.executors.start("files", [torch.device("cpu")], confined=True)
-        client = await self._files.run(make_client, target)
+        client = await self._files.run(make_client, target.api_key)
         pool.executors.push_async_callback(self._close, client.aclose)
         servers = [Server(url, target.model, client) for url in target.server]
         self._shards = await self.executor.run(Shards, self.spec)

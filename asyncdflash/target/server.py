@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
+from pydantic import SecretStr
 
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, hide
 from asyncdflash.settings import TargetSettings
 from asyncdflash.target.states_file import Fault
 
@@ -71,7 +72,7 @@ class Server:
         response = await self._send("POST", "completions", body | {"return_token_ids": True})
         if response.is_error:
             key = self.client.headers.get("Authorization", "").removeprefix("Bearer ")
-            said = " ".join((response.text.replace(key, "***") if key else response.text).split())
+            said = " ".join(hide(key, response.text).split())
             raise InputError(f"{self} answers {response.status_code}: {said[:300]}")
         try:
             answer = response.json()
@@ -105,9 +106,9 @@ class Server:
         return response
 
 
-def make_client(settings: TargetSettings) -> httpx.AsyncClient:
-    """It goes by no proxy: a server shares our file system."""
-    key = settings.api_key and settings.api_key.get_secret_value()
+def make_client(api_key: SecretStr | None) -> httpx.AsyncClient:
+    """It goes by no proxy: a server shares our file system, or is being timed."""
+    key = api_key and api_key.get_secret_value()
     return httpx.AsyncClient(
         headers={"Authorization": f"Bearer {key}"} if key else {},
         timeout=None,

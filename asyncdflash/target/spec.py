@@ -121,6 +121,12 @@ class TargetSpec:
         return set(self.value("layer_types", default=())) - _ATTENTION
 
     @property
+    def embedding_parameters(self) -> int:
+        """Those of its embedding and head."""
+        matrices = 2 - bool(self.value("tie_word_embeddings"))
+        return int(matrices * self.vocab_size * self.value("hidden_size"))
+
+    @property
     def recurrent_layers(self) -> int:
         return sum(kind in _RECURRENT for kind in self.value("layer_types", default=()))
 

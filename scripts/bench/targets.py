@@ -32,7 +32,7 @@ from asyncdflash.data.store import Tokens
 from asyncdflash.ops.attention import changing_shapes
 from asyncdflash.runtime.devices import describe, release_memory
 from asyncdflash.runtime.executor import start_executor
-from asyncdflash.runtime.streams import StreamEvent
+from asyncdflash.runtime.streams import wait_for_device
 from asyncdflash.settings import TargetSettings
 from asyncdflash.target.decoder import copy_decoder
 from asyncdflash.target.model import Target
@@ -56,7 +56,7 @@ def seconds_of(run: Callable[[Any], object], inputs: Sequence[Any], device: torc
     began = time.perf_counter()
     for each in inputs:
         run(each)
-    StreamEvent(device).wait(torch.device("cpu"))
+    wait_for_device(device)
     return time.perf_counter() - began
 
 

@@ -21,6 +21,7 @@ from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.eval.measure import Measurement
 from asyncdflash.eval.speculative import SpeculativeEngine
+from asyncdflash.eval.statistics import reply_totals
 from asyncdflash.files import write_text
 from asyncdflash.runtime.devices import describe, release_memory, visible_devices
 from asyncdflash.target.kv_cache import Demand
@@ -134,7 +135,7 @@ class Study:
         engine = SpeculativeEngine(self._loaded, drafter, Sampling(), demand, "eager")
         measurement = Measurement(engine, every, limit)
         list(measurement.draft())
-        totals = [(sum(map(len, x[1:])), len(x[1:])) for x in measurement.drafted.pieces]
+        totals = reply_totals(measurement.drafted).tolist()
         maths = len(prompts["maths"])
         repeated = float(np.mean([repetition(x) for x in measurement.drafted.replies]))
         return {"maths": totals[:maths], "chat": totals[maths:], "repetition": round(repeated, 3)}

@@ -13,19 +13,19 @@ import argparse
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
 import httpx
 import torch
+from servers import VLLM, serving
 from transformers import AutoModelForCausalLM
 
 import asyncdflash
@@ -37,8 +37,6 @@ from asyncdflash.drafter.export import read_config
 from asyncdflash.target.hub import find_file
 from asyncdflash.target.spec import TargetSpec
 
-# Without these, vLLM contacts addresses outside the machine.
-VLLM = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
 LLAMA_SERVER = """
 import os, sys, threading, xllamacpp as x
 p = x.CommonParams()
@@ -115,25 +113,13 @@ class Trial:
     @contextmanager
     def _serving(self, *arguments: object) -> Iterator[httpx.Client]:
         """A server on loopback, whose port is its last argument."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        command = [self.given.python, *map(str, [*arguments, port])]
+        command = [self.given.python, *map(str, arguments)]
         variables = {**VLLM, "THREADS": str(torch.get_num_threads()), **os.environ}
         with (
-            subprocess.Popen(command, env=variables, stdout=sys.stderr) as server,
-            httpx.Client(
-                base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False
-            ) as client,
+            serving(command, env=variables, stdout=sys.stderr) as url,
+            httpx.Client(base_url=url, timeout=600, trust_env=False) as client,
         ):
-            try:
-                while server.poll() is None:
-                    with suppress(httpx.TransportError):
-                        if client.get("/health").is_success:
-                            break
-                    time.sleep(0.5)
-                yield client
-            finally:
-                server.terminate()
+            yield client
 
 
 def main() -> None:

@@ -13,7 +13,6 @@ import json
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,7 +23,7 @@ from typing import Any
 
 import anyio
 import httpx
-from runtimes import VLLM
+from servers import VLLM, free_port
 
 from asyncdflash import Coordinator, Evaluated, InputError, Notice, Settings, Stepped, check
 from asyncdflash.cli import flags
@@ -77,8 +76,7 @@ async def run(settings: Settings, on_the_way: Callable[[], object] = bool) -> di
 
 
 async def verify(given: argparse.Namespace, values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"http://127.0.0.1:{probe.getsockname()[1]}"
+    url = f"http://127.0.0.1:{free_port()}"
     served = Settings(**values, output=folder / "served")
     served.target.server = [url]
     server = Vllm(given, (await check(served)).server_command or "")

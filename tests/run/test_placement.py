@@ -14,6 +14,7 @@ def shaped(width, depth, parameters, active=None, quantised=False):
         value={"hidden_size": width}.get,
         parameters=parameters,
         active_parameters=active or parameters,
+        embedding_parameters=2 * 151_936 * width,
         quantised=quantised,
         loaded_bytes=lambda dtype: parameters * (1 if quantised else dtype.itemsize),
     )
