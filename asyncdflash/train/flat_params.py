@@ -8,6 +8,10 @@ from torch import Tensor
 
 from asyncdflash.drafter.parameters import ParameterSpec
 
+# 16 bytes in bf16. Compiled code takes a parameter to be aligned if the one that it saw was, and
+# layers and runs share that code.
+ALIGNED = 8
+
 
 @dataclass(frozen=True)
 class FlatLayout:
@@ -17,7 +21,10 @@ class FlatLayout:
 
     @classmethod
     def of(cls, shapes: dict[str, torch.Size], specs: dict[str, ParameterSpec]) -> "FlatLayout":
-        order = sorted(shapes, key=lambda x: (not specs[x].muon, shapes[x], x))
+        """Sizes that would break the alignment of all after them come last."""
+        order = sorted(
+            shapes, key=lambda x: (not specs[x].muon, shapes[x].numel() % ALIGNED > 0, shapes[x], x)
+        )
         return cls({name: shapes[name] for name in order})
 
     @property

@@ -17,6 +17,7 @@ ANCHORS, BLOCK, WIDTH, VOCABULARY = 11, 8, 16, 50
 def plain_dflash():
     """The loss uses none of its layers."""
     drafter = DFlash.__new__(DFlash)
+    torch.nn.Module.__init__(drafter)
     drafter.first_slot = 1
     return drafter
 

@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from asyncdflash.drafter.parameters import ParameterSpec
+from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.train.flat_params import FlatLayout
 from asyncdflash.train.optimizer import Muon, Optimizer, orthogonalise
+from tests import tiny
 
 SHAPES = {"a": (24, 16), "b": (24, 16), "fc.weight": (16, 40), "d": (16, 16), "norm": (16,)}
 SPECS = {name: ParameterSpec(muon=len(shape) == 2) for name, shape in SHAPES.items()}
@@ -103,3 +105,11 @@ def test_shards_cover_every_parameter_once(count):
     ]
     assert [name for name, _ in views] == list(LAYOUT.shapes)
     assert all(torch.equal(view, LAYOUT.views(flat)[name]) for name, view in views)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_odd_sizes_leave_the_other_parameters_on_16_bytes(variant, target_folder):
+    drafter = tiny.random_drafter(tiny.load_target(target_folder), variant=variant)[0]
+    layout = FlatLayout.of(drafter.shapes(), drafter.parameter_specs())
+    views = layout.views(torch.empty(layout.size, dtype=torch.bfloat16))
+    assert [x for x, view in views.items() if view.data_ptr() % 16 and not view.nbytes % 16] == []
