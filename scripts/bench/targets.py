@@ -15,10 +15,13 @@ Without a GPU the shapes are tiny. The last line is JSON, by workload.
 
 import argparse
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import anyio
 import numpy as np
@@ -86,6 +89,14 @@ def sorted_batches(samples: list[np.ndarray], tokens: int) -> Iterator[torch.Ten
         del left[:count]
 
 
+def keeping_kernel(target: Target) -> AbstractContextManager[Any]:
+    """Under torch 2.11's compiler, transformers would drop the delta rule's for its reference."""
+    family, name = sys.modules[type(target.decoder).__module__], "torch_chunk_gated_delta_rule"
+    if not hasattr(family, name):
+        return nullcontext()
+    return patch.object(family, name, torch.compiler.disable(getattr(family, name)))
+
+
 @changing_shapes()
 def padded(target: Target, samples: list[np.ndarray], sizes: list[int], compiled: bool) -> float:
     """The peer's seconds, at its best size of batch."""
@@ -140,9 +151,9 @@ def measure(
         found["memory_share"] = round(sizes[0] / sizes[1], 3)
         peers = {"bf16": packed(dense, samples, given.rows[0] // SHRINK, 0)}
     else:
-        peers = {
-            x: padded(target, samples, given.peer_tokens, x == "compiled") for x in given.peers
-        }
+        with keeping_kernel(target):
+            sizes = given.peer_tokens
+            peers = {x: padded(target, samples, sizes, x == "compiled") for x in given.peers}
     found["ratio_by_peer"] = ratios = {x: round(each / seconds, 2) for x, each in peers.items()}
     return found | {"forward_ratio": min(ratios.values(), default=None)}
 

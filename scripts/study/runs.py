@@ -5,7 +5,6 @@ import random
 import shlex
 import tempfile
 from collections.abc import Callable
-from functools import cached_property
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -119,20 +118,17 @@ class Study:
                     result |= {"steps": event.step, "seconds": result["seconds"] + event.seconds}
         return result
 
-    @cached_property
-    def _loaded(self) -> Loaded:
-        """In fp32, so that every drafter is measured on the same text."""
-        target = Target(self.spec, [self.device], torch.float32)
-        return Loaded(target, probe(target))
-
     @torch.no_grad()
     def _decode(self, folder: str, context: int) -> Result:
-        weights = {x: y.to(self.device, torch.float32) for x, y in read_weights(folder).items()}
+        """In fp32, every drafter is measured on the same text. Long contexts need more speed."""
+        dtype, mode = (torch.bfloat16, "auto") if context else (torch.float32, "eager")
+        target = Target(self.spec, [self.device], dtype)
+        weights = {x: y.to(self.device, dtype) for x, y in read_weights(folder).items()}
         drafter = make_drafter(read_config(folder)).adopt(weights)
         prompts, limit = self._prompts(context), self.base.eval.max_new_tokens
         every = [ids for kind in KINDS for ids in prompts[kind]]
         demand = Demand(len(every), max(map(len, every)) + limit)
-        engine = SpeculativeEngine(self._loaded, drafter, Sampling(), demand, "eager")
+        engine = SpeculativeEngine(Loaded(target, probe(target)), drafter, Sampling(), demand, mode)
         measurement = Measurement(engine, every, limit)
         list(measurement.draft())
         totals = reply_totals(measurement.drafted).tolist()
