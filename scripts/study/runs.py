@@ -23,6 +23,7 @@ from asyncdflash.eval.speculative import SpeculativeEngine
 from asyncdflash.eval.statistics import reply_totals
 from asyncdflash.files import write_text
 from asyncdflash.runtime.devices import describe, release_memory, visible_devices
+from asyncdflash.runtime.executor import start_executor
 from asyncdflash.target.kv_cache import Demand
 from asyncdflash.target.model import Target
 from asyncdflash.target.pool import Loaded
@@ -80,9 +81,10 @@ class Study:
         with tempfile.TemporaryDirectory() as scratch:
             result = await self._train(changes, replies, Path(scratch))
             folder = str(Path(scratch, "run/drafter"))
-            result |= self._decode(folder, 0)
-            if context:
-                result["long"] = self._decode(folder, context)
+            async with start_executor("eval", self.device) as executor:
+                result |= await executor.run(self._decode, folder, 0)
+                if context:
+                    result["long"] = await executor.run(self._decode, folder, context)
         shown = {x: round(acceptance(result[x]), 3) for x in KINDS}
         print(key, shown, f"{result['steps']} steps in {result['seconds']:.1f} s", flush=True)
         return self.once(key, lambda: result)
@@ -118,7 +120,6 @@ class Study:
                     result |= {"steps": event.step, "seconds": result["seconds"] + event.seconds}
         return result
 
-    @torch.no_grad()
     def _decode(self, folder: str, context: int) -> Result:
         """In fp32, every drafter is measured on the same text. Long contexts need more speed."""
         dtype, mode = (torch.bfloat16, "auto") if context else (torch.float32, "eager")
