@@ -140,6 +140,8 @@ class Planned(Event):
     `train.minutes`, `steps` is a first estimate, and each `Stepped` has the latest.
     `target_mode` says whether the target packs, is compiled and is captured, and why not.
     `cut` is the share of the samples that a limit has cut short, except on a stream.
+    `curriculum` is the share of the steps, from the first, with twice the `anchors` in blocks of
+    half the size.
     """
 
     steps: int | None
@@ -154,6 +156,7 @@ class Planned(Event):
     target_mode: str = ""
     sliding_window: int | None = None
     cut: float | None = None
+    curriculum: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -254,7 +254,9 @@ class TrainSettings(_Section):
     """With muon: our start, momentum, weight decay and schedule, in place of the published ones."""
     loss: Literal["dpace", "decay"] = "dpace"
     """How a block's slots are weighted; decay is the DFlash paper's."""
-    distill: bool = False
+    curriculum: Annotated[float, Field(ge=0, le=0.9)] | None = None
+    """The share of the steps, from the first, with half-size blocks. Default: 0.7, or none."""
+    distill: bool = True
     """Learn the target's distribution, at generate.temperature, in place of the replies' tokens."""
     exact_gradient: bool = False
     """Take the head's gradient from the whole vocabulary, and not from a sample of a large one."""

@@ -34,7 +34,8 @@ def train(make_settings, tokens_file, tmp_path):
             drafter=drafter,
             data={"path": [str(tokens_file)], "max_length": 256},
             # At three times this rate, rounding alone moves a curve by more than 2%.
-            train={"steps": steps, "batch_tokens": 512, "anchors": 64, "lr": 0.005} | more,
+            train={"steps": steps, "batch_tokens": 512, "anchors": 64, "lr": 0.005}
+            | {"distill": False, **more},  # The samples are easy, and are not the target's.
             runtime={"graphs": graphs},
         )
         return await tiny.run(settings)
@@ -109,6 +110,13 @@ async def test_our_kernels_and_the_drawn_gradient_give_eagers_curve(
 @pytest.mark.parametrize("mode", ["manual", "trees"])
 async def test_a_variants_distilled_loss_gives_eagers_curve(mode, variant, train):
     given = {"drafter": GPU | {"variant": variant}, "distill": True}
+    eager = tiny.losses(await train("eager", "eager", **given))
+    assert tiny.losses(await train(mode, mode, **given)) == pytest.approx(eager, rel=0.02)
+
+
+@pytest.mark.parametrize("mode", ["manual", "trees"])
+async def test_a_curriculum_gives_eagers_curve(mode, train):
+    given = {"drafter": GPU | {"block_size": 16}, "distill": True, "curriculum": 0.5}
     eager = tiny.losses(await train("eager", "eager", **given))
     assert tiny.losses(await train(mode, mode, **given)) == pytest.approx(eager, rel=0.02)
 

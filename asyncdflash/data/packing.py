@@ -73,10 +73,9 @@ class Rows:
     A sample is cut to a row's length, and left out if it then has no anchor.
     """
 
-    def __init__(self, store: SampleStore, length: int, places: int, seed: int, pack: bool) -> None:
+    def __init__(self, store: SampleStore, length: int, seed: int, pack: bool) -> None:
         self._store = store
         self._length = length
-        self._places = places
         self._seed = seed
         self._members: list[Integers] = []
         shuffled = np.random.default_rng([seed, 0]).permutation(len(store))
@@ -92,11 +91,11 @@ class Rows:
         """The rows in an epoch."""
         return len(self._members)
 
-    def row(self, number: int) -> Row:
+    def row(self, number: int, places: int) -> Row:
         epoch, place = divmod(number, len(self))
         members = self._members[_order(self._seed, epoch, len(self))[place]]
         rng = np.random.default_rng([self._seed, 2, number])
-        return make_row(map(self._sample, members.tolist()), self._length, self._places, rng)
+        return make_row(map(self._sample, members.tolist()), self._length, places, rng)
 
     def _sample(self, index: int) -> Tokens:
         ids, mask = self._store[index]

@@ -12,7 +12,8 @@ from asyncdflash.errors import InputError
 from asyncdflash.settings import DrafterSettings
 from asyncdflash.target.spec import TargetSpec
 
-_TAPS = 5
+# More taps give a better drafter. Their joined width is bounded, for the memory that it takes.
+_FEWEST_TAPS, _MOST_TAPS, _TAPS_WIDTH = 5, 9, 7 * 4096
 _HEAD_DIM, _KV_HEADS = 128, 8
 # A window is full for this share of the anchors, at least. Published drafters have the longest.
 _FILLED, LONGEST_WINDOW = 1 / 4, 2048
@@ -45,7 +46,7 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
             f"drafter.mask_token_id: {mask} must be under {target.vocab_size}, "
             "and neither an end token nor the padding token"
         )
-    taps = tuple(settings.taps or _even_taps(target.depth))
+    taps = tuple(settings.taps or _even_taps(target.depth, width))
     if taps[-1] >= target.depth - 1:
         raise InputError(
             f"drafter.taps: {taps[-1]} is too deep; the target has {target.depth} layers, counted "
@@ -139,11 +140,10 @@ def _heads(target: TargetSpec) -> tuple[int, int, int]:
     return heads, target.value("num_key_value_heads", default=heads), head_dim
 
 
-def _even_taps(depth: int) -> list[int]:
-    """Evenly spaced from layer 1 to the third from last; a very shallow target gives its first."""
-    if depth < 4:
-        return [0]
-    return sorted({round(1 + index * (depth - 4) / (_TAPS - 1)) for index in range(_TAPS)})
+def _even_taps(depth: int, width: int) -> list[int]:
+    """Evenly spaced from the first layer, which tells the token best, to the third from last."""
+    count = min(max(_TAPS_WIDTH // width, _FEWEST_TAPS), _MOST_TAPS)
+    return sorted({round(index * max(0, depth - 3) / (count - 1)) for index in range(count)})
 
 
 def _rope(target: dict[str, Any]) -> dict[str, Any]:

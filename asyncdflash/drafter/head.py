@@ -12,6 +12,8 @@ from asyncdflash.ops.logits import cap
 from asyncdflash.target.model import Target
 from asyncdflash.target.shards import FrozenParts
 
+_ROWS_SEEN = 1024
+
 
 class FrozenHead(nn.Module):
     """Both matrices are [vocabulary, width]."""
@@ -39,9 +41,9 @@ class FrozenHead(nn.Module):
             head._left_out = weight.new_ones(len(weight), dtype=torch.bool).index_fill(0, kept, 0)
         return head
 
-    def embed(self, anchors: Tensor) -> Tensor:
+    def embed(self, anchors: Tensor, block_size: int | None = None) -> Tensor:
         """The slots [anchors · block, width] for these anchors, without the target's scaling."""
-        masked = self.config.block_size - 1
+        masked = (block_size or self.config.block_size) - 1
         ids = F.pad(anchors[:, None], (0, masked), value=self.config.mask_token_id)
         return F.embedding(ids.flatten(), self.embedding) * self.config.embedding_scale
 
@@ -50,6 +52,11 @@ class FrozenHead(nn.Module):
         raw = self.project(states).float()
         logits = cap(raw, self.config.logit_multiplier, self.config.logit_softcap)
         return logits if self._left_out is None else logits.masked_fill(self._left_out, -torch.inf)
+
+    def spread(self) -> float:
+        """The logits' standard deviation, for random states of unit size, from some of its rows."""
+        rows = self.weight[:: 1 + len(self.weight) // _ROWS_SEEN].detach().cpu().double()
+        return float(rows.var(0).sum().sqrt()) * self.config.logit_multiplier
 
     def project(self, states: Tensor) -> Tensor:
         return F.linear(states, self.weight)

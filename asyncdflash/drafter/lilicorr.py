@@ -113,8 +113,9 @@ class Reranker(nn.Module):
         """
         nodes = self.token_proj(embeddings) + self.pass_hidden_proj(states)[:, :, None]
         features = self.feature_norm(self._features(log_probs).to(nodes.dtype))
-        nodes = nodes + self.feature_mlp(features) + self.slot_embedding[0] + self.rank_embedding[0]
-        nodes, bias = nodes.flatten(1, 2), self._attention_bias()
+        slots = self.slot_embedding[0, :, : nodes.shape[1]]
+        nodes = nodes + self.feature_mlp(features) + slots + self.rank_embedding[0]
+        nodes, bias = nodes.flatten(1, 2), self._attention_bias(nodes.shape[1])
         for layer in self.layers:
             nodes = layer(nodes, bias)
         nodes, context = self.output_norm(nodes), anchors[:, None].expand_as(nodes)
@@ -131,11 +132,10 @@ class Reranker(nn.Module):
         behind, depth = log_probs - log_probs[..., :1], rank / max(1, self.top_k - 1)
         return torch.stack([log_probs, log_probs.exp(), behind, depth, (rank == 0).float()], -1)
 
-    def _attention_bias(self) -> Tensor:
-        labels = self.slot_embedding.shape[2]
+    def _attention_bias(self, labels: int) -> Tensor:
         slot = torch.arange(labels, device=self.slot_embedding.device)
         ahead = slot[:, None] - slot
-        bias = self.relative_slot_bias[:, labels + ahead].float()
+        bias = self.relative_slot_bias[:, self.slot_embedding.shape[2] + ahead].float()
         bias = bias + self.same_slot_bias[:, None, None] * (ahead == 0)
         by_node = bias[:, :, None, :, None].expand(-1, -1, self.top_k, -1, self.top_k)
         return by_node.flatten(3).flatten(1, 2)
@@ -247,14 +247,10 @@ class LiLiCorr(DFlash):
         return SlotCost(weights, kept, TRAFFIC * ("conv_kernel_size" in options) + 12 * kept)
 
     def adopt(self, weights: dict[str, Tensor]) -> Self:
-        """In a smaller block than it was trained with, it has that block's slots, as in vLLM."""
-        slots, distances = "lilicorr.slot_embedding", "lilicorr.relative_slot_bias"
-        block, trained = self.config.block_size, 1 + weights[slots].shape[2]
-        cut = {
-            slots: weights[slots][:, :, : block - 1],
-            distances: weights[distances][:, trained - block : trained + block - 1],
-        }
-        return super().adopt(weights | cut)
+        """They may be for a longer block. It then uses the first slots', as vLLM does."""
+        for name in ("slot_embedding", "relative_slot_bias"):
+            setattr(self.lilicorr, name, nn.Parameter(weights[f"lilicorr.{name}"]))
+        return super().adopt(weights)
 
     def borrow(self, head: FrozenHead) -> None:
         self._embedding = head.embedding.data

@@ -105,7 +105,10 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         kinds = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         files = ", ".join(names[:_MOST_FILES] or map(_name, settings.data.path))
         data = f"{kinds}, from {files}{more}"
-    window = checkpoint.drafter["sliding_window"]
+    window, distilled = (
+        checkpoint.drafter["sliding_window"],
+        checkpoint.settings.get("train.distill"),
+    )
     start, arguments = settings.continue_from or settings.drafter.model, settings.data.template_args
     rows = {
         "Target": _name(target.model),
@@ -118,9 +121,12 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         + (f" of {plan.steps:,}" if plan.steps not in (None, checkpoint.step) else "")
         + f", each of {plan.rows_per_step * plan.row_length:,} tokens "
         f"and {plan.rows_per_step * plan.anchors:,} anchors",
+        "Curriculum": f"blocks of half the size for the first {plan.curriculum:.0%} of the steps"
+        if plan.curriculum
+        else None,
         "Sliding window": window and f"{window:,} tokens",
         "Recipe": f"{plan.optimizer}{', tuned' * plan.tuned}; peak learning rate {plan.lr:.3g}; "
-        f"loss {plan.loss}; seed {plan.seed}",
+        f"loss {plan.loss}{', distilled' * bool(distilled)}; seed {plan.seed}",
     }
     return {name: value for name, value in rows.items() if value}
 

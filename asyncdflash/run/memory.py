@@ -93,7 +93,8 @@ def by_device(
 
 def cache_bytes(spec: TargetSpec, dtype: torch.dtype) -> int:
     """The target's KV cache for one token."""
-    heads = spec.value("num_attention_heads")
+    if not (heads := spec.value("num_attention_heads")):
+        return 0
     key = spec.value("qk_head_dim", "head_dim", default=spec.value("hidden_size") // heads)
     dims = key + spec.value("v_head_dim", default=key)
     others = sum(kind in spec.other_layers for kind in spec.value("layer_types", default=()))

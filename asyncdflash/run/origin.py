@@ -18,6 +18,7 @@ from asyncdflash.settings import Settings
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint
 from asyncdflash.train.live import LiveLoader
+from asyncdflash.train.plan import check_curriculum
 
 
 class FirstWeights:
@@ -33,12 +34,13 @@ class FirstWeights:
                     f"drafter.model proposes only {len(tokens):,} tokens; training goes on with "
                     "the target's whole vocabulary, and may at first fall behind it"
                 )
-            return
-        self.config, variant = parse_config(self._checkpoint.drafter), settings.drafter.variant
-        with naming("continue_from", instead_of="drafter.model"):
-            self.config = with_window(self.config, settings.drafter)
-            check_fit(self.config, spec, settings.drafter)
-        self.config = with_variant(self.config, variant) if variant else self.config
+        else:
+            config, variant = parse_config(self._checkpoint.drafter), settings.drafter.variant
+            with naming("continue_from", instead_of="drafter.model"):
+                config = with_window(config, settings.drafter)
+                check_fit(config, spec, settings.drafter)
+            self.config = with_variant(config, variant) if variant else config
+        check_curriculum(settings, self.config.block_size)
 
     def read(self) -> tuple[DrafterConfig, dict[str, Tensor]] | None:
         """The origin's own shape and its weights: of a run, the master weights."""

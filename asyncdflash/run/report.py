@@ -55,6 +55,7 @@ def render_page(
     """`events` are those of `metrics.jsonl`, and `openings` tell the prompts apart."""
     seconds = result.seconds
     steps, held_out = ([x for x in events if x["event"] == k] for k in ("stepped", "estimated"))
+    grown = len(steps) * max((x.get("curriculum", 0) for x in events), default=0)
 
     def curve(name: str) -> Callable[[Any], None]:
         def draw(axes: Any) -> None:
@@ -62,9 +63,12 @@ def render_page(
             parts = np.array_split(points, max(1, min(len(points) // 5, _POINTS)))
             means = np.array([part.mean(0) for part in parts if len(part)]).reshape(-1, 2)
             axes.plot(*means.T, ".-" if len(means) < 10 else "-", color=_BLUE, label="training")
+            if grown:
+                axes.axvline(grown, color="grey", linestyle=":", label="blocks grow to full size")
             if held_out:
                 values = ([x[key] for x in held_out] for key in ("step", name))
                 axes.plot(*values, "o", color=_ORANGE, label="held out")
+            if grown or held_out:
                 axes.legend(frameon=False)
             axes.set(xlabel="step")
             if len(means) and 0 < 20 * means[:, 1].min() < means[:, 1].max():

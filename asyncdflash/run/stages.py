@@ -305,6 +305,8 @@ def _check_live(settings: Settings, processes: int, samples: object) -> None:
         raise InputError(
             "train.minutes: a stream has no pace to go by; set train.steps, or neither"
         )
+    if settings.train.curriculum:
+        raise InputError("train.curriculum: a live run's exports are served, and need whole blocks")
     if not isinstance(samples, AsyncIterable):
         raise InputError("samples should be an async iterable, such as an async generator")
     if (settings.train.batch_tokens or math.inf) < settings.data.longest_sample:

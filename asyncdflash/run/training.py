@@ -125,6 +125,7 @@ async def train(
         target_mode=await job.source.describe(),
         sliding_window=config.sliding_window,
         cut=loader.cut,
+        curriculum=plan.curriculum,
     )
     await job.record(planned)
     with job.timer.stage("train"), control.training():

@@ -1,5 +1,6 @@
 """What a result comes to, and what to do next."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
@@ -63,7 +64,10 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
         return _BENCH if is_useful else _TOO_WEAK
     command = f"asyncdflash run --continue-from {quote(str(run))}"
     # A gap alone says little: the two sets' replies differ, so there is one in a first epoch too.
-    if held_out and not _is_rising(held_out):
+    # The curves jump where the blocks grow, so the two parts that are compared lie after that.
+    curriculum = max((x.get("curriculum", 0) for x in events), default=0)
+    parts = max(4, math.ceil(2 / (1 - curriculum)))
+    if held_out and not _is_rising(held_out, parts):
         seen, unseen = _last(trained, 10), _last(held_out, 10)
         if seen - 1 > _FAR_AHEAD * (unseen - 1) and seen - unseen > _LEAST_GAP:
             return (
@@ -73,7 +77,7 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
     curve = held_out if len(held_out) >= _FEWEST_POINTS else trained
     if len(curve) < _FEWEST_POINTS:
         why = "the run was very short"
-    elif _is_rising(curve):
+    elif _is_rising(curve, parts):
         why = "its acceptance was still rising"
     elif is_useful:
         return f"Its acceptance has levelled off. {_BENCH}"
@@ -82,10 +86,11 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
     return f"Train longer: {why}.\n{command} --train.steps {2 * len(trained)}"
 
 
-def _is_rising(curve: list[float]) -> bool:
+def _is_rising(curve: list[float], parts: int) -> bool:
     if len(curve) < _FEWEST_POINTS:
         return False
-    return _last(curve, 4) - 1 > (1 + _RISING) * (_last(curve[: -(len(curve) // 4)], 3) - 1)
+    size = max(1, len(curve) // parts)
+    return fmean(curve[-size:]) - 1 > (1 + _RISING) * (fmean(curve[-2 * size : -size]) - 1)
 
 
 def _last(values: list[float], parts: int) -> float:

@@ -1,7 +1,8 @@
 """The modes of `runtime.graphs`: how an executor's functions are compiled and replayed."""
 
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -132,26 +133,33 @@ class Graphs:
 
 
 class _Captured(Generic[T]):
-    """Runs a function plainly until it is warm, and from then on replays a capture of it."""
+    """Runs a function plainly until it is warm, and from then on replays a capture of it.
+
+    It does so for each set of shapes, and the captures share the inputs that they have in common.
+    """
 
     def __init__(self, function: Callable[..., T], device: torch.device, pool: Any) -> None:
         self._function = function
         self._device = device
         self._pool = pool
-        self._graph = torch.cuda.CUDAGraph()
-        self._inputs: list[Tensor] = []
-        self._calls = 0
+        self._inputs: dict[tuple[int, torch.Size], Tensor] = {}
+        self._calls = Counter[Hashable]()
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, T]] = {}
 
     def __call__(self, *inputs: Tensor) -> T:
-        self._inputs = self._inputs or [torch.empty_like(x, device=self._device) for x in inputs]
-        for static, fresh in zip(self._inputs, inputs, strict=True):
-            static.copy_(fresh, non_blocking=True)
-        self._calls += 1
-        if self._calls < _WARM_UP_CALLS:
-            return self._function(*self._inputs)
-        if self._calls == _WARM_UP_CALLS:
-            stream = torch.cuda.current_stream()
-            with torch.cuda.graph(self._graph, self._pool, stream, "thread_local"):
-                self._output = self._function(*self._inputs)
-        self._graph.replay()
-        return self._output
+        shapes = tuple(enumerate(x.shape for x in inputs))
+        for key, fresh in zip(shapes, inputs, strict=True):
+            if key not in self._inputs:
+                self._inputs[key] = torch.empty_like(fresh, device=self._device)
+            self._inputs[key].copy_(fresh, non_blocking=True)
+        static = [self._inputs[key] for key in shapes]
+        self._calls[shapes] += 1
+        if self._calls[shapes] < _WARM_UP_CALLS:
+            return self._function(*static)
+        if shapes not in self._graphs:
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+            with torch.cuda.graph(graph, self._pool, stream, "thread_local"):
+                self._graphs[shapes] = graph, self._function(*static)
+        graph, output = self._graphs[shapes]
+        graph.replay()
+        return output

@@ -46,11 +46,16 @@ RELEASED_DEFAULTS: dict[str, list[Any]] = {
     "train.optimizer": ["muon"],
     "train.tuned": [True],
     "train.loss": ["dpace"],
-    "train.distill": [False],
+    "train.distill": [False, True],
     "train.exact_gradient": [False],
 }
 # What a checkpoint means by lacking a setting that is newer than it.
-_ABSENT = {"continue_from": None, "train.distill": False, "train.exact_gradient": False}
+_ABSENT = {
+    "continue_from": None,
+    "train.curriculum": None,
+    "train.distill": False,
+    "train.exact_gradient": False,
+}
 
 
 def binding_settings(settings: Settings) -> dict[str, Any]:

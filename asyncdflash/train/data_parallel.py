@@ -55,7 +55,8 @@ class Shard:
         self._side = SideStream(replica.grads.device)
         own, layout = group[world.rank]
         self._grads = replica.grads[own]
-        muon = (Muon.tuned() if plan.tuned else Muon()) if plan.optimizer == "muon" else None
+        kind = Muon.tuned(plan.normalises_rows) if plan.tuned else Muon()
+        muon = kind if plan.optimizer == "muon" else None
         self.optimizer = Optimizer(
             layout, replica.specs, replica.weights[own], self._grads, muon, replica.graphs
         )
@@ -81,11 +82,15 @@ class Shard:
             host[name].copy_(view)
         return int(self.optimizer.count)
 
-    def warm_up(self, tokens: Tensor, anchors: Tensor, buffer: Buffer) -> None:
-        """Take steps on a row without anchors, which change nothing."""
+    def warm_up(self, passes: Sequence[tuple[Tensor, Tensor]], buffer: Buffer) -> None:
+        """Take steps that change nothing, on the tokens and unused anchor places of each shape.
+
+        The shapes take turns, as plain runs need memory beside that of any captured before them.
+        """
 
         def step() -> None:
-            self.replica.forward_backward(tokens, anchors, buffer)
+            for tokens, anchors in passes:
+                self.replica.forward_backward(tokens, anchors, buffer)
             self.update([self], lr=0)
 
         self.replica.graphs.warm_up(step)

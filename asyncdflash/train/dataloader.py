@@ -26,7 +26,7 @@ class DataLoader(Protocol):
     def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
         """Called once, on the data executor. A resumed run keeps the plan that it began with."""
 
-    async def rows(self, step: int) -> list[Row] | None:
+    async def rows(self, step: int, anchors: int) -> list[Row] | None:
         """This process's rows of the step, or None if the data has ended."""
 
 
@@ -55,15 +55,15 @@ class StoreLoader:
     def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
         shape = (resumed.row_length, resumed.anchors) if resumed else self._shape(settings, packs)
         seed = resumed.seed if resumed else settings.train.seed + self._earlier_runs
-        self._rows = Rows(self._store, *shape, seed, packs)
+        self._rows = Rows(self._store, shape[0], seed, packs)
         plan = resumed or replace(make_plan(settings, width, *shape, len(self._rows)), seed=seed)
         self._size, self.cut = plan.rows_per_step, self._store.cut_share(plan.row_length)
         return plan
 
-    async def rows(self, step: int) -> list[Row]:
+    async def rows(self, step: int, anchors: int) -> list[Row]:
         world = self._world
         numbers = range((step - 1) * self._size + world.rank, step * self._size, world.size)
-        return await self._data.run(list, map(self._rows.row, numbers))
+        return await self._data.run(list, (self._rows.row(x, anchors) for x in numbers))
 
     def long_row(self, settings: Settings) -> tuple[int, int] | None:
         return long_row(settings, self._store.lengths, self._store.trained)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,6 +18,8 @@ from asyncdflash.train.loss import CHUNK_LOGITS
 
 # The target's likeliest tokens, among which all of a label's probability is shared.
 LIKELIEST = 8
+# The temperature of a greedy target's labels. They have its argmax, and teach more than that alone.
+_FOR_GREEDY = 0.7
 
 
 class Distillation(NamedTuple):
@@ -32,6 +35,7 @@ class Distillation(NamedTuple):
         if not settings.train.distill:
             return None
         sampling = Sampling.of(spec.generation, settings.generate.temperature)
+        sampling = replace(sampling, temperature=sampling.temperature or _FOR_GREEDY)
         return cls(sampling, spec.logit_multiplier, spec.logit_softcap)
 
 

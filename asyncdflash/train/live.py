@@ -5,7 +5,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import AsyncIterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import anyio
 import numpy as np
@@ -153,17 +153,18 @@ class LiveLoader:
 
     def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
         shape = row_shape(settings, settings.data.longest_sample, 1, packs)
-        self._plan, self._packs = resumed or make_plan(settings, width, *shape), packs
+        self._plan = resumed or replace(make_plan(settings, width, *shape), curriculum=0)
+        self._packs = packs
         return self._plan
 
-    async def rows(self, step: int) -> list[Row] | None:
+    async def rows(self, step: int, anchors: int) -> list[Row] | None:
         plan, replay = self._plan, self._replay
         shape = (plan.rows_per_step, plan.row_length, self._packs)
 
         def draw() -> list[Row]:
             rng = np.random.default_rng([plan.seed, step])
             drawn = replay.draw(*shape, rng)
-            return [make_row(samples, plan.row_length, plan.anchors, rng) for samples in drawn]
+            return [make_row(samples, plan.row_length, anchors, rng) for samples in drawn]
 
         await self._changed.until(lambda: self._ended or replay.fills(*shape))
         if not len(replay):

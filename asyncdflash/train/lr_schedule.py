@@ -15,6 +15,11 @@ _ENDLESS_WARM_UP = 20
 _ENDLESS_FLOOR = 0.2
 
 
+def is_warm(settings: Settings) -> bool:
+    """Whether the run starts from a trained drafter."""
+    return bool(settings.drafter.model or settings.continue_from)
+
+
 def peak_rate(settings: Settings, width: int, steps: int | None) -> float:
     """`train.lr`, or its default for a drafter of this width and a run of this length."""
     lr = 6e-4
@@ -23,8 +28,7 @@ def peak_rate(settings: Settings, width: int, steps: int | None) -> float:
         # with smaller ones, and with less noise.
         length = min(max(steps or 0, _SHORT_RUN), _LONG_RUN)
         lr = 5e-3 * math.sqrt(512 / max(width, 512) * _SHORT_RUN / length)
-    is_warm = settings.drafter.model or settings.continue_from
-    return settings.train.lr or lr * (_WARM_START if is_warm else 1)
+    return settings.train.lr or lr * (_WARM_START if is_warm(settings) else 1)
 
 
 def rate_at(step: int, steps: int | None, peak: float, tuned: bool) -> float:

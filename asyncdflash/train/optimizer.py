@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asyncdflash.drafter.parameters import ParameterSpec
@@ -20,20 +21,24 @@ from asyncdflash.train.flat_params import FlatLayout
 _BETAS = (0.9, 0.999)
 # Elements that are orthogonalised at once, which bounds the scratch memory.
 _BATCH = 2**26
+# The root mean square of Muon's step, at a rate of 1. It is about that of AdamW's.
+_STEP = 0.2
 
 
 class Muon(NamedTuple):
     """As published, by default. `tuned` gives ours.
 
-    The dampening, one minus the momentum, falls with the root of the step to 0.05.
+    The dampening, one minus the momentum, falls with the root of the step to 0.05. If it
+    `normalises_rows`, every row of a tall matrix takes a step of the same size.
     """
 
     first_dampening: float = 0.05
     weight_decay: float = 0
+    normalises_rows: bool = False
 
     @classmethod
-    def tuned(cls) -> "Muon":
-        return cls(0.2, 0.1)
+    def tuned(cls, normalises_rows: bool) -> "Muon":
+        return cls(0.2, 0.1, normalises_rows)
 
     def dampening_at(self, count: Tensor) -> Tensor:
         return (6 * count.rsqrt()).clamp(0.05, self.first_dampening)
@@ -157,7 +162,7 @@ class Optimizer:
             grads, first = self.grads[:split], self._first[:split]
             self._nesterov(grads, first, direction, scale, ok, muon.dampening_at(count))
             self._scale_inputs(direction)
-            self._orthogonalise(direction)
+            self._orthogonalise(direction, muon)
             self._scale_inputs(direction)
             self._descend(self._master[:split], direction, rate, muon.weight_decay)
         if self._rest.size:
@@ -170,11 +175,15 @@ class Optimizer:
             if (scales := self.specs[name].input_scales) is not None:
                 view.mul_(scales)
 
-    def _orthogonalise(self, direction: Tensor) -> None:
+    def _orthogonalise(self, direction: Tensor, muon: Muon) -> None:
         start = 0
         for shape, alike in groupby(self._matrices.shapes.values()):
             stop = start + shape.numel() * len(list(alike))
-            matrices, size = direction[start:stop].view(-1, *shape), 0.2 * math.sqrt(max(shape))
+            matrices, (rows, columns) = direction[start:stop].view(-1, *shape), shape
             for batch in matrices.split(max(1, _BATCH // shape.numel())):
-                torch.mul(orthogonalise(batch, self.graphs.triton), size, out=batch)
+                steps = orthogonalise(batch, self.graphs.triton)
+                if muon.normalises_rows and rows > columns:
+                    torch.mul(F.normalize(steps, dim=2), _STEP * math.sqrt(columns), out=batch)
+                else:
+                    torch.mul(steps, _STEP * math.sqrt(max(shape)), out=batch)
             start = stop

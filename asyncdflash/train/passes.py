@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncdflash.data.packing import Integers, Row
+from asyncdflash.data.packing import Integers, Row, make_row
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import LONGEST_WINDOW
+from asyncdflash.train.plan import Plan
 
 # Anchors lie unevenly. Without room for that, most rows would need one more pass for a few.
 _SLACK = 1.25
@@ -31,6 +32,12 @@ def pass_length(config: DrafterConfig, row_length: int, passes: int) -> int:
     # One shape for all default windows, so that it can be compiled before one is chosen.
     around = max(config.sliding_window, LONGEST_WINDOW) + config.block_size
     return min(row_length, math.ceil((_SLACK * row_length / passes + around) / 128) * 128)
+
+
+def empty_rows(plan: Plan) -> list[Row]:
+    """One of each shape, to warm up on."""
+    generator = np.random.default_rng(0)
+    return [make_row([], plan.row_length, count, generator) for count in plan.anchor_counts]
 
 
 def split_row(row: Row, config: DrafterConfig, passes: int) -> list[Pass]:

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncdflash.data.packing import Row, make_row
+from asyncdflash.data.packing import Row
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer, Ring
 from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.train.data_parallel import DataParallel
 from asyncdflash.train.metrics import PendingMetrics
-from asyncdflash.train.passes import split_row
+from asyncdflash.train.passes import empty_rows, split_row
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.taps import TapSource
 from asyncdflash.train.validation import Validation
@@ -60,10 +60,8 @@ class Pipeline:
 
     async def warm_up(self, precompiled: Callable[[], Awaitable[None]] | None) -> None:
         """Compile and capture, on one executor at a time. An empty row changes no weight."""
-        plan = self.plan
-        empty = make_row([], plan.row_length, plan.anchors, np.random.default_rng(0))
-        row = await self.data.run(self._pack, empty)
-        await self.taps.warm_up(row.tokens)
+        rows = await self.data.run(list, map(self._pack, empty_rows(self.plan)))
+        await self.taps.warm_up(rows[0].tokens)
         if precompiled:
             await precompiled()
         # A buffer for each row in flight to this drafter, and one for the row that it is on.
@@ -72,7 +70,7 @@ class Pipeline:
             make_buffer = partial(shard.replica.make_buffer, self.plan.row_length)
             buffers = [await executor.run(make_buffer) for _ in range(depth)]
             self._rings.append(Ring(buffers))
-            await executor.run(shard.warm_up, *row.passes[0][:2], buffers[0])
+            await executor.run(shard.warm_up, [row.passes[0][:2] for row in rows], buffers[0])
 
     async def feed(
         self,
@@ -98,7 +96,7 @@ class Pipeline:
                 return
             await send(rows, self._rings)
             if validation and step % validation.every == 0:
-                await send(validation.rows, self._rings[:1])
+                await send(validation.rows[rows[0].anchors.shape[1]], self._rings[:1])
 
     async def step(self, lr: float) -> tuple[PendingMetrics, int] | None:
         """Queue a whole step on the devices, if one is left: its metrics to come, and tokens."""
@@ -118,7 +116,7 @@ class Pipeline:
 
     async def validate(self, validation: Validation) -> dict[str, float]:
         """The metrics on its rows, which must be the next that were fed."""
-        for _ in validation.rows:
+        for _ in validation.rows[self.plan.anchors]:
             await self._next_row(0)
         executor, shard = self.replicas.members[0]
         return await executor.run(shard.replica.discard_gradient)

@@ -9,7 +9,7 @@ from asyncdflash.data.limits import MOST_CUT
 from asyncdflash.errors import InputError
 from asyncdflash.settings import Settings
 from asyncdflash.train.loss import Weighting
-from asyncdflash.train.lr_schedule import peak_rate, rate_at
+from asyncdflash.train.lr_schedule import is_warm, peak_rate, rate_at
 
 _EPOCHS = 3
 # By default a step grows with the data, up to this many tokens, while an epoch keeps 500 steps.
@@ -19,6 +19,8 @@ _STEPS_IN_EPOCH = 500
 _PASS_ANCHORS = 512
 # The share of the samples that a long row holds whole.
 _WHOLE = 0.99
+# By default, a new drafter with a block this long learns on halves of it for this share of a run.
+_LONG_BLOCK, _CURRICULUM = 16, 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,18 @@ class Plan:
     exact_gradient: bool = False
     # The drafter's, among which a row's anchors are divided.
     passes: int = 1
+    # The share of the steps whose rows have twice the anchors, in blocks of half the size.
+    curriculum: float = 0
+    # Muon's, of tall matrices. The first release's tuned recipe did without.
+    normalises_rows: bool = False
+
+    @property
+    def anchor_counts(self) -> list[int]:
+        """All that a row can have."""
+        return [self.anchors, 2 * self.anchors][: 1 + bool(self.curriculum)]
+
+    def anchors_at(self, step: int) -> int:
+        return self.anchor_counts[step <= self.curriculum * (self.steps or 0)]
 
     def lr_at(self, step: int) -> float:
         return rate_at(step, self.steps, self.lr, self.tuned)
@@ -81,6 +95,9 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
     by_default = min(rows // _STEPS_IN_EPOCH, most)
     rows_per_step = max(1, train.batch_tokens // length if train.batch_tokens else by_default)
     steps = train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None
+    tuned = train.tuned and train.optimizer == "muon"
+    is_long = (settings.drafter.block_size or _LONG_BLOCK) >= _LONG_BLOCK
+    curriculum = _CURRICULUM if tuned and is_long and not is_warm(settings) else 0
     return Plan(
         steps=steps,
         row_length=length,
@@ -90,10 +107,17 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         optimizer=train.optimizer,
         loss=train.loss,
         seed=train.seed,
-        tuned=train.tuned and train.optimizer == "muon",
+        tuned=tuned,
         exact_gradient=train.exact_gradient,
         passes=count_passes(settings, anchors),
+        curriculum=curriculum if train.curriculum is None else train.curriculum,
+        normalises_rows=tuned,
     )
+
+
+def check_curriculum(settings: Settings, block_size: int) -> None:
+    if settings.train.curriculum and block_size < 4:
+        raise InputError(f"train.curriculum: half of a block of {block_size} would predict nothing")
 
 
 def check_replicas(rows: int, length: int, drafters: int) -> None:

@@ -14,10 +14,8 @@ from tempfile import TemporaryFile
 from typing import NamedTuple
 
 import anyio
-import numpy as np
 import torch
 
-from asyncdflash.data.packing import make_row
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.events import Emit, Notice
@@ -26,7 +24,7 @@ from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.train.data_parallel import Shard
 from asyncdflash.train.distillation import Distillation
-from asyncdflash.train.passes import split_row
+from asyncdflash.train.passes import empty_rows, split_row
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
 
@@ -103,10 +101,9 @@ def _warm_up(step: Step) -> None:
     world.rank, world.size = step.rank, step.processes  # They decide the shard's size.
     replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
     shard = Shard(replica, plan, world, 0, step.replicas)
-    empty = make_row([], plan.row_length, plan.anchors, np.random.default_rng(0))
-    (row,) = split_row(empty, config, plan.passes)
-    buffer = shard.replica.make_buffer(plan.row_length)
-    shard.warm_up(torch.from_numpy(row.tokens), torch.from_numpy(row.anchors), buffer)
+    empty = [x for row in empty_rows(plan) for x in split_row(row, config, plan.passes)]
+    passes = [(torch.from_numpy(x.tokens), torch.from_numpy(x.anchors)) for x in empty]
+    shard.warm_up(passes, replica.make_buffer(plan.row_length))
 
 
 async def _main() -> None:

@@ -1,11 +1,14 @@
 """One replica of the drafter: the forward and backward pass of a row."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.head import Float8Head, FrozenHead
+from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.ops import fp8, kernels
 from asyncdflash.runtime.graphs import Graphs
@@ -43,36 +46,45 @@ class Replica:
         distillation: Distillation | None = None,
     ) -> None:
         self.graphs, self.config, self._head = graphs, head.config, head
-        self._drafter = drafter = make_drafter(head.config)
-        device = head.weight.device
+        drafter, device = make_drafter(head.config), head.weight.device
         self.specs = drafter.parameter_specs(None if tap_scales is None else tap_scales.to(device))
+        if plan.tuned:  # Or the first steps would go into undoing the logits' wide spread.
+            self.specs["norm.weight"] = ParameterSpec(mean=1 / max(1, head.spread()))
         self.layout = layout = FlatLayout.of(drafter.shapes(), self.specs)
         self.weights = head.weight.new_zeros(layout.size)
         self.grads = head.weight.new_zeros(layout.size, dtype=torch.float32)
         self.grad_views = layout.views(self.grads)
-        drafter.adopt(layout.views(self.weights)).borrow(head)
-        if isinstance(head, Float8Head):
-            fp8.convert(drafter.layers, fp8.TrainedLinear)
-        self._trained = dict(drafter.named_parameters())
-        shared = self._trained if has_peers else {}
+        shared = self.specs if has_peers else {}
         self.grad_added = {name: StreamEvent(device, external=True) for name in shared}
-        for name, weight in self._trained.items():
-            total, added = self.grad_views[name], self.grad_added.get(name)
-            hook = partial(_add_gradient, total, added, graphs.triton)
-            weight.register_post_accumulate_grad_hook(hook)
         self._zero = torch.nn.Parameter(self.weights.new_zeros(()))
-        self._loss = Loss(drafter, head, plan.loss, graphs.compile, plan.exact_gradient)
         self._teacher = Teacher(head, distillation, graphs.compile) if distillation else None
-        self.sums = MetricSums(self._loss.metrics, device)
-        for layer in drafter.layers:
-            layer.forward = graphs.compile(layer.forward)
+        # By a pass's anchor places. Twice as many have blocks of half the size.
+        self._drafters: dict[int, tuple[DFlash, Loss]] = {}
+        for count in plan.anchor_counts:
+            drafter = self._drafter(head.config.block_size * plan.anchors // count)
+            loss = Loss(drafter, head, plan.loss, graphs.compile, plan.exact_gradient)
+            self._drafters[count // plan.passes] = drafter, loss
+        self.sums = MetricSums(loss.metrics, device)
         self._run_forward = graphs.tree(self._forward)
         self._run_accumulate = graphs.capture(self._accumulate)
 
+    def _drafter(self, block_size: int) -> DFlash:
+        """It runs on `weights`, and adds to `grads`."""
+        drafter = make_drafter(replace(self.config, block_size=block_size))
+        drafter.adopt(self.layout.views(self.weights)).borrow(self._head)
+        if isinstance(self._head, Float8Head):
+            fp8.convert(drafter.layers, fp8.TrainedLinear)
+        for name, weight in drafter.named_parameters():
+            total, added = self.grad_views[name], self.grad_added.get(name)
+            hook = partial(_add_gradient, total, added, self.graphs.triton)
+            weight.register_post_accumulate_grad_hook(hook)
+        for layer in drafter.layers:
+            layer.forward = self.graphs.compile(layer.forward)
+        return drafter
+
     def make_buffer(self, row_length: int) -> Buffer:
         """A place for one row's taps and, after them, the final states that distillation needs."""
-        fc = self._drafter.fc
-        width = fc.in_features + (fc.out_features if self._teacher else 0)
+        width = (len(self.config.taps) + bool(self._teacher)) * self.config.hidden_size
         return Buffer(self.weights.new_zeros(row_length, width))
 
     def forward_backward(
@@ -92,19 +104,21 @@ class Replica:
     def _forward(
         self, tokens: Tensor, anchors: Tensor, taps: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        ids, drafter = tokens[0][anchors[0]], self._drafter
+        ids, (drafter, loss) = tokens[0][anchors[0]], self._drafters[anchors.shape[1]]
         positions, masks = lay_out_blocks(drafter.config, tokens[1], anchors[0], self.graphs.triton)
         taps, final = taps.tensor_split([drafter.fc.in_features], 1)
         labels, valid = drafter.labels(tokens[0], anchors[0], anchors[1])
         wanted = self._teacher(final, anchors[0], labels.shape[1]) if self._teacher else None
         # A zero that needs a gradient makes the first layer's input like the others', so that all
         # share one compiled layer.
-        states = drafter(taps, self._head.embed(ids) + self._zero, positions, masks)
+        slots = self._head.embed(ids, drafter.config.block_size) + self._zero
+        states = drafter(taps, slots, positions, masks)
         inputs = drafter.anchor_inputs(ids, taps, anchors[0], tokens[1][anchors[0]])
-        return self._loss(states, inputs, labels, valid, wanted)
+        return loss(states, inputs, labels, valid, wanted)
 
     def _accumulate(self, tokens: Tensor, anchors: Tensor, taps: Tensor) -> None:
         with torch.enable_grad():
             objective, sums = self._run_forward(tokens, anchors, taps)
-        torch.autograd.backward(objective, inputs=list(self._trained.values()))
+        drafter, _ = self._drafters[anchors.shape[1]]
+        torch.autograd.backward(objective, inputs=list(drafter.parameters()))
         self.sums.add(sums)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import anyio
 
+from asyncdflash.data.packing import Row
 from asyncdflash.events import Busy, Estimated, Record
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.tasks import task_group
@@ -46,7 +47,7 @@ class Trainer:
         self._log = StepLog(self.record, self.pipeline.replicas.executors[0])
         first, last = self.step + 1, None if self.budget else self.plan.steps
         async with task_group() as self._saving, task_group() as feeding:
-            feeding.start_soon(self.pipeline.feed, self.loader.rows, first, last, self.validation)
+            feeding.start_soon(self.pipeline.feed, self._rows, first, last, self.validation)
             lost = None
             try:
                 await self._loop()
@@ -59,6 +60,9 @@ class Trainer:
             feeding.cancel_scope.cancel()
         if lost and not self.control.stopping:
             raise lost
+
+    async def _rows(self, step: int) -> list[Row] | None:
+        return await self.loader.rows(step, self.plan.anchors_at(step))
 
     async def _loop(self) -> None:
         stop, busy_at = 0, time.monotonic() + _BUSY_SECONDS

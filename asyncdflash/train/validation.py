@@ -16,9 +16,9 @@ _ROWS_BETWEEN = 100
 
 
 class Validation(NamedTuple):
-    """The first replica is tried on `rows` after `every` steps."""
+    """The first replica is tried on `rows` after `every` steps: those with the step's anchors."""
 
-    rows: list[Row]
+    rows: dict[int, list[Row]]
     every: int
 
 
@@ -28,10 +28,11 @@ def is_long_enough(plan: Plan) -> bool:
 
 def make_validation(plan: Plan, samples: list[Tokens], packs: bool) -> Validation | None:
     lengths = [len(sample.ids) if packs else plan.row_length for sample in samples]
+    members = [[samples[i] for i in row] for row in fit_rows(lengths, plan.row_length)[:_ROWS]]
     generator = np.random.default_rng(0)
-    rows = [
-        make_row([samples[i] for i in row], plan.row_length, plan.anchors, generator)
-        for row in fit_rows(lengths, plan.row_length)[:_ROWS]
-    ]
+    rows = {
+        anchors: [make_row(each, plan.row_length, anchors, generator) for each in members]
+        for anchors in plan.anchor_counts
+    }
     every = max((plan.steps or 0) // _TIMES, math.ceil(_ROWS_BETWEEN / plan.rows_per_step))
-    return Validation(rows, every) if rows else None
+    return Validation(rows, every) if members else None

@@ -28,6 +28,11 @@ DECAY = 7.0
 WARM_UP = 3
 
 
+def papers_taps(depth: int) -> list[int]:
+    """Five, evenly spaced from layer 1 to the third from last."""
+    return sorted({round(1 + index * (depth - 4) / 4) for index in range(5)})
+
+
 def specforge(target: Any, config: DrafterConfig, anchors: int) -> tuple[nn.Module, Forward]:
     from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
     from specforge.modeling.draft.dflash import DFlashDraftModel

@@ -25,7 +25,7 @@ import anyio
 import numpy as np
 import torch
 from gpu_trace import Trace, matrix_rate, peak_gib
-from peers import PEERS, WARM_UP, time_peer
+from peers import PEERS, WARM_UP, papers_taps, time_peer
 from random_target import WORKLOADS, write_samples, write_target
 
 from asyncdflash import Coordinator, Planned, Progress, Settings, Stepped
@@ -41,14 +41,15 @@ from asyncdflash.train.taps import TapRunner
 
 # The samples in a step, the anchors in each, and the steps that are timed.
 BATCHES = {"large": (4, 512, 6), "small": (1, 128, 60), "tiny": (2, 16, 6)}
-PAPER = {"train": {"optimizer": "adamw", "loss": "decay"}, "drafter": {"variant": "dflash"}}
+PAPER = {"train": {"optimizer": "adamw", "loss": "decay", "distill": False}, "variant": "dflash"}
 RECIPES = {
     "ours": PAPER,
     "mixed": PAPER | {"data": "mixed.jsonl"},  # Log-normal lengths, of median 600 on `large`.
-    "dflash2": PAPER | {"drafter": {"variant": "dflash2"}},
+    "dflash2": PAPER | {"variant": "dflash2"},
     "bf16": PAPER | {"precision": "bf16"},  # To stand beside `ours` in FP8.
-    "default": {},
-    "doubled": {"rows": 2},  # On `large`, the step of settings/qwen3-8b.toml.
+    "default": {"train": {"curriculum": 0}},  # As in the last steps of a run.
+    "halved": {"train": {"curriculum": 0.9}},  # As in the first.
+    "doubled": {"rows": 2, "train": {"curriculum": 0}},  # On `large`, settings/qwen3-8b.toml.
 }
 GPU = torch.cuda.is_available()
 
@@ -58,10 +59,12 @@ def settings_of(given: argparse.Namespace, name: str, folder: Path, steps: int) 
     recipe = RECIPES[name]
     tokens = rows * recipe.get("rows", 1) * length
     precision = recipe.get("precision", given.precision)
+    taps = papers_taps(WORKLOADS[given.workload].layers)
+    drafter = {"variant": recipe["variant"], "taps": taps} if "variant" in recipe else {}
     return Settings(
         output=folder / name,
         target={"model": folder, "precision": precision},
-        drafter={"precision": precision, **recipe.get("drafter", {})},
+        drafter={"precision": precision, **drafter},
         data={"path": [folder / recipe.get("data", "samples.jsonl")], "max_length": length},
         train={"steps": steps, "batch_tokens": tokens, "anchors": anchors}
         | recipe.get("train", {}),
@@ -115,7 +118,7 @@ async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[
 
 def shape_of(folder: Path) -> DrafterConfig:
     spec = TargetSpec(TargetSettings(model=str(folder)))
-    return design_drafter(spec, DrafterSettings(variant="dflash"))
+    return design_drafter(spec, DrafterSettings(variant="dflash", taps=papers_taps(spec.depth)))
 
 
 def contend(given: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:

@@ -1,13 +1,14 @@
 """Compare the default recipe with the first release's and the paper's, on a real model.
 
+    git worktree add runs/release ee957a5
     python scripts/study/recipes.py settings/study.toml gsm8k/train.jsonl runs/study
-    python scripts/study/recipes.py ... --parts --try '--train.distill true' '--drafter.layers 3'
+    python scripts/study/recipes.py ... --parts --try '--train.curriculum 0' '--drafter.layers 3'
 
 Drafters are judged by greedy decoding of two kinds of held-out prompt: GSM8K's questions, and chat
 prompts that the target did not write. A ratio is the mean of the two kinds', and its interval
 resamples prompts. The parts:
 
-  gain   the default against the release's recipe, in the seconds that the latter's steps took
+  gain   the default against the release's, run by its own code, in the seconds that its steps took
   few    the same on only a few replies
   long   the default's acceptance after other conversations, as a share of that without them
   paper  the seconds of the paper's recipe, at its best rate and on the faster peer's step, over
@@ -33,10 +34,12 @@ from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.runtime.devices import describe
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
-from peers import PEERS, time_peer
+from peers import PEERS, papers_taps, time_peer
 
-RELEASE = "--drafter.variant dflash2 --drafter.sliding-window 0 --train.distill false"
-PAPER = f"{RELEASE} --drafter.variant dflash --train.optimizer adamw --train.loss decay"
+PAPER = (
+    "--drafter.variant dflash --drafter.sliding-window 0 "
+    "--train.optimizer adamw --train.loss decay --train.distill false"
+)
 PAPERS_RATE = 7e-4
 PARTS = ("gain", "few", "long", "paper")
 # The lengths on our curve, as shares of the paper's steps.
@@ -77,7 +80,8 @@ async def in_equal_seconds(
     ours, theirs = [], []
     for seed in range(given.seeds):
         seeded = f"--train.seed {seed}"
-        theirs.append(await study.run(f"{RELEASE} --train.steps {given.steps} {seeded}", replies))
+        released = f"--train.steps {given.steps} {seeded}"
+        theirs.append(await study.run(released, replies, checkout=given.release))
         context = 0 if replies or seed else given.context
         minutes = theirs[-1]["seconds"] / 60
         ours.append(await study.run(f"--train.minutes {minutes:.4f} {seeded}", replies, context))
@@ -104,7 +108,8 @@ def seconds_to(wanted: float, curve: list[Result]) -> float | None:
 
 def peer_seconds(study: Study, shape: Result) -> float:
     """The faster peer's step, on as many tokens and anchors, away from our torch's state."""
-    plain = study.base.drafter.model_copy(update={"variant": "dflash"})
+    paper = {"variant": "dflash", "taps": papers_taps(study.spec.depth)}
+    plain = study.base.drafter.model_copy(update=paper)
     config, rows = design_drafter(study.spec, plain), shape["tokens"] // PEER_SAMPLE
     work = (study.base.target.model, config, rows, shape["anchors"] // rows, PEER_SAMPLE, 20)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -117,7 +122,8 @@ def peer_seconds(study: Study, shape: Result) -> float:
 async def beside_paper(study: Study, steps: int) -> Result:
     curve = [await study.run(f"--train.steps {round(steps * share)}") for share in CURVE]
     step = peer_seconds(study, curve[0])
-    paper = await tune(study, f"{PAPER} --train.steps {steps}", PAPERS_RATE)
+    taps = ",".join(map(str, papers_taps(study.spec.depth)))
+    paper = await tune(study, f"{PAPER} --drafter.taps {taps} --train.steps {steps}", PAPERS_RATE)
     ours = seconds_to(mean_acceptance(paper), curve)
     return {
         "seconds_vs_paper": ours and round(steps * step / ours, 2),
@@ -156,13 +162,17 @@ def main() -> None:
     parser.add_argument("recipe", type=Path, help="what all runs share")
     parser.add_argument("questions", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--release", type=Path, default="runs/release", help="its checkout")
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--try", dest="others", nargs="+", default=[], metavar="FLAGS")
     parser.add_argument("--steps", type=int, default=1600)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--few", type=int, default=3000, help="replies")
     parser.add_argument("--context", type=int, default=6000, help="tokens before a long prompt")
-    print(json.dumps(anyio.run(compare, parser.parse_args())))
+    given = parser.parse_args()
+    if {*given.parts} - {"paper"} and not (given.release / "asyncdflash").is_dir():
+        parser.error(f"--release: first run git worktree add {given.release} ee957a5")
+    print(json.dumps(anyio.run(compare, given)))
 
 
 if __name__ == "__main__":

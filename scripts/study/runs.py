@@ -3,17 +3,19 @@
 import json
 import random
 import shlex
+import sys
 import tempfile
 from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import anyio
 import numpy as np
 import torch
 
 import asyncdflash
-from asyncdflash import Coordinator, Planned, Settings, Stepped
+from asyncdflash import Coordinator, Settings
 from asyncdflash.cli import flags
 from asyncdflash.data.store import short_hash
 from asyncdflash.drafter.export import read_config, read_weights
@@ -42,7 +44,7 @@ class Study:
     """Results are kept in `folder`, one file each, so several processes may share it."""
 
     def __init__(self, recipe: Path, questions: Path, folder: Path) -> None:
-        self._recipe, self._folder = recipe, folder
+        self._recipe, self._folder = recipe.resolve(), folder.resolve()
         self.base, self.device = Settings(recipe=recipe), torch.device(visible_devices()[0])
         self.spec, count = TargetSpec(self.base.target), self.base.eval.limit
         self._questions = [json.loads(x)["question"] for x in questions.read_bytes().splitlines()]
@@ -70,16 +72,22 @@ class Study:
         random.Random(0).shuffle(short)
         write_text(kept, "\n".join(short) + "\n")
 
-    async def run(self, changes: str, replies: int | None = None, context: int = 0) -> Result:
-        """With these flags of `asyncdflash run`, on so many of the replies.
+    async def run(
+        self,
+        changes: str,
+        replies: int | None = None,
+        context: int = 0,
+        checkout: Path | None = None,
+    ) -> Result:
+        """With these flags of `asyncdflash run`, on so many of the replies, by a `checkout`'s code.
 
         For each kind of prompt, the result has every reply's tokens gained and passes. With a
         `context`, it has them after so many tokens of other conversations too.
         """
-        if found := self._kept(key := [changes, replies, context]):
+        if found := self._kept(key := [changes, replies, context, checkout and checkout.name]):
             return found
         with tempfile.TemporaryDirectory() as scratch:
-            result = await self._train(changes, replies, Path(scratch))
+            result = await self._train(changes, replies, checkout, Path(scratch, "run"))
             folder = str(Path(scratch, "run/drafter"))
             async with start_executor("eval", self.device) as executor:
                 result |= await executor.run(self._decode, folder, 0)
@@ -101,24 +109,42 @@ class Study:
     def _kept(self, key: Any) -> Result | None:
         return json.loads(self._file(key).read_text()) if self._file(key).exists() else None
 
-    async def _train(self, changes: str, replies: int | None, scratch: Path) -> Result:
-        given = flags.parse(["run", *shlex.split(changes)])
-        del given["command"]
-        data = {"path": [self._folder / "replies.jsonl"], "self_prompts": 0, "limit": replies}
-        given["data"] = data | {"replies": "keep"} | given.get("data", {})
-        given["eval"] = {"path": [self._folder / "maths.jsonl"], "limit": 1, "max_new_tokens": 2}
-        result: Result = {"seconds": 0}
+    async def _train(
+        self, changes: str, replies: int | None, checkout: Path | None, output: Path
+    ) -> Result:
+        shared = {
+            "recipe": self._recipe,
+            "output": output,
+            "data.path": self._folder / "replies.jsonl",
+            "data.self-prompts": 0,
+            "data.replies": "keep",
+            "data.limit": replies,
+            "eval.path": self._folder / "maths.jsonl",
+            "eval.limit": 1,
+            "eval.max-new-tokens": 2,
+        }
+        words = [f"--{name}={value}" for name, value in shared.items() if value is not None]
+        words += shlex.split(changes)
         release_memory()
-        torch.compiler.reset()
-        settings = Settings(recipe=self._recipe, output=scratch / "run", **given)
-        async with Coordinator(settings) as run:
-            async for event in run:
-                if isinstance(event, Planned):
-                    result["tokens"] = event.rows_per_step * event.row_length
-                    result["anchors"] = event.rows_per_step * event.anchors
-                elif isinstance(event, Stepped):
-                    result |= {"steps": event.step, "seconds": result["seconds"] + event.seconds}
-        return result
+        if checkout:
+            command = [sys.executable, "-m", "asyncdflash", "run", *words]
+            ended = await anyio.run_process(command, cwd=checkout, check=False)
+            if ended.returncode:
+                raise SystemExit(f"{checkout}: {ended.stderr.decode()}")
+        else:
+            given = flags.parse(["run", *words])
+            del given["command"]
+            async with Coordinator(Settings(**given)) as run:
+                async for _ in run:
+                    pass
+        events = [json.loads(x) for x in (output / "metrics.jsonl").read_bytes().splitlines()]
+        (plan,), steps = ([x for x in events if x["event"] == k] for k in ("planned", "stepped"))
+        return {
+            "tokens": plan["rows_per_step"] * plan["row_length"],
+            "anchors": plan["rows_per_step"] * plan["anchors"],
+            "steps": len(steps),
+            "seconds": sum(step["seconds"] for step in steps),
+        }
 
     def _decode(self, folder: str, context: int) -> Result:
         """In fp32, every drafter is measured on the same text. Long contexts need more speed."""

@@ -32,11 +32,11 @@ def test_an_epoch_has_each_token_once_and_a_row_depends_on_its_number_alone(tmp_
             writer.add(sample)
         index = writer.index()
         store = SampleStore([(mapped(file), index)])
-    rows = Rows(store, 128, 16, seed=0, pack=True)
-    second = [rows.row(len(rows) + number) for number in range(len(rows))]
+    rows = Rows(store, 128, seed=0, pack=True)
+    second = [rows.row(len(rows) + number, 16) for number in range(len(rows))]
     assert np.bincount(np.concatenate([row.tokens[0] for row in second]))[1:].tolist() == sizes
     assert sum(sizes) / (128 * len(rows)) > 0.95
-    again = Rows(store, 128, 16, seed=0, pack=True).row(len(rows) + 3)
+    again = Rows(store, 128, seed=0, pack=True).row(len(rows) + 3, 16)
     assert np.array_equal(again.tokens, second[3].tokens)
     assert np.array_equal(again.anchors, second[3].anchors)
 

@@ -267,8 +267,8 @@ def test_in_a_smaller_block_the_reranker_has_that_blocks_slots(pair):
     shapes = [(5, 3, 64), (5, 24), (5, 3, 8, 64), (5, 3, 8)]
     states, anchors, *nodes = (torch.randn(x, generator=generator) for x in shapes)
     whole, hidden = pair.ours.lilicorr, torch.arange(24) >= 16
-    bias = whole._attention_bias().masked_fill(hidden, -torch.inf)
-    whole._attention_bias = lambda: bias
+    bias = whole._attention_bias(3).masked_fill(hidden, -torch.inf)
+    whole._attention_bias = lambda labels: bias
     scores = smaller.lilicorr(states[:, :2], anchors, *(x[:, :2] for x in nodes))
     close(scores, whole(states, anchors, *nodes)[:, :2])
 
@@ -295,7 +295,8 @@ async def test_a_run_learns_on_two_replicas_and_is_warm_started(
     variant, make_settings, tokens_file, tmp_path
 ):
     async def run(name, steps, **drafter):
-        changes = {"data": {"path": [str(tokens_file)]}, "train": {"steps": steps, "lr": 0.01}}
+        train = {"steps": steps, "lr": 0.01, "distill": False}
+        changes = {"data": {"path": [str(tokens_file)]}, "train": train}
         return await tiny.run(
             make_settings(output=tmp_path / name, drafter={"layers": 1, **drafter}, **changes)
         )

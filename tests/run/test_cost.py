@@ -55,7 +55,8 @@ def estimate(large, prompts_file, tmp_path, monkeypatch):
     ],
 )
 async def test_a_laptop_gives_what_an_h100_measured(estimate, given, step, memory):
-    given = {"train__batch_tokens": 12_288} | given
+    measured = {"drafter__taps": [1, 9, 17, 25, 33], "train__distill": False}
+    given = {"train__batch_tokens": 12_288} | measured | given
     cost = await estimate(plan__gpu="H100", train__steps=10_000, **given)
     assert (cost.gpu, cost.precision, cost.steps) == ("h100", "bf16", 10_000)
     assert cost.seconds["train"] == pytest.approx(10_000 * step, rel=0.1)

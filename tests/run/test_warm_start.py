@@ -75,7 +75,7 @@ async def test_it_starts_from_the_master_weights_and_a_tie_is_no_improvement(fir
 
 async def test_a_worse_drafter_is_not_improved_however_it_is_asked_for(first, continuing):
     before = (first.output / "drafter/model.safetensors").read_bytes()
-    events = await tiny.run(settings := continuing(train={"steps": 2, "lr": 0.5}))
+    events = await tiny.run(settings := continuing(train={"steps": 2, "lr": 1}))
     (result,) = tiny.of(Evaluated, events)
     assert f"worse than its origin, {first.output}" in result.verdict
     assert (Path(result.next_step.split()[1]) / "model.safetensors").read_bytes() == before

@@ -1,0 +1,71 @@
+"""Half-size blocks in a run's first steps, against a run whose blocks have that size."""
+
+import pytest
+from safetensors.torch import load_file
+
+from asyncdflash import Estimated, InputError, Planned, Settings, Stepped
+from asyncdflash.train.plan import make_plan
+from tests import tiny
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def settings(make_settings, tokens_file, tmp_path):
+    def make(name, block=8, variant="dflash2", **train):
+        return make_settings(
+            output=tmp_path / name,
+            data={"path": [str(tokens_file)]},
+            drafter={"block_size": block, "variant": variant, "layers": 1, "sliding_window": 16},
+            train={"steps": 6, "anchors": 8, "curriculum": 0.5, **train},
+            eval={"limit": 1, "max_new_tokens": 4},
+        )
+
+    return make
+
+
+@pytest.mark.parametrize("variant", ["dflash2", "lilicorr"])
+async def test_the_first_steps_are_those_of_half_the_block_and_twice_the_anchors(variant, settings):
+    grown = await tiny.run(settings("grown", variant=variant))
+    short = tiny.losses(await tiny.run(settings("short", 4, variant, anchors=16, curriculum=0)))
+    assert tiny.losses(grown)[:3] == pytest.approx(short[:3], rel=1e-5)
+    assert tiny.losses(grown)[3] != pytest.approx(short[3], rel=1e-3)
+    assert tiny.of(Planned, grown)[0].curriculum == 0.5
+
+
+async def test_a_run_resumes_across_the_change_of_size(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncdflash.train.validation._ROWS_BETWEEN", 2)
+    events = await tiny.run(settings("whole", steps=12))
+    assert len(tiny.of(Estimated, events)) == 12
+    assert len(tiny.of(Stepped, await tiny.run(settings("cut", steps=12), stop_at=1))) < 6
+    await tiny.run(settings("cut", steps=12))
+    whole, cut = (load_file(tmp_path / x / "drafter/model.safetensors") for x in ("whole", "cut"))
+    assert all(whole[name].equal(cut[name]) for name in whole)
+    assert "first 50% of the steps" in (tmp_path / "cut/drafter/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "drafter, train, halved",
+    [
+        ({}, {}, 70),
+        ({"block_size": 8}, {}, 0),
+        ({"model": "a/drafter"}, {}, 0),
+        ({}, {"tuned": False}, 0),
+        ({}, {"optimizer": "adamw"}, 0),
+        ({"block_size": 8}, {"curriculum": 0.25}, 25),
+    ],
+)
+def test_by_default_only_a_new_drafter_of_long_blocks_has_one(drafter, train, halved):
+    given = Settings(target={"model": "any"}, drafter=drafter, train={"steps": 100, **train})
+    plan = make_plan(given, 512, length=1024, anchors=128)
+    assert [*map(plan.anchors_at, range(1, 101))] == [256] * halved + [128] * (100 - halved)
+
+
+async def test_it_is_refused_where_it_cannot_be_had(settings):
+    async def samples():
+        yield
+
+    with pytest.raises(InputError, match=r"train\.curriculum: half of a block of 3"):
+        await tiny.run(settings("tiny", block=3))
+    with pytest.raises(InputError, match=r"train\.curriculum: a live run"):
+        await tiny.run(settings("live"), samples=samples())
