@@ -141,7 +141,7 @@ class Planned(Event):
     `target_mode` says whether the target packs, is compiled and is captured, and why not.
     `cut` is the share of the samples that a limit has cut short, except on a stream.
     `curriculum` is the share of the steps, from the first, with twice the `anchors` in blocks of
-    half the size.
+    half the size. If it `distills`, the labels are the target's distribution.
     """
 
     steps: int | None
@@ -157,6 +157,7 @@ class Planned(Event):
     sliding_window: int | None = None
     cut: float | None = None
     curriculum: float = 0
+    distills: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -256,8 +256,8 @@ class TrainSettings(_Section):
     """How a block's slots are weighted; decay is the DFlash paper's."""
     curriculum: Annotated[float, Field(ge=0, le=0.9)] | None = None
     """The share of the steps, from the first, with half-size blocks. Default: 0.7, or none."""
-    distill: bool = True
-    """Learn the target's distribution, at generate.temperature, in place of the replies' tokens."""
+    distill: bool | None = None
+    """Learn the target's distribution in place of the replies' tokens. Default: if it samples."""
     exact_gradient: bool = False
     """Take the head's gradient from the whole vocabulary, and not from a sample of a large one."""
     lr: Annotated[PositiveFloat, AfterValidator(_rate)] | None = None

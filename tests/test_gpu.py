@@ -34,8 +34,7 @@ def train(make_settings, tokens_file, tmp_path):
             drafter=drafter,
             data={"path": [str(tokens_file)], "max_length": 256},
             # At three times this rate, rounding alone moves a curve by more than 2%.
-            train={"steps": steps, "batch_tokens": 512, "anchors": 64, "lr": 0.005}
-            | {"distill": False, **more},  # The samples are easy, and are not the target's.
+            train={"steps": steps, "batch_tokens": 512, "anchors": 64, "lr": 0.005} | more,
             runtime={"graphs": graphs},
         )
         return await tiny.run(settings)

@@ -72,10 +72,7 @@ def save_prompts(file, count=40):
 
 
 def save_tokens(file, count=60, longest=60):
-    """Ready samples that a drafter learns within a few steps: they count upwards.
-
-    The target does not, so it learns them only without `train.distill`.
-    """
+    """Ready samples that a drafter learns within a few steps: they count upwards."""
     rng, lines = random.Random(0), []
     for _ in range(count):
         first, length = rng.randrange(len(WORDS)), rng.randint(longest // 4, longest)

@@ -105,10 +105,7 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         kinds = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         files = ", ".join(names[:_MOST_FILES] or map(_name, settings.data.path))
         data = f"{kinds}, from {files}{more}"
-    window, distilled = (
-        checkpoint.drafter["sliding_window"],
-        checkpoint.settings.get("train.distill"),
-    )
+    window = checkpoint.drafter["sliding_window"]
     start, arguments = settings.continue_from or settings.drafter.model, settings.data.template_args
     rows = {
         "Target": _name(target.model),
@@ -126,7 +123,7 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         else None,
         "Sliding window": window and f"{window:,} tokens",
         "Recipe": f"{plan.optimizer}{', tuned' * plan.tuned}; peak learning rate {plan.lr:.3g}; "
-        f"loss {plan.loss}{', distilled' * bool(distilled)}; seed {plan.seed}",
+        f"loss {plan.loss}{', distilled' * plan.distills}; seed {plan.seed}",
     }
     return {name: value for name, value in rows.items() if value}
 

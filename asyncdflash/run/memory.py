@@ -16,6 +16,7 @@ from asyncdflash.run.placement import Placement
 from asyncdflash.runtime.devices import capacity
 from asyncdflash.settings import Settings
 from asyncdflash.target.spec import TargetSpec
+from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.loss import CHUNK_LOGITS
 from asyncdflash.train.passes import pass_length
 from asyncdflash.train.plan import count_passes
@@ -56,7 +57,7 @@ def plan_memory(
     kept = config.layers * (slots * for_slot + (slots + keys) * for_key)
     kept += slots * (own := drafter.slot_cost()).kept
     logits = (1 + own.buffers) * min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
-    taps = length * (len(config.taps) + settings.train.distill) * width
+    taps = length * (len(config.taps) + bool(Distillation.of(settings, spec))) * width
     # FP8 keeps quantised copies of frozen matrices beside the plain ones.
     layers = spec.parameters * (settings.target.precision == "fp8")
     heads = config.vocab_size * width * (settings.drafter.precision == "fp8")

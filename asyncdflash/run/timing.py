@@ -15,6 +15,7 @@ from asyncdflash.run.machine import Card, Machine
 from asyncdflash.run.memory import cache_bytes, state_bytes
 from asyncdflash.settings import Settings
 from asyncdflash.target.spec import TargetSpec
+from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.loss import EXACT_VOCABULARY
 from asyncdflash.train.plan import Plan
 
@@ -47,7 +48,7 @@ class Timing:
         """`context` is the mean number of tokens before a token in its sample."""
         (targets, drafters), config = self.machine.placement, self.config
         rate = self._rate(self.settings.target.precision)
-        depth = self.spec.depth if self.settings.train.distill else config.taps[-1] + 1
+        depth = self.spec.depth if self._distills else config.taps[-1] + 1
         weights = self._layer_weights * depth / self.spec.depth
         taps = self._pass(weights, depth, plan.row_length, context, rate)
         # An expert gets few of a row's tokens, so reading it is not hidden behind their arithmetic.
@@ -99,7 +100,7 @@ class Timing:
         layers = 3 * self._pass(self._drafter_weights, config.layers, slots, context, rate)
         projections = 4 * len(config.taps) * width
         projections += 12 * config.layers * config.kv_heads * config.head_dim
-        distilled = self.settings.train.distill * plan.row_length / max(slots, plan.row_length)
+        distilled = self._distills * plan.row_length / max(slots, plan.row_length)
         products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY) + distilled
         head = slots * config.vocab_size * 2 * width * products / rate
         own = self._drafter.slot_cost()
@@ -145,6 +146,10 @@ class Timing:
     @cached_property
     def _cache(self) -> int:
         return cache_bytes(self.spec, self.machine.target_dtype)
+
+    @cached_property
+    def _distills(self) -> bool:
+        return Distillation.of(self.settings, self.spec) is not None
 
     @cached_property
     def _active_share(self) -> float:

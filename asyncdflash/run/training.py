@@ -56,7 +56,8 @@ async def train(
     with job.timer.stage("pack"):
         before = resumed.plan if resumed else None
         plan = await job.data.run(loader.plan, settings, config.hidden_size, packs, before)
-        plan, held_out = replace(plan, packs=packs), []
+        distillation = await job.data.run(Distillation.of, settings, job.spec)
+        plan, held_out = replace(plan, packs=packs, distills=distillation is not None), []
         if world.leads and not loader.idles and (minutes or is_long_enough(plan)):
             # Before the drafters take their memory, and sampled as the trained replies are.
             limit, temperature = settings.eval.max_new_tokens, settings.generate.temperature
@@ -72,10 +73,9 @@ async def train(
     )
 
     with job.timer.stage("compile"), fitting():
-        distillation = await job.data.run(Distillation.of, settings, job.spec)
         replicas = await _replicas(job, config, plan, origin, distillation)
         devices = [x.device for x in replicas.executors]
-        taps = await job.source.taps(config.taps, distillation is not None, devices, control)
+        taps = await job.source.taps(config.taps, plan.distills, devices, control)
         pipeline = Pipeline(plan, job.data, taps, replicas, control.changed)
         checkpointer = Checkpointer(
             saved=start,
@@ -126,6 +126,7 @@ async def train(
         sliding_window=config.sliding_window,
         cut=loader.cut,
         curriculum=plan.curriculum,
+        distills=plan.distills,
     )
     await job.record(planned)
     with job.timer.stage("train"), control.training():

@@ -46,7 +46,7 @@ RELEASED_DEFAULTS: dict[str, list[Any]] = {
     "train.optimizer": ["muon"],
     "train.tuned": [True],
     "train.loss": ["dpace"],
-    "train.distill": [False, True],
+    "train.distill": [False],
     "train.exact_gradient": [False],
 }
 # What a checkpoint means by lacking a setting that is newer than it.

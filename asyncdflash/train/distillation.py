@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,8 +17,6 @@ from asyncdflash.train.loss import CHUNK_LOGITS
 
 # The target's likeliest tokens, among which all of a label's probability is shared.
 LIKELIEST = 8
-# The temperature of a greedy target's labels. They have its argmax, and teach more than that alone.
-_FOR_GREEDY = 0.7
 
 
 class Distillation(NamedTuple):
@@ -31,11 +28,14 @@ class Distillation(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, spec: TargetSpec) -> Self | None:
-        """None if the run learns from the samples' own tokens."""
-        if not settings.train.distill:
-            return None
+        """None if the run learns from the samples' own tokens.
+
+        By default a greedy target's does: its replies are its argmax already.
+        """
         sampling = Sampling.of(spec.generation, settings.generate.temperature)
-        sampling = replace(sampling, temperature=sampling.temperature or _FOR_GREEDY)
+        asked = settings.train.distill
+        if not (sampling.temperature if asked is None else asked):
+            return None
         return cls(sampling, spec.logit_multiplier, spec.logit_softcap)
 
 

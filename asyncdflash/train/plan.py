@@ -45,6 +45,7 @@ class Plan:
     curriculum: float = 0
     # Muon's, of tall matrices. The first release's tuned recipe did without.
     normalises_rows: bool = False
+    distills: bool = False
 
     @property
     def anchor_counts(self) -> list[int]:

@@ -105,12 +105,7 @@ def main() -> None:
                 target={"model": target, "server": url},
                 drafter={"variant": "dflash", "taps": list(range(1, taps + 1))},
                 data={"path": [samples], "max_length": longest},
-                train={
-                    "optimizer": "adamw",
-                    "loss": "decay",
-                    "distill": False,
-                    "anchors": longest // 6,
-                }
+                train={"optimizer": "adamw", "loss": "decay", "anchors": longest // 6}
                 | {"steps": (given.turns + 1) * TURN, "batch_tokens": ROWS * longest},
                 eval={"limit": 1, "max_new_tokens": 2},
             )

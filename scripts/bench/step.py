@@ -47,9 +47,9 @@ RECIPES = {
     "mixed": PAPER | {"data": "mixed.jsonl"},  # Log-normal lengths, of median 600 on `large`.
     "dflash2": PAPER | {"variant": "dflash2"},
     "bf16": PAPER | {"precision": "bf16"},  # To stand beside `ours` in FP8.
-    "default": {"train": {"curriculum": 0}},  # As in the last steps of a run.
-    "halved": {"train": {"curriculum": 0.9}},  # As in the first.
-    "doubled": {"rows": 2, "train": {"curriculum": 0}},  # On `large`, settings/qwen3-8b.toml.
+    "default": {"train": {"curriculum": 1e-9}},  # The last steps of a run, with all its graphs.
+    "halved": {"train": {"curriculum": 0.9}},  # The first.
+    "doubled": {"rows": 2},  # On `large`, the step of settings/qwen3-8b.toml.
 }
 GPU = torch.cuda.is_available()
 
@@ -68,6 +68,7 @@ def settings_of(given: argparse.Namespace, name: str, folder: Path, steps: int) 
         data={"path": [folder / recipe.get("data", "samples.jsonl")], "max_length": length},
         train={"steps": steps, "batch_tokens": tokens, "anchors": anchors}
         | recipe.get("train", {}),
+        generate={"temperature": 0.7},  # So the default distils, as for a target that samples.
         eval={"limit": 1, "max_new_tokens": 2},
     )
 

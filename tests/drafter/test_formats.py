@@ -141,7 +141,7 @@ async def test_such_a_drafter_is_measured_and_trained_on(
     settings = make_settings(
         drafter={"model": str(tmp_path / "theirs")},
         data={"path": [str(tokens_file)]},
-        train={"steps": 16, "lr": 0.02, "distill": False},
+        train={"steps": 16, "lr": 0.02},
     )
     before, events = await asyncdflash.evaluate(settings), await tiny.run(settings)
     after, losses = tiny.of(Evaluated, events)[-1], tiny.losses(events)

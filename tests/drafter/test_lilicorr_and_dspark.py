@@ -295,8 +295,7 @@ async def test_a_run_learns_on_two_replicas_and_is_warm_started(
     variant, make_settings, tokens_file, tmp_path
 ):
     async def run(name, steps, **drafter):
-        train = {"steps": steps, "lr": 0.01, "distill": False}
-        changes = {"data": {"path": [str(tokens_file)]}, "train": train}
+        changes = {"data": {"path": [str(tokens_file)]}, "train": {"steps": steps, "lr": 0.01}}
         return await tiny.run(
             make_settings(output=tmp_path / name, drafter={"layers": 1, **drafter}, **changes)
         )

@@ -117,7 +117,7 @@ async def test_a_drafter_grows_into_dflash2_and_keeps_what_it_knows(
     async def run(name, steps, **drafter):
         settings = make_settings(
             data={"path": [str(tokens_file)]},
-            train={"steps": steps, "lr": 0.005, "distill": False},
+            train={"steps": steps, "lr": 0.005},
             drafter=drafter,
             output=tmp_path / name,
         )

@@ -94,7 +94,7 @@ async def test_a_run_learns_as_in_bf16(make_settings, tokens_file, tmp_path, dev
             target=role,
             drafter=role,
             data={"path": [tokens_file]},
-            train={"steps": 15, "lr": 0.015, "batch_tokens": 96, "distill": False},
+            train={"steps": 15, "lr": 0.015, "batch_tokens": 96},
         )
         curves.append(tiny.losses(events := await tiny.run(settings)))
         assert tiny.of(Evaluated, events)

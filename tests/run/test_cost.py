@@ -55,8 +55,7 @@ def estimate(large, prompts_file, tmp_path, monkeypatch):
     ],
 )
 async def test_a_laptop_gives_what_an_h100_measured(estimate, given, step, memory):
-    measured = {"drafter__taps": [1, 9, 17, 25, 33], "train__distill": False}
-    given = {"train__batch_tokens": 12_288} | measured | given
+    given = {"train__batch_tokens": 12_288, "drafter__taps": [1, 9, 17, 25, 33]} | given
     cost = await estimate(plan__gpu="H100", train__steps=10_000, **given)
     assert (cost.gpu, cost.precision, cost.steps) == ("h100", "bf16", 10_000)
     assert cost.seconds["train"] == pytest.approx(10_000 * step, rel=0.1)
@@ -88,6 +87,13 @@ async def test_a_mixture_costs_more_than_its_active_weights_and_less_than_all(es
         cost = await estimate(plan__gpu="h100", target__model=str(folder), train__steps=1000)
         times.append(cost.seconds["train"])
     assert 1.02 * times[0] < times[1] < times[2] / 2
+
+
+async def test_a_target_without_attention_has_an_estimate(estimate, tmp_path):
+    config = hf.MambaConfig(vocab_size=96, hidden_size=64, num_hidden_layers=4)
+    config.save_pretrained(folder := tiny.save_target(tmp_path / "mamba"))
+    cost = await estimate(plan__gpu="h100", target__model=str(folder), data__self_prompts=10)
+    assert 0 < cost.seconds["generate"] < 1000
 
 
 def test_a_hybrids_state_is_as_large_as_in_transformers_cache(tmp_path):

@@ -46,7 +46,7 @@ async def test_a_run_fills_its_folder_and_does_no_work_again(make_settings):
 
 @pytest.mark.parametrize("recipe", [{}, {"optimizer": "adamw", "loss": "decay"}])
 async def test_a_drafter_learns_to_count(make_settings, tokens_file, recipe):
-    train = {"steps": 250, "lr": 0.004, "distill": False, **recipe}
+    train = {"steps": 250, "lr": 0.004, **recipe}
     events = await tiny.run(make_settings(data={"path": [str(tokens_file)]}, train=train))
     steps = tiny.of(Stepped, events)
     assert steps[0].acceptance < 1.2
@@ -103,8 +103,7 @@ async def test_a_change_that_would_make_a_resume_wrong_is_refused(make_settings,
 async def test_drawing_the_heads_gradient_keeps_the_curve(
     make_settings, tokens_file, tmp_path, monkeypatch
 ):
-    train = {"steps": 20, "lr": 0.01, "distill": False}
-    changes = {"data": {"path": [str(tokens_file)]}, "train": train}
+    changes = {"data": {"path": [str(tokens_file)]}, "train": {"steps": 20, "lr": 0.01}}
     exact = tiny.losses(await tiny.run(make_settings(**changes, output=tmp_path / "exact")))
     monkeypatch.setattr("asyncdflash.train.loss.EXACT_VOCABULARY", 0)
     drawn = tiny.losses(await tiny.run(make_settings(**changes)))
@@ -122,8 +121,8 @@ async def test_two_runs_cannot_share_a_folder(make_settings):
 
 
 async def test_a_warm_start_begins_where_the_drafter_was(make_settings, tokens_file, tmp_path):
-    data, train = {"path": [str(tokens_file)]}, {"steps": 40, "lr": 0.01, "distill": False}
-    first = tiny.losses(await tiny.run(make_settings(data=data, train=train)))
+    data = {"path": [str(tokens_file)]}
+    first = tiny.losses(await tiny.run(make_settings(data=data, train={"steps": 40, "lr": 0.01})))
     drafter = {"model": str(tmp_path / "run/drafter"), "layers": None, "block_size": None}
     warm = await tiny.run(make_settings(data=data, drafter=drafter, output=tmp_path / "warm"))
     assert tiny.losses(warm)[0] == pytest.approx(first[-1], abs=(first[0] - first[-1]) / 3)

@@ -1,5 +1,7 @@
 """Learning the target's distribution, against transformers' own logits and autograd."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -82,6 +84,27 @@ def test_the_gradient_is_that_of_the_cross_entropy_with_it(drawn, target_folder,
     assert sums["loss"][0].item() == pytest.approx(500 * (weights * entropy).sum().item(), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    "own, temperature, asked, found",
+    [
+        ({}, None, None, None),
+        ({}, None, True, 0),
+        ({}, 0.7, None, 0.7),
+        ({"do_sample": True, "temperature": 0.6}, None, None, 0.6),
+        ({"do_sample": True}, 0, None, None),
+    ],
+)
+def test_by_default_only_a_target_that_samples_is_distilled(
+    own, temperature, asked, found, make_settings
+):
+    settings = make_settings(generate={"temperature": temperature}, train={"distill": asked})
+    spec = SimpleNamespace(
+        generation=hf.GenerationConfig(**own), logit_multiplier=1, logit_softcap=None
+    )
+    distillation = Distillation.of(settings, spec)
+    assert (distillation and distillation.sampling.temperature) == found
+
+
 @pytest.mark.anyio
 async def test_a_run_distils_alike_from_a_server_and_keeps_its_labels(
     make_settings, target_folder, tokens_file, tmp_path
@@ -97,7 +120,7 @@ async def test_a_run_distils_alike_from_a_server_and_keeps_its_labels(
         )
 
     plain = tiny.losses(await tiny.run(settings("plain", distill=False)))
-    local = tiny.losses(await tiny.run(settings("local", distill=True)))
+    local = tiny.losses(await tiny.run(settings("local")))
     assert local[0] == pytest.approx(plain[0])
     assert local[1:] != pytest.approx(plain[1:], abs=1e-3)
     with StatesServer(target_folder, tmp_path / "states") as server:
