@@ -27,8 +27,8 @@ _TOO_DEEP = f"is nested more than {_DEEPEST} levels deep"
 SAVED, STARTED_IN = "settings.toml", ".working-directory"
 _PATHS = {"continue_from", "target.model", "target.adapter", "drafter.model"}
 _PATHS |= {"data.path", "data.chat_template", "eval.path", "eval.compare"}
-# Its data and its weights come with the run that is continued.
-_NOT_INHERITED = {"output", "continue_from", "drafter.model"}
+# Its data and its weights come with the run that is continued, and its curriculum is behind it.
+_NOT_INHERITED = {"output", "continue_from", "drafter.model", "train.curriculum"}
 _NOT_INHERITED |= {"data.path", "data.self_prompts", "data.limit"}
 # What a continued run does not inherit either, once one of these names another target.
 _SERVERS = {"target.server", "generate.server", "generate.model"}

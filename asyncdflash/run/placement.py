@@ -19,6 +19,7 @@ from asyncdflash.runtime.devices import (
 from asyncdflash.settings import Settings
 from asyncdflash.target.server import ServerGpus, is_local
 from asyncdflash.target.spec import TargetSpec
+from asyncdflash.train.distillation import Distillation
 
 # The time of the same arithmetic, against dense bf16's. Each is from docs/figures.md, but for
 # weights that are unpacked at every use, which is assumed.
@@ -159,9 +160,12 @@ def _drafter_share(settings: Settings, spec: TargetSpec) -> float:
     slots = (drafter.block_size or 16) / 6
     own = slots * (3 * (drafter.layers or 5) * 12 * width**2 + head)
     own += slots * spec.vocab_size * _LOGIT_WEIGHTS
+    distills = Distillation.of(settings, spec) is not None
+    own += distills * (head + spec.vocab_size * _LOGIT_WEIGHTS)
     own *= _FP8_DRAFTER if drafter.precision == "fp8" else 1
     layers = spec.active_parameters - spec.embedding_parameters
-    target = max(layers, 1) * (1 + (drafter.taps or [max(spec.depth - 3, 0)])[-1]) / spec.depth
+    depth = spec.depth if distills else 1 + (drafter.taps or [max(spec.depth - 3, 0)])[-1]
+    target = max(layers, 1) * depth / spec.depth
     target *= _EXPERTS if spec.active_parameters < spec.parameters else 1
     if spec.quantised:
         target *= 1 if settings.target.server else _QUANTISED

@@ -53,10 +53,10 @@ async def train(
     packs = _packs(job, await job.source.packs(), resumed)
     if resumed and resumed.data != loader.digest:
         raise InputError(f"data.path: the samples are no longer those that {resumed.path} saw")
+    distillation = await _distillation(job, resumed)
     with job.timer.stage("pack"):
         before = resumed.plan if resumed else None
         plan = await job.data.run(loader.plan, settings, config.hidden_size, packs, before)
-        distillation = await job.data.run(Distillation.of, settings, job.spec)
         plan, held_out = replace(plan, packs=packs, distills=distillation is not None), []
         if world.leads and not loader.idles and (minutes or is_long_enough(plan)):
             # Before the drafters take their memory, and sampled as the trained replies are.
@@ -191,6 +191,17 @@ def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
             "takes only one; go on with the taps from a server"
         )
     return resumed.plan.packs
+
+
+async def _distillation(job: Job, resumed: Checkpoint | None) -> Distillation | None:
+    """Its default follows the target's generation config, which may have been edited since."""
+    found = await job.data.run(Distillation.of, job.settings, job.spec)
+    if resumed and job.settings.train.distill is None and resumed.plan.distills != bool(found):
+        raise InputError(
+            f"target.model: its generation config has changed whether it samples, and with that "
+            f"the labels that {resumed.path} learnt from; restore it to resume"
+        )
+    return found
 
 
 async def _replicas(

@@ -10,7 +10,7 @@ from typing import Any
 from asyncdflash.events import Comparison, Evaluated
 
 # Trained prompts are far ahead at this multiple of the held-out ones' accepted proposals, and
-# with this many more; a curve still rises while its last quarter gains this share on the third.
+# with this many more; a curve still rises while it ends by gaining this share in a quarter of it.
 _FAR_AHEAD, _LEAST_GAP, _RISING = 1.25, 0.2, 0.02
 _FEWEST_POINTS = 8
 # Tokens per verification below which drafting cannot be expected to pay for its own passes.
@@ -90,7 +90,8 @@ def _is_rising(curve: list[float], parts: int) -> bool:
     if len(curve) < _FEWEST_POINTS:
         return False
     size = max(1, len(curve) // parts)
-    return fmean(curve[-size:]) - 1 > (1 + _RISING) * (fmean(curve[-2 * size : -size]) - 1)
+    last, before = fmean(curve[-size:]) - 1, fmean(curve[-2 * size : -size]) - 1
+    return last > (1 + _RISING * 4 * size / len(curve)) * before
 
 
 def _last(values: list[float], parts: int) -> float:

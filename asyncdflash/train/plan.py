@@ -97,8 +97,6 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
     rows_per_step = max(1, train.batch_tokens // length if train.batch_tokens else by_default)
     steps = train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None
     tuned = train.tuned and train.optimizer == "muon"
-    is_long = (settings.drafter.block_size or _LONG_BLOCK) >= _LONG_BLOCK
-    curriculum = _CURRICULUM if tuned and is_long and not is_warm(settings) else 0
     return Plan(
         steps=steps,
         row_length=length,
@@ -111,8 +109,18 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         tuned=tuned,
         exact_gradient=train.exact_gradient,
         passes=count_passes(settings, anchors),
-        curriculum=curriculum if train.curriculum is None else train.curriculum,
+        curriculum=_curriculum(settings, tuned),
         normalises_rows=tuned,
+    )
+
+
+def _curriculum(settings: Settings, tuned: bool) -> float:
+    """By default there is none if drafters are offered on the way: they need whole blocks."""
+    if settings.train.curriculum is not None:
+        return settings.train.curriculum
+    is_long = (settings.drafter.block_size or _LONG_BLOCK) >= _LONG_BLOCK
+    return (
+        _CURRICULUM if tuned and is_long and not (is_warm(settings) or settings.eval.every) else 0
     )
 
 

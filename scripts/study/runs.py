@@ -1,6 +1,7 @@
 """The study's data, and its runs: each trains through the product, and its export then decodes."""
 
 import json
+import os
 import random
 import shlex
 import sys
@@ -44,7 +45,7 @@ class Study:
     """Results are kept in `folder`, one file each, so several processes may share it."""
 
     def __init__(self, recipe: Path, questions: Path, folder: Path) -> None:
-        self._recipe, self._folder = recipe.resolve(), folder.resolve()
+        self._recipe, self._folder = recipe, folder
         self.base, self.device = Settings(recipe=recipe), torch.device(visible_devices()[0])
         self.spec, count = TargetSpec(self.base.target), self.base.eval.limit
         self._questions = [json.loads(x)["question"] for x in questions.read_bytes().splitlines()]
@@ -127,8 +128,9 @@ class Study:
         words += shlex.split(changes)
         release_memory()
         if checkout:
-            command = [sys.executable, "-m", "asyncdflash", "run", *words]
-            ended = await anyio.run_process(command, cwd=checkout, check=False)
+            command = [sys.executable, "-P", "-m", "asyncdflash", "run", *words]
+            path = {"PYTHONPATH": os.pathsep.join([str(checkout), *sys.path])}
+            ended = await anyio.run_process(command, env=os.environ | path, check=False)
             if ended.returncode:
                 raise SystemExit(f"{checkout}: {ended.stderr.decode()}")
         else:

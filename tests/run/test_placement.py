@@ -16,6 +16,7 @@ def shaped(width, depth, parameters, active=None, quantised=False):
         active_parameters=active or parameters,
         embedding_parameters=2 * 151_936 * width,
         quantised=quantised,
+        generation=SimpleNamespace(do_sample=False, temperature=None),
         loaded_bytes=lambda dtype: parameters * (1 if quantised else dtype.itemsize),
     )
 

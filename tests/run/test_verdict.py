@@ -38,7 +38,7 @@ def test_the_next_step_follows_the_curves(trained, held_out, advice):
     assert "continue-from" not in next_step(None, EVALUATED, events)
 
 
-@pytest.mark.parametrize("slope, advice", [(0, "levelled off"), (0.01, "still rising")])
+@pytest.mark.parametrize("slope, advice", [(0, "levelled off"), (0.002, "still rising")])
 def test_the_jump_at_a_curriculums_end_is_no_rise(slope, advice):
     curve = [2] * 70 + [3 + slope * step for step in range(30)]
     events = [{"event": "planned", "curriculum": 0.7}]

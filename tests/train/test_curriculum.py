@@ -3,6 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 
+import asyncdflash
 from asyncdflash import Estimated, InputError, Planned, Settings, Stepped
 from asyncdflash.train.plan import make_plan
 from tests import tiny
@@ -38,25 +39,30 @@ async def test_a_run_resumes_across_the_change_of_size(settings, tmp_path, monke
     events = await tiny.run(settings("whole", steps=12))
     assert len(tiny.of(Estimated, events)) == 12
     assert len(tiny.of(Stepped, await tiny.run(settings("cut", steps=12), stop_at=1))) < 6
+    notices = []
+    await asyncdflash.export(settings("cut"), on_event=notices.append)
+    assert "only the first half" in notices[0].message
     await tiny.run(settings("cut", steps=12))
+    assert Settings(continue_from=tmp_path / "cut").train.curriculum is None
     whole, cut = (load_file(tmp_path / x / "drafter/model.safetensors") for x in ("whole", "cut"))
     assert all(whole[name].equal(cut[name]) for name in whole)
     assert "first 50% of the steps" in (tmp_path / "cut/drafter/README.md").read_text()
 
 
 @pytest.mark.parametrize(
-    "drafter, train, halved",
+    "changes, halved",
     [
-        ({}, {}, 70),
-        ({"block_size": 8}, {}, 0),
-        ({"model": "a/drafter"}, {}, 0),
-        ({}, {"tuned": False}, 0),
-        ({}, {"optimizer": "adamw"}, 0),
-        ({"block_size": 8}, {"curriculum": 0.25}, 25),
+        ({}, 70),
+        ({"drafter.block_size": 8}, 0),
+        ({"drafter.model": "a/drafter"}, 0),
+        ({"train.tuned": False}, 0),
+        ({"train.optimizer": "adamw"}, 0),
+        ({"eval.every": 10}, 0),
+        ({"drafter.block_size": 8, "train.curriculum": 0.25}, 25),
     ],
 )
-def test_by_default_only_a_new_drafter_of_long_blocks_has_one(drafter, train, halved):
-    given = Settings(target={"model": "any"}, drafter=drafter, train={"steps": 100, **train})
+def test_by_default_only_a_new_drafter_of_long_blocks_has_one(changes, halved):
+    given = Settings(**{"target.model": "any", "train.steps": 100} | changes)
     plan = make_plan(given, 512, length=1024, anchors=128)
     assert [*map(plan.anchors_at, range(1, 101))] == [256] * halved + [128] * (100 - halved)
 

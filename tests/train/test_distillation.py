@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from asyncdflash import InputError
+from asyncdflash import InputError, Planned
 from asyncdflash.drafter.dflash import Distribution
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.target.probe import probe
@@ -128,3 +128,14 @@ async def test_a_run_distils_alike_from_a_server_and_keeps_its_labels(
         assert tiny.losses(await tiny.run(served)) == pytest.approx(local, abs=1e-4)
     with pytest.raises(InputError, match=r"train\.distill: .* holds a run with"):
         await tiny.run(settings("plain", distill=True))
+
+
+@pytest.mark.anyio
+async def test_a_run_does_not_resume_on_other_labels(make_settings, tokens_file, tmp_path):
+    folder = tiny.save_target(tmp_path / "target")
+    hf.GenerationConfig(do_sample=True, eos_token_id=0).save_pretrained(folder)
+    settings = make_settings(target={"model": str(folder)}, data={"path": [str(tokens_file)]})
+    assert tiny.of(Planned, await tiny.run(settings, stop_at=1))[0].distills
+    hf.GenerationConfig(eos_token_id=0).save_pretrained(folder)
+    with pytest.raises(InputError, match="its generation config has changed"):
+        await tiny.run(settings)
