@@ -13,8 +13,18 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "plots: its reports have their plots")
     # The models are tiny, and threads that wait for one another only slow them down.
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def no_plots(request):
+    """They would take most of a tiny job's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("plots"):
+            patch.setattr("asyncdflash.run.report._picture", lambda draw: "")
+        yield
 
 
 @pytest.fixture(scope="session")

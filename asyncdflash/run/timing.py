@@ -69,7 +69,7 @@ class Timing:
         tokens, state = replies.sum() / copies, state_bytes(self.spec)
         # For each token, a sequence's cache is read, and its state is read and written.
         cache = self._cache * np.average(prompts + replies / 2, weights=replies)
-        in_flight = min(_MOST_SEQUENCES, len(replies) / copies, free / (cache + state))
+        in_flight = min(_MOST_SEQUENCES, len(replies) / copies, free / max(1, cache + state))
         in_flight, left = max(1, in_flight), replies.max() - replies.mean()
         # At the end the longest replies go on alone.
         steps = tokens / in_flight * self._decoding(in_flight) + left * self._decoding(1)

@@ -16,7 +16,7 @@ import torch
 from asyncdflash import Checkpointed, Coordinator, Exported, InputError, Progress, RunError, Stepped
 from tests import tiny
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.plots]
 STAGES = ["check", "load", "generate", "pack", "compile", "train", "export", "evaluate"]
 HOST = """
 import asyncio, logging, random, signal, sys, warnings

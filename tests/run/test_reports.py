@@ -15,7 +15,7 @@ from asyncdflash.train.pipeline import Pipeline
 from tests import tiny
 from tests.cli.examples import EVALUATED
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.plots]
 MARKUP = '</pre><script>alert("&amp;")</script><img src=x>'
 
 

@@ -35,12 +35,6 @@ def first(target_folder, prompts_file, tmp_path_factory):
     return settings
 
 
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    """They would take most of these tests' time."""
-    monkeypatch.setattr("asyncdflash.run.report._picture", lambda draw: "")
-
-
 @pytest.fixture
 def continuing(first, tmp_path):
     def make(**changes):

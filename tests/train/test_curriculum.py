@@ -34,6 +34,7 @@ async def test_the_first_steps_are_those_of_half_the_block_and_twice_the_anchors
     assert tiny.of(Planned, grown)[0].curriculum == 0.5
 
 
+@pytest.mark.plots
 async def test_a_run_resumes_across_the_change_of_size(settings, tmp_path, monkeypatch):
     monkeypatch.setattr("asyncdflash.train.validation._ROWS_BETWEEN", 2)
     events = await tiny.run(settings("whole", steps=12))
