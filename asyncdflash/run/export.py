@@ -29,7 +29,7 @@ async def export(settings: Settings, emit: Emit) -> Exported:
         dtype = choose_dtype(own.drafter.precision, device)
         if not last.export(folder, dtype, model_card(own, last, result, warnings.append)):
             warnings.append(f"{folder} has weights that are not finite, and is of no use")
-        if last.plan.anchors_at(last.step) != last.plan.anchors:
+        if last.plan.halves_blocks(last.step):
             warnings.append(
                 f"at step {last.step:,}, by train.curriculum, it has learnt only the first half of "
                 "its block: finish the run, or serve it with half the block"

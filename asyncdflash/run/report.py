@@ -14,6 +14,7 @@ import numpy as np
 
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.events import Evaluated, Stepped
+from asyncdflash.run.verdict import curriculum_of
 
 _POINTS = 200
 _CURVES = {"acceptance": "Acceptance at random anchors", "loss": "Loss"}
@@ -55,7 +56,7 @@ def render_page(
     """`events` are those of `metrics.jsonl`, and `openings` tell the prompts apart."""
     seconds = result.seconds
     steps, held_out = ([x for x in events if x["event"] == k] for k in ("stepped", "estimated"))
-    grown = len(steps) * max((x.get("curriculum", 0) for x in events), default=0)
+    grown = len(steps) * curriculum_of(events)
 
     def curve(name: str) -> Callable[[Any], None]:
         def draw(axes: Any) -> None:

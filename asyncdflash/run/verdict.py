@@ -63,10 +63,9 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
     if not (run and trained):
         return _BENCH if is_useful else _TOO_WEAK
     command = f"asyncdflash run --continue-from {quote(str(run))}"
-    # A gap alone says little: the two sets' replies differ, so there is one in a first epoch too.
     # The curves jump where the blocks grow, so the two parts that are compared lie after that.
-    curriculum = max((x.get("curriculum", 0) for x in events), default=0)
-    parts = max(4, math.ceil(2 / (1 - curriculum)))
+    parts = max(4, math.ceil(2 / (1 - curriculum_of(events))))
+    # A gap alone says little: the two sets' replies differ, so there is one in a first epoch too.
     if held_out and not _is_rising(held_out, parts):
         seen, unseen = _last(trained, 10), _last(held_out, 10)
         if seen - 1 > _FAR_AHEAD * (unseen - 1) and seen - unseen > _LEAST_GAP:
@@ -84,6 +83,11 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
     else:
         return f"Add data: it has levelled off too low to be served.\n{command} --data MORE"
     return f"Train longer: {why}.\n{command} --train.steps {2 * len(trained)}"
+
+
+def curriculum_of(events: Sequence[dict[str, Any]]) -> float:
+    """That of the `planned` ones among a run's events."""
+    return float(max((x.get("curriculum", 0) for x in events), default=0))
 
 
 def _is_rising(curve: list[float], parts: int) -> bool:

@@ -50,10 +50,13 @@ class Plan:
     @property
     def anchor_counts(self) -> list[int]:
         """All that a row can have."""
-        return [self.anchors, 2 * self.anchors][: 1 + bool(self.curriculum)]
+        return [self.anchors, 2 * self.anchors] if self.curriculum else [self.anchors]
+
+    def halves_blocks(self, step: int) -> bool:
+        return bool(self.curriculum) and step <= self.curriculum * (self.steps or 0)
 
     def anchors_at(self, step: int) -> int:
-        return self.anchor_counts[step <= self.curriculum * (self.steps or 0)]
+        return 2 * self.anchors if self.halves_blocks(step) else self.anchors
 
     def lr_at(self, step: int) -> float:
         return rate_at(step, self.steps, self.lr, self.tuned)

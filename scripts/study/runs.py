@@ -25,6 +25,7 @@ from asyncdflash.eval.measure import Measurement
 from asyncdflash.eval.speculative import SpeculativeEngine
 from asyncdflash.eval.statistics import reply_totals
 from asyncdflash.files import write_text
+from asyncdflash.run.folder import MetricsFile
 from asyncdflash.runtime.devices import describe, release_memory, visible_devices
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.target.kv_cache import Demand
@@ -139,7 +140,7 @@ class Study:
             async with Coordinator(Settings(**given)) as run:
                 async for _ in run:
                     pass
-        events = [json.loads(x) for x in (output / "metrics.jsonl").read_bytes().splitlines()]
+        events = MetricsFile(output).read()
         (plan,), steps = ([x for x in events if x["event"] == k] for k in ("planned", "stepped"))
         return {
             "tokens": plan["rows_per_step"] * plan["row_length"],
