@@ -106,6 +106,18 @@ CONFIGS = {
     ),
 }
 UNPACKED = {"lfm2"}
+MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8}
+# They do not store `layer_types`, or have attention and a recurrence in one layer.
+OTHER_HYBRIDS = {
+    "bamba": lambda: hf.BambaConfig(**SHAPE, **MAMBA2, attn_layer_indices=[1, 4]),
+    "falcon-h1": lambda: hf.FalconH1Config(**SHAPE, **MAMBA2, mamba_d_ssm=128),
+    "zamba2": lambda: hf.Zamba2Config(
+        **{name: value for name, value in SHAPE.items() if name != "head_dim"},
+        layers_block_type=["linear_attention", "hybrid"] * 3,
+        mamba_d_state=8,
+    ),
+    "jamba": lambda: hf.JambaConfig(**SHAPE, attn_layer_period=2, attn_layer_offset=1),
+}
 # A family, and what is done to it.
 VARIANTS = ["qwen3+lora", "qwen3-vl+lora", "llama+nf4", "qwen3+nf4+lora"]
 
@@ -115,7 +127,7 @@ def loader_of(name):
 
 
 def save_family(name, folder):
-    return tiny.save_target(folder, CONFIGS[name](), loader_of(name))
+    return tiny.save_target(folder, (CONFIGS | OTHER_HYBRIDS)[name](), loader_of(name))
 
 
 def save_variant(variant, folder):

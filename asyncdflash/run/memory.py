@@ -1,5 +1,6 @@
 """The memory that training needs, worked out from the shapes alone."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,12 @@ _PASS = "the target's pass"
 _CONTEXT, _ENGINE = 0.8, 2.75
 # Of a GPU's free memory, the most that `replica_bytes` may be for compiling ahead.
 HELPERS_SHARE = 0.15
+# A recurrent state's heads, key size and value size, by the names that the families give them.
+_STATE_SIDES = (
+    ("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads", "n_mamba_heads"),
+    ("linear_key_head_dim", "ssm_state_size", "mamba_d_state"),
+    ("linear_value_head_dim", "mamba_head_dim", "mamba_d_head", "mamba_headdim"),
+)
 _ADVICE = (
     "give the roles more GPUs (target.devices, target.split, drafter.devices), use a quantised "
     "target, or lower drafter.layers"
@@ -98,17 +105,14 @@ def cache_bytes(spec: TargetSpec, dtype: torch.dtype) -> int:
         return 0
     key = spec.value("qk_head_dim", "head_dim", default=spec.value("hidden_size") // heads)
     dims = key + spec.value("v_head_dim", default=key)
-    others = sum(kind in spec.other_layers for kind in spec.value("layer_types", default=()))
-    layers = max(1, spec.depth - others)
+    layers = max(1, spec.attention_layers)
     return int(layers * spec.value("num_key_value_heads", default=heads) * dims * dtype.itemsize)
 
 
 def state_bytes(spec: TargetSpec) -> int:
     """A hybrid's recurrent states for one sequence, which are in fp32."""
-    heads = spec.value("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads", default=0)
-    key = spec.value("linear_key_head_dim", "ssm_state_size", "mamba_d_state", default=0)
-    value = spec.value("linear_value_head_dim", "mamba_head_dim", "mamba_d_head", default=0)
-    return int(4 * spec.recurrent_layers * heads * key * value)
+    sides = (spec.value(*names, default=0) for names in _STATE_SIDES)
+    return int(4 * spec.recurrent_layers * math.prod(sides))
 
 
 def cache_room(memory: float, weights: int) -> float:

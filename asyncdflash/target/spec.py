@@ -15,7 +15,8 @@ from asyncdflash.target.hub import INDEX, loading, read_index, read_json
 from asyncdflash.target.quantisation import check_runnable, find_scheme, stored_bytes
 
 _ATTENTION = {"full_attention", "sliding_attention"}
-_RECURRENT = {"linear_attention", "hybrid"}
+_BOTH = {"hybrid"}
+_RECURRENT = {"linear_attention", *_BOTH}
 _FEED_FORWARD = {"mlp", "moe"}
 
 
@@ -60,6 +61,8 @@ class TargetSpec:
             read_adapter(settings.adapter)
         self.text: Any = self.config.get_text_config()
         self._values: dict[str, Any] = self.text.to_dict()
+        # Some families work these out, and do not store them.
+        self.layer_types: list[str] = getattr(self.text, "layer_types", None) or []
         self.parameters = sum(parameter.numel() for parameter in outline.parameters())
         self.vocab_size: int = len(outline.get_input_embeddings().weight)
         self.depth = len(layers_of(outline.get_decoder(), self.text.num_hidden_layers))
@@ -118,7 +121,7 @@ class TargetSpec:
     @property
     def other_layers(self) -> set[str]:
         """The kinds of layer that are neither full nor sliding attention, such as linear."""
-        return set(self.value("layer_types", default=())) - _ATTENTION
+        return set(self.layer_types) - _ATTENTION
 
     @property
     def embedding_parameters(self) -> int:
@@ -127,8 +130,12 @@ class TargetSpec:
         return int(matrices * self.vocab_size * self.value("hidden_size"))
 
     @property
+    def attention_layers(self) -> int:
+        return self.depth - sum(kind in self.other_layers - _BOTH for kind in self.layer_types)
+
+    @property
     def recurrent_layers(self) -> int:
-        return sum(kind in _RECURRENT for kind in self.value("layer_types", default=()))
+        return sum(kind in _RECURRENT for kind in self.layer_types)
 
     @property
     def unpacked_layers(self) -> set[str]:

@@ -67,7 +67,7 @@ class Survey:
     def obstacle(self, spec: TargetSpec) -> str | None:
         """Why the layers that were seen are not all those that the configuration lists."""
         windows = [layer.window for layer in self.shapes.attention]
-        sliding = "sliding_attention" in spec.value("layer_types", default=())
+        sliding = "sliding_attention" in spec.layer_types
         if not windows or (sliding and not any(windows)):
             return "not all its layers describe their attention"
         if len(self.shapes.recurrences) < spec.recurrent_layers:

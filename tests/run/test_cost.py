@@ -11,7 +11,7 @@ import asyncdflash
 from asyncdflash import Generated, InputError, Notice, Planned, Settings
 from asyncdflash.cli import main
 from asyncdflash.run.machine import find_card
-from asyncdflash.run.memory import state_bytes
+from asyncdflash.run.memory import cache_bytes, state_bytes
 from asyncdflash.settings import TargetSettings
 from asyncdflash.target.spec import TargetSpec
 from tests import families, tiny
@@ -96,12 +96,15 @@ async def test_a_target_without_attention_has_an_estimate(estimate, tmp_path):
     assert 0 < cost.seconds["generate"] < 1000
 
 
-def test_a_hybrids_state_is_as_large_as_in_transformers_cache(tmp_path):
-    (config := families.CONFIGS["qwen3.5"]()).save_pretrained(tiny.save_target(tmp_path))
-    cache = hf.AutoModelForCausalLM.from_config(config)(torch.tensor([[5, 6]])).past_key_values
-    states = [x for layer in cache.layers for x in getattr(layer, "recurrent_states", {}).values()]
+@pytest.mark.parametrize("family", ["qwen3.5", "nemotron-h", "bamba", "falcon-h1", "zamba2"])
+def test_a_hybrids_state_and_keys_are_as_large_as_in_transformers_cache(family, tmp_path):
+    model = hf.AutoModelForCausalLM.from_pretrained(families.save_family(family, tmp_path))
+    layers = model(torch.tensor([[5, 6]]), use_cache=True).past_key_values.layers
+    states = [x for layer in layers for x in getattr(layer, "recurrent_states", {}).values()]
+    keys = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
     spec = TargetSpec(TargetSettings(model=str(tmp_path)))
-    assert state_bytes(spec) == sum(x.nbytes for x in states) > 0
+    assert state_bytes(spec) == sum(x.nbytes for x in states if x is not None) > 0
+    assert 2 * cache_bytes(spec, torch.float32) == sum(x.nbytes for x in keys if x is not None)
 
 
 async def test_a_split_target_is_shared_out(estimate):

@@ -13,7 +13,7 @@ from asyncdflash.target.scheduler import Request, Scheduler
 from asyncdflash.target.survey import LayerShape, RecurrenceShape, Shapes
 from tests import tiny
 from tests.decoding import finish, make_engine, smallest_cache
-from tests.families import save_family
+from tests.families import OTHER_HYBRIDS, save_family
 
 PROMPTS = [tiny.random_sample(1 + 5 * i, 0, i).ids.tolist() for i in range(8)]
 A, B = torch.device("cuda", 0), torch.device("cuda", 1)
@@ -138,7 +138,7 @@ def test_too_little_memory_for_one_sequence_names_the_settings(monkeypatch):
 @pytest.mark.parametrize(
     "config",
     [
-        lambda: hf.JambaConfig(**tiny.SHAPE, attn_layer_period=2, attn_layer_offset=1),
+        OTHER_HYBRIDS["jamba"],
         lambda: hf.MambaConfig(**{x: y for x, y in tiny.SHAPE.items() if "head" not in x}),
     ],
     ids=["jamba", "mamba"],

@@ -28,6 +28,7 @@ FAST = "packs, is compiled and is captured"
         ("qwen3", {"runtime": {"graphs": "off"}}, "not captured because runtime.graphs is off"),
         ("qwen3+nf4", {}, "uncompiled because it is stored in bitsandbytes"),
         ("lfm2", {}, "one sample a row, because it has conv layers"),
+        ("jamba", {}, "one sample a row, because its linear attention is neither"),
     ],
 )
 async def test_check_foresees_it(family, changes, said, make_settings, tmp_path, monkeypatch):
