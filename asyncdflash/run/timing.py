@@ -100,9 +100,9 @@ class Timing:
         layers = 3 * self._pass(self._drafter_weights, config.layers, slots, context, rate)
         projections = 4 * len(config.taps) * width
         projections += 12 * config.layers * config.kv_heads * config.head_dim
-        distilled = self._distills * plan.row_length / max(slots, plan.row_length)
-        products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY) + distilled
-        head = slots * config.vocab_size * 2 * width * products / rate
+        products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY)
+        distilled = self._distills * min(slots, plan.row_length) / self._plain_rate
+        head = config.vocab_size * 2 * width * (slots * products / rate + distilled)
         own = self._drafter.slot_cost()
         head += slots * 6 * own.weights / self._plain_rate
         for_slot = config.vocab_size * _LOGIT_TRAFFIC + own.traffic

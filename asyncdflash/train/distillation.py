@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asyncdflash.drafter.dflash import Distribution, TargetLogits
@@ -40,7 +41,10 @@ class Distillation(NamedTuple):
 
 
 class Teacher:
-    """It works chunk by chunk, as the loss does, so a row's logits never exist at once."""
+    """It works chunk by chunk, as the loss does, so a row's logits never exist at once.
+
+    It takes the head's plain rows even in FP8, whose rounding would change the likeliest token.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,7 @@ class Teacher:
         distillation: Distillation,
         compile: Callable[[Any], Any] = lambda function: function,
     ) -> None:
-        self._head, self._distillation = head, distillation
+        self._head, self._distillation = head.weight, distillation
         self._run_chunk = compile(self._chunk)
 
     def __call__(self, final: Tensor, anchors: Tensor, count: int) -> Distribution:
@@ -62,15 +66,15 @@ class Teacher:
             found = self._after(final[places.flatten()])
             tokens, shares = (x.unflatten(0, places.shape) for x in found)
         _, multiplier, softcap = self._distillation
-        logits = TargetLogits(final, places, self._head.weight, multiplier, softcap)
+        logits = TargetLogits(final, places, self._head, multiplier, softcap)
         return Distribution(tokens, shares, logits)
 
     def _after(self, states: Tensor) -> list[Tensor]:
-        count = math.ceil(len(states) * len(self._head.weight) / CHUNK_LOGITS[states.device.type])
+        count = math.ceil(len(states) * len(self._head) / CHUNK_LOGITS[states.device.type])
         chunks = [self._run_chunk(chunk) for chunk in states.chunk(count)]
         return [torch.cat(each) for each in zip(*chunks, strict=True)]
 
     def _chunk(self, states: Tensor) -> tuple[Tensor, Tensor]:
         sampling, multiplier, softcap = self._distillation
-        logits = cap(self._head.project(states).float(), multiplier, softcap)
+        logits = cap(F.linear(states, self._head).float(), multiplier, softcap)
         return sampling.likeliest(logits, LIKELIEST)

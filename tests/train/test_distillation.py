@@ -9,7 +9,7 @@ import transformers as hf
 
 from asyncdflash import InputError, Planned
 from asyncdflash.drafter.dflash import Distribution
-from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.drafter.head import Float8Head
 from asyncdflash.target.probe import probe
 from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.taps import TapModel
@@ -38,7 +38,7 @@ def test_a_label_is_what_the_target_samples_from(family, sampling, anchors, tmp_
     final = model.taps(pack(samples, 32)[0])[:, target.head.shape[1] :]
     spec, anchors = target.spec, torch.tensor(anchors)
     distillation = Distillation(sampling, spec.logit_multiplier, spec.logit_softcap)
-    wanted = Teacher(FrozenHead(None, target.head, target.head), distillation)(
+    wanted = Teacher(Float8Head(None, target.head, target.head), distillation)(
         final, 9 + anchors, 4
     )
 
