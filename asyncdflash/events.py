@@ -167,6 +167,7 @@ class Stepped(Event):
     `loss` is the weighted mean cross-entropy, and `acceptance` is 1 + the mean number of leading
     slots that the drafter got right on the step's own blocks. A step that is not `applied` had a
     non-finite gradient and changed nothing. `metrics` has any others that the variant reports.
+    The blocks of a `halved` step have half the size, by `train.curriculum`.
     """
 
     step: int
@@ -179,6 +180,7 @@ class Stepped(Event):
     seconds: float
     applied: bool
     metrics: dict[str, float] = field(default_factory=dict, hash=False)
+    halved: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -107,6 +107,7 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         data = f"{kinds}, from {files}{more}"
     window = checkpoint.drafter["sliding_window"]
     start, arguments = settings.continue_from or settings.drafter.model, settings.data.template_args
+    halved = min(plan.halved_steps, checkpoint.step)
     rows = {
         "Target": _name(target.model),
         "Revision": target.revision and _code(target.revision),
@@ -118,9 +119,7 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
         + (f" of {plan.steps:,}" if plan.steps not in (None, checkpoint.step) else "")
         + f", each of {plan.rows_per_step * plan.row_length:,} tokens "
         f"and {plan.rows_per_step * plan.anchors:,} anchors",
-        "Curriculum": f"blocks of half the size for the first {plan.curriculum:.0%} of the steps"
-        if plan.curriculum
-        else None,
+        "Curriculum": f"blocks of half the size up to step {halved:,}" if halved else None,
         "Sliding window": window and f"{window:,} tokens",
         "Recipe": f"{plan.optimizer}{', tuned' * plan.tuned}; peak learning rate {plan.lr:.3g}; "
         f"loss {plan.loss}{', distilled' * plan.distills}; seed {plan.seed}",

@@ -32,7 +32,7 @@ async def export(settings: Settings, emit: Emit) -> Exported:
         if last.plan.halves_blocks(last.step):
             warnings.append(
                 f"at step {last.step:,}, by train.curriculum, it has learnt only the first half of "
-                "its block: finish the run, or serve it with half the block"
+                "its block: train on, or serve it with half the block"
             )
         improved = is_improved(result) if result else not origin_of(own)
         return Exported(step=last.step, drafter=folder, improved=improved)

@@ -14,7 +14,7 @@ import numpy as np
 
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.events import Evaluated, Stepped
-from asyncdflash.run.verdict import curriculum_of
+from asyncdflash.run.verdict import halved_steps
 
 _POINTS = 200
 _CURVES = {"acceptance": "Acceptance at random anchors", "loss": "Loss"}
@@ -56,7 +56,7 @@ def render_page(
     """`events` are those of `metrics.jsonl`, and `openings` tell the prompts apart."""
     seconds = result.seconds
     steps, held_out = ([x for x in events if x["event"] == k] for k in ("stepped", "estimated"))
-    grown = len(steps) * curriculum_of(events)
+    grown = halved_steps(steps)
 
     def curve(name: str) -> Callable[[Any], None]:
         def draw(axes: Any) -> None:

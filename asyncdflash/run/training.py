@@ -98,7 +98,7 @@ async def train(
         if budget:
             steps = max(await world.all_gather("steps", budget.steps(start.step)))
             lr = plan.lr if resumed else peak_rate(settings, config.hidden_size, steps)
-            plan = replace(plan, steps=steps, lr=lr)
+            plan = replace(plan, lr=lr).with_steps(steps, start.step)
         trainer = Trainer(
             plan=plan,
             loader=loader,
@@ -135,6 +135,11 @@ async def train(
                 beside.start_soon(publisher.follow, checkpointer, aside)
             await trainer.run()
             beside.cancel_scope.cancel()
+    if trainer.step == trainer.plan.steps and trainer.plan.halves_blocks(trainer.step):
+        job.notice(
+            "train.minutes ran out before train.curriculum's blocks grew, so the drafter has "
+            "learnt only the first half of its block: train on with --continue-from"
+        )
     return checkpointer.saved
 
 

@@ -63,8 +63,11 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
     if not (run and trained):
         return _BENCH if is_useful else _TOO_WEAK
     command = f"asyncdflash run --continue-from {quote(str(run))}"
+    longer = f"{command} --train.steps {2 * len(trained)}"
+    if (whole := len(trained) - halved_steps(events)) <= 0:
+        return f"Train longer: it has learnt only the first half of its block.\n{longer}"
     # The curves jump where the blocks grow, so the two parts that are compared lie after that.
-    parts = max(4, math.ceil(2 / (1 - curriculum_of(events))))
+    parts = max(4, math.ceil(2 * len(trained) / whole))
     # A gap alone says little: the two sets' replies differ, so there is one in a first epoch too.
     if held_out and not _is_rising(held_out, parts):
         seen, unseen = _last(trained, 10), _last(held_out, 10)
@@ -82,12 +85,11 @@ def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, An
         return f"Its acceptance has levelled off. {_BENCH}"
     else:
         return f"Add data: it has levelled off too low to be served.\n{command} --data MORE"
-    return f"Train longer: {why}.\n{command} --train.steps {2 * len(trained)}"
+    return f"Train longer: {why}.\n{longer}"
 
 
-def curriculum_of(events: Sequence[dict[str, Any]]) -> float:
-    """That of the `planned` ones among a run's events."""
-    return float(max((x.get("curriculum", 0) for x in events), default=0))
+def halved_steps(events: Sequence[dict[str, Any]]) -> int:
+    return sum(bool(x.get("halved")) for x in events)
 
 
 def _is_rising(curve: list[float], parts: int) -> bool:

@@ -153,7 +153,8 @@ class LiveLoader:
 
     def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
         shape = row_shape(settings, settings.data.longest_sample, 1, packs)
-        self._plan = resumed or replace(make_plan(settings, width, *shape), curriculum=0)
+        plan = replace(make_plan(settings, width, *shape), curriculum=0, halved_steps=0)
+        self._plan = resumed or plan
         self._packs = packs
         return self._plan
 

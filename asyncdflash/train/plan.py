@@ -1,7 +1,7 @@
 """The plan of a run: every number that shapes its loss curve. None depends on the machine."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,8 +41,10 @@ class Plan:
     exact_gradient: bool = False
     # The drafter's, among which a row's anchors are divided.
     passes: int = 1
-    # The share of the steps whose rows have twice the anchors, in blocks of half the size.
+    # The first `halved_steps` have twice the anchors, in blocks of half the size. They are this
+    # share of all, unless `train.minutes` has changed the length too late for that.
     curriculum: float = 0
+    halved_steps: int = 0
     # Muon's, of tall matrices. The first release's tuned recipe did without.
     normalises_rows: bool = False
     distills: bool = False
@@ -53,10 +55,16 @@ class Plan:
         return [self.anchors, 2 * self.anchors] if self.curriculum else [self.anchors]
 
     def halves_blocks(self, step: int) -> bool:
-        return bool(self.curriculum) and step <= self.curriculum * (self.steps or 0)
+        return 0 < step <= self.halved_steps
 
     def anchors_at(self, step: int) -> int:
         return 2 * self.anchors if self.halves_blocks(step) else self.anchors
+
+    def with_steps(self, steps: int, fed: int) -> "Plan":
+        """The steps up to `fed` keep the blocks that they have, and blocks never shrink."""
+        halved = max(fed, int(self.curriculum * steps))
+        has_grown = fed > self.halved_steps
+        return replace(self, steps=steps, halved_steps=self.halved_steps if has_grown else halved)
 
     def lr_at(self, step: int) -> float:
         return rate_at(step, self.steps, self.lr, self.tuned)
@@ -100,6 +108,7 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
     rows_per_step = max(1, train.batch_tokens // length if train.batch_tokens else by_default)
     steps = train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None
     tuned = train.tuned and train.optimizer == "muon"
+    curriculum = _curriculum(settings, tuned)
     return Plan(
         steps=steps,
         row_length=length,
@@ -112,7 +121,8 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         tuned=tuned,
         exact_gradient=train.exact_gradient,
         passes=count_passes(settings, anchors),
-        curriculum=_curriculum(settings, tuned),
+        curriculum=curriculum,
+        halved_steps=int(curriculum * (steps or 0)),
         normalises_rows=tuned,
     )
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import anyio
 
@@ -44,6 +44,7 @@ class Trainer:
     async def run(self) -> None:
         """To the end, or until stopped. The last checkpoint is then on disk."""
         self.step = self.checkpointer.saved.step  # The last one queued.
+        self._fed = self.step  # The last whose rows have been asked for.
         self._log = StepLog(self.record, self.pipeline.replicas.executors[0])
         first, last = self.step + 1, None if self.budget else self.plan.steps
         async with task_group() as self._saving, task_group() as feeding:
@@ -62,6 +63,7 @@ class Trainer:
             raise lost
 
     async def _rows(self, step: int) -> list[Row] | None:
+        self._fed = step
         return await self.loader.rows(step, self.plan.anchors_at(step))
 
     async def _loop(self) -> None:
@@ -77,9 +79,11 @@ class Trainer:
             wishes = (self.control.stopping, self.checkpointer.due_in(self.step) <= 0)
             fitted = self.budget.steps(self.step) if self.budget and self.world.leads else 0
             tokens, steps, stop, save = await self.world.all_reduce(own, fitted, *wishes)
-            self.plan = replace(self.plan, steps=steps or self.plan.steps)
+            if steps:
+                self.plan = self.plan.with_steps(steps, self._fed)
+            halved = self.plan.halves_blocks(self.step)
             await self._log.add(
-                metrics, step=self.step, steps=self.plan.steps, lr=lr, tokens=tokens
+                metrics, step=self.step, steps=self.plan.steps, lr=lr, tokens=tokens, halved=halved
             )
             if self.validation and self.step % self.validation.every == 0:
                 await self._validate(self.validation)

@@ -41,8 +41,7 @@ def test_the_next_step_follows_the_curves(trained, held_out, advice):
 @pytest.mark.parametrize("slope, advice", [(0, "levelled off"), (0.002, "still rising")])
 def test_the_jump_at_a_curriculums_end_is_no_rise(slope, advice):
     curve = [2] * 70 + [3 + slope * step for step in range(30)]
-    events = [{"event": "planned", "curriculum": 0.7}]
-    events += [{"event": "stepped", "acceptance": x} for x in curve]
+    events = [{"event": "stepped", "acceptance": x, "halved": x == 2} for x in curve]
     events += [{"event": "estimated", "acceptance": x} for x in curve[4::5]]
     assert advice in next_step(Path("run"), EVALUATED, events)
 

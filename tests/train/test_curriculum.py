@@ -4,7 +4,9 @@ import pytest
 from safetensors.torch import load_file
 
 import asyncdflash
-from asyncdflash import Estimated, InputError, Planned, Settings, Stepped
+from asyncdflash import Estimated, InputError, Notice, Planned, Settings, Stepped
+from asyncdflash.train.budget import _TIMED_STEPS, Budget
+from asyncdflash.train.dataloader import StoreLoader
 from asyncdflash.train.plan import make_plan
 from tests import tiny
 
@@ -47,7 +49,36 @@ async def test_a_run_resumes_across_the_change_of_size(settings, tmp_path, monke
     assert Settings(continue_from=tmp_path / "cut").train.curriculum is None
     whole, cut = (load_file(tmp_path / x / "drafter/model.safetensors") for x in ("whole", "cut"))
     assert all(whole[name].equal(cut[name]) for name in whole)
-    assert "first 50% of the steps" in (tmp_path / "cut/drafter/README.md").read_text()
+    assert "half the size up to step 6" in (tmp_path / "cut/drafter/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "lengths, halved",
+    [
+        ([10] * 10, "+++++-----"),
+        ([10] * 8 + [24] * 16, "+++++" + "-" * 19),
+        ([40] * 7 + [8], "++++++++"),
+    ],
+    ids=["steady", "faster after the blocks grew", "stalled"],
+)
+async def test_a_budget_records_the_blocks_that_were_trained(
+    lengths, halved, settings, monkeypatch
+):
+    fed, rows = [], StoreLoader.rows
+
+    def spy(loader, step, anchors):
+        fed.append(anchors == 16)
+        return rows(loader, step, anchors)
+
+    monkeypatch.setattr(Budget, "steps", lambda _, done: lengths[max(0, done - 1)])
+    monkeypatch.setattr(StoreLoader, "rows", spy)
+    events = await tiny.run(given := settings("run", steps=None, minutes=1))
+    said = [x.halved for x in tiny.of(Stepped, events)]
+    assert said == [x == "+" for x in halved] == fed[_TIMED_STEPS:][: len(said)]
+    await asyncdflash.export(given, on_event=events.append)
+    assert sum("only the first half" in x.message for x in tiny.of(Notice, events)) == 2 * all(said)
+    assert ("only the first half" in (given.output / "report.html").read_text()) == all(said)
+    assert f"up to step {sum(said)} " in (given.output / "drafter/README.md").read_text()
 
 
 @pytest.mark.parametrize(
