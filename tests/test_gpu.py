@@ -6,6 +6,7 @@ import threading
 import anyio
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from asyncdflash import Coordinator, Evaluated, Notice, Planned, Stepped, doctor
 from asyncdflash.drafter.variants import VARIANTS
@@ -23,6 +24,8 @@ from tests.processes import torchrun
 
 pytestmark = [pytest.mark.gpu, pytest.mark.anyio]
 GPU = {"devices": ["cuda:0"], "precision": "bf16"}
+# Each of 30 steps has two rows: a graph for the target and one, or two trees, for the drafter.
+REPLAYS = {"off": 0, "manual": 30 * (2 * 2 + 1), "trees": 30 * 2 * 3}
 
 
 @pytest.fixture
@@ -56,14 +59,10 @@ def after_warm_up(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("mode", ["off", "manual", "trees"])
-async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
-    mode, variant, train, after_warm_up, monkeypatch
-):
-    drafter = GPU | {"variant": variant}
-    eager = tiny.losses(await train("eager", "eager", drafter=drafter))
-    graphs, warm = {"capture_begin": 0, "replay": 0}, {}
+@pytest.fixture
+def counted(after_warm_up, monkeypatch):
+    """Compilations, captures and replays so far, as the last run's steps began and ended."""
+    graphs, warm, trained, run = {"capture_begin": 0, "replay": 0}, {}, {}, Trainer.run
     for method in graphs:
 
         def count(*args, method=method, real=getattr(torch.cuda.CUDAGraph, method), **kwargs):  # noqa: B008
@@ -75,22 +74,28 @@ async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
     def counts():
         return {**graphs, "compiled": torch._dynamo.utils.counters["frames"]["total"]}
 
-    trained, run = {}, Trainer.run
-
     async def spy(trainer):
         await run(trainer)
         trained.update(counts())
 
     monkeypatch.setattr(Trainer, "run", spy)
     after_warm_up.append(lambda: warm.update(counts()))
+    return warm, trained
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("mode", REPLAYS)
+async def test_a_mode_gives_eagers_curve_and_compiles_only_in_warm_up(
+    mode, variant, train, counted
+):
+    drafter, (warm, trained) = GPU | {"variant": variant}, counted
+    eager = tiny.losses(await train("eager", "eager", drafter=drafter))
     events = await train(mode, mode, drafter=drafter)
     assert tiny.of(Planned, events)[0].graphs == mode
     assert eager[-1] < 0.7 * eager[0]
     assert tiny.losses(events) == pytest.approx(eager, rel=0.02)
     assert warm["compiled"] > 0
-    # Each of 30 steps has two rows: a graph for the target and one, or two trees, for the drafter.
-    replays = {"off": 0, "manual": 30 * (2 * 2 + 1), "trees": 30 * 2 * 3}[mode]
-    assert trained == {**warm, "replay": warm["replay"] + replays}
+    assert trained == {**warm, "replay": warm["replay"] + REPLAYS[mode]}
 
 
 @pytest.mark.parametrize("mode", ["manual", "trees"])
@@ -113,11 +118,32 @@ async def test_a_variants_distilled_loss_gives_eagers_curve(mode, variant, train
     assert tiny.losses(await train(mode, mode, **given)) == pytest.approx(eager, rel=0.02)
 
 
-@pytest.mark.parametrize("mode", ["manual", "trees"])
-async def test_a_curriculum_gives_eagers_curve(mode, train):
-    given = {"drafter": GPU | {"block_size": 16}, "distill": True, "curriculum": 0.5}
-    eager = tiny.losses(await train("eager", "eager", **given))
-    assert tiny.losses(await train(mode, mode, **given)) == pytest.approx(eager, rel=0.02)
+@pytest.mark.parametrize(
+    "mode, variant, precision",
+    [
+        ("manual", "dflash2", "bf16"),
+        ("trees", "dflash2", "bf16"),
+        ("manual", "dflash2", "fp8"),
+        ("manual", "lilicorr", "bf16"),
+        ("manual", "dspark", "bf16"),
+    ],
+)
+async def test_the_default_recipe_for_a_target_that_samples(
+    mode, variant, precision, train, counted, tmp_path
+):
+    """Distillation and the curriculum, with heads that our attention kernels take."""
+    wide = tiny.save_target(tmp_path / "wide", tiny.qwen3(hidden_size=128, head_dim=64))
+    generation = GenerationConfig.from_pretrained(wide)
+    generation.update(do_sample=True, temperature=0.7, top_k=6, top_p=0.9)
+    generation.save_pretrained(wide)
+    target, (warm, trained) = GPU | {"model": str(wide)}, counted
+    drafter = GPU | {"block_size": 16, "variant": variant, "precision": precision}
+    eager = tiny.losses(await train("eager", "eager", target, drafter))
+    events = await train(mode, mode, target, drafter)
+    assert tiny.of(Planned, events)[0].distills
+    assert [step.halved for step in tiny.of(Stepped, events)] == [True] * 21 + [False] * 9
+    assert tiny.losses(events) == pytest.approx(eager, rel=0.03)
+    assert trained == {**warm, "replay": warm["replay"] + REPLAYS[mode]}
 
 
 async def test_target_and_drafter_kernels_overlap_on_two_streams(
