@@ -57,13 +57,14 @@ class Study:
 
     async def write_replies(self) -> None:
         """Unless they are there. A sample that is too long for the study is left out of it."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        count = self.base.eval.limit
+        files = {"questions": self._questions[count:], "maths": self._questions[:count]}
+        for name, prompts in files.items():
+            if not (file := self._folder / f"{name}.jsonl").exists():
+                write_text(file, "".join(json.dumps({"prompt": x}) + "\n" for x in prompts))
         if (kept := self._folder / "replies.jsonl").exists():
             return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        files = {"questions": self._questions[self.base.eval.limit :], **self._held_out}
-        for name, prompts in files.items():
-            lines = "".join(json.dumps({"prompt": x}) + "\n" for x in prompts)
-            write_text(self._folder / f"{name}.jsonl", lines)
         data, held_out = ({"path": [self._folder / f"{x}.jsonl"]} for x in ("questions", "maths"))
         settings = Settings(
             recipe=self._recipe, output=self._folder / "writing", data=data, eval=held_out
