@@ -23,13 +23,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--lr", type=float, default=5e-5)
     given = parser.parse_args()
+    lines = given.answers.read_bytes().splitlines()
+    records = [json.loads(line) for line in lines[len(lines) // 2 :]]
+    if not 1 <= given.steps <= (most := len(records) // BATCH):
+        parser.error(f"--steps is {given.steps}, but {given.answers} has answers for 1 to {most}")
     tokenizer = AutoTokenizer.from_pretrained(given.target)
     model = AutoModelForCausalLM.from_pretrained(given.target, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), given.lr, weight_decay=0)
-    lines = given.answers.read_bytes().splitlines()
-    records = map(json.loads, lines[len(lines) // 2 :])
     for step in range(1, given.steps + 1):
-        for _, record in zip(range(BATCH), records, strict=False):
+        for record in records[(step - 1) * BATCH : step * BATCH]:
             asked = [{"role": "user", "content": record["question"]}]
             prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
             reply = [*tokenizer(record["answer"])["input_ids"], tokenizer.eos_token_id]
