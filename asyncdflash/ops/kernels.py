@@ -79,6 +79,22 @@ def _turned(matrix: Tensor, *_: Any) -> Tensor:
     return matrix.new_empty(matrix.shape[::-1])
 
 
+@torch.library.custom_op("asyncdflash::topk", mutates_args=())
+def topk(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As PyTorch's along the last dimension, on a GPU, without a gradient."""
+    from asyncdflash.ops.triton import topk
+
+    best, places = _ranked(values, count)
+    topk.topk(values.contiguous(), best, places)
+    return best, places
+
+
+@topk.register_fake
+def _ranked(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    best = values.new_empty(*values.shape[:-1], count)
+    return best, torch.empty_like(best, dtype=torch.long)
+
+
 def add_to(total: Tensor, part: Tensor) -> None:
     """`total += part` on a GPU, where PyTorch's own is slow if the dtypes differ."""
     from asyncdflash.ops.triton import copies

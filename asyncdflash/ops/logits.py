@@ -9,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from asyncdflash.ops import kernels
+
 # The compiler reads a longer tile twice, at a third of the speed.
 _TILE = 64
 # Smaller probabilities add nothing, and as denormal numbers they slow a CPU down.
 _NEGLIGIBLE = -60.0
 # 65,536 over the golden ratio: its multiples spread evenly.
 _STRIDE = 40_503
+_FEW = 32
 
 
 def cap(logits: Tensor, multiplier: float, softcap: float | None) -> Tensor:
@@ -27,6 +30,13 @@ def cap(logits: Tensor, multiplier: float, softcap: float | None) -> Tensor:
 def probability(logits: Tensor, total: Tensor) -> Tensor:
     """The probabilities, given the logarithm of their divisor."""
     return (logits - total).clamp_(min=_NEGLIGIBLE).exp_()
+
+
+def _topk(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Our kernel is for compiled code, which has Triton. Its time grows with `count`."""
+    is_ours = values.is_cuda and torch.compiler.is_compiling() and count <= _FEW
+    best, places = kernels.topk(values, count) if is_ours else values.topk(count)
+    return best, places
 
 
 class TiledLogits(NamedTuple):
@@ -47,8 +57,8 @@ class TiledLogits(NamedTuple):
 
     def topk(self, count: int) -> tuple[Tensor, Tensor]:
         """As `topk`: the best tokens lie in the tiles with the best maxima."""
-        ids, logits = self.open(self.maxima.topk(min(count, self.maxima.shape[-1])).indices)
-        scores, places = logits.flatten(-2).topk(count)
+        ids, logits = self.open(_topk(self.maxima, min(count, self.maxima.shape[-1]))[1])
+        scores, places = _topk(logits.flatten(-2), count)
         return scores, ids.flatten(-2).gather(-1, places)
 
     def draw(self, shares: Tensor, excluded: Tensor, its_share: Tensor, count: int) -> Tensor:
