@@ -3,12 +3,12 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asyncdflash.drafter.config import DrafterConfig, StoredKeys
 from asyncdflash.drafter.layers import Layer, Sublayer
 from asyncdflash.drafter.parameters import ParameterSpec
+from asyncdflash.ops.convolution import convolve
 
 # DFlash2's measured cost over DFlash, for `SlotCost`.
 TRAFFIC = 1.2e6
@@ -29,23 +29,14 @@ class Convolution(nn.Module):
 
     def forward(self, sublayer: Sublayer, slots: Tensor) -> Tensor:
         """`slots` is [blocks · block, width]."""
-        block, groups = self._block, self._groups
-        bases = self.base_kernel.unflatten(-1, (groups, -1))
-        added = self.kernel_projection(slots).view(-1, block, *bases.shape[:3], 1)
-
-        def mix(side: int, values: Tensor) -> Tensor:
-            grouped = values.view(-1, block, *bases.shape[2:])
-            mixed = (bases[side, 0] + added[:, :, side, 0]) * grouped
-            for back in range(1, bases.shape[1]):
-                earlier = F.pad(grouped[:, :-back], (0, 0, 0, 0, min(back, block), 0))
-                mixed = mixed + (bases[side, back] + added[:, :, side, back]) * earlier
-            return mixed.view_as(values)  # type: ignore[no-any-return]
-
-        return mix(1, sublayer(mix(0, slots)))
+        bases = self.base_kernel
+        added = self.kernel_projection(slots).view(-1, *bases.shape[:2], self._groups)
+        mixed = convolve(slots, bases[0], added[:, 0], self._block)
+        return convolve(sublayer(mixed), bases[1], added[:, 1], self._block)
 
 
 class ConvolvedLayer(Layer):
-    kept_states = Layer.kept_states + 10
+    kept_states = Layer.kept_states + 6
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)

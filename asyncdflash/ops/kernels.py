@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 
+def can_run(tensor: Tensor) -> bool:
+    """Whether the caller is being compiled for a GPU, and so has Triton."""
+    return tensor.is_cuda and torch.compiler.is_compiling()
+
+
 @torch.library.custom_op("asyncdflash::attend", mutates_args=())
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: list[Tensor], scale: float
@@ -77,6 +82,26 @@ def transposed(matrix: Tensor, scales: Tensor | None = None) -> Tensor:
 @transposed.register_fake
 def _turned(matrix: Tensor, *_: Any) -> Tensor:
     return matrix.new_empty(matrix.shape[::-1])
+
+
+@torch.library.custom_op("asyncdflash::convolve_back", mutates_args=())
+def convolve_back(tensors: list[Tensor], block: int) -> list[Tensor]:
+    """The gradients of `convolve`'s three tensors, from those and its output's gradient.
+
+    All are contiguous. The base's is one for each block, yet to be summed.
+    """
+    from asyncdflash.ops.triton import convolution
+
+    gradients: list[Tensor] = _convolved_back(tensors, block)
+    convolution.backward(tensors, gradients, block)
+    return gradients
+
+
+@convolve_back.register_fake
+def _convolved_back(tensors: list[Tensor], block: int) -> list[Tensor]:
+    values, base, added, _grad = tensors
+    bases = base.new_empty(len(values) // block, *base.shape)
+    return [torch.empty_like(values), bases, torch.empty_like(added)]
 
 
 @torch.library.custom_op("asyncdflash::topk", mutates_args=())

@@ -33,8 +33,8 @@ def probability(logits: Tensor, total: Tensor) -> Tensor:
 
 
 def _topk(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Our kernel is for compiled code, which has Triton. Its time grows with `count`."""
-    is_ours = values.is_cuda and torch.compiler.is_compiling() and count <= _FEW
+    """Our kernel's time grows with `count`."""
+    is_ours = kernels.can_run(values) and count <= _FEW
     best, places = kernels.topk(values, count) if is_ours else values.topk(count)
     return best, places
 
