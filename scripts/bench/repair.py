@@ -24,13 +24,14 @@ from asyncdflash import Coordinator, Evaluated, Settings
 
 async def compare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
     old, runs = json.loads((given.run / "report.json").read_text()), count()
+    limit = {"limit": given.replies} if given.replies else {}
 
     def settings(**sections: Any) -> Settings:
         output, recipe = folder / str(next(runs)), given.run / "settings.toml"
         return Settings(recipe=recipe, target={"model": given.tuned}, output=output, **sections)
 
     async def trained(steps: int, start: Path | None) -> float:
-        sections = {"data": {"path": [replies]}, "drafter": {"model": start}}
+        sections = {"data": {"path": [replies], **limit}, "drafter": {"model": start}}
         async with Coordinator(settings(**sections, train={"steps": steps, "lr": None})) as run:
             *_, result = [event async for event in run if isinstance(event, Evaluated)]
         print(f"{steps} steps from {start or 'nothing'}: {result.acceptance_length}", flush=True)
@@ -39,7 +40,7 @@ async def compare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
     drafter = given.run / "drafter"
     warm = {0: (await asyncdflash.evaluate(settings(drafter={"model": drafter}))).acceptance_length}
     print(f"{old['acceptance_length']} before the fine-tuning, and {warm[0]} after", flush=True)
-    replies = (await asyncdflash.generate(settings(data={"limit": given.replies}))).replies
+    replies = (await asyncdflash.generate(settings(data=limit))).replies
     new = await trained(old["steps"], None)
     for steps in sorted(given.steps):
         if max(warm.values()) < new:
