@@ -30,7 +30,7 @@ from asyncdflash.train.replica import Replica
 
 
 class Step(NamedTuple):
-    """All that a replica's compiled code depends on."""
+    """All that a replica's compiled code depends on. If `halved`, it is the curriculum's."""
 
     config: DrafterConfig
     plan: Plan
@@ -41,6 +41,7 @@ class Step(NamedTuple):
     rank: int
     processes: int
     distillation: Distillation | None = None
+    halved: bool = False
 
 
 Wait = Callable[[], Awaitable[None]]
@@ -49,12 +50,14 @@ Wait = Callable[[], Awaitable[None]]
 @asynccontextmanager
 async def precompiling(step: Step, emit: Emit) -> AsyncIterator[Wait]:
     """Yields a wait for the helpers' end. Leaving the block ends them at once."""
-    # One without layers compiles the loss, which the other then finds in the cache.
-    loss_alone = step._replace(config=replace(step.config, layers=0))
-    async with _helper(step) as whole, _helper(loss_alone) as loss:
+    if step.plan.curriculum:
+        other = step._replace(halved=True)
+    else:  # Without layers it compiles the loss, which the first then finds in the cache.
+        other = step._replace(config=replace(step.config, layers=0))
+    async with _helper(step) as first, _helper(other) as second:
 
         async def wait() -> None:
-            for cause in {await loss(), await whole()} - {""}:
+            for cause in {await second(), await first()} - {""}:
                 emit(Notice(message=f"compiling ahead failed, which only costs time: {cause}"))
 
         yield wait
@@ -101,7 +104,7 @@ def _warm_up(step: Step) -> None:
     world.rank, world.size = step.rank, step.processes  # They decide the shard's size.
     replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
     shard = Shard(replica, plan, world, 0, step.replicas)
-    empty = [x for row in empty_rows(plan) for x in split_row(row, config, plan.passes)]
+    empty = split_row(empty_rows(plan)[step.halved], config, plan.passes)
     passes = [(torch.from_numpy(x.tokens), torch.from_numpy(x.anchors)) for x in empty]
     shard.warm_up(passes, replica.make_buffer(plan.row_length))
 
