@@ -11,6 +11,7 @@ resamples prompts. The parts:
   gain   the default against the release's, run by its own code, in the seconds that its steps took
   few    the same on only a few replies
   long   the default's acceptance after other conversations, as a share of that without them
+  reuse  what is lost by going over the few replies again and again, against all at equal steps
   paper  the seconds of the paper's recipe, at its best rate and on the faster peer's step, over
          ours to the same acceptance; the peers must be installed, as bench/peers.py says
 
@@ -41,9 +42,10 @@ PAPER = (
     "--train.optimizer adamw --train.loss decay --train.distill false"
 )
 PAPERS_RATE = 7e-4
-PARTS = ("gain", "few", "long", "paper")
+PARTS = ("gain", "few", "long", "reuse", "paper")
 # The lengths on our curve, as shares of the paper's steps.
 CURVE = (1 / 16, 1 / 8, 1 / 4)
+REUSE = (1 / 4, 1 / 2)
 PEER_SAMPLE = 512
 
 
@@ -69,6 +71,10 @@ def summary(run: Result) -> Result:
     return lengths | {name: round(run[name], 1) for name in ("steps", "seconds") if name in run}
 
 
+def length_of(steps: float, seed: int = 0) -> str:
+    return f"--train.steps {round(steps)} --train.seed {seed}"
+
+
 def mean_acceptance(run: Result) -> float:
     return float(np.mean([acceptance(run[kind]) for kind in KINDS]))
 
@@ -79,8 +85,7 @@ async def in_equal_seconds(
     """Our runs and the release's. The first of ours on all replies decodes long contexts too."""
     ours, theirs = [], []
     for seed in range(given.seeds):
-        seeded = f"--train.seed {seed}"
-        released = f"--train.steps {given.steps} {seeded}"
+        seeded, released = f"--train.seed {seed}", length_of(given.steps, seed)
         theirs.append(await study.run(released, replies, checkout=given.release))
         context = 0 if replies or seed else given.context
         minutes = theirs[-1]["seconds"] / 60
@@ -120,7 +125,7 @@ def peer_seconds(study: Study, shape: Result) -> float:
 
 
 async def beside_paper(study: Study, steps: int) -> Result:
-    curve = [await study.run(f"--train.steps {round(steps * share)}") for share in CURVE]
+    curve = [await study.run(length_of(steps * share)) for share in CURVE]
     step = peer_seconds(study, curve[0])
     taps = ",".join(map(str, papers_taps(study.spec.depth)))
     paper = await tune(study, f"{PAPER} --drafter.taps {taps} --train.steps {steps}", PAPERS_RATE)
@@ -136,7 +141,7 @@ async def compare(given: argparse.Namespace) -> Result:
     study, found = Study(given.recipe, given.questions, given.folder), Result()
     await study.write_replies()
     for changes in given.others:
-        lengths = [f"--train.steps {given.steps} --train.seed {x}" for x in range(given.seeds)]
+        lengths = [length_of(given.steps, seed) for seed in range(given.seeds)]
         other = [await study.run(f"{length} {changes}") for length in lengths]
         default = [await study.run(length) for length in lengths]
         found[changes] = reported("gain", relative(other, default), 1) | summary(other[0])
@@ -152,6 +157,11 @@ async def compare(given: argparse.Namespace) -> Result:
         (ours, *_), _ = await in_equal_seconds(study, given)
         found |= reported("long_context_share", relative([ours["long"]], [ours]))
         found["repetition"] = {"short": ours["repetition"], "long": ours["long"]["repetition"]}
+    for share in REUSE if "reuse" in given.parts else ():
+        length = length_of(given.steps * share)
+        few, every = await study.run(length, given.few), await study.run(length)
+        loss = reported("gain", relative([few], [every]), 1)
+        found[f"reuse_{few['steps']}"] = loss | {"few": summary(few), "all": summary(every)}
     if "paper" in given.parts:
         found |= await beside_paper(study, given.steps)
     return found | {"device": describe(study.device)}
@@ -170,7 +180,7 @@ def main() -> None:
     parser.add_argument("--few", type=int, default=3000, help="replies")
     parser.add_argument("--context", type=int, default=6000, help="tokens before a long prompt")
     given = parser.parse_args()
-    if {*given.parts} - {"paper"} and not (given.release / "asyncdflash").is_dir():
+    if {*given.parts} - {"reuse", "paper"} and not (given.release / "asyncdflash").is_dir():
         parser.error(f"--release: first run git worktree add {given.release} ee957a5")
     print(json.dumps(anyio.run(compare, given)))
 
