@@ -15,7 +15,7 @@ def convolve(values: Tensor, base: Tensor, added: Tensor, block: int) -> Tensor:
     A slot's kernel is `base` [size, width] plus its row of `added` [slots, size, groups].
     """
     if kernels.can_run(values) and torch.is_grad_enabled():
-        return _Convolved.apply(values, base, added, block)  # type: ignore[no-any-return]
+        return _Convolved.apply(values, base, added, block)  # type: ignore[no-any-return, no-untyped-call]
     return _plainly(values, base, added, block)
 
 

@@ -55,7 +55,7 @@ class Shard:
         self._side = SideStream(replica.grads.device)
         own, layout = group[world.rank]
         self._grads = replica.grads[own]
-        kind = Muon.tuned(plan.normalises_rows) if plan.tuned else Muon()
+        kind = Muon.tuned() if plan.tuned else Muon()
         muon = kind if plan.optimizer == "muon" else None
         self.optimizer = Optimizer(
             layout, replica.specs, replica.weights[own], self._grads, muon, replica.graphs
@@ -91,7 +91,7 @@ class Shard:
         def step() -> None:
             for tokens, anchors in passes:
                 self.replica.forward_backward(tokens, anchors, buffer)
-            self.update([self], lr=0)
+            self.update([self], lr=0, decay=0)
 
         self.replica.graphs.warm_up(step)
 
@@ -126,10 +126,10 @@ class Shard:
         updated = StreamEvent(self._grads.device)
         return [Part(self.replica.weights[x], rank, updated) for rank, x in enumerate(self._parts)]
 
-    def update(self, shards: Sequence["Shard"], lr: float) -> PendingMetrics:
+    def update(self, shards: Sequence["Shard"], lr: float, decay: float) -> PendingMetrics:
         parts = [each.replica.sums.flat.to(self._grads.device) for each in shards]
         sums = torch.stack(parts).sum(0)
-        return PendingMetrics(self._run_update(sums, sums.new_full((), lr)))
+        return PendingMetrics(self._run_update(sums, *(sums.new_full((), x) for x in (lr, decay))))
 
     def gather(self, shards: Sequence["Shard"]) -> None:
         """Take the other groups' new weights, and begin the next step."""
@@ -138,12 +138,12 @@ class Shard:
                 self.replica.weights[other._group].copy_(other.replica.weights[other._group])
         self.replica.sums.flat.zero_()
 
-    def _update(self, flat: Tensor, lr: Tensor) -> dict[str, Tensor]:
+    def _update(self, flat: Tensor, lr: Tensor, decay: Tensor) -> dict[str, Tensor]:
         sums = self.replica.sums.views(flat)
         norm = sums["squared_norm"].sqrt() / sums["anchors"]
         # A step without anchors has no finite norm either, so warming up on one changes nothing.
         ok = norm.isfinite()
-        self.optimizer.step((_CLIP / norm).clamp(max=1) / sums["anchors"], lr, ok)
+        self.optimizer.step((_CLIP / norm).clamp(max=1) / sums["anchors"], lr, decay, ok)
         self.replica.grads.zero_()
         return self.replica.sums.means(flat) | {"grad_norm": norm, "applied": ok.float()}
 
@@ -159,12 +159,12 @@ class DataParallel(Workers[Shard]):
         super().__init__(executors, shards)
         self._world = world
 
-    async def update(self, lr: float) -> PendingMetrics:
+    async def update(self, lr: float, decay: float) -> PendingMetrics:
         """End a step whose rows are all queued."""
         exchange = self._world.exchange
         summed = await exchange(dist.reduce, await self.each(lambda x: x.reduce(self.workers)))
         known = await exchange(all_reduce, await self.each(Shard.take_norm, summed))
-        metrics = await self.together(lambda shard: shard.update(self.workers, lr), known)
+        metrics = await self.together(lambda x: x.update(self.workers, lr, decay), known)
         await self.all_gather()
         return metrics[0]
 

@@ -10,7 +10,6 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from asyncdflash.drafter.parameters import ParameterSpec
@@ -28,17 +27,14 @@ _STEP = 0.2
 class Muon(NamedTuple):
     """As published, by default. `tuned` gives ours.
 
-    The dampening, one minus the momentum, falls with the root of the step to 0.05. If it
-    `normalises_rows`, every row of a tall matrix takes a step of the same size.
+    The dampening, one minus the momentum, falls with the root of the step to 0.05.
     """
 
     first_dampening: float = 0.05
-    weight_decay: float = 0
-    normalises_rows: bool = False
 
     @classmethod
-    def tuned(cls, normalises_rows: bool) -> "Muon":
-        return cls(0.2, 0.1, normalises_rows)
+    def tuned(cls) -> "Muon":
+        return cls(0.2)
 
     def dampening_at(self, count: Tensor) -> Tensor:
         return (6 * count.rsqrt()).clamp(0.05, self.first_dampening)
@@ -87,8 +83,8 @@ def _nesterov(
     direction.copy_(first.lerp(grad, dampening))
 
 
-def _descend(master: Tensor, direction: Tensor, rate: Tensor, decay: float) -> None:
-    master.sub_(direction.add(master, alpha=decay) * rate)
+def _descend(master: Tensor, direction: Tensor, rate: Tensor, decay: Tensor) -> None:
+    master.sub_(direction.addcmul(master, decay) * rate)
 
 
 def _adam(
@@ -152,8 +148,8 @@ class Optimizer:
         """Set the weights from the masters."""
         self.weights.copy_(self._master)
 
-    def step(self, scale: Tensor, lr: Tensor, ok: Tensor) -> None:
-        """Update from the gradient times `scale`. Unless `ok`, nothing changes."""
+    def step(self, scale: Tensor, lr: Tensor, decay: Tensor, ok: Tensor) -> None:
+        """Update from the gradient times `scale`, with this weight decay. Only if `ok`."""
         self.count.add_(ok)
         rate, split, count = lr * ok, self._matrices.size, self.count.clamp(min=1)
         if (muon := self.muon) and split:
@@ -162,9 +158,9 @@ class Optimizer:
             grads, first = self.grads[:split], self._first[:split]
             self._nesterov(grads, first, direction, scale, ok, muon.dampening_at(count))
             self._scale_inputs(direction)
-            self._orthogonalise(direction, muon)
+            self._orthogonalise(direction)
             self._scale_inputs(direction)
-            self._descend(self._master[:split], direction, rate, muon.weight_decay)
+            self._descend(self._master[:split], direction, rate, decay)
         if self._rest.size:
             state = (self._master[split:], self.grads[split:], self._first[split:], self._second)
             self._adam(*state, scale, ok, rate / 2 if muon else rate, count)
@@ -175,15 +171,12 @@ class Optimizer:
             if (scales := self.specs[name].input_scales) is not None:
                 view.mul_(scales)
 
-    def _orthogonalise(self, direction: Tensor, muon: Muon) -> None:
+    def _orthogonalise(self, direction: Tensor) -> None:
         start = 0
         for shape, alike in groupby(self._matrices.shapes.values()):
             stop = start + shape.numel() * len(list(alike))
-            matrices, (rows, columns) = direction[start:stop].view(-1, *shape), shape
+            matrices = direction[start:stop].view(-1, *shape)
             for batch in matrices.split(max(1, _BATCH // shape.numel())):
                 steps = orthogonalise(batch, self.graphs.triton)
-                if muon.normalises_rows and rows > columns:
-                    torch.mul(F.normalize(steps, dim=2), _STEP * math.sqrt(columns), out=batch)
-                else:
-                    torch.mul(steps, _STEP * math.sqrt(max(shape)), out=batch)
+                torch.mul(steps, _STEP * math.sqrt(max(shape)), out=batch)
             start = stop

@@ -98,7 +98,7 @@ class Pipeline:
             if validation and step % validation.every == 0:
                 await send(validation.rows[rows[0].anchors.shape[1]], self._rings[:1])
 
-    async def step(self, lr: float) -> tuple[PendingMetrics, int] | None:
+    async def step(self, lr: float, weight_decay: float = 0) -> tuple[PendingMetrics, int] | None:
         """Queue a whole step on the devices, if one is left: its metrics to come, and tokens."""
         await self.changed.until(lambda: not self.waits)
         if not (rows := self._coming.popleft()):
@@ -112,7 +112,7 @@ class Pipeline:
         async with task_group() as tasks:
             for replica in range(len(self._rings)):
                 tasks.start_soon(take_rows, replica)
-        return await self.replicas.update(lr), sum(filled)
+        return await self.replicas.update(lr, weight_decay), sum(filled)
 
     async def validate(self, validation: Validation) -> dict[str, float]:
         """The metrics on its rows, which must be the next that were fed."""

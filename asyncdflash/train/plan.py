@@ -21,6 +21,8 @@ _PASS_ANCHORS = 512
 _WHOLE = 0.99
 # By default, a new drafter with a block this long learns on halves of it for this share of a run.
 _LONG_BLOCK, _CURRICULUM = 16, 0.7
+# At the peak rate, weight decay leaves 1/e of a weight after so many epochs, within these bounds.
+_FADING_EPOCHS, _LEAST_DECAY, _MOST_DECAY = 3, 0.1, 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,14 +47,20 @@ class Plan:
     # share of all, unless `train.minutes` has changed the length too late for that.
     curriculum: float = 0
     halved_steps: int = 0
-    # Muon's, of tall matrices. The first release's tuned recipe did without.
-    normalises_rows: bool = False
+    # The steps of an epoch, if the weight decay follows them. In the first release it did not.
+    epoch_steps: float | None = None
     distills: bool = False
 
     @property
     def anchor_counts(self) -> list[int]:
         """All that a row can have."""
         return [self.anchors, 2 * self.anchors] if self.curriculum else [self.anchors]
+
+    @property
+    def weight_decay(self) -> float:
+        """Muon's. Weights that fade within a few epochs cannot learn few replies by heart."""
+        fading = 1 / (_FADING_EPOCHS * self.epoch_steps * self.lr) if self.epoch_steps else 0
+        return min(max(fading, _LEAST_DECAY), _MOST_DECAY) if self.tuned else 0
 
     def halves_blocks(self, step: int) -> bool:
         return 0 < step <= self.halved_steps
@@ -123,7 +131,7 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         passes=count_passes(settings, anchors),
         curriculum=curriculum,
         halved_steps=int(curriculum * (steps or 0)),
-        normalises_rows=tuned,
+        epoch_steps=None if is_warm(settings) else rows / rows_per_step,
     )
 
 

@@ -72,7 +72,7 @@ class Trainer:
             if self.loader.idles and not await self._idle():
                 break
             lr = self.plan.lr_at(self.step + 1)
-            if not (queued := await self.pipeline.step(lr)):
+            if not (queued := await self.pipeline.step(lr, self.plan.weight_decay)):
                 break
             self.step += 1
             metrics, own = queued

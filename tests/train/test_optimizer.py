@@ -13,13 +13,13 @@ SPECS = {name: ParameterSpec(muon=len(shape) == 2) for name, shape in SHAPES.ite
 LAYOUT = FlatLayout.of({name: torch.Size(shape) for name, shape in SHAPES.items()}, SPECS)
 ONE, YES, LR = torch.tensor(1.0), torch.tensor(True), 0.01
 SCALES = torch.linspace(0.2, 5, 40)
-KINDS = [None, Muon(), Muon.tuned(False)]
+KINDS = [None, Muon(), Muon.tuned()]
 
 
 def make(muon):
     weights, grads = torch.zeros(LAYOUT.size), torch.zeros(LAYOUT.size)
     scaled = {"fc.weight": ParameterSpec(muon=True, input_scales=SCALES)}
-    specs = SPECS | (scaled if muon == Muon.tuned(False) else {})
+    specs = SPECS | (scaled if muon == Muon.tuned() else {})
     return (
         Optimizer(LAYOUT, specs, weights, grads, muon, Graphs("eager", grads.device)),
         weights,
@@ -30,7 +30,7 @@ def make(muon):
 @pytest.mark.parametrize("muon", KINDS)
 def test_updates_are_torchs(muon):
     """If tuned, theirs is of a projection that reads the scaled taps."""
-    tuned = muon == Muon.tuned(False)
+    tuned = muon == Muon.tuned()
     scales = dict.fromkeys(SHAPES, 1) | ({"fc.weight": SCALES} if tuned else {})
     ours, weights, grads = make(muon)
     theirs = {name: torch.zeros(shape, requires_grad=True) for name, shape in SHAPES.items()}
@@ -47,7 +47,7 @@ def test_updates_are_torchs(muon):
         grads.normal_(generator=generator)
         for name, grad in LAYOUT.views(grads).items():
             theirs[name].grad = grad / 2 * scales[name]
-        ours.step(ONE / 2, ONE * LR, YES)
+        ours.step(ONE / 2, ONE * LR, ONE * 0.1 * tuned, YES)
         for reference in references:
             reference.step()
     for name, weight in LAYOUT.views(weights).items():
@@ -56,37 +56,23 @@ def test_updates_are_torchs(muon):
         assert (weight - theirs[name] * scales[name]).norm() / weight.norm() < tolerance
 
 
-def test_a_tall_matrixs_rows_take_steps_of_one_size_in_the_plain_directions():
-    steps, gradient = [], torch.randn(LAYOUT.size, generator=torch.Generator().manual_seed(0))
-    LAYOUT.views(gradient)["a"][:2] *= torch.tensor([[0], [0.01]])
-    for normalises_rows in (False, True):
-        optimizer, weights, grads = make(Muon(normalises_rows=normalises_rows))
-        grads.copy_(gradient)
-        optimizer.step(ONE, ONE, YES)
-        steps.append(LAYOUT.views(weights))
-    plain, even = (x.pop("a")[1:] for x in steps)
-    torch.testing.assert_close(even, 0.2 * plain / plain.square().mean(1, keepdim=True).sqrt())
-    assert weights.isfinite().all()
-    assert all(steps[0][name].equal(steps[1][name]) for name in ("fc.weight", "d", "norm"))
-
-
 @pytest.mark.parametrize("muon", KINDS)
 def test_a_dropped_step_changes_nothing(muon):
     optimizer, weights, grads = make(muon)
     grads.normal_(generator=torch.Generator().manual_seed(0))
-    optimizer.step(ONE, ONE * LR, YES)
+    optimizer.step(ONE, ONE * LR, ONE, YES)
     tensors = [weights, optimizer.count, *optimizer.state().values()]
     before = [tensor.clone() for tensor in tensors]
     grads[::7] = torch.inf
-    optimizer.step(ONE * torch.nan, ONE * LR, ~YES)
+    optimizer.step(ONE * torch.nan, ONE * LR, ONE, ~YES)
     assert all(map(torch.equal, tensors, before))
 
 
-def test_the_tuned_weight_decay_shrinks_the_projections_alone():
+def test_weight_decay_shrinks_the_projections_alone():
     optimizer, weights, _ = make(KINDS[-1])
     for master in optimizer.masters().values():
         master.fill_(1)
-    optimizer.step(ONE, ONE, YES)
+    optimizer.step(ONE, ONE, ONE / 10, YES)
     assert weights.tolist() == pytest.approx([0.9] * (LAYOUT.size - 16) + [1] * 16)
 
 

@@ -1,4 +1,4 @@
-"""The default learning rate."""
+"""The default learning rate and weight decay."""
 
 import pytest
 
@@ -6,9 +6,9 @@ from asyncdflash import Settings
 from asyncdflash.train.plan import make_plan
 
 
-def rate(width=512, rows=0, start=None, **train):
+def plan(width=512, rows=0, start=None, **train):
     settings = Settings(target={"model": "any"}, drafter={"model": start}, train=train)
-    return make_plan(settings, width, length=1024, anchors=128, rows=rows).lr
+    return make_plan(settings, width, length=1024, anchors=128, rows=rows)
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,24 @@ def rate(width=512, rows=0, start=None, **train):
     ],
 )
 def test_the_rate_follows_the_width_the_length_and_the_start(given, expected):
-    assert rate(**given) == pytest.approx(expected)
+    assert plan(**given).lr == pytest.approx(expected)
 
 
 def test_a_stream_starts_at_a_short_runs_rate():
-    assert rate(rows=0) == rate(steps=1)
+    assert plan(rows=0).lr == plan(steps=1).lr
+
+
+@pytest.mark.parametrize(
+    "given, expected",
+    [
+        ({"rows": 200}, 0.5),
+        ({"rows": 400, "batch_tokens": 2048}, 0.5),
+        ({"rows": 10}, 1),
+        ({"rows": 100_000}, 0.1),
+        ({"rows": 0}, 0.1),
+        ({"rows": 200, "start": "a/drafter"}, 0.1),
+        ({"rows": 200, "tuned": False}, 0),
+    ],
+)
+def test_a_new_drafters_weights_fade_in_three_epochs(given, expected):
+    assert plan(lr=1 / 300, **given).weight_decay == pytest.approx(expected)
