@@ -87,7 +87,7 @@ def describe_job(
     timing = Timing(settings, spec, config, machine, timed)
     step = timing.step(plan, context) / processes
     steps = math.ceil(60 * minutes / step) if minutes else plan.steps
-    seconds, proportions = _seconds(timing, corpus, lengths, parts, processes), {}
+    seconds, proportions = _seconds(timing, plan, corpus, lengths, parts, processes), {}
     seconds["train"] = (steps or 0) * step + state / _SAVING
     seconds["export"] = 6 * parameters / _SAVING
     if timed is not card:
@@ -202,7 +202,12 @@ def _plan(
 
 
 def _seconds(
-    timing: Timing, corpus: Corpus, lengths: _Lengths, parts: dict[str, float], processes: int
+    timing: Timing,
+    plan: Plan,
+    corpus: Corpus,
+    lengths: _Lengths,
+    parts: dict[str, float],
+    processes: int,
 ) -> dict[str, float]:
     """Of the stages around training."""
     settings, card = timing.settings, timing.card
@@ -210,11 +215,13 @@ def _seconds(
     left = slice(lengths.done, None)
     writes = len(lengths.replies[left]) and not _on_server(settings)
     ahead = writes and replica_bytes(parts) < HELPERS_SHARE * (2**30 * card.memory - weights)
+    # The helpers take a shape each, and the run itself one after another.
+    compiling = _COMPILE_AHEAD if ahead else _COMPILE * len(plan.anchor_counts)
     seconds = {
         "start": _START,
         "check": corpus.census.records / _RECORDS,
         "load": _LOAD + len(timing.machine.placement.targets) * weights / _LOADING,
-        "compile": (_COMPILE_AHEAD if ahead else _COMPILE) + _ENGINE * (not writes),
+        "compile": compiling + _ENGINE * (not writes),
         "evaluate": _EVALUATE
         + timing.evaluation(settings.eval.limit, settings.eval.max_new_tokens),
     }

@@ -43,7 +43,7 @@ LONGEST_TRAINED = 1024
 
 
 class Study:
-    """Results are kept in `folder`, one file each, so several processes may share it."""
+    """Results are kept in `folder`, one file each. Once it has replies, processes may share it."""
 
     def __init__(self, recipe: Path, questions: Path, folder: Path) -> None:
         self._recipe, self._folder = recipe, folder

@@ -18,6 +18,7 @@ from tests import families, tiny
 
 pytestmark = pytest.mark.anyio
 RECIPES = Path(__file__).parents[2] / "settings"
+FIVE_TAPS = {"drafter__taps": [1, 9, 17, 25, 33]}
 
 
 @pytest.fixture(scope="module")
@@ -48,16 +49,22 @@ def estimate(large, prompts_file, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "given, step, memory",
+    "gpu, given, step, memory",
     [
-        ({"train__batch_tokens": 24_576}, 1.638, 42.9),
-        ({"drafter__variant": "dflash", "train__optimizer": "adamw"}, 0.734, 41.7),
+        ("H200", {"generate__temperature": 0.7}, 0.943, 43.0),
+        ("H100", FIVE_TAPS | {"train__batch_tokens": 24_576}, 1.638, 42.9),
+        (
+            "H100",
+            FIVE_TAPS | {"drafter__variant": "dflash", "train__optimizer": "adamw"},
+            0.734,
+            41.7,
+        ),
     ],
 )
-async def test_a_laptop_gives_what_an_h100_measured(estimate, given, step, memory):
-    given = {"train__batch_tokens": 12_288, "drafter__taps": [1, 9, 17, 25, 33]} | given
-    cost = await estimate(plan__gpu="H100", train__steps=10_000, **given)
-    assert (cost.gpu, cost.precision, cost.steps) == ("h100", "bf16", 10_000)
+async def test_a_laptop_gives_what_a_gpu_measured(estimate, gpu, given, step, memory):
+    given = {"train__batch_tokens": 12_288} | given
+    cost = await estimate(plan__gpu=gpu, train__steps=10_000, **given)
+    assert (cost.gpu, cost.precision, cost.steps) == (gpu.lower(), "bf16", 10_000)
     assert cost.seconds["train"] == pytest.approx(10_000 * step, rel=0.1)
     assert cost.memory == {"cuda:0": pytest.approx(memory, rel=0.05)}
 
