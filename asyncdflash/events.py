@@ -158,6 +158,7 @@ class Planned(Event):
     cut: float | None = None
     curriculum: float = 0
     distills: bool = False
+    weight_decay: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)

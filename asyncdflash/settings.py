@@ -262,8 +262,16 @@ class TrainSettings(_Section):
     """Take the head's gradient from the whole vocabulary, and not from a sample of a large one."""
     lr: Annotated[PositiveFloat, AfterValidator(_rate)] | None = None
     """The peak learning rate. Default: by the optimizer and the target."""
+    weight_decay: Annotated[float, Field(ge=0, le=10)] | None = None
+    """Muon's. Default: from 0.1 to 1, the more the fewer steps an epoch has; 0 if not tuned."""
     checkpoint_minutes: NonNegativeFloat = 10
     """The time between checkpoints; 0 is every step."""
+
+    @model_validator(mode="after")
+    def _check_decay(self) -> Self:
+        if self.weight_decay and self.optimizer != "muon":
+            raise ValueError("train.weight_decay is Muon's, and train.optimizer is adamw")
+        return self
 
 
 class EvalSettings(_Section):

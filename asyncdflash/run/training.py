@@ -127,6 +127,7 @@ async def train(
         cut=loader.cut,
         curriculum=plan.curriculum,
         distills=plan.distills,
+        weight_decay=plan.weight_decay,
     )
     await job.record(planned)
     with job.timer.stage("train"), control.training():

@@ -102,7 +102,7 @@ async def train(layout: Layout, rows: int, mode: GraphMode, dtype: torch.dtype) 
     pending = []
     async with task_group() as tasks:
         tasks.start_soon(pipeline.feed, rows_of, 1, _STEPS)
-        while queued := await pipeline.step(plan.lr):
+        while queued := await pipeline.step(plan.lr, plan.weight_decay):
             pending.append(queued[0])
     return [(await drafters[0].run(metrics.read))["loss"] for metrics in pending]
 

@@ -25,7 +25,7 @@ async def first_pace(pipeline: Pipeline, loader: DataLoader) -> float:
     began = time.monotonic()
     async with task_group() as tasks:
         tasks.start_soon(pipeline.feed, unlabelled, 1, _TIMED_STEPS)
-        while queued := await pipeline.step(lr=0):
+        while queued := await pipeline.step(lr=0, weight_decay=0):
             metrics, _ = queued
     await pipeline.replicas.executors[0].run(metrics.read)
     return (time.monotonic() - began) / _TIMED_STEPS

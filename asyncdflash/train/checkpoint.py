@@ -55,6 +55,7 @@ _ABSENT = {
     "train.curriculum": None,
     "train.distill": False,
     "train.exact_gradient": False,
+    "train.weight_decay": None,
 }
 
 

@@ -98,7 +98,7 @@ class Pipeline:
             if validation and step % validation.every == 0:
                 await send(validation.rows[rows[0].anchors.shape[1]], self._rings[:1])
 
-    async def step(self, lr: float, weight_decay: float = 0) -> tuple[PendingMetrics, int] | None:
+    async def step(self, lr: float, weight_decay: float) -> tuple[PendingMetrics, int] | None:
         """Queue a whole step on the devices, if one is left: its metrics to come, and tokens."""
         await self.changed.until(lambda: not self.waits)
         if not (rows := self._coming.popleft()):

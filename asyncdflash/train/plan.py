@@ -49,6 +49,7 @@ class Plan:
     halved_steps: int = 0
     # The steps of an epoch, if the weight decay follows them. In the first release it did not.
     epoch_steps: float | None = None
+    asked_decay: float | None = None
     distills: bool = False
 
     @property
@@ -59,6 +60,8 @@ class Plan:
     @property
     def weight_decay(self) -> float:
         """Muon's. Weights that fade within a few epochs cannot learn few replies by heart."""
+        if self.asked_decay is not None:
+            return self.asked_decay
         fading = 1 / (_FADING_EPOCHS * self.epoch_steps * self.lr) if self.epoch_steps else 0
         return min(max(fading, _LEAST_DECAY), _MOST_DECAY) if self.tuned else 0
 
@@ -132,6 +135,7 @@ def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: i
         curriculum=curriculum,
         halved_steps=int(curriculum * (steps or 0)),
         epoch_steps=None if is_warm(settings) else rows / rows_per_step,
+        asked_decay=train.weight_decay,
     )
 
 

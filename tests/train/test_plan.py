@@ -1,9 +1,12 @@
 """The default learning rate and weight decay."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from asyncdflash import Settings
+from asyncdflash import InputError, Planned, Settings
 from asyncdflash.train.plan import make_plan
+from tests import tiny
 
 
 def plan(width=512, rows=0, start=None, **train):
@@ -44,7 +47,30 @@ def test_a_stream_starts_at_a_short_runs_rate():
         ({"rows": 0}, 0.1),
         ({"rows": 200, "start": "a/drafter"}, 0.1),
         ({"rows": 200, "tuned": False}, 0),
+        ({"rows": 200, "weight_decay": 0}, 0),
     ],
 )
 def test_a_new_drafters_weights_fade_in_three_epochs(given, expected):
     assert plan(lr=1 / 300, **given).weight_decay == pytest.approx(expected)
+
+
+def test_adamw_takes_no_weight_decay():
+    with pytest.raises(InputError, match=r"train\.weight_decay is Muon's"):
+        plan(optimizer="adamw", weight_decay=0.1)
+
+
+@pytest.mark.anyio
+async def test_a_step_takes_the_weight_decay_that_is_announced(
+    make_settings, tokens_file, tmp_path
+):
+    """A first step leaves these no gradient, as each layer's output starts at zero."""
+    found = []
+    for decay in (0, None):
+        train = {"steps": 1, "lr": 0.05, "weight_decay": decay}
+        data, output = {"path": [str(tokens_file)]}, tmp_path / str(decay)
+        (planned,) = tiny.of(
+            Planned, await tiny.run(make_settings(data=data, train=train, output=output))
+        )
+        found.append(load_file(output / "drafter/model.safetensors")["layers.0.mlp.up_proj.weight"])
+    assert planned.weight_decay > 0.1
+    torch.testing.assert_close(found[1], found[0] * (1 - 0.05 * planned.weight_decay))

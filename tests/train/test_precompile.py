@@ -1,10 +1,12 @@
 """The helper processes, without the compiler: a GPU test shows that they compile."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from asyncdflash.train.plan import make_plan
-from asyncdflash.train.precompile import Step, precompiling
+from asyncdflash.train.precompile import Step, _warm_up, precompiling
 from tests import tiny
 
 pytestmark = pytest.mark.anyio
@@ -22,3 +24,28 @@ async def test_a_helpers_failure_is_a_notice_with_its_cause(
     # Four heads cannot share three, and only the helper that has layers meets that.
     (notice,) = notices
     assert notice.message.startswith("compiling ahead failed, which only costs time: RuntimeError")
+
+
+async def test_with_a_curriculum_each_helper_takes_one_shape(
+    make_settings, target_folder, monkeypatch
+):
+    config, helpers, anchors = (
+        tiny.random_drafter(tiny.load_target(target_folder))[0].config,
+        [],
+        [],
+    )
+    plan = make_plan(make_settings(train={"curriculum": 0.5}), 64, 96, 16)
+    monkeypatch.setattr(
+        "asyncdflash.train.precompile._helper", lambda x: nullcontext(helpers.append(x))
+    )
+    monkeypatch.setattr(
+        "asyncdflash.train.precompile.Shard.warm_up",
+        lambda _, passes, buffer: anchors.append([x.shape[1] for _, x in passes]),
+    )
+    async with precompiling(
+        Step(config, plan, torch.device("cpu"), torch.float32, False, 1, 0, 1), print
+    ):
+        for step in helpers:
+            _warm_up(step)
+    assert anchors == [[16], [32]]
+    assert [step.config for step in helpers] == [config] * 2
