@@ -88,8 +88,8 @@ def pace(monkeypatch):
     """A clock that only steps move: by `timed` seconds before training, and then by `real`."""
     clock, step = SimpleNamespace(now=0, timed=2, real=2), Pipeline.step
 
-    async def spend(self, lr):
-        if queued := await step(self, lr):
+    async def spend(self, lr, weight_decay):
+        if queued := await step(self, lr, weight_decay):
             clock.now += clock.real if lr else clock.timed
         return queued
 
