@@ -35,8 +35,8 @@ def _backward(
     at, extra = block[:, None] * (BLOCK * WIDTH) + channel, block * (BLOCK * SIZE * GROUPS) + group
     bases, sums = (), ()
     for back in tl.static_range(SIZE):
-        bases += (tl.load(base + back * WIDTH + channel, inside, 0).to(tl.float32),)
-        sums += (tl.zeros([OWN, PADDED], tl.float32),)
+        bases += (tl.load(base + back * WIDTH + channel, inside, 0).to(tl.float32),)  # type: ignore[assignment]
+        sums += (tl.zeros([OWN, PADDED], tl.float32),)  # type: ignore[assignment]
     for slot in tl.range(BLOCK, num_stages=3):
         own = tl.load(values + at + slot * WIDTH, inside, 0).to(tl.float32)
         total, new = tl.zeros_like(own), ()
@@ -47,7 +47,7 @@ def _backward(
             place = extra + ((slot + back) % BLOCK * SIZE + back) * GROUPS
             total += (bases[back] + tl.load(added + place, exists, 0)[:, None]) * theirs
             tl.store(grad_added + place, tl.sum(own * theirs, 1), exists)
-            new += (sums[back] + own * theirs,)
+            new += (sums[back] + own * theirs,)  # type: ignore[assignment]
         sums = new
         tl.store(grad_values + at + slot * WIDTH, total, inside)
     for back in tl.static_range(SIZE):
