@@ -4,6 +4,7 @@ from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import (
     Acceptance,
     Benched,
+    BreakEven,
     Busy,
     Checked,
     Checkpointed,
@@ -12,6 +13,7 @@ from asyncdflash.events import (
     Estimated,
     Evaluated,
     Event,
+    ExpectedSpeedup,
     Exported,
     Finding,
     Generated,
@@ -38,6 +40,7 @@ from asyncdflash.settings import Settings
 __all__ = [
     "Acceptance",
     "Benched",
+    "BreakEven",
     "Busy",
     "Checked",
     "Checkpointed",
@@ -47,6 +50,7 @@ __all__ = [
     "Estimated",
     "Evaluated",
     "Event",
+    "ExpectedSpeedup",
     "Exported",
     "Finding",
     "Generated",

@@ -99,6 +99,15 @@ class Cost:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BreakEven:
+    """The acceptance length above which `draft_tokens` speed up a server at this `concurrency`."""
+
+    concurrency: int
+    draft_tokens: int
+    acceptance_length: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Checked(Event):
     """The data and the target's configuration have been read.
 
@@ -115,6 +124,8 @@ class Checked(Event):
     runtimes: dict[str, str] = field(default_factory=dict)
     server_command: str | None = None
     target_mode: str = ""
+    break_even: tuple[BreakEven, ...] = ()
+    break_even_basis: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,6 +287,19 @@ class PromptResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpectedSpeedup:
+    """The best number of draft tokens for a server with `concurrency` open requests.
+
+    `speedup` is its expected tokens a second over those of the same server without a drafter.
+    With 0 `draft_tokens`, no number pays at that load, and `speedup` is 1.
+    """
+
+    concurrency: int
+    draft_tokens: int
+    speedup: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evaluated(Event):
     """An exported drafter was measured by speculative decoding, beside plain decoding.
 
@@ -322,6 +346,9 @@ class Evaluated(Event):
     drafting: str | None = None
     cut: float | None = None
     serve_instead: str | None = None
+    by_concurrency: tuple[ExpectedSpeedup, ...] = ()
+    by_concurrency_basis: str = ""
+    skipped: tuple[Skipped, ...] = ()
 
     @property
     def serving_block_size(self) -> int:

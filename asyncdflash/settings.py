@@ -160,6 +160,10 @@ class DrafterSettings(_Section):
     """dflash, which can grow into dflash2, lilicorr or dspark. Default: dflash2, or the model's."""
     layers: PositiveInt | None = None
     """Its number of layers. Default: 5, or drafter.model's."""
+    kv_heads: PositiveInt | None = None
+    """Its key and value heads, which set the size of its KV cache. Default: by the target."""
+    intermediate_size: PositiveInt | None = None
+    """The width of its MLPs. Default: by the target."""
     block_size: Annotated[int, Field(ge=2)] | None = None
     """Slots in a block, the anchor included. Default: 16, or drafter.model's."""
     taps: Annotated[Several[NonNegativeInt], Field(min_length=1)] | None = None
@@ -295,9 +299,18 @@ class EvalSettings(_Section):
     """Decode with a smaller block than the drafter's own."""
 
 
-class BenchSettings(_Section):
-    """The running servers that bench measures."""
+class ServeSettings(_Section):
+    """The load that the serving commands are chosen for."""
 
+    concurrency: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """The server's usual number of concurrent requests. Default: one command for every load."""
+
+
+class BenchSettings(_Section):
+    """The servers that bench measures."""
+
+    launch: Literal["vllm", "sglang", "llama.cpp"] | None = None
+    """Start this runtime from the PATH, with and without drafters, in place of bench.server."""
     server: Url | None = None
     """The base URL of an OpenAI-compatible server that has the drafter."""
     baseline: Url | None = None
@@ -343,6 +356,8 @@ class ReportSettings(_Section):
 
     to: Several[Literal["tensorboard", "wandb"]] = []
     """Any of tensorboard and wandb; each needs the extra of its name."""
+    examples: bool = False
+    """Quote prompts and replies in report.html. They may be your users' text."""
 
 
 class RuntimeSettings(_Section):
@@ -379,6 +394,7 @@ class Settings(BaseSettings):
     generate: GenerateSettings = GenerateSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
+    serve: ServeSettings = ServeSettings()
     bench: BenchSettings = BenchSettings()
     plan: PlanSettings = PlanSettings()
     live: LiveSettings = LiveSettings()

@@ -7,7 +7,8 @@ import pytest
 import asyncdflash
 from asyncdflash.drafter.defaults import drafter_config
 from asyncdflash.run.served import serving, serving_for_card
-from asyncdflash.serving import LEAST_VERSIONS, Served, serving_commands
+from asyncdflash.serve.commands import serving_commands
+from asyncdflash.serve.support import LEAST_VERSIONS, Served
 from asyncdflash.target.spec import TargetSpec
 from tests import families
 

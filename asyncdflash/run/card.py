@@ -11,7 +11,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.events import Acceptance, Evaluated
 from asyncdflash.files import write_text
 from asyncdflash.run.served import serving_for_card
-from asyncdflash.serving import PLACEHOLDERS
+from asyncdflash.serve.arguments import PLACEHOLDERS
 from asyncdflash.settings import Settings
 from asyncdflash.train.checkpoint import Checkpoint
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from asyncdflash.drafter.variants import parse_config, variant_of
-from asyncdflash.serving import Served, serving_commands
+from asyncdflash.serve.commands import serving_commands
+from asyncdflash.serve.support import Served
 from asyncdflash.settings import Settings
 from asyncdflash.target.adapter import read_adapter
 from asyncdflash.target.hub import loading, read_json

@@ -1,9 +1,6 @@
-"""Which runtimes can serve a drafter for its target, and the commands with which they do."""
+"""Which runtimes can serve a drafter for its target."""
 
-import json
-import shlex
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 VLLM, SGLANG, LLAMA_CPP = RUNTIMES = ("vLLM", "SGLang", "llama.cpp")
@@ -11,8 +8,6 @@ VLLM, SGLANG, LLAMA_CPP = RUNTIMES = ("vLLM", "SGLang", "llama.cpp")
 LEAST_VERSIONS = {VLLM: "0.29", SGLANG: "0.5.19", LLAMA_CPP: "b10809"}
 # The name by which a request asks for the target with its adapter.
 ADAPTER = "adapter"
-# What a model card has in place of its author's own folders and files.
-PLACEHOLDERS = ("TARGET", "DRAFTER", "ADAPTER", "TEMPLATE")
 
 # Where a family's code has the hook for taps, in vLLM 0.36, SGLang 1.0.1 and llama.cpp as it is in
 # llama-cpp-python 0.3.38.
@@ -29,7 +24,6 @@ _FAMILIES = {
 }
 _TAPPED_BY = {name: runtimes for runtimes, names in _FAMILIES.items() for name in names.split()}
 _LATE_IN_VLLM = ("granite", "granitemoe", "qwen2_moe", "gemma", "phi", "gpt_neox", "seed_oss")
-_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
 
 
 class _Method(NamedTuple):
@@ -45,9 +39,9 @@ class _Method(NamedTuple):
 
 
 _DSPARK = _Method("dspark", "--speculative-dspark-block-size", anchor_first=True)
-_LILICORR = _Method(versions={VLLM: "0.31", SGLANG: "0.5.22", LLAMA_CPP: "b12651"})
+LILICORR = _Method(versions={VLLM: "0.31", SGLANG: "0.5.22", LLAMA_CPP: "b12651"})
 # By a config's architecture, or its speculators_model_type.
-_METHODS = {"Qwen3DSparkModel": _DSPARK, "dspark": _DSPARK, "LiLiCorrDraftModel": _LILICORR}
+_METHODS = {"Qwen3DSparkModel": _DSPARK, "dspark": _DSPARK, "LiLiCorrDraftModel": LILICORR}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +50,7 @@ class Served:
 
     `family` is the target's `model_type`, and `drafter` the drafter's `config.json`.
     With `probabilistic`, the drafter samples when the target does, in each runtime that can.
+    `schedule` has rows of (fewest requests, most requests, draft tokens), for vLLM.
     """
 
     family: str = "llama"
@@ -68,6 +63,7 @@ class Served:
     template_args: dict[str, Any] = field(default_factory=dict)
     gpus: int = 1
     probabilistic: bool = False
+    schedule: tuple[tuple[int, int, int], ...] = ()
 
     def obstacle(self, runtime: str) -> str | None:
         """Why it would refuse the drafter, or run it otherwise than it was trained."""
@@ -166,117 +162,3 @@ class Served:
     @property
     def _keys(self) -> dict[str, Any]:
         return {**self.drafter, **(self.drafter.get("dflash_config") or {})}
-
-
-def serving_commands(
-    target: str, drafter: str, block_size: int, served: Served | None = None
-) -> dict[str, str]:
-    """Shell commands, one a line, by the runtimes that have no obstacle. They hold in any folder.
-
-    `target` and `drafter` are Hub ids or folders. `block_size` counts the target's own token.
-    """
-    served, names = served or Served(), (_located(target), _located(drafter))
-    writers = {VLLM: _vllm, SGLANG: _sglang, LLAMA_CPP: _llama_cpp}
-    return {
-        runtime: "\n".join(map(shlex.join, write(*names, block_size, served)))
-        for runtime, write in writers.items()
-        if not served.obstacle(runtime)
-    }
-
-
-def _vllm(target: str, drafter: str, block_size: int, served: Served) -> list[list[str]]:
-    config = {
-        "method": served.method.name,
-        "model": drafter,
-        "num_speculative_tokens": block_size - 1,
-    }
-    if served.probabilistic:
-        config["draft_sample_method"] = "probabilistic"
-    words = ["vllm", "serve", target, "--speculative-config", _json(config), *_shared(served)]
-    if served.adapter:
-        path = _located(served.adapter)
-        # It splits the short form at these.
-        module = (
-            _json({"name": ADAPTER, "path": path}) if {*path} & {*",="} else f"{ADAPTER}={path}"
-        )
-        rank = next((x for x in _VLLM_RANKS if x >= served.adapter_rank), served.adapter_rank)
-        words += ["--enable-lora", "--lora-modules", module, "--max-lora-rank", str(rank)]
-    return [words]
-
-
-def _sglang(target: str, drafter: str, block_size: int, served: Served) -> list[list[str]]:
-    method = served.method
-    words = [
-        *("python", "-m", "sglang.launch_server", "--model-path", target),
-        *("--speculative-algorithm", method.name.upper()),
-        *("--speculative-draft-model-path", drafter),
-        *(method.size_flag, str(block_size - method.anchor_first), "--enable-metrics"),
-        *_shared(served),
-    ]
-    if served.adapter:
-        words += ["--enable-lora", "--lora-paths", f"{ADAPTER}={_located(served.adapter)}"]
-    # For the other variants it has no switch.
-    if served.probabilistic and method is _LILICORR:
-        words = ["env", "SGLANG_ENABLE_LILICORR_SAMPLING=1", *words]
-    return [words]
-
-
-def _shared(served: Served) -> list[str]:
-    """The flags that vLLM and SGLang spell alike."""
-    return (
-        _flags(
-            {
-                "--revision": served.revision,
-                "--tensor-parallel-size": served.gpus > 1 and str(served.gpus),
-                "--chat-template": served.chat_template and _located(served.chat_template),
-                "--default-chat-template-kwargs": served.template_args
-                and _json(served.template_args),
-            }
-        )
-        + ["--trust-remote-code"] * served.trust_remote_code
-    )
-
-
-def _llama_cpp(target: str, drafter: str, block_size: int, served: Served) -> list[list[str]]:
-    lines: list[list[str]] = []
-
-    def convert(script: str, name: str, role: str, *words: str, revision: str | None = None) -> str:
-        """The converters read only folders. Returns the one that it reads."""
-        if name not in PLACEHOLDERS and not Path(name).is_dir():
-            folder = f"{role}-download"
-            pinned = _flags({"--revision": revision})
-            lines.append(["hf", "download", name, *pinned, "--local-dir", folder])
-            name = folder
-        output = ("--outtype", "bf16", "--outfile", f"{role}.gguf")
-        lines.append(["python", f"convert_{script}_to_gguf.py", name, *words, *output])
-        return name
-
-    base = convert("hf", target, "target", revision=served.revision)
-    convert("hf", drafter, "drafter", "--target-model-dir", base)
-    if served.adapter:
-        convert("lora", _located(served.adapter), "adapter", "--base", base)
-    options = {
-        "--spec-draft-sampling": served.draws_in_llama_cpp and "probabilistic",
-        "--lora": served.adapter and "adapter.gguf",
-        "--chat-template-file": served.chat_template and _located(served.chat_template),
-        "--chat-template-kwargs": served.template_args and _json(served.template_args),
-    }
-    words = [
-        *("llama-server", "-m", "target.gguf", "-md", "drafter.gguf"),
-        *("--spec-type", f"draft-{served.method.name}", "--spec-draft-n-max", str(block_size - 1)),
-        *("-fa", "on", "--jinja", "--metrics", *_flags(options)),
-    ]
-    return [*lines, words]
-
-
-def _flags(values: dict[str, Any]) -> list[str]:
-    return [word for flag, value in values.items() if value for word in (flag, value)]
-
-
-def _located(name: str) -> str:
-    """A server may start in any folder, and vLLM takes a path that it lacks for a Hub id."""
-    return str(Path(name).resolve()) if name not in PLACEHOLDERS and Path(name).exists() else name
-
-
-def _json(value: dict[str, Any]) -> str:
-    return json.dumps(value, ensure_ascii=False)
