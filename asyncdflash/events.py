@@ -38,18 +38,29 @@ class Progress(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Notice(Event):
-    """Something that the user should know, and that does not stop the run."""
+    """Something that the user should know, and that does not stop the run.
+
+    Reports include the `message`, so it never quotes a prompt or a reply.
+    """
 
     message: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Skipped:
-    """The records that one cause made unusable, and the first few places, as `file:line`."""
+    """The records that one cause made unusable, and the first few places, as `file:line`.
+
+    `cause` has the form `reason` or `reason: details`. Only the details may quote a record.
+    """
 
     cause: str
     count: int
     places: tuple[str, ...]
+
+    @property
+    def reason(self) -> str:
+        """The cause without its details, for logs and reports."""
+        return self.cause.partition(":")[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,12 +226,16 @@ class Busy(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Received(Event):
-    """What a stream has brought since this run began. `skipped` counts samples by cause."""
+    """What a stream has brought since this run began or was resumed.
+
+    `skipped` counts samples by reason. `cut` counts the trained samples that a limit cut short.
+    """
 
     samples: int
     held_out: int
     buffered: int
     skipped: dict[str, int]
+    cut: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,6 +270,19 @@ class Acceptance:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpectedSpeedup:
+    """The best number of draft tokens for a server with `concurrency` open requests.
+
+    `speedup` is its expected tokens a second over those of the same server without a drafter.
+    With 0 `draft_tokens`, no number pays at that load, and `speedup` is 1.
+    """
+
+    concurrency: int
+    draft_tokens: int
+    speedup: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     """Another drafter on the same prompts, whose `role` is origin, best export or compared.
 
@@ -272,6 +300,8 @@ class Comparison:
     low: float | None
     high: float | None
     trained_on: int = 0
+    acceptance_by_position: tuple[float, ...] = ()
+    by_concurrency: tuple[ExpectedSpeedup, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,19 +314,6 @@ class PromptResult:
     passes: int
     acceptance_length: float
     others: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExpectedSpeedup:
-    """The best number of draft tokens for a server with `concurrency` open requests.
-
-    `speedup` is its expected tokens a second over those of the same server without a drafter.
-    With 0 `draft_tokens`, no number pays at that load, and `speedup` is 1.
-    """
-
-    concurrency: int
-    draft_tokens: int
-    speedup: float
 
 
 @dataclass(frozen=True, kw_only=True)
