@@ -8,11 +8,11 @@ from asyncdflash.target.hub import find_file, loading
 
 def read_adapter(name: str) -> Any:
     """Its configuration, from a folder or the Hub."""
-    try:
-        import peft
-    except ImportError as error:
-        raise InputError("target.adapter needs the package peft: pip install peft") from error
     with loading("target.adapter", name):
+        try:
+            import peft  # In here, because it imports bitsandbytes, which fetches a Hub kernel.
+        except ImportError as error:
+            raise InputError("target.adapter needs the package peft: pip install peft") from error
         config = peft.PeftConfig.from_pretrained(str(find_file(name, "adapter_config.json").parent))
         if config.peft_type != peft.PeftType.LORA:
             raise ValueError(f"it is {peft.PeftType(config.peft_type).value}, and not LoRA")

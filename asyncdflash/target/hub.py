@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from transformers.utils import cached_file
 from transformers.utils.logging import set_tqdm_hook
 
 from asyncdflash.errors import InputError
+from asyncdflash.target.remote_code import refusing_hub_kernels
 
 _GATED = (
     "it is gated, and this account has no access; accept its terms on its page on the Hub, "
@@ -31,12 +32,12 @@ _loading = threading.Lock()
 
 
 @contextmanager
-def loading(setting: str, name: str) -> Iterator[None]:
+def loading(setting: str, name: str, trust_remote_code: bool = False) -> Iterator[None]:
     """Around a call that loads through transformers: alone, silent, and failing by `setting`.
 
     Alone, because `from_pretrained` changes the default dtype while it runs.
     """
-    with _loading:
+    with _loading, nullcontext() if trust_remote_code else refusing_hub_kernels():
         hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
         # Even a bar that is disabled would start tqdm's monitor, a thread that never ends.
         interval, tqdm.monitor_interval = tqdm.monitor_interval, 0

@@ -17,7 +17,6 @@ from asyncdflash.ops.quantised import QuantisedWeight
 from asyncdflash.target.adapter import apply_adapter
 from asyncdflash.target.device_map import bridge, device_map
 from asyncdflash.target.formats import UnknownLayout, has_fp8_inputs
-from asyncdflash.target.hub import loading
 from asyncdflash.target.quantizer import METHOD
 from asyncdflash.target.spec import TargetSpec, layers_of
 
@@ -34,7 +33,7 @@ class Target:
         self.dtype = dtype
         name = spec.settings.model
         self.unread, split = spec.unread, len(devices) > 1
-        with loading("target.model", name), _on_default_streams(self.devices):
+        with spec.loading(), _on_default_streams(self.devices):
             try:
                 model, outcome = self._load(devices)
             except UnknownLayout as cause:
@@ -75,6 +74,7 @@ class Target:
             device_map=device_map(spec.outline, layers, devices) if split else self.device,
             # PyTorch's fused attention would silently drop a soft cap.
             attn_implementation="eager" if spec.value("attn_logit_softcapping") else None,
+            use_kernels=False,  # Hub kernels are remote code, and would replace our own layers.
             output_loading_info=True,
             **spec.source,
         )

@@ -70,7 +70,7 @@ class Shards:
             whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__}
         )
         config = copy.deepcopy(spec.outline.config)
-        with loading("target.model", spec.settings.model):
+        with spec.loading():
             tensors = self._read(modules, download=False)
             try:
                 if spec.scheme:
@@ -86,6 +86,7 @@ class Shards:
                 dtype=dtype,
                 device_map="cpu",
                 attn_implementation="eager",
+                use_kernels=False,
                 output_loading_info=True,
             )
             if missing := sorted(outcome["missing_keys"]):

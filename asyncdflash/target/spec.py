@@ -1,6 +1,6 @@
 """What is known of a target without its weights: its configuration and its tokenizer."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from asyncdflash.target.experts import is_experts
 from asyncdflash.target.formats import UnknownLayout, check_scheme
 from asyncdflash.target.hub import INDEX, loading, read_index, read_json
 from asyncdflash.target.quantisation import check_runnable, find_scheme, stored_bytes
+from asyncdflash.target.remote_code import FORMATS_ON_HUB_KERNELS, reset_implementations
 
 _ATTENTION = {"full_attention", "sliding_attention"}
 _BOTH = {"hybrid"}
@@ -30,13 +31,14 @@ class TargetSpec:
             "revision": settings.revision,
             "trust_remote_code": settings.trust_remote_code,
         }
-        with loading("target.model", name):
+        with self.loading():
             stored = read_json(name, "config.json", settings.revision)
             known = stored.get("model_type") in transformers.CONFIG_MAPPING
             if "auto_map" in stored and not known and not settings.trust_remote_code:
                 raise ValueError("it runs code of its own; target.trust_remote_code allows that")
             self.scheme = find_scheme(stored, name, settings.revision)
             self.config: Any = transformers.AutoConfig.from_pretrained(name, **self.source)
+            reset_implementations(self.config)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **self.source)
             self.generation: Any = transformers.GenerationConfig.from_model_config(self.config)
             with suppress(OSError):
@@ -70,11 +72,22 @@ class TargetSpec:
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
 
+    def loading(self) -> AbstractContextManager[None]:
+        """The context for any call that loads a part of the target through transformers."""
+        return loading("target.model", self.settings.model, self.settings.trust_remote_code)
+
     def leave_to_transformers(self, cause: UnknownLayout) -> bool:
         """Whether it then stays as stored. Raises a `ValueError` if it cannot run at all."""
-        if self.scheme.get("quant_method") == "modelopt":
+        method = self.scheme.get("quant_method")
+        if method == "modelopt":
             raise ValueError(str(cause))
-        return check_runnable(self.scheme, may_expand=self.settings.precision != "auto")
+        as_stored = check_runnable(self.scheme, may_expand=self.settings.precision != "auto")
+        if as_stored and method in FORMATS_ON_HUB_KERNELS and not self.settings.trust_remote_code:
+            raise ValueError(
+                f"{cause}, so transformers would run {method} with kernels from the Hub; "
+                "target.trust_remote_code allows that"
+            )
+        return as_stored
 
     def _make_outline(self) -> Any:
         """The model without weights."""
