@@ -6,6 +6,7 @@ from asyncdflash.events import (
     Benched,
     BreakEven,
     Busy,
+    Candidate,
     Checked,
     Checkpointed,
     Comparison,
@@ -23,6 +24,7 @@ from asyncdflash.events import (
     Progress,
     PromptResult,
     Received,
+    Skipped,
     Stepped,
 )
 from asyncdflash.run.coordinator import (
@@ -42,6 +44,7 @@ __all__ = [
     "Benched",
     "BreakEven",
     "Busy",
+    "Candidate",
     "Checked",
     "Checkpointed",
     "Comparison",
@@ -64,6 +67,7 @@ __all__ = [
     "RunError",
     "Sample",
     "Settings",
+    "Skipped",
     "Stepped",
     "bench",
     "check",

@@ -1,5 +1,6 @@
 """What a run tells its caller. The library prints and logs nothing itself."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -60,7 +61,8 @@ class Skipped:
     @property
     def reason(self) -> str:
         """The cause without its details, for logs and reports."""
-        return self.cause.partition(":")[0]
+        # The colon may be inside brackets, as in "an unknown shape (columns: a, b)".
+        return re.split(r":| \([^()]*:", self.cause, maxsplit=1)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -381,10 +383,15 @@ class Evaluated(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Load(Event):
-    """The server of the `setting` was measured with `concurrency` requests open at one time.
+    """One server was measured in a steady state, with `concurrency` requests open at one time.
 
+    `setting` names the server. With `bench.launch`, `candidate` says which of its servers it is.
+    `requests` and `tokens` are those of the measured window, which lasted `seconds`.
     The latencies are a whole reply's seconds: the median, and the 95th percentile.
+    `time_to_first_token` and `time_per_output_token` are medians in seconds, if the server streams.
     `acceptance_length` is by the server's own metrics, and None if they count no drafts.
+    `cached_share` is the share of prompt tokens that hit the prefix cache, if the server says.
+    `client_busy` is the share of the window that our own client spent computing.
     """
 
     setting: str
@@ -395,14 +402,38 @@ class Load(Event):
     latency: float
     latency_p95: float
     acceptance_length: float | None
+    candidate: str | None = None
+    seconds: float = 0
+    time_to_first_token: float | None = None
+    time_to_first_token_p95: float | None = None
+    time_per_output_token: float | None = None
+    cached_share: float | None = None
+    client_busy: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """One server of `bench`, with a load for each concurrency.
+
+    `speedups` has each load's tokens a second over those without a drafter, if that was measured.
+    `command` starts it, if `bench.launch` did.
+    """
+
+    name: str
+    loads: tuple[Load, ...]
+    speedups: tuple[float, ...] = ()
+    command: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benched(Event):
     """What `bench` measured of each server, at each concurrency.
 
-    `acceptance_length` is the server's over all of them. `evaluated_length` is that of our own
-    report on the drafter, if there is one, cut to the block that the server uses.
+    `candidates` has every server. With `bench.launch`, `server` is that of the printed command,
+    `baseline` that without a drafter, and `best` the one to serve.
+    `acceptance_length` is that of `server` over all its loads. `evaluated_length` is that of our
+    own report on the drafter, if there is one, cut to the block that the server uses.
+    `report` is the page that the result was added to.
     """
 
     prompts: int
@@ -411,6 +442,10 @@ class Benched(Event):
     acceptance_length: float | None
     evaluated_length: float | None
     notices: tuple[str, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
+    best: Candidate | None = None
+    verdict: str = ""
+    report: Path | None = None
 
     @property
     def speedups(self) -> dict[int, float]:
