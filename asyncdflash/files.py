@@ -6,18 +6,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from asyncdflash.errors import RunError
+
+
+@contextmanager
+def write_errors(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a RunError that names it, with the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or str(error)
+        if error.filename and path.name not in str(error.filename):
+            reason = f"{reason}: {error.filename}"
+        raise RunError(f"cannot write {path}: {reason}") from error
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yield a place to write a file or a folder, which takes the place of `path` once on disk."""
     draft = draft_of(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        remove(draft)
-        yield draft
-        commit(path)
-    finally:
-        remove(draft)
+    with write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            remove(draft)
+            yield draft
+            commit(path)
+        finally:
+            remove(draft)
 
 
 def draft_of(path: Path) -> Path:
@@ -44,7 +59,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    """Remove a file or a folder. Of a link, only the link goes."""
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
 

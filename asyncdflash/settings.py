@@ -19,6 +19,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SecretStr,
     ValidationError,
     model_validator,
@@ -116,9 +117,11 @@ class TargetSettings(_Section):
     model: Location[str]
     """A Hub id or a folder."""
     revision: str | None = None
-    """A branch, tag or commit on the Hub."""
+    """A branch, tag or commit on the Hub. A run keeps to the commit that it began with."""
     adapter: Location[str] | None = None
     """A LoRA adapter on the target: a Hub id or a folder."""
+    adapter_revision: str | None = None
+    """The adapter's branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     devices: Devices | None = None
@@ -131,6 +134,20 @@ class TargetSettings(_Section):
     """Base URLs of vLLM servers that give the taps, in place of a target that is loaded here."""
     api_key: Key | None = None
     """Those servers' key. Give it as a variable: other users can see a command line."""
+
+    # The branch or tag that led to each commit; None is the default branch.
+    _requested: dict[str | None, str | None] = PrivateAttr(default_factory=dict)
+
+    @property
+    def requested_revision(self) -> str | None:
+        """`revision` as it was before `pinned` replaced it by a commit."""
+        return self._requested.get(self.revision, self.revision)
+
+    def pinned(self, commit: str, requested: str | None) -> Self:
+        """Return a copy whose revision is the commit that `requested` led to."""
+        copy = self.model_copy(update={"revision": commit})
+        copy._requested = {commit: requested}
+        return copy
 
     @model_validator(mode="after")
     def _check_server(self) -> Self:
@@ -311,6 +328,10 @@ class BenchSettings(_Section):
 
     launch: Literal["vllm", "sglang", "llama.cpp"] | None = None
     """Start this runtime from the PATH, with and without drafters, in place of bench.server."""
+    launch_args: str = ""
+    """More flags for each server that bench.launch starts, such as "--max-model-len 8192"."""
+    start_timeout: PositiveFloat = 1800
+    """Seconds that a server has to start, with bench.launch."""
     server: Url | None = None
     """The base URL of an OpenAI-compatible server that has the drafter."""
     baseline: Url | None = None
@@ -319,8 +340,11 @@ class BenchSettings(_Section):
         1,
         4,
         16,
+        64,
     ]
-    """The numbers of requests that are open at one time. Default: 1,4,16."""
+    """The numbers of requests that are open at one time. Default: 1,4,16,64."""
+    seconds: NonNegativeFloat = 10
+    """The least time that each server is measured for at each concurrency."""
     model: str | None = None
     """The target's name on those servers. Default: the one that each lists."""
     timeout: PositiveFloat = 600

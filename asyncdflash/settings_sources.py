@@ -32,10 +32,12 @@ _NOT_INHERITED = {"output", "continue_from", "drafter.model", "train.curriculum"
 _NOT_INHERITED |= {"data.path", "data.self_prompts", "data.limit"}
 # What a continued run does not inherit either, once one of these names another target.
 _SERVERS = {"target.server", "generate.server", "generate.model"}
+_ADAPTER = {"target.adapter", "target.adapter_revision"}
 _OF_A_TARGET = {
-    "target.model": {"target.revision", "target.adapter", "target.trust_remote_code", *_SERVERS},
+    "target.model": {"target.revision", "target.trust_remote_code", *_ADAPTER, *_SERVERS},
     "target.revision": _SERVERS,
-    "target.adapter": _SERVERS,
+    "target.adapter": {"target.adapter_revision", *_SERVERS},
+    "target.adapter_revision": _SERVERS,
 }
 SHORT_FOR = {"target": "target.model", "data": "data.path"}
 

@@ -16,7 +16,7 @@ _COMMANDS = {
     "generate": "Only let the target write the replies.",
     "eval": "Measure --drafter.model by real speculative decoding, beside any --eval.compare.",
     "export": "Write a run's drafter from its newest checkpoint. The run can still be resumed.",
-    "bench": "Measure the running --bench.server, beside any --bench.baseline without a drafter.",
+    "bench": "Measure served speed: of --bench.server, or of servers that --bench.launch starts.",
     "doctor": "Try the layout, the copies between devices and each graph mode on this machine.",
 }
 _PRECEDENCE = (
@@ -95,9 +95,9 @@ def _add(parser: argparse.ArgumentParser, command: str) -> list[argparse.Action]
 def _form(field: FieldInfo) -> dict[str, Any]:
     """How argparse takes a setting's words and describes it. `Settings` reads and checks them."""
     purpose, kind = field.description or "", field.annotation
-    if isinstance(field.default, str | int | float):
+    if isinstance(field.default, str | int | float) and field.default != "":
         purpose += f" Default: {str(field.default).lower()}."
-    if kind is bool:
+    if bool in (kind, *get_args(kind)):
         return {"help": purpose, "nargs": "?", "const": "true", "metavar": "BOOL"}
     if get_origin(kind) is Literal:
         return {"help": purpose, "metavar": "|".join(get_args(kind))}

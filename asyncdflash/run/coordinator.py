@@ -155,7 +155,7 @@ async def export(settings: Settings, on_event: Emit | None = None) -> Exported:
 
 
 async def bench(settings: Settings, on_event: Emit | None = None) -> Benched:
-    """Measure the running `bench.server` on held-out prompts, beside any `bench.baseline`."""
+    """Measure the running `bench.server`, or the servers that `bench.launch` starts."""
     await _import("bench")
     from asyncdflash.run import bench
 
