@@ -1,5 +1,6 @@
 """The drafter that suits a target: its shape, its taps and its mask token."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,18 @@ from asyncdflash.target.spec import TargetSpec
 
 # More taps give a better drafter. Their joined width is bounded, for the memory that it takes.
 _FEWEST_TAPS, _MOST_TAPS, _TAPS_WIDTH = 5, 9, 7 * 4096
-_HEAD_DIM, _KV_HEADS = 128, 8
+_HEAD_DIM = 128
+# A server keeps the drafter's keys and values beside the target's, so each head costs KV cache.
+_MOST_KV_HEADS = 8
+_SHAPE_SETTINGS = (
+    "layers",
+    "kv_heads",
+    "intermediate_size",
+    "block_size",
+    "taps",
+    "sliding_window",
+    "mask_token_id",
+)
 # A window is full for this share of the anchors, at least. Published drafters have the longest.
 _FILLED, LONGEST_WINDOW = 1 / 4, 2048
 # The scalings that every runtime applies to a drafter, with the keys that define them. llama.cpp's
@@ -37,8 +49,12 @@ def drafter_config(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
 
 def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConfig:
     """A new drafter: what the settings leave open follows from the target."""
-    width, mlp = target.value("hidden_size"), target.value("intermediate_size")
+    width = target.value("hidden_size")
     heads, kv_heads, head_dim = _heads(target)
+    if settings.kv_heads and heads % settings.kv_heads:
+        raise InputError(
+            f"drafter.kv_heads: {settings.kv_heads} should divide the drafter's {heads} query heads"
+        )
     block_size = settings.block_size or 16
     mask = _mask_token(target) if settings.mask_token_id is None else settings.mask_token_id
     if mask >= target.vocab_size or mask in (*target.end_ids, target.tokenizer.pad_token_id):
@@ -58,10 +74,9 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
         vocab_size=target.vocab_size,
         target_layers=target.depth,
         layers=settings.layers or 5,
-        # A mixture of experts may give the width of one small expert here.
-        intermediate_size=mlp if isinstance(mlp, int) and mlp >= 2 * width else 3 * width,
+        intermediate_size=settings.intermediate_size or _intermediate_size(target),
         heads=heads,
-        kv_heads=kv_heads,
+        kv_heads=settings.kv_heads or kv_heads,
         head_dim=head_dim,
         norm_eps=target.value("rms_norm_eps", default=1e-6),
         rope=_rope(target.value("rope_parameters", default={})),
@@ -120,14 +135,14 @@ def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettin
         raise InputError(
             f"drafter.variant: {settings.variant} contradicts drafter.model, which is a {own.name}"
         )
-    for name in ("layers", "block_size", "taps", "sliding_window", "mask_token_id"):
+    for name in _SHAPE_SETTINGS:
         has, asked = getattr(config, name), getattr(settings, name)
         if asked is not None and (tuple(asked) if name == "taps" else asked) != (has or 0):
             raise InputError(f"drafter.{name}: {asked} contradicts drafter.model, which has {has}")
 
 
 def _heads(target: TargetSpec) -> tuple[int, int, int]:
-    """Query heads, KV heads and their width: the target's own, if it has plain attention.
+    """Query heads, KV heads and the head size: the target's own, but with few KV heads.
 
     Latent attention has very many heads because its low ranks make them cheap, as ours are not.
     """
@@ -135,9 +150,20 @@ def _heads(target: TargetSpec) -> tuple[int, int, int]:
     if not heads or target.value("kv_lora_rank", "q_lora_rank"):
         # A power of two, which any tensor parallelism divides.
         heads = 1 << ((width - 1) // _HEAD_DIM).bit_length()
-        return heads, min(heads, _KV_HEADS), min(width, _HEAD_DIM)
+        return heads, min(heads, _MOST_KV_HEADS), min(width, _HEAD_DIM)
     head_dim = target.value("head_dim", default=width // heads)
-    return heads, target.value("num_key_value_heads", default=heads), head_dim
+    kv_heads = target.value("num_key_value_heads", default=heads)
+    if kv_heads > _MOST_KV_HEADS:
+        # Any tensor parallel size that suits the target's heads also suits a power of two.
+        kv_heads = math.gcd(kv_heads, _MOST_KV_HEADS)
+    return heads, kv_heads, head_dim
+
+
+def _intermediate_size(target: TargetSpec) -> int:
+    """The target's own, unless that is the size of one small expert of a MoE."""
+    hidden_size = target.value("hidden_size")
+    size = target.value("intermediate_size")
+    return size if isinstance(size, int) and size >= 2 * hidden_size else 3 * hidden_size
 
 
 def _even_taps(depth: int, width: int) -> list[int]:

@@ -17,7 +17,13 @@ from typing import Any
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 
 WORDS = 4096  # The tokenizer's size. The embedding's other rows are unused, as a mask token needs.
 END = "<|end|>"
@@ -72,9 +78,8 @@ _WITHOUT_GPU = {
 }
 
 
-def random_model(workload: Workload, device: str) -> PreTrainedModel:
-    """The model in bf16, initialised where it will be: on a CPU, `large` takes minutes."""
-    config = AutoConfig.for_model(
+def model_config(workload: Workload) -> PreTrainedConfig:
+    return AutoConfig.for_model(
         workload.family,
         vocab_size=workload.vocabulary,
         hidden_size=workload.width,
@@ -89,13 +94,17 @@ def random_model(workload: Workload, device: str) -> PreTrainedModel:
         eos_token_id=0,
         **workload.more,
     )
+
+
+def random_model(workload: Workload, device: str) -> PreTrainedModel:
+    """The model in bf16, initialised where it will be: on a CPU, `large` takes minutes."""
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(model_config(workload), dtype=torch.bfloat16)
 
 
-def word_tokenizer() -> PreTrainedTokenizerFast:
+def word_tokenizer(size: int = WORDS) -> PreTrainedTokenizerFast:
     """The end token, then the words w1, w2 and so on. Any other word reads as w1."""
-    words = {END: 0} | {f"w{index}": index for index in range(1, WORDS)}
+    words = {END: 0} | {f"w{index}": index for index in range(1, size)}
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="w1"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(
