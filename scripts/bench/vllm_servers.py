@@ -1,0 +1,171 @@
+"""Several vLLM servers on one GPU, and a steady load on one of them at a time.
+
+The load shares no code with `asyncdflash bench`. Its tokens are counted by the server itself.
+"""
+
+import asyncio
+import itertools
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import httpx
+
+# Without these, vLLM listens on other interfaces than loopback, and sends usage reports.
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+}
+START_SECONDS = 600
+_COUNTER = re.compile(r"^vllm:(\w+)_total\{.*\} (\S+)$", re.MULTILINE)
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def is_ready(self) -> bool:
+        if self.process.poll() is not None:
+            raise RuntimeError(f"vLLM has ended:\n{self.log.read_text()[-4000:]}")
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/health", trust_env=False).is_success
+        return False
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not self.is_ready():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"vLLM has not started; see {self.log}")
+            time.sleep(0.5)
+
+    def kv_cache_tokens(self) -> int:
+        """The capacity that vLLM logs, for requests of its --max-model-len."""
+        logged = re.findall(r"KV cache size: ([\d,]+) tokens", self.log.read_text())
+        return int(logged[0].replace(",", ""))
+
+
+@contextmanager
+def started(command: Sequence[str], kv_cache_bytes: int, log: Path) -> Iterator[Server]:
+    """Start `vllm serve` with only an address and a share of the memory added. Does not wait."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = ["--host", "127.0.0.1", "--port", str(port)]
+    memory = ["--kv-cache-memory-bytes", str(kv_cache_bytes), "--gpu-memory-utilization", "0.02"]
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*command, *address, *memory],
+            env=os.environ | ENVIRONMENT,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        yield Server(f"http://127.0.0.1:{port}", process, log)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Reading(NamedTuple):
+    """A server's counters at one moment, summed over their labels."""
+
+    time: float
+    counters: Counter[str]
+
+
+class Throughput(NamedTuple):
+    """`acceptance_length` is None if nothing was drafted."""
+
+    tokens_per_second: float
+    acceptance_length: float | None
+    preemptions: int
+    seconds: float
+
+    @classmethod
+    def between(cls, first: Reading, last: Reading) -> "Throughput":
+        counted = last.counters - first.counters
+        seconds = last.time - first.time
+        drafts = counted["spec_decode_num_drafts"]
+        accepted = counted["spec_decode_num_accepted_tokens"]
+        return cls(
+            tokens_per_second=counted["generation_tokens"] / seconds,
+            acceptance_length=1 + accepted / drafts if drafts else None,
+            preemptions=int(counted["num_preemptions"]),
+            seconds=seconds,
+        )
+
+
+def open_session(url: str) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(url, connector=connector, raise_for_status=True)
+
+
+async def read_counters(session: aiohttp.ClientSession) -> Reading:
+    asked = time.perf_counter()
+    async with session.get("/metrics") as response:
+        text = await response.text()
+    counters: Counter[str] = Counter()
+    for name, value in _COUNTER.findall(text):
+        counters[name] += int(float(value))
+    return Reading(asked, counters)
+
+
+async def complete(session: aiohttp.ClientSession, request: dict[str, Any]) -> None:
+    # The prompts come round again, and a new salt keeps them out of the prefix cache.
+    body = {"temperature": 0, "cache_salt": uuid.uuid4().hex} | request
+    async with session.post("/v1/completions", json=body) as response:
+        await response.read()
+
+
+async def measure(
+    url: str, requests: Sequence[dict[str, Any]], clients: int, count: int
+) -> Throughput:
+    """The steady state of `clients` that each send a request when their last one is answered.
+
+    The clients' first replies are cut to evenly spread lengths, so that they do not stay in step.
+    The timing starts when all of those are done, and ends `count` replies later.
+    """
+    upcoming = itertools.cycle(requests)
+    first_replies = asyncio.Semaphore(0)
+    timed_replies = asyncio.Semaphore(0)
+    is_timing = False
+
+    async def client(session: aiohttp.ClientSession, number: int) -> None:
+        first = requests[-1 - number % len(requests)]
+        length = max(2, first["max_tokens"] * number // clients)
+        await complete(session, first | {"max_tokens": length})
+        first_replies.release()
+        while True:
+            await complete(session, next(upcoming))
+            if is_timing:
+                timed_replies.release()
+
+    async with open_session(url) as session, asyncio.TaskGroup() as group:
+        tasks = [group.create_task(client(session, number)) for number in range(clients)]
+        for _ in range(clients):
+            await first_replies.acquire()
+        is_timing = True
+        start = await read_counters(session)
+        for _ in range(count):
+            await timed_replies.acquire()
+        end = await read_counters(session)
+        for task in tasks:
+            task.cancel()
+    return Throughput.between(start, end)
