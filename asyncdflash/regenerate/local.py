@@ -52,6 +52,10 @@ class LocalWriters:
     mode: GraphMode
     spared: int = 0
 
+    def sampling(self, temperature: float | None) -> Sampling:
+        """The target's own, at this temperature if one is given."""
+        return Sampling.of(self.targets.spec.generation, temperature)
+
     @asynccontextmanager
     async def open(
         self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
@@ -60,7 +64,7 @@ class LocalWriters:
 
         All have compiled and captured before any decodes.
         """
-        sampling = Sampling.of(self.targets.spec.generation, temperature)
+        sampling = self.sampling(temperature)
 
         def make(loaded: Loaded) -> Engine | PaddedEngine:
             if not loaded.capabilities.packs:

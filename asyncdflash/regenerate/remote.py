@@ -52,7 +52,7 @@ class RemoteWriters(LocalWriters):
         self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
     ) -> AsyncIterator[list[Writer]]:
         await self.remote.connect()
-        sampling = Sampling.of(self.remote.spec.generation, temperature)
+        sampling = self.sampling(temperature)
         writer = RemoteWriter(self.remote, sampling, self.concurrency * len(self.remote.servers))
         try:
             yield [writer]

@@ -308,9 +308,10 @@ class _Stage:
 
     async def _ask(self, work: _Work, server: Server, number: int) -> None:
         dialogue = await self.data.run(work.dialogue, number)
+        sampling = self.writers.sampling(work.temperature)
         try:
             while dialogue.prompt:
-                await server.answer(dialogue, work.limit(dialogue), work.temperature)
+                await server.answer(dialogue, work.request(number, dialogue), sampling)
         except RequestFailed as failure:
             work.failures[str(failure)] += 1
         else:

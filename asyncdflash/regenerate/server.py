@@ -1,22 +1,28 @@
 """Replies from an OpenAI-compatible server. Every request ends: in a reply, or in a cause."""
 
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from importlib import import_module
 from typing import Any
 
 import anyio
+import httpx
 
 from asyncdflash.data.dialogue import Dialogue
-from asyncdflash.errors import InputError, RunError, hide
+from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Emit, Notice
+from asyncdflash.http_client import make_client, quoted, root_url
 from asyncdflash.messages import with_text_arguments
+from asyncdflash.regenerate.served_model import ServedModel, find_served_model
 from asyncdflash.responses import read_reply
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import Settings
+from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.scheduler import Request
 
 PAUSES = (0.5, 2.0, 8.0, 30.0)  # seconds before each retry
 _LONGEST_PAUSE = 120.0
+_LISTING_SECONDS = 30.0
 _ADVICE = {
     401: "set the key in ASYNCDFLASH_GENERATE__API_KEY",
     403: "check the key in ASYNCDFLASH_GENERATE__API_KEY",
@@ -25,7 +31,8 @@ _ADVICE = {
 # How vLLM and SGLang, and then llama.cpp, are asked for the ids that they generate.
 _FOR_IDS = {"return_token_ids": True, "return_tokens": True}
 _FOR_RAW_TEXT = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-_NO_SUCH_PATH, _NOT_UNDERSTOOD = (404, 405), (400, 404, 405, 422)
+_NO_SUCH_PATH = (404, 405)
+_NOT_UNDERSTOOD = (400, 404, 405, 422)
 
 
 class RequestFailed(Exception):
@@ -37,7 +44,8 @@ class _Again(RequestFailed):
 
     def __init__(self, cause: str, pause: float = 0.0, outage: bool = True) -> None:
         super().__init__(cause)
-        self.pause, self.outage = pause, outage
+        self.pause = pause
+        self.outage = outage
 
 
 class _NoIds(Exception):
@@ -50,13 +58,30 @@ class _IsLlama(Exception):
 
 @asynccontextmanager
 async def connect(settings: Settings, data: Executor, emit: Emit) -> AsyncIterator["Server"]:
-    """A client for generate.server."""
-    server = await data.run(Server, settings, data, emit)  # Its import takes a second.
+    """A client for generate.server. InputError if the server lists only other models."""
+    generate = settings.generate
+    url = str(generate.server).rstrip("/")
     try:
-        yield server
+        client = await data.run(make_client, generate.api_key, url)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"generate.server: the proxy cannot be used: {error}") from error
+    try:
+        cards = await _list_models(client, url, min(generate.timeout, _LISTING_SECONDS))
+        yield Server(settings, client, find_served_model(settings, cards), data, emit)
     finally:
         with anyio.CancelScope(shield=True):
-            await server.client.close()
+            await client.aclose()
+
+
+async def _list_models(client: httpx.AsyncClient, url: str, seconds: float) -> list[dict[str, Any]]:
+    """Empty if there is no list. The first request for a reply reports any fault."""
+    with (
+        anyio.move_on_after(seconds),
+        suppress(httpx.HTTPError, ValueError, LookupError, TypeError),
+    ):
+        response = await client.get(f"{url}/models", follow_redirects=True)
+        return [card for card in response.json()["data"] if isinstance(card["id"], str)]
+    return []
 
 
 class Server:
@@ -66,19 +91,23 @@ class Server:
     parsers of reasoning and tool calls come between. Only a server that refuses ids gets words.
     """
 
-    def __init__(self, settings: Settings, data: Executor, emit: Emit) -> None:
-        self._settings, self._data, self._emit = settings, data, emit
-        self._openai = import_module("openai")
-        key = settings.generate.api_key
-        self._key = key.get_secret_value() if key else ""
-        # Given no key, the client would send OPENAI_API_KEY to a server that it is not for.
-        # Its retries know neither empty replies nor a body that trickles in for ever.
-        self.client = self._openai.AsyncOpenAI(
-            base_url=settings.generate.server,
-            api_key=self._key or "none",
-            timeout=None,
-            max_retries=0,
-        )
+    def __init__(
+        self,
+        settings: Settings,
+        client: httpx.AsyncClient,
+        model: ServedModel,
+        data: Executor,
+        emit: Emit,
+    ) -> None:
+        self._settings = settings
+        self._client = client
+        self._model = model
+        self._data = data
+        self._emit = emit
+        base = str(settings.generate.server).rstrip("/")
+        self._completions_url = f"{base}/completions"
+        self._chat_url = f"{base}/chat/completions"
+        self._llama_url = f"{root_url(base)}/completion"
         self.complaint = ""  # The server's own words on its last refusal, which may quote a prompt.
         self._told: set[str] = set()
         self._reached = False
@@ -86,43 +115,48 @@ class Server:
         self._is_llama: bool | None = None
         self._unanswered = 0  # requests in a row that ran out of tries
 
-    async def answer(self, dialogue: Dialogue, limit: int, temperature: float | None) -> None:
+    async def answer(self, dialogue: Dialogue, request: Request, sampling: Sampling) -> None:
         """Give the dialogue its next reply, or raise RequestFailed."""
-        model = self._settings.generate.model or self._settings.target.model
-        sampling = {"model": model, "max_tokens": limit, "temperature": temperature}
+        fields = {
+            "model": self._model.name,
+            "max_tokens": request.limit,
+            **sampling.request_fields(request.seed),
+        }
         if self._takes_ids is not False:
             with suppress(_NoIds):
-                body = {"prompt": dialogue.prompt, **_FOR_IDS, **_FOR_RAW_TEXT}
-                await self._ask_for_ids(dialogue, sampling | body)
+                body = {"prompt": request.prompt, "stop_token_ids": list(request.end_ids)}
+                await self._ask_for_ids(dialogue, fields | body | _FOR_IDS | _FOR_RAW_TEXT)
                 self._takes_ids = True
                 return
-        path, body = await self._data.run(self._in_words, dialogue)
-        await self._ask(dialogue, path, sampling | body)
+        url, body = await self._data.run(self._in_words, dialogue)
+        await self._ask(dialogue, url, fields | body)
         self._takes_ids = self._takes_ids or False
 
     async def _ask_for_ids(self, dialogue: Dialogue, body: dict[str, Any]) -> None:
         if not self._is_llama:
             try:
-                return await self._ask(dialogue, "/completions", body)
+                return await self._ask(dialogue, self._completions_url, body)
             except _IsLlama:
                 self._is_llama = self._is_llama is not False
-        root = str(self._settings.generate.server).rstrip("/").removesuffix("/v1")
         try:
-            await self._ask(dialogue, f"{root}/completion", body)
+            await self._ask(dialogue, self._llama_url, body)
         except _NoIds:  # A proxy may pass on only what is under /v1.
             self._is_llama = False
-            await self._ask(dialogue, "/completions", body)
+            await self._ask(dialogue, self._completions_url, body)
 
-    async def _ask(self, dialogue: Dialogue, path: str, body: dict[str, Any]) -> None:
+    async def _ask(self, dialogue: Dialogue, url: str, body: dict[str, Any]) -> None:
         body = {key: value for key, value in body.items() if value not in (None, [], {})}
         for pause in PAUSES:
             try:
-                return await self._try(dialogue, path, body)
+                return await self._try(dialogue, url, body)
             except _Again as again:
                 self._tell(f"generate.server: {again}; trying again.")
-                await anyio.sleep(min(max(pause * again.outage, again.pause), _LONGEST_PAUSE))
+                if not again.outage:  # With the same seed, the same unusable reply would come.
+                    body["seed"] += 1
+                wait = max(pause if again.outage else 0, again.pause)
+                await anyio.sleep(min(wait, _LONGEST_PAUSE))
         try:
-            await self._try(dialogue, path, body)
+            await self._try(dialogue, url, body)
         except _Again as again:
             self._unanswered += again.outage
             if self._unanswered > max(self._settings.generate.concurrency, 16):
@@ -138,7 +172,7 @@ class Server:
     def _in_words(self, dialogue: Dialogue) -> tuple[str, dict[str, Any]]:
         sample = dialogue.sample
         if not dialogue.is_chat:
-            return "/completions", {"prompt": dialogue.prompt_text}
+            return self._completions_url, {"prompt": dialogue.prompt_text}
         args = {**self._settings.data.template_args, **sample.template_args}
         turns = [{k: x for k, x in turn.items() if k != "weight"} for turn in dialogue.history]
         body = {
@@ -150,50 +184,73 @@ class Server:
         }
         if sample.prefilled:
             body |= {"continue_final_message": True, "add_generation_prompt": False}
-        return "/chat/completions", body
+        return self._chat_url, body
 
-    async def _try(self, dialogue: Dialogue, path: str, body: dict[str, Any]) -> None:
-        url, as_ids = self._settings.generate.server, isinstance(body.get("prompt"), list)
+    async def _try(self, dialogue: Dialogue, url: str, body: dict[str, Any]) -> None:
+        as_ids = isinstance(body.get("prompt"), list)
+        response = await self._post(url, body)
+        if not response.is_success:
+            unknown = _NO_SUCH_PATH if url == self._llama_url else _NOT_UNDERSTOOD
+            on_trial = not self._takes_ids or url == self._llama_url
+            if as_ids and on_trial and response.status_code in unknown:
+                raise _NoIds
+            raise self._refusal(response)
+        self._unanswered = 0
+        answered_as = await self._data.run(_model_of, response)
+        if answered_as:
+            self._model.check_answer(self._quoted(answered_as))
         try:
-            with anyio.fail_after(self._settings.generate.timeout):
-                text = await self.client.post(path, body=body, cast_to=str)
-        except TimeoutError:
-            raise _Again("no answer within generate.timeout") from None
-        except self._openai.APIConnectionError as error:
-            if not self._reached and "Connect" in type(error.__cause__).__name__:
-                raise InputError(f"generate.server: nothing answers at {url}") from None
-            raise _Again("the connection was lost") from None
-        except self._openai.APIStatusError as error:
-            self._reached = True
-            unknown = _NO_SUCH_PATH if path.endswith("/completion") else _NOT_UNDERSTOOD
-            on_trial = not self._takes_ids or path.endswith("/completion")
-            if as_ids and on_trial and error.status_code in unknown:
-                raise _NoIds from None
-            raise self._refusal(error.response) from None
-        self._reached, self._unanswered = True, 0
-        try:
-            reply = await self._data.run(read_reply, text)
-            may_switch = as_ids and path == "/completions" and self._is_llama is not False
+            reply = await self._data.run(read_reply, response.text)
+            may_switch = as_ids and url == self._completions_url and self._is_llama is not False
             if may_switch and reply.is_llama and not reply.ids:
                 raise _IsLlama
             await self._data.run(dialogue.answer_from_server, reply)
         except InputError as error:
-            raise _Again(hide(self._key, str(error)), outage=False) from None
+            self.complaint = self._quoted(str(error))
+            reason = self.complaint.partition(":")[0]  # What follows may quote the reply.
+            raise _Again(reason, outage=False) from None
         if not reply.ids:
             self._tell(
                 "generate.server gives no token ids, so its text is encoded again, and may split "
                 "otherwise than the target wrote it."
             )
 
-    def _refusal(self, response: Any) -> Exception:
-        status, pause = response.status_code, 0.0
-        if status in (408, 409, 429) or status >= 500:
+    async def _post(self, url: str, body: dict[str, Any]) -> httpx.Response:
+        generate = self._settings.generate
+        try:
+            with anyio.fail_after(generate.timeout):
+                response = await self._client.post(url, json=body, follow_redirects=True)
+        except TimeoutError:
+            raise _Again("no answer within generate.timeout") from None
+        except httpx.RequestError as error:
+            if not self._reached and isinstance(error, httpx.ConnectError):
+                cause = self._quoted(str(error))
+                message = f"generate.server: nothing answers at {generate.server} ({cause})"
+                raise InputError(message) from None
+            raise _Again("the connection was lost") from None
+        self._reached = True
+        return response
+
+    def _refusal(self, response: httpx.Response) -> Exception:
+        status = response.status_code
+        if status in (408, 409, 429) or response.is_server_error:
+            pause = 0.0
             with suppress(ValueError):
                 pause = float(response.headers.get("retry-after", ""))
             return _Again(f"status {status}", pause)
-        self.complaint = " ".join(hide(self._key, response.text).split())[:300]
+        self.complaint = self._quoted(response.text)
         if status in _ADVICE:
             return InputError(
                 f"generate.server answers {status}; {_ADVICE[status]}: {self.complaint}"
             )
         return RequestFailed(f"status {status}")
+
+    def _quoted(self, text: str) -> str:
+        return quoted(self._settings.generate.api_key, text)
+
+
+def _model_of(response: httpx.Response) -> str:
+    """The model that a response says it is from, if it does."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        return str(json.loads(response.content).get("model") or "")
+    return ""

@@ -3,14 +3,18 @@
 import json
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    EntryNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
+    LocalEntryNotFoundError,
     StrictDataclassError,
 )
 from safetensors import SafetensorError
@@ -75,6 +79,40 @@ def find_file(name: str, file: str, revision: str | None = None) -> Path:
     if found is None:
         raise OSError(f"it has no {file}")
     return Path(found)
+
+
+def has_file(name: str, file: str, revision: str | None, trust_cache: bool = False) -> bool:
+    """Whether a folder or a Hub model has this file. OSError if the Hub does not say.
+
+    With `trust_cache`, a file that is not cached counts as absent while the Hub is out of reach.
+    """
+    if Path(name).is_dir():
+        return Path(name, file).exists()
+    cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+    if cached is not None:
+        return isinstance(cached, str)  # Otherwise the cache knows that it does not exist.
+    listed = _cached_listing(name, revision)
+    if listed is not None:
+        return file in listed
+    try:
+        huggingface_hub.hf_hub_download(name, file, revision=revision)
+    except LocalEntryNotFoundError as error:
+        if trust_cache and not isinstance(error.__cause__, HfHubHTTPError):
+            return False
+        raise OSError(
+            f"its {file} is not in the cache, and the Hub did not say whether it has one; "
+            "run again with the Hub in reach, or give the model as a folder"
+        ) from error
+    except EntryNotFoundError:
+        return False
+    return True
+
+
+def _cached_listing(name: str, revision: str | None) -> set[str] | None:
+    """The model's files, if `hf download` has left a list of them in the cache."""
+    with suppress(CachedRepoTreeNotFoundError):
+        return {file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=revision)}
+    return None
 
 
 def read_json(name: str, file: str, revision: str | None = None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
 
-from asyncdflash.target.hub import WEIGHTS, read_index, read_json
+from asyncdflash.target.hub import WEIGHTS, has_file, read_index, read_json
 
 _MODELOPT = "hf_quant_config.json"
 # Transformers expands these to 16 bits, with a line in its log, when something is lacking.
@@ -44,12 +44,11 @@ def find_scheme(config: dict[str, Any], name: str, revision: str | None) -> dict
     text = config.get("text_config") or {}
     found = config.get("quantization_config") or text.get("quantization_config") or {}
     scheme = _checked(found, "quantization_config")
-    if "quant_method" not in scheme:
-        with suppress(OSError):
-            own = read_json(name, _MODELOPT, revision)
-            scheme = _checked(own.get("quantization", own), _MODELOPT)
-            if not scheme.keys() & {"quant_method", "quant_algo"}:
-                raise ValueError(f"its {_MODELOPT} has no quant_algo")
+    if "quant_method" not in scheme and has_file(name, _MODELOPT, revision, trust_cache=True):
+        own = read_json(name, _MODELOPT, revision)
+        scheme = _checked(own.get("quantization", own), _MODELOPT)
+        if not scheme.keys() & {"quant_method", "quant_algo"}:
+            raise ValueError(f"its {_MODELOPT} has no quant_algo")
     if "quant_algo" not in scheme:
         return scheme
     # Without an algorithm, only a server's KV cache is quantised.

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Notice
+from asyncdflash.http_client import make_client
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import Background
 from asyncdflash.settings import Settings
@@ -26,7 +26,6 @@ from asyncdflash.target.server import (
     declared_ids,
     launch_commands,
     layer_ids,
-    make_client,
 )
 from asyncdflash.target.server_probe import REPLY_TOKENS, Mismatch, ServerProbe
 from asyncdflash.target.shards import FrozenParts, Shards
@@ -97,8 +96,8 @@ class RemoteTarget:
 
     async def write(self, request: Request, sampling: Sampling, states: bool) -> Tensor | None:
         """Finish the request. If asked, return the `states` of all but its last token."""
-        options = _options(sampling, request.limit) | (_WITH_REPLY if states else {})
-        options |= {"seed": request.seed % 2**63, "stop_token_ids": list(request.end_ids)}
+        options = sampling.request_fields(request.seed) | (_WITH_REPLY if states else {})
+        options |= {"max_tokens": request.limit, "stop_token_ids": list(request.end_ids)}
 
         async def attempt(server: Server) -> tuple[list[int], Tensor | None]:
             seconds = self._settings.generate.timeout
@@ -196,7 +195,8 @@ class RemoteTarget:
         for _ in range(tries - 1):
             with suppress(Fault):
                 return await self._verify(server)
-        options = _options(Sampling(), REPLY_TOKENS) | _WITH_REPLY | {"logprobs": 0}
+        options = Sampling().request_fields(seed=0) | _WITH_REPLY
+        options |= {"max_tokens": REPLY_TOKENS, "logprobs": 0}
         with self._within(server, self._to_answer):
             card = await server.identify()
         completion, file = await self._ask(server, self._probe.prompt, self._to_answer, **options)
@@ -261,8 +261,3 @@ class RemoteTarget:
         if message not in self._told:
             self._told.add(message)
             self._pool.emit(Notice(message=message))
-
-
-def _options(sampling: Sampling, limit: int) -> dict[str, Any]:
-    """All are named, or the server would take its own defaults."""
-    return asdict(sampling) | {"top_k": sampling.top_k or -1, "max_tokens": limit}

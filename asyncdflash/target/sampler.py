@@ -4,7 +4,7 @@ A draw depends on its request's seed and its position alone, and not on the rest
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,17 @@ from asyncdflash.target.scheduler import Request
 # Finite, so that a tile that is all excluded still has a logsumexp.
 _EXCLUDED = -1e30
 _SORTED_ROWS = 64
+# llama.cpp's seed has 32 bits, and a retry adds to it.
+_SERVER_SEEDS = 2**31
+# llama.cpp penalises only the last 64 tokens unless told otherwise.
+_LLAMA_PENALTY_WINDOW = 32768
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """A temperature of 0 is greedy. The filters apply in this order, as in transformers.
+    """vLLM's sampling parameters, with its defaults for all but the temperature. 0 is greedy.
 
-    The penalties come before them, as in vLLM: that for repetition counts the prompt's tokens too.
+    They apply in vLLM's order: the penalties, the temperature, min-p, top-k and top-p.
     """
 
     temperature: float = 0
@@ -34,15 +38,65 @@ class Sampling:
     min_p: float = 0
     repetition_penalty: float = 1
     presence_penalty: float = 0
+    frequency_penalty: float = 0
 
     @classmethod
     def of(cls, generation: Any, temperature: float | None) -> "Sampling":
-        """As a target's generation config asks, at another temperature if one is given."""
+        """As a target's generation config asks, at another temperature if one is given.
+
+        Like vLLM, this samples with a config's parameters whatever its `do_sample` says.
+        A config that says nothing of sampling is greedy.
+        """
+        stated = {field.name: getattr(generation, field.name, None) for field in fields(cls)}
+        stated = {name: value for name, value in stated.items() if value is not None}
         if temperature is None:
-            own = 1 if generation.temperature is None else generation.temperature
-            temperature = own if generation.do_sample else 0
-        names = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
-        return cls(temperature, **{x: value for x in names if (value := getattr(generation, x, 0))})
+            samples = generation.do_sample or stated.keys() & {"top_k", "top_p", "min_p"}
+            temperature = stated.get("temperature", 1.0 if samples else 0.0)
+        top_k = max(stated.get("top_k", 0), 0)  # Both 0 and -1 turn it off.
+        return cls(**stated | {"temperature": temperature, "top_k": top_k})
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    def request_fields(self, seed: int) -> dict[str, Any]:
+        """The fields of a request to vLLM, SGLang or llama.cpp.
+
+        Every parameter is named, because each server fills in other defaults.
+        """
+        request = asdict(self)
+        request["top_k"] = self.top_k or -1  # SGLang refuses 0.
+        request["seed"] = seed % _SERVER_SEEDS
+        # llama.cpp has its own names, and by default filters before it applies the temperature.
+        request["samplers"] = ["penalties", "temperature", "min_p", "top_k", "top_p"]
+        request["repeat_penalty"] = self.repetition_penalty
+        if self.penalises:
+            request["repeat_last_n"] = _LLAMA_PENALTY_WINDOW
+        return request
+
+    def penalise(self, logits: Tensor, tokens: Tensor, seen: Tensor, written: Tensor) -> Tensor:
+        """Apply the penalties to `logits` [count, vocabulary].
+
+        `tokens`, `seen` and `written` are [count, length]. `seen` marks the prompt and the reply
+        so far, which the repetition penalty counts. `written` marks the reply, for the others.
+        """
+        size = logits.shape[1]
+
+        def present(marked: Tensor) -> Tensor:
+            marks = logits.new_zeros(len(logits), size + 1, dtype=torch.bool)
+            return marks.scatter_(1, torch.where(marked, tokens, size), True)[:, :size]
+
+        if self.repetition_penalty != 1:
+            logits, factor = logits.float(), self.repetition_penalty
+            lowered = torch.where(logits < 0, logits * factor, logits / factor)
+            logits = torch.where(present(seen), lowered, logits)
+        if self.presence_penalty:
+            logits = logits - self.presence_penalty * present(written)
+        if self.frequency_penalty:
+            counts = logits.new_zeros(logits.shape, dtype=torch.float32)
+            counts.scatter_add_(1, torch.where(written, tokens, 0), written.float())
+            logits = logits - self.frequency_penalty * counts
+        return logits
 
     def choose(self, logits: Tensor, keys: Tensor) -> Tensor:
         """[count, vocabulary] to tokens [count]. Each draw's noise is a hash of its key."""
@@ -73,13 +127,13 @@ class Sampling:
 
     def _filtered(self, logits: Tensor, descending: bool) -> Tensor:
         scores = logits.float() / self.temperature
+        if self.min_p > 0:
+            least = scores.amax(-1, keepdim=True) + float(np.log(self.min_p))
+            scores.masked_fill_(scores < least, _EXCLUDED)
         if self.top_p < 1:
             parts = [scores] if descending else scores.split(_SORTED_ROWS)
             ranked = (x if descending else x.sort(descending=True).values for x in parts)
             scores.masked_fill_(scores < torch.cat([*map(self._least, ranked)]), _EXCLUDED)
-        if self.min_p > 0:
-            least = scores.amax(-1, keepdim=True) + float(np.log(self.min_p))
-            scores.masked_fill_(scores < least, _EXCLUDED)
         return scores
 
     def _least(self, ranked: Tensor) -> Tensor:
@@ -134,19 +188,9 @@ class Sampler:
         return mix(self._seeds[rows] + positions + (stream << 32))
 
     def _penalised(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-        sampling, size = self.sampling, logits.shape[1]
+        if not self.sampling.penalises:
+            return logits
         index = torch.arange(self.tokens.shape[1], device=rows.device)
-
-        def seen(first: Tensor | int) -> Tensor:
-            counted = (index >= first) & (index <= positions[:, None])
-            marks = logits.new_zeros(len(logits), size + 1, dtype=torch.bool)
-            return marks.scatter_(1, torch.where(counted, self.tokens[rows], size), True)[:, :size]
-
-        if (factor := sampling.repetition_penalty) != 1:
-            logits = logits.float()
-            logits = torch.where(
-                seen(0), (logits * factor).where(logits < 0, logits / factor), logits
-            )
-        if sampling.presence_penalty:
-            logits = logits - sampling.presence_penalty * seen(self.prompt_lengths[rows, None])
-        return logits
+        seen = index <= positions[:, None]
+        written = seen & (index >= self.prompt_lengths[rows, None])
+        return self.sampling.penalise(logits, self.tokens[rows], seen, written)

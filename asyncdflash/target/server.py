@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
-from pydantic import SecretStr
 
 from asyncdflash.errors import InputError, hide
+from asyncdflash.http_client import make_client as make_client
+from asyncdflash.http_client import root_url
 from asyncdflash.settings import TargetSettings
 from asyncdflash.target.states_file import Fault
 
@@ -79,9 +80,12 @@ class Server:
             choice, transfer = answer["choices"][0], answer.get("kv_transfer_params") or {}
             tokens = [int(token) for token in choice.get("token_ids") or ()]
             logprobs = [float(x) for x in (choice.get("logprobs") or {}).get("token_logprobs", ())]
+            failed = choice.get("finish_reason") in ("abort", "error")
             path = Path(transfer.get("hidden_states_path") or "")
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Fault("its answer is no completion") from None
+        if failed:
+            raise Fault("it gave up on the request")
         if path.suffix != ".safetensors":
             raise Fault("it names no file of hidden states")
         if not tokens:
@@ -89,7 +93,7 @@ class Server:
         return Completion(tokens, logprobs, path)
 
     async def _send(self, method: str, path: str, body: object = None) -> httpx.Response:
-        url = f"{self.url.rstrip('/').removesuffix('/v1')}/v1/{path}"
+        url = f"{root_url(self.url)}/v1/{path}"
         try:
             response = await self.client.request(method, url, json=body)
         except httpx.ConnectError:
@@ -104,18 +108,6 @@ class Server:
         if response.status_code in (408, 409, 429) or (response.is_server_error and body):
             raise Fault(f"it answers {response.status_code}")
         return response
-
-
-def make_client(api_key: SecretStr | None) -> httpx.AsyncClient:
-    """It goes by no proxy: a server shares our file system, or is being timed."""
-    key = api_key and api_key.get_secret_value()
-    return httpx.AsyncClient(
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=None,
-        # httpx looks at every idle connection for each request, which costs more than a new one.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        trust_env=False,
-    )
 
 
 def layer_ids(taps: Sequence[int], depth: int) -> list[int]:

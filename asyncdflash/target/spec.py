@@ -1,6 +1,6 @@
 """What is known of a target without its weights: its configuration and its tokenizer."""
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from asyncdflash.settings import TargetSettings
 from asyncdflash.target.adapter import read_adapter
 from asyncdflash.target.experts import is_experts
 from asyncdflash.target.formats import UnknownLayout, check_scheme
+from asyncdflash.target.generation import read_generation
 from asyncdflash.target.hub import INDEX, loading, read_index, read_json
 from asyncdflash.target.quantisation import check_runnable, find_scheme, stored_bytes
 from asyncdflash.target.remote_code import FORMATS_ON_HUB_KERNELS, reset_implementations
@@ -40,11 +41,7 @@ class TargetSpec:
             self.config: Any = transformers.AutoConfig.from_pretrained(name, **self.source)
             reset_implementations(self.config)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **self.source)
-            self.generation: Any = transformers.GenerationConfig.from_model_config(self.config)
-            with suppress(OSError):
-                self.generation = transformers.GenerationConfig.from_pretrained(
-                    name, revision=settings.revision or "main"
-                )
+            self.generation = read_generation(name, settings.revision, self.config)
             self.loader = self._find_loader()
             self.outline = outline = self._make_outline()
             index = None if settings.server else read_index(name, settings.revision)
@@ -68,8 +65,8 @@ class TargetSpec:
         self.parameters = sum(parameter.numel() for parameter in outline.parameters())
         self.vocab_size: int = len(outline.get_input_embeddings().weight)
         self.depth = len(layers_of(outline.get_decoder(), self.text.num_hidden_layers))
-        ends = self.generation.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
+        eos = self.generation.eos_token_id
+        ends = [*(eos if isinstance(eos, list) else [eos]), self.tokenizer.eos_token_id]
         self.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
 
     def loading(self) -> AbstractContextManager[None]:

@@ -1,5 +1,6 @@
 import json
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +11,13 @@ from asyncdflash.regenerate.local import Writer
 from asyncdflash.regenerate.replies import regenerate
 from asyncdflash.runtime.executor import ExecutorStack, start_executor
 from asyncdflash.runtime.watchdog import Watchdog
+from asyncdflash.target.generation import GenerationDefaults
+from asyncdflash.target.sampler import Sampling
 from tests.data.kit import CHATML, configure, load, runs, stock, talk, target, write
 
 pytestmark = pytest.mark.anyio
+
+GREEDY = GenerationDefaults()
 
 
 class Scribe:
@@ -44,7 +49,7 @@ class Scribe:
         return self.tokenizer.encode(self.form.format(f"Word {seed % 10**6}") + "<|im_end|>")
 
 
-async def run(settings, *scribes, template=CHATML, context=0):
+async def run(settings, *scribes, template=CHATML, context=0, generation=GREEDY):
     """The report, the store and the events. Without scribes, loading the target is an error."""
 
     @asynccontextmanager
@@ -57,7 +62,8 @@ async def run(settings, *scribes, template=CHATML, context=0):
             yield list(map(Writer, executors, scribes))
 
     corpus = load(settings, template, context=context)
-    events, writers = [], SimpleNamespace(open=open_writers)
+    events = []
+    writers = SimpleNamespace(open=open_writers, sampling=partial(Sampling.of, generation))
     async with start_executor("data") as data:
         report = await regenerate(settings, corpus, data, writers, events.append)
     return report, corpus.samples(report.replies), events

@@ -14,10 +14,10 @@ import pytest
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Notice
 from asyncdflash.regenerate import server
+from asyncdflash.target.sampler import Sampling
 from tests.data.kit import configure, stock, talk, target, write
 from tests.regenerate.test_replies import alone, prompts, run
 
-pytest.importorskip("openai")
 pytestmark = pytest.mark.anyio
 
 
@@ -93,7 +93,6 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def mock(monkeypatch):
     monkeypatch.setattr(server, "PAUSES", (0, 0))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     with Mock() as mock:
         threading.Thread(target=mock.serve_forever, args=[0.01]).start()
         yield mock
@@ -207,7 +206,7 @@ async def test_without_ids_reasoning_is_kept_that_the_template_drops(tmp_path, m
 async def test_a_key_for_another_service_is_not_sent(tmp_path, mock, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "other")
     await alone(tmp_path, "Hi", None, generate=mock.settings())
-    assert "other" not in mock.requests[0][1]
+    assert mock.requests[0][1] is None
 
 
 async def test_a_server_that_takes_no_ids_gets_the_history_the_tools_and_the_settings(
@@ -224,7 +223,7 @@ async def test_a_server_that_takes_no_ids_gets_the_history_the_tools_and_the_set
     [text] = await alone(
         tmp_path, record, None, generate=generate, data={"template_args": {"a": 1}}
     )
-    assert mock.requests[2][2] == {
+    assert mock.requests[2][2] == Sampling().request_fields(mock.requests[2][2]["seed"]) | {
         "model": "served",
         "messages": kept + talk("", "New.", "More?")[1:],
         "tools": tools,

@@ -3,6 +3,7 @@ import torch
 import transformers as hf
 
 from asyncdflash.ops.hashing import mix
+from asyncdflash.target.generation import GenerationDefaults
 from asyncdflash.target.sampler import Sampler, Sampling
 from asyncdflash.target.scheduler import Request
 
@@ -44,3 +45,37 @@ def test_the_presence_penalty_counts_the_reply_so_far_and_not_the_prompt():
     sampler.put([0], [Request([3], 9, reply=[0, 0, 1])])
     logits = torch.tensor([[3, 2.5, 0, 1.25]]).repeat(4, 1)
     assert sampler.sample(logits, torch.zeros(4).long(), torch.arange(4)).tolist() == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({"temperature": 1.0, "top_p": 0.95}, Sampling(1.0, top_p=0.95)),
+        ({"temperature": 0.6, "do_sample": False}, Sampling(0.6)),
+        ({"top_k": 20}, Sampling(1.0, top_k=20)),
+        ({"do_sample": True}, Sampling(1.0)),
+        ({"do_sample": True, "temperature": 0, "top_k": -1}, Sampling(0)),
+        ({"frequency_penalty": 0.5}, Sampling(0, frequency_penalty=0.5)),
+    ],
+)
+def test_sampling_parameters_count_whatever_do_sample_says(stated, expected):
+    assert Sampling.of(GenerationDefaults(**stated), None) == expected
+
+
+@pytest.mark.parametrize("top_k", [0, 4])
+def test_min_p_comes_before_top_p(top_k):
+    """Min-p leaves 0.5 and 0.25, and of those the first alone is more than 0.6."""
+    logits = torch.tensor([[0.5, 0.25, 0.1, 0.1, 0.05]]).log()
+    sampling = Sampling(1.0, top_k=top_k, top_p=0.6, min_p=0.4)
+    assert sampling.probabilities(logits).tolist() == [[1, 0, 0, 0, 0]]
+    assert sampling.likeliest(logits, 4)[1].tolist() == [[1, 0, 0, 0]]
+
+
+def test_all_three_penalties_follow_their_definitions():
+    sampling = Sampling(1.0, repetition_penalty=2, presence_penalty=0.25, frequency_penalty=0.5)
+    sampler = Sampler(sampling, 1, 8, torch.device("cpu"))
+    sampler.put([0], [Request([3, 1], 9, reply=[0, 0, 1, 2])])
+    logits, row = torch.tensor([[4.0, -1, 1, 2, 1]]), torch.zeros(1).long()
+    expected = torch.tensor([[4 / 2 - 0.25 - 2 * 0.5, -1 * 2 - 0.25 - 0.5, 1, 2 / 2, 1]])
+    found = sampler.probabilities(logits, row, torch.tensor([4]))
+    torch.testing.assert_close(found, expected.softmax(-1))
