@@ -7,20 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from asyncdflash.errors import InputError
+from asyncdflash.media import NOT_TEXT, refuse_media
+from asyncdflash.placeholders import refuse_redacted
 
 Message = dict[str, Any]
 
-NOT_TEXT = "content that is not text, such as an image"
 NOT_WORDS = "an object in the place of a prompt or a reply; to train on its JSON, give that as text"
 REASONING = ("reasoning_content", "thinking", "reasoning")
-MEDIA = frozenset(
-    f"{kind}{ending}"
-    for kind in ("image", "img", "video", "audio")
-    for ending in (
-        *("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files"),
-        *("_base64", "_b64", "_bytes", "_data", "1", "_0", "_1"),
-    )
-)
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -31,6 +24,7 @@ _ROLES = {
 }
 _CONTENT = ("content", "value", "parts", "text", "message", "refusal")
 _ARGUMENTS = ("arguments", "args", "input", "parameters")
+_MEDIA_PART = re.compile("image|audio|video|file|document|blob|uri|inline_?data", re.IGNORECASE)
 _RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 
 
@@ -44,13 +38,14 @@ def read_messages(turns: Iterable[Any], roles: Mapping[str, str] | None = None) 
         role = _role(turn)
         if role not in known:
             raise InputError(_unknown_role(role))
-        if any(turn[key] for key in MEDIA.intersection(turn)):
-            raise InputError(NOT_TEXT)
+        refuse_media(turn)
         content, calls = _content(turn), plain(turn.get("tool_calls"))
         if role == "function_call":
             content, calls = "", plain(content)
         message: Message = {"role": known[role]}
         message["content"] = (_result if known[role] == "tool" else text_of)(content)
+        if known[role] in ("system", "user"):
+            refuse_redacted(message["content"])
         if reasoning := next(filter(None, map(turn.get, REASONING)), None):
             message["reasoning_content"] = text_of(reasoning)
         elif reasoning := detailed_reasoning(turn):
@@ -88,6 +83,11 @@ def is_turn(value: Any) -> bool:
         return False
     is_typed = "content" in value and str(value.get("type")) in _ROLES
     return is_typed or not {"role", "from", "Role", "From"}.isdisjoint(value)
+
+
+def is_role(name: Any) -> bool:
+    """Whether this is one of the usual names for the system, the user, the assistant or a tool."""
+    return str(name).strip().lower() in _ROLES
 
 
 def is_blank(message: Message) -> bool:
@@ -162,13 +162,18 @@ def _part(part: Any) -> str:
         if isinstance(part, str):
             return part
         raise InputError(NOT_WORDS)
+    refuse_media(part)
     kind = part.get("type") or ""
     words = part.get("text")
     if words is None and kind.endswith(("text", "refusal")):
         words = _content(part)
     if isinstance(words, str):
         return words
-    raise InputError(NOT_TEXT if kind or MEDIA.intersection(part) else NOT_WORDS)
+    if _MEDIA_PART.search(kind or " ".join(part)):
+        raise InputError(NOT_TEXT)
+    if kind:
+        raise InputError(f"a part of a turn that only its own API can render: {kind[:30]!r}")
+    raise InputError(NOT_WORDS)
 
 
 def _role(turn: Mapping[str, Any]) -> str:
@@ -270,6 +275,8 @@ def _call(call: Any, number: int) -> dict[str, Any]:
 
 def _function(tool: dict[str, Any]) -> dict[str, Any]:
     """A tool of Anthropic's or of the Responses API, or a bare schema."""
+    if tool and tool.keys().isdisjoint({"name", "type"}):
+        raise InputError("a tool without a name; give tools as OpenAI's API takes them")
     function = {
         "parameters" if key == "input_schema" else key: value
         for key, value in tool.items()

@@ -18,16 +18,25 @@ from asyncdflash.messages import (
 )
 
 # Why a reply ended before its end token, in each API's words.
-CUT = (
-    *("length", "abort", "content_filter", "error", "incomplete", "in_progress", "cancelled"),
-    *("max_tokens", "stop_sequence", "refusal", "model_context_window_exceeded", "limit", "word"),
+_CUT = (
+    *("length", "max_tokens", "model_length", "model_context_window_exceeded", "limit"),
+    *("stop_sequence", "word", "content_filter", "refusal", "repetition"),
+    *("incomplete", "in_progress"),
 )
+# The reasons that a server gives when it has not served a request to its end.
+_FAILED = re.compile(r"abort|error|fail|cancel|timeout|insufficient_system_resource")
 # These hold the client's stop string, if that and not the model ended the reply.
 _STOP_KEYS = ("stop_reason", "matched_stop")
+# What frameworks and gateways answer with, in the place of an "error".
+_ERROR_BODY = ("detail", "code", "status", "status_code")
 _TEXTS = ("text", "output_text")
 _FIELDS = ("data:", "event:", "id:", "retry:", ":")
 # A stream may open with comments that keep its connection alive.
 _STREAM = re.compile(r"\s*+(?:(?::|event:|id:|retry:)[^\n]*+\s++)*+data: ?\{")
+
+
+class FailedReplyError(InputError):
+    """The server aborted a reply, or met an error while it wrote it."""
 
 
 class Reply(NamedTuple):
@@ -57,8 +66,12 @@ def read_reply(response: Any, index: int = 0) -> Reply:
         pieces = [(chunk, x) for chunk in chunks for x in _choices(chunk)]
         own = [(chunk, choice) for chunk, choice in pieces if _index(choice) == index]
         if not own:
-            raise InputError("a failed request: the response has no choices")
+            raise InputError(_why_no_reply(chunks))
         choices = [choice for _, choice in own]
+        for choice in choices:
+            refuse_failed(choice.get("finish_reason"))
+        if any(map(_is_error, [*chunks, *choices])):
+            refuse_failed("error")
         turn = choices[0].get("message") or _assemble(choices)
         turns = read_messages(turn if isinstance(turn, list) else [{"role": "assistant", **turn}])
         ids = [operator.index(token) for piece in own for token in _ids(*piece)]
@@ -81,10 +94,37 @@ def read_reply(response: Any, index: int = 0) -> Reply:
         )
 
 
+def refuse_failed(finish_reason: Any) -> None:
+    """Raise FailedReplyError if this reason says that the server gave up on a reply."""
+    if isinstance(finish_reason, str) and _FAILED.search(finish_reason.lower()):
+        raise FailedReplyError(
+            f"a reply that the server aborted or failed to finish: {finish_reason[:30]!r}"
+        )
+
+
+def is_cut(finish_reason: Any) -> bool:
+    """Whether this reason says that a reply ended before its end token."""
+    return str(finish_reason).lower() in _CUT
+
+
 def choice_indices(response: Any) -> list[int]:
     """The indices of a response's choices; for a failed one, that of the choice that it lacks."""
     with malformed("response"):
         return sorted({_index(x) for chunk in _chunks(response) for x in _choices(chunk)}) or [0]
+
+
+def has_choices(value: Any) -> bool:
+    """Whether this is a response with a reply in it, and not only an error or a status."""
+    if isinstance(value, dict) and "body" in value:
+        value = value["body"]
+    elif not is_response(value):
+        return False
+    try:
+        return any(map(_choices, _chunks(value)))
+    except InputError:  # The reply is there, and cannot be used.
+        return True
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
+        return False
 
 
 def is_response(value: Any) -> bool:
@@ -101,8 +141,25 @@ def is_response(value: Any) -> bool:
     marks = {"status_code", "error", "done_reason", "stop_reason", "meta_info", "stop_type"}
     if "done" in first and "model" in first:  # Ollama's stream
         return True
+    if isinstance(candidates := first.get("candidates"), list):  # Gemini's
+        return any(isinstance(each, dict) and "content" in each for each in candidates)
+    if isinstance(first.get("output"), list) and is_response(first["output"]):
+        return True
     is_named = first.get("type") in kinds or first.get("object") == "response"
     return is_named or not marks.isdisjoint(first)
+
+
+def _why_no_reply(chunks: list[Any]) -> str:
+    for chunk in chunks:
+        reports_failure = _is_error(chunk) or not chunk.keys().isdisjoint(_ERROR_BODY)
+        if chunk and not reports_failure and "choices" not in chunk:
+            return "a response that is not of a known API"
+    return "a failed request: the response has no choices"
+
+
+def _is_error(chunk: Mapping[str, Any]) -> bool:
+    """Whether a piece of a response reports an error, as a stream may after its first tokens."""
+    return bool(chunk.get("error")) or "error" in (chunk.get("object"), chunk.get("type"))
 
 
 def _chunks(response: Any) -> list[Any]:
@@ -137,9 +194,10 @@ def _choices(chunk: Mapping[str, Any]) -> list[Any]:
     """As chat completions have them."""
     if "choices" in chunk:
         return [{"index": i, **choice} for i, choice in enumerate(chunk["choices"] or ())]
-    if chunk.get("output") and chunk.get("status") != "failed":  # OpenAI's Responses
+    if chunk.get("output") and isinstance(chunk["output"], list):  # OpenAI's Responses
+        refuse_failed(chunk.get("status"))
         statuses = [chunk.get("status"), *(item.get("status") for item in chunk["output"])]
-        reason = next((status for status in statuses if status in CUT), "stop")
+        reason = next((status for status in statuses if is_cut(status)), "stop")
         return [{"message": [*map(_unsplit, chunk["output"])], "finish_reason": reason}]
     if chunk.get("role") == "assistant":  # Anthropic's Messages
         return [{"message": _unsplit(chunk), "finish_reason": chunk.get("stop_reason")}]
@@ -190,7 +248,7 @@ def _finished(choices: list[Any]) -> bool:
     # A stream that stops with no reason given was dropped on the way.
     whole = bool(reasons) or "message" in choices[0]
     stops = (choice.get(key) for choice in choices for key in _STOP_KEYS)
-    return whole and reasons.isdisjoint(CUT) and not any(isinstance(x, str) for x in stops)
+    return whole and not any(map(is_cut, reasons)) and not any(isinstance(x, str) for x in stops)
 
 
 def _assemble(choices: list[Any]) -> Message:
@@ -221,7 +279,7 @@ def _assemble(choices: list[Any]) -> Message:
 
 def _anthropic_message(events: list[Any]) -> dict[str, Any]:
     """The message that these events stream."""
-    message = {**events[0]["message"], "stop_reason": "abort"}
+    message = {**events[0]["message"], "stop_reason": "incomplete"}
     blocks: dict[int, dict[str, Any]] = {}
     for event in events:
         if event["type"] == "content_block_start":
@@ -233,4 +291,6 @@ def _anthropic_message(events: list[Any]) -> dict[str, Any]:
                     block[into] = (block.get(into) or "") + delta[key]
         elif event["type"] == "message_delta":
             message |= {**event["delta"], "usage": event.get("usage")}
+        elif event["type"] == "error":
+            message["stop_reason"] = "error"
     return message | {"content": list(blocks.values())}

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from asyncdflash.errors import InputError
+from asyncdflash.media import refuse_media
 from asyncdflash.messages import Message, malformed, plain, read_messages, read_tools, text_of
+from asyncdflash.placeholders import refuse_redacted
 from asyncdflash.responses import read_reply
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -80,6 +82,7 @@ class Sample:
         """
         reply = read_reply(response, choice)
         message = reply.message
+        refuse_redacted(message["content"])
         logged: dict[str, Any] = {
             "finished": reply.finished,
             "served": True,
@@ -89,6 +92,7 @@ class Sample:
         }
         with malformed("request"):
             request = read_request(request)
+            refuse_media(request)
             # Not every server says so when a stop string or the limit has ended a reply.
             at_limit = reply.length and reply.length in map(request.get, _LIMITS)
             if not reply.names_stop and (at_limit or request.get("stop")):
@@ -99,7 +103,9 @@ class Sample:
                 asked = request_turns(request | {"input": request.get("prompt")})
             if asked is None:
                 prompt = _prompt(request, choice)
-                if not isinstance(prompt, str):
+                if isinstance(prompt, str):
+                    refuse_redacted(prompt)
+                else:
                     logged["prompt_ids"] = [operator.index(token) for token in prompt]
                     prompt = ""
                 words = message["content"].removeprefix(prompt if request.get("echo") else "")
@@ -142,12 +148,21 @@ def read_request(request: Any) -> dict[str, Any]:
     return {**request, **(request.get("extra_body") or {})}
 
 
+def verify_whole(request: Mapping[str, Any]) -> None:
+    """Raise InputError if a request leaves its earlier turns to the server."""
+    cause = "a request whose earlier turns are not in it"
+    if request.get("previous_response_id"):
+        raise InputError(f"{cause}: previous_response_id")
+    if request.get("conversation") and request.get("input"):
+        raise InputError(f"{cause}: conversation")
+    context = request.get("context")  # Ollama has the token ids of the earlier turns there.
+    if isinstance(context, list) and context and isinstance(context[0], int):
+        raise InputError(f"{cause}: context")
+
+
 def request_turns(request: Mapping[str, Any]) -> list[Any] | None:
     """A request's conversation with its system prompt, or None if it asks to continue a text."""
-    if request.get("previous_response_id"):
-        raise InputError("a request whose earlier turns are not in it: previous_response_id")
-    if request.get("conversation") and request.get("input"):
-        raise InputError("a request whose earlier turns are not in it: conversation")
+    verify_whole(request)
     if (turns := request.get("messages")) is not None:
         turns = plain(turns)
     elif isinstance(turns := request.get("input"), str):
@@ -178,6 +193,8 @@ def request_arguments(request: Mapping[str, Any]) -> dict[str, Any]:
 def _prompt(request: Mapping[str, Any], choice: int) -> Any:
     """The text or the ids that a choice continues. Each of several prompts has `n` choices."""
     prompt = request.get("prompt", request.get("input_ids", request.get("text")))
+    if isinstance(prompt, Mapping):  # llama.cpp takes images there.
+        refuse_media(prompt)
     if isinstance(prompt, list) and not isinstance(prompt[0], int):
         return prompt[choice // (request.get("n") or 1)]
     return prompt

@@ -11,11 +11,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from asyncdflash.data.chat import NO_REPLY, Chat
+from asyncdflash.data.columns import KNOWN, Row, listed
 from asyncdflash.data.dialogue import Dialogue, unserved
 from asyncdflash.data.journal import provenance, read_line
 from asyncdflash.data.listing import Source
 from asyncdflash.data.rows import read_rows
-from asyncdflash.data.shapes import KNOWN, Row, listed, to_sample
+from asyncdflash.data.shapes import to_sample
 from asyncdflash.data.sources import read_records
 from asyncdflash.data.split import ids_key, prompt_keys
 from asyncdflash.data.store import Tokens, short_hash

@@ -5,15 +5,26 @@ from contextlib import closing, suppress
 from typing import Any
 
 from asyncdflash.data.batches import Batches
-from asyncdflash.data.shapes import CHATS, CHOICE, KNOWN, PROMPTS, REPLIES, Row, columns, reply_in
+from asyncdflash.data.columns import (
+    CHATS,
+    CHOICE,
+    KNOWN,
+    PROMPTS,
+    REPLIES,
+    RESPONSE,
+    Row,
+    columns,
+    named_column,
+)
+from asyncdflash.data.logs import with_bodies
+from asyncdflash.data.shapes import reply_in
 from asyncdflash.errors import InputError
 from asyncdflash.messages import is_turn
-from asyncdflash.responses import choice_indices, is_response
+from asyncdflash.responses import choice_indices, has_choices, is_response
 from asyncdflash.settings import DataSettings
 
 _PLURALS = {f"{name}s": name for name in (*PROMPTS, *REPLIES, "text") if name != "instruction"}
 _PLURALS |= {"queries": "query"}
-_BODIES = (("request_body", "response_body"), ("req", "res"), ("req", "resp"))
 _DEEPEST = 4  # lists of records within records
 
 
@@ -29,10 +40,10 @@ def read_rows(
                 unpack.enter(place.rpartition(":")[0])
             for row in unpack(record):
                 if not batches.take(place, row):
-                    yield from _by_choice(place, row, settings.reply_column)
+                    yield from _by_choice(place, row, settings)
         for place, record in batches.joined():
             for row in unpack(record):
-                yield from _by_choice(place, row, settings.reply_column)
+                yield from _by_choice(place, row, settings)
 
 
 class _Unpacker:
@@ -56,7 +67,9 @@ class _Unpacker:
         elif isinstance(record, list):
             yield from self._list(record, room)
         elif (inner := self._inner(row := columns(record))) is None:
-            yield row
+            # A null response is a failed request's, and no response at all is a batch's input.
+            has_null_response = "request" in row and record.get("response", "") is None
+            yield row | {"response": ""} if has_null_response else row
         else:
             for each in inner:
                 yield from self(each, room - 1)
@@ -98,11 +111,8 @@ class _Unpacker:
         return (row | {name: x[i] for name, x in cells.items()} for i in range(count))
 
     def _wrapped(self, row: Row) -> Iterable[Any] | None:
-        for asked, answered in _BODIES:
-            if asked in row and answered in row:
-                renamed = {asked: "request", answered: "response"}
-                return [{renamed.get(name, name): value for name, value in row.items()}]
-        if is_turn(row) or is_response(row) or "made_with" in row:
+        is_log = any(map(has_choices, row.values()))
+        if is_log or is_turn(row) or is_response(row) or "made_with" in row:
             return None
         plurals = [row[name] for name in _PLURALS if isinstance(row.get(name), list)]
         if any(map(_is_column, filter(None, plurals))):
@@ -134,15 +144,25 @@ def _is_column(values: list[Any]) -> bool:
 
 
 def _by_choice(
-    place: str, row: Row | InputError, reply_column: str | None
+    place: str, row: Row | InputError, settings: DataSettings
 ) -> Iterator[tuple[str, Row | InputError]]:
-    """A response may hold several replies."""
+    """One row for each of the replies that a response holds."""
+    if isinstance(row, InputError):
+        yield place, row
+        return
+    try:
+        if named_column(row, settings.prompt_column) is None:
+            row = with_bodies(row, named_column(row, settings.reply_column))
+        reply = reply_in(row, settings.reply_column)
+    except InputError as error:
+        yield place, error
+        return
+    except RecursionError:
+        yield place, InputError("nested too deeply")
+        return
     indices = [0]
-    reply = reply_in(row, reply_column) if isinstance(row, dict) else None
-    if is_response(reply) or (isinstance(row, dict) and "request" in row):
+    if RESPONSE in row or is_response(reply):
         with suppress(InputError):
             indices = choice_indices(reply)
-    if isinstance(row, InputError) or indices == [0]:
-        yield place, row
-    else:
-        yield from ((place, row | {CHOICE: index}) for index in indices)
+    for index in indices:
+        yield place, row | {CHOICE: index} if index else dict(row)

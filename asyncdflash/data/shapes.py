@@ -1,41 +1,46 @@
-"""From a record of any known shape to a Sample. Each record is judged alone.
+"""From a record of a known shape to a Sample. Each record is judged alone.
 
-What is used of a record is taken out of it, so that what is left can be named as ignored.
+A record is read if it has all the fields of a known shape, each of the right type. Any other
+raises InputError with the cause. What is used of a record is taken out of it, so that what is left
+can be named as ignored.
 """
 
-import ast
 import json
-import math
 import re
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-from asyncdflash.errors import InputError
-from asyncdflash.messages import (
-    MEDIA,
-    NOT_TEXT,
-    NOT_WORDS,
-    REASONING,
-    is_turn,
-    malformed,
-    plain,
-    text_of,
+from asyncdflash.data import logs
+from asyncdflash.data.cells import (
+    decoded,
+    holds_conversation,
+    is_chat,
+    refuse_encoded_prompt,
+    structure,
 )
-from asyncdflash.responses import CUT, is_response, read_reply
-from asyncdflash.sample import REQUEST_KEYS, Sample, read_request, request_arguments, request_turns
+from asyncdflash.data.columns import (
+    CHATS,
+    CHOICE,
+    KNOWN,
+    PROMPTS,
+    REPLIES,
+    REQUEST,
+    RESPONSE,
+    Row,
+    columns,
+    first_column,
+    listed,
+    named_column,
+    take,
+)
+from asyncdflash.data.fragments import LOG_LINE, is_log_line, refuse_mixed_turns, refuse_turn
+from asyncdflash.errors import InputError
+from asyncdflash.media import refuse_media
+from asyncdflash.messages import REASONING, is_trained, is_turn, malformed, plain, text_of
+from asyncdflash.placeholders import is_error_message, refuse_redacted
+from asyncdflash.responses import is_cut, is_response, read_reply, refuse_failed
+from asyncdflash.sample import REQUEST_KEYS, Sample, read_request, request_arguments, verify_whole
 from asyncdflash.settings import DataSettings
-
-Row = dict[str, Any]
-
-CHATS = ("messages", "conversations", "conversation", "contents")
-PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
-REPLIES = ("completion", "output", "response", "answer", "solution", "chosen", "preferred_output")
-# A column of one of these names makes a row of a table its header.
-KNOWN = frozenset([*CHATS, *PROMPTS, *REPLIES, "request", "turns", "text", "input_ids"])
-CHOICE = " choice"  # Which of a response's choices a row stands for. No column's name has a space.
 
 _SYSTEM = (
     *("system", "system_prompt", "system_message", "instructions"),
@@ -47,162 +52,207 @@ _OF_RESPONSE = ("object", "status", "usage", "timings", "prompt_token_ids")
 _PREFILL = ("continue_final_message", "add_generation_prompt")
 # The parts of a prompt, in the order in which they are read.
 _PARTS = ("instruction", "prompt", "question", "problem", "query", "input", "context")
-_STATUS = frozenset(["status", "status_code", "http_status"])
-_FAILED = re.compile(r"[45]\d\d")
-_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
-
-
-def columns(record: dict[str, Any]) -> Row:
-    """A record's values by their names in lower case. For a missing one, pandas has NaN."""
-    return {
-        key.strip().lower(): value
-        for key, value in record.items()
-        if value is not None and not (isinstance(value, float) and math.isnan(value))
-    }
 
 
 def reply_in(row: Row, setting: str | None) -> Any:
     """What a row has in the place of a reply, if anything."""
-    column = _named(row, setting) or _first(row, *REPLIES)
-    return _structure(row[column]) if column else row if "choices" in row else None
+    if RESPONSE in row:
+        return row[RESPONSE]
+    column = named_column(row, setting) or first_column(row, *REPLIES)
+    if column:
+        return structure(row[column])
+    return row if "choices" in row else None
 
 
 def to_sample(row: Row, settings: DataSettings, keep: bool) -> Sample:
     """Recognise a record, or raise InputError. Unless they are to `keep`, replies may be odd."""
-    if any(row[key] not in ("", "[]", []) for key in MEDIA.intersection(row)):
-        raise InputError(NOT_TEXT)
-    choice, named = row.pop(CHOICE, 0), _named(row, settings.prompt_column)
-    if named is None and "input_ids" in row:
-        return _tokens(row)
+    choice = row.pop(CHOICE, 0)
+    refuse_media(row)
+    if "input_ids" in row and named_column(row, settings.prompt_column) is None:
+        has_mask = "loss_mask" in row or "labels" in row
+        if has_mask or first_column(row, *CHATS, *PROMPTS, "text", REQUEST) is None:
+            return _from_tokens(row)
     with malformed("messages or tools"):
-        if named is None and "request" in row:
-            asked = row.pop("request")
-            asked = _parsed(asked) if isinstance(asked, str) and asked.startswith("{") else asked
-            if not isinstance(asked, dict):
-                named, row["request"] = "request", asked
-            elif settings.reply_column is None and not _is_bare(row):
-                answered = _structure(row.pop(_first(row, "response", *REPLIES) or "", None))
-                return Sample.from_completion(asked, answered, choice=choice, roles=settings.roles)
-            else:
-                row |= columns(read_request(asked))
-        if isinstance(row.get("extra_body"), dict):
-            row |= columns(row.pop("extra_body"))
-        if row.get("previous_response_id"):
-            request_turns(row)  # It refuses.
-        column = _named(row, settings.reply_column) or _first(row, *REPLIES)
-        if column is None and "choices" in row and is_response(row):
-            column, row["response"] = "response", _take(row, "choices", *_OF_RESPONSE)
-        elif column == "output" and row.get("object") == "response":
-            row["output"] = _take(row, "output", *_OF_RESPONSE)
-        reply = _structure(row[column]) if column else None
-        names, is_logged = [*row], is_response(reply)
-        if column and any(_FAILED.fullmatch(str(row[key])) for key in _STATUS.intersection(row)):
-            raise InputError("a failed request: its status is 400 or more")
-        continues = is_logged and "prompt" in row and not _is_chat(_structure(row["prompt"]))
-        if column and continues and (row.get("raw") or read_reply(reply, choice).is_raw):
-            del row[column]
-            return Sample.from_completion(_take(row, "prompt", *REQUEST_KEYS), reply, choice=choice)
-        turns = _asked(row, named, has_reply=column is not None)
-        if turns is None and isinstance(row.get("text"), str):
-            return Sample(text=("", row.pop("text")))
-        if turns is None and not _is_chat(reply):
-            raise InputError(_unknown(row, listed(names)))
-        turns = _with_system(row, turns or [])
-        request = _take(row, "tools", *_ARGUMENTS, *_PREFILL)
-        if "tools" not in request and isinstance(row.get("functions"), list):
-            request |= _take(row, "functions") if _are_schemas(row["functions"]) else {}
-        for key in ("reasoning", "thinking"):
-            request |= {key: row.pop(key)} if isinstance(row.get(key), dict) else {}
-        if column and is_logged:
-            del row[column]
-            request |= _take(row, "think", *REQUEST_KEYS) | {"messages": turns}
-            return Sample.from_completion(request, reply, choice=choice, roles=settings.roles)
-        if column and (answered := _answered(row, turns, reply, keep)):
-            del row[column]
-            turns = _with_system(row, answered)
-        args = request_arguments(request)
-        tools = request.get("tools") or request.get("functions")
-        sample = Sample.from_messages(turns, tools, args, roles=settings.roles)
-        if any(row.pop(key, None) in CUT for key in ("finish_reason", "stop_reason")):
-            sample = replace(sample, finished=False)
-        return _prefilled(sample) if request.get("continue_final_message") else sample
+        if REQUEST in row:
+            return _from_log(row, settings, keep, choice)
+        return _from_columns(row, settings, keep, choice)
 
 
-def listed(names: Iterable[str]) -> str:
-    """Some column names, for a message."""
-    return ", ".join(repr(name[:30]) for name in islice(names, 20)) or "none"
+def _from_tokens(row: Row) -> Sample:
+    if "loss_mask" in row:
+        return Sample.from_tokens(row.pop("input_ids"), row.pop("loss_mask"))
+    if "labels" not in row:
+        raise InputError("input_ids without loss_mask")
+    with malformed("labels"):
+        mask = [int(label != -100) for label in plain(row.pop("labels"))]
+    return Sample.from_tokens(row.pop("input_ids"), mask)
 
 
-def _unknown(row: Row, names: str) -> str:
-    if any(map(is_response, row.values())) or is_response(row):
-        return "a server's response without its request"
-    cause = "an unknown shape" if row.keys().isdisjoint(REPLIES) else "a reply without its prompt"
+def _from_log(row: Row, settings: DataSettings, keep: bool, choice: int) -> Sample:
+    """A request with its response, with a reply in data.reply_column, or alone."""
+    logs.verify_response(row)
+    request = row.pop(REQUEST)
+    if RESPONSE in row:
+        response = row.pop(RESPONSE)
+        return Sample.from_completion(request, response, choice=choice, roles=settings.roles)
+    fields = columns(read_request(request))
+    refuse_media(fields)
+    if column := named_column(row, settings.reply_column):
+        fields[column] = row.pop(column)
+    sample = _from_columns(fields, settings, keep, choice)
+    row |= fields
+    return sample
+
+
+def _from_columns(row: Row, settings: DataSettings, keep: bool, choice: int) -> Sample:
+    """A chat, a pair, a prompt or a text; or a request's fields beside its response."""
+    named = _lift_request(row, named_column(row, settings.prompt_column))
+    names = listed(row)
+    column = _reply_column(row, settings)
+    reply = structure(row[column]) if column else None
+    if column and is_response(reply):
+        logs.refuse_failed_status(row)
+        del row[column]
+        return _from_flat_log(row, named, reply, settings, choice)
+    if row.get("previous_response_id"):
+        verify_whole(row)
+    if column is None:
+        _refuse_fragment(row, named, settings)
+    elif _is_failed_request(row, reply):
+        logs.refuse_failed_status(row)
+
+    turns = _asked(row, named, has_reply=column is not None)
+    if turns is None and isinstance(row.get("text"), str):
+        refuse_redacted(row["text"])
+        refuse_encoded_prompt(row["text"])
+        return Sample(text=("", row.pop("text")))
+    if turns is None and not is_chat(reply):
+        raise InputError(_why_unknown(row, names))
+    turns = _with_system(row, turns or [])
+    request = _request_fields(row)
+    if column and (answered := _answered(row, turns, reply, keep)):
+        del row[column]
+        turns = _with_system(row, answered)
+    tools = request.get("tools") or request.get("functions")
+    sample = Sample.from_messages(turns, tools, request_arguments(request), roles=settings.roles)
+    sample = _without_placeholders(sample, keep)
+
+    reasons = [*take(row, "finish_reason", "stop_reason", "done_reason").values()]
+    reasons.append(plain(turns[-1]).get("finish_reason"))
+    for reason in reasons:
+        refuse_failed(reason)
+    if any(map(is_cut, reasons)):
+        sample = replace(sample, finished=False)
+    return _prefilled(sample) if request.get("continue_final_message") else sample
+
+
+def _from_flat_log(
+    row: Row, named: str | None, response: Any, settings: DataSettings, choice: int
+) -> Sample:
+    """A response, with the fields of its request as the row's other columns."""
+    verify_whole(row)
+    is_completion = "prompt" in row and not is_chat(structure(row["prompt"]))
+    if is_completion and (row.get("raw") or read_reply(response, choice).is_raw):
+        return Sample.from_completion(take(row, "prompt", *REQUEST_KEYS), response, choice=choice)
+    turns = _asked(row, named, has_reply=True)
+    if not turns:
+        raise InputError("a server's response without its request")
+    turns = _with_system(row, turns)
+    request = _request_fields(row) | take(row, "think", *REQUEST_KEYS) | {"messages": turns}
+    return Sample.from_completion(request, response, choice=choice, roles=settings.roles)
+
+
+def _lift_request(row: Row, named: str | None) -> str | None:
+    """Make columns of the fields of a request in the prompt's column, and of `extra_body`.
+
+    Returns the column that data.prompt_column now stands for.
+    """
+    column = named or (None if _chat_column(row) else first_column(row, *PROMPTS))
+    request = structure(row[column]) if column else None
+    if column and isinstance(request, dict) and "messages" in request:
+        del row[column]
+        row |= columns(request) | row | {"messages": request["messages"]}
+        refuse_media(row)
+        named = "messages"
+    if isinstance(row.get("extra_body"), dict):
+        row |= columns(row.pop("extra_body"))
+        refuse_media(row)
+    return named
+
+
+def _reply_column(row: Row, settings: DataSettings) -> str | None:
+    """A response whose fields lie among the columns is gathered into one of them."""
+    column = named_column(row, settings.reply_column) or first_column(row, *REPLIES)
+    if column is None and "choices" in row and is_response(row):
+        row["response"] = take(row, "choices", *_OF_RESPONSE)
+        return "response"
+    if column == "output" and row.get("object") == "response":
+        row["output"] = take(row, "output", *_OF_RESPONSE)
+    return column
+
+
+def _request_fields(row: Row) -> Row:
+    """Take a request's tools and options. A column of such a name and another type stays."""
+    request = take(row, *_ARGUMENTS, *_PREFILL)
+    tools = decoded(row.get("tools"))
+    if isinstance(tools, dict) or _is_list_or_its_start(tools):
+        request["tools"] = tools
+        del row["tools"]
+    elif isinstance(row.get("functions"), list) and _are_schemas(row["functions"]):
+        request["functions"] = row.pop("functions")
+    for key in ("reasoning", "thinking"):
+        if isinstance(row.get(key), dict):
+            request[key] = row.pop(key)
+    return request
+
+
+def _is_failed_request(row: Row, reply: Any) -> bool:
+    """Whether a failing status beside a text would be the request's, and no ordinary column."""
+    if _chat_column(row) or ("model" in row and "response" in row):
+        return True
+    prompt = str(row.get(first_column(row, *PROMPTS) or ""))
+    return isinstance(reply, str) and is_error_message(reply, prompt, has_failed=True)
+
+
+def _refuse_fragment(row: Row, named: str | None, settings: DataSettings) -> None:
+    """A row with no reply may be a single turn, or an entry of a log that has no prompts."""
+    prompts = [name for name in PROMPTS if name in row]
+    if _chat_column(row) or "turns" in row or (named is None and set(prompts) - {"query"}):
+        return
+    text = row.get(named or "text")
+    if is_chat(structure(text)):
+        return
+    if not prompts:
+        refuse_turn(row, {name.strip().lower() for name in settings.roles})
+    if named is None and logs.is_access_entry(row):
+        raise InputError("an entry of an access log, without the body of its request")
+    is_line = isinstance(text, str) and "\n" not in text.strip()
+    if is_line and named not in PROMPTS and is_log_line(text):
+        raise InputError(LOG_LINE)
+
+
+def _why_unknown(row: Row, names: str) -> str:
+    if any(is_response(decoded(value)) for value in row.values()) or is_response(row):
+        cause = "a server's response without its request"
+    elif logs.is_access_entry(row):
+        return "an entry of an access log, without the body of its request"
+    elif row.keys().isdisjoint(REPLIES) or not KNOWN.isdisjoint(row.keys() - {*REPLIES}):
+        cause = "an unknown shape"
+    else:
+        cause = "a reply without its prompt"
     return (
-        f"{cause} (columns: {names}); name the columns with data.prompt_column and "
+        f"{cause}: its columns are {names}; name the columns with data.prompt_column and "
         "data.reply_column"
     )
-
-
-def _first(row: Row, *names: str) -> str | None:
-    """The first of these columns that has a value or, failing that, is there."""
-    present = [name for name in names if name in row]
-    return max(present, key=lambda name: row[name] != "") if present else None
-
-
-def _named(row: Row, setting: str | None) -> str | None:
-    return _first(row, setting.strip().lower()) if setting else None
-
-
-def _take(row: Row, *names: str) -> Row:
-    return {name: row.pop(name) for name in names if name in row}
 
 
 def _are_schemas(values: list[Any]) -> bool:
     return all(isinstance(value, dict) and "name" in value for value in values)
 
 
-def _is_bare(row: Row) -> bool:
-    """Whether a log has only the words of a reply, in the place of the server's response."""
-    reply = _structure(row.get(_first(row, "response", *REPLIES) or ""))
-    # An error's body, or a response that the log has cut short, is no reply.
-    is_words = isinstance(reply, str) and reply.lstrip()[:1] not in ("", "{", "[")
-    return is_words and not (is_response(reply) or re.match(r"(?i)\s*<(!doctype|html)", reply))
-
-
-def _parsed(text: str) -> Any:
-    """JSON, or a list or an object as pandas writes it in a cell."""
-    if not re.match(r"\s*\[?\{'", text) or len(text) > 1 << 20:
-        return json.loads(text)
-    try:
-        return ast.literal_eval(text.strip())
-    except (SyntaxError, MemoryError) as error:
-        raise ValueError(error) from error
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and any(map(is_turn, value))
-
-
-def _structure(value: Any) -> Any:
-    """A chat, a request or a response that a cell holds as text. Any other text stays text."""
-    if not isinstance(value, str):
-        return value
-    if value.startswith("\n\nHuman:"):
-        _, *parts = _SPEAKER.split(value)
-        return [{"role": x, "content": y} for x, y in zip(parts[::2], parts[1::2], strict=True)]
-    if value.lstrip()[:1] in ("[", "{"):
-        with suppress(ValueError, TypeError, RecursionError):
-            parsed = _parsed(value)
-            turns = parsed.get("messages") if isinstance(parsed, dict) else parsed
-            if turns and _is_chat(turns) and ("content" in turns[0] or "value" in turns[0]):
-                return parsed
-            if is_turn(parsed) and "content" in parsed and _role(parsed) in ("user", "assistant"):
-                return parsed
-            # A reply's own JSON may have a key or two of a response's, but has no reply in it.
-            is_named = isinstance(parsed, dict) and parsed.get("object") == "text_completion"
-            if is_response(parsed) and (is_named or not read_reply(parsed).is_raw):
-                return parsed
-    return value
+def _is_list_or_its_start(value: Any) -> bool:
+    """A decoded cell that is still text, but opens a list, is malformed and not of another type."""
+    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
 
 
 def _turn(role: str, content: Any) -> Row:
@@ -222,70 +272,80 @@ def _has(turns: list[Any], text: str) -> bool:
     return part in whole
 
 
-def _tokens(row: Row) -> Sample:
-    if "loss_mask" in row:
-        return Sample.from_tokens(row.pop("input_ids"), row.pop("loss_mask"))
-    if "labels" not in row:
-        raise InputError("input_ids without loss_mask")
-    with malformed("labels"):
-        mask = [int(label != -100) for label in plain(row.pop("labels"))]
-    return Sample.from_tokens(row.pop("input_ids"), mask)
+def _chat_column(row: Row) -> str | None:
+    """The column with a list of turns. One of such a name may also hold an id or a count."""
+    for name in CHATS:
+        value = row.get(name)
+        is_transcript = isinstance(value, str) and value.startswith("\n\nHuman:")
+        if value and (is_transcript or _is_list_or_its_start(value)):
+            return name
+    return None
 
 
 def _asked(row: Row, named: str | None, has_reply: bool) -> list[Any] | None:
     """All the turns that come before the reply's column, or None if there is no prompt."""
-    chat = named if named in CHATS else None if named else _first(row, *CHATS)
-    if chat and (row[chat] != "" or not _first(row, *PROMPTS)):
-        turns = list(plain(_structure(row.pop(chat))) or ())
+    chat = _chat_column(row if named is None else {named: row[named]})
+    if chat:
+        turns = list(plain(decoded(structure(row.pop(chat)))))
+        refuse_mixed_turns(turns)
         return turns if named else _with_prompt(row, turns, has_reply)
-    if not named and isinstance(row.get("turns"), list):
-        turns = list(row.pop("turns"))
-        if _is_chat(turns):
-            return turns
-        return [x for text in turns for x in (_turn("user", text), _turn("assistant", ""))]
-    column = named or _first(row, *PROMPTS) or (_first(row, "text") if has_reply else None)
+    if not named and isinstance(decoded(row.get("turns")), list):
+        turns = decoded(row.pop("turns"))
+        if is_chat(turns):
+            return list(turns)
+        return [turn for text in turns for turn in (_turn("user", text), _turn("assistant", ""))]
+    column = named or first_column(row, *PROMPTS, *(["text"] if has_reply else []))
     if column is None:
         return None
-    prompt = _structure(row[column])
-    if isinstance(prompt, dict) and "messages" in prompt:
-        del row[column]
-        row |= columns(prompt) | row
-        return list(row.pop("messages"))
-    if _is_chat(prompt) or is_turn(prompt):
+    prompt = structure(row[column])
+    if is_chat(prompt) or is_turn(prompt):
         del row[column]
         turns = prompt if isinstance(prompt, list) else [prompt]
         return turns if named else _with_prompt(row, turns, has_reply)
+    text = _prompt_text(row, column, joins=not named or column in ("instruction", "question"))
+    return [*_history(row), _turn("user", text)]
+
+
+def _prompt_text(row: Row, column: str, joins: bool) -> str:
+    prompt = row[column]
+    if isinstance(prompt, int | float):
+        raise InputError("a number or a truth value in the place of a prompt")
     if isinstance(prompt, list) and sum(isinstance(part, str) for part in prompt) > 1:
         raise InputError("a list of prompts, with no list of as many replies")
-    joins = not named or column in ("instruction", "question")
-    return [*_history(row), _turn("user", _joined(row, column) if joins else row.pop(column))]
+    if joins and column in _PARTS and isinstance(prompt, str):
+        refuse_redacted(prompt)
+        text = _joined(row, column)
+    else:
+        text = text_of(row.pop(column))
+    refuse_encoded_prompt(text)
+    return text
 
 
-def _joined(row: Row, column: str) -> Any:
+def _joined(row: Row, column: str) -> str:
     """An instruction is about its input, and a question about its context."""
     whole = row[column]
-    if column not in _PARTS or not isinstance(whole, str):
-        return row.pop(column)
     parts: list[str] = []
     for name in _PARTS:
         part = row.get(name)
         if isinstance(part, list) and all(isinstance(each, str) for each in part):
             part = "\n\n".join(part)
-        if isinstance(part, str | int | float):
-            part = text_of(part)
-            del row[name]
-            # A column named prompt is often the others, put together.
-            repeats = part.strip() in whole if column == "prompt" else part in parts
-            parts += [part] * (name == column or bool(part.strip() and not repeats))
+        if not isinstance(part, str | int | float):
+            continue
+        part = text_of(part)
+        del row[name]
+        # A column named prompt is often the others, put together.
+        repeats = part.strip() in whole if column == "prompt" else part in parts
+        if name == column or (part.strip() and not repeats):
+            parts.append(part)
     return "\n\n".join(parts)
 
 
 def _with_prompt(row: Row, turns: list[Any], has_reply: bool) -> list[Any]:
     """A prompt beside a chat repeats one of its turns, instructs it, or comes after it."""
-    for name in filter(row.__contains__, PROMPTS):
-        if not isinstance(text := row[name], str):
+    for name in PROMPTS:
+        if not isinstance(row.get(name), str):
             continue
-        del row[name]
+        text = row.pop(name)
         if _has(turns, text):
             continue
         roles = [*map(_role, turns)]
@@ -302,19 +362,25 @@ def _with_prompt(row: Row, turns: list[Any], has_reply: bool) -> list[Any]:
 
 
 def _history(row: Row) -> list[Any]:
+    """The turns before a prompt, given as turns or as pairs."""
+    if not _is_list_or_its_start(row.get("history")):
+        return []
     with malformed("history"):
-        earlier = plain(row.pop("history", None)) or []
-        if _is_chat(earlier):
+        earlier = plain(decoded(row.pop("history")))
+        if is_chat(earlier):
             return list(earlier)
         if not all(isinstance(pair, list) for pair in earlier):
             raise TypeError
-        return [x for q, a in earlier for x in (_turn("user", q), _turn("assistant", a))]
+        turns = []
+        for question, answer in earlier:
+            turns += [_turn("user", question), _turn("assistant", answer)]
+        return turns
 
 
 def _with_system(row: Row, turns: list[Any]) -> list[Any]:
     if not turns:
         return turns
-    found = _take(row, *_SYSTEM).values()
+    found = take(row, *_SYSTEM).values()
     given = [text_of(x.get("parts", x) if isinstance(x, dict) else x) for x in found]
     if not given:
         return turns
@@ -324,8 +390,9 @@ def _with_system(row: Row, turns: list[Any]) -> list[Any]:
 
 def _answered(row: Row, turns: list[Any], reply: Any, keep: bool) -> list[Any] | None:
     """`turns` with the reply of a column, or None if they have their own."""
-    reply = [reply] if is_turn(reply) and "content" in reply else reply
-    if _is_chat(reply):
+    if is_turn(reply) and not reply.keys().isdisjoint({"content", "parts"}):
+        reply = [reply]
+    if is_chat(reply):
         if _role(reply[0]) not in ("system", "user"):
             return [*turns, *reply]
         # It is the whole conversation again, as in a preference pair.
@@ -337,15 +404,44 @@ def _answered(row: Row, turns: list[Any], reply: Any, keep: bool) -> list[Any] |
     if turns and _role(turns[-1]) == "assistant":
         return None
     try:
-        if isinstance(reply, list) and sum(isinstance(part, str) for part in reply) > 1:
-            raise InputError("a list of replies to one prompt")
-        turn = _turn("assistant", text_of(reply))
-    except InputError as error:
-        if keep or str(error) not in (NOT_WORDS, "a list of replies to one prompt"):
+        turn = _turn("assistant", _reply_text(reply))
+    except InputError:
+        if keep:
             raise
         turn = _turn("assistant", "")
     thought = next((key for key in REASONING if isinstance(row.get(key), str)), None)
-    return [*turns, turn | ({"reasoning_content": row.pop(thought)} if thought else {})]
+    if thought:
+        turn["reasoning_content"] = row.pop(thought)
+    return [*turns, turn]
+
+
+def _reply_text(reply: Any) -> str:
+    if isinstance(reply, list) and sum(isinstance(part, str) for part in reply) > 1:
+        raise InputError("a list of replies to one prompt")
+    text = text_of(reply)
+    if holds_conversation(text):
+        raise InputError(
+            "a response as JSON in a string, which is cut short or not of a known API. If this "
+            "JSON is the reply, give it as a turn of messages"
+        )
+    return text
+
+
+def _without_placeholders(sample: Sample, keep: bool) -> Sample:
+    """A redaction mark or an error message is no reply. If replies are replaced, it is blanked."""
+    messages = list(sample.messages)
+    for i, message in enumerate(messages):
+        if not is_trained(message):
+            continue
+        try:
+            refuse_redacted(message["content"])
+            if is_error_message(message["content"], messages[i - 1]["content"]):
+                raise InputError("a failed request: an error message stands for its reply")
+        except InputError:
+            if keep:
+                raise
+            messages[i] = message | {"content": ""}
+    return replace(sample, messages=messages)
 
 
 def _prefilled(sample: Sample) -> Sample:

@@ -10,24 +10,26 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from asyncdflash.data.columns import KNOWN
+from asyncdflash.data.fragments import LOG_LINE, ONE_TURN, is_log_line
 from asyncdflash.data.listing import WORKBOOKS, Source, format_of
-from asyncdflash.data.shapes import KNOWN, columns
-from asyncdflash.data.tables import (
-    HEAD_ROWS,
-    MOST_BLANK,
-    Line,
-    Numbered,
-    PassedOver,
-    has_header,
-    read_delimited,
-    read_workbook,
-)
+from asyncdflash.data.tables import MOST_BLANK, Line, Numbered, read_delimited, read_workbook
+from asyncdflash.data.text_files import HEAD_LINES, Contents, contents_of
 from asyncdflash.errors import InputError
 from asyncdflash.messages import is_turn
 
 LARGEST_RECORD = 16 << 20  # characters
 
 _TOO_LARGE = f"a record of more than {LARGEST_RECORD >> 20} MiB"
+_NOT_JSON_LINES = "its JSON is not one record a line; end its name in .json"
+_NOT_PROMPTS = {
+    Contents.LOG: LOG_LINE,
+    Contents.TRANSCRIPT: ONE_TURN,
+    Contents.TABLE_WITHOUT_HEADER: (
+        "a row of a table without a header, since every line has as many tabs; name the columns "
+        'in a first line, or give the prompts as JSON Lines under "prompt"'
+    ),
+}
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
@@ -102,34 +104,30 @@ def _one_a_line(lines: Iterable[Line], parse: Callable[[str], Any]) -> Numbered:
         if fault:
             yield number, fault
         elif number == 1 and line.strip() in ("[", "{", "[{"):
-            raise ValueError("its JSON is not one record a line; end its name in .json")
+            raise ValueError(_NOT_JSON_LINES)
         elif line := line.strip():
             try:
                 yield number, parse(line)
             except (ValueError, RecursionError):
-                yield number, InputError("not JSON, one record a line")
+                is_logged = is_log_line(line) and not line.startswith("{")
+                yield number, InputError(LOG_LINE if is_logged else "not JSON, one record a line")
 
 
 def _text(lines: Iterator[Line], file: Path, known: frozenset[str]) -> Numbered:
-    """Prompts, unless it is a table or JSON Lines that was saved under this name."""
-    head = list(islice(lines, HEAD_ROWS))
-    said, lines = [line.text for line in head if line.text.strip()], chain(head, lines)
-    if has_header(said, known):
+    """Prompts, unless something else was saved under this name."""
+    head = list(islice(lines, HEAD_LINES))
+    contents = contents_of([line.text for line in head], known)
+    lines = chain(head, lines)
+    if contents is Contents.TABLE:
         yield from read_delimited(lines, file, known, LARGEST_RECORD)
-        return
-    with suppress(ValueError, RecursionError, IndexError):
-        first = json.loads(said[0])
-        first = first[0] if isinstance(first, list) else first
-        names = columns(first) if isinstance(first, dict) else {}
-        if is_turn(first) or "custom_id" in names or not known.isdisjoint(names):
-            said = []
-    if head and not said:
+    elif contents is Contents.JSON_LINES:
         yield from _one_a_line(lines, json.loads)
-        return
-    if len(said) > 1 and all("\t" in line.strip() for line in said):
-        why = "it looks like a table, but has no header: each line is read as one prompt"
-        yield head[0].number, PassedOver(f"its tabs; {why}")
-    yield from _one_a_line(lines, str)
+    elif contents is Contents.JSON:
+        raise ValueError(_NOT_JSON_LINES)
+    elif contents is Contents.PROMPTS:
+        yield from _one_a_line(lines, str)
+    else:
+        yield from _one_a_line(lines, lambda _: InputError(_NOT_PROMPTS[contents]))
 
 
 def _json(text: IO[str], file: Path) -> Numbered:
@@ -165,8 +163,8 @@ def _json(text: IO[str], file: Path) -> Numbered:
             cause = getattr(fault, "msg", "nested too deeply, or a number too long")
             raise InputError(f"{file}:{line}: not JSON: {cause}") from fault
         if fault or end - start > LARGEST_RECORD:
-            cause = f"{_TOO_LARGE}{', or not JSON' * bool(fault)}; save it as JSON Lines"
-            raise InputError(f"{file}:{line}: {cause}") from fault
+            cause = f"{_TOO_LARGE}, or not JSON" if fault else _TOO_LARGE
+            raise InputError(f"{file}:{line}: {cause}; save it as JSON Lines") from fault
         yield line, record
         line, start, seen = line + buffer.count("\n", start, end), end, True
 

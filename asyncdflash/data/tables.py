@@ -18,9 +18,9 @@ MOST_BLANK = 1 << 20  # empty lines in a row: as many as a worksheet has
 Numbered = Iterator[tuple[int | str, Any]]
 _Rows = Iterator[tuple[int, list[str] | InputError]]
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _RULE = re.compile(r"[\s:+]*--[-\s:+]*")
-_EMPTY = re.compile(r'("?sep=.|[\s,;|"]*)"?\s*$')  # An empty row, or Excel's hint at the delimiter.
+_EMPTY = re.compile(r'("?sep=.|[\s,;|"]*)"?\s*$')
 
 
 class Line(NamedTuple):
@@ -37,21 +37,16 @@ class PassedOver(NamedTuple):
     reason: str
 
 
-def has_header(lines: Sequence[str], known: frozenset[str]) -> bool:
-    """Whether the first lines of a text file have a row that is unmistakably a header."""
-    rows = [_cells(line, _delimiter(line, known)) for line in lines]
-    return any(
-        _named(row, known) >= 2 or (_named(row, known) and (i == 0 or "\t" in lines[i]))
-        for i, row in enumerate(rows[:8])
-        if i or len(row) == 1 or "\t" in lines[i] or _named(row, known) >= 2
-    )
+def is_filler(line: str) -> bool:
+    """Whether a line is an empty row, or Excel's hint at the delimiter."""
+    return _EMPTY.match(line) is not None
 
 
 def read_delimited(
     lines: Iterator[Line], file: Path, known: frozenset[str], largest: int
 ) -> Numbered:
     """The records under the header, whose own line shows how the cells are parted."""
-    top = (x for x in lines if x.fault or x.number > MOST_BLANK or not _EMPTY.match(x.text))
+    top = (x for x in lines if x.fault or x.number > MOST_BLANK or not is_filler(x.text))
     head = [*islice(top, 1), *islice(lines, HEAD_ROWS - 1)]
     if not head:
         return
@@ -128,7 +123,7 @@ def _named(cells: Iterable[str], known: frozenset[str]) -> int:
 
 
 def _delimiter(line: str, known: frozenset[str]) -> str:
-    return max(_DELIMITERS, key=lambda mark: (_named(_cells(line, mark), known), line.count(mark)))
+    return max(DELIMITERS, key=lambda mark: (_named(_cells(line, mark), known), line.count(mark)))
 
 
 def _header_at(rows: Sequence[Sequence[str]], known: frozenset[str]) -> int | None:

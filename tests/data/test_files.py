@@ -151,8 +151,8 @@ def test_a_huge_cell_costs_only_its_row(tmp_path, monkeypatch, cell):
 
 def test_a_text_file_that_is_something_else(tmp_path):
     assert dumped(tmp_path, write(tmp_path / "a.txt", RECORDS)) == [*expected(PAIRS)]
-    corpus = load(configure(tmp_path, saved(tmp_path, "b.txt", "Why?\tSo.\nHow?\tThus.\n")))
-    assert "looks like a table" in corpus.notices[0]
+    with pytest.raises(InputError, match="2 x a row of a table without a header"):
+        dumped(tmp_path, saved(tmp_path, "b.txt", "Why?\tSo.\nHow?\tThus.\n"))
 
 
 @pytest.mark.parametrize(("name", "unit"), [("a.json", "0"), ("a.jsonl", "0\n"), ("a.json", "[],")])

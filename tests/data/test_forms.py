@@ -32,7 +32,6 @@ def trained(folder, record, template=CHATML):
         {"messages": ASKED, "response": f": ping\r\n\r\ndata: {CHUNK}\r\n\r\n"},
         {"messages": ASKED, "response": anthropic("") | {"content": SPLIT}},
         {"request": {"messages": ASKED}, "response": [CHUNK, "[DONE]"]},
-        {"request": {"messages": ASKED}, "response": A},
         {"request": {"messages": ASKED}, "output": completion(A)},
         {"request": {"prompt": Q}, "response": {"response": A, "done": 1, "done_reason": "stop"}},
         {"request_body": json.dumps({"messages": ASKED}), "response_body": completion(A)},

@@ -56,7 +56,6 @@ def same(folder, record, other, **data):
         {"input": {"messages": talk(Q)}, "output": talk(Q, A)[1]},
         {"input": Q, "output": output(A)},
         {"text": Q, "response": A},
-        {"request": Q, "response": A},
         {"request": json.dumps({"input": Q}), "response": json.dumps(anthropic(A))},
         {"request": {"messages": talk(Q)}, "response": anthropic_stream(A)},
         {

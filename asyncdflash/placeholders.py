@@ -1,0 +1,70 @@
+"""Texts that a log stores where it has no prompt or no reply: redaction marks and error messages.
+
+Only a whole text counts. One that quotes such a mark or message among other words is kept.
+"""
+
+import re
+from http import HTTPStatus
+
+from asyncdflash.errors import InputError
+
+_LONGEST_MARK = 120  # characters
+_REMOVED = (
+    r"(?:redact|mask|scrub|omit|filter|censor|saniti[sz]|anonymi[sz]|truncat|remov|delet|suppress"
+    r"|encrypt|strip|elid|withh|hidden|sensitive|not[ _-](?:logged|stored|recorded|captured))"
+)
+_REDACTED = re.compile(
+    # "[FILTERED]", "<content omitted>", "__REDACTED__"
+    rf"[\[<({{*_#]+(?:[\w:-]+[ _]){{0,3}}{_REMOVED}[^\[\]<>\n]*[\]>)}}*_#]"
+    # "REDACTED", "redacted-by-gateway", "Content redacted for privacy"
+    r"|(?:[a-z]+[_-]|(?:content|message|prompt|input|output|response|text) )?redacted"
+    r"(?:[_-][\w-]+| (?:by|for|due to) [\w -]+)?"
+    r"|(?:masked|scrubbed|hidden|removed|filtered|omitted)[_-]by[_-][\w-]+"
+    r"|\*{3,}|█+|\[object Object\]",
+    re.IGNORECASE,
+)
+
+_PHRASE = "|".join(
+    [re.escape(status.phrase) for status in HTTPStatus if status >= 400] + ["Gateway Time-out"]
+)
+# Others, such as "Not Found" and "Conflict", are also ordinary replies.
+_PHRASE_ALONE = (
+    "Internal Server Error|Bad Gateway|Service (?:Temporarily )?Unavailable|Gateway Time-?out"
+    "|Too Many Requests|Bad Request|Request Time(?:out|d out)|Rate limit exceeded"
+)
+_ERROR = re.compile(
+    # "Bad Gateway", "HTTP/1.1 503 Service Unavailable", "Error: Internal Server Error"
+    rf"(?:error:? )?(?:HTTP\S* )?(?:[45]\d\d[ :-]+(?:{_PHRASE})|{_PHRASE_ALONE})\.?"
+    r"|upstream (?:connect error|request timeout|timed out)\b.*|no healthy upstream"
+    # A proxy's error page.
+    rf"|<(?:!doctype|html).{{0,400}}<title>[45]\d\d (?:{_PHRASE})</title>.*"
+    # What the clients of OpenAI's API raise, and the body that they raise it for.
+    r"|error code: [45]\d\d\b.*"
+    r"|(?:\w+\.)*(?:API\w*|RateLimit|InternalServer|BadRequest|ServiceUnavailable)Error: .*"
+    r'|\{\s*"error":\s*\{\s*"(?:message|code|type)":.*\}|\{\s*"object":\s*"error".*\}',
+    re.IGNORECASE | re.DOTALL,
+)
+# Where a status says that the request failed, such a word in a short text is enough.
+_LONGEST_ERROR = 300  # characters
+_ERROR_WORD = re.compile(
+    rf"error|fail|time[d -]*out|unavailable|exceed|overload|denied|refused|invalid|{_PHRASE}",
+    re.IGNORECASE,
+)
+_ASKS_ABOUT_ERRORS = re.compile(r"\b(?:http|status|errors?|exception|[45]\d\d)\b", re.IGNORECASE)
+
+
+def refuse_redacted(text: str) -> None:
+    """Raise InputError if the whole text is a mark for content that was taken out."""
+    text = text.strip()
+    if len(text) <= _LONGEST_MARK and _REDACTED.fullmatch(text):
+        raise InputError("a redaction mark in the place of a prompt or a reply")
+
+
+def is_error_message(reply: str, prompt: str, has_failed: bool = False) -> bool:
+    """Whether a reply is a server's error message, and the prompt did not ask about one.
+
+    `has_failed` says that a status beside the reply may be that of a failed request.
+    """
+    reply = reply.strip()
+    is_hinted = has_failed and len(reply) <= _LONGEST_ERROR and _ERROR_WORD.search(reply)
+    return bool(is_hinted or _ERROR.fullmatch(reply)) and not _ASKS_ABOUT_ERRORS.search(prompt)
