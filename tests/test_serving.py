@@ -83,9 +83,7 @@ def test_every_runtime_is_told_what_training_was(tmp_path):
     assert json.loads(value_of("--lora-modules", vllm)) == {"name": "adapter", "path": str(adapter)}
     assert value_of("--max-lora-rank", vllm) == "64"
     assert value_of("--lora-paths", sglang) == f"adapter={adapter}"
-    assert (
-        llama.splitlines()[0] == "hf download org/target --revision v2 --local-dir target-download"
-    )
+    assert llama.startswith("hf download org/target --revision v2 ")
     assert "hf download org/drafter --local-dir" in llama
     assert value_of("convert_lora_to_gguf.py", llama) == str(adapter)
     assert value_of("--lora", llama) == "adapter.gguf"
@@ -100,6 +98,11 @@ def test_every_runtime_is_told_what_training_was(tmp_path):
         ("qwen2", {}, ["vLLM"]),
         ("lfm2", {}, ["SGLang", "llama.cpp"]),
         ("gemma3_text", {}, []),
+        ("gemma", {}, []),
+        ("gpt_neox", {}, []),
+        ("mistral3", {}, ["vLLM"]),
+        ("kimi_k25", {}, ["vLLM", "SGLang"]),
+        ("qwen3", {"model_type": "dflash", "target_num_hidden_layers": 6}, []),
         ("gpt_oss", {"attention_bias": True}, ["vLLM", "SGLang"]),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, ["vLLM", "SGLang"]),
         ("qwen3", {"speculators_model_type": "dflash"}, ["vLLM"]),
@@ -159,7 +162,7 @@ def test_a_drafter_draws_where_its_slots_follow_each_other(
     switches = '"draft_sample_method": "probabilistic"', "--spec-draft-sampling probabilistic"
     commands = serving_for_card(settings, drafter, 4).items()
     titles = [title for title, command in commands if any(x in command for x in switches)]
-    assert ", ".join(titles).replace(" or newer", "") == drawing
+    assert ", ".join(title.partition(" or newer")[0] for title in titles) == drawing
 
 
 @pytest.mark.anyio

@@ -22,11 +22,17 @@ def published_layout(stored: dict[str, Any]) -> dict[str, Any]:
     """Any trainer's `config.json`, with the keys that the runtimes read."""
     if "speculators_model_type" in stored:
         return _from_speculators(stored)
-    if (own := StoredKeys.of(stored)).get("projector_type") == "dspark":  # It is ModelOpt's.
+    if "target_num_hidden_layers" in stored:
+        # TorchSpec's num_target_layers counts the taps, and this key the target's layers.
+        stored = stored | {"num_target_layers": stored["target_num_hidden_layers"]}
+    own = StoredKeys.of(stored)
+    if own.get("projector_type") == "dspark":  # ModelOpt and SpecForge mark a DSpark so.
         confident = own.switch("use_confidence_head")
         keys = dict.fromkeys(("enable_confidence_head", "confidence_head_with_markov"), confident)
         keys["sample_from_anchor"] = own.get("shift_label", True)
         return keys | stored | {"architectures": [_ARCHITECTURES["dspark"]]}
+    if stored.get("architectures") == ["DSparkDraftModel"]:  # SpecForge's name for it.
+        return stored | {"architectures": [_ARCHITECTURES["dspark"]]}
     return stored
 
 

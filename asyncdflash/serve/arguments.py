@@ -12,21 +12,26 @@ PLACEHOLDERS = ("TARGET", "DRAFTER", "ADAPTER", "TEMPLATE")
 
 def shared_flags(served: Served) -> list[str]:
     """The flags that vLLM and SGLang spell alike."""
-    return (
-        flags(
-            {
-                "--revision": served.revision,
-                "--tensor-parallel-size": served.gpus > 1 and str(served.gpus),
-                "--chat-template": served.chat_template and located(served.chat_template),
-                "--default-chat-template-kwargs": served.template_args
-                and as_json(served.template_args),
-            }
-        )
-        + ["--trust-remote-code"] * served.trust_remote_code
-    )
+    words = []
+    if served.revision:
+        words += ["--revision", served.revision]
+    if served.dtype != "bfloat16":
+        # The drafter takes the target's dtype, and its activations can overflow in float16.
+        # SGLang also runs a float32 target in float16.
+        words += ["--dtype", "bfloat16"]
+    if served.gpus > 1:
+        words += ["--tensor-parallel-size", str(served.gpus)]
+    if served.chat_template:
+        words += ["--chat-template", located(served.chat_template)]
+    if served.template_args:
+        words += ["--default-chat-template-kwargs", as_json(served.template_args)]
+    if served.trust_remote_code:
+        words.append("--trust-remote-code")
+    return words
 
 
 def flags(values: dict[str, Any]) -> list[str]:
+    """Each flag that has a value, followed by that value."""
     return [word for flag, value in values.items() if value for word in (flag, value)]
 
 
