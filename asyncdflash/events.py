@@ -67,47 +67,51 @@ class Skipped:
 
 @dataclass(frozen=True, kw_only=True)
 class Census:
-    """What the data holds. Replies that the target has yet to write are not in the token counts.
-
-    `files` has the records of each file that was read, and `passed_over` the reason for each file,
-    or part of one, that was not. `ignored_keys` are those of records that nothing was taken from.
-    `prompt_tokens` are those of the first prompts of the conversations `to_regenerate`.
-    """
+    """What the data holds. Replies that the target has yet to write are not in the token counts."""
 
     records: int
+    # Samples that are ready to train on, with their tokens.
     samples: int
     tokens: int
     trained_tokens: int
+    # Conversations whose replies the target will write.
     to_regenerate: int
     held_out: int
+    # Records that are longer than `data.max_length`, and lose their end.
     cut: int
     skipped: tuple[Skipped, ...]
+    # Each file that was read, with its number of records.
     files: tuple[tuple[str, int], ...] = ()
+    # Each file, or part of one, that was not read, with the reason.
     passed_over: tuple[tuple[str, str], ...] = ()
+    # The keys of records that nothing was taken from.
     ignored_keys: tuple[str, ...] = ()
+    # The tokens in the first prompts of the conversations `to_regenerate`.
     prompt_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """Estimates of a whole job on cards of the kind `gpu`, or on the CPU, and what they rest on.
+    """Estimates for a whole job. Sizes are in GiB."""
 
-    `tokens` are an epoch's, with the `reply_tokens` of regeneration. `disk` by content, `memory`
-    by device and a card's `capacity` are in GiB. `seconds` is by stage, and empty without a basis.
-    Then `proportions` has each long stage's rough share of the time, unless it is in minutes.
-    """
-
+    # The kind of GPU and the memory of one, or None for the CPU.
     gpu: str | None
     capacity: float | None
     precision: str
+    # The tokens of an epoch, and how many of them regeneration has yet to write.
     tokens: int
     reply_tokens: int
     steps: int | None
     step_tokens: int
+    # By content.
     disk: dict[str, float]
+    # By device.
     memory: dict[str, float]
+    # By stage. It is empty where no measurement supports an estimate.
     seconds: dict[str, float]
+    # What the estimates assume, in sentences.
     basis: tuple[str, ...]
+    # Without `seconds` and `train.minutes`: each long stage's rough share of the time.
     proportions: dict[str, float] = field(default_factory=dict)
 
 
@@ -122,21 +126,21 @@ class BreakEven:
 
 @dataclass(frozen=True, kw_only=True)
 class Checked(Event):
-    """The data and the target's configuration have been read.
-
-    `example` is one sample as runs of (text, whether it is trained); `memory` is the plan in GiB,
-    by part. `runtimes` says of each whether it can serve this drafter for this target, and why not.
-    `server_command` starts a server that `target.server` can name. `target_mode` foresees whether
-    the target packs, is compiled and is captured, and why not.
-    """
+    """The data and the target's configuration have been read."""
 
     census: Census
+    # One sample, as runs of (text, whether it is trained).
     example: tuple[tuple[str, bool], ...]
+    # The memory plan in GiB, by part.
     memory: dict[str, float]
     cost: Cost | None = None
+    # By runtime: whether it can serve this drafter for this target, and why not.
     runtimes: dict[str, str] = field(default_factory=dict)
+    # The command that starts a server for `target.server`.
     server_command: str | None = None
+    # Whether the target is expected to pack, compile and use CUDA graphs, and why not.
     target_mode: str = ""
+    # What a drafter must reach to pay, and a sentence on the hardware and lengths assumed.
     break_even: tuple[BreakEven, ...] = ()
     break_even_basis: str = ""
 
@@ -158,18 +162,13 @@ class Generated(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Planned(Event):
-    """The shape of training, with every default that follows from the target and the data.
+    """The shape of training, with every default that follows from the target and the data."""
 
-    On a stream of samples, `samples` is 0, and `steps` is None unless it is set. With
-    `train.minutes`, `steps` is a first estimate, and each `Stepped` has the latest.
-    `target_mode` says whether the target packs, is compiled and is captured, and why not.
-    `cut` is the share of the samples that a limit has cut short, except on a stream.
-    `curriculum` is the share of the steps, from the first, with twice the `anchors` in blocks of
-    half the size. If it `distills`, the labels are the target's distribution.
-    """
-
+    # None on a stream, unless it is set. With `train.minutes`, each `Stepped` has a newer estimate.
     steps: int | None
+    # The steps that were taken before this start.
     first_step: int
+    # 0 on a stream.
     samples: int
     row_length: int
     rows_per_step: int
@@ -177,34 +176,37 @@ class Planned(Event):
     lr: float
     parameters: int
     graphs: str
+    # Whether the target packs, is compiled and uses CUDA graphs, and why not.
     target_mode: str = ""
     sliding_window: int | None = None
+    # The share of the samples that a limit has cut short. On a stream, see `Received.cut`.
     cut: float | None = None
+    # The share of the steps, from the first, with twice the `anchors` in blocks of half the size.
     curriculum: float = 0
+    # Whether the labels are the target's distribution, and not its tokens.
     distills: bool = False
     weight_decay: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stepped(Event):
-    """One update is done. Steps count from 1.
-
-    `loss` is the weighted mean cross-entropy, and `acceptance` is 1 + the mean number of leading
-    slots that the drafter got right on the step's own blocks. A step that is not `applied` had a
-    non-finite gradient and changed nothing. `metrics` has any others that the variant reports.
-    The blocks of a `halved` step have half the size, by `train.curriculum`.
-    """
+    """One update is done. Steps count from 1."""
 
     step: int
     steps: int | None
+    # The weighted mean cross-entropy.
     loss: float
+    # 1 + the mean number of leading slots that the drafter got right, on the step's own blocks.
     acceptance: float
     lr: float
     grad_norm: float
     tokens: int
     seconds: float
+    # False if the gradient was not finite, so that the step changed nothing.
     applied: bool
+    # Any other metrics that the drafter's variant reports.
     metrics: dict[str, float] = field(default_factory=dict, hash=False)
+    # Whether the blocks had half the size, by `train.curriculum`.
     halved: bool = False
 
 
@@ -252,8 +254,9 @@ class Checkpointed(Event):
 class Exported(Event):
     """`drafter` is a complete folder, ready to serve.
 
-    A first drafter is `improved`. Any other is if, on the same prompts, it beat the last improved
-    one or, before there is one, the drafter that its run began with.
+    `improved` says whether to publish it. The first drafter of a run from scratch is improved.
+    Any other must beat, on the same prompts, its run's last improved export and the drafters that
+    the run continues. An export from before the curriculum's blocks grew is never improved.
     """
 
     step: int
@@ -286,22 +289,23 @@ class ExpectedSpeedup:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Another drafter on the same prompts, whose `role` is origin, best export or compared.
+    """Another drafter, measured on the same prompts."""
 
-    `difference` is the measured drafter's acceptance length less this one's, with its 95% interval.
-    It was read from `folder`, which for an origin is the run's own copy. `trained_on` counts the
-    prompts that a compared one is known to have been trained on.
-    """
-
+    # The user's name for it, and where it was read from. A run keeps its own copy of its origin.
     drafter: str
     folder: str
+    # "origin": the drafter that the run began with. "ancestor": an earlier one of the same chain.
+    # "best export": the run's last improved export. "compared": one of `eval.compare`.
     role: str
     block_size: int
     acceptance: Acceptance
+    # The measured drafter's acceptance length minus this one's, and its 95% interval.
     difference: float
     low: float | None
     high: float | None
+    # How many of the prompts a compared drafter is known to have been trained on.
     trained_on: int = 0
+    # As in `Evaluated`.
     acceptance_by_position: tuple[float, ...] = ()
     by_concurrency: tuple[ExpectedSpeedup, ...] = ()
 
@@ -320,59 +324,67 @@ class PromptResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluated(Event):
-    """An exported drafter was measured by speculative decoding, beside plain decoding.
-
-    `acceptance_length` is the tokens gained per verification, the target's own included.
-    `acceptance_by_position[k]` is the share of verifications that accepted proposal k + 1.
-    `local_speedup` and `best_block_size` are by our own decoding loop, and are no serving figures.
-    A best block size of 1 says that plain decoding is the fastest.
-    `identical` is the share of outputs that equal plain decoding's; None if they were sampled.
-    If they were, `drafting` says how the drafter picked its tokens: greedy or probabilistic.
-    A run's last result has the `cut` of its `Planned`.
-    `step` is that of the export, in a run. `trained_on` counts the prompts that it is known to
-    have been trained on. With taps from a server nothing is timed.
-
-    A command's last result also has the fields from `verdict` on: `seconds` by stage, the
-    `serving` commands by runtime, and the page in `report`, if one was written. If another
-    drafter is to be served in this one's place, `serve_instead` names it, as do the commands.
-    """
+    """An exported drafter was measured by speculative decoding. docs/decoding.md says how."""
 
     target: str
     drafter: Path
+    # The tokens of one verification: the draft tokens, and the target's own.
     block_size: int
     prompts: int
+    # The tokens gained per verification, the target's own included.
     acceptance_length: float
+    # Item k is the share of verifications that accepted draft token k + 1.
     acceptance_by_position: tuple[float, ...]
     acceptance: Acceptance
     acceptance_by_context: dict[str, Acceptance]
     acceptance_by_source: dict[str, Acceptance]
+    # The best number of draft tokens at each load, and the speed-up to expect of a server.
+    by_concurrency: tuple[ExpectedSpeedup, ...] = ()
+    # A sentence on the hardware and the lengths that `by_concurrency` assumes.
+    by_concurrency_basis: str = ""
+    # These three time one sequence in our own loop, and are no serving figures. They are None
+    # with `target.server`. A best block size of 1 means that plain decoding is the fastest.
     best_block_size: int | None
     local_speedup: float | None
+    local_speedup_range: tuple[float, float] | None = None
+    # The share of greedy outputs that equal those of plain decoding. None if they were sampled.
     identical: float | None
     device: str
-    local_speedup_range: tuple[float, float] | None = None
     method: str = "speculative decoding"
+    # If the target sampled, how the drafter picked its tokens: "greedy" or "probabilistic".
+    drafting: str | None = None
+    # In a run, the step of the export that was measured.
     step: int | None = None
+    # How many of the prompts the drafter is known to have been trained on.
     trained_on: int = 0
     comparisons: tuple[Comparison, ...] = ()
     by_prompt: tuple[PromptResult, ...] = ()
+
+    # Only a command's last result has the following fields.
     verdict: str = ""
     next_step: str = ""
     notices: tuple[str, ...] = ()
+    # By stage.
     seconds: dict[str, float] = field(default_factory=dict)
+    # The serving commands by runtime, and the `serve.concurrency` that they were chosen for.
     serving: dict[str, str] = field(default_factory=dict)
-    report: Path | None = None
-    drafting: str | None = None
-    cut: float | None = None
+    serve_concurrency: int | None = None
+    # The folder of a better drafter, which the commands then serve in this one's place.
     serve_instead: str | None = None
-    by_concurrency: tuple[ExpectedSpeedup, ...] = ()
-    by_concurrency_basis: str = ""
+    # The page, if one was written.
+    report: Path | None = None
+    # In a run: the records or live samples that it read, and those that it could not use.
+    # The causes have their details only with `report.examples`.
+    records: int = 0
     skipped: tuple[Skipped, ...] = ()
+    # In a run, the share of the trained samples that a limit cut short.
+    cut: float | None = None
 
     @property
     def serving_block_size(self) -> int:
-        """The fastest, or else the one that was measured."""
-        return size if (size := self.best_block_size or 1) > 1 else self.block_size
+        """The largest block that `by_concurrency` uses, or else the one that was measured."""
+        draft_tokens = max((row.draft_tokens for row in self.by_concurrency), default=0)
+        return draft_tokens + 1 if draft_tokens else self.block_size
 
     @property
     def speedup_is_reliable(self) -> bool:

@@ -1,34 +1,61 @@
-"""What `check` shows of the cost."""
+"""What `check` shows of the cost of training a drafter, and of serving it."""
+
+from collections.abc import Sequence
 
 from asyncdflash.cli.log import duration
-from asyncdflash.events import Cost
+from asyncdflash.events import BreakEven, Cost
 
 
 def sections(cost: Cost) -> dict[str, dict[str, str]]:
-    """Rows by heading."""
-    where = f"{len(cost.memory)} x {cost.gpu}" if cost.gpu else "the CPU"
-    sizes = {
-        "tokens in an epoch": f"{cost.tokens:,}",
-        "to be written": f"{cost.reply_tokens:,}",
-        "tokens in a step": f"{cost.step_tokens:,}",
-        "steps": f"{cost.steps:,}" if cost.steps else "by train.minutes",
-    }
-    memory = {
-        device + " (does not fit)" * (device != "cpu" and size > (cost.capacity or size)): size
-        for device, size in cost.memory.items()
-    }
-    each = f", of {cost.capacity:g} each" if cost.capacity else ""
+    """The rows of the estimate, by heading."""
+    devices = len(cost.memory)
+    machine = f"{devices} x {cost.gpu}" if cost.gpu else "the CPU"
+    capacity = f", of {cost.capacity:g} each" if cost.capacity else ""
     found = {
-        f"Estimate for {where}, in {cost.precision}": sizes,
-        "Disk, in GiB": {name: f"{size:.2f}" for name, size in _summed(cost.disk).items()},
-        f"Memory by device, in GiB{each}": {name: f"{size:.1f}" for name, size in memory.items()},
+        f"Estimate for {machine}, in {cost.precision}": {
+            "tokens in an epoch": f"{cost.tokens:,}",
+            "to be written": f"{cost.reply_tokens:,}",
+            "tokens in a step": f"{cost.step_tokens:,}",
+            "steps": f"{cost.steps:,}" if cost.steps else "by train.minutes",
+        },
+        "Disk, in GiB": {name: f"{size:.2f}" for name, size in _with_total(cost.disk).items()},
+        f"Memory by device, in GiB{capacity}": _memory(cost),
     }
-    if seconds := _summed(cost.seconds):
-        times = {stage: duration(spent) for stage, spent in seconds.items()}
-        hours = len(cost.memory) * seconds["in all"] / 3600
-        found["Time, in hours:minutes:seconds"] = times | {"GPU hours": f"{hours:,.2f}"}
+    if cost.seconds:
+        times = {stage: duration(spent) for stage, spent in _with_total(cost.seconds).items()}
+        times["GPU hours"] = f"{devices * sum(cost.seconds.values()) / 3600:,.2f}"
+        found["Time, in hours:minutes:seconds"] = times
     return found
 
 
-def _summed(parts: dict[str, float]) -> dict[str, float]:
+def break_even_table(points: Sequence[BreakEven]) -> list[tuple[str, ...]]:
+    """A header, and a row for each concurrency with a column for each number of draft tokens."""
+    concurrencies = sorted({point.concurrency for point in points})
+    draft_tokens = sorted({point.draft_tokens for point in points})
+    cells = {(point.concurrency, point.draft_tokens): _break_even(point) for point in points}
+    names = [
+        f"{count} draft token" if count == 1 else f"{count} draft tokens" for count in draft_tokens
+    ]
+    table = [("Clients", *names)]
+    for concurrency in concurrencies:
+        row = [cells.get((concurrency, count), "") for count in draft_tokens]
+        table.append((str(concurrency), *row))
+    return table
+
+
+def _break_even(point: BreakEven) -> str:
+    # A verification gains at most its draft tokens and one token of the target's own.
+    is_reachable = point.acceptance_length < point.draft_tokens + 1
+    return f"{point.acceptance_length:.2f}" if is_reachable else "never pays"
+
+
+def _memory(cost: Cost) -> dict[str, str]:
+    rows = {}
+    for device, size in cost.memory.items():
+        is_too_large = device != "cpu" and cost.capacity and size > cost.capacity
+        rows[f"{device} (does not fit)" if is_too_large else device] = f"{size:.1f}"
+    return rows
+
+
+def _with_total(parts: dict[str, float]) -> dict[str, float]:
     return parts | {"in all": sum(parts.values())} if parts else {}

@@ -29,7 +29,7 @@ def duration(seconds: float) -> str:
 
 
 class Tolerant(io.TextIOBase, TextIO):
-    """A stream whose reader may be gone, as after a hang-up: the run has yet to save."""
+    """A stream that ignores write errors, so that a run can still save after a hang-up."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -89,7 +89,8 @@ def render_for_terminal(logger: WrappedLogger, level: str, fields: EventDict) ->
         line.append(f" {printable(fields.pop('message'))}")
     for name, value in fields.items():
         if name.endswith("seconds_left"):
-            name, value = name.replace("seconds_", ""), duration(value)
+            name = name.replace("seconds_", "")
+            value = duration(value)
         line.append(f" {name}=", "dim").append(_readable(value))
     return (line,), {}
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from rich import progress
@@ -10,17 +10,18 @@ from rich.console import Console
 from structlog.typing import FilteringBoundLogger
 
 from asyncdflash.cli.log import duration
-from asyncdflash.events import Checked, Cost, Evaluated, Event, Notice, Progress, Stepped
+from asyncdflash.events import Census, Checked, Cost, Evaluated, Event, Notice, Progress, Stepped
 
 _SECONDS_BETWEEN_LINES = 15
 # The rest of a step's fields are in metrics.jsonl.
-_OF_A_STEP = ("event", "step", "steps", "loss", "acceptance", "lr", "grad_norm")
+_LOGGED_STEP_FIELDS = ("event", "step", "steps", "loss", "acceptance", "lr", "grad_norm")
+# The stages, with their units, during which the whole job's time left is shown.
 _LONG_STAGES = (("generate", "replies"), ("train", "steps"))
 
 
 @dataclass
 class _Stage:
-    """The stage in hand. Its rate counts from `first`, so work from before a resume does not."""
+    """The current stage. Its rate is measured from `first`, to leave out work before a resume."""
 
     first: Progress
     started: float
@@ -44,9 +45,10 @@ class Reporter:
     def __init__(
         self, log: FilteringBoundLogger, console: Console, now: Callable[[], float] = time.monotonic
     ) -> None:
-        self._log, self._now = log, now
+        self._log = log
+        self._now = now
         self._stage: _Stage | None = None
-        self._trained = 0  # tokens
+        self._trained_tokens = 0
         self._cost: Cost | None = None
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
@@ -78,61 +80,84 @@ class Reporter:
             case Progress():
                 self._advance(event, {name: value for name, value in fields.items() if value})
             case Stepped():
-                self._trained += event.tokens
-                at = Progress(
-                    stage="train",
-                    done=event.step,
-                    total=event.steps,
-                    unit="steps",
-                    tokens=self._trained,
-                )
-                metrics = f"loss {event.loss:.3f}", f"acceptance {event.acceptance:.2f}"
-                logged = {name: fields[name] for name in (*_OF_A_STEP, *event.metrics)}
-                self._advance(at, logged, *metrics)
+                self._step(event, fields)
             case Notice():
                 self._log.warning(**fields)
-            case Checked():  # Without the example: users' text stays out of logs.
+            case Checked():
                 self._cost = event.cost
-                skipped = fields["census"].pop("skipped")
-                self._log.info(fields["event"], **fields["census"])
-                for cause in skipped:
-                    self._log.warning("skipped", **cause)
+                self._log_census(event.census)
             case Evaluated():
                 self._log.info(fields["event"], acceptance_length=event.acceptance_length)
             case _:
                 self._log.info(**fields)
 
+    def _step(self, event: Stepped, fields: dict[str, Any]) -> None:
+        self._trained_tokens += event.tokens
+        at = Progress(
+            stage="train",
+            done=event.step,
+            total=event.steps,
+            unit="steps",
+            tokens=self._trained_tokens,
+        )
+        logged = {name: fields[name] for name in (*_LOGGED_STEP_FIELDS, *event.metrics)}
+        self._advance(at, logged, f"loss {event.loss:.3f}", f"acceptance {event.acceptance:.2f}")
+
+    def _log_census(self, census: Census) -> None:
+        """Users' text stays out of logs, so a skip is logged without the details of its cause."""
+        counts = asdict(census)
+        del counts["skipped"]
+        self._log.info("checked", **counts)
+        for each in census.skipped:
+            self._log.warning("skipped", cause=each.reason, count=each.count, places=each.places)
+
     def _advance(self, at: Progress, fields: dict[str, Any], *metrics: str) -> None:
+        """Log the `fields` if a line is due, and move the bar, which also shows the `metrics`."""
         now = self._now()
         stage = self._stage = self._enter(at, now)
-        left, rate = stage.seconds_left(now, at), stage.tokens_per_second(now, at)
-        whole = self._job_left(at, now - stage.started, left)
-        ended = at.done == at.total != stage.logged_done
-        if ended or now - stage.logged_at >= _SECONDS_BETWEEN_LINES:
-            stage.logged_at, stage.logged_done = now, at.done
-            pace = {"seconds_left": left, "job_seconds_left": whole, "tokens_per_second": rate}
-            fields |= {name: round(x) for name, x in pace.items() if x}
-            self._log.info(**fields)
-        count = f"{at.done:,}" if at.total is None else f"{at.done:,}/{at.total:,}"
-        status = [f"{count} {at.unit}"] if at.unit else []
-        if left:
-            job = f" (job: {duration(whole)})" if whole else ""
-            status.append(f"{duration(left)} left{job}")
-        status += [*metrics, f"{rate:,} tokens/s"] if rate else metrics
+        stage_left = stage.seconds_left(now, at)
+        job_left = self._job_seconds_left(at, now - stage.started, stage_left)
+        rate = stage.tokens_per_second(now, at)
+
+        has_just_ended = at.done == at.total and at.done != stage.logged_done
+        if has_just_ended or now - stage.logged_at >= _SECONDS_BETWEEN_LINES:
+            stage.logged_at = now
+            stage.logged_done = at.done
+            pace = {
+                "seconds_left": stage_left,
+                "job_seconds_left": job_left,
+                "tokens_per_second": rate,
+            }
+            self._log.info(**fields, **{name: round(x) for name, x in pace.items() if x})
+
+        status = []
+        if at.unit:
+            count = f"{at.done:,}" if at.total is None else f"{at.done:,}/{at.total:,}"
+            status.append(f"{count} {at.unit}")
+        if stage_left:
+            job = f" (job: {duration(job_left)})" if job_left else ""
+            status.append(f"{duration(stage_left)} left{job}")
+        status += metrics
+        if rate:
+            status.append(f"{rate:,} tokens/s")
         self._bar.update(stage.task, completed=at.done, total=at.total, status="  ".join(status))
 
-    def _job_left(self, at: Progress, spent: float, left: float | None) -> float | None:
-        """This stage at its pace, and the later ones by the estimate, or in proportion to it."""
+    def _job_seconds_left(self, at: Progress, spent: float, left: float | None) -> float | None:
+        """The time `left` of this stage, plus the estimate of the later stages."""
         if not (left and self._cost and (at.stage, at.unit) in _LONG_STAGES):
             return None
-        stages = self._cost.seconds or self._cost.proportions
-        if at.stage not in stages:
+        estimates = self._cost.seconds or self._cost.proportions
+        if at.stage not in estimates:
             return None
-        scale = 1 if self._cost.seconds else (spent + left) / stages[at.stage]
-        return left + scale * sum([*stages.values()][[*stages].index(at.stage) + 1 :])
+        stages = list(estimates)
+        later = sum(estimates[stage] for stage in stages[stages.index(at.stage) + 1 :])
+        if self._cost.seconds:
+            return left + later
+        # Proportions become seconds by this stage's own length.
+        return left + later * (spent + left) / estimates[at.stage]
 
     def _enter(self, at: Progress, now: float) -> _Stage:
-        """The stage that `at` is in. It starts anew when it counts something else."""
+        """The stage that `at` is in. A change of unit also starts a new one."""
         if stage := self._stage:
             if (stage.first.stage, stage.first.unit) == (at.stage, at.unit):
                 return stage

@@ -8,49 +8,25 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from asyncdflash.cli.cost import sections
+from asyncdflash.cli.cost import break_even_table, sections
 from asyncdflash.cli.log import duration, printable
 from asyncdflash.events import (
     Acceptance,
+    Census,
     Checked,
     Comparison,
     Evaluated,
     Exported,
     Finding,
     Generated,
+    Skipped,
 )
+from asyncdflash.serve.plan_text import PlanText
 
 
 def checked(result: Checked) -> RenderableType:
-    """The counts, what was read and what was not, one sample with its trained text, the memory."""
-    census = result.census
-    ready = {"tokens in them": census.tokens, "trained tokens": census.trained_tokens}
-    counts = {
-        "records read": census.records,
-        "samples ready": census.samples,
-        **(ready if census.samples else {}),
-        "to regenerate": census.to_regenerate,
-        **({"tokens in their prompts": census.prompt_tokens} if census.prompt_tokens else {}),
-        "held out": census.held_out,
-        "cut": census.cut,
-        "skipped": sum(skipped.count for skipped in census.skipped),
-    }
-    lines = [Text("Data", "bold"), *_aligned({name: f"{n:,}" for name, n in counts.items()})]
-    if census.files or census.passed_over:
-        lines.append(_heading("Files"))
-    lines += [_plain(f"  read: {name} ({count:,})") for name, count in census.files]
-    lines += [_plain(f"  passed over: {name} ({why})") for name, why in census.passed_over]
-    if census.ignored_keys:
-        lines += [
-            _heading("Ignored keys"),
-            _plain(f"  {', '.join(map(repr, census.ignored_keys))}"),
-        ]
-    if census.skipped:
-        lines.append(_heading("Skipped"))
-    for skipped in census.skipped:
-        more = ", ..." if skipped.count > len(skipped.places) else ""
-        lines.append(_plain(f"  {skipped.count:,}: {skipped.cause}"))
-        lines.append(_plain(f"    at {', '.join(skipped.places)}{more}"))
+    """What was read and what was not, one sample, the job's cost, and what serving it needs."""
+    lines = _census(result.census)
     if result.example:
         lines.append(_heading("One sample, with its trained text between ⟦ and ⟧"))
         runs = (
@@ -59,20 +35,22 @@ def checked(result: Checked) -> RenderableType:
         )
         lines.append(Text().join(runs))
     if result.target_mode:
-        lines += [_heading("Target"), _plain(f"  It {result.target_mode}.")]
-    if result.memory:
-        lines.append(_heading("Memory plan, in GiB"))
-        lines += _aligned({part: f"{size:.2f}" for part, size in result.memory.items()})
+        lines += _section("Target", [f"It {result.target_mode}."])
+    memory = {part: f"{size:.2f}" for part, size in result.memory.items()}
+    lines += _section("Memory plan, in GiB", _aligned(memory))
     if result.cost:
         for heading, rows in sections(result.cost).items():
-            lines += [_heading(heading), *_aligned(rows)]
-        lines += [_heading("Basis"), *(_plain(f"  {line}") for line in result.cost.basis)]
-    if result.runtimes:
-        lines.append(_heading("Runtimes that can serve it"))
-        lines += [_plain(f"  {name:<11}{answer}") for name, answer in result.runtimes.items()]
+            lines += _section(heading, _aligned(rows))
+        lines += _section("Basis", result.cost.basis)
+    if result.break_even:
+        lines += _section(
+            "Break-even: the tokens per verification above which a server gets faster",
+            [*_columns(break_even_table(result.break_even)), result.break_even_basis],
+        )
+    runtimes = [f"{name:<11}{answer}" for name, answer in result.runtimes.items()]
+    lines += _section("Runtimes that can serve it", runtimes)
     if result.server_command:
-        lines.append(_heading("Start target.server with"))
-        lines += [_plain(f"  {command}") for command in result.server_command.split("\n")]
+        lines += _section("Start target.server with", result.server_command.split("\n"))
     return Group(*lines)
 
 
@@ -96,7 +74,7 @@ def findings(found: Iterable[Finding]) -> RenderableType:
 
 
 def exported(result: Exported) -> RenderableType:
-    caveat = "" if result.improved else " It is not known to beat the drafter that it began from."
+    caveat = "" if result.improved else " It is not known to be an improvement."
     return _plain(
         f"{result.drafter} is the drafter after {result.step:,} steps.{caveat} Its README.md is "
         "its model card, and asyncdflash eval measures it."
@@ -115,91 +93,139 @@ def stopped(output: Path, step: int) -> str:
 
 
 def evaluated(result: Evaluated) -> RenderableType:
-    """The verdict and the next step, how good the drafter is, and the commands that serve it."""
-    rows = {
-        "acceptance length": f"{result.acceptance_length:.2f} tokens per verification, "
-        f"of at most {result.block_size}, on {result.prompts:,} prompts",
-        **({"95% interval": _interval(result.acceptance)} if result.acceptance.low else {}),
-        "accepted by position": _shares(result.acceptance_by_position),
-        **_groups("by context length", result.acceptance_by_context),
-        **_groups("by source", result.acceptance_by_source),
-        "measured by": result.method + f", with {result.drafting} drafting" * bool(result.drafting),
-        **_speed(result),
-    }
-    if result.identical is not None:
-        rows["identical outputs"] = f"{result.identical:.0%} equal those of plain decoding" + (
-            " (rounding lowers this in bf16)" if result.identical < 1 else ""
-        )
-    if result.step:
-        rows["steps"] = f"{result.step:,}"
-    if result.cut is not None:
-        rows["samples cut short"] = f"{result.cut:.1%} of those trained on"
-    if result.seconds:
-        stages = ", ".join(f"{name} {duration(x)}" for name, x in result.seconds.items() if x >= 1)
-        rows["time"] = duration(sum(result.seconds.values())) + f" ({stages})" * bool(stages)
-    rows["report"] = str(result.report or "none; --output DIR writes one")
-    lines = [_heading(result.verdict), _plain(f"Next: {result.next_step}")] * bool(result.verdict)
-    lines.append(_heading(f"Drafter {result.drafter} for {result.target}"))
-    lines += [_plain(f"  {name:<22}{value}") for name, value in rows.items()]
-    if result.comparisons:
-        lines.append(_heading("Other drafters, on the same prompts"))
-    for other in result.comparisons:
-        interval = "" if other.low is None else f" (95% interval: {_interval(other)})"
-        lines.append(
-            _plain(
-                f"  {other.drafter} ({other.role}): {other.acceptance.length:.2f}; "
-                f"difference: {other.difference:+.2f}{interval}"
-            )
-        )
-    if result.notices:
-        lines += [_heading("Notices"), *(_plain(f"  {notice}") for notice in result.notices)]
+    """The verdict and the next step, the plan by concurrency, the figures, and the commands."""
+    plan = PlanText.of_served(result)
     served = result.serve_instead or "it"
-    for runtime, command in result.serving.items():
-        lines.append(_heading(f"Serve {served} with {runtime}"))
-        lines += [_plain(f"  {line}") for line in command.split("\n")]
+    lines = []
+    if result.verdict:
+        lines += [_heading(result.verdict), _plain(f"Next: {result.next_step}")]
+    if plan.rows:
+        lines += _section(
+            f"Expected speed-up of a server with {served}",
+            [*_columns(plan.table()), result.by_concurrency_basis],
+        )
+    figures = [f"{name:<22}{value}" for name, value in _figures(result).items()]
+    lines += _section(f"Drafter {result.drafter} for {result.target}", figures)
+    lines += _section("Skipped records", _skipped(result.skipped))
+    lines += _section("Other drafters, on the same prompts", map(_compared, result.comparisons))
+    lines += _section("Notices", result.notices)
+
     if not result.serving:
         lines.append(_heading(f"No runtime can serve {served}; asyncdflash check says why"))
+    elif note := plan.commands_note():
+        lines.append(_heading(note))
+    for runtime, command in result.serving.items():
+        lines += _section(plan.command_heading(served, runtime), command.split("\n"))
     return Group(*lines)
 
 
-def _speed(result: Evaluated) -> dict[str, str]:
-    if (speedup := result.local_speedup) is None:
-        return {"speed": "not timed, as the target is on a server; asyncdflash bench gives it"}
-    return {
-        "local speed": f"{speedup:.2f}x that of plain decoding on {result.device}: "
-        f"{'a speed-up' if speedup > 1 else 'a slow-down'}",
-        "its range": _range(result),
-        "fastest block size": str(result.best_block_size)
-        if result.best_block_size != 1
-        else "none: plain decoding is faster",
-        "": "(by our own loop, which is no serving figure; asyncdflash bench gives one)",
+def _census(census: Census) -> list[Text]:
+    counts = {"records read": census.records, "samples ready": census.samples}
+    if census.samples:
+        counts["tokens in them"] = census.tokens
+        counts["trained tokens"] = census.trained_tokens
+    counts["to regenerate"] = census.to_regenerate
+    if census.prompt_tokens:
+        counts["tokens in their prompts"] = census.prompt_tokens
+    counts["held out"] = census.held_out
+    counts["cut"] = census.cut
+    counts["skipped"] = sum(skipped.count for skipped in census.skipped)
+
+    files = [f"read: {name} ({count:,})" for name, count in census.files]
+    files += [f"passed over: {name} ({why})" for name, why in census.passed_over]
+
+    lines = [Text("Data", "bold")]
+    lines += _indented(_aligned({name: f"{count:,}" for name, count in counts.items()}))
+    lines += _section("Files", files)
+    lines += _section("Ignored keys", [", ".join(map(repr, census.ignored_keys))])
+    lines += _section("Skipped", _skipped(census.skipped))
+    return lines
+
+
+def _skipped(causes: Iterable[Skipped]) -> list[str]:
+    lines = []
+    for skipped in causes:
+        lines.append(f"{skipped.count:,}: {skipped.cause}")
+        if skipped.places:
+            more = ", ..." if skipped.count > len(skipped.places) else ""
+            lines.append(f"  at {', '.join(skipped.places)}{more}")
+    return lines
+
+
+def _figures(result: Evaluated) -> dict[str, str]:
+    rows = {
+        "acceptance length": f"{result.acceptance_length:.2f} tokens per verification, "
+        f"with {result.block_size - 1} draft tokens, on {result.prompts:,} prompts"
     }
+    if result.acceptance.low is not None:
+        rows["95% interval"] = _interval(result.acceptance)
+    rows["accepted by position"] = " ".join(f"{x:.0%}" for x in result.acceptance_by_position)
+    if len(result.acceptance_by_context) > 1:
+        rows["by context length"] = _by_group(result.acceptance_by_context)
+    if len(result.acceptance_by_source) > 1:
+        rows["by source"] = _by_group(result.acceptance_by_source)
+    drafting = f", with {result.drafting} drafting" if result.drafting else ""
+    rows["measured by"] = result.method + drafting
+    if result.identical is not None:
+        rounding = " (rounding lowers this in bf16)" if result.identical < 1 else ""
+        share = f"{result.identical:.0%}"
+        rows["identical outputs"] = f"{share} equal those of plain decoding{rounding}"
+    if result.step:
+        rows["steps"] = f"{result.step:,}"
+    if result.records:
+        skipped = sum(each.count for each in result.skipped)
+        rows["records skipped"] = f"{skipped:,} of {result.records:,}"
+    if result.cut is not None:
+        rows["samples cut short"] = f"{result.cut:.1%} of those trained on"
+    if result.seconds:
+        rows["time"] = _time(result.seconds)
+    rows["report"] = str(result.report or "none; --output DIR writes one")
+    return rows
 
 
-def _range(result: Evaluated) -> str:
-    if result.local_speedup_range is None:
-        return "unknown, so that speed says little; a higher eval.limit gives one"
-    warning = "" if result.speedup_is_reliable else ": too wide for that speed to mean anything"
-    return "{:.2f}x to {:.2f}x".format(*result.local_speedup_range) + warning
+def _time(seconds: dict[str, float]) -> str:
+    total = duration(sum(seconds.values()))
+    stages = [f"{stage} {duration(spent)}" for stage, spent in seconds.items() if spent >= 1]
+    return f"{total} ({', '.join(stages)})" if stages else total
 
 
-def _interval(acceptance: Acceptance | Comparison) -> str:
-    return f"{acceptance.low:.2f} to {acceptance.high:.2f}"
+def _compared(other: Comparison) -> str:
+    interval = "" if other.low is None else f" (95% interval: {_interval(other)})"
+    return (
+        f"{other.drafter} ({other.role}): {other.acceptance.length:.2f}; "
+        f"difference: {other.difference:+.2f}{interval}"
+    )
 
 
-def _groups(title: str, groups: dict[str, Acceptance]) -> dict[str, str]:
-    """A row, if there is more than one group."""
-    lengths = ", ".join(f"{name}: {each.length:.2f}" for name, each in groups.items())
-    return {title: lengths} if len(groups) > 1 else {}
+def _interval(figure: Acceptance | Comparison) -> str:
+    return f"{figure.low:.2f} to {figure.high:.2f}"
 
 
-def _shares(shares: Sequence[float]) -> str:
-    return " ".join(f"{share:.0%}" for share in shares)
+def _by_group(groups: dict[str, Acceptance]) -> str:
+    return ", ".join(f"{name}: {acceptance.length:.2f}" for name, acceptance in groups.items())
 
 
-def _aligned(rows: dict[str, str]) -> list[Text]:
-    names, values = max(map(len, rows)), max(map(len, rows.values()))
-    return [_plain(f"  {name:<{names}}  {value:>{values}}") for name, value in rows.items()]
+def _aligned(rows: dict[str, str]) -> list[str]:
+    """The names aligned to the left, and their values to the right."""
+    name_width = max(map(len, rows), default=0)
+    value_width = max(map(len, rows.values()), default=0)
+    return [f"{name:<{name_width}}  {value:>{value_width}}" for name, value in rows.items()]
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table with every column aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
+
+
+def _section(heading: str, lines: Iterable[str]) -> list[Text]:
+    """A heading over indented lines, or nothing if all the lines are empty."""
+    body = _indented(filter(None, lines))
+    return [_heading(heading), *body] if body else []
+
+
+def _indented(lines: Iterable[str]) -> list[Text]:
+    return [_plain(f"  {line}") for line in lines]
 
 
 def _heading(text: str) -> Text:

@@ -1,4 +1,4 @@
-"""A command's last result: judged, with all that a reader needs, and written as its report."""
+"""A command's last result: add the verdict and the serving commands, and write the report."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +11,12 @@ from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Evaluated
 from asyncdflash.run.folder import write_report
 from asyncdflash.run.job import Job
-from asyncdflash.run.report import make_example, opening, render_page
+from asyncdflash.run.left_out import read_left_out, without_quotes
+from asyncdflash.run.report import Example, make_example, opening, render_page
 from asyncdflash.run.served import serving
 from asyncdflash.run.verdict import better_drafter, next_step, verdict
 
+# Replies that the page shows in full, under report.examples.
 _EXAMPLES = 3
 
 
@@ -26,26 +28,29 @@ async def conclude(
     drafted: Decoded,
     chat: Chat | None,
 ) -> Evaluated:
-    """Without a `folder` nothing is written. A live run gives no `chat`, and quotes no prompt."""
+    """Complete the result, and write its report if there is a `folder`.
+
+    A live run gives no `chat`.
+    """
     seconds = {stage: round(spent, 2) for stage, spent in job.timer.spent().items()}
 
     def work() -> Evaluated:
-        events = job.metrics.read() if result.step else []
-        earlier = [event["message"] for event in events if event["event"] == "notice"]
-        plans = [event for event in events if event["event"] == "planned"]
+        is_run = bool(result.step)
+        events = job.metrics.read() if is_run else []
+        earlier_notices = [event["message"] for event in events if event["event"] == "notice"]
+        run_to_continue = folder if chat else None
+
+        whole = with_serving(job, _with_left_out(job, result) if is_run else result)
         whole = replace(
-            with_serving(job, result),
-            verdict=verdict(result),
-            next_step=next_step(folder if chat else None, result, events),
-            notices=tuple(dict.fromkeys(earlier + job.notices)),
+            whole,
+            verdict=verdict(whole),
+            next_step=next_step(run_to_continue, whole, events),
+            notices=tuple(dict.fromkeys(earlier_notices + job.notices)),
             seconds=seconds,
-            cut=plans[-1].get("cut") if plans else None,
-            report=folder and folder / "report.html",
+            report=folder / "report.html" if folder else None,
         )
         if folder:
-            shown = zip(prompts[:_EXAMPLES], drafted.pieces, strict=False)
-            examples = [make_example(chat.decode, x.ids, y) for x, y in shown] if chat else []
-            openings = [opening(chat.decode, prompt) for prompt in prompts] if chat else []
+            examples, openings = _quotations(job, prompts, drafted)
             page = render_page(whole, events, examples, openings)
             write_report(folder, whole, page, conditions(job, prompts))
         return whole
@@ -54,6 +59,8 @@ async def conclude(
 
 
 def with_serving(job: Job, result: Evaluated) -> Evaluated:
+    """Add the commands that serve the drafter, or the better one that it was compared with."""
+    result = replace(result, serve_concurrency=job.settings.serve.concurrency)
     if other := better_drafter(result):
         commands = serving(job.settings, other.folder, other.block_size)
         return replace(result, serving=commands, serve_instead=other.folder)
@@ -62,8 +69,32 @@ def with_serving(job: Job, result: Evaluated) -> Evaluated:
 
 
 def conditions(job: Job, prompts: list[Prompt]) -> dict[str, Any]:
-    """All that a report's results depend on, given the checkpoint."""
-    return job.settings.eval.model_dump(mode="json", exclude={"every"}) | {
-        "prompts": f"{short_hash(repr([x[:2] for x in prompts]).encode()):016x}",
+    """All that a report depends on, given the checkpoint. A rerun with others writes it again."""
+    settings = job.settings
+    prompts_hash = short_hash(repr([prompt[:2] for prompt in prompts]).encode())
+    return settings.eval.model_dump(mode="json", exclude={"every"}) | {
+        "prompts": f"{prompts_hash:016x}",
         "precision": [str(job.targets.dtype), str(job.drafter_dtype)],
+        "concurrency": settings.serve.concurrency,
+        "examples": settings.report.examples,
     }
+
+
+def _with_left_out(job: Job, result: Evaluated) -> Evaluated:
+    left_out = read_left_out(job.settings.output)
+    skipped = left_out.skipped
+    if not job.settings.report.examples:
+        skipped = without_quotes(skipped)
+    return replace(result, records=left_out.records, skipped=skipped, cut=left_out.cut)
+
+
+def _quotations(
+    job: Job, prompts: list[Prompt], drafted: Decoded
+) -> tuple[list[Example], list[str]]:
+    """A few whole replies, and each prompt's first words. Without report.examples, neither."""
+    if not job.settings.report.examples:
+        return [], []
+    decode = Chat(job.settings, job.spec.tokenizer, job.vocabulary).decode
+    shown = zip(prompts[:_EXAMPLES], drafted.pieces, strict=False)
+    examples = [make_example(decode, prompt.ids, pieces) for prompt, pieces in shown]
+    return examples, [opening(decode, prompt) for prompt in prompts]

@@ -8,108 +8,87 @@ from statistics import fmean
 from typing import Any
 
 from asyncdflash.events import Comparison, Evaluated
+from asyncdflash.serve.plan_text import PlanText
 
-# Trained prompts are far ahead at this multiple of the held-out ones' accepted proposals, and
-# with this many more; a curve still rises while it ends by gaining this share in a quarter of it.
-_FAR_AHEAD, _LEAST_GAP, _RISING = 1.25, 0.2, 0.02
+# A drafter overfits if it has this many times more draft tokens accepted on trained prompts than
+# on held-out ones, and the two acceptance lengths differ by at least this gap.
+_OVERFIT_RATIO = 1.25
+_OVERFIT_GAP = 0.2
+# A curve is still rising if, at its end, it gains this share in a quarter of its length.
+_RISE_PER_QUARTER = 0.02
+# A shorter curve shows no trend.
 _FEWEST_POINTS = 8
-# Tokens per verification below which drafting cannot be expected to pay for its own passes.
-_USEFUL = 1.2
-_BENCH = "Serve it, and measure that server with asyncdflash bench."
+# Without a plan by concurrency, a lower acceptance length is taken not to pay.
+_USEFUL_ACCEPTANCE = 1.2
+
+_SERVE = "Serve it, and measure that server with asyncdflash bench."
 _TOO_WEAK = "It gains too little to be served. Train it on this target's replies to such prompts."
 
 
 def is_improved(result: Evaluated) -> bool:
-    """Whether it beat its origin, and no export of its own run beat it."""
+    """Whether it beat every earlier drafter of its chain, and no export of its own run beat it."""
     return not any(_wins(other) for other in result.comparisons if other.role != "compared")
 
 
 def better_drafter(result: Evaluated) -> Comparison | None:
-    """The one to serve in its place."""
-    return min(filter(_wins, result.comparisons), key=lambda x: x.difference, default=None)
+    """The best of the drafters that should be served in this one's place."""
+    winners = [other for other in result.comparisons if _wins(other)]
+    return min(winners, key=lambda other: other.difference, default=None)
 
 
 def verdict(result: Evaluated) -> str:
-    speed = ""
-    if result.local_speedup is not None and result.speedup_is_reliable:
-        speed = f", and decodes {result.local_speedup:.2f}x as fast in our own loop"
-        speed += ", which does not pay" * (result.local_speedup <= 1)
-    sentences = [f"It gains {result.acceptance_length:.2f} tokens per verification{speed}."]
+    """The expected speed-up, the acceptance length, and how the drafter compares with others."""
+    sentences = [
+        PlanText.of(result, result.serve_concurrency).headline(),
+        f"It gains {result.acceptance_length:.2f} tokens per verification with "
+        f"{result.block_size - 1} draft tokens.",
+    ]
     if result.trained_on:
         sentences.append(
-            f"That is too high: {result.trained_on} of {result.prompts} prompts were trained on."
+            f"These figures are too high: {result.trained_on} of {result.prompts} prompts were "
+            "trained on."
         )
-    return " ".join([*sentences, *map(_against, result.comparisons)])
+    sentences += [_against(other) for other in result.comparisons]
+    return " ".join(filter(None, sentences))
 
 
 def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, Any]]) -> str:
-    """`events` are those of a run's `metrics.jsonl`, and `run` its folder, if it is on files.
+    """One line of advice, and on a second line the command for it, if there is one.
 
-    A command to run comes on a second line.
+    `events` are those of a run's `metrics.jsonl`. `run` is its folder, if it can be continued.
     """
     if result.trained_on or any(other.trained_on for other in result.comparisons):
         return "Measure again, on prompts that were not trained on: set eval.path."
-    if best := better_drafter(result):
-        again = " To beat it, try a lower train.lr, or more data." * (best.role == "origin")
-        return f"Serve {best.folder} in its place.{again}"
-    if any(other.difference < 0 for other in result.comparisons):
+    if better := better_drafter(result):
+        return _prefer(better, result.serve_concurrency)
+    pays = _pays(result)
+    if pays and any(other.difference < 0 for other in result.comparisons):
         return "Serve either; to tell them apart, measure on more prompts: set eval.path."
-    # Both are at random anchors. Decoding's follow its misses, so its figure is not comparable.
-    trained, held_out = (
-        [x["acceptance"] for x in events if x["event"] == kind and x["acceptance"] is not None]
-        for kind in ("stepped", "estimated")
-    )
-    is_useful = result.acceptance_length >= _USEFUL
-    if not (run and trained):
-        return _BENCH if is_useful else _TOO_WEAK
-    command = f"asyncdflash run --continue-from {quote(str(run))}"
-    longer = f"{command} --train.steps {2 * len(trained)}"
-    if (whole := len(trained) - halved_steps(events)) <= 0:
-        return f"Train longer: it has learnt only the first half of its block.\n{longer}"
-    # The curves jump where the blocks grow, so the two parts that are compared lie after that.
-    parts = max(4, math.ceil(2 * len(trained) / whole))
-    # A gap alone says little: the two sets' replies differ, so there is one in a first epoch too.
-    if held_out and not _is_rising(held_out, parts):
-        seen, unseen = _last(trained, 10), _last(held_out, 10)
-        if seen - 1 > _FAR_AHEAD * (unseen - 1) and seen - unseen > _LEAST_GAP:
-            return (
-                f"Add data: at random anchors it gains {seen:.2f} on trained prompts, and "
-                f"{unseen:.2f} on held-out ones.\n{command} --data MORE"
-            )
-    curve = held_out if len(held_out) >= _FEWEST_POINTS else trained
-    if len(curve) < _FEWEST_POINTS:
-        why = "the run was very short"
-    elif _is_rising(curve, parts):
-        why = "its acceptance was still rising"
-    elif is_useful:
-        return f"Its acceptance has levelled off. {_BENCH}"
-    else:
-        return f"Add data: it has levelled off too low to be served.\n{command} --data MORE"
-    return f"Train longer: {why}.\n{longer}"
+    if run and _acceptance_curve(events, "stepped"):
+        return _advice_from_curves(run, events, pays)
+    return _SERVE if pays else _TOO_WEAK
 
 
 def halved_steps(events: Sequence[dict[str, Any]]) -> int:
-    return sum(bool(x.get("halved")) for x in events)
-
-
-def _is_rising(curve: list[float], parts: int) -> bool:
-    if len(curve) < _FEWEST_POINTS:
-        return False
-    size = max(1, len(curve) // parts)
-    last, before = fmean(curve[-size:]) - 1, fmean(curve[-2 * size : -size]) - 1
-    return last > (1 + _RISING * 4 * size / len(curve)) * before
-
-
-def _last(values: list[float], parts: int) -> float:
-    """The mean of the last of so many parts."""
-    return fmean(values[-max(1, len(values) // parts) :])
+    """The number of steps that the curriculum took with blocks of half the size."""
+    return sum(1 for event in events if event.get("halved"))
 
 
 def _wins(other: Comparison) -> bool:
-    """An origin keeps its place in a tie, and a compared drafter must be ahead beyond chance."""
     if other.role == "compared":
+        # The user's own choice of baseline must be ahead by more than chance.
         return not other.trained_on and other.high is not None and other.high < 0
-    return other.difference <= 0 if other.role == "origin" else other.difference < 0
+    if other.role == "best export":
+        return other.difference < 0
+    # An origin or an ancestor may be in service already, so it keeps its place in a tie.
+    return other.difference <= 0
+
+
+def _pays(result: Evaluated) -> bool:
+    plan = PlanText.of(result, result.serve_concurrency)
+    if plan.rows:
+        return not plan.does_not_pay
+    return result.acceptance_length >= _USEFUL_ACCEPTANCE
 
 
 def _against(other: Comparison) -> str:
@@ -119,11 +98,76 @@ def _against(other: Comparison) -> str:
             f"It cannot be compared with {name}, which was trained on {other.trained_on} of the "
             "prompts."
         )
-    if not other.difference:
+    if other.difference == 0:
         return f"It is no better than {name}."
-    is_clear = other.low is not None and other.high is not None and other.low * other.high > 0
+    direction = "better" if other.difference > 0 else "worse"
+    excludes_zero = other.low is not None and other.high is not None and other.low * other.high > 0
+    doubt = "" if excludes_zero else ", which may be chance"
     return (
-        f"It is {'better' if other.difference > 0 else 'worse'} than {name} "
-        f"({other.acceptance.length:.2f}), by {abs(other.difference):.2f}"
-        f"{'' if is_clear else ', which may be chance'}."
+        f"It is {direction} than {name} ({other.acceptance.length:.2f}), "
+        f"by {abs(other.difference):.2f}{doubt}."
     )
+
+
+def _prefer(better: Comparison, concurrency: int | None) -> str:
+    if PlanText.of(better, concurrency).does_not_pay:
+        advice = f"Keep {better.folder} in its place, though it is not expected to pay either."
+    else:
+        advice = f"Serve {better.folder} in its place."
+    if better.role in ("origin", "ancestor"):
+        advice += " To beat it, try a lower train.lr, or more data."
+    return advice
+
+
+def _advice_from_curves(run: Path, events: Sequence[dict[str, Any]], pays: bool) -> str:
+    # Both curves are at random anchors, so neither is comparable with the acceptance of decoding.
+    trained = _acceptance_curve(events, "stepped")
+    held_out = _acceptance_curve(events, "estimated")
+    command = f"asyncdflash run --continue-from {quote(str(run))}"
+    train_longer = f"{command} --train.steps {2 * len(trained)}"
+    add_data = f"{command} --data MORE"
+
+    full_block_steps = len(trained) - halved_steps(events)
+    if full_block_steps <= 0:
+        return f"Train longer: it has learnt only the first half of its block.\n{train_longer}"
+    # The curves jump where the blocks grow, so the two parts that are compared lie after that.
+    parts = max(4, math.ceil(2 * len(trained) / full_block_steps))
+
+    # A gap alone says little: the two sets' replies differ, so there is one in a first epoch too.
+    if held_out and not _is_rising(held_out, parts):
+        seen = _mean_of_last_tenth(trained)
+        unseen = _mean_of_last_tenth(held_out)
+        if seen - 1 > _OVERFIT_RATIO * (unseen - 1) and seen - unseen > _OVERFIT_GAP:
+            return (
+                f"Add data: at random anchors it gains {seen:.2f} on trained prompts, and "
+                f"{unseen:.2f} on held-out ones.\n{add_data}"
+            )
+
+    curve = held_out if len(held_out) >= _FEWEST_POINTS else trained
+    if len(curve) < _FEWEST_POINTS:
+        return f"Train longer: the run was very short.\n{train_longer}"
+    if _is_rising(curve, parts):
+        return f"Train longer: its acceptance was still rising.\n{train_longer}"
+    if pays:
+        return f"Its acceptance has levelled off. {_SERVE}"
+    return f"Add data: it has levelled off too low to be served.\n{add_data}"
+
+
+def _acceptance_curve(events: Sequence[dict[str, Any]], kind: str) -> list[float]:
+    values = (event["acceptance"] for event in events if event["event"] == kind)
+    return [value for value in values if value is not None]
+
+
+def _is_rising(curve: list[float], parts: int) -> bool:
+    """Compare the accepted draft tokens in the last two of so many equal `parts`."""
+    if len(curve) < _FEWEST_POINTS:
+        return False
+    size = max(1, len(curve) // parts)
+    last = fmean(curve[-size:]) - 1
+    before = fmean(curve[-2 * size : -size]) - 1
+    quarters = 4 * size / len(curve)
+    return last > (1 + _RISE_PER_QUARTER * quarters) * before
+
+
+def _mean_of_last_tenth(values: list[float]) -> float:
+    return fmean(values[-max(1, len(values) // 10) :])

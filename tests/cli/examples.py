@@ -2,7 +2,15 @@
 
 from pathlib import Path
 
-from asyncdflash.events import Acceptance, Census, Checked, Evaluated, Skipped, Stepped
+from asyncdflash.events import (
+    Acceptance,
+    Census,
+    Checked,
+    Evaluated,
+    ExpectedSpeedup,
+    Skipped,
+    Stepped,
+)
 
 CHECKED = Checked(
     census=Census(
@@ -44,6 +52,19 @@ EVALUATED = Evaluated(
     seconds={"load": 0.2, "train": 63},
     serving={"vLLM 0.29 or newer": f"vllm serve org/tiny --speculative-config {'x' * 80}"},
 )
+
+
+def plan(*rows):
+    """A plan by concurrency, from (clients, draft tokens, speed-up)."""
+    return tuple(
+        ExpectedSpeedup(concurrency=clients, draft_tokens=tokens, speedup=speedup)
+        for clients, tokens, speedup in rows
+    )
+
+
+# The drafter pays up to 64 clients.
+PLAN = plan((1, 3, 1.55), (4, 3, 1.5), (16, 2, 1.4), (64, 1, 1.125), (128, 0, 1), (256, 0, 1))
+NOTHING_PAYS = plan((1, 0, 1), (16, 0, 1), (256, 0, 1))
 
 
 def stepped(step: int, loss: float = 2.5) -> Stepped:

@@ -7,7 +7,7 @@ import structlog
 from rich.console import Console
 
 from asyncdflash.cli import log, progress
-from asyncdflash.events import Cost, Notice, Progress
+from asyncdflash.events import Cost, Notice, Progress, Skipped
 from tests.cli.examples import CHECKED, stepped
 
 
@@ -81,6 +81,12 @@ def test_the_log_has_the_skipped_records_but_none_of_the_text():
     assert counts["records"] == 12_000
     assert (skipped["level"], skipped["places"]) == ("warning", ["a.jsonl:4", "a.jsonl:9"])
     assert "private" not in output_of([(0, CHECKED)])
+
+
+def test_the_log_leaves_out_what_a_cause_quotes():
+    skipped = Skipped(cause="the chat template refuses it: private", count=1, places=("a:1",))
+    checked = replace(CHECKED, census=replace(CHECKED.census, skipped=(skipped,)))
+    assert lines_of([(0, checked)])[1]["cause"] == "the chat template refuses it"
 
 
 def test_a_terminal_gets_a_bar_and_text_that_stays_text(monkeypatch):

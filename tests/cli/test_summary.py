@@ -1,10 +1,12 @@
 import io
 from dataclasses import replace
 
+import pytest
 from rich.console import Console
 
 from asyncdflash.cli import summary
-from tests.cli.examples import CHECKED, EVALUATED
+from asyncdflash.events import BreakEven, Comparison
+from tests.cli.examples import CHECKED, EVALUATED, NOTHING_PAYS, PLAN, plan
 
 
 def shown(result) -> str:
@@ -22,26 +24,85 @@ def test_check_marks_the_trained_text_without_colour():
     assert "target weights  15.26" in text
 
 
-def test_the_summary_says_plainly_which_way_the_speed_went():
-    slower = shown(summary.evaluated(EVALUATED))
-    assert "1.75 tokens per verification" in slower
-    assert "0.74x that of plain decoding on cpu: a slow-down" in slower
-    assert "no serving figure" in slower
-    faster = shown(summary.evaluated(replace(EVALUATED, local_speedup=2.5, identical=None)))
-    assert "a speed-up" in faster
-    assert "identical" not in faster
+def rows_of(result):
+    return [line.split() for line in shown(result).splitlines()]
+
+
+def test_check_shows_the_break_even_by_load_and_draft_tokens():
+    points = [(1, 3, 1.2), (1, 15, 1.35), (256, 3, 4.5), (256, 15, 9)]
+    break_even = tuple(
+        BreakEven(concurrency=clients, draft_tokens=tokens, acceptance_length=length)
+        for clients, tokens, length in points
+    )
+    result = summary.checked(replace(CHECKED, break_even=break_even, break_even_basis="An H100."))
+    assert rows_of(result)[-4:] == [
+        ["Clients", "3", "draft", "tokens", "15", "draft", "tokens"],
+        ["1", "1.20", "1.35"],
+        ["256", "never", "pays", "9.00"],
+        ["An", "H100."],
+    ]
+    assert "Break-even" not in shown(summary.checked(CHECKED))
+
+
+def test_the_plan_leads_with_the_acceptance_at_each_rows_draft_tokens():
+    result = summary.evaluated(replace(EVALUATED, by_concurrency=PLAN, by_concurrency_basis="H100"))
+    rows = rows_of(result)
+    # 50%, 20% and 5% are accepted by position.
+    assert ["1", "3", "1.75", "1.55x"] in rows
+    assert ["16", "2", "1.70", "1.40x"] in rows
+    assert ["64", "1", "1.50", "1.12x"] in rows
+    assert ["128", "none", "-", "does", "not", "pay"] in rows
+    text = shown(result)
+    assert text.index("1.55x") < text.index("H100") < text.index("acceptance length")
+    assert "Serve it with vLLM" in text
+    assert f"{EVALUATED.local_speedup:.2f}" not in text
+
+
+def test_the_plan_shown_is_that_of_the_drafter_that_the_commands_serve():
+    origin = Comparison(
+        drafter="a",
+        folder="b/origin",
+        role="origin",
+        block_size=4,
+        acceptance=EVALUATED.acceptance,
+        difference=-1,
+        low=None,
+        high=None,
+        acceptance_by_position=(0.9, 0.6, 0.25),
+        by_concurrency=plan((1, 2, 2.25)),
+    )
+    result = replace(
+        EVALUATED, by_concurrency=NOTHING_PAYS, comparisons=(origin,), serve_instead="b/origin"
+    )
+    assert ["1", "2", "2.50", "2.25x"] in rows_of(summary.evaluated(result))
+    assert "Serve b/origin with vLLM" in shown(summary.evaluated(result))
+
+
+@pytest.mark.parametrize(
+    "rows, concurrency, note, heading",
+    [
+        (NOTHING_PAYS, None, "not expected to pay. Use these commands only to measure", "Try it"),
+        (PLAN, 100, "not expected to pay at 100 clients", "Try it"),
+        (PLAN, 1000, "not expected to pay at 1,000 clients", "Try it"),
+        (PLAN, 50, "These commands are for 50 clients", "Serve it"),
+        ((), None, "has not been estimated", "Serve it"),
+    ],
+)
+def test_no_command_is_printed_as_if_it_paid(rows, concurrency, note, heading):
+    result = replace(EVALUATED, by_concurrency=rows, serve_concurrency=concurrency)
+    text = shown(summary.evaluated(result))
+    assert text.index(note) < text.index(f"{heading} with vLLM")
+
+
+def test_the_summary_counts_skipped_records_and_cut_samples():
+    result = replace(EVALUATED, records=12_000, skipped=CHECKED.census.skipped, cut=0.125)
+    text = shown(summary.evaluated(result))
+    assert "7 of 12,000" in text
+    assert "7: no reply\n    at a.jsonl:4" in text
+    assert "12.5% of those trained on" in text
 
 
 def test_commands_stay_whole_on_a_narrow_screen():
     text = shown(summary.evaluated(EVALUATED))
     for command in EVALUATED.serving.values():
         assert all(line in text for line in command.splitlines())
-
-
-def test_a_speed_that_means_nothing_and_a_useless_drafter_are_called_so():
-    def said(**changes):
-        return shown(summary.evaluated(replace(EVALUATED, **changes)))
-
-    assert "0.80x to 1.90x: too wide" in said(local_speedup_range=(0.8, 1.9))
-    assert "too wide" not in said(local_speedup_range=(1.7, 1.9))
-    assert "none: plain decoding is faster" in said(best_block_size=1)

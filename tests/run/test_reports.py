@@ -1,7 +1,9 @@
 """What a run says of itself: estimates, the page and the trackers. And its time budget."""
 
+import base64
 import json
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -13,7 +15,7 @@ from asyncdflash.runtime import timer
 from asyncdflash.train import budget, validation
 from asyncdflash.train.pipeline import Pipeline
 from tests import tiny
-from tests.cli.examples import EVALUATED
+from tests.cli.examples import EVALUATED, NOTHING_PAYS, PLAN
 
 pytestmark = [pytest.mark.anyio, pytest.mark.plots]
 MARKUP = '</pre><script>alert("&amp;")</script><img src=x>'
@@ -41,6 +43,24 @@ def test_html_in_a_prompt_a_reply_or_a_files_name_stays_text():
     assert [link[:18] for link in links] == ["data:image/svg+xml"] * 2
 
 
+def test_the_page_leads_with_the_plan_as_a_plot_and_a_table():
+    result = replace(EVALUATED, by_concurrency=PLAN, by_concurrency_basis="On an H100.")
+    page = Page(render_page(result, []))
+    first_plot = next(attrs for tag, attrs in page.tags if tag == "img")
+    assert "speed-up" in first_plot["alt"]
+    svg = base64.b64decode(first_plot["src"].partition(",")[2]).decode()
+    assert all(f"<!-- {label} -->" in svg for label in ("1.55", "1.12", "256"))
+    # The cells of the row for 16 clients: 2 draft tokens, and 1 + 50% + 20% tokens gained.
+    assert page.text.index("".join(["16", "2", "1.70", "1.40x"])) < page.text.index("On an H100.")
+    assert "Serve it with vLLM" in page.text
+    assert "plain decoding" not in page.text
+
+
+def test_the_page_of_a_drafter_that_does_not_pay_says_so_above_its_commands():
+    text = Page(render_page(replace(EVALUATED, by_concurrency=NOTHING_PAYS), [])).text
+    assert text.index("not expected to pay") < text.index("Try it with vLLM")
+
+
 def test_an_example_marks_all_but_each_passs_last_token_and_splits_no_character():
     def decode(ids):
         return bytes(ids).decode(errors="replace")
@@ -54,7 +74,7 @@ async def test_a_run_reports_by_source_and_writes_its_page(make_settings, tmp_pa
     files = [tmp_path / "a.txt", tmp_path / "b.txt"]
     files[0].write_text("w1 w2\nw3 w4\n")
     files[1].write_text("w5 w6\n")
-    settings = make_settings(eval={"path": files, "limit": 3})
+    settings = make_settings(eval={"path": files, "limit": 3}, report={"examples": True})
     (evaluated,) = tiny.of(Evaluated, await tiny.run(settings))
     assert list(evaluated.acceptance_by_source) == list(map(str, files))
     assert (

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from asyncdflash import Comparison
-from asyncdflash.run.verdict import is_improved, next_step, verdict
-from tests.cli.examples import EVALUATED
+from asyncdflash.run.verdict import better_drafter, is_improved, next_step, verdict
+from tests.cli.examples import EVALUATED, NOTHING_PAYS, PLAN, plan
 
 RISING, LEVEL = np.linspace(1, 3, 100), np.minimum(np.linspace(1, 9, 100), 3)
 
@@ -52,6 +52,7 @@ def test_the_jump_at_a_curriculums_end_is_no_rise(slope, advice):
         (against("origin", 0.25), "better than its origin, other (1.50), by 0.25.", "bench", True),
         (against("origin", 0.02), "by 0.02, which may be chance", "bench", True),
         (against("origin", 0), "no better than", "Serve its/copy", False),
+        (against("ancestor", 0), "no better than its ancestor", "Serve its/copy", False),
         (against("best export", 0), "no better than", "bench", True),
         (against("best export", -0.1), "worse than its best export", "Serve its/copy", False),
         (against("compared", -0.1), "worse than other", "Serve its/copy", True),
@@ -64,6 +65,68 @@ def test_a_comparison_decides_the_verdict(result, said, advice, improved):
     assert said in verdict(result)
     assert advice in next_step(None, result, [])
     assert is_improved(result) == improved
+
+
+def test_a_drafter_must_beat_the_best_of_its_chain():
+    (origin,) = against("origin", 0.01).comparisons
+    (ancestor,) = against("ancestor", -0.36).comparisons
+    result = replace(EVALUATED, comparisons=(origin, ancestor))
+    assert not is_improved(result)
+    assert better_drafter(result) is ancestor
+    assert "worse than its ancestor" in verdict(result)
+
+
+@pytest.mark.parametrize(
+    "rows, concurrency, opening",
+    [
+        (
+            PLAN,
+            None,
+            "Expected speed-up: 1.55x at 1 client, 1.40x at 16 clients and 1.12x at 64 clients. "
+            "From 128 clients on, a server is faster without it.",
+        ),
+        (PLAN[:2], 3, "Expected speed-up: 1.55x at 1 client and 1.50x at 4 clients."),
+        (PLAN[:1], None, "Expected speed-up: 1.55x at 1 client."),
+        (
+            plan((1, 0, 1), (2, 0, 1), (4, 2, 1.1), (8, 0, 1)),
+            None,
+            "Expected speed-up: 1.10x at 4 clients. It does not pay at 1 client and 2 clients. "
+            "From 8 clients on, a server is faster without it.",
+        ),
+        (
+            NOTHING_PAYS,
+            None,
+            "No speed-up is expected at any load from 1 to 256 clients: a server is faster "
+            "without this drafter.",
+        ),
+        (
+            NOTHING_PAYS[:1],
+            None,
+            "No speed-up is expected at 1 client: a server is faster without this drafter.",
+        ),
+    ],
+)
+def test_the_verdict_opens_with_the_plan(rows, concurrency, opening):
+    result = replace(EVALUATED, by_concurrency=rows, serve_concurrency=concurrency)
+    acceptance = "It gains 1.75 tokens per verification with 3 draft tokens."
+    assert verdict(result) == f"{opening} {acceptance}"
+
+
+@pytest.mark.parametrize(
+    "rows, concurrency, pays",
+    [(PLAN, None, True), (PLAN, 64, True), (PLAN, 65, False), (NOTHING_PAYS, None, False)],
+)
+def test_only_a_drafter_that_pays_is_to_be_served(rows, concurrency, pays):
+    level = [{"event": "stepped", "acceptance": x} for x in LEVEL]
+    planned = {"by_concurrency": rows, "serve_concurrency": concurrency}
+    results = [
+        replace(EVALUATED, **planned),
+        replace(against("compared", -0.02), **planned),
+        replace(against("origin", -0.5, by_concurrency=rows), **planned),
+    ]
+    for result in results:
+        assert ("Serve" in next_step(None, result, [])) == pays
+        assert ("Serve" in next_step(Path("run"), result, level)) == pays
 
 
 def test_a_drafter_that_gains_next_to_nothing_is_not_to_be_served():

@@ -1,0 +1,121 @@
+"""The plan by concurrency in words and as a table, for the summary, the report and the card."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Self
+
+from asyncdflash.events import Comparison, Evaluated, ExpectedSpeedup
+
+# The concurrencies that a headline names.
+_FEATURED = (1, 16, 64)
+_COLUMNS = ("Clients", "Draft tokens", "Tokens per verification", "Speed-up")
+
+
+@dataclass(frozen=True)
+class PlanText:
+    """One drafter's plan. It has no `rows` if its speed-up was not estimated.
+
+    `concurrency` is `serve.concurrency`: the load that the serving commands are chosen for.
+    """
+
+    rows: tuple[ExpectedSpeedup, ...] = ()
+    acceptance_by_position: tuple[float, ...] = ()
+    concurrency: int | None = None
+
+    @classmethod
+    def of(cls, drafter: Evaluated | Comparison, concurrency: int | None) -> Self:
+        return cls(drafter.by_concurrency, drafter.acceptance_by_position, concurrency)
+
+    @classmethod
+    def of_served(cls, result: Evaluated) -> Self:
+        """The plan of the drafter that the result's commands serve."""
+        others = (other for other in result.comparisons if other.folder == result.serve_instead)
+        return cls.of(next(others, result), result.serve_concurrency)
+
+    @property
+    def chosen(self) -> ExpectedSpeedup | None:
+        """The first row with at least `concurrency` clients, or else the last row."""
+        if self.concurrency is None or not self.rows:
+            return None
+        enough = (row for row in self.rows if row.concurrency >= self.concurrency)
+        return next(enough, self.rows[-1])
+
+    @property
+    def does_not_pay(self) -> bool:
+        """Whether the plan says to use no drafter: at the chosen load, or else at every load."""
+        rows = [self.chosen] if self.chosen else self.rows
+        return bool(rows) and not any(row.draft_tokens for row in rows)
+
+    @property
+    def featured(self) -> list[ExpectedSpeedup]:
+        """The few rows to name in a headline. The drafter pays in each of them."""
+        paying = [row for row in self.rows if row.draft_tokens]
+        named = [row for row in paying if row.concurrency in _FEATURED or row == self.chosen]
+        return named or paying[:1]
+
+    def headline(self) -> str:
+        """The expected speed-up, and the loads at which a server is better without the drafter."""
+        if not self.rows:
+            return ""
+        if not self.featured:
+            first, last = self.rows[0].concurrency, self.rows[-1].concurrency
+            loads = clients(last) if first == last else f"any load from {first} to {clients(last)}"
+            return f"No speed-up is expected at {loads}: a server is faster without this drafter."
+        figures = [f"{row.speedup:.2f}x at {clients(row.concurrency)}" for row in self.featured]
+        return " ".join([f"Expected speed-up: {_listed(figures)}.", *self._losing_loads()])
+
+    def table(self) -> list[tuple[str, ...]]:
+        """The column names, and then the cells of each row."""
+        return [_COLUMNS, *map(self._cells, self.rows)]
+
+    def commands_note(self) -> str:
+        """What to know before running the serving commands. It may be empty."""
+        if not self.rows:
+            return (
+                "The speed-up has not been estimated, and too many draft tokens slow a busy "
+                "server down. Measure yours with asyncdflash bench."
+            )
+        if self.does_not_pay:
+            load = f" at {clients(self.concurrency)}" if self.concurrency else ""
+            return (
+                f"Serving this drafter is not expected to pay{load}. Use these commands only to "
+                "measure it on your own server, with asyncdflash bench."
+            )
+        if self.chosen and self.concurrency:
+            return (
+                f"These commands are for {clients(self.concurrency)} (serve.concurrency). The "
+                "speed-up at another load needs that load's number of draft tokens."
+            )
+        return ""
+
+    def command_heading(self, drafter: str, runtime: str) -> str:
+        verb = "Try" if self.does_not_pay else "Serve"
+        return f"{verb} {drafter} with {runtime}"
+
+    def _losing_loads(self) -> list[str]:
+        busiest = list(takewhile(lambda row: not row.draft_tokens, reversed(self.rows)))
+        others = [row for row in self.rows if not row.draft_tokens and row not in busiest]
+        sentences = []
+        if others:
+            loads = _listed([clients(row.concurrency) for row in others])
+            sentences.append(f"It does not pay at {loads}.")
+        if busiest:
+            load = clients(busiest[-1].concurrency)
+            sentences.append(f"From {load} on, a server is faster without it.")
+        return sentences
+
+    def _cells(self, row: ExpectedSpeedup) -> tuple[str, ...]:
+        if not row.draft_tokens:
+            return (str(row.concurrency), "none", "-", "does not pay")
+        accepted = self.acceptance_by_position[: row.draft_tokens]
+        length = f"{1 + sum(accepted):.2f}" if accepted else "-"
+        return (str(row.concurrency), str(row.draft_tokens), length, f"{row.speedup:.2f}x")
+
+
+def clients(count: int) -> str:
+    return "1 client" if count == 1 else f"{count:,} clients"
+
+
+def _listed(items: list[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
