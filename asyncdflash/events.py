@@ -143,6 +143,8 @@ class Checked(Event):
     # What a drafter must reach to pay, and a sentence on the hardware and lengths assumed.
     break_even: tuple[BreakEven, ...] = ()
     break_even_basis: str = ""
+    # Why `run` would fail: nothing can be trained, or the job does not fit.
+    problems: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -74,7 +74,7 @@ def findings(found: Iterable[Finding]) -> RenderableType:
 
 
 def exported(result: Exported) -> RenderableType:
-    caveat = "" if result.improved else " It is not known to be an improvement."
+    caveat = "" if result.improved else " It is not known to be the best one to serve."
     return _plain(
         f"{result.drafter} is the drafter after {result.step:,} steps.{caveat} Its README.md is "
         "its model card, and asyncdflash eval measures it."
