@@ -288,6 +288,10 @@ class ExpectedSpeedup:
     draft_tokens: int
     speedup: float
 
+    @property
+    def pays(self) -> bool:
+        return self.draft_tokens > 0 and self.speedup > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:

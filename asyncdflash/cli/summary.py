@@ -101,7 +101,7 @@ def evaluated(result: Evaluated) -> RenderableType:
         lines += [_heading(result.verdict), _plain(f"Next: {result.next_step}")]
     if plan.rows:
         lines += _section(
-            f"Expected speed-up of a server with {served}",
+            f"Expected speed-up of a server with {result.serve_instead or 'this drafter'}",
             [*_columns(plan.table()), result.by_concurrency_basis],
         )
     figures = [f"{name:<22}{value}" for name, value in _figures(result).items()]

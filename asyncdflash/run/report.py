@@ -111,9 +111,9 @@ def _draw_plan(rows: Sequence[ExpectedSpeedup], axes: "Axes") -> None:
     bars = axes.bar(
         [str(row.concurrency) for row in rows],
         [row.speedup for row in rows],
-        color=[_BLUE if row.draft_tokens else "lightgrey" for row in rows],
+        color=[_BLUE if row.pays else "lightgrey" for row in rows],
     )
-    axes.bar_label(bars, fmt="%.2f", fontsize=9)
+    axes.bar_label(bars, [f"{row.speedup:.2f}" if row.pays else "" for row in rows], fontsize=9)
     axes.axhline(1, color=_ORANGE, linestyle="--", linewidth=1, label="no drafter")
     axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.95))
     axes.set(xlabel="clients", ylabel="speed-up", xlim=(-0.7, max(len(rows), 4) - 0.3))

@@ -44,12 +44,12 @@ class PlanText:
     def does_not_pay(self) -> bool:
         """Whether the plan says to use no drafter: at the chosen load, or else at every load."""
         rows = [self.chosen] if self.chosen else self.rows
-        return bool(rows) and not any(row.draft_tokens for row in rows)
+        return bool(rows) and not any(row.pays for row in rows)
 
     @property
     def featured(self) -> list[ExpectedSpeedup]:
         """The few rows to name in a headline. The drafter pays in each of them."""
-        paying = [row for row in self.rows if row.draft_tokens]
+        paying = [row for row in self.rows if row.pays]
         named = [row for row in paying if row.concurrency in _FEATURED or row == self.chosen]
         return named or paying[:1]
 
@@ -59,9 +59,11 @@ class PlanText:
             return ""
         if not self.featured:
             first, last = self.rows[0].concurrency, self.rows[-1].concurrency
-            loads = clients(last) if first == last else f"any load from {first} to {clients(last)}"
+            loads = (
+                _clients(last) if first == last else f"any load from {first} to {_clients(last)}"
+            )
             return f"No speed-up is expected at {loads}: a server is faster without this drafter."
-        figures = [f"{row.speedup:.2f}x at {clients(row.concurrency)}" for row in self.featured]
+        figures = [f"{row.speedup:.2f}x at {_clients(row.concurrency)}" for row in self.featured]
         return " ".join([f"Expected speed-up: {_listed(figures)}.", *self._losing_loads()])
 
     def table(self) -> list[tuple[str, ...]]:
@@ -76,14 +78,14 @@ class PlanText:
                 "server down. Measure yours with asyncdflash bench."
             )
         if self.does_not_pay:
-            load = f" at {clients(self.concurrency)}" if self.concurrency else ""
+            load = f" at {_clients(self.concurrency)}" if self.concurrency else ""
             return (
                 f"Serving this drafter is not expected to pay{load}. Use these commands only to "
                 "measure it on your own server, with asyncdflash bench."
             )
         if self.chosen and self.concurrency:
             return (
-                f"These commands are for {clients(self.concurrency)} (serve.concurrency). The "
+                f"These commands are for {_clients(self.concurrency)} (serve.concurrency). The "
                 "speed-up at another load needs that load's number of draft tokens."
             )
         return ""
@@ -93,26 +95,28 @@ class PlanText:
         return f"{verb} {drafter} with {runtime}"
 
     def _losing_loads(self) -> list[str]:
-        busiest = list(takewhile(lambda row: not row.draft_tokens, reversed(self.rows)))
-        others = [row for row in self.rows if not row.draft_tokens and row not in busiest]
+        busiest = list(takewhile(lambda row: not row.pays, reversed(self.rows)))
+        others = [row for row in self.rows if not row.pays and row not in busiest]
         sentences = []
         if others:
-            loads = _listed([clients(row.concurrency) for row in others])
+            loads = _listed([_clients(row.concurrency) for row in others])
             sentences.append(f"It does not pay at {loads}.")
         if busiest:
-            load = clients(busiest[-1].concurrency)
+            load = _clients(busiest[-1].concurrency)
             sentences.append(f"From {load} on, a server is faster without it.")
         return sentences
 
     def _cells(self, row: ExpectedSpeedup) -> tuple[str, ...]:
-        if not row.draft_tokens:
-            return (str(row.concurrency), "none", "-", "does not pay")
         accepted = self.acceptance_by_position[: row.draft_tokens]
-        length = f"{1 + sum(accepted):.2f}" if accepted else "-"
-        return (str(row.concurrency), str(row.draft_tokens), length, f"{row.speedup:.2f}x")
+        return (
+            str(row.concurrency),
+            str(row.draft_tokens or "none"),
+            f"{1 + sum(accepted):.2f}" if accepted else "-",
+            "does not pay" if row.speedup == 1 else f"{row.speedup:.2f}x",
+        )
 
 
-def clients(count: int) -> str:
+def _clients(count: int) -> str:
     return "1 client" if count == 1 else f"{count:,} clients"
 
 

@@ -88,6 +88,12 @@ def test_a_drafter_must_beat_the_best_of_its_chain():
         (PLAN[:2], 3, "Expected speed-up: 1.55x at 1 client and 1.50x at 4 clients."),
         (PLAN[:1], None, "Expected speed-up: 1.55x at 1 client."),
         (
+            plan((1, 3, 1.5), (64, 1, 0.97)),
+            None,
+            "Expected speed-up: 1.50x at 1 client. From 64 clients on, a server is faster "
+            "without it.",
+        ),
+        (
             plan((1, 0, 1), (2, 0, 1), (4, 2, 1.1), (8, 0, 1)),
             None,
             "Expected speed-up: 1.10x at 4 clients. It does not pay at 1 client and 2 clients. "
