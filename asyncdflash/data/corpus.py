@@ -12,27 +12,30 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from asyncdflash.data import prepared
+from asyncdflash.data import migrations, prepared
+from asyncdflash.data.carried import Carried, DataFile, data_files
 from asyncdflash.data.chat import Chat, Vocabulary
 from asyncdflash.data.dialogue import Dialogue, Prompt, first_prompt
-from asyncdflash.data.history import carried_records, starting_history
+from asyncdflash.data.history import own_history, starting_history
 from asyncdflash.data.intake import Intake
-from asyncdflash.data.journal import Journal, identity, provenance
+from asyncdflash.data.journal import Journal, provenance
 from asyncdflash.data.limits import short_limits
 from asyncdflash.data.listing import contents, list_files, stamp
-from asyncdflash.data.resume import changed_data, eval_then, repair
+from asyncdflash.data.resume import has_changed, repair
 from asyncdflash.data.split import History
 from asyncdflash.data.store import SampleStore, StoreWriter, Tokens, mapped, short_hash
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census
 from asyncdflash.files import remove, write_text, writing
+from asyncdflash.fingerprint import identity
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
 T = TypeVar("T")
 
-_VERSION = 3
-_NOTICES = "notices.json"  # What the latest `prepare` had to say, for every process's Corpus.
+# What the latest `prepare` found, for every process's Corpus.
+_NOTICES = "notices.json"
+_CHANGED = "changed"
 
 
 def prepare(
@@ -55,20 +58,26 @@ def prepare(
     before = prepared.read_manifest(ready)
     chat = Chat(settings, tokenizer, _as_then(vocabulary, before) if frozen else vocabulary)
     damaged = prepared.damaged_files(ready, before)
-    notices = [f"{ready}: {', '.join(damaged)} had been damaged, and was rebuilt."]
-    notices *= bool(damaged) and ready.exists()
+    notices = []
+    if damaged and ready.exists():
+        notices.append(f"{ready}: {', '.join(damaged)} had been damaged, and was rebuilt.")
     began = not before["awaits_prompts"] if before else prepared.is_whole(ready, "records.jsonl")
+    changed = False
     if frozen and began:
         if damaged:
             yield from repair(settings, chat, ready, before, _own_prompts(settings, chat)[0])
-        notices += changed_data(settings, before) if before else []
+        changed = before is not None and has_changed(settings, chat, ready, before)
     else:
-        history = history or starting_history(settings)
+        if history is None:
+            # A run that has begun no longer needs the folder that its first weights came from.
+            has_copy = frozen and (ready / "history.npz").exists()
+            history = History.load(ready) if has_copy else starting_history(settings, chat)
         yield from _renew(settings, chat, ready, {} if damaged else before or {}, history)
-    if notices:
-        write_text(ready / _NOTICES, json.dumps(notices))
-    else:
-        remove(ready / _NOTICES)
+    for name, found in ((_NOTICES, notices), (_CHANGED, changed)):
+        if found:
+            write_text(ready / name, json.dumps(found))
+        else:
+            remove(ready / name)
 
 
 def _as_then(vocabulary: Vocabulary, manifest: prepared.Manifest | None) -> Vocabulary:
@@ -85,25 +94,34 @@ def _renew(
     files = [*listing.sources, *list_files(settings, "eval").sources]
     own, awaits_prompts = _own_prompts(settings, chat)
     # Whose replies are the target's own depends on the target.
-    recipe = [_VERSION, data.model_dump(), chat.digests, asdict(chat.vocabulary)]
-    recipe += [short_hash(history.trained.tobytes()), history.held_out, history.unknown]
+    recipe = [prepared.FORMAT, data.model_dump(), chat.digests, asdict(chat.vocabulary)]
+    recipe += [short_hash(history.trained.tobytes()), hash(history.held_out), history.unknown]
     recipe += [settings.continue_from, identity(settings.target), settings.eval.path]
     made = {"recipe": json.dumps([*recipe, settings.eval.limit], default=str)}
     made["files"] = json.dumps([short_hash(json.dumps(own).encode()), *map(stamp, files)])
     made["passed_over"] = json.dumps(listing.passed_over)
-    if made.items() <= before.items():
+    if made.items() <= before.items() and _carried_files_are_same(before):
         return
     found = {"contents": contents(listing.sources)}
     intake = Intake(settings, chat, "data.path", data.replies)
     intake.passed_over += listing.passed_over
+    carried = Carried(settings, chat, listing.sources)
+    own_files = data_files(settings, listing.sources)
     with writing(ready) as draft, closing(intake.rows(listing.sources)) as given:
-        rows = chain(carried_records(settings), islice(given, data.limit), own)
+        rows = chain(carried.records(), islice(given, data.limit), own)
         manifest = yield from prepared.write(
             settings, chat, intake, rows, draft, history, awaits_prompts
         )
         unread = [str(source) for source in listing.sources if str(source) not in intake.files]
         manifest["census"]["files"] += tuple((name, 0) for name in unread)
+        manifest["data_files"] = carried.files | own_files
+        manifest["notices"] = carried.notices
         prepared.write_manifest(draft, made | found | manifest)
+
+
+def _carried_files_are_same(manifest: prepared.Manifest) -> bool:
+    files = [DataFile(*fields) for fields in manifest["data_files"].values()]
+    return all(stamp(Path(x.path)) == x.stamp for x in files if Path(x.path).exists())
 
 
 class Corpus:
@@ -111,7 +129,8 @@ class Corpus:
 
     While it `awaits_prompts`, the target has yet to write data.self_prompts; after that,
     `refresh` takes them in, and only then is the held-out split final. `notices` is what the user
-    should be told of the data, and `history` is that of the run's first weights.
+    should be told of the data. `history` is that of the run's drafter once it has been trained.
+    `data_changed` says that data.path no longer gives the records that the run began with.
     """
 
     def __init__(
@@ -185,7 +204,7 @@ class Corpus:
         """All that is trained on: the kept samples, then the regenerated ones in prompt order."""
         with tempfile.TemporaryFile(dir=self._folder) as file:
             writer, lost, ends = StoreWriter(file), 0, self.chat.vocabulary.end_ids
-            cut = ((self._kept[1][:, 1] >= self.chat.longest) & bool(self.census.cut)).tolist()
+            cut = self._kept_cut.tolist()
             if len(self.pending):
                 journal = Journal(replies, provenance(self._settings, self.chat, replies=True))
                 journal.verify_whole(self.pending)
@@ -205,8 +224,8 @@ class Corpus:
         if len(self.pending):
             raise InputError(f"nothing to train on: no reply in {replies} has two tokens")
         raise InputError(
-            "nothing to train on: all records open with the same prompt, and it is held out for "
-            "evaluation; add data, or set eval.path"
+            "nothing to train on: every record asks a question that is held out for evaluation; "
+            "add other prompts, or set eval.path"
         )
 
     def open(self) -> None:
@@ -215,15 +234,32 @@ class Corpus:
         manifest = prepared.read_manifest(ready)
         assert manifest, "prepare comes first"
         self.census = prepared.census_of(manifest)
-        self.history = History.load(ready)
-        self.notices: list[str] = _notices(self.census, manifest, self._settings, self.history)
+        self.history = own_history(ready, manifest, self.chat) | History.load(ready)
+        self.notices: list[str] = _notices(self.census, manifest, self._settings)
         with suppress(OSError, ValueError):
             self.notices += json.loads((ready / _NOTICES).read_bytes())
+        self.data_changed = (ready / _CHANGED).exists()
+        if self.data_changed:
+            self.notices.append(
+                f"data.path has changed since the run in {self._settings.output} began, and the "
+                "run keeps to the data that it began with. To go on with the data as it is now, "
+                "name this run as continue_from, with another output."
+            )
         self.awaits_prompts: bool = manifest["awaits_prompts"]
-        self.eval_limit: int = eval_then(manifest)["limit"]  # As it was when they were chosen.
-        self._held_out = [Prompt(*prompt) for prompt in manifest["held_out"]]
+        # As it was when they were chosen.
+        self.eval_limit: int = prepared.eval_then(manifest)["limit"]
+        if prepared.is_older(ready, manifest):
+            self._held_out = migrations.held_prompts(ready, manifest, self.chat)
+        else:
+            self._held_out = [
+                Prompt(ids, source, tuple(keys), line)
+                for ids, source, keys, line in manifest["held_out"]
+            ]
         with np.load(ready / "index.npz") as index, (ready / "tokens.bin").open("rb") as tokens:
             self._kept = (mapped(tokens), index["kept"])
+            # Older formats tell only how many were cut to the longest sample.
+            at_limit = (index["kept"][:, 1] >= self.chat.longest) & bool(self.census.cut)
+            self._kept_cut = index.get("kept_cut", at_limit)
             self._ends, self._pending_records = index["ends"], index["pending_records"]
             self.pending: np.ndarray = index["pending"]
             self._pending_shapes = index.get("pending_shapes", np.empty((0, 2), np.int64))
@@ -268,6 +304,8 @@ def eval_prompts(
         corpus = Corpus(settings, tokenizer, vocabulary, Path(folder))
         if corpus.awaits_prompts:
             raise InputError(f"data.self_prompts: no run has written them to {settings.output} yet")
+        if skipped := prepared.skipped_places(corpus.census.skipped):
+            warn(_passed_over(skipped))
         ready, limit = Path(folder, "ready"), settings.eval.limit
         prompts, added = prepared.to_measure(ready, corpus.chat, limit, history)
     if added and (history.unknown or not history.trained.size):
@@ -281,8 +319,8 @@ def eval_prompts(
 
 def read_eval(
     settings: Settings, chat: Chat, warn: Callable[[str], None]
-) -> tuple[list[Prompt], set[int]]:
-    """The prompts that eval.path gives, and the keys that keep a sample from training."""
+) -> tuple[list[Prompt], History]:
+    """The prompts that eval.path gives, and a history that keeps them from training."""
     passed_over: list[tuple[str, str]] = []
     found = _finish(prepared.read_eval(settings, chat, passed_over))
     if passed_over:
@@ -300,10 +338,15 @@ def _passed_over(places: Sequence[tuple[str, str]]) -> str:
     return f"passed over: {', '.join(f'{name} ({why})' for name, why in places[:8])}{more}"
 
 
-def _notices(
-    census: Census, manifest: prepared.Manifest, settings: Settings, history: History
-) -> list[str]:
-    notices = [_passed_over(census.passed_over)] * bool(census.passed_over)
+def _notices(census: Census, manifest: prepared.Manifest, settings: Settings) -> list[str]:
+    notices = [_passed_over(census.passed_over)] if census.passed_over else []
+    notices += manifest.get("notices", ())
+    if lost := manifest.get("lost_to_openings"):
+        notices.append(
+            f"{lost:,} conversations are not trained on, as each opens with a prompt that is held "
+            "out; if that is a greeting or an example, remove it from eval.path, or give its "
+            "reply weight 0 in the data"
+        )
     for author, count in manifest.get("authors", {}).items():
         fate = "are regenerated; data.replies=keep would keep them"
         if settings.data.replies == "keep":
@@ -315,7 +358,7 @@ def _notices(
         notices.append(
             f"{repeated:,} records of data.path are among those of {run}, and count once"
         )
-    if carried and new and not settings.eval.path and census.held_out <= len(history.held_out):
+    if carried and new and census.held_out == manifest.get("inherited"):
         notices.append(
             f"all held-out prompts are those of {run}; to measure the {new:,} new records too, "
             "raise eval.limit or set eval.path"

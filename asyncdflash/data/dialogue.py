@@ -14,12 +14,12 @@ from asyncdflash.sample import Sample
 class Prompt(NamedTuple):
     """A serving prompt for evaluation, and the file or dataset that it is from.
 
-    `key` is its `eval_key`, and `line` the conversation as JSON, if it is one.
+    `keys` are those of its question, and `line` the conversation as JSON, if it is one.
     """
 
     ids: list[int]
     source: str
-    key: int = 0
+    keys: tuple[int, ...] = ()
     line: str = ""
 
 

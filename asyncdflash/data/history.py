@@ -1,4 +1,4 @@
-"""What earlier runs left in their folders: their records, and which prompts they trained on."""
+"""What earlier runs left in their folders: what they trained on, held out and had as replies."""
 
 import filecmp
 import json
@@ -9,72 +9,77 @@ from pathlib import Path
 
 import numpy as np
 
-from asyncdflash.data import prepared
+from asyncdflash.data import migrations, prepared
 from asyncdflash.data.chat import Chat
-from asyncdflash.data.dialogue import unserved
-from asyncdflash.data.journal import Journal, identity, is_own, provenance
-from asyncdflash.data.split import History, hold_out, ids_key, prompt_keys
+from asyncdflash.data.journal import Journal, provenance
+from asyncdflash.data.questions import ids_key
+from asyncdflash.data.split import History
 from asyncdflash.data.store import SampleStore, mapped
+from asyncdflash.data.stream import live_folder, live_history
 from asyncdflash.errors import InputError
-from asyncdflash.sample import Sample
+from asyncdflash.fingerprint import identity, is_own
 from asyncdflash.settings import Settings, TargetSettings
 from asyncdflash.settings_sources import read_saved
 
 
-def starting_history(settings: Settings) -> History:
-    """That of the weights that a run begins with."""
+def starting_history(settings: Settings, chat: Chat | None = None) -> History:
+    """That of the weights that a run begins with. `chat` reads the tokens of older formats."""
     if run := settings.continue_from:
-        history = run_history(run)
+        history = run_history(run, chat)
         return replace(history, runs=history.runs + 1)
-    return drafter_history(name, settings) if (name := settings.drafter.model) else History()
+    if name := settings.drafter.model:
+        return drafter_history(name, settings, chat)
+    return History()
 
 
-def drafter_history(name: str, settings: Settings) -> History:
+def drafter_history(name: str, settings: Settings, chat: Chat | None = None) -> History:
     """A drafter tells of it only by the run that it is from."""
     folder = Path(name).resolve()
-    if folder.parts[-2:] == ("checkpoints", "origin"):
-        ready = folder.parents[1] / "data" / "ready"
-        if (ready / "history.npz").exists():
-            return History.load(ready)
+    is_copy = folder.name == "origin" or folder.name.startswith("ancestor-")
+    if is_copy and folder.parent.name == "checkpoints":
+        for data in (folder.parents[1] / "data" / "ready", live_folder(folder.parents[1])):
+            if (data / "history.npz").exists():
+                return History.load(data)
     run = _run_of(folder, settings)
-    return run_history(run) if run else History(unknown=(name,))
+    return run_history(run, chat) if run else History(unknown=(name,))
 
 
-def run_history(run: Path) -> History:
-    """What a run and those before it trained on: as text, and as the tokens of each prompt."""
+def run_history(run: Path, chat: Chat | None = None) -> History:
+    """What a run and all before it trained on and held out, its own held-out prompts first."""
+    has_files = (run / "data" / "ready").exists()
+    if not live_folder(run).exists():
+        return _files_history(run, chat) if has_files else unrecorded_history(run)
+    # A folder has both if a run of one kind ended before its first checkpoint.
+    return live_history(run) | _files_history(run, chat) if has_files else live_history(run)
+
+
+def _files_history(run: Path, chat: Chat | None) -> History:
     ready = run / "data" / "ready"
     manifest = prepared.read_manifest(ready)
-    if not manifest or prepared.damaged_files(ready, manifest):  # A stream is not kept.
-        return History(unknown=(str(run),))
-    keys = [prompt_keys(sample) for sample in prepared.samples(ready)]
-    firsts = np.array([each[0] for each in keys])
-    held = _held_keys(manifest, firsts)
+    if not manifest or prepared.damaged_files(ready, manifest):
+        return History(unknown=(str(run),)) | History.load(ready)
     with np.load(ready / "index.npz") as index, (ready / "tokens.bin").open("rb") as tokens:
-        training = index.get("training", ~np.isin(firsts, held))
-        kept, pending = SampleStore([(mapped(tokens), index["kept"])]), index["pending"]
-    trained = [key for each, on in zip(keys, training, strict=True) if on for key in each]
-    trained += [
-        ids_key(x.ids[: x.mask.argmax()].tolist()) for x in map(kept.__getitem__, range(len(kept)))
-    ]
-    trained += _replied(run / "replies.jsonl", set(pending.tolist()))
-    before = History.load(ready)
-    own = History(trained=np.array(trained, np.int64), held_out=tuple(held), runs=before.runs)
-    return own | replace(before, held_out=())
+        kept = SampleStore([(mapped(tokens), index["kept"])])
+        pending = set(index["pending"].tolist())
+    samples = map(kept.__getitem__, range(len(kept)))
+    as_tokens = [ids_key(x.ids[: x.mask.argmax()].tolist()) for x in samples]
+    as_tokens += _replied(run / "replies.jsonl", pending)
+    return own_history(ready, manifest, chat) | History.of(as_tokens) | History.load(ready)
 
 
-def carried_records(settings: Settings) -> Iterator[tuple[str, Sample]]:
-    """Those of `continue_from`, each with its place. Another target's replies are not kept."""
-    if not (run := settings.continue_from) or not (ready := run / "data" / "ready").exists():
-        return
-    manifest = prepared.read_manifest(ready)
-    if not manifest or not prepared.is_whole(ready, "records.jsonl", manifest):
-        raise InputError(f"continue_from: {ready} is damaged; that run's own command rebuilds it")
-    same = _has_its_target(settings, run, manifest)
-    firsts = np.array([prompt_keys(sample)[0] for sample in prepared.samples(ready)])
-    held = zip(_held_keys(manifest, firsts), manifest["held_out"], strict=False)
-    sources = {key: prompt[1] for key, prompt in held}
-    for number, (key, sample) in enumerate(zip(firsts, prepared.samples(ready), strict=True), 1):
-        yield f"{sources.get(key, run)}:{number}", sample if same else unserved(sample)
+def own_history(ready: Path, manifest: prepared.Manifest, chat: Chat | None) -> History:
+    """What this prepared data alone trains on and holds out."""
+    if prepared.is_older(ready, manifest):
+        return migrations.own_history(ready, manifest, chat)
+    with np.load(ready / "index.npz") as index:
+        return History(index["trained_keys"], tuple(index["held_keys"].tolist()))
+
+
+def unrecorded_history(run: Path) -> History:
+    """That of a live run from before they kept a record. Only the share it held out is known."""
+    with suppress(InputError, LookupError):
+        return History(unknown=(str(run),), held_share=read_saved(run)["live"]["held_out"])
+    return History(unknown=(str(run),))
 
 
 def earlier_replies(settings: Settings, chat: Chat) -> tuple[Path | None, str]:
@@ -87,20 +92,12 @@ def earlier_replies(settings: Settings, chat: Chat) -> tuple[Path | None, str]:
     except InputError as error:
         return None, str(error).partition(". ")[0]
     manifest = prepared.read_manifest(run / "data" / "ready")
-    if not len(journal) and manifest and not _has_its_target(settings, run, manifest):
+    if not len(journal) and manifest and not has_its_target(settings, run, manifest):
         return None, f"those in the data of {run} are another target's"
     return journal.path if len(journal) else None, ""
 
 
-def _held_keys(manifest: prepared.Manifest, keys: np.ndarray) -> list[int]:
-    """In the order of the held-out prompts. The first manifests did not record them."""
-    *_, path, _ = json.loads(manifest["recipe"])
-    if "held_keys" in manifest or path:
-        return list(manifest.get("held_keys", ()))
-    return hold_out(keys, len(manifest["held_out"]))
-
-
-def _has_its_target(settings: Settings, run: Path, manifest: prepared.Manifest) -> bool:
+def has_its_target(settings: Settings, run: Path, manifest: prepared.Manifest) -> bool:
     """The first manifests did not record their target."""
     then = manifest.get("target") or identity(TargetSettings(**read_saved(run)["target"]))
     return is_own(then, identity(settings.target))

@@ -5,7 +5,6 @@ import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from asyncdflash.data.listing import Source
 from asyncdflash.data.rows import read_rows
 from asyncdflash.data.shapes import to_sample
 from asyncdflash.data.sources import read_records
-from asyncdflash.data.split import ids_key, prompt_keys
 from asyncdflash.data.store import Tokens, short_hash
 from asyncdflash.data.tables import PassedOver
 from asyncdflash.data.templated import as_templated
@@ -43,7 +41,6 @@ class Usable(NamedTuple):
 
     sample: Sample
     line: bytes  # the sample as JSON
-    keys: list[int]
     identity: int  # a hash of all that its regenerated replies depend on
     samples: list[Tokens]
     cut: bool
@@ -198,10 +195,7 @@ class Intake:
             raise row
         sample, author, ignored = (row, "", ()) if isinstance(row, Sample) else self._sample(row)
         line = json.dumps(_fields(sample), ensure_ascii=False, default=str).encode()
-        known = (sample, line, keys := prompt_keys(sample))
-        if sample.text:  # Files of ours have such a prompt as tokens.
-            with suppress(InputError):
-                keys.append(ids_key(self._chat.opening(sample)))
+        known = (sample, line)
         if self._replies == "keep" or (self._replies == "auto" and sample.served):
             try:
                 samples, cut = self._chat.measure(sample)

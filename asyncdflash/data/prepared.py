@@ -2,13 +2,14 @@
 
 `records.jsonl` has each usable record as a Sample, `tokens.bin` the kept samples, `index.npz`
 where they all lie, and `manifest.json` what they were made from and the held-out prompts.
+`index.npz` also has the keys of the questions that are trained on, and of those held out.
 After a warm start, `history.npz` has the `History` of its first weights.
 """
 
 import json
 import time
 from array import array
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
 from itertools import chain, zip_longest
@@ -21,17 +22,30 @@ import numpy as np
 from asyncdflash.data.chat import Chat
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.intake import Intake
-from asyncdflash.data.journal import identity
 from asyncdflash.data.listing import checksum, list_files
-from asyncdflash.data.split import History, eval_key, held_prompt, hold_out, spread
+from asyncdflash.data.split import (
+    History,
+    Records,
+    Split,
+    held_prompt,
+    hold_out,
+    measured_keys,
+    spread,
+)
 from asyncdflash.data.store import StoreWriter, mapped
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census, Skipped
+from asyncdflash.fingerprint import identity
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
 Manifest = dict[str, Any]
 
+# How an older format split a folder's records, given what eval.path holds out; and its own keys.
+OlderSplit = Callable[[History, Path], tuple[Split, list[int]]]
+
+# `migrations` reads the earlier ones.
+FORMAT = 4
 FILES = ("records.jsonl", "tokens.bin", "index.npz")
 _REPORT_SECONDS = 0.2
 
@@ -44,10 +58,11 @@ def write(
     folder: Path,
     history: History,
     awaits_prompts: bool = False,
+    older_split: OlderSplit | None = None,
 ) -> Generator[int, None, Manifest]:
-    """Fill `folder`, and return its manifest. Even the numbers for each record wait on disk."""
-    prompts, barred = yield from read_eval(settings, chat, intake.passed_over)
-    barred |= set(history.held_out if settings.continue_from else ())
+    """Fill `folder`, and return its manifest. Only the keys of the questions stay in memory."""
+    prompts, held = yield from read_eval(settings, chat, intake.passed_over)
+    records = Records(chat)
     sources: dict[str, int] = {}
     due = 0.0
     folder.mkdir()
@@ -61,9 +76,10 @@ def write(
         for batch in intake.read(given):
             rows = array("q")
             for record in batch:
-                size, allowed = lines.write(record.line + b"\n"), barred.isdisjoint(record.keys)
-                rows.extend([size, record.keys[0], record.identity])
-                rows.extend([len(record.samples), record.trained, record.cut, allowed])
+                records.add(record.sample)
+                rows.extend([lines.write(record.line + b"\n"), record.identity])
+                rows.extend([len(record.samples), record.trained])
+                rows.extend([record.cut, record.sample.finished])
                 rows.append(sources.setdefault(record.source, len(sources)))
                 rows.extend([record.prompt_length, record.turns])
                 for sample in record.samples:
@@ -79,29 +95,48 @@ def write(
     if intake.records or not awaits_prompts:
         intake.verify()
 
-    table, index = table.view(np.int64).reshape(-1, 10), index.view(np.int64).reshape(-1, 3)
-    sizes, keys, identities, counts, trained, cut, allowed, origins = table[:, :8].T
-    ends, training = np.cumsum(np.r_[0, sizes]), allowed == 1
-    chosen = [prompt.key for prompt in prompts]
+    table = table.view(np.int64).reshape(-1, 9)
+    index = index.view(np.int64).reshape(-1, 3)
+    sizes, identities, counts, trained, cut, finished, origins = table[:, :7].T
+    ends = np.cumsum(np.r_[0, sizes])
+    version: dict[str, Any] = {"format": FORMAT}
+    if older_split:
+        split, held_keys = older_split(held, folder)
+        version = {"format": FORMAT - 1, "held_keys": held_keys}
+    else:
+        split = hold_out(records, 0 if settings.eval.path else settings.eval.limit, held | history)
+    training = split.training
     if not settings.eval.path:
-        chosen = hold_out(keys, settings.eval.limit, history)
-        training &= ~np.isin(keys, chosen)
-        firsts = [int(np.argmax(keys == key)) for key in chosen]
         names = list(sources)
-        prompts = [held_prompt(chat, load(stored, ends, n), names[origins[n]]) for n in firsts]
+        prompts = [
+            held_prompt(chat, load(stored, ends, n), records[n], names[origins[n]])
+            for n in split.chosen
+        ]
+        held = History.of(held_out=(key for prompt in prompts for key in prompt.keys))
     elif not (training.any() or awaits_prompts):
-        raise InputError("nothing to train on: eval.path has all the prompts of data.path")
-    kept, waiting = index[np.repeat(training, counts)], np.flatnonzero(training & (counts == 0))
+        holder = "eval.path has"
+        if history.held_out:
+            holder = "eval.path and the earlier runs' held-out prompts have"
+        raise InputError(f"nothing to train on: {holder} all the prompts of data.path")
+    is_kept = np.repeat(training, counts)
+    kept = index[is_kept]
+    waiting = np.flatnonzero(training & (counts == 0))
+    # Of a record's samples, the last is the one that lacks its end.
+    is_cut = np.zeros(len(index), bool)
+    is_cut[np.cumsum(counts)[(counts > 0) & ((cut == 1) | (finished == 0))] - 1] = True
     np.savez(
         folder / "index.npz",
+        format=version["format"],
         ends=ends,
         training=training,
         kept=kept,
+        kept_cut=is_cut[is_kept],
         pending=_numbered(identities[waiting]),
         pending_records=waiting,
-        pending_shapes=table[waiting, 8:],
-        keys=keys,
+        pending_shapes=table[waiting, 7:],
         sources=origins,
+        trained_keys=records.trained_keys(training),
+        held_keys=np.array(held.held_out, np.int64),
     )
     if settings.continue_from or settings.drafter.model:
         history.save(folder)
@@ -117,12 +152,13 @@ def write(
         files=tuple(intake.files.items()),
         passed_over=tuple(intake.passed_over),
         ignored_keys=tuple(intake.ignored),
-        prompt_tokens=int(table[waiting, 8].sum()),
+        prompt_tokens=int(table[waiting, 7].sum()),
     )
-    return {
+    return version | {
         "census": asdict(census),
         "held_out": prompts,
-        "held_keys": chosen,
+        "inherited": split.inherited,
+        "lost_to_openings": split.lost_to_openings,
         "sources": list(sources),
         "target": identity(settings.target),
         "carried": intake.carried,
@@ -136,45 +172,56 @@ def write(
 
 def read_eval(
     settings: Settings, chat: Chat, passed_over: list[tuple[str, str]] | None = None
-) -> Generator[int, None, tuple[list[Prompt], set[int]]]:
-    """The first prompts of eval.path's files in turn, and the keys of all its prompts.
+) -> Generator[int, None, tuple[list[Prompt], History]]:
+    """The first prompts of eval.path's files in turn, and a history that holds all of them out.
 
-    It adds to `passed_over`, also the records that cannot be used.
+    The records that cannot be used are added to `passed_over` too.
     """
     if not settings.eval.path:
-        return [], set()
-    firsts: dict[str, list[Sample]] = {}
+        return [], History()
+    firsts: dict[str, list[tuple[int, Sample, str]]] = {}
     limit = settings.eval.limit
-    keys: set[int] = set()
-    intake, listing = (
-        Intake(settings, chat, "eval.path", "regenerate"),
-        list_files(settings, "eval"),
-    )
+    records = Records(chat)
+    intake = Intake(settings, chat, "eval.path", "regenerate")
+    listing = list_files(settings, "eval")
     with closing(intake.rows(listing.sources)) as rows:
         for batch in intake.read(rows):
             for record in batch:
-                keys.add(eval_key(record.sample))
                 own = firsts.setdefault(record.source, [])
-                own += [record.sample] * (len(firsts) + len(own) <= limit)
+                if len(firsts) + len(own) <= limit:
+                    own.append((len(records), record.sample, record.source))
+                records.add(record.sample)
             yield 0
     intake.verify()
     if passed_over is not None:
         passed_over += listing.passed_over + intake.passed_over
-        passed_over += [(", ".join(x.places), f"{x.count:,} x {x.cause}") for x in intake.skipped]
-    turns = zip_longest(*([(sample, name) for sample in own] for name, own in firsts.items()))
-    return [held_prompt(chat, *x) for x in [*filter(None, chain(*turns))][:limit]], keys
+        passed_over += skipped_places(intake.skipped)
+    in_turn = [x for x in chain.from_iterable(zip_longest(*firsts.values())) if x]
+    prompts = [held_prompt(chat, sample, records[n], name) for n, sample, name in in_turn[:limit]]
+    return prompts, History.of(held_out=chain.from_iterable(map(measured_keys, records)))
+
+
+def skipped_places(skipped: tuple[Skipped, ...]) -> list[tuple[str, str]]:
+    """Skipped records as places that were passed over, in words that quote none of them."""
+    return [(", ".join(x.places), f"{x.count:,} x {x.reason}") for x in skipped]
 
 
 def to_measure(folder: Path, chat: Chat, limit: int, history: History) -> tuple[list[Prompt], int]:
     """Prompts of each source of a fresh folder, and how many of them a run would train on."""
     manifest = read_manifest(folder)
     assert manifest, "write comes first"
+    records = Records(chat)
+    for sample in samples(folder):
+        records.add(sample)
     with np.load(folder / "index.npz") as index, (folder / "records.jsonl").open("rb") as lines:
-        keys, sources, ends, stored = index["keys"], index["sources"], index["ends"], mapped(lines)
-    held, names = manifest["held_keys"], manifest["sources"]
-    numbers = spread(keys, sources, held, limit, history)
-    prompts = [held_prompt(chat, load(stored, ends, n), names[sources[n]]) for n in numbers]
-    return prompts, int((~np.isin(keys[numbers], held)).sum())
+        sources, ends, stored = index["sources"], index["ends"], mapped(lines)
+    split = hold_out(records, limit, history)
+    numbers = spread(split, sources, limit, history)
+    names = manifest["sources"]
+    prompts = [
+        held_prompt(chat, load(stored, ends, n), records[n], names[sources[n]]) for n in numbers
+    ]
+    return prompts, len(set(numbers).difference(split.chosen))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -182,13 +229,38 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None if there is none, or it is damaged."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        manifest: Manifest = json.loads((folder / "manifest.json").read_bytes())
+    """None if there is none, or it is damaged. InputError if a later version wrote it."""
+    try:
+        manifest: Manifest = dict(json.loads((folder / "manifest.json").read_bytes()))
+        is_newer = manifest.get("format", 0) > FORMAT
+    except (OSError, ValueError, TypeError):
+        return None
+    if is_newer:
+        raise InputError(
+            f"{folder} was written by a newer version of asyncdflash; upgrade to use this run"
+        )
+    with suppress(ValueError, LookupError, TypeError):
         census_of(manifest)
         if manifest.keys() >= {"held_out", "awaits_prompts", "recipe", "files"}:
             return manifest
     return None
+
+
+def is_older(folder: Path, manifest: Manifest | None) -> bool:
+    """Whether it is of an earlier format. Without a manifest, the index tells."""
+    if manifest:
+        return bool(manifest.get("format", 0) < FORMAT)
+    try:
+        with np.load(folder / "index.npz") as index:
+            return bool(index.get("format", 0) < FORMAT)
+    except Exception:  # A broken archive fails in zipfile, zlib or numpy.
+        return False
+
+
+def eval_then(manifest: Manifest) -> dict[str, Any]:
+    """The settings that chose what was held out."""
+    *_, path, limit = json.loads(manifest["recipe"])
+    return {"path": path, "limit": limit}
 
 
 def census_of(manifest: Manifest) -> Census:
@@ -240,6 +312,14 @@ def samples(folder: Path) -> Iterator[Sample]:
                 yield Sample(**json.loads(line))
             except (ValueError, TypeError) as error:
                 raise InputError(f"{path}:{number} is damaged") from error
+
+
+def source_names(folder: Path, manifest: Manifest | None) -> list[str]:
+    """The name of each record's source, or none if they are lost. Format 1 did not record them."""
+    if not (manifest and "sources" in manifest and is_whole(folder, "index.npz", manifest)):
+        return []
+    with np.load(folder / "index.npz") as index:
+        return [manifest["sources"][number] for number in index["sources"].tolist()]
 
 
 def _numbered(identities: np.ndarray) -> np.ndarray:

@@ -2,43 +2,65 @@
 
 import json
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from asyncdflash.data import prepared
+from asyncdflash.data.carried import UNKNOWN_SOURCE, Carried, content_key, content_keys
 from asyncdflash.data.chat import Chat
-from asyncdflash.data.history import carried_records
 from asyncdflash.data.intake import Intake
-from asyncdflash.data.listing import contents, list_files, stamp
-from asyncdflash.data.prepared import Manifest
+from asyncdflash.data.listing import Source, contents, list_files, stamp
+from asyncdflash.data.migrations import split_as_then
+from asyncdflash.data.prepared import Manifest, eval_then
 from asyncdflash.data.split import History
 from asyncdflash.errors import InputError
 from asyncdflash.files import writing
 from asyncdflash.settings import Settings
 
+# The parts of a manifest that describe the other files, and are rebuilt with them.
+_OF_THE_INDEX = ("checksums", "sources")
 
-def changed_data(settings: Settings, manifest: Manifest) -> list[str]:
-    """A notice, if data.path is not as it was when the manifest was made."""
+
+def has_changed(settings: Settings, chat: Chat, folder: Path, manifest: Manifest) -> bool:
+    """Whether data.path would now give other records than those in `folder`.
+
+    Files that are gone, or only copied or touched, have not changed.
+    """
     if manifest["files"] is None:  # It was rebuilt, and no longer says.
-        return []
-    with suppress(InputError, OSError):
+        return False
+    try:
         sources = list_files(settings, "data").sources
-        stamps = json.loads(manifest["files"])[1:]
-        # Those of eval.path follow, and may change.
-        count = len(manifest["contents"]) if "contents" in manifest else len(sources)
-        if stamps[:count] == [*map(stamp, sources)] and (
-            "contents" in manifest or len(stamps) == count or eval_then(manifest)["path"]
-        ):
-            return []
-        if manifest.get("contents") == contents(sources):
-            return []
-    return [
-        f"data.path has changed since the run in {settings.output} began, and the run keeps to "
-        "the data that it began with. To go on with the data as it is now, name this run as "
-        "continue_from, with another output."
-    ]
+    except InputError:
+        return False
+    try:
+        return _differ(settings, chat, folder, manifest, sources)
+    except (InputError, OSError):
+        return True
+
+
+def _differ(
+    settings: Settings, chat: Chat, folder: Path, manifest: Manifest, sources: list[Source]
+) -> bool:
+    # The stamps of eval.path follow those of data.path. Format 1 does not say how many they are.
+    stamps = json.loads(manifest["files"])[1:]
+    if "contents" in manifest or eval_then(manifest)["path"]:
+        stamps = stamps[: len(manifest.get("contents", sources))]
+    now = [*map(stamp, sources)]
+    if stamps == now or manifest.get("contents") == contents(sources):
+        return False
+    if settings.data.limit is None and _sizes(stamps) != _sizes(now):
+        return True
+    stored = {content_key(sample) for sample in prepared.samples(folder)}
+    found = content_keys(settings, chat, sources, settings.data.limit).keys()
+    has_others = manifest.get("carried") or settings.data.self_prompts
+    return not found <= stored if has_others else found != stored
+
+
+def _sizes(stamps: list[str]) -> list[list[str]]:
+    return sorted(each.split(" ")[-2:-1] for each in stamps)
 
 
 def repair(
@@ -54,14 +76,21 @@ def repair(
         settings = settings.model_copy(update={"eval": held})
     intake = Intake(settings, chat, "data.path", settings.data.replies)
     advice = "restore the folder to resume, or choose another output"
+    history = History.load(folder)
+    older_split = None
+    if prepared.is_older(folder, manifest):
+        older_split = partial(split_as_then, settings, chat, history)
+    rows = _rows(settings, chat, intake, folder, manifest, own)
     try:
-        with writing(folder) as draft, closing(_rows(settings, intake, folder, manifest, own)) as x:
-            made = yield from prepared.write(settings, chat, intake, x, draft, History.load(folder))
+        with writing(folder) as draft, closing(rows):
+            made = yield from prepared.write(
+                settings, chat, intake, rows, draft, history, older_split=older_split
+            )
             if manifest and not _is_same(manifest, made):
                 raise InputError("the data has changed since the run began")
             split = json.dumps([settings.eval.path, settings.eval.limit])
             kept = manifest or made | {"recipe": split, "files": None}
-            prepared.write_manifest(draft, kept | {"checksums": made["checksums"]})
+            prepared.write_manifest(draft, kept | {key: made[key] for key in _OF_THE_INDEX})
     except InputError as error:
         raise InputError(
             f"{folder} is damaged, and cannot be rebuilt; {advice}: {error}"
@@ -77,24 +106,22 @@ def _is_same(manifest: Manifest, made: Manifest) -> bool:
     )
 
 
-def eval_then(manifest: Manifest) -> dict[str, Any]:
-    """The settings that chose what was held out."""
-    *_, path, limit = json.loads(manifest["recipe"])
-    return {"path": path, "limit": limit}
-
-
 def _rows(
     settings: Settings,
+    chat: Chat,
     intake: Intake,
     folder: Path,
     manifest: Manifest | None,
     own: list[tuple[str, Any]],
 ) -> Generator[tuple[str, Any]]:
     if prepared.is_whole(folder, "records.jsonl", manifest):
-        yield from ((f"data.path:{n}", x) for n, x in enumerate(prepared.samples(folder), 1))
+        names = prepared.source_names(folder, manifest)
+        for number, sample in enumerate(prepared.samples(folder)):
+            yield f"{names[number] if names else UNKNOWN_SOURCE}:{number + 1}", sample
         return
     assert manifest
     census = prepared.census_of(manifest)
-    with closing(intake.rows(list_files(settings, "data").sources, dict(census.files))) as rows:
-        count = census.records - len(own)
-        yield from chain(islice(chain(carried_records(settings), rows), count), own)
+    sources = list_files(settings, "data").sources
+    with closing(intake.rows(sources, dict(census.files))) as rows:
+        given = chain(Carried(settings, chat, sources).records(), rows)
+        yield from chain(islice(given, census.records - len(own)), own)

@@ -13,11 +13,14 @@ import numpy as np
 from asyncdflash.data.chat import Chat
 from asyncdflash.data.corpus import read_eval
 from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.history import starting_history, unrecorded_history
 from asyncdflash.data.packing import Row, make_row
-from asyncdflash.data.split import held_prompt, in_share, prompt_keys
+from asyncdflash.data.split import History
 from asyncdflash.data.store import Tokens
+from asyncdflash.data.stream import StreamSplit, live_folder, live_history
 from asyncdflash.errors import InputError
-from asyncdflash.events import Emit, Notice, Received
+from asyncdflash.events import Emit, Notice, Received, Skipped
+from asyncdflash.files import remove, write_errors
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.sample import Sample
@@ -92,25 +95,41 @@ class ReplayBuffer:
 
 
 class LiveLoader:
-    """The `DataLoader` of a live run. Made on the data executor, which alone changes it."""
+    """The `DataLoader` of a live run. Made on the data executor, which alone changes it.
+
+    `history` is that of the drafter as the stream begins. A `resumed` run has a checkpoint.
+    """
 
     digest, samples, idles = "live", 0, True
     cut: float | None = None
 
-    def __init__(self, settings: Settings, chat: Chat, data: Executor, emit: Emit) -> None:
+    def __init__(
+        self, settings: Settings, chat: Chat, data: Executor, emit: Emit, resumed: bool = False
+    ) -> None:
         self._settings, self._chat, self._data, self._emit = settings, chat, data, emit
         self.notices: list[str] = []
-        self._fixed, self._barred = read_eval(settings, chat, self.notices.append)
+        self._fixed, barred = read_eval(settings, chat, self.notices.append)
+        self.history = _open_record(settings, chat, resumed)
+        self._split = StreamSplit(settings, chat, self.history, barred)
         self._replay = ReplayBuffer(settings.live.buffer, settings.live.max_reuse)
-        self._prompts: dict[int, Prompt] = {}
-        self._received = self._reported = self._held_out = 0
+        self._received = self._reported = self._held_out = self._cut = 0
         self._skipped: Counter[str] = Counter()
         self._changed = Notifier()
         self._ended = False
 
     def held_out(self) -> list[Prompt]:
         """Those of eval.path, or else of the most recent held-out conversations."""
-        return self._fixed or list(self._prompts.values())
+        return self._fixed or list(self._split.prompts.values())
+
+    def received(self) -> Received:
+        """What the stream has brought so far."""
+        return Received(
+            samples=self._received,
+            held_out=self._held_out,
+            buffered=len(self._replay),
+            skipped=dict(self._skipped),
+            cut=self._cut,
+        )
 
     async def take_in(self, samples: AsyncIterable[Sample], control: Control) -> None:
         """Read the stream to its end. However that comes, the steps so far are saved."""
@@ -176,29 +195,40 @@ class LiveLoader:
 
     def _admit(self, sample: Sample) -> str | None:
         """Returns why it cannot be used, in words that quote nothing of it."""
-        live = self._settings.live
         try:
-            tokens, keys = self._chat.tokens(sample), prompt_keys(sample)
-            held = in_share(key := keys[0], live.held_out) or not self._barred.isdisjoint(keys)
-            prompt = held_prompt(self._chat, sample, "live") if held else None
+            tokens, is_cut = self._chat.measure(sample)
+            to_train = self._split.to_train(sample)
+            if to_train is None:
+                self._held_out += 1
+                return None
+            if to_train is not sample:
+                tokens, is_cut = self._chat.measure(to_train)
         except InputError as error:
-            return str(error).partition(":")[0]
+            return Skipped(cause=str(error), count=1, places=()).reason
         except (AttributeError, LookupError, TypeError, ValueError):
             return "not made by one of Sample's from_ methods"
-        if prompt:
-            self._held_out += 1
-            others = [item for item in self._prompts.items() if item[0] != key]
-            self._prompts = dict([*others, (key, prompt)][-self._settings.eval.limit :])
-            return None
+        self._cut += is_cut or not sample.finished
         for each in tokens:
             self._replay.add(each)
-            if live.record:
+            if self._settings.live.record:
                 line = {"input_ids": each.ids.tolist(), "loss_mask": each.mask.astype(int).tolist()}
-                with (self._settings.output / "samples.jsonl").open("a") as file:
+                path = self._settings.output / "samples.jsonl"
+                with write_errors(path), path.open("a") as file:
                     file.write(json.dumps(line) + "\n")
         return None
 
     def _report(self) -> None:
         self._reported = self._received
-        counts = {"samples": self._received, "held_out": self._held_out}
-        self._emit(Received(**counts, buffered=len(self._replay), skipped=dict(self._skipped)))
+        self._emit(self.received())
+
+
+def _open_record(settings: Settings, chat: Chat, resumed: bool) -> History:
+    """Begin the run's record of what it trains on, unless it has one, and return the history."""
+    folder = live_folder(settings.output)
+    if not (resumed and folder.exists()):
+        history = starting_history(settings, chat)
+        if resumed:
+            history |= unrecorded_history(settings.output)
+        remove(folder)
+        history.save(folder)
+    return live_history(settings.output)

@@ -96,7 +96,8 @@ def test_the_split_ignores_order_and_is_the_one_that_eval_makes(tmp_path):
 def test_a_common_opening_is_not_held_out(tmp_path):
     greetings = [{"messages": talk("Hi", "Hello.", f"{i}?", "No.")} for i in range(30)]
     corpus = load(configure(tmp_path, write(tmp_path / "a.jsonl", greetings + chats(2)), data=KEEP))
-    assert (corpus.census.held_out, corpus.census.samples) == (2, 30)
+    assert (corpus.census.held_out, corpus.census.samples) == (3, 29)
+    assert not any(text.count("user") == 1 and "Hi" in text for text in texts(corpus.held_out()))
 
 
 def test_one_conversation_can_be_checked_but_not_trained_on(tmp_path):

@@ -21,7 +21,8 @@ from asyncdflash import (
     Sample,
     Stepped,
 )
-from asyncdflash.data.split import in_share, prompt_keys
+from asyncdflash.data.questions import opening_key
+from asyncdflash.data.split import in_share
 from asyncdflash.train.checkpoint import latest_checkpoint
 from tests import tiny
 
@@ -187,7 +188,7 @@ async def test_the_last_drafter_of_a_burst_is_offered_in_the_silence_after_it(li
     settings.eval.max_new_tokens = 60  # So that steps pass while a drafter is measured.
     async with service(settings) as (run, send):
         send(samples := list(map(chat, range(30))))
-        steps = sum(not in_share(prompt_keys(sample)[0], 0.5) for sample in samples)
+        steps = sum(not in_share(opening_key(sample), 0.5) for sample in samples)
         while (await tiny.next_of(Exported, run)).step < steps:
             pass
     assert len(tiny.logged_losses(settings.output)) == steps

@@ -1,0 +1,119 @@
+"""Traffic of the kinds that defeat a simple split. Each question has a mark such as `Q7?`."""
+
+import re
+
+from tests.data import kit
+
+WORDS = [f"{a}{b}{c}" for a in "bdfgk" for b in "aeiou" for c in "lmnprstv"]
+
+
+def system(text):
+    return [{"role": "system", "content": text}]
+
+
+def logged(messages, reply="Done."):
+    choice = {"message": {"role": "assistant", "content": reply}, "finish_reason": "stop"}
+    return {"request": {"messages": messages}, "response": {"choices": [choice]}}
+
+
+def log_of(*questions, before=(), window=None):
+    """A request for each turn, which repeats the turns so far, or the last `window` of them."""
+    for count in range(1, len(questions) + 1):
+        asked = questions[max(0, count - (window or count)) : count]
+        turns = kit.talk(*(text for question in asked for text in (question, "Done.")))
+        yield logged([*before, *turns[:-1]])
+
+
+def timestamped(n):
+    return [*system(f"Time: 2026-01-31 10:{n // 60:02}:{n % 60:02}"), *kit.talk(f"Q{n % 40}?")]
+
+
+def templated(messages):
+    turns = "".join(f"<|im_start|>{x['role']}\n{x['content']}<|im_end|>\n" for x in messages)
+    return f"{turns}<|im_start|>assistant\n"
+
+
+def as_tokens(messages):
+    prompt, reply = kit.chat().encode(templated(messages), "Done.<|im_end|>")
+    return {"input_ids": prompt + reply, "loss_mask": [0] * len(prompt) + [1] * len(reply)}
+
+
+def agent(n):
+    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    messages = [{"role": "user", "content": "<environment>"}, *kit.talk(f"Q{n}?")]
+    for _ in range(3):
+        yield logged(messages)
+        called = {"role": "assistant", "content": "", "tool_calls": [call]}
+        messages = [*messages, called, {"role": "tool", "tool_call_id": "1", "content": "ok"}]
+
+
+def examples(app):
+    return kit.talk(f"First of {app}", "One.", f"Second of {app}", "Two.")
+
+
+def document(n):
+    return f"Q{n}? {' '.join(WORDS[5 * n : 5 * n + 5])}"
+
+
+def each(records_of):
+    return [record for n in range(40) for record in records_of(n)]
+
+
+# Each has the 40 conversations Q0 to Q39, all of one size.
+KINDS = {
+    "timestamps": lambda: [logged(timestamped(n)) for n in range(400)],
+    "timestamps in tokens": lambda: [as_tokens(timestamped(n)) for n in range(120)],
+    "timestamps in templated text": lambda: [
+        {"text": f"{templated(timestamped(n))}Done.<|im_end|>"} for n in range(120)
+    ],
+    "timestamps in a first message": lambda: [
+        logged([*kit.talk(f"It is 10:{n:03}"), *kit.talk(f"Q{n % 40}?")]) for n in range(160)
+    ],
+    "users' names": lambda: [
+        logged([*system(f"The user is {WORDS[n]}."), *kit.talk(f"Q{n % 40}?")]) for n in range(200)
+    ],
+    "case and spacing": lambda: each(
+        lambda n: [logged(kit.talk(text)) for text in (f"Why Q{n}?", f" WHY\n q{n}? ")]
+    ),
+    "messages and tokens": lambda: each(
+        lambda n: [logged(kit.talk(f"Q{n}?")), as_tokens(timestamped(n))]
+    ),
+    "two apps": lambda: each(
+        lambda n: [logged([*examples(app), *kit.talk(f"Q{n}?")]) for app in "ab"]
+    ),
+    "trained examples": lambda: [
+        {"messages": [*examples(n % 2), *kit.talk(f"Q{n}?", "Done.")]} for n in range(40)
+    ],
+    "a greeting": lambda: [
+        {"messages": kit.talk("Hi", "Hello.", f"Q{n}?", "Done.")} for n in range(40)
+    ],
+    "stock follow-ups": lambda: each(lambda n: log_of(f"Q{n}?", "continue", "yes", "continue")),
+    "only the follow-ups": lambda: [
+        logged(kit.talk(f"Q{n}?", "Done.", "continue")) for n in range(40)
+    ],
+    "a sliding window": lambda: each(
+        lambda n: log_of(*(f"Q{n}? Part {part}" for part in range(7)), window=4)
+    ),
+    "an agent": lambda: each(agent),
+    "documents in the system prompt": lambda: [
+        logged([*system(document(n)), *kit.talk(("Summarise.", "Translate.")[n % 2])])
+        for n in range(40)
+    ],
+    "an instruction after the question": lambda: [
+        logged([*kit.talk(f"Q{n}?"), *kit.talk("Be brief.")]) for n in range(40)
+    ],
+    "texts with one header": lambda: [
+        {"text": f"{' '.join(WORDS[:20])} Q{n}? {' '.join(WORDS[:30])}"} for n in range(40)
+    ],
+}
+
+
+def marks(token_lists):
+    """The numbers of the questions in these prompts or samples."""
+    texts = (kit.target()[0].decode(list(ids)) for ids in token_lists)
+    return {int(number) for text in texts for number in re.findall(r"(?i)\bq(\d+)\?", text)}
+
+
+def sides(corpus):
+    """The questions that are held out, and those that are trained."""
+    return marks(x.ids for x in corpus.held_out()), marks(x.ids for x in corpus.samples(None))
