@@ -313,6 +313,7 @@ class Comparison:
     trained_on: int = 0
     # As in `Evaluated`.
     acceptance_by_position: tuple[float, ...] = ()
+    acceptance_by_draft_tokens: tuple[float, ...] = ()
     by_concurrency: tuple[ExpectedSpeedup, ...] = ()
 
 
@@ -344,7 +345,9 @@ class Evaluated(Event):
     acceptance: Acceptance
     acceptance_by_context: dict[str, Acceptance]
     acceptance_by_source: dict[str, Acceptance]
-    # The best number of draft tokens at each load, and the speed-up to expect of a server.
+    # Item k - 1 is the acceptance length expected with only k draft tokens.
+    acceptance_by_draft_tokens: tuple[float, ...] = ()
+    # For each load: the draft tokens of the vLLM command, and the speed-up to expect on a GPU.
     by_concurrency: tuple[ExpectedSpeedup, ...] = ()
     # A sentence on the hardware and the lengths that `by_concurrency` assumes.
     by_concurrency_basis: str = ""
@@ -388,9 +391,10 @@ class Evaluated(Event):
 
     @property
     def serving_block_size(self) -> int:
-        """The largest block that `by_concurrency` uses, or else the one that was measured."""
-        draft_tokens = max((row.draft_tokens for row in self.by_concurrency), default=0)
-        return draft_tokens + 1 if draft_tokens else self.block_size
+        """The block for one sequence on `device`: the fastest, or else the measured one."""
+        if self.best_block_size is None:
+            return self.block_size
+        return max(2, self.best_block_size)
 
     @property
     def speedup_is_reliable(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from asyncdflash.cli.log import duration
 from asyncdflash.events import BreakEven, Cost
+from asyncdflash.serve.plan_text import draft_tokens
 
 
 def sections(cost: Cost) -> dict[str, dict[str, str]]:
@@ -31,14 +32,11 @@ def sections(cost: Cost) -> dict[str, dict[str, str]]:
 def break_even_table(points: Sequence[BreakEven]) -> list[tuple[str, ...]]:
     """A header, and a row for each concurrency with a column for each number of draft tokens."""
     concurrencies = sorted({point.concurrency for point in points})
-    draft_tokens = sorted({point.draft_tokens for point in points})
+    counts = sorted({point.draft_tokens for point in points})
     cells = {(point.concurrency, point.draft_tokens): _break_even(point) for point in points}
-    names = [
-        f"{count} draft token" if count == 1 else f"{count} draft tokens" for count in draft_tokens
-    ]
-    table = [("Clients", *names)]
+    table = [("Clients", *map(draft_tokens, counts))]
     for concurrency in concurrencies:
-        row = [cells.get((concurrency, count), "") for count in draft_tokens]
+        row = [cells.get((concurrency, count), "") for count in counts]
         table.append((str(concurrency), *row))
     return table
 

@@ -21,7 +21,7 @@ from asyncdflash.events import (
     Generated,
     Skipped,
 )
-from asyncdflash.serve.plan_text import PlanText
+from asyncdflash.serve.plan_text import PlanText, draft_tokens
 
 
 def checked(result: Checked) -> RenderableType:
@@ -155,7 +155,7 @@ def _skipped(causes: Iterable[Skipped]) -> list[str]:
 def _figures(result: Evaluated) -> dict[str, str]:
     rows = {
         "acceptance length": f"{result.acceptance_length:.2f} tokens per verification, "
-        f"with {result.block_size - 1} draft tokens, on {result.prompts:,} prompts"
+        f"with {draft_tokens(result.block_size - 1)}, on {result.prompts:,} prompts"
     }
     if result.acceptance.low is not None:
         rows["95% interval"] = _interval(result.acceptance)

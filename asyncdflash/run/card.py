@@ -14,7 +14,7 @@ from asyncdflash.run.left_out import LeftOut, read_left_out, without_quotes
 from asyncdflash.run.served import serving_for_card
 from asyncdflash.run.verdict import better_drafter
 from asyncdflash.serve.arguments import PLACEHOLDERS
-from asyncdflash.serve.plan_text import PlanText
+from asyncdflash.serve.plan_text import PlanText, speed_on_cpu
 from asyncdflash.settings import Settings
 from asyncdflash.train.checkpoint import Checkpoint
 from asyncdflash.train.live import LiveLoader
@@ -35,7 +35,7 @@ def model_card(
     blocks = [_front_matter(settings), *_introduction(settings, checkpoint)]
     if result and plan.rows:
         blocks += ["## Expected speed-up", plan.headline(), _table(plan.table())]
-        blocks.append(result.by_concurrency_basis)
+        blocks += [result.by_concurrency_basis, speed_on_cpu(result)]
     blocks.append("## Acceptance")
     blocks += _acceptance(settings, result) if result else ["It has not been measured."]
     blocks += ["## Training", _facts(_training(settings, checkpoint))]

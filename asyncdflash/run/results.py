@@ -76,6 +76,7 @@ def conditions(job: Job, prompts: list[Prompt]) -> dict[str, Any]:
         "prompts": f"{prompts_hash:016x}",
         "precision": [str(job.targets.dtype), str(job.drafter_dtype)],
         "concurrency": settings.serve.concurrency,
+        "gpu": settings.plan.gpu,
         "examples": settings.report.examples,
     }
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from asyncdflash.events import Comparison, Evaluated
-from asyncdflash.serve.plan_text import PlanText
+from asyncdflash.serve.plan_text import PlanText, draft_tokens, speed_on_cpu
 
 # A drafter overfits if it has this many times more draft tokens accepted on trained prompts than
 # on held-out ones, and the two acceptance lengths differ by at least this gap.
@@ -40,8 +40,9 @@ def verdict(result: Evaluated) -> str:
     """The expected speed-up, the acceptance length, and how the drafter compares with others."""
     sentences = [
         PlanText.of(result, result.serve_concurrency).headline(),
+        speed_on_cpu(result),
         f"It gains {result.acceptance_length:.2f} tokens per verification with "
-        f"{result.block_size - 1} draft tokens.",
+        f"{draft_tokens(result.block_size - 1)}.",
     ]
     if result.trained_on:
         sentences.append(
@@ -86,6 +87,8 @@ def _wins(other: Comparison) -> bool:
 
 def _pays(result: Evaluated) -> bool:
     plan = PlanText.of(result, result.serve_concurrency)
+    if plan.pays_on_cpu and not result.serve_concurrency:
+        return True
     if plan.rows:
         return not plan.does_not_pay
     return result.acceptance_length >= _USEFUL_ACCEPTANCE

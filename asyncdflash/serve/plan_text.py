@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import Self
 
 from asyncdflash.events import Comparison, Evaluated, ExpectedSpeedup
+from asyncdflash.serve.runtimes import LLAMA_CPP
 
 # The concurrencies that a headline names.
 _FEATURED = (1, 16, 64)
@@ -16,15 +17,21 @@ class PlanText:
     """One drafter's plan. It has no `rows` if its speed-up was not estimated.
 
     `concurrency` is `serve.concurrency`: the load that the serving commands are chosen for.
+    `pays_on_cpu` says whether it sped one sequence up, and is None unless it was timed on a CPU.
     """
 
     rows: tuple[ExpectedSpeedup, ...] = ()
-    acceptance_by_position: tuple[float, ...] = ()
+    acceptance_by_draft_tokens: tuple[float, ...] = ()
     concurrency: int | None = None
+    pays_on_cpu: bool | None = None
 
     @classmethod
     def of(cls, drafter: Evaluated | Comparison, concurrency: int | None) -> Self:
-        return cls(drafter.by_concurrency, drafter.acceptance_by_position, concurrency)
+        pays_on_cpu = None
+        if isinstance(drafter, Evaluated) and _was_timed_on_cpu(drafter):
+            pays_on_cpu = drafter.best_block_size != 1
+        lengths = drafter.acceptance_by_draft_tokens
+        return cls(drafter.by_concurrency, lengths, concurrency, pays_on_cpu)
 
     @classmethod
     def of_served(cls, result: Evaluated) -> Self:
@@ -62,9 +69,10 @@ class PlanText:
             loads = (
                 _clients(last) if first == last else f"any load from {first} to {_clients(last)}"
             )
-            return f"No speed-up is expected at {loads}: a server is faster without this drafter."
+            return f"No speed-up is expected at {loads}: a GPU server is faster without a drafter."
         figures = [f"{row.speedup:.2f}x at {_clients(row.concurrency)}" for row in self.featured]
-        return " ".join([f"Expected speed-up: {_listed(figures)}.", *self._losing_loads()])
+        gains = f"Expected speed-up of a GPU server: {_listed(figures)}."
+        return " ".join([gains, *self._losing_loads()])
 
     def table(self) -> list[tuple[str, ...]]:
         """The column names, and then the cells of each row."""
@@ -80,19 +88,20 @@ class PlanText:
         if self.does_not_pay:
             load = f" at {_clients(self.concurrency)}" if self.concurrency else ""
             return (
-                f"Serving this drafter is not expected to pay{load}. Use these commands only to "
-                "measure it on your own server, with asyncdflash bench."
+                f"On a GPU server this drafter is not expected to pay{load}. Use a command "
+                'headed "Try" only to measure it, with asyncdflash bench.'
             )
-        if self.chosen and self.concurrency:
-            return (
-                f"These commands are for {_clients(self.concurrency)} (serve.concurrency). The "
-                "speed-up at another load needs that load's number of draft tokens."
-            )
+        if self.concurrency:
+            return f"These commands are for {_clients(self.concurrency)} (serve.concurrency)."
         return ""
 
     def command_heading(self, drafter: str, runtime: str) -> str:
-        verb = "Try" if self.does_not_pay else "Serve"
-        return f"{verb} {drafter} with {runtime}"
+        """`runtime` is a key of `Evaluated.serving`. A command that does not pay is only to try."""
+        pays = not self.does_not_pay
+        if runtime.startswith(LLAMA_CPP) and self.pays_on_cpu is not None:
+            # llama.cpp's command is for one sequence on the device that was timed.
+            pays = self.pays_on_cpu
+        return f"{'Serve' if pays else 'Try'} {drafter} with {runtime}"
 
     def _losing_loads(self) -> list[str]:
         busiest = list(takewhile(lambda row: not row.pays, reversed(self.rows)))
@@ -107,13 +116,38 @@ class PlanText:
         return sentences
 
     def _cells(self, row: ExpectedSpeedup) -> tuple[str, ...]:
-        accepted = self.acceptance_by_position[: row.draft_tokens]
+        length = dict(enumerate(self.acceptance_by_draft_tokens, 1)).get(row.draft_tokens)
         return (
             str(row.concurrency),
             str(row.draft_tokens or "none"),
-            f"{1 + sum(accepted):.2f}" if accepted else "-",
+            f"{length:.2f}" if length else "-",
             "does not pay" if row.speedup == 1 else f"{row.speedup:.2f}x",
         )
+
+
+def speed_on_cpu(result: Evaluated) -> str:
+    """The measured speed of one sequence. It is empty for a GPU, which the plan covers."""
+    if not _was_timed_on_cpu(result):
+        return ""
+    text = (
+        f"Measured on a CPU, one sequence decodes {result.local_speedup:.2f}x as fast with "
+        f"{draft_tokens(result.block_size - 1)}"
+    )
+    if result.best_block_size == 1:
+        text += ", and no number of them pays"
+    elif result.serving_block_size != result.block_size:
+        text += f", and is fastest with {result.serving_block_size - 1}"
+    if not result.speedup_is_reliable:
+        text += "; that timing is too uncertain to rely on"
+    return f"{text}."
+
+
+def draft_tokens(count: int) -> str:
+    return "1 draft token" if count == 1 else f"{count} draft tokens"
+
+
+def _was_timed_on_cpu(result: Evaluated) -> bool:
+    return result.device == "CPU" and result.local_speedup is not None
 
 
 def _clients(count: int) -> str:

@@ -37,6 +37,7 @@ EVALUATED = Evaluated(
     prompts=16,
     acceptance_length=1.75,
     acceptance_by_position=(0.5, 0.2, 0.05),
+    acceptance_by_draft_tokens=(1.5, 1.7, 1.75),
     acceptance=(whole := Acceptance(length=1.75, low=1.6, high=1.9, passes=400)),
     acceptance_by_context={"0-127": whole},
     acceptance_by_source={
@@ -46,7 +47,7 @@ EVALUATED = Evaluated(
     best_block_size=2,
     local_speedup=0.74,
     identical=1.0,
-    device="cpu",
+    device="NVIDIA H100",
     verdict="It gains 1.75 tokens per verification.",
     next_step="Train longer.",
     seconds={"load": 0.2, "train": 63},

@@ -47,7 +47,6 @@ def test_check_shows_the_break_even_by_load_and_draft_tokens():
 def test_the_plan_leads_with_the_acceptance_at_each_rows_draft_tokens():
     result = summary.evaluated(replace(EVALUATED, by_concurrency=PLAN, by_concurrency_basis="H100"))
     rows = rows_of(result)
-    # 50%, 20% and 5% are accepted by position.
     assert ["1", "3", "1.75", "1.55x"] in rows
     assert ["16", "2", "1.70", "1.40x"] in rows
     assert ["64", "1", "1.50", "1.12x"] in rows
@@ -68,7 +67,7 @@ def test_the_plan_shown_is_that_of_the_drafter_that_the_commands_serve():
         difference=-1,
         low=None,
         high=None,
-        acceptance_by_position=(0.9, 0.6, 0.25),
+        acceptance_by_draft_tokens=(1.9, 2.5, 2.75),
         by_concurrency=plan((1, 2, 2.25)),
     )
     result = replace(
@@ -81,7 +80,7 @@ def test_the_plan_shown_is_that_of_the_drafter_that_the_commands_serve():
 @pytest.mark.parametrize(
     "rows, concurrency, note, heading",
     [
-        (NOTHING_PAYS, None, "not expected to pay. Use these commands only to measure", "Try it"),
+        (NOTHING_PAYS, None, "not expected to pay. Use a command", "Try it"),
         (PLAN, 100, "not expected to pay at 100 clients", "Try it"),
         (PLAN, 1000, "not expected to pay at 1,000 clients", "Try it"),
         (PLAN, 50, "These commands are for 50 clients", "Serve it"),
@@ -92,6 +91,17 @@ def test_no_command_is_printed_as_if_it_paid(rows, concurrency, note, heading):
     result = replace(EVALUATED, by_concurrency=rows, serve_concurrency=concurrency)
     text = shown(summary.evaluated(result))
     assert text.index(note) < text.index(f"{heading} with vLLM")
+
+
+@pytest.mark.parametrize(
+    "rows, best, headings", [(NOTHING_PAYS, 2, ["Try", "Serve"]), (PLAN, 1, ["Serve", "Try"])]
+)
+def test_llama_cpps_command_goes_by_the_timing_on_a_cpu(rows, best, headings):
+    serving = {"vLLM 0.36": "vllm serve", "llama.cpp b1": "llama-server"}
+    changes = {"by_concurrency": rows, "best_block_size": best, "serving": serving}
+    text = shown(summary.evaluated(replace(EVALUATED, device="CPU", **changes)))
+    for heading, runtime in zip(headings, serving, strict=True):
+        assert f"{heading} it with {runtime}" in text
 
 
 def test_the_summary_counts_skipped_records_and_cut_samples():

@@ -50,7 +50,7 @@ def test_the_page_leads_with_the_plan_as_a_plot_and_a_table():
     assert "speed-up" in first_plot["alt"]
     svg = base64.b64decode(first_plot["src"].partition(",")[2]).decode()
     assert all(f"<!-- {label} -->" in svg for label in ("1.55", "1.12", "256"))
-    # The cells of the row for 16 clients: 2 draft tokens, and 1 + 50% + 20% tokens gained.
+    # The cells of the row for 16 clients: its draft tokens, acceptance and speed-up.
     assert page.text.index("".join(["16", "2", "1.70", "1.40x"])) < page.text.index("On an H100.")
     assert "Serve it with vLLM" in page.text
     assert "plain decoding" not in page.text

@@ -9,6 +9,7 @@ from asyncdflash.run.verdict import better_drafter, is_improved, next_step, verd
 from tests.cli.examples import EVALUATED, NOTHING_PAYS, PLAN, plan
 
 RISING, LEVEL = np.linspace(1, 3, 100), np.minimum(np.linspace(1, 9, 100), 3)
+EXPECTED = "Expected speed-up of a GPU server"
 
 
 def against(role, difference, spread=0.05, **fields):
@@ -82,33 +83,32 @@ def test_a_drafter_must_beat_the_best_of_its_chain():
         (
             PLAN,
             None,
-            "Expected speed-up: 1.55x at 1 client, 1.40x at 16 clients and 1.12x at 64 clients. "
+            f"{EXPECTED}: 1.55x at 1 client, 1.40x at 16 clients and 1.12x at 64 clients. "
             "From 128 clients on, a server is faster without it.",
         ),
-        (PLAN[:2], 3, "Expected speed-up: 1.55x at 1 client and 1.50x at 4 clients."),
-        (PLAN[:1], None, "Expected speed-up: 1.55x at 1 client."),
+        (PLAN[:2], 3, f"{EXPECTED}: 1.55x at 1 client and 1.50x at 4 clients."),
+        (PLAN[:1], None, f"{EXPECTED}: 1.55x at 1 client."),
         (
             plan((1, 3, 1.5), (64, 1, 0.97)),
             None,
-            "Expected speed-up: 1.50x at 1 client. From 64 clients on, a server is faster "
-            "without it.",
+            f"{EXPECTED}: 1.50x at 1 client. From 64 clients on, a server is faster without it.",
         ),
         (
             plan((1, 0, 1), (2, 0, 1), (4, 2, 1.1), (8, 0, 1)),
             None,
-            "Expected speed-up: 1.10x at 4 clients. It does not pay at 1 client and 2 clients. "
+            f"{EXPECTED}: 1.10x at 4 clients. It does not pay at 1 client and 2 clients. "
             "From 8 clients on, a server is faster without it.",
         ),
         (
             NOTHING_PAYS,
             None,
-            "No speed-up is expected at any load from 1 to 256 clients: a server is faster "
-            "without this drafter.",
+            "No speed-up is expected at any load from 1 to 256 clients: a GPU server is faster "
+            "without a drafter.",
         ),
         (
             NOTHING_PAYS[:1],
             None,
-            "No speed-up is expected at 1 client: a server is faster without this drafter.",
+            "No speed-up is expected at 1 client: a GPU server is faster without a drafter.",
         ),
     ],
 )
@@ -133,6 +133,29 @@ def test_only_a_drafter_that_pays_is_to_be_served(rows, concurrency, pays):
     for result in results:
         assert ("Serve" in next_step(None, result, [])) == pays
         assert ("Serve" in next_step(Path("run"), result, level)) == pays
+
+
+@pytest.mark.parametrize(
+    "speedup, spread, best, said, advice",
+    [
+        (1.3, 0.1, 4, "1.30x as fast with 3 draft tokens. It", "Serve it"),
+        (0.9, 0.1, 2, "0.90x as fast with 3 draft tokens, and is fastest with 1.", "Serve it"),
+        (0.7, 0.1, 1, "and no number of them pays.", "too little to be served"),
+        (1.3, 0.5, 4, "too uncertain to rely on.", "Serve it"),
+    ],
+)
+def test_a_cpus_verdict_adds_the_measured_speed(speedup, spread, best, said, advice):
+    result = replace(
+        EVALUATED,
+        by_concurrency=NOTHING_PAYS,
+        local_speedup=speedup,
+        local_speedup_range=(speedup - spread, speedup + spread),
+        best_block_size=best,
+    )
+    assert "Measured" not in verdict(result)
+    on_cpu = replace(result, device="CPU")
+    assert said in verdict(on_cpu)
+    assert advice in next_step(None, on_cpu, [])
 
 
 def test_a_drafter_that_gains_next_to_nothing_is_not_to_be_served():
