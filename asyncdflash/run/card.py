@@ -118,6 +118,7 @@ def _training(settings: Settings, checkpoint: Checkpoint) -> list[tuple[str, str
         ("Target", _model_name(target.model)),
         ("Revision", _code(target.revision) if target.revision else None),
         ("Adapter", _model_name(target.adapter) if target.adapter else None),
+        ("Adapter's revision", _code(target.adapter_revision) if target.adapter_revision else None),
         ("Template arguments", _code(json.dumps(arguments)) if arguments else None),
         ("Data", "a stream of samples" if is_live else _data(settings)),
         ("Skipped", _skipped(left_out)),

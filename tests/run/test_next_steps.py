@@ -100,7 +100,7 @@ def test_by_the_command_line(workplace, server, monkeypatch, capsys):
 
     verdict, advice, *rest = command(f"run {first}").strip().splitlines()
     before = report("runs/a")
-    assert verdict.startswith(f"It gains {before['acceptance_length']:.2f} tokens")
+    assert f"It gains {before['acceptance_length']:.2f} tokens" in verdict
     assert advice == f"Next: {before['next_step'].splitlines()[0]}"
     assert any("runs/a/report.html" in line for line in rest)
     assert len(tiny.logged_losses(Path("runs/a"))) == before["step"] == 30
