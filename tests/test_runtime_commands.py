@@ -56,7 +56,14 @@ def test_the_servers_run_as_many_requests_as_the_load_has():
 def test_no_drafter_is_run_in_float16(runtime):
     for dtype in ("float16", "float32"):
         assert after("--dtype", server(runtime, dtype=dtype)) == "bfloat16"
-    assert "--dtype" not in server(runtime, dtype="bfloat16")
+    assert "--dtype" not in server(runtime, dtype="bfloat16", drafter={"dtype": "bfloat16"})
+
+
+@pytest.mark.parametrize("target_dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("drafter", [{}, {"dtype": "float32"}, {"torch_dtype": "float16"}])
+def test_sglang_runs_both_models_in_one_dtype(target_dtype, drafter):
+    words = server(SGLANG, dtype=target_dtype, drafter=drafter)
+    assert words.count("--dtype") == 1 and after("--dtype", words) == "bfloat16"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -94,7 +101,6 @@ def test_an_adapter_is_promised_only_where_it_runs_as_in_peft(options, able, tmp
 def test_the_newest_version_that_anything_needs_is_asked_for():
     served = Served(family="gemma4", drafter={"architectures": ["LiLiCorrDraftModel"]})
     assert served.least_version(SGLANG) == "1.0.1"
-    assert Served(adapter_config={"rank_pattern": {"q_proj": 4}}).least_version(VLLM) == "0.36"
 
 
 def test_specforges_dspark_is_served_as_a_dspark():

@@ -36,10 +36,10 @@ def test_dspark_has_its_own_method_and_lilicorr_its_own_versions():
         "DSPARK --speculative-draft-model-path drafter --speculative-dspark-block-size 7" in sglang
     )
     assert "--spec-type draft-dspark --spec-draft-n-max 7" in llama
-    assert dspark.least_version("vLLM") == "0.29"
+    assert dspark.least_version("vLLM") == "0.36"
     lilicorr = Served(drafter={"architectures": ["LiLiCorrDraftModel"]})
     assert serving_commands("t", "d", 8, lilicorr) == serving_commands("t", "d", 8)
-    assert [*map(lilicorr.least_version, LEAST_VERSIONS)] == ["0.31", "0.5.22", "b12651"]
+    assert [*map(lilicorr.least_version, LEAST_VERSIONS)] == ["0.36", "0.5.22", "b12651"]
 
 
 def test_awkward_paths_survive_the_shell(tmp_path):
@@ -128,7 +128,7 @@ def test_a_runtime_that_cannot_serve_says_why_and_has_no_command(family, drafter
 def test_nothing_is_promised_of_an_unknown_family():
     served = Served(family="novel")
     assert all(answer.startswith("unknown") for answer in served.answers().values())
-    assert served.title("vLLM") == "vLLM 0.29 or newer, if it can tap a novel target"
+    assert served.title("vLLM") == "vLLM 0.36 or newer, if it can tap a novel target"
 
 
 def test_the_commands_follow_from_the_settings(make_settings, tmp_path):
@@ -149,8 +149,8 @@ def test_the_commands_follow_from_the_settings(make_settings, tmp_path):
     "variant, drafting, drawing",
     [
         ("dflash", None, ""),
-        ("dflash", "probabilistic", "vLLM 0.29"),
-        ("dflash2", None, "vLLM 0.29, llama.cpp b12651"),
+        ("dflash", "probabilistic", "vLLM 0.36"),
+        ("dflash2", None, "vLLM 0.36, llama.cpp b12651"),
         ("dflash2", "greedy", ""),
     ],
 )
@@ -169,7 +169,7 @@ def test_a_drafter_draws_where_its_slots_follow_each_other(
 async def test_check_says_which_runtimes_tap_the_family(make_settings, tmp_path):
     model = str(families.save_family("qwen2", tmp_path / "qwen2"))
     assert (await asyncdflash.check(make_settings(target={"model": model}))).runtimes == {
-        "vLLM": "yes, from 0.29",
+        "vLLM": "yes, from 0.36",
         "SGLang": "no: it cannot tap a qwen2 target",
         "llama.cpp": "no: it cannot tap a qwen2 target",
     }

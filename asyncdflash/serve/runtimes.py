@@ -24,20 +24,8 @@ EMBEDDING_FAULTS_IN_VLLM = {
 }
 # The first release that was seen to tap the family, where the runtime's least version does not.
 FAMILY_VERSIONS = {
-    VLLM: dict.fromkeys(
-        [
-            "granite",
-            "granitemoe",
-            "qwen2_moe",
-            "phi",
-            "seed_oss",
-            "mistral3",
-            "kimi_k25",
-            "laguna",
-            "muse_glimmer",
-        ],
-        "0.36",
-    ),
-    SGLANG: dict.fromkeys(("gemma4", "kimi_k25", "laguna", "muse_glimmer"), "1.0.1"),
-    LLAMA_CPP: {"muse_glimmer": "b12651"},
+    "gemma4": {SGLANG: "1.0.1"},
+    "kimi_k25": {SGLANG: "1.0.1"},
+    "laguna": {SGLANG: "1.0.1"},
+    "muse_glimmer": {SGLANG: "1.0.1", LLAMA_CPP: "b12651"},
 }

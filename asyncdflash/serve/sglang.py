@@ -19,6 +19,9 @@ def sglang_command(target: str, drafter: str, block_size: int, served: Served) -
         *(method.size_flag, str(size)),
         *("--max-running-requests", str(running_requests)),
     ]
+    if served.drafter_dtype != "bfloat16" and "--dtype" not in words:
+        # SGLang would run this drafter in float16, and fail beside a bfloat16 target.
+        words += ["--dtype", "bfloat16"]
     variables = []
     if served.all_layers_slide:
         # The ring keeps no drafter KV for a cached prefix, so the drafter would not see it.

@@ -15,8 +15,9 @@ from asyncdflash.serve.runtimes import (
     VLLM,
 )
 
-# Some older versions load a drafter without complaint, and then draft badly.
-LEAST_VERSIONS = {VLLM: "0.29", SGLANG: "0.5.19", LLAMA_CPP: "b10809"}
+# Some older versions load a drafter without complaint, and then draft badly. Older vLLM also
+# lacks the flags that keep a busy server fast.
+LEAST_VERSIONS = {VLLM: "0.36", SGLANG: "0.5.19", LLAMA_CPP: "b10809"}
 # The name by which a request asks for the target with its adapter.
 ADAPTER = "adapter"
 # The file in which llama.cpp's command looks for the target, without serve.gguf.
@@ -36,15 +37,13 @@ class _Method(NamedTuple):
 
 
 _DSPARK = _Method("dspark", "--speculative-dspark-block-size", anchor_first=True)
-LILICORR = _Method(versions={VLLM: "0.31", SGLANG: "0.5.22", LLAMA_CPP: "b12651"})
+LILICORR = _Method(versions={SGLANG: "0.5.22", LLAMA_CPP: "b12651"})
 _SPECFORGE_DSPARK = "DSparkDraftModel"
 # By a config's architecture, or its speculators_model_type.
 _METHODS = {
     "Qwen3DSparkModel": _DSPARK,
     "dspark": _DSPARK,
-    _SPECFORGE_DSPARK: _DSPARK._replace(
-        versions={VLLM: "0.36", SGLANG: "1.0.1", LLAMA_CPP: "b12651"}
-    ),
+    _SPECFORGE_DSPARK: _DSPARK._replace(versions={SGLANG: "1.0.1", LLAMA_CPP: "b12651"}),
     "LiLiCorrDraftModel": LILICORR,
 }
 # vLLM reads these DSpark keys only at the top of config.json. SpecForge writes them lower down.
@@ -58,6 +57,8 @@ class Served:
     # The target's model_type, and the dtype that its config.json names.
     family: str = "llama"
     dtype: str = "bfloat16"
+    # Whether every layer of the target has full attention.
+    all_full_attention: bool = True
     # The drafter's config.json.
     drafter: dict[str, Any] = field(default_factory=dict)
     revision: str | None = None
@@ -97,11 +98,8 @@ class Served:
         needed = [
             LEAST_VERSIONS[runtime],
             self.method.versions.get(runtime),
-            FAMILY_VERSIONS[runtime].get(self._family),
+            FAMILY_VERSIONS.get(self._family, {}).get(runtime),
         ]
-        scales_by_module = any(map(self.adapter_config.get, ("rank_pattern", "alpha_pattern")))
-        if runtime == VLLM and (self._shifted_dflash or scales_by_module):
-            needed.append("0.36")
         if runtime == SGLANG and (self.adapter or self.template_args):
             needed.append("1.0.1")
         if runtime == LLAMA_CPP and self.draws_in_llama_cpp:
@@ -131,6 +129,11 @@ class Served:
     def draws_in_llama_cpp(self) -> bool:
         """llama.cpp samples drafts only for DFlash2."""
         return self.probabilistic and "selector_rank" in self._keys
+
+    @property
+    def drafter_dtype(self) -> str | None:
+        """The dtype that the drafter's config.json names."""
+        return self.drafter.get("dtype") or self.drafter.get("torch_dtype")
 
     @property
     def all_layers_slide(self) -> bool:
@@ -173,7 +176,7 @@ class Served:
             found["ModelOpt's own layout"] = RUNTIMES
         if "target_num_hidden_layers" in keys and keys.get("model_type") == "dflash":
             found["TorchSpec's own layout"] = RUNTIMES
-        if self._shifted_dflash:
+        if keys.get("sample_from_anchor") and not is_dspark:
             found["sample_from_anchor"] = (SGLANG, LLAMA_CPP)
         if keys.get("lilicorr_num_layers", 0) > keys.get("num_hidden_layers", 0):
             found["a reranker deeper than itself"] = (LLAMA_CPP,)
@@ -188,10 +191,6 @@ class Served:
         if keys.get("use_swa") and "sliding_attention" not in self._layer_types:
             found["use_swa"] = (SGLANG,)
         return found
-
-    @property
-    def _shifted_dflash(self) -> bool:
-        return bool(self._keys.get("sample_from_anchor")) and not self.method.anchor_first
 
     @property
     def _family(self) -> str:
