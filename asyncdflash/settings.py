@@ -321,6 +321,8 @@ class ServeSettings(_Section):
 
     concurrency: Annotated[int, Field(ge=1, le=1000)] | None = None
     """The server's usual number of concurrent requests. Default: one command for every load."""
+    gguf: Location[Path] | None = None
+    """Your GGUF file of the target, for llama.cpp's command. Default: target.gguf in its folder."""
 
 
 class BenchSettings(_Section):
@@ -330,6 +332,8 @@ class BenchSettings(_Section):
     """Start this runtime from the PATH, with and without drafters, in place of bench.server."""
     launch_args: str = ""
     """More flags for each server that bench.launch starts, such as "--max-model-len 8192"."""
+    draft_tokens: Several[PositiveInt] = []
+    """The fixed numbers of draft tokens that bench.launch tries. Default: three, by the report."""
     start_timeout: PositiveFloat = 1800
     """Seconds that a server has to start, with bench.launch."""
     server: Url | None = None

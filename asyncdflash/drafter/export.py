@@ -20,15 +20,51 @@ def export_drafter(
     folder: Path, config: DrafterConfig, weights: dict[str, Tensor], dtype: torch.dtype, card: str
 ) -> None:
     """Write the folder whole or not at all. `card` is its README."""
+    with writing(folder) as draft:
+        draft.mkdir()
+        save_weights(draft / "model.safetensors", config, weights, dtype)
+        (draft / "config.json").write_text(config_text(config, dtype))
+        (draft / "README.md").write_text(card, encoding="utf-8")
+
+
+def config_text(config: DrafterConfig, dtype: torch.dtype) -> str:
     stored = {**config.to_json(), "dtype": str(dtype).removeprefix("torch.")}
+    return json.dumps(stored, indent=2) + "\n"
+
+
+def save_weights(
+    path: Path, config: DrafterConfig, weights: dict[str, Tensor], dtype: torch.dtype
+) -> None:
     tensors = {name: weight.to(dtype) for name, weight in weights.items()}
     if config.vocabulary:
         tensors["d2t"] = torch.tensor(config.vocabulary) - torch.arange(len(config.vocabulary))
-    with writing(folder) as draft:
-        draft.mkdir()
-        save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
-        (draft / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
-        (draft / "README.md").write_text(card, encoding="utf-8")
+    save_tensors(path, tensors, metadata={"format": "pt"})
+
+
+def save_tensors(
+    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
+    """Write a safetensors file like any other file: by the umask, and failing with an OSError."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata)  # This replaces the file by one of mode 0600.
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(mode)
+
+
+def shorten_block(weights: dict[str, Tensor], block_size: int) -> dict[str, Tensor]:
+    """Cut the weights that have an entry for each slot to those of a block's first slots."""
+    slots = weights.get("lilicorr.slot_embedding")  # [1, 1, block - 1, 1, width]
+    if slots is None:
+        return weights
+    bias = weights["lilicorr.relative_slot_bias"]  # [heads, 2 * block - 1], centred on distance 0
+    dropped = slots.shape[2] + 1 - block_size
+    return weights | {
+        "lilicorr.slot_embedding": slots[:, :, : block_size - 1].contiguous(),
+        "lilicorr.relative_slot_bias": bias.narrow(1, dropped, 2 * block_size - 1).contiguous(),
+    }
 
 
 def read_config(name: str) -> DrafterConfig:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 
 from asyncdflash.data.chat import Chat
 from asyncdflash.data.dialogue import Prompt
@@ -16,10 +16,13 @@ from asyncdflash.drafter.defaults import check_fit
 from asyncdflash.drafter.export import read_config
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
+from asyncdflash.run.claim import check_dump, check_report_output, check_run_output
 from asyncdflash.run.cost import describe_job
-from asyncdflash.run.folder import locked, make_folder
+from asyncdflash.run.folder import explain_write_errors, locked, make_folder, protect_report
 from asyncdflash.run.job import Job, open_job, require_drafts
 from asyncdflash.run.machine import for_reading, planned_machine
+from asyncdflash.run.origin import origin_is_gone
+from asyncdflash.run.pin import Pins
 from asyncdflash.run.results import conclude
 from asyncdflash.run.stages import Run
 from asyncdflash.run.trackers import check_trackers
@@ -42,8 +45,14 @@ async def run(
 
 async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
     # Not in the run's folder, whose prepared data a resumed run must find as it was.
-    with TemporaryDirectory(prefix="asyncdflash-") as folder:
+    with (
+        explain_write_errors(Path(gettempdir())),
+        TemporaryDirectory(prefix="asyncdflash-") as folder,
+    ):
         async with open_job(for_reading(settings), emit, trains=True, shared=False) as job:
+            settings = (await job.data.run(Pins, settings, True)).settings
+            if dump is not None:
+                await job.data.run(check_dump, dump)
             machine = await job.data.run(planned_machine, settings, job.spec)
             if machine.note:
                 job.notice(machine.note)
@@ -61,23 +70,38 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
 
 async def generate(settings: Settings, emit: Emit) -> Generated:
     async with _in_folder(settings, emit, trains=False) as job:
-        frozen = await job.resume_point() is not None
+        checkpoint = await job.resume_point()
+        frozen = checkpoint is not None or await job.data.run(origin_is_gone, settings)
+        await job.lead(lambda warn: job.pins.save())
         return await job.regenerate(await job.read_corpus(settings.output / "data", frozen))
 
 
 async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
     if (name := settings.drafter.model) is None:
         raise InputError("drafter.model: name the drafter to measure, as a folder or a Hub id")
-    async with open_job(settings, emit, trains=False, shared=False) as job:
-        with job.timer.stage("check"):
-            config = await job.data.run(read_config, name)
-            await job.data.run(check_fit, config, job.spec, settings.drafter)
-            await job.data.run(job.evaluator.check, config)
-            folder = await job.data.run(_report_folder, settings)
-            prompts = await _unseen_prompts(job, name)
-            chat = await job.data.run(Chat, settings, job.spec.tokenizer, job.vocabulary)
-        evaluated, drafted = await job.evaluate(name, prompts)
-        return await conclude(job, require_drafts(evaluated), folder, prompts, drafted, chat)
+    with explain_write_errors(Path(gettempdir())):
+        async with open_job(settings, emit, trains=False, shared=False) as job:
+            return await _evaluate(job, name)
+
+
+async def _evaluate(job: Job, name: str) -> Evaluated:
+    settings = job.settings
+    with job.timer.stage("check"):
+        config = await job.data.run(read_config, name)
+        shape = settings.drafter
+        if shape.block_size and config.block_size == shape.block_size // 2:
+            # With a run's own recipe, an export from before the curriculum's blocks grew.
+            shape = shape.model_copy(update={"block_size": None})
+        await job.data.run(check_fit, config, job.spec, shape)
+        await job.data.run(job.check_measurable, config)
+        folder = await job.data.run(_report_folder, settings)
+        prompts = await _unseen_prompts(job, name)
+        chat = await job.data.run(Chat, settings, job.spec.tokenizer, job.vocabulary)
+    evaluated, drafted = await job.evaluate(name, prompts)
+    evaluated = require_drafts(evaluated)
+    if folder:
+        await job.with_notices(protect_report, folder)
+    return await conclude(job, evaluated, folder, prompts, drafted, chat)
 
 
 async def _unseen_prompts(job: Job, drafter: str) -> list[Prompt]:
@@ -109,6 +133,7 @@ def _report_folder(settings: Settings) -> Path | None:
     if "output" not in settings.model_fields_set:
         return None
     folder = settings.output / "eval" if (settings.output / SAVED).exists() else settings.output
+    check_report_output(folder)
     make_folder(folder)
     return folder
 
@@ -120,18 +145,12 @@ def _absent_sources(settings: Settings, prompts: list[Prompt]) -> str:
     return ", ".join(absent[:8]) + more if len(sources) > 1 else ""
 
 
-def _check_output(settings: Settings) -> None:
-    if (run := settings.continue_from) and run.resolve() == settings.output.resolve():
-        raise InputError(f"output: {run} is the run to continue; give this one a folder of its own")
-
-
 @asynccontextmanager
 async def _in_folder(settings: Settings, emit: Emit, trains: bool) -> AsyncIterator[Job]:
     """A job of all of torchrun's processes, whose leader holds the lock on its folder."""
-    async with (
-        open_job(settings, emit, trains, shared=True) as job,
-        locked(settings.output, job.data) if job.world.leads else nullcontext(),
-    ):
-        await job.world.barrier("locked")
-        await job.data.run(_check_output, settings)
-        yield job
+    with explain_write_errors(settings.output):
+        async with open_job(settings, emit, trains, shared=True) as job:
+            await job.data.run(check_run_output, settings, trains)
+            async with locked(settings.output, job.data) if job.world.leads else nullcontext():
+                await job.world.barrier("locked")
+                yield job

@@ -1,46 +1,74 @@
 """`export`: a drafter from a run's newest checkpoint. It needs neither the target nor the data."""
 
+from collections.abc import Callable
+
 import torch
 
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Exported, Notice
 from asyncdflash.run.card import model_card
-from asyncdflash.run.folder import locked, read_report
-from asyncdflash.run.origin import origin_of
+from asyncdflash.run.chain import best_export
+from asyncdflash.run.drafter_folder import WEIGHTS, DrafterFolder
+from asyncdflash.run.folder import explain_write_errors, locked, read_report, reported_step
+from asyncdflash.run.origin import origin_name
+from asyncdflash.run.own_files import OwnFiles
 from asyncdflash.run.verdict import is_improved
 from asyncdflash.runtime.devices import choose_dtype, visible_devices
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.settings import Settings
-from asyncdflash.train.checkpoint import latest_checkpoint
+from asyncdflash.train.checkpoint import Checkpoint, last_saved_step, latest_checkpoint
 
 
 async def export(settings: Settings, emit: Emit) -> Exported:
     warnings: list[str] = []
+    try:
+        with explain_write_errors(settings.output):
+            async with start_executor("data") as data:
+                saved = await data.run(Settings.of_run, settings.output)
+                async with locked(saved.output, data):
+                    return await data.run(_export, saved, warnings.append)
+    finally:
+        for warning in warnings:
+            emit(Notice(message=warning))
 
-    def write(own: Settings) -> Exported:
-        if not (last := latest_checkpoint(own.output, warnings.append)):
-            raise InputError(f"output: {own.output} has no checkpoint: it has not trained yet")
-        folder, device = own.output / "drafter", torch.device(visible_devices()[0])
-        try:
-            result = read_report(own.output, last.step)
-        except InputError as error:
-            result = None
-            warnings.append(f"the model card has no acceptance: {error}")
-        dtype = choose_dtype(own.drafter.precision, device)
-        if not last.export(folder, dtype, model_card(own, last, result, warnings.append)):
-            warnings.append(f"{folder} has weights that are not finite, and is of no use")
-        if last.plan.halves_blocks(last.step):
-            warnings.append(
-                f"at step {last.step:,}, by train.curriculum, it has learnt only the first half of "
-                "its block: train on, or serve it with half the block"
-            )
-        improved = is_improved(result) if result else not origin_of(own)
-        return Exported(step=last.step, drafter=folder, improved=improved)
 
-    async with start_executor("data") as data:
-        own = await data.run(Settings.of_run, settings.output)
-        async with locked(own.output, data):
-            exported = await data.run(write, own)
-    for warning in warnings:
-        emit(Notice(message=warning))
-    return exported
+def _export(settings: Settings, warn: Callable[[str], None]) -> Exported:
+    output = settings.output
+    last = latest_checkpoint(output, warn)
+    if not last:
+        raise InputError(f"output: {output} has no checkpoint: it has not trained yet")
+    drafter = DrafterFolder(OwnFiles(output, warn), output / "drafter")
+    _check_not_newer(drafter, last)
+    try:
+        result = read_report(output, last.step)
+    except InputError as error:
+        result = None
+        warn(f"a new model card has no acceptance: {error}")
+    dtype = choose_dtype(settings.drafter.precision, torch.device(visible_devices()[0]))
+    card = model_card(settings, last.as_served(), result, warn)
+    is_finite = drafter.save(last, dtype, card, recast=False)
+    if not is_finite:
+        warn(f"{drafter.folder} has weights that are not finite, and is of no use")
+    if last.is_halved:
+        warn(
+            f"at step {last.step:,}, by train.curriculum, it has learnt only the first half of "
+            "its block, and is exported with that half: train on for the whole block"
+        )
+    if result:
+        is_best = is_improved(result)
+    else:
+        best = best_export(output)
+        is_best = best.name == f"step-{last.step}" if best else not origin_name(settings)
+    improved = is_best and is_finite and not last.is_halved
+    return Exported(step=last.step, drafter=drafter.folder, improved=improved)
+
+
+def _check_not_newer(drafter: DrafterFolder, last: Checkpoint) -> None:
+    """Refuse to go back from a drafter whose own checkpoint is damaged or gone."""
+    output = drafter.folder.parent
+    step = drafter.step or max(reported_step(output) or 0, last_saved_step(output))
+    if step > last.step and (drafter.folder / WEIGHTS).exists() and not drafter.holds(last):
+        raise InputError(
+            f"output: {drafter.folder} is newer than the last whole checkpoint, which is of step "
+            f"{last.step:,}, and is left as it is; to export that step, move the folder away"
+        )

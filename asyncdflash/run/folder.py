@@ -1,10 +1,11 @@
 """A run's folder: its lock, `metrics.jsonl` and the reports."""
 
+import errno
 import fcntl
 import json
 import math
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -12,10 +13,32 @@ from typing import IO, Any
 
 from pydantic import TypeAdapter
 
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Checkpointed, Evaluated, Event
-from asyncdflash.files import write_text
+from asyncdflash.files import remove, write_errors, write_text
+from asyncdflash.run.own_files import OwnFiles
 from asyncdflash.runtime.executor import Executor
+
+HELD_OUT = "held-out.jsonl"
+METRICS = "metrics.jsonl"
+REPORTS = ("report.html", "report.json")
+# Only a write fails with these.
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+@contextmanager
+def explain_write_errors(folder: Path) -> Iterator[None]:
+    """Around a whole command: name the folder in a failed write that no nearer code explained."""
+    try:
+        yield
+    except OSError as error:
+        file = Path(error.filename) if isinstance(error.filename, str | Path) else None
+        is_inside = file is not None and file.absolute().is_relative_to(folder.absolute())
+        if error.errno in _WRITE_ERRORS:
+            raise RunError(f"cannot write in {file or folder}: {error.strerror}") from error
+        if is_inside:
+            raise RunError(f"cannot use {file}: {error.strerror}") from error
+        raise
 
 
 def make_folder(folder: Path) -> None:
@@ -54,7 +77,7 @@ class MetricsFile:
     """One event a line."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "metrics.jsonl"
+        self._path = folder / METRICS
 
     def rewind(self, step: int) -> str | None:
         """Drop the steps after this one, which a resumed run takes again, and any torn line.
@@ -73,9 +96,14 @@ class MetricsFile:
             return None
         return f"{self._path}:{damaged[0]} is damaged, and is dropped; in all, {len(damaged)} are"
 
-    def read(self) -> list[dict[str, Any]]:
-        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
-        return [*filter(None, map(_event, lines))]
+    def read(self, *kinds: str) -> list[dict[str, Any]]:
+        """Return the events of these kinds, or all."""
+        if not self._path.exists():
+            return []
+        marks = [f'"event": "{kind}"'.encode() for kind in kinds]
+        with self._path.open("rb") as file:
+            lines = (line for line in file if not marks or any(mark in line for mark in marks))
+            return [*filter(None, map(_event, lines))]
 
     def ends_non_finite(self) -> bool:
         """Whether the last step was dropped."""
@@ -84,7 +112,7 @@ class MetricsFile:
 
     def append(self, event: Event) -> None:
         values = {name: _finite(value) for name, value in event.as_dict().items()}
-        with self._path.open("a", encoding="utf-8") as file:
+        with write_errors(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(values) + "\n")
             if isinstance(event, Checkpointed):  # Its steps will not be taken again.
                 file.flush()
@@ -93,10 +121,44 @@ class MetricsFile:
 
 def write_report(folder: Path, result: Evaluated, page: str, asked: dict[str, Any]) -> None:
     """The JSON is last, as it marks a run finished."""
-    write_text(folder / "report.html", page)
     report = {name: value for name, value in result.as_dict().items() if name != "event"}
     report |= {"steps": result.step, "eval": asked}
-    write_text(folder / "report.json", json.dumps(report, indent=2) + "\n")
+    for name, text in zip(REPORTS, (page, json.dumps(report, indent=2) + "\n"), strict=True):
+        write_text(folder / name, text)
+        OwnFiles(folder).note(folder / name)
+
+
+def protect_report(folder: Path, warn: Callable[[str], None]) -> None:
+    """Before a report is replaced, set aside what the user has edited or put in its place."""
+    own = OwnFiles(folder, warn)
+    is_report = has_report(folder)
+    for name in REPORTS:
+        if own.record_of(folder / name) or not is_report:  # Earlier releases kept no records.
+            own.protect(folder / name)
+
+
+def withdraw_report(folder: Path, warn: Callable[[str], None]) -> None:
+    """Mark a run as unfinished, as it is about to train."""
+    protect_report(folder, warn)
+    for name in REPORTS:
+        remove(folder / name)
+
+
+def has_report(folder: Path) -> bool:
+    """Whether its report.json is one of asyncdflash's."""
+    return {"acceptance_length", "acceptance_by_position", "eval"} <= _raw_report(folder).keys()
+
+
+def reported_step(folder: Path) -> int | None:
+    """Return the step at which a run finished and was measured, if it has."""
+    step = _raw_report(folder).get("steps")
+    return step if isinstance(step, int) else None
+
+
+def _raw_report(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, RecursionError):
+        return _event((folder / "report.json").read_bytes()) or {}
+    return {}
 
 
 def read_report(folder: Path, step: int, asked: dict[str, Any] | None = None) -> Evaluated | None:

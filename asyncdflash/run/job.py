@@ -15,7 +15,8 @@ from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.history import drafter_history
 from asyncdflash.data.split import History
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.errors import InputError, RunError
+from asyncdflash.drafter.export import read_weights
+from asyncdflash.errors import InputError, RunError, naming
 from asyncdflash.eval.evaluator import Evaluator, Rival
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.eval.replay import ReplayEvaluator
@@ -28,6 +29,7 @@ from asyncdflash.events import (
     Generated,
     Notice,
     Progress,
+    Received,
 )
 from asyncdflash.regenerate.local import LocalWriters
 from asyncdflash.regenerate.remote import RemoteWriters
@@ -37,6 +39,7 @@ from asyncdflash.run.folder import MetricsFile
 from asyncdflash.run.machine import this_machine
 from asyncdflash.run.memory import plan_memory
 from asyncdflash.run.origin import FirstWeights
+from asyncdflash.run.pin import Pins
 from asyncdflash.run.placement import check_devices, place, server_gpus
 from asyncdflash.run.source import LocalSource, RemoteSource, Source
 from asyncdflash.run.trackers import Trackers
@@ -68,15 +71,25 @@ class Job:
     """
 
     def __init__(
-        self, settings: Settings, emit: Emit, trains: bool, data: Executor, watchdog: Watchdog
+        self,
+        settings: Settings,
+        emit: Emit,
+        trains: bool,
+        in_run: bool,
+        data: Executor,
+        watchdog: Watchdog,
     ) -> None:
-        self.settings, self.data, self._emit = settings, data, emit
+        check_devices(settings)
+        self.pins = Pins(settings, in_run)
+        self.settings = settings = self.pins.settings
+        self.data = data
+        self._emit = emit
+        self._received: Received | None = None
         self.notices: list[str] = []
         self._notices_saved = 0
         self.metrics, self.trackers = MetricsFile(settings.output), Trackers()
         patience = dict.fromkeys(_WATCHED, 60 * settings.runtime.stall_minutes)
         self.timer = StageTimer(self.emit, watchdog, patience)
-        check_devices(settings)
         self.spec = spec = TargetSpec(settings.target)
         context = spec.value("max_position_embeddings", default=sys.maxsize)
         self.vocabulary = Vocabulary(spec.vocab_size, spec.end_ids, context)
@@ -107,6 +120,8 @@ class Job:
     def emit(self, event: Event) -> None:
         if isinstance(event, Notice) and len(self.notices) < _MOST_NOTICES:
             self.notices.append(event.message)
+        if isinstance(event, Received):
+            self._received = event
         if self.world.leads:
             self._emit(event)
 
@@ -134,25 +149,35 @@ class Job:
             await self.data.run(self._keep, event)
         self.emit(event)
 
-    async def lead(self, work: Callable[[], T]) -> T | None:
-        """Change the run's folder in the leader, while no other process reads it."""
+    async def lead(self, work: Callable[[Callable[[str], None]], object]) -> None:
+        """Change the run's folder in the leader, while no other process reads it.
+
+        `work` is given a function that takes its warnings.
+        """
         await self.world.barrier("before")
-        result = await self.data.run(work) if self.world.leads else None
+        if self.world.leads:
+            await self.with_notices(work)
         await self.world.barrier("after")
-        return result
 
     async def resume_point(self) -> Checkpoint | None:
         """The folder's newest checkpoint, whose defaults the settings then have."""
-        checkpoint = await self._with_notices(latest_checkpoint, self.settings.output)
+        checkpoint = await self.with_notices(latest_checkpoint, self.settings.output)
         if checkpoint:
             self.settings = await self.data.run(checkpoint.resumed, self.settings)
         return checkpoint
 
     async def first_weights(self) -> FirstWeights:
         """Of a run that has no checkpoint yet."""
-        first = await self._with_notices(FirstWeights, self.settings, self.spec)
-        await self.data.run(self.evaluator.check, first.config)
+        first = await self.with_notices(FirstWeights, self.settings, self.spec)
+        await self.data.run(self.check_measurable, first.config)
         return first
+
+    def check_measurable(self, config: DrafterConfig) -> None:
+        """Refuse, before any long work, what would stop the evaluation of such a drafter."""
+        self.evaluator.check(config)
+        for name in self.settings.eval.compare:
+            with naming("eval.compare", instead_of="drafter.model"):
+                read_weights(name)
 
     async def read_corpus(self, folder: Path, frozen: bool = False) -> Corpus:
         """Read all data into `folder`. If `frozen`, what is there already is the data."""
@@ -171,7 +196,7 @@ class Job:
 
     async def eval_prompts(self, history: History | None = None) -> list[Prompt]:
         arguments = (self.settings, self.spec.tokenizer, self.vocabulary, history)
-        return await self._with_notices(eval_prompts, *arguments)
+        return await self.with_notices(eval_prompts, *arguments)
 
     def row_shape(self, corpus: Corpus) -> tuple[int, int]:
         """As it is known before regeneration, and before the target is loaded."""
@@ -203,13 +228,14 @@ class Job:
             rivals = [*rivals, *await self.data.run(lambda: self.compared)]
             return await self.evaluator.evaluate(name, prompts, self.emit, rivals)
 
-    async def _with_notices(self, work: Callable[..., T], *arguments: object) -> T:
+    async def with_notices(self, work: Callable[..., T], *arguments: object) -> T:
         """Run it on the data executor, which may not emit. Its last argument takes its warnings."""
         warnings: list[str] = []
-        result = await self.data.run(work, *arguments, warnings.append)
-        for warning in warnings:
-            self.notice(warning)
-        return result
+        try:
+            return await self.data.run(work, *arguments, warnings.append)
+        finally:
+            for warning in warnings:
+                self.notice(warning)
 
     def _use(self, remote: RemoteTarget) -> None:
         """Have the servers do all that a target here would."""
@@ -229,6 +255,8 @@ class Job:
             for message in self.notices[self._notices_saved :]:
                 self.metrics.append(Notice(message=message))
                 self._notices_saved += 1
+            if self._received:
+                self.metrics.append(self._received)
         self.metrics.append(event)
         self.trackers.send(event)
 
@@ -267,7 +295,7 @@ async def open_job(
     watchdog = Watchdog()
     with alone():
         async with start_executor("data", watchdog=watchdog) as data, AsyncExitStack() as stack:
-            job = await data.run(Job, settings, emit, trains, data, watchdog)
+            job = await data.run(Job, settings, emit, trains, trains or shared, data, watchdog)
             # Queued, and not awaited: the data executor's own end waits for it.
             stack.callback(data.submit, job._close)
             if shared:

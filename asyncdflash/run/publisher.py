@@ -10,9 +10,13 @@ from asyncdflash.data.dialogue import Prompt
 from asyncdflash.errors import InputError
 from asyncdflash.eval.evaluator import Evaluator, Rival
 from asyncdflash.events import Emit, Evaluated, Exported, Notice, Record
-from asyncdflash.files import remove, write_text
-from asyncdflash.run.card import model_card, replace_card
-from asyncdflash.run.origin import origin_of
+from asyncdflash.files import write_text
+from asyncdflash.run.card import model_card
+from asyncdflash.run.chain import best_export
+from asyncdflash.run.drafter_folder import DrafterFolder
+from asyncdflash.run.origin import earlier_drafters
+from asyncdflash.run.own_files import OwnFiles
+from asyncdflash.run.verdict import is_improved
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.settings import Settings
 from asyncdflash.target.kv_cache import NoRoom
@@ -60,12 +64,16 @@ class Publisher:
                 self.emit(Notice(message=message))
                 continue
             saved = checkpointer.saved
+            if saved.is_halved:
+                message = f"step {last} is not offered: train.curriculum's blocks have yet to grow"
+                self.emit(Notice(message=message))
+                continue
             folder, last = await self._disk.run(self.export, saved), saved.step
             try:
                 evaluated, _ = await self.evaluator.evaluate(str(folder), prompts)
                 evaluated = replace(evaluated, step=last)
                 card = await self._disk.run(model_card, self.settings, saved, evaluated)
-                await self._disk.run(replace_card, folder, card)
+                await self._disk.run(self._drafter(folder).update_card, card)
                 await self.record(evaluated)
                 await self.offer(last, folder, evaluated, prompts)
             except (NoRoom, torch.OutOfMemoryError, ServersLost) as error:
@@ -76,7 +84,8 @@ class Publisher:
 
     def export(self, checkpoint: Checkpoint) -> Path:
         if not (folder := self._folder / f"step-{checkpoint.step}").exists():
-            checkpoint.export(folder, self.dtype, model_card(self.settings, checkpoint))
+            card = model_card(self.settings, checkpoint)
+            self._drafter(folder).save(checkpoint, self.dtype, card, recast=False)
         return folder
 
     async def offer(
@@ -89,11 +98,12 @@ class Publisher:
             )
             self.emit(Notice(message=message))
             self._warned = True
-        rival = await self._disk.run(self._best)
-        improved = rival in (None, str(folder))
-        if evaluated and not improved:
-            # Its old result is of other prompts, and the traffic may have moved.
-            improved = evaluated.acceptance_length > await self._length_of(str(rival), prompts)
+        rivals = await self._disk.run(self._to_beat, folder)
+        improved = is_improved(evaluated) if evaluated else not rivals
+        for rival in rivals:
+            if evaluated and improved:
+                # Its old result is of other prompts, and the traffic may have moved.
+                improved = evaluated.acceptance_length > await self._length_of(rival, prompts)
         await self._disk.run(self._settle, folder, improved)
         await self.record(Exported(step=step, drafter=folder, improved=improved))
 
@@ -107,20 +117,27 @@ class Publisher:
             return 0
 
     def rivals(self, step: int) -> list[Rival]:
-        """What the export of this step has to beat: the origin, and the last improved export."""
-        rivals, note = [*filter(None, [origin_of(self.settings)])], self._folder / "best"
-        if note.exists() and (best := self._folder / note.read_text().strip()).is_dir():
-            rivals += [Rival(str(best), str(best), "best export")] * (best.name != f"step-{step}")
+        """What the export of this step has to beat: its chain, and the last improved export."""
+        rivals = earlier_drafters(self.settings)
+        best = best_export(self.settings.output)
+        if best and best.name != f"step-{step}":
+            rivals.append(Rival(str(best), str(best), "best export"))
         return rivals
 
-    def _best(self) -> str | None:
-        """The last improved drafter, or else the one that the run began with."""
-        return next((rival.folder for rival in self.rivals(step=0)[::-1]), None)
+    def _to_beat(self, folder: Path) -> list[str]:
+        """Return the last improved export, which has beaten the chain, or else the chain."""
+        best = best_export(self.settings.output)
+        if best:
+            return [] if best == folder else [str(best)]
+        return [rival.folder for rival in earlier_drafters(self.settings)]
 
     def _settle(self, folder: Path, improved: bool) -> None:
         if improved:
             write_text(self._folder / "best", f"{folder.name}\n")
         exports = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
         for old in sorted(exports, key=lambda path: int(path.name[5:]))[:-_KEPT]:
-            if str(old) not in (self._best(), str(folder)):
-                remove(old)
+            if old not in (best_export(self.settings.output), folder):
+                self._drafter(old).remove_if_untouched()
+
+    def _drafter(self, folder: Path) -> DrafterFolder:
+        return DrafterFolder(OwnFiles(self.settings.output), folder)

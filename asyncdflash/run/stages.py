@@ -1,8 +1,9 @@
 """The order of a run's stages. Each does only what the run's folder still lacks."""
 
 import math
+import tomllib
 from collections.abc import AsyncIterable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,21 +12,30 @@ from asyncdflash.data.chat import Chat
 from asyncdflash.data.corpus import Corpus
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.history import run_history, starting_history
+from asyncdflash.data.listing import list_files
 from asyncdflash.data.split import held_out_text
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import LONGEST_WINDOW, default_window
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import parse_config
-from asyncdflash.errors import InputError, RunError
+from asyncdflash.errors import InputError, RunError, naming
 from asyncdflash.eval.evaluator import Rival
 from asyncdflash.events import Evaluated, Exported
-from asyncdflash.files import remove, write_text
+from asyncdflash.files import writing
 from asyncdflash.regenerate.likelihood import to_judge
-from asyncdflash.run.card import model_card, replace_card
-from asyncdflash.run.folder import read_report
+from asyncdflash.run.card import model_card
+from asyncdflash.run.claim import check_no_drafter, is_saved_recipe
+from asyncdflash.run.drafter_folder import DrafterFolder
+from asyncdflash.run.folder import (
+    HELD_OUT,
+    protect_report,
+    read_report,
+    withdraw_report,
+)
 from asyncdflash.run.job import Job, require_drafts
 from asyncdflash.run.memory import check_memory
-from asyncdflash.run.origin import keep_origin
+from asyncdflash.run.origin import earlier_drafters, origin_is_gone
+from asyncdflash.run.own_files import OwnFiles
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.results import conclude, conditions, with_serving
 from asyncdflash.run.training import Origin, compiling_ahead, train
@@ -35,13 +45,15 @@ from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 from asyncdflash.settings_sources import SAVED, STARTED_IN
-from asyncdflash.train.checkpoint import Checkpoint, discard_drafts
+from asyncdflash.train.checkpoint import Checkpoint, remove_partial_checkpoints
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import StoreLoader
 from asyncdflash.train.live import LiveLoader
 from asyncdflash.train.plan import check_replicas
 
 _LIVE_EVERY = 200
+
+Warn = Callable[[str], None]
 
 
 class Run:
@@ -54,14 +66,15 @@ class Run:
         job, output = self._job, self._output
         config, origin = await self._origin(live=False)
         settings, checkpoint = job.settings, origin if isinstance(origin, Checkpoint) else None
-        corpus = await job.read_corpus(output / "data", frozen=checkpoint is not None)
+        frozen = checkpoint is not None or await job.data.run(origin_is_gone, settings)
+        corpus = await job.read_corpus(output / "data", frozen)
         job.emit(checked := await job.data.run(job.describe, corpus, config))
         if all(answer.startswith("no") for answer in checked.runtimes.values()):
             job.notice("no runtime can serve this drafter; asyncdflash check says why")
         # An eval.path that has changed since the first run is read before any long work.
         changed = await job.eval_prompts() if checkpoint and settings.eval.path else None
         await self._open_folder(origin)
-        await job.lead(partial(self._save_held_out, corpus))
+        await job.lead(partial(self._save_held_out, corpus, checkpoint is not None))
 
         def prompts() -> list[Prompt]:
             return changed or corpus.held_out()[: settings.eval.limit]
@@ -80,7 +93,7 @@ class Run:
             held = len(prompts())
             job.notice(f"{held} prompts were held out when the run began; for more, set eval.path")
         if evaluated := await self._reported(checkpoint, prompts()):
-            improved = is_improved(evaluated)
+            improved = await job.data.run(self._is_improved, checkpoint, evaluated)
             job.emit(Exported(step=checkpoint.step, drafter=self._drafter, improved=improved))
             job.emit(evaluated)
         else:
@@ -127,8 +140,8 @@ class Run:
                     helpers = compiling_ahead(job, config, row, memory)
                     precompiled = await stack.enter_async_context(helpers)
                     await job.record(await job.regenerate(corpus))
-                    await job.lead(partial(self._save_held_out, corpus))
-            await job.lead(partial(remove, self._output / "report.json"))
+                    await job.lead(partial(self._save_held_out, corpus, False))
+            await job.lead(partial(withdraw_report, self._output))
             store = await job.data.run(corpus.samples, self._output / "replies.jsonl")
             if new and (kept := corpus.census.samples):
                 samples = await job.data.run(to_judge, store, kept)
@@ -157,13 +170,21 @@ class Run:
         """A drafter that has others to beat is offered only once it has been measured."""
         job, folder = self._job, self._drafter
         await self._export(last)
-        if not (rivals := await self._rivals(publisher, last)):
-            await job.record(Exported(step=last.step, drafter=folder, improved=True))
+        rivals = await self._rivals(publisher, last)
+        is_unopposed = not await job.data.run(publisher.rivals, last.step)
+        if is_unopposed:
+            await job.record(Exported(step=last.step, drafter=folder, improved=not last.is_halved))
         evaluated = await self._measure(last, [folder], prompts, rivals, chat)
-        if rivals:
-            improved = is_improved(evaluated)
+        if not is_unopposed:
+            improved = await job.data.run(self._is_improved, last, evaluated)
             await job.record(Exported(step=last.step, drafter=folder, improved=improved))
         await job.record(evaluated)
+
+    def _is_improved(self, last: Checkpoint, result: Evaluated) -> bool:
+        """A drafter of its chain that could not be compared has not been beaten."""
+        compared = [x for x in result.comparisons if x.role in ("origin", "ancestor")]
+        is_complete = len(compared) >= len(earlier_drafters(self._job.settings))
+        return is_complete and is_improved(result) and not last.is_halved
 
     async def _finish_live(
         self, last: Checkpoint, prompts: list[Prompt], publisher: Publisher
@@ -183,13 +204,15 @@ class Run:
     async def _export(self, last: Checkpoint) -> None:
         job = self._job
 
-        def work() -> bool:
-            card = model_card(job.settings, last)
-            is_finite = last.export(self._drafter, job.drafter_dtype, card)
+        def work(warn: Warn) -> bool:
+            card = model_card(job.settings, last.as_served())
+            drafter = DrafterFolder(OwnFiles(self._output, warn), self._drafter)
+            is_asked = job.settings.drafter.precision != "auto"
+            is_finite = drafter.save(last, job.drafter_dtype, card, recast=is_asked)
             return is_finite and not job.metrics.ends_non_finite()
 
         with job.timer.stage("export"):
-            if not await job.data.run(work):
+            if not await job.with_notices(work):
                 raise RunError(
                     f"training ended on values that are not finite, so {self._drafter} is probably "
                     "of no use; asyncdflash eval measures it. In another output, try a lower "
@@ -208,21 +231,33 @@ class Run:
         job = self._job
         evaluated, drafted = await job.evaluate(str(copies[0]), prompts, rivals)
         evaluated = replace(require_drafts(evaluated) if chat else evaluated, step=last.step)
-        card = await job.data.run(model_card, job.settings, last, evaluated)
-        for folder in copies:
-            await job.data.run(replace_card, folder, card)
+
+        def update(warn: Warn) -> None:
+            card = model_card(job.settings, last.as_served(), evaluated)
+            for folder in copies:
+                DrafterFolder(OwnFiles(self._output, warn), folder).update_card(card)
+            protect_report(self._output, warn)
+
+        await job.with_notices(update)
         return await conclude(job, evaluated, self._output, prompts, drafted, chat)
 
     async def _rivals(self, publisher: Publisher, last: Checkpoint) -> list[Rival]:
-        """Those that can still be read."""
-        job, rivals = self._job, []
-        for rival in await job.data.run(publisher.rivals, last.step):
-            try:
-                await job.data.run(read_config, rival.folder)
-                rivals.append(rival)
-            except InputError as error:
-                job.notice(f"there is no drafter to compare with: {error}")
-        return rivals
+        """Those that can still be read, and can decode with eval.block_size."""
+        job = self._job
+
+        def usable(warn: Warn) -> list[Rival]:
+            rivals = []
+            for rival in publisher.rivals(last.step):
+                try:
+                    with naming(f"its {rival.role}", instead_of="drafter.model"):
+                        read_weights(rival.folder)
+                        job.evaluator.check(read_config(rival.folder))
+                    rivals.append(rival)
+                except InputError as error:
+                    warn(f"there is no drafter to compare with: {error}")
+            return rivals
+
+        return await job.with_notices(usable)
 
     async def _reported(self, last: Checkpoint, prompts: list[Prompt]) -> Evaluated | None:
         """The finished run's result, if its report and its drafter are still whole."""
@@ -249,46 +284,66 @@ class Run:
                 raise InputError(f"output: {self._output} holds a run on {kind}; choose another")
             job.timer.seconds |= checkpoint.seconds
             config = await job.data.run(parse_config, checkpoint.drafter)
-            await job.data.run(job.evaluator.check, config)
+            await job.data.run(job.check_measurable, config)
             return config, checkpoint
-        await job.data.run(_check_unused, self._output)
+        await job.data.run(check_no_drafter, self._output)
         first = await job.first_weights()
         memory = await job.data.run(job.memory, first.config)
         await job.data.run(check_memory, memory, job.placement, job.world.size)
         _check_step(job.settings, job.world.size)
-        origin = await job.data.run(first.read)
-        await job.lead(partial(keep_origin, self._output, origin, job.drafter_dtype))
-        return first.config, origin[1] if origin else None
+        weights = await job.data.run(first.read)
+        await job.lead(partial(first.keep_copies, job.drafter_dtype))
+        return first.config, weights
 
     def _publisher(self, prompts: Callable[[], list[Prompt]], every: int | None) -> Publisher:
         job = self._job
         parts = (job.drafter_dtype, job.evaluator, job.data, job.emit, job.record)
         return Publisher(job.settings, prompts, every, *parts)
 
-    def _save_held_out(self, corpus: Corpus) -> None:
-        write_text(self._output / "held-out.jsonl", held_out_text(corpus.held_out()))
+    def _save_held_out(self, corpus: Corpus, resumed: bool, warn: Warn) -> None:
+        """Write the prompts, unless they are the same as before or the file is an input."""
+        path = self._output / HELD_OUT
+        text = held_out_text(corpus.held_out())
+        own = OwnFiles(self._output, warn)
+        if path.exists() and (resumed or own.was_written_as(path, text) or self._is_input(path)):
+            return
+        own.write_text(path, text)
+
+    def _is_input(self, path: Path) -> bool:
+        for section in ("data", "eval"):
+            with suppress(InputError):
+                sources = list_files(self._job.settings, section).sources
+                if any(isinstance(x, Path) and x.samefile(path) for x in sources):
+                    return True
+        return False
 
     async def _open_folder(self, origin: Origin) -> None:
-        if warning := await self._job.lead(partial(self._prepare_folder, origin)):
-            self._job.notice(warning)
+        await self._job.lead(partial(self._prepare_folder, origin))
 
-    def _prepare_folder(self, origin: Origin) -> str | None:
-        job, step = self._job, origin.step if isinstance(origin, Checkpoint) else 0
-        write_text(self._output / SAVED, job.settings.to_toml())
-        (self._output / STARTED_IN).write_bytes(bytes(Path.cwd()))
-        warning = job.metrics.rewind(step)
+    def _prepare_folder(self, origin: Origin, warn: Warn) -> None:
+        job = self._job
+        step = origin.step if isinstance(origin, Checkpoint) else 0
+        with writing(self._output / STARTED_IN) as draft:  # First, as it marks a run's folder.
+            draft.write_bytes(bytes(Path.cwd()))
+        _save_settings(job.settings, warn)
+        job.pins.save()
+        if warning := job.metrics.rewind(step):
+            warn(warning)
         job.trackers.open(job.settings, step)
-        discard_drafts(self._output)
-        return warning
+        remove_partial_checkpoints(self._output)
 
 
-def _check_unused(output: Path) -> None:
-    for folder in (output / "drafter", output / "drafters"):
-        if folder.exists():
-            raise InputError(
-                f"output: {folder} is there already, with no checkpoint to go on from, and a new "
-                "run would replace it; move it, or choose another output"
-            )
+def _save_settings(settings: Settings, warn: Warn) -> None:
+    """Write settings.toml, unless it says the same already, perhaps with the user's comments."""
+    path = settings.output / SAVED
+    text = settings.to_toml()
+    with suppress(OSError, ValueError, RecursionError):
+        if tomllib.loads(path.read_text(encoding="utf-8-sig")) == tomllib.loads(text):
+            return
+    own = OwnFiles(settings.output, warn)
+    if is_saved_recipe(path) and not own.record_of(path):  # Earlier releases kept no records.
+        own.note(path)
+    own.write_text(path, text)
 
 
 def _check_step(settings: Settings, processes: int) -> None:

@@ -11,6 +11,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
+from asyncdflash.fingerprint import identity
 from asyncdflash.run.job import Job
 from asyncdflash.run.memory import HELPERS_SHARE, fitting, replica_bytes
 from asyncdflash.run.placement import better_split
@@ -71,6 +72,7 @@ async def train(
         settings=await job.data.run(binding_settings, settings),
         data=loader.digest,
     )
+    start = replace(start, target=await job.data.run(identity, settings.target))
 
     with job.timer.stage("compile"), fitting():
         replicas = await _replicas(job, config, plan, origin, distillation)
@@ -139,7 +141,8 @@ async def train(
     if trainer.step == trainer.plan.steps and trainer.plan.halves_blocks(trainer.step):
         job.notice(
             "train.minutes ran out before train.curriculum's blocks grew, so the drafter has "
-            "learnt only the first half of its block: train on with --continue-from"
+            "learnt only the first half of its block, and is exported with that half: train on "
+            "with --continue-from"
         )
     return checkpointer.saved
 
@@ -200,9 +203,11 @@ def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
 
 
 async def _distillation(job: Job, resumed: Checkpoint | None) -> Distillation | None:
-    """Its default follows the target's generation config, which may have been edited since."""
+    """A resumed run keeps the kind of labels that it began with."""
+    if resumed and not resumed.plan.distills:
+        return None
     found = await job.data.run(Distillation.of, job.settings, job.spec)
-    if resumed and job.settings.train.distill is None and resumed.plan.distills != bool(found):
+    if resumed and not found:  # Format 1 has no digest of the generation config.
         raise InputError(
             f"target.model: its generation config has changed whether it samples, and with that "
             f"the labels that {resumed.path} learnt from; restore it to resume"

@@ -90,7 +90,7 @@ class Trainer:
             if save:
                 await self._save()
             if time.monotonic() > busy_at:
-                busy_at += _BUSY_SECONDS
+                busy_at = time.monotonic() + _BUSY_SECONDS
                 self.advise(await self._report_busy())
         self.control.stopping |= bool(stop)
 

@@ -15,6 +15,7 @@ import torch
 from asyncdflash import Checkpointed, InputError, Notice, RunError, Stepped
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.train.checkpoint import latest_checkpoint
+from asyncdflash.train.migrations import FORMAT
 from asyncdflash.train.replica import Replica
 from tests import tiny
 from tests.processes import command, start
@@ -174,7 +175,7 @@ async def test_damaged_metrics_are_named_unless_a_kill_tore_the_last_line(make_s
 async def test_a_checkpoint_of_a_later_format_is_refused(make_settings):
     (saved,) = tiny.of(Checkpointed, await tiny.run(make_settings()))
     file = saved.path / "checkpoint.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": FORMAT + 1}))
     with pytest.raises(InputError, match="needs a newer asyncdflash"):
         await tiny.run(make_settings())
 
