@@ -26,7 +26,7 @@ _DEEPEST = 32
 _TOO_DEEP = f"is nested more than {_DEEPEST} levels deep"
 SAVED, STARTED_IN = "settings.toml", ".working-directory"
 _PATHS = {"continue_from", "target.model", "target.adapter", "drafter.model"}
-_PATHS |= {"data.path", "data.chat_template", "eval.path", "eval.compare"}
+_PATHS |= {"data.path", "data.chat_template", "eval.path", "eval.compare", "serve.gguf"}
 # Its data and its weights come with the run that is continued, and its curriculum is behind it.
 _NOT_INHERITED = {"output", "continue_from", "drafter.model", "train.curriculum"}
 _NOT_INHERITED |= {"data.path", "data.self_prompts", "data.limit"}
@@ -66,7 +66,7 @@ class Sources:
 
         def overlay_all() -> None:
             if isinstance(recipe, SavedBy):
-                self._overlay(read_saved(recipe.run), f" (in {recipe.run / SAVED})")
+                self._overlay(read_saved(recipe.run), f" (in {recipe.run / SAVED})", is_saved=True)
             elif recipe is not None:
                 self._overlay(_read_recipe(Path(recipe)), f" (in {recipe})")
             self._check_variables()
@@ -114,14 +114,21 @@ class Sources:
             now, then = given.get(name), values.get(name)
             if now and os.path.realpath(str(now)) != os.path.realpath(str(then)):
                 own |= dependants
-        self._overlay({k: x for k, x in values.items() if k not in own}, f" (in {files[0]})")
+        inherited = {name: value for name, value in values.items() if name not in own}
+        self._overlay(inherited, f" (in {files[0]})", is_saved=True)
 
-    def _overlay(self, tree: Mapping[str, Any], origin: str) -> list[str]:
-        """Lay one source over the lower ones, and return the names that it gave."""
+    def _overlay(self, tree: Mapping[str, Any], origin: str, is_saved: bool = False) -> list[str]:
+        """Lay one source over the lower ones, and return the names that it gave.
+
+        It `is_saved` if a run wrote it, perhaps with another version.
+        """
         values = dict(self._flatten(tree))
         for name, value in values.items():
             if name not in self._names:
-                raise InputError(f"{name}{origin} is not a setting{self._suggest(name)}")
+                hint = self._suggest(name)
+                if is_saved:
+                    hint = f" of this version: the run may need a newer asyncdflash{hint}"
+                raise InputError(f"{name}{origin} is not a setting{hint}")
             if _is_deep(value):
                 raise InputError(f"{name}{origin} {_TOO_DEEP}")
         lengths = [name for name in _LENGTHS if values.get(name) is not None]

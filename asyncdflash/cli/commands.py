@@ -114,7 +114,10 @@ class _Command:
         emit(Progress(stage="start"))  # Importing torch takes seconds.
         if command == "check":
             file = None if dump is None else Path(dump)
-            self._show(summary.checked(await asyncdflash.check(settings, dump=file, on_event=emit)))
+            checked = await asyncdflash.check(settings, dump=file, on_event=emit)
+            self._show(summary.checked(checked))
+            if checked.problems:
+                raise InputError("; ".join(checked.problems))
         elif command == "generate":
             self._resume = summary.stopped(settings.output, step=0)
             self._show(summary.generated(await asyncdflash.generate(settings, on_event=emit)))

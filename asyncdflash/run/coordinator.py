@@ -120,7 +120,10 @@ class Coordinator:
 async def check(
     settings: Settings, dump: Path | None = None, on_event: Emit | None = None
 ) -> Checked:
-    """Read all data, and the target without its weights. `dump` gets each sample's tokens."""
+    """Read all data, and the target without its weights. `dump` gets each sample's tokens.
+
+    The result's `problems` say why a run would fail.
+    """
     await _import("commands")
     from asyncdflash.run import commands
 

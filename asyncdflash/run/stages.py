@@ -11,7 +11,7 @@ from pathlib import Path
 from asyncdflash.data.chat import Chat
 from asyncdflash.data.corpus import Corpus
 from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.history import run_history, starting_history
+from asyncdflash.data.history import run_history
 from asyncdflash.data.listing import list_files
 from asyncdflash.data.split import held_out_text
 from asyncdflash.drafter.config import DrafterConfig
@@ -30,6 +30,7 @@ from asyncdflash.run.folder import (
     HELD_OUT,
     protect_report,
     read_report,
+    reported_step,
     withdraw_report,
 )
 from asyncdflash.run.job import Job, require_drafts
@@ -68,6 +69,12 @@ class Run:
         settings, checkpoint = job.settings, origin if isinstance(origin, Checkpoint) else None
         frozen = checkpoint is not None or await job.data.run(origin_is_gone, settings)
         corpus = await job.read_corpus(output / "data", frozen)
+        if corpus.data_changed and await job.data.run(reported_step, output):
+            raise InputError(
+                f"data.path has changed since the run in {output} finished, and its drafter has "
+                f"not learnt the changes. To train on them, set continue_from to {output}, with "
+                "another output."
+            )
         job.emit(checked := await job.data.run(job.describe, corpus, config))
         if all(answer.startswith("no") for answer in checked.runtimes.values()):
             job.notice("no runtime can serve this drafter; asyncdflash check says why")
@@ -106,17 +113,19 @@ class Run:
         config, origin = await self._origin(live=True)
         short = replace(job.vocabulary, context=0)  # A stream's rows cannot follow its samples.
         chat = await job.data.run(Chat, job.settings, job.spec.tokenizer, short)
-        loader = await job.data.run(LiveLoader, job.settings, chat, job.data, job.emit)
+        resumed = isinstance(origin, Checkpoint)
+        loader = await job.data.run(LiveLoader, job.settings, chat, job.data, job.emit, resumed)
         for message in loader.notices:
             job.notice(message)
         await self._open_folder(origin)
-        job.warn_of_leak(await job.data.run(starting_history, job.settings), loader.held_out())
+        job.warn_of_leak(loader.history, loader.held_out())
         job.evaluator.mode = "eager"  # The host may be using PyTorch by the time that it ends.
         publisher = self._publisher(loader.held_out, job.settings.eval.every or _LIVE_EVERY)
         async with task_group() as tasks:
             tasks.start_soon(loader.take_in, samples, self._control)
             checkpoint = await train(job, config, loader, origin, self._control, publisher)
             tasks.cancel_scope.cancel()
+        await job.record(loader.received())
         if self._control.stopping:
             return
         if not checkpoint.step:
