@@ -9,7 +9,6 @@ from asyncdflash.data.prepared import census_of, read_manifest
 from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.errors import InputError
 from asyncdflash.events import Acceptance, Evaluated
-from asyncdflash.files import write_text
 from asyncdflash.run.left_out import LeftOut, read_left_out, without_quotes
 from asyncdflash.run.served import serving_for_card
 from asyncdflash.run.verdict import better_drafter
@@ -41,12 +40,6 @@ def model_card(
     blocks += ["## Training", _facts(_training(settings, checkpoint))]
     blocks += ["## Serving", *_serving(settings, checkpoint, result, plan, warn)]
     return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def replace_card(drafter: Path, card: str) -> None:
-    """Drafted outside the folder, which someone may be copying."""
-    write_text(draft := drafter.with_name(".README.md"), card)
-    draft.replace(drafter / "README.md")
 
 
 def _front_matter(settings: Settings) -> str:

@@ -24,7 +24,7 @@ class LeftOut:
 
 def read_left_out(run: Path) -> LeftOut:
     """The counts of the whole run, however often it was resumed. The causes may quote records."""
-    events = MetricsFile(run).read()
+    events = MetricsFile(run).read("planned", "generated", "received")
     if received := _last_received_of_each_start(events):
         return _of_stream(received)
 
