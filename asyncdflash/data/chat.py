@@ -22,6 +22,10 @@ NO_REPLY = "no reply to train on"
 OTHER_TOKENIZER = "token ids of another tokenizer"
 
 
+class TooLong(InputError):
+    """A prompt leaves no room for a reply in a sample."""
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """The rows of the target's embedding, and the ids that end a reply.
@@ -78,7 +82,7 @@ class Chat:
         samples, cut = self.fit(self._whole(sample))
         if samples:
             return samples, cut
-        raise InputError(self.too_long if cut else NO_REPLY)
+        raise TooLong(self.too_long) if cut else InputError(NO_REPLY)
 
     def fit(self, samples: Iterable[Sequence[Sequence[int]]]) -> tuple[list[Tokens], bool]:
         """Cut (ids, mask) pairs to length, and keep those that have an anchor and a label."""
@@ -217,7 +221,7 @@ class Chat:
         if not prompt:
             raise InputError("no prompt")
         if len(prompt) + 2 > self.longest:
-            raise InputError(self.too_long)
+            raise TooLong(self.too_long)
         return list(self._known(prompt))
 
     @property

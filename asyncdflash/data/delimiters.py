@@ -82,6 +82,10 @@ def find_delimiters(template: Template, arguments: dict[str, Any]) -> Delimiters
     if not shown:  # Some keep only the reasoning that leads to a call.
         before, shown, rest = after_question(call | thinking).partition(THOUGHT)
         between = rest.removesuffix(bare[shared(before, bare) :])
+        if shown and not between.strip():  # Kimi's has empty tags in a call without reasoning.
+            answering_call = call | thinking | {"content": CONTENT}
+            before, _, rest = after_question(answering_call).partition(THOUGHT)
+            between = rest.partition(CONTENT)[0] if CONTENT in rest else ""
     if shown and between.strip():
         found = _as_shown(found, plain, before, between)
     else:
@@ -120,6 +124,8 @@ def _as_dropped(found: Delimiters, plain: str, source: str) -> Delimiters:
         closer = f"</{tag[1]}>"
     elif cut := re.search(r"""split\(\s*['"](<[^'"\s]+>)['"]""", source):
         closer = cut[1]
+    elif empty := re.search(r"<(\w+)>\s*(</\1>)\s*$", plain):  # It blanks the reasoning.
+        closer = empty[2]
     else:
         return found
     after = margins(plain)[1] if plain.rstrip().endswith(closer) else None

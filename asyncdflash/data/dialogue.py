@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from asyncdflash.data.chat import NO_REPLY, Chat, Turn, join
+from asyncdflash.data.chat import NO_REPLY, Chat, TooLong, Turn, join
 from asyncdflash.data.limits import BY_LOOP, BY_REPLY, BY_SAMPLE, loops
 from asyncdflash.errors import InputError
 from asyncdflash.messages import Message, is_trained
@@ -123,9 +123,10 @@ class Dialogue:
             elif self._texts:
                 so_far = [*turn.prompt, *turn.reply, *([] if ended else chat.end(self.sample))]
                 self._ask(chat.with_room(so_far + chat.encode_within(self._texts.pop(0))))
-        except InputError as error:
-            if str(error) == chat.too_long:
-                self.cut = self.cut or BY_SAMPLE
+        except TooLong:
+            self.cut = self.cut or BY_SAMPLE
+        except InputError:
+            pass  # The template refuses the next turn, and the turns so far are kept.
 
     def _ask(self, prompt: list[int]) -> None:
         if len(prompt) + 2 <= self._longest:

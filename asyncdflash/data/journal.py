@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,38 +14,21 @@ import numpy as np
 
 from asyncdflash.data.chat import OTHER_TOKENIZER, Chat
 from asyncdflash.data.limits import BY_REPLY
-from asyncdflash.data.store import short_hash
 from asyncdflash.errors import InputError
-from asyncdflash.files import writing
-from asyncdflash.fingerprint import fingerprint
+from asyncdflash.files import write_errors, writing
+from asyncdflash.fingerprint import PARTS, changes, identity, is_own, moved
 from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings, TargetSettings
+from asyncdflash.settings import Settings
 
-_VERSION = 1
+# Format 2 identifies the target by all of its files. Lines of format 1 are read as they are.
+_VERSION = 2
+_READABLE = (1, _VERSION)
 _LINE_START = b'{"version":'
+_OURS = re.compile(rb'{"version":[12],"id":"([0-9a-f]{16})"')
 # Under another value of these, a reply is still one that this target would give.
 _HARMLESS = ("train.seed", "data.max_length", "target.precision")
-_OURS = re.compile(rb'{"version":1,"id":"([0-9a-f]{16})"')
-_WEIGHTS, _CONFIG = "the target's weights", "the target's config.json"
-_FOLDERS = ("target.model", "target.adapter")
-_NO_WEIGHTS = fingerprint(TargetSettings(model=os.devnull))  # as of a model on the Hub
-
-
-def identity(target: TargetSettings) -> dict[str, Any]:
-    """What tells one target from another."""
-    return {
-        "target.model": target.model,
-        "target.revision": target.revision,
-        "target.adapter": target.adapter,
-        _WEIGHTS: fingerprint(target),
-        _CONFIG: _configuration(target.model),
-    }
-
-
-def is_own(then: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Whether two identities are of one target, so that replies of `then` are its own `now`."""
-    changed = _changes(then, now).keys() & {*_FOLDERS, "target.revision", _WEIGHTS, _CONFIG}
-    return not changed or (_same_weights(then, now) and _CONFIG not in changed)
+# Within format 1, lines gained this key in `made_with` when they began to record their cuts.
+_SINCE_CUTS = "the target's config.json"
 
 
 def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
@@ -67,27 +51,33 @@ def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
     }
 
 
-def read_line(line: dict[str, Any], now: dict[str, Any]) -> tuple[Sample, str]:
+def read_line(
+    line: dict[str, Any], now: dict[str, Any], end_ids: Container[int] = ()
+) -> tuple[Sample, str]:
     """A line of replies.jsonl that is given as data, and its author if not the target of `now`.
 
     For another tokenizer its ids mean nothing, but its text does.
     """
     try:
-        if line["version"] != _VERSION:
-            raise InputError("replies in a format of another version of asyncdflash")
+        if line["version"] not in _READABLE:
+            raise InputError("replies in the format of a newer version of asyncdflash")
         then, sample = dict(line["made_with"]), Sample()
         if "messages" in line:
             args = line["chat_template_kwargs"]
             sample = Sample.from_messages(line["messages"], line["tools"], args)
+        is_cut = "cut" in line
         if then["tokenizer"] == now["tokenizer"]:
             ready = [Sample.from_tokens(**tokens).tokens[0] for tokens in line["samples"]]
             sample = replace(sample, tokens=ready, served=is_own(then, now))
+            if end_ids and not _records_cuts(line):
+                is_cut = _ends_early(line, end_ids)
         elif not sample.messages:
             raise InputError(OTHER_TOKENIZER)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError("a malformed line of replies.jsonl") from error
+    sample = replace(sample, finished=not is_cut)
     return sample, "" if sample.served else str(then.get("target.model"))[:200]
 
 
@@ -104,6 +94,8 @@ class Journal:
         self.damaged: dict[int, int] = {}
         self.cut: dict[int, str] = {}
         self.is_long = False
+        self.has_format_1 = False
+        self._final_tokens: dict[int, frozenset[int]] = {}  # of lines that do not record cuts
         self._made_with = made_with
         self._accepted: dict[str, Any] = {}
         self._offsets: dict[int, int] = {}
@@ -125,6 +117,12 @@ class Journal:
         """Which of `ids` have no record yet, as a mask."""
         return ~np.isin(ids, np.fromiter(self._offsets, np.int64))
 
+    def count_cut(self, ids: np.ndarray, end_ids: Iterable[int]) -> int:
+        """How many of the conversations `ids` were cut short."""
+        ends = frozenset(end_ids)
+        unended = {id_ for id_, final in self._final_tokens.items() if not final <= ends}
+        return len((self.cut.keys() | unended) & set(ids.tolist()))
+
     def lost(self, ids: np.ndarray) -> list[int]:
         """The line numbers of those of `ids` that have only a damaged line."""
         lost = self.damaged.keys() & set(ids[self.missing(ids)].tolist())
@@ -140,6 +138,10 @@ class Journal:
 
     def append(self, records: Iterable[tuple[int, dict[str, Any]]]) -> None:
         """Put on disk those of the (id, record) pairs that are not there yet."""
+        with write_errors(self.path):
+            self._append(records)
+
+    def _append(self, records: Iterable[tuple[int, dict[str, Any]]]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("ab") as file:
             file.truncate(self._end)
@@ -189,11 +191,18 @@ class Journal:
         """The id of a whole line."""
         try:
             record = json.loads(line)
-            id_ = int(record["id"], 16)
-            then = {"the format version": record["version"], **record["made_with"]}
-            if record["version"] == _VERSION and not _is_whole(record):
+            version = record["version"]
+            if version > _VERSION:
+                raise InputError(
+                    f"{self.path}:{number} has the format version {version}, from a newer "
+                    "asyncdflash. Upgrade asyncdflash, or choose another output."
+                )
+            id_, then = int(record["id"], 16), dict(record["made_with"])
+            if not _is_whole(record):
                 self.damaged[id_] = number
                 return None
+        except InputError:
+            raise
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             if ours := _OURS.match(line):
                 self.damaged[int(ours[1], 16)] = number
@@ -204,6 +213,9 @@ class Journal:
             ) from error
         if then != self._accepted:
             self._accept(then)
+        self.has_format_1 |= version == 1
+        if not _records_cuts(record):
+            self._final_tokens[id_] = _final_tokens(record)
         self._note(id_, record)
         return id_
 
@@ -213,17 +225,19 @@ class Journal:
             self.cut[id_] = str(record["cut"])
 
     def _accept(self, then: dict[str, Any]) -> None:
-        now = {"the format version": _VERSION, **self._made_with}
-        for name, before in _changes(then, now).items():
-            is_moved = name in _FOLDERS and _same_weights(then, now)
+        """Raise InputError unless replies made with `then` can stand for those asked for now."""
+        now = self._made_with
+        settings = [name for name in now if name not in PARTS and then.get(name) != now[name]]
+        for name in [*changes(then, now), *settings]:
             is_open = name == BY_REPLY and now[name] is None
-            if name not in _HARMLESS and not (is_moved or is_open):
+            if name not in _HARMLESS and not is_open:
                 raise InputError(
-                    f"{self.path} was made with {name} = {json.dumps(before)}, and it is "
-                    f"now {json.dumps(now[name])}. Set it back, or choose another output; there, "
-                    "the file can be given as data.path."
+                    f"{self.path} was made with {name} = {json.dumps(then.get(name))}, and it is "
+                    f"now {json.dumps(now.get(name))}. Set it back, or choose another output; "
+                    "there, the file can be given as data.path."
                 )
-            self.changed.add(f"path for the same {name}" if is_moved else name)
+        self.changed.update(settings)
+        self.changed.update(f"path for the same {name}" for name in moved(then, now))
         self._accepted = then
 
 
@@ -237,34 +251,23 @@ def _is_whole(record: dict[str, Any]) -> bool:
     return False
 
 
-def _changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """What was otherwise then."""
-    then = {_CONFIG: now.get(_CONFIG), **then}  # The first replies did not record it.
-    return {name: then.get(name) for name in now if not is_same(name, then.get(name), now[name])}
+def _ends_early(record: dict[str, Any], end_ids: Container[int]) -> bool:
+    """Whether a reply of a record stops without an end token."""
+    return not all(token in end_ids for token in _final_tokens(record))
 
 
-def is_same(name: str, a: Any, b: Any) -> bool:
-    """Of two values of this setting. A folder is the same under any spelling of its path."""
-    if name in (*_FOLDERS, "continue_from") and isinstance(a, str) and isinstance(b, str):
-        return os.path.realpath(a) == os.path.realpath(b)
-    return bool(a == b)
-
-
-def _same_weights(then: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Whether both are known to be the same, wherever they lie. Those on the Hub are not seen."""
-    adapter = now.get("target.adapter")
-    seen = Path(now["target.model"]).is_dir() and (
-        then.get("target.adapter") == adapter or bool(adapter and Path(adapter).is_dir())
+def _final_tokens(record: dict[str, Any]) -> frozenset[int]:
+    """The last token of each reply in a record."""
+    return frozenset(
+        token
+        for sample in record.get("samples", ())
+        for token, (trained, next_trained) in zip(
+            sample["input_ids"], pairwise([*sample["loss_mask"], 0]), strict=False
+        )
+        if trained and not next_trained
     )
-    return seen and then.get(_WEIGHTS) == now[_WEIGHTS] != _NO_WEIGHTS
 
 
-def _configuration(model: str) -> str | None:
-    """A digest of a folder's config.json that saving it again does not change."""
-    with suppress(OSError, ValueError, AttributeError):
-        config = json.loads(Path(model, "config.json").read_bytes())
-        kept = {
-            k: x for k, x in config.items() if k not in ("transformers_version", "_name_or_path")
-        }
-        return f"{short_hash(json.dumps(kept, sort_keys=True).encode()):016x}"
-    return None
+def _records_cuts(record: dict[str, Any]) -> bool:
+    """Whether a line would say so if it was cut. The first release's lines never do."""
+    return bool(record["version"] > 1 or _SINCE_CUTS in record["made_with"])

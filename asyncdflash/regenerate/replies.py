@@ -116,6 +116,12 @@ async def regenerate(
     if not len(corpus.pending):
         return Generated(replies=path, conversations=0, written=0, tokens=0, failed=0)
     journal = await data.run(lambda: Journal(path, provenance(settings, corpus.chat, True)))
+    if journal.has_format_1 and _was_taken_for_greedy(settings, writers):
+        message = (
+            f"{path} is reused, though an earlier release took this target for a greedy one, and "
+            "it samples. To have all replies sampled, choose another output."
+        )
+        emit(Notice(message=message))
     await stage.finish(work := _replies_work(settings, corpus, journal, journal.is_long))
     written, tokens = work.written, work.tokens
     if work.is_outgrown:
@@ -132,7 +138,7 @@ async def regenerate(
         emit(Notice(message=message))
         await stage.finish(work)
         written, tokens = written + work.written, tokens + work.tokens
-    cut = await data.run(lambda: len(journal.cut.keys() & set(work.ids.tolist())))
+    cut = await data.run(journal.count_cut, work.ids, corpus.chat.vocabulary.end_ids)
     return Generated(
         replies=path,
         conversations=len(work.ids),
@@ -141,6 +147,12 @@ async def regenerate(
         failed=work.failures.total(),
         cut=cut,
     )
+
+
+def _was_taken_for_greedy(settings: Settings, writers: LocalWriters) -> bool:
+    """Format 1's replies were sampled only if the generation config had `do_sample`."""
+    samples = settings.generate.temperature is None and writers.sampling(None).temperature > 0
+    return samples and not writers.targets.spec.generation.do_sample
 
 
 def _replies_work(settings: Settings, corpus: Corpus, journal: Journal, is_long: bool) -> _Work:

@@ -46,7 +46,7 @@ class Target:
             )
         remove_hook_from_module(model, recurse=True)  # `bridge` does their work.
         if spec.settings.adapter:
-            apply_adapter(model, spec.settings.adapter)
+            apply_adapter(model, spec.settings.adapter, spec.settings.adapter_revision)
         self.model: Any = model.eval().requires_grad_(False)
         self.decoder: Any = model.get_decoder()
         self.layers = layers_of(self.decoder, spec.depth)

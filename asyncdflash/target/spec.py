@@ -15,11 +15,14 @@ from asyncdflash.target.generation import read_generation
 from asyncdflash.target.hub import INDEX, loading, read_index, read_json
 from asyncdflash.target.quantisation import check_runnable, find_scheme, stored_bytes
 from asyncdflash.target.remote_code import FORMATS_ON_HUB_KERNELS, reset_implementations
+from asyncdflash.target.tokenizer import load_tokenizer
 
 _ATTENTION = {"full_attention", "sliding_attention"}
 _BOTH = {"hybrid"}
 _RECURRENT = {"linear_attention", *_BOTH}
 _FEED_FORWARD = {"mlp", "moe"}
+_LOADERS = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+_NEEDS_TRUST = "it runs code of its own; target.trust_remote_code allows that"
 
 
 class TargetSpec:
@@ -34,13 +37,13 @@ class TargetSpec:
         }
         with self.loading():
             stored = read_json(name, "config.json", settings.revision)
-            known = stored.get("model_type") in transformers.CONFIG_MAPPING
-            if "auto_map" in stored and not known and not settings.trust_remote_code:
-                raise ValueError("it runs code of its own; target.trust_remote_code allows that")
+            own_config = self._uses_own_config(stored)
             self.scheme = find_scheme(stored, name, settings.revision)
-            self.config: Any = transformers.AutoConfig.from_pretrained(name, **self.source)
+            self.config: Any = transformers.AutoConfig.from_pretrained(
+                name, revision=settings.revision, trust_remote_code=own_config
+            )
             reset_implementations(self.config)
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **self.source)
+            self.tokenizer = load_tokenizer(settings, self.config)
             self.generation = read_generation(name, settings.revision, self.config)
             self.loader = self._find_loader()
             self.outline = outline = self._make_outline()
@@ -57,7 +60,7 @@ class TargetSpec:
                     self.unread, self.quantised = str(cause), self.leave_to_transformers(cause)
             self._stored_bytes = stored_bytes(name, settings.revision) if self.quantised else None
         if settings.adapter:
-            read_adapter(settings.adapter)
+            read_adapter(settings.adapter, settings.adapter_revision)
         self.text: Any = self.config.get_text_config()
         self._values: dict[str, Any] = self.text.to_dict()
         # Some families work these out, and do not store them.
@@ -95,14 +98,31 @@ class TargetSpec:
         except KeyError as error:
             raise ValueError(f"in its config.json, transformers does not know {error}") from error
 
+    def _uses_own_config(self, stored: dict[str, Any]) -> bool:
+        """Whether to run the config class that comes with the model.
+
+        Transformers' own model needs transformers' own config.
+        """
+        auto_map = stored.get("auto_map") or {}
+        is_unknown = stored.get("model_type") not in transformers.CONFIG_MAPPING
+        if "auto_map" in stored and is_unknown and not self.settings.trust_remote_code:
+            raise ValueError(_NEEDS_TRUST)
+        has_own_model = any(loader in auto_map for loader in _LOADERS)
+        return self.settings.trust_remote_code and (is_unknown or has_own_model)
+
     def _find_loader(self) -> Any:
         kind = type(self.config)
         if self.config.is_encoder_decoder:
             raise ValueError("it is an encoder-decoder model, and DFlash drafts for decoders")
-        if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(self.config, "auto_map"):
+        own_loaders = [x for x in _LOADERS if x in (getattr(self.config, "auto_map", None) or {})]
+        if own_loaders and self.settings.trust_remote_code:
+            return getattr(transformers, own_loaders[0])
+        if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.AutoModelForCausalLM
         if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
+        if own_loaders:
+            raise ValueError(_NEEDS_TRUST)
         raise ValueError(f"a {self.config.model_type} model does not generate text")
 
     @property

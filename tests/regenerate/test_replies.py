@@ -1,18 +1,16 @@
 import json
 from contextlib import asynccontextmanager
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from asyncdflash.errors import InputError
 from asyncdflash.events import Notice, Progress
-from asyncdflash.regenerate.local import Writer
+from asyncdflash.regenerate.local import LocalWriters, Writer
 from asyncdflash.regenerate.replies import regenerate
 from asyncdflash.runtime.executor import ExecutorStack, start_executor
 from asyncdflash.runtime.watchdog import Watchdog
 from asyncdflash.target.generation import GenerationDefaults
-from asyncdflash.target.sampler import Sampling
 from tests.data.kit import CHATML, configure, load, runs, stock, talk, target, write
 
 pytestmark = pytest.mark.anyio
@@ -63,7 +61,8 @@ async def run(settings, *scribes, template=CHATML, context=0, generation=GREEDY)
 
     corpus = load(settings, template, context=context)
     events = []
-    writers = SimpleNamespace(open=open_writers, sampling=partial(Sampling.of, generation))
+    writers = LocalWriters(SimpleNamespace(spec=SimpleNamespace(generation=generation)), "eager")
+    writers.open = open_writers
     async with start_executor("data") as data:
         report = await regenerate(settings, corpus, data, writers, events.append)
     return report, corpus.samples(report.replies), events
@@ -228,3 +227,16 @@ async def test_the_target_writes_its_own_prompts_once(tmp_path):
     )
     assert (len(held), report.conversations, held | used) == (2, 18, written)
     assert (await run(settings))[1].digest == store.digest
+
+
+@pytest.mark.parametrize("do_sample", [None, True])
+async def test_format_1_replies_that_were_greedy_by_mistake_are_reused_with_a_notice(
+    tmp_path, do_sample
+):
+    settings = configure(tmp_path, prompts(tmp_path))
+    replies = (await run(settings, Scribe()))[0].replies
+    replies.write_text(replies.read_text().replace('{"version":2,', '{"version":1,'))
+    generation = GenerationDefaults(temperature=0.7, do_sample=do_sample)
+    report, _, events = await run(settings, generation=generation)
+    told = any(isinstance(event, Notice) and "greedy" in event.message for event in events)
+    assert (report.written, told) == (0, not do_sample)

@@ -1,0 +1,87 @@
+"""replies.jsonl as each release wrote it, and the target that it belongs to."""
+
+import json
+
+import numpy as np
+import pytest
+
+from asyncdflash.data.journal import Journal, provenance, read_line
+from asyncdflash.errors import InputError
+from asyncdflash.fingerprint import PARTS, fingerprint
+from asyncdflash.settings import Settings
+from tests.data.kit import chat
+
+END = 9
+# Two turns each. The second conversation's first reply is cut, and the third's last.
+IDS = [[1, 2, END, 3, 4, END], [1, 2, 5, 3, 4, END], [1, 2, END, 3, 4, 5]]
+MASK = [0, 1, 1, 0, 1, 1]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "target").mkdir()
+    (folder / "pytorch_model.bin").write_bytes(b"weights")
+    (folder / "generation_config.json").write_text('{"temperature": 0.7}')
+    return folder
+
+
+def made_with(model, **target):
+    return provenance(Settings(target={"model": str(model), **target}), chat(), replies=True)
+
+
+def old_lines(folder, records_cuts):
+    then = {key: value for key, value in made_with(folder).items() if key not in PARTS}
+    then |= {"target.model": str(folder), "target.revision": None, "target.adapter": None}
+    then["the target's weights"] = fingerprint(Settings(target={"model": str(folder)}).target)
+    if records_cuts:
+        then["the target's config.json"] = None
+    for number, ids in enumerate(IDS):
+        line = {"version": 1, "id": f"{number:016x}"}
+        line["samples"] = [{"input_ids": ids, "loss_mask": MASK}]
+        if records_cuts and number:
+            line["cut"] = "generate.max_new_tokens"
+        yield line | {"made_with": then}
+
+
+@pytest.mark.parametrize("records_cuts", [False, True])
+def test_format_1_opens_takes_new_lines_and_has_its_cuts_counted(folder, tmp_path, records_cuts):
+    path, now = tmp_path / "replies.jsonl", made_with(folder)
+    lines = list(old_lines(folder, records_cuts))
+    path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    Journal(path, now).append([(3, {"samples": lines[0]["samples"]})])
+    journal, ids = Journal(path, now), np.arange(4)
+    assert [line["version"] for line in journal.read(ids)] == [1, 1, 1, 2]
+    assert (journal.count_cut(ids, [END]), journal.changed) == (2, set())
+    as_data = [read_line(line, now, [END])[0] for line in lines]
+    assert [sample.finished for sample in as_data] == [True, False, False]
+    assert all(sample.served for sample in as_data)
+
+
+@pytest.mark.parametrize(
+    ("file", "part"),
+    [
+        ("pytorch_model.bin", "weights"),
+        ("generation_config.json", "generation config"),
+        ("chat_template.json", "chat template"),
+    ],
+)
+def test_replies_are_refused_once_a_file_of_the_target_changes(folder, tmp_path, file, part):
+    path = tmp_path / "replies.jsonl"
+    Journal(path, made_with(folder)).append([(0, {"prompt": "a"})])
+    (folder / file).write_text('{"temperature": 1.0}')
+    with pytest.raises(InputError, match=f"was made with the target's {part}"):
+        Journal(path, made_with(folder))
+
+
+def test_replies_of_another_commit_are_refused(tmp_path):
+    path = tmp_path / "replies.jsonl"
+    Journal(path, made_with("org/m", revision="a" * 40)).append([(0, {"prompt": "a"})])
+    with pytest.raises(InputError, match=r"was made with .*a{40}"):
+        Journal(path, made_with("org/m", revision="b" * 40))
+
+
+def test_a_newer_format_is_not_called_damaged(folder, tmp_path):
+    path = tmp_path / "replies.jsonl"
+    path.write_text(json.dumps({"version": 3, "of": "another form"}) + "\n")
+    with pytest.raises(InputError, match="version 3, from a newer asyncdflash"):
+        Journal(path, made_with(folder))

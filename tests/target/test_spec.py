@@ -1,0 +1,160 @@
+"""What is read of a target before its weights: sampling, template, tokenizer and model class."""
+
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import transformers
+
+from asyncdflash.data.chat import Chat, Vocabulary
+from asyncdflash.errors import InputError
+from asyncdflash.sample import Sample
+from asyncdflash.settings import Settings, TargetSettings
+from asyncdflash.target.generation import read_generation
+from asyncdflash.target.sampler import Sampling
+from asyncdflash.target.spec import TargetSpec
+from tests import tiny
+from tests.data.kit import talk
+
+COMMIT = "a" * 40
+
+
+@pytest.fixture
+def folder(target_folder, tmp_path):
+    return shutil.copytree(target_folder, tmp_path / "target")
+
+
+@pytest.fixture
+def multimodal(tmp_path):
+    vision = {"model_type": "pixtral", "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tiny.SHAPE | {"model_type": "mistral"}
+    config = transformers.Mistral3Config(text_config=text, vision_config=vision)
+    return tiny.save_target(tmp_path / "seeing", config, transformers.AutoModelForImageTextToText)
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def spec_of(model, **settings):
+    return TargetSpec(TargetSettings(model=str(model), **settings))
+
+
+def chat_of(model):
+    spec = spec_of(model)
+    vocabulary = Vocabulary(spec.vocab_size, spec.end_ids)
+    return Chat(Settings(target=spec.settings), spec.tokenizer, vocabulary)
+
+
+def prompt_of(model, tools=None):
+    sample = Sample.from_messages(talk("w1"), tools)
+    return chat_of(model).template.prompt(sample, sample.messages)
+
+
+def test_a_generation_config_without_do_sample_samples(folder):
+    edit(folder / "generation_config.json", temperature=1.0, top_p=0.95, frequency_penalty=0.2)
+    expected = Sampling(1.0, top_p=0.95, frequency_penalty=0.2)
+    assert Sampling.of(spec_of(folder).generation, None) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"temperature": 0.7,}', "generation_config.json is no JSON"),
+        ('{"top_p": 95}', "generation_config.json, top_p"),
+        ('{"temperature": "warm"}', "generation_config.json, temperature"),
+    ],
+)
+def test_a_broken_generation_config_is_refused(folder, text, cause):
+    (folder / "generation_config.json").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        spec_of(folder)
+
+
+def test_without_a_generation_config_the_end_token_is_that_of_the_config(folder):
+    (folder / "generation_config.json").unlink()
+    edit(folder / "config.json", eos_token_id=[5])
+    assert spec_of(folder).end_ids == (5, 0)
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    """A Hub on loopback, and a cache with all of org/tiny except its generation config."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            status = server.status if "generation_config" in self.path else 404
+            self.send_response(status)
+            if status == 404:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+        def log_message(self, *args):
+            pass
+
+    (folder / "generation_config.json").unlink()
+    shutil.copytree(folder, tmp_path / "cache/models--org--tiny/snapshots" / COMMIT)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        constants = "huggingface_hub.constants"
+        monkeypatch.setattr(f"{constants}.HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(f"{constants}.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(f"{constants}.ENDPOINT", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(f"{constants}.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_hub_that_fails_is_not_taken_to_lack_the_generation_config(hub):
+    def read():
+        return read_generation("org/tiny", COMMIT, tiny.qwen3())
+
+    hub.status = 503
+    with pytest.raises(OSError, match=r"generation_config\.json is not in the cache"):
+        read()
+    hub.status = 404
+    assert read().eos_token_id == 0
+
+
+def test_the_template_of_chat_template_json_is_used(multimodal):
+    (multimodal / "chat_template.jinja").unlink()
+    (multimodal / "chat_template.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
+    assert prompt_of(multimodal) == "<user> w1 <end> <assistant> "
+
+
+def test_as_in_vllm_the_processors_template_comes_first_unless_there_are_tools(multimodal):
+    own = {"chat_template": f"w2 {tiny.TEMPLATE}"}
+    (multimodal / "chat_template.json").write_text(json.dumps(own))
+    assert prompt_of(multimodal) == "w2 <user> w1 <end> <assistant> "
+    assert prompt_of(multimodal, [{"name": "look"}]) == "<user> w1 <end> <assistant> "
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_an_auto_map_without_a_model_leaves_transformers_own(multimodal, trusted):
+    edit(multimodal / "config.json", auto_map={"AutoConfig": "own.OwnConfig"})
+    target = tiny.load_target(multimodal, trust_remote_code=trusted)
+    assert type(target.model) is transformers.Mistral3ForConditionalGeneration
+
+
+def test_mistrals_own_tokenizer_gives_the_ids_of_mistral_common(tmp_path):
+    mistral_common = pytest.importorskip("mistral_common")
+    shape = tiny.SHAPE | {"vocab_size": 131072, "bos_token_id": 1, "eos_token_id": 2}
+    transformers.MistralConfig(**shape).save_pretrained(tmp_path)
+    tekken = Path(mistral_common.__file__).parent / "data/tekken_240911.json"
+    shutil.copy(tekken, tmp_path / "tekken.json")
+    messages = [{"role": "system", "content": "Be brief."}, *talk("Name a river.", "The Ebro.")]
+    [(ids, mask)] = chat_of(tmp_path).tokens(Sample.from_messages(messages))
+    reference = transformers.MistralCommonBackend.from_pretrained(tmp_path)
+    assert ids[~mask].tolist() == reference.apply_chat_template(messages[:2])["input_ids"]
+    assert ids[mask].tolist() == [*reference.encode("The Ebro.", add_special_tokens=False), 2]
