@@ -1,6 +1,7 @@
 """Loading from a folder or from the Hub, with errors that name the setting."""
 
 import json
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -31,6 +32,13 @@ _GATED = (
 )
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+GGUF = (
+    "it is a GGUF or Ollama model; give the transformers model that it was made from. llama.cpp "
+    "can then serve the drafter with your GGUF (see serve.gguf), but Ollama cannot"
+)
+# A file, a repository as the Hub names them, or a tag of Ollama's.
+_GGUF_NAME = re.compile(r".*gguf|\w[\w./-]*:[\w.-]+|hf\.co/.+", re.IGNORECASE)
 
 _loading = threading.Lock()
 
@@ -67,6 +75,17 @@ def _is_gated(error: BaseException | None) -> bool:
 
 def find_file(name: str, file: str, revision: str | None = None) -> Path:
     """A file of a folder or of a Hub model."""
+    try:
+        return _find_file(name, file, revision)
+    except OSError as error:
+        is_folder = Path(name).is_dir()
+        is_gguf = has_only_gguf(name, None) if is_folder else _GGUF_NAME.fullmatch(name)
+        if is_gguf and file == "config.json":
+            raise OSError(GGUF) from error
+        raise
+
+
+def _find_file(name: str, file: str, revision: str | None) -> Path:
     folder = Path(name)
     if not folder.is_dir() and (folder.exists() or name.startswith((".", "/", "~"))):
         raise OSError("there is no such folder")
@@ -124,6 +143,16 @@ def read_json(name: str, file: str, revision: str | None = None) -> dict[str, An
     if not isinstance(found, dict):
         raise ValueError(f"its {file} holds no JSON object")
     return found
+
+
+def has_only_gguf(name: str, revision: str | None) -> bool:
+    """Whether a folder, or a Hub model whose list of files is cached, has no weights but GGUF."""
+    if Path(name).is_dir():
+        files = {file.name for file in Path(name).iterdir()}
+    else:
+        files = _cached_listing(name, revision) or set()
+    suffixes = {Path(file).suffix.lower() for file in files}
+    return ".gguf" in suffixes and suffixes.isdisjoint({".safetensors", ".bin"})
 
 
 def read_index(name: str, revision: str | None) -> dict[str, Any] | None:

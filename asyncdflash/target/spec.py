@@ -12,7 +12,7 @@ from asyncdflash.target.adapter import read_adapter
 from asyncdflash.target.experts import is_experts
 from asyncdflash.target.formats import UnknownLayout, check_scheme
 from asyncdflash.target.generation import read_generation
-from asyncdflash.target.hub import INDEX, loading, read_index, read_json
+from asyncdflash.target.hub import GGUF, INDEX, has_only_gguf, loading, read_index, read_json
 from asyncdflash.target.quantisation import check_runnable, find_scheme, stored_bytes
 from asyncdflash.target.remote_code import FORMATS_ON_HUB_KERNELS, reset_implementations
 from asyncdflash.target.tokenizer import load_tokenizer
@@ -37,6 +37,8 @@ class TargetSpec:
         }
         with self.loading():
             stored = read_json(name, "config.json", settings.revision)
+            if has_only_gguf(name, settings.revision):
+                raise ValueError(GGUF)
             own_config = self._uses_own_config(stored)
             self.scheme = find_scheme(stored, name, settings.revision)
             self.config: Any = transformers.AutoConfig.from_pretrained(

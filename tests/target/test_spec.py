@@ -158,3 +158,15 @@ def test_mistrals_own_tokenizer_gives_the_ids_of_mistral_common(tmp_path):
     reference = transformers.MistralCommonBackend.from_pretrained(tmp_path)
     assert ids[~mask].tolist() == reference.apply_chat_template(messages[:2])["input_ids"]
     assert ids[mask].tolist() == [*reference.encode("The Ebro.", add_special_tokens=False), 2]
+
+
+@pytest.mark.parametrize("name", ["m.GGUF", "gguf-only", "with-config", "llama3.2:3b"])
+def test_a_gguf_or_ollama_model_is_refused_as_such(folder, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (folder / "model.safetensors").unlink()
+    folder.rename("with-config")
+    Path("gguf-only").mkdir()
+    for file in ("m.GGUF", "gguf-only/m.gguf", "with-config/m.gguf"):
+        Path(file).touch()
+    with pytest.raises(InputError, match=r"target\.model: .* GGUF or Ollama model"):
+        spec_of(name)
