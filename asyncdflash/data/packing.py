@@ -20,8 +20,9 @@ _WINDOW = 2048
 class Row:
     """`tokens` [2, length] holds ids, and positions that restart with each sample.
 
-    `anchors` [2, places] holds indexes into the row, and how many labels follow each. An unused
-    place has no labels, and a padding token is a sample of its own, so both weigh nothing.
+    `anchors` [3, places] holds indexes into the row, how many labels follow each, and how many
+    tokens of its reply precede each. An unused place has no labels, and a padding token is a sample
+    of its own, so both weigh nothing.
     """
 
     tokens: Integers
@@ -45,9 +46,11 @@ def make_row(samples: Iterable[Tokens], length: int, places: int, rng: np.random
     reach = (stops[np.searchsorted(stops, index, side="right")] - index - 1) * trained
     candidates = np.flatnonzero(reach)
     chosen = np.sort(rng.choice(candidates, min(places, len(candidates)), replace=False))
-    anchors = np.zeros((2, places), np.int64)
+    anchors = np.zeros((3, places), np.int64)
     anchors[0] = length - 1
-    anchors[:, : len(chosen)] = chosen, reach[chosen]
+    last_stop = stops[np.searchsorted(stops, chosen, side="right") - 1]
+    reply_start = last_stop + ~trained[last_stop]  # A stop is trained only if it starts a sample.
+    anchors[:, : len(chosen)] = chosen, reach[chosen], chosen - reply_start
     return Row(tokens, anchors, filled)
 
 

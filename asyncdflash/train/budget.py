@@ -20,7 +20,7 @@ async def first_pace(pipeline: Pipeline, loader: DataLoader) -> float:
     async def unlabelled(step: int) -> list[Row]:
         """Such a step costs about what any other does, and is dropped as non-finite."""
         rows = await loader.rows(step, pipeline.plan.anchors) or []
-        return [replace(row, anchors=row.anchors * np.array([[1], [0]])) for row in rows]
+        return [replace(row, anchors=row.anchors * np.array([[1], [0], [1]])) for row in rows]
 
     began = time.monotonic()
     async with task_group() as tasks:

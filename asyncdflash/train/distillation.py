@@ -55,26 +55,55 @@ class Teacher:
         self._head, self._distillation = head.weight, distillation
         self._run_chunk = compile(self._chunk)
 
-    def __call__(self, final: Tensor, anchors: Tensor, count: int) -> Distribution:
-        """For the `count` tokens after each of `anchors`, which index `final` [row, width]."""
-        places = anchors[:, None] + torch.arange(count, device=anchors.device)
+    def __call__(self, final: Tensor, tokens: Tensor, anchors: Tensor, count: int) -> Distribution:
+        """For the `count` tokens after each anchor.
+
+        `final` is [row, width]. `tokens` [2, row] and `anchors` [3, places] are as in a `Row`.
+        """
+        places = anchors[0, :, None] + torch.arange(count, device=anchors.device)
         places = places.clamp(max=len(final) - 1)
+        sampling, multiplier, softcap = self._distillation
+        spans = _spans(tokens[1], anchors) if sampling.penalises else None
         # Blocks overlap, so a row usually has fewer tokens than labels.
         if len(final) <= places.numel():
-            tokens, shares = (x[places] for x in self._after(final))
+            ids, shares = (x[places] for x in self._after(final, tokens[0], spans))
         else:
-            found = self._after(final[places.flatten()])
-            tokens, shares = (x.unflatten(0, places.shape) for x in found)
-        _, multiplier, softcap = self._distillation
+            chosen = places.flatten()
+            found = self._after(final[chosen], tokens[0], None if spans is None else spans[chosen])
+            ids, shares = (x.unflatten(0, places.shape) for x in found)
         logits = TargetLogits(final, places, self._head, multiplier, softcap)
-        return Distribution(tokens, shares, logits)
+        return Distribution(ids, shares, logits)
 
-    def _after(self, states: Tensor) -> list[Tensor]:
+    def _after(self, states: Tensor, ids: Tensor, spans: Tensor | None) -> list[Tensor]:
         count = math.ceil(len(states) * len(self._head) / CHUNK_LOGITS[states.device.type])
-        chunks = [self._run_chunk(chunk) for chunk in states.chunk(count)]
+        if spans is None:
+            chunks = [self._run_chunk(chunk) for chunk in states.chunk(count)]
+        else:
+            pairs = zip(states.chunk(count), spans.chunk(count), strict=True)
+            chunks = [self._run_chunk(chunk, (ids, own_spans)) for chunk, own_spans in pairs]
         return [torch.cat(each) for each in zip(*chunks, strict=True)]
 
-    def _chunk(self, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _chunk(
+        self, states: Tensor, context: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """For penalties, `context` has the row's ids [row] and these states' spans [states, 3]."""
         sampling, multiplier, softcap = self._distillation
         logits = cap(F.linear(states, self._head).float(), multiplier, softcap)
+        if context is not None:
+            ids, spans = context
+            sample_start, reply_start, last = spans[:, :, None].unbind(1)
+            index = torch.arange(len(ids), device=ids.device)
+            seen = (index >= sample_start) & (index <= last)
+            written = seen & (index >= reply_start)
+            logits = sampling.penalise(logits, ids.expand_as(seen), seen, written)
         return sampling.likeliest(logits, LIKELIEST)
+
+
+def _spans(positions: Tensor, anchors: Tensor) -> Tensor:
+    """[row, 3]: where each token's sample starts, where its reply starts, and its own index.
+
+    A reply's start is right for every token at or after one of that reply's anchors.
+    """
+    index = torch.arange(len(positions), device=positions.device)
+    at_anchors = torch.zeros_like(index).scatter(0, anchors[0], anchors[0] - anchors[2])
+    return torch.stack([index - positions, at_anchors.cummax(0).values, index], 1)

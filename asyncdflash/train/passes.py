@@ -53,9 +53,9 @@ def split_row(row: Row, config: DrafterConfig, passes: int) -> list[Pass]:
         taken = left[:, :places]
         if start + length < whole:  # A block's labels must lie in the stretch too.
             taken = taken[:, taken[0] + config.block_size < start + length]
-        anchors = np.zeros((2, places), np.int64)
+        anchors = np.zeros((3, places), np.int64)
         anchors[0] = length - 1
-        anchors[:, : taken.shape[1]] = taken - [[start], [0]]
+        anchors[:, : taken.shape[1]] = taken - [[start], [0], [0]]
         found.append(Pass(row.tokens[:, start : start + length].copy(), anchors, start))
         left = left[:, taken.shape[1] :]
     return found

@@ -108,7 +108,7 @@ class Replica:
         positions, masks = lay_out_blocks(drafter.config, tokens[1], anchors[0], self.graphs.triton)
         taps, final = taps.tensor_split([drafter.fc.in_features], 1)
         labels, valid = drafter.labels(tokens[0], anchors[0], anchors[1])
-        wanted = self._teacher(final, anchors[0], labels.shape[1]) if self._teacher else None
+        wanted = self._teacher(final, tokens, anchors, labels.shape[1]) if self._teacher else None
         # A zero that needs a gradient makes the first layer's input like the others', so that all
         # share one compiled layer.
         slots = self._head.embed(ids, drafter.config.block_size) + self._zero

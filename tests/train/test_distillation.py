@@ -2,12 +2,15 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 
 from asyncdflash import InputError, Planned
+from asyncdflash.data.packing import make_row
+from asyncdflash.data.store import Tokens
 from asyncdflash.drafter.dflash import Distribution
 from asyncdflash.drafter.head import Float8Head
 from asyncdflash.target.probe import probe
@@ -35,11 +38,12 @@ def test_a_label_is_what_the_target_samples_from(family, sampling, anchors, tmp_
     target = tiny.load_target(save_family(family, tmp_path))
     samples = [tiny.random_sample(length, 2, length) for length in (9, 16)]
     model = TapModel(target, probe(target), (0,), flex=False, final=True)
-    final = model.taps(pack(samples, 32)[0])[:, target.head.shape[1] :]
+    tokens = pack(samples, 32)[0]
+    final = model.taps(tokens)[:, target.head.shape[1] :]
     spec, anchors = target.spec, torch.tensor(anchors)
     distillation = Distillation(sampling, spec.logit_multiplier, spec.logit_softcap)
     wanted = Teacher(Float8Head(None, target.head, target.head), distillation)(
-        final, 9 + anchors, 4
+        final, tokens, 9 + anchors[None], 4
     )
 
     scores = target.model(torch.from_numpy(samples[1].ids)[None].long()).logits[0]
@@ -48,6 +52,35 @@ def test_a_label_is_what_the_target_samples_from(family, sampling, anchors, tmp_
     right = hf.TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)
     found = wanted.of(torch.arange(scores.shape[1]).expand(len(anchors), 4, -1))
     torch.testing.assert_close(found, right[anchors[:, None] + torch.arange(4)], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("places", [2, 16])
+@torch.no_grad()
+def test_a_label_has_the_penalties_of_its_own_sample_and_reply(target_folder, places):
+    sampling = Sampling(
+        1.0, LIKELIEST, repetition_penalty=1.3, presence_penalty=0.4, frequency_penalty=0.3
+    )
+    target, generator = tiny.load_target(target_folder), np.random.default_rng(0)
+    two_replies = np.array([0] * 3 + [1] * 6 + [0] * 2 + [1] * 7, bool)
+    samples = [Tokens(generator.integers(6, 96, 18), two_replies) for _ in range(2)]
+    for ids, _ in samples:
+        ids[1::2] = ids[generator.integers(4, size=9)]  # So that tokens repeat.
+    row = make_row(samples, 40, places, generator)
+    tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
+    model = TapModel(target, probe(target), (0,), flex=False, final=True)
+    final = model.taps(tokens)[:, target.head.shape[1] :]
+    teacher = Teacher(Float8Head(None, target.head, target.head), Distillation(sampling))
+    found = teacher(final, tokens, anchors, 3).of(torch.arange(96).expand(places, 3, -1))
+
+    for block, (anchor, reach) in enumerate(row.anchors[:2].T):
+        for slot in range(min(3, reach)):
+            sample, position = divmod(anchor + slot, 18)
+            ids = torch.from_numpy(samples[sample].ids[: position + 1])[None]
+            scores = hf.RepetitionPenaltyLogitsProcessor(1.3)(ids, target.model(ids).logits[:, -1])
+            counts = ids[0, 3 if position < 9 else 11 :].bincount(minlength=96)
+            scores = scores - 0.4 * (counts > 0) - 0.3 * counts
+            right = hf.TopKLogitsWarper(LIKELIEST)(None, scores).softmax(-1)[0]
+            torch.testing.assert_close(found[block, slot], right, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("drawn", [False, True])
@@ -137,5 +170,5 @@ async def test_a_run_does_not_resume_on_other_labels(make_settings, tokens_file,
     settings = make_settings(target={"model": str(folder)}, data={"path": [str(tokens_file)]})
     assert tiny.of(Planned, await tiny.run(settings, stop_at=1))[0].distills
     hf.GenerationConfig(eos_token_id=0).save_pretrained(folder)
-    with pytest.raises(InputError, match="its generation config has changed"):
+    with pytest.raises(InputError, match="the target's generation config: changed"):
         await tiny.run(settings)
