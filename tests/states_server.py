@@ -106,6 +106,7 @@ class Handler(BaseHTTPRequestHandler):
         path = server.folder / f"cmpl-{name}-0-{secrets.token_hex(4)}.safetensors"
         choice = {"token_ids": ids[prompt:], "prompt_token_ids": ids[:prompt]}
         choice["logprobs"] = {"token_logprobs": logprobs} if "logprobs" in body else None
+        choice["finish_reason"] = "abort" if fault == "abort" else "length"
         transfer = None if fault == "no path" else {"hidden_states_path": str(path)}
         with path.with_suffix(".safetensors.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import anyio
@@ -12,6 +11,7 @@ from torch import Tensor
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Notice
 from asyncdflash.http_client import make_client
+from asyncdflash.model_names import names_same_model
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import Background
 from asyncdflash.settings import Settings
@@ -42,11 +42,17 @@ _SWEEP_EVERY = 64
 IDLE_SECONDS = 20
 # A run that is to stop waits no longer for a silent server: whoever stops it may soon kill it.
 STOP_SECONDS = 15
+# A server at work is asked this often whether it still has the same weights.
+CONFIRM_SECONDS = 10
 _WITH_REPLY: dict[str, Any] = {"kv_transfer_params": {"include_output_tokens": True}}
 
 
 class ServersLost(RunError):
     """No server gives what was asked. All that was done before is sound."""
+
+
+class WeightsSwapped(RunError):
+    """A server's weights have changed at an unknown time, so its latest states must not be kept."""
 
 
 class RemoteTarget:
@@ -62,6 +68,7 @@ class RemoteTarget:
         self._to_recover = _TO_RECOVER * 60 * settings.runtime.stall_minutes
         self._storage, self._wanted, self._asked = Storage(), set[str](), 0
         self._recovering = Background()
+        self._swapped: WeightsSwapped | None = None
         self._told: set[str] = set()
 
     async def connect(self, taps: tuple[int, ...] = ()) -> None:
@@ -86,6 +93,7 @@ class RemoteTarget:
 
         async def attempt(server: Server) -> T:
             _, file = await self._ask(server, ids, self._to_answer, max_tokens=1)
+            server.answers += 1
             return await on.run(self._using, file, use)
 
         return await self._persist(attempt)
@@ -103,12 +111,56 @@ class RemoteTarget:
             seconds = self._settings.generate.timeout
             completion, file = await self._ask(server, request.prompt, seconds, **options)
             use = StatesFile.read if states else lambda _: None
-            return completion.tokens, await self._files.run(self._using, file, use)
+            server.answers += 1
+            found = await self._files.run(self._using, file, use)
+            await self._confirm(server)  # The caller stores the reply at once.
+            return completion.tokens, found
 
         tokens, found = await self._persist(attempt)
         request.take(tokens)
         request.done = True
         return found
+
+    async def confirm(self) -> None:
+        """Raise WeightsSwapped unless all states that were read so far are the target's.
+
+        A server that has failed is taken to have kept its weights until then.
+        """
+        for server in self.servers:
+            if not server.fault:
+                try:
+                    await self._confirm(server)
+                except (Fault, InputError) as fault:
+                    self._set_aside(server, fault)
+        if self._swapped:
+            raise self._swapped
+
+    async def _confirm(self, server: Server) -> None:
+        """Repeat the probe's prompt, unless that was done after the server's latest answer."""
+        answers = server.answers
+        async with server.confirming:
+            if server.confirmed < answers and not self._swapped:
+                answers = server.answers
+                _, file = await self._ask(server, self._probe.prompt, self._to_answer, max_tokens=1)
+                with closing(file):
+                    states = await self._files.run(file.read)
+                assert server.baseline is not None
+                if await self._files.run(self._probe.agree, states, server.baseline):
+                    server.confirmed = answers
+                else:
+                    self._swapped = WeightsSwapped(
+                        f"{server} has changed its weights or its layers during the run, and "
+                        "nothing that it gave since is kept. Serve the target there again, and "
+                        "the same command goes on from the last checkpoint"
+                    )
+        if self._swapped:
+            raise self._swapped
+
+    async def _keep_confirming(self) -> None:
+        """Ends with WeightsSwapped, which the next request then raises."""
+        while True:
+            await anyio.sleep(CONFIRM_SECONDS)
+            await self.confirm()
 
     async def hurry(self) -> NoReturn:
         """From now on, wait for no server that is silent or has to recover."""
@@ -131,6 +183,7 @@ class RemoteTarget:
             FrozenParts, self._shards, pool.devices[0][0], pool.dtype
         )
         self.servers = servers
+        self._recovering.submit(self._keep_confirming())
 
     async def _close(self, close_client: Callable[[], Awaitable[None]]) -> None:
         with anyio.CancelScope(shield=True):
@@ -145,6 +198,8 @@ class RemoteTarget:
         failed: list[Server] = []
         while True:
             sound = await self._sound_servers()
+            if self._swapped:
+                raise self._swapped
             server = min(sound, key=lambda each: (failed.count(each), each.open))
             server.open += 1
             try:
@@ -157,12 +212,16 @@ class RemoteTarget:
                     raise ServersLost(
                         f"{server} has failed one sample, in the last of {_TRIES} tries: {fault}"
                     ) from None
-                if not server.fault:
-                    server.fault = str(fault)
-                    self._tell(f"{server}: {fault}; trying again")
-                    self._recovering.submit(self._recover(server, pause=0.05))
+                self._set_aside(server, fault)
             finally:
                 server.open -= 1
+
+    def _set_aside(self, server: Server, fault: Exception) -> None:
+        """Give it no work until it has been verified again."""
+        if not server.fault:
+            server.fault = str(fault)
+            self._tell(f"{server}: {fault}; trying again")
+            self._recovering.submit(self._recover(server, pause=0.05))
 
     async def _sound_servers(self) -> list[Server]:
         deadline = (now := anyio.current_time()) + self._to_recover
@@ -206,8 +265,9 @@ class RemoteTarget:
         if self.taps and declared not in (None, needed):
             raise Mismatch(f"by the name of its folder, its layer ids are {declared}")
         await self.executor.run(self._probe.judge, completion, states)
+        server.baseline = states
         served, name = str(card.get("root") or ""), self.spec.settings.model
-        if served and Path(name).name not in served:
+        if served and not names_same_model(served, name):
             self._tell(f"{server} has loaded {served}, which is taken to be {name}")
         await self._files.run(self._storage.sweep, self._wanted)
 

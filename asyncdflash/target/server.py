@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import anyio
 import httpx
+from torch import Tensor
 
 from asyncdflash.errors import InputError, hide
 from asyncdflash.http_client import make_client as make_client
@@ -47,7 +49,11 @@ class ServerGpus(NamedTuple):
 
 @dataclass(eq=False)
 class Server:
-    """`fault` is what it last failed with, until it is verified again. `open` counts requests."""
+    """`fault` is what it last failed with, until it is verified again. `open` counts requests.
+
+    `baseline` has its states of the probe's prompt when it was verified. Of the `answers` that it
+    has given, the first `confirmed` are known to come from the same weights.
+    """
 
     url: str
     model: str
@@ -55,6 +61,10 @@ class Server:
     fault: str | None = None
     open: int = 0
     heard_at: float = 0
+    baseline: Tensor | None = field(default=None, repr=False)
+    answers: int = 0
+    confirmed: int = 0
+    confirming: anyio.Lock = field(default_factory=anyio.Lock, repr=False)
 
     def __str__(self) -> str:
         return f"target.server {self.url}"

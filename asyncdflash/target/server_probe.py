@@ -82,9 +82,19 @@ class ServerProbe:
                 f"another model, or its last layer id is not {self._parts.spec.depth}"
             )
         first = self._first = own if self._first is None else self._first
-        pairs = zip(own.unbind(1), first.unbind(1), strict=False) if self._taps else ()
-        if not all(_error(*pair) < self._tolerance for pair in pairs):
+        # Without taps, servers may give any layers before the last.
+        compared = slice(None) if self._taps else slice(-1, None)
+        if not self.agree(own[:, compared], first[:, compared]):
             raise Mismatch("its states are not those that a server gave at the start")
+
+    def agree(self, states: Tensor, earlier: Tensor) -> bool:
+        """Whether two answers [tokens, layers, width] to `prompt` are the same but for rounding."""
+        if states.shape[1:] != earlier.shape[1:]:
+            return False
+        layers = zip(
+            states[:_PROMPT_TOKENS].unbind(1), earlier[:_PROMPT_TOKENS].unbind(1), strict=True
+        )
+        return all(_error(*layer) < self._tolerance for layer in layers)
 
     def _gives(self, completion: Completion, states: Tensor) -> bool:
         if max(completion.tokens) >= len(self._parts.head):

@@ -54,6 +54,9 @@ class RemoteTaps:
         task = self.requests.submit(self._fill(tokens.numpy(), buffer))
         return lambda: task
 
+    async def confirm(self) -> None:
+        await self._target.confirm()
+
     async def busy_seconds(self) -> dict[str, float]:
         return {}
 

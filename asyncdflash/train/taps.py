@@ -28,6 +28,9 @@ class TapSource(Protocol):
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
         """Begin to write the row's taps. Once the outcome is awaited, the buffer's turn is next."""
 
+    async def confirm(self) -> None:
+        """Raise unless all taps so far were the target's. Called before each checkpoint."""
+
     async def busy_seconds(self) -> dict[str, float]:
         """What each of its executors has spent computing since the last call, by name."""
 
@@ -79,6 +82,9 @@ class LocalTaps:
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
         executor, runner = next(self._turns)
         return executor.submit(runner.fill, tokens, buffer)
+
+    async def confirm(self) -> None:
+        pass
 
     async def busy_seconds(self) -> dict[str, float]:
         return await self._runners.by_name(lambda runner: runner.graphs.busy.take())

@@ -114,6 +114,7 @@ class Trainer:
 
     async def _save(self) -> None:
         await self._log.flush()
+        await self.pipeline.taps.confirm()
         await self.checkpointer.save(self.step, self.plan, self._saving)
 
     async def _report_busy(self) -> dict[str, float]:

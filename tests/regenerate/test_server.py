@@ -14,6 +14,7 @@ import pytest
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Notice
 from asyncdflash.regenerate import server
+from asyncdflash.target.generation import GenerationDefaults
 from asyncdflash.target.sampler import Sampling
 from tests.data.kit import configure, stock, talk, target, write
 from tests.regenerate.test_replies import alone, prompts, run
@@ -32,6 +33,7 @@ class Mock(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.script = lambda question, attempt: "Fine."
+        self.cards, self.answers_as, self.headers = None, None, []
         self.kind, self.tokenizer = "vllm", target()[0]
         self.asked, self.requests, self.over = Counter(), [], threading.Event()
 
@@ -45,7 +47,14 @@ def spelt(tokenizer, text, ends):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.headers.append(str(self.headers))
+        self.send_response(404 if self.server.cards is None else 200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": self.server.cards}).encode())
+
     def do_POST(self):
+        self.server.headers.append(str(self.headers))
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.body = body
         self.server.requests.append((self.path, self.headers["Authorization"], body))
@@ -73,7 +82,9 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(b" ")
         choice = {"message": {"role": "assistant", "content": action}} if chat else {"text": action}
         choice["finish_reason"] = "length" if action == "Cut" else "stop"
-        answer = {"choices": [choice]}
+        if action in ("abort", "error"):
+            choice["finish_reason"] = action
+        answer = {"choices": [choice], "model": self.server.answers_as}
         if isinstance(action, int):
             answer = {"error": f"Refused {self.headers['Authorization']}"}
         elif self.server.kind == "vllm" and self.body.get("return_token_ids"):
@@ -100,7 +111,9 @@ def mock(monkeypatch):
         mock.shutdown()
 
 
-@pytest.mark.parametrize("fault", [429, 500, "", "html", "hang up", "silence", "trickle"])
+@pytest.mark.parametrize(
+    "fault", [429, 500, "", "html", "hang up", "silence", "trickle", "abort", "error"]
+)
 async def test_a_fault_is_retried_and_if_it_lasts_counted(tmp_path, mock, fault):
     def script(question, attempt):
         return fault if question == "Never?" or (question, attempt) == ("Once?", 1) else "Fine."
@@ -204,9 +217,70 @@ async def test_without_ids_reasoning_is_kept_that_the_template_drops(tmp_path, m
 
 
 async def test_a_key_for_another_service_is_not_sent(tmp_path, mock, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "other")
+    for name in ("API_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "not-for-this")
     await alone(tmp_path, "Hi", None, generate=mock.settings())
     assert mock.requests[0][1] is None
+    assert "not-for-this" not in "".join(mock.headers)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_a_loopback_server_is_not_asked_through_a_proxy(tmp_path, mock, monkeypatch, host):
+    with Mock() as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        for name in ("http_proxy", "all_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.server_port}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        url = f"http://{host}:{mock.server_port}/v1"
+        await alone(tmp_path, "Hi", None, generate=mock.settings(server=url, api_key="s3cret"))
+        proxy.shutdown()
+    assert (proxy.headers, len(mock.requests)) == ([], 1)
+
+
+async def test_every_sampling_field_and_a_seed_are_sent(tmp_path, mock):
+    async def bodies(folder, seed):
+        folder.mkdir()
+        mock.requests.clear()
+        settings = configure(
+            folder, prompts(folder), generate=mock.settings(), train={"seed": seed}
+        )
+        await run(settings, generation=GenerationDefaults(top_p=0.95, repetition_penalty=1.1))
+        return [body for *_, body in mock.requests]
+
+    first = await bodies(tmp_path / "a", 0)
+    expected = {"temperature": 1, "top_p": 0.95, "top_k": -1, "min_p": 0, "presence_penalty": 0}
+    expected |= {"frequency_penalty": 0, "repetition_penalty": 1.1, "repeat_penalty": 1.1}
+    assert all(body.items() >= expected.items() for body in first)
+    seeds = {body["seed"] for body in first}
+    assert len(seeds) == len(first) and max(seeds) < 2**31
+    assert {body["seed"] for body in await bodies(tmp_path / "b", 0)} == seeds
+    assert {body["seed"] for body in await bodies(tmp_path / "c", 1)}.isdisjoint(seeds)
+
+
+async def test_an_empty_reply_is_asked_for_again_with_another_seed(tmp_path, mock):
+    mock.script = lambda _, attempt: "" if attempt == 1 else "Fine."
+    await alone(tmp_path, "Hi", None, generate=mock.settings())
+    assert len({body["seed"] for *_, body in mock.requests}) == 2
+
+
+async def test_a_server_that_comes_to_answer_as_another_model_stops_the_run(tmp_path, mock):
+    def script(question, attempt):
+        mock.answers_as = "tiny" if len(mock.requests) <= 5 else "org/other"
+        return "Fine."
+
+    mock.script = script
+    settings = configure(tmp_path, prompts(tmp_path), generate=mock.settings(concurrency=1))
+    with pytest.raises(InputError, match="asked for tiny, and answers as org/other"):
+        await run(settings)
+    assert len((settings.output / "replies.jsonl").read_text().splitlines()) == 5
+
+
+async def test_a_server_that_lists_only_another_model_gets_no_prompt(tmp_path, mock):
+    mock.cards = [{"id": "org/other"}]
+    with pytest.raises(InputError, match=r"serves org/other, and not tiny.*generate\.model"):
+        await alone(tmp_path, "Hi", None, generate=mock.settings())
+    assert mock.requests == []
 
 
 async def test_a_server_that_takes_no_ids_gets_the_history_the_tools_and_the_settings(

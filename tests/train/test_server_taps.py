@@ -10,11 +10,20 @@ import anyio
 import pytest
 from safetensors.torch import load_file, save_file
 
-from asyncdflash import Checkpointed, Evaluated, InputError, Notice, RunError, check, evaluate
+from asyncdflash import (
+    Checkpointed,
+    Evaluated,
+    InputError,
+    Notice,
+    RunError,
+    check,
+    evaluate,
+    generate,
+)
 from asyncdflash.settings import Settings, TargetSettings
 from asyncdflash.target.server import ServerGpus, launch_commands
 from tests import tiny
-from tests.states_server import StatesServer
+from tests.states_server import StatesServer, load
 
 pytestmark = pytest.mark.anyio
 
@@ -105,7 +114,7 @@ async def test_replay_gains_what_speculative_decoding_does(variant, tokens_file,
 
 async def test_no_fault_loses_a_step_or_leaves_a_file(local, server, served):
     kinds = ["short", "nan", "inf", "other tokens", "torn", "no file", "no path", "hang up"]
-    kinds += [500, 429, "silence", "locked", "own name"]
+    kinds += [500, 429, "silence", "locked", "own name", "abort"]
     coming = in_training(server, [x for kind in kinds for x in (kind, None, None)])
     events = await tiny.run(served(server, runtime=IMPATIENT))
     assert list(coming) == []
@@ -189,6 +198,66 @@ async def test_other_weights_are_refused(served, tmp_path):
     other = tiny.save_target(tmp_path / "other", tiny.qwen3(initializer_range=0.11))
     with StatesServer(other, tmp_path) as server, pytest.raises(InputError, match="other weights"):
         await tiny.run(served(server))
+
+
+def swap_weights(server, tmp_path, at):
+    """From this request on the server runs other weights, and no request fails."""
+    other = load(
+        str(tiny.save_target(tmp_path / "other", tiny.qwen3(initializer_range=0.13))), "qwen3"
+    )
+
+    def swap(number, body):
+        if number == at:
+            server.model = other
+
+    server.fault = swap
+
+
+async def test_weights_that_are_swapped_in_training_reach_no_checkpoint(
+    local, server, served, tmp_path
+):
+    own, settings = server.model, served(server)
+    swap_weights(server, tmp_path, at=30)
+    with pytest.raises(RunError, match=rf"{server.url} has changed its weights"):
+        await tiny.run(settings)
+    assert not list(settings.output.glob("checkpoints/step-*"))
+    assert not (settings.output / "drafter").exists()
+    server.model = own
+    assert tiny.losses(await tiny.run(settings)) == local.losses
+
+
+async def test_weights_that_are_swapped_in_regeneration_write_no_reply(
+    server, target_folder, tmp_path
+):
+    async def replies(name, **target):
+        prompts = tiny.save_prompts(tmp_path / "prompts.jsonl", 20)
+        sections = {"generate": {"temperature": 0, "max_new_tokens": 4, "concurrency": 2}}
+        settings = tiny.settings(target_folder, prompts, tmp_path / name, target=target, **sections)
+        await generate(settings)
+
+    def written(name):
+        lines = map(json.loads, (tmp_path / name / "replies.jsonl").read_text().splitlines())
+        return {line["id"]: line["samples"] for line in lines}
+
+    await replies("local")
+    swap_weights(server, tmp_path, at=20)
+    with pytest.raises(RunError, match="has changed its weights"):
+        await replies("served", server=server.url, devices=None)
+    assert written("served")
+    assert written("served").items() < written("local").items()
+
+
+async def test_a_server_is_sent_every_sampling_field(server, tmp_path):
+    target = tiny.save_target(tmp_path / "target")
+    (target / "generation_config.json").write_text('{"temperature": 0.8, "top_k": 7}')
+    prompts = tiny.save_prompts(tmp_path / "prompts.jsonl", 12)
+    sections = {"generate": {"temperature": None, "max_new_tokens": 3}}
+    sections["target"] = {"server": server.url, "devices": None}
+    await generate(tiny.settings(target, prompts, tmp_path / "run", **sections))
+    asked = [body for body in server.bodies if body["max_tokens"] == 3]
+    expected = {"temperature": 0.8, "top_k": 7, "top_p": 1, "min_p": 0, "frequency_penalty": 0}
+    assert all(body.items() >= expected.items() for body in asked)
+    assert len({body["seed"] for body in asked}) == len(asked) > 1
 
 
 async def test_a_server_that_was_idle_is_verified_again(server, served, monkeypatch):
