@@ -35,7 +35,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 GGUF = (
     "it is a GGUF or Ollama model; give the transformers model that it was made from. llama.cpp "
-    "can then serve the drafter with your GGUF (see serve.gguf), but Ollama cannot"
+    "can then serve the drafter with your GGUF (see serve.gguf). Ollama is not supported"
 )
 # A file, a repository as the Hub names them, or a tag of Ollama's.
 _GGUF_NAME = re.compile(r".*gguf|\w[\w./-]*:[\w.-]+|hf\.co/.+", re.IGNORECASE)

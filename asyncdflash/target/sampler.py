@@ -47,8 +47,8 @@ class Sampling:
         Like vLLM, this samples with a config's parameters whatever its `do_sample` says.
         A config that says nothing of sampling is greedy.
         """
-        stated = {field.name: getattr(generation, field.name, None) for field in fields(cls)}
-        stated = {name: value for name, value in stated.items() if value is not None}
+        values = {field.name: getattr(generation, field.name, None) for field in fields(cls)}
+        stated: dict[str, Any] = {name: x for name, x in values.items() if x is not None}
         if temperature is None:
             samples = generation.do_sample or stated.keys() & {"top_k", "top_p", "min_p"}
             temperature = stated.get("temperature", 1.0 if samples else 0.0)
