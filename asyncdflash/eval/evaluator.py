@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from statistics import fmean
+from typing import ClassVar, NamedTuple, Protocol
 
 from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.split import History
@@ -19,6 +20,7 @@ from asyncdflash.eval.speculative import SpeculativeEngine
 from asyncdflash.events import Comparison, Emit, Evaluated, Progress
 from asyncdflash.runtime.devices import describe, release_memory
 from asyncdflash.runtime.executor import Executor
+from asyncdflash.serve.plan import Plan
 from asyncdflash.settings import DrafterSettings, Drafting, EvalSettings, GraphMode
 from asyncdflash.target.kv_cache import Demand
 from asyncdflash.target.pool import TargetPool
@@ -32,6 +34,18 @@ class Rival(NamedTuple):
     folder: str
     role: str
     history: History = History()
+
+
+class Planner(Protocol):
+    """Turns a drafter's acceptance into a server's expected speed-up, with what that assumes."""
+
+    def by_concurrency(
+        self,
+        config: DrafterConfig,
+        acceptance: Sequence[float],
+        prompt_tokens: float,
+        reply_tokens: float,
+    ) -> tuple[Plan, str]: ...
 
 
 @dataclass
@@ -48,6 +62,7 @@ class Evaluator:
     targets: TargetPool
     data: Executor
     mode: GraphMode
+    planner: Planner
     executor: Executor | None = None
     history: History = field(default_factory=History)
 
@@ -99,6 +114,7 @@ class Evaluator:
         speedup, spread = (
             statistics.speedup(acceptance, seconds[1], seconds[size]) if seconds else (None, None)
         )
+        by_concurrency, basis = self._plan(name, prompts, drafted)
         return Evaluated(
             target=self.targets.spec.settings.model,
             drafter=Path(name),
@@ -119,22 +135,38 @@ class Evaluator:
             trained_on=self.history.count(prompts),
             comparisons=tuple(self._compare(prompts, drafted, *other) for other in others),
             by_prompt=statistics.by_prompt(prompts, drafted, [x for _, x in others]),
+            acceptance_by_draft_tokens=statistics.by_draft_tokens(drafted, size),
+            by_concurrency=by_concurrency,
+            by_concurrency_basis=basis,
+        )
+
+    def _plan(self, name: str, prompts: list[Prompt], drafted: Decoded) -> tuple[Plan, str]:
+        """For requests that are as long as the measured ones."""
+        config = self._config(name)
+        return self.planner.by_concurrency(
+            config,
+            statistics.by_draft_tokens(drafted, config.verified),
+            prompt_tokens=fmean(len(prompt.ids) for prompt in prompts),
+            reply_tokens=fmean(map(len, drafted.replies)),
         )
 
     def _compare(
         self, prompts: list[Prompt], drafted: Decoded, rival: Rival, theirs: Decoded
     ) -> Comparison:
         difference, low, high = statistics.difference(drafted, theirs)
+        size = self._width(rival.folder)
         return Comparison(
             drafter=rival.name,
             folder=rival.folder,
             role=rival.role,
-            block_size=self._width(rival.folder),
+            block_size=size,
             acceptance=statistics.overall(theirs),
             difference=difference,
             low=low,
             high=high,
             trained_on=rival.history.count(prompts),
+            acceptance_by_draft_tokens=statistics.by_draft_tokens(theirs, size),
+            by_concurrency=self._plan(rival.folder, prompts, theirs)[0],
         )
 
     def _drafting(self, name: str) -> Drafting:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import TypeVar
 
 import numpy as np
@@ -81,12 +81,31 @@ def by_context(drafted: Decoded, prompt_lengths: Sequence[int]) -> dict[str, Acc
     }
 
 
+def cut_acceptance(drafted: Decoded, block_size: int) -> float:
+    """The acceptance length expected with a smaller block, which cuts each pass's gain short.
+
+    A reply with long gains then needs more passes than it had. So each reply's passes are counted
+    anew, and replies are pooled only after that.
+    """
+    tokens = 0
+    passes = 0.0
+    for reply in drafted.pieces:
+        if gains := [len(piece) for piece in reply[1:]]:
+            tokens += sum(gains)
+            passes += sum(gains) / fmean(min(gain, block_size) for gain in gains)
+    return tokens / passes if passes else 1.0
+
+
+def by_draft_tokens(drafted: Decoded, block_size: int) -> tuple[float, ...]:
+    """Entry k - 1 is the acceptance length expected with k draft tokens."""
+    return tuple(cut_acceptance(drafted, size) for size in range(2, block_size + 1))
+
+
 def best_block_size(drafted: Decoded) -> int:
-    """The one with the most tokens a second, were each pass's gain cut to it. 1 is no drafter."""
-    gains = drafted.gains
+    """The timed block size with the most tokens a second. 1 is plain decoding."""
 
     def speed(size: int) -> float:
-        return sum(min(gain, size) for gain in gains) / median(drafted.seconds[size])
+        return cut_acceptance(drafted, size) / median(drafted.seconds[size])
 
     return max(drafted.seconds, key=speed) if drafted.acceptance_length > 1 else 1
 

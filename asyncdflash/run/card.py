@@ -184,7 +184,7 @@ def _serving(
 ) -> list[str]:
     block_size = result.serving_block_size if result else parse_config(checkpoint.drafter).verified
     try:
-        commands = serving_for_card(settings, checkpoint.drafter, block_size)
+        commands = serving_for_card(settings, checkpoint.drafter, plan.rows, block_size)
     except InputError as error:
         # The commands depend on the target's config, and `export` may run without the target.
         warn(f"the model card has no serving commands: {error}")

@@ -17,10 +17,11 @@ from asyncdflash.data.packing import fit_rows
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
-from asyncdflash.run.machine import Card, Machine
+from asyncdflash.run.machine import Card, Machine, default_card
 from asyncdflash.run.memory import HELPERS_SHARE, by_device, cache_room, plan_memory, replica_bytes
 from asyncdflash.run.placement import server_gpus
 from asyncdflash.run.served import served_with
+from asyncdflash.run.speed import SpeedPlanner
 from asyncdflash.run.timing import Timing
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
@@ -119,6 +120,8 @@ def describe_job(
         proportions=proportions,
         basis=(*lengths.basis, *_basis(settings, spec, machine, lengths), *crowded),
     )
+    planner = SpeedPlanner(settings, spec, timed if timed is card else default_card())
+    break_even, break_even_basis = planner.break_even(config, *_request_lengths(corpus, lengths))
     runtimes = served_with(settings, config.to_json()).answers()
     ids = layer_ids(config.taps, spec.depth)
     return Checked(
@@ -128,7 +131,17 @@ def describe_job(
         memory=parts,
         cost=cost,
         runtimes=runtimes,
+        break_even=break_even,
+        break_even_basis=break_even_basis,
     )
+
+
+def _request_lengths(corpus: Corpus, lengths: _Lengths) -> tuple[float, float]:
+    """The mean tokens of a request's prompt and of its reply."""
+    requests = max(1, len(lengths.samples))
+    reply_tokens = corpus.census.trained_tokens + int(lengths.replies.sum())
+    prompt_tokens = max(0, int(lengths.samples.sum()) - reply_tokens)
+    return prompt_tokens / requests, reply_tokens / requests
 
 
 def _lengths(settings: Settings, corpus: Corpus) -> _Lengths:

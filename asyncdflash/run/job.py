@@ -36,12 +36,13 @@ from asyncdflash.regenerate.remote import RemoteWriters
 from asyncdflash.regenerate.replies import regenerate
 from asyncdflash.run.cost import describe_job
 from asyncdflash.run.folder import MetricsFile
-from asyncdflash.run.machine import this_machine
+from asyncdflash.run.machine import serving_card, this_machine
 from asyncdflash.run.memory import plan_memory
 from asyncdflash.run.origin import FirstWeights
 from asyncdflash.run.pin import Pins
 from asyncdflash.run.placement import check_devices, place, server_gpus
 from asyncdflash.run.source import LocalSource, RemoteSource, Source
+from asyncdflash.run.speed import SpeedPlanner
 from asyncdflash.run.trackers import Trackers
 from asyncdflash.runtime.devices import check_precision, choose_dtype
 from asyncdflash.runtime.distributed import World, join_world
@@ -111,7 +112,10 @@ class Job:
             self.emit,
             settings.runtime.graphs,
         )
-        self.evaluator = Evaluator(settings.eval, self.targets, data, settings.runtime.graphs)
+        planner = SpeedPlanner(settings, spec, serving_card(settings, drafters[0]))
+        self.evaluator = Evaluator(
+            settings.eval, self.targets, data, settings.runtime.graphs, planner
+        )
         self.writers = LocalWriters(self.targets, settings.runtime.graphs)
         self.source: Source = LocalSource(self.targets, settings.runtime.graphs)
         if settings.target.server:

@@ -96,7 +96,7 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
         return this_machine(settings, spec)
     else:
         own = find_card(describe(torch.device(here[0]))) if here else None
-        card, count = own or _read_plan(_DEFAULT_CARD)[0], 0
+        card, count = own or default_card(), 0
         note = (
             f"these settings need {needed} GPU{'s' * (needed > 1)}, and this machine has "
             f"{len(here) or 'none'}; the estimate is for {card.name}, and plan.gpu names another"
@@ -111,6 +111,18 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
     placement = place(asked, spec, True, count, card.memory)
     dtypes = (torch.float32 if x == "fp32" else torch.bfloat16 for x in precisions)
     return Machine(card, placement, next(dtypes), next(dtypes), note, count)
+
+
+def serving_card(settings: Settings, device: torch.device) -> Card:
+    """The GPU that a server is assumed to have: that of `plan.gpu`, or this one, or an H100."""
+    if settings.plan.gpu:
+        return _read_plan(settings.plan.gpu)[0]
+    own = find_card(describe(device)) if device.type == "cuda" else None
+    return own or default_card()
+
+
+def default_card() -> Card:
+    return _read_plan(_DEFAULT_CARD)[0]
 
 
 def without_devices(settings: Settings, device: str | None = None) -> Settings:

@@ -62,9 +62,10 @@ def with_serving(job: Job, result: Evaluated) -> Evaluated:
     """Add the commands that serve the drafter, or the better one that it was compared with."""
     result = replace(result, serve_concurrency=job.settings.serve.concurrency)
     if other := better_drafter(result):
-        commands = serving(job.settings, other.folder, other.block_size)
+        commands = serving(job.settings, other.folder, other.by_concurrency, other.block_size)
         return replace(result, serving=commands, serve_instead=other.folder)
-    commands = serving(job.settings, str(result.drafter), result.serving_block_size)
+    drafter = str(result.drafter)
+    commands = serving(job.settings, drafter, result.by_concurrency, result.serving_block_size)
     return replace(result, serving=commands)
 
 

@@ -10,7 +10,7 @@ from asyncdflash.serve.llama_cpp import llama_cpp_command, llama_cpp_plain
 from asyncdflash.serve.runtimes import LLAMA_CPP, RUNTIMES, SGLANG, VLLM
 from asyncdflash.serve.sglang import sglang_command, sglang_plain
 from asyncdflash.serve.support import Served
-from asyncdflash.serve.vllm import vllm_command
+from asyncdflash.serve.vllm import vllm_command, vllm_plain
 
 
 def serving_commands(
@@ -41,5 +41,5 @@ def plain_lines(runtime: str, target: str, served: Served) -> list[list[str]]:
     """The lines that serve the same target without a drafter."""
     if runtime == LLAMA_CPP:
         return llama_cpp_plain(located(target), served)
-    writers = {SGLANG: sglang_plain}
+    writers = {VLLM: vllm_plain, SGLANG: sglang_plain}
     return [writers[runtime](located(target), served)]

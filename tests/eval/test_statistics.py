@@ -67,3 +67,11 @@ def test_the_interval_of_a_difference_is_that_of_pairs():
     found = statistics.difference(decoded(*ours), decoded(*theirs))
     assert found == pytest.approx(gaps.mean() + np.array([0, -half, half]), abs=half / 8)
     assert statistics.difference(decoded([3]), decoded([1])) == (2, None, None)
+
+
+def test_a_smaller_block_costs_a_reply_with_long_gains_more_passes():
+    easy, hard = [8] * 4, [1] * 32
+    drafted = Decoded([[[0], *([0] * gain for gain in gains)] for gains in (easy, hard)])
+    # With blocks of 4, the easy reply's 32 tokens take 8 passes, and the hard one's still 32.
+    assert statistics.cut_acceptance(drafted, 4) == 64 / 40
+    assert statistics.by_draft_tokens(drafted, 8)[-1] == drafted.acceptance_length

@@ -1,0 +1,176 @@
+"""Measure the printed vLLM command, beside no drafter and beside fixed numbers of draft tokens.
+
+    python scripts/bench/served.py --target MODEL --drafter.model RUN/drafter \
+        --eval.path maths.jsonl,chat.jsonl --eval.limit 160
+    python scripts/bench/served.py --workload dense
+
+Other flags are those of `asyncdflash eval`, which gives the command and the expected speed-ups.
+A workload has dummy weights and a synthetic acceptance. `vllm` must be on the PATH.
+All servers share the GPU, and are timed in turn. The last line is JSON:
+
+    speedup            by concurrency: the printed command's tokens a second over no drafter's
+    share_of_best      the least, over the loads, of its tokens a second over the best server's
+    kv_share           its KV cache in tokens over no drafter's, in the same bytes
+    prediction_error   the largest relative error of `by_concurrency`
+    disagreement       the largest relative difference between the two runs of a cell
+"""
+
+import argparse
+import json
+import shlex
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import uvloop
+from served_workloads import Subject, measured_subject, synthetic_subject
+from vllm_servers import Server, Throughput, measure, started
+
+from asyncdflash.serve.commands import command_lines, plain_lines
+from asyncdflash.serve.runtimes import VLLM
+
+PRINTED = "printed"
+NO_DRAFTER = "no drafter"
+RUNS = 2
+# KV cache beyond the requests' mean need, so that no request is preempted.
+KV_HEADROOM = 1.4
+
+
+@dataclass
+class Contender:
+    """A server's command, and the loads at which it is timed."""
+
+    command: list[str]
+    loads: list[int]
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
+    parser.add_argument("--workload", help="one of random_target.py's, in place of a real model")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 16, 64, 128, 256])
+    parser.add_argument(
+        "--fixed",
+        nargs="*",
+        default=["15:1,16", "7:16,64", "3:64,128,256"],
+        help="other settings to try, each as DRAFT_TOKENS:CLIENTS,CLIENTS",
+    )
+    parser.add_argument("--seconds", type=float, default=8, help="about so long is a cell's run")
+    parser.add_argument("--api-server-count", type=int, default=4)
+    parser.add_argument("--logs", type=Path, help="a folder in which to keep the servers' logs")
+    return parser.parse_known_args()
+
+
+def contenders_of(subject: Subject, given: argparse.Namespace) -> dict[str, Contender]:
+    (plain,) = plain_lines(VLLM, subject.target, subject.served)
+    contenders = {
+        NO_DRAFTER: Contender(plain, given.clients),
+        PRINTED: Contender(subject.printed, given.clients),
+    }
+    for setting in given.fixed:
+        draft_tokens, loads = setting.split(":")
+        unscheduled = replace(subject.served, schedule=())
+        block_size = int(draft_tokens) + 1
+        (command,) = command_lines(VLLM, subject.target, subject.drafter, block_size, unscheduled)
+        contenders[f"{draft_tokens} draft tokens"] = Contender(command, json.loads(f"[{loads}]"))
+    return contenders
+
+
+def start_all(
+    stack: ExitStack,
+    subject: Subject,
+    contenders: dict[str, Contender],
+    given: argparse.Namespace,
+    logs: Path,
+) -> dict[str, Server]:
+    """Start the servers side by side, as a start takes minutes, and wait for them."""
+    servers = {}
+    for name, contender in contenders.items():
+        command = subject.runnable(contender.command)
+        command += ["--api-server-count", str(given.api_server_count)]
+        print(f"{name}: {shlex.join(command)}", flush=True)
+        kv_bytes = subject.kv_cache_bytes(KV_HEADROOM * max(contender.loads))
+        log = logs / f"{name.replace(' ', '-')}.log"
+        servers[name] = stack.enter_context(started(command, kv_bytes, log))
+    for server in servers.values():
+        server.wait()
+    return servers
+
+
+def time_load(
+    subject: Subject, servers: dict[str, Server], clients: int, seconds: float
+) -> dict[str, list[Throughput]]:
+    """Each server's runs at one load. All answer the same requests, in turns."""
+    count = max(2, round(seconds * subject.plain_requests_per_second(clients)))
+    runs: dict[str, list[Throughput]] = {name: [] for name in servers}
+    for _ in range(RUNS):
+        for name, server in servers.items():
+            run = uvloop.run(measure(server.url, subject.requests, clients, count))
+            print(f"{clients} clients, {name}: {run}", flush=True)
+            runs[name].append(run)
+    return runs
+
+
+def summary(
+    subject: Subject, runs: dict[int, dict[str, list[Throughput]]], kv_tokens: dict[str, int]
+) -> dict[str, Any]:
+    speedups = {}
+    shares = {}
+    errors = {}
+    disagreements = {}
+    rates = {}
+    for clients, by_name in runs.items():
+        each = {name: [run.tokens_per_second for run in own] for name, own in by_name.items()}
+        mean = {name: fmean(values) for name, values in each.items()}
+        rates[clients] = {name: round(rate) for name, rate in mean.items()}
+        speedups[clients] = mean[PRINTED] / mean[NO_DRAFTER]
+        shares[clients] = mean[PRINTED] / max(mean.values())
+        errors[clients] = subject.expected_speedup(clients) / speedups[clients] - 1
+        disagreements[clients] = max(max(values) / min(values) - 1 for values in each.values())
+
+    def rounded(values: dict[int, float]) -> dict[int, float]:
+        return {clients: round(value, 3) for clients, value in values.items()}
+
+    return {
+        "speedup": rounded(speedups),
+        "share_of_best": round(min(shares.values()), 3),
+        "kv_share": round(kv_tokens[PRINTED] / kv_tokens[NO_DRAFTER], 3),
+        "prediction_error": round(max(map(abs, errors.values())), 3),
+        "disagreement": round(max(disagreements.values()), 3),
+        "by_concurrency": {
+            "share_of_best": rounded(shares),
+            "prediction_error": rounded(errors),
+            "disagreement": rounded(disagreements),
+            "tokens_per_second": rates,
+        },
+    }
+
+
+def main() -> None:
+    given, eval_flags = parse_arguments()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if given.workload:
+            subject = synthetic_subject(given.workload, folder, eval_flags)
+        else:
+            subject = measured_subject(folder, eval_flags)
+        print(f"Expected: {subject.rows}", flush=True)
+        contenders = contenders_of(subject, given)
+        logs = given.logs or folder
+        logs.mkdir(parents=True, exist_ok=True)
+        servers = start_all(stack, subject, contenders, given, logs)
+        kv_tokens = {name: server.kv_cache_tokens() for name, server in servers.items()}
+        print(f"KV cache, in tokens: {kv_tokens}", flush=True)
+        for server in servers.values():  # The first requests compile some kernels.
+            uvloop.run(measure(server.url, subject.requests, clients=8, count=1))
+        runs = {}
+        for clients in given.clients:
+            timed = {name: x for name, x in servers.items() if clients in contenders[name].loads}
+            runs[clients] = time_load(subject, timed, clients, given.seconds)
+    print(json.dumps(summary(subject, runs, kv_tokens)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""What `served.py` measures: a real drafter on its prompts, or a default one with dummy weights."""
+
+import json
+import shlex
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import anyio
+import numpy as np
+import torch
+from random_target import WORKLOADS, model_config, word_tokenizer
+
+import asyncdflash
+from asyncdflash.cli import flags
+from asyncdflash.data.dialogue import Prompt
+from asyncdflash.drafter.defaults import design_drafter
+from asyncdflash.drafter.export import read_config
+from asyncdflash.run.job import open_job
+from asyncdflash.run.machine import for_reading, serving_card
+from asyncdflash.run.served import served_with, serving
+from asyncdflash.run.speed import SpeedPlanner
+from asyncdflash.serve.plan import Plan
+from asyncdflash.serve.runtimes import VLLM
+from asyncdflash.serve.step_time import StepTime
+from asyncdflash.serve.support import Served
+from asyncdflash.target.spec import TargetSpec
+
+# The share of verifications that accept each position, for an acceptance length of 2.8 in all.
+# That is about what SmolLM2-1.7B's drafter gets on maths and chat prompts in turn.
+SYNTHETIC_RATES = (
+    *(0.62, 0.385, 0.25, 0.165, 0.11, 0.078, 0.056, 0.04),
+    *(0.03, 0.022, 0.016, 0.012, 0.009, 0.007, 0.005),
+)
+SYNTHETIC_PROMPT_TOKENS = 72
+SYNTHETIC_REPLY_TOKENS = 192
+# A synthetic target's context and its drafter's window. vLLM states its KV cache for this length.
+SYNTHETIC_CONTEXT = 1024
+# Qwen3's tokenizer has this many tokens, which leaves a spare row for the mask token.
+SYNTHETIC_WORDS = 151_643
+
+
+@dataclass
+class Subject:
+    """A target and its drafter, with the command and the plan that asyncdflash gives for them."""
+
+    target: str
+    drafter: str
+    served: Served
+    printed: list[str]
+    rows: Plan
+    step: StepTime
+    requests: list[dict[str, Any]]
+    context_tokens: int
+    is_synthetic: bool = False
+
+    def expected_speedup(self, clients: int) -> float:
+        return next(row.speedup for row in self.rows if row.concurrency == clients)
+
+    def plain_requests_per_second(self, clients: int) -> float:
+        return clients / self.step.without_drafter(clients) / self.step.reply_tokens
+
+    def kv_cache_bytes(self, requests: float) -> int:
+        """Room for this many requests that are half answered, and for one whole context."""
+        step = self.step
+        tokens = requests * (step.prompt_tokens + step.reply_tokens / 2)
+        per_token = step.target.kv_bytes + step.drafter.kv_bytes
+        return int(max(tokens, 1.1 * self.context_tokens) * per_token)
+
+    def runnable(self, command: list[str]) -> list[str]:
+        """The command itself or, for a synthetic subject, with dummy weights and acceptance."""
+        words = list(command)
+        if not self.is_synthetic:
+            return words
+        if "--speculative-config" in words:
+            place = words.index("--speculative-config") + 1
+            config = json.loads(words[place])
+            config["rejection_sample_method"] = "synthetic"
+            config["synthetic_acceptance_rates"] = SYNTHETIC_RATES[
+                : config["num_speculative_tokens"]
+            ]
+            words[place] = json.dumps(config)
+        return [*words, "--load-format", "dummy"]
+
+
+def measured_subject(folder: Path, eval_flags: list[str]) -> Subject:
+    """Run `asyncdflash eval`, and take its prompts, its plan and its vLLM command."""
+    settings = _settings([*eval_flags, "--output", str(folder / "eval")])
+    result = anyio.run(asyncdflash.evaluate, settings)
+    print(f"Acceptance by draft tokens: {result.acceptance_by_draft_tokens}", flush=True)
+    prompts = anyio.run(_prompts, settings)
+    reply_tokens = fmean(row.reply_tokens for row in result.by_prompt)
+    prompt_tokens = fmean(row.prompt_tokens for row in result.by_prompt)
+    drafter = settings.drafter.model
+    spec = TargetSpec(settings.target)
+    step = _planner(settings, spec).step_time(read_config(drafter), prompt_tokens, reply_tokens)
+    return Subject(
+        target=settings.target.model,
+        drafter=drafter,
+        served=served_with(settings, json.loads(Path(drafter, "config.json").read_text())),
+        printed=vllm_words(result.serving),
+        rows=result.by_concurrency,
+        step=step,
+        requests=[
+            {"prompt": prompt.ids, "max_tokens": settings.eval.max_new_tokens}
+            for prompt in _in_turn(prompts)
+        ],
+        context_tokens=spec.value("max_position_embeddings"),
+    )
+
+
+def synthetic_subject(workload: str, folder: Path, eval_flags: list[str]) -> Subject:
+    """Write the configs of a workload's target and of its default drafter, and plan for them."""
+    target = folder / "target"
+    config = model_config(WORKLOADS[workload])
+    config.architectures = ["Qwen3ForCausalLM"]
+    config.dtype = torch.bfloat16
+    config.max_position_embeddings = SYNTHETIC_CONTEXT
+    config.save_pretrained(target)
+    word_tokenizer(SYNTHETIC_WORDS).save_pretrained(target)
+
+    settings = _settings([*eval_flags, "--target", str(target)])
+    spec = TargetSpec(settings.target)
+    shape = replace(design_drafter(spec, settings.drafter), sliding_window=SYNTHETIC_CONTEXT)
+    stored = shape.to_json() | {"dtype": "bfloat16"}
+    drafter = folder / "drafter"
+    drafter.mkdir()
+    (drafter / "config.json").write_text(json.dumps(stored))
+
+    planner = _planner(settings, spec)
+    lengths = (SYNTHETIC_PROMPT_TOKENS, SYNTHETIC_REPLY_TOKENS)
+    acceptance = (1 + np.cumsum(SYNTHETIC_RATES[: shape.verified - 1])).tolist()
+    rows, _ = planner.by_concurrency(shape, acceptance, *lengths)
+    prompts = np.random.default_rng(0).integers(1, SYNTHETIC_WORDS, (512, SYNTHETIC_PROMPT_TOKENS))
+    reply = {"max_tokens": SYNTHETIC_REPLY_TOKENS, "ignore_eos": True}
+    return Subject(
+        target=str(target),
+        drafter=str(drafter),
+        served=served_with(settings, stored),
+        printed=vllm_words(serving(settings, str(drafter), rows, shape.verified)),
+        rows=rows,
+        step=planner.step_time(shape, *lengths),
+        # With a seed, the synthetic acceptance is the same in every run.
+        requests=[reply | {"prompt": ids, "seed": n} for n, ids in enumerate(prompts.tolist())],
+        context_tokens=SYNTHETIC_CONTEXT,
+        is_synthetic=True,
+    )
+
+
+def vllm_words(commands: dict[str, str]) -> list[str]:
+    """vLLM's among the printed commands."""
+    return next(shlex.split(line) for title, line in commands.items() if title.startswith(VLLM))
+
+
+def _settings(eval_flags: list[str]) -> asyncdflash.Settings:
+    values = flags.parse(["eval", *eval_flags])
+    del values["command"]
+    return asyncdflash.Settings(**values)
+
+
+def _planner(settings: asyncdflash.Settings, spec: TargetSpec) -> SpeedPlanner:
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    return SpeedPlanner(settings, spec, serving_card(settings, device))
+
+
+async def _prompts(settings: asyncdflash.Settings) -> list[Prompt]:
+    async with open_job(for_reading(settings), lambda event: None, False, False) as job:
+        return await job.eval_prompts()
+
+
+def _in_turn(prompts: list[Prompt]) -> list[Prompt]:
+    """One from each file in turn, so that any stretch of requests has the same mix."""
+    sources = dict.fromkeys(prompt.source for prompt in prompts)
+    by_source = [[prompt for prompt in prompts if prompt.source == name] for name in sources]
+    return [prompt for prompt in chain(*zip_longest(*by_source)) if prompt]
