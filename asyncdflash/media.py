@@ -32,6 +32,13 @@ _URL_OR_BASE64 = re.compile(r"\w+://\S+|[\w+/\n]{64,}={0,2}")
 # A data URI, or the start of a PNG, JPEG, GIF or RIFF file in base64.
 _EMBEDDED = re.compile(r"data:(?:image|audio|video)/|iVBORw0KGgo|/9j/[\w+/]{8}|R0lGOD|UklGR")
 _MARKER = re.compile(r"<\|?(?:image|img|video|audio)[ _]?\d*\|?>")
+# A prompt or a reply may spell out a data URI.
+_TEXT_FIELDS = frozenset(
+    [
+        *("role", "content", "value", "text", "prompt", "instruction", "question", "input"),
+        *("completion", "output", "response", "answer"),
+    ]
+)
 _NOTHING = frozenset(["", "-", "[]", "{}", "0", "no", "false", "none", "null", "nan", "n/a"])
 
 
@@ -42,7 +49,9 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
 
 
 def _holds_media(name: str, value: Any, fields: Mapping[str, Any]) -> bool:
-    if isinstance(value, str) and _EMBEDDED.match(value) and " " not in value:
+    if name in _TEXT_FIELDS:
+        return False
+    if isinstance(value, str) and _EMBEDDED.match(value):
         return True
     names_media = _MEDIA_WORD.search(name) is not None
     if not (names_media or _FILE_WORD.search(name)):

@@ -8,7 +8,6 @@ from typing import Any
 
 from asyncdflash.errors import InputError
 from asyncdflash.media import NOT_TEXT, refuse_media
-from asyncdflash.placeholders import refuse_redacted
 
 Message = dict[str, Any]
 
@@ -44,8 +43,6 @@ def read_messages(turns: Iterable[Any], roles: Mapping[str, str] | None = None) 
             content, calls = "", plain(content)
         message: Message = {"role": known[role]}
         message["content"] = (_result if known[role] == "tool" else text_of)(content)
-        if known[role] in ("system", "user"):
-            refuse_redacted(message["content"])
         if reasoning := next(filter(None, map(turn.get, REASONING)), None):
             message["reasoning_content"] = text_of(reasoning)
         elif reasoning := detailed_reasoning(turn):

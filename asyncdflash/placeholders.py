@@ -4,14 +4,18 @@ Only a whole text counts. One that quotes such a mark or message among other wor
 """
 
 import re
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
+from typing import Any
 
 from asyncdflash.errors import InputError
 
+_REDACTION = "a redaction mark in the place of a prompt or a reply"
 _LONGEST_MARK = 120  # characters
 _REMOVED = (
     r"(?:redact|mask|scrub|omit|filter|censor|saniti[sz]|anonymi[sz]|truncat|remov|delet|suppress"
-    r"|encrypt|strip|elid|withh|hidden|sensitive|not[ _-](?:logged|stored|recorded|captured))"
+    r"|encrypt|strip|elid|withh|hidden|sensitive|private|confidential|pii|placeholder"
+    r"|not[ _-](?:logged|stored|recorded|captured))"
 )
 _REDACTED = re.compile(
     # "[FILTERED]", "<content omitted>", "__REDACTED__"
@@ -20,9 +24,11 @@ _REDACTED = re.compile(
     r"|(?:[a-z]+[_-]|(?:content|message|prompt|input|output|response|text) )?redacted"
     r"(?:[_-][\w-]+| (?:by|for|due to) [\w -]+)?"
     r"|(?:masked|scrubbed|hidden|removed|filtered|omitted)[_-]by[_-][\w-]+"
-    r"|\*{3,}|█+|\[object Object\]",
+    r"|\*{3,}|x{5,}|█+|\[object Object\]",
     re.IGNORECASE,
 )
+# Any other mark shows by standing for both the prompt and the reply.
+_MARK_LIKE = re.compile(r"[\[<].*[\]>]|[^\s_:/-]*[_:/-]\S*")
 
 _PHRASE = "|".join(
     [re.escape(status.phrase) for status in HTTPStatus if status >= 400] + ["Gateway Time-out"]
@@ -57,7 +63,19 @@ def refuse_redacted(text: str) -> None:
     """Raise InputError if the whole text is a mark for content that was taken out."""
     text = text.strip()
     if len(text) <= _LONGEST_MARK and _REDACTED.fullmatch(text):
-        raise InputError("a redaction mark in the place of a prompt or a reply")
+        raise InputError(_REDACTION)
+
+
+def refuse_redacted_prompt(turns: Iterable[Mapping[str, Any]]) -> None:
+    """Raise InputError if a turn of the system or of the user is such a mark."""
+    previous = None
+    for turn in turns:
+        text = turn["content"]
+        if turn["role"] in ("system", "user"):
+            refuse_redacted(text)
+        if text == previous and len(text) <= _LONGEST_MARK and _MARK_LIKE.fullmatch(text):
+            raise InputError(_REDACTION)
+        previous = text if turn["role"] == "user" else None
 
 
 def is_error_message(reply: str, prompt: str, has_failed: bool = False) -> bool:

@@ -9,9 +9,10 @@ from typing import Any, Self
 from asyncdflash.errors import InputError
 from asyncdflash.media import refuse_media
 from asyncdflash.messages import Message, malformed, plain, read_messages, read_tools, text_of
-from asyncdflash.placeholders import refuse_redacted
+from asyncdflash.placeholders import refuse_redacted, refuse_redacted_prompt
 from asyncdflash.responses import read_reply
 
+_NO_PROMPT = "no prompt: the user's turn is missing or empty"
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # What `from_completion` reads of a request, beside its conversation and its template's arguments.
 REQUEST_KEYS = (*_LIMITS, "stop", "echo", "n", "raw", "chat_template")
@@ -57,7 +58,7 @@ class Sample:
         with malformed("messages or tools"):
             turns = read_messages(messages, roles)
             if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
-                raise InputError("no prompt: the user's turn is missing or empty")
+                raise InputError(_NO_PROMPT)
             # What precedes the first question answers nothing, and many templates refuse it.
             start = [turn["role"] for turn in turns].index("user")
             turns[:start] = [turn for turn in turns[:start] if turn["role"] == "system"]
@@ -111,6 +112,11 @@ class Sample:
                 words = message["content"].removeprefix(prompt if request.get("echo") else "")
                 return cls(text=(prompt, words), **logged)
             turns = read_messages(asked, roles)
+            refuse_redacted_prompt([*turns, message])
+            # A server may be asked with a system prompt alone. Empty turns are the log's doing.
+            questions = [turn["content"].strip() for turn in turns if turn["role"] == "user"]
+            if questions and not any(questions):
+                raise InputError(_NO_PROMPT)
             # Mistral, DeepSeek and Moonshot mark the turn that is to be continued.
             resumes = reply.resumes or any(map(plain(asked[-1]).get, ("prefix", "partial")))
             prefilled = turns[-1]["role"] == "assistant" and bool(

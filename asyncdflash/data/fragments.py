@@ -56,7 +56,8 @@ def refuse_turn(row: Row, roles: Container[str]) -> None:
     """
     speakers = [value for name, value in row.items() if _SPEAKER_NAME.fullmatch(name)]
     names = [str(speaker).strip().lower() for speaker in speakers]
-    is_spoken = any(is_role(name) or name in _SPEAKERS or name in roles for name in names)
+    has_role = any(is_role(name) or name in _SPEAKERS or name in roles for name in names)
+    is_spoken = has_role or "speaker" in row
     has_place = bool(speakers) or any(map(_POSITION_NAME.fullmatch, row))
     in_conversation = has_place and any(map(_CONVERSATION_ID.fullmatch, row))
     if is_spoken or in_conversation or any(map(_SPEAKER_FLAG.fullmatch, row)):

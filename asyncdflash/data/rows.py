@@ -16,10 +16,11 @@ from asyncdflash.data.columns import (
     columns,
     named_column,
 )
+from asyncdflash.data.fragments import ONE_TURN
 from asyncdflash.data.logs import with_bodies
 from asyncdflash.data.shapes import reply_in
 from asyncdflash.errors import InputError
-from asyncdflash.messages import is_turn
+from asyncdflash.messages import is_role, is_turn
 from asyncdflash.responses import choice_indices, has_choices, is_response
 from asyncdflash.settings import DataSettings
 
@@ -49,6 +50,7 @@ def read_rows(
 class _Unpacker:
     def __init__(self, named: frozenset[str]) -> None:
         self._known = KNOWN | named
+        self._names = self._known | {"role", "content"}
         self._asking = frozenset([*CHATS, *PROMPTS, "text", *named])
         self._source, self._header = "", list[str]()
 
@@ -80,11 +82,13 @@ class _Unpacker:
         elif all(isinstance(item, dict | list) for item in record):
             for item in record:
                 yield from self(item, room - 1)
-        elif all(str(item).strip().lower() in self._known for item in record):
+        elif all(str(item).strip().lower() in self._names for item in record):
             self._header = [*map(str, record)]
             yield InputError("the names of columns, in the place of a record")
         elif len(record) == len(self._header):
             yield columns(dict(zip(self._header, record, strict=True)))
+        elif len(record) == 2 and is_role(record[0]):
+            yield InputError(ONE_TURN)
         elif len(record) <= 2:
             yield dict(zip(["prompt", "response"], record, strict=False))
         else:

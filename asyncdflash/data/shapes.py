@@ -37,11 +37,12 @@ from asyncdflash.data.fragments import LOG_LINE, is_log_line, refuse_mixed_turns
 from asyncdflash.errors import InputError
 from asyncdflash.media import refuse_media
 from asyncdflash.messages import REASONING, is_trained, is_turn, malformed, plain, text_of
-from asyncdflash.placeholders import is_error_message, refuse_redacted
+from asyncdflash.placeholders import is_error_message, refuse_redacted, refuse_redacted_prompt
 from asyncdflash.responses import is_cut, is_response, read_reply, refuse_failed
 from asyncdflash.sample import REQUEST_KEYS, Sample, read_request, request_arguments, verify_whole
 from asyncdflash.settings import DataSettings
 
+_NO_BODY = "an entry of an access log, without the body of its request"
 _SYSTEM = (
     *("system", "system_prompt", "system_message", "instructions"),
     *("system_instruction", "systeminstruction"),
@@ -107,7 +108,7 @@ def _from_log(row: Row, settings: DataSettings, keep: bool, choice: int) -> Samp
 def _from_columns(row: Row, settings: DataSettings, keep: bool, choice: int) -> Sample:
     """A chat, a pair, a prompt or a text; or a request's fields beside its response."""
     named = _lift_request(row, named_column(row, settings.prompt_column))
-    names = listed(row)
+    names = list(row)
     column = _reply_column(row, settings)
     reply = structure(row[column]) if column else None
     if column and is_response(reply):
@@ -127,7 +128,7 @@ def _from_columns(row: Row, settings: DataSettings, keep: bool, choice: int) -> 
         refuse_encoded_prompt(row["text"])
         return Sample(text=("", row.pop("text")))
     if turns is None and not is_chat(reply):
-        raise InputError(_why_unknown(row, names))
+        raise InputError(_why_unknown(row, listed(names)))
     turns = _with_system(row, turns or [])
     request = _request_fields(row)
     if column and (answered := _answered(row, turns, reply, keep)):
@@ -135,6 +136,7 @@ def _from_columns(row: Row, settings: DataSettings, keep: bool, choice: int) -> 
         turns = _with_system(row, answered)
     tools = request.get("tools") or request.get("functions")
     sample = Sample.from_messages(turns, tools, request_arguments(request), roles=settings.roles)
+    refuse_redacted_prompt(sample.messages)
     sample = _without_placeholders(sample, keep)
 
     reasons = [*take(row, "finish_reason", "stop_reason", "done_reason").values()]
@@ -225,7 +227,7 @@ def _refuse_fragment(row: Row, named: str | None, settings: DataSettings) -> Non
     if not prompts:
         refuse_turn(row, {name.strip().lower() for name in settings.roles})
     if named is None and logs.is_access_entry(row):
-        raise InputError("an entry of an access log, without the body of its request")
+        raise InputError(_NO_BODY)
     is_line = isinstance(text, str) and "\n" not in text.strip()
     if is_line and named not in PROMPTS and is_log_line(text):
         raise InputError(LOG_LINE)
@@ -235,7 +237,7 @@ def _why_unknown(row: Row, names: str) -> str:
     if any(is_response(decoded(value)) for value in row.values()) or is_response(row):
         cause = "a server's response without its request"
     elif logs.is_access_entry(row):
-        return "an entry of an access log, without the body of its request"
+        return _NO_BODY
     elif row.keys().isdisjoint(REPLIES) or not KNOWN.isdisjoint(row.keys() - {*REPLIES}):
         cause = "an unknown shape"
     else:

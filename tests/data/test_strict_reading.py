@@ -219,6 +219,18 @@ def test_a_redaction_mark_is_neither_a_prompt_nor_a_reply(read, mark):
     assert read({"prompt": Q, "response": mark}, keep=False) == [[Q, ""]]
 
 
+@pytest.mark.parametrize("mark", ["<gone>", "body_withdrawn", "-"])
+def test_an_unknown_mark_shows_by_standing_for_both_prompt_and_reply(read, mark):
+    request = {"messages": [{"role": "user", "content": mark}]}
+    assert read({"request": request, "response": completion(mark)})[0].startswith("a redaction")
+
+
+@pytest.mark.parametrize("content", [{"content": None}, {"content": ""}, {}])
+def test_a_logged_prompt_that_was_emptied_is_refused(read, content):
+    request = {"messages": [{"role": "user"} | content]}
+    assert read({"request": request, "response": RESPONSE})[0].startswith("no prompt")
+
+
 @pytest.mark.parametrize(
     "record",
     [
@@ -231,6 +243,8 @@ def test_a_redaction_mark_is_neither_a_prompt_nor_a_reply(read, mark):
         {"dialogue_id": 1, "speaker": "B", "text": A},
         {"session_id": 1, "turn": 2, "text": A},
         {"is_user": False, "text": A},
+        {"speaker": "B", "text": A},
+        ["assistant", A],
     ],
 )
 @pytest.mark.parametrize("column", [None, "text", "content"])
