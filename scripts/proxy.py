@@ -81,7 +81,9 @@ def passed(headers: Any) -> dict[str, str]:
 
 def make_app(upstream: str, settings: Settings) -> FastAPI:
     trainer, base = Trainer(settings), httpx.URL(upstream)
-    client = httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=None))
+    # Given a transport, httpx ignores http_proxy, to which prompts and keys must not go.
+    transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None))
+    client = httpx.AsyncClient(timeout=None, transport=transport)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -98,7 +100,8 @@ def make_app(upstream: str, settings: Settings) -> FastAPI:
     @app.api_route("/{path:path}", methods=METHODS)
     async def forward(request: Request) -> Response:
         body, query = await request.body(), request.scope["query_string"]
-        url = base.copy_with(raw_path=request.scope["raw_path"] + b"?" * bool(query) + query)
+        path = request.scope["raw_path"]
+        url = base.copy_with(raw_path=path + b"?" + query if query else path)
         asked = client.build_request(
             request.method, url, headers=passed(request.headers), content=body
         )
@@ -113,7 +116,8 @@ def make_app(upstream: str, settings: Settings) -> FastAPI:
             try:
                 async for chunk in answer.aiter_bytes():
                     size += len(chunk)
-                    chunks += [chunk] * (wanted and size <= LARGEST)
+                    if wanted and size <= LARGEST:
+                        chunks.append(chunk)
                     yield chunk
             finally:
                 # Also if the client has hung up, as some do at a stream's last line.

@@ -47,8 +47,8 @@ def structure(value: Any) -> Any:
         return value
     if value.startswith("\n\nHuman:"):
         _, *parts = _SPEAKER.split(value)
-        turns = zip(parts[::2], parts[1::2], strict=True)
-        return [{"role": role, "content": content} for role, content in turns]
+        said = zip(parts[::2], parts[1::2], strict=True)
+        return [{"role": role, "content": content} for role, content in said]
     parsed = decoded(value)
     turns = parsed.get("messages") if isinstance(parsed, dict) else parsed
     if isinstance(turns, list) and any(map(_is_usual_turn, turns)):

@@ -20,7 +20,7 @@ _REQUEST_LINE = re.compile(rf"(?:{'|'.join(_METHODS)}) [^\s/]*/\S*(?: HTTP/[\d.]
 # Under these, a request that is no chat has its prompt.
 _PROMPT_KEYS = ("prompt", "input", "input_ids", "text")
 
-_FAILED = "a failed request: the log gives it an error, or a status of 400 or more"
+FAILED_REQUEST = "a failed request: the log gives it an error, or a status of 400 or more"
 
 
 def with_bodies(row: Row, reply_column: str | None) -> Row:
@@ -52,7 +52,7 @@ def verify_response(row: Row) -> None:
     response = row.get(RESPONSE)
     has_error = row.get("error") not in (None, False, "", "-", {}, [])
     if has_failed_status(row) or (has_error and not has_choices(response)):
-        raise InputError(_FAILED)
+        raise InputError(FAILED_REQUEST)
     is_words = isinstance(response, str) and response.lstrip()[:1] not in ("", "{", "[")
     if is_words and not is_response(response):
         raise InputError(
@@ -64,11 +64,6 @@ def verify_response(row: Row) -> None:
 def has_failed_status(row: Row) -> bool:
     statuses = (value for name, value in row.items() if _STATUS_NAME.fullmatch(name))
     return any(_FAILED_STATUS.fullmatch(str(status)) for status in statuses)
-
-
-def refuse_failed_status(row: Row) -> None:
-    if has_failed_status(row):
-        raise InputError(_FAILED)
 
 
 def is_access_entry(row: Row) -> bool:

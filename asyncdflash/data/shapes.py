@@ -65,6 +65,17 @@ def reply_in(row: Row, setting: str | None) -> Any:
     return row if "choices" in row else None
 
 
+def has_roles(row: Row, settings: DataSettings) -> bool:
+    """Whether a row gives its conversation as turns, and not as a plain prompt and reply."""
+    named = (named_column(row, settings.prompt_column), named_column(row, settings.reply_column))
+    for name in row.keys() & {*KNOWN, *named, REQUEST}:
+        value = structure(row[name])
+        cells = value.values() if isinstance(value, dict) else [value]
+        if any(map(is_chat, cells)):
+            return True
+    return False
+
+
 def to_sample(row: Row, settings: DataSettings, keep: bool) -> Sample:
     """Recognise a record, or raise InputError. Unless they are to `keep`, replies may be odd."""
     choice = row.pop(CHOICE, 0)
@@ -112,15 +123,16 @@ def _from_columns(row: Row, settings: DataSettings, keep: bool, choice: int) -> 
     column = _reply_column(row, settings)
     reply = structure(row[column]) if column else None
     if column and is_response(reply):
-        logs.refuse_failed_status(row)
+        if logs.has_failed_status(row):
+            raise InputError(logs.FAILED_REQUEST)
         del row[column]
         return _from_flat_log(row, named, reply, settings, choice)
     if row.get("previous_response_id"):
         verify_whole(row)
     if column is None:
         _refuse_fragment(row, named, settings)
-    elif _is_failed_request(row, reply):
-        logs.refuse_failed_status(row)
+    elif logs.has_failed_status(row) and _is_status_of_request(row, reply):
+        raise InputError(logs.FAILED_REQUEST)
 
     turns = _asked(row, named, has_reply=column is not None)
     if turns is None and isinstance(row.get("text"), str):
@@ -208,8 +220,8 @@ def _request_fields(row: Row) -> Row:
     return request
 
 
-def _is_failed_request(row: Row, reply: Any) -> bool:
-    """Whether a failing status beside a text would be the request's, and no ordinary column."""
+def _is_status_of_request(row: Row, reply: Any) -> bool:
+    """Whether a failing status beside a text is the request's, and no ordinary column."""
     if _chat_column(row) or ("model" in row and "response" in row):
         return True
     prompt = str(row.get(first_column(row, *PROMPTS) or ""))
@@ -228,8 +240,9 @@ def _refuse_fragment(row: Row, named: str | None, settings: DataSettings) -> Non
         refuse_turn(row, {name.strip().lower() for name in settings.roles})
     if named is None and logs.is_access_entry(row):
         raise InputError(_NO_BODY)
-    is_line = isinstance(text, str) and "\n" not in text.strip()
-    if is_line and named not in PROMPTS and is_log_line(text):
+    if not isinstance(text, str) or named in PROMPTS:
+        return
+    if "\n" not in text.strip() and is_log_line(text):
         raise InputError(LOG_LINE)
 
 

@@ -1,6 +1,7 @@
 """Against `transformers serve` with a tiny model: the example proxy, and regeneration."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -20,10 +21,10 @@ PROXY = Path(__file__).parents[2] / "scripts/proxy.py"
 
 
 @contextmanager
-def serving(port, route, *command):
+def serving(port, route, *command, env=None):
     url = f"http://127.0.0.1:{port}"
     arguments = [sys.executable, *map(str, command), "--port", str(port)]
-    with subprocess.Popen(arguments) as process:
+    with subprocess.Popen(arguments, env=env) as process:
         try:
             while True:
                 assert process.poll() is None
@@ -69,12 +70,15 @@ def upstream(target_folder, free_tcp_port_factory):
 
 
 @pytest.fixture
-def proxy(upstream, free_tcp_port, tmp_path):
+def proxy(upstream, free_tcp_port, free_tcp_port_factory, tmp_path):
+    # Nothing listens there, so a request that went to the environment's proxy would fail.
+    unused = f"http://127.0.0.1:{free_tcp_port_factory()}"
+    env = os.environ | {"http_proxy": unused, "no_proxy": "", "NO_PROXY": ""}
+
     def proxy(settings):
         (recipe := tmp_path / "recipe.toml").write_text(settings.to_toml())
-        return serving(
-            free_tcp_port, "/asyncdflash", PROXY, "--upstream", upstream, "--recipe", recipe
-        )
+        command = [PROXY, "--upstream", upstream, "--recipe", recipe]
+        return serving(free_tcp_port, "/asyncdflash", *command, env=env)
 
     return proxy
 
