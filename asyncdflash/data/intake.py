@@ -15,14 +15,15 @@ from asyncdflash.data.dialogue import Dialogue, unserved
 from asyncdflash.data.journal import provenance, read_line
 from asyncdflash.data.listing import Source
 from asyncdflash.data.rows import read_rows
-from asyncdflash.data.shapes import to_sample
+from asyncdflash.data.shapes import has_roles, to_sample
 from asyncdflash.data.sources import read_records
 from asyncdflash.data.store import Tokens, short_hash
 from asyncdflash.data.tables import PassedOver
+from asyncdflash.data.template import NO_TEMPLATE
 from asyncdflash.data.templated import as_templated
 from asyncdflash.errors import InputError
 from asyncdflash.events import Skipped
-from asyncdflash.messages import is_trained
+from asyncdflash.messages import is_blank, is_trained
 from asyncdflash.sample import Sample
 from asyncdflash.settings import Settings
 
@@ -98,8 +99,8 @@ class Intake:
                     if run > LONGEST_RUN:
                         raise InputError(f"{place}: {run:,} lines in a row hold no record")
                     if run:
-                        room = len(self.passed_over) < _MOST_NAMED
-                        self.passed_over += [(place, record.reason)] * room
+                        if len(self.passed_over) < _MOST_NAMED:
+                            self.passed_over.append((place, record.reason))
                     elif most and self.files[name] == most.get(name, 0):
                         break
                     else:
@@ -169,7 +170,8 @@ class Intake:
         if isinstance(result, str):
             known = result in self._causes or len(self._causes) < _MOST_NAMED
             self._causes[cause := result if known else "other causes"] += 1
-            self._places[cause] += [place] * (self._causes[cause] <= 3)
+            if self._causes[cause] <= 3:
+                self._places[cause].append(place)
             return
         if result.ignored and len(self.ignored) < _MOST_NAMED:
             self.ignored |= dict.fromkeys(key[:60] for key in result.ignored[:_MOST_NAMED])
@@ -195,19 +197,19 @@ class Intake:
             raise row
         sample, author, ignored = (row, "", ()) if isinstance(row, Sample) else self._sample(row)
         line = json.dumps(_fields(sample), ensure_ascii=False, default=str).encode()
-        known = (sample, line)
+        record = Usable(sample, line, 0, [], False, source=source, ignored=ignored, author=author)
         if self._replies == "keep" or (self._replies == "auto" and sample.served):
-            try:
-                samples, cut = self._chat.measure(sample)
-            except InputError as error:
-                if str(error) == NO_REPLY and not sample.served:
-                    raise InputError(f"{error}, and data.replies is keep") from error
-                raise
+            if not (sample.served or _has_reply(sample)):
+                raise InputError(f"{NO_REPLY}, and data.replies is keep")
+            samples, cut = self._chat.measure(sample)
             ignored += self._chat.unshown(sample)
-            return Usable(*known, 0, samples, cut, 0, 0, source, ignored, author)
+            return record._replace(samples=samples, cut=cut, ignored=ignored)
         dialogue = Dialogue(self._chat, sample)
-        shape = len(dialogue.prompt or ()), len(dialogue.turns) + dialogue.turns_left
-        return Usable(*known, _identity(sample), [], False, *shape, source, ignored, author)
+        return record._replace(
+            identity=_identity(sample),
+            prompt_length=len(dialogue.prompt or ()),
+            turns=len(dialogue.turns) + dialogue.turns_left,
+        )
 
     def _sample(self, row: Row) -> tuple[Sample, str, tuple[str, ...]]:
         """The row's sample, the other model that wrote it, and the keys that were not used."""
@@ -215,10 +217,19 @@ class Intake:
             names = row if len(self._columns) < _MOST_NAMED else self._named.intersection(row)
             self._columns.update(dict.fromkeys(names))
         if "made_with" in row and "samples" in row:
-            return *read_line(row, self._made_with), ()
+            return *read_line(row, self._made_with, self._chat.vocabulary.end_ids), ()
+        needs_template = not self._chat.template.exists and has_roles(row, self._settings)
         sample = to_sample(row, self._settings, keep=self._replies == "keep")
+        # A user's turn alone is a plain prompt, as in held-out.jsonl.
+        if needs_template and len(sample.messages) > 1:
+            raise InputError(NO_TEMPLATE)
         ignored = tuple(key for key, value in row.items() if value != "")
         return as_templated(self._chat, sample), "", ignored
+
+
+def _has_reply(sample: Sample) -> bool:
+    replies = filter(is_trained, sample.messages[sample.first_reply :])
+    return any(sample.text[1::2]) or bool(sample.tokens) or not all(map(is_blank, replies))
 
 
 def _fields(sample: Sample, defaults: Mapping[str, Any] = vars(Sample())) -> dict[str, Any]:

@@ -255,3 +255,16 @@ async def test_regeneration_honours_a_weight_of_zero_and_a_continued_turn(tmp_pa
     record = {"messages": talk("One?", "So:"), "continue_final_message": True}
     [text] = await alone(tmp_path, record, Scribe())
     assert "assistant\nSo:«Word" in text
+
+
+def test_a_target_without_a_template_takes_pairs_and_prompts_but_no_chats(tmp_path):
+    def example(record):
+        path = write(tmp_path / "a.jsonl", [record])
+        return load(configure(tmp_path, path), template=None).example()
+
+    for record in ({"prompt": Q, "response": A}, {"messages": talk(Q)}):
+        assert Q in example(record)[0][0]
+    log = {"request": {"messages": talk(Q)}, "response": completion(A)}
+    for record in ({"messages": talk(Q, A)}, {"input": talk(Q), "output": A}, log):
+        with pytest.raises(InputError, match=r"data\.chat_template"):
+            example(record)
