@@ -135,6 +135,8 @@ async def test_the_default_recipe_for_a_target_that_samples(
     wide = tiny.save_target(tmp_path / "wide", tiny.qwen3(hidden_size=128, head_dim=64))
     generation = GenerationConfig.from_pretrained(wide)
     generation.update(do_sample=True, temperature=0.7, top_k=6, top_p=0.9)
+    if variant == "lilicorr":  # Penalties take another path through the labels.
+        generation.update(repetition_penalty=1.1, frequency_penalty=0.2)
     generation.save_pretrained(wide)
     target, (warm, trained) = GPU | {"model": str(wide)}, counted
     drafter = GPU | {"block_size": 16, "variant": variant, "precision": precision}

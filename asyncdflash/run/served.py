@@ -39,7 +39,7 @@ def served_with(settings: Settings, drafter: dict[str, Any]) -> Served:
         text_config = stored.get("text_config") or stored
         all_full_attention = _has_only_full_attention(text_config)
     drafter_layers = drafter.get("transformer_layer_config", drafter)
-    lora = read_adapter(target.adapter) if target.adapter else None
+    lora = read_adapter(target.adapter, target.adapter_revision) if target.adapter else None
     drafting = settings.eval.drafting or variant_of(parse_config(drafter)).drafting
     return Served(
         family=stored.get("model_type") or "custom",

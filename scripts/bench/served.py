@@ -156,6 +156,7 @@ def main() -> None:
             subject = synthetic_subject(given.workload, folder, eval_flags)
         else:
             subject = measured_subject(folder, eval_flags)
+        print(f"Acceptance by draft tokens: {subject.acceptance}", flush=True)
         print(f"Expected: {subject.rows}", flush=True)
         contenders = contenders_of(subject, given)
         logs = given.logs or folder

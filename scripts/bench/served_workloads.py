@@ -2,8 +2,9 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
+from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -25,7 +26,7 @@ from asyncdflash.run.speed import SpeedPlanner
 from asyncdflash.serve.plan import Plan
 from asyncdflash.serve.runtimes import VLLM
 from asyncdflash.serve.step_time import StepTime
-from asyncdflash.serve.support import Served
+from asyncdflash.serve.support import ADAPTER, Served
 from asyncdflash.target.spec import TargetSpec
 
 # The share of verifications that accept each position, for an acceptance length of 2.8 in all.
@@ -51,6 +52,8 @@ class Subject:
     served: Served
     printed: list[str]
     rows: Plan
+    # Entry k - 1 is the acceptance length that asyncdflash expects with k draft tokens.
+    acceptance: Sequence[float]
     step: StepTime
     requests: list[dict[str, Any]]
     context_tokens: int
@@ -71,42 +74,48 @@ class Subject:
 
     def runnable(self, command: list[str]) -> list[str]:
         """The command itself or, for a synthetic subject, with dummy weights and acceptance."""
-        words = list(command)
         if not self.is_synthetic:
-            return words
-        if "--speculative-config" in words:
-            place = words.index("--speculative-config") + 1
-            config = json.loads(words[place])
-            config["rejection_sample_method"] = "synthetic"
-            config["synthetic_acceptance_rates"] = SYNTHETIC_RATES[
-                : config["num_speculative_tokens"]
-            ]
-            words[place] = json.dumps(config)
-        return [*words, "--load-format", "dummy"]
+            return list(command)
+        if config := speculative_config(command):
+            rates = SYNTHETIC_RATES[: config["num_speculative_tokens"]]
+            keys = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
+            command = with_speculative_keys(command, keys)
+        return [*command, "--load-format", "dummy"]
+
+
+def speculative_config(command: list[str]) -> dict[str, Any]:
+    """Empty for a command without a drafter."""
+    return json.loads(dict(pairwise(command)).get("--speculative-config", "{}"))
+
+
+def with_speculative_keys(command: list[str], keys: dict[str, Any]) -> list[str]:
+    words = list(command)
+    words[words.index("--speculative-config") + 1] = json.dumps(speculative_config(command) | keys)
+    return words
 
 
 def measured_subject(folder: Path, eval_flags: list[str]) -> Subject:
     """Run `asyncdflash eval`, and take its prompts, its plan and its vLLM command."""
     settings = _settings([*eval_flags, "--output", str(folder / "eval")])
     result = anyio.run(asyncdflash.evaluate, settings)
-    print(f"Acceptance by draft tokens: {result.acceptance_by_draft_tokens}", flush=True)
     prompts = anyio.run(_prompts, settings)
     reply_tokens = fmean(row.reply_tokens for row in result.by_prompt)
     prompt_tokens = fmean(row.prompt_tokens for row in result.by_prompt)
     drafter = settings.drafter.model
     spec = TargetSpec(settings.target)
     step = _planner(settings, spec).step_time(read_config(drafter), prompt_tokens, reply_tokens)
+    request = {"max_tokens": settings.eval.max_new_tokens, "temperature": settings.eval.temperature}
+    if settings.target.adapter:
+        request["model"] = ADAPTER
     return Subject(
         target=settings.target.model,
         drafter=drafter,
         served=served_with(settings, json.loads(Path(drafter, "config.json").read_text())),
         printed=vllm_words(result.serving),
         rows=result.by_concurrency,
+        acceptance=result.acceptance_by_draft_tokens,
         step=step,
-        requests=[
-            {"prompt": prompt.ids, "max_tokens": settings.eval.max_new_tokens}
-            for prompt in _in_turn(prompts)
-        ],
+        requests=[request | {"prompt": prompt.ids} for prompt in _in_turn(prompts)],
         context_tokens=spec.value("max_position_embeddings"),
     )
 
@@ -141,6 +150,7 @@ def synthetic_subject(workload: str, folder: Path, eval_flags: list[str]) -> Sub
         served=served_with(settings, stored),
         printed=vllm_words(serving(settings, str(drafter), rows, shape.verified)),
         rows=rows,
+        acceptance=acceptance,
         step=planner.step_time(shape, *lengths),
         # With a seed, the synthetic acceptance is the same in every run.
         requests=[reply | {"prompt": ids, "seed": n} for n, ids in enumerate(prompts.tolist())],

@@ -169,3 +169,17 @@ async def measure(
         for task in tasks:
             task.cancel()
     return Throughput.between(start, end)
+
+
+async def answer_once(url: str, requests: Sequence[dict[str, Any]], clients: int) -> Throughput:
+    """Have each request answered once, by so many `clients` at a time."""
+    upcoming = iter(requests)
+
+    async def client(session: aiohttp.ClientSession) -> None:
+        for request in upcoming:
+            await complete(session, request)
+
+    async with open_session(url) as session:
+        start = await read_counters(session)
+        await asyncio.gather(*(client(session) for _ in range(clients)))
+        return Throughput.between(start, await read_counters(session))
