@@ -126,8 +126,10 @@ class Template:
 def _is_plain_prompt(sample: Sample, messages: Sequence[Message]) -> bool:
     """Whether this is one prompt and at most its reply, which a base model can simply continue.
 
-    A server's log of a chat is not: that server had a template.
+    A server's log of a chat is not: that server had a template. This target's own replies.jsonl
+    is, and has the tokens to show it.
     """
+    if sample.served:
+        return bool(sample.tokens)
     roles = [message["role"] for message in sample.messages or messages]
-    is_pair = roles in (["user"], ["user", "assistant"])
-    return is_pair and not sample.tools and not sample.served
+    return roles in (["user"], ["user", "assistant"]) and not sample.tools

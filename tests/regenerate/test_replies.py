@@ -240,3 +240,11 @@ async def test_format_1_replies_that_were_greedy_by_mistake_are_reused_with_a_no
     report, _, events = await run(settings, generation=generation)
     told = any(isinstance(event, Notice) and "greedy" in event.message for event in events)
     assert (report.written, told) == (0, not do_sample)
+
+
+async def test_a_base_models_replies_can_be_given_as_data(tmp_path):
+    settings = configure(tmp_path, prompts(tmp_path))
+    report, _, _ = await run(settings, Scribe(None), template=None)
+    corpus = load(configure(tmp_path / "next", report.replies), None)
+    assert corpus.census.samples > 0 == corpus.census.to_regenerate
+    assert corpus.held_out()
