@@ -1,173 +1,229 @@
-"""A running OpenAI-compatible server under load: its speed, and its own count of its drafts."""
+"""A client of a running OpenAI-compatible server: timed replies, and the server's own counters."""
 
+import json
 import re
-import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import aiohttp
 import anyio
-import httpx
-import numpy as np
+from pydantic import SecretStr
 
-from asyncdflash.errors import InputError, RunError, hide
-from asyncdflash.events import Load
-from asyncdflash.runtime.tasks import task_group
-from asyncdflash.settings import Settings
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.http_client import quoted, root_url
+from asyncdflash.target.sampler import Sampling
 
 # A line of Prometheus' text format, with or without labels.
 _COUNTER = re.compile(r"^(?:vllm|llamacpp|sglang):(\w+)_total(?:\{.*\})?[ \t]+([\d.e+]+)\s", re.M)
-_DRAFTS, _VERIFICATIONS = "spec_decode_num_drafts", "spec_verify_calls"
+_FAILED = ("abort", "error")
 
 
 class Drafts(NamedTuple):
     """What a server counted. `proposed` is 0 where it does not say."""
 
-    passes: float = 0
-    accepted: float = 0
-    proposed: float = 0
+    verifications: int
+    accepted: int
+    proposed: int = 0
 
     @classmethod
-    def between(cls, before: Counter[str], after: Counter[str]) -> "Drafts":
-        grown = after - before
-        if passes := grown[_VERIFICATIONS]:  # SGLang. A reply's first token is not drafted.
-            return cls(passes, grown["generation_tokens"] - grown["num_requests"] - passes)
-        tokens = (grown[f"spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft"))
-        return cls(grown[_DRAFTS], *tokens)
+    def of(cls, counted: Counter[str]) -> "Drafts":
+        if verifications := counted["spec_verify_calls"]:
+            # SGLang counts all tokens. A reply's first one is not drafted.
+            drafted = counted["generation_tokens"] - counted["num_requests"]
+            return cls(verifications, max(0, drafted - verifications))
+        return cls(
+            counted["spec_decode_num_drafts"],
+            counted["spec_decode_num_accepted_tokens"],
+            counted["spec_decode_num_draft_tokens"],
+        )
 
     @property
     def acceptance_length(self) -> float | None:
-        return 1 + self.accepted / self.passes if self.passes else None
+        return 1 + self.accepted / self.verifications if self.verifications else None
 
 
-class LiveServer:
-    """Nothing is tried twice: that would be no measurement.
+class TimedReply(NamedTuple):
+    """Times are by `time.perf_counter`.
 
-    `drafts` sums what it counted, and is None if it shows no counters. `tokens` sums our replies.
+    `chunks` has the arrival time of each piece of text, and is empty if the reply came whole.
+    `cached_tokens` are the prompt's that hit the prefix cache, if the reply says.
     """
 
-    def __init__(self, setting: str, url: str, settings: Settings, client: httpx.AsyncClient):
-        self.setting, self._url, self._settings, self._client = setting, url, settings, client
-        self.model = settings.bench.model or settings.target.model
-        self.drafts: Drafts | None = None
-        self.tokens = 0
-        self._reached = False
+    sent: float
+    ended: float
+    chunks: list[float]
+    tokens: int
+    prompt_tokens: int
+    cached_tokens: int | None
 
-    async def identify(self) -> None:
-        """Learn the name of the target there, which is its adapter's if it has one."""
-        response = await self._send("/v1/models")
-        if self._settings.bench.model:
-            return
-        names = [self.model]
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            cards = response.json()["data"]
-            adapters = [x for x in cards if x.get("parent") and self._settings.target.adapter]
-            names = [
-                f"{x['parent']}:{x['id']}" if x.get("owned_by") == "sglang" else x["id"]
-                for x in adapters
-            ] or [x["id"] for x in cards if not x.get("parent")]
-        if self.model not in names and len(names) > 1:
-            listed = self._quoted(", ".join(map(str, names)))
-            raise InputError(f"bench.model: name one of the models of {self.setting}: {listed}")
-        self.model = self.model if self.model in names or not names else names[0]
 
-    async def warm_up(self, prompts: Sequence[list[int]]) -> None:
-        """A server may compile or allocate when it first meets a batch of this size."""
-        async with task_group() as tasks:
-            for ids in prompts:
-                tasks.start_soon(self._complete, ids, min(8, self._settings.eval.max_new_tokens))
+def open_session(api_key: SecretStr | None = None) -> aiohttp.ClientSession:
+    """A session that uses no proxy, and a new connection for each request.
 
-    async def measure(
-        self, prompts: Sequence[list[int]], concurrency: int, done: Callable[[], None]
-    ) -> Load:
-        """Each of so many clients sends the next prompt as soon as its last reply is whole."""
-        waiting, latencies, counts = iter(prompts), list[float](), list[int]()
+    aiohttp needs half the CPU time of httpx for a streamed token. A kept connection would hold
+    one of llama.cpp's few HTTP threads, and starve the other clients.
+    """
+    return aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {api_key.get_secret_value()}"} if api_key else {},
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(),
+    )
 
-        async def client() -> None:
-            for ids in waiting:
-                sent = time.perf_counter()
-                counts.append(await self._complete(ids, self._settings.eval.max_new_tokens))
-                latencies.append(time.perf_counter() - sent)
-                done()
 
-        before, began = await self._counters(), time.perf_counter()
-        async with task_group() as tasks:
-            for _ in range(concurrency):
-                tasks.start_soon(client)
-        seconds, after = time.perf_counter() - began, await self._counters()
-        if not sum(counts):
-            raise InputError(f"{self.setting}: every reply was empty, so there is no speed")
-        drafts, self.tokens = Drafts(), self.tokens + sum(counts)
-        if before is not None and after:
-            drafts = Drafts.between(before, after)
-            self.drafts = Drafts(*np.add(self.drafts or Drafts(), drafts).tolist())
-        median, slow = np.quantile(latencies, [0.5, 0.95]).tolist()
-        return Load(
-            setting=self.setting,
-            concurrency=concurrency,
-            requests=len(counts),
-            tokens=sum(counts),
-            tokens_per_second=sum(counts) / seconds,
-            latency=median,
-            latency_p95=slow,
-            acceptance_length=drafts.acceptance_length,
-        )
+@dataclass(kw_only=True)
+class LiveServer:
+    """No request is tried twice, since a retry would hide a stall from the measurement.
 
-    async def _complete(self, ids: list[int], limit: int) -> int:
-        """Returns the reply's tokens."""
-        body = {"model": self.model, "prompt": ids, "max_tokens": limit}
-        body["temperature"] = self._settings.eval.temperature
-        # Prompts come again at each concurrency, and must not be found in the prefix cache.
-        body |= {"cache_salt": secrets.token_hex(8), "cache_prompt": False}
-        response = await self._send("/v1/completions", body)
-        if not response.is_success:
-            status, said = response.status_code, self._quoted(response.text)
-            advice = "; check its URL, and bench.model" * (status in (404, 405) or status < 400)
-            kind = RunError if status >= 500 or status in (408, 429) else InputError
-            raise kind(f"{self.setting} answers {status}{advice}: {said}")
+    `setting` and `candidate` name the server in results and errors.
+    `cache_prompt` is llama.cpp's switch for its prefix cache, which takes no salt.
+    """
+
+    session: aiohttp.ClientSession
+    url: str
+    model: str
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    setting: str = "bench.server"
+    candidate: str | None = None
+    timeout: float = 600
+    api_key: SecretStr | None = None
+    cache_prompt: bool = False
+    _reached: bool = field(default=False, init=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.setting} ({self.candidate})" if self.candidate else self.setting
+
+    async def models(self) -> list[dict[str, Any]]:
+        """The cards of /v1/models. A gateway may list none."""
+        async with self._request("/v1/models") as response:
+            body = await response.read()
         try:
-            return int(response.json()["usage"]["completion_tokens"])
-        except (ValueError, LookupError, TypeError, OverflowError):
-            raise InputError(
-                f"{self.setting}: its answer is no completion with a count of its tokens: "
-                f"{self._quoted(response.text)}"
-            ) from None
+            return [card for card in json.loads(body)["data"] if isinstance(card["id"], str)]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return []
 
-    async def _counters(self) -> Counter[str] | None:
-        """Summed over their labels. A gateway may pass on only what is under /v1."""
-        with suppress(InputError, RunError, ValueError):
-            if (response := await self._send("/metrics")).is_success:
+    async def counters(self) -> Counter[str] | None:
+        """Those of /metrics, summed over their labels. A gateway may pass on only /v1."""
+        with suppress(InputError, RunError, ValueError, OverflowError):
+            async with self._request("/metrics") as response:
+                text = await response.text(errors="replace")
+            if response.status == 200:
                 counters = Counter[str]()
-                for name, value in _COUNTER.findall(response.text + "\n"):
+                for name, value in _COUNTER.findall(text + "\n"):
                     counters[name] += round(float(value))
                 return counters
         return None
 
-    async def _send(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response:
-        url, limit = self._url.rstrip("/").removesuffix("/v1") + path, self._settings.bench.timeout
+    async def complete(self, ids: list[int], max_tokens: int, seed: int, salt: str) -> TimedReply:
+        """Only requests with the same `salt` share the prefix cache."""
+        body = {
+            "model": self.model,
+            "prompt": ids,
+            "max_tokens": max_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "cache_salt": salt,
+            "cache_prompt": self.cache_prompt,
+            **self.sampling.request_fields(seed),
+        }
+        chunks: list[float] = []
+        usage = None
+        sent = time.perf_counter()
+        async with self._request("/v1/completions", body) as response:
+            if response.status != 200:
+                raise self._refusal(response.status, await response.read())
+            if response.content_type != "text/event-stream":
+                _, usage = self._read_event(await response.read())
+            else:
+                async for data in _events(response):
+                    has_text, counts = self._read_event(data)
+                    usage = counts or usage
+                    if has_text:
+                        chunks.append(time.perf_counter())
+        ended = time.perf_counter()
+        tokens = self._checked_count(usage, len(chunks))
+        return TimedReply(sent, ended, chunks, tokens, len(ids), _cached_tokens(usage, len(ids)))
+
+    def _read_event(self, data: bytes) -> tuple[bool, Any]:
+        """Whether a completion or a chunk of one has text, and its `usage`."""
         try:
-            with anyio.fail_after(limit):
-                response = await self._client.request("POST" if body else "GET", url, json=body)
+            event = json.loads(data)
+            choice = (event.get("choices") or [{}])[0]
+            failed = event.get("error") or choice.get("finish_reason") in _FAILED
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            said = self._quoted(data)
+            raise InputError(f"{self.name}: its answer is no completion: {said}") from None
+        if failed:
+            raise RunError(f"{self.name} failed in the middle of a reply: {self._quoted(data)}")
+        return bool(choice.get("text")), event.get("usage")
+
+    def _checked_count(self, usage: Any, chunks: int) -> int:
+        """Every speed rests on this count. A chunk of text has at least one token."""
+        if not isinstance(usage, dict) or "completion_tokens" not in usage:
+            raise InputError(f"{self.name}: a reply ended without usage.completion_tokens")
+        tokens = usage["completion_tokens"]
+        if type(tokens) is not int or not chunks <= tokens <= self.max_tokens:
+            raise InputError(
+                f"{self.name}: its token counts are false: it gave {self._quoted(repr(tokens))} "
+                f"for a reply that must have from {chunks} to {self.max_tokens} tokens"
+            )
+        return tokens
+
+    def _refusal(self, status: int, body: bytes) -> Exception:
+        advice = "; check its URL, and bench.model" if status in (404, 405) or status < 400 else ""
+        kind = RunError if status >= 500 or status in (408, 429) else InputError
+        return kind(f"{self.name} answers {status}{advice}: {self._quoted(body)}")
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: dict[str, Any] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """The timeout covers the block, in which the answer is read."""
+        method = "POST" if body else "GET"
+        url = root_url(self.url) + path
+        try:
+            with anyio.fail_after(self.timeout):
+                request = self.session.request(method, url, json=body, allow_redirects=False)
+                async with request as response:
+                    self._reached = True
+                    if response.status in (401, 403):
+                        raise InputError(
+                            f"{self.name} answers {response.status}; set its key in "
+                            "ASYNCDFLASH_BENCH__API_KEY"
+                        )
+                    yield response
         except TimeoutError:
             raise RunError(
-                f"{self.setting} gave no answer within {limit:g} s; raise bench.timeout, or lower "
-                "bench.concurrency or eval.max_new_tokens"
+                f"{self.name} gave no answer within {self.timeout:g} s; raise bench.timeout, or "
+                "lower bench.concurrency or eval.max_new_tokens"
             ) from None
-        except (httpx.RequestError, httpx.InvalidURL) as error:
+        except (aiohttp.ClientError, UnicodeError) as error:
             cause = self._quoted(str(error)) or type(error).__name__
             if self._reached:
-                raise RunError(f"{self.setting} has stopped answering: {cause}") from None
-            raise InputError(f"{self.setting}: nothing answers at {self._url}: {cause}") from None
-        self._reached = True
-        if response.status_code in (401, 403):
-            raise InputError(
-                f"{self.setting} answers {response.status_code}; set its key in "
-                "ASYNCDFLASH_BENCH__API_KEY"
-            )
-        return response
+                raise RunError(f"{self.name} has stopped answering: {cause}") from None
+            raise InputError(f"{self.name}: nothing answers at {self.url}: {cause}") from None
 
-    def _quoted(self, said: str) -> str:
-        key = self._settings.bench.api_key
-        return " ".join(hide(key.get_secret_value() if key else "", said).split())[:300]
+    def _quoted(self, said: str | bytes) -> str:
+        text = said if isinstance(said, str) else said.decode(errors="replace")
+        return quoted(self.api_key, text)
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """The data of each server-sent event. The runtimes put an event on one line."""
+    unfinished = b""
+    async for received in response.content.iter_any():
+        *lines, unfinished = (unfinished + received).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and line[5:].strip() not in (b"", b"[DONE]"):
+                yield line[5:]
+
+
+def _cached_tokens(usage: dict[str, Any], prompt_tokens: int) -> int | None:
+    details = usage.get("prompt_tokens_details")
+    cached = details.get("cached_tokens") if isinstance(details, dict) else None
+    return cached if type(cached) is int and 0 <= cached <= prompt_tokens else None

@@ -1,34 +1,44 @@
-"""`bench`: the user's running servers, on held-out prompts. It loads no weights."""
+"""`bench`: the speed of real servers, on held-out prompts. It loads no weights itself."""
 
-import json
-import math
-from collections.abc import Iterator
-from contextlib import suppress
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from asyncdflash.data.dialogue import Prompt
 from asyncdflash.data.history import drafter_history
 from asyncdflash.data.split import History
-from asyncdflash.errors import InputError
-from asyncdflash.eval.live_server import LiveServer
-from asyncdflash.events import Benched, Emit, Load, Notice, Progress
+from asyncdflash.drafter.variants import parse_config
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.eval.live_server import open_session
+from asyncdflash.eval.load import Measured
+from asyncdflash.eval.model_list import Wanted
+from asyncdflash.events import Benched, Candidate, Emit, Notice
+from asyncdflash.run import bench_verdict as verdicts
+from asyncdflash.run.bench_report import Figures, Report, add_to_report, find_report
+from asyncdflash.run.bench_servers import BASELINE, DRAFTER, Experiment
+from asyncdflash.run.folder import locked
 from asyncdflash.run.job import open_job
 from asyncdflash.run.machine import for_reading
-from asyncdflash.settings import Settings
+from asyncdflash.run.served import printed_plan, served_with
+from asyncdflash.runtime.executor import start_executor
+from asyncdflash.serve.candidates import (
+    NO_DRAFTER,
+    PRINTED,
+    RUNTIME_OF,
+    Launch,
+    fixed_draft_tokens,
+    launches,
+)
+from asyncdflash.settings import BenchSettings, Settings
 from asyncdflash.settings_sources import SAVED
-from asyncdflash.target.server import make_client
-
-# Each client sends at least so many requests.
-_ROUNDS = 2
-# Rounding and the replies' ends move a server's acceptance by a few hundredths, and no further.
-_WELL_BELOW = 0.85
+from asyncdflash.target.hub import loading, read_json
+from asyncdflash.target.sampler import Sampling
 
 
 async def bench(settings: Settings, emit: Emit) -> Benched:
     given = settings.bench
-    if given.server is None:
-        raise InputError("bench.server: give its base URL, such as http://localhost:8000/v1")
+    _check(given)
+    levels = _levels(settings)
     async with open_job(for_reading(settings), emit, trains=False, shared=False) as job:
         drafter = await job.data.run(_served_drafter, settings)
         history = await job.data.run(drafter_history, drafter, settings) if drafter else History()
@@ -36,61 +46,60 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
         prompts = await job.eval_prompts(history)
         if history.count(prompts):
             job.warn_of_leak(history, prompts)
-        report = await job.data.run(_best_report, settings, drafter, prompts)
-        client = await job.data.run(make_client, given.api_key)
-    async with client:
-        urls = {"bench.server": given.server, "bench.baseline": given.baseline}
-        servers = [LiveServer(name, url, settings, client) for name, url in urls.items() if url]
-        loads = await _measure(servers, [x.ids for x in prompts], given.concurrency, emit)
-    drafts, ours = servers[0].drafts, None
-    if report:
-        # As in best_block_size, a smaller block cuts each pass's gain short.
-        proposals = math.ceil(drafts.proposed / drafts.passes) if drafts and drafts.passes else 0
-        ours = 1 + sum(report["acceptance_by_position"][: proposals or None])
-    theirs = drafts.acceptance_length if drafts else None
-    notices = [*_of_counters(*servers)]
-    if theirs:
-        alike = bool(report and _is_alike(report, settings, prompts))
-        notices += _of_acceptance(theirs, ours, alike)
-        if report and (other := report.get("serve_instead")):
-            notices.append(
-                f"our acceptance is that of {report['drafter']}, whose report says to serve "
-                f"{other}; if the server has that one, name it as drafter.model"
-            )
-    for message in notices:
+        report = await job.data.run(find_report, settings, drafter, prompts)
+        figures = _figures_to_check(settings, drafter, report)
+        # The job has resolved the target's revision, and has given up its split over GPUs.
+        target = job.settings.target.model_copy(update={"split": settings.target.split})
+        settings = settings.model_copy(update={"target": target})
+        planned = await job.data.run(_plan_launches, settings, drafter, figures)
+        wanted = Wanted(
+            model=target.model,
+            adapter=target.adapter,
+            vocab_size=job.spec.vocab_size,
+            hidden_size=job.spec.value("hidden_size"),
+            gguf=str(settings.serve.gguf) if settings.serve.gguf else None,
+            alias=given.model,
+        )
+        sampling = Sampling.of(job.spec.generation, settings.eval.temperature)
+    async with open_session(given.api_key) as session:
+        experiment = Experiment(
+            settings=given,
+            session=session,
+            wanted=wanted,
+            prompts=[prompt.ids for prompt in prompts],
+            max_tokens=settings.eval.max_new_tokens,
+            sampling=sampling,
+            levels=levels,
+            emit=emit,
+        )
+        if given.launch:
+            measured = await experiment.on_launched(RUNTIME_OF[given.launch], planned)
+        else:
+            measured = await experiment.on_running()
+    result = _conclude(settings, experiment, measured, planned, report, figures)
+    for message in result.notices:
         emit(Notice(message=message))
-    return Benched(
-        prompts=len(prompts),
-        server=tuple(loads[0]),
-        baseline=tuple(loads[1]) if given.baseline else (),
-        acceptance_length=theirs,
-        evaluated_length=ours,
-        notices=tuple(notices),
-    )
+    return await _reported(result, report, emit) if report else result
 
 
-async def _measure(
-    servers: list[LiveServer], prompts: list[list[int]], levels: list[int], emit: Emit
-) -> list[list[Load]]:
-    """In turns, never at once: two servers may share a machine."""
-    # Whole passes over the prompts, so that every level has the same mix.
-    sent = {level: prompts * math.ceil(_ROUNDS * level / len(prompts)) for level in levels}
-    total, count = len(servers) * sum(map(len, sent.values())), 0
+def _check(given: BenchSettings) -> None:
+    if given.launch and (given.server or given.baseline):
+        raise InputError(
+            "bench.launch starts its own servers; leave out bench.server and bench.baseline"
+        )
+    if not (given.launch or given.server):
+        raise InputError(
+            "bench.server: give its base URL, such as http://localhost:8000/v1, or have "
+            "bench.launch start vllm, sglang or llama.cpp"
+        )
 
-    def done() -> None:
-        nonlocal count
-        emit(Progress(stage="bench", done=(count := count + 1), total=total, unit="requests"))
 
-    for server in servers:
-        await server.identify()
-    emit(Progress(stage="bench", total=total, unit="requests"))
-    loads: list[list[Load]] = [[] for _ in servers]
-    for level, requests in sent.items():
-        for server, own in zip(servers, loads, strict=True):
-            await server.warm_up(requests[:level])
-            own.append(await server.measure(requests, level, done))
-            emit(own[-1])
-    return loads
+def _levels(settings: Settings) -> list[int]:
+    """The best command is chosen at `serve.concurrency`, so that load is measured too."""
+    levels = set(settings.bench.concurrency)
+    if settings.bench.launch and settings.serve.concurrency:
+        levels.add(settings.serve.concurrency)
+    return sorted(levels)
 
 
 def _served_drafter(settings: Settings) -> str | None:
@@ -109,57 +118,111 @@ def _with_held_out(settings: Settings, drafter: str | None) -> Settings:
     return settings
 
 
-def _best_report(
-    settings: Settings, drafter: str | None, prompts: list[Prompt]
-) -> dict[str, Any] | None:
-    """One that a run or `eval` wrote of this drafter: on these prompts, if there is such a one."""
-    own = Path(drafter).resolve() if drafter else None
-    run = [own.parent] if own and own.name == "drafter" else []
-    reports = []
-    for folder in (*run, *(x / "eval" for x in run), settings.output, settings.output / "eval"):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            report = json.loads((folder / "report.json").read_bytes())
-            report["acceptance_by_position"] = [*map(float, report["acceptance_by_position"])]
-            # A run's folder may have moved since its report named the drafter.
-            if own in (None, Path(report["drafter"]).resolve(), folder / "drafter"):
-                reports.append(report)
-    return max(reports, key=lambda x: _is_alike(x, settings, prompts), default=None)
+def _figures_to_check(
+    settings: Settings, drafter: str | None, report: Report | None
+) -> Figures | None:
+    """A run's printed command serves a better drafter than its own, if the run has found one."""
+    if report is None:
+        return None
+    is_named = drafter == settings.drafter.model
+    return report.better if report.better and not is_named else report.own
 
 
-def _is_alike(report: dict[str, Any], settings: Settings, prompts: list[Prompt]) -> bool:
-    asked, lengths = report.get("eval", {}), [len(prompt.ids) for prompt in prompts]
-    same = (asked.get(x) == getattr(settings.eval, x) for x in ("temperature", "max_new_tokens"))
-    return all(same) and lengths == [x["prompt_tokens"] for x in report.get("by_prompt", ())]
+def _plan_launches(
+    settings: Settings, drafter: str | None, figures: Figures | None
+) -> list[Launch]:
+    given = settings.bench
+    if not given.launch:
+        return []
+    if not drafter:
+        raise InputError("bench.launch needs a drafter: give its run as output, or drafter.model")
+    drafter = figures.drafter if figures else drafter
+    try:
+        more_flags = shlex.split(given.launch_args)
+    except ValueError as error:
+        raise InputError(f"bench.launch_args: {error}") from None
+    with loading("drafter.model", drafter):
+        stored = read_json(drafter, "config.json")
+        most = parse_config(stored).block_size - 1
+    if any(count > most for count in given.draft_tokens):
+        raise InputError(f"bench.draft_tokens: {drafter} drafts at most {most} tokens")
+    runtime = RUNTIME_OF[given.launch]
+    rows = figures.by_concurrency if figures else []
+    block_size = figures.block_size if figures else most + 1
+    block_size, served = printed_plan(runtime, rows, block_size, served_with(settings, stored))
+    planned = [row.draft_tokens for row in rows if row.concurrency in _levels(settings)]
+    fixed = sorted(set(given.draft_tokens)) or fixed_draft_tokens(planned, most)
+    return launches(runtime, settings.target.model, drafter, block_size, served, fixed, more_flags)
 
 
-def _of_counters(server: LiveServer, baseline: LiveServer | None = None) -> Iterator[str]:
-    if server.drafts is None:
-        yield (
-            "bench.server shows no metrics at /metrics, so its acceptance is unknown; start "
-            "llama.cpp with --metrics, SGLang with --enable-metrics, and vLLM without "
-            "--disable-log-stats"
+def _conclude(
+    settings: Settings,
+    experiment: Experiment,
+    measured: dict[str, list[Measured]],
+    planned: Sequence[Launch],
+    report: Report | None,
+    figures: Figures | None,
+) -> Benched:
+    drafted_name, plain_name = (PRINTED, NO_DRAFTER) if planned else (DRAFTER, BASELINE)
+    drafted = measured[drafted_name]
+    plain = measured.get(plain_name, [])
+    commands = {launch.name: launch.command for launch in planned}
+    candidates = [
+        _candidate(name, own, plain, commands.get(name)) for name, own in measured.items()
+    ]
+    drafts = verdicts.total_drafts(drafted)
+    theirs = drafts.acceptance_length if drafts else None
+    lengths = figures.lengths if figures else []
+    ours = verdicts.expected_length(lengths, drafted) if lengths else None
+    notices = [
+        *experiment.failures,
+        *verdicts.counter_notices(f"the {PRINTED}" if planned else "bench.server", drafted, plain),
+        *verdicts.client_notices(candidates),
+    ]
+    if theirs:
+        notices += verdicts.acceptance_notices(theirs, ours, alike=bool(report and report.alike))
+    if report and report.better and figures is report.better:
+        notices.append(
+            f"the report says to serve {report.better.drafter}, so bench is of that drafter; "
+            "for the run's own, name its folder as drafter.model"
         )
-    elif not server.drafts.passes:
-        yield (
-            "bench.server's metrics count no drafts: it has no drafter, or is too old to count "
-            "them; start it with the command that asyncdflash eval prints"
-        )
-    elif server.drafts.passes > 1.1 * server.tokens or server.drafts.accepted > 2 * server.tokens:
-        yield "bench.server drafted for other clients too, whose requests count in its figures"
-    if baseline and baseline.drafts and baseline.drafts.passes:
-        yield "bench.baseline drafts too, so the speed-up is not that over plain decoding"
+    if planned:
+        best = verdicts.best_candidate(candidates, settings.serve.concurrency)
+        verdict = verdicts.launch_verdict(candidates, best, settings.serve.concurrency)
+    else:
+        best = None
+        verdict = verdicts.server_verdict(candidates[0])
+    return Benched(
+        prompts=len(experiment.prompts),
+        server=tuple(each.load for each in drafted),
+        baseline=tuple(each.load for each in plain),
+        acceptance_length=theirs,
+        evaluated_length=ours,
+        notices=tuple(notices),
+        candidates=tuple(candidates),
+        best=best,
+        verdict=verdict,
+    )
 
 
-def _of_acceptance(theirs: float, ours: float | None, alike: bool) -> Iterator[str]:
-    remedy = "run asyncdflash eval and then bench with the same prompts and the same --output"
-    if ours is None:
-        yield f"there is no report of ours to hold the server's acceptance against; {remedy}"
-        return
-    if not alike:
-        yield f"our acceptance is from other prompts or eval settings; for a like figure, {remedy}"
-    if theirs < _WELL_BELOW * ours:
-        yield (
-            f"the server's acceptance, {theirs:.2f}, is well below ours, {ours:.2f}. Check that it "
-            "has this drafter, and the same target, revision, adapter and quantisation, and that "
-            "its version is at least the one that asyncdflash check names"
-        )
+def _candidate(
+    name: str, own: list[Measured], plain: list[Measured], command: str | None
+) -> Candidate:
+    speedups = [
+        this.load.tokens_per_second / other.load.tokens_per_second
+        for this, other in zip(own, plain, strict=False)
+    ]
+    loads = tuple(each.load for each in own)
+    return Candidate(name=name, loads=loads, speedups=tuple(speedups), command=command)
+
+
+async def _reported(result: Benched, report: Report, emit: Emit) -> Benched:
+    """A folder that is read-only or in use must not cost the user the measurement."""
+    try:
+        async with start_executor("data") as data, locked(report.folder, data):
+            await data.run(add_to_report, report, result)
+    except (OSError, ValueError, RunError) as error:
+        message = f"these figures are not in the report in {report.folder}: {error}"
+        emit(Notice(message=message))
+        return replace(result, notices=(*result.notices, message))
+    return replace(result, report=report.folder / "report.html")

@@ -21,7 +21,7 @@ from asyncdflash import Checked, Evaluated, Exported, Generated, Settings
 from asyncdflash.cli import main
 from asyncdflash.train.checkpoint import latest_checkpoint
 from tests import processes, tiny
-from tests.run.test_bench import Mock
+from tests.mock_server import Mock
 
 RECIPE = """
 output = "runs/a"
@@ -123,7 +123,7 @@ def test_by_the_command_line(workplace, server, monkeypatch, capsys):
         [row["acceptance_length"]] for row in before["by_prompt"]
     ]
 
-    served = f"--bench.server {server.url} --bench.concurrency 2"
+    served = f"--bench.server {server.url} --bench.concurrency 2 --bench.seconds 0"
     assert "2.50" in command(f"bench --output runs/b {served}")
 
     card = ModelCard.load("runs/b/drafter/README.md")
@@ -178,7 +178,7 @@ async def test_by_the_api(workplace, server):
     assert (again.acceptance, again.trained_on) == (result.acceptance, 0)
     assert again.comparisons[0].acceptance == result.comparisons[0].acceptance
 
-    served = {"server": server.url, "concurrency": [1]}
+    served = {"server": server.url, "concurrency": [1], "seconds": 0}
     benched = await asyncdflash.bench(Settings(recipe=more.output / "settings.toml", bench=served))
     assert (benched.prompts, benched.acceptance_length) == (4, 2.5)
     assert benched.evaluated_length == pytest.approx(result.acceptance_length)

@@ -1,0 +1,233 @@
+"""`bench.launch`, with a stand-in for each runtime's command on the PATH."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import anyio
+import pytest
+
+import asyncdflash
+from asyncdflash import InputError, RunError, Settings
+from asyncdflash.cli import main
+from asyncdflash.serve import guard
+from tests import mock_server
+from tests.mock_server import is_alive
+
+pytestmark = pytest.mark.anyio
+BRIEF = {"bench.concurrency": [1], "bench.seconds": 0, "bench.draft_tokens": [2]}
+
+
+@pytest.fixture
+def starts(tmp_path, monkeypatch):
+    """Returns what the stand-ins have noted. After the test, none of their processes is left."""
+    log = tmp_path / "starts.jsonl"
+    log.touch()
+    (tmp_path / "bin").mkdir()
+    for name in ("vllm", "sglang", "llama-server"):
+        command = shlex.join([sys.executable, "-I", mock_server.__file__, name])
+        install(tmp_path / "bin" / name, f'exec {command} "$@"')
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:/usr/bin:/bin")
+    monkeypatch.setenv("STAND_IN_LOG", str(log))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def noted():
+        return [json.loads(line) for line in log.read_text().splitlines()]
+
+    yield noted
+    assert not [pid for start in noted() for pid in start["pids"] if is_alive(pid)]
+
+
+def install(file, script):
+    file.write_text(f"#!/bin/sh\n{script}\n")
+    file.chmod(0o755)
+
+
+async def launch(run, runtime="vllm", **given):
+    given = {name.replace("__", "."): value for name, value in given.items()}
+    return await asyncdflash.bench(
+        Settings.of_run(run, **BRIEF | {"bench.launch": runtime} | given)
+    )
+
+
+def speculation(words):
+    flag = "--speculative-config"
+    return json.loads(words[words.index(flag) + 1]) if flag in words else None
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_it_does_the_experiment_and_ends_with_the_best_command(
+    starts, finished_run, run, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    flags = "--bench.launch vllm --bench.concurrency 2,1 --bench.seconds 0 --bench.draft-tokens 2"
+    more = ["--bench.launch-args", "--max-model-len 512"]
+    assert main(["bench", "--output", str(run), *flags.split(), *more]) == 0
+    plain, printed, fixed, ngram = (start["words"] for start in starts())
+    serving = json.loads((run / "report.json").read_text())["serving"]
+    (command,) = (command for title, command in serving.items() if title.startswith("vLLM"))
+    assert printed[:-6] == shlex.split(command.replace(str(finished_run), str(run)))
+    assert speculation(plain) is None and speculation(ngram)["method"] == "ngram"
+    assert speculation(fixed)["num_speculative_tokens"] == 2
+    for start in starts():
+        assert start["words"][-6:-1] == ["--max-model-len", "512", "--host", "127.0.0.1", "--port"]
+        assert start["environment"]["VLLM_NO_USAGE_STATS"] == "1"
+        assert "VLLM_API_KEY" not in start["environment"]
+        assert start["others_alive"] == []
+
+    result = json.loads((run / "report.json").read_text())["bench"]
+    candidates = {each["name"]: each for each in result["candidates"]}
+    assert [*candidates] == ["no drafter", "printed command", "2 draft tokens", "n-gram"]
+    assert candidates["no drafter"]["speedups"] == [1, 1]
+    assert [load["concurrency"] for load in result["server"]] == [1, 2]
+    assert result["server"] == candidates["printed command"]["loads"]
+    assert result["acceptance_length"] == 2.5
+    assert [shlex.split(each["command"]) for each in candidates.values()] == [
+        start["words"][:-4] for start in starts()
+    ]
+    assert capsys.readouterr().out.splitlines()[-1] == result["best"]["command"]
+    assert "The best command" in (run / "report.html").read_text()
+    assert not [*tmp_path.glob("asyncdflash-bench*")]
+
+
+@pytest.mark.parametrize(
+    "fault, said",
+    [
+        ("exit", "ended with status 1 before it was ready.*no memory for the KV cache"),
+        ("hang", "did not start within 3 s; raise bench.start_timeout"),
+        ("crash", "has stopped answering.*an illegal memory access"),
+    ],
+)
+async def test_a_server_that_fails_gives_the_end_of_its_log(fault, said, starts, run, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FAULT", f"serve:{fault}")
+    patience = {"bench__start_timeout": 3} if fault == "hang" else {}
+    with pytest.raises(RunError, match=rf"(?s)^bench.launch \(no drafter\) {said}"):
+        await launch(run, **patience)
+
+
+async def test_the_others_are_measured_without_a_candidate_that_fails(
+    starts, run, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN_FAULT", "prompt_lookup:exit")
+    result = await launch(run, serve__concurrency=2)
+    assert [each.name for each in result.candidates][-1] == "2 draft tokens"
+    assert [*result.speedups] == [1, 2]
+    (log,) = tmp_path.glob("asyncdflash-bench*/n-gram.log")
+    assert str(log) in result.notices[0] and "no memory" in log.read_text()
+
+
+async def test_cancelling_stops_every_process(starts, run, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FAULT", "serve:silence")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(launch, run)
+        await anyio.to_thread.run_sync(until, starts)
+        tasks.cancel_scope.cancel()
+    assert not any(map(is_alive, starts()[0]["pids"]))
+
+
+HOST = """
+import anyio, pathlib, sys
+from asyncdflash.serve.launch import launched
+
+async def main():
+    async with launched("it", ["vllm", "serve", "x"], None, pathlib.Path(sys.argv[1]), 100):
+        print("ready", flush=True)
+        await anyio.sleep_forever()
+
+anyio.run(main)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_a_signalled_host(number, starts, tmp_path):
+    words = [sys.executable, "-c", HOST, str(tmp_path / "log")]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, start_new_session=True) as host:
+        assert host.stdout.readline() == b"ready\n"
+        assert all(map(is_alive, starts()[0]["pids"]))
+        os.killpg(host.pid, number)
+    until(lambda: not any(map(is_alive, starts()[0]["pids"])))
+
+
+def test_a_process_that_ignores_sigterm_is_killed(monkeypatch):
+    monkeypatch.setattr(guard, "_GRACE", 0.2)
+    stubborn = ["sh", "-c", "trap '' TERM; echo; exec sleep 600"]
+    with subprocess.Popen(stubborn, stdout=subprocess.PIPE, start_new_session=True) as child:
+        child.stdout.readline()
+        guard._stop(child.pid)
+    assert child.returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize(
+    "given, said",
+    [
+        ({"bench__server": "http://127.0.0.1:8000/v1"}, "leave out bench.server"),
+        ({"bench__launch_args": "--a 'b"}, "^bench.launch_args: No closing quotation"),
+        ({"bench__draft_tokens": [99]}, "^bench.draft_tokens: .* at most 3 tokens"),
+    ],
+)
+async def test_bad_settings_start_nothing(given, said, starts, run):
+    with pytest.raises(InputError, match=said):
+        await launch(run, **given)
+    assert not starts()
+
+
+async def test_a_runtime_that_is_not_installed_is_named(starts, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(tmp_path, "nothing")))
+    with pytest.raises(InputError, match=r"^bench.launch: vllm is not on the PATH"):
+        await launch(run)
+
+
+async def test_llama_cpp_converts_each_model_once_and_leaves_no_file(
+    starts, run, tmp_path, monkeypatch
+):
+    (tmp_path / "bin/python").symlink_to(sys.executable)
+    (tmp_path / "source").mkdir()
+    monkeypatch.chdir(tmp_path / "source")
+    converter = Path("convert_hf_to_gguf.py")
+    converter.write_text("import sys; sys.exit('No module named gguf')")
+    with pytest.raises(RunError, match=r"(?s)a step ended with status 1.*No module named gguf"):
+        await launch(run, "llama.cpp")
+    converter.write_text("import sys; open(sys.argv[-1], 'x')")
+    result = await launch(run, "llama.cpp")
+    plain, printed, *_, ngram = (each.command.splitlines() for each in result.candidates)
+    assert [line.split()[-1] for line in printed[:-1]] == ["target.gguf", "drafter.gguf"]
+    assert plain[:-1] == ngram[:-1] == printed[:1]
+    assert "-md" not in plain[-1] and ngram[-1].endswith("--spec-type ngram-simple")
+    assert all("--cache-ram" in start["words"] for start in starts())
+    assert "--cache-ram" not in result.best.command
+    assert not [*tmp_path.rglob("*.gguf")]
+
+
+async def test_sglang_gets_the_variables_of_its_command(starts, run):
+    config = json.loads((run / "drafter/config.json").read_text())
+    sliding = {"layer_types": ["sliding_attention"] * config["num_hidden_layers"]}
+    sliding |= {"sliding_window": 64, "use_sliding_window": True}
+    (run / "drafter/config.json").write_text(json.dumps(config | sliding))
+    await launch(run, "sglang")
+    rings = [start["environment"].get("SGLANG_ENABLE_DFLASH_DRAFT_KV_RING") for start in starts()]
+    assert rings == [None, "0", "0", None]
+    assert "NGRAM" in starts()[-1]["words"]
+
+
+async def test_the_better_drafter_that_a_report_names_is_the_one_served(starts, run, tmp_path):
+    better = str(shutil.copytree(run / "drafter", tmp_path / "better"))
+    report = json.loads((run / "report.json").read_text())
+    other = {"folder": better, "block_size": 4, "acceptance_by_draft_tokens": [1.8, 2.4, 2.75]}
+    report |= {"serve_instead": better, "comparisons": [other]}
+    (run / "report.json").write_text(json.dumps(report))
+    result = await launch(run)
+    assert speculation(starts()[1]["words"])["model"] == better
+    assert result.evaluated_length == 2.75 and better in result.notices[-1]
