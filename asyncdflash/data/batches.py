@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from asyncdflash.data.shapes import KNOWN, Row
+from asyncdflash.data.columns import KNOWN, Row
 from asyncdflash.errors import InputError
 
 

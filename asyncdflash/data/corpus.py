@@ -102,6 +102,12 @@ def _renew(
     made["passed_over"] = json.dumps(listing.passed_over)
     if made.items() <= before.items() and _carried_files_are_same(before):
         return
+    run = settings.continue_from
+    if run and before.get("carried") and not (run / "data" / "ready").exists():
+        raise InputError(
+            f"continue_from: {run} is gone, and this run has yet to finish preparing its data "
+            "from it; put it back"
+        )
     found = {"contents": contents(listing.sources)}
     intake = Intake(settings, chat, "data.path", data.replies)
     intake.passed_over += listing.passed_over

@@ -7,6 +7,7 @@ about the split is worked out from its records.
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -53,9 +54,12 @@ def own_history(folder: Path, manifest: prepared.Manifest, chat: Chat | None) ->
         training = np.array([not barred.bars(reading) for reading in records])
     elif training is None:
         training = ~np.isin(openings, held_openings)
-    # Earlier runs' prompts, and those of eval.path past eval.limit.
-    others = set(openings[~training].tolist()).difference(held_openings)
-    for sample in _first_records(folder, openings, sorted(others)):
+    # The other untrained records have earlier runs' prompts, or eval.path's past eval.limit.
+    # Where all records with one opening were left out, only the first had the prompt.
+    is_asked = np.isin(openings, openings[training])
+    is_asked[np.unique(openings, return_index=True)[1]] = True
+    is_asked &= ~training & ~np.isin(openings, held_openings)
+    for sample in compress(prepared.samples(folder), is_asked):
         held += _first_keys(sample, chat)
     return History.of(records.trained_keys(training), held)
 
