@@ -34,6 +34,8 @@ from asyncdflash.data.chat import Vocabulary
 from asyncdflash.data.corpus import eval_prompts
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import read_config
+from asyncdflash.serve.commands import command_lines
+from asyncdflash.serve.support import Served
 from asyncdflash.target.hub import find_file
 from asyncdflash.target.spec import TargetSpec
 
@@ -91,12 +93,13 @@ class Trial:
     def vllm(self) -> float | None:
         if "selector_rank" in self.config.options:  # Its selector is a GPU kernel.
             return None
-        proposals = self.config.block_size - 1
-        drafting = {"method": "dflash", "model": self.drafter, "num_speculative_tokens": proposals}
+        # The project's own command, so that a fault in its flags shows here.
+        models = (self.target, self.drafter)
+        (command,) = command_lines("vLLM", *models, self.config.block_size, Served())
+        arguments = command[command.index("serve") + 1 :]
         with self._serving(
-            *("-m", "vllm.entrypoints.openai.api_server", "--model", self.target),
-            *("--speculative-config", json.dumps(drafting), "--dtype", "float32"),
-            *("--enforce-eager", "--max-num-seqs", 4, "--host", "127.0.0.1", "--port"),
+            *("-m", "vllm.entrypoints.openai.api_server", "--model", *arguments),
+            *("--dtype", "float32", "--enforce-eager", "--host", "127.0.0.1", "--port"),
         ) as client:
             self._ask(client)
             metrics = client.get("/metrics").text
