@@ -25,7 +25,7 @@ from pathlib import Path
 import anyio
 import httpx
 import torch
-from servers import VLLM, serving
+from servers import VLLM, serving, vllm_on_cpu
 from transformers import AutoModelForCausalLM
 
 import asyncdflash
@@ -96,11 +96,7 @@ class Trial:
         # The project's own command, so that a fault in its flags shows here.
         models = (self.target, self.drafter)
         (command,) = command_lines("vLLM", *models, self.config.block_size, Served())
-        arguments = command[command.index("serve") + 1 :]
-        with self._serving(
-            *("-m", "vllm.entrypoints.openai.api_server", "--model", *arguments),
-            *("--dtype", "float32", "--enforce-eager", "--host", "127.0.0.1", "--port"),
-        ) as client:
+        with self._serving(*vllm_on_cpu(command), "--host", "127.0.0.1", "--port") as client:
             self._ask(client)
             metrics = client.get("/metrics").text
         accepted, drafts = (

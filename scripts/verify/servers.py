@@ -12,6 +12,24 @@ import httpx
 VLLM = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
 
 
+def vllm_on_cpu(command: list[str]) -> list[str]:
+    """From a `vllm serve` command, the arguments of a Python that has the vllm-cpu package.
+
+    Only the CUDA graphs and the dtype change. A lower limit on the batch would hide a command
+    that exceeds vLLM's token budget.
+    """
+    arguments = without(command[command.index("serve") + 1 :], "--compilation-config", "--dtype")
+    # That package's own `vllm` command fails, for want of a package of that name.
+    module = ["-m", "vllm.entrypoints.openai.api_server", "--model"]
+    return [*module, *arguments, "--enforce-eager", "--dtype", "float32"]
+
+
+def without(words: list[str], *flags: str) -> list[str]:
+    """The command, less each of these flags and its value."""
+    pairs = zip(["", *words], words, strict=False)
+    return [word for previous, word in pairs if word not in flags and previous not in flags]
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
