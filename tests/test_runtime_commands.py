@@ -7,7 +7,7 @@ import peft
 import pytest
 
 from asyncdflash.drafter.variants import parse_config
-from asyncdflash.serve.commands import command_lines, plain_lines, serving_commands
+from asyncdflash.serve.commands import command_lines, plain_lines
 from asyncdflash.serve.llama_cpp import target_conversion
 from asyncdflash.serve.runtimes import LLAMA_CPP, RUNTIMES, SGLANG, VLLM
 from asyncdflash.serve.support import Served
@@ -90,7 +90,7 @@ def test_an_adapter_is_promised_only_where_it_runs_as_in_peft(options, able, tmp
     peft.LoraConfig(**{"target_modules": ["q_proj"]} | options).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     served = Served(adapter=str(tmp_path), adapter_config=config)
-    assert tuple(serving_commands("org/target", "org/drafter", 8, served)) == able
+    assert tuple(runtime for runtime in RUNTIMES if not served.obstacle(runtime)) == able
     for runtime, answer in served.answers().items():
         if runtime in able:
             assert answer.startswith("yes")
@@ -126,8 +126,7 @@ def test_torchspecs_config_gives_the_targets_depth():
 
 def test_llama_cpp_keeps_the_users_target_and_quantises_the_drafter(tmp_path):
     served = Served(gguf=str(tmp_path / "my Q4_K_M.gguf"))
-    command = serving_commands("org/target", str(tmp_path), 8, served)[LLAMA_CPP]
-    download, conversion, last = map(shlex.split, command.splitlines())
+    download, conversion, last = command_lines(LLAMA_CPP, "org/target", str(tmp_path), 8, served)
     assert after("--exclude", download) == "*.safetensors"
     assert conversion[2] == str(tmp_path) and after("--outtype", conversion) == "q8_0"
     assert after("-m", last) == served.gguf
@@ -143,7 +142,7 @@ def test_without_a_gguf_the_title_names_the_file_and_a_launcher_can_write_it():
     assert after("--outfile", conversion) == expected
 
 
-@pytest.mark.parametrize("runtime", [SGLANG, LLAMA_CPP])
+@pytest.mark.parametrize("runtime", RUNTIMES)
 def test_the_plain_server_differs_only_in_the_drafter(runtime):
     served = Served(adapter="org/adapter", revision="v2", template_args={"a": 1}, dtype="float16")
     *plain_steps, plain = plain_lines(runtime, "org/target", served)

@@ -1,16 +1,24 @@
 import json
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import asyncdflash
 from asyncdflash.drafter.defaults import drafter_config
 from asyncdflash.run.served import serving, serving_for_card
-from asyncdflash.serve.commands import serving_commands
+from asyncdflash.serve.commands import command_lines
 from asyncdflash.serve.support import LEAST_VERSIONS, Served
 from asyncdflash.target.spec import TargetSpec
-from tests import families
+from tests import families, tiny
+
+
+def serving_commands(target, drafter, block_size, served=None):
+    served = served or Served()
+    able = [runtime for runtime in LEAST_VERSIONS if not served.obstacle(runtime)]
+    lines = {x: command_lines(x, target, drafter, block_size, served) for x in able}
+    return {runtime: "\n".join(map(shlex.join, each)) for runtime, each in lines.items()}
 
 
 def value_of(flag: str, command: str) -> str:
@@ -136,12 +144,12 @@ def test_the_commands_follow_from_the_settings(make_settings, tmp_path):
     settings = make_settings(target=target, data={"template_args": {"x": 1}})
     drafter = drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
     (tmp_path / "config.json").write_text(json.dumps(drafter))
-    (title, vllm), *_ = serving(settings, str(tmp_path), 4).items()
+    (title, vllm), *_ = serving(settings, str(tmp_path), (), 4).items()
     assert title.endswith("asking for the model adapter")
     assert value_of("--lora-modules", vllm) == f"adapter={target['adapter']}"
     assert value_of("--tensor-parallel-size", vllm) == "4"  # Three cannot share four heads.
     assert value_of("--default-chat-template-kwargs", vllm) == '{"x": 1}'
-    for command in serving_for_card(settings, drafter, 4).values():
+    for command in serving_for_card(settings, drafter, (), 4).values():
         assert str(tmp_path) not in command and "ADAPTER" in command and "download" not in command
 
 
@@ -160,7 +168,7 @@ def test_a_drafter_draws_where_its_slots_follow_each_other(
     settings = make_settings(drafter={"variant": variant}, eval={"drafting": drafting})
     drafter = drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
     switches = '"draft_sample_method": "probabilistic"', "--spec-draft-sampling probabilistic"
-    commands = serving_for_card(settings, drafter, 4).items()
+    commands = serving_for_card(settings, drafter, (), 4).items()
     titles = [title for title, command in commands if any(x in command for x in switches)]
     assert ", ".join(title.partition(" or newer")[0] for title in titles) == drawing
 
@@ -173,3 +181,26 @@ async def test_check_says_which_runtimes_tap_the_family(make_settings, tmp_path)
         "SGLang": "no: it cannot tap a qwen2 target",
         "llama.cpp": "no: it cannot tap a qwen2 target",
     }
+
+
+@pytest.mark.anyio
+async def test_check_says_which_runtimes_would_mis_scale_the_adapter(make_settings, tmp_path):
+    target = families.save_variant("qwen3+lora", tmp_path)
+    file = Path(target["adapter"], "adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_rslora": True}))
+    vllm, *others = (await asyncdflash.check(make_settings(target=target))).runtimes.values()
+    assert vllm.startswith("yes")
+    assert [answer.startswith("no: the adapter has use_rslora") for answer in others] == [True] * 2
+
+
+def test_the_commands_know_the_targets_dtype_and_the_users_gguf(make_settings, tmp_path):
+    target = tiny.save_target(tmp_path / "target")
+    tiny.edit_config(target, dtype="float16")
+    settings = make_settings(target={"model": str(target)})
+    settings.serve.gguf = tmp_path / "mine.gguf"
+    drafter = drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
+    (tmp_path / "config.json").write_text(json.dumps(drafter | {"dtype": "bfloat16"}))
+    vllm, sglang, llama = serving(settings, str(tmp_path), (), 4).values()
+    assert value_of("--dtype", vllm) == value_of("--dtype", sglang) == "bfloat16"
+    assert value_of("-m", llama) == str(tmp_path / "mine.gguf")
+    assert "mine.gguf" not in str(serving_for_card(settings, drafter, (), 4))

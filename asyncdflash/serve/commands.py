@@ -3,36 +3,21 @@
 A runtime's commands are a list of lines, each a list of words. The last line starts the server.
 """
 
-import shlex
-
 from asyncdflash.serve.arguments import located
 from asyncdflash.serve.llama_cpp import llama_cpp_command, llama_cpp_plain
-from asyncdflash.serve.runtimes import LLAMA_CPP, RUNTIMES, SGLANG, VLLM
+from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.serve.sglang import sglang_command, sglang_plain
 from asyncdflash.serve.support import Served
 from asyncdflash.serve.vllm import vllm_command, vllm_plain
 
 
-def serving_commands(
-    target: str, drafter: str, block_size: int, served: Served | None = None
-) -> dict[str, str]:
-    """Shell commands, one a line, by the runtimes that have no obstacle.
-
-    `target` and `drafter` are Hub ids or folders. `block_size` counts the target's own token.
-    """
-    served = served or Served()
-    commands = {}
-    for runtime in RUNTIMES:
-        if not served.obstacle(runtime):
-            lines = command_lines(runtime, target, drafter, block_size, served)
-            commands[runtime] = "\n".join(map(shlex.join, lines))
-    return commands
-
-
 def command_lines(
     runtime: str, target: str, drafter: str, block_size: int, served: Served
 ) -> list[list[str]]:
-    """The lines that serve the target with the drafter."""
+    """The lines that serve the target with the drafter.
+
+    `target` and `drafter` are Hub ids or folders. `block_size` counts the target's own token.
+    """
     writers = {VLLM: vllm_command, SGLANG: sglang_command, LLAMA_CPP: llama_cpp_command}
     return writers[runtime](located(target), located(drafter), block_size, served)
 
