@@ -150,6 +150,11 @@ def is_same(name: str, a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
+def is_of_folder(stored: Identity) -> bool:
+    """Whether the target was a local folder. The first release did not record that."""
+    return stored.get(_CONFIG) is not None
+
+
 def is_commit(revision: str | None) -> bool:
     return bool(revision and re.fullmatch(r"[0-9a-f]{40}", revision))
 

@@ -20,8 +20,7 @@ from asyncdflash.run.claim import check_dump, check_report_output, check_run_out
 from asyncdflash.run.cost import describe_job
 from asyncdflash.run.folder import explain_write_errors, locked, make_folder, protect_report
 from asyncdflash.run.job import Job, open_job, require_drafts
-from asyncdflash.run.machine import Machine, for_reading, planned_machine
-from asyncdflash.run.memory import check_memory
+from asyncdflash.run.machine import for_reading, planned_machine
 from asyncdflash.run.origin import origin_is_gone
 from asyncdflash.run.pin import Pins
 from asyncdflash.run.results import conclude
@@ -62,8 +61,7 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
             if dump is not None:
                 await job.data.run(corpus.dump, dump)
             checked = await job.data.run(describe_job, settings, job.spec, config, corpus, machine)
-            problems = await job.data.run(_problems, checked, machine)
-            checked = replace(checked, problems=problems)
+            checked = replace(checked, problems=_problems(checked))
             if settings.target.server:
                 return replace(checked, target_mode=ON_SERVER)
             foreseen, devices = await job.data.run(foresee, job.spec), machine.placement[0][0]
@@ -71,7 +69,7 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
             return replace(checked, target_mode=mode.text)
 
 
-def _problems(checked: Checked, machine: Machine) -> tuple[str, ...]:
+def _problems(checked: Checked) -> tuple[str, ...]:
     """Return the reasons why `run` would fail."""
     problems = []
     census, cost = checked.census, checked.cost
@@ -80,19 +78,15 @@ def _problems(checked: Checked, machine: Machine) -> tuple[str, ...]:
             f"nothing to train on: of {census.records:,} records, all that can be used are held "
             "out for evaluation; add data, or set eval.path"
         )
-    if machine.card and cost:
-        device, needed = max(cost.memory.items(), key=lambda x: (x[0] != "cpu", x[1]))
-        if device != "cpu" and cost.capacity and needed > cost.capacity:
-            problems.append(
-                f"the job does not fit: {device} needs {needed:.1f} GiB, and has {cost.capacity:g}"
-            )
-    else:
-        try:
-            check_memory(checked.memory, machine.placement, processes=1)
-        except InputError as error:
-            problems.append(
-                f"the job does not fit: {error}. To check it for a GPU elsewhere, set plan.gpu"
-            )
+    if cost and cost.capacity:
+        for device, needed in cost.memory.items():
+            if device != "cpu" and needed > cost.capacity:
+                problems.append(
+                    f"the job does not fit: {device} needs {needed:.1f} GiB, and has "
+                    f"{cost.capacity:g}; take more GPUs, a quantised target or a lower "
+                    "data.max_length"
+                )
+                break
     return tuple(problems)
 
 

@@ -7,12 +7,10 @@ import torch
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Exported, Notice
 from asyncdflash.run.card import model_card
-from asyncdflash.run.chain import best_export
 from asyncdflash.run.drafter_folder import WEIGHTS, DrafterFolder
 from asyncdflash.run.folder import explain_write_errors, locked, read_report, reported_step
-from asyncdflash.run.origin import origin_name
+from asyncdflash.run.origin import is_best
 from asyncdflash.run.own_files import OwnFiles
-from asyncdflash.run.verdict import is_improved
 from asyncdflash.runtime.devices import choose_dtype, visible_devices
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.settings import Settings
@@ -54,12 +52,7 @@ def _export(settings: Settings, warn: Callable[[str], None]) -> Exported:
             f"at step {last.step:,}, by train.curriculum, it has learnt only the first half of "
             "its block, and is exported with that half: train on for the whole block"
         )
-    if result:
-        is_best = is_improved(result)
-    else:
-        best = best_export(output)
-        is_best = best.name == f"step-{last.step}" if best else not origin_name(settings)
-    improved = is_best and is_finite and not last.is_halved
+    improved = is_finite and is_best(settings, last, result)
     return Exported(step=last.step, drafter=drafter.folder, improved=improved)
 
 

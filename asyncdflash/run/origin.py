@@ -13,16 +13,19 @@ from asyncdflash.drafter.export import export_drafter, read_config, read_weights
 from asyncdflash.drafter.variants import parse_config, with_variant
 from asyncdflash.errors import InputError, naming
 from asyncdflash.eval.evaluator import Rival
+from asyncdflash.events import Evaluated
 from asyncdflash.files import remove
 from asyncdflash.fingerprint import is_same
 from asyncdflash.run.chain import (
     Lineage,
     ancestor_copy,
     ancestors_of,
+    best_export,
     lineage_file,
     origin_copy,
     predecessors,
 )
+from asyncdflash.run.verdict import is_improved
 from asyncdflash.settings import Settings
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint
@@ -105,6 +108,20 @@ def origin_name(settings: Settings) -> str | None:
 def earlier_drafters(settings: Settings) -> list[Rival]:
     """Return those of its chain that a run has to beat: its origin first."""
     return predecessors(settings.output, origin_name(settings))
+
+
+def is_best(settings: Settings, checkpoint: Checkpoint, result: Evaluated | None) -> bool:
+    """Whether a checkpoint's drafter is known to be the one to serve. `result` is its own.
+
+    A drafter of its chain that it was not compared with has not been beaten.
+    """
+    if checkpoint.is_halved:
+        return False
+    if result is None:
+        best = best_export(settings.output)
+        return best.name == f"step-{checkpoint.step}" if best else not origin_name(settings)
+    compared = [other for other in result.comparisons if other.role in ("origin", "ancestor")]
+    return is_improved(result) and len(compared) >= len(earlier_drafters(settings))
 
 
 def origin_is_gone(settings: Settings) -> bool:

@@ -35,12 +35,11 @@ from asyncdflash.run.folder import (
 )
 from asyncdflash.run.job import Job, require_drafts
 from asyncdflash.run.memory import check_memory
-from asyncdflash.run.origin import earlier_drafters, origin_is_gone
+from asyncdflash.run.origin import is_best, origin_is_gone
 from asyncdflash.run.own_files import OwnFiles
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.results import conclude, conditions, with_serving
 from asyncdflash.run.training import Origin, compiling_ahead, train
-from asyncdflash.run.verdict import is_improved
 from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.sample import Sample
@@ -100,7 +99,7 @@ class Run:
             held = len(prompts())
             job.notice(f"{held} prompts were held out when the run began; for more, set eval.path")
         if evaluated := await self._reported(checkpoint, prompts()):
-            improved = await job.data.run(self._is_improved, checkpoint, evaluated)
+            improved = await job.data.run(is_best, settings, checkpoint, evaluated)
             job.emit(Exported(step=checkpoint.step, drafter=self._drafter, improved=improved))
             job.emit(evaluated)
         else:
@@ -185,15 +184,9 @@ class Run:
             await job.record(Exported(step=last.step, drafter=folder, improved=not last.is_halved))
         evaluated = await self._measure(last, [folder], prompts, rivals, chat)
         if not is_unopposed:
-            improved = await job.data.run(self._is_improved, last, evaluated)
+            improved = await job.data.run(is_best, job.settings, last, evaluated)
             await job.record(Exported(step=last.step, drafter=folder, improved=improved))
         await job.record(evaluated)
-
-    def _is_improved(self, last: Checkpoint, result: Evaluated) -> bool:
-        """A drafter of its chain that could not be compared has not been beaten."""
-        compared = [x for x in result.comparisons if x.role in ("origin", "ancestor")]
-        is_complete = len(compared) >= len(earlier_drafters(self._job.settings))
-        return is_complete and is_improved(result) and not last.is_halved
 
     async def _finish_live(
         self, last: Checkpoint, prompts: list[Prompt], publisher: Publisher

@@ -43,6 +43,8 @@ class Trackers(ExitStack):
     def send(self, event: Event) -> None:
         section, names = _FIELDS.get(type(event).__name__.lower(), ("", ()))
         values = {name: getattr(event, name) for name in names} | getattr(event, "metrics", {})
+        for row in getattr(event, "by_concurrency", ()):
+            values[f"speedup_at_{row.concurrency}"] = row.speedup
         if metrics := {
             f"{section}/{name}": value for name, value in values.items() if value is not None
         }:

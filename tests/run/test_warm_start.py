@@ -251,7 +251,7 @@ async def test_eval_compares_drafters_on_prompts_of_every_file(first, prompts_fi
     whole = await asyncdflash.evaluate(settings)
     sources = [Path(row.source).name for row in whole.by_prompt]
     assert sources == ["a.jsonl", "b.jsonl", "c.txt", "a.jsonl"]
-    assert {path.name for path in settings.output.iterdir()} == {"report.html", "report.json"}
+    assert {path.name for path in settings.output.glob("[!.]*")} == {"report.html", "report.json"}
 
     settings.eval.block_size, settings.eval.compare, settings.eval.limit = 2, [str(ours)], 2
     small = await asyncdflash.evaluate(settings)
