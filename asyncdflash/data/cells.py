@@ -14,7 +14,7 @@ from asyncdflash.responses import has_choices, is_response, read_reply
 _LONGEST_LITERAL = 1 << 20  # characters that are worth parsing as Python
 _PYTHON_START = re.compile(r"\s*\[*\{'")
 _JSON_START = re.compile(r'\s*(?:[\[{]|"\[*\{\\)')
-_OBJECT_START = re.compile(r"""\s*\[*\s*\{\s*\\?["']""")
+_OBJECT_START = re.compile(r"""\s*+\[*+\s*+\{\s*+\\?["']""")
 _CHAT_KEY = re.compile(r"""["'](?:messages|role|choices)\\*["']\s*:""")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _CONTENT_KEYS = frozenset(["content", "value", "parts", "text", "tool_calls"])

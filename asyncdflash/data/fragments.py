@@ -27,9 +27,9 @@ _POSITION_NAME = re.compile(r"(?:turn|utterance|message|parent)(?:[_ ]?(?:id|idx
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LEVEL = r"TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|CRITICAL|FATAL"
 _MONTH_OR_DAY = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mon|Tue|Wed|Thu|Fri|Sat|Sun"
-# What may precede a log line's time or level: tags, addresses and dates, but no word of prose.
+# What may precede a log line's time or level: tags, names, addresses and dates, but no prose.
 _PREFIX = (
-    r"(?:(?:\[[^\]]{0,60}\]|\([^)]{0,60}\)|\S+ +\||(?=\S*[\d=])\S+|[-|]"
+    r"(?:(?:\[[^\]]{0,60}\]|\([^)]{0,60}\)|\S+ +[-|]|(?=\S*(?:[\d=]|\w[-_.]\w))\S+|[-|]"
     rf"|{_LEVEL}|{_MONTH_OR_DAY})\s+){{0,6}}"
 )
 _LOG_START = re.compile(

@@ -38,6 +38,7 @@ def with_bodies(row: Row, reply_column: str | None) -> Row:
         return row
     # With no whole response, an error or a part of one may be in its place.
     places = [name for name in row if _RESPONSE_NAME.fullmatch(name) or name in REPLIES]
+    answered = [name for name in answered if name != asked]
     places = sorted(answered or places, key=lambda name: not _RESPONSE_NAME.fullmatch(name))
     log = {name: value for name, value in row.items() if name != asked}
     log[REQUEST] = bodies[asked]

@@ -20,7 +20,7 @@ _Rows = Iterator[tuple[int, list[str] | InputError]]
 
 DELIMITERS = ",;\t|"
 _RULE = re.compile(r"[\s:+]*--[-\s:+]*")
-_EMPTY = re.compile(r'("?sep=.|[\s,;|"]*)"?\s*$')
+_EMPTY = re.compile(r'("?sep=.|[\s,;|"]*+)"?\s*+$')
 
 
 class Line(NamedTuple):

@@ -18,8 +18,12 @@ HEAD_LINES = 1000  # by which a file is judged
 _TITLE_LINES = 8  # among which a header is looked for
 _FEW = 5  # lines of a log, which prompts might quote
 _NAME = re.compile(r"(?:[^\W\d][\w.()/#-]*(?: [\w()/#-]+){0,2}|#|Unnamed: \d+)?")
-_USER_LABEL = re.compile(r"\s*(?:#+ )?(?:user|human|customer|q)\s*:", re.IGNORECASE)
-_REPLY_LABEL = re.compile(r"\s*(?:#+ )?(?:assistant|gpt|bot|ai|agent|a)\s*:", re.IGNORECASE)
+_USER_LABEL = re.compile(
+    r"\s*(?:#+ )?[\[<]?(?:user|human|customer|q|question|prompt|request)\s*[:\]>]", re.IGNORECASE
+)
+_REPLY_LABEL = re.compile(
+    r"\s*(?:#+ )?[\[<]?(?:assistant|gpt|bot|ai|agent|a|answer|response)\s*[:\]>]", re.IGNORECASE
+)
 
 
 class Contents(Enum):
