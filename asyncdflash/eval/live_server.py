@@ -223,7 +223,7 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
                 yield line[5:]
 
 
-def _cached_tokens(usage: dict[str, Any], prompt_tokens: int) -> int | None:
+def _cached_tokens(usage: Any, prompt_tokens: int) -> int | None:
     details = usage.get("prompt_tokens_details")
     cached = details.get("cached_tokens") if isinstance(details, dict) else None
     return cached if type(cached) is int and 0 <= cached <= prompt_tokens else None
