@@ -312,7 +312,6 @@ class Comparison:
     # How many of the prompts a compared drafter is known to have been trained on.
     trained_on: int = 0
     # As in `Evaluated`.
-    acceptance_by_position: tuple[float, ...] = ()
     acceptance_by_draft_tokens: tuple[float, ...] = ()
     by_concurrency: tuple[ExpectedSpeedup, ...] = ()
 

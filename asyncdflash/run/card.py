@@ -10,7 +10,7 @@ from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.errors import InputError
 from asyncdflash.events import Acceptance, Evaluated
 from asyncdflash.run.left_out import LeftOut, read_left_out, without_quotes
-from asyncdflash.run.served import serving_for_card
+from asyncdflash.run.served import is_hub_id, serving_for_card
 from asyncdflash.run.verdict import better_drafter
 from asyncdflash.serve.arguments import PLACEHOLDERS
 from asyncdflash.serve.plan_text import PlanText, speed_on_cpu
@@ -19,8 +19,6 @@ from asyncdflash.train.checkpoint import Checkpoint
 from asyncdflash.train.live import LiveLoader
 
 _MOST_FILES = 8
-# The form of a Hub id: `name` or `owner/name`.
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def model_card(
@@ -45,7 +43,7 @@ def model_card(
 def _front_matter(settings: Settings) -> str:
     target = settings.target.model
     metadata = {
-        "base_model": target if _is_hub_id(target) else None,
+        "base_model": target if is_hub_id(target) else None,
         "datasets": [name for name in map(_hub_dataset, settings.data.path) if name],
         "pipeline_tag": "text-generation",
         "tags": ["dflash", "speculative-decoding", "asyncdflash"],
@@ -218,21 +216,16 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *body])
 
 
-def _is_hub_id(name: str) -> bool:
-    """An absolute path is never one, whether or not it exists on this machine."""
-    return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
-
-
 def _hub_dataset(source: str) -> str | None:
     """The Hub id in a source of the form `hub:name:config:split`. `name` may also be a folder."""
     if not source.startswith("hub:"):
         return None
     name = source.split(":")[1]
-    return name if _is_hub_id(name) else None
+    return name if is_hub_id(name) else None
 
 
 def _model_name(name: str) -> str:
-    return _code(name) if _is_hub_id(name) else _file_name(name)
+    return _code(name) if is_hub_id(name) else _file_name(name)
 
 
 def _source_name(source: str) -> str:
