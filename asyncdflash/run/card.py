@@ -9,6 +9,7 @@ from asyncdflash.data.prepared import census_of, read_manifest
 from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.errors import InputError
 from asyncdflash.events import Acceptance, Evaluated
+from asyncdflash.fingerprint import is_of_folder
 from asyncdflash.run.left_out import LeftOut, read_left_out, without_quotes
 from asyncdflash.run.served import is_hub_id, serving_for_card
 from asyncdflash.run.verdict import better_drafter
@@ -28,6 +29,8 @@ def model_card(
     warn: Callable[[str], None] = lambda message: None,
 ) -> str:
     """The text of README.md. `result` is None for a drafter that has not been measured."""
+    if is_of_folder(checkpoint.target):
+        settings = _with_absolute_target(settings)
     plan = PlanText.of(result, settings.serve.concurrency) if result else PlanText()
     blocks = [_front_matter(settings), *_introduction(settings, checkpoint)]
     if result and plan.rows:
@@ -38,6 +41,13 @@ def model_card(
     blocks += ["## Training", _facts(_training(settings, checkpoint))]
     blocks += ["## Serving", *_serving(settings, checkpoint, result, plan, warn)]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _with_absolute_target(settings: Settings) -> Settings:
+    """Once it is gone, a folder with a name like `models/tuned` would pass for a Hub id."""
+    folder = str(Path(settings.target.model).absolute())
+    target = settings.target.model_copy(update={"model": folder})
+    return settings.model_copy(update={"target": target})
 
 
 def _front_matter(settings: Settings) -> str:

@@ -87,7 +87,7 @@ def _wins(other: Comparison) -> bool:
 
 def _pays(result: Evaluated) -> bool:
     plan = PlanText.of(result, result.serve_concurrency)
-    if plan.pays_on_cpu and not result.serve_concurrency:
+    if plan.pays_on_cpu:
         return True
     if plan.rows:
         return not plan.does_not_pay

@@ -5,8 +5,10 @@ from itertools import takewhile
 from typing import Self
 
 from asyncdflash.events import Comparison, Evaluated, ExpectedSpeedup
-from asyncdflash.serve.runtimes import LLAMA_CPP
+from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG
 
+# SGLang has no schedule, so by default its draft tokens are those for this many requests.
+BUSY_CONCURRENCY = 64
 # The concurrencies that a headline names.
 _FEATURED = (1, 16, 64)
 _COLUMNS = ("Clients", "Draft tokens", "Tokens per verification", "Speed-up")
@@ -17,7 +19,8 @@ class PlanText:
     """One drafter's plan. It has no `rows` if its speed-up was not estimated.
 
     `concurrency` is `serve.concurrency`: the load that the serving commands are chosen for.
-    `pays_on_cpu` says whether it sped one sequence up, and is None unless it was timed on a CPU.
+    `pays_on_cpu` says whether it sped one sequence up, if it was timed on a CPU and no
+    `concurrency` is set.
     """
 
     rows: tuple[ExpectedSpeedup, ...] = ()
@@ -28,7 +31,7 @@ class PlanText:
     @classmethod
     def of(cls, drafter: Evaluated | Comparison, concurrency: int | None) -> Self:
         pays_on_cpu = None
-        if isinstance(drafter, Evaluated) and _was_timed_on_cpu(drafter):
+        if isinstance(drafter, Evaluated) and _was_timed_on_cpu(drafter) and not concurrency:
             pays_on_cpu = drafter.best_block_size != 1
         lengths = drafter.acceptance_by_draft_tokens
         return cls(drafter.by_concurrency, lengths, concurrency, pays_on_cpu)
@@ -41,11 +44,8 @@ class PlanText:
 
     @property
     def chosen(self) -> ExpectedSpeedup | None:
-        """The first row with at least `concurrency` clients, or else the last row."""
-        if self.concurrency is None or not self.rows:
-            return None
-        enough = (row for row in self.rows if row.concurrency >= self.concurrency)
-        return next(enough, self.rows[-1])
+        """The row for `concurrency`, if that is set."""
+        return self._row_for(self.concurrency) if self.concurrency and self.rows else None
 
     @property
     def does_not_pay(self) -> bool:
@@ -58,7 +58,7 @@ class PlanText:
         """The few rows to name in a headline. The drafter pays in each of them."""
         paying = [row for row in self.rows if row.pays]
         named = [row for row in paying if row.concurrency in _FEATURED or row == self.chosen]
-        return named or paying[:1]
+        return named or sorted(paying, key=lambda row: row.speedup)[-1:]
 
     def headline(self) -> str:
         """The expected speed-up, and the loads at which a server is better without the drafter."""
@@ -82,8 +82,8 @@ class PlanText:
         """What to know before running the serving commands. It may be empty."""
         if not self.rows:
             return (
-                "The speed-up has not been estimated, and too many draft tokens slow a busy "
-                "server down. Measure yours with asyncdflash bench."
+                "The speed-up has not been estimated, so these commands draft few tokens. "
+                "asyncdflash eval prints commands that are chosen by the drafter's acceptance."
             )
         if self.does_not_pay:
             load = f" at {_clients(self.concurrency)}" if self.concurrency else ""
@@ -97,19 +97,31 @@ class PlanText:
 
     def command_heading(self, drafter: str, runtime: str) -> str:
         """`runtime` is a key of `Evaluated.serving`. A command that does not pay is only to try."""
-        pays = not self.does_not_pay
+        verb = "Serve" if self._command_pays(runtime) else "Try"
+        return f"{verb} {drafter} with {runtime}"
+
+    def _command_pays(self, runtime: str) -> bool:
         if runtime.startswith(LLAMA_CPP) and self.pays_on_cpu is not None:
-            # llama.cpp's command is for one sequence on the device that was timed.
-            pays = self.pays_on_cpu
-        return f"{'Serve' if pays else 'Try'} {drafter} with {runtime}"
+            return self.pays_on_cpu
+        if self.rows and not self.concurrency:
+            # These two have no schedule, so each one's command is for a single load.
+            if runtime.startswith(LLAMA_CPP):
+                return self._row_for(1).pays
+            if runtime.startswith(SGLANG):
+                return self._row_for(BUSY_CONCURRENCY).pays
+        return not self.does_not_pay
+
+    def _row_for(self, concurrency: int) -> ExpectedSpeedup:
+        """The first row with at least so many clients, or else the last row."""
+        return next((row for row in self.rows if row.concurrency >= concurrency), self.rows[-1])
 
     def _losing_loads(self) -> list[str]:
         busiest = list(takewhile(lambda row: not row.pays, reversed(self.rows)))
-        others = [row for row in self.rows if not row.pays and row not in busiest]
+        others = [row.concurrency for row in self.rows if not row.pays and row not in busiest]
         sentences = []
         if others:
-            loads = _listed([_clients(row.concurrency) for row in others])
-            sentences.append(f"It does not pay at {loads}.")
+            loads = _listed([*map(str, others[:-1]), _clients(others[-1])])
+            sentences.append(f"At {loads}, a server is faster without it.")
         if busiest:
             load = _clients(busiest[-1].concurrency)
             sentences.append(f"From {load} on, a server is faster without it.")

@@ -104,6 +104,20 @@ def test_llama_cpps_command_goes_by_the_timing_on_a_cpu(rows, best, headings):
         assert f"{heading} it with {runtime}" in text
 
 
+@pytest.mark.parametrize(
+    "rows, headings",
+    [
+        (plan((1, 3, 1.5), (64, 0, 1)), ["Serve", "Try", "Serve"]),
+        (plan((1, 0, 1), (64, 1, 1.1)), ["Serve", "Serve", "Try"]),
+    ],
+)
+def test_a_command_without_a_schedule_goes_by_its_own_load(rows, headings):
+    serving = dict.fromkeys(["vLLM 0.36", "SGLang 1.0", "llama.cpp b1"], "serve")
+    text = shown(summary.evaluated(replace(EVALUATED, by_concurrency=rows, serving=serving)))
+    for heading, runtime in zip(headings, serving, strict=True):
+        assert f"{heading} it with {runtime}" in text
+
+
 def test_the_summary_counts_skipped_records_and_cut_samples():
     result = replace(EVALUATED, records=12_000, skipped=CHECKED.census.skipped, cut=0.125)
     text = shown(summary.evaluated(result))

@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard
 
 import asyncdflash
 from asyncdflash import Evaluated, Sample, Settings, Skipped
+from asyncdflash.fingerprint import identity
 from asyncdflash.run.card import model_card
 from asyncdflash.run.left_out import LeftOut, read_left_out
 from asyncdflash.train.checkpoint import latest_checkpoint
@@ -177,6 +178,16 @@ async def test_a_card_exported_on_another_machine_holds_no_local_path(
     assert "6 of 30 records" in card.text
     assert "someone" not in card.content
     assert here not in card.content
+
+
+def test_base_model_is_set_only_for_a_target_from_the_hub(copy, monkeypatch):
+    monkeypatch.setattr("asyncdflash.run.card.serving_for_card", lambda *arguments: {})
+    copy.target.model = "models/tuned"
+    of_folder = latest_checkpoint(copy.output, pytest.fail)
+    assert ModelCard(model_card(copy, of_folder)).data.base_model is None
+
+    from_hub = replace(of_folder, target=identity(copy.target))
+    assert ModelCard(model_card(copy, from_hub)).data.base_model == "models/tuned"
 
 
 def test_the_card_names_hub_datasets_and_no_folder_of_any_setting(copy):

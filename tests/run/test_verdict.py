@@ -96,7 +96,8 @@ def test_a_drafter_must_beat_the_best_of_its_chain():
         (
             plan((1, 0, 1), (2, 0, 1), (4, 2, 1.1), (8, 0, 1)),
             None,
-            f"{EXPECTED}: 1.10x at 4 clients. It does not pay at 1 client and 2 clients. "
+            f"{EXPECTED}: 1.10x at 4 clients. At 1 and 2 clients, a server is faster "
+            "without it. "
             "From 8 clients on, a server is faster without it.",
         ),
         (

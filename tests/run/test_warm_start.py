@@ -78,7 +78,7 @@ async def test_a_worse_drafter_is_not_improved_however_it_is_asked_for(first, co
     for each in tiny.of(Evaluated, events):
         assert each.serve_instead == origin
         assert [origin in command for command in each.serving.values()] == [True] * 3
-    assert f"Serve {origin} with vLLM" in (settings.output / "report.html").read_text()
+    assert f" {origin} with vLLM" in (settings.output / "report.html").read_text()
     offers = tiny.of(Exported, events)
     offers.append(await asyncdflash.export(settings))
     assert [offer.improved for offer in offers] == [False] * 3

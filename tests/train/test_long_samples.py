@@ -60,7 +60,7 @@ async def test_a_few_long_samples_leave_the_row_short_and_are_reported(train, tm
     events = await train("run", file)
     (planned,), (result,) = tiny.of(Planned, events), tiny.of(Evaluated, events)
     assert (planned.row_length, planned.cut, result.cut) == (32, 2 / 50, 2 / 50)
-    assert "4.0% of the samples that it was trained on were cut" in result.report.read_text()
+    assert "<b>4.0%</b> of the samples that it was trained on were cut" in result.report.read_text()
     assert "4.0% of those" in " ".join(map(str, summary.evaluated(result).renderables))
 
 
