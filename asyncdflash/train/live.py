@@ -104,7 +104,7 @@ class LiveLoader:
     cut: float | None = None
 
     def __init__(
-        self, settings: Settings, chat: Chat, data: Executor, emit: Emit, resumed: bool = False
+        self, settings: Settings, chat: Chat, data: Executor, emit: Emit, resumed: bool
     ) -> None:
         self._settings, self._chat, self._data, self._emit = settings, chat, data, emit
         self.notices: list[str] = []
