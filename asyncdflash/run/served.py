@@ -13,6 +13,7 @@ import transformers
 from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.events import ExpectedSpeedup
 from asyncdflash.serve.commands import command_lines
+from asyncdflash.serve.plan_text import BUSY_CONCURRENCY
 from asyncdflash.serve.runtimes import LLAMA_CPP, RUNTIMES, SGLANG
 from asyncdflash.serve.support import Served
 from asyncdflash.serve.vllm import schedule_of
@@ -24,8 +25,6 @@ Rows = Sequence[ExpectedSpeedup]
 
 # The form of a Hub id: `name` or `owner/name`.
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-# SGLang has no schedule, so by default its draft tokens are those for this many requests.
-_BUSY_CONCURRENCY = 64
 # A drafter that has not been measured gets few draft tokens, and none on a very busy server.
 _CAUTIOUS_DRAFT_TOKENS = 3
 
@@ -97,13 +96,13 @@ def printed_plan(runtime: str, rows: Rows, block_size: int, served: Served) -> t
     if not rows:
         block_size = min(block_size, 1 + _CAUTIOUS_DRAFT_TOKENS)
         rows = [
-            ExpectedSpeedup(concurrency=_BUSY_CONCURRENCY, draft_tokens=block_size - 1, speedup=1),
-            ExpectedSpeedup(concurrency=2 * _BUSY_CONCURRENCY, draft_tokens=0, speedup=1),
+            ExpectedSpeedup(concurrency=BUSY_CONCURRENCY, draft_tokens=block_size - 1, speedup=1),
+            ExpectedSpeedup(concurrency=2 * BUSY_CONCURRENCY, draft_tokens=0, speedup=1),
         ]
     if runtime == LLAMA_CPP and not served.concurrency:
         return block_size, served
     if runtime in (SGLANG, LLAMA_CPP):
-        concurrency = served.concurrency or _BUSY_CONCURRENCY
+        concurrency = served.concurrency or BUSY_CONCURRENCY
         row = next((row for row in rows if row.concurrency >= concurrency), rows[-1])
         return 1 + max(1, row.draft_tokens), served
     most = max(row.draft_tokens for row in rows)
@@ -124,7 +123,7 @@ def _titled(
             continue
         title = served.title(runtime)
         if runtime == SGLANG:
-            title += f", for {served.concurrency or _BUSY_CONCURRENCY} concurrent requests"
+            title += f", for {served.concurrency or BUSY_CONCURRENCY} concurrent requests"
         plan = printed_plan(runtime, rows, block_size, served)
         lines = command_lines(runtime, target, drafter, *plan)
         commands[title] = "\n".join(map(shlex.join, lines))
