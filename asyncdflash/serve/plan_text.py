@@ -9,6 +9,8 @@ from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG
 
 # SGLang has no schedule, so by default its draft tokens are those for this many requests.
 BUSY_CONCURRENCY = 64
+# A smaller expected speed-up is within the estimate's error, and is no reason to serve a drafter.
+_CLEAR_SPEEDUP = 1.05
 # The concurrencies that a headline names.
 _FEATURED = (1, 16, 64)
 _COLUMNS = ("Clients", "Draft tokens", "Tokens per verification", "Speed-up")
@@ -49,9 +51,9 @@ class PlanText:
 
     @property
     def does_not_pay(self) -> bool:
-        """Whether the plan says to use no drafter: at the chosen load, or else at every load."""
+        """Whether the plan shows no clear gain: at the chosen load, or else at every load."""
         rows = [self.chosen] if self.chosen else self.rows
-        return bool(rows) and not any(row.pays for row in rows)
+        return bool(rows) and not any(map(_clearly_pays, rows))
 
     @property
     def featured(self) -> list[ExpectedSpeedup]:
@@ -70,6 +72,12 @@ class PlanText:
                 _clients(last) if first == last else f"any load from {first} to {_clients(last)}"
             )
             return f"No speed-up is expected at {loads}: a GPU server is faster without a drafter."
+        best = max(self.rows, key=lambda row: row.speedup)
+        if not _clearly_pays(best):
+            return (
+                f"No clear speed-up of a GPU server is expected: at best {best.speedup:.2f}x, at "
+                f"{_clients(best.concurrency)}, which is within the estimate's error."
+            )
         figures = [f"{row.speedup:.2f}x at {_clients(row.concurrency)}" for row in self.featured]
         gains = f"Expected speed-up of a GPU server: {_listed(figures)}."
         return " ".join([gains, *self._losing_loads()])
@@ -106,9 +114,9 @@ class PlanText:
         if self.rows and not self.concurrency:
             # These two have no schedule, so each one's command is for a single load.
             if runtime.startswith(LLAMA_CPP):
-                return self._row_for(1).pays
+                return _clearly_pays(self._row_for(1))
             if runtime.startswith(SGLANG):
-                return self._row_for(BUSY_CONCURRENCY).pays
+                return _clearly_pays(self._row_for(BUSY_CONCURRENCY))
         return not self.does_not_pay
 
     def _row_for(self, concurrency: int) -> ExpectedSpeedup:
@@ -119,7 +127,9 @@ class PlanText:
         busiest = list(takewhile(lambda row: not row.pays, reversed(self.rows)))
         others = [row.concurrency for row in self.rows if not row.pays and row not in busiest]
         sentences = []
-        if others:
+        if len(others) > 1 and others == [row.concurrency for row in self.rows[: len(others)]]:
+            sentences.append(f"Up to {_clients(others[-1])}, a server is faster without it.")
+        elif others:
             loads = _listed([*map(str, others[:-1]), _clients(others[-1])])
             sentences.append(f"At {loads}, a server is faster without it.")
         if busiest:
@@ -156,6 +166,10 @@ def speed_on_cpu(result: Evaluated) -> str:
 
 def draft_tokens(count: int) -> str:
     return "1 draft token" if count == 1 else f"{count} draft tokens"
+
+
+def _clearly_pays(row: ExpectedSpeedup) -> bool:
+    return row.speedup >= _CLEAR_SPEEDUP
 
 
 def _was_timed_on_cpu(result: Evaluated) -> bool:

@@ -9,6 +9,7 @@ from asyncdflash.run.verdict import better_drafter, is_improved, next_step, verd
 from tests.cli.examples import EVALUATED, NOTHING_PAYS, PLAN, plan
 
 RISING, LEVEL = np.linspace(1, 3, 100), np.minimum(np.linspace(1, 9, 100), 3)
+BARELY_PAYS = plan((1, 0, 1), (256, 1, 1.01))
 EXPECTED = "Expected speed-up of a GPU server"
 
 
@@ -96,9 +97,21 @@ def test_a_drafter_must_beat_the_best_of_its_chain():
         (
             plan((1, 0, 1), (2, 0, 1), (4, 2, 1.1), (8, 0, 1)),
             None,
-            f"{EXPECTED}: 1.10x at 4 clients. At 1 and 2 clients, a server is faster "
+            f"{EXPECTED}: 1.10x at 4 clients. Up to 2 clients, a server is faster "
             "without it. "
             "From 8 clients on, a server is faster without it.",
+        ),
+        (
+            plan((1, 1, 1.2), (2, 0, 1), (4, 0, 1), (16, 1, 1.1)),
+            None,
+            f"{EXPECTED}: 1.20x at 1 client and 1.10x at 16 clients. At 2 and 4 clients, a server "
+            "is faster without it.",
+        ),
+        (
+            BARELY_PAYS,
+            None,
+            "No clear speed-up of a GPU server is expected: at best 1.01x, at 256 clients, which "
+            "is within the estimate's error.",
         ),
         (
             NOTHING_PAYS,
@@ -121,7 +134,13 @@ def test_the_verdict_opens_with_the_plan(rows, concurrency, opening):
 
 @pytest.mark.parametrize(
     "rows, concurrency, pays",
-    [(PLAN, None, True), (PLAN, 64, True), (PLAN, 65, False), (NOTHING_PAYS, None, False)],
+    [
+        (PLAN, None, True),
+        (PLAN, 64, True),
+        (PLAN, 65, False),
+        (NOTHING_PAYS, None, False),
+        (BARELY_PAYS, None, False),
+    ],
 )
 def test_only_a_drafter_that_pays_is_to_be_served(rows, concurrency, pays):
     level = [{"event": "stepped", "acceptance": x} for x in LEVEL]
