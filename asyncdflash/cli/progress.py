@@ -128,7 +128,8 @@ class Reporter:
                 "job_seconds_left": job_left,
                 "tokens_per_second": rate,
             }
-            self._log.info(**fields, **{name: round(x) for name, x in pace.items() if x})
+            line = fields | {name: round(value) for name, value in pace.items() if value}
+            self._log.info(**line)
 
         status = []
         if at.unit:

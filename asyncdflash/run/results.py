@@ -62,7 +62,9 @@ def with_serving(job: Job, result: Evaluated) -> Evaluated:
     """Add the commands that serve the drafter, or the better one that it was compared with."""
     result = replace(result, serve_concurrency=job.settings.serve.concurrency)
     if other := better_drafter(result):
-        commands = serving(job.settings, other.folder, other.by_concurrency, other.block_size)
+        # Only the measured drafter was timed, but on the same device and target.
+        block_size = min(other.block_size, result.serving_block_size)
+        commands = serving(job.settings, other.folder, other.by_concurrency, block_size)
         return replace(result, serving=commands, serve_instead=other.folder)
     drafter = str(result.drafter)
     commands = serving(job.settings, drafter, result.by_concurrency, result.serving_block_size)
