@@ -132,7 +132,8 @@ def stand_in(words):
     drafts = any("spec" in word for word in words if word.startswith("--"))
     models = [{"id": words[2]}] if words[0] == "vllm" else []
     port = int(words[words.index("--port") + 1])
-    Mock("vllm" if drafts else "plain", fault, models, port).serve_forever()
+    answer = (400, "min_p is not supported") if fault == "refuse" else fault
+    Mock("vllm" if drafts else "plain", answer, models, port).serve_forever()
 
 
 def is_alive(pid):

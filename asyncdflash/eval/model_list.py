@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from asyncdflash.errors import InputError
 from asyncdflash.eval.live_server import LiveServer
 from asyncdflash.http_client import quoted
-from asyncdflash.model_names import names_same_model
+from asyncdflash.model_names import names_same_model, request_name
 from asyncdflash.serve.support import ADAPTER, TARGET_GGUF
 
 Card = dict[str, Any]
@@ -27,7 +27,7 @@ async def find_model(server: LiveServer, wanted: Wanted) -> str:
     cards = await server.models()
     if not cards:
         return wanted.alias or wanted.model
-    listed = quoted(server.api_key, ", ".join(map(_request_name, cards)))
+    listed = quoted(server.api_key, ", ".join(map(request_name, cards)))
     if wanted.alias:
         if any(wanted.alias in _names(card) for card in cards):
             return wanted.alias
@@ -40,7 +40,7 @@ async def find_model(server: LiveServer, wanted: Wanted) -> str:
             "the target under another name, give that name as bench.model"
         )
     exact = [card for card in found if card["id"] == (wanted.adapter or wanted.model)]
-    return _request_name((exact or found)[0])
+    return request_name((exact or found)[0])
 
 
 def _is_wanted(card: Card, cards: list[Card], wanted: Wanted) -> bool:
@@ -71,10 +71,4 @@ def _is_named(card: Card, name: str) -> bool:
 
 def _names(card: Card) -> list[str]:
     aliases = card.get("aliases")
-    return [card["id"], _request_name(card), *(aliases if isinstance(aliases, list) else [])]
-
-
-def _request_name(card: Card) -> str:
-    if card.get("parent") and card.get("owned_by") == "sglang":
-        return f"{card['parent']}:{card['id']}"
-    return str(card["id"])
+    return [card["id"], request_name(card), *(aliases if isinstance(aliases, list) else [])]

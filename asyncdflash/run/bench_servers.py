@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from asyncdflash.errors import RunError
+from asyncdflash.errors import InputError, RunError
 from asyncdflash.eval.live_server import LiveServer
 from asyncdflash.eval.load import Measured, measure_load
 from asyncdflash.eval.model_list import Wanted, find_model
@@ -62,7 +62,7 @@ class Experiment:
                     await run_step(step, folder, logs / f"step-{done + 1}.log")
                 for name, words in servers.items():
                     results |= await self._try_candidate(name, words, folder, logs)
-        except RunError as error:
+        except (InputError, RunError) as error:
             self.failures.append(str(error))
             raise
         finally:
@@ -83,7 +83,7 @@ class Experiment:
                     url, setting="bench.launch", candidate=name, cache_prompt=True
                 )
                 return await self._measure({name: server}, stage=f"bench: {name}")
-        except RunError as error:
+        except (InputError, RunError) as error:
             if name in (NO_DRAFTER, PRINTED):
                 raise
             self.emit(Notice(message=str(error)))

@@ -1,4 +1,4 @@
-"""A script that runs a command, and ends all of its processes when standard input closes.
+"""A script that runs a command, and ends all of its processes on a signal or an end of input.
 
     python guard.py PROGRAM ARGUMENT...
 
@@ -22,20 +22,18 @@ _POLL_SECONDS = 0.1
 
 
 def main(words: list[str]) -> int:
+    signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+        signal.signal(number, lambda number, _: signals.append(number))
     try:
         child = subprocess.Popen(words, stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:
         print(f"cannot run {words[0]}: {error.strerror}")
         return 127
-    try:
-        while child.poll() is None:
-            closed, _, _ = select.select([sys.stdin], [], [], _POLL_SECONDS)
-            if closed:
-                break
-    finally:
-        _stop(child.pid)
+    closed = False
+    while child.poll() is None and not signals and not closed:
+        closed = any(select.select([sys.stdin], [], [], _POLL_SECONDS))
+    _stop(child.pid)
     status = child.wait()
     return status if status >= 0 else 128 - status
 

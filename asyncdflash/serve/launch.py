@@ -13,7 +13,7 @@ import aiohttp
 import anyio
 from anyio.abc import Process
 
-from asyncdflash.errors import RunError
+from asyncdflash.errors import InputError, RunError
 
 _HOST = "127.0.0.1"
 _GUARD = Path(__file__).with_name("guard.py")
@@ -31,7 +31,7 @@ async def launched(
 ) -> AsyncIterator[str]:
     """Yield the base URL of the server that `words` start in `folder`, once it is healthy.
 
-    A RunError from the block gains the end of the server's log.
+    An error of ours from the block gains the end of the server's log.
     """
     port = _free_port()
     url = f"http://{_HOST}:{port}"
@@ -44,8 +44,8 @@ async def launched(
                     f"{name} did not start within {start_timeout:g} s; raise bench.start_timeout"
                 )
             yield f"{url}/v1"
-        except RunError as error:
-            raise RunError(f"{error}\n{_describe(words, log)}") from None
+        except (InputError, RunError) as error:
+            raise type(error)(f"{error}\n{_describe(words, log)}") from None
 
 
 async def run_step(words: Sequence[str], folder: Path | None, log: Path) -> None:
@@ -72,7 +72,10 @@ async def _guarded(words: Sequence[str], folder: Path | None, log: Path) -> Asyn
         yield process
     finally:
         with anyio.CancelScope(shield=True):
-            await process.aclose()  # Closes its standard input, and waits.
+            with suppress(ProcessLookupError):
+                process.terminate()
+            await process.wait()
+            await process.aclose()
 
 
 def _environment() -> dict[str, str]:

@@ -118,15 +118,16 @@ async def test_a_server_that_fails_gives_the_end_of_its_log(fault, said, starts,
         await launch(run, **patience)
 
 
+@pytest.mark.parametrize("fault", ["exit", "refuse"])
 async def test_the_others_are_measured_without_a_candidate_that_fails(
-    starts, run, tmp_path, monkeypatch
+    fault, starts, run, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("STAND_IN_FAULT", "prompt_lookup:exit")
+    monkeypatch.setenv("STAND_IN_FAULT", f"prompt_lookup:{fault}")
     result = await launch(run, serve__concurrency=2)
     assert [each.name for each in result.candidates][-1] == "2 draft tokens"
     assert [*result.speedups] == [1, 2]
     (log,) = tmp_path.glob("asyncdflash-bench*/n-gram.log")
-    assert str(log) in result.notices[0] and "no memory" in log.read_text()
+    assert str(log) in result.notices[0]
 
 
 async def test_cancelling_stops_every_process(starts, run, monkeypatch):
