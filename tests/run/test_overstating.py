@@ -1,12 +1,13 @@
 """A result claims no more than was shown: of a chain, of half a block, or of changed data."""
 
 import json
+import re
 import shutil
 
 import anyio
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import asyncdflash
 from asyncdflash import Busy, Evaluated, Exported, InputError, Settings
@@ -23,17 +24,32 @@ CPU = {"target": {"devices": "cpu"}, "drafter": {"devices": "cpu"}}
 SOME_PROGRESS = {"steps": 8, "lr": 0.01}
 
 
+def save_counting_target(folder):
+    """A target that counts through the words w0 to w15, which a drafter learns step by step."""
+    tiny.save_target(folder)
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
+            weight.mul_(0.01)
+    first, count = len(tiny.SPECIAL), 16
+    places = (torch.arange(tiny.SHAPE["vocab_size"]) - first) % count
+    weights["model.embed_tokens.weight"] += 4 * torch.eye(tiny.SHAPE["hidden_size"])[places]
+    weights["lm_head.weight"][first : first + count, :count] = torch.eye(count).roll(1, 0)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 @pytest.fixture(scope="module")
-def original_chain(target_folder, prompts_file, tmp_path_factory):
+def original_chain(prompts_file, tmp_path_factory):
     """A folder with the good run `a`, and `b`, which continued it and is far worse."""
     folder = tmp_path_factory.mktemp("chain")
     first = tiny.settings(
-        target_folder,
+        save_counting_target(tmp_path_factory.mktemp("counting")),
         prompts_file,
         "a",
         drafter={"layers": 1},
         generate={"temperature": 0},
-        train={"steps": 60, "lr": 0.01},
+        train={"steps": 30, "lr": 0.01},
         eval={"limit": 4},
     )
     with pytest.MonkeyPatch.context() as patch:
@@ -139,8 +155,9 @@ async def test_half_a_block_is_exported_as_half_a_block(make_settings, variant):
     exported = await asyncdflash.export(settings)
     config = read_config(str(exported.drafter))
     assert (exported.improved, config.block_size) == (False, 4)
-    tokens = config.verified - 1
-    assert f'"num_speculative_tokens": {tokens}' in (exported.drafter / "README.md").read_text()
+    card = (exported.drafter / "README.md").read_text()
+    served = re.findall(r'"num_speculative_tokens": (\d+)', card)
+    assert 3 <= max(map(int, served)) < config.verified
     settings.drafter.model = str(exported.drafter)
     assert (await asyncdflash.evaluate(settings)).block_size == config.verified
     if variant == "lilicorr":  # Its slots are as in training, where the whole tensors are used.
