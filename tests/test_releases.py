@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import asyncdflash
 from asyncdflash import Evaluated, InputError, Planned, Settings
+from asyncdflash.fingerprint import identity
 from asyncdflash.settings import TrainSettings
-from asyncdflash.train.checkpoint import RELEASED_DEFAULTS, binding_settings
+from asyncdflash.train.checkpoint import RELEASED_DEFAULTS, binding_settings, latest_checkpoint
 from tests import tiny
 from tests.families import save_family
 
@@ -142,3 +143,38 @@ async def test_replies_in_its_data_are_not_taken_for_a_new_fine_tunes(finished):
         assert (await asyncdflash.generate(settings, on_event=events.append)).written == written
         told = [x.message for x in tiny.of(asyncdflash.Notice, events)]
         assert any("are written anew" in x for x in told) == (written > 0) == (name == "tuned")
+
+
+async def test_its_finished_drafter_and_card_are_left_as_they_are(finished):
+    """Nothing says whether the user has edited them. The weights had the mode 0600."""
+    settings = Settings(recipe="recipe.toml", **CPU)
+    await tiny.run(settings)
+    weights, card = Path("run/drafter/model.safetensors"), Path("run/drafter/README.md")
+    shutil.rmtree("run/.written")
+    shutil.copyfile("drafter/README.md", card)
+    weights.chmod(0o600)
+    before = weights.stat().st_ino, card.read_bytes()
+    await asyncdflash.export(settings)
+    settings.eval.max_new_tokens = 8
+    await tiny.run(settings)
+    assert (weights.stat().st_ino, card.read_bytes()) == before
+    assert weights.stat().st_mode == weights.with_name("config.json").stat().st_mode
+    assert not Path("run/set-aside").exists()
+
+
+async def test_its_checkpoint_is_migrated_and_saved_in_todays_format(finished):
+    checkpoint = latest_checkpoint(Path("run"), pytest.fail)
+    assert checkpoint.target["target.model"] == "target"
+    with pytest.raises(InputError, match=r"^drafter\.kv_heads: run holds a run with the default"):
+        checkpoint.resumed(Settings(recipe="recipe.toml", drafter={"kv_heads": 1}))
+    await tiny.run(Settings(recipe="recipe.toml", **CPU))
+    stored = json.loads(Path("run/checkpoints/step-00000008/checkpoint.json").read_text())
+    assert stored["format"] == 2
+    assert stored["target"] == identity(Settings(recipe="recipe.toml").target)
+
+
+def test_its_run_refuses_other_weights(finished):
+    weights = load_file("target/model.safetensors")
+    save_file({name: 1.1 * x for name, x in weights.items()}, "target/model.safetensors")
+    with pytest.raises(InputError, match="the target's weights"):
+        latest_checkpoint(Path("run"), pytest.fail).resumed(Settings(recipe="recipe.toml"))

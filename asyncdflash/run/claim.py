@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tomli_w
 
+from asyncdflash.data.stream import live_folder
 from asyncdflash.errors import InputError
 from asyncdflash.run.folder import HELD_OUT, METRICS, REPORTS, has_report
 from asyncdflash.run.origin import holds_foreign_origin
@@ -59,6 +60,19 @@ def check_run_output(settings: Settings, trains: bool) -> None:
         if holds_foreign_origin(output):
             names.append("checkpoints")
     _refuse(output, names, "is not a run's folder, and a run")
+
+
+def check_live_output(output: Path) -> None:
+    """Check the folder in which a new live run begins its record of the stream."""
+    folder = live_folder(output)
+    if not os.path.lexists(folder):
+        return
+    own = {"history.npz", ".history.npz.partial", "trained.bin", "held-out.bin"}
+    if not (folder.is_dir() and {path.name for path in folder.iterdir()} <= own):
+        raise InputError(
+            f"output: a live run would replace {folder}, which holds other files; move them, or "
+            "choose another output"
+        )
 
 
 def check_no_drafter(output: Path) -> None:

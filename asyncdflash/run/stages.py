@@ -24,7 +24,7 @@ from asyncdflash.events import Evaluated, Exported
 from asyncdflash.files import writing
 from asyncdflash.regenerate.likelihood import to_judge
 from asyncdflash.run.card import model_card
-from asyncdflash.run.claim import check_no_drafter, is_saved_recipe
+from asyncdflash.run.claim import check_live_output, check_no_drafter, is_saved_recipe
 from asyncdflash.run.drafter_folder import DrafterFolder
 from asyncdflash.run.folder import (
     HELD_OUT,
@@ -289,6 +289,8 @@ class Run:
             await job.data.run(job.check_measurable, config)
             return config, checkpoint
         await job.data.run(check_no_drafter, self._output)
+        if live:
+            await job.data.run(check_live_output, self._output)
         first = await job.first_weights()
         memory = await job.data.run(job.memory, first.config)
         await job.data.run(check_memory, memory, job.placement, job.world.size)

@@ -89,6 +89,15 @@ async def test_a_run_refuses_a_folder_with_the_users_own(make_settings, name, li
     assert contents(settings.output) == {name: b"mine"}
 
 
+async def test_a_live_run_refuses_the_users_own_folder_of_that_name(make_settings):
+    settings = make_settings()
+    (settings.output / "data/live").mkdir(parents=True)
+    (settings.output / "data/live/monday.jsonl").write_text("mine")
+    with pytest.raises(InputError, match=r"^output: a live run would replace .*data/live"):
+        await tiny.run(settings, samples=stream([]))
+    assert contents(settings.output / "data") == {"live/monday.jsonl": b"mine"}
+
+
 async def test_generate_does_not_make_the_users_files_a_runs(make_settings):
     settings = make_settings(data={"limit": 6})
     (settings.output / "data").mkdir(parents=True)
