@@ -1,6 +1,7 @@
 """Whether two names are of one model, as the Hub, a folder and the servers each spell it."""
 
 import re
+from typing import Any
 
 # A snapshot in the Hub's cache is named after its commit, and its grandparent after the model.
 _SNAPSHOT = re.compile(r"models--(?:[^/]+--)?([^/]+)/snapshots/[0-9a-f]+$")
@@ -14,6 +15,13 @@ _STORAGE = re.compile(
 def names_same_model(first: str, second: str) -> bool:
     """For example, `Qwen/Qwen3-8B`, `/models/qwen3-8b/` and `Qwen3-8B-Q4_K_M.gguf` are one."""
     return _core(first) == _core(second)
+
+
+def request_name(card: dict[str, Any]) -> str:
+    """The name that asks for an entry of /v1/models. SGLang takes an adapter as `base:adapter`."""
+    if card.get("parent") and card.get("owned_by") == "sglang":
+        return f"{card['parent']}:{card['id']}"
+    return str(card["id"])
 
 
 def _core(name: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncdflash.errors import InputError
-from asyncdflash.model_names import names_same_model
+from asyncdflash.model_names import names_same_model, request_name
 from asyncdflash.settings import Settings
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -40,10 +40,10 @@ def find_served_model(settings: Settings, cards: list[dict[str, Any]]) -> Served
             )
         return ServedModel(wanted, (wanted, target.adapter or target.model))
 
-    found = [card for card in cards if _request_name(card) == wanted]
+    found = [card for card in cards if request_name(card) == wanted]
     found = found or [card for card in cards if _is_card_of(card, wanted)]
     if not found:
-        listed = ", ".join(_request_name(card) for card in cards[:8])
+        listed = ", ".join(request_name(card) for card in cards[:8])
         raise InputError(f"generate.server serves {listed}, and not {wanted}; {_WAY_OUT}")
     card = found[0]
     root = str(card.get("root") or card["id"])
@@ -53,16 +53,9 @@ def find_served_model(settings: Settings, cards: list[dict[str, Any]]) -> Served
         raise InputError(f"generate.server has loaded {root} under the name {wanted}; {_WAY_OUT}")
     # vLLM answers under the first of the names that it was given for a model.
     aliases = [other["id"] for other in cards if other.get("root") == root]
-    name = _request_name(card)
+    name = request_name(card)
     return ServedModel(name, (name, wanted, root, target.adapter or target.model, *aliases))
 
 
 def _is_card_of(card: dict[str, Any], model: str) -> bool:
     return any(names_same_model(str(card.get(key) or ""), model) for key in ("id", "root"))
-
-
-def _request_name(card: dict[str, Any]) -> str:
-    """SGLang is asked for an adapter as `base:adapter`."""
-    if card.get("parent") and card.get("owned_by") == "sglang":
-        return f"{card['parent']}:{card['id']}"
-    return str(card["id"])

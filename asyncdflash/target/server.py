@@ -15,7 +15,6 @@ import httpx
 from torch import Tensor
 
 from asyncdflash.errors import InputError, hide
-from asyncdflash.http_client import make_client as make_client
 from asyncdflash.http_client import root_url
 from asyncdflash.settings import TargetSettings
 from asyncdflash.target.states_file import Fault
