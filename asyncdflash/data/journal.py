@@ -100,12 +100,14 @@ class Journal:
         self._accepted: dict[str, Any] = {}
         self._offsets: dict[int, int] = {}
         self._end = 0
+        self._lacks_newline = False
         if not path.exists():
             return
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
-                    break  # A kill tore it; the next append writes over it.
+                if _is_torn(line):
+                    break  # The next append writes over it.
+                self._lacks_newline = not line.endswith(b"\n")
                 if line.strip() and (id_ := self._verify(line, number)) is not None:
                     self._offsets.setdefault(id_, self._end)
                 self._end += len(line)
@@ -145,6 +147,9 @@ class Journal:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("ab") as file:
             file.truncate(self._end)
+            if self._lacks_newline:
+                self._end += file.write(b"\n")
+                self._lacks_newline = False
             for id_, record in records:
                 if id_ not in self._offsets:
                     line = {"version": _VERSION, "id": f"{id_:016x}", **record}
@@ -177,7 +182,9 @@ class Journal:
         return Journal(self.path.with_name(f".{self.path.name}.{rank}"), self._made_with)
 
     def absorb(self) -> None:
-        """Move the records of all parts here."""
+        """Move the records of all parts here, after a last line that is complete."""
+        if self._lacks_newline:
+            self.append(())
         for path in sorted(self.path.parent.glob(f".{self.path.name}.[0-9]*")):
             part = Journal(path, self._made_with)
             ids = np.fromiter(part._offsets, np.int64)
@@ -239,6 +246,18 @@ class Journal:
         self.changed.update(settings)
         self.changed.update(f"path for the same {name}" for name in moved(then, now))
         self._accepted = then
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether a kill cut this last line off. An editor may drop or replace a line's end too."""
+    is_ours = _LINE_START.startswith(line[: len(_LINE_START)])
+    if not is_ours or line.endswith(b"\n") or b"\r" in line:
+        return False
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def _is_whole(record: dict[str, Any]) -> bool:

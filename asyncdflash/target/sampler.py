@@ -52,8 +52,9 @@ class Sampling:
         if temperature is None:
             samples = generation.do_sample or stated.keys() & {"top_k", "top_p", "min_p"}
             temperature = stated.get("temperature", 1.0 if samples else 0.0)
-        top_k = max(stated.get("top_k", 0), 0)  # Both 0 and -1 turn it off.
-        return cls(**stated | {"temperature": temperature, "top_k": top_k})
+        stated["temperature"] = temperature
+        stated["top_k"] = max(stated.get("top_k", 0), 0)  # Both 0 and -1 turn it off.
+        return cls(**stated)
 
     @property
     def penalises(self) -> bool:

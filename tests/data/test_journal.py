@@ -85,3 +85,12 @@ def test_a_newer_format_is_not_called_damaged(folder, tmp_path):
     path.write_text(json.dumps({"version": 3, "of": "another form"}) + "\n")
     with pytest.raises(InputError, match="version 3, from a newer asyncdflash"):
         Journal(path, made_with(folder))
+
+
+@pytest.mark.parametrize(("lost", "kept"), [(1, [0, 1, 2]), (2, [0, 2])])
+def test_a_last_line_is_dropped_only_if_more_than_its_newline_is_lost(folder, tmp_path, lost, kept):
+    path, now = tmp_path / "prompts.jsonl", made_with(folder)
+    Journal(path, now).append([(0, {"prompt": "a"}), (1, {"prompt": "b"})])
+    path.write_bytes(path.read_bytes()[:-lost])
+    Journal(path, now).append([(2, {"prompt": "c"})])
+    assert [int(json.loads(line)["id"]) for line in path.read_text().splitlines()] == kept

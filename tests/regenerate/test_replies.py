@@ -98,11 +98,11 @@ async def test_a_file_torn_anywhere_is_completed_to_the_same_bytes(tmp_path):
     settings = configure(tmp_path, prompts(tmp_path))
     report, _, _ = await run(settings, Scribe())
     whole = report.replies.read_bytes()
-    for size in [0, 5, whole.index(b"\n") + 1, len(whole) // 2, len(whole) - 1]:
+    for size in [0, 5, whole.index(b"\n") + 1, len(whole) // 2, len(whole) - 2, len(whole) - 1]:
         report.replies.write_bytes(whole[:size])
         again, _, _ = await run(settings, scribe := Scribe())
         assert report.replies.read_bytes() == whole
-        assert again.written == 18 - whole[:size].count(b"\n")
+        assert again.written == 18 - whole[: size + 1].count(b"\n")  # A newline may be lost.
         assert len(scribe.calls) == again.written
     assert (await run(settings))[0].written == 0
 
