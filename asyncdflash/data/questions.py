@@ -15,6 +15,7 @@ from typing import NamedTuple
 from asyncdflash.data.chat import Chat
 from asyncdflash.data.delimiters import shared
 from asyncdflash.data.store import short_hash
+from asyncdflash.data.template import ASKED, CONTENT
 from asyncdflash.errors import InputError
 from asyncdflash.messages import Message, is_trained
 from asyncdflash.sample import Sample
@@ -236,14 +237,27 @@ def _as_messages(sample: Sample, chat: Chat) -> tuple[list[Message], list[int]]:
         for turn in turns:
             *before, asked = _pattern(user_header).split(turn)
             if before and not asked.lstrip().startswith("<tool_response>"):
-                if not messages and (system := " ".join(before).removeprefix(chat.start).strip()):
-                    messages.append({"role": "system", "content": system})
+                if not messages:
+                    if system := " ".join(before).removeprefix(chat.start).strip():
+                        messages.append({"role": "system", "content": system})
+                    # Some templates put the system prompt in the first turn, before a blank line.
+                    folded, _, last = asked.strip().rpartition("\n\n")
+                    if folded and _folds_system_prompt(chat, user_header):
+                        asked = " ".join([*_stable_words(folded), last])
                 messages.append({"role": "user", "content": asked})
             messages.append({"role": "assistant", "content": "", "weight": 0})
         if turns:
             del messages[-1]["weight"]
         ends += [end] * (len(messages) - len(ends))
     return messages, ends
+
+
+@lru_cache(4)
+def _folds_system_prompt(chat: Chat, user_header: str) -> bool:
+    with suppress(InputError):
+        prompt = chat.template.prompt(Sample(), [{"role": "system", "content": CONTENT}, ASKED])
+        return CONTENT in _pattern(user_header).split(prompt)[-1]
+    return False
 
 
 def _decode(chat: Chat, ids: Sequence[int]) -> str:

@@ -5,7 +5,9 @@ import random
 import pytest
 
 from asyncdflash.data.history import run_history
+from asyncdflash.data.questions import questions_of
 from asyncdflash.data.split import held_out_text
+from asyncdflash.sample import Sample
 from tests.data import kit
 from tests.data.traffic import KINDS, log_of, logged, marks, sides, system, timestamped
 
@@ -43,6 +45,21 @@ def test_a_prompt_that_was_trained_on_is_counted(kind, tmp_path):
     other = kit.write(tmp_path / "other.jsonl", ["Something else?"])
     prepared(tmp_path / "b", records, eval={"path": [other]})
     assert run_history(tmp_path / "b/run").count(prompts) == 4
+
+
+@pytest.mark.parametrize(
+    "template", ["llama3", "qwen3", "gptoss", "gemma3", "mistral", "mistral_v2"]
+)
+def test_a_question_is_found_in_the_tokens_of_a_real_template(template):
+    chat = kit.chat(kit.stock(template))
+
+    def key(number):
+        reply = {"role": "assistant", "content": "Done."}
+        (tokens,) = chat.tokens(Sample.from_messages([*timestamped(number), reply]))
+        (question,) = questions_of(Sample.from_tokens(tokens.ids, tokens.mask), chat)
+        return question.text
+
+    assert key(3) == key(43) != key(4)
 
 
 def test_of_a_few_frequent_questions_one_is_held_out(tmp_path):
