@@ -128,8 +128,8 @@ class Reporter:
                 "job_seconds_left": job_left,
                 "tokens_per_second": rate,
             }
-            line = fields | {name: round(value) for name, value in pace.items() if value}
-            self._log.info(**line)
+            fields |= {name: round(value) for name, value in pace.items() if value}
+            self._log.info(**fields)
 
         status = []
         if at.unit:
