@@ -126,7 +126,7 @@ def stand_in(words):
     with log.open("a") as file:
         file.write(json.dumps(start) + "\n")
     if fault == "exit":
-        sys.exit("ValueError: no memory for the KV cache")
+        sys.exit("ValueError: \x1b[1;31mno memory\x1b[0m for the KV cache")
     if fault == "hang":
         signal.pause()
     drafts = any("spec" in word for word in words if word.startswith("--"))

@@ -1,6 +1,7 @@
 """Starting a runtime's server on loopback, and stopping every process of it."""
 
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -21,6 +22,7 @@ _GUARD = Path(__file__).with_name("guard.py")
 _KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE")
 _POLL_SECONDS = 0.2
 _HEALTH_SECONDS = 30
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _TAIL_LINES = 30
 _TAIL_BYTES = 8000
 
@@ -114,6 +116,6 @@ async def _until_healthy(name: str, url: str, process: Process) -> None:
 def _describe(words: Sequence[str], log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        lines = file.read().decode(errors="replace").splitlines()
+        lines = _COLOUR.sub("", file.read().decode(errors="replace")).splitlines()
     tail = [f"  {line}" for line in lines[-_TAIL_LINES:]]
     return "\n".join([f"The command: {shlex.join(words)}", f"The end of {log}:", *tail])
