@@ -74,6 +74,9 @@ class DrafterFolder:
                 f"{self._card} is from an earlier release and may have your edits, so it is left "
                 "as it is; for a new model card, move it away and run asyncdflash export"
             )
+        elif b"\0" in self._card.read_bytes():  # It is UTF-16, or no text at all.
+            self._own.set_aside(self._card, "is not UTF-8 text, and your edits cannot be merged")
+            self.update_card(card)
         elif base != card:
             merged, collided = merge(base.encode(), self._card.read_bytes(), card.encode())
             self._write_card(merged)

@@ -247,4 +247,5 @@ async def test_a_run_tells_of_files_passed_over_and_of_data_that_has_changed(
     settings = make_settings(data={"path": [str(folder)]}, train={"steps": 1})
     assert "photo.png" in tiny.of(Notice, await tiny.run(settings))[0].message
     log.write_text('{"prompt": "w1 w2 w3"}\n' * 9)
+    (settings.output / "report.json").unlink()  # As after a kill: a finished run is refused.
     assert "another output" in tiny.of(Notice, await tiny.run(settings))[-1].message

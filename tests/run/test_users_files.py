@@ -15,7 +15,9 @@ from safetensors.torch import load_file
 
 import asyncdflash
 from asyncdflash import Checkpointed, InputError, Notice, RunError, Settings
+from asyncdflash.run.drafter_folder import DrafterFolder
 from asyncdflash.run.merge import merge
+from asyncdflash.run.own_files import OwnFiles
 from tests import tiny
 from tests.train.test_live import chat, stream
 
@@ -194,6 +196,21 @@ def test_merging_keeps_every_line_of_the_users(edited, new, merged, collided):
         return "".join(word + end for word in words.split()).encode()
 
     assert merge(lines("a b c"), lines(edited, "\r\n"), lines(new)) == (lines(merged), collided)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+def test_a_card_saved_on_windows_loses_nothing(tmp_path, encoding):
+    drafter = DrafterFolder(OwnFiles(tmp_path), tmp_path / "drafter")
+    drafter.folder.mkdir()
+    drafter.update_card("# Title\n\nSteps: 1\n\nEnd\n")
+    edited = "# Title\r\n\r\nSteps: 1\r\n\r\nEnd\r\n© Us".encode(encoding)
+    (drafter.folder / "README.md").write_bytes(edited)
+    drafter.update_card("# Title\n\nSteps: 2\n\nEnd\n")
+    if encoding == "utf-16":
+        assert contents(tmp_path / "set-aside") == {"1/drafter/README.md": edited}
+    else:
+        merged = (drafter.folder / "README.md").read_text(encoding)
+        assert merged == "# Title\n\nSteps: 2\n\nEnd\n© Us\n"
 
 
 async def test_weights_that_the_user_changed_are_set_aside(finished):
