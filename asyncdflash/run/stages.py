@@ -68,7 +68,8 @@ class Run:
         settings, checkpoint = job.settings, origin if isinstance(origin, Checkpoint) else None
         frozen = checkpoint is not None or await job.data.run(origin_is_gone, settings)
         corpus = await job.read_corpus(output / "data", frozen)
-        if corpus.data_changed and await job.data.run(reported_step, output):
+        is_finished = await job.data.run(reported_step, output) is not None
+        if is_finished and corpus.data_changed:
             raise InputError(
                 f"data.path has changed since the run in {output} finished, and its drafter has "
                 f"not learnt the changes. To train on them, set continue_from to {output}, with "
