@@ -87,9 +87,9 @@ class Served:
         for feature, runtimes in self._unsupported_drafter_features().items():
             if runtime in runtimes:
                 return f"this drafter has {feature}, which it does not honour"
-        if feature := unsupported_adapter_feature(self.adapter_config, runtime):
+        if adapter_feature := unsupported_adapter_feature(self.adapter_config, runtime):
             return (
-                f"the adapter has {feature}, which it does not honour; "
+                f"the adapter has {adapter_feature}, which it does not honour; "
                 "merge the adapter into the target's weights"
             )
         return None
