@@ -14,14 +14,13 @@ from typing import NamedTuple
 
 from asyncdflash.data.chat import Chat
 from asyncdflash.data.delimiters import shared
+from asyncdflash.data.stamps import stable_words, without_ids, without_stamps
 from asyncdflash.data.store import short_hash
 from asyncdflash.data.template import ASKED, CONTENT
 from asyncdflash.errors import InputError
 from asyncdflash.messages import Message, is_trained
 from asyncdflash.sample import Sample
 
-# A word with this many digits is taken for a date, a time or a request id.
-_DIGITS_OF_AN_ID = 4
 # Enough of a raw text to hold the opening that evaluation continues.
 _OPENING_CHARACTERS = 4096
 
@@ -29,9 +28,10 @@ _OPENING_CHARACTERS = 4096
 class Question(NamedTuple):
     """A user's turn. Its keys disregard spacing and letter case.
 
-    `text` is the key of the turn alone. `in_context` also covers the system prompt and the user's
-    earlier turns, less their dates and ids, and `exact` covers those whole. `answered` says that
-    this record trains a reply to it. `end` is where its prompt ends, as `from_question` takes it.
+    `text` is the key of the turn alone, less its times, dates and ids. `in_context` also covers
+    the dates and ids that it may be asking about, and the system prompt and the user's earlier
+    turns less theirs. `exact` covers all of these whole. `answered` says that this record trains a
+    reply to it. `end` is where its prompt ends, as `from_question` takes it.
     """
 
     text: int
@@ -42,10 +42,14 @@ class Question(NamedTuple):
 
 
 class Context(NamedTuple):
-    """The words before a question, less dates and ids: in its instructions and in earlier turns."""
+    """The words before a question, less dates and ids: in its instructions and in earlier turns.
+
+    `subjects` are the dates and ids that the question itself may be asking about.
+    """
 
     instructions: frozenset[str]
     earlier_turns: frozenset[str]
+    subjects: tuple[str, ...]
 
 
 def questions_of(sample: Sample, chat: Chat | None) -> list[Question]:
@@ -93,15 +97,18 @@ def context_of(sample: Sample, chat: Chat | None, number: int) -> Context:
     messages = sample.messages or (chat and _as_messages(sample, chat)[0]) or []
     instructions: set[str] = set()
     earlier_turns: set[str] = set()
+    asked = next(_prompts(sample, chat), ("", 0))[0] if chat and not messages else ""
     for index, message in enumerate(messages):
         if _is_question(messages, index):
             if not number:
+                asked = message["content"]
                 break
             number -= 1
-            earlier_turns.update(_stable_words(message["content"]))
+            earlier_turns.update(stable_words(message["content"]))
         elif message["role"] in ("system", "user"):
-            instructions.update(_stable_words(message["content"]))
-    return Context(frozenset(instructions), frozenset(earlier_turns))
+            instructions.update(stable_words(message["content"]))
+    _, subjects = without_stamps(asked)
+    return Context(frozenset(instructions), frozenset(earlier_turns), subjects)
 
 
 def opening_key(sample: Sample) -> int:
@@ -139,9 +146,8 @@ def _of_messages(messages: Sequence[Message], first_reply: int) -> list[Question
             content = message["content"]
             exact = text_key(content, exact)
             if _is_question(messages, index):
-                in_context = text_key(content, stable)
-                questions.append(Question(text_key(content), in_context, exact, False, index + 1))
-            stable = text_key(" ".join(_stable_words(content)), stable)
+                questions.append(Question(*_keys(content, stable), exact, False, index + 1))
+            stable = text_key(without_ids(content), stable)
         elif questions and index >= first_reply and is_trained(message):
             questions[-1] = questions[-1]._replace(answered=True)
     awaits_reply = messages[-1]["role"] != "assistant"
@@ -155,12 +161,10 @@ def _is_question(messages: Sequence[Message], index: int) -> bool:
     return bool(messages[index]["role"] == "user" and following != "user")
 
 
-def _stable_words(text: str) -> list[str]:
-    return [
-        word
-        for word in text.casefold().split()
-        if word.isalpha() or sum(map(str.isdigit, word)) < _DIGITS_OF_AN_ID
-    ]
+def _keys(turn: str, context: int = 0) -> tuple[int, int]:
+    """A question's `text` and `in_context`, given the key of what comes before it."""
+    rest, subjects = without_stamps(turn)
+    return text_key(rest), text_key(" ".join([rest, *subjects]), context)
 
 
 def _of_templated(sample: Sample, chat: Chat) -> list[Question]:
@@ -184,8 +188,7 @@ def _of_plain(sample: Sample, chat: Chat) -> list[Question]:
     exact = opening_key(sample)
     prompt, _ = next(_prompts(sample, chat), ("", 0))
     if prompt.removeprefix(chat.start).strip():
-        key = text_key(prompt.removeprefix(chat.start))
-        return [Question(key, key, exact, answered=True, end=0)]
+        return [Question(*_keys(prompt.removeprefix(chat.start)), exact, answered=True, end=0)]
     if sample.tokens:
         ids = sample.tokens[0][0]
         end = min(len(ids), chat.longest) // 2
@@ -243,7 +246,7 @@ def _as_messages(sample: Sample, chat: Chat) -> tuple[list[Message], list[int]]:
                     # Some templates put the system prompt in the first turn, before a blank line.
                     folded, _, last = asked.strip().rpartition("\n\n")
                     if folded and _folds_system_prompt(chat, user_header):
-                        asked = " ".join([*_stable_words(folded), last])
+                        asked = f"{without_ids(folded)} {last}"
                 messages.append({"role": "user", "content": asked})
             messages.append({"role": "assistant", "content": "", "weight": 0})
         if turns:

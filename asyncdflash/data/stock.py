@@ -5,6 +5,7 @@ There are three kinds, all found by counting, so in any language:
 - A shared opening, such as a greeting or few-shot examples, goes on in many different ways.
 - A stock follow-up, such as "continue", follows several different questions.
 - A stock instruction, such as "Summarise the text above", comes after many different texts.
+  One such as "Where is order 3fa85f64?" comes with many different ids.
 
 The last two are known only together with their context.
 """
@@ -128,8 +129,11 @@ class StockTurns:
     def is_follow_up(self, text: int) -> bool:
         return len(self._predecessors.get(text, ())) == _MANY_PREDECESSORS
 
-    def was_answered(self, text: int) -> bool:
-        return text in self._contexts_of
+    def answered_keys(self, questions: Sequence[Question]) -> set[int]:
+        """Those of these questions' keys that a record counted so far has answered."""
+        texts = {x.text for x in questions if x.text in self._contexts_of}
+        in_context = {x.in_context for x in questions if x.in_context in self._answered_in_context}
+        return texts | in_context
 
     def forget(self, most: int) -> None:
         """Bound a stream's memory: a table with over `most` entries loses its older half."""
@@ -180,8 +184,8 @@ class StockTurns:
 
 
 def _difference(one: Context, other: Context) -> int:
-    """In words. Any change in an earlier turn makes another conversation."""
-    if one.earlier_turns != other.earlier_turns:
+    """In words. Any change in an earlier turn, or in what is asked about, is a whole other text."""
+    if one.earlier_turns != other.earlier_turns or one.subjects != other.subjects:
         return _WORDS_OF_A_TEXT
     return len(one.instructions - other.instructions)
 

@@ -60,13 +60,13 @@ class StreamSplit:
     def to_train(self, sample: Sample) -> Sample | None:
         """The sample as it may be trained on, or None if its conversation is held out."""
         questions = questions_of(sample, self._chat)
-        were_answered = [self._stock.was_answered(question.text) for question in questions]
+        were_answered = self._stock.answered_keys(questions)
         self._stock.count(questions, partial(context_of, sample, self._chat))
         self._stock.count_follow_ups(questions)
         reading = self._stock.read(questions)
         self._stock.forget(_REMEMBERED_TURNS)
         self._samples += 1
-        if self._gives_prompt(reading, is_new=not were_answered[reading.root]):
+        if self._gives_prompt(reading, is_new=reading.conversation not in were_answered):
             self._hold_out(sample, reading)
             return None
         if self._continues_held_out(reading):

@@ -9,7 +9,7 @@ from asyncdflash.data.questions import questions_of
 from asyncdflash.data.split import held_out_text
 from asyncdflash.sample import Sample
 from tests.data import kit
-from tests.data.traffic import KINDS, log_of, logged, marks, sides, system, timestamped
+from tests.data.traffic import KINDS, log_of, logged, marks, sides, stamped, system, timestamped
 
 KEEP = {"replies": "keep"}
 
@@ -66,6 +66,20 @@ def test_of_a_few_frequent_questions_one_is_held_out(tmp_path):
     records = [logged([*timestamped(n)[:1], *kit.talk(f"Q{n % 5}?")]) for n in range(60)]
     held, trained = sides(prepared(tmp_path, records))
     assert (len(held), trained) == (1, set(range(5)) - held)
+
+
+@pytest.mark.parametrize(
+    "form", ["Where is order {id}?", "What day was {time:%F}?", "What is {n}000 + 1234?", "{id}"]
+)
+def test_questions_about_different_ids_dates_or_numbers_are_different(form, tmp_path):
+    census = prepared(tmp_path, [*map(logged, stamped(form, 40))]).census
+    assert (census.held_out, census.samples) == (4, 36)
+
+
+def test_eval_path_keeps_its_questions_from_training_at_any_time(tmp_path):
+    held = kit.write(tmp_path / "eval.jsonl", ["[2027-05-01T09:00:00Z] Q3?"])
+    corpus = prepared(tmp_path, KINDS["times in the user's turn"](), eval={"path": [held]})
+    assert sides(corpus) == ({3}, set(range(40)) - {3})
 
 
 def test_eval_path_keeps_its_questions_from_training_under_any_system_prompt(tmp_path):

@@ -38,6 +38,14 @@ def test_some_is_held_out_some_is_trained_and_nothing_is_both(kind, share, tmp_p
     assert run_history(tmp_path / "run").count(prompts) == 0
 
 
+@pytest.mark.parametrize("kind", ["timestamps", "documents in the system prompt"])
+def test_a_prompt_is_held_out_where_chance_gives_none(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncdflash.data.stream.in_share", lambda key, share: False)
+    prompts, tokens = feed(tmp_path, KINDS[kind]()[:40], 0.05)
+    assert marks(x.ids for x in prompts) == {20}
+    assert marks(x.ids for x in tokens) == set(range(40)) - {20}
+
+
 def test_a_greeting_that_was_held_out_stays_untrained_without_taking_the_stream(tmp_path):
     records = KINDS["a greeting"]()
     greeting = History(held_out=(opening_key(sample_of(records[0])),))

@@ -1,6 +1,9 @@
 """Traffic of the kinds that defeat a simple split. Each question has a mark such as `Q7?`."""
 
 import re
+from datetime import UTC, datetime, timedelta
+from hashlib import md5
+from uuid import UUID
 
 from tests.data import kit
 
@@ -26,6 +29,24 @@ def log_of(*questions, before=(), window=None):
 
 def timestamped(n):
     return [*system(f"Time: 2026-01-31 10:{n // 60:02}:{n % 60:02}"), *kit.talk(f"Q{n % 40}?")]
+
+
+def hexadecimal(n):
+    return md5(str(n).encode()).hexdigest()
+
+
+def stamped(form, count=120):
+    """Each question several times, in a turn that `form` fills with the request's time and ids."""
+    records = []
+    for n in range(count):
+        time = datetime(2026, 1, 31, tzinfo=UTC) + timedelta(hours=31 * n, seconds=67 * n)
+        turn = form.format(question=f"Q{n % 40}?", time=time, id=UUID(hexadecimal(n)), n=n)
+        records.append(kit.talk(turn))
+    return records
+
+
+def in_chinese(n):
+    return f"Q{n}?2026年{''.join(chr(0x4E00 + 8 * n + i) for i in range(8))}"
 
 
 def templated(messages):
@@ -68,6 +89,23 @@ KINDS = {
     ],
     "timestamps in a first message": lambda: [
         logged([*kit.talk(f"It is 10:{n:03}"), *kit.talk(f"Q{n % 40}?")]) for n in range(160)
+    ],
+    "times in the user's turn": lambda: [*map(logged, stamped("[{time}] {question}"))],
+    "times in words": lambda: [*map(logged, stamped("{time:%A, %B %d, %Y %I:%M %p}\n{question}"))],
+    "dates in a sentence": lambda: [*map(logged, stamped("Today is {time:%F}. {question}"))],
+    "ids in the user's turn": lambda: [*map(logged, stamped("Request #{n}: {question} [{id}]"))],
+    "ids in JSON": lambda: [*map(logged, stamped('{{"id":"{id.hex}","ask":"{question}"}}'))],
+    "ids in tokens": lambda: [*map(as_tokens, stamped("{question}\nrequest_id={n}"))],
+    "times in a message after the question": lambda: [
+        logged([*kit.talk(f"Q{n % 40}?"), *turn])
+        for n, turn in enumerate(stamped("Sent at {time}"))
+    ],
+    "times in a shared opening": lambda: [
+        {"messages": [*turn, *kit.talk("", "Yes.", f"Q{n % 40}?", "Done.")[1:]]}
+        for n, turn in enumerate(stamped("Be a tutor. It is {time}."))
+    ],
+    "documents without spaces": lambda: [
+        logged([*system(in_chinese(n)), *kit.talk(("总结", "翻译")[n % 2])]) for n in range(40)
     ],
     "users' names": lambda: [
         logged([*system(f"The user is {WORDS[n]}."), *kit.talk(f"Q{n % 40}?")]) for n in range(200)
