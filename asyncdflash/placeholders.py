@@ -10,16 +10,20 @@ from typing import Any
 
 from asyncdflash.errors import InputError
 
+ERROR_REPLY = "a failed request: an error message stands for its reply"
+
 _REDACTION = "a redaction mark in the place of a prompt or a reply"
 _LONGEST_MARK = 120  # characters
 _REMOVED = (
-    r"(?:redact|mask|scrub|omit|filter|censor|saniti[sz]|anonymi[sz]|truncat|remov|delet|suppress"
-    r"|encrypt|strip|elid|withh|hidden|sensitive|private|confidential|pii|placeholder"
-    r"|not[ _-](?:logged|stored|recorded|captured))"
+    r"(?:(?:redact|mask|scrubb|omitt|filter|censor|saniti[sz]|anonymi[sz]|truncat|remov|delet"
+    r"|suppress|encrypt|stripp|elid)ed|withheld|hidden|sensitive|private|confidential|pii"
+    r"|placeholder|not[ _-](?:logged|stored|recorded|captured))(?![a-z])"
 )
 _REDACTED = re.compile(
-    # "[FILTERED]", "<content omitted>", "__REDACTED__"
-    rf"[\[<({{*_#]+(?:[\w:-]+[ _]){{0,3}}{_REMOVED}[^\[\]<>\n]*[\]>)}}*_#]"
+    # "[FILTERED]", "<content omitted>"
+    rf"[\[<({{]+(?:[\w:-]+[ _]){{0,3}}{_REMOVED}[^\[\]<>\n=]*[\]>)}}]+"
+    # "__REDACTED__". Any other word between such signs is Markdown.
+    r"|[*_#]+ ?(?:redacted|masked|scrubbed) ?[*_#]+"
     # "REDACTED", "redacted-by-gateway", "Content redacted for privacy"
     r"|(?:[a-z]+[_-]|(?:content|message|prompt|input|output|response|text) )?redacted"
     r"(?:[_-][\w-]+| (?:by|for|due to) [\w -]+)?"
@@ -28,7 +32,7 @@ _REDACTED = re.compile(
     re.IGNORECASE,
 )
 # Any other mark shows by standing for both the prompt and the reply.
-_MARK_LIKE = re.compile(r"[\[<].*[\]>]|[^\s_:/-]*[_:/-]\S*")
+_MARK_LIKE = re.compile(r"[\[<].*[\]>]|[a-z]+_\w+|[a-z]+(?:-[a-z]+){2,}|[_:/-]+")
 
 _PHRASE = "|".join(
     [re.escape(status.phrase) for status in HTTPStatus if status >= 400] + ["Gateway Time-out"]
@@ -37,17 +41,25 @@ _PHRASE = "|".join(
 _PHRASE_ALONE = (
     "Internal Server Error|Bad Gateway|Service (?:Temporarily )?Unavailable|Gateway Time-?out"
     "|Too Many Requests|Bad Request|Request Time(?:out|d out)|Rate limit exceeded"
+    "|Connection (?:error|refused|reset by peer|timed out)"
 )
 _ERROR = re.compile(
     # "Bad Gateway", "HTTP/1.1 503 Service Unavailable", "Error: Internal Server Error"
     rf"(?:error:? )?(?:HTTP\S* )?(?:[45]\d\d[ :-]+(?:{_PHRASE})|{_PHRASE_ALONE})\.?"
+    rf"|(?:error:? )?(?:HTTP\S* )?[45]\d\d (?:{_PHRASE}|(?:Client|Server) Error): [^\n]*"
+    # What a script stores when its request fails.
+    r"|\$error\$|\[error\](?:[ :][^\n]*)?"
+    r"|an error occurred while processing (?:your|the) request\.?"
     r"|upstream (?:connect error|request timeout|timed out)\b.*|no healthy upstream"
     # A proxy's error page.
-    rf"|<(?:!doctype|html).{{0,400}}<title>[45]\d\d (?:{_PHRASE})</title>.*"
+    rf"|<(?:!doctype|html).{{0,400}}<(?:title|h1)>[45]\d\d (?:{_PHRASE})</.*"
     # What the clients of OpenAI's API raise, and the body that they raise it for.
     r"|error code: [45]\d\d\b.*"
     r"|(?:\w+\.)*(?:API\w*|RateLimit|InternalServer|BadRequest|ServiceUnavailable)Error: .*"
-    r'|\{\s*"error":\s*\{\s*"(?:message|code|type)":.*\}|\{\s*"object":\s*"error".*\}',
+    r"|(?:httpx|httpcore|aiohttp|requests\.exceptions)\.[\w.]*(?:Error|Timeout)(?:: .*)?"
+    r"|HTTPS?ConnectionPool\(.*|<Response \[[45]\d\d[\w ]*\]>"
+    r'|\{\s*"error":\s*\{\s*"(?:message|code|type)":.*\}|\{\s*"object":\s*"error".*\}'
+    rf'|\{{\s*"(?:error|detail|message)":\s*"(?:{_PHRASE_ALONE})[^"]*"\s*\}}',
     re.IGNORECASE | re.DOTALL,
 )
 # Where a status says that the request failed, such a word in a short text is enough.

@@ -9,7 +9,12 @@ from typing import Any, Self
 from asyncdflash.errors import InputError
 from asyncdflash.media import refuse_media
 from asyncdflash.messages import Message, malformed, plain, read_messages, read_tools, text_of
-from asyncdflash.placeholders import refuse_redacted, refuse_redacted_prompt
+from asyncdflash.placeholders import (
+    ERROR_REPLY,
+    is_error_message,
+    refuse_redacted,
+    refuse_redacted_prompt,
+)
 from asyncdflash.responses import read_reply
 
 _NO_PROMPT = "no prompt: the user's turn is missing or empty"
@@ -113,6 +118,9 @@ class Sample:
                 return cls(text=(prompt, words), **logged)
             turns = read_messages(asked, roles)
             refuse_redacted_prompt([*turns, message])
+            # A gateway may wrap its error in a response.
+            if is_error_message(message["content"], turns[-1]["content"]):
+                raise InputError(ERROR_REPLY)
             # A server may be asked with a system prompt alone. Empty turns are the log's doing.
             questions = [turn["content"].strip() for turn in turns if turn["role"] == "user"]
             if questions and not any(questions):

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from asyncdflash.data.columns import PROMPTS, columns
+from asyncdflash.data.columns import PROMPTS, REPLIES, columns
 from asyncdflash.errors import InputError
 from asyncdflash.messages import is_role, is_turn
 from asyncdflash.responses import has_choices, is_response, read_reply
@@ -17,6 +17,7 @@ _JSON_START = re.compile(r'\s*(?:[\[{]|"\[*\{\\)')
 _OBJECT_START = re.compile(r"""\s*+\[*+\s*+\{\s*+\\?["']""")
 _CHAT_KEY = re.compile(r"""["'](?:messages|role|choices)\\*["']\s*:""")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
+_REQUEST_KEYS = ("prompt", "model", "max_tokens", "temperature", "stream")
 _CONTENT_KEYS = frozenset(["content", "value", "parts", "text", "tool_calls"])
 
 
@@ -56,11 +57,14 @@ def structure(value: Any) -> Any:
     return parsed if _is_usual_turn(parsed) or _is_whole_response(parsed) else value
 
 
-def refuse_encoded_prompt(text: str) -> None:
-    """Raise InputError if a whole prompt is a record of its own, in JSON."""
+def refuse_encoded_prompt(text: str, has_reply: bool) -> None:
+    """Raise InputError if a whole prompt is a record of its own, in JSON.
+
+    Beside a reply, JSON such as {"question": ..., "context": ...} is the prompt of a task.
+    """
     parsed = decoded(text)
     records = parsed if isinstance(parsed, list) else [parsed]
-    if any(map(_is_record, records)) or holds_conversation(text):
+    if any(_is_record(x, has_reply) for x in records) or holds_conversation(text):
         raise InputError(
             "a record as JSON in a string, in the place of a prompt; decode it, as with jq's "
             "fromjson. If this JSON is the prompt, give it as a turn of messages"
@@ -96,12 +100,15 @@ def _is_whole_response(value: Any) -> bool:
         return _has_turn(value)
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: Any, has_reply: bool) -> bool:
     if not isinstance(value, dict):
         return False
     has_prompt = any(isinstance(value.get(name), str) for name in PROMPTS)
+    is_task = has_reply and value.keys().isdisjoint({*REPLIES, *_REQUEST_KEYS})
+    if has_prompt and not is_task:
+        return True
     has_request = isinstance(decoded(value.get("request")), dict)
-    return has_prompt or has_request or (is_response(value) and has_choices(value))
+    return has_request or (is_response(value) and has_choices(value))
 
 
 def _has_turn(value: Any) -> bool:

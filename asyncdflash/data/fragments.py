@@ -16,7 +16,9 @@ LOG_LINE = (
     'lines are the prompts, give them as JSON Lines under "prompt"'
 )
 
-_SPEAKER_NAME = re.compile(r"(?:\w+[_. ])?(?:role|from|speaker|sender|author|actor|who|type)")
+_SPEAKER_NAME = re.compile(
+    r"(?:\w+[_. ])?(?:role|from|speaker|sender|author|actor|participant|who|type)"
+)
 _SPEAKER_FLAG = re.compile(r"(?:is|from)_?(?:user|bot|assistant|agent|ai)")
 _SPEAKERS = frozenset(["customer", "agent", "client", "prompter", "operator", "chatbot", "llm"])
 _CONVERSATION_ID = re.compile(
@@ -56,8 +58,9 @@ def refuse_turn(row: Row, roles: Container[str]) -> None:
     """
     speakers = [value for name, value in row.items() if _SPEAKER_NAME.fullmatch(name)]
     names = [str(speaker).strip().lower() for speaker in speakers]
+    is_named = row.get("name") in ("user", "assistant")
     has_role = any(is_role(name) or name in _SPEAKERS or name in roles for name in names)
-    is_spoken = has_role or "speaker" in row
+    is_spoken = has_role or is_named or "speaker" in row
     has_place = bool(speakers) or any(map(_POSITION_NAME.fullmatch, row))
     in_conversation = has_place and any(map(_CONVERSATION_ID.fullmatch, row))
     if is_spoken or in_conversation or any(map(_SPEAKER_FLAG.fullmatch, row)):
@@ -78,6 +81,12 @@ def refuse_mixed_turns(turns: list[Any]) -> None:
             "the turns of several conversations in one list; put each conversation's turns in "
             "one record, under messages"
         )
+
+
+def has_log_level(row: Row) -> bool:
+    """Whether a row is an entry of a structured log. A text may have a level too, such as "B2"."""
+    levels = (str(row.get(name)).upper() for name in ("level", "levelname", "lvl"))
+    return any(re.fullmatch(_LEVEL, level) for level in levels)
 
 
 def is_log_line(line: str) -> bool:

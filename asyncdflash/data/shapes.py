@@ -33,11 +33,22 @@ from asyncdflash.data.columns import (
     named_column,
     take,
 )
-from asyncdflash.data.fragments import LOG_LINE, is_log_line, refuse_mixed_turns, refuse_turn
+from asyncdflash.data.fragments import (
+    LOG_LINE,
+    has_log_level,
+    is_log_line,
+    refuse_mixed_turns,
+    refuse_turn,
+)
 from asyncdflash.errors import InputError
 from asyncdflash.media import refuse_media
 from asyncdflash.messages import REASONING, is_trained, is_turn, malformed, plain, text_of
-from asyncdflash.placeholders import is_error_message, refuse_redacted, refuse_redacted_prompt
+from asyncdflash.placeholders import (
+    ERROR_REPLY,
+    is_error_message,
+    refuse_redacted,
+    refuse_redacted_prompt,
+)
 from asyncdflash.responses import is_cut, is_response, read_reply, refuse_failed
 from asyncdflash.sample import REQUEST_KEYS, Sample, read_request, request_arguments, verify_whole
 from asyncdflash.settings import DataSettings
@@ -137,7 +148,7 @@ def _from_columns(row: Row, settings: DataSettings, keep: bool, choice: int) -> 
     turns = _asked(row, named, has_reply=column is not None)
     if turns is None and isinstance(row.get("text"), str):
         refuse_redacted(row["text"])
-        refuse_encoded_prompt(row["text"])
+        refuse_encoded_prompt(row["text"], has_reply=False)
         return Sample(text=("", row.pop("text")))
     if turns is None and not is_chat(reply):
         raise InputError(_why_unknown(row, listed(names)))
@@ -242,7 +253,8 @@ def _refuse_fragment(row: Row, named: str | None, settings: DataSettings) -> Non
         raise InputError(_NO_BODY)
     if not isinstance(text, str) or named in PROMPTS:
         return
-    if "\n" not in text.strip() and is_log_line(text):
+    is_logged = "\n" not in text.strip() and is_log_line(text)
+    if is_logged or (named is None and has_log_level(row)):
         raise InputError(LOG_LINE)
 
 
@@ -318,6 +330,7 @@ def _asked(row: Row, named: str | None, has_reply: bool) -> list[Any] | None:
         turns = prompt if isinstance(prompt, list) else [prompt]
         return turns if named else _with_prompt(row, turns, has_reply)
     text = _prompt_text(row, column, joins=not named or column in ("instruction", "question"))
+    refuse_encoded_prompt(text, has_reply)
     return [*_history(row), _turn("user", text)]
 
 
@@ -329,11 +342,8 @@ def _prompt_text(row: Row, column: str, joins: bool) -> str:
         raise InputError("a list of prompts, with no list of as many replies")
     if joins and column in _PARTS and isinstance(prompt, str):
         refuse_redacted(prompt)
-        text = _joined(row, column)
-    else:
-        text = text_of(row.pop(column))
-    refuse_encoded_prompt(text)
-    return text
+        return _joined(row, column)
+    return text_of(row.pop(column))
 
 
 def _joined(row: Row, column: str) -> str:
@@ -451,7 +461,7 @@ def _without_placeholders(sample: Sample, keep: bool) -> Sample:
         try:
             refuse_redacted(message["content"])
             if is_error_message(message["content"], messages[i - 1]["content"]):
-                raise InputError("a failed request: an error message stands for its reply")
+                raise InputError(ERROR_REPLY)
         except InputError:
             if keep:
                 raise

@@ -16,13 +16,17 @@ from asyncdflash.data.tables import DELIMITERS, is_filler
 HEAD_LINES = 1000  # by which a file is judged
 
 _TITLE_LINES = 8  # among which a header is looked for
-_FEW = 5  # lines of a log, which prompts might quote
+_FEW = 5  # lines of a log or of a transcript, which prompts might quote
 _NAME = re.compile(r"(?:[^\W\d][\w.()/#-]*(?: [\w()/#-]+){0,2}|#|Unnamed: \d+)?")
+# "User: ...", "[user] ...", "### Instruction:", a template's header, or the name alone in its line.
+_LABEL = r"\s*(?:#+ |[\[<]|\*\*|<\|im_start\|>|<\|)?(?:{})\s*(?:[:\]>]|\|>|$)"
+_SYSTEM_LABEL = re.compile(_LABEL.format("system"), re.IGNORECASE)
 _USER_LABEL = re.compile(
-    r"\s*(?:#+ )?[\[<]?(?:user|human|customer|q|question|prompt|request)\s*[:\]>]", re.IGNORECASE
+    _LABEL.format("user|human|you|customer|q|question|prompt|instruction|request"), re.IGNORECASE
 )
 _REPLY_LABEL = re.compile(
-    r"\s*(?:#+ )?[\[<]?(?:assistant|gpt|bot|ai|agent|a|answer|response)\s*[:\]>]", re.IGNORECASE
+    _LABEL.format("assistant|gpt|chatgpt|claude|model|bot|ai|agent|a|answer|response"),
+    re.IGNORECASE,
 )
 
 
@@ -51,9 +55,7 @@ def contents_of(head: Sequence[str], known: frozenset[str]) -> Contents:
     logged = sum(map(is_log_line, lines))
     if _is_most(logged, lines) or logged > max(_FEW, len(lines) / 5):
         return Contents.LOG
-    asked = sum(bool(_USER_LABEL.match(line)) for line in lines)
-    answered = sum(bool(_REPLY_LABEL.match(line)) for line in lines)
-    if answered and asked and (_USER_LABEL.match(lines[0]) or _is_most(asked + answered, lines)):
+    if _is_transcript(lines):
         return Contents.TRANSCRIPT
     tabs = {line.strip().count("\t") for line in lines}
     if len(lines) > 1 and len(tabs) == 1 and tabs != {0}:
@@ -63,6 +65,17 @@ def contents_of(head: Sequence[str], known: frozenset[str]) -> Contents:
 
 def _is_most(count: int, lines: Sequence[str]) -> bool:
     return 2 * count > len(lines)
+
+
+def _is_transcript(lines: Sequence[str]) -> bool:
+    """A turn may have many lines, and a title may come before the first."""
+    asked = sum(bool(_USER_LABEL.match(line)) for line in lines)
+    answered = sum(bool(_REPLY_LABEL.match(line)) for line in lines)
+    if not (asked and answered):
+        return False
+    opens_with_turn = bool(_USER_LABEL.match(lines[0]) or _SYSTEM_LABEL.match(lines[0]))
+    has_many = min(asked, answered) > max(_FEW, len(lines) / 50)
+    return opens_with_turn or has_many or _is_most(asked + answered, lines)
 
 
 def _is_json_record(line: str) -> bool:

@@ -186,12 +186,60 @@ def test_a_response_within_a_string_is_no_reply(read, reply):
         ("Hide the name: Ann left.", "[REDACTED] left."),
         ("The opposite of shown?", "Hidden"),
         ("Hello", "Hello"),
+        ("well-known", "well-known"),
+        ("2026-01-31", "2026-01-31"),
+        ("**Remove the vowels from this sentence**", "**Private**"),
+        ("Call the tool.", '[delete_file(path="a")]'),
+        ("Call the tool.", "[filter_rows]"),
+        ("What does print(1 / 0) do?", "ZeroDivisionError: division by zero"),
         ("data:image/png;base64,AAAA is what?", "A data URI."),
     ],
 )
 def test_a_prompt_may_quote_json_a_log_or_an_error(read, prompt, reply):
     assert read({"prompt": prompt, "response": reply}) == [[prompt, reply]]
     assert read({"prompt": prompt}) == [[prompt]]
+
+
+def test_the_prompt_of_a_task_may_be_json(read):
+    task = text({"question": Q, "context": "Spain"})
+    assert read({"input": task, "output": A}) == [[task, A]]
+    for record in (PAIR, {"prompt": Q, "max_tokens": 8}, {"kwargs": REQUEST}):
+        assert read({"input": text(record), "output": A})[0].startswith("a record as JSON")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        *("Internal Server Error", "Error: connection refused", "Connection error.", "$ERROR$"),
+        *("[ERROR] timeout", "500 Internal Server Error: no worker", "httpx.ReadTimeout"),
+        *("<Response [500]>", "<html><body><h1>502 Bad Gateway</h1></body></html>"),
+        "HTTPError: 500 Server Error: Internal Server Error for url: /v1",
+        text({"detail": "Internal Server Error"}),
+    ],
+)
+def test_an_error_message_is_no_reply_also_within_a_response(read, error):
+    refused = ["a failed request: an error message stands for its reply"]
+    assert read({"prompt": Q, "response": error}) == refused
+    assert read({"request": REQUEST, "response": completion(error)}) == refused
+
+
+def test_an_entry_of_a_structured_log_is_no_text(read):
+    assert read({"level": "info", "text": "started"})[0].startswith("a line of a program's log")
+    assert read({"level": "B2", "text": A}) == [["", A]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"System: Be brief.\nUser: {Q}\nIn Spain.\nAssistant: {A}\nIt is long.\nIt is wide.\n",
+        f"### Instruction:\n{Q}\n\n### Response:\n{A}\n",
+        f"user\n{Q}\nassistant\n{A}\n",
+        f"<|im_start|>user\n{Q}<|im_end|>\n<|im_start|>assistant\n{A}<|im_end|>\n",
+        "Our chats\n" + f"**You:** {Q}\nIn Spain.\n**Bot:** {A}\nIt is long.\n" * 6,
+    ],
+)
+def test_a_transcript_is_refused_with_all_its_lines(read, content):
+    assert {outcome[:13] for outcome in read(content, "a.txt")} == {"a single turn"}
 
 
 def test_a_turn_of_a_chat_may_be_a_record_in_json(read):
@@ -245,6 +293,7 @@ def test_a_logged_prompt_that_was_emptied_is_refused(read, content):
         {"session_id": 1, "turn": 2, "text": A},
         {"is_user": False, "text": A},
         {"speaker": "B", "text": A},
+        {"name": "assistant", "text": A},
         ["assistant", A],
     ],
 )

@@ -93,7 +93,9 @@ KINDS = {
     "times in the user's turn": lambda: [*map(logged, stamped("[{time}] {question}"))],
     "times in words": lambda: [*map(logged, stamped("{time:%A, %B %d, %Y %I:%M %p}\n{question}"))],
     "dates in a sentence": lambda: [*map(logged, stamped("Today is {time:%F}. {question}"))],
-    "ids in the user's turn": lambda: [*map(logged, stamped("Request #{n}: {question} [{id}]"))],
+    "ids in the user's turn": lambda: [
+        *map(logged, stamped("Request #{n}: {question} (trace {id})"))
+    ],
     "ids in JSON": lambda: [*map(logged, stamped('{{"id":"{id.hex}","ask":"{question}"}}'))],
     "ids in tokens": lambda: [*map(as_tokens, stamped("{question}\nrequest_id={n}"))],
     "times in a message after the question": lambda: [
