@@ -31,6 +31,9 @@ _ADVICE = {
 # How vLLM and SGLang, and then llama.cpp, are asked for the ids that they generate.
 _FOR_IDS = {"return_token_ids": True, "return_tokens": True}
 _FOR_RAW_TEXT = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+# The sampling parameters of OpenAI's own API. Some servers refuse a request that has any other.
+_OPENAI_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")
+_BAD_REQUEST = (400, 422)
 _NO_SUCH_PATH = (404, 405)
 _NOT_UNDERSTOOD = (400, 404, 405, 422)
 
@@ -46,6 +49,10 @@ class _Again(RequestFailed):
         super().__init__(cause)
         self.pause = pause
         self.outage = outage
+
+
+class _BadRequest(RequestFailed):
+    """The server refuses the prompt, or a field of the request."""
 
 
 class _NoIds(Exception):
@@ -112,25 +119,44 @@ class Server:
         self._told: set[str] = set()
         self._reached = False
         self._takes_ids: bool | None = None  # Not known until it has answered.
+        self._takes_all_sampling: bool | None = None
         self._is_llama: bool | None = None
         self._unanswered = 0  # requests in a row that ran out of tries
 
     async def answer(self, dialogue: Dialogue, request: Request, sampling: Sampling) -> None:
         """Give the dialogue its next reply, or raise RequestFailed."""
-        fields = {
-            "model": self._model.name,
-            "max_tokens": request.limit,
-            **sampling.request_fields(request.seed),
-        }
+        fields = {"model": self._model.name, "max_tokens": request.limit}
+        parameters = sampling.request_fields(request.seed)
         if self._takes_ids is not False:
             with suppress(_NoIds):
                 body = {"prompt": request.prompt, "stop_token_ids": list(request.end_ids)}
-                await self._ask_for_ids(dialogue, fields | body | _FOR_IDS | _FOR_RAW_TEXT)
+                options = parameters | _FOR_IDS | _FOR_RAW_TEXT
+                await self._ask_for_ids(dialogue, fields | body | options)
                 self._takes_ids = True
                 return
         url, body = await self._data.run(self._in_words, dialogue)
-        await self._ask(dialogue, url, fields | body)
+        await self._ask_in_words(dialogue, url, fields | body, parameters)
         self._takes_ids = self._takes_ids or False
+
+    async def _ask_in_words(
+        self, dialogue: Dialogue, url: str, body: dict[str, Any], parameters: dict[str, Any]
+    ) -> None:
+        """Send all the sampling `parameters`, unless the server takes only OpenAI's."""
+        if self._takes_all_sampling is not False:
+            try:
+                await self._ask(dialogue, url, body | parameters)
+            except _BadRequest:
+                if self._takes_all_sampling:
+                    raise
+            else:
+                self._takes_all_sampling = True
+                return
+        await self._ask(dialogue, url, body | {key: parameters[key] for key in _OPENAI_SAMPLING})
+        self._takes_all_sampling = self._takes_all_sampling or False
+        self._tell(
+            "generate.server takes only the fields of OpenAI's API, so it applies its own top-k, "
+            "min-p and repetition penalty."
+        )
 
     async def _ask_for_ids(self, dialogue: Dialogue, body: dict[str, Any]) -> None:
         if not self._is_llama:
@@ -243,7 +269,8 @@ class Server:
             return InputError(
                 f"generate.server answers {status}; {_ADVICE[status]}: {self.complaint}"
             )
-        return RequestFailed(f"status {status}")
+        failure = _BadRequest if status in _BAD_REQUEST else RequestFailed
+        return failure(f"status {status}")
 
     def _quoted(self, text: str) -> str:
         return quoted(self._settings.generate.api_key, text)

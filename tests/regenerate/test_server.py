@@ -61,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
         question = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
         if self.path == "/completion" and self.server.kind != "llama.cpp":
             return self.act(404, False)
+        if self.server.kind == "strict" and "top_k" in body:
+            return self.act(422, False)
         if isinstance(question, list):
             if self.server.kind == "words":
                 return self.act(400, False)
@@ -163,7 +165,8 @@ async def test_too_many_refusals_stop_the_run_with_the_servers_words(tmp_path, m
     mock.script = lambda *_: 400
     with pytest.raises(RunError, match=r"18 x status 400.*data\.max_skipped.*Refused"):
         await run(configure(tmp_path, prompts(tmp_path), generate=mock.settings()))
-    assert set(mock.asked.values()) == {2}  # As ids, and as words.
+    # As ids, as words, and as words with only OpenAI's fields.
+    assert set(mock.asked.values()) == {3}
 
 
 async def test_a_closed_port_is_a_bad_setting(tmp_path, mock):
@@ -256,6 +259,25 @@ async def test_every_sampling_field_and_a_seed_are_sent(tmp_path, mock):
     assert len(seeds) == len(first) and max(seeds) < 2**31
     assert {body["seed"] for body in await bodies(tmp_path / "b", 0)} == seeds
     assert {body["seed"] for body in await bodies(tmp_path / "c", 1)}.isdisjoint(seeds)
+
+
+async def test_a_server_that_refuses_other_fields_gets_those_of_openai(tmp_path, mock):
+    mock.kind = "strict"
+    settings = configure(tmp_path, prompts(tmp_path), generate=mock.settings(concurrency=1))
+    await run(settings, generation=GenerationDefaults(top_p=0.95))
+    answered = [body for *_, body in mock.requests[2:]]  # Ids, then all fields, were refused.
+    assert len(answered) == len((settings.output / "replies.jsonl").read_text().splitlines()) > 1
+    for body in answered:
+        assert "top_k" not in body and "seed" in body
+        assert (body["temperature"], body["top_p"]) == (1, 0.95)
+
+
+async def test_a_refused_prompt_costs_the_others_no_sampling_field(tmp_path, mock):
+    mock.kind = "words"
+    mock.script = lambda question, _: 400 if question == next(iter(mock.asked)) else "Fine."
+    generate = mock.settings(concurrency=1)
+    await run(configure(tmp_path, prompts(tmp_path), generate=generate, data={"max_skipped": 0.5}))
+    assert sum("top_k" not in body for *_, body in mock.requests) == 1 < len(mock.asked)
 
 
 async def test_an_empty_reply_is_asked_for_again_with_another_seed(tmp_path, mock):
