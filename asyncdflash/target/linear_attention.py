@@ -99,8 +99,17 @@ def wrap_linear_attention(decoder: nn.Module) -> None:
                 setattr(family, name, wrapper)
 
 
+def _torch_function(dispatcher: Callable[..., Any]) -> Callable[..., Any]:
+    """The PyTorch implementation, under transformers' choice between it and other kernels."""
+    if isinstance(dispatcher, nn.Module):
+        # Where the `kernels` package is installed, it wraps the function in a module.
+        dispatcher = inspect.getclosurevars(dispatcher.forward).nonlocals["func"]
+    plain: Callable[..., Any] = inspect.unwrap(dispatcher)
+    return plain
+
+
 def _either(own: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    plain = inspect.unwrap(own)
+    plain = _torch_function(own)
 
     def either(*args: Any, attention: LinearAttention | None = None, **kwargs: Any) -> Any:
         if attention is not None:
