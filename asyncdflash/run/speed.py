@@ -79,12 +79,14 @@ class SpeedPlanner:
         embedding_bytes = spec.embedding_parameters * _SERVED_DTYPE.itemsize
         parameters = max(1, spec.parameters - spec.embedding_parameters)
         active_parameters = max(1, spec.active_parameters - spec.embedding_parameters)
+        kv_heads, kv_bytes = _served_kv_cache(spec)
         return ModelSize(
             layers=spec.depth,
             weight_bytes=max(0, spec.loaded_bytes(_SERVED_DTYPE) - embedding_bytes),
             active_parameters=active_parameters,
             active_share=active_parameters / parameters,
-            kv_bytes=_served_kv_bytes(spec),
+            kv_heads=kv_heads,
+            kv_bytes=kv_bytes,
             state_bytes=state_bytes(spec),
         )
 
@@ -104,13 +106,17 @@ def _drafter_size(config: DrafterConfig, kv_width: int) -> ModelSize:
         layers=config.layers,
         weight_bytes=parameters * _SERVED_DTYPE.itemsize,
         active_parameters=parameters,
+        kv_heads=config.layers * config.kv_heads,
         kv_bytes=kv_width * _SERVED_DTYPE.itemsize,
     )
 
 
-def _served_kv_bytes(spec: TargetSpec) -> int:
-    """One token's KV cache. For latent attention, a server keeps only the latent vector."""
+def _served_kv_cache(spec: TargetSpec) -> tuple[int, int]:
+    """The KV heads of all the target's layers, and one token's bytes in them."""
+    layers = spec.attention_layers
     if rank := spec.value("kv_lora_rank"):
+        # For latent attention, a server keeps only the latent vector, as one head.
         width: int = rank + spec.value("qk_rope_head_dim", default=0)
-        return spec.attention_layers * width * _SERVED_DTYPE.itemsize
-    return cache_bytes(spec, _SERVED_DTYPE)
+        return layers, layers * width * _SERVED_DTYPE.itemsize
+    heads = spec.value("num_key_value_heads", "num_attention_heads", default=0)
+    return layers * heads, cache_bytes(spec, _SERVED_DTYPE)

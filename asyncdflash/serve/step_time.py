@@ -1,27 +1,29 @@
 """How long one engine step of vLLM takes: a roofline model of the GPU, and the host's overhead.
 
-The constants are fitted to vLLM 0.36 on two H200 machines, one with a host 1.7 times as fast.
-The host's constants lie between the two. docs/speed.md gives the method and the error.
+The constants are fitted to vLLM 0.36 on three H200 machines, whose hosts differed in speed.
+docs/speed.md gives the method and its limits.
 """
 
 import math
 from dataclasses import dataclass
 
 # The shares of a data sheet's memory bandwidth and bf16 matmul rate that the kernels reach.
-BANDWIDTH_SHARE = 0.83
-MATMUL_SHARE = 0.74
+BANDWIDTH_SHARE = 0.9
+MATMUL_SHARE = 0.71
+# GPU seconds of attention for each request and KV head, apart from reading the KV cache: in a batch
+# with one query token for each request, and in a batch with more.
+DECODE_HEAD_SECONDS = 31e-9
+VERIFY_HEAD_SECONDS = 59e-9
 # GPU seconds of one layer's small kernels, whatever the batch.
-LAYER_SECONDS = 32e-6
+LAYER_SECONDS = 46e-6
 # GPU seconds of the speculator's and the rejection sampler's small kernels.
-SPECULATION_SECONDS = 0.23e-3
+SPECULATION_SECONDS = 0.37e-3
 # Host seconds of a step, without a drafter and with one, and for each request in it.
-HOST_SECONDS = 1.4e-3
-HOST_SECONDS_WITH_DRAFTER = 2.6e-3
-HOST_SECONDS_PER_REQUEST = 40e-6
+HOST_SECONDS = 1.5e-3
+HOST_SECONDS_WITH_DRAFTER = 2.5e-3
+HOST_SECONDS_PER_REQUEST = 34e-6
 # A step that includes a prefill runs as piecewise CUDA graphs, launched layer by layer.
-HOST_SECONDS_PER_PIECE = 0.25e-3
-# The exponent of the norm that joins host and GPU time: 1 is their sum, infinity their maximum.
-OVERLAP = 3.6
+HOST_SECONDS_PER_PIECE = 0.26e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +32,14 @@ class ModelSize:
 
     `weight_bytes` and `active_parameters` are those of the layers, without the embedding and the
     LM head. `active_share` is the share of a MoE's weights that one token uses.
-    `kv_bytes` is one token's KV cache, and `state_bytes` one request's recurrent state.
+    `kv_heads` counts those of all layers, and `kv_bytes` is one token's KV cache in them.
+    `state_bytes` is one request's recurrent state.
     """
 
     layers: int
     weight_bytes: float
     active_parameters: float
+    kv_heads: int
     kv_bytes: float
     active_share: float = 1
     state_bytes: float = 0
@@ -80,8 +84,9 @@ class StepTime:
         host += requests * HOST_SECONDS_PER_REQUEST
         piecewise_host = host + self.target.layers * HOST_SECONDS_PER_PIECE
 
-        decode = _overlapped(host, self._gpu(requests, drafted, verified, 0))
-        mixed = _overlapped(piecewise_host, self._gpu(requests, drafted, verified, prefill_tokens))
+        # With async scheduling, the host prepares a step while the GPU runs the previous one.
+        decode = max(host, self._gpu(requests, drafted, verified, 0))
+        mixed = max(piecewise_host, self._gpu(requests, drafted, verified, prefill_tokens))
         return (1 - prefill_share) * decode + prefill_share * mixed
 
     def _gpu(self, requests: int, drafted: int | None, verified: int, prefill: float) -> float:
@@ -105,7 +110,9 @@ class StepTime:
             touched_share * model.weight_bytes, 2 * model.active_parameters * tokens
         )
         mean_context = self.prompt_tokens + self.reply_tokens / 2
+        per_head = VERIFY_HEAD_SECONDS if tokens > requests else DECODE_HEAD_SECONDS
         attention = self._read(requests * mean_context * model.kv_bytes)
+        attention += requests * model.kv_heads * per_head
         return weights + attention + model.layers * LAYER_SECONDS
 
     def _matmul(self, parameters: int, tokens: float) -> float:
@@ -118,8 +125,3 @@ class StepTime:
 
     def _read(self, size: float) -> float:
         return size / (BANDWIDTH_SHARE * self.bandwidth)
-
-
-def _overlapped(host: float, gpu: float) -> float:
-    """With async scheduling, the host prepares a step while the GPU runs the previous one."""
-    return math.pow(host**OVERLAP + gpu**OVERLAP, 1 / OVERLAP)
