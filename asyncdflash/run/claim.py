@@ -54,7 +54,7 @@ def check_run_output(settings: Settings, trains: bool) -> None:
     if not _is_prepared_data(output / "data" / "ready"):
         names.append("data/ready")
     if trains:
-        names += [SAVED, HELD_OUT, METRICS, *REPORTS]
+        names += [SAVED, HELD_OUT, METRICS, *_foreign_reports(output)]
         if settings.live.record:
             names.append("samples.jsonl")
         if holds_foreign_origin(output):
@@ -87,10 +87,7 @@ def check_no_drafter(output: Path) -> None:
 
 def check_report_output(folder: Path) -> None:
     """Check the folder of `eval`, which replaces only a report of asyncdflash's."""
-    if not has_report(folder):
-        own = OwnFiles(folder)
-        names = [name for name in REPORTS if not own.record_of(folder / name)]
-        _refuse(folder, names, "holds no report of asyncdflash, and eval")
+    _refuse(folder, _foreign_reports(folder), "holds no report of asyncdflash, and eval")
 
 
 def check_dump(file: Path) -> None:
@@ -100,6 +97,14 @@ def check_dump(file: Path) -> None:
             raise InputError(
                 f"--dump {file} would overwrite a file that is no earlier dump; choose another name"
             )
+
+
+def _foreign_reports(folder: Path) -> list[str]:
+    """Return the names of a report's files that asyncdflash is not known to have written here."""
+    if has_report(folder):
+        return []
+    own = OwnFiles(folder)
+    return [name for name in REPORTS if not own.record_of(folder / name)]
 
 
 def _is_dump(file: Path) -> bool:
