@@ -137,12 +137,18 @@ def _cached_listing(name: str, revision: str | None) -> set[str] | None:
 def read_json(name: str, file: str, revision: str | None = None) -> dict[str, Any]:
     """The object in such a file."""
     try:
-        found = json.loads(find_file(name, file, revision).read_bytes())
+        found = json.loads(find_file(name, file, revision).read_bytes(), object_hook=_decode_float)
     except ValueError as error:
         raise ValueError(f"its {file} is no JSON: {error}") from error
     if not isinstance(found, dict):
         raise ValueError(f"its {file} holds no JSON object")
     return found
+
+
+def _decode_float(stored: dict[str, Any]) -> dict[str, Any] | float:
+    """JSON has no infinity or NaN, so transformers saves one as `{"__float__": "Infinity"}`."""
+    tag = stored.get("__float__")
+    return float(tag) if len(stored) == 1 and tag in ("Infinity", "-Infinity", "NaN") else stored
 
 
 def has_only_gguf(name: str, revision: str | None) -> bool:
