@@ -202,6 +202,12 @@ def plain_loss(pair, anchor, labels, valid, wanted, target_logits):
     ).sum()
 
 
+def as_row(ids, anchors):
+    """The `tokens` and `anchors` of a `Row` with one sample, all of which is a reply."""
+    positions = torch.arange(len(ids), device=ids.device)
+    return torch.stack([ids, positions]), torch.stack([anchors, len(ids) - 1 - anchors, anchors])
+
+
 @pytest.mark.parametrize("distilled", [False, True])
 @pytest.mark.parametrize("pair", ["lilicorr", "dspark"], indirect=True)
 def test_the_gradient_is_autograds_through_modelopts_modules(pair, distilled, monkeypatch):
@@ -217,7 +223,8 @@ def test_the_gradient_is_autograds_through_modelopts_modules(pair, distilled, mo
     dense, wanted, target_logits = F.one_hot(labels, 96).float(), None, [None] * 10
     if distilled:
         final = pair.target.decoder(IDS[None]).last_hidden_state[0]
-        wanted = Teacher(head, Distillation(Sampling(0.8), 0.5))(final, ANCHORS, len(places))
+        teacher = Teacher(head, Distillation(Sampling(0.8), 0.5))
+        wanted = teacher(final, *as_row(IDS, ANCHORS), len(places))
         dense = wanted.of(torch.arange(96).expand_as(dense))
         target_logits = 0.5 * pair.target.model.lm_head(final)[ANCHORS[:, None] + places]
     blocks = zip(ANCHORS, labels, valid, dense, target_logits, strict=True)
@@ -247,7 +254,7 @@ def test_a_row_is_one_graph_that_reads_nothing_on_the_host(variant, target, monk
     def row(states, taps, ids, anchors):
         labels, valid = drafter.labels(ids, anchors, anchors)
         inputs = drafter.anchor_inputs(ids[anchors], taps, anchors, anchors)
-        wanted = teacher(taps[:, :64], anchors, labels.shape[1])
+        wanted = teacher(taps[:, :64], *as_row(ids, anchors), labels.shape[1])
         return loss(states, inputs, labels, valid, wanted)[0], inputs
 
     states, taps = head.weight.new_empty(5, 4, 64), head.weight.new_empty(30, 64 * len(config.taps))

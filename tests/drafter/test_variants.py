@@ -84,7 +84,7 @@ def test_the_best_tokens_are_topks(size):
 def test_the_selectors_loss_and_acceptance_are_those_of_its_walk(target, row):
     drafter, head = tiny.random_drafter(target, variant="dflash2")
     selector, anchors = drafter.candidate_selector, row[0][0, row[1][0]]
-    following, valid = drafter.labels(row[0][0], *row[1])
+    following, valid = drafter.labels(row[0][0], *row[1][:2])
     states = torch.randn(12, 4, 64, generator=torch.Generator().manual_seed(0)).requires_grad_()
     logits = head.logits(states[:, 1:])
     walks = drafter.propose(states[:, 1:], logits, anchors).tokens

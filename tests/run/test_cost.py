@@ -185,8 +185,9 @@ async def test_a_reply_length_that_is_given_is_taken(make_settings):
 
 def test_the_summary_says_what_does_not_fit(large, prompts_file, capsys):
     flags = ["--target", str(large), "--data", str(prompts_file), "--plan.gpu", "4090"]
-    assert main(["check", "--recipe", str(RECIPES / "qwen3-8b.toml"), *flags]) == 0
-    shown = capsys.readouterr().out
+    assert main(["check", "--recipe", str(RECIPES / "qwen3-8b.toml"), *flags]) == 2
+    shown, error = capsys.readouterr()
+    assert "the job does not fit: cuda:0 needs" in error
     for words in ("1 x 4090, in bf16", "cuda:0 (does not fit)", "GPU hours", "checkpoints"):
         assert words in shown
 

@@ -46,7 +46,7 @@ def test_labels_follow_the_anchor_and_stop_with_the_reply(parts):
     sample = tiny.random_sample(10, 0, 0)
     sample = sample._replace(mask=np.array([0, 0, 1, 1, 1, 0, 0, 1, 1, 1], bool))
     tokens, anchors = pack([sample, sample._replace(mask=np.ones(10, bool))], places=16)
-    found = parts[1].labels(tokens[0], *anchors)
+    found = parts[1].labels(tokens[0], *anchors[:2])
     labels = {
         int(anchor): labels[valid].tolist()
         for anchor, labels, valid in zip(anchors[0], *found, strict=True)
