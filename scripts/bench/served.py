@@ -6,7 +6,8 @@
 
 Other flags are those of `asyncdflash eval`, which gives the command and the expected speed-ups.
 A workload has dummy weights and a synthetic acceptance. `vllm` must be on the PATH.
-All servers share the GPU, and are timed in turn. The last line is JSON:
+All servers share the GPU, and are timed in turn. Each of `dense` takes 30 to 35 GB.
+The last line is JSON:
 
     speedup            by concurrency: the printed command's tokens a second over no drafter's
     share_of_best      the least, over the loads, of its tokens a second over the best server's
@@ -54,10 +55,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument(
         "--fixed",
         nargs="*",
-        default=["15:1,16", "7:16,64", "3:64,128,256"],
+        default=["15:1,16", "3:64,128,256"],
         help="other settings to try, each as DRAFT_TOKENS:CLIENTS,CLIENTS",
     )
-    parser.add_argument("--seconds", type=float, default=8, help="about so long is a cell's run")
+    parser.add_argument("--seconds", type=float, default=15, help="a run's rough length")
     parser.add_argument("--api-server-count", type=int, default=4)
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the servers' logs")
     return parser.parse_known_args()
