@@ -166,4 +166,6 @@ def scale_tokens(spec: TargetSpec) -> Tensor:
 def scales_of(taps: Sequence[Tensor]) -> Tensor:
     """From each tap [tokens, width] of the `scale_tokens`."""
     sizes = torch.cat([each[1:].float().square().mean(0).sqrt().cpu() for each in taps])
-    return (sizes.median() / sizes).clamp(max=_LARGEST_SCALE)
+    # Channels that are exactly zero, as padding is, could make the median zero too.
+    median = sizes[sizes > 0].median()
+    return (median / sizes).clamp(max=_LARGEST_SCALE)
