@@ -178,3 +178,47 @@ def test_its_run_refuses_other_weights(finished):
     save_file({name: 1.1 * x for name, x in weights.items()}, "target/model.safetensors")
     with pytest.raises(InputError, match="the target's weights"):
         latest_checkpoint(Path("run"), pytest.fail).resumed(Settings(recipe="recipe.toml"))
+
+
+@pytest.mark.parametrize("command", [asyncdflash.export, tiny.run])
+async def test_its_card_loses_a_local_base_model_and_nothing_else(finished, command):
+    settings = Settings(recipe="recipe.toml", **CPU)
+    await tiny.run(settings)
+    shutil.rmtree("run/.written")
+    Path("run/report.json").unlink()
+    card = Path("run/drafter/README.md")
+    public = Path("drafter/README.md").read_text() + "\nOur own line.\n"
+    from_hub = public.replace("---\n", '---\nbase_model: "Qwen/Qwen3-8B"\n', 1)
+    for stored, kept in ((from_hub.replace("Qwen/", "/home/someone/"), public), (from_hub,) * 2):
+        card.write_text(stored)
+        await command(settings)
+        assert card.read_text() == kept
+
+
+async def test_its_stored_quotes_reach_the_report_only_under_report_examples(finished):
+    """The release named a record that eval.path could not use by its whole cause."""
+    cause = "1 x the chat template refuses it: hunter2"
+    metrics = Path("run/metrics.jsonl")
+    notice = {"event": "notice", "message": f"passed over: ({cause})"}
+    metrics.write_text(metrics.read_text() + json.dumps(notice) + "\n")
+    manifest = json.loads((file := Path("run/data/ready/manifest.json")).read_text())
+    manifest["census"]["passed_over"] = [["eval.jsonl:3", cause]]
+    file.write_text(json.dumps(manifest))
+    for examples in (False, True):
+        await tiny.run(Settings(recipe="recipe.toml", report={"examples": examples}, **CPU))
+        for name in ("run/report.html", "run/report.json"):
+            assert "eval.jsonl:3" in Path(name).read_text()
+            assert ("hunter2" in Path(name).read_text()) == examples
+
+
+async def test_replies_that_it_wrongly_made_greedy_are_not_continued(finished):
+    """Without generate.temperature, it sampled only if the generation config had do_sample."""
+    saved, replies = Path("run/settings.toml"), Path("run/replies.jsonl")
+    saved.write_text(saved.read_text().replace("temperature = 1.0\n", ""))
+    unset = replies.read_text().replace('"generate.temperature":1.0', '"generate.temperature":null')
+    replies.write_text(unset)
+    for written, config in ((0, {"do_sample": True}), (11, {})):
+        config |= {"eos_token_id": 0, "temperature": 0.8}
+        Path("target/generation_config.json").write_text(json.dumps(config))
+        settings = Settings(continue_from="run", output=f"writes-{written}", **CPU)
+        assert (await asyncdflash.generate(settings)).written == written

@@ -110,7 +110,7 @@ async def regenerate(
         await world.barrier("prompts")
         await data.run(corpus.open)
     path = settings.output / "replies.jsonl"
-    if world.leads and (notice := await data.run(_take_over, settings, corpus, path)):
+    if world.leads and (notice := await data.run(_take_over, settings, corpus, writers, path)):
         emit(Notice(message=notice))
     await world.barrier("journal")
     if not len(corpus.pending):
@@ -173,9 +173,13 @@ def _replies_work(settings: Settings, corpus: Corpus, journal: Journal, is_long:
     )
 
 
-def _take_over(settings: Settings, corpus: Corpus, path: Path) -> str:
+def _take_over(settings: Settings, corpus: Corpus, writers: LocalWriters, path: Path) -> str:
     """Begin with the replies of `continue_from`, or else say why not."""
     earlier, obstacle = earlier_replies(settings, corpus.chat)
+    if earlier and _was_taken_for_greedy(settings, writers):
+        journal = Journal(earlier, provenance(settings, corpus.chat, True))
+        if journal.has_format_1:
+            earlier, obstacle = None, "an earlier release took this target for a greedy one"
     if earlier:
         with writing(path) as draft:
             shutil.copyfile(earlier, draft)

@@ -13,7 +13,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.eval.evaluator import Rival
 from asyncdflash.files import write_text
 from asyncdflash.run.drafter_folder import DrafterFolder
-from asyncdflash.run.folder import read_report, reported_step
+from asyncdflash.run.folder import MetricsFile, read_report, reported_step
 from asyncdflash.run.own_files import OwnFiles
 from asyncdflash.settings_sources import SAVED, read_saved
 
@@ -55,11 +55,20 @@ def ancestor_copy(run: Path, number: int) -> Path:
 
 
 def best_export(run: Path) -> Path | None:
-    """Return the last improved one of the drafters that the run offered on its way."""
+    """Return the last improved one of the drafters that the run offered on its way.
+
+    Its folder may be gone: the user may have moved it to a server.
+    """
     note = run / "drafters" / "best"
-    if note.is_file() and (folder := note.with_name(note.read_text().strip())).is_dir():
-        return folder
-    return None
+    name = note.read_text().strip() if note.is_file() else ""
+    return note.parent / name if name else None
+
+
+def recorded_length(run: Path, export: Path) -> float:
+    """Return the acceptance length that an export had when it was offered, or 0 if unmeasured."""
+    events = MetricsFile(run).read("evaluated")
+    lengths = {f"step-{event.get('step')}": event.get("acceptance_length") for event in events}
+    return lengths.get(export.name) or 0
 
 
 def predecessors(run: Path, origin: str | None, visited: tuple[Path, ...] = ()) -> list[Rival]:
@@ -67,8 +76,11 @@ def predecessors(run: Path, origin: str | None, visited: tuple[Path, ...] = ()) 
     if not origin:
         return []
     copy = origin_copy(run)
-    # The first release kept no copy.
-    rivals = [Rival(origin, str(copy) if copy.is_dir() else origin, "origin")]
+    folder = str(copy)
+    if not copy.is_dir():  # The first release kept no copy, and a later one's may be deleted.
+        is_run = (Path(origin) / SAVED).is_file()
+        folder = str(Path(origin) / "drafter") if is_run else origin
+    rivals = [Rival(origin, folder, "origin")]
     lineage = Lineage.of(run)
     if lineage is None:  # Earlier releases kept no ancestors, which may still be in their runs.
         return rivals + ancestors_of(origin, None, (*visited, run.resolve()))

@@ -1,6 +1,7 @@
 """A run's exported drafters: bringing one up to date without losing what the user did to it."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,8 @@ WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 CARD = "README.md"
 FILES = (WEIGHTS, CONFIG, CARD)
+# Earlier releases wrote this line for a target whose folder was not on the exporting machine.
+_LOCAL_BASE_MODEL = re.compile(rb'^base_model: "(?:/|\.\.?/|~).*"\r?\n', re.MULTILINE)
 
 
 class DrafterFolder:
@@ -70,9 +73,10 @@ class DrafterFolder:
             self._own.write_record(self._card, text=card)
             self._write_card(card.encode())
         elif base is None:
+            self._drop_local_base_model()
             self._own.warn(
-                f"{self._card} is from an earlier release and may have your edits, so it is left "
-                "as it is; for a new model card, move it away and run asyncdflash export"
+                f"{self._card} is from an earlier release and may have your edits, so it is "
+                "kept; for a new model card, move it away and run asyncdflash export"
             )
         elif b"\0" in self._card.read_bytes():  # It is UTF-16, or no text at all.
             self._own.set_aside(self._card, "is not UTF-8 text, and your edits cannot be merged")
@@ -109,6 +113,15 @@ class DrafterFolder:
             self._own.note(self._weights, step=step)
         if not self._card.exists():
             self.update_card(card)
+        elif "text" not in self._own.record_of(self._card):
+            self._drop_local_base_model()
+
+    def _drop_local_base_model(self) -> None:
+        """Take a local path out of an earlier release's card, and leave all its other lines."""
+        public, found = _LOCAL_BASE_MODEL.subn(b"", self._card.read_bytes(), count=1)
+        if found:
+            self._write_card(public)
+            self._own.warn(f"{self._card} had a local path as its base_model, which is removed")
 
     def _replace(
         self,

@@ -14,7 +14,7 @@ from typing import IO, Any
 from pydantic import TypeAdapter
 
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.events import Checkpointed, Evaluated, Event
+from asyncdflash.events import Checkpointed, Evaluated, Event, Notice
 from asyncdflash.files import remove, write_errors, write_text
 from asyncdflash.run.own_files import OwnFiles
 from asyncdflash.runtime.executor import Executor
@@ -22,6 +22,8 @@ from asyncdflash.runtime.executor import Executor
 HELD_OUT = "held-out.jsonl"
 METRICS = "metrics.jsonl"
 REPORTS = ("report.html", "report.json")
+# Marks a stored notice as quoting no record. Those of earlier releases may quote one.
+_QUOTES_NOTHING = "quotes_nothing"
 # Only a write fails with these.
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -105,6 +107,11 @@ class MetricsFile:
             lines = (line for line in file if not marks or any(mark in line for mark in marks))
             return [*filter(None, map(_event, lines))]
 
+    def notices(self, with_quotes: bool) -> list[str]:
+        """Return the stored notices: all, or only those that are known to quote no record."""
+        events = self.read("notice")
+        return [event["message"] for event in events if with_quotes or event.get(_QUOTES_NOTHING)]
+
     def ends_non_finite(self) -> bool:
         """Whether the last step was dropped."""
         steps = (event for event in self.read()[::-1] if event.get("event") == "stepped")
@@ -112,6 +119,8 @@ class MetricsFile:
 
     def append(self, event: Event) -> None:
         values = {name: _finite(value) for name, value in event.as_dict().items()}
+        if isinstance(event, Notice):
+            values[_QUOTES_NOTHING] = True
         with write_errors(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(values) + "\n")
             if isinstance(event, Checkpointed):  # Its steps will not be taken again.

@@ -24,6 +24,7 @@ from asyncdflash.run.chain import (
     lineage_file,
     origin_copy,
     predecessors,
+    recorded_length,
 )
 from asyncdflash.run.verdict import is_improved
 from asyncdflash.settings import Settings
@@ -89,7 +90,12 @@ class FirstWeights:
                 )
             except InputError as error:
                 cause = error.__cause__ or error
-                warn(f"{rival.name}, an earlier drafter of the chain, cannot be compared: {cause}")
+                if Path(rival.folder).exists():
+                    raise InputError(
+                        f"{rival.folder} is an earlier drafter that this run has to beat, and "
+                        f"cannot be read ({cause}); restore it, or move that folder away"
+                    ) from error
+                warn(f"{rival.name}, an earlier drafter of the chain, is gone, and is not compared")
         is_halved = bool(self._checkpoint and self._checkpoint.is_halved)
         Lineage(name, Path(name).exists() and not is_halved, [each[0] for each in ancestors]).save(
             output
@@ -117,11 +123,21 @@ def is_best(settings: Settings, checkpoint: Checkpoint, result: Evaluated | None
     """
     if checkpoint.is_halved:
         return False
+    best = best_export(settings.output)
     if result is None:
-        best = best_export(settings.output)
         return best.name == f"step-{checkpoint.step}" if best else not origin_name(settings)
+    has_met_best = any(other.role == "best export" for other in result.comparisons)
+    if best and not has_met_best and best.name != f"step-{checkpoint.step}":
+        to_match = recorded_length(settings.output, best)
+        if result.acceptance_length < to_match:
+            return False
+    return is_improved(result) and covers_chain(settings, result)
+
+
+def covers_chain(settings: Settings, result: Evaluated) -> bool:
+    """Whether a run's result has a comparison with each earlier drafter of its chain."""
     compared = [other for other in result.comparisons if other.role in ("origin", "ancestor")]
-    return is_improved(result) and len(compared) >= len(earlier_drafters(settings))
+    return len(compared) >= len(earlier_drafters(settings))
 
 
 def origin_is_gone(settings: Settings) -> bool:
@@ -135,7 +151,11 @@ def origin_is_gone(settings: Settings) -> bool:
 
 def holds_foreign_origin(output: Path) -> bool:
     """Whether something that no run has put there is in the place of a copy."""
-    return bool(_copies(output)) and not lineage_file(output).exists()
+    try:
+        lineage = Lineage.of(output)
+    except InputError:
+        return True
+    return lineage is None and bool(_copies(output))
 
 
 def _copies(output: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Offering drafters while training goes on: each is exported, measured, and never changed again."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,12 +8,12 @@ from pathlib import Path
 import torch
 
 from asyncdflash.data.dialogue import Prompt
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, naming
 from asyncdflash.eval.evaluator import Evaluator, Rival
 from asyncdflash.events import Emit, Evaluated, Exported, Notice, Record
 from asyncdflash.files import write_text
 from asyncdflash.run.card import model_card
-from asyncdflash.run.chain import best_export
+from asyncdflash.run.chain import best_export, recorded_length
 from asyncdflash.run.drafter_folder import DrafterFolder
 from asyncdflash.run.origin import earlier_drafters
 from asyncdflash.run.own_files import OwnFiles
@@ -107,14 +108,21 @@ class Publisher:
         await self._disk.run(self._settle, folder, improved)
         await self.record(Exported(step=step, drafter=folder, improved=improved))
 
-    async def _length_of(self, rival: str, prompts: list[Prompt]) -> float:
+    async def _length_of(self, rival: Rival, prompts: list[Prompt]) -> float:
+        """Return the acceptance length to beat. A rival is not beaten by being unreadable."""
         try:
-            return await self.evaluator.acceptance_length(rival, prompts)
+            with naming(f"its {rival.role}", instead_of="drafter.model"):
+                return await self.evaluator.acceptance_length(rival.folder, prompts)
         except NoRoom:
             raise
         except InputError as error:  # It may be gone, or damaged.
-            self.emit(Notice(message=f"there is no drafter to compare with: {error}"))
-            return 0
+            if rival.role != "best export":
+                message = f"no drafter is improved until it can be compared with {error}"
+                self.emit(Notice(message=message))
+                return math.inf
+            message = f"the drafter has to beat the recorded acceptance of {error}"
+            self.emit(Notice(message=message))
+            return await self._disk.run(recorded_length, self.settings.output, Path(rival.folder))
 
     def rivals(self, step: int) -> list[Rival]:
         """What the export of this step has to beat: its chain, and the last improved export."""
@@ -124,12 +132,12 @@ class Publisher:
             rivals.append(Rival(str(best), str(best), "best export"))
         return rivals
 
-    def _to_beat(self, folder: Path) -> list[str]:
+    def _to_beat(self, folder: Path) -> list[Rival]:
         """Return the last improved export, which has beaten the chain, or else the chain."""
         best = best_export(self.settings.output)
         if best:
-            return [] if best == folder else [str(best)]
-        return [rival.folder for rival in earlier_drafters(self.settings)]
+            return [] if best == folder else [Rival(str(best), str(best), "best export")]
+        return earlier_drafters(self.settings)
 
     def _settle(self, folder: Path, improved: bool) -> None:
         if improved:

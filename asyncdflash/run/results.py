@@ -12,12 +12,17 @@ from asyncdflash.events import Evaluated
 from asyncdflash.run.folder import write_report
 from asyncdflash.run.job import Job
 from asyncdflash.run.left_out import read_left_out, without_quotes
+from asyncdflash.run.origin import covers_chain
 from asyncdflash.run.report import Example, make_example, opening, render_page
 from asyncdflash.run.served import serving
 from asyncdflash.run.verdict import better_drafter, next_step, verdict
 
 # Replies that the page shows in full, under report.examples.
 _EXAMPLES = 3
+_NOT_COMPARED = (
+    "Do not put it in an earlier drafter's place yet: it could not be compared with all of its "
+    "chain. Compare them with asyncdflash eval and eval.compare."
+)
 
 
 async def conclude(
@@ -37,14 +42,17 @@ async def conclude(
     def work() -> Evaluated:
         is_run = bool(result.step)
         events = job.metrics.read() if is_run else []
-        earlier_notices = [event["message"] for event in events if event["event"] == "notice"]
+        earlier_notices = job.metrics.notices(job.settings.report.examples) if is_run else []
         run_to_continue = folder if chat else None
 
         whole = with_serving(job, _with_left_out(job, result) if is_run else result)
+        advice = next_step(run_to_continue, whole, events)
+        if is_run and not better_drafter(whole) and not covers_chain(job.settings, whole):
+            advice = _NOT_COMPARED
         whole = replace(
             whole,
             verdict=verdict(whole),
-            next_step=next_step(run_to_continue, whole, events),
+            next_step=advice,
             notices=tuple(dict.fromkeys(earlier_notices + job.notices)),
             seconds=seconds,
             report=folder / "report.html" if folder else None,

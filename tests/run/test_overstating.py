@@ -106,8 +106,7 @@ async def test_an_earlier_releases_chain_is_followed_through_its_folders(chain):
 
 
 async def test_a_live_continuation_offers_nothing_that_its_chain_beats(chain):
-    lines = (chain / "a/replies.jsonl").read_text().splitlines()
-    samples = [asyncdflash.Sample.from_tokens(**json.loads(x)["samples"][0]) for x in lines]
+    samples = live_samples(chain)
     measured = {"path": "a/held-out.jsonl", "every": 4}
     settings = Settings(continue_from="b", output="c", train=SOME_PROGRESS, eval=measured, **CPU)
     events = await tiny.run(settings, samples=stream(samples))
@@ -134,9 +133,70 @@ async def test_a_drafter_that_could_not_be_compared_has_not_been_beaten(chain):
     settings = Settings(continue_from="a", output="c", train={"steps": 6, "lr": 1}, **CPU)
     await tiny.run(settings, stop_at=1)
     (chain / "c/checkpoints/origin/model.safetensors").write_bytes(b"torn")
-    offers = tiny.of(Exported, await tiny.run(settings))
+    events = await tiny.run(settings)
+    assert "could not be compared" in tiny.of(Evaluated, events)[0].next_step
+    offers = tiny.of(Exported, events)
     offers.append(await asyncdflash.export(settings))
     assert [offer.improved for offer in offers] == [False, False]
+
+
+def live_samples(chain):
+    lines = (chain / "a/replies.jsonl").read_text().splitlines()
+    return [asyncdflash.Sample.from_tokens(**json.loads(x)["samples"][0]) for x in lines]
+
+
+async def test_a_live_run_does_not_beat_an_origin_that_it_cannot_read(chain):
+    async def traffic():
+        (chain / "c/checkpoints/origin/model.safetensors").write_bytes(b"torn")
+        for sample in live_samples(chain):
+            yield sample
+
+    measured = {"path": "a/held-out.jsonl", "every": 2}
+    ruinous = {"steps": 4, "lr": 1}
+    settings = Settings(continue_from="a", output="c", train=ruinous, eval=measured, **CPU)
+    events = await tiny.run(settings, samples=traffic())
+    assert {offer.improved for offer in tiny.of(Exported, events)} == {False}
+    assert not (chain / "c/drafters/best").exists()
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("fate, recorded", [("moved", 4.5), ("torn", 4.5), ("moved", 0.5)])
+async def test_a_lost_best_export_counts_by_its_record(make_settings, live, fate, recorded):
+    """A block of 4 gains from 1 to 4 tokens, so the record alone decides."""
+    changes = {"steps": 8, "curriculum": 0}
+    settings = make_settings(drafter={"layers": 1}, train=changes, live={"held_out": 0})
+    settings.eval.path = [str(tiny.save_prompts(settings.output.with_name("eval.jsonl"), 2))]
+    await tiny.run(settings, stop_at=1, samples=stream(map(chat, range(30))) if live else None)
+    best = settings.output / "drafters/step-1"
+    best.parent.mkdir()
+    best.with_name("best").write_text("step-1\n")
+    if fate == "torn":
+        shutil.copytree((await asyncdflash.export(settings)).drafter, best)
+        (best / "model.safetensors").write_bytes(b"torn")
+    with (settings.output / "metrics.jsonl").open("a") as file:
+        print(
+            json.dumps({"event": "evaluated", "step": 1, "acceptance_length": recorded}), file=file
+        )
+    events = await tiny.run(settings, samples=stream(map(chat, range(30))) if live else None)
+    offers = [*tiny.of(Exported, events), await asyncdflash.export(settings)]
+    assert [offer.improved for offer in offers] == [recorded < 1] * 2
+
+
+async def test_a_torn_ancestor_is_refused_before_training(chain):
+    (chain / "b/checkpoints/origin/model.safetensors").write_bytes(b"torn")
+    settings = Settings(continue_from="b", output="c", train={"steps": 1}, **CPU)
+    with pytest.raises(InputError, match=r"b/checkpoints/origin is an earlier drafter"):
+        await tiny.run(settings)
+    shutil.rmtree("b/checkpoints/origin")
+    (result,) = tiny.of(Evaluated, await tiny.run(settings))
+    assert result.serve_instead == "c/checkpoints/ancestor-1"
+
+
+def test_the_card_says_which_drafter_was_not_beaten(chain):
+    assert "**It did not beat `a`**" in (chain / "b/drafter/README.md").read_text()
+    winner = (chain / "a/drafter/README.md").read_text()
+    assert "did not beat" not in winner
+    assert "unfinished" not in winner
 
 
 async def test_a_torn_drafter_to_compare_is_found_before_training(chain, make_settings):
@@ -156,6 +216,8 @@ async def test_half_a_block_is_exported_as_half_a_block(make_settings, variant):
     config = read_config(str(exported.drafter))
     assert (exported.improved, config.block_size) == (False, 4)
     card = (exported.drafter / "README.md").read_text()
+    assert "**Its training is unfinished.**" in card
+    assert "a block of 4 slots" in card
     served = re.findall(r'"num_speculative_tokens": (\d+)', card)
     assert 3 <= max(map(int, served)) < config.verified
     settings.drafter.model = str(exported.drafter)

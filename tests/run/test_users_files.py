@@ -73,6 +73,7 @@ def add_users_files(drafter):
 @pytest.mark.parametrize(
     "name",
     [
+        "checkpoints/origin.json",
         "held-out.jsonl",
         "settings.toml",
         "metrics.jsonl",
