@@ -149,7 +149,10 @@ def protect_report(folder: Path, warn: Callable[[str], None]) -> None:
 def withdraw_report(folder: Path, warn: Callable[[str], None]) -> None:
     """Mark a run as unfinished, as it is about to train."""
     protect_report(folder, warn)
+    is_of_eval = has_report(folder) and not reported_step(folder)
     for name in REPORTS:
+        if is_of_eval and (folder / name).exists():
+            OwnFiles(folder, warn).set_aside(folder / name, "is a result of asyncdflash eval")
         remove(folder / name)
 
 

@@ -127,6 +127,17 @@ async def test_eval_replaces_only_its_own_report(original, make_settings):
     assert contents(settings.output / "set-aside") == {"1/report.html": b"annotated"}
 
 
+async def test_a_run_keeps_the_report_that_eval_left_in_its_folder(original, make_settings):
+    measured = make_settings(**SMALL)
+    measured.drafter.model = str(original / "drafter")
+    await asyncdflash.evaluate(measured)
+    reports = {
+        name: (measured.output / name).read_bytes() for name in ("report.html", "report.json")
+    }
+    await tiny.run(make_settings(**SMALL))
+    assert contents(measured.output / "set-aside/1") == reports
+
+
 async def test_a_dump_replaces_only_a_dump(make_settings, tmp_path):
     file = tmp_path / "recipe.toml"
     file.write_text("[train]\n")
