@@ -34,7 +34,7 @@ def check_names() -> None:
         attrgetter(*_NAMES)(torch)
     except AttributeError as error:
         raise ImportError(
-            f"asyncdflash cannot use torch {torch.__version__} ({error}): pip install 'torch<2.15'"
+            f"asyncdflash cannot use torch {torch.__version__} ({error}): pip install 'torch<2.16'"
         ) from error
 
 
