@@ -160,7 +160,11 @@ def speed_on_cpu(result: Evaluated) -> str:
     elif result.serving_block_size != result.block_size:
         text += f", and is fastest with {result.serving_block_size - 1}"
     if not result.speedup_is_reliable:
-        text += "; that timing is too uncertain to rely on"
+        low, high = result.local_speedup_range or (0, 0)
+        if low > 1:
+            text += f"; that timing is rough, between {low:.2f}x and {high:.2f}x"
+        else:
+            text += "; that timing is too uncertain to rely on"
     return f"{text}."
 
 

@@ -162,6 +162,7 @@ def test_only_a_drafter_that_pays_is_to_be_served(rows, concurrency, pays):
         (0.9, 0.1, 2, "0.90x as fast with 3 draft tokens, and is fastest with 1.", "Serve it"),
         (0.7, 0.1, 1, "and no number of them pays.", "too little to be served"),
         (1.3, 0.5, 4, "too uncertain to rely on.", "Serve it"),
+        (2.0, 0.5, 4, "rough, between 1.50x and 2.50x.", "Serve it"),
     ],
 )
 def test_a_cpus_verdict_adds_the_measured_speed(speedup, spread, best, said, advice):
