@@ -60,9 +60,13 @@ class Skipped:
 
     @property
     def reason(self) -> str:
-        """The cause without its details, for logs and reports."""
-        # The colon may be inside brackets, as in "an unknown shape (columns: a, b)".
-        return re.split(r":| \([^()]*:", self.cause, maxsplit=1)[0]
+        return reason_of(self.cause)
+
+
+def reason_of(cause: str) -> str:
+    """The cause of a skip without its details, for logs and reports."""
+    # The colon may be inside brackets, as in "an unknown shape (columns: a, b)".
+    return re.split(r":| \([^()]*:", cause, maxsplit=1)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -412,7 +416,7 @@ class Load(Event):
     `time_to_first_token` and `time_per_output_token` are medians in seconds, if the server streams.
     `acceptance_length` is by the server's own metrics, and None if they count no drafts.
     `cached_share` is the share of prompt tokens that hit the prefix cache, if the server says.
-    `client_busy` is the share of the window that our own client spent computing.
+    `client_busy` is the share of the window that our client spent computing or waiting for a CPU.
     """
 
     setting: str

@@ -1,4 +1,4 @@
-"""The HTTP client for every inference server: generate.server, target.server and bench's."""
+"""The HTTP client for generate.server and target.server, and helpers that bench's shares."""
 
 import ipaddress
 import socket

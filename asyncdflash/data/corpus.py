@@ -25,7 +25,7 @@ from asyncdflash.data.resume import has_changed, repair
 from asyncdflash.data.split import History
 from asyncdflash.data.store import SampleStore, StoreWriter, Tokens, mapped, short_hash
 from asyncdflash.errors import InputError
-from asyncdflash.events import Census, Skipped
+from asyncdflash.events import Census, reason_of
 from asyncdflash.files import remove, write_text, writing
 from asyncdflash.fingerprint import identity
 from asyncdflash.sample import Sample
@@ -347,7 +347,7 @@ def _passed_over(places: Sequence[tuple[str, str]]) -> str:
 def _notices(census: Census, manifest: prepared.Manifest, settings: Settings) -> list[str]:
     places = list(census.passed_over)
     if manifest.get("format", 0) < prepared.FORMAT:  # Those formats' causes may quote a record.
-        places = [(name, Skipped(cause=why, count=1, places=()).reason) for name, why in places]
+        places = [(name, reason_of(why)) for name, why in places]
     notices = [_passed_over(places)] if places else []
     notices += manifest.get("notices", ())
     if lost := manifest.get("lost_to_openings"):

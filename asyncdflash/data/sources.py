@@ -14,7 +14,7 @@ from asyncdflash.data.columns import KNOWN
 from asyncdflash.data.fragments import LOG_LINE, ONE_TURN, is_log_line
 from asyncdflash.data.listing import WORKBOOKS, Source, format_of
 from asyncdflash.data.tables import MOST_BLANK, Line, Numbered, read_delimited, read_workbook
-from asyncdflash.data.text_files import HEAD_LINES, Contents, contents_of
+from asyncdflash.data.text_files import HEAD_LINES, JSON_OPENINGS, Contents, contents_of
 from asyncdflash.errors import InputError
 from asyncdflash.messages import is_turn
 
@@ -103,7 +103,7 @@ def _one_a_line(lines: Iterable[Line], parse: Callable[[str], Any]) -> Numbered:
     for number, line, fault in lines:
         if fault:
             yield number, fault
-        elif number == 1 and line.strip() in ("[", "{", "[{"):
+        elif number == 1 and line.strip() in JSON_OPENINGS:
             raise ValueError(_NOT_JSON_LINES)
         elif line := line.strip():
             try:

@@ -14,6 +14,7 @@ from asyncdflash.data.fragments import is_log_line
 from asyncdflash.data.tables import DELIMITERS, is_filler
 
 HEAD_LINES = 1000  # by which a file is judged
+JSON_OPENINGS = ("[", "{", "[{")  # the first lines of indented JSON
 
 _TITLE_LINES = 8  # among which a header is looked for
 _FEW = 5  # lines of a log or of a transcript, which prompts might quote
@@ -45,7 +46,7 @@ def contents_of(head: Sequence[str], known: frozenset[str]) -> Contents:
     lines = [line for line in head if line.strip()]
     if not lines:
         return Contents.PROMPTS
-    if lines[0].strip() in ("[", "{", "[{"):
+    if lines[0].strip() in JSON_OPENINGS:
         return Contents.JSON
     if _is_most(sum(map(_is_json_record, lines)), lines):
         return Contents.JSON_LINES

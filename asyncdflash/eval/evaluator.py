@@ -110,11 +110,13 @@ class Evaluator:
         others: list[tuple[Rival, Decoded]],
     ) -> Evaluated:
         same = sum(a == b for a, b in zip(plain.replies, drafted.replies, strict=False))
-        size, acceptance, seconds = self._width(name), statistics.overall(drafted), drafted.seconds
+        config = self._config(name)
+        size, acceptance, seconds = config.verified, statistics.overall(drafted), drafted.seconds
         speedup, spread = (
             statistics.speedup(acceptance, seconds[1], seconds[size]) if seconds else (None, None)
         )
-        by_concurrency, basis = self._plan(name, prompts, drafted)
+        lengths = statistics.by_draft_tokens(drafted, size)
+        by_concurrency, basis = self._plan(config, lengths, prompts, drafted)
         return Evaluated(
             target=self.targets.spec.settings.model,
             drafter=Path(name),
@@ -131,21 +133,26 @@ class Evaluator:
             identical=same / len(prompts) if plain.pieces else None,
             device=describe(self.targets.devices[0][0]),
             method=self.method,
-            drafting=self._drafting(name) if self.settings.temperature else None,
+            drafting=self._drafting(config) if self.settings.temperature else None,
             trained_on=self.history.count(prompts),
             comparisons=tuple(self._compare(prompts, drafted, *other) for other in others),
             by_prompt=statistics.by_prompt(prompts, drafted, [x for _, x in others]),
-            acceptance_by_draft_tokens=statistics.by_draft_tokens(drafted, size),
+            acceptance_by_draft_tokens=lengths,
             by_concurrency=by_concurrency,
             by_concurrency_basis=basis,
         )
 
-    def _plan(self, name: str, prompts: list[Prompt], drafted: Decoded) -> tuple[Plan, str]:
-        """For requests that are as long as the measured ones."""
-        config = self._config(name)
+    def _plan(
+        self,
+        config: DrafterConfig,
+        lengths: Sequence[float],
+        prompts: list[Prompt],
+        drafted: Decoded,
+    ) -> tuple[Plan, str]:
+        """For requests that are as long as the measured ones. `lengths` are by draft tokens."""
         return self.planner.by_concurrency(
             config,
-            statistics.by_draft_tokens(drafted, config.verified),
+            lengths,
             prompt_tokens=fmean(len(prompt.ids) for prompt in prompts),
             reply_tokens=fmean(map(len, drafted.replies)),
         )
@@ -154,27 +161,24 @@ class Evaluator:
         self, prompts: list[Prompt], drafted: Decoded, rival: Rival, theirs: Decoded
     ) -> Comparison:
         difference, low, high = statistics.difference(drafted, theirs)
-        size = self._width(rival.folder)
+        config = self._config(rival.folder)
+        lengths = statistics.by_draft_tokens(theirs, config.verified)
         return Comparison(
             drafter=rival.name,
             folder=rival.folder,
             role=rival.role,
-            block_size=size,
+            block_size=config.verified,
             acceptance=statistics.overall(theirs),
             difference=difference,
             low=low,
             high=high,
             trained_on=rival.history.count(prompts),
-            acceptance_by_draft_tokens=statistics.by_draft_tokens(theirs, size),
-            by_concurrency=self._plan(rival.folder, prompts, theirs)[0],
+            acceptance_by_draft_tokens=lengths,
+            by_concurrency=self._plan(config, lengths, prompts, theirs)[0],
         )
 
-    def _drafting(self, name: str) -> Drafting:
-        return self.settings.drafting or variant_of(self._config(name)).drafting
-
-    def _width(self, name: str) -> int:
-        """The tokens that a pass verifies."""
-        return self._config(name).verified
+    def _drafting(self, config: DrafterConfig) -> Drafting:
+        return self.settings.drafting or variant_of(config).drafting
 
     def _config(self, name: str) -> DrafterConfig:
         """As it is to be decoded."""

@@ -13,7 +13,7 @@ import transformers
 from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.events import ExpectedSpeedup
 from asyncdflash.serve.commands import command_lines
-from asyncdflash.serve.plan_text import BUSY_CONCURRENCY
+from asyncdflash.serve.plan_text import BUSY_CONCURRENCY, row_for
 from asyncdflash.serve.runtimes import LLAMA_CPP, RUNTIMES, SGLANG
 from asyncdflash.serve.support import Served
 from asyncdflash.serve.vllm import schedule_of
@@ -102,8 +102,7 @@ def printed_plan(runtime: str, rows: Rows, block_size: int, served: Served) -> t
     if runtime == LLAMA_CPP and not served.concurrency:
         return block_size, served
     if runtime in (SGLANG, LLAMA_CPP):
-        concurrency = served.concurrency or BUSY_CONCURRENCY
-        row = next((row for row in rows if row.concurrency >= concurrency), rows[-1])
+        row = row_for(rows, served.concurrency or BUSY_CONCURRENCY)
         return 1 + max(1, row.draft_tokens), served
     most = max(row.draft_tokens for row in rows)
     return 1 + max(1, most), replace(served, schedule=schedule_of(rows))

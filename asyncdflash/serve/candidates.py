@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from asyncdflash.errors import InputError
+from asyncdflash.serve import plan_text
 from asyncdflash.serve.arguments import as_json
 from asyncdflash.serve.commands import command_lines, plain_lines
 from asyncdflash.serve.llama_cpp import target_conversion
@@ -79,7 +80,10 @@ def launches(
     printed = launch(PRINTED, command_lines(runtime, target, drafter, block_size, served))
     unscheduled = replace(served, schedule=())
     fixed = [
-        launch(_fixed_name(count), command_lines(runtime, target, drafter, count + 1, unscheduled))
+        launch(
+            plan_text.draft_tokens(count),
+            command_lines(runtime, target, drafter, count + 1, unscheduled),
+        )
         for count in draft_tokens
     ]
     return [
@@ -121,7 +125,3 @@ def _find(program: str) -> str:
     if found is None:
         raise InputError(f"bench.launch: {program} is not on the PATH")
     return str(Path(found).absolute())
-
-
-def _fixed_name(count: int) -> str:
-    return "1 draft token" if count == 1 else f"{count} draft tokens"

@@ -1,5 +1,6 @@
 """The plan by concurrency in words and as a table, for the summary, the report and the card."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Self
@@ -47,7 +48,7 @@ class PlanText:
     @property
     def chosen(self) -> ExpectedSpeedup | None:
         """The row for `concurrency`, if that is set."""
-        return self._row_for(self.concurrency) if self.concurrency and self.rows else None
+        return row_for(self.rows, self.concurrency) if self.concurrency and self.rows else None
 
     @property
     def does_not_pay(self) -> bool:
@@ -114,14 +115,10 @@ class PlanText:
         if self.rows and not self.concurrency:
             # These two have no schedule, so each one's command is for a single load.
             if runtime.startswith(LLAMA_CPP):
-                return _clearly_pays(self._row_for(1))
+                return _clearly_pays(row_for(self.rows, 1))
             if runtime.startswith(SGLANG):
-                return _clearly_pays(self._row_for(BUSY_CONCURRENCY))
+                return _clearly_pays(row_for(self.rows, BUSY_CONCURRENCY))
         return not self.does_not_pay
-
-    def _row_for(self, concurrency: int) -> ExpectedSpeedup:
-        """The first row with at least so many clients, or else the last row."""
-        return next((row for row in self.rows if row.concurrency >= concurrency), self.rows[-1])
 
     def _losing_loads(self) -> list[str]:
         busiest = list(takewhile(lambda row: not row.pays, reversed(self.rows)))
@@ -145,6 +142,11 @@ class PlanText:
             f"{length:.2f}" if length else "-",
             "does not pay" if row.speedup == 1 else f"{row.speedup:.2f}x",
         )
+
+
+def row_for(rows: Sequence[ExpectedSpeedup], concurrency: int) -> ExpectedSpeedup:
+    """The first row with at least so many clients, or else the last row."""
+    return next((row for row in rows if row.concurrency >= concurrency), rows[-1])
 
 
 def speed_on_cpu(result: Evaluated) -> str:

@@ -19,7 +19,7 @@ from asyncdflash.data.split import History
 from asyncdflash.data.store import Tokens
 from asyncdflash.data.stream import StreamSplit, live_folder, live_history
 from asyncdflash.errors import InputError
-from asyncdflash.events import Emit, Notice, Received, Skipped
+from asyncdflash.events import Emit, Notice, Received, reason_of
 from asyncdflash.files import remove, write_errors
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import Notifier, task_group
@@ -204,7 +204,7 @@ class LiveLoader:
             if to_train is not sample:
                 tokens, is_cut = self._chat.measure(to_train)
         except InputError as error:
-            return Skipped(cause=str(error), count=1, places=()).reason
+            return reason_of(str(error))
         except (AttributeError, LookupError, TypeError, ValueError):
             return "not made by one of Sample's from_ methods"
         self._cut += is_cut or not sample.finished
