@@ -1,5 +1,7 @@
 """Train a DFlash drafter for a language model, in one process."""
 
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import (
     Acceptance,
@@ -36,8 +38,6 @@ from asyncdflash.run.coordinator import (
     export,
     generate,
 )
-from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings
 
 __all__ = [
     "Acceptance",

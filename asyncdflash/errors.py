@@ -3,23 +3,66 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, StrEnum
 
 
 class InputError(ValueError):
-    """A setting, a file or a model cannot be used. The message names which, and why."""
+    """A setting, a file or a model cannot be used. The message names which, and why.
+
+    Code that reacts to an error reads its attributes, and never its message.
+
+    Attributes:
+        problem: What is wrong and what to do about it, for a person to read.
+        setting: The dotted name of the setting at fault. The message opens with it.
+        cause: The kind of fault, as a member of an enum in the module that raised it.
+    """
+
+    def __init__(
+        self, problem: str, *, setting: str | None = None, cause: Enum | None = None
+    ) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.setting = setting
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.setting}: {self.problem}" if self.setting else self.problem
+
+
+class UnusableRecord(InputError):
+    """One record or live sample cannot be trained on. It is skipped, and counted by its `cause`.
+
+    The value of `cause` is shown in reports, so it quotes nothing. Only `details` may quote the
+    record.
+    """
+
+    cause: StrEnum
+
+    def __init__(self, cause: StrEnum, details: str = "") -> None:
+        super().__init__(f"{cause}: {details}" if details else str(cause), cause=cause)
+        self.details = details
 
 
 class RunError(RuntimeError):
-    """A run that had started cannot go on."""
+    """A run that had started cannot go on. `cause` is the kind of fault, as in `InputError`."""
+
+    def __init__(self, message: str, *, cause: Enum | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class ServersLost(RunError):
+    """No server of `target.server` answers any more."""
 
 
 @contextmanager
 def naming(setting: str, instead_of: str) -> Iterator[None]:
-    """Around code that reads one setting's value, and is given another's."""
+    """Blame `setting` for the errors that the enclosed code blames on the setting `instead_of`."""
     try:
         yield
     except InputError as error:
-        error.args = (str(error).replace(instead_of, setting),)
+        if error.setting == instead_of:
+            error.setting = setting
         raise
 
 

@@ -23,7 +23,7 @@ def no_plots(request):
     """They would take most of a tiny job's time."""
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("plots"):
-            patch.setattr("asyncdflash.run.report._picture", lambda draw: "")
+            patch.setattr("asyncdflash.report.page._picture", lambda draw: "")
         yield
 
 

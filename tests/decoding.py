@@ -3,15 +3,15 @@
 import torch
 
 from asyncdflash.drafter.draft import Draft
-from asyncdflash.eval.speculative import SpeculativeEngine
-from asyncdflash.target import kv_cache
-from asyncdflash.target.engine import Engine
-from asyncdflash.target.kv_cache import Demand
-from asyncdflash.target.padded import PaddedEngine
+from asyncdflash.engine import kv_cache
+from asyncdflash.engine.engine import Engine
+from asyncdflash.engine.kv_cache import Demand
+from asyncdflash.engine.padded import PaddedEngine
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.target.pool import Loaded
 from asyncdflash.target.probe import probe
-from asyncdflash.target.sampler import Sampling
-from asyncdflash.target.scheduler import Request
 
 GREEDY = Sampling()
 
@@ -50,7 +50,7 @@ def smallest_cache(monkeypatch):
         pages = shape.length // shape.page_size
         return shape._replace(pages=pages, window_pages=min(pages, shape.window_pages), tokens=32)
 
-    monkeypatch.setattr("asyncdflash.target.engine.fit_engine", fit)
+    monkeypatch.setattr("asyncdflash.engine.engine.fit_engine", fit)
 
 
 def certain(tokens):

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from asyncdflash.data.packing import make_row
+from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.probe import probe
-from asyncdflash.target.taps import TapModel
 from asyncdflash.train.blocks import lay_out_blocks
 
 

@@ -10,11 +10,11 @@ from transformers import GenerationConfig
 
 from asyncdflash import Coordinator, Evaluated, Notice, Planned, Stepped, doctor
 from asyncdflash.drafter.variants import VARIANTS
+from asyncdflash.engine.engine import Engine
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.scheduler import Request
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.streams import SideStream, StreamEvent
-from asyncdflash.target.engine import Engine
-from asyncdflash.target.sampler import Sampling
-from asyncdflash.target.scheduler import Request
 from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.trainer import Trainer
 from tests import tiny

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import asyncdflash
 from asyncdflash import Evaluated, InputError, Planned, Settings
-from asyncdflash.fingerprint import identity
-from asyncdflash.settings import TrainSettings
+from asyncdflash.config.settings import TrainSettings
+from asyncdflash.target.identity import identity
 from asyncdflash.train.checkpoint import RELEASED_DEFAULTS, binding_settings, latest_checkpoint
 from tests import tiny
 from tests.families import save_family

@@ -11,11 +11,11 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from asyncdflash import Coordinator, Settings, Stepped
-from asyncdflash.data.store import Tokens
+from asyncdflash.config.settings import DrafterSettings, TargetSettings
+from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.settings import DrafterSettings, TargetSettings
 from asyncdflash.target.model import Target
 from asyncdflash.target.spec import TargetSpec
 

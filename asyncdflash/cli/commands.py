@@ -16,10 +16,10 @@ from rich.console import Console
 
 import asyncdflash
 from asyncdflash.cli import bench, flags, log, progress, summary
+from asyncdflash.config.settings import Settings, read_devices
+from asyncdflash.config.sources import SAVED
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Checkpointed, Evaluated, Notice, Planned, Progress
-from asyncdflash.settings import Settings, read_devices
-from asyncdflash.settings_sources import SAVED
 
 # The libraries read these when they are imported. A user's own values win.
 _QUIET = {

@@ -6,9 +6,9 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from asyncdflash.config.settings import Settings
+from asyncdflash.config.sources import SHORT_FOR, closest, leaves
 from asyncdflash.errors import InputError
-from asyncdflash.settings import Settings
-from asyncdflash.settings_sources import SHORT_FOR, closest, leaves
 
 _COMMANDS = {
     "run": "Check the data, regenerate, train, export and evaluate. Run again, it resumes.",

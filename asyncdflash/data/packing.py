@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncdflash.data.store import SampleStore, Tokens
+from asyncdflash.data.store.tokens import SampleStore, Tokens
 
 Integers = NDArray[np.int64]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from asyncdflash.config.settings import DrafterSettings
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import read_config
 from asyncdflash.drafter.variants import DEFAULT_VARIANT, VARIANTS, variant_of, with_variant
 from asyncdflash.errors import InputError
-from asyncdflash.settings import DrafterSettings
 from asyncdflash.target.spec import TargetSpec
 
 # More taps give a better drafter. Their joined width is bounded, for the memory that it takes.
@@ -53,20 +53,23 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
     heads, kv_heads, head_dim = _heads(target)
     if settings.kv_heads and heads % settings.kv_heads:
         raise InputError(
-            f"drafter.kv_heads: {settings.kv_heads} should divide the drafter's {heads} query heads"
+            f"{settings.kv_heads} should divide the drafter's {heads} query heads",
+            setting="drafter.kv_heads",
         )
     block_size = settings.block_size or 16
     mask = _mask_token(target) if settings.mask_token_id is None else settings.mask_token_id
     if mask >= target.vocab_size or mask in (*target.end_ids, target.tokenizer.pad_token_id):
         raise InputError(
-            f"drafter.mask_token_id: {mask} must be under {target.vocab_size}, "
-            "and neither an end token nor the padding token"
+            f"{mask} must be under {target.vocab_size}, "
+            "and neither an end token nor the padding token",
+            setting="drafter.mask_token_id",
         )
     taps = tuple(settings.taps or _even_taps(target.depth, width))
     if taps[-1] >= target.depth - 1:
         raise InputError(
-            f"drafter.taps: {taps[-1]} is too deep; the target has {target.depth} layers, counted "
-            "from 0, and its last cannot be tapped"
+            f"{taps[-1]} is too deep; the target has {target.depth} layers, counted "
+            "from 0, and its last cannot be tapped",
+            setting="drafter.taps",
         )
     variant = settings.variant or DEFAULT_VARIANT
     config = DrafterConfig(
@@ -123,17 +126,21 @@ def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettin
     }
     for name, (has, needs) in needed.items():
         if has != needs:
-            raise InputError(f"drafter.model: its {name} is {has}, and the target's is {needs}")
+            raise InputError(
+                f"its {name} is {has}, and the target's is {needs}", setting="drafter.model"
+            )
     if config.taps[-1] >= target.depth - 1:
         raise InputError(
-            f"drafter.model: it taps layer {config.taps[-1]}; the target has {target.depth} "
-            "layers, counted from 0, and its last cannot be tapped"
+            f"it taps layer {config.taps[-1]}; the target has {target.depth} "
+            "layers, counted from 0, and its last cannot be tapped",
+            setting="drafter.model",
         )
     own = variant_of(config)
     # A variant can grow into one that extends it.
     if settings.variant and not issubclass(VARIANTS[settings.variant], own):
         raise InputError(
-            f"drafter.variant: {settings.variant} contradicts drafter.model, which is a {own.name}"
+            f"{settings.variant} contradicts drafter.model, which is a {own.name}",
+            setting="drafter.variant",
         )
     for name in _SHAPE_SETTINGS:
         has, asked = getattr(config, name), getattr(settings, name)
@@ -196,5 +203,6 @@ def _mask_token(target: TargetSpec) -> int:
         if index is not None and index < target.vocab_size and index not in busy:
             return int(index)
     raise InputError(
-        "drafter.mask_token_id: the target has no idle token; set this to one that never occurs"
+        "the target has no idle token; set this to one that never occurs",
+        setting="drafter.mask_token_id",
     )

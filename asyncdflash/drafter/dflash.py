@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
+from asyncdflash.config.settings import Drafting
 from asyncdflash.drafter.config import DrafterConfig, StoredKeys
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, whole_vocabulary
 from asyncdflash.drafter.head import FrozenHead
@@ -15,7 +16,6 @@ from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.ops.attention import LayerMask, Mask
 from asyncdflash.ops.logits import TiledLogits, cap
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
-from asyncdflash.settings import Drafting
 
 
 class TargetLogits(NamedTuple):

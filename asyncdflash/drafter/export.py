@@ -12,7 +12,7 @@ from torch import Tensor
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.formats import draft_vocabulary, fold_keys, own_tensors
 from asyncdflash.drafter.variants import make_drafter, parse_config
-from asyncdflash.files import writing
+from asyncdflash.storage.files import writing
 from asyncdflash.target.hub import find_file, loading, read_json
 
 

@@ -30,7 +30,9 @@ def with_variant(config: DrafterConfig, name: str) -> DrafterConfig:
     try:
         return _as(variant, config, StoredKeys.of(replace(config, options=options).to_json()))
     except InputError as error:
-        raise InputError(f"drafter.variant: {name} does not suit this drafter: {error}") from None
+        raise InputError(
+            f"{name} does not suit this drafter: {error}", setting="drafter.variant"
+        ) from None
 
 
 def parse_config(stored: dict[str, Any]) -> DrafterConfig:

@@ -7,24 +7,24 @@ from pathlib import Path
 from statistics import fmean
 from typing import ClassVar, NamedTuple, Protocol
 
-from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.split import History
+from asyncdflash.config.settings import DrafterSettings, Drafting, EvalSettings, GraphMode
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.split.held_out import History
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import check_fit
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter, variant_of
+from asyncdflash.engine.kv_cache import Demand
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.errors import InputError, naming
 from asyncdflash.eval import statistics
 from asyncdflash.eval.measure import Decoded, Measurement, longest_reply
-from asyncdflash.eval.speculative import SpeculativeEngine
 from asyncdflash.events import Comparison, Emit, Evaluated, Progress
 from asyncdflash.runtime.devices import describe, release_memory
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.serve.plan import Plan
-from asyncdflash.settings import DrafterSettings, Drafting, EvalSettings, GraphMode
-from asyncdflash.target.kv_cache import Demand
 from asyncdflash.target.pool import TargetPool
-from asyncdflash.target.sampler import Sampling
 
 
 class Rival(NamedTuple):
@@ -189,7 +189,8 @@ class Evaluator:
         """As in the runtimes, the drafter sees the smaller block, and not a part of its own."""
         if (size := self.settings.block_size or config.block_size) > config.block_size:
             raise InputError(
-                f"eval.block_size: {size} is more than a drafter's own block, {config.block_size}"
+                f"{size} is more than a drafter's own block, {config.block_size}",
+                setting="eval.block_size",
             )
         return replace(config, block_size=size)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from statistics import median
 
-from asyncdflash.eval.speculative import SpeculativeEngine
-from asyncdflash.target.scheduler import Request
+from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.speculative import SpeculativeEngine
 
 _TIMED_PROMPTS = 4
 _TIMED_PASSES = {"cuda": 9, "cpu": 2}

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Acceptance, PromptResult
 

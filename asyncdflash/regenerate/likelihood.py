@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncdflash.data.store import SampleStore, Tokens
+from asyncdflash.data.store.tokens import SampleStore, Tokens
 
 _TOKENS = 256
 # In nats a token, over so many samples. Sampling at a temperature of 1 stays well under it.

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.store import Tokens
+from asyncdflash.config.settings import GraphMode
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.engine.engine import Engine
+from asyncdflash.engine.kv_cache import Demand, NoRoom
+from asyncdflash.engine.padded import PaddedEngine
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.scheduler import Request
 from asyncdflash.events import Notice
 from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.settings import GraphMode
-from asyncdflash.target.engine import Engine
-from asyncdflash.target.kv_cache import Demand, NoRoom
-from asyncdflash.target.padded import PaddedEngine
 from asyncdflash.target.pool import Loaded, TargetPool
-from asyncdflash.target.sampler import Sampling
-from asyncdflash.target.scheduler import Request
 
 # In one job of an executor. A count and not a time, so that a run's batches can be repeated.
 _STEPS = {"cuda": 16, "cpu": 2}

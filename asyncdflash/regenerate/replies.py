@@ -12,23 +12,30 @@ from typing import Any, TypeVar
 import anyio
 import numpy as np
 
-from asyncdflash.data.corpus import Corpus, prompt_journal
-from asyncdflash.data.dialogue import Dialogue
-from asyncdflash.data.history import earlier_replies
-from asyncdflash.data.journal import Journal, provenance
-from asyncdflash.data.limits import BY_REPLY, BY_SAMPLE, MOST_CUT, Limits, long_limits, short_limits
-from asyncdflash.data.store import short_hash
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.dialogue import Dialogue
+from asyncdflash.data.chat.limits import (
+    BY_REPLY,
+    BY_SAMPLE,
+    MOST_CUT,
+    Limits,
+    long_limits,
+    short_limits,
+)
+from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.store.corpus import Corpus, prompt_journal
+from asyncdflash.data.store.history import earlier_replies
+from asyncdflash.data.store.journal import Journal, provenance
+from asyncdflash.data.store.tokens import short_hash
+from asyncdflash.engine.scheduler import Request
 from asyncdflash.errors import RunError
 from asyncdflash.events import Emit, Generated, Notice, Progress
-from asyncdflash.files import writing
 from asyncdflash.regenerate.local import LocalWriters, Writer
-from asyncdflash.regenerate.server import RequestFailed, Server, connect
+from asyncdflash.remote.generate_server import RequestFailed, Server, connect
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
-from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings
-from asyncdflash.target.scheduler import Request
+from asyncdflash.storage.files import writing
 
 T = TypeVar("T")
 

@@ -5,23 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from asyncdflash.data.history import drafter_history
-from asyncdflash.data.split import History
-from asyncdflash.drafter.variants import parse_config
-from asyncdflash.errors import InputError, RunError
-from asyncdflash.eval.live_server import open_session
-from asyncdflash.eval.load import Measured
-from asyncdflash.eval.model_list import Wanted
-from asyncdflash.events import Benched, Candidate, Emit, Notice
-from asyncdflash.run import bench_verdict as verdicts
-from asyncdflash.run.bench_report import Figures, Report, add_to_report, find_report
-from asyncdflash.run.bench_servers import BASELINE, DRAFTER, Experiment
-from asyncdflash.run.folder import locked
-from asyncdflash.run.job import open_job
-from asyncdflash.run.machine import for_reading
-from asyncdflash.run.served import printed_plan, served_with
-from asyncdflash.runtime.executor import start_executor
-from asyncdflash.serve.candidates import (
+from asyncdflash.benchmark import verdict as verdicts
+from asyncdflash.benchmark.candidates import (
     NO_DRAFTER,
     PRINTED,
     RUNTIME_OF,
@@ -29,10 +14,25 @@ from asyncdflash.serve.candidates import (
     fixed_draft_tokens,
     launches,
 )
-from asyncdflash.settings import BenchSettings, Settings
-from asyncdflash.settings_sources import SAVED
+from asyncdflash.benchmark.client import open_session
+from asyncdflash.benchmark.load import Measured
+from asyncdflash.benchmark.model_list import Wanted
+from asyncdflash.benchmark.report import Figures, Report, add_to_report, find_report
+from asyncdflash.benchmark.servers import BASELINE, DRAFTER, Experiment
+from asyncdflash.config.settings import BenchSettings, Settings
+from asyncdflash.config.sources import SAVED
+from asyncdflash.data.split.held_out import History
+from asyncdflash.data.store.history import drafter_history
+from asyncdflash.drafter.variants import parse_config
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.events import Benched, Candidate, Emit, Notice
+from asyncdflash.planning.hardware import for_reading
+from asyncdflash.planning.serving import printed_plan, served_with
+from asyncdflash.run.folder import locked
+from asyncdflash.run.job import open_job
+from asyncdflash.runtime.executor import start_executor
 from asyncdflash.target.hub import loading, read_json
-from asyncdflash.target.sampler import Sampling
 
 
 async def bench(settings: Settings, emit: Emit) -> Benched:
@@ -89,8 +89,9 @@ def _check(given: BenchSettings) -> None:
         )
     if not (given.launch or given.server):
         raise InputError(
-            "bench.server: give its base URL, such as http://localhost:8000/v1, or have "
-            "bench.launch start vllm, sglang or llama.cpp"
+            "give its base URL, such as http://localhost:8000/v1, or have "
+            "bench.launch start vllm, sglang or llama.cpp",
+            setting="bench.server",
         )
 
 
@@ -140,12 +141,12 @@ def _plan_launches(
     try:
         more_flags = shlex.split(given.launch_args)
     except ValueError as error:
-        raise InputError(f"bench.launch_args: {error}") from None
+        raise InputError(f"{error}", setting="bench.launch_args") from None
     with loading("drafter.model", drafter):
         stored = read_json(drafter, "config.json")
         most = parse_config(stored).block_size - 1
     if any(count > most for count in given.draft_tokens):
-        raise InputError(f"bench.draft_tokens: {drafter} drafts at most {most} tokens")
+        raise InputError(f"{drafter} drafts at most {most} tokens", setting="bench.draft_tokens")
     runtime = RUNTIME_OF[given.launch]
     rows = figures.by_concurrency if figures else []
     block_size = figures.block_size if figures else most + 1

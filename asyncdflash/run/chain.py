@@ -9,13 +9,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from asyncdflash.config.sources import SAVED, read_saved
 from asyncdflash.errors import InputError
 from asyncdflash.eval.evaluator import Rival
-from asyncdflash.files import write_text
 from asyncdflash.run.drafter_folder import DrafterFolder
-from asyncdflash.run.folder import MetricsFile, read_report, reported_step
-from asyncdflash.run.own_files import OwnFiles
-from asyncdflash.settings_sources import SAVED, read_saved
+from asyncdflash.storage.files import write_text
+from asyncdflash.storage.metrics import MetricsFile
+from asyncdflash.storage.own_files import OwnFiles
+from asyncdflash.storage.reports import read_report, reported_step
 
 
 @dataclass(frozen=True)

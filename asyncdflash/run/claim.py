@@ -8,13 +8,15 @@ from pathlib import Path
 
 import tomli_w
 
-from asyncdflash.data.stream import live_folder
+from asyncdflash.config.settings import Settings
+from asyncdflash.config.sources import SAVED, STARTED_IN
+from asyncdflash.data.split.live import live_folder
 from asyncdflash.errors import InputError
-from asyncdflash.run.folder import HELD_OUT, METRICS, REPORTS, has_report
+from asyncdflash.run.folder import HELD_OUT
 from asyncdflash.run.origin import holds_foreign_origin
-from asyncdflash.run.own_files import OwnFiles
-from asyncdflash.settings import Settings
-from asyncdflash.settings_sources import SAVED, STARTED_IN
+from asyncdflash.storage.metrics import METRICS
+from asyncdflash.storage.own_files import OwnFiles
+from asyncdflash.storage.reports import REPORTS, has_report
 
 # A dump's line is no longer than this, at some ten bytes a token.
 _LONGEST_DUMPED_LINE = 2**24
@@ -45,8 +47,8 @@ def check_run_output(settings: Settings, trains: bool) -> None:
     output = settings.output
     if settings.continue_from and settings.continue_from.resolve() == output.resolve():
         raise InputError(
-            f"output: {settings.continue_from} is the run to continue; give this one a folder of "
-            "its own"
+            f"{settings.continue_from} is the run to continue; give this one a folder of its own",
+            setting="output",
         )
     if is_run(output):
         return
@@ -70,8 +72,9 @@ def check_live_output(output: Path) -> None:
     own = {"history.npz", ".history.npz.partial", "trained.bin", "held-out.bin"}
     if not (folder.is_dir() and {path.name for path in folder.iterdir()} <= own):
         raise InputError(
-            f"output: a live run would replace {folder}, which holds other files; move them, or "
-            "choose another output"
+            f"a live run would replace {folder}, which holds other files; move them, or "
+            "choose another output",
+            setting="output",
         )
 
 
@@ -80,8 +83,9 @@ def check_no_drafter(output: Path) -> None:
     for folder in (output / "drafter", output / "drafters"):
         if os.path.lexists(folder):
             raise InputError(
-                f"output: {folder} is there already, with no checkpoint to go on from, and a new "
-                "run would replace it; move it, or choose another output"
+                f"{folder} is there already, with no checkpoint to go on from, and a new "
+                "run would replace it; move it, or choose another output",
+                setting="output",
             )
 
 
@@ -123,6 +127,7 @@ def _refuse(folder: Path, names: list[str], who: str) -> None:
     found = [name for name in names if os.path.lexists(folder / name)]
     if found:
         raise InputError(
-            f"output: {folder} {who} would replace its {', '.join(found)}; choose another output, "
-            f"such as {folder / 'run'}"
+            f"{folder} {who} would replace its {', '.join(found)}; choose another output, "
+            f"such as {folder / 'run'}",
+            setting="output",
         )

@@ -8,27 +8,28 @@ from operator import or_
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
-from asyncdflash.data.chat import Chat
-from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.history import drafter_history
-from asyncdflash.data.listing import list_files
+from asyncdflash.config.settings import Settings
+from asyncdflash.config.sources import SAVED
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.io.listing import list_files
+from asyncdflash.data.store.history import drafter_history
 from asyncdflash.drafter.defaults import check_fit
 from asyncdflash.drafter.export import read_config
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
+from asyncdflash.planning.cost import describe_job
+from asyncdflash.planning.hardware import for_reading, planned_machine
+from asyncdflash.report.trackers import check_trackers
 from asyncdflash.run.claim import check_dump, check_report_output, check_run_output
-from asyncdflash.run.cost import describe_job
-from asyncdflash.run.folder import explain_write_errors, locked, make_folder, protect_report
+from asyncdflash.run.folder import explain_write_errors, locked, make_folder
 from asyncdflash.run.job import Job, open_job, require_drafts
-from asyncdflash.run.machine import for_reading, planned_machine
 from asyncdflash.run.origin import origin_is_gone
 from asyncdflash.run.pin import Pins
 from asyncdflash.run.results import conclude
 from asyncdflash.run.stages import Run
-from asyncdflash.run.trackers import check_trackers
-from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings
-from asyncdflash.settings_sources import SAVED
+from asyncdflash.storage.reports import protect_report
 from asyncdflash.target.modes import ON_SERVER, describe_mode
 from asyncdflash.target.probe import foresee
 from asyncdflash.train.control import Control
@@ -100,7 +101,9 @@ async def generate(settings: Settings, emit: Emit) -> Generated:
 
 async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
     if (name := settings.drafter.model) is None:
-        raise InputError("drafter.model: name the drafter to measure, as a folder or a Hub id")
+        raise InputError(
+            "name the drafter to measure, as a folder or a Hub id", setting="drafter.model"
+        )
     with explain_write_errors(Path(gettempdir())):
         async with open_job(settings, emit, trains=False, shared=False) as job:
             return await _evaluate(job, name)

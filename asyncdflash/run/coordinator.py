@@ -10,6 +10,8 @@ from typing import Self
 
 import anyio
 
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.formats.sample import Sample
 from asyncdflash.events import (
     Benched,
     Checked,
@@ -21,8 +23,6 @@ from asyncdflash.events import (
     Generated,
 )
 from asyncdflash.runtime.tasks import Notifier
-from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings
 from asyncdflash.train.control import Control
 
 # Events that wait for a slow reader. Beyond these the oldest are dropped.

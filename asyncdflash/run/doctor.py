@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 import torch
 
+from asyncdflash.config.settings import GraphMode
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Finding, Progress
 from asyncdflash.ops.recurrence import has_chunked_kernels
+from asyncdflash.planning.placement import drafter_count
 from asyncdflash.run.job import alone
-from asyncdflash.run.placement import drafter_count
 from asyncdflash.run.trials import Layout, Link, time_all_reduce, train
 from asyncdflash.runtime.devices import (
     check_processes,
@@ -25,7 +26,6 @@ from asyncdflash.runtime.distributed import DistributedWorld, World, join_world
 from asyncdflash.runtime.executor import Executor, ExecutorStack, start_executor
 from asyncdflash.runtime.torch_private import has_graph_state
 from asyncdflash.runtime.watchdog import Watchdog
-from asyncdflash.settings import GraphMode
 from asyncdflash.target.modes import MISSING_KERNELS
 
 _MODES: dict[str, tuple[GraphMode, ...]] = {

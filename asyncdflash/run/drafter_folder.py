@@ -14,9 +14,9 @@ from torch import Tensor
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import config_text, export_drafter, read_config, save_weights
 from asyncdflash.errors import InputError
-from asyncdflash.files import remove, write_errors, writing
 from asyncdflash.run.merge import merge
-from asyncdflash.run.own_files import OwnFiles
+from asyncdflash.storage.files import remove, write_errors, writing
+from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.train.checkpoint import Checkpoint
 
 WEIGHTS = "model.safetensors"

@@ -4,16 +4,17 @@ from collections.abc import Callable
 
 import torch
 
+from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Exported, Notice
-from asyncdflash.run.card import model_card
+from asyncdflash.report.model_card import model_card
 from asyncdflash.run.drafter_folder import WEIGHTS, DrafterFolder
-from asyncdflash.run.folder import explain_write_errors, locked, read_report, reported_step
+from asyncdflash.run.folder import explain_write_errors, locked
 from asyncdflash.run.origin import is_best
-from asyncdflash.run.own_files import OwnFiles
 from asyncdflash.runtime.devices import choose_dtype, visible_devices
 from asyncdflash.runtime.executor import start_executor
-from asyncdflash.settings import Settings
+from asyncdflash.storage.own_files import OwnFiles
+from asyncdflash.storage.reports import read_report, reported_step
 from asyncdflash.train.checkpoint import Checkpoint, last_saved_step, latest_checkpoint
 
 
@@ -34,7 +35,7 @@ def _export(settings: Settings, warn: Callable[[str], None]) -> Exported:
     output = settings.output
     last = latest_checkpoint(output, warn)
     if not last:
-        raise InputError(f"output: {output} has no checkpoint: it has not trained yet")
+        raise InputError(f"{output} has no checkpoint: it has not trained yet", setting="output")
     drafter = DrafterFolder(OwnFiles(output, warn), output / "drafter")
     _check_not_newer(drafter, last)
     try:
@@ -62,6 +63,7 @@ def _check_not_newer(drafter: DrafterFolder, last: Checkpoint) -> None:
     step = drafter.step or max(reported_step(output) or 0, last_saved_step(output))
     if step > last.step and (drafter.folder / WEIGHTS).exists() and not drafter.holds(last):
         raise InputError(
-            f"output: {drafter.folder} is newer than the last whole checkpoint, which is of step "
-            f"{last.step:,}, and is left as it is; to export that step, move the folder away"
+            f"{drafter.folder} is newer than the last whole checkpoint, which is of step "
+            f"{last.step:,}, and is left as it is; to export that step, move the folder away",
+            setting="output",
         )

@@ -9,17 +9,17 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from asyncdflash.data.chat import Vocabulary
-from asyncdflash.data.corpus import Corpus, eval_prompts, prepare
-from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.history import drafter_history
-from asyncdflash.data.split import History
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.encoder import Vocabulary
+from asyncdflash.data.split.held_out import History
+from asyncdflash.data.store.corpus import Corpus, eval_prompts, prepare
+from asyncdflash.data.store.history import drafter_history
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import read_weights
 from asyncdflash.errors import InputError, RunError, naming
 from asyncdflash.eval.evaluator import Evaluator, Rival
 from asyncdflash.eval.measure import Decoded
-from asyncdflash.eval.replay import ReplayEvaluator
 from asyncdflash.events import (
     Checked,
     Checkpointed,
@@ -31,28 +31,28 @@ from asyncdflash.events import (
     Progress,
     Received,
 )
+from asyncdflash.planning.cost import describe_job
+from asyncdflash.planning.hardware import serving_card, this_machine
+from asyncdflash.planning.memory import plan_memory
+from asyncdflash.planning.placement import check_devices, place, server_gpus
+from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.regenerate.local import LocalWriters
-from asyncdflash.regenerate.remote import RemoteWriters
 from asyncdflash.regenerate.replies import regenerate
-from asyncdflash.run.cost import describe_job
-from asyncdflash.run.folder import MetricsFile
-from asyncdflash.run.machine import serving_card, this_machine
-from asyncdflash.run.memory import plan_memory
+from asyncdflash.remote.replay import ReplayEvaluator
+from asyncdflash.remote.target import RemoteTarget
+from asyncdflash.remote.writers import RemoteWriters
+from asyncdflash.report.trackers import Trackers
+from asyncdflash.run.backend import LocalSource, RemoteSource, Source
 from asyncdflash.run.origin import FirstWeights
 from asyncdflash.run.pin import Pins
-from asyncdflash.run.placement import check_devices, place, server_gpus
-from asyncdflash.run.source import LocalSource, RemoteSource, Source
-from asyncdflash.run.speed import SpeedPlanner
-from asyncdflash.run.trackers import Trackers
 from asyncdflash.runtime.devices import check_precision, choose_dtype
 from asyncdflash.runtime.distributed import World, join_world
 from asyncdflash.runtime.executor import Executor, ExecutorStack, start_executor
 from asyncdflash.runtime.graphs import check_mode
 from asyncdflash.runtime.timer import StageTimer
 from asyncdflash.runtime.watchdog import Watchdog
-from asyncdflash.settings import Settings
+from asyncdflash.storage.metrics import MetricsFile
 from asyncdflash.target.pool import TargetPool
-from asyncdflash.target.remote import RemoteTarget
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint
 from asyncdflash.train.plan import row_shape
@@ -272,7 +272,7 @@ class Job:
 def require_drafts(evaluated: Evaluated) -> Evaluated:
     if not evaluated.acceptance.passes:
         raise InputError(
-            "eval.path: every reply ended with its first token, so nothing was drafted"
+            "every reply ended with its first token, so nothing was drafted", setting="eval.path"
         )
     return evaluated
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from asyncdflash.data.prepared import read_manifest
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.store.prepared import read_manifest
 from asyncdflash.drafter.defaults import check_fit, drafter_config, with_window
 from asyncdflash.drafter.export import export_drafter, read_config, read_weights
 from asyncdflash.drafter.variants import parse_config, with_variant
 from asyncdflash.errors import InputError, naming
 from asyncdflash.eval.evaluator import Rival
 from asyncdflash.events import Evaluated
-from asyncdflash.files import remove
-from asyncdflash.fingerprint import is_same
+from asyncdflash.report.verdict import is_improved
 from asyncdflash.run.chain import (
     Lineage,
     ancestor_copy,
@@ -26,8 +26,8 @@ from asyncdflash.run.chain import (
     predecessors,
     recorded_length,
 )
-from asyncdflash.run.verdict import is_improved
-from asyncdflash.settings import Settings
+from asyncdflash.storage.files import remove
+from asyncdflash.target.identity import is_same
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint
 from asyncdflash.train.live import LiveLoader
@@ -169,7 +169,9 @@ def _continued(settings: Settings, warn: Callable[[str], None]) -> Checkpoint | 
     if settings.drafter.model:
         raise InputError("continue_from and drafter.model are both set: a run has one origin")
     if not (checkpoint := latest_checkpoint(run, warn)):
-        raise InputError(f"continue_from: {run} has no checkpoint to go on from")
+        raise InputError(f"{run} has no checkpoint to go on from", setting="continue_from")
     if checkpoint.data != LiveLoader.digest and not read_manifest(run / "data" / "ready"):
-        raise InputError(f"continue_from: {run} has lost its data; its own command rebuilds it")
+        raise InputError(
+            f"{run} has lost its data; its own command rebuilds it", setting="continue_from"
+        )
     return checkpoint

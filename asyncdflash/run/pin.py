@@ -5,12 +5,12 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
+from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
-from asyncdflash.files import write_text
-from asyncdflash.fingerprint import is_commit
-from asyncdflash.run.own_files import RECORDS
-from asyncdflash.settings import Settings
+from asyncdflash.storage.files import write_text
+from asyncdflash.storage.own_files import RECORDS
 from asyncdflash.target.hub import find_file, loading
+from asyncdflash.target.identity import is_commit
 
 _COMMITS = "commits.json"
 

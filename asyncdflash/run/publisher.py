@@ -7,21 +7,20 @@ from pathlib import Path
 
 import torch
 
-from asyncdflash.data.dialogue import Prompt
-from asyncdflash.errors import InputError, naming
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.engine.kv_cache import NoRoom
+from asyncdflash.errors import InputError, ServersLost, naming
 from asyncdflash.eval.evaluator import Evaluator, Rival
 from asyncdflash.events import Emit, Evaluated, Exported, Notice, Record
-from asyncdflash.files import write_text
-from asyncdflash.run.card import model_card
+from asyncdflash.report.model_card import model_card
+from asyncdflash.report.verdict import is_improved
 from asyncdflash.run.chain import best_export, recorded_length
 from asyncdflash.run.drafter_folder import DrafterFolder
 from asyncdflash.run.origin import earlier_drafters
-from asyncdflash.run.own_files import OwnFiles
-from asyncdflash.run.verdict import is_improved
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.settings import Settings
-from asyncdflash.target.kv_cache import NoRoom
-from asyncdflash.target.remote import ServersLost
+from asyncdflash.storage.files import write_text
+from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.train.checkpoint import Checkpoint
 from asyncdflash.train.checkpointer import Checkpointer
 

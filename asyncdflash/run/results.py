@@ -4,18 +4,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from asyncdflash.data.chat import Chat
-from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.store import short_hash
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Evaluated
-from asyncdflash.run.folder import write_report
+from asyncdflash.planning.serving import serving
+from asyncdflash.report.left_out import read_left_out, without_quotes
+from asyncdflash.report.page import Example, make_example, opening, render_page
+from asyncdflash.report.verdict import better_drafter, next_step, verdict
 from asyncdflash.run.job import Job
-from asyncdflash.run.left_out import read_left_out, without_quotes
 from asyncdflash.run.origin import covers_chain
-from asyncdflash.run.report import Example, make_example, opening, render_page
-from asyncdflash.run.served import serving
-from asyncdflash.run.verdict import better_drafter, next_step, verdict
+from asyncdflash.storage.reports import write_report
 
 # Replies that the page shows in full, under report.examples.
 _EXAMPLES = 3

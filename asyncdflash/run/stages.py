@@ -8,12 +8,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from asyncdflash.data.chat import Chat
-from asyncdflash.data.corpus import Corpus
-from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.history import run_history
-from asyncdflash.data.listing import list_files
-from asyncdflash.data.split import held_out_text
+from asyncdflash.config.settings import Settings
+from asyncdflash.config.sources import SAVED, STARTED_IN
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.io.listing import list_files
+from asyncdflash.data.split.held_out import held_out_text
+from asyncdflash.data.store.corpus import Corpus
+from asyncdflash.data.store.history import run_history
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import LONGEST_WINDOW, default_window
 from asyncdflash.drafter.export import read_config, read_weights
@@ -21,30 +24,22 @@ from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError, RunError, naming
 from asyncdflash.eval.evaluator import Rival
 from asyncdflash.events import Evaluated, Exported
-from asyncdflash.files import writing
+from asyncdflash.planning.memory import check_memory
 from asyncdflash.regenerate.likelihood import to_judge
-from asyncdflash.run.card import model_card
+from asyncdflash.report.model_card import model_card
 from asyncdflash.run.claim import check_live_output, check_no_drafter, is_saved_recipe
 from asyncdflash.run.drafter_folder import DrafterFolder
-from asyncdflash.run.folder import (
-    HELD_OUT,
-    protect_report,
-    read_report,
-    reported_step,
-    withdraw_report,
-)
+from asyncdflash.run.folder import HELD_OUT
 from asyncdflash.run.job import Job, require_drafts
-from asyncdflash.run.memory import check_memory
 from asyncdflash.run.origin import is_best, origin_is_gone
-from asyncdflash.run.own_files import OwnFiles
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.results import conclude, conditions, with_serving
 from asyncdflash.run.training import Origin, compiling_ahead, train
 from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.tasks import task_group
-from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings
-from asyncdflash.settings_sources import SAVED, STARTED_IN
+from asyncdflash.storage.files import writing
+from asyncdflash.storage.own_files import OwnFiles
+from asyncdflash.storage.reports import protect_report, read_report, reported_step, withdraw_report
 from asyncdflash.train.checkpoint import Checkpoint, remove_partial_checkpoints
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import StoreLoader
@@ -129,7 +124,9 @@ class Run:
         if self._control.stopping:
             return
         if not checkpoint.step:
-            raise InputError("samples: the stream ended without one that could be trained on")
+            raise InputError(
+                "the stream ended without one that could be trained on", setting="samples"
+            )
         await self._finish_live(checkpoint, await job.data.run(loader.held_out), publisher)
 
     async def _train_on(
@@ -274,7 +271,7 @@ class Run:
         try:
             return await job.data.run(read)
         except InputError as error:
-            cause = str(error).removeprefix("drafter.model: ")
+            cause = error.problem
             job.notice(f"the drafter is exported and measured again: {cause}")
             return None
 
@@ -284,7 +281,9 @@ class Run:
         if checkpoint := await job.resume_point():
             if (checkpoint.data == LiveLoader.digest) != live:
                 kind = "files" if live else "a stream of samples"
-                raise InputError(f"output: {self._output} holds a run on {kind}; choose another")
+                raise InputError(
+                    f"{self._output} holds a run on {kind}; choose another", setting="output"
+                )
             job.timer.seconds |= checkpoint.seconds
             config = await job.data.run(parse_config, checkpoint.drafter)
             await job.data.run(job.check_measurable, config)
@@ -360,17 +359,22 @@ def _check_step(settings: Settings, processes: int) -> None:
 
 def _check_live(settings: Settings, processes: int, samples: object) -> None:
     if processes > 1:
-        raise InputError("samples: a live run has one process, and torchrun has started several")
+        raise InputError(
+            "a live run has one process, and torchrun has started several", setting="samples"
+        )
     if settings.train.minutes:
         raise InputError(
-            "train.minutes: a stream has no pace to go by; set train.steps, or neither"
+            "a stream has no pace to go by; set train.steps, or neither", setting="train.minutes"
         )
     if settings.train.curriculum:
-        raise InputError("train.curriculum: a live run's exports are served, and need whole blocks")
+        raise InputError(
+            "a live run's exports are served, and need whole blocks", setting="train.curriculum"
+        )
     if not isinstance(samples, AsyncIterable):
         raise InputError("samples should be an async iterable, such as an async generator")
     if (settings.train.batch_tokens or math.inf) < settings.data.longest_sample:
         raise InputError(
-            f"train.batch_tokens: a stream's rows have {settings.data.longest_sample} tokens, and "
-            "a step holds whole rows; raise it, or lower data.max_length"
+            f"a stream's rows have {settings.data.longest_sample} tokens, and "
+            "a step holds whole rows; raise it, or lower data.max_length",
+            setting="train.batch_tokens",
         )

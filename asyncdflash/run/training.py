@@ -11,15 +11,15 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
-from asyncdflash.fingerprint import identity
+from asyncdflash.planning.memory import HELPERS_SHARE, fitting, replica_bytes
+from asyncdflash.planning.placement import better_split
 from asyncdflash.run.job import Job
-from asyncdflash.run.memory import HELPERS_SHARE, fitting, replica_bytes
-from asyncdflash.run.placement import better_split
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.runtime.devices import free_bytes
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.runtime.workers import Workers
+from asyncdflash.target.identity import identity
 from asyncdflash.train.budget import Budget, first_pace
 from asyncdflash.train.checkpoint import Checkpoint, binding_settings
 from asyncdflash.train.checkpointer import Checkpointer
@@ -53,7 +53,9 @@ async def train(
     resumed, minutes = origin if isinstance(origin, Checkpoint) else None, settings.train.minutes
     packs = _packs(job, await job.source.packs(), resumed)
     if resumed and resumed.data != loader.digest:
-        raise InputError(f"data.path: the samples are no longer those that {resumed.path} saw")
+        raise InputError(
+            f"the samples are no longer those that {resumed.path} saw", setting="data.path"
+        )
     distillation = await _distillation(job, resumed)
     with job.timer.stage("pack"):
         before = resumed.plan if resumed else None
@@ -196,8 +198,9 @@ def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
         return can_pack and not job.spec.other_layers
     if resumed.plan.packs and not can_pack:
         raise InputError(
-            f"target.server: {resumed.path} has several samples in a row, and here the target "
-            "takes only one; go on with the taps from a server"
+            f"{resumed.path} has several samples in a row, and here the target "
+            "takes only one; go on with the taps from a server",
+            setting="target.server",
         )
     return resumed.plan.packs
 
@@ -209,8 +212,9 @@ async def _distillation(job: Job, resumed: Checkpoint | None) -> Distillation | 
     found = await job.data.run(Distillation.of, job.settings, job.spec)
     if resumed and not found:  # Format 1 has no digest of the generation config.
         raise InputError(
-            f"target.model: its generation config has changed whether it samples, and with that "
-            f"the labels that {resumed.path} learnt from; restore it to resume"
+            f"its generation config has changed whether it samples, and with that "
+            f"the labels that {resumed.path} learnt from; restore it to resume",
+            setting="target.model",
         )
     return found
 

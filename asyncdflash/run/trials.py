@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from asyncdflash.config.settings import GraphMode
 from asyncdflash.data.packing import Row, make_row
-from asyncdflash.data.store import Tokens
+from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.runtime.distributed import Part, World, all_reduce
@@ -19,12 +20,11 @@ from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream, StreamEvent, wait_for_device
 from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.runtime.workers import Workers
-from asyncdflash.settings import GraphMode
 from asyncdflash.train.data_parallel import DataParallel, Shard
+from asyncdflash.train.hidden_states import LocalTaps, TapRunner
 from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
-from asyncdflash.train.taps import LocalTaps, TapRunner
 
 _STEPS = 4
 _CONFIG = DrafterConfig(

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 import torch
 
+from asyncdflash.config.settings import Precision
 from asyncdflash.errors import InputError
 from asyncdflash.runtime.distributed import local_processes, local_share
 from asyncdflash.runtime.torch_private import cpu_has_bf16
-from asyncdflash.settings import Precision
 
 
 def find_devices(setting: str, names: list[str], planned: int = 0) -> list[torch.device]:
@@ -25,7 +25,7 @@ def find_devices(setting: str, names: list[str], planned: int = 0) -> list[torch
         if name not in known:
             check_processes()
             listed = ", ".join(known)
-            raise InputError(f"{setting}: there is no {name} here; the devices are {listed}")
+            raise InputError(f"there is no {name} here; the devices are {listed}", setting=setting)
     return [torch.device(known[name]) for name in names]
 
 
@@ -67,8 +67,9 @@ def check_precision(setting: str, precision: Precision, devices: Iterable[torch.
     for device in devices:
         if precision == "fp8" and not has_fp8(device):
             raise InputError(
-                f"{setting}: fp8 needs a GPU of compute capability 8.9 or more, such as an H100 "
-                f"or an RTX 4090, and {device} is not one; use auto"
+                f"fp8 needs a GPU of compute capability 8.9 or more, such as an H100 "
+                f"or an RTX 4090, and {device} is not one; use auto",
+                setting=setting,
             )
 
 

@@ -120,8 +120,9 @@ class DistributedWorld(World):
         for rank, theirs in enumerate(kinds):
             if theirs != kinds[0]:
                 raise InputError(
-                    "drafter.devices: every process needs drafters of the same number and kind; "
-                    f"rank 0 has {', '.join(kinds[0])}, and rank {rank} has {', '.join(theirs)}"
+                    "every process needs drafters of the same number and kind; "
+                    f"rank 0 has {', '.join(kinds[0])}, and rank {rank} has {', '.join(theirs)}",
+                    setting="drafter.devices",
                 )
 
         def join(device: torch.device, backend: str) -> None:

@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 from torch import Tensor
 
+from asyncdflash.config.settings import GraphMode
 from asyncdflash.errors import InputError
 from asyncdflash.runtime.streams import DeviceTimer, StreamEvent
 from asyncdflash.runtime.torch_private import mark_dynamic, room_to_compile
-from asyncdflash.settings import GraphMode
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -28,7 +28,9 @@ _warming_up = threading.Lock()
 def check_mode(mode: GraphMode, devices: list[torch.device]) -> None:
     """Refuse a mode that none of the run's devices has."""
     if mode in ("manual", "trees") and all(device.type == "cpu" for device in devices):
-        raise InputError(f"runtime.graphs: '{mode}' needs a GPU; on a CPU use auto, off or eager")
+        raise InputError(
+            f"'{mode}' needs a GPU; on a CPU use auto, off or eager", setting="runtime.graphs"
+        )
 
 
 class Graphs:

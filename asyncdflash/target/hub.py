@@ -57,13 +57,13 @@ def loading(setting: str, name: str, trust_remote_code: bool = False) -> Iterato
             yield
         except (OSError, ValueError, ImportError, HfHubHTTPError, HFValidationError) as error:
             cause = _GATED if _is_gated(error) else str(error).strip().partition("\n")[0]
-            raise InputError(f"{setting}: cannot load {name}: {cause}") from error
+            raise InputError(f"cannot load {name}: {cause}", setting=setting) from error
         except StrictDataclassError as error:
             cause = f"in its config.json: {error.__cause__ or error}"
-            raise InputError(f"{setting}: cannot load {name}: {cause}") from error
+            raise InputError(f"cannot load {name}: {cause}", setting=setting) from error
         except SafetensorError as error:
             cause = f"a file of its weights is damaged ({error})"
-            raise InputError(f"{setting}: cannot load {name}: {cause}") from error
+            raise InputError(f"cannot load {name}: {cause}", setting=setting) from error
         finally:
             set_tqdm_hook(hook)
             tqdm.monitor_interval = interval

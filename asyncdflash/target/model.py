@@ -13,11 +13,11 @@ from transformers import DynamicCache
 
 from asyncdflash.errors import InputError
 from asyncdflash.ops.attention import changing_shapes
-from asyncdflash.ops.quantised import QuantisedWeight
+from asyncdflash.ops.quantised_weight import QuantisedWeight
 from asyncdflash.target.adapter import apply_adapter
 from asyncdflash.target.device_map import bridge, device_map
-from asyncdflash.target.formats import UnknownLayout, has_fp8_inputs
-from asyncdflash.target.quantizer import METHOD
+from asyncdflash.target.quant.formats import UnknownLayout, has_fp8_inputs
+from asyncdflash.target.quant.hf_quantizer import METHOD
 from asyncdflash.target.spec import TargetSpec, layers_of
 
 
@@ -42,7 +42,7 @@ class Target:
                 model, outcome = self._load(devices)
         if missing := sorted(outcome["missing_keys"]):
             raise InputError(
-                f"target.model: {name} lacks {len(missing)} tensors, such as {missing[0]}"
+                f"{name} lacks {len(missing)} tensors, such as {missing[0]}", setting="target.model"
             )
         remove_hook_from_module(model, recurse=True)  # `bridge` does their work.
         if spec.settings.adapter:
@@ -55,7 +55,8 @@ class Target:
         shared = (self.embedding, self.head)
         if not all(x.dtype.is_floating_point and x.itemsize > 1 for x in shared):
             raise InputError(
-                f"target.model: {name} has a quantised embedding or head, and a drafter shares both"
+                f"{name} has a quantised embedding or head, and a drafter shares both",
+                setting="target.model",
             )
         # Transformers renamed this argument between 5.17 and 5.27.
         arguments = inspect.signature(model.forward).parameters

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from asyncdflash.config.settings import GraphMode
 from asyncdflash.ops.recurrence import has_chunked_kernels
 from asyncdflash.runtime.graphs import Graphs
-from asyncdflash.settings import GraphMode
 from asyncdflash.target.model import Target
 from asyncdflash.target.probe import Capabilities
 

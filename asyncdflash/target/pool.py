@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+from asyncdflash.config.settings import GraphMode
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Notice
 from asyncdflash.runtime.devices import free_bytes, release_memory
 from asyncdflash.runtime.executor import Executor, ExecutorStack
 from asyncdflash.runtime.timer import StageTimer
 from asyncdflash.runtime.workers import Workers
-from asyncdflash.settings import GraphMode
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import describe_mode
 from asyncdflash.target.probe import Capabilities, agree, probe
@@ -101,7 +101,8 @@ class TargetPool:
             self._first_states = own
         elif own is not None and not agree(own, first):
             raise InputError(
-                f"target.devices: the copy of the target on {devices[0]} does not give the states "
-                "that the first gives. If it is in FP8, set TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR=1"
+                f"the copy of the target on {devices[0]} does not give the states "
+                "that the first gives. If it is in FP8, set TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR=1",
+                setting="target.devices",
             )
         return Loaded(target, capabilities)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from asyncdflash.ops.logits import cap
-from asyncdflash.target.attention import PackedAttention
-from asyncdflash.target.decoder import with_our_functions
-from asyncdflash.target.linear_attention import in_plain_pytorch, wrap_linear_attention
 from asyncdflash.target.model import Target, tapping
+from asyncdflash.target.patches.attention import PackedAttention
+from asyncdflash.target.patches.decoder import with_our_functions
+from asyncdflash.target.patches.linear_attention import in_plain_pytorch, wrap_linear_attention
 from asyncdflash.target.spec import TargetSpec, layers_of
 from asyncdflash.target.survey import Shapes, Survey
 

@@ -14,10 +14,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.utils import cached_file
 
 from asyncdflash.ops.logits import cap
-from asyncdflash.target.formats import UnknownLayout, check_scheme
 from asyncdflash.target.hub import WEIGHTS, find_file, loading, read_index
 from asyncdflash.target.model import tapping
-from asyncdflash.target.quantizer import expand_matrices
+from asyncdflash.target.quant.formats import UnknownLayout, check_scheme
+from asyncdflash.target.quant.hf_quantizer import expand_matrices
 from asyncdflash.target.spec import TargetSpec, layers_of
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 import transformers
 
+from asyncdflash.config.settings import TargetSettings
 from asyncdflash.errors import InputError
-from asyncdflash.settings import TargetSettings
 from asyncdflash.target.adapter import read_adapter
-from asyncdflash.target.experts import is_experts
-from asyncdflash.target.formats import UnknownLayout, check_scheme
 from asyncdflash.target.generation import read_generation
 from asyncdflash.target.hub import GGUF, INDEX, has_only_gguf, loading, read_index, read_json
-from asyncdflash.target.quantisation import check_runnable, find_scheme, stored_bytes
+from asyncdflash.target.patches.experts import is_experts
+from asyncdflash.target.quant.formats import UnknownLayout, check_scheme
+from asyncdflash.target.quant.support import check_runnable, find_scheme, stored_bytes
 from asyncdflash.target.remote_code import FORMATS_ON_HUB_KERNELS, reset_implementations
 from asyncdflash.target.tokenizer import load_tokenizer
 
@@ -190,5 +190,6 @@ def layers_of(decoder: torch.nn.Module, depth: int) -> torch.nn.ModuleList:
         if isinstance(child, torch.nn.ModuleList) and len(child) == depth:
             return child
     raise InputError(
-        f"target.model: found no stack of {depth} layers to tap in {type(decoder).__name__}"
+        f"found no stack of {depth} layers to tap in {type(decoder).__name__}",
+        setting="target.model",
     )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.ops.recurrence import Recurrence
-from asyncdflash.target.attention import AttentionCall
+from asyncdflash.target.patches.attention import AttentionCall
 from asyncdflash.target.spec import TargetSpec
 
 

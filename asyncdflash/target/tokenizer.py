@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
-from asyncdflash.settings import TargetSettings
+from asyncdflash.config.settings import TargetSettings
 from asyncdflash.target.hub import find_file, has_file, read_json
 
 _TEKKEN = "tekken.json"

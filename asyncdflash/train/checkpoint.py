@@ -17,15 +17,15 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from asyncdflash.config.settings import Settings
+from asyncdflash.config.sources import leaves
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import save_tensors, shorten_block
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.files import commit, draft_of, remove, sync
-from asyncdflash.fingerprint import PARTS, Identity, changes, identity, is_same
-from asyncdflash.settings import Settings
-from asyncdflash.settings_sources import leaves
-from asyncdflash.train.migrations import FORMAT, migrate
+from asyncdflash.storage.files import commit, draft_of, remove, sync
+from asyncdflash.storage.migrations.checkpoint import FORMAT, migrate
+from asyncdflash.target.identity import PARTS, Identity, changes, identity, is_same
 from asyncdflash.train.plan import Plan
 
 _KEPT = 3

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
+from asyncdflash.config.settings import Settings
 from asyncdflash.data.packing import Row, Rows
-from asyncdflash.data.store import SampleStore
+from asyncdflash.data.store.tokens import SampleStore
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.settings import Settings
 from asyncdflash.train.plan import Plan, long_row, make_plan, row_shape
 
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.dflash import Distribution, TargetLogits
 from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.engine.sampler import Sampling
 from asyncdflash.ops.logits import cap
-from asyncdflash.settings import Settings
-from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.loss import CHUNK_LOGITS
 

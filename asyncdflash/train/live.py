@@ -10,21 +10,21 @@ from dataclasses import dataclass, replace
 import anyio
 import numpy as np
 
-from asyncdflash.data.chat import Chat
-from asyncdflash.data.corpus import read_eval
-from asyncdflash.data.dialogue import Prompt
-from asyncdflash.data.history import starting_history, unrecorded_history
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.packing import Row, make_row
-from asyncdflash.data.split import History
-from asyncdflash.data.store import Tokens
-from asyncdflash.data.stream import StreamSplit, live_folder, live_history
+from asyncdflash.data.split.held_out import History
+from asyncdflash.data.split.live import StreamSplit, live_folder, live_history
+from asyncdflash.data.store.corpus import read_eval
+from asyncdflash.data.store.history import starting_history, unrecorded_history
+from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Notice, Received, reason_of
-from asyncdflash.files import remove, write_errors
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import Notifier, task_group
-from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings
+from asyncdflash.storage.files import remove, write_errors
 from asyncdflash.train.control import Control
 from asyncdflash.train.plan import Plan, make_plan, row_shape
 

@@ -2,7 +2,7 @@
 
 import math
 
-from asyncdflash.settings import Settings
+from asyncdflash.config.settings import Settings
 
 _WARM_UP = 0.04
 # The lengths, in steps, between which Muon's default rate falls.

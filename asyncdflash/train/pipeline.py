@@ -17,10 +17,10 @@ from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer, Ring
 from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.train.data_parallel import DataParallel
+from asyncdflash.train.hidden_states import TapSource
 from asyncdflash.train.metrics import PendingMetrics
-from asyncdflash.train.passes import empty_rows, split_row
+from asyncdflash.train.micro_batches import empty_rows, split_row
 from asyncdflash.train.plan import Plan
-from asyncdflash.train.taps import TapSource
 from asyncdflash.train.validation import Validation
 
 

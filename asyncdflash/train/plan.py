@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from asyncdflash.data.limits import MOST_CUT
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.limits import MOST_CUT
 from asyncdflash.errors import InputError
-from asyncdflash.settings import Settings
 from asyncdflash.train.loss import Weighting
 from asyncdflash.train.lr_schedule import is_warm, peak_rate, rate_at
 
@@ -151,14 +151,17 @@ def _curriculum(settings: Settings, tuned: bool) -> float:
 
 def check_curriculum(settings: Settings, block_size: int) -> None:
     if settings.train.curriculum and block_size < 4:
-        raise InputError(f"train.curriculum: half of a block of {block_size} would predict nothing")
+        raise InputError(
+            f"half of a block of {block_size} would predict nothing", setting="train.curriculum"
+        )
 
 
 def check_replicas(rows: int, length: int, drafters: int) -> None:
     if rows < drafters:
         raise InputError(
-            f"train.batch_tokens: a step has {rows} rows for {drafters} drafter "
-            f"executors; set it to at least {drafters * length}"
+            f"a step has {rows} rows for {drafters} drafter "
+            f"executors; set it to at least {drafters * length}",
+            setting="train.batch_tokens",
         )
 
 

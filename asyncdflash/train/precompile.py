@@ -24,7 +24,7 @@ from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.train.data_parallel import Shard
 from asyncdflash.train.distillation import Distillation
-from asyncdflash.train.passes import empty_rows, split_row
+from asyncdflash.train.micro_batches import empty_rows, split_row
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import anyio
 
 from asyncdflash.data.packing import Row
+from asyncdflash.errors import ServersLost
 from asyncdflash.events import Busy, Estimated, Record
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.tasks import task_group
-from asyncdflash.target.remote import ServersLost
 from asyncdflash.train.budget import Budget
 from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncdflash.data.packing import Row, fit_rows, make_row
-from asyncdflash.data.store import Tokens
+from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.train.plan import Plan
 
 _ROWS = 4

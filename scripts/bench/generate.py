@@ -28,17 +28,17 @@ from gpu_trace import Trace, bandwidth, matrix_rate
 from random_target import WORDS, WORKLOADS, add_folder_flag, target_folder
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+from asyncdflash.config.settings import TargetSettings
+from asyncdflash.engine.engine import Engine
+from asyncdflash.engine.kv_cache import Demand
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.scheduler import Request
 from asyncdflash.ops.attention import changing_shapes
 from asyncdflash.runtime.devices import describe, free_bytes, release_memory
 from asyncdflash.runtime.executor import start_executor
-from asyncdflash.settings import TargetSettings
-from asyncdflash.target.engine import Engine
-from asyncdflash.target.kv_cache import Demand
 from asyncdflash.target.model import Target
 from asyncdflash.target.pool import Loaded
 from asyncdflash.target.probe import probe
-from asyncdflash.target.sampler import Sampling
-from asyncdflash.target.scheduler import Request
 from asyncdflash.target.spec import TargetSpec, layers_of
 
 QWEN3 = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}

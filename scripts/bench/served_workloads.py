@@ -16,13 +16,13 @@ from random_target import WORKLOADS, model_config, word_tokenizer
 
 import asyncdflash
 from asyncdflash.cli import flags
-from asyncdflash.data.dialogue import Prompt
+from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.export import read_config
+from asyncdflash.planning.hardware import for_reading, serving_card
+from asyncdflash.planning.served_speed import SpeedPlanner
+from asyncdflash.planning.serving import served_with, serving
 from asyncdflash.run.job import open_job
-from asyncdflash.run.machine import for_reading, serving_card
-from asyncdflash.run.served import served_with, serving
-from asyncdflash.run.speed import SpeedPlanner
 from asyncdflash.serve.plan import Plan
 from asyncdflash.serve.runtimes import VLLM
 from asyncdflash.serve.step_time import StepTime

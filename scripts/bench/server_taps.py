@@ -28,10 +28,10 @@ from random_target import WORKLOADS, add_folder_flag, target_folder, write_sampl
 from stand_in_server import serve
 
 from asyncdflash import Coordinator, Settings, Stepped
+from asyncdflash.remote.hidden_states import RemoteTaps
+from asyncdflash.remote.probe import ServerProbe
 from asyncdflash.runtime.devices import describe
-from asyncdflash.target.server_probe import ServerProbe
 from asyncdflash.target.shards import Shards
-from asyncdflash.train.remote_taps import RemoteTaps
 
 GPU = torch.cuda.is_available()
 ROWS, TAPS = 4, 5

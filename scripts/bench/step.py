@@ -29,15 +29,15 @@ from peers import PEERS, WARM_UP, papers_taps, time_peer
 from random_target import WORKLOADS, write_samples, write_target
 
 from asyncdflash import Coordinator, Planned, Progress, Settings, Stepped
+from asyncdflash.config.settings import DrafterSettings, TargetSettings
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.runtime.devices import describe
 from asyncdflash.runtime.streams import DeviceTimer
-from asyncdflash.settings import DrafterSettings, TargetSettings
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.data_parallel import Shard
-from asyncdflash.train.taps import TapRunner
+from asyncdflash.train.hidden_states import TapRunner
 
 # The samples in a step, the anchors in each, and the steps that are timed.
 BATCHES = {"large": (4, 512, 6), "small": (1, 128, 60), "tiny": (2, 16, 6)}

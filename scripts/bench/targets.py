@@ -30,20 +30,20 @@ from generate import GPU, active_weights, beside_limit
 from gpu_trace import Trace, bandwidth, matrix_rate
 from random_target import WORDS, target_folder
 
+from asyncdflash.config.settings import TargetSettings
 from asyncdflash.data.packing import fit_rows, make_row
-from asyncdflash.data.store import Tokens
+from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.ops.attention import changing_shapes
 from asyncdflash.runtime.devices import describe, release_memory
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.streams import wait_for_device
-from asyncdflash.settings import TargetSettings
-from asyncdflash.target.decoder import copy_decoder
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import describe_mode
+from asyncdflash.target.patches.decoder import copy_decoder
 from asyncdflash.target.pool import Loaded
 from asyncdflash.target.probe import probe
 from asyncdflash.target.spec import TargetSpec, layers_of
-from asyncdflash.train.taps import TapRunner
+from asyncdflash.train.hidden_states import TapRunner
 
 SHRINK = 1 if GPU else 32
 MEDIAN, LONGEST = 600 // SHRINK, 3072 // SHRINK

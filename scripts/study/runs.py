@@ -18,21 +18,21 @@ import torch
 import asyncdflash
 from asyncdflash import Coordinator, Settings
 from asyncdflash.cli import flags
-from asyncdflash.data.store import short_hash
+from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
+from asyncdflash.engine.kv_cache import Demand
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.eval.measure import Measurement
-from asyncdflash.eval.speculative import SpeculativeEngine
 from asyncdflash.eval.statistics import reply_totals
-from asyncdflash.files import write_text
-from asyncdflash.run.folder import MetricsFile
 from asyncdflash.runtime.devices import describe, release_memory, visible_devices
 from asyncdflash.runtime.executor import start_executor
-from asyncdflash.target.kv_cache import Demand
+from asyncdflash.storage.files import write_text
+from asyncdflash.storage.metrics import MetricsFile
 from asyncdflash.target.model import Target
 from asyncdflash.target.pool import Loaded
 from asyncdflash.target.probe import probe
-from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.spec import TargetSpec
 
 Result = dict[str, Any]

@@ -30,8 +30,8 @@ from transformers import AutoModelForCausalLM
 
 import asyncdflash
 from asyncdflash.cli import flags
-from asyncdflash.data.chat import Vocabulary
-from asyncdflash.data.corpus import eval_prompts
+from asyncdflash.data.chat.encoder import Vocabulary
+from asyncdflash.data.store.corpus import eval_prompts
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import read_config
 from asyncdflash.serve.commands import command_lines

@@ -16,8 +16,8 @@ import pytest
 
 import asyncdflash
 from asyncdflash import InputError, RunError, Settings
+from asyncdflash.benchmark import guard
 from asyncdflash.cli import main
-from asyncdflash.serve import guard
 from tests import mock_server
 from tests.mock_server import is_alive
 
@@ -141,7 +141,7 @@ async def test_cancelling_stops_every_process(starts, run, monkeypatch):
 
 HOST = """
 import anyio, pathlib, sys
-from asyncdflash.serve.launch import launched
+from asyncdflash.benchmark.launch import launched
 
 async def main():
     async with launched("it", ["vllm", "serve", "x"], None, pathlib.Path(sys.argv[1]), 100):

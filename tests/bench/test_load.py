@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from asyncdflash.eval import load as module
-from asyncdflash.eval.live_server import TimedReply
+from asyncdflash.benchmark import load as module
+from asyncdflash.benchmark.client import TimedReply
 
 pytestmark = pytest.mark.anyio
 SYSTEM = [1] * 48

@@ -11,9 +11,9 @@ import pytest
 
 import asyncdflash
 from asyncdflash import InputError, RunError, Settings
+from asyncdflash.benchmark.client import LiveServer, open_session
+from asyncdflash.benchmark.model_list import Wanted, find_model
 from asyncdflash.cli import main
-from asyncdflash.eval.live_server import LiveServer, open_session
-from asyncdflash.eval.model_list import Wanted, find_model
 from tests.mock_server import Mock, chunk, reply, stream
 
 pytestmark = pytest.mark.anyio
@@ -39,7 +39,7 @@ def serve(target_folder):
 @pytest.fixture
 def bench(run, monkeypatch):
     # A mock answers at once, so the client is all that there is to wait for.
-    monkeypatch.setattr("asyncdflash.run.bench_verdict._CLIENT_BUSY", 2)
+    monkeypatch.setattr("asyncdflash.benchmark.verdict._CLIENT_BUSY", 2)
 
     async def measure(url, **given):
         given = {name.replace("__", "."): value for name, value in given.items()}
@@ -111,7 +111,7 @@ async def test_no_request_goes_to_a_proxy(serve, bench, monkeypatch):
 
 
 async def test_a_client_that_is_the_limit_says_so(serve, bench, monkeypatch):
-    monkeypatch.setattr("asyncdflash.run.bench_verdict._CLIENT_BUSY", 0)
+    monkeypatch.setattr("asyncdflash.benchmark.verdict._CLIENT_BUSY", 0)
     (notice,) = (await bench(serve("vllm").url)).notices
     assert "at a concurrency of 1, bench's own client was busy" in notice
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from asyncdflash import Candidate
-from asyncdflash.eval.live_server import Drafts
-from asyncdflash.eval.load import Measured
-from asyncdflash.run.bench_verdict import best_candidate, expected_length, launch_verdict
-from asyncdflash.serve.candidates import fixed_draft_tokens
+from asyncdflash.benchmark.candidates import fixed_draft_tokens
+from asyncdflash.benchmark.client import Drafts
+from asyncdflash.benchmark.load import Measured
+from asyncdflash.benchmark.verdict import best_candidate, expected_length, launch_verdict
 
 LOADS = tuple(SimpleNamespace(concurrency=level) for level in (1, 16, 64))
 

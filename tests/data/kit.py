@@ -11,9 +11,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from asyncdflash.data.chat import Chat, Vocabulary
-from asyncdflash.data.corpus import Corpus, prepare
-from asyncdflash.settings import Settings
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.encoder import Chat, Vocabulary
+from asyncdflash.data.store.corpus import Corpus, prepare
 
 CHATML = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from asyncdflash.data.history import run_history
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.store.history import run_history
 from asyncdflash.errors import InputError
-from asyncdflash.settings import Settings
 from tests.data import kit
 from tests.data.traffic import logged, marks, sides, timestamped
 
@@ -98,7 +98,7 @@ def test_a_file_is_found_from_another_directory_and_in_a_copied_project(monkeypa
 
 @pytest.mark.parametrize("limit", [None, 20])
 def test_data_has_changed_only_if_it_gives_other_records(limit, monkeypatch):
-    monkeypatch.setattr("asyncdflash.data.listing._SUMMED", 0)  # As for large files.
+    monkeypatch.setattr("asyncdflash.data.io.listing._SUMMED", 0)  # As for large files.
 
     def changed():
         return run("a", "log.jsonl", frozen=True, data={"limit": limit}).data_changed

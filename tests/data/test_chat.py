@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from asyncdflash.data.chat import Chat, Vocabulary
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.encoder import Chat, Vocabulary
+from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError
-from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings
 from tests.data.kit import CHATML, chat, runs, stock, talk, target
 
 PLAIN = talk("Name a river.", "The Rhine.", "Another?", "The Volga.")

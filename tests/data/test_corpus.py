@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 
-from asyncdflash.data.corpus import eval_prompts, prepare
+from asyncdflash.data.store.corpus import eval_prompts, prepare
 from asyncdflash.errors import InputError
 from tests.data.kit import CHATML, configure, load, talk, target, write
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from asyncdflash.data.corpus import eval_prompts
-from asyncdflash.data.history import run_history
-from asyncdflash.data.split import History, held_out_text
+from asyncdflash.data.split.held_out import History, held_out_text
+from asyncdflash.data.store.corpus import eval_prompts
+from asyncdflash.data.store.history import run_history
 from tests.data import kit
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {}}}]

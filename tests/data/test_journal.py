@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from asyncdflash.data.journal import Journal, provenance, read_line
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.store.journal import Journal, provenance, read_line
 from asyncdflash.errors import InputError
-from asyncdflash.fingerprint import PARTS, fingerprint
-from asyncdflash.settings import Settings
+from asyncdflash.target.identity import PARTS, fingerprint
 from tests.data.kit import chat
 
 END = 9

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from asyncdflash.data.chat import Chat
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError
-from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings
 from tests.data.kit import CHATML, chat, runs, stock, talk, target
 
 LINES, TIGHT = ("<think>\n", "\n</think>\n\n"), ("<think>", "</think>")

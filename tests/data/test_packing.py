@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncdflash.data.packing import Rows, fit_rows
-from asyncdflash.data.store import SampleStore, StoreWriter, Tokens, mapped
+from asyncdflash.data.store.tokens import SampleStore, StoreWriter, Tokens, mapped
 from asyncdflash.train.live import ReplayBuffer
 
 quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from asyncdflash.data.history import run_history
-from asyncdflash.data.questions import questions_of
-from asyncdflash.data.split import held_out_text
-from asyncdflash.sample import Sample
+from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.split.held_out import held_out_text
+from asyncdflash.data.split.questions import questions_of
+from asyncdflash.data.store.history import run_history
 from tests.data import kit
 from tests.data.traffic import KINDS, log_of, logged, marks, sides, stamped, system, timestamped
 

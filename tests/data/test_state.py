@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from asyncdflash.data.intake import _identity
+from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.store.intake import _identity
 from asyncdflash.errors import InputError
-from asyncdflash.sample import Sample
 from tests.data.kit import configure, load, talk, write
 from tests.data.test_corpus import chats, logged
 from tests.regenerate.test_replies import Scribe, prompts, run

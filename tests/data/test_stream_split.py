@@ -2,11 +2,11 @@
 
 import pytest
 
-from asyncdflash.data.history import run_history
-from asyncdflash.data.questions import opening_key
-from asyncdflash.data.split import History, in_share
-from asyncdflash.data.stream import StreamSplit, live_folder
-from asyncdflash.sample import Sample
+from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.split.held_out import History, in_share
+from asyncdflash.data.split.live import StreamSplit, live_folder
+from asyncdflash.data.split.questions import opening_key
+from asyncdflash.data.store.history import run_history
 from tests.data import kit
 from tests.data.traffic import KINDS, marks, timestamped
 
@@ -40,7 +40,7 @@ def test_some_is_held_out_some_is_trained_and_nothing_is_both(kind, share, tmp_p
 
 @pytest.mark.parametrize("kind", ["timestamps", "documents in the system prompt"])
 def test_a_prompt_is_held_out_where_chance_gives_none(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncdflash.data.stream.in_share", lambda key, share: False)
+    monkeypatch.setattr("asyncdflash.data.split.live.in_share", lambda key, share: False)
     prompts, tokens = feed(tmp_path, KINDS[kind]()[:40], 0.05)
     assert marks(x.ids for x in prompts) == {20}
     assert marks(x.ids for x in tokens) == set(range(40)) - {20}

@@ -2,9 +2,9 @@
 
 import pytest
 
-from asyncdflash.data.dialogue import Dialogue
+from asyncdflash.data.chat.dialogue import Dialogue
+from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError
-from asyncdflash.sample import Sample
 from tests.data.kit import chat, runs, talk
 
 

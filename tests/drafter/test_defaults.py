@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from asyncdflash.config.settings import DrafterSettings, TargetSettings
 from asyncdflash.drafter.defaults import design_drafter
-from asyncdflash.settings import DrafterSettings, TargetSettings
 from asyncdflash.target.spec import TargetSpec
 from tests import tiny
 

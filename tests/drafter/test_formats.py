@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 
 import asyncdflash
 from asyncdflash import Evaluated, InputError, Notice
+from asyncdflash.config.settings import DrafterSettings, TargetSettings
 from asyncdflash.drafter.defaults import design_drafter, drafter_config
 from asyncdflash.drafter.export import export_drafter, read_config, read_weights
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.ops.attention import LayerMask
-from asyncdflash.settings import DrafterSettings, TargetSettings
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.blocks import lay_out_blocks
 from tests import families, tiny

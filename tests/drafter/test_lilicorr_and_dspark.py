@@ -14,14 +14,14 @@ from safetensors.torch import save_file
 from transformers import Qwen3Config
 
 from asyncdflash import Evaluated, InputError, Stepped
+from asyncdflash.config.settings import DrafterSettings
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.export import export_drafter, read_config, read_weights
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.variants import make_drafter, parse_config, with_variant
-from asyncdflash.eval.replay import greedy, replay
-from asyncdflash.settings import DrafterSettings
-from asyncdflash.target.sampler import Sampling
-from asyncdflash.target.scheduler import Request
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.scheduler import Request
+from asyncdflash.remote.replay import greedy, replay
 from asyncdflash.train.blocks import lay_out_blocks
 from asyncdflash.train.distillation import Distillation, Teacher
 from asyncdflash.train.loss import CHUNK_LOGITS, Loss, slot_weights

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from asyncdflash import Evaluated, InputError, Stepped
+from asyncdflash.config.settings import DrafterSettings
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.export import export_drafter, read_config
 from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.ops.logits import TiledLogits
-from asyncdflash.settings import DrafterSettings
 from asyncdflash.train.loss import Loss, slot_weights
 from tests import tiny
 from tests.decoding import drafted

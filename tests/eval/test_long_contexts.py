@@ -10,7 +10,7 @@ from asyncdflash import InputError, Planned
 from asyncdflash.drafter.defaults import default_window
 from asyncdflash.drafter.export import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.target.scheduler import Request
+from asyncdflash.engine.scheduler import Request
 from tests import tiny
 from tests.decoding import finish, make_engine
 

@@ -10,8 +10,8 @@ from asyncdflash import Evaluated, InputError, check
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.ops import fp8
 from asyncdflash.runtime.devices import has_fp8
+from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.probe import probe
-from asyncdflash.target.taps import TapModel
 from tests import tiny
 
 # Three bits of mantissa in each of two operands leave about 4%.

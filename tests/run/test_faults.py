@@ -14,8 +14,8 @@ import torch
 
 from asyncdflash import Checkpointed, InputError, Notice, RunError, Stepped
 from asyncdflash.runtime.ring import Buffer
+from asyncdflash.storage.migrations.checkpoint import FORMAT
 from asyncdflash.train.checkpoint import latest_checkpoint
-from asyncdflash.train.migrations import FORMAT
 from asyncdflash.train.replica import Replica
 from tests import tiny
 from tests.processes import command, start

@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
-from asyncdflash import Evaluated, InputError, Settings, fingerprint
-from asyncdflash.fingerprint import changes, identity, is_own
-from asyncdflash.settings import TargetSettings
+from asyncdflash import Evaluated, InputError, Settings
+from asyncdflash.config.settings import TargetSettings
+from asyncdflash.target import identity as fingerprint
+from asyncdflash.target.identity import changes, identity, is_own
 from tests import tiny
 
 pytestmark = pytest.mark.anyio

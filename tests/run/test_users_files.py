@@ -17,7 +17,7 @@ import asyncdflash
 from asyncdflash import Checkpointed, InputError, Notice, RunError, Settings
 from asyncdflash.run.drafter_folder import DrafterFolder
 from asyncdflash.run.merge import merge
-from asyncdflash.run.own_files import OwnFiles
+from asyncdflash.storage.own_files import OwnFiles
 from tests import tiny
 from tests.train.test_live import chat, stream
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import asyncdflash
 from asyncdflash import Evaluated, Exported, Generated, InputError, Notice, Settings
-from asyncdflash.data.history import drafter_history
+from asyncdflash.data.store.history import drafter_history
 from asyncdflash.train.checkpoint import latest_checkpoint
 from tests import tiny
 

@@ -8,9 +8,9 @@ from dflash.model import DFlashDraftModel, extract_context_feature
 
 from asyncdflash import Evaluated
 from asyncdflash.drafter.export import export_drafter, read_config
+from asyncdflash.engine.scheduler import Request
+from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.probe import probe
-from asyncdflash.target.scheduler import Request
-from asyncdflash.target.taps import TapModel
 from tests import tiny
 from tests.decoding import certain, drafted, finish, make_engine, smallest_cache
 from tests.families import CONFIGS, UNPACKED, VARIANTS, WINDOW, save_variant

@@ -4,11 +4,11 @@ import pytest
 import torch
 import transformers as hf
 
+from asyncdflash.engine.scheduler import Request
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.target.pool import Loaded
 from asyncdflash.target.probe import probe
-from asyncdflash.target.scheduler import Request
-from asyncdflash.train.taps import TapRunner
+from asyncdflash.train.hidden_states import TapRunner
 from tests import tiny
 from tests.decoding import finish, make_engine
 from tests.families import CONFIGS, save_family

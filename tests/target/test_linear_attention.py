@@ -2,7 +2,7 @@
 
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 
-from asyncdflash.target.linear_attention import _torch_function
+from asyncdflash.target.patches.linear_attention import _torch_function
 
 
 def test_the_torch_function_is_found_under_transformers_dispatcher():

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import asyncdflash
 from asyncdflash import Evaluated, InputError
+from asyncdflash.engine.scheduler import Request
+from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.probe import probe
-from asyncdflash.target.quantisation import find_scheme, stored_bytes
-from asyncdflash.target.scheduler import Request
-from asyncdflash.target.taps import TapModel
+from asyncdflash.target.quant.support import find_scheme, stored_bytes
 from tests import tiny
 from tests.decoding import finish, make_engine
 from tests.forward import pack
@@ -158,7 +158,7 @@ def test_the_size_is_that_of_the_shards_or_else_what_the_index_says(tmp_path, mo
     (tmp_path / "b.safetensors").unlink()
     assert stored_bytes(str(tmp_path), None) == 14
 
-    module = "asyncdflash.target.quantisation"
+    module = "asyncdflash.target.quant.support"
     monkeypatch.setattr(f"{module}.read_index", lambda *_: index)
     monkeypatch.setattr(f"{module}.get_hf_file_metadata", lambda _: SimpleNamespace(size=5))
     assert stored_bytes("on/hub", None) == 10

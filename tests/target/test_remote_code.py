@@ -10,8 +10,8 @@ import torch
 import transformers
 from transformers.integrations import hub_kernels
 
+from asyncdflash.config.settings import TargetSettings
 from asyncdflash.errors import InputError
-from asyncdflash.settings import TargetSettings
 from asyncdflash.target.hub import loading
 from asyncdflash.target.model import Target
 from asyncdflash.target.spec import TargetSpec

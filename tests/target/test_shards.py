@@ -7,9 +7,9 @@ import torch
 import transformers as hf
 
 from asyncdflash import InputError
-from asyncdflash.settings import TargetSettings
-from asyncdflash.target.server import Completion
-from asyncdflash.target.server_probe import Mismatch, ServerProbe
+from asyncdflash.config.settings import TargetSettings
+from asyncdflash.remote.probe import Mismatch, ServerProbe
+from asyncdflash.remote.server import Completion
 from asyncdflash.target.shards import FrozenParts, Shards
 from asyncdflash.target.spec import TargetSpec
 from tests import tiny

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import transformers
 
-from asyncdflash.data.chat import Chat, Vocabulary
+from asyncdflash.config.settings import Settings, TargetSettings
+from asyncdflash.data.chat.encoder import Chat, Vocabulary
+from asyncdflash.data.formats.sample import Sample
+from asyncdflash.engine.sampler import Sampling
 from asyncdflash.errors import InputError
-from asyncdflash.sample import Sample
-from asyncdflash.settings import Settings, TargetSettings
 from asyncdflash.target.generation import read_generation
-from asyncdflash.target.sampler import Sampling
 from asyncdflash.target.spec import TargetSpec
 from tests import tiny
 from tests.data.kit import talk

@@ -10,12 +10,12 @@ import transformers as hf
 
 from asyncdflash import InputError, Planned
 from asyncdflash.data.packing import make_row
-from asyncdflash.data.store import Tokens
+from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.dflash import Distribution
 from asyncdflash.drafter.head import Float8Head
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.probe import probe
-from asyncdflash.target.sampler import Sampling
-from asyncdflash.target.taps import TapModel
 from asyncdflash.train.distillation import LIKELIEST, Distillation, Teacher
 from asyncdflash.train.loss import CHUNK_LOGITS, Loss, slot_weights
 from tests import tiny

@@ -21,8 +21,8 @@ from asyncdflash import (
     Sample,
     Stepped,
 )
-from asyncdflash.data.questions import opening_key
-from asyncdflash.data.split import in_share
+from asyncdflash.data.split.held_out import in_share
+from asyncdflash.data.split.questions import opening_key
 from asyncdflash.train.checkpoint import latest_checkpoint
 from tests import tiny
 

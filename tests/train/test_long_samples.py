@@ -19,7 +19,7 @@ def train(make_settings, tmp_path, monkeypatch):
     for name in ("settings", "data.limits"):
         monkeypatch.setattr(f"asyncdflash.{name}.SHORT_SAMPLE", 32)
     monkeypatch.setattr("asyncdflash.train.plan._PASS_ANCHORS", 16)
-    monkeypatch.setattr("asyncdflash.train.passes.LONGEST_WINDOW", 0)
+    monkeypatch.setattr("asyncdflash.train.micro_batches.LONGEST_WINDOW", 0)
 
     async def run(name, file, stop_at=None, **train):
         settings = make_settings(

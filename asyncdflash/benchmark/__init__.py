@@ -1,0 +1,1 @@
+"""`bench`: launching real servers, putting them under load, and comparing their speeds."""

@@ -1,0 +1,1 @@
+"""The settings' schema, and the sources of their values."""

@@ -1,0 +1,1 @@
+"""Step 3: conversations to tokens."""

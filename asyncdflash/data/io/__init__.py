@@ -1,0 +1,1 @@
+"""Step 1: files and Hub datasets to records."""

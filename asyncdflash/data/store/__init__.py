@@ -1,0 +1,1 @@
+"""Step 5: prepared data and regenerated replies on disk."""

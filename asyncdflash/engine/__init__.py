@@ -1,0 +1,1 @@
+"""The decoding engine: scheduler, KV cache, model runner, sampler and speculative decoding."""

@@ -1,0 +1,1 @@
+"""Estimates that need no weights: device placement, memory, time and served speed."""

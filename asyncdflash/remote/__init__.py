@@ -1,0 +1,1 @@
+"""Everything behind `target.server` and `generate.server`."""

@@ -1,0 +1,1 @@
+"""A run's folder: the name of each file, atomic writes, and migrations of old formats."""

@@ -1,0 +1,153 @@
+"""The name of every file in a run's folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class RunDir:
+    """The paths inside the output folder `root`. None of them need exist."""
+
+    root: Path
+
+    @property
+    def settings(self) -> Path:
+        """The run's settings, as a recipe."""
+        return self.root / "settings.toml"
+
+    @property
+    def working_directory(self) -> Path:
+        """A file that names the directory against which the settings' relative paths resolve."""
+        return self.root / ".working-directory"
+
+    @property
+    def lock(self) -> Path:
+        return self.root / ".lock"
+
+    @property
+    def data(self) -> Path:
+        return self.root / "data"
+
+    @property
+    def prepared_data(self) -> Path:
+        """The checked and tokenised records of a run on files."""
+        return self.data / "ready"
+
+    @property
+    def live_data(self) -> Path:
+        """The record of which samples a live run trained on and held out."""
+        return self.data / "live"
+
+    @property
+    def replies(self) -> Path:
+        """The replies that the target regenerated."""
+        return self.root / "replies.jsonl"
+
+    @property
+    def self_prompts(self) -> Path:
+        """The prompts that the target wrote for `data.self_prompts`."""
+        return self.root / "prompts.jsonl"
+
+    @property
+    def held_out(self) -> Path:
+        """The held-out prompts, in a form that `eval.path` reads."""
+        return self.root / "held-out.jsonl"
+
+    @property
+    def live_samples(self) -> Path:
+        """The samples that `live.record` keeps."""
+        return self.root / "samples.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08}"
+
+    def checkpoints_newest_first(self) -> list[Path]:
+        """List the checkpoints on disk, whole or damaged."""
+        return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8), reverse=True)
+
+    @property
+    def origin(self) -> Path:
+        """A copy of the drafter that a warm start began with."""
+        return self.checkpoints / "origin"
+
+    def ancestor(self, number: int) -> Path:
+        """A copy of a drafter that came before the origin. The first has the number 1."""
+        return self.checkpoints / f"ancestor-{number}"
+
+    @property
+    def lineage(self) -> Path:
+        """The record of where the origin and the ancestors were copied from."""
+        return self.checkpoints / "origin.json"
+
+    @property
+    def drafter(self) -> Path:
+        """The final export."""
+        return self.root / "drafter"
+
+    @property
+    def exports(self) -> Path:
+        """The drafters that were exported while training went on."""
+        return self.root / "drafters"
+
+    def export(self, step: int) -> Path:
+        return self.exports / f"step-{step}"
+
+    @property
+    def best_export_note(self) -> Path:
+        """A file that holds the folder name of the best drafter in `exports`."""
+        return self.exports / "best"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def report_json(self) -> Path:
+        return self.root / "report.json"
+
+    @property
+    def report_html(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def eval_output(self) -> Path:
+        """Where `asyncdflash eval` writes its report, so that the run's own stays."""
+        return self.root / "eval"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
+
+    @property
+    def wandb(self) -> Path:
+        return self.root / "wandb"
+
+    @property
+    def write_records(self) -> Path:
+        """The digests of the files that asyncdflash wrote, by which a user's edits are found."""
+        return self.root / ".written"
+
+    @property
+    def commits(self) -> Path:
+        """The commits on the Hub that the run's target and adapter are pinned to."""
+        return self.write_records / "commits.json"
+
+    @property
+    def set_aside(self) -> Path:
+        """Where a user's file is moved when asyncdflash must write in its place."""
+        return self.root / "set-aside"
+
+    @classmethod
+    def containing(cls, drafter: Path) -> "RunDir | None":
+        """Return the folder that would be the run of this drafter, judging by its path alone."""
+        parent = cls(drafter.parent)
+        if drafter == parent.drafter:
+            return parent
+        grandparent = cls(drafter.parent.parent)
+        if drafter.parent in (grandparent.exports, grandparent.checkpoints):
+            return grandparent
+        return None

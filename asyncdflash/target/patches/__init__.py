@@ -1,0 +1,1 @@
+"""The attention, MoE and linear-attention functions that we register with transformers."""

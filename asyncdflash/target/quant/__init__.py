@@ -1,0 +1,1 @@
+"""Loading quantised checkpoints without expanding their weights."""

@@ -1,0 +1,152 @@
+"""The decoding engine: against transformers' `generate`, and when memory is short."""
+
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from asyncdflash import InputError
+from asyncdflash.engine.kv_cache import Demand, fit_engine
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.scheduler import Request, Scheduler
+from asyncdflash.target.survey import LayerShape, RecurrenceShape, Shapes
+from tests import tiny
+from tests.decoding import finish, make_engine, smallest_cache
+from tests.families import OTHER_HYBRIDS, save_family
+
+PROMPTS = [tiny.random_sample(1 + 5 * i, 0, i).ids.tolist() for i in range(8)]
+A, B = torch.device("cuda", 0), torch.device("cuda", 1)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "gemma4", "lfm2"])
+@pytest.mark.parametrize("penalty", [1.0, 1.4])
+def test_greedy_replies_are_those_of_generate(family, penalty, tmp_path, monkeypatch):
+    smallest_cache(monkeypatch)
+    target, ends = tiny.load_target(save_family(family, tmp_path)), (0, 17, 33)
+    engine = make_engine(target, sampling=Sampling(repetition_penalty=penalty))
+    requests = finish(engine, [Request(prompt, 24, ends) for prompt in PROMPTS])
+    options = {"max_new_tokens": 24, "eos_token_id": list(ends), "repetition_penalty": penalty}
+    for each in requests:
+        ids = torch.tensor([each.prompt])
+        wanted = target.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        assert each.prompt + each.reply == wanted[0].tolist()
+    assert len({len(each.reply) for each in requests}) > 1
+    assert family == "lfm2" or engine.scheduler.evictions
+
+
+def test_a_sampled_reply_follows_from_its_seed_alone(target_folder, monkeypatch):
+    target = tiny.load_target(target_folder)
+
+    def replies(seeds, **options):
+        engine = make_engine(target, sampling=Sampling(1.0), **options)
+        requests = finish(engine, [Request(PROMPTS[2], 20, seed=seed) for seed in seeds])
+        return {each.seed: tuple(each.reply) for each in requests}
+
+    together = replies(range(8))
+    assert len(set(together.values())) == 8
+    assert replies(range(8), sequences=1) == together
+    smallest_cache(monkeypatch)
+    assert replies(reversed(range(8))) == together
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1),
+    st.integers(1, 4),
+    st.sampled_from([(11, 11), (2, 2), (3, 7)]),
+)
+def test_no_page_has_two_owners_and_every_request_ends(shapes, width, window):
+    ring, window_pages = window
+    scheduler = Scheduler(4, 44, pages=11, page_size=4, ring=ring, window_pages=window_pages)
+    scheduler.waiting += (requests := [Request([0] * n, limit) for n, limit in shapes])
+    for _ in range(sum(limit for _, limit in shapes)):
+        scheduler.schedule(width, prefill_tokens=16)
+        held = scheduler.table[scheduler.table > 0].tolist()
+        assert len(held) == len(set(held))
+        assert scheduler.table[:, :ring].max() <= window_pages
+        for request, row in list(scheduler.running.items()):
+            assert scheduler.positions[row] == len(request) - 1
+            assert scheduler.table[row, : (len(request) + width - 2) // 4 + 1].all()
+            scheduler.positions[row] += 1
+            if request.take([0]):
+                scheduler.remove(request)
+    assert all(request.done for request in requests)
+    assert not scheduler.table.any()
+
+
+def fit(monkeypatch, free, layers, width=4096, length=3072, recurrences=()):
+    monkeypatch.setattr("asyncdflash.engine.kv_cache.free_bytes", lambda x: free[x] * 2**30)
+    shapes = Shapes(layers, (), recurrences)
+    return fit_engine(shapes, torch.bfloat16, width, 151_936, Demand(10**6, length), 1)
+
+
+@pytest.mark.parametrize("free", [1, 8, 63])
+def test_the_cache_takes_most_of_the_free_memory(free, monkeypatch):
+    shape = fit(monkeypatch, {A: free}, [LayerShape(8, 128, 128, A)] * 36, length=1024)
+    assert 0.4 + free / 130 < (shape.pages + 1) * shape.page_size * 147_456 / 2**30 / free < 0.96
+
+
+def test_sliding_layers_keep_only_their_window(monkeypatch):
+    """Gemma 4 31B, with a reasoning model's replies."""
+    layers = [LayerShape(16, 256, 256, A, 1024)] * 50 + [LayerShape(4, 512, 512, A)] * 10
+    shape = fit(monkeypatch, {A: 60}, layers, length=16_384)
+    used = shape.page_size * (shape.window_pages * 50 * 16_384 + shape.pages * 10 * 8192)
+    assert 0.9 < used / 2**30 / 60 < 0.96
+    whole = fit(monkeypatch, {A: 60}, [x._replace(window=None) for x in layers], length=16_384)
+    assert shape.pages > 2.5 * whole.pages
+
+
+def test_a_hybrids_states_and_pages_share_the_memory(monkeypatch):
+    """Qwen3.5-9B."""
+    states = [RecurrenceShape(32, 128, 128, A)] * 24
+    shape = fit(monkeypatch, {A: 60}, [LayerShape(4, 256, 256, A)] * 8, recurrences=states)
+    tokens = shape.pages * shape.page_size
+    assert 0.9 < (shape.sequences * 24 * 2**21 + tokens * 32_768) / 2**30 / 60 < 0.96
+    assert 700 < tokens / shape.sequences < 900
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma4", "qwen3.5", "nemotron-h"])
+def test_long_prompts_are_read_in_pieces_and_outlive_a_window(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncdflash.engine.kv_cache._ACTIVATIONS", {"cpu": 64 * 64})
+    target = tiny.load_target(save_family(family, tmp_path))
+    prompts = [tiny.random_sample(n, 0, n).ids.tolist() for n in (100, 3, 65, 31)]
+    for drafter in (None, tiny.random_drafter(target)[0]):
+        engine = make_engine(target, drafter, length=120)
+        assert (engine.shape.ring == 2) == (family in ("mistral", "gemma4"))
+        for each in finish(engine, [Request(prompt, 20) for prompt in prompts]):
+            ids = torch.tensor([each.prompt + each.reply])
+            logits = target.model(input_ids=ids, use_cache=False).logits
+            assert logits[0, -21:-1].argmax(-1).tolist() == each.reply
+
+
+def test_a_split_targets_fuller_device_decides_and_leaves_room_for_prefill(monkeypatch):
+    """Llama 3 70B in bf16 leaves about this much of two cards of 80 GB."""
+    layers = [LayerShape(8, 128, 128, device) for device in (A, B) for _ in range(40)]
+    shape = fit(monkeypatch, {A: 10, B: 14}, layers, width=8192)
+    cache, mlp = shape.pages * shape.page_size * 40 * 4096, shape.tokens * 28_672 * 2
+    assert 6 * 2**30 < cache < 10 * 2**30 - 8 * mlp
+
+
+def test_too_little_memory_for_one_sequence_names_the_settings(monkeypatch):
+    with pytest.raises(
+        InputError, match=r"cuda:0 has 2\.0 GiB free .* 16,384 tokens.*target\.split"
+    ):
+        fit(monkeypatch, {A: 2}, [LayerShape(8, 128, 128, A)] * 36, length=16_384)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        OTHER_HYBRIDS["jamba"],
+        lambda: hf.MambaConfig(**{x: y for x, y in tiny.SHAPE.items() if "head" not in x}),
+    ],
+    ids=["jamba", "mamba"],
+)
+def test_a_cache_that_takes_only_one_token_at_a_time_verifies_rightly(config, tmp_path):
+    target = tiny.load_target(tiny.save_target(tmp_path, config()))
+    prompt, (drafter, _) = [1, 20, 30, 40, 2], tiny.random_drafter(target)
+    with torch.no_grad():
+        (request,) = finish(make_engine(target, drafter), [Request(prompt, 12)])
+        logits = target.model(torch.tensor([prompt + request.reply]), use_cache=False).logits
+    assert request.reply == logits[0, 4:-1].argmax(-1).tolist()

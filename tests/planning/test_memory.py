@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from asyncdflash import InputError
+from asyncdflash.planning.memory import check_memory
+from asyncdflash.planning.placement import Placement
+from asyncdflash.train.data_parallel import Shard
+from tests import tiny
+
+PLAN = {"target": 30, "drafter and optimizer": 15, "one row": 100}
+A, B, C = (torch.device("cuda", index) for index in range(3))
+
+
+@pytest.mark.parametrize(
+    "placement, needed",
+    [
+        (Placement([[A]], [A]), 45),
+        (Placement([[A]], [B]), 30),
+        (Placement([[A, B]], [B]), 30),
+        (Placement([[A, B]], [B, C]), 25),
+    ],
+)
+def test_the_fullest_device_decides(placement, needed, monkeypatch):
+    monkeypatch.setattr("asyncdflash.planning.memory.capacity", lambda _: needed + 0.1)
+    check_memory(PLAN, placement, 1)
+    monkeypatch.setattr("asyncdflash.planning.memory.capacity", lambda _: needed - 0.1)
+    with pytest.raises(InputError, match=rf"^cuda:\d has .* need {needed}\.0: .*target\.split"):
+        check_memory(PLAN, placement, 1)
+
+
+@pytest.mark.anyio
+async def test_a_job_that_cannot_fit_is_refused_before_it_loads(make_settings, monkeypatch):
+    monkeypatch.setattr("asyncdflash.planning.memory.capacity", lambda _: -1)
+    monkeypatch.setattr("asyncdflash.target.pool.Target", None)
+    with pytest.raises(InputError, match="the weights and the optimizer alone"):
+        await tiny.run(make_settings())
+
+
+@pytest.mark.anyio
+async def test_a_row_that_does_not_fit_names_the_settings(make_settings, monkeypatch):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Shard, "warm_up", exhaust)
+    with pytest.raises(InputError, match=r"start-up in drafter-0 on cpu: lower train\.anchors"):
+        await tiny.run(make_settings())
+
+
+@pytest.mark.anyio
+async def test_a_row_that_cannot_fit_is_refused_before_regeneration(make_settings, monkeypatch):
+    monkeypatch.setattr("asyncdflash.planning.memory.capacity", lambda _: 1)
+    monkeypatch.setattr("asyncdflash.target.pool.Target", None)
+    with pytest.raises(
+        InputError, match=r"rows of 96 tokens with 900,000 anchors .* train\.anchors"
+    ):
+        await tiny.run(make_settings(train={"anchors": 900_000}))
