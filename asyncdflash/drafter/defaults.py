@@ -117,8 +117,17 @@ def with_window(config: DrafterConfig, settings: DrafterSettings) -> DrafterConf
     return replace(config, sliding_window=window or None)
 
 
-def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettings) -> None:
-    """Refuse an existing drafter made for another target, or that a setting contradicts."""
+def check_fit(
+    config: DrafterConfig,
+    target: TargetSpec,
+    settings: DrafterSettings,
+    *,
+    setting: str = "drafter.model",
+) -> None:
+    """Refuse an existing drafter made for another target, or that a setting contradicts.
+
+    `setting` is the one that named the drafter, and is blamed if that does not fit the target.
+    """
     needed = {
         "width": (config.hidden_size, target.value("hidden_size")),
         "vocabulary": (config.vocab_size, target.vocab_size),
@@ -126,26 +135,26 @@ def check_fit(config: DrafterConfig, target: TargetSpec, settings: DrafterSettin
     }
     for name, (has, needs) in needed.items():
         if has != needs:
-            raise InputError(
-                f"its {name} is {has}, and the target's is {needs}", setting="drafter.model"
-            )
+            raise InputError(f"its {name} is {has}, and the target's is {needs}", setting=setting)
     if config.taps[-1] >= target.depth - 1:
         raise InputError(
             f"it taps layer {config.taps[-1]}; the target has {target.depth} "
             "layers, counted from 0, and its last cannot be tapped",
-            setting="drafter.model",
+            setting=setting,
         )
     own = variant_of(config)
     # A variant can grow into one that extends it.
     if settings.variant and not issubclass(VARIANTS[settings.variant], own):
         raise InputError(
-            f"{settings.variant} contradicts drafter.model, which is a {own.name}",
+            f"{settings.variant} contradicts {setting}, which is a {own.name}",
             setting="drafter.variant",
         )
     for name in _SHAPE_SETTINGS:
         has, asked = getattr(config, name), getattr(settings, name)
         if asked is not None and (tuple(asked) if name == "taps" else asked) != (has or 0):
-            raise InputError(f"drafter.{name}: {asked} contradicts drafter.model, which has {has}")
+            raise InputError(
+                f"{asked} contradicts {setting}, which has {has}", setting=f"drafter.{name}"
+            )
 
 
 def _heads(target: TargetSpec) -> tuple[int, int, int]:

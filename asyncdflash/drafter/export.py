@@ -67,9 +67,9 @@ def shorten_block(weights: dict[str, Tensor], block_size: int) -> dict[str, Tens
     }
 
 
-def read_config(name: str) -> DrafterConfig:
-    """Of a folder or a Hub id."""
-    with loading("drafter.model", name):
+def read_config(name: str, *, setting: str = "drafter.model") -> DrafterConfig:
+    """Read the config of the drafter in a folder or on the Hub. Errors blame `setting`."""
+    with loading(setting, name):
         config = parse_config(stored := read_json(name, "config.json"))
         if _has(name, "mask_embedding.pt"):
             raise ValueError("it has a mask_embedding.pt, which is not used here")
@@ -80,10 +80,10 @@ def read_config(name: str) -> DrafterConfig:
         return replace(config, vocabulary=draft_vocabulary(offsets, size, config.vocab_size))
 
 
-def read_weights(name: str) -> dict[str, Tensor]:
+def read_weights(name: str, *, setting: str = "drafter.model") -> dict[str, Tensor]:
     """Exactly the tensors that its config calls for, on the CPU: any other is an error."""
-    config = read_config(name)
-    with loading("drafter.model", name):
+    config = read_config(name, setting=setting)
+    with loading(setting, name):
         stored = read_json(name, "config.json")
         drafter = make_drafter(config)
         weights = drafter.from_stored(own_tensors(_read_tensors(name), stored))
