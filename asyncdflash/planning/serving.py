@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.events import ExpectedSpeedup
 from asyncdflash.serve.commands import command_lines
@@ -57,6 +58,12 @@ def served_with(settings: Settings, drafter: dict[str, Any]) -> Served:
         concurrency=settings.serve.concurrency,
         gguf=str(settings.serve.gguf) if settings.serve.gguf else None,
     )
+
+
+def any_runtime_can_serve(settings: Settings, config: DrafterConfig) -> bool:
+    """Return whether vLLM, SGLang or llama.cpp may be able to serve this drafter for the target."""
+    served = served_with(settings, config.to_json())
+    return any(served.obstacle(runtime) is None for runtime in RUNTIMES)
 
 
 def serving(settings: Settings, drafter: str, rows: Rows, block_size: int) -> dict[str, str]:
