@@ -78,6 +78,10 @@ class RunDir:
         """A copy of a drafter that came before the origin. The first has the number 1."""
         return self.checkpoints / f"ancestor-{number}"
 
+    def ancestors(self) -> list[Path]:
+        """List the copies of ancestors that are on disk."""
+        return sorted(self.checkpoints.glob("ancestor-[0-9]*"))
+
     @property
     def lineage(self) -> Path:
         """The record of where the origin and the ancestors were copied from."""
@@ -95,6 +99,12 @@ class RunDir:
 
     def export(self, step: int) -> Path:
         return self.exports / f"step-{step}"
+
+    def export_step(self, folder: Path) -> int | None:
+        """Return the step of a folder in `exports`, or None for any other folder."""
+        number = folder.name.removeprefix("step-")
+        is_export = folder.parent == self.exports and number != folder.name and number.isdecimal()
+        return int(number) if is_export else None
 
     @property
     def best_export_note(self) -> Path:
@@ -135,6 +145,11 @@ class RunDir:
     def commits(self) -> Path:
         """The commits on the Hub that the run's target and adapter are pinned to."""
         return self.write_records / "commits.json"
+
+    @property
+    def run_id(self) -> Path:
+        """A file that holds the id by which the run's exports are recognised."""
+        return self.write_records / "run-id"
 
     @property
     def set_aside(self) -> Path:
