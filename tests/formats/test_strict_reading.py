@@ -5,13 +5,14 @@ import json
 import pytest
 
 from asyncdflash.config.settings import DataSettings
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.grouping import read_rows
-from asyncdflash.data.formats.responses import FailedReplyError
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.formats.shapes import to_sample
 from asyncdflash.data.io.readers import read_records
 from asyncdflash.data.io.tables import PassedOver
 from asyncdflash.errors import InputError
+from tests.refusals import refused as refused_for
 
 Q, A = "Name a river.", "The Ebro."
 ASKED = [{"role": "user", "content": Q}]
@@ -410,7 +411,7 @@ STARTED = [
     ],
 )
 def test_an_aborted_reply_is_refused(read, response):
-    with pytest.raises(FailedReplyError):
+    with refused_for(cause=FormatCause.ABORTED_REPLY):
         Sample.from_completion(REQUEST, response)
     for record in ({"request": REQUEST, "response": response}, REQUEST | {"response": response}):
         assert read(record)[0].startswith("a reply that the server aborted")

@@ -5,8 +5,9 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import KNOWN, Row
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
 
 class Batches:
@@ -15,9 +16,9 @@ class Batches:
     def __init__(self) -> None:
         self._db: sqlite3.Connection | None = None
 
-    def take(self, place: str, row: Row | InputError) -> bool:
+    def take(self, place: str, row: Row | UnusableRecord) -> bool:
         """Keep the row, if it is such a line."""
-        if isinstance(row, InputError) or "custom_id" not in row:
+        if isinstance(row, UnusableRecord) or "custom_id" not in row:
             return False
         request = row.get("body") or row.get("params")
         response = row.get("response") or row.get("result") or row.get("error")
@@ -44,13 +45,13 @@ class Batches:
         for id_, place, request, response in self._db.execute("SELECT * FROM lines ORDER BY rowid"):
             place, requests = json.loads(place), len(self._db.execute(asked, [id_]).fetchall())
             if not requests:
-                cause = "a batch's output without its input: give the file of requests too"
-                yield place, InputError(cause)
+                details = "give the file of requests too"
+                yield place, UnusableRecord(FormatCause.BATCH_OUTPUT_WITHOUT_INPUT, details)
             elif request:
                 found = [(response,)] if response else self._db.execute(answered, [id_]).fetchall()
                 if found and requests > 1 and not response:
-                    cause = "a custom_id that several requests have: give one batch at a time"
-                    yield place, InputError(cause)
+                    details = "give one batch at a time"
+                    yield place, UnusableRecord(FormatCause.REPEATED_CUSTOM_ID, details)
                     continue
                 for (each,) in found:
                     yield place, {"request": json.loads(request), "response": json.loads(each)}

@@ -6,10 +6,11 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import PROMPTS, REPLIES, columns
 from asyncdflash.data.formats.messages import is_role, is_turn
 from asyncdflash.data.formats.responses import has_choices, is_response, read_reply
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
 _LONGEST_LITERAL = 1 << 20  # characters that are worth parsing as Python
 _PYTHON_START = re.compile(r"\s*\[*\{'")
@@ -58,17 +59,14 @@ def structure(value: Any) -> Any:
 
 
 def refuse_encoded_prompt(text: str, has_reply: bool) -> None:
-    """Raise InputError if a whole prompt is a record of its own, in JSON.
+    """Raise UnusableRecord if a whole prompt is a record of its own, in JSON.
 
     Beside a reply, JSON such as {"question": ..., "context": ...} is the prompt of a task.
     """
     parsed = decoded(text)
     records = parsed if isinstance(parsed, list) else [parsed]
     if any(_is_record(x, has_reply) for x in records) or holds_conversation(text):
-        raise InputError(
-            "a record as JSON in a string, in the place of a prompt; decode it, as with jq's "
-            "fromjson. If this JSON is the prompt, give it as a turn of messages"
-        )
+        raise UnusableRecord(FormatCause.ENCODED_RECORD)
 
 
 def holds_conversation(text: str) -> bool:
@@ -96,7 +94,7 @@ def _is_whole_response(value: Any) -> bool:
         return True
     try:
         return not read_reply(value).is_raw
-    except InputError:  # It is refused later, under this cause.
+    except UnusableRecord:  # It is refused later, under this cause.
         return _has_turn(value)
 
 

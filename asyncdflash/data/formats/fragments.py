@@ -4,17 +4,10 @@ import re
 from collections.abc import Container
 from typing import Any
 
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import Row, columns
 from asyncdflash.data.formats.messages import is_role
-from asyncdflash.errors import InputError
-
-ONE_TURN = (
-    "a single turn of a conversation; put each conversation's turns in one record, under messages"
-)
-LOG_LINE = (
-    "a line of a program's log, and no prompt; log requests and responses as JSON Lines. If such "
-    'lines are the prompts, give them as JSON Lines under "prompt"'
-)
+from asyncdflash.errors import UnusableRecord
 
 _SPEAKER_NAME = re.compile(
     r"(?:\w+[_. ])?(?:role|from|speaker|sender|author|actor|participant|who|type)"
@@ -52,7 +45,7 @@ _LOOKED_AT = 2000  # characters of a line
 
 
 def refuse_turn(row: Row, roles: Container[str]) -> None:
-    """Raise InputError if a row that has no reply says who is speaking in it.
+    """Raise UnusableRecord if a row that has no reply says who is speaking in it.
 
     `roles` are the names in data.roles.
     """
@@ -64,11 +57,11 @@ def refuse_turn(row: Row, roles: Container[str]) -> None:
     has_place = bool(speakers) or any(map(_POSITION_NAME.fullmatch, row))
     in_conversation = has_place and any(map(_CONVERSATION_ID.fullmatch, row))
     if is_spoken or in_conversation or any(map(_SPEAKER_FLAG.fullmatch, row)):
-        raise InputError(ONE_TURN)
+        raise UnusableRecord(FormatCause.ONE_TURN)
 
 
 def refuse_mixed_turns(turns: list[Any]) -> None:
-    """Raise InputError if a list is a table of the turns of several conversations."""
+    """Raise UnusableRecord if a list is a table of the turns of several conversations."""
     ids = {
         (name, str(value))
         for turn in turns
@@ -77,10 +70,7 @@ def refuse_mixed_turns(turns: list[Any]) -> None:
         if _CONVERSATION_ID.fullmatch(name)
     }
     if len(ids) > len({name for name, _ in ids}):
-        raise InputError(
-            "the turns of several conversations in one list; put each conversation's turns in "
-            "one record, under messages"
-        )
+        raise UnusableRecord(FormatCause.MIXED_TURNS)
 
 
 def has_log_level(row: Row) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncdflash.config.settings import DataSettings
 from asyncdflash.data.formats.batches import Batches
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import (
     CHATS,
     CHOICE,
@@ -17,12 +18,11 @@ from asyncdflash.data.formats.columns import (
     columns,
     named_column,
 )
-from asyncdflash.data.formats.fragments import ONE_TURN
 from asyncdflash.data.formats.logs import with_bodies
 from asyncdflash.data.formats.messages import is_role, is_turn
 from asyncdflash.data.formats.responses import choice_indices, has_choices, is_response
 from asyncdflash.data.formats.shapes import reply_in
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
 _PLURALS = {f"{name}s": name for name in (*PROMPTS, *REPLIES, "text") if name != "instruction"}
 _PLURALS |= {"queries": "query"}
@@ -31,8 +31,8 @@ _DEEPEST = 4  # lists of records within records
 
 def read_rows(
     records: Iterable[tuple[str, Any]], settings: DataSettings
-) -> Generator[tuple[str, Row | InputError]]:
-    """(place, row) for each conversation of (place, record). An InputError stands for a bad one."""
+) -> Generator[tuple[str, Row | UnusableRecord]]:
+    """(place, row) for each conversation of (place, record)."""
     named = [x.strip().lower() for x in (settings.prompt_column, settings.reply_column) if x]
     unpack = _Unpacker(frozenset(named))
     with closing(Batches()) as batches:
@@ -59,13 +59,13 @@ class _Unpacker:
         if source != self._source:
             self._source, self._header = source, []
 
-    def __call__(self, record: Any, room: int = _DEEPEST) -> Iterator[Row | InputError]:
-        if isinstance(record, InputError):
+    def __call__(self, record: Any, room: int = _DEEPEST) -> Iterator[Row | UnusableRecord]:
+        if isinstance(record, UnusableRecord):
             yield record
         elif isinstance(record, str):
             yield {"prompt": record}
         elif not isinstance(record, dict | list) or record == [] or not room:
-            yield InputError("a value that is neither a record nor a prompt")
+            yield UnusableRecord(FormatCause.NOT_A_RECORD)
         elif isinstance(record, list):
             yield from self._list(record, room)
         elif (inner := self._inner(row := columns(record))) is None:
@@ -76,7 +76,7 @@ class _Unpacker:
             for each in inner:
                 yield from self(each, room - 1)
 
-    def _list(self, record: list[Any], room: int) -> Iterator[Row | InputError]:
+    def _list(self, record: list[Any], room: int) -> Iterator[Row | UnusableRecord]:
         if any(map(is_turn, record)):
             yield {"messages": record}
         elif all(isinstance(item, dict | list) for item in record):
@@ -84,15 +84,15 @@ class _Unpacker:
                 yield from self(item, room - 1)
         elif all(str(item).strip().lower() in self._names for item in record):
             self._header = [*map(str, record)]
-            yield InputError("the names of columns, in the place of a record")
+            yield UnusableRecord(FormatCause.COLUMN_NAMES)
         elif len(record) == len(self._header):
             yield columns(dict(zip(self._header, record, strict=True)))
         elif len(record) == 2 and is_role(record[0]):
-            yield InputError(ONE_TURN)
+            yield UnusableRecord(FormatCause.ONE_TURN)
         elif len(record) <= 2:
             yield dict(zip(["prompt", "response"], record, strict=False))
         else:
-            yield InputError("a list that is neither a chat nor a pair; give its items names")
+            yield UnusableRecord(FormatCause.UNKNOWN_LIST)
 
     def _inner(self, row: Row) -> Iterable[Any] | None:
         """The records that this one holds, if it is a table or is wrapped around a list."""
@@ -148,25 +148,25 @@ def _is_column(values: list[Any]) -> bool:
 
 
 def _by_choice(
-    place: str, row: Row | InputError, settings: DataSettings
-) -> Iterator[tuple[str, Row | InputError]]:
+    place: str, row: Row | UnusableRecord, settings: DataSettings
+) -> Iterator[tuple[str, Row | UnusableRecord]]:
     """One row for each of the replies that a response holds."""
-    if isinstance(row, InputError):
+    if isinstance(row, UnusableRecord):
         yield place, row
         return
     try:
         if named_column(row, settings.prompt_column) is None:
             row = with_bodies(row, named_column(row, settings.reply_column))
         reply = reply_in(row, settings.reply_column)
-    except InputError as error:
+    except UnusableRecord as error:
         yield place, error
         return
     except RecursionError:
-        yield place, InputError("nested too deeply")
+        yield place, UnusableRecord(FormatCause.TOO_DEEP)
         return
     indices = [0]
     if RESPONSE in row or is_response(reply):
-        with suppress(InputError):
+        with suppress(UnusableRecord):
             indices = choice_indices(reply)
     for index in indices:
         yield place, row | {CHOICE: index} if index else dict(row)

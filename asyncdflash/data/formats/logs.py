@@ -6,10 +6,11 @@ Every gateway has its own names for the two, so they are found by what they hold
 import re
 from typing import Any
 
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.cells import decoded, is_chat
 from asyncdflash.data.formats.columns import CHATS, PROMPTS, REPLIES, REQUEST, RESPONSE, Row, listed
 from asyncdflash.data.formats.responses import has_choices, is_response
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
 _REQUEST_NAME = re.compile(r"(?<![a-z])(?:req|request|body)|request$")
 _RESPONSE_NAME = re.compile(r"(?:res|resp|response)(?:[_.]?body)?")
@@ -20,7 +21,7 @@ _REQUEST_LINE = re.compile(rf"(?:{'|'.join(_METHODS)}) [^\s/]*/\S*(?: HTTP/[\d.]
 # Under these, a request that is no chat has its prompt.
 _PROMPT_KEYS = ("prompt", "input", "input_ids", "text")
 
-FAILED_REQUEST = "a failed request: the log gives it an error, or a status of 400 or more"
+FAILED_STATUS = "the log gives it an error, or a status of 400 or more"
 
 
 def with_bodies(row: Row, reply_column: str | None) -> Row:
@@ -49,17 +50,14 @@ def with_bodies(row: Row, reply_column: str | None) -> Row:
 
 
 def verify_response(row: Row) -> None:
-    """Raise InputError if a log's request failed, or something else stands for its response."""
+    """Raise UnusableRecord if a log's request failed, or something else stands for its response."""
     response = row.get(RESPONSE)
     has_error = row.get("error") not in (None, False, "", "-", {}, [])
     if has_failed_status(row) or (has_error and not has_choices(response)):
-        raise InputError(FAILED_REQUEST)
+        raise UnusableRecord(FormatCause.FAILED_REQUEST, FAILED_STATUS)
     is_words = isinstance(response, str) and response.lstrip()[:1] not in ("", "{", "[")
     if is_words and not is_response(response):
-        raise InputError(
-            "text in the place of a server's response, such as an error message; if such texts "
-            "are the replies, name their column with data.reply_column"
-        )
+        raise UnusableRecord(FormatCause.TEXT_AS_RESPONSE)
 
 
 def has_failed_status(row: Row) -> bool:
@@ -101,9 +99,9 @@ def _request_column(values: Row, bodies: Row, answered: list[str]) -> str | None
     ]
     found = [name for name in found if _REQUEST_NAME.search(name)] or found
     if any(bodies[name] != bodies[found[0]] for name in found):
-        raise InputError(
-            f"several requests in one record: {listed(found)}; name the one to use with "
-            "data.prompt_column"
+        raise UnusableRecord(
+            FormatCause.SEVERAL_REQUESTS,
+            f"{listed(found)}; name the one to use with data.prompt_column",
         )
     return found[0] if found else None
 

@@ -7,9 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from asyncdflash.errors import InputError
-
-NOT_TEXT = "content that is not text, such as an image"
+from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.errors import UnusableRecord
 
 # Words in the names of fields that hold media, and of those that hold any kind of file.
 _MEDIA_WORD = re.compile(
@@ -43,9 +42,9 @@ _NOTHING = frozenset(["", "-", "[]", "{}", "0", "no", "false", "none", "null", "
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
-    """Raise InputError if one of these fields holds a medium, or points to one."""
+    """Raise UnusableRecord if one of these fields holds a medium, or points to one."""
     if any(_holds_media(name.lower(), value, fields) for name, value in fields.items()):
-        raise InputError(NOT_TEXT)
+        raise UnusableRecord(FormatCause.NOT_TEXT)
 
 
 def _holds_media(name: str, value: Any, fields: Mapping[str, Any]) -> bool:

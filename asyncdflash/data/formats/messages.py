@@ -3,15 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
-from asyncdflash.data.formats.media import NOT_TEXT, refuse_media
-from asyncdflash.errors import InputError
+from asyncdflash.data.formats.causes import FormatCause, malformed_as
+from asyncdflash.data.formats.media import refuse_media
+from asyncdflash.errors import UnusableRecord
 
 Message = dict[str, Any]
 
-NOT_WORDS = "an object in the place of a prompt or a reply; to train on its JSON, give that as text"
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
 _ROLES = {
@@ -36,7 +35,7 @@ def read_messages(turns: Iterable[Any], roles: Mapping[str, str] | None = None) 
     for turn in _turns(turns):
         role = _role(turn)
         if role not in known:
-            raise InputError(_unknown_role(role))
+            raise _unknown_role(role)
         refuse_media(turn)
         content, calls = _content(turn), plain(turn.get("tool_calls"))
         if role == "function_call":
@@ -108,24 +107,6 @@ def with_text_arguments(message: Message) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-@contextmanager
-def malformed(what: str) -> Iterator[None]:
-    """Foreign JSON can be wrong in endless ways, which all mean the same to the user."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RecursionError,
-    ) as error:
-        raise InputError(f"malformed {what}") from error
-
-
 def plain(value: Any) -> Any:
     """A structure that may have come as JSON text, a client library's object, or an array."""
     if value is None or isinstance(value, dict | list):
@@ -143,7 +124,7 @@ def text_of(content: Any) -> str:
         return content
     if isinstance(content, Mapping):
         if "text" not in content or not content.keys() <= {"type", "text"}:
-            raise InputError(NOT_WORDS)
+            raise UnusableRecord(FormatCause.NOT_WORDS)
         content = [content]
     if isinstance(content, list):
         return "\n".join(map(_part, content))
@@ -158,7 +139,7 @@ def _part(part: Any) -> str:
     if not isinstance(part, Mapping):
         if isinstance(part, str):
             return part
-        raise InputError(NOT_WORDS)
+        raise UnusableRecord(FormatCause.NOT_WORDS)
     refuse_media(part)
     kind = part.get("type") or ""
     words = part.get("text")
@@ -167,10 +148,10 @@ def _part(part: Any) -> str:
     if isinstance(words, str):
         return words
     if _MEDIA_PART.search(kind or " ".join(part)):
-        raise InputError(NOT_TEXT)
+        raise UnusableRecord(FormatCause.NOT_TEXT)
     if kind:
-        raise InputError(f"a part of a turn that only its own API can render: {kind[:30]!r}")
-    raise InputError(NOT_WORDS)
+        raise UnusableRecord(FormatCause.UNKNOWN_PART, repr(kind[:30]))
+    raise UnusableRecord(FormatCause.NOT_WORDS)
 
 
 def _role(turn: Mapping[str, Any]) -> str:
@@ -216,7 +197,7 @@ def _turns(given: Iterable[Any]) -> Iterator[Message]:
             turn = {"role": "tool", "content": turn["output"], "tool_call_id": turn.get("call_id")}
         elif kind and turn.keys().isdisjoint({"role", "from"}):
             if "content" not in turn:
-                raise InputError(f"an item that only its own API can render: {str(kind)[:30]!r}")
+                raise UnusableRecord(FormatCause.UNKNOWN_ITEM, repr(str(kind)[:30]))
             turn["role"] = kind
         yield from _unpacked(turn)
     if parts:
@@ -263,7 +244,7 @@ def _plain_part(part: Any) -> Any:
 
 def _call(call: Any, number: int) -> dict[str, Any]:
     function = call.get("function") or call
-    with malformed("tool call: it needs a name, and arguments in JSON"):
+    with malformed_as(FormatCause.MALFORMED_TOOL_CALL, "it needs a name, and arguments in JSON"):
         # Servers hand templates the arguments as an object. Some logs have encoded it twice.
         given = next(filter(None, map(function.get, _ARGUMENTS)), None)
         named = {"name": function["name"], "arguments": plain(plain(given)) or {}}
@@ -273,7 +254,7 @@ def _call(call: Any, number: int) -> dict[str, Any]:
 def _function(tool: dict[str, Any]) -> dict[str, Any]:
     """A tool of Anthropic's or of the Responses API, or a bare schema."""
     if tool and tool.keys().isdisjoint({"name", "type"}):
-        raise InputError("a tool without a name; give tools as OpenAI's API takes them")
+        raise UnusableRecord(FormatCause.UNNAMED_TOOL)
     function = {
         "parameters" if key == "input_schema" else key: value
         for key, value in tool.items()
@@ -282,10 +263,8 @@ def _function(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _unknown_role(role: str) -> str:
+def _unknown_role(role: str) -> UnusableRecord:
     if not role:
-        return "a turn without a role"
-    return (
-        f"a turn whose role is not system, user, assistant or tool: {role[:30]!r}; map it with "
-        f"data.roles, as in {role[:30]}=assistant"
-    )
+        return UnusableRecord(FormatCause.NO_ROLE)
+    details = f"{role[:30]!r}; map it with data.roles, as in {role[:30]}=assistant"
+    return UnusableRecord(FormatCause.UNKNOWN_ROLE, details)

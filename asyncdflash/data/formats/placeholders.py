@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Any
 
-from asyncdflash.errors import InputError
+from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.errors import UnusableRecord
 
-ERROR_REPLY = "a failed request: an error message stands for its reply"
+ERROR_REPLY = "an error message stands for its reply"
 
-_REDACTION = "a redaction mark in the place of a prompt or a reply"
 _LONGEST_MARK = 120  # characters
 _REMOVED = (
     r"(?:(?:redact|mask|scrubb|omitt|filter|censor|saniti[sz]|anonymi[sz]|truncat|remov|delet"
@@ -72,21 +72,21 @@ _ASKS_ABOUT_ERRORS = re.compile(r"\b(?:http|status|errors?|exception|[45]\d\d)\b
 
 
 def refuse_redacted(text: str) -> None:
-    """Raise InputError if the whole text is a mark for content that was taken out."""
+    """Raise UnusableRecord if the whole text is a mark for content that was taken out."""
     text = text.strip()
     if len(text) <= _LONGEST_MARK and _REDACTED.fullmatch(text):
-        raise InputError(_REDACTION)
+        raise UnusableRecord(FormatCause.REDACTED)
 
 
 def refuse_redacted_prompt(turns: Iterable[Mapping[str, Any]]) -> None:
-    """Raise InputError if a turn of the system or of the user is such a mark."""
+    """Raise UnusableRecord if a turn of the system or of the user is such a mark."""
     previous = None
     for turn in turns:
         text = turn["content"]
         if turn["role"] in ("system", "user"):
             refuse_redacted(text)
         if text == previous and len(text) <= _LONGEST_MARK and _MARK_LIKE.fullmatch(text):
-            raise InputError(_REDACTION)
+            raise UnusableRecord(FormatCause.REDACTED)
         previous = text if turn["role"] == "user" else None
 
 

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from asyncdflash.data.formats.causes import FormatCause, malformed_as
 from asyncdflash.data.formats.messages import (
     REASONING,
     Message,
     detailed_reasoning,
     is_blank,
-    malformed,
     plain,
     read_messages,
 )
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
 # Why a reply ended before its end token, in each API's words.
 _CUT = (
@@ -33,10 +33,6 @@ _TEXTS = ("text", "output_text")
 _FIELDS = ("data:", "event:", "id:", "retry:", ":")
 # A stream may open with comments that keep its connection alive.
 _STREAM = re.compile(r"\s*+(?:(?::|event:|id:|retry:)[^\n]*+\s++)*+data: ?\{")
-
-
-class FailedReplyError(InputError):
-    """The server aborted a reply, or met an error while it wrote it."""
 
 
 class Reply(NamedTuple):
@@ -60,13 +56,13 @@ class Reply(NamedTuple):
 
 
 def read_reply(response: Any, index: int = 0) -> Reply:
-    """The choice with this index, or an InputError with the cause."""
-    with malformed("response"):
+    """The choice with this index, or an UnusableRecord with the cause."""
+    with malformed_as(FormatCause.MALFORMED_RESPONSE):
         chunks = _chunks(response)
         pieces = [(chunk, x) for chunk in chunks for x in _choices(chunk)]
         own = [(chunk, choice) for chunk, choice in pieces if _index(choice) == index]
         if not own:
-            raise InputError(_why_no_reply(chunks))
+            raise _why_no_reply(chunks)
         choices = [choice for _, choice in own]
         for choice in choices:
             refuse_failed(choice.get("finish_reason"))
@@ -76,7 +72,7 @@ def read_reply(response: Any, index: int = 0) -> Reply:
         turns = read_messages(turn if isinstance(turn, list) else [{"role": "assistant", **turn}])
         ids = [operator.index(token) for piece in own for token in _ids(*piece)]
         if len(turns) != 1 or (is_blank(turns[0]) and len(ids) < 2):
-            raise InputError("an empty reply")
+            raise UnusableRecord(FormatCause.EMPTY_REPLY)
         asked = (x.get("prompt_token_ids") for piece in own for x in piece)
         usage: Any = next((x["usage"] for x in reversed(chunks) if x.get("usage")), {})
         length = usage.get("completion_tokens") or usage.get("output_tokens") or 0
@@ -95,11 +91,9 @@ def read_reply(response: Any, index: int = 0) -> Reply:
 
 
 def refuse_failed(finish_reason: Any) -> None:
-    """Raise FailedReplyError if this reason says that the server gave up on a reply."""
+    """Raise UnusableRecord if this reason says that the server gave up on a reply."""
     if isinstance(finish_reason, str) and _FAILED.search(finish_reason.lower()):
-        raise FailedReplyError(
-            f"a reply that the server aborted or failed to finish: {finish_reason[:30]!r}"
-        )
+        raise UnusableRecord(FormatCause.ABORTED_REPLY, repr(finish_reason[:30]))
 
 
 def is_cut(finish_reason: Any) -> bool:
@@ -109,7 +103,7 @@ def is_cut(finish_reason: Any) -> bool:
 
 def choice_indices(response: Any) -> list[int]:
     """The indices of a response's choices; for a failed one, that of the choice that it lacks."""
-    with malformed("response"):
+    with malformed_as(FormatCause.MALFORMED_RESPONSE):
         return sorted({_index(x) for chunk in _chunks(response) for x in _choices(chunk)}) or [0]
 
 
@@ -121,7 +115,7 @@ def has_choices(value: Any) -> bool:
         return False
     try:
         return any(map(_choices, _chunks(value)))
-    except InputError:  # The reply is there, and cannot be used.
+    except UnusableRecord:  # The reply is there, and cannot be used.
         return True
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
         return False
@@ -149,12 +143,12 @@ def is_response(value: Any) -> bool:
     return is_named or not marks.isdisjoint(first)
 
 
-def _why_no_reply(chunks: list[Any]) -> str:
+def _why_no_reply(chunks: list[Any]) -> UnusableRecord:
     for chunk in chunks:
         reports_failure = _is_error(chunk) or not chunk.keys().isdisjoint(_ERROR_BODY)
         if chunk and not reports_failure and "choices" not in chunk:
-            return "a response that is not of a known API"
-    return "a failed request: the response has no choices"
+            return UnusableRecord(FormatCause.UNKNOWN_API)
+    return UnusableRecord(FormatCause.FAILED_REQUEST, "the response has no choices")
 
 
 def _is_error(chunk: Mapping[str, Any]) -> bool:
@@ -206,7 +200,7 @@ def _choices(chunk: Mapping[str, Any]) -> list[Any]:
         delta = chunk.get("message", generated)
         return [{"delta": delta, "finish_reason": chunk.get("done_reason")}]
     if "candidates" in chunk:
-        raise InputError("a response of Gemini's API; give its turns as messages")
+        raise UnusableRecord(FormatCause.GEMINI_RESPONSE)
     if "meta_info" in chunk:  # SGLang's /generate
         reason = chunk["meta_info"].get("finish_reason") or {}
         ending = {"finish_reason": reason.get("type"), "matched_stop": reason.get("matched")}

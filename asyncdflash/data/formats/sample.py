@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from asyncdflash.data.formats.causes import FormatCause, malformed_as
 from asyncdflash.data.formats.media import refuse_media
 from asyncdflash.data.formats.messages import (
     Message,
-    malformed,
     plain,
     read_messages,
     read_tools,
@@ -22,9 +22,9 @@ from asyncdflash.data.formats.placeholders import (
     refuse_redacted_prompt,
 )
 from asyncdflash.data.formats.responses import read_reply
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
-_NO_PROMPT = "no prompt: the user's turn is missing or empty"
+_NO_PROMPT = "the user's turn is missing or empty"
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # What `from_completion` reads of a request, beside its conversation and its template's arguments.
 REQUEST_KEYS = (*_LIMITS, "stop", "echo", "n", "raw", "chat_template")
@@ -32,7 +32,7 @@ REQUEST_KEYS = (*_LIMITS, "stop", "echo", "n", "raw", "chat_template")
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """A conversation, a text or ready tokens. The `from_` methods raise InputError with the cause.
+    """A conversation, a text or ready tokens. The `from_` methods raise UnusableRecord.
 
     Assistant turns before `first_reply` are context only; if `prefilled`, the reply continues the
     turn before it. `finished` is false when the last reply was cut off, and so has no end token.
@@ -67,10 +67,10 @@ class Sample:
 
         Every assistant turn is trained, unless it has `weight: 0`.
         """
-        with malformed("messages or tools"):
+        with malformed_as(FormatCause.MALFORMED_MESSAGES):
             turns = read_messages(messages, roles)
             if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
-                raise InputError(_NO_PROMPT)
+                raise UnusableRecord(FormatCause.NO_PROMPT, _NO_PROMPT)
             # What precedes the first question answers nothing, and many templates refuse it.
             start = [turn["role"] for turn in turns].index("user")
             turns[:start] = [turn for turn in turns[:start] if turn["role"] == "system"]
@@ -103,7 +103,7 @@ class Sample:
             "reply_ids": reply.ids,
             "reply_length": reply.length,
         }
-        with malformed("request"):
+        with malformed_as(FormatCause.MALFORMED_REQUEST):
             request = read_request(request)
             refuse_media(request)
             # Not every server says so when a stop string or the limit has ended a reply.
@@ -127,11 +127,11 @@ class Sample:
             refuse_redacted_prompt([*turns, message])
             # A gateway may wrap its error in a response.
             if is_error_message(message["content"], turns[-1]["content"]):
-                raise InputError(ERROR_REPLY)
+                raise UnusableRecord(FormatCause.FAILED_REQUEST, ERROR_REPLY)
             # A server may be asked with a system prompt alone. Empty turns are the log's doing.
             questions = [turn["content"].strip() for turn in turns if turn["role"] == "user"]
             if questions and not any(questions):
-                raise InputError(_NO_PROMPT)
+                raise UnusableRecord(FormatCause.NO_PROMPT, _NO_PROMPT)
             # Mistral, DeepSeek and Moonshot mark the turn that is to be continued.
             resumes = reply.resumes or any(map(plain(asked[-1]).get, ("prefix", "partial")))
             prefilled = turns[-1]["role"] == "assistant" and bool(
@@ -141,7 +141,7 @@ class Sample:
                 message["content"] = message["content"].removeprefix(turns[-1]["content"])
             unasked = request.get("add_generation_prompt") is False and not prefilled
             if unasked or request.get("chat_template"):
-                raise InputError("a request that changes how the template renders its prompt")
+                raise UnusableRecord(FormatCause.TEMPLATE_OVERRIDDEN)
             return cls(
                 messages=[*turns, message],
                 tools=read_tools(request.get("tools") or request.get("functions")),
@@ -154,11 +154,11 @@ class Sample:
     @classmethod
     def from_tokens(cls, input_ids: Iterable[int], loss_mask: Iterable[int]) -> Self:
         """Ready tokens; `loss_mask[i]` is 1 where token i is part of a reply."""
-        with malformed("input_ids or loss_mask"):
+        with malformed_as(FormatCause.MALFORMED_TOKENS):
             ids = [operator.index(token) for token in plain(input_ids)]
             mask = [(0, 1).index(flag) for flag in plain(loss_mask)]
         if len(ids) != len(mask):
-            raise InputError("input_ids and loss_mask differ in length")
+            raise UnusableRecord(FormatCause.MASK_LENGTH)
         return cls(tokens=[(ids, mask)], served=True)
 
 
@@ -170,15 +170,14 @@ def read_request(request: Any) -> dict[str, Any]:
 
 
 def verify_whole(request: Mapping[str, Any]) -> None:
-    """Raise InputError if a request leaves its earlier turns to the server."""
-    cause = "a request whose earlier turns are not in it"
+    """Raise UnusableRecord if a request leaves its earlier turns to the server."""
     if request.get("previous_response_id"):
-        raise InputError(f"{cause}: previous_response_id")
+        raise UnusableRecord(FormatCause.EARLIER_TURNS_MISSING, "previous_response_id")
     if request.get("conversation") and request.get("input"):
-        raise InputError(f"{cause}: conversation")
+        raise UnusableRecord(FormatCause.EARLIER_TURNS_MISSING, "conversation")
     context = request.get("context")  # Ollama has the token ids of the earlier turns there.
     if isinstance(context, list) and context and isinstance(context[0], int):
-        raise InputError(f"{cause}: context")
+        raise UnusableRecord(FormatCause.EARLIER_TURNS_MISSING, "context")
 
 
 def request_turns(request: Mapping[str, Any]) -> list[Any] | None:

@@ -1,7 +1,7 @@
 """From a record of a known shape to a Sample. Each record is judged alone.
 
 A record is read if it has all the fields of a known shape, each of the right type. Any other
-raises InputError with the cause. What is used of a record is taken out of it, so that what is left
+raises UnusableRecord. What is used of a record is taken out of it, so that what is left
 can be named as ignored.
 """
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from asyncdflash.config.settings import DataSettings
 from asyncdflash.data.formats import logs
+from asyncdflash.data.formats.causes import FormatCause, malformed_as
 from asyncdflash.data.formats.cells import (
     decoded,
     holds_conversation,
@@ -35,7 +36,6 @@ from asyncdflash.data.formats.columns import (
     take,
 )
 from asyncdflash.data.formats.fragments import (
-    LOG_LINE,
     has_log_level,
     is_log_line,
     refuse_mixed_turns,
@@ -46,7 +46,6 @@ from asyncdflash.data.formats.messages import (
     REASONING,
     is_trained,
     is_turn,
-    malformed,
     plain,
     text_of,
 )
@@ -64,9 +63,8 @@ from asyncdflash.data.formats.sample import (
     request_arguments,
     verify_whole,
 )
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
-_NO_BODY = "an entry of an access log, without the body of its request"
 _SYSTEM = (
     *("system", "system_prompt", "system_message", "instructions"),
     *("system_instruction", "systeminstruction"),
@@ -101,14 +99,14 @@ def has_roles(row: Row, settings: DataSettings) -> bool:
 
 
 def to_sample(row: Row, settings: DataSettings, keep: bool) -> Sample:
-    """Recognise a record, or raise InputError. Unless they are to `keep`, replies may be odd."""
+    """Recognise a record. Unless they are to `keep`, replies may be odd."""
     choice = row.pop(CHOICE, 0)
     refuse_media(row)
     if "input_ids" in row and named_column(row, settings.prompt_column) is None:
         has_mask = "loss_mask" in row or "labels" in row
         if has_mask or first_column(row, *CHATS, *PROMPTS, "text", REQUEST) is None:
             return _from_tokens(row)
-    with malformed("messages or tools"):
+    with malformed_as(FormatCause.MALFORMED_MESSAGES):
         if REQUEST in row:
             return _from_log(row, settings, keep, choice)
         return _from_columns(row, settings, keep, choice)
@@ -118,8 +116,8 @@ def _from_tokens(row: Row) -> Sample:
     if "loss_mask" in row:
         return Sample.from_tokens(row.pop("input_ids"), row.pop("loss_mask"))
     if "labels" not in row:
-        raise InputError("input_ids without loss_mask")
-    with malformed("labels"):
+        raise UnusableRecord(FormatCause.NO_LOSS_MASK)
+    with malformed_as(FormatCause.MALFORMED_LABELS):
         mask = [int(label != -100) for label in plain(row.pop("labels"))]
     return Sample.from_tokens(row.pop("input_ids"), mask)
 
@@ -148,7 +146,7 @@ def _from_columns(row: Row, settings: DataSettings, keep: bool, choice: int) -> 
     reply = structure(row[column]) if column else None
     if column and is_response(reply):
         if logs.has_failed_status(row):
-            raise InputError(logs.FAILED_REQUEST)
+            raise UnusableRecord(FormatCause.FAILED_REQUEST, logs.FAILED_STATUS)
         del row[column]
         return _from_flat_log(row, named, reply, settings, choice)
     if row.get("previous_response_id"):
@@ -156,7 +154,7 @@ def _from_columns(row: Row, settings: DataSettings, keep: bool, choice: int) -> 
     if column is None:
         _refuse_fragment(row, named, settings)
     elif logs.has_failed_status(row) and _is_status_of_request(row, reply):
-        raise InputError(logs.FAILED_REQUEST)
+        raise UnusableRecord(FormatCause.FAILED_REQUEST, logs.FAILED_STATUS)
 
     turns = _asked(row, named, has_reply=column is not None)
     if turns is None and isinstance(row.get("text"), str):
@@ -164,7 +162,7 @@ def _from_columns(row: Row, settings: DataSettings, keep: bool, choice: int) -> 
         refuse_encoded_prompt(row["text"], has_reply=False)
         return Sample(text=("", row.pop("text")))
     if turns is None and not is_chat(reply):
-        raise InputError(_why_unknown(row, listed(names)))
+        raise _why_unknown(row, listed(names))
     turns = _with_system(row, turns or [])
     request = _request_fields(row)
     if column and (answered := _answered(row, turns, reply, keep)):
@@ -194,7 +192,7 @@ def _from_flat_log(
         return Sample.from_completion(take(row, "prompt", *REQUEST_KEYS), response, choice=choice)
     turns = _asked(row, named, has_reply=True)
     if not turns:
-        raise InputError("a server's response without its request")
+        raise UnusableRecord(FormatCause.RESPONSE_WITHOUT_REQUEST)
     turns = _with_system(row, turns)
     request = _request_fields(row) | take(row, "think", *REQUEST_KEYS) | {"messages": turns}
     return Sample.from_completion(request, response, choice=choice, roles=settings.roles)
@@ -263,26 +261,26 @@ def _refuse_fragment(row: Row, named: str | None, settings: DataSettings) -> Non
     if not prompts:
         refuse_turn(row, {name.strip().lower() for name in settings.roles})
     if named is None and logs.is_access_entry(row):
-        raise InputError(_NO_BODY)
+        raise UnusableRecord(FormatCause.ACCESS_LOG_ENTRY)
     if not isinstance(text, str) or named in PROMPTS:
         return
     is_logged = "\n" not in text.strip() and is_log_line(text)
     if is_logged or (named is None and has_log_level(row)):
-        raise InputError(LOG_LINE)
+        raise UnusableRecord(FormatCause.LOG_LINE)
 
 
-def _why_unknown(row: Row, names: str) -> str:
+def _why_unknown(row: Row, names: str) -> UnusableRecord:
     if any(is_response(decoded(value)) for value in row.values()) or is_response(row):
-        cause = "a server's response without its request"
+        cause = FormatCause.RESPONSE_WITHOUT_REQUEST
     elif logs.is_access_entry(row):
-        return _NO_BODY
+        return UnusableRecord(FormatCause.ACCESS_LOG_ENTRY)
     elif row.keys().isdisjoint(REPLIES) or not KNOWN.isdisjoint(row.keys() - {*REPLIES}):
-        cause = "an unknown shape"
+        cause = FormatCause.UNKNOWN_SHAPE
     else:
-        cause = "a reply without its prompt"
-    return (
-        f"{cause}: its columns are {names}; name the columns with data.prompt_column and "
-        "data.reply_column"
+        cause = FormatCause.REPLY_WITHOUT_PROMPT
+    return UnusableRecord(
+        cause,
+        f"its columns are {names}; name the columns with data.prompt_column and data.reply_column",
     )
 
 
@@ -350,9 +348,9 @@ def _asked(row: Row, named: str | None, has_reply: bool) -> list[Any] | None:
 def _prompt_text(row: Row, column: str, joins: bool) -> str:
     prompt = row[column]
     if isinstance(prompt, int | float):
-        raise InputError("a number or a truth value in the place of a prompt")
+        raise UnusableRecord(FormatCause.NUMBER_AS_PROMPT)
     if isinstance(prompt, list) and sum(isinstance(part, str) for part in prompt) > 1:
-        raise InputError("a list of prompts, with no list of as many replies")
+        raise UnusableRecord(FormatCause.SEVERAL_PROMPTS)
     if joins and column in _PARTS and isinstance(prompt, str):
         refuse_redacted(prompt)
         return _joined(row, column)
@@ -392,9 +390,9 @@ def _with_prompt(row: Row, turns: list[Any], has_reply: bool) -> list[Any]:
         elif name == "instruction":
             turns = [_turn("system", text), *turns]
         else:
-            raise InputError(
-                f"a chat, and a prompt that is not in it: {name!r}; name the column to use with "
-                "data.prompt_column"
+            raise UnusableRecord(
+                FormatCause.PROMPT_OUTSIDE_CHAT,
+                f"{name!r}; name the column to use with data.prompt_column",
             )
     return turns
 
@@ -403,7 +401,7 @@ def _history(row: Row) -> list[Any]:
     """The turns before a prompt, given as turns or as pairs."""
     if not _is_list_or_its_start(row.get("history")):
         return []
-    with malformed("history"):
+    with malformed_as(FormatCause.MALFORMED_HISTORY):
         earlier = plain(decoded(row.pop("history")))
         if is_chat(earlier):
             return list(earlier)
@@ -443,7 +441,7 @@ def _answered(row: Row, turns: list[Any], reply: Any, keep: bool) -> list[Any] |
         return None
     try:
         turn = _turn("assistant", _reply_text(reply))
-    except InputError:
+    except UnusableRecord:
         if keep:
             raise
         turn = _turn("assistant", "")
@@ -455,13 +453,10 @@ def _answered(row: Row, turns: list[Any], reply: Any, keep: bool) -> list[Any] |
 
 def _reply_text(reply: Any) -> str:
     if isinstance(reply, list) and sum(isinstance(part, str) for part in reply) > 1:
-        raise InputError("a list of replies to one prompt")
+        raise UnusableRecord(FormatCause.SEVERAL_REPLIES)
     text = text_of(reply)
     if holds_conversation(text):
-        raise InputError(
-            "a response as JSON in a string, which is cut short or not of a known API. If this "
-            "JSON is the reply, give it as a turn of messages"
-        )
+        raise UnusableRecord(FormatCause.ENCODED_RESPONSE)
     return text
 
 
@@ -474,8 +469,8 @@ def _without_placeholders(sample: Sample, keep: bool) -> Sample:
         try:
             refuse_redacted(message["content"])
             if is_error_message(message["content"], messages[i - 1]["content"]):
-                raise InputError(ERROR_REPLY)
-        except InputError:
+                raise UnusableRecord(FormatCause.FAILED_REQUEST, ERROR_REPLY)
+        except UnusableRecord:
             if keep:
                 raise
             messages[i] = message | {"content": ""}

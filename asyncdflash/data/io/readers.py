@@ -10,25 +10,23 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import KNOWN
-from asyncdflash.data.formats.fragments import LOG_LINE, ONE_TURN, is_log_line
+from asyncdflash.data.formats.fragments import is_log_line
 from asyncdflash.data.formats.messages import is_turn
+from asyncdflash.data.io.causes import ReadCause
 from asyncdflash.data.io.listing import WORKBOOKS, Source, format_of
 from asyncdflash.data.io.tables import MOST_BLANK, Line, Numbered, read_delimited, read_workbook
 from asyncdflash.data.io.text_files import HEAD_LINES, JSON_OPENINGS, Contents, contents_of
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, UnusableRecord
 
 LARGEST_RECORD = 16 << 20  # characters
 
-_TOO_LARGE = f"a record of more than {LARGEST_RECORD >> 20} MiB"
 _NOT_JSON_LINES = "its JSON is not one record a line; end its name in .json"
 _NOT_PROMPTS = {
-    Contents.LOG: LOG_LINE,
-    Contents.TRANSCRIPT: ONE_TURN,
-    Contents.TABLE_WITHOUT_HEADER: (
-        "a row of a table without a header, since every line has as many tabs; name the columns "
-        'in a first line, or give the prompts as JSON Lines under "prompt"'
-    ),
+    Contents.LOG: FormatCause.LOG_LINE,
+    Contents.TRANSCRIPT: FormatCause.ONE_TURN,
+    Contents.TABLE_WITHOUT_HEADER: ReadCause.TABLE_WITHOUT_HEADER,
 }
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
@@ -91,7 +89,7 @@ def _lines(text: IO[str], file: Path) -> Iterator[Line]:
             quotes = line.count('"')
             while line and not line.endswith("\n"):
                 quotes += (line := read()).count('"')
-            yield Line(number, '"' * (quotes % 2), InputError(_TOO_LARGE))
+            yield Line(number, '"' * (quotes % 2), UnusableRecord(ReadCause.TOO_LARGE))
             continue
         blank = blank + 1 if line.isspace() else 0
         if blank > MOST_BLANK:
@@ -110,7 +108,10 @@ def _one_a_line(lines: Iterable[Line], parse: Callable[[str], Any]) -> Numbered:
                 yield number, parse(line)
             except (ValueError, RecursionError):
                 is_logged = is_log_line(line) and not line.startswith("{")
-                yield number, InputError(LOG_LINE if is_logged else "not JSON, one record a line")
+                yield (
+                    number,
+                    UnusableRecord(FormatCause.LOG_LINE if is_logged else ReadCause.NOT_JSON),
+                )
 
 
 def _text(lines: Iterator[Line], file: Path, known: frozenset[str]) -> Numbered:
@@ -127,7 +128,7 @@ def _text(lines: Iterator[Line], file: Path, known: frozenset[str]) -> Numbered:
     elif contents is Contents.PROMPTS:
         yield from _one_a_line(lines, str)
     else:
-        yield from _one_a_line(lines, lambda _: InputError(_NOT_PROMPTS[contents]))
+        yield from _one_a_line(lines, lambda _: UnusableRecord(_NOT_PROMPTS[contents]))
 
 
 def _json(text: IO[str], file: Path) -> Numbered:
@@ -163,7 +164,7 @@ def _json(text: IO[str], file: Path) -> Numbered:
             cause = getattr(fault, "msg", "nested too deeply, or a number too long")
             raise InputError(f"{file}:{line}: not JSON: {cause}") from fault
         if fault or end - start > LARGEST_RECORD:
-            cause = f"{_TOO_LARGE}, or not JSON" if fault else _TOO_LARGE
+            cause = f"{ReadCause.TOO_LARGE}, or not JSON" if fault else ReadCause.TOO_LARGE
             raise InputError(f"{file}:{line}: {cause}; save it as JSON Lines") from fault
         yield line, record
         line, start, seen = line + buffer.count("\n", start, end), end, True

@@ -9,7 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from asyncdflash.errors import InputError
+from asyncdflash.data.io.causes import ReadCause
+from asyncdflash.errors import InputError, UnusableRecord
 
 HEAD_ROWS = 50  # among which the header is looked for
 MOST_BLANK = 1 << 20  # empty lines in a row: as many as a worksheet has
@@ -158,7 +159,7 @@ def _records(rows: _Rows, where: str) -> Iterator[tuple[int, Any]]:
         if isinstance(row, InputError):
             yield line, row
         elif any(cell.strip() for cell in row[width:]):
-            yield line, InputError("more cells than the header has; is a cell not quoted?")
+            yield line, UnusableRecord(ReadCause.EXTRA_CELLS)
         elif len(row) == 1 and (row[0].strip() == "```" or (width > 1 and row[0][0] == "#")):
             yield line, PassedOver("a comment, or the end of a code block")
         elif line == under and len(row) > 1 and _RULE.fullmatch("".join(row)):
@@ -232,7 +233,7 @@ class _Delimited:
             if self._may_be_bare and self._is_whole(first) and not first.fault:
                 return self._bare(taken)
             if isinstance(error, OverflowError) and self._pass_cell(taken):
-                return InputError(f"a record of more than {self._largest >> 20} MiB")
+                return UnusableRecord(ReadCause.TOO_LARGE)
             raise self._bad_quote(first, str(error) or "it is never closed") from error
         if not self._may_be_bare:
             return cells
