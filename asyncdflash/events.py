@@ -51,19 +51,21 @@ class Notice(Event):
 class Skipped:
     """The records that one cause made unusable, and the first few places, as `file:line`.
 
-    `cause` has the form `reason` or `reason: details`. Only the details may quote a record.
+    `cause` has the form `reason` or `reason: details`. Only the details may quote a record, so
+    logs and reports show `reason`.
     """
 
     cause: str
     count: int
     places: tuple[str, ...]
+    reason: str = ""  # TRANSITIONAL: the default goes, with __post_init__.
 
-    @property
-    def reason(self) -> str:
-        return reason_of(self.cause)
+    def __post_init__(self) -> None:  # TRANSITIONAL
+        if not self.reason:
+            object.__setattr__(self, "reason", reason_of(self.cause))
 
 
-def reason_of(cause: str) -> str:
+def reason_of(cause: str) -> str:  # TRANSITIONAL
     """The cause of a skip without its details, for logs and reports."""
     # The colon may be inside brackets, as in "an unknown shape (columns: a, b)".
     return re.split(r":| \([^()]*:", cause, maxsplit=1)[0]

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from asyncdflash.data.chat.encoder import NO_REPLY, Chat, TooLong, Turn, join
+from asyncdflash.data.chat.causes import ChatCause
+from asyncdflash.data.chat.encoder import Chat, Turn, join
 from asyncdflash.data.chat.limits import BY_LOOP, BY_REPLY, BY_SAMPLE, loops
 from asyncdflash.data.formats.messages import Message, is_trained
 from asyncdflash.data.formats.responses import Reply
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
 
 class Prompt(NamedTuple):
@@ -48,7 +49,7 @@ class Dialogue:
             self._ahead.append({"role": "assistant", "content": ""})
         self._advance()
         if not (self.prompt or self.turns or self.cut):
-            raise InputError(NO_REPLY)
+            raise UnusableRecord(ChatCause.NO_REPLY)
 
     @property
     def is_chat(self) -> bool:
@@ -123,10 +124,9 @@ class Dialogue:
             elif self._texts:
                 so_far = [*turn.prompt, *turn.reply, *([] if ended else chat.end(self.sample))]
                 self._ask(chat.with_room(so_far + chat.encode_within(self._texts.pop(0))))
-        except TooLong:
-            self.cut = self.cut or BY_SAMPLE
-        except InputError:
-            pass  # The template refuses the next turn, and the turns so far are kept.
+        except UnusableRecord as error:
+            if error.cause is ChatCause.NO_ROOM:
+                self.cut = self.cut or BY_SAMPLE
 
     def _ask(self, prompt: list[int]) -> None:
         if len(prompt) + 2 <= self._longest:

@@ -9,21 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.causes import LOG_IDS_OR_REGENERATE, ChatCause
 from asyncdflash.data.chat.delimiters import Delimiters, find_delimiters
 from asyncdflash.data.chat.limits import longest_sample
-from asyncdflash.data.chat.reply_text import WAY_OUT, Written, as_written
+from asyncdflash.data.chat.reply_text import Written, as_written
 from asyncdflash.data.chat.template import ANSWERED, ASKED, CONTENT, QUESTION, Template
 from asyncdflash.data.formats.messages import Message, is_blank, is_trained
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.tokens import Tokens, short_hash
-from asyncdflash.errors import InputError
-
-NO_REPLY = "no reply to train on"
-OTHER_TOKENIZER = "token ids of another tokenizer"
-
-
-class TooLong(InputError):
-    """A prompt leaves no room for a reply in a sample."""
+from asyncdflash.errors import InputError, UnusableRecord
 
 
 @dataclass(frozen=True)
@@ -82,7 +76,7 @@ class Chat:
         samples, cut = self.fit(self._whole(sample))
         if samples:
             return samples, cut
-        raise TooLong(self.too_long) if cut else InputError(NO_REPLY)
+        raise self._no_room() if cut else UnusableRecord(ChatCause.NO_REPLY)
 
     def fit(self, samples: Iterable[Sequence[Sequence[int]]]) -> tuple[list[Tokens], bool]:
         """Cut (ids, mask) pairs to length, and keep those that have an anchor and a label."""
@@ -127,7 +121,7 @@ class Chat:
             return Turn(prompt, self.as_generated(sample, message, finished))
         message = message | {"content": self._without_end(message["content"])}
         if any(self.until_end(str(part))[1] for part in message.values()):
-            raise InputError(f"a reply that quotes the token that ends a reply: {WAY_OUT}")
+            raise UnusableRecord(ChatCause.QUOTES_END_TOKEN, LOG_IDS_OR_REGENERATE)
         if not (sample.prefilled and len(history) == sample.first_reply):
             written = as_written(
                 marks,
@@ -138,7 +132,7 @@ class Chat:
                 lambda last: self.template.render(sample, [*history, last]),
             )
         elif message.keys() & {"reasoning_content", "tool_calls"}:
-            raise InputError(f"a continued turn that the server has split into parts: {WAY_OUT}")
+            raise UnusableRecord(ChatCause.SPLIT_CONTINUATION, LOG_IDS_OR_REGENERATE)
         else:
             written = Written([message["content"] + marks.tail * finished])
         turn = self._likeliest(sample, before, written, message, finished)
@@ -198,7 +192,7 @@ class Chat:
             for text in texts:
                 text.encode()
         except UnicodeEncodeError as error:
-            raise InputError("not UTF-8 text") from error
+            raise UnusableRecord(ChatCause.NOT_UTF8) from error
         enough = 16 * self.longest + 1024
         heads = self._encode([text[:enough] for text in texts])
         return [
@@ -219,14 +213,13 @@ class Chat:
     def with_room(self, prompt: list[int]) -> list[int]:
         """`prompt`, or an InputError if no reply fits after it."""
         if not prompt:
-            raise InputError("no prompt")
+            raise UnusableRecord(ChatCause.NO_PROMPT)
         if len(prompt) + 2 > self.longest:
-            raise TooLong(self.too_long)
+            raise self._no_room()
         return list(self._known(prompt))
 
-    @property
-    def too_long(self) -> str:
-        return f"no room for a reply within data.max_length ({self.longest} tokens)"
+    def _no_room(self) -> UnusableRecord:
+        return UnusableRecord(ChatCause.NO_ROOM, f"{self.longest} tokens")
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if self._backend:
@@ -235,14 +228,14 @@ class Chat:
 
     def _known(self, ids: Sequence[int]) -> Sequence[int]:
         if min(ids) < 0 or max(ids) >= self.vocabulary.size:
-            raise InputError(f"a token id outside the target's {self.vocabulary.size} tokens")
+            raise UnusableRecord(ChatCause.UNKNOWN_TOKEN, f"{self.vocabulary.size} tokens")
         return ids
 
     def _verify(self, ids: Sequence[int], text: str) -> None:
         """Refuse logged ids that do not spell the start of the text logged beside them."""
         spelt = self.decode(self._known(ids))
         if not all(word in spelt for word in text[:80].replace("\ufffd", " ").split()[:-1][:4]):
-            raise InputError(OTHER_TOKENIZER)
+            raise UnusableRecord(ChatCause.OTHER_TOKENIZER)
 
     def _logged_prompt(self, sample: Sample, history: Sequence[Message]) -> Sequence[int]:
         if sample.prompt_ids:
@@ -297,12 +290,9 @@ class Chat:
             if counted == len(other.reply):
                 return other
         if sample.served and written.doubt:
-            raise InputError(written.doubt)
+            raise written.doubt
         if counted > 2 * len(first.reply) + 16 and sum(map(len, first)) < self.longest:
-            raise InputError(
-                "the server counted far more tokens than the reply has, as when its reasoning is "
-                f"not logged: {WAY_OUT}"
-            )
+            raise UnusableRecord(ChatCause.UNLOGGED_TOKENS, LOG_IDS_OR_REGENERATE)
         return first
 
     def _next_role(self, message: Message) -> list[int]:

@@ -3,10 +3,11 @@
 import re
 from dataclasses import replace
 
+from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.chat.delimiters import margins
 from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_a-z]+\]"
 _FIRST_TAG = re.compile(rf"\s*({_TAG})")
@@ -41,7 +42,7 @@ def as_templated(chat: Chat, sample: Sample) -> Sample:
     if re.search(_TAG, header) and header.strip() in text:
         return replace(sample, messages=(), text=_turns(chat, sample, text, reply))
     if _ANY_TEMPLATE.match(text):
-        raise InputError("text in another model's chat template; give its turns as messages")
+        raise UnusableRecord(ChatCause.OTHER_TEMPLATE)
     return sample
 
 
@@ -65,9 +66,9 @@ def _turns(chat: Chat, sample: Sample, text: str, reply: str | None) -> list[str
     if reply is not None and not chat.until_end(parts[-1])[1]:
         words, end = chat.until_end(reply)
         if reply[len(words) :].strip() != chat.decode(end):
-            raise InputError("a reply that goes on after the token that ends it")
+            raise UnusableRecord(ChatCause.TEXT_AFTER_END)
         # What the prompt has of the last turn is not the model's.
         parts[-2:] = [parts[-2] + parts[-1], words and words + chat.decode(end or chat.end(sample))]
     elif reply:
-        raise InputError("a reply after a templated prompt that does not ask for one")
+        raise UnusableRecord(ChatCause.UNASKED_REPLY)
     return parts

@@ -8,17 +8,16 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from asyncdflash.data.chat.causes import LOG_IDS_OR_REGENERATE, ChatCause
 from asyncdflash.data.chat.delimiters import Delimiters, margins, shared
 from asyncdflash.data.chat.template import ANSWERED, CONTENT, THOUGHT
 from asyncdflash.data.formats.messages import Message
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
-WAY_OUT = "log token ids, or set data.replies=regenerate"
 _NO_REASONING = (
-    "the prompt opens reasoning, and the reply has none: if thinking was off, say so in "
-    f"data.template_args; if it was not logged, {WAY_OUT}"
+    "if thinking was off, say so in "
+    f"data.template_args; if it was not logged, {LOG_IDS_OR_REGENERATE}"
 )
-_NO_SPACING = f"neither the log nor the template shows the spacing of the reasoning: {WAY_OUT}"
 # How models space their reasoning: after its opener, before its closer, and after that.
 _SPACINGS = [("\n", "\n", "\n\n"), ("", "\n", "\n\n"), ("", "", ""), ("\n", "\n", "")]
 _PLACES = re.compile(rf"(\s*)({THOUGHT}|{CONTENT})(\s*)")
@@ -28,7 +27,7 @@ class Written(NamedTuple):
     """What the model may have written, the likeliest first. `doubt` is why that one may not do."""
 
     texts: list[str]
-    doubt: str = ""
+    doubt: UnusableRecord | None = None
 
 
 def as_written(
@@ -50,21 +49,22 @@ def as_written(
         # Some servers give the reasoning apart, and leave it in the content too.
         within = marks.split(prompt, answer)[0] or ""
         thought = None if within.strip() == thought.strip() else thought
-    inline, doubt = thought is None, ""
+    inline, doubt = thought is None, None
     if thought is None:
         thought, answer = marks.split(prompt, answer)
         unopened = not message["content"].lstrip().startswith(marks.opener)
         if answer is None and unopened and (finished or calls):
-            thought, answer, inline, doubt = "", message["content"], False, _NO_REASONING
+            thought, answer, inline = "", message["content"], False
+            doubt = UnusableRecord(ChatCause.REASONING_MISSING, _NO_REASONING)
     elif not marks.closer or marks.closes(prompt):
         _refuse(
             served and bool(thought.strip()),
-            "the reply has reasoning, and the template leaves no place for it: give "
-            f"data.template_args as the server had them, {WAY_OUT}",
+            ChatCause.REASONING_HAS_NO_PLACE,
+            f"give data.template_args as the server had them, {LOG_IDS_OR_REGENERATE}",
         )
         thought = None
     elif not (answer or calls):
-        _refuse(served and finished, f"a reply that is all reasoning, and was not cut: {WAY_OUT}")
+        _refuse(served and finished, ChatCause.ONLY_REASONING)
         answer = "" if finished else None
 
     parts = {THOUGHT: thought or "", CONTENT: answer or ""}
@@ -79,7 +79,7 @@ def as_written(
         rest = whole[len(prompt) if continues else shared(whole, render(ANSWERED)) :]
         shown = [turn["content"], *(str(call["function"]["name"]) for call in calls)]
         if not all(part in rest for part in shown):
-            _refuse(served, f"the chat template does not show a reply's tool calls: {WAY_OUT}")
+            _refuse(served, ChatCause.TOOL_CALLS_DROPPED)
             return Written([""])
         if continues:
             return Written([_fill(rest, parts, inline)], doubt)
@@ -98,12 +98,14 @@ def as_written(
         end = marks.tail * finished if answer is None else closing + marks.closer + closed + rest
         texts.append(_fill(start + THOUGHT + end, parts, inline))
     texts = list(dict.fromkeys(texts))
-    return Written(texts, doubt or _NO_SPACING * (len(texts) > 1))
+    if doubt is None and len(texts) > 1:
+        doubt = UnusableRecord(ChatCause.REASONING_SPACING, LOG_IDS_OR_REGENERATE)
+    return Written(texts, doubt)
 
 
-def _refuse(served: bool, cause: str) -> None:
+def _refuse(served: bool, cause: ChatCause, advice: str = LOG_IDS_OR_REGENERATE) -> None:
     if served:
-        raise InputError(cause)
+        raise UnusableRecord(cause, advice)
 
 
 def _is_unparsed(marks: Delimiters, text: str, finished: bool) -> bool:

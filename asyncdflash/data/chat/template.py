@@ -6,16 +6,16 @@ from itertools import takewhile
 from typing import Any
 
 from asyncdflash.config.settings import DataSettings
+from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.formats.messages import Message, with_text_arguments
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, UnusableRecord
 
 # Stand-ins for a conversation's parts, which show where a template puts them.
 QUESTION, CONTENT, THOUGHT = "\ue000question\ue000", "\ue000content\ue000", "\ue000thought\ue000"
 ASKED = {"role": "user", "content": QUESTION}
 ANSWERED = {"role": "assistant", "content": CONTENT}
 
-NO_TEMPLATE = "a chat for a target without a chat template; give one as data.chat_template"
 
 # For a base model: the prompt is continued as it stands.
 _PLAIN = (
@@ -56,7 +56,7 @@ class Template:
     def render(self, sample: Sample, messages: Sequence[Message], **mode: bool) -> str:
         """`messages` with the sample's tools and arguments, and with all their instructions."""
         if not self.exists and not _is_plain_prompt(sample, messages):
-            raise InputError(NO_TEMPLATE)
+            raise UnusableRecord(ChatCause.NO_TEMPLATE)
         text = self._render(sample, messages, mode)
         if not any(message["role"] == "system" for message in messages[1:]):
             return text
@@ -66,7 +66,7 @@ class Template:
             merged = leading[0] | {"content": "\n\n".join(x["content"] for x in leading)}
             text = self._render(sample, [merged, *messages[len(leading) :]], mode)
         if not all(order in text for order in orders):
-            raise InputError("the chat template leaves out one of its system prompts")
+            raise UnusableRecord(ChatCause.SYSTEM_PROMPT_DROPPED)
         return text
 
     def _shows_reasoning_only_as_part(self) -> bool:
@@ -119,7 +119,7 @@ class Template:
                 text = render(list(map(with_text_arguments, turns)))
         except Exception as error:  # A template is a program, and can fail in any way.
             said = str(error).partition("\n")[0][:160]
-            raise InputError(f"the chat template refuses it: {said}") from error
+            raise UnusableRecord(ChatCause.TEMPLATE_REFUSES, said) from error
         return text
 
 

@@ -10,10 +10,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.chat.dialogue import Dialogue, unserved
-from asyncdflash.data.chat.encoder import NO_REPLY, Chat
+from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.chat.pretemplated import as_templated
-from asyncdflash.data.chat.template import NO_TEMPLATE
 from asyncdflash.data.formats.columns import KNOWN, Row, listed
 from asyncdflash.data.formats.grouping import read_rows
 from asyncdflash.data.formats.messages import is_blank, is_trained
@@ -24,7 +24,7 @@ from asyncdflash.data.io.readers import read_records
 from asyncdflash.data.io.tables import PassedOver
 from asyncdflash.data.store.journal import provenance, read_line
 from asyncdflash.data.store.tokens import Tokens, short_hash
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, UnusableRecord
 from asyncdflash.events import Skipped
 
 # Reading stops after so many unusable records in a row, if their share is too large by then; and
@@ -201,7 +201,7 @@ class Intake:
         record = Usable(sample, line, 0, [], False, source=source, ignored=ignored, author=author)
         if self._replies == "keep" or (self._replies == "auto" and sample.served):
             if not (sample.served or _has_reply(sample)):
-                raise InputError(f"{NO_REPLY}, and data.replies is keep")
+                raise UnusableRecord(ChatCause.NO_REPLY_TO_KEEP)
             samples, cut = self._chat.measure(sample)
             ignored += self._chat.unshown(sample)
             return record._replace(samples=samples, cut=cut, ignored=ignored)
@@ -223,7 +223,7 @@ class Intake:
         sample = to_sample(row, self._settings, keep=self._replies == "keep")
         # A user's turn alone is a plain prompt, as in held-out.jsonl.
         if needs_template and len(sample.messages) > 1:
-            raise InputError(NO_TEMPLATE)
+            raise UnusableRecord(ChatCause.NO_TEMPLATE)
         ignored = tuple(key for key, value in row.items() if value != "")
         return as_templated(self._chat, sample), "", ignored
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from enum import StrEnum
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import OTHER_TOKENIZER, Chat
+from asyncdflash.data.chat.causes import ChatCause
+from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.chat.limits import BY_REPLY
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, UnusableRecord
 from asyncdflash.storage.files import write_errors, writing
 from asyncdflash.target.identity import PARTS, changes, identity, is_own, moved
 
@@ -29,6 +31,13 @@ _OURS = re.compile(rb'{"version":[12],"id":"([0-9a-f]{16})"')
 _HARMLESS = ("train.seed", "data.max_length", "target.precision")
 # Within format 1, lines gained this key in `made_with` when they began to record their cuts.
 _SINCE_CUTS = "the target's config.json"
+
+
+class LineCause(StrEnum):
+    """Why a line of replies.jsonl cannot be used as data."""
+
+    NEWER_FORMAT = "replies in the format of a newer version of asyncdflash"
+    MALFORMED = "a malformed line of replies.jsonl"
 
 
 def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
@@ -60,7 +69,7 @@ def read_line(
     """
     try:
         if line["version"] not in _READABLE:
-            raise InputError("replies in the format of a newer version of asyncdflash")
+            raise UnusableRecord(LineCause.NEWER_FORMAT)
         then, sample = dict(line["made_with"]), Sample()
         if "messages" in line:
             args = line["chat_template_kwargs"]
@@ -72,11 +81,11 @@ def read_line(
             if end_ids and not _records_cuts(line):
                 is_cut = _ends_early(line, end_ids)
         elif not sample.messages:
-            raise InputError(OTHER_TOKENIZER)
+            raise UnusableRecord(ChatCause.OTHER_TOKENIZER)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
-        raise InputError("a malformed line of replies.jsonl") from error
+        raise UnusableRecord(LineCause.MALFORMED) from error
     sample = replace(sample, finished=not is_cut)
     return sample, "" if sample.served else str(then.get("target.model"))[:200]
 
