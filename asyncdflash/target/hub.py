@@ -1,10 +1,11 @@
-"""Loading from a folder or from the Hub, with errors that name the setting."""
+"""Finding and reading the files of a model, which is a local folder or a repository on the Hub.
+
+Call these inside `loading`, which puts the setting and the model's name before their errors.
+"""
 
 import json
 import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,96 +13,63 @@ import huggingface_hub
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     EntryNotFoundError,
-    GatedRepoError,
     HfHubHTTPError,
-    HFValidationError,
     LocalEntryNotFoundError,
-    StrictDataclassError,
 )
-from safetensors import SafetensorError
-from tqdm import tqdm
 from transformers.utils import cached_file
-from transformers.utils.logging import set_tqdm_hook
 
 from asyncdflash.errors import InputError
-from asyncdflash.target.remote_code import refusing_hub_kernels
+from asyncdflash.target.loading import FileUnavailable, LoadFault
+from asyncdflash.target.loading import loading as loading  # TRANSITIONAL
 
-_GATED = (
-    "it is gated, and this account has no access; accept its terms on its page on the Hub, "
-    "then run `hf auth login` or set HF_TOKEN"
-)
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-
-GGUF = (
+GGUF_MESSAGE = (
     "it is a GGUF or Ollama model; give the transformers model that it was made from. llama.cpp "
     "can then serve the drafter with your GGUF (see serve.gguf). Ollama is not supported"
 )
-# A file, a repository as the Hub names them, or a tag of Ollama's.
+# Matches model.gguf, org/Model-GGUF, and Ollama's names: llama3.2:3b and hf.co/org/model.
 _GGUF_NAME = re.compile(r".*gguf|\w[\w./-]*:[\w.-]+|hf\.co/.+", re.IGNORECASE)
-
-_loading = threading.Lock()
-
-
-@contextmanager
-def loading(setting: str, name: str, trust_remote_code: bool = False) -> Iterator[None]:
-    """Around a call that loads through transformers: alone, silent, and failing by `setting`.
-
-    Alone, because `from_pretrained` changes the default dtype while it runs.
-    """
-    with _loading, nullcontext() if trust_remote_code else refusing_hub_kernels():
-        hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
-        # Even a bar that is disabled would start tqdm's monitor, a thread that never ends.
-        interval, tqdm.monitor_interval = tqdm.monitor_interval, 0
-        try:
-            yield
-        except (OSError, ValueError, ImportError, HfHubHTTPError, HFValidationError) as error:
-            cause = _GATED if _is_gated(error) else str(error).strip().partition("\n")[0]
-            raise InputError(f"cannot load {name}: {cause}", setting=setting) from error
-        except StrictDataclassError as error:
-            cause = f"in its config.json: {error.__cause__ or error}"
-            raise InputError(f"cannot load {name}: {cause}", setting=setting) from error
-        except SafetensorError as error:
-            cause = f"a file of its weights is damaged ({error})"
-            raise InputError(f"cannot load {name}: {cause}", setting=setting) from error
-        finally:
-            set_tqdm_hook(hook)
-            tqdm.monitor_interval = interval
-
-
-def _is_gated(error: BaseException | None) -> bool:
-    return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))
 
 
 def find_file(name: str, file: str, revision: str | None = None) -> Path:
-    """A file of a folder or of a Hub model."""
+    """Return the local path of a file of the model `name`, downloading it if it is on the Hub.
+
+    Raises OSError if there is no such file. For a missing config.json, the error says so if the
+    model looks like a GGUF.
+    """
     try:
-        return _find_file(name, file, revision)
+        return _locate_or_download(name, file, revision)
     except OSError as error:
         is_folder = Path(name).is_dir()
         is_gguf = has_only_gguf(name, None) if is_folder else _GGUF_NAME.fullmatch(name)
         if is_gguf and file == "config.json":
-            raise OSError(GGUF) from error
+            raise FileUnavailable(GGUF_MESSAGE, LoadFault.GGUF) from error
         raise
 
 
-def _find_file(name: str, file: str, revision: str | None) -> Path:
+def _locate_or_download(name: str, file: str, revision: str | None) -> Path:
+    """Return the path of a file in the folder `name`, or else in the Hub repository `name`."""
     folder = Path(name)
-    if not folder.is_dir() and (folder.exists() or name.startswith((".", "/", "~"))):
-        raise OSError("there is no such folder")
+    is_local_path = folder.exists() or name.startswith((".", "/", "~"))
+    if is_local_path and not folder.is_dir():
+        raise FileUnavailable("there is no such folder", LoadFault.NOT_FOUND)
     try:
-        found = cached_file(name, file, revision=revision)
+        path = cached_file(name, file, revision=revision)
     except OSError as error:
         if folder.is_dir():
             raise
-        raise OSError(f"it is no folder, and the Hub gave no {file} for it") from error
-    if found is None:
-        raise OSError(f"it has no {file}")
-    return Path(found)
+        raise FileUnavailable(
+            f"it is no folder, and the Hub gave no {file} for it", LoadFault.NOT_FOUND
+        ) from error
+    if path is None:
+        raise FileUnavailable(f"it has no {file}", LoadFault.NOT_FOUND)
+    return Path(path)
 
 
 def has_file(name: str, file: str, revision: str | None, trust_cache: bool = False) -> bool:
-    """Whether a folder or a Hub model has this file. OSError if the Hub does not say.
+    """Return whether a folder or a Hub model has this file. Raise OSError if the Hub cannot say.
 
     With `trust_cache`, a file that is not cached counts as absent while the Hub is out of reach.
     """
@@ -110,17 +78,19 @@ def has_file(name: str, file: str, revision: str | None, trust_cache: bool = Fal
     cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
     if cached is not None:
         return isinstance(cached, str)  # Otherwise the cache knows that it does not exist.
-    listed = _cached_listing(name, revision)
-    if listed is not None:
-        return file in listed
+    listing = _cached_listing(name, revision)
+    if listing is not None:
+        return file in listing
     try:
         huggingface_hub.hf_hub_download(name, file, revision=revision)
     except LocalEntryNotFoundError as error:
-        if trust_cache and not isinstance(error.__cause__, HfHubHTTPError):
+        hub_answered = isinstance(error.__cause__, HfHubHTTPError)
+        if trust_cache and not hub_answered:
             return False
-        raise OSError(
+        raise FileUnavailable(
             f"its {file} is not in the cache, and the Hub did not say whether it has one; "
-            "run again with the Hub in reach, or give the model as a folder"
+            "run again with the Hub in reach, or give the model as a folder",
+            LoadFault.HUB_UNREACHABLE,
         ) from error
     except EntryNotFoundError:
         return False
@@ -128,31 +98,40 @@ def has_file(name: str, file: str, revision: str | None, trust_cache: bool = Fal
 
 
 def _cached_listing(name: str, revision: str | None) -> set[str] | None:
-    """The model's files, if `hf download` has left a list of them in the cache."""
+    """Return the names of a Hub model's files, if `hf download` has left a list in the cache."""
     with suppress(CachedRepoTreeNotFoundError):
         return {file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=revision)}
     return None
 
 
 def read_json(name: str, file: str, revision: str | None = None) -> dict[str, Any]:
-    """The object in such a file."""
+    """Return the JSON object in a file of the model `name`, which is a folder or a Hub id."""
     try:
-        found = json.loads(find_file(name, file, revision).read_bytes(), object_hook=_decode_float)
+        content = find_file(name, file, revision).read_bytes()
+        parsed = json.loads(content, object_hook=_decode_float)
     except ValueError as error:
-        raise ValueError(f"its {file} is no JSON: {error}") from error
-    if not isinstance(found, dict):
-        raise ValueError(f"its {file} holds no JSON object")
-    return found
+        raise InputError(f"its {file} is no JSON: {error}", cause=LoadFault.BAD_JSON) from error
+    if not isinstance(parsed, dict):
+        raise InputError(f"its {file} holds no JSON object", cause=LoadFault.BAD_JSON)
+    return parsed
 
 
 def _decode_float(stored: dict[str, Any]) -> dict[str, Any] | float:
-    """JSON has no infinity or NaN, so transformers saves one as `{"__float__": "Infinity"}`."""
-    tag = stored.get("__float__")
-    return float(tag) if len(stored) == 1 and tag in ("Infinity", "-Infinity", "NaN") else stored
+    """Turn `{"__float__": "Infinity"}` into a float, and return any other JSON object as it is.
+
+    JSON has no infinity or NaN, so transformers saves them in this form.
+    """
+    text = stored.get("__float__")
+    if len(stored) == 1 and text in ("Infinity", "-Infinity", "NaN"):
+        return float(text)
+    return stored
 
 
 def has_only_gguf(name: str, revision: str | None) -> bool:
-    """Whether a folder, or a Hub model whose list of files is cached, has no weights but GGUF."""
+    """Return whether all the weights of a model are GGUF files.
+
+    A Hub model is judged by its cached list of files. Without such a list, the answer is no.
+    """
     if Path(name).is_dir():
         files = {file.name for file in Path(name).iterdir()}
     else:
@@ -162,14 +141,20 @@ def has_only_gguf(name: str, revision: str | None) -> bool:
 
 
 def read_index(name: str, revision: str | None) -> dict[str, Any] | None:
-    """That of its shards, unless it has one file of weights, which transformers would prefer."""
-    if Path(name, WEIGHTS).is_file():
+    """Return the index of a model's safetensors shards, or None if the model is not sharded.
+
+    An index beside a single model.safetensors is ignored, as transformers ignores it.
+    """
+    if Path(name, WEIGHTS_FILE).is_file():
         return None
     try:
-        index = read_json(name, INDEX, revision)
+        index = read_json(name, INDEX_FILE, revision)
     except OSError:
         return None
-    files = index.get("weight_map")
-    if not (files and isinstance(files, dict) and all(isinstance(x, str) for x in files.values())):
-        raise ValueError(f"its {INDEX} has no weight_map from tensors to files")
+    weight_map = index.get("weight_map")
+    shards = weight_map.values() if isinstance(weight_map, dict) else ()
+    if not shards or not all(isinstance(shard, str) for shard in shards):
+        raise InputError(
+            f"its {INDEX_FILE} has no weight_map from tensors to files", cause=LoadFault.BAD_INDEX
+        )
     return index

@@ -1,4 +1,4 @@
-"""Keeps transformers from downloading kernels, which are code, from the Hub.
+"""Keeping transformers from downloading kernels, which are code, from the Hub.
 
 A model is always loaded with `use_kernels=False`, because our own layers take that place. This
 module closes the other ways in: a kernel that config.json names, a quantization format that runs
@@ -18,7 +18,14 @@ from transformers.utils import is_kernels_available
 FORMATS_ON_HUB_KERNELS = frozenset({"eetq", "fp8", "gguf", "metal", "mxfp4", "nvfp4"})
 
 _DOWNLOADERS = ("kernels.get_kernel", "transformers.integrations.hub_kernels.get_kernel_hub")
-_thread = threading.local()
+_thread_state = threading.local()
+
+
+class HubKernelRefused(ImportError):
+    """The error for a kernel download that the user has not allowed.
+
+    Libraries take an ImportError to mean that the kernel is missing, and fall back to PyTorch.
+    """
 
 
 def reset_implementations(config: Any) -> None:
@@ -41,17 +48,19 @@ def refusing_hub_kernels() -> Iterator[None]:
         if is_kernels_available():
             for name in _DOWNLOADERS:
                 patches.enter_context(patch(name, _guarded(resolve_name(name))))
-        _thread.refusing = True
+        _thread_state.refusing = True
         try:
             yield
         finally:
-            _thread.refusing = False
+            _thread_state.refusing = False
 
 
 def _guarded(download: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a kernel downloader, so that it fails on threads inside `refusing_hub_kernels`."""
+
     def get_kernel(repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        if getattr(_thread, "refusing", False):
-            raise ImportError(
+        if getattr(_thread_state, "refusing", False):
+            raise HubKernelRefused(
                 f"it would run the kernel {repo_id} from the Hub; "
                 "target.trust_remote_code allows that"
             )

@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.utils import cached_file
 
 from asyncdflash.ops.logits import cap
-from asyncdflash.target.hub import WEIGHTS, find_file, loading, read_index
+from asyncdflash.target.hub import WEIGHTS_FILE, find_file, loading, read_index
 from asyncdflash.target.model import tapping
 from asyncdflash.target.quant.formats import UnknownLayout, check_scheme
 from asyncdflash.target.quant.hf_quantizer import expand_matrices
@@ -31,8 +31,8 @@ class Shards:
             if index := read_index(name, revision):
                 self._files: dict[str, str] = index["weight_map"]
             else:
-                with safe_open(find_file(name, WEIGHTS, revision), "pt") as file:
-                    self._files = dict.fromkeys(file.keys(), WEIGHTS)
+                with safe_open(find_file(name, WEIGHTS_FILE, revision), "pt") as file:
+                    self._files = dict.fromkeys(file.keys(), WEIGHTS_FILE)
         rules, known = get_model_conversion_mapping(model), model.state_dict()
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]

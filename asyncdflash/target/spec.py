@@ -10,7 +10,14 @@ from asyncdflash.config.settings import TargetSettings
 from asyncdflash.errors import InputError
 from asyncdflash.target.adapter import read_adapter
 from asyncdflash.target.generation import read_generation
-from asyncdflash.target.hub import GGUF, INDEX, has_only_gguf, loading, read_index, read_json
+from asyncdflash.target.hub import (
+    GGUF_MESSAGE,
+    INDEX_FILE,
+    has_only_gguf,
+    loading,
+    read_index,
+    read_json,
+)
 from asyncdflash.target.patches.experts import is_experts
 from asyncdflash.target.quant.formats import UnknownLayout, check_scheme
 from asyncdflash.target.quant.support import check_runnable, find_scheme, stored_bytes
@@ -38,7 +45,7 @@ class TargetSpec:
         with self.loading():
             stored = read_json(name, "config.json", settings.revision)
             if has_only_gguf(name, settings.revision):
-                raise ValueError(GGUF)
+                raise ValueError(GGUF_MESSAGE)
             own_config = self._uses_own_config(stored)
             self.scheme = find_scheme(stored, name, settings.revision)
             self.config: Any = transformers.AutoConfig.from_pretrained(
@@ -51,7 +58,7 @@ class TargetSpec:
             self.outline = outline = self._make_outline()
             index = None if settings.server else read_index(name, settings.revision)
             if index and not isinstance(index.get("metadata"), dict):
-                raise ValueError(f'transformers needs "metadata": {{}} in its {INDEX}')
+                raise ValueError(f'transformers needs "metadata": {{}} in its {INDEX_FILE}')
             self.quantised = bool(self.scheme)
             # Why we leave a quantised checkpoint to transformers' own quantizer, if we do.
             self.unread: str | None = None

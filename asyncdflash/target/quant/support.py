@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
 
-from asyncdflash.target.hub import WEIGHTS, has_file, read_index, read_json
+from asyncdflash.target.hub import WEIGHTS_FILE, has_file, read_index, read_json
 
 _MODELOPT = "hf_quant_config.json"
 # Transformers expands these to 16 bits, with a line in its log, when something is lacking.
@@ -88,7 +88,7 @@ def check_runnable(stored: dict[str, Any], may_expand: bool) -> bool:
 def stored_bytes(name: str, revision: str | None) -> int:
     """The size of its weights, which are not downloaded; 0 if nothing tells it."""
     index = read_index(name, revision)
-    shards = {*index["weight_map"].values()} if index else {WEIGHTS}
+    shards = {*index["weight_map"].values()} if index else {WEIGHTS_FILE}
     with suppress(OSError):
         found = (cached_file(name, x, revision=revision, local_files_only=True) for x in shards)
         return sum(Path(str(file)).stat().st_size for file in found)
