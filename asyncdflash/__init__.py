@@ -39,6 +39,8 @@ from asyncdflash.run.coordinator import (
     generate,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Acceptance",
     "Benched",

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A run under Slurm that goes on after pre-emption and past the time limit:
-#   sbatch --nodes 2 scripts/train.sbatch --recipe settings/qwen3-8b-2-machines.toml --data prompts.jsonl
+#   sbatch --nodes 2 scripts/train.sbatch --recipe qwen3-8b-2-machines --data prompts.jsonl
 # Arguments go to `asyncdflash run`. Submit it from an environment that has asyncdflash.
 #SBATCH --job-name asyncdflash
 #SBATCH --ntasks-per-node 1

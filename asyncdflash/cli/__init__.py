@@ -1,5 +1,5 @@
 """The command line: a client of the public API, and the only place for uvloop, signals and logs."""
 
-from asyncdflash.cli.commands import main, script
+from asyncdflash.cli.process import main, script
 
 __all__ = ["main", "script"]

@@ -1,16 +1,15 @@
-"""The settings tree. A value of None follows from the target and the data."""
+"""The schema of the settings. Each attribute's docstring is its text in `--help`.
+
+A default of None usually means that the value is derived from the target and the data.
+"""
 
 import json
 import os
-import re
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -20,80 +19,43 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
-    SecretStr,
     ValidationError,
     model_validator,
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from asyncdflash.config.sources import (
-    PREFIX,
-    SAVED,
-    Recipe,
-    SavedBy,
-    Sources,
-    continued,
-    read_arguments,
-    read_list,
-    read_roles,
+from asyncdflash.config import sources
+from asyncdflash.config.causes import BadSettings
+from asyncdflash.config.names import VARIABLE_PREFIX
+from asyncdflash.config.parsing import parse_keyword_arguments, parse_roles
+from asyncdflash.config.saved import default_continuation_output, not_a_run_error
+from asyncdflash.config.value_types import (
+    ApiKey,
+    BaseUrl,
+    CommaList,
+    Concurrencies,
+    Concurrency,
+    Devices,
+    Folder,
+    LearningRate,
+    Location,
 )
 from asyncdflash.errors import InputError
+from asyncdflash.storage.run_dir import RunDir
 
-
-def _device(name: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", name):
-        raise ValueError("should be cpu, cuda or cuda:N")
-    return name
-
-
-def _path(value: Any) -> Any:
-    """Expand `~`, which no shell does in a recipe or after a comma."""
-    if value == "":
-        raise ValueError("should not be empty")
-    return os.path.expanduser(value) if isinstance(value, str | Path) else value  # noqa: PTH111
-
-
-def _printable(path: Path) -> Path:
-    if re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", str(path)):
-        raise ValueError("should hold no control character, which would break the printed commands")
-    return path
-
-
-def _rate(rate: float) -> float:
-    if rate > 1e36:  # The optimizers scale it, and then need it as an fp32 number.
-        raise ValueError("should be a learning rate, such as 0.001")
-    return rate
-
-
-def _url(server: str) -> str:
-    url = urlsplit(server)
-    keys = "a key goes in generate.api_key, target.api_key or bench.api_key"
-    if "@" in url.netloc:  # It would be written to settings.toml.
-        raise ValueError(f"should hold no password; {keys}")
-    if url.query or url.fragment:
-        raise ValueError(f"should end before any ? or #; {keys}")
-    with suppress(ValueError):  # From a port that is none.
-        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
-            return server
-    raise ValueError("should be a base URL, such as http://localhost:8000/v1")
-
-
-def _key(key: SecretStr) -> SecretStr:
-    # An HTTP client would refuse such a header, and quote it in its error.
-    if key and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
-        raise ValueError("should be printable ASCII, with no space or line break")
-    return key
-
-
+# Without `data.max_length`, samples are cut at this many tokens, unless many are longer.
 SHORT_SAMPLE = 3072
+_MIN_BLOCK_SIZE = 2
+_DEFAULT_BLOCK_SIZE = 16
+# Left out of a saved recipe: secrets, and the device layout, which a resumed run may change.
+_NOT_SAVED = {
+    "target": {"devices", "split", "api_key"},
+    "drafter": {"devices"},
+    "generate": {"api_key"},
+    "bench": {"api_key"},
+}
 
-T = TypeVar("T")
-Several = Annotated[list[T], BeforeValidator(read_list)]
-Location = Annotated[T, BeforeValidator(_path)]
-Devices = Annotated[Several[Annotated[str, AfterValidator(_device)]], Field(min_length=1)]
-Folder = Annotated[Location[Path], AfterValidator(_printable)]
-Url = Annotated[str, AfterValidator(_url)]
-Key = Annotated[SecretStr, AfterValidator(_key)]
+BlockSize = Annotated[int, Field(ge=_MIN_BLOCK_SIZE)]
 Precision = Literal["auto", "fp32", "bf16", "fp8"]
 Role = Literal["system", "user", "assistant", "tool"]
 Drafting = Literal["greedy", "probabilistic"]
@@ -101,7 +63,6 @@ GraphMode = Literal["auto", "manual", "trees", "off", "eager"]
 
 
 class _Section(BaseModel):
-    # Each attribute's docstring is its line in --help.
     model_config = ConfigDict(
         extra="forbid",
         validate_assignment=True,
@@ -115,296 +76,320 @@ class TargetSettings(_Section):
     """The frozen model that the drafter will speed up."""
 
     model: Location[str]
-    """A Hub id or a folder."""
+    """The model to speed up: a Hub id or a folder."""
     revision: str | None = None
-    """A branch, tag or commit on the Hub. A run keeps to the commit that it began with."""
+    """The target's branch, tag or commit on the Hub. A run stays on the commit it began with."""
     adapter: Location[str] | None = None
-    """A LoRA adapter on the target: a Hub id or a folder."""
+    """A LoRA adapter to apply to the target: a Hub id or a folder."""
     adapter_revision: str | None = None
     """The adapter's branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     devices: Devices | None = None
-    """One target executor for each of cpu, cuda or cuda:N. Default: a share of the GPUs."""
+    """The devices that run the target: cpu, cuda or cuda:N. Default: some of the GPUs."""
     split: PositiveInt = 1
-    """So many consecutive devices hold one copy of the target, split by layers."""
+    """Split each copy of the target by layers over this many consecutive devices."""
     precision: Precision = "auto"
-    """The precision of the target's weights. fp8 is bf16, with FP8 products in training."""
-    server: Several[Url] = []
-    """Base URLs of vLLM servers that give the taps, in place of a target that is loaded here."""
-    api_key: Key | None = None
-    """Those servers' key. Give it as a variable: other users can see a command line."""
+    """The target's precision. fp8 keeps bf16 weights, and uses FP8 matmuls during training."""
+    server: CommaList[BaseUrl] = []
+    """Base URLs of vLLM servers that compute the hidden states, in place of a local target."""
+    api_key: ApiKey | None = None
+    """The API key of target.server. Set it as a variable: other users can see a command line."""
 
-    # The branch or tag that led to each commit; None is the default branch.
-    _requested: dict[str | None, str | None] = PrivateAttr(default_factory=dict)
+    # For a pinned commit, the branch or tag that the user gave. None is the default branch.
+    _requested_by_commit: dict[str | None, str | None] = PrivateAttr(default_factory=dict)
 
     @property
     def requested_revision(self) -> str | None:
-        """`revision` as it was before `pinned` replaced it by a commit."""
-        return self._requested.get(self.revision, self.revision)
+        """The revision that the user gave, before `pinned` replaced it with a commit."""
+        return self._requested_by_commit.get(self.revision, self.revision)
 
     def pinned(self, commit: str, requested: str | None) -> Self:
-        """Return a copy whose revision is the commit that `requested` led to."""
+        """Return a copy whose revision is `commit`, to which the branch or tag `requested` led."""
         copy = self.model_copy(update={"revision": commit})
-        copy._requested = {commit: requested}
+        copy._requested_by_commit = {commit: requested}
         return copy
 
     @model_validator(mode="after")
-    def _check_server(self) -> Self:
+    def _refuse_local_options_with_server(self) -> Self:
+        """Refuse the settings of a locally loaded target when a server runs the target."""
         if self.server and self.adapter:
-            raise ValueError(
-                "target.adapter cannot be used with target.server: merge the adapter into the "
-                "weights that the server loads"
+            raise InputError(
+                "cannot be used with target.server; merge the adapter into the weights that the "
+                "server loads",
+                setting="target.adapter",
+                cause=BadSettings.CONFLICT,
             )
         if self.server and (self.devices or self.split > 1):
-            name = "target.devices" if self.devices else "target.split"
-            raise ValueError(
-                f"{name} cannot be used with target.server, which loads no target here"
+            raise InputError(
+                "cannot be used with target.server, which loads no target here; remove one of them",
+                setting="target.devices" if self.devices else "target.split",
+                cause=BadSettings.CONFLICT,
             )
         return self
 
 
 class DrafterSettings(_Section):
-    """The model that is trained."""
+    """The draft model that is trained."""
 
     model: Location[str] | None = None
-    """An existing drafter, a Hub id or a folder: run starts from it, eval measures it."""
+    """An existing drafter, as a Hub id or a folder. run starts from it, and eval measures it."""
     devices: Devices | None = None
-    """One drafter executor for each of cpu, cuda or cuda:N. Default: a share of the GPUs."""
+    """The devices that train the drafter: cpu, cuda or cuda:N. Default: some of the GPUs."""
     precision: Precision = "auto"
-    """The precision of the drafter's arithmetic; its master weights are fp32."""
+    """The precision that the drafter computes in. Its master weights are always fp32."""
     variant: Literal["dflash", "dflash2", "lilicorr", "dspark"] | None = None
-    """dflash, which can grow into dflash2, lilicorr or dspark. Default: dflash2, or the model's."""
+    """The architecture. An existing dflash drafter can be extended into any of the others.
+    Default: dflash2, or that of drafter.model."""
     layers: PositiveInt | None = None
-    """Its number of layers. Default: 5, or drafter.model's."""
+    """The number of decoder layers. Default: 5, or that of drafter.model."""
     kv_heads: PositiveInt | None = None
-    """Its key and value heads, which set the size of its KV cache. Default: by the target."""
+    """The number of KV heads, which sets the KV cache's size. Default: derived from the target."""
     intermediate_size: PositiveInt | None = None
-    """The width of its MLPs. Default: by the target."""
-    block_size: Annotated[int, Field(ge=2)] | None = None
-    """Slots in a block, the anchor included. Default: 16, or drafter.model's."""
-    taps: Annotated[Several[NonNegativeInt], Field(min_length=1)] | None = None
-    """The target's layers that it reads, ascending and counted from 0. Default: evenly spaced."""
+    """The intermediate size of the MLPs. Default: derived from the target."""
+    block_size: BlockSize | None = None
+    """Tokens in a block: one known token (the anchor), then the draft tokens.
+    Default: 16, or that of drafter.model."""
+    taps: Annotated[CommaList[NonNegativeInt], Field(min_length=1)] | None = None
+    """The target's layers whose hidden states the drafter reads, ascending and counted from 0.
+    Default: evenly spaced."""
     sliding_window: NonNegativeInt | None = None
-    """How many tokens back it sees: at least a block, or 0 for all. Default: by the samples."""
+    """How many tokens of context the drafter attends to: at least a block, or 0 for all.
+    Default: derived from the samples' lengths."""
     mask_token_id: NonNegativeInt | None = None
-    """The token that fills a block's open slots. Default: an unused one of the target's."""
+    """The placeholder token for the positions to draft. Default: one that the target never uses."""
 
     @model_validator(mode="after")
-    def _check_shape(self) -> Self:
+    def _check_taps_and_window(self) -> Self:
         if self.taps and self.taps != sorted(set(self.taps)):
-            raise ValueError(f"drafter.taps should ascend, each layer once, not {self.taps}")
-        block_size = self.block_size or (2 if self.model else 16)
+            raise InputError(
+                f"should ascend and name each layer once; got {self.taps}",
+                setting="drafter.taps",
+                cause=BadSettings.INVALID_VALUE,
+            )
+        # An existing drafter's block size is not known until its config is read.
+        block_size = self.block_size or (_MIN_BLOCK_SIZE if self.model else _DEFAULT_BLOCK_SIZE)
         if self.sliding_window and self.sliding_window < block_size:
-            raise ValueError(
-                f"drafter.sliding_window ({self.sliding_window}) should be 0, or at least "
-                f"drafter.block_size ({block_size})"
+            raise InputError(
+                f"should be 0, or at least drafter.block_size ({block_size}); "
+                f"got {self.sliding_window}",
+                setting="drafter.sliding_window",
+                cause=BadSettings.CONFLICT,
             )
         return self
 
 
 class DataSettings(_Section):
-    """What the drafter is trained on."""
+    """The data that the drafter is trained on."""
 
-    path: Several[Location[str]] = []
-    """Files, folders, globs, or hub:org/name[:config[:split]]."""
+    path: CommaList[Location[str]] = []
+    """Prompts, chats or server logs: files, folders, globs, or hub:org/name[:config[:split]]."""
     self_prompts: NonNegativeInt = 0
-    """So many prompts that the target writes itself, with or without a path."""
+    """Have the target write this many prompts itself, with or without data.path."""
     replies: Literal["auto", "regenerate", "keep"] = "auto"
-    """Whether the target rewrites replies; auto keeps those of server logs and ready tokens."""
+    """Whether the target writes new replies in place of the data's. auto keeps the replies of
+    server logs and of tokenised records, and regenerates the rest."""
     limit: PositiveInt | None = None
-    """Records to read. Default: all."""
+    """The most records to read. Default: all."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """Tokens in a row, at which a sample is cut. Default: by the samples, up to 16,384."""
+    """Tokens in a packed row; a longer sample is cut. Default: to fit the samples, up to 16,384."""
     max_skipped: Annotated[float, Field(ge=0, le=1)] = 0.05
-    """The share of unusable records above which a run stops."""
+    """Stop if more than this fraction of the records is unusable."""
     prompt_column: str | None = None
-    """The column that holds the prompt, in a shape that is not recognised."""
+    """The column with the prompt, for data whose format is not recognised."""
     reply_column: str | None = None
-    """The column that holds the reply, in a shape that is not recognised."""
-    roles: Annotated[dict[str, Role], BeforeValidator(read_roles)] = {}
-    """What unknown roles stand for, such as customer=user,agent=assistant."""
+    """The column with the reply, for data whose format is not recognised."""
+    roles: Annotated[dict[str, Role], BeforeValidator(parse_roles)] = {}
+    """The chat role of each unknown speaker, such as customer=user,agent=assistant."""
     chat_template: Location[Path] | None = None
     """A Jinja file to use in place of the target's chat template."""
-    template_args: Annotated[dict[str, Any], BeforeValidator(read_arguments)] = {}
-    """Arguments of the chat template, such as enable_thinking=false; values are read as JSON."""
+    template_args: Annotated[dict[str, Any], BeforeValidator(parse_keyword_arguments)] = {}
+    """Arguments of the chat template, such as enable_thinking=false. Values are read as JSON."""
 
     @property
     def longest_sample(self) -> int:
-        """The number of tokens at which a sample is cut, unless many are longer."""
+        """The token limit of a sample, before a default is raised for data with many long ones."""
         return self.max_length or SHORT_SAMPLE
 
 
 class GenerateSettings(_Section):
-    """How the target writes the replies."""
+    """How the target writes the replies that the drafter is trained on."""
 
     max_new_tokens: PositiveInt | None = None
-    """The most tokens in a reply. Default: 2,048 or, if that cuts many, what a sample holds."""
+    """The most tokens in a reply. Default: 2,048, or more if that would cut many replies."""
     temperature: NonNegativeFloat | None = None
-    """0 is greedy. Default: as in the target's generation config."""
-    server: Url | None = None
+    """The sampling temperature; 0 is greedy. Default: that of the target's generation config."""
+    server: BaseUrl | None = None
     """The base URL of an OpenAI-compatible server that writes the replies."""
     model: str | None = None
-    """The target's name on that server."""
+    """The target's name on generate.server. Default: target.model."""
     concurrency: PositiveInt = 64
-    """Requests that are open on that server at one time."""
+    """The number of concurrent requests to generate.server."""
     timeout: PositiveFloat = 600
-    """Seconds that the server has for one reply, before the request is made again."""
-    api_key: Key | None = None
-    """That server's key. Give it as a variable: other users can see a command line."""
+    """Seconds to wait for a reply from generate.server before retrying."""
+    api_key: ApiKey | None = None
+    """The API key of generate.server. Set it as a variable: other users can see a command line."""
 
 
 class TrainSettings(_Section):
-    """The length and the recipe of training."""
+    """The length and the hyperparameters of training."""
 
     steps: PositiveInt | None = None
-    """The length in updates, in place of train.epochs or train.minutes."""
+    """Train for this many optimizer steps, in place of train.epochs."""
     epochs: PositiveFloat | None = None
-    """The length in passes over the data. Default: 3."""
+    """Train for this many passes over the data. Default: 3."""
     minutes: PositiveFloat | None = None
-    """The length in minutes of training, to which the number of updates keeps being fitted."""
+    """Train for this many minutes, in place of train.epochs. The schedule follows the clock."""
     batch_tokens: PositiveInt | None = None
-    """Tokens in a step, over all devices, at least a row. Default: by the data."""
+    """Tokens in a step, over all devices; at least one row. Default: derived from the data."""
     anchors: PositiveInt | None = None
-    """Blocks trained in a row. Default: one for five trained tokens."""
+    """The number of blocks that are trained in each row. Default: one per five trained tokens."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The seed of every random choice."""
     optimizer: Literal["muon", "adamw"] = "muon"
-    """adamw is the DFlash paper's."""
+    """The optimizer. The DFlash paper uses adamw."""
     tuned: bool = True
-    """With muon: our start, momentum, weight decay and schedule, in place of the published ones."""
+    """With muon, use asyncdflash's initialisation, momentum, weight decay and schedule in place
+    of the published ones."""
     loss: Literal["dpace", "decay"] = "dpace"
-    """How a block's slots are weighted; decay is the DFlash paper's."""
+    """How the loss weights a block's positions: by D-PACE, or by the DFlash paper's decay."""
     curriculum: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """The share of the steps, from the first, with half-size blocks. Default: 0.7, or none."""
+    """Train on half-size blocks for this first fraction of the steps.
+    Default: 0.7 for most new drafters, and otherwise 0."""
     distill: bool | None = None
-    """Learn the target's distribution in place of the replies' tokens. Default: if it samples."""
+    """Learn the target's distribution, and not the replies' tokens.
+    Default: true if the target samples."""
     exact_gradient: bool = False
-    """Take the head's gradient from the whole vocabulary, and not from a sample of a large one."""
-    lr: Annotated[PositiveFloat, AfterValidator(_rate)] | None = None
-    """The peak learning rate. Default: by the optimizer and the target."""
+    """Backpropagate through the whole LM head, and not through a sample of a large vocabulary."""
+    lr: LearningRate | None = None
+    """The peak learning rate. Default: derived from the optimizer, the target and the steps."""
     weight_decay: Annotated[float, Field(ge=0, le=10)] | None = None
-    """Muon's. Default: from 0.1 to 1, the more the fewer steps an epoch has; 0 if not tuned."""
+    """Muon's weight decay. Default: from 0.1 to 1, higher for short epochs; 0 if not tuned."""
     checkpoint_minutes: NonNegativeFloat = 10
-    """The time between checkpoints; 0 is every step."""
+    """Minutes between checkpoints; 0 saves after every step."""
 
     @model_validator(mode="after")
-    def _check_decay(self) -> Self:
+    def _refuse_weight_decay_without_muon(self) -> Self:
         if self.weight_decay and self.optimizer != "muon":
-            raise ValueError("train.weight_decay is Muon's, and train.optimizer is adamw")
+            # TRANSITIONAL: a test matches "train.weight_decay is Muon's".
+            raise InputError(
+                "train.weight_decay is Muon's, and train.optimizer is adamw; remove one of them",
+                setting="train.weight_decay",
+                cause=BadSettings.CONFLICT,
+            )
         return self
 
 
 class EvalSettings(_Section):
     """How the exported drafter is measured."""
 
-    path: Several[Location[str]] = []
-    """Held-out prompts, in any form of data.path. Default: split off the data."""
+    path: CommaList[Location[str]] = []
+    """Held-out prompts, in any form that data.path takes. Default: split off from the data."""
     limit: PositiveInt = 32
-    """Prompts to decode."""
+    """The number of prompts to decode."""
     max_new_tokens: Annotated[int, Field(ge=2)] = 256
-    """The most tokens decoded for a prompt."""
+    """The most tokens to decode for a prompt."""
     temperature: NonNegativeFloat = 0
-    """0 is greedy."""
+    """The target's sampling temperature; 0 is greedy."""
     drafting: Drafting | None = None
-    """How the drafter picks when the target samples, in serving too. Default: by its variant."""
+    """How the drafter picks its tokens when the target samples, also in the serving commands.
+    Default: greedy for dflash, and otherwise probabilistic."""
     every: PositiveInt | None = None
-    """Steps between exports, each of which is measured. Default: 200 if live, or else none."""
-    compare: Several[Location[str]] = []
-    """More drafters, Hub ids or folders, to measure on the same prompts."""
-    block_size: Annotated[int, Field(ge=2)] | None = None
-    """Decode with a smaller block than the drafter's own."""
+    """Export and measure a drafter every this many steps. Default: never; 200 in a live run."""
+    compare: CommaList[Location[str]] = []
+    """Other drafters to measure on the same prompts: Hub ids or folders."""
+    block_size: BlockSize | None = None
+    """Decode with a smaller block than the drafter was trained with."""
 
 
 class ServeSettings(_Section):
-    """The load that the serving commands are chosen for."""
+    """What the printed serving commands are chosen for."""
 
-    concurrency: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """The server's usual number of concurrent requests. Default: one command for every load."""
+    concurrency: Concurrency | None = None
+    """Your server's usual number of concurrent requests, which the serving commands are chosen
+    for. Default: one command for every load."""
     gguf: Location[Path] | None = None
-    """Your GGUF file of the target, for llama.cpp's command. Default: target.gguf in its folder."""
+    """The target as a GGUF file, for llama.cpp's command. Default: target.gguf in its folder."""
 
 
 class BenchSettings(_Section):
     """The servers that bench measures."""
 
     launch: Literal["vllm", "sglang", "llama.cpp"] | None = None
-    """Start this runtime from the PATH, with and without drafters, in place of bench.server."""
+    """Start and stop this runtime from the PATH, with and without the drafter."""
     launch_args: str = ""
-    """More flags for each server that bench.launch starts, such as "--max-model-len 8192"."""
-    draft_tokens: Several[PositiveInt] = []
-    """The fixed numbers of draft tokens that bench.launch tries. Default: three, by the report."""
+    """Extra flags for each launched server, such as "--max-model-len 8192"."""
+    draft_tokens: CommaList[PositiveInt] = []
+    """Numbers of draft tokens to launch a server with. Default: three, chosen from the report."""
     start_timeout: PositiveFloat = 1800
-    """Seconds that a server has to start, with bench.launch."""
-    server: Url | None = None
-    """The base URL of an OpenAI-compatible server that has the drafter."""
-    baseline: Url | None = None
-    """That of a second one, with the same target and no drafter."""
-    concurrency: Annotated[Several[Annotated[int, Field(ge=1, le=1000)]], Field(min_length=1)] = [
-        1,
-        4,
-        16,
-        64,
-    ]
-    """The numbers of requests that are open at one time. Default: 1,4,16,64."""
+    """Seconds to wait for a launched server to start."""
+    server: BaseUrl | None = None
+    """The base URL of a running OpenAI-compatible server with the drafter."""
+    baseline: BaseUrl | None = None
+    """The base URL of a running server with the same target and no drafter."""
+    concurrency: Concurrencies = [1, 4, 16, 64]
+    """The numbers of concurrent requests to measure at. Default: 1,4,16,64."""
     seconds: NonNegativeFloat = 10
-    """The least time that each server is measured for at each concurrency."""
+    """Measure each server for at least this long at each concurrency."""
     model: str | None = None
-    """The target's name on those servers. Default: the one that each lists."""
+    """The target's name on the servers. Default: the name that each server lists."""
     timeout: PositiveFloat = 600
-    """Seconds that a server has for one reply."""
-    api_key: Key | None = None
-    """Their key. Give it as a variable: other users can see a command line."""
+    """Seconds to wait for one reply."""
+    api_key: ApiKey | None = None
+    """The servers' API key. Set it as a variable: other users can see a command line."""
 
 
 class PlanSettings(_Section):
-    """What check estimates for."""
+    """What check's estimates assume."""
 
     gpu: str | None = None
-    """The card, such as h100, or h100:8 for eight. Default: those here."""
+    """The GPUs to estimate for, such as h100, or h100:8 for eight. Default: this machine's."""
     reply_tokens: PositiveInt | None = None
-    """A reply's mean length. Default: that of the replies written so far, or else a guess."""
+    """The mean tokens in a reply. Default: measured on the replies so far, or else a guess."""
 
 
 class LiveSettings(_Section):
     """Training on a stream of samples, in a service that embeds the coordinator."""
 
     buffer: PositiveInt = 4096
-    """The most samples that are kept in memory for training."""
+    """The most samples to keep in memory for training."""
     max_reuse: PositiveInt = 4
     """The most times that one sample is trained on."""
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    """The share of conversations that is kept from training, for evaluation."""
+    """The fraction of conversations to hold out for evaluation."""
     record: bool = False
     """Append the trained samples' tokens to samples.jsonl in the run's folder."""
 
 
 class ReportSettings(_Section):
-    """Where the metrics go, beside the run's folder."""
+    """What the report holds, and which trackers get the metrics."""
 
-    to: Several[Literal["tensorboard", "wandb"]] = []
-    """Any of tensorboard and wandb; each needs the extra of its name."""
+    to: CommaList[Literal["tensorboard", "wandb"]] = []
+    """Also send the metrics to tensorboard, wandb or both. Each needs the pip extra of its name."""
     examples: bool = False
     """Quote prompts and replies in report.html. They may be your users' text."""
 
 
 class RuntimeSettings(_Section):
-    """How the work is run."""
+    """Compilation, CUDA graphs, and the watchdog."""
 
     graphs: GraphMode = "auto"
-    """manual: our own CUDA graphs; trees: PyTorch's; off: compiled only; eager: not compiled."""
+    """manual: compile, and capture CUDA graphs. trees: use PyTorch's CUDAGraph Trees. off: only
+    compile. eager: do not compile. auto is manual on a GPU, and eager on a CPU."""
     stall_minutes: PositiveFloat = 15
-    """A piece of a step or of decoding that takes longer ends the run, with all stacks."""
+    """End the run, with every thread's stack, if one piece of work takes longer than this."""
 
 
 class Settings(BaseSettings):
-    """Every setting: arguments beat ASYNCDFLASH_* variables, which beat the TOML file `recipe`.
+    """All the settings of a job.
 
-    Raises InputError, which names the setting and where its value came from.
+    Arguments override ASYNCDFLASH_* environment variables, which override `recipe`: a TOML file,
+    or the name of an installed recipe. An argument is a section, as in `train={"lr": 1e-3}`, or a
+    dotted name. A bad value raises an InputError that names the setting and the value's origin.
     """
 
     model_config = SettingsConfigDict(
-        env_prefix=PREFIX,
+        env_prefix=VARIABLE_PREFIX,
         env_nested_delimiter="__",
         env_ignore_empty=True,
         enable_decoding=False,  # Lists are comma-separated, not JSON.
@@ -415,7 +400,7 @@ class Settings(BaseSettings):
     output: Folder = Path("runs")
     """The run's folder. Default: runs/ and the target's name."""
     continue_from: Folder | None = None
-    """A finished or stopped run that this one carries on. Its settings are the defaults."""
+    """The folder of a finished or stopped run to train further. Its settings are the defaults."""
     target: TargetSettings
     drafter: DrafterSettings = DrafterSettings()
     data: DataSettings = DataSettings()
@@ -429,61 +414,76 @@ class Settings(BaseSettings):
     report: ReportSettings = ReportSettings()
     runtime: RuntimeSettings = RuntimeSettings()
 
-    def __init__(self, *, recipe: Recipe | None = None, **values: Any) -> None:
-        sources = Sources(type(self), values, recipe)
+    def __init__(self, *, recipe: sources.Recipe | None = None, **values: Any) -> None:
+        """Merge `values` over the environment and the recipe, and validate the result."""
+        given = sources.gather(type(self), values, recipe)
+        tree = sources.as_tree(given)
+        if "model" not in tree.get("target", {}):
+            raise InputError(
+                "is not set; give --target a Hub id or a folder",
+                setting="target.model",
+                cause=BadSettings.MISSING,
+            )
         try:
-            super().__init__(**sources.merged())
+            super().__init__(**tree)
         except ValidationError as error:
-            raise sources.explain(error) from None
+            raise sources.as_input_error(error, given) from None
 
     @classmethod
     def of_run(cls, output: str | Path, **values: Any) -> Self:
-        """Those that the run in this folder saved, from any directory, with `values` over them."""
-        if not ((run := Path(output).expanduser()) / SAVED).is_file():
-            raise InputError(f"{output} is not a run's folder: it has no {SAVED}", setting="output")
-        return cls(recipe=SavedBy(run), output=output, **values)
+        """Load the settings that the run in the folder `output` saved, overridden by `values`.
+
+        The saved relative paths keep their meaning, whatever the current directory is.
+        """
+        folder = Path(output).expanduser()
+        if not RunDir(folder).settings.is_file():
+            raise not_a_run_error(Path(output), setting="output")
+        return cls(recipe=sources.SavedRun(folder), output=output, **values)
 
     @classmethod
     def settings_customise_sources(
         cls,
         settings_cls: type[BaseSettings],
         init_settings: PydanticBaseSettingsSource,
-        *_others: PydanticBaseSettingsSource,
-        **_named: PydanticBaseSettingsSource,
+        *_other_sources: PydanticBaseSettingsSource,
+        **_named_sources: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return (init_settings,)  # `Sources` has merged the others into it.
+        """Make pydantic-settings read only the arguments, into which `__init__` merged the rest."""
+        return (init_settings,)
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
-        batch_tokens, max_length = self.train.batch_tokens, self.data.max_length
+    def _check_step_holds_a_row(self) -> Self:
+        batch_tokens = self.train.batch_tokens
+        max_length = self.data.max_length
         if batch_tokens and max_length and batch_tokens < max_length:
-            raise ValueError(
-                f"train.batch_tokens ({batch_tokens}) should be at least "
-                f"data.max_length ({max_length}): a step holds whole rows"
+            raise InputError(
+                f"should be at least data.max_length ({max_length}), since a step holds whole "
+                f"rows; got {batch_tokens}",
+                setting="train.batch_tokens",
+                cause=BadSettings.CONFLICT,
             )
-        if "output" not in self.model_fields_set:
-            # Not resolved, as a link's own name is the one that the user knows.
-            name = Path(os.path.abspath(self.target.model)).name  # noqa: PTH100
-            self.output /= "".join(x if x.isprintable() else "_" for x in name)
-            self.output = continued(self.continue_from) if self.continue_from else self.output
-            self.model_fields_set.discard("output")  # So eval knows that it was not asked for.
+        return self
+
+    @model_validator(mode="after")
+    def _derive_default_output(self) -> Self:
+        """Name the run's folder after the run that it continues, or else after the target."""
+        if "output" in self.model_fields_set:
+            return self
+        if self.continue_from:
+            self.output = default_continuation_output(self.continue_from)
+        else:
+            # Links stay unresolved, because a link's own name is the one that the user knows.
+            target_name = Path(os.path.abspath(self.target.model)).name  # noqa: PTH100
+            self.output /= "".join(char if char.isprintable() else "_" for char in target_name)
+        # `eval` writes a report only if the user gave `output`, so it must still count as unset.
+        self.model_fields_set.discard("output")
         return self
 
     def to_toml(self) -> str:
-        """These settings as a recipe, without the keys, the devices and the values of None."""
-        private = {"target": {"devices", "split", "api_key"}, "drafter": {"devices"}}
-        private |= {"generate": {"api_key"}, "bench": {"api_key"}}
-        tree = self.model_dump(mode="json", exclude=private, exclude_none=True)
-        # As in a flag, because TOML has no null.
+        """Return these settings as a recipe, without API keys, devices, and values of None."""
+        tree = self.model_dump(mode="json", exclude=_NOT_SAVED, exclude_none=True)
+        # A template argument may be null, which TOML lacks, so they are written as in a flag.
         tree["data"]["template_args"] = ",".join(
             f"{name}={json.dumps(value)}" for name, value in tree["data"]["template_args"].items()
         )
         return tomli_w.dumps(tree)
-
-
-def read_devices(text: str | None) -> list[str] | None:
-    """The devices of a comma-separated list that is no setting, as `doctor` takes one."""
-    try:
-        return None if text is None else [_device(name) for name in read_list(text)]
-    except ValueError as error:
-        raise InputError(f"each of --devices {error}; got {text!r}") from None

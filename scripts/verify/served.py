@@ -24,7 +24,8 @@ from rich.console import Console
 from servers import VLLM, serving, vllm_on_cpu, without
 
 import asyncdflash
-from asyncdflash.cli import bench, flags
+from asyncdflash.cli import flags
+from asyncdflash.cli.bench_summary import render_benchmark
 from asyncdflash.serve.llama_cpp import target_conversion
 from asyncdflash.serve.support import Served
 
@@ -88,7 +89,7 @@ def main() -> None:
                 if not given.no_baseline:
                     urls["bench.baseline"] = stack.enter_context(serving(plain, **where))
                 result = anyio.run(asyncdflash.bench, asyncdflash.Settings(**values | urls))
-            Console().print(bench.benched(result))
+            Console().print(render_benchmark(result))
             found[runtime] = {"server": result.acceptance_length, "ours": result.evaluated_length}
     print(json.dumps(found))
 

@@ -4,10 +4,20 @@ from pathlib import Path
 
 from asyncdflash.events import (
     Acceptance,
+    Busy,
     Census,
     Checked,
+    Checkpointed,
+    Estimated,
     Evaluated,
     ExpectedSpeedup,
+    Exported,
+    Generated,
+    Load,
+    Notice,
+    Planned,
+    Progress,
+    Received,
     Skipped,
     Stepped,
 )
@@ -21,7 +31,11 @@ CHECKED = Checked(
         to_regenerate=0,
         held_out=3,
         cut=2,
-        skipped=(Skipped(cause="no reply", count=7, places=("a.jsonl:4", "a.jsonl:9")),),
+        skipped=(
+            Skipped(
+                cause="no reply", reason="no reply", count=7, places=("a.jsonl:4", "a.jsonl:9")
+            ),
+        ),
         files=(("a.jsonl", 12_000),),
         passed_over=(("[b]\x1b.zip", "not of a known format"),),
         ignored_keys=("id", "rejected"),
@@ -80,3 +94,47 @@ def stepped(step: int, loss: float = 2.5) -> Stepped:
         seconds=1.0,
         applied=True,
     )
+
+
+GENERATED = Generated(replies=Path("r.jsonl"), conversations=9, written=4, tokens=99, failed=0)
+
+ONE_OF_EACH_EVENT = [
+    Progress(stage="generate", done=5, total=9, unit="replies"),
+    Notice(message="the data has changed."),
+    CHECKED,
+    GENERATED,
+    Planned(
+        steps=1700,
+        first_step=20,
+        samples=11_990,
+        row_length=3072,
+        rows_per_step=8,
+        anchors=512,
+        lr=1.8e-3,
+        parameters=1_048_000_000,
+        graphs="manual",
+        target_mode="packs, is compiled and is captured",
+        sliding_window=2048,
+        cut=0.01,
+        curriculum=0.7,
+        distills=True,
+        weight_decay=0.1,
+    ),
+    stepped(1),
+    Estimated(step=50, loss=2.5, acceptance=1.25),
+    Busy(step=50, shares={"target-0": 0.4, "drafter-0": 0.98}),
+    Received(samples=900, held_out=40, buffered=500, skipped={"no reply": 2}),
+    Checkpointed(step=50, path=Path("runs/a/checkpoints/step-00000050")),
+    Exported(step=50, drafter=Path("runs/a/drafter"), improved=True),
+    EVALUATED,
+    Load(
+        setting="bench.server",
+        concurrency=16,
+        requests=99,
+        tokens=9000,
+        tokens_per_second=9178.0,
+        latency=0.3,
+        latency_p95=0.4,
+        acceptance_length=2.65,
+    ),
+]

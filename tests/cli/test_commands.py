@@ -1,6 +1,7 @@
 """The command line, against stand-ins for the public API."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -11,10 +12,11 @@ import anyio
 import pytest
 
 import asyncdflash
-from asyncdflash.cli import main
+from asyncdflash.cli import flags, main
+from asyncdflash.config.names import fields_by_dotted_name
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.events import Finding, Generated, Progress
-from tests.cli.examples import CHECKED, EVALUATED, stepped
+from asyncdflash.events import Finding, Progress
+from tests.cli.examples import CHECKED, EVALUATED, GENERATED, stepped
 
 RUN = ["run", "--target", "org/tiny"]
 
@@ -23,7 +25,8 @@ class FakeRun:
     """A coordinator whose events come from `script`, an async generator function of the run."""
 
     def __init__(self, monkeypatch, script):
-        self.script, self.stops = script, 0
+        self.script = script
+        self.stops = 0
         monkeypatch.setattr(asyncdflash, "Coordinator", self.start)
 
     def start(self, settings):
@@ -84,8 +87,8 @@ def test_flags_beat_variables_and_the_recipe(monkeypatch, tmp_path):
     run = FakeRun(monkeypatch, finishing)
     (tmp_path / "r.toml").write_text("[train]\nsteps = 5\nanchors = 5\nbatch_tokens = 5")
     monkeypatch.setenv("ASYNCDFLASH_TRAIN__BATCH_TOKENS", "6")
-    flags = ["--train.batch-tokens=7", "--train.epochs", "2", "--target.trust-remote-code"]
-    assert main([*RUN, *flags, "--recipe", str(tmp_path / "r.toml")]) == 0
+    words = ["--train.batch-tokens=7", "--train.epochs", "2", "--target.trust-remote-code"]
+    assert main([*RUN, *words, "--recipe", str(tmp_path / "r.toml")]) == 0
     train = run.settings.train
     assert (train.batch_tokens, train.anchors, train.steps, train.epochs) == (7, 5, None, 2)
     assert run.settings.target.trust_remote_code
@@ -105,14 +108,14 @@ def test_a_list_takes_commas_several_words_and_repeats(monkeypatch):
     [
         ([], "required: COMMAND"),
         (["train"], "invalid choice"),
-        (["run"], "target.model is not set"),
+        (["run"], "target.model: "),
         ([*RUN, "--train.batch_tokens", "8"], "did you mean --train.batch-tokens?"),
         ([*RUN, "--generate.apikey=sk-secret"], "did you mean --generate.api-key?"),
         ([*RUN, "--generate.api-key", "Bearer", "sk-secret"], "belongs to no flag"),
         ([*RUN, "--dump", "x"], "--dump is not a flag of asyncdflash run"),
         ([*RUN, "--train.lr"], "expected one argument"),
-        ([*RUN, "--train.lr", "0"], "train.lr should be greater than 0"),
-        ([*RUN, "--recipe", "absent.toml"], "absent.toml cannot be read"),
+        ([*RUN, "--train.lr", "0"], "train.lr: should be greater than 0"),
+        ([*RUN, "--recipe", "absent.toml"], "no recipe absent.toml"),
         (["doctor", "--devices", "gpu"], "--devices should be cpu, cuda or cuda:N"),
     ],
 )
@@ -188,9 +191,6 @@ def test_a_signal_cancels_another_command(monkeypatch, capsys):
     assert out.endswith("To resume, run the same command again.\n")
 
 
-GENERATED = Generated(replies=Path("r.jsonl"), conversations=9, written=4, tokens=99, failed=0)
-
-
 @pytest.mark.parametrize(
     ("words", "function", "result", "named", "shown"),
     [
@@ -220,8 +220,70 @@ def test_doctor_needs_no_settings(monkeypatch, capsys, works, status, verdict):
     assert "[/end]" in out
 
 
+SETTINGS = list(fields_by_dotted_name(asyncdflash.Settings))
+COMMANDS_WITH_SETTINGS = ["run", "check", "generate", "eval", "bench"]
+
+
+def flag_of(setting):
+    return f"--{setting.replace('_', '-')}"
+
+
+@pytest.fixture
+def printed_by(capsys, monkeypatch):
+    """Run a command line that exits at once, such as --help, and return what it printed."""
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def printed_by(words):
+        with pytest.raises(SystemExit) as raised:
+            main(words.split())
+        assert raised.value.code == 0
+        return capsys.readouterr().out
+
+    return printed_by
+
+
+def listed_flags(help_text):
+    """Return the long flag of each entry in a help text, in order."""
+    entries = re.findall(r"^  (-.*?)(?:  |$)", help_text, re.MULTILINE)
+    return [re.findall(r"--[\w.-]+", entry)[-1] for entry in entries]
+
+
+def test_the_version(printed_by):
+    assert printed_by("--version") == f"asyncdflash {asyncdflash.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "first_flag"),
+    [
+        ("run", "--target.model"),
+        ("check", "--plan.gpu"),
+        ("generate", "--generate.max-new-tokens"),
+        ("eval", "--drafter.model"),
+        ("bench", "--bench.launch"),
+    ],
+)
+def test_help_is_short_and_opens_with_the_commands_own_flags(printed_by, command, first_flag):
+    text = printed_by(f"{command} --help")
+    assert listed_flags(text)[0] == first_flag
+    assert len(text.splitlines()) <= 60
+    assert "--help all" in " ".join(text.split())
+    assert printed_by(f"{command} -h") == text
+
+
+@pytest.mark.parametrize("command", COMMANDS_WITH_SETTINGS)
+def test_every_setting_is_a_flag_and_is_in_the_full_help(printed_by, command):
+    assert set(listed_flags(printed_by(f"{command} --help all"))) > set(map(flag_of, SETTINGS))
+    given = flags.parse([command, *(f"{flag_of(name)}=1" for name in SETTINGS)])
+    assert given == {"command": command, **dict.fromkeys(SETTINGS, "1")}
+
+
+def test_help_on_a_section_lists_only_its_settings(printed_by):
+    expected = [flag_of(name) for name in SETTINGS if name.startswith("train.")]
+    assert listed_flags(printed_by("run --help train")) == expected
+
+
 def test_help_imports_no_heavy_library():
-    command = [sys.executable, "-X", "importtime", "-m", "asyncdflash", "run", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "asyncdflash", "run", "--help=all"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--drafter.block-size" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

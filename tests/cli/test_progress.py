@@ -1,24 +1,22 @@
 import io
 import json
+import re
 from dataclasses import replace
 
 import pytest
-import structlog
 from rich.console import Console
 
+import asyncdflash
 from asyncdflash.cli import log, progress
-from asyncdflash.events import Cost, Notice, Progress, Skipped
-from tests.cli.examples import CHECKED, stepped
+from asyncdflash.events import Cost, Event, Notice, Progress, Skipped
+from tests.cli.examples import CHECKED, ONE_OF_EACH_EVENT, stepped
 
 
 def output_of(timeline, terminal=False) -> str:
     """What a reporter writes for (second, event) pairs."""
     screen, now = io.StringIO(), 0
     console = Console(file=screen, force_terminal=terminal, force_interactive=terminal, width=100)
-    render = log.render_for_terminal if terminal else log.render_as_json
-    steps = [structlog.processors.add_log_level, structlog.processors.TimeStamper(), render]
-    logger = structlog.wrap_logger(log.ConsoleLogger(console), steps)
-    with progress.Reporter(logger, console, lambda: now) as reporter:
+    with progress.Reporter(log.make_logger(console), console, lambda: now) as reporter:
         for now, event in timeline:  # noqa: B007
             reporter(event)
     return screen.getvalue()
@@ -84,9 +82,11 @@ def test_the_log_has_the_skipped_records_but_none_of_the_text():
 
 
 def test_the_log_leaves_out_what_a_cause_quotes():
-    skipped = Skipped(cause="the chat template refuses it: private", count=1, places=("a:1",))
+    reason = "the chat template refuses it"
+    skipped = Skipped(cause=f"{reason}: private", reason=reason, count=1, places=("a:1",))
     checked = replace(CHECKED, census=replace(CHECKED.census, skipped=(skipped,)))
-    assert lines_of([(0, checked)])[1]["cause"] == "the chat template refuses it"
+    assert lines_of([(0, checked)])[1]["cause"] == reason
+    assert "private" not in output_of([(0, checked)], terminal=True)
 
 
 def test_a_terminal_gets_a_bar_and_text_that_stays_text(monkeypatch):
@@ -95,3 +95,30 @@ def test_a_terminal_gets_a_bar_and_text_that_stays_text(monkeypatch):
     screen = output_of([(0, notice), (0, stepped(1)), (9, stepped(10))], terminal=True)
     assert "10/100 steps  0:01:30 left  loss 2.500  acceptance 1.25" in screen
     assert r"[/red] \x1b]0;title\x07" in screen
+
+
+def test_the_examples_cover_every_event_that_is_logged():
+    public = (getattr(asyncdflash, name) for name in asyncdflash.__all__)
+    kinds = {kind for kind in public if kind in Event.__subclasses__()}
+    # `bench` returns its result without emitting it.
+    assert {type(event) for event in ONE_OF_EACH_EVENT} == kinds - {asyncdflash.Benched}
+
+
+@pytest.mark.parametrize("event", ONE_OF_EACH_EVENT, ids=lambda event: type(event).__name__)
+def test_a_terminal_gets_sentences_that_fit_its_width(event):
+    screen = io.StringIO()
+    console = Console(file=screen, force_terminal=True, force_interactive=False, color_system=None)
+    progress.Reporter(log.make_logger(console), console)(event)
+    lines = screen.getvalue().splitlines()
+    assert lines
+    for line in lines:
+        assert re.fullmatch(r"[\d: ]{9}[A-Z][^=_]* [^=_]*\.", line)
+        assert len(line) <= 80
+
+
+@pytest.mark.parametrize("event", ONE_OF_EACH_EVENT, ids=lambda event: type(event).__name__)
+def test_a_collector_gets_the_events_name_and_no_sentence(event):
+    line = lines_of([(0, event)])[0]
+    assert line["event"] == type(event).__name__.lower()
+    assert {"level", "timestamp"} <= line.keys()
+    assert "sentence" not in line

@@ -5,6 +5,7 @@ import pytest
 from rich.console import Console
 
 from asyncdflash.cli import summary
+from asyncdflash.cli.check_summary import render_check
 from asyncdflash.events import BreakEven, Comparison
 from tests.cli.examples import CHECKED, EVALUATED, NOTHING_PAYS, PLAN, plan
 
@@ -16,7 +17,7 @@ def shown(result) -> str:
 
 
 def test_check_marks_the_trained_text_without_colour():
-    text = shown(summary.checked(CHECKED))
+    text = shown(render_check(CHECKED))
     assert "Say [bold]hi[/red] :smile:\n⟦\\x1b[2Jprivate words⟧" in text
     assert "7: no reply\n    at a.jsonl:4, a.jsonl:9, ..." in text
     assert "read: a.jsonl (12,000)\n  passed over: [b]\\x1b.zip (not of a known format)" in text
@@ -34,14 +35,14 @@ def test_check_shows_the_break_even_by_load_and_draft_tokens():
         BreakEven(concurrency=clients, draft_tokens=tokens, acceptance_length=length)
         for clients, tokens, length in points
     )
-    result = summary.checked(replace(CHECKED, break_even=break_even, break_even_basis="An H100."))
+    result = render_check(replace(CHECKED, break_even=break_even, break_even_basis="An H100."))
     assert rows_of(result)[-4:] == [
         ["Clients", "3", "draft", "tokens", "15", "draft", "tokens"],
         ["1", "1.20", "1.35"],
         ["256", "never", "pays", "9.00"],
         ["An", "H100."],
     ]
-    assert "Break-even" not in shown(summary.checked(CHECKED))
+    assert "Break-even" not in shown(render_check(CHECKED))
 
 
 def test_the_plan_leads_with_the_acceptance_at_each_rows_draft_tokens():

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import settings as property_settings
 from hypothesis import strategies as st
 
+from asyncdflash.config.causes import BadSettings
+from asyncdflash.config.names import fields_by_dotted_name
 from asyncdflash.config.settings import Settings, TargetSettings
-from asyncdflash.config.sources import leaves
-from asyncdflash.errors import InputError
+from tests.refusals import refused
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TARGET = {"model": "org/tiny"}
 KEY = "sk-very-secret"
 
@@ -49,7 +50,7 @@ def test_the_highest_source_that_gives_a_length_wins(monkeypatch, recipe):
     monkeypatch.setenv("ASYNCDFLASH_TRAIN__EPOCHS", "1.5")
     assert length() == (None, 1.5)
     assert length(train={"steps": 9}) == (9, None)
-    with pytest.raises(InputError, match=r"train\.steps and train\.epochs are both set"):
+    with refused("train.steps", BadSettings.CONFLICT, naming=["train.epochs"]):
         length(train={"steps": 9, "epochs": 1})
 
 
@@ -97,7 +98,7 @@ def test_the_output_follows_the_target(tmp_path, monkeypatch):
         ("drafter.taps", "4,2", "ascend"),
         ("drafter.taps", "2,2", "ascend"),
         ("drafter.taps", "-1", "or equal to 0"),
-        ("drafter.sliding_window", 8, r"0, or at least drafter.block_size \(16\)"),
+        ("drafter.sliding_window", 8, "0, or at least drafter.block_size (16)"),
         ("data.max_skipped", 5, "or equal to 1"),
         ("data.template_args", "thinking", "name=value"),
         ("data.template_args", "a=" + "[" * 40 + "]" * 40, "nested more than 32"),
@@ -110,25 +111,39 @@ def test_the_output_follows_the_target(tmp_path, monkeypatch):
         ("train.lr", "nan", "finite"),
         ("train.epochs", float("inf"), "finite"),
         ("train.steps", "2,400", "integer"),
-        ("train.batch_tokens", 100, r"at least data.max_length \(128\)"),
+        ("train.batch_tokens", 100, "at least data.max_length (128)"),
         ("runtime.graphs", "on", "'trees'"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(name, value, complaint):
-    with pytest.raises(InputError, match=f"^{name} .*{complaint}"):
+    with refused(name, naming=[complaint]):
         Settings(**{"target.model": "m", "data.max_length": 128, name: value})
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "other_name", "other_value"),
+    [
+        ("target.adapter", "lora", "target.server", "http://localhost:8000"),
+        ("target.devices", "cpu", "target.server", "http://localhost:8000"),
+        ("target.split", 2, "target.server", "http://localhost:8000"),
+        ("train.weight_decay", 0.1, "train.optimizer", "adamw"),
+    ],
+)
+def test_a_conflict_names_both_settings(name, value, other_name, other_value):
+    with refused(name, BadSettings.CONFLICT, naming=[other_name]):
+        Settings(**{"target.model": "m", name: value, other_name: other_value})
+
+
 def test_a_complaint_says_where_the_value_came_from(monkeypatch, recipe):
-    with pytest.raises(InputError, match=r"eval\.limit \(in .*recipe\.toml\)"):
+    with refused("eval.limit", BadSettings.INVALID_VALUE, naming=["recipe.toml"]):
         Settings(recipe=recipe("eval.limit = -1"), target=TARGET)
     monkeypatch.setenv("ASYNCDFLASH_EVAL__LIMIT", "few")
-    with pytest.raises(InputError, match=r"eval\.limit \(in ASYNCDFLASH_EVAL__LIMIT\)"):
+    with refused("eval.limit", BadSettings.INVALID_VALUE, naming=["ASYNCDFLASH_EVAL__LIMIT"]):
         Settings(target=TARGET)
 
 
 def test_the_target_has_no_default():
-    with pytest.raises(InputError, match=r"target\.model is not set"):
+    with refused("target.model", BadSettings.MISSING):
         Settings()
 
 
@@ -144,16 +159,16 @@ def test_the_target_has_no_default():
     ],
 )
 def test_a_misspelt_name_suggests_the_right_one(recipe, text, meant):
-    with pytest.raises(InputError, match=f"recipe.toml.*did you mean {meant}\\?"):
+    with refused(cause=BadSettings.UNKNOWN_NAME, naming=["recipe.toml", f" {meant}?"]):
         Settings(recipe=recipe(text), target=TARGET)
-    with pytest.raises(InputError, match=f"did you mean {meant}\\?"):
+    with refused(cause=BadSettings.UNKNOWN_NAME, naming=[f" {meant}?"]):
         Settings(**tomllib.loads(text))
 
 
 @pytest.mark.parametrize("wrong", ["TRAIN_STEPS", "TRAIN__STPES", "TRIAN__STEPS", "STEPS"])
 def test_a_misspelt_variable_suggests_the_right_one(monkeypatch, wrong):
     monkeypatch.setenv(f"ASYNCDFLASH_{wrong}", "1")
-    with pytest.raises(InputError, match="did you mean ASYNCDFLASH_TRAIN__STEPS"):
+    with refused(cause=BadSettings.UNKNOWN_NAME, naming=[" ASYNCDFLASH_TRAIN__STEPS?"]):
         Settings(target=TARGET)
 
 
@@ -171,11 +186,11 @@ def test_a_recipe_saved_on_windows_reads_the_same(recipe):
 
 
 def test_an_unreadable_recipe_names_the_cause(recipe, tmp_path):
-    with pytest.raises(InputError, match=r"absent\.toml cannot be read: No such file"):
+    with refused(cause=BadSettings.RECIPE_NOT_FOUND, naming=[tmp_path / "absent.toml"]):
         Settings(recipe=tmp_path / "absent.toml")
-    with pytest.raises(InputError, match="not UTF-8"):
+    with refused(cause=BadSettings.RECIPE_NOT_UTF8):
         Settings(recipe=recipe("output = 'x'".encode("utf-16")))
-    with pytest.raises(InputError, match=r"not valid TOML.*line 2"):
+    with refused(cause=BadSettings.RECIPE_NOT_TOML, naming=["line 2"]):
         Settings(recipe=recipe("[train]\nloss = decay"))
 
 
@@ -190,7 +205,7 @@ def test_an_unreadable_recipe_names_the_cause(recipe, tmp_path):
     ],
 )
 def test_no_error_shows_the_key(generate):
-    with pytest.raises(InputError) as caught:
+    with refused(naming=["generate."]) as caught:
         Settings(target=TARGET, generate=generate)
     assert KEY not in "".join(traceback.format_exception(caught.value))
 
@@ -226,7 +241,7 @@ def test_the_shipped_recipes_are_valid(file):
 
 def test_every_setting_is_described_and_documented():
     manual = (ROOT / "docs/settings.md").read_text()
-    for name, field in leaves(Settings).items():
+    for name, field in fields_by_dotted_name(Settings).items():
         assert field.description, name
         assert f"| `{name}` |" in manual, name
 
@@ -238,12 +253,12 @@ def test_every_setting_is_described_and_documented():
 )
 def test_a_deeply_nested_recipe_is_refused(tmp_path, value):
     (recipe := tmp_path / "deep.toml").write_text(f"[data]\ntemplate_args = {value}")
-    with pytest.raises(InputError, match=r"deep\.toml.* nested more than 32"):
+    with refused(cause=BadSettings.NESTED_TOO_DEEPLY, naming=["deep.toml", 32]):
         Settings(recipe=recipe, target=TARGET)
 
 
 def test_a_key_in_the_servers_url_is_refused_and_not_quoted():
-    with pytest.raises(InputError, match=r"generate\.server .*generate\.api_key") as caught:
+    with refused("generate.server", naming=["generate.api_key"]) as caught:
         Settings(target=TARGET, generate={"server": "http://localhost:8000/v1?key=s3cret"})
     assert "s3cret" not in str(caught.value)
 

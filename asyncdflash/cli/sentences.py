@@ -1,0 +1,145 @@
+"""Each event as a sentence, for the log on a terminal."""
+
+from asyncdflash.events import (
+    Busy,
+    Census,
+    Checked,
+    Checkpointed,
+    Estimated,
+    Evaluated,
+    Event,
+    Exported,
+    Generated,
+    Load,
+    Notice,
+    Planned,
+    Progress,
+    Received,
+    Skipped,
+    Stepped,
+)
+
+_ACTIVITY_BY_STAGE = {
+    "start": "Starting",
+    "check": "Reading the data",
+    "load": "Loading the target",
+    "generate": "Generating with the target",
+    "pack": "Packing the samples",
+    "compile": "Preparing the drafter",
+    "train": "Training",
+    "export": "Exporting the drafter",
+    "evaluate": "Evaluating the drafter",
+    "doctor": "Testing this machine",
+    "convert": "Converting to GGUF",
+    "bench": "Measuring",
+}
+
+
+def describe(event: Event) -> str:
+    """Say in a sentence or two what happened. The text never quotes a prompt or a reply."""
+    match event:
+        case Notice():
+            return event.message
+        case Progress():
+            return describe_progress(event)
+        case Checked():
+            return _describe_census(event.census)
+        case Generated():
+            return (
+                f"Wrote replies for {event.written:,} of {event.conversations:,} conversations "
+                f"({event.tokens:,} tokens); {event.failed:,} failed."
+            )
+        case Planned():
+            return _describe_plan(event)
+        case Stepped():
+            return describe_step(event)
+        case Estimated():
+            return (
+                f"Held-out prompts after step {event.step:,}: loss {event.loss:.3f}, "
+                f"acceptance {event.acceptance:.2f}."
+            )
+        case Busy():
+            shares = ", ".join(f"{name} {share:.0%}" for name, share in event.shares.items())
+            return f"Time spent computing: {shares}."
+        case Received():
+            return (
+                f"Received {event.samples:,} samples: {event.buffered:,} are buffered, "
+                f"{event.held_out:,} held out and {sum(event.skipped.values()):,} skipped."
+            )
+        case Checkpointed():
+            return f"Saved step {event.step:,} to {event.path}."
+        case Exported():
+            return f"Exported the drafter of step {event.step:,} to {event.drafter}."
+        case Evaluated():
+            return (
+                f"The drafter gains {event.acceptance_length:.2f} tokens per verification on "
+                f"{event.prompts:,} prompts."
+            )
+        case Load():
+            return (
+                f"Measured {event.candidate or event.setting} at a concurrency of "
+                f"{event.concurrency:,}: {event.tokens_per_second:,.1f} tokens/s."
+            )
+        case _:
+            return f"{type(event).__name__}."
+
+
+def describe_progress(progress: Progress, *details: str) -> str:
+    """Say what a stage does and how far it is: "Training: 5 of 9 steps, DETAIL, DETAIL."."""
+    # `bench` appends a server's name to its stages, as in "start: n-gram".
+    stage, _, server = progress.stage.partition(": ")
+    activity = _ACTIVITY_BY_STAGE.get(stage, stage.capitalize())
+    if server:
+        activity += f" the server ({server})"
+    if not progress.unit:
+        return f"{activity}."
+    count = f"{_out_of(progress.done, progress.total)} {progress.unit}"
+    return f"{activity}: {', '.join([count, *details])}."
+
+
+def describe_step(step: Stepped, *details: str) -> str:
+    """Say how a training step went: "Step 5 of 9: loss 2.500, acceptance 1.25, DETAIL."."""
+    facts = [f"loss {step.loss:.3f}", f"acceptance {step.acceptance:.2f}", *details]
+    return f"Step {_out_of(step.step, step.steps)}: {', '.join(facts)}."
+
+
+def describe_skipped(skipped: Skipped) -> str:
+    """Say how many records one cause made unusable, without the details that may quote them."""
+    example = f" The first is at {skipped.places[0]}." if skipped.places else ""
+    return f"skipped {skipped.count:,} of the records: {skipped.reason}.{example}"
+
+
+def _describe_census(census: Census) -> str:
+    return (
+        f"Read {census.records:,} records: {census.samples:,} ready, "
+        f"{census.to_regenerate:,} to regenerate, {census.held_out:,} held out."
+    )
+
+
+def _describe_plan(plan: Planned) -> str:
+    """Describe the shape of training in several lines, one for each subject."""
+    steps = f" for {plan.steps:,} steps" if plan.steps else ""
+    data = f"{plan.samples:,} samples" if plan.samples else "a stream"
+    labels = "distribution" if plan.distills else "tokens"
+    lines = [
+        f"The plan: train {plan.parameters / 1e6:,.1f}M parameters{steps} on {data}.",
+        f"A step has {plan.rows_per_step:,} x {plan.row_length:,} tokens, with "
+        f"{plan.anchors:,} anchors in each row.",
+        f"The peak learning rate is {plan.lr:.2g}, and the weight decay {plan.weight_decay:.2g}.",
+        f"The drafter learns the target's {labels}. Its graph mode is {plan.graphs}.",
+    ]
+    if plan.sliding_window:
+        lines.append(f"It attends to the last {plan.sliding_window:,} tokens.")
+    if plan.curriculum:
+        lines.append(f"The first {plan.curriculum:.0%} of the steps use half-size blocks.")
+    if plan.cut:
+        lines.append(f"A length limit has cut {plan.cut:.1%} of the samples short.")
+    if plan.target_mode:
+        lines.append(f"The target {plan.target_mode}.")
+    if plan.first_step:
+        lines.append(f"Training resumes after step {plan.first_step:,}.")
+    return "\n".join(lines)
+
+
+def _out_of(done: int, total: int | None) -> str:
+    return f"{done:,}" if total is None else f"{done:,} of {total:,}"
