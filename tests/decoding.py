@@ -3,12 +3,12 @@
 import torch
 
 from asyncdflash.drafter.draft import Draft
-from asyncdflash.engine import kv_cache
+from asyncdflash.engine import sizing
 from asyncdflash.engine.engine import Engine
-from asyncdflash.engine.kv_cache import Demand
 from asyncdflash.engine.padded import PaddedEngine
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.target.pool import Loaded
 from asyncdflash.target.probe import probe
@@ -33,7 +33,7 @@ def make_engine(
 
 @torch.no_grad()
 def finish(engine, requests):
-    """Each must be returned once."""
+    """Run the requests to their ends, and assert that the engine returns each of them once."""
     engine.add(requests)
     finished = []
     while not engine.idle:
@@ -43,24 +43,27 @@ def finish(engine, requests):
 
 
 def smallest_cache(monkeypatch):
-    """From now on an engine's cache holds one sequence of its full length, and no more."""
+    """Make every later engine's KV cache hold one sequence of its full length, and no more."""
 
     def fit(*arguments):
-        shape = kv_cache.fit_engine(*arguments)
-        pages = shape.length // shape.page_size
-        return shape._replace(pages=pages, window_pages=min(pages, shape.window_pages), tokens=32)
+        shape = sizing.fit_engine(*arguments)
+        pages = shape.max_model_len // shape.page_size
+        num_window_pages = min(pages, shape.num_window_pages)
+        return shape._replace(
+            pages=pages, num_window_pages=num_window_pages, max_num_batched_tokens=32
+        )
 
     monkeypatch.setattr("asyncdflash.engine.engine.fit_engine", fit)
 
 
 def certain(tokens):
-    """The draft of a drafter that has only these tokens [blocks, labels] to offer."""
+    """Return a draft whose only candidates are these tokens [blocks, draft_len]."""
     tokens = torch.as_tensor(tokens)
     return Draft(tokens, torch.zeros(*tokens.shape, 1), tokens[..., None])
 
 
 def drafted(target, drafter, before, anchor):
-    """The logits and the proposals with which the engine follows `anchor`, after `before`.
+    """Return the drafter's logits and draft tokens in the engine, after `before` and `anchor`.
 
     The last few tokens are accepted in a step, so both prefill and verification write context.
     """

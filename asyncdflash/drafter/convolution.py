@@ -5,67 +5,83 @@ import math
 import torch
 from torch import Tensor, nn
 
-from asyncdflash.drafter.config import DrafterConfig, StoredKeys
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.config_keys import ConfigKeys
 from asyncdflash.drafter.layers import Layer, Sublayer
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.ops.convolution import convolve
 
-# DFlash2's measured cost over DFlash, for `SlotCost`.
-TRAFFIC = 1.2e6
+# DFlash2's measured training time over DFlash's, as bytes of memory traffic for each slot.
+CONVOLUTION_TRAFFIC_BYTES = 1.2e6
 
 
-class Convolution(nn.Module):
-    """Mixes each slot with those before it in its block, on the way into a sublayer and out.
+class ConvolutionPair(nn.Module):
+    """Two causal convolutions within each block: one on a sublayer's input, one on its output.
 
-    A kernel is a learnt base for each channel, plus the input's projection for each group of them.
+    The kernels are dynamic: a learnt base for each channel, plus a projection of the slot's input
+    for each group of channels.
     """
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        width, size = config.hidden_size, config.options["conv_kernel_size"]
-        self._block, self._groups = config.block_size, width // config.options["conv_group_size"]
-        self.base_kernel = nn.Parameter(torch.empty(2, size, width))
-        self.kernel_projection = nn.Linear(width, 2 * size * self._groups, bias=False)
+        hidden_size = config.hidden_size
+        kernel_size = config.options["conv_kernel_size"]
+        self._block_size = config.block_size
+        self._num_groups = hidden_size // config.options["conv_group_size"]
+        # Index 0 of the first dimension is the input's convolution, and index 1 the output's.
+        self.base_kernel = nn.Parameter(torch.empty(2, kernel_size, hidden_size))
+        self.kernel_projection = nn.Linear(
+            hidden_size, 2 * kernel_size * self._num_groups, bias=False
+        )
 
-    def forward(self, sublayer: Sublayer, slots: Tensor) -> Tensor:
-        """`slots` is [blocks · block, width]."""
-        bases = self.base_kernel
-        added = self.kernel_projection(slots).view(-1, *bases.shape[:2], self._groups)
-        mixed = convolve(slots, bases[0], added[:, 0], self._block)
-        return convolve(sublayer(mixed), bases[1], added[:, 1], self._block)
+    def forward(self, sublayer: Sublayer, hidden_states: Tensor) -> Tensor:
+        """Convolve `hidden_states` [slots, hidden_size], apply `sublayer`, and convolve again."""
+        base = self.base_kernel
+        # [slots, 2, kernel_size, groups]: what each slot adds to the two base kernels.
+        dynamic = self.kernel_projection(hidden_states).view(-1, *base.shape[:2], self._num_groups)
+        convolved = convolve(hidden_states, base[0], dynamic[:, 0], self._block_size)
+        return convolve(sublayer(convolved), base[1], dynamic[:, 1], self._block_size)
 
 
 class ConvolvedLayer(Layer):
+    """A decoder layer with a convolution before and after both its attention and its MLP."""
+
     kept_states = Layer.kept_states + 6
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
-        self.attention_conv, self.mlp_conv = Convolution(config), Convolution(config)
+        self.attention_conv = ConvolutionPair(config)
+        self.mlp_conv = ConvolutionPair(config)
 
-    def run_attention(self, sublayer: Sublayer, slots: Tensor) -> Tensor:
-        return self.attention_conv(sublayer, slots)  # type: ignore[no-any-return]
+    def run_attention(self, attention: Sublayer, hidden_states: Tensor) -> Tensor:
+        """Apply the attention to [slots, hidden_size], between two convolutions."""
+        return self.attention_conv(attention, hidden_states)  # type: ignore[no-any-return]
 
-    def run_mlp(self, sublayer: Sublayer, slots: Tensor) -> Tensor:
-        return self.mlp_conv(sublayer, slots)  # type: ignore[no-any-return]
-
-
-def convolution_options(width: int) -> dict[str, int]:
-    return {"conv_kernel_size": 2, "conv_group_size": math.gcd(width, 16)}
+    def run_mlp(self, mlp: Sublayer, hidden_states: Tensor) -> Tensor:
+        """Apply the MLP to [slots, hidden_size], between two convolutions."""
+        return self.mlp_conv(mlp, hidden_states)  # type: ignore[no-any-return]
 
 
-def read_convolution(stored: StoredKeys, width: int) -> dict[str, int]:
+def default_convolution_options(hidden_size: int) -> dict[str, int]:
+    """Return the convolutions' keys in a new drafter's `config.json`, as published for DFlash2."""
+    return {"conv_kernel_size": 2, "conv_group_size": math.gcd(hidden_size, 16)}
+
+
+def read_convolution_options(keys: ConfigKeys, hidden_size: int) -> dict[str, int]:
+    """Read and validate the convolutions' keys of an existing drafter's `config.json`."""
     return {
-        "conv_kernel_size": stored.whole("conv_kernel_size"),
-        "conv_group_size": stored.divisor("conv_group_size", width),
+        "conv_kernel_size": keys.integer("conv_kernel_size"),
+        "conv_group_size": keys.divisor_of("conv_group_size", hidden_size),
     }
 
 
 def convolution_specs(drafter: nn.Module) -> dict[Tensor, ParameterSpec]:
-    """Each starts as if it were not there."""
+    """Return the specs that initialise each of the drafter's convolutions as the identity."""
     specs: dict[Tensor, ParameterSpec] = {}
     for module in drafter.modules():
-        if isinstance(module, Convolution):
-            identity = torch.eye(module.base_kernel.shape[1], 1)
+        if isinstance(module, ConvolutionPair):
+            kernel_size = module.base_kernel.shape[1]
+            identity = torch.eye(kernel_size, 1)  # 1 for the slot itself, and 0 for earlier ones.
             specs[module.base_kernel] = ParameterSpec(mean=identity)
-            specs[module.kernel_projection.weight] = ParameterSpec(muon=True)
+            specs[module.kernel_projection.weight] = ParameterSpec(mean=0, muon=True)
     return specs

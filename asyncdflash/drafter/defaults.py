@@ -1,4 +1,4 @@
-"""The drafter that suits a target: its shape, its taps and its mask token."""
+"""Designing the drafter for a target: its shape, its taps, its window and its mask token."""
 
 import math
 from dataclasses import replace
@@ -7,38 +7,44 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.config.settings import DrafterSettings
+from asyncdflash.drafter.compatibility import check_fit as check_fit  # TRANSITIONAL
+from asyncdflash.drafter.compatibility import with_window as with_window  # TRANSITIONAL
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.export import read_config
-from asyncdflash.drafter.variants import DEFAULT_VARIANT, VARIANTS, variant_of, with_variant
+from asyncdflash.drafter.loader import read_config
+from asyncdflash.drafter.variants import DEFAULT_VARIANT, VARIANTS, with_variant
 from asyncdflash.errors import InputError
 from asyncdflash.target.spec import TargetSpec
 
-# More taps give a better drafter. Their joined width is bounded, for the memory that it takes.
-_FEWEST_TAPS, _MOST_TAPS, _TAPS_WIDTH = 5, 9, 7 * 4096
-_HEAD_DIM = 128
+_DEFAULT_LAYERS = 5
+_DEFAULT_BLOCK_SIZE = 16
+# More taps give a better drafter, but their concatenated hidden states cost memory. So a target
+# gets as many as fit in `_TAPPED_FEATURES` features, within these bounds.
+_MIN_TAPS = 5
+_MAX_TAPS = 9
+_TAPPED_FEATURES = 7 * 4096
+# The head size of a drafter that cannot copy its target's heads.
+_FALLBACK_HEAD_DIM = 128
 # A server keeps the drafter's keys and values beside the target's, so each head costs KV cache.
-_MOST_KV_HEADS = 8
-_SHAPE_SETTINGS = (
-    "layers",
-    "kv_heads",
-    "intermediate_size",
-    "block_size",
-    "taps",
-    "sliding_window",
-    "mask_token_id",
-)
-# A window is full for this share of the anchors, at least. Published drafters have the longest.
-_FILLED, LONGEST_WINDOW = 1 / 4, 2048
-# The scalings that every runtime applies to a drafter, with the keys that define them. llama.cpp's
-# converter drops llama3's, and the others depend on the sequence's length.
-_SCALINGS = {
+_MAX_KV_HEADS = 8
+# At least this share of the training anchors have a context that fills the default window.
+_FULL_WINDOW_SHARE = 1 / 4
+_WINDOW_MULTIPLE = 16
+# The window of published drafters, which the default never exceeds.
+LONGEST_WINDOW = 2048
+# The RoPE scalings that every runtime applies to a drafter, with the keys that define them.
+# llama.cpp's converter drops llama3's, and the others depend on the sequence's length.
+_PORTABLE_ROPE_SCALINGS = {
     "linear": ("factor",),
     "yarn": ("factor", "beta_fast", "beta_slow", "truncate", "original_max_position_embeddings"),
 }
 
 
 def drafter_config(target: TargetSpec, settings: DrafterSettings) -> DrafterConfig:
-    """The shape that is trained: that of `drafter.model` with the whole head, or else a new one."""
+    """Return the config to train: that of `drafter.model` if it is set, or else a new design.
+
+    An existing drafter takes the window and the variant that the settings ask for, and trains on
+    the target's whole vocabulary even if its own was reduced.
+    """
     if settings.model is None:
         return design_drafter(target, settings)
     config = with_window(read_config(settings.model), settings)
@@ -48,45 +54,29 @@ def drafter_config(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
 
 
 def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConfig:
-    """A new drafter: what the settings leave open follows from the target."""
-    width = target.value("hidden_size")
-    heads, kv_heads, head_dim = _heads(target)
+    """Return the config of a new drafter. What the settings leave open follows from the target."""
+    heads, default_kv_heads, head_dim = _attention_shape(target)
     if settings.kv_heads and heads % settings.kv_heads:
         raise InputError(
             f"{settings.kv_heads} should divide the drafter's {heads} query heads",
             setting="drafter.kv_heads",
         )
-    block_size = settings.block_size or 16
-    mask = _mask_token(target) if settings.mask_token_id is None else settings.mask_token_id
-    if mask >= target.vocab_size or mask in (*target.end_ids, target.tokenizer.pad_token_id):
-        raise InputError(
-            f"{mask} must be under {target.vocab_size}, "
-            "and neither an end token nor the padding token",
-            setting="drafter.mask_token_id",
-        )
-    taps = tuple(settings.taps or _even_taps(target.depth, width))
-    if taps[-1] >= target.depth - 1:
-        raise InputError(
-            f"{taps[-1]} is too deep; the target has {target.depth} layers, counted "
-            "from 0, and its last cannot be tapped",
-            setting="drafter.taps",
-        )
     variant = settings.variant or DEFAULT_VARIANT
     config = DrafterConfig(
-        hidden_size=width,
+        hidden_size=target.value("hidden_size"),
         vocab_size=target.vocab_size,
         target_layers=target.depth,
-        layers=settings.layers or 5,
+        layers=settings.layers or _DEFAULT_LAYERS,
         intermediate_size=settings.intermediate_size or _intermediate_size(target),
         heads=heads,
-        kv_heads=settings.kv_heads or kv_heads,
+        kv_heads=settings.kv_heads or default_kv_heads,
         head_dim=head_dim,
         norm_eps=target.value("rms_norm_eps", default=1e-6),
-        rope=_rope(target.value("rope_parameters", default={})),
+        rope=_portable_rope(target.value("rope_parameters", default={})),
         max_positions=target.value("max_position_embeddings", default=32768),
-        block_size=block_size,
-        mask_token_id=mask,
-        taps=taps,
+        block_size=settings.block_size or _DEFAULT_BLOCK_SIZE,
+        mask_token_id=_choose_mask_token(target, settings.mask_token_id),
+        taps=_choose_taps(target, settings.taps),
         sliding_window=settings.sliding_window or None,
         logit_multiplier=target.logit_multiplier,
         logit_softcap=target.logit_softcap,
@@ -96,122 +86,115 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
 
 
 def default_window(positions: np.ndarray, block_size: int) -> int:
-    """For anchors at these positions in their samples.
+    """Choose a sliding window that training often fills, from the anchors' `positions` in samples.
 
-    Past its window a drafter meets nothing new, if training has often filled it: neither longer
-    distances, nor a context without a sample's first tokens, on which attention likes to rest.
+    Such a drafter meets nothing new in a context longer than its window: neither longer distances,
+    nor a context that lacks a sample's first tokens, which act as attention sinks.
     """
-    filled = int(np.quantile(positions, 1 - _FILLED)) // 16 * 16
-    return max(2 * block_size, min(filled, LONGEST_WINDOW))
+    often_reached = int(np.quantile(positions, 1 - _FULL_WINDOW_SHARE))
+    window = often_reached // _WINDOW_MULTIPLE * _WINDOW_MULTIPLE
+    return max(2 * block_size, min(window, LONGEST_WINDOW))
 
 
-def with_window(config: DrafterConfig, settings: DrafterSettings) -> DrafterConfig:
-    """No weight depends on the window, so an existing drafter can be trained on with another."""
-    if (window := settings.sliding_window) is None:
-        return config
-    if 0 < window < config.block_size:
-        raise InputError(
-            f"drafter.sliding_window ({window}) should be 0, or at least the block of "
-            f"drafter.model ({config.block_size})"
-        )
-    return replace(config, sliding_window=window or None)
+def _attention_shape(target: TargetSpec) -> tuple[int, int, int]:
+    """Return the drafter's query heads, KV heads and head size: the target's, with few KV heads.
 
-
-def check_fit(
-    config: DrafterConfig,
-    target: TargetSpec,
-    settings: DrafterSettings,
-    *,
-    setting: str = "drafter.model",
-) -> None:
-    """Refuse an existing drafter made for another target, or that a setting contradicts.
-
-    `setting` is the one that named the drafter, and is blamed if that does not fit the target.
+    A target with no attention, or with latent attention (MLA), is not copied. MLA has very many
+    heads because its low ranks make them cheap, which the drafter's are not.
     """
-    needed = {
-        "width": (config.hidden_size, target.value("hidden_size")),
-        "vocabulary": (config.vocab_size, target.vocab_size),
-        "number of target layers": (config.target_layers or target.depth, target.depth),
-    }
-    for name, (has, needs) in needed.items():
-        if has != needs:
-            raise InputError(f"its {name} is {has}, and the target's is {needs}", setting=setting)
-    if config.taps[-1] >= target.depth - 1:
-        raise InputError(
-            f"it taps layer {config.taps[-1]}; the target has {target.depth} "
-            "layers, counted from 0, and its last cannot be tapped",
-            setting=setting,
-        )
-    own = variant_of(config)
-    # A variant can grow into one that extends it.
-    if settings.variant and not issubclass(VARIANTS[settings.variant], own):
-        raise InputError(
-            f"{settings.variant} contradicts {setting}, which is a {own.name}",
-            setting="drafter.variant",
-        )
-    for name in _SHAPE_SETTINGS:
-        has, asked = getattr(config, name), getattr(settings, name)
-        if asked is not None and (tuple(asked) if name == "taps" else asked) != (has or 0):
-            raise InputError(
-                f"{asked} contradicts {setting}, which has {has}", setting=f"drafter.{name}"
-            )
-
-
-def _heads(target: TargetSpec) -> tuple[int, int, int]:
-    """Query heads, KV heads and the head size: the target's own, but with few KV heads.
-
-    Latent attention has very many heads because its low ranks make them cheap, as ours are not.
-    """
-    width, heads = target.value("hidden_size"), target.value("num_attention_heads")
-    if not heads or target.value("kv_lora_rank", "q_lora_rank"):
-        # A power of two, which any tensor parallelism divides.
-        heads = 1 << ((width - 1) // _HEAD_DIM).bit_length()
-        return heads, min(heads, _MOST_KV_HEADS), min(width, _HEAD_DIM)
-    head_dim = target.value("head_dim", default=width // heads)
+    hidden_size = target.value("hidden_size")
+    heads = target.value("num_attention_heads")
+    has_latent_attention = target.value("kv_lora_rank", "q_lora_rank")
+    if not heads or has_latent_attention:
+        # Round up to a power of two, which any tensor parallel size divides.
+        heads = 1 << ((hidden_size - 1) // _FALLBACK_HEAD_DIM).bit_length()
+        return heads, min(heads, _MAX_KV_HEADS), min(hidden_size, _FALLBACK_HEAD_DIM)
+    head_dim = target.value("head_dim", default=hidden_size // heads)
     kv_heads = target.value("num_key_value_heads", default=heads)
-    if kv_heads > _MOST_KV_HEADS:
+    if kv_heads > _MAX_KV_HEADS:
         # Any tensor parallel size that suits the target's heads also suits a power of two.
-        kv_heads = math.gcd(kv_heads, _MOST_KV_HEADS)
+        kv_heads = math.gcd(kv_heads, _MAX_KV_HEADS)
     return heads, kv_heads, head_dim
 
 
 def _intermediate_size(target: TargetSpec) -> int:
-    """The target's own, unless that is the size of one small expert of a MoE."""
+    """Return the target's MLP size, unless that is only the size of one small expert of a MoE."""
     hidden_size = target.value("hidden_size")
     size = target.value("intermediate_size")
     return size if isinstance(size, int) and size >= 2 * hidden_size else 3 * hidden_size
 
 
-def _even_taps(depth: int, width: int) -> list[int]:
-    """Evenly spaced from the first layer, which tells the token best, to the third from last."""
-    count = min(max(_TAPS_WIDTH // width, _FEWEST_TAPS), _MOST_TAPS)
-    return sorted({round(index * max(0, depth - 3) / (count - 1)) for index in range(count)})
+def _choose_taps(target: TargetSpec, requested: list[int] | None) -> tuple[int, ...]:
+    """Return the target's layers whose hidden states the drafter reads: as requested, or spread."""
+    taps = tuple(requested or _evenly_spaced_taps(target.depth, target.value("hidden_size")))
+    if taps[-1] >= target.depth - 1:
+        raise InputError(
+            f"{taps[-1]} is too deep; the target has {target.depth} layers, counted "
+            "from 0, and its last cannot be tapped",
+            setting="drafter.taps",
+        )
+    return taps
 
 
-def _rope(target: dict[str, Any]) -> dict[str, Any]:
-    """The target's base and scaling. Where they differ by layer type, the full layers' count."""
-    target = target.get("full_attention", target)
-    kind = target.get("rope_type") if target.get("rope_type") in _SCALINGS else "default"
-    scaling = {key: target[key] for key in _SCALINGS.get(str(kind), ()) if key in target}
-    return {"rope_type": kind, "rope_theta": float(target.get("rope_theta", 10000)), **scaling}
+def _evenly_spaced_taps(num_layers: int, hidden_size: int) -> list[int]:
+    """Pick the target's layers to read, evenly from the first to the third from last.
+
+    The first layer is included because its hidden states identify the token best.
+    """
+    num_taps = min(max(_TAPPED_FEATURES // hidden_size, _MIN_TAPS), _MAX_TAPS)
+    deepest = max(0, num_layers - 3)
+    return sorted({round(index * deepest / (num_taps - 1)) for index in range(num_taps)})
 
 
-def _mask_token(target: TargetSpec) -> int:
-    """A row of the embedding that no text gives: a spare one, or an idle special token's."""
+def _portable_rope(target_rope: dict[str, Any]) -> dict[str, Any]:
+    """Return the target's RoPE base, and its scaling if all serving runtimes can apply that.
+
+    Where the target's parameters differ by layer type, those of full attention are taken.
+    """
+    target_rope = target_rope.get("full_attention", target_rope)
+    rope_type = target_rope.get("rope_type", "default")
+    if rope_type not in _PORTABLE_ROPE_SCALINGS:
+        rope_type = "default"
+    scaling_keys = _PORTABLE_ROPE_SCALINGS.get(rope_type, ())
+    scaling = {key: target_rope[key] for key in scaling_keys if key in target_rope}
+    theta = float(target_rope.get("rope_theta", 10000))
+    return {"rope_type": rope_type, "rope_theta": theta, **scaling}
+
+
+def _choose_mask_token(target: TargetSpec, requested: int | None) -> int:
+    """Return the token id that fills a block's masked slots: as requested, or an unused one."""
+    token_id = _unused_token(target) if requested is None else requested
+    reserved_ids = (*target.end_ids, target.tokenizer.pad_token_id)
+    if token_id >= target.vocab_size or token_id in reserved_ids:
+        raise InputError(
+            f"{token_id} must be under {target.vocab_size}, "
+            "and neither an end token nor the padding token",
+            setting="drafter.mask_token_id",
+        )
+    return token_id
+
+
+def _unused_token(target: TargetSpec) -> int:
+    """Find a row of the target's embedding that no text produces, to serve as the mask token.
+
+    A spare row beyond the tokenizer's vocabulary is best. Next come the tokenizer's own mask token,
+    and the special tokens that the chat template does not use.
+    """
     tokenizer = target.tokenizer
-    known: int = max(tokenizer.get_vocab().values()) + 1
-    if known < target.vocab_size:
-        return known
-    busy = {*target.end_ids, tokenizer.pad_token_id, tokenizer.bos_token_id}
-    special = [
-        index
-        for index, token in sorted(tokenizer.added_tokens_decoder.items(), reverse=True)
+    first_spare_id: int = max(tokenizer.get_vocab().values()) + 1
+    if first_spare_id < target.vocab_size:
+        return first_spare_id
+    used_ids = {*target.end_ids, tokenizer.pad_token_id, tokenizer.bos_token_id}
+    special_ids = [
+        token_id
+        for token_id, token in sorted(tokenizer.added_tokens_decoder.items(), reverse=True)
         if token.special and token.content not in str(tokenizer.chat_template)
     ]
-    for index in (tokenizer.mask_token_id, *special):
-        if index is not None and index < target.vocab_size and index not in busy:
-            return int(index)
+    for token_id in (tokenizer.mask_token_id, *special_ids):
+        if token_id is not None and token_id < target.vocab_size and token_id not in used_ids:
+            return int(token_id)
     raise InputError(
-        "the target has no idle token; set this to one that never occurs",
+        "the target has no unused token to serve as the mask; set this to the id of a token that "
+        "never occurs in your data",
         setting="drafter.mask_token_id",
     )

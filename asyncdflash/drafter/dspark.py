@@ -7,27 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asyncdflash.drafter.config import DrafterConfig, StoredKeys
-from asyncdflash.drafter.dflash import (
-    DFlash,
-    Distribution,
-    LossTerms,
-    Predicted,
-    SlotCost,
-    previous_tokens,
-)
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.config_keys import ConfigKeys
+from asyncdflash.drafter.dflash import DFlash, SlotCost
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, whole_vocabulary
+from asyncdflash.drafter.loss_terms import Distribution, LossTerms, Predicted, previous_tokens
 from asyncdflash.drafter.parameters import ParameterSpec
 
-_BIASES, _CONFIDENCE = "markov_head.markov_w2.weight", "confidence_head.proj."
-# The paper's weights for the cross-entropy, and for the L1 distance from the wanted distribution.
-_ENTROPY_WEIGHT, _L1_WEIGHT = 0.1, 0.9
-_BORROWED = ("embed_tokens.", "lm_head.")
-_MODELOPT_NAMES = {"^markov_w": "markov_head.markov_w", r"^confidence_proj\.": _CONFIDENCE}
+# The paper's weights for the cross-entropy, and for the L1 distance from the teacher distribution.
+_CROSS_ENTROPY_WEIGHT = 0.1
+_L1_WEIGHT = 0.9
+# In training, the Markov biases and the logits' gradient are each written once and read again.
+_TRAFFIC_BYTES_PER_LOGIT = 12
+# Copies of the target's tensors, which some trainers save with the drafter.
+_TARGET_TENSOR_PREFIXES = ("embed_tokens.", "lm_head.")
+# Regular expressions for ModelOpt's tensor names, with their replacements.
+_MODELOPT_RENAMES = {
+    "^markov_w": "markov_head.markov_w",
+    r"^confidence_proj\.": "confidence_head.proj.",
+}
 
 
 class MarkovHead(nn.Module):
-    """A low-rank table of biases: a row for the token before, and a column for the next."""
+    """A low-rank bigram table: `markov_w2(markov_w1(token))` biases the next token's logits."""
 
     def __init__(self, vocab_size: int, rank: int) -> None:
         super().__init__()
@@ -36,36 +38,46 @@ class MarkovHead(nn.Module):
 
 
 class ConfidenceHead(nn.Module):
-    """The logit of the chance that a slot is accepted. With it, a runtime can verify fewer."""
+    """A predictor of whether a draft token is accepted, with which a runtime can verify fewer."""
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self._with_markov = config.options["confidence_head_with_markov"]
-        self.proj = nn.Linear(
-            config.hidden_size + config.options["markov_rank"] * self._with_markov, 1
-        )
+        markov_features = config.options["markov_rank"] if self._with_markov else 0
+        self.proj = nn.Linear(config.hidden_size + markov_features, 1)
 
-    def forward(self, states: Tensor, previous: Tensor) -> Tensor:
-        """`previous` [..., rank] is the Markov head's embedding of the token before."""
-        logits: Tensor = self.proj(
-            torch.cat([states, previous], -1) if self._with_markov else states
-        )
+    def forward(self, hidden_states: Tensor, previous_embedding: Tensor) -> Tensor:
+        """Return the fp32 logit [...] of the probability that each slot's token is accepted.
+
+        `hidden_states` is [..., hidden_size], and `previous_embedding` [..., rank] is the Markov
+        head's embedding of the token before the slot.
+        """
+        features = hidden_states
+        if self._with_markov:
+            features = torch.cat([hidden_states, previous_embedding], -1)
+        logits: Tensor = self.proj(features)
         return logits[..., 0].float()
 
 
 class DSpark(DFlash):
-    name, architecture = "dspark", "Qwen3DSparkModel"
-    sample_from_anchor, caps_logits, drafting = True, False, "probabilistic"
+    """DFlash with a Markov head that biases the logits, and an optional confidence head."""
+
+    name = "dspark"
+    architecture = "Qwen3DSparkModel"
+    sample_from_anchor = True
+    caps_logits = False
+    drafting = "probabilistic"
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
-        confident = config.options["enable_confidence_head"]
+        has_confidence_head = config.options["enable_confidence_head"]
         with torch.device("meta"):
             self.markov_head = MarkovHead(config.vocab_size, config.options["markov_rank"])
-            self.confidence_head = ConfidenceHead(config) if confident else None
+            self.confidence_head = ConfidenceHead(config) if has_confidence_head else None
 
     @staticmethod
     def default_options(config: DrafterConfig) -> dict[str, Any]:
+        """Return DSpark's own `config.json` keys for a new drafter, with the published values."""
         return {
             "markov_rank": 256,
             "markov_head_type": "vanilla",
@@ -74,80 +86,129 @@ class DSpark(DFlash):
         }
 
     @staticmethod
-    def read_options(stored: StoredKeys, config: DrafterConfig) -> dict[str, Any]:
-        stored.only("dspark_draft_topk")
-        stored.only("markov_head_type", "vanilla")
+    def read_options(keys: ConfigKeys, config: DrafterConfig) -> dict[str, Any]:
+        """Read and validate DSpark's own keys from an existing drafter's `config.json`."""
+        keys.check_supported("dspark_draft_topk", supported=())
+        keys.check_supported("markov_head_type", supported=("vanilla",))
         return {
-            "markov_rank": stored.whole("markov_rank"),
+            "markov_rank": keys.integer("markov_rank"),
             "markov_head_type": "vanilla",
-            "enable_confidence_head": stored.switch("enable_confidence_head"),
-            "confidence_head_with_markov": stored.switch("confidence_head_with_markov"),
+            "enable_confidence_head": keys.boolean("enable_confidence_head"),
+            "confidence_head_with_markov": keys.boolean("confidence_head_with_markov"),
         }
 
-    def from_stored(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Trainers save the target's embedding and head too, or no bias for the confidence."""
-        weights = {name: x for name, x in weights.items() if not name.startswith(_BORROWED)}
-        for theirs, ours in _MODELOPT_NAMES.items():
-            weights = {re.sub(theirs, ours, name): x for name, x in weights.items()}
-        if (confidence := weights.get(_CONFIDENCE + "weight")) is not None:
-            weights.setdefault(_CONFIDENCE + "bias", confidence.new_zeros(1))
-        kept, biases = self.config.vocabulary, weights.get(_BIASES)
-        if kept and biases is not None and biases.shape[:-1] == (len(kept),):
-            whole = biases.new_zeros(self.config.vocab_size, biases.shape[1])
-            weights[_BIASES] = whole.index_copy(0, torch.tensor(kept), biases)
+    def convert_stored_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Give the DSpark tensors that another trainer saved the names and shapes of the export."""
+        weights = {
+            name: weight
+            for name, weight in weights.items()
+            if not name.startswith(_TARGET_TENSOR_PREFIXES)
+        }
+        for pattern, replacement in _MODELOPT_RENAMES.items():
+            weights = {
+                re.sub(pattern, replacement, name): weight for name, weight in weights.items()
+            }
+
+        # Some trainers' confidence head has no bias.
+        confidence_weight = weights.get("confidence_head.proj.weight")
+        if confidence_weight is not None:
+            weights.setdefault("confidence_head.proj.bias", confidence_weight.new_zeros(1))
+
+        # A reduced vocabulary's Markov head has only its own tokens' rows. The others become zero.
+        vocabulary = self.config.vocabulary
+        w2_name = "markov_head.markov_w2.weight"
+        w2 = weights.get(w2_name)
+        if vocabulary and w2 is not None and w2.shape[:-1] == (len(vocabulary),):
+            full_w2 = w2.new_zeros(self.config.vocab_size, w2.shape[1])
+            weights[w2_name] = full_w2.index_copy(0, torch.tensor(vocabulary), w2)
         return weights
 
-    def _specs(self, tap_scales: Tensor | None) -> dict[Tensor, ParameterSpec]:
-        """The bias starts at zero, so a trained DFlash can take it on."""
-        specs = super()._specs(tap_scales)
+    def _specs_by_parameter(self, tap_scales: Tensor | None) -> dict[Tensor, ParameterSpec]:
+        """Initialise the Markov bias at zero, so that a trained DFlash can grow into a DSpark."""
+        specs = super()._specs_by_parameter(tap_scales)
         specs[self.markov_head.markov_w1.weight] = ParameterSpec(std=0.1)
-        specs[self.markov_head.markov_w2.weight] = ParameterSpec()
+        specs[self.markov_head.markov_w2.weight] = ParameterSpec(mean=0)
         if self.confidence_head:
-            specs[self.confidence_head.proj.weight] = ParameterSpec()
+            specs[self.confidence_head.proj.weight] = ParameterSpec(mean=0)
         return specs
 
     def slot_cost(self) -> SlotCost:
-        """The biases and the logits' gradient are each written once, and read again."""
-        biases, size = self.markov_head.markov_w2.weight, self.config.vocab_size
-        kept = self.config.hidden_size + 2 * biases.shape[1]
-        return SlotCost(biases.numel(), kept, traffic=12 * size, buffers=2)
+        """Return what the Markov and confidence heads add to the cost of training one slot."""
+        vocab_size, rank = self.markov_head.markov_w2.weight.shape
+        return SlotCost(
+            weights=vocab_size * rank,
+            kept=self.config.hidden_size + 2 * rank,
+            traffic=_TRAFFIC_BYTES_PER_LOGIT * vocab_size,
+            buffers=2,  # The Markov biases, and the logits' gradient.
+        )
 
-    def logit_bias(self, anchors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        markov = self.markov_head
-        return markov.markov_w1(previous_tokens(anchors, labels)), markov.markov_w2.weight
+    def logit_bias(self, anchor_inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the Markov bias as two factors, [blocks, draft_len, rank] and [vocab, rank].
 
-    def label_weights(self, wanted: Tensor, predicted: Tensor) -> Tensor:
-        """The L1 distance is twice the probability that the wanted tokens lack."""
-        return _ENTROPY_WEIGHT * wanted + _L1_WEIGHT * 2 * predicted * (predicted < wanted)
+        Each slot follows the true token before it, from the anchors' ids `anchor_inputs` [blocks]
+        and from `labels` [blocks, draft_len].
+        """
+        previous_ids = previous_tokens(anchor_inputs, labels)
+        return self.markov_head.markov_w1(previous_ids), self.markov_head.markov_w2.weight
+
+    def label_weights(self, teacher_probs: Tensor, draft_probs: Tensor) -> Tensor:
+        """Return -dL/d(log p) for the drafter's p of each teacher token. All are [slots, k].
+
+        L is a weighted sum of the cross-entropy and the L1 distance. That distance is twice the
+        probability by which the drafter falls short on the teacher's tokens.
+        """
+        return _CROSS_ENTROPY_WEIGHT * teacher_probs + _L1_WEIGHT * 2 * draft_probs * (
+            draft_probs < teacher_probs
+        )
 
     def reduce_logits(self, predicted: Predicted) -> tuple[Tensor, ...]:
-        return *super().reduce_logits(predicted), predicted.wanted
+        """Also keep, for the confidence loss, the drafter's probabilities of the teacher tokens."""
+        return *super().reduce_logits(predicted), predicted.draft_probs
 
     def loss_terms(
         self,
-        states: Tensor,
-        anchors: Tensor,
+        hidden_states: Tensor,
+        anchor_inputs: Tensor,
         labels: Tensor,
-        wanted: Distribution,
-        weights: Tensor,
-        *reduced: Tensor,
+        teacher: Distribution,
+        slot_weights: Tensor,
+        *reduced_logits: Tensor,
     ) -> LossTerms:
-        """The confidence learns the distributions' overlap, which is a draw's chance to be kept."""
-        *others, predicted = reduced
-        terms = super().loss_terms(states, anchors, labels, wanted, weights, *others)
+        """Return the confidence head's binary cross-entropy, and which slots draft their label.
+
+        The head learns the overlap of the drafter's and the teacher's distributions, which is the
+        probability that a sampled draft token is accepted.
+
+        Args:
+            hidden_states: [blocks, draft_len, hidden_size].
+            anchor_inputs: [blocks], the anchors' token ids.
+            labels, slot_weights: [blocks, draft_len].
+            reduced_logits: DFlash's, then the drafter's probabilities of the teacher's tokens.
+        """
+        *dflash_reduced, draft_probs = reduced_logits
+        terms = super().loss_terms(
+            hidden_states, anchor_inputs, labels, teacher, slot_weights, *dflash_reduced
+        )
         if self.confidence_head is None:
             return terms
-        logits = self.confidence_head(states, self.logit_bias(anchors, labels)[0])
-        overlap = predicted.minimum(wanted.probabilities).sum(-1)
-        losses = F.softplus(logits) - logits * overlap
-        return terms._replace(loss=(losses * weights).sum())
+        previous_embedding, _ = self.logit_bias(anchor_inputs, labels)
+        confidence_logits = self.confidence_head(hidden_states, previous_embedding)
+        overlap = draft_probs.minimum(teacher.probabilities).sum(-1)
+        losses = F.softplus(confidence_logits) - confidence_logits * overlap
+        return terms._replace(loss=(losses * slot_weights).sum())
 
     def propose(
-        self, states: Tensor, logits: Tensor, anchors: Tensor, noise: Noise = no_noise
+        self, hidden_states: Tensor, logits: Tensor, anchor_inputs: Tensor, noise: Noise = no_noise
     ) -> Draft:
-        markov, candidates = self.markov_head, whole_vocabulary(logits)
-        tokens, biases = [anchors], []
-        for noisy in (logits + noise(candidates)).unbind(1):
+        """Draft from left to right, adding to each slot's logits the previous token's Markov bias.
+
+        `logits` is [blocks, draft_len, vocab], and `anchor_inputs` [blocks] has the anchors' ids.
+        """
+        markov = self.markov_head
+        candidates = whole_vocabulary(logits)
+        tokens = [anchor_inputs]
+        biases = []
+        for noisy_logits in (logits + noise(candidates)).unbind(1):
             biases.append(markov.markov_w2(markov.markov_w1(tokens[-1])))
-            tokens.append((noisy + biases[-1]).argmax(-1))
+            tokens.append((noisy_logits + biases[-1]).argmax(-1))
         return Draft(torch.stack(tokens[1:], 1), logits + torch.stack(biases, 1), candidates)

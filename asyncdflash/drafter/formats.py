@@ -1,101 +1,155 @@
-"""Drafters that other trainers saved, turned into our form. docs/serving.md lists the keys."""
+"""Converting drafters that other trainers saved to the form that asyncdflash exports.
+
+docs/serving.md lists the keys.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from asyncdflash.drafter.config import StoredKeys
+from asyncdflash.drafter.config_keys import ConfigFault, ConfigKeys, invalid_value
 from asyncdflash.errors import InputError
 
-_ARCHITECTURES = {
+_DSPARK_ARCHITECTURE = "Qwen3DSparkModel"
+# By `speculators_model_type`.
+_SPECULATORS_ARCHITECTURES = {
     "dflash": "DFlashDraftModel",
     "dflash2": "DFlash2DraftModel",
-    "dspark": "Qwen3DSparkModel",
+    "dspark": _DSPARK_ARCHITECTURE,
 }
-# Frozen copies of the target's own tensors, and the maps of a reduced vocabulary.
-_BORROWED = ("embed_tokens.", "lm_head.", "verifier_lm_head.", "verifier_norm.", "d2t", "t2d")
-_ROTATED = ("q_proj", "k_proj", "q_norm", "k_norm")
+# speculators also saves frozen copies of the target's tensors, and a reduced vocabulary's maps.
+_SPECULATORS_EXTRA_TENSORS = (
+    "embed_tokens.",
+    "lm_head.",
+    "verifier_lm_head.",
+    "verifier_norm.",
+    "d2t",
+    "t2d",
+)
+# The modules whose output channels RoPE pairs up.
+_ROPE_MODULES = ("q_proj", "k_proj", "q_norm", "k_norm")
 
 
-def published_layout(stored: dict[str, Any]) -> dict[str, Any]:
-    """Any trainer's `config.json`, with the keys that the runtimes read."""
-    if "speculators_model_type" in stored:
-        return _from_speculators(stored)
-    if "target_num_hidden_layers" in stored:
+def to_runtime_config(config_json: dict[str, Any]) -> dict[str, Any]:
+    """Translate any known trainer's `config.json` to the keys that the serving runtimes read."""
+    if "speculators_model_type" in config_json:
+        return _from_speculators(config_json)
+    if "target_num_hidden_layers" in config_json:
         # TorchSpec's num_target_layers counts the taps, and this key the target's layers.
-        stored = stored | {"num_target_layers": stored["target_num_hidden_layers"]}
-    own = StoredKeys.of(stored)
-    if own.get("projector_type") == "dspark":  # ModelOpt and SpecForge mark a DSpark so.
-        confident = own.switch("use_confidence_head")
-        keys = dict.fromkeys(("enable_confidence_head", "confidence_head_with_markov"), confident)
-        keys["sample_from_anchor"] = own.get("shift_label", True)
-        return keys | stored | {"architectures": [_ARCHITECTURES["dspark"]]}
-    if stored.get("architectures") == ["DSparkDraftModel"]:  # SpecForge's name for it.
-        return stored | {"architectures": [_ARCHITECTURES["dspark"]]}
-    return stored
-
-
-def _from_speculators(stored: dict[str, Any]) -> dict[str, Any]:
-    kind, layers = stored["speculators_model_type"], stored.get("transformer_layer_config")
-    if not (isinstance(kind, str) and kind in _ARCHITECTURES):
-        raise InputError(f"its speculators_model_type is {kind}, not {' or '.join(_ARCHITECTURES)}")
-    if not isinstance(layers, dict):
-        raise InputError("its config.json has no transformer_layer_config")
-    states = stored.get("aux_hidden_state_layer_ids")
-    if not (isinstance(states, list) and all(isinstance(x, int) and x > 0 for x in states)):
-        raise InputError(
-            f"its aux_hidden_state_layer_ids should be a list of layers from 1 on, not {states}"
-        )
-    # The layers are Qwen3's, but their keys may be another family's, whose defaults differ.
-    width, heads = layers.get("hidden_size"), layers.get("num_attention_heads")
-    shape = {"num_key_value_heads": heads}
-    if isinstance(width, int) and isinstance(heads, int) and heads:
-        shape["head_dim"] = width // heads
-    shape |= {key: value for key, value in layers.items() if value is not None}
-    if isinstance(rope := shape.get("rope_parameters"), dict):
-        shape["rope_parameters"] = rope.get("sliding_attention", rope)
-    # Its full layers always see the whole block. So do ours, without an `is_causal`.
-    sees_block = stored.get("sliding_window_non_causal", kind == "dflash2")
-    return (
-        shape
-        | {"sample_from_anchor": False}
-        | stored
-        | {
-            "architectures": [_ARCHITECTURES[kind]],
-            "target_layer_ids": sorted(state - 1 for state in states),
-            "is_causal": False if sees_block else None,
+        config_json = config_json | {"num_target_layers": config_json["target_num_hidden_layers"]}
+    keys = ConfigKeys.flattened(config_json)
+    if keys.get("projector_type") == "dspark":  # ModelOpt and SpecForge mark a DSpark so.
+        has_confidence_head = keys.boolean("use_confidence_head")
+        defaults = {
+            "enable_confidence_head": has_confidence_head,
+            "confidence_head_with_markov": has_confidence_head,
+            "sample_from_anchor": keys.get("shift_label", True),
         }
+        return defaults | config_json | {"architectures": [_DSPARK_ARCHITECTURE]}
+    if config_json.get("architectures") == ["DSparkDraftModel"]:  # SpecForge's name for it.
+        return config_json | {"architectures": [_DSPARK_ARCHITECTURE]}
+    return config_json
+
+
+def _from_speculators(config_json: dict[str, Any]) -> dict[str, Any]:
+    """Translate the `config.json` of the speculators library to the flat form of the runtimes."""
+    model_type = config_json["speculators_model_type"]
+    if not (isinstance(model_type, str) and model_type in _SPECULATORS_ARCHITECTURES):
+        known = " or ".join(_SPECULATORS_ARCHITECTURES)
+        raise InputError(
+            f"its speculators_model_type is {model_type}, not {known}",
+            cause=ConfigFault.UNSUPPORTED,
+        )
+    layer_config = config_json.get("transformer_layer_config")
+    if not isinstance(layer_config, dict):
+        raise InputError(
+            "its config.json has no transformer_layer_config", cause=ConfigFault.MISSING
+        )
+    # These index transformers' `hidden_states`, whose entry 0 is the embedding.
+    state_ids = config_json.get("aux_hidden_state_layer_ids")
+    is_valid = isinstance(state_ids, list) and all(
+        isinstance(state_id, int) and state_id > 0 for state_id in state_ids
     )
+    if state_ids is None or not is_valid:
+        raise invalid_value("aux_hidden_state_layer_ids", state_ids, "a list of layers from 1 on")
+
+    sees_whole_block = config_json.get("sliding_window_non_causal", model_type == "dflash2")
+    defaults = _speculators_layer_keys(layer_config) | {"sample_from_anchor": False}
+    overrides = {
+        "architectures": [_SPECULATORS_ARCHITECTURES[model_type]],
+        "target_layer_ids": sorted(state_id - 1 for state_id in state_ids),
+        # None makes only the sliding layers causal: speculators' full layers never are.
+        "is_causal": False if sees_whole_block else None,
+    }
+    return defaults | config_json | overrides
 
 
-def draft_vocabulary(offsets: Tensor, size: int, whole: int) -> tuple[int, ...]:
-    """The target's ids that a reduced vocabulary keeps. `offsets` is the tensor `d2t`."""
-    if offsets.shape != (size,) or offsets.is_floating_point():
-        raise InputError(f"its tensor d2t should be {size} integers, as draft_vocab_size says")
-    ids = offsets + torch.arange(size)
-    if ids.min() < 0 or ids.max() >= whole or len(ids.unique()) < size:
-        raise InputError(f"its tensor d2t should lead to different tokens under {whole}")
+def _speculators_layer_keys(layer_config: dict[str, Any]) -> dict[str, Any]:
+    """Return speculators' `transformer_layer_config` as keys that Qwen3's config reads alike.
+
+    The layers are always Qwen3's, but the keys may be another family's, whose defaults differ.
+    """
+    hidden_size = layer_config.get("hidden_size")
+    heads = layer_config.get("num_attention_heads")
+    keys = {"num_key_value_heads": heads}
+    if isinstance(hidden_size, int) and isinstance(heads, int) and heads:
+        keys["head_dim"] = hidden_size // heads
+    keys |= {key: value for key, value in layer_config.items() if value is not None}
+    rope = keys.get("rope_parameters")
+    if isinstance(rope, dict):  # It may have one entry for each type of layer.
+        keys["rope_parameters"] = rope.get("sliding_attention", rope)
+    return keys
+
+
+def draft_vocabulary(d2t: Tensor, draft_vocab_size: int, vocab_size: int) -> tuple[int, ...]:
+    """Return the target's token ids that a reduced draft vocabulary keeps.
+
+    `d2t` [draft_vocab_size] holds offsets: draft token `i` is the target's token `i + d2t[i]`.
+    """
+    if d2t.shape != (draft_vocab_size,) or d2t.is_floating_point():
+        raise InputError(
+            f"its tensor d2t should be {draft_vocab_size} integers, as draft_vocab_size says",
+            cause=ConfigFault.INVALID,
+        )
+    ids = d2t + torch.arange(draft_vocab_size)
+    if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < draft_vocab_size:
+        raise InputError(
+            f"its tensor d2t should map to distinct token ids under {vocab_size}",
+            cause=ConfigFault.INVALID,
+        )
     return tuple(ids.tolist())
 
 
-def own_tensors(weights: dict[str, Tensor], stored: dict[str, Any]) -> dict[str, Tensor]:
-    borrowed = _BORROWED if "speculators_model_type" in stored else ("d2t",)
-    return {name: x for name, x in weights.items() if not name.startswith(borrowed)}
+def drop_extra_tensors(
+    tensors: dict[str, Tensor], config_json: dict[str, Any]
+) -> dict[str, Tensor]:
+    """Leave out the stored tensors that are not parameters of the drafter itself."""
+    extras = _SPECULATORS_EXTRA_TENSORS if "speculators_model_type" in config_json else ("d2t",)
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(extras)}
 
 
-def fold_keys(weights: dict[str, Tensor], stored: dict[str, Any], head_dim: int) -> None:
-    """Move into the weights what two keys do, so that neither we nor an export need the keys."""
-    values = {**stored, **(stored.get("dflash_config") or {})}
-    scale = values.get("attention_value_scale")
-    styles = {bool(values[key]) for key in ("is_neox_style", "rope_is_neox_style") if key in values}
-    if len(styles) > 1:
-        raise InputError("its is_neox_style and its rope_is_neox_style disagree")
+def fold_attention_keys_into_weights(
+    weights: dict[str, Tensor], config_json: dict[str, Any], head_dim: int
+) -> None:
+    """Rewrite `weights` in place, so that the layers and the export can ignore two config keys.
+
+    `attention_value_scale` is multiplied into the value projections. `is_neox_style: false`, which
+    is interleaved RoPE, becomes a permutation of the query and key channels.
+    """
+    keys = {**config_json, **(config_json.get("dflash_config") or {})}
+    value_scale = keys.get("attention_value_scale")
+    neox_flags = {bool(keys[key]) for key in ("is_neox_style", "rope_is_neox_style") if key in keys}
+    if len(neox_flags) > 1:
+        raise InputError(
+            "its is_neox_style and its rope_is_neox_style disagree", cause=ConfigFault.INVALID
+        )
+    is_interleaved = neox_flags == {False}
     for name, weight in weights.items():
         module = name.split(".")[-2]
-        if module == "v_proj" and scale is not None:
-            weights[name] = weight.float() * scale
-        elif module in _ROTATED and styles == {False}:
-            # Rotating neighbours is rotating halves, once each head has its even channels first.
+        if module == "v_proj" and value_scale is not None:
+            weights[name] = weight.float() * value_scale
+        elif module in _ROPE_MODULES and is_interleaved:
+            # Rotating neighbours equals rotating halves, once a head's even channels come first.
             pairs = weight.unflatten(0, (-1, head_dim // 2, 2))
             weights[name] = pairs.transpose(1, 2).flatten(0, 2).contiguous()

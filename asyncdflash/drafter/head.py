@@ -1,4 +1,4 @@
-"""The frozen embedding and output head, which a drafter shares with its target."""
+"""The frozen embedding and LM head, which a drafter shares with its target."""
 
 from typing import Self
 
@@ -12,18 +12,20 @@ from asyncdflash.ops.logits import cap
 from asyncdflash.target.model import Target
 from asyncdflash.target.shards import FrozenParts
 
-_ROWS_SEEN = 1024
+# The most rows of the LM head from which the logits' standard deviation is estimated.
+_STD_SAMPLE_ROWS = 1024
 
 
 class FrozenHead(nn.Module):
-    """Both matrices are [vocabulary, width]."""
+    """The target's `embedding` and LM head `weight`, both [vocab, hidden_size], never trained."""
 
     def __init__(self, config: DrafterConfig, embedding: Tensor, weight: Tensor) -> None:
         super().__init__()
         self.config = config
         self.embedding = nn.Parameter(embedding, requires_grad=False)
         self.weight = nn.Parameter(weight, requires_grad=False)
-        self._left_out: Tensor | None = None
+        # [vocab]: the tokens that a drafter with a reduced vocabulary never proposes.
+        self._excluded_tokens: Tensor | None = None
 
     @classmethod
     def of(
@@ -33,41 +35,58 @@ class FrozenHead(nn.Module):
         device: torch.device,
         dtype: torch.dtype,
     ) -> Self:
-        """The target's own. On its device and in its dtype, nothing is copied."""
-        weight, tied = target.head.to(device, dtype), target.embedding is target.head
-        head = cls(config, weight if tied else target.embedding.to(device, dtype), weight)
+        """Wrap the target's embedding and LM head. In its own device and dtype, none is copied."""
+        weight = target.head.to(device, dtype)
+        is_tied = target.embedding is target.head
+        embedding = weight if is_tied else target.embedding.to(device, dtype)
+        head = cls(config, embedding, weight)
         if config.vocabulary:
-            kept = torch.tensor(config.vocabulary, device=device)
-            head._left_out = weight.new_ones(len(weight), dtype=torch.bool).index_fill(0, kept, 0)
+            draft_vocabulary = torch.tensor(config.vocabulary, device=device)
+            all_tokens = weight.new_ones(len(weight), dtype=torch.bool)
+            head._excluded_tokens = all_tokens.index_fill(0, draft_vocabulary, 0)
         return head
 
-    def embed(self, anchors: Tensor, block_size: int | None = None) -> Tensor:
-        """The slots [anchors · block, width] for these anchors, without the target's scaling."""
-        masked = (block_size or self.config.block_size) - 1
-        ids = F.pad(anchors[:, None], (0, masked), value=self.config.mask_token_id)
+    def embed(self, anchor_ids: Tensor, block_size: int | None = None) -> Tensor:
+        """Embed a block for each of `anchor_ids` [blocks]: the anchor's token, then mask tokens.
+
+        Returns [blocks * block_size, hidden_size]. The target's own scaling of its embeddings, such
+        as Gemma's, is not applied.
+        """
+        num_masked = (block_size or self.config.block_size) - 1
+        ids = F.pad(anchor_ids[:, None], (0, num_masked), value=self.config.mask_token_id)
         return F.embedding(ids.flatten(), self.embedding) * self.config.embedding_scale
 
-    def logits(self, states: Tensor) -> Tensor:
-        """[..., width] to [..., vocabulary], in fp32."""
-        raw = self.project(states).float()
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Map [..., hidden_size] to scaled and soft-capped fp32 logits [..., vocab].
+
+        Tokens outside a reduced draft vocabulary get minus infinity.
+        """
+        raw = self.project(hidden_states).float()
         logits = cap(raw, self.config.logit_multiplier, self.config.logit_softcap)
-        return logits if self._left_out is None else logits.masked_fill(self._left_out, -torch.inf)
+        if self._excluded_tokens is None:
+            return logits
+        return logits.masked_fill(self._excluded_tokens, -torch.inf)
 
     def spread(self) -> float:
-        """The logits' standard deviation, for random states of unit size, from some of its rows."""
-        rows = self.weight[:: 1 + len(self.weight) // _ROWS_SEEN].detach().cpu().double()
+        """Estimate the logits' standard deviation for random hidden states of unit variance."""
+        stride = 1 + len(self.weight) // _STD_SAMPLE_ROWS
+        rows = self.weight[::stride].detach().cpu().double()
         return float(rows.var(0).sum().sqrt()) * self.config.logit_multiplier
 
-    def project(self, states: Tensor) -> Tensor:
-        return F.linear(states, self.weight)
+    def project(self, hidden_states: Tensor) -> Tensor:
+        """Multiply [..., hidden_size] by the LM head, to raw logits [..., vocab]."""
+        return F.linear(hidden_states, self.weight)
 
 
 class Float8Head(FrozenHead):
-    """Quantised once, for the logits. The gradient takes its plain rows."""
+    """A frozen head whose logits come from an FP8 copy. Gradients use the unquantised `weight`."""
 
     def __init__(self, config: DrafterConfig, embedding: Tensor, weight: Tensor) -> None:
         super().__init__(config, embedding, weight)
-        self.rows, self.row_scales = map(nn.Buffer, fp8.quantise(weight))
+        fp8_weight, row_scales = fp8.quantise(weight)
+        self.fp8_weight = nn.Buffer(fp8_weight)
+        self.row_scales = nn.Buffer(row_scales)
 
-    def project(self, states: Tensor) -> Tensor:
-        return fp8.product(states, self.rows, self.row_scales)
+    def project(self, hidden_states: Tensor) -> Tensor:
+        """Multiply [..., hidden_size] by the LM head in FP8, to raw logits [..., vocab]."""
+        return fp8.product(hidden_states, self.fp8_weight, self.row_scales)

@@ -9,311 +9,286 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asyncdflash.drafter.config import DrafterConfig, StoredKeys
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.config_keys import ConfigKeys
 from asyncdflash.drafter.convolution import (
-    TRAFFIC,
+    CONVOLUTION_TRAFFIC_BYTES,
     ConvolvedLayer,
-    convolution_options,
     convolution_specs,
-    read_convolution,
+    default_convolution_options,
+    read_convolution_options,
 )
-from asyncdflash.drafter.dflash import DFlash, Distribution, LossTerms, Predicted, SlotCost
-from asyncdflash.drafter.draft import Draft, Noise, no_noise, walk
+from asyncdflash.drafter.dflash import DFlash, SlotCost
+from asyncdflash.drafter.draft import Draft, Noise, no_noise, walk_lattice
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.layers import Layer
+from asyncdflash.drafter.loss_terms import Distribution, LossTerms, Predicted
 from asyncdflash.drafter.parameters import ParameterSpec
+from asyncdflash.drafter.reranker import Reranker
 from asyncdflash.ops.logits import TiledLogits
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
 
-_FEATURES = 5
-# The paper's weight for each of its two loss terms.
+# The paper's weight for each of the reranker's two loss terms.
 _LOSS_WEIGHT = 0.25
-_MODELOPT_NAMES = {
+# The runtimes take a number of candidates that is a power of two up to this.
+_MAX_CANDIDATES = 16
+# Bounds on a stored config, so that an absurd one is refused before any module is built.
+_MAX_RERANKER_SIZE = 2**16
+_MAX_RERANKER_LAYERS = 64
+# The memory traffic of training, for each activation that the reranker saves.
+_TRAFFIC_BYTES_PER_ACTIVATION = 12
+# Regular expressions for ModelOpt's tensor names, which index an `nn.Sequential`, with their
+# replacements.
+_MODELOPT_RENAMES = {
     r"feature_mlp\.0\.": "feature_norm.",
     r"(?<=feature_mlp\.)1|(?<=\.mlp\.)0": "up_proj",
     r"(?<=feature_mlp\.)3|(?<=\.mlp\.)2": "down_proj",
 }
 
 
-class MLP(nn.Module):
-    def __init__(self, inputs: int, inner: int, outputs: int) -> None:
-        super().__init__()
-        self.up_proj, self.down_proj = nn.Linear(inputs, inner), nn.Linear(inner, outputs)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.up_proj(inputs)))  # type: ignore[no-any-return]
-
-
-class Attention(nn.Module):
-    """Written out: a block is short, and the fused kernels are slow to give a bias's gradient."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.in_proj_weight = nn.Parameter(torch.empty(3 * width, width))
-        self.in_proj_bias = nn.Parameter(torch.empty(3 * width))
-        self.out_proj = nn.Linear(width, width)
-
-    def forward(self, nodes: Tensor, bias: Tensor) -> Tensor:
-        """`nodes` is [blocks, nodes, width], and `bias` [heads, nodes, nodes]."""
-        joined = F.linear(nodes, self.in_proj_weight, self.in_proj_bias)
-        query, keys, values = joined.unflatten(-1, (3, len(bias), -1)).permute(2, 0, 3, 1, 4)
-        scores = (query @ keys.mT).float() * query.shape[-1] ** -0.5 + bias
-        mixed = scores.softmax(-1).to(values.dtype) @ values
-        return self.out_proj(mixed.transpose(1, 2).flatten(2))  # type: ignore[no-any-return]
-
-
-class RerankerLayer(nn.Module):
-    def __init__(self, width: int, inner: int, eps: float) -> None:
-        super().__init__()
-        self.attn_norm, self.attn = nn.RMSNorm(width, eps), Attention(width)
-        self.mlp_norm, self.mlp = nn.RMSNorm(width, eps), MLP(width, inner, width)
-
-    def forward(self, nodes: Tensor, bias: Tensor) -> Tensor:
-        nodes = nodes + self.attn(self.attn_norm(nodes), bias)
-        return nodes + self.mlp(self.mlp_norm(nodes))  # type: ignore[no-any-return]
-
-
-class Reranker(nn.Module):
-    """A node is one of a slot's `top_k` candidates. A step between two nodes scores a cosine."""
-
-    def __init__(self, config: DrafterConfig) -> None:
-        super().__init__()
-        own = {key.removeprefix("lilicorr_"): value for key, value in config.options.items()}
-        outer, block, eps = config.hidden_size, config.block_size, config.norm_eps
-        width, heads, factor = own["hidden_size"], own["num_heads"], own["factor_dim"]
-        self.top_k: int = own["candidate_topk"]
-        self._scale: float = own["logit_scale"]
-        self._least_norm: float = own["vector_eps"]
-        self.token_proj = nn.Identity() if width == outer else nn.Linear(outer, width)
-        self.pass_hidden_proj, self.context_proj = nn.Linear(outer, width), nn.Linear(outer, width)
-        self.feature_norm, self.feature_mlp = nn.LayerNorm(_FEATURES), MLP(_FEATURES, width, width)
-        self.slot_embedding = nn.Parameter(torch.empty(1, 1, block - 1, 1, width))
-        self.rank_embedding = nn.Parameter(torch.empty(1, 1, 1, self.top_k, width))
-        self.relative_slot_bias = nn.Parameter(torch.empty(heads, 2 * block - 1))
-        self.same_slot_bias = nn.Parameter(torch.empty(heads))
-        self.layers = nn.ModuleList(
-            RerankerLayer(width, int(width * own["mlp_ratio"]), eps)
-            for _ in range(own["num_layers"])
-        )
-        self.output_norm, self.anchor_norm = nn.RMSNorm(width, eps), nn.RMSNorm(width, eps)
-        self.factor_input_proj = nn.Linear(3 * width, width)
-        self.out_head, self.in_head = nn.Linear(width, factor), nn.Linear(width, factor)
-        self.anchor_out_head = nn.Linear(width, factor)
-
-    def read_context(self, context: Tensor) -> Tensor:
-        """A block's `anchors` input, from the drafter's context at the token before its anchor."""
-        return self.anchor_norm(self.context_proj(context))  # type: ignore[no-any-return]
-
-    def forward(
-        self, states: Tensor, anchors: Tensor, embeddings: Tensor, log_probs: Tensor
-    ) -> Tensor:
-        """The scores [blocks, labels, k, k] for `walk`.
-
-        The candidates' `embeddings` and `log_probs` are [blocks, labels, k, ...], likeliest first.
-        """
-        nodes = self.token_proj(embeddings) + self.pass_hidden_proj(states)[:, :, None]
-        features = self.feature_norm(self._features(log_probs).to(nodes.dtype))
-        slots = self.slot_embedding[0, :, : nodes.shape[1]]
-        nodes = nodes + self.feature_mlp(features) + slots + self.rank_embedding[0]
-        nodes, bias = nodes.flatten(1, 2), self._attention_bias(nodes.shape[1])
-        for layer in self.layers:
-            nodes = layer(nodes, bias)
-        nodes, context = self.output_norm(nodes), anchors[:, None].expand_as(nodes)
-        factors = F.silu(self.factor_input_proj(torch.cat([nodes, context, nodes * context], -1)))
-        entering = self.in_head(factors).unflatten(1, log_probs.shape[1:])
-        leaving = self.out_head(factors).view_as(entering)
-        first = self.anchor_out_head(anchors)[:, None, None].expand_as(entering[:, :1])
-        leaving = torch.cat([first, leaving[:, :-1]], 1)
-        norms = self._norm(leaving) * self._norm(entering).mT
-        return self._scale * (leaving @ entering.mT).float() / norms  # type: ignore[no-any-return]
-
-    def _features(self, log_probs: Tensor) -> Tensor:
-        rank = torch.arange(self.top_k, device=log_probs.device).expand_as(log_probs)
-        behind, depth = log_probs - log_probs[..., :1], rank / max(1, self.top_k - 1)
-        return torch.stack([log_probs, log_probs.exp(), behind, depth, (rank == 0).float()], -1)
-
-    def _attention_bias(self, labels: int) -> Tensor:
-        slot = torch.arange(labels, device=self.slot_embedding.device)
-        ahead = slot[:, None] - slot
-        bias = self.relative_slot_bias[:, self.slot_embedding.shape[2] + ahead].float()
-        bias = bias + self.same_slot_bias[:, None, None] * (ahead == 0)
-        by_node = bias[:, :, None, :, None].expand(-1, -1, self.top_k, -1, self.top_k)
-        return by_node.flatten(3).flatten(1, 2)
-
-    def _norm(self, vectors: Tensor) -> Tensor:
-        norms: Tensor = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True, dtype=torch.float32)
-        return norms.clamp(min=self._least_norm)
-
-    def first_specs(self) -> dict[Tensor, ParameterSpec]:
-        """It starts by picking each slot's likeliest token, so a trained DFlash can take it on.
-
-        Channel 0 marks that token, and every step looks for the mark.
-        """
-        width, factor = self.in_head.in_features, self.in_head.out_features
-        likeliest = 2 * torch.eye(self.top_k, 1) - 1
-        zero, others = ParameterSpec(muon=True), ParameterSpec(std=0.02, muon=True)
-        sought = ParameterSpec(mean=math.sqrt(factor) * torch.eye(1, factor)[0])
-        specs = dict.fromkeys(self.parameters(), ParameterSpec()) | {
-            self.rank_embedding: ParameterSpec(mean=2 * likeliest * torch.eye(1, width)),
-            self.pass_hidden_proj.weight: zero,
-            self.context_proj.weight: others,
-            self.feature_mlp.up_proj.weight: ParameterSpec(std=_FEATURES**-0.5),
-            self.feature_mlp.down_proj.weight: others,
-            self.factor_input_proj.weight: ParameterSpec(torch.eye(width, 3 * width), muon=True),
-            self.in_head.weight: ParameterSpec(torch.eye(factor, width), muon=True),
-        }
-        for head in (self.out_head, self.anchor_out_head):
-            specs |= {head.weight: zero, head.bias: sought}
-        for module in self.modules():
-            if isinstance(module, nn.RMSNorm | nn.LayerNorm):
-                specs[module.weight] = ParameterSpec(mean=1)
-            elif isinstance(module, RerankerLayer):
-                specs |= {module.attn.in_proj_weight: others, module.attn.out_proj.weight: zero}
-                specs |= {module.mlp.up_proj.weight: others, module.mlp.down_proj.weight: zero}
-        if isinstance(self.token_proj, nn.Linear):
-            specs[self.token_proj.weight] = others
-        return specs
-
-
 class LiLiCorr(DFlash):
-    """With DFlash2's convolutions, unless it was published without."""
+    """DFlash with a reranker, and with DFlash2's convolutions unless it was published without."""
 
-    name, architecture = "lilicorr", "LiLiCorrDraftModel"
-    caps_logits, drafting = False, "probabilistic"
+    name = "lilicorr"
+    architecture = "LiLiCorrDraftModel"
+    caps_logits = False
+    drafting = "probabilistic"
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
         with torch.device("meta"):
             self.lilicorr = Reranker(config)
 
+    @property
+    def _has_convolutions(self) -> bool:
+        return "conv_kernel_size" in self.config.options
+
     def make_layer(self) -> Layer:
-        convolved = "conv_kernel_size" in self.config.options
-        return ConvolvedLayer(self.config) if convolved else super().make_layer()
+        return ConvolvedLayer(self.config) if self._has_convolutions else super().make_layer()
+
+    # Config and weights
 
     @staticmethod
     def default_options(config: DrafterConfig) -> dict[str, Any]:
-        """A slot has eight nodes, so the reranker keeps the paper's quarter of the width."""
-        outer = config.hidden_size
-        width = min(outer, max(256, min(1024, outer // 256 * 64)))
-        return convolution_options(outer) | {
+        """Return LiLiCorr's own `config.json` keys for a new drafter.
+
+        The reranker sees eight candidates for each slot, so, as in the paper, its hidden size is
+        about a quarter of the drafter's.
+        """
+        quarter = config.hidden_size // 4 // 64 * 64  # Rounded down to a multiple of 64.
+        reranker_size = min(config.hidden_size, max(256, min(1024, quarter)))
+        return default_convolution_options(config.hidden_size) | {
             "lilicorr_enabled": True,
             "lilicorr_candidate_topk": 8,
-            "lilicorr_hidden_size": width,
-            "lilicorr_factor_dim": width,
-            "lilicorr_num_layers": min(2, config.layers),  # llama.cpp takes no more than those.
-            "lilicorr_num_heads": math.gcd(width, 8),
+            "lilicorr_hidden_size": reranker_size,
+            "lilicorr_factor_dim": reranker_size,
+            # llama.cpp takes no more layers in the reranker than in the drafter.
+            "lilicorr_num_layers": min(2, config.layers),
+            "lilicorr_num_heads": math.gcd(reranker_size, 8),
             "lilicorr_mlp_ratio": 2.0,
             "lilicorr_logit_scale": 8.0,
             "lilicorr_vector_eps": 1e-4,
         }
 
     @staticmethod
-    def read_options(stored: StoredKeys, config: DrafterConfig) -> dict[str, Any]:
-        stored.only("lilicorr_enabled", True)
-        stored.only("sample_from_anchor", False)
-        # As in the runtimes, 0 is the drafter's own width.
-        width = stored.whole("lilicorr_hidden_size", least=0, most=2**16) or config.hidden_size
+    def read_options(keys: ConfigKeys, config: DrafterConfig) -> dict[str, Any]:
+        """Read and validate LiLiCorr's own keys from an existing drafter's `config.json`."""
+        keys.check_supported("lilicorr_enabled", supported=(True,))
+        keys.check_supported("sample_from_anchor", supported=(False,))
+        stored_size = keys.integer("lilicorr_hidden_size", minimum=0, maximum=_MAX_RERANKER_SIZE)
+        reranker_size = stored_size or config.hidden_size  # As in the runtimes, 0 is the drafter's.
         options: dict[str, Any] = {
             "lilicorr_enabled": True,
-            "lilicorr_hidden_size": width,
-            "lilicorr_num_heads": stored.divisor("lilicorr_num_heads", width),
-            "lilicorr_candidate_topk": stored.divisor("lilicorr_candidate_topk", 16),
-            "lilicorr_factor_dim": stored.whole("lilicorr_factor_dim", most=2**16),
-            "lilicorr_num_layers": stored.whole("lilicorr_num_layers", most=64),
+            "lilicorr_hidden_size": reranker_size,
+            "lilicorr_num_heads": keys.divisor_of("lilicorr_num_heads", reranker_size),
+            "lilicorr_candidate_topk": keys.divisor_of("lilicorr_candidate_topk", _MAX_CANDIDATES),
+            "lilicorr_factor_dim": keys.integer("lilicorr_factor_dim", maximum=_MAX_RERANKER_SIZE),
+            "lilicorr_num_layers": keys.integer(
+                "lilicorr_num_layers", maximum=_MAX_RERANKER_LAYERS
+            ),
         }
         for key in ("lilicorr_mlp_ratio", "lilicorr_logit_scale", "lilicorr_vector_eps"):
-            options[key] = stored.positive(key)
-        if stored.get("conv_kernel_size") or stored.get("conv_group_size"):
-            options |= read_convolution(stored, config.hidden_size)
+            options[key] = keys.positive_number(key)
+        if keys.get("conv_kernel_size") or keys.get("conv_group_size"):
+            options |= read_convolution_options(keys, config.hidden_size)
         return options
 
-    def from_stored(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        for theirs, ours in _MODELOPT_NAMES.items():
-            weights = {re.sub(theirs, ours, name): x for name, x in weights.items()}
+    def convert_stored_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Rename the reranker's tensors from ModelOpt's names to those of the export."""
+        for pattern, replacement in _MODELOPT_RENAMES.items():
+            weights = {
+                re.sub(pattern, replacement, name): weight for name, weight in weights.items()
+            }
         return weights
 
-    def _specs(self, tap_scales: Tensor | None) -> dict[Tensor, ParameterSpec]:
-        return super()._specs(tap_scales) | convolution_specs(self) | self.lilicorr.first_specs()
+    @staticmethod
+    def shorten_block(weights: dict[str, Tensor], block_size: int) -> dict[str, Tensor]:
+        """Cut the reranker's per-slot tensors down to the first slots of a smaller `block_size`."""
+        slot_embedding = weights["lilicorr.slot_embedding"]  # [1, 1, block_size - 1, 1, size]
+        # [heads, 2 * block_size - 1], with distance 0 in the middle, so both ends are cut.
+        slot_bias = weights["lilicorr.relative_slot_bias"]
+        num_dropped_slots = slot_embedding.shape[2] + 1 - block_size
+        slot_embedding = slot_embedding[:, :, : block_size - 1]
+        slot_bias = slot_bias.narrow(1, num_dropped_slots, 2 * block_size - 1)
+        return weights | {
+            "lilicorr.slot_embedding": slot_embedding.contiguous(),
+            "lilicorr.relative_slot_bias": slot_bias.contiguous(),
+        }
 
-    def slot_cost(self) -> SlotCost:
-        own, options = self.lilicorr, self.config.options
-        width, nodes = own.in_head.in_features, own.top_k * (self.config.block_size - 1)
-        in_layer = (8 + 2 * options["lilicorr_mlp_ratio"]) * width
-        in_layer += 3 * options["lilicorr_num_heads"] * nodes
-        in_node = self.config.hidden_size + 8 * width + 2 * own.in_head.out_features
-        kept = int(own.top_k * (in_node + len(own.layers) * in_layer))
-        matrices = sum(x.numel() for x in own.parameters() if x.ndim == 2)
-        weights = own.top_k * (matrices - 2 * own.context_proj.weight.numel())
-        return SlotCost(weights, kept, TRAFFIC * ("conv_kernel_size" in options) + 12 * kept)
+    def _specs_by_parameter(self, tap_scales: Tensor | None) -> dict[Tensor, ParameterSpec]:
+        """Add the initialisation of the convolutions and of the reranker to DFlash's."""
+        specs = super()._specs_by_parameter(tap_scales)
+        return specs | convolution_specs(self) | self.lilicorr.specs_by_parameter()
 
     def adopt(self, weights: dict[str, Tensor]) -> Self:
-        """They may be for a longer block. It then uses the first slots', as vLLM does."""
+        """Make these very tensors the parameters, even if they were trained for a longer block.
+
+        The reranker then reads only the entries for its first slots, as vLLM does.
+        """
+        # These two take their shapes from `weights`, or loading would refuse them.
         for name in ("slot_embedding", "relative_slot_bias"):
             setattr(self.lilicorr, name, nn.Parameter(weights[f"lilicorr.{name}"]))
         return super().adopt(weights)
 
     def borrow(self, head: FrozenHead) -> None:
-        self._embedding = head.embedding.data
+        """Keep the target's embedding matrix, with which the reranker embeds its candidates."""
+        self._target_embedding = head.embedding.data  # As a parameter, it would be exported.
 
-    def anchor_inputs(self, ids: Tensor, taps: Tensor, anchors: Tensor, places: Tensor) -> Tensor:
-        context = self.hidden_norm(self.fc(taps[(anchors - 1).clamp(min=0)]))
-        return self.lilicorr.read_context(context) * (places > 0)[:, None]
+    def slot_cost(self) -> SlotCost:
+        """Return what the reranker and the convolutions add to the cost of training one slot.
 
-    def cached_anchor_inputs(
-        self, ids: Tensor, batch: PagedBatch, cache: Sequence[LayerPages]
+        The reranker runs on a node for each of a slot's k candidates.
+        """
+        reranker = self.lilicorr
+        options = self.config.options
+        size = options["lilicorr_hidden_size"]
+        nodes_per_block = reranker.top_k * (self.config.block_size - 1)
+
+        # The activations that one node saves for the backward pass.
+        saved_per_layer = (8 + 2 * options["lilicorr_mlp_ratio"]) * size
+        saved_per_layer += 3 * options["lilicorr_num_heads"] * nodes_per_block  # Attention scores.
+        saved_elsewhere = self.config.hidden_size + 8 * size + 2 * options["lilicorr_factor_dim"]
+        saved = int(reranker.top_k * (saved_elsewhere + len(reranker.layers) * saved_per_layer))
+
+        matrix_weights = sum(weight.numel() for weight in reranker.parameters() if weight.ndim == 2)
+        # `context_proj` and `pass_hidden_proj`, which is as large, do not run for every node.
+        weights_per_node = matrix_weights - 2 * reranker.context_proj.weight.numel()
+        convolution_traffic = CONVOLUTION_TRAFFIC_BYTES if self._has_convolutions else 0
+        return SlotCost(
+            weights=reranker.top_k * weights_per_node,
+            kept=saved,
+            traffic=convolution_traffic + _TRAFFIC_BYTES_PER_ACTIVATION * saved,
+        )
+
+    # Training
+
+    def anchor_inputs(
+        self,
+        anchor_ids: Tensor,
+        target_hidden_states: Tensor,
+        anchor_indices: Tensor,
+        anchor_positions: Tensor,
     ) -> Tensor:
-        return torch.cat(batch.preceding(cache[-1]), -1)[:, 0]
+        """Encode the token before each anchor as the reranker's anchor state [blocks, size].
 
-    def cache_shapes(self) -> list[tuple[int, int, int]]:
-        """Any token may come before an anchor. Its input is cached as a key and a value."""
-        width = self.lilicorr.context_proj.out_features
-        return [*super().cache_shapes(), (1, width - width // 2, width // 2)]
-
-    def _cache(self, context: Tensor, batch: PagedBatch, cache: Sequence[LayerPages]) -> None:
-        super()._cache(context, batch, cache[:-1])
-        batch.write(cache[-1], *self.lilicorr.read_context(context)[:, None].chunk(2, -1))
+        `anchor_indices` [blocks] point into `target_hidden_states` [context, taps * hidden_size].
+        An anchor at position 0 of its sample has no token before it, and gets zeros.
+        """
+        context = self._project_context(target_hidden_states[(anchor_indices - 1).clamp(min=0)])
+        return self.lilicorr.encode_anchor(context) * (anchor_positions > 0)[:, None]
 
     def reduce_logits(self, predicted: Predicted) -> tuple[Tensor, ...]:
-        best, candidates = predicted.logits.topk(self.lilicorr.top_k)
-        return best - predicted.total, candidates
+        """Keep, for the reranker, each slot's top log-probabilities and token ids [slots, k]."""
+        top_logits, candidates = predicted.logits.topk(self.lilicorr.top_k)
+        return top_logits - predicted.logsumexp, candidates
 
     def loss_terms(
         self,
-        states: Tensor,
-        anchors: Tensor,
+        hidden_states: Tensor,
+        anchor_inputs: Tensor,
         labels: Tensor,
-        wanted: Distribution,
-        weights: Tensor,
-        *reduced: Tensor,
+        teacher: Distribution,
+        slot_weights: Tensor,
+        *reduced_logits: Tensor,
     ) -> LossTerms:
-        """The cross-entropy among a slot's candidates, given the true token before.
+        """Return the reranker's cross-entropy over each slot's candidates, with teacher forcing.
 
-        With the target's logits, a candidate also costs what it falls below the label. A block
-        counts as far as a walk could follow its labels.
+        With distillation, a candidate also costs the amount by which the target's logit for it
+        falls below the label's. A block counts only up to its first label that is no candidate.
+
+        Args:
+            hidden_states: [blocks, draft_len, hidden_size].
+            anchor_inputs: [blocks, reranker_size], the anchor states.
+            labels, slot_weights: [blocks, draft_len].
+            reduced_logits: The top-k log-probabilities and their token ids, [blocks, draft_len, k].
         """
-        log_probs, candidates = reduced
+        log_probs, candidates = reduced_logits
         is_label = candidates == labels[..., None]
-        before = F.pad(is_label[:, :-1].int().argmax(-1), (1, 0))
-        steps = self._scores(states, anchors, candidates, log_probs)
-        scores = steps.take_along_dim(before[..., None, None], 2)[:, :, 0]
-        losses = -scores.log_softmax(-1) * wanted.of(candidates)
-        if wanted.logits:
-            logits = wanted.logits.of(candidates)
-            shortfall = (logits * is_label).sum(-1, keepdim=True) - logits
+        # [blocks, draft_len]: which of the previous slot's candidates is its label.
+        previous_ranks = F.pad(is_label[:, :-1].int().argmax(-1), (1, 0))
+        transitions = self._transition_scores(hidden_states, anchor_inputs, candidates, log_probs)
+        scores = transitions.take_along_dim(previous_ranks[..., None, None], 2)[:, :, 0]
+        losses = -scores.log_softmax(-1) * teacher.of(candidates)
+        if teacher.logits:
+            target_logits = teacher.logits.logits_of(candidates)
+            shortfall = (target_logits * is_label).sum(-1, keepdim=True) - target_logits
             losses = losses + scores.softmax(-1) * shortfall.clamp(min=0)
-        reached = is_label.any(-1).float().cumprod(-1)
-        loss = _LOSS_WEIGHT * (losses.sum(-1) * weights * reached).sum()
-        return LossTerms(loss, is_label.gather(-1, scores.argmax(-1, keepdim=True))[..., 0], {})
+        is_reachable = is_label.any(-1).float().cumprod(-1)
+        loss = _LOSS_WEIGHT * (losses.sum(-1) * slot_weights * is_reachable).sum()
+        correct = is_label.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+        return LossTerms(loss=loss, correct=correct, metrics={})
+
+    def _transition_scores(
+        self, hidden_states: Tensor, anchor_states: Tensor, candidates: Tensor, log_probs: Tensor
+    ) -> Tensor:
+        """Embed the `candidates` [blocks, draft_len, k], and run the reranker on them.
+
+        Returns [blocks, draft_len, k, k]: each candidate's score after each of the previous slot's.
+        """
+        embeddings = F.embedding(candidates, self._target_embedding)
+        scores: Tensor = self.lilicorr(hidden_states, anchor_states, embeddings, log_probs)
+        return scores
+
+    # Decoding
+
+    def cache_shapes(self) -> list[tuple[int, int, int]]:
+        """Return (KV heads, key size, value size) for each cached layer, and for one extra.
+
+        Any token may come before an anchor, so the extra layer keeps every token's anchor state,
+        half as a key and half as a value.
+        """
+        size = self.lilicorr.context_proj.out_features
+        return [*super().cache_shapes(), (1, size - size // 2, size // 2)]
+
+    def _write_kv_cache(
+        self, context: Tensor, batch: PagedBatch, kv_cache: Sequence[LayerPages]
+    ) -> None:
+        """Cache the layers' keys and values of `context` [tokens, hidden_size], and anchor states.
+
+        The cache's last layer takes each token's anchor state, half as a key and half as a value.
+        """
+        super()._write_kv_cache(context, batch, kv_cache[:-1])
+        first_half, second_half = self.lilicorr.encode_anchor(context)[:, None].chunk(2, -1)
+        batch.write(kv_cache[-1], first_half, second_half)
+
+    def cached_anchor_inputs(
+        self, anchor_ids: Tensor, batch: PagedBatch, kv_cache: Sequence[LayerPages]
+    ) -> Tensor:
+        """Read the anchor states [blocks, reranker_size] of the tokens just before the blocks.
+
+        The cache's last layer holds each in two halves, as a key and a value.
+        """
+        return torch.cat(batch.preceding(kv_cache[-1]), -1)[:, 0]
 
     def propose(
-        self, states: Tensor, logits: Tensor, anchors: Tensor, noise: Noise = no_noise
+        self, hidden_states: Tensor, logits: Tensor, anchor_inputs: Tensor, noise: Noise = no_noise
     ) -> Draft:
-        best, candidates = TiledLogits.of(logits).topk(self.lilicorr.top_k)
-        log_probs = best - logits.logsumexp(-1, keepdim=True)
-        return walk(self._scores(states, anchors, candidates, log_probs), candidates, noise)
+        """Draft from left to right among each slot's top-k tokens, by the reranker's scores.
 
-    def _scores(
-        self, states: Tensor, anchors: Tensor, candidates: Tensor, log_probs: Tensor
-    ) -> Tensor:
-        embeddings = F.embedding(candidates, self._embedding)
-        return self.lilicorr(states, anchors, embeddings, log_probs)  # type: ignore[no-any-return]
+        `hidden_states` is [blocks, draft_len, hidden_size], `logits` is [blocks, draft_len, vocab],
+        and `anchor_inputs` [blocks, reranker_size] has the anchor states.
+        """
+        top_logits, candidates = TiledLogits.of(logits).topk(self.lilicorr.top_k)
+        log_probs = top_logits - logits.logsumexp(-1, keepdim=True)
+        transitions = self._transition_scores(hidden_states, anchor_inputs, candidates, log_probs)
+        return walk_lattice(transitions, candidates, noise)

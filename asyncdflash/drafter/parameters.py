@@ -1,4 +1,4 @@
-"""How a drafter's parameter starts, and which optimizer takes it."""
+"""How a drafter's parameter is initialised, and which optimizer updates it."""
 
 import zlib
 from typing import NamedTuple
@@ -8,27 +8,36 @@ from torch import Tensor
 
 from asyncdflash.ops.hashing import mix
 
+# The standard deviation with which a projection starts, as in transformers.
+INIT_STD = 0.02
+
 
 class ParameterSpec(NamedTuple):
-    """`muon` marks a projection; AdamW takes the rest.
+    """The initialisation and the optimizer of one parameter. The default is zeros, under AdamW."""
 
-    A projection with `input_scales` starts and learns as if its inputs had been multiplied by them.
-    """
-
-    mean: Tensor | float = 0
+    mean: Tensor | float = 0  # Broadcasts to the parameter's shape.
     std: float = 0
-    muon: bool = False
+    muon: bool = False  # Marks a projection matrix, which Muon may update. AdamW takes the rest.
+    # [in_features]. The projection starts and learns as if its inputs were multiplied by these.
     input_scales: Tensor | None = None
 
     def initial(self, key: str, like: Tensor) -> Tensor:
-        """The same on every device, so that every layout starts from the same drafter."""
+        """Return the parameter's initial value, with the shape, dtype and device of `like`.
+
+        The random part depends only on `key`, so every device layout starts from the same drafter.
+        """
         weight = torch.zeros_like(like) + torch.as_tensor(self.mean, device=like.device)
         if self.std:
-            weight += _noise(key, like.numel(), like.device).view_as(like) * self.std
+            weight += _unit_variance_noise(key, like.numel(), like.device).view_as(like) * self.std
         return weight if self.input_scales is None else weight * self.input_scales
 
 
-def _noise(key: str, count: int, device: torch.device) -> Tensor:
-    """Uniform, with a variance of 1. It is a hash of each place: generators differ by device."""
-    bits = mix(torch.arange(count, device=device) + (zlib.crc32(key.encode()) << 31))
+def _unit_variance_noise(key: str, count: int, device: torch.device) -> Tensor:
+    """Return `count` uniform random numbers with mean 0 and variance 1, seeded by `key`.
+
+    Each is a hash of its index, because torch's generators give other numbers on each device.
+    """
+    seed = zlib.crc32(key.encode()) << 31
+    bits = mix(torch.arange(count, device=device) + seed)
+    # The top 24 bits are a signed integer in [-2**23, 2**23), which is scaled to +-sqrt(3).
     return (bits >> 40).float() * (3**0.5 / 2**23)

@@ -1,4 +1,4 @@
-"""The decoding engine: the scheduler decides what runs, and this runs it on the device."""
+"""The decoding engine: the scheduler decides what runs, and the engine runs it on the device."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,35 +11,57 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asyncdflash.config.settings import GraphMode
-from asyncdflash.engine.kv_cache import PREFILL_WIDTH, Demand, fit_engine, make_cache, make_states
-from asyncdflash.engine.model_runner import Batch, PagedRunner, SequentialRunner
-from asyncdflash.engine.sampler import Sampler, Sampling
-from asyncdflash.engine.scheduler import Request, Scheduler
+from asyncdflash.engine.kv_cache import allocate_kv_cache, allocate_recurrent_states
+from asyncdflash.engine.model_runner import ForwardBatch, PagedRunner, SequentialRunner
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampler import Sampler
+from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.scheduler import Scheduler
+from asyncdflash.engine.sizing import PREFILL_CHUNK_LEN, Demand, fit_engine
 from asyncdflash.ops.logits import cap
 from asyncdflash.ops.paged_attention import PagedBatch
 from asyncdflash.ops.recurrent_state import RecurrentBatch
 from asyncdflash.runtime.graphs import DYNAMIC_FACTOR
 from asyncdflash.runtime.streams import Readback, upload
+from asyncdflash.target.model import Target
 from asyncdflash.target.modes import decoding_graphs
 from asyncdflash.target.pool import Loaded
 from asyncdflash.target.survey import LayerShape
 
-# The numbers of sequences for which a step is captured. A batch is padded to the next.
-_BATCHES = (2, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64), *range(1280, 4097, 256))
-# A quantised matrix that is expanded takes so many times its size, in the graphs and in prefill.
-_EXPANSIONS = 4
+# Pads a sequence's result where a decode step gave it fewer tokens than the most possible.
+NO_TOKEN = -1
+# The batch sizes for which a decode step is captured. A batch is padded to the next of them.
+_CAPTURE_SIZES = (2, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64), *range(1280, 4097, 256))
+# torch.compile specialises on a size of 1, so a compiled batch is padded to this many chunks.
+_MIN_COMPILED_BATCH_SIZE = 2
+# Dequantising a matrix takes this many times its plain size, over the graphs and prefill.
+_DEQUANTISED_COPIES = 4
 
 
-class _Queued(NamedTuple):
+class _Chunk(NamedTuple):
+    """Consecutive tokens of one sequence in a batch. On the device, each field is a tensor's row.
+
+    Only prefill uses the last two fields: the pass covers [start, stop) of this chunk's sequence.
+    """
+
+    seq_index: int
+    first_position: int
+    start: int
+    stop: int
+
+
+class _PendingStep(NamedTuple):
+    """A decode step that is queued on the device, and whose tokens the host has yet to read."""
+
     requests: list[Request]
-    rows: np.ndarray
+    seq_indices: np.ndarray
     tokens: Readback
 
 
 class Engine:
-    """Add requests at any time, and `step` until it is `idle`.
+    """A continuous-batching engine with a paged KV cache, chunked prefill and CUDA graphs.
 
-    A subclass may decode `width` tokens a step, read `taps`, and keep `more_layers` in the cache.
+    Add requests at any time, and call `step` until it is `idle`.
     """
 
     def __init__(
@@ -48,167 +70,261 @@ class Engine:
         sampling: Sampling,
         demand: Demand,
         mode: GraphMode,
-        width: int = 1,
+        query_len: int = 1,
         taps: tuple[int, ...] = (),
-        more_layers: Sequence[LayerShape] = (),
+        drafter_layers: Sequence[LayerShape] = (),
     ) -> None:
+        """Size the engine for the free memory, and allocate its caches.
+
+        The last three arguments are for speculative decoding: the tokens per sequence in a decode
+        step, the target's layers whose hidden states are needed, and further layers to cache.
+        """
         target, capabilities = loaded
-        self.width, self._target, self._device = width, target, target.device
+        self._target = target
+        self._device = target.device
+        self._use_triton = mode != "eager"
+        self.width = query_len  # Tokens per sequence in a decode step. A caller may lower it.
         self.end_ids = target.spec.end_ids
         self.graphs = decoding_graphs(target, capabilities, mode)
-        self._triton = mode != "eager"
-        own, (vocab_size, hidden_size) = capabilities.shapes.attention, target.head.shape
-        shapes = capabilities.shapes._replace(attention=(*own, *more_layers))
-        expanded = max(
-            (math.prod(x.shape) for x in target.quantised_weights if not x.fp8), default=0
-        )
+
+        target_layers = capabilities.shapes.attention
+        shapes = capabilities.shapes._replace(attention=(*target_layers, *drafter_layers))
+        vocab_size, hidden_size = target.head.shape
         demand = demand._replace(
-            sequences=demand.sequences if capabilities.packs else 1,
-            spared=demand.spared + _EXPANSIONS * expanded * target.dtype.itemsize,
+            max_num_seqs=demand.max_num_seqs if capabilities.packs else 1,
+            reserved_bytes=demand.reserved_bytes + _dequantisation_bytes(target),
         )
-        self.shape = shape = fit_engine(
-            shapes, target.dtype, hidden_size, vocab_size, demand, width
-        )
-        cache = make_cache(shapes.attention, shape, target.dtype)
-        states = make_states(shapes, 1 + shape.sequences, width, target.dtype)
-        self._more_cache = cache[len(own) :]
-        self._run = (
-            PagedRunner(target, taps, cache[: len(own)], states, self.graphs)
+        shape = fit_engine(shapes, target.dtype, hidden_size, vocab_size, demand, query_len)
+        self.shape = shape
+
+        num_seq_indices = 1 + shape.sequences  # Index 0 takes a batch's padding.
+        kv_cache = allocate_kv_cache(shapes.attention, shape, target.dtype)
+        states = allocate_recurrent_states(shapes, num_seq_indices, query_len, target.dtype)
+        self._drafter_kv_cache = kv_cache[len(target_layers) :]
+        self._model_runner = (
+            PagedRunner(target, taps, kv_cache[: len(target_layers)], states, self.graphs)
             if capabilities.packs
             else SequentialRunner(target, taps)
         )
-        self.scheduler = Scheduler(*shape[:4], shape.ring, shape.window_pages)
-        self._sampler = Sampler(sampling, 1 + shape.sequences, shape.length, self._device)
-        self._steps: dict[int, dict[int, Callable[..., Tensor]]] = {}
-        # If every step gains one token, the next can be queued before the host has read this one.
-        self._overlaps = width == 1 and self._device.type == "cuda"
-        self._queued: _Queued | None = None
+        self.scheduler = Scheduler(
+            max_num_seqs=shape.sequences,
+            max_model_len=shape.max_model_len,
+            num_pages=shape.pages,
+            page_size=shape.page_size,
+            ring_pages=shape.ring_pages,
+            num_window_pages=shape.num_window_pages,
+        )
+        self._sampler = Sampler(sampling, num_seq_indices, shape.max_model_len, self._device)
+
+        # The decode step's CUDA graphs, by query length and then by batch size.
+        self._captured_steps: dict[int, dict[int, Callable[..., Tensor]]] = {}
+        # If every step adds one token, the next can be queued before the host has read this one.
+        self._async_scheduling = query_len == 1 and self._device.type == "cuda"
+        self._pending_step: _PendingStep | None = None
 
     @property
     def running(self) -> int:
+        """The number of running requests."""
         return len(self.scheduler.running)
 
     @property
     def idle(self) -> bool:
+        """Whether no request is waiting or running."""
         return not (self.scheduler.waiting or self.scheduler.running)
 
     def add(self, requests: Iterable[Request]) -> None:
         self.scheduler.waiting.extend(requests)
 
-    def warm_up(self, width: int | None = None, sequences: int | None = None) -> None:
-        """Compile, and capture steps of this width. No other executor may be at work meanwhile."""
-        width, most = width or self.width, max(2, sequences or self.shape.sequences)
-        if not self._steps:
-            self.graphs.warm_up(lambda: self._compile(*self._inputs([], DYNAMIC_FACTOR)))
-        steps = self._steps.setdefault(width, {})
-        if self.graphs.mode == "manual":
-            # The largest first, so that the others fit in its memory.
-            for size in sorted({most, *(x for x in _BATCHES if x < most)} - set(steps))[::-1]:
-                steps[size] = self.graphs.capture(partial(self._decode, width))
-                self.graphs.warm_up(partial(steps[size], *self._inputs([], size)))
+    def warm_up(self, query_len: int | None = None, sequences: int | None = None) -> None:
+        """Compile the layers, and capture a decode step's CUDA graph for each batch size.
+
+        The arguments give the tokens per sequence and the largest batch, and default to the
+        engine's. No other executor may be at work meanwhile.
+        """
+        query_len = query_len or self.width
+        max_batch_size = max(_MIN_COMPILED_BATCH_SIZE, sequences or self.shape.sequences)
+        if not self._captured_steps:
+            # The compiler takes a size that is a multiple of `DYNAMIC_FACTOR` to be dynamic.
+            self.graphs.warm_up(lambda: self._dummy_run(*self._prepare_inputs([], DYNAMIC_FACTOR)))
+        captured = self._captured_steps.setdefault(query_len, {})
+        if self.graphs.mode != "manual":
+            return
+        batch_sizes = {max_batch_size, *(size for size in _CAPTURE_SIZES if size < max_batch_size)}
+        # The largest goes first, so that the others fit in its memory.
+        for size in sorted(batch_sizes - set(captured), reverse=True):
+            captured[size] = self.graphs.capture(partial(self._decode, query_len))
+            self.graphs.warm_up(partial(captured[size], *self._prepare_inputs([], size)))
 
     def step(self) -> list[Request]:
-        """Read the prompts that there is room for, decode once, and return the finished."""
+        """Prefill the prompts that there is room for, decode once, and return finished requests.
+
+        With async scheduling, the result is that of the decode step before this one.
+        """
         scheduler = self.scheduler
-        if admitted := scheduler.schedule(self.width, self.shape.tokens):
-            self._read_prompts(admitted)
-        queued = self._queue(scheduler.rows()) if scheduler.running else None
-        if self._overlaps:
-            queued, self._queued = self._queued, queued
-        if queued is None:
-            return []
-        tokens = queued.tokens.read().numpy()[: len(queued.rows)]
-        gains = (tokens >= 0).sum(1)
-        if not self._overlaps:
-            scheduler.positions[queued.rows] += gains
-        results = zip(queued.requests, tokens.tolist(), gains.tolist(), strict=True)
-        finished = [x for x, row, gain in results if not x.done and x.take(row[:gain])]
-        for request in finished:
-            scheduler.remove(request)
+        admitted = scheduler.schedule(self.width, self.shape.max_num_batched_tokens)
+        if admitted:
+            self._prefill_requests(admitted)
+        step = self._launch_decode(scheduler.rows()) if scheduler.running else None
+        if self._async_scheduling:
+            step, self._pending_step = self._pending_step, step
+        return [] if step is None else self._process_outputs(step)
+
+    def _launch_decode(self, seq_indices: np.ndarray) -> _PendingStep:
+        """Queue a decode step on the device, through the smallest CUDA graph that fits, if any."""
+        captured = self._captured_steps.get(self.width, {})
+        graph_size = min((size for size in captured if size >= len(seq_indices)), default=0)
+        num_computed_tokens = self.scheduler.positions
+        chunks, block_table = self._prepare_inputs(
+            np.stack([seq_indices, num_computed_tokens[seq_indices]], 1), graph_size
+        )
+        if graph_size:
+            tokens = captured[graph_size](chunks, block_table)
+        else:
+            tokens = self._decode(self.width, chunks, block_table)
+        if self._async_scheduling:  # The next step is scheduled before this one's tokens are read.
+            num_computed_tokens[seq_indices] += 1
+        return _PendingStep(list(self.scheduler.running), seq_indices, Readback(tokens))
+
+    def _process_outputs(self, step: _PendingStep) -> list[Request]:
+        """Wait for a step's tokens, append them to its requests, and retire those that finish."""
+        tokens = step.tokens.read().numpy()[: len(step.seq_indices)]
+        num_new_tokens = (tokens != NO_TOKEN).sum(1)
+        if not self._async_scheduling:
+            self.scheduler.positions[step.seq_indices] += num_new_tokens
+        finished = []
+        for request, padded_tokens, count in zip(
+            step.requests, tokens.tolist(), num_new_tokens.tolist(), strict=True
+        ):
+            # With async scheduling, a request may have finished after this step was queued.
+            if not request.done and request.take(padded_tokens[:count]):
+                self.scheduler.remove(request)
+                finished.append(request)
         return finished
 
-    def _queue(self, rows: np.ndarray) -> _Queued:
-        steps, positions = self._steps.get(self.width, {}), self.scheduler.positions
-        size = min((size for size in steps if size >= len(rows)), default=0)
-        inputs = self._inputs(np.stack([rows, positions[rows]], 1), size)
-        tokens = steps[size](*inputs) if size else self._decode(self.width, *inputs)
-        positions[rows] += self._overlaps
-        return _Queued(list(self.scheduler.running), rows, Readback(tokens))
+    def _prefill_requests(self, requests: list[Request]) -> None:
+        """Prefill all but each request's last token, which is the next decode step's input."""
+        seq_indices = [self.scheduler.running[request] for request in requests]
+        self._sampler.put(seq_indices, requests)
+        lengths = {self.scheduler.running[request]: len(request) - 1 for request in requests}
+        for chunks in self._plan_prefill_passes(lengths):
+            self._prefill(*self._prepare_inputs(chunks))
 
-    def _read_prompts(self, requests: list[Request]) -> None:
-        """All but each one's last token, which is left to the step."""
-        rows = [self.scheduler.running[request] for request in requests]
-        self._sampler.put(rows, requests)
-        for chunks in self._passes(dict(zip(rows, (len(x) - 1 for x in requests), strict=True))):
-            self._prefill(*self._inputs(chunks))
+    def _plan_prefill_passes(self, lengths: dict[int, int]) -> Iterator[list[_Chunk]]:
+        """Cut prompts into chunks of a fixed length, and yield the chunks of each forward pass.
 
-    def _passes(self, lengths: dict[int, int]) -> Iterator[list[tuple[int, ...]]]:
-        """Each pass's chunks: the row, the first position, and the row's span in that pass."""
-        read = {row: 0 for row, length in lengths.items() if length}
-        while read:
-            chunks, room = list[tuple[int, ...]](), self.shape.tokens // PREFILL_WIDTH
-            for row, start in list(read.items()):
-                most = min(room - len(chunks), self.shape.span // PREFILL_WIDTH)
-                read[row] = stop = min(lengths[row], start + most * PREFILL_WIDTH)
-                chunks += [(row, at, start, stop) for at in range(start, stop, PREFILL_WIDTH)]
-                if stop == lengths[row]:
-                    del read[row]
+        `lengths` maps a sequence index to its number of tokens to prefill. A pass is limited both
+        in its total of tokens and in the tokens of any one sequence.
+        """
+        max_chunks = self.shape.max_num_batched_tokens // PREFILL_CHUNK_LEN
+        max_chunks_per_seq = self.shape.max_prefill_tokens_per_seq // PREFILL_CHUNK_LEN
+        next_positions = {seq_index: 0 for seq_index, length in lengths.items() if length}
+        while next_positions:
+            chunks: list[_Chunk] = []
+            for seq_index, start in list(next_positions.items()):
+                chunk_budget = min(max_chunks - len(chunks), max_chunks_per_seq)
+                stop = min(lengths[seq_index], start + chunk_budget * PREFILL_CHUNK_LEN)
+                for first_position in range(start, stop, PREFILL_CHUNK_LEN):
+                    chunks.append(_Chunk(seq_index, first_position, start, stop))
+                if stop == lengths[seq_index]:
+                    del next_positions[seq_index]
+                else:
+                    next_positions[seq_index] = stop
             yield chunks
 
-    def _inputs(
-        self, given: np.ndarray | list[tuple[int, ...]], size: int = 0
+    def _prepare_inputs(
+        self, chunks: np.ndarray | list[_Chunk], padded_size: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """The chunks [4, count] as `_passes` gives them, and their pages. A step needs no spans."""
-        # The compiler would take a size of one for a special case.
-        chunks = np.zeros((4, max(size, len(given), 1 + (self.graphs.mode != "eager"))), np.int64)
-        if len(given):
-            chunks[: len(given[0]), : len(given)] = np.transpose(given)
-        return upload(chunks, self._device), upload(self.scheduler.table[chunks[0]], self._device)
+        """Pad a batch to `padded_size` chunks with zeros, and copy its metadata to the device.
 
-    def _paged(self, firsts: Tensor, table: Tensor, width: int) -> PagedBatch:
-        positions = firsts[:, None] + torch.arange(width, device=self._device)
-        return PagedBatch(table, positions, self.shape.page_size, self._triton)
+        Returns the chunks [4, chunks], with a row for each field of `_Chunk`, and the block table
+        [chunks, max_pages] of each chunk's sequence. A decode step gives only the first two fields.
+        """
+        min_size = 1 if self.graphs.mode == "eager" else _MIN_COMPILED_BATCH_SIZE
+        size = max(padded_size, len(chunks), min_size)
+        fields = np.zeros((len(_Chunk._fields), size), np.int64)
+        if len(chunks):
+            fields[: len(chunks[0]), : len(chunks)] = np.transpose(chunks)
+        seq_indices = fields[0]
+        block_table = self.scheduler.block_table[seq_indices]
+        return upload(fields, self._device), upload(block_table, self._device)
 
-    def _prefill_batch(self, chunks: Tensor, table: Tensor) -> Batch:
-        rows, firsts, starts, stops = chunks
-        paged = self._paged(firsts, table, PREFILL_WIDTH)
-        return Batch(
-            rows, paged, RecurrentBatch(rows, paged.positions, starts, stops, self._triton)
+    def _paged_batch(
+        self, first_positions: Tensor, block_table: Tensor, query_len: int
+    ) -> PagedBatch:
+        """Build the attention metadata for chunks of `query_len` tokens from `first_positions`."""
+        positions = first_positions[:, None] + torch.arange(query_len, device=self._device)
+        return PagedBatch(block_table, positions, self.shape.page_size, self._use_triton)
+
+    def _prefill_batch(self, chunks: Tensor, block_table: Tensor) -> ForwardBatch:
+        """Build a prefill pass's attention and recurrence metadata from `chunks` [4, chunks]."""
+        seq_indices, first_positions, starts, stops = chunks
+        paged = self._paged_batch(first_positions, block_table, PREFILL_CHUNK_LEN)
+        recurrent = RecurrentBatch(seq_indices, paged.positions, starts, stops, self._use_triton)
+        return ForwardBatch(seq_indices, paged, recurrent)
+
+    def _decode_batch(self, chunks: Tensor, block_table: Tensor, query_len: int) -> ForwardBatch:
+        """Build a decode step's attention and recurrence metadata from `chunks` [4, seqs]."""
+        seq_indices, starts, *_ = chunks
+        paged = self._paged_batch(starts, block_table, query_len)
+        # Padding has sequence index 0. Its range is empty, so it costs the recurrences nothing.
+        stops = starts + query_len * (seq_indices > 0)
+        # Draft tokens may be rejected, so they must not enter the recurrent states yet.
+        is_tentative = query_len > 1
+        recurrent = RecurrentBatch(
+            seq_indices, paged.positions, starts, stops, self._use_triton, is_tentative
+        )
+        return ForwardBatch(seq_indices, paged, recurrent)
+
+    def _dummy_run(self, chunks: Tensor, block_table: Tensor) -> None:
+        """Call every compiled function on a batch of padding, so that it compiles."""
+        self._prefill(chunks, block_table)
+
+    def _prefill(self, chunks: Tensor, block_table: Tensor) -> None:
+        """Run one prefill pass over `chunks` [4, chunks], only to fill the caches."""
+        self._model_runner(self._sampler.token_ids, self._prefill_batch(chunks, block_table))
+
+    def _decode(self, query_len: int, chunks: Tensor, block_table: Tensor) -> Tensor:
+        """Sample each sequence's next token, store it on the device, and return it [seqs, 1].
+
+        `chunks` is [4, seqs]. Only speculative decoding, which overrides this, uses `query_len`.
+        This is captured as a CUDA graph, so it reads nothing on the host.
+        """
+        batch = self._decode_batch(chunks, block_table, query_len=1)
+        token_ids = self._sampler.token_ids
+        positions = batch.paged.positions
+        final_states = self._model_runner(token_ids, batch)[-1]
+        next_tokens = self._sample(final_states, batch.seq_indices, positions)
+        token_ids[batch.seq_indices[:, None], positions + 1] = next_tokens
+        return next_tokens
+
+    def _sample(self, hidden_states: Tensor, seq_indices: Tensor, positions: Tensor) -> Tensor:
+        """Sample the target's token [seqs, query_len] after each of `positions` [seqs, query_len].
+
+        `hidden_states` [1, seqs * query_len, hidden_size] are the target's final ones. They go
+        through the LM head in parts, to bound the logits' memory.
+        """
+        num_parts = math.ceil(positions.numel() / self.shape.max_logit_tokens)
+        parts = zip(
+            hidden_states.flatten(0, 1).chunk(num_parts),
+            seq_indices[:, None].expand_as(positions).flatten().chunk(num_parts),
+            positions.flatten().chunk(num_parts),
+            strict=True,
+        )
+        tokens = [
+            self._sampler.sample(self._compute_logits(part_states), part_seqs, part_positions)
+            for part_states, part_seqs, part_positions in parts
+        ]
+        return torch.cat(tokens).view_as(positions)
+
+    def _compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """Apply the target's LM head, logit scale and soft cap: [n, hidden_size] to [n, vocab]."""
+        spec = self._target.spec
+        return cap(
+            F.linear(hidden_states, self._target.head), spec.logit_multiplier, spec.logit_softcap
         )
 
-    def _step_batch(self, chunks: Tensor, table: Tensor, width: int) -> Batch:
-        """Of several tokens, some may be rejected. Padding costs the recurrences nothing."""
-        rows, firsts, *_ = chunks
-        paged, stops = self._paged(firsts, table, width), firsts + width * (rows > 0)
-        recurrent = RecurrentBatch(rows, paged.positions, firsts, stops, self._triton, width > 1)
-        return Batch(rows, paged, recurrent)
 
-    def _compile(self, chunks: Tensor, table: Tensor) -> None:
-        """Run all that is compiled."""
-        self._prefill(chunks, table)
-
-    def _prefill(self, chunks: Tensor, table: Tensor) -> None:
-        self._run(self._sampler.tokens, self._prefill_batch(chunks, table))
-
-    def _decode(self, width: int, chunks: Tensor, table: Tensor) -> Tensor:
-        """The tokens [chunks, width] that each sequence gains, padded with -1."""
-        batch, tokens = self._step_batch(chunks, table, 1), self._sampler.tokens
-        rows, positions = batch.rows, batch.paged.positions
-        chosen = self._choose(self._run(tokens, batch)[-1], rows, positions)
-        tokens[rows[:, None], positions + 1] = chosen
-        return chosen
-
-    def _choose(self, states: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-        """The target's token after each of `positions` [chunks, width], from its final states."""
-        flat = rows[:, None].expand_as(positions), positions
-        count = -(-positions.numel() // self.shape.logits)
-        parts = (x.flatten(0, 1).chunk(count) for x in (states, *flat))
-        chosen = [
-            self._sampler.sample(self._logits(part), *places)
-            for part, *places in zip(*parts, strict=True)
-        ]
-        return torch.cat(chosen).view_as(positions)
-
-    def _logits(self, states: Tensor) -> Tensor:
-        spec = self._target.spec
-        return cap(F.linear(states, self._target.head), spec.logit_multiplier, spec.logit_softcap)
+def _dequantisation_bytes(target: Target) -> int:
+    """Return the memory to leave free for dequantising the target's largest quantised matrix."""
+    sizes = [math.prod(weight.shape) for weight in target.quantised_weights if not weight.fp8]
+    return _DEQUANTISED_COPIES * max(sizes, default=0) * target.dtype.itemsize

@@ -1,4 +1,4 @@
-"""A pass of the target over a batch of chunks: on the paged cache, or else on its own."""
+"""The target's forward pass over a batch of chunks, on the paged cache or on its own cache."""
 
 import copy
 from collections.abc import Sequence
@@ -24,103 +24,156 @@ from asyncdflash.target.probe import cache_takes_several
 from asyncdflash.target.spec import layers_of
 
 
-class Batch(NamedTuple):
-    """Chunks of the sequences in `rows`, as attention and as recurrences see them."""
+class ForwardBatch(NamedTuple):
+    """The chunks of one forward pass, with the metadata of attention and of recurrent layers."""
 
-    rows: Tensor
+    seq_indices: Tensor  # [chunks]: the sequence that each chunk belongs to.
     paged: PagedBatch
     recurrent: RecurrentBatch
 
 
-class _Cached:
-    """A decoder's `attention=` while it decodes."""
+class _CachedBackend:
+    """The attention backend for decoding, which a patched decoder takes as `attention=`.
+
+    Its operators find each layer's cache or state in the batch that this thread is running.
+    """
 
     def __call__(self, call: AttentionCall) -> Tensor:
-        tensors = (x[0].transpose(0, 1).contiguous() for x in (call.query, call.key, call.value))
+        """Attend over the paged KV cache. Inputs and output are [1, heads, tokens, head_dim]."""
+        query = call.query[0].transpose(0, 1).contiguous()
+        key = call.key[0].transpose(0, 1).contiguous()
+        value = call.value[0].transpose(0, 1).contiguous()
+        causal = True
         output: Tensor = paged_attention(
-            *tensors, call.window, True, call.scale, call.softcap, call.sinks
+            query, key, value, call.window, causal, call.scale, call.softcap, call.sinks
         )
         return output.transpose(0, 1)[None]
 
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Run a causal convolution over `inputs` [tokens, channels], from its cached state."""
         output: Tensor = continue_convolution(inputs, weight)
         return output
 
     def recur(self, inputs: Recurrence) -> Tensor:
+        """Run a linear-attention recurrence from each sequence's cached state."""
         output: Tensor = continue_recurrence(*inputs)
         return output
 
 
 class PagedRunner:
-    """For a target that packs. All chunks go through it as one row, of any length."""
+    """A model runner on the paged KV cache, for a target that supports packed sequences.
+
+    All chunks of a batch go through the target as one packed row, of any length.
+    """
 
     def __init__(
         self,
         target: Target,
         taps: tuple[int, ...],
-        cache: Sequence[LayerPages],
-        states: States,
+        kv_cache: Sequence[LayerPages],
+        recurrent_states: States,
         graphs: Graphs,
     ) -> None:
+        """Compile the target's layers, and hook the layers in `taps` to record their outputs."""
         self._decoder = with_our_functions(target.decoder, graphs.triton)
-        self._cache, self._states = cache, states
-        self._seen: list[Tensor] = []
+        self._kv_cache = kv_cache
+        self._recurrent_states = recurrent_states
+        self._tapped_outputs: list[Tensor] = []
         layers = layers_of(self._decoder, target.spec.depth)
         for layer in layers:
             layer.forward = graphs.compile_dynamic(layer.forward)
         for index in taps:
-            tap(layers[index], self._seen)
+            tap(layers[index], self._tapped_outputs)
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> list[Tensor]:
-        """Read the batch's positions of `tokens`: each tap, then the final states.
+    def __call__(self, token_ids: Tensor, batch: ForwardBatch) -> list[Tensor]:
+        """Run the target on the batch's positions of `token_ids` [seqs, max_model_len].
 
-        They are [1, chunks · width, the target's width].
+        Returns the hidden states of each tapped layer and then the final hidden states, each
+        [1, chunks * query_len, hidden_size].
         """
         positions = batch.paged.positions
-        ids = tokens[batch.rows[:, None], positions].view(1, -1)
-        with batch.paged.attending(self._cache), batch.recurrent.recurring(self._states):
+        input_ids = token_ids[batch.seq_indices[:, None], positions].view(1, -1)
+        with (
+            batch.paged.attending(self._kv_cache),
+            batch.recurrent.recurring(self._recurrent_states),
+        ):
             output = self._decoder(
-                ids, position_ids=positions.view(1, -1), use_cache=False, attention=_Cached()
+                input_ids,
+                position_ids=positions.view(1, -1),
+                use_cache=False,
+                attention=_CachedBackend(),
             )
-        states = [*self._seen, output.last_hidden_state]
-        self._seen.clear()
-        return states
+        hidden_states = [*self._tapped_outputs, output.last_hidden_state]
+        self._tapped_outputs.clear()
+        return hidden_states
 
 
 class SequentialRunner:
-    """As `PagedRunner`, for a target that does not pack: one sequence at a time.
+    """A model runner on transformers' own cache, for a target without packed sequences.
 
-    A recurrent state cannot be cut back. So a chunk, whose tokens may yet be rejected, is read by a
-    copy of the cache, and the cache itself catches up once they are certain.
+    It runs one sequence at a time. A recurrent state cannot be rolled back, so tokens that may yet
+    be rejected run on a copy of the cache, and the cache itself catches up once they are accepted.
     """
 
     def __init__(self, target: Target, taps: tuple[int, ...]) -> None:
-        self._target, self._taps = target, taps
-        self._several = cache_takes_several(target)
+        self._target = target
+        self._taps = taps
+        self._cache_takes_several_tokens = cache_takes_several(target)
+        # By sequence index: transformers' cache, and the token ids that it holds.
         self._caches: dict[int, tuple[Any, Tensor]] = {}
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> list[Tensor]:
-        passes, width = [], batch.paged.positions.shape[1]
-        chunks = zip(batch.rows.tolist(), batch.paged.positions[:, 0].tolist(), strict=True)
-        for row, own in groupby(chunks, key=lambda chunk: chunk[0]):
-            firsts = [first for _, first in own]
-            passes.append(self._read(row, tokens[row], firsts[0], firsts[-1] + width))
-        return [torch.cat(each, 1) for each in zip(*passes, strict=True)]
+    def __call__(self, token_ids: Tensor, batch: ForwardBatch) -> list[Tensor]:
+        """Run the target on the batch's positions of `token_ids` [seqs, max_model_len].
 
-    def _read(self, row: int, tokens: Tensor, start: int, stop: int) -> list[Tensor]:
+        Returns the hidden states of each tapped layer and then the final hidden states, each
+        [1, chunks * query_len, hidden_size].
+        """
+        query_len = batch.paged.positions.shape[1]
+        first_positions = batch.paged.positions[:, 0].tolist()
+        chunks = zip(batch.seq_indices.tolist(), first_positions, strict=True)
+        outputs_by_seq = []
+        for seq_index, seq_chunks in groupby(chunks, key=lambda chunk: chunk[0]):
+            starts = [first_position for _, first_position in seq_chunks]
+            stop = starts[-1] + query_len
+            outputs = self._run_sequence(seq_index, token_ids[seq_index], starts[0], stop)
+            outputs_by_seq.append(outputs)
+        return [torch.cat(layer_outputs, 1) for layer_outputs in zip(*outputs_by_seq, strict=True)]
+
+    def _run_sequence(
+        self, seq_index: int, token_ids: Tensor, start: int, stop: int
+    ) -> list[Tensor]:
+        """Return the hidden states of `token_ids[start:stop]`, after updating the cache to `start`.
+
+        A single token is certain, and enters the sequence's cache. Several may include draft tokens
+        or padding, so they run on a copy.
+        """
+        cache, cached_ids = self._caches.get(seq_index, (None, token_ids))
+        if len(cached_ids) > start or not torch.equal(cached_ids, token_ids[: len(cached_ids)]):
+            # The sequence index is new, or has gone to another request.
+            cache = self._target.new_cache()
+            cached_ids = token_ids[:0]
+        if len(cached_ids) < start:
+            self._extend_cache(cache, token_ids, len(cached_ids), start)
+        is_certain = stop == start + 1
+        num_cached = stop if is_certain else start
+        self._caches[seq_index] = cache, token_ids[:num_cached].clone()
+        if not is_certain:
+            cache = copy.deepcopy(cache)
+        return self._extend_cache(cache, token_ids, start, stop)
+
+    def _extend_cache(self, cache: Any, token_ids: Tensor, start: int, stop: int) -> list[Tensor]:
+        """Run `token_ids[start:stop]` into a cache that holds the tokens before them.
+
+        Returns the hidden states of each tapped layer and then the final hidden states, each
+        [1, stop - start, hidden_size].
+        """
         target = self._target
-        cache, known = self._caches.get(row, (None, tokens))
-        if len(known) > start or not torch.equal(known, tokens[: len(known)]):
-            cache, known = target.new_cache(), tokens[:0]  # The row has gone to another request.
-        if len(known) < start:
-            self._append(tokens, len(known), start, cache)
-        certain = stop == start + 1
-        self._caches[row] = cache, tokens[: stop if certain else start].clone()
-        return self._append(tokens, start, stop, cache if certain else copy.deepcopy(cache))
-
-    def _append(self, tokens: Tensor, start: int, stop: int, cache: Any) -> list[Tensor]:
-        target, count = self._target, len(self._taps) + 1
-        with tapping([*target.layers, target.decoder], [*self._taps, -1]) as states:
-            for ids in tokens[None, start:stop].split(stop if self._several or not start else 1, 1):
-                target.logits(ids, cache)
-        return [torch.cat(states[each::count], 1) for each in range(count)]
+        # Some caches, such as Mamba 1's, take several tokens at once only while they are empty.
+        tokens_per_call = stop if self._cache_takes_several_tokens or start == 0 else 1
+        with tapping([*target.layers, target.decoder], [*self._taps, -1]) as recorded:
+            for input_ids in token_ids[None, start:stop].split(tokens_per_call, 1):
+                target.logits(input_ids, cache)
+        outputs_per_call = len(self._taps) + 1
+        return [
+            torch.cat(recorded[index::outputs_per_call], 1) for index in range(outputs_per_call)
+        ]

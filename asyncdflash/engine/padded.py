@@ -1,56 +1,83 @@
-"""Decoding for a target that does not pack: batches padded on the left, on its own cache."""
+"""Static batching on transformers' own cache, for a target without packed sequences."""
 
 from collections.abc import Iterable, Iterator
 
 import torch
+import torch.nn.functional as F
 
-from asyncdflash.engine.sampler import Sampler, Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampler import Sampler
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.target.model import Target
 
-_BATCH = 32
+_BATCH_SIZE = 32
 
 
 class PaddedEngine:
-    """Used as an `Engine` is. A batch runs until its longest reply ends."""
+    """An engine with `Engine`'s interface that decodes left-padded batches, one after another.
+
+    A batch runs until its longest reply ends.
+    """
 
     def __init__(self, target: Target, sampling: Sampling) -> None:
-        self._target, self._sampling = target, sampling
+        self._target = target
+        self._sampling = sampling
         self._waiting: list[Request] = []
-        self._running: list[Request] = []
+        self._batch: list[Request] = []
 
     @property
     def running(self) -> int:
-        return len(self._running)
+        """The number of requests in the current batch, finished ones included."""
+        return len(self._batch)
 
     @property
     def idle(self) -> bool:
-        return not self._waiting and all(request.done for request in self._running)
+        """Whether every request that was added is finished."""
+        return not self._waiting and all(request.done for request in self._batch)
 
     def add(self, requests: Iterable[Request]) -> None:
         self._waiting += requests
 
     def step(self) -> list[Request]:
-        if all(request.done for request in self._running):
-            self._waiting.sort(key=len)
-            self._running = [self._waiting.pop() for _ in range(min(_BATCH, len(self._waiting)))]
-            self._passes = self._decode(self._running)
-        results = zip(self._running, next(self._passes), strict=True)
-        return [request for request, token in results if not request.done and request.take([token])]
+        """Decode one token for the current batch, and return the requests that this finished."""
+        if all(request.done for request in self._batch):
+            self._start_next_batch()
+        finished = []
+        for request, token in zip(self._batch, next(self._token_stream), strict=True):
+            if not request.done and request.take([token]):
+                finished.append(request)
+        return finished
 
-    def _decode(self, batch: list[Request]) -> Iterator[list[int]]:
-        target, device, longest = self._target, self._target.device, len(batch[0])
-        length = longest + max(request.limit for request in batch)
-        sampler = Sampler(self._sampling, len(batch), length, device)
+    def _start_next_batch(self) -> None:
+        """Batch the longest waiting prompts, longest first, so that little padding is needed."""
+        self._waiting.sort(key=len)
+        batch_size = min(_BATCH_SIZE, len(self._waiting))
+        self._batch = [self._waiting.pop() for _ in range(batch_size)]
+        self._token_stream = self._generate(self._batch)
+
+    def _generate(self, batch: list[Request]) -> Iterator[list[int]]:
+        """Yield the next token of every request, without end. The longest prompt comes first."""
+        target = self._target
+        device = target.device
+        max_prompt_len = len(batch[0])
+        max_model_len = max_prompt_len + max(request.limit for request in batch)
+        sampler = Sampler(self._sampling, len(batch), max_model_len, device)
         sampler.put(range(len(batch)), batch)
-        rows, cache = torch.arange(len(batch), device=device), target.new_cache()
-        positions = torch.arange(-longest, 0, device=device) + sampler.prompt_lengths[:, None]
-        positions, seen = positions.clamp(min=0), positions >= 0
+        seq_indices = torch.arange(len(batch), device=device)
+        cache = target.new_cache()
+
+        # [seqs, max_prompt_len]. The left padding has negative positions.
+        positions = torch.arange(-max_prompt_len, 0, device=device)
+        positions = positions + sampler.prompt_lengths[:, None]
+        attention_mask = positions >= 0
+        positions = positions.clamp(min=0)
         while True:
-            ids = sampler.tokens.gather(1, positions)
-            logits = target.logits(ids, cache, attention_mask=seen, position_ids=positions)
-            chosen = sampler.sample(logits[:, 0], rows, positions[:, -1])
+            input_ids = sampler.token_ids.gather(1, positions)
+            logits = target.logits(
+                input_ids, cache, attention_mask=attention_mask, position_ids=positions
+            )
+            next_tokens = sampler.sample(logits[:, 0], seq_indices, positions[:, -1])
             positions = positions[:, -1:] + 1
-            seen = torch.nn.functional.pad(seen, (0, 1), value=True)
-            sampler.tokens.scatter_(1, positions, chosen[:, None])
-            yield chosen.tolist()
+            attention_mask = F.pad(attention_mask, (0, 1), value=True)
+            sampler.token_ids.scatter_(1, positions, next_tokens[:, None])
+            yield next_tokens.tolist()

@@ -1,6 +1,8 @@
-"""Probabilistic drafting: a proposal is drawn from the drafter's q, and kept with chance p / q.
+"""Rejection sampling of draft tokens (Leviathan et al., arXiv 2211.17192).
 
-As in the runtimes, q has the target's temperature, and only the target's p has its other filters.
+A draft token is drawn from the drafter's distribution q, and accepted with probability
+min(1, p / q), where p is the target's. As in the serving runtimes, q has the target's temperature,
+and only p has the target's other filters.
 """
 
 import torch
@@ -9,62 +11,97 @@ from torch import Tensor
 from asyncdflash.config.settings import Drafting
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.draft import Draft, Noise
-from asyncdflash.engine.sampler import Sampler, Sampling, gumbel, uniform
+from asyncdflash.engine.noise import gumbel_noise, uniform_noise
+from asyncdflash.engine.sampler import Sampler
+from asyncdflash.engine.sampling_params import Sampling
 
-# Each use of random numbers at a position has its own stream.
-_DRAFTING, _KEEPING = 1, 2
+# Each use of random numbers at a position has its own stream. The target's token uses stream 0.
+_DRAFT_STREAM = 1
+_ACCEPTANCE_STREAM = 2
+# The residual max(p - q, 0) is at least this share of p. Where rounding alone rejected a draft
+# token, the residual would be all zero, and p then stands in for it.
+_RESIDUAL_FLOOR = 1e-12
 
 
 def applies(drafter: DFlash, sampling: Sampling, drafting: Drafting | None) -> bool:
-    """At a temperature of 0, both ways of drafting are the same."""
+    """Return whether draft tokens are sampled, and so need rejection sampling.
+
+    `drafting` overrides the variant's default. At a temperature of 0, both ways are greedy.
+    """
     return sampling.temperature > 0 and (drafting or drafter.drafting) == "probabilistic"
 
 
-def draft_noise(sampler: Sampler, rows: Tensor, anchors: Tensor) -> Noise:
-    """For the blocks at the positions `anchors` of `rows`."""
+def draft_noise(sampler: Sampler, seq_indices: Tensor, anchor_positions: Tensor) -> Noise:
+    """Make the Gumbel noise that turns a drafter's argmax into a draw at the target's temperature.
+
+    Both tensors are [seqs]. An anchor is the last token before a sequence's draft tokens.
+    """
 
     def noise(candidates: Tensor) -> Tensor:
-        positions = anchors[:, None] + torch.arange(candidates.shape[1], device=rows.device)
-        keys = sampler.keys(rows[:, None], positions, _DRAFTING)
-        return sampler.sampling.temperature * gumbel(keys[..., None] + candidates)
+        """Return seeded Gumbel noise for the candidate token ids [seqs, draft_len, k]."""
+        offsets = torch.arange(candidates.shape[1], device=seq_indices.device)
+        positions = anchor_positions[:, None] + offsets
+        keys = sampler.noise_keys(seq_indices[:, None], positions, _DRAFT_STREAM)
+        return sampler.sampling.temperature * gumbel_noise(keys[..., None] + candidates)
 
     return noise
 
 
 def distribution(draft: Draft, temperature: float) -> Tensor:
-    """q, over the draft's candidates."""
+    """Return the drafter's distribution q [seqs, draft_len, k] over each slot's k candidates."""
     return (draft.scores.float() / temperature).softmax(-1)
 
 
 def chance_of(tokens: Tensor, draft: Draft, q: Tensor) -> Tensor:
-    """That of `tokens` [blocks, labels]: 0 for one that is no candidate."""
+    """Look up the drafter's probability of `tokens` [seqs, draft_len]: 0 for a non-candidate.
+
+    `q` [seqs, draft_len, k] is its distribution over `draft.candidates`.
+    """
     return (q * (draft.candidates == tokens[..., None])).sum(-1)
 
 
-def keeping_draws(sampler: Sampler, rows: Tensor, positions: Tensor) -> Tensor:
-    """Uniform numbers, which decide on the proposals that follow `positions` of `rows`."""
-    return uniform(sampler.keys(rows, positions, _KEEPING))
+def keeping_draws(sampler: Sampler, seq_indices: Tensor, positions: Tensor) -> Tensor:
+    """Return the seeded uniform numbers that accept or reject the tokens after `positions`."""
+    return uniform_noise(sampler.noise_keys(seq_indices, positions, _ACCEPTANCE_STREAM))
 
 
-def verify(
-    sampler: Sampler, draft: Draft, logits: Tensor, rows: Tensor, positions: Tensor, drafted: Tensor
+def rejection_sample(
+    sampler: Sampler,
+    draft: Draft,
+    logits: Tensor,
+    seq_indices: Tensor,
+    positions: Tensor,
+    may_accept: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """How many proposals each block keeps, and the token after them, which is drawn from p - q.
+    """Return how many draft tokens each sequence accepts [seqs], and the token after them [seqs].
 
-    `logits` [blocks · width, vocabulary] are the target's at `positions` [blocks, width]. A block
-    that is not `drafted` keeps none, and draws from p.
+    After a rejection that token is recovered from max(p - q, 0). If all draft tokens are accepted,
+    it is a bonus token from p.
+
+    Args:
+        logits: [seqs * query_len, vocab], the target's at `positions`.
+        seq_indices: [seqs].
+        positions: [seqs, query_len], of the anchor and then of the draft tokens.
+        may_accept: [seqs]. Where False, the draft is ignored, and the token is drawn from p.
     """
-    (blocks, width), each = positions.shape, torch.arange(len(rows), device=rows.device)
-    p = sampler.probabilities(logits, rows.repeat_interleave(width), positions.flatten())
-    p, q = p.view(blocks, width, -1), distribution(draft, sampler.sampling.temperature)
-    wanted = p[:, :-1].gather(2, draft.tokens[..., None])[..., 0]
-    draws = keeping_draws(sampler, rows[:, None], positions[:, :-1])
-    agreed = (draws * chance_of(draft.tokens, draft, q) < wanted) & drafted[:, None]
-    kept = agreed.cumprod(1).sum(1)
+    num_seqs, query_len = positions.shape
+    draft_len = query_len - 1
+    seqs = torch.arange(num_seqs, device=seq_indices.device)
+    p = sampler.probabilities(logits, seq_indices.repeat_interleave(query_len), positions.flatten())
+    p = p.view(num_seqs, query_len, -1)
+    q = distribution(draft, sampler.sampling.temperature)
 
-    slot, rejected = kept.clamp(max=width - 2), drafted & (kept < width - 1)
-    p, q = p[each, kept], q[each, slot] * rejected[:, None]
-    # Where rounding alone rejected a proposal, nothing is left, and p stands in.
-    left = torch.maximum(p.scatter_add(1, draft.candidates[each, slot], -q), 1e-12 * p)
-    keys = sampler.keys(rows, positions[each, kept])
-    return kept, Sampling(temperature=1).choose(left.log().nan_to_num(), keys)
+    p_of_draft = p[:, :-1].gather(2, draft.tokens[..., None])[..., 0]
+    uniforms = keeping_draws(sampler, seq_indices[:, None], positions[:, :-1])
+    accepted = (uniforms * chance_of(draft.tokens, draft, q) < p_of_draft) & may_accept[:, None]
+    num_accepted = accepted.cumprod(1).sum(1)
+
+    rejected_slot = num_accepted.clamp(max=draft_len - 1)
+    has_rejection = may_accept & (num_accepted < draft_len)
+    p = p[seqs, num_accepted]
+    q = q[seqs, rejected_slot] * has_rejection[:, None]
+    residual = torch.maximum(
+        p.scatter_add(1, draft.candidates[seqs, rejected_slot], -q), _RESIDUAL_FLOOR * p
+    )
+    keys = sampler.noise_keys(seq_indices, positions[seqs, num_accepted])
+    return num_accepted, Sampling(temperature=1).sample(residual.log().nan_to_num(), keys)

@@ -1,126 +1,163 @@
 """Continuous batching: which requests run, and which pages of the KV cache each one holds."""
 
+import math
 from collections import deque
-from dataclasses import dataclass, field
 
 import numpy as np
 
-# The share of the pages that is left for the running sequences to grow into.
+from asyncdflash.engine.request import Request as Request  # TRANSITIONAL
+
+# The share of the pages that new requests leave free, for the running ones to grow into.
 _WATERMARK = 0.04
-# Prompts are read in groups of this share of the running ones: one alone costs as much as a step.
-_GROUP = 1 / 16
-
-
-@dataclass(eq=False)
-class Request:
-    """`gains` has the number of tokens that each pass added to the reply."""
-
-    prompt: list[int]
-    limit: int
-    end_ids: tuple[int, ...] = ()
-    seed: int = 0
-    reply: list[int] = field(default_factory=list)
-    gains: list[int] = field(default_factory=list)
-    done: bool = False
-
-    def __len__(self) -> int:
-        return len(self.prompt) + len(self.reply)
-
-    def take(self, tokens: list[int]) -> bool:
-        """Append them, up to an end token or the limit. Returns whether that was reached."""
-        before = len(self.reply)
-        for token in tokens:
-            self.reply.append(token)
-            if token in self.end_ids or len(self.reply) >= self.limit:
-                self.done = True
-                break
-        self.gains.append(len(self.reply) - before)
-        return self.done
+# When the cache is nearly full, new requests wait until they number this share of the running
+# ones, because the prefill of a single prompt costs as much as a whole decode step.
+_MIN_PREFILL_GROUP = 1 / 16
 
 
 class Scheduler:
-    """A running request has a row, in which `table` lists its pages and `positions` has the place
-    of its next input token. Row 0 and page 0 are never given out: they take a batch's padding.
+    """A first-come-first-served scheduler that also allocates the KV cache's pages.
 
-    When pages run out, the newest request gives up its own, and is later read again from its start.
-    A row's first `ring` pages are among the first `window_pages`, which sliding layers have too.
+    When pages run out, the newest request is preempted: it gives up its pages, and is later
+    prefilled again from its first token.
+
+    There are two pools of pages. The *window pages*, numbered 1 to `num_window_pages`, exist in all
+    layers. The others exist only in the full-attention layers. A sliding-window layer reuses the
+    first `ring_pages` pages of a sequence as a ring buffer, so those must be window pages.
     """
 
     def __init__(
-        self, rows: int, length: int, pages: int, page_size: int, ring: int, window_pages: int
+        self,
+        max_num_seqs: int,
+        max_model_len: int,
+        num_pages: int,
+        page_size: int,
+        ring_pages: int,
+        num_window_pages: int,
     ) -> None:
-        self.waiting: deque[Request] = deque()
-        self.running: dict[Request, int] = {}
-        self.table = np.zeros((1 + rows, -(-length // page_size)), np.int32)
-        self.positions = np.zeros(1 + rows, np.int64)
-        self.evictions = 0
-        self._held = np.zeros(1 + rows, np.int64)
-        self._page_size, self._ring, self._sizes = page_size, ring, np.array([window_pages, pages])
-        self._free_rows, self._free_window = (
-            list(range(rows, 0, -1)),
-            list(range(window_pages, 0, -1)),
-        )
-        self._free_others = list(range(pages, window_pages, -1))
+        self._num_pages = num_pages
+        self._page_size = page_size
+        self._ring_pages = ring_pages
+        self._num_window_pages = num_window_pages
 
-    def schedule(self, width: int, prefill_tokens: int) -> list[Request]:
-        """Make room for each running request's next `width` tokens, and return the new ones."""
-        evictions, rows = self.evictions, self.rows()
-        short = rows[self.positions[rows] + width > self._held[rows] * self._page_size]
-        for row in short.tolist():
-            while self._held[row] and not self._grow(row, width):
-                self.waiting.appendleft(newest := next(reversed(self.running)))
-                self._free(self.running.pop(newest))
-                self.evictions += 1
-        count = self._admissible(width, prefill_tokens) if evictions == self.evictions else 0
-        admitted = [self.waiting.popleft() for _ in range(count)]
+        self.waiting: deque[Request] = deque()
+        self.running: dict[Request, int] = {}  # Each request's sequence index, oldest first.
+        self.evictions = 0  # Counts preemptions.
+
+        # These arrays are indexed by sequence. Index 0 and page 0 are kept for a batch's padding.
+        max_pages_per_seq = math.ceil(max_model_len / page_size)
+        self.block_table = np.zeros((1 + max_num_seqs, max_pages_per_seq), np.int32)
+        # The tokens in the KV cache, which is also the position of the next input token.
+        self.positions = np.zeros(1 + max_num_seqs, np.int64)
+        self._num_held_pages = np.zeros(1 + max_num_seqs, np.int64)
+
+        self._free_seq_indices = list(range(max_num_seqs, 0, -1))
+        self._free_window_pages = list(range(num_window_pages, 0, -1))
+        self._free_full_only_pages = list(range(num_pages, num_window_pages, -1))
+
+    def schedule(self, query_len: int, max_num_batched_tokens: int) -> list[Request]:
+        """Allocate pages for a step of `query_len` tokens a sequence, and admit waiting requests.
+
+        Returns the newly admitted requests, which the caller must prefill.
+        """
+        preemptions_before = self.evictions
+        seq_indices = self.rows()
+        capacities = self._num_held_pages[seq_indices] * self._page_size
+        needs_pages = self.positions[seq_indices] + query_len > capacities
+        for seq_index in seq_indices[needs_pages].tolist():
+            # A sequence that holds no page has itself been preempted.
+            while self._num_held_pages[seq_index] and not self._try_allocate(seq_index, query_len):
+                self._preempt_newest()
+        if self.evictions > preemptions_before:
+            return []
+
+        num_admitted = self._count_admissible(query_len, max_num_batched_tokens)
+        admitted = [self.waiting.popleft() for _ in range(num_admitted)]
         for request in admitted:
-            self.running[request] = row = self._free_rows.pop()
-            self.positions[row] = len(request) - 1
-            self._grow(row, width)
+            seq_index = self._free_seq_indices.pop()
+            self.running[request] = seq_index
+            # Prefill stops before the last token, which is the first decode step's input.
+            self.positions[seq_index] = len(request) - 1
+            self._try_allocate(seq_index, query_len)
         return admitted
 
     def rows(self) -> np.ndarray:
-        """Those of the running requests, oldest first."""
+        """Return the sequence indices of the running requests, oldest first."""
         return np.fromiter(self.running.values(), np.int64, len(self.running))
 
     def remove(self, request: Request) -> None:
+        """Drop a running or waiting request, and free what it holds."""
         if request in self.running:
-            self._free(self.running.pop(request))
+            self._free_sequence(self.running.pop(request))
         else:
             self.waiting.remove(request)
 
-    def _admissible(self, width: int, tokens: int) -> int:
-        spare = (_WATERMARK * self._sizes).astype(int) * bool(self.running)
-        in_window, pages = (self._room() - spare).tolist()
+    def _preempt_newest(self) -> None:
+        """Free the newest running request's pages, and put it at the front of the waiting queue."""
+        request, seq_index = self.running.popitem()
+        self._free_sequence(seq_index)
+        self.waiting.appendleft(request)
+        self.evictions += 1
+
+    def _count_admissible(self, query_len: int, max_num_batched_tokens: int) -> int:
+        """Count the requests at the front of the waiting queue that should start in this step.
+
+        Each needs a sequence index, and pages for its prompt and one step of `query_len` tokens.
+        The first is admitted even if it alone exceeds `max_num_batched_tokens`.
+        """
+        window_pages_left = len(self._free_window_pages)
+        pages_left = self._num_free_pages
+        if self.running:
+            window_pages_left -= int(_WATERMARK * self._num_window_pages)
+            pages_left -= int(_WATERMARK * self._num_pages)
+        token_budget = max_num_batched_tokens
+
         count = 0
         for request in self.waiting:
-            needed = -(-(len(request) - 1 + width) // self._page_size)
-            in_window, pages = in_window - min(needed, self._ring), pages - needed
-            if min(in_window, pages) < 0 or count == len(self._free_rows):
-                return count if count >= _GROUP * len(self.running) else 0
-            if (tokens := tokens - len(request)) < 0 and count:
+            pages_needed = math.ceil((len(request) - 1 + query_len) / self._page_size)
+            window_pages_left -= min(pages_needed, self._ring_pages)
+            pages_left -= pages_needed
+            is_full = min(window_pages_left, pages_left) < 0 or count == len(self._free_seq_indices)
+            if is_full:
+                is_worth_a_prefill = count >= _MIN_PREFILL_GROUP * len(self.running)
+                return count if is_worth_a_prefill else 0
+            token_budget -= len(request)
+            if token_budget < 0 and count > 0:
                 break
             count += 1
         return count
 
-    def _room(self) -> tuple[int, int]:
-        """The free pages that a ring can use, and all that are free."""
-        return len(self._free_window), len(self._free_window) + len(self._free_others)
+    @property
+    def _num_free_pages(self) -> int:
+        return len(self._free_window_pages) + len(self._free_full_only_pages)
 
-    def _grow(self, row: int, width: int) -> bool:
-        held, needed = self._held[row], -(-(self.positions[row] + width) // self._page_size)
-        in_window, pages = self._room()
-        if min(needed, self._ring) - held > in_window or needed - held > pages:
+    def _try_allocate(self, seq_index: int, num_new_tokens: int) -> bool:
+        """Extend a sequence's block table to hold more tokens, or return False if pages are short.
+
+        The pages that sliding-window layers use as their ring buffer must be window pages. Later
+        pages come from the pool that only full-attention layers have, while that lasts.
+        """
+        num_held = self._num_held_pages[seq_index]
+        num_needed = math.ceil((self.positions[seq_index] + num_new_tokens) / self._page_size)
+        num_new_ring_pages = min(num_needed, self._ring_pages) - num_held
+        if num_new_ring_pages > len(self._free_window_pages):
             return False
-        for index in range(held, needed):
-            others = index >= self._ring and self._free_others
-            self.table[row, index] = (others or self._free_window).pop()
-        self._held[row] = needed
+        if num_needed - num_held > self._num_free_pages:
+            return False
+        for index in range(num_held, num_needed):
+            if index >= self._ring_pages and self._free_full_only_pages:
+                page = self._free_full_only_pages.pop()
+            else:
+                page = self._free_window_pages.pop()
+            self.block_table[seq_index, index] = page
+        self._num_held_pages[seq_index] = num_needed
         return True
 
-    def _free(self, row: int) -> None:
-        pages = self.table[row, : self._held[row]]
-        self._free_window += pages[pages <= self._sizes[0]].tolist()
-        self._free_others += pages[pages > self._sizes[0]].tolist()
-        self._free_rows.append(row)
-        self.table[row] = self._held[row] = 0
+    def _free_sequence(self, seq_index: int) -> None:
+        """Return each of a sequence's pages to the pool that it came from, and free its index."""
+        pages = self.block_table[seq_index, : self._num_held_pages[seq_index]]
+        is_window_page = pages <= self._num_window_pages
+        self._free_window_pages += pages[is_window_page].tolist()
+        self._free_full_only_pages += pages[~is_window_page].tolist()
+        self._free_seq_indices.append(seq_index)
+        self.block_table[seq_index] = 0
+        self._num_held_pages[seq_index] = 0

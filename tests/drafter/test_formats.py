@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -12,17 +13,24 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
-from asyncdflash import Evaluated, InputError, Notice
+from asyncdflash import Evaluated, Notice
 from asyncdflash.config.settings import DrafterSettings, TargetSettings
+from asyncdflash.drafter.compatibility import Mismatch, check_fit
+from asyncdflash.drafter.config_keys import ConfigFault
 from asyncdflash.drafter.defaults import design_drafter, drafter_config
-from asyncdflash.drafter.export import export_drafter, read_config, read_weights
+from asyncdflash.drafter.export import export_drafter
 from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.ops.attention import LayerMask
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.blocks import lay_out_blocks
 from tests import families, tiny
+from tests.refusals import refused
 
+INVALID = ConfigFault.INVALID
+MISSING = ConfigFault.MISSING
+UNSUPPORTED = ConfigFault.UNSUPPORTED
 IDS = torch.from_numpy(tiny.random_sample(24, 0, seed=0).ids).long()
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
 SPECULATORS = {
@@ -219,34 +227,50 @@ def test_windows_are_read_as_vllm_reads_them(keys, own, masks, published):
 
 
 @pytest.mark.parametrize(
-    "keys, named",
+    "keys, cause, naming",
     [
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_parameters": families.YARN | {"partial_rotary_factor": 0.25}}, "partial_rotary"),
-        ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "rope_type"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "factor"),
-        ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "rope_parameters"),
-        ({"own": {"attention_sink_bias": True}}, "attention_sink_bias"),
-        ({"own": {"use_swa": True}}, "sliding_window"),
-        ({"own": {"target_layer_ids": [3, 1]}}, "target_layer_ids"),
-        ({"own": {"target_layer_ids": [1, 2, 5]}}, "taps layer 5"),
-        ({"own": {"block_size": "4"}}, "block_size"),
-        ({"own": {"sample_from_anchor": "false"}}, "sample_from_anchor should be true or false"),
-        ({"own": {"attention_value_scale": "half"}}, "attention_value_scale"),
-        ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, "rope_theta"),
-        ({"num_target_layers": "6"}, "num_target_layers"),
-        ({"own": {"mask_token_id": 96}}, "mask_token_id"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rms_norm_eps": "small"}, "rms_norm_eps"),
-        ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
-        ({"draft_vocab_size": 40}, "d2t"),
-        ({"speculators_model_type": "eagle3"}, "speculators_model_type is eagle3"),
-        ({"speculators_model_type": "dflash"}, "transformer_layer_config"),
+        ({"partial_rotary_factor": 0.5}, UNSUPPORTED, ["partial_rotary_factor"]),
+        (
+            {"rope_parameters": families.YARN | {"partial_rotary_factor": 0.25}},
+            UNSUPPORTED,
+            ["partial_rotary"],
+        ),
+        (
+            {"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}},
+            UNSUPPORTED,
+            ["rope_type"],
+        ),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, INVALID, ["factor"]),
+        (
+            {"rope_parameters": {"full_attention": {"rope_theta": 1e4}}},
+            UNSUPPORTED,
+            ["rope_parameters"],
+        ),
+        ({"own": {"attention_sink_bias": True}}, UNSUPPORTED, ["attention_sink_bias"]),
+        ({"own": {"use_swa": True}}, MISSING, ["sliding_window"]),
+        ({"own": {"target_layer_ids": [3, 1]}}, INVALID, ["target_layer_ids"]),
+        ({"own": {"target_layer_ids": [1, 2, 5]}}, Mismatch.TAP_TOO_DEEP, ["layer 5"]),
+        ({"own": {"block_size": "4"}}, INVALID, ["block_size"]),
+        ({"own": {"sample_from_anchor": "false"}}, INVALID, ["sample_from_anchor", "true"]),
+        ({"own": {"attention_value_scale": "half"}}, INVALID, ["attention_value_scale"]),
+        (
+            {"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}},
+            INVALID,
+            ["rope_theta"],
+        ),
+        ({"num_target_layers": "6"}, INVALID, ["num_target_layers"]),
+        ({"own": {"mask_token_id": 96}}, INVALID, ["mask_token_id"]),
+        ({"quantization_config": {"quant_method": "fp8"}}, UNSUPPORTED, ["quantization_config"]),
+        ({"hidden_act": "gelu"}, UNSUPPORTED, ["hidden_act"]),
+        ({"rms_norm_eps": "small"}, INVALID, ["rms_norm_eps"]),
+        ({"layer_types": ["linear_attention"] * 2}, UNSUPPORTED, ["layer_types"]),
+        ({"draft_vocab_size": 40}, MISSING, ["d2t"]),
+        ({"speculators_model_type": "eagle3"}, UNSUPPORTED, ["speculators_model_type", "eagle3"]),
+        ({"speculators_model_type": "dflash"}, MISSING, ["transformer_layer_config"]),
     ],
 )
-def test_what_is_not_honoured_is_refused_by_name(keys, named, published, target):
-    with pytest.raises(InputError, match=f"^drafter.model: .*{named}"):
+def test_what_is_not_honoured_is_refused_by_name(keys, cause, naming, published, target):
+    with refused("drafter.model", cause, naming):
         drafter_config(target.spec, DrafterSettings(model=str(published(**keys))))
 
 
@@ -254,11 +278,22 @@ def test_files_that_would_change_the_drafter_are_refused(published):
     folder = published(draft_vocab_size=2)
     tensors = load_file(file := folder / "model.safetensors") | {"d2t": torch.tensor([0, 95])}
     save_file({name: x.clone() for name, x in tensors.items()}, file)
-    with pytest.raises(InputError, match="d2t should lead to different tokens under 96"):
+    with refused("drafter.model", INVALID, naming=["d2t", "under 96"]):
         read_config(str(folder))
     (folder / "mask_embedding.pt").touch()
-    with pytest.raises(InputError, match=r"mask_embedding\.pt"):
+    with refused("drafter.model", UNSUPPORTED, naming=["mask_embedding.pt"]):
         read_config(str(folder))
+
+
+def test_a_fault_is_blamed_on_the_setting_that_named_the_drafter(published, target):
+    folder = str(published(intermediate_size=7))
+    with refused("eval.compare", INVALID, naming=["layers.0.mlp.down_proj.weight"]):
+        read_weights(folder, setting="eval.compare")
+    with refused("eval.compare", naming=["absent"]):
+        read_config(f"{folder}/absent", setting="eval.compare")
+    config = replace(read_config(folder), hidden_size=48)
+    with refused("eval.compare", Mismatch.HIDDEN_SIZE, naming=[48, 64]):
+        check_fit(config, target.spec, DrafterSettings(), setting="eval.compare")
 
 
 def designed(config, folder):

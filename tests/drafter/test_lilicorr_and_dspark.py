@@ -13,22 +13,28 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from transformers import Qwen3Config
 
-from asyncdflash import Evaluated, InputError, Stepped
+from asyncdflash import Evaluated, Stepped
 from asyncdflash.config.settings import DrafterSettings
+from asyncdflash.drafter.config_keys import ConfigFault
 from asyncdflash.drafter.defaults import design_drafter
-from asyncdflash.drafter.export import export_drafter, read_config, read_weights
+from asyncdflash.drafter.export import export_drafter
 from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter, parse_config, with_variant
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.remote.replay import greedy, replay
 from asyncdflash.train.blocks import lay_out_blocks
 from asyncdflash.train.distillation import Distillation, Teacher
 from asyncdflash.train.loss import CHUNK_LOGITS, Loss, slot_weights
 from tests import tiny
 from tests.decoding import finish, make_engine
+from tests.refusals import refused
 
 close = partial(torch.testing.assert_close, atol=1e-3, rtol=1e-3)
+INVALID = ConfigFault.INVALID
+MISSING = ConfigFault.MISSING
+UNSUPPORTED = ConfigFault.UNSUPPORTED
 IDS = torch.from_numpy(tiny.random_sample(30, 0, seed=0).ids).long()
 ANCHORS = torch.arange(5, 25, 2)
 NARROW = {"lilicorr_hidden_size": 24, "lilicorr_factor_dim": 40, "lilicorr_num_heads": 3}
@@ -233,7 +239,9 @@ def test_the_gradient_is_autograds_through_modelopts_modules(pair, distilled, mo
 
     objective, sums = Loss(ours, head, "dpace")(states, inputs, labels, valid, wanted)
     objective.backward()
-    right = ours.from_stored({name: x.grad for name, x in pair.theirs.named_parameters()})
+    right = ours.convert_stored_weights(
+        {name: x.grad for name, x in pair.theirs.named_parameters()}
+    )
     close({name: x.grad for name, x in ours.named_parameters()}, right)
     assert sums["acceptance"][0] - sums["acceptance"][1] == hits > 8
 
@@ -315,25 +323,25 @@ async def test_a_run_learns_on_two_replicas_and_is_warm_started(
 
 
 @pytest.mark.parametrize(
-    "variant, keys, named",
+    "variant, keys, cause, naming",
     [
-        ("lilicorr", {"lilicorr_enabled": False}, "lilicorr_enabled"),
-        ("lilicorr", {"lilicorr_logit_scale": None}, "has no lilicorr_logit_scale"),
-        ("lilicorr", {"lilicorr_vector_eps": "1e-4"}, "lilicorr_vector_eps should be a number"),
-        ("lilicorr", {"lilicorr_num_heads": 5}, "lilicorr_num_heads should divide 64"),
-        ("lilicorr", {"lilicorr_candidate_topk": 6}, "lilicorr_candidate_topk should divide 16"),
-        ("lilicorr", {"lilicorr_num_layers": 10**12}, "lilicorr_num_layers should be at most 64"),
-        ("lilicorr", {"conv_group_size": None}, "has no conv_group_size"),
-        ("lilicorr", {"sample_from_anchor": True}, "sample_from_anchor"),
-        ("dspark", {"markov_head_type": "rnn"}, 'markov_head_type is "rnn"'),
-        ("dspark", {"markov_rank": 0}, "markov_rank"),
-        ("dspark", {"dspark_draft_topk": 8}, "dspark_draft_topk"),
-        ("dspark", {"enable_confidence_head": "false"}, "enable_confidence_head should be true"),
+        ("lilicorr", {"lilicorr_enabled": False}, UNSUPPORTED, []),
+        ("lilicorr", {"lilicorr_logit_scale": None}, MISSING, []),
+        ("lilicorr", {"lilicorr_vector_eps": "1e-4"}, INVALID, ["1e-4"]),
+        ("lilicorr", {"lilicorr_num_heads": 5}, INVALID, [64]),
+        ("lilicorr", {"lilicorr_candidate_topk": 6}, INVALID, [16]),
+        ("lilicorr", {"lilicorr_num_layers": 10**12}, INVALID, [64]),
+        ("lilicorr", {"conv_group_size": None}, MISSING, []),
+        ("lilicorr", {"sample_from_anchor": True}, UNSUPPORTED, []),
+        ("dspark", {"markov_head_type": "rnn"}, UNSUPPORTED, ["rnn"]),
+        ("dspark", {"markov_rank": 0}, INVALID, []),
+        ("dspark", {"dspark_draft_topk": 8}, UNSUPPORTED, []),
+        ("dspark", {"enable_confidence_head": "false"}, INVALID, ["true"]),
     ],
 )
-def test_what_is_not_honoured_is_refused_by_name(variant, keys, named, target):
+def test_what_is_not_honoured_is_refused_by_name(variant, keys, cause, naming, target):
     stored = design_drafter(target.spec, DrafterSettings(variant=variant)).to_json()
-    with pytest.raises(InputError, match=named):
+    with refused(cause=cause, naming=[*keys, *naming]):
         parse_config(stored | keys | {"dflash_config": {}})
 
 
@@ -346,5 +354,5 @@ def test_a_dspark_config_is_read_as_the_runtimes_read_it(target):
     modelopts = {key: x for key, x in stored.items() if "confidence" not in key}
     modelopts |= {"architectures": ["DFlashDraftModel"], "dflash_config": own}
     assert parse_config(modelopts) == replace(config, sample_from_anchor=False)
-    with pytest.raises(InputError, match=r"drafter\.variant: lilicorr .* sample_from_anchor"):
+    with refused("drafter.variant", UNSUPPORTED, naming=["lilicorr", "sample_from_anchor"]):
         with_variant(config, "lilicorr")

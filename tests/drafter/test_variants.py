@@ -9,16 +9,19 @@ import dflash.model as reference
 import pytest
 import torch
 
-from asyncdflash import Evaluated, InputError, Stepped
+from asyncdflash import Evaluated, Stepped
 from asyncdflash.config.settings import DrafterSettings
+from asyncdflash.drafter.compatibility import Mismatch
 from asyncdflash.drafter.dflash import DFlash
-from asyncdflash.drafter.export import export_drafter, read_config
+from asyncdflash.drafter.export import export_drafter
+from asyncdflash.drafter.loader import read_config
 from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.ops.logits import TiledLogits
 from asyncdflash.train.loss import Loss, slot_weights
 from tests import tiny
 from tests.decoding import drafted
 from tests.forward import pack, training_logits
+from tests.refusals import refused
 
 close = partial(torch.testing.assert_close, atol=1e-3, rtol=1e-3)
 KINDS = {
@@ -137,7 +140,7 @@ async def test_a_drafter_grows_into_dflash2_and_keeps_what_it_knows(
     second = str(tmp_path / "b/drafter")
     assert tiny.losses(await run("c", 1, model=second))[0] < tiny.losses(grown)[0]
     assert read_config(str(tmp_path / "c/drafter")).architecture == "DFlash2DraftModel"
-    with pytest.raises(InputError, match=r"drafter\.variant: dflash contradicts"):
+    with refused("drafter.variant", Mismatch.CONTRADICTING_SETTING, naming=["dflash ", "dflash2"]):
         await run("d", 1, model=second, variant="dflash")
 
 

@@ -6,14 +6,15 @@ import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncdflash import InputError
-from asyncdflash.engine.kv_cache import Demand, fit_engine
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request, Scheduler
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.scheduler import Scheduler
+from asyncdflash.engine.sizing import Demand, NoRoom, fit_engine
 from asyncdflash.target.survey import LayerShape, RecurrenceShape, Shapes
 from tests import tiny
 from tests.decoding import finish, make_engine, smallest_cache
 from tests.families import OTHER_HYBRIDS, save_family
+from tests.refusals import refused
 
 PROMPTS = [tiny.random_sample(1 + 5 * i, 0, i).ids.tolist() for i in range(8)]
 A, B = torch.device("cuda", 0), torch.device("cuda", 1)
@@ -27,11 +28,11 @@ def test_greedy_replies_are_those_of_generate(family, penalty, tmp_path, monkeyp
     engine = make_engine(target, sampling=Sampling(repetition_penalty=penalty))
     requests = finish(engine, [Request(prompt, 24, ends) for prompt in PROMPTS])
     options = {"max_new_tokens": 24, "eos_token_id": list(ends), "repetition_penalty": penalty}
-    for each in requests:
-        ids = torch.tensor([each.prompt])
+    for request in requests:
+        ids = torch.tensor([request.prompt])
         wanted = target.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        assert each.prompt + each.reply == wanted[0].tolist()
-    assert len({len(each.reply) for each in requests}) > 1
+        assert request.prompt + request.reply == wanted[0].tolist()
+    assert len({len(request.reply) for request in requests}) > 1
     assert family == "lfm2" or engine.scheduler.evictions
 
 
@@ -41,7 +42,7 @@ def test_a_sampled_reply_follows_from_its_seed_alone(target_folder, monkeypatch)
     def replies(seeds, **options):
         engine = make_engine(target, sampling=Sampling(1.0), **options)
         requests = finish(engine, [Request(PROMPTS[2], 20, seed=seed) for seed in seeds])
-        return {each.seed: tuple(each.reply) for each in requests}
+        return {request.seed: tuple(request.reply) for request in requests}
 
     together = replies(range(8))
     assert len(set(together.values())) == 8
@@ -56,29 +57,31 @@ def test_a_sampled_reply_follows_from_its_seed_alone(target_folder, monkeypatch)
     st.integers(1, 4),
     st.sampled_from([(11, 11), (2, 2), (3, 7)]),
 )
-def test_no_page_has_two_owners_and_every_request_ends(shapes, width, window):
+def test_no_page_has_two_owners_and_every_request_ends(shapes, query_len, window):
     ring, window_pages = window
-    scheduler = Scheduler(4, 44, pages=11, page_size=4, ring=ring, window_pages=window_pages)
+    scheduler = Scheduler(
+        4, 44, num_pages=11, page_size=4, ring_pages=ring, num_window_pages=window_pages
+    )
     scheduler.waiting += (requests := [Request([0] * n, limit) for n, limit in shapes])
     for _ in range(sum(limit for _, limit in shapes)):
-        scheduler.schedule(width, prefill_tokens=16)
-        held = scheduler.table[scheduler.table > 0].tolist()
+        scheduler.schedule(query_len, max_num_batched_tokens=16)
+        held = scheduler.block_table[scheduler.block_table > 0].tolist()
         assert len(held) == len(set(held))
-        assert scheduler.table[:, :ring].max() <= window_pages
+        assert scheduler.block_table[:, :ring].max() <= window_pages
         for request, row in list(scheduler.running.items()):
             assert scheduler.positions[row] == len(request) - 1
-            assert scheduler.table[row, : (len(request) + width - 2) // 4 + 1].all()
+            assert scheduler.block_table[row, : (len(request) + query_len - 2) // 4 + 1].all()
             scheduler.positions[row] += 1
             if request.take([0]):
                 scheduler.remove(request)
     assert all(request.done for request in requests)
-    assert not scheduler.table.any()
+    assert not scheduler.block_table.any()
 
 
-def fit(monkeypatch, free, layers, width=4096, length=3072, recurrences=()):
-    monkeypatch.setattr("asyncdflash.engine.kv_cache.free_bytes", lambda x: free[x] * 2**30)
+def fit(monkeypatch, free, layers, hidden_size=4096, length=3072, recurrences=()):
+    monkeypatch.setattr("asyncdflash.engine.sizing.free_bytes", lambda x: free[x] * 2**30)
     shapes = Shapes(layers, (), recurrences)
-    return fit_engine(shapes, torch.bfloat16, width, 151_936, Demand(10**6, length), 1)
+    return fit_engine(shapes, torch.bfloat16, hidden_size, 151_936, Demand(10**6, length), 1)
 
 
 @pytest.mark.parametrize("free", [1, 8, 63])
@@ -91,7 +94,7 @@ def test_sliding_layers_keep_only_their_window(monkeypatch):
     """Gemma 4 31B, with a reasoning model's replies."""
     layers = [LayerShape(16, 256, 256, A, 1024)] * 50 + [LayerShape(4, 512, 512, A)] * 10
     shape = fit(monkeypatch, {A: 60}, layers, length=16_384)
-    used = shape.page_size * (shape.window_pages * 50 * 16_384 + shape.pages * 10 * 8192)
+    used = shape.page_size * (shape.num_window_pages * 50 * 16_384 + shape.pages * 10 * 8192)
     assert 0.9 < used / 2**30 / 60 < 0.96
     whole = fit(monkeypatch, {A: 60}, [x._replace(window=None) for x in layers], length=16_384)
     assert shape.pages > 2.5 * whole.pages
@@ -108,31 +111,33 @@ def test_a_hybrids_states_and_pages_share_the_memory(monkeypatch):
 
 @pytest.mark.parametrize("family", ["mistral", "gemma4", "qwen3.5", "nemotron-h"])
 def test_long_prompts_are_read_in_pieces_and_outlive_a_window(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncdflash.engine.kv_cache._ACTIVATIONS", {"cpu": 64 * 64})
+    monkeypatch.setattr("asyncdflash.engine.sizing._MAX_ACTIVATIONS", {"cpu": 64 * 64})
     target = tiny.load_target(save_family(family, tmp_path))
     prompts = [tiny.random_sample(n, 0, n).ids.tolist() for n in (100, 3, 65, 31)]
     for drafter in (None, tiny.random_drafter(target)[0]):
         engine = make_engine(target, drafter, length=120)
-        assert (engine.shape.ring == 2) == (family in ("mistral", "gemma4"))
-        for each in finish(engine, [Request(prompt, 20) for prompt in prompts]):
-            ids = torch.tensor([each.prompt + each.reply])
+        assert (engine.shape.ring_pages == 2) == (family in ("mistral", "gemma4"))
+        for request in finish(engine, [Request(prompt, 20) for prompt in prompts]):
+            ids = torch.tensor([request.prompt + request.reply])
             logits = target.model(input_ids=ids, use_cache=False).logits
-            assert logits[0, -21:-1].argmax(-1).tolist() == each.reply
+            assert logits[0, -21:-1].argmax(-1).tolist() == request.reply
 
 
 def test_a_split_targets_fuller_device_decides_and_leaves_room_for_prefill(monkeypatch):
-    """Llama 3 70B in bf16 leaves about this much of two cards of 80 GB."""
+    """Llama 3 70B in bf16 leaves about this much of two GPUs of 80 GB."""
     layers = [LayerShape(8, 128, 128, device) for device in (A, B) for _ in range(40)]
-    shape = fit(monkeypatch, {A: 10, B: 14}, layers, width=8192)
-    cache, mlp = shape.pages * shape.page_size * 40 * 4096, shape.tokens * 28_672 * 2
+    shape = fit(monkeypatch, {A: 10, B: 14}, layers, hidden_size=8192)
+    cache, mlp = (
+        shape.pages * shape.page_size * 40 * 4096,
+        shape.max_num_batched_tokens * 28_672 * 2,
+    )
     assert 6 * 2**30 < cache < 10 * 2**30 - 8 * mlp
 
 
 def test_too_little_memory_for_one_sequence_names_the_settings(monkeypatch):
-    with pytest.raises(
-        InputError, match=r"cuda:0 has 2\.0 GiB free .* 16,384 tokens.*target\.split"
-    ):
+    with refused(naming=["cuda:0", "2.0 GiB", "16,384", "target.split"]) as raised:
         fit(monkeypatch, {A: 2}, [LayerShape(8, 128, 128, A)] * 36, length=16_384)
+    assert raised.type is NoRoom
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,14 @@ import pytest
 import torch
 import transformers
 
-from asyncdflash.drafter.draft import walk
+from asyncdflash.drafter.draft import walk_lattice
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.engine import rejection
 from asyncdflash.engine.engine import Engine
-from asyncdflash.engine.sampler import Sampler, Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampler import Sampler
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.remote import replay
 from tests import tiny
 from tests.decoding import finish, make_engine
@@ -29,8 +30,8 @@ BIAS[20:24] = torch.tensor([0.5, 0, 0, -0.5])
 
 @pytest.fixture(autouse=True)
 def few_tokens(monkeypatch):
-    targets, drafters = Engine._logits, FrozenHead.logits
-    monkeypatch.setattr(Engine, "_logits", lambda *given: targets(*given) + BIAS)
+    targets, drafters = Engine._compute_logits, FrozenHead.logits
+    monkeypatch.setattr(Engine, "_compute_logits", lambda *given: targets(*given) + BIAS)
     monkeypatch.setattr(FrozenHead, "logits", lambda *given: drafters(*given) + BIAS)
     with torch.no_grad():
         yield
@@ -61,7 +62,7 @@ def exact(target):
 
 
 def drafter_of(target, variant):
-    """It proposes two tokens."""
+    """Return a random drafter that proposes two tokens, and its head."""
     make = partial(tiny.random_drafter, target, variant=variant, layers=1)
     return make(block_size=2 + make()[0].first_slot)
 
@@ -73,7 +74,7 @@ def decode(target, variant, drafting, seeds=range(DRAWS), sequences=128):
 
 
 def significance(requests, exact):
-    """Of Pearson's test, with the rare replies as one."""
+    """Return the p-value of Pearson's chi-squared test, with the rare replies pooled."""
     seen = Counter(tuple(request.reply) for request in requests)
     assert seen.keys() <= exact.keys()
     cells = torch.tensor([[seen[reply], DRAWS * chance] for reply, chance in exact.items()])
@@ -95,7 +96,7 @@ def test_a_rule_that_gives_a_rejected_proposal_a_second_draw_is_caught(target, e
     sample = Sampler.sample
 
     def lenient(self, logits, rows, positions):
-        first, proposed = sample(self, logits, rows, positions), self.tokens[rows, positions + 1]
+        first, proposed = sample(self, logits, rows, positions), self.token_ids[rows, positions + 1]
         kept = (first == proposed) | (positions < len(PROMPT))
         with monkeypatch.context() as patch:
             patch.setattr(self, "_seeds", ~self._seeds)
@@ -142,6 +143,8 @@ def test_drawing_and_verifying_read_nothing_on_the_host():
         scores, logits = torch.zeros(5, 2, 4, 4), torch.zeros(15, 100)
     for sampling in (SAMPLING, Sampling(1, top_p=0.9, min_p=0.1, presence_penalty=1)):
         sampler = Sampler(sampling, 5, 9, meta)
-        draft = walk(scores, candidates, rejection.draft_noise(sampler, rows, rows))
-        found = rejection.verify(sampler, draft, logits, rows, rows[:, None].expand(5, 3), rows > 0)
+        draft = walk_lattice(scores, candidates, rejection.draft_noise(sampler, rows, rows))
+        found = rejection.rejection_sample(
+            sampler, draft, logits, rows, rows[:, None].expand(5, 3), rows > 0
+        )
         assert [x.shape for x in found] == [(5,), (5,)]

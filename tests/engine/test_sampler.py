@@ -2,8 +2,9 @@ import pytest
 import torch
 import transformers as hf
 
-from asyncdflash.engine.sampler import Sampler, Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampler import Sampler
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.ops.hashing import mix
 from asyncdflash.target.generation import GenerationDefaults
 
@@ -23,7 +24,7 @@ def test_draws_follow_transformers_distribution(sampling, filters):
     logits = 2 * torch.randn(1, 150, generator=generator)
     expected = hf.LogitsProcessorList(filters)(None, logits / sampling.temperature).softmax(-1)[0]
     found = (
-        sampling.choose(logits.expand(draws, -1), mix(torch.arange(draws))).bincount(minlength=150)
+        sampling.sample(logits.expand(draws, -1), mix(torch.arange(draws))).bincount(minlength=150)
         / draws
     )
     assert not found[expected == 0].any()

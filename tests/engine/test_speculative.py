@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from asyncdflash import Evaluated, Notice, Stepped
-from asyncdflash.drafter.export import read_config, read_weights
+from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.engine.kv_cache import NoRoom
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sizing import NoRoom
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.runtime.graphs import Graphs
 from tests import tiny

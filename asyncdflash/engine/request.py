@@ -1,0 +1,36 @@
+"""A request to an engine, which also collects the result."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Request:
+    """One prompt, and the reply that has been generated for it so far, both as token ids.
+
+    Requests compare by identity, so that they can be the keys of a dict.
+    """
+
+    prompt: list[int]
+    limit: int  # The most tokens that the reply may have.
+    end_ids: tuple[int, ...] = ()
+    seed: int = 0
+    reply: list[int] = field(default_factory=list)
+    gains: list[int] = field(default_factory=list)  # How many tokens each step added to the reply.
+    done: bool = False
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.reply)
+
+    def take(self, tokens: list[int]) -> bool:
+        """Append one step's tokens to the reply, and return whether the request is finished.
+
+        Tokens after an end token, or beyond the reply's maximum length, are dropped.
+        """
+        length_before = len(self.reply)
+        for token in tokens:
+            self.reply.append(token)
+            if token in self.end_ids or len(self.reply) >= self.limit:
+                self.done = True
+                break
+        self.gains.append(len(self.reply) - length_before)
+        return self.done
