@@ -13,15 +13,37 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
-from asyncdflash import Evaluated, InputError, Planned, Settings
+from asyncdflash import Evaluated, Planned, Settings
 from asyncdflash.config.settings import TrainSettings
-from asyncdflash.target.identity import identity
-from asyncdflash.train.checkpoint import RELEASED_DEFAULTS, binding_settings, latest_checkpoint
+from asyncdflash.storage.migrations.checkpoint import FORMAT
+from asyncdflash.target.identity import IdentityPart, identity
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
+from asyncdflash.train.checkpoint.resume import (
+    ResumeRefusal,
+    binding_settings,
+    settings_to_resume_with,
+)
+from asyncdflash.train.loss import LossConfig
+from asyncdflash.train.lr_schedule import LRSchedule
+from asyncdflash.train.optimizer import AdamWConfig, MuonConfig
+from asyncdflash.train.plan import Plan
 from tests import tiny
 from tests.families import save_family
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 CPU = {"target": {"devices": "cpu"}, "drafter": {"devices": "cpu"}}
+FIRST_RELEASE_PLAN = [
+    "steps",
+    "row_length",
+    "rows_per_step",
+    "anchors",
+    "lr",
+    "optimizer",
+    "loss",
+    "seed",
+    "tuned",
+]
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("releases").iterdir()), ids=lambda x: x.name)
@@ -34,6 +56,15 @@ def finished(request, tmp_path, monkeypatch):
 def new_defaults(monkeypatch):
     monkeypatch.setattr("asyncdflash.train.lr_schedule._SHORT_RUN", 1)
     monkeypatch.setattr("asyncdflash.train.plan._round_up", lambda number, _: 2 * number)
+    monkeypatch.setattr("asyncdflash.train.plan._MIN_WEIGHT_DECAY", 0.7)
+    monkeypatch.setattr("asyncdflash.train.plan._MAX_WEIGHT_DECAY", 0.7)
+    monkeypatch.setattr("asyncdflash.train.loss.EXACT_VOCABULARY", 0)
+    for config in (Plan, LRSchedule, MuonConfig, AdamWConfig, LossConfig):
+        defaults = config.__init__.__kwdefaults__
+        for name, default in list(defaults.items()):
+            if isinstance(default, float):
+                monkeypatch.setitem(defaults, name, default / 2)
+    assert LRSchedule().decay_share == 0.25
     monkeypatch.setattr("asyncdflash.drafter.defaults.DEFAULT_VARIANT", "dflash")
     changed = {"loss": "decay", "optimizer": "adamw", "tuned": False, "seed": 7}
     with monkeypatch.context() as patch:
@@ -47,8 +78,8 @@ def new_defaults(monkeypatch):
         model.model_rebuild(force=True)
 
 
-async def resume(recipe, finished):
-    events = await tiny.run(Settings(recipe=recipe, **CPU))
+async def resume(settings, finished):
+    events = await tiny.run(settings)
     assert 0 < tiny.of(Planned, events)[0].first_step < len(finished["losses"])
     assert tiny.logged_losses(Path("run")) == pytest.approx(finished["losses"], abs=1e-4)
     ours, theirs = (load_file(f"{x}/model.safetensors") for x in ("run/drafter", "drafter"))
@@ -58,22 +89,25 @@ async def resume(recipe, finished):
 
 @pytest.mark.parametrize("recipe", ["recipe.toml", "run/settings.toml"])
 async def test_a_stopped_run_ends_as_it_would_have(finished, recipe):
-    await resume(recipe, finished)
+    await resume(Settings(recipe=recipe, **CPU), finished)
 
 
 async def test_it_keeps_its_recipe_when_the_defaults_have_changed(finished, new_defaults):
-    await resume("recipe.toml", finished)
+    await resume(Settings(recipe="recipe.toml", **CPU), finished)
 
 
 async def test_asking_for_a_new_default_is_a_change(finished, new_defaults):
-    with pytest.raises(InputError, match=r'^train\.loss: run holds a run with "dpace"'):
+    with refused("train.loss", ResumeRefusal.SETTING_CHANGED, naming=["run", '"dpace"']):
         await tiny.run(Settings(recipe="recipe.toml", train={"loss": "decay"}, **CPU))
 
 
 async def test_a_hybrids_stopped_run_keeps_one_sample_a_row(tokens_file, tmp_path, monkeypatch):
-    """So the first release trained it, and its checkpoints do not say so."""
+    """The first release trained a hybrid that way, and its checkpoints do not say so."""
     target = save_family("qwen3.5", tmp_path / "target")
-    changes = {"train": {"steps": 6}, "eval": {"limit": 1, "max_new_tokens": 2}}
+    changes = {
+        "train": {"steps": 6, "weight_decay": 0.1},
+        "eval": {"limit": 1, "max_new_tokens": 2},
+    }
     whole, stopped = (tiny.settings(target, tokens_file, tmp_path / x, **changes) for x in "ab")
     with monkeypatch.context() as patch:
         patch.setattr("asyncdflash.run.training._packs", lambda *_: False)
@@ -81,16 +115,30 @@ async def test_a_hybrids_stopped_run_keeps_one_sample_a_row(tokens_file, tmp_pat
         assert len(tiny.losses(await tiny.run(stopped, stop_at=1))) < 6
     for file in stopped.output.glob("checkpoints/*/checkpoint.json"):
         stored = json.loads(file.read_text())
-        del stored["plan"]["packs"]
-        file.write_text(json.dumps(stored))
+        plan = {key: stored["plan"][key] for key in FIRST_RELEASE_PLAN}
+        file.write_text(json.dumps(stored | {"format": 1, "plan": plan}))
     await tiny.run(stopped)
     assert tiny.logged_losses(stopped.output) == pytest.approx(expected, abs=1e-4)
 
 
-def test_todays_defaults_are_listed_for_later_releases():
-    for name, default in binding_settings(Settings(target={"model": "x"})).items():
-        if default not in (None, [], {}) and name.startswith(("data.", "generate.", "train.")):
-            assert default in RELEASED_DEFAULTS[name]
+async def test_settings_that_are_left_unset_take_their_stored_values(finished):
+    in_fp32 = {"precision": "fp32", "devices": "cpu"}
+    target = {"model": "target", **in_fp32}
+    await resume(
+        Settings(output="run", target=target, drafter=in_fp32, eval={"max_new_tokens": 16}),
+        finished,
+    )
+    saved = binding_settings(Settings.of_run("run"))
+    original = binding_settings(Settings(recipe="recipe.toml"))
+    assert saved | {"train.distill": None} == original  # The first release did not distil.
+
+
+def test_a_stored_relative_path_is_not_taken_over_in_another_directory(finished, monkeypatch):
+    monkeypatch.chdir("..")
+    checkpoint = latest_checkpoint(Path("stored/run"), pytest.fail)
+    settings = Settings(output="stored/run", target={"model": "stored/target"})
+    with refused("data.path", ResumeRefusal.OTHER_DIRECTORY, naming=["prompts.jsonl"]):
+        settings_to_resume_with(checkpoint, settings)
 
 
 async def test_its_replies_are_reused_and_are_data(finished):
@@ -165,19 +213,20 @@ async def test_its_finished_drafter_and_card_are_left_as_they_are(finished):
 async def test_its_checkpoint_is_migrated_and_saved_in_todays_format(finished):
     checkpoint = latest_checkpoint(Path("run"), pytest.fail)
     assert checkpoint.target["target.model"] == "target"
-    with pytest.raises(InputError, match=r"^drafter\.kv_heads: run holds a run with the default"):
-        checkpoint.resumed(Settings(recipe="recipe.toml", drafter={"kv_heads": 1}))
+    with refused("drafter.kv_heads", ResumeRefusal.SETTING_CHANGED, naming=["run", "default"]):
+        settings_to_resume_with(checkpoint, Settings(recipe="recipe.toml", drafter={"kv_heads": 1}))
     await tiny.run(Settings(recipe="recipe.toml", **CPU))
     stored = json.loads(Path("run/checkpoints/step-00000008/checkpoint.json").read_text())
-    assert stored["format"] == 2
+    assert stored["format"] == FORMAT
     assert stored["target"] == identity(Settings(recipe="recipe.toml").target)
 
 
 def test_its_run_refuses_other_weights(finished):
     weights = load_file("target/model.safetensors")
     save_file({name: 1.1 * x for name, x in weights.items()}, "target/model.safetensors")
-    with pytest.raises(InputError, match="the target's weights"):
-        latest_checkpoint(Path("run"), pytest.fail).resumed(Settings(recipe="recipe.toml"))
+    checkpoint = latest_checkpoint(Path("run"), pytest.fail)
+    with refused(cause=IdentityPart.FORMAT_1_WEIGHTS):
+        settings_to_resume_with(checkpoint, Settings(recipe="recipe.toml"))
 
 
 @pytest.mark.parametrize("command", [asyncdflash.export, tiny.run])

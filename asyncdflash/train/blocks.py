@@ -1,4 +1,4 @@
-"""The positions and attention masks with which all the blocks of a packed row run in one pass."""
+"""The positions and attention masks with which all the blocks of a packed row run at once."""
 
 import torch
 from torch import Tensor
@@ -10,20 +10,32 @@ from asyncdflash.ops.attention import LayerMask, Mask, make_mask
 def lay_out_blocks(
     config: DrafterConfig, positions: Tensor, anchors: Tensor, flex: bool
 ) -> tuple[Tensor, dict[LayerMask, Mask]]:
-    """The drafter's positions [row + anchors · block], and its masks.
+    """Return the drafter's position ids, and an attention mask for each kind of its layers.
 
-    `positions` [row] restart with each sample, and `anchors` [anchors] index the row.
+    `positions` [length] restart with each sample, and `anchors` [blocks] index the row. The
+    queries are the blocks' slots. The keys are the row's tokens and then those slots, and the
+    position ids [length + blocks · block_size] are in that order. With `flex`, the masks are for
+    FlexAttention.
     """
-    row, size, device = len(positions), config.block_size, positions.device
-    slots = positions[anchors, None] + torch.arange(size, device=device)
-    anchor = anchors[:, None].expand_as(slots)
-    own = (row + size * torch.arange(len(anchors), device=device))[:, None].expand_as(slots)
+    length = len(positions)
+    block_size = config.block_size
+    device = positions.device
+    # These three are [blocks, block_size].
+    slot_positions = positions[anchors, None] + torch.arange(block_size, device=device)
+    anchor_key = anchors[:, None].expand_as(slot_positions)
+    block_key = length + block_size * torch.arange(len(anchors), device=device)
+    block_key = block_key[:, None].expand_as(slot_positions)
 
-    def mask(kind: LayerMask) -> Mask:
-        """Among the keys, a slot's span is in two parts: in its sample, and in its block."""
-        start, stop = (each - slots[:, :1] for each in kind.span(slots))
-        starts, stops = torch.stack([anchor + start, own]), torch.stack([anchor, own + stop])
-        return make_mask(starts.view(2, 1, -1), stops.view(2, 1, -1), row + slots.numel(), flex)
+    def layer_mask(kind: LayerMask) -> Mask:
+        """Let each slot see two spans of keys: its sample before the anchor, and its own block."""
+        start_position, stop_position = kind.span(slot_positions)
+        anchor_position = slot_positions[:, :1]
+        start_offset = start_position - anchor_position
+        stop_offset = stop_position - anchor_position
+        starts = torch.stack([anchor_key + start_offset, block_key])
+        stops = torch.stack([anchor_key, block_key + stop_offset])
+        key_count = length + slot_positions.numel()
+        return make_mask(starts.view(2, 1, -1), stops.view(2, 1, -1), key_count, flex)
 
-    masks = {kind: mask(kind) for kind in dict.fromkeys(config.layer_masks)}
-    return torch.cat([positions, slots.flatten()]), masks
+    masks = {kind: layer_mask(kind) for kind in dict.fromkeys(config.layer_masks)}
+    return torch.cat([positions, slot_positions.flatten()]), masks

@@ -3,45 +3,58 @@
 import time
 from dataclasses import replace
 
-import numpy as np
-
 from asyncdflash.data.packing import Row
 from asyncdflash.runtime.tasks import task_group
-from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.dataloader import DataLoader
 from asyncdflash.train.pipeline import Pipeline
 
+# The number of steps that are timed before training, for the first estimate of the pace.
 _TIMED_STEPS = 3
 
 
 async def first_pace(pipeline: Pipeline, loader: DataLoader) -> float:
-    """The seconds of a step, from a few on real rows."""
+    """Return the seconds that a step takes, by timing a few that change no weight."""
 
-    async def unlabelled(step: int) -> list[Row]:
-        """Such a step costs about what any other does, and is dropped as non-finite."""
+    async def unlabelled_rows(step: int) -> list[Row]:
+        """Load a step's rows without labels. It costs as much, and is dropped as non-finite."""
         rows = await loader.rows(step, pipeline.plan.anchors) or []
-        return [replace(row, anchors=row.anchors * np.array([[1], [0], [1]])) for row in rows]
+        return [_without_labels(row) for row in rows]
 
     began = time.monotonic()
     async with task_group() as tasks:
-        tasks.start_soon(pipeline.feed, unlabelled, 1, _TIMED_STEPS)
+        tasks.start_soon(pipeline.feed, unlabelled_rows, 1, _TIMED_STEPS)
         while queued := await pipeline.step(lr=0, weight_decay=0):
-            metrics, _ = queued
-    await pipeline.replicas.executors[0].run(metrics.read)
+            last_metrics, _ = queued
+    # Reading the last step's metrics waits for the device to finish it.
+    await pipeline.replicas.executors[0].run(last_metrics.read)
     return (time.monotonic() - began) / _TIMED_STEPS
 
 
-class Budget:
-    """What a checkpoint left of `train.minutes`, as a number of steps that follows the pace."""
+def _without_labels(row: Row) -> Row:
+    anchors = row.anchors.copy()
+    anchors[1] = 0  # Each anchor's number of labels.
+    return replace(row, anchors=anchors)
 
-    def __init__(self, minutes: float, start: Checkpoint, first_pace: float) -> None:
+
+class Budget:
+    """The time that is left of `train.minutes` after the checkpoint `start`."""
+
+    def __init__(self, minutes: float, start: Checkpoint, timed_step_seconds: float) -> None:
         self._seconds = 60 * minutes - start.seconds.get("train", 0)
-        self._start = start.step
-        self._first_pace = first_pace
+        self._start_step = start.step
+        self._timed_step_seconds = timed_step_seconds
         self._began = time.monotonic()
 
-    def steps(self, done: int) -> int:
-        """In all, of which these have been taken."""
+    def steps(self, steps_done: int) -> int:
+        """Return the run's total steps if it keeps its mean pace until the time is up.
+
+        The steps that were timed before training count towards that pace. The total is at least
+        one more than the run had when it started or resumed.
+        """
         spent = time.monotonic() - self._began
-        pace = (spent + _TIMED_STEPS * self._first_pace) / (done - self._start + _TIMED_STEPS)
-        return max(self._start + 1, done, done + round((self._seconds - spent) / pace))
+        measured_seconds = spent + _TIMED_STEPS * self._timed_step_seconds
+        measured_steps = steps_done - self._start_step + _TIMED_STEPS
+        step_seconds = measured_seconds / measured_steps
+        steps_left = max(0, round((self._seconds - spent) / step_seconds))
+        return max(self._start_step + 1, steps_done + steps_left)

@@ -14,7 +14,8 @@ from asyncdflash.events import Checkpointed, Record
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.timer import StageTimer
-from asyncdflash.train.checkpoint import Checkpoint, checkpoint_path
+from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.control import Control
 from asyncdflash.train.data_parallel import DataParallel
 from asyncdflash.train.plan import Plan
@@ -22,9 +23,13 @@ from asyncdflash.train.plan import Plan
 
 @dataclass(kw_only=True)
 class Checkpointer:
-    """`saved` is the last checkpoint on disk, or at first the pattern for all.
+    """The asynchronous writer of a run's checkpoints.
 
-    One is due after so many `minutes`, and at each multiple of `every` steps.
+    Attributes:
+        saved: The last checkpoint on disk. Before a new run's first, it is a template for them.
+        minutes: The time after which another checkpoint is due.
+        every: If set, one is also due at each multiple of this many steps.
+        disk: The executor that writes the files.
     """
 
     saved: Checkpoint
@@ -39,52 +44,70 @@ class Checkpointer:
     record: Record
 
     def __post_init__(self) -> None:
-        self._begun, self._begun_at = self.saved.step, time.monotonic()
-        # The copy on the host serves one checkpoint at a time.
-        self._idle = anyio.Semaphore(1)
-        self._host = self.disk.submit(self._allocate)
+        self._snapshot_step = self.saved.step
+        self._snapshot_time = time.monotonic()
+        # The tensors on the host serve one checkpoint at a time.
+        self._host_tensors_free = anyio.Semaphore(1)
+        self._get_host_tensors = self.disk.submit(self._allocate_host_tensors)
 
-    def due_in(self, step: int) -> float:
-        """The seconds until the state after this step should be saved."""
+    def seconds_until_due(self, step: int) -> float:
+        """Return how soon the state after this step should be saved: now if it is 0 or less."""
         if self.control.wants_checkpoint:
             return 0
-        if step == self._begun:
+        if step == self._snapshot_step:
             return math.inf
         if self.every and step % self.every == 0:
             return 0
-        return self._begun_at + 60 * self.minutes - time.monotonic()
+        return self._snapshot_time + 60 * self.minutes - time.monotonic()
 
     async def save(self, step: int, plan: Plan, tasks: TaskGroup) -> None:
-        """Take the state now, unless that was done, and write it in a task."""
-        await self._idle.acquire()
-        self.control.saving()
-        if step == self._begun:
-            self._done()
-            return
-        host = await self._host()
-        updates, *_ = await self.replicas.each(lambda shard: shard.snapshot(host))
-        path = checkpoint_path(self.output, step)
-        self._begun, self._begun_at = step, time.monotonic()
-        taken = replace(
-            self.saved, path=path, plan=plan, step=step, updates=updates, seconds=self.timer.spent()
-        )
-        tasks.start_soon(self._write, taken, host)
+        """Copy the state after `step` to the host, and start a task in `tasks` that writes it.
 
-    async def _write(self, checkpoint: Checkpoint, host: dict[str, Tensor]) -> None:
-        own = await self.disk.run(checkpoint.save_part, self.world.rank, host)
-        checkpoint = replace(checkpoint, checksums=await self.world.all_gather("part", own))
+        It first waits for the previous write to end. A step that is saved already is skipped.
+        """
+        await self._host_tensors_free.acquire()
+        self.control.checkpoint_started()
+        if step == self._snapshot_step:
+            self._finish()
+            return
+        host_tensors = await self._get_host_tensors()
+        update_counts = await self.replicas.each(lambda shard: shard.snapshot(host_tensors))
+        self._snapshot_step = step
+        self._snapshot_time = time.monotonic()
+        checkpoint = replace(
+            self.saved,
+            path=RunDir(self.output).checkpoint(step),
+            plan=plan,
+            step=step,
+            updates=update_counts[0],
+            seconds=self.timer.spent(),
+        )
+        tasks.start_soon(self._write, checkpoint, host_tensors)
+
+    async def _write(self, checkpoint: Checkpoint, host_tensors: dict[str, Tensor]) -> None:
+        """Write this process's tensors. Once all processes have, the leader commits the whole."""
+        own_checksums = await self.disk.run(checkpoint.save_part, self.world.rank, host_tensors)
+        checksums = await self.world.all_gather("part", own_checksums)
+        checkpoint = replace(checkpoint, checksums=checksums)
         if self.world.leads:
             await self.disk.run(checkpoint.commit)
         await self.world.barrier("saved")
         self.saved = checkpoint
         await self.record(Checkpointed(step=checkpoint.step, path=checkpoint.path))
-        self._done()
+        self._finish()
 
-    def _done(self) -> None:
-        self.control.saved()
-        self._idle.release()
+    def _finish(self) -> None:
+        """Wake those who asked for this checkpoint, and let the next one begin."""
+        self.control.checkpoint_finished()
+        self._host_tensors_free.release()
 
-    def _allocate(self) -> dict[str, Tensor]:
-        """Ahead of need, and zeroed: touching new pages would take longer than the copy."""
-        states = [shard.optimizer.state() for shard in self.replicas.workers]
-        return {name: torch.zeros(view.shape) for state in states for name, view in state.items()}
+    def _allocate_host_tensors(self) -> dict[str, Tensor]:
+        """Allocate a host tensor for each tensor of this process's optimizer state.
+
+        They are zeroed ahead of need, because touching new pages takes longer than the copy.
+        """
+        return {
+            name: torch.zeros(view.shape)
+            for shard in self.replicas.workers
+            for name, view in shard.optimizer.state().items()
+        }

@@ -1,4 +1,4 @@
-"""What a caller may ask of a run that is under way. Free of torch."""
+"""What a caller may ask of a run that is under way: to stop, or to save. Free of torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,51 +9,60 @@ from asyncdflash.runtime.tasks import Notifier
 
 
 class Control:
-    """Cancelling `scope` ends the run at once. In training, `stop` lets it save first.
+    """The requests that pass from a run's caller to its step loop.
 
-    `changed` is notified at each request, and at each checkpoint.
+    Attributes:
+        scope: The cancel scope around the run. Cancelling it ends the run at once.
+        changed: Notified at each request, and at each finished checkpoint.
+        stopping: Whether the run has been asked to stop.
     """
 
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
         self.changed = Notifier()
         self.stopping = False
-        self._training = False
-        self._asking: list[anyio.Event] = []
-        self._waiting: list[anyio.Event] = []
+        self._is_training = False
+        # An event for each caller of `checkpoint`, by the checkpoint that will answer it.
+        self._awaiting_next_checkpoint: list[anyio.Event] = []
+        self._awaiting_current_checkpoint: list[anyio.Event] = []
 
     def stop(self) -> None:
+        """Ask the run to stop. In training it saves first, and in any other stage it ends now."""
         self.stopping = True
         self.changed.notify()
-        if not self._training:
+        if not self._is_training:
             self.scope.cancel()
 
     async def checkpoint(self) -> None:
-        if self._training:
-            self._asking.append(saved := anyio.Event())
+        """Ask for a checkpoint, and wait until it is on disk. Outside training, do nothing."""
+        if self._is_training:
+            saved = anyio.Event()
+            self._awaiting_next_checkpoint.append(saved)
             self.changed.notify()
             await saved.wait()
 
     @property
     def wants_checkpoint(self) -> bool:
-        return self.stopping or bool(self._asking)
+        return self.stopping or bool(self._awaiting_next_checkpoint)
 
-    def saving(self) -> None:
-        """A checkpoint begins, for all who have asked so far."""
-        self._waiting += self._asking
-        self._asking.clear()
+    def checkpoint_started(self) -> None:
+        """Assign all requests so far to the checkpoint that begins. Later ones need another."""
+        self._awaiting_current_checkpoint += self._awaiting_next_checkpoint
+        self._awaiting_next_checkpoint.clear()
 
-    def saved(self) -> None:
-        while self._waiting:
-            self._waiting.pop().set()
+    def checkpoint_finished(self) -> None:
+        """Wake the callers whose requests the finished checkpoint answers."""
+        while self._awaiting_current_checkpoint:
+            self._awaiting_current_checkpoint.pop().set()
         self.changed.notify()
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        self._training = True
+        """Mark the step loop as running. At its end, wake all who still wait for a checkpoint."""
+        self._is_training = True
         try:
             yield
         finally:
-            self._training = False
-            self.saving()
-            self.saved()
+            self._is_training = False
+            self.checkpoint_started()
+            self.checkpoint_finished()

@@ -1,4 +1,8 @@
-"""Data parallelism as in ZeRO-1: each replica updates a shard, and takes the rest from others."""
+"""Data parallelism as in ZeRO-1 (Rajbhandari et al., 2020, arXiv:1910.02054).
+
+Each replica keeps the optimizer's state for one shard of the parameters. It updates that shard,
+and takes the other shards' new weights from the other replicas.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,163 +16,227 @@ from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream, StreamEvent
 from asyncdflash.runtime.workers import Workers
-from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
+from asyncdflash.train.flat_params import FlatLayout
 from asyncdflash.train.metrics import PendingMetrics
-from asyncdflash.train.optimizer import Muon, Optimizer
+from asyncdflash.train.optimizer import Optimizer
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
 
-_CLIP = 1.0
-# Smaller parameters share a copy and a collective, whose start would cost more than they do.
+# Parameters with fewer elements share a copy and a collective, whose launch costs more than they.
 BUCKET_SIZE = 2**20
+# `torch.dot` counts its elements in 32 bits, so a longer tensor is taken in pieces.
+_MAX_DOT_ELEMENTS = 2**30
 
 
 class _Bucket(NamedTuple):
-    """Neighbouring parameters, which the process of this `rank` updates."""
+    """Neighbouring parameters whose gradients are reduced together, to the process of `rank`."""
 
-    part: slice
+    span: slice
     names: list[str]
     rank: int
 
 
 class Shard:
-    """A replica's part of the update. It is number `index` of the `count` in its process.
+    """One replica with its ZeRO-1 shard of the optimizer.
 
-    There it answers for a group of shards: those of its index in all processes.
+    The replica is number `index` of the `local_replicas` in its process. The shards of that index
+    in all processes form a group. Inside its process, this replica sums the gradient of the whole
+    group, and hands on the group's new weights.
 
-    A step ends with `reduce`, `take_norm`, `update` and `gather`, each begun only when all shards
-    have been given the one before.
+    A step ends with `reduce`, `take_norm`, `update` and `gather`. Each may be queued only once the
+    one before it has been queued on all shards.
     """
 
-    def __init__(self, replica: Replica, plan: Plan, world: World, index: int, count: int) -> None:
-        self.replica, self._seed = replica, plan.seed
-        group = replica.layout.shards(count * world.size)[index * world.size :][: world.size]
-        self._parts = [part for part, _ in group]
-        self._group = slice(group[0][0].start, group[-1][0].stop)
-        self._buckets = [
-            _Bucket(slice(shard.start + part.start, shard.start + part.stop), names, rank)
-            for rank, (shard, layout) in enumerate(group if replica.grad_added else ())
-            for part, names in layout.buckets(BUCKET_SIZE)
-        ]
-        # In the order of the backward pass.
-        self._buckets.sort(key=lambda x: -min(map(list(replica.grad_added).index, x.names)))
-        self._side = SideStream(replica.grads.device)
-        own, layout = group[world.rank]
-        self._grads = replica.grads[own]
-        kind = Muon.tuned() if plan.tuned else Muon()
-        muon = kind if plan.optimizer == "muon" else None
+    def __init__(
+        self, replica: Replica, plan: Plan, world: World, index: int, local_replicas: int
+    ) -> None:
+        self.replica = replica
+        self._seed = plan.seed
+        self._max_grad_norm = plan.max_grad_norm
+
+        all_shards = replica.layout.shards(local_replicas * world.size)
+        group = all_shards[index * world.size : (index + 1) * world.size]
+        self._spans_by_rank = [span for span, _ in group]
+        self._group_span = slice(self._spans_by_rank[0].start, self._spans_by_rank[-1].stop)
+        # A lone replica records no events, and has nothing to reduce.
+        self._buckets = _make_buckets(group, list(replica.grad_ready)) if replica.grad_ready else []
+        self._side_stream = SideStream(replica.grads.device)
+
+        own_span, own_layout = group[world.rank]
+        self._grads = replica.grads[own_span]
         self.optimizer = Optimizer(
-            layout, replica.specs, replica.weights[own], self._grads, muon, replica.graphs
+            layout=own_layout,
+            specs=replica.specs,
+            weights=replica.weights[own_span],
+            grads=self._grads,
+            muon=plan.muon if plan.optimizer == "muon" else None,
+            adamw=plan.adamw,
+            graphs=replica.graphs,
         )
-        self._run_update = replica.graphs.capture(self._update)
+        self._run_clip_and_step = replica.graphs.capture(self._clip_and_step)
 
     def load(self, origin: Checkpoint | dict[str, Tensor] | None) -> None:
-        """Resume, or begin from these weights and new ones for the rest. `gather` must follow."""
+        """Set this shard's state from a checkpoint, or from a warm start's weights by name.
+
+        A parameter without a given weight is initialised from the seed. The replicas have each
+        other's weights only after an all-gather.
+        """
         if isinstance(origin, Checkpoint):
             stored = dict(origin.tensors())
             for name, view in self.optimizer.state().items():
                 view.copy_(stored[name])
-            self.optimizer.count.fill_(origin.updates)
+            self.optimizer.update_count.fill_(origin.updates)
         else:
+            given_weights = origin or {}
             for name, master in self.optimizer.masters().items():
-                if (weight := (origin or {}).get(name)) is None:
+                weight = given_weights.get(name)
+                if weight is None:
                     weight = self.replica.specs[name].initial(f"{self._seed} {name}", master)
                 master.copy_(weight)
-        self.optimizer.publish()
+        self.optimizer.copy_masters_to_weights()
 
-    def snapshot(self, host: dict[str, Tensor]) -> int:
-        """Copy its state into `host`, and return the number of updates so far."""
+    def snapshot(self, host_tensors: dict[str, Tensor]) -> int:
+        """Copy the optimizer's state into `host_tensors`, and return the updates applied so far."""
         for name, view in self.optimizer.state().items():
-            host[name].copy_(view)
-        return int(self.optimizer.count)
+            host_tensors[name].copy_(view)
+        return int(self.optimizer.update_count)
 
-    def warm_up(self, passes: Sequence[tuple[Tensor, Tensor]], buffer: Buffer) -> None:
-        """Take steps that change nothing, on the tokens and unused anchor places of each shape.
+    def warm_up(self, micro_batches: Sequence[tuple[Tensor, Tensor]], buffer: Buffer) -> None:
+        """Compile and capture the training step, without changing any weight.
 
-        The shapes take turns, as plain runs need memory beside that of any captured before them.
+        `micro_batches` has the tokens and anchors of one empty micro-batch of each shape. The
+        shapes take turns, because an uncaptured run needs memory beside that of the graphs that
+        were captured before it.
         """
 
         def step() -> None:
-            for tokens, anchors in passes:
+            for tokens, anchors in micro_batches:
                 self.replica.forward_backward(tokens, anchors, buffer)
-            self.update([self], lr=0, decay=0)
+            self.update([self], lr=0, weight_decay=0)
 
         self.replica.graphs.warm_up(step)
 
     def reduce(self, shards: Sequence["Shard"]) -> list[Part]:
-        """Sum the group's gradient over this process's replicas, in a fixed order.
+        """Add the gradients of this process's other replicas to this one's, for its group's span.
 
-        A bucket's turn comes as soon as every backward pass has got beyond it. So does its sum
-        over the processes, for which it is returned.
+        The sums run in a fixed order on a side stream, each bucket as soon as every backward pass
+        has finished it. Returns the buckets, ready to be summed across processes in the same way.
         """
-        device, grads, summed = self._grads.device, self.replica.grads, []
-        with self._side.using():
-            for part, names, rank in self._buckets:
-                for each in shards:
+        device = self._grads.device
+        grads = self.replica.grads
+        summed = []
+        with self._side_stream.using():
+            for span, names, rank in self._buckets:
+                for shard in shards:
                     for name in names:
-                        each.replica.grad_added[name].wait(device)
+                        shard.replica.grad_ready[name].wait(device)
                 for other in shards:
                     if other is not self:
-                        grads[part].add_(other.replica.grads[part].to(device))
-                summed.append(Part(grads[part], rank, StreamEvent(device)))
+                        grads[span].add_(other.replica.grads[span].to(device))
+                summed.append(Part(grads[span], rank, StreamEvent(device)))
         if summed:
             summed[-1].ready.wait(device)
         return summed
 
     def take_norm(self) -> list[Part]:
-        """Of its own gradient, which must be complete. Returns the sums, for the processes."""
-        parts = (torch.dot(part, part) for part in self._grads.split(2**30))
-        self.replica.sums.squared_norm.copy_(sum(parts, self._grads.new_zeros(())))
+        """Put the squared norm of this shard's fully reduced gradient among the metrics' sums.
+
+        Returns those sums, ready to be all-reduced across processes.
+        """
+        squares = (torch.dot(piece, piece) for piece in self._grads.split(_MAX_DOT_ELEMENTS))
+        self.replica.sums.squared_norm.copy_(sum(squares, self._grads.new_zeros(())))
         return [Part(self.replica.sums.flat, 0, StreamEvent(self._grads.device))]
 
-    def new_weights(self) -> list[Part]:
-        """The group's, each of which one process has."""
-        updated = StreamEvent(self._grads.device)
-        return [Part(self.replica.weights[x], rank, updated) for rank, x in enumerate(self._parts)]
+    def update(self, shards: Sequence["Shard"], lr: float, weight_decay: float) -> PendingMetrics:
+        """Add up the metrics of this process's `shards`, and take this shard's optimizer step."""
+        sums_by_shard = [shard.replica.sums.flat.to(self._grads.device) for shard in shards]
+        flat_sums = torch.stack(sums_by_shard).sum(0)
+        metrics = self._run_clip_and_step(
+            flat_sums, flat_sums.new_full((), lr), flat_sums.new_full((), weight_decay)
+        )
+        return PendingMetrics(metrics)
 
-    def update(self, shards: Sequence["Shard"], lr: float, decay: float) -> PendingMetrics:
-        parts = [each.replica.sums.flat.to(self._grads.device) for each in shards]
-        sums = torch.stack(parts).sum(0)
-        return PendingMetrics(self._run_update(sums, *(sums.new_full((), x) for x in (lr, decay))))
+    def new_weights(self) -> list[Part]:
+        """Return the weights of each shard in the group, for its own rank to broadcast."""
+        updated = StreamEvent(self._grads.device)
+        return [
+            Part(self.replica.weights[span], rank, updated)
+            for rank, span in enumerate(self._spans_by_rank)
+        ]
 
     def gather(self, shards: Sequence["Shard"]) -> None:
-        """Take the other groups' new weights, and begin the next step."""
+        """Copy the other local replicas' new weights into this one, and clear the metrics' sums."""
         for other in shards:
             if other is not self:
-                self.replica.weights[other._group].copy_(other.replica.weights[other._group])
+                span = other._group_span
+                self.replica.weights[span].copy_(other.replica.weights[span])
         self.replica.sums.flat.zero_()
 
-    def _update(self, flat: Tensor, lr: Tensor, decay: Tensor) -> dict[str, Tensor]:
-        sums = self.replica.sums.views(flat)
-        norm = sums["squared_norm"].sqrt() / sums["anchors"]
-        # A step without anchors has no finite norm either, so warming up on one changes nothing.
-        ok = norm.isfinite()
-        self.optimizer.step((_CLIP / norm).clamp(max=1) / sums["anchors"], lr, decay, ok)
+    def _clip_and_step(
+        self, flat_sums: Tensor, lr: Tensor, weight_decay: Tensor
+    ) -> dict[str, Tensor]:
+        """Step on the mean gradient per anchor, clipped by its norm, and return the step's metrics.
+
+        `flat_sums` is the `MetricSums` tensor, summed over all replicas. A step whose norm is not
+        finite is dropped. One without anchors is such a step, so warming up changes nothing.
+        """
+        sums = self.replica.sums.views(flat_sums)
+        grad_norm = sums["squared_norm"].sqrt() / sums["anchors"]
+        is_finite = grad_norm.isfinite()
+        grad_scale = (self._max_grad_norm / grad_norm).clamp(max=1) / sums["anchors"]
+        self.optimizer.step(grad_scale, lr, weight_decay, is_finite)
         self.replica.grads.zero_()
-        return self.replica.sums.means(flat) | {"grad_norm": norm, "applied": ok.float()}
+        means = self.replica.sums.means(flat_sums)
+        return means | {"grad_norm": grad_norm, "applied": is_finite.float()}
+
+
+def _make_buckets(group: list[tuple[slice, FlatLayout]], forward_order: list[str]) -> list[_Bucket]:
+    """Cut the shard of each rank in `group` into buckets, in the order that backward ends them.
+
+    `forward_order` has the parameters' names in the order in which the model uses them.
+    """
+    buckets = []
+    for rank, (shard_span, layout) in enumerate(group):
+        offset = shard_span.start
+        for span, names in layout.buckets(BUCKET_SIZE):
+            buckets.append(_Bucket(slice(offset + span.start, offset + span.stop), names, rank))
+
+    def earliest_use(bucket: _Bucket) -> int:
+        return min(forward_order.index(name) for name in bucket.names)
+
+    return sorted(buckets, key=earliest_use, reverse=True)
 
 
 class DataParallel(Workers[Shard]):
-    """This process's replicas, each by its shard, with the way to those of the others.
+    """This process's replicas, and their exchanges with the replicas of other processes.
 
     Muon needs whole matrices, so shards differ in size. Gloo's reduce-scatter and all-gather take
-    only equal ones, and NCCL's turn unequal ones into the reduces and broadcasts that are here.
+    only equal ones, and NCCL's turn unequal ones into reduces and broadcasts, as is done here.
     """
 
     def __init__(self, executors: Sequence[Executor], shards: list[Shard], world: World) -> None:
         super().__init__(executors, shards)
         self._world = world
 
-    async def update(self, lr: float, decay: float) -> PendingMetrics:
-        """End a step whose rows are all queued."""
-        exchange = self._world.exchange
-        summed = await exchange(dist.reduce, await self.each(lambda x: x.reduce(self.workers)))
-        known = await exchange(all_reduce, await self.each(Shard.take_norm, summed))
-        metrics = await self.together(lambda x: x.update(self.workers, lr, decay), known)
+    async def update(self, lr: float, weight_decay: float) -> PendingMetrics:
+        """Queue the end of a step: reduce the gradients, update each shard, and all-gather.
+
+        The backward passes of all the step's rows must be queued already.
+        """
+        shards = self.workers
+        buckets = await self.each(lambda shard: shard.reduce(shards))
+        grads_reduced = await self._world.exchange(dist.reduce, buckets)
+        sums = await self.each(Shard.take_norm, after=grads_reduced)
+        sums_reduced = await self._world.exchange(all_reduce, sums)
+        metrics = await self.together(
+            lambda shard: shard.update(shards, lr, weight_decay), after=sums_reduced
+        )
         await self.all_gather()
-        return metrics[0]
+        return metrics[0]  # Every shard has the same.
 
     async def all_gather(self) -> None:
-        """Give every replica the weights of every shard."""
-        sent = await self._world.exchange(dist.broadcast, await self.each(Shard.new_weights))
-        await self.together(lambda shard: shard.gather(self.workers), sent)
+        """Give every replica the weights of every shard: across processes, and then within each."""
+        weights = await self.each(Shard.new_weights)
+        broadcast = await self._world.exchange(dist.broadcast, weights)
+        await self.together(lambda shard: shard.gather(self.workers), after=broadcast)

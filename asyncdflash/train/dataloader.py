@@ -13,9 +13,13 @@ from asyncdflash.train.plan import Plan, long_row, make_plan, row_shape
 
 
 class DataLoader(Protocol):
-    """`digest` names the data. One that `idles` may have no rows for a long time.
+    """A source of training rows: files, or a live stream.
 
-    After `plan`, `cut` is the share of the samples that are not whole, if that is known.
+    Attributes:
+        digest: What identifies the data in a checkpoint.
+        samples: The number of samples, or 0 for a stream.
+        idles: Whether it may have no rows for a long time.
+        cut: After `plan`, the share of the samples that a row cuts short, if that is known.
     """
 
     digest: str
@@ -23,18 +27,22 @@ class DataLoader(Protocol):
     idles: bool
     cut: float | None
 
-    def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
-        """Called once, on the data executor. A resumed run keeps the plan that it began with."""
+    def plan(self, settings: Settings, hidden_size: int, packs: bool, resumed: Plan | None) -> Plan:
+        """Return the plan for this data, or the `resumed` one, and get ready to give its rows.
+
+        It is called once, on the data executor. `packs` says whether samples share a row.
+        """
 
     async def rows(self, step: int, anchors: int) -> list[Row] | None:
-        """This process's rows of the step, or None if the data has ended."""
+        """Return this process's rows of a step, with `anchors` each, or None if the data ended."""
 
 
 class StoreLoader:
-    """The `DataLoader` of a run on files. Row i of a step is for the process of rank i mod size.
+    """The `DataLoader` of a run on files. Row i of a step is for rank i modulo the world's size.
 
-    `bounds` gives the longest sample and the trained share, as they were known before regeneration.
-    After `earlier_runs` of the same drafter, the rows and their anchors are drawn anew.
+    `bounds` gives the longest sample's length and the share of trained tokens, as they were known
+    before regeneration. `earlier_runs` counts the runs that trained the same drafter before this
+    one. It shifts the seed, so that the rows and their anchors are drawn anew.
     """
 
     idles = False
@@ -48,30 +56,48 @@ class StoreLoader:
         world: World,
         earlier_runs: int = 0,
     ) -> None:
-        self._bounds, self._earlier_runs = bounds, earlier_runs
-        self.digest, self.samples = store.digest, len(store)
-        self._store, self._data, self._world = store, data, world
+        self.digest = store.digest
+        self.samples = len(store)
+        self._store = store
+        self._bounds = bounds
+        self._data = data
+        self._world = world
+        self._earlier_runs = earlier_runs
 
-    def plan(self, settings: Settings, width: int, packs: bool, resumed: Plan | None) -> Plan:
-        shape = (resumed.row_length, resumed.anchors) if resumed else self._shape(settings, packs)
-        seed = resumed.seed if resumed else settings.train.seed + self._earlier_runs
-        self._rows = Rows(self._store, shape[0], seed, packs)
-        plan = resumed or replace(make_plan(settings, width, *shape, len(self._rows)), seed=seed)
-        self._size, self.cut = plan.rows_per_step, self._store.cut_share(plan.row_length)
+    def plan(self, settings: Settings, hidden_size: int, packs: bool, resumed: Plan | None) -> Plan:
+        """Pack the stored samples into rows, and return the `resumed` plan or a new one."""
+        if resumed:
+            plan = resumed
+            self._rows = Rows(self._store, plan.row_length, plan.seed, packs)
+        else:
+            row_length, anchors = self._row_shape(settings, packs)
+            seed = settings.train.seed + self._earlier_runs
+            self._rows = Rows(self._store, row_length, seed, packs)
+            plan = make_plan(settings, hidden_size, row_length, anchors, len(self._rows))
+            plan = replace(plan, seed=seed, packs=packs)
+        self._rows_per_step = plan.rows_per_step
+        self.cut = self._store.cut_share(plan.row_length)
         return plan
 
     async def rows(self, step: int, anchors: int) -> list[Row]:
-        world = self._world
-        numbers = range((step - 1) * self._size + world.rank, step * self._size, world.size)
-        return await self._data.run(list, (self._rows.row(x, anchors) for x in numbers))
+        """Build this process's share of a step's rows, on the data executor. Steps count from 1."""
+        first = (step - 1) * self._rows_per_step
+        numbers = range(first + self._world.rank, first + self._rows_per_step, self._world.size)
+        return await self._data.run(lambda: [self._rows.row(number, anchors) for number in numbers])
 
     def long_row(self, settings: Settings) -> tuple[int, int] | None:
+        """Return a longer row's length and anchors, if the usual row would cut too many samples."""
         return long_row(settings, self._store.lengths, self._store.trained)
 
-    def _shape(self, settings: Settings, packs: bool) -> tuple[int, int]:
+    def _row_shape(self, settings: Settings, packs: bool) -> tuple[int, int]:
+        """Choose the length and the anchors of a new run's rows."""
         if shape := self.long_row(settings):
             return shape
-        longest, (bound, trained) = int(self._store.lengths.max()), self._bounds()
-        if not packs:  # It is not compiled, and would spend its time on padding.
-            return row_shape(settings, longest, self._store.trained, packs)
-        return row_shape(settings, max(bound, longest), trained, packs)
+        longest_sample = int(self._store.lengths.max())
+        if not packs:
+            # Such a target is not compiled, and would spend its time on a longer row's padding.
+            return row_shape(settings, longest_sample, self._store.trained, packs)
+        # Keep the shape that was foreseen, for which the drafter may be compiled already.
+        foreseen_longest, foreseen_trained_share = self._bounds()
+        longest_sample = max(foreseen_longest, longest_sample)
+        return row_shape(settings, longest_sample, foreseen_trained_share, packs)

@@ -1,4 +1,7 @@
-"""The target's distribution as the label, from its final states and the head that both share."""
+"""Distillation: the target's own next-token distribution as the drafter's label.
+
+It is computed from the target's final hidden states, with the LM head that both models share.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,14 +17,11 @@ from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.engine.sampler import Sampling
 from asyncdflash.ops.logits import cap
 from asyncdflash.target.spec import TargetSpec
-from asyncdflash.train.loss import CHUNK_LOGITS
-
-# The target's likeliest tokens, among which all of a label's probability is shared.
-LIKELIEST = 8
+from asyncdflash.train.loss import CHUNK_LOGITS, LossConfig
 
 
 class Distillation(NamedTuple):
-    """How the raw output of the target's head becomes the distribution that is served."""
+    """The rules by which the raw output of the target's LM head becomes the served distribution."""
 
     sampling: Sampling
     multiplier: float = 1
@@ -29,21 +29,24 @@ class Distillation(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, spec: TargetSpec) -> Self | None:
-        """None if the run learns from the samples' own tokens.
+        """Return the target's rules if the run distils, or None if it learns the samples' tokens.
 
-        By default a greedy target's does: its replies are its argmax already.
+        By default only a target that samples is distilled. A greedy one's replies are its argmax.
         """
         sampling = Sampling.of(spec.generation, settings.generate.temperature)
-        asked = settings.train.distill
-        if not (sampling.temperature if asked is None else asked):
+        distills = settings.train.distill
+        if distills is None:
+            distills = sampling.temperature > 0
+        if not distills:
             return None
         return cls(sampling, spec.logit_multiplier, spec.logit_softcap)
 
 
 class Teacher:
-    """It works chunk by chunk, as the loss does, so a row's logits never exist at once.
+    """The source of soft labels: the target's `top_k` likeliest tokens, with their probabilities.
 
-    It takes the head's plain rows even in FP8, whose rounding would change the likeliest token.
+    It works chunk by chunk, as the loss does, so a row's logits never exist at once. It uses the
+    LM head's unquantised weight even in FP8, whose rounding would change the likeliest token.
     """
 
     def __init__(
@@ -51,59 +54,88 @@ class Teacher:
         head: FrozenHead,
         distillation: Distillation,
         compile: Callable[[Any], Any] = lambda function: function,
+        top_k: int = LossConfig.teacher_top_k,
     ) -> None:
-        self._head, self._distillation = head.weight, distillation
+        self._lm_head = head.weight
+        self._distillation = distillation
+        self._top_k = top_k
         self._run_chunk = compile(self._chunk)
 
-    def __call__(self, final: Tensor, tokens: Tensor, anchors: Tensor, count: int) -> Distribution:
-        """For the `count` tokens after each anchor.
+    def __call__(
+        self, final_states: Tensor, tokens: Tensor, anchors: Tensor, label_count: int
+    ) -> Distribution:
+        """Return the target's distributions [blocks, label_count, k] for each block's labels.
 
-        `final` is [row, width]. `tokens` [2, row] and `anchors` [3, places] are as in a `Row`.
+        `final_states` [length, hidden] are the target's, `tokens` [2, length] has ids and
+        positions, and the first row of `anchors` [3, blocks] has the anchors' indexes.
         """
-        places = anchors[0, :, None] + torch.arange(count, device=anchors.device)
-        places = places.clamp(max=len(final) - 1)
         sampling, multiplier, softcap = self._distillation
-        spans = _spans(tokens[1], anchors) if sampling.penalises else None
-        # Blocks overlap, so a row usually has fewer tokens than labels.
-        if len(final) <= places.numel():
-            ids, shares = (x[places] for x in self._after(final, tokens[0], spans))
+        # The index of the state that predicts each label: [blocks, label_count].
+        indexes = anchors[0, :, None] + torch.arange(label_count, device=anchors.device)
+        indexes = indexes.clamp(max=len(final_states) - 1)
+        spans = _penalty_spans(tokens[1], anchors) if sampling.penalises else None
+        # Blocks overlap, so a row usually has fewer tokens than labels. Compute whichever is less.
+        if len(final_states) <= indexes.numel():
+            top_ids, top_probs = self._top_tokens(final_states, tokens[0], spans)
+            top_ids = top_ids[indexes]
+            top_probs = top_probs[indexes]
         else:
-            chosen = places.flatten()
-            found = self._after(final[chosen], tokens[0], None if spans is None else spans[chosen])
-            ids, shares = (x.unflatten(0, places.shape) for x in found)
-        logits = TargetLogits(final, places, self._head, multiplier, softcap)
-        return Distribution(ids, shares, logits)
+            flat_indexes = indexes.flatten()
+            top_ids, top_probs = self._top_tokens(
+                final_states[flat_indexes],
+                tokens[0],
+                None if spans is None else spans[flat_indexes],
+            )
+            top_ids = top_ids.unflatten(0, indexes.shape)
+            top_probs = top_probs.unflatten(0, indexes.shape)
+        logits = TargetLogits(final_states, indexes, self._lm_head, multiplier, softcap)
+        return Distribution(top_ids, top_probs, logits)
 
-    def _after(self, states: Tensor, ids: Tensor, spans: Tensor | None) -> list[Tensor]:
-        count = math.ceil(len(states) * len(self._head) / CHUNK_LOGITS[states.device.type])
+    def _top_tokens(self, states: Tensor, row_ids: Tensor, spans: Tensor | None) -> list[Tensor]:
+        """Return the ids and probabilities [n, k] of the top tokens after `states` [n, hidden].
+
+        Sampling penalties need the row's ids [length] and the states' `spans` [n, 3].
+        """
+        logit_count = len(states) * len(self._lm_head)
+        chunk_count = math.ceil(logit_count / CHUNK_LOGITS[states.device.type])
         if spans is None:
-            chunks = [self._run_chunk(chunk) for chunk in states.chunk(count)]
+            results = [self._run_chunk(chunk) for chunk in states.chunk(chunk_count)]
         else:
-            pairs = zip(states.chunk(count), spans.chunk(count), strict=True)
-            chunks = [self._run_chunk(chunk, (ids, own_spans)) for chunk, own_spans in pairs]
-        return [torch.cat(each) for each in zip(*chunks, strict=True)]
+            chunks = zip(states.chunk(chunk_count), spans.chunk(chunk_count), strict=True)
+            results = [
+                self._run_chunk(chunk, (row_ids, chunk_spans)) for chunk, chunk_spans in chunks
+            ]
+        return [torch.cat(pieces) for pieces in zip(*results, strict=True)]
 
     def _chunk(
-        self, states: Tensor, context: tuple[Tensor, Tensor] | None = None
+        self, states: Tensor, penalty_context: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """For penalties, `context` has the row's ids [row] and these states' spans [states, 3]."""
+        """Return the ids and probabilities [n, k] of the top tokens after `states` [n, hidden].
+
+        If sampling has penalties, `penalty_context` has the row's ids [length], and for each state
+        the start of its sample, the start of its reply and its own index [n, 3].
+        """
         sampling, multiplier, softcap = self._distillation
-        logits = cap(F.linear(states, self._head).float(), multiplier, softcap)
-        if context is not None:
-            ids, spans = context
-            sample_start, reply_start, last = spans[:, :, None].unbind(1)
-            index = torch.arange(len(ids), device=ids.device)
-            seen = (index >= sample_start) & (index <= last)
-            written = seen & (index >= reply_start)
-            logits = sampling.penalise(logits, ids.expand_as(seen), seen, written)
-        return sampling.likeliest(logits, LIKELIEST)
+        logits = cap(F.linear(states, self._lm_head).float(), multiplier, softcap)
+        if penalty_context is not None:
+            row_ids, spans = penalty_context
+            sample_start, reply_start, own_index = spans[:, :, None].unbind(1)
+            index = torch.arange(len(row_ids), device=row_ids.device)
+            in_context = (index >= sample_start) & (index <= own_index)
+            in_reply = in_context & (index >= reply_start)
+            logits = sampling.penalise(logits, row_ids.expand_as(in_context), in_context, in_reply)
+        return sampling.likeliest(logits, self._top_k)
 
 
-def _spans(positions: Tensor, anchors: Tensor) -> Tensor:
-    """[row, 3]: where each token's sample starts, where its reply starts, and its own index.
+def _penalty_spans(positions: Tensor, anchors: Tensor) -> Tensor:
+    """Return [length, 3]: where each token's sample starts, where its reply starts, and its index.
 
-    A reply's start is right for every token at or after one of that reply's anchors.
+    `positions` [length] restart with each sample. `anchors` [3, blocks] has each anchor's index
+    first, and its offset in its reply last. A reply's start is right only for the tokens at or
+    after one of that reply's anchors, which are all that labels need.
     """
     index = torch.arange(len(positions), device=positions.device)
-    at_anchors = torch.zeros_like(index).scatter(0, anchors[0], anchors[0] - anchors[2])
-    return torch.stack([index - positions, at_anchors.cummax(0).values, index], 1)
+    reply_start_at_anchors = torch.zeros_like(index).scatter(0, anchors[0], anchors[0] - anchors[2])
+    sample_start = index - positions
+    reply_start = reply_start_at_anchors.cummax(0).values
+    return torch.stack([sample_start, reply_start, index], 1)

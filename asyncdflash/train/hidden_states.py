@@ -1,4 +1,4 @@
-"""Where a row's taps come from."""
+"""Where the target's hidden states for a training row come from."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import cycle
@@ -18,73 +18,95 @@ from asyncdflash.target.pool import Loaded
 
 
 class TapSource(Protocol):
-    """It works on `in_flight` rows at a time. A row's `tokens` [2, row] are ids and positions."""
+    """A supplier of the target's hidden states, local or remote, for `in_flight` rows at a time.
+
+    A row's `tokens` [2, length] are its ids and its positions.
+    """
 
     in_flight: int
 
     async def warm_up(self, tokens: Tensor) -> None:
-        """Compile and capture, while nothing else runs."""
+        """Compile and capture for rows of this shape, while nothing else runs."""
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
-        """Begin to write the row's taps. Once the outcome is awaited, the buffer's turn is next."""
+        """Start writing a row's hidden states into `buffer`, and return a function to await.
+
+        Once that has returned, the drafter may take its turn with the buffer.
+        """
 
     async def confirm(self) -> None:
-        """Raise unless all taps so far were the target's. Called before each checkpoint."""
+        """Raise unless all hidden states so far were the target's. Called before a checkpoint."""
 
     async def busy_seconds(self) -> dict[str, float]:
-        """What each of its executors has spent computing since the last call, by name."""
+        """Return the time that each executor has spent computing since the last call, by name."""
 
 
 class TapRunner:
-    """One target executor's work in training: `taps` of a row's tokens, over these `devices`."""
+    """One target executor's work in training: computing rows' hidden states on its `devices`.
+
+    `forward` maps tokens [2, length] to hidden states [length, layers · hidden].
+    """
 
     def __init__(
-        self, taps: Callable[[Tensor], Tensor], graphs: Graphs, devices: Sequence[torch.device]
+        self, forward: Callable[[Tensor], Tensor], graphs: Graphs, devices: Sequence[torch.device]
     ) -> None:
-        self.graphs, self._side = graphs, SideStream(*devices)
-        self.taps = graphs.capture(graphs.tree(taps))
+        self.graphs = graphs
+        self._side_stream = SideStream(*devices)
+        self.taps = graphs.capture(graphs.tree(forward))
 
     @classmethod
     def of(
         cls, loaded: Loaded, taps: tuple[int, ...], mode: GraphMode, final: bool = False
     ) -> Self:
-        graphs = target_graphs(*loaded, mode)
-        model = TapModel(*loaded, taps, graphs.triton, final)
+        """Make the runner of a loaded target, whose layers are compiled as `mode` allows.
+
+        It gives the hidden states of the layers `taps` and, with `final`, the last layer's too.
+        """
+        target, capabilities = loaded
+        graphs = target_graphs(target, capabilities, mode)
+        model = TapModel(target, capabilities, taps, graphs.triton, final)
         for layer in model.layers:
             layer.forward = graphs.compile(layer.forward)
-        return cls(model.taps, graphs, loaded.target.devices)
+        return cls(model.taps, graphs, target.devices)
 
     def warm_up(self, tokens: Tensor) -> None:
+        """Compile and capture the target's forward pass for rows like `tokens` [2, length]."""
         self.graphs.warm_up(lambda: self.taps(tokens))
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> None:
-        buffer.fill(self.taps(tokens), self._side)
+        """Run the target on `tokens` [2, length], and copy its hidden states into `buffer`."""
+        buffer.fill(self.taps(tokens), self._side_stream)
 
 
 class LocalTaps:
-    """The `TapSource` of this process's targets, which take turns."""
+    """The source of hidden states from this process's own targets, which take rows in turn."""
 
     def __init__(self, runners: Workers[TapRunner]) -> None:
         self.in_flight = len(runners.members)
-        self._runners, self._turns = runners, cycle(runners.members)
+        self._runners = runners
+        self._round_robin = cycle(runners.members)
 
     @classmethod
     async def on(
         cls, targets: Workers[Loaded], taps: tuple[int, ...], mode: GraphMode, final: bool
     ) -> Self:
+        """Make the source, with a runner for each loaded target on that target's executor."""
         runners = await targets.each(lambda loaded: TapRunner.of(loaded, taps, mode, final))
         return cls(Workers(targets.executors, runners))
 
     async def warm_up(self, tokens: Tensor) -> None:
+        """Compile and capture each target's forward pass, on one executor at a time."""
         for executor, runner in self._runners.members:
             await executor.run(runner.warm_up, tokens)
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
-        executor, runner = next(self._turns)
+        """Have the next target write a row's hidden states into `buffer`; return the job's wait."""
+        executor, runner = next(self._round_robin)
         return executor.submit(runner.fill, tokens, buffer)
 
     async def confirm(self) -> None:
-        pass
+        """Do nothing: unlike a server's model, a local target cannot be swapped during a run."""
 
     async def busy_seconds(self) -> dict[str, float]:
+        """Return the time that each target has spent computing since the last call, by executor."""
         return await self._runners.by_name(lambda runner: runner.graphs.busy.take())

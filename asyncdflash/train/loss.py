@@ -1,7 +1,12 @@
-"""The loss and its gradient, taken together chunk by chunk: a row's logits never exist at once."""
+"""The loss and its gradient, taken together chunk by chunk: a row's logits never exist at once.
+
+In the shapes, `blocks` counts a micro-batch's anchors, `labels` the slots of a block that predict a
+token, `slots` all of those in a chunk, and `k` the teacher's tokens for a slot.
+"""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -14,33 +19,60 @@ from asyncdflash.ops.logits import TiledLogits, probability
 
 Weighting = Literal["dpace", "decay"]
 
-# Logits in a chunk. A GPU wants large products, and a CPU wants them to stay in its cache.
+# The logits in a chunk. A GPU wants large matmuls, and a CPU wants them to stay in its cache.
 CHUNK_LOGITS = {"cuda": 300_000_000, "cpu": 6_000_000}
-# Past this many tokens, a few rows of the head that are drawn cost less than the product with all.
-# They add at most 1 / _DRAWS to the variance that the labels give the gradient.
+# For a larger vocabulary, a few sampled rows of the LM head cost less than a matmul with them all.
 EXACT_VOCABULARY = 16_384
-_DRAWS = 32
-# The paper's decay lengths, by block size.
-_DECAY = {16: 7.0, 10: 5.0, 8: 4.0}
 
 
-def slot_weights(weighting: Weighting, entropy: Tensor, valid: Tensor) -> Tensor:
-    """Each slot's weight, from its cross-entropy. All are [anchors, block - 1]."""
+@dataclass(frozen=True, kw_only=True)
+class LossConfig:
+    """The constants of the loss.
+
+    Attributes:
+        max_exact_vocabulary: Above this size, the gradient through the LM head is sampled.
+        gradient_samples: The tokens that are sampled for each slot. They add at most
+            1 / gradient_samples to the variance that the labels give the gradient.
+        decay_lengths: For the "decay" weighting, the DFlash paper's decay length by block size.
+        decay_length_per_slot: The decay length of any other block, as a share of its size.
+        teacher_top_k: In distillation, the target's likeliest tokens that share a label's mass.
+    """
+
+    max_exact_vocabulary: int = field(default_factory=lambda: EXACT_VOCABULARY)
+    gradient_samples: int = 32
+    decay_lengths: dict[int, float] = field(default_factory=lambda: {16: 7.0, 10: 5.0, 8: 4.0})
+    decay_length_per_slot: float = 7 / 16
+    teacher_top_k: int = 8
+
+
+_DEFAULT_CONFIG = LossConfig()
+
+
+def slot_weights(
+    weighting: Weighting, nll: Tensor, valid: Tensor, config: LossConfig = _DEFAULT_CONFIG
+) -> Tensor:
+    """Return each slot's weight in the loss, given its label's negative log-likelihood.
+
+    With "dpace" (D-PACE), a slot weighs what it adds to the expected acceptance length. With
+    "decay" (the DFlash paper), the weight falls exponentially with the distance from the anchor.
+    All tensors are [blocks, labels], and a slot that is not `valid` weighs nothing.
+    """
     if weighting == "dpace":
-        # What the slot adds to the expected acceptance: the smoothed probabilities of reaching it
-        # and each slot after it.
-        reached = ((1 + torch.exp(-entropy)) / 2).cumprod(-1) * valid
-        return reached.flip(-1).cumsum(-1).flip(-1)
-    size = valid.shape[-1] + 1
-    length = _DECAY.get(size, size * 7 / 16)
-    return torch.exp(-torch.arange(size - 1, device=valid.device) / length) * valid
+        # The chance that a slot and all before it are accepted, each smoothed to (1 + p) / 2.
+        accepted_up_to = ((1 + torch.exp(-nll)) / 2).cumprod(-1) * valid
+        # A slot counts for itself and for every slot after it.
+        return accepted_up_to.flip(-1).cumsum(-1).flip(-1)
+    block_size = valid.shape[-1] + 1
+    decay_length = config.decay_lengths.get(block_size, block_size * config.decay_length_per_slot)
+    return torch.exp(-torch.arange(block_size - 1, device=valid.device) / decay_length) * valid
 
 
 class Loss:
-    """The head's loss, weighted and summed over slots, and the variant's own terms.
+    """The weighted loss of the LM head's predictions, summed over slots, plus the variant's terms.
 
-    The frozen head needs no gradient. `metrics` names what it reports, where `loss` is always the
-    cross-entropy. Unless it is `exact`, a large vocabulary's part in the gradient is sampled.
+    The LM head is frozen, so only its input needs a gradient, and that is worked out by hand.
+    Unless `exact` is set, it is sampled for a large vocabulary. `metrics` names what the loss
+    reports, of which "loss" is always the cross-entropy.
     """
 
     def __init__(
@@ -50,109 +82,176 @@ class Loss:
         weighting: Weighting,
         compile: Callable[[Any], Any] = lambda function: function,
         exact: bool = False,
+        config: LossConfig | None = None,
     ) -> None:
-        self._exact = exact or len(head.weight) <= EXACT_VOCABULARY
         self.metrics = ("loss", "acceptance", *drafter.metrics)
-        self._drafter, self._head, self._weighting = drafter, head, weighting
-        self._run_chunk, self._run_finish = compile(self._chunk), compile(self._finish)
+        self._drafter = drafter
+        self._head = head
+        self._weighting = weighting
+        self._config = config or LossConfig()
+        self._exact = exact or len(head.weight) <= self._config.max_exact_vocabulary
+        self._run_chunk = compile(self._chunk)
+        self._run_finish = compile(self._finish)
 
     def __call__(
         self,
         states: Tensor,
-        anchors: Tensor,
+        anchor_inputs: Tensor,
         labels: Tensor,
         valid: Tensor,
-        wanted: Distribution | None = None,
+        teacher: Distribution | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A scalar that has the loss's gradient, though not its value, and what `MetricSums` adds.
+        """Return a scalar to call backward on, and the metrics' sums for `MetricSums.add`.
 
-        `states` is [anchors, block, width], and `anchors` are the variant's `anchor_inputs`. If a
-        distribution is `wanted`, the `labels` give only the slots' weights and the metrics.
+        The scalar has the loss's gradient, but not its value.
+
+        Args:
+            states: The drafter's final hidden states [blocks, block_size, hidden].
+            anchor_inputs: What the drafter's `anchor_inputs` returned [blocks, ...].
+            labels: The samples' own next tokens [blocks, labels].
+            valid: Which of the labels are trained [blocks, labels].
+            teacher: The distribution to learn. With one, `labels` give only the slots' weights
+                and the metrics.
         """
-        if wanted is None:
-            wanted = Distribution(labels[..., None], torch.ones_like(labels[..., None]).float())
-        logits = labels.numel() * len(self._head.weight)
-        size = math.ceil(len(labels) / math.ceil(logits / CHUNK_LOGITS[states.device.type]))
-        by_block, chunks, grad_biases = [states.detach(), labels, valid, *wanted[:2]], [], None
+        if teacher is None:
+            teacher = Distribution(labels[..., None], torch.ones_like(labels[..., None]).float())
+        logit_count = labels.numel() * len(self._head.weight)
+        chunk_count = math.ceil(logit_count / CHUNK_LOGITS[states.device.type])
+        chunk_blocks = math.ceil(len(labels) / chunk_count)
+
+        # These are split into chunks of blocks, in the order of `_chunk`'s parameters.
+        per_block = [states.detach(), labels, valid, teacher.tokens, teacher.probabilities]
+        bias_table = None
+        grad_bias_table = None
         with torch.no_grad():
-            if bias := self._drafter.logit_bias(anchors, labels):
-                by_block.append(bias[0])
-                grad_biases = torch.zeros_like(bias[1], dtype=torch.float32)
-            for chunk in zip(*(x.split(size) for x in by_block), strict=True):
-                chunks.append(self._run_chunk(bias and bias[1], grad_biases, *chunk))
-            found = [torch.cat(each) for each in zip(*chunks, strict=True)]
-        return self._run_finish(states, anchors, labels, valid, wanted, grad_biases, *found)  # type: ignore[no-any-return]
+            if bias_factors := self._drafter.logit_bias(anchor_inputs, labels):
+                bias_inputs, bias_table = bias_factors
+                per_block.append(bias_inputs)
+                grad_bias_table = torch.zeros_like(bias_table, dtype=torch.float32)
+            chunks = zip(*(tensor.split(chunk_blocks) for tensor in per_block), strict=True)
+            results = [self._run_chunk(bias_table, grad_bias_table, *chunk) for chunk in chunks]
+            joined = [torch.cat(pieces) for pieces in zip(*results, strict=True)]
+        gradient, nll, weights, *reduced_logits = joined
+        return self._run_finish(  # type: ignore[no-any-return]
+            states,
+            anchor_inputs,
+            labels,
+            valid,
+            teacher,
+            grad_bias_table,
+            gradient,
+            nll,
+            weights,
+            *reduced_logits,
+        )
 
     def _chunk(
         self,
-        biases: Tensor | None,
-        grad_biases: Tensor | None,
+        bias_table: Tensor | None,
+        grad_bias_table: Tensor | None,
         states: Tensor,
         labels: Tensor,
         valid: Tensor,
-        tokens: Tensor,
-        shares: Tensor,
-        *bias_inputs: Tensor,
+        teacher_tokens: Tensor,
+        teacher_probs: Tensor,
+        bias_inputs: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        """For each label: the gradient, cross-entropy and weight, and what the variant keeps.
+        """Compute the logits of a chunk of blocks, and return all that is needed of them.
 
-        `bias_inputs` and `biases` are the factors of a variant's `logit_bias`. The former's
-        gradient follows the states', and the latter's is added to `grad_biases`.
+        `states` is [blocks, block_size, hidden], `labels` and `valid` are [blocks, labels], and
+        the teacher's tensors [blocks, labels, k]. A variant may add `bias_inputs` [blocks, labels,
+        rank] @ `bias_table.T` [rank, vocabulary] to the logits. The table's gradient is then added
+        to `grad_bias_table`.
+
+        Returns:
+            The gradient [blocks, labels, hidden + rank] of the predicting slots' states and of
+            `bias_inputs`; the labels' negative log-likelihoods and the slots' weights [blocks,
+            labels]; and each tensor of the variant's `reduce_logits` [blocks, labels, ...].
         """
-        shape, tokens, shares = labels.shape, tokens.flatten(0, 1), shares.flatten(0, 1)
+        shape = labels.shape
+        teacher_tokens = teacher_tokens.flatten(0, 1)
+        teacher_probs = teacher_probs.flatten(0, 1)
         logits = self._head.logits(states[:, self._drafter.first_slot :].flatten(0, 1))
-        if biases is not None:
-            inputs = bias_inputs[0].flatten(0, 1)
-            logits = logits + F.linear(inputs, biases)
-        tiles, own = TiledLogits.of(logits), logits.gather(-1, labels.reshape(-1, 1))
-        tile_totals = tiles.logsumexps()
-        total = tile_totals.logsumexp(-1, keepdim=True)
-        entropy, ours = (total - own).view(shape), probability(logits.gather(-1, tokens), total)
-        weights = slot_weights(self._weighting, entropy, valid)
-        kept = self._drafter.reduce_logits(Predicted(tiles, total, own[:, 0], ours))
+        if bias_table is not None and bias_inputs is not None:
+            bias_inputs = bias_inputs.flatten(0, 1)
+            logits = logits + F.linear(bias_inputs, bias_table)
+        tiles = TiledLogits.of(logits)
+        label_logits = logits.gather(-1, labels.reshape(-1, 1))
+        tile_logsumexps = tiles.logsumexps()
+        logsumexp = tile_logsumexps.logsumexp(-1, keepdim=True)
+        nll = (logsumexp - label_logits).view(shape)
+        draft_probs = probability(logits.gather(-1, teacher_tokens), logsumexp)
+        weights = slot_weights(self._weighting, nll, valid, self._config)
+        predicted = Predicted(tiles, logsumexp, label_logits[:, 0], draft_probs)
+        reduced_logits = self._drafter.reduce_logits(predicted)
 
-        # Any loss of the wanted tokens' probabilities has the gradient of a scaled cross-entropy.
-        shares = self._drafter.label_weights(shares, ours)
-        mass = shares.sum(-1, keepdim=True)
-        shares, scale = shares / mass, weights.view(-1, 1) * mass
-        gradient = self._head_gradient(logits, tiles, tile_totals, total, tokens, shares)
-        if biases is not None and grad_biases is not None:
-            # Its rank is low, so the products with the whole vocabulary are cheap.
-            grad_logits = probability(logits, total).to(biases.dtype)
-            grad_logits.scatter_(-1, tokens, (ours - shares).to(biases.dtype))
-            grad_biases += grad_logits.T @ (inputs * scale).to(biases.dtype)
-            gradient = torch.cat([gradient, grad_logits @ biases], -1)
+        # Any loss of the teacher tokens' probabilities has the gradient of a cross-entropy with
+        # some soft labels, times a scale for each slot.
+        soft_labels = self._drafter.label_weights(teacher_probs, draft_probs)
+        mass = soft_labels.sum(-1, keepdim=True)
+        soft_labels = soft_labels / mass
+        scale = weights.view(-1, 1) * mass
+        gradient = self._cross_entropy_gradient(
+            logits, tiles, tile_logsumexps, logsumexp, teacher_tokens, soft_labels
+        )
+        if bias_table is not None and bias_inputs is not None and grad_bias_table is not None:
+            # The bias has a low rank, so its matmuls with the whole vocabulary are cheap.
+            dtype = bias_table.dtype
+            grad_logits = probability(logits, logsumexp).to(dtype)
+            grad_logits.scatter_(-1, teacher_tokens, (draft_probs - soft_labels).to(dtype))
+            grad_bias_table += grad_logits.T @ (bias_inputs * scale).to(dtype)
+            gradient = torch.cat([gradient, grad_logits @ bias_table], -1)
         gradient = (gradient * scale).to(states.dtype)
-        return gradient.view(*shape, -1), entropy, weights, *(x.unflatten(0, shape) for x in kept)
+        reduced_by_block = (reduced.unflatten(0, shape) for reduced in reduced_logits)
+        return gradient.view(*shape, -1), nll, weights, *reduced_by_block
 
-    def _head_gradient(
+    def _cross_entropy_gradient(
         self,
         logits: Tensor,
         tiles: TiledLogits,
-        tile_totals: Tensor,
-        total: Tensor,
+        tile_logsumexps: Tensor,
+        logsumexp: Tensor,
         tokens: Tensor,
-        shares: Tensor,
+        soft_labels: Tensor,
     ) -> Tensor:
-        """The head's rows averaged by our probabilities, less the `tokens`' by their `shares`."""
-        head, gradient = self._head.weight, logits.new_zeros(())
+        """Return the cross-entropy's gradient [slots, hidden] with respect to the LM head's input.
+
+        It is the mean of the LM head's rows under the draft distribution, minus their mean under
+        the `soft_labels` [slots, k] of `tokens` [slots, k]. Unless the loss is exact, the first
+        mean is estimated from a sample of tokens. `logits` is [slots, vocabulary], `tiles` holds
+        the same in tiles, `tile_logsumexps` is [slots, tiles] and `logsumexp` [slots, 1].
+        """
+        lm_head = self._head.weight
+        gradient = logits.new_zeros(())
         if self._exact:
-            grad_logits = (probability(logits, total) * self._slope(logits)).to(head.dtype)
-            gradient, shares = (grad_logits @ head).float(), -shares
-        else:  # The likeliest token's part is exact, and some tokens are drawn for the rest.
-            best = probability(logits.gather(-1, tokens[:, :1]), total)
-            drawn = tiles.draw(probability(tile_totals, total), tokens[:, :1], best, _DRAWS)
-            tokens = torch.cat([drawn.clamp(max=len(head) - 1), tokens], 1)
-            each = ((1 - best) / _DRAWS).expand_as(drawn)
-            shares = torch.cat([each, best - shares[:, :1], -shares[:, 1:]], 1)
-        shares = shares * self._slope(logits.gather(-1, tokens))
+            grad_logits = (probability(logits, logsumexp) * self._cap_derivative(logits)).to(
+                lm_head.dtype
+            )
+            gradient = (grad_logits @ lm_head).float()
+            coefficients = -soft_labels
+        else:
+            # The teacher's likeliest token has its exact part. Samples stand for all other tokens.
+            count = self._config.gradient_samples
+            top_token = tokens[:, :1]
+            top_prob = probability(logits.gather(-1, top_token), logsumexp)
+            tile_probs = probability(tile_logsumexps, logsumexp)
+            sampled = tiles.draw(tile_probs, top_token, top_prob, count)
+            tokens = torch.cat([sampled.clamp(max=len(lm_head) - 1), tokens], 1)
+            sampled_probs = ((1 - top_prob) / count).expand_as(sampled)
+            coefficients = torch.cat(
+                [sampled_probs, top_prob - soft_labels[:, :1], -soft_labels[:, 1:]], 1
+            )
+        coefficients = coefficients * self._cap_derivative(logits.gather(-1, tokens))
         # As a sum of terms it compiles to a far faster kernel than as a sum over a dimension.
         for term in range(tokens.shape[1]):
-            gradient = gradient + head[tokens[:, term]] * shares[:, term, None]
+            gradient = gradient + lm_head[tokens[:, term]] * coefficients[:, term, None]
         return gradient
 
-    def _slope(self, logits: Tensor) -> Tensor:
-        """Of these logits against the head's raw output. It broadcasts to their shape."""
+    def _cap_derivative(self, logits: Tensor) -> Tensor:
+        """Return the derivative of scaled and soft-capped `logits` by the LM head's raw output.
+
+        The result broadcasts to the shape of `logits`.
+        """
         config = self._head.config
         if config.logit_softcap is None:
             return logits.new_full((1, 1), config.logit_multiplier)
@@ -161,24 +260,42 @@ class Loss:
     def _finish(
         self,
         states: Tensor,
-        anchors: Tensor,
+        anchor_inputs: Tensor,
         labels: Tensor,
         valid: Tensor,
-        wanted: Distribution,
-        grad_biases: Tensor | None,
-        *found: Tensor,
+        teacher: Distribution,
+        grad_bias_table: Tensor | None,
+        gradient: Tensor,
+        nll: Tensor,
+        weights: Tensor,
+        *reduced_logits: Tensor,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        gradient, entropy, weights, *kept = found
+        """Turn the chunks' joined results into a scalar for autograd, and the metrics' sums.
+
+        The scalar is sum(input * gradient) over the inputs whose gradient was worked out by hand,
+        so backward hands each exactly that gradient. The variant's own loss terms are added to it.
+        `states` is [blocks, block_size, hidden], and the other per-block tensors are [blocks,
+        labels, ...].
+        """
         states = states[:, self._drafter.first_slot :]
-        inputs, objective = states, gradient.new_zeros((), dtype=torch.float32)
-        if (bias := self._drafter.logit_bias(anchors, labels)) and grad_biases is not None:
-            inputs, objective = torch.cat([states, bias[0]], -1), (bias[1] * grad_biases).sum()
+        inputs = states
+        objective = gradient.new_zeros((), dtype=torch.float32)
+        bias_factors = self._drafter.logit_bias(anchor_inputs, labels)
+        if bias_factors and grad_bias_table is not None:
+            bias_inputs, bias_table = bias_factors
+            inputs = torch.cat([states, bias_inputs], -1)
+            objective = (bias_table * grad_bias_table).sum()
         objective = objective + (inputs * gradient).sum(dtype=torch.float32)
-        terms = self._drafter.loss_terms(states, anchors, labels, wanted, weights, *kept)
-        blocks, leading = valid[:, 0].float().sum(), (terms.correct & valid).float().cumprod(-1)
+        terms = self._drafter.loss_terms(
+            states, anchor_inputs, labels, teacher, weights, *reduced_logits
+        )
+
+        used_blocks = valid[:, 0].float().sum()
+        accepted = (terms.correct & valid).float().cumprod(-1)
+        # Each metric is a sum and a count. A block also yields the target's own next token.
         metrics = terms.metrics | {
-            "loss": ((weights * entropy).sum(), weights.sum()),
-            "acceptance": (blocks + leading.sum(), blocks),
+            "loss": ((weights * nll).sum(), weights.sum()),
+            "acceptance": (used_blocks + accepted.sum(), used_blocks),
         }
         sums = {name: torch.stack(pair).detach() for name, pair in metrics.items()}
-        return objective + terms.loss, sums | {"anchors": blocks}
+        return objective + terms.loss, sums | {"anchors": used_blocks}

@@ -1,47 +1,81 @@
-"""The learning rate: its peak, and its course over a run."""
+"""The learning rate: its default peak, and its schedule over a run."""
 
 import math
+from dataclasses import dataclass
+from typing import Literal
 
 from asyncdflash.config.settings import Settings
 
-_WARM_UP = 0.04
-# The lengths, in steps, between which Muon's default rate falls.
+_ADAMW_LR = 6e-4
+# Muon's peak for a short run of a drafter whose hidden size is at most `_SMALL_HIDDEN_SIZE`.
+_MUON_LR = 5e-3
+_SMALL_HIDDEN_SIZE = 512
+# Muon's default peak falls as a run's length grows between these numbers of steps.
 _SHORT_RUN = 600
 _LONG_RUN = 9600
-# A share of the usual rate. More undoes what a drafter knows, and less repairs it more slowly.
-_WARM_START = 0.25
-_ENDLESS_WARM_UP = 20
-# A share of the peak at which a drafter still follows its traffic.
-_ENDLESS_FLOOR = 0.2
+# A warm start's share of the usual peak. More undoes what the drafter knows, and less repairs it
+# more slowly.
+_WARM_START_SHARE = 0.25
 
 
-def is_warm(settings: Settings) -> bool:
-    """Whether the run starts from a trained drafter."""
+@dataclass(frozen=True, kw_only=True)
+class LRSchedule:
+    """The course of the learning rate: a linear warm-up, and then a decay towards zero.
+
+    Attributes:
+        kind: "wsd" is warmup-stable-decay (Hu et al., 2024, arXiv:2404.06395): the peak is held,
+            and then falls linearly. "cosine" falls along half a cosine wave.
+        warmup_share: The share of all steps that warm up.
+        decay_share: With "wsd", the share of the steps after the warm-up that decay.
+        endless_warmup_steps: The length of the warm-up in a run that has no end.
+        endless_floor: The share of the peak that a run with no end never decays below, so that
+            its drafter still follows the traffic.
+    """
+
+    kind: Literal["wsd", "cosine"] = "cosine"
+    warmup_share: float = 0.04
+    decay_share: float = 0.5
+    endless_warmup_steps: int = 20
+    endless_floor: float = 0.2
+
+    def lr_at(self, step: int, total_steps: int | None, peak_lr: float) -> float:
+        """Return the learning rate of `step`, which counts from 1.
+
+        A run with no end (`total_steps` is None) decays by the inverse square root of the step.
+        """
+        if total_steps is None:
+            warmup = step / self.endless_warmup_steps
+            decay = max(warmup**-0.5, self.endless_floor)
+            return peak_lr * min(warmup, decay)
+
+        warmup_steps = math.ceil(total_steps * self.warmup_share)
+        if step <= warmup_steps:
+            return peak_lr * step / warmup_steps
+
+        # It would reach 1 a step after the last, so the last step still learns.
+        progress = (step - warmup_steps) / (total_steps - warmup_steps + 1)
+        if self.kind == "wsd":
+            share_of_peak = min(1, (1 - progress) / self.decay_share)
+        else:
+            share_of_peak = (1 + math.cos(math.pi * progress)) / 2
+        return peak_lr * share_of_peak
+
+
+def is_warm_start(settings: Settings) -> bool:
+    """Return whether the run starts from a trained drafter, and not from random weights."""
     return bool(settings.drafter.model or settings.continue_from)
 
 
-def peak_rate(settings: Settings, width: int, steps: int | None) -> float:
-    """`train.lr`, or its default for a drafter of this width and a run of this length."""
-    lr = 6e-4
+def peak_rate(settings: Settings, hidden_size: int, steps: int | None) -> float:
+    """Return the peak learning rate: `train.lr`, or a default for this size and run length."""
+    if settings.train.lr:
+        return settings.train.lr
     if settings.train.optimizer == "muon":
-        # Its steps have a size that grows with the root of the width. A long run goes as far
-        # with smaller ones, and with less noise.
-        length = min(max(steps or 0, _SHORT_RUN), _LONG_RUN)
-        lr = 5e-3 * math.sqrt(512 / max(width, 512) * _SHORT_RUN / length)
-    return settings.train.lr or lr * (_WARM_START if is_warm(settings) else 1)
-
-
-def rate_at(step: int, steps: int | None, peak: float, tuned: bool) -> float:
-    """From step 1: a linear warm-up, then a cosine or, if tuned, a plateau and a straight fall.
-
-    Without an end, the rate falls slowly to a floor.
-    """
-    if steps is None:
-        done = step / _ENDLESS_WARM_UP
-        return peak * min(done, max(done**-0.5, _ENDLESS_FLOOR))
-    warm = math.ceil(steps * _WARM_UP)
-    if step <= warm:
-        return peak * step / warm
-    done = (step - warm) / (steps - warm + 1)
-    share = min(1, 2 - 2 * done) if tuned else (1 + math.cos(math.pi * done)) / 2
-    return peak * share
+        # The size of Muon's update grows with the square root of the hidden size. A long run
+        # gets as far with smaller updates, and with less noise.
+        size_factor = _SMALL_HIDDEN_SIZE / max(hidden_size, _SMALL_HIDDEN_SIZE)
+        clamped_steps = min(max(steps or 0, _SHORT_RUN), _LONG_RUN)
+        lr = _MUON_LR * math.sqrt(size_factor * _SHORT_RUN / clamped_steps)
+    else:
+        lr = _ADAMW_LR
+    return lr * _WARM_START_SHARE if is_warm_start(settings) else lr

@@ -1,7 +1,7 @@
-"""A long row goes through the target whole, and through the drafter in several passes.
+"""Splitting a long row into micro-batches for the drafter. The target still reads it whole.
 
-Each pass has some of the row's anchors, and only the stretch of its taps that their windows cover.
-Their gradients add up to the row's.
+Each micro-batch has some of the row's anchors, and only the stretch of the row that their attention
+windows cover. The micro-batches' gradients add up to the row's.
 """
 
 import math
@@ -14,48 +14,72 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import LONGEST_WINDOW
 from asyncdflash.train.plan import Plan
 
-# Anchors lie unevenly. Without room for that, most rows would need one more pass for a few.
-_SLACK = 1.25
+# Anchors lie unevenly. Without this slack, most rows would need one more micro-batch for a few.
+_LENGTH_SLACK = 1.25
+_LENGTH_MULTIPLE = 128
 
 
-class Pass(NamedTuple):
-    """As a `Row`'s, for the stretch that begins at `start` of one."""
+class MicroBatch(NamedTuple):
+    """A stretch of a row, which begins at the row's index `start`, with some of its anchors.
+
+    Attributes:
+        tokens: The ids and the positions [2, length].
+        anchors: Each anchor's index in `tokens`, its number of labels, and its offset in its reply
+            [3, blocks]. An unused place has no labels.
+    """
 
     tokens: Integers
     anchors: Integers
     start: int
 
 
-def pass_length(config: DrafterConfig, row_length: int, passes: int) -> int:
+def pass_length(config: DrafterConfig, row_length: int, micro_batches: int) -> int:
+    """Return the tokens in each micro-batch of a row: its share, plus an attention window.
+
+    If any layer of the drafter has no sliding window, every micro-batch needs the whole row.
+    """
     if config.sliding_window is None or config.full_layers:
         return row_length
-    # One shape for all default windows, so that it can be compiled before one is chosen.
-    around = max(config.sliding_window, LONGEST_WINDOW) + config.block_size
-    return min(row_length, math.ceil((_SLACK * row_length / passes + around) / 128) * 128)
+    # All default windows give one shape, so that it can be compiled before a window is chosen.
+    margin = max(config.sliding_window, LONGEST_WINDOW) + config.block_size
+    length = _LENGTH_SLACK * row_length / micro_batches + margin
+    return min(row_length, math.ceil(length / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
 
 
 def empty_rows(plan: Plan) -> list[Row]:
-    """One of each shape, to warm up on."""
-    generator = np.random.default_rng(0)
-    return [make_row([], plan.row_length, count, generator) for count in plan.anchor_counts]
+    """Return a row without samples for each of the plan's anchor counts, to warm up on."""
+    rng = np.random.default_rng(0)
+    return [make_row([], plan.row_length, anchors, rng) for anchors in plan.anchor_counts]
 
 
-def split_row(row: Row, config: DrafterConfig, passes: int) -> list[Pass]:
-    """About so many, and at least one."""
-    if passes == 1:
-        return [Pass(row.tokens, row.anchors, 0)]
-    whole, places = row.tokens.shape[1], row.anchors.shape[1] // passes
-    length, left = pass_length(config, whole, passes), row.anchors[:, row.anchors[1] > 0]
-    found: list[Pass] = []
-    while left.size or not found:
-        first = int(left[0].min(initial=whole))
-        start = max(0, min(first - (config.sliding_window or whole), whole - length))
-        taken = left[:, :places]
-        if start + length < whole:  # A block's labels must lie in the stretch too.
-            taken = taken[:, taken[0] + config.block_size < start + length]
-        anchors = np.zeros((3, places), np.int64)
-        anchors[0] = length - 1
-        anchors[:, : taken.shape[1]] = taken - [[start], [0], [0]]
-        found.append(Pass(row.tokens[:, start : start + length].copy(), anchors, start))
-        left = left[:, taken.shape[1] :]
-    return found
+def split_row(row: Row, config: DrafterConfig, planned_count: int) -> list[MicroBatch]:
+    """Split a row into micro-batches of one shape, which take its anchors from left to right.
+
+    There are about `planned_count` of them, as the anchors happen to lie, and at least one.
+    """
+    if planned_count == 1:
+        return [MicroBatch(row.tokens, row.anchors, 0)]
+    row_length = row.tokens.shape[1]
+    blocks = row.anchors.shape[1] // planned_count
+    length = pass_length(config, row_length, planned_count)
+    window = config.sliding_window or row_length
+
+    # An anchor is a column: its index in the row, its number of labels, and its offset in a reply.
+    remaining = row.anchors[:, row.anchors[1] > 0]
+    micro_batches: list[MicroBatch] = []
+    while remaining.size or not micro_batches:
+        first_anchor = int(remaining[0].min(initial=row_length))
+        start = max(0, min(first_anchor - window, row_length - length))
+        stop = start + length
+        taken = remaining[:, :blocks]
+        if stop < row_length:  # A block's labels must lie in the stretch too.
+            taken = taken[:, taken[0] + config.block_size < stop]
+        taken_count = taken.shape[1]
+
+        anchors = np.zeros((3, blocks), np.int64)
+        anchors[0] = length - 1  # The unused places point at the last token.
+        anchors[:, :taken_count] = taken
+        anchors[0, :taken_count] -= start
+        micro_batches.append(MicroBatch(row.tokens[:, start:stop].copy(), anchors, start))
+        remaining = remaining[:, taken_count:]
+    return micro_batches

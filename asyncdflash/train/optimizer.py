@@ -1,13 +1,13 @@
 """Muon and AdamW on fp32 master weights, written so that an update can be replayed as a graph.
 
-Nothing here reads a value on the host: the learning rate, the step count and whether the step
-counts at all are tensors.
+Muon is from Jordan et al. (2024), with the update size and weight decay of Liu et al. (2025,
+arXiv:2502.16982). Nothing here reads a value on the host: the learning rate, the number of updates
+and whether an update is applied at all are tensors.
 """
 
 import math
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,166 +17,262 @@ from asyncdflash.ops import kernels
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.train.flat_params import FlatLayout
 
-_BETAS = (0.9, 0.999)
-# Elements that are orthogonalised at once, which bounds the scratch memory.
-_BATCH = 2**26
-# The root mean square of Muon's step, at a rate of 1. It is about that of AdamW's.
-_STEP = 0.2
+# One Newton-Schulz iteration maps each singular value s to A·s + B·s³ + C·s⁵.
+_A = 3.4445
+_B = -4.775
+_C = 2.0315
+# The sides of a matrix must be multiples of this for the symmetric matmul kernel.
+_KERNEL_TILE = 128
+# The number of elements that are orthogonalised at once, which bounds the scratch memory.
+_ORTHOGONALISE_BATCH_ELEMENTS = 2**26
 
 
-class Muon(NamedTuple):
-    """As published, by default. `tuned` gives ours.
+@dataclass(frozen=True, kw_only=True)
+class AdamWConfig:
+    """AdamW's hyperparameters. It is used without weight decay."""
 
-    The dampening, one minus the momentum, falls with the root of the step to 0.05.
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuonConfig:
+    """Muon's hyperparameters. The defaults are the published ones, and `tuned` gives ours.
+
+    Attributes:
+        initial_momentum: The lower bound of the momentum, which holds in the first updates.
+        final_momentum: The upper bound of the momentum, which a long run reaches.
+        momentum_ramp: Between those bounds, the momentum of update n is 1 - momentum_ramp / √n.
+        update_rms: The root mean square of an update at a learning rate of 1. It is about
+            AdamW's, so that the two optimizers can share a learning rate.
+        adamw_lr_share: The share of the learning rate for the parameters that are left to AdamW.
     """
 
-    first_dampening: float = 0.05
+    initial_momentum: float = 0.95
+    final_momentum: float = 0.95
+    momentum_ramp: float = 6
+    update_rms: float = 0.2
+    adamw_lr_share: float = 0.5
 
     @classmethod
-    def tuned(cls) -> "Muon":
-        return cls(0.2)
+    def tuned(cls) -> "MuonConfig":
+        return cls(initial_momentum=0.8)
 
-    def dampening_at(self, count: Tensor) -> Tensor:
-        return (6 * count.rsqrt()).clamp(0.05, self.first_dampening)
+    def dampening_at(self, update_count: Tensor) -> Tensor:
+        """Return 1 - momentum for this update: the new gradient's weight in the moving average."""
+        dampening = self.momentum_ramp * update_count.rsqrt()
+        return dampening.clamp(1 - self.final_momentum, 1 - self.initial_momentum)
 
 
 def orthogonalise(matrices: Tensor, triton: bool = False) -> Tensor:
-    """Bring the singular values of each [count, rows, columns] near 1, in the dtype given.
+    """Bring the singular values of `matrices` [count, rows, columns] near 1, as Muon does.
 
-    These are five Newton-Schulz steps, taken two at a time on the Gram matrix.
-    Torch's Muon always iterates in bf16, whose rounding would make the curve depend on the layout.
+    These are five Newton-Schulz iterations, taken two at a time on the Gram matrix. They run in
+    the dtype of the input: torch's Muon always iterates in bf16, whose rounding would make the
+    loss curve depend on the device layout.
     """
     _, rows, columns = matrices.shape
     if rows > columns:
         return orthogonalise(matrices.mT, triton).mT
-    suits = (matrices.dtype, rows % 128, columns % 128) == (torch.bfloat16, 0, 0)
-    symmetric = kernels.symmetric if triton and suits else _product
+    is_tiled = rows % _KERNEL_TILE == 0 and columns % _KERNEL_TILE == 0
+    use_kernel = triton and is_tiled and matrices.dtype == torch.bfloat16
+    symmetric_matmul = kernels.symmetric if use_kernel else _matmul_transposed
 
-    def step(gram: Tensor) -> Tensor:
-        """What one step multiplies by. It is a polynomial of `gram`, so all such commute."""
-        factor = symmetric(gram, gram, times=2.0315, plus=-4.775)
-        factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+    def iteration_factor(gram: Tensor) -> Tensor:
+        """Return A·I + B·gram + C·gram², by which one iteration multiplies.
+
+        All polynomials of one Gram matrix commute, so their products are symmetric.
+        """
+        factor = symmetric_matmul(gram, gram, times=_C, plus=_B)
+        factor.diagonal(dim1=1, dim2=2).add_(_A)
         return factor
 
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x: Tensor = matrices / norms.clamp(min=1e-7)
-    # A third step on one Gram matrix would magnify bf16's rounding too much.
-    for twice in (True, True, False):
-        gram = symmetric(x, x)
-        factor = step(gram)
-        if twice:
-            factor = symmetric(step(symmetric(symmetric(factor, gram), factor)), factor)
-        x = factor @ x
-    return x
+    result: Tensor = matrices / norms.clamp(min=1e-7)
+    # A third iteration on one Gram matrix would magnify bf16's rounding too much.
+    for iterations in (2, 2, 1):
+        gram = symmetric_matmul(result, result)
+        factor = iteration_factor(gram)
+        if iterations == 2:
+            # The second iteration's Gram matrix is factor @ gram @ factor.
+            factor = symmetric_matmul(
+                iteration_factor(symmetric_matmul(symmetric_matmul(factor, gram), factor)), factor
+            )
+        result = factor @ result
+    return result
 
 
-def _product(left: Tensor, right: Tensor, times: float = 1, plus: float = 0) -> Tensor:
-    added = left if plus else left.new_empty(())
-    return torch.baddbmm(added, left, right.mT, beta=plus, alpha=times)
+def _matmul_transposed(left: Tensor, right: Tensor, times: float = 1, plus: float = 0) -> Tensor:
+    """Return `times * left @ right.mT + plus * left`, for batches of matrices."""
+    addend = left if plus else left.new_empty(())
+    return torch.baddbmm(addend, left, right.mT, beta=plus, alpha=times)
 
 
-def _nesterov(
-    grad: Tensor, first: Tensor, direction: Tensor, scale: Tensor, ok: Tensor, dampening: Tensor
+def _nesterov_momentum(
+    grad: Tensor,
+    momentum: Tensor,
+    direction: Tensor,
+    grad_scale: Tensor,
+    is_finite: Tensor,
+    dampening: Tensor,
 ) -> None:
-    grad = torch.where(ok, grad * scale, first)
-    first.lerp_(grad, dampening)
-    direction.copy_(first.lerp(grad, dampening))
+    """Fold the scaled gradient into `momentum`, and write the Nesterov update into `direction`.
+
+    The first three are flat [n], and the others scalars. Unless `is_finite`, `momentum` stays.
+    """
+    grad = torch.where(is_finite, grad * grad_scale, momentum)
+    momentum.lerp_(grad, dampening)
+    direction.copy_(momentum.lerp(grad, dampening))
 
 
-def _descend(master: Tensor, direction: Tensor, rate: Tensor, decay: Tensor) -> None:
-    master.sub_(direction.addcmul(master, decay) * rate)
+def _descend(master: Tensor, direction: Tensor, lr: Tensor, weight_decay: Tensor) -> None:
+    """Move the weights `master` [n] against `direction` [n], with decoupled weight decay."""
+    master.sub_(direction.addcmul(master, weight_decay) * lr)
 
 
-def _adam(
+def _adam_update(
     master: Tensor,
     grad: Tensor,
-    first: Tensor,
-    second: Tensor,
-    scale: Tensor,
-    ok: Tensor,
-    rate: Tensor,
-    count: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    grad_scale: Tensor,
+    is_finite: Tensor,
+    lr: Tensor,
+    update_count: Tensor,
+    config: AdamWConfig,
 ) -> None:
-    grad = grad * scale
-    first.lerp_(torch.where(ok, grad, first), 1 - _BETAS[0])
-    second.lerp_(torch.where(ok, grad * grad, second), 1 - _BETAS[1])
-    denominator = (second / (1 - _BETAS[1] ** count)).sqrt() + 1e-8
-    master.sub_(first / (1 - _BETAS[0] ** count) / denominator * rate)
+    """Take one Adam step on the weights `master`, in place.
+
+    The first four are flat [n], and the other tensors scalars. Unless `is_finite`, the two
+    moments stay as they are, and the caller gives an `lr` of 0.
+    """
+    grad = grad * grad_scale
+    exp_avg.lerp_(torch.where(is_finite, grad, exp_avg), 1 - config.beta1)
+    exp_avg_sq.lerp_(torch.where(is_finite, grad * grad, exp_avg_sq), 1 - config.beta2)
+    denominator = (exp_avg_sq / (1 - config.beta2**update_count)).sqrt() + config.eps
+    master.sub_(exp_avg / (1 - config.beta1**update_count) / denominator * lr)
 
 
 @dataclass(eq=False)
 class Optimizer:
-    """Updates the flat `weights` that `layout` describes, from its flat `grads`.
+    """An optimizer of the flat `weights` [n] that `layout` describes, from the flat `grads` [n].
 
-    With `muon`, projections take Muon's step, scaled to the size of AdamW's, and the rest AdamW's
-    at half the rate. AdamW has no weight decay.
+    With `muon`, the projection matrices take Muon's update, and the other parameters AdamW's.
+    Without it, all take AdamW's. Only Muon applies weight decay.
     """
 
     layout: FlatLayout
     specs: dict[str, ParameterSpec]
     weights: Tensor
     grads: Tensor
-    muon: Muon | None
+    muon: MuonConfig | None
+    adamw: AdamWConfig
     graphs: Graphs
 
     def __post_init__(self) -> None:
-        shapes = self.layout.shapes
-        matrices = {x: shapes[x] for x in shapes if self.muon and self.specs[x].muon}
-        self._matrices = FlatLayout(matrices)
-        self._rest = FlatLayout({x: shapes[x] for x in shapes if x not in matrices})
+        muon_shapes = {}
+        adamw_shapes = {}
+        for name, shape in self.layout.shapes.items():
+            if self.muon and self.specs[name].muon:
+                muon_shapes[name] = shape
+            else:
+                adamw_shapes[name] = shape
+        # In the flat tensors, Muon's parameters come first.
+        self._muon_layout = FlatLayout(muon_shapes)
+        self._adamw_layout = FlatLayout(adamw_shapes)
         self._master = torch.zeros_like(self.grads)
-        self._first = torch.zeros_like(self.grads)
-        self._second = self.grads.new_zeros(self._rest.size)
-        self.count = self.grads.new_zeros(())
-        self._nesterov = self.graphs.fuse(_nesterov)
+        self._first_moment = torch.zeros_like(self.grads)
+        self._second_moment = self.grads.new_zeros(self._adamw_layout.size)
+        self.update_count = self.grads.new_zeros(())
+        self._nesterov_momentum = self.graphs.fuse(_nesterov_momentum)
         self._descend = self.graphs.fuse(_descend)
-        self._adam = self.graphs.fuse(_adam)
+        self._adam_update = self.graphs.fuse(_adam_update)
 
     def masters(self) -> dict[str, Tensor]:
+        """Return views of the fp32 master weights, by parameter name."""
         return self.layout.views(self._master)
 
     def state(self) -> dict[str, Tensor]:
-        """Views of all that it keeps, named by kind and parameter, whatever the sharding."""
-        kinds = {
-            "master": self.masters(),
-            "first": self.layout.views(self._first),
-            "second": self._rest.views(self._second),
-        }
-        return {f"{kind}/{name}": view for kind in kinds for name, view in kinds[kind].items()}
+        """Return views of the master weights and both moments, as a checkpoint names them.
 
-    def publish(self) -> None:
-        """Set the weights from the masters."""
+        A name such as "first/fc.weight" is the same however the parameters are sharded.
+        """
+        views_by_kind = {
+            "master": self.masters(),
+            "first": self.layout.views(self._first_moment),
+            "second": self._adamw_layout.views(self._second_moment),
+        }
+        return {
+            f"{kind}/{name}": view
+            for kind, views in views_by_kind.items()
+            for name, view in views.items()
+        }
+
+    def copy_masters_to_weights(self) -> None:
         self.weights.copy_(self._master)
 
-    def step(self, scale: Tensor, lr: Tensor, decay: Tensor, ok: Tensor) -> None:
-        """Update from the gradient times `scale`, with this weight decay. Only if `ok`."""
-        self.count.add_(ok)
-        rate, split, count = lr * ok, self._matrices.size, self.count.clamp(min=1)
-        if (muon := self.muon) and split:
-            # The weights are about to be written anew, so their memory is free.
-            direction = self.weights[:split]
-            grads, first = self.grads[:split], self._first[:split]
-            self._nesterov(grads, first, direction, scale, ok, muon.dampening_at(count))
-            self._scale_inputs(direction)
-            self._orthogonalise(direction)
-            self._scale_inputs(direction)
-            self._descend(self._master[:split], direction, rate, decay)
-        if self._rest.size:
-            state = (self._master[split:], self.grads[split:], self._first[split:], self._second)
-            self._adam(*state, scale, ok, rate / 2 if muon else rate, count)
-        self.publish()
+    def step(self, grad_scale: Tensor, lr: Tensor, weight_decay: Tensor, is_finite: Tensor) -> None:
+        """Update the weights from `grads * grad_scale`. All arguments are scalar tensors.
 
-    def _scale_inputs(self, direction: Tensor) -> None:
-        for name, view in self._matrices.views(direction).items():
-            if (scales := self.specs[name].input_scales) is not None:
-                view.mul_(scales)
+        Unless the gradient `is_finite`, neither the weights nor the optimizer's state change.
+        """
+        self.update_count.add_(is_finite)
+        lr = lr * is_finite
+        update_count = self.update_count.clamp(min=1)
+        muon_size = self._muon_layout.size
+        if self.muon and muon_size:
+            # The low-precision weights are about to be rewritten, so they serve as scratch memory.
+            direction = self.weights[:muon_size]
+            self._nesterov_momentum(
+                self.grads[:muon_size],
+                self._first_moment[:muon_size],
+                direction,
+                grad_scale,
+                is_finite,
+                self.muon.dampening_at(update_count),
+            )
+            self._apply_input_scales(direction)
+            self._orthogonalise(direction, self.muon.update_rms)
+            self._apply_input_scales(direction)
+            self._descend(self._master[:muon_size], direction, lr, weight_decay)
+        if self._adamw_layout.size:
+            self._adam_update(
+                self._master[muon_size:],
+                self.grads[muon_size:],
+                self._first_moment[muon_size:],
+                self._second_moment,
+                grad_scale,
+                is_finite,
+                lr * self.muon.adamw_lr_share if self.muon else lr,
+                update_count,
+                self.adamw,
+            )
+        self.copy_masters_to_weights()
 
-    def _orthogonalise(self, direction: Tensor) -> None:
+    def _apply_input_scales(self, direction: Tensor) -> None:
+        """Multiply each matrix's columns in the flat `direction` by its `input_scales`, if any.
+
+        Done before and after orthogonalising, this makes the matrix learn as it would if its
+        inputs had been multiplied by those scales.
+        """
+        for name, matrix in self._muon_layout.views(direction).items():
+            scales = self.specs[name].input_scales
+            if scales is not None:
+                matrix.mul_(scales)
+
+    def _orthogonalise(self, direction: Tensor, update_rms: float) -> None:
+        """Orthogonalise each matrix of the flat `direction` in place, and scale it to `update_rms`.
+
+        Matrices of one shape are neighbours, so they are taken in batches.
+        """
         start = 0
-        for shape, alike in groupby(self._matrices.shapes.values()):
-            stop = start + shape.numel() * len(list(alike))
+        for shape, same_shapes in groupby(self._muon_layout.shapes.values()):
+            stop = start + shape.numel() * len(list(same_shapes))
             matrices = direction[start:stop].view(-1, *shape)
-            for batch in matrices.split(max(1, _BATCH // shape.numel())):
-                steps = orthogonalise(batch, self.graphs.triton)
-                torch.mul(steps, _STEP * math.sqrt(max(shape)), out=batch)
+            batch_size = max(1, _ORTHOGONALISE_BATCH_ELEMENTS // shape.numel())
+            for batch in matrices.split(batch_size):
+                orthogonal = orthogonalise(batch, self.graphs.triton)
+                # An orthogonal matrix has a root mean square of 1 / √(its longer side).
+                torch.mul(orthogonal, update_rms * math.sqrt(max(shape)), out=batch)
             start = stop

@@ -1,5 +1,6 @@
-"""The pipeline of a step: rows from the data executor, through the targets, to the drafters."""
+"""The pipeline of a step: rows go from the data executor, through the targets, to the drafters."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -24,123 +25,174 @@ from asyncdflash.train.plan import Plan
 from asyncdflash.train.validation import Validation
 
 
-class _Packed(NamedTuple):
-    """The target reads `tokens`. Each of the drafter's `passes` is as a `Pass`."""
+class _MicroBatchTensors(NamedTuple):
+    """A `MicroBatch` as tensors on the host."""
 
     tokens: Tensor
-    passes: list[tuple[Tensor, Tensor, int]]
-    filled: int
+    anchors: Tensor
+    start: int
 
 
-# A row, and the outcome of writing its taps.
-_Note = tuple[_Packed, Callable[[], Awaitable[None]]]
+class _RowTensors(NamedTuple):
+    """A row as tensors on the host: whole for the target, and in micro-batches for the drafter."""
+
+    tokens: Tensor
+    micro_batches: list[_MicroBatchTensors]
+    sample_tokens: int
+
+
+class _RowInFlight(NamedTuple):
+    """A row whose hidden states are being written, and the wait for that to be queued."""
+
+    row: _RowTensors
+    wait_until_written: Callable[[], Awaitable[None]]
 
 
 @dataclass(eq=False)
 class Pipeline:
-    """This process's row i of a step goes to drafter i mod M."""
+    """The flow of this process's rows: `feed` runs the targets ahead, and `step` trains on them.
+
+    Row i of a step goes to replica i modulo the number of replicas, through that replica's ring of
+    buffers. `changed` is notified whenever the size of another step becomes known.
+    """
 
     plan: Plan
     data: Executor
-    taps: TapSource
+    hidden_states: TapSource
     replicas: DataParallel
     changed: Notifier
 
     def __post_init__(self) -> None:
-        self._pin = any(e.device.type == "cuda" for e in self.replicas.executors)
-        self._rings: list[Ring[_Note]] = []
-        # The number of rows in each step that is under way; 0 is the end.
-        self._coming: deque[int] = deque()
-        self._timed_at = 0.0
+        self._pin_memory = any(
+            executor.device.type == "cuda" for executor in self.replicas.executors
+        )
+        self._rings: list[Ring[_RowInFlight]] = []
+        # The number of rows in each step that is fed but not yet trained. A 0 marks the end.
+        self._fed_step_sizes: deque[int] = deque()
+        self._busy_since = 0.0
 
     @property
-    def waits(self) -> bool:
-        """Whether the next step is yet unknown. `changed` is notified once it is known."""
-        return not self._coming
+    def is_starved(self) -> bool:
+        """Whether `feed` has yet to get the next step's rows, or to learn that there are none."""
+        return not self._fed_step_sizes
 
     async def warm_up(self, precompiled: Callable[[], Awaitable[None]] | None) -> None:
-        """Compile and capture, on one executor at a time. An empty row changes no weight."""
-        rows = await self.data.run(list, map(self._pack, empty_rows(self.plan)))
-        await self.taps.warm_up(rows[0].tokens)
+        """Allocate the rings, and compile and capture on one executor at a time.
+
+        It trains on empty rows, which change no weight. `precompiled` waits for the helper
+        processes that fill the compiler's cache for the drafter.
+        """
+        rows = await self.data.run(self._to_tensors, empty_rows(self.plan))
+        await self.hidden_states.warm_up(rows[0].tokens)
         if precompiled:
             await precompiled()
-        # A buffer for each row in flight to this drafter, and one for the row that it is on.
-        depth = 1 + -(-self.taps.in_flight // len(self.replicas.members))
+        one_of_each_shape = [row.micro_batches[0] for row in rows]
+        inputs = [(micro_batch.tokens, micro_batch.anchors) for micro_batch in one_of_each_shape]
+        # A replica has a buffer for each row in flight to it, and one for the row that it is on.
+        ring_size = 1 + math.ceil(self.hidden_states.in_flight / len(self.replicas.members))
         for executor, shard in self.replicas.members:
             make_buffer = partial(shard.replica.make_buffer, self.plan.row_length)
-            buffers = [await executor.run(make_buffer) for _ in range(depth)]
+            buffers = [await executor.run(make_buffer) for _ in range(ring_size)]
             self._rings.append(Ring(buffers))
-            await executor.run(shard.warm_up, [row.passes[0][:2] for row in rows], buffers[0])
+            await executor.run(shard.warm_up, inputs, buffers[0])
 
     async def feed(
         self,
-        rows_of: Callable[[int], Awaitable[list[Row] | None]],
-        first: int,
-        last: int | None,
+        rows_of_step: Callable[[int], Awaitable[list[Row] | None]],
+        first_step: int,
+        last_step: int | None,
         validation: Validation | None = None,
     ) -> None:
-        """Keep the taps coming, for the rows of these steps and of each validation that is due."""
+        """Send each step's rows through the targets, as far ahead as the rings have room.
 
-        def write(row: _Packed, buffer: Buffer) -> _Note:
-            return row, self.taps.fill(row.tokens, buffer)
-
-        async def send(rows: list[Row], rings: list[Ring[_Note]]) -> None:
-            for ring, row in zip(cycle(rings), await self.data.run(list, map(self._pack, rows))):
-                await ring.send(partial(write, row))
-
-        for step in count(first):
-            rows = await rows_of(step) if last is None or step <= last else None
-            self._coming.append(len(rows or ()))
+        It ends after `last_step`, or at the first step without rows. When a validation is due
+        after a step, its rows follow that step's, to the first replica alone.
+        """
+        for step in count(first_step):
+            is_past_end = last_step is not None and step > last_step
+            rows = None if is_past_end else await rows_of_step(step)
+            self._fed_step_sizes.append(len(rows) if rows else 0)
             self.changed.notify()
             if not rows:
                 return
-            await send(rows, self._rings)
-            if validation and step % validation.every == 0:
-                await send(validation.rows[rows[0].anchors.shape[1]], self._rings[:1])
+            await self._send(rows, self._rings)
+            if validation and validation.is_due(step):
+                step_anchors = rows[0].anchors.shape[1]
+                await self._send(validation.rows_by_anchors[step_anchors], self._rings[:1])
 
     async def step(self, lr: float, weight_decay: float) -> tuple[PendingMetrics, int] | None:
-        """Queue a whole step on the devices, if one is left: its metrics to come, and tokens."""
-        await self.changed.until(lambda: not self.waits)
-        if not (rows := self._coming.popleft()):
-            return None
-        filled: list[int] = []
+        """Queue the next step's forward passes, backward passes and update on the devices.
 
-        async def take_rows(replica: int) -> None:
-            for _ in range(replica, rows, len(self._rings)):
-                filled.append(await self._next_row(replica))
+        Returns its metrics to come and this process's number of tokens, or None after the last.
+        """
+        await self.changed.until(lambda: not self.is_starved)
+        row_count = self._fed_step_sizes.popleft()
+        if not row_count:
+            return None
+        replica_count = len(self._rings)
+        tokens_by_row: list[int] = []
+
+        async def train_replica(index: int) -> None:
+            """Queue every row of the step that falls to this replica."""
+            for _ in range(index, row_count, replica_count):
+                tokens_by_row.append(await self._train_on_next_row(index))
 
         async with task_group() as tasks:
-            for replica in range(len(self._rings)):
-                tasks.start_soon(take_rows, replica)
-        return await self.replicas.update(lr, weight_decay), sum(filled)
+            for index in range(replica_count):
+                tasks.start_soon(train_replica, index)
+        metrics = await self.replicas.update(lr, weight_decay)
+        return metrics, sum(tokens_by_row)
 
     async def validate(self, validation: Validation) -> dict[str, float]:
-        """The metrics on its rows, which must be the next that were fed."""
-        for _ in validation.rows[self.plan.anchors]:
-            await self._next_row(0)
+        """Return the mean metrics of the validation's rows, which must be the next that were fed.
+
+        They take the training path on the first replica, and their gradient is thrown away.
+        """
+        for _ in validation.rows_by_anchors[self.plan.anchors]:
+            await self._train_on_next_row(0)
         executor, shard = self.replicas.members[0]
         return await executor.run(shard.replica.discard_gradient)
 
     async def busy(self) -> dict[str, float]:
-        """The share of the time since the last call that each executor spent computing."""
-        seconds = await self.taps.busy_seconds()
-        seconds |= await self.replicas.by_name(lambda shard: shard.replica.graphs.busy.take())
-        began, self._timed_at = self._timed_at, time.monotonic()
-        return {x: round(min(1, seconds[x] / (self._timed_at - began)), 3) for x in seconds}
+        """Return the share of the time since the last call that each executor spent computing."""
+        busy_seconds = await self.hidden_states.busy_seconds()
+        busy_seconds |= await self.replicas.by_name(lambda shard: shard.replica.graphs.busy.take())
+        now = time.monotonic()
+        elapsed = now - self._busy_since
+        self._busy_since = now
+        return {name: round(min(1, seconds / elapsed), 3) for name, seconds in busy_seconds.items()}
 
-    async def _next_row(self, replica: int) -> int:
-        """Queue this drafter's next row, and return its tokens."""
-        executor, shard = self.replicas.members[replica]
-        async with self._rings[replica].receive() as (buffer, (row, written)):
-            await written()
-            for tokens, anchors, start in row.passes:
+    async def _send(self, rows: list[Row], rings: list[Ring[_RowInFlight]]) -> None:
+        """Deal the rows out to the rings in turn. Each starts on a target once it has a buffer."""
+
+        def start_writing(row: _RowTensors, buffer: Buffer) -> _RowInFlight:
+            return _RowInFlight(row, self.hidden_states.fill(row.tokens, buffer))
+
+        for ring, row in zip(cycle(rings), await self.data.run(self._to_tensors, rows)):
+            await ring.send(partial(start_writing, row))
+
+    async def _train_on_next_row(self, replica_index: int) -> int:
+        """Queue forward and backward for a replica's next row; return its tokens, less padding."""
+        executor, shard = self.replicas.members[replica_index]
+        async with self._rings[replica_index].receive() as (buffer, (row, wait_until_written)):
+            await wait_until_written()
+            for tokens, anchors, start in row.micro_batches:
                 await executor.run(shard.replica.forward_backward, tokens, anchors, buffer, start)
-        return row.filled
+        return row.sample_tokens
 
-    def _pack(self, row: Row) -> _Packed:
-        def tensor(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values).pin_memory() if self._pin else torch.from_numpy(values)
+    def _to_tensors(self, rows: list[Row]) -> list[_RowTensors]:
+        """Split rows into micro-batches, and turn their arrays into tensors: pinned, for a GPU."""
 
-        split = split_row(row, self.replicas.workers[0].replica.config, self.plan.passes)
-        passes = [(tensor(x.tokens), tensor(x.anchors), x.start) for x in split]
-        return _Packed(tensor(row.tokens), passes, row.filled)
+        def to_tensor(array: np.ndarray) -> Tensor:
+            tensor = torch.from_numpy(array)
+            return tensor.pin_memory() if self._pin_memory else tensor
+
+        config = self.replicas.workers[0].replica.config
+        converted = []
+        for row in rows:
+            micro_batches = [
+                _MicroBatchTensors(to_tensor(tokens), to_tensor(anchors), start)
+                for tokens, anchors, start in split_row(row, config, self.plan.micro_batches)
+            ]
+            converted.append(_RowTensors(to_tensor(row.tokens), micro_batches, row.filled))
+        return converted

@@ -1,169 +1,284 @@
-"""The plan of a run: every number that shapes its loss curve. None depends on the machine."""
+"""The plan of a run: the numbers that shape its loss curve, and how their defaults are chosen.
+
+No number depends on the machine. A checkpoint stores them all, so a later change to a default
+cannot change a resumed run.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.limits import MOST_CUT
 from asyncdflash.errors import InputError
-from asyncdflash.train.loss import Weighting
-from asyncdflash.train.lr_schedule import is_warm, peak_rate, rate_at
+from asyncdflash.train.loss import LossConfig, Weighting
+from asyncdflash.train.lr_schedule import LRSchedule, is_warm_start, peak_rate
+from asyncdflash.train.optimizer import AdamWConfig, MuonConfig
 
-_EPOCHS = 3
-# By default a step grows with the data, up to this many tokens, while an epoch keeps 500 steps.
-_MOST_TOKENS = 24576
-_STEPS_IN_EPOCH = 500
-# By default the drafter takes at most this many anchors at a time.
-_PASS_ANCHORS = 512
-# The share of the samples that a long row holds whole.
-_WHOLE = 0.99
-# By default, a new drafter with a block this long learns on halves of it for this share of a run.
-_LONG_BLOCK, _CURRICULUM = 16, 0.7
-# At the peak rate, weight decay leaves 1/e of a weight after so many epochs, within these bounds.
-_FADING_EPOCHS, _LEAST_DECAY, _MOST_DECAY = 3, 0.1, 1
+_DEFAULT_EPOCHS = 3
+# By default a step grows with the data up to this many tokens, while an epoch keeps enough steps.
+_MAX_STEP_TOKENS = 24576
+_MIN_EPOCH_STEPS = 500
+
+# By default a packed row holds a few samples, so that it fills well and little data still makes
+# many steps.
+_SAMPLES_PER_ROW = 4
+_MIN_PACKED_ROW_LENGTH = 512
+_ROW_LENGTH_MULTIPLE = 128
+# The share of the samples that a long row holds without cutting them.
+_UNCUT_SHARE = 0.99
+
+_TRAINED_TOKENS_PER_ANCHOR = 5
+# The DFlash paper has one anchor for every six tokens of a row.
+_MAX_ANCHORS_PER_TOKEN = 1 / 6
+_ANCHORS_MULTIPLE = 16
+_MAX_MICRO_BATCH_ANCHORS = 512
+
+# By default a new drafter with blocks of at least this size trains on half-size blocks first.
+_CURRICULUM_BLOCK_SIZE = 16
+_DEFAULT_CURRICULUM_SHARE = 0.7
+# Half of a smaller block would be its anchor alone.
+_MIN_HALVABLE_BLOCK_SIZE = 4
+
+# At the peak learning rate, the default weight decay leaves 1/e of a weight after this many
+# epochs. Weights that fade so soon cannot learn a few replies by heart.
+_WEIGHT_DECAY_EPOCHS = 3
+_MIN_WEIGHT_DECAY = 0.1
+_MAX_WEIGHT_DECAY = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`steps` is None for a stream that has no end."""
+    """The resolved numbers of a training run. The field names are keys in `checkpoint.json`.
+
+    Attributes:
+        steps: The length of the run, or None for a stream that has no end.
+        row_length: The tokens in a row.
+        anchors: The places for anchors in a row. One block is trained at each anchor.
+        packs: Whether several samples share a row.
+        micro_batches: The micro-batches among which a row's anchors are divided.
+        curriculum: The share of the steps, from the first, that should train on half-size blocks
+            with twice the anchors.
+        halved_steps: The number of steps that do. It differs from that share if `train.minutes`
+            changed the length too late.
+        lr: The peak learning rate.
+        weight_decay: The weight decay of the parameters that Muon updates.
+        epoch_steps: The steps in an epoch if the weight decay was derived from them, or None.
+        tuned: Whether the drafter has our initialisation and input scales, and not the paper's.
+        exact_gradient: Whether the LM head's gradient is exact for a large vocabulary too.
+        distills: Whether the labels are the target's distribution, and not the samples' tokens.
+    """
 
     steps: int | None
+    seed: int
+
     row_length: int
     rows_per_step: int
     anchors: int
-    lr: float
-    optimizer: str
-    loss: Weighting
-    seed: int
-    tuned: bool = False
-    # Whether samples share a row. The first release did not record it.
-    packs: bool | None = None
-    exact_gradient: bool = False
-    # The drafter's, among which a row's anchors are divided.
-    passes: int = 1
-    # The first `halved_steps` have twice the anchors, in blocks of half the size. They are this
-    # share of all, unless `train.minutes` has changed the length too late for that.
+    packs: bool | None = True  # TRANSITIONAL: to be a bool.
+    micro_batches: int = 1
     curriculum: float = 0
     halved_steps: int = 0
-    # The steps of an epoch, if the weight decay follows them. In the first release it did not.
+
+    optimizer: str
+    lr: float
+    schedule: LRSchedule = field(default_factory=LRSchedule)
+    weight_decay: float = 0
     epoch_steps: float | None = None
-    asked_decay: float | None = None
+    max_grad_norm: float = 1.0
+    muon: MuonConfig = field(default_factory=MuonConfig)
+    adamw: AdamWConfig = field(default_factory=AdamWConfig)
+    tuned: bool = False
+
+    loss: Weighting
+    loss_config: LossConfig = field(default_factory=LossConfig)
+    exact_gradient: bool = False
     distills: bool = False
 
     @property
     def anchor_counts(self) -> list[int]:
-        """All that a row can have."""
+        """The numbers of anchors that a row can have: twice as many during the curriculum."""
         return [self.anchors, 2 * self.anchors] if self.curriculum else [self.anchors]
 
-    @property
-    def weight_decay(self) -> float:
-        """Muon's. Weights that fade within a few epochs cannot learn few replies by heart."""
-        if self.asked_decay is not None:
-            return self.asked_decay
-        fading = 1 / (_FADING_EPOCHS * self.epoch_steps * self.lr) if self.epoch_steps else 0
-        return min(max(fading, _LEAST_DECAY), _MOST_DECAY) if self.tuned else 0
-
     def halves_blocks(self, step: int) -> bool:
+        """Return whether this step, counted from 1, trains on the curriculum's half-size blocks."""
         return 0 < step <= self.halved_steps
 
     def anchors_at(self, step: int) -> int:
+        """Return the anchors in a row of this step: twice as many if its blocks are halved."""
         return 2 * self.anchors if self.halves_blocks(step) else self.anchors
 
-    def with_steps(self, steps: int, fed: int) -> "Plan":
-        """The steps up to `fed` keep the blocks that they have, and blocks never shrink."""
-        halved = max(fed, int(self.curriculum * steps))
-        has_grown = fed > self.halved_steps
-        return replace(self, steps=steps, halved_steps=self.halved_steps if has_grown else halved)
-
     def lr_at(self, step: int) -> float:
-        return rate_at(step, self.steps, self.lr, self.tuned)
+        return self.schedule.lr_at(step, self.steps, self.lr)
+
+    def with_peak_lr(self, lr: float) -> "Plan":
+        """Return the plan with another peak learning rate, and the weight decay that goes with it.
+
+        This settles a new run on `train.minutes`, whose length is known only once it is timed.
+        """
+        if self.epoch_steps is None:
+            return replace(self, lr=lr)
+        weight_decay = 1 / (_WEIGHT_DECAY_EPOCHS * self.epoch_steps * lr)
+        weight_decay = min(max(weight_decay, _MIN_WEIGHT_DECAY), _MAX_WEIGHT_DECAY)
+        return replace(self, lr=lr, weight_decay=weight_decay)
+
+    def with_steps(self, steps: int, last_fed_step: int) -> "Plan":
+        """Return the plan for another length of the run, with the curriculum's end moved to suit.
+
+        The rows up to `last_fed_step` are made already, so those steps keep their block size.
+        Blocks that have grown to their full size never shrink again.
+        """
+        if last_fed_step == 0:  # TRANSITIONAL: until run/training.py calls with_peak_lr.
+            self = self.with_peak_lr(self.lr)
+        if last_fed_step > self.halved_steps:
+            return replace(self, steps=steps)
+        halved_steps = max(last_fed_step, int(self.curriculum * steps))
+        return replace(self, steps=steps, halved_steps=halved_steps)
 
 
-def row_shape(settings: Settings, longest: int, trained: float, packs: bool) -> tuple[int, int]:
-    """A row's tokens and anchor places, given the longest sample and the share of trained tokens.
+def make_plan(
+    settings: Settings, hidden_size: int, row_length: int, anchors: int, epoch_rows: int = 0
+) -> Plan:
+    """Resolve the plan of a new run, filling in a default for each setting that is unset.
 
-    By default a row holds a few samples, so that it fills well and little data still makes many
-    steps. It has an anchor for five trained tokens, and at most the paper's one for six of all.
+    `epoch_rows` is the number of rows in an epoch, and 0 for a stream, which has no epochs.
     """
-    wanted = max(512, 4 * longest) if packs else longest
-    wanted = min(wanted, max(longest, settings.train.batch_tokens or wanted))
-    length = settings.data.max_length or min(settings.data.longest_sample, _round_up(wanted, 128))
-    return length, _anchors(settings, length, trained)
+    train = settings.train
+    rows_per_step = _rows_per_step(settings, row_length, epoch_rows)
+    epochs = train.epochs or _DEFAULT_EPOCHS
+    steps = train.steps or math.ceil(epochs * epoch_rows / rows_per_step) or None
+    tuned = train.tuned and train.optimizer == "muon"
+    curriculum = _curriculum_share(settings, tuned)
+
+    epoch_steps = None
+    if train.weight_decay is not None:
+        weight_decay = train.weight_decay
+    elif tuned:
+        weight_decay = _MIN_WEIGHT_DECAY
+        if epoch_rows and not is_warm_start(settings):
+            epoch_steps = epoch_rows / rows_per_step
+    else:
+        weight_decay = 0
+
+    lr = peak_rate(settings, hidden_size, steps)
+    plan = Plan(
+        steps=steps,
+        seed=train.seed,
+        row_length=row_length,
+        rows_per_step=rows_per_step,
+        anchors=anchors,
+        micro_batches=count_passes(settings, anchors),
+        curriculum=curriculum,
+        halved_steps=int(curriculum * (steps or 0)),
+        optimizer=train.optimizer,
+        lr=lr,
+        schedule=LRSchedule(kind="wsd" if tuned else "cosine"),
+        weight_decay=weight_decay,
+        epoch_steps=epoch_steps,
+        muon=MuonConfig.tuned() if tuned else MuonConfig(),
+        tuned=tuned,
+        loss=train.loss,
+        exact_gradient=train.exact_gradient,
+    )
+    return plan.with_peak_lr(lr)  # This derives the weight decay from `epoch_steps`.
 
 
-def long_row(settings: Settings, lengths: np.ndarray, trained: float) -> tuple[int, int] | None:
-    """The shape for samples of these lengths, if the usual row would cut too many."""
-    if (lengths > settings.data.longest_sample).sum() <= MOST_CUT * len(lengths):
+def _rows_per_step(settings: Settings, row_length: int, epoch_rows: int) -> int:
+    """Return the batch size in rows: from `train.batch_tokens`, or growing with the data."""
+    if settings.train.batch_tokens:
+        return max(1, settings.train.batch_tokens // row_length)
+    # Long rows hold no more samples than usual ones, so a step keeps as many of them.
+    max_rows = _MAX_STEP_TOKENS // min(row_length, settings.data.longest_sample)
+    return max(1, min(epoch_rows // _MIN_EPOCH_STEPS, max_rows))
+
+
+def _curriculum_share(settings: Settings, tuned: bool) -> float:
+    """Return the share of the steps that train on half-size blocks.
+
+    That is `train.curriculum`. By default only a new drafter with long blocks has a curriculum,
+    and not if drafters are exported on the way: those need whole blocks.
+    """
+    if settings.train.curriculum is not None:
+        return settings.train.curriculum
+    block_size = settings.drafter.block_size
+    has_short_blocks = block_size is not None and block_size < _CURRICULUM_BLOCK_SIZE
+    if not tuned or has_short_blocks or is_warm_start(settings) or settings.eval.every:
+        return 0
+    return _DEFAULT_CURRICULUM_SHARE
+
+
+def row_shape(
+    settings: Settings, longest_sample: int, trained: float, packs: bool
+) -> tuple[int, int]:
+    """Return the usual row's length in tokens, and its number of anchors.
+
+    `trained` is the share of the samples' tokens that are labels, and `packs` says whether
+    several samples may share a row.
+    """
+    if settings.data.max_length:
+        row_length = settings.data.max_length
+    else:
+        wanted = longest_sample
+        if packs:
+            wanted = max(_MIN_PACKED_ROW_LENGTH, _SAMPLES_PER_ROW * longest_sample)
+        if settings.train.batch_tokens:
+            wanted = min(wanted, max(longest_sample, settings.train.batch_tokens))
+        row_length = min(settings.data.longest_sample, _round_up(wanted, _ROW_LENGTH_MULTIPLE))
+    return row_length, _anchors_per_row(settings, row_length, trained)
+
+
+def long_row(
+    settings: Settings, sample_lengths: np.ndarray, trained_share: float
+) -> tuple[int, int] | None:
+    """Return the length and anchors of a row that holds nearly every sample whole.
+
+    Returns None if the usual row cuts few enough of the samples.
+    """
+    cut_samples = (sample_lengths > settings.data.longest_sample).sum()
+    if cut_samples <= MOST_CUT * len(sample_lengths):
         return None
-    length = _round_up(int(np.quantile(lengths, _WHOLE, method="higher")), 128)
-    return length, _anchors(settings, length, trained)
+    longest_uncut = int(np.quantile(sample_lengths, _UNCUT_SHARE, method="higher"))
+    row_length = _round_up(longest_uncut, _ROW_LENGTH_MULTIPLE)
+    return row_length, _anchors_per_row(settings, row_length, trained_share)
+
+
+def _anchors_per_row(settings: Settings, row_length: int, trained_share: float) -> int:
+    """Return `train.anchors`, or a default that the row's micro-batches divide evenly."""
+    if settings.train.anchors:
+        return settings.train.anchors
+    anchors_per_token = min(trained_share / _TRAINED_TOKENS_PER_ANCHOR, _MAX_ANCHORS_PER_TOKEN)
+    wanted = int(row_length * anchors_per_token)
+    return _round_up(wanted, _ANCHORS_MULTIPLE * count_passes(settings, wanted))
 
 
 def count_passes(settings: Settings, anchors: int) -> int:
-    return 1 if settings.train.anchors else max(1, math.ceil(anchors / _PASS_ANCHORS))
-
-
-def _anchors(settings: Settings, length: int, trained: float) -> int:
-    wanted = int(length * min(trained / 5, 1 / 6))
-    return settings.train.anchors or _round_up(wanted, 16 * count_passes(settings, wanted))
-
-
-def make_plan(settings: Settings, width: int, length: int, anchors: int, rows: int = 0) -> Plan:
-    """For a drafter of this width, and an epoch of so many rows; a stream has no epochs."""
-    train = settings.train
-    # Long rows hold no more samples than short ones, so a step keeps as many.
-    most = _MOST_TOKENS // min(length, settings.data.longest_sample)
-    by_default = min(rows // _STEPS_IN_EPOCH, most)
-    rows_per_step = max(1, train.batch_tokens // length if train.batch_tokens else by_default)
-    steps = train.steps or math.ceil((train.epochs or _EPOCHS) * rows / rows_per_step) or None
-    tuned = train.tuned and train.optimizer == "muon"
-    curriculum = _curriculum(settings, tuned)
-    return Plan(
-        steps=steps,
-        row_length=length,
-        rows_per_step=rows_per_step,
-        anchors=anchors,
-        lr=peak_rate(settings, width, steps),
-        optimizer=train.optimizer,
-        loss=train.loss,
-        seed=train.seed,
-        tuned=tuned,
-        exact_gradient=train.exact_gradient,
-        passes=count_passes(settings, anchors),
-        curriculum=curriculum,
-        halved_steps=int(curriculum * (steps or 0)),
-        epoch_steps=None if is_warm(settings) else rows / rows_per_step,
-        asked_decay=train.weight_decay,
-    )
-
-
-def _curriculum(settings: Settings, tuned: bool) -> float:
-    """By default there is none if drafters are offered on the way: they need whole blocks."""
-    if settings.train.curriculum is not None:
-        return settings.train.curriculum
-    is_long = (settings.drafter.block_size or _LONG_BLOCK) >= _LONG_BLOCK
-    return (
-        _CURRICULUM if tuned and is_long and not (is_warm(settings) or settings.eval.every) else 0
-    )
+    """Return the micro-batches for a row with this many anchors: one if `train.anchors` is set."""
+    if settings.train.anchors:
+        return 1
+    return max(1, math.ceil(anchors / _MAX_MICRO_BATCH_ANCHORS))
 
 
 def check_curriculum(settings: Settings, block_size: int) -> None:
-    if settings.train.curriculum and block_size < 4:
+    """Refuse a curriculum for a drafter whose block is too short to halve."""
+    if settings.train.curriculum and block_size < _MIN_HALVABLE_BLOCK_SIZE:
         raise InputError(
-            f"half of a block of {block_size} would predict nothing", setting="train.curriculum"
+            f"half of a block of {block_size} would predict nothing; set it to 0, or use a "
+            f"drafter.block_size of at least {_MIN_HALVABLE_BLOCK_SIZE}",
+            setting="train.curriculum",
         )
 
 
-def check_replicas(rows: int, length: int, drafters: int) -> None:
-    if rows < drafters:
+def check_replicas(rows_per_step: int, row_length: int, replicas: int) -> None:
+    """Refuse a step with too few rows to give one to each data-parallel replica."""
+    if rows_per_step < replicas:
         raise InputError(
-            f"a step has {rows} rows for {drafters} drafter "
-            f"executors; set it to at least {drafters * length}",
+            f"a step has {rows_per_step} rows for {replicas} drafter executors; "
+            f"set it to at least {replicas * row_length}",
             setting="train.batch_tokens",
         )
 
 
 def _round_up(number: int, multiple: int) -> int:
+    """Return the smallest positive multiple of `multiple` that is at least `number`."""
     return max(1, math.ceil(number / multiple)) * multiple

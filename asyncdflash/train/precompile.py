@@ -30,7 +30,11 @@ from asyncdflash.train.replica import Replica
 
 
 class Step(NamedTuple):
-    """All that a replica's compiled code depends on. If `halved`, it is the curriculum's."""
+    """All that the compiled code of a replica's training step depends on.
+
+    `replicas` counts those in this process. With `halved`, the step has the curriculum's
+    half-size blocks.
+    """
 
     config: DrafterConfig
     plan: Plan
@@ -49,72 +53,90 @@ Wait = Callable[[], Awaitable[None]]
 
 @asynccontextmanager
 async def precompiling(step: Step, emit: Emit) -> AsyncIterator[Wait]:
-    """Yields a wait for the helpers' end. Leaving the block ends them at once."""
+    """Start two helper processes that compile the training step, and yield a wait for their end.
+
+    A helper's failure is only a notice. Leaving the block kills them.
+    """
     if step.plan.curriculum:
-        other = step._replace(halved=True)
-    else:  # Without layers it compiles the loss, which the first then finds in the cache.
-        other = step._replace(config=replace(step.config, layers=0))
-    async with _helper(step) as first, _helper(other) as second:
+        second_step = step._replace(halved=True)
+    else:
+        # Without layers this helper gets to the loss at once, which the first then finds cached.
+        second_step = step._replace(config=replace(step.config, layers=0))
+    async with _helper(step) as wait_for_first, _helper(second_step) as wait_for_second:
 
-        async def wait() -> None:
-            for cause in {await second(), await first()} - {""}:
-                emit(Notice(message=f"compiling ahead failed, which only costs time: {cause}"))
+        async def wait_for_both() -> None:
+            """Wait for the helpers, and give a notice for each distinct failure."""
+            for failure in {await wait_for_second(), await wait_for_first()}:
+                if failure:
+                    message = f"compiling ahead failed, which only costs time: {failure}"
+                    emit(Notice(message=message))
 
-        yield wait
+        yield wait_for_both
 
 
 @asynccontextmanager
-async def _helper(step: Step) -> AsyncIterator[Callable[[], Awaitable[str]]]:
-    """Yields a wait for its end, which gives the cause if it has failed."""
-    with TemporaryFile() as given, TemporaryFile() as errors:
-        pickle.dump(step, given)
-        given.seek(0)
-        helper = await anyio.open_process(
+async def _helper(step: Step) -> AsyncIterator[Callable[[], Awaitable[str | None]]]:
+    """Start a process that compiles `step`, and yield a wait for it. Leaving the block kills it."""
+    with TemporaryFile() as stdin, TemporaryFile() as stderr:
+        pickle.dump(step, stdin)
+        stdin.seek(0)
+        process = await anyio.open_process(
             [sys.executable, "-P", "-m", __name__],
-            stdin=given,
+            stdin=stdin,
             stdout=subprocess.DEVNULL,
-            stderr=errors,
+            stderr=stderr,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C is for the run.
+            start_new_session=True,  # Ctrl-C must reach only the run, which ends the helper.
         )
 
-        async def wait() -> str:
-            if not (status := await helper.wait()):
-                return ""
-            errors.seek(0)
-            said = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            return said or f"status {status}"
+        async def wait() -> str | None:
+            """Wait for the process. If it failed, return its last line of errors or its status."""
+            status = await process.wait()
+            if status == 0:
+                return None
+            stderr.seek(0)
+            last_line = stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+            return last_line or f"status {status}"
 
         try:
             yield wait
         finally:
             with suppress(ProcessLookupError):
-                helper.kill()
+                process.kill()
             with anyio.CancelScope(shield=True):
-                await helper.aclose()
+                await process.aclose()
 
 
-def _warm_up(step: Step) -> None:
-    config, plan = step.config, step.plan
-    matrix = torch.zeros(
-        config.vocab_size, config.hidden_size, dtype=step.dtype, device=step.device
-    )
-    head = (Float8Head if step.fp8 else FrozenHead)(config, matrix, matrix)
+def _compile_step(step: Step) -> None:
+    """Warm up a replica of zero weights on an empty row, which fills the compiler's disk cache."""
+    config = step.config
+    plan = step.plan
+    zeros = torch.zeros(config.vocab_size, config.hidden_size, dtype=step.dtype, device=step.device)
+    head_class = Float8Head if step.fp8 else FrozenHead
+    head = head_class(config, zeros, zeros)
+    # The rank and the world's size decide the size of the optimizer's shard.
     world = World()
-    world.rank, world.size = step.rank, step.processes  # They decide the shard's size.
+    world.rank = step.rank
+    world.size = step.processes
     replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
-    shard = Shard(replica, plan, world, 0, step.replicas)
-    empty = split_row(empty_rows(plan)[step.halved], config, plan.passes)
-    passes = [(torch.from_numpy(x.tokens), torch.from_numpy(x.anchors)) for x in empty]
-    shard.warm_up(passes, replica.make_buffer(plan.row_length))
+    shard = Shard(replica, plan, world, index=0, local_replicas=step.replicas)
+
+    row = empty_rows(plan)[1 if step.halved else 0]
+    micro_batches = [
+        (torch.from_numpy(tokens), torch.from_numpy(anchors))
+        for tokens, anchors, _ in split_row(row, config, plan.micro_batches)
+    ]
+    shard.warm_up(micro_batches, replica.make_buffer(plan.row_length))
 
 
 async def _main() -> None:
+    """Run a helper process: compile the training step that is pickled on its standard input."""
     step: Step = pickle.load(sys.stdin.buffer)
     async with start_executor("drafter", step.device) as executor:
         try:
-            await executor.run(_warm_up, step)
-        except Exception as error:  # The last line is for the run's notice.
+            await executor.run(_compile_step, step)
+        except Exception as error:
+            # The run quotes the last line of the standard error in its notice.
             sys.exit(f"{type(error).__name__}: {error}".partition("\n")[0])
 
 

@@ -1,4 +1,4 @@
-"""One replica of the drafter: the forward and backward pass of a row."""
+"""One data-parallel replica of the drafter: the forward and backward pass of a micro-batch."""
 
 from dataclasses import replace
 from functools import partial
@@ -22,18 +22,29 @@ from asyncdflash.train.metrics import MetricSums
 from asyncdflash.train.plan import Plan
 
 
-def _add_gradient(total: Tensor, added: StreamEvent | None, triton: bool, weight: Tensor) -> None:
-    assert weight.grad is not None
-    (kernels.add_to if triton else Tensor.add_)(total, weight.grad)
-    weight.grad = None
-    if added is not None:
-        added.record()
+def _accumulate_grad(
+    fp32_grad: Tensor, ready: StreamEvent | None, triton: bool, parameter: Tensor
+) -> None:
+    """Add a parameter's new gradient to `fp32_grad`, free it, and record `ready`: a grad hook."""
+    assert parameter.grad is not None
+    add_in_place = kernels.add_to if triton else Tensor.add_
+    add_in_place(fp32_grad, parameter.grad)
+    parameter.grad = None
+    if ready is not None:
+        ready.record()
 
 
 class Replica:
-    """`weights` and `grads` are flat, as `layout` says. With an FP8 head, its layers are FP8 too.
+    """One device's copy of the drafter, which accumulates the gradient of micro-batches.
 
-    If it `has_peers`, in any process, `grad_added` tells when each gradient is complete.
+    With an FP8 LM head, the drafter's layers compute in FP8 too.
+
+    Attributes:
+        weights: All parameters, flat as `layout` says, in the dtype of the computation.
+        grads: Their accumulated gradients, flat and in fp32.
+        grad_ready: By parameter, the event after which its gradient is complete. It is empty
+            unless the replica `has_peers`, in this process or another.
+        sums: The metrics of the micro-batches since the last step.
     """
 
     def __init__(
@@ -45,80 +56,121 @@ class Replica:
         has_peers: bool = False,
         distillation: Distillation | None = None,
     ) -> None:
-        self.graphs, self.config, self._head = graphs, head.config, head
-        drafter, device = make_drafter(head.config), head.weight.device
-        self.specs = drafter.parameter_specs(None if tap_scales is None else tap_scales.to(device))
-        if plan.tuned:  # Or the first steps would go into undoing the logits' wide spread.
+        self.graphs = graphs
+        self.config = head.config
+        self._head = head
+        device = head.weight.device
+
+        meta_drafter = make_drafter(head.config)
+        if tap_scales is not None:
+            tap_scales = tap_scales.to(device)
+        self.specs = meta_drafter.parameter_specs(tap_scales)
+        if plan.tuned:
+            # A small final norm narrows the first logits, which would otherwise cost early steps.
             self.specs["norm.weight"] = ParameterSpec(mean=1 / max(1, head.spread()))
-        self.layout = layout = FlatLayout.of(drafter.shapes(), self.specs)
-        self.weights = head.weight.new_zeros(layout.size)
-        self.grads = head.weight.new_zeros(layout.size, dtype=torch.float32)
-        self.grad_views = layout.views(self.grads)
-        shared = self.specs if has_peers else {}
-        self.grad_added = {name: StreamEvent(device, external=True) for name in shared}
-        self._zero = torch.nn.Parameter(self.weights.new_zeros(()))
-        self._teacher = Teacher(head, distillation, graphs.compile) if distillation else None
-        # By a pass's anchor places. Twice as many have blocks of half the size.
-        self._drafters: dict[int, tuple[DFlash, Loss]] = {}
-        for count in plan.anchor_counts:
-            drafter = self._drafter(head.config.block_size * plan.anchors // count)
-            loss = Loss(drafter, head, plan.loss, graphs.compile, plan.exact_gradient)
-            self._drafters[count // plan.passes] = drafter, loss
+        self.layout = FlatLayout.of(meta_drafter.shapes(), self.specs)
+        self.weights = head.weight.new_zeros(self.layout.size)
+        self.grads = head.weight.new_zeros(self.layout.size, dtype=torch.float32)
+        self.grad_ready: dict[str, StreamEvent] = {}
+        if has_peers:
+            self.grad_ready = {name: StreamEvent(device, external=True) for name in self.specs}
+        self._zero_with_grad = torch.nn.Parameter(self.weights.new_zeros(()))
+
+        self._teacher = None
+        if distillation:
+            top_k = plan.loss_config.teacher_top_k
+            self._teacher = Teacher(head, distillation, graphs.compile, top_k)
+
+        # By the anchors in a micro-batch. The curriculum's has twice as many, in half-size blocks.
+        self._drafter_and_loss: dict[int, tuple[DFlash, Loss]] = {}
+        for row_anchors in plan.anchor_counts:
+            drafter = self._make_drafter(head.config.block_size * plan.anchors // row_anchors)
+            loss = Loss(
+                drafter, head, plan.loss, graphs.compile, plan.exact_gradient, plan.loss_config
+            )
+            self._drafter_and_loss[row_anchors // plan.micro_batches] = drafter, loss
         self.sums = MetricSums(loss.metrics, device)
         self._run_forward = graphs.tree(self._forward)
         self._run_accumulate = graphs.capture(self._accumulate)
 
-    def _drafter(self, block_size: int) -> DFlash:
-        """It runs on `weights`, and adds to `grads`."""
+    def _make_drafter(self, block_size: int) -> DFlash:
+        """Build a drafter whose parameters are views of `weights`, and which adds to `grads`."""
         drafter = make_drafter(replace(self.config, block_size=block_size))
-        drafter.adopt(self.layout.views(self.weights)).borrow(self._head)
+        drafter.adopt(self.layout.views(self.weights))
+        drafter.borrow(self._head)
         if isinstance(self._head, Float8Head):
             fp8.convert(drafter.layers, fp8.TrainedLinear)
-        for name, weight in drafter.named_parameters():
-            total, added = self.grad_views[name], self.grad_added.get(name)
-            hook = partial(_add_gradient, total, added, self.graphs.triton)
-            weight.register_post_accumulate_grad_hook(hook)
+        grad_views = self.layout.views(self.grads)
+        for name, parameter in drafter.named_parameters():
+            ready = self.grad_ready.get(name)
+            hook = partial(_accumulate_grad, grad_views[name], ready, self.graphs.triton)
+            parameter.register_post_accumulate_grad_hook(hook)
         for layer in drafter.layers:
             layer.forward = self.graphs.compile(layer.forward)
         return drafter
 
     def make_buffer(self, row_length: int) -> Buffer:
-        """A place for one row's taps and, after them, the final states that distillation needs."""
-        width = (len(self.config.taps) + bool(self._teacher)) * self.config.hidden_size
-        return Buffer(self.weights.new_zeros(row_length, width))
+        """Allocate room for the target's hidden states of one row: [row_length, layers · hidden].
+
+        The layers are the taps and, for distillation, the target's last layer after them.
+        """
+        layers = len(self.config.taps) + (1 if self._teacher else 0)
+        return Buffer(self.weights.new_zeros(row_length, layers * self.config.hidden_size))
 
     def forward_backward(
         self, tokens: Tensor, anchors: Tensor, buffer: Buffer, start: int = 0
     ) -> None:
-        """Add one pass's gradient and metrics. Its taps begin at `start` of `buffer`."""
-        with buffer.turn(self.grads.device) as taps:
-            self._run_accumulate(tokens, anchors, taps[start : start + tokens.shape[1]])
+        """Add one micro-batch's gradient to `grads`, and its metrics to `sums`.
+
+        `tokens` [2, length] and `anchors` [3, blocks] are as in a `MicroBatch`. `buffer` holds the
+        target's hidden states for the whole row, in which these tokens begin at `start`.
+        """
+        with buffer.turn(self.grads.device) as hidden_states:
+            self._run_accumulate(tokens, anchors, hidden_states[start : start + tokens.shape[1]])
 
     def discard_gradient(self) -> dict[str, float]:
-        """Drop that of the rows since the last step, and return their metrics."""
+        """Drop the gradient of the rows since the last step, and return their mean metrics."""
         means = self.sums.means(self.sums.flat.cpu().double())
         self.grads.zero_()
         self.sums.flat.zero_()
         return {name: float(mean) for name, mean in means.items()}
 
     def _forward(
-        self, tokens: Tensor, anchors: Tensor, taps: Tensor
+        self, tokens: Tensor, anchors: Tensor, hidden_states: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        ids, (drafter, loss) = tokens[0][anchors[0]], self._drafters[anchors.shape[1]]
-        positions, masks = lay_out_blocks(drafter.config, tokens[1], anchors[0], self.graphs.triton)
-        taps, final = taps.tensor_split([drafter.fc.in_features], 1)
-        labels, valid = drafter.labels(tokens[0], anchors[0], anchors[1])
-        wanted = self._teacher(final, tokens, anchors, labels.shape[1]) if self._teacher else None
-        # A zero that needs a gradient makes the first layer's input like the others', so that all
-        # share one compiled layer.
-        slots = self._head.embed(ids, drafter.config.block_size) + self._zero
-        states = drafter(taps, slots, positions, masks)
-        inputs = drafter.anchor_inputs(ids, taps, anchors[0], tokens[1][anchors[0]])
-        return loss(states, inputs, labels, valid, wanted)
+        """Run the drafter on one micro-batch. Return the scalar for backward, and metrics' sums.
 
-    def _accumulate(self, tokens: Tensor, anchors: Tensor, taps: Tensor) -> None:
+        `tokens` [2, length] has ids and positions. `anchors` [3, blocks] starts with each anchor's
+        index and its number of labels. `hidden_states` [length, layers · hidden] are the target's.
+        """
+        ids = tokens[0]
+        positions = tokens[1]
+        anchor_indexes = anchors[0]
+        label_counts = anchors[1]
+        anchor_ids = ids[anchor_indexes]
+        drafter, loss = self._drafter_and_loss[anchors.shape[1]]
+
+        all_positions, masks = lay_out_blocks(
+            drafter.config, positions, anchor_indexes, self.graphs.triton
+        )
+        tap_states, final_states = hidden_states.tensor_split([drafter.fc.in_features], 1)
+        labels, valid = drafter.labels(ids, anchor_indexes, label_counts)
+        teacher = None
+        if self._teacher:
+            teacher = self._teacher(final_states, tokens, anchors, labels.shape[1])
+        # Adding a zero that needs a gradient makes the first layer's input like the others', so
+        # that all share one compiled layer.
+        slots = self._head.embed(anchor_ids, drafter.config.block_size) + self._zero_with_grad
+        states = drafter(tap_states, slots, all_positions, masks)
+        anchor_inputs = drafter.anchor_inputs(
+            anchor_ids, tap_states, anchor_indexes, positions[anchor_indexes]
+        )
+        return loss(states, anchor_inputs, labels, valid, teacher)
+
+    def _accumulate(self, tokens: Tensor, anchors: Tensor, hidden_states: Tensor) -> None:
+        """Run forward and backward on one micro-batch. Hooks add its gradient to `grads`."""
         with torch.enable_grad():
-            objective, sums = self._run_forward(tokens, anchors, taps)
-        drafter, _ = self._drafters[anchors.shape[1]]
+            objective, sums = self._run_forward(tokens, anchors, hidden_states)
+        drafter, _ = self._drafter_and_loss[anchors.shape[1]]
         torch.autograd.backward(objective, inputs=list(drafter.parameters()))
         self.sums.add(sums)

@@ -20,14 +20,14 @@ from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.validation import Validation
 
-_BUSY_SECONDS = 60
+_BUSY_REPORT_SECONDS = 60
 
 
 @dataclass(kw_only=True)
 class Trainer:
-    """It goes on from the checkpointer's last checkpoint. All processes keep in step.
+    """The step loop, which goes on from the checkpointer's last checkpoint.
 
-    Once a minute, `advise` gets each executor's share of the time at work.
+    All processes keep in step. Once a minute, `advise` gets each executor's busy share of the time.
     """
 
     plan: Plan
@@ -42,81 +42,106 @@ class Trainer:
     advise: Callable[[dict[str, float]], None]
 
     async def run(self) -> None:
-        """To the end, or until stopped. The last checkpoint is then on disk."""
-        self.step = self.checkpointer.saved.step  # The last one queued.
-        self._fed = self.step  # The last whose rows have been asked for.
+        """Train to the end or until stopped, and return once the last checkpoint is on disk.
+
+        If a lone process loses the target's servers, it saves before it raises that error.
+        """
+        self.step = self.checkpointer.saved.step  # The last step that was queued.
+        self._last_fed_step = self.step
         self._log = StepLog(self.record, self.pipeline.replicas.executors[0])
-        first, last = self.step + 1, None if self.budget else self.plan.steps
+        last_step = None if self.budget else self.plan.steps  # A time budget moves the end.
+        servers_lost = None
         async with task_group() as self._saving, task_group() as feeding:
-            feeding.start_soon(self.pipeline.feed, self._rows, first, last, self.validation)
-            lost = None
+            feeding.start_soon(
+                self.pipeline.feed, self._rows_of_step, self.step + 1, last_step, self.validation
+            )
             try:
                 await self._loop()
             except ServersLost as error:
-                if self.world.size > 1:  # The others have gone on into the step.
+                if self.world.size > 1:  # The other processes have gone on into the step.
                     raise
-                lost = error
+                servers_lost = error
             await self._save()
             await self._report_busy()
             feeding.cancel_scope.cancel()
-        if lost and not self.control.stopping:
-            raise lost
+        if servers_lost and not self.control.stopping:
+            raise servers_lost
 
-    async def _rows(self, step: int) -> list[Row] | None:
-        self._fed = step
+    async def _rows_of_step(self, step: int) -> list[Row] | None:
+        """Load a step's rows for the pipeline, and note that its block size is settled."""
+        self._last_fed_step = step
         return await self.loader.rows(step, self.plan.anchors_at(step))
 
     async def _loop(self) -> None:
-        stop, busy_at = 0, time.monotonic() + _BUSY_SECONDS
-        while not stop and self.step != self.plan.steps:
-            if self.loader.idles and not await self._idle():
-                break
+        """Take steps until the plan or the data ends, or any process is asked to stop."""
+        should_stop = False
+        next_busy_report = time.monotonic() + _BUSY_REPORT_SECONDS
+        while not should_stop and self.step != self.plan.steps:
+            if self.loader.idles:
+                await self._wait_for_rows()
+                if self.control.stopping:
+                    break
             lr = self.plan.lr_at(self.step + 1)
-            if not (queued := await self.pipeline.step(lr, self.plan.weight_decay)):
+            queued = await self.pipeline.step(lr, self.plan.weight_decay)
+            if not queued:
                 break
             self.step += 1
-            metrics, own = queued
-            wishes = (self.control.stopping, self.checkpointer.due_in(self.step) <= 0)
-            fitted = self.budget.steps(self.step) if self.budget and self.world.leads else 0
-            tokens, steps, stop, save = await self.world.all_reduce(own, fitted, *wishes)
-            if steps:
-                self.plan = self.plan.with_steps(steps, self._fed)
+            metrics, local_tokens = queued
+            tokens, should_stop, should_save = await self._agree_with_peers(local_tokens)
             halved = self.plan.halves_blocks(self.step)
             await self._log.add(
                 metrics, step=self.step, steps=self.plan.steps, lr=lr, tokens=tokens, halved=halved
             )
-            if self.validation and self.step % self.validation.every == 0:
+            if self.validation and self.validation.is_due(self.step):
                 await self._validate(self.validation)
-            if save:
+            if should_save:
                 await self._save()
-            if time.monotonic() > busy_at:
-                busy_at = time.monotonic() + _BUSY_SECONDS
+            if time.monotonic() > next_busy_report:
+                next_busy_report = time.monotonic() + _BUSY_REPORT_SECONDS
                 self.advise(await self._report_busy())
-        self.control.stopping |= bool(stop)
+        self.control.stopping |= should_stop
 
-    async def _idle(self) -> bool:
-        """Sleep until the loader has word of the next step; False if the run is to stop first."""
-        while self.pipeline.waits and not self.control.stopping:
-            changed = self.control.changed.next
+    async def _agree_with_peers(self, local_tokens: int) -> tuple[int, bool, bool]:
+        """Return the step's tokens over all processes, and whether any wants to stop or to save.
+
+        Under a time budget, the same all-reduce gives every plan the leader's new run length.
+        """
+        wants_save = self.checkpointer.seconds_until_due(self.step) <= 0
+        proposed_steps = self.budget.steps(self.step) if self.budget and self.world.leads else 0
+        tokens, total_steps, stop_votes, save_votes = await self.world.all_reduce(
+            local_tokens, proposed_steps, self.control.stopping, wants_save
+        )
+        if total_steps:
+            self.plan = self.plan.with_steps(total_steps, self._last_fed_step)
+        return tokens, stop_votes > 0, save_votes > 0
+
+    async def _wait_for_rows(self) -> None:
+        """Sleep until a stream has rows or ends, or the run is stopped. Save meanwhile if due."""
+        while self.pipeline.is_starved and not self.control.stopping:
+            changed = self.control.changed.next  # Taken first, so that no change is missed.
             await self._log.flush()
-            if self.checkpointer.due_in(self.step) <= 0:
+            if self.checkpointer.seconds_until_due(self.step) <= 0:
                 await self._save()
-            with anyio.move_on_after(self.checkpointer.due_in(self.step)):
+            with anyio.move_on_after(self.checkpointer.seconds_until_due(self.step)):
                 await changed.wait()
-        return not self.control.stopping
 
     async def _validate(self, validation: Validation) -> None:
+        """Measure the held-out rows, and record the estimate after this step's own event."""
         await self._log.flush()
         metrics = await self.pipeline.validate(validation)
-        loss, acceptance = metrics.pop("loss"), metrics.pop("acceptance")
+        loss = metrics.pop("loss")
+        acceptance = metrics.pop("acceptance")
         event = Estimated(step=self.step, loss=loss, acceptance=acceptance, metrics=metrics)
         await self.record(event)
 
     async def _save(self) -> None:
+        """Start a checkpoint, once the steps so far are logged and their target is confirmed."""
         await self._log.flush()
-        await self.pipeline.taps.confirm()
+        await self.pipeline.hidden_states.confirm()
         await self.checkpointer.save(self.step, self.plan, self._saving)
 
     async def _report_busy(self) -> dict[str, float]:
-        await self.record(Busy(step=self.step, shares=(shares := await self.pipeline.busy())))
+        """Record and return each executor's share of the time at work since the last report."""
+        shares = await self.pipeline.busy()
+        await self.record(Busy(step=self.step, shares=shares))
         return shares

@@ -9,30 +9,46 @@ from asyncdflash.data.packing import Row, fit_rows, make_row
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.train.plan import Plan
 
-_ROWS = 4
-_TIMES = 20
-# One comes only after so many rows of training, which bounds its share of the time.
+_MAX_ROWS = 4
+_VALIDATIONS_PER_RUN = 20
+# At least this many rows are trained between two validations, which bounds their share of the time.
 _ROWS_BETWEEN = 100
 
 
 class Validation(NamedTuple):
-    """The first replica is tried on `rows` after `every` steps: those with the step's anchors."""
+    """Held-out rows that are measured every `interval` steps.
 
-    rows: dict[int, list[Row]]
-    every: int
+    `rows_by_anchors` has the same samples once for each number of anchors that a step can have.
+    """
+
+    rows_by_anchors: dict[int, list[Row]]
+    interval: int
+
+    def is_due(self, step: int) -> bool:
+        return step % self.interval == 0
 
 
 def is_long_enough(plan: Plan) -> bool:
+    """Return whether the run trains on enough rows to reach its first validation."""
     return (plan.steps or 0) * plan.rows_per_step >= _ROWS_BETWEEN
 
 
 def make_validation(plan: Plan, samples: list[Tokens], packs: bool) -> Validation | None:
+    """Pack held-out samples into a few rows, and choose how often to measure them.
+
+    Unless the run `packs`, each sample has a row of its own. Returns None without samples.
+    """
+    if not samples:
+        return None
     lengths = [len(sample.ids) if packs else plan.row_length for sample in samples]
-    members = [[samples[i] for i in row] for row in fit_rows(lengths, plan.row_length)[:_ROWS]]
-    generator = np.random.default_rng(0)
-    rows = {
-        anchors: [make_row(each, plan.row_length, anchors, generator) for each in members]
-        for anchors in plan.anchor_counts
-    }
-    every = max((plan.steps or 0) // _TIMES, math.ceil(_ROWS_BETWEEN / plan.rows_per_step))
-    return Validation(rows, every) if members else None
+    indexes_by_row = fit_rows(lengths, plan.row_length)[:_MAX_ROWS]
+    samples_by_row = [[samples[index] for index in indexes] for indexes in indexes_by_row]
+    rng = np.random.default_rng(0)
+    rows_by_anchors = {}
+    for anchors in plan.anchor_counts:
+        rows_by_anchors[anchors] = [
+            make_row(row_samples, plan.row_length, anchors, rng) for row_samples in samples_by_row
+        ]
+    min_interval = math.ceil(_ROWS_BETWEEN / plan.rows_per_step)
+    interval = max((plan.steps or 0) // _VALIDATIONS_PER_RUN, min_interval)
+    return Validation(rows_by_anchors, interval)

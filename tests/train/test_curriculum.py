@@ -4,11 +4,12 @@ import pytest
 from safetensors.torch import load_file
 
 import asyncdflash
-from asyncdflash import Estimated, InputError, Notice, Planned, Settings, Stepped
+from asyncdflash import Estimated, Notice, Planned, Settings, Stepped
 from asyncdflash.train.budget import _TIMED_STEPS, Budget
 from asyncdflash.train.dataloader import StoreLoader
 from asyncdflash.train.plan import make_plan
 from tests import tiny
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 
@@ -95,7 +96,7 @@ async def test_a_budget_records_the_blocks_that_were_trained(
 )
 def test_by_default_only_a_new_drafter_of_long_blocks_has_one(changes, halved):
     given = Settings(**{"target.model": "any", "train.steps": 100} | changes)
-    plan = make_plan(given, 512, length=1024, anchors=128)
+    plan = make_plan(given, 512, row_length=1024, anchors=128)
     assert [*map(plan.anchors_at, range(1, 101))] == [256] * halved + [128] * (100 - halved)
 
 
@@ -103,7 +104,7 @@ async def test_it_is_refused_where_it_cannot_be_had(settings):
     async def samples():
         yield
 
-    with pytest.raises(InputError, match=r"train\.curriculum: half of a block of 3"):
+    with refused("train.curriculum", naming=["block of 3"]):
         await tiny.run(settings("tiny", block=3))
-    with pytest.raises(InputError, match=r"train\.curriculum: a live run"):
+    with refused("train.curriculum", naming=["live"]):
         await tiny.run(settings("live"), samples=samples())

@@ -8,20 +8,25 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from asyncdflash import InputError, Planned
+from asyncdflash import Planned
 from asyncdflash.data.packing import make_row
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.dflash import Distribution
 from asyncdflash.drafter.head import Float8Head
 from asyncdflash.engine.sampler import Sampling
 from asyncdflash.target.hidden_states import TapModel
+from asyncdflash.target.identity import IdentityPart
 from asyncdflash.target.probe import probe
-from asyncdflash.train.distillation import LIKELIEST, Distillation, Teacher
-from asyncdflash.train.loss import CHUNK_LOGITS, Loss, slot_weights
+from asyncdflash.train.checkpoint.resume import ResumeRefusal
+from asyncdflash.train.distillation import Distillation, Teacher
+from asyncdflash.train.loss import CHUNK_LOGITS, Loss, LossConfig, slot_weights
 from tests import tiny
 from tests.families import save_family
 from tests.forward import pack
+from tests.refusals import refused
 from tests.states_server import StatesServer
+
+TOP_K = LossConfig().teacher_top_k
 
 
 @pytest.mark.parametrize(
@@ -47,7 +52,7 @@ def test_a_label_is_what_the_target_samples_from(family, sampling, anchors, tmp_
     )
 
     scores = target.model(torch.from_numpy(samples[1].ids)[None].long()).logits[0]
-    count = (sampling.top_k or LIKELIEST) if sampling.temperature else 1
+    count = (sampling.top_k or TOP_K) if sampling.temperature else 1
     scores = hf.TopKLogitsWarper(count)(None, scores / (sampling.temperature or 1))
     right = hf.TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)
     found = wanted.of(torch.arange(scores.shape[1]).expand(len(anchors), 4, -1))
@@ -58,7 +63,7 @@ def test_a_label_is_what_the_target_samples_from(family, sampling, anchors, tmp_
 @torch.no_grad()
 def test_a_label_has_the_penalties_of_its_own_sample_and_reply(target_folder, places):
     sampling = Sampling(
-        1.0, LIKELIEST, repetition_penalty=1.3, presence_penalty=0.4, frequency_penalty=0.3
+        1.0, TOP_K, repetition_penalty=1.3, presence_penalty=0.4, frequency_penalty=0.3
     )
     target, generator = tiny.load_target(target_folder), np.random.default_rng(0)
     two_replies = np.array([0] * 3 + [1] * 6 + [0] * 2 + [1] * 7, bool)
@@ -79,7 +84,7 @@ def test_a_label_has_the_penalties_of_its_own_sample_and_reply(target_folder, pl
             scores = hf.RepetitionPenaltyLogitsProcessor(1.3)(ids, target.model(ids).logits[:, -1])
             counts = ids[0, 3 if position < 9 else 11 :].bincount(minlength=96)
             scores = scores - 0.4 * (counts > 0) - 0.3 * counts
-            right = hf.TopKLogitsWarper(LIKELIEST)(None, scores).softmax(-1)[0]
+            right = hf.TopKLogitsWarper(TOP_K)(None, scores).softmax(-1)[0]
             torch.testing.assert_close(found[block, slot], right, atol=1e-4, rtol=0)
 
 
@@ -159,7 +164,7 @@ async def test_a_run_distils_alike_from_a_server_and_keeps_its_labels(
     with StatesServer(target_folder, tmp_path / "states") as server:
         served = settings("served", {"server": [server.url], "devices": None}, distill=True)
         assert tiny.losses(await tiny.run(served)) == pytest.approx(local, abs=1e-4)
-    with pytest.raises(InputError, match=r"train\.distill: .* holds a run with"):
+    with refused("train.distill", ResumeRefusal.SETTING_CHANGED):
         await tiny.run(settings("plain", distill=True))
 
 
@@ -170,5 +175,5 @@ async def test_a_run_does_not_resume_on_other_labels(make_settings, tokens_file,
     settings = make_settings(target={"model": str(folder)}, data={"path": [str(tokens_file)]})
     assert tiny.of(Planned, await tiny.run(settings, stop_at=1))[0].distills
     hf.GenerationConfig(eos_token_id=0).save_pretrained(folder)
-    with pytest.raises(InputError, match="the target's generation config: changed"):
+    with refused(cause=IdentityPart.GENERATION_CONFIG):
         await tiny.run(settings)

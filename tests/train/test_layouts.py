@@ -9,9 +9,9 @@ from pathlib import Path
 import anyio
 import pytest
 
-from asyncdflash import InputError
 from tests import tiny
 from tests.processes import command, start, torchrun
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 
@@ -64,7 +64,7 @@ async def test_a_run_goes_on_in_another_layout(laid_out, curve, tmp_path):
 
 
 async def test_each_drafter_needs_a_row(laid_out, tmp_path):
-    with pytest.raises(InputError, match=r"train\.batch_tokens: .* at least 576"):
+    with refused("train.batch_tokens", naming=[6 * 96]):
         await tiny.run(laid_out(tmp_path, 1, 6))
 
 

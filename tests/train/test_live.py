@@ -15,7 +15,6 @@ from asyncdflash import (
     Coordinator,
     Evaluated,
     Exported,
-    InputError,
     Notice,
     Received,
     Sample,
@@ -23,8 +22,9 @@ from asyncdflash import (
 )
 from asyncdflash.data.split.held_out import in_share
 from asyncdflash.data.split.questions import opening_key
-from asyncdflash.train.checkpoint import latest_checkpoint
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from tests import tiny
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 SECRET = "w11 w22 w33 w44"
@@ -111,7 +111,7 @@ async def test_past_the_cap_it_idles_and_still_saves_and_stops(live):
     async with service(settings) as (run, send):
         send(map(chat, range(7)))
         assert (await tiny.next_of(Stepped, run)).step == 3
-    with pytest.raises(InputError, match="holds a run on a stream"):
+    with refused("output", naming=[settings.output, "stream"]):
         await tiny.run(settings)
 
 
@@ -179,7 +179,7 @@ async def test_the_streams_error_arrives_as_itself(live):
 
 
 async def test_a_stream_without_a_usable_sample_is_refused(live):
-    with pytest.raises(InputError, match="the stream ended without one"):
+    with refused("samples", naming=["ended"]):
         await tiny.run(live(), samples=stream([None]))
 
 
@@ -229,7 +229,7 @@ async def test_a_warm_start_goes_on_when_its_first_drafter_has_moved(live, make_
     ],
 )
 async def test_a_setting_that_a_stream_cannot_follow_is_refused(changes, named, make_settings):
-    with pytest.raises(InputError, match=f"^{named}"):
+    with refused(named):
         await tiny.run(make_settings(**changes), samples=stream([]))
 
 

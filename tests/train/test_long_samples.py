@@ -1,4 +1,4 @@
-"""Samples past the usual row, at a small scale: 32 tokens are short, and a pass has 16 anchors."""
+"""Samples past the usual row, scaled down: a row has 32 tokens, and a micro-batch 16 anchors."""
 
 import json
 
@@ -16,9 +16,9 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture
 def train(make_settings, tmp_path, monkeypatch):
-    for name in ("settings", "data.limits"):
+    for name in ("config.settings", "data.chat.limits"):
         monkeypatch.setattr(f"asyncdflash.{name}.SHORT_SAMPLE", 32)
-    monkeypatch.setattr("asyncdflash.train.plan._PASS_ANCHORS", 16)
+    monkeypatch.setattr("asyncdflash.train.plan._MAX_MICRO_BATCH_ANCHORS", 16)
     monkeypatch.setattr("asyncdflash.train.micro_batches.LONGEST_WINDOW", 0)
 
     async def run(name, file, stop_at=None, **train):
@@ -34,7 +34,9 @@ def train(make_settings, tmp_path, monkeypatch):
     return run
 
 
-async def test_a_long_row_in_passes_learns_what_it_would_at_once(train, tmp_path, monkeypatch):
+async def test_a_long_row_in_micro_batches_learns_what_it_would_at_once(
+    train, tmp_path, monkeypatch
+):
     file, shapes = tiny.save_tokens(tmp_path / "long.jsonl", 12, longest=500), []
     learn = Replica.forward_backward
 
@@ -43,7 +45,7 @@ async def test_a_long_row_in_passes_learns_what_it_would_at_once(train, tmp_path
         learn(self, tokens, anchors, *others)
 
     monkeypatch.setattr(Replica, "forward_backward", spy)
-    (planned,) = tiny.of(Planned, events := await train("passes", file))
+    (planned,) = tiny.of(Planned, events := await train("split", file))
     assert (planned.row_length, planned.anchors, planned.cut) == (512, 96, 0)
     assert set(shapes) == {(256, 16)}
     whole = await train("whole", file, anchors=96)
@@ -70,5 +72,5 @@ async def test_a_few_long_samples_leave_the_row_short_and_are_reported(train, tm
 )
 def test_a_row_grows_if_over_a_twentieth_of_the_samples_would_be_cut(long, shape):
     settings = Settings(target={"model": "any"})
-    row = long_row(settings, np.array([3072] * (100 - len(long)) + long), trained=0.9)
-    assert (row and (*row, make_plan(settings, 64, *row).passes)) == shape
+    row = long_row(settings, np.array([3072] * (100 - len(long)) + long), trained_share=0.9)
+    assert (row and (*row, make_plan(settings, 64, *row).micro_batches)) == shape

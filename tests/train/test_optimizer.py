@@ -5,7 +5,7 @@ from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.train.flat_params import FlatLayout
-from asyncdflash.train.optimizer import Muon, Optimizer, orthogonalise
+from asyncdflash.train.optimizer import AdamWConfig, MuonConfig, Optimizer, orthogonalise
 from tests import tiny
 
 SHAPES = {"a": (24, 16), "b": (24, 16), "fc.weight": (16, 40), "d": (16, 16), "norm": (16,)}
@@ -13,24 +13,21 @@ SPECS = {name: ParameterSpec(muon=len(shape) == 2) for name, shape in SHAPES.ite
 LAYOUT = FlatLayout.of({name: torch.Size(shape) for name, shape in SHAPES.items()}, SPECS)
 ONE, YES, LR = torch.tensor(1.0), torch.tensor(True), 0.01
 SCALES = torch.linspace(0.2, 5, 40)
-KINDS = [None, Muon(), Muon.tuned()]
+KINDS = [None, MuonConfig(), MuonConfig.tuned()]
 
 
 def make(muon):
     weights, grads = torch.zeros(LAYOUT.size), torch.zeros(LAYOUT.size)
     scaled = {"fc.weight": ParameterSpec(muon=True, input_scales=SCALES)}
-    specs = SPECS | (scaled if muon == Muon.tuned() else {})
-    return (
-        Optimizer(LAYOUT, specs, weights, grads, muon, Graphs("eager", grads.device)),
-        weights,
-        grads,
-    )
+    specs = SPECS | (scaled if muon == MuonConfig.tuned() else {})
+    graphs = Graphs("eager", grads.device)
+    return Optimizer(LAYOUT, specs, weights, grads, muon, AdamWConfig(), graphs), weights, grads
 
 
 @pytest.mark.parametrize("muon", KINDS)
 def test_updates_are_torchs(muon):
     """If tuned, theirs is of a projection that reads the scaled taps."""
-    tuned = muon == Muon.tuned()
+    tuned = muon == MuonConfig.tuned()
     scales = dict.fromkeys(SHAPES, 1) | ({"fc.weight": SCALES} if tuned else {})
     ours, weights, grads = make(muon)
     theirs = {name: torch.zeros(shape, requires_grad=True) for name, shape in SHAPES.items()}
@@ -61,7 +58,7 @@ def test_a_dropped_step_changes_nothing(muon):
     optimizer, weights, grads = make(muon)
     grads.normal_(generator=torch.Generator().manual_seed(0))
     optimizer.step(ONE, ONE * LR, ONE, YES)
-    tensors = [weights, optimizer.count, *optimizer.state().values()]
+    tensors = [weights, optimizer.update_count, *optimizer.state().values()]
     before = [tensor.clone() for tensor in tensors]
     grads[::7] = torch.inf
     optimizer.step(ONE * torch.nan, ONE * LR, ONE, ~YES)

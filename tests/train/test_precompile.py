@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asyncdflash.train.plan import make_plan
-from asyncdflash.train.precompile import Step, _warm_up, precompiling
+from asyncdflash.train.precompile import Step, _compile_step, precompiling
 from tests import tiny
 
 pytestmark = pytest.mark.anyio
@@ -46,6 +46,6 @@ async def test_with_a_curriculum_each_helper_takes_one_shape(
         Step(config, plan, torch.device("cpu"), torch.float32, False, 1, 0, 1), print
     ):
         for step in helpers:
-            _warm_up(step)
+            _compile_step(step)
     assert anchors == [[16], [32]]
     assert [step.config for step in helpers] == [config] * 2

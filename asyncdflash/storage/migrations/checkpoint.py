@@ -1,18 +1,46 @@
-"""Reading `checkpoint.json` in each format that a release has written."""
+"""Reading `checkpoint.json` in each of its earlier formats.
 
-from collections.abc import Callable
+The names and numbers here are literals on purpose. They record what the code of that format did,
+and must not follow today's defaults.
+"""
+
 from typing import Any
-
-from asyncdflash.target.identity import PARTS
 
 Stored = dict[str, Any]
 
-FORMAT = 2
+FORMAT = 3
 
 
-def _from_format_1(stored: Stored) -> Stored:
-    """Format 2 has the target's identity apart from the settings, and every setting of its time."""
-    added_settings = {
+def migrate(stored: Stored, version: int, is_hybrid: bool | None) -> Stored:
+    """Bring the contents of a `checkpoint.json` of format `version` up to `FORMAT`.
+
+    `is_hybrid` says whether the run's target has layers other than attention.
+    """
+    if version < 1:
+        raise ValueError(f"there is no format {version}")
+    if version <= 1:
+        stored = _from_format_1(stored, is_hybrid)
+    if version <= 2:
+        stored = _from_format_2(stored)
+    return stored
+
+
+def _from_format_1(stored: Stored, is_hybrid: bool | None) -> Stored:
+    """Fill in what release ee957a5 did not record, and move the target's identity to its own key.
+
+    Release 7195fb6 wrote format 1 too, with more fields. Those keep their stored values.
+    """
+    unrecorded_plan = {
+        "packs": None if is_hybrid is None else not is_hybrid,  # TRANSITIONAL: never None.
+        "exact_gradient": False,
+        "passes": 1,
+        "curriculum": 0,
+        "halved_steps": 0,
+        "epoch_steps": None,
+        "asked_decay": None,
+        "distills": False,
+    }
+    unrecorded_settings = {
         "continue_from": None,
         "drafter.kv_heads": None,
         "drafter.intermediate_size": None,
@@ -21,16 +49,56 @@ def _from_format_1(stored: Stored) -> Stored:
         "train.exact_gradient": False,
         "train.weight_decay": None,
     }
-    settings = added_settings | stored["settings"]
-    target = {name: settings.pop(name) for name in PARTS if name in settings}
-    return stored | {"settings": settings, "target": target}
+    identity_keys = (
+        "target.model",
+        "target.revision",
+        "target.adapter",
+        "the target's weights",
+        "the target's config.json",
+    )
+    plan = unrecorded_plan | stored["plan"]
+    settings = unrecorded_settings | stored["settings"]
+    target = {key: settings.pop(key) for key in identity_keys if key in settings}
+    return stored | {"plan": plan, "settings": settings, "target": target}
 
 
-_TO_NEXT_FORMAT: dict[int, Callable[[Stored], Stored]] = {1: _from_format_1}
+def _from_format_2(stored: Stored) -> Stored:
+    """Add to the plan the hyperparameters that were constants in the code of formats 1 and 2."""
+    plan = dict(stored["plan"])
+    tuned = plan["tuned"]
 
+    asked_decay = plan.pop("asked_decay")
+    epoch_steps = plan.pop("epoch_steps")
+    if asked_decay is not None:
+        plan |= {"weight_decay": asked_decay, "epoch_steps": None}
+    elif tuned and epoch_steps:
+        weight_decay = min(max(1 / (3 * epoch_steps * plan["lr"]), 0.1), 1)
+        plan |= {"weight_decay": weight_decay, "epoch_steps": epoch_steps}
+    else:
+        plan |= {"weight_decay": 0.1 if tuned else 0, "epoch_steps": None}
 
-def migrate(stored: Stored, version: int) -> Stored:
-    """Bring the contents of a checkpoint of this format up to `FORMAT`."""
-    for older in range(version, FORMAT):
-        stored = _TO_NEXT_FORMAT[older](stored)
-    return stored
+    plan["micro_batches"] = plan.pop("passes")
+    plan["max_grad_norm"] = 1.0
+    plan["schedule"] = {
+        "kind": "wsd" if tuned else "cosine",
+        "warmup_share": 0.04,
+        "decay_share": 0.5,
+        "endless_warmup_steps": 20,
+        "endless_floor": 0.2,
+    }
+    plan["muon"] = {
+        "initial_momentum": 0.8 if tuned else 0.95,
+        "final_momentum": 0.95,
+        "momentum_ramp": 6,
+        "update_rms": 0.2,
+        "adamw_lr_share": 0.5,
+    }
+    plan["adamw"] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
+    plan["loss_config"] = {
+        "max_exact_vocabulary": 16_384,
+        "gradient_samples": 32,
+        "decay_lengths": {"16": 7.0, "10": 5.0, "8": 4.0},
+        "decay_length_per_slot": 7 / 16,
+        "teacher_top_k": 8,
+    }
+    return stored | {"plan": plan}

@@ -1,0 +1,120 @@
+"""The rules of resuming: what a run must share with its checkpoint, and what it takes from it."""
+
+import json
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+from asyncdflash.config.names import fields_by_dotted_name
+from asyncdflash.config.saved import read_saved
+from asyncdflash.config.settings import Settings
+from asyncdflash.errors import InputError
+from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.target.identity import changes, identity, is_same
+from asyncdflash.train.checkpoint.stored import Checkpoint
+
+# The sections whose settings shape the loss curve, each with the few of its settings that do not.
+# The target is left out because it is compared by its identity.
+_FREE_SETTINGS_BY_SECTION = {
+    "drafter": {"devices", "precision"},
+    "data": {"max_skipped"},
+    "generate": {"server", "model", "concurrency", "timeout", "api_key"},
+    "train": {"checkpoint_minutes"},
+}
+_PATH_SETTINGS = ("continue_from", "drafter.model", "data.path", "data.chat_template")
+
+
+class ResumeRefusal(Enum):
+    """The reasons for which settings cannot resume a run. A changed target has its own causes."""
+
+    SETTING_CHANGED = auto()
+    OTHER_DIRECTORY = auto()
+
+
+def binding_settings(settings: Settings) -> dict[str, Any]:
+    """Return the settings that may not change when a run resumes, as JSON by dotted name."""
+    tree = settings.model_dump(mode="json")
+    binding = {"continue_from": tree["continue_from"]}
+    for section, free_keys in _FREE_SETTINGS_BY_SECTION.items():
+        for key, value in tree[section].items():
+            if key not in free_keys:
+                binding[f"{section}.{key}"] = value
+    return binding
+
+
+def settings_to_resume_with(checkpoint: Checkpoint, settings: Settings) -> Settings:
+    """Return a copy of `settings` in which each unset one has the checkpoint's value.
+
+    Raises InputError if the target has changed, or if a setting that shapes the loss curve is
+    set and differs from the checkpoint's.
+    """
+    _check_same_target(checkpoint, settings)
+    given_values = binding_settings(settings)
+    resumed = settings.model_copy(deep=True)
+    for name, stored in checkpoint.settings.items():
+        if is_same(name, stored, given_values[name]):
+            continue
+        section_name, _, key = name.rpartition(".")
+        section = getattr(resumed, section_name) if section_name else resumed
+        if key in section.model_fields_set:
+            raise InputError(
+                f"{_difference(settings.output, stored, given_values[name])}; restore it to "
+                "resume, or choose another output. There, continue_from carries this run on with "
+                "other settings.",
+                setting=name,
+                cause=ResumeRefusal.SETTING_CHANGED,
+            )
+        if name in _PATH_SETTINGS:
+            _check_same_directory(settings.output, name, stored)
+        # Unlike the sections, the top level does not turn text into a Path on assignment.
+        setattr(section, key, Path(stored) if name == "continue_from" else stored)
+    return resumed
+
+
+def _check_same_target(checkpoint: Checkpoint, settings: Settings) -> None:
+    """Refuse a target whose name, revision or files are not those of the checkpoint.
+
+    The error's cause is the `IdentityPart` that differs.
+    """
+    current = identity(settings.target)
+    for part, stored in changes(checkpoint.target, current).items():
+        is_setting = part in fields_by_dotted_name(Settings)
+        if is_setting:
+            change = _difference(settings.output, stored, current[part])
+        else:
+            change = f"{part.label}: changed since the run in {settings.output} began with {stored}"
+        raise InputError(
+            f"{change}; restore it to resume, or choose another output. There, continue_from "
+            "carries this run on for another target.",
+            setting=part.value if is_setting else None,
+            cause=part,
+        )
+
+
+def _check_same_directory(output: Path, name: str, stored: Any) -> None:
+    """Refuse to take over a stored relative path if the run began in another directory.
+
+    From here it would name another file, and the run's saved settings would then say so too.
+    """
+    if not RunDir(output).settings.is_file():
+        return
+    # `read_saved` rewrites a path only if it would not lead from here to what the run read.
+    saved = read_saved(output)
+    section_name, _, key = name.rpartition(".")
+    section = saved.get(section_name, {}) if section_name else saved
+    if section.get(key, stored) != stored:
+        raise InputError(
+            f"{output} holds a run with {_shown(stored)}, which is relative to another "
+            "directory; resume it from the directory in which it began",
+            setting=name,
+            cause=ResumeRefusal.OTHER_DIRECTORY,
+        )
+
+
+def _difference(output: Path, stored: Any, given: Any) -> str:
+    return f"{output} holds a run with {_shown(stored)}, and this one has {_shown(given)}"
+
+
+def _shown(value: Any) -> str:
+    """Return a setting's value as a message shows it."""
+    return "the default" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,87 @@
+"""The replay buffer from which a live run draws the samples of each step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from asyncdflash.data.store.tokens import Tokens
+
+# The search for one more sample that fits a step ends after this many that do not.
+_MAX_MISFITS = 32
+
+
+@dataclass
+class _Entry:
+    sample: Tokens
+    uses: int = 0
+
+
+class ReplayBuffer:
+    """The samples that training may still use: at most `capacity`, each `max_reuse` times.
+
+    `tokens` counts the tokens of all samples in it, and `unused` the samples never yet drawn.
+    """
+
+    def __init__(self, capacity: int, max_reuse: int) -> None:
+        self.capacity = capacity
+        self.tokens = 0
+        self.unused = 0
+        self._max_reuse = max_reuse
+        self._entries: list[_Entry] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, sample: Tokens) -> None:
+        """Add a sample. In a full buffer it replaces the oldest of the most used samples."""
+        if len(self) == self.capacity:
+            evicted = self._entries.pop(int(self._use_counts().argmax()))
+            self.tokens -= len(evicted.sample.ids)
+            if evicted.uses == 0:
+                self.unused -= 1
+        self._entries.append(_Entry(sample))
+        self.tokens += len(sample.ids)
+        self.unused += 1
+
+    def can_fill_step(self, rows: int, row_length: int, packs: bool) -> bool:
+        """Return whether it holds enough for a step of these rows, or as much as it ever will."""
+        has_enough = self.tokens >= rows * row_length if packs else len(self) >= rows
+        return has_enough or len(self) == self.capacity
+
+    def draw(
+        self, rows: int, row_length: int, packs: bool, rng: np.random.Generator
+    ) -> list[list[Tokens]]:
+        """Return the samples for each row of a step, and drop those that are now used up.
+
+        The least used samples come first, in random order, and none twice. Each goes into the
+        emptiest row. Unless the run `packs`, a row takes only one.
+        """
+        samples_by_row: list[list[Tokens]] = [[] for _ in range(rows)]
+        room_by_row = [row_length] * rows
+        misfits = 0
+        least_used_first = np.lexsort((rng.random(len(self)), self._use_counts()))
+        for index in least_used_first:
+            entry = self._entries[index]
+            length = len(entry.sample.ids)
+            emptiest = room_by_row.index(max(room_by_row))
+            if length <= room_by_row[emptiest]:
+                samples_by_row[emptiest].append(entry.sample)
+                room_by_row[emptiest] -= length if packs else row_length
+                self._count_use(entry)
+            else:
+                misfits += 1
+                if misfits == _MAX_MISFITS:
+                    break
+        self._entries = [entry for entry in self._entries if entry.uses < self._max_reuse]
+        return samples_by_row
+
+    def _count_use(self, entry: _Entry) -> None:
+        """Count one more use of a sample, and keep the totals `unused` and `tokens` right."""
+        if entry.uses == 0:
+            self.unused -= 1
+        entry.uses += 1
+        if entry.uses == self._max_reuse:
+            self.tokens -= len(entry.sample.ids)
+
+    def _use_counts(self) -> np.ndarray:
+        return np.array([entry.uses for entry in self._entries])
