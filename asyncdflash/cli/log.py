@@ -1,6 +1,7 @@
 """The log on standard error: sentences on a terminal, and JSON lines for a log collector.
 
-Every log call passes both forms: the event's fields as keywords, and a `sentence`.
+Every log call passes both forms: the event's fields as keywords, and a `sentence`. An entry whose
+sentence is None is not shown on a terminal.
 """
 
 import io
@@ -79,6 +80,8 @@ def _render_sentence(logger: WrappedLogger, level: str, fields: EventDict) -> An
 
     Returns the (args, kwargs) with which structlog calls the sink.
     """
+    if fields["sentence"] is None:
+        raise structlog.DropEvent
     timestamp = f"{fields['timestamp']} "
     line = Text.assemble((timestamp, "dim"))
     if level == "warning":

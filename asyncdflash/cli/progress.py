@@ -138,10 +138,14 @@ class Reporter:
 
     def _report_progress(self, progress: Progress) -> None:
         """Move the bar, and log the stage's progress if a line is due."""
+        # A stage announces itself, and then starts to count. A terminal needs only the first.
+        announcement = Progress(stage=progress.stage)
+        was_just_announced = self._stage is not None and self._stage.first_event == announcement
         pace, is_due = self._advance(progress)
         if is_due:
             fields = {name: value for name, value in progress.as_dict().items() if value}
-            sentence = describe_progress(progress, *pace.time_left_phrases())
+            details = pace.time_left_phrases()
+            sentence = None if was_just_announced else describe_progress(progress, *details)
             self._log.info(**fields, **pace.log_fields(), sentence=sentence)
 
     def _report_step(self, step: Stepped) -> None:

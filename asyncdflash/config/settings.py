@@ -318,7 +318,7 @@ class BenchSettings(_Section):
     launch: Literal["vllm", "sglang", "llama.cpp"] | None = None
     """Start and stop this runtime from the PATH, with and without the drafter."""
     launch_args: str = ""
-    """Extra flags for each launched server, such as "--max-model-len 8192"."""
+    """Extra flags for each launched server, in quotes: "--max-model-len 8192"."""
     draft_tokens: CommaList[PositiveInt] = []
     """Numbers of draft tokens to launch a server with. Default: three, chosen from the report."""
     start_timeout: PositiveFloat = 1800

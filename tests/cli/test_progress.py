@@ -122,3 +122,10 @@ def test_a_collector_gets_the_events_name_and_no_sentence(event):
     assert line["event"] == type(event).__name__.lower()
     assert {"level", "timestamp"} <= line.keys()
     assert "sentence" not in line
+
+
+def test_a_terminal_hears_of_a_stage_once_and_a_collector_gets_its_total_too():
+    events = [Progress(stage="evaluate"), Progress(stage="evaluate", total=9, unit="prompts")]
+    timeline = [(0, event) for event in events]
+    assert output_of(timeline, terminal=True).count("Evaluating") == 1
+    assert [line.get("total") for line in lines_of(timeline)] == [None, 9]
