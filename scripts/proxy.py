@@ -20,26 +20,37 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from asyncdflash import Coordinator, Exported, InputError, Sample, Settings
 
-COMPLETIONS = ("/chat/completions", "/v1/completions")
+COMPLETION_PATHS = ("/chat/completions", "/v1/completions")
 METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
-# These are of one connection, or of a body as it was sent over it.
-NOT_PASSED = {"host", "connection", "keep-alive", "transfer-encoding", "date", "server"}
-NOT_PASSED |= {"content-length", "content-encoding", "accept-encoding"}
-WAITING = 256  # Exchanges that wait for training. More are dropped, so no request ever waits.
-LARGEST = 2**22  # Bytes of an exchange that is worth keeping.
+# These headers describe one connection, or a body as it was sent over it, and are not passed on.
+HOP_HEADERS = {
+    "host",
+    "connection",
+    "keep-alive",
+    "transfer-encoding",
+    "date",
+    "server",
+    "content-length",
+    "content-encoding",
+    "accept-encoding",
+}
+# An exchange is a request and its response. Any beyond this queue are dropped, so no request waits.
+MAX_QUEUED_EXCHANGES = 256
+MAX_EXCHANGE_BYTES = 2**22
 
 
 class Trainer:
-    """Takes exchanges without ever waiting, and keeps the newest event of each kind."""
+    """A live run that is fed with exchanges. `status` has its newest event of each kind."""
 
     def __init__(self, settings: Settings) -> None:
         self.status: dict[str, Any] = {"state": "starting", "dropped": 0, "unreadable": 0}
         self._settings = settings
         self._sender, self._receiver = anyio.create_memory_object_stream[tuple[bytes, bytes]](
-            WAITING
+            MAX_QUEUED_EXCHANGES
         )
 
     def offer(self, request: bytes, response: bytes) -> None:
+        """Queue an exchange for training without waiting, or drop it if the queue is full."""
         try:
             self._sender.send_nowait((request, response))
         except anyio.WouldBlock:
@@ -47,23 +58,25 @@ class Trainer:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Leaving the block saves a checkpoint."""
+        """Train in the background during the block. Leaving the block saves a checkpoint."""
         with self._sender, self._receiver:
             async with (
                 anyio.create_task_group() as tasks,
                 Coordinator(self._settings, samples=self._samples()) as run,
             ):
-                tasks.start_soon(self._follow, run)
+                tasks.start_soon(self._track_status, run)
                 yield
 
     async def _samples(self) -> AsyncIterator[Sample]:
+        """Yield a training sample for each queued exchange, and count those that give none."""
         async for request, response in self._receiver:
             try:
                 yield Sample.from_completion(json.loads(request), response.decode())
             except ValueError:
                 self.status["unreadable"] += 1
 
-    async def _follow(self, run: Coordinator) -> None:
+    async def _track_status(self, run: Coordinator) -> None:
+        """Copy the run's events into `status` until it ends or fails."""
         try:
             async for event in run:
                 fields = event.as_dict()
@@ -75,12 +88,14 @@ class Trainer:
             self.status |= {"state": "failed", "error": f"{type(error).__name__}: {error}"}
 
 
-def passed(headers: Any) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if name.lower() not in NOT_PASSED}
+def forwarded_headers(headers: Any) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name.lower() not in HOP_HEADERS}
 
 
 def make_app(upstream: str, settings: Settings) -> FastAPI:
-    trainer, base = Trainer(settings), httpx.URL(upstream)
+    """Build the app that forwards every request to `upstream`, and trains on the completions."""
+    trainer = Trainer(settings)
+    upstream_url = httpx.URL(upstream)
     # Given a transport, httpx ignores http_proxy, to which prompts and keys must not go.
     transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None))
     client = httpx.AsyncClient(timeout=None, transport=transport)
@@ -99,34 +114,38 @@ def make_app(upstream: str, settings: Settings) -> FastAPI:
 
     @app.api_route("/{path:path}", methods=METHODS)
     async def forward(request: Request) -> Response:
-        body, query = await request.body(), request.scope["query_string"]
+        """Send a request upstream, and stream the response back."""
+        body = await request.body()
+        query = request.scope["query_string"]
         path = request.scope["raw_path"]
-        url = base.copy_with(raw_path=path + b"?" + query if query else path)
-        asked = client.build_request(
-            request.method, url, headers=passed(request.headers), content=body
+        url = upstream_url.copy_with(raw_path=path + b"?" + query if query else path)
+        upstream_request = client.build_request(
+            request.method, url, headers=forwarded_headers(request.headers), content=body
         )
         try:
-            answer = await client.send(asked, stream=True)
+            response = await client.send(upstream_request, stream=True)
         except httpx.TransportError as error:
             return JSONResponse({"error": {"message": f"upstream: {error!r}"}}, status_code=502)
-        wanted = answer.is_success and url.path.endswith(COMPLETIONS)
+        is_completion = response.is_success and url.path.endswith(COMPLETION_PATHS)
 
         async def relay() -> AsyncIterator[bytes]:
-            chunks, size = [], len(body)
+            """Yield the response's chunks, and then offer a whole completion for training."""
+            chunks = []
+            size = len(body)
             try:
-                async for chunk in answer.aiter_bytes():
+                async for chunk in response.aiter_bytes():
                     size += len(chunk)
-                    if wanted and size <= LARGEST:
+                    if is_completion and size <= MAX_EXCHANGE_BYTES:
                         chunks.append(chunk)
                     yield chunk
             finally:
                 # Also if the client has hung up, as some do at a stream's last line.
-                if chunks and size <= LARGEST:
+                if chunks and size <= MAX_EXCHANGE_BYTES:
                     trainer.offer(body, b"".join(chunks))
                 with anyio.CancelScope(shield=True):
-                    await answer.aclose()
+                    await response.aclose()
 
-        return StreamingResponse(relay(), answer.status_code, passed(answer.headers))
+        return StreamingResponse(relay(), response.status_code, forwarded_headers(response.headers))
 
     return app
 
@@ -138,15 +157,13 @@ def main() -> None:
     parser.add_argument("--recipe")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8080)
-    given = parser.parse_args()
+    args = parser.parse_args()
     try:
-        target = {"model": given.target} if given.target else {}
-        settings = Settings(recipe=given.recipe, target=target)
+        target = {"model": args.target} if args.target else {}
+        settings = Settings(recipe=args.recipe, target=target)
     except InputError as error:
         parser.error(str(error))
-    uvicorn.run(
-        make_app(given.upstream, settings), host=given.host, port=given.port, access_log=False
-    )
+    uvicorn.run(make_app(args.upstream, settings), host=args.host, port=args.port, access_log=False)
 
 
 if __name__ == "__main__":

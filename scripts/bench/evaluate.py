@@ -16,7 +16,7 @@ from pathlib import Path
 import anyio
 import numpy as np
 import torch
-from random_target import WORDS, WORKLOADS, add_folder_flag, target_folder
+from random_target import TOKENIZER_SIZE, WORKLOADS, add_folder_flag, target_folder
 
 from asyncdflash import Settings
 from asyncdflash.drafter.defaults import design_drafter
@@ -27,28 +27,37 @@ from asyncdflash.target.spec import TargetSpec
 
 
 def write_inputs(settings: Settings, device: str) -> None:
+    """Write an untrained drafter to `drafter.model`, and random prompts to `eval.path`."""
     config = design_drafter(TargetSpec(settings.target), settings.drafter)
     drafter = make_drafter(config)
-    shapes, specs = drafter.shapes(), drafter.parameter_specs()
-    weights = {x: specs[x].initial(x, torch.empty(shapes[x], device=device)) for x in shapes}
+    specs = drafter.parameter_specs()
+    weights = {
+        name: specs[name].initial(name, torch.empty(shape, device=device))
+        for name, shape in drafter.shapes().items()
+    }
     export_drafter(Path(settings.drafter.model), config, weights, torch.bfloat16, "random")
     generator = np.random.default_rng(0)
-    lengths = generator.integers(32, 257, settings.eval.limit)
-    prompts = (" ".join(f"w{x}" for x in generator.integers(1, WORDS, n)) for n in lengths)
+    prompts = []
+    for length in generator.integers(32, 257, settings.eval.limit):
+        token_ids = generator.integers(1, TOKENIZER_SIZE, length)
+        prompts.append(" ".join(f"w{token_id}" for token_id in token_ids))
     Path(settings.eval.path[0]).write_text("\n".join(prompts))
 
 
 async def measure(settings: Settings) -> dict[str, object]:
+    """Load the target, and then time the evaluation of `drafter.model`."""
     async with open_job(settings, lambda _: None, trains=False, shared=False) as job:
         prompts = await job.eval_prompts()
         await job.targets.copies()
-        began = time.perf_counter()
+        start = time.perf_counter()
         result, _ = await job.evaluate(settings.drafter.model, prompts)
-        seconds = time.perf_counter() - began
+        seconds = time.perf_counter() - start
     return {
         "seconds": round(seconds, 1),
         "passes": result.acceptance.passes,
-        **{x: getattr(result, x) for x in ("acceptance_length", "local_speedup", "identical")},
+        "acceptance_length": result.acceptance_length,
+        "local_speedup": result.local_speedup,
+        "identical": result.identical,
         "local_speedup_range": result.local_speedup_range,
         "device": result.device,
     }
@@ -60,13 +69,13 @@ def main() -> None:
     add_folder_flag(parser)
     parser.add_argument("--prompts", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=256)
-    given = parser.parse_args()
+    args = parser.parse_args()
     with (
-        target_folder(given.workload, given.folder) as target,
+        target_folder(args.workload, args.folder) as target,
         tempfile.TemporaryDirectory() as folder,
     ):
         os.environ |= dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"], folder)
-        limits = {"limit": given.prompts, "max_new_tokens": given.tokens}
+        limits = {"limit": args.prompts, "max_new_tokens": args.tokens}
         settings = Settings(
             target={"model": target},
             drafter={"model": f"{folder}/drafter"},

@@ -21,94 +21,128 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median_high
+from typing import Any
 
 import anyio
 
 import asyncdflash
 from asyncdflash.cli import flags
+from asyncdflash.storage.run_dir import RunDir
 
-# What a run is doing after each of these events of metrics.jsonl.
-PHASES = {"generated": "compile", "planned": "train", "exported": "evaluate"}
-
-
-def ask_driver(field: str) -> str:
-    query = ["nvidia-smi", "--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
-    return subprocess.check_output(query, text=True).strip()
+# What a run is doing after each of these events of metrics.jsonl, in their order.
+PHASE_AFTER_EVENT = {"generated": "compile", "planned": "train", "exported": "evaluate"}
+POLL_SECONDS = 0.25
 
 
-def estimate(words: list[str], output: Path, gpu: str | None) -> asyncdflash.Cost:
-    given = flags.parse(["check", *words, "--output", str(output)])
-    del given["command"]
-    settings = asyncdflash.Settings(**given | {"plan.gpu": gpu})
-    return anyio.run(asyncdflash.check, settings).cost
+def query_first_gpu(field: str) -> str:
+    command = ["nvidia-smi", "--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+    return subprocess.check_output(command, text=True).strip()
 
 
-def watch(job: subprocess.Popen, metrics: Path, gpu: str | None) -> dict[str, float]:
-    """Until it ends: the peak GiB of each phase."""
+def estimate_cost(run_flags: list[str], output: Path, gpu_name: str | None) -> asyncdflash.Cost:
+    """Return what `asyncdflash check` estimates for a run with these flags on this GPU."""
+    given = flags.parse_settings(run_flags) | {"output": output, "plan.gpu": gpu_name}
+    return anyio.run(asyncdflash.check, asyncdflash.Settings(**given)).cost
 
-    def phase() -> str:
-        text = metrics.read_text() if metrics.exists() else ""
-        return ["generate", *(y for x, y in PHASES.items() if f'"{x}"' in text)][-1]
 
-    peaks: dict[str, float] = defaultdict(float)
+def current_phase(metrics_file: Path) -> str:
+    """Tell what a running job is doing from the events that it has logged so far."""
+    text = metrics_file.read_text() if metrics_file.exists() else ""
+    phases = [phase for event, phase in PHASE_AFTER_EVENT.items() if f'"{event}"' in text]
+    return phases[-1] if phases else "generate"
+
+
+def watch_memory(job: subprocess.Popen, metrics_file: Path, has_gpu: bool) -> dict[str, float]:
+    """Poll the GPU's memory until the job ends, and return the peak GiB of each phase."""
+    peak_gib: dict[str, float] = defaultdict(float)
     while job.poll() is None:
-        before, used = phase(), int(ask_driver("memory.used")) if gpu else 0
-        if phase() == before:
-            peaks[before] = max(peaks[before], round(used / 1024, 1))
-        time.sleep(0.25)
-    return peaks
+        phase = current_phase(metrics_file)
+        used_mib = int(query_first_gpu("memory.used")) if has_gpu else 0
+        if current_phase(metrics_file) == phase:  # Otherwise the reading may be of either phase.
+            peak_gib[phase] = max(peak_gib[phase], round(used_mib / 1024, 1))
+        time.sleep(POLL_SECONDS)
+    return peak_gib
+
+
+def read_figures(run_dir: RunDir, wall_seconds: float) -> dict[str, Any]:
+    """Read a finished job's times, sizes and results from its report and its metrics."""
+    report = json.loads(run_dir.report_json.read_text())
+    events_by_name = defaultdict(list)
+    for line in run_dir.metrics.read_text().splitlines():
+        event = json.loads(line)
+        events_by_name[event["event"]].append(event)
+    (plan,) = events_by_name["planned"]
+    steps = events_by_name["stepped"]
+
+    stages = {"start": wall_seconds - sum(report["seconds"].values()), **report["seconds"]}
+    stages["compile"] += stages.pop("pack")  # The estimate counts them as one.
+    return {
+        "seconds": round(wall_seconds, 1),
+        "stages": {stage: round(seconds, 1) for stage, seconds in stages.items()},
+        "step_ms": round(1000 * median_high(step["seconds"] for step in steps), 1),
+        "reply_tokens": sum(event["tokens"] for event in events_by_name["generated"]),
+        "trained_tokens": sum(step["tokens"] for step in steps),
+        "anchors": report["steps"] * plan["rows_per_step"] * plan["anchors"],
+        "steps": report["steps"],
+        "acceptance_length": report["acceptance_length"],
+        "local_speedup": report["local_speedup"],
+        "device": report["device"],
+    }
+
+
+def print_comparison(cost: asyncdflash.Cost, figures: dict[str, Any], disk_gib: float) -> None:
+    """Print a table of each estimate in `cost`, the measured figure, and their ratio."""
+    rows = {
+        f"{stage}, s": (cost.seconds.get(stage, 0), seconds)
+        for stage, seconds in figures["stages"].items()
+    }
+    # The target's download goes to the Hub's cache, and not to the run's folder.
+    estimated_disk = sum(gib for content, gib in cost.disk.items() if "download" not in content)
+    rows |= {
+        "in all, s": (sum(cost.seconds.values()), figures["seconds"]),
+        "training, GiB": (max(cost.memory.values()), figures["peak_gib"]["train"]),
+        "disk, GiB": (estimated_disk, disk_gib),
+        "reply tokens": (cost.reply_tokens, figures["reply_tokens"]),
+        "steps": (cost.steps or 0, figures["steps"]),
+    }
+    print(f"{'':16}{'estimate':>14}{'measured':>14}{'ratio':>8}")
+    for name, (estimated, measured) in rows.items():
+        ratio = estimated / measured if measured else 0
+        print(f"{name:16}{estimated:14,.1f}{measured:14,.1f}{ratio:8.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
     parser.add_argument("--cache", type=Path, help="a folder for the compiler's cache")
     parser.add_argument("--keep", type=Path, help="move the run's folder here at the end")
-    given, words = parser.parse_known_args()
-    gpu = ask_driver("name") if shutil.which("nvidia-smi") else None
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as aside:
-        output, cache = Path(folder, "run"), (given.cache or Path(folder, "cache")).resolve()
-        caches = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
-        warm, began = any(cache.glob("*")), time.perf_counter()
-        command = [sys.executable, "-m", "asyncdflash", "run", *words, "--output", output]
-        with subprocess.Popen(command, env=os.environ | caches) as job:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
-            estimated = aside.submit(estimate, words, Path(folder, "unused"), gpu)
-            peaks = watch(job, output / "metrics.jsonl", gpu)
-        seconds = time.perf_counter() - began
+    args, run_flags = parser.parse_known_args()
+    gpu_name = query_first_gpu("name") if shutil.which("nvidia-smi") else None
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as background:
+        run_dir = RunDir(Path(scratch, "run"))
+        cache = (args.cache or Path(scratch, "cache")).resolve()
+        cache_state = "warm" if any(cache.glob("*")) else "empty"
+        environment = os.environ | {
+            "TORCHINDUCTOR_CACHE_DIR": str(cache),
+            "TRITON_CACHE_DIR": str(cache / "triton"),
+        }
+        command = [sys.executable, "-m", "asyncdflash", "run", *run_flags, "--output", run_dir.root]
+
+        start = time.perf_counter()
+        with subprocess.Popen(command, env=environment) as job:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The estimate must take none of the job's GPU.
+            cost = background.submit(estimate_cost, run_flags, Path(scratch, "unused"), gpu_name)
+            peak_gib = watch_memory(job, run_dir.metrics, has_gpu=gpu_name is not None)
+        wall_seconds = time.perf_counter() - start
         if job.returncode:
             sys.exit(job.returncode)
-        report = json.loads((output / "report.json").read_text())
-        events = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-        disk = sum(x.stat().st_size for x in output.rglob("*") if x.is_file()) / 2**30
-        if given.keep:
-            shutil.move(output, given.keep)
-    cost, (plan,) = estimated.result(), (x for x in events if x["event"] == "planned")
-    stages = {"start": seconds - sum(report["seconds"].values()), **report["seconds"]}
-    stages["compile"] += stages.pop("pack")
-    steps = [x for x in events if x["event"] == "stepped"]
-    replies = sum(x["tokens"] for x in events if x["event"] == "generated")
-    pairs = {f"{x}, s": (cost.seconds.get(x, 0), spent) for x, spent in stages.items()} | {
-        "in all, s": (sum(cost.seconds.values()), seconds),
-        "training, GiB": (max(cost.memory.values()), peaks["train"]),
-        "disk, GiB": (sum(y for x, y in cost.disk.items() if "download" not in x), disk),
-        "reply tokens": (cost.reply_tokens, replies),
-        "steps": (cost.steps or 0, report["steps"]),
-    }
-    print(f"{'':16}{'estimate':>14}{'measured':>14}{'ratio':>8}")
-    for name, (said, was) in pairs.items():
-        print(f"{name:16}{said:14,.1f}{was:14,.1f}{said / was if was else 0:8.2f}")
-    found = {
-        "seconds": round(seconds, 1),
-        "stages": {stage: round(spent, 1) for stage, spent in stages.items()},
-        "peak_gib": peaks,
-        "step_ms": round(1000 * sorted(x["seconds"] for x in steps)[len(steps) // 2], 1),
-        "cache": "warm" if warm else "empty",
-        "reply_tokens": replies,
-        "trained_tokens": sum(x["tokens"] for x in steps),
-        "anchors": report["steps"] * plan["rows_per_step"] * plan["anchors"],
-    }
-    names = ("steps", "acceptance_length", "local_speedup", "device")
-    print(json.dumps(found | {name: report[name] for name in names}))
+
+        figures = read_figures(run_dir, wall_seconds) | {"peak_gib": peak_gib, "cache": cache_state}
+        disk_bytes = sum(path.stat().st_size for path in run_dir.root.rglob("*") if path.is_file())
+        if args.keep:
+            shutil.move(run_dir.root, args.keep)
+    print_comparison(cost.result(), figures, disk_gib=disk_bytes / 2**30)
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ from asyncdflash.serve.runtimes import VLLM
 
 PRINTED = "printed"
 NO_DRAFTER = "no drafter"
-RUNS = 2
+RUNS_PER_CELL = 2
 # KV cache beyond the requests' mean need, so that no request is preempted.
 KV_HEADROOM = 1.4
 
@@ -64,18 +64,20 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     return parser.parse_known_args()
 
 
-def contenders_of(subject: Subject, given: argparse.Namespace) -> dict[str, Contender]:
+def contenders_of(subject: Subject, args: argparse.Namespace) -> dict[str, Contender]:
+    """Return the servers to compare by name: no drafter, the printed command, and each --fixed."""
     (plain,) = plain_lines(VLLM, subject.target, subject.served)
     contenders = {
-        NO_DRAFTER: Contender(plain, given.clients),
-        PRINTED: Contender(subject.printed, given.clients),
+        NO_DRAFTER: Contender(plain, args.clients),
+        PRINTED: Contender(subject.printed, args.clients),
     }
-    for setting in given.fixed:
+    for setting in args.fixed:
         draft_tokens, loads = setting.split(":")
         unscheduled = replace(subject.served, schedule=())
         block_size = int(draft_tokens) + 1
         (command,) = command_lines(VLLM, subject.target, subject.drafter, block_size, unscheduled)
-        contenders[f"{draft_tokens} draft tokens"] = Contender(command, json.loads(f"[{loads}]"))
+        clients = [int(number) for number in loads.split(",")]
+        contenders[f"{draft_tokens} draft tokens"] = Contender(command, clients)
     return contenders
 
 
@@ -83,14 +85,14 @@ def start_all(
     stack: ExitStack,
     subject: Subject,
     contenders: dict[str, Contender],
-    given: argparse.Namespace,
+    args: argparse.Namespace,
     logs: Path,
 ) -> dict[str, Server]:
     """Start the servers side by side, as a start takes minutes, and wait for them."""
     servers = {}
     for name, contender in contenders.items():
         command = subject.runnable(contender.command)
-        command += ["--api-server-count", str(given.api_server_count)]
+        command += ["--api-server-count", str(args.api_server_count)]
         print(f"{name}: {shlex.join(command)}", flush=True)
         kv_bytes = subject.kv_cache_bytes(KV_HEADROOM * max(contender.loads))
         log = logs / f"{name.replace(' ', '-')}.log"
@@ -103,10 +105,10 @@ def start_all(
 def time_load(
     subject: Subject, servers: dict[str, Server], clients: int, seconds: float
 ) -> dict[str, list[Throughput]]:
-    """Each server's runs at one load. All answer the same requests, in turns."""
+    """Time each server with `clients` concurrent requests, in turns and on the same requests."""
     count = max(2, round(seconds * subject.plain_requests_per_second(clients)))
     runs: dict[str, list[Throughput]] = {name: [] for name in servers}
-    for _ in range(RUNS):
+    for _ in range(RUNS_PER_CELL):
         for name, server in servers.items():
             run = uvloop.run(measure(server.url, subject.requests, clients, count))
             print(f"{clients} clients, {name}: {run}", flush=True)
@@ -117,19 +119,23 @@ def time_load(
 def summary(
     subject: Subject, runs: dict[int, dict[str, list[Throughput]]], kv_tokens: dict[str, int]
 ) -> dict[str, Any]:
+    """Reduce the runs, by clients and server, to the figures that the module's docstring lists."""
     speedups = {}
     shares = {}
     errors = {}
     disagreements = {}
     rates = {}
     for clients, by_name in runs.items():
-        each = {name: [run.tokens_per_second for run in own] for name, own in by_name.items()}
-        mean = {name: fmean(values) for name, values in each.items()}
+        samples = {
+            name: [run.tokens_per_second for run in server_runs]
+            for name, server_runs in by_name.items()
+        }
+        mean = {name: fmean(values) for name, values in samples.items()}
         rates[clients] = {name: round(rate) for name, rate in mean.items()}
         speedups[clients] = mean[PRINTED] / mean[NO_DRAFTER]
         shares[clients] = mean[PRINTED] / max(mean.values())
         errors[clients] = subject.expected_speedup(clients) / speedups[clients] - 1
-        disagreements[clients] = max(max(values) / min(values) - 1 for values in each.values())
+        disagreements[clients] = max(max(values) / min(values) - 1 for values in samples.values())
 
     def rounded(values: dict[int, float]) -> dict[int, float]:
         return {clients: round(value, 3) for clients, value in values.items()}
@@ -150,27 +156,31 @@ def summary(
 
 
 def main() -> None:
-    given, eval_flags = parse_arguments()
+    args, eval_flags = parse_arguments()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        if given.workload:
-            subject = synthetic_subject(given.workload, folder, eval_flags)
+        if args.workload:
+            subject = synthetic_subject(args.workload, folder, eval_flags)
         else:
             subject = measured_subject(folder, eval_flags)
         print(f"Acceptance by draft tokens: {subject.acceptance}", flush=True)
         print(f"Expected: {subject.rows}", flush=True)
-        contenders = contenders_of(subject, given)
-        logs = given.logs or folder
+        contenders = contenders_of(subject, args)
+        logs = args.logs or folder
         logs.mkdir(parents=True, exist_ok=True)
-        servers = start_all(stack, subject, contenders, given, logs)
+        servers = start_all(stack, subject, contenders, args, logs)
         kv_tokens = {name: server.kv_cache_tokens() for name, server in servers.items()}
         print(f"KV cache, in tokens: {kv_tokens}", flush=True)
         for server in servers.values():  # The first requests compile some kernels.
             uvloop.run(measure(server.url, subject.requests, clients=8, count=1))
         runs = {}
-        for clients in given.clients:
-            timed = {name: x for name, x in servers.items() if clients in contenders[name].loads}
-            runs[clients] = time_load(subject, timed, clients, given.seconds)
+        for clients in args.clients:
+            timed = {
+                name: server
+                for name, server in servers.items()
+                if clients in contenders[name].loads
+            }
+            runs[clients] = time_load(subject, timed, clients, args.seconds)
     print(json.dumps(summary(subject, runs, kv_tokens)))
 
 

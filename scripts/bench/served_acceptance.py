@@ -16,9 +16,9 @@ import uvloop
 from served_workloads import measured_subject, speculative_config, with_speculative_keys
 from vllm_servers import answer_once, started
 
-MOST_CLIENTS = 32
+MAX_CLIENTS = 32
 # Enough KV cache that none of the clients' requests is preempted.
-KV_CACHE_REQUESTS = 3 * MOST_CLIENTS
+KV_CACHE_REQUESTS = 3 * MAX_CLIENTS
 
 
 def main() -> None:
@@ -26,18 +26,18 @@ def main() -> None:
     parser.add_argument(
         "--speculative", type=json.loads, default={}, help="more keys of --speculative-config"
     )
-    given, eval_flags = parser.parse_known_args()
+    args, eval_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         subject = measured_subject(Path(folder), eval_flags)
-        command = with_speculative_keys(subject.printed, given.speculative)
+        command = with_speculative_keys(subject.printed, args.speculative)
         print(shlex.join(command), flush=True)
         config = speculative_config(command)
         draft_tokens = config["num_speculative_tokens"]
         # Within one range of the schedule, every request has the same number of draft tokens.
-        clients = MOST_CLIENTS
+        clients = MAX_CLIENTS
         if schedule := config.get("num_speculative_tokens_per_batch_size"):
             lowest, highest, draft_tokens = max(schedule, key=lambda row: row[2])
-            clients = max(lowest, min(highest, MOST_CLIENTS))
+            clients = max(lowest, min(highest, MAX_CLIENTS))
         kv_bytes = subject.kv_cache_bytes(KV_CACHE_REQUESTS)
         with started(command, kv_bytes, Path(folder, "vllm.log")) as server:
             server.wait()

@@ -63,17 +63,18 @@ class Subject:
         return next(row.speedup for row in self.rows if row.concurrency == clients)
 
     def plain_requests_per_second(self, clients: int) -> float:
+        """Estimate how many requests a second a server without a drafter finishes."""
         return clients / self.step.without_drafter(clients) / self.step.reply_tokens
 
     def kv_cache_bytes(self, requests: float) -> int:
-        """Room for this many requests that are half answered, and for one whole context."""
+        """Size a KV cache for this many half-answered requests, and at least one whole context."""
         step = self.step
         tokens = requests * (step.prompt_tokens + step.reply_tokens / 2)
         per_token = step.target.kv_bytes + step.drafter.kv_bytes
         return int(max(tokens, 1.1 * self.context_tokens) * per_token)
 
     def runnable(self, command: list[str]) -> list[str]:
-        """The command itself or, for a synthetic subject, with dummy weights and acceptance."""
+        """Return the command, with dummy weights and a synthetic acceptance if those apply."""
         if not self.is_synthetic:
             return list(command)
         if config := speculative_config(command):
@@ -84,11 +85,12 @@ class Subject:
 
 
 def speculative_config(command: list[str]) -> dict[str, Any]:
-    """Empty for a command without a drafter."""
+    """Parse a vLLM command's --speculative-config, which is empty without a drafter."""
     return json.loads(dict(pairwise(command)).get("--speculative-config", "{}"))
 
 
 def with_speculative_keys(command: list[str], keys: dict[str, Any]) -> list[str]:
+    """Return a vLLM command with these keys merged into its --speculative-config."""
     words = list(command)
     words[words.index("--speculative-config") + 1] = json.dumps(speculative_config(command) | keys)
     return words
@@ -115,7 +117,7 @@ def measured_subject(folder: Path, eval_flags: list[str]) -> Subject:
         rows=result.by_concurrency,
         acceptance=result.acceptance_by_draft_tokens,
         step=step,
-        requests=[request | {"prompt": prompt.ids} for prompt in _in_turn(prompts)],
+        requests=[request | {"prompt": prompt.ids} for prompt in _interleaved(prompts)],
         context_tokens=spec.value("max_position_embeddings"),
     )
 
@@ -153,21 +155,21 @@ def synthetic_subject(workload: str, folder: Path, eval_flags: list[str]) -> Sub
         acceptance=acceptance,
         step=planner.step_time(shape, *lengths),
         # With a seed, the synthetic acceptance is the same in every run.
-        requests=[reply | {"prompt": ids, "seed": n} for n, ids in enumerate(prompts.tolist())],
+        requests=[
+            reply | {"prompt": ids, "seed": seed} for seed, ids in enumerate(prompts.tolist())
+        ],
         context_tokens=SYNTHETIC_CONTEXT,
         is_synthetic=True,
     )
 
 
 def vllm_words(commands: dict[str, str]) -> list[str]:
-    """vLLM's among the printed commands."""
+    """Pick vLLM's command from the printed ones, which are keyed by title, and split it."""
     return next(shlex.split(line) for title, line in commands.items() if title.startswith(VLLM))
 
 
 def _settings(eval_flags: list[str]) -> asyncdflash.Settings:
-    values = flags.parse(["eval", *eval_flags])
-    del values["command"]
-    return asyncdflash.Settings(**values)
+    return asyncdflash.Settings(**flags.parse_settings(eval_flags))
 
 
 def _planner(settings: asyncdflash.Settings, spec: TargetSpec) -> SpeedPlanner:
@@ -176,12 +178,12 @@ def _planner(settings: asyncdflash.Settings, spec: TargetSpec) -> SpeedPlanner:
 
 
 async def _prompts(settings: asyncdflash.Settings) -> list[Prompt]:
-    async with open_job(for_reading(settings), lambda event: None, False, False) as job:
+    async with open_job(for_reading(settings), lambda _: None, trains=False, shared=False) as job:
         return await job.eval_prompts()
 
 
-def _in_turn(prompts: list[Prompt]) -> list[Prompt]:
-    """One from each file in turn, so that any stretch of requests has the same mix."""
+def _interleaved(prompts: list[Prompt]) -> list[Prompt]:
+    """Interleave the prompts of different files, so that any stretch has the same mix."""
     sources = dict.fromkeys(prompt.source for prompt in prompts)
     by_source = [[prompt for prompt in prompts if prompt.source == name] for name in sources]
     return [prompt for prompt in chain(*zip_longest(*by_source)) if prompt]

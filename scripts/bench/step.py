@@ -17,16 +17,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
 import anyio
-import numpy as np
 import torch
-from gpu_trace import Trace, matrix_rate, peak_gib
-from peers import PEERS, WARM_UP, papers_taps, time_peer
-from random_target import WORKLOADS, write_samples, write_target
+from gpu_trace import Trace, matmul_tflops, peak_gib
+from peers import PEERS, WARM_UP_STEPS, StepShape, papers_taps, time_peer
+from random_target import WORKLOADS, mixed_lengths, write_samples, write_target
 
 from asyncdflash import Coordinator, Planned, Progress, Settings, Stepped
 from asyncdflash.config.settings import DrafterSettings, TargetSettings
@@ -39,156 +39,241 @@ from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.data_parallel import Shard
 from asyncdflash.train.hidden_states import TapRunner
 
-# The samples in a step, the anchors in each, and the steps that are timed.
-BATCHES = {"large": (4, 512, 6), "small": (1, 128, 60), "tiny": (2, 16, 6)}
-PAPER = {"train": {"optimizer": "adamw", "loss": "decay", "distill": False}, "variant": "dflash"}
+HAS_GPU = torch.cuda.is_available()
+STEP_SHAPES = {
+    "large": StepShape(samples=4, tokens=WORKLOADS["large"].sample_length, anchors=512),
+    "small": StepShape(samples=1, tokens=WORKLOADS["small"].sample_length, anchors=128),
+    "tiny": StepShape(samples=2, tokens=WORKLOADS["tiny"].sample_length, anchors=16),
+}
+TIMED_STEPS = {"large": 6, "small": 60, "tiny": 6}
+MIXED_SAMPLES = "mixed.jsonl"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One of our contenders, as its differences from the default settings."""
+
+    train: dict[str, Any] = field(default_factory=dict)
+    # A recipe that names a variant also has the paper's taps.
+    variant: str | None = None
+    # None takes the command line's precision.
+    precision: str | None = None
+    data_file: str = "samples.jsonl"
+    batch_multiplier: int = 1
+
+
+PAPER = Recipe({"optimizer": "adamw", "loss": "decay", "distill": False}, variant="dflash")
 RECIPES = {
     "ours": PAPER,
-    "mixed": PAPER | {"data": "mixed.jsonl"},  # Log-normal lengths, of median 600 on `large`.
-    "dflash2": PAPER | {"variant": "dflash2"},
-    "bf16": PAPER | {"precision": "bf16"},  # To stand beside `ours` in FP8.
-    "default": {"train": {"curriculum": 1e-9}},  # The last steps of a run, with all its graphs.
-    "halved": {"train": {"curriculum": 0.9}},  # The first.
-    "doubled": {"rows": 2},  # On `large`, the step of settings/qwen3-8b.toml.
+    "mixed": replace(PAPER, data_file=MIXED_SAMPLES),  # Log-normal lengths.
+    "dflash2": replace(PAPER, variant="dflash2"),
+    "bf16": replace(PAPER, precision="bf16"),  # To stand beside `ours` in FP8.
+    "default": Recipe({"curriculum": 1e-9}),  # The last steps of a run, with all its graphs.
+    "halved": Recipe({"curriculum": 0.9}),  # The first steps of a run, on half-size blocks.
+    "doubled": Recipe(batch_multiplier=2),  # On `large`, the step of settings/qwen3-8b.toml.
 }
-GPU = torch.cuda.is_available()
 
 
-def settings_of(given: argparse.Namespace, name: str, folder: Path, steps: int) -> Settings:
-    (rows, anchors, _), length = BATCHES[given.workload], WORKLOADS[given.workload].sample_length
+def settings_for(args: argparse.Namespace, name: str, folder: Path, steps: int) -> Settings:
+    """Return the settings that train the contender `name` on the target and samples in `folder`."""
+    shape = STEP_SHAPES[args.workload]
     recipe = RECIPES[name]
-    tokens = rows * recipe.get("rows", 1) * length
-    precision = recipe.get("precision", given.precision)
-    taps = papers_taps(WORKLOADS[given.workload].layers)
-    drafter = {"variant": recipe["variant"], "taps": taps} if "variant" in recipe else {}
+    precision = recipe.precision or args.precision
+    drafter: dict[str, Any] = {"precision": precision}
+    if recipe.variant:
+        drafter["variant"] = recipe.variant
+        drafter["taps"] = papers_taps(WORKLOADS[args.workload].layers)
+    batch_tokens = shape.samples * recipe.batch_multiplier * shape.tokens
     return Settings(
         output=folder / name,
         target={"model": folder, "precision": precision},
-        drafter={"precision": precision, **drafter},
-        data={"path": [folder / recipe.get("data", "samples.jsonl")], "max_length": length},
-        train={"steps": steps, "batch_tokens": tokens, "anchors": anchors}
-        | recipe.get("train", {}),
+        drafter=drafter,
+        data={"path": [folder / recipe.data_file], "max_length": shape.tokens},
+        train={"steps": steps, "batch_tokens": batch_tokens, "anchors": shape.anchors}
+        | recipe.train,
         generate={"temperature": 0.7},  # So the default distils, as for a target that samples.
         eval={"limit": 1, "max_new_tokens": 2},
     )
 
 
-async def time_ours(given: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
-    """Whole steps; as many in which the drafter reads the taps that it has; and traced ones."""
-    part = WARM_UP + BATCHES[given.workload][2]
-    fill, take_norm, update = TapRunner.fill, Shard.take_norm, Shard.update
-    times, tokens, moments, found = [], [], {}, {}
-    watches: dict[Callable, list[DeviceTimer]] = {take_norm: [], update: []}
+class DrafterOnlyPatch:
+    """A patch of the trainer that skips the target's forward pass and times the optimizer.
 
-    def timed(method: Callable) -> Callable:
-        def run(shard: Shard, *arguments: Any) -> Any:
-            watches[method].append(watch := DeviceTimer(shard.replica.graphs.device))
-            with watch.running():
-                return method(shard, *arguments)
+    While it is applied, the drafter trains on the hidden states that its buffers already hold.
+    """
 
-        return run
+    def __init__(self) -> None:
+        self._fill = TapRunner.fill
+        self._take_norm = Shard.take_norm
+        self._update = Shard.update
+        self._norm_timers: list[DeviceTimer] = []
+        self._update_timers: list[DeviceTimer] = []
 
+    def apply(self) -> None:
+        TapRunner.fill = lambda *_: None
+        Shard.take_norm = _with_timer(self._take_norm, self._norm_timers)
+        Shard.update = _with_timer(self._update, self._update_timers)
+
+    def remove(self) -> None:
+        TapRunner.fill = self._fill
+        Shard.take_norm = self._take_norm
+        Shard.update = self._update
+
+    def optimizer_ms(self) -> float:
+        """Return the median device time of a step's gradient norm and update, together."""
+        norm_seconds = median(timer.take() for timer in self._norm_timers)
+        update_seconds = median(timer.take() for timer in self._update_timers)
+        return 1000 * (norm_seconds + update_seconds)
+
+
+def _with_timer(method: Callable[..., Any], timers: list[DeviceTimer]) -> Callable[..., Any]:
+    """Wrap a method of the optimizer's shard so that each call appends its timer to `timers`."""
+
+    def timed_method(shard: Shard, *arguments: Any) -> Any:
+        timer = DeviceTimer(shard.replica.graphs.device)
+        timers.append(timer)
+        with timer.running():
+            return method(shard, *arguments)
+
+    return timed_method
+
+
+async def time_ours(args: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
+    """Time one of our recipes in a real run, which has three phases.
+
+    The first times whole steps, and the second only the drafter's part. The third traces the GPU's
+    kernels. The first steps of each timed phase are a warm-up, and do not count.
+    """
+    phase_steps = WARM_UP_STEPS + TIMED_STEPS[args.workload]
+    drafter_only = DrafterOnlyPatch()
+    steps: list[Stepped] = []
+    stage_starts: dict[str, float] = {}
+    trace = None
+    figures = {}
     with anyio.CancelScope() as scope:
-        async with Coordinator(settings_of(given, name, folder, 4 * part)) as run:
+        async with Coordinator(settings_for(args, name, folder, 4 * phase_steps)) as run:
             async for event in run:
-                if isinstance(event, Progress | Planned):
-                    moments.setdefault(getattr(event, "stage", "ready"), time.monotonic())
+                if isinstance(event, Progress):
+                    stage_starts.setdefault(event.stage, time.monotonic())
+                elif isinstance(event, Planned):
+                    figures["start_up_s"] = time.monotonic() - stage_starts["pack"]
                 elif isinstance(event, Stepped):
-                    times.append(1000 * event.seconds)
-                    tokens.append(event.tokens)
-                    if event.step == part:
-                        TapRunner.fill = lambda *_: None
-                        Shard.take_norm, Shard.update = timed(take_norm), timed(update)
-                    elif event.step == 2 * part:
-                        TapRunner.fill, Shard.take_norm, Shard.update = fill, take_norm, update
-                        trace = GPU and Trace()
-                    elif event.step == 3 * part - WARM_UP:
-                        found = {"idle_share": trace.end(given.kernels)} if trace else {}
+                    steps.append(event)
+                    if event.step == phase_steps:
+                        drafter_only.apply()
+                    elif event.step == 2 * phase_steps:
+                        drafter_only.remove()
+                        trace = Trace() if HAS_GPU else None
+                    elif event.step == 3 * phase_steps - WARM_UP_STEPS:
+                        if trace:
+                            figures["idle_share"] = trace.end(args.kernels)
                         scope.cancel()
-    step = median(times[WARM_UP:part])
-    return found | {
-        "step_ms": step,
-        "drafter_ms": median(times[part + WARM_UP : 2 * part]),
-        "update_share": 1000
-        * sum(median(x.take() for x in each) for each in watches.values())
-        / step,
-        "tokens_per_s": 1000 * mean(tokens[WARM_UP:part]) / step,
-        "start_up_s": moments["ready"] - moments["pack"],
+    whole_steps = steps[WARM_UP_STEPS:phase_steps]
+    drafter_steps = steps[phase_steps + WARM_UP_STEPS : 2 * phase_steps]
+    step_ms = 1000 * median(step.seconds for step in whole_steps)
+    return figures | {
+        "step_ms": step_ms,
+        "drafter_ms": 1000 * median(step.seconds for step in drafter_steps),
+        "update_share": drafter_only.optimizer_ms() / step_ms,
+        "tokens_per_s": 1000 * mean(step.tokens for step in whole_steps) / step_ms,
     }
 
 
-def shape_of(folder: Path) -> DrafterConfig:
-    spec = TargetSpec(TargetSettings(model=str(folder)))
+def paper_drafter_config(target_folder: Path) -> DrafterConfig:
+    """Return the config of a plain DFlash drafter with the paper's taps, for this target."""
+    spec = TargetSpec(TargetSettings(model=str(target_folder)))
     return design_drafter(spec, DrafterSettings(variant="dflash", taps=papers_taps(spec.depth)))
 
 
-def contend(given: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
+def time_contender(args: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
+    """Time a peer or one of our recipes. Call it in a fresh process, whose peak memory it reads."""
     if name in PEERS:
-        rows, anchors, steps = BATCHES[given.workload]
-        length = WORKLOADS[given.workload].sample_length
-        found = time_peer(name, folder, shape_of(folder), rows, anchors, length, steps)
+        config = paper_drafter_config(folder)
+        shape = STEP_SHAPES[args.workload]
+        figures = time_peer(name, folder, config, shape, TIMED_STEPS[args.workload])
     else:
-        found = anyio.run(time_ours, given, name, folder, backend_options={"use_uvloop": True})
-    if GPU:
-        found["peak_gib"] = peak_gib()
-    return {key: round(value, 4 if value < 1 else 2) for key, value in found.items()}
+        figures = anyio.run(time_ours, args, name, folder, backend_options={"use_uvloop": True})
+    if HAS_GPU:
+        figures["peak_gib"] = peak_gib()
+    return {key: round(value, 4 if value < 1 else 2) for key, value in figures.items()}
 
 
-def prepare(given: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    """Write the target, and measure the device's rate on large matrix products."""
-    device = torch.device("cuda" if GPU else "cpu")
-    write_target(WORKLOADS[given.workload], folder, 64, device.type)
-    longest = WORKLOADS[given.workload].sample_length
-    lengths = np.random.default_rng(0).lognormal(np.log(longest * 600 / 3072), 1, 2000)
-    write_samples(folder / "mixed.jsonl", lengths.clip(16, longest).astype(int))
-    return {"device": describe(device), "matrix_tflops": matrix_rate(device)}
+def prepare(workload_name: str, folder: Path) -> dict[str, Any]:
+    """Write the random target and its samples, and measure the device's matmul speed."""
+    device = torch.device("cuda" if HAS_GPU else "cpu")
+    workload = WORKLOADS[workload_name]
+    write_target(workload, folder, num_samples=64, device=device.type)
+    write_samples(folder / MIXED_SAMPLES, mixed_lengths(workload.sample_length, count=2000))
+    return {"device": describe(device), "matrix_tflops": matmul_tflops(device)}
 
 
-def matrix_work(workload: str, config: DrafterConfig) -> float:
-    """The TFLOP of the linear layers that a step needs, without the head's backward product."""
-    (rows, anchors, _), length = BATCHES[workload], WORKLOADS[workload].sample_length
-    sizes = {name: shape.numel() for name, shape in make_drafter(config).shapes().items()}
-    layer = sum(size for name, size in sizes.items() if name.startswith("layers.0."))
-    keys, slots = 2 * sizes["layers.0.self_attn.k_proj.weight"], anchors * config.block_size
-    target = length * layer * (config.taps[-1] + 1)
-    drafter = 3 * config.layers * (slots * layer + length * keys) + 2 * length * sizes["fc.weight"]
-    head = (slots - anchors) * config.vocab_size * config.hidden_size
-    return 2 * rows * (target + drafter + head) / 1e12
+def step_tflop(shape: StepShape, config: DrafterConfig) -> float:
+    """Count the TFLOP of the linear layers in a step, without the LM head's backward matmul.
+
+    The target's layers are taken to be as large as the drafter's.
+    """
+    sizes = {name: size.numel() for name, size in make_drafter(config).shapes().items()}
+    layer_weights = sum(size for name, size in sizes.items() if name.startswith("layers.0."))
+    kv_weights = 2 * sizes["layers.0.self_attn.k_proj.weight"]
+    block_tokens = shape.anchors * config.block_size
+
+    # Multiply-adds for one sample. Training a layer costs three matmuls, or two without the
+    # gradient of its input.
+    target = shape.tokens * layer_weights * (config.taps[-1] + 1)
+    drafter_layers = 3 * config.layers * (block_tokens * layer_weights + shape.tokens * kv_weights)
+    context_projection = 2 * shape.tokens * sizes["fc.weight"]
+    lm_head = (block_tokens - shape.anchors) * config.vocab_size * config.hidden_size
+    return 2 * shape.samples * (target + drafter_layers + context_projection + lm_head) / 1e12
+
+
+def ratios(results: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Compare the contenders in `results`: ours with the faster peer, and ours with each other."""
+    figures = {}
+    peers = [results[name] for name in PEERS if name in results]
+    for name, prefix in (("ours", ""), ("bf16", "bf16_")):
+        if peers and name in results:
+            for part in ("step", "drafter"):
+                peer_ms = min(peer[f"{part}_ms"] for peer in peers)
+                figures[f"{prefix}{part}_ratio"] = round(peer_ms / results[name][f"{part}_ms"], 2)
+    ours = results.get("ours")
+    if ours and "mixed" in results:
+        figures["mixed_share"] = round(results["mixed"]["tokens_per_s"] / ours["tokens_per_s"], 3)
+    if ours and "dflash2" in results:
+        figures["dflash2_cost"] = round(results["dflash2"]["step_ms"] / ours["step_ms"], 3)
+    return figures
 
 
 def main() -> None:
+    contenders = [*RECIPES, *PEERS]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("workload", choices=BATCHES)
+    parser.add_argument("workload", choices=STEP_SHAPES)
     parser.add_argument("precision", choices=["bf16", "fp8"], help="ours; the peers use bf16")
-    parser.add_argument("--kernels", type=int, default=0, help="show so many of our kernels")
-    names = [*RECIPES, *PEERS]
-    parser.add_argument("--only", nargs="+", choices=names)
-    given = parser.parse_args()
-    given.workload = given.workload if GPU else "tiny"
+    parser.add_argument("--kernels", type=int, default=0, help="show this many of our kernels")
+    parser.add_argument("--only", nargs="+", choices=contenders)
+    args = parser.parse_args()
+    if not HAS_GPU:
+        args.workload = "tiny"
+    # In bf16, the contender `bf16` would only repeat `ours`.
+    chosen = args.only or [name for name in contenders if name != args.precision]
+
+    results = {}
     spawn = multiprocessing.get_context("spawn")
     with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh_process,
     ):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"
-        found = {"workload": given.workload, **pool.submit(prepare, given, Path(folder)).result()}
-        work = matrix_work(given.workload, shape_of(Path(folder)))
-        for name in given.only or [name for name in names if name != given.precision]:
-            found[name] = results = pool.submit(contend, given, name, Path(folder)).result()
-            rate = 1000 * work * RECIPES.get(name, {}).get("rows", 1) / results["step_ms"]
-            results["rate_share"] = round(rate / found["matrix_tflops"], 3)
-            print(name, results, flush=True)
-    peers = [found[name] for name in PEERS if name in found]
-    for name, prefix in (("ours", ""), ("bf16", "bf16_")):
-        for part in ("step", "drafter") if peers and name in found else ():
-            fastest = min(peer[f"{part}_ms"] for peer in peers)
-            found[f"{prefix}{part}_ratio"] = round(fastest / found[name][f"{part}_ms"], 2)
-    if "ours" in found and "mixed" in found:
-        share = found["mixed"]["tokens_per_s"] / found["ours"]["tokens_per_s"]
-        found["mixed_share"] = round(share, 3)
-    if "ours" in found and "dflash2" in found:
-        found["dflash2_cost"] = round(found["dflash2"]["step_ms"] / found["ours"]["step_ms"], 3)
-    print(json.dumps(found))
+        folder = Path(scratch)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "compiled")
+        machine = fresh_process.submit(prepare, args.workload, folder).result()
+        tflop = step_tflop(STEP_SHAPES[args.workload], paper_drafter_config(folder))
+        for name in chosen:
+            figures = fresh_process.submit(time_contender, args, name, folder).result()
+            multiplier = RECIPES[name].batch_multiplier if name in RECIPES else 1
+            tflops = 1000 * tflop * multiplier / figures["step_ms"]
+            figures["rate_share"] = round(tflops / machine["matrix_tflops"], 3)
+            print(name, figures, flush=True)
+            results[name] = figures
+    print(json.dumps({"workload": args.workload} | machine | results | ratios(results)))
 
 
 if __name__ == "__main__":

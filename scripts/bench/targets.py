@@ -1,15 +1,15 @@
-"""Time a mixture, a hybrid and an FP8 target: the forward pass of training, and regeneration.
+"""Time a MoE, a hybrid and an FP8 target: the forward pass of training, and regeneration.
 
     python scripts/bench/targets.py moe hybrid fp8
 
 The targets have random weights. Samples are log-normal in length, with a median of 600 tokens, and
-go through all layers but not the head. We pack them into rows. The peer is transformers' own
+go through all layers but not the LM head. We pack them into rows. The peer is transformers' own
 decoder on the same weights and kernels, in batches sorted by length and padded on the right, so it
 needs no mask; it is timed at each of `--peer-tokens`, plainly and compiled, and its best counts.
 The peer of `fp8` is our own pass over the same dimensions in bf16.
 
-A pass's share is the arithmetic of its real tokens with the active weights, over what the card
-sustains on square matrices in bf16. Regeneration is timed as by `generate.py`, on `chat` replies.
+A pass's share is the arithmetic of its real tokens with the active weights, over what the GPU
+sustains on square matmuls in bf16. Regeneration is timed as by `generate.py`, on `chat` replies.
 Without a GPU the shapes are tiny. The last line is JSON, by workload.
 """
 
@@ -26,9 +26,9 @@ from unittest.mock import patch
 import anyio
 import numpy as np
 import torch
-from generate import GPU, active_weights, beside_limit
-from gpu_trace import Trace, bandwidth, matrix_rate
-from random_target import WORDS, target_folder
+from generate import HAS_GPU, active_layer_weights, time_against_limit
+from gpu_trace import Trace, device_speeds
+from random_target import TOKENIZER_SIZE, target_folder
 
 from asyncdflash.config.settings import TargetSettings
 from asyncdflash.data.packing import fit_rows, make_row
@@ -45,138 +45,175 @@ from asyncdflash.target.probe import probe
 from asyncdflash.target.spec import TargetSpec, layers_of
 from asyncdflash.train.hidden_states import TapRunner
 
-SHRINK = 1 if GPU else 32
-MEDIAN, LONGEST = 600 // SHRINK, 3072 // SHRINK
+# Without a GPU, every number of tokens is divided by this.
+SHRINK = 1 if HAS_GPU else 32
+MEDIAN_SAMPLE_TOKENS = 600 // SHRINK
+MAX_SAMPLE_TOKENS = 3072 // SHRINK
+TRACED_ROWS = 6
 
 
 def mixed_samples(count: int) -> list[np.ndarray]:
+    """Draw `count` arrays of random token ids, with log-normal lengths."""
     generator = np.random.default_rng(0)
-    lengths = generator.lognormal(np.log(MEDIAN), 1, count).clip(2, LONGEST).astype(int)
-    return [generator.integers(1, WORDS, length) for length in lengths]
+    lengths = generator.lognormal(np.log(MEDIAN_SAMPLE_TOKENS), 1, count)
+    lengths = lengths.clip(2, MAX_SAMPLE_TOKENS).astype(int)
+    return [generator.integers(1, TOKENIZER_SIZE, length) for length in lengths]
 
 
-def seconds_of(run: Callable[[Any], object], inputs: Sequence[Any], device: torch.device) -> float:
-    began = time.perf_counter()
-    for each in inputs:
-        run(each)
+def time_calls(
+    function: Callable[[Any], object], inputs: Sequence[Any], device: torch.device
+) -> float:
+    """Return the seconds until the device has finished `function` for all the `inputs`."""
+    start = time.perf_counter()
+    for item in inputs:
+        function(item)
     wait_for_device(device)
-    return time.perf_counter() - began
+    return time.perf_counter() - start
 
 
-def packed(loaded: Loaded, samples: list[np.ndarray], length: int, kernels: int) -> float:
-    """Our seconds for all the samples."""
-    generator, target = np.random.default_rng(0), loaded.target
-    held = [Tokens(ids, np.ones(len(ids), bool)) for ids in samples]
-    rows = [
-        torch.from_numpy(make_row([held[i] for i in row], length, 1, generator).tokens)
-        for row in fit_rows([len(ids) for ids in samples], length)
-    ]
-    runner = TapRunner.of(loaded, (target.spec.depth - 1,), "auto")
+def time_packed(loaded: Loaded, samples: list[np.ndarray], row_length: int, kernels: int) -> float:
+    """Return the seconds of our forward pass over all the samples, packed into rows.
+
+    The `kernels` costliest kernels are printed.
+    """
+    generator = np.random.default_rng(0)
+    target = loaded.target
+    tokenised = [Tokens(ids, np.ones(len(ids), bool)) for ids in samples]
+    rows = []
+    for indices in fit_rows([len(ids) for ids in samples], row_length):
+        row = make_row([tokenised[index] for index in indices], row_length, 1, generator)
+        rows.append(torch.from_numpy(row.tokens))
+    last_layer = target.spec.depth - 1
+    runner = TapRunner.of(loaded, (last_layer,), "auto")
     runner.warm_up(rows[0])
-    rows = [row.pin_memory() if GPU else row for row in rows]
+    if HAS_GPU:
+        rows = [row.pin_memory() for row in rows]
     if kernels:
         trace = Trace()
-        seconds_of(runner.taps, rows[:: len(rows) // 6], target.device)
+        time_calls(runner.taps, rows[:: len(rows) // TRACED_ROWS], target.device)
         trace.end(kernels)
-    return seconds_of(runner.taps, rows, target.device)
+    return time_calls(runner.taps, rows, target.device)
 
 
-def sorted_batches(samples: list[np.ndarray], tokens: int) -> Iterator[torch.Tensor]:
-    left = sorted(map(torch.from_numpy, samples), key=len, reverse=True)
-    while left:
-        count = max(1, tokens // len(left[0]))
-        yield torch.nn.utils.rnn.pad_sequence(left[:count], batch_first=True)
-        del left[:count]
+def sorted_batches(samples: list[np.ndarray], batch_tokens: int) -> Iterator[torch.Tensor]:
+    """Yield right-padded [samples, tokens] batches of about `batch_tokens`, longest first."""
+    remaining = sorted((torch.from_numpy(ids) for ids in samples), key=len, reverse=True)
+    while remaining:
+        count = max(1, batch_tokens // len(remaining[0]))
+        yield torch.nn.utils.rnn.pad_sequence(remaining[:count], batch_first=True)
+        del remaining[:count]
 
 
-def keeping_kernel(target: Target) -> AbstractContextManager[Any]:
-    """Under torch 2.11's compiler, transformers would drop the delta rule's for its reference."""
-    family, name = sys.modules[type(target.decoder).__module__], "torch_chunk_gated_delta_rule"
-    if not hasattr(family, name):
+def keeping_delta_rule_kernel(target: Target) -> AbstractContextManager[Any]:
+    """Return a context in which a hybrid model's gated delta rule is kept out of torch.compile.
+
+    Under torch 2.11's compiler, transformers would drop the fast kernel for its reference code.
+    """
+    modeling_module = sys.modules[type(target.decoder).__module__]
+    name = "torch_chunk_gated_delta_rule"
+    if not hasattr(modeling_module, name):
         return nullcontext()
-    return patch.object(family, name, torch.compiler.disable(getattr(family, name)))
+    uncompiled = torch.compiler.disable(getattr(modeling_module, name))
+    return patch.object(modeling_module, name, uncompiled)
 
 
 @changing_shapes()
-def padded(target: Target, samples: list[np.ndarray], sizes: list[int], compiled: bool) -> float:
-    """The peer's seconds, at its best size of batch."""
-    decoder, times = copy_decoder(target.decoder), []
-    for layer in layers_of(decoder, target.spec.depth) if compiled else ():
-        layer.forward = torch.compile(layer.forward, dynamic=True)
+def time_padded(
+    target: Target, samples: list[np.ndarray], batch_sizes: list[int], compiled: bool
+) -> float:
+    """Return the seconds of transformers' pass over the samples, at its best tokens per batch."""
+    decoder = copy_decoder(target.decoder)
+    if compiled:
+        for layer in layers_of(decoder, target.spec.depth):
+            layer.forward = torch.compile(layer.forward, dynamic=True)
 
-    def run(ids: torch.Tensor) -> None:
+    def forward(ids: torch.Tensor) -> None:
         decoder(ids, use_cache=False)
 
-    for tokens in sizes:
-        batches = [x.to(target.device) for x in sorted_batches(samples, tokens // SHRINK)]
-        seconds_of(run, batches, target.device)  # Some kernels are tuned for each size of batch.
-        times.append(seconds_of(run, batches, target.device))
-        print(
-            f"transformers, {tokens} tokens{', compiled' * compiled}: {times[-1]:.3f} s", flush=True
-        )
+    times = []
+    for batch_tokens in batch_sizes:
+        batches = [ids.to(target.device) for ids in sorted_batches(samples, batch_tokens // SHRINK)]
+        time_calls(forward, batches, target.device)  # Some kernels are tuned for each batch shape.
+        times.append(time_calls(forward, batches, target.device))
+        mode = ", compiled" if compiled else ""
+        print(f"transformers, {batch_tokens} tokens{mode}: {times[-1]:.3f} s", flush=True)
     return min(times)
 
 
-def load(name: str, folder: Path | None, device: torch.device) -> Loaded:
+def load_target(workload: str, kept_in: Path | None, device: torch.device) -> Loaded:
+    """Load a workload's random target in bf16. Its files stay under `kept_in`, if that is given."""
     release_memory()
-    with target_folder(name, folder and folder / name) as place:
-        target = Target(TargetSpec(TargetSettings(model=str(place))), [device], torch.bfloat16)
+    with target_folder(workload, kept_in / workload if kept_in else None) as folder:
+        target = Target(TargetSpec(TargetSettings(model=str(folder))), [device], torch.bfloat16)
     loaded = Loaded(target, probe(target))
-    print(name, describe_mode(loaded.capabilities, [device], "auto").text, flush=True)
+    print(workload, describe_mode(loaded.capabilities, [device], "auto").text, flush=True)
     return loaded
 
 
 def measure(
-    name: str, given: argparse.Namespace, card: dict[str, float], device: torch.device
+    workload: str, args: argparse.Namespace, speeds: dict[str, float], device: torch.device
 ) -> dict[str, Any]:
-    loaded, samples = load(name, given.folder, device), mixed_samples(given.samples)
-    target, tokens = loaded.target, sum(map(len, samples))
-    ideal = 2 * active_weights(target) * tokens / (card["matrix_tflops"] * 1e12)
-    times = {row: packed(loaded, samples, row // SHRINK, given.kernels) for row in given.rows}
-    seconds = times[given.rows[0]]
-    found: dict[str, Any] = {
-        "forward_share": round(ideal / seconds, 3),
-        "forward_tokens_per_s": round(tokens / seconds),
-        "share_by_row": {row: round(ideal / each, 3) for row, each in times.items()},
+    """Time one workload's forward pass and regeneration, and its peers' forward passes."""
+    loaded = load_target(workload, args.folder, device)
+    target = loaded.target
+    samples = mixed_samples(args.samples)
+    tokens = sum(len(ids) for ids in samples)
+    ideal_seconds = 2 * active_layer_weights(target) * tokens / (speeds["matrix_tflops"] * 1e12)
+    seconds_by_row = {
+        length: time_packed(loaded, samples, length // SHRINK, args.kernels) for length in args.rows
     }
-    print(name, found, flush=True)
-    if given.steps:
-        found["generate"] = beside_limit(loaded, "chat", card, given.steps, given.kernels)
-        found["generate_share"] = found["generate"]["share_of_limit"]
-        print(name, found["generate"], flush=True)
+    our_seconds = seconds_by_row[args.rows[0]]
+    figures: dict[str, Any] = {
+        "forward_share": round(ideal_seconds / our_seconds, 3),
+        "forward_tokens_per_s": round(tokens / our_seconds),
+        "share_by_row": {
+            length: round(ideal_seconds / seconds, 3) for length, seconds in seconds_by_row.items()
+        },
+    }
+    print(workload, figures, flush=True)
+    if args.steps:
+        figures["generate"] = time_against_limit(loaded, "chat", speeds, args.steps, args.kernels)
+        figures["generate_share"] = figures["generate"]["share_of_limit"]
+        print(workload, figures["generate"], flush=True)
+
     release_memory()
-    if name == "fp8":
-        dense = load("dense", given.folder, device)
-        sizes = [each.target.model.get_memory_footprint() for each in (loaded, dense)]
-        found["memory_share"] = round(sizes[0] / sizes[1], 3)
-        peers = {"bf16": packed(dense, samples, given.rows[0] // SHRINK, 0)}
+    if workload == "fp8":
+        dense = load_target("dense", args.folder, device)
+        fp8_bytes = target.model.get_memory_footprint()
+        figures["memory_share"] = round(fp8_bytes / dense.target.model.get_memory_footprint(), 3)
+        peer_seconds = {"bf16": time_packed(dense, samples, args.rows[0] // SHRINK, kernels=0)}
     else:
-        with keeping_kernel(target):
-            sizes = given.peer_tokens
-            peers = {x: padded(target, samples, sizes, x == "compiled") for x in given.peers}
-    found["ratio_by_peer"] = ratios = {x: round(each / seconds, 2) for x, each in peers.items()}
-    return found | {"forward_ratio": min(ratios.values(), default=None)}
+        with keeping_delta_rule_kernel(target):
+            peer_seconds = {
+                peer: time_padded(target, samples, args.peer_tokens, compiled=peer == "compiled")
+                for peer in args.peers
+            }
+    ratios = {peer: round(seconds / our_seconds, 2) for peer, seconds in peer_seconds.items()}
+    return figures | {"ratio_by_peer": ratios, "forward_ratio": min(ratios.values(), default=None)}
 
 
-def compare(given: argparse.Namespace, device: torch.device) -> dict[str, Any]:
-    card = {"matrix_tflops": matrix_rate(device), "bandwidth_tb_s": bandwidth(device)}
-    found = {name: measure(name, given, card, device) for name in given.workloads}
-    return found | card | {"device": describe(device)}
+def measure_all(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    speeds = device_speeds(device)
+    by_workload = {name: measure(name, args, speeds, device) for name in args.workloads}
+    return by_workload | speeds | {"device": describe(device)}
 
 
 async def main() -> None:
+    default_peers = ["plain", "compiled"] if HAS_GPU else ["plain"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("workloads", nargs="*", default=["moe", "hybrid", "fp8"])
     parser.add_argument("--folder", type=Path, help="keep the targets here, for the next time")
     parser.add_argument("--samples", type=int, default=128)
-    parser.add_argument("--rows", type=int, nargs="+", default=[3072], help="the first counts")
-    parser.add_argument("--peers", nargs="*", default=["plain", "compiled"][: 1 + GPU])
+    parser.add_argument(
+        "--rows", type=int, nargs="+", default=[3072], help="row lengths; ratios use the first"
+    )
+    parser.add_argument("--peers", nargs="*", default=default_peers)
     parser.add_argument("--peer-tokens", type=int, nargs="+", default=[4096, 8192, 16_384])
     parser.add_argument("--steps", type=int, default=200, help="of regeneration; 0 leaves it out")
-    parser.add_argument("--kernels", type=int, default=0, help="show so many of our kernels")
-    device = torch.device("cuda:0" if GPU else "cpu")
+    parser.add_argument("--kernels", type=int, default=0, help="show this many of our kernels")
+    device = torch.device("cuda:0" if HAS_GPU else "cpu")
     async with start_executor("target", device) as executor:
-        print(json.dumps(await executor.run(compare, parser.parse_args(), device)))
+        print(json.dumps(await executor.run(measure_all, parser.parse_args(), device)))
 
 
 if __name__ == "__main__":

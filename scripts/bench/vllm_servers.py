@@ -36,6 +36,8 @@ _COUNTER = re.compile(r"^vllm:(\w+)_total\{.*\} (\S+)$", re.MULTILINE)
 
 @dataclass
 class Server:
+    """A vLLM process that has been started, and the file that it logs to."""
+
     url: str
     process: subprocess.Popen[bytes]
     log: Path
@@ -55,7 +57,7 @@ class Server:
             time.sleep(0.5)
 
     def kv_cache_tokens(self) -> int:
-        """The capacity that vLLM logs, for requests of its --max-model-len."""
+        """Read the KV cache's capacity from the log. It is for requests of --max-model-len."""
         logged = re.findall(r"KV cache size: ([\d,]+) tokens", self.log.read_text())
         return int(logged[0].replace(",", ""))
 
@@ -91,7 +93,7 @@ class Reading(NamedTuple):
 
 
 class Throughput(NamedTuple):
-    """`acceptance_length` is None if nothing was drafted."""
+    """A server's work over a stretch of time. `acceptance_length` is None without drafts."""
 
     tokens_per_second: float
     acceptance_length: float | None
@@ -100,6 +102,7 @@ class Throughput(NamedTuple):
 
     @classmethod
     def between(cls, first: Reading, last: Reading) -> "Throughput":
+        """Compute the throughput from the growth of vLLM's counters between two readings."""
         counted = last.counters - first.counters
         seconds = last.time - first.time
         drafts = counted["spec_decode_num_drafts"]
@@ -118,16 +121,18 @@ def open_session(url: str) -> aiohttp.ClientSession:
 
 
 async def read_counters(session: aiohttp.ClientSession) -> Reading:
-    asked = time.perf_counter()
+    """Fetch the `vllm:*_total` counters from the server's Prometheus endpoint."""
+    time_of_request = time.perf_counter()
     async with session.get("/metrics") as response:
         text = await response.text()
     counters: Counter[str] = Counter()
     for name, value in _COUNTER.findall(text):
         counters[name] += int(float(value))
-    return Reading(asked, counters)
+    return Reading(time_of_request, counters)
 
 
 async def complete(session: aiohttp.ClientSession, request: dict[str, Any]) -> None:
+    """Send a completion request, greedy unless it says otherwise, and discard the reply."""
     # The prompts come round again, and a new salt keeps them out of the prefix cache.
     body = {"temperature": 0, "cache_salt": uuid.uuid4().hex} | request
     async with session.post("/v1/completions", json=body) as response:
@@ -137,7 +142,7 @@ async def complete(session: aiohttp.ClientSession, request: dict[str, Any]) -> N
 async def measure(
     url: str, requests: Sequence[dict[str, Any]], clients: int, count: int
 ) -> Throughput:
-    """The steady state of `clients` that each send a request when their last one is answered.
+    """Time a server under a closed-loop load: each client sends a request after each reply.
 
     The clients' first replies are cut to evenly spread lengths, so that they do not stay in step.
     The timing starts when all of those are done, and ends `count` replies later.
@@ -172,7 +177,7 @@ async def measure(
 
 
 async def answer_once(url: str, requests: Sequence[dict[str, Any]], clients: int) -> Throughput:
-    """Have each request answered once, by so many `clients` at a time."""
+    """Have each request answered once, with `clients` requests open at a time."""
     upcoming = iter(requests)
 
     async def client(session: aiohttp.ClientSession) -> None:

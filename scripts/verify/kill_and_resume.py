@@ -17,108 +17,161 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-import asyncdflash.run.commands  # noqa: F401
+import asyncdflash.run.commands  # noqa: F401 (imported here, so that no fork has to import it)
 from asyncdflash import cli
+from asyncdflash.storage.run_dir import RunDir
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
 from random_target import WORKLOADS, write_target
 
 STEPS = 12
-FLAGS = f"""
+RUN_FLAGS = f"""
     --target.devices cpu --drafter.devices cpu,cpu --drafter.layers 2 --drafter.block-size 4
     --data.max-length 128 --generate.max-new-tokens 6 --generate.temperature 1
     --train.steps {STEPS} --train.batch-tokens 384 --train.checkpoint-minutes 0
     --eval.limit 2 --eval.max-new-tokens 8
 """.split()
 STAGES = ["check", "load", "generate", "compile", "train", "export", "evaluate"]
+NUM_PROMPTS = 600
+PROMPT_WORDS = 9
+STDOUT_FD = 1
+STDERR_FD = 2
+
+
+class Outcome(NamedTuple):
+    """What must be the same after every run: the export's bytes, and each (step, loss) logged."""
+
+    weights: bytes
+    losses: list[tuple[int, float]]
+
+
+class Trial(NamedTuple):
+    killed_in: str
+    ended_the_same: bool
 
 
 @contextmanager
 def forked(work: Callable[[], object]) -> Iterator[tuple[multiprocessing.Process, IO[str]]]:
-    """A child at this work, and its log. Leaving the block waits for it."""
+    """Run `work` in a forked process, and yield that process and its standard error.
+
+    Leaving the block waits for the process. If it failed, and was not killed, the script exits.
+    """
+    reader_fd, writer_fd = os.pipe()
 
     def child() -> None:
-        os.dup2(writer, 2)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os.dup2(writer_fd, STDERR_FD)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT_FD)
         sys.exit(work())
 
-    reader, writer = os.pipe()
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
-    os.close(writer)
-    with os.fdopen(reader) as log:
+    os.close(writer_fd)
+    with os.fdopen(reader_fd) as log:
         yield process, log
-        rest = log.read()
+        unread_log = log.read()
     process.join()
     if process.exitcode > 0:
-        raise SystemExit(f"a run failed:\n{rest}")
+        raise SystemExit(f"a run failed:\n{unread_log}")
 
 
-def stages(log: IO[str]) -> Iterator[str]:
-    """Each stage as it begins. The target is loaded inside regeneration."""
-    last = None
+def stage_changes(log: IO[str]) -> Iterator[str]:
+    """Yield a stage's name whenever a run's JSON log enters it. Other lines are echoed.
+
+    A stage may come twice, because the target is loaded in the middle of regeneration.
+    """
+    current_stage = None
     for line in log:
         if not line.startswith("{"):
             print(line, end="", file=sys.stderr)
-        elif (stage := json.loads(line).get("stage", last)) != last:
-            yield (last := stage)
+            continue
+        stage = json.loads(line).get("stage", current_stage)
+        if stage != current_stage:
+            current_stage = stage
+            yield stage
 
 
-def outcome(folder: Path) -> tuple[bytes, list[tuple[int, float]]]:
-    events = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    steps = [(event["step"], event["loss"]) for event in events if event["event"] == "stepped"]
-    return (folder / "drafter/model.safetensors").read_bytes(), steps
+def time_stages(log: IO[str]) -> dict[str, float]:
+    """Follow a log to its end, and return the seconds from each stage's first start to last end."""
+    starts: dict[str, float] = {}
+    ends: dict[str, float] = {}
+    previous_stage = ""
+    for stage in stage_changes(log):
+        now = time.monotonic()
+        ends[previous_stage] = now
+        starts.setdefault(stage, now)
+        previous_stage = stage
+    ends[previous_stage] = time.monotonic()
+    return {stage: ends[stage] - start for stage, start in starts.items()}
 
 
-def trials(folder: Path, kills: int, generator: random.Random) -> Iterator[tuple[str, bool]]:
-    """The stage in which each kill fell, and whether the run ended as the undisturbed one."""
+def read_outcome(output: Path) -> Outcome:
+    run_dir = RunDir(output)
+    events = [json.loads(line) for line in run_dir.metrics.read_text().splitlines()]
+    losses = [(event["step"], event["loss"]) for event in events if event["event"] == "stepped"]
+    return Outcome((run_dir.drafter / "model.safetensors").read_bytes(), losses)
+
+
+def write_inputs(folder: Path, generator: random.Random) -> None:
+    """Write a tiny random target and random prompts into `folder`."""
+    # In a fork, since a process that has computed with torch cannot safely be forked afterwards.
     with forked(lambda: write_target(WORKLOADS["tiny"], folder / "target", 0, "cpu")):
         pass
-    prompts = (" ".join(f"w{generator.randrange(1, 999)}" for _ in range(9)) for _ in range(600))
+    prompts = [
+        " ".join(f"w{generator.randrange(1, 999)}" for _ in range(PROMPT_WORDS))
+        for _ in range(NUM_PROMPTS)
+    ]
     (folder / "prompts.txt").write_text("\n".join(prompts))
 
-    def run(name: str) -> Callable[[], int]:
-        places = ["--target", folder / "target", "--data", folder / "prompts.txt"]
-        return lambda: cli.main(["run", *FLAGS, *map(str, [*places, "--output", folder / name])])
 
-    with forked(run("whole")) as (_, log):
-        begun = [(stage, time.monotonic()) for stage in stages(log)] + [("", time.monotonic())]
-    expected = outcome(folder / "whole")
-    assert [step for step, _ in expected[1]] == list(range(1, STEPS + 1))
-    # A stage is timed from its first line. The next line of regeneration comes only at a reply.
-    starts = dict(reversed(begun))
-    ends = {stage: end for (stage, _), (_, end) in zip(begun, begun[1:], strict=False)}  # noqa: RUF007
+def run_job(inputs: Path, output: Path) -> int:
+    """Run or resume the tiny job on what `write_inputs` wrote, and return its exit status."""
+    paths = [f"--target={inputs}/target", f"--data={inputs}/prompts.txt", f"--output={output}"]
+    return cli.main(["run", *RUN_FLAGS, *paths])
+
+
+def run_trials(folder: Path, kills: int, generator: random.Random) -> Iterator[Trial]:
+    """Run the job undisturbed. Then, `kills` times, kill a new one, resume it, and compare."""
+    write_inputs(folder, generator)
+    with forked(partial(run_job, folder, folder / "whole")) as (_, log):
+        stage_seconds = time_stages(log)
+    expected = read_outcome(folder / "whole")
+    assert [step for step, _ in expected.losses] == list(range(1, STEPS + 1))
 
     for number in range(kills):
         stage = STAGES[number % len(STAGES)]
-        delay = generator.random() * (ends[stage] - starts[stage])
-        with forked(run(str(number))) as (process, log):
-            seen = stages(log)
-            next(each for each in seen if each == stage)
+        delay = generator.random() * stage_seconds[stage]
+        output = folder / str(number)
+        with forked(partial(run_job, folder, output)) as (process, log):
+            stages = stage_changes(log)
+            while next(stages) != stage:
+                pass
             time.sleep(delay)
             process.kill()
-            *_, fell = stage, *seen
-        with forked(run(str(number))):
+            killed_in = [stage, *stages][-1]
+        with forked(partial(run_job, folder, output)):
             pass
-        same = outcome(folder / str(number)) == expected
-        print(f"{delay:.3f} s after {stage} began, in {fell}: {'same' if same else 'DIFFERENT'}")
-        yield fell if process.exitcode else "after the end", same
+        is_same = read_outcome(output) == expected
+        verdict = "same" if is_same else "DIFFERENT"
+        print(f"{delay:.3f} s after {stage} began, in {killed_in}: {verdict}")
+        yield Trial(killed_in if process.exitcode else "after the end", is_same)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
+    args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
-        results = list(trials(Path(folder), given.kills, random.Random(given.seed)))
-    same = sum(same for _, same in results)
-    print(json.dumps({"kills": len(results), "same": same, "in": Counter(x for x, _ in results)}))
-    sys.exit(same != len(results))
+        trials = list(run_trials(Path(folder), args.kills, random.Random(args.seed)))
+    num_same = sum(trial.ended_the_same for trial in trials)
+    kills_by_stage = Counter(trial.killed_in for trial in trials)
+    print(json.dumps({"kills": len(trials), "same": num_same, "in": kills_by_stage}))
+    sys.exit(0 if num_same == len(trials) else 1)
 
 
 if __name__ == "__main__":

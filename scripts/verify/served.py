@@ -18,10 +18,11 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import anyio
 from rich.console import Console
-from servers import VLLM, serving, vllm_on_cpu, without
+from servers import VLLM_ENVIRONMENT, serving, vllm_on_cpu, without_flags
 
 import asyncdflash
 from asyncdflash.cli import flags
@@ -30,7 +31,8 @@ from asyncdflash.serve.llama_cpp import target_conversion
 from asyncdflash.serve.support import Served
 
 RUNTIMES = ["vLLM", "llama.cpp"]
-DRAFTING = (
+# Without these flags and their values, a printed command serves the target alone.
+DRAFTER_FLAGS = (
     "--speculative-config",
     "-md",
     "--spec-type",
@@ -39,59 +41,77 @@ DRAFTING = (
 )
 
 
-def convert_target(settings: asyncdflash.Settings) -> list[str]:
-    """The shell lines that write the target's GGUF, which the printed command leaves to users."""
+def target_conversion_lines(settings: asyncdflash.Settings) -> list[str]:
+    """Return the shell lines that write the target's GGUF, which the printed command assumes."""
     if settings.serve.gguf:
         return []
     lines = target_conversion(settings.target.model, Served(revision=settings.target.revision))
     return [shlex.join(line) for line in lines]
 
 
+def prepare_server(runtime: str, command: str, popen_options: dict[str, Any]) -> list[str]:
+    """Run all lines of a printed command but the last, which starts the server.
+
+    Returns that last line's words, adapted to a CPU and to loopback, with the port yet to be added.
+    """
+    *preparations, server_line = command.splitlines()
+    for line in preparations:
+        subprocess.run(line, shell=True, check=True, **popen_options)
+    if runtime == "vLLM":
+        words = ["python", *vllm_on_cpu(shlex.split(server_line))]
+    else:
+        words = [*shlex.split(server_line), "--threads", "1"]
+    return [*words, "--host", "127.0.0.1", "--port"]
+
+
+def bench_server(
+    words: list[str], with_baseline: bool, given: dict[str, Any], popen_options: dict[str, Any]
+) -> asyncdflash.Benched:
+    """Start a server, and perhaps one without its drafter, and `bench` with these settings."""
+    with ExitStack() as stack:
+        urls = {"bench.server": stack.enter_context(serving(words, **popen_options))}
+        if with_baseline:
+            baseline_words = without_flags(words, *DRAFTER_FLAGS)
+            urls["bench.baseline"] = stack.enter_context(serving(baseline_words, **popen_options))
+        return anyio.run(asyncdflash.bench, asyncdflash.Settings(**given, **urls))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
     parser.add_argument("--path", required=True, help="where vllm, llama-server and python are")
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="its sources")
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="llama.cpp's sources")
     parser.add_argument("--only", nargs="+", choices=RUNTIMES, default=RUNTIMES)
     parser.add_argument("--no-baseline", action="store_true")
     parser.add_argument("--outtype", default="q8_0", help="with f32, it writes eval's own replies")
-    given, rest = parser.parse_known_args()
-    values = flags.parse(["bench", *rest])
-    del values["command"]
-    variables = VLLM | os.environ | {"PATH": f"{given.path}:{os.environ['PATH']}"}
-    variables["PYTHONPATH"] = str(given.llama_cpp.resolve() / "gguf-py")
+    args, setting_flags = parser.parse_known_args()
+    llama_cpp = args.llama_cpp.resolve()
+    environment = VLLM_ENVIRONMENT | os.environ
+    environment["PATH"] = f"{args.path}:{os.environ['PATH']}"
+    environment["PYTHONPATH"] = str(llama_cpp / "gguf-py")
+
     with tempfile.TemporaryDirectory() as folder:
-        values["output"] = Path(folder, "eval")
-        settings = asyncdflash.Settings(**values)
+        given = flags.parse_settings(setting_flags) | {"output": Path(folder, "eval")}
+        settings = asyncdflash.Settings(**given)
         evaluated = anyio.run(asyncdflash.evaluate, settings)
-        found = {"prompts": evaluated.prompts, "eval": evaluated.acceptance_length}
-        for converter in given.llama_cpp.resolve().glob("convert_*.py"):
+        figures = {"prompts": evaluated.prompts, "eval": evaluated.acceptance_length}
+        # The printed commands expect llama.cpp's converters in the working directory.
+        for converter in llama_cpp.glob("convert_*.py"):
             Path(folder, converter.name).symlink_to(converter)
-        where = {"cwd": folder, "env": variables, "stdout": sys.stderr}
+        popen_options = {"cwd": folder, "env": environment, "stdout": sys.stderr}
+
         for title, command in evaluated.serving.items():
             runtime = title.split()[0]
-            if runtime not in given.only:
+            if runtime not in args.only:
                 continue
             if runtime == "llama.cpp":
-                command = "\n".join([*convert_target(settings), command])
-                command = command.replace("--outtype q8_0", f"--outtype {given.outtype}")
+                command = "\n".join([*target_conversion_lines(settings), command])
+                command = command.replace("--outtype q8_0", f"--outtype {args.outtype}")
             print(command, flush=True)
-            *steps, last = command.splitlines()
-            for step in steps:
-                subprocess.run(step, shell=True, check=True, **where)
-            if runtime == "vLLM":
-                words = ["python", *vllm_on_cpu(shlex.split(last))]
-            else:
-                words = [*shlex.split(last), "--threads", "1"]
-            words += ["--host", "127.0.0.1", "--port"]
-            plain = without(words, *DRAFTING)
-            with ExitStack() as stack:
-                urls = {"bench.server": stack.enter_context(serving(words, **where))}
-                if not given.no_baseline:
-                    urls["bench.baseline"] = stack.enter_context(serving(plain, **where))
-                result = anyio.run(asyncdflash.bench, asyncdflash.Settings(**values | urls))
+            words = prepare_server(runtime, command, popen_options)
+            result = bench_server(words, not args.no_baseline, given, popen_options)
             Console().print(render_benchmark(result))
-            found[runtime] = {"server": result.acceptance_length, "ours": result.evaluated_length}
-    print(json.dumps(found))
+            figures[runtime] = {"server": result.acceptance_length, "ours": result.evaluated_length}
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ async def test_tuning_ends_at_a_rate_between_two_worse_ones(study, peak):
         tried.append(lr := float(changes.split()[-1]))
         return run_with(9 - abs(math.log(lr / peak)))
 
-    assert (await study.tune(SimpleNamespace(run=run), "", 2e-3))["lr"] == peak
+    assert (await study.tune_learning_rate(SimpleNamespace(run=run), "", 2e-3))["lr"] == peak
     assert {peak / 2, peak * 2} <= set(tried)
     assert len(tried) == len(set(tried))
 
@@ -35,15 +35,15 @@ async def test_tuning_ends_at_a_rate_between_two_worse_ones(study, peak):
 @pytest.mark.parametrize("wanted, seconds", [(1, 100), (3, 200), (6, 1600), (6.1, None)])
 def test_seconds_are_read_from_our_curve_and_never_from_beyond_it(study, wanted, seconds):
     curve = [run_with(x, seconds=n) for n, x in [(100, 2), (400, 4), (1600, 6)]]
-    assert study.seconds_to(wanted, curve) == pytest.approx(seconds)
+    assert study.seconds_to_reach(wanted, curve) == pytest.approx(seconds)
 
 
 def test_a_ratio_weighs_both_kinds_alike_and_pairs_their_prompts(study):
     theirs = {"maths": [(120, 12), (30, 12), (60, 24)], "chat": [(60, 30), (12, 6)]}
     halved = {"maths": [(120, 6), (30, 6), (60, 12)], "chat": theirs["chat"]}
-    assert study.relative([halved], [theirs]) == pytest.approx([1.5, 1.5, 1.5])
+    assert study.acceptance_ratio([halved], [theirs]) == pytest.approx([1.5, 1.5, 1.5])
     uneven = theirs | {"chat": [(60, 30), (12, 2)]}
-    assert study.relative([uneven], [theirs]) == pytest.approx([(1 + 36 / 32) / 2, 1, 2])
+    assert study.acceptance_ratio([uneven], [theirs]) == pytest.approx([(1 + 36 / 32) / 2, 1, 2])
 
 
 def test_a_loop_counts_as_repetition(study):
