@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import rich.progress
 from rich.console import Console
@@ -27,7 +27,7 @@ class _Pace(NamedTuple):
     job_seconds_left: float | None
     tokens_per_second: int
 
-    def log_fields(self) -> dict[str, int]:
+    def log_fields(self) -> dict[str, Any]:
         """Return the known figures, rounded to whole numbers."""
         return {name: round(value) for name, value in self._asdict().items() if value}
 
