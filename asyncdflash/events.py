@@ -6,20 +6,27 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+# A speed-up is reliable if the top of its range is at most this many times the bottom.
+_MAX_RELIABLE_SPREAD = 1.5
+
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
     """The base of all events."""
 
     def as_dict(self) -> dict[str, Any]:
-        """The event as in `metrics.jsonl`: its name in lower case, then its fields and metrics."""
-        fields = {k: str(v) if isinstance(v, Path) else v for k, v in asdict(self).items()}
+        """Return the event as in `metrics.jsonl`: its lower-case name, its fields, its metrics."""
+        fields = {
+            name: str(value) if isinstance(value, Path) else value
+            for name, value in asdict(self).items()
+        }
         metrics: Any = fields.pop("metrics", {})
         return {"event": type(self).__name__.lower(), **fields, **metrics}
 
 
+# Hands an event to the caller.
 Emit = Callable[[Event], None]
-# Emits an event once it is in `metrics.jsonl`.
+# Appends an event to `metrics.jsonl`, and then hands it to the caller.
 Record = Callable[[Event], Awaitable[None]]
 
 
@@ -27,7 +34,7 @@ Record = Callable[[Event], Awaitable[None]]
 class Progress(Event):
     """A stage has done `done` of its `total` units; `total` is None where it is not known.
 
-    `tokens` are those that it has written in this run.
+    `tokens` counts those that the stage has generated since this start.
     """
 
     stage: str
@@ -90,7 +97,7 @@ class Census:
     files: tuple[tuple[str, int], ...] = ()
     # Each file, or part of one, that was not read, with the reason.
     passed_over: tuple[tuple[str, str], ...] = ()
-    # The keys of records that nothing was taken from.
+    # The keys, found in records, that nothing was taken from.
     ignored_keys: tuple[str, ...] = ()
     # The tokens in the first prompts of the conversations `to_regenerate`.
     prompt_tokens: int = 0
@@ -109,11 +116,11 @@ class Cost:
     reply_tokens: int
     steps: int | None
     step_tokens: int
-    # By content.
+    # The disk space, by what takes it.
     disk: dict[str, float]
-    # By device.
+    # The peak memory, by device.
     memory: dict[str, float]
-    # By stage. It is empty where no measurement supports an estimate.
+    # The time of each stage. Empty where no measurement supports an estimate.
     seconds: dict[str, float]
     # What the estimates assume, in sentences.
     basis: tuple[str, ...]
@@ -155,9 +162,10 @@ class Checked(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Generated(Event):
-    """The target's replies are complete. `written` and `tokens` count this run's share.
+    """The target's replies are complete.
 
-    `cut` counts the conversations that a limit has cut short.
+    Of all `conversations`, this start has `written` so many, with so many `tokens`. A server gave
+    no reply for those that `failed`, and a limit has `cut` some short.
     """
 
     replies: Path
@@ -176,13 +184,16 @@ class Planned(Event):
     steps: int | None
     # The steps that were taken before this start.
     first_step: int
-    # 0 on a stream.
+    # The number of samples in an epoch, or 0 on a stream.
     samples: int
     row_length: int
     rows_per_step: int
+    # The blocks that are trained in each row.
     anchors: int
+    # The peak learning rate.
     lr: float
     parameters: int
+    # Whether the drafter's step is compiled and captured in CUDA graphs.
     graphs: str
     # Whether the target packs, is compiled and uses CUDA graphs, and why not.
     target_mode: str = ""
@@ -198,13 +209,13 @@ class Planned(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Stepped(Event):
-    """One update is done. Steps count from 1."""
+    """One optimizer step is done. Steps count from 1."""
 
     step: int
     steps: int | None
     # The weighted mean cross-entropy.
     loss: float
-    # 1 + the mean number of leading slots that the drafter got right, on the step's own blocks.
+    # 1 + the mean number of leading draft tokens that were right, on the step's own blocks.
     acceptance: float
     lr: float
     grad_norm: float
@@ -274,7 +285,10 @@ class Exported(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Acceptance:
-    """An acceptance length over so many `passes`, with its 95% interval if two prompts gave any."""
+    """An acceptance length, measured over `passes` verifications by the target.
+
+    `low` and `high` are its 95% interval, or None if fewer than two prompts had a verification.
+    """
 
     length: float
     low: float | None
@@ -296,6 +310,7 @@ class ExpectedSpeedup:
 
     @property
     def pays(self) -> bool:
+        """Return whether the drafter is expected to make the server faster at this load."""
         return self.draft_tokens > 0 and self.speedup > 1
 
 
@@ -317,14 +332,14 @@ class Comparison:
     high: float | None
     # How many of the prompts a compared drafter is known to have been trained on.
     trained_on: int = 0
-    # As in `Evaluated`.
+    # These two are as in `Evaluated`.
     acceptance_by_draft_tokens: tuple[float, ...] = ()
     by_concurrency: tuple[ExpectedSpeedup, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptResult:
-    """One prompt's tokens and its reply's. `others` has each comparison's acceptance length."""
+    """The result of one prompt. `others` has each compared drafter's acceptance length on it."""
 
     source: str
     prompt_tokens: int
@@ -378,7 +393,7 @@ class Evaluated(Event):
     verdict: str = ""
     next_step: str = ""
     notices: tuple[str, ...] = ()
-    # By stage.
+    # The time that each stage took.
     seconds: dict[str, float] = field(default_factory=dict)
     # The serving commands by runtime, and the `serve.concurrency` that they were chosen for.
     serving: dict[str, str] = field(default_factory=dict)
@@ -396,16 +411,21 @@ class Evaluated(Event):
 
     @property
     def serving_block_size(self) -> int:
-        """The block for one sequence on `device`: the fastest, or else the measured one."""
+        """Return the block size to serve one sequence with: the fastest, or else the measured one.
+
+        It is at least 2, which is one draft token and the target's own.
+        """
         if self.best_block_size is None:
             return self.block_size
         return max(2, self.best_block_size)
 
     @property
     def speedup_is_reliable(self) -> bool:
-        """Whether `local_speedup` has a range, and one narrow enough for it to mean something."""
-        low, high = self.local_speedup_range or (0, 1)
-        return high <= 1.5 * low
+        """Return whether `local_speedup` has a range, and one narrow enough to mean something."""
+        if not self.local_speedup_range:
+            return False
+        low, high = self.local_speedup_range
+        return high <= _MAX_RELIABLE_SPREAD * low
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -476,7 +496,7 @@ class Benched(Event):
 
     @property
     def speedups(self) -> dict[int, float]:
-        """By concurrency: the server's tokens a second over the baseline's."""
+        """Return, by concurrency, the server's tokens a second over the baseline's."""
         return {
             drafted.concurrency: drafted.tokens_per_second / plain.tokens_per_second
             for drafted, plain in zip(self.server, self.baseline, strict=False)

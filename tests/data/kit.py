@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerFast
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import Chat, Vocabulary
-from asyncdflash.data.store.corpus import Corpus, prepare
+from asyncdflash.data.store.corpus import Corpus
+from asyncdflash.data.store.preparation import prepare
 
 CHATML = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -82,6 +83,10 @@ def load(settings, template=CHATML, frozen=False, context=0):
     vocabulary = replace(vocabulary, context=context)
     list(prepare(settings, tokenizer, vocabulary, folder, frozen=frozen))
     return Corpus(settings, tokenizer, vocabulary, folder)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 def dumped(folder, *paths, **data):

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.store.history import run_history
-from asyncdflash.errors import InputError
+from asyncdflash.data.store.earlier_runs import run_history
+from asyncdflash.data.store.prepared import DataFault
 from tests.data import kit
 from tests.data.traffic import logged, marks, sides, timestamped
+from tests.refusals import refused
 
 EVERY = set(range(40))
 
@@ -120,7 +121,7 @@ def test_prepared_data_of_a_newer_version_is_refused_and_left():
     run("a", log("log.jsonl", range(20)))
     manifest = Path("a/data/ready/manifest.json")
     manifest.write_text(newer := json.dumps({"format": 99}))
-    with pytest.raises(InputError, match="newer version"):
+    with refused(cause=DataFault.NEWER_FORMAT):
         run("a", "log.jsonl")
     assert manifest.read_text() == newer
 
@@ -136,11 +137,8 @@ def format_3():
     return [marks([ids]).pop() for ids, *_ in prompts]
 
 
-@pytest.mark.parametrize("damaged", [None, "index.npz", "tokens.bin", "manifest.json"])
-def test_format_3_resumes_on_its_own_split_and_counts_its_leak(format_3, damaged):
+def test_format_3_resumes_on_its_own_split_and_counts_its_leak(format_3):
     stored = Path("a/data/ready/tokens.bin").read_bytes()
-    if damaged:
-        Path("a/data/ready", damaged).write_text("")
     corpus = run("a", "log.jsonl", frozen=True)
     leaked = {number for number in format_3 if number >= 20}
     assert 0 < len(leaked) < len(format_3)
@@ -148,6 +146,42 @@ def test_format_3_resumes_on_its_own_split_and_counts_its_leak(format_3, damaged
     assert corpus.history.count(corpus.held_out()) == len(leaked)
     assert Path("a/data/ready/tokens.bin").read_bytes() == stored
     assert not corpus.data_changed
+
+
+@pytest.mark.parametrize(
+    ("damaged", "cause"),
+    [
+        ("index.npz", DataFault.OLDER_SPLIT),
+        ("tokens.bin", DataFault.OLDER_SPLIT),
+        ("manifest.json", DataFault.SOURCES_CHANGED),
+    ],
+)
+def test_damaged_data_of_format_3_is_refused_and_left(format_3, damaged, cause):
+    ready = Path("a/data/ready")
+    (ready / damaged).write_text("")
+    before = kit.contents(ready)
+    with refused(cause=cause, naming=[ready]):
+        run("a", "log.jsonl", frozen=True)
+    assert kit.contents(ready) == before
+
+
+@pytest.mark.parametrize(
+    ("cause", "reason"),
+    [
+        ("the chat template refuses it: a secret", "the chat template refuses it"),
+        ("an unknown shape (columns: a, b)", "an unknown shape"),
+        ("no room for a reply (96 tokens)", "no room for a reply (96 tokens)"),
+    ],
+)
+def test_a_stored_cause_gets_a_reason_that_quotes_nothing(format_3, cause, reason):
+    file = Path("a/data/ready/manifest.json")
+    manifest = json.loads(file.read_text())
+    manifest["census"]["skipped"] = [{"cause": cause, "count": 1, "places": ["log.jsonl:3"]}]
+    manifest["census"]["passed_over"] = [["eval.jsonl:3", cause]]
+    file.write_text(json.dumps(manifest))
+    census = run("a", "log.jsonl", frozen=True).census
+    assert [(skipped.cause, skipped.reason) for skipped in census.skipped] == [(cause, reason)]
+    assert census.passed_over == (("eval.jsonl:3", reason),)
 
 
 def test_a_chain_of_format_3_is_continued_with_its_prompts_held_out(format_3):

@@ -3,10 +3,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.chat.encoder import Chat, Vocabulary
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.errors import InputError
 from tests.data.kit import CHATML, chat, runs, stock, talk, target
+from tests.refusals import refused
 
 PLAIN = talk("Name a river.", "The Rhine.", "Another?", "The Volga.")
 THINKING = [
@@ -40,9 +41,9 @@ OWN_ENDS = {"phi3": ("</s>", "<|end|>"), "glm4moe": ("</s>", "<|user|>", "<|obse
 def cases(name):
     """The stock template's Chat, and each conversation that it supports with its samples."""
     worn = target(stock(name), OWN_ENDS[name]) if name in OWN_ENDS else target(stock(name))
-    ours = Chat(Settings(target={"model": name}), *worn)
+    encoder = Chat(Settings(target={"model": name}), *worn)
     for messages, tools in CHATS + [(CALLING, TOOLS)] * (name in WITH_TOOLS):
-        yield ours, messages, tools, ours.tokens(Sample.from_messages(messages, tools))
+        yield encoder, messages, tools, encoder.tokens(Sample.from_messages(messages, tools))
 
 
 def spans(mask):
@@ -51,16 +52,16 @@ def spans(mask):
 
 @pytest.mark.parametrize("name", WITH_TOOLS + WITHOUT_TOOLS)
 def test_each_trained_turn_follows_its_serving_prompt(name):
-    for ours, messages, tools, samples in cases(name):
+    for encoder, messages, tools, samples in cases(name):
         turns = [(ids[:a], ids[a:b]) for ids, mask in samples for a, b in spans(mask)]
         replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         for i, (prefix, reply) in zip(replies, turns, strict=True):
-            served = ours.tokenizer.apply_chat_template(
+            served = encoder.tokenizer.apply_chat_template(
                 messages[:i], tools=tools, add_generation_prompt=True
             )
             assert prefix.tolist() == served["input_ids"]
-            assert (messages[i]["content"] or "Rhine") in ours.decode(reply.tolist())
-            assert [t in ours.vocabulary.end_ids for t in reply].index(True) == len(reply) - 1
+            assert (messages[i]["content"] or "Rhine") in encoder.decode(reply.tolist())
+            assert [t in encoder.vocabulary.end_ids for t in reply].index(True) == len(reply) - 1
 
 
 def trained_text(chat, ids, mask):
@@ -81,25 +82,25 @@ TWINNED = set(WITH_TOOLS + WITHOUT_TOOLS) - {"deepseekv3", "deepseek_r1_distill"
 def test_masks_agree_with_the_training_twin(name):
     """Twins also train the line break after the end token, which a target never writes."""
     compared = 0
-    for ours, messages, tools, samples in cases(name):
-        twin = ours.tokenizer.apply_chat_template(
+    for encoder, messages, tools, samples in cases(name):
+        twin = encoder.tokenizer.apply_chat_template(
             messages,
             tools,
             chat_template=stock(f"{name}_training"),
             return_assistant_tokens_mask=True,
         )
-        theirs = trained_text(ours, twin["input_ids"], twin["assistant_masks"])
+        theirs = trained_text(encoder, twin["input_ids"], twin["assistant_masks"])
         for ids, mask in samples:
-            if ours.decode(twin["input_ids"]).startswith(text := ours.decode(ids.tolist())):
-                mine = trained_text(ours, ids.tolist(), mask)
+            if encoder.decode(twin["input_ids"]).startswith(text := encoder.decode(ids.tolist())):
+                mine = trained_text(encoder, ids.tolist(), mask)
                 # The turns before our first are trained in earlier samples, as they were served.
                 assert mine == {at: x for at, x in theirs.items() if min(mine) <= at < len(text)}
                 compared += 1
     assert compared
 
 
-def shown(ours, messages, **arguments):
-    return [runs(ours, t) for t in ours.tokens(Sample.from_messages(messages, **arguments))]
+def shown(encoder, messages, **arguments):
+    return [runs(encoder, t) for t in encoder.tokens(Sample.from_messages(messages, **arguments))]
 
 
 def test_turns_share_a_sample_only_while_the_template_keeps_them():
@@ -111,22 +112,22 @@ def test_turns_share_a_sample_only_while_the_template_keeps_them():
 
 
 def test_thinking_is_turned_off_by_setting_and_on_again_by_the_request():
-    ours = chat(stock("qwen3"), template_args={"enable_thinking": False})
-    assert shown(ours, THINKING[:2])[0].endswith("</think>\n\n«The Rhine.<|im_end|>»")
-    assert "«<think>" in shown(ours, THINKING[:2], template_args={"enable_thinking": True})[0]
+    encoder = chat(stock("qwen3"), template_args={"enable_thinking": False})
+    assert shown(encoder, THINKING[:2])[0].endswith("</think>\n\n«The Rhine.<|im_end|>»")
+    assert "«<think>" in shown(encoder, THINKING[:2], template_args={"enable_thinking": True})[0]
 
 
 def test_a_request_cannot_replace_the_template():
-    with pytest.raises(InputError, match="template refuses"):
+    with refused(cause=ChatCause.TEMPLATE_REFUSES):
         shown(chat(), PLAIN, template_args={"chat_template": "{{ messages }}"})
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "mistral_medium_3_5"])
 def test_a_generated_reply_is_sent_back_with_its_reasoning_apart(name):
-    ours = chat(stock(name))
-    reply = ours.turn(Sample(), THINKING[:2], finished=True).reply
+    encoder = chat(stock(name))
+    reply = encoder.turn(Sample(), THINKING[:2], finished=True).reply
     expected = {"role": "assistant", "content": "The Rhine.", "reasoning_content": "Think 1."}
-    assert ours.message(Sample(), reply) == expected
+    assert encoder.to_message(Sample(), reply) == expected
 
 
 def test_deepseek_gets_a_calls_arguments_as_text():
@@ -138,10 +139,10 @@ def test_a_template_that_wants_parts_gets_them():
 
 
 def test_a_token_never_spans_prompt_and_reply():
-    ours = chat()
-    [(ids, mask)] = ours.tokens(Sample.from_messages(talk("Hi", "\nHello")))
-    assert ids[~mask].tolist() == ours.prompt(Sample(), talk("Hi"))
-    assert ours.decode(ids[mask].tolist()) == "\nHello<|im_end|>"
+    encoder = chat()
+    [(ids, mask)] = encoder.tokens(Sample.from_messages(talk("Hi", "\nHello")))
+    assert ids[~mask].tolist() == encoder.prompt(Sample(), talk("Hi"))
+    assert encoder.decode(ids[mask].tolist()) == "\nHello<|im_end|>"
 
 
 def test_only_a_logs_last_turn_is_trained_and_a_cut_reply_gets_no_end():
@@ -153,11 +154,11 @@ def test_only_a_logs_last_turn_is_trained_and_a_cut_reply_gets_no_end():
 
 
 def test_a_long_sample_is_cut_unless_that_leaves_no_reply():
-    ours = chat(max_length=40)
-    [tokens], cut = ours.measure(Sample.from_messages(talk("Hi", "word " * 100_000)))
+    encoder = chat(max_length=40)
+    [tokens], cut = encoder.measure(Sample.from_messages(talk("Hi", "word " * 100_000)))
     assert (len(tokens.ids), tokens.mask[-1], cut) == (40, True, True)
-    with pytest.raises(InputError, match=r"data\.max_length"):
-        ours.tokens(Sample.from_messages(talk("word " * 100_000, "Hi")))
+    with refused(cause=ChatCause.NO_ROOM, naming=["data.max_length", 40]):
+        encoder.tokens(Sample.from_messages(talk("word " * 100_000, "Hi")))
 
 
 def test_a_base_model_continues_plain_text():
@@ -167,7 +168,7 @@ def test_a_base_model_continues_plain_text():
 @pytest.mark.parametrize("text", ["{% for %}", "no messages at all"])
 def test_a_useless_template_file_is_refused_at_once(tmp_path, text):
     (tmp_path / "t.jinja").write_text(text)
-    with pytest.raises(InputError, match=r"data\.chat_template"):
+    with refused(naming=["data.chat_template"]):
         chat(chat_template=tmp_path / "t.jinja")
 
 
@@ -178,7 +179,7 @@ def test_a_template_file_replaces_the_targets(tmp_path):
 
 def test_a_real_tokenizer_gives_the_servers_tokens():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    ours = Chat(Settings(target={"model": "x"}), tokenizer, Vocabulary(len(tokenizer), (2,)))
-    [(ids, mask)] = ours.tokens(Sample.from_messages(PLAIN))
+    encoder = Chat(Settings(target={"model": "x"}), tokenizer, Vocabulary(len(tokenizer), (2,)))
+    [(ids, mask)] = encoder.tokens(Sample.from_messages(PLAIN))
     assert ids.tolist() == tokenizer.apply_chat_template(PLAIN)["input_ids"][:-1]
     assert tokenizer.decode(ids[mask]) == "The Rhine.<|im_end|>The Volga.<|im_end|>"

@@ -4,9 +4,15 @@ import threading
 import numpy as np
 import pytest
 
-from asyncdflash.data.store.corpus import eval_prompts, prepare
+from asyncdflash.data.chat.causes import ChatCause
+from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.data.io.causes import ReadCause
+from asyncdflash.data.store.evaluation import eval_prompts
+from asyncdflash.data.store.preparation import prepare
+from asyncdflash.data.store.prepared import DataFault
 from asyncdflash.errors import InputError
 from tests.data.kit import CHATML, configure, load, talk, target, write
+from tests.refusals import refused
 
 KEEP = {"replies": "keep"}
 
@@ -51,23 +57,23 @@ def test_unusable_records_are_counted_by_cause_with_their_places(tmp_path):
     path = write(tmp_path / "a.jsonl", [*chats(6), failed, foreign, failed])
     path.write_text(path.read_text() + '{"request": {"mess')
     skipped = load(configure(tmp_path, path, data={"max_skipped": 0.4})).census.skipped
-    assert [(s.cause.split(":")[0][:18], s.count, s.places) for s in skipped] == [
-        ("a failed request", 2, (f"{path}:7", f"{path}:9")),
-        ("a token id outside", 1, (f"{path}:8",)),
-        ("not JSON, one reco", 1, (f"{path}:10",)),
+    assert [(s.reason, s.count, s.places) for s in skipped] == [
+        (FormatCause.FAILED_REQUEST, 2, (f"{path}:7", f"{path}:9")),
+        (ChatCause.UNKNOWN_TOKEN, 1, (f"{path}:8",)),
+        (ReadCause.NOT_JSON, 1, (f"{path}:10",)),
     ]
-    with pytest.raises(InputError, match=r"4 of 10 records .* data\.max_skipped"):
+    with refused("data.path", DataFault.TOO_MANY_UNUSABLE, ["4 of 10", "data.max_skipped"]):
         load(configure(tmp_path, path, data={"max_skipped": 0.39}))
 
 
 def test_no_trainable_token_is_an_error_whatever_may_be_skipped(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"input_ids": [1, 2, 3], "loss_mask": [0, 0, 0]}])
-    with pytest.raises(InputError, match="no reply to train on"):
+    with refused("data.path", DataFault.TOO_MANY_UNUSABLE, [ChatCause.NO_REPLY]):
         load(configure(tmp_path, path, data={"max_skipped": 1}))
 
 
 def test_no_data_names_both_settings(tmp_path):
-    with pytest.raises(InputError, match=r"data\.path.*data\.self_prompts"):
+    with refused(cause=DataFault.NO_DATA, naming=["data.path", "data.self_prompts"]):
         load(configure(tmp_path))
 
 
@@ -103,7 +109,7 @@ def test_a_common_opening_is_not_held_out(tmp_path):
 def test_one_conversation_can_be_checked_but_not_trained_on(tmp_path):
     corpus = load(configure(tmp_path, write(tmp_path / "a.jsonl", chats(1)), data=KEEP))
     assert len(corpus.held_out()) == 1
-    with pytest.raises(InputError, match=r"held out .* eval\.path"):
+    with refused(cause=DataFault.ALL_HELD_OUT, naming=["eval.path"]):
         corpus.samples(None)
 
 
@@ -114,7 +120,7 @@ def test_an_unusable_line_of_eval_path_is_named(tmp_path):
     warnings = []
     eval_prompts(settings, *target(), warn=warnings.append)
     assert warnings == load(settings).notices
-    assert warnings[0].startswith(f"passed over: {held}:1 (1 x not JSON")
+    assert f"{held}:1 (1 x {ReadCause.NOT_JSON})" in warnings[0]
 
 
 def test_no_prompt_of_eval_path_reaches_training(tmp_path):
@@ -124,7 +130,7 @@ def test_no_prompt_of_eval_path_reaches_training(tmp_path):
     assert questions(texts(x.ids for x in corpus.held_out())) == {"question 5", "question 6"}
     assert questions(trained(corpus)) == {f"question {i}" for i in range(5)}
     assert eval_prompts(settings, *target()) == corpus.held_out()
-    with pytest.raises(InputError, match=r"eval\.path has all the prompts"):
+    with refused(cause=DataFault.ALL_HELD_OUT, naming=["eval.path", "data.path"]):
         load(configure(tmp_path, tmp_path / "e.jsonl", eval=held))
 
 
@@ -164,7 +170,7 @@ def test_an_interrupted_or_failed_preparation_leaves_the_last_one_and_no_thread(
 
 def test_a_dump_never_overwrites_the_data(tmp_path):
     corpus = load(configure(tmp_path, path := write(tmp_path / "a.jsonl", chats(2))))
-    with pytest.raises(InputError, match="overwrite"):
+    with refused(naming=["--dump", path]):
         corpus.dump(path)
     assert [*map(json.loads, path.read_text().splitlines())] == chats(2)
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from asyncdflash.data.split.held_out import History, held_out_text
-from asyncdflash.data.store.corpus import eval_prompts
-from asyncdflash.data.store.history import run_history
+from asyncdflash.data.split.history import History
+from asyncdflash.data.split.prompts import held_out_text
+from asyncdflash.data.store.earlier_runs import run_history
+from asyncdflash.data.store.evaluation import eval_prompts
 from tests.data import kit
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {}}}]

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.store.journal import Journal, provenance, read_line
-from asyncdflash.errors import InputError
-from asyncdflash.target.identity import PARTS, fingerprint
+from asyncdflash.data.store.journal import Journal, JournalFault, provenance
+from asyncdflash.data.store.replies_as_data import sample_of_line
+from asyncdflash.target.identity import PARTS, IdentityPart, fingerprint
 from tests.data.kit import chat
+from tests.refusals import refused
 
 END = 9
 # Two turns each. The second conversation's first reply is cut, and the third's last.
@@ -52,7 +53,7 @@ def test_format_1_opens_takes_new_lines_and_has_its_cuts_counted(folder, tmp_pat
     journal, ids = Journal(path, now), np.arange(4)
     assert [line["version"] for line in journal.read(ids)] == [1, 1, 1, 2]
     assert (journal.count_cut(ids, [END]), journal.changed) == (2, set())
-    as_data = [read_line(line, now, [END])[0] for line in lines]
+    as_data = [sample_of_line(line, now, [END])[0] for line in lines]
     assert [sample.finished for sample in as_data] == [True, False, False]
     assert all(sample.served for sample in as_data)
 
@@ -60,30 +61,30 @@ def test_format_1_opens_takes_new_lines_and_has_its_cuts_counted(folder, tmp_pat
 @pytest.mark.parametrize(
     ("file", "part"),
     [
-        ("pytorch_model.bin", "weights"),
-        ("generation_config.json", "generation config"),
-        ("chat_template.json", "chat template"),
+        ("pytorch_model.bin", IdentityPart.WEIGHTS),
+        ("generation_config.json", IdentityPart.GENERATION_CONFIG),
+        ("chat_template.json", IdentityPart.CHAT_TEMPLATE),
     ],
 )
 def test_replies_are_refused_once_a_file_of_the_target_changes(folder, tmp_path, file, part):
     path = tmp_path / "replies.jsonl"
     Journal(path, made_with(folder)).append([(0, {"prompt": "a"})])
     (folder / file).write_text('{"temperature": 1.0}')
-    with pytest.raises(InputError, match=f"was made with the target's {part}"):
+    with refused(cause=part, naming=[path, part.label]):
         Journal(path, made_with(folder))
 
 
 def test_replies_of_another_commit_are_refused(tmp_path):
     path = tmp_path / "replies.jsonl"
     Journal(path, made_with("org/m", revision="a" * 40)).append([(0, {"prompt": "a"})])
-    with pytest.raises(InputError, match=r"was made with .*a{40}"):
+    with refused(cause=IdentityPart.COMMIT, naming=[path, "a" * 40]):
         Journal(path, made_with("org/m", revision="b" * 40))
 
 
 def test_a_newer_format_is_not_called_damaged(folder, tmp_path):
     path = tmp_path / "replies.jsonl"
     path.write_text(json.dumps({"version": 3, "of": "another form"}) + "\n")
-    with pytest.raises(InputError, match="version 3, from a newer asyncdflash"):
+    with refused(cause=JournalFault.NEWER_FORMAT, naming=[f"{path}:1", "version 3"]):
         Journal(path, made_with(folder))
 
 

@@ -8,10 +8,13 @@ from pathlib import Path
 import pytest
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError
 from tests.data.kit import CHATML, chat, runs, stock, talk, target
+from tests.refusals import refused
 
 LINES, TIGHT = ("<think>\n", "\n</think>\n\n"), ("<think>", "</think>")
 # By the start of a template's name: what its model writes before and after its reasoning, and
@@ -60,24 +63,24 @@ def shipped():
     return sorted(file.stem for file in files if "_training" not in file.stem)
 
 
-def logged(ours, asked, message, reason="stop", request=(), **response):
+def logged(encoder, asked, message, reason="stop", request=(), **response):
     choice = {"message": message, "finish_reason": reason, **response.pop("choice", {})}
     request = {"messages": asked, **dict(request)}
-    return ours.tokens(Sample.from_completion(request, {"choices": [choice], **response}))
+    return encoder.tokens(Sample.from_completion(request, {"choices": [choice], **response}))
 
 
-def shown(ours, *arguments, **options):
-    [tokens] = logged(ours, *arguments, **options)
-    return runs(ours, tokens)
+def shown(encoder, *arguments, **options):
+    [tokens] = logged(encoder, *arguments, **options)
+    return runs(encoder, tokens)
 
 
-@pytest.mark.parametrize("name", filter(family, shipped()))
+@pytest.mark.parametrize("name", [name for name in shipped() if family(name)])
 def test_the_trained_tokens_are_the_written_ones_or_the_record_is_counted(name):
     opener, closer, tail = family(name)
     words, end = re.fullmatch(r"(.*?)(<[^<]+)", tail, re.DOTALL).groups()
     settings = Settings(target={"model": name}, data={"template_args": THINK})
-    ours = Chat(settings, *target(stock(name), ("</s>", end)))
-    tokenizer, asked = ours.tokenizer, talk("Hello.", "Hi.", "What is 12 times 12?")
+    encoder = Chat(settings, *target(stock(name), ("</s>", end)))
+    tokenizer, asked = encoder.tokenizer, talk("Hello.", "Hi.", "What is 12 times 12?")
     text = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False, **THINK)
     prompt = tokenizer.encode(text)
     prefilled = next((x for x in (opener, opener.rstrip()) if text.endswith(x)), "")
@@ -104,12 +107,12 @@ def test_the_trained_tokens_are_the_written_ones_or_the_record_is_counted(name):
         for server, extra in product(messages, extras):
             reason = "stop" if whole else "length"
             try:
-                [(ids, mask)] = logged(ours, asked, messages[server], reason, **extras[extra])
+                [(ids, mask)] = logged(encoder, asked, messages[server], reason, **extras[extra])
             except InputError as error:
                 assert re.match(UNSHOWN, name), (server, extra, error)
                 assert extra != "ids" and server != "with no parser", error
                 continue
-            assert ours.decode(ids[mask].tolist()) == ours.decode(written), (server, extra)
+            assert encoder.decode(ids[mask].tolist()) == encoder.decode(written), (server, extra)
             assert (ids[~mask].tolist(), ids[mask].tolist()) == (prompt, written)
 
 
@@ -121,19 +124,44 @@ def test_no_reasoning_template_is_left_out_above():
 @pytest.mark.parametrize(
     ("name", "message", "options", "cause"),
     [
-        ("deepseek_r1_distill", {"content": "Yes."}, {}, "prompt opens reasoning"),
-        ("qwen3_5_nothink", {"content": "Yes.", "reasoning": "Hm."}, {}, "no place for it"),
-        ("qwen2_5", {"content": "Yes.", "reasoning": "Hm."}, {}, "no place for it"),
-        ("qwen3", {"reasoning": "Hm."}, {}, "all reasoning"),
-        ("qwen3", {"content": "Yes."}, {"usage": {"completion_tokens": 900}}, "far more tokens"),
-        ("qwen2_5", {"content": "It is <|im_end|> here."}, {}, "quotes the token"),
-        ("smollm2", {"content": "So:", "function_call": {"name": "tide"}}, {}, "tool calls"),
-        ("qwen2_5", {"content": "Yes it is."}, {"choice": {"token_ids": [7, 8]}}, "another tok"),
-        ("qwen2_5", {"content": "Yes."}, {"request": {"chat_template": "x"}}, "changes how"),
+        ("deepseek_r1_distill", {"content": "Yes."}, {}, ChatCause.REASONING_MISSING),
+        (
+            "qwen3_5_nothink",
+            {"content": "Yes.", "reasoning": "Hm."},
+            {},
+            ChatCause.REASONING_HAS_NO_PLACE,
+        ),
+        ("qwen2_5", {"content": "Yes.", "reasoning": "Hm."}, {}, ChatCause.REASONING_HAS_NO_PLACE),
+        ("qwen3", {"reasoning": "Hm."}, {}, ChatCause.ONLY_REASONING),
+        (
+            "qwen3",
+            {"content": "Yes."},
+            {"usage": {"completion_tokens": 900}},
+            ChatCause.UNLOGGED_TOKENS,
+        ),
+        ("qwen2_5", {"content": "It is <|im_end|> here."}, {}, ChatCause.QUOTES_END_TOKEN),
+        (
+            "smollm2",
+            {"content": "So:", "function_call": {"name": "tide"}},
+            {},
+            ChatCause.TOOL_CALLS_DROPPED,
+        ),
+        (
+            "qwen2_5",
+            {"content": "Yes it is."},
+            {"choice": {"token_ids": [7, 8]}},
+            ChatCause.OTHER_TOKENIZER,
+        ),
+        (
+            "qwen2_5",
+            {"content": "Yes."},
+            {"request": {"chat_template": "x"}},
+            FormatCause.TEMPLATE_OVERRIDDEN,
+        ),
     ],
 )
 def test_what_cannot_be_rebuilt_is_counted(name, message, options, cause):
-    with pytest.raises(InputError, match=cause):
+    with refused(cause=cause):
         logged(chat(stock(name)), talk("Is it?"), message, **options)
 
 
@@ -146,27 +174,27 @@ def test_what_cannot_be_rebuilt_is_counted(name, message, options, cause):
     ],
 )
 def test_a_logs_ids_are_used_as_they_are(place):
-    ours = chat()
-    spelt = ours.tokenizer.convert_tokens_to_ids([*"there", "<|im_end|>"])
-    prompt = ours.tokenizer.encode("Today is Monday. Where?")
+    encoder = chat()
+    spelt = encoder.tokenizer.convert_tokens_to_ids([*"there", "<|im_end|>"])
+    prompt = encoder.tokenizer.encode("Today is Monday. Where?")
     response = place(spelt) | {"prompt_token_ids": prompt}
-    [(ids, mask)] = logged(ours, talk("Where?"), {"content": "there"}, **response)
+    [(ids, mask)] = logged(encoder, talk("Where?"), {"content": "there"}, **response)
     assert (ids[~mask].tolist(), ids[mask].tolist()) == (prompt, spelt)
-    assert len(ours.tokenizer.encode("there")) < 5
+    assert len(encoder.tokenizer.encode("there")) < 5
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3", "deepseek_r1_distill", "gptoss", "gemma4"])
 def test_of_a_continued_turn_only_the_response_is_trained(name):
-    ours, request = chat(stock(name)), {"continue_final_message": True}
-    text = shown(ours, talk("A cat?", '{"legs":'), {"content": " 4}"}, request=request)
+    encoder, request = chat(stock(name)), {"continue_final_message": True}
+    text = shown(encoder, talk("A cat?", '{"legs":'), {"content": " 4}"}, request=request)
     assert re.search(r'\{"legs":« 4\}<[^<]+>»$', text)
     assert text.count("legs") == 1
 
 
 def test_empty_reasoning_is_believed_if_the_servers_count_bears_it_out():
-    ours, written = chat(stock("qwen3_5_think")), "\n</think>\n\nYes.<|im_end|>"
-    usage = {"completion_tokens": len(ours.tokenizer.encode(written))}
-    assert shown(ours, talk("Is it?"), {"content": "Yes."}, usage=usage).endswith(f"«{written}»")
+    encoder, written = chat(stock("qwen3_5_think")), "\n</think>\n\nYes.<|im_end|>"
+    usage = {"completion_tokens": len(encoder.tokenizer.encode(written))}
+    assert shown(encoder, talk("Is it?"), {"content": "Yes."}, usage=usage).endswith(f"«{written}»")
 
 
 @pytest.mark.parametrize("raw", ["<|channel|>anal", "<|channel|>commentary<|message|>So"])
@@ -230,7 +258,7 @@ def test_every_instruction_reaches_the_prompt_or_the_record_is_counted():
         [tokens] = chat(template).tokens(Sample.from_messages(orders + talk("Hi", "Bye.")))
         assert re.search(r"Be brief\..*Rhyme\.", runs(chat(template), tokens), re.DOTALL)
     late = [*talk("Hi", "Bye."), orders[0], *talk("Why?", "I fly.")]
-    with pytest.raises(InputError, match="leaves out one of its system prompts"):
+    with refused(cause=ChatCause.SYSTEM_PROMPT_DROPPED):
         chat(stock("gptoss")).tokens(Sample.from_messages(late))
 
 
@@ -238,7 +266,7 @@ def test_tools_that_a_dataset_has_rendered_are_not_rendered_again():
     tools = '[{"name": "tide", "description": "High water."}]'
     turns = [("system", f"<tools>{tools}</tools>"), ("human", "Tide?"), ("gpt", "<tool_call>")]
     turns += [("tool", "<tool_response>\nsix\n</tool_response>"), ("gpt", "At six.")]
-    ours = chat(stock("qwen3"))
+    encoder = chat(stock("qwen3"))
     sample = Sample.from_messages([{"from": who, "value": x} for who, x in turns], tools)
-    text = runs(ours, ours.tokens(sample)[-1])
+    text = runs(encoder, encoder.tokens(sample)[-1])
     assert (text.count("High water."), text.count("<tool_response>")) == (1, 1)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncdflash.data.packing import Rows, fit_rows
-from asyncdflash.data.store.tokens import SampleStore, StoreWriter, Tokens, mapped
+from asyncdflash.data.store.tokens import SampleStore, StoreWriter, Tokens, memory_map
 from asyncdflash.train.live import ReplayBuffer
 
 quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)
@@ -30,8 +30,8 @@ def test_an_epoch_has_each_token_once_and_a_row_depends_on_its_number_alone(tmp_
         writer = StoreWriter(file)
         for sample in numbered(sizes):
             writer.add(sample)
-        index = writer.index()
-        store = SampleStore([(mapped(file), index)])
+        index = writer.take_index()
+        store = SampleStore([(memory_map(file), index)])
     rows = Rows(store, 128, seed=0, pack=True)
     second = [rows.row(len(rows) + number, 16) for number in range(len(rows))]
     assert np.bincount(np.concatenate([row.tokens[0] for row in second]))[1:].tolist() == sizes

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.split.held_out import held_out_text
+from asyncdflash.data.split.prompts import held_out_text
 from asyncdflash.data.split.questions import questions_of
-from asyncdflash.data.store.history import run_history
+from asyncdflash.data.store.earlier_runs import run_history
 from tests.data import kit
 from tests.data.traffic import KINDS, log_of, logged, marks, sides, stamped, system, timestamped
 
@@ -57,7 +57,7 @@ def test_a_question_is_found_in_the_tokens_of_a_real_template(template):
         reply = {"role": "assistant", "content": "Done."}
         (tokens,) = chat.tokens(Sample.from_messages([*timestamped(number), reply]))
         (question,) = questions_of(Sample.from_tokens(tokens.ids, tokens.mask), chat)
-        return question.text
+        return question.text_key
 
     assert key(3) == key(43) != key(4)
 

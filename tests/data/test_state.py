@@ -7,10 +7,13 @@ import shutil
 import pytest
 
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.store.intake import _identity
-from asyncdflash.errors import InputError
-from tests.data.kit import configure, load, talk, write
+from asyncdflash.data.store.checking import conversation_id
+from asyncdflash.data.store.journal import JournalFault
+from asyncdflash.data.store.prepared import DataFault
+from asyncdflash.target.identity import IdentityPart
+from tests.data.kit import configure, contents, load, talk, write
 from tests.data.test_corpus import chats, logged
+from tests.refusals import refused
 from tests.regenerate.test_replies import Scribe, prompts, run
 
 pytestmark = pytest.mark.anyio
@@ -32,9 +35,14 @@ def model(folder, weights=b"1", **config):
 def as_first_released(ready):
     """Leave the manifest only what format 1 had."""
     manifest = json.loads((ready / "manifest.json").read_text())
-    kept = {key: manifest[key] for key in ("recipe", "files", "held_out", "awaits_prompts")}
-    census = dict([*manifest["census"].items()][:8])
-    (ready / "manifest.json").write_text(json.dumps(kept | {"census": census}))
+    first = {
+        "recipe": json.dumps([1, manifest["eval_path"], manifest["eval_limit"]]),
+        "files": json.dumps([0, *manifest["data_stamps"]]),
+        "census": dict(list(manifest["census"].items())[:8]),
+        "held_out": [prompt[:2] for prompt in manifest["held_out"]],
+        "awaits_prompts": False,
+    }
+    (ready / "manifest.json").write_text(json.dumps(first))
 
 
 def rewrite(file, change):
@@ -59,16 +67,14 @@ def test_a_resumed_run_is_told_that_its_data_has_changed(tmp_path, old):
     assert load(settings).notices == []
 
 
-@pytest.mark.parametrize("old", [False, True])
 @pytest.mark.parametrize("name", FILES)
-async def test_a_damaged_file_is_rebuilt_as_it_was_though_the_log_has_grown(tmp_path, name, old):
+async def test_a_damaged_file_is_rebuilt_as_it_was(tmp_path, name):
     settings = configure(tmp_path, path := write(tmp_path / "a.jsonl", mixed(15)))
     report, store, _ = await run(settings, Scribe())
     digest, held = store.digest, [prompt.ids for prompt in load(settings).held_out()]
     ready = settings.output / "data" / "ready"
-    if old:
-        as_first_released(ready)
-    write(path, mixed(40))
+    if name != "manifest.json":  # Only the manifest says how much of a growing log was read.
+        write(path, mixed(40))
     os.truncate(ready / name, (ready / name).stat().st_size // 2)
     corpus = load(settings, frozen=True)
     assert corpus.samples(report.replies).digest == digest
@@ -85,21 +91,46 @@ def test_a_missing_file_is_rebuilt_before_training_too(tmp_path, name):
     assert load(settings).census == census
 
 
-def test_what_cannot_be_rebuilt_is_refused_and_left(tmp_path):
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("change", ["edited", "gone"])
+def test_what_cannot_be_rebuilt_is_refused_and_left(tmp_path, name, change):
     settings = configure(tmp_path, path := write(tmp_path / "a.jsonl", mixed(15)))
     load(settings)
-    (settings.output / "data" / "ready" / "records.jsonl").write_text("{")
-    path.write_text(path.read_text().replace("Ask 3", "Ask 4"))
-    with pytest.raises(InputError, match=r"cannot be rebuilt.*another output.*has changed"):
+    ready = settings.output / "data" / "ready"
+    (ready / name).write_text("{")
+    before = contents(ready)
+    if change == "edited":
+        path.write_text(path.read_text().replace("Ask 3", "Ask 4"))
+    else:
+        path.unlink()
+    with refused(cause=DataFault.SOURCES_CHANGED, naming=[ready, "another output"]):
         load(settings, frozen=True)
+    assert contents(ready) == before
     assert load(configure(tmp_path, write(path, mixed(15))), frozen=True).census.records == 30
+
+
+def test_a_rebuild_keeps_the_split_that_the_run_began_with(tmp_path):
+    path = write(tmp_path / "a.jsonl", mixed(15))
+    held = load(settings := configure(tmp_path, path, eval={"limit": 1})).held_out()
+    (settings.output / "data" / "ready" / "index.npz").unlink()
+    assert load(configure(tmp_path, path, eval={"limit": 3}), frozen=True).held_out() == held
+
+
+@pytest.mark.parametrize("name", FILES[:3])
+def test_damaged_data_of_format_1_is_refused(tmp_path, name):
+    settings = configure(tmp_path, write(tmp_path / "a.jsonl", mixed(15)))
+    load(settings)
+    as_first_released(ready := settings.output / "data" / "ready")
+    os.truncate(ready / name, (ready / name).stat().st_size // 2)
+    with refused(cause=DataFault.OLDER_SPLIT, naming=[ready]):
+        load(settings, frozen=True)
 
 
 async def test_a_reply_without_its_mask_is_written_again(tmp_path):
     settings = configure(tmp_path, prompts(tmp_path))
     report, store, _ = await run(settings, Scribe())
     rewrite(report.replies, lambda lines: lines[2]["samples"][0].pop("loss_mask"))
-    with pytest.raises(InputError, match=r"replies\.jsonl:3 is damaged"):
+    with refused(cause=JournalFault.DAMAGED_REPLY, naming=["replies.jsonl:3"]):
         load(settings, frozen=True).samples(report.replies)
     again, mended, _ = await run(settings, Scribe())
     assert (again.written, mended.digest) == (1, store.digest)
@@ -114,7 +145,7 @@ async def test_a_target_is_known_by_its_folder_and_its_configuration(tmp_path, m
     _, _, events = await run(configure(tmp_path, path, target={"model": "model"}))
     assert not any(hasattr(event, "message") for event in events)
     changed = configure(tmp_path, path, target=model(tmp_path / "model", rope_theta=2))
-    with pytest.raises(InputError, match=r"made with the target's config\.json"):
+    with refused(cause=IdentityPart.CONFIG):
         await run(changed)
     key = "the target's config.json"  # The first replies did not have it.
     rewrite(report.replies, lambda lines: [line["made_with"].pop(key) for line in lines])
@@ -144,7 +175,7 @@ def test_a_prompt_keeps_the_id_under_which_its_reply_was_first_stored():
     turns[-1]["tool_calls"] = [call]
     turns += [{"role": "tool", "content": "3"}, *talk("", "Old.", "More?")[1:]]
     samples = [Sample.from_messages(turns, [{"name": "f"}], {"a": 1}), Sample(text=("", "Once"))]
-    assert [f"{_identity(sample):016x}" for sample in samples] == [
+    assert [f"{conversation_id(sample):016x}" for sample in samples] == [
         "07529d1214772636",
         "3cbcefab5f742edd",
     ]

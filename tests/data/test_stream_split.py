@@ -3,10 +3,11 @@
 import pytest
 
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.split.held_out import History, in_share
-from asyncdflash.data.split.live import StreamSplit, live_folder
+from asyncdflash.data.split.history import History, in_share
+from asyncdflash.data.split.live import StreamSplit
 from asyncdflash.data.split.questions import opening_key
-from asyncdflash.data.store.history import run_history
+from asyncdflash.data.store.earlier_runs import run_history
+from asyncdflash.storage.run_dir import RunDir
 from tests.data import kit
 from tests.data.traffic import KINDS, marks, timestamped
 
@@ -22,7 +23,7 @@ def sample_of(record):
 def feed(folder, records, share, history=None):
     """The prompts that are held out, and the samples that are trained."""
     settings, chat = kit.configure(folder, live={"held_out": share}), kit.chat()
-    live_folder(settings.output).mkdir(parents=True, exist_ok=True)
+    RunDir(settings.output).live_data.mkdir(parents=True, exist_ok=True)
     split = StreamSplit(settings, chat, history or History(), History())
     kept = filter(None, [split.to_train(sample_of(record)) for record in records])
     return [*split.prompts.values()], [x for sample in kept for x in chat.tokens(sample)]
@@ -58,7 +59,7 @@ def test_after_a_restart_each_question_keeps_its_side_whatever_the_share(tmp_pat
     records = KINDS["timestamps"]()
     prompts, tokens = feed(tmp_path, records[:40], 0.3)
     held, trained = marks(x.ids for x in prompts), marks(x.ids for x in tokens)
-    with (live_folder(tmp_path / "run") / "trained.bin").open("ab") as file:
+    with (RunDir(tmp_path / "run").live_data / "trained.bin").open("ab") as file:
         file.write(b"torn")
     for share in (0, 0.9):
         prompts, tokens = feed(tmp_path, records[40:], share, run_history(tmp_path / "run"))

@@ -2,10 +2,11 @@
 
 import pytest
 
+from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.errors import InputError
 from tests.data.kit import chat, runs, talk
+from tests.refusals import refused
 
 
 def template(reply, prefill=""):
@@ -48,30 +49,30 @@ def logged(message, **response):
 @pytest.mark.parametrize("case", CASES)
 def test_logged_reasoning_is_trained_as_it_was_written(case):
     source, written, _ = CASES[case]
-    ours = chat(source)
+    encoder = chat(source)
     # Only the count can tell the spacing where the template never shows it.
-    count = len(ours.tokenizer.encode(f"{written}<|im_end|>")) if case == "blanked" else 0
+    count = len(encoder.tokenizer.encode(f"{written}<|im_end|>")) if case == "blanked" else 0
     sample = logged({"reasoning": "Hm.", "content": "Yes."}, usage={"completion_tokens": count})
-    [tokens] = ours.tokens(sample)
-    assert runs(ours, tokens).endswith(f"«{written}<|im_end|>»")
+    [tokens] = encoder.tokens(sample)
+    assert runs(encoder, tokens).endswith(f"«{written}<|im_end|>»")
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_regenerated_turn_has_its_tags_once_in_the_next_prompt(case):
     source, written, in_history = CASES[case]
-    ours = chat(source)
-    dialogue = Dialogue(ours, Sample.from_messages(talk("Is it?", "Old.", "Sure?")))
-    dialogue.answer(ours.tokenizer.encode(f"{written}<|im_end|>"))
-    assert f"assistant\n{in_history}<|im_end|><|im_start|>user" in ours.decode(dialogue.prompt)
+    encoder = chat(source)
+    dialogue = Dialogue(encoder, Sample.from_messages(talk("Is it?", "Old.", "Sure?")))
+    dialogue.answer(encoder.tokenizer.encode(f"{written}<|im_end|>"))
+    assert f"assistant\n{in_history}<|im_end|><|im_start|>user" in encoder.decode(dialogue.prompt)
 
 
 @pytest.mark.parametrize("case", ["only in calls", "opened", "as a part"])
 def test_reasoning_before_a_call_is_trained(case):
     source, written, _ = CASES[case]
-    ours = chat(source)
+    encoder = chat(source)
     call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
-    [tokens] = ours.tokens(logged({"reasoning": "Hm.", "content": "", "tool_calls": [call]}))
-    trained = ours.decode(tokens.ids[tokens.mask].tolist())
+    [tokens] = encoder.tokens(logged({"reasoning": "Hm.", "content": "", "tool_calls": [call]}))
+    trained = encoder.decode(tokens.ids[tokens.mask].tolist())
     assert trained.startswith(written.removesuffix("Yes.") + '[{"id": "c"')
 
 
@@ -85,12 +86,12 @@ def test_reasoning_before_a_call_is_trained(case):
     ],
 )
 def test_a_chat_needs_a_template(sample):
-    with pytest.raises(InputError, match=r"data\.chat_template"):
+    with refused(cause=ChatCause.NO_TEMPLATE, naming=["data.chat_template"]):
         chat(None).tokens(sample)
 
 
 def test_a_prompt_needs_no_template_but_a_chat_to_regenerate_does():
-    ours = chat(None)
-    assert ours.decode(Dialogue(ours, Sample.from_messages(talk("So: "))).prompt) == "So: "
-    with pytest.raises(InputError, match=r"data\.chat_template"):
-        Dialogue(ours, Sample.from_messages(talk("Hi.", "Hello.", "More?")))
+    encoder = chat(None)
+    assert encoder.decode(Dialogue(encoder, Sample.from_messages(talk("So: "))).prompt) == "So: "
+    with refused(cause=ChatCause.NO_TEMPLATE, naming=["data.chat_template"]):
+        Dialogue(encoder, Sample.from_messages(talk("Hi.", "Hello.", "More?")))

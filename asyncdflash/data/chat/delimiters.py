@@ -1,140 +1,223 @@
 """What a model writes around its reasoning and its answer, found by probing its template."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
-from asyncdflash.data.chat.template import ANSWERED, ASKED, CONTENT, QUESTION, THOUGHT, Template
+from asyncdflash.data.chat.template import (
+    ANSWER_MARKER,
+    PROBE_ANSWER,
+    PROBE_QUESTION,
+    QUESTION_MARKER,
+    REASONING_MARKER,
+    Template,
+)
 from asyncdflash.data.formats.messages import Message
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.errors import InputError
 
-# The white space after the opener, before the closer and after it. None is not known.
-Spacing = tuple[str | None, str | None, str | None]
+_PROBE_FUNCTION = "a_function"
+_PROBE_CALL = PROBE_ANSWER | {
+    "content": "",
+    "tool_calls": [
+        {
+            "id": "a1b2c3d4e",
+            "type": "function",
+            "function": {"name": _PROBE_FUNCTION, "arguments": {}},
+        }
+    ],
+}
 
-_ON_LINES: Spacing = ("\n", "\n", "\n\n")
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "a_function", "arguments": {}}}
+
+class Spacing(NamedTuple):
+    """The white space beside the tags of the reasoning. None means that it is not known."""
+
+    after_opener: str | None = None
+    before_closer: str | None = None
+    after_closer: str | None = None
 
 
 @dataclass(frozen=True)
 class Delimiters:
-    """A turn is `header`, then `lead` or the reasoning, the answer, and `tail`.
+    """The fixed texts of an assistant's turn in one chat template.
 
-    The reasoning lies between `opener` and `closer`, which are empty if the model has none.
-    `prefill` is what the serving prompt has after the header, to open or to close the reasoning.
-    `indent` is white space before the opener. `next_turn` parts an answer from the next question.
+    A turn is `header`, then `lead` or the reasoning, then the answer, then `tail`.
     """
 
+    # Everything between the user's last word and the reply, less `prefill`.
     header: str
     lead: str
     tail: str
+    # Everything between an answer's last word and the next question's first.
     next_turn: str
-    shows_calls: bool
+    shows_tool_calls: bool
+    # What the serving prompt has after the header, to open or to close the reasoning.
     prefill: str = ""
+    # The tags around the reasoning, such as <think> and </think>. Empty if the model has none.
     opener: str = ""
     closer: str = ""
+    # White space before the opener.
     indent: str = ""
-    spacing: Spacing = (None, None, None)
+    spacing: Spacing = Spacing()  # noqa: RUF009
 
     def opens(self, prompt: str) -> bool:
-        """Whether the model starts inside its reasoning."""
+        """Return whether the prompt ends with the opener, so that the reply starts as reasoning."""
         return bool(self.opener) and prompt.rstrip().endswith(self.opener)
 
     def closes(self, prompt: str) -> bool:
-        """Whether the prompt has ended the reasoning already, as when thinking is turned off."""
+        """Return whether the prompt has closed the reasoning, as when thinking is turned off."""
         return bool(self.closer) and prompt.rstrip().endswith(self.closer)
 
-    def split(self, prompt: str, text: str) -> tuple[str | None, str | None]:
-        """A raw reply's reasoning and its answer, each as written, or None if it has none."""
-        opens = self.opens(prompt)
-        if self.opener and text.lstrip().startswith(self.opener) and not self.closes(prompt):
-            text = text.lstrip().removeprefix(self.opener)
-            if opens:  # The server has put back what the prompt ended with.
-                text = text.removeprefix(prompt[len(prompt.rstrip()) :])
-        elif not opens:
-            return None, text.removeprefix(self.lead if self.lead.strip() else "")
-        thought, closed, answer = text.partition(self.closer)
-        return thought, answer if closed else None
+    def split_reply(self, prompt: str, reply: str) -> tuple[str | None, str | None]:
+        """Split a raw reply into its reasoning and its answer. A missing part is None."""
+        starts_in_reasoning = self.opens(prompt)
+        if self.opener and reply.lstrip().startswith(self.opener) and not self.closes(prompt):
+            reply = reply.lstrip().removeprefix(self.opener)
+            if starts_in_reasoning:  # The server has put back what the prompt ended with.
+                reply = reply.removeprefix(trailing_space(prompt))
+        elif not starts_in_reasoning:
+            return None, reply.removeprefix(self.lead if self.lead.strip() else "")
+        reasoning, closer, answer = reply.partition(self.closer)
+        return reasoning, answer if closer else None
 
 
-def find_delimiters(template: Template, arguments: dict[str, Any]) -> Delimiters:
-    """Those of a template, given these arguments."""
-    sample = Sample(template_args=arguments)
+def find_delimiters(template: Template, template_args: dict[str, Any]) -> Delimiters:
+    """Find a template's delimiters, by rendering conversations of placeholders."""
+    sample = Sample(template_args=template_args)
+    prompt = template.prompt(sample, [PROBE_QUESTION]).partition(QUESTION_MARKER)[2]
+    answered = _after_question(template, sample, PROBE_ANSWER)
+    before_answer, _, tail = answered.partition(ANSWER_MARKER)
+    asked_again = _after_question(template, sample, PROBE_ANSWER, PROBE_QUESTION)
+    tool_call = _after_question(template, sample, _PROBE_CALL)
+    delimiters = Delimiters(
+        header=prompt,
+        lead=before_answer[len(prompt) :] if before_answer.startswith(prompt) else "",
+        tail=tail,
+        next_turn=asked_again.partition(ANSWER_MARKER)[2].partition(QUESTION_MARKER)[0],
+        shows_tool_calls=_PROBE_FUNCTION in tool_call,
+    )
 
-    def after_question(*replies: Message) -> str:
-        with suppress(InputError):
-            return template.render(sample, [ASKED, *replies]).partition(QUESTION)[2]
-        return ""
-
-    prompt = template.prompt(sample, [ASKED]).partition(QUESTION)[2]
-    plain, _, tail = after_question(ANSWERED).partition(CONTENT)
-    next_turn = after_question(ANSWERED, ASKED).partition(CONTENT)[2].partition(QUESTION)[0]
-    lead = plain[len(prompt) :] if plain.startswith(prompt) else ""
-    call = ANSWERED | {"content": "", "tool_calls": [_CALL]}
-    bare = after_question(call)
-    found = Delimiters(prompt, lead, tail, next_turn, shows_calls="a_function" in bare)
-
-    thinking = {"reasoning_content": THOUGHT}
-    before, shown, rest = after_question(ANSWERED | thinking).partition(THOUGHT)
-    between = rest.partition(CONTENT)[0]
-    if not shown:  # Some keep only the reasoning that leads to a call.
-        before, shown, rest = after_question(call | thinking).partition(THOUGHT)
-        between = rest.removesuffix(bare[shared(before, bare) :])
-        if shown and not between.strip():  # Kimi's has empty tags in a call without reasoning.
-            answering_call = call | thinking | {"content": CONTENT}
-            before, _, rest = after_question(answering_call).partition(THOUGHT)
-            between = rest.partition(CONTENT)[0] if CONTENT in rest else ""
-    if shown and between.strip():
-        found = _as_shown(found, plain, before, between)
+    before_reasoning, after_reasoning = _around_reasoning(template, sample, tool_call)
+    if after_reasoning.strip():
+        delimiters = _with_shown_tags(delimiters, before_answer, before_reasoning, after_reasoning)
     else:
-        found = _as_dropped(found, plain, str(template.text))
-    marks = [prompt.find(mark) for mark in (found.opener, found.closer) if mark and mark in prompt]
-    lead = "" if found.opens(prompt) else lead
-    header = prompt[: min(marks, default=None)]
-    return replace(found, header=header, prefill=prompt[len(header) :], lead=lead)
+        delimiters = _with_inferred_tags(delimiters, before_answer, str(template.text))
+
+    # The prompt is the header up to the first tag of the reasoning, and the prefill from there.
+    tags = [tag for tag in (delimiters.opener, delimiters.closer) if tag and tag in prompt]
+    header_end = min((prompt.find(tag) for tag in tags), default=len(prompt))
+    return replace(
+        delimiters,
+        header=prompt[:header_end],
+        prefill=prompt[header_end:],
+        lead="" if delimiters.opens(prompt) else delimiters.lead,
+    )
 
 
-def margins(text: str) -> tuple[str, str]:
-    """The white space at a text's start, and at its end."""
-    return text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
+def leading_space(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
 
 
-def shared(*texts: str) -> int:
-    """The length of what these texts start with alike, short of a tag in which they differ."""
+def trailing_space(text: str) -> str:
+    return text[len(text.rstrip()) :]
+
+
+def common_prefix_length(*texts: str) -> int:
+    """Return the length of the texts' common prefix, not counting a `<tag` that it ends within."""
     return len(re.sub(r"<[^<>\s]*\Z", "", commonprefix(texts)))  # noqa: RUF071
 
 
-def _as_shown(found: Delimiters, plain: str, before: str, between: str) -> Delimiters:
-    """From a rendering that has `before` ahead of the reasoning, and `between` after it."""
-    prompt, closer = found.header, between.strip()
+def _after_question(template: Template, sample: Sample, *later_turns: Message) -> str:
+    """Render a question and `later_turns`, and return what follows the question's words."""
+    return template.probe([PROBE_QUESTION, *later_turns], sample).partition(QUESTION_MARKER)[2]
+
+
+def _around_reasoning(template: Template, sample: Sample, tool_call: str) -> tuple[str, str]:
+    """Return what a template puts before a reply's reasoning, and between it and the answer.
+
+    The second is empty if the template never shows reasoning. `tool_call` is how the template
+    renders a tool call that has no reasoning.
+    """
+
+    def split_at_reasoning(reply: Message) -> tuple[str, str, str]:
+        reply = reply | {"reasoning_content": REASONING_MARKER}
+        return _after_question(template, sample, reply).partition(REASONING_MARKER)
+
+    before, is_shown, rest = split_at_reasoning(PROBE_ANSWER)
+    if is_shown:
+        return before, rest.partition(ANSWER_MARKER)[0]
+
+    # Some templates keep only the reasoning that leads to a tool call.
+    before, is_shown, rest = split_at_reasoning(_PROBE_CALL)
+    between = rest.removesuffix(tool_call[common_prefix_length(before, tool_call) :])
+    if is_shown and not between.strip():
+        # Kimi's template has empty tags in a call without reasoning, which hid the closer above.
+        before, _, rest = split_at_reasoning(_PROBE_CALL | {"content": ANSWER_MARKER})
+        between = rest.partition(ANSWER_MARKER)[0] if ANSWER_MARKER in rest else ""
+    return before, between
+
+
+def _with_shown_tags(
+    delimiters: Delimiters, before_answer: str, before_reasoning: str, after_reasoning: str
+) -> Delimiters:
+    """Add the reasoning's tags and spacing, from the text that a template renders around it.
+
+    `before_answer` is what precedes the answer in a turn that has no reasoning.
+    """
+    prompt = delimiters.header
+    closer = after_reasoning.strip()
     opener = closer.replace("/", "", 1)
-    if not before.rstrip().endswith(opener):
-        opener = before[shared(before, plain, prompt) :].strip()
-    indent = margins(before[len(prompt) :])[0] if before.startswith(prompt) else ""
-    spacing = (margins(before)[1], *margins(between))
-    return replace(found, opener=opener, closer=closer, indent=indent, spacing=spacing)
+    if not before_reasoning.rstrip().endswith(opener):
+        # The tags are no pair, so the opener is whatever only a turn with reasoning has.
+        opener_start = common_prefix_length(before_reasoning, before_answer, prompt)
+        opener = before_reasoning[opener_start:].strip()
+    indent = ""
+    if before_reasoning.startswith(prompt):
+        indent = leading_space(before_reasoning[len(prompt) :])
+    spacing = Spacing(
+        after_opener=trailing_space(before_reasoning),
+        before_closer=leading_space(after_reasoning),
+        after_closer=trailing_space(after_reasoning),
+    )
+    return replace(delimiters, opener=opener, closer=closer, indent=indent, spacing=spacing)
 
 
-def _as_dropped(found: Delimiters, plain: str, source: str) -> Delimiters:
-    """A template that never shows reasoning still opens it in the prompt, or cuts it off a turn."""
-    prompt = found.header
-    if (tag := re.search(r"<(\w+)>\s*$", prompt)) and f"<{tag[1]}>" not in plain:
-        closer = f"</{tag[1]}>"
-    elif cut := re.search(r"""split\(\s*['"](<[^'"\s]+>)['"]""", source):
-        closer = cut[1]
-    elif empty := re.search(r"<(\w+)>\s*(</\1>)\s*$", plain):  # It blanks the reasoning.
-        closer = empty[2]
-    else:
-        return found
-    after = margins(plain)[1] if plain.rstrip().endswith(closer) else None
+def _with_inferred_tags(delimiters: Delimiters, before_answer: str, jinja: str) -> Delimiters:
+    """Add the reasoning's tags for a template that never shows reasoning, if it hints at them.
+
+    `before_answer` is what the template renders between a question and its answer.
+    """
+    prompt = delimiters.header
+    closer = _infer_closer(prompt, before_answer, jinja)
+    if not closer:
+        return delimiters
     if "/" in closer:
         opener = closer.replace("/", "", 1)
-        spacing = _ON_LINES if prompt.endswith(f"{opener}\n") else (None, None, after)
-        return replace(found, opener=opener, closer=closer, spacing=spacing)
-    # To turn thinking off, a template writes both with nothing between them.
-    if both := re.search(rf"""['"](<[^'"\s\\]+)(\\n|\n|){re.escape(closer)}['"]""", source):
-        spacing = ("\n" * bool(both[2]), None, "")
-        return replace(found, opener=both[1], closer=closer, spacing=spacing)
-    return found
+        if prompt.endswith(f"{opener}\n"):
+            spacing = Spacing("\n", "\n", "\n\n")
+        elif before_answer.rstrip().endswith(closer):
+            spacing = Spacing(after_closer=trailing_space(before_answer))
+        else:
+            spacing = Spacing()
+        return replace(delimiters, opener=opener, closer=closer, spacing=spacing)
+    # To turn thinking off, a template writes both tags with at most a line break between them.
+    if both_tags := re.search(rf"""['"](<[^'"\s\\]+)(\\n|\n|){re.escape(closer)}['"]""", jinja):
+        opener, line_break = both_tags.groups()
+        spacing = Spacing(after_opener="\n" if line_break else "", after_closer="")
+        return replace(delimiters, opener=opener, closer=closer, spacing=spacing)
+    return delimiters
+
+
+def _infer_closer(prompt: str, before_answer: str, jinja: str) -> str | None:
+    """Find the tag that closes the reasoning, in a template that drops reasoning from its turns."""
+    # The generation prompt may open the reasoning, with a tag that past turns do not have.
+    last_tag = re.search(r"<(\w+)>\s*$", prompt)
+    if last_tag and f"<{last_tag[1]}>" not in before_answer:
+        return f"</{last_tag[1]}>"
+    # The source may cut the reasoning off past turns, as in content.split('</think>').
+    if split_call := re.search(r"""split\(\s*['"](<[^'"\s]+>)['"]""", jinja):
+        return split_call[1]
+    # Past turns may have an empty pair of tags in the place of the reasoning.
+    if empty_pair := re.search(r"<(\w+)>\s*(</\1>)\s*$", before_answer):
+        return empty_pair[2]
+    return None

@@ -1,165 +1,172 @@
 """One conversation while the target rewrites its replies, turn by turn."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.chat.encoder import Chat, Turn, join
-from asyncdflash.data.chat.limits import BY_LOOP, BY_REPLY, BY_SAMPLE, loops
+from asyncdflash.data.chat.encoder import MIN_REPLY_TOKENS, Chat, Turn, join_turns
+from asyncdflash.data.chat.limits import BY_LOOP, BY_REPLY, BY_SAMPLE, ends_in_loop
+from asyncdflash.data.chat.prompt import Prompt as Prompt  # TRANSITIONAL
 from asyncdflash.data.formats.messages import Message, is_trained
 from asyncdflash.data.formats.responses import Reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import UnusableRecord
 
 
-class Prompt(NamedTuple):
-    """A serving prompt for evaluation, and the file or dataset that it is from.
-
-    `keys` are those of its question, and `line` the conversation as JSON, if it is one.
-    """
-
-    ids: list[int]
-    source: str
-    keys: tuple[int, ...] = ()
-    line: str = ""
-
-
 class Dialogue:
-    """`prompt` is what the target has to answer next, or None once all turns are done.
+    """A conversation whose replies are being regenerated: read `prompt`, answer it, and repeat.
 
-    A conversation whose first prompt cannot be used is an InputError. One that later outgrows a
-    sample, or that the template comes to refuse, ends there and keeps its turns so far. `cut`
-    says what first cut it short, if a limit did.
+    A conversation whose first prompt cannot be used raises `UnusableRecord`. One that later
+    outgrows a sample, or that the template comes to refuse, ends there and keeps its turns so far.
     """
 
     def __init__(self, chat: Chat, sample: Sample, longest: int | None = None) -> None:
-        self.sample = sample = unserved(sample)
+        self.sample = sample = without_logged_facts(sample)
+        # What the target has to answer next, or None once all turns are done.
+        self.prompt: list[int] | None = None
+        # The conversation so far, as messages and as tokens.
         self.history = list(sample.messages[: sample.first_reply])
         self.turns: list[Turn] = []
-        self.written = 0  # tokens
-        self.prompt: list[int] | None = None
+        # The number of tokens that the target has written.
+        self.written = 0
+        # What first cut the conversation short, or "" if nothing has.
         self.cut = ""
-        self._chat, self._longest = chat, longest or chat.longest
-        self._ahead = list(sample.messages[sample.first_reply :])
-        self._texts = list(sample.text[2::2])
+        self._chat = chat
+        self._max_length = longest or chat.longest
+        self._messages_left = list(sample.messages[sample.first_reply :])
+        self._text_prompts_left = list(sample.text[2::2])
         if not sample.messages:
-            self._ask(chat.opening(sample))
+            self._set_prompt(chat.opening(sample))
             return
-        if self._ahead[-1]["role"] != "assistant":
-            self._ahead.append({"role": "assistant", "content": ""})
-        self._advance()
+        if self._messages_left[-1]["role"] != "assistant":
+            self._messages_left.append({"role": "assistant", "content": ""})
+        self._advance_to_next_reply()
         if not (self.prompt or self.turns or self.cut):
             raise UnusableRecord(ChatCause.NO_REPLY)
 
     @property
     def is_chat(self) -> bool:
-        """Whether a server can be sent messages, and not just a text to continue."""
+        """Return whether a server can be sent messages, and not just a text to continue."""
         return bool(self.sample.messages) and self._chat.template.exists
 
     @property
     def room(self) -> int:
-        """The tokens that a sample has left for the next reply."""
-        return self._longest - len(self.prompt or ())
+        """Return the number of tokens that a sample has left for the next reply."""
+        return self._max_length - len(self.prompt or ())
 
     @property
     def turns_left(self) -> int:
-        """The replies still to be written, about."""
-        return bool(self.prompt) + len(self._texts) + sum(map(is_trained, self._ahead))
+        """Return the number of replies still to come, if no limit ends the conversation first."""
+        current = 1 if self.prompt else 0
+        later = sum(is_trained(message) for message in self._messages_left)
+        return current + later + len(self._text_prompts_left)
 
     @property
     def prompt_text(self) -> str:
-        """The prompt for a server to continue; it adds the start token itself."""
-        return self._chat.decode(self.prompt or ()).removeprefix(self._chat.start)
+        """Return the prompt as text for a server to continue. The server adds the BOS token."""
+        return self._chat.decode(self.prompt or ()).removeprefix(self._chat.bos_text)
 
     def answer(self, reply: list[int]) -> None:
-        """Take a reply as generated. Its text only serves the turns that follow."""
+        """Take the token ids that the target generated for `prompt`, and move to the next turn."""
         assert self.prompt is not None
-        ended = any(token in self._chat.vocabulary.end_ids for token in reply[-1:])
-        self._take(Turn(self.prompt, reply), None, ended)
+        finished = bool(reply) and reply[-1] in self._chat.vocabulary.end_ids
+        self._add_turn(Turn(self.prompt, reply), message=None, finished=finished)
 
     def answer_from_server(self, reply: Reply) -> None:
-        """Take a server's ids or, failing those, its words: a message, or the raw text."""
+        """Take a server's reply to `prompt`: its ids if it gave any, or else its words."""
         assert self.prompt is not None
-        chat, message, finished = self._chat, reply.message, reply.finished
+        chat = self._chat
         logged = replace(self.sample, served=True, reply_ids=reply.ids, reply_length=reply.length)
         if not reply.is_raw and self.sample.messages:
             logged = replace(logged, prompt_ids=reply.prompt_ids)
-            self._take(chat.turn(logged, [*self.history, message], finished), message, finished)
+            turn = chat.turn(logged, [*self.history, reply.message], reply.finished)
+            self._add_turn(turn, reply.message, reply.finished)
         elif reply.ids:
-            self.answer(chat.as_generated(logged, message, finished))
+            self.answer(chat.logged_reply_ids(logged, reply.message, reply.finished))
         else:
-            words, end = chat.until_end(message["content"])
-            ids = chat.continuation(chat.decode(self.prompt), words).reply
-            self.answer([*ids, *(end or chat.end(logged) * finished)])
+            words, end_ids = chat.split_at_end_token(reply.message["content"])
+            if reply.finished and not end_ids:
+                end_ids = chat.end_token(logged)
+            turn = chat.encode_turn(chat.decode(self.prompt), words)
+            self.answer([*turn.reply, *end_ids])
 
     def record(self) -> dict[str, Any]:
-        """The conversation as a line of replies.jsonl."""
-        samples = [{"input_ids": ids, "loss_mask": mask} for ids, mask in join(self.turns)]
-        tokens = {"samples": samples} | ({"cut": self.cut} if self.cut else {})
-        if not self.sample.messages:
-            return tokens
-        messages = self.history
-        if self.sample.prefilled and self.turns:
-            *earlier, start, rest = messages
-            messages = [*earlier, rest | {"content": start["content"] + rest["content"]}]
-        return {
-            "messages": messages,
-            "tools": self.sample.tools,
-            "chat_template_kwargs": self.sample.template_args,
-            **tokens,
-        }
+        """Return the conversation as the fields of a line of replies.jsonl."""
+        fields: dict[str, Any] = {}
+        if self.sample.messages:
+            messages = self.history
+            if self.sample.prefilled and self.turns:
+                *earlier, prefill, reply = messages
+                messages = [*earlier, reply | {"content": prefill["content"] + reply["content"]}]
+            fields["messages"] = messages
+            fields["tools"] = self.sample.tools
+            fields["chat_template_kwargs"] = self.sample.template_args
+        fields["samples"] = [
+            {"input_ids": ids, "loss_mask": loss_mask} for ids, loss_mask in join_turns(self.turns)
+        ]
+        if self.cut:
+            fields["cut"] = self.cut
+        return fields
 
-    def _take(self, turn: Turn, message: Message | None, ended: bool) -> None:
+    def _add_turn(self, turn: Turn, message: Message | None, finished: bool) -> None:
+        """Keep a new reply, note why it was cut if it was, and set the next prompt.
+
+        `message` is the reply as a server parsed it. Without one, the reply's ids are decoded.
+        """
         chat = self._chat
-        if not (ended or self.cut):
-            limit = BY_SAMPLE if len(turn.reply) >= self.room else BY_REPLY
-            self.cut = BY_LOOP if loops(turn.reply) else limit
+        if not (finished or self.cut):
+            if ends_in_loop(turn.reply):
+                self.cut = BY_LOOP
+            else:
+                self.cut = BY_SAMPLE if len(turn.reply) >= self.room else BY_REPLY
         self.turns.append(turn)
         self.written += len(turn.reply)
         self.prompt = None
         try:
             if self.sample.messages:
-                self.history.append(message or chat.message(self.sample, turn.reply, turn.prompt))
-                self._advance()
-            elif self._texts:
-                so_far = [*turn.prompt, *turn.reply, *([] if ended else chat.end(self.sample))]
-                self._ask(chat.with_room(so_far + chat.encode_within(self._texts.pop(0))))
+                message = message or chat.to_message(self.sample, turn.reply, turn.prompt)
+                self.history.append(message)
+                self._advance_to_next_reply()
+            elif self._text_prompts_left:
+                prompt = [*turn.prompt, *turn.reply]
+                if not finished:
+                    prompt += chat.end_token(self.sample)
+                prompt += chat.encode_mid_text(self._text_prompts_left.pop(0))
+                chat.check_prompt(prompt)
+                self._set_prompt(prompt)
         except UnusableRecord as error:
+            # The next prompt cannot be used, so the conversation ends with the turns so far.
             if error.cause is ChatCause.NO_ROOM:
                 self.cut = self.cut or BY_SAMPLE
 
-    def _ask(self, prompt: list[int]) -> None:
-        if len(prompt) + 2 <= self._longest:
+    def _set_prompt(self, prompt: list[int]) -> None:
+        """Make this the next prompt, or mark the conversation as cut if no reply fits after it."""
+        if len(prompt) + MIN_REPLY_TOKENS <= self._max_length:
             self.prompt = prompt
         else:
             self.cut = self.cut or BY_SAMPLE
 
-    def _advance(self) -> None:
-        while self._ahead:
-            message = self._ahead.pop(0)
+    def _advance_to_next_reply(self) -> None:
+        """Move messages into the history up to the next reply to regenerate, and set its prompt."""
+        while self._messages_left:
+            message = self._messages_left.pop(0)
             if is_trained(message):
-                if not (self._ahead and self._ahead[0]["role"] == "tool"):
-                    self._ask(self._chat.prompt(self.sample, self.history))
+                has_tool_result = self._messages_left and self._messages_left[0]["role"] == "tool"
+                if not has_tool_result:
+                    self._set_prompt(self._chat.prompt(self.sample, self.history))
                     return
-                # The result on record answers this call, and would not fit another.
-                self.turns.append(self._chat.turn(self.sample, [*self.history, message], True))
+                # The recorded tool result would not fit a new call, so the old call is trained.
+                old_call = self._chat.turn(self.sample, [*self.history, message], finished=True)
+                self.turns.append(old_call)
             self.history.append(message)
 
 
-def unserved(sample: Sample) -> Sample:
-    """For new replies: what a server logged of the old ones says nothing of those."""
+def without_logged_facts(sample: Sample) -> Sample:
+    """Drop the ids and counts that a server logged, which say nothing about new replies.
+
+    The prompt's ids stay if the sample has no messages to render a prompt from.
+    """
     if not sample.served:
         return sample
-    ids = () if sample.messages else sample.prompt_ids
-    return replace(sample, served=False, prompt_ids=ids, reply_ids=(), reply_length=0)
-
-
-def first_prompt(chat: Chat, sample: Sample) -> list[int]:
-    """The serving prompt of a sample's first reply, which is what evaluation decodes from."""
-    return chat.prompt(sample, first_history(sample)) if sample.messages else chat.opening(sample)
-
-
-def first_history(sample: Sample) -> list[Message]:
-    """The turns before a sample's first reply."""
-    trained = [*map(is_trained, sample.messages), True]
-    return list(sample.messages[: trained.index(True, sample.first_reply)])
+    prompt_ids = () if sample.messages else sample.prompt_ids
+    return replace(sample, served=False, prompt_ids=prompt_ids, reply_ids=(), reply_length=0)

@@ -12,310 +12,424 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.causes import LOG_IDS_OR_REGENERATE, ChatCause
 from asyncdflash.data.chat.delimiters import Delimiters, find_delimiters
 from asyncdflash.data.chat.limits import longest_sample
-from asyncdflash.data.chat.reply_text import Written, as_written
-from asyncdflash.data.chat.template import ANSWERED, ASKED, CONTENT, QUESTION, Template
+from asyncdflash.data.chat.reply_text import ReplyTexts, rebuild_reply
+from asyncdflash.data.chat.template import (
+    ANSWER_MARKER,
+    PROBE_ANSWER,
+    PROBE_QUESTION,
+    QUESTION_MARKER,
+    Template,
+)
 from asyncdflash.data.formats.messages import Message, is_blank, is_trained
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.tokens import Tokens, short_hash
-from asyncdflash.errors import InputError, UnusableRecord
+from asyncdflash.errors import UnusableRecord
+
+# A reply teaches something only if it has an anchor and a label.
+MIN_REPLY_TOKENS = 2
+
+# Of a raw text with no prompt, at most this many first tokens serve as the prompt.
+_MAX_OPENING_TOKENS = 64
+# The end of a prompt that is decoded to see whether it opens or closes the reasoning.
+_PROMPT_END_TOKENS = 32
+# Few texts have more characters for each token, so the rest of a huge text need not be encoded.
+_CHARACTERS_PER_TOKEN = 16
+# The last tokens of a truncated text may differ from those of the whole text.
+_TRUNCATION_MARGIN_TOKENS = 64
+# Logged ids must spell this many first words of the logged text, from its first characters.
+_COMPARED_WORDS = 4
+_COMPARED_CHARACTERS = 80
+# A server's token count may pass twice the rebuilt reply's by this much.
+_COUNT_MARGIN_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The rows of the target's embedding, and the ids that end a reply.
+    """What tokenising needs to know of the target, beyond its tokenizer."""
 
-    Samples may be long only if the target's `context` is given.
-    """
-
+    # The rows of the target's embedding.
     size: int
+    # The tokens that end a reply.
     end_ids: tuple[int, ...]
+    # The target's context length. With 0, samples keep to the short default length.
     context: int = 0
 
 
 class Turn(NamedTuple):
-    """What a server feeds the target, and what the target writes."""
+    """The token ids that a server feeds the target, and those that the target writes."""
 
     prompt: Sequence[int]
     reply: Sequence[int]
 
 
 class Chat:
-    """The target's tokenizer and template. Several threads may use one."""
+    """The target's tokenizer and chat template. Several threads may share one.
+
+    A method that cannot use a sample raises `UnusableRecord`.
+    """
 
     def __init__(self, settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
+        # The most tokens in a sample.
         self.longest = longest_sample(settings, vocabulary.context)
         # This call also clears the tokenizer's own padding and truncation, after which encoding
         # changes nothing in it, and threads can share it.
-        starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-        self.start = tokenizer.bos_token if starts else ""
+        adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+        self.bos_text = tokenizer.bos_token if adds_bos else ""
         # For a short text, transformers' wrapping takes as long as the encoding.
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
-        self.template = template = Template(settings.data, tokenizer, starts)
-        self._end_texts = {text: end for end in vocabulary.end_ids if (text := self.decode([end]))}
-        self._delimiters = lru_cache(64)(lambda x: find_delimiters(template, json.loads(x)))
+        self._fast_tokenizer = getattr(tokenizer, "backend_tokenizer", None)
+        self.template = template = Template(settings.data, tokenizer, adds_bos)
+        self._end_ids_by_text = {self.decode([token]): token for token in vocabulary.end_ids}
+        self._end_ids_by_text.pop("", None)
+        self._delimiters_for = lru_cache(64)(
+            lambda args_json: find_delimiters(template, json.loads(args_json))
+        )
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Tell one tokenizer, and one template, from another."""
+        """Return a hash of the tokenizer's vocabulary, and one of the template's source."""
         pieces = self.tokenizer.convert_ids_to_tokens(list(range(len(self.tokenizer))))
-        parts = {"tokenizer": pieces, "template": self.template.text}
-        return {name: f"{short_hash(json.dumps(x).encode()):016x}" for name, x in parts.items()}
+        contents = {"tokenizer": pieces, "template": self.template.text}
+        return {
+            name: f"{short_hash(json.dumps(content).encode()):016x}"
+            for name, content in contents.items()
+        }
 
     def delimiters(self, sample: Sample) -> Delimiters:
+        """Return the template's delimiters under this sample's template arguments."""
         args = sample.template_args
-        return self._delimiters(json.dumps(dict(args), default=str) if args else "{}")
+        return self._delimiters_for(json.dumps(dict(args), default=str) if args else "{}")
 
     def tokens(self, sample: Sample) -> list[Tokens]:
-        """The sample's trained turns, in as few samples as can be. InputError names the cause."""
-        return self.measure(sample)[0]
+        """Tokenise the sample's trained turns, into as few training sequences as possible."""
+        sequences, _ = self.measure(sample)
+        return sequences
 
     def measure(self, sample: Sample) -> tuple[list[Tokens], bool]:
-        """As `tokens`, and whether anything was cut."""
-        samples, cut = self.fit(self._whole(sample))
-        if samples:
-            return samples, cut
-        raise self._no_room() if cut else UnusableRecord(ChatCause.NO_REPLY)
+        """Tokenise the sample's trained turns, and say whether the length limit cut any."""
+        sequences, is_cut = self.truncate(self._uncut_sequences(sample))
+        if sequences:
+            return sequences, is_cut
+        raise self._no_room_error() if is_cut else UnusableRecord(ChatCause.NO_REPLY)
 
-    def fit(self, samples: Iterable[Sequence[Sequence[int]]]) -> tuple[list[Tokens], bool]:
-        """Cut (ids, mask) pairs to length, and keep those that have an anchor and a label."""
-        fitting, cut = [], False
-        for ids, mask in samples:
-            cut |= len(ids) > self.longest
-            trained = np.array(mask[: self.longest], bool)
+    def truncate(self, sequences: Iterable[Sequence[Sequence[int]]]) -> tuple[list[Tokens], bool]:
+        """Cut (ids, loss mask) pairs to the length limit, and say whether any was cut.
+
+        A pair is dropped unless two trained tokens in a row remain: an anchor and its label.
+        """
+        kept = []
+        is_cut = False
+        for ids, loss_mask in sequences:
+            is_cut |= len(ids) > self.longest
+            trained = np.array(loss_mask[: self.longest], bool)
             if (trained[1:] & trained[:-1]).any():
-                fitting.append(
-                    Tokens(np.array(self._known(ids)[: self.longest], np.int32), trained)
-                )
-        return fitting, cut
+                self._check_in_vocabulary(ids)
+                kept.append(Tokens(np.array(ids[: self.longest], np.int32), trained))
+        return kept, is_cut
 
-    def unshown(self, sample: Sample) -> tuple[str, ...]:
-        """The keys of the sample's replies that the template has no place for."""
-        marks = self.delimiters(sample)
-        thinks = marks.closer and not marks.closes(marks.prefill)
-        keys = ["tool_calls"] * (not marks.shows_calls) + ["reasoning_content"] * (not thinks)
-        has_ids = sample.tokens or sample.reply_ids
-        replies = () if has_ids else sample.messages[sample.first_reply :]
-        return tuple(key for key in keys if any(key in reply for reply in replies))
+    def unrendered_keys(self, sample: Sample) -> tuple[str, ...]:
+        """Return the keys in the sample's replies that the template has no place for."""
+        delimiters = self.delimiters(sample)
+        if sample.tokens or sample.reply_ids:
+            return ()
+        unrendered = []
+        if not delimiters.shows_tool_calls:
+            unrendered.append("tool_calls")
+        if not delimiters.closer or delimiters.closes(delimiters.prefill):
+            unrendered.append("reasoning_content")
+        replies = sample.messages[sample.first_reply :]
+        return tuple(key for key in unrendered if any(key in reply for reply in replies))
 
     def prompt(self, sample: Sample, history: Sequence[Message]) -> list[int]:
-        """The serving prompt after `history`. InputError if it leaves no room for a reply."""
-        return self.with_room(self.encode(self.template.prompt(sample, history))[0])
+        """Return the ids of the serving prompt after `history`, if a reply fits behind it."""
+        (ids,) = self.encode(self.template.prompt(sample, history))
+        self.check_prompt(ids)
+        return ids
 
     def opening(self, sample: Sample) -> list[int]:
-        """The prompt of a text or of ready tokens. One that is all reply gives its first words."""
-        as_text = replace(sample, reply_ids=(), served=False)
-        ids, mask = next(iter(self._whole(as_text)), ((), ()))
-        start = mask.index(1) if 1 in mask else len(ids)
-        if start <= 1 < len(ids):
-            start = min(len(ids) // 2, self.longest // 2, 64)
-        return self.with_room(list(ids[:start]))
+        """Return the ids before the first reply of a raw text or of ready tokens.
+
+        A sample that is all reply gives its first tokens as the prompt.
+        """
+        unlogged = replace(sample, reply_ids=(), served=False)
+        ids, loss_mask = next(iter(self._uncut_sequences(unlogged)), ((), ()))
+        prompt_length = loss_mask.index(1) if 1 in loss_mask else len(ids)
+        if prompt_length <= 1 < len(ids):  # At most the BOS token comes before the reply.
+            prompt_length = min(len(ids) // 2, self.longest // 2, _MAX_OPENING_TOKENS)
+        prompt = list(ids[:prompt_length])
+        self.check_prompt(prompt)
+        return prompt
 
     def turn(self, sample: Sample, messages: Sequence[Message], finished: bool) -> Turn:
-        """The last of `messages` as the target would have written it after the others."""
+        """Tokenise the last of `messages` as the target would have written it after the others.
+
+        Token ids that a server logged are used in preference to its text.
+        """
         *history, message = messages
-        before, marks = self.template.prompt(sample, history), self.delimiters(sample)
+        prompt_text = self.template.prompt(sample, history)
+        delimiters = self.delimiters(sample)
         if sample.reply_ids:
-            prompt = sample.prompt_ids or self.encode(before)[0]
-            return Turn(prompt, self.as_generated(sample, message, finished))
-        message = message | {"content": self._without_end(message["content"])}
-        if any(self.until_end(str(part))[1] for part in message.values()):
+            prompt = sample.prompt_ids or self.encode(prompt_text)[0]
+            return Turn(prompt, self.logged_reply_ids(sample, message, finished))
+
+        message = message | {"content": self._without_end_token(message["content"])}
+        if any(self.split_at_end_token(str(value))[1] for value in message.values()):
             raise UnusableRecord(ChatCause.QUOTES_END_TOKEN, LOG_IDS_OR_REGENERATE)
-        if not (sample.prefilled and len(history) == sample.first_reply):
-            written = as_written(
-                marks,
-                before,
+        continues_prefill = sample.prefilled and len(history) == sample.first_reply
+        if not continues_prefill:
+            texts = rebuild_reply(
+                delimiters,
+                prompt_text,
                 message,
-                finished,
-                sample.served,
-                lambda last: self.template.render(sample, [*history, last]),
+                finished=finished,
+                served=sample.served,
+                render_with=lambda last: self.template.render(sample, [*history, last]),
             )
         elif message.keys() & {"reasoning_content", "tool_calls"}:
             raise UnusableRecord(ChatCause.SPLIT_CONTINUATION, LOG_IDS_OR_REGENERATE)
         else:
-            written = Written([message["content"] + marks.tail * finished])
-        turn = self._likeliest(sample, before, written, message, finished)
-        return turn._replace(prompt=self._logged_prompt(sample, history) or turn.prompt)
+            texts = ReplyTexts([message["content"] + (delimiters.tail if finished else "")])
+        turn = self._likeliest_turn(sample, prompt_text, texts, message, finished)
 
-    def as_generated(self, sample: Sample, message: Message, finished: bool) -> list[int]:
-        """The reply's ids as a server gave them, with the end token that some leave out."""
+        if sample.prompt_ids:
+            questions = [earlier["content"] for earlier in history if earlier["role"] == "user"]
+            self._check_ids_spell(sample.prompt_ids, questions[-1] if questions else "")
+            return Turn(sample.prompt_ids, turn.reply)
+        return turn
+
+    def logged_reply_ids(self, sample: Sample, message: Message, finished: bool) -> list[int]:
+        """Return the reply's ids as a server gave them, with the end token that some leave out."""
         ids = list(sample.reply_ids)
-        self._verify(ids, message.get("reasoning_content") or message["content"])
-        lacks_end = finished and ids[-1] not in self.vocabulary.end_ids
-        return ids + self.end(sample) * lacks_end
+        self._check_ids_spell(ids, message.get("reasoning_content") or message["content"])
+        if finished and ids[-1] not in self.vocabulary.end_ids:
+            ids += self.end_token(sample)
+        return ids
 
-    def continuation(self, before: str, reply: str) -> Turn:
-        """The ids of a prompt, and those of `reply` as they would follow."""
-        prompt, whole = self.encode(before, before + reply)
-        if whole[: len(prompt)] == prompt:
-            return Turn(prompt, whole[len(prompt) :])
-        # One token spans the seam, which a model cannot write.
-        return Turn(prompt, self.encode_within(reply))
+    def encode_turn(self, prompt_text: str, reply_text: str) -> Turn:
+        """Encode a prompt, and a reply as the model would write it after that prompt."""
+        prompt, together = self.encode(prompt_text, prompt_text + reply_text)
+        if together[: len(prompt)] == prompt:
+            return Turn(prompt, together[len(prompt) :])
+        # One token spans the end of the prompt and the start of the reply, which no model writes.
+        return Turn(prompt, self.encode_mid_text(reply_text))
 
-    def end(self, sample: Sample) -> list[int]:
-        """The token with which the target ends an answer."""
-        marks = self.delimiters(sample)
-        end = self.until_end(marks.tail)[1] or self.until_end(marks.next_turn)[1]
-        return end or list(self.vocabulary.end_ids[:1])
+    def end_token(self, sample: Sample) -> list[int]:
+        """Return the token with which the target ends an answer, as a list of at most one id."""
+        delimiters = self.delimiters(sample)
+        for text_after_answer in (delimiters.tail, delimiters.next_turn):
+            _, end_ids = self.split_at_end_token(text_after_answer)
+            if end_ids:
+                return end_ids
+        return list(self.vocabulary.end_ids[:1])
 
-    def until_end(self, text: str) -> tuple[str, list[int]]:
-        """A text up to its first end token, and that token if there is one."""
-        ends = [(at, end) for mark, end in self._end_texts.items() if (at := text.find(mark)) >= 0]
-        return (text[: min(ends)[0]], [min(ends)[1]]) if ends else (text, [])
+    def split_at_end_token(self, text: str) -> tuple[str, list[int]]:
+        """Return the text before the first end token, and that token's id in a list, or else []."""
+        found = [
+            (text.index(end_text), token)
+            for end_text, token in self._end_ids_by_text.items()
+            if end_text in text
+        ]
+        if not found:
+            return text, []
+        position, token = min(found)
+        return text[:position], [token]
 
-    def message(
+    def to_message(
         self, sample: Sample, reply: Sequence[int], prompt: Sequence[int] | None = None
     ) -> Message:
-        """A generated reply as a client would send it back, with its reasoning set apart."""
-        marks = self.delimiters(sample)
-        ends = [reply.index(end) for end in self.vocabulary.end_ids if end in reply]
-        text = self.decode(reply[: min(ends, default=None)])
-        text = text.removesuffix(self.until_end(marks.tail)[0])
-        before = self.decode(prompt[-32:]) if prompt and marks.opener else marks.prefill
-        thought, answer = marks.split(before, text)
-        if thought is None:
-            return {"role": "assistant", "content": (answer or "").removeprefix(marks.lead)}
-        parts = {"content": (answer or "").lstrip(), "reasoning_content": thought.strip()}
-        return {"role": "assistant", **parts}
+        """Decode a generated reply as a client would send it back, with its reasoning set apart."""
+        delimiters = self.delimiters(sample)
+        end_positions = [reply.index(token) for token in self.vocabulary.end_ids if token in reply]
+        text = self.decode(reply[: min(end_positions, default=None)])
+        tail_before_end, _ = self.split_at_end_token(delimiters.tail)
+        text = text.removesuffix(tail_before_end)
+        prompt_end = delimiters.prefill
+        if prompt and delimiters.opener:
+            prompt_end = self.decode(prompt[-_PROMPT_END_TOKENS:])
+        reasoning, answer = delimiters.split_reply(prompt_end, text)
+        if reasoning is None:
+            return {"role": "assistant", "content": (answer or "").removeprefix(delimiters.lead)}
+        return {
+            "role": "assistant",
+            "content": (answer or "").lstrip(),
+            "reasoning_content": reasoning.strip(),
+        }
 
     def user_start(self) -> tuple[list[int], tuple[int, ...]]:
-        """The template up to a user's first word, and the ids that end the user's turn."""
-        before, _, after = self.template.prompt(Sample(), [ASKED]).partition(QUESTION)
-        start, end = self.encode(before, after.lstrip())
-        marks = [token for token in end[:1] if token in self.tokenizer.added_tokens_decoder]
-        return start or list(self.vocabulary.end_ids[:1]), (*self.vocabulary.end_ids, *marks)
+        """Return the template's ids up to a user's first word, and the ids that end a user's turn.
+
+        After those first ids the target writes a prompt of its own.
+        """
+        prompt = self.template.prompt(Sample(), [PROBE_QUESTION])
+        before_question, _, after_question = prompt.partition(QUESTION_MARKER)
+        start_ids, following_ids = self.encode(before_question, after_question.lstrip())
+        stop_ids = self.vocabulary.end_ids
+        if following_ids and following_ids[0] in self.tokenizer.added_tokens_decoder:
+            stop_ids = (*stop_ids, following_ids[0])
+        return start_ids or list(self.vocabulary.end_ids[:1]), stop_ids
 
     def encode(self, *texts: str) -> list[list[int]]:
-        """The ids of each text. Those of a huge one end somewhere past the longest sample."""
+        """Return the ids of each text. A huge text is encoded only to past the length limit."""
         try:
             for text in texts:
                 text.encode()
         except UnicodeEncodeError as error:
             raise UnusableRecord(ChatCause.NOT_UTF8) from error
-        enough = 16 * self.longest + 1024
-        heads = self._encode([text[:enough] for text in texts])
-        return [
-            self._encode([text])[0] if len(text) > enough and len(ids) < self.longest + 64 else ids
-            for text, ids in zip(texts, heads, strict=True)
-        ]
+        enough_tokens = self.longest + _TRUNCATION_MARGIN_TOKENS
+        enough_characters = _CHARACTERS_PER_TOKEN * enough_tokens
+        encoded = self._encode_batch([text[:enough_characters] for text in texts])
+        for number, text in enumerate(texts):
+            if len(text) > enough_characters and len(encoded[number]) < enough_tokens:
+                (encoded[number],) = self._encode_batch([text])
+        return encoded
 
-    def encode_within(self, text: str) -> list[int]:
-        """The ids of a text that follows another. At a text's start some tokenizers add a space."""
-        lead, led = self.encode("\ue000", "\ue000" + text)
-        return led[len(lead) :] if led[: len(lead)] == lead else self.encode(text)[0]
+    def encode_mid_text(self, text: str) -> list[int]:
+        """Encode a text that follows another, without the space that some tokenizers put first."""
+        filler = "\ue000"
+        filler_ids, ids = self.encode(filler, filler + text)
+        if ids[: len(filler_ids)] == filler_ids:
+            return ids[len(filler_ids) :]
+        return self.encode(text)[0]
 
     def decode(self, ids: Sequence[int]) -> str:
-        if self._backend:
-            return str(self._backend.decode(list(ids), skip_special_tokens=False))
+        """Return the text of these ids, special tokens included."""
+        if self._fast_tokenizer:
+            return str(self._fast_tokenizer.decode(list(ids), skip_special_tokens=False))
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def with_room(self, prompt: list[int]) -> list[int]:
-        """`prompt`, or an InputError if no reply fits after it."""
+    def check_prompt(self, prompt: Sequence[int]) -> None:
+        """Refuse a prompt that is empty, leaves no room for a reply, or has an unknown token."""
         if not prompt:
             raise UnusableRecord(ChatCause.NO_PROMPT)
-        if len(prompt) + 2 > self.longest:
-            raise self._no_room()
-        return list(self._known(prompt))
+        if len(prompt) + MIN_REPLY_TOKENS > self.longest:
+            raise self._no_room_error()
+        self._check_in_vocabulary(prompt)
 
-    def _no_room(self) -> UnusableRecord:
+    def _no_room_error(self) -> UnusableRecord:
         return UnusableRecord(ChatCause.NO_ROOM, f"{self.longest} tokens")
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        if self._backend:
-            return [x.ids for x in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        if self._fast_tokenizer:
+            encodings = self._fast_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            return [encoding.ids for encoding in encodings]
         return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _known(self, ids: Sequence[int]) -> Sequence[int]:
+    def _check_in_vocabulary(self, ids: Sequence[int]) -> None:
         if min(ids) < 0 or max(ids) >= self.vocabulary.size:
             raise UnusableRecord(ChatCause.UNKNOWN_TOKEN, f"{self.vocabulary.size} tokens")
-        return ids
 
-    def _verify(self, ids: Sequence[int], text: str) -> None:
-        """Refuse logged ids that do not spell the start of the text logged beside them."""
-        spelt = self.decode(self._known(ids))
-        if not all(word in spelt for word in text[:80].replace("\ufffd", " ").split()[:-1][:4]):
+    def _check_ids_spell(self, ids: Sequence[int], logged_text: str) -> None:
+        """Refuse logged ids that do not spell the first words of the text logged beside them."""
+        self._check_in_vocabulary(ids)
+        decoded = self.decode(ids)
+        words = logged_text[:_COMPARED_CHARACTERS].replace("\ufffd", " ").split()
+        whole_words = words[:-1]  # The last word may have been cut.
+        if not all(word in decoded for word in whole_words[:_COMPARED_WORDS]):
             raise UnusableRecord(ChatCause.OTHER_TOKENIZER)
 
-    def _logged_prompt(self, sample: Sample, history: Sequence[Message]) -> Sequence[int]:
-        if sample.prompt_ids:
-            asked = [message["content"] for message in history if message["role"] == "user"]
-            self._verify(sample.prompt_ids, "".join(asked[-1:]))
-        return sample.prompt_ids
+    def _without_end_token(self, text: str) -> str:
+        """Remove the end token that some logs show as text at the end of a reply."""
+        stripped = text.rstrip()
+        for end_text in self._end_ids_by_text:
+            if stripped.endswith(end_text):
+                return stripped.removesuffix(end_text)
+        return text
 
-    def _without_end(self, text: str) -> str:
-        """A log may show the end token as text."""
-        last = text.rstrip()
-        return next((last[: -len(end)] for end in self._end_texts if last.endswith(end)), text)
+    def _uncut_sequences(self, sample: Sample) -> Sequence[Sequence[Sequence[int]]]:
+        """Return the sample's (ids, loss mask) pairs, before the length limit is applied."""
+        if sample.tokens:
+            return sample.tokens
+        return join_turns(self._text_turns(sample) if sample.text else self._chat_turns(sample))
 
-    def _whole(self, sample: Sample) -> Sequence[Sequence[Sequence[int]]]:
-        """The sample's (ids, mask) pairs, before any cut."""
-        return sample.tokens or join(self._texts(sample) if sample.text else self._turns(sample))
-
-    def _texts(self, sample: Sample) -> Iterator[Turn]:
-        before = self.start
-        for asked, said in zip(sample.text[::2], sample.text[1::2], strict=True):
-            before, said = before + asked.removeprefix(self.start), said.removeprefix(self.start)
-            prompt, reply = self.continuation(before, said)
+    def _text_turns(self, sample: Sample) -> Iterator[Turn]:
+        """Tokenise each (prompt, reply) pair of a raw text, to which no template is applied."""
+        text_so_far = self.bos_text
+        for prompt_text, reply_text in zip(sample.text[::2], sample.text[1::2], strict=True):
+            text_so_far += prompt_text.removeprefix(self.bos_text)
+            reply_text = reply_text.removeprefix(self.bos_text)
+            prompt, reply = self.encode_turn(text_so_far, reply_text)
+            lacks_end_token = reply_text == self._without_end_token(reply_text)
             if sample.reply_ids:
-                reply = self.as_generated(sample, {"content": said}, sample.finished)
-            elif sample.served and sample.finished and said == self._without_end(said):
-                reply = [*reply, *self.end(sample)]
+                reply = self.logged_reply_ids(sample, {"content": reply_text}, sample.finished)
+            elif sample.served and sample.finished and lacks_end_token:
+                reply = [*reply, *self.end_token(sample)]
             yield Turn(sample.prompt_ids or prompt, reply)
-            before += said
+            text_so_far += reply_text
 
-    def _turns(self, sample: Sample) -> Iterator[Turn]:
+    def _chat_turns(self, sample: Sample) -> Iterator[Turn]:
+        """Tokenise each trained reply of a conversation, until a prompt passes the length limit."""
         messages = sample.messages
-        for i in range(sample.first_reply, len(messages)):
-            if is_trained(messages[i]) and (sample.reply_ids or not is_blank(messages[i])):
-                finished = sample.finished or i + 1 < len(messages)
-                yield (turn := self.turn(sample, messages[: i + 1], finished))
-                if len(turn.prompt) > self.longest:
-                    return
+        for index in range(sample.first_reply, len(messages)):
+            message = messages[index]
+            if not is_trained(message) or (is_blank(message) and not sample.reply_ids):
+                continue
+            is_last = index + 1 == len(messages)
+            turn = self.turn(sample, messages[: index + 1], finished=sample.finished or not is_last)
+            yield turn
+            if len(turn.prompt) > self.longest:
+                return
 
-    def _likeliest(
-        self, sample: Sample, before: str, written: Written, message: Message, finished: bool
+    def _likeliest_turn(
+        self, sample: Sample, prompt_text: str, texts: ReplyTexts, message: Message, finished: bool
     ) -> Turn:
-        """Of the texts that the target may have written, one as long as its server counted."""
+        """Tokenise the candidate text that has as many tokens as the server counted.
 
-        def encoded(text: str) -> Turn:
-            words, end = self.until_end(text)
-            prompt, reply = self.continuation(before, words)
-            return Turn(prompt, [*reply, *((end or self._next_role(message)) if finished else ())])
+        If none has, the first is taken, unless a logged reply is in doubt or is far too short.
+        """
 
-        first, counted = encoded(written.texts[0]), sample.reply_length
-        if counted == len(first.reply):
+        def tokenise(text: str) -> Turn:
+            words, end_ids = self.split_at_end_token(text)
+            prompt, reply = self.encode_turn(prompt_text, words)
+            if finished:
+                reply = [*reply, *(end_ids or self._next_role_token(message))]
+            return Turn(prompt, reply)
+
+        logged_length = sample.reply_length  # 0 if the server gave no count
+        first = tokenise(texts.candidates[0])
+        if logged_length == len(first.reply):
             return first
-        for other in map(encoded, written.texts[1:] if counted else ()):
-            if counted == len(other.reply):
-                return other
-        if sample.served and written.doubt:
-            raise written.doubt
-        if counted > 2 * len(first.reply) + 16 and sum(map(len, first)) < self.longest:
+        if logged_length:
+            for text in texts.candidates[1:]:
+                turn = tokenise(text)
+                if logged_length == len(turn.reply):
+                    return turn
+        if sample.served and texts.doubt:
+            raise texts.doubt
+        is_whole = len(first.prompt) + len(first.reply) < self.longest
+        if is_whole and logged_length > 2 * len(first.reply) + _COUNT_MARGIN_TOKENS:
             raise UnusableRecord(ChatCause.UNLOGGED_TOKENS, LOG_IDS_OR_REGENERATE)
         return first
 
-    def _next_role(self, message: Message) -> list[int]:
-        """Where a template closes no turn, the target ends one by opening the next."""
+    def _next_role_token(self, message: Message) -> list[int]:
+        """Return the end token that opens the turn after `message`, in a list, or else [].
+
+        Some templates, such as GLM's, close no turn: the target ends one by opening the next.
+        """
         following = self.delimiters(Sample()).next_turn
         if "tool_calls" in message:
-            result = {"role": "tool", "content": QUESTION}
-            try:
-                following = self.template.render(Sample(), [ASKED, ANSWERED, result])
-            except InputError:
-                return []
-            following = following.partition(CONTENT)[2]
-        words, end = self.until_end(following)
-        return [] if words.strip() else end
+            tool_result = {"role": "tool", "content": QUESTION_MARKER}
+            rendered = self.template.probe([PROBE_QUESTION, PROBE_ANSWER, tool_result])
+            following = rendered.partition(ANSWER_MARKER)[2]
+        words, end_ids = self.split_at_end_token(following)
+        return [] if words.strip() else end_ids
 
 
-def join(turns: Iterable[Turn]) -> list[tuple[list[int], list[int]]]:
-    """Turns as (ids, mask) pairs. They share one only while each is a prefix of the next."""
-    samples: list[tuple[list[int], list[int]]] = []
+def join_turns(turns: Iterable[Turn]) -> list[tuple[list[int], list[int]]]:
+    """Merge turns into (ids, loss mask) pairs.
+
+    A turn shares a pair with those before it only if its prompt starts with all of their tokens.
+    """
+    sequences: list[tuple[list[int], list[int]]] = []
     for prompt, reply in turns:
-        shares = samples and list(prompt[: len(samples[-1][0])]) == samples[-1][0]
-        mask = samples.pop()[1] if shares else []
+        loss_mask: list[int] = []
+        if sequences:
+            earlier_ids, earlier_mask = sequences[-1]
+            if list(prompt[: len(earlier_ids)]) == earlier_ids:
+                loss_mask = earlier_mask
+                sequences.pop()
+        loss_mask += [0] * (len(prompt) - len(loss_mask))
         # An end token alone is not trained: the template does not show this kind of turn.
-        mask += [0] * (len(prompt) - len(mask)) + [int(len(reply) > 1)] * len(reply)
-        samples.append(([*prompt, *reply], mask))
-    return samples
+        loss_mask += [int(len(reply) > 1)] * len(reply)
+        sequences.append(([*prompt, *reply], loss_mask))
+    return sequences

@@ -9,13 +9,20 @@ from typing import NamedTuple
 
 from asyncdflash.config.settings import SHORT_SAMPLE, Settings
 
-SHORT_REPLY, _LONG_SAMPLE = 2048, 16384
+# The default limit on a reply's tokens, until the limits rise.
+SHORT_REPLY = 2048
+# The default limit on a sample's tokens, once they have risen.
+_LONG_SAMPLE = 16384
 # The share of conversations, or of samples, that short limits may cut.
 MOST_CUT = 0.05
-# Why a conversation was cut: the two settings, in the order of `Limits`, or a loop.
-BY_REPLY, BY_SAMPLE, BY_LOOP = "generate.max_new_tokens", "data.max_length", "loop"
-# A reply loops if most runs of so many tokens, among so many at its end, are repeats.
-_RUN, _TAIL = 16, 1024
+
+# Why a conversation was cut. These values are stored in replies.jsonl.
+BY_REPLY = "generate.max_new_tokens"
+BY_SAMPLE = "data.max_length"
+BY_LOOP = "loop"
+
+_LOOP_WINDOW_TOKENS = 1024
+_LOOP_NGRAM_TOKENS = 16
 
 
 class Limits(NamedTuple):
@@ -25,26 +32,35 @@ class Limits(NamedTuple):
     sample: int
 
 
-def longest_sample(settings: Settings, context: int) -> int:
-    """For a target that takes `context` tokens."""
-    wanted = max(_LONG_SAMPLE, _with_prompt(settings))
-    return settings.data.max_length or max(SHORT_SAMPLE, min(context, wanted))
+def longest_sample(settings: Settings, context_length: int) -> int:
+    """Return `data.max_length`, or else the most tokens that a sample may have once limits rise."""
+    wanted = max(_LONG_SAMPLE, _reply_and_prompt_tokens(settings))
+    return settings.data.max_length or max(SHORT_SAMPLE, min(context_length, wanted))
 
 
-def short_limits(settings: Settings, longest: int) -> Limits:
-    sample = settings.data.max_length or min(longest, max(SHORT_SAMPLE, _with_prompt(settings)))
-    return Limits(settings.generate.max_new_tokens or SHORT_REPLY, sample)
+def short_limits(settings: Settings, max_length: int) -> Limits:
+    """Return the limits with which regeneration begins. A limit that the user set is kept."""
+    default_sample = min(max_length, max(SHORT_SAMPLE, _reply_and_prompt_tokens(settings)))
+    return Limits(
+        reply=settings.generate.max_new_tokens or SHORT_REPLY,
+        sample=settings.data.max_length or default_sample,
+    )
 
 
-def long_limits(settings: Settings, longest: int) -> Limits:
-    return Limits(settings.generate.max_new_tokens or longest, longest)
+def long_limits(settings: Settings, max_length: int) -> Limits:
+    """Return the limits that regeneration rises to if the short ones cut too many replies."""
+    return Limits(reply=settings.generate.max_new_tokens or max_length, sample=max_length)
 
 
-def loops(reply: Sequence[int]) -> bool:
-    tail = tuple(reply[-_TAIL:])
-    runs = [tail[start : start + _RUN] for start in range(len(tail) - _RUN)]
-    return 2 * len(set(runs)) < len(runs)
+def ends_in_loop(reply: Sequence[int]) -> bool:
+    """Return whether over half of the n-grams near the end of a reply are repeats."""
+    window = tuple(reply[-_LOOP_WINDOW_TOKENS:])
+    starts = range(len(window) - _LOOP_NGRAM_TOKENS)
+    ngrams = [window[start : start + _LOOP_NGRAM_TOKENS] for start in starts]
+    return 2 * len(set(ngrams)) < len(ngrams)
 
 
-def _with_prompt(settings: Settings) -> int:
-    return (settings.generate.max_new_tokens or SHORT_REPLY) + SHORT_SAMPLE - SHORT_REPLY
+def _reply_and_prompt_tokens(settings: Settings) -> int:
+    """Return the tokens of a sample that holds the longest reply and a prompt of default room."""
+    prompt_room = SHORT_SAMPLE - SHORT_REPLY
+    return (settings.generate.max_new_tokens or SHORT_REPLY) + prompt_room

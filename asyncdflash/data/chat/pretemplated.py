@@ -1,74 +1,102 @@
-"""Text that a chat template has been applied to already: it is used as it stands."""
+"""Text that a chat template has been applied to already, which is used as it stands."""
 
 import re
 from dataclasses import replace
 
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.chat.delimiters import margins
+from asyncdflash.data.chat.delimiters import trailing_space
 from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import UnusableRecord
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_a-z]+\]"
-_FIRST_TAG = re.compile(rf"\s*({_TAG})")
+_LEADING_TAG = re.compile(rf"\s*({_TAG})")
 # How the first turn opens in most families' templates.
-_ANY_TEMPLATE = re.compile(
+_START_OF_ANY_TEMPLATE = re.compile(
     rf"\s*(?:(?:{_TAG})\s*){{0,2}}"
     r"(?:<[^<>\s]*[|_][^<>\s]*>(?:system|user)\b|<[|\uff5c](?i:system|user)[|\uff5c]>|\[INST\])"
 )
 
 
-def as_templated(chat: Chat, sample: Sample) -> Sample:
-    """A raw text or a pair that is in the target's template, as its prompts and replies in turn.
+def split_if_templated(chat: Chat, sample: Sample) -> Sample:
+    """Turn a raw text or a pair that is in the target's template into its prompts and replies.
 
-    Any other sample is returned as it is. InputError if the text is in another template.
+    A sample in another model's template is refused, and any other is returned as it is.
     """
     if sample.served or sample.tokens or not chat.template.exists:
         return sample
+    roles = [message["role"] for message in sample.messages]
+    last_reply = None
     if sample.text:
-        text, reply = "".join(sample.text), None
-    elif [x["role"] for x in sample.messages] in (["user"], ["user", "assistant"]):
-        text, reply = [*(x["content"] for x in sample.messages), ""][:2]
+        text = "".join(sample.text)
+    elif roles in (["user"], ["user", "assistant"]):
+        text = sample.messages[0]["content"]
+        last_reply = sample.messages[1]["content"] if len(roles) == 2 else ""
     else:
         return sample
-    if not _FIRST_TAG.match(text):
+    if not _LEADING_TAG.match(text):
         return sample
+
     header = chat.delimiters(sample).header
-    closing = _FIRST_TAG.match(header)
-    if closing and closing[1] != header.strip() and header.strip() not in text:
-        # It may have been rendered without the generation prompt.
-        bare = text.rstrip().removesuffix(closing[1])
-        text = bare + header.lstrip() if bare != text.rstrip() else text
+    text = _with_generation_prompt(text, header)
     if re.search(_TAG, header) and header.strip() in text:
-        return replace(sample, messages=(), text=_turns(chat, sample, text, reply))
-    if _ANY_TEMPLATE.match(text):
+        parts = _prompts_and_replies(chat, sample, text)
+        if last_reply is not None:
+            parts = _with_last_reply(chat, sample, parts, last_reply)
+        return replace(sample, messages=(), text=parts)
+    if _START_OF_ANY_TEMPLATE.match(text):
         raise UnusableRecord(ChatCause.OTHER_TEMPLATE)
     return sample
 
 
-def _turns(chat: Chat, sample: Sample, text: str, reply: str | None) -> list[str]:
-    """`reply` is the last one, where it has a column of its own."""
-    marks = chat.delimiters(sample)
-    header, space = marks.header.strip(), margins(marks.header)[1]
-    if text.endswith(header):  # A table or a server has stripped it.
-        text += space
+def _with_generation_prompt(text: str, header: str) -> str:
+    """Add the assistant's header to a text that was rendered without a generation prompt.
+
+    `header` begins with the tag that ends the user's turn, and such a text ends with that tag.
+    """
+    leading_tag = _LEADING_TAG.match(header)
+    if not leading_tag or leading_tag[1] == header.strip() or header.strip() in text:
+        return text
+    end_of_turn = leading_tag[1]
+    if not text.rstrip().endswith(end_of_turn):
+        return text
+    return text.rstrip().removesuffix(end_of_turn) + header.lstrip()
+
+
+def _prompts_and_replies(chat: Chat, sample: Sample, text: str) -> list[str]:
+    """Cut a templated text at each assistant's header, into [prompt, reply, prompt, reply, ...]."""
+    delimiters = chat.delimiters(sample)
+    header = delimiters.header.strip()
+    space_after_header = trailing_space(delimiters.header)
+    if text.endswith(header):  # A table or a server has stripped the white space.
+        text += space_after_header
     parts: list[str] = []
-    while (at := text.find(header)) >= 0:
-        start = at + len(header)
-        for written_for_it in (space, marks.prefill):
-            start += len(written_for_it) * text.startswith(written_for_it, start)
-        words, end = chat.until_end(text[start:])
-        if marks.next_turn.strip() and marks.next_turn in words:
-            words, end = words.partition(marks.next_turn)[0], []
-        said = words + chat.decode(end)
-        parts += [text[:start], said]
-        text = text[start + len(said) :]
-    if reply is not None and not chat.until_end(parts[-1])[1]:
-        words, end = chat.until_end(reply)
-        if reply[len(words) :].strip() != chat.decode(end):
-            raise UnusableRecord(ChatCause.TEXT_AFTER_END)
-        # What the prompt has of the last turn is not the model's.
-        parts[-2:] = [parts[-2] + parts[-1], words and words + chat.decode(end or chat.end(sample))]
-    elif reply:
-        raise UnusableRecord(ChatCause.UNASKED_REPLY)
+    while header in text:
+        reply_start = text.index(header) + len(header)
+        for part_of_prompt in (space_after_header, delimiters.prefill):
+            if text.startswith(part_of_prompt, reply_start):
+                reply_start += len(part_of_prompt)
+        words, end_ids = chat.split_at_end_token(text[reply_start:])
+        if delimiters.next_turn.strip() and delimiters.next_turn in words:
+            reply = words.partition(delimiters.next_turn)[0]
+        else:
+            reply = words + chat.decode(end_ids)
+        parts += [text[:reply_start], reply]
+        text = text[reply_start + len(reply) :]
     return parts
+
+
+def _with_last_reply(chat: Chat, sample: Sample, parts: list[str], reply: str) -> list[str]:
+    """Put a reply from a column of its own at the end of [prompt, reply, prompt, reply, ...]."""
+    *earlier, prompt, reply_in_prompt = parts
+    _, end_ids = chat.split_at_end_token(reply_in_prompt)
+    if end_ids:  # The templated text has finished its last turn already.
+        if reply:
+            raise UnusableRecord(ChatCause.UNASKED_REPLY)
+        return parts
+    words, end_ids = chat.split_at_end_token(reply)
+    if reply[len(words) :].strip() != chat.decode(end_ids):
+        raise UnusableRecord(ChatCause.TEXT_AFTER_END)
+    ended_reply = words + chat.decode(end_ids or chat.end_token(sample)) if words else ""
+    # What the prompt has of the last turn was not written by the model, so it is not trained.
+    return [*earlier, prompt + reply_in_prompt, ended_reply]

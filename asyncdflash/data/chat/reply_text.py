@@ -2,6 +2,7 @@
 
 A template formats past turns: it may drop their reasoning, trim them, or close what was left
 open. So it is only asked where the parts go, and the parts themselves stay as they were logged.
+A layout is a reply's text with placeholders for its reasoning and its answer.
 """
 
 import re
@@ -9,146 +10,239 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from asyncdflash.data.chat.causes import LOG_IDS_OR_REGENERATE, ChatCause
-from asyncdflash.data.chat.delimiters import Delimiters, margins, shared
-from asyncdflash.data.chat.template import ANSWERED, CONTENT, THOUGHT
+from asyncdflash.data.chat.delimiters import (
+    Delimiters,
+    Spacing,
+    common_prefix_length,
+    leading_space,
+    trailing_space,
+)
+from asyncdflash.data.chat.template import ANSWER_MARKER, PROBE_ANSWER, REASONING_MARKER
 from asyncdflash.data.formats.messages import Message
 from asyncdflash.errors import UnusableRecord
 
-_NO_REASONING = (
-    "if thinking was off, say so in "
-    f"data.template_args; if it was not logged, {LOG_IDS_OR_REGENERATE}"
-)
-# How models space their reasoning: after its opener, before its closer, and after that.
-_SPACINGS = [("\n", "\n", "\n\n"), ("", "\n", "\n\n"), ("", "", ""), ("\n", "\n", "")]
-_PLACES = re.compile(rf"(\s*)({THOUGHT}|{CONTENT})(\s*)")
+# How models space their reasoning: after its opener, before its closer, and after its closer.
+_COMMON_SPACINGS = [("\n", "\n", "\n\n"), ("", "\n", "\n\n"), ("", "", ""), ("\n", "\n", "")]
+_PLACEHOLDER = re.compile(rf"(\s*)({REASONING_MARKER}|{ANSWER_MARKER})(\s*)")
+# A reply that opens with this many characters of the template's lead has a lead of its own.
+_LEAD_PREFIX_CHARACTERS = 3
 
 
-class Written(NamedTuple):
-    """What the model may have written, the likeliest first. `doubt` is why that one may not do."""
+class ReplyTexts(NamedTuple):
+    """The texts that the model may have written, the likeliest first.
 
-    texts: list[str]
+    `doubt` is the error to raise for a logged reply, unless its token count confirms a text.
+    """
+
+    candidates: list[str]
     doubt: UnusableRecord | None = None
 
 
-def as_written(
-    marks: Delimiters,
+class _ReplyParts(NamedTuple):
+    """A reply's reasoning and its answer. None stands for a part that the model never began."""
+
+    reasoning: str | None
+    answer: str | None
+    # Whether both come from one raw text, and so still have their own white space.
+    from_raw_text: bool
+    doubt: UnusableRecord | None = None
+
+
+def rebuild_reply(
+    delimiters: Delimiters,
     prompt: str,
     message: Message,
+    *,
     finished: bool,
     served: bool,
-    render: Callable[[Message], str],
-) -> Written:
-    """The text of `message` after `prompt`, with the template's tail if it is `finished`.
+    render_with: Callable[[Message], str],
+) -> ReplyTexts:
+    """Return the texts that the model may have written after `prompt` to produce `message`.
 
-    `render` gives the conversation with another last turn. Of a `served` reply nothing is left
-    out or made up: where that is needed, an InputError or the result's `doubt` says so.
+    Args:
+        finished: Whether the reply came to its end, and so has the template's tail.
+        served: Whether it is from a server's log. Nothing of such a reply is left out or made up:
+            where that would be needed, the record is refused or the result has a `doubt`.
+        render_with: Renders the whole conversation with another message as its last turn.
     """
-    thought, answer = message.get("reasoning_content"), message["content"]
-    calls = message.get("tool_calls")
-    if thought and marks.closer and marks.closer in answer:
-        # Some servers give the reasoning apart, and leave it in the content too.
-        within = marks.split(prompt, answer)[0] or ""
-        thought = None if within.strip() == thought.strip() else thought
-    inline, doubt = thought is None, None
-    if thought is None:
-        thought, answer = marks.split(prompt, answer)
-        unopened = not message["content"].lstrip().startswith(marks.opener)
-        if answer is None and unopened and (finished or calls):
-            thought, answer, inline = "", message["content"], False
-            doubt = UnusableRecord(ChatCause.REASONING_MISSING, _NO_REASONING)
-    elif not marks.closer or marks.closes(prompt):
-        _refuse(
-            served and bool(thought.strip()),
-            ChatCause.REASONING_HAS_NO_PLACE,
-            f"give data.template_args as the server had them, {LOG_IDS_OR_REGENERATE}",
-        )
-        thought = None
-    elif not (answer or calls):
-        _refuse(served and finished, ChatCause.ONLY_REASONING)
-        answer = "" if finished else None
+    parts = _split_parts(delimiters, prompt, message, finished, served)
+    tail = delimiters.tail if finished else ""
+    answer_layout = ANSWER_MARKER + tail
+    if message.get("tool_calls"):
+        layout, follows_prompt = _tool_call_layout(prompt, message, parts, render_with)
+        if layout is None:
+            if served:
+                raise UnusableRecord(ChatCause.TOOL_CALLS_DROPPED, LOG_IDS_OR_REGENERATE)
+            return ReplyTexts([""])
+        if follows_prompt:
+            return ReplyTexts([_fill(layout, parts)], parts.doubt)
+        answer_layout = layout
 
-    parts = {THOUGHT: thought or "", CONTENT: answer or ""}
-    rest = CONTENT + marks.tail * finished
-    if calls:
-        turn = message | {"content": CONTENT if parts[CONTENT].strip() else ""}
-        turn["reasoning_content"] = None if thought is None else THOUGHT
-        whole = render(turn)
-        continues = whole.startswith(prompt) and (thought is None or THOUGHT in whole)
-        if not continues:
-            whole = render(turn | {"reasoning_content": None})
-        rest = whole[len(prompt) if continues else shared(whole, render(ANSWERED)) :]
-        shown = [turn["content"], *(str(call["function"]["name"]) for call in calls)]
-        if not all(part in rest for part in shown):
-            _refuse(served, ChatCause.TOOL_CALLS_DROPPED)
-            return Written([""])
-        if continues:
-            return Written([_fill(rest, parts, inline)], doubt)
-
-    if thought is None and inline and _is_unparsed(marks, message["content"], finished):
-        return Written([_fill(rest, {CONTENT: message["content"]}, False)])
-    if thought is None:
+    if parts.reasoning is not None:
+        return _texts_with_reasoning(delimiters, prompt, parts, answer_layout, tail)
+    if parts.from_raw_text and _has_own_lead(delimiters, message["content"], finished):
+        return ReplyTexts([_fill(answer_layout, parts._replace(answer=message["content"]))])
+    leads = [delimiters.lead]
+    if delimiters.closer and delimiters.closer in delimiters.lead:
         # A template may put empty reasoning before every answer, whether or not the model does.
-        leads = [marks.lead, ""] if marks.closer and marks.closer in marks.lead else [marks.lead]
-        return Written([_fill(lead + rest, parts, False) for lead in leads])
+        leads.append("")
+    return ReplyTexts([_fill(lead + answer_layout, parts) for lead in leads])
+
+
+def _split_parts(
+    delimiters: Delimiters, prompt: str, message: Message, finished: bool, served: bool
+) -> _ReplyParts:
+    """Find a message's reasoning and answer, whether or not the server has parsed them apart.
+
+    If the message is from a server's log (`served`), parts that the template cannot hold are
+    refused. Otherwise they are dropped.
+    """
+    reasoning = message.get("reasoning_content")
+    content = message["content"]
+    has_calls = bool(message.get("tool_calls"))
+    if reasoning and delimiters.closer and delimiters.closer in content:
+        # Some servers give the reasoning apart, and leave it in the content too.
+        reasoning_in_content = delimiters.split_reply(prompt, content)[0] or ""
+        if reasoning_in_content.strip() == reasoning.strip():
+            reasoning = None
+
+    if reasoning is None:
+        reasoning, answer = delimiters.split_reply(prompt, content)
+        has_opener = content.lstrip().startswith(delimiters.opener)
+        if answer is None and not has_opener and (finished or has_calls):
+            # The prompt opened reasoning, and a whole reply never closes it.
+            advice = (
+                "if thinking was off, say so in data.template_args; if it was not logged, "
+                f"{LOG_IDS_OR_REGENERATE}"
+            )
+            doubt = UnusableRecord(ChatCause.REASONING_MISSING, advice)
+            return _ReplyParts("", content, from_raw_text=False, doubt=doubt)
+        return _ReplyParts(reasoning, answer, from_raw_text=True)
+
+    if not delimiters.closer or delimiters.closes(prompt):
+        if served and reasoning.strip():
+            advice = f"give data.template_args as the server had them, {LOG_IDS_OR_REGENERATE}"
+            raise UnusableRecord(ChatCause.REASONING_HAS_NO_PLACE, advice)
+        return _ReplyParts(None, content, from_raw_text=False)
+
+    if not (content or has_calls):
+        if served and finished:
+            raise UnusableRecord(ChatCause.ONLY_REASONING, LOG_IDS_OR_REGENERATE)
+        return _ReplyParts(reasoning, "" if finished else None, from_raw_text=False)
+    return _ReplyParts(reasoning, content, from_raw_text=False)
+
+
+def _tool_call_layout(
+    prompt: str, message: Message, parts: _ReplyParts, render_with: Callable[[Message], str]
+) -> tuple[str | None, bool]:
+    """Render a reply that calls tools, with placeholders for its reasoning and its answer.
+
+    Returns:
+        The layout, or None if the template leaves out a call or the answer; and whether the layout
+        follows `prompt` directly. If it does not, it starts at the answer and has no reasoning.
+    """
+    has_reasoning = parts.reasoning is not None
+    has_answer = bool((parts.answer or "").strip())
+    turn: Message = message | {
+        "content": ANSWER_MARKER if has_answer else "",
+        "reasoning_content": REASONING_MARKER if has_reasoning else None,
+    }
+    rendered = render_with(turn)
+    keeps_reasoning = not has_reasoning or REASONING_MARKER in rendered
+    follows_prompt = rendered.startswith(prompt) and keeps_reasoning
+    if follows_prompt:
+        layout = rendered[len(prompt) :]
+    else:
+        rendered = render_with(turn | {"reasoning_content": None})
+        layout = rendered[common_prefix_length(rendered, render_with(PROBE_ANSWER)) :]
+    function_names = [str(call["function"]["name"]) for call in message["tool_calls"]]
+    shows_all = all(text in layout for text in [turn["content"], *function_names])
+    return layout if shows_all else None, follows_prompt
+
+
+def _texts_with_reasoning(
+    delimiters: Delimiters, prompt: str, parts: _ReplyParts, answer_layout: str, tail: str
+) -> ReplyTexts:
+    """Write out a reply that has reasoning, once for each way in which its tags may be spaced."""
     texts = []
-    for opened, closing, closed in _spacings(marks, parts, inline):
-        start = marks.indent + marks.opener + opened
-        if marks.opens(prompt):
-            start = opened.removeprefix(margins(prompt)[1])
-        end = marks.tail * finished if answer is None else closing + marks.closer + closed + rest
-        texts.append(_fill(start + THOUGHT + end, parts, inline))
-    texts = list(dict.fromkeys(texts))
+    for after_opener, before_closer, after_closer in _possible_spacings(delimiters.spacing, parts):
+        if delimiters.opens(prompt):
+            start = after_opener.removeprefix(trailing_space(prompt))
+        else:
+            start = delimiters.indent + delimiters.opener + after_opener
+        if parts.answer is None:  # The reply stopped within its reasoning.
+            end = tail
+        else:
+            end = before_closer + delimiters.closer + after_closer + answer_layout
+        text = _fill(start + REASONING_MARKER + end, parts)
+        if text not in texts:
+            texts.append(text)
+    doubt = parts.doubt
     if doubt is None and len(texts) > 1:
         doubt = UnusableRecord(ChatCause.REASONING_SPACING, LOG_IDS_OR_REGENERATE)
-    return Written(texts, doubt)
+    return ReplyTexts(texts, doubt)
 
 
-def _refuse(served: bool, cause: ChatCause, advice: str = LOG_IDS_OR_REGENERATE) -> None:
-    if served:
-        raise UnusableRecord(cause, advice)
+def _has_own_lead(delimiters: Delimiters, reply: str, finished: bool) -> bool:
+    """Return whether a raw reply starts with the text that a template puts before an answer.
 
-
-def _is_unparsed(marks: Delimiters, text: str, finished: bool) -> bool:
-    """Whether a reply still starts with its own lead, or one like it, such as another channel's."""
-    lead, text = marks.lead.strip(), text.strip()
-    if not (lead and text) or (marks.closer and marks.closer in lead):
+    A similar text counts too, such as the header of another of gpt-oss's channels.
+    """
+    lead = delimiters.lead.strip()
+    reply = reply.strip()
+    if not (lead and reply) or (delimiters.closer and delimiters.closer in lead):
         return False
-    return text.startswith(lead[:3]) or (not finished and lead.startswith(text))
+    is_cut_within_lead = not finished and lead.startswith(reply)
+    return reply.startswith(lead[:_LEAD_PREFIX_CHARACTERS]) or is_cut_within_lead
 
 
-def _spacings(marks: Delimiters, parts: dict[str, str], inline: bool) -> list[tuple[str, ...]]:
-    """The template's spacing or, where it shows none, each that fits what it does show."""
-    known = marks.spacing
-    if inline or (margins(parts[THOUGHT])[1] and margins(parts[CONTENT])[0]):
-        known = (known[0] or "", known[1] or "", known[2] or "")  # This server strips nothing.
+def _possible_spacings(known: Spacing, parts: _ReplyParts) -> list[tuple[str, ...]]:
+    """Fill the unknown places of a template's spacing from each common one, the best fit first."""
+    is_unstripped = trailing_space(parts.reasoning or "") and leading_space(parts.answer or "")
+    if parts.from_raw_text or is_unstripped:
+        # The parts still have their own white space, so none needs to be guessed.
+        return [tuple(space or "" for space in known)]
 
-    def misfits(spacing: tuple[str, ...]) -> int:
-        return sum(ours not in (None, theirs) for ours, theirs in zip(known, spacing, strict=True))
+    def conflicts(common: tuple[str, ...]) -> int:
+        return sum(shown not in (None, usual) for shown, usual in zip(known, common, strict=True))
 
-    return [
-        tuple(theirs if ours is None else ours for ours, theirs in zip(known, each, strict=True))
-        for each in sorted(_SPACINGS, key=misfits)
-    ]
+    def filled_from(common: tuple[str, ...]) -> tuple[str, ...]:
+        pairs = zip(known, common, strict=True)
+        return tuple(usual if shown is None else shown for shown, usual in pairs)
+
+    return [filled_from(common) for common in sorted(_COMMON_SPACINGS, key=conflicts)]
 
 
-def _fill(form: str, parts: dict[str, str], inline: bool) -> str:
-    """Put the parts in their places. The form's white space stands in for what a server strips."""
+def _fill(layout: str, parts: _ReplyParts) -> str:
+    """Replace a layout's placeholders by the reply's reasoning and answer.
 
-    def place(match: re.Match[str]) -> str:
-        before, name, after = match.groups()
-        text = parts[name]
-        start, end = margins(text)
-        unsplit = inline and THOUGHT in form
-        if unsplit and name == THOUGHT:
-            return text
+    The layout's white space beside a placeholder is kept only where a server has stripped the
+    part's own.
+    """
+    texts = {REASONING_MARKER: parts.reasoning or "", ANSWER_MARKER: parts.answer or ""}
+    has_raw_reasoning = parts.from_raw_text and REASONING_MARKER in layout
+
+    def substitute(match: re.Match[str]) -> str:
+        space_before, marker, space_after = match.groups()
+        text = texts[marker]
+        if has_raw_reasoning:
+            if marker == REASONING_MARKER:
+                return text
+            space_before = ""
         if not text.strip():
-            return text or ("" if unsplit else before) + after
-        before = "" if unsplit or _covers(start, before) else before
-        return before + text + ("" if _covers(end, after) else after)
+            return text or space_before + space_after
+        if _replaces_space(leading_space(text), space_before):
+            space_before = ""
+        if _replaces_space(trailing_space(text), space_after):
+            space_after = ""
+        return space_before + text + space_after
 
-    return _PLACES.sub(place, form)
+    return _PLACEHOLDER.sub(substitute, layout)
 
 
-def _covers(own: str, usual: str) -> bool:
-    """Whether a part's own white space is what the model wrote for the usual. An indent is not."""
-    return bool(own) and ("\n" in own or "\n" not in usual)
+def _replaces_space(logged_space: str, template_space: str) -> bool:
+    """Return whether the white space in a log stands in the place of the template's.
+
+    An indent does not stand for a line break.
+    """
+    return bool(logged_space) and ("\n" in logged_space or "\n" not in template_space)

@@ -4,124 +4,169 @@ The record is `data/live/` in the run's folder, and has only hashes. `history.np
 the first weights. `trained.bin` and `held-out.bin` are keys as int64, and are only appended to.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.split.held_out import History, held_prompt, in_share, measured_keys
-from asyncdflash.data.split.questions import context_of, from_question, questions_of
-from asyncdflash.data.split.stock import Reading, StockTurns
+from asyncdflash.data.split.history import History, in_share
+from asyncdflash.data.split.prompts import held_out_prompt
+from asyncdflash.data.split.questions import context_of, questions_of, trained_from
+from asyncdflash.data.split.stock import KeyedRecord, StockTurns
 from asyncdflash.storage.files import write_errors
+from asyncdflash.storage.run_dir import RunDir
 
-_TRAINED = "trained.bin"
-_HELD_OUT = "held-out.bin"
+_TRAINED_FILE = "trained.bin"
+_HELD_OUT_FILE = "held-out.bin"
+_KEY_DTYPE = np.dtype("<i8")
 # Turns are counted over about this many recent ones, to tell which are stock.
 _REMEMBERED_TURNS = 200_000
 
 
-def live_folder(run: Path) -> Path:
-    return run / "data" / "live"
+def live_folder(run: Path) -> Path:  # TRANSITIONAL: use RunDir.live_data.
+    return RunDir(run).live_data
 
 
 def live_history(run: Path) -> History:
-    """What a live run and all before it trained on and held out, the most recent first."""
-    folder = live_folder(run)
-    held_out = _read_keys(folder / _HELD_OUT)[::-1].tolist()
-    return History(np.unique(_read_keys(folder / _TRAINED)), tuple(held_out)) | History.load(folder)
+    """Read what a live run and all before it trained on and held out, the most recent first."""
+    folder = RunDir(run).live_data
+    trained = np.unique(_read_keys(folder / _TRAINED_FILE))
+    held_out = _read_keys(folder / _HELD_OUT_FILE)[::-1]
+    return History(trained, tuple(held_out.tolist())) | History.load(folder)
 
 
 class StreamSplit:
-    """A conversation is held out if the key of its first question is within live.held_out.
+    """The split of a stream into trained and held-out conversations.
 
-    `history` is that of the drafter so far, and `barred` holds out the prompts of eval.path.
-    `prompts` are those of the most recent held-out conversations.
+    A conversation is held out if the key of its first question is within the share `live.held_out`.
+    `history` is that of the drafter so far, and `eval_path` holds out the prompts of that setting.
     """
 
-    def __init__(self, settings: Settings, chat: Chat, history: History, barred: History) -> None:
+    def __init__(
+        self, settings: Settings, chat: Chat, history: History, eval_path: History
+    ) -> None:
+        # The prompts of the most recent held-out conversations, by conversation key.
         self.prompts: dict[int, Prompt] = {}
-        self._settings = settings
+        self._share = settings.live.held_out
+        self._max_prompts = settings.eval.limit
         self._chat = chat
-        self._folder = live_folder(settings.output)
-        self._history = history | barred
+        self._history = history | eval_path
         self._stock = StockTurns()
-        self._samples = 0
-        # Since this process began. Of trained keys, only those within the share can matter.
-        self._held_out: set[int] = set()
-        self._trained: set[int] = set()
-        self._later_turns: set[int] = set()  # of held-out conversations
-        self._record(_HELD_OUT, [key for key in barred.held_out if key not in history.held_places])
+        self._sample_count = 0
+        # The keys that this process has seen. Of trained keys, only those in the share can matter.
+        self._held_out_keys: set[int] = set()
+        self._trained_keys: set[int] = set()
+        # The text keys of the later turns of held-out conversations.
+        self._later_turn_keys: set[int] = set()
+
+        folder = RunDir(settings.output).live_data
+        self._trained_log = _KeyLog(folder / _TRAINED_FILE)
+        self._held_out_log = _KeyLog(folder / _HELD_OUT_FILE)
+        self._held_out_log.append(
+            key for key in eval_path.held_out if key not in history.held_out_ranks
+        )
 
     def to_train(self, sample: Sample) -> Sample | None:
-        """The sample as it may be trained on, or None if its conversation is held out."""
+        """Return the sample as it may be trained on, or None if its conversation is held out."""
         questions = questions_of(sample, self._chat)
-        were_answered = self._stock.answered_keys(questions)
+        answered_before = self._stock.keys_answered_so_far(questions)
         self._stock.count(questions, partial(context_of, sample, self._chat))
         self._stock.count_follow_ups(questions)
-        reading = self._stock.read(questions)
-        self._stock.forget(_REMEMBERED_TURNS)
-        self._samples += 1
-        if self._gives_prompt(reading, is_new=reading.conversation not in were_answered):
-            self._hold_out(sample, reading)
+        record = self._stock.assign_keys(questions)
+        self._stock.forget_oldest(_REMEMBERED_TURNS)
+        self._sample_count += 1
+
+        if self._opens_held_out(record, is_new=record.conversation_key not in answered_before):
+            self._hold_out(sample, record)
             return None
-        if self._continues_held_out(reading):
-            self._later_turns.update(x.text for x in questions[reading.root :] if x.answered)
+        if self._continues_held_out(record):
+            for question in questions[record.root :]:
+                if question.is_answered:
+                    self._later_turn_keys.add(question.text_key)
             return None
-        keys = reading.answered_keys()
-        if self._is_held_out(reading.answered_keys(reading.opening)):
+
+        first_trained = 0
+        if self._any_is_held_out(record.answered_keys(stop=record.opening_length)):
             # A greeting may have been held out before it proved to be one. The rest is trained.
-            if reading.is_all_opening:
+            if record.is_all_opening:
                 return None
-            sample = from_question(sample, questions[reading.measured])
-            keys = keys[len(reading.answered_keys(reading.measured)) :]
-        self._trained.update(key for key in keys if in_share(key, self._settings.live.held_out))
-        self._record(_TRAINED, list(dict.fromkeys(keys)))
+            first_trained = record.measured
+            sample = trained_from(sample, questions[first_trained])
+        keys = dict.fromkeys(record.answered_keys(start=first_trained))
+        self._trained_keys.update(key for key in keys if in_share(key, self._share))
+        self._trained_log.append(keys)
         return sample
 
-    def _gives_prompt(self, reading: Reading, is_new: bool) -> bool:
-        """Whether the sample opens a held-out conversation. `is_new` says that no other has."""
-        keys = measured_keys(reading)
-        if reading.is_all_opening or reading.measured != reading.root:
-            return False
-        if reading.conversation in self._trained or self._history.has_trained(keys):
-            return False
-        share = self._settings.live.held_out
-        # If chance has given no prompt where one was to be expected, the next new one is taken.
-        is_overdue = not self.prompts and share * self._samples > 1
-        is_chosen = in_share(reading.conversation, share) or (is_overdue and is_new)
-        return is_chosen or self._is_held_out(keys)
+    def _opens_held_out(self, record: KeyedRecord, is_new: bool) -> bool:
+        """Return whether the record is the start of a conversation that is to be held out.
 
-    def _continues_held_out(self, reading: Reading) -> bool:
-        if self._history.bars(reading) or not self._held_out.isdisjoint(reading.own_keys()):
+        `is_new` says that no earlier sample has answered its first question.
+        """
+        keys = record.measured_keys()
+        if record.is_all_opening or record.measured != record.root:
+            return False
+        if record.conversation_key in self._trained_keys or self._history.has_trained(keys):
+            return False
+        # If chance has given no prompt where one was to be expected, the next new one is taken.
+        is_overdue = not self.prompts and self._share * self._sample_count > 1
+        is_chosen = in_share(record.conversation_key, self._share) or (is_overdue and is_new)
+        return is_chosen or self._any_is_held_out(keys)
+
+    def _continues_held_out(self, record: KeyedRecord) -> bool:
+        """Return whether the record is of a conversation that was held out before."""
+        if self._any_is_held_out(record.keys_after_opening()):
+            return True
+        # Of an earlier live run that left no record, only the share that it held out is known.
+        first_key = record.questions[0].exact_key
+        if record.root == 0 and in_share(first_key, self._history.held_share):
             return True
         # A client may have dropped the conversation's first turns from the request.
-        root = reading.conversation
-        is_later_turn = root in self._later_turns and not self._stock.is_follow_up(root)
-        return is_later_turn and reading.measured > reading.root
+        root_key = record.conversation_key
+        is_later_turn = root_key in self._later_turn_keys and not self._stock.is_follow_up(root_key)
+        return is_later_turn and record.measured > record.root
 
-    def _is_held_out(self, keys: Sequence[int]) -> bool:
-        return any(key in self._held_out or key in self._history.held_places for key in keys)
+    def _any_is_held_out(self, keys: Sequence[int]) -> bool:
+        """Return whether this process, an earlier run or eval.path has held out any of the keys."""
+        earlier_keys = self._history.held_out_ranks
+        return any(key in self._held_out_keys or key in earlier_keys for key in keys)
 
-    def _hold_out(self, sample: Sample, reading: Reading) -> None:
-        prompt = held_prompt(self._chat, sample, reading, "live")
-        self._record(_HELD_OUT, [key for key in prompt.keys if key not in self._held_out])
-        self._held_out.update(prompt.keys)
-        self.prompts.pop(reading.conversation, None)
-        self.prompts[reading.conversation] = prompt
-        if len(self.prompts) > self._settings.eval.limit:
-            del self.prompts[next(iter(self.prompts))]
+    def _hold_out(self, sample: Sample, record: KeyedRecord) -> None:
+        """Record a sample's question as held out, and make it the newest prompt to evaluate on."""
+        prompt = held_out_prompt(self._chat, sample, record, source="live")
+        self._held_out_log.append(key for key in prompt.keys if key not in self._held_out_keys)
+        self._held_out_keys.update(prompt.keys)
+        self.prompts.pop(record.conversation_key, None)
+        self.prompts[record.conversation_key] = prompt
+        if len(self.prompts) > self._max_prompts:
+            oldest = next(iter(self.prompts))
+            del self.prompts[oldest]
 
-    def _record(self, name: str, keys: Sequence[int]) -> None:
-        path = self._folder / name
-        with write_errors(path), path.open("ab") as file:
-            file.truncate(file.tell() // 8 * 8)  # A kill may have torn the last key.
-            file.write(np.array(keys, "<i8").tobytes())
+
+class _KeyLog:
+    """A file of keys that stays open for appending as long as this object lives."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with write_errors(path):
+            self._file = path.open("ab", buffering=0)
+            weakref.finalize(self, self._file.close)
+            # A kill may have torn the last key.
+            size = self._file.tell()
+            self._file.truncate(size - size % _KEY_DTYPE.itemsize)
+
+    def append(self, keys: Iterable[int]) -> None:
+        """Write keys without buffering, so that a killed process loses none that it trained on."""
+        unwritten = np.fromiter(keys, _KEY_DTYPE).tobytes()
+        with write_errors(self._path):
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
 
 
 def _read_keys(path: Path) -> np.ndarray:
-    return np.fromfile(path, "<i8") if path.exists() else np.empty(0, np.int64)
+    return np.fromfile(path, _KEY_DTYPE) if path.exists() else np.empty(0, np.int64)

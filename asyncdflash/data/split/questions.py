@@ -1,275 +1,245 @@
 """What a record asks: its user's turns, each with the keys by which it is recognised elsewhere.
 
-Keys are stored in runs' folders, so the key of a given text must never change.
+A key is a hash of a text. Keys are stored in runs' folders, so the key of a given text must never
+change.
 """
 
 import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
-from itertools import groupby
 from typing import NamedTuple
 
-from asyncdflash.data.chat.delimiters import shared
 from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.template import ASKED, CONTENT
 from asyncdflash.data.formats.messages import Message, is_trained
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.split.raw_turns import decode_known, first_prompt_text, parse_templated
 from asyncdflash.data.split.stamps import stable_words, without_ids, without_stamps
 from asyncdflash.data.store.tokens import short_hash
-from asyncdflash.errors import InputError
+from asyncdflash.errors import UnusableRecord
 
 # Enough of a raw text to hold the opening that evaluation continues.
 _OPENING_CHARACTERS = 4096
 
 
 class Question(NamedTuple):
-    """A user's turn. Its keys disregard spacing and letter case.
+    """A user's turn, as three keys. All disregard spacing and letter case."""
 
-    `text` is the key of the turn alone, less its times, dates and ids. `in_context` also covers
-    the dates and ids that it may be asking about, and the system prompt and the user's earlier
-    turns less theirs. `exact` covers all of these whole. `answered` says that this record trains a
-    reply to it. `end` is where its prompt ends, as `from_question` takes it.
-    """
-
-    text: int
-    in_context: int
-    exact: int
-    answered: bool
-    end: int
+    # The turn alone, without its times, dates and ids.
+    text_key: int
+    # The same, with the dates and ids that it may be asking about, and after the system prompt and
+    # the user's earlier turns without theirs.
+    context_key: int
+    # The system prompt and the user's turns so far, whole.
+    exact_key: int
+    # Whether this record trains a reply to the question.
+    is_answered: bool
+    # Where its reply starts: at a message, a token or a character. 0 is the sample's first reply.
+    reply_start: int
 
 
 class Context(NamedTuple):
-    """The words before a question, less dates and ids: in its instructions and in earlier turns.
+    """What tells apart two askings of one question."""
 
-    `subjects` are the dates and ids that the question itself may be asking about.
-    """
-
-    instructions: frozenset[str]
-    earlier_turns: frozenset[str]
+    # The words before the question, without dates and ids.
+    instruction_words: frozenset[str]
+    earlier_turn_words: frozenset[str]
+    # The dates and ids that the question itself may be asking about.
     subjects: tuple[str, ...]
 
 
 def questions_of(sample: Sample, chat: Chat | None) -> list[Question]:
-    """At least one, and at least one is answered. Without `chat`, tokens are not read as text.
+    """List a sample's questions. There is at least one, and at least one is answered.
 
-    Of several user's messages in a row, the last is the question and the others are instructions.
-    Tool results are no questions: a reply to one answers the user's latest turn.
+    Without `chat`, a raw text or ready tokens count as one question.
     """
-    found: list[Question] = []
+    questions: list[Question] = []
     if sample.messages:
-        found = _of_messages(sample.messages, sample.first_reply)
+        questions = _questions_in_messages(sample.messages, sample.first_reply)
     elif chat:
-        with suppress(InputError):  # An earlier run's tokens may be another tokenizer's.
-            found = _of_templated(sample, chat) or _of_plain(sample, chat)
-    if found:
-        return found
+        with suppress(UnusableRecord):  # An earlier run's tokens may be another tokenizer's.
+            questions = _questions_in_template(sample, chat) or _questions_in_text(sample, chat)
+    if questions:
+        return questions
     key = opening_key(sample)
-    return [Question(key, key, key, answered=True, end=0)]
+    return [Question(key, key, key, is_answered=True, reply_start=0)]
 
 
-def from_question(sample: Sample, question: Question) -> Sample:
-    """The sample with all that comes before the reply to `question` as context."""
-    end = question.end
+def trained_from(sample: Sample, question: Question) -> Sample:
+    """Return the sample with everything before the reply to `question` as untrained context."""
+    start = question.reply_start
     if sample.messages:
-        return replace(sample, first_reply=max(end, sample.first_reply))
-    if not end:
+        return replace(sample, first_reply=max(start, sample.first_reply))
+    if not start:
         return sample
     if sample.tokens:
-        ids, mask = sample.tokens[0]
-        return replace(sample, tokens=[(ids, [0] * end + list(mask[end:])), *sample.tokens[1:]])
-    text: list[str] = []
-    for asked, said in zip(sample.text[::2], sample.text[1::2], strict=True):
-        if end >= len(asked) + len(said) and len(text) + 2 < len(sample.text):
-            text += [asked + said, ""]
-        else:
-            start = max(end - len(asked), 0)
-            text += [asked + said[:start], said[start:]]
-        end -= len(asked) + len(said)
-    first = next((i for i in range(1, len(text), 2) if text[i]), len(text) - 1)
-    return replace(sample, text=["".join(text[:first]), *text[first:]])
+        (ids, loss_mask), *later_sequences = sample.tokens
+        loss_mask = [0] * start + list(loss_mask[start:])
+        return replace(sample, tokens=[(ids, loss_mask), *later_sequences])
+    return replace(sample, text=_text_trained_from(sample.text, start))
 
 
 def context_of(sample: Sample, chat: Chat | None, number: int) -> Context:
-    """That of `questions_of(sample, chat)[number]`."""
-    messages = sample.messages or (chat and _as_messages(sample, chat)[0]) or []
-    instructions: set[str] = set()
-    earlier_turns: set[str] = set()
-    asked = next(_prompts(sample, chat), ("", 0))[0] if chat and not messages else ""
+    """Collect the words that precede the sample's question with this number, counted from 0."""
+    messages = sample.messages
+    question_text = ""
+    if chat and not messages:
+        messages, _ = parse_templated(sample, chat)
+        if not messages:
+            question_text = first_prompt_text(sample, chat)
+    instruction_words: set[str] = set()
+    earlier_turn_words: set[str] = set()
+    questions_passed = 0
     for index, message in enumerate(messages):
         if _is_question(messages, index):
-            if not number:
-                asked = message["content"]
+            if questions_passed == number:
+                question_text = message["content"]
                 break
-            number -= 1
-            earlier_turns.update(stable_words(message["content"]))
+            questions_passed += 1
+            earlier_turn_words.update(stable_words(message["content"]))
         elif message["role"] in ("system", "user"):
-            instructions.update(stable_words(message["content"]))
-    _, subjects = without_stamps(asked)
-    return Context(frozenset(instructions), frozenset(earlier_turns), subjects)
+            instruction_words.update(stable_words(message["content"]))
+    _, subjects = without_stamps(question_text)
+    return Context(frozenset(instruction_words), frozenset(earlier_turn_words), subjects)
 
 
 def opening_key(sample: Sample) -> int:
-    """The exact key of all up to a sample's first user's message, or of its first prompt."""
+    """Hash a sample's start, whole: up to its first user's message, or else its first prompt."""
     if sample.messages:
         key = 0
         for message in sample.messages:
             if message["role"] in ("system", "user"):
-                key = text_key(message["content"], key)
+                key = hash_text(message["content"], key)
             if message["role"] == "user":
                 break
         return key
     if sample.prompt_ids and not sample.text[0]:
-        return ids_key(sample.prompt_ids)
+        return hash_ids(sample.prompt_ids)
     if any(sample.text):
-        return text_key(next(filter(None, sample.text)))
-    ids, mask = sample.tokens[0] if sample.tokens else ((), ())
-    return ids_key(ids[: mask.index(1)] if 1 in mask[2:] and 1 not in mask[:2] else ids)
+        return hash_text(next(text for text in sample.text if text))
+    ids, loss_mask = sample.tokens[0] if sample.tokens else ((), ())
+    # One untrained token is only the BOS token, and no prompt.
+    has_prompt = 1 in loss_mask[2:] and 1 not in loss_mask[:2]
+    return hash_ids(ids[: loss_mask.index(1)] if has_prompt else ids)
 
 
-def text_key(text: str, earlier: int = 0) -> int:
-    """The key of a text that follows the texts whose key is `earlier`."""
-    return short_hash(f"{earlier} {' '.join(text.casefold().split())}".encode())
+def hash_text(text: str, previous_key: int = 0) -> int:
+    """Hash a text, whatever its spacing and letter case, chained to the key of what precedes it."""
+    normalised = " ".join(text.casefold().split())
+    return short_hash(f"{previous_key} {normalised}".encode())
 
 
-def ids_key(prompt: Sequence[int]) -> int:
-    return text_key(json.dumps(list(prompt)))
+def hash_ids(ids: Sequence[int]) -> int:
+    return hash_text(json.dumps(list(ids)))
 
 
-def _of_messages(messages: Sequence[Message], first_reply: int) -> list[Question]:
+def _text_trained_from(parts: Sequence[str], start: int) -> list[str]:
+    """Move the first `start` characters of [prompt, reply, prompt, ...] into the first prompt."""
+    moved: list[str] = []
+    for prompt, reply in zip(parts[::2], parts[1::2], strict=True):
+        turn_length = len(prompt) + len(reply)
+        is_last_turn = len(moved) + 2 == len(parts)
+        if start >= turn_length and not is_last_turn:
+            moved += [prompt + reply, ""]
+        else:
+            untrained = max(start - len(prompt), 0)
+            moved += [prompt + reply[:untrained], reply[untrained:]]
+        start -= turn_length
+    replies = range(1, len(moved), 2)
+    first_reply = next((index for index in replies if moved[index]), len(moved) - 1)
+    return ["".join(moved[:first_reply]), *moved[first_reply:]]
+
+
+def _questions_in_messages(messages: Sequence[Message], first_reply: int) -> list[Question]:
+    """List the questions of a conversation whose replies are trained from `first_reply` on.
+
+    Tool results are no questions: a reply to one answers the user's latest turn.
+    """
     questions: list[Question] = []
-    exact = stable = 0
+    exact_key = 0
+    key_without_ids = 0
     for index, message in enumerate(messages):
         if message["role"] in ("system", "user"):
             content = message["content"]
-            exact = text_key(content, exact)
+            exact_key = hash_text(content, exact_key)
             if _is_question(messages, index):
-                questions.append(Question(*_keys(content, stable), exact, False, index + 1))
-            stable = text_key(without_ids(content), stable)
+                text_key, context_key = _text_and_context_keys(content, key_without_ids)
+                questions.append(
+                    Question(
+                        text_key, context_key, exact_key, is_answered=False, reply_start=index + 1
+                    )
+                )
+            key_without_ids = hash_text(without_ids(content), key_without_ids)
         elif questions and index >= first_reply and is_trained(message):
-            questions[-1] = questions[-1]._replace(answered=True)
+            questions[-1] = questions[-1]._replace(is_answered=True)
     awaits_reply = messages[-1]["role"] != "assistant"
-    if questions and (awaits_reply or not any(x.answered for x in questions)):
-        questions[-1] = questions[-1]._replace(answered=True)
+    if questions and (awaits_reply or not any(question.is_answered for question in questions)):
+        questions[-1] = questions[-1]._replace(is_answered=True)
     return questions
 
 
 def _is_question(messages: Sequence[Message], index: int) -> bool:
-    following = messages[index + 1]["role"] if index + 1 < len(messages) else None
-    return bool(messages[index]["role"] == "user" and following != "user")
+    """Return whether this message is the last of a run of user's messages.
+
+    The others of such a run count as instructions.
+    """
+    next_role = messages[index + 1]["role"] if index + 1 < len(messages) else None
+    return bool(messages[index]["role"] == "user" and next_role != "user")
 
 
-def _keys(turn: str, context: int = 0) -> tuple[int, int]:
-    """A question's `text` and `in_context`, given the key of what comes before it."""
-    rest, subjects = without_stamps(turn)
-    return text_key(rest), text_key(" ".join([rest, *subjects]), context)
+def _text_and_context_keys(question: str, previous_key: int = 0) -> tuple[int, int]:
+    """Hash a question without its stamps: alone, and with its subjects and what precedes it."""
+    words, subjects = without_stamps(question)
+    return hash_text(words), hash_text(" ".join([words, *subjects]), previous_key)
 
 
-def _of_templated(sample: Sample, chat: Chat) -> list[Question]:
-    """The questions of a text, or of tokens, in the target's template."""
-    messages, ends = _as_messages(sample, chat)
-    found = _of_messages(messages, 0) if messages else []
-    questions = [x._replace(end=ends[x.end - 1]) for x in found]
+def _questions_in_template(sample: Sample, chat: Chat) -> list[Question]:
+    """List the questions of a raw text or of ready tokens, if they are in the target's template."""
+    messages, reply_starts = parse_templated(sample, chat)
+    if not messages:
+        return []
+    questions = [
+        # The start is changed from a message's index to a token's or a character's.
+        question._replace(reply_start=reply_starts[question.reply_start - 1])
+        for question in _questions_in_messages(messages, first_reply=0)
+    ]
     for number, question in enumerate(questions):
-        if question.answered:
-            questions[number] = question._replace(exact=opening_key(sample), end=0)
+        if question.is_answered:
+            # The sample's own first prompt is known exactly by its text or tokens.
+            questions[number] = question._replace(exact_key=opening_key(sample), reply_start=0)
             break
     return questions
 
 
-def _of_plain(sample: Sample, chat: Chat) -> list[Question]:
-    """A prompt outside any template is one question.
+def _questions_in_text(sample: Sample, chat: Chat) -> list[Question]:
+    """List the questions of a raw text or of ready tokens that are in no template.
 
-    A text with no prompt has two: its first words and, as many texts may share those, its first
-    half.
+    A prompt is one question. A text with no prompt has two: its first words and, as many texts may
+    share those, its first half.
     """
-    exact = opening_key(sample)
-    prompt, _ = next(_prompts(sample, chat), ("", 0))
-    if prompt.removeprefix(chat.start).strip():
-        return [Question(*_keys(prompt.removeprefix(chat.start)), exact, answered=True, end=0)]
+    exact_key = opening_key(sample)
+    prompt = first_prompt_text(sample, chat).removeprefix(chat.bos_text)
+    if prompt.strip():
+        text_key, context_key = _text_and_context_keys(prompt)
+        return [Question(text_key, context_key, exact_key, is_answered=True, reply_start=0)]
+
     if sample.tokens:
-        ids = sample.tokens[0][0]
-        end = min(len(ids), chat.longest) // 2
-        head, half = sample, _decode(chat, ids[:end])
+        ids, _ = sample.tokens[0]
+        middle = min(len(ids), chat.longest) // 2
+        first_half = decode_known(chat, ids[:middle])
+        opening_ids = chat.opening(sample)
     else:
         text = "".join(sample.text)
-        end = min(len(text), chat.longest) // 2
-        head, half = Sample(text=("", text[:_OPENING_CHARACTERS])), text[:end]
-    opening = chat.decode(chat.opening(head)).removeprefix(chat.start)
-    half = half.removeprefix(chat.start)
-    first = text_key(opening)
-    if len(half) <= len(opening) + 1:
-        return [Question(first, first, exact, answered=True, end=0)]
-    second = text_key(half)
-    return [Question(first, first, first, True, 0), Question(second, second, exact, True, end)]
-
-
-def _prompts(sample: Sample, chat: Chat) -> Iterator[tuple[str, int]]:
-    """The text before each reply, and where the reply starts: at a token, or at a character."""
-    if sample.tokens:
-        ids, mask = sample.tokens[0]
-        start = 0
-        for trained, run in groupby(mask[: chat.longest]):
-            end = start + len(list(run))
-            if not trained and end > 1:
-                yield _decode(chat, ids[start:end]), end
-            elif not start:
-                yield "", end
-            start = end
-    elif sample.prompt_ids and not sample.text[0]:
-        yield _decode(chat, sample.prompt_ids), 0
-    else:
-        start = 0
-        for asked, said in zip(sample.text[::2], sample.text[1::2], strict=True):
-            yield asked, start + len(asked)
-            start += len(asked) + len(said)
-
-
-def _as_messages(sample: Sample, chat: Chat) -> tuple[list[Message], list[int]]:
-    """The turns of a templated sample, without the replies' words, and each one's prompt's end."""
-    marks = chat.delimiters(sample)
-    user_header = marks.next_turn[shared(marks.next_turn, marks.tail) :]
-    if not (chat.template.exists and user_header.strip() and marks.header.strip()):
-        return [], []
-    messages: list[Message] = []
-    ends: list[int] = []
-    for prompt, end in _prompts(sample, chat):
-        *turns, _ = _pattern(marks.header).split(prompt)
-        for turn in turns:
-            *before, asked = _pattern(user_header).split(turn)
-            if before and not asked.lstrip().startswith("<tool_response>"):
-                if not messages:
-                    if system := " ".join(before).removeprefix(chat.start).strip():
-                        messages.append({"role": "system", "content": system})
-                    # Some templates put the system prompt in the first turn, before a blank line.
-                    folded, _, last = asked.strip().rpartition("\n\n")
-                    if folded and _folds_system_prompt(chat, user_header):
-                        asked = f"{without_ids(folded)} {last}"
-                messages.append({"role": "user", "content": asked})
-            messages.append({"role": "assistant", "content": "", "weight": 0})
-        if turns:
-            del messages[-1]["weight"]
-        ends += [end] * (len(messages) - len(ends))
-    return messages, ends
-
-
-@lru_cache(4)
-def _folds_system_prompt(chat: Chat, user_header: str) -> bool:
-    with suppress(InputError):
-        prompt = chat.template.prompt(Sample(), [{"role": "system", "content": CONTENT}, ASKED])
-        return CONTENT in _pattern(user_header).split(prompt)[-1]
-    return False
-
-
-def _decode(chat: Chat, ids: Sequence[int]) -> str:
-    """Ids that are neither trained nor in the first prompt have not been checked."""
-    return chat.decode([token for token in ids if 0 <= token < chat.vocabulary.size])
-
-
-@lru_cache(64)
-def _pattern(header: str) -> re.Pattern[str]:
-    """Matches a turn's header however a tokenizer spaces its tags when it decodes them."""
-    parts = re.findall(r"<[^<>\s]+>|[^<\s]+|<", header)
-    return re.compile(r"\s*".join(map(re.escape, parts)))
+        middle = min(len(text), chat.longest) // 2
+        first_half = text[:middle]
+        opening_ids = chat.opening(Sample(text=("", text[:_OPENING_CHARACTERS])))
+    first_words = chat.decode(opening_ids).removeprefix(chat.bos_text)
+    first_half = first_half.removeprefix(chat.bos_text)
+    words_key = hash_text(first_words)
+    if len(first_half) <= len(first_words) + 1:
+        return [Question(words_key, words_key, exact_key, is_answered=True, reply_start=0)]
+    half_key = hash_text(first_half)
+    return [
+        Question(words_key, words_key, words_key, is_answered=True, reply_start=0),
+        Question(half_key, half_key, exact_key, is_answered=True, reply_start=middle),
+    ]

@@ -1,6 +1,7 @@
-"""Times, dates and ids: what an application adds to a text, and changes with each request.
+"""Stamps: the times, dates and ids that an application adds to a text, anew for each request.
 
-The keys of questions depend on these patterns, and are stored in runs' folders.
+The keys of questions depend on these patterns, and are stored in runs' folders, so the patterns
+must never change.
 """
 
 import re
@@ -33,34 +34,37 @@ _STAMP = re.compile(
 _ENDS_IN_A_WORD = re.compile(r"[^\W\d_] ?\Z")
 # An id of any other form: a word with four digits.
 _NUMBERED_WORD = re.compile(r"(?<![a-z\d_:./+#-])(?:[a-z_:./+#-]*+\d){4}[a-z\d_:./+#-]*+")
-# Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces, so each character counts as one.
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces, so each character is a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
 
-def without_stamps(text: str) -> tuple[str, tuple[str, ...]]:
-    """A user's turn in lower case less its stamps, and those of them that it may be asking about.
+def without_stamps(question: str) -> tuple[str, tuple[str, ...]]:
+    """Return a user's turn in lower case without its stamps, and the stamps that it may ask about.
 
-    These are the dates and ids within a sentence, as in "Where is order 3fa85f64?". A turn that is
+    Those are the dates and ids that follow a word, as in "Where is order 3fa85f64?". A turn that is
     nothing but stamps stays whole.
     """
-    text = text.casefold()
+    question = question.casefold()
     subjects: list[str] = []
 
-    def remove(stamp: re.Match[str]) -> str:
-        before = text[max(stamp.start() - 2, 0) : stamp.start()]
-        if stamp["date_or_id"] and _ENDS_IN_A_WORD.search(before):
+    def remove_stamp(stamp: re.Match[str]) -> str:
+        two_characters_before = question[max(stamp.start() - 2, 0) : stamp.start()]
+        if stamp["date_or_id"] and _ENDS_IN_A_WORD.search(two_characters_before):
             subjects.append(stamp[0])
         return ""
 
-    rest = _STAMP.sub(remove, text)
-    return (rest, tuple(subjects)) if _WORD.search(rest) else (text, ())
+    remainder = _STAMP.sub(remove_stamp, question)
+    if not _WORD.search(remainder):
+        return question, ()
+    return remainder, tuple(subjects)
 
 
 def without_ids(context: str) -> str:
-    """A system prompt or an earlier turn in lower case, less its stamps and its long numbers."""
+    """Return a system prompt or an earlier turn in lower case, without stamps or long numbers."""
     return _NUMBERED_WORD.sub("", _STAMP.sub("", context.casefold()))
 
 
 def stable_words(context: str) -> list[str]:
+    """Split a text into lower-case words, leaving out its times, dates and ids."""
     return _WORD.findall(without_ids(context))

@@ -25,171 +25,217 @@ _MANY_PREDECESSORS = 3
 # The number of an instruction's contexts that are compared.
 _COMPARED_CONTEXTS = 8
 # System prompts that differ in fewer words than this are one prompt, with a name or a date in it.
-_WORDS_OF_A_TEXT = 5
+_WORDS_OF_ANOTHER_TEXT = 5
 
 
-class Reading(NamedTuple):
-    """A record's questions, given what is stock.
+class KeyedRecord(NamedTuple):
+    """A record's questions and the keys that identify them, given which turns are stock.
 
-    `keys[i]` are those by which question i is known, its main key first. The first `opening`
-    questions are a shared opening. Question `root` names the conversation, and `measured` is the
-    first from there that this record answers. A record that is all opening has its last as both.
+    If a record is nothing but a shared opening, its last question is both `root` and `measured`.
     """
 
     questions: Sequence[Question]
-    keys: list[tuple[int, ...]]
-    opening: int
+    # For each question, its main key, its context key and its exact key. The main key is the text
+    # key or, for a stock turn, the context key again.
+    keys: list[tuple[int, int, int]]
+    # The number of questions in the shared opening.
+    opening_length: int
+    # The index of the question that identifies the conversation.
     root: int
+    # The index of the question that evaluation would ask: the first answered one from the root on.
     measured: int
 
     @property
-    def conversation(self) -> int:
+    def conversation_key(self) -> int:
+        """Return the main key of the question that identifies this record's conversation."""
         return self.keys[self.root][0]
 
     @property
     def is_all_opening(self) -> bool:
-        return self.root < self.opening
+        """Return whether the record answers nothing beyond a shared opening, such as a greeting."""
+        return self.root < self.opening_length
 
-    def own_keys(self) -> list[int]:
-        """Those of the questions after the shared opening."""
-        return [key for keys in self.keys[self.opening :] for key in keys]
+    def measured_keys(self) -> tuple[int, ...]:
+        """Return the distinct keys of the question that evaluation would ask."""
+        return tuple(dict.fromkeys(self.keys[self.measured]))
 
-    def answered_keys(self, stop: int | None = None) -> list[int]:
-        """Those of the questions before number `stop` that this record answers."""
-        pairs = zip(self.questions[:stop], self.keys, strict=False)
-        return [key for question, keys in pairs if question.answered for key in keys]
+    def keys_after_opening(self) -> list[int]:
+        return [key for keys in self.keys[self.opening_length :] for key in keys]
+
+    def answered_keys(self, start: int = 0, stop: int | None = None) -> list[int]:
+        """Return the keys of those of `questions[start:stop]` that this record answers."""
+        pairs = zip(self.questions[start:stop], self.keys[start:stop], strict=True)
+        return [key for question, keys in pairs if question.is_answered for key in keys]
 
 
 class StockTurns:
-    """Give every record to `count`, then every record to `count_follow_ups`, before `read`.
+    """Counts of the questions in some records, from which the stock turns are told.
 
+    Give every record to `count`, and then every record to `count_follow_ups`, before `assign_keys`.
     A stream does all three for each record as it comes.
     """
 
     def __init__(self) -> None:
-        self._records = 0
-        self._distinct_records = 0  # A record that only extends an earlier one is not counted.
-        self._contexts_of: Counter[int] = Counter()  # by each answered text
-        self._answered_in_context: dict[int, None] = {}
-        self._continuations: dict[int, int] = {}  # by each sequence of questions
+        self._record_count = 0
+        # A record that only extends an earlier one is not counted here.
+        self._distinct_record_count = 0
+        # By text key: the number of different contexts in which the question is answered.
+        self._context_counts: Counter[int] = Counter()
+        # A set of context keys, oldest first.
+        self._answered_contexts: dict[int, None] = {}
+        # By the hash of a record's first questions: the number of different next questions.
+        self._continuation_counts: dict[int, int] = {}
+        # By text key: the text keys of the first few questions that it has followed.
         self._predecessors: dict[int, tuple[int, ...]] = {}
-        self._compared: dict[int, list[Context]] = {}
-        self._differences: dict[int, float] = {}
+        # By a frequent question's text key: its first contexts, and then how much they differ.
+        self._sampled_contexts: dict[int, list[Context]] = {}
+        self._context_distances: dict[int, float] = {}
 
     def count(self, questions: Sequence[Question], context_of: Callable[[int], Context]) -> None:
-        """`context_of` takes the number of a question."""
-        self._records += 1
-        earlier = None
-        for path in _paths(questions):
-            if path not in self._continuations:
-                self._continuations[path] = 0
-                if earlier is None or self._continuations[earlier]:
-                    self._distinct_records += 1
-                if earlier is not None:
-                    self._continuations[earlier] += 1
-            earlier = path
-        for number, question in enumerate(questions):
-            if question.answered and question.in_context not in self._answered_in_context:
-                self._answered_in_context[question.in_context] = None
-                self._contexts_of[question.text] += 1
-                if question.text not in self._differences and self._is_frequent(question.text):
-                    self._compare(question.text, context_of(number))
+        """Count one record's questions. `context_of` takes the index of a question."""
+        self._record_count += 1
+        self._count_continuations(questions)
+        for index, question in enumerate(questions):
+            if question.is_answered and question.context_key not in self._answered_contexts:
+                text_key = question.text_key
+                self._answered_contexts[question.context_key] = None
+                self._context_counts[text_key] += 1
+                if text_key not in self._context_distances and self._is_frequent(text_key):
+                    self._sample_context(text_key, context_of(index))
 
     def count_follow_ups(self, questions: Sequence[Question]) -> None:
-        previous = None
-        for question in questions[self._opening(questions) :]:
-            if previous is not None:
-                known = self._predecessors.get(question.text, ())
-                if previous not in known and len(known) < _MANY_PREDECESSORS:
-                    self._predecessors[question.text] = (*known, previous)
-            if previous is not None or question.text in self._contexts_of:
-                previous = question.text
+        """Note which question each of a record's questions follows.
 
-    def read(self, questions: Sequence[Question]) -> Reading:
-        opening = self._opening(questions)
-        keys: list[tuple[int, ...]] = []
+        Counting starts after the shared opening, at the first question that some record answers.
+        """
+        previous_key = None
+        for question in questions[self._opening_length(questions) :]:
+            if previous_key is not None:
+                known = self._predecessors.get(question.text_key, ())
+                if previous_key not in known and len(known) < _MANY_PREDECESSORS:
+                    self._predecessors[question.text_key] = (*known, previous_key)
+            if previous_key is not None or question.text_key in self._context_counts:
+                previous_key = question.text_key
+
+    def assign_keys(self, questions: Sequence[Question]) -> KeyedRecord:
+        """Choose the keys of a record's questions, and the question that names its conversation.
+
+        A stock turn is identified only together with its context, and any other by its text alone.
+        """
+        opening_length = self._opening_length(questions)
+        keys = []
         root = None
-        for number, question in enumerate(questions):
-            is_stock_follow_up = number > opening and self.is_follow_up(question.text)
-            if is_stock_follow_up or self._is_instruction(question.text):
-                keys.append((question.in_context, question.exact))
-                is_answered = question.in_context in self._answered_in_context
+        for index, question in enumerate(questions):
+            is_stock_follow_up = index > opening_length and self.is_follow_up(question.text_key)
+            if is_stock_follow_up or self._is_stock_instruction(question.text_key):
+                main_key = question.context_key
+                is_answered_anywhere = main_key in self._answered_contexts
             else:
-                keys.append((question.text, question.in_context, question.exact))
-                is_answered = question.text in self._contexts_of
+                main_key = question.text_key
+                is_answered_anywhere = main_key in self._context_counts
+            keys.append((main_key, question.context_key, question.exact_key))
             # A turn that no record answers is an example, or from before the log began.
-            if root is None and number >= opening and is_answered:
-                root = number
-        answered = [number for number, question in enumerate(questions) if question.answered]
+            if root is None and index >= opening_length and is_answered_anywhere:
+                root = index
+        answered = [index for index, question in enumerate(questions) if question.is_answered]
         if root is None or root > answered[-1]:
             root = answered[-1]
-        measured = next(number for number in answered if number >= root)
-        return Reading(questions, keys, opening, root, measured)
+        measured = next(index for index in answered if index >= root)
+        return KeyedRecord(questions, keys, opening_length, root, measured)
 
-    def is_follow_up(self, text: int) -> bool:
-        return len(self._predecessors.get(text, ())) == _MANY_PREDECESSORS
+    def is_follow_up(self, text_key: int) -> bool:
+        """Return whether this question, like "continue", has followed several different ones."""
+        return len(self._predecessors.get(text_key, ())) == _MANY_PREDECESSORS
 
-    def answered_keys(self, questions: Sequence[Question]) -> set[int]:
-        """Those of these questions' keys that a record counted so far has answered."""
-        texts = {x.text for x in questions if x.text in self._contexts_of}
-        in_context = {x.in_context for x in questions if x.in_context in self._answered_in_context}
-        return texts | in_context
+    def keys_answered_so_far(self, questions: Sequence[Question]) -> set[int]:
+        """Return those of these questions' keys that a record counted so far has answered."""
+        answered = set()
+        for question in questions:
+            if question.text_key in self._context_counts:
+                answered.add(question.text_key)
+            if question.context_key in self._answered_contexts:
+                answered.add(question.context_key)
+        return answered
 
-    def forget(self, most: int) -> None:
-        """Bound a stream's memory: a table with over `most` entries loses its older half."""
+    def forget_oldest(self, max_entries: int) -> None:
+        """Bound a stream's memory: a table with over `max_entries` loses its older half."""
         tables: list[dict[int, Any]] = [
-            self._contexts_of,
-            self._answered_in_context,
-            self._continuations,
+            self._context_counts,
+            self._answered_contexts,
+            self._continuation_counts,
             self._predecessors,
         ]
         for table in tables:
-            if len(table) > most:
+            if len(table) > max_entries:
                 for key in list(islice(table, len(table) // 2)):
                     del table[key]
 
-    def _opening(self, questions: Sequence[Question]) -> int:
-        """The number of questions in a record's shared opening."""
+    def _count_continuations(self, questions: Sequence[Question]) -> None:
+        """Add a record to the prefix tree of questions, and count the branches that it starts."""
+        parent = None
+        for prefix in _prefix_hashes(questions):
+            if prefix not in self._continuation_counts:
+                self._continuation_counts[prefix] = 0
+                if parent is None or self._continuation_counts[parent]:
+                    self._distinct_record_count += 1
+                if parent is not None:
+                    self._continuation_counts[parent] += 1
+            parent = prefix
+
+    def _opening_length(self, questions: Sequence[Question]) -> int:
+        """Return how many of a record's first questions many other conversations open with too."""
         length = 0
-        for number, path in enumerate(_paths(questions)):
-            if self._is_instruction(questions[number].text):
+        for index, prefix in enumerate(_prefix_hashes(questions)):
+            if self._is_stock_instruction(questions[index].text_key):
                 break
-            count = self._continuations.get(path, 0)
-            is_large_share = count > 1 and 10 * count > self._distinct_records
-            if is_large_share or count >= _MANY_CONTINUATIONS:
-                length = number + 1
+            continuations = self._continuation_counts.get(prefix, 0)
+            is_over_a_tenth = continuations > 1 and 10 * continuations > self._distinct_record_count
+            if is_over_a_tenth or continuations >= _MANY_CONTINUATIONS:
+                length = index + 1
         return length
 
-    def _is_frequent(self, text: int) -> bool:
-        """Whether its contexts are over a tenth of the records, or outnumber the questions."""
-        count = self._contexts_of[text]
-        return 10 * count > self._records or count > len(self._contexts_of)
+    def _is_frequent(self, text_key: int) -> bool:
+        """Return whether a question is answered in many different contexts.
 
-    def _is_instruction(self, text: int) -> bool:
-        if text not in self._differences or not self._is_frequent(text):
+        Many is over a tenth of the number of records, or over the number of different questions.
+        """
+        contexts = self._context_counts[text_key]
+        return 10 * contexts > self._record_count or contexts > len(self._context_counts)
+
+    def _is_stock_instruction(self, text_key: int) -> bool:
+        """Return whether a question is frequent, and is asked about a different text each time."""
+        if text_key not in self._context_distances or not self._is_frequent(text_key):
             return False
         # If all records have this one question, any difference tells them apart.
-        least = 1 if len(self._contexts_of) == 1 else _WORDS_OF_A_TEXT
-        return self._differences[text] >= least
+        min_distance = 1 if len(self._context_counts) == 1 else _WORDS_OF_ANOTHER_TEXT
+        return self._context_distances[text_key] >= min_distance
 
-    def _compare(self, text: int, context: Context) -> None:
-        """Once it has enough contexts, note how far one typically is from the nearest other."""
-        contexts = self._compared.setdefault(text, [])
+    def _sample_context(self, text_key: int, context: Context) -> None:
+        """Keep one context of a frequent question.
+
+        Once there are enough, replace them by the median distance from one to its nearest other.
+        """
+        contexts = self._sampled_contexts.setdefault(text_key, [])
         contexts.append(context)
         if len(contexts) == _COMPARED_CONTEXTS:
-            self._differences[text] = median(
-                min(_difference(one, other) for other in contexts if other is not one)
-                for one in self._compared.pop(text)
+            del self._sampled_contexts[text_key]
+            self._context_distances[text_key] = median(
+                min(_distance(first, other) for other in contexts if other is not first)
+                for first in contexts
             )
 
 
-def _difference(one: Context, other: Context) -> int:
-    """In words. Any change in an earlier turn, or in what is asked about, is a whole other text."""
-    if one.earlier_turns != other.earlier_turns or one.subjects != other.subjects:
-        return _WORDS_OF_A_TEXT
-    return len(one.instructions - other.instructions)
+def _distance(first: Context, other: Context) -> int:
+    """Count the words of the first context's instructions that the other's lack.
+
+    Any change in an earlier turn, or in the date or id that is asked about, counts as another text.
+    """
+    if first.earlier_turn_words != other.earlier_turn_words or first.subjects != other.subjects:
+        return _WORDS_OF_ANOTHER_TEXT
+    return len(first.instruction_words - other.instruction_words)
 
 
-def _paths(questions: Sequence[Question]) -> Iterator[int]:
-    """For each question, a hash of its text and of those of all before it."""
-    return accumulate((x.text for x in questions), lambda path, text: hash((path, text)))
+def _prefix_hashes(questions: Sequence[Question]) -> Iterator[int]:
+    """Yield, for each question, a hash of its text together with those of all before it."""
+    text_keys = (question.text_key for question in questions)
+    return accumulate(text_keys, lambda prefix, text_key: hash((prefix, text_key)))

@@ -1,193 +1,185 @@
 """The records that a run takes over from `continue_from`: all but those deleted from its files."""
 
-import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from fnmatch import fnmatch
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from asyncdflash.config.saved import read_saved
 from asyncdflash.config.settings import Settings
-from asyncdflash.config.sources import read_saved
-from asyncdflash.data.chat.dialogue import unserved
+from asyncdflash.data.chat.dialogue import without_logged_facts
 from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.io.listing import Source, stamp
-from asyncdflash.data.store import prepared
-from asyncdflash.data.store.history import has_its_target
-from asyncdflash.data.store.intake import Intake
-from asyncdflash.data.store.tokens import short_hash
+from asyncdflash.data.store.changes import content_key, count_content_keys
+from asyncdflash.data.store.earlier_runs import has_same_target
+from asyncdflash.data.store.older_formats import read_run_manifest
+from asyncdflash.data.store.prepared import (
+    INDEX_FILE,
+    RECORDS_FILE,
+    DataFile,
+    Index,
+    Manifest,
+    is_intact,
+    read_samples,
+)
 from asyncdflash.errors import InputError
+from asyncdflash.storage.run_dir import RunDir
 
-# The source of a record whose file is not known, as after a repair of the index.
-UNKNOWN_SOURCE = "data.path"
 # The data settings that decide which sample a line of a file gives.
-_READING = ("prompt_column", "reply_column", "roles", "replies")
+_READING_SETTINGS = {"prompt_column", "reply_column", "roles", "replies"}
 
 
-class DataFile(NamedTuple):
-    """A file that records were read from, as a manifest has it under the file's name.
+def describe_files(settings: Settings, sources: Iterable[Source]) -> dict[str, DataFile]:
+    """Describe the files among this run's own sources, so that a later run can find them again."""
+    read_with = settings.data.model_dump(include=_READING_SETTINGS)
+    return {
+        str(source): _describe_file(source, settings.output, read_with)
+        for source in sources
+        if isinstance(source, Path)
+    }
 
-    `from_run` leads to it from the run's folder, in case a project is moved or copied whole.
-    `reading` has the data settings that it was read with.
+
+class CarriedRecords:
+    """The records of `continue_from`. `files` and `notices` are complete once `read` has ended.
+
+    `own_sources` are those of this run's data.path.
     """
 
-    path: str
-    from_run: str | None
-    stamp: str
-    reading: dict[str, Any]
-
-
-def data_files(settings: Settings, sources: Iterable[Source]) -> dict[str, DataFile]:
-    """Those of this run's own sources."""
-    reading = settings.data.model_dump(include=set(_READING))
-    return {str(x): _data_file(x, settings, reading) for x in sources if isinstance(x, Path)}
-
-
-def content_keys(
-    settings: Settings, chat: Chat, sources: Iterable[Source], limit: int | None = None
-) -> Counter[int]:
-    """The `content_key` of each usable record that these sources have now."""
-    intake = Intake(settings, chat, "data.path", settings.data.replies)
-    with closing(intake.rows(sources)) as rows:
-        batches = intake.read(islice(rows, limit))
-        return Counter(content_key(record.sample) for batch in batches for record in batch)
-
-
-def content_key(sample: Sample) -> int:
-    """A hash of a record's words or tokens, whatever else is stored with them."""
-    turns = [(message["role"], message["content"]) for message in sample.messages]
-    return short_hash(json.dumps(turns or [sample.text, sample.tokens]).encode())
-
-
-class Carried:
-    """Once `records` has been read, `files` has their files by name, and `notices` is complete.
-
-    `named` are the sources of this run's own data.path.
-    """
-
-    def __init__(self, settings: Settings, chat: Chat, named: Iterable[Source]) -> None:
+    def __init__(self, settings: Settings, chat: Chat, own_sources: Iterable[Source]) -> None:
+        # The earlier run's files that still exist, by their names from here.
         self.files: dict[str, DataFile] = {}
         self._settings = settings
         self._chat = chat
-        self._named = set(map(str, named))
-        self._deleted: Counter[str] = Counter()
+        self._own_names = {str(source) for source in own_sources}
+        self._deleted_counts: Counter[str] = Counter()
 
     @property
     def notices(self) -> list[str]:
+        """Return a sentence for each file from which records have been deleted."""
         return [
             f"{count:,} records of {self._settings.continue_from} are no longer in {name}, and "
             "are left out"
-            for name, count in self._deleted.items()
+            for name, count in self._deleted_counts.items()
         ]
 
-    def records(self) -> Iterator[tuple[str, Sample]]:
-        """Each with its place. Another target's replies are not kept."""
-        run = self._settings.continue_from
-        if not run or not (ready := run / "data" / "ready").exists():
-            return
-        manifest = prepared.read_manifest(ready)
-        if not manifest or not prepared.is_whole(ready, "records.jsonl", manifest):
-            raise InputError(
-                f"{ready} is damaged; that run's own command rebuilds it", setting="continue_from"
-            )
-        is_own = has_its_target(self._settings, run, manifest)
-        files = _files_then(run, manifest)
-        names: dict[str, str] = {}
-        remaining: dict[str, Counter[int]] = {}
-        for name, file in files.items():
-            names[name], contents = self._look_at(run, name, file)
-            if contents is not None:
-                remaining[name] = contents
-        sources = prepared.source_names(ready, manifest)
-        # Where records do not name their file, one is known to be deleted only if all were read.
-        all_read = remaining.keys() == files.keys() and not _had_own_prompts(run)
-        fallback = next(iter(files), str(run)) if all_read else str(run)
-        for number, sample in enumerate(prepared.samples(ready), 1):
-            key = content_key(sample) if remaining else 0
-            source = sources[number - 1] if sources else UNKNOWN_SOURCE
-            if source == UNKNOWN_SOURCE:
-                source = next((name for name in remaining if remaining[name][key] > 0), fallback)
-            if source in remaining:
-                remaining[source][key] -= 1
-                if remaining[source][key] < 0:
-                    self._deleted[names[source]] += 1
-                    continue
-            yield f"{names.get(source, source)}:{number}", sample if is_own else unserved(sample)
+    def read(self) -> Iterator[tuple[str, Sample]]:
+        """Yield the earlier run's records as ("file:number", sample), except the deleted ones.
 
-    def _look_at(self, run: Path, name: str, file: DataFile) -> tuple[str, Counter[int] | None]:
-        """The file's name from here and, if it has changed, the records that it has now.
-
-        A file that is gone takes nothing away, unless data.path names the folder or glob it was in.
+        If that run had another target, its replies lose their standing as the target's own.
         """
-        places = [Path(file.path)]
-        if file.from_run:
-            places.insert(0, run / file.from_run)
-        if name in self._named:
-            places.append(Path(name))
-        path = next((place.resolve() for place in places if place.is_file()), None)
+        if not self._settings.continue_from:
+            return
+        run = RunDir(self._settings.continue_from)
+        if not run.prepared_data.exists():
+            return
+        manifest = _intact_manifest(run)
+        keeps_replies = has_same_target(self._settings, manifest)
+
+        new_names: dict[str, str] = {}
+        # For each file that has changed: its present records that no old one has matched yet.
+        unmatched: dict[str, Counter[int]] = {}
+        for name, file in manifest.data_files.items():
+            new_names[name], present_records = self._find_again(run.root, name, file)
+            if present_records is not None:
+                unmatched[name] = present_records
+
+        # A record whose file is not known counts as deleted only if every file was read again.
+        default_source = str(run.root)
+        if unmatched.keys() == manifest.data_files.keys() and _had_only_files(run):
+            default_source = next(iter(unmatched), default_source)
+
+        sources = _source_of_each_record(run, manifest)
+        for number, sample in enumerate(read_samples(run.prepared_data)):
+            key = content_key(sample) if unmatched else 0
+            source = sources[number] if sources else ""
+            if not source:
+                holders = (name for name, records in unmatched.items() if records[key] > 0)
+                source = next(holders, default_source)
+            if source in unmatched:
+                if unmatched[source][key] == 0:
+                    self._deleted_counts[new_names[source]] += 1
+                    continue
+                unmatched[source][key] -= 1
+            place = f"{new_names.get(source, source)}:{number + 1}"
+            yield place, sample if keeps_replies else without_logged_facts(sample)
+
+    def _find_again(self, run: Path, name: str, file: DataFile) -> tuple[str, Counter[int] | None]:
+        """Look for a file that the earlier `run` read, and add it to `files` if it still exists.
+
+        Returns:
+            The file's name from here, and the content keys of its present records, or None if
+            nothing is to be taken away. A file that is gone takes nothing away, unless data.path
+            names the folder or the glob that it was in.
+        """
+        candidates = [Path(file.absolute_path)]
+        if file.path_from_run:
+            candidates.insert(0, run / file.path_from_run)
+        if name in self._own_names:
+            candidates.append(Path(name))
+        path = next((path.resolve() for path in candidates if path.is_file()), None)
         if path is None:
-            if any(self._is_covered(place.resolve()) for place in places):
+            if any(self._is_covered_by_data_path(path.resolve()) for path in candidates):
                 return name, Counter()
-            return (file.path if name in self._named else name), None
+            return file.absolute_path if name in self._own_names else name, None
+
         if Path(name).resolve() != path:
-            name = os.path.relpath(path) if file.from_run else str(path)
-        self.files[name] = _data_file(Path(name), self._settings, file.reading)
+            name = os.path.relpath(path) if file.path_from_run else str(path)
+        self.files[name] = _describe_file(Path(name), self._settings.output, file.read_with)
         if stamp(path) == file.stamp:
             return name, None
-        data = self._settings.data.model_copy(update=file.reading)
+        data_settings = self._settings.data.model_copy(update=file.read_with)
+        settings = self._settings.model_copy(update={"data": data_settings})
         try:
-            settings = self._settings.model_copy(update={"data": data})
-            return name, content_keys(settings, self._chat, [path])
+            return name, count_content_keys(settings, self._chat, [path])
         except InputError as error:
             raise InputError(
                 f"{name} has changed since {run} read it, and cannot be read now. "
-                f"Mend it, or move it away to keep all of that run's records: {error}",
+                f"Fix it, or move it away to keep all of that run's records: {error}",
                 setting="continue_from",
             ) from error
 
-    def _is_covered(self, file: Path) -> bool:
+    def _is_covered_by_data_path(self, file: Path) -> bool:
+        """Return whether data.path names this file, or a folder or glob that would include it."""
         for name in self._settings.data.path:
             pattern = str(Path(name).expanduser().resolve())
-            is_deep = "**" in pattern and fnmatch(str(file), pattern.replace("**/", "*"))
-            if is_deep or file.match(pattern) or file.is_relative_to(pattern):
+            # Path.match takes ** for one folder, and fnmatch's * spans any number.
+            matches_deep = "**" in pattern and fnmatch(str(file), pattern.replace("**/", "*"))
+            if matches_deep or file.match(pattern) or file.is_relative_to(pattern):
                 return True
         return False
 
 
-def _data_file(file: Path, settings: Settings, reading: dict[str, Any]) -> DataFile:
+def _describe_file(file: Path, output: Path, read_with: dict[str, Any]) -> DataFile:
+    """Note where a file is and how it was read. A relative path is also kept from `output`."""
     path = file.resolve()
-    from_run = None if file.is_absolute() else os.path.relpath(path, settings.output.resolve())
-    return DataFile(str(path), from_run, stamp(file), reading)
+    path_from_run = None if file.is_absolute() else os.path.relpath(path, output.resolve())
+    return DataFile(str(path), path_from_run, stamp(file), read_with)
 
 
-def _files_then(run: Path, manifest: prepared.Manifest) -> dict[str, DataFile]:
-    if "data_files" in manifest:
-        return {name: DataFile(*fields) for name, fields in manifest["data_files"].items()}
-    if manifest["files"] is None:  # It was rebuilt, and no longer says.
-        return {}
-    # Formats 1 to 3 have a stamp for each source of data.path, and then of eval.path.
-    saved = read_saved(run)
-    stamps = json.loads(manifest["files"])[1:]
-    paths = [each.rsplit(" ", 2)[0] for each in stamps]
-    names = [name for name, _ in manifest["census"].get("files", ())]
-    if "files" not in manifest["census"]:
-        names = [x for x in paths if x not in prepared.eval_then(manifest)["path"]]
-    reading = {key: saved["data"].get(key) for key in _READING if key != "roles"}
-    output = Path(saved["output"])
-    files = {}
-    for name, path, then in zip(names, paths, stamps, strict=False):
-        is_relative = not (Path(name).is_absolute() or output.is_absolute())
-        from_run = os.path.relpath(name, output) if is_relative else None
-        if not name.startswith("hub:"):
-            files[name] = DataFile(path, from_run, then, reading)
-    return files
+def _intact_manifest(run: RunDir) -> Manifest:
+    """Read the manifest of the run to continue, and refuse the run if its records are damaged."""
+    manifest = read_run_manifest(run)
+    if not manifest or not is_intact(run.prepared_data, RECORDS_FILE, manifest):
+        raise InputError(
+            f"{run.prepared_data} is damaged; restore it, or repeat that run's own command to "
+            "rebuild it",
+            setting="continue_from",
+        )
+    return manifest
 
 
-def _had_own_prompts(run: Path) -> bool:
-    """Whether a run had records that were in none of its files."""
-    saved = read_saved(run)
-    return bool(saved.get("continue_from") or saved["data"].get("self_prompts"))
+def _source_of_each_record(run: RunDir, manifest: Manifest) -> list[str]:
+    """Return the name of each prepared record's file, or [] if the index cannot tell."""
+    if not manifest.sources or not is_intact(run.prepared_data, INDEX_FILE, manifest):
+        return []
+    source_numbers = Index.load(run.prepared_data).sources.tolist()
+    return [manifest.sources[number] for number in source_numbers]
+
+
+def _had_only_files(run: RunDir) -> bool:
+    """Return whether all of a run's records came from its own data.path."""
+    saved = read_saved(run.root)
+    return not (saved.get("continue_from") or saved["data"].get("self_prompts"))

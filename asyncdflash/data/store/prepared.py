@@ -1,330 +1,257 @@
-"""The folder of prepared data.
+"""The folder of prepared data, and reading its files.
 
-`records.jsonl` has each usable record as a Sample, `tokens.bin` the kept samples, `index.npz`
-where they all lie, and `manifest.json` what they were made from and the held-out prompts.
-`index.npz` also has the keys of the questions that are trained on, and of those held out.
-After a warm start, `history.npz` has the `History` of its first weights.
+- `records.jsonl` has each usable record as a Sample.
+- `tokens.bin` has the tokens of the records whose replies are kept.
+- `index.npz` says where all of those lie, and which are trained on: see `Index`.
+- `manifest.json` says what they were made from, and has the held-out prompts: see `Manifest`.
+- `history.npz`, after a warm start, has the `History` of the run's first weights.
 """
 
 import json
-import time
-from array import array
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
-from dataclasses import asdict
-from itertools import chain, zip_longest
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from enum import Enum, auto
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.dialogue import Prompt
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.io.listing import checksum, list_files
-from asyncdflash.data.split.held_out import (
-    History,
-    Records,
-    Split,
-    held_prompt,
-    hold_out,
-    measured_keys,
-    spread,
-)
-from asyncdflash.data.store.intake import Intake
-from asyncdflash.data.store.tokens import StoreWriter, mapped
+from asyncdflash.data.io.listing import checksum
+from asyncdflash.data.split.history import History
+from asyncdflash.data.store.tokens import memory_map
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census, Skipped
-from asyncdflash.target.identity import identity
+from asyncdflash.storage.migrations.prepared import (
+    FORMAT,
+    INDEX_FORMAT,
+    has_expected_size,
+    manifest_format,
+    migrate_index,
+    migrate_manifest,
+)
+from asyncdflash.storage.run_dir import RunDir
 
-Manifest = dict[str, Any]
-
-# How an older format split a folder's records, given what eval.path holds out; and its own keys.
-OlderSplit = Callable[[History, Path], tuple[Split, list[int]]]
-
-# `migrations` reads the earlier ones.
-FORMAT = 4
-FILES = ("records.jsonl", "tokens.bin", "index.npz")
-_REPORT_SECONDS = 0.2
-
-
-def write(
-    settings: Settings,
-    chat: Chat,
-    intake: Intake,
-    given: Iterator[tuple[str, Any]],
-    folder: Path,
-    history: History,
-    awaits_prompts: bool = False,
-    older_split: OlderSplit | None = None,
-) -> Generator[int, None, Manifest]:
-    """Fill `folder`, and return its manifest. Only the keys of the questions stay in memory."""
-    prompts, held = yield from read_eval(settings, chat, intake.passed_over)
-    records = Records(chat)
-    sources: dict[str, int] = {}
-    due = 0.0
-    folder.mkdir()
-    with (
-        (folder / "records.jsonl").open("w+b") as lines,
-        (folder / "tokens.bin").open("wb") as out,
-        TemporaryFile(dir=folder) as numbers,
-        TemporaryFile(dir=folder) as places,
-    ):
-        writer = StoreWriter(out)
-        for batch in intake.read(given):
-            rows = array("q")
-            for record in batch:
-                records.add(record.sample)
-                rows.extend([lines.write(record.line + b"\n"), record.identity])
-                rows.extend([len(record.samples), record.trained])
-                rows.extend([record.cut, record.sample.finished])
-                rows.append(sources.setdefault(record.source, len(sources)))
-                rows.extend([record.prompt_length, record.turns])
-                for sample in record.samples:
-                    writer.add(sample)
-            numbers.write(rows)
-            places.write(writer.index().tobytes())
-            if time.monotonic() >= due:
-                due = time.monotonic() + _REPORT_SECONDS
-                yield intake.records
-        stored, table, index = mapped(lines), mapped(numbers), mapped(places)
-    yield intake.records
-    intake.verify_columns()
-    if intake.records or not awaits_prompts:
-        intake.verify()
-
-    table = table.view(np.int64).reshape(-1, 9)
-    index = index.view(np.int64).reshape(-1, 3)
-    sizes, identities, counts, trained, cut, finished, origins = table[:, :7].T
-    ends = np.cumsum(np.r_[0, sizes])
-    version: dict[str, Any] = {"format": FORMAT}
-    if older_split:
-        split, held_keys = older_split(held, folder)
-        version = {"format": FORMAT - 1, "held_keys": held_keys}
-    else:
-        split = hold_out(records, 0 if settings.eval.path else settings.eval.limit, held | history)
-    training = split.training
-    if not settings.eval.path:
-        names = list(sources)
-        prompts = [
-            held_prompt(chat, load(stored, ends, n), records[n], names[origins[n]])
-            for n in split.chosen
-        ]
-        held = History.of(held_out=(key for prompt in prompts for key in prompt.keys))
-    elif not (training.any() or awaits_prompts):
-        holder = "eval.path has"
-        if history.held_out:
-            holder = "eval.path and the earlier runs' held-out prompts have"
-        raise InputError(f"nothing to train on: {holder} all the prompts of data.path")
-    is_kept = np.repeat(training, counts)
-    kept = index[is_kept]
-    waiting = np.flatnonzero(training & (counts == 0))
-    # Of a record's samples, the last is the one that lacks its end.
-    is_cut = np.zeros(len(index), bool)
-    is_cut[np.cumsum(counts)[(counts > 0) & ((cut == 1) | (finished == 0))] - 1] = True
-    np.savez(
-        folder / "index.npz",
-        format=version["format"],
-        ends=ends,
-        training=training,
-        kept=kept,
-        kept_cut=is_cut[is_kept],
-        pending=_numbered(identities[waiting]),
-        pending_records=waiting,
-        pending_shapes=table[waiting, 7:],
-        sources=origins,
-        trained_keys=records.trained_keys(training),
-        held_keys=np.array(held.held_out, np.int64),
-    )
-    if settings.continue_from or settings.drafter.model:
-        history.save(folder)
-    census = Census(
-        records=intake.records,
-        samples=len(kept),
-        tokens=int(kept[:, 1].sum()),
-        trained_tokens=int(trained[training].sum()),
-        to_regenerate=len(waiting) + settings.data.self_prompts * awaits_prompts,
-        held_out=len(prompts),
-        cut=int(cut.sum()),
-        skipped=intake.skipped,
-        files=tuple(intake.files.items()),
-        passed_over=tuple(intake.passed_over),
-        ignored_keys=tuple(intake.ignored),
-        prompt_tokens=int(table[waiting, 7].sum()),
-    )
-    return version | {
-        "census": asdict(census),
-        "held_out": prompts,
-        "inherited": split.inherited,
-        "lost_to_openings": split.lost_to_openings,
-        "sources": list(sources),
-        "target": identity(settings.target),
-        "carried": intake.carried,
-        "repeated": intake.repeated,
-        "awaits_prompts": awaits_prompts,
-        "context": chat.vocabulary.context,
-        "authors": dict(intake.authors.most_common(8)),
-        "checksums": {name: checksum(folder / name) for name in FILES},
-    }
+RECORDS_FILE = "records.jsonl"
+TOKENS_FILE = "tokens.bin"
+INDEX_FILE = "index.npz"
+MANIFEST_FILE = "manifest.json"
+CHECKSUMMED_FILES = (RECORDS_FILE, TOKENS_FILE, INDEX_FILE)
 
 
-def read_eval(
-    settings: Settings, chat: Chat, passed_over: list[tuple[str, str]] | None = None
-) -> Generator[int, None, tuple[list[Prompt], History]]:
-    """The first prompts of eval.path's files in turn, and a history that holds all of them out.
+class DataFault(Enum):
+    """Why a run's data is refused as a whole."""
 
-    The records that cannot be used are added to `passed_over` too.
-    """
-    if not settings.eval.path:
-        return [], History()
-    firsts: dict[str, list[tuple[int, Sample, str]]] = {}
-    limit = settings.eval.limit
-    records = Records(chat)
-    intake = Intake(settings, chat, "eval.path", "regenerate")
-    listing = list_files(settings, "eval")
-    with closing(intake.rows(listing.sources)) as rows:
-        for batch in intake.read(rows):
-            for record in batch:
-                own = firsts.setdefault(record.source, [])
-                if len(firsts) + len(own) <= limit:
-                    own.append((len(records), record.sample, record.source))
-                records.add(record.sample)
-            yield 0
-    intake.verify()
-    if passed_over is not None:
-        passed_over += listing.passed_over + intake.passed_over
-        passed_over += skipped_places(intake.skipped)
-    in_turn = [x for x in chain.from_iterable(zip_longest(*firsts.values())) if x]
-    prompts = [held_prompt(chat, sample, records[n], name) for n, sample, name in in_turn[:limit]]
-    return prompts, History.of(held_out=chain.from_iterable(map(measured_keys, records)))
+    NO_DATA = auto()
+    NO_RECORDS = auto()
+    TOO_MANY_UNUSABLE = auto()
+    UNKNOWN_COLUMN = auto()
+    ALL_HELD_OUT = auto()
+    NEWER_FORMAT = auto()
+    # The prepared data is damaged, and its sources no longer give the same.
+    SOURCES_CHANGED = auto()
+    # The prepared data is damaged, and was split by an earlier release's rule.
+    OLDER_SPLIT = auto()
 
 
-def skipped_places(skipped: tuple[Skipped, ...]) -> list[tuple[str, str]]:
-    """Skipped records as places that were passed over, in words that quote none of them."""
-    return [(", ".join(x.places), f"{x.count:,} x {x.reason}") for x in skipped]
+class DataFile(NamedTuple):
+    """A file that records were read from."""
+
+    absolute_path: str
+    # The path from the run's folder, in case a project is moved or copied whole.
+    path_from_run: str | None
+    stamp: str
+    # The data settings that decided which sample each line gave.
+    read_with: dict[str, Any]
 
 
-def to_measure(folder: Path, chat: Chat, limit: int, history: History) -> tuple[list[Prompt], int]:
-    """Prompts of each source of a fresh folder, and how many of them a run would train on."""
-    manifest = read_manifest(folder)
-    assert manifest, "write comes first"
-    records = Records(chat)
-    for sample in samples(folder):
-        records.add(sample)
-    with np.load(folder / "index.npz") as index, (folder / "records.jsonl").open("rb") as lines:
-        sources, ends, stored = index["sources"], index["ends"], mapped(lines)
-    split = hold_out(records, limit, history)
-    numbers = spread(split, sources, limit, history)
-    names = manifest["sources"]
-    prompts = [
-        held_prompt(chat, load(stored, ends, n), records[n], names[sources[n]]) for n in numbers
-    ]
-    return prompts, len(set(numbers).difference(split.chosen))
+class Legacy(NamedTuple):
+    """What a manifest of formats 1 to 3 has in the place of today's facts."""
+
+    # The opening keys of the held-out conversations. Format 1 did not record them.
+    held_openings: list[int] | None
+    stamps_by_name: dict[str, str]
+    # Whether the manifest's `data_stamps` go on with those of eval.path.
+    stamps_include_eval_path: bool
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The contents of manifest.json. None stands for what an earlier format did not record."""
+
+    # Everything that the prepared data depends on, as JSON. While it is the same, so is the data.
+    recipe: str
+    # The identity of the target, and its context length.
+    target: dict[str, Any] | None = None
+    context: int
+    eval_path: list[str]
+    eval_limit: int
+    # For each source of data.path: its `stamp`, and a fingerprint that survives a copy.
+    data_stamps: list[str] | None
+    contents: list[Any] | None
+    # By name: the files of data.path, and those of the records taken over from `continue_from`.
+    data_files: dict[str, DataFile]
+    # The names that `Index.sources` refers to. "" stands for a file that is not known.
+    sources: list[str]
+
+    census: Census
+    held_out: list[Prompt]
+    # Whether the target has yet to write data.self_prompts.
+    awaits_prompts: bool
+    # These two are as in `Split`.
+    inherited: int | None
+    lost_to_openings: int
+    # The records taken over from `continue_from`, and those of data.path that repeat one of them.
+    carried: int
+    repeated: int
+    # The number of replies that each other model wrote.
+    authors: dict[str, int]
+    notices: list[str]
+
+    checksums: dict[str, list[int]] | None
+    legacy: Legacy | None = None
+
+    def get(self, name: str) -> Any:  # TRANSITIONAL
+        return getattr(self, name)
+
+    def save(self, folder: Path) -> None:
+        (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT, **asdict(self)}))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Index:
+    """The arrays of index.npz. A pending record is one whose replies the target has to write."""
+
+    # [records + 1]: the byte offsets of the lines of records.jsonl.
+    ends: np.ndarray
+    # [records], bool: which records are trained on.
+    training: np.ndarray
+    # [kept samples, 3]: each trained sample's start in tokens.bin, its length and its hash.
+    kept: np.ndarray
+    # [kept samples], bool: which of them lack their end.
+    kept_cut: np.ndarray
+    # [pending]: the ids of their lines in replies.jsonl, and their records' numbers.
+    pending: np.ndarray
+    pending_records: np.ndarray
+    # [pending, 2]: the tokens of the first prompt, and the number of turns to train.
+    pending_shapes: np.ndarray
+    # [records]: the number of each record's source, in `Manifest.sources`.
+    sources: np.ndarray
+    # The keys of the questions that are trained on, sorted, and of those held out.
+    trained_keys: np.ndarray
+    held_keys: np.ndarray
+
+    @property
+    def history(self) -> History:
+        """Return what this data alone trains on and holds out."""
+        return History(self.trained_keys, tuple(self.held_keys.tolist()))
+
+    def save(self, folder: Path) -> None:
+        np.savez(folder / INDEX_FILE, format=INDEX_FORMAT, **vars(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Index":
+        with np.load(folder / INDEX_FILE) as archive:
+            stored = migrate_index(dict(archive))
+        return cls(**{field.name: stored[field.name] for field in fields(cls)})
+
+
+class StoredRecords:
+    """Random access to records.jsonl. `line_offsets` is `Index.ends`."""
+
+    def __init__(self, folder: Path, line_offsets: np.ndarray) -> None:
+        self._line_offsets = line_offsets
+        self._content = map_file(folder / RECORDS_FILE)
+
+    def __len__(self) -> int:
+        return len(self._line_offsets) - 1
+
+    def __getitem__(self, number: int) -> Sample:
+        line = self._content[self._line_offsets[number] : self._line_offsets[number + 1]]
+        return Sample(**json.loads(line.tobytes()))
+
+
+def prepared_folder(data_folder: Path) -> Path:
+    """Return where prepared data lies within a run's `data` folder, or within a temporary one."""
+    return data_folder / RunDir(data_folder.parent).prepared_data.name
+
+
+def map_file(path: Path) -> np.ndarray:
+    """Return a file's bytes as a read-only memory map."""
+    with path.open("rb") as file:
+        return memory_map(file)
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None if there is none, or it is damaged. InputError if a later version wrote it."""
+    """Read the manifest of prepared data, or return None if it is missing or damaged."""
     try:
-        manifest: Manifest = dict(json.loads((folder / "manifest.json").read_bytes()))
-        is_newer = manifest.get("format", 0) > FORMAT
-    except (OSError, ValueError, TypeError):
+        stored = dict(json.loads((folder / MANIFEST_FILE).read_bytes()))
+        if manifest_format(stored) <= FORMAT:
+            return _parse_manifest(migrate_manifest(stored))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
-    if is_newer:
-        raise InputError(
-            f"{folder} was written by a newer version of asyncdflash; upgrade to use this run"
-        )
-    with suppress(ValueError, LookupError, TypeError):
-        census_of(manifest)
-        if manifest.keys() >= {"held_out", "awaits_prompts", "recipe", "files"}:
-            return manifest
-    return None
+    raise InputError(
+        f"{folder} was written by a newer version of asyncdflash; upgrade to use this run",
+        cause=DataFault.NEWER_FORMAT,
+    )
 
 
-def is_older(folder: Path, manifest: Manifest | None) -> bool:
-    """Whether it is of an earlier format. Without a manifest, the index tells."""
-    if manifest:
-        return bool(manifest.get("format", 0) < FORMAT)
-    try:
-        with np.load(folder / "index.npz") as index:
-            return bool(index.get("format", 0) < FORMAT)
-    except Exception:  # A broken archive fails in zipfile, zlib or numpy.
-        return False
-
-
-def eval_then(manifest: Manifest) -> dict[str, Any]:
-    """The settings that chose what was held out."""
-    *_, path, limit = json.loads(manifest["recipe"])
-    return {"path": path, "limit": limit}
-
-
-def census_of(manifest: Manifest) -> Census:
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-    fields = {name: frozen(value) for name, value in dict(manifest["census"]).items()}
-    skipped = (Skipped(**x | {"places": tuple(x["places"])}) for x in fields.pop("skipped"))
-    return Census(**fields, skipped=tuple(skipped))
+def census_of(manifest: Manifest) -> Census:  # TRANSITIONAL: use Manifest.census.
+    return manifest.census
 
 
 def damaged_files(folder: Path, manifest: Manifest | None) -> list[str]:
-    """Those that are missing, cut short or changed."""
+    """Return the names of the folder's files that are missing, cut short or changed."""
     if manifest is None:
-        return ["manifest.json"]
-    return [name for name in FILES if not is_whole(folder, name, manifest)]
+        return [MANIFEST_FILE]
+    return [name for name in CHECKSUMMED_FILES if not is_intact(folder, name, manifest)]
 
 
-def is_whole(folder: Path, name: str, manifest: Manifest | None = None) -> bool:
-    """By the file's checksum or, where there is none, by what the other files say of its size."""
-    path = folder / name
+def is_intact(folder: Path, name: str, manifest: Manifest) -> bool:
+    """Return whether the folder's file of this name is as the manifest says it was written."""
+    if manifest.checksums is None:
+        skipped_count = sum(skipped.count for skipped in manifest.census.skipped)
+        return has_expected_size(folder, name, manifest.census.records - skipped_count)
     try:
-        if manifest and "checksums" in manifest:
-            return bool(checksum(path) == manifest["checksums"][name])
-        with np.load(folder / "index.npz") as stored:
-            index = {key: stored[key] for key in ("ends", "kept", "pending", "pending_records")}
-    except Exception:  # A broken archive fails in zipfile, zlib or numpy.
-        if name != "records.jsonl" or not (manifest and path.exists()):
-            return False
-        census = census_of(manifest)
-        with path.open("rb") as lines:
-            usable = sum(line.endswith(b"\n") for line in lines)
-        return usable == census.records - sum(x.count for x in census.skipped)
-    size = path.stat().st_size if path.exists() else -1
-    if name == "tokens.bin":
-        return bool(size >= 4 * index["kept"][:, :2].sum(axis=1).max(initial=0) and not size % 4)
-    return name == "index.npz" or bool(size == index["ends"][-1])
+        return checksum(folder / name) == manifest.checksums[name]
+    except (OSError, LookupError):
+        return False
 
 
-def load(records: np.ndarray, ends: np.ndarray, number: int) -> Sample:
-    return Sample(**json.loads(records[ends[number] : ends[number + 1]].tobytes()))
-
-
-def samples(folder: Path) -> Iterator[Sample]:
-    """All of its records."""
-    with (path := folder / "records.jsonl").open("rb") as lines:
-        for number, line in enumerate(lines, 1):
+def read_samples(folder: Path) -> Iterator[Sample]:
+    """Yield all of the folder's records in order, without needing its index."""
+    path = folder / RECORDS_FILE
+    with path.open("rb") as lines:
+        for line_number, line in enumerate(lines, 1):
             try:
                 yield Sample(**json.loads(line))
             except (ValueError, TypeError) as error:
-                raise InputError(f"{path}:{number} is damaged") from error
+                raise InputError(
+                    f"{path}:{line_number} is damaged; restore the file, or choose another output"
+                ) from error
 
 
-def source_names(folder: Path, manifest: Manifest | None) -> list[str]:
-    """The name of each record's source, or none if they are lost. Format 1 did not record them."""
-    if not (manifest and "sources" in manifest and is_whole(folder, "index.npz", manifest)):
-        return []
-    with np.load(folder / "index.npz") as index:
-        return [manifest["sources"][number] for number in index["sources"].tolist()]
+def _parse_manifest(stored: dict[str, Any]) -> Manifest:
+    """Turn the JSON of a manifest in today's format into a Manifest."""
+    values = {field.name: stored[field.name] for field in fields(Manifest) if field.name in stored}
+    values["census"] = _parse_census(stored["census"])
+    values["held_out"] = [
+        Prompt(ids, source, tuple(keys), line) for ids, source, keys, line in stored["held_out"]
+    ]
+    values["data_files"] = {name: DataFile(*file) for name, file in stored["data_files"].items()}
+    values["legacy"] = stored["legacy"] and Legacy(**stored["legacy"])
+    return Manifest(**values)
 
 
-def _numbered(identities: np.ndarray) -> np.ndarray:
-    """Count on from each hash, so that every copy of a prompt has its own id, and reply."""
-    order = np.argsort(identities, kind="stable")
-    ranked, ids = identities[order], identities.copy()
-    ids[order] += np.arange(len(ids)) - np.searchsorted(ranked, ranked)
-    return ids
+def _parse_census(stored: dict[str, Any]) -> Census:
+    """Turn the JSON of a census into a Census, in which every list is a tuple."""
+
+    def with_tuples(value: Any) -> Any:
+        return tuple(with_tuples(item) for item in value) if isinstance(value, list) else value
+
+    values = {name: with_tuples(value) for name, value in stored.items()}
+    values["skipped"] = tuple(
+        Skipped(**entry | {"places": tuple(entry["places"])}) for entry in stored["skipped"]
+    )
+    return Census(**values)

@@ -1,95 +1,123 @@
 """Tokenised samples on disk, read through a memory map."""
 
 import hashlib
+import os
 from array import array
 from collections.abc import Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
 
-_TRAINED = np.uint32(1 << 31)  # A token and its mask share one 32-bit word.
+# A token is stored as one 32-bit word: its id, with the top bit set if it is trained.
+_TRAINED_BIT = np.uint32(1 << 31)
+# The sample size for statistics of the loss masks.
+_MASKS_FOR_STATISTICS = 2048
 
 
 class Tokens(NamedTuple):
-    """One sample: `ids` (int32), and `mask` (bool), which is true for the tokens of replies."""
+    """One training sequence."""
 
+    # [tokens], int32.
     ids: np.ndarray
+    # [tokens], bool: true for the tokens of replies, which are trained.
     mask: np.ndarray
+
+    @property
+    def has_anchor(self) -> bool:
+        """Return whether two tokens in a row are trained: an anchor, and its label."""
+        return bool((self.mask[1:] & self.mask[:-1]).any())
 
 
 class StoreWriter:
-    """Appends samples to a file, and keeps only their index in memory."""
+    """A writer that appends samples to a file, and keeps only their index in memory."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._rows = array("q")
-        self._end = 0
+        self._index_rows = array("q")
+        self._tokens_written = 0
 
     def add(self, sample: Tokens) -> None:
-        words = (sample.ids.astype(np.uint32) | sample.mask * _TRAINED).tobytes()
+        """Append a sample's tokens, each with its loss mask in the top bit."""
+        words = (sample.ids.astype(np.uint32) | sample.mask * _TRAINED_BIT).tobytes()
         self._file.write(words)
-        self._rows.extend([self._end, len(sample.ids), short_hash(words)])
-        self._end += len(sample.ids)
+        self._index_rows.extend([self._tokens_written, len(sample.ids), short_hash(words)])
+        self._tokens_written += len(sample.ids)
 
-    def index(self) -> np.ndarray:
-        """[samples, 3] for those added since last time: where each starts, its length, a hash."""
+    def take_index(self) -> np.ndarray:
+        """Flush the file, and return the index of the samples added since the last call.
+
+        The result is [samples, 3]: each sample's first token in the file, its length, and a hash.
+        """
         self._file.flush()
-        rows, self._rows = self._rows, array("q")
+        rows = self._index_rows
+        self._index_rows = array("q")
         return np.frombuffer(rows, np.int64).reshape(-1, 3)
 
 
 class SampleStore:
-    """Random access to the samples of some mapped files, each with the index rows to use.
+    """Random access to the samples in some memory-mapped files, as one sequence.
 
-    `lengths` has the tokens of each sample, and `digest` is a hash of all content, in order.
-    `cut` marks those that have lost their end, and a limit left nothing of `lost` others.
+    Args:
+        parts: For each file, its bytes and the rows of `StoreWriter.take_index` to use.
+        is_cut: For each sample, whether a limit has cut off its end.
+        lost_count: The number of other samples of which a limit left nothing.
     """
 
     def __init__(
         self,
         parts: Sequence[tuple[np.ndarray, np.ndarray]],
-        cut: Sequence[bool] = (),
-        lost: int = 0,
+        is_cut: Sequence[bool] = (),
+        lost_count: int = 0,
     ) -> None:
-        self._words = [words.view(np.uint32) for words, _ in parts]
-        self._ends = np.cumsum([len(index) for _, index in parts])
+        self._words_by_part = [content.view(np.uint32) for content, _ in parts]
+        self._part_ends = np.cumsum([len(index) for _, index in parts])
         self._starts, self.lengths, hashes = np.concatenate([index for _, index in parts]).T
+        # A hash of all samples in order, by which a resumed run knows its data.
         self.digest = hashlib.sha256(hashes.tobytes()).hexdigest()
-        self._cut, self._lost = np.flatnonzero(cut), lost
-
-    def cut_share(self, length: int) -> float:
-        """That of the samples which are not whole, in rows of this length."""
-        cut = np.union1d(self._cut, np.flatnonzero(self.lengths > length))
-        return (len(cut) + self._lost) / (len(self) + self._lost)
+        self._cut_samples = np.flatnonzero(is_cut)
+        self._lost_count = lost_count
 
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __getitem__(self, index: int) -> Tokens:
+        """Read one sample, and unpack its words into token ids and a loss mask."""
+        start = self._starts[index]
+        part = np.searchsorted(self._part_ends, index % len(self), side="right")
+        words = self._words_by_part[part][start : start + self.lengths[index]]
+        return Tokens((words & ~_TRAINED_BIT).astype(np.int32), words >= _TRAINED_BIT)
+
+    def cut_share(self, row_length: int) -> float:
+        """Return the share of the samples that are cut short or lost, in rows of this length."""
+        cut = np.union1d(self._cut_samples, np.flatnonzero(self.lengths > row_length))
+        return (len(cut) + self._lost_count) / (len(self) + self._lost_count)
+
     @property
     def trained(self) -> float:
-        """The share of the tokens that are trained, in some thousand evenly spaced samples."""
-        return float(np.concatenate(self._some_masks()).mean())
+        """Estimate the share of the tokens that are trained, from evenly spaced samples."""
+        return float(np.concatenate(self._evenly_spaced_masks()).mean())
 
-    def trained_positions(self, length: int) -> np.ndarray:
-        """Where the trained tokens of those samples stand, each in its own, cut to `length`."""
-        return np.concatenate([np.flatnonzero(mask[:length]) for mask in self._some_masks()])
+    def trained_positions(self, row_length: int) -> np.ndarray:
+        """Return each trained token's position in its sample, for evenly spaced samples.
 
-    def _some_masks(self) -> list[np.ndarray]:
-        return [self[i].mask for i in range(0, len(self), 1 + len(self) // 2048)]
+        Positions from `row_length` on are left out.
+        """
+        masks = self._evenly_spaced_masks()
+        return np.concatenate([np.flatnonzero(mask[:row_length]) for mask in masks])
 
-    def __getitem__(self, i: int) -> Tokens:
-        start, length = self._starts[i], self.lengths[i]
-        part = np.searchsorted(self._ends, i % len(self), side="right")
-        words = self._words[part][start : start + length]
-        return Tokens((words & ~_TRAINED).astype(np.int32), words >= _TRAINED)
+    def _evenly_spaced_masks(self) -> list[np.ndarray]:
+        stride = 1 + len(self) // _MASKS_FOR_STATISTICS
+        return [self[index].mask for index in range(0, len(self), stride)]
 
 
-def mapped(file: IO[bytes]) -> np.ndarray:
-    """A file's bytes, which stay readable after it is closed, replaced or deleted."""
-    empty = not file.seek(0, 2)  # An empty file cannot be mapped.
-    return np.empty(0, np.uint8) if empty else np.asarray(np.memmap(file, mode="r"))
+def memory_map(file: IO[bytes]) -> np.ndarray:
+    """Map a file's bytes, which stay readable after it is closed, replaced or deleted."""
+    size = file.seek(0, os.SEEK_END)
+    if size == 0:  # An empty file cannot be mapped.
+        return np.empty(0, np.uint8)
+    return np.asarray(np.memmap(file, mode="r"))
 
 
 def short_hash(content: bytes) -> int:
-    """A hash that fits an int64, with room to count on from it."""
+    """Return a 62-bit hash, which fits an int64 with room to count on from it."""
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) >> 2

@@ -1,0 +1,116 @@
+"""The prompts to measure a drafter on, for commands that prepare no data of their own."""
+
+import tempfile
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.encoder import Chat, Vocabulary
+from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.split.held_out import hold_out, spread_over_sources
+from asyncdflash.data.split.history import History
+from asyncdflash.data.split.prompts import held_out_prompt
+from asyncdflash.data.split.records import RecordQuestions
+from asyncdflash.data.store.earlier_runs import starting_history
+from asyncdflash.data.store.eval_path import read_eval_path
+from asyncdflash.data.store.notices import passed_over_notice, skipped_as_passed_over
+from asyncdflash.data.store.preparation import has_data, prepare
+from asyncdflash.data.store.prepared import (
+    DataFault,
+    Index,
+    StoredRecords,
+    prepared_folder,
+    read_manifest,
+    read_samples,
+)
+from asyncdflash.errors import InputError
+
+Result = TypeVar("Result")
+
+
+def eval_prompts(
+    settings: Settings,
+    tokenizer: Any,
+    vocabulary: Vocabulary,
+    history: History | None = None,
+    warn: Callable[[str], None] = lambda message: None,
+) -> list[Prompt]:
+    """Return the prompts of eval.path, or else some of each source of the data.
+
+    Of the data, those come first that a run on it would hold out. `history` is that of the drafter
+    to be measured, and by default that of the weights that the settings name.
+    """
+    chat = Chat(settings, tokenizer, vocabulary)
+    if settings.eval.path:
+        prompts, _ = read_eval(settings, chat, warn)
+        return prompts
+    if not has_data(settings):
+        raise InputError(
+            "there are no prompts to evaluate on: set eval.path, such as to a run's "
+            "held-out.jsonl, or data.path",
+            cause=DataFault.NO_DATA,
+        )
+    history = history or starting_history(settings)
+    with tempfile.TemporaryDirectory() as temporary:
+        _run_to_end(prepare(settings, tokenizer, vocabulary, Path(temporary), history=history))
+        ready = prepared_folder(Path(temporary))
+        manifest = read_manifest(ready)
+        assert manifest, "prepare has just written it"
+        if manifest.awaits_prompts:
+            raise InputError(
+                f"no run has written them to {settings.output} yet", setting="data.self_prompts"
+            )
+        if manifest.census.skipped:
+            warn(passed_over_notice(skipped_as_passed_over(manifest.census.skipped)))
+        prompts, not_held_out = _prompts_of_each_source(
+            ready, manifest.sources, chat, settings.eval.limit, history
+        )
+    if not_held_out and (history.unknown or not history.trained.size):
+        warn(
+            f"so that each file has one, {not_held_out} of the {len(prompts)} prompts are not "
+            "among those that a run on this data holds out; for a drafter of such a run, set "
+            "eval.path to its held-out.jsonl"
+        )
+    return prompts
+
+
+def read_eval(
+    settings: Settings, chat: Chat, warn: Callable[[str], None]
+) -> tuple[list[Prompt], History]:
+    """Return the prompts of eval.path, and a history that keeps all its questions from training."""
+    eval_path = _run_to_end(read_eval_path(settings, chat))
+    if eval_path.passed_over:
+        warn(passed_over_notice(eval_path.passed_over))
+    return eval_path.prompts, eval_path.history
+
+
+def _prompts_of_each_source(
+    ready: Path, source_names: list[str], chat: Chat, limit: int, history: History
+) -> tuple[list[Prompt], int]:
+    """Pick at most `limit` prompts of the prepared data in `ready`, from its sources in turn.
+
+    Returns:
+        The prompts, and how many of them a run on this data would not hold out.
+    """
+    questions = RecordQuestions(chat)
+    for sample in read_samples(ready):
+        questions.add(sample)
+    index = Index.load(ready)
+    records = StoredRecords(ready, index.ends)
+    split = hold_out(questions, limit, history)
+    numbers = spread_over_sources(split, index.sources, limit, history)
+    prompts = []
+    for number in numbers:
+        source = source_names[index.sources[number]]
+        prompts.append(held_out_prompt(chat, records[number], questions.keyed(number), source))
+    return prompts, len(set(numbers).difference(split.chosen))
+
+
+def _run_to_end(work: Generator[int, None, Result]) -> Result:
+    """Exhaust a generator that yields its progress, and return its result."""
+    try:
+        while True:
+            next(work)
+    except StopIteration as stop:
+        return cast(Result, stop.value)

@@ -1,0 +1,59 @@
+"""What the user is told about the data. Reports include these notices, so none quotes a record."""
+
+from collections.abc import Sequence
+
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.store.prepared import Manifest
+from asyncdflash.events import Skipped
+
+_PLACES_IN_A_NOTICE = 8
+
+
+def data_notices(settings: Settings, manifest: Manifest) -> list[str]:
+    """List what was left out of the prepared data, and what may not be as the user expects."""
+    notices = []
+    if manifest.census.passed_over:
+        notices.append(passed_over_notice(manifest.census.passed_over))
+    notices += manifest.notices
+    if manifest.lost_to_openings:
+        notices.append(
+            f"{manifest.lost_to_openings:,} conversations are not trained on, as each opens with a "
+            "prompt that is held out; if that is a greeting or an example, remove it from "
+            "eval.path, or give its reply weight 0 in the data"
+        )
+    if settings.data.replies == "keep":
+        treatment = "are kept; the drafter will do better with data.replies=regenerate"
+    else:
+        treatment = "are regenerated; data.replies=keep would keep them"
+    for author, count in manifest.authors.items():
+        notices.append(
+            f"{count:,} replies were written by another model, {author}, and {treatment}"
+        )
+
+    earlier_run = settings.continue_from
+    if manifest.repeated:
+        notices.append(
+            f"{manifest.repeated:,} records of data.path are among those of {earlier_run}, and "
+            "count once"
+        )
+    new_records = manifest.census.records - manifest.carried - manifest.repeated
+    if manifest.carried and new_records and manifest.census.held_out == manifest.inherited:
+        notices.append(
+            f"all held-out prompts are those of {earlier_run}; to measure the {new_records:,} new "
+            "records too, raise eval.limit or set eval.path"
+        )
+    return notices
+
+
+def passed_over_notice(places: Sequence[tuple[str, str]]) -> str:
+    """Name the first few (place, reason) pairs that were not read, and count the rest."""
+    named = ", ".join(f"{place} ({reason})" for place, reason in places[:_PLACES_IN_A_NOTICE])
+    unnamed_count = len(places) - _PLACES_IN_A_NOTICE
+    if unnamed_count > 0:
+        return f"passed over: {named}, and {unnamed_count} more, which check lists"
+    return f"passed over: {named}"
+
+
+def skipped_as_passed_over(skipped: Sequence[Skipped]) -> list[tuple[str, str]]:
+    """Turn counts of skipped records into (places, reason) pairs that quote no record."""
+    return [(", ".join(entry.places), f"{entry.count:,} x {entry.reason}") for entry in skipped]

@@ -1,0 +1,226 @@
+"""Deciding whether a run's prepared data is reused, made anew, or rebuilt after damage."""
+
+import json
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.encoder import Chat, Vocabulary
+from asyncdflash.data.io.listing import checksum, list_files, stamp
+from asyncdflash.data.split.history import HISTORY_FILE, History
+from asyncdflash.data.store.changes import has_changed
+from asyncdflash.data.store.earlier_runs import starting_history
+from asyncdflash.data.store.intake import PlacedRow
+from asyncdflash.data.store.journal import prompt_journal
+from asyncdflash.data.store.prepared import (
+    CHECKSUMMED_FILES,
+    DataFault,
+    Manifest,
+    damaged_files,
+    prepared_folder,
+    read_manifest,
+)
+from asyncdflash.data.store.tokens import short_hash
+from asyncdflash.data.store.writer import Inputs, write_prepared
+from asyncdflash.errors import InputError
+from asyncdflash.storage.files import remove, write_text, writing
+from asyncdflash.storage.migrations.prepared import FORMAT
+from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.target.identity import identity
+
+# One process prepares, and leaves what it found in these files for all processes to read.
+_NOTICES_FILE = "notices.json"
+_DATA_CHANGED_FILE = "changed"
+
+
+def prepare(
+    settings: Settings,
+    tokenizer: Any,
+    vocabulary: Vocabulary,
+    folder: Path,
+    frozen: bool = False,
+    history: History | None = None,
+) -> Generator[int]:
+    """Read and check all data into `folder`, yielding the count of records read so far.
+
+    A finished preparation is reused while the settings and the files are the same, and is replaced
+    only by another finished one.
+
+    Args:
+        frozen: Keep the preparation whatever has become of the settings or the files, as a run that
+            has begun to train must.
+        history: What to hold out or avoid. By default, the history of the run's first weights.
+    """
+    if not has_data(settings) and not frozen:
+        raise InputError(
+            "there is no data: set data.path, or data.self_prompts", cause=DataFault.NO_DATA
+        )
+    ready = prepared_folder(folder)
+    manifest = read_manifest(ready)
+    if frozen:
+        vocabulary = as_prepared(vocabulary, manifest)
+    chat = Chat(settings, tokenizer, vocabulary)
+    damaged = damaged_files(ready, manifest)
+    notices = []
+    if damaged and ready.exists():
+        notices.append(f"{ready}: {', '.join(damaged)} had been damaged, and was rebuilt.")
+
+    if manifest:
+        is_final = not manifest.awaits_prompts
+    else:
+        is_final = any((ready / name).exists() for name in CHECKSUMMED_FILES)
+    data_changed = False
+    if frozen and is_final:
+        if damaged:
+            yield from _rebuild(settings, chat, ready, manifest)
+        data_changed = manifest is not None and has_changed(settings, chat, ready, manifest)
+    else:
+        if history is None:
+            # A run that has begun no longer needs the folder that its first weights came from.
+            has_copy = frozen and (ready / HISTORY_FILE).exists()
+            history = History.load(ready) if has_copy else starting_history(settings, chat)
+        yield from _update(settings, chat, ready, None if damaged else manifest, history)
+    _write_findings(ready, notices, data_changed)
+
+
+def has_data(settings: Settings) -> bool:
+    """Return whether the settings give any records: by files, by self-prompts or by a past run."""
+    if settings.data.path or settings.data.self_prompts:
+        return True
+    return bool(settings.continue_from and RunDir(settings.continue_from).prepared_data.exists())
+
+
+def as_prepared(vocabulary: Vocabulary, manifest: Manifest | None) -> Vocabulary:
+    """Restore the context length that data was prepared for, so that it keeps its length limit."""
+    return replace(vocabulary, context=manifest.context) if manifest else vocabulary
+
+
+def read_findings(ready: Path) -> tuple[list[str], bool]:
+    """Return the notices of the latest `prepare`, and whether it found that data.path changed."""
+    notices: list[str] = []
+    with suppress(OSError, ValueError):
+        notices = json.loads((ready / _NOTICES_FILE).read_bytes())
+    return notices, (ready / _DATA_CHANGED_FILE).exists()
+
+
+def _write_findings(ready: Path, notices: list[str], data_changed: bool) -> None:
+    """Leave what `prepare` found in files, for other processes. No file means no finding."""
+    for name, finding in ((_NOTICES_FILE, notices), (_DATA_CHANGED_FILE, data_changed)):
+        if finding:
+            write_text(ready / name, json.dumps(finding))
+        else:
+            remove(ready / name)
+
+
+def _update(
+    settings: Settings, chat: Chat, ready: Path, manifest: Manifest | None, history: History
+) -> Generator[int]:
+    """Prepare the data as it is at present, unless `manifest` shows that this has been done."""
+    inputs = _gather_inputs(settings, chat, history)
+    if manifest and manifest.recipe == inputs.recipe and _data_files_are_unchanged(manifest):
+        return
+    earlier_run = settings.continue_from
+    if (
+        earlier_run
+        and manifest
+        and manifest.carried
+        and not RunDir(earlier_run).prepared_data.exists()
+    ):
+        raise InputError(
+            f"{earlier_run} is gone, and this run has yet to finish preparing its data from it; "
+            "put it back",
+            setting="continue_from",
+        )
+    with writing(ready) as draft:
+        new_manifest = yield from write_prepared(settings, chat, inputs, draft)
+        new_manifest.save(draft)
+
+
+def _rebuild(
+    settings: Settings, chat: Chat, ready: Path, manifest: Manifest | None
+) -> Generator[int]:
+    """Prepare a begun run's damaged data again from its sources, if that gives the same bytes.
+
+    The new files must have the manifest's checksums or, if the manifest is what was lost, those of
+    the files that are left. Otherwise the run is refused, and its folder stays as it is.
+    """
+    if manifest and manifest.legacy:
+        raise InputError(
+            f"{ready} is damaged, and cannot be rebuilt, because an earlier release split its "
+            "records by another rule. Restore the folder to resume, or choose another output.",
+            cause=DataFault.OLDER_SPLIT,
+        )
+    records_by_source = None
+    if manifest:
+        expected = manifest.checksums or {}
+        # A log may have grown, and eval's settings may have changed, since the run began.
+        records_by_source = dict(manifest.census.files)
+        first_eval = {"path": manifest.eval_path, "limit": manifest.eval_limit}
+        settings = settings.model_copy(update={"eval": settings.eval.model_copy(update=first_eval)})
+    else:
+        paths = [ready / name for name in CHECKSUMMED_FILES]
+        expected = {path.name: checksum(path) for path in paths if path.exists()}
+
+    try:
+        inputs = _gather_inputs(settings, chat, History.load(ready))
+        with writing(ready) as draft:
+            rebuilt = yield from write_prepared(settings, chat, inputs, draft, records_by_source)
+            if any(checksum(draft / name) != expected[name] for name in expected):
+                raise InputError("the data is no longer what the run began with")
+            (manifest or rebuilt).save(draft)
+    except InputError as error:
+        raise InputError(
+            f"{ready} is damaged, and cannot be rebuilt from its sources: {error}. To resume, "
+            "restore that folder, or the files that it was made from; or choose another output.",
+            cause=DataFault.SOURCES_CHANGED,
+        ) from error
+
+
+def _gather_inputs(settings: Settings, chat: Chat, history: History) -> Inputs:
+    """List the sources, and describe in a recipe everything that the prepared data depends on."""
+    listing = list_files(settings, "data")
+    eval_sources = list_files(settings, "eval").sources
+    self_prompts = _read_self_prompts(settings, chat)
+    recipe = {
+        "format": FORMAT,
+        "data": settings.data.model_dump(),
+        "eval": [settings.eval.path, settings.eval.limit],
+        "continue_from": settings.continue_from,
+        # The target decides which replies in the data are its own.
+        "target": identity(settings.target),
+        "tokenizer": [chat.digests, asdict(chat.vocabulary)],
+        "history": [short_hash(history.trained.tobytes()), hash(history.held_out), history.unknown],
+        "self_prompts": short_hash(json.dumps(self_prompts).encode()),
+        "stamps": [stamp(source) for source in (*listing.sources, *eval_sources)],
+        "passed_over": listing.passed_over,
+    }
+    return Inputs(listing, self_prompts, history, json.dumps(recipe, default=str))
+
+
+def _read_self_prompts(settings: Settings, chat: Chat) -> list[PlacedRow] | None:
+    """Return data.self_prompts as records, or None until the target has written them all."""
+    ids = np.arange(settings.data.self_prompts)
+    if not len(ids):
+        return []
+    journal = prompt_journal(settings, chat)
+    if journal.missing(ids).any():
+        return None
+    return [
+        (f"data.self_prompts:{number}", {"prompt": record["prompt"]})
+        for number, record in enumerate(journal.read(ids), 1)
+        if record["prompt"]
+    ]
+
+
+def _data_files_are_unchanged(manifest: Manifest) -> bool:
+    """Return whether each file that gave records, also to an earlier run, is as it was, or gone."""
+    for file in manifest.data_files.values():
+        path = Path(file.absolute_path)
+        if path.exists() and stamp(path) != file.stamp:
+            return False
+    return True

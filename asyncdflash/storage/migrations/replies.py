@@ -1,0 +1,41 @@
+"""Reading the lines of replies.jsonl and prompts.jsonl in each format that has been written.
+
+These files are only appended to, so one file may have lines of several formats.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+Line = dict[str, Any]
+
+# Format 2 identifies the target by all of its files. `target.identity` compares either form.
+FORMAT = 2
+READABLE_FORMATS = (1, FORMAT)
+
+# Within format 1, `made_with` gained this key when lines began to say whether they were cut.
+_KEY_SINCE_CUTS_ARE_RECORDED = "the target's config.json"
+
+
+def migrate_line(line: Line) -> Line:
+    """Return a line as it is read today: with `final_tokens`, and its `version` as it was.
+
+    If one of `final_tokens` is no end token, the conversation was cut though the line does not say
+    so.
+    """
+    if line["version"] == 1:
+        return _from_format_1(line)
+    return line | {"final_tokens": frozenset()}
+
+
+def _from_format_1(line: Line) -> Line:
+    """Note the last token of each reply, if the line is from before cuts were recorded."""
+    final_tokens = set()
+    if _KEY_SINCE_CUTS_ARE_RECORDED not in line["made_with"]:
+        for sample in line.get("samples", ()):
+            flags = pairwise([*sample["loss_mask"], 0])
+            for token, (is_trained, next_is_trained) in zip(
+                sample["input_ids"], flags, strict=False
+            ):
+                if is_trained and not next_is_trained:
+                    final_tokens.add(token)
+    return line | {"final_tokens": frozenset(final_tokens)}
