@@ -1,5 +1,7 @@
 """The engines, driven as their executors do."""
 
+from weakref import WeakKeyDictionary
+
 import torch
 
 from asyncdflash.drafter.draft import Draft
@@ -14,13 +16,21 @@ from asyncdflash.target.pool import Loaded
 from asyncdflash.target.probe import probe
 
 GREEDY = Sampling()
+# The `eval` settings of a run whose final evaluation no assertion reads.
+BRIEF_EVAL = {"limit": 1, "max_new_tokens": 2}
+# As in a run, each loaded target is probed once, however many engines it serves.
+_capabilities = WeakKeyDictionary()
 
 
 @torch.no_grad()
 def make_engine(
     target, drafter=None, sampling=GREEDY, sequences=8, length=64, mode="auto", drafting=None
 ):
-    loaded, demand = Loaded(target, probe(target)), Demand(sequences, length)
+    """Return the warmed-up engine that the product would use for this target and drafter."""
+    if target not in _capabilities:
+        _capabilities[target] = probe(target)
+    loaded = Loaded(target, _capabilities[target])
+    demand = Demand(sequences, length)
     if drafter:
         engine = SpeculativeEngine(loaded, drafter, sampling, demand, mode, drafting)
     elif loaded.capabilities.packs:
@@ -75,7 +85,8 @@ def drafted(target, drafter, before, anchor):
         seen.append((logits[0], propose(states, logits, *others).tokens[0]))
         return certain([next(forced)])
 
-    engine._sampler.sample = lambda _, rows, at: torch.tensor([*ids, *[0] * 9])[at + 1]
+    target_ids = torch.tensor([*ids, *[0] * 9])
+    engine._sampler.sample = lambda _, __, positions: target_ids[positions + 1]
     drafter.propose = spy
     engine.add([request := Request(ids[:-4], 9, reply=ids[-4:-3])])
     engine.step()

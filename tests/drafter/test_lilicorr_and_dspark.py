@@ -28,7 +28,7 @@ from asyncdflash.train.blocks import lay_out_blocks
 from asyncdflash.train.distillation import Distillation, Teacher
 from asyncdflash.train.loss import CHUNK_LOGITS, Loss, slot_weights
 from tests import tiny
-from tests.decoding import finish, make_engine
+from tests.decoding import BRIEF_EVAL, finish, make_engine
 from tests.refusals import refused
 
 close = partial(torch.testing.assert_close, atol=1e-3, rtol=1e-3)
@@ -209,7 +209,7 @@ def plain_loss(pair, anchor, labels, valid, wanted, target_logits):
 
 
 def as_row(ids, anchors):
-    """The `tokens` and `anchors` of a `Row` with one sample, all of which is a reply."""
+    """Return the `tokens` and `anchors` of a training row whose one sample is all reply."""
     positions = torch.arange(len(ids), device=ids.device)
     return torch.stack([ids, positions]), torch.stack([anchors, len(ids) - 1 - anchors, anchors])
 
@@ -311,6 +311,8 @@ async def test_a_run_learns_on_two_replicas_and_is_warm_started(
 ):
     async def run(name, steps, **drafter):
         changes = {"data": {"path": [str(tokens_file)]}, "train": {"steps": steps, "lr": 0.01}}
+        if name == "again":
+            changes["eval"] = BRIEF_EVAL
         return await tiny.run(
             make_settings(output=tmp_path / name, drafter={"layers": 1, **drafter}, **changes)
         )

@@ -19,7 +19,7 @@ from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.ops.logits import TiledLogits
 from asyncdflash.train.loss import Loss, slot_weights
 from tests import tiny
-from tests.decoding import drafted
+from tests.decoding import BRIEF_EVAL, drafted
 from tests.forward import pack, training_logits
 from tests.refusals import refused
 
@@ -119,6 +119,7 @@ async def test_a_drafter_grows_into_dflash2_and_keeps_what_it_knows(
 ):
     async def run(name, steps, **drafter):
         settings = make_settings(
+            eval={} if name == "b" else BRIEF_EVAL,
             data={"path": [str(tokens_file)]},
             train={"steps": steps, "lr": 0.005},
             drafter=drafter,
@@ -165,7 +166,7 @@ async def test_a_variants_own_metric_reaches_the_events_the_trackers_and_the_rep
 
     monkeypatch.setitem(VARIANTS, "dflash", Counting)
     drafter = {"variant": "dflash", "devices": "cpu,cpu"}
-    settings = make_settings(drafter=drafter, report={"to": "tensorboard"})
+    settings = make_settings(drafter=drafter, report={"to": "tensorboard"}, eval=BRIEF_EVAL)
     steps = tiny.of(Stepped, await tiny.run(settings))
     assert [step.metrics for step in steps] == [{"labels_in_block": 3}] * 6
     assert '"labels_in_block": 3.0' in (settings.output / "metrics.jsonl").read_text()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -61,6 +61,7 @@ def exact(target):
     return dict(zip(map(tuple, ids[:, len(PROMPT) :].tolist()), chances.tolist(), strict=True))
 
 
+@cache
 def drafter_of(target, variant):
     """Return a random drafter that proposes two tokens, and its head."""
     make = partial(tiny.random_drafter, target, variant=variant, layers=1)
@@ -71,6 +72,12 @@ def decode(target, variant, drafting, seeds=range(DRAWS), sequences=128):
     drafter, _ = drafter_of(target, variant)
     engine = make_engine(target, drafter, SAMPLING, sequences, length=8, drafting=drafting)
     return finish(engine, [Request(PROMPT, LENGTH, seed=seed) for seed in seeds])
+
+
+@pytest.fixture(scope="module")
+def decode_once(target):
+    """Share full draws between the tests that patch nothing of their own."""
+    return cache(partial(decode, target))
 
 
 def significance(requests, exact):
@@ -86,8 +93,8 @@ def significance(requests, exact):
 
 @pytest.mark.parametrize("drafting", ["greedy", "probabilistic"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_it_keeps_the_targets_distribution(target, exact, variant, drafting):
-    requests = decode(target, variant, drafting)
+def test_it_keeps_the_targets_distribution(decode_once, exact, variant, drafting):
+    requests = decode_once(variant, drafting)
     assert {gain for request in requests for gain in request.gains[1:]} == {1, 2, 3}
     assert significance(requests, exact) > 0.001
 
@@ -119,8 +126,9 @@ def test_a_reply_follows_from_its_seed_alone_and_dflash2_draws_by_default(target
     assert together == replies(None, range(12)[::-1], 5)[::-1] != replies("greedy", range(12))
 
 
-def test_a_replay_keeps_as_many_proposals_as_rejection_sampling(target):
-    requests, (drafter, head) = decode(target, "dflash2", None), drafter_of(target, "dflash2")
+def test_a_replay_keeps_as_many_proposals_as_rejection_sampling(target, decode_once):
+    requests = decode_once("dflash2", "probabilistic")
+    drafter, head = drafter_of(target, "dflash2")
     ids = torch.tensor([PROMPT + request.reply[:-1] for request in requests])
     hidden = target.model(input_ids=ids, output_hidden_states=True).hidden_states
     parts = SimpleNamespace(device=target.device, logits=lambda x: x @ target.head.T + BIAS)

@@ -16,7 +16,7 @@ from asyncdflash.engine.sizing import NoRoom
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.runtime.graphs import Graphs
 from tests import tiny
-from tests.decoding import certain, finish, make_engine, smallest_cache
+from tests.decoding import BRIEF_EVAL, certain, finish, make_engine, smallest_cache
 from tests.families import save_family
 
 pytestmark = pytest.mark.anyio
@@ -27,7 +27,9 @@ PROMPTS, LIMIT = [[1, *tiny.random_sample(3 + i, 0, i).ids.tolist(), 0, 2] for i
 async def test_many_prompts_at_once_gain_what_each_gains_in_the_reference(
     variant, make_settings, target_folder, monkeypatch
 ):
-    settings = make_settings(drafter={"variant": variant}, generate={"temperature": 0})
+    settings = make_settings(
+        drafter={"variant": variant}, generate={"temperature": 0}, eval=BRIEF_EVAL
+    )
     settings.train.steps = 40
     await tiny.run(settings)
     target, folder = tiny.load_target(target_folder), str(settings.output / "drafter")
@@ -48,13 +50,13 @@ async def test_many_prompts_at_once_gain_what_each_gains_in_the_reference(
 
     wanted = list(map(alone, PROMPTS))
     assert {gain for _, gains in wanted for gain in gains} >= {1, 2, 3}
-    for short in (False, True):
-        if short:
+    for cache_is_small in (False, True):
+        if cache_is_small:
             smallest_cache(monkeypatch)
         engine = make_engine(target, drafter, length=40)
         requests = finish(engine, [Request(prompt, LIMIT) for prompt in PROMPTS])
-        assert bool(engine.scheduler.evictions) == short
-        assert [(each.reply, each.gains) for each in requests] == wanted
+        assert bool(engine.scheduler.evictions) == cache_is_small
+        assert [(request.reply, request.gains) for request in requests] == wanted
 
 
 def test_with_the_same_seed_drafting_leaves_a_sampled_and_penalised_reply_as_it_is(target_folder):
@@ -80,7 +82,7 @@ async def test_training_goes_on_while_an_export_is_measured(make_settings, monke
     async with tiny.Coordinator(settings) as run:
         async for event in run:
             events.append(event)
-            if isinstance(event, Stepped) and event.step == 30:
+            if isinstance(event, Stepped) and event.step == 12:
                 trained.set()
             if isinstance(event, Evaluated):
                 break
