@@ -97,7 +97,7 @@ def _site():
         code = frame.f_code
         if code.co_filename == __file__ and code.co_name in ("_copy", "__torch_dispatch__"):
             return "PyTorch"
-        if code.co_qualname.endswith(("each.<locals>.job", "exchange.<locals>.work")):
+        if code.co_name in ("wait_then_work", "run_collectives"):
             work = frame.f_locals.get("work") or frame.f_locals["collective"]
             return " ".join(x for x in (work.__name__, *work.__code__.co_names[:1]))
         own = "/asyncdflash/" in code.co_filename and not code.co_filename.endswith("/streams.py")

@@ -4,6 +4,7 @@ import gc
 import math
 import sys
 from collections.abc import Iterable
+from enum import Enum, auto
 
 import torch
 
@@ -12,87 +13,124 @@ from asyncdflash.errors import InputError
 from asyncdflash.runtime.distributed import local_processes, local_share
 from asyncdflash.runtime.torch_private import cpu_has_bf16
 
+# The compute capabilities from which a GPU has these formats in hardware.
+_BF16_CAPABILITY = (8, 0)
+_FP8_CAPABILITY = (8, 9)
+
+
+class DeviceFault(Enum):
+    """The reasons for which this machine's devices cannot do what the settings ask."""
+
+    NO_SUCH_DEVICE = auto()
+    TOO_MANY_PROCESSES = auto()
+    NO_FP8 = auto()
+
 
 def find_devices(setting: str, names: list[str], planned: int = 0) -> list[torch.device]:
-    """The named devices, here or on a machine of so many `planned` GPUs.
+    """Return the devices that `setting` gives by their `names`, and refuse any that is absent.
 
-    Under torchrun, GPUs count from the first of this process's share.
+    If `planned` is not 0, they are looked up on an imagined machine with that many GPUs. Under
+    torchrun, "cuda:0" is the first GPU of this process's share.
     """
-    own = range(planned) or local_share(torch.cuda.device_count())
-    known = {f"cuda:{name}": f"cuda:{index}" for name, index in enumerate(own)} | {"cpu": "cpu"}
+    gpu_indexes = range(planned) if planned else local_share(torch.cuda.device_count())
+    device_by_name = {
+        f"cuda:{number}": torch.device("cuda", index) for number, index in enumerate(gpu_indexes)
+    }
+    device_by_name["cpu"] = torch.device("cpu")
     names = ["cuda:0" if name == "cuda" else name for name in names]
     for name in names:
-        if name not in known:
-            check_processes()
-            listed = ", ".join(known)
-            raise InputError(f"there is no {name} here; the devices are {listed}", setting=setting)
-    return [torch.device(known[name]) for name in names]
+        if name not in device_by_name:
+            check_processes()  # If torchrun left this process no GPU, say that instead.
+            raise InputError(
+                f"there is no {name} here; the devices are {', '.join(device_by_name)}",
+                setting=setting,
+                cause=DeviceFault.NO_SUCH_DEVICE,
+            )
+    return [device_by_name[name] for name in names]
 
 
 def visible_devices() -> list[str]:
-    """The GPUs, then the CPU."""
+    """Return the names of this process's GPUs, and then "cpu"."""
     count = len(local_share(torch.cuda.device_count()))
     return [f"cuda:{index}" for index in range(count)] + ["cpu"]
 
 
 def check_processes() -> None:
-    """Refuse to share fewer GPUs than there are processes, which would leave all on the CPU."""
-    if 0 < (gpus := torch.cuda.device_count()) < (processes := local_processes()):
+    """Refuse more torchrun processes than this machine has GPUs: all would end up on the CPU."""
+    gpu_count = torch.cuda.device_count()
+    processes = local_processes()
+    if 0 < gpu_count < processes:
+        gpus = "1 GPU" if gpu_count == 1 else f"{gpu_count} GPUs"
         raise InputError(
-            f"torchrun has started {processes} processes on a machine with {gpus} "
-            f"GPU{'s' * (gpus > 1)}; give it --nproc-per-node 1, as one process drives all GPUs"
+            f"torchrun has started {processes} processes on a machine with {gpus}; "
+            "give it --nproc-per-node 1, as one process drives all GPUs",
+            cause=DeviceFault.TOO_MANY_PROCESSES,
         )
 
 
 def free_share(device: torch.device) -> float:
-    """Of a GPU's memory."""
+    """Return the share of a GPU's memory that no process holds."""
     free, total = torch.cuda.mem_get_info(device)
     return free / total
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 on a device that computes it natively, and fp32 elsewhere."""
+    """Return the dtype of the weights. "auto" is bf16 where that is native, and otherwise fp32.
+
+    "fp8" keeps its weights in bf16, and affects only the matmuls.
+    """
     if precision == "auto":
-        gpu = device.type == "cuda"
-        native = torch.cuda.get_device_capability(device) >= (8, 0) if gpu else cpu_has_bf16()
-        precision = "bf16" if native else "fp32"
+        return torch.bfloat16 if _has_bf16(device) else torch.float32
     return torch.float32 if precision == "fp32" else torch.bfloat16
 
 
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= _BF16_CAPABILITY
+    return cpu_has_bf16()
+
+
 def has_fp8(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FP8_CAPABILITY
 
 
 def check_precision(setting: str, precision: Precision, devices: Iterable[torch.device]) -> None:
+    """Refuse fp8 for `setting` unless every one of the devices has it."""
     for device in devices:
         if precision == "fp8" and not has_fp8(device):
             raise InputError(
-                f"fp8 needs a GPU of compute capability 8.9 or more, such as an H100 "
+                "fp8 needs a GPU of compute capability 8.9 or more, such as an H100 "
                 f"or an RTX 4090, and {device} is not one; use auto",
                 setting=setting,
+                cause=DeviceFault.NO_FP8,
             )
 
 
 def describe(device: torch.device) -> str:
-    """The device as a report names it."""
+    """Return the name by which a report shows the device: the GPU's model, or CPU."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
 def capacity(device: torch.device) -> float:
-    """In GiB. A CPU's is left to the system, which can swap."""
-    gpu = device.type == "cuda"
-    return torch.cuda.get_device_properties(device).total_memory / 2**30 if gpu else math.inf
+    """Return a GPU's total memory in GiB. A CPU's counts as unlimited: the system can swap."""
+    if device.type != "cuda":
+        return math.inf
+    return torch.cuda.get_device_properties(device).total_memory / 2**30
 
 
 def free_bytes(device: torch.device) -> int:
-    """What no process holds on a GPU. What ours has cached, training may need again."""
+    """Return the GPU memory that no process holds. A CPU's counts as unlimited.
+
+    PyTorch's own cache does not count as free, because training may need it again.
+    """
     if device.type != "cuda":
         return sys.maxsize
-    return torch.cuda.mem_get_info(device)[0]
+    free, _ = torch.cuda.mem_get_info(device)
+    return free
 
 
 def release_memory() -> None:
-    """Give unused GPU memory back. What one stream has cached, no other can use."""
+    """Return unused GPU memory to the driver, as no stream can use what another has cached."""
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()

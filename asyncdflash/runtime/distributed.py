@@ -8,9 +8,12 @@ import json
 import os
 import secrets
 import socket
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
+from enum import Enum, auto
+from functools import partial
 from ipaddress import ip_address
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,220 +31,315 @@ from asyncdflash.runtime.watchdog import Watchdog
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.02
+_HEARTBEAT_SECONDS = 0.5
+# A process whose heartbeat has stopped for this long counts as dead.
 _SILENT_SECONDS = 40
+# The time that a failing process takes at most to tell the others why.
+_REPORT_FAILURE_SECONDS = 2
+# The time for all processes to start.
 _JOIN_SECONDS = 900
-# For gloo or NCCL to connect, once all processes are there. Neither gives up by itself in time.
+# The time for gloo or NCCL to connect, once all are there. Neither gives up by itself in time.
 _CONNECT_SECONDS = 180
-# The watchdog ends a wait sooner, and says more.
-_NEVER = timedelta(days=1)
-_ADVICE = {
+# PyTorch's own timeout is put out of reach: the watchdog ends a wait sooner, and says more.
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
+# The elements of the tensor with which a new process group tries its collectives.
+_TRIAL_ELEMENTS = 2**20
+_ADVICE_BY_BACKEND = {
     "gloo": "set GLOO_SOCKET_IFNAME to the network interface that the machines share, such as eth0",
     "nccl": "NCCL_DEBUG=INFO shows why; NCCL_SOCKET_IFNAME names the network interface to use",
 }
 
 
+class WorldFault(Enum):
+    """The reasons for which several processes cannot start, or go on with, one run."""
+
+    NOT_ALL_JOINED = auto()
+    LOOPBACK = auto()
+    DIFFERENT_DEVICES = auto()
+    CANNOT_CONNECT = auto()
+    PEER_LOST = auto()
+    PEER_FAILED = auto()
+
+
 class Part(NamedTuple):
-    """A tensor for a collective whose root is `rank`, which may begin once `ready` is past."""
+    """The input of one collective: its `tensor`, the root's `rank`, and the event to wait for."""
 
     tensor: Tensor
     rank: int
     ready: StreamEvent
 
 
-# Called as `dist.reduce` is: with a tensor, the root's rank and the `group`.
+# A function that is called as `dist.reduce` is: with a tensor, the root's rank and the `group`.
 Collective = Callable[..., object]
 
 
-def all_reduce(tensor: Tensor, _: int, group: Any) -> None:
+def all_reduce(tensor: Tensor, _root_rank: int, group: Any) -> None:
+    """Sum `tensor` over `group`, with the signature of the collectives that have a root."""
     dist.all_reduce(tensor, group=group)
 
 
 class World:
-    """One process alone. The leader, rank 0, is the one that keeps the run's folder."""
+    """The processes of a run. This base class is one process alone, which has nothing to exchange.
 
-    rank, size = 0, 1
+    The leader, rank 0, is the one that keeps the run's folder.
+    """
+
+    rank = 0
+    size = 1
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     async def all_gather(self, topic: str, value: Any = None) -> list[Any]:
-        """Wait for all to come with this topic, and return their JSON values by rank."""
+        """Wait for all processes to call with this topic, and return their JSON values by rank."""
         return [value]
 
     async def barrier(self, topic: str) -> None:
+        """Wait until all processes have called with this topic."""
         await self.all_gather(topic)
 
     async def all_reduce(self, *counts: int) -> list[int]:
-        """Each count, summed over the processes. Quick enough for every step."""
+        """Return each count summed over the processes. It is quick enough for every step."""
         return list(counts)
 
     async def connect(self, devices: Sequence[torch.device]) -> None:
-        """Join each of these devices with those in its place in the other processes."""
+        """Connect each device with the one at the same index in every other process."""
 
     async def exchange(
         self, collective: Collective, parts: Sequence[Sequence[Part]]
     ) -> list[StreamEvent]:
-        """Queue the collective on each connected device's parts. Returns the events of the end."""
+        """Queue `collective` on each part. `parts` has a list for each connected device.
+
+        Returns the events after which the results may be used: none, for one process alone.
+        """
         return []
 
 
 class DistributedWorld(World):
-    """The world under torchrun."""
+    """The processes that torchrun started.
+
+    Calls to the key-value `store` run on `store_thread`, and collectives on `collective_thread`.
+    """
 
     def __init__(
         self, store: Any, rank: int, size: int, store_thread: Executor, collective_thread: Executor
     ) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self._store = store
         self._store_thread = store_thread
         self._collective_thread = collective_thread
-        self._rounds: dict[str, int] = {}
-        self._groups: list[tuple[torch.device, Any]] = []
+        self._rounds_by_topic: Counter[str] = Counter()
+        self._process_groups: list[tuple[torch.device, Any]] = []
 
     async def all_gather(self, topic: str, value: Any = None) -> list[Any]:
-        number = self._rounds[topic] = self._rounds.get(topic, 0) + 1
-        keys = [f"{topic}/{number}/{rank}" for rank in range(self.size)]
-        await self._ask(self._store.set, keys[self.rank], json.dumps(value))
-        while not await self._ask(self._store.check, keys):  # noqa: ASYNC110
+        """Post `value` in the store, poll until every rank has, and return their values by rank."""
+        self._rounds_by_topic[topic] += 1
+        round_number = self._rounds_by_topic[topic]
+        keys = [f"{topic}/{round_number}/{rank}" for rank in range(self.size)]
+        await self._call_store(self._store.set, keys[self.rank], json.dumps(value))
+        while not await self._call_store(self._store.check, keys):  # noqa: ASYNC110
             await anyio.sleep(_POLL_SECONDS)
-        return [json.loads(each) for each in await self._ask(self._store.multi_get, keys)]
+        return [json.loads(text) for text in await self._call_store(self._store.multi_get, keys)]
 
     async def all_reduce(self, *counts: int) -> list[int]:
-        def add() -> list[int]:
-            dist.all_reduce(totals := torch.tensor(counts))
+        """Return each count summed over the processes, by one gloo collective on the CPU."""
+
+        def sum_counts() -> list[int]:
+            totals = torch.tensor(counts)
+            dist.all_reduce(totals)
             return totals.tolist()
 
-        return await self._collective_thread.run(_connected, add)
+        return await self._collective_thread.run(_call_remote, sum_counts)
 
     async def connect(self, devices: Sequence[torch.device]) -> None:
-        """A process group for each, because PyTorch drives one device through a group and rank."""
-        kinds = await self.all_gather("devices", [device.type for device in devices])
-        for rank, theirs in enumerate(kinds):
-            if theirs != kinds[0]:
+        """Make a process group for each device, with those at its index in the other processes.
+
+        One group would not do, because PyTorch drives a single device through a group and rank.
+        """
+        types_by_rank = await self.all_gather("devices", [device.type for device in devices])
+        for rank, types in enumerate(types_by_rank):
+            if types != types_by_rank[0]:
                 raise InputError(
-                    "every process needs drafters of the same number and kind; "
-                    f"rank 0 has {', '.join(kinds[0])}, and rank {rank} has {', '.join(theirs)}",
+                    "every process needs drafters of the same number and kind; rank 0 has "
+                    f"{', '.join(types_by_rank[0])}, and rank {rank} has {', '.join(types)}",
                     setting="drafter.devices",
+                    cause=WorldFault.DIFFERENT_DEVICES,
                 )
-
-        def join(device: torch.device, backend: str) -> None:
-            bound = device if device.type == "cuda" else None
-            group = dist.new_group(backend=backend, timeout=_NEVER, device_id=bound)
-            self._groups.append((device, group))
-            # NCCL connects anew for each kind of collective, at its first use.
-            collectives: list[Collective] = [all_reduce, dist.reduce, dist.broadcast]
-            for collective in collectives:
-                collective(ones := torch.ones(2**20, device=device), 0, group=group)
-            ones.cpu()
-
         await self._collective_thread.run(take_streams, devices)
         for device in devices:
             backend = "nccl" if device.type == "cuda" else "gloo"
-            await self._start(backend, lambda: join(device, backend))  # noqa: B023
+            await self._connect_in_time(backend, partial(self._add_process_group, device, backend))
 
     async def exchange(
         self, collective: Collective, parts: Sequence[Sequence[Part]]
     ) -> list[StreamEvent]:
-        def work() -> list[StreamEvent]:
-            for (device, group), own in zip(self._groups, parts, strict=True):
-                for tensor, rank, ready in own:
+        """Queue `collective` on each part, in the process group of the part's device.
+
+        `parts` has a list for each connected device. Returns each device's event of the end.
+        """
+
+        def run_collectives() -> list[StreamEvent]:
+            """Queue each part's collective behind its `ready` event, and record the ends."""
+            for (device, group), device_parts in zip(self._process_groups, parts, strict=True):
+                for tensor, root_rank, ready in device_parts:
                     ready.wait(device)
                     if tensor.numel():
-                        collective(tensor, rank, group=group)
-            return [StreamEvent(device) for device, _ in self._groups]
+                        collective(tensor, root_rank, group=group)
+            return [StreamEvent(device) for device, _ in self._process_groups]
 
-        return await self._collective_thread.run(_connected, work)
+        return await self._collective_thread.run(_call_remote, run_collectives)
 
-    async def _start(self, backend: str, connect: Callable[[], object]) -> None:
-        cause = f"nothing came of it in {_CONNECT_SECONDS} seconds"
+    def _add_process_group(self, device: torch.device, backend: str) -> None:
+        """Create the process group for one device, and run each kind of collective in it once.
+
+        NCCL connects anew at the first use of each kind, which must not happen in a step.
+        """
+        device_id = device if device.type == "cuda" else None
+        group = dist.new_group(backend=backend, timeout=_COLLECTIVE_TIMEOUT, device_id=device_id)
+        self._process_groups.append((device, group))
+        collectives: list[Collective] = [all_reduce, dist.reduce, dist.broadcast]
+        for collective in collectives:
+            ones = torch.ones(_TRIAL_ELEMENTS, device=device)
+            collective(ones, 0, group=group)
+        ones.cpu()  # This waits for the last collective.
+
+    async def _connect_in_time(self, backend: str, connect: Callable[[], object]) -> None:
+        """Run `connect` on the collectives' thread. If it fails or hangs, raise with advice."""
+        reason = f"nothing came of it in {_CONNECT_SECONDS} seconds"
         with anyio.move_on_after(_CONNECT_SECONDS):
             try:
                 await self._collective_thread.run(connect)
                 return
             except RuntimeError as error:
-                cause = str(error).partition("\n")[0]
-        raise RunError(f"{backend} cannot connect the processes ({cause}); {_ADVICE[backend]}")
-
-    async def _ask(self, method: Callable[..., T], *arguments: Any) -> T:
-        return await self._store_thread.run(_connected, method, *arguments)
-
-    async def _join(self) -> None:
-        """Agree on a prefix for our keys: after a restart, the store holds those of the dead."""
-        store, own = self._store, secrets.token_hex(8)
-        hellos = [f"hello/{rank}" for rank in range(self.size)]
-
-        def answered() -> str | None:
-            """Only a living leader can have put a new greeting on the roll."""
-            store.set(hellos[self.rank], own)
-            if self.leads and store.check(hellos):
-                store.set("roll", b" ".join(store.multi_get(hellos)))
-            roll = store.get("roll").decode().split() if store.check(["roll"]) else []
-            if own not in roll:
-                return None
-            store.set(f"{roll[0]}/here/{self.rank}", "")
-            everyone = [f"{roll[0]}/here/{rank}" for rank in range(self.size)]
-            return roll[0] if store.check(everyone) else None
-
-        with anyio.move_on_after(_JOIN_SECONDS) as waiting:
-            while not (prefix := await self._ask(answered)):  # noqa: ASYNC110
-                await anyio.sleep(_POLL_SECONDS)
-        if waiting.cancelled_caught:
-            raise RunError(f"not all {self.size} processes came within {_JOIN_SECONDS} seconds")
-        self._store = dist.PrefixStore(str(prefix), store)
-
-    async def _start_gloo(self) -> None:
-        hosts = await self.all_gather("hosts", await self._store_thread.run(_gloo_host))
-        for host, is_loopback in hosts:
-            if is_loopback and any(other != host for other, _ in hosts):
-                raise InputError(
-                    f"on {host}, gloo would listen on the loopback address, which the other "
-                    f"machines cannot reach: it goes by the host's name; {_ADVICE['gloo']}"
-                )
-        # A store takes one call at a time, and PyTorch's block. Ours must go on, for the heartbeat.
-        own = {"store": await self._ask(self._store.clone), "timeout": _NEVER}
-        await self._start(
-            "gloo",
-            lambda: dist.init_process_group("gloo", rank=self.rank, world_size=self.size, **own),
+                reason = _first_line(error)
+        raise RunError(
+            f"{backend} cannot connect the processes ({reason}); {_ADVICE_BY_BACKEND[backend]}",
+            cause=WorldFault.CANNOT_CONNECT,
         )
 
+    async def _call_store(self, method: Callable[..., T], *arguments: Any) -> T:
+        """Make a blocking call to the key-value store, on the store's thread."""
+        return await self._store_thread.run(_call_remote, method, *arguments)
+
+    async def _join(self) -> None:
+        """Wait for all processes, and move to a prefix in the store that no earlier attempt used.
+
+        After torchrun restarts the processes, the store still holds the keys of the dead ones.
+        """
+        token = secrets.token_hex(8)
+        with anyio.move_on_after(_JOIN_SECONDS) as waiting:
+            while not (prefix := await self._call_store(self._try_handshake, token)):  # noqa: ASYNC110
+                await anyio.sleep(_POLL_SECONDS)
+        if waiting.cancelled_caught:
+            raise RunError(
+                f"not all {self.size} processes came within {_JOIN_SECONDS} seconds; "
+                "see the logs of the other machines",
+                cause=WorldFault.NOT_ALL_JOINED,
+            )
+        self._store = dist.PrefixStore(str(prefix), self._store)
+
+    def _try_handshake(self, token: str) -> str | None:
+        """Take one turn at agreeing on a key prefix. Return it once all have, and until then None.
+
+        Each process posts its random `token`, and the leader posts the roll of all tokens. A roll
+        with our own fresh token must be from a living leader. Its token is the prefix.
+        """
+        store = self._store
+        token_keys = [f"hello/{rank}" for rank in range(self.size)]
+        store.set(token_keys[self.rank], token)
+        if self.leads and store.check(token_keys):
+            store.set("roll", b" ".join(store.multi_get(token_keys)))
+        roll: list[str] = store.get("roll").decode().split() if store.check(["roll"]) else []
+        if token not in roll:
+            return None
+        prefix = roll[0]
+        confirmation_keys = [f"{prefix}/here/{rank}" for rank in range(self.size)]
+        store.set(confirmation_keys[self.rank], "")
+        return prefix if store.check(confirmation_keys) else None
+
+    async def _start_gloo(self) -> None:
+        """Start the default process group, unless a machine would listen where no other reaches."""
+        hosts = await self.all_gather("hosts", await self._store_thread.run(_gloo_host))
+        has_several_machines = len({name for name, _ in hosts}) > 1
+        for name, is_loopback in hosts:
+            if is_loopback and has_several_machines:
+                raise InputError(
+                    f"on {name}, gloo would listen on the loopback address, which the other "
+                    "machines cannot reach: it goes by the host's name; "
+                    f"{_ADVICE_BY_BACKEND['gloo']}",
+                    cause=WorldFault.LOOPBACK,
+                )
+        # PyTorch gets a clone: a store takes one call at a time, and its blocking calls would
+        # stop our heartbeat.
+        init_process_group = partial(
+            dist.init_process_group,
+            "gloo",
+            rank=self.rank,
+            world_size=self.size,
+            store=await self._call_store(self._store.clone),
+            timeout=_COLLECTIVE_TIMEOUT,
+        )
+        await self._connect_in_time("gloo", init_process_group)
+
     async def _heartbeat(self, watchdog: Watchdog) -> None:
-        """Show that we live, and raise once any process has failed or the next falls silent.
+        """Keep a counter rising in the store. Raise once any rank fails, or the next one's stops.
 
         PyTorch's own monitors see a dead rank only from inside a collective, and regeneration
         goes for hours without one.
         """
-        peer, beats, heard = (self.rank + 1) % self.size, 0, anyio.current_time()
+        peer = (self.rank + 1) % self.size
+        last_peer_beats = 0
+        last_heard = anyio.current_time()
         try:
-            while not await self._ask(self._store.check, ["failure"]):
-                await self._ask(self._store.add, f"beats/{self.rank}", 1)
-                before, beats = beats, await self._ask(self._store.add, f"beats/{peer}", 0)
-                if beats != before:
-                    heard = anyio.current_time()
-                elif anyio.current_time() - heard > _SILENT_SECONDS:
-                    raise RunError(f"rank {peer} has been silent for {_SILENT_SECONDS} seconds")
-                await anyio.sleep(0.5)
-            raise RunError((await self._ask(self._store.get, "failure")).decode())
+            while not await self._call_store(self._store.check, ["failure"]):
+                await self._call_store(self._store.add, f"beats/{self.rank}", 1)
+                # Adding 0 reads the counter, and unlike `get` does not block if it is absent.
+                peer_beats = await self._call_store(self._store.add, f"beats/{peer}", 0)
+                if peer_beats != last_peer_beats:
+                    last_peer_beats = peer_beats
+                    last_heard = anyio.current_time()
+                elif anyio.current_time() - last_heard > _SILENT_SECONDS:
+                    raise RunError(
+                        f"rank {peer} has been silent for {_SILENT_SECONDS} seconds",
+                        cause=WorldFault.PEER_LOST,
+                    )
+                await anyio.sleep(_HEARTBEAT_SECONDS)
+            failure = await self._call_store(self._store.get, "failure")
+            raise RunError(failure.decode(), cause=WorldFault.PEER_FAILED)
         except RunError:
-            watchdog.failed()
+            watchdog.start_grace_period()
             raise
 
-    async def _report(self, error: BaseException) -> None:
-        cause = str(error).partition("\n")[0] if isinstance(error, Exception) else "it was stopped"
-        with anyio.move_on_after(2, shield=True), suppress(RunError):
-            await self._ask(self._store.compare_set, "failure", "", f"rank {self.rank}: {cause}")
+    async def _report_failure(self, error: BaseException) -> None:
+        """Post why this process ends, for the others' heartbeats, unless one has failed before."""
+        reason = _first_line(error) if isinstance(error, Exception) else "it was stopped"
+        message = f"rank {self.rank}: {reason}"
+        with anyio.move_on_after(_REPORT_FAILURE_SECONDS, shield=True), suppress(RunError):
+            await self._call_store(self._store.compare_set, "failure", "", message)
 
 
-def _connected(work: Callable[..., T], *arguments: Any) -> T:
+def _call_remote(function: Callable[..., T], *arguments: Any) -> T:
+    """Make a call that involves other processes, and turn PyTorch's failure into a RunError."""
     try:
-        return work(*arguments)
+        return function(*arguments)
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise RunError(f"lost touch with another process: {cause}") from error
+        raise RunError(
+            f"lost touch with another process: {_first_line(error)}", cause=WorldFault.PEER_LOST
+        ) from error
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _gloo_host() -> tuple[str, bool]:
-    """This machine's name, and whether gloo would take the loopback: by its own rule."""
+    """Return this machine's name, and whether gloo would listen on the loopback address.
+
+    Gloo takes the interface in GLOO_SOCKET_IFNAME, or else the first address of the host's name
+    that it can bind, or else the loopback.
+    """
     host = socket.gethostname()
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
         return host, interfaces == "lo"
@@ -254,20 +352,24 @@ def _gloo_host() -> tuple[str, bool]:
 
 
 def local_processes() -> int:
-    """Those that torchrun has started on this machine."""
+    """Return the number of processes that torchrun has started on this machine: 1 without it."""
     return int(os.environ["LOCAL_WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
 
 
-def local_share(count: int) -> range:
-    """Which of this machine's `count` GPUs are this process's."""
-    each = count // local_processes()
-    rank = int(os.environ["LOCAL_RANK"]) if dist.is_torchelastic_launched() else 0
-    return range(rank * each, (rank + 1) * each)
+def local_share(gpu_count: int) -> range:
+    """Return the indexes of this process's GPUs, when this machine's are divided evenly."""
+    gpus_per_process = gpu_count // local_processes()
+    local_rank = int(os.environ["LOCAL_RANK"]) if dist.is_torchelastic_launched() else 0
+    return range(local_rank * gpus_per_process, (local_rank + 1) * gpus_per_process)
 
 
 @asynccontextmanager
 async def join_world(watchdog: Watchdog) -> AsyncIterator[World]:
-    """The block ends with a RunError as soon as another process fails, and tells them of ours."""
+    """Connect to the other processes of a torchrun launch, if there is one, and yield the world.
+
+    The block ends with a RunError as soon as another process fails, and an error in the block is
+    reported to the others.
+    """
     if not dist.is_torchelastic_launched():
         yield World()
         return
@@ -275,8 +377,8 @@ async def join_world(watchdog: Watchdog) -> AsyncIterator[World]:
         start_executor("store") as store_thread,
         start_executor("collectives", watchdog=watchdog) as collective_thread,
     ):
-        meeting = dist.rendezvous("env://", timeout=timedelta(seconds=_JOIN_SECONDS))
-        store, rank, size = await store_thread.run(_connected, next, meeting)
+        rendezvous = dist.rendezvous("env://", timeout=timedelta(seconds=_JOIN_SECONDS))
+        store, rank, size = await store_thread.run(_call_remote, next, rendezvous)
         store = dist.PrefixStore("asyncdflash", store)
         world = DistributedWorld(store, rank, size, store_thread, collective_thread)
         try:
@@ -288,10 +390,11 @@ async def join_world(watchdog: Watchdog) -> AsyncIterator[World]:
                     yield world
                     await world.barrier("end")
                 except BaseException:
-                    watchdog.failed()  # A thread may be in a collective that will never end.
+                    # A thread may be in a collective that will never end.
+                    watchdog.start_grace_period()
                     raise
                 tasks.cancel_scope.cancel()
         except BaseException as error:
-            await world._report(error)
+            await world._report_failure(error)
             raise
         await collective_thread.run(dist.destroy_process_group)

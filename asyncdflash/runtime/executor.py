@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Executor:
-    """Runs jobs one after another on its own thread and, on every GPU, on its own stream.
+    """A thread that runs jobs one after another, with a CUDA stream of its own on each GPU.
 
     Only `start_executor` makes one.
     """
@@ -29,7 +29,8 @@ class Executor:
     def __init__(self, name: str, device: torch.device, watchdog: Watchdog) -> None:
         self.name = name
         self.device = device
-        self._watchdog, self._streams = watchdog, list[torch.cuda.Stream]()
+        self._watchdog = watchdog
+        self._streams: list[torch.cuda.Stream] = []
         self._pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
 
     def __str__(self) -> str:
@@ -38,53 +39,77 @@ class Executor:
     def submit(
         self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Callable[[], Awaitable[T]]:
-        """Queue a job now. Call and await what this returns for the outcome, as of `run`."""
+        """Queue a job on this thread now, and return an async function that gives its result."""
         future = self._pool.submit(job, *args, **kwargs)
 
         async def outcome() -> T:
+            """Wait for the job. Raise its own error, or a RunError if it outlasts the watchdog."""
             with anyio.move_on_after(self._watchdog.patience):
                 try:
                     return await asyncio.wrap_future(future)
                 except Exception as error:
                     error.add_note(f"in {self}")
                     raise
-            raise self._watchdog.stalled(str(self))
+            raise self._watchdog.stall_error(str(self))
 
         return outcome
 
     async def run(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Return the job's result, or raise its own error with a note that names this executor.
+        """Run a job on this thread. Return its result, or raise its error with our name as a note.
 
         Cancelling drops a job that has not begun. One that has begun runs to its end unobserved.
         """
         return await self.submit(job, *args, **kwargs)()
 
-    async def drive(self, work: Iterator[T], each: Callable[[T], object]) -> None:
-        """Draw each item in a job of its own, and hand it to `each` on the loop.
+    async def drive(self, work: Iterator[T], on_item: Callable[[T], object]) -> None:
+        """Advance the iterator `work` on this thread, and call `on_item` on the event loop.
 
-        So long work shows its progress, and can be cancelled between two items.
+        Each item is a job of its own, so long work shows its progress and can be cancelled between
+        two items. A generator is closed on this thread too.
         """
+
+        def next_or_nothing() -> list[T]:
+            return list(islice(work, 1))
+
         try:
-            while drawn := await self.run(lambda: list(islice(work, 1))):
-                each(drawn[0])
+            while items := await self.run(next_or_nothing):
+                on_item(items[0])
         finally:
             if isinstance(work, Generator):
                 self._pool.submit(work.close)
 
-    def _enter(self, others: Sequence[torch.device]) -> None:
-        """Set up all that PyTorch keeps per thread."""
+    def _enter(self, other_devices: Sequence[torch.device]) -> None:
+        """Set up all that PyTorch keeps per thread. This is the executor's first job."""
         init_graph_state()
         # Backward then runs here, on this thread's stream, and can be captured with the forward.
         torch.autograd.set_multithreading_enabled(False)
         torch.set_grad_enabled(False)
-        self._streams = take_streams([*(x for x in others if x != self.device), self.device])
+        others = [device for device in other_devices if device != self.device]
+        self._streams = take_streams([*others, self.device])  # The last becomes current.
 
     def _leave(self) -> Path:
-        """Returns what Linux shows for as long as this thread lives."""
+        """Wait for this thread's streams, and free its CUDA graphs. This is its last job.
+
+        Returns the path in /proc that Linux shows for as long as the thread lives.
+        """
         for stream in self._streams:
             stream.synchronize()
         release_graph_state()
         return Path(f"/proc/self/task/{threading.get_native_id()}")
+
+    async def _shut_down(self) -> None:
+        """Run the last job, and wait until the thread is gone, even if the caller is cancelled."""
+        last_job = self._pool.submit(self._leave)
+        await self._watchdog.wait_for_last_job(last_job)
+        self._pool.shutdown(wait=last_job.done())
+        if not last_job.done() or last_job.exception():
+            return
+        # Before Python 3.13 a join returns while C++ still frees the thread's state. That needs the
+        # interpreter, and aborts the process if it has begun to exit.
+        thread_entry = last_job.result()
+        with anyio.CancelScope(shield=True):
+            while thread_entry.exists():  # noqa: ASYNC110
+                await anyio.sleep(0.001)
 
 
 @asynccontextmanager
@@ -94,13 +119,14 @@ async def start_executor(
     watchdog: Watchdog | None = None,
     others: Sequence[torch.device] = (),
 ) -> AsyncIterator[Executor]:
-    """The factory. Leaving the block joins the thread, also when the caller is cancelled.
+    """Start an executor's thread, set up for PyTorch on `device`, and yield the executor.
 
-    `others` are the devices beside its own that it may compute on, or copy from or to.
-    Only after a failure is a thread that does not end given up: it may be the cause.
+    `others` are the devices beside its own that it may compute on, or copy from or to. Leaving the
+    block joins the thread, also when the caller is cancelled. Only after a failure is a thread that
+    does not end given up, as it may be the cause.
     """
     if not has_graph_state():
-        # We import torch off the loop, so the host's thread has missed the state that it expects.
+        # Torch was imported on another thread, so the caller's lacks CUDAGraph Trees' state.
         init_graph_state()
     watchdog = watchdog or Watchdog()
     executor = Executor(name, torch.device(device), watchdog)
@@ -109,36 +135,35 @@ async def start_executor(
         await executor.run(executor._enter, others)
         yield executor
     except Exception:
-        watchdog.failed()
+        watchdog.start_grace_period()
         raise
     finally:
-        left = executor._pool.submit(executor._leave)
-        await watchdog.outlast(left)
-        executor._pool.shutdown(wait=left.done())
-        # Before Python 3.13 a join returns while C++ still frees the thread's state. That needs the
-        # interpreter, and aborts the process if it has begun to exit.
-        with anyio.CancelScope(shield=True):
-            while left.done() and not left.exception() and left.result().exists():  # noqa: ASYNC110
-                await anyio.sleep(0.001)
+        await executor._shut_down()
 
 
 class ExecutorStack(AsyncExitStack):
-    """Executors that live until its block ends, and may touch any of the run's `devices`."""
+    """A scope whose executors live until it ends, and may touch any of the run's `devices`."""
 
     def __init__(self, watchdog: Watchdog, devices: Sequence[torch.device] = ()) -> None:
         super().__init__()
-        self._watchdog, self._devices = watchdog, devices
+        self._watchdog = watchdog
+        self._devices = devices
 
     def nested(self) -> "ExecutorStack":
-        """For executors that end sooner."""
+        """Return a new scope with the same watchdog and devices, for executors that end sooner."""
         return ExecutorStack(self._watchdog, self._devices)
 
     async def start(
         self, role: str, devices: Sequence[torch.device], confined: bool = False
     ) -> list[Executor]:
-        """One that is `confined` to its device takes no other's streams, of which each has 32."""
-        common = (self._watchdog, () if confined else self._devices)
-        return [
-            await self.enter_async_context(start_executor(f"{role}-{i}", device, *common))
-            for i, device in enumerate(devices)
-        ]
+        """Start an executor on each device, named by `role` and a number, such as "drafter-0".
+
+        Each takes a stream on every GPU of the run, unless it is `confined` to its own device.
+        That saves streams, of which PyTorch has only 32 for each GPU.
+        """
+        others = () if confined else self._devices
+        executors = []
+        for index, device in enumerate(devices):
+            context = start_executor(f"{role}-{index}", device, self._watchdog, others)
+            executors.append(await self.enter_async_context(context))
+        return executors

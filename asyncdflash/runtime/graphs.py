@@ -1,4 +1,8 @@
-"""The modes of `runtime.graphs`: how an executor's functions are compiled and replayed."""
+"""The modes of `runtime.graphs`: how an executor's functions are compiled and replayed.
+
+"eager" compiles nothing, and "off" compiles without CUDA graphs. "manual" captures compiled code
+in CUDA graphs of our own, and "trees" leaves that to torch's CUDAGraph Trees.
+"""
 
 import threading
 from collections import Counter
@@ -11,22 +15,23 @@ from torch import Tensor
 from asyncdflash.config.settings import GraphMode
 from asyncdflash.errors import InputError
 from asyncdflash.runtime.streams import DeviceTimer, StreamEvent
-from asyncdflash.runtime.torch_private import mark_dynamic, room_to_compile
+from asyncdflash.runtime.torch_private import mark_dynamic, raised_recompile_limits
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-# A function has compiled and been captured after so many calls, in every mode.
+# In every mode, a function has been compiled and captured after this many calls.
 _WARM_UP_CALLS = 3
+# A prime that a model's own sizes are unlikely to be multiples of, so it can mark a token count.
 DYNAMIC_FACTOR = 61
-# Elements of uncompiled work at a time. On a CPU, its temporaries then stay in the cache.
-_PIECE = {"cuda": 2**26, "cpu": 2**18}
+# The elements of uncompiled elementwise work at a time. A CPU's temporaries then stay in its cache.
+_CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**18}
 
-_warming_up = threading.Lock()
+_warm_up_lock = threading.Lock()
 
 
 def check_mode(mode: GraphMode, devices: list[torch.device]) -> None:
-    """Refuse a mode that none of the run's devices has."""
+    """Refuse a mode with CUDA graphs if none of the run's devices is a GPU."""
     if mode in ("manual", "trees") and all(device.type == "cpu" for device in devices):
         raise InputError(
             f"'{mode}' needs a GPU; on a CPU use auto, off or eager", setting="runtime.graphs"
@@ -34,7 +39,11 @@ def check_mode(mode: GraphMode, devices: list[torch.device]) -> None:
 
 
 class Graphs:
-    """One executor's mode. Each method returns its function unchanged where it does not apply."""
+    """The wrappers that compile and capture one executor's functions, as its `mode` asks.
+
+    "auto" means "manual" on a GPU. A CPU is "eager" unless the mode is "off". `busy` totals the
+    device time of the functions that went through `capture`.
+    """
 
     def __init__(self, mode: GraphMode, device: torch.device) -> None:
         if device.type == "cpu" and mode != "off":
@@ -43,7 +52,7 @@ class Graphs:
         self.device = device
         self.busy = DeviceTimer(device)
         # An executor replays its graphs one after another, so they can share their memory.
-        self._pool = torch.cuda.graph_pool_handle() if self.mode == "manual" else None
+        self._memory_pool = torch.cuda.graph_pool_handle() if self.mode == "manual" else None
 
     @property
     def triton(self) -> bool:
@@ -51,54 +60,69 @@ class Graphs:
         return self.mode != "eager" and self.device.type == "cuda"
 
     def warm_up(self, step: Callable[[], object]) -> None:
-        """Make the calls that compile and capture. Only one thread at a time may do either."""
+        """Call `step` often enough to compile and capture it, and wait for the device.
+
+        Only one thread at a time may compile or capture, so this holds a lock.
+        """
         if self.mode == "eager":
             return
-        with _warming_up, room_to_compile():
+        with _warm_up_lock, raised_recompile_limits():
             for _ in range(_WARM_UP_CALLS):
                 step()
             StreamEvent(self.device).wait(torch.device("cpu"))
 
     def compile(self, function: F) -> F:
-        """Compile one region, such as a layer. Regions with the same code share the result."""
+        """Compile one region, such as a layer, for static shapes, unless the mode is "eager".
+
+        Regions with the same code share the result.
+        """
         if self.mode == "eager":
             return function
         return cast(F, torch.compile(function, dynamic=False))
 
     def compile_dynamic(self, function: F) -> F:
-        """As `compile`, once for any number of tokens from two up.
+        """Compile a region once for any number of tokens from two up, unless the mode is "eager".
 
-        In its first call, that number alone among the sizes is a multiple of `DYNAMIC_FACTOR`.
+        In the first call, the number of tokens must be the only size that is a multiple of
+        `DYNAMIC_FACTOR`. That is how its dimensions are found and marked as dynamic.
         """
         if self.mode == "eager":
             return function
-        compiled, marked = self.compile(function), False
+        compiled = self.compile(function)
+        is_marked = False
 
-        def marking(*args: Any, **kwargs: Any) -> Any:
-            nonlocal marked
-            if not marked:
+        def mark_and_call(*args: Any, **kwargs: Any) -> Any:
+            """Call the compiled function. The first time, mark the token dimensions as dynamic."""
+            nonlocal is_marked
+            if not is_marked:
                 mark_dynamic((args, kwargs), lambda size: size % DYNAMIC_FACTOR == 0)
-                marked = True
+                is_marked = True
             return compiled(*args, **kwargs)
 
-        return cast(F, marking)
+        return cast(F, mark_and_call)
 
     def fuse(self, function: Callable[..., None]) -> Callable[..., None]:
-        """For elementwise work in place, on flat tensors of one size and on scalars."""
+        """Wrap elementwise, in-place work so that it makes no full-size temporaries.
+
+        It is compiled, or in "eager" mode run chunk by chunk. Its arguments are flat tensors of
+        one size, the first among them, and scalars.
+        """
         if self.mode != "eager":
-            # Tuning it would copy all that it writes.
-            untuned: dict[str, Any] = {"triton.autotune_pointwise": False}
-            return torch.compile(function, dynamic=False, options=untuned)
+            # Autotuning would copy every tensor that the kernel writes.
+            options: dict[str, Any] = {"triton.autotune_pointwise": False}
+            return torch.compile(function, dynamic=False, options=options)
 
-        def in_pieces(*inputs: Any) -> None:
-            size = _PIECE[self.device.type]
-            for at in range(0, len(inputs[0]), size):
-                function(*(x[at : at + size] if getattr(x, "ndim", 0) else x for x in inputs))
+        def in_chunks(*arguments: Any) -> None:
+            """Call the function on each chunk of the flat tensors, with the scalars as they are."""
+            chunk_size = _CHUNK_ELEMENTS[self.device.type]
+            for start in range(0, len(arguments[0]), chunk_size):
+                chunk = slice(start, start + chunk_size)
+                function(*(arg[chunk] if getattr(arg, "ndim", 0) else arg for arg in arguments))
 
-        return in_pieces
+        return in_chunks
 
     def tree(self, function: F) -> F:
-        """Compile a role's whole forward pass as one graph, for CUDAGraph Trees.
+        """In "trees" mode, compile a model's whole forward pass as one graph for CUDAGraph Trees.
 
         The next call overwrites its outputs. It must be one graph because every compiled call, on
         any thread, tells all trees that a new step has begun.
@@ -106,62 +130,68 @@ class Graphs:
         if self.mode != "trees":
             return function
 
-        def whole(*inputs: Any) -> Any:
+        def forward(*inputs: Any) -> Any:
             return function(*inputs)
 
-        # Compiled code is kept by code object, and holds the trees of the thread that first ran it.
-        # With one of its own, no later run can meet trees that have been shut down.
-        whole.__code__ = whole.__code__.replace()
-        return cast(F, torch.compile(whole, mode="reduce-overhead", dynamic=False))
+        # Compiled code is cached by code object, and holds the trees of the thread that first ran
+        # it. With a code object of its own, no later run can meet trees that were shut down.
+        forward.__code__ = forward.__code__.replace()
+        return cast(F, torch.compile(forward, mode="reduce-overhead", dynamic=False))
 
     def capture(self, function: Callable[..., T]) -> Callable[..., T]:
-        """Replay a function of tensors as a CUDA graph. The next call overwrites its outputs.
+        """Wrap a function of tensors so that "manual" mode replays it as a CUDA graph.
 
-        The tensors may be anywhere; the function gets them on the executor's device. Its
-        time counts as `busy`.
+        The next call then overwrites its outputs. In every mode, its inputs are moved to the
+        executor's device, and its time counts as `busy`.
         """
-        gpu = self.device.type == "cuda"
+        is_gpu = self.device.type == "cuda"
 
-        def plainly(*inputs: Tensor) -> T:
-            return function(*(x.to(self.device, non_blocking=gpu) for x in inputs))
+        def run_uncaptured(*inputs: Tensor) -> T:
+            return function(*(tensor.to(self.device, non_blocking=is_gpu) for tensor in inputs))
 
-        run = _Captured(function, self.device, self._pool) if self.mode == "manual" else plainly
+        run: Callable[..., T] = run_uncaptured
+        if self.mode == "manual":
+            run = _CapturedFunction(function, self.device, self._memory_pool)
 
-        def timed(*inputs: Tensor) -> T:
+        def run_timed(*inputs: Tensor) -> T:
             with self.busy.running():
                 return run(*inputs)
 
-        return timed
+        return run_timed
 
 
-class _Captured(Generic[T]):
-    """Runs a function plainly until it is warm, and from then on replays a capture of it.
+class _CapturedFunction(Generic[T]):
+    """A function that runs as it is until it is warm, and from then on replays as a CUDA graph.
 
-    It does so for each set of shapes, and the captures share the inputs that they have in common.
+    There is a graph for each combination of input shapes. Graphs share the static inputs that have
+    the same position and shape.
     """
 
-    def __init__(self, function: Callable[..., T], device: torch.device, pool: Any) -> None:
+    def __init__(self, function: Callable[..., T], device: torch.device, memory_pool: Any) -> None:
         self._function = function
         self._device = device
-        self._pool = pool
-        self._inputs: dict[tuple[int, torch.Size], Tensor] = {}
-        self._calls = Counter[Hashable]()
+        self._memory_pool = memory_pool
+        self._static_inputs: dict[tuple[int, torch.Size], Tensor] = {}
+        self._call_counts = Counter[Hashable]()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, T]] = {}
 
     def __call__(self, *inputs: Tensor) -> T:
-        shapes = tuple(enumerate(x.shape for x in inputs))
-        for key, fresh in zip(shapes, inputs, strict=True):
-            if key not in self._inputs:
-                self._inputs[key] = torch.empty_like(fresh, device=self._device)
-            self._inputs[key].copy_(fresh, non_blocking=True)
-        static = [self._inputs[key] for key in shapes]
-        self._calls[shapes] += 1
-        if self._calls[shapes] < _WARM_UP_CALLS:
-            return self._function(*static)
-        if shapes not in self._graphs:
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-            with torch.cuda.graph(graph, self._pool, stream, "thread_local"):
-                self._graphs[shapes] = graph, self._function(*static)
-        graph, output = self._graphs[shapes]
+        """Copy `inputs` into the static ones, and run, capture or replay the function on those."""
+        signature = tuple((position, tensor.shape) for position, tensor in enumerate(inputs))
+        for key, tensor in zip(signature, inputs, strict=True):
+            if key not in self._static_inputs:
+                self._static_inputs[key] = torch.empty_like(tensor, device=self._device)
+            self._static_inputs[key].copy_(tensor, non_blocking=True)
+        static_inputs = [self._static_inputs[key] for key in signature]
+        self._call_counts[signature] += 1
+        if self._call_counts[signature] < _WARM_UP_CALLS:
+            return self._function(*static_inputs)
+        if signature not in self._graphs:
+            graph = torch.cuda.CUDAGraph()
+            stream = torch.cuda.current_stream()
+            # With "thread_local", other threads' CUDA calls do not break the capture.
+            with torch.cuda.graph(graph, self._memory_pool, stream, "thread_local"):
+                self._graphs[signature] = graph, self._function(*static_inputs)
+        graph, static_output = self._graphs[signature]
         graph.replay()
-        return output
+        return static_output

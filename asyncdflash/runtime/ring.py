@@ -19,49 +19,60 @@ class Buffer:
     """A tensor on its reader's device, which one writer and the reader take turns with."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self.device = tensor, tensor.device
-        # In turn "free" and "ready": where the last user's stream was when it let go.
+        self._tensor = tensor
+        self.device = tensor.device
+        # The end of the last user's work: "free" after the reader, and "ready" after the writer.
         self._released = StreamEvent(tensor.device)
 
     @contextmanager
     def turn(self, device: torch.device) -> Iterator[Tensor]:
-        """Use the tensor from the executor on `device`, after the other side's work on it."""
+        """Yield the tensor for work on the caller's stream on `device`.
+
+        That work runs after the previous user's, and the next user's will run after it.
+        """
         self._released.wait(device)
         yield self._tensor
         self._released = StreamEvent(device)
 
-    def fill(self, values: Tensor, side: SideStream) -> None:
-        """Copy beside the writer's stream, which is free to overwrite `values` at once."""
+    def fill(self, values: Tensor, side_stream: SideStream) -> None:
+        """Copy `values` into the buffer on a side stream, once the reader has finished with it.
+
+        The writer's own stream goes on computing, and may overwrite `values` at once.
+        """
         values = values.clone() if values.is_cuda else values
         computed = StreamEvent(values.device)
-        with side.using(values), self.turn(values.device) as tensor:
+        with side_stream.using(values), self.turn(values.device) as tensor:
             computed.wait(values.device)
-            # A copy from or to the host has no stream on that side to order it.
+            # A copy from or to the host must block: the host has no stream that would order it.
             tensor.copy_(values, non_blocking=values.is_cuda and tensor.is_cuda)
 
 
 class Ring(Generic[T]):
-    """One reader's buffers, handed out as credits: they bound how far the writers run ahead.
+    """One reader's buffers, whose number bounds how far the writers can run ahead of it.
 
-    Each travels with a note for the reader, who gets them in the order in which they were sent.
+    Each buffer travels with a message. The reader gets them in the order in which they were sent.
     """
 
     def __init__(self, buffers: list[Buffer]) -> None:
         self._buffers = cycle(buffers)
-        self._free = anyio.Semaphore(len(buffers))
-        self._sent = anyio.Semaphore(0)
-        self._parcels: deque[tuple[Buffer, T]] = deque()
+        self._free_count = anyio.Semaphore(len(buffers))
+        self._sent_count = anyio.Semaphore(0)
+        self._sent: deque[tuple[Buffer, T]] = deque()
 
-    async def send(self, write: Callable[[Buffer], T]) -> None:
-        """Wait for a credit, and have `write` start on the buffer and return the note."""
-        await self._free.acquire()
+    async def send(self, start_writing: Callable[[Buffer], T]) -> None:
+        """Wait for a free buffer, and queue it with the message that `start_writing` returns."""
+        await self._free_count.acquire()
         buffer = next(self._buffers)
-        self._parcels.append((buffer, write(buffer)))
-        self._sent.release()
+        message = start_writing(buffer)
+        self._sent.append((buffer, message))
+        self._sent_count.release()
 
     @asynccontextmanager
     async def receive(self) -> AsyncIterator[tuple[Buffer, T]]:
-        """The next buffer and its note. Leave the block only once the reader's job has returned."""
-        await self._sent.acquire()
-        yield self._parcels.popleft()
-        self._free.release()
+        """Wait for the next buffer, and yield it with its message. Leaving the block frees it.
+
+        So leave only once the job that reads it has returned, and has recorded its event.
+        """
+        await self._sent_count.acquire()
+        yield self._sent.popleft()
+        self._free_count.release()

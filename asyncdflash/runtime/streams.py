@@ -1,4 +1,4 @@
-"""Order and time on a device's streams. On a CPU work is done when its call returns."""
+"""Ordering and timing work on CUDA streams. On a CPU, work is done when its call returns."""
 
 import time
 from collections import deque
@@ -13,35 +13,44 @@ from torch import Tensor
 def take_streams(devices: Iterable[torch.device]) -> list[torch.cuda.Stream]:
     """Give the calling thread a stream of its own on each GPU. The last becomes its device.
 
-    A copy between two GPUs holds up, and waits for, the caller's current stream on both. Left at
-    the default one, that is shared by every thread, and all their copies would take turns.
+    A copy between two GPUs holds up, and waits for, the caller's current stream on both. If that
+    were the default stream, which all threads share, all their copies would take turns.
     """
-    streams = [torch.cuda.Stream(x) for x in dict.fromkeys(devices) if x.type == "cuda"]
+    streams = _new_streams(devices)
     for stream in streams:
         torch.cuda.set_device(stream.device)
         torch.cuda.set_stream(stream)
     return streams
 
 
+def _new_streams(devices: Iterable[torch.device]) -> list[torch.cuda.Stream]:
+    """Create one stream on each distinct GPU among `devices`."""
+    return [torch.cuda.Stream(device) for device in dict.fromkeys(devices) if device.type == "cuda"]
+
+
 class StreamEvent:
-    """A CUDA event on the calling thread's stream on `device`.
+    """A CUDA event on the calling thread's stream on `device`. On a CPU it does nothing.
 
     Waiting on an event that is not yet recorded returns at once, so this one is recorded as it is
-    made. If it is `external`, a graph may hold its `record`, and then records it at each replay.
+    made. If it is `external`, a CUDA graph may capture its `record`, and repeats it at each replay.
     """
 
     def __init__(self, device: torch.device, external: bool = False) -> None:
         self._device = device
-        gpu = device.type == "cuda"
-        self._event = torch.cuda.Event(blocking=True, external=external) if gpu else None
+        is_gpu = device.type == "cuda"
+        self._event = torch.cuda.Event(blocking=True, external=external) if is_gpu else None
         self.record()
 
     def record(self) -> None:
+        """Move the event to the end of what the caller's current stream has queued."""
         if self._event is not None:
             self._event.record(torch.cuda.current_stream(self._device))
 
     def wait(self, device: torch.device) -> None:
-        """Hold back the caller's later work on `device`. On a GPU the host does not wait."""
+        """Hold the caller's later work on `device` back until the event has passed.
+
+        For a GPU only its stream waits. For the CPU the calling thread blocks.
+        """
         if self._event is None:
             return
         if device.type == "cuda":
@@ -51,22 +60,25 @@ class StreamEvent:
 
 
 def wait_for_device(device: torch.device) -> None:
-    """Until it has done what the calling thread has queued, and no longer."""
+    """Block until `device` has done what the calling thread has queued, ignoring other streams."""
     StreamEvent(device).wait(torch.device("cpu"))
 
 
 class SideStream:
-    """For copies that run beside an executor's computing, on each of the GPUs where it computes."""
+    """An extra stream on each of some GPUs, for copies that overlap with an executor's kernels."""
 
     def __init__(self, *devices: torch.device) -> None:
-        self._streams = [torch.cuda.Stream(x) for x in dict.fromkeys(devices) if x.type == "cuda"]
+        self._streams = _new_streams(devices)
 
     @contextmanager
     def using(self, *tensors: Tensor) -> Iterator[None]:
-        """Queue work here, in no order with the executor's own. `tensors` outlive that work."""
-        with ExitStack() as entered:
+        """Make the side streams current. Their work has no order with the executor's own.
+
+        The allocator will not reuse the memory of `tensors` until that work is done.
+        """
+        with ExitStack() as stack:
             for stream in self._streams:
-                entered.enter_context(torch.cuda.stream(stream))
+                stack.enter_context(torch.cuda.stream(stream))
             for tensor in tensors:
                 if tensor.is_cuda:
                     tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -74,52 +86,61 @@ class SideStream:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device, without waiting for the work that its stream has queued."""
+    """Copy an array to `device`, without waiting for the work that its stream has queued."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class Readback:
-    """A small tensor on its way to the host, to be read once its values are needed."""
+    """A small tensor's asynchronous copy to the host, to be read once its values are needed."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
+        self._host_copy = tensor.to("cpu", non_blocking=True, copy=True)
         self._copied = StreamEvent(tensor.device)
 
     def read(self) -> Tensor:
-        self._copied.wait(self._copy.device)
-        return self._copy
+        """Block until the copy has arrived on the host, and return it."""
+        self._copied.wait(self._host_copy.device)
+        return self._host_copy
 
 
 class DeviceTimer:
-    """Adds up the time that a device spends on some work, without ever waiting for it."""
+    """A total of the time that a device spends on some work, taken without ever waiting for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._gpu = device.type == "cuda"
-        self._queued: deque[list[torch.cuda.Event]] = deque()
+        self._is_gpu = device.type == "cuda"
+        # The start and the end of each stretch of work that is not yet in `_seconds`.
+        self._intervals: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
         self._seconds = 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        if not self._gpu:
+        """Time the work that the block queues: by CUDA events on a GPU, or else by the clock."""
+        if not self._is_gpu:
             began = time.perf_counter()
             yield
             self._seconds += time.perf_counter() - began
             return
-        ends = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        ends[0].record()
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
+        start.record()
         yield
-        ends[1].record()
-        self._queued.append(ends)
-        self._collect()
+        end.record()
+        self._intervals.append((start, end))
+        self._add_finished_intervals()
 
     def take(self) -> float:
-        """The seconds of the work that has ended since the last call."""
-        self._collect()
-        seconds, self._seconds = self._seconds, 0.0
+        """Return the seconds of the timed work that has ended since the last call."""
+        self._add_finished_intervals()
+        seconds = self._seconds
+        self._seconds = 0.0
         return seconds
 
-    def _collect(self) -> None:
-        while self._queued and self._queued[0][1].query():
-            start, end = self._queued.popleft()
-            self._seconds += start.elapsed_time(end) / 1000
+    def _add_finished_intervals(self) -> None:
+        """Add to the total each timed interval whose end the GPU has reached."""
+        while self._intervals:
+            start, end = self._intervals[0]
+            if not end.query():
+                break
+            self._intervals.popleft()
+            self._seconds += start.elapsed_time(end) / 1000  # From milliseconds.

@@ -1,4 +1,4 @@
-"""The stage that a run is in, and the time that each has taken."""
+"""The stage that a run is in, and the time that each stage has taken."""
 
 import time
 from collections import defaultdict
@@ -10,42 +10,49 @@ from asyncdflash.runtime.watchdog import Watchdog
 
 
 class StageTimer:
-    """`patience` has the watchdog's, by stage. In any other stage a job may take any time."""
+    """The clock of a run's stages, which also sets the watchdog's time limit for each.
+
+    `patience` has the seconds that one job may take, by stage. In other stages there is no limit.
+    """
 
     def __init__(self, emit: Emit, watchdog: Watchdog, patience: Mapping[str, float]) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._emit, self._watchdog, self._patience = emit, watchdog, patience
-        self._stage, self._since = "", 0.0
+        self._emit = emit
+        self._watchdog = watchdog
+        self._patience_by_stage = patience
+        self._current_stage = ""
+        self._last_switch_time = 0.0
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Announce a stage, and time it without the stages inside it."""
+        """Announce a stage, and time it without the stages that are nested in it."""
         self._emit(Progress(stage=name))
-        outer = self._switch(name)
+        outer_stage = self._current_stage
+        self._switch_to(name)
         try:
             yield
         finally:
-            self._switch(outer)
+            self._switch_to(outer_stage)
 
     @contextmanager
     def watching(self, stage: str) -> Iterator[None]:
-        """Around work that is like that of another stage, and so has its patience."""
-        self._watchdog.patience = self._patience.get(stage)
+        """Apply another stage's time limit for jobs, while the time counts for this stage."""
+        self._watchdog.patience = self._patience_by_stage.get(stage)
         try:
             yield
         finally:
-            self._switch(self._stage)
+            self._switch_to(self._current_stage)
 
     def spent(self) -> dict[str, float]:
-        """The seconds of each stage up to now."""
-        self._switch(self._stage)
+        """Return the seconds that each stage has taken up to now, the current one included."""
+        self._switch_to(self._current_stage)
         return dict(self.seconds)
 
-    def _switch(self, stage: str) -> str:
-        """Charge the time since the last switch to the stage in hand, and return that."""
-        before, now = self._stage, time.monotonic()
-        if before:
-            self.seconds[before] += now - self._since
-        self._stage, self._since = stage, now
-        self._watchdog.patience = self._patience.get(stage)
-        return before
+    def _switch_to(self, stage: str) -> None:
+        """Charge the time since the last switch to the current stage, and enter `stage`."""
+        now = time.monotonic()
+        if self._current_stage:
+            self.seconds[self._current_stage] += now - self._last_switch_time
+        self._current_stage = stage
+        self._last_switch_time = now
+        self._watchdog.patience = self._patience_by_stage.get(stage)

@@ -13,8 +13,8 @@ import torch
 import torch._dynamo
 from torch._inductor import cudagraph_trees
 
-# Those that are used below, and elsewhere FP8's product.
-_NAMES = (
+# The names under `torch` that this module uses, and `_scaled_mm`, which the FP8 matmul uses.
+_PRIVATE_NAMES = (
     "_C._is_key_in_tls",
     "_C._stash_obj_in_tls",
     "_dynamo.config.accumulated_recompile_limit",
@@ -29,9 +29,9 @@ _NAMES = (
 
 
 def check_names() -> None:
-    """Fail at once on a torch that has moved one, and not in mid-run."""
+    """Raise ImportError if this torch lacks a private name that we use, before any run starts."""
     try:
-        attrgetter(*_NAMES)(torch)
+        attrgetter(*_PRIVATE_NAMES)(torch)
     except AttributeError as error:
         raise ImportError(
             f"asyncdflash cannot use torch {torch.__version__} ({error}): pip install 'torch<2.16'"
@@ -40,8 +40,8 @@ def check_names() -> None:
 
 check_names()
 
-# 2.11 gave the importing thread its state without a reference of its own (see below), and that may
-# be a worker thread, which will end.
+# When a thread ends, torch 2.11 drops a reference to its CUDAGraph Trees state that it never took.
+# The thread that imported that module may be a worker that will end, so add those references.
 for _state in vars(cudagraph_trees.local).values():
     pythonapi.Py_IncRef(py_object(_state))
 
@@ -59,15 +59,18 @@ def init_graph_state() -> None:
     }
     for key, value in state.items():
         setattr(cudagraph_trees.local, key, value)
-        references = sys.getrefcount(value)
+        references_before = sys.getrefcount(value)
         torch._C._stash_obj_in_tls(key, value)
-        if sys.getrefcount(value) == references:
-            # 2.11 takes no reference here, yet drops one when the thread ends.
+        if sys.getrefcount(value) == references_before:
+            # Torch 2.11 takes no reference here, yet drops one when the thread ends.
             pythonapi.Py_IncRef(py_object(value))
 
 
 def release_graph_state() -> None:
-    """Free this thread's trees, whose memory pools would outlive it. For 2.11 to 2.13."""
+    """Shut down this thread's CUDAGraph Trees, whose memory pools would outlive it.
+
+    Written for torch 2.11 to 2.13.
+    """
     containers = cudagraph_trees.local.tree_manager_containers
     for container in containers.values():
         if container.tree_manager is not None:
@@ -76,29 +79,37 @@ def release_graph_state() -> None:
 
 
 def has_graph_state() -> bool:
-    """Whether CUDAGraph Trees would find its state on this thread. For 2.11 to 2.13."""
+    """Return whether CUDAGraph Trees would find its state on this thread (torch 2.11 to 2.13)."""
     return bool(torch._C._is_key_in_tls("tree_manager_containers"))
 
 
-def room_to_compile() -> AbstractContextManager[Any]:
-    """Lift the limit on a function's compiled variants, which all replicas and runs count against.
+def raised_recompile_limits() -> AbstractContextManager[Any]:
+    """Return a context in which Dynamo may compile many more variants of one function.
 
-    Past the limit torch would silently run the function uncompiled. For 2.11 to 2.13.
+    All replicas and runs count against that limit, and past it torch would silently run the
+    function uncompiled. Written for torch 2.11 to 2.13.
     """
     limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 4096}
     return cast(AbstractContextManager[Any], torch._dynamo.config.patch(limits))
 
 
 def mark_dynamic(inputs: Any, is_dynamic: Callable[[int], bool]) -> None:
-    """Have the compiler leave these sizes of all tensors in `inputs` open. For 2.11 to 2.13."""
-    for tensor in torch.utils._pytree.tree_leaves(inputs):
-        if isinstance(tensor, UserDict):  # Gemma 4 passes its shared keys in one.
-            mark_dynamic(tensor.data, is_dynamic)
-        for dim, size in enumerate(tensor.shape if isinstance(tensor, torch.Tensor) else ()):
-            if is_dynamic(size):
-                torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    """Mark for Dynamo each dimension whose size `is_dynamic`, in all tensors nested in `inputs`.
+
+    Written for torch 2.11 to 2.13.
+    """
+    for leaf in torch.utils._pytree.tree_leaves(inputs):
+        if isinstance(leaf, UserDict):  # Gemma 4 passes its shared keys in one.
+            mark_dynamic(leaf.data, is_dynamic)
+        elif isinstance(leaf, torch.Tensor):
+            for dim, size in enumerate(leaf.shape):
+                if is_dynamic(size):
+                    torch._dynamo.maybe_mark_dynamic(leaf, dim)
 
 
 def cpu_has_bf16() -> bool:
-    """Whether the processor multiplies bf16 itself; emulation is slower than fp32. 2.11 to 2.13."""
+    """Return whether the CPU has bf16 instructions. Without them, bf16 is slower than fp32.
+
+    Written for torch 2.11 to 2.13.
+    """
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

@@ -5,43 +5,59 @@ import sys
 import threading
 import traceback
 from concurrent.futures import Future
+from enum import Enum, auto
 from typing import Any
 
 import anyio
 
 from asyncdflash.errors import RunError
 
+# After a failure, all threads together have this long to end.
 _GRACE_SECONDS = 10
+# Past that deadline, a thread that is not stuck still needs a moment.
+_MIN_WAIT_SECONDS = 0.5
+
+
+class ExecutorFailure(Enum):
+    """The ways in which an executor fails other than by its job's own error."""
+
+    STALLED = auto()
 
 
 class Watchdog:
-    """Shared by a run's executors. A job that takes over `patience` seconds has stalled."""
+    """The time limits that a run's executors share.
+
+    A job that takes over `patience` seconds has stalled. With None, a job may take any time.
+    """
 
     def __init__(self) -> None:
         self.patience: float | None = None
-        self._give_up_at: float | None = None
+        self._shutdown_deadline: float | None = None
 
-    def stalled(self, executor: str) -> RunError:
-        """The error for a stall, with every thread's stack."""
-        names = {thread.ident: thread.name for thread in threading.enumerate()}
-        stacks = [
-            f"\nThread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
-            for ident, frame in sys._current_frames().items()
-        ]
-        return RunError(
-            f"{executor} has stalled: one job took longer than runtime.stall_minutes\n"
-            + "".join(stacks)
-        )
+    def stall_error(self, executor_name: str) -> RunError:
+        """Build the error for an executor whose job took too long, with every thread's stack."""
+        thread_names = {thread.ident: thread.name for thread in threading.enumerate()}
+        message = f"{executor_name} has stalled: one job took longer than runtime.stall_minutes\n"
+        for thread_id, frame in sys._current_frames().items():
+            stack = "".join(traceback.format_stack(frame))
+            message += f"\nThread {thread_names.get(thread_id, thread_id)}:\n{stack}"
+        return RunError(message, cause=ExecutorFailure.STALLED)
 
-    def failed(self) -> None:
-        """From now on, all threads together have a few seconds to end."""
-        self._give_up_at = self._give_up_at or anyio.current_time() + _GRACE_SECONDS
+    def start_grace_period(self) -> None:
+        """Note that the run has failed, which leaves its threads a few seconds to end."""
+        if self._shutdown_deadline is None:
+            self._shutdown_deadline = anyio.current_time() + _GRACE_SECONDS
 
-    async def outlast(self, job: Future[Any]) -> None:
-        """Wait until a last job has ended, whatever its outcome, and even when cancelled."""
-        # Past the deadline, a thread that is not stuck still needs a moment.
-        timeout = self._give_up_at and max(self._give_up_at - anyio.current_time(), 0.5)
+    async def wait_for_last_job(self, job: Future[Any]) -> None:
+        """Wait until an executor's last job ends, whatever its outcome, and even when cancelled.
+
+        Once the run has failed, the wait lasts only until the end of the grace period.
+        """
+        timeout = None
+        if self._shutdown_deadline is not None:
+            timeout = max(self._shutdown_deadline - anyio.current_time(), _MIN_WAIT_SECONDS)
         ended = asyncio.wrap_future(job)
+        # Fetching the error keeps asyncio from logging that it was never retrieved.
         ended.add_done_callback(asyncio.Future.exception)
         with anyio.CancelScope(shield=True):
             await asyncio.wait([ended], timeout=timeout)

@@ -11,40 +11,55 @@ T = TypeVar("T")
 
 
 class Workers(Generic[W]):
-    """A worker's methods run on its own executor, and on no other thread."""
+    """Objects that are each bound to an executor: a worker's methods run on no other thread.
+
+    `members` has each executor with its worker.
+    """
 
     def __init__(self, executors: Sequence[Executor], workers: Sequence[W]) -> None:
         self.executors = executors
         self.workers = workers
         self.members = list(zip(executors, workers, strict=True))
 
-    async def events(self) -> list[StreamEvent]:
-        """Where each executor's stream is, after the jobs queued so far."""
-        outcomes = [each.submit(StreamEvent, each.device) for each in self.executors]
-        return [await outcome() for outcome in outcomes]
-
     async def each(self, work: Callable[[W], T], after: Sequence[StreamEvent] = ()) -> list[T]:
-        """Run this on every worker. Each stream first waits for the events; the host does not."""
+        """Call `work` on every worker concurrently, each on its executor, and return the results.
 
-        def job(executor: Executor, worker: W) -> T:
+        Each executor's stream first waits for the events `after`. The host does not.
+        """
+
+        def wait_then_work(executor: Executor, worker: W) -> T:
             for event in after:
                 event.wait(executor.device)
             return work(worker)
 
-        outcomes = [each.submit(job, each, worker) for each, worker in self.members]
+        outcomes = [
+            executor.submit(wait_then_work, executor, worker) for executor, worker in self.members
+        ]
         return [await outcome() for outcome in outcomes]
 
+    async def by_name(self, work: Callable[[W], T]) -> dict[str, T]:
+        """Call `work` on every worker, and return the results by the name of its executor."""
+        names = [executor.name for executor in self.executors]
+        return dict(zip(names, await self.each(work), strict=True))
+
+    async def together(self, work: Callable[[W], T], after: Sequence[StreamEvent] = ()) -> list[T]:
+        """Call `work` on every worker, behind a barrier among their streams.
+
+        So the work may read whatever any worker has queued a write to. Each stream also waits for
+        the events `after`. The host waits for no device.
+        """
+        barrier = await self._record_events() if len(self.members) > 1 else []
+        return await self.each(work, [*after, *barrier])
+
     async def synchronize(self) -> None:
-        """Return once the devices have done all that is queued."""
-        outcomes = [x.submit(wait_for_device, x.device) for x in self.executors]
+        """Wait until the devices have done all that these executors have queued."""
+        outcomes = [
+            executor.submit(wait_for_device, executor.device) for executor in self.executors
+        ]
         for outcome in outcomes:
             await outcome()
 
-    async def by_name(self, work: Callable[[W], T]) -> dict[str, T]:
-        """As `each`, by the executor's name."""
-        return dict(zip((x.name for x in self.executors), await self.each(work), strict=True))
-
-    async def together(self, work: Callable[[W], T], after: Sequence[StreamEvent] = ()) -> list[T]:
-        """As `each`, and the work may read whatever the other workers wrote before."""
-        others = await self.events() if len(self.members) > 1 else []
-        return await self.each(work, [*after, *others])
+    async def _record_events(self) -> list[StreamEvent]:
+        """Record an event on each executor's stream, behind the jobs that are queued so far."""
+        outcomes = [executor.submit(StreamEvent, executor.device) for executor in self.executors]
+        return [await outcome() for outcome in outcomes]

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.drafter.dflash import Distribution, TargetLogits
 from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.drafter.loss_terms import Distribution, TargetLogits
 from asyncdflash.engine.sampler import Sampling
 from asyncdflash.ops.logits import cap
 from asyncdflash.target.spec import TargetSpec

@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asyncdflash.drafter.dflash import DFlash, Distribution, Predicted
+from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.drafter.loss_terms import Distribution, Predicted
 from asyncdflash.ops.logits import TiledLogits, probability
 
 Weighting = Literal["dpace", "decay"]

@@ -11,8 +11,8 @@ import transformers as hf
 from asyncdflash import Planned
 from asyncdflash.data.packing import make_row
 from asyncdflash.data.store.tokens import Tokens
-from asyncdflash.drafter.dflash import Distribution
 from asyncdflash.drafter.head import Float8Head
+from asyncdflash.drafter.loss_terms import Distribution
 from asyncdflash.engine.sampler import Sampling
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.identity import IdentityPart

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.export import save_tensors, shorten_block
-from asyncdflash.drafter.variants import parse_config
+from asyncdflash.drafter.export import save_tensors
+from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.errors import RunError
 from asyncdflash.storage.files import commit, draft_of, remove, sync
 from asyncdflash.storage.migrations.checkpoint import FORMAT
@@ -100,7 +100,8 @@ class Checkpoint:
     def servable(self) -> tuple[DrafterConfig, dict[str, Tensor]]:
         """Return the config and the fp32 weights to export."""
         config = self._served_config()
-        return config, shorten_block(dict(self.tensors("master/")), config.block_size)
+        weights = dict(self.tensors("master/"))
+        return config, variant_of(config).shorten_block(weights, config.block_size)
 
     def _served_config(self) -> DrafterConfig:
         """Return the drafter's config, with half the block size if it has learnt only that half."""
