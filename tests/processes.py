@@ -1,9 +1,23 @@
 """Runs in processes of their own."""
 
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from asyncdflash import cli
+
+# A fork of this server has done its imports, which take most of a tiny run's time.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload([__name__, "asyncdflash.run.commands", "matplotlib.figure"])
 
 
 def command(settings, name="run"):
@@ -24,6 +38,78 @@ def torchrun(settings, *flags, processes=2):
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return start([*launch, *meeting, *flags, *command(settings)])
+
+
+class Forked:
+    """The CLI in a process that starts at once. Its `log` is its standard error so far."""
+
+    def __init__(self, arguments, variables, log_file):
+        self._log_file = log_file
+        log_file.touch()
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
+        self.process = _FORKS.Process(target=_run_cli, args=(arguments, environment, log_file))
+        self.process.start()
+
+    @property
+    def log(self):
+        return self._log_file.read_text()
+
+    def wait_for_line(self, text):
+        """Return the first whole line of the log that has this text."""
+        while True:
+            has_ended = not self.process.is_alive()
+            for line in self.log.split("\n")[:-1]:
+                if text in line:
+                    return line
+            assert not has_ended, self.log
+            time.sleep(0.005)
+
+    def wait(self, timeout):
+        """Return the exit status."""
+        self.process.join(timeout)
+        assert self.process.exitcode is not None, self.log
+        return self.process.exitcode
+
+
+def _run_cli(arguments, environment, log_file):
+    os.environ.clear()
+    os.environ.update(environment)
+    with log_file.open("a") as log, Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    torch.set_num_threads(1)
+    sys.argv = arguments[1:]  # Without Python's "-m".
+    cli.script()
+
+
+@contextmanager
+def forked(arguments, **variables):
+    """Start what `command` returned. Leaving the block kills it."""
+    with tempfile.TemporaryDirectory() as folder:
+        child = Forked(arguments, variables, Path(folder, "log"))
+        try:
+            yield child
+        finally:
+            child.process.kill()
+            child.process.join()
+
+
+@contextmanager
+def forked_ranks(settings, count=2):
+    """Start the ranks of a run as torchrun's agent does, which keeps the store for them."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    world |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    world |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    world |= {"TORCHELASTIC_RESTART_COUNT": "0"}
+    arguments = command(settings)
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(forked(arguments, **world, RANK=rank, LOCAL_RANK=rank))
+            for rank in map(str, range(count))
+        ]
 
 
 def launched(patch):

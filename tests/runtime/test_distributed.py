@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from asyncdflash import InputError, RunError
+from asyncdflash import RunError
 from asyncdflash.runtime import distributed
-from asyncdflash.runtime.distributed import DistributedWorld, join_world
+from asyncdflash.runtime.distributed import DistributedWorld, WorldFault, join_world
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.watchdog import Watchdog
 from tests.processes import launched
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 CPU = torch.device("cpu")
@@ -38,9 +39,10 @@ async def test_a_group_that_never_connects_is_given_up(monkeypatch):
         monkeypatch.setattr(distributed, "_CONNECT_SECONDS", 0.1)
         monkeypatch.setattr(dist, "new_group", lambda **_: never.wait() and 1 / 0)
         never = threading.Event()
-        with pytest.raises(RunError, match=r"cannot connect .* 0.1 seconds.*GLOO_SOCKET_IFNAME"):
+        with pytest.raises(RunError, match=r"0\.1 seconds.*GLOO_SOCKET_IFNAME") as raised:
             await world.connect([CPU])
         never.set()
+    assert raised.value.cause is WorldFault.CANNOT_CONNECT
 
 
 @pytest.mark.parametrize(("interface", "name"), [(None, "localhost"), ("lo", "here")])
@@ -49,12 +51,13 @@ async def test_the_loopback_is_refused_between_machines(monkeypatch, interface, 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface or "")
     (store := dist.HashStore()).set("hosts/1/1", json.dumps(["there", False]))
     async with start_executor("store") as thread:
-        with pytest.raises(InputError, match=rf"on {name}, .* loopback .* GLOO_SOCKET_IFNAME"):
+        with refused(cause=WorldFault.LOOPBACK, naming=[f" {name},", "GLOO_SOCKET_IFNAME"]):
             await DistributedWorld(store, 0, 2, thread, thread)._start_gloo()
 
 
 async def test_processes_with_other_drafters_are_refused():
     (store := dist.HashStore()).set("devices/1/1", json.dumps(["cuda", "cuda"]))
     async with start_executor("store") as thread:
-        with pytest.raises(InputError, match="rank 0 has cpu, and rank 1 has cuda, cuda"):
+        named = ["rank 0 has cpu", "rank 1 has cuda, cuda"]
+        with refused("drafter.devices", WorldFault.DIFFERENT_DEVICES, naming=named):
             await DistributedWorld(store, 0, 2, thread, thread).connect([CPU])

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from tests import tiny
-from tests.processes import command, start, torchrun
+from tests.processes import command, forked, forked_ranks, torchrun
 from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
@@ -89,9 +89,9 @@ def test_torchrun_restarts_after_a_kill_and_gives_the_curve(laid_out, curve, tmp
 
 def test_ranks_end_a_budget_of_minutes_on_the_same_step(laid_out, tmp_path):
     train = {"steps": None, "minutes": 0.03, "batch_tokens": 3 * 96}
-    with torchrun(laid_out(tmp_path, train=train)) as agent:
-        log = agent.communicate(timeout=300)[1]
-    assert agent.returncode == 0, log
+    with forked_ranks(laid_out(tmp_path, train=train)) as ranks:
+        for rank in ranks:
+            assert rank.wait(timeout=300) == 0, rank.log
     last = max(tmp_path.glob("checkpoints/step-*"))
     assert last.name == f"step-{len(tiny.logged_losses(tmp_path)):08}"
     assert len(list(last.glob("state-*"))) == 2
@@ -106,13 +106,15 @@ def test_ranks_share_regeneration_and_one_process_goes_on_after_them(laid_out, t
         "train": {"steps": 60, "batch_tokens": 3 * 96},
     }
     alone, shared = (laid_out(tmp_path / name, **changes) for name in ("alone", "shared"))
-    with torchrun(shared) as agent:
-        next(line for line in agent.stderr if '"stepped"' in line)
-        agent.terminate()
-        agent.communicate(timeout=120)
+    with forked_ranks(shared) as ranks:
+        ranks[0].wait_for_line('"stepped"')
+        for rank in ranks:  # As torchrun's agent passes on a SIGTERM.
+            rank.process.terminate()
+        for rank in ranks:
+            rank.wait(timeout=120)
     assert len(list(shared.output.glob("checkpoints/*/state-*"))) == 2
     assert 0 < len(tiny.losses(anyio.run(tiny.run, shared))) < 60
-    anyio.run(tiny.run, alone)
+    anyio.run(tiny.run, alone, 20)
     ours, theirs = ((x.output / "replies.jsonl").read_text() for x in (shared, alone))
     assert sorted(ours.splitlines()) == sorted(theirs.splitlines())  # Each is saved as it ends.
     expected = tiny.logged_losses(alone.output)[:20]
@@ -125,15 +127,10 @@ def test_a_rank_on_another_machine_ends_when_its_peer_is_killed(laid_out, tmp_pa
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_tcp_port), "WORLD_SIZE": "2"}
     world |= {"TORCHELASTIC_RUN_ID": "test", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     with (
-        start(arguments, **world, RANK="0") as first,
-        start(arguments, **world, RANK="1") as second,
+        forked(arguments, **world, RANK="0") as first,
+        forked(arguments, **world, RANK="1") as second,
     ):
-        try:
-            assert json.loads(next(x for x in first.stderr if '"stepped"' in x))["step"] == 1
-            second.kill()
-            log = first.communicate(timeout=60)[1]
-        finally:
-            first.kill()
-            second.kill()
-    assert first.returncode == 1
-    assert "lost touch with another process" in log
+        assert json.loads(first.wait_for_line('"stepped"'))["step"] == 1
+        second.process.kill()
+        assert first.wait(timeout=60) == 1
+        assert "lost touch with another process" in first.log

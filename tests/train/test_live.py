@@ -31,6 +31,11 @@ SECRET = "w11 w22 w33 w44"
 
 
 @pytest.fixture
+def quick_reports(monkeypatch):
+    monkeypatch.setattr("asyncdflash.train.live._REPORT_SECONDS", 0.5)
+
+
+@pytest.fixture
 def live(make_settings):
     def live(every=1000, **live):
         train = {"steps": None, "lr": 0.01}
@@ -253,7 +258,7 @@ async def test_a_stream_that_is_cancelled_or_breaks_loses_no_step(live, cancelle
     assert cancelled == any("was cancelled" in x.message for x in tiny.of(Notice, events))
 
 
-async def test_all_of_a_burst_is_reported_in_the_pause_after_it(live):
+async def test_all_of_a_burst_is_reported_in_the_pause_after_it(live, quick_reports):
     async with service(live()) as (run, send):
         send(map(chat, range(50)))
         while (received := await tiny.next_of(Received, run)).samples < 50:
