@@ -1,74 +1,56 @@
 """What a job will cost, before any weights are loaded: tokens, steps, disk, memory and time."""
 
-import json
 import math
-from contextlib import suppress
-from itertools import islice
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.limits import MOST_CUT, SHORT_REPLY, long_limits, short_limits
-from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.packing import fit_rows
 from asyncdflash.data.store.corpus import Corpus
-from asyncdflash.data.store.history import earlier_replies
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
-from asyncdflash.planning.hardware import Card, Machine, default_card
+from asyncdflash.planning.gpus import DEFAULT_GPU, Gpu
+from asyncdflash.planning.hardware import Machine
+from asyncdflash.planning.lengths import SAMPLE_SIZE, estimate_lengths
 from asyncdflash.planning.memory import (
     HELPERS_SHARE,
-    by_device,
-    cache_room,
+    peak_memory_by_device,
     plan_memory,
+    regeneration_cache_bytes,
     replica_bytes,
 )
-from asyncdflash.planning.placement import server_gpus
 from asyncdflash.planning.served_speed import SpeedPlanner
+from asyncdflash.planning.server_placement import server_gpus
 from asyncdflash.planning.serving import served_with
-from asyncdflash.planning.timing import Timing
+from asyncdflash.planning.sizes import GIB, drafter_parameters
+from asyncdflash.planning.timing import GpuTime
 from asyncdflash.remote.server import launch_commands, layer_ids
+from asyncdflash.serve.runtimes import RUNTIMES
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.plan import Plan, long_row, make_plan, row_shape
 
-# So many samples stand for all.
-_DRAWN = 2048
-_FEWEST_REPLIES = 32
-# A reply's mean length, if nothing cuts it short.
-_CHAT, _REASONING = 500, 4000
-_OWN_PROMPT_TOKENS = 64
-# For a token: in replies.jsonl, and prepared, as text and as an id.
-_REPLY_BYTES, _PREPARED_BYTES = 14, 12
-_CHECKPOINTS_ON_DISK = 4
-_STAGES = ("start", "check", "load", "generate", "compile", "train", "export", "evaluate")
-# For a device of unknown speed, these give only the proportions of the stages that depend on it.
-_TYPICAL_CPU, _TYPICAL_GPU = Card("", 16, 0.1, 0.01), Card("", 24, 100, 1)
-_PACED = ("generate", "train", "evaluate")
-# Seconds that do not depend on the card, with an empty compiler's cache; and the host's rates.
-_START, _LOAD, _ENGINE, _COMPILE, _COMPILE_AHEAD, _EVALUATE = 22, 3, 14, 36, 29, 12
-_RECORDS, _LOADING, _SAVING = 1900, 3e9, 1e9
-_CROWDED = (
-    "These GPUs are too few for the server's weights beside the drafter. Set target.precision to "
-    "fp8, take a quantised target, or run the server on more."
-)
+# The host's part of the time, fitted to whole jobs with an empty compile cache: importing and
+# exiting, compiling for decoding, compiling one shape of training step, and two rates.
+_STARTUP_SECONDS = 22
+_DECODING_COMPILE_SECONDS = 14
+_TRAINING_COMPILE_SECONDS = 31
+_RECORDS_PER_SECOND = 1900
+_DISK_BYTES_PER_SECOND = 1.5e9
 
+# The bytes on disk for one token: in replies.jsonl, and in the prepared data.
+_REPLY_BYTES_PER_TOKEN = 14
+_PREPARED_BYTES_PER_TOKEN = 12
+# Three checkpoints are kept while a fourth is written.
+_MAX_CHECKPOINTS_ON_DISK = 4
 
-class _Lengths(NamedTuple):
-    """Of the `kept` samples, and the others' `prompts` and `replies`, of which some are `done`."""
-
-    kept: np.ndarray
-    prompts: np.ndarray
-    replies: np.ndarray
-    done: int
-    basis: list[str]
-
-    @property
-    def samples(self) -> np.ndarray:
-        return np.concatenate([self.kept, self.prompts + self.replies])
+# Where a device's speed is unknown, these stand in for it, and give only the stages' proportions.
+_TYPICAL_CPU = Gpu("", memory_gib=16, tflops=0.1, terabytes_per_second=0.01)
+_TYPICAL_GPU = Gpu("", memory_gib=24, tflops=100, terabytes_per_second=1)
+_DEVICE_BOUND_STAGES = ("generate", "train", "evaluate")
+_MEASURED_GPUS = ("h100", "h200")
 
 
 def describe_job(
@@ -79,216 +61,282 @@ def describe_job(
     machine: Machine,
     processes: int = 1,
 ) -> Checked:
-    """The data, and the cost of training on it."""
-    card, lengths, packs = machine.card, _lengths(settings, corpus), not spec.unpacked_layers
-    row = row_shape(settings, *corpus.length_bounds(settings.generate.max_new_tokens), packs)
-    trained = (corpus.census.trained_tokens + lengths.replies.sum()) / max(1, lengths.samples.sum())
-    row = long_row(settings, lengths.samples, trained) or row
-    plan, context = _plan(settings, config, row, lengths.samples, packs)
-    parts = plan_memory(settings, spec, config, row, machine.target_dtype, machine.drafter_dtype)
-    memory = by_device(parts, spec, machine, processes)
-    parameters = sum(shape.numel() for shape in make_drafter(config).shapes().values())
-    state = 4 * parameters * (2 if plan.optimizer == "muon" else 3)
-    minutes = settings.train.minutes
-    timed = card if card and card.tflops else _TYPICAL_GPU if card else _TYPICAL_CPU
-    timing = Timing(settings, spec, config, machine, timed)
-    step = timing.step(plan, context) / processes
-    steps = math.ceil(60 * minutes / step) if minutes else plan.steps
-    seconds, proportions = _seconds(timing, plan, corpus, lengths, parts, processes), {}
-    seconds["train"] = (steps or 0) * step + state / _SAVING
-    seconds["export"] = 6 * parameters / _SAVING
-    if timed is not card:
-        paced = {x: seconds[x] for x in _PACED if x in seconds and not minutes}
-        proportions = {stage: x / sum(paced.values()) for stage, x in paced.items()}
-        steps, seconds = None if minutes else steps, {}
-    saves = seconds.get("train", math.inf) / max(60 * settings.train.checkpoint_minutes, 1e-3)
-    written = int(lengths.samples.sum() - lengths.kept.sum())
-    stored = 0 if Path(settings.target.model).is_dir() else spec.loaded_bytes(torch.bfloat16)
-    disk = {
-        "target's download": stored,
-        "data and replies": _PREPARED_BYTES * int(lengths.samples.sum()) + _REPLY_BYTES * written,
-        "checkpoints": state * math.ceil(min(_CHECKPOINTS_ON_DISK, saves)),
-        "drafter": parameters * machine.drafter_dtype.itemsize,
-    }
-    gpus = server_gpus(settings, spec, machine.planned, card.memory if card else math.inf)
-    crowded = [] if gpus.fits else [_CROWDED]
-    cost = Cost(
-        gpu=card.name if card else None,
-        capacity=round(card.memory, 1) if card else None,
-        precision=_precision(settings, machine),
-        tokens=int(lengths.samples.sum()),
-        reply_tokens=int(lengths.replies.sum()),
-        steps=steps,
-        step_tokens=plan.rows_per_step * plan.row_length,
-        disk={name: round(size / 2**30, 2) for name, size in disk.items() if size},
-        memory={str(device): round(size, 1) for device, size in memory.items()},
-        seconds={stage: round(seconds[stage], 1) for stage in _STAGES if stage in seconds},
-        proportions=proportions,
-        basis=(*lengths.basis, *_basis(settings, spec, machine, lengths), *crowded),
-    )
-    planner = SpeedPlanner(settings, spec, timed if timed is card else default_card())
-    break_even, break_even_basis = planner.break_even(config, *_request_lengths(corpus, lengths))
-    runtimes = served_with(settings, config.to_json()).answers()
-    ids = layer_ids(config.taps, spec.depth)
+    """Describe the data, the cost of training a drafter on it, and what serving that needs.
+
+    `processes` is the number of torchrun's processes, each with a machine like this one.
+    """
+    estimate = _JobEstimate(settings, spec, config, corpus, machine, processes)
+    gpu = machine.gpu
+    planner = SpeedPlanner(settings, spec, gpu if gpu and gpu.tflops else DEFAULT_GPU)
+    prompt_tokens, reply_tokens = estimate.mean_request_lengths()
+    break_even, break_even_basis = planner.break_even(config, prompt_tokens, reply_tokens)
+
+    setup = served_with(settings, config.to_json())
+    tapped_layers = layer_ids(config.taps, spec.depth)
+    commands = launch_commands(settings.target, spec.scheme, tapped_layers, estimate.server_gpus)
     return Checked(
-        server_command="\n".join(launch_commands(settings.target, spec.scheme, ids, gpus)) or None,
         census=corpus.census,
         example=corpus.example(),
-        memory=parts,
-        cost=cost,
-        runtimes=runtimes,
+        memory=estimate.memory_plan,
+        cost=estimate.cost(),
+        runtimes={runtime: setup.describe_support(runtime) for runtime in RUNTIMES},
+        server_command="\n".join(commands) or None,
         break_even=break_even,
         break_even_basis=break_even_basis,
     )
 
 
-def _request_lengths(corpus: Corpus, lengths: _Lengths) -> tuple[float, float]:
-    """The mean tokens of a request's prompt and of its reply."""
-    requests = max(1, len(lengths.samples))
-    reply_tokens = corpus.census.trained_tokens + int(lengths.replies.sum())
-    prompt_tokens = max(0, int(lengths.samples.sum()) - reply_tokens)
-    return prompt_tokens / requests, reply_tokens / requests
+class _JobEstimate:
+    """The estimates for one job on one machine, all from the same assumed sample lengths."""
 
+    def __init__(
+        self,
+        settings: Settings,
+        spec: TargetSpec,
+        config: DrafterConfig,
+        corpus: Corpus,
+        machine: Machine,
+        processes: int,
+    ) -> None:
+        self._settings = settings
+        self._spec = spec
+        self._config = config
+        self._corpus = corpus
+        self._machine = machine
+        self._processes = processes
 
-def _lengths(settings: Settings, corpus: Corpus) -> _Lengths:
-    kept, prompts, turns = corpus.shapes()
-    prompts = prompts + _OWN_PROMPT_TOKENS * (np.arange(len(prompts)) >= len(corpus.pending))
-    if not len(prompts):
-        return _Lengths(kept, prompts, turns, 0, ["The samples' tokens are counted."])
-    file, longest = settings.output / "replies.jsonl", corpus.chat.longest
-
-    def limit(mean: float) -> int:
-        is_long = math.exp(-SHORT_REPLY / mean) > MOST_CUT
-        return (long_limits if is_long else short_limits)(settings, longest).reply
-
-    done, each = _written(file := earlier_replies(settings, corpus.chat)[0] or file)
-    if given := settings.plan.reply_tokens:
-        each, basis = _geometric(given, limit(given)), "as plan.reply_tokens says"
-    elif len(each) >= min(_FEWEST_REPLIES, len(prompts)):
-        basis = f"as in the {done:,} conversations of {file}"
-    else:
-        marks = corpus.chat.delimiters(Sample())
-        thinks = marks.closer and not marks.closes(marks.prefill)
-        mean = _REASONING if thinks else _CHAT
-        each = _geometric(mean * -math.expm1(-limit(mean) / mean), limit(mean))
-        basis = (
-            f"which is a guess for a {'reasoning' if thinks else 'chat'} model. To measure it, run "
-            "generate with --data.limit 256 first; the run reuses those replies"
+        self._lengths = estimate_lengths(settings, corpus)
+        self._tokens = int(self._lengths.samples.sum())
+        self._trained_tokens = corpus.census.trained_tokens + int(self._lengths.replies.sum())
+        self._plan = self._training_plan()
+        row = (self._plan.row_length, self._plan.anchors)
+        self.memory_plan = plan_memory(
+            settings, spec, config, row, machine.target_dtype, machine.drafter_dtype
         )
-    drawn = np.resize(np.random.default_rng(0).permutation(each), len(prompts))
-    replies = np.maximum(1, np.minimum(turns * drawn, longest - prompts))
-    told = [f"A reply has {each.mean():,.0f} tokens on average, {basis}."]
-    return _Lengths(kept, prompts, replies, min(done, len(prompts)), told)
 
+        gpu = machine.gpu
+        gpu_gib = gpu.memory_gib if gpu else math.inf
+        self.server_gpus = server_gpus(settings, spec, machine.planned_gpus, gpu_gib)
+        if gpu is None:
+            self._timed_device = _TYPICAL_CPU
+        else:
+            self._timed_device = gpu if gpu.tflops else _TYPICAL_GPU
+        self._gpu_time = GpuTime(settings, spec, config, machine, self._timed_device)
 
-def _geometric(mean: float, limit: int) -> np.ndarray:
-    """Lengths with this mean, of replies that are as likely to end at any token, up to `limit`."""
-    shape = -np.log((np.arange(_DRAWN) + 0.5) / _DRAWN)
-    scales = np.geomspace(1, 1e4 * limit, 256)
-    means = np.minimum(scales[:, None] * shape, limit).mean(1)
-    lengths: np.ndarray = np.minimum(np.interp(mean, means, scales) * shape, limit)
-    return lengths.round()
+    def cost(self) -> Cost:
+        """Gather the estimates. A device of unknown speed gets proportions in place of times."""
+        gpu = self._machine.gpu
+        minutes = self._settings.train.minutes
+        step_seconds = self._step_seconds()
+        steps = math.ceil(60 * minutes / step_seconds) if minutes else self._plan.steps
+        seconds = self._seconds_by_stage(stepping_seconds=(steps or 0) * step_seconds)
 
+        proportions = {}
+        speed_is_known = gpu is not None and gpu.tflops > 0
+        if not speed_is_known:
+            if minutes:
+                steps = None
+            else:
+                proportions = _device_bound_proportions(seconds)
+            seconds = {}
 
-def _written(file: Path) -> tuple[int, np.ndarray]:
-    """How many conversations it has, and a reply's tokens in some from all over it."""
-    count, lengths = 0, []
-    with suppress(OSError), file.open("rb") as lines:
-        count = sum(1 for _ in lines)
-        lines.seek(0)
-        for line in islice(lines, 0, None, 1 + count // _DRAWN):
-            # A damaged line is for the run to judge.
-            with suppress(ValueError, LookupError, TypeError):
-                mask = np.concatenate([[0, *x["loss_mask"]] for x in json.loads(line)["samples"]])
-                lengths.append(mask.sum() / max(1, (np.diff(mask) > 0).sum()))
-    return count, np.array(lengths)
-
-
-def _plan(
-    settings: Settings,
-    config: DrafterConfig,
-    row: tuple[int, int],
-    lengths: np.ndarray,
-    packs: bool,
-) -> tuple[Plan, float]:
-    """The plan for samples of these lengths, and the mean number of tokens before a token."""
-    some = np.minimum(np.random.default_rng(0).permutation(lengths)[:_DRAWN], row[0])
-    rows = len(lengths)
-    if packs and rows:
-        rows = math.ceil(len(fit_rows(some.astype(int).tolist(), row[0])) * rows / len(some))
-    context = float(np.square(some, dtype=float).sum() / max(1, 2 * some.sum()))
-    return make_plan(settings, config.hidden_size, *row, rows), context
-
-
-def _seconds(
-    timing: Timing,
-    plan: Plan,
-    corpus: Corpus,
-    lengths: _Lengths,
-    parts: dict[str, float],
-    processes: int,
-) -> dict[str, float]:
-    """Of the stages around training."""
-    settings, card = timing.settings, timing.card
-    weights = timing.spec.loaded_bytes(timing.machine.target_dtype) * (not settings.target.server)
-    left = slice(lengths.done, None)
-    writes = len(lengths.replies[left]) and not _on_server(settings)
-    ahead = writes and replica_bytes(parts) < HELPERS_SHARE * (2**30 * card.memory - weights)
-    # The helpers take a shape each, and the run itself one after another.
-    compiling = _COMPILE_AHEAD if ahead else _COMPILE * len(plan.anchor_counts)
-    seconds = {
-        "start": _START,
-        "check": corpus.census.records / _RECORDS,
-        "load": _LOAD + len(timing.machine.placement.targets) * weights / _LOADING,
-        "compile": compiling + _ENGINE * (not writes),
-        "evaluate": _EVALUATE
-        + timing.evaluation(settings.eval.limit, settings.eval.max_new_tokens),
-    }
-    if writes:
-        room = cache_room(card.memory * settings.target.split, weights)
-        work = timing.regeneration(lengths.prompts[left], lengths.replies[left], room)
-        seconds["generate"] = _ENGINE + work / processes
-    return seconds
-
-
-def _on_server(settings: Settings) -> bool:
-    return bool(settings.generate.server or settings.target.server)
-
-
-def _precision(settings: Settings, machine: Machine) -> str:
-    roles = [
-        (settings.target.precision, machine.target_dtype),
-        (settings.drafter.precision, machine.drafter_dtype),
-    ]
-    names = (x if x != "auto" else "bf16" if dtype.itemsize == 2 else "fp32" for x, dtype in roles)
-    return " and ".join(dict.fromkeys(names))
-
-
-def _basis(settings: Settings, spec: TargetSpec, machine: Machine, lengths: _Lengths) -> list[str]:
-    if (card := machine.card) is None:
-        return ["This is for the CPU, and has no times. For a GPU, set plan.gpu, such as h100."]
-    said = ["Memory is the peak in training."]
-    if len(lengths.replies) > lengths.done:
-        said.append(
-            "The time that the server takes to write the replies is left out."
-            if _on_server(settings)
-            else "Regeneration takes what memory is free for its KV cache."
+        disk = self._disk_bytes(training_seconds=seconds.get("train", math.inf))
+        memory = peak_memory_by_device(self.memory_plan, self._spec, self._machine, self._processes)
+        return Cost(
+            gpu=gpu.name if gpu else None,
+            capacity=round(gpu.memory_gib, 1) if gpu else None,
+            precision=self._describe_precision(),
+            tokens=self._tokens,
+            reply_tokens=int(self._lengths.replies.sum()),
+            steps=steps,
+            step_tokens=self._plan.rows_per_step * self._plan.row_length,
+            disk={content: round(size / GIB, 2) for content, size in disk.items() if size},
+            memory={str(device): round(gib, 1) for device, gib in memory.items()},
+            seconds={stage: round(spent, 1) for stage, spent in seconds.items()},
+            proportions=proportions,
+            basis=self._basis(),
         )
-    if not card.tflops:
-        return [*said, f"There are no times for a {card.name}; set plan.gpu to a card like it."]
-    said.append(
-        f"Times are for {card.tflops:g} TFLOP/s and {card.bandwidth:g} TB/s by the data sheet, at "
-        "the shares that one H100 or H200 reached on dense models, with an empty compiler's cache."
-    )
-    untried = {
-        "this card": card.name not in ("h100", "h200"),
-        "several GPUs": len(machine.placement.devices) > 1,
-        "a mixture of experts": spec.active_parameters < spec.parameters,
-        "linear attention": spec.other_layers,
-        "a quantised target": spec.quantised,
-        "target.server, which is taken to keep up": settings.target.server,
-        "these runtime.graphs": settings.runtime.graphs not in ("auto", "manual"),
-    }
-    if names := [name for name, applies in untried.items() if applies]:
-        said.append(f"The estimate has not been checked for {' or '.join(names)}.")
-    return said
+
+    def mean_request_lengths(self) -> tuple[float, float]:
+        """Return the mean tokens of a sample's prompt, and of its reply: the trained part."""
+        samples = max(1, len(self._lengths.samples))
+        prompt_tokens = max(0, self._tokens - self._trained_tokens)
+        return prompt_tokens / samples, self._trained_tokens / samples
+
+    def _training_plan(self) -> Plan:
+        """Make the plan of rows and steps that the run would make for the estimated lengths."""
+        settings = self._settings
+        lengths = self._lengths.samples
+        packs = not self._spec.unpacked_layers
+        longest, share_at_limit = self._corpus.length_bounds(settings.generate.max_new_tokens)
+        usual_row = row_shape(settings, longest, share_at_limit, packs)
+        trained_share = self._trained_tokens / max(1, self._tokens)
+        row_length, anchors = long_row(settings, lengths, trained_share) or usual_row
+
+        rows = len(lengths)
+        if packs and rows:
+            # Pack a random subset of the samples, and scale its rows up to all of them.
+            subset = _random_subset(lengths, row_length)
+            subset_rows = len(fit_rows(subset.astype(int).tolist(), row_length))
+            rows = math.ceil(subset_rows * len(lengths) / len(subset))
+        return make_plan(settings, self._config.hidden_size, row_length, anchors, rows)
+
+    def _step_seconds(self) -> float:
+        """Estimate the time of one training step."""
+        lengths = _random_subset(self._lengths.samples, self._plan.row_length)
+        # In a sample of n tokens, a token attends to n / 2 others on average.
+        mean_context = float(np.square(lengths, dtype=float).sum() / max(1, 2 * lengths.sum()))
+        return self._gpu_time.step_seconds(self._plan, mean_context) / self._processes
+
+    def _seconds_by_stage(self, stepping_seconds: float) -> dict[str, float]:
+        """Estimate the time of each stage of the run, given that of all its training steps."""
+        evaluation = self._settings.eval
+        loaded_bytes = len(self._machine.placement.targets) * self._local_target_bytes
+        seconds = {
+            "start": _STARTUP_SECONDS,
+            "check": self._corpus.census.records / _RECORDS_PER_SECOND,
+            "load": loaded_bytes / _DISK_BYTES_PER_SECOND,
+        }
+        if self._regenerates_locally:
+            seconds["generate"] = _DECODING_COMPILE_SECONDS + self._regeneration_seconds()
+        seconds["compile"] = self._compile_seconds()
+        # Training ends by writing a checkpoint, and the export is read from that.
+        checkpoint_seconds = self._checkpoint_bytes / _DISK_BYTES_PER_SECOND
+        seconds["train"] = stepping_seconds + checkpoint_seconds
+        seconds["export"] = checkpoint_seconds
+        decoding = self._gpu_time.evaluation_seconds(evaluation.limit, evaluation.max_new_tokens)
+        seconds["evaluate"] = _DECODING_COMPILE_SECONDS + decoding
+        return seconds
+
+    def _regeneration_seconds(self) -> float:
+        """Estimate the GPU time for the replies that the target has yet to write."""
+        lengths = self._lengths
+        prompts = lengths.prompts[lengths.already_written :]
+        replies = lengths.replies[lengths.already_written :]
+        gib_per_copy = self._timed_device.memory_gib * self._settings.target.split
+        cache_bytes = regeneration_cache_bytes(gib_per_copy, self._local_target_bytes)
+        return self._gpu_time.regeneration_seconds(prompts, replies, cache_bytes) / self._processes
+
+    def _compile_seconds(self) -> float:
+        """Estimate the time of compiling before the first training step.
+
+        A curriculum has two shapes of step. If the GPU has room, helper processes compile them side
+        by side during regeneration. Otherwise the run compiles one after the other.
+        """
+        one_by_one = _TRAINING_COMPILE_SECONDS * len(self._plan.anchor_counts)
+        if not self._regenerates_locally:
+            # The target's kernels, which regeneration would have compiled, are compiled here.
+            return one_by_one + _DECODING_COMPILE_SECONDS
+        free_bytes = GIB * self._timed_device.memory_gib - self._local_target_bytes
+        helpers_fit = replica_bytes(self.memory_plan) < HELPERS_SHARE * free_bytes
+        return _TRAINING_COMPILE_SECONDS if helpers_fit else one_by_one
+
+    def _disk_bytes(self, training_seconds: float) -> dict[str, int]:
+        """Estimate the disk space that the job takes, by content."""
+        is_downloaded = not Path(self._settings.target.model).is_dir()
+        download = self._spec.loaded_bytes(torch.bfloat16) if is_downloaded else 0
+        regenerated_tokens = self._tokens - int(self._lengths.ready.sum())
+        data = (
+            _PREPARED_BYTES_PER_TOKEN * self._tokens + _REPLY_BYTES_PER_TOKEN * regenerated_tokens
+        )
+        seconds_between_saves = max(60 * self._settings.train.checkpoint_minutes, 1e-3)
+        checkpoints = min(_MAX_CHECKPOINTS_ON_DISK, training_seconds / seconds_between_saves)
+        return {
+            "target's download": download,
+            "data and replies": data,
+            "checkpoints": self._checkpoint_bytes * math.ceil(checkpoints),
+            "drafter": drafter_parameters(self._config) * self._machine.drafter_dtype.itemsize,
+        }
+
+    @cached_property
+    def _checkpoint_bytes(self) -> int:
+        """The size of a checkpoint: fp32 weights, and one moment for Muon or two for AdamW."""
+        tensors = 2 if self._plan.optimizer == "muon" else 3
+        return tensors * drafter_parameters(self._config) * torch.float32.itemsize
+
+    @property
+    def _local_target_bytes(self) -> int:
+        """The size of the target's weights in our process, which is 0 if a server runs it."""
+        if self._settings.target.server:
+            return 0
+        return self._spec.loaded_bytes(self._machine.target_dtype)
+
+    @property
+    def _regenerates_locally(self) -> bool:
+        """Whether replies remain to be written by our own engine, and not by a server."""
+        uses_server = self._settings.generate.server or self._settings.target.server
+        return self._lengths.has_replies_to_write and not uses_server
+
+    def _describe_precision(self) -> str:
+        """Name the target's and the drafter's precision, such as "bf16" or "fp8 and bf16"."""
+        target = _precision_name(self._settings.target.precision, self._machine.target_dtype)
+        drafter = _precision_name(self._settings.drafter.precision, self._machine.drafter_dtype)
+        return target if target == drafter else f"{target} and {drafter}"
+
+    def _basis(self) -> tuple[str, ...]:
+        """List what the estimates assume, as sentences for the user."""
+        gpu = self._machine.gpu
+        sentences = [self._lengths.basis]
+        if gpu is None:
+            sentences.append(
+                "This is for the CPU, and has no times. For a GPU, set plan.gpu, such as h100."
+            )
+        else:
+            sentences.append("Memory is the peak in training.")
+            if self._regenerates_locally:
+                sentences.append("Regeneration takes what memory is free for its KV cache.")
+            elif self._lengths.has_replies_to_write:
+                sentences.append("The time that the server takes to write the replies is left out.")
+            sentences += self._basis_of_times(gpu)
+        if not self.server_gpus.fits:
+            sentences.append(
+                "These GPUs are too few for the server's weights beside the drafter. Set "
+                "target.precision to fp8, take a quantised target, or run the server on more."
+            )
+        return tuple(sentences)
+
+    def _basis_of_times(self, gpu: Gpu) -> list[str]:
+        """Say what the estimated times rest on, and how this job differs from the measured ones."""
+        if not gpu.tflops:
+            return [f"There are no times for a {gpu.name}; set plan.gpu to a GPU like it."]
+        sentences = [
+            f"Times are for {gpu.tflops:g} TFLOP/s and {gpu.terabytes_per_second:g} TB/s by the "
+            "data sheet, at the shares that one H100 or H200 reached on dense models, with an "
+            "empty compile cache. A short job's time also depends much on the host's speed."
+        ]
+        spec = self._spec
+        settings = self._settings
+        differences = {
+            "this GPU": gpu.name not in _MEASURED_GPUS,
+            "several GPUs": len(self._machine.placement.devices) > 1,
+            "a MoE": spec.active_parameters < spec.parameters,
+            "linear attention": spec.other_layers,
+            "a quantised target": spec.quantised,
+            "target.server, which is taken to keep up": settings.target.server,
+            "these runtime.graphs": settings.runtime.graphs not in ("auto", "manual"),
+        }
+        unchecked = [name for name, applies in differences.items() if applies]
+        if unchecked:
+            sentences.append(f"The estimate has not been checked for {' or '.join(unchecked)}.")
+        return sentences
+
+
+def _random_subset(lengths: np.ndarray, row_length: int) -> np.ndarray:
+    """Draw a repeatable random subset of the samples' lengths, each cut to the length of a row."""
+    shuffled = np.random.default_rng(0).permutation(lengths)
+    subset: np.ndarray = np.minimum(shuffled[:SAMPLE_SIZE], row_length)
+    return subset
+
+
+def _device_bound_proportions(seconds: dict[str, float]) -> dict[str, float]:
+    """Return each long stage's share of the time that those stages take together."""
+    stages = [stage for stage in _DEVICE_BOUND_STAGES if stage in seconds]
+    total = sum(seconds[stage] for stage in stages)
+    return {stage: seconds[stage] / total for stage in stages}
+
+
+def _precision_name(precision: str, dtype: torch.dtype) -> str:
+    """Return a precision setting's value, with "auto" replaced by the dtype that was chosen."""
+    if precision != "auto":
+        return precision
+    return "bf16" if dtype == torch.bfloat16 else "fp32"

@@ -1,6 +1,5 @@
 """The machine that a cost is estimated for: this one, or one that has yet to be rented."""
 
-import re
 from itertools import chain
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
+from asyncdflash.planning.gpus import DEFAULT_GPU, Gpu, GpuFault, find_gpu, parse_plan_gpu
 from asyncdflash.planning.placement import Placement, place
 from asyncdflash.runtime.devices import (
     capacity,
@@ -19,138 +19,153 @@ from asyncdflash.runtime.devices import (
 from asyncdflash.runtime.graphs import check_mode
 from asyncdflash.target.spec import TargetSpec
 
-
-class Card(NamedTuple):
-    """From its data sheet: GiB that a program gets, dense bf16 TFLOP/s, and TB/s; 0 is unknown."""
-
-    name: str
-    memory: float
-    tflops: float = 0
-    bandwidth: float = 0
-    fp8: bool = True
-
-
-CARDS = (
-    Card("b200", 178, 2250, 7.7),
-    Card("h200", 139, 989, 4.8),
-    Card("h100", 79, 989, 3.35),
-    Card("h100-nvl", 93, 835, 3.9),
-    Card("h100-pcie", 79, 756, 2.0),
-    Card("a100", 79, 312, 2.04, fp8=False),
-    Card("a100-40gb", 39.4, 312, 1.56, fp8=False),
-    Card("l40s", 44.4, 362, 0.86),
-    Card("l4", 22, 121, 0.3),
-    Card("a10g", 22, 70, 0.6, fp8=False),
-    Card("5090", 31.4, 209, 1.79),
-    Card("4090", 23.5, 165, 1.01),
-    Card("3090", 23.5, 71, 0.94, fp8=False),
-)
-_DEFAULT_CARD = "h100"
-_MOST_GPUS = 1024
+# A device name such as cuda:99999999 must not make the estimate list that many GPUs.
+_MAX_PLANNED_GPUS = 1024
 
 
 class Machine(NamedTuple):
-    """`card` is None for a CPU. `note` says why it is not this machine, unless that was asked."""
+    """A real or planned machine, with the devices and dtypes that a job would have on it."""
 
-    card: Card | None
+    # The model of its GPUs, or None if the drafter trains on the CPU.
+    gpu: Gpu | None
     placement: Placement
     target_dtype: torch.dtype
     drafter_dtype: torch.dtype
+    # The number of GPUs in a planned machine, and 0 for the real one.
+    planned_gpus: int = 0
+    # A notice for the user, if this is a planned machine although they did not ask for one.
     note: str = ""
-    planned: int = 0  # Its GPUs, if it is not this one.
-
-
-def find_card(name: str) -> Card | None:
-    """The one with most of its words in this name, which may be the driver's."""
-    words = set(re.split(r"[^a-z0-9]+", name.lower().replace("rtx", " ")))
-    named = (card for card in CARDS if words.issuperset(card.name.split("-")))
-    return max(named, key=lambda card: len(card.name), default=None)
 
 
 def this_machine(settings: Settings, spec: TargetSpec) -> Machine:
-    """Refuses what a run here would."""
-    placement = targets, drafters = place(settings, spec, trains=True)
-    check_mode(settings.runtime.graphs, [*targets[0], *drafters])
-    check_precision("target.precision", settings.target.precision, chain(*targets))
-    check_precision("drafter.precision", settings.drafter.precision, drafters)
-    card, device = None, drafters[0]
-    if device.type == "cuda":
-        card = find_card(describe(device)) or Card(describe(device), 0)
-        card = card._replace(memory=capacity(device))
-    target_dtype = choose_dtype(settings.target.precision, targets[0][0])
-    return Machine(card, placement, target_dtype, choose_dtype(settings.drafter.precision, device))
+    """Describe the machine that this process runs on. Refuse the settings if a run here would."""
+    placement = place(settings, spec, trains=True)
+    first_target_copy = placement.targets[0]
+    check_mode(settings.runtime.graphs, [*first_target_copy, *placement.drafters])
+    check_precision("target.precision", settings.target.precision, chain(*placement.targets))
+    check_precision("drafter.precision", settings.drafter.precision, placement.drafters)
+
+    drafter_device = placement.drafters[0]
+    gpu = None
+    if drafter_device.type == "cuda":
+        name = describe(drafter_device)
+        gpu = find_gpu(name) or Gpu(name, memory_gib=0)
+        gpu = gpu._replace(memory_gib=capacity(drafter_device))
+    return Machine(
+        gpu=gpu,
+        placement=placement,
+        target_dtype=choose_dtype(settings.target.precision, first_target_copy[0]),
+        drafter_dtype=choose_dtype(settings.drafter.precision, drafter_device),
+    )
 
 
 def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
-    """That of `plan.gpu`; or else this one, with any GPUs that the settings need and it lacks."""
-    roles, here = (settings.target, settings.drafter), visible_devices()[:-1]
-    precisions = [role.precision for role in roles]
-    devices = [name for role in roles for name in role.devices or ()]
-    named = max((int(x.partition(":")[2] or 0) + 1 for x in devices if x != "cpu"), default=0)
-    split = settings.target.split
-    needed = named if devices else split * (split > 1 or "fp8" in precisions)
+    """Describe the machine for which `check` estimates the cost.
+
+    This is the one that `plan.gpu` names. Without that setting it is the real machine, or, if the
+    settings need more GPUs than that has, one with enough of them.
+    """
+    local_gpus = [name for name in visible_devices() if name != "cpu"]
+    needed_gpus = _gpus_needed(settings)
     note = ""
     if settings.plan.gpu:
-        card, count = _read_plan(settings.plan.gpu)
-    elif needed <= len(here):
+        gpu, count = parse_plan_gpu(settings.plan.gpu)
+    elif needed_gpus <= len(local_gpus):
         return this_machine(settings, spec)
     else:
-        own = find_card(describe(torch.device(here[0]))) if here else None
-        card, count = own or default_card(), 0
+        local_gpu = find_gpu(describe(torch.device(local_gpus[0]))) if local_gpus else None
+        gpu = local_gpu or DEFAULT_GPU
+        count = None
+        noun = "GPU" if needed_gpus == 1 else "GPUs"
         note = (
-            f"these settings need {needed} GPU{'s' * (needed > 1)}, and this machine has "
-            f"{len(here) or 'none'}; the estimate is for {card.name}, and plan.gpu names another"
+            f"these settings need {needed_gpus} {noun}, and this machine has "
+            f"{len(local_gpus) or 'none'}; the estimate is for {gpu.name}, "
+            "and plan.gpu names another"
         )
-    if count and count < named:
-        raise InputError(
-            f"the devices go up to cuda:{named - 1}, and it has {count}", setting="plan.gpu"
-        )
-    for name, precision in zip(("target", "drafter"), precisions, strict=True):
-        if precision == "fp8" and not card.fp8:
-            raise InputError(f"{name}.precision: plan.gpu's {card.name} has no fp8; use auto")
-    count = min(_MOST_GPUS, count or max(named, len(here), split))
-    asked = settings if named else without_devices(settings)
-    placement = place(asked, spec, True, count, card.memory)
-    dtypes = (torch.float32 if x == "fp32" else torch.bfloat16 for x in precisions)
-    return Machine(card, placement, next(dtypes), next(dtypes), note, count)
+    _check_planned_gpus(settings, gpu, count)
+
+    named_gpus = _gpus_named(settings)
+    count = min(_MAX_PLANNED_GPUS, count or max(named_gpus, len(local_gpus), settings.target.split))
+    # Settings that name only the CPU are planned as if they named no device.
+    to_place = settings if named_gpus else _with_only_device(settings, None)
+    return Machine(
+        gpu=gpu,
+        placement=place(to_place, spec, trains=True, planned_gpus=count, gpu_gib=gpu.memory_gib),
+        target_dtype=_dtype_on_gpu(settings.target.precision),
+        drafter_dtype=_dtype_on_gpu(settings.drafter.precision),
+        planned_gpus=count,
+        note=note,
+    )
 
 
-def serving_card(settings: Settings, device: torch.device) -> Card:
-    """The GPU that a server is assumed to have: that of `plan.gpu`, or this one, or an H100."""
+def serving_card(settings: Settings, device: torch.device) -> Gpu:
+    """Return the GPU that a server is assumed to have: `plan.gpu`, or `device`, or the default."""
     if settings.plan.gpu:
-        return _read_plan(settings.plan.gpu)[0]
-    own = find_card(describe(device)) if device.type == "cuda" else None
-    return own or default_card()
+        gpu, _ = parse_plan_gpu(settings.plan.gpu)
+        return gpu
+    local_gpu = find_gpu(describe(device)) if device.type == "cuda" else None
+    return local_gpu or DEFAULT_GPU
 
 
-def default_card() -> Card:
-    return _read_plan(_DEFAULT_CARD)[0]
+def for_reading(settings: Settings) -> Settings:
+    """Copy the settings so that they need no GPU, for a command that loads no weights."""
+    settings = _with_only_device(settings, "cpu")
+    settings.target.split = 1
+    settings.runtime.graphs = "auto"
+    for role in (settings.target, settings.drafter):
+        if role.precision == "fp8":
+            role.precision = "bf16"
+    return settings
 
 
-def without_devices(settings: Settings, device: str | None = None) -> Settings:
-    """A copy that names no device, or only this one."""
+def _with_only_device(settings: Settings, device: str | None) -> Settings:
+    """Copy the settings with the target and the drafter on this device, or with none named."""
     settings = settings.model_copy(deep=True)
     settings.drafter.devices = [device] if device else None
     settings.target.devices = None if settings.target.server else settings.drafter.devices
     return settings
 
 
-def for_reading(settings: Settings) -> Settings:
-    """A copy that any machine accepts, for a job that loads no weights."""
-    settings = without_devices(settings, "cpu")
-    settings.target.split, settings.runtime.graphs = 1, "auto"
-    for role in (settings.target, settings.drafter):
-        role.precision = "bf16" if role.precision == "fp8" else role.precision
-    return settings
+def _gpus_named(settings: Settings) -> int:
+    """Return how many GPUs a machine must have for the devices that the settings name."""
+    names = [*(settings.target.devices or ()), *(settings.drafter.devices or ())]
+    indices = [int(name.partition(":")[2] or 0) for name in names if name != "cpu"]
+    return max(indices, default=-1) + 1
 
 
-def _read_plan(text: str) -> tuple[Card, int]:
-    """A card, and how many if it says so."""
-    # Any other number would be taken for a part of the card's name, and ignored.
-    form = re.fullmatch(r"(?!\d+\s*[x*])([^:]+?)(?<![x*]\d)(?::([1-9]\d{0,2}))?", text.strip())
-    if not (form and (card := find_card(form[1]))):
+def _gpus_needed(settings: Settings) -> int:
+    """Return the fewest GPUs on which the settings can run, which is 0 if a CPU will do."""
+    if settings.target.devices or settings.drafter.devices:
+        return _gpus_named(settings)
+    uses_fp8 = "fp8" in (settings.target.precision, settings.drafter.precision)
+    if settings.target.split > 1 or uses_fp8:
+        return settings.target.split
+    return 0
+
+
+def _check_planned_gpus(settings: Settings, gpu: Gpu, count: int | None) -> None:
+    """Refuse a planned machine that lacks a device that the settings name, or their precision."""
+    named_gpus = _gpus_named(settings)
+    if count and count < named_gpus:
         raise InputError(
-            f"plan.gpu should be one of {', '.join(card.name for card in CARDS)}, or several of "
-            f"one, such as h100:8; got {text[:80]!r}"
+            f"the devices go up to cuda:{named_gpus - 1}, but the planned machine has only "
+            f"{count}; plan for {gpu.name}:{named_gpus}, or name fewer devices",
+            setting="plan.gpu",
+            cause=GpuFault.TOO_FEW,
         )
-    return card, int(form[2] or 0)
+    precisions = {
+        "target.precision": settings.target.precision,
+        "drafter.precision": settings.drafter.precision,
+    }
+    for setting, precision in precisions.items():
+        if precision == "fp8" and not gpu.has_fp8:
+            raise InputError(
+                f"the planned GPU, {gpu.name}, has no fp8; use auto, or set plan.gpu to another",
+                setting=setting,
+                cause=GpuFault.NO_FP8,
+            )
+
+
+def _dtype_on_gpu(precision: str) -> torch.dtype:
+    """Return the dtype of a model's weights on a GPU. With FP8 they are still kept in bf16."""
+    return torch.float32 if precision == "fp32" else torch.bfloat16

@@ -1,9 +1,12 @@
-"""The memory that training needs, worked out from the shapes alone."""
+"""The memory that training needs, worked out from the models' shapes alone.
 
-import math
+A memory plan maps each part of that memory, such as the target's weights, to its size in GiB.
+"""
+
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import cast
 
 import torch
@@ -15,6 +18,7 @@ from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.errors import InputError
 from asyncdflash.planning.hardware import Machine
 from asyncdflash.planning.placement import Placement
+from asyncdflash.planning.sizes import GIB, drafter_parameters
 from asyncdflash.runtime.devices import capacity
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.distillation import Distillation
@@ -22,22 +26,37 @@ from asyncdflash.train.loss import CHUNK_LOGITS
 from asyncdflash.train.micro_batches import pass_length
 from asyncdflash.train.plan import count_passes
 
-_TARGET, _DRAFTER, _ROW = "target", "drafter and optimizer", "one row"
-_PASS = "the target's pass"
-# In GiB: CUDA's context and libraries, and the decoding engine's workspace.
-_CONTEXT, _ENGINE = 0.8, 2.75
-# Of a GPU's free memory, the most that `replica_bytes` may be for compiling ahead.
+# The parts of a memory plan. `Checked.memory` shows them to the user under these keys.
+_TARGET_WEIGHTS = "target"
+_TARGET_ACTIVATIONS = "the target's pass"
+_DRAFTER_STATE = "drafter and optimizer"
+_DRAFTER_ACTIVATIONS = "one row"
+
+# Memory outside our tensors: CUDA's context and libraries, the decoding engine's workspace, and
+# all that a further process needs.
+_CUDA_CONTEXT_GIB = 0.8
+_ENGINE_WORKSPACE_GIB = 2.75
+_HELPER_PROCESS_GIB = 1.5
+_MIN_KV_CACHE_BYTES = GIB // 4
+# Helper processes compile the training step ahead only if they fit in this share of free memory.
 HELPERS_SHARE = 0.15
-# A recurrent state's heads, key size and value size, by the names that the families give them.
-_STATE_SIDES = (
-    ("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads", "n_mamba_heads"),
-    ("linear_key_head_dim", "ssm_state_size", "mamba_d_state"),
-    ("linear_value_head_dim", "mamba_head_dim", "mamba_d_head", "mamba_headdim"),
-)
+_HELPER_PROCESSES = 2
+# The rows of hidden states that are held at once, and the further ones when a server sends them.
+_BUFFERED_ROWS = 2
+_EXTRA_ROWS_FROM_SERVER = 3
+
 _ADVICE = (
     "give the roles more GPUs (target.devices, target.split, drafter.devices), use a quantised "
     "target, or lower drafter.layers"
 )
+
+
+class MemoryFault(Enum):
+    """Why a job is refused for lack of memory."""
+
+    WEIGHTS_TOO_LARGE = auto()
+    ROW_TOO_LARGE = auto()
+    OUT_OF_MEMORY = auto()
 
 
 def plan_memory(
@@ -48,129 +67,190 @@ def plan_memory(
     target_dtype: torch.dtype,
     drafter_dtype: torch.dtype,
 ) -> dict[str, float]:
-    """GiB by part, for one target and one drafter executor, and a row's tokens and anchors."""
-    length, passes = row[0], count_passes(settings, row[1])
-    anchors, keys = row[1] // passes, pass_length(config, length, passes)
-    drafter = make_drafter(config)
-    specs, sizes = drafter.parameter_specs(), {x: y.numel() for x, y in drafter.shapes().items()}
-    parameters, muon = sum(sizes.values()), settings.train.optimizer == "muon"
-    # A gradient, a master and a moment for each, and a second moment for those that AdamW takes.
-    state = 3 * parameters + sum(sizes[x] for x in sizes if not (muon and specs[x].muon))
-    slots, width, size = anchors * config.block_size, config.hidden_size, drafter_dtype.itemsize
-    # What a layer keeps for its backward pass, for each slot and for each key.
-    for_slot = 3 * config.heads * config.head_dim + 3 * config.intermediate_size
-    for_slot += width * cast(Layer, drafter.layers[0]).kept_states
-    for_key = width + 3 * config.kv_heads * config.head_dim
-    kept = config.layers * (slots * for_slot + (slots + keys) * for_key)
-    kept += slots * (own := drafter.slot_cost()).kept
-    logits = (1 + own.buffers) * min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
-    taps = length * (len(config.taps) + bool(Distillation.of(settings, spec))) * width
-    # FP8 keeps quantised copies of frozen matrices beside the plain ones.
-    layers = spec.parameters * (settings.target.precision == "fp8")
-    heads = config.vocab_size * width * (settings.drafter.precision == "fp8")
-    passing = 2 * taps + length * (16 * width + 6 * config.intermediate_size)
-    parts = {
-        _TARGET: spec.loaded_bytes(target_dtype) + layers,
-        _DRAFTER: parameters * size + 4 * state + heads,
-        _ROW: (kept + logits + 2 * taps + taps * keys // length + parameters // 4) * size,
-        _PASS: passing * target_dtype.itemsize,
+    """Estimate the GiB that one copy of the target and one replica of the drafter need, by part.
+
+    `row` is the shape of a packed training row: its number of tokens, and of anchors.
+    """
+    row_length, anchors = row
+    distills = Distillation.of(settings, spec) is not None
+    # Distillation needs the final layer's hidden states beside those of the tapped layers.
+    layers_kept = len(config.taps) + 1 if distills else len(config.taps)
+    row_hidden_states = row_length * layers_kept * config.hidden_size
+
+    micro_batches = count_passes(settings, anchors)
+    context_tokens = pass_length(config, row_length, micro_batches)
+    drafter_elements = _drafter_activations(config, anchors // micro_batches, context_tokens)
+    drafter_elements += _BUFFERED_ROWS * row_hidden_states
+    drafter_elements += row_hidden_states * context_tokens // row_length
+
+    if settings.target.server:
+        # Only the embedding and the LM head are loaded here.
+        target_bytes = spec.embedding_parameters * target_dtype.itemsize
+        target_elements = 0
+        drafter_elements += _EXTRA_ROWS_FROM_SERVER * row_hidden_states
+    else:
+        target_bytes = spec.loaded_bytes(target_dtype)
+        if settings.target.precision == "fp8":
+            # A copy of one byte for each weight is kept beside the plain weights.
+            target_bytes += spec.parameters
+        # This is a rough count of the temporaries in one of the target's layers.
+        per_token = 16 * config.hidden_size + 6 * config.intermediate_size
+        target_elements = _BUFFERED_ROWS * row_hidden_states + row_length * per_token
+
+    bytes_by_part = {
+        _TARGET_WEIGHTS: target_bytes,
+        _DRAFTER_STATE: _drafter_state_bytes(settings, config, drafter_dtype),
+        _DRAFTER_ACTIVATIONS: drafter_elements * drafter_dtype.itemsize,
+        _TARGET_ACTIVATIONS: target_elements * target_dtype.itemsize,
     }
-    if settings.target.server:  # Only the embedding and the head are here, and more rows' taps.
-        parts[_TARGET], parts[_PASS] = spec.embedding_parameters * target_dtype.itemsize, 0
-        parts[_ROW] += 3 * taps * size
-    return {part: round(count / 2**30, 2) for part, count in parts.items()}
+    return {part: round(size / GIB, 2) for part, size in bytes_by_part.items()}
 
 
-def by_device(
-    plan: dict[str, float], spec: TargetSpec, machine: Machine, processes: int
+def _drafter_state_bytes(settings: Settings, config: DrafterConfig, dtype: torch.dtype) -> int:
+    """Return the size of the drafter's weights, gradients and optimizer state."""
+    drafter = make_drafter(config)
+    specs = drafter.parameter_specs()
+    total = 0
+    for name, shape in drafter.shapes().items():
+        uses_muon = settings.train.optimizer == "muon" and specs[name].muon
+        # In fp32 there are a gradient, a master weight and a moment; AdamW has a second moment.
+        fp32_copies = 3 if uses_muon else 4
+        total += shape.numel() * (dtype.itemsize + fp32_copies * torch.float32.itemsize)
+    if settings.drafter.precision == "fp8":
+        # A copy of the LM head, of one byte for each weight, is kept beside the plain one.
+        total += config.vocab_size * config.hidden_size
+    return total
+
+
+def _drafter_activations(config: DrafterConfig, anchors: int, context_tokens: int) -> int:
+    """Count the tensor elements at the peak of one micro-batch's forward and backward pass.
+
+    The drafter predicts a block of slots after each of the `anchors`. The slots attend to one
+    another, and to the keys and values of `context_tokens` of the row.
+    """
+    drafter = make_drafter(config)
+    variant_extras = drafter.slot_cost()
+    slots = anchors * config.block_size
+
+    # Each layer saves these for its backward pass.
+    saved_per_slot = 3 * config.heads * config.head_dim + 3 * config.intermediate_size
+    saved_per_slot += config.hidden_size * cast(Layer, drafter.layers[0]).kept_states
+    saved_per_key = config.hidden_size + 3 * config.kv_heads * config.head_dim
+    saved = config.layers * (slots * saved_per_slot + (slots + context_tokens) * saved_per_key)
+    saved += slots * variant_extras.kept
+
+    # The loss works on one chunk of the logits at a time.
+    logits_chunk = min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
+    logits = (1 + variant_extras.buffers) * logits_chunk
+    # This allows for gradients that have not been added to the fp32 sum yet.
+    gradients_in_flight = drafter_parameters(config) // 4
+    return saved + logits + gradients_in_flight
+
+
+def peak_memory_by_device(
+    memory_plan: dict[str, float], spec: TargetSpec, machine: Machine, processes: int
 ) -> dict[torch.device, float]:
-    """The peak of training in GiB, as the driver would show it."""
-    (targets, drafters), needed = machine.placement, defaultdict[torch.device, float](float)
-    shared = spec.embedding_parameters / 2**30
-    on_first = min(plan[_TARGET], shared * machine.target_dtype.itemsize)
-    for copy in targets:
-        needed[copy[0]] += on_first
+    """Estimate each device's peak memory in training, in GiB, as the driver would show it."""
+    placement = machine.placement
+    needed: dict[torch.device, float] = defaultdict(float)
+
+    # A split target has its embedding and LM head on its first device, and shares its layers out.
+    embedding_gib = spec.embedding_parameters * machine.target_dtype.itemsize / GIB
+    embedding_gib = min(embedding_gib, memory_plan[_TARGET_WEIGHTS])
+    layers_gib = memory_plan[_TARGET_WEIGHTS] - embedding_gib
+    for copy in placement.targets:
+        needed[copy[0]] += embedding_gib
         for device in copy:
-            needed[device] += (plan[_TARGET] - on_first) / len(copy) + plan[_PASS]
-    for device in drafters:
-        needed[device] += _own_share(plan, len(drafters) * processes) + plan[_ROW]
-        if machine.drafter_dtype != machine.target_dtype or all(x[0] != device for x in targets):
-            needed[device] += shared * machine.drafter_dtype.itemsize
-    return {x: needed[x] + _CONTEXT * (x.type == "cuda") for x in sorted(needed, key=_in_order)}
+            needed[device] += layers_gib / len(copy) + memory_plan[_TARGET_ACTIVATIONS]
 
+    state_gib = _state_gib_per_replica(memory_plan, len(placement.drafters) * processes)
+    has_embedding = {copy[0] for copy in placement.targets}
+    for device in placement.drafters:
+        needed[device] += state_gib + memory_plan[_DRAFTER_ACTIVATIONS]
+        # A drafter that cannot borrow the target's embedding and LM head needs a copy of them.
+        if machine.drafter_dtype != machine.target_dtype or device not in has_embedding:
+            needed[device] += spec.embedding_parameters * machine.drafter_dtype.itemsize / GIB
 
-def cache_bytes(spec: TargetSpec, dtype: torch.dtype) -> int:
-    """The target's KV cache for one token."""
-    if not (heads := spec.value("num_attention_heads")):
-        return 0
-    key = spec.value("qk_head_dim", "head_dim", default=spec.value("hidden_size") // heads)
-    dims = key + spec.value("v_head_dim", default=key)
-    layers = max(1, spec.attention_layers)
-    return int(layers * spec.value("num_key_value_heads", default=heads) * dims * dtype.itemsize)
-
-
-def state_bytes(spec: TargetSpec) -> int:
-    """A hybrid's recurrent states for one sequence, which are in fp32."""
-    sides = (spec.value(*names, default=0) for names in _STATE_SIDES)
-    return int(4 * spec.recurrent_layers * math.prod(sides))
-
-
-def cache_room(memory: float, weights: int) -> float:
-    """The bytes that regeneration has for the cache and the states, of so many GiB."""
-    return max(2**28, 2**30 * (memory - _CONTEXT - _ENGINE) - weights)
+    for device in needed:
+        if device.type == "cuda":
+            needed[device] += _CUDA_CONTEXT_GIB
+    in_order = sorted(needed, key=lambda device: (device.type, device.index or 0))
+    return {device: needed[device] for device in in_order}
 
 
 def check_memory(
-    plan: dict[str, float],
+    memory_plan: dict[str, float],
     placement: Placement,
     processes: int,
     row: tuple[int, int] | None = None,
 ) -> None:
-    """Refuse what cannot fit with even the shortest row or, given its shape, with the plan's.
+    """Refuse a job whose weights and optimizer state cannot fit on its devices.
 
-    Sizes are in GiB.
+    Given the `row` of (tokens, anchors) that the plan was made for, count its activations too.
     """
-    needed: dict[torch.device, float] = defaultdict(float)
+    weights_gib: dict[torch.device, float] = defaultdict(float)
     for copy in placement.targets:
         for device in copy:
-            needed[device] += plan[_TARGET] / len(copy)
+            weights_gib[device] += memory_plan[_TARGET_WEIGHTS] / len(copy)
+    replicas = len(placement.drafters) * processes
     for device in placement.drafters:
-        needed[device] += _own_share(plan, len(placement.drafters) * processes)
-    for device, size in needed.items():
-        if size > capacity(device):
+        weights_gib[device] += _state_gib_per_replica(memory_plan, replicas)
+
+    for device, needed in weights_gib.items():
+        available = capacity(device)
+        if needed > available:
             raise InputError(
-                f"{device} has {capacity(device):.1f} GiB, and the weights and the optimizer alone "
-                f"need {size:.1f}: {_ADVICE}"
+                f"{device} has {available:.1f} GiB, and the weights and the optimizer alone need "
+                f"{needed:.1f}: {_ADVICE}",
+                cause=MemoryFault.WEIGHTS_TOO_LARGE,
             )
-        if row and device in placement.drafters and size + plan[_ROW] > capacity(device):
+        needed_with_row = needed + memory_plan[_DRAFTER_ACTIVATIONS]
+        if row and device in placement.drafters and needed_with_row > available:
+            row_length, anchors = row
             raise InputError(
-                f"{device} has {capacity(device):.1f} GiB, and training on rows of {row[0]:,} "
-                f"tokens with {row[1]:,} anchors needs over {size + plan[_ROW]:.1f}: lower "
-                f"train.anchors or data.max_length, {_ADVICE}"
+                f"{device} has {available:.1f} GiB, and training on rows of {row_length:,} tokens "
+                f"with {anchors:,} anchors needs over {needed_with_row:.1f}: lower train.anchors "
+                f"or data.max_length, {_ADVICE}",
+                cause=MemoryFault.ROW_TOO_LARGE,
             )
 
 
-def _own_share(plan: dict[str, float], replicas: int) -> float:
-    """Weights and gradients are a third of it at least, and the replicas share the rest."""
-    return plan[_DRAFTER] * (1 + 2 / replicas) / 3
+def _state_gib_per_replica(memory_plan: dict[str, float], replicas: int) -> float:
+    """Return one replica's part of the drafter's state, when the optimizer is sharded as in ZeRO-1.
+
+    Every replica has the weights and the gradients, which are at least a third of the state.
+    """
+    return memory_plan[_DRAFTER_STATE] * (1 + 2 / replicas) / 3
 
 
-def _in_order(device: torch.device) -> tuple[str, int]:
-    return device.type, device.index or 0
+def regeneration_cache_bytes(device_gib: float, weight_bytes: int) -> float:
+    """Return the memory that is left for the KV cache and recurrent states beside the target."""
+    usable_bytes = GIB * (device_gib - _CUDA_CONTEXT_GIB - _ENGINE_WORKSPACE_GIB)
+    return max(_MIN_KV_CACHE_BYTES, usable_bytes - weight_bytes)
 
 
-def replica_bytes(plan: dict[str, float]) -> int:
-    """What two replicas take in processes of their own, apart from the target."""
-    return int(2**30 * (2 * (plan[_DRAFTER] + plan[_ROW] + 1.5)))
+def replica_bytes(memory_plan: dict[str, float]) -> int:
+    """Return the GPU memory of the helper processes that compile the training step ahead.
+
+    Each of them holds a replica of the drafter, but not the target.
+    """
+    replica_gib = memory_plan[_DRAFTER_STATE] + memory_plan[_DRAFTER_ACTIVATIONS]
+    return int(GIB * _HELPER_PROCESSES * (replica_gib + _HELPER_PROCESS_GIB))
 
 
 @contextmanager
 def fitting() -> Iterator[None]:
-    """Around start-up, which runs the only shape: what fits then will always fit."""
+    """Turn running out of GPU memory at start-up into an error that says which settings to lower.
+
+    Start-up runs every shape that training will use, so what fits then will always fit.
+    """
     try:
         yield
     except torch.OutOfMemoryError as error:
-        where = "".join(f" {note}" for note in getattr(error, "__notes__", [])[:1])
+        # An executor adds its name and device to an error, as the first note.
+        notes = getattr(error, "__notes__", [])
+        where = f" {notes[0]}" if notes else ""
         raise InputError(
-            f"out of memory at start-up{where}: lower train.anchors or data.max_length, {_ADVICE}"
+            f"out of memory at start-up{where}: lower train.anchors or data.max_length, {_ADVICE}",
+            cause=MemoryFault.OUT_OF_MEMORY,
         ) from error

@@ -1,4 +1,4 @@
-"""From a run's settings, files and plan to what a server must be told."""
+"""The serving commands for a drafter, from a run's settings, files and estimated speed-up."""
 
 import re
 import shlex
@@ -16,13 +16,11 @@ from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.events import ExpectedSpeedup
 from asyncdflash.serve.commands import command_lines
 from asyncdflash.serve.plan_text import BUSY_CONCURRENCY, row_for
-from asyncdflash.serve.runtimes import LLAMA_CPP, RUNTIMES, SGLANG
+from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG
 from asyncdflash.serve.support import Served
-from asyncdflash.serve.vllm import schedule_of
+from asyncdflash.serve.vllm import draft_schedule
 from asyncdflash.target.adapter import read_adapter
 from asyncdflash.target.hub import loading, read_json
-
-Rows = Sequence[ExpectedSpeedup]
 
 # The form of a Hub id: `name` or `owner/name`.
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -30,31 +28,33 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _CAUTIOUS_DRAFT_TOKENS = 3
 
 
-def served_with(settings: Settings, drafter: dict[str, Any]) -> Served:
-    """`drafter` is its config.json."""
+def served_with(settings: Settings, drafter_config: dict[str, Any]) -> Served:
+    """Gather what a server must be told, from the settings and the models' config.json files."""
     target = settings.target
-    template = settings.data.chat_template
     with loading("target.model", target.model):
-        stored = read_json(target.model, "config.json", target.revision)
-        text_config = stored.get("text_config") or stored
-        all_full_attention = _has_only_full_attention(text_config)
-    drafter_layers = drafter.get("transformer_layer_config", drafter)
+        target_config = read_json(target.model, "config.json", target.revision)
+        text_config = target_config.get("text_config") or target_config
+        only_full_attention = _has_only_full_attention(text_config)
+    drafter_layer_config = drafter_config.get("transformer_layer_config", drafter_config)
     lora = read_adapter(target.adapter, target.adapter_revision) if target.adapter else None
-    drafting = settings.eval.drafting or variant_of(parse_config(drafter)).drafting
+    drafting = settings.eval.drafting or variant_of(parse_config(drafter_config)).drafting
+    chat_template = settings.data.chat_template
     return Served(
-        family=stored.get("model_type") or "custom",
-        dtype=_dtype(stored) or _dtype(text_config) or "float32",
-        all_full_attention=all_full_attention,
-        drafter=drafter,
+        model_type=target_config.get("model_type") or "custom",
+        dtype=_stored_dtype(target_config) or _stored_dtype(text_config) or "float32",
+        target_has_only_full_attention=only_full_attention,
         revision=None if Path(target.model).is_dir() else target.revision,
         trust_remote_code=target.trust_remote_code,
+        drafter_config=drafter_config,
         adapter=target.adapter,
         adapter_rank=max([lora.r, *lora.rank_pattern.values()]) if lora else 0,
         adapter_config=lora.to_dict() if lora else {},
-        chat_template=str(template) if template else None,
+        chat_template=str(chat_template) if chat_template else None,
         template_args=settings.data.template_args,
-        gpus=_tensor_parallel(target.split, text_config, drafter_layers),
-        probabilistic=drafting == "probabilistic",
+        tensor_parallel_size=_tensor_parallel_size(
+            target.split, [text_config, drafter_layer_config]
+        ),
+        samples_drafts=drafting == "probabilistic",
         concurrency=settings.serve.concurrency,
         gguf=str(settings.serve.gguf) if settings.serve.gguf else None,
     )
@@ -62,86 +62,101 @@ def served_with(settings: Settings, drafter: dict[str, Any]) -> Served:
 
 def any_runtime_can_serve(settings: Settings, config: DrafterConfig) -> bool:
     """Return whether vLLM, SGLang or llama.cpp may be able to serve this drafter for the target."""
-    served = served_with(settings, config.to_json())
-    return any(served.obstacle(runtime) is None for runtime in RUNTIMES)
+    return bool(served_with(settings, config.to_json()).usable_runtimes())
 
 
-def serving(settings: Settings, drafter: str, rows: Rows, block_size: int) -> dict[str, str]:
-    """The commands for a drafter's folder or Hub id, by their titles.
+def serving(
+    settings: Settings, drafter: str, plan: Sequence[ExpectedSpeedup], block_size: int
+) -> dict[str, str]:
+    """Return the shell commands that serve a drafter, given as a folder or Hub id, by their titles.
 
-    `rows` are its `by_concurrency`, if it was measured. `block_size` is the best for one sequence.
+    `plan` has the drafter's best draft tokens by concurrency, and is empty if it was not measured.
+    `block_size` is the fastest for a single sequence.
     """
     with loading("drafter.model", drafter):
-        stored = read_json(drafter, "config.json")
-    served = served_with(settings, stored)
-    return _titled(settings.target.model, drafter, rows, block_size, served)
+        drafter_config = read_json(drafter, "config.json")
+    setup = served_with(settings, drafter_config)
+    return _commands_by_title(settings.target.model, drafter, plan, block_size, setup)
 
 
-def serving_for_card(
-    settings: Settings, drafter: dict[str, Any], rows: Rows, block_size: int
+def model_card_commands(
+    settings: Settings,
+    drafter_config: dict[str, Any],
+    plan: Sequence[ExpectedSpeedup],
+    block_size: int,
 ) -> dict[str, str]:
-    """The same for other people, with `PLACEHOLDERS` for what is on this machine only."""
+    """Return serving commands by their titles, with a placeholder for every local path.
 
-    def public(name: str, placeholder: str) -> str:
-        return name if is_hub_id(name) else placeholder
-
-    served = served_with(settings, drafter)
-    served = replace(
-        served,
-        adapter=served.adapter and public(served.adapter, "ADAPTER"),
-        chat_template=served.chat_template and "TEMPLATE",
-        gguf=None,
-    )
-    return _titled(public(settings.target.model, "TARGET"), "DRAFTER", rows, block_size, served)
-
-
-def printed_plan(runtime: str, rows: Rows, block_size: int, served: Served) -> tuple[int, Served]:
-    """The block size and the schedule of a runtime's printed command.
-
-    Where no number of draft tokens pays, the command has one, so that it can still be tried.
+    `plan` has the drafter's best draft tokens by concurrency, and is empty if it was not measured.
+    `block_size` is the fastest for a single sequence.
     """
-    if not rows:
+    setup = replace(served_with(settings, drafter_config), gguf=None)
+    if setup.adapter and not is_hub_id(setup.adapter):
+        setup = replace(setup, adapter="ADAPTER")
+    if setup.chat_template:
+        setup = replace(setup, chat_template="TEMPLATE")
+    target = settings.target.model if is_hub_id(settings.target.model) else "TARGET"
+    return _commands_by_title(target, "DRAFTER", plan, block_size, setup)
+
+
+def printed_plan(
+    runtime: str, plan: Sequence[ExpectedSpeedup], block_size: int, setup: Served
+) -> tuple[int, Served]:
+    """Choose the block size of a runtime's serving command, and add vLLM's schedule to `setup`.
+
+    `plan` has the drafter's best draft tokens by concurrency, and is empty if it was not measured.
+    `block_size` is the fastest for a single sequence. A block is the draft tokens plus one. Where
+    no number of draft tokens pays, the command still has one, so that it can be tried.
+    """
+    if not plan:
         block_size = min(block_size, 1 + _CAUTIOUS_DRAFT_TOKENS)
-        rows = [
+        plan = [
             ExpectedSpeedup(concurrency=BUSY_CONCURRENCY, draft_tokens=block_size - 1, speedup=1),
             ExpectedSpeedup(concurrency=2 * BUSY_CONCURRENCY, draft_tokens=0, speedup=1),
         ]
-    if runtime == LLAMA_CPP and not served.concurrency:
-        return block_size, served
+    if runtime == LLAMA_CPP and not setup.concurrency:
+        return block_size, setup
     if runtime in (SGLANG, LLAMA_CPP):
-        row = row_for(rows, served.concurrency or BUSY_CONCURRENCY)
-        return 1 + max(1, row.draft_tokens), served
-    most = max(row.draft_tokens for row in rows)
-    return 1 + max(1, most), replace(served, schedule=schedule_of(rows))
+        # These runtimes have no schedule, so their command is for one concurrency.
+        row = row_for(plan, setup.concurrency or BUSY_CONCURRENCY)
+        return 1 + max(1, row.draft_tokens), setup
+    max_draft_tokens = max(row.draft_tokens for row in plan)
+    return 1 + max(1, max_draft_tokens), replace(setup, schedule=draft_schedule(plan))
 
 
 def is_hub_id(name: str) -> bool:
-    """An absolute path is never one, whether or not it exists on this machine."""
+    """Return whether a name has the form of a Hub id, and is no path on this machine.
+
+    An absolute path never has that form, whether or not it exists here.
+    """
     return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
 
 
-def _titled(
-    target: str, drafter: str, rows: Rows, block_size: int, served: Served
+def _commands_by_title(
+    target: str, drafter: str, plan: Sequence[ExpectedSpeedup], block_size: int, setup: Served
 ) -> dict[str, str]:
+    """Write the shell text that serves the drafter in each runtime that can, under a title."""
     commands = {}
-    for runtime in RUNTIMES:
-        if served.obstacle(runtime):
-            continue
-        title = served.title(runtime)
+    for runtime in setup.usable_runtimes():
+        title = setup.command_title(runtime)
         if runtime == SGLANG:
-            title += f", for {served.concurrency or BUSY_CONCURRENCY} concurrent requests"
-        plan = printed_plan(runtime, rows, block_size, served)
-        lines = command_lines(runtime, target, drafter, *plan)
-        commands[title] = "\n".join(map(shlex.join, lines))
+            title += f", for {setup.concurrency or BUSY_CONCURRENCY} concurrent requests"
+        runtime_block_size, runtime_setup = printed_plan(runtime, plan, block_size, setup)
+        lines = command_lines(runtime, target, drafter, runtime_block_size, runtime_setup)
+        commands[title] = "\n".join(shlex.join(line) for line in lines)
     return commands
 
 
-def _dtype(config: dict[str, Any]) -> str | None:
+def _stored_dtype(config: dict[str, Any]) -> str | None:
+    """Return the dtype that a config.json names, under transformers' new key or its old one."""
     return config.get("dtype") or config.get("torch_dtype")
 
 
 def _has_only_full_attention(config: dict[str, Any]) -> bool:
-    """As transformers reads it: some families derive their layer types from other keys."""
+    """Return whether every layer of the model with this config.json has full attention.
+
+    The config goes through transformers, as some families derive their layer types from other keys.
+    """
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         return False
     resolved = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(config))
@@ -150,13 +165,22 @@ def _has_only_full_attention(config: dict[str, Any]) -> bool:
     return not getattr(resolved, "sliding_window", None)
 
 
-def _tensor_parallel(least: int, *configs: dict[str, Any]) -> int:
-    """Training splits a target by its layers, and a server splits both models by their heads."""
+def _tensor_parallel_size(min_gpus: int, configs: Sequence[dict[str, Any]]) -> int:
+    """Return the fewest GPUs, from `min_gpus` up, among which all these models' heads divide.
 
-    def divides(gpus: int, config: dict[str, Any]) -> bool:
-        heads = config.get("num_attention_heads") or gpus
-        groups = config.get("num_key_value_heads") or heads
-        return not heads % gpus and not (groups % gpus and gpus % groups)
+    Training splits a target by layers, but a server splits by attention heads. If no number up to
+    twice `min_gpus` works, return `min_gpus`.
+    """
+    for gpus in range(min_gpus, 2 * min_gpus + 1):
+        if all(_heads_divide(config, gpus) for config in configs):
+            return gpus
+    return min_gpus
 
-    fitting = (x for x in range(least, 2 * least + 1) if all(divides(x, each) for each in configs))
-    return next(fitting, least)
+
+def _heads_divide(config: dict[str, Any], gpus: int) -> bool:
+    """Return whether tensor parallelism can spread a model's attention heads over these GPUs."""
+    heads = config.get("num_attention_heads") or gpus
+    kv_heads = config.get("num_key_value_heads") or heads
+    # KV heads are either divided among the GPUs, or each is copied to several of them.
+    kv_heads_fit = kv_heads % gpus == 0 or gpus % kv_heads == 0
+    return bool(heads % gpus == 0 and kv_heads_fit)

@@ -1,173 +1,184 @@
-"""How long a job's work takes on a card: its arithmetic, its memory traffic, and fixed costs.
+"""The GPU time of a job's three kinds of work: training steps, regeneration and evaluation."""
 
-The constants are fitted to the H100's and the H200's times in docs/figures.md.
-"""
-
-from dataclasses import dataclass
-from functools import cached_property
+from itertools import chain
+from math import ceil
 
 import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.planning.hardware import Card, Machine
-from asyncdflash.planning.memory import cache_bytes, state_bytes
+from asyncdflash.planning.forward_time import FORWARD_AND_BACKWARD, ForwardTime
+from asyncdflash.planning.gpus import Gpu
+from asyncdflash.planning.hardware import Machine
+from asyncdflash.planning.sizes import (
+    context_parameters,
+    drafter_parameters,
+    drafter_size,
+    target_size,
+)
+from asyncdflash.serve.roofline import BF16_BYTES, LAYER_SECONDS
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.loss import EXACT_VOCABULARY
 from asyncdflash.train.plan import Plan
 
-# Of a data sheet's matrix rate in bf16: what a card sustains, and how other precisions compare.
-_SUSTAINED = 0.7
-_PACE = {"fp8": 1.8, "fp32": 1 / 14}
-# The bytes that would take as long as a token's other work: for a row of weights, and a logit.
-_LAYER_TRAFFIC, _LOGIT_TRAFFIC = 8, 30
-_LAYER_SECONDS = 13e-6
-_MUON_SHARE = 0.67
-# The share of the card's limit that the engine reaches, and the host's time for a token.
-_ENGINE_SHARE, _HOST_SECONDS = 0.95, 1e-6
-_MOST_SEQUENCES = 2048
-_ASSUMED_ACCEPTANCE = 3
-# Between the GPUs of a machine, in bytes a second. It is not measured.
-_LINK = 100e9
+# Bytes moved for each parameter: to add a row's bf16 gradient to the fp32 sum; and in an update,
+# to read that sum, read and write the fp32 weight and two moments, and write the bf16 weight.
+_ACCUMULATION_BYTES = 2 + 2 * 4
+_UPDATE_BYTES = 4 + 3 * 2 * 4 + 2
+# These three are assumptions, not measurements.
+_MAX_BATCH_SEQUENCES = 2048
+_TYPICAL_ACCEPTANCE_LENGTH = 3
+_GPU_TO_GPU_BYTES_PER_SECOND = 100e9
 
 
-@dataclass
-class Timing:
-    """Each method gives seconds."""
+class GpuTime:
+    """A model of the seconds that one job's work takes on a machine with GPUs of one kind."""
 
-    settings: Settings
-    spec: TargetSpec
-    config: DrafterConfig
-    machine: Machine
-    card: Card
+    def __init__(
+        self,
+        settings: Settings,
+        spec: TargetSpec,
+        config: DrafterConfig,
+        machine: Machine,
+        gpu: Gpu,
+    ) -> None:
+        self._config = config
+        self._placement = machine.placement
+        self._target_is_remote = bool(settings.target.server)
+        self._distills = Distillation.of(settings, spec) is not None
+        self._roofline = gpu.roofline()
 
-    def step(self, plan: Plan, context: float) -> float:
-        """`context` is the mean number of tokens before a token in its sample."""
-        (targets, drafters), config = self.machine.placement, self.config
-        rate = self._rate(self.settings.target.precision)
-        depth = self.spec.depth if self._distills else config.taps[-1] + 1
-        weights = self._layer_weights * depth / self.spec.depth
-        taps = self._pass(weights, depth, plan.row_length, context, rate)
-        # An expert gets few of a row's tokens, so reading it is not hidden behind their arithmetic.
-        taps += self._reading(plan.row_length) * (1 - self._active_share) * depth / self.spec.depth
-        # The parts of a split copy work on consecutive rows.
-        target = plan.rows_per_step * taps / sum(map(len, targets))
-        drafter = -(-plan.rows_per_step // len(drafters)) * self._row(plan, context)
-        drafter += self._update(plan, len(drafters))
-        if self.settings.target.server:
-            return drafter
-        shared = any(device in drafters for copy in targets for device in copy)
-        return target + drafter if shared else max(target, drafter)
+        self._target_size = target_size(spec, machine.target_dtype)
+        self._target_time = ForwardTime(
+            self._roofline, config.hidden_size, spec.vocab_size, settings.target.precision
+        )
+        self._drafter = make_drafter(config)
+        self._drafter_parameters = drafter_parameters(config)
+        self._drafter_size = drafter_size(config, machine.drafter_dtype)
+        self._drafter_time = ForwardTime(
+            self._roofline, config.hidden_size, config.vocab_size, settings.drafter.precision
+        )
 
-    def regeneration(self, prompts: np.ndarray, replies: np.ndarray, free: float) -> float:
-        """Of these lengths, with `free` bytes of cache for each copy of the target."""
-        placement = self.machine.placement
-        copies = len(placement.devices) // len(set(placement.targets[0]))
-        tokens, state = replies.sum() / copies, state_bytes(self.spec)
-        # For each token, a sequence's cache is read, and its state is read and written.
-        cache = self._cache * np.average(prompts + replies / 2, weights=replies)
-        in_flight = min(_MOST_SEQUENCES, len(replies) / copies, free / max(1, cache + state))
-        in_flight, left = max(1, in_flight), replies.max() - replies.mean()
-        # At the end the longest replies go on alone.
-        steps = tokens / in_flight * self._decoding(in_flight) + left * self._decoding(1)
-        prefill = self._pass(self._layer_weights, 0, prompts.sum() / copies, 0, self._plain_rate)
-        seconds = (steps + tokens * (cache + 2 * state) / self._bandwidth + prefill) / _ENGINE_SHARE
-        return float(seconds + _HOST_SECONDS * replies.sum())
+    def step_seconds(self, plan: Plan, context: float) -> float:
+        """Return the time of a training step: the target's hidden states, the drafter, the update.
 
-    def evaluation(self, prompts: int, tokens: float) -> float:
-        """Replies of so many `tokens`, drafted and plainly, and then the timed passes."""
-        drafter = 1 + self._drafter_weights / self._layer_weights
-        verifying = drafter * self._decoding(prompts * self.config.block_size)
-        passes = verifying / _ASSUMED_ACCEPTANCE + self._decoding(prompts)
-        return tokens * passes + 180 * drafter * self._decoding(1)
+        `context` is the mean number of tokens that come before a token in its sample.
+        """
+        target_gpus = list(chain.from_iterable(self._placement.targets))
+        drafter_gpus = self._placement.drafters
+        rows_per_drafter = ceil(plan.rows_per_step / len(drafter_gpus))
+        drafter_seconds = rows_per_drafter * self._drafter_row_seconds(plan, context)
+        drafter_seconds += self._update_seconds(plan.optimizer, replicas=len(drafter_gpus))
+        if self._target_is_remote:
+            return drafter_seconds
 
-    def _pass(
-        self, weights: float, layers: int, tokens: float, context: float, rate: float
+        # The GPUs of a split target form a pipeline, so all of them are busy too.
+        rows_per_target_gpu = plan.rows_per_step / len(target_gpus)
+        target_seconds = rows_per_target_gpu * self._target_row_seconds(plan.row_length, context)
+        if set(target_gpus).isdisjoint(drafter_gpus):
+            return max(target_seconds, drafter_seconds)
+        return target_seconds + drafter_seconds
+
+    def regeneration_seconds(
+        self, prompt_lengths: np.ndarray, reply_lengths: np.ndarray, cache_bytes: float
     ) -> float:
-        """Forwards, through layers that have so many weights together."""
-        config = self.config
-        traffic = _LAYER_TRAFFIC / 2 / config.hidden_size / self._bandwidth
-        attention = 4.5 * layers * context * config.heads * config.head_dim / self._plain_rate
-        return tokens * (2 * weights * (1 / rate + traffic) + attention) + layers * _LAYER_SECONDS
+        """Return the time that the target takes to write replies of these lengths, in tokens.
 
-    def _row(self, plan: Plan, context: float) -> float:
-        """The drafter's forward and backward pass."""
-        config, rate = self.config, self._rate(self.settings.drafter.precision)
-        slots, width = plan.anchors * config.block_size, config.hidden_size
-        layers = 3 * self._pass(self._drafter_weights, config.layers, slots, context, rate)
-        projections = 4 * len(config.taps) * width
-        projections += 12 * config.layers * config.kv_heads * config.head_dim
-        products = 1 + (plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY)
-        distilled = self._distills * min(slots, plan.row_length) / self._plain_rate
-        head = config.vocab_size * 2 * width * (slots * products / rate + distilled)
-        own = self._drafter.slot_cost()
-        head += slots * 6 * own.weights / self._plain_rate
-        for_slot = config.vocab_size * _LOGIT_TRAFFIC + own.traffic
-        traffic = slots * for_slot + 10 * sum(self._sizes.values())
-        context_part = plan.row_length * width * projections / self._plain_rate
-        return layers + head + context_part + traffic / self._bandwidth
+        Both arrays have one entry for each prompt. All GPUs write replies, and each copy of the
+        target has `cache_bytes` of memory for its KV cache and recurrent states.
+        """
+        target = self._target_size
+        gpus_per_copy = len(set(self._placement.targets[0]))
+        copies = len(self._placement.devices) // gpus_per_copy
+        tokens = reply_lengths.sum() / copies
 
-    def _update(self, plan: Plan, replicas: int) -> float:
-        drafter = self._drafter
-        specs, parameters = drafter.parameter_specs(), sum(self._sizes.values())
-        sides = [sorted(shape) for name, shape in drafter.shapes().items() if specs[name].muon]
-        arithmetic = sum(9 * short**2 * long + 11 * short**3 for short, long in sides)
-        muon = arithmetic / self._plain_rate / _MUON_SHARE + 20 * _LAYER_SECONDS
-        own = muon if plan.optimizer == "muon" else 30 * parameters / self._bandwidth
-        # Gradients are summed beside the backward pass, so only the new weights are waited for.
-        return (own + 2 * parameters * (replicas - 1) / _LINK) / replicas
+        mean_context = np.average(prompt_lengths + reply_lengths / 2, weights=reply_lengths)
+        sequence_kv_bytes = target.kv_bytes * mean_context
+        sequences_that_fit = cache_bytes / max(1, sequence_kv_bytes + target.state_bytes)
+        batch = max(1, min(_MAX_BATCH_SEQUENCES, len(reply_lengths) / copies, sequences_that_fit))
 
-    def _decoding(self, tokens: float) -> float:
-        """One pass, apart from the cache: the longer of reading the weights and using them."""
-        spec, width, rate = self.spec, self.config.hidden_size, self._plain_rate
-        logits = spec.vocab_size * (2 * width / rate + _LOGIT_TRAFFIC / self._bandwidth)
-        using = self._pass(self._layer_weights, 0, tokens, 0, rate) + tokens * logits
-        return max(self._reading(tokens), using) + 3 * spec.depth * _LAYER_SECONDS
+        prefill_tokens = prompt_lengths.sum() / copies
+        seconds = self._target_time.without_fp8().decoder_layers(target, prefill_tokens)
+        seconds += tokens / batch * self._decode_step_seconds(batch)
+        # Each new token reads its sequence's KV cache, and reads and writes its recurrent states.
+        cache_traffic = tokens * (sequence_kv_bytes + 2 * target.state_bytes)
+        seconds += self._roofline.memory_seconds(cache_traffic)
+        # At the end, the longest replies go on alone.
+        tail_steps = reply_lengths.max() - reply_lengths.mean()
+        seconds += tail_steps * self._decode_step_seconds(1)
+        return float(seconds)
 
-    def _reading(self, tokens: float) -> float:
-        """The target's weights: of a mixture, those that any of so many tokens is sent to."""
-        touched: float = 1 - (1 - self._active_share) ** tokens
-        return touched * self.spec.loaded_bytes(self.machine.target_dtype) / self._bandwidth
+    def evaluation_seconds(self, prompts: int, reply_tokens: int) -> float:
+        """Return the time to decode a batch of prompts twice: speculatively, and plainly."""
+        drafter_share = self._drafter_size.active_parameters / self._target_size.active_parameters
+        verification = self._decode_step_seconds(prompts * self._config.block_size)
+        speculative_step = (1 + drafter_share) * verification
+        plain_step = self._decode_step_seconds(prompts)
+        return reply_tokens * (speculative_step / _TYPICAL_ACCEPTANCE_LENGTH + plain_step)
 
-    def _rate(self, precision: str) -> float:
-        return 1e12 * self.card.tflops * _SUSTAINED * _PACE.get(precision, 1)
+    def _target_row_seconds(self, row_length: int, context: float) -> float:
+        """Return the time of the target's forward pass over a packed row, for its hidden states.
 
-    @property
-    def _plain_rate(self) -> float:
-        return self._rate(self.settings.target.precision.replace("fp8", "bf16"))
+        The pass ends at the last tapped layer, unless distillation needs the final hidden states.
+        """
+        target = self._target_size
+        layers_run = target.layers if self._distills else self._config.taps[-1] + 1
+        all_layers = self._target_time.decoder_layers(target, row_length, context)
+        return all_layers * layers_run / target.layers
 
-    @property
-    def _bandwidth(self) -> float:
-        return 1e12 * self.card.bandwidth
+    def _drafter_row_seconds(self, plan: Plan, context: float) -> float:
+        """Return the time of the drafter's forward and backward pass over one packed row.
 
-    @cached_property
-    def _cache(self) -> int:
-        return cache_bytes(self.spec, self.machine.target_dtype)
+        The drafter predicts a block of tokens, or slots, after each of the row's anchors.
+        """
+        config = self._config
+        time = self._drafter_time
+        slots = plan.anchors * config.block_size
+        variant_extras = self._drafter.slot_cost()
 
-    @cached_property
-    def _distills(self) -> bool:
-        return Distillation.of(self.settings, self.spec) is not None
+        forward = time.decoder_layers(self._drafter_size, slots, context)
+        forward += time.without_fp8().matmul(context_parameters(config), plan.row_length)
+        forward += time.without_fp8().matmul(variant_extras.weights, slots)
+        seconds = FORWARD_AND_BACKWARD * forward
 
-    @cached_property
-    def _active_share(self) -> float:
-        return self.spec.active_parameters / self.spec.parameters
+        seconds += time.lm_head(slots)
+        # The LM head is frozen, and for a large vocabulary the gradient of its input is sampled.
+        if plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY:
+            seconds += time.matmul(config.vocab_size * config.hidden_size, slots)
+        if self._distills:
+            seconds += time.without_fp8().lm_head(min(slots, plan.row_length))
 
-    @cached_property
-    def _layer_weights(self) -> int:
-        """Those of the target that a token uses, without its embedding and head."""
-        return max(1, self.spec.active_parameters - self.spec.embedding_parameters)
+        traffic = slots * variant_extras.traffic + _ACCUMULATION_BYTES * self._drafter_parameters
+        return seconds + self._roofline.memory_seconds(traffic)
 
-    @cached_property
-    def _drafter(self) -> DFlash:
-        return make_drafter(self.config)
+    def _update_seconds(self, optimizer: str, replicas: int) -> float:
+        """Return the time of an optimizer update that the replicas share out, as in ZeRO-1."""
+        seconds = self._roofline.memory_seconds(_UPDATE_BYTES * self._drafter_parameters)
+        if optimizer == "muon":
+            specs = self._drafter.parameter_specs()
+            shapes = self._drafter.shapes()
+            flops = sum(_newton_schulz_flops(*shapes[name]) for name in shapes if specs[name].muon)
+            seconds += self._roofline.compute_seconds(flops)
+        # Gradients are summed during the backward pass, so only the new weights are waited for.
+        gathered_bytes = BF16_BYTES * self._drafter_parameters * (replicas - 1)
+        return (seconds + gathered_bytes / _GPU_TO_GPU_BYTES_PER_SECOND) / replicas
 
-    @cached_property
-    def _sizes(self) -> dict[str, int]:
-        return {name: x.numel() for name, x in self._drafter.shapes().items()}
+    def _decode_step_seconds(self, tokens: float) -> float:
+        """Return the time of one decoding step of the target, without reading the KV cache."""
+        time = self._target_time.without_fp8()
+        kernel_overhead = self._target_size.layers * LAYER_SECONDS
+        return (
+            time.decoder_layers(self._target_size, tokens) + time.lm_head(tokens) + kernel_overhead
+        )
 
-    @property
-    def _drafter_weights(self) -> int:
-        return sum(size for name, size in self._sizes.items() if name.startswith("layers."))
+
+def _newton_schulz_flops(rows: int, columns: int) -> int:
+    """Count the FLOPs of the Newton-Schulz iteration with which Muon orthogonalises a matrix.
+
+    It has 3 Gram matrices, 3 matmuls with the matrix itself, and 11 between square matrices. The
+    first and the last kind have symmetric results, and so cost half of a usual matmul.
+    """
+    short, long = sorted((rows, columns))
+    return 3 * short**2 * long + 3 * 2 * short**2 * long + 11 * short**3

@@ -1,1 +1,1 @@
-"""What a result is handed on as: the HTML page, the model card, the verdict and trackers."""
+"""The forms in which a result is handed on: the HTML page, the model card, and trackers."""

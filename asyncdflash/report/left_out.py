@@ -1,6 +1,6 @@
-"""What a run did not train on, by its folder: skipped records, and the ends of cut samples."""
+"""What a run did not train on: the records that it skipped, and the ends of samples that it cut."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,71 +9,91 @@ from typing import Any
 from asyncdflash.data.store.prepared import census_of, read_manifest
 from asyncdflash.events import Skipped
 from asyncdflash.storage.metrics import MetricsFile
+from asyncdflash.storage.run_dir import RunDir
 
 _PLACES_PER_REASON = 3
+NO_REPLY_FROM_SERVER = "generate.server wrote no reply"
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Of so many `records`, those that were `skipped`. `cut` is a share of the trained samples."""
+    """The part of a run's data that was not trained on.
+
+    Attributes:
+        records: The number of records or live samples that the run read.
+        skipped: Those among them that it could not use, by cause.
+        cut: The share of the trained samples that a length limit cut short, if it is known.
+    """
 
     records: int = 0
     skipped: tuple[Skipped, ...] = ()
     cut: float | None = None
 
 
-def read_left_out(run: Path) -> LeftOut:
-    """The counts of the whole run, however often it was resumed. The causes may quote records."""
-    events = MetricsFile(run).read("planned", "generated", "received")
+def read_left_out(run_dir: RunDir | Path) -> LeftOut:
+    """Count what a run left out, over all its restarts. The causes of skips may quote records."""
+    if isinstance(run_dir, Path):  # TRANSITIONAL
+        run_dir = RunDir(run_dir)
+    events = MetricsFile(run_dir.root).read("planned", "generated", "received")
     if received := _last_received_of_each_start(events):
-        return _of_stream(received)
+        return _left_out_of_live_run(received)
 
-    latest = {event["event"]: event for event in events}
-    cut = latest.get("planned", {}).get("cut")
-    manifest = read_manifest(run / "data" / "ready")
+    latest_by_kind = {event["event"]: event for event in events}
+    cut = latest_by_kind.get("planned", {}).get("cut")
+    manifest = read_manifest(run_dir.prepared_data)
     if manifest is None:
         return LeftOut(cut=cut)
     census = census_of(manifest)
     skipped = census.skipped
-    if failed := latest.get("generated", {}).get("failed"):
-        skipped += (Skipped(cause="generate.server wrote no reply", count=failed, places=()),)
+    if failed := latest_by_kind.get("generated", {}).get("failed"):
+        skipped += (_skipped_without_details(NO_REPLY_FROM_SERVER, failed),)
     return LeftOut(census.records, skipped, cut)
 
 
 def without_quotes(skipped: Iterable[Skipped]) -> tuple[Skipped, ...]:
-    """One entry for each reason, without the details that may quote a record."""
+    """Merge skipped records by their reason, dropping the details, which may quote a record."""
     counts: Counter[str] = Counter()
-    places: dict[str, tuple[str, ...]] = {}
-    for each in skipped:
-        counts[each.reason] += each.count
-        places[each.reason] = places.get(each.reason, ()) + each.places
+    places: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    for entry in skipped:
+        counts[entry.reason] += entry.count
+        places[entry.reason] += entry.places
     return tuple(
-        Skipped(cause=reason, count=count, places=places[reason][:_PLACES_PER_REASON])
+        _skipped_without_details(reason, count, places[reason][:_PLACES_PER_REASON])
         for reason, count in counts.most_common()
     )
 
 
+def _skipped_without_details(reason: str, count: int, places: tuple[str, ...] = ()) -> Skipped:
+    """Make an entry for skipped records whose cause is the bare reason, and so quotes no record."""
+    return Skipped(cause=reason, reason=reason, count=count, places=places)
+
+
 def _last_received_of_each_start(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A live run counts from zero at each start, and each start has one "planned" event."""
-    by_start: dict[int, dict[str, Any]] = {}
+    """Pick the last "received" event from each start of a live run. A run on files has none.
+
+    A live run counts its samples from zero at each start, and each start logs one "planned" event.
+    """
+    last_by_start: dict[int, dict[str, Any]] = {}
     start = 0
     for event in events:
         if event["event"] == "planned":
             start += 1
         elif event["event"] == "received":
-            by_start[start] = event
-    return list(by_start.values())
+            last_by_start[start] = event
+    return list(last_by_start.values())
 
 
-def _of_stream(received: list[dict[str, Any]]) -> LeftOut:
-    def total(field: str) -> int:
-        return sum(event[field] for event in received)
-
-    reasons: Counter[str] = Counter()
+def _left_out_of_live_run(received: list[dict[str, Any]]) -> LeftOut:
+    """Add up the counts of skipped and cut samples in these "received" events, one per start."""
+    samples = sum(event["samples"] for event in received)
+    held_out = sum(event["held_out"] for event in received)
+    cut = sum(event["cut"] for event in received)
+    skips_by_reason: Counter[str] = Counter()
     for event in received:
-        reasons.update(event["skipped"])
+        skips_by_reason.update(event["skipped"])
+
+    trained = samples - held_out - skips_by_reason.total()
     skipped = tuple(
-        Skipped(cause=reason, count=count, places=()) for reason, count in reasons.most_common()
+        _skipped_without_details(reason, count) for reason, count in skips_by_reason.most_common()
     )
-    trained = total("samples") - total("held_out") - reasons.total()
-    return LeftOut(total("samples"), skipped, total("cut") / trained if trained else None)
+    return LeftOut(records=samples, skipped=skipped, cut=cut / trained if trained else None)

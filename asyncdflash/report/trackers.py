@@ -7,83 +7,106 @@ from importlib.util import find_spec
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
-from asyncdflash.events import Event
+from asyncdflash.events import Estimated, Evaluated, Event, Stepped
 from asyncdflash.storage.files import write_text
+from asyncdflash.storage.run_dir import RunDir
 
-Log = Callable[[int, dict[str, float]], object]
+# A function that sends a step's metrics, by name, to one tracker.
+_LogMetrics = Callable[[int, dict[str, float]], None]
 
-# By kind of event: the section, and the fields that go in it. None of them holds users' text.
-_FIELDS = {
-    "stepped": ("train", ("loss", "acceptance", "lr", "grad_norm", "tokens", "seconds")),
-    "estimated": ("held_out", ("loss", "acceptance")),
-    "evaluated": ("eval", ("acceptance_length", "local_speedup")),
-}
+_STEP_FIELDS = ("loss", "acceptance", "lr", "grad_norm", "tokens", "seconds")
 
 
 def check_trackers(settings: Settings) -> None:
-    for name in settings.report.to:
-        if find_spec(name) is None:
+    """Refuse a tracker in `report.to` whose package is not installed."""
+    for package in settings.report.to:
+        if find_spec(package) is None:
             raise InputError(
-                f"{name} is missing; run pip install 'asyncdflash[{name}]'", setting="report.to"
+                f"{package} is not installed; run pip install 'asyncdflash[{package}]'",
+                setting="report.to",
             )
 
 
 class Trackers(ExitStack):
-    """Used on the data executor alone. It sends only between `open` and `close`."""
+    """A run's connections to its experiment trackers. Only the data executor's thread uses them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._logs: list[Log] = []
+        self._loggers: list[_LogMetrics] = []
 
     def open(self, settings: Settings, step: int) -> None:
-        """Go on after this step."""
+        """Connect to the trackers in `report.to`, for a run that goes on after this step."""
+        run_dir = RunDir(settings.output)
         if "tensorboard" in settings.report.to:
-            self._logs.append(self._tensorboard(settings, step))
+            self._loggers.append(self._open_tensorboard(run_dir, step))
         if "wandb" in settings.report.to:
-            self._logs.append(self._wandb(settings))
+            self._loggers.append(self._open_wandb(run_dir, settings))
 
     def send(self, event: Event) -> None:
-        section, names = _FIELDS.get(type(event).__name__.lower(), ("", ()))
-        values = {name: getattr(event, name) for name in names} | getattr(event, "metrics", {})
-        for row in getattr(event, "by_concurrency", ()):
-            values[f"speedup_at_{row.concurrency}"] = row.speedup
-        if metrics := {
-            f"{section}/{name}": value for name, value in values.items() if value is not None
-        }:
-            for log in self._logs:
-                log(getattr(event, "step", 0), metrics)
+        """Log an event's metrics, if it has any, to every tracker that has been opened."""
+        if isinstance(event, Stepped | Estimated | Evaluated):
+            metrics = _metrics_of(event)
+            for log_metrics in self._loggers:
+                log_metrics(event.step or 0, metrics)
 
-    def _tensorboard(self, settings: Settings, start: int) -> Log:
+    def _open_tensorboard(self, run_dir: RunDir, last_step: int) -> _LogMetrics:
+        """Open a TensorBoard log that goes on after `last_step`, and return a function to log."""
         from torch.utils.tensorboard import SummaryWriter
 
-        # Readers then hide the steps that an interrupted run took after its checkpoint.
-        writer = SummaryWriter(str(settings.output / "tensorboard"), purge_step=start + 1)
+        # With purge_step, TensorBoard hides the steps that a killed run took past its checkpoint.
+        writer = SummaryWriter(str(run_dir.tensorboard), purge_step=last_step + 1)
         self.callback(writer.close)
 
-        def log(step: int, metrics: dict[str, float]) -> None:
+        def log_metrics(step: int, metrics: dict[str, float]) -> None:
             for name, value in metrics.items():
                 writer.add_scalar(name, value, step)
 
-        return log
+        return log_metrics
 
-    def _wandb(self, settings: Settings) -> Log:
+    def _open_wandb(self, run_dir: RunDir, settings: Settings) -> _LogMetrics:
+        """Start or resume this folder's Weights & Biases run, and return a function to log."""
         import wandb
 
-        if not (name := settings.output / "wandb" / "id").exists():
-            write_text(name, secrets.token_hex(6))
+        id_file = run_dir.wandb / "id"
+        if not id_file.exists():
+            write_text(id_file, secrets.token_hex(6))
         try:
-            run = wandb.init(
-                id=name.read_text(),
-                dir=settings.output,
+            wandb_run = wandb.init(
+                id=id_file.read_text(),
+                dir=run_dir.root,
                 config=settings.model_dump(mode="json", include={"drafter", "train", "eval"}),
                 resume="allow",
                 reinit="create_new",
-                # Its metadata would hold the command line, and so perhaps a key.
+                # wandb's metadata would hold the command line, and so perhaps an API key.
                 settings=wandb.Settings(console="off", silent=True, x_disable_meta=True),
             )
         except wandb.Error as error:
             raise InputError(f"wandb cannot start: {error}", setting="report.to") from error
-        self.callback(run.finish)
-        # Its own count of steps cannot go back to a checkpoint.
-        run.define_metric("*", step_metric="step")
-        return lambda step, metrics: run.log({"step": step, **metrics})
+        self.callback(wandb_run.finish)
+        # wandb's own step counter cannot go back to a checkpoint, so ours is logged as a metric.
+        wandb_run.define_metric("*", step_metric="step")
+
+        def log_metrics(step: int, metrics: dict[str, float]) -> None:
+            wandb_run.log({"step": step, **metrics})
+
+        return log_metrics
+
+
+def _metrics_of(event: Stepped | Estimated | Evaluated) -> dict[str, float]:
+    """Pick the numbers to track from an event, under names such as "train/loss"."""
+    values: dict[str, float | None]
+    if isinstance(event, Stepped):
+        section = "train"
+        values = {name: getattr(event, name) for name in _STEP_FIELDS} | event.metrics
+    elif isinstance(event, Estimated):
+        section = "held_out"
+        values = {"loss": event.loss, "acceptance": event.acceptance, **event.metrics}
+    else:
+        section = "eval"
+        values = {
+            "acceptance_length": event.acceptance_length,
+            "local_speedup": event.local_speedup,
+        }
+        for row in event.by_concurrency:
+            values[f"speedup_at_{row.concurrency}"] = row.speedup
+    return {f"{section}/{name}": value for name, value in values.items() if value is not None}

@@ -1,46 +1,43 @@
-"""What a result comes to, and what to do next."""
+"""The verdict on an evaluated drafter: how good it is, and what the user should do next."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
-from statistics import fmean
 from typing import Any
 
 from asyncdflash.events import Comparison, Evaluated
-from asyncdflash.serve.plan_text import PlanText, draft_tokens, speed_on_cpu
+from asyncdflash.report.curves import AcceptanceCurves, Trend
+from asyncdflash.serve.plan_text import PlanText, describe_cpu_speedup, draft_tokens
 
-# A drafter overfits if it has this many times more draft tokens accepted on trained prompts than
-# on held-out ones, and the two acceptance lengths differ by at least this gap.
-_OVERFIT_RATIO = 1.25
-_OVERFIT_GAP = 0.2
-# A curve is still rising if, at its end, it gains this share in a quarter of its length.
-_RISE_PER_QUARTER = 0.02
-# A shorter curve shows no trend.
-_FEWEST_POINTS = 8
-# Without a plan by concurrency, a lower acceptance length is taken not to pay.
-_USEFUL_ACCEPTANCE = 1.2
+# Where no speed-up has been estimated, a lower acceptance length is taken to give none.
+_MIN_USEFUL_ACCEPTANCE = 1.2
 
-_SERVE = "Serve it, and measure that server with asyncdflash bench."
+_SERVE_IT = "Serve it, and measure that server with asyncdflash bench."
 _TOO_WEAK = "It gains too little to be served. Train it on this target's replies to such prompts."
 
 
 def is_improved(result: Evaluated) -> bool:
-    """Whether it beat every earlier drafter of its chain, and no export of its own run beat it."""
-    return not any(_wins(other) for other in result.comparisons if other.role != "compared")
+    """Return whether a drafter beat all that it was continued from, and its run's best export.
+
+    The drafters that the user named in `eval.compare` do not count.
+    """
+    return not any(
+        _is_preferable(other) for other in result.comparisons if other.role != "compared"
+    )
 
 
 def better_drafter(result: Evaluated) -> Comparison | None:
-    """The best of the drafters that should be served in this one's place."""
-    winners = [other for other in result.comparisons if _wins(other)]
-    return min(winners, key=lambda other: other.difference, default=None)
+    """Return the best of the compared drafters that should be served in this one's place."""
+    preferable = [other for other in result.comparisons if _is_preferable(other)]
+    # `difference` is this drafter's acceptance length minus the other's.
+    return min(preferable, key=lambda other: other.difference, default=None)
 
 
 def verdict(result: Evaluated) -> str:
-    """The expected speed-up, the acceptance length, and how the drafter compares with others."""
+    """State a drafter's expected speed-up, its acceptance, and how it compares with others."""
     sentences = [
         PlanText.of(result, result.serve_concurrency).headline(),
-        speed_on_cpu(result),
+        describe_cpu_speedup(result),
         f"It gains {result.acceptance_length:.2f} tokens per verification with "
         f"{draft_tokens(result.block_size - 1)}.",
     ]
@@ -49,35 +46,38 @@ def verdict(result: Evaluated) -> str:
             f"These figures are too high: {result.trained_on} of {result.prompts} prompts were "
             "trained on."
         )
-    sentences += [_against(other) for other in result.comparisons]
-    return " ".join(filter(None, sentences))
+    sentences += [_describe_comparison(other) for other in result.comparisons]
+    return " ".join(sentence for sentence in sentences if sentence)
 
 
-def next_step(run: Path | None, result: Evaluated, events: Sequence[dict[str, Any]]) -> str:
-    """One line of advice, and on a second line the command for it, if there is one.
+def next_step(run_folder: Path | None, result: Evaluated, events: Sequence[dict[str, Any]]) -> str:
+    """Advise the user what to do with an evaluated drafter. A second line may hold the command.
 
-    `events` are those of a run's `metrics.jsonl`. `run` is its folder, if it can be continued.
+    `run_folder` is None if there is no run that could be continued. `events` are those of the
+    run's metrics.jsonl.
     """
     if result.trained_on or any(other.trained_on for other in result.comparisons):
         return "Measure again, on prompts that were not trained on: set eval.path."
     if better := better_drafter(result):
-        return _prefer(better, result.serve_concurrency)
-    pays = _pays(result)
-    if pays and any(other.difference < 0 for other in result.comparisons):
+        return _advise_other_drafter(better, result.serve_concurrency)
+    worth_serving = _is_worth_serving(result)
+    # No other drafter is clearly better by now, so one that is ahead is so only by chance.
+    if worth_serving and any(other.difference < 0 for other in result.comparisons):
         return "Serve either; to tell them apart, measure on more prompts: set eval.path."
-    if run and _acceptance_curve(events, "stepped"):
-        return _advice_from_curves(run, events, pays)
-    return _SERVE if pays else _TOO_WEAK
+    curves = AcceptanceCurves.from_events(events)
+    if run_folder and curves.trained:
+        return _advise_from_curves(run_folder, curves, worth_serving)
+    return _SERVE_IT if worth_serving else _TOO_WEAK
 
 
-def halved_steps(events: Sequence[dict[str, Any]]) -> int:
-    """The number of steps that the curriculum took with blocks of half the size."""
-    return sum(1 for event in events if event.get("halved"))
+def _is_preferable(other: Comparison) -> bool:
+    """Return whether another drafter should be served in place of the evaluated one.
 
-
-def _wins(other: Comparison) -> bool:
+    `other.difference` is the evaluated drafter's acceptance length minus the other's, and
+    `other.high` is the upper end of its 95% interval.
+    """
     if other.role == "compared":
-        # The user's own choice of baseline must be ahead by more than chance.
+        # A baseline of the user's own choice must be ahead by more than chance.
         return not other.trained_on and other.high is not None and other.high < 0
     if other.role == "best export":
         return other.difference < 0
@@ -85,16 +85,18 @@ def _wins(other: Comparison) -> bool:
     return other.difference <= 0
 
 
-def _pays(result: Evaluated) -> bool:
+def _is_worth_serving(result: Evaluated) -> bool:
+    """Judge by a speed-up measured on a CPU, or else the estimated one, or else the acceptance."""
     plan = PlanText.of(result, result.serve_concurrency)
     if plan.pays_on_cpu:
         return True
     if plan.rows:
         return not plan.does_not_pay
-    return result.acceptance_length >= _USEFUL_ACCEPTANCE
+    return result.acceptance_length >= _MIN_USEFUL_ACCEPTANCE
 
 
-def _against(other: Comparison) -> str:
+def _describe_comparison(other: Comparison) -> str:
+    """Say in one sentence how the evaluated drafter's acceptance compares with another's."""
     name = other.drafter if other.role == "compared" else f"its {other.role}, {other.drafter}"
     if other.trained_on:
         return (
@@ -104,15 +106,17 @@ def _against(other: Comparison) -> str:
     if other.difference == 0:
         return f"It is no better than {name}."
     direction = "better" if other.difference > 0 else "worse"
-    excludes_zero = other.low is not None and other.high is not None and other.low * other.high > 0
-    doubt = "" if excludes_zero else ", which may be chance"
+    # The difference is significant if both ends of its 95% interval have the same sign.
+    is_significant = other.low is not None and other.high is not None and other.low * other.high > 0
+    doubt = "" if is_significant else ", which may be chance"
     return (
         f"It is {direction} than {name} ({other.acceptance.length:.2f}), "
         f"by {abs(other.difference):.2f}{doubt}."
     )
 
 
-def _prefer(better: Comparison, concurrency: int | None) -> str:
+def _advise_other_drafter(better: Comparison, concurrency: int | None) -> str:
+    """Advise using a drafter that beat the evaluated one."""
     if PlanText.of(better, concurrency).does_not_pay:
         advice = f"Keep {better.folder} in its place, though it is not expected to pay either."
     else:
@@ -122,55 +126,25 @@ def _prefer(better: Comparison, concurrency: int | None) -> str:
     return advice
 
 
-def _advice_from_curves(run: Path, events: Sequence[dict[str, Any]], pays: bool) -> str:
-    # Both curves are at random anchors, so neither is comparable with the acceptance of decoding.
-    trained = _acceptance_curve(events, "stepped")
-    held_out = _acceptance_curve(events, "estimated")
-    command = f"asyncdflash run --continue-from {quote(str(run))}"
-    train_longer = f"{command} --train.steps {2 * len(trained)}"
-    add_data = f"{command} --data MORE"
-
-    full_block_steps = len(trained) - halved_steps(events)
-    if full_block_steps <= 0:
-        return f"Train longer: it has learnt only the first half of its block.\n{train_longer}"
-    # The curves jump where the blocks grow, so the two parts that are compared lie after that.
-    parts = max(4, math.ceil(2 * len(trained) / full_block_steps))
-
-    # A gap alone says little: the two sets' replies differ, so there is one in a first epoch too.
-    if held_out and not _is_rising(held_out, parts):
-        seen = _mean_of_last_tenth(trained)
-        unseen = _mean_of_last_tenth(held_out)
-        if seen - 1 > _OVERFIT_RATIO * (unseen - 1) and seen - unseen > _OVERFIT_GAP:
+def _advise_from_curves(run_folder: Path, curves: AcceptanceCurves, worth_serving: bool) -> str:
+    """Advise training longer, adding data or serving, by the trend of a run's acceptance."""
+    continue_run = f"asyncdflash run --continue-from {quote(str(run_folder))}"
+    train_longer = f"{continue_run} --train.steps {2 * len(curves.trained)}"
+    add_data = f"{continue_run} --data MORE"
+    match curves.trend():
+        case Trend.HALF_BLOCKS:
+            return f"Train longer: it has learnt only the first half of its block.\n{train_longer}"
+        case Trend.TOO_SHORT:
+            return f"Train longer: the run was very short.\n{train_longer}"
+        case Trend.RISING:
+            return f"Train longer: its acceptance was still rising.\n{train_longer}"
+        case Trend.OVERFITTING:
+            trained, held_out = curves.final_lengths()
             return (
-                f"Add data: at random anchors it gains {seen:.2f} on trained prompts, and "
-                f"{unseen:.2f} on held-out ones.\n{add_data}"
+                f"Add data: at random anchors it gains {trained:.2f} on trained prompts, and "
+                f"{held_out:.2f} on held-out ones.\n{add_data}"
             )
-
-    curve = held_out if len(held_out) >= _FEWEST_POINTS else trained
-    if len(curve) < _FEWEST_POINTS:
-        return f"Train longer: the run was very short.\n{train_longer}"
-    if _is_rising(curve, parts):
-        return f"Train longer: its acceptance was still rising.\n{train_longer}"
-    if pays:
-        return f"Its acceptance has levelled off. {_SERVE}"
-    return f"Add data: it has levelled off too low to be served.\n{add_data}"
-
-
-def _acceptance_curve(events: Sequence[dict[str, Any]], kind: str) -> list[float]:
-    values = (event["acceptance"] for event in events if event["event"] == kind)
-    return [value for value in values if value is not None]
-
-
-def _is_rising(curve: list[float], parts: int) -> bool:
-    """Compare the accepted draft tokens in the last two of so many equal `parts`."""
-    if len(curve) < _FEWEST_POINTS:
-        return False
-    size = max(1, len(curve) // parts)
-    last = fmean(curve[-size:]) - 1
-    before = fmean(curve[-2 * size : -size]) - 1
-    quarters = 4 * size / len(curve)
-    return last > (1 + _RISE_PER_QUARTER * quarters) * before
-
-
-def _mean_of_last_tenth(values: list[float]) -> float:
-    return fmean(values[-max(1, len(values) // 10) :])
+        case Trend.LEVEL:
+            if worth_serving:
+                return f"Its acceptance has levelled off. {_SERVE_IT}"
+            return f"Add data: it has levelled off too low to be served.\n{add_data}"

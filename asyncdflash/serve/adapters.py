@@ -20,12 +20,12 @@ _UNSUPPORTED_BY = {
     "alpha_pattern": (SGLANG, LLAMA_CPP),
     "rank_pattern": (SGLANG,),
 }
-# The other initialisations, such as PiSSA, also change the base model's weights.
+# These initialisations leave the base model's weights alone. Others, such as PiSSA, change them.
 _PLAIN_INITIALISATIONS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
 
 
 def unsupported_adapter_feature(config: dict[str, Any], runtime: str) -> str | None:
-    """The first setting in an adapter_config.json that the runtime does not honour."""
+    """Name the first setting in a LoRA's adapter_config.json that the runtime does not honour."""
     for key, runtimes in _UNSUPPORTED_BY.items():
         if config.get(key) and runtime in runtimes:
             return key

@@ -6,39 +6,43 @@ from typing import Any
 
 from asyncdflash.serve.support import Served
 
+# One shell command, as the list of its words.
+Command = list[str]
+
 # What a model card has in place of its author's own folders and files.
 PLACEHOLDERS = ("TARGET", "DRAFTER", "ADAPTER", "TEMPLATE")
 
 
-def shared_flags(served: Served) -> list[str]:
-    """The flags that vLLM and SGLang spell alike."""
-    words = []
-    if served.revision:
-        words += ["--revision", served.revision]
-    if served.dtype != "bfloat16":
+def shared_target_flags(setup: Served) -> list[str]:
+    """Return the flags for the target that vLLM and SGLang spell alike."""
+    flags = []
+    if setup.revision:
+        flags += ["--revision", setup.revision]
+    if setup.dtype != "bfloat16":
         # The drafter takes the target's dtype, and its activations can overflow in float16.
         # SGLang also runs a float32 target in float16.
-        words += ["--dtype", "bfloat16"]
-    if served.gpus > 1:
-        words += ["--tensor-parallel-size", str(served.gpus)]
-    if served.chat_template:
-        words += ["--chat-template", located(served.chat_template)]
-    if served.template_args:
-        words += ["--default-chat-template-kwargs", as_json(served.template_args)]
-    if served.trust_remote_code:
-        words.append("--trust-remote-code")
-    return words
+        flags += ["--dtype", "bfloat16"]
+    if setup.tensor_parallel_size > 1:
+        flags += ["--tensor-parallel-size", str(setup.tensor_parallel_size)]
+    if setup.chat_template:
+        flags += ["--chat-template", absolute_if_local(setup.chat_template)]
+    if setup.template_args:
+        flags += ["--default-chat-template-kwargs", as_json(setup.template_args)]
+    if setup.trust_remote_code:
+        flags.append("--trust-remote-code")
+    return flags
 
 
-def flags(values: dict[str, Any]) -> list[str]:
-    """Each flag that has a value, followed by that value."""
-    return [word for flag, value in values.items() if value for word in (flag, value)]
+def absolute_if_local(name: str) -> str:
+    """Make an existing path absolute, and leave a Hub id or a model card's placeholder as it is.
 
-
-def located(name: str) -> str:
-    """A server may start in any folder, and vLLM takes a path that it lacks for a Hub id."""
-    return str(Path(name).resolve()) if name not in PLACEHOLDERS and Path(name).exists() else name
+    A server may start in any folder, and vLLM takes a path that it cannot find for a Hub id.
+    """
+    if name in PLACEHOLDERS or not Path(name).exists():
+        return name
+    return str(Path(name).resolve())
 
 
 def as_json(value: dict[str, Any]) -> str:
+    """Format a dict as the value of a command-line flag."""
     return json.dumps(value, ensure_ascii=False)

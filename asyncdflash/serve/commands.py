@@ -1,30 +1,33 @@
-"""The commands that serve a target, with a drafter or alone.
+"""The shell commands that serve a target in any of the runtimes, with a drafter or without."""
 
-A runtime's commands are a list of lines, each a list of words. The last line starts the server.
-"""
-
-from asyncdflash.serve.arguments import located
-from asyncdflash.serve.llama_cpp import llama_cpp_command, llama_cpp_plain
-from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG, VLLM
-from asyncdflash.serve.sglang import sglang_command, sglang_plain
+from asyncdflash.serve import llama_cpp, sglang, vllm
+from asyncdflash.serve.arguments import Command, absolute_if_local
+from asyncdflash.serve.runtimes import SGLANG, VLLM
 from asyncdflash.serve.support import Served
-from asyncdflash.serve.vllm import vllm_command, vllm_plain
 
 
 def command_lines(
-    runtime: str, target: str, drafter: str, block_size: int, served: Served
-) -> list[list[str]]:
-    """The lines that serve the target with the drafter.
+    runtime: str, target: str, drafter: str, block_size: int, setup: Served
+) -> list[Command]:
+    """Return the commands that serve the target with the drafter. The last starts the server.
 
-    `target` and `drafter` are Hub ids or folders. `block_size` counts the target's own token.
+    `target` and `drafter` are Hub ids or folders. `block_size` is the number of draft tokens plus
+    one, for the target's own token.
     """
-    writers = {VLLM: vllm_command, SGLANG: sglang_command, LLAMA_CPP: llama_cpp_command}
-    return writers[runtime](located(target), located(drafter), block_size, served)
+    target = absolute_if_local(target)
+    drafter = absolute_if_local(drafter)
+    if runtime == VLLM:
+        return [vllm.speculative_command(target, drafter, block_size, setup)]
+    if runtime == SGLANG:
+        return [sglang.speculative_command(target, drafter, block_size, setup)]
+    return llama_cpp.speculative_commands(target, drafter, block_size, setup)
 
 
-def plain_lines(runtime: str, target: str, served: Served) -> list[list[str]]:
-    """The lines that serve the same target without a drafter."""
-    if runtime == LLAMA_CPP:
-        return llama_cpp_plain(located(target), served)
-    writers = {VLLM: vllm_plain, SGLANG: sglang_plain}
-    return [writers[runtime](located(target), served)]
+def plain_lines(runtime: str, target: str, setup: Served) -> list[Command]:
+    """Return the commands that serve the target without a drafter. The last starts the server."""
+    target = absolute_if_local(target)
+    if runtime == VLLM:
+        return [vllm.baseline_command(target, setup)]
+    if runtime == SGLANG:
+        return [sglang.baseline_command(target, setup)]
+    return llama_cpp.baseline_commands(target, setup)

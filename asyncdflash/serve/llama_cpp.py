@@ -3,90 +3,115 @@
 The target is the user's own GGUF, at whatever quantisation they chose.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from asyncdflash.serve.arguments import PLACEHOLDERS, as_json, flags, located
+from asyncdflash.serve.arguments import PLACEHOLDERS, Command, absolute_if_local, as_json
+from asyncdflash.serve.drafters import speculative_method
 from asyncdflash.serve.support import TARGET_GGUF, Served
 
-# Half the bytes of bf16 at the same acceptance.
+# This GGUF type has half the bytes of bf16, and gives the same acceptance.
 _QUANTISATION = "q8_0"
-# llama-server's own number of slots.
+# The number of requests that llama-server runs at a time by default.
 _DEFAULT_SLOTS = 4
+_DRAFTER_GGUF = "drafter.gguf"
+_ADAPTER_GGUF = "adapter.gguf"
 
 
-def llama_cpp_command(
-    target: str, drafter: str, block_size: int, served: Served
-) -> list[list[str]]:
-    target_folder, fetch_target = _tokenizer_folder(target, served)
-    drafter_folder, fetch_drafter = _folder(drafter, "drafter-download")
-    conversion = [
-        *("python", "convert_hf_to_gguf.py", drafter_folder, "--target-model-dir", target_folder),
-        *("--outtype", _QUANTISATION, "--outfile", "drafter.gguf"),
-    ]
-    server = [
-        *_server(served),
-        *("-md", "drafter.gguf"),
-        *("--spec-type", f"draft-{served.method.name}"),
-        *("--spec-draft-n-max", str(block_size - 1)),
-    ]
-    if served.draws_in_llama_cpp:
+class _ModelFolder(NamedTuple):
+    """A model's folder, and the commands that must run first to download it there."""
+
+    path: str
+    downloads: list[Command]
+
+
+def speculative_commands(
+    target: str, drafter: str, block_size: int, setup: Served
+) -> list[Command]:
+    """Build the commands that convert the drafter to GGUF, and start llama-server with it."""
+    target_folder = _target_folder(target, setup.revision, with_weights=False)
+    drafter_folder = _model_folder(drafter, download_to="drafter-download")
+    convert_drafter = ["python", "convert_hf_to_gguf.py", drafter_folder.path]
+    convert_drafter += ["--target-model-dir", target_folder.path]
+    convert_drafter += ["--outtype", _QUANTISATION, "--outfile", _DRAFTER_GGUF]
+
+    server = _server_command(setup)
+    server += ["-md", _DRAFTER_GGUF]
+    server += ["--spec-type", f"draft-{speculative_method(setup.drafter_config).name}"]
+    server += ["--spec-draft-n-max", str(block_size - 1)]
+    if setup.samples_drafts_in_llama_cpp:
         server += ["--spec-draft-sampling", "probabilistic"]
-    adapter_lines = _adapter_conversion(target_folder, served)
-    return [*fetch_target, *fetch_drafter, conversion, *adapter_lines, server]
+
+    commands = [*target_folder.downloads, *drafter_folder.downloads, convert_drafter]
+    if setup.adapter:
+        commands += _adapter_conversion_commands(setup.adapter, target_folder.path)
+    return [*commands, server]
 
 
-def llama_cpp_plain(target: str, served: Served) -> list[list[str]]:
-    """The lines that serve the target alone."""
-    if not served.adapter:
-        return [_server(served)]
-    target_folder, fetch_target = _tokenizer_folder(target, served)
-    return [*fetch_target, *_adapter_conversion(target_folder, served), _server(served)]
+def baseline_commands(target: str, setup: Served) -> list[Command]:
+    """Build the commands that convert any LoRA adapter, and start llama-server with no drafter."""
+    commands = []
+    if setup.adapter:
+        target_folder = _target_folder(target, setup.revision, with_weights=False)
+        commands += target_folder.downloads
+        commands += _adapter_conversion_commands(setup.adapter, target_folder.path)
+    return [*commands, _server_command(setup)]
 
 
-def target_conversion(target: str, served: Served) -> list[list[str]]:
-    """The lines that write the target's GGUF, for a launcher that was given none."""
-    if served.gguf:
+def target_conversion(target: str, setup: Served) -> list[Command]:
+    """Build the commands that convert the target to GGUF, unless the user has given a GGUF."""
+    if setup.gguf:
         return []
-    pinned = flags({"--revision": served.revision})
-    folder, fetch = _folder(located(target), "target-download", *pinned)
-    output = ("--outtype", _QUANTISATION, "--outfile", TARGET_GGUF)
-    return [*fetch, ["python", "convert_hf_to_gguf.py", folder, *output]]
+    folder = _target_folder(absolute_if_local(target), setup.revision, with_weights=True)
+    convert = ["python", "convert_hf_to_gguf.py", folder.path]
+    convert += ["--outtype", _QUANTISATION, "--outfile", TARGET_GGUF]
+    return [*folder.downloads, convert]
 
 
-def _server(served: Served) -> list[str]:
-    gguf = str(Path(served.gguf).absolute()) if served.gguf else TARGET_GGUF
-    words = ["llama-server", "-m", gguf, "-fa", "on", "--jinja", "--metrics"]
-    if served.concurrency and served.concurrency > _DEFAULT_SLOTS:
+def _server_command(setup: Served) -> Command:
+    """Build the llama-server command for the target, without the flags for a drafter."""
+    gguf = str(Path(setup.gguf).absolute()) if setup.gguf else TARGET_GGUF
+    command = ["llama-server", "-m", gguf, "-fa", "on", "--jinja", "--metrics"]
+    if setup.concurrency and setup.concurrency > _DEFAULT_SLOTS:
         # Without one shared KV cache, each slot would get only its part of the context.
-        words += ["--parallel", str(served.concurrency), "--kv-unified"]
-    if served.adapter:
-        words += ["--lora", "adapter.gguf"]
-    if served.chat_template:
-        words += ["--chat-template-file", located(served.chat_template)]
-    if served.template_args:
-        words += ["--chat-template-kwargs", as_json(served.template_args)]
-    return words
+        command += ["--parallel", str(setup.concurrency), "--kv-unified"]
+    if setup.adapter:
+        command += ["--lora", _ADAPTER_GGUF]
+    if setup.chat_template:
+        command += ["--chat-template-file", absolute_if_local(setup.chat_template)]
+    if setup.template_args:
+        command += ["--chat-template-kwargs", as_json(setup.template_args)]
+    return command
 
 
-def _adapter_conversion(target_folder: str, served: Served) -> list[list[str]]:
-    if not served.adapter:
-        return []
-    folder, fetch = _folder(located(served.adapter), "adapter-download")
-    conversion = [
-        *("python", "convert_lora_to_gguf.py", folder, "--base", target_folder),
-        *("--outtype", "bf16", "--outfile", "adapter.gguf"),
-    ]
-    return [*fetch, conversion]
+def _adapter_conversion_commands(adapter: str, target_folder: str) -> list[Command]:
+    """Build the commands that convert a LoRA adapter, from a folder or the Hub, to GGUF."""
+    folder = _model_folder(absolute_if_local(adapter), download_to="adapter-download")
+    convert = ["python", "convert_lora_to_gguf.py", folder.path, "--base", target_folder]
+    convert += ["--outtype", "bf16", "--outfile", _ADAPTER_GGUF]
+    return [*folder.downloads, convert]
 
 
-def _tokenizer_folder(target: str, served: Served) -> tuple[str, list[list[str]]]:
-    """Converting a drafter or an adapter takes only the target's tokenizer and config."""
-    pinned = flags({"--revision": served.revision})
-    return _folder(target, "target-download", *pinned, "--exclude", "*.safetensors")
+def _target_folder(target: str, revision: str | None, *, with_weights: bool) -> _ModelFolder:
+    """Return the target's folder, with the command that downloads it if it is on the Hub.
+
+    Converting a drafter or an adapter takes only the target's tokenizer and config.
+    """
+    download_flags = []
+    if revision:
+        download_flags += ["--revision", revision]
+    if not with_weights:
+        download_flags += ["--exclude", "*.safetensors"]
+    return _model_folder(target, "target-download", download_flags)
 
 
-def _folder(name: str, destination: str, *options: str) -> tuple[str, list[list[str]]]:
-    """A model's folder, and the line that downloads it if need be. Converters take no Hub id."""
-    if name in PLACEHOLDERS or Path(name).is_dir():
-        return name, []
-    return destination, [["hf", "download", name, *options, "--local-dir", destination]]
+def _model_folder(model: str, download_to: str, download_flags: Sequence[str] = ()) -> _ModelFolder:
+    """Return a model's folder, with the command that downloads it if `model` is a Hub id.
+
+    The converters of llama.cpp take only folders.
+    """
+    if model in PLACEHOLDERS or Path(model).is_dir():
+        return _ModelFolder(model, downloads=[])
+    download = ["hf", "download", model, *download_flags, "--local-dir", download_to]
+    return _ModelFolder(download_to, downloads=[download])

@@ -1,4 +1,4 @@
-"""The plan by concurrency in words and as a table, for the summary, the report and the card."""
+"""A drafter's expected speed-up in words and as a table, for the summary and the reports."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,18 +12,22 @@ from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG
 BUSY_CONCURRENCY = 64
 # A smaller expected speed-up is within the estimate's error, and is no reason to serve a drafter.
 _CLEAR_SPEEDUP = 1.05
-# The concurrencies that a headline names.
-_FEATURED = (1, 16, 64)
+_HEADLINE_CONCURRENCIES = (1, 16, 64)
 _COLUMNS = ("Clients", "Draft tokens", "Tokens per verification", "Speed-up")
 
 
 @dataclass(frozen=True)
 class PlanText:
-    """One drafter's plan. It has no `rows` if its speed-up was not estimated.
+    """The sentences and the table that present one drafter's expected speed-up on a server.
 
-    `concurrency` is `serve.concurrency`: the load that the serving commands are chosen for.
-    `pays_on_cpu` says whether it sped one sequence up, if it was timed on a CPU and no
-    `concurrency` is set.
+    A drafter "pays" if a server is faster with it than without.
+
+    Attributes:
+        rows: The draft tokens and the speed-up by rising concurrency. Empty if not estimated.
+        acceptance_by_draft_tokens: Item k - 1 is the acceptance length with k draft tokens.
+        concurrency: `serve.concurrency`, which the serving commands are chosen for.
+        pays_on_cpu: Whether the drafter sped one sequence up. None unless it was timed on a CPU
+            and no `concurrency` is set.
     """
 
     rows: tuple[ExpectedSpeedup, ...] = ()
@@ -33,45 +37,60 @@ class PlanText:
 
     @classmethod
     def of(cls, drafter: Evaluated | Comparison, concurrency: int | None) -> Self:
+        """Present the result of the evaluated drafter, or of one that it was compared with."""
         pays_on_cpu = None
         if isinstance(drafter, Evaluated) and _was_timed_on_cpu(drafter) and not concurrency:
+            # A best block size of 1 means that decoding without the drafter was fastest.
             pays_on_cpu = drafter.best_block_size != 1
-        lengths = drafter.acceptance_by_draft_tokens
-        return cls(drafter.by_concurrency, lengths, concurrency, pays_on_cpu)
+        return cls(
+            rows=drafter.by_concurrency,
+            acceptance_by_draft_tokens=drafter.acceptance_by_draft_tokens,
+            concurrency=concurrency,
+            pays_on_cpu=pays_on_cpu,
+        )
 
     @classmethod
     def of_served(cls, result: Evaluated) -> Self:
-        """The plan of the drafter that the result's commands serve."""
-        others = (other for other in result.comparisons if other.folder == result.serve_instead)
-        return cls.of(next(others, result), result.serve_concurrency)
+        """Present the drafter that the result's commands serve, which may be one that beat it."""
+        for other in result.comparisons:
+            if other.folder == result.serve_instead:
+                return cls.of(other, result.serve_concurrency)
+        return cls.of(result, result.serve_concurrency)
 
     @property
     def chosen(self) -> ExpectedSpeedup | None:
-        """The row for `concurrency`, if that is set."""
-        return row_for(self.rows, self.concurrency) if self.concurrency and self.rows else None
+        """The row for the user's `serve.concurrency`, or None if that is not set."""
+        if self.concurrency and self.rows:
+            return row_for(self.rows, self.concurrency)
+        return None
 
     @property
     def does_not_pay(self) -> bool:
-        """Whether the plan shows no clear gain: at the chosen load, or else at every load."""
+        """Whether no clear speed-up is expected: at the user's concurrency, or else at any."""
         rows = [self.chosen] if self.chosen else self.rows
-        return bool(rows) and not any(map(_clearly_pays, rows))
+        return bool(rows) and not any(_clearly_pays(row) for row in rows)
 
     @property
     def featured(self) -> list[ExpectedSpeedup]:
-        """The few rows to name in a headline. The drafter pays in each of them."""
+        """The few rows with a speed-up that a headline names: the usual ones, or else the best."""
         paying = [row for row in self.rows if row.pays]
-        named = [row for row in paying if row.concurrency in _FEATURED or row == self.chosen]
-        return named or sorted(paying, key=lambda row: row.speedup)[-1:]
+        usual = [
+            row
+            for row in paying
+            if row.concurrency in _HEADLINE_CONCURRENCIES or row == self.chosen
+        ]
+        return usual or sorted(paying, key=lambda row: row.speedup)[-1:]
 
     def headline(self) -> str:
-        """The expected speed-up, and the loads at which a server is better without the drafter."""
+        """State the expected speed-up, and where a server is faster without the drafter."""
         if not self.rows:
             return ""
         if not self.featured:
-            first, last = self.rows[0].concurrency, self.rows[-1].concurrency
-            loads = (
-                _clients(last) if first == last else f"any load from {first} to {_clients(last)}"
-            )
+            lowest = self.rows[0].concurrency
+            highest = self.rows[-1].concurrency
+            loads = _clients(highest)
+            if lowest != highest:
+                loads = f"any load from {lowest} to {loads}"
             return f"No speed-up is expected at {loads}: a GPU server is faster without a drafter."
         best = max(self.rows, key=lambda row: row.speedup)
         if not _clearly_pays(best):
@@ -79,78 +98,93 @@ class PlanText:
                 f"No clear speed-up of a GPU server is expected: at best {best.speedup:.2f}x, at "
                 f"{_clients(best.concurrency)}, which is within the estimate's error."
             )
-        figures = [f"{row.speedup:.2f}x at {_clients(row.concurrency)}" for row in self.featured]
-        gains = f"Expected speed-up of a GPU server: {_listed(figures)}."
-        return " ".join([gains, *self._losing_loads()])
+        speedups = [f"{row.speedup:.2f}x at {_clients(row.concurrency)}" for row in self.featured]
+        gains = f"Expected speed-up of a GPU server: {_join_with_and(speedups)}."
+        return " ".join([gains, *self._slowdown_sentences()])
 
     def table(self) -> list[tuple[str, ...]]:
-        """The column names, and then the cells of each row."""
-        return [_COLUMNS, *map(self._cells, self.rows)]
+        """Return the column names, and then the cells for each concurrency."""
+        return [_COLUMNS, *(self._table_row(row) for row in self.rows)]
 
     def commands_note(self) -> str:
-        """What to know before running the serving commands. It may be empty."""
+        """Say what the user should know before running the serving commands, if anything."""
         if not self.rows:
             return (
                 "The speed-up has not been estimated, so these commands draft few tokens. "
                 "asyncdflash eval prints commands that are chosen by the drafter's acceptance."
             )
         if self.does_not_pay:
-            load = f" at {_clients(self.concurrency)}" if self.concurrency else ""
+            at_load = f" at {_clients(self.concurrency)}" if self.concurrency else ""
             return (
-                f"On a GPU server this drafter is not expected to pay{load}. Use a command "
+                f"On a GPU server this drafter is not expected to pay{at_load}. Use a command "
                 'headed "Try" only to measure it, with asyncdflash bench.'
             )
         if self.concurrency:
             return f"These commands are for {_clients(self.concurrency)} (serve.concurrency)."
         return ""
 
-    def command_heading(self, drafter: str, runtime: str) -> str:
-        """`runtime` is a key of `Evaluated.serving`. A command that does not pay is only to try."""
-        verb = "Serve" if self._command_pays(runtime) else "Try"
-        return f"{verb} {drafter} with {runtime}"
+    def command_heading(self, drafter: str, title: str) -> str:
+        """Head a serving command with "Serve", or with "Try" if no speed-up is expected of it.
 
-    def _command_pays(self, runtime: str) -> bool:
-        if runtime.startswith(LLAMA_CPP) and self.pays_on_cpu is not None:
+        `title` is the command's key in `Evaluated.serving`, whose first word is the runtime.
+        """
+        runtime = title.split()[0]
+        verb = "Serve" if self._pays_in(runtime) else "Try"
+        return f"{verb} {drafter} with {title}"
+
+    def _pays_in(self, runtime: str) -> bool:
+        """Return whether this runtime's serving command is expected to give a speed-up."""
+        if runtime == LLAMA_CPP and self.pays_on_cpu is not None:
             return self.pays_on_cpu
         if self.rows and not self.concurrency:
-            # These two have no schedule, so each one's command is for a single load.
-            if runtime.startswith(LLAMA_CPP):
+            # Only vLLM has a schedule. Each other runtime's command is for one concurrency.
+            if runtime == LLAMA_CPP:
                 return _clearly_pays(row_for(self.rows, 1))
-            if runtime.startswith(SGLANG):
+            if runtime == SGLANG:
                 return _clearly_pays(row_for(self.rows, BUSY_CONCURRENCY))
         return not self.does_not_pay
 
-    def _losing_loads(self) -> list[str]:
-        busiest = list(takewhile(lambda row: not row.pays, reversed(self.rows)))
-        others = [row.concurrency for row in self.rows if not row.pays and row not in busiest]
+    def _slowdown_sentences(self) -> list[str]:
+        """Name the concurrencies at which a server is faster without the drafter."""
+        concurrencies = [row.concurrency for row in self.rows]
+        losing = [row.concurrency for row in self.rows if not row.pays]
+        losing_at_top = list(takewhile(lambda count: count in losing, reversed(concurrencies)))
+        losing_below = [count for count in losing if count not in losing_at_top]
+
         sentences = []
-        if len(others) > 1 and others == [row.concurrency for row in self.rows[: len(others)]]:
-            sentences.append(f"Up to {_clients(others[-1])}, a server is faster without it.")
-        elif others:
-            loads = _listed([*map(str, others[:-1]), _clients(others[-1])])
+        if len(losing_below) > 1 and losing_below == concurrencies[: len(losing_below)]:
+            sentences.append(f"Up to {_clients(losing_below[-1])}, a server is faster without it.")
+        elif losing_below:
+            counts = [str(count) for count in losing_below[:-1]]
+            loads = _join_with_and([*counts, _clients(losing_below[-1])])
             sentences.append(f"At {loads}, a server is faster without it.")
-        if busiest:
-            load = _clients(busiest[-1].concurrency)
-            sentences.append(f"From {load} on, a server is faster without it.")
+        if losing_at_top:
+            lowest = min(losing_at_top)
+            sentences.append(f"From {_clients(lowest)} on, a server is faster without it.")
         return sentences
 
-    def _cells(self, row: ExpectedSpeedup) -> tuple[str, ...]:
-        length = dict(enumerate(self.acceptance_by_draft_tokens, 1)).get(row.draft_tokens)
+    def _table_row(self, row: ExpectedSpeedup) -> tuple[str, ...]:
+        """Format one concurrency's clients, draft tokens, acceptance length and speed-up."""
+        lengths = dict(enumerate(self.acceptance_by_draft_tokens, start=1))
+        acceptance_length = lengths.get(row.draft_tokens)
         return (
             str(row.concurrency),
             str(row.draft_tokens or "none"),
-            f"{length:.2f}" if length else "-",
+            f"{acceptance_length:.2f}" if acceptance_length else "-",
             "does not pay" if row.speedup == 1 else f"{row.speedup:.2f}x",
         )
 
 
 def row_for(rows: Sequence[ExpectedSpeedup], concurrency: int) -> ExpectedSpeedup:
-    """The first row with at least so many clients, or else the last row."""
+    """Return the first row whose concurrency is at least this one, or else the last row."""
     return next((row for row in rows if row.concurrency >= concurrency), rows[-1])
 
 
-def speed_on_cpu(result: Evaluated) -> str:
-    """The measured speed of one sequence. It is empty for a GPU, which the plan covers."""
+def describe_cpu_speedup(result: Evaluated) -> str:
+    """State the speed-up that was measured for one sequence on a CPU.
+
+    The text is empty for a GPU, where the estimate for a server says more.
+    """
     if not _was_timed_on_cpu(result):
         return ""
     text = (
@@ -175,6 +209,7 @@ def draft_tokens(count: int) -> str:
 
 
 def _clearly_pays(row: ExpectedSpeedup) -> bool:
+    """Return whether the expected speed-up is larger than the estimate's error."""
     return row.speedup >= _CLEAR_SPEEDUP
 
 
@@ -186,6 +221,6 @@ def _clients(count: int) -> str:
     return "1 client" if count == 1 else f"{count:,} clients"
 
 
-def _listed(items: list[str]) -> str:
+def _join_with_and(items: list[str]) -> str:
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last

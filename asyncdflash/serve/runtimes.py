@@ -1,9 +1,13 @@
-"""The runtimes, and the target families whose hidden states each can hand to a drafter."""
+"""The inference runtimes, and the target families whose hidden states each can give a drafter."""
 
-VLLM, SGLANG, LLAMA_CPP = RUNTIMES = ("vLLM", "SGLang", "llama.cpp")
+VLLM = "vLLM"
+SGLANG = "SGLang"
+LLAMA_CPP = "llama.cpp"
+RUNTIMES = (VLLM, SGLANG, LLAMA_CPP)
 
-# Read from vLLM 0.36, SGLang 1.0.1, and the llama.cpp in llama-cpp-python 0.3.38.
-_FAMILIES = {
+# The `model_type`s that each set of runtimes has a hidden-state hook for. They were read from
+# vLLM 0.36, SGLang 1.0.1, and the llama.cpp in llama-cpp-python 0.3.38.
+_FAMILIES_BY_RUNTIMES = {
     RUNTIMES: "llama mistral qwen3 qwen3_moe qwen3_next qwen3_5 qwen3_5_moe qwen3_vl gemma4 "
     "gpt_oss nemotron_h muse_glimmer",
     (VLLM, SGLANG): "qwen3_vl_moe phi3 ministral3 deepseek_v2 deepseek_v3 glm_moe_dsa kimi_k25 "
@@ -15,17 +19,28 @@ _FAMILIES = {
     (LLAMA_CPP,): "mixtral granitemoehybrid",
     (): "gemma gemma2 gemma3 gemma3n glm4 glm4_moe cohere2 exaone4 gpt2 gpt_neox",
 }
-# By the target's model_type. Nothing is known of a family that is missing.
-TAPPED_BY = {name: runtimes for runtimes, names in _FAMILIES.items() for name in names.split()}
-# vLLM has the hook for these, but the embedding that it lends to the drafter is of no use.
+# The same table by `model_type`. Nothing is known of a family that is missing.
+RUNTIMES_BY_FAMILY = {
+    family: runtimes
+    for runtimes, families in _FAMILIES_BY_RUNTIMES.items()
+    for family in families.split()
+}
+# vLLM has the hook for these families, but the embedding that it lends to the drafter is of no use.
 EMBEDDING_FAULTS_IN_VLLM = {
     "gemma": "it lends the drafter a gemma target's embedding with a scale that training lacks",
     "gpt_neox": "it cannot find a gpt_neox target's embedding, which the drafter shares",
 }
-# The first release that was seen to tap the family, where the runtime's least version does not.
-FAMILY_VERSIONS = {
-    "gemma4": {SGLANG: "1.0.1"},
-    "kimi_k25": {SGLANG: "1.0.1"},
-    "laguna": {SGLANG: "1.0.1"},
-    "muse_glimmer": {SGLANG: "1.0.1", LLAMA_CPP: "b12651"},
+
+# The oldest release of each runtime that serves a drafter well. Some older ones load it without
+# complaint, and then draft badly. Older vLLM also lacks the flags that keep a busy server fast.
+MIN_VERSIONS = {VLLM: "0.36", SGLANG: "0.5.19", LLAMA_CPP: "b10809"}
+# The releases in which the newer features were seen to exist.
+RECENT_SGLANG = "1.0.1"
+RECENT_LLAMA_CPP = "b12651"
+# The families whose hook needs a newer release than `MIN_VERSIONS` names.
+MIN_VERSIONS_BY_FAMILY = {
+    "gemma4": {SGLANG: RECENT_SGLANG},
+    "kimi_k25": {SGLANG: RECENT_SGLANG},
+    "laguna": {SGLANG: RECENT_SGLANG},
+    "muse_glimmer": {SGLANG: RECENT_SGLANG, LLAMA_CPP: RECENT_LLAMA_CPP},
 }

@@ -1,40 +1,47 @@
 """The command that serves a drafter with SGLang."""
 
-from asyncdflash.serve.arguments import located, shared_flags
-from asyncdflash.serve.support import ADAPTER, LILICORR, Served
+from asyncdflash.serve.arguments import Command, absolute_if_local, shared_target_flags
+from asyncdflash.serve.drafters import LILICORR, has_only_sliding_layers, speculative_method
+from asyncdflash.serve.support import ADAPTER, Served
 
 # With a drafter, SGLang by default runs 48 requests at a time and queues the rest. Each more
 # takes memory, so the command asks only for this many, or for serve.concurrency.
-_RUNNING_REQUESTS = 64
+_MAX_RUNNING_REQUESTS = 64
 
 
-def sglang_command(target: str, drafter: str, block_size: int, served: Served) -> list[list[str]]:
-    method = served.method
-    size = block_size - 1 if method.anchor_first else block_size
-    running_requests = max(served.concurrency or 0, _RUNNING_REQUESTS)
-    words = [
-        *sglang_plain(target, served),
-        *("--speculative-algorithm", method.name.upper()),
-        *("--speculative-draft-model-path", drafter),
-        *(method.size_flag, str(size)),
-        *("--max-running-requests", str(running_requests)),
-    ]
-    if served.drafter_dtype != "bfloat16" and "--dtype" not in words:
+def speculative_command(target: str, drafter: str, block_size: int, setup: Served) -> Command:
+    """Build the SGLang command for a target with a drafter of `block_size - 1` draft tokens."""
+    config = setup.drafter_config
+    method = speculative_method(config)
+    # SGLang's size counts the target's own token too, except for DSpark.
+    size = block_size - 1 if method.is_dspark else block_size
+    max_running_requests = max(setup.concurrency or 0, _MAX_RUNNING_REQUESTS)
+
+    command = baseline_command(target, setup)
+    command += ["--speculative-algorithm", method.name.upper()]
+    command += ["--speculative-draft-model-path", drafter]
+    command += [method.sglang_size_flag, str(size)]
+    command += ["--max-running-requests", str(max_running_requests)]
+    drafter_dtype = config.get("dtype") or config.get("torch_dtype")
+    if drafter_dtype != "bfloat16" and "--dtype" not in command:
         # SGLang would run this drafter in float16, and fail beside a bfloat16 target.
-        words += ["--dtype", "bfloat16"]
-    variables = []
-    if served.all_layers_slide:
-        # The ring keeps no drafter KV for a cached prefix, so the drafter would not see it.
-        variables.append("SGLANG_ENABLE_DFLASH_DRAFT_KV_RING=0")
-    if served.probabilistic and method is LILICORR:
-        # The other variants have no such switch.
-        variables.append("SGLANG_ENABLE_LILICORR_SAMPLING=1")
-    return [["env", *variables, *words] if variables else words]
+        command += ["--dtype", "bfloat16"]
+
+    environment = []
+    if has_only_sliding_layers(config):
+        # SGLang's ring buffer keeps no drafter KV for a cached prefix, which would go unseen.
+        environment.append("SGLANG_ENABLE_DFLASH_DRAFT_KV_RING=0")
+    if setup.samples_drafts and method is LILICORR:
+        # SGLang has no such switch for the other variants.
+        environment.append("SGLANG_ENABLE_LILICORR_SAMPLING=1")
+    return ["env", *environment, *command] if environment else command
 
 
-def sglang_plain(target: str, served: Served) -> list[str]:
-    """The command that serves the target alone."""
-    words = ["sglang", "serve", "--model-path", target, "--enable-metrics", *shared_flags(served)]
-    if served.adapter:
-        words += ["--enable-lora", "--lora-paths", f"{ADAPTER}={located(served.adapter)}"]
-    return words
+def baseline_command(target: str, setup: Served) -> Command:
+    """Build the SGLang command that serves the target without a drafter."""
+    command = ["sglang", "serve", "--model-path", target, "--enable-metrics"]
+    command += shared_target_flags(setup)
+    if setup.adapter:
+        adapter_path = absolute_if_local(setup.adapter)
+        command += ["--enable-lora", "--lora-paths", f"{ADAPTER}={adapter_path}"]
+    return command

@@ -1,21 +1,17 @@
-"""How long one engine step of vLLM takes: a roofline model of the GPU, and the host's overhead.
+"""How long one engine step of vLLM takes: the GPU's roofline, and the host's overhead.
 
 The constants are fitted to vLLM 0.36 on three H200 machines, whose hosts differed in speed.
-docs/speed.md gives the method and its limits.
 """
 
 import math
 from dataclasses import dataclass
 
-# The shares of a data sheet's memory bandwidth and bf16 matmul rate that the kernels reach.
-BANDWIDTH_SHARE = 0.9
-MATMUL_SHARE = 0.71
+from asyncdflash.serve.roofline import LAYER_SECONDS, ModelSize, Roofline
+
 # GPU seconds of attention for each request and KV head, apart from reading the KV cache: in a batch
 # with one query token for each request, and in a batch with more.
 DECODE_HEAD_SECONDS = 31e-9
 VERIFY_HEAD_SECONDS = 59e-9
-# GPU seconds of one layer's small kernels, whatever the batch.
-LAYER_SECONDS = 46e-6
 # GPU seconds of the speculator's and the rejection sampler's small kernels.
 SPECULATION_SECONDS = 0.37e-3
 # Host seconds of a step, without a drafter and with one, and for each request in it.
@@ -27,101 +23,84 @@ HOST_SECONDS_PER_PIECE = 0.26e-3
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSize:
-    """What a forward pass of the target or the drafter reads and multiplies.
-
-    `weight_bytes` and `active_parameters` are those of the layers, without the embedding and the
-    LM head. `active_share` is the share of a MoE's weights that one token uses.
-    `kv_heads` counts those of all layers, and `kv_bytes` is one token's KV cache in them.
-    `state_bytes` is one request's recurrent state.
-    """
-
-    layers: int
-    weight_bytes: float
-    active_parameters: float
-    kv_heads: int
-    kv_bytes: float
-    active_share: float = 1
-    state_bytes: float = 0
-
-
-@dataclass(frozen=True, kw_only=True)
 class StepTime:
-    """A server with a steady number of requests, each of `prompt_tokens` and `reply_tokens`.
+    """A model of the step time of a vLLM server that has a steady number of open requests.
 
-    `flops` and `bandwidth` are per second, by the data sheets of all the server's GPUs together.
-    The target and the drafter share the LM head, which has `head_parameters`.
-    `context_parameters` project a token's hidden states to the drafter's keys and values.
+    Attributes:
+        roofline: All of the server's GPUs, taken as one.
+        lm_head_parameters: The size of the LM head, which the target and the drafter share.
+        context_parameters: The size of the matrices that project a token's hidden states to the
+            drafter's keys and values.
+        prompt_tokens: The length of every request's prompt.
+        reply_tokens: The length of every request's reply.
     """
 
-    flops: float
-    bandwidth: float
+    roofline: Roofline
     target: ModelSize
     drafter: ModelSize
-    head_parameters: int
+    lm_head_parameters: int
     context_parameters: int
     prompt_tokens: float
     reply_tokens: float
 
     def without_drafter(self, requests: int) -> float:
-        """The seconds of a step on a server that has no drafter."""
+        """Return the mean seconds of a step on a server that has no drafter."""
         return self.seconds(requests, drafted=None, verified=0, acceptance_length=1)
 
     def seconds(
         self, requests: int, drafted: int | None, verified: int, acceptance_length: float
     ) -> float:
-        """The mean seconds of a step that verifies `verified` draft tokens for each request.
+        """Return the mean seconds of a step that verifies `verified` draft tokens per request.
 
         `drafted` is vLLM's `num_speculative_tokens`, or None for a server without a drafter.
         The drafter computes that many tokens, even where a schedule verifies fewer.
         """
-        arrivals = requests * acceptance_length / self.reply_tokens
+        arrivals_per_step = requests * acceptance_length / self.reply_tokens
         # Requests arrive as a Poisson process, and a step prefills all that are waiting.
-        prefill_share = 1 - math.exp(-arrivals)
-        prefill_tokens = self.prompt_tokens * arrivals / prefill_share
+        share_with_prefill = 1 - math.exp(-arrivals_per_step)
+        prefill_tokens = self.prompt_tokens * arrivals_per_step / share_with_prefill
 
-        host = HOST_SECONDS if drafted is None else HOST_SECONDS_WITH_DRAFTER
-        host += requests * HOST_SECONDS_PER_REQUEST
-        piecewise_host = host + self.target.layers * HOST_SECONDS_PER_PIECE
+        decode_host = HOST_SECONDS if drafted is None else HOST_SECONDS_WITH_DRAFTER
+        decode_host += requests * HOST_SECONDS_PER_REQUEST
+        prefill_host = decode_host + self.target.layers * HOST_SECONDS_PER_PIECE
+        decode_gpu = self._gpu_seconds(requests, drafted, verified, prefill_tokens=0)
+        prefill_gpu = self._gpu_seconds(requests, drafted, verified, prefill_tokens)
 
         # With async scheduling, the host prepares a step while the GPU runs the previous one.
-        decode = max(host, self._gpu(requests, drafted, verified, 0))
-        mixed = max(piecewise_host, self._gpu(requests, drafted, verified, prefill_tokens))
-        return (1 - prefill_share) * decode + prefill_share * mixed
+        decode_step = max(decode_host, decode_gpu)
+        prefill_step = max(prefill_host, prefill_gpu)
+        return (1 - share_with_prefill) * decode_step + share_with_prefill * prefill_step
 
-    def _gpu(self, requests: int, drafted: int | None, verified: int, prefill: float) -> float:
+    def _gpu_seconds(
+        self, requests: int, drafted: int | None, verified: int, prefill_tokens: float
+    ) -> float:
+        """Return the GPU time of one step: the target's forward pass, and then the drafter's.
+
+        For each request, the target verifies `verified` draft tokens, and the drafter computes
+        `drafted` new ones. `drafted` is None without a drafter.
+        """
+        roofline = self.roofline
         decode_tokens = requests * (1 + verified)
-        seconds = self._layers(self.target, requests, decode_tokens + prefill)
-        seconds += self._matmul(self.head_parameters, decode_tokens)
+        target_tokens = decode_tokens + prefill_tokens
+        seconds = self._decoder_seconds(self.target, requests, target_tokens)
+        seconds += roofline.matmul_seconds(self.lm_head_parameters, decode_tokens)
         # A recurrent layer reads its state, and writes one for each token that may be accepted.
-        seconds += self._read(self.target.state_bytes * (requests + decode_tokens))
+        seconds += roofline.memory_seconds(self.target.state_bytes * (requests + decode_tokens))
         if drafted is None:
             return seconds
-        seconds += self._matmul(self.context_parameters, decode_tokens + prefill)
+
+        seconds += roofline.matmul_seconds(self.context_parameters, target_tokens)
         if verified == 0:  # vLLM then only keeps the drafter's KV cache up to date.
             return seconds
-        seconds += self._layers(self.drafter, requests, requests * (1 + drafted))
-        seconds += self._matmul(self.head_parameters, requests * drafted)
+        seconds += self._decoder_seconds(self.drafter, requests, requests * (1 + drafted))
+        seconds += roofline.matmul_seconds(self.lm_head_parameters, requests * drafted)
         return seconds + SPECULATION_SECONDS
 
-    def _layers(self, model: ModelSize, requests: int, tokens: float) -> float:
-        touched_share = 1 - (1 - model.active_share) ** tokens
-        weights = self._roofline(
-            touched_share * model.weight_bytes, 2 * model.active_parameters * tokens
-        )
+    def _decoder_seconds(self, model: ModelSize, requests: int, tokens: float) -> float:
+        """Return the GPU time of a model's decoder layers for a batch of `tokens` in all."""
+        linear_layers = self.roofline.linear_layers_seconds(model, tokens)
         mean_context = self.prompt_tokens + self.reply_tokens / 2
-        per_head = VERIFY_HEAD_SECONDS if tokens > requests else DECODE_HEAD_SECONDS
-        attention = self._read(requests * mean_context * model.kv_bytes)
-        attention += requests * model.kv_heads * per_head
-        return weights + attention + model.layers * LAYER_SECONDS
-
-    def _matmul(self, parameters: int, tokens: float) -> float:
-        """Of a matrix in bf16."""
-        return self._roofline(2 * parameters, 2 * parameters * tokens)
-
-    def _roofline(self, size: float, flops: float) -> float:
-        """Near the ridge, reading `size` bytes and computing overlap only in part."""
-        return math.hypot(self._read(size), flops / (MATMUL_SHARE * self.flops))
-
-    def _read(self, size: float) -> float:
-        return size / (BANDWIDTH_SHARE * self.bandwidth)
+        seconds_per_head = VERIFY_HEAD_SECONDS if tokens > requests else DECODE_HEAD_SECONDS
+        attention = self.roofline.memory_seconds(requests * mean_context * model.kv_bytes)
+        attention += requests * model.kv_heads * seconds_per_head
+        return linear_layers + attention + model.layers * LAYER_SECONDS

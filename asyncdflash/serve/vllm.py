@@ -1,4 +1,4 @@
-"""The command that serves a drafter with vLLM. docs/speed.md gives the reason for each flag."""
+"""The command that serves a drafter with vLLM."""
 
 import math
 from collections.abc import Sequence
@@ -6,80 +6,86 @@ from itertools import pairwise
 from typing import Any
 
 from asyncdflash.events import ExpectedSpeedup
-from asyncdflash.serve.arguments import as_json, located, shared_flags
-from asyncdflash.serve.support import ADAPTER, Served
+from asyncdflash.serve.arguments import Command, absolute_if_local, as_json, shared_target_flags
+from asyncdflash.serve.drafters import has_only_sliding_layers, speculative_method
+from asyncdflash.serve.support import ADAPTER, DraftSchedule, Served
 
-# vLLM's own limit is 512 tokens. A larger batch runs without CUDA graphs, and far more slowly.
+# The largest batch to capture in a CUDA graph. vLLM's default is 512 tokens, and a larger batch
+# runs without graphs, far more slowly.
 _CUDA_GRAPH_TOKENS = 2048
-# The most tokens that a plan verifies in a step, which leaves a graph room for prefills.
-MOST_VERIFIED_TOKENS = _CUDA_GRAPH_TOKENS - 512
+_TOKENS_LEFT_FOR_PREFILLS = 512
+# The most tokens that a plan verifies in a step, so that the step still fits a CUDA graph.
+MAX_VERIFIED_TOKENS = _CUDA_GRAPH_TOKENS - _TOKENS_LEFT_FOR_PREFILLS
 # vLLM's default of 1,024 would reserve gigabytes for the logits of sampled drafts.
 _MAX_NUM_SEQS = 256
 # The defaults of --max-num-batched-tokens: on most GPUs, and on an H100 or H200.
 _SMALL_TOKEN_BUDGET = 2048
 _LARGE_TOKEN_BUDGET = 8192
+# The values to which --max-lora-rank is rounded up, since vLLM accepts only certain ones.
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 
-# Rows of (fewest requests, most requests, draft tokens).
-Schedule = tuple[tuple[int, int, int], ...]
 
-
-def vllm_command(target: str, drafter: str, block_size: int, served: Served) -> list[list[str]]:
-    """`block_size` counts the target's own token and the most draft tokens of the schedule."""
-    speculative: dict[str, Any] = {
-        "method": served.method.name,
+def speculative_command(target: str, drafter: str, block_size: int, setup: Served) -> Command:
+    """Build the vLLM command for a target with a drafter of up to `block_size - 1` draft tokens."""
+    speculative_config: dict[str, Any] = {
+        "method": speculative_method(setup.drafter_config).name,
         "model": drafter,
         "num_speculative_tokens": block_size - 1,
     }
-    if len(served.schedule) > 1:
-        speculative["num_speculative_tokens_per_batch_size"] = served.schedule
-    if served.probabilistic:
-        speculative["draft_sample_method"] = "probabilistic"
+    if len(setup.schedule) > 1:
+        speculative_config["num_speculative_tokens_per_batch_size"] = setup.schedule
+    if setup.samples_drafts:
+        speculative_config["draft_sample_method"] = "probabilistic"
 
-    max_num_seqs = max(_MAX_NUM_SEQS, served.concurrency or 0)
-    draft_pass_tokens = max_num_seqs * block_size
-    cuda_graphs = {
+    max_num_seqs = max(_MAX_NUM_SEQS, setup.concurrency or 0)
+    full_batch_tokens = max_num_seqs * block_size
+    compilation_config = {
         "max_prefill_cudagraph_capture_tokens": _CUDA_GRAPH_TOKENS,
         "max_decode_cudagraph_capture_requests": max_num_seqs,
         # vLLM's compile cache ignores num_speculative_tokens, and a drafter compiled for another
         # number fails to start. This limit is in the cache's key, and differs with that number.
-        "max_decode_cudagraph_capture_tokens": draft_pass_tokens,
+        "max_decode_cudagraph_capture_tokens": full_batch_tokens,
     }
-    words = [
-        *vllm_plain(target, served),
-        *("--speculative-config", as_json(speculative)),
-        *("--compilation-config", as_json(cuda_graphs)),
-        *("--max-num-seqs", str(max_num_seqs)),
-    ]
-    if draft_pass_tokens > _SMALL_TOKEN_BUDGET:
-        words += ["--max-num-batched-tokens", str(max(draft_pass_tokens, _LARGE_TOKEN_BUDGET))]
-    if served.all_layers_slide and served.all_full_attention:
+
+    command = baseline_command(target, setup)
+    command += ["--speculative-config", as_json(speculative_config)]
+    command += ["--compilation-config", as_json(compilation_config)]
+    command += ["--max-num-seqs", str(max_num_seqs)]
+    if full_batch_tokens > _SMALL_TOKEN_BUDGET:
+        command += ["--max-num-batched-tokens", str(max(full_batch_tokens, _LARGE_TOKEN_BUDGET))]
+    if has_only_sliding_layers(setup.drafter_config) and setup.target_has_only_full_attention:
         # The hybrid manager pads the drafter's few sliding layers to the target's depth.
         # A target with sliding or recurrent layers of its own needs that manager.
-        words.append("--disable-hybrid-kv-cache-manager")
-    return [words]
+        command.append("--disable-hybrid-kv-cache-manager")
+    return command
 
 
-def vllm_plain(target: str, served: Served) -> list[str]:
-    """The command that serves the target alone."""
-    words = ["vllm", "serve", target, *shared_flags(served)]
-    if served.adapter:
-        path = located(served.adapter)
-        module = f"{ADAPTER}={path}"
-        if "," in path or "=" in path:  # vLLM splits the short form at these.
+def baseline_command(target: str, setup: Served) -> Command:
+    """Build the vLLM command that serves the target without a drafter."""
+    command = ["vllm", "serve", target, *shared_target_flags(setup)]
+    if setup.adapter:
+        path = absolute_if_local(setup.adapter)
+        if "," in path or "=" in path:  # vLLM would split the short form, name=path, at these.
             module = as_json({"name": ADAPTER, "path": path})
-        rank = next((x for x in _LORA_RANKS if x >= served.adapter_rank), served.adapter_rank)
-        words += ["--enable-lora", "--lora-modules", module, "--max-lora-rank", str(rank)]
-    return words
+        else:
+            module = f"{ADAPTER}={path}"
+        large_enough = [rank for rank in _LORA_RANKS if rank >= setup.adapter_rank]
+        max_rank = min(large_enough, default=setup.adapter_rank)
+        command += ["--enable-lora", "--lora-modules", module, "--max-lora-rank", str(max_rank)]
+    return command
 
 
-def schedule_of(rows: Sequence[ExpectedSpeedup]) -> Schedule:
-    """Each row holds up to the geometric mean of its concurrency and the next row's."""
-    schedule: list[tuple[int, int, int]] = []
-    fewest = 1
-    for row, following in pairwise(rows):
-        if row.draft_tokens != following.draft_tokens:
-            most = math.isqrt(row.concurrency * following.concurrency)
-            schedule.append((fewest, most, row.draft_tokens))
-            fewest = most + 1
-    return (*schedule, (fewest, rows[-1].concurrency, rows[-1].draft_tokens))
+def draft_schedule(plan: Sequence[ExpectedSpeedup]) -> DraftSchedule:
+    """Turn the draft tokens at a few concurrencies into vLLM's ranges of batch sizes.
+
+    Where two neighbouring rows differ, the change comes at their concurrencies' geometric mean.
+    """
+    ranges = []
+    min_batch = 1
+    for row, next_row in pairwise(plan):
+        if row.draft_tokens != next_row.draft_tokens:
+            max_batch = math.isqrt(row.concurrency * next_row.concurrency)
+            ranges.append((min_batch, max_batch, row.draft_tokens))
+            min_batch = max_batch + 1
+    ranges.append((min_batch, plan[-1].concurrency, plan[-1].draft_tokens))
+    return tuple(ranges)

@@ -8,13 +8,14 @@ import torch
 import transformers as hf
 
 import asyncdflash
-from asyncdflash import Generated, InputError, Notice, Planned, Settings
+from asyncdflash import Generated, Notice, Planned, Settings
 from asyncdflash.cli import main
 from asyncdflash.config.settings import TargetSettings
-from asyncdflash.planning.hardware import find_card
-from asyncdflash.planning.memory import cache_bytes, state_bytes
+from asyncdflash.planning.gpus import GpuFault, find_gpu
+from asyncdflash.planning.sizes import kv_cache_bytes, recurrent_state_bytes
 from asyncdflash.target.spec import TargetSpec
 from tests import families, tiny
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 RECIPES = Path(__file__).parents[2] / "settings"
@@ -80,7 +81,7 @@ async def test_a_laptop_plans_the_recipe_for_eight_gpus_and_says_so(estimate):
     assert "not been checked for several GPUs" in cost.basis[-1]
 
 
-async def test_a_mixture_costs_more_than_its_active_weights_and_less_than_all(estimate, tmp_path):
+async def test_a_moe_costs_more_than_its_active_weights_and_less_than_all(estimate, tmp_path):
     shape = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32}
     experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
     configs = [
@@ -110,8 +111,8 @@ def test_a_hybrids_state_and_keys_are_as_large_as_in_transformers_cache(family, 
     states = [x for layer in layers for x in getattr(layer, "recurrent_states", {}).values()]
     keys = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
     spec = TargetSpec(TargetSettings(model=str(tmp_path)))
-    assert state_bytes(spec) == sum(x.nbytes for x in states if x is not None) > 0
-    assert 2 * cache_bytes(spec, torch.float32) == sum(x.nbytes for x in keys if x is not None)
+    assert recurrent_state_bytes(spec) == sum(x.nbytes for x in states if x is not None) > 0
+    assert 2 * kv_cache_bytes(spec, torch.float32) == sum(x.nbytes for x in keys if x is not None)
 
 
 async def test_a_split_target_is_shared_out(estimate):
@@ -132,26 +133,36 @@ async def test_a_split_target_is_planned_without_gpus(make_settings, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "given, message",
+    "given, setting, cause, naming",
     [
         *(
-            ({"plan__gpu": x}, "should be one of")
-            for x in ("h900", "8 x h100", "h100 x8", "h100:0")
+            ({"plan__gpu": name}, "plan.gpu", GpuFault.UNKNOWN, [name, "l40s"])
+            for name in ("h900", "8 x h100", "h100 x8", "h100:0")
         ),
-        ({"plan__gpu": "a100", "drafter__precision": "fp8"}, "^drafter.precision: .* no fp8"),
-        ({"plan__gpu": "h100:2", "drafter__devices": "cuda:2"}, "up to cuda:2, and it has 2"),
+        (
+            {"plan__gpu": "a100", "drafter__precision": "fp8"},
+            "drafter.precision",
+            GpuFault.NO_FP8,
+            ["a100", "fp8"],
+        ),
+        (
+            {"plan__gpu": "h100:2", "drafter__devices": "cuda:2"},
+            "plan.gpu",
+            GpuFault.TOO_FEW,
+            ["cuda:2", " 2", "h100:3"],
+        ),
     ],
 )
-async def test_a_plan_that_cannot_be_is_refused(make_settings, given, message):
+async def test_a_plan_that_cannot_be_is_refused(make_settings, given, setting, cause, naming):
     settings = make_settings()
     for name, value in given.items():
         section, key = name.split("__")
         setattr(getattr(settings, section), key, value)
-    with pytest.raises(InputError, match=message):
+    with refused(setting, cause, naming):
         await asyncdflash.check(settings)
 
 
-def test_cards_are_known_by_their_drivers_names():
+def test_gpus_are_known_by_their_drivers_names():
     names = {
         "NVIDIA H100 80GB HBM3": "h100",
         "NVIDIA H100 PCIe": "h100-pcie",
@@ -160,8 +171,8 @@ def test_cards_are_known_by_their_drivers_names():
         "rtx4090": "4090",
         "NVIDIA L40S": "l40s",
     }
-    assert {name: find_card(name).name for name in names} == names
-    assert find_card("NVIDIA L40") is None
+    assert {name: find_gpu(name).name for name in names} == names
+    assert find_gpu("NVIDIA L40") is None
 
 
 async def test_tokens_and_steps_are_a_real_runs_once_its_replies_are_there(make_settings):

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from asyncdflash import InputError
-from asyncdflash.planning.memory import check_memory
+from asyncdflash.planning.memory import MemoryFault, check_memory
 from asyncdflash.planning.placement import Placement
 from asyncdflash.train.data_parallel import Shard
 from tests import tiny
+from tests.refusals import refused
 
 PLAN = {"target": 30, "drafter and optimizer": 15, "one row": 100}
 A, B, C = (torch.device("cuda", index) for index in range(3))
@@ -24,7 +24,9 @@ def test_the_fullest_device_decides(placement, needed, monkeypatch):
     monkeypatch.setattr("asyncdflash.planning.memory.capacity", lambda _: needed + 0.1)
     check_memory(PLAN, placement, 1)
     monkeypatch.setattr("asyncdflash.planning.memory.capacity", lambda _: needed - 0.1)
-    with pytest.raises(InputError, match=rf"^cuda:\d has .* need {needed}\.0: .*target\.split"):
+    with refused(
+        cause=MemoryFault.WEIGHTS_TOO_LARGE, naming=["cuda:", f"{needed}.0", "target.split"]
+    ):
         check_memory(PLAN, placement, 1)
 
 
@@ -32,7 +34,7 @@ def test_the_fullest_device_decides(placement, needed, monkeypatch):
 async def test_a_job_that_cannot_fit_is_refused_before_it_loads(make_settings, monkeypatch):
     monkeypatch.setattr("asyncdflash.planning.memory.capacity", lambda _: -1)
     monkeypatch.setattr("asyncdflash.target.pool.Target", None)
-    with pytest.raises(InputError, match="the weights and the optimizer alone"):
+    with refused(cause=MemoryFault.WEIGHTS_TOO_LARGE):
         await tiny.run(make_settings())
 
 
@@ -42,7 +44,7 @@ async def test_a_row_that_does_not_fit_names_the_settings(make_settings, monkeyp
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Shard, "warm_up", exhaust)
-    with pytest.raises(InputError, match=r"start-up in drafter-0 on cpu: lower train\.anchors"):
+    with refused(cause=MemoryFault.OUT_OF_MEMORY, naming=["drafter-0 on cpu", "train.anchors"]):
         await tiny.run(make_settings())
 
 
@@ -50,7 +52,5 @@ async def test_a_row_that_does_not_fit_names_the_settings(make_settings, monkeyp
 async def test_a_row_that_cannot_fit_is_refused_before_regeneration(make_settings, monkeypatch):
     monkeypatch.setattr("asyncdflash.planning.memory.capacity", lambda _: 1)
     monkeypatch.setattr("asyncdflash.target.pool.Target", None)
-    with pytest.raises(
-        InputError, match=r"rows of 96 tokens with 900,000 anchors .* train\.anchors"
-    ):
+    with refused(cause=MemoryFault.ROW_TOO_LARGE, naming=["96 tokens", "900,000", "train.anchors"]):
         await tiny.run(make_settings(train={"anchors": 900_000}))

@@ -3,25 +3,30 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from asyncdflash import InputError, Settings
-from asyncdflash.planning.placement import better_split, check_devices, place, server_gpus
+from asyncdflash import Settings
+from asyncdflash.planning.placement import PlacementFault, better_split, check_devices, place
+from asyncdflash.planning.server_placement import server_gpus
+from tests.refusals import refused
 
 
-def shaped(width, depth, parameters, active=None, quantised=False):
+def target_spec(hidden_size, depth, parameters, active=None, quantised=False):
+    """A stand-in for TargetSpec that has only the sizes."""
     return SimpleNamespace(
         vocab_size=151_936,
         depth=depth,
-        value={"hidden_size": width}.get,
+        attention_layers=depth,
+        recurrent_layers=0,
+        value=lambda *keys, default=None: hidden_size if "hidden_size" in keys else default,
         parameters=parameters,
         active_parameters=active or parameters,
-        embedding_parameters=2 * 151_936 * width,
+        embedding_parameters=2 * 151_936 * hidden_size,
         quantised=quantised,
         generation=SimpleNamespace(do_sample=False, temperature=None),
         loaded_bytes=lambda dtype: parameters * (1 if quantised else dtype.itemsize),
     )
 
 
-QWEN3_8B = shaped(4096, 36, 8.2e9)
+QWEN3_8B = target_spec(4096, 36, 8.2e9)
 
 
 @pytest.fixture
@@ -51,7 +56,7 @@ def test_a_role_without_devices_joins_the_other(indexes):
 
 
 def test_a_split_must_divide_the_devices(indexes):
-    with pytest.raises(InputError, match=r"target\.split: 2 devices .* it has 3"):
+    with refused("target.split", PlacementFault.UNEVEN_SPLIT, naming=["2 devices", 3]):
         indexes(4, devices="cuda:0,cuda:1,cuda:2", split=2)
 
 
@@ -59,7 +64,7 @@ def test_torchruns_processes_share_a_machines_gpus(indexes, monkeypatch):
     for name, value in {"TORCHELASTIC_RUN_ID": "x", "LOCAL_WORLD_SIZE": 2, "LOCAL_RANK": 1}.items():
         monkeypatch.setenv(name, str(value))
     assert indexes(4) == indexes(4, devices="cuda", drafter="cuda:1") == ([[2]], [3])
-    with pytest.raises(InputError, match="there is no cuda:2 here"):
+    with refused("target.devices", naming=["no cuda:2"]):
         indexes(4, devices="cuda:2")
 
 
@@ -68,14 +73,14 @@ def test_more_processes_than_gpus_are_refused_unless_the_cpu_is_named(indexes, m
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     for devices in (None, "cuda:0"):
-        with pytest.raises(InputError, match="4 processes on a machine with 2 GPUs"):
+        with refused(naming=["4 processes", "2 GPUs"]):
             check_devices(Settings(target={"model": "m", "devices": devices}))
     check_devices(Settings(target={"model": "m", "devices": "cpu"}))
 
 
 def test_the_split_counts_active_experts_and_quantisation(indexes):
     def targets(*shape, precision="auto", **more):
-        return len(indexes(16, spec=shaped(*shape, **more), precision=precision)[0])
+        return len(indexes(16, spec=target_spec(*shape, **more), precision=precision)[0])
 
     # Qwen3-30B-A3B's shape.
     assert targets(2048, 48, 3.3e9) < targets(2048, 48, 30.5e9, 3.3e9) < targets(2048, 48, 30.5e9)
@@ -86,7 +91,7 @@ def test_the_split_counts_active_experts_and_quantisation(indexes):
 def test_a_server_is_given_gpus_and_the_drafters_take_those_that_it_leaves(indexes, monkeypatch):
     taken, server = set(), "http://localhost:8000/v1"
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda x: (1 if x.index in taken else 9, 10))
-    monkeypatch.setattr("asyncdflash.planning.placement.capacity", lambda device: 79)
+    monkeypatch.setattr("asyncdflash.planning.server_placement.capacity", lambda device: 79)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def suggested(spec=QWEN3_8B, drafter=None, server=server):
@@ -95,8 +100,8 @@ def test_a_server_is_given_gpus_and_the_drafters_take_those_that_it_leaves(index
 
     assert indexes(8, server=server) == ([[0]], list(range(8)))
     assert suggested() == "0,1,2,3"
-    assert suggested(shaped(2048, 28, 1.7e9)) == "0,1"
-    assert suggested(shaped(2048, 28, 80e9, 0.9e9)) == "0,1,2,3"  # For its weights.
+    assert suggested(target_spec(2048, 28, 1.7e9)) == "0,1"
+    assert suggested(target_spec(2048, 28, 80e9, 0.9e9)) == "0,1,2,3"  # For its weights.
     assert suggested(drafter="cuda:0,cuda:1,cuda:2,cuda:3,cuda:4") == "5,6"
     assert suggested(server="http://elsewhere:8000/v1") == ""
     taken |= {0, 5}
@@ -116,11 +121,14 @@ def test_a_server_is_given_gpus_and_the_drafters_take_those_that_it_leaves(index
 )
 def test_a_servers_gpus_hold_its_weights(monkeypatch, parameters, precision, gpus, expected):
     target = {"model": "m", "server": "http://localhost:8000", "precision": precision}
-    settings, spec = Settings(target=target), shaped(4096, 94, parameters, min(parameters, 22e9))
+    settings, spec = (
+        Settings(target=target),
+        target_spec(4096, 94, parameters, min(parameters, 22e9)),
+    )
     planned = server_gpus(settings, spec, gpus, 79)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (9, 10))
-    monkeypatch.setattr("asyncdflash.planning.placement.capacity", lambda device: 79)
+    monkeypatch.setattr("asyncdflash.planning.server_placement.capacity", lambda device: 79)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert server_gpus(settings, spec) == planned
     assert (len(planned.names), planned.share, planned.fits) == expected

@@ -11,8 +11,9 @@ from huggingface_hub import ModelCard
 
 import asyncdflash
 from asyncdflash import Evaluated, Sample, Settings, Skipped
-from asyncdflash.report.left_out import LeftOut, read_left_out
+from asyncdflash.report.left_out import NO_REPLY_FROM_SERVER, LeftOut, read_left_out
 from asyncdflash.report.model_card import model_card
+from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import identity
 from asyncdflash.train.checkpoint import latest_checkpoint
 from tests import tiny
@@ -143,23 +144,11 @@ async def test_a_live_runs_counts_add_up_over_its_starts(make_settings):
 
 
 def test_replies_that_a_server_failed_to_write_count_as_skipped(copy):
-    before = read_left_out(copy.output)
+    before = read_left_out(RunDir(copy.output))
     with (copy.output / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"event": "generated", "failed": 4}) + "\n")
-    failed = Skipped(cause="generate.server wrote no reply", count=4, places=())
-    assert read_left_out(copy.output) == LeftOut(30, (*before.skipped, failed), before.cut)
-
-
-@pytest.mark.parametrize(
-    "cause, reason",
-    [
-        ("the chat template refuses it: no (really): no", "the chat template refuses it"),
-        ("an unknown shape (columns: a, b); name the columns", "an unknown shape"),
-        ("no room for a reply (96 tokens)", "no room for a reply (96 tokens)"),
-    ],
-)
-def test_a_reason_ends_before_the_details(cause, reason):
-    assert Skipped(cause=cause, count=1, places=()).reason == reason
+    failed = Skipped(cause=NO_REPLY_FROM_SERVER, reason=NO_REPLY_FROM_SERVER, count=4, places=())
+    assert read_left_out(RunDir(copy.output)) == LeftOut(30, (*before.skipped, failed), before.cut)
 
 
 async def test_a_card_exported_on_another_machine_holds_no_local_path(
@@ -181,7 +170,7 @@ async def test_a_card_exported_on_another_machine_holds_no_local_path(
 
 
 def test_base_model_is_set_only_for_a_target_from_the_hub(copy, monkeypatch):
-    monkeypatch.setattr("asyncdflash.report.model_card.serving_for_card", lambda *arguments: {})
+    monkeypatch.setattr("asyncdflash.report.model_card.model_card_commands", lambda *arguments: {})
     copy.target.model = "models/tuned"
     of_folder = latest_checkpoint(copy.output, pytest.fail)
     assert ModelCard(model_card(copy, of_folder)).data.base_model is None

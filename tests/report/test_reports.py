@@ -9,15 +9,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from asyncdflash import Estimated, Evaluated, InputError, Planned, Stepped
-from asyncdflash.report.page import Example, make_example, render_page
+from asyncdflash import Estimated, Evaluated, Planned, Stepped
+from asyncdflash.report.examples import Example, make_example
+from asyncdflash.report.page import render_page
 from asyncdflash.runtime import timer
 from asyncdflash.train import budget, validation
 from asyncdflash.train.pipeline import Pipeline
 from tests import tiny
 from tests.cli.examples import EVALUATED, NOTHING_PAYS, PLAN
+from tests.refusals import refused
 
-pytestmark = [pytest.mark.anyio, pytest.mark.plots]
+pytestmark = pytest.mark.anyio
 MARKUP = '</pre><script>alert("&amp;")</script><img src=x>'
 
 
@@ -34,6 +36,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.plots
 def test_html_in_a_prompt_a_reply_or_a_files_name_stays_text():
     page = Page(render_page(EVALUATED, [], [Example(MARKUP, [(MARKUP, True)])]))
     assert page.text.count(MARKUP) == 2
@@ -43,6 +46,7 @@ def test_html_in_a_prompt_a_reply_or_a_files_name_stays_text():
     assert [link[:18] for link in links] == ["data:image/svg+xml"] * 2
 
 
+@pytest.mark.plots
 def test_the_page_leads_with_the_plan_as_a_plot_and_a_table():
     result = replace(EVALUATED, by_concurrency=PLAN, by_concurrency_basis="On an H100.")
     page = Page(render_page(result, []))
@@ -54,6 +58,18 @@ def test_the_page_leads_with_the_plan_as_a_plot_and_a_table():
     assert page.text.index("".join(["16", "2", "1.70", "1.40x"])) < page.text.index("On an H100.")
     assert "Serve it with vLLM" in page.text
     assert "plain decoding" not in page.text
+
+
+@pytest.mark.plots
+@pytest.mark.parametrize("applied", [True, False])
+def test_a_curve_shows_the_held_out_estimates_and_where_the_blocks_grew(applied):
+    step = {"event": "stepped", "acceptance": 1.5, "applied": applied}
+    events = [step | {"step": n, "loss": 900 / n**2, "halved": n < 9} for n in range(1, 31)]
+    events.append({"event": "estimated", "step": 20, "acceptance": 1.4, "loss": 3})
+    plots = [attrs for tag, attrs in Page(render_page(EVALUATED, events)).tags if tag == "img"]
+    (loss,) = (plot["src"] for plot in plots if plot["alt"].endswith("Loss"))
+    svg = base64.b64decode(loss.partition(",")[2]).decode()
+    assert "<!-- held out -->" in svg and "<!-- blocks grow to full size -->" in svg
 
 
 def test_the_page_of_a_drafter_that_does_not_pay_says_so_above_its_commands():
@@ -70,6 +86,7 @@ def test_an_example_marks_all_but_each_passs_last_token_and_splits_no_character(
     assert example == ("Q", [("a", False), ("bc", True), ("é", True), ("d", False), ("e", False)])
 
 
+@pytest.mark.plots
 async def test_a_run_reports_by_source_and_writes_its_page(make_settings, tmp_path):
     files = [tmp_path / "a.txt", tmp_path / "b.txt"]
     files[0].write_text("w1 w2\nw3 w4\n")
@@ -193,5 +210,5 @@ async def test_wandb_gets_one_run_across_a_resume(make_settings, monkeypatch, tm
 
 async def test_a_missing_tracker_is_named(make_settings, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(InputError, match=r"report\.to: .*asyncdflash\[wandb\]"):
+    with refused("report.to", naming=["asyncdflash[wandb]"]):
         await tiny.run(make_settings(report={"to": "wandb"}))

@@ -36,12 +36,12 @@ def after(flag, words):
 )
 def test_sglang_shows_a_sliding_drafter_the_cached_prefix(drafter, ring_is_off):
     start = ["env", RING_OFF, "sglang", "serve"] if ring_is_off else ["sglang", "serve"]
-    assert server(SGLANG, drafter=drafter)[: len(start)] == start
+    assert server(SGLANG, drafter_config=drafter)[: len(start)] == start
 
 
 def test_sglang_gets_both_of_its_variables():
     drafter = {"architectures": ["LiLiCorrDraftModel"], "layer_types": ["sliding_attention"]}
-    words = server(SGLANG, drafter=drafter, probabilistic=True)
+    words = server(SGLANG, drafter_config=drafter, samples_drafts=True)
     assert words[:4] == ["env", RING_OFF, "SGLANG_ENABLE_LILICORR_SAMPLING=1", "sglang"]
 
 
@@ -56,13 +56,13 @@ def test_the_servers_run_as_many_requests_as_the_load_has():
 def test_no_drafter_is_run_in_float16(runtime):
     for dtype in ("float16", "float32"):
         assert after("--dtype", server(runtime, dtype=dtype)) == "bfloat16"
-    assert "--dtype" not in server(runtime, dtype="bfloat16", drafter={"dtype": "bfloat16"})
+    assert "--dtype" not in server(runtime, dtype="bfloat16", drafter_config={"dtype": "bfloat16"})
 
 
 @pytest.mark.parametrize("target_dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("drafter", [{}, {"dtype": "float32"}, {"torch_dtype": "float16"}])
 def test_sglang_runs_both_models_in_one_dtype(target_dtype, drafter):
-    words = server(SGLANG, dtype=target_dtype, drafter=drafter)
+    words = server(SGLANG, dtype=target_dtype, drafter_config=drafter)
     assert words.count("--dtype") == 1 and after("--dtype", words) == "bfloat16"
 
 
@@ -90,8 +90,9 @@ def test_an_adapter_is_promised_only_where_it_runs_as_in_peft(options, able, tmp
     peft.LoraConfig(**{"target_modules": ["q_proj"]} | options).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     served = Served(adapter=str(tmp_path), adapter_config=config)
-    assert tuple(runtime for runtime in RUNTIMES if not served.obstacle(runtime)) == able
-    for runtime, answer in served.answers().items():
+    assert tuple(served.usable_runtimes()) == able
+    for runtime in RUNTIMES:
+        answer = served.describe_support(runtime)
         if runtime in able:
             assert answer.startswith("yes")
         else:
@@ -99,21 +100,22 @@ def test_an_adapter_is_promised_only_where_it_runs_as_in_peft(options, able, tmp
 
 
 def test_the_newest_version_that_anything_needs_is_asked_for():
-    served = Served(family="gemma4", drafter={"architectures": ["LiLiCorrDraftModel"]})
-    assert served.least_version(SGLANG) == "1.0.1"
+    served = Served(model_type="gemma4", drafter_config={"architectures": ["LiLiCorrDraftModel"]})
+    assert served.min_version(SGLANG) == "1.0.1"
 
 
 def test_specforges_dspark_is_served_as_a_dspark():
     heads = {"markov_rank": 8, "markov_head_type": "vanilla"}
     nested = heads | {"projector_type": "dspark", "mask_token_id": 5, "target_layer_ids": [1, 3]}
     drafter = LAYERS | {"architectures": ["DSparkDraftModel"], "dflash_config": nested}
-    assert json.loads(after("--speculative-config", server(VLLM, drafter=drafter)))["method"] == (
-        "dspark"
-    )
-    assert after("--speculative-algorithm", server(SGLANG, drafter=drafter)) == "DSPARK"
-    assert all(answer.startswith("yes") for answer in Served(drafter=drafter).answers().values())
-    assert "markov_rank" in Served(drafter=drafter).title(VLLM)
-    assert Served(drafter=drafter | heads).title(VLLM) == "vLLM 0.36 or newer"
+    assert json.loads(after("--speculative-config", server(VLLM, drafter_config=drafter)))[
+        "method"
+    ] == ("dspark")
+    assert after("--speculative-algorithm", server(SGLANG, drafter_config=drafter)) == "DSPARK"
+    served = Served(drafter_config=drafter)
+    assert all(served.describe_support(runtime).startswith("yes") for runtime in RUNTIMES)
+    assert "markov_rank" in Served(drafter_config=drafter).command_title(VLLM)
+    assert Served(drafter_config=drafter | heads).command_title(VLLM) == "vLLM 0.36 or newer"
     del nested["projector_type"]
     assert parse_config(drafter).architecture == "Qwen3DSparkModel"
 
@@ -136,7 +138,7 @@ def test_llama_cpp_keeps_the_users_target_and_quantises_the_drafter(tmp_path):
 
 def test_without_a_gguf_the_title_names_the_file_and_a_launcher_can_write_it():
     expected = after("-m", server(LLAMA_CPP))
-    assert Served().title(LLAMA_CPP).endswith(expected)
+    assert Served().command_title(LLAMA_CPP).endswith(expected)
     download, conversion = target_conversion("org/target", Served())
     assert "--exclude" not in download and conversion[2] == after("--local-dir", download)
     assert after("--outfile", conversion) == expected

@@ -7,18 +7,21 @@ import pytest
 
 import asyncdflash
 from asyncdflash.drafter.defaults import drafter_config
-from asyncdflash.planning.serving import serving, serving_for_card
+from asyncdflash.planning.serving import any_runtime_can_serve, model_card_commands, serving
 from asyncdflash.serve.commands import command_lines
-from asyncdflash.serve.support import LEAST_VERSIONS, Served
+from asyncdflash.serve.runtimes import MIN_VERSIONS, RUNTIMES
+from asyncdflash.serve.support import Served
 from asyncdflash.target.spec import TargetSpec
 from tests import families, tiny
 
 
-def serving_commands(target, drafter, block_size, served=None):
+def commands_by_runtime(target, drafter, block_size, served=None):
     served = served or Served()
-    able = [runtime for runtime in LEAST_VERSIONS if not served.obstacle(runtime)]
-    lines = {x: command_lines(x, target, drafter, block_size, served) for x in able}
-    return {runtime: "\n".join(map(shlex.join, each)) for runtime, each in lines.items()}
+    commands = {}
+    for runtime in served.usable_runtimes():
+        lines = command_lines(runtime, target, drafter, block_size, served)
+        commands[runtime] = "\n".join(map(shlex.join, lines))
+    return commands
 
 
 def value_of(flag: str, command: str) -> str:
@@ -27,8 +30,8 @@ def value_of(flag: str, command: str) -> str:
 
 
 def test_each_runtime_counts_the_block_in_its_own_way():
-    commands = serving_commands("org/target", "drafter", 16)
-    assert commands.keys() == LEAST_VERSIONS.keys()
+    commands = commands_by_runtime("org/target", "drafter", 16)
+    assert commands.keys() == MIN_VERSIONS.keys()
     config = json.loads(value_of("--speculative-config", commands["vLLM"]))
     assert config == {"method": "dflash", "model": "drafter", "num_speculative_tokens": 15}
     assert value_of("--speculative-num-draft-tokens", commands["SGLang"]) == "16"
@@ -36,24 +39,26 @@ def test_each_runtime_counts_the_block_in_its_own_way():
 
 
 def test_dspark_has_its_own_method_and_lilicorr_its_own_versions():
-    dspark = Served(drafter={"architectures": ["Qwen3DSparkModel"], "sample_from_anchor": True})
-    vllm, sglang, llama = serving_commands("org/target", "drafter", 8, dspark).values()
+    dspark = Served(
+        drafter_config={"architectures": ["Qwen3DSparkModel"], "sample_from_anchor": True}
+    )
+    vllm, sglang, llama = commands_by_runtime("org/target", "drafter", 8, dspark).values()
     config = json.loads(value_of("--speculative-config", vllm))
     assert config == {"method": "dspark", "model": "drafter", "num_speculative_tokens": 7}
     assert (
         "DSPARK --speculative-draft-model-path drafter --speculative-dspark-block-size 7" in sglang
     )
     assert "--spec-type draft-dspark --spec-draft-n-max 7" in llama
-    assert dspark.least_version("vLLM") == "0.36"
-    lilicorr = Served(drafter={"architectures": ["LiLiCorrDraftModel"]})
-    assert serving_commands("t", "d", 8, lilicorr) == serving_commands("t", "d", 8)
-    assert [*map(lilicorr.least_version, LEAST_VERSIONS)] == ["0.36", "0.5.22", "b12651"]
+    assert dspark.min_version("vLLM") == "0.36"
+    lilicorr = Served(drafter_config={"architectures": ["LiLiCorrDraftModel"]})
+    assert commands_by_runtime("t", "d", 8, lilicorr) == commands_by_runtime("t", "d", 8)
+    assert [*map(lilicorr.min_version, MIN_VERSIONS)] == ["0.36", "0.5.22", "b12651"]
 
 
 def test_awkward_paths_survive_the_shell(tmp_path):
     target, drafter = tmp_path / "my $model", 'it\'s a "run"; ok/é'
     target.mkdir()
-    commands = serving_commands(str(target), drafter, 8)
+    commands = commands_by_runtime(str(target), drafter, 8)
     assert json.loads(value_of("--speculative-config", commands["vLLM"]))["model"] == drafter
     assert value_of("--model-path", commands["SGLang"]) == str(target)
     assert value_of("--speculative-draft-model-path", commands["SGLang"]) == drafter
@@ -61,7 +66,7 @@ def test_awkward_paths_survive_the_shell(tmp_path):
 
 
 def test_a_hub_target_is_downloaded_for_the_converter():
-    command = serving_commands("org/target", "drafter", 8)["llama.cpp"]
+    command = commands_by_runtime("org/target", "drafter", 8)["llama.cpp"]
     assert value_of("download", command) == "org/target"
     assert value_of("--target-model-dir", command) == value_of("--local-dir", command)
 
@@ -70,7 +75,7 @@ def test_a_relative_folder_is_given_in_full(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("models/target", "runs/drafter"):
         (tmp_path / name).mkdir(parents=True)
-    commands = serving_commands("models/target", "runs/drafter", 8)
+    commands = commands_by_runtime("models/target", "runs/drafter", 8)
     for command in commands.values():
         assert f" {tmp_path}/models/target " in command and f"{tmp_path}/runs/drafter" in command
     assert "hf download" not in commands["llama.cpp"]
@@ -80,8 +85,10 @@ def test_every_runtime_is_told_what_training_was(tmp_path):
     (adapter := tmp_path / "a=b").mkdir()
     arguments = {"enable_thinking": False}
     served = Served(revision="v2", trust_remote_code=True, adapter=str(adapter), adapter_rank=48)
-    served = replace(served, chat_template="t.jinja", template_args=arguments, gpus=4)
-    vllm, sglang, llama = serving_commands("org/target", "org/drafter", 8, served).values()
+    served = replace(
+        served, chat_template="t.jinja", template_args=arguments, tensor_parallel_size=4
+    )
+    vllm, sglang, llama = commands_by_runtime("org/target", "org/drafter", 8, served).values()
     for command in (vllm, sglang):
         assert {"--trust-remote-code", "--enable-lora"} < set(shlex.split(command))
         assert value_of("--revision", command) == "v2"
@@ -127,16 +134,26 @@ def test_every_runtime_is_told_what_training_was(tmp_path):
     ],
 )
 def test_a_runtime_that_cannot_serve_says_why_and_has_no_command(family, drafter, able):
-    served = Served(family=family, drafter=drafter)
-    assert list(serving_commands("org/target", "org/drafter", 8, served)) == able
-    for runtime, answer in served.answers().items():
+    served = Served(model_type=family, drafter_config=drafter)
+    assert list(commands_by_runtime("org/target", "org/drafter", 8, served)) == able
+    for runtime in RUNTIMES:
+        answer = served.describe_support(runtime)
         assert answer.startswith("yes, from " if runtime in able else "no: ")
 
 
 def test_nothing_is_promised_of_an_unknown_family():
-    served = Served(family="novel")
-    assert all(answer.startswith("unknown") for answer in served.answers().values())
-    assert served.title("vLLM") == "vLLM 0.36 or newer, if it can tap a novel target"
+    served = Served(model_type="novel")
+    assert all(served.describe_support(runtime).startswith("unknown") for runtime in RUNTIMES)
+    assert served.command_title("vLLM") == "vLLM 0.36 or newer, if it can tap a novel target"
+
+
+@pytest.mark.parametrize("model_type, can", [("qwen2", True), ("novel", True), ("gemma2", False)])
+def test_whether_any_runtime_can_serve_a_drafter(make_settings, tmp_path, model_type, can):
+    settings = make_settings()
+    config = drafter_config(TargetSpec(settings.target), settings.drafter)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    settings.target.model = str(tmp_path)
+    assert any_runtime_can_serve(settings, config) == can
 
 
 def test_the_commands_follow_from_the_settings(make_settings, tmp_path):
@@ -149,7 +166,7 @@ def test_the_commands_follow_from_the_settings(make_settings, tmp_path):
     assert value_of("--lora-modules", vllm) == f"adapter={target['adapter']}"
     assert value_of("--tensor-parallel-size", vllm) == "4"  # Three cannot share four heads.
     assert value_of("--default-chat-template-kwargs", vllm) == '{"x": 1}'
-    for command in serving_for_card(settings, drafter, (), 4).values():
+    for command in model_card_commands(settings, drafter, (), 4).values():
         assert str(tmp_path) not in command and "ADAPTER" in command and "download" not in command
 
 
@@ -168,7 +185,7 @@ def test_a_drafter_draws_where_its_slots_follow_each_other(
     settings = make_settings(drafter={"variant": variant}, eval={"drafting": drafting})
     drafter = drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
     switches = '"draft_sample_method": "probabilistic"', "--spec-draft-sampling probabilistic"
-    commands = serving_for_card(settings, drafter, (), 4).items()
+    commands = model_card_commands(settings, drafter, (), 4).items()
     titles = [title for title, command in commands if any(x in command for x in switches)]
     assert ", ".join(title.partition(" or newer")[0] for title in titles) == drawing
 
@@ -203,4 +220,4 @@ def test_the_commands_know_the_targets_dtype_and_the_users_gguf(make_settings, t
     vllm, sglang, llama = serving(settings, str(tmp_path), (), 4).values()
     assert value_of("--dtype", vllm) == value_of("--dtype", sglang) == "bfloat16"
     assert value_of("-m", llama) == str(tmp_path / "mine.gguf")
-    assert "mine.gguf" not in str(serving_for_card(settings, drafter, (), 4))
+    assert "mine.gguf" not in str(model_card_commands(settings, drafter, (), 4))

@@ -10,11 +10,11 @@ import transformers
 
 from asyncdflash import ExpectedSpeedup, Settings
 from asyncdflash.drafter.defaults import design_drafter
-from asyncdflash.planning.hardware import find_card
+from asyncdflash.planning.gpus import find_gpu
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.serving import serving
 from asyncdflash.serve.plan import break_even, expected_speedup, plan_by_concurrency
-from asyncdflash.serve.vllm import schedule_of
+from asyncdflash.serve.vllm import draft_schedule
 from asyncdflash.target.spec import TargetSpec
 from tests import tiny
 
@@ -28,8 +28,21 @@ QWEN3_8B = {
     "vocab_size": 151936,
     "dtype": "bfloat16",
 }
-RATES = [0.62, 0.385, 0.25, 0.165, 0.11, 0.078, 0.056, 0.04, 0.03, 0.022, 0.016, 0.012]
-ACCEPTANCE = (1 + np.cumsum(RATES)).tolist()
+ACCEPTANCE_BY_POSITION = [
+    0.62,
+    0.385,
+    0.25,
+    0.165,
+    0.11,
+    0.078,
+    0.056,
+    0.04,
+    0.03,
+    0.022,
+    0.016,
+    0.012,
+]
+ACCEPTANCE = (1 + np.cumsum(ACCEPTANCE_BY_POSITION)).tolist()
 
 
 def save_target(folder, tokenizer_folder, config):
@@ -50,7 +63,7 @@ def dense(target_folder, tmp_path_factory):
 @pytest.fixture(scope="module")
 def step(dense):
     settings, spec, config = dense
-    return SpeedPlanner(settings, spec, find_card("h200")).step_time(config, 72, 192)
+    return SpeedPlanner(settings, spec, find_gpu("h200")).step_time(config, 72, 192)
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +130,7 @@ def test_a_drafter_that_is_never_right_pays_at_no_load(step):
 
 
 def test_at_the_break_even_acceptance_the_speed_is_that_without_a_drafter(step):
-    rows = break_even(step, most_draft_tokens=5)
+    rows = break_even(step, max_draft_tokens=5)
     assert {row.draft_tokens for row in rows} == {3, 5}
     for row in rows:
         count = row.draft_tokens
@@ -127,7 +140,7 @@ def test_at_the_break_even_acceptance_the_speed_is_that_without_a_drafter(step):
 
 def test_the_schedule_covers_every_batch_size_once():
     rows = rows_of([(1, 7), (16, 7), (32, 4), (64, 3), (128, 0), (256, 0)])
-    assert schedule_of(rows) == ((1, 22, 7), (23, 45, 4), (46, 90, 3), (91, 256, 0))
+    assert draft_schedule(rows) == ((1, 22, 7), (23, 45, 4), (46, 90, 3), (91, 256, 0))
 
 
 def test_the_commands_follow_the_plan(dense, drafter_folder):

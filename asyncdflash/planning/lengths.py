@@ -1,0 +1,164 @@
+"""How long a job's samples will be, before the target has written its replies."""
+
+import json
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.limits import MOST_CUT, SHORT_REPLY, long_limits, short_limits
+from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.store.corpus import Corpus
+from asyncdflash.data.store.history import earlier_replies
+from asyncdflash.storage.run_dir import RunDir
+
+# The number of lengths that stand for a whole data set in an estimate.
+SAMPLE_SIZE = 2048
+# Fewer written replies than this say too little about the lengths of the rest.
+_MIN_MEASURED_REPLIES = 32
+# Guesses of mean lengths: of a reply that no limit cuts, and of a prompt that the target writes.
+_CHAT_REPLY_TOKENS = 500
+_REASONING_REPLY_TOKENS = 4000
+_SELF_PROMPT_TOKENS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleLengths:
+    """The lengths of a job's samples in tokens, counted where they are known and else estimated.
+
+    Attributes:
+        ready: One length for each sample that is trained on as it is.
+        prompts: One length for each conversation whose replies the target writes.
+        replies: For each of those conversations, the length of all its replies together.
+        already_written: How many of those conversations an earlier command has finished.
+        basis: A sentence for the user on where the lengths come from.
+    """
+
+    ready: np.ndarray
+    prompts: np.ndarray
+    replies: np.ndarray
+    already_written: int
+    basis: str
+
+    @property
+    def samples(self) -> np.ndarray:
+        """The length of every sample, once all replies are written."""
+        return np.concatenate([self.ready, self.prompts + self.replies])
+
+    @property
+    def has_replies_to_write(self) -> bool:
+        return len(self.replies) > self.already_written
+
+
+def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
+    """Estimate the length of each sample that the job will train on.
+
+    The replies' lengths come from `plan.reply_tokens`, or else from the replies that the target
+    has already written, or else from a guess.
+    """
+    ready, prompts, turns = corpus.shapes()
+    if not len(prompts):
+        basis = "The samples' tokens are counted."
+        return SampleLengths(
+            ready=ready, prompts=prompts, replies=prompts, already_written=0, basis=basis
+        )
+    # The prompts past the data's own are those that the target has yet to write.
+    is_self_prompt = np.arange(len(prompts)) >= len(corpus.pending)
+    prompts = np.where(is_self_prompt, prompts + _SELF_PROMPT_TOKENS, prompts)
+
+    chat = corpus.chat
+    replies_file = earlier_replies(settings, chat)[0] or RunDir(settings.output).replies
+    written, measured = _measure_replies(replies_file)
+    if mean := settings.plan.reply_tokens:
+        typical = _geometric_lengths(mean, _reply_limit(settings, chat, mean))
+        source = "as plan.reply_tokens says"
+    elif len(measured) >= min(_MIN_MEASURED_REPLIES, len(prompts)):
+        typical = measured
+        source = f"as in the {written:,} conversations of {replies_file}"
+    else:
+        typical, source = _guess_reply_lengths(settings, chat)
+
+    per_turn = np.resize(np.random.default_rng(0).permutation(typical), len(prompts))
+    room_for_replies = chat.longest - prompts
+    return SampleLengths(
+        ready=ready,
+        prompts=prompts,
+        replies=np.maximum(1, np.minimum(turns * per_turn, room_for_replies)),
+        already_written=min(written, len(prompts)),
+        basis=f"A reply has {typical.mean():,.0f} tokens on average, {source}.",
+    )
+
+
+def _guess_reply_lengths(settings: Settings, chat: Chat) -> tuple[np.ndarray, str]:
+    """Guess reply lengths by whether the chat template lets the model reason.
+
+    Return the lengths, and a clause that tells the user how to get a better estimate.
+    """
+    delimiters = chat.delimiters(Sample())
+    reasons = delimiters.closer and not delimiters.closes(delimiters.prefill)
+    uncut_mean = _REASONING_REPLY_TOKENS if reasons else _CHAT_REPLY_TOKENS
+    limit = _reply_limit(settings, chat, uncut_mean)
+    # This is the mean of an exponential distribution that is cut at the limit.
+    mean = uncut_mean * -math.expm1(-limit / uncut_mean)
+    source = (
+        f"which is a guess for a {'reasoning' if reasons else 'chat'} model. To measure it, run "
+        "generate with --data.limit 256 first; the run reuses those replies"
+    )
+    return _geometric_lengths(mean, limit), source
+
+
+def _reply_limit(settings: Settings, chat: Chat, mean_length: float) -> int:
+    """Predict the limit on a reply's tokens, which a run raises if it cuts too many replies."""
+    share_over_short_limit = math.exp(-SHORT_REPLY / mean_length)
+    if share_over_short_limit > MOST_CUT:
+        return long_limits(settings, chat.longest).reply
+    return short_limits(settings, chat.longest).reply
+
+
+def _geometric_lengths(mean: float, limit: int) -> np.ndarray:
+    """Return evenly spaced quantiles of geometric lengths that, cut at `limit`, have this mean.
+
+    Such a reply is as likely to end at any token as at any other.
+    """
+    probabilities = (np.arange(SAMPLE_SIZE) + 0.5) / SAMPLE_SIZE
+    unit_quantiles = -np.log(probabilities)
+    # Cutting lowers the mean, so the scale that gives the wanted mean is found on a grid.
+    scales = np.geomspace(1, 1e4 * limit, num=256)
+    mean_by_scale = np.minimum(scales[:, None] * unit_quantiles, limit).mean(axis=1)
+    scale = np.interp(mean, mean_by_scale, scales)
+    lengths: np.ndarray = np.minimum(scale * unit_quantiles, limit)
+    return lengths.round()
+
+
+def _measure_replies(replies_file: Path) -> tuple[int, np.ndarray]:
+    """Count the conversations in a replies.jsonl, and measure the replies of a spread of them.
+
+    Return the count, and the mean reply length of each measured one. A missing file has none.
+    """
+    conversations = 0
+    lengths = []
+    with suppress(OSError), replies_file.open("rb") as lines:
+        conversations = sum(1 for _ in lines)
+        lines.seek(0)
+        stride = 1 + conversations // SAMPLE_SIZE
+        for line in islice(lines, 0, None, stride):
+            # The estimate skips a damaged line. The run itself reports it.
+            with suppress(ValueError, LookupError, TypeError):
+                lengths.append(_mean_reply_length(line))
+    return conversations, np.array(lengths)
+
+
+def _mean_reply_length(line: bytes) -> float:
+    """Return the mean length of the replies in one conversation's line of replies.jsonl.
+
+    A reply is a run of ones in a sample's loss mask.
+    """
+    samples = json.loads(line)["samples"]
+    loss_mask = np.concatenate([[0, *sample["loss_mask"]] for sample in samples])
+    replies = np.count_nonzero(np.diff(loss_mask) > 0)
+    return float(loss_mask.sum() / max(1, replies))
