@@ -1,88 +1,65 @@
-"""A client of a running OpenAI-compatible server: timed replies, and the server's own counters."""
+"""The requests that `bench` sends to one running OpenAI-compatible server, and their timing."""
 
 import json
-import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
-import aiohttp
 import anyio
-from pydantic import SecretStr
 
+from asyncdflash.benchmark.causes import BenchCause
+from asyncdflash.benchmark.counters import parse_counters
 from asyncdflash.engine.sampler import Sampling
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.remote.http import quoted, root_url
+from asyncdflash.remote.faults import Fault
+from asyncdflash.remote.http import (
+    FAILED_FINISH_REASONS,
+    KEY_REFUSED,
+    HttpClient,
+    StreamedResponse,
+    root_url,
+    server_sent_events,
+)
+from asyncdflash.remote.model_list import WantedModel, find_model, parse_model_list
 
-# A line of Prometheus' text format, with or without labels.
-_COUNTER = re.compile(r"^(?:vllm|llamacpp|sglang):(\w+)_total(?:\{.*\})?[ \t]+([\d.e+]+)\s", re.M)
-_FAILED = ("abort", "error")
-
-
-class Drafts(NamedTuple):
-    """What a server counted. `proposed` is 0 where it does not say."""
-
-    verifications: int
-    accepted: int
-    proposed: int = 0
-
-    @classmethod
-    def of(cls, counted: Counter[str]) -> "Drafts":
-        if verifications := counted["spec_verify_calls"]:
-            # SGLang counts all tokens. A reply's first one is not drafted.
-            drafted = counted["generation_tokens"] - counted["num_requests"]
-            return cls(verifications, max(0, drafted - verifications))
-        return cls(
-            counted["spec_decode_num_drafts"],
-            counted["spec_decode_num_accepted_tokens"],
-            counted["spec_decode_num_draft_tokens"],
-        )
-
-    @property
-    def acceptance_length(self) -> float | None:
-        return 1 + self.accepted / self.verifications if self.verifications else None
+_OVERLOADED = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_NO_SUCH_ENDPOINT = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
 
 
 class TimedReply(NamedTuple):
-    """Times are by `time.perf_counter`.
+    """The timing and size of one reply. Times are by `time.perf_counter`.
 
-    `chunks` has the arrival time of each piece of text, and is empty if the reply came whole.
-    `cached_tokens` are the prompt's that hit the prefix cache, if the reply says.
+    Attributes:
+        chunk_times: When each streamed piece of text arrived. Empty if the reply came whole.
+        cached_tokens: How many prompt tokens hit the prefix cache, if the reply says.
     """
 
-    sent: float
-    ended: float
-    chunks: list[float]
+    sent_at: float
+    ended_at: float
+    chunk_times: list[float]
     tokens: int
     prompt_tokens: int
     cached_tokens: int | None
 
 
-def open_session(api_key: SecretStr | None = None) -> aiohttp.ClientSession:
-    """A session that uses no proxy, and a new connection for each request.
-
-    aiohttp needs half the CPU time of httpx for a streamed token. A kept connection would hold
-    one of llama.cpp's few HTTP threads, and starve the other clients.
-    """
-    return aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {api_key.get_secret_value()}"} if api_key else {},
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(),
-    )
-
-
 @dataclass(kw_only=True)
-class LiveServer:
-    """No request is tried twice, since a retry would hide a stall from the measurement.
+class ServerUnderTest:
+    """A running server that is being measured. No request is retried, as that would hide a stall.
 
-    `setting` and `candidate` name the server in results and errors.
-    `cache_prompt` is llama.cpp's switch for its prefix cache, which takes no salt.
+    Attributes:
+        model: The name that requests ask for.
+        max_tokens: The longest reply that is asked for.
+        setting: The setting that names this server, for results and errors.
+        candidate: Which of the servers of `bench.launch` it is.
+        timeout: The seconds that it has for one request.
+        cache_prompt: llama.cpp's switch for its prefix cache, which takes no salt.
     """
 
-    session: aiohttp.ClientSession
+    client: HttpClient
     url: str
     model: str
     max_tokens: int
@@ -90,140 +67,182 @@ class LiveServer:
     setting: str = "bench.server"
     candidate: str | None = None
     timeout: float = 600
-    api_key: SecretStr | None = None
     cache_prompt: bool = False
-    _reached: bool = field(default=False, init=False)
+    _was_reached: bool = field(default=False, init=False)
 
     @property
     def name(self) -> str:
+        """What messages call this server."""
         return f"{self.setting} ({self.candidate})" if self.candidate else self.setting
 
-    async def models(self) -> list[dict[str, Any]]:
-        """The cards of /v1/models. A gateway may list none."""
+    def input_error(self, problem: str, cause: BenchCause) -> InputError:
+        """Return an error that blames the setting which names this server."""
+        if self.candidate:
+            problem = f"{self.candidate}: {problem}"
+        return InputError(problem, setting=self.setting, cause=cause)
+
+    async def find_model_name(self, wanted: WantedModel) -> str:
+        """Return the name under which this server has the target, with any adapter.
+
+        Raises InputError if it lists only other models. A gateway that lists none is trusted.
+        """
         async with self._request("/v1/models") as response:
             body = await response.read()
-        try:
-            return [card for card in json.loads(body)["data"] if isinstance(card["id"], str)]
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return []
+        listed = parse_model_list(body.decode(errors="replace"))
+        if not listed:
+            return wanted.served_name or wanted.model
+        if entry := find_model(listed, wanted):
+            return entry.request_name
+        names = self.client.quote(", ".join(other.request_name for other in listed))
+        if wanted.served_name:
+            raise InputError(
+                f"{self.name} has no {wanted.served_name}; it lists {names}",
+                setting="bench.model",
+                cause=BenchCause.TARGET_NOT_LISTED,
+            )
+        target = f"{wanted.model} with {wanted.adapter}" if wanted.adapter else wanted.model
+        raise self.input_error(
+            f"it does not list the target, {target}, but only {names}; if it serves the target "
+            "under another name, give that name as bench.model",
+            BenchCause.TARGET_NOT_LISTED,
+        )
 
     async def counters(self) -> Counter[str] | None:
-        """Those of /metrics, summed over their labels. A gateway may pass on only /v1."""
+        """Return the counters at /metrics, or None if they cannot be had, as behind a gateway."""
         with suppress(InputError, RunError, ValueError, OverflowError):
             async with self._request("/metrics") as response:
-                text = await response.text(errors="replace")
-            if response.status == 200:
-                counters = Counter[str]()
-                for name, value in _COUNTER.findall(text + "\n"):
-                    counters[name] += round(float(value))
-                return counters
+                body = await response.read()
+            if response.status == HTTPStatus.OK:
+                return parse_counters(body.decode(errors="replace"))
         return None
 
-    async def complete(self, ids: list[int], max_tokens: int, seed: int, salt: str) -> TimedReply:
-        """Only requests with the same `salt` share the prefix cache."""
+    async def complete(
+        self, prompt_ids: list[int], max_tokens: int, seed: int, cache_salt: str
+    ) -> TimedReply:
+        """Stream one completion, and time each chunk of it.
+
+        Only requests with the same `cache_salt` share the server's prefix cache.
+        """
         body = {
             "model": self.model,
-            "prompt": ids,
+            "prompt": prompt_ids,
             "max_tokens": max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},
-            "cache_salt": salt,
+            "cache_salt": cache_salt,
             "cache_prompt": self.cache_prompt,
             **self.sampling.request_fields(seed),
         }
-        chunks: list[float] = []
+        chunk_times: list[float] = []
         usage = None
-        sent = time.perf_counter()
+        sent_at = time.perf_counter()
         async with self._request("/v1/completions", body) as response:
-            if response.status != 200:
-                raise self._refusal(response.status, await response.read())
-            if response.content_type != "text/event-stream":
-                _, usage = self._read_event(await response.read())
-            else:
-                async for data in _events(response):
-                    has_text, counts = self._read_event(data)
-                    usage = counts or usage
+            if response.status != HTTPStatus.OK:
+                raise self._error_for_status(response.status, await response.read())
+            if response.content_type == "text/event-stream":
+                async for event in server_sent_events(response):
+                    has_text, event_usage = self._parse_event(event)
+                    usage = event_usage or usage
                     if has_text:
-                        chunks.append(time.perf_counter())
-        ended = time.perf_counter()
-        tokens = self._checked_count(usage, len(chunks))
-        return TimedReply(sent, ended, chunks, tokens, len(ids), _cached_tokens(usage, len(ids)))
+                        chunk_times.append(time.perf_counter())
+            else:
+                _, usage = self._parse_event(await response.read())
+        ended_at = time.perf_counter()
+        return TimedReply(
+            sent_at=sent_at,
+            ended_at=ended_at,
+            chunk_times=chunk_times,
+            tokens=self._checked_token_count(usage, chunk_count=len(chunk_times)),
+            prompt_tokens=len(prompt_ids),
+            cached_tokens=_cached_tokens(usage, len(prompt_ids)),
+        )
 
-    def _read_event(self, data: bytes) -> tuple[bool, Any]:
-        """Whether a completion or a chunk of one has text, and its `usage`."""
+    def _parse_event(self, data: bytes) -> tuple[bool, Any]:
+        """Return whether a completion, or a streamed chunk of one, has text, and its `usage`."""
         try:
             event = json.loads(data)
             choice = (event.get("choices") or [{}])[0]
-            failed = event.get("error") or choice.get("finish_reason") in _FAILED
+            has_failed = event.get("error") or choice.get("finish_reason") in FAILED_FINISH_REASONS
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            said = self._quoted(data)
-            raise InputError(f"{self.name}: its answer is no completion: {said}") from None
-        if failed:
-            raise RunError(f"{self.name} failed in the middle of a reply: {self._quoted(data)}")
+            raise self.input_error(
+                f"its answer is not a completion: {self.client.quote(data)}",
+                BenchCause.NOT_A_COMPLETION,
+            ) from None
+        if has_failed:
+            raise RunError(
+                f"{self.name} failed in the middle of a reply: {self.client.quote(data)}",
+                cause=BenchCause.FAILED_MID_REPLY,
+            )
         return bool(choice.get("text")), event.get("usage")
 
-    def _checked_count(self, usage: Any, chunks: int) -> int:
-        """Every speed rests on this count. A chunk of text has at least one token."""
+    def _checked_token_count(self, usage: Any, chunk_count: int) -> int:
+        """Return a reply's `usage.completion_tokens`, or raise InputError if it cannot be true.
+
+        Every speed rests on this count. Each of the `chunk_count` pieces of text has a token.
+        """
         if not isinstance(usage, dict) or "completion_tokens" not in usage:
-            raise InputError(f"{self.name}: a reply ended without usage.completion_tokens")
+            raise self.input_error(
+                "a reply ended without usage.completion_tokens", BenchCause.NO_TOKEN_COUNT
+            )
         tokens = usage["completion_tokens"]
-        if type(tokens) is not int or not chunks <= tokens <= self.max_tokens:
-            raise InputError(
-                f"{self.name}: its token counts are false: it gave {self._quoted(repr(tokens))} "
-                f"for a reply that must have from {chunks} to {self.max_tokens} tokens"
+        if type(tokens) is not int or not chunk_count <= tokens <= self.max_tokens:
+            raise self.input_error(
+                f"its token counts are false: it gave {self.client.quote(repr(tokens))} for a "
+                f"reply that must have from {chunk_count} to {self.max_tokens} tokens",
+                BenchCause.FALSE_TOKEN_COUNT,
             )
         return tokens
 
-    def _refusal(self, status: int, body: bytes) -> Exception:
-        advice = "; check its URL, and bench.model" if status in (404, 405) or status < 400 else ""
-        kind = RunError if status >= 500 or status in (408, 429) else InputError
-        return kind(f"{self.name} answers {status}{advice}: {self._quoted(body)}")
+    def _error_for_status(self, status: int, body: bytes) -> InputError | RunError:
+        """Return a RunError if the server is failing or overloaded, and otherwise an InputError."""
+        answer = self.client.quote(body)
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _OVERLOADED:
+            return RunError(
+                f"{self.name} answers {status}: {answer}", cause=BenchCause.ERROR_STATUS
+            )
+        is_wrong_place = status in _NO_SUCH_ENDPOINT or status < HTTPStatus.BAD_REQUEST
+        advice = "; check its URL, and bench.model" if is_wrong_place else ""
+        return self.input_error(f"it answers {status}{advice}: {answer}", BenchCause.ERROR_STATUS)
 
     @asynccontextmanager
     async def _request(
         self, path: str, body: dict[str, Any] | None = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """The timeout covers the block, in which the answer is read."""
-        method = "POST" if body else "GET"
-        url = root_url(self.url) + path
+    ) -> AsyncIterator[StreamedResponse]:
+        """POST `body` to `path`, or GET it, and yield the response for the block to read.
+
+        The timeout covers the block. A failed connection is an InputError if the server has never
+        answered, since its URL is then likely wrong, and otherwise a RunError.
+        """
         try:
             with anyio.fail_after(self.timeout):
-                request = self.session.request(method, url, json=body, allow_redirects=False)
-                async with request as response:
-                    self._reached = True
-                    if response.status in (401, 403):
-                        raise InputError(
-                            f"{self.name} answers {response.status}; set its key in "
-                            "ASYNCDFLASH_BENCH__API_KEY"
+                async with self.client.stream(root_url(self.url) + path, body) as response:
+                    self._was_reached = True
+                    if response.status in KEY_REFUSED:
+                        raise self.input_error(
+                            f"it answers {response.status}; set its key in "
+                            "ASYNCDFLASH_BENCH__API_KEY",
+                            BenchCause.KEY_REFUSED,
                         )
                     yield response
         except TimeoutError:
             raise RunError(
                 f"{self.name} gave no answer within {self.timeout:g} s; raise bench.timeout, or "
-                "lower bench.concurrency or eval.max_new_tokens"
+                "lower bench.concurrency or eval.max_new_tokens",
+                cause=BenchCause.TIMEOUT,
             ) from None
-        except (aiohttp.ClientError, UnicodeError) as error:
-            cause = self._quoted(str(error)) or type(error).__name__
-            if self._reached:
-                raise RunError(f"{self.name} has stopped answering: {cause}") from None
-            raise InputError(f"{self.name}: nothing answers at {self.url}: {cause}") from None
-
-    def _quoted(self, said: str | bytes) -> str:
-        text = said if isinstance(said, str) else said.decode(errors="replace")
-        return quoted(self.api_key, text)
-
-
-async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """The data of each server-sent event. The runtimes put an event on one line."""
-    unfinished = b""
-    async for received in response.content.iter_any():
-        *lines, unfinished = (unfinished + received).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and line[5:].strip() not in (b"", b"[DONE]"):
-                yield line[5:]
+        except Fault as fault:
+            if self._was_reached:
+                raise RunError(
+                    f"{self.name} has stopped answering: {fault.details}",
+                    cause=BenchCause.STOPPED_ANSWERING,
+                ) from None
+            raise self.input_error(
+                f"nothing answers at {self.url}: {fault.details}", BenchCause.UNREACHABLE
+            ) from None
 
 
 def _cached_tokens(usage: Any, prompt_tokens: int) -> int | None:
+    """Return how many prompt tokens hit the prefix cache, if a reply's `usage` plausibly says."""
     details = usage.get("prompt_tokens_details")
     cached = details.get("cached_tokens") if isinstance(details, dict) else None
     return cached if type(cached) is int and 0 <= cached <= prompt_tokens else None

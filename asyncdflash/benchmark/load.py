@@ -12,183 +12,223 @@ from typing import NamedTuple
 import anyio
 import numpy as np
 
-from asyncdflash.benchmark.client import Drafts, LiveServer, TimedReply
-from asyncdflash.errors import InputError
+from asyncdflash.benchmark.causes import BenchCause
+from asyncdflash.benchmark.client import ServerUnderTest, TimedReply
+from asyncdflash.benchmark.counters import DraftCounts
 from asyncdflash.events import Load
 from asyncdflash.runtime.tasks import task_group
 
-# The window holds at least this many replies for each client.
-_REPLIES_PER_CLIENT = 2
-_TICK_SECONDS = 0.005
-# An idle event loop's timers are late by up to this.
-_TIMER_SLACK = 0.002
+# The measured window holds at least this many requests for each client.
+_MIN_REQUESTS_PER_CLIENT = 2
+_LAG_PROBE_SECONDS = 0.005
+# Even an idle event loop fires its timers late by up to this.
+_TIMER_SLACK_SECONDS = 0.002
 
 
 class Measured(NamedTuple):
-    """`drafts` is what the server counted in the window, or None if it shows no metrics."""
+    """The result of one window. `drafts` is the server's own count, or None without /metrics."""
 
     load: Load
-    drafts: Drafts | None
+    drafts: DraftCounts | None
 
 
-class _Edge(NamedTuple):
-    """At the window's start or end: the time, this thread's CPU time, and the event loop's lag."""
+class _Clocks(NamedTuple):
+    """A reading, in seconds, of the wall clock, this thread's CPU time and the event loop's lag."""
 
-    at: float
+    wall: float
     cpu: float
-    lag: float
+    loop_lag: float
 
 
 async def measure_load(
-    server: LiveServer, prompts: Sequence[list[int]], concurrency: int, seconds: float
+    server: ServerUnderTest, prompts: Sequence[list[int]], concurrency: int, min_seconds: float
 ) -> Measured:
-    """Each of `concurrency` clients sends its next prompt as soon as its last reply is whole.
+    """Measure a server under a closed-loop load: each client sends a prompt as its last reply ends.
 
-    Only a window is measured. It opens when every client has had one reply, and lasts at least
-    `seconds`. It holds whole passes over the prompts, so that every server gets the same mix.
+    Only a window is measured, which leaves out the ramp-up and the drain. It opens when each of the
+    `concurrency` clients has had one reply, and lasts at least `min_seconds`. It holds whole passes
+    over the prompts, so that every server gets the same mix.
     """
-    clients = _Clients(server, prompts, concurrency, seconds)
+    load = _ClosedLoopLoad(server, prompts, concurrency, min_seconds)
     async with task_group() as tasks:
-        tasks.start_soon(clients.watch_lag)
-        for number in range(concurrency):
-            tasks.start_soon(clients.run, number)
-    return clients.result()
+        tasks.start_soon(load.watch_loop_lag)
+        for client_index in range(concurrency):
+            tasks.start_soon(load.run_client, client_index)
+    return load.result()
 
 
-class _Clients:
-    """What the clients of one measurement share."""
+class _ClosedLoopLoad:
+    """The state that the clients of one measurement share."""
 
     def __init__(
-        self, server: LiveServer, prompts: Sequence[list[int]], concurrency: int, seconds: float
+        self,
+        server: ServerUnderTest,
+        prompts: Sequence[list[int]],
+        concurrency: int,
+        min_seconds: float,
     ) -> None:
         self._server = server
         self._prompts = prompts
         self._concurrency = concurrency
-        self._seconds = seconds
-        self._order = _passes(len(prompts))
-        self._ramping_up = concurrency
-        self._sent = 0
-        self._lag = 0.0
+        self._min_seconds = min_seconds
+        self._schedule = _shuffled_passes(len(prompts))
+        self._clients_ramping_up = concurrency
+        self._sent_in_window = 0
+        self._loop_lag = 0.0
         self._replies: list[TimedReply] = []
-        self._edges: list[_Edge] = []
-        self._counters: list[Counter[str] | None] = []
+        self._window_start: _Clocks | None = None
+        self._window_end: _Clocks | None = None
+        self._counters_at_start: Counter[str] | None = None
+        self._counters_at_end: Counter[str] | None = None
 
-    async def run(self, number: int) -> None:
+    async def run_client(self, client_index: int) -> None:
+        """Send requests one after another until the measured window closes.
+
+        The last client to get its first reply opens the window, and the first to find it full
+        closes it.
+        """
+        max_tokens = self._server.max_tokens
         # First replies of different lengths keep the clients from prefilling all at once.
-        longest = self._server.max_tokens
-        await self._send(math.ceil(longest * (number + 1) / self._concurrency))
-        self._ramping_up -= 1
-        if not self._ramping_up:
+        await self._send_next(math.ceil(max_tokens * (client_index + 1) / self._concurrency))
+        self._clients_ramping_up -= 1
+        if self._clients_ramping_up == 0:
             await self._open_window()
-        while len(self._edges) < 2:
-            if self._is_enough():
+        while self._window_end is None:
+            if self._window_is_full():
                 await self._close_window()
             else:
-                await self._send(longest)
+                await self._send_next(max_tokens)
 
-    async def watch_lag(self) -> None:
-        """Sum how late a timer fires. CPU time does not show a client that is waiting for a CPU."""
-        while len(self._edges) < 2:
-            due = time.perf_counter() + _TICK_SECONDS + _TIMER_SLACK
-            await anyio.sleep(_TICK_SECONDS)
-            self._lag += max(0, time.perf_counter() - due)
+    async def watch_loop_lag(self) -> None:
+        """Add up how late a short timer fires, until the window closes.
 
-    def _edge(self) -> _Edge:
-        return _Edge(time.perf_counter(), time.thread_time(), self._lag)
-
-    async def _send(self, max_tokens: int) -> None:
-        index, salt = next(self._order)
-        self._sent += 1
-        reply = await self._server.complete(self._prompts[index], max_tokens, index, salt)
-        self._replies.append(reply)
-
-    async def _open_window(self) -> None:
-        self._counters.append(await self._server.counters())
-        self._edges.append(self._edge())
-        self._order = _passes(len(self._prompts))
-        self._sent = 0
-
-    def _is_enough(self) -> bool:
-        return (
-            bool(self._edges)
-            and self._sent % len(self._prompts) == 0
-            and self._sent >= _REPLIES_PER_CLIENT * self._concurrency
-            and time.perf_counter() - self._edges[0].at >= self._seconds
-        )
-
-    async def _close_window(self) -> None:
-        self._edges.append(self._edge())
-        self._counters.append(await self._server.counters())
+        This shows a load generator that is waiting for a CPU, which its CPU time does not.
+        """
+        while self._window_end is None:
+            due = time.perf_counter() + _LAG_PROBE_SECONDS + _TIMER_SLACK_SECONDS
+            await anyio.sleep(_LAG_PROBE_SECONDS)
+            self._loop_lag += max(0, time.perf_counter() - due)
 
     def result(self) -> Measured:
-        start, end = self._edges
-        seconds = end.at - start.at
-        tokens = round(sum(tokens_between(reply, start.at, end.at) for reply in self._replies))
-        if not tokens:
-            raise InputError(f"{self._server.name}: every reply was empty, so there is no speed")
-        ended = [reply for reply in self._replies if start.at < reply.ended <= end.at]
-        streamed = [reply for reply in ended if reply.chunks]
-        latencies = [reply.ended - reply.sent for reply in ended]
-        first_tokens = [reply.chunks[0] - reply.sent for reply in streamed]
-        later_tokens = [
-            (reply.ended - reply.chunks[0]) / (reply.tokens - 1)
+        """Return the throughput, latencies and acceptance within the closed window."""
+        start = self._window_start
+        end = self._window_end
+        assert start is not None and end is not None
+        seconds = end.wall - start.wall
+        tokens = round(sum(_tokens_between(reply, start.wall, end.wall) for reply in self._replies))
+        if tokens == 0:
+            raise self._server.input_error(
+                "every reply was empty, so there is no speed", BenchCause.ONLY_EMPTY_REPLIES
+            )
+
+        replies = [reply for reply in self._replies if start.wall < reply.ended_at <= end.wall]
+        streamed = [reply for reply in replies if reply.chunk_times]
+        latencies = [reply.ended_at - reply.sent_at for reply in replies]
+        times_to_first_token = [reply.chunk_times[0] - reply.sent_at for reply in streamed]
+        times_per_output_token = [
+            (reply.ended_at - reply.chunk_times[0]) / (reply.tokens - 1)
             for reply in streamed
             if reply.tokens > 1
         ]
-        before, after = self._counters
-        counted = None if before is None or after is None else after - before
-        drafts = None if counted is None else Drafts.of(counted)
+
+        counters = Counter[str]()
+        drafts = None
+        if self._counters_at_start is not None and self._counters_at_end is not None:
+            counters = self._counters_at_end - self._counters_at_start
+            drafts = DraftCounts.from_counters(counters)
+
+        client_busy_seconds = max(end.cpu - start.cpu, end.loop_lag - start.loop_lag)
         load = Load(
             setting=self._server.setting,
             candidate=self._server.candidate,
             concurrency=self._concurrency,
             seconds=seconds,
-            requests=len(ended),
+            requests=len(replies),
             tokens=tokens,
             tokens_per_second=tokens / seconds,
             latency=float(np.median(latencies)),
             latency_p95=float(np.quantile(latencies, 0.95)),
-            time_to_first_token=_quantile(first_tokens, 0.5),
-            time_to_first_token_p95=_quantile(first_tokens, 0.95),
-            time_per_output_token=_quantile(later_tokens, 0.5),
+            time_to_first_token=_quantile_or_none(times_to_first_token, 0.5),
+            time_to_first_token_p95=_quantile_or_none(times_to_first_token, 0.95),
+            time_per_output_token=_quantile_or_none(times_per_output_token, 0.5),
             acceptance_length=drafts.acceptance_length if drafts else None,
-            cached_share=_cached_share(ended, counted or Counter()),
-            client_busy=min(1, max(end.cpu - start.cpu, end.lag - start.lag) / seconds),
+            cached_share=_prefix_cache_hit_rate(replies, counters),
+            client_busy=min(1, client_busy_seconds / seconds),
         )
         return Measured(load, drafts)
 
+    async def _send_next(self, max_tokens: int) -> None:
+        """Request a reply to the next prompt of the schedule, and keep its timing."""
+        prompt_index, cache_salt = next(self._schedule)
+        self._sent_in_window += 1
+        seed = prompt_index  # Every server then samples a prompt's reply with the same seed.
+        reply = await self._server.complete(
+            self._prompts[prompt_index], max_tokens, seed, cache_salt
+        )
+        self._replies.append(reply)
 
-def tokens_between(reply: TimedReply, start: float, end: float) -> float:
-    """A stream does not say how many tokens a chunk has, so each gets an equal share."""
-    arrivals = reply.chunks or [reply.ended]
-    inside = bisect_right(arrivals, end) - bisect_right(arrivals, start)
-    return reply.tokens * inside / len(arrivals)
+    async def _open_window(self) -> None:
+        """Start measuring, from the beginning of a new pass over the prompts."""
+        self._counters_at_start = await self._server.counters()
+        self._window_start = self._read_clocks()
+        self._schedule = _shuffled_passes(len(self._prompts))
+        self._sent_in_window = 0
+
+    def _window_is_full(self) -> bool:
+        """Return whether the window has enough time and requests, and only whole passes."""
+        return (
+            self._window_start is not None
+            and self._sent_in_window % len(self._prompts) == 0
+            and self._sent_in_window >= _MIN_REQUESTS_PER_CLIENT * self._concurrency
+            and time.perf_counter() - self._window_start.wall >= self._min_seconds
+        )
+
+    async def _close_window(self) -> None:
+        """Stop measuring. Each client ends after its current request."""
+        self._window_end = self._read_clocks()
+        self._counters_at_end = await self._server.counters()
+
+    def _read_clocks(self) -> _Clocks:
+        return _Clocks(wall=time.perf_counter(), cpu=time.thread_time(), loop_lag=self._loop_lag)
 
 
-def _passes(prompts: int) -> Iterator[tuple[int, str]]:
-    """Endless (prompt's index, cache salt), in the same order for every server.
+def _tokens_between(reply: TimedReply, start_time: float, end_time: float) -> float:
+    """Return how many of a reply's tokens arrived between two times.
 
-    A pass has one salt, and has each prompt once. So a prefix that several prompts share hits the
+    A stream does not say how many tokens a chunk has, so each chunk gets an equal share.
+    """
+    arrivals = reply.chunk_times or [reply.ended_at]
+    chunks_between = bisect_right(arrivals, end_time) - bisect_right(arrivals, start_time)
+    return reply.tokens * chunks_between / len(arrivals)
+
+
+def _shuffled_passes(prompt_count: int) -> Iterator[tuple[int, str]]:
+    """Yield a prompt's index and a cache salt without end, in the same order for every server.
+
+    A pass has each prompt once, under one salt. So a prefix that several prompts share hits the
     server's prefix cache, and a prompt never finds its own earlier copy there.
     """
     shuffler = random.Random(0)
     while True:
-        salt = secrets.token_hex(8)
-        for index in shuffler.sample(range(prompts), prompts):
-            yield index, salt
+        cache_salt = secrets.token_hex(8)
+        for prompt_index in shuffler.sample(range(prompt_count), prompt_count):
+            yield prompt_index, cache_salt
 
 
-def _quantile(values: list[float], share: float) -> float | None:
-    return float(np.quantile(values, share)) if values else None
+def _quantile_or_none(values: list[float], quantile: float) -> float | None:
+    return float(np.quantile(values, quantile)) if values else None
 
 
-def _cached_share(replies: list[TimedReply], counted: Counter[str]) -> float | None:
-    """vLLM and SGLang count it in their metrics, and llama.cpp in each reply."""
+def _prefix_cache_hit_rate(replies: list[TimedReply], counters: Counter[str]) -> float | None:
+    """Return the share of prompt tokens that hit the prefix cache, or None if the server is silent.
+
+    llama.cpp reports it in each reply. vLLM and SGLang report it in their Prometheus `counters`.
+    """
     if any(reply.cached_tokens is not None for reply in replies):
-        cached = sum(reply.cached_tokens or 0 for reply in replies)
-        return cached / sum(reply.prompt_tokens for reply in replies)
-    if counted["prefix_cache_queries"]:
-        return counted["prefix_cache_hits"] / counted["prefix_cache_queries"]
-    if counted["cached_tokens"] and counted["prompt_tokens"]:
-        return counted["cached_tokens"] / counted["prompt_tokens"]
+        cached_tokens = sum(reply.cached_tokens or 0 for reply in replies)
+        return cached_tokens / sum(reply.prompt_tokens for reply in replies)
+    if counters["prefix_cache_queries"]:  # vLLM
+        return counters["prefix_cache_hits"] / counters["prefix_cache_queries"]
+    if counters["cached_tokens"] and counters["prompt_tokens"]:  # SGLang
+        return counters["cached_tokens"] / counters["prompt_tokens"]
     return None

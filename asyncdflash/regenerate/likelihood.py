@@ -1,5 +1,6 @@
-"""Whether replies look like the target's own."""
+"""Judging whether replies that are kept, and not regenerated, look like the target's own."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
@@ -9,13 +10,22 @@ from torch import Tensor
 
 from asyncdflash.data.store.tokens import SampleStore, Tokens
 
-_TOKENS = 256
-# In nats a token, over so many samples. Sampling at a temperature of 1 stays well under it.
-_FOREIGN, _JUDGED = 0.3, 8
+_SAMPLES_JUDGED = 8
+_TOKENS_JUDGED_PER_SAMPLE = 256
+# Replies are taken for another author's above this excess cross-entropy, in nats per token. The
+# target's own sampling at a temperature of 1 stays well under it.
+_MAX_EXCESS_NATS = 0.3
+_MIN_PROBABILITY = 1e-30  # This keeps the logarithm finite.
 
 
-class Reply(NamedTuple):
-    """A sample's tokens from its first reply on. The target's pass on `context` predicts them."""
+class ScoredReply(NamedTuple):
+    """The part of a sample whose likelihood is measured, from the start of its first reply.
+
+    Attributes:
+        context: The target's input, whose last `len(ids)` positions predict `ids`.
+        ids: The tokens to score.
+        mask: For each of `ids`, whether it is in a reply and not in a later prompt.
+    """
 
     context: list[int]
     ids: list[int]
@@ -23,31 +33,44 @@ class Reply(NamedTuple):
 
     @classmethod
     def of(cls, sample: Tokens) -> Self:
-        first = 1 + int(sample.mask[1:].argmax())
-        ids = sample.ids[: first + _TOKENS].tolist()
-        return cls(ids[:-1], ids[first:], sample.mask[first : len(ids)])
+        """Cut the scored part out of a tokenised sample."""
+        # Nothing predicts a sample's very first token, so the search begins after it.
+        reply_start = 1 + int(sample.mask[1:].argmax())
+        token_ids = sample.ids[: reply_start + _TOKENS_JUDGED_PER_SAMPLE].tolist()
+        return cls(
+            context=token_ids[:-1],
+            ids=token_ids[reply_start:],
+            mask=sample.mask[reply_start : len(token_ids)],
+        )
+
+
+Reply = ScoredReply  # TRANSITIONAL
 
 
 def to_judge(store: SampleStore, kept: int) -> list[Tokens]:
-    """A few of the first `kept` samples."""
-    return [store[i] for i in range(0, kept, -(-kept // _JUDGED))]
+    """Pick a few evenly spaced samples among the store's first `kept`, whose replies were kept."""
+    stride = math.ceil(kept / _SAMPLES_JUDGED)
+    return [store[index] for index in range(0, kept, stride)]
 
 
-def judge_replies(replies: Iterable[Reply], logits: Iterable[Tensor]) -> str | None:
-    """A warning, if another model or a person seems to have written them.
+def judge_replies(replies: Iterable[ScoredReply], logits: Iterable[Tensor]) -> str | None:
+    """Return a warning if another model or a person seems to have written the replies.
 
-    The measure is their cross-entropy under the target's `logits` [ids, vocabulary], less the
-    target's entropy there. It is about 0 for replies that it sampled, and below for greedy ones.
+    `logits` has the target's [reply tokens, vocab] for each reply. The measure is the replies'
+    cross-entropy under them, less the target's own entropy there. That is about 0 for replies
+    that the target sampled, and below 0 for its greedy ones.
     """
-    excesses = []
-    for reply, own in zip(replies, logits, strict=True):
-        probabilities, ids = own.float().softmax(-1), torch.tensor(reply.ids, device=own.device)
-        cross_entropy = -probabilities.gather(-1, ids[:, None])[:, 0].clamp(min=1e-30).log()
-        beyond = cross_entropy - torch.special.entr(probabilities).sum(-1)
-        excesses.append(beyond.cpu().numpy()[reply.mask])
-    if not (excess := float(np.concatenate(excesses).mean())) > _FOREIGN:
-        return None
-    return (
-        f"the target finds the kept replies unlikely, by {excess:.1f} nats a token beyond its "
-        "own; the drafter will do better with data.replies=regenerate"
-    )
+    excess_by_reply = []
+    for reply, reply_logits in zip(replies, logits, strict=True):
+        probs = reply_logits.float().softmax(-1)
+        token_ids = torch.tensor(reply.ids, device=reply_logits.device)
+        nll = -probs.gather(-1, token_ids[:, None])[:, 0].clamp(min=_MIN_PROBABILITY).log()
+        excess = nll - torch.special.entr(probs).sum(-1)
+        excess_by_reply.append(excess.cpu().numpy()[reply.mask])
+    mean_excess = float(np.concatenate(excess_by_reply).mean())
+    if mean_excess > _MAX_EXCESS_NATS:
+        return (
+            f"the target finds the kept replies unlikely, by {mean_excess:.1f} nats a token beyond "
+            "its own; the drafter will do better with data.replies=regenerate"
+        )
+    return None

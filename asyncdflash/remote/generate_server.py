@@ -1,283 +1,361 @@
-"""Replies from an OpenAI-compatible server. Every request ends: in a reply, or in a cause."""
+"""Replies from `generate.server`, which is any OpenAI-compatible server."""
 
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from enum import Enum, StrEnum, auto
+from http import HTTPStatus
 from typing import Any
 
 import anyio
-import httpx
 
-from asyncdflash.config.settings import Settings
+from asyncdflash.config.settings import GenerateSettings, Settings
 from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.data.formats.messages import with_text_arguments
 from asyncdflash.data.formats.responses import read_reply
 from asyncdflash.engine.sampler import Sampling
 from asyncdflash.engine.scheduler import Request
-from asyncdflash.errors import InputError, RunError
-from asyncdflash.events import Emit, Notice
-from asyncdflash.remote.http import make_client, quoted, root_url
+from asyncdflash.errors import InputError, RunError, UnusableRecord
+from asyncdflash.events import Emit
+from asyncdflash.regenerate.reply_server import ReplyFailed
+from asyncdflash.regenerate.work import Failure
+from asyncdflash.remote.faults import Fault, FaultCause
+from asyncdflash.remote.http import (
+    TRY_AGAIN,
+    HttpClient,
+    Response,
+    proxy_from_environment,
+    retry,
+    root_url,
+)
+from asyncdflash.remote.model_list import ListedModel, WantedModel, parse_model_list
+from asyncdflash.remote.notices import DistinctNotices
 from asyncdflash.remote.served_model import ServedModel, find_served_model
 from asyncdflash.runtime.executor import Executor
 
-PAUSES = (0.5, 2.0, 8.0, 30.0)  # seconds before each retry
-_LONGEST_PAUSE = 120.0
-_LISTING_SECONDS = 30.0
-_ADVICE = {
-    401: "set the key in ASYNCDFLASH_GENERATE__API_KEY",
-    403: "check the key in ASYNCDFLASH_GENERATE__API_KEY",
-    404: "check generate.model, and that generate.server ends in /v1",
+RETRY_PAUSES = (0.5, 2.0, 8.0, 30.0)  # seconds
+_MODEL_LIST_SECONDS = 30.0
+# The run stops when more requests in a row than this, and than are open at once, run out of tries.
+_MIN_UNANSWERED_TO_STOP = 16
+
+# The statuses that no prompt can be blamed for, and what to do about each.
+_ADVICE_BY_STATUS: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "set the key in ASYNCDFLASH_GENERATE__API_KEY",
+    HTTPStatus.FORBIDDEN: "check the key in ASYNCDFLASH_GENERATE__API_KEY",
+    HTTPStatus.NOT_FOUND: "check generate.model, and that generate.server ends in /v1",
 }
-# How vLLM and SGLang, and then llama.cpp, are asked for the ids that they generate.
-_FOR_IDS = {"return_token_ids": True, "return_tokens": True}
-_FOR_RAW_TEXT = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+_BAD_REQUEST = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+_NO_SUCH_ENDPOINT = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
+
+# These fields ask for the reply exactly as it was generated.
+_RAW_OUTPUT_FIELDS = {
+    "return_token_ids": True,  # vLLM and SGLang
+    "return_tokens": True,  # llama.cpp
+    "skip_special_tokens": False,
+    "spaces_between_special_tokens": False,
+}
 # The sampling parameters of OpenAI's own API. Some servers refuse a request that has any other.
 _OPENAI_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")
-_BAD_REQUEST = (400, 422)
-_NO_SUCH_PATH = (404, 405)
-_NOT_UNDERSTOOD = (400, 404, 405, 422)
 
 
-class RequestFailed(Exception):
-    """One conversation gets no reply in this run. The message is the cause, and quotes nothing."""
+class GenerateCause(StrEnum):
+    """The faults that only `generate.server` has. The others are in `FaultCause`."""
+
+    TIMEOUT = "no answer within generate.timeout"
+    UNUSABLE_PROXY = "the proxy cannot be used"
+    STOPPED_ANSWERING = "it has stopped answering"
 
 
-class _Again(RequestFailed):
-    """Another try may succeed, after `pause` seconds. An `outage` is not this prompt's doing."""
+class _Known(Enum):
+    """What the server's answers so far have shown about one of its abilities."""
 
-    def __init__(self, cause: str, pause: float = 0.0, outage: bool = True) -> None:
-        super().__init__(cause)
-        self.pause = pause
-        self.outage = outage
-
-
-class _BadRequest(RequestFailed):
-    """The server refuses the prompt, or a field of the request."""
+    NOT_YET = auto()
+    YES = auto()
+    NO = auto()
 
 
-class _NoIds(Exception):
-    """The server may be one that takes no prompt as token ids."""
+class _UnusableReply(Fault):
+    """A reply that cannot be trained on, such as an empty one, from a server that is healthy."""
+
+    def pause_before_retry(self, scheduled_seconds: float) -> float:
+        """Return 0, since a healthy server needs no time to recover."""
+        return 0
 
 
-class _IsLlama(Exception):
-    """The server is llama.cpp, which gives ids only at an endpoint of its own."""
+class _TokenIdsRefused(Exception):
+    """A refusal which suggests that an endpoint is missing, or takes no prompt as token ids."""
+
+
+class _LlamaCppDetected(Exception):
+    """An answer from llama.cpp, which returns token ids only at an endpoint of its own."""
 
 
 @asynccontextmanager
-async def connect(settings: Settings, data: Executor, emit: Emit) -> AsyncIterator["Server"]:
-    """A client for generate.server. InputError if the server lists only other models."""
+async def connect_generate_server(
+    settings: Settings, data: Executor, emit: Emit
+) -> AsyncIterator["GenerateServer"]:
+    """Yield a client of generate.server. Raises InputError if it lists only other models."""
     generate = settings.generate
-    url = str(generate.server).rstrip("/")
+    base_url = str(generate.server).rstrip("/")
     try:
-        client = await data.run(make_client, generate.api_key, url)
-    except (ImportError, ValueError) as error:
-        raise InputError(f"the proxy cannot be used: {error}", setting="generate.server") from error
-    try:
-        cards = await _list_models(client, url, min(generate.timeout, _LISTING_SECONDS))
-        yield Server(settings, client, find_served_model(settings, cards), data, emit)
-    finally:
-        with anyio.CancelScope(shield=True):
-            await client.aclose()
+        proxy = await data.run(proxy_from_environment, base_url)
+    except ValueError as error:
+        raise InputError(
+            f"the environment's proxy cannot be used, as {error}; unset it, or name the server in "
+            "no_proxy",
+            setting="generate.server",
+            cause=GenerateCause.UNUSABLE_PROXY,
+        ) from None
+    async with HttpClient(generate.api_key, proxy) as client:
+        listed = await _list_models(client, base_url, min(generate.timeout, _MODEL_LIST_SECONDS))
+        wanted = WantedModel(settings.target.model, settings.target.adapter, generate.model)
+        model = find_served_model(listed, wanted)
+        yield GenerateServer(generate, settings.data.template_args, client, model, data, emit)
 
 
-async def _list_models(client: httpx.AsyncClient, url: str, seconds: float) -> list[dict[str, Any]]:
-    """Empty if there is no list. The first request for a reply reports any fault."""
-    with (
-        anyio.move_on_after(seconds),
-        suppress(httpx.HTTPError, ValueError, LookupError, TypeError),
-    ):
-        response = await client.get(f"{url}/models", follow_redirects=True)
-        return [card for card in response.json()["data"] if isinstance(card["id"], str)]
+async def _list_models(client: HttpClient, base_url: str, seconds: float) -> list[ListedModel]:
+    """Return the server's models, or none if it does not list them within `seconds`.
+
+    A fault is ignored here, because the first request for a reply will meet it and report it.
+    """
+    with anyio.move_on_after(seconds), suppress(Fault):
+        response = await client.fetch(f"{base_url}/models", follow_redirects=True)
+        return parse_model_list(response.text)
     return []
 
 
-class Server:
-    """Asks with time-outs and retries, and stops the run when the server as a whole is at fault.
+class GenerateServer:
+    """A client that has `generate.server` write replies, with timeouts and retries.
 
-    It sends the prompt's ids and takes the reply's, so that neither the server's template nor its
-    parsers of reasoning and tool calls come between. Only a server that refuses ids gets words.
+    It sends the prompt's token ids and takes the reply's, so that neither the server's chat
+    template nor its parsers of reasoning and tool calls come between. Only a server that refuses
+    token ids is sent text. What the server can do is learnt from its first answers.
+
+    `last_complaint` has the server's own words on its last refusal, which may quote a prompt.
     """
 
     def __init__(
         self,
-        settings: Settings,
-        client: httpx.AsyncClient,
+        settings: GenerateSettings,
+        template_args: dict[str, Any],
+        client: HttpClient,
         model: ServedModel,
         data: Executor,
         emit: Emit,
     ) -> None:
+        self.last_complaint = ""
         self._settings = settings
+        self._template_args = template_args
         self._client = client
         self._model = model
         self._data = data
-        self._emit = emit
-        base = str(settings.generate.server).rstrip("/")
-        self._completions_url = f"{base}/completions"
-        self._chat_url = f"{base}/chat/completions"
-        self._llama_url = f"{root_url(base)}/completion"
-        self.complaint = ""  # The server's own words on its last refusal, which may quote a prompt.
-        self._told: set[str] = set()
-        self._reached = False
-        self._takes_ids: bool | None = None  # Not known until it has answered.
-        self._takes_all_sampling: bool | None = None
-        self._is_llama: bool | None = None
-        self._unanswered = 0  # requests in a row that ran out of tries
+        self._notices = DistinctNotices(emit)
+        base_url = str(settings.server).rstrip("/")
+        self._completions_url = f"{base_url}/completions"
+        self._chat_url = f"{base_url}/chat/completions"
+        self._llama_cpp_url = f"{root_url(base_url)}/completion"
+        self._takes_token_ids = _Known.NOT_YET
+        self._takes_all_sampling_fields = _Known.NOT_YET
+        self._has_llama_cpp_endpoint = _Known.NOT_YET
+        self._was_reached = False
+        self._unanswered_in_a_row = 0
 
     async def answer(self, dialogue: Dialogue, request: Request, sampling: Sampling) -> None:
-        """Give the dialogue its next reply, or raise RequestFailed."""
-        fields = {"model": self._model.name, "max_tokens": request.limit}
-        parameters = sampling.request_fields(request.seed)
-        if self._takes_ids is not False:
-            with suppress(_NoIds):
-                body = {"prompt": request.prompt, "stop_token_ids": list(request.end_ids)}
-                options = parameters | _FOR_IDS | _FOR_RAW_TEXT
-                await self._ask_for_ids(dialogue, fields | body | options)
-                self._takes_ids = True
-                return
-        url, body = await self._data.run(self._in_words, dialogue)
-        await self._ask_in_words(dialogue, url, fields | body, parameters)
-        self._takes_ids = self._takes_ids or False
+        """Add the next reply to `dialogue`, asking by token ids if possible, and else by text.
 
-    async def _ask_in_words(
-        self, dialogue: Dialogue, url: str, body: dict[str, Any], parameters: dict[str, Any]
-    ) -> None:
-        """Send all the sampling `parameters`, unless the server takes only OpenAI's."""
-        if self._takes_all_sampling is not False:
+        Raises ReplyFailed if this conversation gets none, and InputError or RunError if the
+        server as a whole is at fault.
+        """
+        common_fields = {"model": self._model.name, "max_tokens": request.limit}
+        sampling_fields = sampling.request_fields(request.seed)
+        if self._takes_token_ids is not _Known.NO:
+            prompt_fields = {"prompt": request.prompt, "stop_token_ids": list(request.end_ids)}
+            body = common_fields | prompt_fields | sampling_fields | _RAW_OUTPUT_FIELDS
+            with suppress(_TokenIdsRefused):
+                await self._ask_with_token_ids(dialogue, body)
+                self._takes_token_ids = _Known.YES
+                return
+        url = self._chat_url if dialogue.is_chat else self._completions_url
+        text_fields = await self._data.run(_text_prompt_fields, dialogue, self._template_args)
+        await self._ask_with_text(dialogue, url, common_fields | text_fields, sampling_fields)
+        if self._takes_token_ids is _Known.NOT_YET:
+            self._takes_token_ids = _Known.NO
+
+    async def _ask_with_token_ids(self, dialogue: Dialogue, body: dict[str, Any]) -> None:
+        """Ask at /v1/completions or, once the server is seen to be llama.cpp, at /completion."""
+        if self._has_llama_cpp_endpoint is not _Known.YES:
             try:
-                await self._ask(dialogue, url, body | parameters)
-            except _BadRequest:
-                if self._takes_all_sampling:
+                return await self._ask(dialogue, self._completions_url, body)
+            except _LlamaCppDetected:
+                if self._has_llama_cpp_endpoint is _Known.NOT_YET:
+                    self._has_llama_cpp_endpoint = _Known.YES
+        try:
+            await self._ask(dialogue, self._llama_cpp_url, body)
+        except _TokenIdsRefused:  # A gateway may pass on only what is under /v1.
+            self._has_llama_cpp_endpoint = _Known.NO
+            await self._ask(dialogue, self._completions_url, body)
+
+    async def _ask_with_text(
+        self, dialogue: Dialogue, url: str, body: dict[str, Any], sampling_fields: dict[str, Any]
+    ) -> None:
+        """Ask with all the `sampling_fields` or, if the server refuses them, with only OpenAI's."""
+        if self._takes_all_sampling_fields is not _Known.NO:
+            try:
+                await self._ask(dialogue, url, body | sampling_fields)
+            except ReplyFailed as error:
+                fields_were_taken_before = self._takes_all_sampling_fields is _Known.YES
+                if fields_were_taken_before or error.failure.status not in _BAD_REQUEST:
                     raise
             else:
-                self._takes_all_sampling = True
+                self._takes_all_sampling_fields = _Known.YES
                 return
-        await self._ask(dialogue, url, body | {key: parameters[key] for key in _OPENAI_SAMPLING})
-        self._takes_all_sampling = self._takes_all_sampling or False
-        self._tell(
+        openai_fields = {name: sampling_fields[name] for name in _OPENAI_SAMPLING}
+        await self._ask(dialogue, url, body | openai_fields)
+        if self._takes_all_sampling_fields is _Known.NOT_YET:
+            self._takes_all_sampling_fields = _Known.NO
+        self._notices.emit(
             "generate.server takes only the fields of OpenAI's API, so it applies its own top-k, "
             "min-p and repetition penalty."
         )
 
-    async def _ask_for_ids(self, dialogue: Dialogue, body: dict[str, Any]) -> None:
-        if not self._is_llama:
-            try:
-                return await self._ask(dialogue, self._completions_url, body)
-            except _IsLlama:
-                self._is_llama = self._is_llama is not False
-        try:
-            await self._ask(dialogue, self._llama_url, body)
-        except _NoIds:  # A proxy may pass on only what is under /v1.
-            self._is_llama = False
-            await self._ask(dialogue, self._completions_url, body)
-
     async def _ask(self, dialogue: Dialogue, url: str, body: dict[str, Any]) -> None:
-        body = {key: value for key, value in body.items() if value not in (None, [], {})}
-        for pause in PAUSES:
-            try:
-                return await self._try(dialogue, url, body)
-            except _Again as again:
-                self._tell(f"generate.server: {again}; trying again.")
-                if not again.outage:  # With the same seed, the same unusable reply would come.
-                    body["seed"] += 1
-                wait = max(pause if again.outage else 0, again.pause)
-                await anyio.sleep(min(wait, _LONGEST_PAUSE))
+        """Post `body`, with retries, and add the reply to `dialogue`.
+
+        Raises ReplyFailed when the tries run out, or RunError if that keeps happening.
+        """
+        body = {name: value for name, value in body.items() if value not in (None, [], {})}
+
+        def before_retry(fault: Fault) -> None:
+            self._notices.emit(f"generate.server: {fault}; trying again.")
+            if isinstance(fault, _UnusableReply):
+                body["seed"] += 1  # The same seed would give the same reply.
+
         try:
-            await self._try(dialogue, url, body)
-        except _Again as again:
-            self._unanswered += again.outage
-            if self._unanswered > max(self._settings.generate.concurrency, 16):
-                message = f"generate.server has stopped answering ({again}); run again to go on"
-                raise RunError(message) from again
-            raise
+            await retry(lambda: self._ask_once(dialogue, url, body), RETRY_PAUSES, before_retry)
+        except Fault as fault:
+            if not isinstance(fault, _UnusableReply):
+                self._unanswered_in_a_row += 1
+            if self._unanswered_in_a_row > max(self._settings.concurrency, _MIN_UNANSWERED_TO_STOP):
+                raise RunError(
+                    f"generate.server has stopped answering ({fault}); run again to go on",
+                    cause=GenerateCause.STOPPED_ANSWERING,
+                ) from fault
+            raise ReplyFailed(Failure(fault.cause, fault.status)) from None
 
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            self._emit(Notice(message=message))
-
-    def _in_words(self, dialogue: Dialogue) -> tuple[str, dict[str, Any]]:
-        sample = dialogue.sample
-        if not dialogue.is_chat:
-            return self._completions_url, {"prompt": dialogue.prompt_text}
-        args = {**self._settings.data.template_args, **sample.template_args}
-        turns = [{k: x for k, x in turn.items() if k != "weight"} for turn in dialogue.history]
-        body = {
-            "messages": [*map(with_text_arguments, turns)],
-            "tools": list(sample.tools),
-            "tool_choice": "none" if sample.tools else None,  # A call then stays text.
-            "chat_template_kwargs": args,
-            "reasoning_effort": args.get("reasoning_effort"),
-        }
-        if sample.prefilled:
-            body |= {"continue_final_message": True, "add_generation_prompt": False}
-        return self._chat_url, body
-
-    async def _try(self, dialogue: Dialogue, url: str, body: dict[str, Any]) -> None:
-        as_ids = isinstance(body.get("prompt"), list)
+    async def _ask_once(self, dialogue: Dialogue, url: str, body: dict[str, Any]) -> None:
+        """Post `body` once, and add the reply to `dialogue`. A Fault is worth another try."""
+        prompt_is_token_ids = isinstance(body.get("prompt"), list)
         response = await self._post(url, body)
         if not response.is_success:
-            unknown = _NO_SUCH_PATH if url == self._llama_url else _NOT_UNDERSTOOD
-            on_trial = not self._takes_ids or url == self._llama_url
-            if as_ids and on_trial and response.status_code in unknown:
-                raise _NoIds
-            raise self._refusal(response)
-        self._unanswered = 0
-        answered_as = await self._data.run(_model_of, response)
-        if answered_as:
-            self._model.check_answer(self._quoted(answered_as))
+            if prompt_is_token_ids and self._may_mean_no_token_ids(url, response.status):
+                raise _TokenIdsRefused
+            raise self._error_for_status(response)
+        self._unanswered_in_a_row = 0
+        answer = await self._data.run(_parse_json_object, response.text)
+        if answered_as := answer.get("model"):
+            self._model.check_answer(self._client.quote(str(answered_as)))
         try:
-            reply = await self._data.run(read_reply, response.text)
-            may_switch = as_ids and url == self._completions_url and self._is_llama is not False
-            if may_switch and reply.is_llama and not reply.ids:
-                raise _IsLlama
+            # A text that is no JSON object may still be a stream of events.
+            reply = await self._data.run(read_reply, answer or response.text)
+            may_switch_endpoint = (
+                prompt_is_token_ids
+                and url == self._completions_url
+                and self._has_llama_cpp_endpoint is not _Known.NO
+            )
+            if may_switch_endpoint and reply.is_llama and not reply.ids:
+                raise _LlamaCppDetected
             await self._data.run(dialogue.answer_from_server, reply)
-        except InputError as error:
-            self.complaint = self._quoted(str(error))
-            reason = self.complaint.partition(":")[0]  # What follows may quote the reply.
-            raise _Again(reason, outage=False) from None
+        except UnusableRecord as error:
+            self.last_complaint = self._client.quote(str(error))
+            raise _UnusableReply(error.cause) from None
         if not reply.ids:
-            self._tell(
-                "generate.server gives no token ids, so its text is encoded again, and may split "
-                "otherwise than the target wrote it."
+            self._notices.emit(
+                "generate.server gives no token ids, so its text is tokenised again, and may "
+                "split into other tokens than the target wrote."
             )
 
-    async def _post(self, url: str, body: dict[str, Any]) -> httpx.Response:
-        generate = self._settings.generate
+    async def _post(self, url: str, body: dict[str, Any]) -> Response:
+        """Post `body` within generate.timeout.
+
+        A server that has never been reached is an InputError, since its URL is likely wrong.
+        """
         try:
-            with anyio.fail_after(generate.timeout):
-                response = await self._client.post(url, json=body, follow_redirects=True)
+            with anyio.fail_after(self._settings.timeout):
+                response = await self._client.fetch(url, body, follow_redirects=True)
         except TimeoutError:
-            raise _Again("no answer within generate.timeout") from None
-        except httpx.RequestError as error:
-            if not self._reached and isinstance(error, httpx.ConnectError):
-                cause = self._quoted(str(error))
-                message = f"generate.server: nothing answers at {generate.server} ({cause})"
-                raise InputError(message) from None
-            raise _Again("the connection was lost") from None
-        self._reached = True
+            raise Fault(GenerateCause.TIMEOUT) from None
+        except Fault as fault:
+            if fault.cause is FaultCause.UNREACHABLE and not self._was_reached:
+                raise InputError(
+                    f"nothing answers at {self._settings.server} ({fault.details})",
+                    setting="generate.server",
+                    cause=FaultCause.UNREACHABLE,
+                ) from None
+            raise
+        self._was_reached = True
         return response
 
-    def _refusal(self, response: httpx.Response) -> Exception:
-        status = response.status_code
-        if status in (408, 409, 429) or response.is_server_error:
-            pause = 0.0
-            with suppress(ValueError):
-                pause = float(response.headers.get("retry-after", ""))
-            return _Again(f"status {status}", pause)
-        self.complaint = self._quoted(response.text)
-        if status in _ADVICE:
-            return InputError(
-                f"generate.server answers {status}; {_ADVICE[status]}: {self.complaint}"
+    def _may_mean_no_token_ids(self, url: str, status: int) -> bool:
+        """Return whether an error `status` may mean that `url` takes no prompt as token ids."""
+        if url == self._llama_cpp_url:
+            return status in _NO_SUCH_ENDPOINT
+        if self._takes_token_ids is _Known.YES:
+            return False
+        return status in _NO_SUCH_ENDPOINT or status in _BAD_REQUEST
+
+    def _error_for_status(self, response: Response) -> Exception:
+        """Return the exception for an error response, by how far its fault reaches.
+
+        A Fault is retried, a ReplyFailed costs one conversation, and an InputError ends the run.
+        """
+        status = response.status
+        if status in TRY_AGAIN or response.is_server_error:
+            return Fault(
+                FaultCause.ERROR_STATUS,
+                f"status {status}",
+                status=status,
+                retry_after=response.retry_after,
             )
-        failure = _BadRequest if status in _BAD_REQUEST else RequestFailed
-        return failure(f"status {status}")
+        self.last_complaint = self._client.quote(response.text)
+        if status in _ADVICE_BY_STATUS:
+            return InputError(
+                f"it answers {status}; {_ADVICE_BY_STATUS[status]}: {self.last_complaint}",
+                setting="generate.server",
+                cause=FaultCause.ERROR_STATUS,
+            )
+        return ReplyFailed(Failure(FaultCause.ERROR_STATUS, status))
 
-    def _quoted(self, text: str) -> str:
-        return quoted(self._settings.generate.api_key, text)
+
+def _text_prompt_fields(dialogue: Dialogue, template_args: dict[str, Any]) -> dict[str, Any]:
+    """Return the request fields that give the dialogue's next prompt as messages, or as raw text.
+
+    `template_args` are the run's arguments for the chat template. A sample's own override them.
+    """
+    if not dialogue.is_chat:
+        return {"prompt": dialogue.prompt_text}
+    sample = dialogue.sample
+    template_args = {**template_args, **sample.template_args}
+    messages = []
+    for turn in dialogue.history:
+        # `weight` only marks which turns are trained on.
+        message = {key: value for key, value in turn.items() if key != "weight"}
+        messages.append(with_text_arguments(message))
+    fields = {
+        "messages": messages,
+        "tools": list(sample.tools),
+        "tool_choice": "none" if sample.tools else None,  # A tool call then stays text.
+        "chat_template_kwargs": template_args,
+        "reasoning_effort": template_args.get("reasoning_effort"),
+    }
+    if sample.prefilled:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    return fields
 
 
-def _model_of(response: httpx.Response) -> str:
-    """The model that a response says it is from, if it does."""
-    with suppress(ValueError, AttributeError, RecursionError):
-        return str(json.loads(response.content).get("model") or "")
-    return ""
+def _parse_json_object(text: str) -> dict[str, Any]:
+    """Return the JSON object in `text`, or an empty one if it holds anything else."""
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return parsed if isinstance(parsed, dict) else {}

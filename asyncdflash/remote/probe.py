@@ -1,6 +1,7 @@
-"""Whether a server runs this target, and gives these taps. Its files do not say which they are."""
+"""Checking that a server runs this target and gives these taps. Its files do not say which."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from itertools import accumulate
 
 import torch
@@ -10,105 +11,205 @@ from asyncdflash.errors import InputError
 from asyncdflash.remote.server import Completion
 from asyncdflash.target.quant.formats import has_4_bit_inputs
 from asyncdflash.target.shards import FrozenParts, Shards
-from asyncdflash.target.spec import layers_of
+from asyncdflash.target.spec import TargetSpec, layers_of
 
-_PROMPT_TOKENS, REPLY_TOKENS = 24, 16
-# Parameters in the layers that are run here once, on the CPU: to reach the first tap, and others.
-_TO_FIRST, _TO_OTHERS = 6e9, 1e9
-# Between two engines, one of which may round its activations to 8 bits. Two layers differ by more.
-_STATE_ERROR = 0.1
-# With 4 bits they need not, so the layer after a tap is run too, and the tap must be the nearest.
-_4_BIT_ERROR = 0.3
-# Of the largest logit, which bf16 rounds by 0.4%.
-_LOGIT_ERROR = 0.02
+_PROMPT_TOKENS = 24
+PROBE_REPLY_TOKENS = 16
+# The most parameters that are run here, once and on the CPU, to check the first tap or a later one.
+_MAX_PARAMETERS_FOR_FIRST_TAP = 6e9
+_MAX_PARAMETERS_FOR_LATER_TAPS = 1e9
+# The relative error allowed between two engines, of which one may round its activations to 8 bits.
+# The outputs of two different layers differ by more.
+_STATE_TOLERANCE = 0.1
+# The same for 4-bit activations. Neighbouring layers may differ by less than this, so the layer
+# after a tap is run too, and the tap's own output must be the nearest.
+_STATE_TOLERANCE_4_BIT = 0.3
+# The error allowed in a logit, as a share of the largest logit, which bf16 rounds by 0.4%.
+_LOGIT_TOLERANCE = 0.02
+# The share of the reply that must be within that tolerance. A server bans some tokens, such as the
+# end token of a reply that must go on.
+_MATCHING_TOKEN_SHARE = 0.8
+
+
+class MismatchCause(Enum):
+    """The check that a server has failed."""
+
+    HIDDEN_SIZE = auto()
+    LAYER_COUNT = auto()
+    DECLARED_LAYERS = auto()
+    TAP_IS_OTHER_LAYER = auto()
+    TAP_UNRECOGNISED = auto()
+    LAST_LAYER = auto()
+    DIFFERS_FROM_FIRST_ANSWER = auto()
 
 
 class Mismatch(InputError):
-    """A server was started otherwise than this run needs."""
+    """A sign that a server was started with other weights or layers than this run needs."""
 
 
 class ServerProbe:
-    """Judges the states of `prompt` and of a greedy reply to it.
+    """A judge of a server's hidden states for `prompt` and for its greedy reply to that.
 
-    The last layer's must give that reply, through our norm and head. The first taps must be what
-    the target's first layers give here, as far as those are small and on this machine; `unverified`
-    says why the others are not. And all servers must agree, now and after any restart.
+    - The last layer's states must give that reply through our own final norm and LM head.
+    - The first taps must equal what the target's first layers give here, as far as those layers
+      are small and on this machine. `unverified` says which taps are left out, and why.
+    - All servers must agree with one another, now and after any restart.
     """
 
     def __init__(self, shards: Shards, parts: FrozenParts, taps: Sequence[int]) -> None:
-        spec, generator = shards.spec, torch.Generator().manual_seed(0)
-        self._parts, self._taps = parts, taps
-        known = min(spec.vocab_size, len(spec.tokenizer))
-        self.prompt: list[int] = torch.randint(
-            known, [_PROMPT_TOKENS], generator=generator
-        ).tolist()
-        layers = layers_of(spec.outline.get_decoder(), spec.depth)
-        sizes = list(accumulate(sum(x.numel() for x in layer.parameters()) for layer in layers))
-        coarse = has_4_bit_inputs(spec.scheme)
-        self._tolerance = _4_BIT_ERROR if coarse else _STATE_ERROR
-        counts = {tap: min(tap + 1 + coarse, spec.depth) for tap in taps}
-        near = [
-            x for x in taps if sizes[counts[x] - 1] <= (_TO_FIRST if x == taps[0] else _TO_OTHERS)
-        ]
-        self._outputs: list[Tensor] = []
-        self._first: Tensor | None = None
-        cause = "that would load too much of the target"
+        spec = shards.spec
+        self.prompt = _random_prompt(spec)
+        self._parts = parts
+        self._taps = taps
+        self._first_answer: Tensor | None = None
+        is_4_bit = has_4_bit_inputs(spec.scheme)
+        self._tolerance = _STATE_TOLERANCE_4_BIT if is_4_bit else _STATE_TOLERANCE
+        layers_past_tap = 1 if is_4_bit else 0
+        layers_needed = {tap: min(tap + 1 + layers_past_tap, spec.depth) for tap in taps}
+        layer_count = _affordable_layer_count(spec, layers_needed)
+
+        self._reference_outputs: list[Tensor] = []  # [prompt tokens, hidden] for each layer
+        why_not_all = "that would load too much of the target"
         try:
-            if near:
-                self._outputs = shards.first_layers(self.prompt, counts[near[-1]], parts.dtype)
+            if layer_count:
+                self._reference_outputs = shards.first_layers(self.prompt, layer_count, parts.dtype)
         except Exception as error:  # Such as a quantisation that only a server can run.
-            cause = str(error).removeprefix("target.model: ").partition("\n")[0]
-        self._checked = [tap for tap in taps if counts[tap] <= len(self._outputs)]
-        left = ", ".join(str(tap + 1) for tap in taps if tap not in self._checked)
-        self.unverified = left and f"its layer ids {left} are taken on trust, as {cause}"
+            why_not_all = _first_line(error)
+
+        layers_run = len(self._reference_outputs)
+        self._checked_taps = [tap for tap in taps if layers_needed[tap] <= layers_run]
+        unchecked_ids = ", ".join(str(tap + 1) for tap in taps if tap not in self._checked_taps)
+        self.unverified = ""
+        if unchecked_ids:
+            self.unverified = f"its layer ids {unchecked_ids} are taken on trust, as {why_not_all}"
 
     def judge(self, completion: Completion, states: Tensor) -> None:
-        """`states` is [tokens, layers, width]. Raises a Mismatch."""
-        _, layers, width = states.shape
-        if width != self._parts.head.shape[1]:
-            raise Mismatch(f"its states are {width} wide, so it runs another model")
-        if self._taps and layers != len(self._taps) + 1:
-            raise Mismatch(f"it gives {layers} layers, and {len(self._taps) + 1} are needed")
-        own = states[:_PROMPT_TOKENS].cpu()
-        for place, tap in enumerate(self._checked):
-            errors = [_error(own[:, place], output) for output in self._outputs]
-            if not min(errors) == errors[tap] < self._tolerance:
-                nearest = f"id {errors.index(min(errors)) + 1}"
-                found = nearest if min(errors) < self._tolerance else "another id, or other weights"
-                raise Mismatch(f"in the place of layer id {tap + 1} it gives {found}")
-        if not self._gives(completion, states[_PROMPT_TOKENS - 1 :, -1]):
+        """Raise a Mismatch unless a server's answer to `prompt` is the target's, with our taps.
+
+        `states` is [prompt + reply - 1, layers, hidden]: the taps', and then the last layer's.
+        """
+        self._check_shape(states)
+        prompt_states = states[:_PROMPT_TOKENS].cpu()
+        for index, tap in enumerate(self._checked_taps):
+            self._check_tap(tap, prompt_states[:, index])
+        if not self._predicts_reply(states[_PROMPT_TOKENS - 1 :, -1], completion):
             raise Mismatch(
-                "its last states do not give its own reply through the target's head, so it runs "
-                f"another model, or its last layer id is not {self._parts.spec.depth}"
+                "its last states do not give its own reply through the target's LM head, so it "
+                f"runs another model, or its last layer id is not {self._parts.spec.depth}",
+                cause=MismatchCause.LAST_LAYER,
             )
-        first = self._first = own if self._first is None else self._first
+        if self._first_answer is None:
+            self._first_answer = prompt_states
         # Without taps, servers may give any layers before the last.
-        compared = slice(None) if self._taps else slice(-1, None)
-        if not self.agree(own[:, compared], first[:, compared]):
-            raise Mismatch("its states are not those that a server gave at the start")
+        compared_layers = slice(None) if self._taps else slice(-1, None)
+        if not self.agree(
+            prompt_states[:, compared_layers], self._first_answer[:, compared_layers]
+        ):
+            raise Mismatch(
+                "its states are not those that a server gave at the start",
+                cause=MismatchCause.DIFFERS_FROM_FIRST_ANSWER,
+            )
 
-    def agree(self, states: Tensor, earlier: Tensor) -> bool:
-        """Whether two answers [tokens, layers, width] to `prompt` are the same but for rounding."""
-        if states.shape[1:] != earlier.shape[1:]:
+    def agree(self, states: Tensor, earlier_states: Tensor) -> bool:
+        """Return whether two answers [tokens, layers, hidden] to `prompt` agree up to rounding."""
+        if states.shape[1:] != earlier_states.shape[1:]:
             return False
-        layers = zip(
-            states[:_PROMPT_TOKENS].unbind(1), earlier[:_PROMPT_TOKENS].unbind(1), strict=True
+        layers = states[:_PROMPT_TOKENS].unbind(1)
+        earlier_layers = earlier_states[:_PROMPT_TOKENS].unbind(1)
+        return all(
+            _median_relative_error(layer, earlier_layer) < self._tolerance
+            for layer, earlier_layer in zip(layers, earlier_layers, strict=True)
         )
-        return all(_error(*layer) < self._tolerance for layer in layers)
 
-    def _gives(self, completion: Completion, states: Tensor) -> bool:
-        if max(completion.tokens) >= len(self._parts.head):
+    def _check_shape(self, states: Tensor) -> None:
+        """Raise a Mismatch if `states` [tokens, layers, hidden] has the wrong layers or size."""
+        _, layer_count, hidden_size = states.shape
+        if hidden_size != self._parts.head.shape[1]:
+            raise Mismatch(
+                f"its hidden size is {hidden_size}, so it runs another model",
+                cause=MismatchCause.HIDDEN_SIZE,
+            )
+        if self._taps and layer_count != len(self._taps) + 1:
+            raise Mismatch(
+                f"it gives {layer_count} layers, and {len(self._taps) + 1} are needed",
+                cause=MismatchCause.LAYER_COUNT,
+            )
+
+    def _check_tap(self, tap: int, served_states: Tensor) -> None:
+        """Raise a Mismatch unless `served_states` [prompt tokens, hidden] are the layer `tap`'s.
+
+        They must be close to that layer's output here, and closer to it than to any other's.
+        The message counts layers as vLLM does, from 1.
+        """
+        errors = [
+            _median_relative_error(served_states, output) for output in self._reference_outputs
+        ]
+        smallest_error = min(errors)
+        if not smallest_error < self._tolerance:
+            raise Mismatch(
+                f"in the place of layer id {tap + 1} it gives another id, or other weights",
+                cause=MismatchCause.TAP_UNRECOGNISED,
+            )
+        if errors[tap] != smallest_error:
+            nearest_layer = errors.index(smallest_error)
+            raise Mismatch(
+                f"in the place of layer id {tap + 1} it gives id {nearest_layer + 1}",
+                cause=MismatchCause.TAP_IS_OTHER_LAYER,
+            )
+
+    def _predicts_reply(self, last_layer_states: Tensor, completion: Completion) -> bool:
+        """Return whether our LM head turns the states [reply tokens, hidden] into the greedy reply.
+
+        Each token's logit must be near the largest, and its log-probability near the server's.
+        """
+        vocab_size = len(self._parts.head)
+        if max(completion.tokens) >= vocab_size:
             return False
-        logits = self._parts.logits(states).cpu()
-        chosen = logits.gather(1, torch.tensor(completion.tokens)[:, None])[:, 0]
-        errors = logits.amax(1) - chosen
-        if len(completion.logprobs) == len(chosen):
-            errors += (chosen - logits.logsumexp(1) - torch.tensor(completion.logprobs)).abs()
-        # A few may be off: a server bans some tokens, such as the end of a reply that must go on.
-        return bool((errors / logits.abs().amax(1)).quantile(0.8) < _LOGIT_ERROR)
+        logits = self._parts.logits(last_layer_states).cpu()
+        chosen_logits = logits.gather(1, torch.tensor(completion.tokens)[:, None])[:, 0]
+        errors = logits.amax(1) - chosen_logits
+        if len(completion.logprobs) == len(chosen_logits):
+            our_logprobs = chosen_logits - logits.logsumexp(1)
+            errors += (our_logprobs - torch.tensor(completion.logprobs)).abs()
+        relative_errors = errors / logits.abs().amax(1)
+        return bool(relative_errors.quantile(_MATCHING_TOKEN_SHARE) < _LOGIT_TOLERANCE)
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
-    """The median token's, because rounding can send a single one to other experts."""
-    found, expected = found.float(), expected.float()
-    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).nanmedian())
+def _random_prompt(spec: TargetSpec) -> list[int]:
+    """Return random token ids that both the model and its tokenizer know, the same in every run."""
+    vocab_size = min(spec.vocab_size, len(spec.tokenizer))
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocab_size, [_PROMPT_TOKENS], generator=generator).tolist()
+
+
+def _affordable_layer_count(spec: TargetSpec, layers_needed: dict[int, int]) -> int:
+    """Return how many of the target's first layers to run on the CPU, as a reference for the taps.
+
+    `layers_needed` maps each tap, in order, to the number of layers that checking it takes. The
+    result serves the last tap that is within its budget of parameters, and is 0 if none is.
+    """
+    layers = layers_of(spec.outline.get_decoder(), spec.depth)
+    layer_sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
+    parameters_through = list(accumulate(layer_sizes))
+    affordable_count = 0
+    for index, layer_count in enumerate(layers_needed.values()):
+        budget = _MAX_PARAMETERS_FOR_FIRST_TAP if index == 0 else _MAX_PARAMETERS_FOR_LATER_TAPS
+        if parameters_through[layer_count - 1] <= budget:
+            affordable_count = layer_count
+    return affordable_count
+
+
+def _first_line(error: Exception) -> str:
+    """Return the first line of an error's message, without the name of any setting before it."""
+    message = error.problem if isinstance(error, InputError) else str(error)
+    return message.partition("\n")[0]
+
+
+def _median_relative_error(states: Tensor, expected: Tensor) -> float:
+    """Return the median over tokens of the relative L2 error between two [tokens, hidden] tensors.
+
+    The median is used because rounding can route a single token to other MoE experts.
+    """
+    states = states.float()
+    expected = expected.float()
+    return float(((states - expected).norm(dim=-1) / expected.norm(dim=-1)).nanmedian())

@@ -1,180 +1,181 @@
-"""One vLLM server that gives hidden states, and the command that starts it."""
+"""One vLLM server of `target.server`: its requests, and what is known of its health."""
 
 import json
-import re
-import shlex
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple, Self
 
 import anyio
-import httpx
 from torch import Tensor
 
-from asyncdflash.config.settings import TargetSettings
-from asyncdflash.errors import InputError, hide
-from asyncdflash.remote.http import root_url
-from asyncdflash.remote.states_file import Fault
+from asyncdflash.errors import InputError
+from asyncdflash.remote.faults import Fault, FaultCause
+from asyncdflash.remote.http import (
+    FAILED_FINISH_REASONS,
+    KEY_REFUSED,
+    TRY_AGAIN,
+    HttpClient,
+    Response,
+    root_url,
+)
+from asyncdflash.remote.model_list import ListedModel, parse_model_list
+from asyncdflash.remote.server_command import ServerGpus as ServerGpus  # TRANSITIONAL
+from asyncdflash.remote.server_command import is_local as is_local  # TRANSITIONAL
+from asyncdflash.remote.server_command import launch_commands as launch_commands  # TRANSITIONAL
+from asyncdflash.remote.server_command import layer_ids as layer_ids  # TRANSITIONAL
 
-# The command names the folder after its layer ids, which nothing else that a server says has.
-_FOLDER = re.compile(r"asyncdflash-layers((?:-\d+)+)")
 
-
-class Unreachable(Fault):
-    """Nothing listens there."""
+class RequestRefused(InputError):
+    """A refusal that no retry will change. The message does not say which server gave it."""
 
 
 class Completion(NamedTuple):
-    """`logprobs` are those of the `tokens`, if they were asked for and given."""
+    """A server's answer: the generated `tokens`, and the `path` of the request's hidden states.
+
+    `logprobs` has one for each token if they were asked for and given, and is otherwise empty.
+    """
 
     tokens: list[int]
     logprobs: list[float]
     path: Path
 
 
-class ServerGpus(NamedTuple):
-    """The GPUs of this machine's servers, as CUDA_VISIBLE_DEVICES names them.
+class Outage(NamedTuple):
+    """Why a server is out of service. The error itself is not kept, as its frames hold tensors."""
 
-    Where a drafter is on them too, a server takes only `share` of their memory.
-    """
+    description: str
+    cause: Enum | None
 
-    names: Sequence[str] = ()
-    share: float | None = None
-    fits: bool = True
+    @classmethod
+    def from_error(cls, error: Fault | InputError) -> Self:
+        return cls(str(error), error.cause)
 
 
 @dataclass(eq=False)
-class Server:
-    """`fault` is what it last failed with, until it is verified again. `open` counts requests.
+class TargetServer:
+    """One URL of `target.server`.
 
-    `baseline` has its states of the probe's prompt when it was verified. Of the `answers` that it
-    has given, the first `confirmed` are known to come from the same weights.
+    Attributes:
+        model: The name that requests ask for.
+        outage: Set from a failure until it has been verified again. It gets no work meanwhile.
+        open_requests: The number of requests that are in flight.
+        last_answer_time: When it last delivered hidden states, by the event loop's clock.
+        verified_states: Its hidden states of the probe's prompt, from when it was last verified.
+        answer_count: The number of answers that it has given, not counting those to the probe.
+        confirmed_count: How many of those answers are known to come from the verified weights.
+        confirmation_lock: Held while its weights are being confirmed.
     """
 
     url: str
     model: str
-    client: httpx.AsyncClient = field(repr=False)
-    fault: str | None = None
-    open: int = 0
-    heard_at: float = 0
-    baseline: Tensor | None = field(default=None, repr=False)
-    answers: int = 0
-    confirmed: int = 0
-    confirming: anyio.Lock = field(default_factory=anyio.Lock, repr=False)
+    client: HttpClient = field(repr=False)
+    outage: Outage | None = None
+    open_requests: int = 0
+    last_answer_time: float = 0
+    verified_states: Tensor | None = field(default=None, repr=False)
+    answer_count: int = 0
+    confirmed_count: int = 0
+    confirmation_lock: anyio.Lock = field(default_factory=anyio.Lock, repr=False)
+    _waits: set[anyio.CancelScope] = field(default_factory=set, init=False, repr=False)
 
     def __str__(self) -> str:
         return f"target.server {self.url}"
 
-    async def identify(self) -> dict[str, Any]:
-        """Learn the name under which it serves. Returns its card, if it shows one."""
-        response = await self._send("GET", "models")
-        with suppress(ValueError, LookupError, TypeError, StopIteration):
-            cards = {card["id"]: card for card in response.json()["data"]}
-            self.model = self.model if self.model in cards else next(iter(cards))
-            return dict(cards[self.model])
-        return {}
+    async def identify(self) -> ListedModel | None:
+        """Set `model` to a name that the server lists, and return that entry, if it has a list.
 
-    async def complete(self, request_id: str, ids: list[int], **options: Any) -> Completion:
-        body = {"model": self.model, "prompt": ids, "request_id": request_id, **options}
-        response = await self._send("POST", "completions", body | {"return_token_ids": True})
-        if response.is_error:
-            key = self.client.headers.get("Authorization", "").removeprefix("Bearer ")
-            said = " ".join(hide(key, response.text).split())
-            raise InputError(f"{self} answers {response.status_code}: {said[:300]}")
-        try:
-            answer = response.json()
-            choice, transfer = answer["choices"][0], answer.get("kv_transfer_params") or {}
-            tokens = [int(token) for token in choice.get("token_ids") or ()]
-            logprobs = [float(x) for x in (choice.get("logprobs") or {}).get("token_logprobs", ())]
-            failed = choice.get("finish_reason") in ("abort", "error")
-            path = Path(transfer.get("hidden_states_path") or "")
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise Fault("its answer is no completion") from None
-        if failed:
-            raise Fault("it gave up on the request")
-        if path.suffix != ".safetensors":
-            raise Fault("it names no file of hidden states")
-        if not tokens:
-            raise Fault("it gives no token ids")
-        return Completion(tokens, logprobs, path)
+        Any name will do, because the probe judges the weights themselves.
+        """
+        response = await self._send("models")
+        listed = {entry.id: entry for entry in parse_model_list(response.text)}
+        if listed and self.model not in listed:
+            self.model = next(iter(listed))
+        return listed.get(self.model)
 
-    async def _send(self, method: str, path: str, body: object = None) -> httpx.Response:
-        url = f"{root_url(self.url)}/v1/{path}"
-        try:
-            response = await self.client.request(method, url, json=body)
-        except httpx.ConnectError:
-            raise Unreachable("nothing answers there") from None
-        except httpx.RequestError:
-            raise Fault("the connection was lost") from None
-        if response.status_code in (401, 403):
-            raise InputError(
-                f"{self} answers {response.status_code}; set its key in ASYNCDFLASH_TARGET__API_KEY"
+    async def complete(
+        self, request_id: str, prompt_ids: list[int], fields: dict[str, Any]
+    ) -> Completion:
+        """Request a completion of `prompt_ids`, with these further `fields` in the body.
+
+        Raises a Fault if another try may succeed, and RequestRefused if not.
+        """
+        body = {
+            "model": self.model,
+            "prompt": prompt_ids,
+            "request_id": request_id,
+            "return_token_ids": True,
+            **fields,
+        }
+        response = await self._send("completions", body)
+        if response.is_server_error:
+            raise _status_fault(response)
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise RequestRefused(
+                f"it answers {response.status}: {self.client.quote(response.text)}",
+                cause=FaultCause.ERROR_STATUS,
             )
-        # Where there is no list of models, completions may still be served.
-        if response.status_code in (408, 409, 429) or (response.is_server_error and body):
-            raise Fault(f"it answers {response.status_code}")
+        return _parse_completion(response.text)
+
+    @contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """Cancel the enclosed wait with a Fault after `seconds`, or at `abandon_waits`."""
+        start_time = anyio.current_time()
+        with anyio.move_on_after(seconds) as wait:
+            self._waits.add(wait)
+            try:
+                yield
+            finally:
+                self._waits.remove(wait)
+        if wait.cancelled_caught:
+            waited = min(seconds, anyio.current_time() - start_time)
+            raise Fault(FaultCause.TIMEOUT, f"it has not answered within {waited:.3g} seconds")
+
+    def abandon_waits(self) -> None:
+        """Make every `time_limit` block that waits for this server time out at once."""
+        for wait in self._waits:
+            wait.cancel()
+
+    async def _send(self, endpoint: str, body: dict[str, Any] | None = None) -> Response:
+        """Send a request to /v1/`endpoint`, and raise if the key is refused or the server is busy.
+
+        Other error statuses are returned: a server without /v1/models may still give completions.
+        """
+        response = await self.client.fetch(f"{root_url(self.url)}/v1/{endpoint}", body)
+        if response.status in KEY_REFUSED:
+            raise RequestRefused(
+                f"it answers {response.status}; set its key in ASYNCDFLASH_TARGET__API_KEY",
+                cause=FaultCause.ERROR_STATUS,
+            )
+        if response.status in TRY_AGAIN:
+            raise _status_fault(response)
         return response
 
 
-def layer_ids(taps: Sequence[int], depth: int) -> list[int]:
-    """vLLM counts the embedding as 0. The last layer's output shows which model it runs."""
-    return [tap + 1 for tap in taps] + [depth]
+def _status_fault(response: Response) -> Fault:
+    """Return the Fault for an error status. Retry-After is ignored, as other servers take over."""
+    return Fault(FaultCause.ERROR_STATUS, f"it answers {response.status}", status=response.status)
 
 
-def declared_ids(folder: Path) -> list[int] | None:
-    """Those of the command that named this folder."""
-    found = _FOLDER.fullmatch(folder.name)
-    return [int(each) for each in found[1].split("-")[1:]] if found else None
-
-
-def is_local(url: str) -> bool:
-    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")  # As vLLM logs.
-
-
-def launch_commands(
-    target: TargetSettings, scheme: dict[str, Any], ids: list[int], gpus: ServerGpus
-) -> list[str]:
-    """One for each server. They divide the `gpus` among them. `scheme` is the checkpoint's."""
-    each = len(gpus.names) // max(len(target.server), 1)
-    return [
-        _command(target, scheme, url, ids, gpus._replace(names=gpus.names[index * each :][:each]))
-        for index, url in enumerate(target.server)
-    ]
-
-
-def _command(
-    target: TargetSettings, scheme: dict[str, Any], url: str, ids: list[int], own: ServerGpus
-) -> str:
-    speculation = {
-        "method": "extract_hidden_states",
-        "num_speculative_tokens": 1,
-        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": ids}},
-    }
-    folder = f"/dev/shm/asyncdflash-layers-{'-'.join(map(str, ids))}"
-    transfer = {
-        "kv_connector": "ExampleHiddenStatesConnector",
-        "kv_role": "kv_producer",
-        "kv_connector_extra_config": {"shared_storage_path": folder},
-    }
-    address, gpus = urlsplit(url), own.names
-    # The states lie in the KV cache, and vLLM refuses to put them in a quantised one.
-    small_cache = scheme.get("kv_cache_quant_algo") or scheme.get("kv_cache_scheme")
-    flags = {
-        "--host": is_local(url) and address.hostname,
-        "--port": address.port or (is_local(url) and 80),
-        "--revision": target.revision,
-        "--dtype": target.precision == "fp32" and "float32",
-        "--quantization": target.precision == "fp8" and not scheme and "fp8",
-        "--kv-cache-dtype": small_cache and "bfloat16",
-        "--tensor-parallel-size": len(gpus) > 1 and len(gpus),
-        "--gpu-memory-utilization": own.share,
-        "--speculative-config": json.dumps(speculation),
-        "--kv-transfer-config": json.dumps(transfer),
-    }
-    words = ["vllm", "serve", target.model, "--no-enable-prefix-caching"]
-    words += ["--trust-remote-code"] * target.trust_remote_code
-    words += [str(word) for flag in flags.items() if flag[1] for word in flag]
-    return f"CUDA_VISIBLE_DEVICES={shlex.quote(','.join(gpus))} " * bool(gpus) + shlex.join(words)
+def _parse_completion(text: str) -> Completion:
+    """Read the body of vLLM's /v1/completions. Raises a Fault if it has no tokens or no file."""
+    try:
+        answer = json.loads(text)
+        choice = answer["choices"][0]
+        tokens = [int(token) for token in choice.get("token_ids") or ()]
+        token_logprobs = (choice.get("logprobs") or {}).get("token_logprobs", ())
+        logprobs = [float(logprob) for logprob in token_logprobs]
+        kv_transfer_params = answer.get("kv_transfer_params") or {}
+        path = Path(kv_transfer_params.get("hidden_states_path") or "")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Fault(FaultCause.NOT_A_COMPLETION) from None
+    if choice.get("finish_reason") in FAILED_FINISH_REASONS:
+        raise Fault(FaultCause.ABORTED)
+    if path.suffix != ".safetensors":
+        raise Fault(FaultCause.NO_FILE_NAMED)
+    if not tokens:
+        raise Fault(FaultCause.NO_TOKEN_IDS)
+    return Completion(tokens, logprobs, path)

@@ -1,8 +1,9 @@
-"""A target that runs on servers. A request outlives a server's restart, stall or bad answer."""
+"""A target that runs on the vLLM servers of `target.server`."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from functools import partial
+from typing import NoReturn, TypeVar
 
 import anyio
 import torch
@@ -11,21 +12,22 @@ from torch import Tensor
 from asyncdflash.config.settings import Settings
 from asyncdflash.engine.sampler import Sampling
 from asyncdflash.engine.scheduler import Request
-from asyncdflash.errors import InputError, RunError, ServersLost
-from asyncdflash.events import Notice
-from asyncdflash.remote.http import make_client
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.remote.failover import Failover
+from asyncdflash.remote.faults import Fault, FaultCause
+from asyncdflash.remote.http import HttpClient, retry
 from asyncdflash.remote.model_names import names_same_model
-from asyncdflash.remote.probe import REPLY_TOKENS, Mismatch, ServerProbe
-from asyncdflash.remote.server import (
-    Completion,
-    Server,
+from asyncdflash.remote.notices import DistinctNotices
+from asyncdflash.remote.probe import PROBE_REPLY_TOKENS, Mismatch, MismatchCause, ServerProbe
+from asyncdflash.remote.server import RequestRefused, TargetServer
+from asyncdflash.remote.server_command import (
     ServerGpus,
-    Unreachable,
-    declared_ids,
     launch_commands,
     layer_ids,
+    layer_ids_in_folder_name,
 )
-from asyncdflash.remote.states_file import Fault, StatesFile, Storage
+from asyncdflash.remote.states_file import StatesFile
+from asyncdflash.remote.states_requests import StatesRequests
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import Background
 from asyncdflash.target.pool import TargetPool
@@ -33,42 +35,55 @@ from asyncdflash.target.shards import FrozenParts, Shards
 
 T = TypeVar("T")
 
-_TRIES = 5
-# Of runtime.stall_minutes: for a sample's states, and then for a server to recover. Together they
-# end before another process takes this one for stalled.
-_TO_ANSWER, _TO_RECOVER = 0.2, 0.75
-_SWEEP_EVERY = 64
-# A server that has had nothing to do for so many seconds may have been started anew.
-IDLE_SECONDS = 20
-# A run that is to stop waits no longer for a silent server: whoever stops it may soon kill it.
-STOP_SECONDS = 15
-# A server at work is asked this often whether it still has the same weights.
-CONFIRM_SECONDS = 10
-_WITH_REPLY: dict[str, Any] = {"kv_transfer_params": {"include_output_tokens": True}}
+# The shares of runtime.stall_minutes that a server has to answer, and then to recover. They sum
+# to less than 1, so that this process gives up before another takes it for stalled.
+_ANSWER_SHARE = 0.2
+_RECOVERY_SHARE = 0.75
+# At the start, a server gets three tries in a row to pass verification.
+_STARTUP_PAUSES = (0, 0)
+# A server at work is checked this often for still having the same weights.
+_CONFIRM_INTERVAL_SECONDS = 10
 
 
 class WeightsSwapped(RunError):
-    """A server's weights have changed at an unknown time, so its latest states must not be kept."""
+    """A change of a server's weights at an unknown time. Its latest answers must not be kept."""
 
 
 class RemoteTarget:
-    """`pool` would hold the target's copies, and gives the device and the dtype of its `parts`."""
+    """A target whose layers run on servers. A request outlives a restart, a stall or a bad answer.
+
+    Attributes:
+        servers: One for each URL, once connected.
+        taps: The layers whose hidden states the servers were verified to give.
+        parts: The embedding, the final norm and the LM head, which are all that is loaded here.
+        executor: The executor that owns `parts`.
+    """
 
     def __init__(self, settings: Settings, pool: TargetPool, gpus: ServerGpus) -> None:
-        """`gpus` are those that the servers on this machine are meant to have."""
-        self.spec, self._settings, self._pool, self._gpus = pool.spec, settings, pool, gpus
+        """Set up without connecting.
+
+        `pool` loads no model, and only gives the executors, and the device and dtype of `parts`.
+        `gpus` go into the command that an error suggests for a server on this machine.
+        """
+        self.spec = pool.spec
+        self.servers: list[TargetServer] = []
         self.taps: tuple[int, ...] = ()
-        self.servers: list[Server] = []
-        self._stopping, self._waits = False, dict[anyio.CancelScope, Server]()
-        self._to_answer = _TO_ANSWER * 60 * settings.runtime.stall_minutes
-        self._to_recover = _TO_RECOVER * 60 * settings.runtime.stall_minutes
-        self._storage, self._wanted, self._asked = Storage(), set[str](), 0
-        self._recovering = Background()
-        self._swapped: WeightsSwapped | None = None
-        self._told: set[str] = set()
+        self._settings = settings.target
+        self._pool = pool
+        self._gpus = gpus
+        stall_seconds = 60 * settings.runtime.stall_minutes
+        self._answer_seconds = _ANSWER_SHARE * stall_seconds
+        self._recovery_seconds = _RECOVERY_SHARE * stall_seconds
+        self._reply_seconds = settings.generate.timeout
+        self._background = Background()
+        self._notices = DistinctNotices(pool.emit)
+        self._weights_swapped: WeightsSwapped | None = None
 
     async def connect(self, taps: tuple[int, ...] = ()) -> None:
-        """Load the parts and verify every server, unless that has been done for these taps."""
+        """Load `parts` and verify every server, unless that has been done for these `taps`.
+
+        Without taps, a server may give any layers, as long as the last is the target's last.
+        """
         if self.servers and taps in ((), self.taps):
             return
         with self._pool.timer.stage("load"):
@@ -78,242 +93,191 @@ class RemoteTarget:
             self._probe = await self.executor.run(ServerProbe, self._shards, self.parts, taps)
             for server in self.servers:
                 try:
-                    await self._verify(server, tries=3)
-                except (Fault, Mismatch) as error:
-                    raise self._refusal(server, error) from None
+                    await retry(partial(self._verify, server), _STARTUP_PAUSES)
+                except (Fault, Mismatch, RequestRefused) as error:
+                    raise self._startup_error(server, error) from None
         if self._probe.unverified:
-            self._tell(f"target.server runs the target, and {self._probe.unverified}")
+            self._notices.emit(f"target.server runs the target, and {self._probe.unverified}")
 
-    async def read(self, ids: list[int], use: Callable[[StatesFile], T], on: Executor) -> T:
-        """What `use` makes of these tokens' states. After a Fault they are asked for anew."""
+    async def read(
+        self, token_ids: list[int], consume: Callable[[StatesFile], T], executor: Executor
+    ) -> T:
+        """Fetch the hidden states of `token_ids`, and return `consume(file)`, run on `executor`.
 
-        async def attempt(server: Server) -> T:
-            _, file = await self._ask(server, ids, self._to_answer, max_tokens=1)
-            server.answers += 1
-            return await on.run(self._using, file, use)
+        If `consume` raises a Fault, the states are fetched again and it is called again.
+        """
 
-        return await self._persist(attempt)
+        async def read_from(server: TargetServer) -> T:
+            file = await self._requests.prefill(server, token_ids, self._answer_seconds)
+            server.answer_count += 1
+            return await executor.run(self._consume_and_close, file, consume)
 
-    async def states(self, ids: list[int]) -> Tensor:
-        """[tokens, taps + 1, width], on the CPU. The last of each token is the last layer's."""
-        return await self.read(ids, StatesFile.read, self._files)
+        return await self._on_any_server(read_from)
+
+    async def states(self, token_ids: list[int]) -> Tensor:
+        """Return the hidden states of the taps and then of the last layer, on the CPU.
+
+        The shape is [tokens, taps + 1, hidden].
+        """
+        return await self.read(token_ids, StatesFile.read, self._file_executor)
 
     async def write(self, request: Request, sampling: Sampling, states: bool) -> Tensor | None:
-        """Finish the request. If asked, return the `states` of all but its last token."""
-        options = sampling.request_fields(request.seed) | (_WITH_REPLY if states else {})
-        options |= {"max_tokens": request.limit, "stop_token_ids": list(request.end_ids)}
+        """Have a server generate the whole reply to `request`, and store it in the request.
 
-        async def attempt(server: Server) -> tuple[list[int], Tensor | None]:
-            seconds = self._settings.generate.timeout
-            completion, file = await self._ask(server, request.prompt, seconds, **options)
-            use = StatesFile.read if states else lambda _: None
-            server.answers += 1
-            found = await self._files.run(self._using, file, use)
-            await self._confirm(server)  # The caller stores the reply at once.
-            return completion.tokens, found
+        With `states`, return the hidden states [prompt + reply - 1, taps + 1, hidden] on the CPU.
+        """
+        fields = sampling.request_fields(request.seed)
+        fields |= {"max_tokens": request.limit, "stop_token_ids": list(request.end_ids)}
+        consume = StatesFile.read if states else lambda _: None
 
-        tokens, found = await self._persist(attempt)
-        request.take(tokens)
+        async def generate_on(server: TargetServer) -> tuple[list[int], Tensor | None]:
+            completion, file = await self._requests.generate(
+                server, request.prompt, fields, self._reply_seconds, with_reply_states=states
+            )
+            server.answer_count += 1
+            hidden_states = await self._file_executor.run(self._consume_and_close, file, consume)
+            await self._confirm_weights_of(server)  # The caller stores the reply at once.
+            return completion.tokens, hidden_states
+
+        reply_ids, hidden_states = await self._on_any_server(generate_on)
+        request.take(reply_ids)
         request.done = True
-        return found
+        return hidden_states
 
     async def confirm(self) -> None:
-        """Raise WeightsSwapped unless all states that were read so far are the target's.
+        """Raise WeightsSwapped unless all hidden states so far came from the target's weights.
 
         A server that has failed is taken to have kept its weights until then.
         """
         for server in self.servers:
-            if not server.fault:
+            if server.outage is None:
                 try:
-                    await self._confirm(server)
+                    await self._confirm_weights_of(server)
                 except (Fault, InputError) as fault:
-                    self._set_aside(server, fault)
-        if self._swapped:
-            raise self._swapped
+                    self._failover.take_out_of_service(server, fault)
+        self._raise_if_weights_swapped()
 
-    async def _confirm(self, server: Server) -> None:
-        """Repeat the probe's prompt, unless that was done after the server's latest answer."""
-        answers = server.answers
-        async with server.confirming:
-            if server.confirmed < answers and not self._swapped:
-                answers = server.answers
-                _, file = await self._ask(server, self._probe.prompt, self._to_answer, max_tokens=1)
+    async def hurry(self) -> NoReturn:
+        """From now until this is cancelled, wait for no server that is silent or has to recover."""
+        await self._failover.stop_waiting()
+
+    async def _open(self) -> None:
+        """Start the executors and the HTTP client, and load `parts`. The pool's end undoes it."""
+        pool = self._pool
+        device = pool.devices[0][0]
+        cpu = torch.device("cpu")
+        (self.executor,) = await pool.executors.start("target", [device], confined=True)
+        (self._file_executor,) = await pool.executors.start("files", [cpu], confined=True)
+        self._requests = StatesRequests(self._file_executor)
+        client = HttpClient(self._settings.api_key)
+        pool.executors.push_async_callback(self._close, client)
+        self._shards = await self.executor.run(Shards, self.spec)
+        self.parts = await self.executor.run(FrozenParts, self._shards, device, pool.dtype)
+        model = self._settings.model
+        self.servers = [TargetServer(url, model, client) for url in self._settings.server]
+        self._failover = Failover(
+            self.servers, self._verify, self._recovery_seconds, self._background, self._notices
+        )
+        self._background.submit(self._confirm_periodically())
+
+    async def _close(self, client: HttpClient) -> None:
+        """End the background tasks, delete our files of hidden states, and free `parts`."""
+        with anyio.CancelScope(shield=True):
+            await self._background.cancel()
+            await client.close()
+        self._requests.close()
+        with suppress(AttributeError):  # Loading may have failed before they were set.
+            del self.parts, self._probe
+
+    async def _on_any_server(self, request: Callable[[TargetServer], Awaitable[T]]) -> T:
+        """Run `request` with failover. No try begins once a server's weights have changed."""
+
+        async def unless_swapped(server: TargetServer) -> T:
+            self._raise_if_weights_swapped()
+            return await request(server)
+
+        return await self._failover.run(unless_swapped)
+
+    async def _verify(self, server: TargetServer) -> None:
+        """Have the server answer the probe. Raises Mismatch if it has other weights or layers."""
+        with server.time_limit(self._answer_seconds):
+            listed = await server.identify()
+        greedy_fields = Sampling().request_fields(seed=0)
+        fields = greedy_fields | {"max_tokens": PROBE_REPLY_TOKENS, "logprobs": 0}
+        completion, file = await self._requests.generate(
+            server, self._probe.prompt, fields, self._answer_seconds, with_reply_states=True
+        )
+        with closing(file):
+            states = await self._file_executor.run(file.read)
+        declared_ids = layer_ids_in_folder_name(file.folder)
+        if self.taps and declared_ids not in (None, layer_ids(self.taps, self.spec.depth)):
+            raise Mismatch(
+                f"by the name of its folder, its layer ids are {declared_ids}",
+                cause=MismatchCause.DECLARED_LAYERS,
+            )
+        await self.executor.run(self._probe.judge, completion, states)
+        server.verified_states = states
+        target_name = self.spec.settings.model
+        if listed and listed.root and not names_same_model(listed.root, target_name):
+            self._notices.emit(
+                f"{server} has loaded {listed.root}, which is taken to be {target_name}"
+            )
+        await self._requests.delete_leftovers()
+
+    async def _confirm_weights_of(self, server: TargetServer) -> None:
+        """Raise WeightsSwapped if the server's hidden states of the probe's prompt have changed.
+
+        Nothing is sent if a check that began after the server's latest answer has passed.
+        """
+        answers_to_confirm = server.answer_count
+        async with server.confirmation_lock:
+            if server.confirmed_count < answers_to_confirm and not self._weights_swapped:
+                answers_covered = server.answer_count
+                prompt = self._probe.prompt
+                file = await self._requests.prefill(server, prompt, self._answer_seconds)
                 with closing(file):
-                    states = await self._files.run(file.read)
-                assert server.baseline is not None
-                if await self._files.run(self._probe.agree, states, server.baseline):
-                    server.confirmed = answers
+                    states = await self._file_executor.run(file.read)
+                assert server.verified_states is not None
+                if await self._file_executor.run(self._probe.agree, states, server.verified_states):
+                    server.confirmed_count = answers_covered
                 else:
-                    self._swapped = WeightsSwapped(
+                    self._weights_swapped = WeightsSwapped(
                         f"{server} has changed its weights or its layers during the run, and "
                         "nothing that it gave since is kept. Serve the target there again, and "
                         "the same command goes on from the last checkpoint"
                     )
-        if self._swapped:
-            raise self._swapped
+        self._raise_if_weights_swapped()
 
-    async def _keep_confirming(self) -> None:
-        """Ends with WeightsSwapped, which the next request then raises."""
+    async def _confirm_periodically(self) -> None:
+        """Keep checking the servers' weights. A change ends this task, and the next request."""
         while True:
-            await anyio.sleep(CONFIRM_SECONDS)
+            await anyio.sleep(_CONFIRM_INTERVAL_SECONDS)
             await self.confirm()
 
-    async def hurry(self) -> NoReturn:
-        """From now on, wait for no server that is silent or has to recover."""
-        self._stopping = True
-        while True:
-            for waiting, server in self._waits.items():
-                if anyio.current_time() > server.heard_at + STOP_SECONDS:
-                    waiting.cancel()
-            await anyio.sleep(0.1)
+    def _raise_if_weights_swapped(self) -> None:
+        if self._weights_swapped:
+            raise self._weights_swapped
 
-    async def _open(self) -> None:
-        pool, target = self._pool, self._settings.target
-        (self.executor,) = await pool.executors.start("target", pool.devices[0][:1], confined=True)
-        (self._files,) = await pool.executors.start("files", [torch.device("cpu")], confined=True)
-        client = await self._files.run(make_client, target.api_key)
-        pool.executors.push_async_callback(self._close, client.aclose)
-        servers = [Server(url, target.model, client) for url in target.server]
-        self._shards = await self.executor.run(Shards, self.spec)
-        self.parts = await self.executor.run(
-            FrozenParts, self._shards, pool.devices[0][0], pool.dtype
-        )
-        self.servers = servers
-        self._recovering.submit(self._keep_confirming())
-
-    async def _close(self, close_client: Callable[[], Awaitable[None]]) -> None:
-        with anyio.CancelScope(shield=True):
-            await self._recovering.cancel()
-            await close_client()
-        self._files.submit(self._storage.close)  # The executor's own end waits for it.
-        with suppress(AttributeError):
-            del self.parts, self._probe
-
-    async def _persist(self, attempt: Callable[[Server], Awaitable[T]]) -> T:
-        """Each try goes to the sound server that has failed it least, and has the least to do."""
-        failed: list[Server] = []
-        while True:
-            sound = await self._sound_servers()
-            if self._swapped:
-                raise self._swapped
-            server = min(sound, key=lambda each: (failed.count(each), each.open))
-            server.open += 1
-            try:
-                return await attempt(server)
-            except InputError as refusal:
-                raise ServersLost(str(refusal)) from None
-            except Fault as fault:
-                failed.append(server)
-                if len(failed) == _TRIES:
-                    raise ServersLost(
-                        f"{server} has failed one sample, in the last of {_TRIES} tries: {fault}"
-                    ) from None
-                self._set_aside(server, fault)
-            finally:
-                server.open -= 1
-
-    def _set_aside(self, server: Server, fault: Exception) -> None:
-        """Give it no work until it has been verified again."""
-        if not server.fault:
-            server.fault = str(fault)
-            self._tell(f"{server}: {fault}; trying again")
-            self._recovering.submit(self._recover(server, pause=0.05))
-
-    async def _sound_servers(self) -> list[Server]:
-        deadline = (now := anyio.current_time()) + self._to_recover
-        for server in self.servers:
-            if not (server.fault or server.open) and now > server.heard_at + IDLE_SECONDS:
-                server.fault = "it has not answered"
-                self._recovering.submit(self._recover(server, pause=0))
-        while not (sound := [server for server in self.servers if not server.fault]):
-            if self._stopping or anyio.current_time() > deadline:
-                causes = "; ".join(f"{x} has not recovered: {x.fault}" for x in self.servers)
-                raise ServersLost(f"{causes}. The same command goes on from the last checkpoint")
-            await anyio.sleep(0.02)
-        return sound
-
-    async def _recover(self, server: Server, pause: float) -> None:
-        """It may come back as another server, so it gets no work before it has been verified."""
-        while server.fault:
-            await anyio.sleep(pause)
-            pause = min(2 * pause + 0.05, 5)
-            try:
-                await self._verify(server)
-                server.fault = None
-            except Fault as fault:
-                server.fault = str(fault)
-            except InputError as error:
-                server.fault = str(error).removeprefix(f"{server} ")
-                self._tell(f"{server} is back, and is not used: {server.fault}")
-
-    async def _verify(self, server: Server, tries: int = 1) -> None:
-        for _ in range(tries - 1):
-            with suppress(Fault):
-                return await self._verify(server)
-        options = Sampling().request_fields(seed=0) | _WITH_REPLY
-        options |= {"max_tokens": REPLY_TOKENS, "logprobs": 0}
-        with self._within(server, self._to_answer):
-            card = await server.identify()
-        completion, file = await self._ask(server, self._probe.prompt, self._to_answer, **options)
+    def _consume_and_close(self, file: StatesFile, consume: Callable[[StatesFile], T]) -> T:
+        """Return `consume(file)`, after checking the file's layer count and hidden size."""
         with closing(file):
-            states = await self._files.run(file.read)
-        needed, declared = layer_ids(self.taps, self.spec.depth), declared_ids(file.folder)
-        if self.taps and declared not in (None, needed):
-            raise Mismatch(f"by the name of its folder, its layer ids are {declared}")
-        await self.executor.run(self._probe.judge, completion, states)
-        server.baseline = states
-        served, name = str(card.get("root") or ""), self.spec.settings.model
-        if served and not names_same_model(served, name):
-            self._tell(f"{server} has loaded {served}, which is taken to be {name}")
-        await self._files.run(self._storage.sweep, self._wanted)
+            hidden_size = self.parts.head.shape[1]
+            if self.taps and file.shape[1:] != (len(self.taps) + 1, hidden_size):
+                raise Fault(
+                    FaultCause.WRONG_SHAPE, f"it gave states of the shape {list(file.shape)}"
+                )
+            return consume(file)
 
-    async def _ask(
-        self, server: Server, ids: list[int], seconds: float, **options: Any
-    ) -> tuple[Completion, StatesFile]:
-        self._wanted.add(request := self._storage.new_id())
-        try:
-            with self._within(server, seconds):
-                completion, pause = await server.complete(request, ids, **options), 0.001
-                while not await self._files.run(self._storage.is_written, completion.path):
-                    pause = min(2 * pause, 0.02)
-                    await anyio.sleep(pause)
-            ids = ids + completion.tokens[:-1] * ("kv_transfer_params" in options)
-            file = await self._files.run(self._storage.take, completion.path, request, ids)
-            server.heard_at = anyio.current_time()
-            return completion, file
-        finally:
-            self._wanted.discard(request)
-            self._asked += 1
-            if not self._asked % _SWEEP_EVERY:  # A request that was given up may be written late.
-                self._files.submit(self._storage.sweep, self._wanted)
-
-    @contextmanager
-    def _within(self, server: Server, seconds: float) -> Iterator[None]:
-        began = anyio.current_time()
-        with anyio.move_on_after(seconds) as waiting:
-            self._waits[waiting] = server
-            try:
-                yield
-            finally:
-                del self._waits[waiting]
-        if waiting.cancelled_caught:
-            waited = min(seconds, anyio.current_time() - began)
-            raise Fault(f"it has not answered within {waited:.3g} seconds")
-
-    def _using(self, file: StatesFile, use: Callable[[StatesFile], T]) -> T:
-        with closing(file):
-            if self.taps and file.shape[1:] != (len(self.taps) + 1, self.parts.head.shape[1]):
-                raise Fault(f"it gave states of the shape {list(file.shape)}")
-            return use(file)
-
-    def _refusal(self, server: Server, error: Exception) -> InputError:
-        verb = "Start it" if isinstance(error, Unreachable) else "Start it anew"
-        ids, scheme = layer_ids(self.taps, self.spec.depth), self.spec.scheme
-        lines = launch_commands(self._settings.target, scheme, ids, self._gpus) if self.taps else []
-        how = f", from vLLM 0.24, with\n  {lines[self.servers.index(server)]}" if lines else ""
-        return InputError(f"{server}: {error}. {verb}{how or ' as `asyncdflash check` says'}")
-
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            self._pool.emit(Notice(message=message))
+    def _startup_error(self, server: TargetServer, error: Fault | InputError) -> InputError:
+        """Return the error for a server that failed verification, with the command to start it."""
+        problem = f"{server.url}: {error}"
+        if not isinstance(error, RequestRefused):  # A restart cures no wrong key or bad request.
+            action = "Start it" if error.cause is FaultCause.UNREACHABLE else "Restart it"
+            if self.taps:
+                ids = layer_ids(self.taps, self.spec.depth)
+                commands = launch_commands(self._settings, self.spec.scheme, ids, self._gpus)
+                command = commands[self.servers.index(server)]
+                problem += f". {action}, with vLLM 0.24 or newer, by\n  {command}"
+            else:
+                problem += f". {action} as `asyncdflash check` says"
+        return InputError(problem, setting="target.server", cause=error.cause)

@@ -15,11 +15,13 @@ import anyio
 import pytest
 
 import asyncdflash
-from asyncdflash import InputError, RunError, Settings
+from asyncdflash import RunError, Settings
 from asyncdflash.benchmark import guard
+from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.cli import main
 from tests import mock_server
 from tests.mock_server import is_alive
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 BRIEF = {"bench.concurrency": [1], "bench.seconds": 0, "bench.draft_tokens": [2]}
@@ -32,11 +34,12 @@ def starts(tmp_path, monkeypatch):
     log.touch()
     (tmp_path / "bin").mkdir()
     for name in ("vllm", "sglang", "llama-server"):
-        command = shlex.join([sys.executable, "-I", mock_server.__file__, name])
+        command = shlex.join([sys.executable, "-I", "-S", mock_server.__file__, name])
         install(tmp_path / "bin" / name, f'exec {command} "$@"')
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:/usr/bin:/bin")
     monkeypatch.setenv("STAND_IN_LOG", str(log))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("asyncdflash.benchmark.launch._HEALTH_POLL_SECONDS", 0.02)
 
     def noted():
         return [json.loads(line) for line in log.read_text().splitlines()]
@@ -104,18 +107,21 @@ def test_it_does_the_experiment_and_ends_with_the_best_command(
 
 
 @pytest.mark.parametrize(
-    "fault, said",
+    "fault, cause, shown",
     [
-        ("exit", "ended with status 1 before it was ready.*no memory for the KV cache"),
-        ("hang", "did not start within 3 s; raise bench.start_timeout"),
-        ("crash", "has stopped answering.*an illegal memory access"),
+        ("exit", BenchCause.EXITED_AT_START, "status 1.*no memory for the KV cache"),
+        ("hang", BenchCause.START_TIMEOUT, "1 s.*bench.start_timeout"),
+        ("crash", BenchCause.STOPPED_ANSWERING, "an illegal memory access"),
     ],
 )
-async def test_a_server_that_fails_gives_the_end_of_its_log(fault, said, starts, run, monkeypatch):
+async def test_a_server_that_fails_gives_the_end_of_its_log(
+    fault, cause, shown, starts, run, monkeypatch
+):
     monkeypatch.setenv("STAND_IN_FAULT", f"serve:{fault}")
-    patience = {"bench__start_timeout": 3} if fault == "hang" else {}
-    with pytest.raises(RunError, match=rf"(?s)^bench.launch \(no drafter\) {said}"):
+    patience = {"bench__start_timeout": 1} if fault == "hang" else {}
+    with pytest.raises(RunError, match=rf"(?s)^bench.launch \(no drafter\) .*{shown}") as raised:
         await launch(run, **patience)
+    assert raised.value.cause is cause
 
 
 @pytest.mark.parametrize("fault", ["exit", "refuse"])
@@ -141,10 +147,10 @@ async def test_cancelling_stops_every_process(starts, run, monkeypatch):
 
 HOST = """
 import anyio, pathlib, sys
-from asyncdflash.benchmark.launch import launched
+from asyncdflash.benchmark.launch import launch_server
 
 async def main():
-    async with launched("it", ["vllm", "serve", "x"], None, pathlib.Path(sys.argv[1]), 100):
+    async with launch_server("it", ["vllm", "serve", "x"], None, pathlib.Path(sys.argv[1]), 100):
         print("ready", flush=True)
         await anyio.sleep_forever()
 
@@ -163,31 +169,31 @@ def test_no_process_outlives_a_signalled_host(number, starts, tmp_path):
 
 
 def test_a_process_that_ignores_sigterm_is_killed(monkeypatch):
-    monkeypatch.setattr(guard, "_GRACE", 0.2)
+    monkeypatch.setattr(guard, "_GRACE_SECONDS", 0.2)
     stubborn = ["sh", "-c", "trap '' TERM; echo; exec sleep 600"]
     with subprocess.Popen(stubborn, stdout=subprocess.PIPE, start_new_session=True) as child:
         child.stdout.readline()
-        guard._stop(child.pid)
+        guard._end_session(child.pid)
     assert child.returncode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize(
-    "given, said",
+    "given, setting, shown",
     [
-        ({"bench__server": "http://127.0.0.1:8000/v1"}, "leave out bench.server"),
-        ({"bench__launch_args": "--a 'b"}, "^bench.launch_args: No closing quotation"),
-        ({"bench__draft_tokens": [99]}, "^bench.draft_tokens: .* at most 3 tokens"),
+        ({"bench__server": "http://127.0.0.1:8000/v1"}, "bench.launch", "bench.server"),
+        ({"bench__launch_args": "--a 'b"}, "bench.launch_args", "No closing quotation"),
+        ({"bench__draft_tokens": [99]}, "bench.draft_tokens", "3 tokens"),
     ],
 )
-async def test_bad_settings_start_nothing(given, said, starts, run):
-    with pytest.raises(InputError, match=said):
+async def test_bad_settings_start_nothing(given, setting, shown, starts, run):
+    with refused(setting, naming=[shown]):
         await launch(run, **given)
     assert not starts()
 
 
 async def test_a_runtime_that_is_not_installed_is_named(starts, run, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(tmp_path, "nothing")))
-    with pytest.raises(InputError, match=r"^bench.launch: vllm is not on the PATH"):
+    with refused("bench.launch", BenchCause.PROGRAM_NOT_FOUND, ["vllm"]):
         await launch(run)
 
 
@@ -199,8 +205,9 @@ async def test_llama_cpp_converts_each_model_once_and_leaves_no_file(
     monkeypatch.chdir(tmp_path / "source")
     converter = Path("convert_hf_to_gguf.py")
     converter.write_text("import sys; sys.exit('No module named gguf')")
-    with pytest.raises(RunError, match=r"(?s)a step ended with status 1.*No module named gguf"):
+    with pytest.raises(RunError, match=r"(?s)status 1.*No module named gguf") as raised:
         await launch(run, "llama.cpp")
+    assert raised.value.cause is BenchCause.STEP_FAILED
     converter.write_text("import sys; open(sys.argv[-1], 'x')")
     result = await launch(run, "llama.cpp")
     plain, printed, *_, ngram = (each.command.splitlines() for each in result.candidates)

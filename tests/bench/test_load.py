@@ -94,7 +94,7 @@ async def test_a_client_is_busy_when_it_computes_or_waits_for_a_cpu(
     async def sleep(seconds):
         """The timer's lateness is the share `stall` of the time."""
         nonlocal now
-        now += (seconds + module._TIMER_SLACK) / (1 - stall)
+        now += (seconds + module._TIMER_SLACK_SECONDS) / (1 - stall)
         await asyncio.sleep(0)
 
     async def complete(ids, *_):

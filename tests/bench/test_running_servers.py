@@ -11,10 +11,13 @@ import pytest
 
 import asyncdflash
 from asyncdflash import InputError, RunError, Settings
-from asyncdflash.benchmark.client import LiveServer, open_session
-from asyncdflash.benchmark.model_list import Wanted, find_model
+from asyncdflash.benchmark.causes import BenchCause
+from asyncdflash.benchmark.client import ServerUnderTest
 from asyncdflash.cli import main
+from asyncdflash.remote.http import HttpClient
+from asyncdflash.remote.model_list import OwnCommand, WantedModel
 from tests.mock_server import Mock, chunk, reply, stream
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 
@@ -39,7 +42,7 @@ def serve(target_folder):
 @pytest.fixture
 def bench(run, monkeypatch):
     # A mock answers at once, so the client is all that there is to wait for.
-    monkeypatch.setattr("asyncdflash.benchmark.verdict._CLIENT_BUSY", 2)
+    monkeypatch.setattr("asyncdflash.benchmark.doubts._MAX_CLIENT_BUSY", 2)
 
     async def measure(url, **given):
         given = {name.replace("__", "."): value for name, value in given.items()}
@@ -63,7 +66,7 @@ async def test_a_servers_own_acceptance_is_held_against_ours(kind, length, serve
     }
 
 
-async def test_so_many_requests_are_open_at_once(serve, bench):
+async def test_as_many_requests_are_open_as_the_concurrency(serve, bench):
     mock = serve("vllm")
     mock.together = threading.Barrier(3)
     (load,) = (await bench(mock.url, bench__concurrency=[3], bench__api_key="k3y")).server
@@ -111,7 +114,7 @@ async def test_no_request_goes_to_a_proxy(serve, bench, monkeypatch):
 
 
 async def test_a_client_that_is_the_limit_says_so(serve, bench, monkeypatch):
-    monkeypatch.setattr("asyncdflash.benchmark.verdict._CLIENT_BUSY", 0)
+    monkeypatch.setattr("asyncdflash.benchmark.doubts._MAX_CLIENT_BUSY", 0)
     (notice,) = (await bench(serve("vllm").url)).notices
     assert "at a concurrency of 1, bench's own client was busy" in notice
 
@@ -143,46 +146,64 @@ async def test_another_drafter_is_not_held_against_the_runs_report(serve, bench,
 
 
 @pytest.mark.parametrize(
-    "answer, kind, said",
+    "answer, kind, cause, shown",
     [
-        ("silence", RunError, "no answer within 1 s; raise bench.timeout"),
-        ("hang up", RunError, "has stopped answering"),
-        ((503, "Loading model"), RunError, "503: Loading model"),
-        ((401, ""), InputError, "ASYNCDFLASH_BENCH__API_KEY"),
-        ((404, "no model for k%2Fy"), InputError, r"bench.model: no model for \*\*\*"),
-        ((200, "<html>"), InputError, "is no completion"),
-        ((200, "[]"), InputError, "is no completion"),
-        (stream(chunk("one")), InputError, "without usage.completion_tokens"),
-        (stream(chunk("one", "abort")), RunError, "failed in the middle of a reply"),
-        (stream(chunk("one"), {"error": {"message": "dead"}}), RunError, "middle of a.*dead"),
-        (stream({"usage": {"completion_tokens": 0}}), InputError, "every reply was empty"),
+        ("silence", RunError, BenchCause.TIMEOUT, "1 s.*bench.timeout"),
+        ("hang up", RunError, BenchCause.STOPPED_ANSWERING, ""),
+        ((503, "Loading model"), RunError, BenchCause.ERROR_STATUS, "503: Loading model"),
+        ((401, ""), InputError, BenchCause.KEY_REFUSED, "ASYNCDFLASH_BENCH__API_KEY"),
+        (
+            (404, "no model for k%2Fy"),
+            InputError,
+            BenchCause.ERROR_STATUS,
+            r"bench.model: no model for \*\*\*",
+        ),
+        ((200, "<html>"), InputError, BenchCause.NOT_A_COMPLETION, "<html>"),
+        ((200, "[]"), InputError, BenchCause.NOT_A_COMPLETION, ""),
+        (stream(chunk("one")), InputError, BenchCause.NO_TOKEN_COUNT, "usage.completion_tokens"),
+        (stream(chunk("one", "abort")), RunError, BenchCause.FAILED_MID_REPLY, "abort"),
+        (
+            stream(chunk("one"), {"error": {"message": "dead"}}),
+            RunError,
+            BenchCause.FAILED_MID_REPLY,
+            "dead",
+        ),
+        (
+            stream({"usage": {"completion_tokens": 0}}),
+            InputError,
+            BenchCause.ONLY_EMPTY_REPLIES,
+            "",
+        ),
         *(
-            (reply(tokens), InputError, "token counts are false.*from 3 to 12")
+            (reply(tokens), InputError, BenchCause.FALSE_TOKEN_COUNT, "from 3 to 12")
             for tokens in (-5, 0, 2, 13, 10**30, 4.5, float("nan"), "11", True, None)
         ),
     ],
 )
-async def test_a_faulty_server_is_named_with_its_fault(answer, kind, said, serve, bench):
+async def test_a_faulty_server_is_named_with_its_fault(answer, kind, cause, shown, serve, bench):
     patience = {"bench__timeout": 1} if answer == "silence" else {}
-    with pytest.raises(kind, match=f"^bench.server.*{said}"):
+    with pytest.raises(kind, match=f"^bench.server.*{shown}") as raised:
         await bench(serve("vllm", answer).url, bench__api_key="k/y", **patience)
+    assert raised.value.cause is cause
 
 
 async def test_a_server_that_is_down_is_found_before_any_is_measured(serve, bench):
-    with socket.socket() as closed, pytest.raises(InputError, match=r"^bench.baseline: nothing"):
+    mock = serve("vllm")
+    with socket.socket() as closed, refused("bench.baseline", BenchCause.UNREACHABLE):
         closed.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        await bench((mock := serve("vllm")).url, bench__baseline=url)
+        await bench(mock.url, bench__baseline=f"http://127.0.0.1:{closed.getsockname()[1]}")
     assert not mock.bodies
-    with pytest.raises(InputError, match=r"^bench.server: give"):
+    with refused("bench.server", BenchCause.NO_SERVER_GIVEN):
         await bench(None)
 
 
 async def test_a_server_that_lists_only_another_model_is_refused(serve, bench):
     other = serve("plain", models=[{"id": "org/other", "root": "org/other"}])
-    with pytest.raises(InputError, match=r"^bench.baseline does not list the target.*org/other"):
+    with refused("bench.baseline", BenchCause.TARGET_NOT_LISTED, ["org/other"]):
         await bench(serve("vllm").url, bench__baseline=other.url)
-    with pytest.raises(InputError, match=r"^bench.model: bench.server has no mine; it lists org/"):
+    with refused(
+        "bench.model", BenchCause.TARGET_NOT_LISTED, ["bench.server", "mine", "org/other"]
+    ):
         await bench(other.url, bench__model="mine")
     assert not other.bodies
     await bench(other.url, bench__model="org/other")
@@ -195,7 +216,7 @@ LORA = {"id": "sql", "root": "/adapters/tuned", "parent": "Qwen/Qwen3-8B"}
 
 
 @pytest.mark.parametrize(
-    "cards, adapter, name",
+    "entries, adapter, name",
     [
         ([], None, "Qwen/Qwen3-8B"),
         ([{"id": "a"}, LORA, BASE], None, "Qwen/Qwen3-8B"),
@@ -212,16 +233,17 @@ LORA = {"id": "sql", "root": "/adapters/tuned", "parent": "Qwen/Qwen3-8B"}
         ([{"id": "other"}, LORA | {"parent": "other"}], "org/tuned", None),
     ],
 )
-async def test_the_target_is_found_among_a_servers_models(cards, adapter, name, serve):
-    wanted = Wanted("Qwen/Qwen3-8B", adapter, vocab_size=100, hidden_size=32)
-    async with open_session() as session:
-        url = serve("vllm", models=cards).url
-        server = LiveServer(session=session, url=url, model="", max_tokens=1)
+async def test_the_target_is_found_among_a_servers_models(entries, adapter, name, serve):
+    own_command = OwnCommand("target.gguf", vocab_size=100, hidden_size=32)
+    wanted = WantedModel("Qwen/Qwen3-8B", adapter, own_command=own_command)
+    async with HttpClient() as client:
+        url = serve("vllm", models=entries).url
+        server = ServerUnderTest(client=client, url=url, model="", max_tokens=1)
         if name:
-            assert await find_model(server, wanted) == name
+            assert await server.find_model_name(wanted) == name
         else:
-            with pytest.raises(InputError, match="does not list the target"):
-                await find_model(server, wanted)
+            with refused("bench.server", BenchCause.TARGET_NOT_LISTED):
+                await server.find_model_name(wanted)
 
 
 async def test_the_report_gains_the_latest_result_and_loses_nothing(serve, bench, run):

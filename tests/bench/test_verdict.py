@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from asyncdflash import Candidate
-from asyncdflash.benchmark.candidates import fixed_draft_tokens
-from asyncdflash.benchmark.client import Drafts
+from asyncdflash.benchmark.candidates import default_draft_tokens
+from asyncdflash.benchmark.counters import DraftCounts
+from asyncdflash.benchmark.doubts import expected_acceptance_length
 from asyncdflash.benchmark.load import Measured
-from asyncdflash.benchmark.verdict import best_candidate, expected_length, launch_verdict
+from asyncdflash.benchmark.verdict import best_candidate, launch_verdict
 
 LOADS = tuple(SimpleNamespace(concurrency=level) for level in (1, 16, 64))
 
@@ -34,17 +35,17 @@ def test_the_best_slows_no_load_and_wins_by_more_than_noise(speedups, concurrenc
 
 
 def test_the_verdict_names_what_is_faster_at_one_load():
-    each = candidates(long=(1.59, 1.45, 0.66), short=(1.42, 1.44, 1.32))
-    assert launch_verdict(each, each[2], None) == (
+    servers = candidates(long=(1.59, 1.45, 0.66), short=(1.42, 1.44, 1.32))
+    assert launch_verdict(servers, servers[2], None) == (
         "The best server over all these loads is: short. Its speed-up is 1.42x at 1, 1.44x at 16, "
         "1.32x at 64. Faster at one concurrency: long at 1 (1.59x)."
     )
 
 
 def test_our_acceptance_follows_a_schedule_of_draft_tokens():
-    counted = [Drafts(100, 0, 300), Drafts(300, 0, 300), Drafts(0, 0, 0)]
+    counted = [DraftCounts(100, 0, 300), DraftCounts(300, 0, 300), DraftCounts(0, 0, 0)]
     measured = [Measured(None, drafts) for drafts in counted]
-    assert expected_length([1.75, 2.25, 2.5], measured) == (100 * 2.5 + 300 * 1.75) / 400
+    assert expected_acceptance_length([1.75, 2.25, 2.5], measured) == (100 * 2.5 + 300 * 1.75) / 400
 
 
 @pytest.mark.parametrize(
@@ -57,4 +58,4 @@ def test_our_acceptance_follows_a_schedule_of_draft_tokens():
     ],
 )
 def test_the_fixed_candidates_are_the_plans_and_then_the_usual(planned, most, tried):
-    assert fixed_draft_tokens(planned, most) == tried
+    assert default_draft_tokens(planned, most) == tried

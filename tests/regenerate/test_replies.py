@@ -1,5 +1,6 @@
 import json
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.events import Notice, Progress
 from asyncdflash.regenerate.local import LocalWriters, Writer
 from asyncdflash.regenerate.replies import regenerate
+from asyncdflash.remote.generate_server import connect_generate_server
 from asyncdflash.runtime.executor import ExecutorStack, start_executor
 from asyncdflash.runtime.watchdog import Watchdog
 from asyncdflash.target.generation import GenerationDefaults
@@ -64,7 +66,15 @@ async def run(settings, *scribes, template=CHATML, context=0, generation=GREEDY)
     writers = LocalWriters(SimpleNamespace(spec=SimpleNamespace(generation=generation)), "eager")
     writers.open = open_writers
     async with start_executor("data") as data:
-        report = await regenerate(settings, corpus, data, writers, events.append)
+        connect = partial(connect_generate_server, settings, data, events.append)
+        report = await regenerate(
+            settings,
+            corpus,
+            data,
+            writers,
+            events.append,
+            connect_server=connect if settings.generate.server else None,
+        )
     return report, corpus.samples(report.replies), events
 
 

@@ -12,11 +12,16 @@ import anyio
 import pytest
 
 from asyncdflash.engine.sampler import Sampling
-from asyncdflash.errors import InputError, RunError
+from asyncdflash.errors import RunError
 from asyncdflash.events import Notice
-from asyncdflash.remote import generate_server as server
+from asyncdflash.regenerate.runner import RegenerateCause
+from asyncdflash.remote import generate_server
+from asyncdflash.remote.faults import FaultCause
+from asyncdflash.remote.generate_server import GenerateCause
+from asyncdflash.remote.served_model import WrongModel
 from asyncdflash.target.generation import GenerationDefaults
 from tests.data.kit import configure, stock, talk, target, write
+from tests.refusals import refused
 from tests.regenerate.test_replies import alone, prompts, run
 
 pytestmark = pytest.mark.anyio
@@ -33,7 +38,7 @@ class Mock(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.script = lambda question, attempt: "Fine."
-        self.cards, self.answers_as, self.headers = None, None, []
+        self.models, self.answers_as, self.headers = None, None, []
         self.kind, self.tokenizer = "vllm", target()[0]
         self.asked, self.requests, self.over = Counter(), [], threading.Event()
 
@@ -49,9 +54,9 @@ def spelt(tokenizer, text, ends):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.headers.append(str(self.headers))
-        self.send_response(404 if self.server.cards is None else 200)
+        self.send_response(404 if self.server.models is None else 200)
         self.end_headers()
-        self.wfile.write(json.dumps({"data": self.server.cards}).encode())
+        self.wfile.write(json.dumps({"data": self.server.models}).encode())
 
     def do_POST(self):
         self.server.headers.append(str(self.headers))
@@ -105,7 +110,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def mock(monkeypatch):
-    monkeypatch.setattr(server, "PAUSES", (0, 0))
+    monkeypatch.setattr(generate_server, "RETRY_PAUSES", (0, 0))
     with Mock() as mock:
         threading.Thread(target=mock.serve_forever, args=[0.01]).start()
         yield mock
@@ -156,16 +161,18 @@ async def test_open_requests_are_bounded_and_a_cancelled_run_goes_on(tmp_path, m
 
 async def test_a_server_that_is_down_stops_the_run_early(tmp_path, mock):
     mock.script = lambda *_: 503
-    with pytest.raises(RunError, match=r"stopped answering \(status 503\)"):
+    with pytest.raises(RunError, match="status 503") as raised:
         await run(configure(tmp_path, prompts(tmp_path, 200), generate=mock.settings()))
+    assert raised.value.cause is GenerateCause.STOPPED_ANSWERING
     assert len(mock.asked) < 30
 
 
 async def test_too_many_refusals_stop_the_run_with_the_servers_words(tmp_path, mock):
     mock.script = lambda *_: 400
-    with pytest.raises(RunError, match=r"18 x status 400.*data\.max_skipped.*Refused"):
+    with pytest.raises(RunError, match=r"18 x status 400.*data\.max_skipped.*Refused") as raised:
         await run(configure(tmp_path, prompts(tmp_path), generate=mock.settings()))
-    # As ids, as words, and as words with only OpenAI's fields.
+    assert raised.value.cause is RegenerateCause.TOO_MANY_FAILURES
+    # As token ids, as text, and as text with only OpenAI's fields.
     assert set(mock.asked.values()) == {3}
 
 
@@ -173,7 +180,7 @@ async def test_a_closed_port_is_a_bad_setting(tmp_path, mock):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         generate = {"server": f"http://127.0.0.1:{ours.getsockname()[1]}/v1"}
-        with pytest.raises(InputError, match=r"generate\.server: nothing answers"):
+        with refused("generate.server", FaultCause.UNREACHABLE, [generate["server"]]):
             await run(configure(tmp_path, prompts(tmp_path), generate=generate))
 
 
@@ -183,13 +190,13 @@ async def test_the_key_is_sent_and_never_written(tmp_path, mock):
     assert {key for _, key, _ in mock.requests} == {"Bearer s3cret"}
     assert not any(b"s3cret" in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
     mock.script = lambda *_: 401
-    with pytest.raises(InputError, match=r"API_KEY.*Refused Bearer \*\*\*"):
+    with refused("generate.server", FaultCause.ERROR_STATUS, ["API_KEY", "Refused Bearer ***"]):
         await run(configure(tmp_path, prompts(tmp_path, 30), generate=generate))
 
 
 async def test_a_key_that_comes_back_escaped_is_hidden(tmp_path, mock):
     mock.script = lambda *_: 401
-    with pytest.raises(InputError, match=r'Refused Bearer \*\*\*"'):
+    with refused(naming=['Refused Bearer ***"']):
         await alone(tmp_path, "Hi", None, generate=mock.settings(api_key='a/b+c"d\\e'))
 
 
@@ -293,14 +300,14 @@ async def test_a_server_that_comes_to_answer_as_another_model_stops_the_run(tmp_
 
     mock.script = script
     settings = configure(tmp_path, prompts(tmp_path), generate=mock.settings(concurrency=1))
-    with pytest.raises(InputError, match="asked for tiny, and answers as org/other"):
+    with refused("generate.server", WrongModel.ANSWERS_AS_OTHER, ["tiny", "org/other"]):
         await run(settings)
     assert len((settings.output / "replies.jsonl").read_text().splitlines()) == 5
 
 
 async def test_a_server_that_lists_only_another_model_gets_no_prompt(tmp_path, mock):
-    mock.cards = [{"id": "org/other"}]
-    with pytest.raises(InputError, match=r"serves org/other, and not tiny.*generate\.model"):
+    mock.models = [{"id": "org/other"}]
+    with refused(cause=WrongModel.NOT_LISTED, naming=["org/other", "tiny", "generate.model"]):
         await alone(tmp_path, "Hi", None, generate=mock.settings())
     assert mock.requests == []
 

@@ -1,19 +1,18 @@
-"""Telling the target from other models by the names that servers give, and loopback from not."""
+"""Telling the target from other models by the names that servers give."""
 
 import pytest
 
-from asyncdflash.config.settings import Settings
-from asyncdflash.errors import InputError
-from asyncdflash.remote.http import is_loopback
+from asyncdflash.remote.model_list import ListedModel, WantedModel
 from asyncdflash.remote.model_names import names_same_model
-from asyncdflash.remote.served_model import find_served_model
+from asyncdflash.remote.served_model import WrongModel, find_served_model
+from tests.refusals import refused
 
 TARGET = "Qwen/Qwen3-8B"
 
 
-def served(cards, model=None, **target):
-    settings = Settings(target={"model": TARGET, **target}, generate={"model": model})
-    return find_served_model(settings, cards)
+def served(entries, model=None, adapter=None):
+    listed = [ListedModel.from_json(entry) for entry in entries]
+    return find_served_model(listed, WantedModel(TARGET, adapter, served_name=model))
 
 
 @pytest.mark.parametrize(
@@ -40,15 +39,15 @@ def test_the_target_is_found_under_the_servers_names_for_it():
     model = served([{"id": "chat", "root": TARGET}, {"id": "default", "root": TARGET}])
     assert model.name == "chat"
     model.check_answer("default")
-    with pytest.raises(InputError, match="answers as Qwen/Qwen3-4B"):
+    with refused("generate.server", WrongModel.ANSWERS_AS_OTHER, ["Qwen/Qwen3-4B"]):
         model.check_answer("Qwen/Qwen3-4B")
 
 
 def test_another_model_under_the_targets_name_is_refused_unless_the_user_names_it():
-    cards = [{"id": TARGET, "root": "Qwen/Qwen3-4B"}]
-    with pytest.raises(InputError, match="has loaded Qwen/Qwen3-4B under the name"):
-        served(cards)
-    assert served(cards, model=TARGET).name == TARGET
+    entries = [{"id": TARGET, "root": "Qwen/Qwen3-4B"}]
+    with refused("generate.server", WrongModel.OTHER_WEIGHTS_LOADED, ["Qwen/Qwen3-4B"]):
+        served(entries)
+    assert served(entries, model=TARGET).name == TARGET
     assert served([{"id": TARGET, "root": "/mnt/model"}]).name == TARGET
 
 
@@ -57,18 +56,19 @@ def test_with_an_adapter_the_adapter_is_asked_for_and_never_the_base_model(owner
     base = {"id": TARGET, "root": TARGET}
     adapter = {"id": "sql", "root": "org/sql-lora", "parent": TARGET, "owned_by": owner}
     assert served([base, adapter], adapter="org/sql-lora").name == name
-    for cards in ([base], []):
-        with pytest.raises(InputError, match=r"generate\.model"):
-            served(cards, adapter="org/sql-lora")
+    with refused(cause=WrongModel.NOT_LISTED, naming=["generate.model"]):
+        served([base], adapter="org/sql-lora")
+    with refused("generate.model", WrongModel.ADAPTER_NAME_UNKNOWN):
+        served([], adapter="org/sql-lora")
 
 
-@pytest.mark.parametrize(
-    "host",
-    ["LOCALHOST", "a.localhost", "127.0.0.2", "127.1", "0.0.0.0", "[::1]", "[::ffff:127.0.0.1]"],
-)
-def test_every_spelling_of_this_machine_is_loopback(host):
-    assert is_loopback(f"http://{host}:8000/v1")
-
-
-def test_another_address_is_not_loopback():
-    assert not is_loopback("http://192.0.2.1/v1")
+def test_an_adapter_is_found_at_a_gateway_and_never_on_another_base_or_by_a_generic_name():
+    base = {"id": TARGET, "root": TARGET}
+    assert served([{"id": "org/sql-lora"}], adapter="org/sql-lora").name == "org/sql-lora"
+    for entries in (
+        [{"id": "other"}, {"id": "sql", "root": "org/sql-lora", "parent": "other"}],
+        [base, {"id": "adapter", "root": "org/another", "parent": TARGET}],
+        [base | {"owned_by": "llamacpp"}],
+    ):
+        with refused(cause=WrongModel.NOT_LISTED):
+            served(entries, adapter="org/sql-lora")

@@ -7,7 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 from asyncdflash.remote import states_file
-from asyncdflash.remote.states_file import Fault, StatesFile, Storage
+from asyncdflash.remote.faults import Fault, FaultCause
+from asyncdflash.remote.states_file import StatesFile
+from asyncdflash.remote.states_folders import StatesFolders
 
 IDS = list(range(7))
 
@@ -37,33 +39,38 @@ def test_a_file_that_is_cut_anywhere_is_a_fault(tmp_path):
 def test_a_shape_that_the_bytes_do_not_have_is_a_fault(tmp_path, shape):
     write(path := tmp_path / "a.safetensors")
     path.write_bytes(path.read_bytes().replace(b"[7,3,8]", shape))
-    with pytest.raises(Fault, match="damaged"):
+    with pytest.raises(Fault) as raised:
         StatesFile(path, IDS)
+    assert raised.value.cause is FaultCause.FILE_DAMAGED
 
 
 def test_a_path_that_is_not_the_requests_is_not_deleted(tmp_path):
     save_file({"weight": torch.ones(1)}, path := tmp_path / "model.safetensors")
-    with pytest.raises(Fault, match="holds no hidden states"):
-        (storage := Storage()).take(path, storage.new_id(), IDS)
-    storage.close()
+    folders = StatesFolders()
+    with pytest.raises(Fault) as raised:
+        folders.take(path, folders.new_request_id(), IDS)
+    assert raised.value.cause is FaultCause.FILE_DAMAGED
+    folders.close()
     assert list(tmp_path.iterdir()) == [path]
 
 
 def test_only_what_a_dead_client_of_ours_left_is_swept(tmp_path):
-    def leave(mark):
-        paths = {tmp_path / f"cmpl-{mark}-5-0.safetensors{end}" for end in ("", ".lock")}
+    def leave(client_id):
+        paths = {tmp_path / f"cmpl-{client_id}-5-0.safetensors{end}" for end in ("", ".lock")}
         for path in paths:
             path.touch()
         return paths
 
     def client():
-        request = (storage := Storage()).new_id()
+        folders = StatesFolders()
+        request = folders.new_request_id()
         write(path := tmp_path / f"cmpl-{request}-0.safetensors")
-        storage.take(path, request, IDS).close()
-        return storage, request.rpartition("-")[0]
+        folders.take(path, request, IDS).close()
+        return folders, request.rpartition("-")[0]
 
-    (living, mark), crashed = client(), tmp_path / "asyncdflash-0123456789ab.owner"
-    kept = leave(mark) | leave("0123456789abcdef") | {tmp_path / f"{mark}.owner"}
+    living, client_id = client()
+    crashed = tmp_path / "asyncdflash-0123456789ab.owner"
+    kept = leave(client_id) | leave("0123456789abcdef") | {tmp_path / f"{client_id}.owner"}
     crash = "import fcntl, os, sys; fcntl.flock(f := open(sys.argv[1], 'w'), 2); os._exit(9)"
     subprocess.run([sys.executable, "-S", "-c", crash, crashed], check=False)
     leave(crashed.stem)

@@ -13,16 +13,19 @@ from safetensors.torch import load_file, save_file
 from asyncdflash import (
     Checkpointed,
     Evaluated,
-    InputError,
     Notice,
-    RunError,
     check,
     evaluate,
     generate,
 )
 from asyncdflash.config.settings import Settings, TargetSettings
-from asyncdflash.remote.server import ServerGpus, launch_commands
+from asyncdflash.errors import ServersLost
+from asyncdflash.remote.faults import FaultCause
+from asyncdflash.remote.probe import MismatchCause
+from asyncdflash.remote.server_command import ServerGpus, launch_commands
+from asyncdflash.remote.target import WeightsSwapped
 from tests import tiny
+from tests.refusals import refused
 from tests.states_server import StatesServer, load
 
 pytestmark = pytest.mark.anyio
@@ -126,7 +129,7 @@ async def test_no_fault_loses_a_step_or_leaves_a_file(local, server, served):
 
 
 async def test_a_restart_loses_no_step(local, server, served, monkeypatch):
-    monkeypatch.setattr("asyncdflash.remote.hidden_states.MOST_OPEN", 2)
+    monkeypatch.setattr("asyncdflash.remote.hidden_states.MAX_REQUESTS_PER_SERVER", 2)
 
     def restart(number, body):
         if number == 20:
@@ -152,8 +155,9 @@ async def test_a_lost_server_is_named_and_the_run_goes_on_without_it(local, serv
         return 503 if number >= 30 else None
 
     server.fault, settings = swap, served(server, runtime=IMPATIENT)
-    with pytest.raises(RunError, match=rf"{server.url} has not recovered: .* id 4 it gives anoth"):
+    with pytest.raises(ServersLost, match=rf"{server.url} .* id 4 ") as raised:
         await tiny.run(settings)
+    assert raised.value.cause is MismatchCause.TAP_UNRECOGNISED
     assert 0 < len(tiny.logged_losses(settings.output)) < 8
     assert server.files() == []
     server.ids = (2, 3, 4, 6)
@@ -164,7 +168,7 @@ async def test_a_lost_server_is_named_and_the_run_goes_on_without_it(local, serv
 
 
 async def test_a_run_that_is_stopped_saves_without_a_stalled_server(server, served, monkeypatch):
-    monkeypatch.setattr("asyncdflash.remote.target.STOP_SECONDS", 0.2)
+    monkeypatch.setattr("asyncdflash.remote.failover.STOP_SECONDS", 0.2)
     in_training(server, [None] * 12 + ["silence"] * 99)
     with anyio.fail_after(60):
         events = await tiny.run(served(server), stop_at=1)
@@ -173,22 +177,23 @@ async def test_a_run_that_is_stopped_saves_without_a_stalled_server(server, serv
 
 async def test_a_sample_that_always_fails_ends_the_run(server, served):
     server.fault = lambda _, body: "nan" if len(body["prompt"]) == 256 else None
-    with pytest.raises(RunError, match=r"last of 5 tries: it gave states that are not finite"):
+    with pytest.raises(ServersLost, match="5 tries") as raised:
         await tiny.run(served(server))
+    assert raised.value.cause is FaultCause.NOT_FINITE
 
 
 @pytest.mark.parametrize(
-    ("ids", "cause"),
+    ("ids", "cause", "shown"),
     [
-        ((1, 2, 3, 6), "in the place of layer id 2 it gives id 1"),
-        ((2, 3, 5, 6), "in the place of layer id 4 it gives another id"),
-        ((2, 3, 4), "it gives 3 layers, and 4 are needed"),
-        ((2, 3, 4, 5), "its last layer id is not 6"),
+        ((1, 2, 3, 6), MismatchCause.TAP_IS_OTHER_LAYER, ["layer id 2", "id 1"]),
+        ((2, 3, 5, 6), MismatchCause.TAP_UNRECOGNISED, ["layer id 4"]),
+        ((2, 3, 4), MismatchCause.LAYER_COUNT, ["3 layers", "and 4"]),
+        ((2, 3, 4, 5), MismatchCause.LAST_LAYER, ["not 6"]),
     ],
 )
-async def test_wrong_layers_are_refused_with_the_command(server, served, ids, cause):
+async def test_wrong_layers_are_refused_with_the_command(server, served, ids, cause, shown):
     server.ids = ids
-    with pytest.raises(InputError, match=rf"(?s){cause}.*vllm serve .*\[2, 3, 4, 6\]"):
+    with refused("target.server", cause, [*shown, "vllm serve ", "[2, 3, 4, 6]"]):
         await tiny.run(served(server))
     assert len(server.bodies) < 4
     assert server.files() == []
@@ -196,7 +201,7 @@ async def test_wrong_layers_are_refused_with_the_command(server, served, ids, ca
 
 async def test_other_weights_are_refused(served, tmp_path):
     other = tiny.save_target(tmp_path / "other", tiny.qwen3(initializer_range=0.11))
-    with StatesServer(other, tmp_path) as server, pytest.raises(InputError, match="other weights"):
+    with StatesServer(other, tmp_path) as server, refused(cause=MismatchCause.TAP_UNRECOGNISED):
         await tiny.run(served(server))
 
 
@@ -218,7 +223,7 @@ async def test_weights_that_are_swapped_in_training_reach_no_checkpoint(
 ):
     own, settings = server.model, served(server)
     swap_weights(server, tmp_path, at=30)
-    with pytest.raises(RunError, match=rf"{server.url} has changed its weights"):
+    with pytest.raises(WeightsSwapped, match=server.url):
         await tiny.run(settings)
     assert not list(settings.output.glob("checkpoints/step-*"))
     assert not (settings.output / "drafter").exists()
@@ -241,7 +246,7 @@ async def test_weights_that_are_swapped_in_regeneration_write_no_reply(
 
     await replies("local")
     swap_weights(server, tmp_path, at=20)
-    with pytest.raises(RunError, match="has changed its weights"):
+    with pytest.raises(WeightsSwapped):
         await replies("served", server=server.url, devices=None)
     assert written("served")
     assert written("served").items() < written("local").items()
@@ -265,21 +270,22 @@ async def test_a_server_that_was_idle_is_verified_again(server, served, monkeypa
 
     async def warm_up(*_):
         server.ids = (1, 2, 3, 6)
-        monkeypatch.setattr("asyncdflash.remote.target.IDLE_SECONDS", 0)
+        monkeypatch.setattr("asyncdflash.remote.failover.IDLE_SECONDS", 0)
 
     monkeypatch.setattr("asyncdflash.remote.hidden_states.RemoteTaps.warm_up", warm_up)
     settings = served(server, runtime={"stall_minutes": 0.02})
-    with pytest.raises(RunError, match="in the place of layer id 2 it gives id 1"):
+    with pytest.raises(ServersLost, match=r"layer id 2 .* id 1") as raised:
         await tiny.run(settings)
+    assert raised.value.cause is MismatchCause.TAP_IS_OTHER_LAYER
     assert tiny.logged_losses(settings.output) == []
 
 
 async def test_a_key_is_sent_and_never_shown(server, served):
     server.key = "sesame"
-    with pytest.raises(InputError, match="401; set its key in ASYNCDFLASH_TARGET__API_KEY"):
+    with refused("target.server", FaultCause.ERROR_STATUS, [401, "ASYNCDFLASH_TARGET__API_KEY"]):
         await tiny.run(served(server))
     server.fault = lambda *_: 400
-    with pytest.raises(InputError, match=r"answers 400: .*Bearer \*\*\*"):
+    with refused("target.server", FaultCause.ERROR_STATUS, ["answers 400", "Bearer ***"]):
         await tiny.run(served(server, target={"api_key": "sesame"}))
 
 
@@ -303,7 +309,7 @@ async def test_only_the_shards_of_the_embedding_norm_and_head_are_needed(
     # Then the name that the printed command gives the folder is all that tells of them.
     with (
         StatesServer(target_folder, tmp_path / "asyncdflash-layers-1-2-3-6", (1, 2, 3, 6)) as other,
-        pytest.raises(InputError, match=r"its layer ids are \[1, 2, 3, 6\]"),
+        refused("target.server", MismatchCause.DECLARED_LAYERS, ["[1, 2, 3, 6]"]),
     ):
         await tiny.run(served(other, target={"model": folder}))
 
@@ -311,9 +317,8 @@ async def test_only_the_shards_of_the_embedding_norm_and_head_are_needed(
 async def test_check_gives_the_command_and_a_run_names_it_while_nothing_answers(server, served):
     server.stop()
     command = (await check(served(server))).server_command
-    with pytest.raises(InputError, match="nothing answers there") as refusal:
+    with refused("target.server", FaultCause.UNREACHABLE, [command]):
         await tiny.run(served(server))
-    assert command in str(refusal.value)
     words = shlex.split(command)[shlex.split(command).index("vllm") :]
     assert words[:3] == ["vllm", "serve", server.name]
     flags = dict(zip(words[4::2], words[5::2], strict=True))
@@ -339,7 +344,7 @@ def test_the_command_listens_where_the_run_will_ask(url, flags):
 
 @pytest.mark.parametrize("port", ["80a0", "99999", "0"])
 def test_a_mistyped_port_is_refused_by_the_settings_name(port):
-    with pytest.raises(InputError, match=r"target\.server"):
+    with refused(naming=["target.server"]):
         Settings(target={"model": "m", "server": f"http://localhost:{port}"})
 
 
