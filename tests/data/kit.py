@@ -52,6 +52,15 @@ def target(template=CHATML, ends=_ENDS):
 
 
 def chat(template=CHATML, **data):
+    return _new_chat(template, **data) if data else _shared_chat(template)
+
+
+@cache
+def _shared_chat(template):
+    return _new_chat(template)
+
+
+def _new_chat(template, **data):
     return Chat(Settings(target={"model": "tiny"}, data=data), *target(template))
 
 

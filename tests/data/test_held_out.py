@@ -34,7 +34,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_it_gives_the_same_prompts_and_keeps_them_from_training(shape, tmp_path):
+def test_the_file_gives_the_same_prompts_and_keeps_them_from_training(shape, tmp_path):
     data = kit.write(tmp_path / "data.jsonl", [SHAPES[shape](f"Ask {n}") for n in range(10, 40)])
     first = kit.load(kit.configure(tmp_path / "first", data))
     (saved := tmp_path / "held-out.jsonl").write_text(held_out_text(first.held_out()))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from asyncdflash.data.packing import Rows, fit_rows
 from asyncdflash.data.store.tokens import SampleStore, StoreWriter, Tokens, memory_map
-from asyncdflash.train.live import ReplayBuffer
+from asyncdflash.train.replay_buffer import ReplayBuffer
 
 quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)
 lengths = st.lists(st.integers(2, 40), min_size=1, max_size=60)

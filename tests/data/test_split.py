@@ -20,16 +20,21 @@ def prepared(folder, records, **settings):
     return kit.load(kit.configure(folder, data, data=KEEP, **settings))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_tenth_is_held_out_whole_and_all_else_is_trained(kind, tmp_path):
-    records = KINDS[kind]()
-    corpus = prepared(tmp_path / "a", records)
+@pytest.fixture(scope="module", params=KINDS)
+def traffic(request, tmp_path_factory):
+    """The records of one kind of traffic, and their corpus."""
+    records = KINDS[request.param]()
+    return records, prepared(tmp_path_factory.mktemp("traffic"), records)
+
+
+def test_a_tenth_is_held_out_whole_and_all_else_is_trained(traffic, tmp_path):
+    records, corpus = traffic
     held, trained = sides(corpus)
     assert len(held) == corpus.census.held_out == 4
     assert trained == set(range(40)) - held
     assert corpus.history.count(corpus.held_out()) == 0
 
-    random.Random(0).shuffle(records)
+    records = random.Random(0).sample(records, len(records))
     assert sides(prepared(tmp_path / "shuffled", records)) == (held, trained)
 
     (saved := tmp_path / "held-out.jsonl").write_text(held_out_text(corpus.held_out()))
@@ -38,10 +43,9 @@ def test_a_tenth_is_held_out_whole_and_all_else_is_trained(kind, tmp_path):
     assert again.history.count(again.held_out()) == 0
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_prompt_that_was_trained_on_is_counted(kind, tmp_path):
-    records = KINDS[kind]()
-    prompts = prepared(tmp_path / "a", records).held_out()
+def test_a_prompt_that_was_trained_on_is_counted(traffic, tmp_path):
+    records, corpus = traffic
+    prompts = corpus.held_out()
     other = kit.write(tmp_path / "other.jsonl", ["Something else?"])
     prepared(tmp_path / "b", records, eval={"path": [other]})
     assert run_history(tmp_path / "b/run").count(prompts) == 4

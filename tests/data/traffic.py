@@ -76,7 +76,7 @@ def document(n):
     return f"Q{n}? {' '.join(WORDS[5 * n : 5 * n + 5])}"
 
 
-def each(records_of):
+def for_each_question(records_of):
     return [record for n in range(40) for record in records_of(n)]
 
 
@@ -112,13 +112,13 @@ KINDS = {
     "users' names": lambda: [
         logged([*system(f"The user is {WORDS[n]}."), *kit.talk(f"Q{n % 40}?")]) for n in range(200)
     ],
-    "case and spacing": lambda: each(
+    "case and spacing": lambda: for_each_question(
         lambda n: [logged(kit.talk(text)) for text in (f"Why Q{n}?", f" WHY\n q{n}? ")]
     ),
-    "messages and tokens": lambda: each(
+    "messages and tokens": lambda: for_each_question(
         lambda n: [logged(kit.talk(f"Q{n}?")), as_tokens(timestamped(n))]
     ),
-    "two apps": lambda: each(
+    "two apps": lambda: for_each_question(
         lambda n: [logged([*examples(app), *kit.talk(f"Q{n}?")]) for app in "ab"]
     ),
     "trained examples": lambda: [
@@ -127,14 +127,16 @@ KINDS = {
     "a greeting": lambda: [
         {"messages": kit.talk("Hi", "Hello.", f"Q{n}?", "Done.")} for n in range(40)
     ],
-    "stock follow-ups": lambda: each(lambda n: log_of(f"Q{n}?", "continue", "yes", "continue")),
+    "stock follow-ups": lambda: for_each_question(
+        lambda n: log_of(f"Q{n}?", "continue", "yes", "continue")
+    ),
     "only the follow-ups": lambda: [
         logged(kit.talk(f"Q{n}?", "Done.", "continue")) for n in range(40)
     ],
-    "a sliding window": lambda: each(
+    "a sliding window": lambda: for_each_question(
         lambda n: log_of(*(f"Q{n}? Part {part}" for part in range(7)), window=4)
     ),
-    "an agent": lambda: each(agent),
+    "an agent": lambda: for_each_question(agent),
     "documents in the system prompt": lambda: [
         logged([*system(document(n)), *kit.talk(("Summarise.", "Translate.")[n % 2])])
         for n in range(40)

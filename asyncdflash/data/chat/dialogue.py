@@ -20,7 +20,7 @@ class Dialogue:
     outgrows a sample, or that the template comes to refuse, ends there and keeps its turns so far.
     """
 
-    def __init__(self, chat: Chat, sample: Sample, longest: int | None = None) -> None:
+    def __init__(self, chat: Chat, sample: Sample, max_length: int | None = None) -> None:
         self.sample = sample = without_logged_facts(sample)
         # What the target has to answer next, or None once all turns are done.
         self.prompt: list[int] | None = None
@@ -32,7 +32,7 @@ class Dialogue:
         # What first cut the conversation short, or "" if nothing has.
         self.cut = ""
         self._chat = chat
-        self._max_length = longest or chat.longest
+        self._max_length = max_length or chat.longest
         self._messages_left = list(sample.messages[sample.first_reply :])
         self._text_prompts_left = list(sample.text[2::2])
         if not sample.messages:

@@ -42,7 +42,6 @@ class Corpus:
 
     Attributes:
         census: Counts of what the data holds.
-        pending: The id in replies.jsonl of each conversation that is to be regenerated.
         awaits_prompts: Whether the target has yet to write data.self_prompts. Once it has,
             `refresh` takes them in, and only then is the held-out split final.
         eval_limit: The value of eval.limit when the held-out prompts were chosen.
@@ -69,6 +68,7 @@ class Corpus:
         self._records = StoredRecords(self._ready, self._index.ends)
         self._kept_tokens = map_file(self._ready / TOKENS_FILE)
         self.census = manifest.census
+        # The id in replies.jsonl of each conversation that is to be regenerated.
         self.pending = self._index.pending
         self.awaits_prompts = manifest.awaits_prompts
         self.eval_limit = manifest.eval_limit
@@ -95,7 +95,7 @@ class Corpus:
         return self._held_out
 
     def dialogue(self, number: int, longest: int | None = None) -> Dialogue:
-        """Begin to regenerate the conversation whose id is `pending[number]`."""
+        """Begin to regenerate the conversation at this position among the pending ones."""
         sample = self._records[self._index.pending_records[number]]
         return Dialogue(self.chat, sample, longest)
 
