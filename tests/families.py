@@ -107,7 +107,7 @@ CONFIGS = {
 }
 UNPACKED = {"lfm2"}
 MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8}
-# They do not store `layer_types`, or have attention and a recurrence in one layer.
+# These hybrids do not store `layer_types`, or have attention and a recurrence in one layer.
 OTHER_HYBRIDS = {
     "bamba": lambda: hf.BambaConfig(**SHAPE, **MAMBA2, attn_layer_indices=[1, 4]),
     "falcon-h1": lambda: hf.FalconH1Config(**SHAPE, **MAMBA2, mamba_d_ssm=128),
@@ -131,7 +131,7 @@ def save_family(name, folder):
 
 
 def save_variant(variant, folder):
-    """Returns the target's settings."""
+    """Save a family with its changes, as in "qwen3+nf4+lora", and return the target's settings."""
     name, *changes = variant.split("+")
     model = save_family(name, folder / "model")
     settings = {"model": str(model)}

@@ -10,13 +10,14 @@ from asyncdflash.train.blocks import lay_out_blocks
 
 
 def pack(samples, length=96, places=16):
+    """Pack samples into one row, and return its tokens and its anchors."""
     row = make_row(samples, length, places, np.random.default_rng(0))
     return torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
 
 
 @torch.no_grad()
 def training_logits(target, drafter, head, tokens, anchors):
-    """[anchors, block - 1, vocabulary]"""
+    """Return the drafter's logits [anchors, block size - 1, vocabulary] for a packed row."""
     config = drafter.config
     taps = TapModel(target, probe(target), config.taps, flex=False).taps(tokens)
     blocks = lay_out_blocks(config, tokens[1], anchors[0], flex=False)

@@ -91,7 +91,7 @@ def modelopt(algorithm, matrix):
 
 
 def scheme_of(name):
-    """The format's function, and its `quantization_config`."""
+    """Return the format's quantising function, and its `quantization_config`."""
     library, _, kind = name.partition(":")
     if library == "compressed":
         from compressed_tensors.quantization import preset_name_to_scheme
@@ -109,7 +109,7 @@ def scheme_of(name):
 
 
 def save_quantised(family, name, folder):
-    """The folders of the checkpoint, and of its expansion."""
+    """Save a quantised checkpoint and its dequantised twin, and return their folders."""
     config = (CONFIGS | WIDE_CONFIGS)[family]()
     plain = tiny.save_target(folder / "expanded", config)
     stored, (encode, scheme) = shutil.copytree(plain, folder / "stored"), scheme_of(name)

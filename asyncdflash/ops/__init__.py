@@ -1,1 +1,1 @@
-"""Attention, logits and FP8 products, for the target and the drafter alike."""
+"""Attention, recurrences, logits and FP8 matmuls, for the target and the drafter alike."""

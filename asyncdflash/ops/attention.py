@@ -16,24 +16,32 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from asyncdflash.ops import kernels
 
+# The side of a tile, which is FlexAttention's sparse block, in queries and in keys.
 _TILE = 128
-_BAND = 192
+_QUERIES_PER_BAND = 192
+# Above this head size, FlexAttention's default blocks do not fit a GPU's shared memory.
+_MAX_DEFAULT_HEAD_DIM = 256
 
-_switching = threading.Lock()
-# For each thread inside `changing_shapes`, the setting that it found.
-_cudnn_before: list[bool] = []
+_cudnn_lock = threading.Lock()
+# For each thread inside `changing_shapes`, whether cuDNN's attention was enabled when it entered.
+_cudnn_was_enabled: list[bool] = []
 
 
 class LayerMask(NamedTuple):
-    """How far back a layer's tokens see, and whether they are blind to their block's later ones."""
+    """The attention pattern of one layer.
+
+    `window` is its sliding window, if any. Unless it is `causal`, a token also sees the later
+    tokens of its own block.
+    """
 
     window: int | None
     causal: bool
 
     def span(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The [start, stop) of the positions that each token sees; all are [blocks, block].
+        """Return the range [start, stop) of the key positions that each token sees.
 
-        A drafter's are the context's before the anchor, and from it on the block's own slots.
+        `positions` and both results are [blocks, block size]. In a drafter, positions before the
+        anchor stand for the context, and those from the anchor on for the block's own slots.
         """
         start = (positions - self.window + 1).clamp(min=0) if self.window else 0 * positions
         last = positions if self.causal else positions[:, -1:].expand_as(positions)
@@ -41,19 +49,23 @@ class LayerMask(NamedTuple):
 
 
 class FlexMask(NamedTuple):
-    """Spans with the tiles that they touch, as FlexAttention lists them. Made without a wait."""
+    """A mask for FlexAttention and our Triton kernel: spans, and the tiles that they touch.
 
-    start: Tensor
-    stop: Tensor
+    `tiles` has the eight tensors of a `BlockMask`, in its order: `kv_num_blocks`, `kv_indices`,
+    `full_kv_num_blocks`, `full_kv_indices`, and the same four for the queries.
+    """
+
+    start: Tensor  # [spans, batch, queries]
+    stop: Tensor  # [spans, batch, queries]
     tiles: tuple[Tensor, ...]
 
 
 class Band(NamedTuple):
-    """Some queries, the ranges of keys that any of them sees, and which sees which."""
+    """A run of consecutive queries, the ranges of keys that any of them sees, and a dense mask."""
 
     queries: slice
-    keys: list[slice]
-    visible: Tensor
+    key_ranges: list[slice]
+    visible: Tensor  # [batch, 1, queries of the band, keys of all its ranges]
 
 
 Mask = FlexMask | list[Band]
@@ -61,28 +73,35 @@ Mask = FlexMask | list[Band]
 
 @contextmanager
 def changing_shapes() -> Iterator[None]:
-    """Keep attention away from cuDNN, which spends longer on a new shape's plan than on the call.
+    """Turn off cuDNN's attention, which takes longer to plan for a new shape than to run it.
 
     The switch is the whole process's, so the last thread to leave puts back what the first found.
     """
-    with _switching:
-        _cudnn_before.append(torch.backends.cuda.cudnn_sdp_enabled())
+    with _cudnn_lock:
+        _cudnn_was_enabled.append(torch.backends.cuda.cudnn_sdp_enabled())
         torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
-        with _switching:
-            torch.backends.cuda.enable_cudnn_sdp(_cudnn_before.pop())
+        with _cudnn_lock:
+            torch.backends.cuda.enable_cudnn_sdp(_cudnn_was_enabled.pop())
 
 
-def make_mask(start: Tensor, stop: Tensor, keys: int, flex: bool) -> Mask:
-    """The mask for these spans over `keys` keys. A flex mask is for compiled code on a GPU."""
-    return _flex_mask(start.int(), stop.int(), keys) if flex else _bands(start, stop)
+def make_mask(start: Tensor, stop: Tensor, num_keys: int, flex: bool) -> Mask:
+    """Build an attention mask in which each query sees the keys [start, stop) of its spans.
+
+    `start` and `stop` are [spans, batch, queries]. With `flex` the mask is block-sparse, for
+    compiled code on a GPU. Otherwise it is a list of dense masks, for any device.
+    """
+    if flex:
+        return _make_flex_mask(start.int(), stop.int(), num_keys)
+    return _make_bands(start, stop)
 
 
 def move_mask(mask: Mask, device: torch.device) -> Mask:
+    """Return an attention mask of either kind with its tensors on `device`."""
     if isinstance(mask, FlexMask):
-        tiles = tuple(tile.to(device) for tile in mask.tiles)
+        tiles = tuple(tensor.to(device) for tensor in mask.tiles)
         return FlexMask(mask.start.to(device), mask.stop.to(device), tiles)
     return [band._replace(visible=band.visible.to(device)) for band in mask]
 
@@ -96,52 +115,113 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """`query` is [batch, heads, queries, dim]; `key` and `value` are [batch, kv heads, keys, dim].
+    """Compute masked grouped-query attention, by our Triton kernel, FlexAttention or SDPA.
 
-    `sinks` broadcasts to [batch, heads, queries]: a score that takes weight and gives no value.
+    Args:
+        query: [batch, heads, queries, key dim].
+        key: [batch, kv heads, keys, key dim].
+        value: [batch, kv heads, keys, value dim].
+        softcap: The bound of a tanh cap on the scores, as in Gemma 2.
+        sinks: Attention sinks, as in gpt-oss: a score that joins the softmax and has no value.
+            They broadcast to [batch, heads, queries].
+
+    Returns:
+        [batch, heads, queries, value dim].
     """
     scale = scale or query.shape[-1] ** -0.5
-    if isinstance(mask, FlexMask):
-        if softcap is None and sinks is None and _suits_our_kernel(query, key, value):
-            rows = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
-            result: Tensor = kernels.attend(*rows, [mask.start, mask.stop, *mask.tiles], scale)[0]
-            return result.transpose(0, 1)[None]
-        return _attend_flex(query, key, value, mask, scale, softcap, sinks)
-    output: Tensor = _attend_bands(query, key, value, mask, scale, softcap, sinks)
-    return output
+    if not isinstance(mask, FlexMask):
+        output: Tensor = _attend_in_bands(query, key, value, mask, scale, softcap, sinks)
+        return output
+    if softcap is None and sinks is None and _suits_span_kernel(query, key, value):
+        output, _ = kernels.span_attention(
+            _tokens_first(query),
+            _tokens_first(key),
+            _tokens_first(value),
+            [mask.start, mask.stop, *mask.tiles],
+            scale,
+        )
+        return output.transpose(0, 1)[None]
+    return _attend_with_flex(query, key, value, mask, scale, softcap, sinks)
 
 
-def _suits_our_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """The common case, on the cards that its tiles were chosen for."""
-    batch, _, queries, dim = query.shape
+def _tokens_first(tensor: Tensor) -> Tensor:
+    """Turn [1, heads, tokens, dim] into a contiguous [tokens, heads, dim]."""
+    return tensor[0].transpose(0, 1).contiguous()
+
+
+def _suits_span_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Return whether our Triton attention kernel supports these [batch, heads, tokens, dim].
+
+    It covers the common case, on the Hopper GPUs for which its blocks were tuned.
+    """
+    batch_size, _, num_queries, head_dim = query.shape
+    num_keys = key.shape[2]
     return (
-        (batch, queries % _TILE, key.shape[2] % _TILE, query.dtype) == (1, 0, 0, torch.bfloat16)
-        and dim == value.shape[3]
-        and dim in (64, 128)
+        batch_size == 1
+        and num_queries % _TILE == 0
+        and num_keys % _TILE == 0
+        and query.dtype == torch.bfloat16
+        and head_dim == value.shape[3]
+        and head_dim in (64, 128)
         and torch.cuda.get_device_properties(query.device).major == 9
     )
 
 
-def _flex_mask(start: Tensor, stop: Tensor, keys: int) -> FlexMask:
-    queries = start.shape[-1]
-    # A last, short tile repeats its last query.
-    padded = torch.arange(-(-queries // _TILE) * _TILE, device=start.device).clamp(max=queries - 1)
-    tiled = padded.view(-1, _TILE)[:, : min(queries, _TILE)]
-    first, last = start[..., tiled, None], stop[..., tiled, None]
-    edge = torch.arange(0, keys, _TILE, device=start.device)
-    touched = ((first < edge + _TILE) & (last > edge) & (first < last)).any(0).any(2)
-    full = ((first <= edge) & (last >= edge + _TILE)).any(0).all(2)
-    tiles: list[Tensor] = []
-    for some, whole in ((touched, full), (touched.mT, full.mT)):
-        # Our kernel reads the whole tiles as one run, so any after a gap count as partly seen.
-        run = whole & ((~whole & (whole.cumsum(-1) > 0)).cumsum(-1) == 0)
-        flags = torch.stack([some & ~run, run])[:, :, None].int()
-        counts, order = flags.sum(-1), flags.argsort(dim=-1, descending=True, stable=True)
-        tiles += [each[kind].int().contiguous() for kind in (0, 1) for each in (counts, order)]
-    return FlexMask(start.contiguous(), stop.contiguous(), tuple(tiles))
+def _make_flex_mask(start: Tensor, stop: Tensor, num_keys: int) -> FlexMask:
+    """Find which tiles of the score matrix the spans cover in part, and which in full.
+
+    `start` and `stop` are [spans, batch, queries]. This lists the tiles as `create_block_mask`
+    does, without building the dense mask, and without a wait for the GPU.
+    """
+    num_queries = start.shape[-1]
+    padded_length = (num_queries + _TILE - 1) // _TILE * _TILE
+    # A short last tile is filled with repeats of its last query.
+    query_index = torch.arange(padded_length, device=start.device).clamp(max=num_queries - 1)
+    query_index = query_index.view(-1, _TILE)[:, : min(num_queries, _TILE)]
+    # These two are [spans, batch, query tiles, queries of a tile, 1].
+    tiled_start = start[..., query_index, None]
+    tiled_stop = stop[..., query_index, None]
+    key_tile_start = torch.arange(0, num_keys, _TILE, device=start.device)
+
+    # These two are [batch, query tiles, key tiles].
+    touched = (
+        (
+            (tiled_start < key_tile_start + _TILE)
+            & (tiled_stop > key_tile_start)
+            & (tiled_start < tiled_stop)
+        )
+        .any(0)
+        .any(2)
+    )
+    full = ((tiled_start <= key_tile_start) & (tiled_stop >= key_tile_start + _TILE)).any(0).all(2)
+
+    query_tiles_touched = touched.mT
+    query_tiles_full = full.mT
+    tiles = (*_list_tiles(touched, full), *_list_tiles(query_tiles_touched, query_tiles_full))
+    return FlexMask(start.contiguous(), stop.contiguous(), tiles)
 
 
-def _attend_flex(
+def _list_tiles(touched: Tensor, full: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Turn two boolean grids of tiles [batch, rows, columns] into the lists of a `BlockMask`.
+
+    Returns the count [batch, 1, rows] and the indices [batch, 1, rows, columns] of each row's
+    partly visible tiles, and then those of its fully visible tiles.
+    """
+    # Our kernel reads a row's full tiles as one run, so any after a gap are listed as partial.
+    is_gap = ~full & (full.cumsum(-1) > 0)
+    in_full_run = full & (is_gap.cumsum(-1) == 0)
+    flags = torch.stack([touched & ~in_full_run, in_full_run])[:, :, None].int()
+    counts = flags.sum(-1)
+    indices = flags.argsort(dim=-1, descending=True, stable=True)
+    return (
+        counts[0].int().contiguous(),
+        indices[0].int().contiguous(),
+        counts[1].int().contiguous(),
+        indices[1].int().contiguous(),
+    )
+
+
+def _attend_with_flex(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -150,58 +230,83 @@ def _attend_flex(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
+    """Compute attention over spans with FlexAttention, with an optional soft cap and sinks.
+
+    `query`, `key`, `value` and the result are [batch, heads, tokens, dim], and `sinks` broadcasts
+    to [batch, heads, queries].
+    """
     start, stop, tiles = mask
 
-    def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        seen = (k >= start[0, batch, q]) & (k < stop[0, batch, q])
+    def mask_mod(batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        """Return whether the key lies in any of the query's spans."""
+        visible = (kv_idx >= start[0, batch, q_idx]) & (kv_idx < stop[0, batch, q_idx])
         for span in range(1, len(start)):
-            seen = seen | ((k >= start[span, batch, q]) & (k < stop[span, batch, q]))
-        return seen
+            in_span = (kv_idx >= start[span, batch, q_idx]) & (kv_idx < stop[span, batch, q_idx])
+            visible = visible | in_span
+        return visible
 
-    def capped(score: Tensor, *_: Tensor) -> Tensor:
+    def score_mod(
+        score: Tensor, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor
+    ) -> Tensor:
+        """Apply the tanh soft cap to an attention score, if there is one."""
         return score if softcap is None else torch.tanh(score / softcap) * softcap
 
-    lengths, grouped = (query.shape[2], key.shape[2]), query.shape[1] != key.shape[1]
-    blocks = BlockMask(lengths, *tiles, (_TILE, _TILE), visible)  # type: ignore[call-arg, arg-type]
-    # Torch would take a short row for a decoding step, whose kernel cannot hold its groups.
-    options: Any = {"BACKEND": "TRITON" if grouped else "AUTO"}
-    if max(key.shape[3], value.shape[3]) > 256:  # Its own tiles would not fit shared memory.
-        side = 64 // query.dtype.itemsize
-        options = {"BACKEND": "TRITON", "BLOCK_M": side, "BLOCK_N": side // 2, "num_stages": 1}
+    lengths = (query.shape[2], key.shape[2])
+    is_gqa = query.shape[1] != key.shape[1]
+    block_mask = BlockMask(lengths, *tiles, (_TILE, _TILE), mask_mod)  # type: ignore[call-arg, arg-type]
+    # PyTorch would take a short row for a decoding step, whose kernel cannot hold GQA's groups.
+    kernel_options: Any = {"BACKEND": "TRITON" if is_gqa else "AUTO"}
+    if max(key.shape[3], value.shape[3]) > _MAX_DEFAULT_HEAD_DIM:
+        block_m = 64 // query.dtype.itemsize
+        kernel_options = {
+            "BACKEND": "TRITON",
+            "BLOCK_M": block_m,
+            "BLOCK_N": block_m // 2,
+            "num_stages": 1,
+        }
     output, aux = flex_attention(
         query,
         key,
         value,
-        lambda score, batch, head, q, k: capped(score),
-        blocks,
+        score_mod,
+        block_mask,
         scale,
-        enable_gqa=grouped,
-        kernel_options=options,
+        enable_gqa=is_gqa,
+        kernel_options=kernel_options,
         return_aux=AuxRequest(lse=sinks is not None),
     )
     if sinks is not None and aux.lse is not None:
+        # A sink adds exp(sink) to the softmax's divisor, which shrinks the output by this factor.
         output = (output * torch.sigmoid(aux.lse - sinks)[..., None]).to(output.dtype)
     return output
 
 
-def _bands(start: Tensor, stop: Tensor) -> list[Band]:
-    """Cut the queries into bands, so that no work goes to the keys of far-off samples."""
+def _make_bands(start: Tensor, stop: Tensor) -> list[Band]:
+    """Cut the queries into bands, each with a dense mask over only the keys that it can see.
+
+    `start` and `stop` [spans, batch, queries] bound the keys that each query sees. Bands spare
+    attention the keys of far-off samples in a packed row.
+    """
     bands = []
-    for first in range(0, start.shape[-1], _BAND):
-        queries = slice(first, first + _BAND)
-        keys, visible = [], []
-        for low, high in zip(start[..., queries], stop[..., queries], strict=True):
-            keys.append(slice(int(low.min()), int(high.max())))
-            index = torch.arange(keys[-1].start, keys[-1].stop, device=start.device)
-            visible.append((index >= low[..., None]) & (index < high[..., None]))
-        bands.append(Band(queries, keys, torch.cat(visible, -1)[:, None]))
+    for first_query in range(0, start.shape[-1], _QUERIES_PER_BAND):
+        queries = slice(first_query, first_query + _QUERIES_PER_BAND)
+        key_ranges = []
+        visible_by_span = []
+        for span_start, span_stop in zip(start[..., queries], stop[..., queries], strict=True):
+            key_range = slice(int(span_start.min()), int(span_stop.max()))
+            key_index = torch.arange(key_range.start, key_range.stop, device=start.device)
+            key_ranges.append(key_range)
+            visible_by_span.append(
+                (key_index >= span_start[..., None]) & (key_index < span_stop[..., None])
+            )
+        bands.append(Band(queries, key_ranges, torch.cat(visible_by_span, dim=-1)[:, None]))
     return bands
 
 
-# The bands' shapes change with every row.
+# This is not compiled, because the bands' shapes change with every row.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 @changing_shapes()
-def _attend_bands(
+def _attend_in_bands(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -210,16 +315,20 @@ def _attend_bands(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    def take(tensor: Tensor, ranges: list[slice]) -> Tensor:
-        parts = [tensor[:, :, keys] for keys in ranges]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+    """Compute attention for one band of queries at a time, over only the keys that it can see.
 
-    groups = query.shape[1] // key.shape[1]
+    `query`, `key`, `value` and the result are [batch, heads, tokens, dim], and `sinks` broadcasts
+    to [batch, heads, queries]. SDPA has no soft cap or sinks, so with those it is written out.
+    """
+    heads_per_kv_head = query.shape[1] // key.shape[1]
     outputs = []
-    for queries, keys, visible in bands:
-        q, k, v = query[:, :, queries], take(key, keys), take(value, keys)
-        if groups > 1:
-            k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    for queries, key_ranges, visible in bands:
+        q = query[:, :, queries]
+        k = _take_ranges(key, key_ranges)
+        v = _take_ranges(value, key_ranges)
+        if heads_per_kv_head > 1:
+            k = k.repeat_interleave(heads_per_kv_head, dim=1)
+            v = v.repeat_interleave(heads_per_kv_head, dim=1)
         if softcap is None and sinks is None:
             outputs.append(F.scaled_dot_product_attention(q, k, v, visible, scale=scale))
             continue
@@ -227,8 +336,14 @@ def _attend_bands(
         if softcap is not None:
             scores = torch.tanh(scores / softcap) * softcap
         scores = scores.masked_fill(~visible, -torch.inf)
-        total = scores.logsumexp(-1)
+        logsumexp = scores.logsumexp(-1)
         if sinks is not None:
-            total = torch.logaddexp(total, sinks.float())
-        outputs.append((scores - total[..., None]).exp().to(v.dtype) @ v)
-    return torch.cat(outputs, 2)
+            logsumexp = torch.logaddexp(logsumexp, sinks.float())
+        outputs.append((scores - logsumexp[..., None]).exp().to(v.dtype) @ v)
+    return torch.cat(outputs, dim=2)
+
+
+def _take_ranges(tensor: Tensor, token_ranges: list[slice]) -> Tensor:
+    """Concatenate some ranges of the tokens of [batch, heads, tokens, dim]. One is not copied."""
+    parts = [tensor[:, :, token_range] for token_range in token_ranges]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)

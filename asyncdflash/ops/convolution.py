@@ -1,4 +1,4 @@
-"""A causal convolution within each block of slots, whose kernel differs from slot to slot."""
+"""DFlash2's dynamic convolution: causal within each block, with a kernel for each slot."""
 
 from typing import Any
 
@@ -9,38 +9,70 @@ from torch import Tensor
 from asyncdflash.ops import kernels
 
 
-def convolve(values: Tensor, base: Tensor, added: Tensor, block: int) -> Tensor:
-    """`values` is [blocks · block, width].
+def convolve(
+    inputs: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor, block_size: int
+) -> Tensor:
+    """Apply a causal depthwise convolution within each block, with a kernel that varies by slot.
 
-    A slot's kernel is `base` [size, width] plus its row of `added` [slots, size, groups].
+    Args:
+        inputs: [slots, hidden], where slots = blocks * block size.
+        base_kernel: [kernel size, hidden], which all slots share. Entry i weighs the input that
+            lies i slots earlier.
+        dynamic_kernel: [slots, kernel size, groups], which is added to the base. The channels of
+            a group share one value.
+
+    Returns:
+        [slots, hidden].
     """
-    if kernels.can_run(values) and torch.is_grad_enabled():
-        return _Convolved.apply(values, base, added, block)  # type: ignore[no-any-return, no-untyped-call]
-    return _plainly(values, base, added, block)
+    if kernels.is_compiling_for_gpu(inputs) and torch.is_grad_enabled():
+        output: Tensor = _ConvolveWithFusedBackward.apply(  # type: ignore[no-untyped-call]
+            inputs, base_kernel, dynamic_kernel, block_size
+        )
+        return output
+    return _convolve_in_pytorch(inputs, base_kernel, dynamic_kernel, block_size)
 
 
-def _plainly(values: Tensor, base: Tensor, added: Tensor, block: int) -> Tensor:
-    _, size, groups = added.shape
-    base, added = base.view(size, groups, -1), added.view(-1, block, size, groups, 1)
-    grouped = values.view(-1, block, *base.shape[1:])
-    mixed = (base[0] + added[:, :, 0]) * grouped
-    for back in range(1, size):
-        earlier = F.pad(grouped[:, :-back], (0, 0, 0, 0, min(back, block), 0))
-        mixed = mixed + (base[back] + added[:, :, back]) * earlier
-    return mixed.view_as(values)
+def _convolve_in_pytorch(
+    inputs: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor, block_size: int
+) -> Tensor:
+    """Compute the causal convolution of each block as a sum of shifted copies of `inputs`.
+
+    `inputs` and the result are [slots, hidden]. A slot's kernel is `base_kernel` [kernel size,
+    hidden] plus its row of `dynamic_kernel` [slots, kernel size, groups].
+    """
+    _, kernel_size, groups = dynamic_kernel.shape
+    base_kernel = base_kernel.view(kernel_size, groups, -1)
+    dynamic_kernel = dynamic_kernel.view(-1, block_size, kernel_size, groups, 1)
+    channels_per_group = base_kernel.shape[2]
+    blocks = inputs.view(-1, block_size, groups, channels_per_group)
+    output = (base_kernel[0] + dynamic_kernel[:, :, 0]) * blocks
+    for lag in range(1, kernel_size):
+        # Shift each block by `lag` slots, and fill its first slots with zeros.
+        shifted = F.pad(blocks[:, :-lag], (0, 0, 0, 0, min(lag, block_size), 0))
+        output = output + (base_kernel[lag] + dynamic_kernel[:, :, lag]) * shifted
+    return output.view_as(inputs)
 
 
-class _Convolved(torch.autograd.Function):
-    """The compiler's own backward pass reads the values once for each sum, and keeps more."""
+class _ConvolveWithFusedBackward(torch.autograd.Function):
+    """The block convolution, with one Triton kernel for all three of its gradients.
+
+    The compiler's own backward pass reads the inputs once for each sum, and saves more tensors.
+    """
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, base: Tensor, added: Tensor, block: int) -> Tensor:
-        ctx.save_for_backward(values, base, added)
-        ctx.block = block
-        return _plainly(values, base, added, block)
+    def forward(
+        ctx: Any, inputs: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor, block_size: int
+    ) -> Tensor:
+        """Convolve each block of `inputs` [slots, hidden], saving only the arguments."""
+        ctx.save_for_backward(inputs, base_kernel, dynamic_kernel)
+        ctx.block_size = block_size
+        return _convolve_in_pytorch(inputs, base_kernel, dynamic_kernel, block_size)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        tensors = [x.contiguous() for x in (*ctx.saved_tensors, grad)]
-        values, bases, added = kernels.convolve_back(tensors, ctx.block)
-        return values, bases.sum(0), added, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        """Turn `grad_output` [slots, hidden] into the gradients of the inputs and both kernels."""
+        tensors = [tensor.contiguous() for tensor in (*ctx.saved_tensors, grad_output)]
+        grad_inputs, grad_base_by_block, grad_dynamic = kernels.convolution_backward(
+            tensors, ctx.block_size
+        )
+        return grad_inputs, grad_base_by_block.sum(0), grad_dynamic, None

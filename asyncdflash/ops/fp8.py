@@ -1,7 +1,7 @@
-"""Matrix products in FP8: for training, and for a target that is stored and served so.
+"""Matmuls in FP8 (E4M3): for training, and for a target that is stored and served in FP8.
 
 Every token has a scale of its own, so one token's outliers cost the others nothing.
-The scales are applied after a plain product, where the compiler fuses them into what follows.
+The scales are applied after a plain matmul, where the compiler fuses them into what follows.
 """
 
 from typing import Any
@@ -13,64 +13,122 @@ from torch import Tensor, nn
 from asyncdflash.ops.grouped import grouped_matmul
 from asyncdflash.ops.kernels import transposed
 
-_KIND = torch.float8_e4m3fn
-_LARGEST = torch.finfo(_KIND).max
-_TINY = 1e-30
-# The hardware takes sizes in multiples of this.
-_TILE = 16
-# A matrix thinner than this, such as a router's or an adapter's, has nothing to gain.
-_THINNEST = 8
-BLOCK = 128
+# In block-scaled FP8, as in DeepSeek-V3, this many consecutive inputs share a scale.
+SCALE_BLOCK = 128
+# FP8 matmuls need each side of a matrix to be a multiple of this.
+SIZE_MULTIPLE = 16
+
+_FP8 = torch.float8_e4m3fn
+_FP8_MAX = torch.finfo(_FP8).max
+# This floor keeps the scale of an all-zero row from being zero.
+_MIN_AMAX = 1e-30
+# A thinner matrix, such as a router's or an adapter's, gains nothing from FP8.
+_MAX_ASPECT_RATIO = 8
+_FIRST_CUDA_WITH_BLOCK_SCALES = (12, 9)
 
 
 def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The matrix in FP8, padded to whole tiles, and the scales [rows, 1] that bring it back."""
-    return _scaled(matrix, matrix.abs().amax(1, keepdim=True))
+    """Quantise a matrix [rows, columns] to FP8, with a scale for each row.
+
+    Returns the values, padded to multiples of 16 on both sides, and the fp32 scales [rows, 1] by
+    which to multiply them.
+    """
+    return _quantise_by_amax(matrix, matrix.abs().amax(1, keepdim=True))
 
 
-def product(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    """As `F.linear`, for a weight that `quantise` has made."""
-    values, own = quantise(inputs.flatten(0, -2))
-    scaled = _multiply(values, weight)[: len(own), : len(scales)] * own * scales.T
-    return torch.unflatten(scaled.to(inputs.dtype), 0, inputs.shape[:-1])
+def product(inputs: Tensor, fp8_weight: Tensor, weight_scales: Tensor) -> Tensor:
+    """Compute `F.linear` in FP8, quantising each token of `inputs` [..., in features] on the fly.
+
+    `fp8_weight` is [out features, in features], padded, and `weight_scales` is [out features, 1].
+    Returns [..., out features], in the dtype of `inputs`.
+    """
+    fp8_inputs, input_scales = quantise(inputs.flatten(0, -2))
+    num_tokens = len(input_scales)
+    out_features = len(weight_scales)
+    output = (
+        _matmul(fp8_inputs, fp8_weight)[:num_tokens, :out_features] * input_scales * weight_scales.T
+    )
+    return torch.unflatten(output.to(inputs.dtype), 0, inputs.shape[:-1])
 
 
 def quantise_blocks(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The matrix in FP8, and a scale [blocks, rows] for each `BLOCK` numbers of a row."""
-    blocks = matrix.unflatten(1, (-1, BLOCK))
-    scales = blocks.abs().amax(2, keepdim=True).float().clamp(min=_TINY) / _LARGEST
-    values = (blocks * (1 / scales)).clamp(-_LARGEST, _LARGEST).to(_KIND)
+    """Quantise a matrix [rows, columns] to FP8, with a scale for each 128 numbers of a row.
+
+    Returns the values [rows, columns] and the fp32 scales [columns / 128, rows].
+    """
+    blocks = matrix.unflatten(1, (-1, SCALE_BLOCK))
+    scales = blocks.abs().amax(2, keepdim=True).float().clamp(min=_MIN_AMAX) / _FP8_MAX
+    values = (blocks * (1 / scales)).clamp(-_FP8_MAX, _FP8_MAX).to(_FP8)
     return values.flatten(1), scales[..., 0].T.contiguous()
 
 
-@torch.library.custom_op("asyncdflash::block_product", mutates_args=())
-def block_product(values: Tensor, own: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    """What `quantise_blocks` gives, times a weight with a scale for each block of it. In bf16."""
-    blocks = tuple(size // BLOCK for size in weight.shape)
-    cublas = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
-    hopper = torch.cuda.get_device_properties(weight.device).major == 9
-    if cublas and hopper and scales.shape == blocks and not (len(values) % 4 or blocks[1] % 4):
+@torch.library.custom_op("asyncdflash::block_scaled_linear", mutates_args=())
+def block_scaled_linear(
+    fp8_inputs: Tensor, input_scales: Tensor, fp8_weight: Tensor, weight_scales: Tensor
+) -> Tensor:
+    """Compute `F.linear` for block-scaled FP8, by cuBLAS if it can, or else by our Triton kernel.
+
+    Args:
+        fp8_inputs: [tokens, in features].
+        input_scales: [in features / 128, tokens].
+        fp8_weight: [out features, in features].
+        weight_scales: [blocks of outputs, blocks of inputs].
+
+    Returns:
+        [tokens, out features], in bf16.
+    """
+    out_blocks, in_blocks = (side // SCALE_BLOCK for side in fp8_weight.shape)
+    cuda_version = tuple(int(part) for part in (torch.version.cuda or "0").split("."))
+    is_hopper = torch.cuda.get_device_properties(fp8_weight.device).major == 9
+    suits_cublas = (
+        cuda_version >= _FIRST_CUDA_WITH_BLOCK_SCALES
+        and is_hopper
+        and weight_scales.shape == (out_blocks, in_blocks)
+        and len(fp8_inputs) % 4 == 0
+        and in_blocks % 4 == 0
+    )
+    if suits_cublas:
         return torch._scaled_mm(
-            values.contiguous(), weight.T, own.contiguous().T, scales.T, out_dtype=torch.bfloat16
+            fp8_inputs.contiguous(),
+            fp8_weight.T,
+            input_scales.contiguous().T,
+            weight_scales.T,
+            out_dtype=torch.bfloat16,
         )
-    output: Tensor = grouped_matmul(values, weight[None], [], [own, scales[None]], False)
+    # To the MoE kernel, this weight is a single expert that gets every row.
+    output: Tensor = grouped_matmul(
+        fp8_inputs,
+        fp8_weight[None],
+        routing=[],
+        scales=[input_scales, weight_scales[None]],
+        swiglu=False,
+    )
     return output
 
 
-@block_product.register_fake
-def _block_product(values: Tensor, own: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    return values.new_empty(values.shape[0], weight.shape[0], dtype=torch.bfloat16)
+@block_scaled_linear.register_fake
+def _block_scaled_linear_fake(
+    fp8_inputs: Tensor, input_scales: Tensor, fp8_weight: Tensor, weight_scales: Tensor
+) -> Tensor:
+    """Return an empty output [tokens, out features], from which the compiler learns its shape."""
+    return fp8_inputs.new_empty(fp8_inputs.shape[0], fp8_weight.shape[0], dtype=torch.bfloat16)
 
 
-def _scaled(matrix: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
-    scales = largest.float().clamp(min=_TINY) / _LARGEST
+def _quantise_by_amax(matrix: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:
+    """Scale a matrix [rows, columns] so that `amax` becomes FP8's largest value, and round it.
+
+    `amax` is the largest magnitude of each row [rows, 1], or of the whole matrix. Returns the FP8
+    values, padded to multiples of 16, and the scales, which have the shape of `amax`.
+    """
+    scales = amax.float().clamp(min=_MIN_AMAX) / _FP8_MAX
     rows, columns = matrix.shape
-    padded = F.pad(matrix * (1 / scales), (0, -columns % _TILE, 0, -rows % _TILE))
-    return padded.clamp(-_LARGEST, _LARGEST).to(_KIND).contiguous(), scales
+    padding = (0, -columns % SIZE_MULTIPLE, 0, -rows % SIZE_MULTIPLE)
+    padded = F.pad(matrix * (1 / scales), padding)
+    return padded.clamp(-_FP8_MAX, _FP8_MAX).to(_FP8).contiguous(), scales
 
 
-def _multiply(left: Tensor, right: Tensor, scale: Tensor | None = None) -> Tensor:
-    """`left @ right.T`, in bf16."""
+def _matmul(left: Tensor, right: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Return `scale * left @ right.T` in bf16, for FP8 matrices [m, k] and [n, k] and a scalar."""
     one = left.new_ones((), dtype=torch.float32)
     scale = one if scale is None else scale
     return torch._scaled_mm(
@@ -78,60 +136,83 @@ def _multiply(left: Tensor, right: Tensor, scale: Tensor | None = None) -> Tenso
     )
 
 
-class _Product(torch.autograd.Function):
-    """Each matrix is quantised once, and serves both of its products. The weight has one scale."""
+class _LinearInFP8(torch.autograd.Function):
+    """`F.linear` with all three matmuls, one forward and two backward, in FP8.
+
+    Each matrix is quantised once, and serves both of its matmuls. The weight has one scale.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        values, own = quantise(inputs)
-        quantised, scale = _scaled(weight, weight.abs().amax())
-        ctx.save_for_backward(values, own, quantised, scale)
-        ctx.width = weight.shape[1]
-        raw = _multiply(values, quantised, scale)
-        return (raw[: len(own), : len(weight)] * own).to(inputs.dtype)
+        """Multiply `inputs` [tokens, in] by `weight` [out, in] in FP8, and save both as FP8."""
+        fp8_inputs, input_scales = quantise(inputs)
+        fp8_weight, weight_scale = _quantise_by_amax(weight, weight.abs().amax())
+        ctx.save_for_backward(fp8_inputs, input_scales, fp8_weight, weight_scale)
+        ctx.in_features = weight.shape[1]
+        padded_output = _matmul(fp8_inputs, fp8_weight, weight_scale)
+        return (padded_output[: len(input_scales), : len(weight)] * input_scales).to(inputs.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        values, own, quantised, scale = ctx.saved_tensors
-        grads, theirs = quantise(gradient)
-        for_inputs = _multiply(grads, transposed(quantised), scale)[: len(own), : ctx.width]
-        # The weight's gradient is a sum over the tokens, so their scales go into an operand.
-        both = F.pad(own * theirs, (0, 0, 0, len(values) - len(own)))
-        most = both.amax().clamp(min=_TINY)
-        for_weight = _multiply(transposed(grads), transposed(values, both / most), most)
-        for_weight = for_weight[: gradient.shape[1], : ctx.width]
-        return (for_inputs * theirs).to(gradient.dtype), for_weight.to(gradient.dtype)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gradients of the inputs [tokens, in] and the weight [out, in], by FP8 matmuls.
+
+        `grad_output` is [tokens, out].
+        """
+        fp8_inputs, input_scales, fp8_weight, weight_scale = ctx.saved_tensors
+        num_tokens = len(input_scales)
+        fp8_grad, grad_scales = quantise(grad_output)
+        grad_inputs = _matmul(fp8_grad, transposed(fp8_weight), weight_scale)
+        grad_inputs = grad_inputs[:num_tokens, : ctx.in_features]
+
+        # The weight's gradient is a sum over the tokens, so their scales cannot be applied after
+        # the matmul. They go into an operand, relative to the largest so that it stays in range.
+        token_scales = F.pad(input_scales * grad_scales, (0, 0, 0, len(fp8_inputs) - num_tokens))
+        max_scale = token_scales.amax().clamp(min=_MIN_AMAX)
+        grad_weight = _matmul(
+            transposed(fp8_grad), transposed(fp8_inputs, token_scales / max_scale), max_scale
+        )
+        grad_weight = grad_weight[: grad_output.shape[1], : ctx.in_features]
+        return (grad_inputs * grad_scales).to(grad_output.dtype), grad_weight.to(grad_output.dtype)
 
 
 class TrainedLinear(nn.Module):
-    """A drafter's projection. Its weight changes, so it is quantised at each use."""
+    """A drafter's `nn.Linear` in FP8. Its weight changes, so it is quantised at each use."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        self.weight = linear.weight
+        self.bias = linear.bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output: Tensor = _Product.apply(inputs, self.weight)  # type: ignore[no-untyped-call]
+        """Project [tokens, in features] to [tokens, out features], with FP8 gradients too."""
+        output: Tensor = _LinearInFP8.apply(inputs, self.weight)  # type: ignore[no-untyped-call]
         return output if self.bias is None else output + self.bias
 
 
 class FrozenLinear(nn.Module):
-    """A target's projection, quantised once. The target keeps its own weight for decoding."""
+    """A target's `nn.Linear` in FP8, quantised once. The target keeps its weight for decoding."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
-        self.values, self.scales = map(nn.Buffer, quantise(linear.weight))
+        self.weight = linear.weight
+        self.bias = linear.bias
+        fp8_weight, weight_scales = quantise(linear.weight)
+        self.fp8_weight = nn.Buffer(fp8_weight)
+        self.weight_scales = nn.Buffer(weight_scales)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output = product(inputs, self.values, self.scales)
+        """Project [..., in features] to [..., out features] with the FP8 copy of the weight."""
+        output = product(inputs, self.fp8_weight, self.weight_scales)
         return output if self.bias is None else output + self.bias
 
 
-def convert(layers: nn.Module, kind: type[TrainedLinear | FrozenLinear]) -> None:
-    """Replace the layers' plain projections. Their parameters keep their names."""
+def convert(layers: nn.Module, fp8_class: type[TrainedLinear | FrozenLinear]) -> None:
+    """Replace each `nn.Linear` in `layers` by `fp8_class`, except those too thin to gain from it.
+
+    The parameters keep their names.
+    """
     for name, module in list(layers.named_modules()):
         if type(module) is nn.Linear:
-            short, long = sorted(module.weight.shape)
-            if long <= _THINNEST * short:
-                layers.set_submodule(name, kind(module))
+            short_side, long_side = sorted(module.weight.shape)
+            if long_side <= _MAX_ASPECT_RATIO * short_side:
+                layers.set_submodule(name, fp8_class(module))

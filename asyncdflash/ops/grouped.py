@@ -1,52 +1,75 @@
-"""Matrix products in which each row goes to the matrix of one expert, with no wait for the host."""
+"""An MoE's grouped matmul, in which each row meets its expert's matrix, with no host sync.
 
-from typing import Any
+A row is one token's choice of one expert, so there are tokens * top k rows.
+"""
 
 import torch
 from torch import Tensor
 
-
-@torch.library.custom_op("asyncdflash::route", mutates_args=())
-def route(chosen: Tensor, experts: int) -> list[Tensor]:
-    """From each row's expert [rows], how many rows each expert has, and a table of which."""
-    from asyncdflash.ops.triton import grouped_matmul
-
-    counts, table = _routed(chosen, experts)
-    with torch.cuda.device_of(chosen):
-        grouped_matmul.route(chosen.contiguous(), counts.zero_(), table)
-    return [counts, table]
+# Each expert's counter fills a cache line, so that atomic additions to them do not queue together.
+_INT32S_PER_CACHE_LINE = 32
 
 
-@route.register_fake
-def _routed(chosen: Tensor, experts: int) -> list[Tensor]:
-    # A counter fills a cache line, so that the atomic additions to them do not queue together.
-    shapes = (experts, 32), (experts, chosen.shape[0])
-    return [chosen.new_empty(shape, dtype=torch.int32) for shape in shapes]
+@torch.library.custom_op("asyncdflash::group_rows_by_expert", mutates_args=())
+def group_rows_by_expert(expert_ids: Tensor, num_experts: int) -> list[Tensor]:
+    """List the rows that go to each expert, given each row's expert [rows].
+
+    Returns the routing for a grouped matmul: the counts [experts, 32], of which column 0 is used,
+    and a table [experts, rows] in which each expert's line begins with the indices of its rows.
+    """
+    from asyncdflash.ops.triton import grouped_matmul as triton_kernels
+
+    counts, row_table = _empty_routing(expert_ids, num_experts)
+    with torch.cuda.device_of(expert_ids):
+        triton_kernels.group_rows_by_expert(expert_ids.contiguous(), counts.zero_(), row_table)
+    return [counts, row_table]
+
+
+@group_rows_by_expert.register_fake
+def _empty_routing(expert_ids: Tensor, num_experts: int) -> list[Tensor]:
+    """Allocate each expert's row count and list of rows, for the operator and for the compiler."""
+    counts = expert_ids.new_empty((num_experts, _INT32S_PER_CACHE_LINE), dtype=torch.int32)
+    row_table = expert_ids.new_empty((num_experts, expert_ids.shape[0]), dtype=torch.int32)
+    return [counts, row_table]
 
 
 @torch.library.custom_op("asyncdflash::grouped_matmul", mutates_args=())
 def grouped_matmul(
     inputs: Tensor, weight: Tensor, routing: list[Tensor], scales: list[Tensor], swiglu: bool
 ) -> Tensor:
-    """`inputs` has a row for each that was routed, or one for each token that chose several.
+    """Multiply each routed row by the matrix of its expert, in one Triton kernel.
 
-    `weight` is [experts, outputs, inputs]. With `swiglu`, the outputs' first half gates the second.
-    FP8 comes with `scales`, those of `fp8.quantise_blocks` and the weight's, and gives bf16.
+    Args:
+        inputs: [rows, in features], or [tokens, in features] if a token's rows share their input.
+        weight: [experts, out features, in features].
+        routing: The result of `group_rows_by_expert`, or empty if there is only one expert.
+        scales: Empty, or for FP8 the inputs' scales [in features / 128, len(inputs)] and the
+            weight's [experts, blocks of outputs, blocks of inputs].
+        swiglu: Return `silu(gate) * up`, where gate and up are the two halves of the outputs.
+
+    Returns:
+        [rows, out features], or half as wide with `swiglu`. FP8 gives bf16.
     """
-    from asyncdflash.ops.triton import grouped_matmul as kernels
+    from asyncdflash.ops.triton import grouped_matmul as triton_kernels
 
-    output: Tensor = _multiplied(inputs, weight, routing, scales, swiglu)
+    output: Tensor = _empty_matmul_output(inputs, weight, routing, scales, swiglu)
     with torch.cuda.device_of(inputs):
-        kernels.multiply(
-            inputs.contiguous(), weight, output, routing, [x.contiguous() for x in scales]
+        triton_kernels.grouped_matmul(
+            inputs.contiguous(), weight, output, routing, [tensor.contiguous() for tensor in scales]
         )
     return output
 
 
 @grouped_matmul.register_fake
-def _multiplied(
-    inputs: Tensor, weight: Tensor, routing: list[Tensor], scales: Any, swiglu: bool
+def _empty_matmul_output(
+    inputs: Tensor, weight: Tensor, routing: list[Tensor], scales: list[Tensor], swiglu: bool
 ) -> Tensor:
-    rows = routing[1].shape[1] if routing else inputs.shape[0]
+    """Allocate the grouped matmul's output [rows, features], for the operator and the compiler."""
+    if routing:
+        _, row_table = routing
+        num_rows = row_table.shape[1]
+    else:
+        num_rows = inputs.shape[0]
+    features = weight.shape[1] // 2 if swiglu else weight.shape[1]
     dtype = torch.bfloat16 if scales else inputs.dtype
-    return inputs.new_empty(rows, weight.shape[1] // (1 + swiglu), dtype=dtype)
+    return inputs.new_empty(num_rows, features, dtype=dtype)

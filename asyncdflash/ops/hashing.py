@@ -2,11 +2,18 @@
 
 from torch import Tensor
 
-_MIXER = 0x5851F42D4C957F2D
+# This is the multiplier of Knuth's 64-bit linear congruential generator (MMIX).
+_MULTIPLIER = 0x5851F42D4C957F2D
+_ROUNDS = 3
+_LOW_32_BITS = 0xFFFFFFFF
 
 
 def mix(bits: Tensor) -> Tensor:
-    """Of int64 values. The highest bits are the best mixed."""
-    for _ in range(3):
-        bits = (bits ^ ((bits >> 32) & 0xFFFFFFFF)) * _MIXER
+    """Hash each int64 of a tensor to pseudo-random bits, by rounds of xorshift and multiply.
+
+    The highest bits of the result are the best mixed.
+    """
+    for _ in range(_ROUNDS):
+        # PyTorch's shift copies the sign bit in, and the mask clears those copies.
+        bits = (bits ^ ((bits >> 32) & _LOW_32_BITS)) * _MULTIPLIER
     return bits

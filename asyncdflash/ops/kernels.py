@@ -1,6 +1,7 @@
 """Our own GPU kernels, as operators that the compiler calls and does not look into.
 
 Triton comes only with a GPU's PyTorch, so the kernels' sources are imported at their first call.
+Each operator allocates its results with the function that also tells the compiler their shapes.
 """
 
 from typing import Any
@@ -9,131 +10,168 @@ import torch
 from torch import Tensor
 
 
-def can_run(tensor: Tensor) -> bool:
-    """Whether the caller is being compiled for a GPU, and so has Triton."""
+def is_compiling_for_gpu(tensor: Tensor) -> bool:
+    """Return whether the caller is being compiled for a GPU, which means that Triton is there."""
     return tensor.is_cuda and torch.compiler.is_compiling()
 
 
-@torch.library.custom_op("asyncdflash::attend", mutates_args=())
-def attend(
+@torch.library.custom_op("asyncdflash::span_attention", mutates_args=())
+def span_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: list[Tensor], scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the base-2 logarithm of each softmax's divisor [heads, queries].
+    """Run our Triton kernel for attention in which each query sees a few spans of keys.
 
-    The tensors are contiguous, and [tokens, heads, dim]. `mask` holds a `FlexMask`'s tensors.
+    Args:
+        query: [queries, heads, dim], contiguous.
+        key: [keys, kv heads, dim], contiguous. `value` is the same.
+        mask: The `start`, the `stop` and the eight `tiles` of a `FlexMask`.
+
+    Returns:
+        The output [queries, heads, dim], and the scores' logsumexp [heads, queries] to base 2.
     """
-    from asyncdflash.ops.triton import span_attention
+    from asyncdflash.ops.triton import span_attention as triton_kernels
 
-    output, lse = _attended(query)
-    span_attention.forward(query, key, value, output, lse, mask, scale)
+    output, lse = _empty_attention_outputs(query)
+    triton_kernels.forward(query, key, value, output, lse, mask, scale)
     return output, lse
 
 
-@torch.library.custom_op("asyncdflash::attend_back", mutates_args=())
-def _attend_back(tensors: list[Tensor], mask: list[Tensor], scale: float) -> list[Tensor]:
-    from asyncdflash.ops.triton import span_attention
+@span_attention.register_fake
+def _empty_attention_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """Allocate attention's output [queries, heads, dim] and its logsumexp [heads, queries]."""
+    num_queries, num_heads, _head_dim = query.shape
+    return torch.empty_like(query), query.new_empty(num_heads, num_queries, dtype=torch.float32)
 
-    gradients: list[Tensor] = _gradients(tensors)
-    span_attention.backward(tensors, gradients, mask, scale)
+
+@torch.library.custom_op("asyncdflash::span_attention_backward", mutates_args=())
+def _span_attention_backward(
+    tensors: list[Tensor], mask: list[Tensor], scale: float
+) -> list[Tensor]:
+    """Run the Triton kernel that gives the gradients of attention's query, key and value.
+
+    `tensors` are the query, key, value and output gradient [tokens, heads, dim], and then
+    FlashAttention's logsumexp and delta [heads, queries].
+    """
+    from asyncdflash.ops.triton import span_attention as triton_kernels
+
+    gradients: list[Tensor] = _empty_attention_gradients(tensors)
+    triton_kernels.backward(tensors, gradients, mask, scale)
     return gradients
 
 
-@attend.register_fake
-def _attended(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    tokens, heads, _dim = query.shape
-    return torch.empty_like(query), query.new_empty(heads, tokens, dtype=torch.float32)
+@_span_attention_backward.register_fake
+def _empty_attention_gradients(tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    """Allocate the gradients of attention's query, key and value [tokens, heads, dim]."""
+    query, key, value = tensors[:3]
+    return [torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)]
 
 
-@_attend_back.register_fake
-def _gradients(tensors: list[Tensor], *_: Any) -> list[Tensor]:
-    return [torch.empty_like(each) for each in tensors[:3]]
+def _save_for_attention_backward(
+    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
+) -> None:
+    """Save the inputs and outputs of `span_attention` for its backward pass."""
+    query, key, value, mask, scale = inputs
+    attention_output, lse = output
+    ctx.scale = scale
+    ctx.save_for_backward(query, key, value, attention_output, lse, *mask)
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, mask, ctx.scale = inputs
-    ctx.save_for_backward(*tensors, *output, *mask)
+def _attention_gradients(ctx: Any, grad_output: Tensor, _grad_lse: Tensor) -> tuple[Any, ...]:
+    """Return a gradient for each argument of `span_attention`. The mask and scale have none.
 
-
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+    `grad_output` is [queries, heads, dim].
+    """
     query, key, value, output, lse, *mask = ctx.saved_tensors
-    delta = (grad.float() * output.float()).sum(-1).T.contiguous()
-    tensors = [query, key, value, grad.contiguous(), lse, delta]
-    return *_attend_back(tensors, mask, ctx.scale), [None] * len(mask), None
+    # FlashAttention's delta [heads, queries] is the term that softmax's gradient subtracts.
+    delta = (grad_output.float() * output.float()).sum(-1).T.contiguous()
+    tensors = [query, key, value, grad_output.contiguous(), lse, delta]
+    grad_query, grad_key, grad_value = _span_attention_backward(tensors, mask, ctx.scale)
+    return grad_query, grad_key, grad_value, [None] * len(mask), None
 
 
-attend.register_autograd(_backward, setup_context=_keep)
+span_attention.register_autograd(_attention_gradients, setup_context=_save_for_attention_backward)
 
 
 @torch.library.custom_op("asyncdflash::transposed", mutates_args=())
-def transposed(matrix: Tensor, scales: Tensor | None = None) -> Tensor:
-    """`(matrix * scales).T` in the dtype of `matrix`, contiguous like it. `scales` is [rows, 1].
+def transposed(matrix: Tensor, row_scales: Tensor | None = None) -> Tensor:
+    """Return `(matrix * row_scales).T` as a contiguous tensor in the dtype of `matrix`.
 
-    The compiler would fuse this into the making of `matrix`, and then write a byte at a time.
+    `matrix` is [rows, columns] and contiguous, and `row_scales` is [rows, 1]. This is an operator
+    because the compiler would fuse it into the making of an FP8 `matrix`, and then write a byte
+    at a time.
     """
-    result: Tensor = _turned(matrix)
+    result: Tensor = _empty_transposed(matrix)
     if not matrix.is_cuda:
-        return result.copy_((matrix.float() * (1 if scales is None else scales)).T)
+        return result.copy_((matrix.float() * (1 if row_scales is None else row_scales)).T)
     from asyncdflash.ops.triton import copies
 
-    copies.transpose(matrix, scales, result)
+    copies.transpose(matrix, row_scales, result)
     return result
 
 
 @transposed.register_fake
-def _turned(matrix: Tensor, *_: Any) -> Tensor:
+def _empty_transposed(matrix: Tensor, *_: Any) -> Tensor:
+    """Allocate the transpose [columns, rows] of a matrix [rows, columns]."""
     return matrix.new_empty(matrix.shape[::-1])
 
 
-@torch.library.custom_op("asyncdflash::convolve_back", mutates_args=())
-def convolve_back(tensors: list[Tensor], block: int) -> list[Tensor]:
-    """The gradients of `convolve`'s three tensors, from those and its output's gradient.
+@torch.library.custom_op("asyncdflash::convolution_backward", mutates_args=())
+def convolution_backward(tensors: list[Tensor], block_size: int) -> list[Tensor]:
+    """Run the Triton kernel that gives the three gradients of the drafter's block convolution.
 
-    All are contiguous. The base's is one for each block, yet to be summed.
+    `tensors` are the inputs [slots, hidden], the base kernel [kernel size, hidden], the dynamic
+    kernel [slots, kernel size, groups] and the output's gradient [slots, hidden], all contiguous.
+    Returns the gradients of the first three. The base kernel's is [blocks, kernel size, hidden],
+    and has yet to be summed over the blocks.
     """
     from asyncdflash.ops.triton import convolution
 
-    gradients: list[Tensor] = _convolved_back(tensors, block)
-    convolution.backward(tensors, gradients, block)
+    gradients: list[Tensor] = _empty_convolution_gradients(tensors, block_size)
+    convolution.backward(tensors, gradients, block_size)
     return gradients
 
 
-@convolve_back.register_fake
-def _convolved_back(tensors: list[Tensor], block: int) -> list[Tensor]:
-    values, base, added, _grad = tensors
-    bases = base.new_empty(len(values) // block, *base.shape)
-    return [torch.empty_like(values), bases, torch.empty_like(added)]
+@convolution_backward.register_fake
+def _empty_convolution_gradients(tensors: list[Tensor], block_size: int) -> list[Tensor]:
+    """Allocate the block convolution's gradients. The base kernel gets one for each block."""
+    inputs, base_kernel, dynamic_kernel, _grad_output = tensors
+    grad_base_by_block = base_kernel.new_empty(len(inputs) // block_size, *base_kernel.shape)
+    return [torch.empty_like(inputs), grad_base_by_block, torch.empty_like(dynamic_kernel)]
 
 
 @torch.library.custom_op("asyncdflash::topk", mutates_args=())
-def topk(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As PyTorch's along the last dimension, on a GPU, without a gradient."""
-    from asyncdflash.ops.triton import topk
+def topk(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return the k largest of `values` [..., n] and their indices, on a GPU, with no gradient."""
+    from asyncdflash.ops.triton import topk as triton_kernels
 
-    best, places = _ranked(values, count)
-    topk.topk(values.contiguous(), best, places)
-    return best, places
+    top_values, top_indices = _empty_topk_outputs(values, k)
+    triton_kernels.topk(values.contiguous(), top_values, top_indices)
+    return top_values, top_indices
 
 
 @topk.register_fake
-def _ranked(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    best = values.new_empty(*values.shape[:-1], count)
-    return best, torch.empty_like(best, dtype=torch.long)
+def _empty_topk_outputs(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Allocate the top values and indices [..., k] for `values` [..., n]."""
+    top_values = values.new_empty(*values.shape[:-1], k)
+    return top_values, torch.empty_like(top_values, dtype=torch.long)
 
 
-def add_to(total: Tensor, part: Tensor) -> None:
-    """`total += part` on a GPU, where PyTorch's own is slow if the dtypes differ."""
+def add_to(accumulator: Tensor, addend: Tensor) -> None:
+    """Add in place, for two tensors of one shape on a GPU. PyTorch is slow if the dtypes differ."""
     from asyncdflash.ops.triton import copies
 
-    copies.add(total, part.contiguous())
+    copies.add_in_place(accumulator, addend.contiguous())
 
 
 def symmetric(left: Tensor, right: Tensor, times: float = 1, plus: float = 0) -> Tensor:
-    """`times * left @ right.mT + plus * left` on a GPU, for batches in which that is symmetric.
+    """Return `times * left @ right.mT + plus * left` on a GPU, where that is known to be symmetric.
 
-    The operands are bf16, with the same strides, and their sides are multiples of 128.
+    Only one triangle is computed. `left` and `right` are [batch, rows, inner] in bf16, with the
+    same strides, and with sides that are multiples of 128. The result is [batch, rows, rows].
     """
     from asyncdflash.ops.triton import symmetric_matmul
 
-    count, rows, _ = left.shape
-    symmetric_matmul.multiply(left, right, result := left.new_empty(count, rows, rows), times, plus)
+    batch_size, rows, _ = left.shape
+    result = left.new_empty(batch_size, rows, rows)
+    symmetric_matmul.symmetric_matmul(left, right, result, alpha=times, beta=plus)
     return result

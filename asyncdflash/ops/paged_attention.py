@@ -1,143 +1,233 @@
 """Attention over a paged KV cache, for prefill, decoding and verification alike.
 
-A batch is made of chunks, each `width` consecutive tokens of one sequence. The compiler sees only
-the operator `paged_attention`, which finds the cache in the batch that its thread is running. So
-one compiled layer serves every layer, cache and kind of batch.
+A batch is made of chunks of equal length, each of consecutive tokens of one sequence. The compiler
+sees only the operator `paged_attention`, which finds the cache in the batch that its thread is
+running. So one compiled layer serves every layer, cache and kind of batch.
 """
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from asyncdflash.ops.attention import Band, LayerMask, attend
 
-# Keys that are gathered at a time without Triton. On a CPU they then stay in its cache.
-_GATHERED_BYTES = {"cuda": 2**27, "cpu": 2**20}
+# Without Triton, at most this many bytes of keys are gathered at a time. On a CPU they then stay
+# in its cache.
+_MAX_GATHERED_BYTES = {"cuda": 2**27, "cpu": 2**20}
 
-_running = threading.local()
+_thread_state = threading.local()
 
 
 class LayerPages(NamedTuple):
-    """One layer's cache: two [kv heads, pages, page, dim].
+    """One layer's paged KV cache.
 
-    With a `ring`, it uses only so many of a sequence's first pages, in turn.
+    A sliding-window layer has a `ring`: it uses only that many of a sequence's first pages, as a
+    ring buffer. Zero means that it uses them all.
     """
 
-    keys: Tensor
-    values: Tensor
+    keys: Tensor  # [kv heads, pages, page size, key dim]
+    values: Tensor  # [kv heads, pages, page size, value dim]
     ring: int = 0
 
 
-class PagedBatch:
-    """`table` [chunks, pages] has each chunk's sequence's pages; `positions` is [chunks, width]."""
+class _ChunkGroup(NamedTuple):
+    """Chunks whose keys are gathered together, and the block table's columns that they need."""
 
-    def __init__(self, table: Tensor, positions: Tensor, page_size: int, triton: bool) -> None:
+    chunks: slice
+    pages: slice
+    visible: Tensor  # [chunks of the group, chunk length, keys of its pages]
+
+
+class PagedBatch:
+    """The attention metadata of one forward pass over a paged KV cache.
+
+    Args:
+        block_table: [chunks, pages], the pages of each chunk's sequence.
+        positions: [chunks, chunk length], each token's position in its sequence.
+        triton: Use the Triton kernels for tensors on a GPU.
+    """
+
+    def __init__(
+        self, block_table: Tensor, positions: Tensor, page_size: int, triton: bool
+    ) -> None:
         self.positions = positions
-        self._table, self._page_size, self._triton = table, page_size, triton
-        self._local: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
+        self._block_table = block_table
+        self._page_size = page_size
+        self._triton = triton
+        # Each of these is computed by the first layer that needs it, and reused by the others.
+        self._addresses: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
         self._spans: dict[tuple[LayerMask, torch.device], tuple[Tensor, Tensor]] = {}
-        self._bands: dict[LayerMask, list[tuple[slice, slice, Tensor]]] = {}
+        self._chunk_groups: dict[LayerMask, list[_ChunkGroup]] = {}
 
     @contextmanager
     def attending(self, layers: Sequence[LayerPages]) -> Iterator[None]:
-        """This thread's calls of `paged_attention` use these layers, one after another."""
-        _running.state = self, iter(layers)
+        """Make this thread's `paged_attention` calls use this batch, and these caches in turn."""
+        _thread_state.batch = self
+        _thread_state.layers = iter(layers)
         try:
             yield
         finally:
-            del _running.state
+            del _thread_state.batch
+            del _thread_state.layers
 
     def write(self, layer: LayerPages, key: Tensor, value: Tensor) -> None:
-        """Store the tokens' keys and values [tokens, kv heads, dim]."""
-        _, places = self._pages(layer)
+        """Store the batch's keys and values [tokens, kv heads, dim] in a layer's KV cache."""
+        _, slot_mapping = self._block_table_and_slots(layer)
         if self._triton and key.is_cuda:
-            from asyncdflash.ops.triton import paged_attention as kernels
+            from asyncdflash.ops.triton import paged_attention as triton_kernels
 
             with torch.cuda.device(key.device):
-                kernels.write(key.contiguous(), value.contiguous(), *layer[:2], places)
+                triton_kernels.write_kv_cache(
+                    key.contiguous(), value.contiguous(), layer.keys, layer.values, slot_mapping
+                )
             return
-        for pages, new in zip(layer[:2], (key, value), strict=True):
-            pages.flatten(1, 2).index_copy_(1, places, new.transpose(0, 1))
+        layer.keys.flatten(1, 2).index_copy_(1, slot_mapping, key.transpose(0, 1))
+        layer.values.flatten(1, 2).index_copy_(1, slot_mapping, value.transpose(0, 1))
 
     def preceding(self, layer: LayerPages) -> tuple[Tensor, Tensor]:
-        """The key and the value [chunks, kv heads, dim] of the token before each chunk."""
-        before = (self.positions[:, :1] - 1).clamp(min=0)
-        _, places = PagedBatch(self._table, before, self._page_size, self._triton)._pages(layer)
-        key, value = (x.flatten(1, 2).index_select(1, places).transpose(0, 1) for x in layer[:2])
+        """Read the cached key and value [chunks, kv heads, dim] of the token before each chunk."""
+        previous_positions = (self.positions[:, :1] - 1).clamp(min=0)
+        previous = PagedBatch(self._block_table, previous_positions, self._page_size, self._triton)
+        _, slots = previous._block_table_and_slots(layer)
+        key = layer.keys.flatten(1, 2).index_select(1, slots).transpose(0, 1)
+        value = layer.values.flatten(1, 2).index_select(1, slots).transpose(0, 1)
         return key, value
 
-    def read(self, layer: LayerPages, query: Tensor, mask: LayerMask, *options: Any) -> Tensor:
-        """`options` are the scale, the soft cap and the sinks [heads]."""
-        device = query.device
-        if (mask, device) not in self._spans:
-            start, stop = (x.to(device).contiguous() for x in mask.span(self.positions))
-            self._spans[mask, device] = start, stop
-        table, span = self._pages(layer)[0], self._spans[mask, device]
-        if self._triton and query.is_cuda:
-            from asyncdflash.ops.triton import paged_attention as kernels
-
-            with torch.cuda.device(device):
-                return kernels.attend(query.contiguous(), *layer[:2], table, span, *options)
-        if mask not in self._bands:
-            self._bands[mask] = list(self._group(*span, layer.keys[:, 0].nbytes))
-        return self._gather(layer, query, table, self._bands[mask], *options)
-
-    def _pages(self, layer: LayerPages) -> tuple[Tensor, Tensor]:
-        """The layer's page table, and the places of the batch's tokens, on its device."""
-        if (key := (layer.keys.device, layer.ring)) not in self._local:
-            table, positions, size = self._table, self.positions, self._page_size
-            if layer.ring:
-                table = table[:, torch.arange(table.shape[1], device=table.device) % layer.ring]
-            places = table.gather(1, positions // size) * size + positions % size
-            self._local[key] = table.to(key[0]), places.flatten().to(key[0])
-        return self._local[key]
-
-    def _group(
-        self, start: Tensor, stop: Tensor, page: int
-    ) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Chunks to take together, their part of the table, and which of its keys they see."""
-        size, most = self._page_size, _GATHERED_BYTES[start.device.type] // page
-        count = max(1, most // int((stop.amax() - 1) // size - start.amin() // size + 1))
-        for first in range(0, len(start), count):
-            chunks = slice(first, first + count)
-            low, high = start[chunks, :, None], stop[chunks, :, None]
-            pages = slice(int(low.amin()) // size, -(-int(high.amax()) // size))
-            index = torch.arange(pages.start * size, pages.stop * size, device=start.device)
-            yield chunks, pages, (index >= low) & (index < high)
-
-    def _gather(
+    def attend_to_cache(
         self,
         layer: LayerPages,
         query: Tensor,
-        table: Tensor,
-        groups: list[tuple[slice, slice, Tensor]],
+        mask: LayerMask,
         scale: float,
         softcap: float | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        (count, width), kv_heads = self.positions.shape, len(layer.keys)
-        # The heads that share keys go in as one head's queries, so the keys are read once.
-        shared = query.view(count, width, kv_heads, -1, query.shape[2]).permute(0, 2, 3, 1, 4)
-        group, shared = shared.shape[2], shared.flatten(2, 3)
-        sinks = None if sinks is None else sinks.view(kv_heads, -1).repeat_interleave(width, 1)
+        """Attend from the batch's queries to a layer's KV cache, which already has their keys.
+
+        `query` and the result are [tokens, heads, dim], and `sinks` is [heads].
+        """
+        start, stop = self._visible_span(mask, query.device)
+        block_table, _ = self._block_table_and_slots(layer)
+        if self._triton and query.is_cuda:
+            from asyncdflash.ops.triton import paged_attention as triton_kernels
+
+            with torch.cuda.device(query.device):
+                return triton_kernels.attend(
+                    query.contiguous(),
+                    layer.keys,
+                    layer.values,
+                    block_table,
+                    start,
+                    stop,
+                    scale,
+                    softcap,
+                    sinks,
+                )
+        if mask not in self._chunk_groups:
+            page_bytes = layer.keys[:, 0].nbytes
+            self._chunk_groups[mask] = list(self._group_chunks(start, stop, page_bytes))
+        groups = self._chunk_groups[mask]
+        return self._gather_and_attend(layer, query, block_table, groups, scale, softcap, sinks)
+
+    def _visible_span(self, mask: LayerMask, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the [start, stop) of the keys that each token sees, as [chunks, chunk length]."""
+        if (mask, device) not in self._spans:
+            start, stop = mask.span(self.positions)
+            self._spans[mask, device] = (
+                start.to(device).contiguous(),
+                stop.to(device).contiguous(),
+            )
+        return self._spans[mask, device]
+
+    def _block_table_and_slots(self, layer: LayerPages) -> tuple[Tensor, Tensor]:
+        """Return a layer's block table [chunks, pages] and slot mapping [tokens], on its device.
+
+        A token's slot is its index in the cache, with the pages flattened.
+        """
+        device = layer.keys.device
+        if (device, layer.ring) not in self._addresses:
+            block_table = self._block_table
+            page_size = self._page_size
+            if layer.ring:  # A sliding-window layer reuses a sequence's first pages in turn.
+                logical_pages = torch.arange(block_table.shape[1], device=block_table.device)
+                block_table = block_table[:, logical_pages % layer.ring]
+            pages = block_table.gather(1, self.positions // page_size)
+            slots = pages * page_size + self.positions % page_size
+            self._addresses[device, layer.ring] = block_table.to(device), slots.flatten().to(device)
+        return self._addresses[device, layer.ring]
+
+    def _group_chunks(self, start: Tensor, stop: Tensor, page_bytes: int) -> Iterator[_ChunkGroup]:
+        """Split the chunks into groups whose visible keys are few enough to gather at once.
+
+        `start` and `stop` [chunks, chunk length] bound the key positions that each token sees.
+        """
+        page_size = self._page_size
+        max_gathered_pages = _MAX_GATHERED_BYTES[start.device.type] // page_bytes
+        max_pages_per_chunk = int((stop.amax() - 1) // page_size - start.amin() // page_size + 1)
+        chunks_per_group = max(1, max_gathered_pages // max_pages_per_chunk)
+        for first_chunk in range(0, len(start), chunks_per_group):
+            chunks = slice(first_chunk, first_chunk + chunks_per_group)
+            group_start = start[chunks, :, None]
+            group_stop = stop[chunks, :, None]
+            first_page = int(group_start.amin()) // page_size
+            end_page = math.ceil(int(group_stop.amax()) / page_size)
+            key_positions = torch.arange(
+                first_page * page_size, end_page * page_size, device=start.device
+            )
+            visible = (key_positions >= group_start) & (key_positions < group_stop)
+            yield _ChunkGroup(chunks, slice(first_page, end_page), visible)
+
+    def _gather_and_attend(
+        self,
+        layer: LayerPages,
+        query: Tensor,
+        block_table: Tensor,
+        groups: list[_ChunkGroup],
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Compute paged attention without Triton: copy each group's pages out, and run SDPA.
+
+        `query` and the result are [tokens, heads, dim], `block_table` is [chunks, pages], and
+        `sinks` is [heads].
+        """
+        num_chunks, chunk_length = self.positions.shape
+        kv_heads = len(layer.keys)
+        # The heads that share a KV head go in as more queries of one head, so keys are read once.
+        query = query.view(num_chunks, chunk_length, kv_heads, -1, query.shape[2])
+        heads_per_kv_head = query.shape[3]
+        query = query.permute(0, 2, 3, 1, 4).flatten(2, 3)  # [chunks, kv heads, queries, dim]
+        if sinks is not None:
+            sinks = sinks.view(kv_heads, -1).repeat_interleave(chunk_length, dim=1)
+
         outputs = []
         for chunks, pages, visible in groups:
-            own = table[chunks, pages]
-            keys, values = (
-                x.index_select(1, own.flatten()).view(kv_heads, len(own), -1, x.shape[3])
-                for x in layer[:2]
-            )
-            band = Band(
-                slice(None), [slice(None)], visible.to(own.device).repeat(1, group, 1)[:, None]
-            )
-            keys, values = keys.transpose(0, 1), values.transpose(0, 1)
-            outputs.append(attend(shared[chunks], keys, values, [band], scale, softcap, sinks))
-        output: Tensor = torch.cat(outputs).unflatten(2, (group, width)).permute(0, 3, 1, 2, 4)
-        return output.reshape(count * width, kv_heads * group, -1).contiguous()
+            page_ids = block_table[chunks, pages]
+            keys = _gather_pages(layer.keys, page_ids)
+            values = _gather_pages(layer.values, page_ids)
+            visible = visible.to(page_ids.device).repeat(1, heads_per_kv_head, 1)[:, None]
+            band = Band(queries=slice(None), key_ranges=[slice(None)], visible=visible)
+            outputs.append(attend(query[chunks], keys, values, [band], scale, softcap, sinks))
+        output: Tensor = torch.cat(outputs).unflatten(2, (heads_per_kv_head, chunk_length))
+        output = output.permute(0, 3, 1, 2, 4)  # [chunks, chunk length, kv heads, heads, dim]
+        num_tokens = num_chunks * chunk_length
+        return output.reshape(num_tokens, kv_heads * heads_per_kv_head, -1).contiguous()
+
+
+def _gather_pages(cache: Tensor, page_ids: Tensor) -> Tensor:
+    """Copy the pages [chunks, n] out of a cache [kv heads, pages, page size, dim].
+
+    Returns [chunks, kv heads, n * page size, dim].
+    """
+    kv_heads, _, _, head_dim = cache.shape
+    gathered = cache.index_select(1, page_ids.flatten())
+    return gathered.view(kv_heads, len(page_ids), -1, head_dim).transpose(0, 1)
 
 
 @torch.library.custom_op("asyncdflash::paged_attention", mutates_args=())
@@ -151,13 +241,20 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Append to the next layer's cache, and attend to it. The tensors are [tokens, heads, dim]."""
-    batch, layers = cast(tuple[PagedBatch, Iterator[LayerPages]], _running.state)
-    batch.write(layer := next(layers), key, value)
-    mask, scale = LayerMask(window, causal), scale or query.shape[2] ** -0.5
-    return batch.read(layer, query, mask, scale, softcap, sinks)
+    """Append `key` and `value` to the next layer's KV cache, and attend to that cache.
+
+    The batch and the caches are those that this thread has made active on a `PagedBatch`.
+    `query` and the result are [tokens, heads, dim], `key` and `value` are [tokens, kv heads, dim],
+    and `sinks` is [heads].
+    """
+    batch: PagedBatch = _thread_state.batch
+    layer: LayerPages = next(_thread_state.layers)
+    batch.write(layer, key, value)
+    scale = scale or query.shape[2] ** -0.5
+    return batch.attend_to_cache(layer, query, LayerMask(window, causal), scale, softcap, sinks)
 
 
 @paged_attention.register_fake
-def _attended(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+def _paged_attention_fake(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Return an empty output [tokens, heads, value dim], which tells the compiler its shape."""
     return query.new_empty(*query.shape[:2], value.shape[2])

@@ -5,6 +5,7 @@ product of the key and the value; the query then reads it. The delta rule first 
 what the state already gives for that key, and multiplies the rest by beta.
 """
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -12,104 +13,152 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK = 64
-# This decay leaves nothing of a state, and is small enough to be added to others in fp32.
-_FORGET = -32.0
+_CHUNK_LENGTH = 64
+# This log decay leaves nothing of a state, and is small enough to be added to others in fp32.
+_RESET_DECAY = -32.0
 
 
 class Recurrence(NamedTuple):
-    """`query` and `key` are [tokens, key heads, dim], and `value` is [tokens, heads, dim].
+    """The inputs of one linear-attention layer."""
 
-    `decay`, in fp32, and `beta` are [tokens, heads].
-    """
+    query: Tensor  # [tokens, key heads, key dim]
+    key: Tensor  # [tokens, key heads, key dim]
+    value: Tensor  # [tokens, heads, value dim]
+    decay: Tensor  # [tokens, heads] in fp32, the logarithm of the state's forget gate
+    beta: Tensor | None  # [tokens, heads], the delta rule's write strength; None for Mamba 2
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    decay: Tensor
-    beta: Tensor | None
+    def apply(self, function: Callable[[Tensor], Tensor]) -> "Recurrence":
+        """Return the inputs of linear attention with `function` applied to each of the tensors."""
+        return Recurrence(
+            query=function(self.query),
+            key=function(self.key),
+            value=function(self.value),
+            decay=function(self.decay),
+            beta=None if self.beta is None else function(self.beta),
+        )
 
 
 def has_chunked_kernels() -> bool:
-    """Whether flash-linear-attention is installed."""
+    """Return whether flash-linear-attention, with its chunk-parallel GPU kernels, is installed."""
     return find_spec("fla") is not None
 
 
 def convolve_packed(inputs: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
-    """Causal and depthwise, within each sample: [tokens, channels] by [channels, kernel]."""
-    total = inputs.float() * weight[:, -1]
-    for back in range(1, weight.shape[1]):
-        earlier = F.pad(inputs, (0, 0, back, 0))[:-back]
-        total = total + earlier.float() * weight[:, -1 - back] * (positions >= back)[:, None]
-    return total.to(inputs.dtype)
+    """Apply a causal depthwise convolution to packed samples, none of which sees the one before.
+
+    `inputs` and the result are [tokens, channels], `weight` is [channels, kernel size], and
+    `positions` [tokens] has each token's position in its sample.
+    """
+    output = inputs.float() * weight[:, -1]
+    for lag in range(1, weight.shape[1]):
+        shifted = F.pad(inputs, (0, 0, lag, 0))[:-lag]
+        output = output + shifted.float() * weight[:, -1 - lag] * (positions >= lag)[:, None]
+    return output.to(inputs.dtype)
 
 
 def recur_packed(inputs: Recurrence, positions: Tensor, triton: bool) -> Tensor:
-    """The outputs [tokens, heads, dim], with the state forgotten where a sample begins.
+    """Run linear attention over packed samples, and return its output [tokens, heads, value dim].
 
-    So a row is one sequence to the kernels, and has one shape however many samples it holds.
+    A huge decay wipes the state wherever `positions` [tokens] is 0. So a row is one sequence to
+    the kernels, and has one shape however many samples it holds.
     """
-    decay = inputs.decay.masked_fill(positions[:, None] == 0, _FORGET)
-    output: Tensor = _recur(*inputs._replace(decay=decay), triton)
+    decay = inputs.decay.masked_fill(positions[:, None] == 0, _RESET_DECAY)
+    output: Tensor = _linear_attention(
+        inputs.query, inputs.key, inputs.value, decay, inputs.beta, triton
+    )
     return output
 
 
-@torch.library.custom_op("asyncdflash::recur", mutates_args=())
-def _recur(
+@torch.library.custom_op("asyncdflash::linear_attention", mutates_args=())
+def _linear_attention(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None, triton: bool
 ) -> Tensor:
-    batched = [x if x is None else x.contiguous()[None] for x in (query, key, value, decay, beta)]
+    """Run linear attention over one sequence from a zero state, by the fastest means available.
+
+    With `triton` that is flash-linear-attention, or else our token-by-token kernel. Without it,
+    it is plain PyTorch. `query`, `key`, `value` and the result are [tokens, heads, dim], and
+    `decay` and `beta` are [tokens, heads].
+    """
+    inputs = Recurrence(query, key, value, decay, beta)
+    batched = inputs.apply(lambda tensor: tensor.contiguous()[None])
     if triton and value.dtype == torch.bfloat16 and has_chunked_kernels():
-        return _chunked(*batched)[0]
+        return _scan_with_fla(batched)[0]
     state = decay.new_zeros(1, value.shape[1], key.shape[2], value.shape[2])
     if not triton:
-        return scan(state, *batched)[0][0].contiguous()
-    from asyncdflash.ops.triton import recurrence as kernels
+        output, _ = chunked_scan(state, batched)
+        return output[0].contiguous()
+    from asyncdflash.ops.triton import recurrence as triton_kernels
 
     zero = torch.zeros(1, dtype=torch.long, device=key.device)
     with torch.cuda.device(key.device):
-        return kernels.scan(state, (query, key, value, decay, beta), zero, zero, zero + len(key))
+        return triton_kernels.scan(
+            state, inputs, state_indices=zero, first_positions=zero, lengths=zero + len(key)
+        )
 
 
-@_recur.register_fake
-def _recurred(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+@_linear_attention.register_fake
+def _linear_attention_fake(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    """Return an empty output [tokens, heads, value dim], which tells the compiler its shape."""
     return value.new_empty(value.shape)
 
 
-def _chunked(query: Any, key: Any, value: Any, decay: Any, beta: Any) -> Tensor:
+def _scan_with_fla(inputs: Recurrence) -> Tensor:
+    """Run flash-linear-attention's chunked kernel, and return [batch, tokens, heads, value dim].
+
+    The tensors of `inputs` begin with [batch, tokens].
+    """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from fla.ops.simple_gla import chunk_simple_gla
 
+    query, key, value, decay, beta = inputs
     output: Tensor
-    if beta is None:
-        query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], 2) for x in (query, key))
+    if beta is None:  # Mamba 2 is simple gated linear attention, which needs a key for each head.
+        heads_per_key_head = value.shape[2] // key.shape[2]
+        query = query.repeat_interleave(heads_per_key_head, dim=2)
+        key = key.repeat_interleave(heads_per_key_head, dim=2)
         output, _ = chunk_simple_gla(query, key, value, decay, scale=1.0)
     else:
         output, _ = chunk_gated_delta_rule(query, key, value, decay, beta, scale=1.0)
     return output
 
 
-def scan(state: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
-    """In plain PyTorch, a chunk at a time: the outputs, and the last states.
+def chunked_scan(state: Tensor, inputs: Recurrence) -> tuple[Tensor, Tensor]:
+    """Run the gated delta rule or Mamba 2 in plain PyTorch, in the chunkwise parallel form.
 
-    `inputs` are a `Recurrence`'s, with a batch before their tokens, as `state` has too.
+    Within a chunk, the tokens see each other by masked attention. Between chunks, the state is
+    carried on. See Yang et al., "Gated Delta Networks" (2024).
+
+    Args:
+        state: [batch, heads, key dim, value dim], the state before the first token.
+        inputs: Tensors that begin with [batch, tokens, heads].
+
+    Returns:
+        The output [batch, tokens, heads, value dim], and the state after the last token.
     """
-    query, key, value, decay = (x.float().transpose(1, 2) for x in inputs[:4])
-    beta = None if inputs[4] is None else inputs[4].float().transpose(1, 2)
-    query, key = (x.repeat_interleave(value.shape[1] // x.shape[1], 1) for x in (query, key))
+    query, key, value, log_decay, beta = inputs.apply(lambda tensor: tensor.float().transpose(1, 2))
+    heads_per_key_head = value.shape[1] // key.shape[1]
+    query = query.repeat_interleave(heads_per_key_head, dim=1)
+    key = key.repeat_interleave(heads_per_key_head, dim=1)
     outputs = []
-    for first in range(0, key.shape[2], _CHUNK):
-        q, k, v, g = (x[:, :, first : first + _CHUNK] for x in (query, key, value, decay))
-        total = g.cumsum(-1)[..., None]
-        between, since = (total - total.mT).tril().exp().tril(), total.exp()
+    for chunk_start in range(0, key.shape[2], _CHUNK_LENGTH):
+        chunk = slice(chunk_start, chunk_start + _CHUNK_LENGTH)
+        q = query[:, :, chunk]
+        k = key[:, :, chunk]
+        v = value[:, :, chunk]
+        cumulative_log_decay = log_decay[:, :, chunk].cumsum(-1)[..., None]
+        # Entry [i, j] is what is left at token i of what token j wrote. The first `tril` keeps
+        # `exp` from overflowing.
+        pairwise_decay = (cumulative_log_decay - cumulative_log_decay.mT).tril().exp().tril()
+        state_decay = cumulative_log_decay.exp()
         if beta is not None:
-            b = beta[:, :, first : first + _CHUNK, None]
+            # Each token's correction depends on those before it, which is a triangular system.
+            chunk_beta = beta[:, :, chunk, None]
             v = torch.linalg.solve_triangular(
-                b * (k @ k.mT) * between,
-                b * (v - since * (k @ state)),
+                chunk_beta * (k @ k.mT) * pairwise_decay,
+                chunk_beta * (v - state_decay * (k @ state)),
                 upper=False,
                 unitriangular=True,
             )
-        outputs.append(since * (q @ state) + ((q @ k.mT) * between) @ v)
-        state = since[:, :, -1:] * state + (k * between[:, :, -1, :, None]).mT @ v
-    return torch.cat(outputs, 2).transpose(1, 2).to(inputs[2].dtype), state
+        outputs.append(state_decay * (q @ state) + ((q @ k.mT) * pairwise_decay) @ v)
+        state = state_decay[:, :, -1:] * state + (k * pairwise_decay[:, :, -1, :, None]).mT @ v
+    return torch.cat(outputs, dim=2).transpose(1, 2).to(inputs.value.dtype), state

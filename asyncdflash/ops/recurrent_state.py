@@ -1,7 +1,8 @@
-"""The states of a hybrid's convolutions and recurrences while it decodes: one for each row.
+"""The states of a hybrid model's convolutions and recurrences while it decodes.
 
-As with `paged_attention`, the compiler sees only two operators, which find the states in the batch
-that their thread is running.
+Each running sequence has one state per layer. State 0 belongs to padding. As with
+`paged_attention`, the compiler sees only two operators, which find the states in the batch that
+their thread is running.
 """
 
 import threading
@@ -12,139 +13,268 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from asyncdflash.ops.recurrence import Recurrence, scan
+from asyncdflash.ops.recurrence import Recurrence, chunked_scan
 
-_running = threading.local()
+_thread_state = threading.local()
 
 
 class States(NamedTuple):
-    """Each layer's. A convolution keeps its last inputs [rows, ring, channels], by their position
-    modulo the ring. A recurrence's state is [rows, heads, key dim, value dim], in fp32."""
+    """The decoding states of all of a hybrid model's layers.
+
+    Attributes:
+        convolutions: For each layer, a ring buffer [sequences, ring size, channels] of its last
+            inputs, indexed by their position modulo the ring size.
+        recurrences: For each layer, the states [sequences, heads, key dim, value dim] in fp32.
+    """
 
     convolutions: Sequence[Tensor]
     recurrences: Sequence[Tensor]
 
 
-class RecurrentBatch:
-    """Chunks with their `rows` [chunks] and `positions` [chunks, width].
+class _Chunks(NamedTuple):
+    """A batch's index tensors on one device. All are [chunks], except `positions`."""
 
-    A row's chunks follow one another, and this pass reads its positions in [`starts`, `stops`).
-    Tokens that are `tentative` leave the recurrences' states as they are, until `keep`.
+    state_indices: Tensor
+    positions: Tensor  # [chunks, chunk length]
+    starts: Tensor
+    stops: Tensor
+    first_positions: Tensor
+    # A sequence's first chunk scans all its tokens of this pass, and its other chunks scan none.
+    scan_lengths: Tensor
+
+
+class RecurrentBatch:
+    """The metadata of one forward pass for a hybrid model's convolutions and recurrences.
+
+    A batch is made of chunks of consecutive tokens, and one sequence's chunks follow one another.
     """
 
     def __init__(
         self,
-        rows: Tensor,
+        state_indices: Tensor,
         positions: Tensor,
         starts: Tensor,
         stops: Tensor,
         triton: bool,
         tentative: bool = False,
     ) -> None:
-        self._given, self._triton = (rows, positions, starts, stops), triton
-        self._read: list[tuple[Tensor, Recurrence]] | None = [] if tentative else None
-        self._local: dict[torch.device, list[Tensor]] = {}
-        self._places: dict[tuple[torch.device, int], Tensor] = {}
+        """Describe the chunks of tokens that one forward pass reads.
+
+        Args:
+            state_indices: [chunks], the index of the state of each chunk's sequence.
+            positions: [chunks, chunk length], each token's position in its sequence.
+            starts: [chunks], the first position that this pass reads of the chunk's sequence.
+            stops: [chunks], the position after the last one. Later positions are padding.
+            triton: Use the Triton kernels for tensors on a GPU.
+            tentative: The tokens are drafts, which leave the recurrent states as they are until
+                the accepted ones are committed.
+        """
+        self._state_indices = state_indices
+        self._positions = positions
+        self._starts = starts
+        self._stops = stops
+        self._triton = triton
+        self._tentative = tentative
+        self._uncommitted: list[tuple[Tensor, Recurrence]] = []
+        # Each of these is computed by the first layer that needs it, and reused by the others.
+        self._chunks_by_device: dict[torch.device, _Chunks] = {}
+        self._ring_slots: dict[tuple[torch.device, int], Tensor] = {}
 
     @contextmanager
     def recurring(self, states: States) -> Iterator[None]:
-        """This thread's calls of the operators use these layers' states, one after another."""
-        _running.state = self, *map(iter, states)
+        """Make this thread's convolutions and recurrences use this batch, and `states` in turn."""
+        _thread_state.batch = self
+        _thread_state.convolution_states = iter(states.convolutions)
+        _thread_state.recurrent_states = iter(states.recurrences)
         try:
             yield
         finally:
-            del _running.state
+            del _thread_state.batch
+            del _thread_state.convolution_states
+            del _thread_state.recurrent_states
 
     def convolve(self, ring: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-        rows, positions, starts, stops, *_ = self._on(device := inputs.device)
-        inputs, size = inputs.contiguous(), ring.shape[1]
-        if self._triton and inputs.is_cuda:
-            from asyncdflash.ops.triton import recurrence as kernels
+        """Continue a causal depthwise convolution from cached inputs, and cache the newest ones.
 
-            with torch.cuda.device(device):
-                output = kernels.convolve(ring, inputs, weight, rows, positions, starts)
+        Args:
+            ring: [sequences, ring size, channels], the ring buffer of earlier passes' inputs.
+            inputs: [tokens, channels]. The result is the same.
+            weight: [channels, kernel size].
+        """
+        chunks = self._chunks_on(inputs.device)
+        inputs = inputs.contiguous()
+        if self._triton and inputs.is_cuda:
+            from asyncdflash.ops.triton import recurrence as triton_kernels
+
+            with torch.cuda.device(inputs.device):
+                output = triton_kernels.convolve(
+                    ring, inputs, weight, chunks.state_indices, chunks.positions, chunks.starts
+                )
         else:
-            total = inputs.float() * weight[:, -1]
-            for back in range(1, weight.shape[1]):
-                at = positions - back
-                kept = ring[rows[:, None], at % size].where(at[..., None] >= 0, 0).flatten(0, 1)
-                earlier = inputs.roll(back, 0).where((at >= starts[:, None]).view(-1, 1), kept)
-                total += earlier.float() * weight[:, -1 - back]
-            output = total.to(inputs.dtype)
-        if (device, size) not in self._places:  # Row 0 takes what is not to be kept.
-            last = (positions < stops[:, None]) & (positions >= stops[:, None] - size)
-            self._places[device, size] = (last * rows[:, None] * size + positions % size).flatten()
-        ring.flatten(0, 1).index_copy_(0, self._places[device, size], inputs)
+            output = _convolve_in_pytorch(ring, inputs, weight, chunks)
+        slots = self._slots_in_ring(inputs.device, ring_size=ring.shape[1])
+        ring.flatten(0, 1).index_copy_(0, slots, inputs)
         return output
 
     def recur(self, states: Tensor, inputs: Recurrence) -> Tensor:
-        if self._read is not None:  # Copies, since compiled code writes over its own tensors.
-            key, *rest = (x if x is None else x.clone() for x in inputs[1:])
-            self._read.append((states, Recurrence._make([key, key, *rest])))
-        return self._scan(states, inputs, self._on(states.device)[-1], keep=self._read is None)
+        """Continue linear attention from `states` [sequences, heads, key dim, value dim].
+
+        Returns the output [tokens, heads, value dim]. The states are updated, unless the tokens
+        are tentative: then the inputs are saved, to replay those that are accepted.
+        """
+        if self._tentative:
+            # These are copies, because compiled code writes over its own tensors.
+            key = inputs.key.clone()
+            saved = Recurrence(
+                query=key,  # The replay's output is not used, so any query will do.
+                key=key,
+                value=inputs.value.clone(),
+                decay=inputs.decay.clone(),
+                beta=None if inputs.beta is None else inputs.beta.clone(),
+            )
+            self._uncommitted.append((states, saved))
+        lengths = self._chunks_on(states.device).scan_lengths
+        return self._scan(states, inputs, lengths, update_states=not self._tentative)
 
     def keep(self, counts: Tensor) -> None:
-        """Take so many [chunks] of each chunk's tentative tokens into the states."""
-        for states, inputs in self._read or ():
-            self._scan(states, inputs, counts.to(states.device), keep=True)
+        """Advance the recurrent states by the first `counts` [chunks] of each chunk's drafts."""
+        for states, inputs in self._uncommitted:
+            self._scan(states, inputs, counts.to(states.device), update_states=True)
 
-    def _on(self, device: torch.device) -> list[Tensor]:
-        """What was given; then each chunk's first position, and the tokens that follow from it."""
-        if device not in self._local:
-            rows, positions, starts, stops = (x.to(device).contiguous() for x in self._given)
-            firsts = positions[:, 0].contiguous()
-            lengths = (firsts == starts) * (stops - starts)
-            self._local[device] = [rows, positions, starts, stops, firsts, lengths]
-        return self._local[device]
+    def _chunks_on(self, device: torch.device) -> _Chunks:
+        """Return the batch's index tensors on `device`, copying them there on first use."""
+        if device not in self._chunks_by_device:
+            state_indices = self._state_indices.to(device).contiguous()
+            positions = self._positions.to(device).contiguous()
+            starts = self._starts.to(device).contiguous()
+            stops = self._stops.to(device).contiguous()
+            first_positions = positions[:, 0].contiguous()
+            is_first_chunk = first_positions == starts
+            scan_lengths = is_first_chunk * (stops - starts)
+            self._chunks_by_device[device] = _Chunks(
+                state_indices, positions, starts, stops, first_positions, scan_lengths
+            )
+        return self._chunks_by_device[device]
 
-    def _scan(self, states: Tensor, inputs: Recurrence, lengths: Tensor, keep: bool) -> Tensor:
-        rows, positions, *_, firsts, _ = self._on(states.device)
+    def _slots_in_ring(self, device: torch.device, ring_size: int) -> Tensor:
+        """Return where [tokens] each token's input goes in the flattened convolution ring buffers.
+
+        Only a sequence's last `ring_size` tokens are kept. The rest go to the padding's buffer.
+        """
+        if (device, ring_size) not in self._ring_slots:
+            chunks = self._chunks_on(device)
+            positions = chunks.positions
+            stops = chunks.stops[:, None]
+            is_kept = (positions < stops) & (positions >= stops - ring_size)
+            slots = is_kept * chunks.state_indices[:, None] * ring_size + positions % ring_size
+            self._ring_slots[device, ring_size] = slots.flatten()
+        return self._ring_slots[device, ring_size]
+
+    def _scan(
+        self, states: Tensor, inputs: Recurrence, lengths: Tensor, update_states: bool
+    ) -> Tensor:
+        """Run linear attention over `lengths` [chunks] tokens from each chunk's first token.
+
+        `states` is [sequences, heads, key dim, value dim]. Returns [tokens, heads, value dim],
+        with zeros for the tokens that were not scanned.
+        """
+        chunks = self._chunks_on(states.device)
         if self._triton and states.is_cuda:
-            from asyncdflash.ops.triton import recurrence as kernels
+            from asyncdflash.ops.triton import recurrence as triton_kernels
 
             with torch.cuda.device(states.device):
-                return kernels.scan(states, inputs, rows, firsts, lengths, keep)
-        output = inputs.value.new_zeros(inputs.value.shape)
-        if not len(chunks := lengths.nonzero()[:, 0]):
-            return output
-        steps = torch.arange(int(lengths.max()), device=states.device)
-        real = steps < lengths[chunks, None]
-        tokens = (chunks[:, None] * positions.shape[1] + steps) * real
-        # With no key and no decay, padding leaves a state as it is.
-        padded = (
-            x if x is None else x[tokens] * real.view(*real.shape, *[1] * (x.ndim - 1))
-            for x in inputs
-        )
-        before = states[rows[chunks]].where(firsts[chunks, None, None, None] > 0, 0)
-        outputs, after = scan(before, *padded)
-        if keep:
-            states[rows[chunks]] = after
-        return output.index_copy_(0, tokens[real], outputs[real])
+                return triton_kernels.scan(
+                    states,
+                    inputs,
+                    chunks.state_indices,
+                    chunks.first_positions,
+                    lengths,
+                    update_states,
+                )
+        return _scan_in_pytorch(states, inputs, chunks, lengths, update_states)
+
+
+def _convolve_in_pytorch(ring: Tensor, inputs: Tensor, weight: Tensor, chunks: _Chunks) -> Tensor:
+    """Apply a causal depthwise convolution [channels, kernel size] to inputs [tokens, channels].
+
+    Inputs from before this pass come from `ring` [sequences, ring size, channels].
+    """
+    ring_size = ring.shape[1]
+    output = inputs.float() * weight[:, -1]
+    for lag in range(1, weight.shape[1]):
+        lagged_positions = chunks.positions - lag
+        cached = ring[chunks.state_indices[:, None], lagged_positions % ring_size]
+        cached = cached.where(lagged_positions[..., None] >= 0, 0).flatten(0, 1)
+        is_in_this_pass = (lagged_positions >= chunks.starts[:, None]).view(-1, 1)
+        lagged_inputs = inputs.roll(lag, 0).where(is_in_this_pass, cached)
+        output += lagged_inputs.float() * weight[:, -1 - lag]
+    return output.to(inputs.dtype)
+
+
+def _scan_in_pytorch(
+    states: Tensor, inputs: Recurrence, chunks: _Chunks, lengths: Tensor, update_states: bool
+) -> Tensor:
+    """Run linear attention without Triton, by padding the sequences into one batch.
+
+    From each chunk's first token, `lengths` [chunks] tokens are scanned, starting from `states`
+    [sequences, heads, key dim, value dim]. Returns [tokens, heads, value dim], with zeros for the
+    tokens that were not scanned.
+    """
+    output = inputs.value.new_zeros(inputs.value.shape)
+    active_chunks = lengths.nonzero()[:, 0]
+    if len(active_chunks) == 0:
+        return output
+    chunk_length = chunks.positions.shape[1]
+    steps = torch.arange(int(lengths.max()), device=states.device)
+    is_real = steps < lengths[active_chunks, None]
+    token_index = (active_chunks[:, None] * chunk_length + steps) * is_real
+
+    def pad_with_zeros(tensor: Tensor) -> Tensor:
+        """Turn [tokens, ...] into [sequences, steps, ...]. Zero keys and decays change no state."""
+        trailing_dims = [1] * (tensor.ndim - 1)
+        return tensor[token_index] * is_real.view(*is_real.shape, *trailing_dims)
+
+    state_indices = chunks.state_indices[active_chunks]
+    # A sequence that starts in this pass must ignore what an earlier one left in its state.
+    is_continued = chunks.first_positions[active_chunks, None, None, None] > 0
+    initial_states = states[state_indices].where(is_continued, 0)
+    padded_output, final_states = chunked_scan(initial_states, inputs.apply(pad_with_zeros))
+    if update_states:
+        states[state_indices] = final_states
+    return output.index_copy_(0, token_index[is_real], padded_output[is_real])
 
 
 @torch.library.custom_op("asyncdflash::continue_convolution", mutates_args=())
 def continue_convolution(inputs: Tensor, weight: Tensor) -> Tensor:
-    """That of the next layer: [tokens, channels] by [channels, kernel]."""
-    batch, rings, _ = _running.state
-    output: Tensor = batch.convolve(next(rings), inputs, weight)
-    return output
+    """Run the next layer's causal convolution from its cached state, in this thread's batch.
+
+    `inputs` and the result are [tokens, channels], and `weight` is [channels, kernel size].
+    """
+    batch: RecurrentBatch = _thread_state.batch
+    return batch.convolve(next(_thread_state.convolution_states), inputs, weight)
 
 
 @torch.library.custom_op("asyncdflash::continue_recurrence", mutates_args=())
 def continue_recurrence(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None
 ) -> Tensor:
-    """That of the next layer."""
-    batch, _, states = _running.state
-    output: Tensor = batch.recur(next(states), Recurrence(query, key, value, decay, beta))
-    return output
+    """Run the next layer's linear attention from its cached state, in this thread's batch.
+
+    `query`, `key`, `value` and the result are [tokens, heads, dim], and `decay` and `beta` are
+    [tokens, heads].
+    """
+    batch: RecurrentBatch = _thread_state.batch
+    inputs = Recurrence(query, key, value, decay, beta)
+    return batch.recur(next(_thread_state.recurrent_states), inputs)
 
 
 @continue_convolution.register_fake
-def _convolved(inputs: Tensor, weight: Tensor) -> Tensor:
+def _continue_convolution_fake(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return an empty output [tokens, channels], which tells the compiler its shape."""
     return inputs.new_empty(inputs.shape)
 
 
 @continue_recurrence.register_fake
-def _recurred(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+def _continue_recurrence_fake(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    """Return an empty output [tokens, heads, value dim], which tells the compiler its shape."""
     return value.new_empty(value.shape)

@@ -1,1 +1,1 @@
-"""The frozen target: loading, taps, attention and decoding."""
+"""The frozen target: loading it, identifying it, and reading its hidden states."""

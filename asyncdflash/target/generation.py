@@ -5,9 +5,11 @@ from typing import Annotated, Any
 import transformers
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
+from asyncdflash.errors import InputError
 from asyncdflash.target.hub import has_file, read_json
+from asyncdflash.target.loading import LoadFault
 
-_FILE = "generation_config.json"
+_GENERATION_FILE = "generation_config.json"
 
 
 class GenerationDefaults(BaseModel):
@@ -26,15 +28,23 @@ class GenerationDefaults(BaseModel):
     eos_token_id: int | list[NonNegativeInt] | None = None
 
 
-def read_generation(name: str, revision: str | None, config: Any) -> GenerationDefaults:
-    """From generation_config.json or, only if the model has no such file, from its `config`."""
-    if has_file(name, _FILE, revision):
-        file, stored = _FILE, read_json(name, _FILE, revision)
+def read_generation_defaults(name: str, revision: str | None, config: Any) -> GenerationDefaults:
+    """Read and validate the sampling defaults and end tokens of the model `name`.
+
+    They come from generation_config.json or, only if there is no such file, from `config`.
+    """
+    if has_file(name, _GENERATION_FILE, revision):
+        file = _GENERATION_FILE
+        values = read_json(name, file, revision)
     else:
-        derived: Any = transformers.GenerationConfig.from_model_config(config)
-        file, stored = "config.json", derived.to_diff_dict()
+        file = "config.json"
+        generation_config: Any = transformers.GenerationConfig.from_model_config(config)
+        values = generation_config.to_diff_dict()
     try:
-        return GenerationDefaults.model_validate(stored)
+        return GenerationDefaults.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"in its {file}, {first['loc'][0]}: {first['msg']}") from None
+        first_error = error.errors()[0]
+        key = first_error["loc"][0]
+        raise InputError(
+            f"in its {file}, {key}: {first_error['msg']}", cause=LoadFault.BAD_CONFIG
+        ) from None

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from asyncdflash.ops import fp8
-from asyncdflash.target.model import Target, tap
+from asyncdflash.target.hooks import tap
+from asyncdflash.target.model import Target
 from asyncdflash.target.patches.attention import PackedAttention
 from asyncdflash.target.patches.decoder import copy_decoder, with_our_functions
 from asyncdflash.target.probe import Capabilities
@@ -12,9 +13,10 @@ from asyncdflash.target.spec import layers_of
 
 
 class TapModel:
-    """For a target that does not pack, a row must hold one sample, and runs on stock attention.
+    """A copy of the target's decoder that returns the hidden states of the layers at `taps`.
 
-    With `final`, all layers run, and the states that the head takes follow the taps.
+    It shares the target's weights. For a target that cannot pack samples, a row must hold one
+    sample, and runs on transformers' own attention.
     """
 
     def __init__(
@@ -25,30 +27,49 @@ class TapModel:
         flex: bool,
         final: bool = False,
     ) -> None:
+        """Copy the target's decoder, drop the layers after the last tap, and hook the tapped ones.
+
+        Args:
+            flex: Use FlexAttention and the Triton kernels, which need compiled code on a GPU.
+            final: Keep all layers, and also return the hidden states that the LM head takes.
+        """
         self._capabilities = capabilities
-        self._flex, self._final = flex, final
-        own = target.decoder
-        self._decoder = with_our_functions(own, flex) if capabilities.packs else copy_decoder(own)
+        self._flex = flex
+        self._with_final_states = final
+        if capabilities.packs:
+            self._decoder = with_our_functions(target.decoder, flex)
+        else:
+            self._decoder = copy_decoder(target.decoder)
         self.layers = layers_of(self._decoder, target.spec.depth)
         if not final:
             del self.layers[taps[-1] + 1 :]
             self._decoder.norm = torch.nn.Identity()
         if target.spec.settings.precision == "fp8":
             fp8.convert(self.layers, fp8.FrozenLinear)
-        self._seen: list[Tensor] = []
+        self._recorded: list[Tensor] = []
         for index in taps:
-            tap(self.layers[index], self._seen)
+            tap(self.layers[index], self._recorded)
 
     def taps(self, tokens: Tensor) -> Tensor:
-        """Ids and positions [2, row] to the taps [row, taps · width], on the last tap's device."""
-        ids, positions = tokens[:1], tokens[1:]
-        packing = {}
+        """Run a packed row through the decoder, and concatenate the tapped layers' outputs.
+
+        Args:
+            tokens: [2, row length], the token ids and each token's position in its sample.
+
+        Returns:
+            [row length, taps * hidden], on the last tapped layer's device. The final hidden
+            states, if they were asked for, come last as one more tap.
+        """
+        input_ids = tokens[:1]
+        positions = tokens[1:]
+        packing_inputs = {}
         if self._capabilities.packs:
             attention = PackedAttention(positions, self._capabilities.windows, self._flex)
-            packing = {"position_ids": positions, "attention": attention}
-        output = self._decoder(ids, use_cache=False, **packing)
-        if self._final:
-            self._seen.append(output.last_hidden_state)
-        taps = torch.cat([each.to(self._seen[-1].device) for each in self._seen], -1)[0]
-        self._seen.clear()
-        return taps
+            packing_inputs = {"position_ids": positions, "attention": attention}
+        output = self._decoder(input_ids, use_cache=False, **packing_inputs)
+        if self._with_final_states:
+            self._recorded.append(output.last_hidden_state)
+        device = self._recorded[-1].device
+        hidden_states = torch.cat([states.to(device) for states in self._recorded], dim=-1)[0]
+        self._recorded.clear()
+        return hidden_states

@@ -8,134 +8,162 @@ from typing import Any
 
 import torch
 from accelerate.hooks import remove_hook_from_module
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
 
 from asyncdflash.errors import InputError
 from asyncdflash.ops.attention import changing_shapes
 from asyncdflash.ops.quantised_weight import QuantisedWeight
 from asyncdflash.target.adapter import apply_adapter
-from asyncdflash.target.device_map import bridge, device_map
-from asyncdflash.target.quant.formats import UnknownLayout, has_fp8_inputs
-from asyncdflash.target.quant.hf_quantizer import METHOD
+from asyncdflash.target.device_map import add_transfer_hooks, make_device_map
+from asyncdflash.target.hooks import tap as tap  # TRANSITIONAL
+from asyncdflash.target.hooks import tapping as tapping  # TRANSITIONAL
+from asyncdflash.target.loading import LoadFault
+from asyncdflash.target.quant.formats import UnknownLayout, has_fp8_inputs, is_quantised
+from asyncdflash.target.quant.hf_quantizer import QUANT_METHOD
 from asyncdflash.target.spec import TargetSpec, layers_of
 
 
 class Target:
-    """One copy, with its own attention and cache. Inputs and logits are on the first device."""
+    """One loaded copy of the target, with transformers' own attention and KV cache.
+
+    Its layers may be split over several devices. Its inputs and logits are on the first.
+
+    Attributes:
+        quant_fallback_reason: Why transformers' quantizer, and not ours, loaded a quantised
+            checkpoint. None if ours did, or if the checkpoint is not quantised.
+    """
 
     def __init__(
         self, spec: TargetSpec, devices: Sequence[torch.device], dtype: torch.dtype
     ) -> None:
+        """Load the target's weights onto `devices`, add its adapter, and freeze it."""
         self.spec = spec
         self.devices = list(dict.fromkeys(devices))
         self.device = devices[0]
         self.dtype = dtype
-        name = spec.settings.model
-        self.unread, split = spec.unread, len(devices) > 1
-        with spec.loading(), _on_default_streams(self.devices):
-            try:
-                model, outcome = self._load(devices)
-            except UnknownLayout as cause:
-                spec.leave_to_transformers(cause)
-                self.unread = str(cause)
-                model, outcome = self._load(devices)
-        if missing := sorted(outcome["missing_keys"]):
-            raise InputError(
-                f"{name} lacks {len(missing)} tensors, such as {missing[0]}", setting="target.model"
-            )
-        remove_hook_from_module(model, recurse=True)  # `bridge` does their work.
+        self.quant_fallback_reason = spec.quant_fallback_reason
+
+        model = self._load_weights(devices)
+        # `add_transfer_hooks` does the work of accelerate's hooks, with fewer copies.
+        remove_hook_from_module(model, recurse=True)
         if spec.settings.adapter:
             apply_adapter(model, spec.settings.adapter, spec.settings.adapter_revision)
         self.model: Any = model.eval().requires_grad_(False)
         self.decoder: Any = model.get_decoder()
         self.layers = layers_of(self.decoder, spec.depth)
-        if split:
-            bridge(self.decoder, self.layers)
-        shared = (self.embedding, self.head)
-        if not all(x.dtype.is_floating_point and x.itemsize > 1 for x in shared):
+        if len(devices) > 1:
+            add_transfer_hooks(self.decoder, self.layers)
+        if is_quantised(self.embedding) or is_quantised(self.head):
             raise InputError(
-                f"{name} has a quantised embedding or head, and a drafter shares both",
+                f"{spec.settings.model} has a quantised embedding or LM head, and a drafter "
+                "shares both; use a checkpoint that leaves them in 16 bits",
                 setting="target.model",
+                cause=LoadFault.UNSUPPORTED_QUANTISATION,
             )
         # Transformers renamed this argument between 5.17 and 5.27.
-        arguments = inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        forward_arguments = inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if "cache" in forward_arguments else "past_key_values"
 
-    def _load(self, devices: Sequence[torch.device]) -> Any:
-        spec, config = self.spec, copy.deepcopy(self.spec.config)
-        if spec.scheme and not self.unread:
-            fp8_inputs = has_fp8_inputs(spec.scheme)
-            config.quantization_config = {"quant_method": METHOD, "fp8_inputs": fp8_inputs}
-        layers, split = layers_of(spec.outline.get_decoder(), spec.depth), len(devices) > 1
-        return spec.loader.from_pretrained(
+    def _load_weights(self, devices: Sequence[torch.device]) -> Any:
+        """Return the loaded model, and refuse a checkpoint that lacks some of its tensors.
+
+        If our quantizer meets a layout that it cannot read, transformers' own gets a second try.
+        """
+        with self.spec.loading(), _on_default_streams(self.devices):
+            try:
+                model, loading_info = self._from_pretrained(devices)
+            except UnknownLayout as reason:
+                self.spec.check_quant_fallback(reason)
+                self.quant_fallback_reason = str(reason)
+                model, loading_info = self._from_pretrained(devices)
+        if missing := sorted(loading_info["missing_keys"]):
+            raise InputError(
+                f"{self.spec.settings.model} lacks {len(missing)} tensors, such as {missing[0]}",
+                setting="target.model",
+                cause=LoadFault.MISSING_TENSORS,
+            )
+        return model
+
+    def _from_pretrained(self, devices: Sequence[torch.device]) -> Any:
+        """Call transformers' `from_pretrained`, and return the model and its loading info."""
+        spec = self.spec
+        config = copy.deepcopy(spec.config)
+        if spec.scheme and not self.quant_fallback_reason:
+            # This selects our quantizer, which keeps the weights as small as they are stored.
+            config.quantization_config = {
+                "quant_method": QUANT_METHOD,
+                "fp8_inputs": has_fp8_inputs(spec.scheme),
+            }
+        device_map: torch.device | dict[str, torch.device] = self.device
+        if len(devices) > 1:
+            meta_layers = layers_of(spec.outline.get_decoder(), spec.depth)
+            device_map = make_device_map(spec.outline, meta_layers, devices)
+        return spec.auto_class.from_pretrained(
             spec.settings.model,
+            revision=spec.settings.revision,
+            trust_remote_code=spec.settings.trust_remote_code,
             config=config,
             dtype=self.dtype,
-            device_map=device_map(spec.outline, layers, devices) if split else self.device,
+            device_map=device_map,
             # PyTorch's fused attention would silently drop a soft cap.
             attn_implementation="eager" if spec.value("attn_logit_softcapping") else None,
             use_kernels=False,  # Hub kernels are remote code, and would replace our own layers.
             output_loading_info=True,
-            **spec.source,
         )
 
     @property
     def quantised_weights(self) -> list[QuantisedWeight]:
-        return [each for each in self.decoder.modules() if isinstance(each, QuantisedWeight)]
+        return [module for module in self.decoder.modules() if isinstance(module, QuantisedWeight)]
 
     @property
-    def expansion(self) -> int | None:
-        """The bytes that a quantised checkpoint has grown to, if it is no longer as stored."""
-        size: int = self.model.get_memory_footprint()
-        dense = self.spec.parameters * self.dtype.itemsize
-        return size if self.unread and size >= dense else None
+    def dequantised_bytes(self) -> int | None:
+        """Return the model's size if transformers dequantised it while loading, or else None."""
+        loaded_bytes: int = self.model.get_memory_footprint()
+        unquantised_bytes = self.spec.parameters * self.dtype.itemsize
+        if self.quant_fallback_reason and loaded_bytes >= unquantised_bytes:
+            return loaded_bytes
+        return None
 
     def new_cache(self) -> Any:
+        """Return an empty KV cache of transformers' own kind."""
         return DynamicCache(config=self.model.config)
 
     @changing_shapes()
     def logits(self, ids: Tensor, cache: Any, last: int = 1, **inputs: Tensor) -> Tensor:
-        """Append `ids` [batch, tokens] to the cache; return [batch, last, vocabulary]."""
+        """Append `ids` [batch, tokens] to the KV cache, and return the logits of the last ones.
+
+        The result is [batch, last, vocabulary]. `inputs` go to the model's `forward`.
+        """
         arguments = {self._cache_argument: cache, "use_cache": True, "logits_to_keep": last}
         logits: Tensor = self.model(input_ids=ids, **arguments, **inputs).logits
         return logits[:, -last:]
 
     @property
     def embedding(self) -> Tensor:
-        return self.model.get_input_embeddings().weight  # type: ignore[no-any-return]
+        """Return the input embedding's weight [vocabulary, hidden]."""
+        weight: Tensor = self.model.get_input_embeddings().weight
+        return weight
 
     @property
     def head(self) -> Tensor:
-        return self.model.get_output_embeddings().weight  # type: ignore[no-any-return]
+        """Return the LM head's weight [vocabulary, hidden]."""
+        weight: Tensor = self.model.get_output_embeddings().weight
+        return weight
 
 
 @contextmanager
 def _on_default_streams(devices: list[torch.device]) -> Iterator[None]:
-    """Transformers copies tensors on threads of its own, and joins them on this one at once."""
+    """Run the enclosed loading on each GPU's default stream, and wait for those streams after it.
+
+    Transformers copies tensors on threads of its own, which use the default stream, and then
+    merges them on this thread without a wait.
+    """
     streams = [torch.cuda.default_stream(device) for device in devices if device.type == "cuda"]
     with ExitStack() as stack:
+        # Entering a stream also selects its device, so the first device is entered last.
         for stream in reversed(streams):
             stack.enter_context(torch.cuda.stream(stream))
         yield
     for stream in streams:
         stream.synchronize()
-
-
-def tap(layer: nn.Module, seen: list[Tensor]) -> Any:
-    """Append each output of the layer to `seen`, until the handle is removed."""
-
-    def hook(layer: nn.Module, inputs: Any, output: Any) -> None:
-        seen.append(output if isinstance(output, Tensor) else output[0])
-
-    return layer.register_forward_hook(hook)
-
-
-@contextmanager
-def tapping(layers: nn.ModuleList | list[nn.Module], taps: Sequence[int]) -> Iterator[list[Tensor]]:
-    """Collect the outputs [batch, tokens, width] of these layers."""
-    seen: list[Tensor] = []
-    with ExitStack() as hooks:
-        for index in taps:
-            hooks.enter_context(tap(layers[index], seen))
-        yield seen

@@ -1,4 +1,4 @@
-"""How much of `runtime.graphs` a target allows, and how to say so."""
+"""Choosing whether a target is compiled and captured in CUDA graphs, and telling the user."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,43 +18,56 @@ MISSING_KERNELS = (
 )
 
 
-class Description(NamedTuple):
-    """It is `slow` if the target, or a missing package, costs speed that the run could have."""
+class ModeDescription(NamedTuple):
+    """How a target runs, in words that complete the sentence "The target ...".
+
+    `slow` means that the target, or a missing package, costs speed that the run could have.
+    """
 
     text: str
     slow: bool
 
 
 def target_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:
-    if capabilities.obstacle or capabilities.eager:
+    """Return the compiler and CUDA graph policy: `mode`, lowered to what this target allows."""
+    if capabilities.unpacked_reason or capabilities.uncompiled_reason:
         mode = "eager"
     elif len(target.devices) > 1 and mode != "eager":
-        mode = "off"  # A graph cannot span devices.
+        mode = "off"  # A CUDA graph cannot span devices, so a split target is only compiled.
     return Graphs(mode, target.device)
 
 
 def decoding_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:
-    """As `target_graphs`. Trees would record a graph for every size of batch, as it comes."""
-    mode = "eager" if target.device.type == "cpu" else "off" if mode == "trees" else mode
+    """Return the compiler and CUDA graph policy with which this target decodes."""
+    if target.device.type == "cpu":
+        mode = "eager"
+    elif mode == "trees":
+        mode = "off"  # CUDA graph trees would record a graph for every batch size, as it comes.
     return target_graphs(target, capabilities, mode)
 
 
 def describe_mode(
     capabilities: Capabilities, devices: Sequence[torch.device], mode: GraphMode
-) -> Description:
-    """Whether a copy on these devices packs, compiles and is captured, and why not."""
-    gpu = any(device.type == "cuda" for device in devices)
-    if obstacle := capabilities.obstacle:
-        return Description(f"runs uncompiled, one sample a row, because {obstacle}", True)
-    if mode == "eager" or (not gpu and mode != "off"):
-        cause = "runtime.graphs is eager" if mode == "eager" else "it is on a CPU"
-        return Description(f"packs, and runs uncompiled because {cause}", False)
-    if capabilities.eager:
-        text = f"packs, and runs uncompiled because {capabilities.eager}"
+) -> ModeDescription:
+    """Say whether a target on these devices packs samples, is compiled and is captured.
+
+    The text gives the reason for the first of the three that does not hold.
+    """
+    on_gpu = any(device.type == "cuda" for device in devices)
+    if capabilities.unpacked_reason:
+        text = f"runs uncompiled, one sample a row, because {capabilities.unpacked_reason}"
+        return ModeDescription(text, slow=True)
+    if mode == "eager" or (not on_gpu and mode != "off"):
+        reason = "runtime.graphs is eager" if mode == "eager" else "it is on a CPU"
+        return ModeDescription(f"packs, and runs uncompiled because {reason}", slow=False)
+
+    if capabilities.uncompiled_reason:
+        text = f"packs, and runs uncompiled because {capabilities.uncompiled_reason}"
     elif mode == "off" or len(set(devices)) > 1:
-        cause = "runtime.graphs is off" if mode == "off" else "it is split"
-        text = f"packs and is compiled, but is not captured because {cause}"
+        reason = "runtime.graphs is off" if mode == "off" else "it is split"
+        text = f"packs and is compiled, but is not captured because {reason}"
     else:
         text = "packs, is compiled and is captured"
-    lacking = gpu and bool(capabilities.shapes.recurrences) and not has_chunked_kernels()
-    return Description(text + f"; {MISSING_KERNELS}" * lacking, lacking or bool(capabilities.eager))
+    if on_gpu and capabilities.shapes.recurrences and not has_chunked_kernels():
+        return ModeDescription(f"{text}; {MISSING_KERNELS}", slow=True)
+    return ModeDescription(text, slow=bool(capabilities.uncompiled_reason))

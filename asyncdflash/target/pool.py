@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,21 +18,32 @@ from asyncdflash.runtime.timer import StageTimer
 from asyncdflash.runtime.workers import Workers
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import describe_mode
-from asyncdflash.target.probe import Capabilities, agree, probe
+from asyncdflash.target.probe import Capabilities, close_at_median_token, probe
 from asyncdflash.target.spec import TargetSpec
 
-# A copy that writes replies is worth loading where this many times its weights fit.
-_ROOM = 1.25
+# An extra copy for writing replies is loaded only where this multiple of its weights fits.
+_MIN_FREE_MEMORY_RATIO = 1.25
+
+
+class PoolFault(Enum):
+    COPIES_DISAGREE = auto()
 
 
 class Loaded(NamedTuple):
+    """A loaded copy of the target, with what the start-up probe found out about it."""
+
     target: Target
     capabilities: Capabilities
 
 
 @dataclass
 class TargetPool:
-    """`devices` has those of each copy. The run's `other_devices` are free until it trains."""
+    """The data-parallel copies of the target, which are loaded when they are first needed.
+
+    Attributes:
+        devices: For each copy, the devices over which it is split.
+        other_devices: The run's other devices, which are free until it trains.
+    """
 
     spec: TargetSpec
     devices: list[list[torch.device]]
@@ -42,67 +54,93 @@ class TargetPool:
     emit: Emit
     mode: GraphMode = "auto"
     _copies: Workers[Loaded] | None = None
-    _first_states: torch.Tensor | None = None
+    _first_probe_states: torch.Tensor | None = None
 
     async def copies(self) -> Workers[Loaded]:
-        """Loaded when first needed."""
+        """Return the target's copies with their executors. The first call loads them."""
         if self._copies is None:
             with self.timer.stage("load"):
-                executors = await self.executors.start("target", [x[0] for x in self.devices])
-                places = zip(executors, self.devices, strict=True)
-                loaded = [await executor.run(self._load, devices) for executor, devices in places]
-            self._copies = Workers(executors, loaded)
-            text, slow = describe_mode(loaded[0].capabilities, self.devices[0], self.mode)
-            if slow:
-                self.emit(Notice(message=f"the target {text}"))
-            if size := loaded[0].target.expansion:
-                message = f"the quantised target is expanded to {size / 2**30:.1f} GiB here"
-                self.emit(Notice(message=message))
+                first_devices = [devices[0] for devices in self.devices]
+                executors = await self.executors.start("target", first_devices)
+                copies = []
+                for executor, devices in zip(executors, self.devices, strict=True):
+                    copies.append(await executor.run(self._load_copy, devices))
+            self._copies = Workers(executors, copies)
+            self._report_slow_paths(copies[0])
         return self._copies
+
+    def _report_slow_paths(self, copy: Loaded) -> None:
+        """Tell the user if the target runs slower, or takes more memory, than it could."""
+        description = describe_mode(copy.capabilities, self.devices[0], self.mode)
+        if description.slow:
+            self.emit(Notice(message=f"the target {description.text}"))
+        if size := copy.target.dequantised_bytes:
+            message = f"the quantised target is expanded to {size / 2**30:.1f} GiB here"
+            self.emit(Notice(message=message))
 
     @asynccontextmanager
     async def on_every_device(
         self, every: bool = True
     ) -> AsyncIterator[list[tuple[Executor, Loaded]]]:
-        """A copy on each of its devices and, for the while, on the run's other GPUs with room.
+        """Yield one copy of the target per device, each with its executor, to write replies.
 
-        Unless `every`, only the first copy.
+        Extra copies are loaded on the run's other GPUs that have room, and are dropped on exit.
+        If `every` is false, only the first copy is yielded.
         """
-        members = list(
-            {each.device: (each, x) for each, x in (await self.copies()).members}.values()
-        )
-        async with self.executors.nested() as executors:
+        members = await self._one_copy_per_device()
+        async with self.executors.nested() as temporary_executors:
             try:
-                for devices in await members[0][0].run(self._spare_devices) if every else []:
-                    with self.timer.stage("load"):
-                        (executor,) = await executors.start("writer", devices[:1])
-                        members.append((executor, await executor.run(self._load, devices)))
+                if every:
+                    first_executor = members[0][0]
+                    for devices in await first_executor.run(self._spare_device_groups):
+                        with self.timer.stage("load"):
+                            (executor,) = await temporary_executors.start("writer", devices[:1])
+                            members.append((executor, await executor.run(self._load_copy, devices)))
                 yield members if every else members[:1]
             finally:
+                # The caller still holds this list, which would keep the extra copies in memory.
                 members.clear()
 
-    def _spare_devices(self) -> list[list[torch.device]]:
-        size, taken = len(self.devices[0]), set(chain(*self.devices))
-        needed = _ROOM * self.spec.loaded_bytes(self.dtype) / size
-        gpus = [x for x in dict.fromkeys(self.other_devices) if x.type == "cuda" and x not in taken]
-        free = [device for device in gpus if free_bytes(device) > needed]
-        return [free[first : first + size] for first in range(0, len(free) - size + 1, size)]
+    async def _one_copy_per_device(self) -> list[tuple[Executor, Loaded]]:
+        """Return the copies with their executors. Of several on one device, the last is kept."""
+        copies = await self.copies()
+        by_device = {executor.device: (executor, copy) for executor, copy in copies.members}
+        return list(by_device.values())
+
+    def _spare_device_groups(self) -> list[list[torch.device]]:
+        """Group the run's other GPUs that have room, so that each group can hold one more copy."""
+        gpus_per_copy = len(self.devices[0])
+        occupied = set(chain.from_iterable(self.devices))
+        bytes_per_gpu = _MIN_FREE_MEMORY_RATIO * self.spec.loaded_bytes(self.dtype) / gpus_per_copy
+        spare_gpus = [
+            device
+            for device in dict.fromkeys(self.other_devices)
+            if device.type == "cuda"
+            and device not in occupied
+            and free_bytes(device) > bytes_per_gpu
+        ]
+        group_starts = range(0, len(spare_gpus) - gpus_per_copy + 1, gpus_per_copy)
+        return [spare_gpus[start : start + gpus_per_copy] for start in group_starts]
 
     def unload(self) -> None:
+        """Drop the target's copies, and give their GPU memory back."""
         self._copies = None
         release_memory()
 
-    def _load(self, devices: list[torch.device]) -> Loaded:
+    def _load_copy(self, devices: list[torch.device]) -> Loaded:
+        """Load and probe a copy of the target. Refuse one that disagrees with the first copy."""
         target = Target(self.spec, devices, self.dtype)
-        release_memory()  # What loading has cached, no other stream can use.
+        # Memory that the allocator cached while loading serves only the default stream.
+        release_memory()
         capabilities = probe(target, triton=self.mode != "eager")
-        first, own = self._first_states, capabilities.states
-        if first is None:
-            self._first_states = own
-        elif own is not None and not agree(own, first):
+        states = capabilities.probe_states
+        if self._first_probe_states is None:
+            self._first_probe_states = states
+        elif states is not None and not close_at_median_token(states, self._first_probe_states):
             raise InputError(
                 f"the copy of the target on {devices[0]} does not give the states "
                 "that the first gives. If it is in FP8, set TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR=1",
                 setting="target.devices",
+                cause=PoolFault.COPIES_DISAGREE,
             )
         return Loaded(target, capabilities)

@@ -1,171 +1,275 @@
-"""The start-up probe: whether a target gives its own results under our attention, when packed."""
+"""The start-up probe, which finds out whether a target can pack samples and be compiled.
+
+One sample runs alone through transformers' own model, and then packed behind another sample with
+our attention. The target packs if both give the same hidden states and logits.
+"""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from asyncdflash.ops.logits import cap
-from asyncdflash.target.model import Target, tapping
+from asyncdflash.target.hooks import tapping
+from asyncdflash.target.model import Target
 from asyncdflash.target.patches.attention import PackedAttention
 from asyncdflash.target.patches.decoder import with_our_functions
 from asyncdflash.target.patches.linear_attention import in_plain_pytorch, wrap_linear_attention
 from asyncdflash.target.spec import TargetSpec, layers_of
-from asyncdflash.target.survey import Shapes, Survey
+from asyncdflash.target.survey import ShapeRecorder, Shapes
+from asyncdflash.target.tap_scales import scale_tokens as scale_tokens  # TRANSITIONAL
+from asyncdflash.target.tap_scales import scales_of as scales_of  # TRANSITIONAL
+from asyncdflash.target.tap_scales import tap_scales as tap_scales  # TRANSITIONAL
 
-_LENGTH = 24
-_SCALE_TOKENS = 256
-# A channel that is all but silent is not raised further than this.
-_LARGEST_SCALE = 30
-_WAITS = "it reads a tensor on the host in mid-pass"
-_REFUSES = "its layers do not take another attention function"
+# The probe's row holds two samples, each of this many random tokens.
+_SAMPLE_LENGTH = 24
+# The relative errors up to which two results count as the same.
+_FP32_TOLERANCE = 1e-3
+_HALF_PRECISION_TOLERANCE = 0.1
+# What a decoder raises if its layers do not go through transformers' attention registry.
+_CUSTOM_ATTENTION_ERRORS = (TypeError, KeyError, AttributeError)
+
+
+class Limitation(StrEnum):
+    """A reason why a target cannot pack samples or be compiled, worded to follow "because"."""
+
+    CUSTOM_ATTENTION = "its layers do not take another attention function"
+    HIDDEN_WINDOWS = "not all its layers describe their attention"
+    UNKNOWN_RECURRENCE = "its linear attention is neither the gated delta rule nor Mamba 2"
+    LEAKS_BETWEEN_SAMPLES = "its layers mix tokens by a function that we cannot replace"
+    DIFFERS_WHEN_PACKED = "a packed sample does not give the states that it gives alone"
+    HOST_SYNC = "it reads a tensor on the host in mid-pass"
+    PARTLY_ON_CPU = "a part of it is on the CPU"
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """`obstacle` says why samples cannot share a row, and `eager` why one that packs cannot be
-    compiled. `states` are the last layer's for a fixed sample, by which to compare two copies."""
+    """What the probe found out about a target. The reasons are only shown, and never compared.
 
-    obstacle: str | None = None
-    eager: str | None = None
-    shapes: Shapes = Shapes()  # noqa: RUF009
-    states: Tensor | None = field(default=None, compare=False, repr=False)
+    Attributes:
+        unpacked_reason: Why samples cannot share a row, or None if they can.
+        uncompiled_reason: Why a target that packs cannot be compiled, or None if it can.
+        shapes: What decoding has to cache for each layer.
+        probe_states: The last layer's output [1, tokens, hidden] for a fixed sample, by which two
+            copies of the target are compared.
+    """
+
+    unpacked_reason: str | None = None
+    uncompiled_reason: str | None = None
+    shapes: Shapes = field(default_factory=Shapes)
+    probe_states: Tensor | None = field(default=None, compare=False, repr=False)
 
     @property
     def packs(self) -> bool:
-        return self.obstacle is None
+        """Return whether several samples can share one row of this target's input."""
+        return self.unpacked_reason is None
 
     @property
     def windows(self) -> tuple[int | None, ...]:
+        """Return the distinct sliding windows of the attention layers. None is full attention."""
         return tuple(dict.fromkeys(layer.window for layer in self.shapes.attention))
 
 
 def probe(target: Target, triton: bool = True) -> Capabilities:
-    """Run a sample alone through the target, and packed after another with our functions."""
-    spec, generator = target.spec, torch.Generator().manual_seed(0)
-    ids = torch.randint(spec.vocab_size, (1, 2 * _LENGTH), generator=generator).to(target.device)
+    """Find out whether a loaded target can pack samples and be compiled, by running it.
+
+    A random sample runs alone through transformers' own model, and then packed behind another
+    with our attention. With `triton`, the packed pass uses our GPU kernels where it can.
+    """
+    generator = torch.Generator().manual_seed(0)
+    packed_ids = torch.randint(target.spec.vocab_size, (1, 2 * _SAMPLE_LENGTH), generator=generator)
+    packed_ids = packed_ids.to(target.device)
     wrap_linear_attention(target.decoder)
-    with tapping(target.layers, range(spec.depth)) as alone, in_plain_pytorch():
-        logits = target.model(input_ids=ids[:, _LENGTH:], use_cache=False).logits
+    with tapping(target.layers, range(target.spec.depth)) as layer_outputs, in_plain_pytorch():
+        logits = target.model(input_ids=packed_ids[:, _SAMPLE_LENGTH:], use_cache=False).logits
     try:
-        found = _judge(target, ids, [*alone, logits], triton)
-    except (TypeError, KeyError, AttributeError):
-        found = Capabilities(_REFUSES)
-    return replace(found, states=alone[-1].cpu())
+        capabilities = _probe_packed(target, packed_ids, [*layer_outputs, logits], triton)
+    except _CUSTOM_ATTENTION_ERRORS:
+        capabilities = Capabilities(unpacked_reason=Limitation.CUSTOM_ATTENTION)
+    return replace(capabilities, probe_states=layer_outputs[-1].cpu())
 
 
 def foresee(spec: TargetSpec) -> Capabilities:
-    """What the probe should find on a GPU, from a pass without weights."""
-    if spec.unpacked_layers:
-        return Capabilities(f"it has {min(spec.unpacked_layers)} layers")
-    decoder, survey = with_our_functions(spec.outline.get_decoder(), triton=True), Survey()
+    """Predict whether a target will pack and compile on a GPU, from a pass on the meta device."""
+    if reason := _unsupported_layer_reason(spec):
+        return Capabilities(unpacked_reason=reason)
+    decoder = with_our_functions(spec.outline.get_decoder(), triton=True)
+    recorder = ShapeRecorder()
+    packed_ids = torch.zeros(1, 2 * _SAMPLE_LENGTH, dtype=torch.long, device="meta")
     try:
-        _run(decoder, torch.zeros(1, 2 * _LENGTH, dtype=torch.long, device="meta"), survey)
-    except (TypeError, KeyError, AttributeError):
-        return Capabilities(_REFUSES)
-    except RuntimeError:  # Without values, nothing can be read.
-        return Capabilities(eager=spec.unread or _WAITS)
-    return Capabilities(survey.obstacle(spec), spec.unread, survey.shapes)
+        _run_packed(decoder, packed_ids, recorder)
+    except _CUSTOM_ATTENTION_ERRORS:
+        return Capabilities(unpacked_reason=Limitation.CUSTOM_ATTENTION)
+    except RuntimeError:  # A meta tensor has no values, so reading one on the host fails.
+        return Capabilities(uncompiled_reason=spec.quant_fallback_reason or Limitation.HOST_SYNC)
+    return Capabilities(
+        unpacked_reason=_unrecorded_layer_reason(spec, recorder.shapes),
+        uncompiled_reason=spec.quant_fallback_reason,
+        shapes=recorder.shapes,
+    )
 
 
 def cache_takes_several(target: Target) -> bool:
-    """Whether its own cache can go on by several tokens at once. Mamba 1's forgets its state."""
-    ids, cache = scale_tokens(target.spec)[:, :_LENGTH].to(target.device), target.new_cache()
+    """Return whether transformers' cache for this target can be extended by several tokens at once.
+
+    Mamba 1's cannot: it forgets its state when it is given more than one.
+    """
+    ids = scale_tokens(target.spec)[:, :_SAMPLE_LENGTH].to(target.device)
+    cache = target.new_cache()
     with in_plain_pytorch():
-        whole = target.logits(ids, target.new_cache(), 2)
+        in_one_pass = target.logits(ids, target.new_cache(), last=2)
         target.logits(ids[:, :-2], cache)
-        return agree(target.logits(ids[:, -2:], cache, 2), whole)
+        continued = target.logits(ids[:, -2:], cache, last=2)
+    return close_at_median_token(continued, in_one_pass)
 
 
-def agree(ours: Tensor, own: Tensor) -> bool:
-    """At the median token, because rounding can send a single one to other experts."""
-    errors = (ours - own).float().norm(dim=-1) / own.float().norm(dim=-1)
-    return bool(errors.median() < (1e-3 if own.dtype == torch.float32 else 0.1))
+def close_at_median_token(actual: Tensor, expected: Tensor) -> bool:
+    """Return whether two tensors [..., tokens, features] differ only by rounding.
+
+    The median token decides, because rounding can send a single token to other MoE experts.
+    """
+    relative_errors = (actual - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
+    tolerance = _FP32_TOLERANCE if expected.dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
+    return bool(relative_errors.median() < tolerance)
 
 
-def _judge(target: Target, ids: Tensor, alone: list[Tensor], triton: bool) -> Capabilities:
-    spec, kinds = target.spec, {device.type for device in target.devices}
-    if spec.unpacked_layers:
-        return Capabilities(f"it has {min(spec.unpacked_layers)} layers")
-    eager = target.unread or ("a part of it is on the CPU" if len(kinds) > 1 else None)
-    triton = triton and kinds == {"cuda"} and not eager
-    # The target's own pass does not round its inputs to FP8.
-    rounded = any(weight.fp8 for weight in target.quantised_weights)
-    decoder, survey = with_our_functions(target.decoder, triton and not rounded), Survey()
+def _probe_packed(
+    target: Target, packed_ids: Tensor, expected: list[Tensor], triton: bool
+) -> Capabilities:
+    """Run two packed samples through our attention, and return the first limitation that shows.
 
-    def spoil(module: Any, inputs: Any, embedded: Tensor) -> None:
-        embedded[:, :_LENGTH] = torch.nan
+    Args:
+        packed_ids: [1, 2 * sample length].
+        expected: Each layer's output, and then the logits, of the second sample run alone.
+    """
+    if reason := _unsupported_layer_reason(target.spec):
+        return Capabilities(unpacked_reason=reason)
+    device_types = {device.type for device in target.devices}
+    uncompiled_reason = target.quant_fallback_reason
+    if not uncompiled_reason and len(device_types) > 1:
+        uncompiled_reason = Limitation.PARTLY_ON_CPU
+    triton = triton and device_types == {"cuda"} and not uncompiled_reason
+    # Our kernels round the inputs of FP8 weights, and the pass that gave `expected` did not.
+    rounds_inputs = any(weight.fp8_matmul for weight in target.quantised_weights)
+    decoder = with_our_functions(target.decoder, triton and not rounds_inputs)
 
-    with target.model.get_input_embeddings().register_forward_hook(spoil):
-        kept_apart = _run(decoder, ids, survey)[:, _LENGTH:].isfinite().all()
-    if obstacle := survey.obstacle(spec):
-        return Capabilities(obstacle)
-    if not kept_apart:
-        return Capabilities("its layers mix tokens by a function that we cannot replace")
+    recorder = ShapeRecorder()
+    leaks = _leaks_between_samples(target, decoder, packed_ids, recorder)
+    if reason := _unrecorded_layer_reason(target.spec, recorder.shapes):
+        return Capabilities(unpacked_reason=reason)
+    if leaks:
+        return Capabilities(unpacked_reason=Limitation.LEAKS_BETWEEN_SAMPLES)
 
-    found = Capabilities(None, eager, survey.shapes)
-    with tapping(layers_of(decoder, spec.depth), range(spec.depth)) as packed:
-        final = _run(decoder, ids, PackedAttention(_positions(ids), found.windows, flex=False))
-    raw = torch.nn.functional.linear(final, target.head)
-    packed.append(cap(raw.float(), spec.logit_multiplier, spec.logit_softcap))
-    pairs = zip(packed, alone, strict=True)
-    if not all(agree(ours[:, _LENGTH:], own.to(target.dtype)) for ours, own in pairs):
-        return Capabilities("a packed sample does not give the states that it gives alone")
-    if triton:  # Some families read a tensor to route to experts, or to choose a RoPE scale.
-        try:
-            with _without_waits():
-                _run(with_our_functions(target.decoder, triton), ids, Survey())
-        except RuntimeError as error:
-            if "synchronizing" not in str(error):
-                raise
-            return replace(found, eager=_WAITS)
-    return found
+    capabilities = Capabilities(uncompiled_reason=uncompiled_reason, shapes=recorder.shapes)
+    if not _matches_when_packed(target, decoder, packed_ids, capabilities.windows, expected):
+        return Capabilities(unpacked_reason=Limitation.DIFFERS_WHEN_PACKED)
+    if triton and _syncs_with_host(target, packed_ids):
+        return replace(capabilities, uncompiled_reason=Limitation.HOST_SYNC)
+    return capabilities
 
 
-def _positions(ids: Tensor) -> Tensor:
-    return (torch.arange(ids.shape[1], device=ids.device) % _LENGTH)[None]
+def _unsupported_layer_reason(spec: TargetSpec) -> str | None:
+    """Name a type of layer in the target's config that rules packing out, if there is one."""
+    if not spec.unpacked_layers:
+        return None
+    return f"it has {min(spec.unpacked_layers)} layers"
 
 
-def _run(decoder: Any, ids: Tensor, attention: Any) -> Tensor:
-    output = decoder(ids, position_ids=_positions(ids), use_cache=False, attention=attention)
-    states: Tensor = output.last_hidden_state
-    return states
+def _unrecorded_layer_reason(spec: TargetSpec, recorded: Shapes) -> Limitation | None:
+    """Return why packing is unsafe, if a layer that the config lists bypassed our functions."""
+    windows = [layer.window for layer in recorded.attention]
+    has_sliding_layers = "sliding_attention" in spec.layer_types
+    if not windows or (has_sliding_layers and not any(windows)):
+        return Limitation.HIDDEN_WINDOWS
+    if len(recorded.recurrences) < spec.recurrent_layers:
+        return Limitation.UNKNOWN_RECURRENCE
+    return None
+
+
+def _leaks_between_samples(
+    target: Target, decoder: Any, packed_ids: Tensor, recorder: ShapeRecorder
+) -> bool:
+    """Return whether NaNs in the first of two packed samples [1, tokens] reach the second.
+
+    The `recorder` takes the place of attention and mixes no tokens, so any NaN that spreads has
+    gone through a function that we do not control.
+    """
+
+    def poison_first_sample(module: nn.Module, inputs: Any, embeddings: Tensor) -> None:
+        embeddings[:, :_SAMPLE_LENGTH] = torch.nan
+
+    with target.model.get_input_embeddings().register_forward_hook(poison_first_sample):
+        second_sample = _run_packed(decoder, packed_ids, recorder)[:, _SAMPLE_LENGTH:]
+    return not second_sample.isfinite().all()
+
+
+def _matches_when_packed(
+    target: Target,
+    decoder: Any,
+    packed_ids: Tensor,
+    windows: tuple[int | None, ...],
+    expected: list[Tensor],
+) -> bool:
+    """Return whether the second of two packed samples [1, tokens] gives what it gives alone.
+
+    `expected` has each layer's output, and then the logits, of that sample run alone.
+    """
+    spec = target.spec
+    attention = PackedAttention(_packed_positions(packed_ids), windows, flex=False)
+    with tapping(layers_of(decoder, spec.depth), range(spec.depth)) as layer_outputs:
+        final_states = _run_packed(decoder, packed_ids, attention)
+    raw_logits = F.linear(final_states, target.head)
+    logits = cap(raw_logits.float(), spec.logit_multiplier, spec.logit_softcap)
+    return all(
+        close_at_median_token(packed[:, _SAMPLE_LENGTH:], alone.to(target.dtype))
+        for packed, alone in zip([*layer_outputs, logits], expected, strict=True)
+    )
+
+
+def _syncs_with_host(target: Target, packed_ids: Tensor) -> bool:
+    """Return whether a forward pass waits for the GPU, which rules out CUDA graphs.
+
+    Some families read a tensor on the host to route to experts, or to choose a RoPE scale.
+    """
+    try:
+        with _raising_on_host_sync():
+            decoder = with_our_functions(target.decoder, triton=True)
+            _run_packed(decoder, packed_ids, ShapeRecorder())
+    except RuntimeError as error:
+        # PyTorch's message is all that tells this error from others, which have the same type.
+        if "synchronizing" not in str(error):
+            raise
+        return True
+    return False
+
+
+def _packed_positions(packed_ids: Tensor) -> Tensor:
+    """Return the positions [1, tokens] for the probe's row: they restart at 0 with each sample."""
+    return (torch.arange(packed_ids.shape[1], device=packed_ids.device) % _SAMPLE_LENGTH)[None]
+
+
+def _run_packed(decoder: Any, packed_ids: Tensor, attention: Any) -> Tensor:
+    """Return the final hidden states [1, tokens, hidden] of the probe's row under `attention`."""
+    positions = _packed_positions(packed_ids)
+    output = decoder(packed_ids, position_ids=positions, use_cache=False, attention=attention)
+    final_states: Tensor = output.last_hidden_state
+    return final_states
 
 
 @contextmanager
-def _without_waits() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
+def _raising_on_host_sync() -> Iterator[None]:
+    """Make any CUDA operation that blocks the host raise a RuntimeError."""
+    previous_mode = torch.cuda.get_sync_debug_mode()
+    # PyTorch warns that this mode is a prototype.
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode(before)
-
-
-def tap_scales(target: Target, taps: tuple[int, ...]) -> Tensor:
-    """What would bring each channel of the taps [taps · width] to the size of the median one.
-
-    Random tokens tell this well enough, and give the same for any data. The first is left out:
-    models pile huge values on it.
-    """
-    with tapping(target.layers, taps) as seen, in_plain_pytorch():
-        target.logits(scale_tokens(target.spec).to(target.device), target.new_cache())
-    return scales_of([each[0] for each in seen])
-
-
-def scale_tokens(spec: TargetSpec) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(spec.vocab_size, (1, _SCALE_TOKENS), generator=generator)
-
-
-def scales_of(taps: Sequence[Tensor]) -> Tensor:
-    """From each tap [tokens, width] of the `scale_tokens`."""
-    sizes = torch.cat([each[1:].float().square().mean(0).sqrt().cpu() for each in taps])
-    # Channels that are exactly zero, as padding is, could make the median zero too.
-    median = sizes[sizes > 0].median()
-    return (median / sizes).clamp(max=_LARGEST_SCALE)
+        torch.cuda.set_sync_debug_mode(previous_mode)

@@ -9,194 +9,253 @@ import transformers
 from asyncdflash.config.settings import TargetSettings
 from asyncdflash.errors import InputError
 from asyncdflash.target.adapter import read_adapter
-from asyncdflash.target.generation import read_generation
-from asyncdflash.target.hub import (
-    GGUF_MESSAGE,
-    INDEX_FILE,
-    has_only_gguf,
-    loading,
-    read_index,
-    read_json,
-)
+from asyncdflash.target.generation import read_generation_defaults
+from asyncdflash.target.hub import GGUF_MESSAGE, INDEX_FILE, has_only_gguf, read_index, read_json
+from asyncdflash.target.loading import LoadFault, loading
 from asyncdflash.target.patches.experts import is_experts
 from asyncdflash.target.quant.formats import UnknownLayout, check_scheme
-from asyncdflash.target.quant.support import check_runnable, find_scheme, stored_bytes
+from asyncdflash.target.quant.support import check_runnable, read_scheme, stored_bytes
 from asyncdflash.target.remote_code import FORMATS_ON_HUB_KERNELS, reset_implementations
 from asyncdflash.target.tokenizer import load_tokenizer
 
-_ATTENTION = {"full_attention", "sliding_attention"}
-_BOTH = {"hybrid"}
-_RECURRENT = {"linear_attention", *_BOTH}
-_FEED_FORWARD = {"mlp", "moe"}
-_LOADERS = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+# These are values of a config's `layer_types`. A "hybrid" layer has attention and a recurrence.
+_ATTENTION_TYPES = {"full_attention", "sliding_attention"}
+_RECURRENT_TYPES = {"linear_attention", "hybrid"}
+_FEED_FORWARD_TYPES = {"mlp", "moe"}
+
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
 _NEEDS_TRUST = "it runs code of its own; target.trust_remote_code allows that"
 
 
 class TargetSpec:
-    """Its tokenizer belongs to the data executor."""
+    """All that is known of a target before its weights are loaded.
+
+    Attributes:
+        config: The model's transformers config.
+        text: The config of its language model. For a model with only text, this is `config`.
+        tokenizer: Its tokenizer, which only the data executor may use.
+        generation: Its default sampling parameters.
+        auto_class: The transformers class, such as `AutoModelForCausalLM`, that loads it.
+        outline: The model on the meta device.
+        scheme: Its `quantization_config`, which is empty if the checkpoint is not quantised.
+        quantised: Whether its weights stay quantised in memory.
+        quant_fallback_reason: Why transformers' quantizer, and not ours, has to load it.
+        parameters: The number of its parameters.
+        depth: The number of its decoder layers.
+        end_ids: The tokens that end a reply.
+    """
 
     def __init__(self, settings: TargetSettings) -> None:
+        """Read the target's small files, and refuse a model that could not be run."""
         self.settings = settings
         name = settings.model
-        self.source = {
-            "revision": settings.revision,
-            "trust_remote_code": settings.trust_remote_code,
-        }
+        revision = settings.revision
         with self.loading():
-            stored = read_json(name, "config.json", settings.revision)
-            if has_only_gguf(name, settings.revision):
-                raise ValueError(GGUF_MESSAGE)
-            own_config = self._uses_own_config(stored)
-            self.scheme = find_scheme(stored, name, settings.revision)
+            config_json = read_json(name, "config.json", revision)
+            if has_only_gguf(name, revision):
+                raise InputError(GGUF_MESSAGE, cause=LoadFault.GGUF)
+            uses_remote_config = self._uses_remote_config(config_json)
+            self.scheme = read_scheme(config_json, name, revision)
             self.config: Any = transformers.AutoConfig.from_pretrained(
-                name, revision=settings.revision, trust_remote_code=own_config
+                name, revision=revision, trust_remote_code=uses_remote_config
             )
             reset_implementations(self.config)
             self.tokenizer = load_tokenizer(settings, self.config)
-            self.generation = read_generation(name, settings.revision, self.config)
-            self.loader = self._find_loader()
-            self.outline = outline = self._make_outline()
-            index = None if settings.server else read_index(name, settings.revision)
-            if index and not isinstance(index.get("metadata"), dict):
-                raise ValueError(f'transformers needs "metadata": {{}} in its {INDEX_FILE}')
+            self.generation = read_generation_defaults(name, revision, self.config)
+            self.auto_class = self._find_auto_class()
+            self.outline = self._make_meta_model()
             self.quantised = bool(self.scheme)
-            # Why we leave a quantised checkpoint to transformers' own quantizer, if we do.
-            self.unread: str | None = None
-            if self.scheme and not settings.server:
-                try:
-                    check_scheme(self.scheme)
-                except UnknownLayout as cause:
-                    self.unread, self.quantised = str(cause), self.leave_to_transformers(cause)
-            self._stored_bytes = stored_bytes(name, settings.revision) if self.quantised else None
+            self.quant_fallback_reason: str | None = None
+            if not settings.server:
+                self._check_index()
+                self._choose_quantizer()
+            self._stored_bytes = stored_bytes(name, revision) if self.quantised else None
         if settings.adapter:
+            # A bad adapter is refused now, and not after the weights have loaded.
             read_adapter(settings.adapter, settings.adapter_revision)
+
         self.text: Any = self.config.get_text_config()
-        self._values: dict[str, Any] = self.text.to_dict()
-        # Some families work these out, and do not store them.
+        self._text_values: dict[str, Any] = self.text.to_dict()
+        # Some families compute `layer_types` in a property, so `to_dict` leaves it out.
         self.layer_types: list[str] = getattr(self.text, "layer_types", None) or []
-        self.parameters = sum(parameter.numel() for parameter in outline.parameters())
-        self.vocab_size: int = len(outline.get_input_embeddings().weight)
-        self.depth = len(layers_of(outline.get_decoder(), self.text.num_hidden_layers))
-        eos = self.generation.eos_token_id
-        ends = [*(eos if isinstance(eos, list) else [eos]), self.tokenizer.eos_token_id]
-        self.end_ids = tuple(dict.fromkeys(end for end in ends if end is not None))
+        self.parameters = sum(parameter.numel() for parameter in self.outline.parameters())
+        self.vocab_size: int = len(self.outline.get_input_embeddings().weight)
+        self.depth = len(layers_of(self.outline.get_decoder(), self.text.num_hidden_layers))
+        self.end_ids = self._find_end_ids()
 
     def loading(self) -> AbstractContextManager[None]:
-        """The context for any call that loads a part of the target through transformers."""
+        """Return the context for any call that loads a part of the target through transformers."""
         return loading("target.model", self.settings.model, self.settings.trust_remote_code)
 
-    def leave_to_transformers(self, cause: UnknownLayout) -> bool:
-        """Whether it then stays as stored. Raises a `ValueError` if it cannot run at all."""
-        method = self.scheme.get("quant_method")
-        if method == "modelopt":
-            raise ValueError(str(cause))
-        as_stored = check_runnable(self.scheme, may_expand=self.settings.precision != "auto")
-        if as_stored and method in FORMATS_ON_HUB_KERNELS and not self.settings.trust_remote_code:
-            raise ValueError(
-                f"{cause}, so transformers would run {method} with kernels from the Hub; "
-                "target.trust_remote_code allows that"
-            )
-        return as_stored
+    def check_quant_fallback(self, reason: UnknownLayout) -> bool:
+        """Check that transformers can load a quantised checkpoint that our quantizer cannot.
 
-    def _make_outline(self) -> Any:
-        """The model without weights."""
-        trusted = self.settings.trust_remote_code
+        `reason` says why ours cannot. Returns whether the weights then stay quantised in memory,
+        and raises a ValueError if the checkpoint cannot run at all.
+        """
+        method = self.scheme.get("quant_method")
+        if method == "modelopt":  # Transformers has no quantizer for it.
+            raise InputError(str(reason), cause=LoadFault.UNSUPPORTED_QUANTISATION)
+        may_dequantise = self.settings.precision != "auto"
+        stays_quantised = check_runnable(self.scheme, may_dequantise)
+        needs_hub_kernels = stays_quantised and method in FORMATS_ON_HUB_KERNELS
+        if needs_hub_kernels and not self.settings.trust_remote_code:
+            raise InputError(
+                f"{reason}, so transformers would run {method} with kernels from the Hub; "
+                "target.trust_remote_code allows that",
+                cause=LoadFault.NEEDS_TRUST,
+            )
+        return stays_quantised
+
+    def _choose_quantizer(self) -> None:
+        """Leave a quantised checkpoint to transformers if our quantizer cannot read its scheme."""
+        if not self.scheme:
+            return
+        try:
+            check_scheme(self.scheme)
+        except UnknownLayout as reason:
+            self.quant_fallback_reason = str(reason)
+            self.quantised = self.check_quant_fallback(reason)
+
+    def _check_index(self) -> None:
+        """Refuse an index of safetensors shards on which `from_pretrained` would fail."""
+        index = read_index(self.settings.model, self.settings.revision)
+        if index and not isinstance(index.get("metadata"), dict):
+            raise InputError(
+                f'transformers needs "metadata": {{}} in its {INDEX_FILE}',
+                cause=LoadFault.BAD_INDEX,
+            )
+
+    def _make_meta_model(self) -> Any:
+        """Build the target on the meta device, where it has shapes and no weights."""
         try:
             with torch.device("meta"):
-                return self.loader.from_config(self.config, trust_remote_code=trusted)
+                return self.auto_class.from_config(
+                    self.config, trust_remote_code=self.settings.trust_remote_code
+                )
         except KeyError as error:
-            raise ValueError(f"in its config.json, transformers does not know {error}") from error
+            raise InputError(
+                f"in its config.json, transformers does not know {error}",
+                cause=LoadFault.BAD_CONFIG,
+            ) from error
 
-    def _uses_own_config(self, stored: dict[str, Any]) -> bool:
-        """Whether to run the config class that comes with the model.
+    def _uses_remote_config(self, config_json: dict[str, Any]) -> bool:
+        """Return whether to run the config class that comes with the model as remote code.
 
-        Transformers' own model needs transformers' own config.
+        A model that runs on transformers' own class needs transformers' own config, whatever
+        its `auto_map` offers.
         """
-        auto_map = stored.get("auto_map") or {}
-        is_unknown = stored.get("model_type") not in transformers.CONFIG_MAPPING
-        if "auto_map" in stored and is_unknown and not self.settings.trust_remote_code:
-            raise ValueError(_NEEDS_TRUST)
-        has_own_model = any(loader in auto_map for loader in _LOADERS)
-        return self.settings.trust_remote_code and (is_unknown or has_own_model)
+        trusted = self.settings.trust_remote_code
+        is_unknown_type = config_json.get("model_type") not in transformers.CONFIG_MAPPING
+        if "auto_map" in config_json and is_unknown_type and not trusted:
+            raise InputError(_NEEDS_TRUST, cause=LoadFault.NEEDS_TRUST)
+        auto_map = config_json.get("auto_map") or {}
+        has_remote_model = any(auto_class in auto_map for auto_class in _AUTO_CLASSES)
+        return trusted and (is_unknown_type or has_remote_model)
 
-    def _find_loader(self) -> Any:
-        kind = type(self.config)
+    def _find_auto_class(self) -> Any:
+        """Return the `AutoModelFor...` class that loads the target, or refuse its architecture."""
         if self.config.is_encoder_decoder:
-            raise ValueError("it is an encoder-decoder model, and DFlash drafts for decoders")
-        own_loaders = [x for x in _LOADERS if x in (getattr(self.config, "auto_map", None) or {})]
-        if own_loaders and self.settings.trust_remote_code:
-            return getattr(transformers, own_loaders[0])
-        if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(
+                "it is an encoder-decoder model, and DFlash drafts for decoders",
+                cause=LoadFault.UNSUPPORTED_ARCHITECTURE,
+            )
+        auto_map = getattr(self.config, "auto_map", None) or {}
+        remote_classes = [name for name in _AUTO_CLASSES if name in auto_map]
+        if remote_classes and self.settings.trust_remote_code:
+            return getattr(transformers, remote_classes[0])
+        if type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.AutoModelForCausalLM
-        if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
-        if own_loaders:
-            raise ValueError(_NEEDS_TRUST)
-        raise ValueError(f"a {self.config.model_type} model does not generate text")
+        if remote_classes:
+            raise InputError(_NEEDS_TRUST, cause=LoadFault.NEEDS_TRUST)
+        raise InputError(
+            f"a {self.config.model_type} model does not generate text",
+            cause=LoadFault.UNSUPPORTED_ARCHITECTURE,
+        )
+
+    def _find_end_ids(self) -> tuple[int, ...]:
+        """Return the EOS tokens of the generation config and of the tokenizer, each once."""
+        configured = self.generation.eos_token_id
+        configured_ids = configured if isinstance(configured, list) else [configured]
+        candidates = [*configured_ids, self.tokenizer.eos_token_id]
+        return tuple(dict.fromkeys(token for token in candidates if token is not None))
 
     @property
     def active_parameters(self) -> int:
-        """Those that one token uses: of a mixture's experts, only the ones that it is sent to."""
-        chosen = self.value("num_experts_per_tok", "top_k_experts", "moe_topk", default=0)
-        idle = sum(
-            parameter.numel() * (1 - chosen / len(parameter))
-            for module in self.outline.modules()
-            if chosen and is_experts(module)
-            for parameter in module.parameters(recurse=False)
-        )
-        return int(self.parameters - idle)
+        """Count the parameters that one token uses. Of an MoE's experts, only its top k count."""
+        top_k = self.value("num_experts_per_tok", "top_k_experts", "moe_topk", default=0)
+        if not top_k:
+            return self.parameters
+        inactive = 0.0
+        for module in self.outline.modules():
+            if is_experts(module):
+                for stacked in module.parameters(recurse=False):
+                    num_experts = len(stacked)
+                    inactive += stacked.numel() * (1 - top_k / num_experts)
+        return int(self.parameters - inactive)
 
     def loaded_bytes(self, dtype: torch.dtype) -> int:
+        """Return the memory that the weights take: as stored if quantised, or else in `dtype`."""
         return int(self._stored_bytes or self.parameters * dtype.itemsize)
 
     def value(self, *names: str, default: Any = None) -> Any:
-        """The first of these that the text configuration sets."""
+        """Return the first of these keys that the language model's config sets, or `default`."""
         for name in names:
-            value = self._values.get(self.text.attribute_map.get(name, name))
+            stored_name = self.text.attribute_map.get(name, name)
+            value = self._text_values.get(stored_name)
             if value is not None:
                 return value
         return default
 
     @property
     def other_layers(self) -> set[str]:
-        """The kinds of layer that are neither full nor sliding attention, such as linear."""
-        return set(self.layer_types) - _ATTENTION
+        """Return the layer types that are neither full nor sliding attention, such as linear."""
+        return set(self.layer_types) - _ATTENTION_TYPES
 
     @property
     def embedding_parameters(self) -> int:
-        """Those of its embedding and head."""
-        matrices = 2 - bool(self.value("tie_word_embeddings"))
+        """Count the parameters of the embedding and the LM head together."""
+        matrices = 1 if self.value("tie_word_embeddings") else 2
         return int(matrices * self.vocab_size * self.value("hidden_size"))
 
     @property
     def attention_layers(self) -> int:
-        return self.depth - sum(kind in self.other_layers - _BOTH for kind in self.layer_types)
+        """Count the layers that have softmax attention, and so a KV cache."""
+        types_without_attention = self.other_layers - {"hybrid"}
+        return self.depth - sum(kind in types_without_attention for kind in self.layer_types)
 
     @property
     def recurrent_layers(self) -> int:
-        return sum(kind in _RECURRENT for kind in self.layer_types)
+        """Count the layers that have linear attention, and so a recurrent state."""
+        return sum(kind in _RECURRENT_TYPES for kind in self.layer_types)
 
     @property
     def unpacked_layers(self) -> set[str]:
-        """The kinds of layer in which we could not keep samples apart."""
-        return self.other_layers - _RECURRENT - _FEED_FORWARD
+        """Return the target's layer types in which we could not keep packed samples apart."""
+        return self.other_layers - _RECURRENT_TYPES - _FEED_FORWARD_TYPES
 
     @property
     def logit_multiplier(self) -> float:
-        scale = self.value("output_multiplier", "logit_scale", default=1)
-        return float(scale / self.value("logits_scaling", default=1))
+        """Return the factor by which some families, such as Granite, scale the LM head's output."""
+        multiplier = self.value("output_multiplier", "logit_scale", default=1)
+        divisor = self.value("logits_scaling", default=1)
+        return float(multiplier / divisor)
 
     @property
     def logit_softcap(self) -> float | None:
+        """Return the bound of the tanh cap on the logits, which Gemma has, or else None."""
         return self.value("final_logit_softcapping") or None
 
 
 def layers_of(decoder: torch.nn.Module, depth: int) -> torch.nn.ModuleList:
-    """The decoder's stack of layers, whatever its family calls it."""
+    """Return the decoder's list of `depth` layers, whatever its family calls that attribute."""
     for child in decoder.children():
         if isinstance(child, torch.nn.ModuleList) and len(child) == depth:
             return child
     raise InputError(
         f"found no stack of {depth} layers to tap in {type(decoder).__name__}",
         setting="target.model",
+        cause=LoadFault.UNSUPPORTED_ARCHITECTURE,
     )

@@ -1,17 +1,16 @@
-"""What a target's layers ask of us, found by a pass in which no token sees another."""
+"""Recording the shapes of a target's attention, convolution and recurrent layers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from asyncdflash.ops.recurrence import Recurrence
 from asyncdflash.target.patches.attention import AttentionCall
-from asyncdflash.target.spec import TargetSpec
 
 
 class LayerShape(NamedTuple):
-    """Of an attention layer's keys and values. With a `window`, older ones need not be kept."""
+    """The shape of one attention layer's KV cache. Keys beyond a `window` need not be kept."""
 
     kv_heads: int
     key_dim: int
@@ -21,12 +20,16 @@ class LayerShape(NamedTuple):
 
 
 class ConvolutionShape(NamedTuple):
+    """The shape of one causal convolution in a hybrid model. `kernel` is its length in tokens."""
+
     channels: int
     kernel: int
     device: torch.device
 
 
 class RecurrenceShape(NamedTuple):
+    """The shape of one linear-attention layer's recurrent state."""
+
     heads: int
     key_dim: int
     value_dim: int
@@ -34,42 +37,46 @@ class RecurrenceShape(NamedTuple):
 
 
 class Shapes(NamedTuple):
-    """All that decoding keeps of a sequence, in the order in which a pass uses it."""
+    """The shapes of all that decoding caches for a sequence, in the order of the layers."""
 
     attention: tuple[LayerShape, ...] = ()
     convolutions: tuple[ConvolutionShape, ...] = ()
     recurrences: tuple[RecurrenceShape, ...] = ()
 
 
-class Survey:
-    """Given to a decoder as its `attention=`, it returns each token's own value."""
+class ShapeRecorder:
+    """A stand-in for a decoder's `attention=` that records the shape of each layer that calls it.
+
+    It returns each token's own value, so no token sees another through it.
+    """
 
     def __init__(self) -> None:
-        self.shapes = Shapes()
+        self._attention: list[LayerShape] = []
+        self._convolutions: list[ConvolutionShape] = []
+        self._recurrences: list[RecurrenceShape] = []
+
+    @property
+    def shapes(self) -> Shapes:
+        return Shapes(tuple(self._attention), tuple(self._convolutions), tuple(self._recurrences))
 
     def __call__(self, call: AttentionCall) -> Tensor:
-        (_, heads, _, dim), value = call.key.shape, call.value
-        self._add("attention", LayerShape(heads, dim, value.shape[3], value.device, call.window))
-        return value.repeat_interleave(call.query.shape[1] // heads, 1)
+        """Record an attention layer's shape, and return its values [batch, heads, tokens, dim]."""
+        query_heads = call.query.shape[1]
+        _, kv_heads, _, key_dim = call.key.shape
+        value_dim = call.value.shape[3]
+        shape = LayerShape(kv_heads, key_dim, value_dim, call.value.device, call.window)
+        self._attention.append(shape)
+        return call.value.repeat_interleave(query_heads // kv_heads, dim=1)
 
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        self._add("convolutions", ConvolutionShape(len(weight), weight.shape[1], weight.device))
+        """Record a convolution's shape, and return its inputs [tokens, channels] unchanged."""
+        channels, kernel_size = weight.shape
+        self._convolutions.append(ConvolutionShape(channels, kernel_size, weight.device))
         return inputs
 
     def recur(self, inputs: Recurrence) -> Tensor:
-        _, heads, dim = (value := inputs.value).shape
-        self._add("recurrences", RecurrenceShape(heads, inputs.key.shape[2], dim, value.device))
-        return value
-
-    def _add(self, kind: str, shape: Any) -> None:
-        self.shapes = self.shapes._replace(**{kind: (*getattr(self.shapes, kind), shape)})
-
-    def obstacle(self, spec: TargetSpec) -> str | None:
-        """Why the layers that were seen are not all those that the configuration lists."""
-        windows = [layer.window for layer in self.shapes.attention]
-        sliding = "sliding_attention" in spec.layer_types
-        if not windows or (sliding and not any(windows)):
-            return "not all its layers describe their attention"
-        if len(self.shapes.recurrences) < spec.recurrent_layers:
-            return "its linear attention is neither the gated delta rule nor Mamba 2"
-        return None
+        """Record a recurrent state's shape, and return the values [tokens, heads, value dim]."""
+        _, heads, value_dim = inputs.value.shape
+        key_dim = inputs.key.shape[2]
+        self._recurrences.append(RecurrenceShape(heads, key_dim, value_dim, inputs.value.device))
+        return inputs.value

@@ -54,7 +54,7 @@ def test_attention_and_its_gradients(flex, softcap, sunk):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_our_kernel_and_its_gradients(dim, compiled):
     if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("it is used on Hopper cards alone")
+        pytest.skip("our attention kernel is used only on Hopper GPUs")
     generator, queries = torch.Generator().manual_seed(0), torch.arange(512, device="cuda")
     shapes = [(1, 4, 512, dim), (1, 2, 1024, dim), (1, 2, 1024, dim), (1, 4, 512, dim)]
     *inputs, direction = (torch.randn(s, generator=generator).cuda().bfloat16() for s in shapes)

@@ -1,3 +1,5 @@
+"""The drafter's block convolution, against a loop over its slots."""
+
 from itertools import product
 
 import pytest
@@ -17,7 +19,7 @@ def slot_by_slot(values, base, added, block):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("width, groups, size, block", [(576, 36, 2, 8), (72, 6, 3, 2)])
-def test_it_and_its_gradients_are_the_definitions(width, groups, size, block, device):
+def test_the_convolution_and_its_gradients_match_the_definition(width, groups, size, block, device):
     generator, slots = torch.Generator().manual_seed(0), 5 * block
     shapes = [(slots, width), (size, width), (slots, size, groups), (slots, width)]
     *inputs, grad = (torch.randn(x, generator=generator).to(device) for x in shapes)

@@ -1,4 +1,4 @@
-"""FP8 against the plain products. A CPU computes it too, though only as a check."""
+"""FP8 against the plain matmuls. A CPU computes it too, though only as a check."""
 
 from types import SimpleNamespace
 
@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from asyncdflash import Evaluated, InputError, check
+from asyncdflash import Evaluated, check
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.ops import fp8
 from asyncdflash.runtime.devices import has_fp8
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.probe import probe
 from tests import tiny
+from tests.refusals import refused
 
 # Three bits of mantissa in each of two operands leave about 4%.
 NEAR = 0.06
@@ -44,7 +45,7 @@ def linear(weight, bias=None):
     return module
 
 
-def test_a_frozen_product_spares_the_tokens_beside_an_outlier(device):
+def test_a_frozen_linear_spares_the_tokens_beside_an_outlier(device):
     inputs, weight, bias = draw(device, (2, 9, 100), (70, 100), 70)
     inputs[0, 0] *= 1e6
     inputs[1, 1] = 0
@@ -52,7 +53,7 @@ def test_a_frozen_product_spares_the_tokens_beside_an_outlier(device):
     assert 0 < worst_row(fp8.FrozenLinear(plain)(inputs), plain(inputs)) < NEAR
 
 
-def test_a_trained_product_has_the_plain_gradients_however_small(device):
+def test_a_trained_linear_has_the_plain_gradients_however_small(device):
     inputs, weight, grad, bias = draw(device, (50, 100), (70, 100), (50, 70), 70)
     plain, results = linear(weight, 5 * bias), []
     for module in (fp8.TrainedLinear(plain), plain):
@@ -106,6 +107,6 @@ async def test_a_run_learns_as_in_bf16(make_settings, tokens_file, tmp_path, dev
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("role", ["target", "drafter"])
-async def test_a_device_without_it_is_refused(role, make_settings):
-    with pytest.raises(InputError, match=rf"^{role}\.precision: fp8 needs a GPU .* cpu is not"):
+async def test_a_device_without_fp8_is_refused(role, make_settings):
+    with refused(f"{role}.precision", naming=["fp8", "GPU", "cpu"]):
         await check(make_settings(**{role: {"precision": "fp8"}}))

@@ -1,11 +1,11 @@
-"""The experts' kernel and FP8's block products, against plain products in fp32."""
+"""The MoE kernel and block-scaled FP8, against plain matmuls in fp32."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from asyncdflash.ops import fp8
-from asyncdflash.ops.grouped import grouped_matmul, route
+from asyncdflash.ops.grouped import group_rows_by_expert, grouped_matmul
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -16,7 +16,7 @@ def error(found, wanted):
 
 
 def in_blocks(weight):
-    """Its codes, its scales and its expansion. The scales differ widely from block to block."""
+    """Return FP8 values, block scales that differ widely, and the dequantised weight."""
     scales = 0.1 + torch.rand(*weight.shape[:-2], *(x // 128 for x in weight.shape[-2:]))
     codes, scales = weight.to(torch.float8_e4m3fn), scales.to(DEVICE)
     return (
@@ -40,19 +40,20 @@ def test_each_row_meets_its_own_expert(kind, swiglu, tokens):
     if kind == "transposed":
         weight = weight.mT.contiguous().mT
     if kind == "fp8":
-        (values, own), (weight, theirs, expanded) = fp8.quantise_blocks(inputs), in_blocks(weight)
-        scales = [own, theirs]
+        values, input_scales = fp8.quantise_blocks(inputs)
+        weight, weight_scales, expanded = in_blocks(weight)
+        scales = [input_scales, weight_scales]
     wanted = torch.einsum("ri,roi->ro", inputs.float().repeat_interleave(2, 0), expanded[chosen])
     if swiglu:
         wanted = F.silu(wanted[:, : outputs // 2]) * wanted[:, outputs // 2 :]
-    found = grouped_matmul(values, weight, route(chosen, 6), scales, swiglu)
+    found = grouped_matmul(values, weight, group_rows_by_expert(chosen, 6), scales, swiglu)
     assert error(found, wanted) < {"fp32": 1e-5, "fp8": 0.08}.get(kind, 0.01)
 
 
 @pytest.mark.parametrize("tokens, depth", [(2, 512), (64, 512), (203, 384)])
-def test_a_block_product_is_that_of_the_expanded_weight(tokens, depth):
+def test_a_block_scaled_matmul_is_that_of_the_expanded_weight(tokens, depth):
     torch.manual_seed(0)
     inputs = torch.randn(tokens, depth, device=DEVICE) * torch.rand(tokens, 1, device=DEVICE)
     codes, scales, expanded = in_blocks(torch.randn(256, depth, device=DEVICE))
-    found = fp8.block_product(*fp8.quantise_blocks(inputs.bfloat16()), codes, scales)
+    found = fp8.block_scaled_linear(*fp8.quantise_blocks(inputs.bfloat16()), codes, scales)
     assert error(found, inputs @ expanded.T) < 0.05

@@ -24,7 +24,7 @@ CASES = {
         pytest.param("cuda", torch.float32, True, marks=pytest.mark.gpu),
     ],
 )
-def test_it_is_plain_attention(case, device, dtype, triton):
+def test_paged_attention_is_plain_attention(case, device, dtype, triton):
     width, window, causal = case.get("width", 1), case.get("window"), case.get("causal", True)
     (heads, kv_heads), dims = case.get("heads", (8, 2)), case.get("dims", (128, 128))
     generator, firsts, size = torch.Generator().manual_seed(0), [0, 61, 700, 129], 64

@@ -67,7 +67,7 @@ def test_prefill_steps_and_rejected_tokens_leave_the_right_states(device, delta)
     ring = torch.randn(3, 3 + 4, VALUE_DIM).to(device)
 
     def read(start, stop, width, kept=None):
-        """In row 2, after a chunk of padding."""
+        """Read positions [start, stop) of sequence 2, in a batch that opens with padding."""
         firsts = torch.tensor([0, *range(start, stop, width)], device=device)
         own, positions = torch.arange(len(firsts)).to(device) > 0, firsts[:, None]
         positions = positions + torch.arange(width, device=device)

@@ -46,12 +46,12 @@ def samples_for(family):
     return [tiny.random_sample(length, 5, seed) for seed, length in enumerate(lengths)]
 
 
-def own_taps(target, ids, taps):
+def reference_hidden_states(target, ids, taps):
     output = target.model(input_ids=ids[None].long(), output_hidden_states=True, use_cache=False)
     return extract_context_feature(output.hidden_states, list(taps))
 
 
-def own_reply(target, prompt, limit):
+def reference_reply(target, prompt, limit):
     """Greedy, and without any cache."""
     ids = list(prompt)
     for _ in range(limit):
@@ -60,11 +60,20 @@ def own_reply(target, prompt, limit):
     return ids[len(prompt) :]
 
 
+def assert_greedy(target, request):
+    """Each token of the reply is the best one after those before it, by one pass with no cache."""
+    ids = torch.tensor([request.prompt + request.reply])
+    logits = target.model(input_ids=ids, use_cache=False).logits[0, len(request.prompt) - 1 : -1]
+    assert request.reply == logits.argmax(-1).tolist()
+
+
 def test_packed_taps_are_the_hidden_states_of_each_sample_alone(family, target):
     capabilities, samples, taps = probe(target), samples_for(family), (0, 2, 4)
     assert capabilities.packs == (family not in UNPACKED)
     packed = TapModel(target, capabilities, taps, flex=False).taps(pack(samples)[0])
-    alone = torch.cat([own_taps(target, torch.from_numpy(s.ids), taps)[0] for s in samples])
+    alone = torch.cat(
+        [reference_hidden_states(target, torch.from_numpy(s.ids), taps)[0] for s in samples]
+    )
     close(packed[: len(alone)], alone)
 
 
@@ -86,7 +95,7 @@ def test_training_decoding_and_the_reference_give_the_same_logits(family, target
 
         block = torch.tensor([[token, *[reference.mask_token_id] * (reference.block_size - 1)]])
         states = reference(
-            target_hidden=own_taps(target, before, reference.target_layer_ids),
+            target_hidden=reference_hidden_states(target, before, reference.target_layer_ids),
             noise_embedding=target.embedding[block],
             position_ids=torch.arange(position + reference.block_size)[None],
         )
@@ -95,7 +104,7 @@ def test_training_decoding_and_the_reference_give_the_same_logits(family, target
 
 def test_speculative_decoding_equals_plain_decoding(target):
     prompt, limit = [1, 20, 30, 40, 2], 3 * WINDOW
-    expected, request = own_reply(target, prompt, limit + 4), Request(prompt, limit)
+    expected, request = reference_reply(target, prompt, limit + 4), Request(prompt, limit)
 
     def propose(*_):
         """Right for 0, 1, 2 and then all 3 tokens in turn: a random drafter would never be."""
@@ -119,7 +128,9 @@ def test_batched_replies_equal_those_written_alone_though_the_cache_is_short(
     requests = [Request(tiny.random_sample(n, 0, n).ids.tolist(), limit) for n, limit in shapes]
     finish(engine := make_engine(target, length=41), requests)
     assert family in UNPACKED or engine.scheduler.evictions
-    assert [r.reply for r in requests] == [own_reply(target, r.prompt, r.limit) for r in requests]
+    for request, (_, limit) in zip(requests, shapes, strict=True):
+        assert len(request.reply) == limit
+        assert_greedy(target, request)
 
 
 @pytest.mark.anyio

@@ -1,4 +1,4 @@
-"""Mixtures, hybrids and quantised targets on a GPU's tuned path, against transformers in fp32."""
+"""MoEs, hybrids and quantised targets on a GPU's tuned path, against transformers in fp32."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ FORMATS = [
 ]
 
 
-def errors(stored, plain):
+def logit_errors(stored, plain):
     """How far the logits are from the reference's: ours, packed and decoding, and its own in bf16.
 
     Each is a median over tokens, since rounding sends a few to other experts.
@@ -43,7 +43,10 @@ def errors(stored, plain):
     reference = hf.AutoModelForCausalLM.from_pretrained(plain)
     target = tiny.load_target(stored, "cuda:0", torch.bfloat16)
     loaded = Loaded(target, probe(target))
-    assert (loaded.capabilities.obstacle, loaded.capabilities.eager) == (None, None)
+    assert (loaded.capabilities.unpacked_reason, loaded.capabilities.uncompiled_reason) == (
+        None,
+        None,
+    )
     samples = [tiny.random_sample(length, 5, length) for length in (90, 37, 101)]
     ids = [torch.from_numpy(sample.ids)[None].long() for sample in samples]
     wanted = [reference(x).logits[0] for x in ids]
@@ -71,9 +74,9 @@ def errors(stored, plain):
 
 async def check(stored, plain, fp8=False):
     async with start_executor("target", "cuda:0") as executor:
-        ours, rounding, missed = await executor.run(errors, stored, plain)
+        ours, rounding, missed = await executor.run(logit_errors, stored, plain)
     print(f"error {ours:.4f}; of bf16 itself {rounding:.4f}; below the best token {missed:.4f}")
-    # FP8 rounds a product's inputs to 3 bits, where bf16 has 7.
+    # FP8 rounds a matmul's inputs to 3 bits, where bf16 has 7.
     assert ours < (0.12 if fp8 else 1.5 * rounding)
     # A token chosen at random would be some 2.5 deviations below the best.
     assert missed < 0.05

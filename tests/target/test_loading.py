@@ -10,9 +10,10 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
-from asyncdflash import InputError
+from asyncdflash.target.loading import LoadFault, loading
 from tests import tiny
 from tests.families import save_variant
+from tests.refusals import refused
 
 IDS = torch.arange(10, 30)[None]
 
@@ -33,33 +34,49 @@ def test_an_adapted_target_is_pefts_merged_model(tmp_path):
 @pytest.mark.parametrize("other", [{"hidden_size": 32}, {"num_hidden_layers": 4}])
 def test_an_adapter_of_another_model_is_refused(other, tmp_path):
     adapter = save_variant("qwen3+lora", tmp_path)["adapter"]
-    with pytest.raises(InputError, match=r"target\.adapter: .* not fit the target"):
+    with refused("target.adapter", LoadFault.ADAPTER_MISMATCH):
         tiny.load_target(tiny.save_target(tmp_path / "other", tiny.qwen3(**other)), adapter=adapter)
 
 
 def test_a_quantised_target_stays_as_stored_and_its_size_is_known(tmp_path):
     target = tiny.load_target(save_variant("qwen3+nf4", tmp_path)["model"])
     assert target.layers[0].mlp.up_proj.weight.dtype == torch.uint8
-    assert target.expansion is None
+    assert target.dequantised_bytes is None
     assert target.spec.loaded_bytes(torch.float32) < target.spec.parameters * 4 / 3
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(
-    "changes, message",
+    "changes, cause, naming",
     [
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "pip install"),
-        ({"model_type": "new", "auto_map": {"AutoConfig": "a.B"}}, r"target\.trust_remote_code"),
-        ({"hidden_act": "SILU"}, r"in its config\.json, transformers does not know 'SILU'"),
-        ({"attention_dropout": "n/a"}, r"in its config\.json: .*'attention_dropout'"),
-        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        (
+            {"quantization_config": {"quant_method": "awq", "bits": 4}},
+            LoadFault.MISSING_PACKAGE,
+            ["pip install"],
+        ),
+        (
+            {"model_type": "new", "auto_map": {"AutoConfig": "a.B"}},
+            LoadFault.NEEDS_TRUST,
+            ["target.trust_remote_code"],
+        ),
+        ({"hidden_act": "SILU"}, LoadFault.BAD_CONFIG, ["config.json", "'SILU'"]),
+        (
+            {"attention_dropout": "n/a"},
+            LoadFault.BAD_CONFIG,
+            ["config.json", "'attention_dropout'"],
+        ),
+        (
+            {"model_type": "t5", "is_encoder_decoder": True},
+            LoadFault.UNSUPPORTED_ARCHITECTURE,
+            ["encoder-decoder"],
+        ),
     ],
 )
 async def test_check_gives_the_reason_why_a_target_cannot_run(
-    changes, message, make_settings, tmp_path
+    changes, cause, naming, make_settings, tmp_path
 ):
     tiny.edit_config(folder := tiny.save_target(tmp_path / "target"), **changes)
-    with pytest.raises(InputError, match=message):
+    with refused("target.model", cause, naming):
         await asyncdflash.check(make_settings(target={"model": str(folder), "precision": "auto"}))
 
 
@@ -81,8 +98,18 @@ def test_a_target_that_lacks_a_tensor_is_refused(tmp_path):
     tensors = load_file(file := tiny.save_target(tmp_path) / "model.safetensors")
     del tensors["model.layers.2.mlp.up_proj.weight"]
     save_file(tensors, file)
-    with pytest.raises(InputError, match=r"lacks 1 tensors, such as model\.layers\.2"):
+    with refused("target.model", LoadFault.MISSING_TENSORS, [" 1 ", "model.layers.2"]):
         tiny.load_target(tmp_path)
+
+
+def test_a_load_error_gives_its_reason_without_the_setting_and_the_name():
+    failure = OSError("the disk is gone\nand a second line")
+    with (
+        refused("drafter.model", naming=["org/model"]) as raised,
+        loading("drafter.model", "org/model"),
+    ):
+        raise failure
+    assert raised.value.reason == "the disk is gone"
 
 
 def test_loading_starts_no_monitor_thread(target_folder, monkeypatch):
@@ -98,9 +125,11 @@ def test_a_cut_file_and_an_index_that_transformers_cannot_read_are_named(tmp_pat
     file = tiny.save_target(tmp_path) / "model.safetensors"
     index = {"weight_map": dict.fromkeys(load_file(file), "a.safetensors")}
     file.write_bytes(file.read_bytes()[:-9])
-    with pytest.raises(InputError, match=r"target\.model: .*a file of its weights is damaged"):
+    with refused("target.model", LoadFault.DAMAGED_WEIGHTS):
         tiny.load_target(tmp_path)
     file.rename(tmp_path / "a.safetensors")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-    with pytest.raises(InputError, match=r'"metadata": {} in its model.safetensors.index.json'):
+    with refused(
+        "target.model", LoadFault.BAD_INDEX, ['"metadata": {}', "model.safetensors.index.json"]
+    ):
         tiny.load_target(tmp_path)

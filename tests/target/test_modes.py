@@ -9,12 +9,16 @@ import transformers as hf
 from huggingface_hub.errors import GatedRepoError
 
 import asyncdflash
-from asyncdflash import InputError, Notice, Planned
+from asyncdflash import Notice, Planned
 from asyncdflash.runtime.torch_private import check_names
+from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.model import Target
-from asyncdflash.target.probe import foresee, probe
+from asyncdflash.target.modes import MISSING_KERNELS
+from asyncdflash.target.pool import PoolFault
+from asyncdflash.target.probe import Limitation, foresee, probe
 from tests import tiny
 from tests.families import save_family, save_variant
+from tests.refusals import refused
 
 FAST = "packs, is compiled and is captured"
 
@@ -24,14 +28,16 @@ FAST = "packs, is compiled and is captured"
     "family, changes, said",
     [
         ("qwen3-moe", {}, f"^{FAST}$"),
-        ("qwen3-next", {}, f"^{FAST}; .* fla-core"),
+        ("qwen3-next", {}, f"^{FAST}; {re.escape(MISSING_KERNELS)}$"),
         ("qwen3", {"runtime": {"graphs": "off"}}, "not captured because runtime.graphs is off"),
         ("qwen3+nf4", {}, "uncompiled because it is stored in bitsandbytes"),
         ("lfm2", {}, "one sample a row, because it has conv layers"),
-        ("jamba", {}, "one sample a row, because its linear attention is neither"),
+        ("jamba", {}, f"one sample a row, because {Limitation.UNKNOWN_RECURRENCE}"),
     ],
 )
-async def test_check_foresees_it(family, changes, said, make_settings, tmp_path, monkeypatch):
+async def test_check_predicts_how_the_target_will_run(
+    family, changes, said, make_settings, tmp_path, monkeypatch
+):
     monkeypatch.setattr("asyncdflash.target.modes.has_chunked_kernels", lambda: False)
     target = save_variant(family, tmp_path) | {"devices": ["cuda:0"]}
     settings = make_settings(target=target, drafter={"devices": ["cuda:0"]}, **changes)
@@ -40,14 +46,14 @@ async def test_check_foresees_it(family, changes, said, make_settings, tmp_path,
     assert re.search(said, checked.target_mode)
 
 
-def test_a_rope_that_reads_the_positions_is_foreseen_to_wait(tmp_path):
+def test_a_rope_that_reads_the_positions_is_predicted_to_sync_with_the_host(tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     target = tiny.load_target(tiny.save_target(tmp_path, tiny.qwen3(rope_parameters=rope)))
-    assert "on the host" in foresee(target.spec).eager
+    assert foresee(target.spec).uncompiled_reason is Limitation.HOST_SYNC
 
 
 @pytest.mark.anyio
-async def test_the_log_and_the_report_say_it(make_settings, tmp_path):
+async def test_the_log_and_the_report_say_how_the_target_runs(make_settings, tmp_path):
     settings = make_settings(target={"model": str(save_family("lfm2", tmp_path / "target"))})
     events, said = await tiny.run(settings), "one sample a row, because it has conv layers"
     assert any(said in notice.message for notice in tiny.of(Notice, events))
@@ -65,7 +71,8 @@ def test_a_leak_into_a_samples_first_tokens_alone_is_found(tmp_path, monkeypatch
         "forward",
         lambda self, x: forward(self, x) + 1e-5 * earlier(x),
     )
-    assert "mix tokens" in probe(tiny.load_target(tiny.save_target(tmp_path))).obstacle
+    capabilities = probe(tiny.load_target(tiny.save_target(tmp_path)))
+    assert capabilities.unpacked_reason is Limitation.LEAKS_BETWEEN_SAMPLES
 
 
 @pytest.mark.anyio
@@ -78,7 +85,7 @@ async def test_a_copy_that_computes_otherwise_is_refused(make_settings, monkeypa
         return target
 
     monkeypatch.setattr("asyncdflash.target.pool.Target", load)
-    with pytest.raises(InputError, match="does not give the states that the first gives"):
+    with refused("target.devices", PoolFault.COPIES_DISAGREE):
         await tiny.run(make_settings(target={"devices": ["cpu", "cpu"]}))
 
 
@@ -88,7 +95,7 @@ def test_a_gated_model_is_named_as_such(monkeypatch):
         raise GatedRepoError("403", response=response)
 
     monkeypatch.setattr("transformers.utils.hub.hf_hub_download", refuse)
-    with pytest.raises(InputError, match=r"maker/closed: it is gated.*hf auth login"):
+    with refused("target.model", LoadFault.GATED, ["maker/closed", "hf auth login"]):
         tiny.load_target("maker/closed")
 
 

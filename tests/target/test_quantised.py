@@ -11,15 +11,17 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
-from asyncdflash import Evaluated, InputError
+from asyncdflash import Evaluated
 from asyncdflash.engine.scheduler import Request
 from asyncdflash.target.hidden_states import TapModel
+from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.probe import probe
-from asyncdflash.target.quant.support import find_scheme, stored_bytes
+from asyncdflash.target.quant.support import read_scheme, stored_bytes
 from tests import tiny
 from tests.decoding import finish, make_engine
 from tests.forward import pack
 from tests.quantised import WIDE_CONFIGS, save_quantised
+from tests.refusals import refused
 
 PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16", "NVFP4", "MXFP4", "MXFP8"]
 CASES = [
@@ -42,7 +44,7 @@ def no_grad():
 def test_taps_and_replies_are_those_of_the_expanded_weights(family, name, tmp_path):
     stored, plain = save_quantised(family, name, tmp_path)
     target, reference = tiny.load_target(stored), hf.AutoModelForCausalLM.from_pretrained(plain)
-    assert target.unread is None
+    assert target.quant_fallback_reason is None
     # Only beside matrices this small would the tables of levels count.
     held = sum(x.nbytes for name, x in target.model.state_dict().items() if "levels" not in name)
     assert held < 0.7 * reference.get_memory_footprint()
@@ -95,7 +97,7 @@ async def test_the_whole_job_runs(make_settings, tmp_path):
 async def test_a_format_that_nothing_here_reads_is_refused_by_name(make_settings, tmp_path):
     folder = tiny.save_target(tmp_path / "target")
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
-    with pytest.raises(InputError, match=r"target\.model: .*ModelOpt's W4A8_AWQ"):
+    with refused("target.model", LoadFault.UNSUPPORTED_QUANTISATION, ["ModelOpt", "W4A8_AWQ"]):
         await asyncdflash.check(make_settings(target={"model": str(folder)}))
 
 
@@ -105,7 +107,7 @@ def test_a_matrix_that_lacks_a_part_is_refused(lost, tmp_path):
     tensors = load_file(file := stored / "model.safetensors")
     del tensors[f"model.layers.1.mlp.up_proj.{lost}"]
     save_file(tensors, file, {"format": "pt"})
-    with pytest.raises(InputError, match=r"layers\.1\.mlp\.up_proj"):
+    with refused("target.model", naming=["layers.1.mlp.up_proj"]):
         tiny.load_target(stored)
 
 
@@ -122,7 +124,7 @@ def test_a_layer_that_initialises_its_own_projections_is_loaded(tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    "scheme, cause",
+    "scheme, key",
     [
         ("fp8", "the scheme"),
         ({"quant_algo": 8}, "quant_algo"),
@@ -130,21 +132,21 @@ def test_a_layer_that_initialises_its_own_projections_is_loaded(tmp_path, monkey
         ({"config_groups": {"a": {"weights": {"num_bits": "4"}}}}, "config_groups.a"),
     ],
 )
-def test_a_scheme_of_the_wrong_type_is_named(scheme, cause, target_folder, tmp_path):
+def test_a_scheme_of_the_wrong_type_is_named(scheme, key, target_folder, tmp_path):
     tiny.edit_config(shutil.copytree(target_folder, tmp_path / "a"), quantization_config=scheme)
-    with pytest.raises(InputError, match=f"in its quantization_config, {cause} is of the wrong"):
+    with refused("target.model", LoadFault.BAD_CONFIG, ["quantization_config", f" {key} "]):
         tiny.load_target(tmp_path / "a")
 
 
 def test_modelopts_file_is_read_as_a_server_reads_it(tmp_path):
     def read(text):
         (tmp_path / "hf_quant_config.json").write_text(text)
-        return find_scheme({}, str(tmp_path), None)
+        return read_scheme({}, str(tmp_path), None)
 
     assert read('{"quantization": {"quant_algo": "nvfp4"}}')["quant_algo"] == "NVFP4"
     assert read('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}') == {}
     for text in ("", "[]", "{}", '{"quantization": null}'):
-        with pytest.raises(ValueError, match=r"its hf_quant_config\.json"):
+        with refused(naming=["hf_quant_config.json"]):
             read(text)
 
 

@@ -11,10 +11,10 @@ import transformers
 from transformers.integrations import hub_kernels
 
 from asyncdflash.config.settings import TargetSettings
-from asyncdflash.errors import InputError
-from asyncdflash.target.hub import loading
+from asyncdflash.target.loading import LoadFault, loading
 from asyncdflash.target.model import Target
 from asyncdflash.target.spec import TargetSpec
+from tests.refusals import refused
 
 kernels = pytest.importorskip("kernels")
 
@@ -68,8 +68,10 @@ def test_transformers_alone_would_swap_them_in(target_folder, fetched):
 
 
 def test_a_library_cannot_fetch_a_kernel_while_we_load_but_the_host_can(fetched):
-    refused = pytest.raises(InputError, match=r"ours/kernel.*target\.trust_remote_code")
-    with refused, loading("target.model", "name"), ThreadPoolExecutor(1) as host:
+    refusal = refused(
+        "target.model", LoadFault.NEEDS_TRUST, ["ours/kernel", "target.trust_remote_code"]
+    )
+    with refusal, loading("target.model", "name"), ThreadPoolExecutor(1) as host:
         host.submit(hub_kernels.get_kernel, "hosts/kernel").result()
         kernels.get_kernel("ours/kernel")
     with loading("target.model", "name", trust_remote_code=True):
@@ -83,6 +85,6 @@ def test_a_format_that_runs_on_hub_kernels_needs_trust(target_folder, tmp_path, 
     folder = with_config(target_folder, tmp_path / "target", quantization_config=scheme)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("asyncdflash.target.spec.check_runnable", lambda *args, **kwargs: True)
-        with pytest.raises(InputError, match=r"kernels from the Hub; target\.trust_remote_code"):
+        with refused("target.model", LoadFault.NEEDS_TRUST, ["eetq", "target.trust_remote_code"]):
             TargetSpec(TargetSettings(model=folder))
         assert TargetSpec(TargetSettings(model=folder, trust_remote_code=True)).quantised

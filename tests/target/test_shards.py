@@ -6,15 +6,16 @@ import pytest
 import torch
 import transformers as hf
 
-from asyncdflash import InputError
 from asyncdflash.config.settings import TargetSettings
 from asyncdflash.remote.probe import Mismatch, ServerProbe
 from asyncdflash.remote.server import Completion
+from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.shards import FrozenParts, Shards
 from asyncdflash.target.spec import TargetSpec
 from tests import tiny
 from tests.families import LINEAR, VISION, loader_of, save_family
 from tests.quantised import modelopt, save_quantised
+from tests.refusals import refused
 
 IDS = list(range(10, 30))
 
@@ -33,7 +34,7 @@ def assert_first_layers(folder, whole):
     "family", ["llama", "qwen3-moe", "gemma4", "granite", "gpt-oss", "qwen3.5", "qwen3-vl"]
 )
 @torch.no_grad()
-def test_they_give_the_whole_models_logits_and_first_states(family, tmp_path):
+def test_the_parts_give_the_whole_models_logits_and_first_states(family, tmp_path):
     model = loader_of(family).from_pretrained(save_family(family, tmp_path), dtype=torch.float32)
     generator, final, ids = torch.Generator().manual_seed(0), [], list(range(10, 30))
     (norm := model.get_decoder().norm).weight.normal_(generator=generator)
@@ -92,13 +93,21 @@ def test_a_server_that_rounds_activations_to_4_bits_is_judged_by_the_nearest_lay
         probe.judge(reply, late)
 
 
-@pytest.mark.parametrize("text", ["", "{}", "[]", '{"weight_map": ["a"]}'])
-def test_a_damaged_index_is_named_unless_it_is_a_leftover(target_folder, tmp_path, text):
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("", LoadFault.BAD_JSON),
+        ("{}", LoadFault.BAD_INDEX),
+        ("[]", LoadFault.BAD_JSON),
+        ('{"weight_map": ["a"]}', LoadFault.BAD_INDEX),
+    ],
+)
+def test_a_damaged_index_is_named_unless_it_is_a_leftover(target_folder, tmp_path, text, cause):
     folder = shutil.copytree(target_folder, tmp_path / "target")
     (folder / "model.safetensors.index.json").write_text(text)
     parts = FrozenParts(shards_of(folder), torch.device("cpu"), torch.float32)
     assert torch.equal(parts.head, tiny.load_target(folder).head)
     (folder / "model.safetensors").unlink()
     for load in (shards_of, tiny.load_target):
-        with pytest.raises(InputError, match=r"target\.model: .*its model.safetensors.index.json"):
+        with refused("target.model", cause, ["model.safetensors.index.json"]):
             load(folder)

@@ -13,11 +13,12 @@ from asyncdflash.config.settings import Settings, TargetSettings
 from asyncdflash.data.chat.encoder import Chat, Vocabulary
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.engine.sampler import Sampling
-from asyncdflash.errors import InputError
-from asyncdflash.target.generation import read_generation
+from asyncdflash.target.generation import read_generation_defaults
+from asyncdflash.target.loading import FileUnavailable, LoadFault
 from asyncdflash.target.spec import TargetSpec
 from tests import tiny
 from tests.data.kit import talk
+from tests.refusals import refused
 
 COMMIT = "a" * 40
 
@@ -62,16 +63,16 @@ def test_a_generation_config_without_do_sample_samples(folder):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
+    ("text", "cause", "key"),
     [
-        ('{"temperature": 0.7,}', "generation_config.json is no JSON"),
-        ('{"top_p": 95}', "generation_config.json, top_p"),
-        ('{"temperature": "warm"}', "generation_config.json, temperature"),
+        ('{"temperature": 0.7,}', LoadFault.BAD_JSON, "line 1"),
+        ('{"top_p": 95}', LoadFault.BAD_CONFIG, "top_p"),
+        ('{"temperature": "warm"}', LoadFault.BAD_CONFIG, "temperature"),
     ],
 )
-def test_a_broken_generation_config_is_refused(folder, text, cause):
+def test_a_broken_generation_config_is_refused(folder, text, cause, key):
     (folder / "generation_config.json").write_text(text)
-    with pytest.raises(InputError, match=cause):
+    with refused("target.model", cause, ["generation_config.json", key]):
         spec_of(folder)
 
 
@@ -118,11 +119,12 @@ def hub(folder, tmp_path, monkeypatch):
 
 def test_a_hub_that_fails_is_not_taken_to_lack_the_generation_config(hub):
     def read():
-        return read_generation("org/tiny", COMMIT, tiny.qwen3())
+        return read_generation_defaults("org/tiny", COMMIT, tiny.qwen3())
 
     hub.status = 503
-    with pytest.raises(OSError, match=r"generation_config\.json is not in the cache"):
+    with pytest.raises(FileUnavailable, match=r"generation_config\.json") as raised:
         read()
+    assert raised.value.cause is LoadFault.HUB_UNREACHABLE
     hub.status = 404
     assert read().eos_token_id == 0
 
@@ -149,10 +151,15 @@ def test_an_auto_map_without_a_model_leaves_transformers_own(multimodal, trusted
 
 def test_mistrals_own_tokenizer_gives_the_ids_of_mistral_common(tmp_path):
     mistral_common = pytest.importorskip("mistral_common")
-    shape = tiny.SHAPE | {"vocab_size": 131072, "bos_token_id": 1, "eos_token_id": 2}
+    vocab_size = 5000  # Converting all 131,072 tokens would take seconds.
+    shape = tiny.SHAPE | {"vocab_size": vocab_size, "bos_token_id": 1, "eos_token_id": 2}
     transformers.MistralConfig(**shape).save_pretrained(tmp_path)
-    tekken = Path(mistral_common.__file__).parent / "data/tekken_240911.json"
-    shutil.copy(tekken, tmp_path / "tekken.json")
+    tekken = json.loads(
+        (Path(mistral_common.__file__).parent / "data/tekken_240911.json").read_bytes()
+    )
+    tekken["config"] |= {"default_vocab_size": vocab_size, "num_vocab_tokens": vocab_size}
+    del tekken["vocab"][vocab_size:]
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
     messages = [{"role": "system", "content": "Be brief."}, *talk("Name a river.", "The Ebro.")]
     [(ids, mask)] = chat_of(tmp_path).tokens(Sample.from_messages(messages))
     reference = transformers.MistralCommonBackend.from_pretrained(tmp_path)
@@ -168,5 +175,5 @@ def test_a_gguf_or_ollama_model_is_refused_as_such(folder, tmp_path, monkeypatch
     Path("gguf-only").mkdir()
     for file in ("m.GGUF", "gguf-only/m.gguf", "with-config/m.gguf"):
         Path(file).touch()
-    with pytest.raises(InputError, match=r"target\.model: .* GGUF or Ollama model"):
+    with refused("target.model", LoadFault.GGUF):
         spec_of(name)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from asyncdflash import Stepped
-from asyncdflash.target.probe import scales_of
+from asyncdflash.target.tap_scales import scales_of
 from tests import tiny
 
 pytestmark = pytest.mark.anyio

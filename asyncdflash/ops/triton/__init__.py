@@ -1,1 +1,1 @@
-"""The Triton kernels. `ops.kernels` imports each at its first call."""
+"""The Triton kernels and their launchers. Each module is imported at its first call."""

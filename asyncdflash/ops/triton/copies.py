@@ -1,35 +1,61 @@
-"""Triton kernels that only move memory. Their tensors are contiguous."""
+"""Triton kernels that do little but move memory. Their tensors are contiguous."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_SIDE = 128
-_RUN = 4096
+_TRANSPOSE_BLOCK_SIZE = 128
+_ADD_BLOCK_SIZE = 4096
 
 
-def transpose(matrix: Tensor, scales: Tensor | None, result: Tensor) -> None:
-    rows, columns = matrix.shape
-    grid = triton.cdiv(rows, _SIDE), triton.cdiv(columns, _SIDE)
-    _transpose[grid](matrix, scales, result, rows, columns, _SIDE, num_warps=8)
+def transpose(matrix: Tensor, row_scales: Tensor | None, result: Tensor) -> None:
+    """Write `(matrix * row_scales).T` to `result`, for [rows, columns] and scales [rows, 1]."""
+    num_rows, num_columns = matrix.shape
+    block_size = _TRANSPOSE_BLOCK_SIZE
+    grid = (triton.cdiv(num_rows, block_size), triton.cdiv(num_columns, block_size))
+    _transpose_kernel[grid](
+        matrix, row_scales, result, num_rows, num_columns, BLOCK_SIZE=block_size, num_warps=8
+    )
 
 
-def add(total: Tensor, part: Tensor) -> None:
-    _add[(triton.cdiv(part.numel(), _RUN),)](total, part, part.numel(), _RUN, num_warps=8)
-
-
-@triton.jit
-def _transpose(matrix, scales, result, rows, columns, SIDE: tl.constexpr):
-    row = (tl.program_id(0).to(tl.int64) * SIDE + tl.arange(0, SIDE))[:, None]
-    column = (tl.program_id(1).to(tl.int64) * SIDE + tl.arange(0, SIDE))[None, :]
-    inside = (row < rows) & (column < columns)
-    tile = tl.load(matrix + row * columns + column, inside)
-    if scales is not None:
-        tile = (tile.to(tl.float32) * tl.load(scales + row, row < rows)).to(tile.dtype)
-    tl.store(result + column * rows + row, tile, inside)
+def add_in_place(accumulator: Tensor, addend: Tensor) -> None:
+    """Launch `accumulator += addend`, for tensors of one shape whose dtypes may differ."""
+    num_elements = addend.numel()
+    grid = (triton.cdiv(num_elements, _ADD_BLOCK_SIZE),)
+    _add_kernel[grid](accumulator, addend, num_elements, BLOCK_SIZE=_ADD_BLOCK_SIZE, num_warps=8)
 
 
 @triton.jit
-def _add(total, part, size, RUN: tl.constexpr):
-    at = tl.program_id(0).to(tl.int64) * RUN + tl.arange(0, RUN)
-    tl.store(total + at, tl.load(total + at, at < size) + tl.load(part + at, at < size), at < size)
+def _transpose_kernel(
+    matrix_ptr,  # [num_rows, num_columns]
+    row_scales_ptr,  # [num_rows], or None
+    result_ptr,  # [num_columns, num_rows]
+    num_rows,
+    num_columns,
+    BLOCK_SIZE: tl.constexpr,
+):
+    """Transpose one square tile of the matrix, after scaling its rows if there are scales."""
+    rows = (tl.program_id(0).to(tl.int64) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE))[:, None]
+    columns = (tl.program_id(1).to(tl.int64) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE))[None, :]
+    mask = (rows < num_rows) & (columns < num_columns)
+    tile = tl.load(matrix_ptr + rows * num_columns + columns, mask=mask)
+    if row_scales_ptr is not None:
+        scaled = tile.to(tl.float32) * tl.load(row_scales_ptr + rows, mask=rows < num_rows)
+        tile = scaled.to(tile.dtype)
+    tl.store(result_ptr + columns * num_rows + rows, tile, mask=mask)
+
+
+@triton.jit
+def _add_kernel(
+    accumulator_ptr,  # [num_elements]
+    addend_ptr,  # [num_elements]
+    num_elements,
+    BLOCK_SIZE: tl.constexpr,
+):
+    """Add one block of the addend to the accumulator, in place."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    accumulator_ptrs = accumulator_ptr + offsets
+    mask = offsets < num_elements
+    accumulator = tl.load(accumulator_ptrs, mask=mask)
+    addend = tl.load(addend_ptr + offsets, mask=mask)
+    tl.store(accumulator_ptrs, accumulator + addend, mask=mask)

@@ -1,6 +1,6 @@
-"""Triton kernels that write and read a paged KV cache [kv heads, pages, page, dim].
+"""Triton kernels that write and read a paged KV cache [kv heads, pages, page size, dim].
 
-Torch 2.11's FlashAttention takes no page table, and FlexAttention compiles anew for each shape.
+Torch 2.11's FlashAttention takes no block table, and FlexAttention compiles anew for each shape.
 """
 
 import math
@@ -10,153 +10,332 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# A sequence's keys are split among programs until there are about so many, as in Flash-Decoding:
-# otherwise the longest sequence would set the time.
-_PROGRAMS, _MOST_SPLITS = 4096, 16
-_TILE_BYTES, _WARPS, _STAGES = 16384, 4, 3
-_MERGED = 16
+# As in Flash-Decoding, a sequence's keys are split among programs until there are about this many
+# with the smallest tile. Otherwise the longest sequence would set the time.
+_WANTED_PROGRAMS = 4096
+_MAX_SPLITS = 16
+# `tl.dot` takes no side that is shorter than this.
+_MIN_DOT_SIZE = 16
+_LARGE_BLOCK_M = 64
+# Heads of more bytes than this always get the smallest tile of queries.
+_MAX_HEAD_BYTES_FOR_LARGE_BLOCK_M = 512
+_KV_TILE_BYTES = 16384
+_NUM_WARPS = 4
+_NUM_STAGES = 3
+_MERGE_BLOCK_M = 16
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def write(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, places: Tensor) -> None:
-    """`key` and `value` [tokens, kv heads, dim] are contiguous, and go to `places` [tokens]."""
-    heads, pages, page, key_dim = keys.shape
-    sizes = (heads, key_dim, values.shape[3])
-    _write[(len(key),)](
-        key, value, keys, values, places, pages, page, *sizes, *map(triton.next_power_of_2, sizes)
+def write_kv_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
+) -> None:
+    """Copy each token's key and value to its slot in the caches [kv heads, pages, page size, dim].
+
+    `key` and `value` are [tokens, kv heads, dim] and contiguous, and `slot_mapping` is [tokens].
+    """
+    num_kv_heads, num_pages, page_size, key_dim = key_cache.shape
+    value_dim = value_cache.shape[3]
+    _write_kv_cache_kernel[(len(key),)](
+        key,
+        value,
+        key_cache,
+        value_cache,
+        slot_mapping,
+        num_pages,
+        PAGE_SIZE=page_size,
+        NUM_KV_HEADS=num_kv_heads,
+        KEY_DIM=key_dim,
+        VALUE_DIM=value_dim,
+        NUM_KV_HEADS_PADDED=triton.next_power_of_2(num_kv_heads),
+        KEY_DIM_PADDED=triton.next_power_of_2(key_dim),
+        VALUE_DIM_PADDED=triton.next_power_of_2(value_dim),
     )
 
 
 def attend(
     query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    table: Tensor,
-    span: tuple[Tensor, Tensor],
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    start: Tensor,
+    stop: Tensor,
     scale: float,
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """`query` is [chunks · width, heads, dim], and `span` two [chunks, width]; all contiguous."""
-    (tokens, heads, key_dim), (chunks, width) = query.shape, span[0].shape
-    kv_heads, pages, page, value_dim = values.shape
-    padded = [max(16, triton.next_power_of_2(dim)) for dim in (key_dim, value_dim)]
-    step = max(16, min(page, _TILE_BYTES // (max(padded) * query.itemsize)))
-    # The heads that share keys are rows of one product, so the cache is read once.
-    rows = 16 if width * heads <= 16 * kv_heads or max(padded) * query.itemsize > 512 else 64
-    blocks = triton.cdiv(width * heads // kv_heads, rows)
-    programs = chunks * blocks * kv_heads
-    splits = min(triton.cdiv(_PROGRAMS * 16 // rows, programs), _MOST_SPLITS)
-    parts = query.new_empty(splits, tokens * heads, value_dim, dtype=torch.float32)
-    lse = query.new_empty(splits, tokens * heads, dtype=torch.float32)
-    _attend[(programs * splits,)](
-        query, keys, values, table, *span, parts, lse, scale, softcap or 1.0,
-        tokens, width, blocks, splits, pages, table.stride(0),
-        heads, kv_heads, key_dim, value_dim, *padded, page, rows, step, bool(softcap),
-        num_warps=_WARPS, num_stages=_STAGES,
-    )  # fmt: skip
-    output = query.new_empty(tokens, heads, value_dim)
-    _merge[(triton.cdiv(tokens * heads, _MERGED),)](
-        parts, lse, sinks, output, tokens * heads, splits, heads, value_dim, padded[1], _MERGED
+    """Compute paged attention by Flash-Decoding: attend to splits of the keys, and merge them.
+
+    Args:
+        query: [chunks * chunk length, heads, key dim], contiguous.
+        key_cache: [kv heads, pages, page size, key dim]. `value_cache` is the like.
+        block_table: [chunks, pages], the pages of each chunk's sequence.
+        start: [chunks, chunk length], contiguous. Each token sees the positions [start, stop).
+        sinks: [heads].
+
+    Returns:
+        [chunks * chunk length, heads, value dim].
+    """
+    num_tokens, num_heads, key_dim = query.shape
+    num_chunks, chunk_length = start.shape
+    num_kv_heads, num_pages, page_size, value_dim = value_cache.shape
+    key_dim_padded = max(_MIN_DOT_SIZE, triton.next_power_of_2(key_dim))
+    value_dim_padded = max(_MIN_DOT_SIZE, triton.next_power_of_2(value_dim))
+    head_bytes = max(key_dim_padded, value_dim_padded) * query.itemsize
+    block_n = max(_MIN_DOT_SIZE, min(page_size, _KV_TILE_BYTES // head_bytes))
+
+    # The heads that share a KV head are rows of one matmul, so the cache is read once.
+    rows_per_kv_head = chunk_length * num_heads // num_kv_heads
+    if rows_per_kv_head <= _MIN_DOT_SIZE or head_bytes > _MAX_HEAD_BYTES_FOR_LARGE_BLOCK_M:
+        block_m = _MIN_DOT_SIZE
+    else:
+        block_m = _LARGE_BLOCK_M
+    num_m_blocks = triton.cdiv(rows_per_kv_head, block_m)
+    programs_per_split = num_chunks * num_m_blocks * num_kv_heads
+    wanted_programs = _WANTED_PROGRAMS * _MIN_DOT_SIZE // block_m
+    num_splits = min(triton.cdiv(wanted_programs, programs_per_split), _MAX_SPLITS)
+
+    num_rows = num_tokens * num_heads
+    split_outputs = query.new_empty(num_splits, num_rows, value_dim, dtype=torch.float32)
+    split_lse = query.new_empty(num_splits, num_rows, dtype=torch.float32)
+    _split_attention_kernel[(programs_per_split * num_splits,)](
+        query,
+        key_cache,
+        value_cache,
+        block_table,
+        start,
+        stop,
+        split_outputs,
+        split_lse,
+        scale,
+        softcap or 1.0,
+        num_tokens,
+        chunk_length,
+        num_m_blocks,
+        num_splits,
+        num_pages,
+        block_table_stride=block_table.stride(0),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        KEY_DIM=key_dim,
+        VALUE_DIM=value_dim,
+        KEY_DIM_PADDED=key_dim_padded,
+        VALUE_DIM_PADDED=value_dim_padded,
+        PAGE_SIZE=page_size,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        USE_SOFTCAP=bool(softcap),
+        num_warps=_NUM_WARPS,
+        num_stages=_NUM_STAGES,
+    )
+    output = query.new_empty(num_tokens, num_heads, value_dim)
+    _merge_splits_kernel[(triton.cdiv(num_rows, _MERGE_BLOCK_M),)](
+        split_outputs,
+        split_lse,
+        sinks,
+        output,
+        num_rows,
+        num_splits,
+        NUM_HEADS=num_heads,
+        VALUE_DIM=value_dim,
+        VALUE_DIM_PADDED=value_dim_padded,
+        BLOCK_M=_MERGE_BLOCK_M,
     )
     return output
 
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
+@triton.jit
+def _copy_token_to_cache(
+    source_ptr,  # [tokens, NUM_HEADS, DIM]
+    cache_ptr,  # [NUM_HEADS, num_slots, DIM]
+    slot,
+    num_slots,
+    NUM_HEADS,
+    DIM,
+    NUM_HEADS_PADDED: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
+):
+    """Copy all heads of this program's token to one slot of a key or value cache."""
+    heads = tl.arange(0, NUM_HEADS_PADDED)[:, None].to(tl.int64)
+    offs_d = tl.arange(0, DIM_PADDED)[None, :]
+    mask = (heads < NUM_HEADS) & (offs_d < DIM)
+    token = tl.program_id(0)
+    tile = tl.load(source_ptr + (token * NUM_HEADS + heads) * DIM + offs_d, mask=mask)
+    tl.store(cache_ptr + (heads * num_slots + slot) * DIM + offs_d, tile, mask=mask)
+
+
+@triton.jit(do_not_specialize=["num_pages"])
+def _write_kv_cache_kernel(
+    key_ptr,  # [tokens, NUM_KV_HEADS, KEY_DIM]
+    value_ptr,  # [tokens, NUM_KV_HEADS, VALUE_DIM]
+    key_cache_ptr,  # [NUM_KV_HEADS, num_pages, PAGE_SIZE, KEY_DIM]
+    value_cache_ptr,  # [NUM_KV_HEADS, num_pages, PAGE_SIZE, VALUE_DIM]
+    slot_mapping_ptr,  # [tokens]
+    num_pages,
+    PAGE_SIZE: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    NUM_KV_HEADS_PADDED: tl.constexpr,
+    KEY_DIM_PADDED: tl.constexpr,
+    VALUE_DIM_PADDED: tl.constexpr,
+):
+    """Write one token's key and value to its slot of the paged KV cache."""
+    slot = tl.load(slot_mapping_ptr + tl.program_id(0))
+    num_slots = num_pages * PAGE_SIZE
+    _copy_token_to_cache(
+        key_ptr, key_cache_ptr, slot, num_slots,
+        NUM_KV_HEADS, KEY_DIM, NUM_KV_HEADS_PADDED, KEY_DIM_PADDED,
+    )  # fmt: skip
+    _copy_token_to_cache(
+        value_ptr, value_cache_ptr, slot, num_slots,
+        NUM_KV_HEADS, VALUE_DIM, NUM_KV_HEADS_PADDED, VALUE_DIM_PADDED,
+    )  # fmt: skip
 
 
 @triton.jit
-def _copy(source, cache, place, length, HEADS, DIM, HEADS2: tl.constexpr, DIM2: tl.constexpr):
-    head, channel = tl.arange(0, HEADS2)[:, None].to(tl.int64), tl.arange(0, DIM2)[None, :]
-    inside = (head < HEADS) & (channel < DIM)
-    row = tl.load(source + (tl.program_id(0) * HEADS + head) * DIM + channel, inside)
-    tl.store(cache + (head * length + place) * DIM + channel, row, inside)
+def _load_cache_tile(
+    cache_ptr, first_row, BLOCK_N: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr
+):
+    """Load BLOCK_N consecutive rows of a cache [rows, DIM], padded with zeros to DIM_PADDED."""
+    offs_d = tl.arange(0, DIM_PADDED)[None, :]
+    ptrs = cache_ptr + first_row * DIM + (tl.arange(0, BLOCK_N)[:, None] * DIM + offs_d)
+    return tl.load(ptrs) if DIM == DIM_PADDED else tl.load(ptrs, mask=offs_d < DIM, other=0)
 
 
-@triton.jit(do_not_specialize=["pages"])
-def _write(
-    key, value, keys, values, places, pages, PAGE: tl.constexpr,
-    HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    HEADS2: tl.constexpr, KEY_DIM2: tl.constexpr, VALUE_DIM2: tl.constexpr,
-):  # fmt: skip
-    place = tl.load(places + tl.program_id(0))
-    _copy(key, keys, place, pages * PAGE, HEADS, KEY_DIM, HEADS2, KEY_DIM2)
-    _copy(value, values, place, pages * PAGE, HEADS, VALUE_DIM, HEADS2, VALUE_DIM2)
+@triton.jit(
+    do_not_specialize=[
+        "num_tokens",
+        "chunk_length",
+        "num_m_blocks",
+        "num_splits",
+        "num_pages",
+        "block_table_stride",
+    ]
+)
+def _split_attention_kernel(
+    query_ptr,  # [num_tokens, NUM_HEADS, KEY_DIM]
+    key_cache_ptr,  # [NUM_KV_HEADS, num_pages, PAGE_SIZE, KEY_DIM]
+    value_cache_ptr,  # [NUM_KV_HEADS, num_pages, PAGE_SIZE, VALUE_DIM]
+    block_table_ptr,  # [chunks, pages]
+    start_ptr,  # [num_tokens], the first position that each token sees
+    stop_ptr,  # [num_tokens], the position after the last
+    split_outputs_ptr,  # [num_splits, num_tokens * NUM_HEADS, VALUE_DIM]
+    split_lse_ptr,  # [num_splits, num_tokens * NUM_HEADS], to base 2
+    scale,
+    softcap,
+    num_tokens,
+    chunk_length,
+    num_m_blocks,
+    num_splits,
+    num_pages,
+    block_table_stride,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_DIM_PADDED: tl.constexpr,
+    VALUE_DIM_PADDED: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    USE_SOFTCAP: tl.constexpr,
+):
+    """Attend to one split of a sequence's keys by online softmax, and store its output and lse.
 
+    A program handles one KV head, and BLOCK_M pairs of a token and a query head from one chunk.
+    """
+    QUERIES_PER_KV: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    # The program id is a flat index into [chunks, num_m_blocks, num_splits, NUM_KV_HEADS].
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    outer_index = tl.program_id(0) // NUM_KV_HEADS
+    split = outer_index % num_splits
+    chunk = outer_index // num_splits // num_m_blocks
+    m_block = outer_index // num_splits % num_m_blocks
 
-@triton.jit
-def _tile(cache, first, STEP: tl.constexpr, DIM: tl.constexpr, DIM2: tl.constexpr):
-    channel = tl.arange(0, DIM2)[None, :]
-    at = cache + first * DIM + (tl.arange(0, STEP)[:, None] * DIM + channel)
-    return tl.load(at) if DIM == DIM2 else tl.load(at, channel < DIM, 0)
+    offs_m = m_block * BLOCK_M + tl.arange(0, BLOCK_M)
+    mask_m = offs_m < chunk_length * QUERIES_PER_KV
+    tokens = chunk * chunk_length + tl.minimum(offs_m // QUERIES_PER_KV, chunk_length - 1)
+    query_rows = tokens * NUM_HEADS + kv_head * QUERIES_PER_KV + offs_m % QUERIES_PER_KV
 
+    # Divide the tiles of keys that any of these queries sees among the splits.
+    start = tl.load(start_ptr + tokens).to(tl.int32)
+    stop = tl.load(stop_ptr + tokens).to(tl.int32)
+    first_tile = tl.min(start, 0) // BLOCK_N
+    end_tile = tl.cdiv(tl.max(stop, 0), BLOCK_N)
+    tiles_per_split = tl.maximum(tl.cdiv(end_tile - first_tile, num_splits), 2)
+    first_tile += split * tiles_per_split
+    end_tile = tl.minimum(end_tile, first_tile + tiles_per_split)
 
-@triton.jit(do_not_specialize=["tokens", "width", "blocks", "splits", "pages", "table_stride"])
-def _attend(
-    query, keys, values, table, starts, stops, parts, lse, scale, softcap,
-    tokens, width, blocks, splits, pages, table_stride,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    KEY_DIM2: tl.constexpr, VALUE_DIM2: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, CAPPED: tl.constexpr,
-):  # fmt: skip
-    """One split of the keys, for some rows of one chunk and one KV head. `lse` is to base 2."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    shared, rest = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    split, chunk = rest % splits, rest // splits // blocks
-    row = rest // splits % blocks * ROWS + tl.arange(0, ROWS)
-    real = row < width * GROUP
-    token = chunk * width + tl.minimum(row // GROUP, width - 1)
-    own = token * HEADS + shared * GROUP + row % GROUP
-    start, stop = tl.load(starts + token).to(tl.int32), tl.load(stops + token).to(tl.int32)
-    first, last = tl.min(start, 0) // STEP, tl.cdiv(tl.max(stop, 0), STEP)
-    each = tl.maximum(tl.cdiv(last - first, splits), 2)
-    first += split * each
-    last = tl.minimum(last, first + each)
-
-    channel = tl.arange(0, KEY_DIM2)[None, :]
-    q = tl.load(query + own[:, None] * KEY_DIM + channel, channel < KEY_DIM, 0)
-    peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
-    result = tl.zeros([ROWS, VALUE_DIM2], tl.float32)
-    for step in range(first, last):
-        page = tl.load(table + chunk * table_stride + step * STEP // PAGE)
-        at = (shared * pages + page).to(tl.int64) * PAGE + step * STEP % PAGE
-        k = _tile(keys, at, STEP, KEY_DIM, KEY_DIM2)
+    offs_k = tl.arange(0, KEY_DIM_PADDED)[None, :]
+    q_ptrs = query_ptr + query_rows[:, None] * KEY_DIM + offs_k
+    q = tl.load(q_ptrs, mask=offs_k < KEY_DIM, other=0)
+    # The running maximum starts finite, so that a row that sees no key gives no NaN.
+    row_max = tl.full([BLOCK_M], -1e30, tl.float32)
+    row_sum = tl.zeros([BLOCK_M], tl.float32)
+    acc = tl.zeros([BLOCK_M, VALUE_DIM_PADDED], tl.float32)
+    for tile in range(first_tile, end_tile):
+        page = tl.load(block_table_ptr + chunk * block_table_stride + tile * BLOCK_N // PAGE_SIZE)
+        page_start = (kv_head * num_pages + page).to(tl.int64) * PAGE_SIZE
+        cache_row = page_start + tile * BLOCK_N % PAGE_SIZE
+        k = _load_cache_tile(key_cache_ptr, cache_row, BLOCK_N, KEY_DIM, KEY_DIM_PADDED)
         scores = tl.dot(q, k.T, input_precision="ieee") * scale
-        if CAPPED:
+        if USE_SOFTCAP:  # tanh(x) = 2 * sigmoid(2x) - 1
             scores = (2 * tl.sigmoid(2 * scores / softcap) - 1) * softcap
-        position = (step * STEP + tl.arange(0, STEP))[None, :]
-        seen = (position >= start[:, None]) & (position < stop[:, None])
-        scores = tl.where(seen, scores * _LOG2_E, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * shrink + tl.sum(weights, 1)
-        v = _tile(values, at, STEP, VALUE_DIM, VALUE_DIM2)
-        result = tl.dot(weights.to(v.dtype), v, result * shrink[:, None], input_precision="ieee")
+        key_positions = (tile * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+        visible = (key_positions >= start[:, None]) & (key_positions < stop[:, None])
+        scores = tl.where(visible, scores * _LOG2_E, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        p = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        v = _load_cache_tile(value_cache_ptr, cache_row, BLOCK_N, VALUE_DIM, VALUE_DIM_PADDED)
+        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
-    own += split * tokens * HEADS
-    tl.store(lse + own, peak + tl.log2(total), real)
-    channel = tl.arange(0, VALUE_DIM2)[None, :]
-    kept = (real & (total > 0))[:, None] & (channel < VALUE_DIM)
-    tl.store(parts + own[:, None].to(tl.int64) * VALUE_DIM + channel, result / total[:, None], kept)
+    # A row that saw no key in this split stores an lse of minus infinity, and no output.
+    output_rows = query_rows + split * num_tokens * NUM_HEADS
+    tl.store(split_lse_ptr + output_rows, row_max + tl.log2(row_sum), mask=mask_m)
+    offs_v = tl.arange(0, VALUE_DIM_PADDED)[None, :]
+    output_mask = (mask_m & (row_sum > 0))[:, None] & (offs_v < VALUE_DIM)
+    output_ptrs = split_outputs_ptr + output_rows[:, None].to(tl.int64) * VALUE_DIM + offs_v
+    tl.store(output_ptrs, acc / row_sum[:, None], mask=output_mask)
 
 
-@triton.jit(do_not_specialize=["count", "splits"])
-def _merge(
-    parts, lse, sinks, output, count, splits,
-    HEADS: tl.constexpr, DIM: tl.constexpr, DIM2: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
-    row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DIM2)[None, :]
-    peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
-    if sinks is not None:
-        peak, total = tl.load(sinks + row % HEADS).to(tl.float32) * _LOG2_E, total + 1
-    result = tl.zeros([ROWS, DIM2], tl.float32)
-    for split in range(splits):
-        at = split * count + row
-        own = tl.load(lse + at, row < count, float("-inf"))
-        written = (own > float("-inf"))[:, None] & (channel < DIM)
-        part = tl.load(parts + at[:, None].to(tl.int64) * DIM + channel, written, 0)
-        higher = tl.maximum(peak, own)
-        weight, shrink = tl.exp2(own - higher), tl.exp2(peak - higher)
-        peak, total = higher, total * shrink + weight
-        result = result * shrink[:, None] + part * weight[:, None]
-    inside = (row < count)[:, None] & (channel < DIM)
-    tl.store(output + row[:, None] * DIM + channel, result / total[:, None], inside)
+@triton.jit(do_not_specialize=["num_rows", "num_splits"])
+def _merge_splits_kernel(
+    split_outputs_ptr,  # [num_splits, num_rows, VALUE_DIM]
+    split_lse_ptr,  # [num_splits, num_rows], to base 2
+    sinks_ptr,  # [NUM_HEADS], or None
+    output_ptr,  # [num_rows, VALUE_DIM]
+    num_rows,  # tokens * NUM_HEADS
+    num_splits,
+    NUM_HEADS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_DIM_PADDED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+):
+    """Merge the attention outputs of the splits of the keys, weighing each by its logsumexp."""
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_v = tl.arange(0, VALUE_DIM_PADDED)[None, :]
+    row_max = tl.full([BLOCK_M], -1e30, tl.float32)
+    row_sum = tl.zeros([BLOCK_M], tl.float32)
+    if sinks_ptr is not None:  # An attention sink counts as one more split, whose output is zero.
+        row_max = tl.load(sinks_ptr + rows % NUM_HEADS).to(tl.float32) * _LOG2_E
+        row_sum = row_sum + 1
+    acc = tl.zeros([BLOCK_M, VALUE_DIM_PADDED], tl.float32)
+    for split in range(num_splits):
+        split_rows = split * num_rows + rows
+        lse_ptrs = split_lse_ptr + split_rows
+        lse = tl.load(lse_ptrs, mask=rows < num_rows, other=float("-inf"))
+        was_written = (lse > float("-inf"))[:, None] & (offs_v < VALUE_DIM)
+        split_ptrs = split_outputs_ptr + split_rows[:, None].to(tl.int64) * VALUE_DIM + offs_v
+        split_output = tl.load(split_ptrs, mask=was_written, other=0)
+        new_max = tl.maximum(row_max, lse)
+        weight = tl.exp2(lse - new_max)
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + weight
+        acc = acc * rescale[:, None] + split_output * weight[:, None]
+    mask = (rows < num_rows)[:, None] & (offs_v < VALUE_DIM)
+    tl.store(output_ptr + rows[:, None] * VALUE_DIM + offs_v, acc / row_sum[:, None], mask=mask)

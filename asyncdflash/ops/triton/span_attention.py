@@ -1,8 +1,11 @@
-"""Triton kernels for attention over spans, on one row whose lengths are whole tiles.
+"""FlashAttention kernels for one row in which each query sees a few spans of keys.
 
 They differ from FlexAttention's in what a drafter's mask needs. Its first keys are seen by all
-queries and its last by a few, so the longest programs of all heads start first. And the tiles that
-are seen whole form one run, which is read without a list or a mask.
+queries and its last by a few, so the longest programs of all heads start first. And the fully
+visible tiles form one run, which is read without a list or a mask.
+
+A tile is a block of FlexAttention's `BlockMask`, and the row's lengths are whole tiles. A program
+holds BLOCK_OUTER queries (or keys), and loops over BLOCK_INNER keys (or queries) at a time.
 """
 
 import math
@@ -12,9 +15,11 @@ import triton.language as tl
 from torch import Tensor
 
 _TILE = tl.constexpr(128)
-# The rows that a program owns, the rows that it visits at a time, its warps and its stages.
-_FORWARD = (64, 64, 4, 3)
-_BACKWARD = (64, 64, 4, 2)
+_BLOCK_OUTER = 64
+_BLOCK_INNER = 64
+_NUM_WARPS = 4
+_FORWARD_STAGES = 3
+_BACKWARD_STAGES = 2
 
 
 def forward(
@@ -26,161 +31,343 @@ def forward(
     mask: list[Tensor],
     scale: float,
 ) -> None:
-    own, visited, warps, stages = _FORWARD
-    _forward[(len(query) // own * query.shape[1],)](
-        *(query, key, value, output, lse, tuple(mask[:2]), tuple(mask[2:6])),
-        *(scale * math.log2(math.e), *_sizes(query, key, mask), own, visited),
-        num_warps=warps,
-        num_stages=stages,
+    """Launch attention's forward pass, which fills `output` and `lse`.
+
+    `query`, `key`, `value` and `output` are [tokens, heads, dim] and contiguous. `lse` [heads,
+    queries] gets the scores' logsumexp, to base 2. `mask` has the ten tensors of a `FlexMask`.
+    """
+    spans, key_tiles, _ = _split_mask(mask)
+    num_queries, num_heads, _ = query.shape
+    _forward_kernel[(num_queries // _BLOCK_OUTER * num_heads,)](
+        query,
+        key,
+        value,
+        output,
+        lse,
+        spans,
+        key_tiles,
+        scale_log2=scale * math.log2(math.e),
+        **_constants(query, key, spans),
+        num_warps=_NUM_WARPS,
+        num_stages=_FORWARD_STAGES,
     )
 
 
 def backward(
     tensors: list[Tensor], gradients: list[Tensor], mask: list[Tensor], scale: float
 ) -> None:
-    """`tensors` are the queries, keys, values, the output's gradient, and two [heads, queries]."""
-    query, key, *_ = tensors
-    own, visited, warps, stages = _BACKWARD
-    _backward[((len(query) * query.shape[1] + len(key) * key.shape[1]) // own,)](
-        *(*tensors, *gradients, tuple(mask[:2]), tuple(mask[2:6]), tuple(mask[6:])),
-        *(scale, scale * math.log2(math.e), *_sizes(query, key, mask), own, visited),
-        num_warps=warps,
-        num_stages=stages,
+    """Launch attention's backward pass, which fills the `gradients` of the query, key and value.
+
+    `tensors` are the query, key, value and output gradient [tokens, heads, dim], and then the
+    logsumexp and delta [heads, queries]. `mask` has the ten tensors of a `FlexMask`.
+    """
+    query, key, value, grad_output, lse, delta = tensors
+    grad_query, grad_key, grad_value = gradients
+    spans, key_tiles, query_tiles = _split_mask(mask)
+    num_queries, num_heads, _ = query.shape
+    num_keys, num_kv_heads, _ = key.shape
+    _backward_kernel[((num_queries * num_heads + num_keys * num_kv_heads) // _BLOCK_OUTER,)](
+        query,
+        key,
+        value,
+        grad_output,
+        lse,
+        delta,
+        grad_query,
+        grad_key,
+        grad_value,
+        spans,
+        key_tiles,
+        query_tiles,
+        scale,
+        scale_log2=scale * math.log2(math.e),
+        **_constants(query, key, spans),
+        num_warps=_NUM_WARPS,
+        num_stages=_BACKWARD_STAGES,
     )
 
 
-def _sizes(query: Tensor, key: Tensor, mask: list[Tensor]) -> tuple[int, ...]:
-    return len(query), len(key), query.shape[1], key.shape[1], query.shape[2], len(mask[0])
+def _split_mask(
+    mask: list[Tensor],
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """Split a flattened `FlexMask` into the three tuples that the kernels take.
+
+    They are the spans' start and stop, the lists of key tiles for each query tile, and the lists
+    of query tiles for each key tile. A set of lists is (partial counts, partial indices, full
+    counts, full indices).
+    """
+    return tuple(mask[:2]), tuple(mask[2:6]), tuple(mask[6:])
+
+
+def _constants(query: Tensor, key: Tensor, spans: tuple[Tensor, ...]) -> dict[str, int]:
+    """Return the attention kernels' compile-time sizes, for inputs [tokens, heads, dim]."""
+    start, _ = spans
+    return {
+        "NUM_QUERIES": query.shape[0],
+        "NUM_KEYS": key.shape[0],
+        "NUM_HEADS": query.shape[1],
+        "NUM_KV_HEADS": key.shape[1],
+        "HEAD_DIM": query.shape[2],
+        "NUM_SPANS": len(start),
+        "BLOCK_OUTER": _BLOCK_OUTER,
+        "BLOCK_INNER": _BLOCK_INNER,
+    }
 
 
 @triton.jit
-def _at(tensor, first, head, ROWS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr):
-    inner = tl.arange(0, ROWS)[:, None] * (HEADS * DIM) + tl.arange(0, DIM)[None, :]
-    return tensor + (first.to(tl.int64) * HEADS + head) * DIM + inner
+def _block_ptrs(
+    tensor_ptr,  # [tokens, NUM_HEADS, HEAD_DIM]
+    first_token,
+    head,
+    BLOCK: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+):
+    """Return the pointers [BLOCK, HEAD_DIM] to one head of BLOCK consecutive tokens."""
+    token_offsets = tl.arange(0, BLOCK)[:, None] * (NUM_HEADS * HEAD_DIM)
+    offsets = token_offsets + tl.arange(0, HEAD_DIM)[None, :]
+    return tensor_ptr + (first_token.to(tl.int64) * NUM_HEADS + head) * HEAD_DIM + offsets
 
 
 @triton.jit
-def _route(tiles, first, OTHERS: tl.constexpr, VISITED: tl.constexpr, WHOLE: tl.constexpr):
-    """The visits to tiles that are seen whole, or in part: how many, and where they are."""
-    tile = first // _TILE
-    visits = tl.load(tiles[2 * WHOLE] + tile) * (_TILE // VISITED)
-    listed = tiles[2 * WHOLE + 1] + tile * (OTHERS // _TILE)
-    return visits, listed, tl.load(listed) * _TILE
+def _look_up_tiles(
+    tile_lists,  # Pointers to (partial counts, partial indices, full counts, full indices).
+    outer_start,
+    INNER_LENGTH: tl.constexpr,
+    BLOCK_INNER: tl.constexpr,
+    FULL: tl.constexpr,
+):
+    """Look up the fully, or else the partly, visible tiles for the block at token `outer_start`.
+
+    Returns the number of inner blocks in those tiles, a pointer to the list of the tiles' indices,
+    and the first token of the first tile.
+    """
+    outer_tile = outer_start // _TILE
+    num_blocks = tl.load(tile_lists[2 * FULL] + outer_tile) * (_TILE // BLOCK_INNER)
+    indices_ptr = tile_lists[2 * FULL + 1] + outer_tile * (INNER_LENGTH // _TILE)
+    return num_blocks, indices_ptr, tl.load(indices_ptr) * _TILE
 
 
 @triton.jit
-def _stop(listed, run, visit, VISITED: tl.constexpr, WHOLE: tl.constexpr):
-    """The first row of a visit."""
-    if WHOLE:
-        first = run + visit * VISITED
+def _inner_block_start(
+    indices_ptr, run_start, block, BLOCK_INNER: tl.constexpr, FULL: tl.constexpr
+):
+    """Return the first token of the inner loop's block number `block`.
+
+    Fully visible tiles are one run that begins at token `run_start`. Partly visible tiles are
+    looked up in the list at `indices_ptr`.
+    """
+    if FULL:
+        start = run_start + block * BLOCK_INNER
     else:
-        first = tl.load(listed + visit * VISITED // _TILE) * _TILE + visit * VISITED % _TILE
-    return tl.multiple_of(first, VISITED)
+        tile = tl.load(indices_ptr + block * BLOCK_INNER // _TILE)
+        start = tile * _TILE + block * BLOCK_INNER % _TILE
+    return tl.multiple_of(start, BLOCK_INNER)
 
 
 @triton.jit
-def _sees(spans, queries, keys, QUERIES: tl.constexpr, SPANS: tl.constexpr):
-    seen = (keys >= tl.load(spans[0] + queries)) & (keys < tl.load(spans[1] + queries))
-    for span in tl.static_range(1, SPANS):
-        at = span * QUERIES + queries
-        seen |= (keys >= tl.load(spans[0] + at)) & (keys < tl.load(spans[1] + at))
-    return seen
+def _is_visible(spans, queries, keys, NUM_QUERIES: tl.constexpr, NUM_SPANS: tl.constexpr):
+    """Return whether each key lies in any of each query's spans [start, stop).
+
+    `spans` points to the starts and the stops [NUM_SPANS, NUM_QUERIES]. The indices `queries` and
+    `keys` broadcast to the shape of the result.
+    """
+    start_ptr, stop_ptr = spans
+    visible = (keys >= tl.load(start_ptr + queries)) & (keys < tl.load(stop_ptr + queries))
+    for span in tl.static_range(1, NUM_SPANS):
+        offsets = span * NUM_QUERIES + queries
+        visible |= (keys >= tl.load(start_ptr + offsets)) & (keys < tl.load(stop_ptr + offsets))
+    return visible
 
 
 @triton.jit
-def _forward(
-    query, key, value, output, lse, spans, tiles, scale2,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, SPANS: tl.constexpr, OWN: tl.constexpr, VISITED: tl.constexpr,
-):  # fmt: skip
-    head = tl.program_id(0) % HEADS
-    first = QUERIES - (tl.program_id(0) // HEADS + 1) * OWN
-    shared, rows = head // (HEADS // KV_HEADS), first + tl.arange(0, OWN)
-    q = tl.load(_at(query, first, head, OWN, HEADS, DIM))
-    peak, total = tl.full([OWN], -1e30, tl.float32), tl.zeros([OWN], tl.float32)
-    result = tl.zeros([OWN, DIM], tl.float32)
-    for whole in tl.static_range(2):
-        visits, listed, run = _route(tiles, first, KEYS, VISITED, whole)
-        for visit in range(visits):
-            at = _stop(listed, run, visit, VISITED, whole)
-            scores = tl.dot(q, tl.load(_at(key, at, shared, VISITED, KV_HEADS, DIM)).T)
-            if not whole:
-                keys = at + tl.arange(0, VISITED)
-                seen = _sees(spans, rows[:, None], keys[None, :], QUERIES, SPANS)
-                scores = tl.where(seen, scores, float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1) * scale2)
-            weights, shrink = tl.exp2(scores * scale2 - higher[:, None]), tl.exp2(peak - higher)
-            peak, total = higher, total * shrink + tl.sum(weights, 1)
-            v = tl.load(_at(value, at, shared, VISITED, KV_HEADS, DIM))
-            result = tl.dot(weights.to(v.dtype), v, result * shrink[:, None])
-    tl.store(_at(output, first, head, OWN, HEADS, DIM), result / total[:, None])
-    tl.store(lse + head * QUERIES + rows, peak + tl.log2(total))
+def _forward_kernel(
+    query_ptr,  # [NUM_QUERIES, NUM_HEADS, HEAD_DIM]
+    key_ptr,  # [NUM_KEYS, NUM_KV_HEADS, HEAD_DIM]
+    value_ptr,  # [NUM_KEYS, NUM_KV_HEADS, HEAD_DIM]
+    output_ptr,  # [NUM_QUERIES, NUM_HEADS, HEAD_DIM]
+    lse_ptr,  # [NUM_HEADS, NUM_QUERIES], to base 2
+    spans,  # Pointers to the starts and the stops [NUM_SPANS, NUM_QUERIES].
+    key_tiles,  # Pointers to the lists of the key tiles that each query tile sees.
+    scale_log2,  # The softmax scale times log2(e).
+    NUM_QUERIES: tl.constexpr,
+    NUM_KEYS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_SPANS: tl.constexpr,
+    BLOCK_OUTER: tl.constexpr,
+    BLOCK_INNER: tl.constexpr,
+):
+    """Compute block-sparse attention for one head of one block of queries, by online softmax."""
+    head = tl.program_id(0) % NUM_HEADS
+    # The last queries see the most keys, so they get the first programs.
+    q_start = NUM_QUERIES - (tl.program_id(0) // NUM_HEADS + 1) * BLOCK_OUTER
+    kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
+    queries = q_start + tl.arange(0, BLOCK_OUTER)
+    q = tl.load(_block_ptrs(query_ptr, q_start, head, BLOCK_OUTER, NUM_HEADS, HEAD_DIM))
+    # The running maximum starts finite, so that a block in which a row sees no key gives no NaN.
+    row_max = tl.full([BLOCK_OUTER], -1e30, tl.float32)
+    row_sum = tl.zeros([BLOCK_OUTER], tl.float32)
+    acc = tl.zeros([BLOCK_OUTER, HEAD_DIM], tl.float32)
+    for full in tl.static_range(2):  # The partly visible tiles come first, and need the mask.
+        num_blocks, indices_ptr, run_start = _look_up_tiles(
+            key_tiles, q_start, NUM_KEYS, BLOCK_INNER, full
+        )
+        for block in range(num_blocks):
+            k_start = _inner_block_start(indices_ptr, run_start, block, BLOCK_INNER, full)
+            k = tl.load(_block_ptrs(key_ptr, k_start, kv_head, BLOCK_INNER, NUM_KV_HEADS, HEAD_DIM))
+            scores = tl.dot(q, k.T)
+            if not full:
+                keys = k_start + tl.arange(0, BLOCK_INNER)
+                visible = _is_visible(
+                    spans, queries[:, None], keys[None, :], NUM_QUERIES, NUM_SPANS
+                )
+                scores = tl.where(visible, scores, float("-inf"))
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
+            p = tl.exp2(scores * scale_log2 - new_max[:, None])
+            rescale = tl.exp2(row_max - new_max)
+            row_max = new_max
+            row_sum = row_sum * rescale + tl.sum(p, 1)
+            v_ptrs = _block_ptrs(value_ptr, k_start, kv_head, BLOCK_INNER, NUM_KV_HEADS, HEAD_DIM)
+            v = tl.load(v_ptrs)
+            acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None])
+    output_ptrs = _block_ptrs(output_ptr, q_start, head, BLOCK_OUTER, NUM_HEADS, HEAD_DIM)
+    tl.store(output_ptrs, acc / row_sum[:, None])
+    tl.store(lse_ptr + head * NUM_QUERIES + queries, row_max + tl.log2(row_sum))
 
 
 @triton.jit
-def _backward(
-    query, key, value, grad, lse, deltas, grad_query, grad_key, grad_value,
-    spans, key_tiles, query_tiles, scale, scale2,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, SPANS: tl.constexpr, OWN: tl.constexpr, VISITED: tl.constexpr,
-):  # fmt: skip
-    """The first programs own keys and values, and the rest queries."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    program = tl.program_id(0) - KEYS // OWN * KV_HEADS
-    if program < 0:
-        shared, first = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * OWN
-        keys = first + tl.arange(0, OWN)
-        k = tl.load(_at(key, first, shared, OWN, KV_HEADS, DIM))
-        v = tl.load(_at(value, first, shared, OWN, KV_HEADS, DIM))
-        dk, dv = tl.zeros([OWN, DIM], tl.float32), tl.zeros([OWN, DIM], tl.float32)
-        for whole in tl.static_range(2):
-            visits, listed, run = _route(query_tiles, first, QUERIES, VISITED, whole)
-            for turn in range(visits * GROUP):
-                head = shared * GROUP + turn % GROUP
-                at = _stop(listed, run, turn // GROUP, VISITED, whole)
-                rows = at + tl.arange(0, VISITED)
-                q = tl.load(_at(query, at, head, VISITED, HEADS, DIM))
-                do = tl.load(_at(grad, at, head, VISITED, HEADS, DIM))
-                total = tl.load(lse + head * QUERIES + rows)[None, :]
-                weights = tl.exp2(tl.dot(k, q.T) * scale2 - total)
-                if not whole:
-                    seen = _sees(spans, rows[None, :], keys[:, None], QUERIES, SPANS)
-                    weights = tl.where(seen, weights, 0)
-                dv = tl.dot(weights.to(do.dtype), do, dv)
-                excess = tl.dot(v, do.T) - tl.load(deltas + head * QUERIES + rows)[None, :]
-                dk = tl.dot((weights * excess).to(q.dtype), q, dk)
-        tl.store(_at(grad_key, first, shared, OWN, KV_HEADS, DIM), dk * scale)
-        tl.store(_at(grad_value, first, shared, OWN, KV_HEADS, DIM), dv)
+def _backward_kernel(
+    query_ptr,  # [NUM_QUERIES, NUM_HEADS, HEAD_DIM]
+    key_ptr,  # [NUM_KEYS, NUM_KV_HEADS, HEAD_DIM]
+    value_ptr,  # [NUM_KEYS, NUM_KV_HEADS, HEAD_DIM]
+    do_ptr,  # The output's gradient, shaped as the query.
+    lse_ptr,  # [NUM_HEADS, NUM_QUERIES], to base 2
+    delta_ptr,  # [NUM_HEADS, NUM_QUERIES], each output's dot product with its gradient
+    dq_ptr,
+    dk_ptr,
+    dv_ptr,
+    spans,  # Pointers to the starts and the stops [NUM_SPANS, NUM_QUERIES].
+    key_tiles,  # Pointers to the lists of the key tiles that each query tile sees.
+    query_tiles,  # Pointers to the lists of the query tiles that see each key tile.
+    scale,
+    scale_log2,  # The softmax scale times log2(e).
+    NUM_QUERIES: tl.constexpr,
+    NUM_KEYS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_SPANS: tl.constexpr,
+    BLOCK_OUTER: tl.constexpr,
+    BLOCK_INNER: tl.constexpr,
+):
+    """Compute block-sparse attention's gradients, as in FlashAttention-2, with no atomics.
+
+    The first programs each give dK and dV for one block of keys, and the rest dQ for one block of
+    queries.
+    """
+    QUERIES_PER_KV: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    NUM_KEY_PROGRAMS: tl.constexpr = NUM_KEYS // BLOCK_OUTER * NUM_KV_HEADS
+    query_pid = tl.program_id(0) - NUM_KEY_PROGRAMS
+    if query_pid < 0:
+        kv_head = tl.program_id(0) % NUM_KV_HEADS
+        k_start = tl.program_id(0) // NUM_KV_HEADS * BLOCK_OUTER
+        keys = k_start + tl.arange(0, BLOCK_OUTER)
+        k = tl.load(_block_ptrs(key_ptr, k_start, kv_head, BLOCK_OUTER, NUM_KV_HEADS, HEAD_DIM))
+        v = tl.load(_block_ptrs(value_ptr, k_start, kv_head, BLOCK_OUTER, NUM_KV_HEADS, HEAD_DIM))
+        dk = tl.zeros([BLOCK_OUTER, HEAD_DIM], tl.float32)
+        dv = tl.zeros([BLOCK_OUTER, HEAD_DIM], tl.float32)
+        for full in tl.static_range(2):  # The partly visible tiles come first, and need the mask.
+            num_blocks, indices_ptr, run_start = _look_up_tiles(
+                query_tiles, k_start, NUM_QUERIES, BLOCK_INNER, full
+            )
+            # Each block of queries is visited once for each head that shares this KV head.
+            for step in range(num_blocks * QUERIES_PER_KV):
+                head = kv_head * QUERIES_PER_KV + step % QUERIES_PER_KV
+                block = step // QUERIES_PER_KV
+                q_start = _inner_block_start(indices_ptr, run_start, block, BLOCK_INNER, full)
+                queries = q_start + tl.arange(0, BLOCK_INNER)
+                q = tl.load(_block_ptrs(query_ptr, q_start, head, BLOCK_INNER, NUM_HEADS, HEAD_DIM))
+                do = tl.load(_block_ptrs(do_ptr, q_start, head, BLOCK_INNER, NUM_HEADS, HEAD_DIM))
+                lse = tl.load(lse_ptr + head * NUM_QUERIES + queries)[None, :]
+                # The probabilities and their gradients are transposed: [keys, queries].
+                p = tl.exp2(tl.dot(k, q.T) * scale_log2 - lse)
+                if not full:
+                    visible = _is_visible(
+                        spans, queries[None, :], keys[:, None], NUM_QUERIES, NUM_SPANS
+                    )
+                    p = tl.where(visible, p, 0)
+                dv = tl.dot(p.to(do.dtype), do, dv)
+                dp = tl.dot(v, do.T)
+                delta = tl.load(delta_ptr + head * NUM_QUERIES + queries)[None, :]
+                ds = p * (dp - delta)
+                dk = tl.dot(ds.to(q.dtype), q, dk)
+        dk_ptrs = _block_ptrs(dk_ptr, k_start, kv_head, BLOCK_OUTER, NUM_KV_HEADS, HEAD_DIM)
+        tl.store(dk_ptrs, dk * scale)
+        dv_ptrs = _block_ptrs(dv_ptr, k_start, kv_head, BLOCK_OUTER, NUM_KV_HEADS, HEAD_DIM)
+        tl.store(dv_ptrs, dv)
     else:
-        _for_queries(
-            query, key, value, grad, lse, deltas, grad_query, spans, key_tiles, scale, scale2,
-            program, QUERIES, KEYS, HEADS, KV_HEADS, DIM, SPANS, OWN, VISITED,
+        _backward_for_queries(
+            query_ptr, key_ptr, value_ptr, do_ptr, lse_ptr, delta_ptr, dq_ptr,
+            spans, key_tiles, scale, scale_log2, query_pid,
+            NUM_QUERIES, NUM_KEYS, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, NUM_SPANS,
+            BLOCK_OUTER, BLOCK_INNER,
         )  # fmt: skip
 
 
 @triton.jit
-def _for_queries(
-    query, key, value, grad, lse, deltas, grad_query, spans, tiles, scale, scale2, program,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, SPANS: tl.constexpr, OWN: tl.constexpr, VISITED: tl.constexpr,
-):  # fmt: skip
-    head, first = program % HEADS, QUERIES - (program // HEADS + 1) * OWN
-    shared, rows = head // (HEADS // KV_HEADS), first + tl.arange(0, OWN)
-    q = tl.load(_at(query, first, head, OWN, HEADS, DIM))
-    do = tl.load(_at(grad, first, head, OWN, HEADS, DIM))
-    total = tl.load(lse + head * QUERIES + rows)[:, None]
-    delta = tl.load(deltas + head * QUERIES + rows)[:, None]
-    dq = tl.zeros([OWN, DIM], tl.float32)
-    for whole in tl.static_range(2):
-        visits, listed, run = _route(tiles, first, KEYS, VISITED, whole)
-        for visit in range(visits):
-            at = _stop(listed, run, visit, VISITED, whole)
-            k = tl.load(_at(key, at, shared, VISITED, KV_HEADS, DIM))
-            v = tl.load(_at(value, at, shared, VISITED, KV_HEADS, DIM))
-            weights = tl.exp2(tl.dot(q, k.T) * scale2 - total)
-            if not whole:
-                keys = at + tl.arange(0, VISITED)
-                seen = _sees(spans, rows[:, None], keys[None, :], QUERIES, SPANS)
-                weights = tl.where(seen, weights, 0)
-            dq = tl.dot((weights * (tl.dot(do, v.T) - delta)).to(k.dtype), k, dq)
-    tl.store(_at(grad_query, first, head, OWN, HEADS, DIM), dq * scale)
+def _backward_for_queries(
+    query_ptr,  # [NUM_QUERIES, NUM_HEADS, HEAD_DIM]
+    key_ptr,  # [NUM_KEYS, NUM_KV_HEADS, HEAD_DIM]
+    value_ptr,  # [NUM_KEYS, NUM_KV_HEADS, HEAD_DIM]
+    do_ptr,  # The output's gradient, shaped as the query.
+    lse_ptr,  # [NUM_HEADS, NUM_QUERIES], to base 2
+    delta_ptr,  # [NUM_HEADS, NUM_QUERIES], each output's dot product with its gradient
+    dq_ptr,
+    spans,  # Pointers to the starts and the stops [NUM_SPANS, NUM_QUERIES].
+    key_tiles,  # Pointers to the lists of the key tiles that each query tile sees.
+    scale,
+    scale_log2,  # The softmax scale times log2(e).
+    query_pid,
+    NUM_QUERIES: tl.constexpr,
+    NUM_KEYS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_SPANS: tl.constexpr,
+    BLOCK_OUTER: tl.constexpr,
+    BLOCK_INNER: tl.constexpr,
+):
+    """Compute attention's dQ for one head of one block of queries, from the keys that it sees."""
+    head = query_pid % NUM_HEADS
+    # The last queries see the most keys, so they get the first programs.
+    q_start = NUM_QUERIES - (query_pid // NUM_HEADS + 1) * BLOCK_OUTER
+    kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
+    queries = q_start + tl.arange(0, BLOCK_OUTER)
+    q = tl.load(_block_ptrs(query_ptr, q_start, head, BLOCK_OUTER, NUM_HEADS, HEAD_DIM))
+    do = tl.load(_block_ptrs(do_ptr, q_start, head, BLOCK_OUTER, NUM_HEADS, HEAD_DIM))
+    lse = tl.load(lse_ptr + head * NUM_QUERIES + queries)[:, None]
+    delta = tl.load(delta_ptr + head * NUM_QUERIES + queries)[:, None]
+    dq = tl.zeros([BLOCK_OUTER, HEAD_DIM], tl.float32)
+    for full in tl.static_range(2):  # The partly visible tiles come first, and need the mask.
+        num_blocks, indices_ptr, run_start = _look_up_tiles(
+            key_tiles, q_start, NUM_KEYS, BLOCK_INNER, full
+        )
+        for block in range(num_blocks):
+            k_start = _inner_block_start(indices_ptr, run_start, block, BLOCK_INNER, full)
+            k_ptrs = _block_ptrs(key_ptr, k_start, kv_head, BLOCK_INNER, NUM_KV_HEADS, HEAD_DIM)
+            k = tl.load(k_ptrs)
+            v_ptrs = _block_ptrs(value_ptr, k_start, kv_head, BLOCK_INNER, NUM_KV_HEADS, HEAD_DIM)
+            v = tl.load(v_ptrs)
+            p = tl.exp2(tl.dot(q, k.T) * scale_log2 - lse)
+            if not full:
+                keys = k_start + tl.arange(0, BLOCK_INNER)
+                visible = _is_visible(
+                    spans, queries[:, None], keys[None, :], NUM_QUERIES, NUM_SPANS
+                )
+                p = tl.where(visible, p, 0)
+            dp = tl.dot(do, v.T)
+            ds = p * (dp - delta)
+            dq = tl.dot(ds.to(k.dtype), k, dq)
+    tl.store(_block_ptrs(dq_ptr, q_start, head, BLOCK_OUTER, NUM_HEADS, HEAD_DIM), dq * scale)

@@ -4,34 +4,58 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The values that a warp holds.
-_WARP = 1024
-_TAKEN = tl.constexpr(-(2**31))
+_VALUES_PER_WARP = 1024
+# This sorts below every float, and marks the values that were already taken.
+_INT32_MIN = tl.constexpr(-(2**31))
 
 
-def topk(values: Tensor, best: Tensor, places: Tensor) -> None:
-    """All are contiguous. Of equal values, the first comes first."""
-    length, count = values.shape[-1], best.shape[-1]
-    padded = triton.next_power_of_2(length)
-    _topk[(values.numel() // length,)](
-        values, best, places, length, padded, count, num_warps=max(1, padded // _WARP)
+def topk(values: Tensor, top_values: Tensor, top_indices: Tensor) -> None:
+    """Write the k largest of `values` [..., n] to `top_values` and `top_indices` [..., k].
+
+    All are contiguous. Of equal values, the one with the lowest index comes first.
+    """
+    row_length = values.shape[-1]
+    num_rows = values.numel() // row_length
+    block_size = triton.next_power_of_2(row_length)
+    _topk_kernel[(num_rows,)](
+        values,
+        top_values,
+        top_indices,
+        ROW_LENGTH=row_length,
+        BLOCK_SIZE=block_size,
+        K=top_values.shape[-1],
+        num_warps=max(1, block_size // _VALUES_PER_WARP),
     )
 
 
 @triton.jit
-def _ordered(bits):
-    """A float's bits as an integer of the same rank, and back."""
+def _flip_if_negative(bits):
+    """Map a float32's bits to an int32 that sorts as the float does. The map is its own inverse."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
-def _topk(values, best, places, LENGTH: tl.constexpr, PADDED: tl.constexpr, COUNT: tl.constexpr):
-    row, index = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    floats = tl.load(values + row * LENGTH + index, index < LENGTH).to(tl.float32)
-    left = tl.where(index < LENGTH, _ordered(floats.to(tl.int32, bitcast=True)), _TAKEN)
-    for rank in range(COUNT):
-        largest = tl.max(left)
-        place = tl.min(tl.where(left == largest, index, PADDED))
-        left = tl.where(index == place, _TAKEN, left)
-        tl.store(best + row * COUNT + rank, _ordered(largest).to(tl.float32, bitcast=True))
-        tl.store(places + row * COUNT + rank, place)
+def _topk_kernel(
+    values_ptr,  # [rows, ROW_LENGTH]
+    top_values_ptr,  # [rows, K]
+    top_indices_ptr,  # [rows, K]
+    ROW_LENGTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    K: tl.constexpr,
+):
+    """Find one row's K largest values, by taking the maximum of what remains K times."""
+    row = tl.program_id(0).to(tl.int64)
+    offsets = tl.arange(0, BLOCK_SIZE)
+    value_ptrs = values_ptr + row * ROW_LENGTH + offsets
+    mask = offsets < ROW_LENGTH
+    values = tl.load(value_ptrs, mask=mask).to(tl.float32)
+    # As integers, a value that was taken can be told from a real minus infinity.
+    remaining = tl.where(mask, _flip_if_negative(values.to(tl.int32, bitcast=True)), _INT32_MIN)
+    for rank in range(K):
+        largest = tl.max(remaining)
+        index = tl.min(tl.where(remaining == largest, offsets, BLOCK_SIZE))
+        remaining = tl.where(offsets == index, _INT32_MIN, remaining)
+        tl.store(
+            top_values_ptr + row * K + rank, _flip_if_negative(largest).to(tl.float32, bitcast=True)
+        )
+        tl.store(top_indices_ptr + row * K + rank, index)

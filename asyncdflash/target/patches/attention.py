@@ -1,7 +1,8 @@
 """Our attention function, registered with transformers, and what it does for packed samples.
 
-The stock attention masks are built with a read on the host, which breaks graph capture. A decoder
-that uses ours makes none. Its caller passes `attention=`, and every layer calls that.
+Transformers builds its attention masks with a read on the host, which breaks CUDA graph capture.
+A decoder that uses our function builds none. Its caller passes a callable as `attention=`, and
+every layer calls that.
 """
 
 import copy
@@ -15,24 +16,23 @@ from transformers import AttentionInterface
 from asyncdflash.ops.attention import Mask, attend, make_mask, move_mask
 from asyncdflash.ops.recurrence import Recurrence, convolve_packed, recur_packed
 
+_IMPLEMENTATION = "asyncdflash"
+
 
 class AttentionCall(NamedTuple):
-    """What a layer asks of its attention. The tensors are [batch, heads, tokens, dim].
-
-    `sinks` is [heads].
-    """
+    """The arguments with which one layer calls its attention."""
 
     module: nn.Module
-    query: Tensor
-    key: Tensor
-    value: Tensor
+    query: Tensor  # [batch, heads, tokens, key dim]
+    key: Tensor  # [batch, kv heads, tokens, key dim]
+    value: Tensor  # [batch, kv heads, tokens, value dim]
     window: int | None
     scale: float | None
     softcap: float | None
-    sinks: Tensor | None
+    sinks: Tensor | None  # [heads]
 
 
-def _delegate(
+def _attention_forward(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -45,41 +45,65 @@ def _delegate(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """Hand a layer's attention to the `attention=` callable that the decoder was called with.
+
+    This has the signature of transformers' `AttentionInterface`. `query`, `key` and `value` are
+    [batch, heads, tokens, dim], and `s_aux` [heads] has the attention sinks. Returns the output
+    [batch, tokens, heads, dim], and no attention weights.
+    """
     call = AttentionCall(module, query, key, value, sliding_window, scaling, softcap, s_aux)
     return attention(call).transpose(1, 2), None
 
 
-AttentionInterface.register("asyncdflash", _delegate)
+AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
 
 
 def use_our_attention(decoder: Any) -> None:
-    decoder.config._attn_implementation = "asyncdflash"
+    """Make the decoder's layers call the `attention=` argument of its `forward`."""
+    decoder.config._attn_implementation = _IMPLEMENTATION
 
 
 class PackedAttention:
-    """Attention, linear too, within samples whose `positions` [batch, tokens] each start at 0."""
+    """A decoder's `attention=` for a row of packed samples, in which no sample sees another.
+
+    It also serves the convolutions and the linear attention of hybrid models.
+    """
 
     def __init__(self, positions: Tensor, windows: tuple[int | None, ...], flex: bool) -> None:
-        self._positions, self._triton, length = positions[0], flex, positions.shape[1]
-        stop = torch.arange(1, length + 1, device=positions.device).expand_as(positions)[None]
-        self.masks: dict[int | None, Mask] = {}
+        """Build a causal mask within each sample, for each of the target's sliding windows.
+
+        Args:
+            positions: [1, tokens], each token's position in its sample.
+            windows: The sliding windows. None stands for full attention.
+            flex: Use FlexAttention and the Triton kernels, which need compiled code on a GPU.
+        """
+        self._positions = positions[0]
+        self._triton = flex
+        row_length = positions.shape[1]
+        # Each token sees one span of keys, which ends with itself: [1 span, 1, tokens].
+        stop = torch.arange(1, row_length + 1, device=positions.device).expand_as(positions)[None]
+        self._masks: dict[int | None, Mask] = {}
         for window in windows:
-            start = stop - (positions + 1).clamp(max=window or length)
-            self.masks[window] = make_mask(start, stop, length, flex)
+            start = stop - (positions + 1).clamp(max=window or row_length)
+            self._masks[window] = make_mask(start, stop, row_length, flex)
 
     def to(self, device: torch.device) -> "PackedAttention":
+        """Return a copy with its masks on `device`, for the layers of a split target there."""
         moved = copy.copy(self)
-        moved.masks = {window: move_mask(mask, device) for window, mask in self.masks.items()}
+        moved._masks = {window: move_mask(mask, device) for window, mask in self._masks.items()}
         moved._positions = self._positions.to(device)
         return moved
 
     def __call__(self, call: AttentionCall) -> Tensor:
-        mask = self.masks[call.window]
+        """Return one layer's attention output [1, heads, tokens, dim], within each sample."""
+        mask = self._masks[call.window]
         sinks = None if call.sinks is None else call.sinks[:, None]
         return attend(call.query, call.key, call.value, mask, call.scale, call.softcap, sinks)
 
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Convolve `inputs` [tokens, channels] by `weight` [channels, kernel], per sample."""
         return convolve_packed(inputs, weight, self._positions)
 
     def recur(self, inputs: Recurrence) -> Tensor:
+        """Return linear attention's output [tokens, heads, dim], with a new state per sample."""
         return recur_packed(inputs, self._positions, self._triton)

@@ -13,21 +13,33 @@ from asyncdflash.target.patches.linear_attention import wrap_linear_attention
 
 
 def copy_decoder(decoder: nn.Module) -> Any:
-    """One that can be cut, hooked and compiled without touching the target's own."""
-    leaves = (x for x in decoder.modules() if not any(x.children()) and not is_experts(x))
+    """Return a copy of the decoder that shares its weights and its leaf modules.
+
+    The copy's layers can be dropped, hooked and compiled without touching the original.
+    """
+    # A module of MoE experts is copied, since each copy chooses its own way to run them.
+    leaves = (
+        module
+        for module in decoder.modules()
+        if not any(module.children()) and not is_experts(module)
+    )
     shared = chain(decoder.parameters(), decoder.buffers(), leaves)
-    return copy.deepcopy(decoder, {id(item): item for item in shared})
+    # `deepcopy` does not copy what its memo already holds.
+    return copy.deepcopy(decoder, memo={id(item): item for item in shared})
 
 
 def with_our_functions(decoder: nn.Module, triton: bool) -> Any:
-    """Its caller passes `attention=`. Without `triton`, experts and quantised weights are as in
-    the target's own."""
-    ours = copy_decoder(decoder)
-    use_our_attention(ours)
-    wrap_linear_attention(ours)
-    for module in ours.modules() if triton else ():
-        if isinstance(module, QuantisedLinear):
-            module.triton = True
-        elif is_experts(module):
-            use_our_experts(module, triton=True)
-    return ours
+    """Return a weight-sharing copy of the decoder whose layers call its `attention=` argument.
+
+    With `triton`, the copy's MoE experts and quantised projections run on our kernels too.
+    """
+    patched = copy_decoder(decoder)
+    use_our_attention(patched)
+    wrap_linear_attention(patched)
+    if triton:
+        for module in patched.modules():
+            if isinstance(module, QuantisedLinear):
+                module.triton = True
+            elif is_experts(module):
+                use_our_experts(module, triton=True)
+    return patched

@@ -1,8 +1,8 @@
-"""Our convolution and recurrence, in the place of those of transformers' hybrids.
+"""Our convolution and recurrence, in the place of those in transformers' hybrid models.
 
 Transformers has no registry for these. But every family calls functions of the same names in its
-own module, and hands them the decoder's further arguments. We wrap those, and a call that has no
-`attention=` goes on to transformers' own.
+own Python module, and hands them the decoder's extra keyword arguments. We wrap those functions,
+and a call that has no `attention=` goes on to transformers' own.
 """
 
 import inspect
@@ -20,19 +20,23 @@ from transformers.activations import ACT2FN
 
 from asyncdflash.ops.recurrence import Recurrence
 
-_thread = threading.local()
-_wrappers: set[Callable[..., Any]] = set()
+_L2_NORM_EPSILON = 1e-6
+
+_thread_state = threading.local()
+_installed_wrappers: set[Callable[..., Any]] = set()
 
 
 class LinearAttention(Protocol):
+    """What a decoder's `attention=` must offer to a hybrid model's linear-attention layers."""
+
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """Causal and depthwise: [tokens, channels] by [channels, kernel]."""
+        """Apply a causal depthwise convolution [channels, kernel] to inputs [tokens, channels]."""
 
     def recur(self, inputs: Recurrence) -> Tensor:
-        """The outputs [tokens, heads, dim]."""
+        """Run linear attention over the tokens, and return its output [tokens, heads, dim]."""
 
 
-def _convolution(
+def _causal_conv1d(
     attention: LinearAttention,
     inputs: Tensor,
     weight: Tensor,
@@ -40,10 +44,18 @@ def _convolution(
     activation: str | None = None,
     **_: Any,
 ) -> Tensor:
+    """Compute transformers' `causal_conv1d_fn` through `attention`, which knows the sequences.
+
+    `inputs` and the result are [1, channels, tokens], `weight` is [channels, kernel], and `bias`
+    is [channels].
+    """
     output = attention.convolve(inputs[0].T, weight)
-    output = output if bias is None else output + bias
-    if activation is not None:
-        output = F.silu(output) if activation in ("silu", "swish") else ACT2FN[activation](output)
+    if bias is not None:
+        output = output + bias
+    if activation in ("silu", "swish"):
+        output = F.silu(output)
+    elif activation is not None:
+        output = ACT2FN[activation](output)
     return output.T[None]
 
 
@@ -57,14 +69,28 @@ def _gated_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    q, k = query[0].float(), key[0].float()
+    """Compute transformers' `torch_chunk_gated_delta_rule` (Gated DeltaNet) through `attention`.
+
+    `query`, `key`, `value` and the output are [1, tokens, heads, dim]. The log decay `g` and the
+    write strength `beta` are [1, tokens, heads]. No final state is returned.
+    """
+    query = query[0].float()
+    key = key[0].float()
     if use_qk_l2norm_in_kernel:
-        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    q, k = (q * q.shape[-1] ** -0.5).to(value.dtype), k.to(value.dtype)
-    return attention.recur(Recurrence(q, k, value[0], g[0].float(), beta[0]))[None], None
+        query = _l2_normalise(query)
+        key = _l2_normalise(key)
+    query = (query * query.shape[-1] ** -0.5).to(value.dtype)
+    key = key.to(value.dtype)
+    recurrence = Recurrence(query, key, value[0], decay=g[0].float(), beta=beta[0])
+    return attention.recur(recurrence)[None], None
 
 
-def _state_space_scan(
+def _l2_normalise(vectors: Tensor) -> Tensor:
+    """Scale each of the vectors [..., dim] to unit length."""
+    return vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + _L2_NORM_EPSILON)
+
+
+def _mamba2_scan(
     attention: LinearAttention,
     inputs: Tensor,
     dt: Tensor,
@@ -77,57 +103,82 @@ def _state_space_scan(
     dt_limit: tuple[float, float] = (0, math.inf),
     **_: Any,
 ) -> Tensor:
-    step = dt[0].float() if dt_bias is None else dt[0].float() + dt_bias
-    step = (F.softplus(step) if dt_softplus else step).clamp(*dt_limit)
-    value = (inputs[0] * step[..., None]).to(inputs.dtype)
-    output = attention.recur(Recurrence(C[0], B[0], value, A.float() * step, None))[None]
+    """Compute transformers' `mamba2_chunk_scan` through `attention`, as linear attention.
+
+    By Mamba 2's state space duality, C is the query, B the key, `inputs * dt` the value, and
+    `A * dt` the log decay. D weighs a skip connection.
+
+    `inputs` and the result are [1, tokens, heads, dim], `dt` is [1, tokens, heads], B and C are
+    [1, tokens, groups, state size], and A, D and `dt_bias` are [heads].
+    """
+    time_step = dt[0].float()
+    if dt_bias is not None:
+        time_step = time_step + dt_bias
+    if dt_softplus:
+        time_step = F.softplus(time_step)
+    time_step = time_step.clamp(*dt_limit)
+    value = (inputs[0] * time_step[..., None]).to(inputs.dtype)
+    recurrence = Recurrence(C[0], B[0], value, decay=A.float() * time_step, beta=None)
+    output = attention.recur(recurrence)[None]
     return output if D is None else output + D[:, None] * inputs
 
 
-_OURS: dict[str, Callable[..., Any]] = {
-    "causal_conv1d_fn": _convolution,
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_fn": _causal_conv1d,
     "torch_chunk_gated_delta_rule": _gated_delta_rule,
-    "mamba2_chunk_scan": _state_space_scan,
+    "mamba2_chunk_scan": _mamba2_scan,
 }
 
 
 def wrap_linear_attention(decoder: nn.Module) -> None:
-    for family in {sys.modules[type(module).__module__] for module in decoder.modules()}:
-        for name, ours in _OURS.items():
-            if (own := vars(family).get(name)) and own not in _wrappers:
-                _wrappers.add(wrapper := _either(own, ours))
-                setattr(family, name, wrapper)
+    """Patch the convolution and scan functions of the decoder's family to honour `attention=`.
+
+    The patch is to the family's Python module, so it is made once and holds for the process.
+    """
+    python_modules = {sys.modules[type(module).__module__] for module in decoder.modules()}
+    for python_module in python_modules:
+        for name, replacement in _REPLACEMENTS.items():
+            original = vars(python_module).get(name)
+            if original and original not in _installed_wrappers:
+                wrapper = _make_dispatcher(original, replacement)
+                _installed_wrappers.add(wrapper)
+                setattr(python_module, name, wrapper)
 
 
 def _torch_function(dispatcher: Callable[..., Any]) -> Callable[..., Any]:
-    """The PyTorch implementation, under transformers' choice between it and other kernels."""
+    """Return the plain PyTorch function under transformers' choice between it and GPU kernels."""
     if isinstance(dispatcher, nn.Module):
         # Where the `kernels` package is installed, it wraps the function in a module.
         dispatcher = inspect.getclosurevars(dispatcher.forward).nonlocals["func"]
-    plain: Callable[..., Any] = inspect.unwrap(dispatcher)
-    return plain
+    torch_function: Callable[..., Any] = inspect.unwrap(dispatcher)
+    return torch_function
 
 
-def _either(own: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    plain = _torch_function(own)
+def _make_dispatcher(
+    original: Callable[..., Any], replacement: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Return a function that calls `replacement` if given `attention=`, and else `original`."""
+    torch_function = _torch_function(original)
 
-    def either(*args: Any, attention: LinearAttention | None = None, **kwargs: Any) -> Any:
+    def dispatch(*args: Any, attention: LinearAttention | None = None, **kwargs: Any) -> Any:
+        """Choose among our function, transformers' GPU kernels, and its plain PyTorch code."""
         if attention is not None:
-            return ours(attention, *args, **kwargs)
-        kernels = args[0].is_cuda and not getattr(_thread, "plain", False)
-        return (own if kernels else plain)(*args, **kwargs)
+            return replacement(attention, *args, **kwargs)
+        if args[0].is_cuda and not getattr(_thread_state, "in_plain_pytorch", False):
+            return original(*args, **kwargs)
+        return torch_function(*args, **kwargs)
 
-    return either
+    return dispatch
 
 
 @contextmanager
 def in_plain_pytorch() -> Iterator[None]:
-    """Keep this thread's calls of transformers' own away from flash-linear-attention.
+    """Keep transformers' own linear attention, on this thread, away from flash-linear-attention.
 
-    It tunes its kernels once, on the first input that it sees, and that should be a whole row.
+    That library tunes its kernels once, on its first input, which should be a full row.
     """
-    _thread.plain = True
+    _thread_state.in_plain_pytorch = True
     try:
         yield
     finally:
-        _thread.plain = False
+        _thread_state.in_plain_pytorch = False

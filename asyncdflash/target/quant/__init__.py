@@ -1,1 +1,1 @@
-"""Loading quantised checkpoints without expanding their weights."""
+"""Loading quantised checkpoints without dequantising their weights."""

@@ -1,47 +1,73 @@
-"""The quantised formats that we read ourselves: their tensors, as a `QuantisedWeight` holds them.
+"""The quantised formats that we read ourselves, and how their tensors become a `QuantisedWeight`.
 
 They are block-scaled FP8, MXFP4, compressed-tensors' FP8, integers, NVFP4 and MXFP4, and ModelOpt's
-FP8 and NVFP4. What a matrix holds is told from its tensors, so a checkpoint may mix them.
+FP8 and NVFP4. A matrix's format is told from its tensors, so a checkpoint may mix formats.
+
+A scheme is a checkpoint's `quantization_config`. A stem is the key that a matrix would have in an
+unquantised checkpoint, and each of its tensors has that key with a suffix.
 """
 
+import math
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from asyncdflash.ops.fp8 import BLOCK
-from asyncdflash.ops.quantised_weight import Coding
+from asyncdflash.ops.fp8 import SCALE_BLOCK, SIZE_MULTIPLE
+from asyncdflash.ops.quantised_weight import Codebook
 from asyncdflash.runtime.devices import has_fp8
 
-# A matrix's tensors are named by these endings to the name that it would have unquantised.
-_CODES = ("", "_packed", "_blocks")
-_SCALES = ("_scale", "_scale_inv", "_scales")
-_OTHERS = ("_zero_point", "_shape", "_global_scale", "_scale_2")
-_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_CODE_SUFFIXES = ("", "_packed", "_blocks")
+_SCALE_SUFFIXES = ("_scale", "_scale_inv", "_scales")
+_SUFFIXES = (
+    *_CODE_SUFFIXES,
+    *_SCALE_SUFFIXES,
+    "_zero_point",
+    "_shape",
+    "_global_scale",
+    "_scale_2",
+)
+# These mark GPTQ's activation order and AWQ's input scales, which we do not apply.
+_UNSUPPORTED_SUFFIXES = ("_g_idx", "pre_quant_scale")
+
+_METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt")
+_MODELOPT_4_BIT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
+# The values of FP4 (E2M1) codes 0 to 7. Codes 8 to 15 are their negatives.
+_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+# compressed-tensors packs integers into whole words of this size.
+_WORD_BITS = 32
 
 
 class UnknownLayout(Exception):
-    """The checkpoint holds something that we do not read."""
+    """The error for a quantised checkpoint that holds something our quantizer cannot read."""
+
+
+def is_quantised(weight: Tensor) -> bool:
+    """Return whether a weight holds integers or 8-bit floats, which are useless without scales."""
+    return not weight.dtype.is_floating_point or weight.itemsize == 1
 
 
 def check_scheme(scheme: dict[str, Any]) -> None:
-    """Raises `UnknownLayout` unless we read what this `quantization_config` describes."""
-    method, groups = scheme.get("quant_method"), (scheme.get("config_groups") or {}).values()
-    if method not in ("fp8", "mxfp4", "compressed-tensors", "modelopt"):
+    """Raise `UnknownLayout` unless our quantizer can read this `quantization_config`."""
+    method = scheme.get("quant_method")
+    if method not in _METHODS:
         raise UnknownLayout(f"it is stored in {method}")
     algorithm = scheme.get("quant_algo") or "FP8"
-    if not (
-        algorithm.startswith("FP8") or algorithm in ("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
-    ):
+    if not algorithm.startswith("FP8") and algorithm not in _MODELOPT_4_BIT_ALGORITHMS:
         raise UnknownLayout(f"it is stored in ModelOpt's {algorithm}")
     if scheme.get("transform_config"):
         raise UnknownLayout("it has a transform_config")
-    if (scheme.get("sparsity_config") or {}).get("format", "dense") != "dense":
+    sparsity = scheme.get("sparsity_config") or {}
+    if sparsity.get("format", "dense") != "dense":
         raise UnknownLayout("it is stored sparse")
+    groups = (scheme.get("config_groups") or {}).values()
     if not all(isinstance(group, dict) for group in groups):
         raise UnknownLayout("its config_groups name presets")
-    for weights in filter(None, (group.get("weights") for group in groups)):
+    for group in groups:
+        weights = group.get("weights")
+        if not weights:
+            continue
         if weights.get("num_bits") not in (4, 8):
             raise UnknownLayout(f"its weights have {weights.get('num_bits')} bits")
         if weights.get("actorder") in ("group", "dynamic", True):
@@ -49,95 +75,156 @@ def check_scheme(scheme: dict[str, Any]) -> None:
 
 
 def has_fp8_inputs(scheme: dict[str, Any]) -> bool:
-    """Whether a server quantises the inputs of its FP8 weights too."""
+    """Return whether a server quantises the activations too, for this `quantization_config`."""
     if scheme["quant_method"] == "compressed-tensors":
-        return bool(_input_bits(scheme))
-    return not (scheme.get("quant_algo") or "").endswith("_WO")
+        return bool(_activation_bits(scheme))
+    is_weight_only = (scheme.get("quant_algo") or "").endswith("_WO")
+    return not is_weight_only
 
 
 def has_4_bit_inputs(scheme: dict[str, Any]) -> bool:
-    """Whether a server may round the inputs of its matrices to 4 bits."""
-    return scheme.get("quant_algo") in ("NVFP4", "MIXED_PRECISION") or 4 in _input_bits(scheme)
+    """Return whether a server may round activations to 4 bits, for this `quantization_config`."""
+    return scheme.get("quant_algo") in ("NVFP4", "MIXED_PRECISION") or 4 in _activation_bits(scheme)
 
 
-def _input_bits(scheme: dict[str, Any]) -> set[int]:
-    groups = (x for x in (scheme.get("config_groups") or {}).values() if isinstance(x, dict))
-    return {x.get("num_bits", 8) for group in groups if (x := group.get("input_activations"))}
+def _activation_bits(scheme: dict[str, Any]) -> set[int]:
+    """Return the bit widths to which a compressed-tensors config quantises activations."""
+    bit_widths = set()
+    for group in (scheme.get("config_groups") or {}).values():
+        if isinstance(group, dict) and group.get("input_activations"):
+            bit_widths.add(group["input_activations"].get("num_bits", 8))
+    return bit_widths
 
 
-def find_matrices(names: Collection[str]) -> dict[str, list[str]]:
-    """The quantised matrices among a checkpoint's tensors, each with the endings that it has."""
-    if odd := next((x for x in names if x.endswith(("_g_idx", "pre_quant_scale"))), None):
-        raise UnknownLayout(f"it has {odd}")
-    stems = {name.removesuffix(end) for name in names for end in _SCALES if name.endswith(end)}
+def find_quantised_matrices(keys: Collection[str]) -> dict[str, list[str]]:
+    """Find the matrices that have both codes and scales among a checkpoint's keys.
+
+    Returns the suffixes of each one's tensors, as in `{"up_proj.weight": ["_packed", "_scale"]}`.
+    """
+    stems = set()
+    for key in keys:
+        if key.endswith(_UNSUPPORTED_SUFFIXES):
+            raise UnknownLayout(f"it has {key}")
+        stems |= {key.removesuffix(suffix) for suffix in _SCALE_SUFFIXES if key.endswith(suffix)}
     return {
-        stem: [end for end in (*_CODES, *_SCALES, *_OTHERS) if stem + end in names]
+        stem: [suffix for suffix in _SUFFIXES if stem + suffix in keys]
         for stem in stems
-        if any(stem + end in names for end in _CODES)
+        if any(stem + suffix in keys for suffix in _CODE_SUFFIXES)
     }
 
 
-def read_matrix(
-    parts: dict[str, Tensor], inputs: int, fp8_inputs: bool
-) -> tuple[Coding, dict[str, Tensor]]:
-    """From its tensors by their endings, a `QuantisedWeight`'s arguments."""
-    codes, scales = (next(parts[x] for x in ends if x in parts) for ends in (_CODES, _SCALES))
-    stored, device = codes.dtype, codes.device
-    codes = (codes.flatten(-2) if "_blocks" in parts else codes).view(torch.uint8)
-    # Integers are packed into whole words of 32 bits.
-    bits = 4 if codes.shape[-1] < inputs else 8
-    if not 0 <= codes.shape[-1] - inputs * bits // 8 < 4 or (bits == 4 and inputs % 2):
-        raise UnknownLayout(f"a matrix of {inputs} inputs is stored as {list(codes.shape)} bytes")
-    codes = codes[..., : inputs * bits // 8].contiguous()
-    *stack, outputs, _ = codes.shape
+def convert_matrix(
+    stored: dict[str, Tensor], in_features: int, fp8_inputs: bool
+) -> tuple[Codebook, dict[str, Tensor]]:
+    """Convert one quantised matrix, or a stack of experts' matrices, to our common layout.
 
-    # ModelOpt gives each axis of a block's scale one more of size 1.
-    scales = scales[:, 0, :, 0] if scales.ndim == 4 else scales
-    scales = scales if scales.ndim == codes.ndim else scales.view(*stack, -1, 1)
-    tall, group = _block(outputs, scales.shape[-2]), _block(inputs, scales.shape[-1])
+    Args:
+        stored: The matrix's tensors in the checkpoint, by the suffixes of their keys.
+        in_features: The number of its columns, which packing and padding hide.
+        fp8_inputs: Whether to multiply in FP8, if its format, its shape and the GPU allow that.
+
+    Returns:
+        The codebook and the keyword arguments of a `QuantisedWeight`.
+    """
+    codes = next(stored[suffix] for suffix in _CODE_SUFFIXES if suffix in stored)
+    scales = next(stored[suffix] for suffix in _SCALE_SUFFIXES if suffix in stored)
+    code_dtype = codes.dtype
+    device = codes.device
+    if "_blocks" in stored:  # MXFP4 stores [..., out features, groups, bytes of a group].
+        codes = codes.flatten(-2)
+    codes, bits = _as_unpadded_bytes(codes, in_features)
+    *stack_shape, out_features, _ = codes.shape
+
+    if scales.ndim == 4:  # ModelOpt follows each axis of its block scales by one of size 1.
+        scales = scales[:, 0, :, 0]
+    if scales.ndim != codes.ndim:  # There is one scale for the matrix, or one for each row.
+        scales = scales.view(*stack_shape, -1, 1)
+    block_rows = _block_length(out_features, scales.shape[-2])
+    group_size = _block_length(in_features, scales.shape[-1])
     scale_levels = None
-    if scales.itemsize == 1:  # MXFP4's scales are bare exponents.
-        kind = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype
-        scales, scale_levels = scales.view(torch.uint8), _levels(kind, 8).to(device)
-    aligned = inputs % BLOCK == 0 and outputs % 16 == 0 and group in (BLOCK, inputs)
-    fp8 = fp8_inputs and stored == torch.float8_e4m3fn and aligned and has_fp8(device)
-    if fp8:
+    if scales.itemsize == 1:
+        # MXFP4's scales are bare exponents, which are stored as uint8.
+        scale_dtype = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype
+        scales = scales.view(torch.uint8)
+        scale_levels = _levels(scale_dtype, bits=8).to(device)
+
+    fits_fp8_kernels = (
+        code_dtype == torch.float8_e4m3fn
+        and in_features % SCALE_BLOCK == 0
+        and out_features % SIZE_MULTIPLE == 0
+        and group_size in (SCALE_BLOCK, in_features)
+    )
+    fp8_matmul = fp8_inputs and fits_fp8_kernels and has_fp8(device)
+    if fp8_matmul:  # The FP8 kernels take their scales in fp32.
         scales = scales.float() if scale_levels is None else scale_levels[scales.int()]
         scale_levels = None
 
-    def by_rows(blocks: Tensor) -> Tensor:
-        """A scale for each row, unless it has a grid of whole blocks."""
-        whole = outputs % tall == 0 and group < inputs
-        return blocks if whole else blocks.repeat_interleave(tall, -2)[..., :outputs, :]
+    def in_whole_blocks(per_block: Tensor) -> Tensor:
+        """Repeat scales [..., row blocks, groups] for each row, unless they tile the matrix."""
+        if out_features % block_rows == 0 and group_size < in_features:
+            return per_block
+        return per_block.repeat_interleave(block_rows, dim=-2)[..., :out_features, :]
 
-    tensors = {"codes": codes, "scales": by_rows(scales).contiguous()}
-    if (zeros := parts.get("_zero_point")) is not None:
-        if zeros.dtype == torch.int32:  # Packed as the codes are, but along the outputs.
-            shifts = torch.arange(0, 32, bits, device=device)[:, None]
-            zeros = ((zeros[:, None] >> shifts) & (2**bits - 1)).flatten(0, 1) - 2 ** (bits - 1)
-            zeros = zeros[: scales.shape[0]]
-        tensors["zeros"] = by_rows(zeros.view(scales.shape).to(torch.int8))
-    if "_global_scale" in parts or "_scale_2" in parts:
-        factor = parts["_scale_2"] if "_scale_2" in parts else 1 / parts["_global_scale"]
-        tensors["factors"] = factor.float().view(*stack, 1, 1).repeat_interleave(outputs, -2)
-    return Coding(_levels(stored, bits).to(device), scale_levels, group, fp8), tensors
-
-
-def _block(size: int, blocks: int) -> int:
-    """A block's length. The last may be short, and then the others' is a power of two."""
-    power = 1 << (-(-size // blocks) - 1).bit_length()
-    if blocks > 1 and -(-size // power) == blocks:
-        return power
-    if size % blocks:
-        raise UnknownLayout(f"a matrix has {blocks} scales along a side of {size}")
-    return size // blocks
+    tensors = {"codes": codes, "scales": in_whole_blocks(scales).contiguous()}
+    if "_zero_point" in stored:
+        zero_points = _unpack_zero_points(stored["_zero_point"], bits, scales.shape)
+        tensors["zero_points"] = in_whole_blocks(zero_points)
+    if "_global_scale" in stored or "_scale_2" in stored:
+        # For NVFP4, ModelOpt stores a multiplier of the scales, and compressed-tensors a divisor.
+        global_scale = stored["_scale_2"] if "_scale_2" in stored else 1 / stored["_global_scale"]
+        global_scale = global_scale.float().view(*stack_shape, 1, 1)
+        tensors["global_scales"] = global_scale.repeat_interleave(out_features, dim=-2)
+    levels = _levels(code_dtype, bits).to(device)
+    return Codebook(levels, scale_levels, group_size, fp8_matmul), tensors
 
 
-def _levels(stored: torch.dtype, bits: int) -> Tensor:
-    if stored == torch.int32:
+def _as_unpadded_bytes(codes: Tensor, in_features: int) -> tuple[Tensor, int]:
+    """Return a matrix's codes as bytes [..., out features, bytes], and the bits of one code.
+
+    A row of packed integers is padded to whole 32-bit words, and that padding is cut off.
+    """
+    codes = codes.view(torch.uint8)
+    bits = 4 if codes.shape[-1] < in_features else 8
+    row_bytes = in_features * bits // 8
+    padding_bytes = codes.shape[-1] - row_bytes
+    ends_in_half_a_byte = bits == 4 and in_features % 2 == 1
+    if not 0 <= padding_bytes < _WORD_BITS // 8 or ends_in_half_a_byte:
+        raise UnknownLayout(
+            f"a matrix of {in_features} inputs is stored as {list(codes.shape)} bytes"
+        )
+    return codes[..., :row_bytes].contiguous(), bits
+
+
+def _unpack_zero_points(zero_points: Tensor, bits: int, scales_shape: torch.Size) -> Tensor:
+    """Return a matrix's zero points as int8, in the shape [row blocks, groups] of its scales."""
+    if zero_points.dtype == torch.int32:
+        # Each word holds the unsigned zero points of several consecutive rows.
+        shifts = torch.arange(0, _WORD_BITS, bits, device=zero_points.device)[:, None]
+        unsigned = ((zero_points[:, None] >> shifts) & (2**bits - 1)).flatten(0, 1)
+        zero_points = (unsigned - 2 ** (bits - 1))[: scales_shape[0]]
+    return zero_points.view(scales_shape).to(torch.int8)
+
+
+def _block_length(side: int, blocks: int) -> int:
+    """Infer how many elements share a scale, along a side of a matrix that has `blocks` scales.
+
+    The last block may be short, but only if the others' length is a power of two.
+    """
+    min_length = math.ceil(side / blocks)
+    power_of_two = 1 << (min_length - 1).bit_length()
+    if blocks > 1 and math.ceil(side / power_of_two) == blocks:
+        return power_of_two
+    if side % blocks:
+        raise UnknownLayout(f"a matrix has {blocks} scales along a side of {side}")
+    return side // blocks
+
+
+def _levels(stored_dtype: torch.dtype, bits: int) -> Tensor:
+    """Return the lookup table [2**bits] from each code to its value, for codes of this dtype."""
+    if stored_dtype == torch.int32:  # These are packed integers, offset to be unsigned.
         return torch.arange(2.0**bits) - 2.0 ** (bits - 1)
-    if bits == 4 and stored in (torch.uint8, torch.int8):
-        return torch.tensor([*_FP4, *(-level for level in _FP4)])
-    if bits == 8 and stored.itemsize == 1 and stored != torch.uint8:
-        return torch.arange(256, dtype=torch.uint8).view(stored).float()
-    raise UnknownLayout(f"a matrix is stored as {stored}, in {bits} bits")
+    if bits == 4 and stored_dtype in (torch.uint8, torch.int8):  # These are pairs of FP4.
+        return torch.tensor([*_FP4_MAGNITUDES, *(-level for level in _FP4_MAGNITUDES)])
+    if bits == 8 and stored_dtype.itemsize == 1 and stored_dtype != torch.uint8:  # FP8 or int8.
+        return torch.arange(256, dtype=torch.uint8).view(stored_dtype).float()
+    raise UnknownLayout(f"a matrix is stored as {stored_dtype}, in {bits} bits")

@@ -2,18 +2,21 @@
 
 Transformers loads all that is not quantised, and says where each of the other matrices belongs. We
 read those, and leave them as small as they are stored.
+
+A stem is the key that a matrix would have in an unquantised checkpoint.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -26,21 +29,28 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from asyncdflash.ops.quantised_weight import QuantisedLinear, QuantisedWeight
 from asyncdflash.target.patches.experts import is_experts, use_our_experts
-from asyncdflash.target.quant.formats import UnknownLayout, find_matrices, read_matrix
+from asyncdflash.target.quant.formats import UnknownLayout, convert_matrix, find_quantised_matrices
 
-METHOD = "asyncdflash"
-_CODED = ("F8_E4M3", "F8_E5M2", "I8", "U8")
+QUANT_METHOD = "asyncdflash"
+# These are safetensors' names for the dtypes of one byte.
+_BYTE_DTYPES = ("F8_E4M3", "F8_E5M2", "I8", "U8")
+# Of transformers' weight conversions, we can only stack experts and concatenate projections.
+_SUPPORTED_CONVERSIONS = {"MergeModulelist", "Concatenate"}
 
 
-@register_quantization_config(METHOD)
-class _Config(QuantizationConfigMixin):
+@register_quantization_config(QUANT_METHOD)
+class _QuantizationConfig(QuantizationConfigMixin):
+    """The `quantization_config` that selects our quantizer."""
+
     def __init__(self, fp8_inputs: bool = False, **_: Any) -> None:
-        self.quant_method: Any = METHOD
+        self.quant_method: Any = QUANT_METHOD
         self.fp8_inputs = fp8_inputs
 
 
-@register_quantizer(METHOD)
+@register_quantizer(QUANT_METHOD)
 class _Quantizer(HfQuantizer):
+    """The hooks by which `from_pretrained` leaves a checkpoint's quantised matrices to us."""
+
     quantization_config: Any
 
     def is_serializable(self) -> bool:
@@ -50,130 +60,213 @@ class _Quantizer(HfQuantizer):
     def is_trainable(self) -> bool:
         return False
 
-    def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
-        """Take the quantised matrices out of the model, so that transformers passes them by."""
-        self._devices: dict[str, torch.device] = given["device_map"]
-        self._files: dict[str, str] = {}
-        coded: list[str] = []
-        for file in given["checkpoint_files"]:
-            if not file.endswith(".safetensors"):
-                raise UnknownLayout("it is not in safetensors")
-            with safe_open(file, "pt") as tensors:
-                self._files |= dict.fromkeys(names := tensors.keys(), file)
-                coded += [x for x in names if tensors.get_slice(x).get_dtype() in _CODED]
-        self._endings = find_matrices(self._files)
-        _require_scales(coded, self._endings)
-        self._sources = _find_places(model, sorted(self._endings, key=dot_natural_key))
-        self._outlines = {name: model.get_parameter(name) for name in self._sources}
-        if not self._sources:
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        """Take the quantised parameters out of the model, so that transformers skips them."""
+        self._device_map: dict[str, torch.device] = kwargs["device_map"]
+        self._file_of_key, byte_keys = _list_tensors(kwargs["checkpoint_files"])
+        self._suffixes_of_stem = find_quantised_matrices(self._file_of_key)
+        _require_scales(byte_keys, self._suffixes_of_stem)
+        stems = sorted(self._suffixes_of_stem, key=dot_natural_key)
+        self._stems_of_parameter = _group_stems_by_parameter(model, stems)
+        if not self._stems_of_parameter:
             raise UnknownLayout("none of its tensors has scales beside it")
-        for name in self._sources:
-            path, _, own = name.rpartition(".")
-            module = model.get_submodule(path)
-            if type(module) is nn.Linear and module is not model.get_output_embeddings():
-                model.set_submodule(path, module := QuantisedLinear(module))
-            else:
-                delattr(module, own)
-            # No longer a parameter. Some families' layers still initialise their projections'.
-            vars(module)[own] = self._outlines[name].detach()
-            module._is_hf_initialized = True
-        # Its report would list as unexpected all that we read, and the scales of activations.
-        ours = {re.sub(r"\d+", r"\\d+", name) for name in (*self._sources, *self._endings)}
-        ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, *ours, "_scale$"}
+        self._meta_parameters = {
+            name: model.get_parameter(name) for name in self._stems_of_parameter
+        }
+        for name, meta_parameter in self._meta_parameters.items():
+            _remove_parameter(model, name, meta_parameter)
+
+        # The loading report would list all that we read, and activations' scales, as unexpected.
+        our_names = (*self._stems_of_parameter, *self._suffixes_of_stem)
+        our_patterns = {re.sub(r"\d+", r"\\d+", name) for name in our_names}
+        already_ignored = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*already_ignored, *our_patterns, "_scale$"}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        """Read each quantised parameter that transformers skipped, and put it into the model."""
         with ExitStack() as stack:
-            opened = {x: stack.enter_context(safe_open(x, "pt")) for x in {*self._files.values()}}
-            for name, outline in self._outlines.items():
-                path, _dot, own = name.rpartition(".")
-                module, shape = model.get_submodule(path), tuple(outline.shape)
+            open_files = {
+                file: stack.enter_context(safe_open(file, "pt"))
+                for file in set(self._file_of_key.values())
+            }
+            for name, meta_parameter in self._meta_parameters.items():
+                module_path, attribute = _split_name(name)
+                module = model.get_submodule(module_path)
+                shape = tuple(meta_parameter.shape)
                 if _is_transposed(module):
-                    shape = (shape[0], shape[2], shape[1])
-                weight = self._read(opened, name, shape[-1], outline.dtype)
+                    num_experts, in_features, out_features = shape
+                    shape = (num_experts, out_features, in_features)
+                weight = self._read_parameter(open_files, name, shape[-1], meta_parameter.dtype)
                 if weight.shape != shape:
                     raise UnknownLayout(f"{name} is stored as {weight.shape}, and not as {shape}")
-                # Such as a router's, or the head that the drafter shares.
-                expanded = not (is_experts(module) or isinstance(module, QuantisedLinear))
-                setattr(module, own, nn.Parameter(weight.expand()) if expanded else weight)
-        stacks = [module for module in model.modules() if is_experts(module)]
-        if any(isinstance(x, QuantisedWeight) for each in stacks for x in each.children()):
-            for each in stacks:
-                use_our_experts(each, triton=False)
+                if is_experts(module) or isinstance(module, QuantisedLinear):
+                    setattr(module, attribute, weight)
+                else:  # A router needs a plain tensor, and so does the LM head for the drafter.
+                    setattr(module, attribute, nn.Parameter(weight.dequantise()))
+        _enable_quantised_experts(model)
 
-    def _read(
-        self, opened: dict[str, Any], name: str, inputs: int, dtype: torch.dtype
+    def _read_parameter(
+        self, open_files: dict[str, Any], name: str, in_features: int, dtype: torch.dtype
     ) -> QuantisedWeight:
-        places = self._devices.items()
-        device = next(x for at, x in places if not at or f"{name}.".startswith(f"{at}."))
+        """Assemble the model's parameter `name` from its quantised matrices in the checkpoint.
+
+        The experts' matrices are stacked, and fused projections, such as gate and up, are
+        concatenated along their outputs.
+        """
+        device = self._device_of(name)
         fp8_inputs = self.quantization_config.fp8_inputs and dtype == torch.bfloat16
-        sides: list[dict[str, torch.Tensor]] = []
-        for stems in self._sources[name]:
-            matrices = []
+        projections: list[dict[str, Tensor]] = []
+        for stems in self._stems_of_parameter[name]:
+            experts = []
             for stem in stems:
-                names = {end: stem + end for end in self._endings[stem]}
-                parts = {end: opened[self._files[x]].get_tensor(x) for end, x in names.items()}
-                parts = {end: part.to(device, copy=True) for end, part in parts.items()}
-                coding, tensors = read_matrix(parts, inputs, fp8_inputs)
-                matrices.append(tensors)
-            sides.append(_joined(matrices, torch.stack) if len(stems) > 1 else tensors)
-        return QuantisedWeight(coding, dtype, **_joined(sides, lambda x: torch.cat(x, -2)))
+                stored = self._read_stored(open_files, stem, device)
+                codebook, tensors = convert_matrix(stored, in_features, fp8_inputs)
+                experts.append(tensors)
+            projections.append(_join(experts, torch.stack) if len(experts) > 1 else experts[0])
+        return QuantisedWeight(codebook, dtype, **_join(projections, partial(torch.cat, dim=-2)))
+
+    def _read_stored(
+        self, open_files: dict[str, Any], stem: str, device: torch.device
+    ) -> dict[str, Tensor]:
+        """Copy one matrix's tensors, such as codes and scales, to `device`, by key suffix."""
+        stored = {}
+        for suffix in self._suffixes_of_stem[stem]:
+            file = open_files[self._file_of_key[stem + suffix]]
+            stored[suffix] = file.get_tensor(stem + suffix).to(device, copy=True)
+        return stored
+
+    def _device_of(self, name: str) -> torch.device:
+        """Look a parameter up in the device map, in which the empty path is the whole model."""
+        return next(
+            device
+            for path, device in self._device_map.items()
+            if not path or f"{name}.".startswith(f"{path}.")
+        )
 
 
-def expand_matrices(
-    outline: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype
-) -> dict[str, torch.Tensor]:
-    """Some of a checkpoint's tensors, as they would be stored without quantisation."""
-    endings = find_matrices(tensors)
-    _require_scales([name for name, x in tensors.items() if x.itemsize == 1], endings)
-    plain = dict(tensors)
-    for name, sides in _find_places(outline, list(endings)).items():
-        transposed = _is_transposed(outline.get_submodule(name.rpartition(".")[0]))
-        inputs = outline.get_parameter(name).shape[-2 if transposed else -1]
-        for stem in chain(*sides):
-            parts = {end: plain.pop(stem + end) for end in endings[stem]}
-            coding, held = read_matrix(parts, inputs, fp8_inputs=False)
-            matrix = QuantisedWeight(coding, dtype, **held).expand()
-            plain[stem] = matrix.mT if transposed else matrix
-    return plain
+def dequantise_checkpoint(
+    meta_model: Any, tensors: dict[str, Tensor], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Return some of a quantised checkpoint's tensors as an unquantised checkpoint has them."""
+    suffixes_of_stem = find_quantised_matrices(tensors)
+    byte_keys = [key for key, tensor in tensors.items() if tensor.itemsize == 1]
+    _require_scales(byte_keys, suffixes_of_stem)
+    result = dict(tensors)
+    for name, projections in _group_stems_by_parameter(meta_model, list(suffixes_of_stem)).items():
+        module_path, _ = _split_name(name)
+        transposed = _is_transposed(meta_model.get_submodule(module_path))
+        in_features = meta_model.get_parameter(name).shape[-2 if transposed else -1]
+        for stem in chain.from_iterable(projections):
+            stored = {suffix: result.pop(stem + suffix) for suffix in suffixes_of_stem[stem]}
+            codebook, converted = convert_matrix(stored, in_features, fp8_inputs=False)
+            matrix = QuantisedWeight(codebook, dtype, **converted).dequantise()
+            result[stem] = matrix.mT if transposed else matrix
+    return result
+
+
+def _list_tensors(checkpoint_files: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the file of each key in a checkpoint, and the keys whose dtype has one byte."""
+    file_of_key = {}
+    byte_keys = []
+    for path in checkpoint_files:
+        if not path.endswith(".safetensors"):
+            raise UnknownLayout("it is not in safetensors")
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            for key in keys:
+                file_of_key[key] = path
+                if file.get_slice(key).get_dtype() in _BYTE_DTYPES:
+                    byte_keys.append(key)
+    return file_of_key, byte_keys
+
+
+def _remove_parameter(model: Any, name: str, meta_parameter: Tensor) -> None:
+    """Unregister a quantised parameter, so that `from_pretrained` neither loads nor allocates it.
+
+    An `nn.Linear` other than the LM head is replaced by a `QuantisedLinear` that has no weight yet.
+    """
+    module_path, attribute = _split_name(name)
+    module = model.get_submodule(module_path)
+    if type(module) is nn.Linear and module is not model.get_output_embeddings():
+        module = QuantisedLinear(module)
+        model.set_submodule(module_path, module)
+    else:
+        delattr(module, attribute)
+    # Some families' layers initialise their projections' weights, and need a tensor to do it on.
+    vars(module)[attribute] = meta_parameter.detach()
+    module._is_hf_initialized = True
+
+
+def _enable_quantised_experts(model: nn.Module) -> None:
+    """Switch all MoE layers to our forward function if any holds quantised weights."""
+    moe_modules = [module for module in model.modules() if is_experts(module)]
+    children = chain.from_iterable(module.children() for module in moe_modules)
+    if any(isinstance(child, QuantisedWeight) for child in children):
+        for module in moe_modules:
+            use_our_experts(module, triton=False)
+
+
+def _split_name(parameter_name: str) -> tuple[str, str]:
+    """Split a parameter's dotted name into its module's path and its attribute."""
+    module_path, _, attribute = parameter_name.rpartition(".")
+    return module_path, attribute
 
 
 def _is_transposed(module: Any) -> bool:
+    """Return whether the module holds MoE weights as [experts, in features, out features]."""
     return is_experts(module) and module.is_transposed
 
 
-def _require_scales(coded: list[str], matrices: Container[str]) -> None:
-    """Transformers would take such codes for the weights themselves."""
-    if bare := [name for name in coded if name.endswith(".weight") and name not in matrices]:
-        raise UnknownLayout(f"it has no scales for {bare[0]}")
+def _require_scales(byte_keys: list[str], stems_with_scales: Container[str]) -> None:
+    """Refuse an 8-bit weight that has no scales: transformers would load its codes as values."""
+    for key in byte_keys:
+        if key.endswith(".weight") and key not in stems_with_scales:
+            raise UnknownLayout(f"it has no scales for {key}")
 
 
-def _joined(matrices: list[dict[str, torch.Tensor]], join: Any) -> dict[str, torch.Tensor]:
-    kinds = {tuple((name, x.shape, x.dtype) for name, x in each.items()) for each in matrices}
-    if len(kinds) > 1:
+def _join(
+    matrices: list[dict[str, Tensor]], join: Callable[[list[Tensor]], Tensor]
+) -> dict[str, Tensor]:
+    """Stack or concatenate quantised matrices of one layout: their codes, scales and so on."""
+    layouts = {
+        tuple((name, tensor.shape, tensor.dtype) for name, tensor in matrix.items())
+        for matrix in matrices
+    }
+    if len(layouts) > 1:
         raise UnknownLayout("the experts of one layer are stored in different ways")
-    return {name: join([each[name] for each in matrices]) for name in matrices[0]}
+    return {name: join([matrix[name] for matrix in matrices]) for name in matrices[0]}
 
 
-def _find_places(model: Any, stems: list[str]) -> dict[str, list[list[str]]]:
-    """For each parameter, its stored matrices: every expert's gate, say, then every expert's up."""
-    transforms, known = get_model_conversion_mapping(model), model.state_dict()
-    renamings = [x for x in transforms if isinstance(x, WeightRenaming)]
-    converters = [x for x in transforms if isinstance(x, WeightConverter)]
-    by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
-    places: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+def _group_stems_by_parameter(model: Any, stems: list[str]) -> dict[str, list[list[str]]]:
+    """Map each of the model's quantised parameters to the checkpoint's matrices that make it up.
+
+    `stems` are the matrices' keys. A parameter gets one list for each projection that is fused in
+    it, with one matrix for each expert: `gate_up_proj` gets `[all the gates, all the ups]`.
+    """
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    converter_of = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    state_dict = model.state_dict()
+    grouped: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for stem in stems:
         name, pattern = rename_source_key(
-            stem, renamings, converters, model.base_model_prefix, known
+            stem, renamings, converters, model.base_model_prefix, state_dict
         )
-        if name not in known and stem in known:
-            name, pattern = stem, None
-        if name not in known:  # A part that we do not load, such as a vision tower.
+        if name not in state_dict and stem in state_dict:
+            name = stem
+            pattern = None
+        if name not in state_dict:  # This is a part that we do not load, such as a vision tower.
             continue
-        converter = by_pattern[pattern] if pattern else None
-        steps = {type(x).__name__ for x in converter.operations} if converter else set()
-        if steps - {"MergeModulelist", "Concatenate"}:
-            raise UnknownLayout(f"transformers rearranges {stem}")
-        side = converter.source_patterns.index(pattern) if converter and pattern else 0
-        places[name][side].append(stem)
-    return {name: [sides[x] for x in sorted(sides)] for name, sides in places.items()}
+        projection_index = 0
+        if pattern:
+            converter = converter_of[pattern]
+            conversions = {type(operation).__name__ for operation in converter.operations}
+            if not conversions <= _SUPPORTED_CONVERSIONS:
+                raise UnknownLayout(f"transformers rearranges {stem}")
+            projection_index = converter.source_patterns.index(pattern)
+        grouped[name][projection_index].append(stem)
+    return {
+        name: [projections[index] for index in sorted(projections)]
+        for name, projections in grouped.items()
+    }

@@ -11,90 +11,109 @@ from pydantic import BaseModel, ValidationError
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
 
+from asyncdflash.errors import InputError
 from asyncdflash.target.hub import WEIGHTS_FILE, has_file, read_index, read_json
+from asyncdflash.target.loading import LoadFault
 
-_MODELOPT = "hf_quant_config.json"
-# Transformers expands these to 16 bits, with a line in its log, when something is lacking.
-_NEEDS = {
+_MODELOPT_FILE = "hf_quant_config.json"
+# Without these, transformers dequantises a checkpoint to 16 bits and only logs a line.
+_REQUIREMENTS = {
     "fp8": "a GPU of compute capability 8.9 or more, and the package kernels",
     "mxfp4": "a GPU, and the packages kernels and triton",
 }
 
 
-class _Numbers(BaseModel, strict=True):
+class _QuantizationArgs(BaseModel, strict=True):
     num_bits: int = 8
 
 
-class _Group(BaseModel):
-    weights: _Numbers | None = None
-    input_activations: _Numbers | None = None
+class _ConfigGroup(BaseModel):
+    weights: _QuantizationArgs | None = None
+    input_activations: _QuantizationArgs | None = None
 
 
 class _Scheme(BaseModel):
-    """The keys that we read."""
+    """The types of those keys of a `quantization_config` that we read."""
 
     quant_method: str | None = None
     quant_algo: str | None = None
-    config_groups: dict[str, _Group | list[str]] | None = None
+    config_groups: dict[str, _ConfigGroup | list[str]] | None = None
     sparsity_config: dict[str, Any] | None = None
 
 
-def find_scheme(config: dict[str, Any], name: str, revision: str | None) -> dict[str, Any]:
-    """Its `quantization_config`, which ModelOpt may have put in a file of its own."""
-    text = config.get("text_config") or {}
-    found = config.get("quantization_config") or text.get("quantization_config") or {}
-    scheme = _checked(found, "quantization_config")
-    if "quant_method" not in scheme and has_file(name, _MODELOPT, revision, trust_cache=True):
-        own = read_json(name, _MODELOPT, revision)
-        scheme = _checked(own.get("quantization", own), _MODELOPT)
-        if not scheme.keys() & {"quant_method", "quant_algo"}:
-            raise ValueError(f"its {_MODELOPT} has no quant_algo")
+def read_scheme(config_json: dict[str, Any], name: str, revision: str | None) -> dict[str, Any]:
+    """Return the `quantization_config` of the model `name`, which is empty if it has none.
+
+    ModelOpt may have put it in hf_quant_config.json. Its checkpoints get the method "modelopt".
+    """
+    text_config = config_json.get("text_config") or {}
+    in_config = config_json.get("quantization_config") or text_config.get("quantization_config")
+    scheme = _validate_scheme(in_config or {}, "quantization_config")
+    if "quant_method" not in scheme and has_file(name, _MODELOPT_FILE, revision, trust_cache=True):
+        modelopt_json = read_json(name, _MODELOPT_FILE, revision)
+        scheme = _validate_scheme(modelopt_json.get("quantization", modelopt_json), _MODELOPT_FILE)
+        if "quant_method" not in scheme and "quant_algo" not in scheme:
+            raise InputError(f"its {_MODELOPT_FILE} has no quant_algo", cause=LoadFault.BAD_CONFIG)
     if "quant_algo" not in scheme:
         return scheme
-    # Without an algorithm, only a server's KV cache is quantised.
-    algorithm = (scheme["quant_algo"] or "").upper()
-    return scheme | {"quant_method": "modelopt", "quant_algo": algorithm} if algorithm else {}
+    if not scheme["quant_algo"]:
+        return {}  # Only a server's KV cache is quantised, and the weights are not.
+    return scheme | {"quant_method": "modelopt", "quant_algo": scheme["quant_algo"].upper()}
 
 
-def _checked(scheme: Any, source: str) -> dict[str, Any]:
+def _validate_scheme(scheme: Any, source: str) -> dict[str, Any]:
+    """Check the types in a `quantization_config`, and return a copy. An error names `source`."""
     try:
         _Scheme.model_validate(scheme)
     except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"][:2]))
-        raise ValueError(f"in its {source}, {key or 'the scheme'} is of the wrong type") from None
+        # Beyond two levels, pydantic's path has the names of our classes in it.
+        key = ".".join(str(part) for part in error.errors()[0]["loc"][:2])
+        raise InputError(
+            f"in its {source}, {key or 'the scheme'} is of the wrong type",
+            cause=LoadFault.BAD_CONFIG,
+        ) from None
     return dict(scheme)
 
 
-def check_runnable(stored: dict[str, Any], may_expand: bool) -> bool:
-    """Whether transformers leaves it as stored. Raises what names a missing package, or why not."""
-    quantizer = AutoHfQuantizer.from_config(copy.deepcopy(stored), pre_quantized=True)
+def check_runnable(scheme: dict[str, Any], may_dequantise: bool) -> bool:
+    """Check that transformers' quantizer can run this `quantization_config` on this machine.
+
+    Returns whether the weights then stay quantised in memory. Otherwise raises an error that says
+    which package or hardware is missing.
+    """
+    quantizer = AutoHfQuantizer.from_config(copy.deepcopy(scheme), pre_quantized=True)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        quantizer.validate_environment(
-            device_map={"": torch.device("cuda" if torch.cuda.is_available() else "cpu")},
-            weights_only=True,
-        )
+        quantizer.validate_environment(device_map={"": device}, weights_only=True)
     except RuntimeError as error:
-        raise ValueError(str(error)) from error
-    expands = getattr(quantizer.quantization_config, "dequantize", False)
-    if expands and not may_expand:
-        method = stored["quant_method"]
-        raise ValueError(
-            f"to run as stored, {method} needs {_NEEDS.get(method, 'other hardware')}; "
-            "to have it expanded instead, set target.precision to bf16"
+        raise InputError(str(error), cause=LoadFault.UNSUPPORTED_QUANTISATION) from error
+    dequantises = getattr(quantizer.quantization_config, "dequantize", False)
+    if dequantises and not may_dequantise:
+        method = scheme["quant_method"]
+        raise InputError(
+            f"to run as stored, {method} needs {_REQUIREMENTS.get(method, 'other hardware')}; "
+            "to have it expanded instead, set target.precision to bf16",
+            cause=LoadFault.UNSUPPORTED_QUANTISATION,
         )
-    return not expands
+    return not dequantises
 
 
 def stored_bytes(name: str, revision: str | None) -> int:
-    """The size of its weights, which are not downloaded; 0 if nothing tells it."""
+    """Return the size of a model's weight files without downloading them, or 0 if it is unknown.
+
+    The size comes from the local files, or else from the shards' index, or else from the Hub.
+    """
     index = read_index(name, revision)
-    shards = {*index["weight_map"].values()} if index else {WEIGHTS_FILE}
+    shards = set(index["weight_map"].values()) if index else {WEIGHTS_FILE}
     with suppress(OSError):
-        found = (cached_file(name, x, revision=revision, local_files_only=True) for x in shards)
-        return sum(Path(str(file)).stat().st_size for file in found)
-    with suppress(LookupError, TypeError, ValueError):
-        return int((index or {})["metadata"]["total_size"])
+        paths = [
+            cached_file(name, shard, revision=revision, local_files_only=True) for shard in shards
+        ]
+        return sum(Path(str(path)).stat().st_size for path in paths)
+    if index:
+        with suppress(LookupError, TypeError, ValueError):
+            return int(index["metadata"]["total_size"])
     if Path(name).is_dir():
         return 0
-    urls = (hf_hub_url(name, shard, revision=revision) for shard in shards)
+    urls = [hf_hub_url(name, shard, revision=revision) for shard in shards]
     return sum(get_hf_file_metadata(url).size or 0 for url in urls)
