@@ -1,8 +1,6 @@
 """The errors that asyncdflash raises of its own."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import Enum, StrEnum
 
 
@@ -55,23 +53,18 @@ class ServersLost(RunError):
     """No server of `target.server` answers any more."""
 
 
-@contextmanager
-def naming(setting: str, instead_of: str) -> Iterator[None]:
-    """Blame `setting` for the errors that the enclosed code blames on the setting `instead_of`."""
-    try:
-        yield
-    except InputError as error:
-        if error.setting == instead_of:
-            error.setting = setting
-        raise
+def hide(key: str, text: str) -> str:
+    """Return `text` with the API `key` replaced by ***, however JSON, a URL or HTML escaped it."""
+    if not key:
+        return text
+    return re.sub("".join(map(_any_spelling, key)), "***", text)
 
 
-def hide(key: str, said: str) -> str:
-    """A server's words without the key, however JSON, a URL or HTML has escaped it."""
-    spellings = (
-        rf"(?:\\{{0,7}}{re.escape(x)}|(?i:\\{{1,4}}u00{ord(x):x}|%(?:25)?{ord(x):x}"
-        + (")" if x.isalnum() else r"|&#?\w{1,8};)")
-        + ")"
-        for x in key
-    )
-    return re.sub("".join(spellings), "***", said) if key else said
+def _any_spelling(character: str) -> str:
+    """Return a regular expression for one character, written plainly or escaped."""
+    code = f"{ord(character):x}"
+    after_backslashes = rf"\\{{0,7}}{re.escape(character)}"  # JSON may be nested in JSON.
+    escapes = [rf"\\{{1,4}}u00{code}", f"%(?:25)?{code}"]  # A URL may be encoded twice.
+    if not character.isalnum():
+        escapes.append(r"&#?\w{1,8};")
+    return f"(?:{after_backslashes}|(?i:{'|'.join(escapes)}))"

@@ -1,230 +1,237 @@
 """Evaluation: the exported folder, read back as a runtime would, decodes held-out prompts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Protocol
 
-from asyncdflash.config.settings import DrafterSettings, Drafting, EvalSettings, GraphMode
+import torch
+
+from asyncdflash.config.settings import DrafterSettings, EvalSettings, GraphMode
 from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.data.split.held_out import History
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import check_fit
 from asyncdflash.drafter.export import read_config, read_weights
-from asyncdflash.drafter.variants import make_drafter, variant_of
-from asyncdflash.engine.kv_cache import Demand
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.speculative import SpeculativeEngine
-from asyncdflash.errors import InputError, naming
+from asyncdflash.drafter.variants import variant_of
+from asyncdflash.errors import InputError
 from asyncdflash.eval import statistics
-from asyncdflash.eval.measure import Decoded, Measurement, longest_reply
+from asyncdflash.eval.baselines import Baseline
+from asyncdflash.eval.decoder import Decoder, DecodeResult, DecodeTask, OnProgress
+from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Comparison, Emit, Evaluated, Progress
-from asyncdflash.runtime.devices import describe, release_memory
+from asyncdflash.runtime.devices import describe
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.serve.plan import Plan
-from asyncdflash.target.pool import TargetPool
+from asyncdflash.target.spec import TargetSpec
 
 
-class Rival(NamedTuple):
-    """A drafter to compare with: what the user calls it, where it is, its role and its past."""
-
-    name: str
-    folder: str
-    role: str
-    history: History = History()
-
-
-class Planner(Protocol):
-    """Turns a drafter's acceptance into a server's expected speed-up, with what that assumes."""
-
+class ServedSpeedEstimator(Protocol):
     def by_concurrency(
         self,
         config: DrafterConfig,
         acceptance: Sequence[float],
         prompt_tokens: float,
         reply_tokens: float,
-    ) -> tuple[Plan, str]: ...
+    ) -> tuple[Plan, str]:
+        """Return a server's expected speed-up at each load, and a sentence on what that assumes.
+
+        `acceptance[k - 1]` is the acceptance length with k draft tokens.
+        """
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Evaluator:
-    """Measures drafters, each named by its folder or its Hub id, on the first target's weights.
-
-    Beside training it needs an `executor` of its own, and the `mode` eager: nothing may compile.
-    `history` has what the measured drafter was trained on.
-    """
-
-    method: ClassVar[str] = "speculative decoding"
+    """Measures drafters against one target. A drafter is named by its folder or its Hub id."""
 
     settings: EvalSettings
-    targets: TargetPool
+    spec: TargetSpec
+    decoder: Decoder
+    speed_estimator: ServedSpeedEstimator
+    # The executor that reads files.
     data: Executor
-    mode: GraphMode
-    planner: Planner
+    # The device that the report names.
+    device: torch.device
+    # It must be "eager" while other threads use PyTorch, since compiling affects them all.
+    graph_mode: GraphMode
+    # The executor to decode on while the target's own is busy with training.
     executor: Executor | None = None
+    # What the measured drafter was trained on. Results count the prompts that are among it.
     history: History = field(default_factory=History)
 
     def check(self, config: DrafterConfig) -> None:
-        """Refuse, before any long work, what could not be measured beside a drafter so shaped."""
-        self._with_block(config)
+        """Refuse an eval.block_size or an eval.compare that does not suit such a drafter."""
+        self._with_eval_block_size(config)
         for name in self.settings.compare:
-            with naming("eval.compare", instead_of="drafter.model"):
-                self._config(name)
+            other = self._read_config(name, setting="eval.compare")
+            self.decoder.check_comparable(config, name, other)
 
     async def evaluate(
         self,
         name: str,
         prompts: list[Prompt],
         emit: Emit = lambda event: None,
-        rivals: Sequence[Rival] = (),
+        baselines: Sequence[Baseline] = (),
     ) -> tuple[Evaluated, Decoded]:
-        """The drafter beside plain decoding and its rivals, and what it wrote."""
-        shown: set[int] = set()
-        total = len(prompts) * (1 + len(rivals))
+        """Measure a drafter beside plain decoding and the baselines.
 
-        def show(before: int, done: int) -> None:
-            if (done := before + done) not in shown:
-                shown.add(done)
+        Returns the result, and the replies that were decoded with the drafter.
+        """
+        total = len(prompts) * (1 + len(baselines))
+        reported: set[int] = set()
+
+        def report_progress(drafters_done: int, prompts_done: int) -> None:
+            done = drafters_done * len(prompts) + prompts_done
+            if done not in reported:
+                reported.add(done)
                 emit(Progress(stage="evaluate", done=done, total=total, unit="prompts"))
 
-        drafted, plain = await self._decode(name, prompts, partial(show, 0), compared=True)
+        ours = await self._decode(
+            name, prompts, partial(report_progress, 0), compare_with_plain=True
+        )
         others = []
-        for number, rival in enumerate(rivals, 1):
-            shows = partial(show, number * len(prompts))
-            others.append((rival, (await self._decode(rival.folder, prompts, shows, False))[0]))
-        return await self.data.run(self._sum_up, name, prompts, drafted, plain, others), drafted
+        for number, baseline in enumerate(baselines, start=1):
+            theirs = await self._decode(baseline.folder, prompts, partial(report_progress, number))
+            others.append((baseline, theirs.drafted))
+        return await self.data.run(self._summarise, name, prompts, ours, others), ours.drafted
 
     async def acceptance_length(self, name: str, prompts: list[Prompt]) -> float:
-        """That alone needs no plain decoding."""
-        drafted, _ = await self._decode(name, prompts, lambda done: None, compared=False)
-        return drafted.acceptance_length
+        """Measure only a drafter's acceptance length, which needs no plain decoding."""
+        result = await self._decode(name, prompts, on_progress=lambda done: None)
+        return result.drafted.acceptance_length
 
-    def _sum_up(
+    async def _decode(
         self,
         name: str,
         prompts: list[Prompt],
-        drafted: Decoded,
-        plain: Decoded,
-        others: list[tuple[Rival, Decoded]],
-    ) -> Evaluated:
-        same = sum(a == b for a, b in zip(plain.replies, drafted.replies, strict=False))
-        config = self._config(name)
-        size, acceptance, seconds = config.verified, statistics.overall(drafted), drafted.seconds
-        speedup, spread = (
-            statistics.speedup(acceptance, seconds[1], seconds[size]) if seconds else (None, None)
+        on_progress: OnProgress,
+        compare_with_plain: bool = False,
+    ) -> DecodeResult:
+        """Load the drafter `name`, and decode the prompts with it."""
+        task = DecodeTask(
+            config=await self.data.run(self._read_config, name),
+            weights=await self.data.run(read_weights, name),
+            prompts=prompts,
+            settings=self.settings,
+            graph_mode=self.graph_mode,
+            executor=self.executor,
+            compare_with_plain=compare_with_plain,
         )
-        lengths = statistics.by_draft_tokens(drafted, size)
-        by_concurrency, basis = self._plan(config, lengths, prompts, drafted)
+        return await self.decoder.decode(task, on_progress)
+
+    def _summarise(
+        self,
+        name: str,
+        prompts: list[Prompt],
+        ours: DecodeResult,
+        others: list[tuple[Baseline, Decoded]],
+    ) -> Evaluated:
+        """Turn the replies of the drafter `name`, and of each baseline, into the result."""
+        drafted, plain = ours
+        config = self._read_config(name)
+        block_size = config.verified
+        acceptance = statistics.overall(drafted)
+
+        speedup = speedup_range = best_block_size = None
+        if drafted.seconds:
+            speedup, speedup_range = statistics.speedup(
+                acceptance, drafted.seconds[1], drafted.seconds[block_size]
+            )
+            best_block_size = statistics.best_block_size(drafted)
+        identical = None
+        if plain.pieces:
+            pairs = zip(plain.replies, drafted.replies, strict=True)
+            identical = fmean(expected == actual for expected, actual in pairs)
+        drafting = None
+        if self.settings.temperature:
+            drafting = self.settings.drafting or variant_of(config).drafting
+
+        by_draft_tokens = statistics.by_draft_tokens(drafted, block_size)
+        by_concurrency, basis = self._served_speed(config, by_draft_tokens, prompts, drafted)
+        prompt_lengths = [len(prompt.ids) for prompt in prompts]
+        sources = [prompt.source for prompt in prompts]
         return Evaluated(
-            target=self.targets.spec.settings.model,
+            target=self.spec.settings.model,
             drafter=Path(name),
-            block_size=size,
+            block_size=block_size,
             prompts=len(prompts),
             acceptance_length=drafted.acceptance_length,
-            acceptance_by_position=tuple(drafted.reached(slot) for slot in range(1, size)),
+            acceptance_by_position=tuple(drafted.reached(slot) for slot in range(1, block_size)),
             acceptance=acceptance,
-            acceptance_by_context=statistics.by_context(drafted, [len(x.ids) for x in prompts]),
-            acceptance_by_source=statistics.by_source(drafted, [x.source for x in prompts]),
-            best_block_size=statistics.best_block_size(drafted) if seconds else None,
+            acceptance_by_context=statistics.by_context(drafted, prompt_lengths),
+            acceptance_by_source=statistics.by_source(drafted, sources),
+            best_block_size=best_block_size,
             local_speedup=speedup,
-            local_speedup_range=spread,
-            identical=same / len(prompts) if plain.pieces else None,
-            device=describe(self.targets.devices[0][0]),
-            method=self.method,
-            drafting=self._drafting(config) if self.settings.temperature else None,
+            local_speedup_range=speedup_range,
+            identical=identical,
+            device=describe(self.device),
+            method=self.decoder.method,
+            drafting=drafting,
             trained_on=self.history.count(prompts),
-            comparisons=tuple(self._compare(prompts, drafted, *other) for other in others),
-            by_prompt=statistics.by_prompt(prompts, drafted, [x for _, x in others]),
-            acceptance_by_draft_tokens=lengths,
+            comparisons=tuple(
+                self._compare(prompts, drafted, baseline, theirs) for baseline, theirs in others
+            ),
+            by_prompt=statistics.by_prompt(prompts, drafted, [theirs for _, theirs in others]),
+            acceptance_by_draft_tokens=by_draft_tokens,
             by_concurrency=by_concurrency,
             by_concurrency_basis=basis,
         )
 
-    def _plan(
-        self,
-        config: DrafterConfig,
-        lengths: Sequence[float],
-        prompts: list[Prompt],
-        drafted: Decoded,
-    ) -> tuple[Plan, str]:
-        """For requests that are as long as the measured ones. `lengths` are by draft tokens."""
-        return self.planner.by_concurrency(
-            config,
-            lengths,
-            prompt_tokens=fmean(len(prompt.ids) for prompt in prompts),
-            reply_tokens=fmean(map(len, drafted.replies)),
-        )
-
     def _compare(
-        self, prompts: list[Prompt], drafted: Decoded, rival: Rival, theirs: Decoded
+        self, prompts: list[Prompt], ours: Decoded, baseline: Baseline, theirs: Decoded
     ) -> Comparison:
-        difference, low, high = statistics.difference(drafted, theirs)
-        config = self._config(rival.folder)
-        lengths = statistics.by_draft_tokens(theirs, config.verified)
+        """Compare the measured drafter's replies with a baseline's, on the same prompts."""
+        difference, low, high = statistics.difference(ours, theirs)
+        config = self._read_config(baseline.folder)
+        by_draft_tokens = statistics.by_draft_tokens(theirs, config.verified)
+        by_concurrency, _ = self._served_speed(config, by_draft_tokens, prompts, theirs)
         return Comparison(
-            drafter=rival.name,
-            folder=rival.folder,
-            role=rival.role,
+            drafter=baseline.name,
+            folder=baseline.folder,
+            role=baseline.role.value,
             block_size=config.verified,
             acceptance=statistics.overall(theirs),
             difference=difference,
             low=low,
             high=high,
-            trained_on=rival.history.count(prompts),
-            acceptance_by_draft_tokens=lengths,
-            by_concurrency=self._plan(config, lengths, prompts, theirs)[0],
+            trained_on=baseline.history.count(prompts),
+            acceptance_by_draft_tokens=by_draft_tokens,
+            by_concurrency=by_concurrency,
         )
 
-    def _drafting(self, config: DrafterConfig) -> Drafting:
-        return self.settings.drafting or variant_of(config).drafting
+    def _served_speed(
+        self,
+        config: DrafterConfig,
+        acceptance_by_draft_tokens: Sequence[float],
+        prompts: list[Prompt],
+        drafted: Decoded,
+    ) -> tuple[Plan, str]:
+        """Estimate a server's speed-up by load, for requests as long as the measured ones."""
+        return self.speed_estimator.by_concurrency(
+            config,
+            acceptance_by_draft_tokens,
+            prompt_tokens=fmean(len(prompt.ids) for prompt in prompts),
+            reply_tokens=fmean(len(reply) for reply in drafted.replies),
+        )
 
-    def _config(self, name: str) -> DrafterConfig:
-        """As it is to be decoded."""
-        check_fit(config := read_config(name), self.targets.spec, DrafterSettings())
-        return self._with_block(config)
+    def _read_config(self, name: str, setting: str = "drafter.model") -> DrafterConfig:
+        """Read a drafter's config, check it against the target, and apply eval.block_size."""
+        config = read_config(name, setting=setting)
+        check_fit(config, self.spec, DrafterSettings(), setting=setting)
+        return self._with_eval_block_size(config)
 
-    def _with_block(self, config: DrafterConfig) -> DrafterConfig:
-        """As in the runtimes, the drafter sees the smaller block, and not a part of its own."""
-        if (size := self.settings.block_size or config.block_size) > config.block_size:
+    def _with_eval_block_size(self, config: DrafterConfig) -> DrafterConfig:
+        """Shrink the block to eval.block_size.
+
+        As in the runtimes, the drafter then runs on the smaller block. It does not draft its whole
+        block and drop the end.
+        """
+        block_size = self.settings.block_size or config.block_size
+        if block_size > config.block_size:
             raise InputError(
-                f"{size} is more than a drafter's own block, {config.block_size}",
+                f"{block_size} is more than a drafter's own block, {config.block_size}; lower it",
                 setting="eval.block_size",
             )
-        return replace(config, block_size=size)
-
-    async def _decode(
-        self, name: str, prompts: list[Prompt], show: Callable[[int], None], compared: bool
-    ) -> tuple[Decoded, Decoded]:
-        config = await self.data.run(self._config, name)
-        weights = await self.data.run(read_weights, name)
-        executor, loaded = (await self.targets.copies()).members[0]
-        ids, limit = [prompt.ids for prompt in prompts], self.settings.max_new_tokens
-        demand = Demand(len(ids), max(map(len, ids)) + longest_reply(limit, config.block_size))
-        results: list[Decoded] = []
-
-        def work() -> Iterator[int]:
-            target = loaded.target
-            placed = {key: x.to(target.device, target.dtype) for key, x in weights.items()}
-            sampling = Sampling.of(target.spec.generation, self.settings.temperature)
-            drafter = make_drafter(config).adopt(placed)
-            engine = SpeculativeEngine(
-                loaded, drafter, sampling, demand, self.mode, self.settings.drafting
-            )
-            measurement = Measurement(engine, ids, limit)
-            yield from (min(done, len(ids) - 1) for done in measurement.draft())
-            if compared and not sampling.temperature:
-                yield from (len(ids) - 1 for _ in measurement.decode_plainly())
-            if compared:
-                yield from (len(ids) - 1 for _ in measurement.time_passes())
-            results.extend([measurement.drafted, measurement.plain])
-            yield len(ids)
-
-        if not self.executor:
-            await self.data.run(release_memory)
-        try:
-            await (self.executor or executor).drive(work(), show)
-        finally:
-            self.data.submit(release_memory)
-        return results[0], results[1]
+        return replace(config, block_size=block_size)

@@ -1,4 +1,4 @@
-"""Measuring a drafter by real decoding: all prompts at once for what it gains, a few for speed."""
+"""Measuring a drafter by real decoding: acceptance on all prompts, and speed on a few."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -10,15 +10,18 @@ from asyncdflash.engine.scheduler import Request
 from asyncdflash.engine.speculative import SpeculativeEngine
 
 _TIMED_PROMPTS = 4
+# For each prompt and block size, by the type of device.
 _TIMED_PASSES = {"cuda": 9, "cpu": 2}
+_NO_LIMIT = 2**62
 
 
 @dataclass
 class Decoded:
-    """The replies of one way of decoding, each as the pieces that its passes gave.
+    """The replies of one way of decoding, split by the target's forward passes.
 
-    A reply's first piece comes from the prompt's own pass, which drafting leaves as it is, and so
-    counts in no result. `seconds` has those of a pass on each timed prompt, by the tokens verified.
+    `pieces[i][j]` has the tokens that pass j added to reply i. Pass 0 is the prefill, which
+    drafting does not change, so it counts in no result.
+    `seconds[block_size]` has the time of one verification on each timed prompt.
     """
 
     pieces: list[list[list[int]]] = field(default_factory=list)
@@ -29,75 +32,104 @@ class Decoded:
         return [list(chain(*reply)) for reply in self.pieces]
 
     @property
+    def gains_by_reply(self) -> list[list[int]]:
+        """For each reply, the tokens that each verification added, the bonus token included."""
+        return [[len(piece) for piece in reply[1:]] for reply in self.pieces]
+
+    @property
     def gains(self) -> list[int]:
-        return [len(piece) for reply in self.pieces for piece in reply[1:]]
+        """The tokens that each verification added, over all replies."""
+        return list(chain(*self.gains_by_reply))
 
     @property
     def acceptance_length(self) -> float:
-        return sum(self.gains) / len(self.gains) if self.gains else 1.0
+        gains = self.gains
+        return sum(gains) / len(gains) if gains else 1.0
 
     def reached(self, slot: int) -> float:
-        """The share of the passes that accepted the proposal in this slot."""
-        return sum(gain > slot for gain in self.gains) / max(len(self.gains), 1)
+        """Return the share of verifications that accepted draft token number `slot`, from 1."""
+        gains = self.gains
+        return sum(gain > slot for gain in gains) / max(len(gains), 1)
 
 
 class Measurement:
-    """Each method is long work, and keeps yielding how many prompts are done."""
+    """Fills in `drafted` and `plain` by decoding the prompts on one engine.
 
-    def __init__(self, engine: SpeculativeEngine, prompts: Sequence[list[int]], limit: int) -> None:
-        self.drafted, self.plain = Decoded(), Decoded()
-        self._engine, self._prompts, self._limit = engine, prompts, limit
-        self._block = engine.width
+    Each method is a generator that takes one engine step at a time, so that its executor can be
+    interrupted. It yields the number of prompts that are done.
+    """
+
+    def __init__(
+        self, engine: SpeculativeEngine, prompts: Sequence[list[int]], max_new_tokens: int
+    ) -> None:
+        self.drafted = Decoded()
+        self.plain = Decoded()
+        self._engine = engine
+        self._prompts = prompts
+        self._max_new_tokens = max_new_tokens
+        self._block_size = engine.width
 
     def draft(self) -> Iterator[int]:
-        return self._decode(self._block, self.drafted)
+        """Decode all prompts with the drafter."""
+        return self._decode(self._block_size, self.drafted)
 
     def decode_plainly(self) -> Iterator[int]:
+        """Decode all prompts without the drafter."""
         return self._decode(1, self.plain)
 
     def time_passes(self) -> Iterator[int]:
-        """One sequence at a time, as where speculation pays; plainly, and with several blocks."""
-        engine, seconds = self._engine, self.drafted.seconds
-        for size in block_sizes(self._block):
-            engine.warm_up(size, sequences=1)
-            seconds[size] = []
-        step = max(1, len(self._prompts) // _TIMED_PROMPTS)
-        for done, prompt in enumerate(self._prompts[::step][:_TIMED_PROMPTS]):
-            engine.add([request := Request(prompt, limit=2**62)])
+        """Time one engine step at each block size, with a single sequence in the batch."""
+        engine = self._engine
+        block_sizes = _timed_block_sizes(self._block_size)
+        for block_size in block_sizes:
+            engine.warm_up(block_size, sequences=1)
+            self.drafted.seconds[block_size] = []
+        stride = max(1, len(self._prompts) // _TIMED_PROMPTS)
+        for done, prompt in enumerate(self._prompts[::stride][:_TIMED_PROMPTS]):
+            request = Request(prompt, limit=_NO_LIMIT)
+            engine.add([request])
             engine.step()
-            passes: dict[int, list[float]] = {size: [] for size in seconds}
-            # In turns, so that a machine's changing load falls on all sizes alike.
+            timings: dict[int, list[float]] = {block_size: [] for block_size in block_sizes}
+            # The sizes take turns, so that a change in the machine's load affects them all alike.
             for _ in range(_TIMED_PASSES[engine.graphs.device.type]):
-                for engine.width in passes:
-                    began = time.perf_counter()
+                for block_size in block_sizes:
+                    engine.width = block_size
+                    start = time.perf_counter()
                     engine.step()
-                    passes[engine.width].append(time.perf_counter() - began)
+                    timings[block_size].append(time.perf_counter() - start)
                     yield done
             engine.scheduler.remove(request)
-            for size, each in passes.items():
-                seconds[size].append(median(each))
+            for block_size in block_sizes:
+                self.drafted.seconds[block_size].append(median(timings[block_size]))
 
-    def _decode(self, width: int, decoded: Decoded) -> Iterator[int]:
-        engine, done = self._engine, 0
+    def _decode(self, block_size: int, result: Decoded) -> Iterator[int]:
+        """Decode all prompts as one batch, and append the replies to `result`."""
+        engine = self._engine
         requests = [
-            Request(ids, self._limit, engine.end_ids, seed)
+            Request(ids, self._max_new_tokens, engine.end_ids, seed)
             for seed, ids in enumerate(self._prompts)
         ]
-        engine.width = width
+        engine.width = block_size
         engine.warm_up()
         engine.add(requests)
+        finished = 0
         while not engine.idle:
-            yield (done := done + len(engine.step()))
+            finished += len(engine.step())
+            yield finished
         for request in requests:
-            ends = zip(accumulate(request.gains), request.gains, strict=True)
-            decoded.pieces.append([request.reply[end - gain : end] for end, gain in ends])
+            ends_and_gains = zip(accumulate(request.gains), request.gains, strict=True)
+            result.pieces.append([request.reply[end - gain : end] for end, gain in ends_and_gains])
 
 
-def block_sizes(whole: int) -> list[int]:
-    """Those that are timed. 1 is plain decoding."""
-    return [size for size in (1, 2, 4, 8) if size < whole] + [whole]
+def longest_reply(max_new_tokens: int, block_size: int) -> int:
+    """Return the most tokens that a `Measurement` generates for one prompt, to size the KV cache.
+
+    The timed passes ignore `max_new_tokens`, and so may go past it.
+    """
+    timed_tokens = 1 + max(_TIMED_PASSES.values()) * sum(_timed_block_sizes(block_size))
+    return max(max_new_tokens, timed_tokens)
 
 
-def longest_reply(limit: int, block_size: int) -> int:
-    """Of a measurement, whose timed passes have no limit."""
-    return max(limit, 1 + max(_TIMED_PASSES.values()) * sum(block_sizes(block_size)))
+def _timed_block_sizes(full_block_size: int) -> list[int]:
+    """Return the block sizes to time, in rising order. A size of 1 is plain decoding."""
+    return [size for size in (1, 2, 4, 8) if size < full_block_size] + [full_block_size]

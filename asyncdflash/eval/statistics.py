@@ -1,4 +1,8 @@
-"""From the passes of speculative decoding to acceptance lengths, each with its interval."""
+"""Acceptance lengths and their 95% intervals, by a bootstrap over replies.
+
+A verification's "gain" is the number of tokens that it adds: the accepted draft tokens and the
+bonus token. The acceptance length is the mean gain.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,130 +15,161 @@ from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Acceptance, PromptResult
 
-K = TypeVar("K", str, int)
+Group = TypeVar("Group", str, int)
 
-_RESAMPLES = 2000
-_SHORTEST_CONTEXT = 128
+_BOOTSTRAP_RESAMPLES = 2000
+_INTERVAL_QUANTILES = [0.025, 0.975]
+# The first range of context lengths is 0 to 127. Each later one is twice as long.
+_FIRST_CONTEXT_BUCKET = 128
 
 
-def estimate(replies: Sequence[Sequence[int]]) -> Acceptance:
-    """Of each reply's gains. A reply's passes are alike, so whole replies are resampled."""
-    totals = np.array([(sum(gains), len(gains)) for gains in replies if gains]).reshape(-1, 2)
+def estimate(gains_by_reply: Sequence[Sequence[int]]) -> Acceptance:
+    """Return the acceptance length, given the gain of every verification in every reply.
+
+    The verifications of one reply are correlated, so the bootstrap resamples whole replies.
+    """
+    totals = np.array([(sum(gains), len(gains)) for gains in gains_by_reply if gains])
+    totals = totals.reshape(-1, 2)
     tokens, passes = totals.sum(0).tolist()
     low = high = None
     if len(totals) > 1:
-        low, high = np.quantile([x / y for x, y in _resampled(totals)], [0.025, 0.975]).tolist()
+        lengths = [drawn[0] / drawn[1] for drawn in _bootstrap_sums(totals)]
+        low, high = np.quantile(lengths, _INTERVAL_QUANTILES).tolist()
     return Acceptance(length=tokens / passes if passes else 1.0, low=low, high=high, passes=passes)
 
 
 def overall(drafted: Decoded) -> Acceptance:
-    return estimate([list(map(len, reply[1:])) for reply in drafted.pieces])
+    """Return the acceptance length over all replies."""
+    return estimate(drafted.gains_by_reply)
 
 
 def difference(ours: Decoded, theirs: Decoded) -> tuple[float, float | None, float | None]:
-    """Of the acceptance lengths, and its interval. A prompt is drawn for both or for neither."""
+    """Return our acceptance length minus theirs, and the two ends of its interval.
+
+    The bootstrap is paired: a prompt is drawn for both drafters or for neither.
+    """
+    gap = ours.acceptance_length - theirs.acceptance_length
     totals = np.hstack([reply_totals(ours), reply_totals(theirs)])
-    totals, gap = totals[totals[:, 1::2].all(1)], ours.acceptance_length - theirs.acceptance_length
+    both_drafted = (totals[:, 1] > 0) & (totals[:, 3] > 0)
+    totals = totals[both_drafted]
     if len(totals) < 2:
         return gap, None, None
-    low, high = np.quantile([a / b - c / d for a, b, c, d in _resampled(totals)], [0.025, 0.975])
-    return gap, float(low), float(high)
+    gaps = [
+        our_tokens / our_passes - their_tokens / their_passes
+        for our_tokens, our_passes, their_tokens, their_passes in _bootstrap_sums(totals)
+    ]
+    low, high = np.quantile(gaps, _INTERVAL_QUANTILES).tolist()
+    return gap, low, high
 
 
 def by_prompt(
-    prompts: Sequence[Prompt], drafted: Decoded, others: Sequence[Decoded]
+    prompts: Sequence[Prompt], drafted: Decoded, baselines: Sequence[Decoded]
 ) -> tuple[PromptResult, ...]:
+    """Return each prompt's lengths, and its acceptance with the drafter and each baseline."""
+
+    def acceptance_on(decoded: Decoded, index: int) -> float:
+        return Decoded([decoded.pieces[index]]).acceptance_length
+
     return tuple(
         PromptResult(
             source=prompt.source,
             prompt_tokens=len(prompt.ids),
-            reply_tokens=sum(map(len, reply)),
-            passes=len(reply[1:]),
-            acceptance_length=Decoded([reply]).acceptance_length,
-            others=tuple(Decoded([x.pieces[number]]).acceptance_length for x in others),
+            reply_tokens=sum(len(piece) for piece in pieces),
+            passes=len(pieces[1:]),
+            acceptance_length=acceptance_on(drafted, index),
+            others=tuple(acceptance_on(baseline, index) for baseline in baselines),
         )
-        for number, (prompt, reply) in enumerate(zip(prompts, drafted.pieces, strict=True))
+        for index, (prompt, pieces) in enumerate(zip(prompts, drafted.pieces, strict=True))
     )
 
 
 def by_source(drafted: Decoded, sources: Sequence[str]) -> dict[str, Acceptance]:
-    return _grouped(
-        (sources[number], number, len(piece))
-        for number, reply in enumerate(drafted.pieces)
-        for piece in reply[1:]
+    """Return the acceptance for each data file. `sources` has the file of each prompt."""
+    return _estimate_by_group(
+        (sources[index], index, gain)
+        for index, gains in enumerate(drafted.gains_by_reply)
+        for gain in gains
     )
 
 
 def by_context(drafted: Decoded, prompt_lengths: Sequence[int]) -> dict[str, Acceptance]:
-    """By the tokens before a pass, in ranges that double."""
+    """Return the acceptance by context length, under keys such as "0-127" and "128-255"."""
+    verifications = []
+    for index, pieces in enumerate(drafted.pieces):
+        context_length = prompt_lengths[index] + len(pieces[0])
+        for piece in pieces[1:]:
+            bucket_end = max(2 ** context_length.bit_length(), _FIRST_CONTEXT_BUCKET)
+            verifications.append((bucket_end, index, len(piece)))
+            context_length += len(piece)
 
-    def passes() -> Iterator[tuple[int, int, int]]:
-        for number, reply in enumerate(drafted.pieces):
-            length = prompt_lengths[number] + len(reply[0])
-            for piece in reply[1:]:
-                yield max(1 << length.bit_length(), _SHORTEST_CONTEXT), number, len(piece)
-                length += len(piece)
-
-    return {
-        f"{stop // 2 * (stop > _SHORTEST_CONTEXT)}-{stop - 1}": acceptance
-        for stop, acceptance in _grouped(passes()).items()
-    }
+    result = {}
+    for bucket_end, acceptance in _estimate_by_group(verifications).items():
+        bucket_start = 0 if bucket_end == _FIRST_CONTEXT_BUCKET else bucket_end // 2
+        result[f"{bucket_start}-{bucket_end - 1}"] = acceptance
+    return result
 
 
 def cut_acceptance(drafted: Decoded, block_size: int) -> float:
-    """The acceptance length expected with a smaller block, which cuts each pass's gain short.
+    """Estimate the acceptance length with a smaller block, which caps each verification's gain.
 
-    A reply with long gains then needs more passes than it had. So each reply's passes are counted
-    anew, and replies are pooled only after that.
+    A reply with long gains would then need more verifications than it had. So each reply's
+    verifications are counted anew before the replies are pooled.
     """
     tokens = 0
     passes = 0.0
-    for reply in drafted.pieces:
-        if gains := [len(piece) for piece in reply[1:]]:
+    for gains in drafted.gains_by_reply:
+        if gains:
             tokens += sum(gains)
             passes += sum(gains) / fmean(min(gain, block_size) for gain in gains)
     return tokens / passes if passes else 1.0
 
 
 def by_draft_tokens(drafted: Decoded, block_size: int) -> tuple[float, ...]:
-    """Entry k - 1 is the acceptance length expected with k draft tokens."""
+    """Return the expected acceptance length with 1, 2, ..., `block_size` - 1 draft tokens."""
     return tuple(cut_acceptance(drafted, size) for size in range(2, block_size + 1))
 
 
 def best_block_size(drafted: Decoded) -> int:
-    """The timed block size with the most tokens a second. 1 is plain decoding."""
+    """Return the timed block size with the most tokens a second. 1 is plain decoding."""
 
-    def speed(size: int) -> float:
-        return cut_acceptance(drafted, size) / median(drafted.seconds[size])
+    def tokens_per_second(block_size: int) -> float:
+        return cut_acceptance(drafted, block_size) / median(drafted.seconds[block_size])
 
-    return max(drafted.seconds, key=speed) if drafted.acceptance_length > 1 else 1
+    return max(drafted.seconds, key=tokens_per_second) if drafted.acceptance_length > 1 else 1
 
 
 def speedup(
-    acceptance: Acceptance, plain: Sequence[float], drafted: Sequence[float]
+    acceptance: Acceptance, plain_seconds: Sequence[float], drafted_seconds: Sequence[float]
 ) -> tuple[float, tuple[float, float] | None]:
-    """From the seconds of a pass on some prompts, each way. Then its range, if there is one: the
-    ends of the acceptance's interval, at the least and the most favourable of those prompts."""
-    ratios = [one / block for one, block in zip(plain, drafted, strict=True)]
+    """Return the speed-up for one sequence, and its range if the acceptance has an interval.
+
+    The seconds are those of one engine step on each timed prompt. The range pairs the ends of the
+    acceptance's interval with the least and the most favourable prompt.
+    """
+    step_ratios = [
+        plain / drafted for plain, drafted in zip(plain_seconds, drafted_seconds, strict=True)
+    ]
+    typical = acceptance.length * median(step_ratios)
     if acceptance.low is None or acceptance.high is None:
-        return acceptance.length * median(ratios), None
-    ends = acceptance.low * min(ratios), acceptance.high * max(ratios)
-    return acceptance.length * median(ratios), ends
+        return typical, None
+    return typical, (acceptance.low * min(step_ratios), acceptance.high * max(step_ratios))
 
 
 def reply_totals(drafted: Decoded) -> np.ndarray:
-    """[replies, 2]: the tokens that each gained, and its passes."""
-    return np.array([(sum(map(len, reply[1:])), len(reply[1:])) for reply in drafted.pieces])
+    """Return [replies, 2]: the tokens that each reply gained, and its number of verifications."""
+    return np.array([(sum(gains), len(gains)) for gains in drafted.gains_by_reply])
 
 
-def _resampled(totals: np.ndarray) -> Iterator[np.ndarray]:
+def _bootstrap_sums(totals: np.ndarray) -> Iterator[np.ndarray]:
+    """Resample the rows of `totals` [replies, columns] many times. Yield each sample's sums."""
     generator = np.random.default_rng(0)
-    return (generator.choice(totals, len(totals)).sum(0) for _ in range(_RESAMPLES))
+    for _ in range(_BOOTSTRAP_RESAMPLES):
+        yield generator.choice(totals, len(totals)).sum(0)
 
 
-def _grouped(passes: Iterable[tuple[K, int, int]]) -> dict[K, Acceptance]:
-    """Each pass is its group, its reply's number and its gain."""
-    groups: dict[K, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for group, reply, gain in passes:
-        groups[group][reply].append(gain)
-    return {group: estimate(list(groups[group].values())) for group in sorted(groups)}
+def _estimate_by_group(verifications: Iterable[tuple[Group, int, int]]) -> dict[Group, Acceptance]:
+    """Return each group's acceptance. A verification is (group, index of its reply, gain)."""
+    gains: dict[Group, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for group, reply_index, gain in verifications:
+        gains[group][reply_index].append(gain)
+    return {group: estimate(list(gains[group].values())) for group in sorted(gains)}

@@ -2,116 +2,95 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-
-import numpy as np
 
 from asyncdflash.config.settings import GraphMode
-from asyncdflash.data.chat.dialogue import Prompt
-from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.engine.engine import Engine
 from asyncdflash.engine.kv_cache import Demand, NoRoom
 from asyncdflash.engine.padded import PaddedEngine
-from asyncdflash.engine.sampler import Sampling
 from asyncdflash.engine.scheduler import Request
 from asyncdflash.events import Notice
+from asyncdflash.regenerate.writers import PendingProgress, ReplyWriter, WriterPool
 from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.target.pool import Loaded, TargetPool
 
-# In one job of an executor. A count and not a time, so that a run's batches can be repeated.
-_STEPS = {"cuda": 16, "cpu": 2}
+# Engine steps in one `advance`. It is a count and not a time, so that batches are reproducible.
+_STEPS_PER_ADVANCE = {"cuda": 16, "cpu": 2}
 
 
 class Writer:
-    """An engine on its executor."""
+    """The `ReplyWriter` that runs one decoding engine on the executor of its device."""
 
     def __init__(self, executor: Executor, engine: Engine | PaddedEngine) -> None:
-        self._executor, self._engines = executor, [engine]
+        self._executor = executor
+        self._engine = engine
 
-    def advance(
-        self, requests: list[Request]
-    ) -> Callable[[], Awaitable[tuple[list[Request], int]]]:
-        """Add requests and decode for a moment. The outcome: the finished, and how many run."""
-        return self._executor.submit(self._advance, requests)
+    def advance(self, requests: list[Request]) -> PendingProgress:
+        return self._executor.submit(self._decode, requests)
 
     def close(self) -> Callable[[], Awaitable[None]]:
-        return self._executor.submit(self._engines.clear)
+        """Free the engine and its KV cache on the executor, after any decoding that is queued."""
+        return self._executor.submit(self._drop_engine)
 
-    def _advance(self, requests: list[Request]) -> tuple[list[Request], int]:
-        (engine,), steps = self._engines, range(_STEPS[self._executor.device.type])
-        engine.add(requests)
-        return [each for _ in steps if not engine.idle for each in engine.step()], engine.running
+    def _decode(self, requests: list[Request]) -> tuple[list[Request], int]:
+        """Add requests and take a few engine steps. Return the finished, and how many still run."""
+        self._engine.add(requests)
+        finished = []
+        for _ in range(_STEPS_PER_ADVANCE[self._executor.device.type]):
+            if not self._engine.idle:
+                finished += self._engine.step()
+        return finished, self._engine.running
+
+    def _drop_engine(self) -> None:
+        del self._engine
 
 
-@dataclass
-class LocalWriters:
-    """`spared` bytes of each GPU are left to others."""
+class LocalWriters(WriterPool):
+    """Writers on the target's copies. Their KV caches leave `reserved_bytes` free on each GPU."""
 
-    targets: TargetPool
-    mode: GraphMode
-    spared: int = 0
-
-    def sampling(self, temperature: float | None) -> Sampling:
-        """The target's own, at this temperature if one is given."""
-        return Sampling.of(self.targets.spec.generation, temperature)
+    def __init__(self, targets: TargetPool, graph_mode: GraphMode, reserved_bytes: int = 0) -> None:
+        super().__init__(targets.spec)
+        self.targets = targets
+        self._graph_mode = graph_mode
+        self._reserved_bytes = reserved_bytes
 
     @asynccontextmanager
     async def open(
         self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
-    ) -> AsyncIterator[list[Writer]]:
-        """One on each device, as its cache takes most of the memory; or only on the first.
+    ) -> AsyncIterator[list[ReplyWriter]]:
+        """Start at most one engine on each device, since its KV cache takes most of the memory.
 
-        All have compiled and captured before any decodes.
+        All engines have compiled and captured their CUDA graphs before any of them decodes.
         """
         sampling = self.sampling(temperature)
+        demand = Demand(sequences, length, self._reserved_bytes)
+        writers: list[Writer] = []
 
-        def make(loaded: Loaded) -> Engine | PaddedEngine:
+        def make_engine(loaded: Loaded) -> Engine | PaddedEngine:
             if not loaded.capabilities.packs:
                 return PaddedEngine(loaded.target, sampling)
             release_memory()
-            engine = Engine(loaded, sampling, Demand(sequences, length, self.spared), self.mode)
+            engine = Engine(loaded, sampling, demand, self._graph_mode)
             engine.warm_up()
             return engine
 
-        async def start(executor: Executor, loaded: Loaded) -> None:
+        async def start_writer(executor: Executor, loaded: Loaded) -> None:
             try:
-                writers.append(Writer(executor, await executor.run(make, loaded)))
+                writers.append(Writer(executor, await executor.run(make_engine, loaded)))
             except NoRoom as error:
                 if not writers:
                     raise
                 self.targets.emit(Notice(message=f"one GPU writes no replies: {error}"))
 
-        writers: list[Writer] = []
         async with self.targets.on_every_device(everywhere) as copies:
-            first = copies[0][0]
+            first_executor = copies[0][0]
             try:
-                for index in range(len(copies)):  # No name here may keep a copy alive.
-                    await start(*copies[index])
-                yield writers
+                # A loop variable would keep the last temporary copy of the target in memory.
+                for index in range(len(copies)):
+                    await start_writer(*copies[index])
+                yield list(writers)
             finally:
-                closed = [writer.close() for writer in writers]
-            for outcome in closed:
-                await outcome()
-        await first.run(release_memory)
-
-    async def samples(
-        self, prompts: list[Prompt], limit: int, length: int, temperature: float | None
-    ) -> list[Tokens]:
-        """A few prompts with replies of at most `limit` tokens, in `length` tokens together."""
-        requests = [
-            Request(ids, min(limit, length - len(ids)), self.targets.spec.end_ids, seed)
-            for seed, (ids, *_) in enumerate(prompts)
-            if len(ids) + 2 <= length
-        ]
-        if not requests:
-            return []
-        async with self.open(len(requests), length, temperature, everywhere=False) as (writer,):
-            await writer.advance(requests)()
-            while not all(request.done for request in requests):
-                await writer.advance([])()
-        return [
-            Tokens(np.array(x.prompt + x.reply), np.arange(len(x)) >= len(x.prompt))
-            for x in requests
-            if len(x.reply) > 1
-        ]
+                closing = [writer.close() for writer in writers]
+            for wait_until_closed in closing:
+                await wait_until_closed()
+        await first_executor.run(release_memory)

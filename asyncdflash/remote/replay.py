@@ -1,11 +1,11 @@
-"""Evaluation without a target here: speculative decoding, replayed on a server's own replies.
+"""Evaluation without a local target: speculative decoding, replayed on a server's own replies.
 
-Verification keeps what the target would have written anyway. So its reply, with the taps of each
-token, says what every pass would have gained. It says nothing of speed.
+Verification keeps only what the target would have written anyway. So the target's reply, with the
+hidden states of each token, tells how many draft tokens each verification would have accepted.
+It says nothing of speed.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import anyio
@@ -16,140 +16,179 @@ from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.draft import Draft, Noise, no_noise
-from asyncdflash.drafter.export import read_weights
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.engine import rejection
 from asyncdflash.engine.sampler import Sampler, Sampling
 from asyncdflash.engine.scheduler import Request
 from asyncdflash.errors import InputError
-from asyncdflash.eval.evaluator import Evaluator
+from asyncdflash.eval.decoder import DecodeResult, DecodeTask, OnProgress
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
 from asyncdflash.remote.target import RemoteTarget
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.target.shards import FrozenParts
 
-# Replies whose states are on their way, or in the host's memory.
-_AT_ONCE = 32
-# As noise, it makes a drafter follow the reply.
-_CERTAIN = 1e9
+# The most replies whose hidden states are being fetched, or are held in host memory.
+_MAX_REPLIES_IN_FLIGHT = 32
+# Added to a token's logit as noise, this forces the drafter to propose that token.
+_FORCING_NOISE = 1e9
 _PAGE_SIZE = 64
-# Which of the tokens [1, labels] that follow a position were proposed and kept, given `propose`.
-Judge = Callable[[Callable[[Noise], Draft], int, Tensor], Tensor]
+# Pads the end of a reply to a whole block. It equals no draft token.
+_NO_TOKEN = -1
+
+# Drafts one block, with the given noise added to the logits.
+Propose = Callable[[Noise], Draft]
+# Takes `propose`, the anchor's position and the reply's next tokens [1, draft tokens]. Returns
+# whether each of those tokens would have been an accepted draft token, in the same shape.
+AcceptanceRule = Callable[[Propose, int, Tensor], Tensor]
 
 
-def greedy(propose: Callable[[Noise], Draft], anchor: int, following: Tensor) -> Tensor:
-    return propose(no_noise).tokens == following
+def greedy(propose: Propose, anchor: int, next_tokens: Tensor) -> Tensor:
+    """Apply greedy drafting's `AcceptanceRule`: a draft token must equal the reply's token."""
+    return propose(no_noise).tokens == next_tokens
 
 
-def probabilistic(parts: FrozenParts, sampling: Sampling, request: Request, last: Tensor) -> Judge:
-    """Of the times that rejection sampling gives a token, a share of q / p are as a kept proposal.
+def probabilistic(
+    parts: FrozenParts, sampling: Sampling, request: Request, last_layer_states: Tensor
+) -> AcceptanceRule:
+    """Return the `AcceptanceRule` of rejection sampling, for a reply that was already sampled.
 
-    `last` [tokens - 1, width] is the output of the target's last layer.
+    With draft probability q and target probability p, a token of the reply came from an accepted
+    draft with probability min(1, q / p).
+    `last_layer_states` [tokens - 1, hidden] is the output of the target's last layer.
     """
     sampler = Sampler(sampling, 1, len(request), parts.device)
     sampler.put([0], [request])
 
-    def judge(propose: Callable[[Noise], Draft], anchor: int, following: Tensor) -> Tensor:
-        draft = propose(lambda candidates: _CERTAIN * (candidates == following[..., None]))
-        q = rejection.distribution(draft, sampling.temperature)
-        logits = parts.logits(last[anchor : anchor + following.shape[1]])
-        positions = anchor + torch.arange(count := len(logits), device=parts.device)
+    def was_accepted(propose: Propose, anchor: int, next_tokens: Tensor) -> Tensor:
+        # A slot's q depends on the draft tokens before it, so the drafter must follow the reply.
+        draft = propose(lambda candidates: _FORCING_NOISE * (candidates == next_tokens[..., None]))
+        draft_probs = rejection.distribution(draft, sampling.temperature)
+        target_logits = parts.logits(last_layer_states[anchor : anchor + next_tokens.shape[1]])
+        count = len(target_logits)
+        positions = anchor + torch.arange(count, device=parts.device)
         rows = torch.zeros_like(positions)
-        p = sampler.probabilities(logits, rows, positions).gather(1, following.T[:count]).T
-        draws = rejection.keeping_draws(sampler, rows, positions)
-        return draws * p < rejection.chance_of(following, draft, q)[:, :count]
+        target_probs = sampler.probabilities(target_logits, rows, positions)
+        p = target_probs.gather(1, next_tokens.T[:count]).T
+        q = rejection.chance_of(next_tokens, draft, draft_probs)[:, :count]
+        uniform = rejection.keeping_draws(sampler, rows, positions)
+        return uniform * p < q
 
-    return judge
+    return was_accepted
 
 
 def replay(
-    drafter: DFlash, head: FrozenHead, request: Request, taps: Tensor, judge: Judge
+    drafter: DFlash,
+    head: FrozenHead,
+    request: Request,
+    hidden_states: Tensor,
+    acceptance_rule: AcceptanceRule,
 ) -> Iterator[list[int]]:
-    """The reply's pieces, pass by pass. `taps` [tokens - 1, taps · width] are the prompt's too."""
-    config, tokens, device = drafter.config, request.prompt + request.reply, head.weight.device
-    pages = -(-(len(tokens) + config.block_size) // _PAGE_SIZE)
-    table, taps = torch.arange(pages, device=device)[None], taps.to(head.weight)
+    """Yield the tokens that each forward pass of the target would have added to a known reply.
 
-    def empty(heads: int, dim: int) -> Tensor:
-        return taps.new_zeros(heads, pages, _PAGE_SIZE, dim)
-
-    cache = [
-        LayerPages(empty(heads, keys), empty(heads, values))
-        for heads, keys, values in drafter.cache_shapes()
+    `hidden_states` [tokens - 1, taps * hidden] covers the prompt and the reply.
+    """
+    block_size = drafter.config.block_size
+    device = head.weight.device
+    tokens = request.prompt + request.reply
+    hidden_states = hidden_states.to(head.weight)
+    num_pages = -(-(len(tokens) + block_size) // _PAGE_SIZE)
+    page_table = torch.arange(num_pages, device=device)[None]
+    kv_cache = [
+        LayerPages(
+            hidden_states.new_zeros(kv_heads, num_pages, _PAGE_SIZE, key_dim),
+            hidden_states.new_zeros(kv_heads, num_pages, _PAGE_SIZE, value_dim),
+        )
+        for kv_heads, key_dim, value_dim in drafter.cache_shapes()
     ]
     drafter.borrow(head)
 
-    def batch(start: int, stop: int) -> PagedBatch:
-        return PagedBatch(table, torch.arange(start, stop, device=device)[None], _PAGE_SIZE, False)
+    def positions(start: int, stop: int) -> PagedBatch:
+        indices = torch.arange(start, stop, device=device)[None]
+        return PagedBatch(page_table, indices, _PAGE_SIZE, False)
 
-    cached, anchor = 0, len(request.prompt)
-    yield request.reply[:1]
-    while rest := tokens[anchor + 1 :]:
-        drafter.cache_context(taps[cached:anchor], batch(cached, anchor), cache)
-        ids = torch.tensor([tokens[anchor]], device=device)
-        block = batch(anchor, anchor + config.block_size)
-        states = drafter.draft(head.embed(ids), block, cache)
-        ids = drafter.cached_anchor_inputs(ids, block, cache)
-        propose = partial(drafter.propose, states, head.logits(states), ids)
-        padded = rest[: states.shape[1]] + [-1] * (states.shape[1] - len(rest))
-        following = torch.tensor([padded], device=device)
-        yield (piece := rest[: 1 + int(judge(propose, anchor, following).cumprod(1).sum())])
-        cached, anchor = anchor, anchor + len(piece)
+    yield request.reply[:1]  # The prefill writes the first token.
+    num_cached = 0
+    anchor = len(request.prompt)
+    while remaining := tokens[anchor + 1 :]:
+        context = hidden_states[num_cached:anchor]
+        drafter.cache_context(context, positions(num_cached, anchor), kv_cache)
+        num_cached = anchor
+
+        anchor_ids = torch.tensor([tokens[anchor]], device=device)
+        block = positions(anchor, anchor + block_size)
+        block_states = drafter.draft(head.embed(anchor_ids), block, kv_cache)
+        anchor_inputs = drafter.cached_anchor_inputs(anchor_ids, block, kv_cache)
+        propose = partial(drafter.propose, block_states, head.logits(block_states), anchor_inputs)
+
+        num_draft_tokens = block_states.shape[1]
+        padded = remaining[:num_draft_tokens] + [_NO_TOKEN] * (num_draft_tokens - len(remaining))
+        is_accepted = acceptance_rule(propose, anchor, torch.tensor([padded], device=device))
+        num_accepted = int(is_accepted.cumprod(1).sum())
+        piece = remaining[: num_accepted + 1]
+        yield piece
+        anchor += len(piece)
 
 
-@dataclass(kw_only=True)
-class ReplayEvaluator(Evaluator):
+class ReplayDecoder:
+    """The `Decoder` for `target.server`, which writes the replies that are then replayed."""
+
     method = "replayed on the server's own replies and hidden states"
 
-    remote: RemoteTarget
+    def __init__(self, target: RemoteTarget) -> None:
+        self._target = target
 
-    def check(self, config: DrafterConfig) -> None:
-        super().check(config)
-        for name in self.settings.compare:
-            if (taps := self._config(name).taps) != config.taps:
-                raise InputError(
-                    f"{name} taps the layers {list(taps)}, and target.server gives "
-                    f"only {list(config.taps)}; measure it apart, on a server that gives its own",
-                    setting="eval.compare",
-                )
+    def check_comparable(self, config: DrafterConfig, name: str, other: DrafterConfig) -> None:
+        """Refuse a drafter with other taps: a server returns the hidden states of fixed layers."""
+        if other.taps != config.taps:
+            raise InputError(
+                f"{name} taps the layers {list(other.taps)}, and target.server gives "
+                f"only {list(config.taps)}; measure it apart, on a server that gives its own",
+                setting="eval.compare",
+            )
 
-    async def _decode(
-        self, name: str, prompts: list[Prompt], show: Callable[[int], None], compared: bool
-    ) -> tuple[Decoded, Decoded]:
-        config, remote = await self.data.run(self._config, name), self.remote
-        await remote.connect(config.taps)
-        weights, parts = await self.data.run(read_weights, name), remote.parts
-        executor, places = self.executor or remote.executor, anyio.Semaphore(_AT_ONCE)
-        sampling = Sampling.of(remote.spec.generation, self.settings.temperature)
-        drafted, turn, done = Decoded([[] for _ in prompts]), anyio.Lock(), list[int]()
+    async def decode(self, task: DecodeTask, on_progress: OnProgress) -> DecodeResult:
+        """Have the servers answer the prompts, and replay each reply with the drafter."""
+        target = self._target
+        await target.connect(task.config.taps)
+        parts = target.parts
+        executor = task.executor or target.executor
+        sampling = Sampling.of(target.spec.generation, task.settings.temperature)
+        drafted = Decoded([[] for _ in task.prompts])
+        in_flight = anyio.Semaphore(_MAX_REPLIES_IN_FLIGHT)
+        # Only the reply that is being replayed has its hidden states on the device.
+        replaying = anyio.Lock()
+        finished = 0
 
-        def build() -> tuple[DFlash, FrozenHead]:
-            placed = {key: x.to(parts.device, parts.dtype) for key, x in weights.items()}
-            head = FrozenHead.of(parts, config, parts.device, parts.dtype)
-            return make_drafter(config).adopt(placed), head
+        def load_drafter() -> tuple[DFlash, FrozenHead]:
+            weights = {
+                name: weight.to(parts.device, parts.dtype) for name, weight in task.weights.items()
+            }
+            head = FrozenHead.of(parts, task.config, parts.device, parts.dtype)
+            return make_drafter(task.config).adopt(weights), head
 
-        async def measure(number: int, prompt: Prompt) -> None:
-            request = Request(prompt.ids, self.settings.max_new_tokens, remote.spec.end_ids, number)
-            async with places:
-                states = await remote.write(request, sampling, states=True)
+        async def replay_prompt(index: int, prompt: Prompt) -> None:
+            nonlocal finished
+            request = Request(prompt.ids, task.settings.max_new_tokens, target.spec.end_ids, index)
+            async with in_flight:
+                # [tokens - 1, taps + 1, hidden]: the taps, and then the last layer.
+                states = await target.write(request, sampling, states=True)
                 assert states is not None
-                async with turn:
-                    taps = await executor.run(states[:, :-1].flatten, 1)
-                    judge: Judge = greedy
-                    if rejection.applies(built[0], sampling, self.settings.drafting):
-                        judge = await executor.run(
+                async with replaying:
+                    hidden_states = await executor.run(states[:, :-1].flatten, 1)
+                    rule: AcceptanceRule = greedy
+                    if rejection.applies(drafter, sampling, task.settings.drafting):
+                        rule = await executor.run(
                             probabilistic, parts, sampling, request, states[:, -1]
                         )
-                    await executor.drive(
-                        replay(*built, request, taps, judge), drafted.pieces[number].append
-                    )
-            done.append(number)
-            show(len(done))
+                    pieces = replay(drafter, head, request, hidden_states, rule)
+                    await executor.drive(pieces, drafted.pieces[index].append)
+            finished += 1
+            on_progress(finished)
 
-        built = await executor.run(build)
+        drafter, head = await executor.run(load_drafter)
         async with task_group() as tasks:
-            for number, prompt in enumerate(prompts):
-                tasks.start_soon(measure, number, prompt)
-        return drafted, Decoded()
+            for index, prompt in enumerate(task.prompts):
+                tasks.start_soon(replay_prompt, index, prompt)
+        return DecodeResult(drafted, plain=Decoded())

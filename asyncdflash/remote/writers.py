@@ -1,60 +1,69 @@
-"""Regeneration on `target.server`, which leaves a file for every request that must be deleted."""
+"""Regeneration on `target.server`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 
 import anyio
 
 from asyncdflash.engine.sampler import Sampling
 from asyncdflash.engine.scheduler import Request
-from asyncdflash.regenerate.local import LocalWriters, Writer
+from asyncdflash.regenerate.writers import PendingProgress, ReplyWriter, WriterPool
 from asyncdflash.remote.target import RemoteTarget
 from asyncdflash.runtime.tasks import Background
 
+_POLL_SECONDS = 0.1
 
-class RemoteWriter(Writer):
-    """So many requests are open at a time, and the others wait."""
+
+class RemoteWriter:
+    """The `ReplyWriter` that sends requests to the servers, at most `concurrency` at a time."""
 
     def __init__(self, target: RemoteTarget, sampling: Sampling, concurrency: int) -> None:
-        self.requests, self._target, self._sampling = Background(), target, sampling
-        self._concurrency, self._places = concurrency, anyio.Semaphore(concurrency)
-        self._tasks: set[asyncio.Task[Request]] = set()
+        self._target = target
+        self._sampling = sampling
+        self._concurrency = concurrency
+        self._slots = anyio.Semaphore(concurrency)
+        self._background = Background()
+        self._unfinished: set[asyncio.Task[Request]] = set()
 
-    def advance(
-        self, requests: list[Request]
-    ) -> Callable[[], Awaitable[tuple[list[Request], int]]]:
-        self._tasks |= {self.requests.submit(self._write(request)) for request in requests}
-        return self._outcome
+    def advance(self, requests: list[Request]) -> PendingProgress:
+        for request in requests:
+            self._unfinished.add(self._background.submit(self._complete(request)))
+        return self._collect_finished
 
-    async def _write(self, request: Request) -> Request:
-        async with self._places:
+    async def cancel(self) -> None:
+        await self._background.cancel()
+
+    async def _complete(self, request: Request) -> Request:
+        async with self._slots:
             await self._target.write(request, self._sampling, states=False)
         return request
 
-    async def _outcome(self) -> tuple[list[Request], int]:
-        if not self._tasks:
+    async def _collect_finished(self) -> tuple[list[Request], int]:
+        """Wait briefly. Return the requests that have finished, and how many are on a server."""
+        if not self._unfinished:
             return [], 0
-        done, self._tasks = await asyncio.wait(self._tasks, timeout=0.1)
-        return [task.result() for task in done], min(len(self._tasks), self._concurrency)
+        finished, self._unfinished = await asyncio.wait(self._unfinished, timeout=_POLL_SECONDS)
+        in_flight = min(len(self._unfinished), self._concurrency)
+        return [task.result() for task in finished], in_flight
 
 
-@dataclass(kw_only=True)
-class RemoteWriters(LocalWriters):
-    """`concurrency` is for each server."""
+class RemoteWriters(WriterPool):
+    """A single writer that spreads its requests over all servers."""
 
-    remote: RemoteTarget
-    concurrency: int
+    def __init__(self, target: RemoteTarget, concurrency_per_server: int) -> None:
+        super().__init__(target.spec)
+        self._target = target
+        self._concurrency_per_server = concurrency_per_server
 
     @asynccontextmanager
     async def open(
         self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
-    ) -> AsyncIterator[list[Writer]]:
-        await self.remote.connect()
-        sampling = self.sampling(temperature)
-        writer = RemoteWriter(self.remote, sampling, self.concurrency * len(self.remote.servers))
+    ) -> AsyncIterator[list[ReplyWriter]]:
+        await self._target.connect()
+        concurrency = self._concurrency_per_server * len(self._target.servers)
+        writer = RemoteWriter(self._target, self.sampling(temperature), concurrency)
         try:
             yield [writer]
         finally:
-            await writer.requests.cancel()
+            await writer.cancel()

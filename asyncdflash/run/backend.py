@@ -1,137 +1,131 @@
-"""What training needs of its target, whether that is loaded here or runs on servers."""
+"""All that a run asks of its target, whether that is loaded here or runs on `target.server`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from asyncdflash.config.settings import GraphMode
+from asyncdflash.config.settings import GraphMode, Settings
 from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.eval.decoder import Decoder, EngineDecoder
+from asyncdflash.planning.placement import server_gpus
 from asyncdflash.regenerate.likelihood import Reply, judge_replies
-from asyncdflash.remote.hidden_states import READERS, RemoteTaps
+from asyncdflash.regenerate.local import LocalWriters
+from asyncdflash.regenerate.writers import WriterPool
+from asyncdflash.remote.backend import RemoteBackend
 from asyncdflash.remote.target import RemoteTarget
-from asyncdflash.runtime.executor import ExecutorStack
+from asyncdflash.runtime.executor import Executor
 from asyncdflash.target.model import Target
-from asyncdflash.target.modes import ON_SERVER, describe_mode
+from asyncdflash.target.modes import describe_mode
 from asyncdflash.target.pool import TargetPool
-from asyncdflash.target.probe import scale_tokens, scales_of, tap_scales
+from asyncdflash.target.probe import tap_scales
 from asyncdflash.target.shards import FrozenParts
 from asyncdflash.train.control import Control
 from asyncdflash.train.hidden_states import LocalTaps, TapSource
 
-Taps = tuple[int, ...]
 
+class TargetBackend(Protocol):
+    """The target, as regeneration, training and evaluation see it.
 
-class Source(Protocol):
-    async def verify(self, taps: Taps) -> None:
-        """First of all: refuse what cannot give these taps. The target's layers are not loaded."""
+    `taps` are the indices of the target's layers whose hidden states the drafter reads.
+    """
 
-    async def packs(self) -> bool:
-        """Whether samples can share a row."""
+    def writers(self, reserved_bytes: int = 0) -> WriterPool:
+        """Return what writes replies. It leaves `reserved_bytes` free on each local GPU."""
+
+    def decoder(self) -> Decoder:
+        """Return what measures a drafter's acceptance."""
+
+    async def check_taps(self, taps: tuple[int, ...]) -> None:
+        """Refuse a target that cannot give these hidden states. It loads none of the layers."""
+
+    async def can_pack(self) -> bool:
+        """Return whether several samples can share a row."""
 
     async def describe(self) -> str:
-        """How the target runs, as `describe_mode` says it."""
+        """Return how the target runs, in words for the user."""
 
-    async def frozen(self) -> Sequence[Target | FrozenParts]:
-        """The copies of the embedding and the head."""
+    async def frozen_parts(self) -> Sequence[Target | FrozenParts]:
+        """Return the copies of the embedding and the LM head, which the drafter shares."""
 
-    async def scales(self, taps: Taps) -> Tensor:
-        """As `tap_scales`."""
+    async def tap_scales(self, taps: tuple[int, ...]) -> Tensor:
+        """Return the factors that bring the taps' hidden states to a common scale."""
 
-    async def judge(self, samples: list[Tokens]) -> str | None:
-        """As `judge_replies`."""
+    async def check_authorship(self, samples: list[Tokens]) -> str | None:
+        """Return a warning if the samples' replies do not look like the target's own."""
 
-    async def taps(
-        self, taps: Taps, final: bool, drafters: Sequence[torch.device], control: Control
+    async def hidden_state_source(
+        self,
+        taps: tuple[int, ...],
+        with_final_states: bool,
+        drafter_devices: Sequence[torch.device],
+        control: Control,
     ) -> TapSource:
-        """For drafter executors on these devices. With `final`, the head's input follows them."""
+        """Start what supplies each training row's hidden states.
+
+        `with_final_states` appends the LM head's input to them, which distillation needs.
+        """
 
 
-@dataclass
-class LocalSource:
-    pool: TargetPool
-    mode: GraphMode
+def choose_backend(settings: Settings, targets: TargetPool, data: Executor) -> TargetBackend:
+    """Return the remote backend if `target.server` is set, and otherwise the local one."""
+    if settings.target.server:
+        remote = RemoteTarget(settings, targets, server_gpus(settings, targets.spec))
+        return RemoteBackend(remote, targets.executors, settings.generate.concurrency)
+    return LocalBackend(targets, data, settings.runtime.graphs)
 
-    async def verify(self, taps: Taps) -> None:
-        pass
 
-    async def packs(self) -> bool:
-        return (await self.pool.copies()).workers[0].capabilities.packs
+class LocalBackend:
+    """The `TargetBackend` for a target on this process's devices. It is loaded on first use."""
+
+    def __init__(self, targets: TargetPool, data: Executor, graph_mode: GraphMode) -> None:
+        self._targets = targets
+        self._data = data
+        self._graph_mode = graph_mode
+
+    def writers(self, reserved_bytes: int = 0) -> WriterPool:
+        return LocalWriters(self._targets, self._graph_mode, reserved_bytes)
+
+    def decoder(self) -> Decoder:
+        return EngineDecoder(self._targets, self._data)
+
+    async def check_taps(self, taps: tuple[int, ...]) -> None:
+        """Accept any taps: a loaded target can give the hidden states of every layer."""
+
+    async def can_pack(self) -> bool:
+        first_copy = (await self._targets.copies()).workers[0]
+        return first_copy.capabilities.packs
 
     async def describe(self) -> str:
-        target, capabilities = (await self.pool.copies()).workers[0]
-        return describe_mode(capabilities, target.devices, self.mode).text
+        target, capabilities = (await self._targets.copies()).workers[0]
+        return describe_mode(capabilities, target.devices, self._graph_mode).text
 
-    async def frozen(self) -> list[Target]:
-        return [loaded.target for loaded in (await self.pool.copies()).workers]
+    async def frozen_parts(self) -> list[Target]:
+        return [copy.target for copy in (await self._targets.copies()).workers]
 
-    async def scales(self, taps: Taps) -> Tensor:
-        executor, (target, _) = (await self.pool.copies()).members[0]
-        return await executor.run(tap_scales, target, taps)
+    async def tap_scales(self, taps: tuple[int, ...]) -> Tensor:
+        executor, first_copy = (await self._targets.copies()).members[0]
+        return await executor.run(tap_scales, first_copy.target, taps)
 
-    async def judge(self, samples: list[Tokens]) -> str | None:
-        executor, (target, _) = (await self.pool.copies()).members[0]
+    async def check_authorship(self, samples: list[Tokens]) -> str | None:
+        """Return a warning if the target finds the samples' replies too unlikely."""
+        executor, (target, _) = (await self._targets.copies()).members[0]
 
-        def logits(reply: Reply) -> Tensor:
+        def reply_logits(reply: Reply) -> Tensor:
             ids = torch.tensor([reply.context], device=target.device)
             return target.logits(ids, target.new_cache(), len(reply.ids))[0]
 
-        replies = list(map(Reply.of, samples))
-        return await executor.run(judge_replies, replies, map(logits, replies))
+        replies = [Reply.of(sample) for sample in samples]
+        # `map` is lazy, so the logits are computed on the executor, one reply at a time.
+        return await executor.run(judge_replies, replies, map(reply_logits, replies))
 
-    async def taps(
-        self, taps: Taps, final: bool, drafters: Sequence[torch.device], control: Control
+    async def hidden_state_source(
+        self,
+        taps: tuple[int, ...],
+        with_final_states: bool,
+        drafter_devices: Sequence[torch.device],
+        control: Control,
     ) -> TapSource:
-        return await LocalTaps.on(await self.pool.copies(), taps, self.mode, final)
-
-
-@dataclass
-class RemoteSource:
-    remote: RemoteTarget
-    executors: ExecutorStack
-
-    async def verify(self, taps: Taps) -> None:
-        await self.remote.connect(taps)
-
-    async def packs(self) -> bool:
-        return True  # Each sample is a request of its own.
-
-    async def describe(self) -> str:
-        return ON_SERVER
-
-    async def frozen(self) -> list[FrozenParts]:
-        return [self.remote.parts]
-
-    async def scales(self, taps: Taps) -> Tensor:
-        remote = self.remote
-        ids = await remote.executor.run(lambda: scale_tokens(remote.spec)[0].tolist())
-        states = await remote.states(ids)
-        return await remote.executor.run(lambda: scales_of(states[:, :-1].unbind(1)))
-
-    async def judge(self, samples: list[Tokens]) -> str | None:
-        remote, replies, last = self.remote, list(map(Reply.of, samples)), []
-        for reply in replies:
-            states = await remote.states(reply.context)
-            last.append(await remote.executor.run(_last_layer, states, len(reply.ids)))
-        return await remote.executor.run(judge_replies, replies, map(remote.parts.logits, last))
-
-    async def taps(
-        self, taps: Taps, final: bool, drafters: Sequence[torch.device], control: Control
-    ) -> TapSource:
-        async def hurry_when_stopped() -> None:
-            await control.changed.until(lambda: control.stopping)
-            await self.remote.hurry()
-
-        places = [device for device in drafters for _ in range(READERS[device.type])]
-        readers = await self.executors.start("reader", places, confined=True)
-        norms = {x: await x.run(self.remote.parts.norm_on, x.device) for x in readers if final}
-        source = RemoteTaps(self.remote, readers, len(drafters), norms)
-        source.requests.submit(hurry_when_stopped())
-        self.executors.push_async_callback(source.requests.cancel)
-        return source
-
-
-def _last_layer(states: Tensor, tokens: int) -> Tensor:
-    return states[-tokens:, -1].clone()
+        copies = await self._targets.copies()
+        return await LocalTaps.on(copies, taps, self._graph_mode, with_final_states)

@@ -2,75 +2,56 @@
 
 import json
 import os
-import tomllib
 from contextlib import suppress
 from pathlib import Path
 
-import tomli_w
-
 from asyncdflash.config.settings import Settings
-from asyncdflash.config.sources import SAVED, STARTED_IN
-from asyncdflash.data.split.live import live_folder
 from asyncdflash.errors import InputError
-from asyncdflash.run.folder import HELD_OUT
 from asyncdflash.run.origin import holds_foreign_origin
-from asyncdflash.storage.metrics import METRICS
+from asyncdflash.storage.migrations.run_folder import is_saved_recipe
 from asyncdflash.storage.own_files import OwnFiles
-from asyncdflash.storage.reports import REPORTS, has_report
+from asyncdflash.storage.reports import has_report
+from asyncdflash.storage.run_dir import RunDir
 
-# A dump's line is no longer than this, at some ten bytes a token.
-_LONGEST_DUMPED_LINE = 2**24
-
-
-def is_run(folder: Path) -> bool:
-    """Whether `run` has begun in this folder."""
-    if (folder / STARTED_IN).is_file() or any(folder.glob("checkpoints/step-*/checkpoint.json")):
-        return True
-    # The first release left no mark before its first checkpoint.
-    return _is_prepared_data(folder / "data" / "ready") and is_saved_recipe(folder / SAVED)
-
-
-def is_saved_recipe(path: Path) -> bool:
-    """Whether a recipe is, to the byte, in the form in which a run saves its settings."""
-    with suppress(OSError, ValueError, RecursionError):
-        text = path.read_text(encoding="utf-8")
-        tree = tomllib.loads(text)
-        return "runtime" in tree and tomli_w.dumps(tree) == text
-    return False
+# A line of `check --dump` is no longer than this, at about ten bytes a token.
+_MAX_DUMP_LINE_BYTES = 2**24
+_LIVE_DATA_FILES = {"history.npz", ".history.npz.partial", "trained.bin", "held-out.bin"}
+_PREPARED_DATA_FILES = ("records.jsonl", "tokens.bin", "index.npz")
 
 
 def check_run_output(settings: Settings, trains: bool) -> None:
-    """Check the folder of `run`, or if not `trains` of `generate`.
+    """Refuse an output that is not a run's folder, and has files that the command would replace.
 
-    replies.jsonl and prompts.jsonl are checked line by line when they are opened.
+    The command is `run` if it `trains`, and otherwise `generate`. replies.jsonl and prompts.jsonl
+    are not checked here, but line by line when they are opened.
     """
-    output = settings.output
-    if settings.continue_from and settings.continue_from.resolve() == output.resolve():
+    run_dir = RunDir(settings.output)
+    if settings.continue_from and settings.continue_from.resolve() == run_dir.root.resolve():
         raise InputError(
             f"{settings.continue_from} is the run to continue; give this one a folder of its own",
             setting="output",
         )
-    if is_run(output):
+    if _has_run_begun(run_dir):
         return
-    names = []
-    if not _is_prepared_data(output / "data" / "ready"):
-        names.append("data/ready")
+    to_write = []
+    if not _is_prepared_data(run_dir.prepared_data):
+        to_write.append(run_dir.prepared_data)
     if trains:
-        names += [SAVED, HELD_OUT, METRICS, *_foreign_reports(output)]
+        to_write += [run_dir.settings, run_dir.held_out, run_dir.metrics]
+        to_write += _foreign_report_files(run_dir)
         if settings.live.record:
-            names.append("samples.jsonl")
-        if holds_foreign_origin(output):
-            names.append("checkpoints")
-    _refuse(output, names, "is not a run's folder, and a run")
+            to_write.append(run_dir.live_samples)
+        if holds_foreign_origin(run_dir):
+            to_write.append(run_dir.checkpoints)
+    _refuse_if_any_exists(run_dir.root, to_write, "is not a run's folder, and a run")
 
 
-def check_live_output(output: Path) -> None:
-    """Check the folder in which a new live run begins its record of the stream."""
-    folder = live_folder(output)
+def check_live_output(run_dir: RunDir) -> None:
+    """Refuse a new live run whose record of the stream would replace the user's files."""
+    folder = run_dir.live_data
     if not os.path.lexists(folder):
         return
-    own = {"history.npz", ".history.npz.partial", "trained.bin", "held-out.bin"}
-    if not (folder.is_dir() and {path.name for path in folder.iterdir()} <= own):
+    if not (folder.is_dir() and {path.name for path in folder.iterdir()} <= _LIVE_DATA_FILES):
         raise InputError(
             f"a live run would replace {folder}, which holds other files; move them, or "
             "choose another output",
@@ -78,9 +59,9 @@ def check_live_output(output: Path) -> None:
         )
 
 
-def check_no_drafter(output: Path) -> None:
-    """Check the folder of a run that has no checkpoint."""
-    for folder in (output / "drafter", output / "drafters"):
+def check_no_drafter(run_dir: RunDir) -> None:
+    """Refuse a new run, which has no checkpoint, in a folder that already has a drafter."""
+    for folder in (run_dir.drafter, run_dir.exports):
         if os.path.lexists(folder):
             raise InputError(
                 f"{folder} is there already, with no checkpoint to go on from, and a new "
@@ -89,45 +70,59 @@ def check_no_drafter(output: Path) -> None:
             )
 
 
-def check_report_output(folder: Path) -> None:
-    """Check the folder of `eval`, which replaces only a report of asyncdflash's."""
-    _refuse(folder, _foreign_reports(folder), "holds no report of asyncdflash, and eval")
+def check_report_output(report_dir: RunDir) -> None:
+    """Refuse a folder in which `eval` would replace a report that is not asyncdflash's."""
+    foreign = _foreign_report_files(report_dir)
+    _refuse_if_any_exists(report_dir.root, foreign, "holds no report of asyncdflash, and eval")
 
 
 def check_dump(file: Path) -> None:
-    """Check the file of `check --dump`, which replaces only an earlier dump."""
-    with suppress(OSError):  # Writing the file reports those.
+    """Refuse a file for `check --dump` that holds anything but an earlier dump."""
+    with suppress(OSError):  # Writing the file will report such an error.
         if file.is_file() and file.stat().st_size and not _is_dump(file):
             raise InputError(
                 f"--dump {file} would overwrite a file that is no earlier dump; choose another name"
             )
 
 
-def _foreign_reports(folder: Path) -> list[str]:
-    """Return the names of a report's files that asyncdflash is not known to have written here."""
-    if has_report(folder):
+def _has_run_begun(run_dir: RunDir) -> bool:
+    """Return whether `run` has already been started in this folder."""
+    if run_dir.working_directory.is_file():
+        return True
+    # The first release wrote no such marker.
+    if any((path / "checkpoint.json").exists() for path in run_dir.checkpoints_newest_first()):
+        return True
+    return _is_prepared_data(run_dir.prepared_data) and is_saved_recipe(run_dir.settings)
+
+
+def _foreign_report_files(run_dir: RunDir) -> list[Path]:
+    """Return the paths of a report at which asyncdflash is not known to have written one."""
+    if has_report(run_dir.root):
         return []
-    own = OwnFiles(folder)
-    return [name for name in REPORTS if not own.record_of(folder / name)]
+    own_files = OwnFiles(run_dir.root)
+    return [path for path in run_dir.report_files if not own_files.record_of(path)]
 
 
 def _is_dump(file: Path) -> bool:
+    """Return whether the file's first line has the keys that `check --dump` writes."""
     with file.open("rb") as lines, suppress(ValueError, TypeError, RecursionError):
-        return list(json.loads(lines.readline(_LONGEST_DUMPED_LINE))) == ["input_ids", "loss_mask"]
+        first_record = json.loads(lines.readline(_MAX_DUMP_LINE_BYTES))
+        return list(first_record) == ["input_ids", "loss_mask"]
     return False
 
 
 def _is_prepared_data(folder: Path) -> bool:
-    """Two of its files are enough, as a run rebuilds one that is lost."""
-    names = ("records.jsonl", "tokens.bin", "index.npz")
-    return sum(os.path.lexists(folder / name) for name in names) >= 2
+    """Return whether the folder holds prepared data, even with one of its files lost."""
+    num_present = sum(os.path.lexists(folder / name) for name in _PREPARED_DATA_FILES)
+    return num_present >= len(_PREPARED_DATA_FILES) - 1
 
 
-def _refuse(folder: Path, names: list[str], who: str) -> None:
-    found = [name for name in names if os.path.lexists(folder / name)]
-    if found:
+def _refuse_if_any_exists(folder: Path, to_write: list[Path], explanation: str) -> None:
+    """Raise InputError if any of the paths that a command would write is there already."""
+    existing = [str(path.relative_to(folder)) for path in to_write if os.path.lexists(path)]
+    if existing:
         raise InputError(
-            f"{folder} {who} would replace its {', '.join(found)}; choose another output, "
-            f"such as {folder / 'run'}",
+            f"{folder} {explanation} would replace its {', '.join(existing)}; choose another "
+            f"output, such as {folder / 'run'}",
             setting="output",
         )

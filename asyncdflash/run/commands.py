@@ -1,19 +1,13 @@
-"""The commands: what each opens, and the stages that it goes through."""
+"""The commands `run`, `check`, `generate` and `eval`: what each opens, and its stages."""
 
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
-from functools import reduce
-from operator import or_
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.config.sources import SAVED
-from asyncdflash.data.chat.dialogue import Prompt
-from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.store.history import drafter_history
 from asyncdflash.drafter.defaults import check_fit
 from asyncdflash.drafter.export import read_config
@@ -23,13 +17,20 @@ from asyncdflash.planning.cost import describe_job
 from asyncdflash.planning.hardware import for_reading, planned_machine
 from asyncdflash.report.trackers import check_trackers
 from asyncdflash.run.claim import check_dump, check_report_output, check_run_output
+from asyncdflash.run.file_run import run_on_files
 from asyncdflash.run.folder import explain_write_errors, locked, make_folder
-from asyncdflash.run.job import Job, open_job, require_drafts
+from asyncdflash.run.inputs import (
+    choose_unseen_prompts,
+    compared_baselines,
+    read_corpus,
+    regenerate_replies,
+)
+from asyncdflash.run.job import Job, open_job
+from asyncdflash.run.live_run import run_live
 from asyncdflash.run.origin import origin_is_gone
-from asyncdflash.run.pin import Pins
-from asyncdflash.run.results import conclude
-from asyncdflash.run.stages import Run
-from asyncdflash.storage.reports import protect_report
+from asyncdflash.run.results import conclude, require_drafts
+from asyncdflash.run.start import check_can_evaluate, find_checkpoint, find_initial_weights
+from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.modes import ON_SERVER, describe_mode
 from asyncdflash.target.probe import foresee
 from asyncdflash.train.control import Control
@@ -38,52 +39,90 @@ from asyncdflash.train.control import Control
 async def run(
     settings: Settings, emit: Emit, control: Control, samples: AsyncIterable[Sample] | None
 ) -> None:
-    async with _in_folder(settings, emit, trains=True) as job:
+    """Train a drafter: on the stream `samples` if there is one, and otherwise on data.path."""
+    async with _open_job_in_output(settings, emit, trains=True) as job:
         await job.data.run(check_trackers, settings)
-        stages = Run(job, control)
-        await (stages.on_files() if samples is None else stages.live(samples))
+        if samples is None:
+            await run_on_files(job, control)
+        else:
+            await run_live(job, control, samples)
 
 
 async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
-    # Not in the run's folder, whose prepared data a resumed run must find as it was.
+    """Read all data and estimate the job, with no weights and nothing written to the output."""
     with (
         explain_write_errors(Path(gettempdir())),
-        TemporaryDirectory(prefix="asyncdflash-") as folder,
+        TemporaryDirectory(prefix="asyncdflash-") as data_folder,
     ):
+        # The job runs on the CPU, since the GPUs that the settings name may not be here.
         async with open_job(for_reading(settings), emit, trains=True, shared=False) as job:
-            settings = (await job.data.run(Pins, settings, True)).settings
+            settings = job.pins.apply(settings)
             if dump is not None:
                 await job.data.run(check_dump, dump)
             machine = await job.data.run(planned_machine, settings, job.spec)
             if machine.note:
-                job.notice(machine.note)
-            config = (await job.first_weights()).config
-            corpus = await job.read_corpus(Path(folder))
+                job.log.notice(machine.note)
+            config = (await find_initial_weights(job)).config
+            corpus = await read_corpus(job, Path(data_folder))
             if dump is not None:
                 await job.data.run(corpus.dump, dump)
             checked = await job.data.run(describe_job, settings, job.spec, config, corpus, machine)
-            checked = replace(checked, problems=_problems(checked))
             if settings.target.server:
-                return replace(checked, target_mode=ON_SERVER)
-            foreseen, devices = await job.data.run(foresee, job.spec), machine.placement[0][0]
-            mode = describe_mode(foreseen, devices, settings.runtime.graphs)
-            return replace(checked, target_mode=mode.text)
+                target_mode = ON_SERVER
+            else:
+                capabilities = await job.data.run(foresee, job.spec)
+                devices = machine.placement.targets[0]
+                target_mode = describe_mode(capabilities, devices, settings.runtime.graphs).text
+            return replace(checked, problems=_reasons_to_fail(checked), target_mode=target_mode)
 
 
-def _problems(checked: Checked) -> tuple[str, ...]:
-    """Return the reasons why `run` would fail."""
+async def generate(settings: Settings, emit: Emit) -> Generated:
+    """Write the replies that the output's replies.jsonl still lacks, and train nothing."""
+    async with _open_job_in_output(settings, emit, trains=False) as job:
+        job, checkpoint = await find_checkpoint(job)
+        keeps_its_data = checkpoint is not None or await job.data.run(origin_is_gone, settings)
+        await job.on_leader(lambda warn: job.pins.save())
+        corpus = await read_corpus(job, job.run_dir.data, frozen=keeps_its_data)
+        return await regenerate_replies(job, corpus, job.backend.writers())
+
+
+async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
+    """Measure drafter.model beside plain decoding and the drafters of eval.compare."""
+    name = settings.drafter.model
+    if name is None:
+        raise InputError(
+            "name the drafter to measure, as a folder or a Hub id", setting="drafter.model"
+        )
+    with explain_write_errors(Path(gettempdir())):
+        async with open_job(settings, emit, trains=False, shared=False) as job:
+            with job.timer.stage("check"):
+                await job.data.run(_check_drafter, job, name)
+                report_dir = await job.data.run(_make_report_dir, job.settings)
+                history = await job.data.run(drafter_history, name, job.settings)
+                baselines = await job.data.run(compared_baselines, job.settings)
+                prompts = await choose_unseen_prompts(job, history, baselines)
+            with job.timer.stage("evaluate"):
+                evaluator = replace(job.evaluator, history=history)
+                result, drafted = await evaluator.evaluate(name, prompts, job.log.emit, baselines)
+            require_drafts(result)
+            return await conclude(job, result, report_dir, prompts, drafted)
+
+
+def _reasons_to_fail(checked: Checked) -> tuple[str, ...]:
+    """Return the reasons why `run` would fail on the job that `check` has described."""
     problems = []
-    census, cost = checked.census, checked.cost
+    census = checked.census
     if not (census.samples or census.to_regenerate):
         problems.append(
             f"nothing to train on: of {census.records:,} records, all that can be used are held "
             "out for evaluation; add data, or set eval.path"
         )
+    cost = checked.cost
     if cost and cost.capacity:
-        for device, needed in cost.memory.items():
-            if device != "cpu" and needed > cost.capacity:
+        for device, needed_gib in cost.memory.items():
+            if device != "cpu" and needed_gib > cost.capacity:
                 problems.append(
-                    f"the job does not fit: {device} needs {needed:.1f} GiB, and has "
+                    f"the job does not fit: {device} needs {needed_gib:.1f} GiB, and has "
                     f"{cost.capacity:g}; take more GPUs, a quantised target or a lower "
                     "data.max_length"
                 )
@@ -91,88 +130,34 @@ def _problems(checked: Checked) -> tuple[str, ...]:
     return tuple(problems)
 
 
-async def generate(settings: Settings, emit: Emit) -> Generated:
-    async with _in_folder(settings, emit, trains=False) as job:
-        checkpoint = await job.resume_point()
-        frozen = checkpoint is not None or await job.data.run(origin_is_gone, settings)
-        await job.lead(lambda warn: job.pins.save())
-        return await job.regenerate(await job.read_corpus(settings.output / "data", frozen))
+def _check_drafter(job: Job, name: str) -> None:
+    """Refuse a drafter to evaluate that does not suit the target or the settings."""
+    config = read_config(name)
+    wanted = job.settings.drafter
+    if wanted.block_size and config.block_size == wanted.block_size // 2:
+        # A run's own recipe may be given with an export from its curriculum's half-size blocks.
+        wanted = wanted.model_copy(update={"block_size": None})
+    check_fit(config, job.spec, wanted)
+    check_can_evaluate(job, config)
 
 
-async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
-    if (name := settings.drafter.model) is None:
-        raise InputError(
-            "name the drafter to measure, as a folder or a Hub id", setting="drafter.model"
-        )
-    with explain_write_errors(Path(gettempdir())):
-        async with open_job(settings, emit, trains=False, shared=False) as job:
-            return await _evaluate(job, name)
+def _make_report_dir(settings: Settings) -> RunDir | None:
+    """Make the folder for the report of `eval`. There is none unless the user set `output`.
 
-
-async def _evaluate(job: Job, name: str) -> Evaluated:
-    settings = job.settings
-    with job.timer.stage("check"):
-        config = await job.data.run(read_config, name)
-        shape = settings.drafter
-        if shape.block_size and config.block_size == shape.block_size // 2:
-            # With a run's own recipe, an export from before the curriculum's blocks grew.
-            shape = shape.model_copy(update={"block_size": None})
-        await job.data.run(check_fit, config, job.spec, shape)
-        await job.data.run(job.check_measurable, config)
-        folder = await job.data.run(_report_folder, settings)
-        prompts = await _unseen_prompts(job, name)
-        chat = await job.data.run(Chat, settings, job.spec.tokenizer, job.vocabulary)
-    evaluated, drafted = await job.evaluate(name, prompts)
-    evaluated = require_drafts(evaluated)
-    if folder:
-        await job.with_notices(protect_report, folder)
-    return await conclude(job, evaluated, folder, prompts, drafted, chat)
-
-
-async def _unseen_prompts(job: Job, drafter: str) -> list[Prompt]:
-    """Those of eval.path, or else some of the data that no drafter to measure was trained on."""
-    settings = job.settings
-    own = await job.data.run(drafter_history, drafter, settings)
-    every = await job.data.run(lambda: reduce(or_, (x.history for x in job.compared), own))
-    prompts = await job.eval_prompts(every)
-    # Of prompts that the user chose, and of a drafter from elsewhere, nothing is claimed.
-    job.warn_of_leak(replace(own, unknown=() if settings.eval.path else every.unknown), prompts)
-    if own.held_out and len(prompts) < settings.eval.limit and not settings.eval.path:
-        job.notice(
-            f"the drafter's run held only {len(prompts)} prompts out; for more, set eval.path"
-        )
-    if absent := await job.data.run(_absent_sources, settings, prompts):
-        job.notice(
-            f"no prompt is from {absent}: "
-            + (
-                "eval.limit is under the number of files"
-                if len(prompts) == settings.eval.limit == len({x.source for x in prompts})
-                else "what was read there was trained on, is unusable, or is in another file too"
-            )
-        )
-    return prompts
-
-
-def _report_folder(settings: Settings) -> Path | None:
-    """None unless `output` was given. A run's own report stays as it is."""
+    If the output is a run's folder, the report goes in a subfolder, so that the run's own stays.
+    """
     if "output" not in settings.model_fields_set:
         return None
-    folder = settings.output / "eval" if (settings.output / SAVED).exists() else settings.output
-    check_report_output(folder)
-    make_folder(folder)
-    return folder
-
-
-def _absent_sources(settings: Settings, prompts: list[Prompt]) -> str:
-    sources = list_files(settings, "eval" if settings.eval.path else "data").sources
-    absent = [str(x) for x in sources if not any(p.source.startswith(str(x)) for p in prompts)]
-    more = f" and {len(absent) - 8} more" * (len(absent) > 8)
-    return ", ".join(absent[:8]) + more if len(sources) > 1 else ""
+    output = RunDir(settings.output)
+    report_dir = RunDir(output.eval_output) if output.settings.exists() else output
+    check_report_output(report_dir)
+    make_folder(report_dir.root)
+    return report_dir
 
 
 @asynccontextmanager
-async def _in_folder(settings: Settings, emit: Emit, trains: bool) -> AsyncIterator[Job]:
-    """A job of all of torchrun's processes, whose leader holds the lock on its folder."""
+async def _open_job_in_output(settings: Settings, emit: Emit, trains: bool) -> AsyncIterator[Job]:
+    """Open a job for all of torchrun's processes, with the output checked and locked."""
     with explain_write_errors(settings.output):
         async with open_job(settings, emit, trains, shared=True) as job:
             await job.data.run(check_run_output, settings, trains)

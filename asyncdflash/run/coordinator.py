@@ -43,13 +43,15 @@ class Coordinator:
         self.settings = settings
         self._samples = samples
         self._events: deque[Event] = deque()
-        # What a late reader must still learn of: the newest export, and the newest improved one.
-        self._offers: tuple[Event | None, Event | None] = (None, None)
+        # These two events are never dropped from a full backlog: a slow reader must learn of them.
+        self._newest_export: Exported | None = None
+        self._newest_improved_export: Exported | None = None
         self._error: Exception | None = None
 
     async def __aenter__(self) -> Self:
         self._control = Control()
-        self._changed, self._ended = Notifier(), False
+        self._changed = Notifier()
+        self._ended = False
         self._tasks = anyio.create_task_group()
         await self._tasks.__aenter__()
         self._tasks.start_soon(self._work)
@@ -61,10 +63,11 @@ class Coordinator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        """Stop the run and wait for it. If the caller was cancelled, end it without saving."""
         self.stop()
         if error is not None and not isinstance(error, Exception):
             self._control.scope.cancel()
-        # The group is not told of the caller's error, which it would wrap in a group of its own.
+        # The task group is not told of the caller's error: it would wrap it in an ExceptionGroup.
         await self._tasks.__aexit__(None, None, None)
         if error is None:
             self._raise_failure()
@@ -91,9 +94,10 @@ class Coordinator:
         await self._control.checkpoint()
 
     async def _work(self) -> None:
+        """Do the whole run. A failure is kept, to be raised in the caller's own task."""
         try:
             with self._control.scope:
-                await _import("commands")
+                await _import_in_thread("commands")
                 from asyncdflash.run import commands
 
                 await commands.run(self.settings, self._emit, self._control, self._samples)
@@ -104,15 +108,22 @@ class Coordinator:
             self._changed.notify()
 
     def _emit(self, event: Event) -> None:
+        """Queue an event for the reader. If the backlog is full, drop the oldest that may go."""
         self._events.append(event)
         if isinstance(event, Exported):
-            self._offers = (event, event if event.improved else self._offers[1])
+            self._newest_export = event
+            if event.improved:
+                self._newest_improved_export = event
         if len(self._events) > _BACKLOG:
-            del self._events[next(i for i, x in enumerate(self._events) if x not in self._offers)]
+            protected = (self._newest_export, self._newest_improved_export)
+            oldest = next(i for i, queued in enumerate(self._events) if queued not in protected)
+            del self._events[oldest]
         self._changed.notify()
 
     def _raise_failure(self) -> None:
-        error, self._error = self._error, None
+        """Raise the run's failure, if it has one that has not been raised yet."""
+        error = self._error
+        self._error = None
         if error is not None:
             raise error
 
@@ -124,7 +135,7 @@ async def check(
 
     The result's `problems` say why a run would fail.
     """
-    await _import("commands")
+    await _import_in_thread("commands")
     from asyncdflash.run import commands
 
     return await commands.check(settings, on_event or _ignore, dump)
@@ -132,7 +143,7 @@ async def check(
 
 async def generate(settings: Settings, on_event: Emit | None = None) -> Generated:
     """Write the replies that `replies.jsonl` in the run's folder still lacks."""
-    await _import("commands")
+    await _import_in_thread("commands")
     from asyncdflash.run import commands
 
     return await commands.generate(settings, on_event or _ignore)
@@ -143,7 +154,7 @@ async def evaluate(settings: Settings, on_event: Emit | None = None) -> Evaluate
 
     If `output` is set, the report is written there.
     """
-    await _import("commands")
+    await _import_in_thread("commands")
     from asyncdflash.run import commands
 
     return await commands.evaluate(settings, on_event or _ignore)
@@ -151,7 +162,7 @@ async def evaluate(settings: Settings, on_event: Emit | None = None) -> Evaluate
 
 async def export(settings: Settings, on_event: Emit | None = None) -> Exported:
     """Write `drafter` in `settings.output` from the newest checkpoint, with that run's settings."""
-    await _import("export")
+    await _import_in_thread("export")
     from asyncdflash.run import export
 
     return await export.export(settings, on_event or _ignore)
@@ -159,7 +170,7 @@ async def export(settings: Settings, on_event: Emit | None = None) -> Exported:
 
 async def bench(settings: Settings, on_event: Emit | None = None) -> Benched:
     """Measure the running `bench.server`, or the servers that `bench.launch` starts."""
-    await _import("bench")
+    await _import_in_thread("bench")
     from asyncdflash.run import bench
 
     return await bench.bench(settings, on_event or _ignore)
@@ -167,17 +178,17 @@ async def bench(settings: Settings, on_event: Emit | None = None) -> Benched:
 
 async def doctor(devices: list[str] | None = None, on_event: Emit | None = None) -> list[Finding]:
     """Try a run's layout, copies and each graph mode on these devices, or on this machine's."""
-    await _import("doctor")
+    await _import_in_thread("doctor")
     from asyncdflash.run.doctor import examine
 
     return await examine(devices, on_event or _ignore)
 
 
-async def _import(module: str) -> None:
-    """The import takes seconds, which the loop must not."""
+async def _import_in_thread(module: str) -> None:
+    """Import a module of `run` without blocking the event loop: torch takes seconds to load."""
     with ThreadPoolExecutor(1, "import") as thread, anyio.CancelScope(shield=True):
         await asyncio.wrap_future(thread.submit(__import__, f"asyncdflash.run.{module}"))
 
 
 def _ignore(event: Event) -> None:
-    pass
+    """Take the events of a caller that gave no `on_event`."""

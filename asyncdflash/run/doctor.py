@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Finding, Progress
 from asyncdflash.ops.recurrence import has_chunked_kernels
 from asyncdflash.planning.placement import drafter_count
-from asyncdflash.run.job import alone
+from asyncdflash.run.job import single_job_lock
 from asyncdflash.run.trials import Layout, Link, time_all_reduce, train
 from asyncdflash.runtime.devices import (
     check_processes,
@@ -32,138 +33,168 @@ _MODES: dict[str, tuple[GraphMode, ...]] = {
     "cpu": ("eager", "off"),
     "cuda": ("eager", "off", "manual", "trees"),
 }
-# Between the losses of two modes, in the device's own precision, and of two layouts, in fp32.
-_MODE_TOLERANCE, _LAYOUT_TOLERANCE = 0.02, 1e-3
-# The drafter's share of a step, for a dense target and the default recipe.
+# The relative difference allowed between the losses of two graph modes, in the device's dtype.
+_MODE_TOLERANCE = 0.02
+# The absolute difference allowed between the losses of two device layouts, in fp32.
+_LAYOUT_TOLERANCE = 1e-3
+# The drafter's share of a step's time, for a dense target and the default recipe.
 _DRAFTER_SHARE = 0.63
-# For one job of a trial that compiles nothing.
-_PATIENCE = 60
-
-Verdict = tuple[bool, str]
+# The time after which an executor has stalled, in a trial that compiles nothing.
+_STALL_SECONDS = 60
 
 
-async def examine(names: list[str] | None, emit: Emit) -> list[Finding]:
-    """Try the named devices; by default every GPU, or the CPU where there is none."""
-    with alone():
+class _Outcome(NamedTuple):
+    works: bool
+    detail: str
+
+
+async def examine(device_names: list[str] | None, emit: Emit) -> list[Finding]:
+    """Run every trial on the named devices; by default on all GPUs, or the CPU if there is none."""
+    with single_job_lock():
         async with start_executor("data") as data:
-            if not names:
+            if not device_names:
                 await data.run(check_processes)
-            present = await data.run(visible_devices)
-            devices = await data.run(find_devices, "--devices", names or present[:-1] or present)
+            *gpus, cpu = await data.run(visible_devices)
+            devices = await data.run(find_devices, "--devices", device_names or gpus or [cpu])
             doctor = _Doctor(data, devices, emit)
-            # First, because processes that have compiled would come at different times.
+            # The layout comes first: after compiling, the processes would join it at odd times.
             await doctor.try_layout()
-            await doctor.try_links()
-            await doctor.try_modes(every=bool(names))
+            await doctor.try_copies()
+            await doctor.try_graph_modes(on_every_device=bool(device_names))
         return doctor.findings
 
 
 @dataclass
 class _Doctor:
+    """Runs trials on `devices`, and collects a finding for each."""
+
     data: Executor
     devices: list[torch.device]
     emit: Emit
     findings: list[Finding] = field(default_factory=list)
 
-    async def try_modes(self, every: bool) -> None:
-        """Compiling takes long, so it is tried on the first device of each model, or on `every`."""
-        models: set[str] = set()
-        for device in dict.fromkeys(self.devices):
-            await self._try(device, "executor thread", partial(_thread, device))
-            if (model := await self.data.run(describe, device)) not in models or every:
-                models.add(model)
-                if device.type == "cuda":
-                    await self._try(device, "linear attention", _linear_attention)
-                eager: list[float] = []
-                for mode in _MODES[device.type]:
-                    await self._try(
-                        device, f"graphs: {mode}", partial(self._mode, device, mode, eager)
-                    )
-
-    async def try_links(self) -> None:
-        for place, device in enumerate(self.devices):
-            others = list(dict.fromkeys(self.devices[place + 1 :] + self.devices[:place]))
-            if others and device not in self.devices[:place]:
-                await self._try(device, "copies", partial(_links, device, others))
-
     async def try_layout(self) -> None:
+        """Try training over all devices and processes, if there are several."""
         if len(self.devices) > 1 or torch.distributed.is_torchelastic_launched():
-            await self._try("all", "layout", self._layout)
+            await self._run_trial("all", "layout", self._compare_layouts)
 
-    async def _try(
-        self, device: object, trial: str, work: Callable[[], Awaitable[Verdict]]
+    async def try_copies(self) -> None:
+        """Try copying a tensor from each device to each other one."""
+        for index, device in enumerate(self.devices):
+            earlier = self.devices[:index]
+            others = list(dict.fromkeys(self.devices[index + 1 :] + earlier))
+            if others and device not in earlier:
+                await self._run_trial(device, "copies", partial(_copy_trial, device, others))
+
+    async def try_graph_modes(self, on_every_device: bool) -> None:
+        """Try an executor thread on each device, and training in each mode of runtime.graphs.
+
+        Compiling is slow, so by default the modes are tried on one GPU of each model.
+        """
+        tried_models: set[str] = set()
+        for device in dict.fromkeys(self.devices):
+            await self._run_trial(device, "executor thread", partial(_thread_trial, device))
+            model = await self.data.run(describe, device)
+            if model in tried_models and not on_every_device:
+                continue
+            tried_models.add(model)
+            if device.type == "cuda":
+                await self._run_trial(device, "linear attention", _linear_attention_trial)
+            reference_losses: list[float] = []
+            for mode in _MODES[device.type]:
+                trial = partial(self._train_in_mode, device, mode, reference_losses)
+                await self._run_trial(device, f"graphs: {mode}", trial)
+
+    async def _run_trial(
+        self, device: torch.device | str, name: str, trial: Callable[[], Awaitable[_Outcome]]
     ) -> None:
+        """Run one trial and add its finding. An exception is a failure, and not the end."""
         self.emit(Progress(stage="doctor", done=len(self.findings), unit="trials"))
         try:
-            works, detail = await work()
+            works, detail = await trial()
         except Exception as error:
-            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-            works, detail = False, f"{kind}{error}".strip().partition("\n")[0]
-        self.findings.append(Finding(device=str(device), trial=trial, works=works, detail=detail))
+            prefix = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            works = False
+            detail = f"{prefix}{error}".strip().partition("\n")[0]
+        self.findings.append(Finding(device=str(device), trial=name, works=works, detail=detail))
 
-    async def _mode(self, device: torch.device, mode: GraphMode, eager: list[float]) -> Verdict:
-        """The first to train leaves its losses in `eager`."""
-        began, dtype = time.monotonic(), await self.data.run(choose_dtype, "auto", device)
+    async def _train_in_mode(
+        self, device: torch.device, mode: GraphMode, reference_losses: list[float]
+    ) -> _Outcome:
+        """Train a tiny drafter in one graph mode. Its loss must fall, and match the reference.
+
+        The first mode that trains fills in `reference_losses`.
+        """
+        start = time.monotonic()
+        dtype = await self.data.run(choose_dtype, "auto", device)
         async with ExecutorStack(Watchdog()) as stack:
-            roles = [await stack.start(role, [device]) for role in ("target", "drafter")]
-            losses = await train(Layout(self.data, roles[0], roles[1], World()), 1, mode, dtype)
-        eager += [] if eager else losses
-        works = losses[-1] < losses[0] and np.allclose(losses, eager, rtol=_MODE_TOLERANCE)
-        return (
-            works,
-            f"loss {losses[0]:.3f} to {losses[-1]:.3f}, in {time.monotonic() - began:.0f} s",
-        )
+            targets = await stack.start("target", [device])
+            drafters = await stack.start("drafter", [device])
+            losses = await train(Layout(self.data, targets, drafters, World()), 1, mode, dtype)
+        if not reference_losses:
+            reference_losses.extend(losses)
+        matches = np.allclose(losses, reference_losses, rtol=_MODE_TOLERANCE)
+        seconds = time.monotonic() - start
+        detail = f"loss {losses[0]:.3f} to {losses[-1]:.3f}, in {seconds:.0f} s"
+        return _Outcome(losses[-1] < losses[0] and matches, detail)
 
-    async def _layout(self) -> Verdict:
-        """The devices as a run would split them, with every process's, against the first alone."""
-        watchdog, count = Watchdog(), drafter_count(len(self.devices), 1, _DRAFTER_SHARE)
+    async def _compare_layouts(self) -> _Outcome:
+        """Train with the devices split as in a run, and compare the losses with one device's."""
+        watchdog = Watchdog()
+        num_targets = len(self.devices) - drafter_count(len(self.devices), 1, _DRAFTER_SHARE)
         async with join_world(watchdog) as world, ExecutorStack(watchdog, self.devices) as stack:
-            targets = await stack.start("target", self.devices[: len(self.devices) - count])
-            drafters = await stack.start("drafter", self.devices[len(targets) :] or self.devices)
-            await world.connect([each.device for each in drafters])
-            watchdog.patience, rows = _PATIENCE, 2 * len(drafters) * world.size + 1
-            steps = partial(train, rows=rows, mode="eager", dtype=torch.float32)
-            losses = await steps(Layout(self.data, targets, drafters, world))
-            summing = ""
+            targets = await stack.start("target", self.devices[:num_targets])
+            drafters = await stack.start("drafter", self.devices[num_targets:] or self.devices)
+            await world.connect([executor.device for executor in drafters])
+            watchdog.patience = _STALL_SECONDS
+            # One row more than divides evenly, so that the replicas have unequal work.
+            rows = 2 * len(drafters) * world.size + 1
+            train_on = partial(train, rows_per_step=rows, mode="eager", dtype=torch.float32)
+            losses = await train_on(Layout(self.data, targets, drafters, world))
+            layout = f"{len(targets)} + {len(drafters)} executors"
             if isinstance(world, DistributedWorld):
                 speed = await time_all_reduce(drafters, world)
-                summing = f", as rank {world.rank} of {world.size}, summing at {speed:.3g} GB/s"
-            expected = await steps(Layout(self.data, targets[:1], targets[:1], World()))
+                layout += f", as rank {world.rank} of {world.size}, summing at {speed:.3g} GB/s"
+            expected = await train_on(Layout(self.data, targets[:1], targets[:1], World()))
         error = float(np.abs(np.subtract(losses, expected)).max())
-        layout = f"{len(targets)} + {len(drafters)} executors{summing}"
-        return error < _LAYOUT_TOLERANCE, f"{layout}: losses within {error:.0e} of one device's"
+        detail = f"{layout}: losses within {error:.0e} of one device's"
+        return _Outcome(error < _LAYOUT_TOLERANCE, detail)
 
 
-async def _linear_attention() -> Verdict:
-    """Only a hybrid target needs the package, and it works without."""
-    return True, "fla-core is installed" if has_chunked_kernels() else MISSING_KERNELS
+async def _linear_attention_trial() -> _Outcome:
+    """Say whether the fast kernels for hybrid targets are installed. Training works without."""
+    return _Outcome(True, "fla-core is installed" if has_chunked_kernels() else MISSING_KERNELS)
 
 
-async def _thread(device: torch.device) -> Verdict:
+async def _thread_trial(device: torch.device) -> _Outcome:
+    """Check that a new executor thread has PyTorch's thread-local CUDA-graph state."""
     async with start_executor("doctor", device) as executor:
-        name = await executor.run(describe, device)
-        return await executor.run(has_graph_state), f"{name}, torch {torch.__version__}"
+        model = await executor.run(describe, device)
+        return _Outcome(await executor.run(has_graph_state), f"{model}, torch {torch.__version__}")
 
 
-async def _links(device: torch.device, others: Sequence[torch.device]) -> Verdict:
-    """The bandwidth to each of the others, and the overlap on the way to the first."""
-    speeds, lost, overlap = [], [], ""
+async def _copy_trial(device: torch.device, others: Sequence[torch.device]) -> _Outcome:
+    """Check that copies from `device` arrive on each other device, and measure their bandwidth.
 
-    def measure(other: torch.device) -> None:
+    On the way to the first, it also measures how much of a copy overlaps with computation.
+    """
+    speeds = []
+    broken = []
+    overlap = ""
+
+    def measure(destination: torch.device) -> None:
         nonlocal overlap
-        link = Link(device, other)
-        speeds.append(f"{link.bandwidth():.3g} to {other}")
+        link = Link(device, destination)
+        speeds.append(f"{link.bandwidth():.3g} to {destination}")
         if not link.is_faithful():
-            lost.append(str(other))
-        if other == others[0] and device.type == other.type == "cuda":
+            broken.append(str(destination))
+        if destination == others[0] and device.type == destination.type == "cuda":
             overlap = f"; {link.overlap():.0%} hidden beside computing"
 
     async with start_executor("doctor", device, others=others) as executor:
         for other in others:
             await executor.run(measure, other)
-    if lost:
-        return (
-            False,
-            f"what is copied to {', '.join(lost)} does not arrive; check ACS and the IOMMU",
-        )
-    return True, f"GB/s: {', '.join(speeds)}{overlap}"
+    if broken:
+        detail = f"what is copied to {', '.join(broken)} does not arrive; check ACS and the IOMMU"
+        return _Outcome(False, detail)
+    return _Outcome(True, f"GB/s: {', '.join(speeds)}{overlap}")

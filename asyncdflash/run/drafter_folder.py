@@ -1,7 +1,6 @@
 """A run's exported drafters: bringing one up to date without losing what the user did to it."""
 
 import os
-import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -14,114 +13,127 @@ from torch import Tensor
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import config_text, export_drafter, read_config, save_weights
 from asyncdflash.errors import InputError
-from asyncdflash.run.merge import merge
 from asyncdflash.storage.files import remove, write_errors, writing
+from asyncdflash.storage.merge import merge
+from asyncdflash.storage.migrations.run_folder import without_local_base_model
 from asyncdflash.storage.own_files import OwnFiles
+from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.storage.run_id import EXPORT_RECORD, export_record
 from asyncdflash.train.checkpoint import Checkpoint
 
-WEIGHTS = "model.safetensors"
-CONFIG = "config.json"
-CARD = "README.md"
-FILES = (WEIGHTS, CONFIG, CARD)
-# Earlier releases wrote this line for a target whose folder was not on the exporting machine.
-_LOCAL_BASE_MODEL = re.compile(rb'^base_model: "(?:/|\.\.?/|~).*"\r?\n', re.MULTILINE)
+_WEIGHTS = "model.safetensors"
+_CONFIG = "config.json"
+_MODEL_CARD = "README.md"
+_EXPORTED_FILES = (_WEIGHTS, _CONFIG, _MODEL_CARD, EXPORT_RECORD)
 
 
 class DrafterFolder:
-    """`folder` lies in the run's folder that `own` keeps the records of."""
+    """One exported drafter inside a run's folder. `own_files` has that run's write records."""
 
-    def __init__(self, own: OwnFiles, folder: Path) -> None:
-        self._own = own
+    def __init__(self, own_files: OwnFiles, folder: Path) -> None:
         self.folder = folder
-        self._weights = folder / WEIGHTS
-        self._config = folder / CONFIG
-        self._card = folder / CARD
+        self.weights_file = folder / _WEIGHTS
+        self._config_file = folder / _CONFIG
+        self._card_file = folder / _MODEL_CARD
+        self._own_files = own_files
 
     @property
     def step(self) -> int | None:
-        """The step that was last exported here. Earlier releases did not record it."""
-        return self._own.record_of(self._weights).get("step")
+        """The step that was last exported here, or None if there is no record of it."""
+        return self._own_files.record_of(self.weights_file).get("step")
 
     def holds(self, checkpoint: Checkpoint) -> bool:
-        """Whether it has that checkpoint's weights, in any dtype."""
-        return self._stored_dtype(checkpoint.servable()[1]) is not None
+        """Return whether the folder has that checkpoint's weights, in any dtype."""
+        _, weights = checkpoint.servable()
+        return self._dtype_if_stored(weights) is not None
 
     def save(self, checkpoint: Checkpoint, dtype: torch.dtype, card: str, recast: bool) -> bool:
-        """Export the checkpoint, and return whether all its weights are finite.
+        """Export the checkpoint with the model card `card`. Return whether its weights are finite.
 
-        If its weights are there already they stay, in their own dtype unless `recast`.
+        If the same weights are there already, they keep their dtype, unless `recast` is set.
         """
         config, weights = checkpoint.servable()
         if not os.path.lexists(self.folder):
-            self._own.write_record(self._card, text=card)
-            export_drafter(self.folder, config, weights, dtype, card)
-            self._own.note(self._config)
-            self._own.note(self._weights, step=checkpoint.step)
+            self._create(checkpoint.step, config, weights, dtype, card)
         else:
-            stored = self._stored_dtype(weights)
-            if stored and self._fits(config) and (stored == dtype or not recast):
-                self._adopt(checkpoint.step, card)
+            stored_dtype = self._dtype_if_stored(weights)
+            if stored_dtype and not recast:
+                dtype = stored_dtype
+            if stored_dtype == dtype and self._has_usable_config(config):
+                self._complete(checkpoint.step, card)
             else:
-                dtype = stored if stored and not recast else dtype
-                self._replace(checkpoint.step, config, weights, dtype, card, stored)
+                are_new = stored_dtype is None
+                self._replace(checkpoint.step, config, weights, dtype, card, are_new)
         return all(weight.isfinite().all() for weight in weights.values())
 
     def update_card(self, card: str) -> None:
-        """Write the model card, with the user's edits of the last one carried over."""
-        base = self._own.record_of(self._card).get("text")
-        if not self._card.is_file():
-            self._own.write_record(self._card, text=card)
+        """Write a new model card, with the user's edits of the last one merged into it."""
+        own_files = self._own_files
+        path = self._card_file
+        last_written = self._last_written_card()
+        if not path.is_file():
+            own_files.write_record(path, text=card)
             self._write_card(card.encode())
-        elif base is None:
+        elif last_written is None:
             self._drop_local_base_model()
-            self._own.warn(
-                f"{self._card} is from an earlier release and may have your edits, so it is "
+            own_files.warn(
+                f"{path} is from an earlier release and may have your edits, so it is "
                 "kept; for a new model card, move it away and run asyncdflash export"
             )
-        elif b"\0" in self._card.read_bytes():  # It is UTF-16, or no text at all.
-            self._own.set_aside(self._card, "is not UTF-8 text, and your edits cannot be merged")
+        elif b"\0" in path.read_bytes():  # It is UTF-16, or no text at all.
+            own_files.set_aside(path, "is not UTF-8 text, and your edits cannot be merged")
             self.update_card(card)
-        elif base != card:
-            merged, collided = merge(base.encode(), self._card.read_bytes(), card.encode())
+        elif last_written != card:
+            merged, has_conflict = merge(last_written.encode(), path.read_bytes(), card.encode())
             self._write_card(merged)
-            self._own.write_record(self._card, text=card)
-            if collided:
-                self._own.warn(
-                    f"{self._card} keeps your edits, also of lines that would have been brought "
+            own_files.write_record(path, text=card)
+            if has_conflict:
+                own_files.warn(
+                    f"{path} keeps your edits, also of lines that would have been brought "
                     "up to date: check them"
                 )
 
     def remove_if_untouched(self) -> None:
         """Remove the folder, unless the user has added to it or edited it."""
-        base = self._own.record_of(self._card).get("text")
+        own_files = self._own_files
+        last_written = self._last_written_card()
         with suppress(FileNotFoundError):
-            if base is not None and self._card.read_bytes() != base.encode():
+            if last_written is not None and self._card_file.read_bytes() != last_written.encode():
                 return
-        for path in (self._weights, self._config):
-            if self._own.record_of(path) and path.exists() and not self._own.is_unchanged(path):
+        for path in (self.weights_file, self._config_file):
+            if own_files.record_of(path) and path.exists() and not own_files.is_unchanged(path):
                 return
         if not self._added_files():
             remove(self.folder)
-            self._own.forget(self.folder)
+            own_files.forget(self.folder)
 
-    def _adopt(self, step: int, card: str) -> None:
-        """Complete a folder that has the right weights already."""
+    def _create(
+        self,
+        step: int,
+        config: DrafterConfig,
+        weights: dict[str, Tensor],
+        dtype: torch.dtype,
+        card: str,
+    ) -> None:
+        """Write the drafter to a folder that does not exist yet, and record each of its files."""
+        self._own_files.write_record(self._card_file, text=card)
+        export_drafter(self.folder, config, weights, dtype, card)
+        self._write_export_record()
+        self._own_files.note(self._config_file)
+        self._own_files.note(self.weights_file, step=step)
+
+    def _complete(self, step: int, card: str) -> None:
+        """Add what is missing to a folder that already has the weights of `step`."""
         if self.step is None:
-            with write_errors(self._weights):  # Earlier releases wrote it with mode 0600.
-                shutil.copymode(self._config, self._weights)
+            # Releases that kept no record wrote the weights with mode 0600.
+            with write_errors(self.weights_file):
+                shutil.copymode(self._config_file, self.weights_file)
         if self.step != step:
-            self._own.note(self._weights, step=step)
-        if not self._card.exists():
+            self._own_files.note(self.weights_file, step=step)
+        if not self._card_file.exists():
             self.update_card(card)
-        elif "text" not in self._own.record_of(self._card):
+        elif self._last_written_card() is None:
             self._drop_local_base_model()
-
-    def _drop_local_base_model(self) -> None:
-        """Take a local path out of an earlier release's card, and leave all its other lines."""
-        public, found = _LOCAL_BASE_MODEL.subn(b"", self._card.read_bytes(), count=1)
-        if found:
-            self._write_card(public)
-            self._own.warn(f"{self._card} had a local path as its base_model, which is removed")
 
     def _replace(
         self,
@@ -130,61 +142,89 @@ class DrafterFolder:
         weights: dict[str, Tensor],
         dtype: torch.dtype,
         card: str,
-        stored: torch.dtype | None,
+        weights_are_new: bool,
     ) -> None:
-        """Replace the files one by one. The weights are last, so a kill leaves work to repeat."""
-        own = self._own
-        if "text" not in own.record_of(self._card):
-            own.protect(self._card)
+        """Replace the drafter's files one by one, and leave those that the user added.
+
+        The weights are written last, so that after a kill the next export does it all again.
+        """
+        own_files = self._own_files
+        if self._last_written_card() is None:
+            own_files.protect(self._card_file)
         self.update_card(card)
-        text = config_text(config, dtype)
-        if not (own.was_written_as(self._config, text) and self._fits(config)):
-            own.write_text(self._config, text)
-        with writing(self._weights) as draft:
+        self._write_export_record()
+        new_config = config_text(config, dtype)
+        config_is_current = own_files.was_written_as(self._config_file, new_config)
+        if not (config_is_current and self._has_usable_config(config)):
+            own_files.write_text(self._config_file, new_config)
+        with writing(self.weights_file) as draft:
             save_weights(draft, config, weights, dtype)
-            if not stored:
+            if weights_are_new:
                 self._protect_weights(step)
-        own.note(self._weights, step=step)
-        added = [name for name in self._added_files() if name.endswith((".gguf", ".safetensors"))]
-        if added and not stored:
-            own.warn(
-                f"{self.folder} has new weights, and its {', '.join(added)} may be of old ones"
+        own_files.note(self.weights_file, step=step)
+
+        derived = [name for name in self._added_files() if name.endswith((".gguf", ".safetensors"))]
+        if derived and weights_are_new:
+            own_files.warn(
+                f"{self.folder} has new weights, and its {', '.join(derived)} may be of old ones"
             )
 
-    def _protect_weights(self, step: int) -> None:
-        """Only our own export of an earlier step may be overwritten."""
-        if self._own.is_unchanged(self._weights) and (self.step or 0) >= step:
-            self._own.set_aside(self._weights, f"has other weights, of step {self.step:,}")
+    def _protect_weights(self, new_step: int) -> None:
+        """Set the stored weights aside, unless they are our own export of an earlier step."""
+        own_files = self._own_files
+        if own_files.is_unchanged(self.weights_file) and (self.step or 0) >= new_step:
+            own_files.set_aside(self.weights_file, f"has other weights, of step {self.step:,}")
         else:
-            self._own.protect(self._weights)
+            own_files.protect(self.weights_file)
 
-    def _fits(self, config: DrafterConfig) -> bool:
-        """Whether config.json can be read, and claims no longer block than has been trained."""
+    def _has_usable_config(self, trained: DrafterConfig) -> bool:
+        """Return whether config.json can be read, and claims no longer block than was trained."""
         try:
-            return read_config(str(self.folder)).block_size <= config.block_size
+            return read_config(str(self.folder)).block_size <= trained.block_size
         except InputError:
             return False
 
-    def _stored_dtype(self, weights: dict[str, Tensor]) -> torch.dtype | None:
-        """Return the dtype in which the folder has exactly these weights, if it has them."""
+    def _dtype_if_stored(self, weights: dict[str, Tensor]) -> torch.dtype | None:
+        """Return the dtype in which the folder has exactly these weights, or None if it has not."""
         try:
-            stored = load_file(self._weights)
+            stored = load_file(self.weights_file)
         except (OSError, SafetensorError):
             return None
         if stored.keys() != weights.keys():
             return None
         dtype = next(iter(stored.values())).dtype
-        is_same = all(torch.equal(stored[name], x.to(dtype)) for name, x in weights.items())
+        is_same = all(torch.equal(stored[name], weights[name].to(dtype)) for name in weights)
         return dtype if is_same else None
 
     def _added_files(self) -> list[str]:
-        return sorted(path.name for path in self.folder.iterdir() if path.name not in FILES)
+        """List the names in the folder that an export does not write."""
+        names = (path.name for path in self.folder.iterdir())
+        return sorted(name for name in names if name not in _EXPORTED_FILES)
+
+    def _last_written_card(self) -> str | None:
+        """Return the model card as asyncdflash last wrote it, if there is a record of that."""
+        return self._own_files.record_of(self._card_file).get("text")
+
+    def _drop_local_base_model(self) -> None:
+        """Take a local path out of an earlier release's model card, and tell the user."""
+        stored = self._card_file.read_bytes()
+        public = without_local_base_model(stored)
+        if public != stored:
+            self._write_card(public)
+            self._own_files.warn(
+                f"{self._card_file} had a local path as its base_model, which is removed"
+            )
+
+    def _write_export_record(self) -> None:
+        """Write the file that says which run the drafter is from."""
+        record = export_record(RunDir(self._own_files.folder))
+        self._own_files.write_text(self.folder / EXPORT_RECORD, record)
 
     def _write_card(self, content: bytes) -> None:
-        """Draft it outside the folder, which someone may be copying."""
+        """Replace the model card, with no temporary file in the folder: it may be being copied."""
         folder = self.folder.resolve()
-        outside = folder.with_name(f".{folder.name}.{CARD}")
+        outside = folder.with_name(f".{folder.name}.{_MODEL_CARD}")
         with writing(outside) as draft:
             draft.write_bytes(content)
-        with write_errors(self._card):
-            outside.replace(self._card)
+        with write_errors(self._card_file):
+            outside.replace(self._card_file)

@@ -1,24 +1,25 @@
 """`export`: a drafter from a run's newest checkpoint. It needs neither the target nor the data."""
 
-from collections.abc import Callable
-
 import torch
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Exported, Notice
 from asyncdflash.report.model_card import model_card
-from asyncdflash.run.drafter_folder import WEIGHTS, DrafterFolder
+from asyncdflash.run.chain import is_best
+from asyncdflash.run.drafter_folder import DrafterFolder
 from asyncdflash.run.folder import explain_write_errors, locked
-from asyncdflash.run.origin import is_best
+from asyncdflash.run.log import Warn
 from asyncdflash.runtime.devices import choose_dtype, visible_devices
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.reports import read_report, reported_step
+from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.train.checkpoint import Checkpoint, last_saved_step, latest_checkpoint
 
 
 async def export(settings: Settings, emit: Emit) -> Exported:
+    """Export the run in `settings.output` with the settings that it saved, under its lock."""
     warnings: list[str] = []
     try:
         with explain_write_errors(settings.output):
@@ -31,12 +32,13 @@ async def export(settings: Settings, emit: Emit) -> Exported:
             emit(Notice(message=warning))
 
 
-def _export(settings: Settings, warn: Callable[[str], None]) -> Exported:
+def _export(settings: Settings, warn: Warn) -> Exported:
+    """Write the newest whole checkpoint to the run's drafter folder, with its model card."""
     output = settings.output
     last = latest_checkpoint(output, warn)
     if not last:
         raise InputError(f"{output} has no checkpoint: it has not trained yet", setting="output")
-    drafter = DrafterFolder(OwnFiles(output, warn), output / "drafter")
+    drafter = DrafterFolder(OwnFiles(output, warn), RunDir(output).drafter)
     _check_not_newer(drafter, last)
     try:
         result = read_report(output, last.step)
@@ -58,10 +60,10 @@ def _export(settings: Settings, warn: Callable[[str], None]) -> Exported:
 
 
 def _check_not_newer(drafter: DrafterFolder, last: Checkpoint) -> None:
-    """Refuse to go back from a drafter whose own checkpoint is damaged or gone."""
+    """Refuse to overwrite a drafter of a later step, whose own checkpoint is damaged or gone."""
     output = drafter.folder.parent
     step = drafter.step or max(reported_step(output) or 0, last_saved_step(output))
-    if step > last.step and (drafter.folder / WEIGHTS).exists() and not drafter.holds(last):
+    if step > last.step and drafter.weights_file.exists() and not drafter.holds(last):
         raise InputError(
             f"{drafter.folder} is newer than the last whole checkpoint, which is of step "
             f"{last.step:,}, and is left as it is; to export that step, move the folder away",

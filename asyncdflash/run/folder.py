@@ -10,15 +10,18 @@ from typing import IO
 
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.runtime.executor import Executor
+from asyncdflash.storage.run_dir import RunDir
 
-HELD_OUT = "held-out.jsonl"
-# Only a write fails with these.
+# Errors that only a write can cause: a full disk or quota, a file too large, a read-only mount.
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 @contextmanager
 def explain_write_errors(folder: Path) -> Iterator[None]:
-    """Around a whole command: name the folder in a failed write that no nearer code explained."""
+    """Turn a failed write, or any OSError about a file in `folder`, into a RunError that names it.
+
+    It goes around a whole command, for errors that no nearer code has explained.
+    """
     try:
         yield
     except OSError as error:
@@ -32,12 +35,14 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
 
 
 def make_folder(folder: Path) -> None:
+    """Create the output folder, and refuse it now if no file can be written in it."""
     with _writing_in(folder):
         TemporaryFile(dir=folder).close()
 
 
 @contextmanager
 def _writing_in(folder: Path) -> Iterator[None]:
+    """Create the output folder, and blame `output` for an OSError there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
@@ -51,7 +56,7 @@ async def locked(folder: Path, data: Executor) -> AsyncIterator[None]:
 
     def lock() -> IO[str]:
         with _writing_in(folder):
-            file = (folder / ".lock").open("a")
+            file = RunDir(folder).lock.open("a")
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

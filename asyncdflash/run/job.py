@@ -1,49 +1,25 @@
-"""The parts that one command works with. It hands each stage those that the stage uses."""
+"""The parts that every command works with, and their lifetime."""
 
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from functools import cached_property
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple
+
+import torch
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.data.chat.encoder import Vocabulary
-from asyncdflash.data.split.held_out import History
-from asyncdflash.data.store.corpus import Corpus, eval_prompts, prepare
-from asyncdflash.data.store.history import drafter_history
-from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.export import read_weights
-from asyncdflash.errors import InputError, RunError, naming
-from asyncdflash.eval.evaluator import Evaluator, Rival
-from asyncdflash.eval.measure import Decoded
-from asyncdflash.events import (
-    Checked,
-    Checkpointed,
-    Emit,
-    Evaluated,
-    Event,
-    Generated,
-    Notice,
-    Progress,
-    Received,
-)
-from asyncdflash.planning.cost import describe_job
-from asyncdflash.planning.hardware import serving_card, this_machine
-from asyncdflash.planning.memory import plan_memory
-from asyncdflash.planning.placement import check_devices, place, server_gpus
+from asyncdflash.errors import RunError
+from asyncdflash.eval.evaluator import Evaluator
+from asyncdflash.events import Emit
+from asyncdflash.planning.hardware import serving_card
+from asyncdflash.planning.placement import Placement, check_devices, place
 from asyncdflash.planning.served_speed import SpeedPlanner
-from asyncdflash.regenerate.local import LocalWriters
-from asyncdflash.regenerate.replies import regenerate
-from asyncdflash.remote.replay import ReplayEvaluator
-from asyncdflash.remote.target import RemoteTarget
-from asyncdflash.remote.writers import RemoteWriters
-from asyncdflash.report.trackers import Trackers
-from asyncdflash.run.backend import LocalSource, RemoteSource, Source
-from asyncdflash.run.origin import FirstWeights
+from asyncdflash.run.backend import TargetBackend, choose_backend
+from asyncdflash.run.log import EventLog, Warn
 from asyncdflash.run.pin import Pins
 from asyncdflash.runtime.devices import check_precision, choose_dtype
 from asyncdflash.runtime.distributed import World, join_world
@@ -52,257 +28,173 @@ from asyncdflash.runtime.graphs import check_mode
 from asyncdflash.runtime.timer import StageTimer
 from asyncdflash.runtime.watchdog import Watchdog
 from asyncdflash.storage.metrics import MetricsFile
+from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.pool import TargetPool
 from asyncdflash.target.spec import TargetSpec
-from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint
-from asyncdflash.train.plan import row_shape
 
-_one_at_a_time = threading.Lock()
-# The stages whose jobs are all short. A download or a compilation may take any time.
-_WATCHED = ("generate", "train", "evaluate")
-_MOST_NOTICES = 50
-
-T = TypeVar("T")
+_process_lock = threading.Lock()
+# Only these stages are watched for stalls. A download or a compilation may take any time.
+_WATCHED_STAGES = ("generate", "train", "evaluate")
 
 
+@dataclass(kw_only=True)  # TRANSITIONAL: frozen=True
 class Job:
-    """Made on the data executor, by `open_job`: it reads files and asks after the devices.
+    """What the stages of one command share. A stage that needs other settings makes a copy."""
 
-    Of several processes only the leader tells of its progress. `notices` are kept for the report.
-    """
+    # The user's settings, with each revision on the Hub resolved to a commit.
+    settings: Settings
+    pins: Pins
+    spec: TargetSpec
+    vocabulary: Vocabulary
+    placement: Placement
+    drafter_dtype: torch.dtype
+    # The executor for files and other blocking work on the host.
+    data: Executor
+    # The executors on devices, which live until the command ends.
+    executors: ExecutorStack
+    world: World
+    log: EventLog
+    timer: StageTimer
+    targets: TargetPool
+    backend: TargetBackend
+    evaluator: Evaluator
 
-    def __init__(
-        self,
-        settings: Settings,
-        emit: Emit,
-        trains: bool,
-        in_run: bool,
-        data: Executor,
-        watchdog: Watchdog,
-    ) -> None:
-        check_devices(settings)
-        self.pins = Pins(settings, in_run)
-        self.settings = settings = self.pins.settings
-        self.data = data
-        self._emit = emit
-        self._received: Received | None = None
-        self.notices: list[str] = []
-        self._notices_saved = 0
-        self.metrics, self.trackers = MetricsFile(settings.output), Trackers()
-        patience = dict.fromkeys(_WATCHED, 60 * settings.runtime.stall_minutes)
-        self.timer = StageTimer(self.emit, watchdog, patience)
-        self.spec = spec = TargetSpec(settings.target)
-        context = spec.value("max_position_embeddings", default=sys.maxsize)
-        self.vocabulary = Vocabulary(spec.vocab_size, spec.end_ids, context)
-        self.placement = targets, drafters = place(settings, spec, trains)
-        self.world, self.executors = World(), ExecutorStack(watchdog, self.placement.devices)
-        check_mode(settings.runtime.graphs, [*targets[0], *drafters])
-        if trains:
-            check_precision("target.precision", settings.target.precision, chain(*targets))
-            check_precision("drafter.precision", settings.drafter.precision, drafters)
-        self.drafter_dtype = choose_dtype(settings.drafter.precision, drafters[0])
-        dtype = choose_dtype(settings.target.precision, targets[0][0])
-        self.targets = TargetPool(
-            spec,
-            targets,
-            drafters,
-            dtype,
-            self.executors,
-            self.timer,
-            self.emit,
-            settings.runtime.graphs,
-        )
-        planner = SpeedPlanner(settings, spec, serving_card(settings, drafters[0]))
-        self.evaluator = Evaluator(
-            settings.eval, self.targets, data, settings.runtime.graphs, planner
-        )
-        self.writers = LocalWriters(self.targets, settings.runtime.graphs)
-        self.source: Source = LocalSource(self.targets, settings.runtime.graphs)
-        if settings.target.server:
-            self._use(RemoteTarget(settings, self.targets, server_gpus(settings, spec)))
+    @property
+    def run_dir(self) -> RunDir:
+        return RunDir(self.settings.output)
 
-    def emit(self, event: Event) -> None:
-        if isinstance(event, Notice) and len(self.notices) < _MOST_NOTICES:
-            self.notices.append(event.message)
-        if isinstance(event, Received):
-            self._received = event
-        if self.world.leads:
-            self._emit(event)
-
-    def notice(self, message: str) -> None:
-        self.emit(Notice(message=message))
-
-    def warn_of_leak(self, history: History, prompts: list[Prompt]) -> None:
-        """From now on, results count the prompts that `history` was trained on."""
-        self.evaluator.history = history
-        if count := history.count(prompts):
-            self.notice(
-                f"{count} of the {len(prompts)} prompts to measure on were trained on, and are not "
-                "held out, so the acceptance will be too high; set eval.path to others, such as "
-                "the held-out.jsonl of the drafter's run"
-            )
-        for name in history.unknown:
-            self.notice(
-                f"there is no record of what {name} was trained on: if the prompts to measure on "
-                "were among it, they are not held out, and the acceptance will be too high"
-            )
-
-    async def record(self, event: Event) -> None:
-        """Emit it once it is in `metrics.jsonl`."""
-        if self.world.leads:
-            await self.data.run(self._keep, event)
-        self.emit(event)
-
-    async def lead(self, work: Callable[[Callable[[str], None]], object]) -> None:
-        """Change the run's folder in the leader, while no other process reads it.
-
-        `work` is given a function that takes its warnings.
-        """
+    async def on_leader(self, work: Callable[[Warn], object]) -> None:
+        """Have the leader change the run's folder, while torchrun's other processes wait."""
         await self.world.barrier("before")
         if self.world.leads:
-            await self.with_notices(work)
+            await self.log.with_notices(work)
         await self.world.barrier("after")
 
-    async def resume_point(self) -> Checkpoint | None:
-        """The folder's newest checkpoint, whose defaults the settings then have."""
-        checkpoint = await self.with_notices(latest_checkpoint, self.settings.output)
-        if checkpoint:
-            self.settings = await self.data.run(checkpoint.resumed, self.settings)
-        return checkpoint
+    async def eval_prompts(self, history: Any = None) -> Any:  # TRANSITIONAL
+        return await __import__("asyncdflash.run.inputs", fromlist="x").read_eval_prompts(self, history)  # fmt: skip  # noqa: E501
 
-    async def first_weights(self) -> FirstWeights:
-        """Of a run that has no checkpoint yet."""
-        first = await self.with_notices(FirstWeights, self.settings, self.spec)
-        await self.data.run(self.check_measurable, first.config)
-        return first
+    async def evaluate(self, name: str, prompts: Any) -> Any:  # TRANSITIONAL
+        return await self.evaluator.evaluate(name, prompts)
 
-    def check_measurable(self, config: DrafterConfig) -> None:
-        """Refuse, before any long work, what would stop the evaluation of such a drafter."""
-        self.evaluator.check(config)
-        for name in self.settings.eval.compare:
-            with naming("eval.compare", instead_of="drafter.model"):
-                read_weights(name)
-
-    async def read_corpus(self, folder: Path, frozen: bool = False) -> Corpus:
-        """Read all data into `folder`. If `frozen`, what is there already is the data."""
-        arguments = (self.settings, self.spec.tokenizer, self.vocabulary, folder)
-        with self.timer.stage("check"):
-            if self.world.leads:
-                await self.data.drive(
-                    prepare(*arguments, frozen=frozen),
-                    lambda count: self.emit(Progress(stage="check", done=count, unit="records")),
-                )
-            await self.world.barrier("checked")
-            corpus = await self.data.run(Corpus, *arguments)
-        for message in corpus.notices:
-            self.notice(message)
-        return corpus
-
-    async def eval_prompts(self, history: History | None = None) -> list[Prompt]:
-        arguments = (self.settings, self.spec.tokenizer, self.vocabulary, history)
-        return await self.with_notices(eval_prompts, *arguments)
-
-    def row_shape(self, corpus: Corpus) -> tuple[int, int]:
-        """As it is known before regeneration, and before the target is loaded."""
-        bounds = corpus.length_bounds(self.settings.generate.max_new_tokens)
-        return row_shape(self.settings, *bounds, packs=not self.spec.unpacked_layers)
-
-    def memory(self, config: DrafterConfig, row: tuple[int, int] | None = None) -> dict[str, float]:
-        """For this row or, by default, the longest that may come."""
-        settings = self.settings
-        row = row or row_shape(settings, settings.data.longest_sample, trained=1, packs=True)
-        dtypes = self.targets.dtype, self.drafter_dtype
-        return plan_memory(settings, self.spec, config, row, *dtypes)
-
-    def describe(self, corpus: Corpus, config: DrafterConfig) -> Checked:
-        settings, machine = self.settings, this_machine(self.settings, self.spec)
-        return describe_job(settings, self.spec, config, corpus, machine, self.world.size)
-
-    async def regenerate(self, corpus: Corpus) -> Generated:
-        """Write the replies that are missing."""
-        with self.timer.stage("generate"):
-            parts = (self.data, self.writers, self.emit, self.world)
-            return await regenerate(self.settings, corpus, *parts)
-
-    async def evaluate(
-        self, name: str, prompts: list[Prompt], rivals: Sequence[Rival] = ()
-    ) -> tuple[Evaluated, Decoded]:
-        """As a stage of its own, with nothing else at work."""
-        with self.timer.stage("evaluate"):
-            rivals = [*rivals, *await self.data.run(lambda: self.compared)]
-            return await self.evaluator.evaluate(name, prompts, self.emit, rivals)
-
-    async def with_notices(self, work: Callable[..., T], *arguments: object) -> T:
-        """Run it on the data executor, which may not emit. Its last argument takes its warnings."""
-        warnings: list[str] = []
-        try:
-            return await self.data.run(work, *arguments, warnings.append)
-        finally:
-            for warning in warnings:
-                self.notice(warning)
-
-    def _use(self, remote: RemoteTarget) -> None:
-        """Have the servers do all that a target here would."""
-        self.source = RemoteSource(remote, self.executors)
-        self.evaluator = ReplayEvaluator(**vars(self.evaluator), remote=remote)
-        concurrency = self.settings.generate.concurrency
-        self.writers = RemoteWriters(**vars(self.writers), remote=remote, concurrency=concurrency)
-
-    @cached_property
-    def compared(self) -> list[Rival]:
-        """The drafters of `eval.compare`. It reads their runs' folders."""
-        names = self.settings.eval.compare
-        return [Rival(x, x, "compared", drafter_history(x, self.settings)) for x in names]
-
-    def _keep(self, event: Event) -> None:
-        if isinstance(event, Checkpointed):  # A resumed run's report needs them too.
-            for message in self.notices[self._notices_saved :]:
-                self.metrics.append(Notice(message=message))
-                self._notices_saved += 1
-            if self._received:
-                self.metrics.append(self._received)
-        self.metrics.append(event)
-        self.trackers.send(event)
-
-    def _close(self) -> None:
-        self.targets.unload()
-        self.trackers.close()
-
-
-def require_drafts(evaluated: Evaluated) -> Evaluated:
-    if not evaluated.acceptance.passes:
-        raise InputError(
-            "every reply ended with its first token, so nothing was drafted", setting="eval.path"
-        )
-    return evaluated
+    def warn_of_leak(self, history: Any, prompts: Any) -> None:  # TRANSITIONAL
+        __import__("asyncdflash.run.inputs", fromlist="x").warn_of_leak(self.log, history, prompts)
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """Compiling and capturing touch the whole process, so it does one job at a time."""
-    if not _one_at_a_time.acquire(blocking=False):
+def single_job_lock() -> Iterator[None]:
+    """Refuse a second job in this process: compiling and graph capture affect all its threads."""
+    if not _process_lock.acquire(blocking=False):
         raise RunError("asyncdflash is already at work in this process; it does one job at a time")
     try:
         yield
     finally:
-        _one_at_a_time.release()
+        _process_lock.release()
 
 
 @asynccontextmanager
 async def open_job(
     settings: Settings, emit: Emit, trains: bool, shared: bool
 ) -> AsyncIterator[Job]:
-    """Refuse missing devices and unknown models. Leaving joins all threads and frees the devices.
+    """Check the devices and the target's config, and yield the job. No weights are loaded yet.
 
-    A `shared` job is one of all the processes that torchrun started.
+    If it `trains`, the devices are split between targets and drafters. A `shared` job is done by
+    all of torchrun's processes together. Leaving the block joins all threads and frees the devices.
     """
     watchdog = Watchdog()
-    with alone():
+    with single_job_lock():
         async with start_executor("data", watchdog=watchdog) as data, AsyncExitStack() as stack:
-            job = await data.run(Job, settings, emit, trains, trains or shared, data, watchdog)
-            # Queued, and not awaited: the data executor's own end waits for it.
-            stack.callback(data.submit, job._close)
-            if shared:
-                job.world = await stack.enter_async_context(join_world(watchdog))
+            setup = await data.run(_check_setup, settings, trains, trains or shared)
+            # The job is closed last, once this process has left the others.
+            closing = stack.enter_context(ExitStack())
+            world = await stack.enter_async_context(join_world(watchdog)) if shared else World()
+            job = await data.run(_assemble, setup, emit, data, world, watchdog)
+            # This is queued and not awaited. The data executor finishes it before it ends.
+            closing.callback(data.submit, _close, job)
             async with job.executors:
                 yield job
+
+
+class _Setup(NamedTuple):
+    """What one process works out before it joins any others."""
+
+    settings: Settings
+    pins: Pins
+    spec: TargetSpec
+    placement: Placement
+    target_dtype: torch.dtype
+    drafter_dtype: torch.dtype
+
+
+def _check_setup(settings: Settings, trains: bool, in_run: bool) -> _Setup:
+    """Read the target's config, and place the roles on devices that can run them as asked."""
+    check_devices(settings)
+    pins = Pins(settings, in_run)
+    settings = pins.apply(settings)
+    spec = TargetSpec(settings.target)
+    placement = place(settings, spec, trains)
+    check_mode(settings.runtime.graphs, [*placement.targets[0], *placement.drafters])
+    if trains:
+        check_precision("target.precision", settings.target.precision, chain(*placement.targets))
+        check_precision("drafter.precision", settings.drafter.precision, placement.drafters)
+    return _Setup(
+        settings=settings,
+        pins=pins,
+        spec=spec,
+        placement=placement,
+        drafter_dtype=choose_dtype(settings.drafter.precision, placement.drafters[0]),
+        target_dtype=choose_dtype(settings.target.precision, placement.targets[0][0]),
+    )
+
+
+def _assemble(setup: _Setup, emit: Emit, data: Executor, world: World, watchdog: Watchdog) -> Job:
+    """Build the job's parts, and connect them to one another."""
+    settings = setup.settings
+    spec = setup.spec
+    placement = setup.placement
+    log = EventLog(emit, MetricsFile(settings.output), data, world)
+    stall_seconds = dict.fromkeys(_WATCHED_STAGES, 60 * settings.runtime.stall_minutes)
+    timer = StageTimer(log.emit, watchdog, stall_seconds)
+    executors = ExecutorStack(watchdog, placement.devices)
+    targets = TargetPool(
+        spec,
+        placement.targets,
+        placement.drafters,
+        setup.target_dtype,
+        executors,
+        timer,
+        log.emit,
+        settings.runtime.graphs,
+    )
+    backend = choose_backend(settings, targets, data)
+    evaluator = Evaluator(
+        settings=settings.eval,
+        spec=spec,
+        decoder=backend.decoder(),
+        speed_estimator=SpeedPlanner(settings, spec, serving_card(settings, placement.drafters[0])),
+        data=data,
+        device=placement.targets[0][0],
+        graph_mode=settings.runtime.graphs,
+    )
+    max_context = spec.value("max_position_embeddings", default=sys.maxsize)
+    return Job(
+        settings=settings,
+        pins=setup.pins,
+        spec=spec,
+        vocabulary=Vocabulary(spec.vocab_size, spec.end_ids, max_context),
+        placement=placement,
+        drafter_dtype=setup.drafter_dtype,
+        data=data,
+        executors=executors,
+        world=world,
+        log=log,
+        timer=timer,
+        targets=targets,
+        backend=backend,
+        evaluator=evaluator,
+    )
+
+
+def _close(job: Job) -> None:
+    """Free the target's memory, and flush the trackers."""
+    job.targets.unload()
+    job.log.trackers.close()

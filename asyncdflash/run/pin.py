@@ -5,83 +5,100 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from asyncdflash.config.settings import Settings
+from asyncdflash.config.settings import Settings, TargetSettings
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import write_text
-from asyncdflash.storage.own_files import RECORDS
+from asyncdflash.storage.migrations.run_folder import began_without_commits
+from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.hub import find_file, loading
 from asyncdflash.target.identity import is_commit
 
-_COMMITS = "commits.json"
-
-# By Hub id, the commit of each branch or tag. The default branch has the empty name.
+# By Hub id, the commit of each branch or tag.
 Commits = dict[str, dict[str, str]]
+_DEFAULT_BRANCH = ""
 
 
 class Pins:
-    """`settings` are the given ones, with a commit for each revision on the Hub.
-
-    If `in_run`, a commit that is recorded in the output folder is preferred to the Hub's answer.
-    """
+    """The commits of a job's target and adapter, where those are on the Hub."""
 
     def __init__(self, settings: Settings, in_run: bool) -> None:
-        self._output = settings.output
-        self._commits = _read(settings.output) if in_run else {}
-        # An earlier release recorded no commit. The cache has the one that was last used.
-        self._began_unpinned = in_run and not self._commits and _has_begun(settings.output)
+        """Resolve the revisions. If `in_run`, a commit that the output has recorded comes first."""
+        self._run_dir = RunDir(settings.output)
+        self._commits = _read_commits(self._run_dir) if in_run else {}
+        # For a run that recorded no commit, the Hub's local cache has the one that it last used.
+        self._prefers_cache = in_run and began_without_commits(self._run_dir)
         target = settings.target
+        self._commit = None
+        self._branch = None
         if not Path(target.model).exists():
             commit = self._resolve("target.model", target.model, target.revision, "config.json")
-            inherited = _read(settings.continue_from) if settings.continue_from else {}
-            target = target.pinned(commit, self._requested(settings, commit, inherited))
+            continued = settings.continue_from
+            inherited = _read_commits(RunDir(continued)) if continued else {}
+            self._commit = commit
+            self._branch = self._branch_of(target, commit, inherited)
+        self._adapter_commit = None
         if target.adapter and not Path(target.adapter).exists():
-            revision, file = target.adapter_revision, "adapter_config.json"
-            commit = self._resolve("target.adapter", target.adapter, revision, file)
-            target = target.model_copy(update={"adapter_revision": commit})
-        self.settings = settings.model_copy(update={"target": target})
+            self._adapter_commit = self._resolve(
+                "target.adapter", target.adapter, target.adapter_revision, "adapter_config.json"
+            )
+
+    def apply(self, settings: Settings) -> Settings:
+        """Return the settings with the commits in place of the target's and adapter's revisions."""
+        target = settings.target
+        if self._commit:
+            target = target.pinned(self._commit, self._branch)
+        if self._adapter_commit:
+            target = target.model_copy(update={"adapter_revision": self._adapter_commit})
+        return settings.model_copy(update={"target": target})
 
     def save(self) -> None:
+        """Record the commits in the run's folder, for a resumed or continued run to find."""
         if self._commits:
-            write_text(self._output / RECORDS / _COMMITS, json.dumps(self._commits))
+            write_text(self._run_dir.commits, json.dumps(self._commits))
 
-    def _resolve(self, setting: str, name: str, revision: str | None, file: str) -> str:
-        """Return the commit. The Hub's cache keeps each file in a folder named for its commit."""
+    def _resolve(self, setting: str, repo_id: str, revision: str | None, filename: str) -> str:
+        """Return the commit of a branch or tag, by fetching one small file of the repository."""
         if revision and is_commit(revision):
             return revision
-        known = self._commits.setdefault(name, {})
-        branch = revision or ""
-        if branch not in known:
-            with loading(setting, name):
-                cached = self._began_unpinned and try_to_load_from_cache(
-                    name, file, revision=revision
-                )
-                found = Path(cached) if isinstance(cached, str) else find_file(name, file, revision)
-            known[branch] = found.parent.name
-        return known[branch]
+        commit_by_branch = self._commits.setdefault(repo_id, {})
+        branch = revision or _DEFAULT_BRANCH
+        if branch not in commit_by_branch:
+            with loading(setting, repo_id):
+                cached = None
+                if self._prefers_cache:
+                    cached = try_to_load_from_cache(repo_id, filename, revision=revision)
+                if isinstance(cached, str):
+                    file = Path(cached)
+                else:
+                    file = find_file(repo_id, filename, revision)
+            # The Hub's cache keeps each file in a folder that is named for its commit.
+            commit_by_branch[branch] = file.parent.name
+        return commit_by_branch[branch]
 
-    def _requested(self, settings: Settings, commit: str, inherited: Commits) -> str | None:
-        """Return the branch or tag that led to the commit, which is all that format 1 recorded."""
-        target = settings.target
+    def _branch_of(self, target: TargetSettings, commit: str, inherited: Commits) -> str | None:
+        """Return the branch or tag that the user asked for, or None for the default branch.
+
+        Saved settings name the commit itself. The branch is then looked up in this run's record,
+        and in the `inherited` one of the run that it continues. Failing both, it is the commit.
+        """
         if target.requested_revision != commit:
             return target.requested_revision
         for commits in (self._commits, inherited):
-            for branch, known in commits.get(target.model, {}).items():
-                if known == commit:
+            for branch, recorded_commit in commits.get(target.model, {}).items():
+                if recorded_commit == commit:
                     self._commits.setdefault(target.model, {}).setdefault(branch, commit)
                     return branch or None
         return commit
 
 
-def _has_begun(run: Path) -> bool:
-    return (run / "replies.jsonl").exists() or any(run.glob("checkpoints/step-*"))
-
-
-def _read(run: Path) -> Commits:
-    path = run / RECORDS / _COMMITS
+def _read_commits(run_dir: RunDir) -> Commits:
+    """Return the commits that a run has recorded, or an empty dict if it has no record."""
+    path = run_dir.commits
     if not path.is_file():
         return {}
     try:
-        return {name: dict(known) for name, known in json.loads(path.read_bytes()).items()}
+        stored = json.loads(path.read_bytes())
+        return {repo_id: dict(by_branch) for repo_id, by_branch in stored.items()}
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is damaged, or cannot be read; delete it, and set target.revision to the "

@@ -2,149 +2,163 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.engine.kv_cache import NoRoom
-from asyncdflash.errors import InputError, ServersLost, naming
-from asyncdflash.eval.evaluator import Evaluator, Rival
-from asyncdflash.events import Emit, Evaluated, Exported, Notice, Record
+from asyncdflash.errors import InputError, ServersLost
+from asyncdflash.eval.baselines import Baseline, Role
+from asyncdflash.events import Evaluated, Exported
 from asyncdflash.report.model_card import model_card
 from asyncdflash.report.verdict import is_improved
-from asyncdflash.run.chain import best_export, recorded_length
+from asyncdflash.run.chain import best_export, earlier_drafters, recorded_acceptance
 from asyncdflash.run.drafter_folder import DrafterFolder
-from asyncdflash.run.origin import earlier_drafters
+from asyncdflash.run.job import Job
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.storage.files import write_text
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.train.checkpoint import Checkpoint
 from asyncdflash.train.checkpointer import Checkpointer
 
-_KEPT = 3
+_KEPT_EXPORTS = 3
 
 
-@dataclass
 class Publisher:
-    """`prompts` gives the held-out ones, on the data executor. With `every` None it only waits."""
+    """Exports a drafter every `every` steps, and says whether it is the best so far."""
 
-    settings: Settings
-    prompts: Callable[[], list[Prompt]]
-    every: int | None
-    dtype: torch.dtype
-    evaluator: Evaluator
-    data: Executor
-    emit: Emit
-    record: Record
+    def __init__(self, job: Job, prompts: Callable[[], list[Prompt]], every: int | None) -> None:
+        # Returns the held-out prompts, which grow in a live run.
+        self.prompts = prompts
+        # If None, nothing is exported before the end.
+        self.every = every
+        self._job = job
+        self._log = job.log
+        self._run_dir = job.run_dir
+        self._evaluator = job.evaluator
+        self._disk = job.data
+        self._has_warned_of_leak = False
 
-    def __post_init__(self) -> None:
-        self._warned = False
-        self._folder, self._disk = self.settings.output / "drafters", self.data
+    async def follow(self, checkpointer: Checkpointer, eval_executor: Executor) -> None:
+        """Offer the newest checkpoint whenever one is due, until cancelled.
 
-    async def follow(self, checkpointer: Checkpointer, aside: Executor) -> None:
-        """Offer the newest checkpoint when one is due. Of those meanwhile, the last is next.
-
-        They are measured on `aside`, so that the target's executor goes on with training.
+        Checkpoints that are saved while one is being measured are passed over, but for the last.
+        Measuring on `eval_executor` lets the target's own executor go on with training.
         """
-        self.evaluator = replace(self.evaluator, mode="eager", executor=aside)
-        # The thread that also removes old checkpoints, so the one to export is still there.
-        last, self._disk = checkpointer.saved.step, checkpointer.disk
+        self._evaluator = replace(self._evaluator, graph_mode="eager", executor=eval_executor)
+        # This executor also prunes checkpoints, so the one to export cannot vanish half-way.
+        self._disk = checkpointer.disk
+        last_step = checkpointer.saved.step
         while self.every:
-            due = (last // self.every + 1) * self.every
-            await checkpointer.control.changed.until(lambda: checkpointer.saved.step >= due)  # noqa: B023
-            prompts, last = await self.data.run(self.prompts), checkpointer.saved.step
-            if not prompts:
-                message = (
-                    f"step {last} is not offered: live.held_out has yet to give a prompt to "
-                    "measure it on, and eval.path is not set"
-                )
-                self.emit(Notice(message=message))
-                continue
-            saved = checkpointer.saved
-            if saved.is_halved:
-                message = f"step {last} is not offered: train.curriculum's blocks have yet to grow"
-                self.emit(Notice(message=message))
-                continue
-            folder, last = await self._disk.run(self.export, saved), saved.step
-            try:
-                evaluated, _ = await self.evaluator.evaluate(str(folder), prompts)
-                evaluated = replace(evaluated, step=last)
-                card = await self._disk.run(model_card, self.settings, saved, evaluated)
-                await self._disk.run(self._drafter(folder).update_card, card)
-                await self.record(evaluated)
-                await self.offer(last, folder, evaluated, prompts)
-            except (NoRoom, torch.OutOfMemoryError, ServersLost) as error:
-                lost = isinstance(error, ServersLost)
-                cause = error if lost else "training leaves no memory to measure it"
-                self.emit(Notice(message=f"step {last} is not offered: {cause}"))
-                await self._disk.run(self._settle, folder, False)
+            due_step = (last_step // self.every + 1) * self.every
+            await checkpointer.control.changed.until(lambda: checkpointer.saved.step >= due_step)  # noqa: B023
+            prompts = await self._job.data.run(self.prompts)
+            last_step = checkpointer.saved.step
+            if reason := await self._publish(checkpointer.saved, prompts):
+                self._log.notice(f"step {last_step} is not offered: {reason}")
 
     def export(self, checkpoint: Checkpoint) -> Path:
-        if not (folder := self._folder / f"step-{checkpoint.step}").exists():
-            card = model_card(self.settings, checkpoint)
-            self._drafter(folder).save(checkpoint, self.dtype, card, recast=False)
+        """Write the checkpoint's drafter to drafters/step-N unless it is there, and return that."""
+        folder = self._run_dir.export(checkpoint.step)
+        if not folder.exists():
+            card = model_card(self._job.settings, checkpoint)
+            self._drafter(folder).save(checkpoint, self._job.drafter_dtype, card, recast=False)
         return folder
 
     async def offer(
         self, step: int, folder: Path, evaluated: Evaluated | None, prompts: list[Prompt]
     ) -> None:
-        """Say whether an export has beaten the best one on these prompts, if it was measured."""
-        if evaluated and evaluated.trained_on and not self._warned:
-            message = (
+        """Record the `Exported` event, which says whether this export beats the best so far.
+
+        An export that was not `evaluated` counts as improved only if there is nothing to beat.
+        """
+        if evaluated and evaluated.trained_on and not self._has_warned_of_leak:
+            self._log.notice(
                 f"{evaluated.trained_on} prompts to measure on were trained on before this run"
             )
-            self.emit(Notice(message=message))
-            self._warned = True
-        rivals = await self._disk.run(self._to_beat, folder)
-        improved = is_improved(evaluated) if evaluated else not rivals
-        for rival in rivals:
-            if evaluated and improved:
-                # Its old result is of other prompts, and the traffic may have moved.
-                improved = evaluated.acceptance_length > await self._length_of(rival, prompts)
-        await self._disk.run(self._settle, folder, improved)
-        await self.record(Exported(step=step, drafter=folder, improved=improved))
+            self._has_warned_of_leak = True
+        baselines = await self._disk.run(self._baselines_of, folder)
+        improved = await self._beats(evaluated, baselines, prompts) if evaluated else not baselines
+        if improved:
+            await self._disk.run(write_text, self._run_dir.best_export_note, f"{folder.name}\n")
+        await self._disk.run(self._prune_exports, folder)
+        await self._log.record(Exported(step=step, drafter=folder, improved=improved))
 
-    async def _length_of(self, rival: Rival, prompts: list[Prompt]) -> float:
-        """Return the acceptance length to beat. A rival is not beaten by being unreadable."""
+    async def _publish(self, checkpoint: Checkpoint, prompts: list[Prompt]) -> str | None:
+        """Export, measure and offer a checkpoint. If that cannot be done now, return the reason."""
+        if not prompts:
+            return (
+                "live.held_out has yet to give a prompt to measure it on, and eval.path is not set"
+            )
+        if checkpoint.is_halved:
+            return "train.curriculum's blocks have yet to grow"
+        folder = await self._disk.run(self.export, checkpoint)
         try:
-            with naming(f"its {rival.role}", instead_of="drafter.model"):
-                return await self.evaluator.acceptance_length(rival.folder, prompts)
+            evaluated, _ = await self._evaluator.evaluate(str(folder), prompts)
+            evaluated = replace(evaluated, step=checkpoint.step)
+            card = await self._disk.run(model_card, self._job.settings, checkpoint, evaluated)
+            await self._disk.run(self._drafter(folder).update_card, card)
+            await self._log.record(evaluated)
+            await self.offer(checkpoint.step, folder, evaluated, prompts)
+            return None
+        except (NoRoom, torch.OutOfMemoryError):
+            reason = "training leaves no memory to measure it"
+        except ServersLost as error:
+            reason = str(error)
+        await self._disk.run(self._prune_exports, folder)
+        return reason
+
+    async def _beats(
+        self, evaluated: Evaluated, baselines: list[Baseline], prompts: list[Prompt]
+    ) -> bool:
+        """Return whether a measured export beats plain decoding and every baseline.
+
+        Each baseline is measured again: its old result is of other prompts, and traffic changes.
+        """
+        if not is_improved(evaluated):
+            return False
+        for baseline in baselines:
+            if evaluated.acceptance_length <= await self._acceptance_to_beat(baseline, prompts):
+                return False
+        return True
+
+    async def _acceptance_to_beat(self, baseline: Baseline, prompts: list[Prompt]) -> float:
+        """Measure a baseline's acceptance length. One that cannot be read is not thereby beaten."""
+        try:
+            return await self._evaluator.acceptance_length(baseline.folder, prompts)
         except NoRoom:
             raise
-        except InputError as error:  # It may be gone, or damaged.
-            if rival.role != "best export":
-                message = f"no drafter is improved until it can be compared with {error}"
-                self.emit(Notice(message=message))
-                return math.inf
-            message = f"the drafter has to beat the recorded acceptance of {error}"
-            self.emit(Notice(message=message))
-            return await self._disk.run(recorded_length, self.settings.output, Path(rival.folder))
+        except InputError as error:  # Its folder is gone, or damaged.
+            problem = baseline.explain(error)
+        if baseline.role is not Role.BEST_EXPORT:
+            self._log.notice(f"no drafter is improved until it can be compared with {problem}")
+            return math.inf
+        self._log.notice(f"the drafter has to beat the recorded acceptance of {problem}")
+        return await self._disk.run(recorded_acceptance, self._run_dir, Path(baseline.folder))
 
-    def rivals(self, step: int) -> list[Rival]:
-        """What the export of this step has to beat: its chain, and the last improved export."""
-        rivals = earlier_drafters(self.settings)
-        best = best_export(self.settings.output)
-        if best and best.name != f"step-{step}":
-            rivals.append(Rival(str(best), str(best), "best export"))
-        return rivals
+    def _baselines_of(self, folder: Path) -> list[Baseline]:
+        """Return what the export in `folder` has to beat.
 
-    def _to_beat(self, folder: Path) -> list[Rival]:
-        """Return the last improved export, which has beaten the chain, or else the chain."""
-        best = best_export(self.settings.output)
-        if best:
-            return [] if best == folder else [Rival(str(best), str(best), "best export")]
-        return earlier_drafters(self.settings)
+        That is the best export so far, which has beaten the earlier runs' drafters, or else those.
+        """
+        best = best_export(self._run_dir)
+        if best is None:
+            return earlier_drafters(self._job.settings)
+        return [] if best == folder else [Baseline.in_folder(best, Role.BEST_EXPORT)]
 
-    def _settle(self, folder: Path, improved: bool) -> None:
-        if improved:
-            write_text(self._folder / "best", f"{folder.name}\n")
-        exports = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
-        for old in sorted(exports, key=lambda path: int(path.name[5:]))[:-_KEPT]:
-            if old not in (best_export(self.settings.output), folder):
-                self._drafter(old).remove_if_untouched()
+    def _prune_exports(self, newest: Path) -> None:
+        """Remove old exports. The last few, the best, `newest` and any that were edited stay."""
+        run_dir = self._run_dir
+        by_step = {}
+        for folder in run_dir.exports.glob("*"):
+            step = run_dir.export_step(folder)
+            if step is not None:
+                by_step[step] = folder
+        for step in sorted(by_step)[:-_KEPT_EXPORTS]:
+            if by_step[step] not in (best_export(run_dir), newest):
+                self._drafter(by_step[step]).remove_if_untouched()
 
     def _drafter(self, folder: Path) -> DrafterFolder:
-        return DrafterFolder(OwnFiles(self.settings.output), folder)
+        return DrafterFolder(OwnFiles(self._run_dir.root), folder)

@@ -1,88 +1,108 @@
 """A command's last result: add the verdict and the serving commands, and write the report."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.store.tokens import short_hash
+from asyncdflash.errors import InputError
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Evaluated
 from asyncdflash.planning.serving import serving
 from asyncdflash.report.left_out import read_left_out, without_quotes
 from asyncdflash.report.page import Example, make_example, opening, render_page
 from asyncdflash.report.verdict import better_drafter, next_step, verdict
+from asyncdflash.run.chain import covers_chain
 from asyncdflash.run.job import Job
-from asyncdflash.run.origin import covers_chain
-from asyncdflash.storage.reports import write_report
+from asyncdflash.storage.reports import protect_report, write_report
+from asyncdflash.storage.run_dir import RunDir
 
 # Replies that the page shows in full, under report.examples.
-_EXAMPLES = 3
+_NUM_EXAMPLES = 3
 _NOT_COMPARED = (
     "Do not put it in an earlier drafter's place yet: it could not be compared with all of its "
     "chain. Compare them with asyncdflash eval and eval.compare."
 )
 
 
+def require_drafts(evaluated: Evaluated) -> None:
+    """Refuse a result in which no draft was ever verified, since it measures nothing."""
+    if not evaluated.acceptance.passes:
+        raise InputError(
+            "every reply ended with its first token, so nothing was drafted; give other prompts",
+            setting="eval.path",
+        )
+
+
 async def conclude(
     job: Job,
     result: Evaluated,
-    folder: Path | None,
+    report_dir: RunDir | None,
     prompts: list[Prompt],
     drafted: Decoded,
-    chat: Chat | None,
+    live: bool = False,
 ) -> Evaluated:
-    """Complete the result, and write its report if there is a `folder`.
+    """Add the verdict, the advice and the serving commands to `result`, and write its report.
 
-    A live run gives no `chat`.
+    Without a `report_dir` nothing is written. `drafted` has the replies to `prompts`.
     """
+    settings = job.settings
+    if report_dir:
+        await job.log.with_notices(lambda warn: protect_report(report_dir.root, warn))
     seconds = {stage: round(spent, 2) for stage, spent in job.timer.spent().items()}
+    is_of_run = bool(result.step)  # A result of `eval` has no step.
+    # More training for a live run comes from its stream, so it is not advised to continue_from.
+    run_to_continue = report_dir.root if report_dir and not live else None
 
-    def work() -> Evaluated:
-        is_run = bool(result.step)
-        events = job.metrics.read() if is_run else []
-        earlier_notices = job.metrics.notices(job.settings.report.examples) if is_run else []
-        run_to_continue = folder if chat else None
+    def complete_and_write() -> Evaluated:
+        events = []
+        earlier_notices = []
+        complete = result
+        if is_of_run:
+            events = job.log.metrics.read()
+            earlier_notices = job.log.metrics.notices(with_quotes=settings.report.examples)
+            complete = _with_left_out(settings, complete)
+        complete = with_serving(settings, complete)
 
-        whole = with_serving(job, _with_left_out(job, result) if is_run else result)
-        advice = next_step(run_to_continue, whole, events)
-        if is_run and not better_drafter(whole) and not covers_chain(job.settings, whole):
+        advice = next_step(run_to_continue, complete, events)
+        if is_of_run and not better_drafter(complete) and not covers_chain(settings, complete):
             advice = _NOT_COMPARED
-        whole = replace(
-            whole,
-            verdict=verdict(whole),
+        complete = replace(
+            complete,
+            verdict=verdict(complete),
             next_step=advice,
-            notices=tuple(dict.fromkeys(earlier_notices + job.notices)),
+            notices=tuple(dict.fromkeys(earlier_notices + job.log.notices)),
             seconds=seconds,
-            report=folder / "report.html" if folder else None,
+            report=report_dir.report_html if report_dir else None,
         )
-        if folder:
+        if report_dir:
             examples, openings = _quotations(job, prompts, drafted)
-            page = render_page(whole, events, examples, openings)
-            write_report(folder, whole, page, conditions(job, prompts))
-        return whole
+            page = render_page(complete, events, examples, openings)
+            write_report(report_dir.root, complete, page, report_conditions(job, prompts))
+        return complete
 
-    return await job.data.run(work)
+    return await job.data.run(complete_and_write)
 
 
-def with_serving(job: Job, result: Evaluated) -> Evaluated:
+def with_serving(settings: Settings, result: Evaluated) -> Evaluated:
     """Add the commands that serve the drafter, or the better one that it was compared with."""
-    result = replace(result, serve_concurrency=job.settings.serve.concurrency)
-    if other := better_drafter(result):
+    result = replace(result, serve_concurrency=settings.serve.concurrency)
+    if better := better_drafter(result):
         # Only the measured drafter was timed, but on the same device and target.
-        block_size = min(other.block_size, result.serving_block_size)
-        commands = serving(job.settings, other.folder, other.by_concurrency, block_size)
-        return replace(result, serving=commands, serve_instead=other.folder)
+        block_size = min(better.block_size, result.serving_block_size)
+        commands = serving(settings, better.folder, better.by_concurrency, block_size)
+        return replace(result, serving=commands, serve_instead=better.folder)
     drafter = str(result.drafter)
-    commands = serving(job.settings, drafter, result.by_concurrency, result.serving_block_size)
+    commands = serving(settings, drafter, result.by_concurrency, result.serving_block_size)
     return replace(result, serving=commands)
 
 
-def conditions(job: Job, prompts: list[Prompt]) -> dict[str, Any]:
-    """All that a report depends on, given the checkpoint. A rerun with others writes it again."""
+def report_conditions(job: Job, prompts: list[Prompt]) -> dict[str, Any]:
+    """Return all that a checkpoint's report depends on. A rerun with other values rewrites it."""
     settings = job.settings
-    prompts_hash = short_hash(repr([prompt[:2] for prompt in prompts]).encode())
+    prompts_hash = short_hash(repr([(prompt.ids, prompt.source) for prompt in prompts]).encode())
     return settings.eval.model_dump(mode="json", exclude={"every"}) | {
         "prompts": f"{prompts_hash:016x}",
         "precision": [str(job.targets.dtype), str(job.drafter_dtype)],
@@ -92,10 +112,11 @@ def conditions(job: Job, prompts: list[Prompt]) -> dict[str, Any]:
     }
 
 
-def _with_left_out(job: Job, result: Evaluated) -> Evaluated:
-    left_out = read_left_out(job.settings.output)
+def _with_left_out(settings: Settings, result: Evaluated) -> Evaluated:
+    """Add the counts of the records that the run skipped, and of the samples that it cut."""
+    left_out = read_left_out(settings.output)
     skipped = left_out.skipped
-    if not job.settings.report.examples:
+    if not settings.report.examples:
         skipped = without_quotes(skipped)
     return replace(result, records=left_out.records, skipped=skipped, cut=left_out.cut)
 
@@ -103,10 +124,10 @@ def _with_left_out(job: Job, result: Evaluated) -> Evaluated:
 def _quotations(
     job: Job, prompts: list[Prompt], drafted: Decoded
 ) -> tuple[list[Example], list[str]]:
-    """A few whole replies, and each prompt's first words. Without report.examples, neither."""
+    """Return a few whole replies, and each prompt's first words, if report.examples allows it."""
     if not job.settings.report.examples:
         return [], []
     decode = Chat(job.settings, job.spec.tokenizer, job.vocabulary).decode
-    shown = zip(prompts[:_EXAMPLES], drafted.pieces, strict=False)
+    shown = zip(prompts[:_NUM_EXAMPLES], drafted.pieces, strict=False)
     examples = [make_example(decode, prompt.ids, pieces) for prompt, pieces in shown]
     return examples, [opening(decode, prompt) for prompt in prompts]

@@ -3,145 +3,154 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
 from asyncdflash.planning.memory import HELPERS_SHARE, fitting, replica_bytes
 from asyncdflash.planning.placement import better_split
 from asyncdflash.run.job import Job
 from asyncdflash.run.publisher import Publisher
+from asyncdflash.run.replicas import start_replicas
+from asyncdflash.run.start import StartingPoint
 from asyncdflash.runtime.devices import free_bytes
-from asyncdflash.runtime.graphs import Graphs
+from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
-from asyncdflash.runtime.workers import Workers
 from asyncdflash.target.identity import identity
 from asyncdflash.train.budget import Budget, first_pace
 from asyncdflash.train.checkpoint import Checkpoint, binding_settings
 from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control
-from asyncdflash.train.data_parallel import DataParallel, Shard
 from asyncdflash.train.dataloader import DataLoader
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.lr_schedule import peak_rate
 from asyncdflash.train.pipeline import Pipeline
-from asyncdflash.train.plan import Plan, check_replicas, make_plan
+from asyncdflash.train.plan import Plan, make_plan
 from asyncdflash.train.precompile import Step, Wait, precompiling
-from asyncdflash.train.replica import Replica
 from asyncdflash.train.trainer import Trainer
 from asyncdflash.train.validation import is_long_enough, make_validation
 
-Origin = Checkpoint | dict[str, Tensor] | None
+# The graph modes whose compiled code another process can leave in torch.compile's cache.
+_PRECOMPILABLE_MODES = ("auto", "manual", "off")
+# A split of the GPUs must look wrong in this many reports in a row before the user is told.
+_REPORTS_BEFORE_ADVICE = 2
+
+
+class Precompilation(NamedTuple):
+    """Helper processes that compile the drafter's step while replies are being written."""
+
+    wait: Wait
+    # The GPU memory that the helpers need, which the KV cache must leave free.
+    reserved_bytes: int
+
+
+@asynccontextmanager
+async def compile_in_background(
+    job: Job, config: DrafterConfig, row: tuple[int, int], memory: dict[str, float]
+) -> AsyncIterator[Precompilation | None]:
+    """Start compiling the drafter's step for rows of `row` (tokens, anchors).
+
+    Yields None if nothing is compiled, or if the helpers would take much of the GPU's free memory.
+    """
+    settings = job.settings
+    device = job.placement.drafters[0]
+    needed_bytes = replica_bytes(memory)
+    is_compiled = device.type == "cuda" and settings.runtime.graphs in _PRECOMPILABLE_MODES
+    if not is_compiled or needed_bytes > HELPERS_SHARE * await job.data.run(free_bytes, device):
+        yield None
+        return
+    step = Step(
+        config,
+        make_plan(settings, config.hidden_size, *row),
+        device,
+        job.drafter_dtype,
+        settings.drafter.precision == "fp8",
+        len(job.placement.drafters),
+        job.world.rank,
+        job.world.size,
+        await job.data.run(Distillation.of, settings, job.spec),
+    )
+    async with precompiling(step, job.log.emit) as wait:
+        yield Precompilation(wait, needed_bytes)
 
 
 async def train(
     job: Job,
-    config: DrafterConfig,
+    start: StartingPoint,
     loader: DataLoader,
-    origin: Origin,
     control: Control,
     publisher: Publisher,
-    precompiled: Wait | None = None,
+    precompilation: Precompilation | None = None,
 ) -> Checkpoint:
-    """Train from a checkpoint, from given weights or from none, to the end or until stopped."""
-    settings, world = job.settings, job.world
-    await job.source.verify(config.taps)
-    resumed, minutes = origin if isinstance(origin, Checkpoint) else None, settings.train.minutes
-    packs = _packs(job, await job.source.packs(), resumed)
-    if resumed and resumed.data != loader.digest:
-        raise InputError(
-            f"the samples are no longer those that {resumed.path} saw", setting="data.path"
-        )
-    distillation = await _distillation(job, resumed)
+    """Train from `start` to the end, or until stopped, and return the last checkpoint."""
+    config = start.config
+    await job.backend.check_taps(config.taps)
+    distillation = await _choose_distillation(job, start.checkpoint)
+    packs = _packs(job, await job.backend.can_pack(), start.checkpoint)
     with job.timer.stage("pack"):
-        before = resumed.plan if resumed else None
-        plan = await job.data.run(loader.plan, settings, config.hidden_size, packs, before)
-        plan, held_out = replace(plan, packs=packs, distills=distillation is not None), []
-        if world.leads and not loader.idles and (minutes or is_long_enough(plan)):
-            # Before the drafters take their memory, and sampled as the trained replies are.
-            limit, temperature = settings.eval.max_new_tokens, settings.generate.temperature
-            held_out = await job.writers.samples(
-                publisher.prompts(), limit, plan.row_length, temperature
-            )
-    start = resumed or Checkpoint(
-        path=settings.output,
-        plan=plan,
-        drafter=config.to_json(),
-        settings=await job.data.run(binding_settings, settings),
-        data=loader.digest,
-    )
-    start = replace(start, target=await job.data.run(identity, settings.target))
+        plan = await _make_plan(job, start, loader, packs, distills=distillation is not None)
+        # These are written before the drafters take their memory.
+        validation_samples = await _write_validation_samples(
+            job, plan, loader, publisher.prompts, precompilation
+        )
+    first = await job.data.run(_first_checkpoint, job, start, plan, loader.digest)
 
     with job.timer.stage("compile"), fitting():
-        replicas = await _replicas(job, config, plan, origin, distillation)
-        devices = [x.device for x in replicas.executors]
-        taps = await job.source.taps(config.taps, plan.distills, devices, control)
-        pipeline = Pipeline(plan, job.data, taps, replicas, control.changed)
+        replicas = await start_replicas(job, start, plan, distillation)
+        drafter_devices = [executor.device for executor in replicas.executors]
+        hidden_states = await job.backend.hidden_state_source(
+            config.taps, plan.distills, drafter_devices, control
+        )
+        pipeline = Pipeline(plan, job.data, hidden_states, replicas, control.changed)
+        (disk,) = await job.executors.start("disk", [torch.device("cpu")], confined=True)
         checkpointer = Checkpointer(
-            saved=start,
-            output=settings.output,
-            minutes=settings.train.checkpoint_minutes,
+            saved=first,
+            output=job.settings.output,
+            minutes=job.settings.train.checkpoint_minutes,
             every=publisher.every,
             replicas=replicas,
-            disk=(await job.executors.start("disk", [torch.device("cpu")], confined=True))[0],
+            disk=disk,
             control=control,
-            world=world,
+            world=job.world,
             timer=job.timer,
-            record=job.record,
+            record=job.log.record,
         )
-        offers = world.leads and publisher.every
-        asides = await job.executors.start("eval", job.placement.targets[0][:1] if offers else [])
-        await pipeline.warm_up(precompiled)
-        await world.barrier("warm")
-        with job.timer.watching("train"):
-            budget = Budget(minutes, start, await first_pace(pipeline, loader)) if minutes else None
-        if budget:
-            steps = max(await world.all_gather("steps", budget.steps(start.step)))
-            lr = plan.lr if resumed else peak_rate(settings, config.hidden_size, steps)
-            plan = replace(plan, lr=lr).with_steps(steps, start.step)
+        eval_executor = await _start_eval_executor(job) if publisher.every else None
+        await pipeline.warm_up(precompilation.wait if precompilation else None)
+        await job.world.barrier("warm")
+        budget = None
+        if minutes := job.settings.train.minutes:
+            with job.timer.watching("train"):
+                budget = Budget(minutes, first, await first_pace(pipeline, loader))
+            plan = await _fit_plan_to_budget(job, start, plan, budget)
         trainer = Trainer(
             plan=plan,
             loader=loader,
             pipeline=pipeline,
             checkpointer=checkpointer,
-            validation=await job.data.run(make_validation, plan, held_out, packs),
+            validation=await job.data.run(make_validation, plan, validation_samples, packs),
             budget=budget,
             control=control,
-            world=world,
-            record=job.record,
-            advise=_adviser(job),
+            world=job.world,
+            record=job.log.record,
+            advise=_SplitAdviser(job).observe,
         )
-        await pipeline.busy()
-    planned = Planned(
-        steps=plan.steps,
-        first_step=start.step,
-        samples=loader.samples,
-        row_length=plan.row_length,
-        rows_per_step=plan.rows_per_step,
-        anchors=plan.anchors,
-        lr=plan.lr,
-        parameters=replicas.workers[0].replica.layout.size,
-        graphs=replicas.workers[0].replica.graphs.mode,
-        target_mode=await job.source.describe(),
-        sliding_window=config.sliding_window,
-        cut=loader.cut,
-        curriculum=plan.curriculum,
-        distills=plan.distills,
-        weight_decay=plan.weight_decay,
-    )
-    await job.record(planned)
+        await pipeline.busy()  # This resets the executors' busy times, which include the warm-up.
+
+    await job.log.record(await _describe_plan(job, config, trainer, first.step))
     with job.timer.stage("train"), control.training():
-        async with task_group() as beside:
-            for aside in asides:
-                beside.start_soon(publisher.follow, checkpointer, aside)
+        async with task_group() as background:
+            if eval_executor:
+                background.start_soon(publisher.follow, checkpointer, eval_executor)
             await trainer.run()
-            beside.cancel_scope.cancel()
+            background.cancel_scope.cancel()
     if trainer.step == trainer.plan.steps and trainer.plan.halves_blocks(trainer.step):
-        job.notice(
+        job.log.notice(
             "train.minutes ran out before train.curriculum's blocks grew, so the drafter has "
             "learnt only the first half of its block, and is exported with that half: train on "
             "with --continue-from"
@@ -149,49 +158,25 @@ async def train(
     return checkpointer.saved
 
 
-@asynccontextmanager
-async def compiling_ahead(
-    job: Job, config: DrafterConfig, row: tuple[int, int], memory: dict[str, float]
-) -> AsyncIterator[Wait | None]:
-    """Have the drafter compiled meanwhile, where that takes little from the replies' cache."""
-    settings, (device, *others) = job.settings, job.placement.drafters
-    needed = replica_bytes(memory)
-    compiled = device.type == "cuda" and settings.runtime.graphs in ("auto", "manual", "off")
-    if not compiled or needed > HELPERS_SHARE * await job.data.run(free_bytes, device):
-        yield None
-        return
-    plan, fp8 = make_plan(settings, config.hidden_size, *row), settings.drafter.precision == "fp8"
-    job.writers.spared = needed
-    step = Step(
-        config,
-        plan,
-        device,
-        job.drafter_dtype,
-        fp8,
-        1 + len(others),
-        job.world.rank,
-        job.world.size,
-        await job.data.run(Distillation.of, settings, job.spec),
-    )
-    async with precompiling(step, job.emit) as ended:
-        yield ended
+async def _choose_distillation(job: Job, resumed: Checkpoint | None) -> Distillation | None:
+    """Return how to distil the target's distribution, or None to train on the replies' tokens.
 
-
-def _adviser(job: Job) -> Callable[[dict[str, float]], None]:
-    """It tells of a better split once, when two minutes in a row have called for one."""
-    found: list[bool] = []
-
-    def advise(busy: dict[str, float]) -> None:
-        if found[-2:] != [True, True]:
-            found.append(bool(advice := better_split(job.settings, job.placement, busy)))
-            if advice and found[-2:] == [True, True]:
-                job.notice(advice)
-
-    return advise
+    A resumed run keeps the kind of labels that it began with.
+    """
+    if resumed and not resumed.plan.distills:
+        return None
+    distillation = await job.data.run(Distillation.of, job.settings, job.spec)
+    if resumed and not distillation:
+        raise InputError(
+            f"its generation config has changed whether it samples, and with that "
+            f"the labels that {resumed.path} learnt from; restore it to resume",
+            setting="target.model",
+        )
+    return distillation
 
 
 def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
-    """Whether samples share a row. A resumed run goes on as it began."""
+    """Return whether several samples share a row. A resumed run goes on as it began."""
     if resumed is None:
         return can_pack
     if resumed.plan.packs is None:  # The first release packed no hybrid.
@@ -205,52 +190,113 @@ def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
     return resumed.plan.packs
 
 
-async def _distillation(job: Job, resumed: Checkpoint | None) -> Distillation | None:
-    """A resumed run keeps the kind of labels that it began with."""
-    if resumed and not resumed.plan.distills:
-        return None
-    found = await job.data.run(Distillation.of, job.settings, job.spec)
-    if resumed and not found:  # Format 1 has no digest of the generation config.
+async def _make_plan(
+    job: Job, start: StartingPoint, loader: DataLoader, packs: bool, distills: bool
+) -> Plan:
+    """Lay the samples out in rows, and return the plan: a new one, or the checkpoint's."""
+    resumed = start.checkpoint
+    if resumed and resumed.data != loader.digest:
         raise InputError(
-            f"its generation config has changed whether it samples, and with that "
-            f"the labels that {resumed.path} learnt from; restore it to resume",
-            setting="target.model",
+            f"the samples are no longer those that {resumed.path} saw; restore them to resume, "
+            "or choose another output",
+            setting="data.path",
         )
-    return found
+    resumed_plan = resumed.plan if resumed else None
+    hidden_size = start.config.hidden_size
+    plan = await job.data.run(loader.plan, job.settings, hidden_size, packs, resumed_plan)
+    return replace(plan, packs=packs, distills=distills)
 
 
-async def _replicas(
-    job: Job, config: DrafterConfig, plan: Plan, origin: Origin, distillation: Distillation | None
-) -> DataParallel:
-    settings, world, devices = job.settings, job.world, job.placement.drafters
-    usable = max(1, plan.rows_per_step // world.size)
-    if len(devices) > usable and not settings.drafter.devices:
-        job.notice(
-            f"a step has rows for {usable} of the {len(devices)} GPUs meant for drafters; to use "
-            f"all, set train.batch_tokens to {len(devices) * world.size * plan.row_length}"
-        )
-        devices = devices[:usable]
-    await world.connect(devices)
-    check_replicas(plan.rows_per_step, plan.row_length, len(devices) * world.size)
-    targets = await job.source.frozen()
-    scales = await job.source.scales(config.taps) if plan.tuned else None
+async def _write_validation_samples(
+    job: Job,
+    plan: Plan,
+    loader: DataLoader,
+    held_out_prompts: Callable[[], list[Prompt]],
+    precompilation: Precompilation | None,
+) -> list[Tokens]:
+    """Have the target answer the held-out prompts, for the validation loss during training.
 
-    def build(index: int) -> Shard:
-        device = devices[index]
-        target = next((each for each in targets if each.device == device), targets[0])
-        kind = Float8Head if settings.drafter.precision == "fp8" else FrozenHead
-        head = kind.of(target, config, device, job.drafter_dtype)
-        graphs = Graphs(settings.runtime.graphs, device)
-        replica = Replica(head, plan, graphs, scales, len(devices) * world.size > 1, distillation)
-        shard = Shard(replica, plan, world, index, len(devices))
-        shard.load(origin)
-        return shard
+    Only the leader of a long enough run on files has any.
+    """
+    settings = job.settings
+    is_long = settings.train.minutes or is_long_enough(plan)
+    if not job.world.leads or loader.idles or not is_long:
+        return []
+    writers = job.backend.writers(precompilation.reserved_bytes if precompilation else 0)
+    return await writers.write_samples(
+        held_out_prompts(),
+        max_new_tokens=settings.eval.max_new_tokens,
+        max_length=plan.row_length,
+        temperature=settings.generate.temperature,  # The same as for the trained replies.
+    )
 
-    executors = await job.executors.start("drafter", devices)
-    shards = await Workers(executors, range(len(devices))).each(build)
-    replicas = DataParallel(executors, shards, world)
-    await world.barrier("built")
-    with job.timer.watching("train"):
-        await replicas.all_gather()
-        await replicas.synchronize()  # Warming up writes over weights that others are fetching.
-    return replicas
+
+def _first_checkpoint(job: Job, start: StartingPoint, plan: Plan, data_digest: str) -> Checkpoint:
+    """Return the state that training counts on from: the resumed checkpoint, or one of step 0."""
+    checkpoint = start.checkpoint or Checkpoint(
+        path=job.settings.output,
+        plan=plan,
+        drafter=start.config.to_json(),
+        settings=binding_settings(job.settings),
+        data=data_digest,
+    )
+    return replace(checkpoint, target=identity(job.settings.target))
+
+
+async def _start_eval_executor(job: Job) -> Executor | None:
+    """Start the leader's executor for measuring exports, on the target's first device."""
+    if not job.world.leads:
+        return None
+    (executor,) = await job.executors.start("eval", [job.placement.targets[0][0]])
+    return executor
+
+
+async def _fit_plan_to_budget(job: Job, start: StartingPoint, plan: Plan, budget: Budget) -> Plan:
+    """Set the number of steps that fits train.minutes, and a new run's learning rate for it."""
+    first_step = start.checkpoint.step if start.checkpoint else 0
+    steps = max(await job.world.all_gather("steps", budget.steps(first_step)))
+    if start.checkpoint is None:
+        plan = replace(plan, lr=peak_rate(job.settings, start.config.hidden_size, steps))
+    return plan.with_steps(steps, first_step)
+
+
+async def _describe_plan(
+    job: Job, config: DrafterConfig, trainer: Trainer, first_step: int
+) -> Planned:
+    """Return the event that tells the user how training is about to run."""
+    plan = trainer.plan
+    replica = trainer.pipeline.replicas.workers[0].replica
+    return Planned(
+        steps=plan.steps,
+        first_step=first_step,
+        samples=trainer.loader.samples,
+        row_length=plan.row_length,
+        rows_per_step=plan.rows_per_step,
+        anchors=plan.anchors,
+        lr=plan.lr,
+        parameters=replica.layout.size,
+        graphs=replica.graphs.mode,
+        target_mode=await job.backend.describe(),
+        sliding_window=config.sliding_window,
+        cut=trainer.loader.cut,
+        curriculum=plan.curriculum,
+        distills=plan.distills,
+        weight_decay=plan.weight_decay,
+    )
+
+
+class _SplitAdviser:
+    """Tells the user, once, of a better way to split the GPUs between targets and drafters."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._reports_in_a_row = 0
+
+    def observe(self, busy_shares: dict[str, float]) -> None:
+        """Take each executor's share of time at work, and advise if the imbalance has lasted."""
+        if self._reports_in_a_row == _REPORTS_BEFORE_ADVICE:
+            return
+        advice = better_split(self._job.settings, self._job.placement, busy_shares)
+        self._reports_in_a_row = self._reports_in_a_row + 1 if advice else 0
+        if advice and self._reports_in_a_row == _REPORTS_BEFORE_ADVICE:
+            self._job.log.notice(advice)

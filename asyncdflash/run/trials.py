@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,15 +43,19 @@ _CONFIG = DrafterConfig(
     mask_token_id=0,
     taps=(1,),
 )
-# The elements that are copied at a time: on a GPU, about a row's taps of Qwen3-8B.
-_COPIED = {"cuda": 2**25, "cpu": 2**18}
-_ROUNDS = 8
-# Of the matrices that are multiplied meanwhile.
-_SIDE = 4096
+_ROW_LENGTH = 256
+_ANCHORS = 32
+_SAMPLE_LENGTH = 100
+# The elements in one timed copy. On a GPU that is about one row's hidden states of Qwen3-8B.
+_COPIED_ELEMENTS = {"cuda": 2**25, "cpu": 2**18}
+_TIMING_TRIALS = 3
+_REPEATS_PER_TRIAL = 8
+# The side of the square matrices that are multiplied while a copy is in flight.
+_MATMUL_SIZE = 4096
 
 
 class Layout(NamedTuple):
-    """This process's executors."""
+    """The executors of this process that a trial trains on."""
 
     data: Executor
     targets: Sequence[Executor]
@@ -59,108 +63,129 @@ class Layout(NamedTuple):
     world: World
 
 
-async def train(layout: Layout, rows: int, mode: GraphMode, dtype: torch.dtype) -> list[float]:
-    """The losses of a few steps of so many rows, through a run's own pipeline.
+async def train(
+    layout: Layout, rows_per_step: int, mode: GraphMode, dtype: torch.dtype
+) -> list[float]:
+    """Train a tiny drafter for a few steps through a run's own pipeline, and return the losses.
 
-    The target is a table of embeddings. The world must be connected.
+    An embedding table stands in for the target. `layout.world` must be connected already.
     """
     data, targets, drafters, world = layout
-    shape: dict[str, Any] = {"row_length": 256, "rows_per_step": rows, "anchors": 32}
-    plan = Plan(steps=_STEPS, **shape, lr=5e-3, optimizer="muon", loss="dpace", seed=0)
-    table = np.random.default_rng(0).normal(0, 0.1, (_CONFIG.vocab_size, _CONFIG.hidden_size))
+    plan = Plan(
+        steps=_STEPS,
+        row_length=_ROW_LENGTH,
+        rows_per_step=rows_per_step,
+        anchors=_ANCHORS,
+        lr=5e-3,
+        optimizer="muon",
+        loss="dpace",
+        seed=0,
+    )
+    embedding = np.random.default_rng(0).normal(0, 0.1, (_CONFIG.vocab_size, _CONFIG.hidden_size))
 
-    def target(device: torch.device) -> TapRunner:
-        matrix = torch.from_numpy(table).to(device, dtype)
-        return TapRunner(lambda tokens: matrix[tokens[0]], Graphs(mode, device), [device])
+    def make_target(device: torch.device) -> TapRunner:
+        table = torch.from_numpy(embedding).to(device, dtype)
+        return TapRunner(lambda tokens: table[tokens[0]], Graphs(mode, device), [device])
 
-    def drafter(index: int) -> Shard:
-        matrix = torch.from_numpy(table).to(device := drafters[index].device, dtype)
-        head, peers = FrozenHead(_CONFIG, matrix, matrix), len(drafters) * world.size > 1
-        replica = Replica(head, plan, Graphs(mode, device), has_peers=peers)
+    def make_drafter(index: int) -> Shard:
+        device = drafters[index].device
+        table = torch.from_numpy(embedding).to(device, dtype)
+        head = FrozenHead(_CONFIG, table, table)
+        has_peers = len(drafters) * world.size > 1
+        replica = Replica(head, plan, Graphs(mode, device), has_peers=has_peers)
         shard = Shard(replica, plan, world, index, len(drafters))
         shard.load(None)
         return shard
 
-    def row(number: int) -> Row:
-        rng = np.random.default_rng(number)
-        sample = Tokens(
-            rng.integers(_CONFIG.vocab_size, size=100, dtype=np.int32), np.ones(100, bool)
-        )
-        return make_row([sample, sample], plan.row_length, plan.anchors, rng)
-
     async def rows_of(step: int) -> list[Row]:
-        """Each step has the same, in another order, so stale taps would show."""
-        return [row((step + each) % rows) for each in range(world.rank, rows, world.size)]
+        """Give each step the same rows in another order, so that stale hidden states would show."""
+        indices = range(world.rank, rows_per_step, world.size)
+        return [_random_row(seed=(step + index) % rows_per_step) for index in indices]
 
-    runners = await Workers(targets, [each.device for each in targets]).each(target)
-    shards = await Workers(drafters, range(len(drafters))).each(drafter)
+    runners = await Workers(targets, [executor.device for executor in targets]).each(make_target)
+    shards = await Workers(drafters, range(len(drafters))).each(make_drafter)
     replicas = DataParallel(drafters, shards, world)
     await replicas.all_gather()
     await replicas.synchronize()
     pipeline = Pipeline(plan, data, LocalTaps(Workers(targets, runners)), replicas, Notifier())
     await pipeline.warm_up(None)
-    pending = []
+    step_metrics = []
     async with task_group() as tasks:
         tasks.start_soon(pipeline.feed, rows_of, 1, _STEPS)
         while queued := await pipeline.step(plan.lr, plan.weight_decay):
-            pending.append(queued[0])
-    return [(await drafters[0].run(metrics.read))["loss"] for metrics in pending]
+            step_metrics.append(queued[0])
+    return [(await drafters[0].run(metrics.read))["loss"] for metrics in step_metrics]
+
+
+def _random_row(seed: int) -> Row:
+    """Return a training row that packs one sample of random tokens twice."""
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(_CONFIG.vocab_size, size=_SAMPLE_LENGTH, dtype=np.int32)
+    sample = Tokens(ids, np.ones(_SAMPLE_LENGTH, bool))
+    return make_row([sample, sample], _ROW_LENGTH, _ANCHORS, rng)
 
 
 class Link:
-    """The way that a row's taps take from one executor to another. It works on the first."""
+    """A copy between two devices, as of a row's hidden states. Use it on the source's executor."""
 
     def __init__(self, source: torch.device, destination: torch.device) -> None:
-        size = _COPIED["cuda" if "cuda" in (source.type, destination.type) else "cpu"]
+        size = _COPIED_ELEMENTS["cuda" if "cuda" in (source.type, destination.type) else "cpu"]
         self._values = torch.arange(size, dtype=torch.int32, device=source)
         self._buffer = Buffer(torch.zeros_like(self._values, device=destination))
-        self._side, self._device = SideStream(source), source
-        self._copy()  # The first opens the way.
+        self._copy_stream = SideStream(source)
+        self._source = source
+        self._copy()  # The first copy sets up peer access, and is not timed.
 
     def is_faithful(self) -> bool:
-        """Some machines let their GPUs write to each other, and lose what is written."""
+        """Return whether the copy arrived. Some machines silently lose writes between GPUs."""
         with self._buffer.turn(torch.device("cpu")) as arrived:
             return torch.equal(arrived.cpu(), self._values.cpu())
 
     def bandwidth(self) -> float:
-        """In GB/s."""
+        """Measure the copy's speed, in GB/s."""
         return self._values.nbytes / self._seconds(self._copy) / 1e9
 
     def overlap(self) -> float:
-        """The share of a copy's time that is hidden, beside matrix products that take longer."""
-        matrix = self._values.new_ones(_SIDE, _SIDE, dtype=torch.float16)
-        product = partial(torch.mm, matrix, matrix)
-        product()
-        copying = self._seconds(self._copy)
-        products = [product] * (1 + int(1.5 * copying / self._seconds(product)))
-        exposed = self._seconds(self._copy, *products) - self._seconds(*products)
-        return min(1, max(0, 1 - exposed / copying))
+        """Measure the share of a copy's time that is hidden behind matmuls that take longer."""
+        matrix = self._values.new_ones(_MATMUL_SIZE, _MATMUL_SIZE, dtype=torch.float16)
+        matmul = partial(torch.mm, matrix, matrix)
+        matmul()
+        copy_seconds = self._seconds(self._copy)
+        matmuls = [matmul] * (1 + int(1.5 * copy_seconds / self._seconds(matmul)))
+        exposed_seconds = self._seconds(self._copy, *matmuls) - self._seconds(*matmuls)
+        return min(1, max(0, 1 - exposed_seconds / copy_seconds))
 
     def _copy(self) -> None:
-        self._buffer.fill(self._values, self._side)
+        self._buffer.fill(self._values, self._copy_stream)
 
-    def _seconds(self, *work: Callable[[], object]) -> float:
-        """For all of it once, in the fastest of a few trials."""
-        times = []
-        for _ in range(4):
-            with self._buffer.turn(torch.device("cpu")):
-                wait_for_device(self._device)
-            times.append(time.perf_counter())
-            for each in work * _ROUNDS * (len(times) < 4):
-                each()
-        return float(np.diff(times).min() / _ROUNDS)
+    def _seconds(self, *operations: Callable[[], object]) -> float:
+        """Return the time to run all `operations` once, from the fastest of a few trials."""
+        marks = [self._time_when_idle()]
+        for _ in range(_TIMING_TRIALS):
+            for operation in operations * _REPEATS_PER_TRIAL:
+                operation()
+            marks.append(self._time_when_idle())
+        return float(np.diff(marks).min() / _REPEATS_PER_TRIAL)
+
+    def _time_when_idle(self) -> float:
+        """Wait until all copies and all work on the source device are done, and read the clock."""
+        with self._buffer.turn(torch.device("cpu")):
+            wait_for_device(self._source)
+        return time.perf_counter()
 
 
 async def time_all_reduce(drafters: Sequence[Executor], world: World) -> float:
-    """The GB/s at which this process's drafters together have gradients summed with the others'."""
+    """Measure an all-reduce with the other processes, in GB/s over this process's drafters."""
 
-    def part(device: torch.device) -> list[Part]:
-        return [Part(torch.zeros(_COPIED[device.type], device=device), 0, StreamEvent(device))]
+    def make_gradients(device: torch.device) -> list[Part]:
+        zeros = torch.zeros(_COPIED_ELEMENTS[device.type], device=device)
+        return [Part(zeros, 0, StreamEvent(device))]
 
-    workers = Workers(drafters, [each.device for each in drafters])
-    parts, seconds = await workers.each(part), []
-    for _ in range(3):
-        began = time.perf_counter()
-        await workers.each(wait_for_device, await world.exchange(all_reduce, parts))
-        seconds.append(time.perf_counter() - began)
-    return sum(each.tensor.nbytes for (each,) in parts) / min(seconds) / 1e9
+    workers = Workers(drafters, [executor.device for executor in drafters])
+    gradients = await workers.each(make_gradients)
+    seconds = []
+    for _ in range(_TIMING_TRIALS):
+        start = time.perf_counter()
+        await workers.each(wait_for_device, await world.exchange(all_reduce, gradients))
+        seconds.append(time.perf_counter() - start)
+    return sum(part.tensor.nbytes for (part,) in gradients) / min(seconds) / 1e9

@@ -23,7 +23,7 @@ def write_errors(path: Path) -> Iterator[None]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or a folder, which takes the place of `path` once on disk."""
+    """Yield a temporary path to write a file or a folder at. It then replaces `path` atomically."""
     draft = draft_of(path)
     with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,14 +36,16 @@ def writing(path: Path) -> Iterator[Path]:
 
 
 def draft_of(path: Path) -> Path:
+    """Return the hidden path beside `path` at which its new contents are written first."""
     return path.with_name(f".{path.name}.partial")
 
 
 def commit(path: Path) -> None:
-    """Put the draft of `path` on disk, and then in its place."""
+    """Flush the draft of `path` to disk, and then rename it to `path`."""
     draft = draft_of(path)
     for written in (draft, *draft.rglob("*")):
         sync(written)
+    # A rename cannot replace a folder that has files, so the old one is moved away first.
     old = path.with_name(f".{path.name}.old")
     if path.is_dir():
         remove(old)
@@ -54,6 +56,7 @@ def commit(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
     with writing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
@@ -66,6 +69,7 @@ def remove(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

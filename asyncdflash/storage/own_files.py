@@ -15,17 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from asyncdflash.storage.files import remove, write_errors, write_text
-
-RECORDS = ".written"
-SET_ASIDE = "set-aside"
+from asyncdflash.storage.run_dir import RunDir
 
 
 class OwnFiles:
-    """The records of one folder. `warn` is told of each file that is set aside."""
+    """The write records of one output folder. `warn` is told of each file that is set aside."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None] = lambda message: None) -> None:
         self.folder = folder
         self.warn = warn
+        self._run_dir = RunDir(folder)
 
     def record_of(self, path: Path) -> dict[str, Any]:
         """Return what was noted when `path` was last written, or an empty dict."""
@@ -34,6 +33,7 @@ class OwnFiles:
         return {}
 
     def write_record(self, path: Path, **facts: Any) -> None:
+        """Store `facts` about the file at `path`, in place of any earlier record."""
         write_text(self._record_path(path), json.dumps(facts))
 
     def note(self, path: Path, **facts: Any) -> None:
@@ -41,12 +41,12 @@ class OwnFiles:
         self.write_record(path, digest=_digest(path), **facts)
 
     def is_unchanged(self, path: Path) -> bool:
-        """Whether the file is as asyncdflash wrote it."""
+        """Return whether the file is still as asyncdflash wrote it."""
         recorded = self.record_of(path).get("digest")
         return recorded is not None and path.is_file() and recorded == _digest(path)
 
     def was_written_as(self, path: Path, text: str) -> bool:
-        """Whether this is the text that was last written there, whatever the file holds now."""
+        """Return whether this text was the last written there, whatever the file holds now."""
         return self.record_of(path).get("digest") == hashlib.sha256(text.encode()).hexdigest()
 
     def protect(self, path: Path) -> None:
@@ -55,9 +55,12 @@ class OwnFiles:
             self.set_aside(path, "is not as asyncdflash is known to have written it")
 
     def set_aside(self, path: Path, reason: str) -> None:
-        """Move the file to a place of its own. `reason` completes a sentence about it."""
+        """Move the file to set-aside/N/, with the first N that is free, and warn the user.
+
+        `reason` follows the file's name in the warning, as in "is not UTF-8 text".
+        """
         relative = path.relative_to(self.folder)
-        places = (self.folder / SET_ASIDE / str(number) / relative for number in count(1))
+        places = (self._run_dir.set_aside / str(number) / relative for number in count(1))
         place = next(place for place in places if not os.path.lexists(place))
         with write_errors(place):
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -65,6 +68,7 @@ class OwnFiles:
         self.warn(f"{path} {reason}, so it was moved to {place}")
 
     def write_text(self, path: Path, text: str) -> None:
+        """Write and record the file. A version that the user has edited is set aside first."""
         if not (path.is_file() and path.read_bytes() == text.encode()):
             self.protect(path)
             write_text(path, text)
@@ -72,10 +76,10 @@ class OwnFiles:
 
     def forget(self, folder: Path) -> None:
         """Drop the records of a subfolder that has been removed."""
-        remove(self.folder / RECORDS / folder.relative_to(self.folder))
+        remove(self._run_dir.write_records / folder.relative_to(self.folder))
 
     def _record_path(self, path: Path) -> Path:
-        return self.folder / RECORDS / f"{path.relative_to(self.folder)}.json"
+        return self._run_dir.write_records / f"{path.relative_to(self.folder)}.json"
 
 
 def _digest(path: Path) -> str:

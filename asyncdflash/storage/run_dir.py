@@ -124,6 +124,10 @@ class RunDir:
         return self.root / "report.html"
 
     @property
+    def report_files(self) -> tuple[Path, Path]:
+        return self.report_html, self.report_json
+
+    @property
     def eval_output(self) -> Path:
         """Where `asyncdflash eval` writes its report, so that the run's own stays."""
         return self.root / "eval"
@@ -135,6 +139,11 @@ class RunDir:
     @property
     def wandb(self) -> Path:
         return self.root / "wandb"
+
+    @property
+    def wandb_id(self) -> Path:
+        """A file that holds the id under which a resumed run goes on in Weights & Biases."""
+        return self.wandb / "id"
 
     @property
     def write_records(self) -> Path:

@@ -30,7 +30,7 @@ async def test_a_run_fills_its_folder_and_does_no_work_again(make_settings):
     assert report["identical"] == 1
     assert {"generate", "train", "evaluate"} <= report["seconds"].keys()
     files = {path.name for path in (output / "drafter").iterdir()}
-    assert files == {"config.json", "model.safetensors", "README.md"}
+    assert files == {"config.json", "model.safetensors", "README.md", "asyncdflash.json"}
     assert tiny.logged_losses(output) == tiny.losses(events)
     assert Settings(recipe=output / "settings.toml").train == settings.train
     assert busy.shares.keys() == {"target-0", "drafter-0"}

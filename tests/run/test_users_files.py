@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import asyncdflash
 from asyncdflash import Checkpointed, InputError, Notice, RunError, Settings
 from asyncdflash.run.drafter_folder import DrafterFolder
-from asyncdflash.run.merge import merge
+from asyncdflash.storage.merge import merge
 from asyncdflash.storage.own_files import OwnFiles
 from tests import tiny
 from tests.train.test_live import chat, stream

@@ -1,0 +1,75 @@
+"""The interface through which regeneration has the target write, locally or on a server."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+import numpy as np
+
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.scheduler import Request
+from asyncdflash.target.spec import TargetSpec
+
+# Awaiting a call of it gives the requests that have finished, and how many are still running.
+PendingProgress = Callable[[], Awaitable[tuple[list[Request], int]]]
+# A reply's first token comes from the prefill, so a drafter needs a second one to predict.
+_MIN_REPLY_TOKENS = 2
+
+
+class ReplyWriter(Protocol):
+    """A decoding engine on one device, or a set of servers, that completes requests."""
+
+    def advance(self, requests: list[Request]) -> PendingProgress:
+        """Add `requests`, and start a short stretch of decoding without waiting for it."""
+
+
+class WriterPool(ABC):
+    """Opens the writers of one target."""
+
+    def __init__(self, spec: TargetSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def open(
+        self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
+    ) -> AbstractAsyncContextManager[list[ReplyWriter]]:
+        """Start writers for `sequences` requests of at most `length` tokens each.
+
+        There is one for each usable device, or a single one if not `everywhere`.
+        """
+
+    def sampling(self, temperature: float | None) -> Sampling:
+        """Return the target's default sampling parameters, at `temperature` if it is given."""
+        return Sampling.of(self.spec.generation, temperature)
+
+    async def write_samples(
+        self, prompts: list[Prompt], max_new_tokens: int, max_length: int, temperature: float | None
+    ) -> list[Tokens]:
+        """Reply to a few prompts, and return each prompt with its reply as a training sample.
+
+        A sample has at most `max_length` tokens. One with nothing to draft is left out.
+        """
+        requests = []
+        for seed, prompt in enumerate(prompts):
+            room = max_length - len(prompt.ids)
+            if room >= _MIN_REPLY_TOKENS:
+                limit = min(max_new_tokens, room)
+                requests.append(Request(prompt.ids, limit, self.spec.end_ids, seed))
+        if not requests:
+            return []
+
+        async with self.open(len(requests), max_length, temperature, everywhere=False) as (writer,):
+            await writer.advance(requests)()
+            while not all(request.done for request in requests):
+                await writer.advance([])()
+
+        samples = []
+        for request in requests:
+            if len(request.reply) >= _MIN_REPLY_TOKENS:
+                ids = np.array(request.prompt + request.reply)
+                is_reply = np.arange(len(ids)) >= len(request.prompt)
+                samples.append(Tokens(ids, is_reply))
+        return samples

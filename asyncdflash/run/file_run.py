@@ -1,0 +1,205 @@
+"""A run on files: check, regenerate, train, export, evaluate.
+
+Each stage does only what the run's folder still lacks, so the same command resumes a run.
+"""
+
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.io.listing import list_files
+from asyncdflash.data.split.held_out import held_out_text
+from asyncdflash.data.store.corpus import Corpus
+from asyncdflash.data.store.history import run_history
+from asyncdflash.data.store.tokens import SampleStore
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.defaults import LONGEST_WINDOW, default_window
+from asyncdflash.errors import InputError
+from asyncdflash.planning.cost import describe_job
+from asyncdflash.planning.hardware import this_machine
+from asyncdflash.planning.serving import any_runtime_can_serve
+from asyncdflash.regenerate.likelihood import to_judge
+from asyncdflash.run.finish import finish_file_run
+from asyncdflash.run.inputs import read_corpus, read_eval_prompts, regenerate_replies, warn_of_leak
+from asyncdflash.run.job import Job
+from asyncdflash.run.log import Warn
+from asyncdflash.run.origin import origin_is_gone
+from asyncdflash.run.publisher import Publisher
+from asyncdflash.run.start import (
+    StartingPoint,
+    check_fits_in_memory,
+    find_starting_point,
+    prepare_folder,
+)
+from asyncdflash.run.training import Precompilation, compile_in_background, train
+from asyncdflash.runtime.devices import release_memory
+from asyncdflash.storage.own_files import OwnFiles
+from asyncdflash.storage.reports import reported_step, withdraw_report
+from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.control import Control
+from asyncdflash.train.dataloader import StoreLoader
+from asyncdflash.train.plan import row_shape
+
+
+async def run_on_files(job: Job, control: Control) -> None:
+    """Take a run on data.path from wherever its folder stands to its report."""
+    job, start = await find_starting_point(job, live=False)
+    settings = job.settings
+    resumes = start.checkpoint is not None
+    corpus = await _check_data(job, start)
+    # A resumed run may have a new eval.path, whose faults must show before any long work.
+    given_prompts = await read_eval_prompts(job) if resumes and settings.eval.path else None
+    await prepare_folder(job, start)
+    await job.on_leader(partial(_save_held_out, settings, corpus, resumes))
+
+    def eval_prompts() -> list[Prompt]:
+        return given_prompts or corpus.held_out()[: settings.eval.limit]
+
+    history = corpus.history
+    if given_prompts and given_prompts != corpus.held_out()[: len(given_prompts)]:
+        # These prompts were not held out when the run began, so it may have trained on them.
+        history = await job.data.run(run_history, settings.output)
+    warn_of_leak(job.log, history, eval_prompts())
+    job = replace(job, evaluator=replace(job.evaluator, history=history))
+    publisher = Publisher(job, eval_prompts, settings.eval.every)
+
+    checkpoint = start.checkpoint
+    if checkpoint is None or checkpoint.step != checkpoint.plan.steps:
+        checkpoint = await _regenerate_and_train(job, control, corpus, start, publisher)
+        await job.data.run(release_memory)
+    if control.stopping or not job.world.leads:
+        return
+
+    prompts = eval_prompts()
+    if corpus.eval_limit < settings.eval.limit and not given_prompts:
+        job.log.notice(
+            f"{len(prompts)} prompts were held out when the run began; for more, set eval.path"
+        )
+    await finish_file_run(job, checkpoint, prompts)
+
+
+async def _check_data(job: Job, start: StartingPoint) -> Corpus:
+    """Read the run's data, and emit the `Checked` event that describes the job."""
+    settings = job.settings
+    output = settings.output
+    keeps_its_data = start.checkpoint is not None or await job.data.run(origin_is_gone, settings)
+    corpus = await read_corpus(job, job.run_dir.data, frozen=keeps_its_data)
+    is_finished = await job.data.run(reported_step, output) is not None
+    if is_finished and corpus.data_changed:
+        raise InputError(
+            f"the data has changed since the run in {output} finished, and its drafter has "
+            f"not learnt the changes. To train on them, set continue_from to {output}, with "
+            "another output.",
+            setting="data.path",
+        )
+    machine = await job.data.run(this_machine, settings, job.spec)
+    checked = await job.data.run(
+        describe_job, settings, job.spec, start.config, corpus, machine, job.world.size
+    )
+    job.log.emit(checked)
+    if not await job.data.run(any_runtime_can_serve, settings, start.config):
+        job.log.notice("no runtime can serve this drafter; asyncdflash check says why")
+    return corpus
+
+
+async def _regenerate_and_train(
+    job: Job, control: Control, corpus: Corpus, start: StartingPoint, publisher: Publisher
+) -> Checkpoint:
+    """Train to the end or until stopped. A new run first has the target write its replies."""
+    if start.checkpoint:
+        await job.backend.check_taps(start.config.taps)
+        loader = _make_loader(job, corpus, await _open_samples(job, corpus))
+        return await train(job, start, loader, control, publisher)
+
+    # By default a new drafter's window follows from the samples. Plan for the longest until then.
+    chooses_window = start.weights is None and job.settings.drafter.sliding_window is None
+    config = start.config
+    if chooses_window:
+        config = replace(config, sliding_window=LONGEST_WINDOW)
+    await job.backend.check_taps(config.taps)
+    row = await job.data.run(_expected_row_shape, job, corpus)
+    memory = await job.data.run(check_fits_in_memory, job, config, row)
+
+    async with AsyncExitStack() as stack:
+        precompilation: Precompilation | None = None
+        if corpus.census.to_regenerate or job.settings.data.self_prompts:
+            compiling = compile_in_background(job, config, row, memory)
+            precompilation = await stack.enter_async_context(compiling)
+            writers = job.backend.writers(precompilation.reserved_bytes if precompilation else 0)
+            await job.log.record(await regenerate_replies(job, corpus, writers))
+            # With data.self_prompts, the held-out prompts exist only now.
+            await job.on_leader(partial(_save_held_out, job.settings, corpus, False))
+
+        samples = await _open_samples(job, corpus)
+        await _check_authorship(job, samples, num_given=corpus.census.samples)
+        loader = _make_loader(job, corpus, samples)
+        if long_row := await job.data.run(loader.long_row, job.settings):
+            row = long_row
+            await job.data.run(check_fits_in_memory, job, config, row)
+        if chooses_window:
+            config = await job.data.run(_with_default_window, config, samples, row[0])
+        start = replace(start, config=config)
+        return await train(job, start, loader, control, publisher, precompilation)
+
+
+async def _open_samples(job: Job, corpus: Corpus) -> SampleStore:
+    """Mark the run as unfinished, and open its given and regenerated samples for training."""
+    await job.on_leader(partial(withdraw_report, job.settings.output))
+    return await job.data.run(corpus.samples, job.run_dir.replies)
+
+
+def _make_loader(job: Job, corpus: Corpus, samples: SampleStore) -> StoreLoader:
+    """Return the loader that packs the samples into this process's training rows."""
+    length_bounds = partial(corpus.length_bounds, job.settings.generate.max_new_tokens)
+    return StoreLoader(samples, length_bounds, job.data, job.world, corpus.history.runs)
+
+
+async def _check_authorship(job: Job, samples: SampleStore, num_given: int) -> None:
+    """Warn if the first `num_given` samples, whose replies came with the data, seem foreign."""
+    if num_given:
+        chosen = await job.data.run(to_judge, samples, num_given)
+        if warning := await job.backend.check_authorship(chosen):
+            job.log.notice(warning)
+
+
+def _expected_row_shape(job: Job, corpus: Corpus) -> tuple[int, int]:
+    """Return a row's (tokens, anchors), as far as is known before any reply is written."""
+    longest, trained_share = corpus.length_bounds(job.settings.generate.max_new_tokens)
+    return row_shape(job.settings, longest, trained_share, packs=not job.spec.unpacked_layers)
+
+
+def _with_default_window(
+    config: DrafterConfig, samples: SampleStore, row_length: int
+) -> DrafterConfig:
+    """Fit the drafter's sliding window to the positions that it will be trained at."""
+    positions = samples.trained_positions(row_length)
+    return replace(config, sliding_window=default_window(positions, config.block_size))
+
+
+def _save_held_out(settings: Settings, corpus: Corpus, resumes: bool, warn: Warn) -> None:
+    """Write held-out.jsonl.
+
+    An existing file stays if the run resumes, if the prompts are the same, or if it is an input.
+    """
+    path = RunDir(settings.output).held_out
+    text = held_out_text(corpus.held_out())
+    own_files = OwnFiles(settings.output, warn)
+    if path.exists() and (
+        resumes or own_files.was_written_as(path, text) or _is_input(settings, path)
+    ):
+        return
+    own_files.write_text(path, text)
+
+
+def _is_input(settings: Settings, path: Path) -> bool:
+    """Return whether data.path or eval.path names this file."""
+    for section in ("data", "eval"):
+        with suppress(InputError):
+            sources = list_files(settings, section).sources
+            if any(isinstance(source, Path) and source.samefile(path) for source in sources):
+                return True
+    return False

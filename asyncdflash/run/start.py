@@ -1,0 +1,152 @@
+"""The start of a run: what it trains from, whether it fits, and the first files in its folder."""
+
+import tomllib
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from asyncdflash.config.settings import Settings
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.export import read_weights
+from asyncdflash.drafter.variants import parse_config
+from asyncdflash.errors import InputError
+from asyncdflash.planning.memory import check_memory, plan_memory
+from asyncdflash.run.claim import check_live_output, check_no_drafter
+from asyncdflash.run.job import Job
+from asyncdflash.run.log import Warn
+from asyncdflash.run.origin import InitialWeights
+from asyncdflash.storage.files import remove, writing
+from asyncdflash.storage.migrations.run_folder import is_saved_recipe
+from asyncdflash.storage.own_files import OwnFiles
+from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint, remove_partial_checkpoints
+from asyncdflash.train.live import LiveLoader
+from asyncdflash.train.plan import check_replicas, row_shape
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """The drafter's shape, and what its training starts from. With neither, it starts at random."""
+
+    config: DrafterConfig
+    # The checkpoint of an interrupted run in the same folder.
+    checkpoint: Checkpoint | None = None
+    # The weights of a warm start, from drafter.model or continue_from.
+    weights: dict[str, Tensor] | None = None
+
+
+async def find_checkpoint(job: Job) -> tuple[Job, Checkpoint | None]:
+    """Return the job with the settings that it resumes with, and the newest whole checkpoint."""
+    checkpoint = await job.log.with_notices(partial(latest_checkpoint, job.settings.output))
+    if checkpoint:
+        job = replace(job, settings=await job.data.run(checkpoint.resumed, job.settings))
+    return job, checkpoint
+
+
+async def find_starting_point(job: Job, live: bool) -> tuple[Job, StartingPoint]:
+    """Resume from the output's checkpoint if it has one, and otherwise begin a new run.
+
+    The job that is returned has the settings to go on with. `live` is for a run on a stream.
+    """
+    job, checkpoint = await find_checkpoint(job)
+    if checkpoint is None:
+        return job, await _begin_new_run(job, live)
+    was_live = checkpoint.data == LiveLoader.digest
+    if was_live != live:
+        kind = "a stream of samples" if was_live else "files"
+        raise InputError(
+            f"{job.settings.output} holds a run on {kind}; choose another", setting="output"
+        )
+    job.timer.seconds |= checkpoint.seconds
+    config = await job.data.run(parse_config, checkpoint.drafter)
+    await job.data.run(check_can_evaluate, job, config)
+    return job, StartingPoint(config, checkpoint=checkpoint)
+
+
+async def find_initial_weights(job: Job) -> InitialWeights:
+    """Work out the drafter of a new run, and refuse one that could not be evaluated at the end."""
+    initial = await job.log.with_notices(partial(InitialWeights, job.settings, job.spec))
+    await job.data.run(check_can_evaluate, job, initial.config)
+    return initial
+
+
+def check_can_evaluate(job: Job, config: DrafterConfig) -> None:
+    """Refuse, before any long work, what would stop the evaluation of such a drafter."""
+    job.evaluator.check(config)
+    for name in job.settings.eval.compare:
+        read_weights(name, setting="eval.compare")
+
+
+def check_fits_in_memory(
+    job: Job, config: DrafterConfig, row: tuple[int, int] | None = None
+) -> dict[str, float]:
+    """Return the memory plan for rows of `row` (tokens, anchors), or refuse it if it cannot fit.
+
+    Without a `row`, the plan is for the longest row that the settings allow.
+    """
+    settings = job.settings
+    planned_row = row or row_shape(settings, settings.data.longest_sample, trained=1, packs=True)
+    memory = plan_memory(
+        settings, job.spec, config, planned_row, job.targets.dtype, job.drafter_dtype
+    )
+    check_memory(memory, job.placement, job.world.size, row)
+    return memory
+
+
+async def prepare_folder(job: Job, start: StartingPoint) -> None:
+    """Save the run's settings, and clear away what was written after its last checkpoint."""
+    run_dir = job.run_dir
+    step = start.checkpoint.step if start.checkpoint else 0
+
+    def prepare(warn: Warn) -> None:
+        # This file comes first, because it marks the folder as a run's.
+        with writing(run_dir.working_directory) as draft:
+            draft.write_bytes(bytes(Path.cwd()))
+        _save_settings(job.settings, warn)
+        job.pins.save()
+        if start.checkpoint is None:
+            remove(run_dir.run_id)  # Exports of an earlier run in this folder are not this run's.
+        if warning := job.log.metrics.rewind(step):
+            warn(warning)
+        job.log.trackers.open(job.settings, step)
+        remove_partial_checkpoints(run_dir.root)
+
+    await job.on_leader(prepare)
+
+
+async def _begin_new_run(job: Job, live: bool) -> StartingPoint:
+    """Check that a new run can start here, and read and copy the drafter that it starts from."""
+    await job.data.run(check_no_drafter, job.run_dir)
+    if live:
+        await job.data.run(check_live_output, job.run_dir)
+    initial = await find_initial_weights(job)
+    await job.data.run(check_fits_in_memory, job, initial.config)
+    _check_rows_per_step(job.settings, job.world.size)
+    weights = await job.data.run(initial.read)
+    await job.on_leader(partial(initial.keep_copies, job.drafter_dtype))
+    return StartingPoint(initial.config, weights=weights)
+
+
+def _check_rows_per_step(settings: Settings, num_processes: int) -> None:
+    """Refuse a step with fewer rows than drafter replicas, if the settings already fix its rows."""
+    batch_tokens = settings.train.batch_tokens
+    row_length = settings.data.max_length
+    if batch_tokens and row_length:
+        replicas_per_process = len(settings.drafter.devices or ()) or 1
+        check_replicas(batch_tokens // row_length, row_length, replicas_per_process * num_processes)
+
+
+def _save_settings(settings: Settings, warn: Warn) -> None:
+    """Write settings.toml, unless it has these values already, perhaps with the user's comments."""
+    path = RunDir(settings.output).settings
+    text = settings.to_toml()
+    with suppress(OSError, ValueError, RecursionError):
+        if tomllib.loads(path.read_text(encoding="utf-8-sig")) == tomllib.loads(text):
+            return
+    own_files = OwnFiles(settings.output, warn)
+    if is_saved_recipe(path) and not own_files.record_of(path):
+        own_files.note(path)  # A release that kept no records wrote it, so it may be replaced.
+    own_files.write_text(path, text)
