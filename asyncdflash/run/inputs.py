@@ -14,6 +14,7 @@ from asyncdflash.eval.baselines import Baseline, Role
 from asyncdflash.events import Generated, Progress
 from asyncdflash.regenerate.replies import regenerate
 from asyncdflash.regenerate.writers import WriterPool
+from asyncdflash.remote.generate_server import connect_generate_server
 from asyncdflash.run.job import Job
 from asyncdflash.run.log import EventLog
 
@@ -43,8 +44,20 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
 
 async def regenerate_replies(job: Job, corpus: Corpus, writers: WriterPool) -> Generated:
     """Have the target write the replies that the run's folder still lacks."""
+    settings = job.settings
+    connect_server = None
+    if settings.generate.server:
+        connect_server = partial(connect_generate_server, settings, job.data, job.log.emit)
     with job.timer.stage("generate"):
-        return await regenerate(job.settings, corpus, job.data, writers, job.log.emit, job.world)  # type: ignore[arg-type]
+        return await regenerate(
+            settings,
+            corpus,
+            job.data,
+            writers,
+            job.log.emit,
+            job.world,
+            connect_server,  # type: ignore[arg-type]
+        )
 
 
 async def read_eval_prompts(job: Job, history: History | None = None) -> list[Prompt]:

@@ -37,7 +37,7 @@ _process_lock = threading.Lock()
 _WATCHED_STAGES = ("generate", "train", "evaluate")
 
 
-@dataclass(kw_only=True)  # TRANSITIONAL: frozen=True
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """What the stages of one command share. A stage that needs other settings makes a copy."""
 

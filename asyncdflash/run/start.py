@@ -22,7 +22,9 @@ from asyncdflash.storage.files import remove, writing
 from asyncdflash.storage.migrations.run_folder import is_saved_recipe
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.target.probe import foresee
 from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint, remove_partial_checkpoints
+from asyncdflash.train.checkpoint.resume import settings_to_resume_with
 from asyncdflash.train.live import LiveLoader
 from asyncdflash.train.plan import check_replicas, row_shape
 
@@ -40,9 +42,16 @@ class StartingPoint:
 
 async def find_checkpoint(job: Job) -> tuple[Job, Checkpoint | None]:
     """Return the job with the settings that it resumes with, and the newest whole checkpoint."""
-    checkpoint = await job.log.with_notices(partial(latest_checkpoint, job.settings.output))
+
+    def open_newest(warn: Warn) -> Checkpoint | None:
+        if not job.run_dir.checkpoints_newest_first():
+            return None
+        return latest_checkpoint(job.settings.output, warn, _first_release_did_not_pack(job))
+
+    checkpoint = await job.log.with_notices(open_newest)
     if checkpoint:
-        job = replace(job, settings=await job.data.run(checkpoint.resumed, job.settings))
+        settings = await job.data.run(settings_to_resume_with, checkpoint, job.settings)
+        job = replace(job, settings=settings)
     return job, checkpoint
 
 
@@ -128,6 +137,16 @@ async def _begin_new_run(job: Job, live: bool) -> StartingPoint:
     weights = await job.data.run(initial.read)
     await job.on_leader(partial(initial.keep_copies, job.drafter_dtype))
     return StartingPoint(initial.config, weights=weights)
+
+
+def _first_release_did_not_pack(job: Job) -> bool:
+    """Return whether the first release trained this target with one sample in each row.
+
+    Its checkpoints do not say. It packed no hybrid, and no target that cannot take packed samples.
+    """
+    if job.spec.other_layers:
+        return True
+    return not job.settings.target.server and not foresee(job.spec).packs
 
 
 def _check_rows_per_step(settings: Settings, num_processes: int) -> None:

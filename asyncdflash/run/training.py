@@ -91,7 +91,7 @@ async def train(
     config = start.config
     await job.backend.check_taps(config.taps)
     distillation = await _choose_distillation(job, start.checkpoint)
-    packs = _packs(job, await job.backend.can_pack(), start.checkpoint)
+    packs = _packs(await job.backend.can_pack(), start.checkpoint)
     with job.timer.stage("pack"):
         plan = await _make_plan(job, start, loader, packs, distills=distillation is not None)
         # These are written before the drafters take their memory.
@@ -175,19 +175,17 @@ async def _choose_distillation(job: Job, resumed: Checkpoint | None) -> Distilla
     return distillation
 
 
-def _packs(job: Job, can_pack: bool, resumed: Checkpoint | None) -> bool:
+def _packs(can_pack: bool, resumed: Checkpoint | None) -> bool:
     """Return whether several samples share a row. A resumed run goes on as it began."""
     if resumed is None:
         return can_pack
-    if resumed.plan.packs is None:  # The first release packed no hybrid.
-        return can_pack and not job.spec.other_layers
     if resumed.plan.packs and not can_pack:
         raise InputError(
             f"{resumed.path} has several samples in a row, and here the target "
             "takes only one; go on with the taps from a server",
             setting="target.server",
         )
-    return resumed.plan.packs
+    return bool(resumed.plan.packs)
 
 
 async def _make_plan(
@@ -204,7 +202,7 @@ async def _make_plan(
     resumed_plan = resumed.plan if resumed else None
     hidden_size = start.config.hidden_size
     plan = await job.data.run(loader.plan, job.settings, hidden_size, packs, resumed_plan)
-    return replace(plan, packs=packs, distills=distills)
+    return replace(plan, distills=distills)
 
 
 async def _write_validation_samples(
@@ -256,7 +254,7 @@ async def _fit_plan_to_budget(job: Job, start: StartingPoint, plan: Plan, budget
     first_step = start.checkpoint.step if start.checkpoint else 0
     steps = max(await job.world.all_gather("steps", budget.steps(first_step)))
     if start.checkpoint is None:
-        plan = replace(plan, lr=peak_rate(job.settings, start.config.hidden_size, steps))
+        plan = plan.with_peak_lr(peak_rate(job.settings, start.config.hidden_size, steps))
     return plan.with_steps(steps, first_step)
 
 

@@ -29,7 +29,7 @@ def test_passes_are_grouped_by_their_context_and_their_prompts_source():
 
 
 def test_the_interval_covers_the_truth_though_a_replys_passes_are_alike(monkeypatch):
-    monkeypatch.setattr(statistics, "_RESAMPLES", 200)
+    monkeypatch.setattr(statistics, "_BOOTSTRAP_RESAMPLES", 200)
     generator, covered = np.random.default_rng(0), []
     for _ in range(200):
         replies = [(1 + generator.poisson(generator.uniform(0, 4), 30)).tolist() for _ in range(32)]

@@ -16,8 +16,9 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr("asyncdflash.run.doctor._MODES", {"cpu": (), "cuda": ()})
-    for name, value in {"_COPIED": {"cpu": 64, "cuda": 64}, "_STEPS": 2, "_SIDE": 8}.items():
-        monkeypatch.setattr(trials, name, value)
+    monkeypatch.setattr(trials, "_COPIED_ELEMENTS", {"cpu": 64, "cuda": 64})
+    monkeypatch.setattr(trials, "_STEPS", 2)
+    monkeypatch.setattr(trials, "_MATMUL_SIZE", 8)
 
 
 async def test_it_tries_the_layout_and_every_pair_under_torchrun(monkeypatch):

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 import asyncdflash
 from asyncdflash import Evaluated, InputError, Settings
 from asyncdflash.config.settings import TargetSettings
-from asyncdflash.target import identity as fingerprint
 from asyncdflash.target.identity import changes, identity, is_own
 from tests import tiny
 
@@ -80,7 +79,7 @@ def test_weights_of_any_format_are_in_it(target, name):
 
 
 def test_one_small_tensor_of_a_large_file_is_in_it(target, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_SAMPLES", 2)
+    monkeypatch.setattr("asyncdflash.target.digests._SAMPLES_PER_FILE", 2)
     before = of(target)
     weights = load_file(target / "model.safetensors")
     weights["model.layers.1.input_layernorm.weight"] += 1

@@ -237,7 +237,7 @@ async def test_a_finished_run_on_changed_data_is_refused(make_settings, tmp_path
     tiny.save_prompts(data, 10)  # Only its time has changed.
     assert tiny.of(Evaluated, await tiny.run(settings))
     tiny.save_prompts(data, 20)
-    with pytest.raises(InputError, match=r"^data\.path has changed.*continue_from"):
+    with pytest.raises(InputError, match=r"^data\.path: .*continue_from"):
         await tiny.run(settings)
 
 

@@ -169,7 +169,7 @@ async def test_export_and_a_rerun_leave_the_users_additions_and_edits(finished):
     assert card.startswith("---\nlicense: mit\n")
     assert card.endswith("## Contact\n\nWrite to us.\n")
     kept = [name for name in after if name.startswith(("drafter/", "held-out"))]
-    assert len(kept) == 6
+    assert len(kept) == 7
     assert all(after[name] == before[name] for name in kept)
     assert after["set-aside/1/settings.toml"] == before["settings.toml"]
 
