@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import anyio
 import httpx
 import openai
 import pytest
+from fastapi.testclient import TestClient
 
 import asyncdflash
 from tests import processes, tiny
@@ -21,39 +23,45 @@ PROXY = Path(__file__).parents[2] / "scripts/proxy.py"
 
 
 @contextmanager
-def serving(port, route, *command, env=None):
-    url = f"http://127.0.0.1:{port}"
+def serving(port, route, *command):
+    """Start a Python server on this port, and yield a client of it once `route` answers."""
     arguments = [sys.executable, *map(str, command), "--port", str(port)]
-    with subprocess.Popen(arguments, env=env) as process:
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with (
+        subprocess.Popen(arguments, env=environment) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client,
+    ):
         try:
             while True:
                 assert process.poll() is None
                 with suppress(httpx.TransportError):
-                    httpx.get(url + route, trust_env=False)
+                    client.get(route)
                     break
                 time.sleep(0.1)
-            yield url
+            yield client
         finally:
             process.terminate()
 
 
-def status_when(url, condition):
+def status_when(proxy, condition):
     for _ in range(1200):
-        if condition(status := httpx.get(f"{url}/asyncdflash", trust_env=False).json()):
+        if condition(status := proxy.get("/asyncdflash").json()):
             return status
         time.sleep(0.1)
     pytest.fail(f"still {status}")
 
 
-def ask(url, model, prompt, stream=False):
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
-        messages = [{"role": "user", "content": prompt}]
-        reply = client.chat.completions.create(
-            model=model, messages=messages, max_tokens=20, temperature=0, stream=stream
-        )
-        if stream:
-            return "".join(c.delta.content or "" for chunk in reply for c in chunk.choices)
-        return reply.choices[0].message.content
+def ask(server, model, prompt, stream=False):
+    """Return the reply that OpenAI's own client gets through the HTTP client `server`."""
+    base_url = server.base_url.join("/v1")
+    client = openai.OpenAI(base_url=base_url, api_key="none", max_retries=0, http_client=server)
+    messages = [{"role": "user", "content": prompt}]
+    reply = client.chat.completions.create(
+        model=model, messages=messages, max_tokens=20, temperature=0, stream=stream
+    )
+    if stream:
+        return "".join(choice.delta.content or "" for chunk in reply for choice in chunk.choices)
+    return reply.choices[0].message.content
 
 
 @pytest.fixture(scope="module")
@@ -65,34 +73,34 @@ def target_folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def upstream(target_folder, free_tcp_port_factory):
     serve = ["-m", "transformers.cli.transformers", "serve", target_folder, "--device", "cpu"]
-    with serving(free_tcp_port_factory(), "/health", *serve, "--host", "127.0.0.1") as url:
-        yield url
+    with serving(free_tcp_port_factory(), "/health", *serve, "--host", "127.0.0.1") as client:
+        yield client
 
 
 @pytest.fixture
-def proxy(upstream, free_tcp_port, free_tcp_port_factory, tmp_path):
-    # Nothing listens there, so a request that went to the environment's proxy would fail.
-    unused = f"http://127.0.0.1:{free_tcp_port_factory()}"
-    env = os.environ | {"http_proxy": unused, "no_proxy": "", "NO_PROXY": ""}
-
-    def proxy(settings):
-        (recipe := tmp_path / "recipe.toml").write_text(settings.to_toml())
-        command = [PROXY, "--upstream", upstream, "--recipe", recipe]
-        return serving(free_tcp_port, "/asyncdflash", *command, env=env)
-
-    return proxy
+def dead_http_proxy(free_tcp_port_factory, monkeypatch):
+    """Nothing listens there, so a request that went to the environment's proxy would fail."""
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_tcp_port_factory()}")
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("NO_PROXY", "")
 
 
-def test_a_drafter_learns_from_the_traffic(proxy, upstream, make_settings, target_folder):
+def test_a_drafter_learns_from_the_traffic(
+    upstream, dead_http_proxy, make_settings, target_folder, free_tcp_port, tmp_path
+):
     settings = make_settings(
         train={"steps": None, "lr": 0.01},
         eval={"every": 5, "limit": 4, "max_new_tokens": 20},
         live={"max_reuse": 10, "held_out": 0.2},
     )
-    model, prompts = str(target_folder), [f"w{n} " + "w1 w2 w3 " * 8 for n in range(60)]
-    with proxy(settings) as url:
-        replies = [ask(url, model, prompt, n % 2 == 1) for n, prompt in enumerate(prompts)]
-        status = status_when(url, lambda status: status.get("exported", {}).get("step", 0) >= 90)
+    model = str(target_folder)
+    prompts = [f"w{n} " + "w1 w2 w3 " * 8 for n in range(60)]
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(settings.to_toml())
+    command = [PROXY, "--upstream", upstream.base_url, "--recipe", recipe]
+    with serving(free_tcp_port, "/asyncdflash", *command) as proxy:
+        replies = [ask(proxy, model, prompt, n % 2 == 1) for n, prompt in enumerate(prompts)]
+        status = status_when(proxy, lambda status: status.get("exported", {}).get("step", 0) >= 90)
     assert replies[:2] == [ask(upstream, model, prompts[0]), ask(upstream, model, prompts[1], True)]
     assert (status["state"], status["dropped"]) == ("running", 0)
     assert status["unreadable"] == replies.count("") < 5
@@ -104,19 +112,24 @@ def test_a_drafter_learns_from_the_traffic(proxy, upstream, make_settings, targe
     )
 
 
-def test_requests_are_served_when_training_has_failed(proxy, make_settings, target_folder):
-    with proxy(make_settings(target={"model": "./absent"})) as url:
-        status = status_when(url, lambda status: status["state"] == "failed")
+def test_requests_are_served_when_training_has_failed(
+    upstream, dead_http_proxy, make_settings, target_folder
+):
+    make_app = runpy.run_path(str(PROXY))["make_app"]
+    app = make_app(str(upstream.base_url), make_settings(target={"model": "./absent"}))
+    with TestClient(app) as proxy:
+        status = status_when(proxy, lambda status: status["state"] == "failed")
         assert "target.model" in status["error"]
-        assert ask(url, str(target_folder), "w1 w2").startswith("w")
-        assert httpx.get(f"{url}/absent?a=1", trust_env=False).status_code == 404
+        assert ask(proxy, str(target_folder), "w1 w2").startswith("w")
+        assert proxy.get("/absent?a=1").status_code == 404
 
 
 def test_killed_regeneration_ends_with_each_prompt_answered_once(
     upstream, make_settings, target_folder, monkeypatch
 ):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    generate = {"server": f"{upstream}/v1", "model": str(target_folder), "concurrency": 2}
+    server = str(upstream.base_url.join("/v1"))
+    generate = {"server": server, "model": str(target_folder), "concurrency": 2}
     settings = make_settings(generate=generate, data={"max_skipped": 0.5})
     replies = settings.output / "replies.jsonl"
     with processes.start(processes.command(settings, "generate")) as process:
