@@ -271,9 +271,8 @@ class TrainSettings(_Section):
     @model_validator(mode="after")
     def _refuse_weight_decay_without_muon(self) -> Self:
         if self.weight_decay and self.optimizer != "muon":
-            # TRANSITIONAL: a test matches "train.weight_decay is Muon's".
             raise InputError(
-                "train.weight_decay is Muon's, and train.optimizer is adamw; remove one of them",
+                "applies only to Muon, and train.optimizer is adamw; remove one of them",
                 setting="train.weight_decay",
                 cause=BadSettings.CONFLICT,
             )

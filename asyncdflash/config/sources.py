@@ -27,7 +27,6 @@ from asyncdflash.storage.run_dir import RunDir
 
 SAVED = "settings.toml"  # TRANSITIONAL: use RunDir.settings
 STARTED_IN = ".working-directory"  # TRANSITIONAL: use RunDir.working_directory
-leaves = fields_by_dotted_name  # TRANSITIONAL: import it from config.names
 
 # What Kubernetes sets in every pod of a namespace with a service called asyncdflash[-something].
 _KUBERNETES_VARIABLE = re.compile(rf"{VARIABLE_PREFIX}([A-Z0-9]+_)*(SERVICE|PORT)(_[A-Z0-9]+)*")
