@@ -56,7 +56,7 @@ async def regenerate_replies(job: Job, corpus: Corpus, writers: WriterPool) -> G
             writers,
             job.log.emit,
             job.world,
-            connect_server,  # type: ignore[arg-type]
+            connect_server=connect_server,
         )
 
 
