@@ -75,7 +75,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/v1/models":
             return self.say(200, json.dumps({"data": mock.models}))
         replies = 7 + len(mock.bodies)  # Others came before us.
-        counts = {f"n{each}": each * replies for each in range(61)}
+        # In METRICS, {n4} is a counter that grows by 4 with each reply.
+        counts = {f"n{per_reply}": per_reply * replies for per_reply in range(61)}
         self.say(200 if mock.kind else 501, METRICS.get(mock.kind, "").format(**counts))
 
     def do_POST(self):
@@ -121,7 +122,7 @@ def stand_in(words):
         "words": words,
         "environment": dict(os.environ),
         "pids": [os.getpid(), *(worker.pid for worker in workers)],
-        "others_alive": [pid for each in earlier for pid in each["pids"] if is_alive(pid)],
+        "others_alive": alive([pid for other in earlier for pid in other["pids"]]),
     }
     with log.open("a") as file:
         file.write(json.dumps(start) + "\n")
@@ -136,9 +137,14 @@ def stand_in(words):
     Mock("vllm" if drafts else "plain", answer, models, port).serve_forever()
 
 
-def is_alive(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
-    return state.stdout.strip()[:1] not in ("", "Z")
+def alive(pids):
+    """Return those of the `pids` that still run, in order. A zombie has ended."""
+    if not pids:
+        return []
+    command = ["ps", "-o", "pid=", "-o", "stat=", "-p", ",".join(map(str, pids))]
+    listing = subprocess.run(command, capture_output=True, text=True).stdout
+    rows = [line.split() for line in listing.splitlines()]
+    return sorted(int(pid) for pid, state in rows if not state.startswith("Z"))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,10 @@ def load(folder, family):
 @cache
 def compute(model, prompt, limit, temperature, seed, ends):
     """The tokens, the reply's log-probabilities, and each layer's states of all but the last."""
-    ids, logprobs, generator, final = list(prompt), [], torch.Generator().manual_seed(seed), []
+    ids = list(prompt)
+    logprobs = []
+    generator = torch.Generator().manual_seed(seed)
+    final = []  # The inputs of the final norm, which are the last layer's outputs.
     norm = model.get_decoder().norm
     with computing, torch.no_grad(), norm.register_forward_pre_hook(lambda _, x: final.extend(x)):
         while len(logprobs) < limit and not (logprobs and ids[-1] in ends):
@@ -44,10 +47,16 @@ class StatesServer:
     """`fault(number, body)` may name what goes wrong with a request. It serves within `with`."""
 
     def __init__(self, model, folder, ids=(2, 3, 4, 6), family="qwen3"):
-        self.model, self.name = load(str(model), family), str(model)
-        self.folder, self.ids = folder, ids
-        self.fault, self.key, self.port = lambda number, body: None, None, 0
-        self.bodies, self.most_files, self.over = [], 0, threading.Event()
+        self.model = load(str(model), family)
+        self.name = str(model)
+        self.folder = folder
+        self.ids = ids  # vLLM's layer ids, which count the embedding as 0.
+        self.fault = lambda number, body: None
+        self.key = None
+        self.port = 0
+        self.bodies = []
+        self.most_files = 0  # The most that were ever in the folder at once.
+        self.over = threading.Event()  # Releases the requests that hang.
         folder.mkdir(exist_ok=True)
 
     def __enter__(self):

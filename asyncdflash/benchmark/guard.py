@@ -18,7 +18,7 @@ import psutil
 
 # The time that the processes get to end, after SIGTERM and again after SIGKILL.
 _GRACE_SECONDS = 15
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.02
 # As a shell's: the exit status if a command cannot be run, and the base if a signal ended it.
 _CANNOT_RUN_STATUS = 127
 _SIGNAL_STATUS_BASE = 128

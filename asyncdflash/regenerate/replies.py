@@ -8,7 +8,7 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.chat.limits import MOST_CUT, Limits
 from asyncdflash.data.store.corpus import Corpus
-from asyncdflash.data.store.history import earlier_replies
+from asyncdflash.data.store.earlier_runs import open_earlier_replies
 from asyncdflash.data.store.journal import Journal, provenance
 from asyncdflash.events import Emit, Generated, Notice, Progress
 from asyncdflash.regenerate.local import LocalWriters
@@ -62,7 +62,8 @@ async def regenerate(
     if len(corpus.pending) == 0:
         return Generated(replies=path, conversations=0, written=0, tokens=0, failed=0)
 
-    journal = await data.run(lambda: Journal(path, provenance(settings, corpus.chat, True)))
+    made_with = await data.run(lambda: provenance(settings, corpus.chat, replies=True))
+    journal = await data.run(Journal, path, made_with)
     if _is_greedy_by_mistake(journal, settings, writers):
         message = (
             f"{path} is reused, though an earlier release took this target for a greedy one, and "
@@ -138,10 +139,9 @@ def _copy_earlier_replies(settings: Settings, chat: Chat, writers: LocalWriters,
 
     Returns why they cannot be used, or "" if they were copied or there is nothing to copy.
     """
-    earlier_path, why_not = earlier_replies(settings, chat)
-    if earlier_path is None:
+    earlier, why_not = open_earlier_replies(settings, chat)
+    if earlier is None:
         return why_not
-    earlier = Journal(earlier_path, provenance(settings, chat, True))
     if _is_greedy_by_mistake(earlier, settings, writers):
         return "an earlier release took this target for a greedy one"
     with writing(path) as draft:

@@ -20,8 +20,8 @@ from asyncdflash.data.chat.limits import (
     short_limits,
 )
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.store.corpus import Corpus, prompt_journal
-from asyncdflash.data.store.journal import Journal
+from asyncdflash.data.store.corpus import Corpus
+from asyncdflash.data.store.journal import Journal, prompt_journal
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.engine.scheduler import Request
 from asyncdflash.events import Progress

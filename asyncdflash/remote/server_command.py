@@ -19,16 +19,13 @@ _DEFAULT_HTTP_PORT = 80
 
 
 class ServerGpus(NamedTuple):
-    """The GPUs that the servers on this machine are to have.
+    """The GPUs that the servers on this machine are to have."""
 
-    Attributes:
-        names: The GPUs, as CUDA_VISIBLE_DEVICES names them.
-        share: The fraction of a GPU's memory that a server takes, if a drafter is on it too.
-        fits: Whether the target's weights are expected to fit.
-    """
-
+    # The GPUs, as CUDA_VISIBLE_DEVICES names them.
     names: Sequence[str] = ()
+    # The fraction of a GPU's memory that a server takes, if a drafter is on that GPU too.
     share: float | None = None
+    # Whether the target's weights are expected to fit.
     fits: bool = True
 
 

@@ -124,7 +124,7 @@ class RemoteTarget:
     async def write(self, request: Request, sampling: Sampling, states: bool) -> Tensor | None:
         """Have a server generate the whole reply to `request`, and store it in the request.
 
-        With `states`, return the hidden states [prompt + reply - 1, taps + 1, hidden] on the CPU.
+        If asked, return the hidden states [prompt + reply - 1, taps + 1, hidden] on the CPU.
         """
         fields = sampling.request_fields(request.seed)
         fields |= {"max_tokens": request.limit, "stop_token_ids": list(request.end_ids)}

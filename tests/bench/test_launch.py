@@ -20,7 +20,7 @@ from asyncdflash.benchmark import guard
 from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.cli import main
 from tests import mock_server
-from tests.mock_server import is_alive
+from tests.mock_server import alive
 from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
@@ -45,7 +45,7 @@ def starts(tmp_path, monkeypatch):
         return [json.loads(line) for line in log.read_text().splitlines()]
 
     yield noted
-    assert not [pid for start in noted() for pid in start["pids"] if is_alive(pid)]
+    assert not alive([pid for start in noted() for pid in start["pids"]])
 
 
 def install(file, script):
@@ -69,7 +69,7 @@ def until(condition):
     deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(0.02)
 
 
 def test_it_does_the_experiment_and_ends_with_the_best_command(
@@ -110,7 +110,7 @@ def test_it_does_the_experiment_and_ends_with_the_best_command(
     "fault, cause, shown",
     [
         ("exit", BenchCause.EXITED_AT_START, "status 1.*no memory for the KV cache"),
-        ("hang", BenchCause.START_TIMEOUT, "1 s.*bench.start_timeout"),
+        ("hang", BenchCause.START_TIMEOUT, "0.5 s.*bench.start_timeout"),
         ("crash", BenchCause.STOPPED_ANSWERING, "an illegal memory access"),
     ],
 )
@@ -118,7 +118,7 @@ async def test_a_server_that_fails_gives_the_end_of_its_log(
     fault, cause, shown, starts, run, monkeypatch
 ):
     monkeypatch.setenv("STAND_IN_FAULT", f"serve:{fault}")
-    patience = {"bench__start_timeout": 1} if fault == "hang" else {}
+    patience = {"bench__start_timeout": 0.5} if fault == "hang" else {}
     with pytest.raises(RunError, match=rf"(?s)^bench.launch \(no drafter\) .*{shown}") as raised:
         await launch(run, **patience)
     assert raised.value.cause is cause
@@ -142,7 +142,7 @@ async def test_cancelling_stops_every_process(starts, run, monkeypatch):
         tasks.start_soon(launch, run)
         await anyio.to_thread.run_sync(until, starts)
         tasks.cancel_scope.cancel()
-    assert not any(map(is_alive, starts()[0]["pids"]))
+    assert not alive(starts()[0]["pids"])
 
 
 HOST = """
@@ -163,9 +163,9 @@ def test_no_process_outlives_a_signalled_host(number, starts, tmp_path):
     words = [sys.executable, "-c", HOST, str(tmp_path / "log")]
     with subprocess.Popen(words, stdout=subprocess.PIPE, start_new_session=True) as host:
         assert host.stdout.readline() == b"ready\n"
-        assert all(map(is_alive, starts()[0]["pids"]))
+        assert alive(starts()[0]["pids"]) == sorted(starts()[0]["pids"])
         os.killpg(host.pid, number)
-    until(lambda: not any(map(is_alive, starts()[0]["pids"])))
+    until(lambda: not alive(starts()[0]["pids"]))
 
 
 def test_a_process_that_ignores_sigterm_is_killed(monkeypatch):

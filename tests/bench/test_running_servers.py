@@ -148,7 +148,7 @@ async def test_another_drafter_is_not_held_against_the_runs_report(serve, bench,
 @pytest.mark.parametrize(
     "answer, kind, cause, shown",
     [
-        ("silence", RunError, BenchCause.TIMEOUT, "1 s.*bench.timeout"),
+        ("silence", RunError, BenchCause.TIMEOUT, "0.2 s.*bench.timeout"),
         ("hang up", RunError, BenchCause.STOPPED_ANSWERING, ""),
         ((503, "Loading model"), RunError, BenchCause.ERROR_STATUS, "503: Loading model"),
         ((401, ""), InputError, BenchCause.KEY_REFUSED, "ASYNCDFLASH_BENCH__API_KEY"),
@@ -181,7 +181,7 @@ async def test_another_drafter_is_not_held_against_the_runs_report(serve, bench,
     ],
 )
 async def test_a_faulty_server_is_named_with_its_fault(answer, kind, cause, shown, serve, bench):
-    patience = {"bench__timeout": 1} if answer == "silence" else {}
+    patience = {"bench__timeout": 0.2} if answer == "silence" else {}
     with pytest.raises(kind, match=f"^bench.server.*{shown}") as raised:
         await bench(serve("vllm", answer).url, bench__api_key="k/y", **patience)
     assert raised.value.cause is cause

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from asyncdflash.errors import InputError
+from asyncdflash.data.store.journal import JournalFault
 from asyncdflash.events import Notice, Progress
 from asyncdflash.regenerate.local import LocalWriters, Writer
 from asyncdflash.regenerate.replies import regenerate
@@ -13,7 +13,9 @@ from asyncdflash.remote.generate_server import connect_generate_server
 from asyncdflash.runtime.executor import ExecutorStack, start_executor
 from asyncdflash.runtime.watchdog import Watchdog
 from asyncdflash.target.generation import GenerationDefaults
+from asyncdflash.target.identity import IdentityPart
 from tests.data.kit import CHATML, configure, load, runs, stock, talk, target, write
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 
@@ -153,7 +155,8 @@ async def test_replies_of_other_settings_are_neither_used_nor_lost(tmp_path, cha
     path = prompts(tmp_path)
     report, _, _ = await run(configure(tmp_path, path), Scribe())
     before = report.replies.read_bytes()
-    with pytest.raises(InputError, match=rf"made with {name} = .* choose another output"):
+    cause = IdentityPart(name) if name == "target.model" else JournalFault.SETTING_CHANGED
+    with refused(cause=cause, naming=[name, report.replies]):
         await run(configure(tmp_path, path, **change), Scribe())
     assert report.replies.read_bytes() == before
 
@@ -170,7 +173,7 @@ async def test_a_foreign_file_of_that_name_is_left_alone(tmp_path, content):
     settings = configure(tmp_path, prompts(tmp_path))
     settings.output.mkdir()
     (file := settings.output / "replies.jsonl").write_text(content)
-    with pytest.raises(InputError, match=r"replies\.jsonl:1"):
+    with refused(cause=JournalFault.FOREIGN_LINE, naming=["replies.jsonl:1"]):
         await run(settings, Scribe())
     assert file.read_text() == content
 

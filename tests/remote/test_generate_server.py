@@ -130,7 +130,7 @@ async def test_a_fault_is_retried_and_if_it_lasts_counted(tmp_path, mock, fault)
         tmp_path,
         write(tmp_path / "a.jsonl", ["Never?", "Once?", "Always?"]),
         data={"max_skipped": 0.5},
-        generate=mock.settings(timeout=1 if fault in ("silence", "trickle") else 60),
+        generate=mock.settings(timeout=0.5 if fault in ("silence", "trickle") else 60),
         eval={"path": [str(prompts(tmp_path))]},
     )
     report, store, events = await run(settings)
@@ -148,7 +148,7 @@ async def test_open_requests_are_bounded_and_a_cancelled_run_goes_on(tmp_path, m
         tasks.start_soon(run, settings)
         while len(mock.requests) < 8 + 4 - 3:  # noqa: ASYNC110
             await anyio.sleep(0.01)
-        await anyio.sleep(0.3)
+        await anyio.sleep(0.2)
         tasks.cancel_scope.cancel()
     saved = len((settings.output / "replies.jsonl").read_text().splitlines())
     assert 0 < saved <= len(mock.requests) <= saved + 4

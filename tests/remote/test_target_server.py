@@ -21,6 +21,7 @@ from asyncdflash import (
 from asyncdflash.config.settings import Settings, TargetSettings
 from asyncdflash.errors import ServersLost
 from asyncdflash.remote.faults import FaultCause
+from asyncdflash.remote.hidden_states import RemoteTaps
 from asyncdflash.remote.probe import MismatchCause
 from asyncdflash.remote.server_command import ServerGpus, launch_commands
 from asyncdflash.remote.target import WeightsSwapped
@@ -145,8 +146,11 @@ async def test_a_restart_loses_no_step(local, server, served, monkeypatch):
     assert server.most_files <= 2 + 2  # With those of the requests that the restart cut off.
 
 
-async def test_a_lost_server_is_named_and_the_run_goes_on_without_it(local, server, served):
-    """It comes back with other layers, which no shape gives away."""
+async def test_a_lost_server_is_named_and_the_run_goes_on_without_it(
+    local, server, served, monkeypatch
+):
+    """The server comes back with other layers, which no shape gives away."""
+    monkeypatch.setattr("asyncdflash.remote.target._RECOVERY_SHARE", 0.4)  # 1.2 seconds
 
     def swap(number, body):
         if number == 30:
@@ -154,7 +158,8 @@ async def test_a_lost_server_is_named_and_the_run_goes_on_without_it(local, serv
             threading.Timer(0.05, setattr, (server, "fault", lambda *_: None)).start()
         return 503 if number >= 30 else None
 
-    server.fault, settings = swap, served(server, runtime=IMPATIENT)
+    server.fault = swap
+    settings = served(server, runtime=IMPATIENT)
     with pytest.raises(ServersLost, match=rf"{server.url} .* id 4 ") as raised:
         await tiny.run(settings)
     assert raised.value.cause is MismatchCause.TAP_UNRECOGNISED
@@ -221,13 +226,14 @@ def swap_weights(server, tmp_path, at):
 async def test_weights_that_are_swapped_in_training_reach_no_checkpoint(
     local, server, served, tmp_path
 ):
-    own, settings = server.model, served(server)
+    original_model = server.model
+    settings = served(server)
     swap_weights(server, tmp_path, at=30)
     with pytest.raises(WeightsSwapped, match=server.url):
         await tiny.run(settings)
     assert not list(settings.output.glob("checkpoints/step-*"))
     assert not (settings.output / "drafter").exists()
-    server.model = own
+    server.model = original_model
     assert tiny.losses(await tiny.run(settings)) == local.losses
 
 
@@ -272,7 +278,7 @@ async def test_a_server_that_was_idle_is_verified_again(server, served, monkeypa
         server.ids = (1, 2, 3, 6)
         monkeypatch.setattr("asyncdflash.remote.failover.IDLE_SECONDS", 0)
 
-    monkeypatch.setattr("asyncdflash.remote.hidden_states.RemoteTaps.warm_up", warm_up)
+    monkeypatch.setattr(RemoteTaps, "warm_up", warm_up)
     settings = served(server, runtime={"stall_minutes": 0.02})
     with pytest.raises(ServersLost, match=r"layer id 2 .* id 1") as raised:
         await tiny.run(settings)
