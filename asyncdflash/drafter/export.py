@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.lilicorr import LiLiCorr
 from asyncdflash.drafter.loader import read_config as read_config  # TRANSITIONAL
 from asyncdflash.drafter.loader import read_weights as read_weights  # TRANSITIONAL
 from asyncdflash.storage.files import writing
@@ -54,10 +53,3 @@ def save_tensors(
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(umask_mode)
-
-
-# TRANSITIONAL: call `variant_of(config).shorten_block(weights, config.block_size)`.
-def shorten_block(weights: dict[str, Tensor], block_size: int) -> dict[str, Tensor]:
-    if "lilicorr.slot_embedding" not in weights:
-        return weights
-    return LiLiCorr.shorten_block(weights, block_size)

@@ -326,5 +326,7 @@ class Engine:
 
 def _dequantisation_bytes(target: Target) -> int:
     """Return the memory to leave free for dequantising the target's largest quantised matrix."""
-    sizes = [math.prod(weight.shape) for weight in target.quantised_weights if not weight.fp8]
+    sizes = [
+        math.prod(weight.shape) for weight in target.quantised_weights if not weight.fp8_matmul
+    ]
     return _DEQUANTISED_COPIES * max(sizes, default=0) * target.dtype.itemsize
