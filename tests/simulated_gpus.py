@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from asyncdflash.runtime.executor import Executor
 
 trace = []
-here = threading.local()
+here = threading.local()  # An executor thread's current device and streams.
 
 
 @dataclass(eq=False)
@@ -91,7 +91,7 @@ def on_stream(stream):
 
 
 def _site():
-    """The product's function that is calling, or the one for which its plumbing does."""
+    """Name the package's function that records or waits, looking past the runtime's wrappers."""
     frame = sys._getframe()
     while frame := frame.f_back:
         code = frame.f_code

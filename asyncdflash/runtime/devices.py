@@ -29,7 +29,7 @@ class DeviceFault(Enum):
 def find_devices(setting: str, names: list[str], planned: int = 0) -> list[torch.device]:
     """Return the devices that `setting` gives by their `names`, and refuse any that is absent.
 
-    If `planned` is not 0, they are looked up on an imagined machine with that many GPUs. Under
+    Given a planned number of GPUs, they are looked up on an imagined machine with that many. Under
     torchrun, "cuda:0" is the first GPU of this process's share.
     """
     gpu_indexes = range(planned) if planned else local_share(torch.cuda.device_count())

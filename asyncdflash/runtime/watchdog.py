@@ -25,12 +25,10 @@ class ExecutorFailure(Enum):
 
 
 class Watchdog:
-    """The time limits that a run's executors share.
-
-    A job that takes over `patience` seconds has stalled. With None, a job may take any time.
-    """
+    """The time limits that a run's executors share: for one job, and for shutting down."""
 
     def __init__(self) -> None:
+        # A job that takes more seconds than this has stalled. With None, it may take any time.
         self.patience: float | None = None
         self._shutdown_deadline: float | None = None
 

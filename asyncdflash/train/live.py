@@ -28,7 +28,7 @@ from asyncdflash.storage.files import remove, write_errors
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.train.control import Control
 from asyncdflash.train.plan import Plan, make_plan, row_shape
-from asyncdflash.train.replay_buffer import ReplayBuffer as ReplayBuffer  # TRANSITIONAL
+from asyncdflash.train.replay_buffer import ReplayBuffer
 
 # The least time between two `Received` events.
 _REPORT_SECONDS = 2

@@ -213,8 +213,8 @@ def row_shape(
 ) -> tuple[int, int]:
     """Return the usual row's length in tokens, and its number of anchors.
 
-    `trained` is the share of the samples' tokens that are labels, and `packs` says whether
-    several samples may share a row.
+    The anchors follow the trained share of the samples' tokens. `packs` says whether several
+    samples may share a row.
     """
     if settings.data.max_length:
         row_length = settings.data.max_length

@@ -208,7 +208,7 @@ async def test_the_prompts_of_eval_path_are_not_trained_on(live, tmp_path):
     first, loose, past_limit = (chat(number).messages[0]["content"] for number in (3, 4, 5))
     lines = [first, loose.upper().replace(" ", "  "), past_limit]
     (file := tmp_path / "eval.txt").write_text("\n".join(lines))
-    settings = live(held_out=0, record=True)
+    settings = live(held_out=0, record=True, max_reuse=1)
     settings.eval.path, settings.eval.limit = [file], 2
     await tiny.run(settings, samples=stream(map(chat, range(10))))
     assert len((settings.output / "samples.jsonl").read_text().splitlines()) == 7
@@ -216,7 +216,7 @@ async def test_the_prompts_of_eval_path_are_not_trained_on(live, tmp_path):
 
 async def test_a_warm_start_goes_on_when_its_first_drafter_has_moved(live, make_settings, tmp_path):
     await tiny.run(make_settings(output=tmp_path / "first"))
-    settings = live()
+    settings = live(max_reuse=1)
     settings.drafter.model = str(tmp_path / "first/drafter")
     await tiny.run(settings, stop_at=1, samples=stream(map(chat, range(60))))
     (tmp_path / "first").rename(tmp_path / "moved")

@@ -11,7 +11,7 @@ from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.train.loss import CHUNK_LOGITS, EXACT_VOCABULARY, Loss
 
-ANCHORS, BLOCK, WIDTH, VOCABULARY = 11, 8, 16, 50
+ANCHORS, BLOCK, HIDDEN, VOCABULARY = 11, 8, 16, 50
 
 
 def plain_dflash():
@@ -25,14 +25,14 @@ def plain_dflash():
 def plain_loss(logits, labels, reaches, weighting):
     loss = total = 0
     for slots, wanted, reach in zip(logits, labels, reaches, strict=True):
-        entropy = torch.nn.functional.cross_entropy(slots, wanted, reduction="none")
-        smoothed = [(1 + math.exp(-each)) / 2 for each in entropy.tolist()]
+        nll = torch.nn.functional.cross_entropy(slots, wanted, reduction="none")
+        smoothed = [(1 + math.exp(-each)) / 2 for each in nll.tolist()]
         for slot in range(reach):
             if weighting == "decay":
                 weight = math.exp(-slot / 4)
             else:
                 weight = sum(math.prod(smoothed[: last + 1]) for last in range(slot, reach))
-            loss, total = loss + weight * entropy[slot], total + weight
+            loss, total = loss + weight * nll[slot], total + weight
     return loss, total
 
 
@@ -44,8 +44,8 @@ def test_the_chunked_loss_and_its_gradient_are_the_plain_ones(
 ):
     monkeypatch.setitem(CHUNK_LOGITS, "cpu", chunk)
     generator = torch.Generator().manual_seed(0)
-    head = torch.randn(VOCABULARY, WIDTH, generator=generator)
-    states = torch.randn(ANCHORS, BLOCK, WIDTH, generator=generator, requires_grad=True)
+    head = torch.randn(VOCABULARY, HIDDEN, generator=generator)
+    states = torch.randn(ANCHORS, BLOCK, HIDDEN, generator=generator, requires_grad=True)
     logits = states[:, 1:] @ head.T * multiplier
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
     # Block i is right in its first i mod 4 slots, and the last is an unused place.
@@ -74,9 +74,9 @@ def test_a_large_vocabularys_gradient_is_the_plain_one_within_a_noise_that_avera
     sharpness, softcap, device
 ):
     generator, size, repeats = torch.Generator().manual_seed(0), EXACT_VOCABULARY + 77, 100
-    head = torch.randn(size, WIDTH, generator=generator).to(device)
+    head = torch.randn(size, HIDDEN, generator=generator).to(device)
     states = (
-        (sharpness * torch.randn(1, BLOCK, WIDTH, generator=generator)).to(device).requires_grad_()
+        (sharpness * torch.randn(1, BLOCK, HIDDEN, generator=generator)).to(device).requires_grad_()
     )
     logits = states[:, 1:] @ head.T
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
