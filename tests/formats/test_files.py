@@ -11,12 +11,13 @@ import pyarrow
 import pyarrow.ipc
 import pytest
 
-from asyncdflash.data.io import readers as sources
-from asyncdflash.data.io import tables
+from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.data.io import limits
+from asyncdflash.data.io.causes import FileCause, ReadCause
 from asyncdflash.data.store import intake
-from asyncdflash.errors import InputError
 from tests.data.kit import configure, dumped, load, write
 from tests.formats.test_sources import PAIRS, as_csv, expected, saved
+from tests.refusals import refused
 
 RECORDS = [{"prompt": q, "response": a} for q, a in PAIRS]
 
@@ -87,7 +88,7 @@ def test_a_workbook_gives_its_cells_as_they_were_typed(tmp_path):
     assert dumped(tmp_path, path) == [*expected(("Say it.", text) for text in typed)]
     places = {name.removeprefix(f"{path}:") for name, _ in census(tmp_path, path).passed_over}
     assert places == {"notes", "pairs!1", "hidden"}
-    with pytest.raises(InputError, match=r"'ask'.*a\.xlsx:odd!3"):
+    with refused(naming=[FormatCause.UNKNOWN_SHAPE, "'ask'", "a.xlsx:odd!3"]):
         dumped(tmp_path, workbook(path, odd=[[], ["ask"], ["Why?"]]))
 
 
@@ -109,7 +110,7 @@ def test_joined_and_pasted_tables(tmp_path):
 
 
 def test_a_cell_that_is_a_columns_name_makes_no_header(tmp_path):
-    with pytest.raises(InputError, match="2 x an unknown shape"):
+    with refused(naming=[f"2 x {FormatCause.UNKNOWN_SHAPE}"]):
         dumped(tmp_path, saved(tmp_path, "a.csv", "ask,kind\nWhy?,text\nHow?,other\n"))
     prompts = ["Why?", "Text", "Give input, output and errors."]
     path = saved(tmp_path, "a.txt", "\n".join(prompts))
@@ -133,7 +134,7 @@ def test_bare_quotes_between_tabs_stay_and_swallow_nothing(tmp_path, pairs):
 @pytest.mark.parametrize("between", ["Alone", "A fruit?\tPear."])
 def test_a_quote_that_may_have_swallowed_rows_is_named(tmp_path, between):
     text = f'prompt\tresponse\n"To be?\tHamlet.\n{between}\nIs it 12"\tYes.\n'
-    with pytest.raises(InputError, match=r"a\.tsv:2: .*quote.*line 4"):
+    with refused(cause=FileCause.UNCLOSED_QUOTE, naming=["a.tsv:2:", "line 4"]):
         dumped(tmp_path, saved(tmp_path, "a.tsv", text))
 
 
@@ -146,28 +147,27 @@ def test_a_cell_keeps_its_indent(tmp_path, mark):
 
 @pytest.mark.parametrize("cell", ["x" * 200_000, "x" * 400_000, "x,\n" * 150_000], ids=len)
 def test_a_huge_cell_costs_only_its_row(tmp_path, monkeypatch, cell):
-    monkeypatch.setattr(sources, "LARGEST_RECORD", 300_000)
+    monkeypatch.setattr(limits, "MAX_RECORD_CHARS", 300_000)
     path = saved(tmp_path, "a.csv", as_csv([{"prompt": cell, "response": "Long."}, *RECORDS]))
     assert dumped(tmp_path, path, max_skipped=0.2, max_length=200) == [*expected(PAIRS)]
 
 
 def test_a_text_file_that_is_something_else(tmp_path):
     assert dumped(tmp_path, write(tmp_path / "a.txt", RECORDS)) == [*expected(PAIRS)]
-    with pytest.raises(InputError, match="2 x a row of a table without a header"):
+    with refused(naming=[f"2 x {ReadCause.TABLE_WITHOUT_HEADER}"]):
         dumped(tmp_path, saved(tmp_path, "b.txt", "Why?\tSo.\nHow?\tThus.\n"))
 
 
 @pytest.mark.parametrize(("name", "unit"), [("a.json", "0"), ("a.jsonl", "0\n"), ("a.json", "[],")])
 def test_reading_stops_after_a_long_run_of_unusable_records(tmp_path, monkeypatch, name, unit):
     monkeypatch.setattr(intake, "LONGEST_RUN", 64)
-    monkeypatch.setattr(sources, "MOST_BLANK", 64)
-    with pytest.raises(InputError, match=r"reading stopped after 64 of them in a row"):
+    monkeypatch.setattr(limits, "MAX_BLANK_LINES", 64)
+    with refused(setting="data.path", naming=["reading stopped after 64 of them in a row"]):
         dumped(tmp_path, saved(tmp_path, name, unit * 100_000))
 
 
 @pytest.mark.parametrize(("name", "unit"), [("a.jsonl", "\n"), ("a.csv", ",\n")])
 def test_reading_stops_after_a_long_run_of_nothing(tmp_path, monkeypatch, name, unit):
-    for module in (sources, tables):
-        monkeypatch.setattr(module, "MOST_BLANK", 100)
-    with pytest.raises(InputError, match="more than 100 empty"):
+    monkeypatch.setattr(limits, "MAX_BLANK_LINES", 100)
+    with refused(cause=FileCause.TOO_MANY_BLANK_LINES, naming=[name, " 100 "]):
         dumped(tmp_path, saved(tmp_path, name, unit * 1000))

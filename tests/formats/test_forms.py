@@ -8,9 +8,10 @@ import pyarrow
 import pyarrow.feather
 import pytest
 
-from asyncdflash.errors import InputError
+from asyncdflash.data.formats.causes import FormatCause
 from tests.data.kit import CHATML, configure, dumped, load, stock, talk, write
 from tests.formats.test_shapes import A, Q, anthropic, completion, output, same
+from tests.refusals import refused
 
 ASKED, PAIR = talk(Q), {"prompt": Q, "response": A}
 LINE = json.dumps(PAIR) + "\n"
@@ -130,16 +131,31 @@ def test_a_turn_that_is_not_to_be_trained(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        (PAIR | {"image_base64": "AAAA"}, "an image"),
-        ({"messages": ASKED, "response": "Bad Gateway", "status_code": 502}, "a failed request"),
-        ({"request": {"messages": ASKED}, "response": '{"detail": "No"}'}, "a failed request"),
-        ({"request": {"messages": ASKED}, "response": json.dumps(completion(A))[:50]}, "malformed"),
-        ({"request": {"input": Q, "conversation": "c"}, "response": output(A)}, "earlier turns"),
-        ({"input": Q, "output": output(A), "previous_response_id": "r"}, "earlier turns"),
+        (PAIR | {"image_base64": "AAAA"}, FormatCause.NOT_TEXT),
+        (
+            {"messages": ASKED, "response": "Bad Gateway", "status_code": 502},
+            FormatCause.FAILED_REQUEST,
+        ),
+        (
+            {"request": {"messages": ASKED}, "response": '{"detail": "No"}'},
+            FormatCause.FAILED_REQUEST,
+        ),
+        (
+            {"request": {"messages": ASKED}, "response": json.dumps(completion(A))[:50]},
+            FormatCause.MALFORMED_RESPONSE,
+        ),
+        (
+            {"request": {"input": Q, "conversation": "c"}, "response": output(A)},
+            FormatCause.EARLIER_TURNS_MISSING,
+        ),
+        (
+            {"input": Q, "output": output(A), "previous_response_id": "r"},
+            FormatCause.EARLIER_TURNS_MISSING,
+        ),
     ],
 )
 def test_a_record_that_is_not_all_there_is_counted(tmp_path, record, cause):
-    with pytest.raises(InputError, match=cause):
+    with refused(naming=[cause]):
         trained(tmp_path, record)
 
 

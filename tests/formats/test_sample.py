@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.errors import InputError
+from tests.refusals import refused
 
 ASKED = {"messages": [{"role": "user", "content": "Weather in Oslo?"}]}
 
@@ -78,20 +79,24 @@ def test_tokens_may_be_arrays():
 @pytest.mark.parametrize(
     ("make", "arguments", "cause"),
     [
-        (Sample.from_tokens, ([1, 2], [1]), "differ in length"),
-        (Sample.from_tokens, ([1.5], [1]), "malformed input_ids"),
-        (Sample.from_tokens, ([1], [-100]), "malformed input_ids or loss_mask"),
-        (Sample.from_messages, ([],), "no prompt"),
-        (Sample.from_messages, ("hello",), "malformed messages"),
-        (Sample.from_messages, ([{"role": "narrator", "content": "x"}],), "role"),
-        (Sample.from_messages, ([{"role": "user", "content": [{"image_url": "x"}]}],), "image"),
-        (Sample.from_completion, (ASKED, {"error": {"code": 500}}), "failed request"),
-        (Sample.from_messages, ([{"role": "user", "content": {"a": 1}}],), "an object"),
-        (Sample.from_completion, (ASKED, None), "failed request"),
-        (Sample.from_completion, (ASKED, streamed({"content": ""})), "empty reply"),
-        (Sample.from_completion, ({}, streamed({"content": "x"})), "malformed request"),
+        (Sample.from_tokens, ([1, 2], [1]), FormatCause.MASK_LENGTH),
+        (Sample.from_tokens, ([1.5], [1]), FormatCause.MALFORMED_TOKENS),
+        (Sample.from_tokens, ([1], [-100]), FormatCause.MALFORMED_TOKENS),
+        (Sample.from_messages, ([],), FormatCause.NO_PROMPT),
+        (Sample.from_messages, ("hello",), FormatCause.MALFORMED_MESSAGES),
+        (Sample.from_messages, ([{"role": "narrator", "content": "x"}],), FormatCause.UNKNOWN_ROLE),
+        (
+            Sample.from_messages,
+            ([{"role": "user", "content": [{"image_url": "x"}]}],),
+            FormatCause.NOT_TEXT,
+        ),
+        (Sample.from_completion, (ASKED, {"error": {"code": 500}}), FormatCause.FAILED_REQUEST),
+        (Sample.from_messages, ([{"role": "user", "content": {"a": 1}}],), FormatCause.NOT_WORDS),
+        (Sample.from_completion, (ASKED, None), FormatCause.FAILED_REQUEST),
+        (Sample.from_completion, (ASKED, streamed({"content": ""})), FormatCause.EMPTY_REPLY),
+        (Sample.from_completion, ({}, streamed({"content": "x"})), FormatCause.MALFORMED_REQUEST),
     ],
 )
 def test_bad_input_names_its_cause(make, arguments, cause):
-    with pytest.raises(InputError, match=cause):
+    with refused(cause=cause):
         make(*arguments)

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from asyncdflash.errors import InputError
+from asyncdflash.data.formats.causes import FormatCause
 from tests.data.kit import configure, dumped, load, runs, stock, talk, write
 from tests.formats.test_sources import PAIRS, expected, saved
+from tests.refusals import refused
 from tests.regenerate.test_replies import Scribe, alone
 
 Q, A = "Name a river.", "The Ebro."
@@ -170,9 +171,9 @@ def test_a_batchs_files_are_joined_by_custom_id(tmp_path):
     )
     assert dumped(tmp_path, results, requests) == [*expected(PAIRS)]
     assert dumped(tmp_path, requests) == [*expected((q, "") for q, _ in PAIRS)]
-    with pytest.raises(InputError, match="output without its input"):
+    with refused(naming=[FormatCause.BATCH_OUTPUT_WITHOUT_INPUT]):
         dumped(tmp_path, results)
-    with pytest.raises(InputError, match="custom_id that several requests have"):
+    with refused(naming=[FormatCause.REPEATED_CUSTOM_ID]):
         dumped(tmp_path, results, requests, write(tmp_path / "in2.jsonl", asked))
 
 
@@ -186,22 +187,28 @@ def test_every_part_of_a_prompt_is_used(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": talk(Q, A), "images": ["bird.jpg"]}, "an image"),
-        ({"prompt": Q, "response": {"score": 3}}, "an object in the place"),
-        ({"messages": talk(Q, {"river": "Ebro"})}, "an object in the place"),
-        ({"prompt": Q, "response": [A, "The Po."]}, "a list of replies"),
-        ({"prompt": [Q, "And?"], "response": A}, "a list of prompts"),
-        ({"messages": talk(Q, A), "question": "Why?"}, "a prompt that is not in it: 'question'"),
+        ({"messages": talk(Q, A), "images": ["bird.jpg"]}, FormatCause.NOT_TEXT),
+        ({"prompt": Q, "response": {"score": 3}}, FormatCause.NOT_WORDS),
+        ({"messages": talk(Q, {"river": "Ebro"})}, FormatCause.NOT_WORDS),
+        ({"prompt": Q, "response": [A, "The Po."]}, FormatCause.SEVERAL_REPLIES),
+        ({"prompt": [Q, "And?"], "response": A}, FormatCause.SEVERAL_PROMPTS),
+        (
+            {"messages": talk(Q, A), "question": "Why?"},
+            f"{FormatCause.PROMPT_OUTSIDE_CHAT}: 'question'",
+        ),
         ({"text": "<s>[INST] Hi [/INST] Hello.</s>"}, "another model's chat template"),
         ({"prompt": "<start_of_turn>user\nHi", "response": A}, "another model's chat template"),
-        ({"prompt": Q, "response": {"error": {"code": 500}}}, "a failed request"),
-        (completion(A), "response without its request"),
-        ({"request": {"input": Q, "previous_response_id": "r"}, "response": output(A)}, "earlier"),
-        (0, "neither a record nor a prompt"),
+        ({"prompt": Q, "response": {"error": {"code": 500}}}, FormatCause.FAILED_REQUEST),
+        (completion(A), FormatCause.RESPONSE_WITHOUT_REQUEST),
+        (
+            {"request": {"input": Q, "previous_response_id": "r"}, "response": output(A)},
+            FormatCause.EARLIER_TURNS_MISSING,
+        ),
+        (0, FormatCause.NOT_A_RECORD),
     ],
 )
 def test_the_cause_is_the_true_one(tmp_path, record, cause):
-    with pytest.raises(InputError, match=rf"{cause}.*a\.jsonl:1"):
+    with refused(naming=[cause, "a.jsonl:1"]):
         dumped(tmp_path, write(tmp_path / "a.jsonl", [record]), replies="keep")
 
 
@@ -223,7 +230,7 @@ def test_a_reply_that_will_be_replaced_may_be_anything(tmp_path):
 def test_an_unknown_role_is_named_and_can_be_mapped(tmp_path):
     turns = [{"from": "human", "value": Q}, {"from": "Kite-7B", "value": A}]
     path = write(tmp_path / "a.jsonl", [{"conversations": turns}])
-    with pytest.raises(InputError, match=r"'kite-7b'.*data\.roles"):
+    with refused(naming=[FormatCause.UNKNOWN_ROLE, "'kite-7b'", "data.roles"]):
         dumped(tmp_path, path)
     assert dumped(tmp_path, path, roles="Kite-7B=assistant") == [*expected([(Q, A)])]
 
@@ -266,5 +273,5 @@ def test_a_target_without_a_template_takes_pairs_and_prompts_but_no_chats(tmp_pa
         assert Q in example(record)[0][0]
     log = {"request": {"messages": talk(Q)}, "response": completion(A)}
     for record in ({"messages": talk(Q, A)}, {"input": talk(Q), "output": A}, log):
-        with pytest.raises(InputError, match=r"data\.chat_template"):
+        with refused(naming=["data.chat_template"]):
             example(record)

@@ -12,9 +12,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncdflash.data.io import readers as sources
-from asyncdflash.errors import InputError
+from asyncdflash.config.settings import DataSettings
+from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.data.formats.grouping import record_hints
+from asyncdflash.data.io import limits
+from asyncdflash.data.io.causes import FileCause, ReadCause
+from asyncdflash.data.io.readers import read_source
 from tests.data.kit import configure, dumped, load, talk, target, write
+from tests.refusals import refused
 
 PAIRS = [
     ('Say "größer", twice; slowly.', 'Größer,\n\n"größer".'),
@@ -77,6 +82,10 @@ def expected(pairs):
         yield {"input_ids": prompt + reply, "loss_mask": [0] * len(prompt) + [1] * len(reply)}
 
 
+def records_of(path):
+    return list(read_source(path, record_hints(DataSettings())))
+
+
 def saved(folder, name, content):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder / name
@@ -85,10 +94,15 @@ def saved(folder, name, content):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_in_every_format(tmp_path, shape):
     records = [SHAPES[shape](*pair) for pair in PAIRS]
+    paths = []
     for suffix, encode in FILES.items():
-        plain = saved(tmp_path, f"a.{suffix}", encode(records))
-        packed = saved(tmp_path, f"a.{suffix}.gz", gzip.compress(encode(records)))
-        assert dumped(tmp_path, plain, packed) == [*expected(PAIRS)] * 2, suffix
+        paths.append(saved(tmp_path, f"a.{suffix}", encode(records)))
+        paths.append(saved(tmp_path, f"a.{suffix}.gz", gzip.compress(encode(records))))
+    samples = dumped(tmp_path, *paths)
+    wanted = [*expected(PAIRS)]
+    for index, path in enumerate(paths):
+        assert samples[index * len(wanted) : (index + 1) * len(wanted)] == wanted, path.name
+    assert len(samples) == len(paths) * len(wanted)
 
 
 @pytest.mark.parametrize("suffix", TEXTS)
@@ -103,7 +117,7 @@ def test_prompts_alone(tmp_path):
     files = [saved(tmp_path, "a.txt", "\n\n".join(prompts)), write(tmp_path / "b.jsonl", prompts)]
     files.append(write(tmp_path / "c.jsonl", [{"turns": [q]} for q in prompts]))
     assert dumped(tmp_path, *files) == [*expected((q, "") for q in prompts)] * 3
-    with pytest.raises(InputError, match=r"data\.replies is keep, at .*a\.txt:1, .*a\.txt:3"):
+    with refused(naming=["data.replies", "a.txt:1", "a.txt:3"]):
         dumped(tmp_path, files[0], replies="keep")
 
 
@@ -152,9 +166,9 @@ def test_an_instruction_is_joined_with_its_input(tmp_path):
 
 def test_an_unknown_shape_names_its_columns_and_can_be_mapped(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"Ask": q, "Tell": a} for q, a in PAIRS])
-    with pytest.raises(InputError, match=r"'ask', 'tell'.*data\.prompt_column.*a\.jsonl:1"):
+    with refused(naming=["'ask', 'tell'", "data.prompt_column", "a.jsonl:1"]):
         dumped(tmp_path, path)
-    with pytest.raises(InputError, match=r"data\.reply_column: no record has 'tel' .*'tell'"):
+    with refused(naming=["data.reply_column: ", "'tel'", "'tell'"]):
         dumped(tmp_path, path, prompt_column="Ask", reply_column="tel")
     assert dumped(tmp_path, path, prompt_column="Ask", reply_column="tell") == [*expected(PAIRS)]
 
@@ -166,50 +180,65 @@ def test_a_hub_dataset_is_read_by_name_config_and_split(tmp_path, monkeypatch):
     for split, pairs in [("train", PAIRS[:2]), ("test", PAIRS[2:])]:
         saved(folder, f"{split}.parquet", as_parquet([SHAPES["messages"](*p) for p in pairs]))
     assert dumped(tmp_path, "hub:org/chats", "hub:org/chats:default:test") == [*expected(PAIRS)]
-    with pytest.raises(InputError, match="hub:org/chats::none cannot be read"):
+    with refused(cause=FileCause.UNREADABLE, naming=["hub:org/chats::none"]):
         dumped(tmp_path, "hub:org/chats::none")
 
 
+def short_id(value):
+    return value[:20] if isinstance(value, str) else type(value).__name__
+
+
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "cause", "named"),
     [
-        ("a.jsonl", "", "holds no records"),
-        ("a.docx", "x", r"no \.jsonl"),
-        ("a.xlsx", "x", r"a\.xlsx cannot be read"),
-        ("a.jsonl.zst", "x", r"a\.jsonl\.zst cannot be read"),
-        ("a.jsonl.xz", lzma.compress(b'"Hi"\n' * 99)[:-9], "cannot be read"),
-        ("a.txt", "\u4f60\u597d\u4f60\u597d".encode("utf-16"), "not UTF-8 text; save it"),
-        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), r"not UTF-8 text, at .*a\.jsonl:1"),
-        ("a.csv", "prompt\nHi".encode("utf-16"), "not UTF-8"),
-        ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b",\n}]', r"a\.json:4: not JSON"),
-        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"},\n', r"a\.json:3: not JSON"),
-        ("a.csv", 'prompt\nHi\n"Open\nquote\n', r"a\.csv:3: not CSV"),
-        ("a.csv", "prompt\nHi, you\n", r"more cells than the header.*a\.csv:2"),
-        ("a.jsonl", '[\n{"prompt": "a"}\n]', r"end its name in \.json"),
-        ("a.jsonl", '{"prompt": null, "response": "a"}', "a reply without its prompt"),
-        ("a.csv", "prompt,Prompt\na,b\n", "same name"),
-        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99)[:-12], "cannot be read"),
-        ("a.parquet", "text", r"a\.parquet cannot be read"),
+        ("a.docx", "x", FileCause.NO_DATA_FILE, ".jsonl"),
+        ("a.xlsx", "x", FileCause.UNREADABLE, "a.xlsx"),
+        ("a.jsonl.zst", "x", FileCause.UNREADABLE, "a.jsonl.zst"),
+        ("a.jsonl.xz", lzma.compress(b'"Hi"\n' * 99)[:-9], FileCause.UNREADABLE, "a.jsonl.xz"),
+        ("a.txt", "\u4f60\u597d\u4f60\u597d".encode("utf-16"), FileCause.NOT_UTF8, "a.txt"),
+        ("a.csv", "prompt\nHi".encode("utf-16"), FileCause.NOT_UTF8, "a.csv"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b",\n}]', FileCause.NOT_JSON, "a.json:4:"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"},\n', FileCause.NOT_JSON, "a.json:3:"),
+        ("a.csv", 'prompt\nHi\n"Open\nquote\n', FileCause.UNCLOSED_QUOTE, "a.csv:3:"),
+        ("a.jsonl", '[\n{"prompt": "a"}\n]', FileCause.NOT_JSON_LINES, "a.jsonl"),
+        ("a.csv", "prompt,Prompt\na,b\n", FileCause.DUPLICATE_COLUMN, "a.csv:1:"),
+        ("a.jsonl.gz", gzip.compress(b'"Hi"\n' * 99)[:-12], FileCause.UNREADABLE, "a.jsonl.gz"),
+        ("a.parquet", "text", FileCause.UNREADABLE, "a.parquet"),
     ],
-    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+    ids=short_id,
 )
-def test_an_unreadable_file_is_named_with_the_cause(tmp_path, name, content, message):
-    with pytest.raises(InputError, match=message):
+def test_an_unreadable_file_is_named_with_the_cause(tmp_path, name, content, cause, named):
+    with refused(cause=cause, naming=[named]):
+        dumped(tmp_path, saved(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"),
+    [
+        ("a.jsonl", "", ["holds no records"]),
+        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), ["not UTF-8 text", "a.jsonl:1"]),
+        ("a.csv", "prompt\nHi, you\n", [ReadCause.EXTRA_CELLS, "a.csv:2"]),
+        ("a.jsonl", '{"prompt": null, "response": "a"}', [FormatCause.REPLY_WITHOUT_PROMPT]),
+    ],
+    ids=short_id,
+)
+def test_a_file_without_a_usable_record_is_refused(tmp_path, name, content, named):
+    with refused(naming=["data.path", *named]):
         dumped(tmp_path, saved(tmp_path, name, content))
 
 
 def test_a_missing_file_names_the_setting(tmp_path):
-    with pytest.raises(InputError, match=r"data\.path: there is no file"):
+    with refused(setting="data.path", cause=FileCause.MISSING, naming=["none.jsonl"]):
         dumped(tmp_path, tmp_path / "none.jsonl")
 
 
 def test_an_oversized_record_is_refused_unparsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "LARGEST_RECORD", 100)
+    monkeypatch.setattr(limits, "MAX_RECORD_CHARS", 100)
     path = write(tmp_path / "a.jsonl", ["x" * 1000, "Hi"])
     [skipped] = load(configure(tmp_path, path, data={"max_skipped": 0.5})).census.skipped
-    assert (skipped.cause, skipped.places) == ("a record of more than 16 MiB", (f"{path}:1",))
+    assert (skipped.cause, skipped.places) == (ReadCause.TOO_LARGE, (f"{path}:1",))
     for size in (101, 2_000_000):
-        with pytest.raises(InputError, match=r"b\.json:1: a record of more than 16 MiB"):
+        with refused(cause=FileCause.RECORD_TOO_LARGE, naming=["b.json:1:", "16 MiB"]):
             dumped(tmp_path, saved(tmp_path, "b.json", json.dumps(["Hi", "x" * size])))
 
 
@@ -217,7 +246,19 @@ def test_a_json_array_is_read_in_pieces_with_its_lines(tmp_path):
     records = [{"prompt": "é]," * (i % 900)} for i in range(1000)]
     path = saved(tmp_path, "a.json", json.dumps(records, indent=1))
     places = [f"{path}:{2 + 3 * i}" for i in range(1000)]
-    assert [*sources.read_records([path])] == [*zip(places, records, strict=True)]
+    assert records_of(path) == [*zip(places, records, strict=True)]
+
+
+def test_a_long_json_file_of_pairs_has_none_split_into_two_prompts(tmp_path):
+    pairs = [[f"Question {i}", "word " * 200] for i in range(3000)]
+    path = write(tmp_path / "a.json", pairs)
+    assert [record for _, record in records_of(path)] == pairs
+
+
+def test_a_nan_or_a_bad_byte_in_a_json_file_spoils_no_other_record(tmp_path):
+    content = b'[{"prompt": "Hi", "input": NaN},\n{"prompt": "\xe9"},\n{"prompt": "Bye"}]'
+    path = saved(tmp_path, "a.json", content)
+    assert dumped(tmp_path, path, max_skipped=0.5) == [*expected([("Hi", ""), ("Bye", "")])]
 
 
 WORDS = st.sampled_from(

@@ -6,13 +6,15 @@ import pytest
 
 from asyncdflash.config.settings import DataSettings
 from asyncdflash.data.formats.causes import FormatCause
-from asyncdflash.data.formats.grouping import read_rows
+from asyncdflash.data.formats.grouping import read_rows, record_hints
+from asyncdflash.data.formats.placeholders import ERROR_REPLY_DETAILS
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.formats.shapes import to_sample
-from asyncdflash.data.io.readers import read_records
-from asyncdflash.data.io.tables import PassedOver
-from asyncdflash.errors import InputError
-from tests.refusals import refused as refused_for
+from asyncdflash.data.io.causes import FileCause, ReadCause
+from asyncdflash.data.io.readers import read_source
+from asyncdflash.data.io.records import PassedOver
+from asyncdflash.errors import UnusableRecord
+from tests.refusals import refused
 
 Q, A = "Name a river.", "The Ebro."
 ASKED = [{"role": "user", "content": Q}]
@@ -37,19 +39,20 @@ def read(tmp_path):
     """For each record of a file, the texts of its turns or the cause of its refusal."""
 
     def outcome(row, settings, keep):
-        if isinstance(row, InputError):
-            return str(row)
+        if isinstance(row, UnusableRecord):
+            return row.cause
         try:
             sample = to_sample(row, settings, keep)
-        except InputError as error:
-            return str(error)
+        except UnusableRecord as error:
+            return error.cause
         return [turn["content"] for turn in sample.messages] or list(sample.text)
 
     def read(content, name="a.jsonl", keep=True, **data):
         path = tmp_path / name
         path.write_text(content if isinstance(content, str) else text(content))
         settings = DataSettings(**data)
-        records = (x for x in read_records([path]) if not isinstance(x[1], PassedOver))
+        found = read_source(path, record_hints(settings))
+        records = (pair for pair in found if not isinstance(pair[1], PassedOver))
         return [outcome(row, settings, keep) for _, row in read_rows(records, settings)]
 
     return read
@@ -98,36 +101,56 @@ def test_what_a_log_has_beside_its_bodies_is_left_to_be_listed():
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"request": LINE, "status": 200}, "an entry of an access log"),
-        ({"request": "GET /health HTTP/1.1", "request_body": "-"}, "an entry of an access log"),
-        ({"request": LINE, "response": 200}, "an entry of an access log"),
-        ({"request": {"method": "GET", "uri": "/"}, "status": 200}, "an entry of an access log"),
-        ({"method": "GET", "path": "/health", "query": "full=1"}, "an entry of an access log"),
-        ({"request": Q, "response": A}, "an unknown shape"),
-        ({"id": 1, "response_body": text(RESPONSE)}, "a server's response without"),
-        ({"model": "m", "prompt": Q, "response": "Oops", "status": 500}, "a failed request"),
-        ({"request_body": text(REQUEST), "response_body": "-", "status": "502"}, "a failed req"),
-        ({"request": REQUEST, "response": None}, "a failed request"),
-        ({"request": REQUEST, "error": {"message": "busy"}}, "a failed request"),
-        ({"request": REQUEST, "response": "Internal Server Error"}, "text in the place of a"),
-        ({"request": REQUEST, "response": "the backend has gone"}, "text in the place of a"),
-        ({"request": REQUEST, "response": "<html>Oops</html>"}, "text in the place of a"),
-        ({"request": REQUEST, "response": {"generation": A}}, "a response that is not of a"),
-        ({"in": REQUEST, "in2": {"messages": [ANSWER]}, "out": RESPONSE}, "several requests"),
-        ({"messages": ASKED, "response": "Internal Server Error"}, "a failed request"),
-        ({"prompt": Q, "response": "502 Bad Gateway"}, "a failed request"),
-        ({"prompt": Q, "completion": "Error code: 429 - {'error': 'slow'}"}, "a failed request"),
-        ({"prompt": Q, "response": text({"error": {"message": "busy"}})}, "a failed request"),
-        ({"prompt": Q, "response": "backend overloaded", "status_code": 529}, "a failed request"),
-        ({"messages": [*ASKED, ANSWER | {"content": "Service Unavailable"}]}, "a failed request"),
-        ({"request": {"prompt": Q, "meta_info": {}}, "response": None}, "a failed request"),
-        ({"input": 120, "output": 48}, "a number"),
-        ([1767225600, {"log": "ready"}], "a number"),
+        ({"request": LINE, "status": 200}, FormatCause.ACCESS_LOG_ENTRY),
+        ({"request": "GET /health HTTP/1.1", "request_body": "-"}, FormatCause.ACCESS_LOG_ENTRY),
+        ({"request": LINE, "response": 200}, FormatCause.ACCESS_LOG_ENTRY),
+        ({"request": {"method": "GET", "uri": "/"}, "status": 200}, FormatCause.ACCESS_LOG_ENTRY),
+        ({"method": "GET", "path": "/health", "query": "full=1"}, FormatCause.ACCESS_LOG_ENTRY),
+        ({"request": Q, "response": A}, FormatCause.UNKNOWN_SHAPE),
+        ({"id": 1, "response_body": text(RESPONSE)}, FormatCause.RESPONSE_WITHOUT_REQUEST),
+        (
+            {"model": "m", "prompt": Q, "response": "Oops", "status": 500},
+            FormatCause.FAILED_REQUEST,
+        ),
+        (
+            {"request_body": text(REQUEST), "response_body": "-", "status": "502"},
+            FormatCause.FAILED_REQUEST,
+        ),
+        ({"request": REQUEST, "response": None}, FormatCause.FAILED_REQUEST),
+        ({"request": REQUEST, "error": {"message": "busy"}}, FormatCause.FAILED_REQUEST),
+        ({"request": REQUEST, "response": "Internal Server Error"}, FormatCause.TEXT_AS_RESPONSE),
+        ({"request": REQUEST, "response": "the backend has gone"}, FormatCause.TEXT_AS_RESPONSE),
+        ({"request": REQUEST, "response": "<html>Oops</html>"}, FormatCause.TEXT_AS_RESPONSE),
+        ({"request": REQUEST, "response": {"generation": A}}, FormatCause.UNKNOWN_API),
+        (
+            {"in": REQUEST, "in2": {"messages": [ANSWER]}, "out": RESPONSE},
+            FormatCause.SEVERAL_REQUESTS,
+        ),
+        ({"messages": ASKED, "response": "Internal Server Error"}, FormatCause.FAILED_REQUEST),
+        ({"prompt": Q, "response": "502 Bad Gateway"}, FormatCause.FAILED_REQUEST),
+        (
+            {"prompt": Q, "completion": "Error code: 429 - {'error': 'slow'}"},
+            FormatCause.FAILED_REQUEST,
+        ),
+        (
+            {"prompt": Q, "response": text({"error": {"message": "busy"}})},
+            FormatCause.FAILED_REQUEST,
+        ),
+        (
+            {"prompt": Q, "response": "backend overloaded", "status_code": 529},
+            FormatCause.FAILED_REQUEST,
+        ),
+        (
+            {"messages": [*ASKED, ANSWER | {"content": "Service Unavailable"}]},
+            FormatCause.FAILED_REQUEST,
+        ),
+        ({"request": {"prompt": Q, "meta_info": {}}, "response": None}, FormatCause.FAILED_REQUEST),
+        ({"input": 120, "output": 48}, FormatCause.NUMBER_AS_PROMPT),
+        ([1767225600, {"log": "ready"}], FormatCause.NUMBER_AS_PROMPT),
     ],
 )
 def test_a_log_without_a_prompt_or_a_reply_is_refused(read, record, cause):
-    [outcome] = read(record)
-    assert outcome[: len(cause)] == cause
+    assert read(record) == [cause]
 
 
 def test_a_logs_texts_are_replies_once_their_column_is_named(read):
@@ -140,7 +163,7 @@ def test_turns_with_parts_are_read_from_a_string(read):
     answer = {"role": "assistant", "parts": [{"type": "text", "content": A}]}
     assert read({"input": text(asked), "output": text([answer])}) == [[Q, A]]
     [outcome] = read({"input": Q, "output": text([answer | {"finish_reason": "error"}])})
-    assert outcome.startswith("a reply that the server aborted")
+    assert outcome is FormatCause.ABORTED_REPLY
 
 
 @pytest.mark.parametrize("column", ["log", "prompt", "input", "text"])
@@ -159,7 +182,7 @@ def test_turns_with_parts_are_read_from_a_string(read):
 )
 def test_a_record_within_a_string_is_no_prompt(read, column, inner):
     [outcome] = read({column: inner}, prompt_column="log")
-    assert outcome.startswith("a record as JSON in a string")
+    assert outcome is FormatCause.ENCODED_RECORD
 
 
 @pytest.mark.parametrize(
@@ -167,7 +190,7 @@ def test_a_record_within_a_string_is_no_prompt(read, column, inner):
 )
 def test_a_response_within_a_string_is_no_reply(read, reply):
     [outcome] = read({"prompt": Q, "response": reply})
-    assert outcome.startswith("a response as JSON in a string")
+    assert outcome is FormatCause.ENCODED_RESPONSE
     assert read({"prompt": Q, "response": reply}, keep=False) == [[Q, ""]]
 
 
@@ -205,7 +228,7 @@ def test_the_prompt_of_a_task_may_be_json(read):
     task = text({"question": Q, "context": "Spain"})
     assert read({"input": task, "output": A}) == [[task, A]]
     for record in (PAIR, {"prompt": Q, "max_tokens": 8}, {"kwargs": REQUEST}):
-        assert read({"input": text(record), "output": A})[0].startswith("a record as JSON")
+        assert read({"input": text(record), "output": A})[0] is FormatCause.ENCODED_RECORD
 
 
 @pytest.mark.parametrize(
@@ -219,13 +242,17 @@ def test_the_prompt_of_a_task_may_be_json(read):
     ],
 )
 def test_an_error_message_is_no_reply_also_within_a_response(read, error):
-    refused = ["a failed request: an error message stands for its reply"]
-    assert read({"prompt": Q, "response": error}) == refused
-    assert read({"request": REQUEST, "response": completion(error)}) == refused
+    pair = {"prompt": Q, "response": error}
+    entry = {"request": REQUEST, "response": completion(error)}
+    assert read(pair) == read(entry) == [FormatCause.FAILED_REQUEST]
+    # Of the failed requests, only one that its reply gives away is blanked for regeneration.
+    assert read(pair, keep=False) == [[Q, ""]]
+    with refused(cause=FormatCause.FAILED_REQUEST, naming=[ERROR_REPLY_DETAILS]):
+        Sample.from_completion(REQUEST, completion(error))
 
 
 def test_an_entry_of_a_structured_log_is_no_text(read):
-    assert read({"level": "info", "text": "started"})[0].startswith("a line of a program's log")
+    assert read({"level": "info", "text": "started"})[0] is ReadCause.LOG_LINE
     assert read({"level": "B2", "text": A}) == [["", A]]
 
 
@@ -240,7 +267,7 @@ def test_an_entry_of_a_structured_log_is_no_text(read):
     ],
 )
 def test_a_transcript_is_refused_with_all_its_lines(read, content):
-    assert {outcome[:13] for outcome in read(content, "a.txt")} == {"a single turn"}
+    assert set(read(content, "a.txt")) == {ReadCause.TRANSCRIPT_LINE}
 
 
 def test_a_turn_of_a_chat_may_be_a_record_in_json(read):
@@ -265,20 +292,20 @@ def test_a_redaction_mark_is_neither_a_prompt_nor_a_reply(read, mark):
         {"prompt": Q, "response": mark},
         {"text": mark},
     ):
-        assert read(record) == ["a redaction mark in the place of a prompt or a reply"]
+        assert read(record) == [FormatCause.REDACTED]
     assert read({"prompt": Q, "response": mark}, keep=False) == [[Q, ""]]
 
 
 @pytest.mark.parametrize("mark", ["<gone>", "body_withdrawn", "-"])
 def test_an_unknown_mark_shows_by_standing_for_both_prompt_and_reply(read, mark):
     request = {"messages": [{"role": "user", "content": mark}]}
-    assert read({"request": request, "response": completion(mark)})[0].startswith("a redaction")
+    assert read({"request": request, "response": completion(mark)})[0] is FormatCause.REDACTED
 
 
 @pytest.mark.parametrize("content", [{"content": None}, {"content": ""}, {}])
 def test_a_logged_prompt_that_was_emptied_is_refused(read, content):
     request = {"messages": [{"role": "user"} | content]}
-    assert read({"request": request, "response": RESPONSE})[0].startswith("no prompt")
+    assert read({"request": request, "response": RESPONSE})[0] is FormatCause.NO_PROMPT
 
 
 @pytest.mark.parametrize(
@@ -301,14 +328,14 @@ def test_a_logged_prompt_that_was_emptied_is_refused(read, content):
 @pytest.mark.parametrize("column", [None, "text", "content"])
 def test_a_row_with_one_turn_is_refused(read, record, column):
     [outcome] = read(record, prompt_column=column)
-    assert outcome.startswith("a single turn of a conversation")
+    assert outcome is FormatCause.ONE_TURN
 
 
 def test_the_turns_of_several_conversations_are_not_joined(read):
     turns = [turn | {"chat_id": n} for n in (1, 2) for turn in (*ASKED, ANSWER)]
     assert read(turns[:2], "a.json") == [[Q, A]]
     [outcome] = read(turns, "a.json")
-    assert outcome.startswith("the turns of several conversations")
+    assert outcome is FormatCause.MIXED_TURNS
 
 
 @pytest.mark.parametrize(
@@ -346,17 +373,18 @@ def test_a_medium_is_refused_wherever_it_lies(read, media):
         {"input": REQUEST | media, "output": A},
         {"messages": [ASKED[0] | media, ANSWER]},
     ):
-        assert read(record) == ["content that is not text, such as an image"]
+        assert read(record) == [FormatCause.NOT_TEXT]
 
 
 @pytest.mark.parametrize("part", [{"inlineData": {"data": "A"}}, {"text": Q, "image": "1.png"}])
 def test_a_medium_among_the_parts_of_a_turn(read, part):
     [outcome] = read({"contents": [{"role": "user", "parts": [part]}]})
-    assert "an image" in outcome
+    assert outcome is FormatCause.NOT_TEXT
 
 
 def test_an_id_is_an_image_where_the_prompt_has_a_place_for_one(read):
-    assert "an image" in read({"question": f"<image> {Q}", "answer": A, "image": "0007"})[0]
+    record = {"question": f"<image> {Q}", "answer": A, "image": "0007"}
+    assert read(record) == [FormatCause.NOT_TEXT]
 
 
 @pytest.mark.parametrize(
@@ -411,14 +439,14 @@ STARTED = [
     ],
 )
 def test_an_aborted_reply_is_refused(read, response):
-    with refused_for(cause=FormatCause.ABORTED_REPLY):
+    with refused(cause=FormatCause.ABORTED_REPLY):
         Sample.from_completion(REQUEST, response)
     for record in ({"request": REQUEST, "response": response}, REQUEST | {"response": response}):
-        assert read(record)[0].startswith("a reply that the server aborted")
+        assert read(record)[0] is FormatCause.ABORTED_REPLY
 
 
 def test_an_aborted_reply_beside_its_reason_is_refused(read):
-    assert read(PAIR | {"finish_reason": "abort"})[0].startswith("a reply that the server aborted")
+    assert read(PAIR | {"finish_reason": "abort"})[0] is FormatCause.ABORTED_REPLY
 
 
 LOGS = {
@@ -447,7 +475,7 @@ LOGS = {
 @pytest.mark.parametrize("line", LOGS.values(), ids=LOGS)
 def test_a_log_is_refused_with_all_its_lines(read, line):
     outcomes = read(f"Starting up\n{line}\n{line}\n", "a.txt")
-    assert [outcome[:25] for outcome in outcomes] == ["a line of a program's log"] * 3
+    assert outcomes == [ReadCause.LOG_LINE] * 3
     assert read({"log": f"{line}\n"}, prompt_column="log") == outcomes[:1]
     assert read({"text": line}) == outcomes[:1]
     assert read(line, "a.log") == outcomes[:1]
@@ -484,21 +512,21 @@ def test_a_file_of_prompts_stays_one(read, lines):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (f"User: {Q}\nAssistant: {A}\n", "a single turn"),
-        (f"Request: {text(REQUEST)}\nResponse: {text(RESPONSE)}\n", "a single turn"),
-        (f"role\tcontent\nuser\t{Q}\nassistant\t{A}\n", "a single turn"),
-        (f"chat_id,role,text\n1,user,{Q}\n1,assistant,{A}\n", "a single turn"),
-        (f"{Q}\t{A}\nWhy?\tSo.\n", "a row of a table without a header"),
-        (f"ask,tell\n{Q},{A}\nWhy?,So.\n", "an unknown shape"),
-        ('{"level": "info", "msg": "up"}\n{"log": "down"}\n', "an unknown shape"),
+        (f"User: {Q}\nAssistant: {A}\n", ReadCause.TRANSCRIPT_LINE),
+        (f"Request: {text(REQUEST)}\nResponse: {text(RESPONSE)}\n", ReadCause.TRANSCRIPT_LINE),
+        (f"role\tcontent\nuser\t{Q}\nassistant\t{A}\n", FormatCause.ONE_TURN),
+        (f"chat_id,role,text\n1,user,{Q}\n1,assistant,{A}\n", FormatCause.ONE_TURN),
+        (f"{Q}\t{A}\nWhy?\tSo.\n", ReadCause.TABLE_WITHOUT_HEADER),
+        (f"ask,tell\n{Q},{A}\nWhy?,So.\n", FormatCause.UNKNOWN_SHAPE),
+        ('{"level": "info", "msg": "up"}\n{"log": "down"}\n', FormatCause.UNKNOWN_SHAPE),
     ],
 )
 def test_a_text_file_that_holds_no_prompts_is_refused(read, content, cause):
-    assert [outcome[: len(cause)] for outcome in read(content, "a.txt")] == [cause] * 2
+    assert read(content, "a.txt") == [cause] * 2
 
 
 def test_indented_json_in_a_text_file_is_not_read_as_lines(read):
-    with pytest.raises(InputError, match=r"end its name in \.json"):
+    with refused(cause=FileCause.NOT_JSON_LINES, naming=["a.txt", ".json"]):
         read(text([PAIR], indent=2), "a.txt")
 
 

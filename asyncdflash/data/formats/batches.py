@@ -9,55 +9,75 @@ from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import KNOWN, Row
 from asyncdflash.errors import UnusableRecord
 
+_MAX_RESPONSES_PER_REQUEST = 64
 
-class Batches:
-    """The lines of batch jobs' inputs and outputs, kept on disk until all are there to join."""
+
+class BatchJoiner:
+    """The lines of batch jobs' input and output files, kept on disk until all are there to join.
+
+    A line has a request, a response or both. The database holds every value as JSON text.
+    """
 
     def __init__(self) -> None:
-        self._db: sqlite3.Connection | None = None
+        # With no name, the database is a temporary file, made only once it outgrows its cache.
+        # The caller may move between threads.
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.execute("CREATE TABLE lines (custom_id, place, request, response)")
+        self._db.execute("CREATE INDEX by_custom_id ON lines (custom_id)")
 
-    def take(self, place: str, row: Row | UnusableRecord) -> bool:
-        """Keep the row, if it is such a line."""
-        if isinstance(row, UnusableRecord) or "custom_id" not in row:
+    def add_if_batch_line(self, place: str, fields: Row) -> bool:
+        """Store a record if it is a line of an OpenAI or Anthropic batch job, and say if it was."""
+        if "custom_id" not in fields:
             return False
-        request = row.get("body") or row.get("params")
-        response = row.get("response") or row.get("result") or row.get("error")
-        if not isinstance(request or response, dict) or KNOWN.intersection(row) - {"response"}:
+        request = fields.get("body") or fields.get("params") or None
+        response = fields.get("response") or fields.get("result") or fields.get("error")
+        has_own_conversation = bool(KNOWN.intersection(fields) - {"response"})
+        if has_own_conversation or not isinstance(request or response, dict):
             return False
-        if self._db is None:
-            # With no name, it is a temporary file. The caller may move between threads.
-            self._db = sqlite3.connect("", check_same_thread=False)
-            self._db.execute("CREATE TABLE lines (id, place, request, response)")
-            self._db.execute("CREATE INDEX by_id ON lines (id)")
-        if isinstance(response, dict) and "result" in row:  # Anthropic's
+        if isinstance(response, dict) and "result" in fields:  # Anthropic wraps the message.
             response = response.get("message") or {"error": response}
-        parts = [part and json.dumps(part, default=str) for part in (request or None, response)]
-        line = [json.dumps(row["custom_id"], default=str), json.dumps(place), *parts]
+        line = (
+            json.dumps(fields["custom_id"], default=str),
+            json.dumps(place),
+            json.dumps(request, default=str) if request else None,
+            json.dumps(response, default=str) if response else None,
+        )
         self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?)", line)
         return True
 
-    def joined(self) -> Iterator[tuple[str, Any]]:
-        """Each request with its response if it has one, and each response that has no request."""
-        if self._db is None:
-            return
-        asked = "SELECT 1 FROM lines WHERE id = ? AND request NOT NULL LIMIT 2"
-        answered = "SELECT response FROM lines WHERE id = ? AND request IS NULL LIMIT 64"
-        for id_, place, request, response in self._db.execute("SELECT * FROM lines ORDER BY rowid"):
-            place, requests = json.loads(place), len(self._db.execute(asked, [id_]).fetchall())
-            if not requests:
-                details = "give the file of requests too"
-                yield place, UnusableRecord(FormatCause.BATCH_OUTPUT_WITHOUT_INPUT, details)
-            elif request:
-                found = [(response,)] if response else self._db.execute(answered, [id_]).fetchall()
-                if found and requests > 1 and not response:
-                    details = "give one batch at a time"
-                    yield place, UnusableRecord(FormatCause.REPEATED_CUSTOM_ID, details)
-                    continue
-                for (each,) in found:
-                    yield place, {"request": json.loads(request), "response": json.loads(each)}
-                if not found:
-                    yield place, json.loads(request)
+    def joined_records(self) -> Iterator[tuple[str, Any]]:
+        """Yield (place, record) for each stored request, with its response if it has one.
+
+        A response that has no request is yielded as an UnusableRecord.
+        """
+        lines = self._db.execute("SELECT * FROM lines ORDER BY rowid")
+        for custom_id, place, request, response in lines:
+            for record in self._join_line(custom_id, request, response):
+                yield json.loads(place), record
 
     def close(self) -> None:
-        if self._db:
-            self._db.close()
+        self._db.close()
+
+    def _join_line(self, custom_id: str, request: str | None, response: str | None) -> list[Any]:
+        """Return the records of one stored line. A response is returned with its request."""
+        request_query = "SELECT 1 FROM lines WHERE custom_id = ? AND request NOT NULL LIMIT 2"
+        num_requests = len(self._db.execute(request_query, [custom_id]).fetchall())
+        if num_requests == 0:
+            advice = "give the file of requests too"
+            return [UnusableRecord(FormatCause.BATCH_OUTPUT_WITHOUT_INPUT, advice)]
+        if request is None:
+            return []
+        responses = [response] if response else self._responses_to(custom_id)
+        if not responses:
+            return [json.loads(request)]
+        if num_requests > 1 and not response:
+            return [UnusableRecord(FormatCause.REPEATED_CUSTOM_ID, "give one batch at a time")]
+        return [
+            {"request": json.loads(request), "response": json.loads(text)} for text in responses
+        ]
+
+    def _responses_to(self, custom_id: str) -> list[str]:
+        """Return the responses, as JSON text, of the output files' lines that have this id."""
+        query = "SELECT response FROM lines WHERE custom_id = ? AND request IS NULL LIMIT ?"
+        matches = self._db.execute(query, [custom_id, _MAX_RESPONSES_PER_REQUEST])
+        return [response for (response,) in matches]

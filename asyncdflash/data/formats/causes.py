@@ -31,10 +31,6 @@ class FormatCause(StrEnum):
         "the turns of several conversations in one list; put each conversation's turns in one "
         "record, under messages"
     )
-    LOG_LINE = (
-        "a line of a program's log, and no prompt; log requests and responses as JSON Lines. If "
-        'such lines are the prompts, give them as JSON Lines under "prompt"'
-    )
     ACCESS_LOG_ENTRY = "an entry of an access log, without the body of its request"
     REPLY_WITHOUT_PROMPT = "a reply without its prompt"
     RESPONSE_WITHOUT_REQUEST = "a server's response without its request"

@@ -3,122 +3,147 @@
 import ast
 import json
 import re
-from contextlib import suppress
 from typing import Any
 
 from asyncdflash.data.formats.causes import FormatCause
-from asyncdflash.data.formats.columns import PROMPTS, REPLIES, columns
-from asyncdflash.data.formats.messages import is_role, is_turn
+from asyncdflash.data.formats.columns import PROMPT_COLUMNS, REPLY_COLUMNS, normalize_fields
 from asyncdflash.data.formats.responses import has_choices, is_response, read_reply
+from asyncdflash.data.formats.roles import is_role, is_turn
 from asyncdflash.errors import UnusableRecord
 
-_LONGEST_LITERAL = 1 << 20  # characters that are worth parsing as Python
+_MAX_PYTHON_LITERAL_CHARS = 1 << 20
 _PYTHON_START = re.compile(r"\s*\[*\{'")
 _JSON_START = re.compile(r'\s*(?:[\[{]|"\[*\{\\)')
 _OBJECT_START = re.compile(r"""\s*+\[*+\s*+\{\s*+\\?["']""")
 _CHAT_KEY = re.compile(r"""["'](?:messages|role|choices)\\*["']\s*:""")
-_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
+_HH_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _REQUEST_KEYS = ("prompt", "model", "max_tokens", "temperature", "stream")
 _CONTENT_KEYS = frozenset(["content", "value", "parts", "text", "tool_calls"])
 
 
-def decoded(value: Any) -> Any:
-    """The list or object that a whole text spells, in JSON or as pandas writes it.
+def decode_json_cell(value: Any) -> Any:
+    """Return the list or object that a whole text spells, in JSON or as pandas writes Python's.
 
-    Any other value is returned as it is.
+    Any other text, and any value that is not text, is returned as it is.
     """
     if not isinstance(value, str) or not _JSON_START.match(value):
         return value
-    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        if _PYTHON_START.match(value) and len(value) <= _LONGEST_LITERAL:
+    try:
+        if _PYTHON_START.match(value) and len(value) <= _MAX_PYTHON_LITERAL_CHARS:
             parsed = ast.literal_eval(value.strip())
         else:
-            parsed = decoded(json.loads(value))  # A logger may encode JSON text once more.
-        if isinstance(parsed, dict | list):
-            return parsed
+            parsed = decode_json_cell(json.loads(value))  # A logger may encode JSON once more.
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return value
+    return parsed if isinstance(parsed, dict | list) else value
+
+
+def decode_chat_cell(value: Any) -> Any:
+    """Decode a text that spells a chat, a turn, a request or a response. Leave all else as it is.
+
+    So a reply that is merely some JSON stays the text that it is.
+    """
+    if not isinstance(value, str):
+        return value
+    if is_hh_transcript(value):
+        _, *speakers_and_texts = _HH_SPEAKER.split(value)
+        pairs = zip(speakers_and_texts[::2], speakers_and_texts[1::2], strict=True)
+        return [{"role": speaker, "content": text} for speaker, text in pairs]
+    parsed = decode_json_cell(value)
+    turns = parsed.get("messages") if isinstance(parsed, dict) else parsed
+    if isinstance(turns, list) and any(_is_unmistakable_turn(turn) for turn in turns):
+        return parsed
+    if _is_unmistakable_turn(parsed) or _is_unmistakable_response(parsed):
+        return parsed
     return value
 
 
-def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and any(map(is_turn, value))
+def is_hh_transcript(value: Any) -> bool:
+    """Tell whether a value is a whole chat in one text, as Anthropic's HH-RLHF dataset has it."""
+    return isinstance(value, str) and value.startswith("\n\nHuman:")
 
 
-def structure(value: Any) -> Any:
-    """A chat, a turn, a request or a response that a cell holds as text. Other text stays text."""
-    if not isinstance(value, str):
-        return value
-    if value.startswith("\n\nHuman:"):
-        _, *parts = _SPEAKER.split(value)
-        said = zip(parts[::2], parts[1::2], strict=True)
-        return [{"role": role, "content": content} for role, content in said]
-    parsed = decoded(value)
-    turns = parsed.get("messages") if isinstance(parsed, dict) else parsed
-    if isinstance(turns, list) and any(map(_is_usual_turn, turns)):
-        return parsed
-    return parsed if _is_usual_turn(parsed) or _is_whole_response(parsed) else value
+def is_meant_as_list(value: Any) -> bool:
+    """Tell whether a value is a list, or text that opens like one, be it valid JSON or broken."""
+    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
 
 
-def refuse_encoded_prompt(text: str, has_reply: bool) -> None:
-    """Raise UnusableRecord if a whole prompt is a record of its own, in JSON.
+def refuse_encoded_record(prompt: str, has_reply: bool) -> None:
+    """Raise UnusableRecord if a whole prompt is a record of its own, encoded as JSON.
 
     Beside a reply, JSON such as {"question": ..., "context": ...} is the prompt of a task.
     """
-    parsed = decoded(text)
-    records = parsed if isinstance(parsed, list) else [parsed]
-    if any(_is_record(x, has_reply) for x in records) or holds_conversation(text):
+    parsed = decode_json_cell(prompt)
+    values = parsed if isinstance(parsed, list) else [parsed]
+    if any(_is_data_record(value, has_reply) for value in values) or encodes_turns(prompt):
         raise UnusableRecord(FormatCause.ENCODED_RECORD)
 
 
-def holds_conversation(text: str) -> bool:
-    """Whether a whole text is JSON with turns somewhere within it, or the start of such JSON."""
+def encodes_turns(text: str) -> bool:
+    """Tell whether a whole text is JSON with turns somewhere in it, or the start of such JSON."""
     if not _JSON_START.match(text):
         return False
-    parsed = decoded(text)
-    return _is_cut_short(text) if parsed is text else _has_turn(parsed)
+    parsed = decode_json_cell(text)
+    if isinstance(parsed, str):
+        return _is_truncated_chat_json(text)
+    return _contains_turn(parsed)
 
 
-def _is_usual_turn(value: Any) -> bool:
-    """Stricter than `is_turn`, since {"from": "EUR", "value": 3} may be a reply's own JSON."""
+def _is_unmistakable_turn(value: Any) -> bool:
+    """Tell whether an object has both a usual role and content, as only a turn of a chat does.
+
+    A speaker's key alone is not enough: {"from": "EUR", "value": 3} may be a reply's own JSON.
+    """
     if not is_turn(value):
         return False
-    turn = columns({str(key): item for key, item in value.items()})
-    role = turn.get("role", turn.get("from", turn.get("type")))
-    return is_role(role) and not _CONTENT_KEYS.isdisjoint(turn)
+    turn = normalize_fields({str(key): item for key, item in value.items()})
+    speaker = turn.get("role", turn.get("from", turn.get("type")))
+    return is_role(speaker) and not _CONTENT_KEYS.isdisjoint(turn)
 
 
-def _is_whole_response(value: Any) -> bool:
-    """A reply's own JSON may have a key or two of a response's, but has no reply in it."""
+def _is_unmistakable_response(value: Any) -> bool:
+    """Tell whether decoded JSON is a server's response, and not a reply that has similar keys."""
     if isinstance(value, str) or not has_choices(value):
         return False
     if isinstance(value, dict) and value.get("object") == "text_completion":
         return True
     try:
+        # Choices that have only a text may as well be those of a multiple-choice question.
         return not read_reply(value).is_raw
-    except UnusableRecord:  # It is refused later, under this cause.
-        return _has_turn(value)
+    except UnusableRecord:  # If it is a response, it is refused later under this same cause.
+        return _contains_turn(value)
 
 
-def _is_record(value: Any, has_reply: bool) -> bool:
+def _is_data_record(value: Any, has_reply: bool) -> bool:
+    """Tell whether JSON found in a prompt is a pair, a request, a log's entry or a response.
+
+    `has_reply` says that the prompt has a reply beside it. JSON with only a question is then the
+    input of a task, and no record.
+    """
     if not isinstance(value, dict):
         return False
-    has_prompt = any(isinstance(value.get(name), str) for name in PROMPTS)
-    is_task = has_reply and value.keys().isdisjoint({*REPLIES, *_REQUEST_KEYS})
-    if has_prompt and not is_task:
+    has_prompt = any(isinstance(value.get(name), str) for name in PROMPT_COLUMNS)
+    is_task_input = has_reply and value.keys().isdisjoint({*REPLY_COLUMNS, *_REQUEST_KEYS})
+    if has_prompt and not is_task_input:
         return True
-    has_request = isinstance(decoded(value.get("request")), dict)
+    has_request = isinstance(decode_json_cell(value.get("request")), dict)
     return has_request or (is_response(value) and has_choices(value))
 
 
-def _has_turn(value: Any) -> bool:
+def _contains_turn(value: Any) -> bool:
+    """Tell whether a turn of a chat lies at any depth of a value, also within encoded JSON."""
     if isinstance(value, str):
-        return holds_conversation(value)
+        return encodes_turns(value)
     if isinstance(value, dict):
-        return _is_usual_turn(value) or any(map(_has_turn, value.values()))
-    return isinstance(value, list) and any(map(_has_turn, value))
+        return _is_unmistakable_turn(value) or any(_contains_turn(item) for item in value.values())
+    return isinstance(value, list) and any(_contains_turn(item) for item in value)
 
 
-def _is_cut_short(text: str) -> bool:
-    """Logs cut long lines. JSON that is followed by a question about it is not cut."""
+def _is_truncated_chat_json(text: str) -> bool:
+    """Tell whether invalid JSON is the start of a chat or a response that a log has cut short.
+
+    JSON that is followed by a question about it does not count.
+    """
     if not (_OBJECT_START.match(text) and _CHAT_KEY.search(text)):
         return False
     opened = text.count("{") + text.count("[")

@@ -1,26 +1,44 @@
-"""A record as a row of named columns, and the names that the known shapes give them."""
+"""A record as fields by column name, and the names that the known shapes give their columns."""
 
 import math
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+# One conversation's fields, by their column names in lower case.
 Row = dict[str, Any]
 
-CHATS = ("messages", "conversations", "conversation", "contents")
-PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
-REPLIES = ("completion", "output", "response", "answer", "solution", "chosen", "preferred_output")
-# A column of one of these names makes a row of a table its header.
-KNOWN = frozenset([*CHATS, *PROMPTS, *REPLIES, "request", "turns", "text", "input_ids"])
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
+PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem", "query", "input")
+REPLY_COLUMNS = (
+    "completion",
+    "output",
+    "response",
+    "answer",
+    "solution",
+    "chosen",
+    "preferred_output",
+)
+# Every name that can make a record usable. A table's header is recognised by these.
+KNOWN = frozenset(
+    [*CHAT_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, "request", "turns", "text", "input_ids"]
+)
 
-# What the reader adds to a row. No column's name begins with a space.
-REQUEST = " request"  # A log's request, under whichever name the log had it.
-RESPONSE = " response"
-CHOICE = " choice"  # Which of a response's choices the row stands for.
+# Keys that reading adds to a record's fields. They cannot clash, since names are stripped.
+LOGGED_REQUEST = " request"  # The body of a log's request, under whichever name the log had it.
+LOGGED_RESPONSE = " response"
+CHOICE_INDEX = " choice"  # Which of a response's choices these fields stand for.
+
+_MAX_QUOTED_NAMES = 20
+# The length at which a name from a record is cut, where a message quotes it.
+MAX_QUOTED_CHARS = 30
 
 
-def columns(record: dict[str, Any]) -> Row:
-    """A record's values by their names in lower case. For a missing one, pandas has NaN."""
+def normalize_fields(record: dict[str, Any]) -> Row:
+    """Return a record with its keys stripped and in lower case, and without missing values.
+
+    A missing value is None or, as pandas writes it, NaN.
+    """
     return {
         key.strip().lower(): value
         for key, value in record.items()
@@ -28,22 +46,29 @@ def columns(record: dict[str, Any]) -> Row:
     }
 
 
-def first_column(row: Row, *names: str) -> str | None:
-    """The first of these columns that has a value or, failing that, is there."""
-    present = [name for name in names if name in row]
-    return max(present, key=lambda name: row[name] != "") if present else None
+def first_column(fields: Row, *names: str) -> str | None:
+    """Return the first of these names whose field is not "", or else the first that is present."""
+    present = [name for name in names if name in fields]
+    for name in present:
+        if fields[name] != "":
+            return name
+    return present[0] if present else None
 
 
-def named_column(row: Row, setting: str | None) -> str | None:
-    """The column that data.prompt_column or data.reply_column names, if this row has it."""
-    return first_column(row, setting.strip().lower()) if setting else None
+def configured_column(fields: Row, configured_name: str | None) -> str | None:
+    """Return the column that `data.prompt_column` or `data.reply_column` names, if it is here."""
+    if not configured_name:
+        return None
+    name = configured_name.strip().lower()
+    return name if name in fields else None
 
 
-def take(row: Row, *names: str) -> Row:
-    """Remove those of these columns that the row has, and return them."""
-    return {name: row.pop(name) for name in names if name in row}
+def pop_fields(fields: Row, *names: str) -> Row:
+    """Remove those of the named fields that are present, and return them."""
+    return {name: fields.pop(name) for name in names if name in fields}
 
 
 def listed(names: Iterable[str]) -> str:
-    """Some column names, for a message."""
-    return ", ".join(repr(name[:30]) for name in islice(names, 20)) or "none"
+    """Quote the first few column names for a message, as `'ask', 'tell'`."""
+    quoted = [repr(name[:MAX_QUOTED_CHARS]) for name in islice(names, _MAX_QUOTED_NAMES)]
+    return ", ".join(quoted) or "none"

@@ -1,87 +1,89 @@
-"""What looks like a text or a prompt, but is a piece of something else: a turn, or a log's line."""
+"""Refusing records that look like a text or a prompt, but are a single turn or a log's line."""
 
 import re
-from collections.abc import Container
+from collections.abc import Iterable
 from typing import Any
 
 from asyncdflash.data.formats.causes import FormatCause
-from asyncdflash.data.formats.columns import Row, columns
-from asyncdflash.data.formats.messages import is_role
+from asyncdflash.data.formats.cells import decode_chat_cell
+from asyncdflash.data.formats.columns import PROMPT_COLUMNS, Row, normalize_fields
+from asyncdflash.data.formats.logs import is_access_log_entry
+from asyncdflash.data.formats.roles import is_chat, is_role
+from asyncdflash.data.io.causes import ReadCause
+from asyncdflash.data.io.log_lines import LOG_LEVELS, is_log_line
 from asyncdflash.errors import UnusableRecord
 
-_SPEAKER_NAME = re.compile(
+_SPEAKER_COLUMN = re.compile(
     r"(?:\w+[_. ])?(?:role|from|speaker|sender|author|actor|participant|who|type)"
 )
-_SPEAKER_FLAG = re.compile(r"(?:is|from)_?(?:user|bot|assistant|agent|ai)")
-_SPEAKERS = frozenset(["customer", "agent", "client", "prompter", "operator", "chatbot", "llm"])
-_CONVERSATION_ID = re.compile(
+_SPEAKER_FLAG_COLUMN = re.compile(r"(?:is|from)_?(?:user|bot|assistant|agent|ai)")
+_OTHER_SPEAKERS = ("customer", "agent", "client", "prompter", "operator", "chatbot", "llm")
+_CONVERSATION_ID_COLUMN = re.compile(
     r"(?:conversation|conv|dialog|dialogue|chat|thread|session|message_tree)[_ ]?id"
 )
-_POSITION_NAME = re.compile(r"(?:turn|utterance|message|parent)(?:[_ ]?(?:id|idx|index|number))?")
-
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_LEVEL = r"TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|CRITICAL|FATAL"
-_MONTH_OR_DAY = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mon|Tue|Wed|Thu|Fri|Sat|Sun"
-# What may precede a log line's time or level: tags, names, addresses and dates, but no prose.
-_PREFIX = (
-    r"(?:(?:\[[^\]]{0,60}\]|\([^)]{0,60}\)|\S+ +[-|]|(?=\S*(?:[\d=]|\w[-_.]\w))\S+|[-|]"
-    rf"|{_LEVEL}|{_MONTH_OR_DAY})\s+){{0,6}}"
+_TURN_NUMBER_COLUMN = re.compile(
+    r"(?:turn|utterance|message|parent)(?:[_ ]?(?:id|idx|index|number))?"
 )
-_LOG_START = re.compile(
-    rf"{_PREFIX}\S*\d\d:\d\d:\d\d"
-    rf"|{_PREFIX}[\[<]?(?:TRACE|DEBUG|INFO|NOTICE|(?i:debug|info)(?=[\]>:]))\b"
-    # A user may paste an error, and ask about it.
-    rf"|{_PREFIX}[\[<]?(?:{_LEVEL})\b.*[^?]$"
-    r"|\[?\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d\b"
-    r"|\[?1\d{9}(?:\d{3}|\.\d+)?\]?\s"  # Unix time
-    r"|\S+ \S+ \S+ \[\d\d/\w{3}/\d{4}:"  # Common Log Format
-    r"|(?:[^\s=]+=\S* )*(?:level|lvl|ts|time|msg)=\S"  # logfmt
-    r'|\{.*"(?:level|levelname|severity)":'
-    r"|(?:GET|POST|PUT|HEAD|DELETE|OPTIONS) /\S*(?: HTTP/[\d.]+)?(?: \d{3}\b|$)"
-    r"|(?:data: ?(?:\{|\[DONE\])|event: \w+$)"  # server-sent events
-    r"|(?:(?:srv|slot) +\w+|[a-z]+(?:_[a-z]+)+): .*[^?]$"  # A function's name, as in llama.cpp
-)
-_LOOKED_AT = 2000  # characters of a line
 
 
-def refuse_turn(row: Row, roles: Container[str]) -> None:
-    """Raise UnusableRecord if a row that has no reply says who is speaking in it.
+def refuse_fragment(fields: Row, prompt_column: str | None, custom_roles: Iterable[str]) -> None:
+    """Raise UnusableRecord if a record without a chat or a reply is a single turn or a log's line.
 
-    `roles` are the names in data.roles.
+    `prompt_column` is the column that `data.prompt_column` names, if the record has it.
+    `custom_roles` are the speakers' names in `data.roles`.
     """
-    speakers = [value for name, value in row.items() if _SPEAKER_NAME.fullmatch(name)]
-    names = [str(speaker).strip().lower() for speaker in speakers]
-    is_named = row.get("name") in ("user", "assistant")
-    has_role = any(is_role(name) or name in _SPEAKERS or name in roles for name in names)
-    is_spoken = has_role or is_named or "speaker" in row
-    has_place = bool(speakers) or any(map(_POSITION_NAME.fullmatch, row))
-    in_conversation = has_place and any(map(_CONVERSATION_ID.fullmatch, row))
-    if is_spoken or in_conversation or any(map(_SPEAKER_FLAG.fullmatch, row)):
+    usual_prompts = {name for name in PROMPT_COLUMNS if name in fields}
+    # An access log has a `query` too, but the other names are only a prompt's.
+    if prompt_column is None and usual_prompts - {"query"}:
+        return
+    text = fields.get(prompt_column or "text")
+    if "turns" in fields or is_chat(decode_chat_cell(text)):
+        return
+    if not usual_prompts and _is_single_turn(fields, custom_roles):
         raise UnusableRecord(FormatCause.ONE_TURN)
+    if prompt_column is None and is_access_log_entry(fields):
+        raise UnusableRecord(FormatCause.ACCESS_LOG_ENTRY)
+    if not isinstance(text, str) or prompt_column in PROMPT_COLUMNS:
+        return
+    reads_as_log_line = "\n" not in text.strip() and is_log_line(text)
+    if reads_as_log_line or (prompt_column is None and _has_log_level(fields)):
+        raise UnusableRecord(ReadCause.LOG_LINE)
 
 
 def refuse_mixed_turns(turns: list[Any]) -> None:
-    """Raise UnusableRecord if a list is a table of the turns of several conversations."""
-    ids = {
-        (name, str(value))
-        for turn in turns
-        if isinstance(turn, dict)
-        for name, value in columns(turn).items()
-        if _CONVERSATION_ID.fullmatch(name)
-    }
-    if len(ids) > len({name for name, _ in ids}):
-        raise UnusableRecord(FormatCause.MIXED_TURNS)
+    """Raise UnusableRecord if the turns of a list carry the ids of different conversations."""
+    first_ids: dict[str, str] = {}
+    for turn in turns:
+        if not isinstance(turn, dict):
+            continue
+        for name, value in normalize_fields(turn).items():
+            if _CONVERSATION_ID_COLUMN.fullmatch(name):
+                first_id = first_ids.setdefault(name, str(value))
+                if str(value) != first_id:
+                    raise UnusableRecord(FormatCause.MIXED_TURNS)
 
 
-def has_log_level(row: Row) -> bool:
-    """Whether a row is an entry of a structured log. A text may have a level too, such as "B2"."""
-    levels = (str(row.get(name)).upper() for name in ("level", "levelname", "lvl"))
-    return any(re.fullmatch(_LEVEL, level) for level in levels)
+def _is_single_turn(fields: Row, custom_roles: Iterable[str]) -> bool:
+    """Tell whether a record says who speaks in it, or where it stands in a conversation."""
+    if "speaker" in fields or fields.get("name") in ("user", "assistant"):
+        return True
+    if any(_SPEAKER_FLAG_COLUMN.fullmatch(name) for name in fields):
+        return True
+    # A column such as `author` may also say who wrote a text, so its value must be a role.
+    speakers = [
+        str(value).strip().lower()
+        for name, value in fields.items()
+        if _SPEAKER_COLUMN.fullmatch(name)
+    ]
+    further_roles = {*_OTHER_SPEAKERS, *(name.strip().lower() for name in custom_roles)}
+    if any(is_role(speaker) or speaker in further_roles for speaker in speakers):
+        return True
+    has_conversation_id = any(_CONVERSATION_ID_COLUMN.fullmatch(name) for name in fields)
+    has_turn_number = any(_TURN_NUMBER_COLUMN.fullmatch(name) for name in fields)
+    return has_conversation_id and (bool(speakers) or has_turn_number)
 
 
-def is_log_line(line: str) -> bool:
-    """Whether a line begins as a logger begins it: with a time, a level or an HTTP request."""
-    line = _COLOUR.sub("", line).strip()
-    if len(line) > _LOOKED_AT:
-        line = line[:_LOOKED_AT] + line[-1]
-    return _LOG_START.match(line) is not None
+def _has_log_level(fields: Row) -> bool:
+    """Tell whether a record has a level such as "INFO". A text may have one too, such as "B2"."""
+    levels = (str(fields.get(name)).upper() for name in ("level", "levelname", "lvl"))
+    return any(re.fullmatch(LOG_LEVELS, level) for level in levels)

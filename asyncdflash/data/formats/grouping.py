@@ -1,172 +1,95 @@
-"""One row for each conversation, however a file has grouped them or set them apart."""
+"""From records to the fields of one conversation each, however files group or scatter them."""
 
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from typing import Any
 
 from asyncdflash.config.settings import DataSettings
-from asyncdflash.data.formats.batches import Batches
+from asyncdflash.data.formats.batches import BatchJoiner
 from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.data.formats.cells import decode_chat_cell
 from asyncdflash.data.formats.columns import (
-    CHATS,
-    CHOICE,
+    CHOICE_INDEX,
     KNOWN,
-    PROMPTS,
-    REPLIES,
-    RESPONSE,
+    LOGGED_RESPONSE,
+    REPLY_COLUMNS,
     Row,
-    columns,
-    named_column,
+    configured_column,
+    first_column,
 )
-from asyncdflash.data.formats.logs import with_bodies
-from asyncdflash.data.formats.messages import is_role, is_turn
-from asyncdflash.data.formats.responses import choice_indices, has_choices, is_response
-from asyncdflash.data.formats.shapes import reply_in
+from asyncdflash.data.formats.logs import extract_bodies
+from asyncdflash.data.formats.responses import choice_indices, is_response
+from asyncdflash.data.formats.roles import is_turn
+from asyncdflash.data.formats.unpacking import RecordUnpacker
+from asyncdflash.data.io.records import RecordHints
 from asyncdflash.errors import UnusableRecord
 
-_PLURALS = {f"{name}s": name for name in (*PROMPTS, *REPLIES, "text") if name != "instruction"}
-_PLURALS |= {"queries": "query"}
-_DEEPEST = 4  # lists of records within records
+
+def record_hints(settings: DataSettings) -> RecordHints:
+    """Return what the file readers need to find a table's header and to recognise a chat."""
+    return RecordHints(column_names=KNOWN | _configured_columns(settings), is_turn=is_turn)
 
 
 def read_rows(
     records: Iterable[tuple[str, Any]], settings: DataSettings
 ) -> Generator[tuple[str, Row | UnusableRecord]]:
-    """(place, row) for each conversation of (place, record)."""
-    named = [x.strip().lower() for x in (settings.prompt_column, settings.reply_column) if x]
-    unpack = _Unpacker(frozenset(named))
-    with closing(Batches()) as batches:
+    """Turn (`file:line`, record) into (`file:line`, fields) for each conversation.
+
+    A record may give several: a table in one value, or a response with several choices. The lines
+    of batch jobs come last, once their requests and responses can be joined.
+    """
+    unpacker = RecordUnpacker(_configured_columns(settings))
+    with closing(BatchJoiner()) as batches:
         for place, record in records:
             if isinstance(record, list):
-                unpack.enter(place.rpartition(":")[0])
-            for row in unpack(record):
-                if not batches.take(place, row):
-                    yield from _by_choice(place, row, settings)
-        for place, record in batches.joined():
-            for row in unpack(record):
-                yield from _by_choice(place, row, settings)
+                unpacker.enter_source(place.rpartition(":")[0])
+            for fields in unpacker.unpack(record):
+                if isinstance(fields, dict) and batches.add_if_batch_line(place, fields):
+                    continue
+                for conversation in _one_per_choice(fields, settings):
+                    yield place, conversation
+        for place, record in batches.joined_records():
+            for fields in unpacker.unpack(record):
+                for conversation in _one_per_choice(fields, settings):
+                    yield place, conversation
 
 
-class _Unpacker:
-    def __init__(self, named: frozenset[str]) -> None:
-        self._known = KNOWN | named
-        self._names = self._known | {"role", "content"}
-        self._asking = frozenset([*CHATS, *PROMPTS, "text", *named])
-        self._source, self._header = "", list[str]()
-
-    def enter(self, source: str) -> None:
-        """A list of names is the header of the lists after it, within its source."""
-        if source != self._source:
-            self._source, self._header = source, []
-
-    def __call__(self, record: Any, room: int = _DEEPEST) -> Iterator[Row | UnusableRecord]:
-        if isinstance(record, UnusableRecord):
-            yield record
-        elif isinstance(record, str):
-            yield {"prompt": record}
-        elif not isinstance(record, dict | list) or record == [] or not room:
-            yield UnusableRecord(FormatCause.NOT_A_RECORD)
-        elif isinstance(record, list):
-            yield from self._list(record, room)
-        elif (inner := self._inner(row := columns(record))) is None:
-            # A null response is a failed request's, and no response at all is a batch's input.
-            has_null_response = "request" in row and record.get("response", "") is None
-            yield row | {"response": ""} if has_null_response else row
-        else:
-            for each in inner:
-                yield from self(each, room - 1)
-
-    def _list(self, record: list[Any], room: int) -> Iterator[Row | UnusableRecord]:
-        if any(map(is_turn, record)):
-            yield {"messages": record}
-        elif all(isinstance(item, dict | list) for item in record):
-            for item in record:
-                yield from self(item, room - 1)
-        elif all(str(item).strip().lower() in self._names for item in record):
-            self._header = [*map(str, record)]
-            yield UnusableRecord(FormatCause.COLUMN_NAMES)
-        elif len(record) == len(self._header):
-            yield columns(dict(zip(self._header, record, strict=True)))
-        elif len(record) == 2 and is_role(record[0]):
-            yield UnusableRecord(FormatCause.ONE_TURN)
-        elif len(record) <= 2:
-            yield dict(zip(["prompt", "response"], record, strict=False))
-        else:
-            yield UnusableRecord(FormatCause.UNKNOWN_LIST)
-
-    def _inner(self, row: Row) -> Iterable[Any] | None:
-        """The records that this one holds, if it is a table or is wrapped around a list."""
-        if self._known.isdisjoint(row):
-            return self._wrapped(row)
-        names = self._asking.intersection(row)
-        asked = [row[name] for name in sorted(names - {"text"} or names)]
-        if asked and all(isinstance(x, dict) and x and all(map(str.isdigit, x)) for x in asked):
-            table = {name: x for name, x in row.items() if isinstance(x, dict)}
-            numbers = dict.fromkeys(number for column in table.values() for number in column)
-            return (row | {name: x.get(n) for name, x in table.items()} for n in numbers)
-        lists = [x for x in asked if isinstance(x, list) and x and _is_column(x)]
-        if not lists or "request" in row:
-            return None
-        count = len(lists[0])
-        cells = {name: x for name, x in row.items() if isinstance(x, list) and len(x) == count}
-        if any(name in row and name not in cells for name in REPLIES):
-            return None
-        cells.pop("tools", None)
-        return (row | {name: x[i] for name, x in cells.items()} for i in range(count))
-
-    def _wrapped(self, row: Row) -> Iterable[Any] | None:
-        is_log = any(map(has_choices, row.values()))
-        if is_log or is_turn(row) or is_response(row) or "made_with" in row:
-            return None
-        plurals = [row[name] for name in _PLURALS if isinstance(row.get(name), list)]
-        if any(map(_is_column, filter(None, plurals))):
-            return [{_PLURALS.get(name, name): value for name, value in row.items()}]
-        names, table = row.get("columns"), row.get("data")
-        if isinstance(names, list) and isinstance(table, list):
-            cells = (each if isinstance(each, list) else [] for each in table)
-            return (dict(zip(map(str, names), each, strict=False)) for each in cells)
-        if row and all(map(self._is_record, row.values())) and (len(row) > 1 or "0" in row):
-            return row.values()
-        held = [k for k, x in row.items() if isinstance(x, list) and x and self._is_record(x[0])]
-        rest = {name: value for name, value in row.items() if name not in held}
-        items = [item for name in held for item in row[name]]
-        return [rest | item if isinstance(item, dict) else item for item in items] or None
-
-    def _is_record(self, value: Any) -> bool:
-        if isinstance(value, list):
-            return any(map(is_turn, value))
-        is_named = isinstance(value, dict) and not self._known.isdisjoint(columns(value))
-        return is_named and not is_turn(value)
+def _configured_columns(settings: DataSettings) -> frozenset[str]:
+    """Return the names, in lower case, that `data.prompt_column` and `data.reply_column` give."""
+    names = (settings.prompt_column, settings.reply_column)
+    return frozenset(name.strip().lower() for name in names if name)
 
 
-def _is_column(values: list[Any]) -> bool:
-    """Whether a list holds a value for each of several records, and not one record's turns."""
-    first = values[0]
-    if isinstance(first, dict):
-        return not is_turn(first) and not first.keys().isdisjoint(CHATS)
-    return all(isinstance(value, str | list | None) for value in values)
+def _one_per_choice(
+    fields: Row | UnusableRecord, settings: DataSettings
+) -> Iterable[Row | UnusableRecord]:
+    """Return a copy of a record's fields for each choice of its response, or one if it has none.
 
-
-def _by_choice(
-    place: str, row: Row | UnusableRecord, settings: DataSettings
-) -> Iterator[tuple[str, Row | UnusableRecord]]:
-    """One row for each of the replies that a response holds."""
-    if isinstance(row, UnusableRecord):
-        yield place, row
-        return
+    A log's request and response are moved under their standard keys first.
+    """
+    if isinstance(fields, UnusableRecord):
+        return [fields]
     try:
-        if named_column(row, settings.prompt_column) is None:
-            row = with_bodies(row, named_column(row, settings.reply_column))
-        reply = reply_in(row, settings.reply_column)
+        reply_column = configured_column(fields, settings.reply_column)
+        if configured_column(fields, settings.prompt_column) is None:
+            fields = extract_bodies(fields, reply_column)
+        reply = _reply_value(fields, settings)
     except UnusableRecord as error:
-        yield place, error
-        return
+        return [error]
     except RecursionError:
-        yield place, UnusableRecord(FormatCause.TOO_DEEP)
-        return
-    indices = [0]
-    if RESPONSE in row or is_response(reply):
-        with suppress(UnusableRecord):
-            indices = choice_indices(reply)
-    for index in indices:
-        yield place, row | {CHOICE: index} if index else dict(row)
+        return [UnusableRecord(FormatCause.TOO_DEEP)]
+    has_response = LOGGED_RESPONSE in fields or is_response(reply)
+    indices = choice_indices(reply) if has_response else [0]
+    return (fields | {CHOICE_INDEX: index} if index else dict(fields) for index in indices)
+
+
+def _reply_value(fields: Row, settings: DataSettings) -> Any:
+    """Return what a record has in the place of a reply, be it text or a response, or else None."""
+    if LOGGED_RESPONSE in fields:
+        return fields[LOGGED_RESPONSE]
+    column = configured_column(fields, settings.reply_column)
+    column = column or first_column(fields, *REPLY_COLUMNS)
+    if column:
+        return decode_chat_cell(fields[column])
+    # A response's own fields may lie among the record's.
+    return fields if "choices" in fields else None

@@ -7,109 +7,145 @@ import re
 from typing import Any
 
 from asyncdflash.data.formats.causes import FormatCause
-from asyncdflash.data.formats.cells import decoded, is_chat
-from asyncdflash.data.formats.columns import CHATS, PROMPTS, REPLIES, REQUEST, RESPONSE, Row, listed
+from asyncdflash.data.formats.cells import decode_json_cell
+from asyncdflash.data.formats.columns import (
+    CHAT_COLUMNS,
+    LOGGED_REQUEST,
+    LOGGED_RESPONSE,
+    PROMPT_COLUMNS,
+    REPLY_COLUMNS,
+    Row,
+    listed,
+)
 from asyncdflash.data.formats.responses import has_choices, is_response
+from asyncdflash.data.formats.roles import is_chat
 from asyncdflash.errors import UnusableRecord
 
 _REQUEST_NAME = re.compile(r"(?<![a-z])(?:req|request|body)|request$")
 _RESPONSE_NAME = re.compile(r"(?:res|resp|response)(?:[_.]?body)?")
 _STATUS_NAME = re.compile(r"(?:http|response|upstream)?[_.]?status(?:_?code)?|response_code")
 _FAILED_STATUS = re.compile(r"[45]\d\d(?:\.0| .*)?|error|failed|failure", re.IGNORECASE)
-_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-_REQUEST_LINE = re.compile(rf"(?:{'|'.join(_METHODS)}) [^\s/]*/\S*(?: HTTP/[\d.]+)?")
-# Under these, a request that is no chat has its prompt.
+_NO_ERROR: tuple[Any, ...] = (None, False, "", "-", {}, [])
+_HTTP_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_HTTP_METHOD_KEYS = ("method", "request_method", "http_method")
+_HTTP_REQUEST_LINE = re.compile(rf"(?:{'|'.join(_HTTP_METHODS)}) [^\s/]*/\S*(?: HTTP/[\d.]+)?")
+# A request that is no chat has its prompt under one of these keys.
 _PROMPT_KEYS = ("prompt", "input", "input_ids", "text")
 
-FAILED_STATUS = "the log gives it an error, or a status of 400 or more"
 
+def extract_bodies(fields: Row, reply_column: str | None) -> Row:
+    """Return a log's entry with its bodies decoded, under LOGGED_REQUEST and LOGGED_RESPONSE.
 
-def with_bodies(row: Row, reply_column: str | None) -> Row:
-    """A log's row with its bodies under REQUEST and RESPONSE. Any other row as it is.
-
-    A `reply_column` that the user has named stays where it is, and stands for the response.
+    Any other record is returned as it is. If the user has named a `reply_column`, that stays where
+    it is, and no response is looked for.
     """
-    values = {name: decoded(value) for name, value in row.items()}
-    bodies = {name: _body(value) for name, value in values.items() if isinstance(value, dict)}
+    decoded = {name: decode_json_cell(value) for name, value in fields.items()}
+    bodies = {name: _unwrap(value) for name, value in decoded.items() if isinstance(value, dict)}
     if not bodies:
-        return row
-    answered = [name for name, value in values.items() if has_choices(value)]
-    asked = _request_column(values, bodies, answered)
-    if asked is None:
-        return row
-    # With no whole response, an error or a part of one may be in its place.
-    places = [name for name in row if _RESPONSE_NAME.fullmatch(name) or name in REPLIES]
-    answered = [name for name in answered if name != asked]
-    places = sorted(answered or places, key=lambda name: not _RESPONSE_NAME.fullmatch(name))
-    log = {name: value for name, value in row.items() if name != asked}
-    log[REQUEST] = bodies[asked]
-    if places and reply_column is None:
-        del log[places[0]]
-        log[RESPONSE] = values[places[0]]
-    return log
+        return fields
+    response_columns = [name for name, value in decoded.items() if has_choices(value)]
+    request_column = _find_request_column(decoded, bodies, response_columns)
+    if request_column is None:
+        return fields
+    entry = {name: value for name, value in fields.items() if name != request_column}
+    entry[LOGGED_REQUEST] = bodies[request_column]
+    if reply_column is not None:
+        return entry
+
+    candidates = [name for name in response_columns if name != request_column]
+    if not candidates:  # An error, or a part of a response, may be in the response's place.
+        candidates = [
+            name for name in fields if _RESPONSE_NAME.fullmatch(name) or name in REPLY_COLUMNS
+        ]
+    if candidates:
+        named_as_response = [name for name in candidates if _RESPONSE_NAME.fullmatch(name)]
+        response_column = (named_as_response or candidates)[0]
+        del entry[response_column]
+        entry[LOGGED_RESPONSE] = decoded[response_column]
+    return entry
 
 
-def verify_response(row: Row) -> None:
-    """Raise UnusableRecord if a log's request failed, or something else stands for its response."""
-    response = row.get(RESPONSE)
-    has_error = row.get("error") not in (None, False, "", "-", {}, [])
-    if has_failed_status(row) or (has_error and not has_choices(response)):
-        raise UnusableRecord(FormatCause.FAILED_REQUEST, FAILED_STATUS)
-    is_words = isinstance(response, str) and response.lstrip()[:1] not in ("", "{", "[")
-    if is_words and not is_response(response):
+def refuse_failed_entry(entry: Row) -> None:
+    """Raise UnusableRecord if a log's request failed, or plain text stands for its response."""
+    response = entry.get(LOGGED_RESPONSE)
+    has_error = entry.get("error") not in _NO_ERROR
+    if has_failed_status(entry) or (has_error and not has_choices(response)):
+        raise failed_status_error()
+    is_plain_text = isinstance(response, str) and response.lstrip()[:1] not in ("", "{", "[")
+    if is_plain_text and not is_response(response):
         raise UnusableRecord(FormatCause.TEXT_AS_RESPONSE)
 
 
-def has_failed_status(row: Row) -> bool:
-    statuses = (value for name, value in row.items() if _STATUS_NAME.fullmatch(name))
+def has_failed_status(fields: Row) -> bool:
+    """Tell whether a column such as `status_code` has an HTTP error, or a word such as "failed"."""
+    statuses = (value for name, value in fields.items() if _STATUS_NAME.fullmatch(name))
     return any(_FAILED_STATUS.fullmatch(str(status)) for status in statuses)
 
 
-def is_access_entry(row: Row) -> bool:
-    """Whether a row tells of an HTTP request, so that its `query` is a URL's and no prompt."""
-    request = row.get("request")
+def failed_status_error() -> UnusableRecord:
+    """Return the error for a request that its log marks as failed."""
+    details = "the log gives it an error, or a status of 400 or more"
+    return UnusableRecord(FormatCause.FAILED_REQUEST, details)
+
+
+def is_access_log_entry(fields: Row) -> bool:
+    """Tell whether a record describes an HTTP request, so that its `query` is a URL's."""
+    request = fields.get("request")
     if isinstance(request, str):
-        return _REQUEST_LINE.fullmatch(request) is not None
-    fields = request if isinstance(request, dict) else row
-    return any(fields.get(name) in _METHODS for name in ("method", "request_method", "http_method"))
+        return _HTTP_REQUEST_LINE.fullmatch(request) is not None
+    http_fields = request if isinstance(request, dict) else fields
+    return any(http_fields.get(key) in _HTTP_METHODS for key in _HTTP_METHOD_KEYS)
 
 
-def _body(value: dict[Any, Any]) -> dict[Any, Any]:
-    """A log may keep a request's method and headers around its body."""
-    inner = decoded(value.get("body"))
-    return inner if isinstance(inner, dict) else value
+def _unwrap(logged: dict[Any, Any]) -> dict[Any, Any]:
+    """Return a logged request's `body`, if the log keeps a method and headers around it."""
+    body = decode_json_cell(logged.get("body"))
+    return body if isinstance(body, dict) else logged
 
 
-def _request_column(values: Row, bodies: Row, answered: list[str]) -> str | None:
-    """The column with the request, unless the row is a chat or a pair by its own columns."""
-    if "request" in bodies and _asks(bodies["request"], is_likely=True):
+def _find_request_column(fields: Row, bodies: Row, response_columns: list[str]) -> str | None:
+    """Return the column that holds a request to a model, or None if the record is no log's entry.
+
+    `bodies` are those of the record's decoded `fields` that are objects. `response_columns` hold
+    a server's response. Raises UnusableRecord if several columns hold different requests.
+    """
+    if "request" in bodies and _is_request(bodies["request"], accepts_bare_prompt=True):
         return "request"
-    if _has_chat(values):
+    # A record with a chat of its own, or a prompt and no response, may have any other columns.
+    if _has_chat_column(fields):
         return None
-    own = [name for name in PROMPTS if values.get(name) and name not in bodies]
-    if own and not answered and not (own == ["query"] and is_access_entry(values)):
+    text_prompts = [name for name in PROMPT_COLUMNS if fields.get(name) and name not in bodies]
+    if text_prompts and not response_columns:
+        is_url_query = text_prompts == ["query"] and is_access_log_entry(fields)
+        if not is_url_query:
+            return None
+
+    excluded = {*response_columns, *REPLY_COLUMNS, "rejected"}
+    if not response_columns:
+        # A request in a prompt's column, beside a reply that is text, is read as a pair.
+        excluded.update(PROMPT_COLUMNS)
+    response_lacks_prompt = bool(response_columns) and not text_prompts
+    candidates = []
+    for name, body in bodies.items():
+        expects_request = response_lacks_prompt or bool(_REQUEST_NAME.search(name))
+        if name not in excluded and _is_request(body, accepts_bare_prompt=expects_request):
+            candidates.append(name)
+    if not candidates:
         return None
-    # A pair's prompt may be a request too, and is read as a pair's if its reply is text.
-    taken = (*answered, *REPLIES, "rejected", *(() if answered else PROMPTS))
-    found = [
-        name
-        for name, body in bodies.items()
-        if name not in taken
-        and _asks(body, is_likely=bool(_REQUEST_NAME.search(name) or (answered and not own)))
-    ]
-    found = [name for name in found if _REQUEST_NAME.search(name)] or found
-    if any(bodies[name] != bodies[found[0]] for name in found):
-        raise UnusableRecord(
-            FormatCause.SEVERAL_REQUESTS,
-            f"{listed(found)}; name the one to use with data.prompt_column",
-        )
-    return found[0] if found else None
+    candidates = [name for name in candidates if _REQUEST_NAME.search(name)] or candidates
+    if any(bodies[name] != bodies[candidates[0]] for name in candidates):
+        details = f"{listed(candidates)}; name the one to use with data.prompt_column"
+        raise UnusableRecord(FormatCause.SEVERAL_REQUESTS, details)
+    return candidates[0]
 
 
-def _asks(body: Row, is_likely: bool) -> bool:
-    """Whether an object is a request. A bare prompt is enough only where a request is likely."""
-    return _has_chat(body) or (is_likely and any(key in body for key in _PROMPT_KEYS))
+def _is_request(body: Row, accepts_bare_prompt: bool) -> bool:
+    """Tell whether an object is a request to a model: it has a chat or, if accepted, a prompt."""
+    if _has_chat_column(body):
+        return True
+    return accepts_bare_prompt and any(key in body for key in _PROMPT_KEYS)
 
 
-def _has_chat(fields: Row) -> bool:
-    return any(is_chat(decoded(fields.get(name))) for name in CHATS)
+def _has_chat_column(fields: Row) -> bool:
+    """Tell whether a column such as `messages` holds a list of turns, perhaps as JSON text."""
+    return any(is_chat(decode_json_cell(fields.get(name))) for name in CHAT_COLUMNS)

@@ -16,69 +16,91 @@ _MEDIA_WORD = re.compile(
     r"(?:url|uri|path|file|data|base|bytes|values)?s?(?![a-z])"
 )
 _FILE_WORD = re.compile(r"file|attachment|figure|diagram|frame|inline_?data|pdf")
-# Under such a name, any word stands for the medium itself.
-_ENCODED = re.compile(r"(?:url|uri|path|base64|b64|bytes|data)s?$")
-_CONTAINER = re.compile(
+# Under a name such as "image_url" or "audio_path", any text stands for the medium.
+_MEDIA_REFERENCE_NAME = re.compile(r"(?:url|uri|path|base64|b64|bytes|data)s?$")
+# A field of such a name is meant for media alone, unlike "image_count" or "image_caption".
+_MEDIA_FIELD_NAME = re.compile(
     r"(?:(?:input|decoded|multi_?modal)_)?(?:image|img|picture|photo|screenshot|video|audio|data)"
     r"(?:s|_?\d+|_list)?|pixel_values|attachments"
 )
-_FILE_NAME = re.compile(
+_MEDIA_FILE_NAME = re.compile(
     r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|avif|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a|opus)"
     r"(?:[?#]\S*)?(?:$|[\"',;\]])",
     re.IGNORECASE,
 )
 _URL_OR_BASE64 = re.compile(r"\w+://\S+|[\w+/\n]{64,}={0,2}")
 # A data URI, or the start of a PNG, JPEG, GIF or RIFF file in base64.
-_EMBEDDED = re.compile(r"data:(?:image|audio|video)/|iVBORw0KGgo|/9j/[\w+/]{8}|R0lGOD|UklGR")
-_MARKER = re.compile(r"<\|?(?:image|img|video|audio)[ _]?\d*\|?>")
-# A prompt or a reply may spell out a data URI.
+_EMBEDDED_MEDIA = re.compile(r"data:(?:image|audio|video)/|iVBORw0KGgo|/9j/[\w+/]{8}|R0lGOD|UklGR")
+_MEDIA_PLACEHOLDER = re.compile(r"<\|?(?:image|img|video|audio)[ _]?\d*\|?>")
+# These fields are never media, since a prompt or a reply may spell out a data URI.
 _TEXT_FIELDS = frozenset(
     [
-        *("role", "content", "value", "text", "prompt", "instruction", "question", "input"),
-        *("completion", "output", "response", "answer"),
+        "role",
+        "content",
+        "value",
+        "text",
+        "prompt",
+        "instruction",
+        "question",
+        "input",
+        "completion",
+        "output",
+        "response",
+        "answer",
     ]
 )
-_NOTHING = frozenset(["", "-", "[]", "{}", "0", "no", "false", "none", "null", "nan", "n/a"])
+_WORDS_FOR_NOTHING = frozenset(
+    ["", "-", "[]", "{}", "0", "no", "false", "none", "null", "nan", "n/a"]
+)
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
-    """Raise UnusableRecord if one of these fields holds a medium, or points to one."""
+    """Raise UnusableRecord if one of these fields holds or points to an image or other media."""
     if any(_holds_media(name.lower(), value, fields) for name, value in fields.items()):
         raise UnusableRecord(FormatCause.NOT_TEXT)
 
 
-def _holds_media(name: str, value: Any, fields: Mapping[str, Any]) -> bool:
+def _holds_media(name: str, value: Any, all_fields: Mapping[str, Any]) -> bool:
+    """Tell whether one field holds or points to media. A vague name needs a clear value."""
     if name in _TEXT_FIELDS:
         return False
-    if isinstance(value, str) and _EMBEDDED.match(value):
+    if isinstance(value, str) and _EMBEDDED_MEDIA.match(value):
         return True
-    names_media = _MEDIA_WORD.search(name) is not None
-    if not (names_media or _FILE_WORD.search(name)):
+
+    # Under any name for a file, embedded data or a media file's suffix counts.
+    has_media_name = _MEDIA_WORD.search(name) is not None
+    if not (has_media_name or _FILE_WORD.search(name)):
         return False
-    leaves = _leaves(value)
+    leaves = _leaf_values(value)
     texts = [leaf.strip() for leaf in leaves if isinstance(leaf, str)]
-    if any(_EMBEDDED.match(text) or _FILE_NAME.search(text) for text in texts):
+    if any(_EMBEDDED_MEDIA.match(text) or _MEDIA_FILE_NAME.search(text) for text in texts):
         return True
-    if not leaves or not (names_media or name == "attachments"):
+
+    # Under a name that mentions media, bytes, a PIL image and any URL or path count too.
+    if not leaves or not (has_media_name or name == "attachments"):
         return False
-    if any(not isinstance(leaf, str | int | float) for leaf in leaves):  # Bytes, or a PIL image.
+    if any(not isinstance(leaf, str | int | float) for leaf in leaves):
         return True
-    if texts and _ENCODED.search(name):
+    if texts and _MEDIA_REFERENCE_NAME.search(name):
         return True
-    if not _CONTAINER.fullmatch(name):
+
+    # Under a name that is for media alone, a list, an object or base64 counts too.
+    if not _MEDIA_FIELD_NAME.fullmatch(name):
         return False
-    if isinstance(value, list | Mapping) or any(map(_URL_OR_BASE64.fullmatch, texts)):
+    if isinstance(value, list | Mapping) or any(_URL_OR_BASE64.fullmatch(text) for text in texts):
         return True
-    # An id stands for an image if the prompt has a place for one.
-    return _MARKER.search(str(fields)) is not None
+    # A bare id stands for an image if the prompt has a placeholder such as "<image>".
+    return _MEDIA_PLACEHOLDER.search(str(all_fields)) is not None
 
 
-def _leaves(value: Any) -> list[Any]:
-    """The values within lists and objects, less those that say "there is none"."""
+def _leaf_values(value: Any) -> list[Any]:
+    """Flatten lists and objects to their values, less nulls, flags and texts such as "none"."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list):
-        return [leaf for item in value for leaf in _leaves(item)]
-    if isinstance(value, str):
-        return [] if value.strip().lower() in _NOTHING else [value]
-    return [] if value is None or isinstance(value, bool) else [value]
+        return [leaf for item in value for leaf in _leaf_values(item)]
+    if value is None or isinstance(value, bool):
+        return []
+    if isinstance(value, str) and value.strip().lower() in _WORDS_FOR_NOTHING:
+        return []
+    return [value]

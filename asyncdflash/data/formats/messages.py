@@ -1,270 +1,210 @@
-"""Turns and tools as APIs and datasets write them, brought to the form that templates expect."""
+"""Turns as APIs and datasets write them, converted to the messages that chat templates expect."""
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from asyncdflash.data.formats.causes import FormatCause, malformed_as
+from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.data.formats.columns import MAX_QUOTED_CHARS
+from asyncdflash.data.formats.content import content_text, raw_content, to_builtin, tool_result_text
 from asyncdflash.data.formats.media import refuse_media
+from asyncdflash.data.formats.roles import STANDARD_ROLES, speaker_name
+from asyncdflash.data.formats.tools import read_tool_call
 from asyncdflash.errors import UnusableRecord
 
+# A turn as OpenAI's chat completions have it: a standard `role`, `content` as text, and perhaps
+# `reasoning_content`, `tool_calls`, `tool_call_id`, `name` and `weight`.
 Message = dict[str, Any]
 
-REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-_ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai"], "assistant"),
-    "function_call": "assistant",
-    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
-}
-_CONTENT = ("content", "value", "parts", "text", "message", "refusal")
-_ARGUMENTS = ("arguments", "args", "input", "parameters")
-_MEDIA_PART = re.compile("image|audio|video|file|document|blob|uri|inline_?data", re.IGNORECASE)
-_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
+_TAGGED_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 
 
 def read_messages(turns: Iterable[Any], roles: Mapping[str, str] | None = None) -> list[Message]:
-    """Turns in OpenAI's, Anthropic's or ShareGPT's form; calls and results get ids if need be."""
-    known = _ROLES | {name.strip().lower(): x for name, x in roles.items()} if roles else _ROLES
+    """Convert turns in OpenAI's, Anthropic's or ShareGPT's form to messages.
+
+    `roles` maps further speakers' names to roles, as `data.roles` does. Tool calls without an id
+    get one, and results without an id get those of the calls before them, in order.
+    """
+    extra_roles = {name.strip().lower(): role for name, role in (roles or {}).items()}
+    role_by_speaker = STANDARD_ROLES | extra_roles
     messages: list[Message] = []
-    unanswered: list[str] = []
-    calls_made = 0
-    for turn in _turns(turns):
-        role = _role(turn)
-        if role not in known:
-            raise _unknown_role(role)
-        refuse_media(turn)
-        content, calls = _content(turn), plain(turn.get("tool_calls"))
-        if role == "function_call":
-            content, calls = "", plain(content)
-        message: Message = {"role": known[role]}
-        message["content"] = (_result if known[role] == "tool" else text_of)(content)
-        if reasoning := next(filter(None, map(turn.get, REASONING)), None):
-            message["reasoning_content"] = text_of(reasoning)
-        elif reasoning := detailed_reasoning(turn):
-            message["reasoning_content"] = reasoning
-        if calls := calls or turn.get("function_call"):
-            calls = [calls] if isinstance(calls, Mapping) else calls
-            message["tool_calls"] = [_call(c, n) for n, c in enumerate(calls, calls_made + 1)]
-            calls_made += len(calls)
-            unanswered = [call["id"] for call in message["tool_calls"]]
-        if message["role"] == "tool" and unanswered:
-            message["tool_call_id"] = unanswered.pop(0)
-        message |= {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
-        if message["role"] == "assistant" and turn.get("weight", turn.get("train")) in (0, "0"):
+    unanswered_call_ids: deque[str] = deque()
+    num_calls = 0
+    for turn in _flatten_turns(turns):
+        message = _read_turn(turn, role_by_speaker, first_call_number=num_calls + 1)
+        if calls := message.get("tool_calls"):
+            num_calls += len(calls)
+            unanswered_call_ids = deque(call["id"] for call in calls)
+        if message["role"] == "tool" and unanswered_call_ids:
+            message["tool_call_id"] = unanswered_call_ids.popleft()
+        for key in ("name", "tool_call_id"):
+            if turn.get(key):
+                message[key] = turn[key]
+        is_context_only = turn.get("weight", turn.get("train")) in (0, "0")  # False equals 0.
+        if message["role"] == "assistant" and is_context_only:
             message["weight"] = 0
         messages.append(message)
     return messages
 
 
-def read_tools(tools: Any) -> list[Any]:
-    """Tool schemas in the form of OpenAI's chat completions."""
-    if not (given := plain(tools)):
-        return []
-    # The round trip makes a copy, which the caller's later changes cannot reach.
-    given = json.loads(json.dumps([plain(tool) for tool in given]))
-    return [tool if tool.get("function") else _function(tool) for tool in given]
-
-
-def detailed_reasoning(turn: Mapping[str, Any]) -> str:
-    """Reasoning that comes in pieces, as from OpenRouter, less its summaries."""
-    return "".join(piece.get("text") or "" for piece in turn.get("reasoning_details") or ())
-
-
-def is_turn(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    is_typed = "content" in value and str(value.get("type")) in _ROLES
-    return is_typed or not {"role", "from", "Role", "From"}.isdisjoint(value)
-
-
-def is_role(name: Any) -> bool:
-    """Whether this is one of the usual names for the system, the user, the assistant or a tool."""
-    return str(name).strip().lower() in _ROLES
+def joined_reasoning_details(turn: Mapping[str, Any]) -> str:
+    """Join the texts of a turn's `reasoning_details`, as OpenRouter sends them, less summaries."""
+    pieces = turn.get("reasoning_details") or ()
+    return "".join(piece.get("text") or "" for piece in pieces)
 
 
 def is_blank(message: Message) -> bool:
-    """Whether a turn says nothing, as does the place of a reply that is yet to be written."""
-    said = message["content"].strip() or message.get("reasoning_content")
-    return not (said or message.get("tool_calls"))
+    """Tell whether a message has no text, reasoning or tool call, like an unwritten reply."""
+    has_words = message["content"].strip() or message.get("reasoning_content")
+    return not (has_words or message.get("tool_calls"))
 
 
 def is_trained(message: Message) -> bool:
-    """Whether a turn is a reply, and not one that `weight: 0` makes context."""
+    """Tell whether a message is the assistant's, and not one that `weight: 0` makes context."""
     return message["role"] == "assistant" and "weight" not in message
 
 
 def with_text_arguments(message: Message) -> Message:
-    """A turn whose calls have their arguments as JSON text, as they do on the wire."""
-
-    def encoded(function: dict[str, Any]) -> dict[str, Any]:
-        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-    calls = [c | {"function": encoded(c["function"])} for c in message.get("tool_calls", ())]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def plain(value: Any) -> Any:
-    """A structure that may have come as JSON text, a client library's object, or an array."""
-    if value is None or isinstance(value, dict | list):
-        return value
-    if isinstance(value, str):
-        return json.loads(value) if value.strip() else None
-    if hasattr(value, "model_dump"):
-        return value.model_dump(warnings=False)
-    return value.tolist() if hasattr(value, "tolist") else value
+    """Return the message with its tool calls' arguments as JSON text, as an API takes them."""
+    encoded_calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        encoded_calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": encoded_calls} if encoded_calls else message
 
 
-def text_of(content: Any) -> str:
-    """A turn's words, which may come as one part or as a list of them."""
-    if isinstance(content, str):
-        return content
-    if isinstance(content, Mapping):
-        if "text" not in content or not content.keys() <= {"type", "text"}:
-            raise UnusableRecord(FormatCause.NOT_WORDS)
-        content = [content]
-    if isinstance(content, list):
-        return "\n".join(map(_part, content))
-    if isinstance(content, bytes):
-        return content.decode()
-    if isinstance(content, bool):
-        return json.dumps(content)
-    return "" if content is None else str(content)
+def _read_turn(
+    turn: dict[str, Any], role_by_speaker: Mapping[str, str], first_call_number: int
+) -> Message:
+    """Return a turn's role, text, reasoning and tool calls as a message.
+
+    Calls without an id are numbered from `first_call_number`.
+    """
+    speaker = speaker_name(turn)
+    if speaker not in role_by_speaker:
+        raise _unknown_speaker_error(speaker)
+    role = role_by_speaker[speaker]
+    refuse_media(turn)
+    content = raw_content(turn)
+    calls = to_builtin(turn.get("tool_calls"))
+    if speaker == "function_call":  # ShareGPT has the call in the place of the content.
+        calls = to_builtin(content)
+        content = ""
+    text = tool_result_text(content) if role == "tool" else content_text(content)
+    message: Message = {"role": role, "content": text}
+
+    reasoning_key = next((key for key in REASONING_KEYS if turn.get(key)), None)
+    if reasoning_key:
+        message["reasoning_content"] = content_text(turn[reasoning_key])
+    elif reasoning := joined_reasoning_details(turn):
+        message["reasoning_content"] = reasoning
+
+    calls = calls or turn.get("function_call")
+    if calls:
+        call_list = [calls] if isinstance(calls, Mapping) else calls
+        message["tool_calls"] = [
+            read_tool_call(call, default_id=f"call_{number}")
+            for number, call in enumerate(call_list, start=first_call_number)
+        ]
+    return message
 
 
-def _part(part: Any) -> str:
-    if not isinstance(part, Mapping):
-        if isinstance(part, str):
-            return part
-        raise UnusableRecord(FormatCause.NOT_WORDS)
-    refuse_media(part)
-    kind = part.get("type") or ""
-    words = part.get("text")
-    if words is None and kind.endswith(("text", "refusal")):
-        words = _content(part)
-    if isinstance(words, str):
-        return words
-    if _MEDIA_PART.search(kind or " ".join(part)):
-        raise UnusableRecord(FormatCause.NOT_TEXT)
-    if kind:
-        raise UnusableRecord(FormatCause.UNKNOWN_PART, repr(kind[:30]))
-    raise UnusableRecord(FormatCause.NOT_WORDS)
+def _flatten_turns(items: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    """Yield one turn, with keys in lower case, for each message of a conversation.
 
-
-def _role(turn: Mapping[str, Any]) -> str:
-    return str(turn.get("role", turn.get("from", ""))).strip().lower()
-
-
-def _content(turn: Mapping[str, Any]) -> Any:
-    for key in _CONTENT:
-        if turn.get(key) is not None:
-            return turn[key]
-    return None
-
-
-def _result(content: Any) -> str:
-    """A tool may answer with any JSON."""
-    parts = isinstance(content, list) and all(
-        isinstance(part, str) or (isinstance(part, Mapping) and part.keys() & {"type", "text"})
-        for part in content
-    )
-    is_data = isinstance(content, Mapping | list) and not parts
-    return json.dumps(content, ensure_ascii=False) if is_data else text_of(content)
-
-
-def _turns(given: Iterable[Any]) -> Iterator[Message]:
-    """One turn for each message. The Responses API lists the parts of a reply as items."""
-    parts: list[Any] = []
-    for item in plain(given):
-        turn = {key.lower(): value for key, value in plain(item).items() if value is not None}
-        kind = turn.get("type")
-        if str(kind) in _ROLES and isinstance(turn.get("data"), dict):  # As LangChain stores it.
-            turn = turn["data"] | {"type": kind}
-        if kind in ("reasoning", "function_call") and "role" not in turn:
-            parts.append(turn)
-            continue
-        if kind and turn.get("role") == "assistant" and "tool_calls" not in turn:
-            content = _content(turn)
-            parts += content if isinstance(content, list) else [content or ""]
-            continue
-        if parts:
-            yield from _unpacked({"role": "assistant", "content": parts})
-            parts = []
-        if kind == "function_call_output":
-            turn = {"role": "tool", "content": turn["output"], "tool_call_id": turn.get("call_id")}
-        elif kind and turn.keys().isdisjoint({"role", "from"}):
-            if "content" not in turn:
-                raise UnusableRecord(FormatCause.UNKNOWN_ITEM, repr(str(kind)[:30]))
-            turn["role"] = kind
-        yield from _unpacked(turn)
-    if parts:
-        yield from _unpacked({"role": "assistant", "content": parts})
-
-
-def _unpacked(turn: Message) -> Iterator[Message]:
-    """Take reasoning, calls and results out of a turn's content."""
-    content = _content(turn)
-    if isinstance(content, str) and "<tool_response>" in content:
-        # A template puts its own tags around a result.
-        is_result = _ROLES.get(_role(turn)) == "tool"
-        if is_result and not _RESULT.sub("", content):
-            yield from (turn | {"content": result} for result in _RESULT.findall(content))
-            return
-    if not isinstance(content, list):
-        yield turn
-        return
-    words, thoughts, calls, results = [], [], [], []
-    for part in map(_plain_part, content):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        is_thought = isinstance(part, Mapping) and part.get("thought") is True  # Gemini's
-        if is_thought or kind in ("thinking", "reasoning", "redacted_thinking"):
-            # Neither a summary nor an encrypted block is what the model wrote.
-            thoughts.append(text_of(part.get("thinking") or _content(part)))
-        elif kind in ("tool_use", "function_call"):
-            arguments = part.get("input", part.get("arguments"))
-            id_ = part.get("call_id") or part.get("id")
-            calls.append({"id": id_, "name": part["name"], "arguments": arguments})
-        elif kind == "tool_result":
-            result = {"content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
-            results.append({"role": "tool", **result})
+    The Responses API lists a reply's reasoning, text and calls as separate items, which are merged
+    into one turn here. Anthropic's API puts tool results inside a user's turn, which is split.
+    """
+    reply_parts: list[Any] = []
+    for item in to_builtin(items):
+        turn = {key.lower(): value for key, value in to_builtin(item).items() if value is not None}
+        item_type = turn.get("type")
+        if str(item_type) in STANDARD_ROLES and isinstance(turn.get("data"), dict):
+            turn = turn["data"] | {"type": item_type}  # LangChain stores the turn under "data".
+        if item_type in ("reasoning", "function_call") and "role" not in turn:
+            reply_parts.append(turn)
+        elif item_type and turn.get("role") == "assistant" and "tool_calls" not in turn:
+            content = raw_content(turn)
+            reply_parts += content if isinstance(content, list) else [content or ""]
         else:
-            words.append(part)
-    yield from results
-    if words or not results:
-        found = {"reasoning_content": "\n".join(filter(None, thoughts)), "tool_calls": calls}
-        yield turn | {"content": words} | {key: x for key, x in found.items() if x}
+            if reply_parts:
+                yield from _split_content({"role": "assistant", "content": reply_parts})
+                reply_parts = []
+            yield from _split_content(_with_role_from_type(turn))
+    if reply_parts:
+        yield from _split_content({"role": "assistant", "content": reply_parts})
 
 
-def _plain_part(part: Any) -> Any:
-    return part if isinstance(part, str) else plain(part)
+def _with_role_from_type(turn: dict[str, Any]) -> dict[str, Any]:
+    """Give a role to a turn that has only a `type`, as in the Responses API and in LangChain."""
+    item_type = turn.get("type")
+    if item_type == "function_call_output":
+        return {"role": "tool", "content": turn["output"], "tool_call_id": turn.get("call_id")}
+    if not item_type or "role" in turn or "from" in turn:
+        return turn
+    if "content" not in turn:
+        raise UnusableRecord(FormatCause.UNKNOWN_ITEM, repr(str(item_type)[:MAX_QUOTED_CHARS]))
+    return turn | {"role": item_type}
 
 
-def _call(call: Any, number: int) -> dict[str, Any]:
-    function = call.get("function") or call
-    with malformed_as(FormatCause.MALFORMED_TOOL_CALL, "it needs a name, and arguments in JSON"):
-        # Servers hand templates the arguments as an object. Some logs have encoded it twice.
-        given = next(filter(None, map(function.get, _ARGUMENTS)), None)
-        named = {"name": function["name"], "arguments": plain(plain(given)) or {}}
-    return {"id": call.get("id") or f"call_{number}", "type": "function", "function": named}
+def _split_content(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the turns that this one stands for: several if it holds several tool results."""
+    content = raw_content(turn)
+    if isinstance(content, list):
+        return _split_parts(turn, content)
+    if isinstance(content, str) and "<tool_response>" in content:
+        is_tool_turn = STANDARD_ROLES.get(speaker_name(turn)) == "tool"
+        has_only_tagged_results = is_tool_turn and not _TAGGED_RESULT.sub("", content)
+        if has_only_tagged_results:
+            # The tags go, since a chat template puts its own around each result.
+            return [turn | {"content": result} for result in _TAGGED_RESULT.findall(content)]
+    return [turn]
 
 
-def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool of Anthropic's or of the Responses API, or a bare schema."""
-    if tool and tool.keys().isdisjoint({"name", "type"}):
-        raise UnusableRecord(FormatCause.UNNAMED_TOOL)
-    function = {
-        "parameters" if key == "input_schema" else key: value
-        for key, value in tool.items()
-        if key != "cache_control" and (key, value) not in [("type", "function"), ("type", "custom")]
-    }
-    return {"type": "function", "function": function}
+def _split_parts(turn: dict[str, Any], parts: list[Any]) -> list[dict[str, Any]]:
+    """Sort the parts of a turn's content into text, reasoning, tool calls and tool results.
+
+    Returns a tool's turn for each result, and then the turn itself with the rest, unless it had
+    results and no text.
+    """
+    text_parts = []
+    thoughts = []
+    calls = []
+    result_turns = []
+    for given_part in parts:
+        part = given_part if isinstance(given_part, str) else to_builtin(given_part)
+        part_type = part.get("type") if isinstance(part, Mapping) else None
+        is_gemini_thought = isinstance(part, Mapping) and part.get("thought") is True
+        if is_gemini_thought or part_type in ("thinking", "reasoning", "redacted_thinking"):
+            # A summary or an encrypted block is left out: neither is what the model wrote.
+            thoughts.append(content_text(part.get("thinking") or raw_content(part)))
+        elif part_type in ("tool_use", "function_call"):
+            call_id = part.get("call_id") or part.get("id")
+            arguments = part.get("input", part.get("arguments"))
+            calls.append({"id": call_id, "name": part["name"], "arguments": arguments})
+        elif part_type == "tool_result":
+            call_id = part.get("tool_use_id")
+            result = {"role": "tool", "content": part.get("content"), "tool_call_id": call_id}
+            result_turns.append(result)
+        else:
+            text_parts.append(part)
+    if result_turns and not text_parts:
+        return result_turns
+    rest = turn | {"content": text_parts}
+    if reasoning := "\n".join(thought for thought in thoughts if thought):
+        rest["reasoning_content"] = reasoning
+    if calls:
+        rest["tool_calls"] = calls
+    return [*result_turns, rest]
 
 
-def _unknown_role(role: str) -> UnusableRecord:
-    if not role:
+def _unknown_speaker_error(speaker: str) -> UnusableRecord:
+    if not speaker:
         return UnusableRecord(FormatCause.NO_ROLE)
-    details = f"{role[:30]!r}; map it with data.roles, as in {role[:30]}=assistant"
+    name = speaker[:MAX_QUOTED_CHARS]
+    details = f"{name!r}; map it with data.roles, as in {name}=assistant"
     return UnusableRecord(FormatCause.UNKNOWN_ROLE, details)

@@ -11,17 +11,17 @@ from typing import Any
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.errors import UnusableRecord
 
-ERROR_REPLY = "an error message stands for its reply"
+ERROR_REPLY_DETAILS = "an error message stands for its reply"
 
-_LONGEST_MARK = 120  # characters
-_REMOVED = (
+_MAX_MARK_CHARS = 120
+_WORD_FOR_REMOVED = (
     r"(?:(?:redact|mask|scrubb|omitt|filter|censor|saniti[sz]|anonymi[sz]|truncat|remov|delet"
     r"|suppress|encrypt|stripp|elid)ed|withheld|hidden|sensitive|private|confidential|pii"
     r"|placeholder|not[ _-](?:logged|stored|recorded|captured))(?![a-z])"
 )
-_REDACTED = re.compile(
+_REDACTION_MARK = re.compile(
     # "[FILTERED]", "<content omitted>"
-    rf"[\[<({{]+(?:[\w:-]+[ _]){{0,3}}{_REMOVED}[^\[\]<>\n=]*[\]>)}}]+"
+    rf"[\[<({{]+(?:[\w:-]+[ _]){{0,3}}{_WORD_FOR_REMOVED}[^\[\]<>\n=]*[\]>)}}]+"
     # "__REDACTED__". Any other word between such signs is Markdown.
     r"|[*_#]+ ?(?:redacted|masked|scrubbed) ?[*_#]+"
     # "REDACTED", "redacted-by-gateway", "Content redacted for privacy"
@@ -31,70 +31,86 @@ _REDACTED = re.compile(
     r"|\*{3,}|x{5,}|█+|\[object Object\]",
     re.IGNORECASE,
 )
-# Any other mark shows by standing for both the prompt and the reply.
+# The form of an unknown mark, which counts only if it stands for both a prompt and its reply.
 _MARK_LIKE = re.compile(r"[\[<].*[\]>]|[a-z]+_\w+|[a-z]+(?:-[a-z]+){2,}|[_:/-]+")
 
-_PHRASE = "|".join(
+_STATUS_PHRASE = "|".join(
     [re.escape(status.phrase) for status in HTTPStatus if status >= 400] + ["Gateway Time-out"]
 )
-# Others, such as "Not Found" and "Conflict", are also ordinary replies.
-_PHRASE_ALONE = (
+# These mean an error even without their status code, unlike "Not Found" or "Conflict".
+_UNMISTAKABLE_PHRASE = (
     "Internal Server Error|Bad Gateway|Service (?:Temporarily )?Unavailable|Gateway Time-?out"
     "|Too Many Requests|Bad Request|Request Time(?:out|d out)|Rate limit exceeded"
     "|Connection (?:error|refused|reset by peer|timed out)"
 )
-_ERROR = re.compile(
+_ERROR_MESSAGE = re.compile(
     # "Bad Gateway", "HTTP/1.1 503 Service Unavailable", "Error: Internal Server Error"
-    rf"(?:error:? )?(?:HTTP\S* )?(?:[45]\d\d[ :-]+(?:{_PHRASE})|{_PHRASE_ALONE})\.?"
-    rf"|(?:error:? )?(?:HTTP\S* )?[45]\d\d (?:{_PHRASE}|(?:Client|Server) Error): [^\n]*"
+    r"(?:error:? )?(?:HTTP\S* )?"
+    rf"(?:[45]\d\d[ :-]+(?:{_STATUS_PHRASE})|{_UNMISTAKABLE_PHRASE})\.?"
+    rf"|(?:error:? )?(?:HTTP\S* )?[45]\d\d (?:{_STATUS_PHRASE}|(?:Client|Server) Error): [^\n]*"
     # What a script stores when its request fails.
     r"|\$error\$|\[error\](?:[ :][^\n]*)?"
     r"|an error occurred while processing (?:your|the) request\.?"
     r"|upstream (?:connect error|request timeout|timed out)\b.*|no healthy upstream"
     # A proxy's error page.
-    rf"|<(?:!doctype|html).{{0,400}}<(?:title|h1)>[45]\d\d (?:{_PHRASE})</.*"
+    rf"|<(?:!doctype|html).{{0,400}}<(?:title|h1)>[45]\d\d (?:{_STATUS_PHRASE})</.*"
     # What the clients of OpenAI's API raise, and the body that they raise it for.
     r"|error code: [45]\d\d\b.*"
     r"|(?:\w+\.)*(?:API\w*|RateLimit|InternalServer|BadRequest|ServiceUnavailable)Error: .*"
     r"|(?:httpx|httpcore|aiohttp|requests\.exceptions)\.[\w.]*(?:Error|Timeout)(?:: .*)?"
     r"|HTTPS?ConnectionPool\(.*|<Response \[[45]\d\d[\w ]*\]>"
     r'|\{\s*"error":\s*\{\s*"(?:message|code|type)":.*\}|\{\s*"object":\s*"error".*\}'
-    rf'|\{{\s*"(?:error|detail|message)":\s*"(?:{_PHRASE_ALONE})[^"]*"\s*\}}',
+    rf'|\{{\s*"(?:error|detail|message)":\s*"(?:{_UNMISTAKABLE_PHRASE})[^"]*"\s*\}}',
     re.IGNORECASE | re.DOTALL,
 )
 # Where a status says that the request failed, such a word in a short text is enough.
-_LONGEST_ERROR = 300  # characters
+_MAX_ERROR_CHARS = 300
 _ERROR_WORD = re.compile(
-    rf"error|fail|time[d -]*out|unavailable|exceed|overload|denied|refused|invalid|{_PHRASE}",
+    r"error|fail|time[d -]*out|unavailable|exceed|overload|denied|refused|invalid"
+    rf"|{_STATUS_PHRASE}",
     re.IGNORECASE,
 )
 _ASKS_ABOUT_ERRORS = re.compile(r"\b(?:http|status|errors?|exception|[45]\d\d)\b", re.IGNORECASE)
 
 
 def refuse_redacted(text: str) -> None:
-    """Raise UnusableRecord if the whole text is a mark for content that was taken out."""
+    """Raise UnusableRecord if the whole text is a mark for removed content, as "[REDACTED]"."""
     text = text.strip()
-    if len(text) <= _LONGEST_MARK and _REDACTED.fullmatch(text):
+    if len(text) <= _MAX_MARK_CHARS and _REDACTION_MARK.fullmatch(text):
         raise UnusableRecord(FormatCause.REDACTED)
 
 
-def refuse_redacted_prompt(turns: Iterable[Mapping[str, Any]]) -> None:
-    """Raise UnusableRecord if a turn of the system or of the user is such a mark."""
-    previous = None
-    for turn in turns:
-        text = turn["content"]
-        if turn["role"] in ("system", "user"):
+def refuse_redacted_prompt(messages: Iterable[Mapping[str, Any]]) -> None:
+    """Raise UnusableRecord if a turn of the system or of the user is a redaction mark.
+
+    An unknown mark, such as "<gone>", is recognised by the next turn being the very same text.
+    """
+    previous_user_text = None
+    for message in messages:
+        text = message["content"]
+        if message["role"] in ("system", "user"):
             refuse_redacted(text)
-        if text == previous and len(text) <= _LONGEST_MARK and _MARK_LIKE.fullmatch(text):
+        repeats_prompt = text == previous_user_text
+        if repeats_prompt and len(text) <= _MAX_MARK_CHARS and _MARK_LIKE.fullmatch(text):
             raise UnusableRecord(FormatCause.REDACTED)
-        previous = text if turn["role"] == "user" else None
+        previous_user_text = text if message["role"] == "user" else None
 
 
-def is_error_message(reply: str, prompt: str, has_failed: bool = False) -> bool:
-    """Whether a reply is a server's error message, and the prompt did not ask about one.
+def refuse_error_reply(reply: str, prompt: str) -> None:
+    """Raise UnusableRecord if a reply is a server's error message, and not the model's words."""
+    if is_error_message(reply, prompt):
+        raise UnusableRecord(FormatCause.FAILED_REQUEST, ERROR_REPLY_DETAILS)
 
-    `has_failed` says that a status beside the reply may be that of a failed request.
+
+def is_error_message(reply: str, prompt: str, status_says_failed: bool = False) -> bool:
+    """Tell whether a reply is a server's error message, and the prompt did not ask about one.
+
+    If a status beside the reply says that the request failed, a word such as "error" is enough.
     """
     reply = reply.strip()
-    is_hinted = has_failed and len(reply) <= _LONGEST_ERROR and _ERROR_WORD.search(reply)
-    return bool(is_hinted or _ERROR.fullmatch(reply)) and not _ASKS_ABOUT_ERRORS.search(prompt)
+    is_short_complaint = (
+        status_says_failed and len(reply) <= _MAX_ERROR_CHARS and _ERROR_WORD.search(reply)
+    )
+    if not (is_short_complaint or _ERROR_MESSAGE.fullmatch(reply)):
+        return False
+    return not _ASKS_ABOUT_ERRORS.search(prompt)

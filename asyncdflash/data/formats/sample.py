@@ -1,44 +1,47 @@
 """A sample as a service or a file gives it, before any template or tokenizer."""
 
 import operator
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from asyncdflash.data.formats import requests
 from asyncdflash.data.formats.causes import FormatCause, malformed_as
+from asyncdflash.data.formats.content import to_builtin
 from asyncdflash.data.formats.media import refuse_media
-from asyncdflash.data.formats.messages import (
-    Message,
-    plain,
-    read_messages,
-    read_tools,
-    text_of,
-)
+from asyncdflash.data.formats.messages import Message, read_messages
 from asyncdflash.data.formats.placeholders import (
-    ERROR_REPLY,
-    is_error_message,
+    refuse_error_reply,
     refuse_redacted,
     refuse_redacted_prompt,
 )
-from asyncdflash.data.formats.responses import read_reply
+from asyncdflash.data.formats.responses import Reply, read_reply
+from asyncdflash.data.formats.tools import describes_tools, read_tools
 from asyncdflash.errors import UnusableRecord
 
-_NO_PROMPT = "the user's turn is missing or empty"
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-# What `from_completion` reads of a request, beside its conversation and its template's arguments.
-REQUEST_KEYS = (*_LIMITS, "stop", "echo", "n", "raw", "chat_template")
+_NO_PROMPT_DETAILS = "the user's turn is missing or empty"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """A conversation, a text or ready tokens. The `from_` methods raise UnusableRecord.
+    """A conversation, a text or ready tokens to train on.
 
-    Assistant turns before `first_reply` are context only; if `prefilled`, the reply continues the
-    turn before it. `finished` is false when the last reply was cut off, and so has no end token.
-    `text` is prompts and their continuations in turn, outside any template. `tokens`, pairs of
-    ids and mask, are used in place of the rest. `served` says that the replies are taken to be
-    the target's own. `prompt_ids`, `reply_ids` and `reply_length` are as its server logged them.
+    Make one with a `from_` method. These raise an `InputError` that says why if they cannot.
+
+    Attributes:
+        messages: The turns of a conversation, in the form of OpenAI's chat completions.
+        tools: The schemas of the tools that the conversation offers.
+        template_args: Further arguments of the chat template, such as `enable_thinking`.
+        first_reply: The index of the first message that may be trained. Assistant turns before it
+            are only context.
+        finished: False if the last reply was cut off, and so has no end token.
+        text: Prompts and their continuations in turn, outside any chat template.
+        tokens: Pairs of token ids and loss mask, which are used in the place of all the rest.
+        served: Whether the replies are taken to be the target's own, as those of a log are.
+        prefilled: Whether the reply continues the assistant's turn before it.
+        prompt_ids: The prompt's token ids, if the server logged them.
+        reply_ids: The reply's token ids, if the server logged them.
+        reply_length: The reply's number of tokens if the server logged it, and otherwise 0.
     """
 
     messages: Sequence[Message] = ()
@@ -63,21 +66,24 @@ class Sample:
         *,
         roles: Mapping[str, str] | None = None,
     ) -> Self:
-        """A conversation in OpenAI's, Anthropic's or ShareGPT's form; `roles` is as `data.roles`.
+        """Make a sample of a conversation in OpenAI's, Anthropic's or ShareGPT's form.
 
-        Every assistant turn is trained, unless it has `weight: 0`.
+        Every assistant turn is trained, unless it has `weight: 0`. `roles` maps further speakers'
+        names to roles, as `data.roles` does.
         """
         with malformed_as(FormatCause.MALFORMED_MESSAGES):
             turns = read_messages(messages, roles)
             if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
-                raise UnusableRecord(FormatCause.NO_PROMPT, _NO_PROMPT)
-            # What precedes the first question answers nothing, and many templates refuse it.
-            start = [turn["role"] for turn in turns].index("user")
-            turns[:start] = [turn for turn in turns[:start] if turn["role"] == "system"]
+                raise UnusableRecord(FormatCause.NO_PROMPT, _NO_PROMPT_DETAILS)
+            # A greeting before the first question answers nothing, and many templates refuse it.
+            first_user_turn = [turn["role"] for turn in turns].index("user")
+            system_turns = [turn for turn in turns[:first_user_turn] if turn["role"] == "system"]
+            turns = system_turns + turns[first_user_turn:]
             schemas = read_tools(tools)
-            if schemas and turns[0]["role"] == "system" and _lists(turns[0]["content"], schemas):
-                schemas = []
-            return cls(messages=turns, tools=schemas, template_args=_args(template_args))
+            if schemas and system_turns and describes_tools(system_turns[0]["content"], schemas):
+                schemas = []  # The template would list them a second time.
+            args = dict(to_builtin(template_args) or {})
+            return cls(messages=turns, tools=schemas, template_args=args)
 
     @classmethod
     def from_completion(
@@ -88,144 +94,105 @@ class Sample:
         choice: int = 0,
         roles: Mapping[str, str] | None = None,
     ) -> Self:
-        """A request to a server, and its reply or the reply's streamed chunks.
+        """Make a sample of a request to a server, and its response or the response's chunks.
 
         They may be OpenAI's completions, chat completions or Responses, or Anthropic's Messages.
-        Only the reply is trained: the turns before it were the replies of earlier requests.
+        Only the reply with the index `choice` is trained: the assistant's turns before it were
+        the replies of earlier requests.
         """
         reply = read_reply(response, choice)
-        message = reply.message
-        refuse_redacted(message["content"])
-        logged: dict[str, Any] = {
-            "finished": reply.finished,
-            "served": True,
-            "prompt_ids": reply.prompt_ids,
-            "reply_ids": reply.ids,
-            "reply_length": reply.length,
-        }
+        refuse_redacted(reply.message["content"])
         with malformed_as(FormatCause.MALFORMED_REQUEST):
-            request = read_request(request)
-            refuse_media(request)
-            # Not every server says so when a stop string or the limit has ended a reply.
-            at_limit = reply.length and reply.length in map(request.get, _LIMITS)
-            if not reply.names_stop and (at_limit or request.get("stop")):
-                logged["finished"] = False
-            asked = request_turns(request)
-            if asked is None and not (reply.is_raw or request.get("raw")):
-                # The server has put the prompt in its template, as Ollama does.
-                asked = request_turns(request | {"input": request.get("prompt")})
-            if asked is None:
-                prompt = _prompt(request, choice)
-                if isinstance(prompt, str):
-                    refuse_redacted(prompt)
-                else:
-                    logged["prompt_ids"] = [operator.index(token) for token in prompt]
-                    prompt = ""
-                words = message["content"].removeprefix(prompt if request.get("echo") else "")
-                return cls(text=(prompt, words), **logged)
-            turns = read_messages(asked, roles)
-            refuse_redacted_prompt([*turns, message])
-            # A gateway may wrap its error in a response.
-            if is_error_message(message["content"], turns[-1]["content"]):
-                raise UnusableRecord(FormatCause.FAILED_REQUEST, ERROR_REPLY)
-            # A server may be asked with a system prompt alone. Empty turns are the log's doing.
-            questions = [turn["content"].strip() for turn in turns if turn["role"] == "user"]
-            if questions and not any(questions):
-                raise UnusableRecord(FormatCause.NO_PROMPT, _NO_PROMPT)
-            # Mistral, DeepSeek and Moonshot mark the turn that is to be continued.
-            resumes = reply.resumes or any(map(plain(asked[-1]).get, ("prefix", "partial")))
-            prefilled = turns[-1]["role"] == "assistant" and bool(
-                request.get("continue_final_message", resumes)
+            body = requests.request_body(request)
+            refuse_media(body)
+            served = cls(
+                served=True,
+                finished=reply.finished and not _may_be_cut_silently(body, reply),
+                prompt_ids=reply.prompt_ids,
+                reply_ids=reply.ids,
+                reply_length=reply.num_tokens,
             )
-            if prefilled and (resumes or request.get("echo")):  # Its start may come back.
-                message["content"] = message["content"].removeprefix(turns[-1]["content"])
-            unasked = request.get("add_generation_prompt") is False and not prefilled
-            if unasked or request.get("chat_template"):
-                raise UnusableRecord(FormatCause.TEMPLATE_OVERRIDDEN)
-            return cls(
-                messages=[*turns, message],
-                tools=read_tools(request.get("tools") or request.get("functions")),
-                template_args=request_arguments(request),
-                first_reply=len(turns),
-                prefilled=prefilled,
-                **logged,
-            )
+            turns = requests.request_turns(body)
+            if turns is None and not (reply.is_raw or body.get("raw")):
+                # The server has put the bare prompt in its chat template, as Ollama does.
+                turns = requests.request_turns(body | {"input": body.get("prompt")})
+            if turns is None:
+                return served._with_plain_completion(body, reply, choice)
+            return served._with_chat_completion(body, turns, reply, roles)
 
     @classmethod
     def from_tokens(cls, input_ids: Iterable[int], loss_mask: Iterable[int]) -> Self:
-        """Ready tokens; `loss_mask[i]` is 1 where token i is part of a reply."""
+        """Make a sample of ready tokens; `loss_mask[i]` is 1 where token i is part of a reply."""
         with malformed_as(FormatCause.MALFORMED_TOKENS):
-            ids = [operator.index(token) for token in plain(input_ids)]
-            mask = [(0, 1).index(flag) for flag in plain(loss_mask)]
+            ids = [operator.index(token) for token in to_builtin(input_ids)]
+            flags = list(to_builtin(loss_mask))
+            if any(flag not in (0, 1) for flag in flags):
+                raise UnusableRecord(FormatCause.MALFORMED_TOKENS)
+            mask = [int(flag) for flag in flags]
         if len(ids) != len(mask):
             raise UnusableRecord(FormatCause.MASK_LENGTH)
         return cls(tokens=[(ids, mask)], served=True)
 
+    def _with_plain_completion(self, request: Mapping[str, Any], reply: Reply, choice: int) -> Self:
+        """Return a copy that holds a request's raw prompt, text or ids, and its continuation."""
+        prompt = requests.completion_prompt(request, choice)
+        continuation = reply.message["content"]
+        if not isinstance(prompt, str):
+            prompt_ids = [operator.index(token) for token in prompt]
+            return replace(self, text=("", continuation), prompt_ids=prompt_ids)
+        refuse_redacted(prompt)
+        if request.get("echo"):
+            continuation = continuation.removeprefix(prompt)
+        return replace(self, text=(prompt, continuation))
 
-def read_request(request: Any) -> dict[str, Any]:
-    """A request's fields as the server gets them."""
-    request = plain(request)
-    request = plain(request.get("body")) or request
-    return {**request, **(request.get("extra_body") or {})}
+    def _with_chat_completion(
+        self,
+        request: Mapping[str, Any],
+        request_turns: list[Any],
+        reply: Reply,
+        roles: Mapping[str, str] | None,
+    ) -> Self:
+        """Return a copy that holds a chat request's turns as context, and the reply to train."""
+        context = read_messages(request_turns, roles)
+        answer = reply.message
+        refuse_redacted_prompt([*context, answer])
+        # A gateway may wrap its error in a response.
+        refuse_error_reply(answer["content"], prompt=context[-1]["content"])
+        # A server may be asked with a system prompt alone, but empty turns were emptied by the log.
+        questions = [turn["content"].strip() for turn in context if turn["role"] == "user"]
+        if questions and not any(questions):
+            raise UnusableRecord(FormatCause.NO_PROMPT, _NO_PROMPT_DETAILS)
 
+        continues_by_default = reply.continues_last_turn or _is_marked_as_prefix(request_turns[-1])
+        continues = bool(request.get("continue_final_message", continues_by_default))
+        prefilled = continues and context[-1]["role"] == "assistant"
+        if prefilled and (continues_by_default or request.get("echo")):
+            # Such a server may send the prefilled start back with the reply.
+            answer = answer | {"content": answer["content"].removeprefix(context[-1]["content"])}
 
-def verify_whole(request: Mapping[str, Any]) -> None:
-    """Raise UnusableRecord if a request leaves its earlier turns to the server."""
-    if request.get("previous_response_id"):
-        raise UnusableRecord(FormatCause.EARLIER_TURNS_MISSING, "previous_response_id")
-    if request.get("conversation") and request.get("input"):
-        raise UnusableRecord(FormatCause.EARLIER_TURNS_MISSING, "conversation")
-    context = request.get("context")  # Ollama has the token ids of the earlier turns there.
-    if isinstance(context, list) and context and isinstance(context[0], int):
-        raise UnusableRecord(FormatCause.EARLIER_TURNS_MISSING, "context")
-
-
-def request_turns(request: Mapping[str, Any]) -> list[Any] | None:
-    """A request's conversation with its system prompt, or None if it asks to continue a text."""
-    verify_whole(request)
-    if (turns := request.get("messages")) is not None:
-        turns = plain(turns)
-    elif isinstance(turns := request.get("input"), str):
-        turns = [{"role": "user", "content": turns}]
-    elif turns is None:
-        return None
-    system = text_of(request.get("system") or request.get("instructions"))
-    return [{"role": "system", "content": system}] * bool(system) + list(turns)
-
-
-def request_arguments(request: Mapping[str, Any]) -> dict[str, Any]:
-    """What a server hands the template of a request's fields."""
-    reasoning, thinking = request.get("reasoning"), request.get("thinking")
-    effort = reasoning.get("effort") if isinstance(reasoning, Mapping) else None
-    named = {
-        "reasoning_effort": request.get("reasoning_effort") or effort,
-        "documents": request.get("documents"),
-    }
-    args = {key: value for key, value in named.items() if value}
-    if isinstance(thinking, Mapping) and "type" in thinking:
-        args["enable_thinking"] = thinking["type"] != "disabled"
-    for key in ("think", "enable_thinking"):  # Ollama's, and that of Qwen's own API
-        if isinstance(request.get(key), bool):
-            args["enable_thinking"] = request[key]
-    return args | _args(request.get("chat_template_kwargs"))
-
-
-def _prompt(request: Mapping[str, Any], choice: int) -> Any:
-    """The text or the ids that a choice continues. Each of several prompts has `n` choices."""
-    prompt = request.get("prompt", request.get("input_ids", request.get("text")))
-    if isinstance(prompt, Mapping):  # llama.cpp takes images there.
-        refuse_media(prompt)
-    if isinstance(prompt, list) and not isinstance(prompt[0], int):
-        return prompt[choice // (request.get("n") or 1)]
-    return prompt
+        omits_generation_prompt = request.get("add_generation_prompt") is False and not prefilled
+        if omits_generation_prompt or request.get("chat_template"):
+            raise UnusableRecord(FormatCause.TEMPLATE_OVERRIDDEN)
+        return replace(
+            self,
+            messages=[*context, answer],
+            tools=read_tools(requests.request_tools(request)),
+            template_args=requests.request_template_args(request),
+            first_reply=len(context),
+            prefilled=prefilled,
+        )
 
 
-def _lists(system: str, tools: Sequence[Any]) -> bool:
-    """Whether a system prompt has these tools' schemas already, as a template would put them."""
-    named = set(re.findall(r"""["']name["']\s*:\s*["']([^"']+)""", system))
-    has_schemas = re.search("parameters|description", system) is not None
-    return has_schemas and all(tool["function"].get("name") in named for tool in tools)
+def _may_be_cut_silently(request: Mapping[str, Any], reply: Reply) -> bool:
+    """Tell whether a stop string or the token limit may have ended a reply without saying so."""
+    if reply.reports_stop_string:
+        return False
+    token_limits = [request.get(key) for key in requests.TOKEN_LIMIT_KEYS]
+    is_at_limit = reply.num_tokens != 0 and reply.num_tokens in token_limits
+    return is_at_limit or bool(request.get("stop"))
 
 
-def _args(args: Any) -> dict[str, Any]:
-    return dict(plain(args) or {})
+def _is_marked_as_prefix(turn: Any) -> bool:
+    """Tell whether a turn is marked to be continued, as Mistral, DeepSeek and Moonshot mark it."""
+    fields = to_builtin(turn)
+    return bool(fields.get("prefix") or fields.get("partial"))

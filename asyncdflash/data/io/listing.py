@@ -1,148 +1,181 @@
-"""Which files a setting names, which of them are data, and whether they have changed."""
+"""Which files a setting names, and which of them are data."""
 
 import glob
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.io.causes import FileCause
+from asyncdflash.data.io.fingerprints import checksum as checksum  # TRANSITIONAL
+from asyncdflash.data.io.fingerprints import stamp as stamp  # TRANSITIONAL
 from asyncdflash.errors import InputError
 
-Source = Path | str  # A str names a Hub dataset.
+# A file, or as a str the name of a Hub dataset: `hub:org/name[:config[:split]]`.
+Source = Path | str
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_TEXTS = (".jsonl", ".ndjson", ".log", ".json", ".csv", ".tsv", ".txt")
-FORMATS = (*_TEXTS, ".parquet", ".arrow", *WORKBOOKS)
-# After the format's suffix come a rotation's number or date, and a compression's, in any order.
-_ROTATED = r"([-._~]\d[-+._:\dtz]*)?"
-_NAME = re.compile(
-    rf"({'|'.join(map(re.escape, FORMATS))}){_ROTATED}(\.(gz|bz2|xz|zst|zstd){_ROTATED})?$"
-)
-_ABOUT_DATA = re.compile(
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_TEXT_SUFFIXES = (".jsonl", ".ndjson", ".log", ".json", ".csv", ".tsv", ".txt")
+_FORMAT_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", ".arrow", *WORKBOOK_SUFFIXES)
+
+_ANY_FORMAT = "|".join(re.escape(suffix) for suffix in _FORMAT_SUFFIXES)
+_ROTATION = r"([-._~]\d[-+._:\dtz]*)?"  # The number or date that log rotation appends.
+_COMPRESSION = r"\.(gz|bz2|xz|zst|zstd)"
+# A rotation's suffix may come before or after a compression's.
+_DATA_FILE_NAME = re.compile(rf"({_ANY_FORMAT}){_ROTATION}({_COMPRESSION}{_ROTATION})?$")
+_DOCUMENTATION_FILE_NAME = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|changes|authors)([-._].*)?\.(txt|md)$"
     r"|requirements\.txt$|dataset_(info|infos|dict)\.json$"
 )
-_SUMMED = 256 << 20  # bytes, up to which the data's contents are compared
+_PROMPTS_IN_NAME = re.compile("prompt|question|quer[yi]|instruction")
+_MAX_FILES_IN_ERROR = 8
+_SUMMED = 256 << 20  # TRANSITIONAL
 
 
 class Listing(NamedTuple):
-    """What is to be read, and each file that is not with the reason."""
+    """The sources to read, and (file, reason) for each file that was found but is not data."""
 
     sources: list[Source]
     passed_over: list[tuple[str, str]]
 
 
 def list_files(settings: Settings, section: str) -> Listing:
-    """Expand a section's folders and globs, each in the order of its names, and each file once."""
-    setting, output = f"{section}.path", settings.output
+    """Expand the files, folders and globs of `data.path` or `eval.path`, as `section` says.
+
+    The files of a folder or a glob come in the order of their names. A file that is reached
+    several times, also through a link, is listed once.
+    """
+    setting = f"{section}.path"
+    # Both are keyed by the real path, and keep the first spelling.
     sources: dict[Source, Source] = {}
-    others: dict[Path, tuple[str, str]] = {}
-    for name in getattr(settings, section).path:
-        if name.startswith("hub:"):
-            sources[name] = name
+    passed_over: dict[Path, tuple[str, str]] = {}
+    for entry in getattr(settings, section).path:
+        if entry.startswith("hub:"):
+            sources[entry] = entry
             continue
-        path = Path(name).expanduser()
-        # Unlike Path.glob, this takes absolute patterns and leaves hidden files out.
-        found = [path] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-        matches = sorted(map(Path, found))
-        if not matches:
-            raise InputError(
-                f"there is no file {name} (a Hub dataset is written hub:org/name)", setting=setting
-            )
-        if (path.is_dir() or not path.exists()) and _overlap(matches, output):
-            raise InputError(
-                f"{name} overlaps the output {output}, so the run would read its "
-                "own files as data; name the files, or choose another output",
-                setting=setting,
-            )
-        files = [file for match in matches for file in _within(match)]
-        reasons = {path: ""} if path.is_file() and format_of(path) else _reasons(files)
-        if all(reasons.values()):
-            why = "".join(f"\n  {file}: {reason}" for file, reason in [*reasons.items()][:8])
-            raise InputError(
-                f"{name} is, or holds, no {', '.join(FORMATS)} file{why}", setting=setting
-            )
-        for file, reason in reasons.items():
-            if reason:
-                others.setdefault(Path(os.path.realpath(file)), (str(file), reason))
+        for file, skip_reason in _expand_entry(entry, settings.output, setting).items():
+            if skip_reason:
+                # Unlike Path.resolve, realpath does not raise on a loop of links.
+                real_path = Path(os.path.realpath(file))
+                passed_over.setdefault(real_path, (str(file), skip_reason))
             else:
                 sources.setdefault(file.resolve(), file)
-    return Listing([*sources.values()], [x for file, x in others.items() if file not in sources])
+    never_read = [named for real_path, named in passed_over.items() if real_path not in sources]
+    return Listing(list(sources.values()), never_read)
 
 
-def format_of(file: Path) -> str | None:
-    """The last suffix that names a format, so that `requests.jsonl.2.gz` has one."""
-    match = _NAME.search(file.name.lower())
+def format_suffix(file: Path) -> str | None:
+    """Return the suffix that names a file's format: ".jsonl" for `requests.jsonl.2.gz`."""
+    match = _DATA_FILE_NAME.search(file.name.lower())
     return match[1] if match else None
 
 
-def stamp(source: Source) -> str:
-    """Changes when a file does."""
-    if isinstance(source, str):
-        return source
-    status = source.stat()
-    return f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
-
-
-def contents(sources: list[Source]) -> list[Any]:
-    """Stays the same when files are only copied, moved or touched, unless they are large."""
+def contents(sources: list[Source]) -> list[Any]:  # TRANSITIONAL: see fingerprints.py
     small = sum(x.stat().st_size for x in sources if isinstance(x, Path)) <= _SUMMED
     return [checksum(x) if small and isinstance(x, Path) else stamp(x) for x in sources]
 
 
-def checksum(path: Path) -> list[int]:
-    """A file's size and CRC."""
-    size = crc = 0
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            size, crc = size + len(piece), zlib.crc32(piece, crc)
-    return [size, crc]
+def _expand_entry(entry: str, output: Path, setting: str) -> dict[Path, str | None]:
+    """Map each file that a path or a glob gives to the reason to skip it, or to None if it is data.
+
+    Raises InputError, blaming `setting`, if there is no data file among them, or if a folder or a
+    glob overlaps the run's `output` folder.
+    """
+    path = Path(entry).expanduser()
+    if path.is_file() and format_suffix(path):
+        return {path: None}  # A file that is named is read, even one such as README.txt.
+    is_glob = not path.exists()
+    matches = [path]
+    if is_glob:
+        # Unlike Path.glob, this takes absolute patterns and leaves hidden files out.
+        found = glob.glob(str(path), recursive=True)  # noqa: PTH207
+        matches = sorted(Path(match) for match in found)
+    if not matches:
+        raise InputError(
+            f"there is no file {entry} (a Hub dataset is written hub:org/name)",
+            setting=setting,
+            cause=FileCause.MISSING,
+        )
+    if (is_glob or path.is_dir()) and _any_overlaps(matches, output):
+        raise InputError(
+            f"{entry} overlaps the output {output}, so the run would read its own files as data; "
+            "name the files, or choose another output",
+            setting=setting,
+            cause=FileCause.OVERLAPS_OUTPUT,
+        )
+    skip_reasons = _skip_reasons([file for match in matches for file in _walk(match)])
+    if all(skip_reasons.values()):
+        lines = [f"\n  {file}: {reason}" for file, reason in skip_reasons.items()]
+        shown = "".join(lines[:_MAX_FILES_IN_ERROR])
+        raise InputError(
+            f"{entry} is, or holds, no {', '.join(_FORMAT_SUFFIXES)} file{shown}",
+            setting=setting,
+            cause=FileCause.NO_DATA_FILE,
+        )
+    return skip_reasons
 
 
-def _overlap(paths: Iterable[Path], folder: Path) -> bool:
+def _any_overlaps(paths: Iterable[Path], folder: Path) -> bool:
+    """Tell whether any of the paths lies in the folder, or contains it."""
     folder = folder.resolve()
-    return any(
-        path.is_relative_to(folder) or folder.is_relative_to(path)
-        for path in map(Path.resolve, paths)
-    )
+    real_paths = (path.resolve() for path in paths)
+    return any(path.is_relative_to(folder) or folder.is_relative_to(path) for path in real_paths)
 
 
-def _within(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """A folder's files, and its hidden folders as a whole."""
-    if not path.is_dir() or (above and path.name.startswith(".")):
+def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield a file itself, or the files under a folder in the order of their names.
+
+    A hidden subfolder is yielded as one entry, and not entered. `ancestors` are the real paths of
+    the folders that the recursion has entered.
+    """
+    is_hidden_subfolder = bool(ancestors) and path.name.startswith(".")
+    if not path.is_dir() or is_hidden_subfolder:
         yield path
-    elif path.resolve() not in above:  # A link may lead back up.
-        try:
-            entries = sorted(path.iterdir())
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}") from error
-        for entry in entries:
-            yield from _within(entry, (*above, path.resolve()))
+        return
+    if path.resolve() in ancestors:  # A link leads back up.
+        return
+    try:
+        children = sorted(path.iterdir())
+    except OSError as error:
+        problem = f"{path} cannot be read: {error.strerror}"
+        raise InputError(problem, cause=FileCause.UNREADABLE) from error
+    for child in children:
+        yield from _walk(child, (*ancestors, path.resolve()))
 
 
-def _reasons(files: list[Path]) -> dict[Path, str]:
-    """Why each of the files that a folder or a glob gives is not data; empty if it is."""
-    reasons = {file: _reason(file) for file in files}
-    if any(not reason and format_of(file) != ".txt" for file, reason in reasons.items()):
-        for file, reason in reasons.items():
-            is_prompts = re.search("prompt|question|quer[yi]|instruction", file.name.lower())
-            if not reason and format_of(file) == ".txt" and not is_prompts:
+def _skip_reasons(files: list[Path]) -> dict[Path, str | None]:
+    """Map each file of a folder or a glob to the reason to skip it, or to None if it is data.
+
+    Beside data in another format, a .txt file counts as notes unless its name speaks of prompts.
+    """
+    reasons = {file: _skip_reason(file) for file in files}
+    data_files = [file for file, reason in reasons.items() if reason is None]
+    text_files = [file for file in data_files if format_suffix(file) == ".txt"]
+    if len(text_files) < len(data_files):
+        for file in text_files:
+            if not _PROMPTS_IN_NAME.search(file.name.lower()):
                 reasons[file] = "text beside data files; name it to have it read"
     return reasons
 
 
-def _reason(file: Path) -> str:
+def _skip_reason(file: Path) -> str | None:
+    """Return why a file is not data, as far as its name and kind tell, or None if it may be."""
     name = file.name.lower()
-    saved = (name == "state.json" or name.startswith("cache-")) and (
-        file.with_name("dataset_info.json").exists()
-    )
-    if name.startswith((".", "~$")):
+    if name.startswith((".", "~$")):  # Excel's lock files begin with "~$".
         return "hidden"
     if not file.is_file():
         return "not a regular file"
-    if saved or _ABOUT_DATA.match(name):
+    if _DOCUMENTATION_FILE_NAME.match(name) or _is_datasets_bookkeeping(file):
         return "about the data, and not part of it"
-    return "" if format_of(file) else "not of a known format"
+    if format_suffix(file) is None:
+        return "not of a known format"
+    return None
+
+
+def _is_datasets_bookkeeping(file: Path) -> bool:
+    """Tell whether this is the state or a cache file that `datasets` saves beside its data."""
+    name = file.name.lower()
+    is_state_or_cache = name == "state.json" or name.startswith("cache-")
+    return is_state_or_cache and file.with_name("dataset_info.json").exists()

@@ -1,0 +1,40 @@
+"""Fingerprints by which a run notices that its data files have changed."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+# The largest total size of files that are read through for their checksums.
+MAX_CHECKSUM_BYTES = 256 << 20
+_READ_BYTES = 1 << 20
+
+
+def stamp(source: Path | str) -> str:
+    """Return a file's path, size and modification time as one string, or a Hub dataset's name."""
+    if isinstance(source, str):
+        return source
+    status = source.stat()
+    return f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
+
+
+def contents(sources: list[Path | str]) -> list[Any]:
+    """Return a fingerprint for each source that survives copying, moving or touching its file.
+
+    Hub datasets, and files that together are too large to read through, get the fingerprint of
+    their name, size and time instead.
+    """
+    total_bytes = sum(source.stat().st_size for source in sources if isinstance(source, Path))
+    if total_bytes > MAX_CHECKSUM_BYTES:
+        return [stamp(source) for source in sources]
+    return [checksum(source) if isinstance(source, Path) else stamp(source) for source in sources]
+
+
+def checksum(path: Path) -> list[int]:
+    """Return a file's [size in bytes, CRC-32]. A list compares equal after a trip through JSON."""
+    size = 0
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_READ_BYTES):
+            size += len(chunk)
+            crc = zlib.crc32(chunk, crc)
+    return [size, crc]

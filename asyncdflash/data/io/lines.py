@@ -1,0 +1,89 @@
+"""The numbered lines of a text file, in bounded memory however long a line is."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from asyncdflash.data.io import limits
+from asyncdflash.data.io.causes import FileCause
+from asyncdflash.errors import InputError
+
+_BYTE_ORDER_MARK = "\ufeff"
+# The byte-order marks of UTF-16, as decoding UTF-8 with "surrogateescape" shows them.
+_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
+# Text in UTF-16 or UTF-32 has at most three NULs in a row.
+_HOLE_START = "\0" * 4
+
+
+class Line(NamedTuple):
+    """One line of a file, with its line break. Lines are numbered from 1.
+
+    The text of a line that `is_too_large` is dropped. It is then a lone quote if the line had an
+    odd number of quotes and otherwise empty, so that a table's reader can find the cell's end.
+    """
+
+    number: int
+    text: str
+    is_too_large: bool = False
+
+
+def read_lines(text: IO[str], file: Path) -> Iterator[Line]:
+    """Yield the lines of `text`, or raise InputError, naming `file`, if it is not UTF-8 text."""
+    number = 0
+    blank_run = 0
+    while line := _read_capped_line(text):
+        number += 1
+        if number == 1:
+            line = _skip_leading_hole(line, text)
+            refuse_wide_encoding(line, file)
+        if len(line) > limits.MAX_RECORD_CHARS:
+            quotes = _discard_line(line, text)
+            yield Line(number, '"' if quotes % 2 else "", is_too_large=True)
+            continue
+        blank_run = blank_run + 1 if line.isspace() else 0
+        refuse_long_blank_run(blank_run, file, number)
+        # Files that were concatenated keep their byte-order marks.
+        yield Line(number, line.lstrip(_BYTE_ORDER_MARK))
+
+
+def refuse_wide_encoding(start: str, file: Path) -> None:
+    """Raise InputError if a file's first characters show it to be UTF-16 or UTF-32."""
+    if "\0" in start[:8] or start.startswith(_UTF16_MARKS):
+        raise InputError(f"{file} is not UTF-8 text; save it as UTF-8", cause=FileCause.NOT_UTF8)
+
+
+def refuse_long_blank_run(blank_run: int, file: Path, line_number: int) -> None:
+    """Raise InputError if too many empty lines, or rows of empty cells, follow one another."""
+    if blank_run > limits.MAX_BLANK_LINES:
+        raise InputError(
+            f"{file}:{line_number}: more than {limits.MAX_BLANK_LINES:,} empty lines in a row; "
+            "remove them",
+            cause=FileCause.TOO_MANY_BLANK_LINES,
+        )
+
+
+def _read_capped_line(text: IO[str]) -> str:
+    """Read a line, but stop one character past the limit on a record's size."""
+    return text.readline(limits.MAX_RECORD_CHARS + 1)
+
+
+def _skip_leading_hole(first_line: str, text: IO[str]) -> str:
+    """Return a file's first line without the NULs before it, reading on if there are many.
+
+    A log that was truncated under its writer, as by logrotate's `copytruncate`, starts with them.
+    """
+    while first_line.startswith(_HOLE_START):
+        first_line = first_line.lstrip("\0")
+        if not first_line.endswith("\n"):
+            first_line += _read_capped_line(text)
+    return first_line
+
+
+def _discard_line(start: str, text: IO[str]) -> int:
+    """Read to the end of the line that begins with `start`, and return its number of quotes."""
+    piece = start
+    quotes = piece.count('"')
+    while piece and not piece.endswith("\n"):
+        piece = _read_capped_line(text)
+        quotes += piece.count('"')
+    return quotes
