@@ -84,6 +84,7 @@ def test_a_logs_bodies_are_found_under_any_name(read, record):
         {"method": "POST", "query": "v=2", "body": text(REQUEST)},
         {"key": "1", "request": {"contents": [{"role": "user", "parts": [{"text": Q}]}]}},
         {"id": "1", "modelInput": REQUEST},
+        {"id": "1", "response_body": REQUEST},
         text(text(REQUEST)),
     ],
 )

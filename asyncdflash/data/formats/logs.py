@@ -52,10 +52,10 @@ def extract_bodies(fields: Row, reply_column: str | None) -> Row:
     if reply_column is not None:
         return entry
 
-    candidates = [name for name in response_columns if name != request_column]
+    candidates = [name for name in entry if name in response_columns]
     if not candidates:  # An error, or a part of a response, may be in the response's place.
         candidates = [
-            name for name in fields if _RESPONSE_NAME.fullmatch(name) or name in REPLY_COLUMNS
+            name for name in entry if _RESPONSE_NAME.fullmatch(name) or name in REPLY_COLUMNS
         ]
     if candidates:
         named_as_response = [name for name in candidates if _RESPONSE_NAME.fullmatch(name)]

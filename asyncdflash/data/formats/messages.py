@@ -176,7 +176,7 @@ def _split_parts(turn: dict[str, Any], parts: list[Any]) -> list[dict[str, Any]]
     calls = []
     result_turns = []
     for given_part in parts:
-        part = given_part if isinstance(given_part, str) else to_builtin(given_part)
+        part: Any = given_part if isinstance(given_part, str) else to_builtin(given_part)
         part_type = part.get("type") if isinstance(part, Mapping) else None
         is_gemini_thought = isinstance(part, Mapping) and part.get("thought") is True
         if is_gemini_thought or part_type in ("thinking", "reasoning", "redacted_thinking"):
