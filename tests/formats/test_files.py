@@ -15,6 +15,7 @@ from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.io import limits
 from asyncdflash.data.io.causes import FileCause, ReadCause
 from asyncdflash.data.store import intake
+from asyncdflash.data.store.prepared import DataFault
 from tests.data.kit import configure, dumped, load, write
 from tests.formats.test_sources import PAIRS, as_csv, expected, saved
 from tests.refusals import refused
@@ -162,7 +163,7 @@ def test_a_text_file_that_is_something_else(tmp_path):
 def test_reading_stops_after_a_long_run_of_unusable_records(tmp_path, monkeypatch, name, unit):
     monkeypatch.setattr(intake, "LONGEST_RUN", 64)
     monkeypatch.setattr(limits, "MAX_BLANK_LINES", 64)
-    with refused(setting="data.path", naming=["reading stopped after 64 of them in a row"]):
+    with refused("data.path", DataFault.TOO_MANY_UNUSABLE, naming=["64 of 64 ", "after 64 "]):
         dumped(tmp_path, saved(tmp_path, name, unit * 100_000))
 
 

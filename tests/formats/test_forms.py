@@ -11,6 +11,7 @@ import pytest
 from asyncdflash.data.formats.causes import FormatCause
 from tests.data.kit import CHATML, configure, dumped, load, stock, talk, write
 from tests.formats.test_shapes import A, Q, anthropic, completion, output, same
+from tests.formats.test_sources import expected
 from tests.refusals import refused
 
 ASKED, PAIR = talk(Q), {"prompt": Q, "response": A}
@@ -181,9 +182,9 @@ FILES = {
 def test_a_pair_in_another_file(tmp_path, name):
     content = FILES[name]
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    files = tmp_path / name, write(tmp_path / "b.jsonl", [PAIR])
-    first, second = (dumped(tmp_path, file, replies="keep", max_skipped=0.5) for file in files)
-    assert first == second
+    assert dumped(tmp_path, tmp_path / name, replies="keep", max_skipped=0.5) == [
+        *expected([(Q, A)])
+    ]
 
 
 def test_a_requests_documents_reach_the_template(tmp_path):

@@ -4,14 +4,16 @@ import json
 
 import pytest
 
+from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.formats.causes import FormatCause
-from tests.data.kit import configure, dumped, load, runs, stock, talk, write
+from tests.data.kit import configure, dumped, load, stock, talk, target, write
 from tests.formats.test_sources import PAIRS, expected, saved
 from tests.refusals import refused
 from tests.regenerate.test_replies import Scribe, alone
 
 Q, A = "Name a river.", "The Ebro."
 BRIEF = {"role": "system", "content": "Be brief."}
+REFERENCE_TOKENS = {}
 
 
 def completion(text):
@@ -39,9 +41,15 @@ def anthropic_stream(text):
 
 
 def same(folder, record, other, **data):
-    files = write(folder / "a.jsonl", [record]), write(folder / "b.jsonl", [other])
-    first, second = (dumped(folder, file, replies="keep", **data) for file in files)
-    return first == second
+    """Tell whether two records give the same tokens. Many tests share their `other`."""
+
+    def tokens(name, content):
+        return dumped(folder, write(folder / name, [content]), replies="keep", **data)
+
+    key = json.dumps([other, data], default=str)
+    if key not in REFERENCE_TOKENS:
+        REFERENCE_TOKENS[key] = tokens("b.jsonl", other)
+    return tokens("a.jsonl", record) == REFERENCE_TOKENS[key]
 
 
 @pytest.mark.parametrize(
@@ -155,8 +163,10 @@ def test_each_choice_of_a_response_is_a_sample(tmp_path):
     record = {"request": {"prompt": ["a", "b"], "n": 2}, "response": {"choices": choices}}
     for choice in choices:
         choice["text"] *= 2
-    corpus = load(configure(tmp_path, write(tmp_path / "a.jsonl", [record])))
-    assert [runs(corpus.chat, x) for x in corpus._as_read()] == ["a«WW»", "a«XX»", "b«YY»", "b«ZZ»"]
+    samples = dumped(tmp_path, write(tmp_path / "a.jsonl", [record]))
+    texts = [target()[0].decode(sample["input_ids"]) for sample in samples]
+    assert texts == ["aWW", "aXX", "bYY", "bZZ"]
+    assert [sample["loss_mask"] for sample in samples] == [[0, 1, 1]] * 4
 
 
 def test_a_batchs_files_are_joined_by_custom_id(tmp_path):
@@ -196,8 +206,8 @@ def test_every_part_of_a_prompt_is_used(tmp_path):
             {"messages": talk(Q, A), "question": "Why?"},
             f"{FormatCause.PROMPT_OUTSIDE_CHAT}: 'question'",
         ),
-        ({"text": "<s>[INST] Hi [/INST] Hello.</s>"}, "another model's chat template"),
-        ({"prompt": "<start_of_turn>user\nHi", "response": A}, "another model's chat template"),
+        ({"text": "<s>[INST] Hi [/INST] Hello.</s>"}, ChatCause.OTHER_TEMPLATE),
+        ({"prompt": "<start_of_turn>user\nHi", "response": A}, ChatCause.OTHER_TEMPLATE),
         ({"prompt": Q, "response": {"error": {"code": 500}}}, FormatCause.FAILED_REQUEST),
         (completion(A), FormatCause.RESPONSE_WITHOUT_REQUEST),
         (
@@ -273,5 +283,5 @@ def test_a_target_without_a_template_takes_pairs_and_prompts_but_no_chats(tmp_pa
         assert Q in example(record)[0][0]
     log = {"request": {"messages": talk(Q)}, "response": completion(A)}
     for record in ({"messages": talk(Q, A)}, {"input": talk(Q), "output": A}, log):
-        with refused(naming=["data.chat_template"]):
+        with refused(naming=[ChatCause.NO_TEMPLATE, "data.chat_template"]):
             example(record)

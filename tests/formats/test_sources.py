@@ -13,11 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncdflash.config.settings import DataSettings
+from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.grouping import record_hints
 from asyncdflash.data.io import limits
 from asyncdflash.data.io.causes import FileCause, ReadCause
 from asyncdflash.data.io.readers import read_source
+from asyncdflash.data.store.prepared import DataFault
 from tests.data.kit import configure, dumped, load, talk, target, write
 from tests.refusals import refused
 
@@ -117,7 +119,7 @@ def test_prompts_alone(tmp_path):
     files = [saved(tmp_path, "a.txt", "\n\n".join(prompts)), write(tmp_path / "b.jsonl", prompts)]
     files.append(write(tmp_path / "c.jsonl", [{"turns": [q]} for q in prompts]))
     assert dumped(tmp_path, *files) == [*expected((q, "") for q in prompts)] * 3
-    with refused(naming=["data.replies", "a.txt:1", "a.txt:3"]):
+    with refused(naming=[ChatCause.NO_REPLY_TO_KEEP, "a.txt:1", "a.txt:3"]):
         dumped(tmp_path, files[0], replies="keep")
 
 
@@ -168,7 +170,7 @@ def test_an_unknown_shape_names_its_columns_and_can_be_mapped(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"Ask": q, "Tell": a} for q, a in PAIRS])
     with refused(naming=["'ask', 'tell'", "data.prompt_column", "a.jsonl:1"]):
         dumped(tmp_path, path)
-    with refused(naming=["data.reply_column: ", "'tel'", "'tell'"]):
+    with refused("data.reply_column", DataFault.UNKNOWN_COLUMN, naming=["'tel'", "'tell'"]):
         dumped(tmp_path, path, prompt_column="Ask", reply_column="tel")
     assert dumped(tmp_path, path, prompt_column="Ask", reply_column="tell") == [*expected(PAIRS)]
 
@@ -215,16 +217,20 @@ def test_an_unreadable_file_is_named_with_the_cause(tmp_path, name, content, cau
 @pytest.mark.parametrize(
     ("name", "content", "named"),
     [
-        ("a.jsonl", "", ["holds no records"]),
-        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), ["not UTF-8 text", "a.jsonl:1"]),
+        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), [ChatCause.NOT_UTF8, "a.jsonl:1"]),
         ("a.csv", "prompt\nHi, you\n", [ReadCause.EXTRA_CELLS, "a.csv:2"]),
         ("a.jsonl", '{"prompt": null, "response": "a"}', [FormatCause.REPLY_WITHOUT_PROMPT]),
     ],
     ids=short_id,
 )
 def test_a_file_without_a_usable_record_is_refused(tmp_path, name, content, named):
-    with refused(naming=["data.path", *named]):
+    with refused("data.path", DataFault.TOO_MANY_UNUSABLE, naming=named):
         dumped(tmp_path, saved(tmp_path, name, content))
+
+
+def test_an_empty_file_is_refused(tmp_path):
+    with refused(cause=DataFault.NO_RECORDS, naming=["data.path"]):
+        dumped(tmp_path, saved(tmp_path, "a.jsonl", ""))
 
 
 def test_a_missing_file_names_the_setting(tmp_path):
