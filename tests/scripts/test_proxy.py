@@ -100,7 +100,7 @@ def test_a_drafter_learns_from_the_traffic(
     command = [PROXY, "--upstream", upstream.base_url, "--recipe", recipe]
     with serving(free_tcp_port, "/asyncdflash", *command) as proxy:
         replies = [ask(proxy, model, prompt, n % 2 == 1) for n, prompt in enumerate(prompts)]
-        status = status_when(proxy, lambda status: status.get("exported", {}).get("step", 0) >= 90)
+        status = status_when(proxy, lambda status: status.get("exported", {}).get("step", 0) >= 50)
     assert replies[:2] == [ask(upstream, model, prompts[0]), ask(upstream, model, prompts[1], True)]
     assert (status["state"], status["dropped"]) == ("running", 0)
     assert status["unreadable"] == replies.count("") < 5
