@@ -22,6 +22,7 @@ from asyncdflash import Settings
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.export import export_drafter
 from asyncdflash.drafter.variants import make_drafter
+from asyncdflash.run.inputs import read_eval_prompts
 from asyncdflash.run.job import open_job
 from asyncdflash.target.spec import TargetSpec
 
@@ -47,10 +48,10 @@ def write_inputs(settings: Settings, device: str) -> None:
 async def measure(settings: Settings) -> dict[str, object]:
     """Load the target, and then time the evaluation of `drafter.model`."""
     async with open_job(settings, lambda _: None, trains=False, shared=False) as job:
-        prompts = await job.eval_prompts()
+        prompts = await read_eval_prompts(job)
         await job.targets.copies()
         start = time.perf_counter()
-        result, _ = await job.evaluate(settings.drafter.model, prompts)
+        result, _ = await job.evaluator.evaluate(settings.drafter.model, prompts)
         seconds = time.perf_counter() - start
     return {
         "seconds": round(seconds, 1),

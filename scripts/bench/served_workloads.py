@@ -22,6 +22,7 @@ from asyncdflash.drafter.export import read_config
 from asyncdflash.planning.hardware import for_reading, serving_card
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.serving import served_with, serving
+from asyncdflash.run.inputs import read_eval_prompts
 from asyncdflash.run.job import open_job
 from asyncdflash.serve.plan import Plan
 from asyncdflash.serve.runtimes import VLLM
@@ -179,7 +180,7 @@ def _planner(settings: asyncdflash.Settings, spec: TargetSpec) -> SpeedPlanner:
 
 async def _prompts(settings: asyncdflash.Settings) -> list[Prompt]:
     async with open_job(for_reading(settings), lambda _: None, trains=False, shared=False) as job:
-        return await job.eval_prompts()
+        return await read_eval_prompts(job)
 
 
 def _interleaved(prompts: list[Prompt]) -> list[Prompt]:
