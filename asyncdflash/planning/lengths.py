@@ -14,7 +14,7 @@ from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.chat.limits import MOST_CUT, SHORT_REPLY, long_limits, short_limits
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.corpus import Corpus
-from asyncdflash.data.store.history import earlier_replies
+from asyncdflash.data.store.earlier_runs import open_earlier_replies
 from asyncdflash.storage.run_dir import RunDir
 
 # The number of lengths that stand for a whole data set in an estimate.
@@ -72,7 +72,9 @@ def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
     prompts = np.where(is_self_prompt, prompts + _SELF_PROMPT_TOKENS, prompts)
 
     chat = corpus.chat
-    replies_file = earlier_replies(settings, chat)[0] or RunDir(settings.output).replies
+    # A run that continues another begins with that one's replies.
+    inherited, _ = open_earlier_replies(settings, chat)
+    replies_file = RunDir(settings.output).replies if inherited is None else inherited.path
     written, measured = _measure_replies(replies_file)
     if mean := settings.plan.reply_tokens:
         typical = _geometric_lengths(mean, _reply_limit(settings, chat, mean))

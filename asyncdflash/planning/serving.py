@@ -20,7 +20,8 @@ from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG
 from asyncdflash.serve.support import Served
 from asyncdflash.serve.vllm import draft_schedule
 from asyncdflash.target.adapter import read_adapter
-from asyncdflash.target.hub import loading, read_json
+from asyncdflash.target.hub import read_json
+from asyncdflash.target.loading import loading
 
 # The form of a Hub id: `name` or `owner/name`.
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from asyncdflash.data.store.prepared import census_of, read_manifest
+from asyncdflash.data.store.prepared import read_manifest
 from asyncdflash.events import Skipped
 from asyncdflash.storage.metrics import MetricsFile
 from asyncdflash.storage.run_dir import RunDir
@@ -43,7 +43,7 @@ def read_left_out(run_dir: RunDir | Path) -> LeftOut:
     manifest = read_manifest(run_dir.prepared_data)
     if manifest is None:
         return LeftOut(cut=cut)
-    census = census_of(manifest)
+    census = manifest.census
     skipped = census.skipped
     if failed := latest_by_kind.get("generated", {}).get("failed"):
         skipped += (_skipped_without_details(NO_REPLY_FROM_SERVER, failed),)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.store.prepared import census_of, read_manifest
+from asyncdflash.data.store.prepared import read_manifest
 from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.errors import InputError
 from asyncdflash.events import Acceptance, Evaluated
@@ -158,10 +158,10 @@ def _describe_data(settings: Settings) -> str:
     manifest = read_manifest(RunDir(settings.output).prepared_data)
     if manifest is None:
         return ", ".join(sources_in_settings)
-    census = census_of(manifest)
+    census = manifest.census
 
     sources = [_public_source_name(name) for name, records in census.files if records]
-    if manifest.get("carried"):
+    if manifest.carried:
         sources.insert(0, f"the data of {_last_path_part(str(settings.continue_from))}")
     if settings.data.self_prompts:
         sources.append("prompts that the target wrote")
