@@ -1,7 +1,6 @@
 """What a job will cost, before any weights are loaded: tokens, steps, disk, memory and time."""
 
 import math
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.data.packing import fit_rows
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
 from asyncdflash.planning.gpus import DEFAULT_GPU, Gpu
 from asyncdflash.planning.hardware import Machine
@@ -121,7 +121,9 @@ class _JobEstimate:
             self._timed_device = _TYPICAL_CPU
         else:
             self._timed_device = gpu if gpu.tflops else _TYPICAL_GPU
-        self._gpu_time = GpuTime(settings, spec, config, machine, self._timed_device)
+        drafter = make_drafter(config)
+        self._drafter_parameters = drafter_parameters(drafter)
+        self._gpu_time = GpuTime(settings, spec, drafter, machine, self._timed_device)
 
     def cost(self) -> Cost:
         """Gather the estimates. A device of unknown speed gets proportions in place of times."""
@@ -245,14 +247,14 @@ class _JobEstimate:
             "target's download": download,
             "data and replies": data,
             "checkpoints": self._checkpoint_bytes * math.ceil(checkpoints),
-            "drafter": drafter_parameters(self._config) * self._machine.drafter_dtype.itemsize,
+            "drafter": self._drafter_parameters * self._machine.drafter_dtype.itemsize,
         }
 
-    @cached_property
+    @property
     def _checkpoint_bytes(self) -> int:
         """The size of a checkpoint: fp32 weights, and one moment for Muon or two for AdamW."""
         tensors = 2 if self._plan.optimizer == "muon" else 3
-        return tensors * drafter_parameters(self._config) * torch.float32.itemsize
+        return tensors * self._drafter_parameters * torch.float32.itemsize
 
     @property
     def _local_target_bytes(self) -> int:

@@ -13,6 +13,7 @@ import torch
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.layers import Layer
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.errors import InputError
@@ -72,6 +73,7 @@ def plan_memory(
     `row` is the shape of a packed training row: its number of tokens, and of anchors.
     """
     row_length, anchors = row
+    drafter = make_drafter(config)
     distills = Distillation.of(settings, spec) is not None
     # Distillation needs the final layer's hidden states beside those of the tapped layers.
     layers_kept = len(config.taps) + 1 if distills else len(config.taps)
@@ -79,7 +81,7 @@ def plan_memory(
 
     micro_batches = count_passes(settings, anchors)
     context_tokens = pass_length(config, row_length, micro_batches)
-    drafter_elements = _drafter_activations(config, anchors // micro_batches, context_tokens)
+    drafter_elements = _drafter_activations(drafter, anchors // micro_batches, context_tokens)
     drafter_elements += _BUFFERED_ROWS * row_hidden_states
     drafter_elements += row_hidden_states * context_tokens // row_length
 
@@ -99,16 +101,15 @@ def plan_memory(
 
     bytes_by_part = {
         _TARGET_WEIGHTS: target_bytes,
-        _DRAFTER_STATE: _drafter_state_bytes(settings, config, drafter_dtype),
+        _DRAFTER_STATE: _drafter_state_bytes(settings, drafter, drafter_dtype),
         _DRAFTER_ACTIVATIONS: drafter_elements * drafter_dtype.itemsize,
         _TARGET_ACTIVATIONS: target_elements * target_dtype.itemsize,
     }
     return {part: round(size / GIB, 2) for part, size in bytes_by_part.items()}
 
 
-def _drafter_state_bytes(settings: Settings, config: DrafterConfig, dtype: torch.dtype) -> int:
+def _drafter_state_bytes(settings: Settings, drafter: DFlash, dtype: torch.dtype) -> int:
     """Return the size of the drafter's weights, gradients and optimizer state."""
-    drafter = make_drafter(config)
     specs = drafter.parameter_specs()
     total = 0
     for name, shape in drafter.shapes().items():
@@ -118,17 +119,17 @@ def _drafter_state_bytes(settings: Settings, config: DrafterConfig, dtype: torch
         total += shape.numel() * (dtype.itemsize + fp32_copies * torch.float32.itemsize)
     if settings.drafter.precision == "fp8":
         # A copy of the LM head, of one byte for each weight, is kept beside the plain one.
-        total += config.vocab_size * config.hidden_size
+        total += drafter.config.vocab_size * drafter.config.hidden_size
     return total
 
 
-def _drafter_activations(config: DrafterConfig, anchors: int, context_tokens: int) -> int:
+def _drafter_activations(drafter: DFlash, anchors: int, context_tokens: int) -> int:
     """Count the tensor elements at the peak of one micro-batch's forward and backward pass.
 
     The drafter predicts a block of slots after each of the `anchors`. The slots attend to one
     another, and to the keys and values of `context_tokens` of the row.
     """
-    drafter = make_drafter(config)
+    config = drafter.config
     variant_extras = drafter.slot_cost()
     slots = anchors * config.block_size
 
@@ -143,7 +144,7 @@ def _drafter_activations(config: DrafterConfig, anchors: int, context_tokens: in
     logits_chunk = min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
     logits = (1 + variant_extras.buffers) * logits_chunk
     # This allows for gradients that have not been added to the fp32 sum yet.
-    gradients_in_flight = drafter_parameters(config) // 4
+    gradients_in_flight = drafter_parameters(drafter) // 4
     return saved + logits + gradients_in_flight
 
 

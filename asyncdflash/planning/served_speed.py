@@ -8,6 +8,7 @@ import torch
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import BreakEven
 from asyncdflash.planning.gpus import Gpu
 from asyncdflash.planning.sizes import GIB, context_parameters, drafter_size, target_size
@@ -66,7 +67,7 @@ class SpeedPlanner:
         return StepTime(
             roofline=self.gpu.roofline(count=self._gpus_per_server()),
             target=_served_target_size(self.spec),
-            drafter=drafter_size(config, _SERVED_DTYPE),
+            drafter=drafter_size(make_drafter(config), _SERVED_DTYPE),
             lm_head_parameters=config.vocab_size * config.hidden_size,
             context_parameters=context_parameters(config),
             prompt_tokens=prompt_tokens,

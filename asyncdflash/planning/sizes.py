@@ -1,11 +1,11 @@
-"""The sizes of the target and the drafter that the estimates need, from their configs alone."""
+"""The sizes of the target and the drafter that the estimates need, without their weights."""
 
 import math
 
 import torch
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.variants import make_drafter
+from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.serve.roofline import ModelSize
 from asyncdflash.target.spec import TargetSpec
 
@@ -36,9 +36,10 @@ def target_size(spec: TargetSpec, dtype: torch.dtype) -> ModelSize:
     )
 
 
-def drafter_size(config: DrafterConfig, dtype: torch.dtype) -> ModelSize:
+def drafter_size(drafter: DFlash, dtype: torch.dtype) -> ModelSize:
     """Measure the drafter's decoder layers and KV cache, when it is loaded in this dtype."""
-    shapes = make_drafter(config).shapes()
+    config = drafter.config
+    shapes = drafter.shapes()
     parameters = sum(shape.numel() for name, shape in shapes.items() if name.startswith("layers."))
     return ModelSize(
         layers=config.layers,
@@ -49,9 +50,9 @@ def drafter_size(config: DrafterConfig, dtype: torch.dtype) -> ModelSize:
     )
 
 
-def drafter_parameters(config: DrafterConfig) -> int:
+def drafter_parameters(drafter: DFlash) -> int:
     """Count the parameters that are trained. The embedding and the LM head are the target's."""
-    return sum(shape.numel() for shape in make_drafter(config).shapes().values())
+    return sum(shape.numel() for shape in drafter.shapes().values())
 
 
 def context_parameters(config: DrafterConfig) -> int:

@@ -6,8 +6,7 @@ from math import ceil
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.variants import make_drafter
+from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.planning.forward_time import FORWARD_AND_BACKWARD, ForwardTime
 from asyncdflash.planning.gpus import Gpu
 from asyncdflash.planning.hardware import Machine
@@ -40,10 +39,11 @@ class GpuTime:
         self,
         settings: Settings,
         spec: TargetSpec,
-        config: DrafterConfig,
+        drafter: DFlash,
         machine: Machine,
         gpu: Gpu,
     ) -> None:
+        config = drafter.config
         self._config = config
         self._placement = machine.placement
         self._target_is_remote = bool(settings.target.server)
@@ -54,9 +54,9 @@ class GpuTime:
         self._target_time = ForwardTime(
             self._roofline, config.hidden_size, spec.vocab_size, settings.target.precision
         )
-        self._drafter = make_drafter(config)
-        self._drafter_parameters = drafter_parameters(config)
-        self._drafter_size = drafter_size(config, machine.drafter_dtype)
+        self._drafter = drafter
+        self._drafter_parameters = drafter_parameters(drafter)
+        self._drafter_size = drafter_size(drafter, machine.drafter_dtype)
         self._drafter_time = ForwardTime(
             self._roofline, config.hidden_size, config.vocab_size, settings.drafter.precision
         )
