@@ -1,6 +1,5 @@
 """What a run tells its caller. The library prints and logs nothing itself."""
 
-import re
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -65,17 +64,7 @@ class Skipped:
     cause: str
     count: int
     places: tuple[str, ...]
-    reason: str = ""  # TRANSITIONAL: the default goes, with __post_init__.
-
-    def __post_init__(self) -> None:  # TRANSITIONAL
-        if not self.reason:
-            object.__setattr__(self, "reason", reason_of(self.cause))
-
-
-def reason_of(cause: str) -> str:  # TRANSITIONAL
-    """The cause of a skip without its details, for logs and reports."""
-    # The colon may be inside brackets, as in "an unknown shape (columns: a, b)".
-    return re.split(r":| \([^()]*:", cause, maxsplit=1)[0]
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -99,7 +99,8 @@ def test_a_file_is_found_from_another_directory_and_in_a_copied_project(monkeypa
 
 @pytest.mark.parametrize("limit", [None, 20])
 def test_data_has_changed_only_if_it_gives_other_records(limit, monkeypatch):
-    monkeypatch.setattr("asyncdflash.data.io.listing._SUMMED", 0)  # As for large files.
+    # The files are treated as large ones, whose contents are not summed.
+    monkeypatch.setattr("asyncdflash.data.io.fingerprints.MAX_CHECKSUM_BYTES", 0)
 
     def changed():
         return run("a", "log.jsonl", frozen=True, data={"limit": limit}).data_changed

@@ -29,10 +29,6 @@ _KEY_DTYPE = np.dtype("<i8")
 _REMEMBERED_TURNS = 200_000
 
 
-def live_folder(run: Path) -> Path:  # TRANSITIONAL: use RunDir.live_data.
-    return RunDir(run).live_data
-
-
 def live_history(run: Path) -> History:
     """Read what a live run and all before it trained on and held out, the most recent first."""
     folder = RunDir(run).live_data

@@ -12,7 +12,8 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import without_logged_facts
 from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.io.listing import Source, stamp
+from asyncdflash.data.io.fingerprints import stamp
+from asyncdflash.data.io.listing import Source
 from asyncdflash.data.store.changes import content_key, count_content_keys
 from asyncdflash.data.store.earlier_runs import has_same_target
 from asyncdflash.data.store.older_formats import read_run_manifest

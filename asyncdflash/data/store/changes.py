@@ -10,7 +10,8 @@ from pathlib import Path
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.io.listing import Source, contents, list_files, stamp
+from asyncdflash.data.io.fingerprints import contents, stamp
+from asyncdflash.data.io.listing import Source, list_files
 from asyncdflash.data.store.intake import Intake
 from asyncdflash.data.store.older_formats import data_path_stamps
 from asyncdflash.data.store.prepared import Manifest, read_samples

@@ -64,7 +64,7 @@ class RecordChecker:
     def __init__(self, settings: Settings, chat: Chat, replies: str) -> None:
         # The columns that the settings name, and if there are any, those that records have had.
         named = (settings.data.prompt_column, settings.data.reply_column)
-        self.named_columns = frozenset(name.strip().lower() for name in named if name)
+        self._named_columns = frozenset(name.strip().lower() for name in named if name)
         self.seen_columns: dict[str, None] = {}
         self._settings = settings
         self._chat = chat
@@ -126,9 +126,9 @@ class RecordChecker:
 
     def _note_columns(self, row: Row) -> None:
         """Remember a row's columns, so that a misspelt column in the settings can be reported."""
-        if self.named_columns:
+        if self._named_columns:
             has_room = len(self.seen_columns) < MAX_NAMES
-            names = row if has_room else self.named_columns.intersection(row)
+            names = row if has_room else self._named_columns.intersection(row)
             self.seen_columns.update(dict.fromkeys(names))
 
     def _sample_of_row(self, row: Row) -> tuple[Sample, tuple[str, ...]]:

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import without_logged_facts
 from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.formats.columns import KNOWN, listed
-from asyncdflash.data.formats.grouping import read_rows
+from asyncdflash.data.formats.columns import listed
+from asyncdflash.data.formats.grouping import read_rows, record_hints
 from asyncdflash.data.io.listing import Source
-from asyncdflash.data.io.readers import read_records
-from asyncdflash.data.io.tables import PassedOver
+from asyncdflash.data.io.readers import read_source
+from asyncdflash.data.io.records import PassedOver
 from asyncdflash.data.store.checking import MAX_NAMES, RecordChecker, Rejection, UsableRecord
 from asyncdflash.data.store.prepared import DataFault
 from asyncdflash.data.store.tokens import short_hash
@@ -158,7 +158,7 @@ class Intake:
         name = str(source)
         self.records_by_source[name] = 0
         passed_over_in_a_row = 0
-        for place, record in read_records([source], KNOWN | self._checker.named_columns):
+        for place, record in read_source(source, record_hints(self._data_settings)):
             if isinstance(record, PassedOver):
                 passed_over_in_a_row += 1
                 if passed_over_in_a_row > LONGEST_RUN:

@@ -11,7 +11,8 @@ import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import Chat, Vocabulary
-from asyncdflash.data.io.listing import checksum, list_files, stamp
+from asyncdflash.data.io.fingerprints import checksum, stamp
+from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import HISTORY_FILE, History
 from asyncdflash.data.store.changes import has_changed
 from asyncdflash.data.store.earlier_runs import starting_history

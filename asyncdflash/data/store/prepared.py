@@ -18,7 +18,7 @@ import numpy as np
 
 from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.io.listing import checksum
+from asyncdflash.data.io.fingerprints import checksum
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store.tokens import memory_map
 from asyncdflash.errors import InputError

@@ -14,7 +14,8 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import Chat
 from asyncdflash.data.chat.prompt import Prompt
-from asyncdflash.data.io.listing import Listing, checksum, contents, stamp
+from asyncdflash.data.io.fingerprints import checksum, contents, stamp
+from asyncdflash.data.io.listing import Listing
 from asyncdflash.data.split.held_out import Split, hold_out
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.prompts import held_out_prompt
