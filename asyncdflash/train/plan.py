@@ -76,7 +76,7 @@ class Plan:
     row_length: int
     rows_per_step: int
     anchors: int
-    packs: bool | None = True  # TRANSITIONAL: to be a bool.
+    packs: bool = True
     micro_batches: int = 1
     curriculum: float = 0
     halved_steps: int = 0
@@ -129,8 +129,6 @@ class Plan:
         The rows up to `last_fed_step` are made already, so those steps keep their block size.
         Blocks that have grown to their full size never shrink again.
         """
-        if last_fed_step == 0:  # TRANSITIONAL: until run/training.py calls with_peak_lr.
-            self = self.with_peak_lr(self.lr)
         if last_fed_step > self.halved_steps:
             return replace(self, steps=steps)
         halved_steps = max(last_fed_step, int(self.curriculum * steps))

@@ -11,10 +11,11 @@ Stored = dict[str, Any]
 FORMAT = 3
 
 
-def migrate(stored: Stored, version: int, is_hybrid: bool | None) -> Stored:
+def migrate(stored: Stored, version: int, is_hybrid: bool) -> Stored:
     """Bring the contents of a `checkpoint.json` of format `version` up to `FORMAT`.
 
-    `is_hybrid` says whether the run's target has layers other than attention.
+    `is_hybrid` says whether the run's target has layers other than attention, or for another
+    reason takes one sample to a row. The first release packed the samples of all others.
     """
     if version < 1:
         raise ValueError(f"there is no format {version}")
@@ -25,13 +26,13 @@ def migrate(stored: Stored, version: int, is_hybrid: bool | None) -> Stored:
     return stored
 
 
-def _from_format_1(stored: Stored, is_hybrid: bool | None) -> Stored:
+def _from_format_1(stored: Stored, is_hybrid: bool) -> Stored:
     """Fill in what release ee957a5 did not record, and move the target's identity to its own key.
 
     Release 7195fb6 wrote format 1 too, with more fields. Those keep their stored values.
     """
     unrecorded_plan = {
-        "packs": None if is_hybrid is None else not is_hybrid,  # TRANSITIONAL: never None.
+        "packs": not is_hybrid,
         "exact_gradient": False,
         "passes": 1,
         "curriculum": 0,

@@ -37,9 +37,7 @@ def last_saved_step(output: Path) -> int:
 
 
 def latest_checkpoint(
-    output: Path,
-    warn: Callable[[str], None],
-    is_hybrid: bool | None = None,  # TRANSITIONAL: to be `bool = False`.
+    output: Path, warn: Callable[[str], None], is_hybrid: bool = False
 ) -> Checkpoint | None:
     """Open the newest whole checkpoint in a run's folder, and warn of each newer, damaged one.
 
@@ -68,7 +66,7 @@ def latest_checkpoint(
     return None
 
 
-def _open_checkpoint(folder: Path, is_hybrid: bool | None) -> Checkpoint:
+def _open_checkpoint(folder: Path, is_hybrid: bool) -> Checkpoint:
     """Read a checkpoint of any released format, and verify the checksums of its tensors.
 
     An InputError means that a later release wrote it. Any other error means that it is damaged.

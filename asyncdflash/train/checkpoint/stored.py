@@ -15,7 +15,6 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import save_tensors
 from asyncdflash.drafter.variants import parse_config, variant_of
@@ -80,11 +79,6 @@ class Checkpoint:
                 for name in names:
                     if name.startswith(prefix):
                         yield name.removeprefix(prefix), file.get_tensor(name)
-
-    def resumed(self, settings: Settings) -> Settings:  # TRANSITIONAL
-        from asyncdflash.train.checkpoint.resume import settings_to_resume_with
-
-        return settings_to_resume_with(self, settings)
 
     @property
     def is_halved(self) -> bool:
