@@ -76,7 +76,9 @@ class Dialogue:
         """Take a server's reply to `prompt`: its ids if it gave any, or else its words."""
         assert self.prompt is not None
         chat = self._chat
-        logged = replace(self.sample, served=True, reply_ids=reply.ids, reply_length=reply.length)
+        logged = replace(
+            self.sample, served=True, reply_ids=reply.ids, reply_length=reply.num_tokens
+        )
         if not reply.is_raw and self.sample.messages:
             logged = replace(logged, prompt_ids=reply.prompt_ids)
             turn = chat.turn(logged, [*self.history, reply.message], reply.finished)
