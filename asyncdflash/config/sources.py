@@ -25,9 +25,6 @@ from asyncdflash.config.saved import read_saved as read_saved  # TRANSITIONAL
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
 
-SAVED = "settings.toml"  # TRANSITIONAL: use RunDir.settings
-STARTED_IN = ".working-directory"  # TRANSITIONAL: use RunDir.working_directory
-
 # What Kubernetes sets in every pod of a namespace with a service called asyncdflash[-something].
 _KUBERNETES_VARIABLE = re.compile(rf"{VARIABLE_PREFIX}([A-Z0-9]+_)*(SERVICE|PORT)(_[A-Z0-9]+)*")
 # Three ways to give the length of training, of which only one can apply.
