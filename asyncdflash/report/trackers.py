@@ -67,12 +67,11 @@ class Trackers(ExitStack):
         """Start or resume this folder's Weights & Biases run, and return a function to log."""
         import wandb
 
-        id_file = run_dir.wandb / "id"
-        if not id_file.exists():
-            write_text(id_file, secrets.token_hex(6))
+        if not run_dir.wandb_id.exists():
+            write_text(run_dir.wandb_id, secrets.token_hex(6))
         try:
             wandb_run = wandb.init(
-                id=id_file.read_text(),
+                id=run_dir.wandb_id.read_text(),
                 dir=run_dir.root,
                 config=settings.model_dump(mode="json", include={"drafter", "train", "eval"}),
                 resume="allow",

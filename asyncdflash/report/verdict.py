@@ -5,6 +5,7 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
+from asyncdflash.eval.baselines import Role
 from asyncdflash.events import Comparison, Evaluated
 from asyncdflash.report.curves import AcceptanceCurves, Trend
 from asyncdflash.serve.plan_text import PlanText, describe_cpu_speedup, draft_tokens
@@ -22,7 +23,7 @@ def is_improved(result: Evaluated) -> bool:
     The drafters that the user named in `eval.compare` do not count.
     """
     return not any(
-        _is_preferable(other) for other in result.comparisons if other.role != "compared"
+        _is_preferable(other) for other in result.comparisons if other.role != Role.COMPARED
     )
 
 
@@ -76,10 +77,10 @@ def _is_preferable(other: Comparison) -> bool:
     `other.difference` is the evaluated drafter's acceptance length minus the other's, and
     `other.high` is the upper end of its 95% interval.
     """
-    if other.role == "compared":
+    if other.role == Role.COMPARED:
         # A baseline of the user's own choice must be ahead by more than chance.
         return not other.trained_on and other.high is not None and other.high < 0
-    if other.role == "best export":
+    if other.role == Role.BEST_EXPORT:
         return other.difference < 0
     # An origin or an ancestor may be in service already, so it keeps its place in a tie.
     return other.difference <= 0
@@ -97,7 +98,7 @@ def _is_worth_serving(result: Evaluated) -> bool:
 
 def _describe_comparison(other: Comparison) -> str:
     """Say in one sentence how the evaluated drafter's acceptance compares with another's."""
-    name = other.drafter if other.role == "compared" else f"its {other.role}, {other.drafter}"
+    name = other.drafter if other.role == Role.COMPARED else f"its {other.role}, {other.drafter}"
     if other.trained_on:
         return (
             f"It cannot be compared with {name}, which was trained on {other.trained_on} of the "
@@ -121,7 +122,7 @@ def _advise_other_drafter(better: Comparison, concurrency: int | None) -> str:
         advice = f"Keep {better.folder} in its place, though it is not expected to pay either."
     else:
         advice = f"Serve {better.folder} in its place."
-    if better.role in ("origin", "ancestor"):
+    if better.role in (Role.ORIGIN, Role.ANCESTOR):
         advice += " To beat it, try a lower train.lr, or more data."
     return advice
 
