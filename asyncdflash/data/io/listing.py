@@ -5,12 +5,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.io.causes import FileCause
-from asyncdflash.data.io.fingerprints import checksum as checksum  # TRANSITIONAL
-from asyncdflash.data.io.fingerprints import stamp as stamp  # TRANSITIONAL
 from asyncdflash.errors import InputError
 
 # A file, or as a str the name of a Hub dataset: `hub:org/name[:config[:split]]`.
@@ -31,7 +29,6 @@ _DOCUMENTATION_FILE_NAME = re.compile(
 )
 _PROMPTS_IN_NAME = re.compile("prompt|question|quer[yi]|instruction")
 _MAX_FILES_IN_ERROR = 8
-_SUMMED = 256 << 20  # TRANSITIONAL
 
 
 class Listing(NamedTuple):
@@ -70,11 +67,6 @@ def format_suffix(file: Path) -> str | None:
     """Return the suffix that names a file's format: ".jsonl" for `requests.jsonl.2.gz`."""
     match = _DATA_FILE_NAME.search(file.name.lower())
     return match[1] if match else None
-
-
-def contents(sources: list[Source]) -> list[Any]:  # TRANSITIONAL: see fingerprints.py
-    small = sum(x.stat().st_size for x in sources if isinstance(x, Path)) <= _SUMMED
-    return [checksum(x) if small and isinstance(x, Path) else stamp(x) for x in sources]
 
 
 def _expand_entry(entry: str, output: Path, setting: str) -> dict[Path, str | None]:

@@ -1,7 +1,7 @@
 """Reading a file or a Hub dataset with the reader for its format."""
 
 import io
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +31,6 @@ def read_source(source: Source, hints: RecordHints) -> Generator[tuple[str, Any]
         raise
     except Exception as error:  # Each compression and each format has errors of its own.
         raise InputError(f"{source} cannot be read: {error}", cause=FileCause.UNREADABLE) from error
-
-
-def read_records(  # TRANSITIONAL: use read_source
-    sources: Iterable[Source], known: frozenset[str]
-) -> Generator[tuple[str, Any]]:
-    from asyncdflash.data.formats.roles import is_turn
-
-    for source in sources:
-        yield from read_source(source, RecordHints(known, is_turn))
 
 
 def _read_file(file: Path, hints: RecordHints) -> NumberedRecords:

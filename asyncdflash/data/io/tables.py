@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from asyncdflash.data.io.causes import FileCause, ReadCause
-from asyncdflash.data.io.records import NumberedRecords
-from asyncdflash.data.io.records import PassedOver as PassedOver  # TRANSITIONAL
+from asyncdflash.data.io.records import NumberedRecords, PassedOver
 from asyncdflash.errors import InputError, UnusableRecord
 
 HEADER_SEARCH_ROWS = 50
