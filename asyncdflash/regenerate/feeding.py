@@ -1,4 +1,4 @@
-"""Finishing dialogues on a `Writer`, which must never wait for tokenising or for the disk."""
+"""Finishing dialogues on a `ReplyWriter`, which must never wait for tokenising or for the disk."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -8,8 +8,8 @@ import anyio
 from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.engine.scheduler import Request
 from asyncdflash.events import Emit
-from asyncdflash.regenerate.local import Writer
 from asyncdflash.regenerate.work import Work
+from asyncdflash.regenerate.writers import ReplyWriter
 from asyncdflash.runtime.executor import Executor
 
 # A writer's queue holds half as many requests as it runs, plus this many.
@@ -19,7 +19,7 @@ _MAX_QUEUED = 512
 
 
 async def finish_on_writer(
-    work: Work, indices: Iterator[int], writer: Writer, data: Executor, emit: Emit
+    work: Work, indices: Iterator[int], writer: ReplyWriter, data: Executor, emit: Emit
 ) -> None:
     """Have the writer finish the dialogues with these `indices`, and save each.
 

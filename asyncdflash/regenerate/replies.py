@@ -1,7 +1,6 @@
 """The stage in which the target rewrites the replies. Each is on disk as soon as it is whole."""
 
 import shutil
-from functools import partial
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
@@ -11,10 +10,10 @@ from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import open_earlier_replies
 from asyncdflash.data.store.journal import Journal, provenance
 from asyncdflash.events import Emit, Generated, Notice, Progress
-from asyncdflash.regenerate.local import LocalWriters
 from asyncdflash.regenerate.reply_server import ConnectServer
 from asyncdflash.regenerate.runner import WorkRunner
 from asyncdflash.regenerate.work import replies_work, self_prompts_work
+from asyncdflash.regenerate.writers import WriterPool
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.storage.files import writing
@@ -25,7 +24,7 @@ async def regenerate(
     settings: Settings,
     corpus: Corpus,
     data: Executor,
-    writers: LocalWriters,
+    writers: WriterPool,
     emit: Emit,
     world: World | None = None,
     *,
@@ -36,10 +35,6 @@ async def regenerate(
     The replies come from the server that `connect_server` opens or, without one, from `writers`.
     Neither is opened unless a reply is missing. Every process of the `world` calls this.
     """
-    if connect_server is None and settings.generate.server:  # TRANSITIONAL
-        from asyncdflash.remote.generate_server import connect_generate_server
-
-        connect_server = partial(connect_generate_server, settings, data, emit)
     world = world or World()
     runner = WorkRunner(
         writers=writers,
@@ -134,7 +129,7 @@ def _longer_limits_notice(short: Limits, long: Limits) -> Notice:
     )
 
 
-def _copy_earlier_replies(settings: Settings, chat: Chat, writers: LocalWriters, path: Path) -> str:
+def _copy_earlier_replies(settings: Settings, chat: Chat, writers: WriterPool, path: Path) -> str:
     """Copy the replies of the run in `continue_from` to `path`, if this run has none of its own.
 
     Returns why they cannot be used, or "" if they were copied or there is nothing to copy.
@@ -149,7 +144,7 @@ def _copy_earlier_replies(settings: Settings, chat: Chat, writers: LocalWriters,
     return ""
 
 
-def _is_greedy_by_mistake(journal: Journal, settings: Settings, writers: LocalWriters) -> bool:
+def _is_greedy_by_mistake(journal: Journal, settings: Settings, writers: WriterPool) -> bool:
     """Return whether the journal has greedy replies from a target that this run would sample.
 
     The release that wrote format 1 sampled only if the generation config had `do_sample`.
@@ -157,4 +152,4 @@ def _is_greedy_by_mistake(journal: Journal, settings: Settings, writers: LocalWr
     if not journal.has_format_1 or settings.generate.temperature is not None:
         return False
     samples_by_default = writers.sampling(None).temperature > 0
-    return samples_by_default and not writers.targets.spec.generation.do_sample
+    return samples_by_default and not writers.spec.generation.do_sample

@@ -10,9 +10,9 @@ import numpy as np
 from asyncdflash.errors import RunError
 from asyncdflash.events import Emit, Notice
 from asyncdflash.regenerate.feeding import finish_on_writer
-from asyncdflash.regenerate.local import LocalWriters
 from asyncdflash.regenerate.reply_server import ConnectServer, finish_on_server
 from asyncdflash.regenerate.work import Failure, Work
+from asyncdflash.regenerate.writers import WriterPool
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
@@ -37,7 +37,7 @@ class WorkRunner:
         data: The executor for tokenising and for the journal.
     """
 
-    writers: LocalWriters
+    writers: WriterPool
     connect_server: ConnectServer | None
     server_concurrency: int
     max_failed_share: float

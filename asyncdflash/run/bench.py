@@ -21,6 +21,7 @@ from asyncdflash.events import Benched, Emit, Notice
 from asyncdflash.planning.hardware import for_reading
 from asyncdflash.remote.http import HttpClient
 from asyncdflash.run.folder import locked
+from asyncdflash.run.inputs import read_eval_prompts, warn_of_leak
 from asyncdflash.run.job import open_job
 from asyncdflash.runtime.executor import start_executor
 
@@ -36,9 +37,9 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
     # The job only reads the tokenizer, the prompts and the report, and ends before any request.
     async with open_job(job_settings, emit, trains=False, shared=False) as job:
         history = await job.data.run(drafter_history, drafter, settings) if drafter else History()
-        prompts = await job.eval_prompts(history)
+        prompts = await read_eval_prompts(job, history)
         if history.count(prompts):
-            job.warn_of_leak(history, prompts)
+            warn_of_leak(job.log, history, prompts)
         report = await job.data.run(find_report, settings.output, drafter, settings.eval, prompts)
         figures = None
         if report:
