@@ -1,7 +1,7 @@
 """Our own GPU kernels, as operators that the compiler calls and does not look into.
 
 Triton comes only with a GPU's PyTorch, so the kernels' sources are imported at their first call.
-Each operator allocates its results with the function that also tells the compiler their shapes.
+An operator allocates its results with the function that also tells the compiler their shapes.
 """
 
 from typing import Any

@@ -96,6 +96,8 @@ def loading(setting: str, name: str, trust_remote_code: bool = False) -> Iterato
 
 @contextmanager
 def _without_progress_bars() -> Iterator[None]:
+    """Hide the tqdm progress bars that transformers shows while it loads."""
+
     def disabled_bar(make_bar: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return make_bar(*args, **{**kwargs, "disable": True})
 

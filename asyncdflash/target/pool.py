@@ -26,6 +26,8 @@ _MIN_FREE_MEMORY_RATIO = 1.25
 
 
 class PoolFault(Enum):
+    """The kind of fault for which the target's copies are refused."""
+
     COPIES_DISAGREE = auto()
 
 

@@ -202,6 +202,7 @@ def _leaks_between_samples(
     """
 
     def poison_first_sample(module: nn.Module, inputs: Any, embeddings: Tensor) -> None:
+        """Overwrite the first sample in `embeddings` [1, tokens, hidden] with NaNs."""
         embeddings[:, :_SAMPLE_LENGTH] = torch.nan
 
     with target.model.get_input_embeddings().register_forward_hook(poison_first_sample):

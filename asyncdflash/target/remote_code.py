@@ -59,6 +59,7 @@ def _guarded(download: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a kernel downloader, so that it fails on threads inside `refusing_hub_kernels`."""
 
     def get_kernel(repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        """Download a kernel from the Hub, unless this thread is loading an untrusted model."""
         if getattr(_thread_state, "refusing", False):
             raise HubKernelRefused(
                 f"it would run the kernel {repo_id} from the Hub; "

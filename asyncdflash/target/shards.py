@@ -18,7 +18,7 @@ from asyncdflash.ops.logits import cap
 from asyncdflash.target.hooks import tapping
 from asyncdflash.target.hub import WEIGHTS_FILE, find_file, read_index
 from asyncdflash.target.loading import FileUnavailable, LoadFault, loading
-from asyncdflash.target.quant.formats import UnknownLayout, check_scheme, is_quantised
+from asyncdflash.target.quant.formats import UnknownLayout, check_quant_config, is_quantised
 from asyncdflash.target.quant.hf_quantizer import dequantise_checkpoint
 from asyncdflash.target.spec import TargetSpec, layers_of
 
@@ -31,6 +31,7 @@ class Shards:
     """
 
     def __init__(self, spec: TargetSpec) -> None:
+        """Find the shard and the parameter of each key in the checkpoint, and read no tensor."""
         self.spec = spec
         self._shard_of_key = _read_weight_map(spec.settings.model, spec.settings.revision)
         self._parameter_of_key = _parameter_names(spec.outline, list(self._shard_of_key))
@@ -68,7 +69,7 @@ class Shards:
             tensors = self._read_tensors(kept_modules, download=False)
             if spec.scheme:
                 try:
-                    check_scheme(spec.scheme)
+                    check_quant_config(spec.scheme)
                     tensors = dequantise_checkpoint(spec.outline, tensors, dtype)
                     vars(config).pop("quantization_config", None)
                 except UnknownLayout as reason:
@@ -167,10 +168,11 @@ def _parameter_names(meta_model: Any, keys: list[str]) -> dict[str, str]:
 class FrozenParts:
     """The embedding, final norm and LM head: all that is loaded of a target on a server.
 
-    `embedding` and `head` are weights [vocabulary, hidden].
+    The embedding and the LM head are weights [vocabulary, hidden].
     """
 
     def __init__(self, shards: Shards, device: torch.device, dtype: torch.dtype) -> None:
+        """Read the target's embedding, LM head and final norm from its checkpoint to `device`."""
         self.spec = shards.spec
         self.device = device
         self.dtype = dtype

@@ -13,8 +13,8 @@ from asyncdflash.target.generation import read_generation_defaults
 from asyncdflash.target.hub import GGUF_MESSAGE, INDEX_FILE, has_only_gguf, read_index, read_json
 from asyncdflash.target.loading import LoadFault, loading
 from asyncdflash.target.patches.experts import is_experts
-from asyncdflash.target.quant.formats import UnknownLayout, check_scheme
-from asyncdflash.target.quant.support import check_runnable, read_scheme, stored_bytes
+from asyncdflash.target.quant.formats import UnknownLayout, check_quant_config
+from asyncdflash.target.quant.support import check_runnable, read_quant_config, stored_bytes
 from asyncdflash.target.remote_code import FORMATS_ON_HUB_KERNELS, reset_implementations
 from asyncdflash.target.tokenizer import load_tokenizer
 
@@ -32,16 +32,14 @@ class TargetSpec:
 
     Attributes:
         config: The model's transformers config.
-        text: The config of its language model. For a model with only text, this is `config`.
+        text_config: The config of its language model. Without images, this is `config`.
         tokenizer: Its tokenizer, which only the data executor may use.
         generation: Its default sampling parameters.
         auto_class: The transformers class, such as `AutoModelForCausalLM`, that loads it.
-        outline: The model on the meta device.
-        scheme: Its `quantization_config`, which is empty if the checkpoint is not quantised.
+        meta_model: The model on the meta device.
+        quant_config: Its `quantization_config`, which is empty if it is not quantised.
         quantised: Whether its weights stay quantised in memory.
         quant_fallback_reason: Why transformers' quantizer, and not ours, has to load it.
-        parameters: The number of its parameters.
-        depth: The number of its decoder layers.
         end_ids: The tokens that end a reply.
     """
 
@@ -55,7 +53,7 @@ class TargetSpec:
             if has_only_gguf(name, revision):
                 raise InputError(GGUF_MESSAGE, cause=LoadFault.GGUF)
             uses_remote_config = self._uses_remote_config(config_json)
-            self.scheme = read_scheme(config_json, name, revision)
+            self.scheme = read_quant_config(config_json, name, revision)
             self.config: Any = transformers.AutoConfig.from_pretrained(
                 name, revision=revision, trust_remote_code=uses_remote_config
             )
@@ -108,11 +106,11 @@ class TargetSpec:
         return stays_quantised
 
     def _choose_quantizer(self) -> None:
-        """Leave a quantised checkpoint to transformers if our quantizer cannot read its scheme."""
+        """Leave a quantised checkpoint to transformers if our quantizer cannot read its format."""
         if not self.scheme:
             return
         try:
-            check_scheme(self.scheme)
+            check_quant_config(self.scheme)
         except UnknownLayout as reason:
             self.quant_fallback_reason = str(reason)
             self.quantised = self.check_quant_fallback(reason)

@@ -16,7 +16,7 @@ from asyncdflash.engine.scheduler import Request
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.probe import probe
-from asyncdflash.target.quant.support import read_scheme, stored_bytes
+from asyncdflash.target.quant.support import read_quant_config, stored_bytes
 from tests import tiny
 from tests.decoding import finish, make_engine
 from tests.forward import pack
@@ -141,7 +141,7 @@ def test_a_scheme_of_the_wrong_type_is_named(scheme, key, target_folder, tmp_pat
 def test_modelopts_file_is_read_as_a_server_reads_it(tmp_path):
     def read(text):
         (tmp_path / "hf_quant_config.json").write_text(text)
-        return read_scheme({}, str(tmp_path), None)
+        return read_quant_config({}, str(tmp_path), None)
 
     assert read('{"quantization": {"quant_algo": "nvfp4"}}')["quant_algo"] == "NVFP4"
     assert read('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}') == {}

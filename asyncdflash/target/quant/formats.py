@@ -3,8 +3,8 @@
 They are block-scaled FP8, MXFP4, compressed-tensors' FP8, integers, NVFP4 and MXFP4, and ModelOpt's
 FP8 and NVFP4. A matrix's format is told from its tensors, so a checkpoint may mix formats.
 
-A scheme is a checkpoint's `quantization_config`. A stem is the key that a matrix would have in an
-unquantised checkpoint, and each of its tensors has that key with a suffix.
+A stem is the key that a matrix would have in an unquantised checkpoint. Each of its tensors has
+that key with a suffix.
 """
 
 import math
@@ -48,20 +48,20 @@ def is_quantised(weight: Tensor) -> bool:
     return not weight.dtype.is_floating_point or weight.itemsize == 1
 
 
-def check_scheme(scheme: dict[str, Any]) -> None:
+def check_quant_config(quant_config: dict[str, Any]) -> None:
     """Raise `UnknownLayout` unless our quantizer can read this `quantization_config`."""
-    method = scheme.get("quant_method")
+    method = quant_config.get("quant_method")
     if method not in _METHODS:
         raise UnknownLayout(f"it is stored in {method}")
-    algorithm = scheme.get("quant_algo") or "FP8"
+    algorithm = quant_config.get("quant_algo") or "FP8"
     if not algorithm.startswith("FP8") and algorithm not in _MODELOPT_4_BIT_ALGORITHMS:
         raise UnknownLayout(f"it is stored in ModelOpt's {algorithm}")
-    if scheme.get("transform_config"):
+    if quant_config.get("transform_config"):
         raise UnknownLayout("it has a transform_config")
-    sparsity = scheme.get("sparsity_config") or {}
+    sparsity = quant_config.get("sparsity_config") or {}
     if sparsity.get("format", "dense") != "dense":
         raise UnknownLayout("it is stored sparse")
-    groups = (scheme.get("config_groups") or {}).values()
+    groups = (quant_config.get("config_groups") or {}).values()
     if not all(isinstance(group, dict) for group in groups):
         raise UnknownLayout("its config_groups name presets")
     for group in groups:
@@ -74,23 +74,25 @@ def check_scheme(scheme: dict[str, Any]) -> None:
             raise UnknownLayout("its groups are ordered by activation")
 
 
-def has_fp8_inputs(scheme: dict[str, Any]) -> bool:
+def has_fp8_inputs(quant_config: dict[str, Any]) -> bool:
     """Return whether a server quantises the activations too, for this `quantization_config`."""
-    if scheme["quant_method"] == "compressed-tensors":
-        return bool(_activation_bits(scheme))
-    is_weight_only = (scheme.get("quant_algo") or "").endswith("_WO")
+    if quant_config["quant_method"] == "compressed-tensors":
+        return bool(_activation_bits(quant_config))
+    is_weight_only = (quant_config.get("quant_algo") or "").endswith("_WO")
     return not is_weight_only
 
 
-def has_4_bit_inputs(scheme: dict[str, Any]) -> bool:
+def has_4_bit_inputs(quant_config: dict[str, Any]) -> bool:
     """Return whether a server may round activations to 4 bits, for this `quantization_config`."""
-    return scheme.get("quant_algo") in ("NVFP4", "MIXED_PRECISION") or 4 in _activation_bits(scheme)
+    return quant_config.get("quant_algo") in ("NVFP4", "MIXED_PRECISION") or 4 in _activation_bits(
+        quant_config
+    )
 
 
-def _activation_bits(scheme: dict[str, Any]) -> set[int]:
+def _activation_bits(quant_config: dict[str, Any]) -> set[int]:
     """Return the bit widths to which a compressed-tensors config quantises activations."""
     bit_widths = set()
-    for group in (scheme.get("config_groups") or {}).values():
+    for group in (quant_config.get("config_groups") or {}).values():
         if isinstance(group, dict) and group.get("input_activations"):
             bit_widths.add(group["input_activations"].get("num_bits", 8))
     return bit_widths

@@ -24,15 +24,19 @@ _REQUIREMENTS = {
 
 
 class _QuantizationArgs(BaseModel, strict=True):
+    """How compressed-tensors quantises a group's weights or activations."""
+
     num_bits: int = 8
 
 
 class _ConfigGroup(BaseModel):
+    """A group of layers that compressed-tensors quantises alike."""
+
     weights: _QuantizationArgs | None = None
     input_activations: _QuantizationArgs | None = None
 
 
-class _Scheme(BaseModel):
+class _QuantConfig(BaseModel):
     """The types of those keys of a `quantization_config` that we read."""
 
     quant_method: str | None = None
@@ -41,30 +45,39 @@ class _Scheme(BaseModel):
     sparsity_config: dict[str, Any] | None = None
 
 
-def read_scheme(config_json: dict[str, Any], name: str, revision: str | None) -> dict[str, Any]:
+def read_quant_config(
+    config_json: dict[str, Any], name: str, revision: str | None
+) -> dict[str, Any]:
     """Return the `quantization_config` of the model `name`, which is empty if it has none.
 
     ModelOpt may have put it in hf_quant_config.json. Its checkpoints get the method "modelopt".
     """
     text_config = config_json.get("text_config") or {}
     in_config = config_json.get("quantization_config") or text_config.get("quantization_config")
-    scheme = _validate_scheme(in_config or {}, "quantization_config")
-    if "quant_method" not in scheme and has_file(name, _MODELOPT_FILE, revision, trust_cache=True):
+    quant_config = _validate_quant_config(in_config or {}, "quantization_config")
+    if "quant_method" not in quant_config and has_file(
+        name, _MODELOPT_FILE, revision, trust_cache=True
+    ):
         modelopt_json = read_json(name, _MODELOPT_FILE, revision)
-        scheme = _validate_scheme(modelopt_json.get("quantization", modelopt_json), _MODELOPT_FILE)
-        if "quant_method" not in scheme and "quant_algo" not in scheme:
+        quant_config = _validate_quant_config(
+            modelopt_json.get("quantization", modelopt_json), _MODELOPT_FILE
+        )
+        if "quant_method" not in quant_config and "quant_algo" not in quant_config:
             raise InputError(f"its {_MODELOPT_FILE} has no quant_algo", cause=LoadFault.BAD_CONFIG)
-    if "quant_algo" not in scheme:
-        return scheme
-    if not scheme["quant_algo"]:
+    if "quant_algo" not in quant_config:
+        return quant_config
+    if not quant_config["quant_algo"]:
         return {}  # Only a server's KV cache is quantised, and the weights are not.
-    return scheme | {"quant_method": "modelopt", "quant_algo": scheme["quant_algo"].upper()}
+    return quant_config | {
+        "quant_method": "modelopt",
+        "quant_algo": quant_config["quant_algo"].upper(),
+    }
 
 
-def _validate_scheme(scheme: Any, source: str) -> dict[str, Any]:
+def _validate_quant_config(quant_config: Any, source: str) -> dict[str, Any]:
     """Check the types in a `quantization_config`, and return a copy. An error names `source`."""
     try:
-        _Scheme.model_validate(scheme)
+        _QuantConfig.model_validate(quant_config)
     except ValidationError as error:
         # Beyond two levels, pydantic's path has the names of our classes in it.
         key = ".".join(str(part) for part in error.errors()[0]["loc"][:2])
@@ -72,16 +85,16 @@ def _validate_scheme(scheme: Any, source: str) -> dict[str, Any]:
             f"in its {source}, {key or 'the scheme'} is of the wrong type",
             cause=LoadFault.BAD_CONFIG,
         ) from None
-    return dict(scheme)
+    return dict(quant_config)
 
 
-def check_runnable(scheme: dict[str, Any], may_dequantise: bool) -> bool:
+def check_runnable(quant_config: dict[str, Any], may_dequantise: bool) -> bool:
     """Check that transformers' quantizer can run this `quantization_config` on this machine.
 
     Returns whether the weights then stay quantised in memory. Otherwise raises an error that says
     which package or hardware is missing.
     """
-    quantizer = AutoHfQuantizer.from_config(copy.deepcopy(scheme), pre_quantized=True)
+    quantizer = AutoHfQuantizer.from_config(copy.deepcopy(quant_config), pre_quantized=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         quantizer.validate_environment(device_map={"": device}, weights_only=True)
@@ -89,7 +102,7 @@ def check_runnable(scheme: dict[str, Any], may_dequantise: bool) -> bool:
         raise InputError(str(error), cause=LoadFault.UNSUPPORTED_QUANTISATION) from error
     dequantises = getattr(quantizer.quantization_config, "dequantize", False)
     if dequantises and not may_dequantise:
-        method = scheme["quant_method"]
+        method = quant_config["quant_method"]
         raise InputError(
             f"to run as stored, {method} needs {_REQUIREMENTS.get(method, 'other hardware')}; "
             "to have it expanded instead, set target.precision to bf16",
