@@ -67,10 +67,6 @@ class QuantisedWeight(nn.Module):
         self.scale_levels = _optional_buffer(codebook.scale_levels)
 
     @property
-    def fp8(self) -> bool:  # TRANSITIONAL
-        return self.fp8_matmul
-
-    @property
     def fp8_values(self) -> Tensor:
         """Return the codes [..., out features, in features] viewed as FP8, without their scales."""
         return self.codes.view(torch.float8_e4m3fn)

@@ -10,11 +10,10 @@ from asyncdflash import Evaluated
 from asyncdflash.drafter.export import export_drafter, read_config
 from asyncdflash.engine.scheduler import Request
 from asyncdflash.target.hidden_states import TapModel
-from asyncdflash.target.probe import probe
 from tests import tiny
 from tests.decoding import certain, drafted, finish, make_engine, smallest_cache
 from tests.families import CONFIGS, UNPACKED, VARIANTS, WINDOW, save_variant
-from tests.forward import pack, training_logits
+from tests.forward import pack, probed, training_logits
 
 close = partial(torch.testing.assert_close, atol=2e-4, rtol=2e-4)
 
@@ -68,7 +67,7 @@ def assert_greedy(target, request):
 
 
 def test_packed_taps_are_the_hidden_states_of_each_sample_alone(family, target):
-    capabilities, samples, taps = probe(target), samples_for(family), (0, 2, 4)
+    capabilities, samples, taps = probed(target), samples_for(family), (0, 2, 4)
     assert capabilities.packs == (family not in UNPACKED)
     packed = TapModel(target, capabilities, taps, flex=False).taps(pack(samples)[0])
     alone = torch.cat(
