@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import torch
 from safetensors.torch import save_file
 
-from asyncdflash.target.hub import loading
+from asyncdflash.target.loading import loading
 from tests.families import loader_of
 
 computing = threading.Lock()

@@ -11,8 +11,8 @@ from transformers import GenerationConfig
 from asyncdflash import Coordinator, Evaluated, Notice, Planned, Stepped, doctor
 from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.engine.engine import Engine
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.streams import SideStream, StreamEvent
 from asyncdflash.train.pipeline import Pipeline

@@ -110,7 +110,7 @@ async def test_a_hybrids_stopped_run_keeps_one_sample_a_row(tokens_file, tmp_pat
     }
     whole, stopped = (tiny.settings(target, tokens_file, tmp_path / x, **changes) for x in "ab")
     with monkeypatch.context() as patch:
-        patch.setattr("asyncdflash.run.training._packs", lambda *_: False)
+        patch.setattr("asyncdflash.run.training._choose_packing", lambda *_: False)
         expected = tiny.losses(await tiny.run(whole))
         assert len(tiny.losses(await tiny.run(stopped, stop_at=1))) < 6
     for file in stopped.output.glob("checkpoints/*/checkpoint.json"):

@@ -13,7 +13,7 @@ import anyio
 
 from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.benchmark.counters import parse_counters
-from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.remote.faults import Fault
 from asyncdflash.remote.http import (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from asyncdflash.config.settings import EvalSettings
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.errors import RunError
 from asyncdflash.events import Benched, ExpectedSpeedup
 from asyncdflash.storage.files import write_text

@@ -20,8 +20,12 @@ from asyncdflash.config.names import (
 )
 from asyncdflash.config.parsing import NESTED_TOO_DEEPLY, is_nested_too_deeply
 from asyncdflash.config.recipes import read_recipe
-from asyncdflash.config.saved import default_continuation_output, inheritable, not_a_run_error
-from asyncdflash.config.saved import read_saved as read_saved  # TRANSITIONAL
+from asyncdflash.config.saved import (
+    default_continuation_output,
+    inheritable,
+    not_a_run_error,
+    read_saved,
+)
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.config.settings import DrafterSettings
-from asyncdflash.drafter.compatibility import check_fit as check_fit  # TRANSITIONAL
-from asyncdflash.drafter.compatibility import with_window as with_window  # TRANSITIONAL
+from asyncdflash.drafter.compatibility import check_fit, with_window
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.loader import read_config
 from asyncdflash.drafter.variants import DEFAULT_VARIANT, VARIANTS, with_variant

@@ -16,10 +16,7 @@ from asyncdflash.drafter.config_keys import ConfigKeys
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, whole_vocabulary
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.layers import Layer
-from asyncdflash.drafter.loss_terms import Distribution as Distribution  # TRANSITIONAL
-from asyncdflash.drafter.loss_terms import LossTerms
-from asyncdflash.drafter.loss_terms import Predicted as Predicted  # TRANSITIONAL
-from asyncdflash.drafter.loss_terms import TargetLogits as TargetLogits  # TRANSITIONAL
+from asyncdflash.drafter.loss_terms import Distribution, LossTerms, Predicted
 from asyncdflash.drafter.parameters import INIT_STD, ParameterSpec
 from asyncdflash.ops.attention import LayerMask, Mask
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch

@@ -9,8 +9,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.loader import read_config as read_config  # TRANSITIONAL
-from asyncdflash.drafter.loader import read_weights as read_weights  # TRANSITIONAL
 from asyncdflash.storage.files import writing
 
 

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from asyncdflash.engine.sizing import Demand as Demand  # TRANSITIONAL
 from asyncdflash.engine.sizing import EngineShape
-from asyncdflash.engine.sizing import NoRoom as NoRoom  # TRANSITIONAL
 from asyncdflash.ops.paged_attention import LayerPages
 from asyncdflash.ops.recurrent_state import States
 from asyncdflash.target.survey import LayerShape, Shapes

@@ -17,7 +17,8 @@ from asyncdflash.ops.recurrent_state import (
     continue_recurrence,
 )
 from asyncdflash.runtime.graphs import Graphs
-from asyncdflash.target.model import Target, tap, tapping
+from asyncdflash.target.hooks import tap, tapping
+from asyncdflash.target.model import Target
 from asyncdflash.target.patches.attention import AttentionCall
 from asyncdflash.target.patches.decoder import with_our_functions
 from asyncdflash.target.probe import cache_takes_several

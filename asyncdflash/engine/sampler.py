@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling as Sampling  # TRANSITIONAL
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.ops.hashing import mix
 from asyncdflash.runtime.streams import upload
 

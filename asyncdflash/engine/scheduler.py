@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from asyncdflash.engine.request import Request as Request  # TRANSITIONAL
+from asyncdflash.engine.request import Request
 
 # The share of the pages that new requests leave free, for the running ones to grow into.
 _WATERMARK = 0.04

@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from asyncdflash.data.split.held_out import History
+from asyncdflash.data.split.history import History
 from asyncdflash.errors import InputError
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from asyncdflash.config.settings import EvalSettings, GraphMode
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.engine.kv_cache import Demand
-from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.eval.measure import Decoded, Measurement, longest_reply
 from asyncdflash.runtime.devices import release_memory

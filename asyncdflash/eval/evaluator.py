@@ -10,11 +10,11 @@ from typing import Protocol
 import torch
 
 from asyncdflash.config.settings import DrafterSettings, EvalSettings, GraphMode
-from asyncdflash.data.chat.dialogue import Prompt
-from asyncdflash.data.split.held_out import History
+from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.split.history import History
+from asyncdflash.drafter.compatibility import check_fit
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import check_fit
-from asyncdflash.drafter.export import read_config, read_weights
+from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import variant_of
 from asyncdflash.errors import InputError
 from asyncdflash.eval import statistics

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from statistics import median
 
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
 from asyncdflash.engine.speculative import SpeculativeEngine
 
 _TIMED_PROMPTS = 4

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Acceptance, PromptResult
 

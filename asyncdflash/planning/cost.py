@@ -27,7 +27,7 @@ from asyncdflash.planning.server_placement import server_gpus
 from asyncdflash.planning.serving import served_with
 from asyncdflash.planning.sizes import GIB, drafter_parameters
 from asyncdflash.planning.timing import GpuTime
-from asyncdflash.remote.server import launch_commands, layer_ids
+from asyncdflash.remote.server_command import launch_commands, layer_ids
 from asyncdflash.serve.runtimes import RUNTIMES
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.plan import Plan, long_row, make_plan, row_shape

@@ -8,10 +8,12 @@ import torch
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
-from asyncdflash.planning.balance import drafter_count as drafter_count  # TRANSITIONAL
-from asyncdflash.planning.balance import drafter_time_share, relative_step_time
-from asyncdflash.planning.server_placement import gpu_names, occupied_gpus, server_gpu_count
-from asyncdflash.planning.server_placement import server_gpus as server_gpus  # TRANSITIONAL
+from asyncdflash.planning.balance import drafter_count, drafter_time_share, relative_step_time
+from asyncdflash.planning.server_placement import (
+    gpu_names,
+    occupied_gpus,
+    server_gpu_count,
+)
 from asyncdflash.runtime.devices import check_processes, find_devices, visible_devices
 from asyncdflash.target.spec import TargetSpec
 

@@ -8,7 +8,7 @@ import torch
 from asyncdflash.config.settings import Settings
 from asyncdflash.planning.balance import drafter_time_share, relative_step_time
 from asyncdflash.planning.sizes import GIB
-from asyncdflash.remote.server import ServerGpus, is_local
+from asyncdflash.remote.server_command import ServerGpus, is_local
 from asyncdflash.runtime.devices import capacity, find_devices, free_share, visible_devices
 from asyncdflash.target.spec import TargetSpec
 

@@ -6,7 +6,7 @@ from itertools import islice
 import anyio
 
 from asyncdflash.data.chat.dialogue import Dialogue
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
 from asyncdflash.events import Emit
 from asyncdflash.regenerate.work import Work
 from asyncdflash.regenerate.writers import ReplyWriter

@@ -44,9 +44,6 @@ class ScoredReply(NamedTuple):
         )
 
 
-Reply = ScoredReply  # TRANSITIONAL
-
-
 def to_judge(store: SampleStore, kept: int) -> list[Tokens]:
     """Pick a few evenly spaced samples among the store's first `kept`, whose replies were kept."""
     stride = math.ceil(kept / _SAMPLES_JUDGED)

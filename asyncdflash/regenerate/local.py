@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 
 from asyncdflash.config.settings import GraphMode
 from asyncdflash.engine.engine import Engine
-from asyncdflash.engine.kv_cache import Demand, NoRoom
 from asyncdflash.engine.padded import PaddedEngine
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sizing import Demand, NoRoom
 from asyncdflash.events import Notice
 from asyncdflash.regenerate.writers import PendingProgress, ReplyWriter, WriterPool
 from asyncdflash.runtime.devices import release_memory

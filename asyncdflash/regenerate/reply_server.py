@@ -7,8 +7,8 @@ from typing import Protocol
 import anyio
 
 from asyncdflash.data.chat.dialogue import Dialogue
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.events import Emit
 from asyncdflash.regenerate.work import Failure, Work
 from asyncdflash.runtime.executor import Executor

@@ -23,7 +23,7 @@ from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.journal import Journal, prompt_journal
 from asyncdflash.data.store.tokens import short_hash
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
 from asyncdflash.events import Progress
 
 _MAX_SELF_PROMPT_TOKENS = 256

@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.data.store.tokens import Tokens
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.target.spec import TargetSpec
 
 # Awaiting a call of it gives the requests that have finished, and how many are still running.

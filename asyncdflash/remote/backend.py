@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from asyncdflash.data.store.tokens import Tokens
-from asyncdflash.regenerate.likelihood import Reply, judge_replies
+from asyncdflash.regenerate.likelihood import ScoredReply, judge_replies
 from asyncdflash.remote.hidden_states import READERS, RemoteTaps
 from asyncdflash.remote.replay import ReplayDecoder
 from asyncdflash.remote.target import RemoteTarget
 from asyncdflash.remote.writers import RemoteWriters
 from asyncdflash.runtime.executor import ExecutorStack
 from asyncdflash.target.modes import ON_SERVER
-from asyncdflash.target.probe import scale_tokens, scales_of
 from asyncdflash.target.shards import FrozenParts
+from asyncdflash.target.tap_scales import scale_tokens, scales_of
 from asyncdflash.train.control import Control
 
 
@@ -59,7 +59,7 @@ class RemoteBackend:
     async def check_authorship(self, samples: list[Tokens]) -> str | None:
         """Return a warning if the target finds the samples' replies too unlikely."""
         target = self._target
-        replies = [Reply.of(sample) for sample in samples]
+        replies = [ScoredReply.of(sample) for sample in samples]
         last_layers = []
         for reply in replies:
             states = await target.states(reply.context)

@@ -13,8 +13,8 @@ from asyncdflash.config.settings import GenerateSettings, Settings
 from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.data.formats.messages import with_text_arguments
 from asyncdflash.data.formats.responses import read_reply
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.errors import InputError, RunError, UnusableRecord
 from asyncdflash.events import Emit
 from asyncdflash.regenerate.reply_server import ReplyFailed

@@ -12,15 +12,16 @@ import anyio
 import torch
 from torch import Tensor
 
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.draft import Draft, Noise, no_noise
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.engine import rejection
-from asyncdflash.engine.sampler import Sampler, Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampler import Sampler
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.errors import InputError
 from asyncdflash.eval.decoder import DecodeResult, DecodeTask, OnProgress
 from asyncdflash.eval.measure import Decoded

@@ -23,10 +23,6 @@ from asyncdflash.remote.http import (
     root_url,
 )
 from asyncdflash.remote.model_list import ListedModel, parse_model_list
-from asyncdflash.remote.server_command import ServerGpus as ServerGpus  # TRANSITIONAL
-from asyncdflash.remote.server_command import is_local as is_local  # TRANSITIONAL
-from asyncdflash.remote.server_command import launch_commands as launch_commands  # TRANSITIONAL
-from asyncdflash.remote.server_command import layer_ids as layer_ids  # TRANSITIONAL
 
 
 class RequestRefused(InputError):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.remote.failover import Failover
 from asyncdflash.remote.faults import Fault, FaultCause

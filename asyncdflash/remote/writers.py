@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.regenerate.writers import PendingProgress, ReplyWriter, WriterPool
 from asyncdflash.remote.target import RemoteTarget
 from asyncdflash.runtime.tasks import Background

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 
 # A function from token ids to text.
 Detokenize = Callable[[Sequence[int]], str]

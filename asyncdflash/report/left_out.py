@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from asyncdflash.data.store.prepared import read_manifest
@@ -30,10 +29,8 @@ class LeftOut:
     cut: float | None = None
 
 
-def read_left_out(run_dir: RunDir | Path) -> LeftOut:
+def read_left_out(run_dir: RunDir) -> LeftOut:
     """Count what a run left out, over all its restarts. The causes of skips may quote records."""
-    if isinstance(run_dir, Path):  # TRANSITIONAL
-        run_dir = RunDir(run_dir)
     events = MetricsFile(run_dir.root).read("planned", "generated", "received")
     if received := _last_received_of_each_start(events):
         return _left_out_of_live_run(received)

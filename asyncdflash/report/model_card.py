@@ -17,7 +17,7 @@ from asyncdflash.serve.arguments import PLACEHOLDERS
 from asyncdflash.serve.plan_text import PlanText, describe_cpu_speedup
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import is_of_folder
-from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.live import LiveLoader
 
 _MAX_LISTED_SOURCES = 8

@@ -10,9 +10,7 @@ from typing import Any
 import jinja2
 
 from asyncdflash.events import Evaluated
-from asyncdflash.report.examples import Example as Example  # TRANSITIONAL
-from asyncdflash.report.examples import make_example as make_example  # TRANSITIONAL
-from asyncdflash.report.examples import opening as opening  # TRANSITIONAL
+from asyncdflash.report.examples import Example
 from asyncdflash.report.plots import Plot, draw_speedups, run_plots
 from asyncdflash.serve.plan_text import PlanText
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from asyncdflash.config.settings import GraphMode, Settings
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.eval.decoder import Decoder, EngineDecoder
-from asyncdflash.planning.placement import server_gpus
-from asyncdflash.regenerate.likelihood import Reply, judge_replies
+from asyncdflash.planning.server_placement import server_gpus
+from asyncdflash.regenerate.likelihood import ScoredReply, judge_replies
 from asyncdflash.regenerate.local import LocalWriters
 from asyncdflash.regenerate.writers import WriterPool
 from asyncdflash.remote.backend import RemoteBackend
@@ -19,8 +19,8 @@ from asyncdflash.runtime.executor import Executor
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import describe_mode
 from asyncdflash.target.pool import TargetPool
-from asyncdflash.target.probe import tap_scales
 from asyncdflash.target.shards import FrozenParts
+from asyncdflash.target.tap_scales import tap_scales
 from asyncdflash.train.control import Control
 from asyncdflash.train.hidden_states import LocalTaps, TapSource
 
@@ -112,11 +112,11 @@ class LocalBackend:
         """Return a warning if the target finds the samples' replies too unlikely."""
         executor, (target, _) = (await self._targets.copies()).members[0]
 
-        def reply_logits(reply: Reply) -> Tensor:
+        def reply_logits(reply: ScoredReply) -> Tensor:
             ids = torch.tensor([reply.context], device=target.device)
             return target.logits(ids, target.new_cache(), len(reply.ids))[0]
 
-        replies = [Reply.of(sample) for sample in samples]
+        replies = [ScoredReply.of(sample) for sample in samples]
         # `map` is lazy, so the logits are computed on the executor, one reply at a time.
         return await executor.run(judge_replies, replies, map(reply_logits, replies))
 

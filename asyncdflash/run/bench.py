@@ -13,9 +13,9 @@ from asyncdflash.benchmark.inputs import (
 from asyncdflash.benchmark.report import EvalReport, add_to_report, find_report
 from asyncdflash.benchmark.result import summarise
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.split.held_out import History
-from asyncdflash.data.store.history import drafter_history
-from asyncdflash.engine.sampler import Sampling
+from asyncdflash.data.split.history import History
+from asyncdflash.data.store.earlier_runs import drafter_history
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.errors import RunError
 from asyncdflash.events import Benched, Emit, Notice
 from asyncdflash.planning.hardware import for_reading

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from asyncdflash.config.saved import read_saved
 from asyncdflash.config.settings import Settings
-from asyncdflash.config.sources import read_saved
 from asyncdflash.errors import InputError
 from asyncdflash.eval.baselines import Baseline, Role
 from asyncdflash.events import Evaluated
@@ -21,7 +21,7 @@ from asyncdflash.storage.metrics import MetricsFile
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.reports import read_report, reported_step
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory, gettempdir
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.store.history import drafter_history
-from asyncdflash.drafter.defaults import check_fit
-from asyncdflash.drafter.export import read_config
+from asyncdflash.data.store.earlier_runs import drafter_history
+from asyncdflash.drafter.compatibility import check_fit
+from asyncdflash.drafter.loader import read_config
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
 from asyncdflash.planning.cost import describe_job

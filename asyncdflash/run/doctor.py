@@ -13,7 +13,7 @@ from asyncdflash.config.settings import GraphMode
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Finding, Progress
 from asyncdflash.ops.recurrence import has_chunked_kernels
-from asyncdflash.planning.placement import drafter_count
+from asyncdflash.planning.balance import drafter_count
 from asyncdflash.run.job import single_job_lock
 from asyncdflash.run.trials import Layout, Link, time_all_reduce, train
 from asyncdflash.runtime.devices import (

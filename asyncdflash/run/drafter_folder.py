@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.export import config_text, export_drafter, read_config, save_weights
+from asyncdflash.drafter.export import config_text, export_drafter, save_weights
+from asyncdflash.drafter.loader import read_config
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import remove, write_errors, writing
 from asyncdflash.storage.merge import merge
@@ -19,7 +20,7 @@ from asyncdflash.storage.migrations.run_folder import without_local_base_model
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.storage.run_id import EXPORT_RECORD, export_record
-from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
 
 _WEIGHTS = "model.safetensors"
 _CONFIG = "config.json"

@@ -15,7 +15,8 @@ from asyncdflash.runtime.executor import start_executor
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.reports import read_report, reported_step
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.train.checkpoint import Checkpoint, last_saved_step, latest_checkpoint
+from asyncdflash.train.checkpoint.opening import last_saved_step, latest_checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
 
 
 async def export(settings: Settings, emit: Emit) -> Exported:

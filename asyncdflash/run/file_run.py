@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.data.io.listing import list_files
-from asyncdflash.data.split.held_out import held_out_text
+from asyncdflash.data.split.prompts import held_out_text
 from asyncdflash.data.store.corpus import Corpus
-from asyncdflash.data.store.history import run_history
+from asyncdflash.data.store.earlier_runs import run_history
 from asyncdflash.data.store.tokens import SampleStore
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import LONGEST_WINDOW, default_window
@@ -39,7 +39,7 @@ from asyncdflash.runtime.devices import release_memory
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.reports import reported_step, withdraw_report
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import StoreLoader
 from asyncdflash.train.plan import row_shape

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from asyncdflash.data.chat.dialogue import Prompt
-from asyncdflash.drafter.export import read_config, read_weights
+from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.eval.baselines import Baseline
 from asyncdflash.eval.measure import Decoded
@@ -20,7 +20,7 @@ from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.results import conclude, report_conditions, require_drafts, with_serving
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.reports import read_report
-from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
 
 
 async def finish_file_run(job: Job, last: Checkpoint, prompts: list[Prompt]) -> None:

@@ -5,11 +5,13 @@ from functools import partial
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.data.io.listing import list_files
-from asyncdflash.data.split.held_out import History
-from asyncdflash.data.store.corpus import Corpus, eval_prompts, prepare
-from asyncdflash.data.store.history import drafter_history
+from asyncdflash.data.split.history import History
+from asyncdflash.data.store.corpus import Corpus
+from asyncdflash.data.store.earlier_runs import drafter_history
+from asyncdflash.data.store.evaluation import eval_prompts
+from asyncdflash.data.store.preparation import prepare
 from asyncdflash.eval.baselines import Baseline, Role
 from asyncdflash.events import Generated, Progress
 from asyncdflash.regenerate.replies import regenerate

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -69,15 +69,6 @@ class Job:
         if self.world.leads:
             await self.log.with_notices(work)
         await self.world.barrier("after")
-
-    async def eval_prompts(self, history: Any = None) -> Any:  # TRANSITIONAL
-        return await __import__("asyncdflash.run.inputs", fromlist="x").read_eval_prompts(self, history)  # fmt: skip  # noqa: E501
-
-    async def evaluate(self, name: str, prompts: Any) -> Any:  # TRANSITIONAL
-        return await self.evaluator.evaluate(name, prompts)
-
-    def warn_of_leak(self, history: Any, prompts: Any) -> None:  # TRANSITIONAL
-        __import__("asyncdflash.run.inputs", fromlist="x").warn_of_leak(self.log, history, prompts)
 
 
 @contextmanager

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from asyncdflash.config.settings import DrafterSettings, Settings
 from asyncdflash.data.store.prepared import read_manifest
+from asyncdflash.drafter.compatibility import check_fit, with_window
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import check_fit, drafter_config, with_window
-from asyncdflash.drafter.export import export_drafter, read_config, read_weights
+from asyncdflash.drafter.defaults import drafter_config
+from asyncdflash.drafter.export import export_drafter
+from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import parse_config, with_variant
 from asyncdflash.errors import InputError
 from asyncdflash.run.chain import Lineage, ancestors_of, origin_name
@@ -20,7 +22,8 @@ from asyncdflash.storage.files import remove
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import is_same
 from asyncdflash.target.spec import TargetSpec
-from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.live import LiveLoader
 from asyncdflash.train.plan import check_curriculum
 

@@ -10,8 +10,9 @@ from asyncdflash.errors import InputError
 from asyncdflash.storage.files import write_text
 from asyncdflash.storage.migrations.run_folder import began_without_commits
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.target.hub import find_file, loading
+from asyncdflash.target.hub import find_file
 from asyncdflash.target.identity import is_commit
+from asyncdflash.target.loading import loading
 
 # By Hub id, the commit of each branch or tag.
 Commits = dict[str, dict[str, str]]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from asyncdflash.data.chat.dialogue import Prompt
-from asyncdflash.engine.kv_cache import NoRoom
+from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.engine.sizing import NoRoom
 from asyncdflash.errors import InputError, ServersLost
 from asyncdflash.eval.baselines import Baseline, Role
 from asyncdflash.events import Evaluated, Exported
@@ -20,7 +20,7 @@ from asyncdflash.run.job import Job
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.storage.files import write_text
 from asyncdflash.storage.own_files import OwnFiles
-from asyncdflash.train.checkpoint import Checkpoint
+from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.checkpointer import Checkpointer
 
 _KEPT_EXPORTS = 3

@@ -4,15 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.errors import InputError
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Evaluated
 from asyncdflash.planning.serving import serving
+from asyncdflash.report.examples import Example, make_example, opening
 from asyncdflash.report.left_out import read_left_out, without_quotes
-from asyncdflash.report.page import Example, make_example, opening, render_page
+from asyncdflash.report.page import render_page
 from asyncdflash.report.verdict import better_drafter, next_step, verdict
 from asyncdflash.run.chain import covers_chain
 from asyncdflash.run.job import Job
@@ -114,7 +115,7 @@ def report_conditions(job: Job, prompts: list[Prompt]) -> dict[str, Any]:
 
 def _with_left_out(settings: Settings, result: Evaluated) -> Evaluated:
     """Add the counts of the records that the run skipped, and of the samples that it cut."""
-    left_out = read_left_out(settings.output)
+    left_out = read_left_out(RunDir(settings.output))
     skipped = left_out.skipped
     if not settings.report.examples:
         skipped = without_quotes(skipped)

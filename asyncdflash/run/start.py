@@ -10,7 +10,7 @@ from torch import Tensor
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.export import read_weights
+from asyncdflash.drafter.loader import read_weights
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError
 from asyncdflash.planning.memory import check_memory, plan_memory
@@ -23,8 +23,9 @@ from asyncdflash.storage.migrations.run_folder import is_saved_recipe
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.probe import foresee
-from asyncdflash.train.checkpoint import Checkpoint, latest_checkpoint, remove_partial_checkpoints
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from asyncdflash.train.checkpoint.resume import settings_to_resume_with
+from asyncdflash.train.checkpoint.stored import Checkpoint, remove_partial_checkpoints
 from asyncdflash.train.live import LiveLoader
 from asyncdflash.train.plan import check_replicas, row_shape
 

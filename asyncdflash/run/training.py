@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError
@@ -23,7 +23,8 @@ from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.target.identity import identity
 from asyncdflash.train.budget import Budget, first_pace
-from asyncdflash.train.checkpoint import Checkpoint, binding_settings
+from asyncdflash.train.checkpoint.resume import binding_settings
+from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import DataLoader
@@ -91,7 +92,7 @@ async def train(
     config = start.config
     await job.backend.check_taps(config.taps)
     distillation = await _choose_distillation(job, start.checkpoint)
-    packs = _packs(await job.backend.can_pack(), start.checkpoint)
+    packs = _choose_packing(await job.backend.can_pack(), start.checkpoint)
     with job.timer.stage("pack"):
         plan = await _make_plan(job, start, loader, packs, distills=distillation is not None)
         # These are written before the drafters take their memory.
@@ -175,7 +176,7 @@ async def _choose_distillation(job: Job, resumed: Checkpoint | None) -> Distilla
     return distillation
 
 
-def _packs(can_pack: bool, resumed: Checkpoint | None) -> bool:
+def _choose_packing(can_pack: bool, resumed: Checkpoint | None) -> bool:
     """Return whether several samples share a row. A resumed run goes on as it began."""
     if resumed is None:
         return can_pack
@@ -185,7 +186,7 @@ def _packs(can_pack: bool, resumed: Checkpoint | None) -> bool:
             "takes only one; go on with the taps from a server",
             setting="target.server",
         )
-    return bool(resumed.plan.packs)
+    return resumed.plan.packs
 
 
 async def _make_plan(

@@ -6,6 +6,7 @@ Call these inside `loading`, which puts the setting and the model's name before 
 import json
 import re
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from transformers.utils import cached_file
 
 from asyncdflash.errors import InputError
 from asyncdflash.target.loading import FileUnavailable, LoadFault
-from asyncdflash.target.loading import loading as loading  # TRANSITIONAL
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -84,8 +84,11 @@ def has_file(name: str, file: str, revision: str | None, trust_cache: bool = Fal
     try:
         huggingface_hub.hf_hub_download(name, file, revision=revision)
     except LocalEntryNotFoundError as error:
-        hub_answered = isinstance(error.__cause__, HfHubHTTPError)
-        if trust_cache and not hub_answered:
+        if isinstance(error.__cause__, HfHubHTTPError):
+            # A mirror answers with a bare 404, without the header that the Hub adds to it.
+            if error.__cause__.response.status_code == HTTPStatus.NOT_FOUND:
+                return False
+        elif trust_cache:
             return False
         raise FileUnavailable(
             f"its {file} is not in the cache, and the Hub did not say whether it has one; "

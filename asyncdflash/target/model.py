@@ -16,8 +16,6 @@ from asyncdflash.ops.attention import changing_shapes
 from asyncdflash.ops.quantised_weight import QuantisedWeight
 from asyncdflash.target.adapter import apply_adapter
 from asyncdflash.target.device_map import add_transfer_hooks, make_device_map
-from asyncdflash.target.hooks import tap as tap  # TRANSITIONAL
-from asyncdflash.target.hooks import tapping as tapping  # TRANSITIONAL
 from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.quant.formats import UnknownLayout, has_fp8_inputs, is_quantised
 from asyncdflash.target.quant.hf_quantizer import QUANT_METHOD

@@ -23,9 +23,7 @@ from asyncdflash.target.patches.decoder import with_our_functions
 from asyncdflash.target.patches.linear_attention import in_plain_pytorch, wrap_linear_attention
 from asyncdflash.target.spec import TargetSpec, layers_of
 from asyncdflash.target.survey import ShapeRecorder, Shapes
-from asyncdflash.target.tap_scales import scale_tokens as scale_tokens  # TRANSITIONAL
-from asyncdflash.target.tap_scales import scales_of as scales_of  # TRANSITIONAL
-from asyncdflash.target.tap_scales import tap_scales as tap_scales  # TRANSITIONAL
+from asyncdflash.target.tap_scales import scale_tokens
 
 # The probe's row holds two samples, each of this many random tokens.
 _SAMPLE_LENGTH = 24

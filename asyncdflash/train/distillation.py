@@ -14,7 +14,7 @@ from torch import Tensor
 from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.loss_terms import Distribution, TargetLogits
-from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.ops.logits import cap
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.loss import CHUNK_LOGITS, LossConfig

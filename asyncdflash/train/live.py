@@ -11,14 +11,14 @@ import anyio
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.dialogue import Prompt
 from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.packing import Row, make_row
-from asyncdflash.data.split.held_out import History
+from asyncdflash.data.split.history import History
 from asyncdflash.data.split.live import StreamSplit, live_history
-from asyncdflash.data.store.corpus import read_eval
-from asyncdflash.data.store.history import starting_history, unrecorded_history
+from asyncdflash.data.store.earlier_runs import starting_history, unrecorded_history
+from asyncdflash.data.store.evaluation import read_eval
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.errors import UnusableRecord
 from asyncdflash.events import Emit, Notice, Received

@@ -31,9 +31,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from asyncdflash.config.settings import TargetSettings
 from asyncdflash.engine.engine import Engine
-from asyncdflash.engine.kv_cache import Demand
-from asyncdflash.engine.sampler import Sampling
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sizing import Demand
 from asyncdflash.ops.attention import changing_shapes
 from asyncdflash.runtime.devices import describe, free_bytes, release_memory
 from asyncdflash.runtime.executor import start_executor

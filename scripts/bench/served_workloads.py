@@ -16,9 +16,9 @@ from random_target import WORKLOADS, model_config, word_tokenizer
 
 import asyncdflash
 from asyncdflash.cli import flags
-from asyncdflash.data.chat.dialogue import Prompt
+from asyncdflash.data.chat.prompt import Prompt
 from asyncdflash.drafter.defaults import design_drafter
-from asyncdflash.drafter.export import read_config
+from asyncdflash.drafter.loader import read_config
 from asyncdflash.planning.hardware import for_reading, serving_card
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.serving import served_with, serving

@@ -16,10 +16,10 @@ import asyncdflash
 from asyncdflash import Coordinator, Planned, Settings, Stepped
 from asyncdflash.cli import flags
 from asyncdflash.data.store.tokens import short_hash
-from asyncdflash.drafter.export import read_config, read_weights
+from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.engine.kv_cache import Demand
-from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.eval.measure import Measurement
 from asyncdflash.eval.statistics import reply_totals

@@ -31,9 +31,9 @@ from transformers import AutoModelForCausalLM
 import asyncdflash
 from asyncdflash.cli import flags
 from asyncdflash.data.chat.encoder import Vocabulary
-from asyncdflash.data.store.corpus import eval_prompts
+from asyncdflash.data.store.evaluation import eval_prompts
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.export import read_config
+from asyncdflash.drafter.loader import read_config
 from asyncdflash.serve.commands import command_lines
 from asyncdflash.serve.support import Served
 from asyncdflash.target.hub import find_file

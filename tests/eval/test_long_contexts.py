@@ -8,9 +8,9 @@ import pytest
 import asyncdflash
 from asyncdflash import InputError, Planned
 from asyncdflash.drafter.defaults import default_window
-from asyncdflash.drafter.export import read_config, read_weights
+from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
 from tests import tiny
 from tests.decoding import finish, make_engine
 

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import anyio
 import pytest
 
-from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.errors import RunError
 from asyncdflash.events import Notice
 from asyncdflash.regenerate.runner import RegenerateCause

@@ -15,7 +15,7 @@ from asyncdflash.report.left_out import NO_REPLY_FROM_SERVER, LeftOut, read_left
 from asyncdflash.report.model_card import model_card
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import identity
-from asyncdflash.train.checkpoint import latest_checkpoint
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from tests import tiny
 from tests.cli.examples import EVALUATED, NOTHING_PAYS, PLAN
 

@@ -15,7 +15,7 @@ import torch
 from asyncdflash import Checkpointed, InputError, Notice, RunError, Stepped
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.storage.migrations.checkpoint import FORMAT
-from asyncdflash.train.checkpoint import latest_checkpoint
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from asyncdflash.train.replica import Replica
 from tests import tiny
 from tests.processes import command, start

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 import asyncdflash
 from asyncdflash import Checked, Evaluated, Exported, Generated, Settings
 from asyncdflash.cli import main
-from asyncdflash.train.checkpoint import latest_checkpoint
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from tests import processes, tiny
 from tests.mock_server import Mock
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 import asyncdflash
 from asyncdflash import Busy, Evaluated, Exported, InputError, Settings
 from asyncdflash.cli import flags, main
-from asyncdflash.drafter.export import read_config, read_weights
+from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.train.checkpoint import latest_checkpoint
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from tests import tiny
 from tests.processes import command
 from tests.train.test_live import chat, stream

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import asyncdflash
 from asyncdflash import Evaluated, Exported, Generated, InputError, Notice, Settings
-from asyncdflash.data.store.history import drafter_history
-from asyncdflash.train.checkpoint import latest_checkpoint
+from asyncdflash.data.store.earlier_runs import drafter_history
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from tests import tiny
 
 pytestmark = pytest.mark.anyio

@@ -7,8 +7,9 @@ import torch
 from dflash.model import DFlashDraftModel, extract_context_feature
 
 from asyncdflash import Evaluated
-from asyncdflash.drafter.export import export_drafter, read_config
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.drafter.export import export_drafter
+from asyncdflash.drafter.loader import read_config
+from asyncdflash.engine.request import Request
 from asyncdflash.target.hidden_states import TapModel
 from tests import tiny
 from tests.decoding import certain, drafted, finish, make_engine, smallest_cache

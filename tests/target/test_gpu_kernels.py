@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.target.pool import Loaded
 from asyncdflash.target.probe import probe

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import asyncdflash
 from asyncdflash import Evaluated
-from asyncdflash.engine.scheduler import Request
+from asyncdflash.engine.request import Request
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.probe import probe

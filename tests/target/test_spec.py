@@ -12,7 +12,7 @@ import transformers
 from asyncdflash.config.settings import Settings, TargetSettings
 from asyncdflash.data.chat.encoder import Chat, Vocabulary
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.target.generation import read_generation_defaults
 from asyncdflash.target.loading import FileUnavailable, LoadFault
 from asyncdflash.target.spec import TargetSpec

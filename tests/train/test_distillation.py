@@ -13,7 +13,7 @@ from asyncdflash.data.packing import make_row
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.head import Float8Head
 from asyncdflash.drafter.loss_terms import Distribution
-from asyncdflash.engine.sampler import Sampling
+from asyncdflash.engine.sampling_params import Sampling
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.identity import IdentityPart
 from asyncdflash.target.probe import probe

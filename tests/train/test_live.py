@@ -20,7 +20,7 @@ from asyncdflash import (
     Sample,
     Stepped,
 )
-from asyncdflash.data.split.held_out import in_share
+from asyncdflash.data.split.history import in_share
 from asyncdflash.data.split.questions import opening_key
 from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from tests import tiny

@@ -6,7 +6,6 @@ from typing import Any
 from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.chat.encoder import MIN_REPLY_TOKENS, Chat, Turn, join_turns
 from asyncdflash.data.chat.limits import BY_LOOP, BY_REPLY, BY_SAMPLE, ends_in_loop
-from asyncdflash.data.chat.prompt import Prompt as Prompt  # TRANSITIONAL
 from asyncdflash.data.formats.messages import Message, is_trained
 from asyncdflash.data.formats.responses import Reply
 from asyncdflash.data.formats.sample import Sample

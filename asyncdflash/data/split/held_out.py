@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncdflash.data.split.history import History as History  # TRANSITIONAL, used too
-from asyncdflash.data.split.history import in_share as in_share  # TRANSITIONAL, used too
-from asyncdflash.data.split.prompts import held_out_text as held_out_text  # TRANSITIONAL
+from asyncdflash.data.split.history import History, in_share
 from asyncdflash.data.split.records import QuestionTable, RecordQuestions
 
 # Newly held-out conversations may have at most one in this many of the records.

@@ -18,13 +18,9 @@ from asyncdflash.data.chat.prompt import Prompt, first_prompt
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store import preparation
-from asyncdflash.data.store.evaluation import eval_prompts as eval_prompts  # TRANSITIONAL
-from asyncdflash.data.store.evaluation import read_eval as read_eval  # TRANSITIONAL
 from asyncdflash.data.store.journal import Journal, provenance
-from asyncdflash.data.store.journal import prompt_journal as prompt_journal  # TRANSITIONAL
 from asyncdflash.data.store.notices import data_notices
 from asyncdflash.data.store.older_formats import read_split
-from asyncdflash.data.store.preparation import prepare as prepare  # TRANSITIONAL
 from asyncdflash.data.store.prepared import (
     TOKENS_FILE,
     DataFault,

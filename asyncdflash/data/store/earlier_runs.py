@@ -110,11 +110,6 @@ def open_earlier_replies(settings: Settings, chat: Chat) -> tuple[Journal | None
     return None, ""
 
 
-def earlier_replies(settings: Settings, chat: Chat) -> tuple[Path | None, str]:  # TRANSITIONAL
-    journal, reason = open_earlier_replies(settings, chat)
-    return None if journal is None else journal.path, reason
-
-
 def has_same_target(settings: Settings, manifest: Manifest) -> bool:
     """Return whether an earlier run's data was prepared for the model that is the target here."""
     assert manifest.target is not None, "read_run_manifest fills it in"

@@ -112,9 +112,6 @@ class Manifest:
     checksums: dict[str, list[int]] | None
     legacy: Legacy | None = None
 
-    def get(self, name: str) -> Any:  # TRANSITIONAL
-        return getattr(self, name)
-
     def save(self, folder: Path) -> None:
         (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT, **asdict(self)}))
 
@@ -195,10 +192,6 @@ def read_manifest(folder: Path) -> Manifest | None:
         f"{folder} was written by a newer version of asyncdflash; upgrade to use this run",
         cause=DataFault.NEWER_FORMAT,
     )
-
-
-def census_of(manifest: Manifest) -> Census:  # TRANSITIONAL: use Manifest.census.
-    return manifest.census
 
 
 def damaged_files(folder: Path, manifest: Manifest | None) -> list[str]:
