@@ -53,7 +53,7 @@ class ServersLost(RunError):
     """No server of `target.server` answers any more."""
 
 
-def hide(key: str, text: str) -> str:
+def hide_api_key(key: str, text: str) -> str:
     """Return `text` with the API `key` replaced by ***, however JSON, a URL or HTML escaped it."""
     if not key:
         return text

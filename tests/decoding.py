@@ -9,13 +9,13 @@ from asyncdflash.engine import sizing
 from asyncdflash.engine.engine import Engine
 from asyncdflash.engine.padded import PaddedEngine
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
-from asyncdflash.target.pool import Loaded
+from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.probe import probe
 
-GREEDY = Sampling()
+GREEDY = SamplingParams()
 # The `eval` settings of a run whose final evaluation no assertion reads.
 BRIEF_EVAL = {"limit": 1, "max_new_tokens": 2}
 # As in a run, each loaded target is probed once, however many engines it serves.
@@ -29,7 +29,7 @@ def make_engine(
     """Return the warmed-up engine that the product would use for this target and drafter."""
     if target not in _capabilities:
         _capabilities[target] = probe(target)
-    loaded = Loaded(target, _capabilities[target])
+    loaded = LoadedTarget(target, _capabilities[target])
     demand = Demand(sequences, length)
     if drafter:
         engine = SpeculativeEngine(loaded, drafter, sampling, demand, mode, drafting)
@@ -60,7 +60,7 @@ def smallest_cache(monkeypatch):
         pages = shape.max_model_len // shape.page_size
         num_window_pages = min(pages, shape.num_window_pages)
         return shape._replace(
-            pages=pages, num_window_pages=num_window_pages, max_num_batched_tokens=32
+            num_pages=pages, num_window_pages=num_window_pages, max_num_batched_tokens=32
         )
 
     monkeypatch.setattr("asyncdflash.engine.engine.fit_engine", fit)
@@ -92,7 +92,7 @@ def drafted(target, drafter, before, anchor):
     engine.step()
     assert request.prompt + request.reply == [*ids, 0]
     request.reply.pop()
-    engine.scheduler.positions[1] -= 1
+    engine.scheduler.num_computed_tokens[1] -= 1
     engine.step()
     del drafter.propose
     return seen[1]

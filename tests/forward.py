@@ -30,7 +30,7 @@ def pack(samples, length=96, places=16):
 def training_logits(target, drafter, head, tokens, anchors):
     """Return the drafter's logits [anchors, block size - 1, vocabulary] for a packed row."""
     config = drafter.config
-    taps = TapModel(target, probed(target), config.taps, flex=False).taps(tokens)
+    taps = TapModel(target, probed(target), config.taps, flex=False).hidden_states(tokens)
     blocks = lay_out_blocks(config, tokens[1], anchors[0], flex=False)
-    states = drafter(taps, head.embed(tokens[0, anchors[0]]), *blocks)
+    states = drafter(taps, head.embed_blocks(tokens[0, anchors[0]]), *blocks)
     return head.logits(states[:, 1:])

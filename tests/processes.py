@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from asyncdflash import cli
+from asyncdflash.train.checkpoint.stored import Checkpoint
 
 # A fork of this server has done its imports, which take most of a tiny run's time.
 _FORKS = multiprocessing.get_context("forkserver")
@@ -43,11 +44,13 @@ def torchrun(settings, *flags, processes=2):
 class Forked:
     """The CLI in a process that starts at once. Its `log` is its standard error so far."""
 
-    def __init__(self, arguments, variables, log_file):
+    def __init__(self, arguments, variables, log_file, prepare):
         self._log_file = log_file
         log_file.touch()
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
-        self.process = _FORKS.Process(target=_run_cli, args=(arguments, environment, log_file))
+        self.process = _FORKS.Process(
+            target=_run_cli, args=(arguments, environment, log_file, prepare)
+        )
         self.process.start()
 
     @property
@@ -71,7 +74,7 @@ class Forked:
         return self.process.exitcode
 
 
-def _run_cli(arguments, environment, log_file):
+def _run_cli(arguments, environment, log_file, prepare):
     os.environ.clear()
     os.environ.update(environment)
     with log_file.open("a") as log, Path(os.devnull).open("w") as nowhere:
@@ -79,14 +82,28 @@ def _run_cli(arguments, environment, log_file):
         os.dup2(log.fileno(), 2)
     torch.set_num_threads(1)
     sys.argv = arguments[1:]  # Without Python's "-m".
+    if prepare:
+        prepare()
     cli.script()
 
 
+def slow_down_saving():
+    """Make each save of a checkpoint announce itself, and last until a signal has been acted on."""
+    save = Checkpoint.save_part
+
+    def save_slowly(*arguments):
+        print("saving", file=sys.stderr, flush=True)
+        time.sleep(2)
+        return save(*arguments)
+
+    Checkpoint.save_part = save_slowly
+
+
 @contextmanager
-def forked(arguments, **variables):
-    """Start what `command` returned. Leaving the block kills it."""
+def forked(arguments, prepare=None, **variables):
+    """Start what `command` returned, after `prepare()` in the child. Leaving the block kills it."""
     with tempfile.TemporaryDirectory() as folder:
-        child = Forked(arguments, variables, Path(folder, "log"))
+        child = Forked(arguments, variables, Path(folder, "log"), prepare)
         try:
             yield child
         finally:

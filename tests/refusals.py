@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from asyncdflash import InputError
+from asyncdflash import InputError, RunError
 
 
 @contextmanager
@@ -23,3 +23,13 @@ def refused(setting=None, cause=None, naming=()):
         assert error.cause is cause, error
     for value in naming:
         assert str(value) in str(error)
+
+
+@contextmanager
+def failed(cause, naming=()):
+    """Expect a RunError with this `cause`, whose message shows the values in `naming`."""
+    with pytest.raises(RunError) as raised:
+        yield raised
+    assert raised.value.cause is cause, raised.value
+    for value in naming:
+        assert str(value) in str(raised.value)

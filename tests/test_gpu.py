@@ -12,7 +12,7 @@ from asyncdflash import Coordinator, Evaluated, Notice, Planned, Stepped, doctor
 from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.engine.engine import Engine
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.streams import SideStream, StreamEvent
 from asyncdflash.train.pipeline import Pipeline
@@ -257,9 +257,11 @@ async def test_graphed_decoding_writes_what_the_cpu_does(
         found = []
         for drafter in (None, tiny.random_drafter(target, variant=variant)[0]):
             requests = [Request(x, 45 + len(x) % 17, (0,), seed=len(x)) for x in prompts]
-            engine = make_engine(target, drafter, Sampling(1, repetition_penalty=1.2), length=200)
-            found.append([(x.reply, x.gains) for x in finish(engine, requests)])
-            assert engine.scheduler.evictions
+            engine = make_engine(
+                target, drafter, SamplingParams(1, repetition_penalty=1.2), length=200
+            )
+            found.append([(x.reply, x.tokens_per_step) for x in finish(engine, requests)])
+            assert engine.scheduler.num_preemptions
         return found
 
     async with start_executor("target", "cuda:0") as executor:

@@ -146,10 +146,12 @@ def random_drafter(target, shape=None, **settings):
     drafter, generator = make_drafter(config), torch.Generator().manual_seed(1)
     weights = {
         name: (len(shape) == 1) + 0.2 * torch.randn(shape, generator=generator)
-        for name, shape in drafter.shapes().items()
+        for name, shape in drafter.parameter_shapes().items()
     }
-    drafter.adopt({name: weight.to(target.device) for name, weight in weights.items()})
-    drafter.borrow(head := FrozenHead.of(target, config, target.device, torch.float32))
+    drafter.assign_weights({name: weight.to(target.device) for name, weight in weights.items()})
+    drafter.attach_frozen_head(
+        head := FrozenHead.from_target(target, config, target.device, torch.float32)
+    )
     return drafter, head
 
 

@@ -11,13 +11,13 @@ from asyncdflash.benchmark.report import DrafterFigures
 from asyncdflash.config.settings import BenchSettings, Settings
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError
-from asyncdflash.planning.serving import printed_plan, served_with
+from asyncdflash.planning.serving import choose_block_size_and_schedule, read_serving_setup
 from asyncdflash.serve import plan_text
 from asyncdflash.serve.arguments import as_json
-from asyncdflash.serve.commands import command_lines, plain_lines
-from asyncdflash.serve.llama_cpp import target_conversion
+from asyncdflash.serve.commands import baseline_command_lines, speculative_command_lines
+from asyncdflash.serve.llama_cpp import target_conversion_commands
 from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG, VLLM
-from asyncdflash.serve.support import TARGET_GGUF, Served
+from asyncdflash.serve.support import TARGET_GGUF, ServingSetup
 from asyncdflash.target.hub import read_json
 from asyncdflash.target.loading import loading
 
@@ -106,8 +106,8 @@ def plan_launches(
     runtime = _RUNTIME_BY_SETTING[bench.launch]
     expected_speedups = figures.by_concurrency if figures else []
     best_block_size = figures.block_size if figures else max_draft_tokens + 1
-    printed_block_size, served = printed_plan(
-        runtime, expected_speedups, best_block_size, served_with(settings, drafter_config)
+    printed_block_size, served = choose_block_size_and_schedule(
+        runtime, expected_speedups, best_block_size, read_serving_setup(settings, drafter_config)
     )
     levels = concurrency_levels(settings)
     planned = [row.draft_tokens for row in expected_speedups if row.concurrency in levels]
@@ -149,7 +149,7 @@ def _candidate_launches(
     target: str,
     drafter: str,
     printed_block_size: int,
-    served: Served,
+    served: ServingSetup,
     draft_tokens: Sequence[int],
     extra_flags: Sequence[str],
 ) -> list[Launch]:
@@ -158,7 +158,7 @@ def _candidate_launches(
     `served` has the options of the command that a run prints. A fixed number of draft tokens whose
     command equals that one is left out. `extra_flags` go at the end of every server's command.
     """
-    if unsupported_reason := served.obstacle(runtime):
+    if unsupported_reason := served.unsupported_reason(runtime):
         raise InputError(
             f"{runtime} cannot serve {drafter}: {unsupported_reason}",
             setting="bench.launch",
@@ -170,7 +170,7 @@ def _candidate_launches(
         # The printed command takes the target's GGUF from the current folder.
         if not served.gguf and Path(TARGET_GGUF).is_file():
             served = replace(served, gguf=TARGET_GGUF)
-        conversion_steps = target_conversion(target, served)
+        conversion_steps = target_conversion_commands(target, served)
         measuring_flags = _LLAMA_CPP_MEASURING_FLAGS
 
     def launch(name: str, commands: list[list[str]], flags: Sequence[str] = ()) -> Launch:
@@ -179,14 +179,16 @@ def _candidate_launches(
             name, [*conversion_steps, *steps], [*server, *flags, *extra_flags], measuring_flags
         )
 
-    plain_commands = plain_lines(runtime, target, served)
-    printed_commands = command_lines(runtime, target, drafter, printed_block_size, served)
+    plain_commands = baseline_command_lines(runtime, target, served)
+    printed_commands = speculative_command_lines(
+        runtime, target, drafter, printed_block_size, served
+    )
     printed = launch(PRINTED_COMMAND, printed_commands)
     launches = [launch(NO_DRAFTER, plain_commands), printed]
     without_schedule = replace(served, schedule=())
     for count in draft_tokens:
-        commands = command_lines(runtime, target, drafter, count + 1, without_schedule)
-        fixed = launch(plan_text.draft_tokens(count), commands)
+        commands = speculative_command_lines(runtime, target, drafter, count + 1, without_schedule)
+        fixed = launch(plan_text.format_draft_tokens(count), commands)
         if fixed.server != printed.server:
             launches.append(fixed)
     launches.append(launch(_NGRAM, plain_commands, _NGRAM_FLAGS[runtime]))

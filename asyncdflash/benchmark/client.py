@@ -13,7 +13,7 @@ import anyio
 
 from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.benchmark.counters import parse_counters
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.remote.faults import Fault
 from asyncdflash.remote.http import (
@@ -63,7 +63,7 @@ class ServerUnderTest:
     url: str
     model: str
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     setting: str = "bench.server"
     candidate: str | None = None
     timeout: float = 600

@@ -11,7 +11,7 @@ from asyncdflash.benchmark.client import ServerUnderTest
 from asyncdflash.benchmark.launch import launch_server, run_step, with_absolute_programs
 from asyncdflash.benchmark.load import Measured, measure_load
 from asyncdflash.config.settings import BenchSettings
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Emit, Notice, Progress
 from asyncdflash.remote.http import HttpClient
@@ -37,7 +37,7 @@ class Experiment:
     target: WantedModel
     prompts: list[list[int]]
     max_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     levels: list[int]
     emit: Emit
     failures: list[str] = field(default_factory=list)

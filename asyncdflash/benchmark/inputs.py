@@ -57,7 +57,7 @@ def wanted_model(settings: Settings, spec: TargetSpec) -> WantedModel:
     own_command = OwnCommand(
         gguf=str(settings.serve.gguf or TARGET_GGUF),
         vocab_size=spec.vocab_size,
-        hidden_size=spec.value("hidden_size"),
+        hidden_size=spec.config_value("hidden_size"),
     )
     return WantedModel(
         model=settings.target.model,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from asyncdflash.config.settings import EvalSettings
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.errors import RunError
 from asyncdflash.events import Benched, ExpectedSpeedup
 from asyncdflash.storage.files import write_text
@@ -64,7 +64,7 @@ class EvalReport(NamedTuple):
 
 
 def find_report(
-    output: Path, drafter: str | None, eval_settings: EvalSettings, prompts: Sequence[Prompt]
+    output: Path, drafter: str | None, eval_settings: EvalSettings, prompts: Sequence[EvalPrompt]
 ) -> EvalReport | None:
     """Return a report on `drafter` from its own run or from `output`, or None if there is none.
 
@@ -143,7 +143,7 @@ def _read_better_figures(contents: dict[str, Any]) -> DrafterFigures | None:
 
 
 def _has_same_workload(
-    contents: dict[str, Any], eval_settings: EvalSettings, prompts: Sequence[Prompt]
+    contents: dict[str, Any], eval_settings: EvalSettings, prompts: Sequence[EvalPrompt]
 ) -> bool:
     """Return whether report.json was measured with these settings, on prompts of these lengths."""
     reported_settings = contents.get("eval", {})

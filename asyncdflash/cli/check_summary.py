@@ -16,7 +16,7 @@ from asyncdflash.cli.text import (
     section,
 )
 from asyncdflash.events import BreakEven, Census, Checked, Cost
-from asyncdflash.serve.plan_text import draft_tokens
+from asyncdflash.serve.plan_text import format_draft_tokens
 
 _SECONDS_PER_HOUR = 3600
 
@@ -127,7 +127,7 @@ def _break_even_table(points: Sequence[BreakEven]) -> list[list[str]]:
     concurrencies = sorted({point.concurrency for point in points})
     draft_counts = sorted({point.draft_tokens for point in points})
     cells = {(point.concurrency, point.draft_tokens): _break_even_cell(point) for point in points}
-    table = [["Clients", *(draft_tokens(count) for count in draft_counts)]]
+    table = [["Clients", *(format_draft_tokens(count) for count in draft_counts)]]
     for concurrency in concurrencies:
         row = [cells.get((concurrency, count), "") for count in draft_counts]
         table.append([str(concurrency), *row])

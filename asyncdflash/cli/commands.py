@@ -72,7 +72,7 @@ class CommandRunner:
                 self._print_result(render_benchmark(benched))
             case "eval":
                 evaluated = await asyncdflash.evaluate(settings, on_event=on_event)
-                self._print_result(summary.evaluated(evaluated))
+                self._print_result(summary.render_evaluation(evaluated))
         return 0
 
     @property
@@ -112,7 +112,7 @@ class CommandRunner:
                 # Under torchrun only rank 0 gets events, so only it will print the hint.
                 self._resume_hint = summary.resume_hint(settings.output, checkpoint_step)
         if last_evaluation and not self._was_stopped:
-            self._print_result(summary.evaluated(last_evaluation))
+            self._print_result(summary.render_evaluation(last_evaluation))
 
     def _print_result(self, result: RenderableType) -> None:
         self.reporter.close()

@@ -18,7 +18,7 @@ from asyncdflash.events import (
     Generated,
     Skipped,
 )
-from asyncdflash.serve.plan_text import PlanText, draft_tokens
+from asyncdflash.serve.plan_text import SpeedupText, format_draft_tokens
 
 
 def render_generation(result: Generated) -> RenderableType:
@@ -63,9 +63,9 @@ def resume_hint(output: Path, checkpoint_step: int) -> str:
     )
 
 
-def evaluated(result: Evaluated) -> RenderableType:
+def render_evaluation(result: Evaluated) -> RenderableType:
     """Render an evaluation: the verdict, the expected speed-up, figures, and serving commands."""
-    plan = PlanText.of_served(result)
+    plan = SpeedupText.of_served(result)
     lines = []
     if result.verdict:
         lines += [heading(result.verdict), safe_text(f"Next: {result.next_step}")]
@@ -100,7 +100,7 @@ def skipped_lines(skipped_by_cause: Iterable[Skipped]) -> list[str]:
     return lines
 
 
-def _serving_sections(result: Evaluated, plan: PlanText) -> list[Text]:
+def _serving_sections(result: Evaluated, plan: SpeedupText) -> list[Text]:
     """Render each runtime's serving command, under a heading that says whether it should pay."""
     drafter = result.serve_instead or "it"
     if not result.serving:
@@ -116,7 +116,7 @@ def _acceptance_figures(result: Evaluated) -> dict[str, str]:
     """Return the summary's rows on the drafter's acceptance and how it was measured, by label."""
     rows = {
         "acceptance length": f"{result.acceptance_length:.2f} tokens per verification, "
-        f"with {draft_tokens(result.block_size - 1)}, on {result.prompts:,} prompts"
+        f"with {format_draft_tokens(result.block_size - 1)}, on {result.prompts:,} prompts"
     }
     if result.acceptance.low is not None:
         rows["95% interval"] = _format_interval(result.acceptance)

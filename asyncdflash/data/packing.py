@@ -26,7 +26,7 @@ _ANCHOR_STREAM = 2
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedRow:
     """Samples laid end to end in a sequence of fixed length, and the anchors to train on.
 
     An unused anchor has no labels, and a padding token is a sample of its own, so neither counts
@@ -39,10 +39,12 @@ class Row:
     # number of tokens of its reply that precede it.
     anchors: Integers
     # The number of tokens before the padding.
-    filled: int
+    used_tokens: int
 
 
-def make_row(samples: Iterable[Tokens], length: int, places: int, rng: np.random.Generator) -> Row:
+def make_row(
+    samples: Iterable[Tokens], length: int, anchor_count: int, rng: np.random.Generator
+) -> PackedRow:
     """Lay the samples end to end, and draw anchors uniformly from all their replies."""
     tokens = np.zeros((2, length), np.int64)
     token_ids, positions = tokens
@@ -61,18 +63,18 @@ def make_row(samples: Iterable[Tokens], length: int, places: int, rng: np.random
     next_boundary = boundaries[np.searchsorted(boundaries, indexes, side="right")]
     label_counts = np.where(trained, next_boundary - indexes - 1, 0)
     candidates = np.flatnonzero(label_counts)
-    chosen = np.sort(rng.choice(candidates, min(places, len(candidates)), replace=False))
+    chosen = np.sort(rng.choice(candidates, min(anchor_count, len(candidates)), replace=False))
 
     # A reply starts after the last boundary, or at it if the boundary is a sample's trained start.
     last_boundary = boundaries[np.searchsorted(boundaries, chosen, side="right") - 1]
     reply_starts = np.where(trained[last_boundary], last_boundary, last_boundary + 1)
-    anchors = np.zeros((3, places), np.int64)
+    anchors = np.zeros((3, anchor_count), np.int64)
     anchors[0] = length - 1  # Unused anchors point at the row's last token.
     anchors[:, : len(chosen)] = chosen, label_counts[chosen], chosen - reply_starts
-    return Row(tokens, anchors, end)
+    return PackedRow(tokens, anchors, end)
 
 
-def fit_rows(lengths: list[int], row_length: int) -> list[list[int]]:
+def pack_into_rows(lengths: list[int], row_length: int) -> list[list[int]]:
     """Pack samples of these lengths by best-fit decreasing, and return each row's sample indexes.
 
     The longest sample goes first, and each goes into the fullest row that has room for it.
@@ -92,7 +94,7 @@ def fit_rows(lengths: list[int], row_length: int) -> list[list[int]]:
     return rows
 
 
-class Rows:
+class PackedRows:
     """The endless sequence of a store's rows. Each depends on the seed and its number alone.
 
     A sample is cut to a row's length, and left out if it then has no anchor. Unless `pack` is set,
@@ -112,20 +114,20 @@ class Rows:
         window_size = _PACKING_WINDOW if pack else 1
         for start in range(0, len(shuffled), window_size):
             window = shuffled[start : start + window_size]
-            rows = fit_rows(store.lengths[window].clip(max=length).tolist(), length)
+            rows = pack_into_rows(store.lengths[window].clip(max=length).tolist(), length)
             self._samples_by_row += [window[row] for row in rows]
 
     def __len__(self) -> int:
         """Return the number of rows in an epoch."""
         return len(self._samples_by_row)
 
-    def row(self, number: int, places: int) -> Row:
+    def row(self, number: int, anchor_count: int) -> PackedRow:
         """Build the row with this number, counted over all epochs, and draw its anchors."""
         epoch, position = divmod(number, len(self))
         indexes = self._samples_by_row[_row_order(self._seed, epoch, len(self))[position]]
         samples = [self._cut_sample(index) for index in indexes.tolist()]
         rng = np.random.default_rng([self._seed, _ANCHOR_STREAM, number])
-        return make_row(samples, self._length, places, rng)
+        return make_row(samples, self._length, anchor_count, rng)
 
     def _cut_sample(self, index: int) -> Tokens:
         ids, loss_mask = self._store[index]

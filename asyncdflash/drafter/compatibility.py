@@ -39,7 +39,7 @@ def with_window(config: DrafterConfig, settings: DrafterSettings) -> DrafterConf
     return replace(config, sliding_window=window or None)
 
 
-def check_fit(
+def check_compatible(
     config: DrafterConfig,
     target: TargetSpec,
     settings: DrafterSettings,
@@ -56,11 +56,16 @@ def check_fit(
 
 def _check_against_target(config: DrafterConfig, target: TargetSpec, setting: str) -> None:
     """Refuse a drafter whose sizes or tapped layers are not the target's, and blame `setting`."""
-    recorded_depth = config.target_layers or target.depth  # A published drafter may have none.
+    recorded_depth = config.target_layers or target.num_layers  # A published drafter may have none.
     comparisons = [
-        (Mismatch.HIDDEN_SIZE, "width", config.hidden_size, target.value("hidden_size")),
+        (
+            Mismatch.HIDDEN_SIZE,
+            "hidden size",
+            config.hidden_size,
+            target.config_value("hidden_size"),
+        ),
         (Mismatch.VOCAB_SIZE, "vocabulary", config.vocab_size, target.vocab_size),
-        (Mismatch.TARGET_DEPTH, "number of target layers", recorded_depth, target.depth),
+        (Mismatch.TARGET_DEPTH, "number of target layers", recorded_depth, target.num_layers),
     ]
     for cause, quantity, drafter_value, target_value in comparisons:
         if drafter_value != target_value:
@@ -70,9 +75,9 @@ def _check_against_target(config: DrafterConfig, target: TargetSpec, setting: st
                 setting=setting,
                 cause=cause,
             )
-    if config.taps[-1] >= target.depth - 1:
+    if config.taps[-1] >= target.num_layers - 1:
         raise InputError(
-            f"it taps layer {config.taps[-1]}; the target has {target.depth} "
+            f"it taps layer {config.taps[-1]}; the target has {target.num_layers} "
             "layers, counted from 0, and its last cannot be tapped",
             setting=setting,
             cause=Mismatch.TAP_TOO_DEEP,

@@ -43,7 +43,7 @@ class DrafterConfig:
     vocabulary: tuple[int, ...] = field(default=(), repr=False)
 
     @property
-    def verified(self) -> int:
+    def num_verified_tokens(self) -> int:
         """The number of tokens that one pass of the target verifies: the anchor and the draft."""
         return self.block_size + 1 if self.sample_from_anchor else self.block_size
 

@@ -46,7 +46,7 @@ class ConvolutionPair(nn.Module):
 class ConvolvedLayer(Layer):
     """A decoder layer with a convolution before and after both its attention and its MLP."""
 
-    kept_states = Layer.kept_states + 6
+    saved_vectors_per_slot = Layer.saved_vectors_per_slot + 6
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.config.settings import DrafterSettings
-from asyncdflash.drafter.compatibility import check_fit, with_window
+from asyncdflash.drafter.compatibility import check_compatible, with_window
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.loader import read_config
 from asyncdflash.drafter.variants import DEFAULT_VARIANT, VARIANTS, with_variant
@@ -29,7 +29,7 @@ _MAX_KV_HEADS = 8
 _FULL_WINDOW_SHARE = 1 / 4
 _WINDOW_MULTIPLE = 16
 # The window of published drafters, which the default never exceeds.
-LONGEST_WINDOW = 2048
+MAX_DEFAULT_WINDOW = 2048
 # The RoPE scalings that every runtime applies to a drafter, with the keys that define them.
 # llama.cpp's converter drops llama3's, and the others depend on the sequence's length.
 _PORTABLE_ROPE_SCALINGS = {
@@ -38,7 +38,7 @@ _PORTABLE_ROPE_SCALINGS = {
 }
 
 
-def drafter_config(target: TargetSpec, settings: DrafterSettings) -> DrafterConfig:
+def resolve_drafter_config(target: TargetSpec, settings: DrafterSettings) -> DrafterConfig:
     """Return the config to train: that of `drafter.model` if it is set, or else a new design.
 
     An existing drafter takes the window and the variant that the settings ask for, and trains on
@@ -47,8 +47,8 @@ def drafter_config(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
     if settings.model is None:
         return design_drafter(target, settings)
     config = with_window(read_config(settings.model), settings)
-    check_fit(config, target, settings)
-    config = replace(config, target_layers=target.depth, vocabulary=())
+    check_compatible(config, target, settings)
+    config = replace(config, target_layers=target.num_layers, vocabulary=())
     return with_variant(config, settings.variant) if settings.variant else config
 
 
@@ -62,17 +62,17 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
         )
     variant = settings.variant or DEFAULT_VARIANT
     config = DrafterConfig(
-        hidden_size=target.value("hidden_size"),
+        hidden_size=target.config_value("hidden_size"),
         vocab_size=target.vocab_size,
-        target_layers=target.depth,
+        target_layers=target.num_layers,
         layers=settings.layers or _DEFAULT_LAYERS,
         intermediate_size=settings.intermediate_size or _intermediate_size(target),
         heads=heads,
         kv_heads=settings.kv_heads or default_kv_heads,
         head_dim=head_dim,
-        norm_eps=target.value("rms_norm_eps", default=1e-6),
-        rope=_portable_rope(target.value("rope_parameters", default={})),
-        max_positions=target.value("max_position_embeddings", default=32768),
+        norm_eps=target.config_value("rms_norm_eps", default=1e-6),
+        rope=_portable_rope(target.config_value("rope_parameters", default={})),
+        max_positions=target.config_value("max_position_embeddings", default=32768),
         block_size=settings.block_size or _DEFAULT_BLOCK_SIZE,
         mask_token_id=_choose_mask_token(target, settings.mask_token_id),
         taps=_choose_taps(target, settings.taps),
@@ -92,7 +92,7 @@ def default_window(positions: np.ndarray, block_size: int) -> int:
     """
     often_reached = int(np.quantile(positions, 1 - _FULL_WINDOW_SHARE))
     window = often_reached // _WINDOW_MULTIPLE * _WINDOW_MULTIPLE
-    return max(2 * block_size, min(window, LONGEST_WINDOW))
+    return max(2 * block_size, min(window, MAX_DEFAULT_WINDOW))
 
 
 def _attention_shape(target: TargetSpec) -> tuple[int, int, int]:
@@ -101,15 +101,15 @@ def _attention_shape(target: TargetSpec) -> tuple[int, int, int]:
     A target with no attention, or with latent attention (MLA), is not copied. MLA has very many
     heads because its low ranks make them cheap, which the drafter's are not.
     """
-    hidden_size = target.value("hidden_size")
-    heads = target.value("num_attention_heads")
-    has_latent_attention = target.value("kv_lora_rank", "q_lora_rank")
+    hidden_size = target.config_value("hidden_size")
+    heads = target.config_value("num_attention_heads")
+    has_latent_attention = target.config_value("kv_lora_rank", "q_lora_rank")
     if not heads or has_latent_attention:
         # Round up to a power of two, which any tensor parallel size divides.
         heads = 1 << ((hidden_size - 1) // _FALLBACK_HEAD_DIM).bit_length()
         return heads, min(heads, _MAX_KV_HEADS), min(hidden_size, _FALLBACK_HEAD_DIM)
-    head_dim = target.value("head_dim", default=hidden_size // heads)
-    kv_heads = target.value("num_key_value_heads", default=heads)
+    head_dim = target.config_value("head_dim", default=hidden_size // heads)
+    kv_heads = target.config_value("num_key_value_heads", default=heads)
     if kv_heads > _MAX_KV_HEADS:
         # Any tensor parallel size that suits the target's heads also suits a power of two.
         kv_heads = math.gcd(kv_heads, _MAX_KV_HEADS)
@@ -118,17 +118,19 @@ def _attention_shape(target: TargetSpec) -> tuple[int, int, int]:
 
 def _intermediate_size(target: TargetSpec) -> int:
     """Return the target's MLP size, unless that is only the size of one small expert of a MoE."""
-    hidden_size = target.value("hidden_size")
-    size = target.value("intermediate_size")
+    hidden_size = target.config_value("hidden_size")
+    size = target.config_value("intermediate_size")
     return size if isinstance(size, int) and size >= 2 * hidden_size else 3 * hidden_size
 
 
 def _choose_taps(target: TargetSpec, requested: list[int] | None) -> tuple[int, ...]:
     """Return the target's layers whose hidden states the drafter reads: as requested, or spread."""
-    taps = tuple(requested or _evenly_spaced_taps(target.depth, target.value("hidden_size")))
-    if taps[-1] >= target.depth - 1:
+    taps = tuple(
+        requested or _evenly_spaced_taps(target.num_layers, target.config_value("hidden_size"))
+    )
+    if taps[-1] >= target.num_layers - 1:
         raise InputError(
-            f"{taps[-1]} is too deep; the target has {target.depth} layers, counted "
+            f"{taps[-1]} is too deep; the target has {target.num_layers} layers, counted "
             "from 0, and its last cannot be tapped",
             setting="drafter.taps",
         )

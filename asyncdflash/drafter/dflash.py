@@ -16,7 +16,7 @@ from asyncdflash.drafter.config_keys import ConfigKeys
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, whole_vocabulary
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.layers import Layer
-from asyncdflash.drafter.loss_terms import Distribution, LossTerms, Predicted
+from asyncdflash.drafter.loss_terms import DraftPredictions, LossTerms, TeacherDistribution
 from asyncdflash.drafter.parameters import INIT_STD, ParameterSpec
 from asyncdflash.ops.attention import LayerMask, Mask
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
@@ -25,10 +25,12 @@ from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
 class SlotCost(NamedTuple):
     """What a variant adds to DFlash's cost of training one slot, for the time and memory plans."""
 
-    weights: int = 0  # Weights outside the decoder layers that a slot is multiplied by.
-    kept: int = 0  # Activations outside the decoder layers that are saved for the backward pass.
-    traffic: float = 0  # Bytes of memory traffic that would take as long as its other work.
-    buffers: int = 0  # Further buffers, each the size of one chunk's logits.
+    matmul_weights: int = 0  # Weights outside the decoder layers that a slot is multiplied by.
+    saved_activations: int = (
+        0  # Activations outside the decoder layers that are saved for the backward pass.
+    )
+    traffic_bytes: float = 0  # Bytes of memory traffic that would take as long as its other work.
+    logit_buffers: int = 0  # Further buffers, each the size of one chunk's logits.
 
 
 class DFlash(nn.Module):
@@ -54,7 +56,7 @@ class DFlash(nn.Module):
         super().__init__()
         self.config = config
         # The first slot that predicts a token. Its label is the token after the anchor.
-        self.first_slot = 0 if config.sample_from_anchor else 1
+        self.first_draft_slot = 0 if config.sample_from_anchor else 1
         hidden_size = config.hidden_size
         with torch.device("meta"):
             self.fc = nn.Linear(len(config.taps) * hidden_size, hidden_size, bias=False)
@@ -97,7 +99,7 @@ class DFlash(nn.Module):
         """
         return weights
 
-    def shapes(self) -> dict[str, torch.Size]:
+    def parameter_shapes(self) -> dict[str, torch.Size]:
         """Return each parameter's shape, by its name."""
         return {name: parameter.shape for name, parameter in self.named_parameters()}
 
@@ -132,13 +134,13 @@ class DFlash(nn.Module):
                         specs[projection.weight] = ParameterSpec(mean=0, muon=True)
         return specs
 
-    def adopt(self, weights: dict[str, Tensor]) -> Self:
+    def assign_weights(self, weights: dict[str, Tensor]) -> Self:
         """Make these very tensors the parameters, without copying them."""
         self.load_state_dict(weights, assign=True)
         self.rotary.to(self.fc.weight.device)
         return self
 
-    def borrow(self, head: FrozenHead) -> None:
+    def attach_frozen_head(self, head: FrozenHead) -> None:
         """Let a variant hold on to the target's embedding or LM head. DFlash needs neither."""
 
     def slot_cost(self) -> SlotCost:
@@ -206,7 +208,7 @@ class DFlash(nn.Module):
         Both are [blocks, draft_len]. `anchor_indices` [blocks] point into the row's `input_ids`
         [row_length], and `num_trained` [blocks] counts the trainable tokens after each anchor.
         """
-        draft_len = self.config.block_size - self.first_slot
+        draft_len = self.config.block_size - self.first_draft_slot
         offsets = 1 + torch.arange(draft_len, device=input_ids.device)
         label_indices = (anchor_indices[:, None] + offsets).clamp(max=len(input_ids) - 1)
         return input_ids[label_indices], offsets <= num_trained[:, None]
@@ -243,7 +245,7 @@ class DFlash(nn.Module):
         """
         return teacher_probs
 
-    def reduce_logits(self, predicted: Predicted) -> tuple[Tensor, ...]:
+    def reduce_logits(self, predicted: DraftPredictions) -> tuple[Tensor, ...]:
         """Reduce a chunk's logits, which are not kept, to the tensors that `loss_terms` needs.
 
         Each is [slots, ...]. Here they are the largest logit and the label's logit.
@@ -255,7 +257,7 @@ class DFlash(nn.Module):
         hidden_states: Tensor,
         anchor_inputs: Tensor,
         labels: Tensor,
-        teacher: Distribution,
+        teacher: TeacherDistribution,
         slot_weights: Tensor,
         *reduced_logits: Tensor,
     ) -> LossTerms:
@@ -297,7 +299,7 @@ class DFlash(nn.Module):
             assert isinstance(layer, Layer)
             batch.write(pages, *layer.self_attn.project_kv(context, cos, sin))
 
-    def draft(
+    def forward_cached(
         self, slot_embeddings: Tensor, batch: PagedBatch, kv_cache: Sequence[LayerPages]
     ) -> Tensor:
         """Run one block for each sequence in `batch`, against the context in the KV cache.
@@ -307,11 +309,11 @@ class DFlash(nn.Module):
         """
         # Paged attention needs no built mask: a layer's window and causality describe it.
         masks = {layer_kind: layer_kind for layer_kind in self.config.layer_masks}
-        with batch.attending(kv_cache):
+        with batch.using_kv_caches(kv_cache):
             hidden_states = self._run_layers(
                 None, slot_embeddings, batch.positions.flatten(), masks
             )
-        return hidden_states[:, self.first_slot :]
+        return hidden_states[:, self.first_draft_slot :]
 
     def cached_anchor_inputs(
         self, anchor_ids: Tensor, batch: PagedBatch, kv_cache: Sequence[LayerPages]

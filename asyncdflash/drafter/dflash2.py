@@ -18,7 +18,12 @@ from asyncdflash.drafter.convolution import (
 from asyncdflash.drafter.dflash import DFlash, SlotCost
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, walk_lattice
 from asyncdflash.drafter.layers import Layer
-from asyncdflash.drafter.loss_terms import Distribution, LossTerms, Predicted, previous_tokens
+from asyncdflash.drafter.loss_terms import (
+    DraftPredictions,
+    LossTerms,
+    TeacherDistribution,
+    previous_tokens,
+)
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.ops.logits import TiledLogits
 
@@ -75,7 +80,7 @@ class DFlash2(DFlash):
 
     def slot_cost(self) -> SlotCost:
         """Return what DFlash2 adds to DFlash's cost of training one slot: memory traffic."""
-        return SlotCost(traffic=CONVOLUTION_TRAFFIC_BYTES)
+        return SlotCost(traffic_bytes=CONVOLUTION_TRAFFIC_BYTES)
 
     def _specs_by_parameter(self, tap_scales: Tensor | None) -> dict[Tensor, ParameterSpec]:
         """Initialise the convolutions and the selector as no-ops, so a trained DFlash can grow."""
@@ -85,7 +90,7 @@ class DFlash2(DFlash):
         specs[selector.successor_codebook] = ParameterSpec(mean=0)
         return specs
 
-    def reduce_logits(self, predicted: Predicted) -> tuple[Tensor, ...]:
+    def reduce_logits(self, predicted: DraftPredictions) -> tuple[Tensor, ...]:
         """Keep, for the selector's loss, each slot's top logits and their token ids [slots, k]."""
         return predicted.logits.topk(self.candidate_selector.top_k)
 
@@ -94,7 +99,7 @@ class DFlash2(DFlash):
         hidden_states: Tensor,
         anchor_inputs: Tensor,
         labels: Tensor,
-        teacher: Distribution,
+        teacher: TeacherDistribution,
         slot_weights: Tensor,
         *reduced_logits: Tensor,
     ) -> LossTerms:
@@ -111,7 +116,9 @@ class DFlash2(DFlash):
         top_logits, candidates = reduced_logits
         previous_ids = previous_tokens(anchor_inputs, labels)
         scores = top_logits + self.candidate_selector(hidden_states, previous_ids, candidates)
-        loss = -(scores.log_softmax(-1) * teacher.of(candidates) * slot_weights[..., None]).sum()
+        loss = -(
+            scores.log_softmax(-1) * teacher.probabilities_of(candidates) * slot_weights[..., None]
+        ).sum()
         chosen = candidates.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
         return LossTerms(loss=loss, correct=chosen == labels, metrics={})
 

@@ -11,7 +11,12 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.config_keys import ConfigKeys
 from asyncdflash.drafter.dflash import DFlash, SlotCost
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, whole_vocabulary
-from asyncdflash.drafter.loss_terms import Distribution, LossTerms, Predicted, previous_tokens
+from asyncdflash.drafter.loss_terms import (
+    DraftPredictions,
+    LossTerms,
+    TeacherDistribution,
+    previous_tokens,
+)
 from asyncdflash.drafter.parameters import ParameterSpec
 
 # The paper's weights for the cross-entropy, and for the L1 distance from the teacher distribution.
@@ -136,10 +141,10 @@ class DSpark(DFlash):
         """Return what the Markov and confidence heads add to the cost of training one slot."""
         vocab_size, rank = self.markov_head.markov_w2.weight.shape
         return SlotCost(
-            weights=vocab_size * rank,
-            kept=self.config.hidden_size + 2 * rank,
-            traffic=_TRAFFIC_BYTES_PER_LOGIT * vocab_size,
-            buffers=2,  # The Markov biases, and the logits' gradient.
+            matmul_weights=vocab_size * rank,
+            saved_activations=self.config.hidden_size + 2 * rank,
+            traffic_bytes=_TRAFFIC_BYTES_PER_LOGIT * vocab_size,
+            logit_buffers=2,  # The Markov biases, and the logits' gradient.
         )
 
     def logit_bias(self, anchor_inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -161,7 +166,7 @@ class DSpark(DFlash):
             draft_probs < teacher_probs
         )
 
-    def reduce_logits(self, predicted: Predicted) -> tuple[Tensor, ...]:
+    def reduce_logits(self, predicted: DraftPredictions) -> tuple[Tensor, ...]:
         """Also keep, for the confidence loss, the drafter's probabilities of the teacher tokens."""
         return *super().reduce_logits(predicted), predicted.draft_probs
 
@@ -170,7 +175,7 @@ class DSpark(DFlash):
         hidden_states: Tensor,
         anchor_inputs: Tensor,
         labels: Tensor,
-        teacher: Distribution,
+        teacher: TeacherDistribution,
         slot_weights: Tensor,
         *reduced_logits: Tensor,
     ) -> LossTerms:

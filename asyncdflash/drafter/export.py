@@ -9,14 +9,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.storage.files import writing
+from asyncdflash.storage.files import atomic_write
 
 
 def export_drafter(
     folder: Path, config: DrafterConfig, weights: dict[str, Tensor], dtype: torch.dtype, card: str
 ) -> None:
     """Write a drafter's weights, config and model card to `folder`, whole or not at all."""
-    with writing(folder) as staging:
+    with atomic_write(folder) as staging:
         staging.mkdir()
         save_weights(staging / "model.safetensors", config, weights, dtype)
         (staging / "config.json").write_text(config_text(config, dtype))

@@ -1,6 +1,6 @@
 """Converting drafters that other trainers saved to the form that asyncdflash exports.
 
-docs/serving.md lists the keys.
+docs/targets.md lists the keys.
 """
 
 from typing import Any

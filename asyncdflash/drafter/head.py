@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.ops import fp8
-from asyncdflash.ops.logits import cap
+from asyncdflash.ops.logits import scale_and_softcap
 from asyncdflash.target.model import Target
 from asyncdflash.target.shards import FrozenParts
 
@@ -28,7 +28,7 @@ class FrozenHead(nn.Module):
         self._excluded_tokens: Tensor | None = None
 
     @classmethod
-    def of(
+    def from_target(
         cls,
         target: Target | FrozenParts,
         config: DrafterConfig,
@@ -36,8 +36,8 @@ class FrozenHead(nn.Module):
         dtype: torch.dtype,
     ) -> Self:
         """Wrap the target's embedding and LM head. In its own device and dtype, none is copied."""
-        weight = target.head.to(device, dtype)
-        is_tied = target.embedding is target.head
+        weight = target.lm_head.to(device, dtype)
+        is_tied = target.embedding is target.lm_head
         embedding = weight if is_tied else target.embedding.to(device, dtype)
         head = cls(config, embedding, weight)
         if config.vocabulary:
@@ -46,7 +46,7 @@ class FrozenHead(nn.Module):
             head._excluded_tokens = all_tokens.index_fill(0, draft_vocabulary, 0)
         return head
 
-    def embed(self, anchor_ids: Tensor, block_size: int | None = None) -> Tensor:
+    def embed_blocks(self, anchor_ids: Tensor, block_size: int | None = None) -> Tensor:
         """Embed a block for each of `anchor_ids` [blocks]: the anchor's token, then mask tokens.
 
         Returns [blocks * block_size, hidden_size]. The target's own scaling of its embeddings, such
@@ -62,12 +62,12 @@ class FrozenHead(nn.Module):
         Tokens outside a reduced draft vocabulary get minus infinity.
         """
         raw = self.project(hidden_states).float()
-        logits = cap(raw, self.config.logit_multiplier, self.config.logit_softcap)
+        logits = scale_and_softcap(raw, self.config.logit_multiplier, self.config.logit_softcap)
         if self._excluded_tokens is None:
             return logits
         return logits.masked_fill(self._excluded_tokens, -torch.inf)
 
-    def spread(self) -> float:
+    def logit_std(self) -> float:
         """Estimate the logits' standard deviation for random hidden states of unit variance."""
         stride = 1 + len(self.weight) // _STD_SAMPLE_ROWS
         rows = self.weight[::stride].detach().cpu().double()
@@ -83,10 +83,10 @@ class Float8Head(FrozenHead):
 
     def __init__(self, config: DrafterConfig, embedding: Tensor, weight: Tensor) -> None:
         super().__init__(config, embedding, weight)
-        fp8_weight, row_scales = fp8.quantise(weight)
+        fp8_weight, row_scales = fp8.quantise_rows(weight)
         self.fp8_weight = nn.Buffer(fp8_weight)
         self.row_scales = nn.Buffer(row_scales)
 
     def project(self, hidden_states: Tensor) -> Tensor:
         """Multiply [..., hidden_size] by the LM head in FP8, to raw logits [..., vocab]."""
-        return fp8.product(hidden_states, self.fp8_weight, self.row_scales)
+        return fp8.rowwise_linear(hidden_states, self.fp8_weight, self.row_scales)

@@ -77,7 +77,7 @@ class Layer(nn.Module):
     """A pre-norm decoder layer. A variant's subclass may wrap its attention and its MLP."""
 
     # How many vectors of the hidden size it saves for the backward pass, for each slot.
-    kept_states = 3
+    saved_vectors_per_slot = 3
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ from asyncdflash.drafter.dflash import DFlash, SlotCost
 from asyncdflash.drafter.draft import Draft, Noise, no_noise, walk_lattice
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.layers import Layer
-from asyncdflash.drafter.loss_terms import Distribution, LossTerms, Predicted
+from asyncdflash.drafter.loss_terms import DraftPredictions, LossTerms, TeacherDistribution
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.drafter.reranker import Reranker
 from asyncdflash.ops.logits import TiledLogits
@@ -140,7 +140,7 @@ class LiLiCorr(DFlash):
         specs = super()._specs_by_parameter(tap_scales)
         return specs | convolution_specs(self) | self.lilicorr.specs_by_parameter()
 
-    def adopt(self, weights: dict[str, Tensor]) -> Self:
+    def assign_weights(self, weights: dict[str, Tensor]) -> Self:
         """Make these very tensors the parameters, even if they were trained for a longer block.
 
         The reranker then reads only the entries for its first slots, as vLLM does.
@@ -148,9 +148,9 @@ class LiLiCorr(DFlash):
         # These two take their shapes from `weights`, or loading would refuse them.
         for name in ("slot_embedding", "relative_slot_bias"):
             setattr(self.lilicorr, name, nn.Parameter(weights[f"lilicorr.{name}"]))
-        return super().adopt(weights)
+        return super().assign_weights(weights)
 
-    def borrow(self, head: FrozenHead) -> None:
+    def attach_frozen_head(self, head: FrozenHead) -> None:
         """Keep the target's embedding matrix, with which the reranker embeds its candidates."""
         self._target_embedding = head.embedding.data  # As a parameter, it would be exported.
 
@@ -175,9 +175,9 @@ class LiLiCorr(DFlash):
         weights_per_node = matrix_weights - 2 * reranker.context_proj.weight.numel()
         convolution_traffic = CONVOLUTION_TRAFFIC_BYTES if self._has_convolutions else 0
         return SlotCost(
-            weights=reranker.top_k * weights_per_node,
-            kept=saved,
-            traffic=convolution_traffic + _TRAFFIC_BYTES_PER_ACTIVATION * saved,
+            matmul_weights=reranker.top_k * weights_per_node,
+            saved_activations=saved,
+            traffic_bytes=convolution_traffic + _TRAFFIC_BYTES_PER_ACTIVATION * saved,
         )
 
     # Training
@@ -197,7 +197,7 @@ class LiLiCorr(DFlash):
         context = self._project_context(target_hidden_states[(anchor_indices - 1).clamp(min=0)])
         return self.lilicorr.encode_anchor(context) * (anchor_positions > 0)[:, None]
 
-    def reduce_logits(self, predicted: Predicted) -> tuple[Tensor, ...]:
+    def reduce_logits(self, predicted: DraftPredictions) -> tuple[Tensor, ...]:
         """Keep, for the reranker, each slot's top log-probabilities and token ids [slots, k]."""
         top_logits, candidates = predicted.logits.topk(self.lilicorr.top_k)
         return top_logits - predicted.logsumexp, candidates
@@ -207,7 +207,7 @@ class LiLiCorr(DFlash):
         hidden_states: Tensor,
         anchor_inputs: Tensor,
         labels: Tensor,
-        teacher: Distribution,
+        teacher: TeacherDistribution,
         slot_weights: Tensor,
         *reduced_logits: Tensor,
     ) -> LossTerms:
@@ -228,7 +228,7 @@ class LiLiCorr(DFlash):
         previous_ranks = F.pad(is_label[:, :-1].int().argmax(-1), (1, 0))
         transitions = self._transition_scores(hidden_states, anchor_inputs, candidates, log_probs)
         scores = transitions.take_along_dim(previous_ranks[..., None, None], 2)[:, :, 0]
-        losses = -scores.log_softmax(-1) * teacher.of(candidates)
+        losses = -scores.log_softmax(-1) * teacher.probabilities_of(candidates)
         if teacher.logits:
             target_logits = teacher.logits.logits_of(candidates)
             shortfall = (target_logits * is_label).sum(-1, keepdim=True) - target_logits
@@ -278,7 +278,7 @@ class LiLiCorr(DFlash):
 
         The cache's last layer holds each in two halves, as a key and a value.
         """
-        return torch.cat(batch.preceding(kv_cache[-1]), -1)[:, 0]
+        return torch.cat(batch.read_previous_token(kv_cache[-1]), -1)[:, 0]
 
     def propose(
         self, hidden_states: Tensor, logits: Tensor, anchor_inputs: Tensor, noise: Noise = no_noise

@@ -57,7 +57,7 @@ def read_weights(name: str, *, setting: str = "drafter.model") -> dict[str, Tens
         drafter = make_drafter(config)
         weights = drop_extra_tensors(_read_tensors(name), config_json)
         weights = drafter.convert_stored_weights(weights)
-        expected_shapes = drafter.shapes()
+        expected_shapes = drafter.parameter_shapes()
         for key in sorted(expected_shapes.keys() | weights.keys()):
             found = list(weights[key].shape) if key in weights else "absent"
             expected = list(expected_shapes[key]) if key in expected_shapes else "absent"

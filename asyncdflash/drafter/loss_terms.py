@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from asyncdflash.ops.logits import TiledLogits, cap
+from asyncdflash.ops.logits import TiledLogits, scale_and_softcap
 
 
 class TargetLogits(NamedTuple):
@@ -20,10 +20,10 @@ class TargetLogits(NamedTuple):
     def logits_of(self, tokens: Tensor) -> Tensor:
         """Compute the target's logits [blocks, draft_len, n] of `tokens` [blocks, draft_len, n]."""
         products = self.hidden_states[self.indices][:, :, None].float() * self.lm_head[tokens]
-        return cap(products.sum(-1), self.multiplier, self.softcap)
+        return scale_and_softcap(products.sum(-1), self.multiplier, self.softcap)
 
 
-class Distribution(NamedTuple):
+class TeacherDistribution(NamedTuple):
     """The sparse distribution that each slot is trained to predict.
 
     Without distillation, k is 1, the token is the sample's own, and there are no `logits`.
@@ -33,13 +33,13 @@ class Distribution(NamedTuple):
     probabilities: Tensor  # [blocks, draft_len, k]
     logits: TargetLogits | None = None
 
-    def of(self, tokens: Tensor) -> Tensor:
+    def probabilities_of(self, tokens: Tensor) -> Tensor:
         """Look up the probabilities of `tokens` [blocks, draft_len, n]: 0 outside the top k."""
         matches = tokens[..., None] == self.tokens[..., None, :]
         return (matches * self.probabilities[..., None, :]).sum(-1)
 
 
-class Predicted(NamedTuple):
+class DraftPredictions(NamedTuple):
     """The drafter's logits for one chunk of slots, with what the loss has derived from them."""
 
     logits: TiledLogits  # Of [slots, vocab].

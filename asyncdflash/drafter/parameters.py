@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from asyncdflash.ops.hashing import mix
+from asyncdflash.ops.hashing import hash_int64
 
 # The standard deviation with which a projection starts, as in transformers.
 INIT_STD = 0.02
@@ -21,7 +21,7 @@ class ParameterSpec(NamedTuple):
     # [in_features]. The projection starts and learns as if its inputs were multiplied by these.
     input_scales: Tensor | None = None
 
-    def initial(self, key: str, like: Tensor) -> Tensor:
+    def initial_value(self, key: str, like: Tensor) -> Tensor:
         """Return the parameter's initial value, with the shape, dtype and device of `like`.
 
         The random part depends only on `key`, so every device layout starts from the same drafter.
@@ -38,6 +38,6 @@ def _unit_variance_noise(key: str, count: int, device: torch.device) -> Tensor:
     Each is a hash of its index, because torch's generators give other numbers on each device.
     """
     seed = zlib.crc32(key.encode()) << 31
-    bits = mix(torch.arange(count, device=device) + seed)
+    bits = hash_int64(torch.arange(count, device=device) + seed)
     # The top 24 bits are a signed integer in [-2**23, 2**23), which is scaled to +-sqrt(3).
     return (bits >> 40).float() * (3**0.5 / 2**23)

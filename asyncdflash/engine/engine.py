@@ -15,17 +15,17 @@ from asyncdflash.engine.kv_cache import allocate_kv_cache, allocate_recurrent_st
 from asyncdflash.engine.model_runner import ForwardBatch, PagedRunner, SequentialRunner
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampler import Sampler
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.scheduler import Scheduler
 from asyncdflash.engine.sizing import PREFILL_CHUNK_LEN, Demand, fit_engine
-from asyncdflash.ops.logits import cap
+from asyncdflash.ops.logits import scale_and_softcap
 from asyncdflash.ops.paged_attention import PagedBatch
 from asyncdflash.ops.recurrent_state import RecurrentBatch
 from asyncdflash.runtime.graphs import DYNAMIC_FACTOR
 from asyncdflash.runtime.streams import Readback, upload
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import decoding_graphs
-from asyncdflash.target.pool import Loaded
+from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.survey import LayerShape
 
 # Pads a sequence's result where a decode step gave it fewer tokens than the most possible.
@@ -66,8 +66,8 @@ class Engine:
 
     def __init__(
         self,
-        loaded: Loaded,
-        sampling: Sampling,
+        loaded: LoadedTarget,
+        sampling: SamplingParams,
         demand: Demand,
         mode: GraphMode,
         query_len: int = 1,
@@ -83,13 +83,13 @@ class Engine:
         self._target = target
         self._device = target.device
         self._use_triton = mode != "eager"
-        self.width = query_len  # Tokens per sequence in a decode step. A caller may lower it.
+        self.query_len = query_len  # Tokens per sequence in a decode step. A caller may lower it.
         self.end_ids = target.spec.end_ids
         self.graphs = decoding_graphs(target, capabilities, mode)
 
         target_layers = capabilities.shapes.attention
         shapes = capabilities.shapes._replace(attention=(*target_layers, *drafter_layers))
-        vocab_size, hidden_size = target.head.shape
+        vocab_size, hidden_size = target.lm_head.shape
         demand = demand._replace(
             max_num_seqs=demand.max_num_seqs if capabilities.packs else 1,
             reserved_bytes=demand.reserved_bytes + _dequantisation_bytes(target),
@@ -97,7 +97,7 @@ class Engine:
         shape = fit_engine(shapes, target.dtype, hidden_size, vocab_size, demand, query_len)
         self.shape = shape
 
-        num_seq_indices = 1 + shape.sequences  # Index 0 takes a batch's padding.
+        num_seq_indices = 1 + shape.max_num_seqs  # Index 0 takes a batch's padding.
         kv_cache = allocate_kv_cache(shapes.attention, shape, target.dtype)
         states = allocate_recurrent_states(shapes, num_seq_indices, query_len, target.dtype)
         self._drafter_kv_cache = kv_cache[len(target_layers) :]
@@ -107,9 +107,9 @@ class Engine:
             else SequentialRunner(target, taps)
         )
         self.scheduler = Scheduler(
-            max_num_seqs=shape.sequences,
+            max_num_seqs=shape.max_num_seqs,
             max_model_len=shape.max_model_len,
-            num_pages=shape.pages,
+            num_pages=shape.num_pages,
             page_size=shape.page_size,
             ring_pages=shape.ring_pages,
             num_window_pages=shape.num_window_pages,
@@ -123,7 +123,7 @@ class Engine:
         self._pending_step: _PendingStep | None = None
 
     @property
-    def running(self) -> int:
+    def num_running(self) -> int:
         """The number of running requests."""
         return len(self.scheduler.running)
 
@@ -135,14 +135,14 @@ class Engine:
     def add(self, requests: Iterable[Request]) -> None:
         self.scheduler.waiting.extend(requests)
 
-    def warm_up(self, query_len: int | None = None, sequences: int | None = None) -> None:
+    def warm_up(self, query_len: int | None = None, max_num_seqs: int | None = None) -> None:
         """Compile the layers, and capture a decode step's CUDA graph for each batch size.
 
         The arguments give the tokens per sequence and the largest batch, and default to the
         engine's. No other executor may be at work meanwhile.
         """
-        query_len = query_len or self.width
-        max_batch_size = max(_MIN_COMPILED_BATCH_SIZE, sequences or self.shape.sequences)
+        query_len = query_len or self.query_len
+        max_batch_size = max(_MIN_COMPILED_BATCH_SIZE, max_num_seqs or self.shape.max_num_seqs)
         if not self._captured_steps:
             # The compiler takes a size that is a multiple of `DYNAMIC_FACTOR` to be dynamic.
             self.graphs.warm_up(lambda: self._dummy_run(*self._prepare_inputs([], DYNAMIC_FACTOR)))
@@ -161,26 +161,26 @@ class Engine:
         With async scheduling, the result is that of the decode step before this one.
         """
         scheduler = self.scheduler
-        admitted = scheduler.schedule(self.width, self.shape.max_num_batched_tokens)
+        admitted = scheduler.schedule(self.query_len, self.shape.max_num_batched_tokens)
         if admitted:
             self._prefill_requests(admitted)
-        step = self._launch_decode(scheduler.rows()) if scheduler.running else None
+        step = self._launch_decode(scheduler.running_seq_indices()) if scheduler.running else None
         if self._async_scheduling:
             step, self._pending_step = self._pending_step, step
         return [] if step is None else self._process_outputs(step)
 
     def _launch_decode(self, seq_indices: np.ndarray) -> _PendingStep:
         """Queue a decode step on the device, through the smallest CUDA graph that fits, if any."""
-        captured = self._captured_steps.get(self.width, {})
+        captured = self._captured_steps.get(self.query_len, {})
         graph_size = min((size for size in captured if size >= len(seq_indices)), default=0)
-        num_computed_tokens = self.scheduler.positions
+        num_computed_tokens = self.scheduler.num_computed_tokens
         chunks, block_table = self._prepare_inputs(
             np.stack([seq_indices, num_computed_tokens[seq_indices]], 1), graph_size
         )
         if graph_size:
             tokens = captured[graph_size](chunks, block_table)
         else:
-            tokens = self._decode(self.width, chunks, block_table)
+            tokens = self._decode(self.query_len, chunks, block_table)
         if self._async_scheduling:  # The next step is scheduled before this one's tokens are read.
             num_computed_tokens[seq_indices] += 1
         return _PendingStep(list(self.scheduler.running), seq_indices, Readback(tokens))
@@ -190,13 +190,13 @@ class Engine:
         tokens = step.tokens.read().numpy()[: len(step.seq_indices)]
         num_new_tokens = (tokens != NO_TOKEN).sum(1)
         if not self._async_scheduling:
-            self.scheduler.positions[step.seq_indices] += num_new_tokens
+            self.scheduler.num_computed_tokens[step.seq_indices] += num_new_tokens
         finished = []
         for request, padded_tokens, count in zip(
             step.requests, tokens.tolist(), num_new_tokens.tolist(), strict=True
         ):
             # With async scheduling, a request may have finished after this step was queued.
-            if not request.done and request.take(padded_tokens[:count]):
+            if not request.done and request.append_tokens(padded_tokens[:count]):
                 self.scheduler.remove(request)
                 finished.append(request)
         return finished
@@ -204,7 +204,7 @@ class Engine:
     def _prefill_requests(self, requests: list[Request]) -> None:
         """Prefill all but each request's last token, which is the next decode step's input."""
         seq_indices = [self.scheduler.running[request] for request in requests]
-        self._sampler.put(seq_indices, requests)
+        self._sampler.add_requests(seq_indices, requests)
         lengths = {self.scheduler.running[request]: len(request) - 1 for request in requests}
         for chunks in self._plan_prefill_passes(lengths):
             self._prefill(*self._prepare_inputs(chunks))
@@ -319,8 +319,8 @@ class Engine:
     def _compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Apply the target's LM head, logit scale and soft cap: [n, hidden_size] to [n, vocab]."""
         spec = self._target.spec
-        return cap(
-            F.linear(hidden_states, self._target.head), spec.logit_multiplier, spec.logit_softcap
+        return scale_and_softcap(
+            F.linear(hidden_states, self._target.lm_head), spec.logit_multiplier, spec.logit_softcap
         )
 
 

@@ -7,7 +7,7 @@ import torch
 
 from asyncdflash.engine.sizing import EngineShape
 from asyncdflash.ops.paged_attention import LayerPages
-from asyncdflash.ops.recurrent_state import States
+from asyncdflash.ops.recurrent_state import HybridStates
 from asyncdflash.target.survey import LayerShape, Shapes
 
 
@@ -21,7 +21,7 @@ def allocate_kv_cache(
     """
     kv_cache = []
     for kv_heads, key_dim, value_dim, device, window in layers:
-        num_pages = shape.num_window_pages if window else shape.pages
+        num_pages = shape.num_window_pages if window else shape.num_pages
         size = (kv_heads, 1 + num_pages, shape.page_size)
         keys = _lazy_zeros((*size, key_dim), dtype, device)
         values = _lazy_zeros((*size, value_dim), dtype, device)
@@ -31,7 +31,7 @@ def allocate_kv_cache(
 
 def allocate_recurrent_states(
     shapes: Shapes, num_seqs: int, query_len: int, dtype: torch.dtype
-) -> States:
+) -> HybridStates:
     """Allocate the states of a hybrid model's convolutions and recurrences, one per sequence.
 
     A convolution keeps a decode step's `query_len` inputs beside those that its kernel reaches back
@@ -45,7 +45,7 @@ def allocate_recurrent_states(
         _lazy_zeros((num_seqs, heads, key_dim, value_dim), torch.float32, device)
         for heads, key_dim, value_dim, device in shapes.recurrences
     ]
-    return States(convolutions, recurrences)
+    return HybridStates(convolutions, recurrences)
 
 
 def _lazy_zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -11,18 +11,18 @@ from torch import Tensor
 from asyncdflash.ops.paged_attention import LayerPages, PagedBatch, paged_attention
 from asyncdflash.ops.recurrence import Recurrence
 from asyncdflash.ops.recurrent_state import (
+    HybridStates,
     RecurrentBatch,
-    States,
     continue_convolution,
     continue_recurrence,
 )
 from asyncdflash.runtime.graphs import Graphs
-from asyncdflash.target.hooks import tap, tapping
+from asyncdflash.target.hooks import record_outputs, recording_outputs
 from asyncdflash.target.model import Target
 from asyncdflash.target.patches.attention import AttentionCall
-from asyncdflash.target.patches.decoder import with_our_functions
-from asyncdflash.target.probe import cache_takes_several
-from asyncdflash.target.spec import layers_of
+from asyncdflash.target.patches.decoder import patched_decoder
+from asyncdflash.target.probe import cache_extends_by_several_tokens
+from asyncdflash.target.spec import decoder_layers
 
 
 class ForwardBatch(NamedTuple):
@@ -72,19 +72,19 @@ class PagedRunner:
         target: Target,
         taps: tuple[int, ...],
         kv_cache: Sequence[LayerPages],
-        recurrent_states: States,
+        recurrent_states: HybridStates,
         graphs: Graphs,
     ) -> None:
         """Compile the target's layers, and hook the layers in `taps` to record their outputs."""
-        self._decoder = with_our_functions(target.decoder, graphs.triton)
+        self._decoder = patched_decoder(target.decoder, graphs.triton)
         self._kv_cache = kv_cache
         self._recurrent_states = recurrent_states
         self._tapped_outputs: list[Tensor] = []
-        layers = layers_of(self._decoder, target.spec.depth)
+        layers = decoder_layers(self._decoder, target.spec.num_layers)
         for layer in layers:
             layer.forward = graphs.compile_dynamic(layer.forward)
         for index in taps:
-            tap(layers[index], self._tapped_outputs)
+            record_outputs(layers[index], self._tapped_outputs)
 
     def __call__(self, token_ids: Tensor, batch: ForwardBatch) -> list[Tensor]:
         """Run the target on the batch's positions of `token_ids` [seqs, max_model_len].
@@ -95,8 +95,8 @@ class PagedRunner:
         positions = batch.paged.positions
         input_ids = token_ids[batch.seq_indices[:, None], positions].view(1, -1)
         with (
-            batch.paged.attending(self._kv_cache),
-            batch.recurrent.recurring(self._recurrent_states),
+            batch.paged.using_kv_caches(self._kv_cache),
+            batch.recurrent.using_states(self._recurrent_states),
         ):
             output = self._decoder(
                 input_ids,
@@ -119,7 +119,7 @@ class SequentialRunner:
     def __init__(self, target: Target, taps: tuple[int, ...]) -> None:
         self._target = target
         self._taps = taps
-        self._cache_takes_several_tokens = cache_takes_several(target)
+        self._cache_takes_several_tokens = cache_extends_by_several_tokens(target)
         # By sequence index: transformers' cache, and the token ids that it holds.
         self._caches: dict[int, tuple[Any, Tensor]] = {}
 
@@ -171,7 +171,7 @@ class SequentialRunner:
         target = self._target
         # Some caches, such as Mamba 1's, take several tokens at once only while they are empty.
         tokens_per_call = stop if self._cache_takes_several_tokens or start == 0 else 1
-        with tapping([*target.layers, target.decoder], [*self._taps, -1]) as recorded:
+        with recording_outputs([*target.layers, target.decoder], [*self._taps, -1]) as recorded:
             for input_ids in token_ids[None, start:stop].split(tokens_per_call, 1):
                 target.logits(input_ids, cache)
         outputs_per_call = len(self._taps) + 1

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from asyncdflash.ops.hashing import mix
+from asyncdflash.ops.hashing import hash_int64
 
 
 def uniform_noise(keys: Tensor) -> Tensor:
     """Hash each int64 key to a uniform fp32 number strictly between 0 and 1."""
     # The hash's top 23 bits are a signed integer. Half a unit more keeps it off both ends.
-    return ((mix(keys) >> 41) + (2**22 + 0.5)) / 2**23
+    return ((hash_int64(keys) >> 41) + (2**22 + 0.5)) / 2**23
 
 
 def gumbel_noise(keys: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampler import Sampler
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.target.model import Target
 
 _BATCH_SIZE = 32
@@ -19,14 +19,14 @@ class PaddedEngine:
     A batch runs until its longest reply ends.
     """
 
-    def __init__(self, target: Target, sampling: Sampling) -> None:
+    def __init__(self, target: Target, sampling: SamplingParams) -> None:
         self._target = target
         self._sampling = sampling
         self._waiting: list[Request] = []
         self._batch: list[Request] = []
 
     @property
-    def running(self) -> int:
+    def num_running(self) -> int:
         """The number of requests in the current batch, finished ones included."""
         return len(self._batch)
 
@@ -44,7 +44,7 @@ class PaddedEngine:
             self._start_next_batch()
         finished = []
         for request, token in zip(self._batch, next(self._token_stream), strict=True):
-            if not request.done and request.take([token]):
+            if not request.done and request.append_tokens([token]):
                 finished.append(request)
         return finished
 
@@ -60,9 +60,9 @@ class PaddedEngine:
         target = self._target
         device = target.device
         max_prompt_len = len(batch[0])
-        max_model_len = max_prompt_len + max(request.limit for request in batch)
+        max_model_len = max_prompt_len + max(request.max_tokens for request in batch)
         sampler = Sampler(self._sampling, len(batch), max_model_len, device)
-        sampler.put(range(len(batch)), batch)
+        sampler.add_requests(range(len(batch)), batch)
         seq_indices = torch.arange(len(batch), device=device)
         cache = target.new_cache()
 

@@ -13,7 +13,7 @@ from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.draft import Draft, Noise
 from asyncdflash.engine.noise import gumbel_noise, uniform_noise
 from asyncdflash.engine.sampler import Sampler
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 
 # Each use of random numbers at a position has its own stream. The target's token uses stream 0.
 _DRAFT_STREAM = 1
@@ -23,7 +23,9 @@ _ACCEPTANCE_STREAM = 2
 _RESIDUAL_FLOOR = 1e-12
 
 
-def applies(drafter: DFlash, sampling: Sampling, drafting: Drafting | None) -> bool:
+def uses_rejection_sampling(
+    drafter: DFlash, sampling: SamplingParams, drafting: Drafting | None
+) -> bool:
     """Return whether draft tokens are sampled, and so need rejection sampling.
 
     `drafting` overrides the variant's default. At a temperature of 0, both ways are greedy.
@@ -47,12 +49,12 @@ def draft_noise(sampler: Sampler, seq_indices: Tensor, anchor_positions: Tensor)
     return noise
 
 
-def distribution(draft: Draft, temperature: float) -> Tensor:
+def draft_distribution(draft: Draft, temperature: float) -> Tensor:
     """Return the drafter's distribution q [seqs, draft_len, k] over each slot's k candidates."""
     return (draft.scores.float() / temperature).softmax(-1)
 
 
-def chance_of(tokens: Tensor, draft: Draft, q: Tensor) -> Tensor:
+def draft_probability_of(tokens: Tensor, draft: Draft, q: Tensor) -> Tensor:
     """Look up the drafter's probability of `tokens` [seqs, draft_len]: 0 for a non-candidate.
 
     `q` [seqs, draft_len, k] is its distribution over `draft.candidates`.
@@ -60,7 +62,7 @@ def chance_of(tokens: Tensor, draft: Draft, q: Tensor) -> Tensor:
     return (q * (draft.candidates == tokens[..., None])).sum(-1)
 
 
-def keeping_draws(sampler: Sampler, seq_indices: Tensor, positions: Tensor) -> Tensor:
+def acceptance_uniforms(sampler: Sampler, seq_indices: Tensor, positions: Tensor) -> Tensor:
     """Return the seeded uniform numbers that accept or reject the tokens after `positions`."""
     return uniform_noise(sampler.noise_keys(seq_indices, positions, _ACCEPTANCE_STREAM))
 
@@ -89,11 +91,13 @@ def rejection_sample(
     seqs = torch.arange(num_seqs, device=seq_indices.device)
     p = sampler.probabilities(logits, seq_indices.repeat_interleave(query_len), positions.flatten())
     p = p.view(num_seqs, query_len, -1)
-    q = distribution(draft, sampler.sampling.temperature)
+    q = draft_distribution(draft, sampler.sampling.temperature)
 
     p_of_draft = p[:, :-1].gather(2, draft.tokens[..., None])[..., 0]
-    uniforms = keeping_draws(sampler, seq_indices[:, None], positions[:, :-1])
-    accepted = (uniforms * chance_of(draft.tokens, draft, q) < p_of_draft) & may_accept[:, None]
+    uniforms = acceptance_uniforms(sampler, seq_indices[:, None], positions[:, :-1])
+    accepted = (uniforms * draft_probability_of(draft.tokens, draft, q) < p_of_draft) & may_accept[
+        :, None
+    ]
     num_accepted = accepted.cumprod(1).sum(1)
 
     rejected_slot = num_accepted.clamp(max=draft_len - 1)
@@ -104,4 +108,4 @@ def rejection_sample(
         p.scatter_add(1, draft.candidates[seqs, rejected_slot], -q), _RESIDUAL_FLOOR * p
     )
     keys = sampler.noise_keys(seq_indices, positions[seqs, num_accepted])
-    return num_accepted, Sampling(temperature=1).sample(residual.log().nan_to_num(), keys)
+    return num_accepted, SamplingParams(temperature=1).sample(residual.log().nan_to_num(), keys)

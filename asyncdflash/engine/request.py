@@ -11,17 +11,19 @@ class Request:
     """
 
     prompt: list[int]
-    limit: int  # The most tokens that the reply may have.
+    max_tokens: int  # The most tokens that the reply may have.
     end_ids: tuple[int, ...] = ()
     seed: int = 0
     reply: list[int] = field(default_factory=list)
-    gains: list[int] = field(default_factory=list)  # How many tokens each step added to the reply.
+    tokens_per_step: list[int] = field(
+        default_factory=list
+    )  # How many tokens each step added to the reply.
     done: bool = False
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.reply)
 
-    def take(self, tokens: list[int]) -> bool:
+    def append_tokens(self, tokens: list[int]) -> bool:
         """Append one step's tokens to the reply, and return whether the request is finished.
 
         Tokens after an end token, or beyond the reply's maximum length, are dropped.
@@ -29,8 +31,8 @@ class Request:
         length_before = len(self.reply)
         for token in tokens:
             self.reply.append(token)
-            if token in self.end_ids or len(self.reply) >= self.limit:
+            if token in self.end_ids or len(self.reply) >= self.max_tokens:
                 self.done = True
                 break
-        self.gains.append(len(self.reply) - length_before)
+        self.tokens_per_step.append(len(self.reply) - length_before)
         return self.done

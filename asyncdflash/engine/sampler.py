@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
-from asyncdflash.ops.hashing import mix
+from asyncdflash.engine.sampling_params import SamplingParams
+from asyncdflash.ops.hashing import hash_int64
 from asyncdflash.runtime.streams import upload
 
 
@@ -19,14 +19,14 @@ class Sampler:
     """A sampler that keeps each running sequence's tokens, prompt length and seed on the device."""
 
     def __init__(
-        self, sampling: Sampling, num_seqs: int, max_model_len: int, device: torch.device
+        self, sampling: SamplingParams, num_seqs: int, max_model_len: int, device: torch.device
     ) -> None:
         self.sampling = sampling
         self.token_ids = torch.zeros(num_seqs, max_model_len, dtype=torch.long, device=device)
         self.prompt_lengths = torch.zeros(num_seqs, dtype=torch.long, device=device)
         self._seeds = torch.zeros(num_seqs, dtype=torch.long, device=device)
 
-    def put(self, seq_indices: Sequence[int], requests: Sequence[Request]) -> None:
+    def add_requests(self, seq_indices: Sequence[int], requests: Sequence[Request]) -> None:
         """Copy the requests' tokens, prompt lengths and seeds to the device, in one transfer."""
         header_len = 3  # Each row opens with the sequence index, the prompt's length and the seed.
         max_len = max(len(request) for request in requests)
@@ -37,7 +37,7 @@ class Sampler:
         on_device = upload(packed, self.token_ids.device)
         indices, prompt_lengths, seeds = on_device[:, :header_len].unbind(1)
         self.prompt_lengths[indices] = prompt_lengths
-        self._seeds[indices] = mix(seeds)
+        self._seeds[indices] = hash_int64(seeds)
         self.token_ids[indices, :max_len] = on_device[:, header_len:]
 
     def sample(self, logits: Tensor, seq_indices: Tensor, positions: Tensor) -> Tensor:
@@ -58,13 +58,15 @@ class Sampler:
 
         The two tensors broadcast. Each `stream` gives independent keys for the same position.
         """
-        return mix(self._seeds[seq_indices] + positions + (stream << 32))
+        return hash_int64(self._seeds[seq_indices] + positions + (stream << 32))
 
     def _apply_penalties(self, logits: Tensor, seq_indices: Tensor, positions: Tensor) -> Tensor:
         """Penalise `logits` [n, vocab] for each sequence's tokens up to its position, inclusive."""
-        if not self.sampling.penalises:
+        if not self.sampling.has_penalties:
             return logits
         all_positions = torch.arange(self.token_ids.shape[1], device=seq_indices.device)
         context_mask = all_positions <= positions[:, None]
         reply_mask = context_mask & (all_positions >= self.prompt_lengths[seq_indices, None])
-        return self.sampling.penalise(logits, self.token_ids[seq_indices], context_mask, reply_mask)
+        return self.sampling.apply_penalties(
+            logits, self.token_ids[seq_indices], context_mask, reply_mask
+        )

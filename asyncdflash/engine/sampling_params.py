@@ -21,7 +21,7 @@ _LLAMA_CPP_PENALTY_WINDOW = 32768
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """vLLM's sampling parameters, with its defaults for all but the temperature. 0 is greedy.
 
     They apply in vLLM's order: the penalties, the temperature, min-p, top-k and top-p.
@@ -36,7 +36,7 @@ class Sampling:
     frequency_penalty: float = 0
 
     @classmethod
-    def of(cls, generation: Any, temperature: float | None) -> "Sampling":
+    def from_generation_config(cls, generation: Any, temperature: float | None) -> "SamplingParams":
         """Read the parameters from a model's generation config. A `temperature` overrides its own.
 
         Like vLLM, this samples with a config's parameters whatever its `do_sample` says.
@@ -54,7 +54,7 @@ class Sampling:
         return cls(**stated)
 
     @property
-    def penalises(self) -> bool:
+    def has_penalties(self) -> bool:
         """Whether any of the three penalties is on."""
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
@@ -69,11 +69,11 @@ class Sampling:
         # llama.cpp has its own names, and by default filters before it applies the temperature.
         request["samplers"] = ["penalties", "temperature", "min_p", "top_k", "top_p"]
         request["repeat_penalty"] = self.repetition_penalty
-        if self.penalises:
+        if self.has_penalties:
             request["repeat_last_n"] = _LLAMA_CPP_PENALTY_WINDOW
         return request
 
-    def penalise(
+    def apply_penalties(
         self, logits: Tensor, token_ids: Tensor, context_mask: Tensor, reply_mask: Tensor
     ) -> Tensor:
         """Apply the repetition, presence and frequency penalties to `logits` [n, vocab].
@@ -121,7 +121,7 @@ class Sampling:
         tile_ids = torch.arange(tiles.maxima.shape[1], device=logits.device)
         # Negative ids keep the tiles' noise independent of the tokens'.
         tile = gumbel_argmax(tiles.logsumexps(), noise_keys, ~tile_ids)
-        token_ids, tile_logits = (part[:, 0] for part in tiles.open(tile))
+        token_ids, tile_logits = (part[:, 0] for part in tiles.gather_tiles(tile))
         return token_ids.gather(1, gumbel_argmax(tile_logits, noise_keys, token_ids))[:, 0]
 
     def probabilities(self, logits: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ class Sampling:
         top_probs = self._scale_and_filter(top_logits, is_sorted=True).softmax(-1)
         return top_probs.new_zeros(logits.shape).scatter_(1, token_ids, top_probs)
 
-    def likeliest(self, logits: Tensor, max_tokens: int) -> tuple[Tensor, Tensor]:
+    def top_tokens(self, logits: Tensor, max_tokens: int) -> tuple[Tensor, Tensor]:
         """Return the likeliest tokens of `logits` [n, vocab], and their sampling probabilities.
 
         Both are [n, k], with k at most `max_tokens`, and 1 if greedy. The probabilities are

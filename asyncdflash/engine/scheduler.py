@@ -41,13 +41,13 @@ class Scheduler:
 
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, int] = {}  # Each request's sequence index, oldest first.
-        self.evictions = 0  # Counts preemptions.
+        self.num_preemptions = 0  # Counts preemptions.
 
         # These arrays are indexed by sequence. Index 0 and page 0 are kept for a batch's padding.
         max_pages_per_seq = math.ceil(max_model_len / page_size)
         self.block_table = np.zeros((1 + max_num_seqs, max_pages_per_seq), np.int32)
         # The tokens in the KV cache, which is also the position of the next input token.
-        self.positions = np.zeros(1 + max_num_seqs, np.int64)
+        self.num_computed_tokens = np.zeros(1 + max_num_seqs, np.int64)
         self._num_held_pages = np.zeros(1 + max_num_seqs, np.int64)
 
         self._free_seq_indices = list(range(max_num_seqs, 0, -1))
@@ -59,15 +59,15 @@ class Scheduler:
 
         Returns the newly admitted requests, which the caller must prefill.
         """
-        preemptions_before = self.evictions
-        seq_indices = self.rows()
+        preemptions_before = self.num_preemptions
+        seq_indices = self.running_seq_indices()
         capacities = self._num_held_pages[seq_indices] * self._page_size
-        needs_pages = self.positions[seq_indices] + query_len > capacities
+        needs_pages = self.num_computed_tokens[seq_indices] + query_len > capacities
         for seq_index in seq_indices[needs_pages].tolist():
             # A sequence that holds no page has itself been preempted.
             while self._num_held_pages[seq_index] and not self._try_allocate(seq_index, query_len):
                 self._preempt_newest()
-        if self.evictions > preemptions_before:
+        if self.num_preemptions > preemptions_before:
             return []
 
         num_admitted = self._count_admissible(query_len, max_num_batched_tokens)
@@ -76,11 +76,11 @@ class Scheduler:
             seq_index = self._free_seq_indices.pop()
             self.running[request] = seq_index
             # Prefill stops before the last token, which is the first decode step's input.
-            self.positions[seq_index] = len(request) - 1
+            self.num_computed_tokens[seq_index] = len(request) - 1
             self._try_allocate(seq_index, query_len)
         return admitted
 
-    def rows(self) -> np.ndarray:
+    def running_seq_indices(self) -> np.ndarray:
         """Return the sequence indices of the running requests, oldest first."""
         return np.fromiter(self.running.values(), np.int64, len(self.running))
 
@@ -96,7 +96,7 @@ class Scheduler:
         request, seq_index = self.running.popitem()
         self._free_sequence(seq_index)
         self.waiting.appendleft(request)
-        self.evictions += 1
+        self.num_preemptions += 1
 
     def _count_admissible(self, query_len: int, max_num_batched_tokens: int) -> int:
         """Count the requests at the front of the waiting queue that should start in this step.
@@ -137,7 +137,9 @@ class Scheduler:
         pages come from the pool that only full-attention layers have, while that lasts.
         """
         num_held = self._num_held_pages[seq_index]
-        num_needed = math.ceil((self.positions[seq_index] + num_new_tokens) / self._page_size)
+        num_needed = math.ceil(
+            (self.num_computed_tokens[seq_index] + num_new_tokens) / self._page_size
+        )
         num_new_ring_pages = min(num_needed, self._ring_pages) - num_held
         if num_new_ring_pages > len(self._free_window_pages):
             return False

@@ -32,7 +32,7 @@ _CPU_CACHE_BYTES = 4 * 2**30
 _MEAN_CONTEXT_SHARE = 1 / 4
 
 
-class NoRoom(InputError):
+class NotEnoughMemory(InputError):
     """A device has too little free memory to decode even one sequence."""
 
 
@@ -47,9 +47,9 @@ class Demand(NamedTuple):
 class EngineShape(NamedTuple):
     """The sizes of an engine's batches and of its KV cache."""
 
-    sequences: int  # The most sequences that run at once.
+    max_num_seqs: int  # The most sequences that run at once.
     max_model_len: int  # In whole pages, with room for a chunk past the longest sequence's end.
-    pages: int  # In each full-attention layer, without page 0.
+    num_pages: int  # In each full-attention layer, without page 0.
     page_size: int
     max_num_batched_tokens: int  # The most tokens in one pass through the layers.
     max_logit_tokens: int  # The most tokens in one pass through the LM head.
@@ -82,8 +82,8 @@ def fit_engine(
     """Choose the largest batches and KV cache that fit in the free memory of every device.
 
     `shapes` describes the layers that keep a cache, and a decode step has `query_len` tokens for
-    each sequence. The cache is no larger than the demand can fill. Raises `NoRoom` if not even one
-    sequence of the maximum length fits.
+    each sequence. The cache is no larger than the demand can fill. Raises `NotEnoughMemory`
+    if not even one sequence of the maximum length fits.
     """
     device_type = shapes.attention[-1].device.type
     page_size = _PAGE_SIZE[device_type]
@@ -130,7 +130,7 @@ def fit_engine(
         else:
             budget = available[device] - workspace_bytes - token_buffer_bytes
         if budget < minimum:
-            raise NoRoom(
+            raise NotEnoughMemory(
                 f"{device} has {available[device] / 2**30:.1f} GiB free beside the weights, too "
                 f"little to decode one sequence of {demand.max_model_len:,} tokens: free some "
                 "memory, raise target.split, or lower generate.max_new_tokens or "
@@ -153,9 +153,9 @@ def fit_engine(
     num_window_pages = min(ring_pages + int(window_share * extra_pages), num_seqs * ring_pages)
 
     return EngineShape(
-        sequences=min(num_seqs, num_window_pages),
+        max_num_seqs=min(num_seqs, num_window_pages),
         max_model_len=pages_per_seq * page_size,
-        pages=pages_per_seq + extra_pages,
+        num_pages=pages_per_seq + extra_pages,
         page_size=page_size,
         max_num_batched_tokens=max_num_batched_tokens,
         max_logit_tokens=max_logit_tokens,

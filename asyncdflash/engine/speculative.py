@@ -13,9 +13,9 @@ from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.engine import rejection
 from asyncdflash.engine.engine import NO_TOKEN, Engine
 from asyncdflash.engine.model_runner import ForwardBatch
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
-from asyncdflash.target.pool import Loaded
+from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.survey import LayerShape
 
 # A probabilistic draft's scores may cover the whole vocabulary, and are kept until it is verified,
@@ -38,9 +38,9 @@ class SpeculativeEngine(Engine):
 
     def __init__(
         self,
-        loaded: Loaded,
+        loaded: LoadedTarget,
         drafter: DFlash,
-        sampling: Sampling,
+        sampling: SamplingParams,
         demand: Demand,
         mode: GraphMode,
         drafting: Drafting | None = None,
@@ -49,8 +49,8 @@ class SpeculativeEngine(Engine):
         config = drafter.config
         target = loaded.target
         drafter_layers = [LayerShape(*shape, target.device) for shape in drafter.cache_shapes()]
-        query_len = config.verified
-        self._is_probabilistic = rejection.applies(drafter, sampling, drafting)
+        query_len = config.num_verified_tokens
+        self._is_probabilistic = rejection.uses_rejection_sampling(drafter, sampling, drafting)
         if self._is_probabilistic:
             max_num_seqs = min(demand.max_num_seqs, _PROBABILISTIC_MAX_NUM_SEQS)
             score_bytes = max_num_seqs * query_len * config.vocab_size * torch.float32.itemsize
@@ -59,8 +59,8 @@ class SpeculativeEngine(Engine):
             )
         super().__init__(loaded, sampling, demand, mode, query_len, config.taps, drafter_layers)
         self._drafter = drafter
-        self._drafter_head = FrozenHead.of(target, config, target.device, target.dtype)
-        drafter.borrow(self._drafter_head)
+        self._drafter_head = FrozenHead.from_target(target, config, target.device, target.dtype)
+        drafter.attach_frozen_head(self._drafter_head)
         for layer in drafter.layers:
             layer.forward = self.graphs.compile_dynamic(layer.forward)
 
@@ -105,7 +105,7 @@ class SpeculativeEngine(Engine):
             num_accepted = matches.cumprod(1).sum(1)
         token_ids[seq_indices[:, None], positions + 1] = new_tokens
         # The anchor and the accepted tokens enter the recurrent states. Index 0 is padding.
-        batch.recurrent.keep((1 + num_accepted) * (seq_indices > 0))
+        batch.recurrent.commit_accepted((1 + num_accepted) * (seq_indices > 0))
         is_valid = positions <= (anchor_positions + num_accepted)[:, None]
         return torch.where(is_valid, new_tokens, NO_TOKEN)
 
@@ -120,7 +120,9 @@ class SpeculativeEngine(Engine):
         head = self._drafter_head
         anchor_ids = self._sampler.token_ids[seq_indices, anchor_positions]
         batch = self._paged_batch(anchor_positions, block_table, drafter.config.block_size)
-        hidden_states = drafter.draft(head.embed(anchor_ids), batch, self._drafter_kv_cache)
+        hidden_states = drafter.forward_cached(
+            head.embed_blocks(anchor_ids), batch, self._drafter_kv_cache
+        )
         anchor_inputs = drafter.cached_anchor_inputs(anchor_ids, batch, self._drafter_kv_cache)
 
         draft_len = hidden_states.shape[1]

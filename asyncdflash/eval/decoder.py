@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from asyncdflash.config.settings import EvalSettings, GraphMode
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.eval.measure import Decoded, Measurement, longest_reply
@@ -28,7 +28,7 @@ class DecodeTask:
 
     config: DrafterConfig
     weights: dict[str, Tensor]
-    prompts: list[Prompt]
+    prompts: list[EvalPrompt]
     settings: EvalSettings
     graph_mode: GraphMode
     # The executor to decode on. If None, it is the target's own.
@@ -83,8 +83,10 @@ class EngineDecoder:
                 name: weight.to(target.device, target.dtype)
                 for name, weight in task.weights.items()
             }
-            sampling = Sampling.of(target.spec.generation, task.settings.temperature)
-            drafter = make_drafter(task.config).adopt(weights)
+            sampling = SamplingParams.from_generation_config(
+                target.spec.generation, task.settings.temperature
+            )
+            drafter = make_drafter(task.config).assign_weights(weights)
             engine = SpeculativeEngine(
                 loaded, drafter, sampling, demand, task.graph_mode, task.settings.drafting
             )
@@ -103,7 +105,7 @@ class EngineDecoder:
         if task.executor is None:
             await self._data.run(release_memory)
         try:
-            await (task.executor or target_executor).drive(run_engine(), on_progress)
+            await (task.executor or target_executor).iterate(run_engine(), on_progress)
         finally:
             self._data.submit(release_memory)
         return results[0]

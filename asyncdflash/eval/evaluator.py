@@ -10,9 +10,9 @@ from typing import Protocol
 import torch
 
 from asyncdflash.config.settings import DrafterSettings, EvalSettings, GraphMode
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.split.history import History
-from asyncdflash.drafter.compatibility import check_fit
+from asyncdflash.drafter.compatibility import check_compatible
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import variant_of
@@ -22,9 +22,9 @@ from asyncdflash.eval.baselines import Baseline
 from asyncdflash.eval.decoder import Decoder, DecodeResult, DecodeTask, OnProgress
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Comparison, Emit, Evaluated, Progress
-from asyncdflash.runtime.devices import describe
+from asyncdflash.runtime.devices import device_name
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.serve.plan import Plan
+from asyncdflash.serve.plan import SpeedupPlan
 from asyncdflash.target.spec import TargetSpec
 
 
@@ -35,7 +35,7 @@ class ServedSpeedEstimator(Protocol):
         acceptance: Sequence[float],
         prompt_tokens: float,
         reply_tokens: float,
-    ) -> tuple[Plan, str]:
+    ) -> tuple[SpeedupPlan, str]:
         """Return a server's expected speed-up at each load, and a sentence on what that assumes.
 
         `acceptance[k - 1]` is the acceptance length with k draft tokens.
@@ -71,7 +71,7 @@ class Evaluator:
     async def evaluate(
         self,
         name: str,
-        prompts: list[Prompt],
+        prompts: list[EvalPrompt],
         emit: Emit = lambda event: None,
         baselines: Sequence[Baseline] = (),
     ) -> tuple[Evaluated, Decoded]:
@@ -97,7 +97,7 @@ class Evaluator:
             others.append((baseline, theirs.drafted))
         return await self.data.run(self._summarise, name, prompts, ours, others), ours.drafted
 
-    async def acceptance_length(self, name: str, prompts: list[Prompt]) -> float:
+    async def acceptance_length(self, name: str, prompts: list[EvalPrompt]) -> float:
         """Measure only a drafter's acceptance length, which needs no plain decoding."""
         result = await self._decode(name, prompts, on_progress=lambda done: None)
         return result.drafted.acceptance_length
@@ -105,7 +105,7 @@ class Evaluator:
     async def _decode(
         self,
         name: str,
-        prompts: list[Prompt],
+        prompts: list[EvalPrompt],
         on_progress: OnProgress,
         compare_with_plain: bool = False,
     ) -> DecodeResult:
@@ -124,14 +124,14 @@ class Evaluator:
     def _summarise(
         self,
         name: str,
-        prompts: list[Prompt],
+        prompts: list[EvalPrompt],
         ours: DecodeResult,
         others: list[tuple[Baseline, Decoded]],
     ) -> Evaluated:
         """Turn the replies of the drafter `name`, and of each baseline, into the result."""
         drafted, plain = ours
         config = self._read_config(name)
-        block_size = config.verified
+        block_size = config.num_verified_tokens
         acceptance = statistics.overall(drafted)
 
         speedup = speedup_range = best_block_size = None
@@ -158,7 +158,9 @@ class Evaluator:
             block_size=block_size,
             prompts=len(prompts),
             acceptance_length=drafted.acceptance_length,
-            acceptance_by_position=tuple(drafted.reached(slot) for slot in range(1, block_size)),
+            acceptance_by_position=tuple(
+                drafted.acceptance_rate_at(slot) for slot in range(1, block_size)
+            ),
             acceptance=acceptance,
             acceptance_by_context=statistics.by_context(drafted, prompt_lengths),
             acceptance_by_source=statistics.by_source(drafted, sources),
@@ -166,10 +168,10 @@ class Evaluator:
             local_speedup=speedup,
             local_speedup_range=speedup_range,
             identical=identical,
-            device=describe(self.device),
+            device=device_name(self.device),
             method=self.decoder.method,
             drafting=drafting,
-            trained_on=self.history.count(prompts),
+            trained_on=self.history.count_trained(prompts),
             comparisons=tuple(
                 self._compare(prompts, drafted, baseline, theirs) for baseline, theirs in others
             ),
@@ -180,23 +182,23 @@ class Evaluator:
         )
 
     def _compare(
-        self, prompts: list[Prompt], ours: Decoded, baseline: Baseline, theirs: Decoded
+        self, prompts: list[EvalPrompt], ours: Decoded, baseline: Baseline, theirs: Decoded
     ) -> Comparison:
         """Compare the measured drafter's replies with a baseline's, on the same prompts."""
         difference, low, high = statistics.difference(ours, theirs)
         config = self._read_config(baseline.folder)
-        by_draft_tokens = statistics.by_draft_tokens(theirs, config.verified)
+        by_draft_tokens = statistics.by_draft_tokens(theirs, config.num_verified_tokens)
         by_concurrency, _ = self._served_speed(config, by_draft_tokens, prompts, theirs)
         return Comparison(
             drafter=baseline.name,
             folder=baseline.folder,
             role=baseline.role.value,
-            block_size=config.verified,
+            block_size=config.num_verified_tokens,
             acceptance=statistics.overall(theirs),
             difference=difference,
             low=low,
             high=high,
-            trained_on=baseline.history.count(prompts),
+            trained_on=baseline.history.count_trained(prompts),
             acceptance_by_draft_tokens=by_draft_tokens,
             by_concurrency=by_concurrency,
         )
@@ -205,9 +207,9 @@ class Evaluator:
         self,
         config: DrafterConfig,
         acceptance_by_draft_tokens: Sequence[float],
-        prompts: list[Prompt],
+        prompts: list[EvalPrompt],
         drafted: Decoded,
-    ) -> tuple[Plan, str]:
+    ) -> tuple[SpeedupPlan, str]:
         """Estimate a server's speed-up by load, for requests as long as the measured ones."""
         return self.speed_estimator.by_concurrency(
             config,
@@ -219,7 +221,7 @@ class Evaluator:
     def _read_config(self, name: str, setting: str = "drafter.model") -> DrafterConfig:
         """Read a drafter's config, check it against the target, and apply eval.block_size."""
         config = read_config(name, setting=setting)
-        check_fit(config, self.spec, DrafterSettings(), setting=setting)
+        check_compatible(config, self.spec, DrafterSettings(), setting=setting)
         return self._with_eval_block_size(config)
 
     def _with_eval_block_size(self, config: DrafterConfig) -> DrafterConfig:

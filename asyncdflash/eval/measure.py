@@ -46,7 +46,7 @@ class Decoded:
         gains = self.gains
         return sum(gains) / len(gains) if gains else 1.0
 
-    def reached(self, slot: int) -> float:
+    def acceptance_rate_at(self, slot: int) -> float:
         """Return the share of verifications that accepted draft token number `slot`, from 1."""
         gains = self.gains
         return sum(gain > slot for gain in gains) / max(len(gains), 1)
@@ -67,7 +67,7 @@ class Measurement:
         self._engine = engine
         self._prompts = prompts
         self._max_new_tokens = max_new_tokens
-        self._block_size = engine.width
+        self._block_size = engine.query_len
 
     def draft(self) -> Iterator[int]:
         """Decode all prompts with the drafter."""
@@ -82,18 +82,18 @@ class Measurement:
         engine = self._engine
         block_sizes = _timed_block_sizes(self._block_size)
         for block_size in block_sizes:
-            engine.warm_up(block_size, sequences=1)
+            engine.warm_up(block_size, max_num_seqs=1)
             self.drafted.seconds[block_size] = []
         stride = max(1, len(self._prompts) // _TIMED_PROMPTS)
         for done, prompt in enumerate(self._prompts[::stride][:_TIMED_PROMPTS]):
-            request = Request(prompt, limit=_NO_LIMIT)
+            request = Request(prompt, max_tokens=_NO_LIMIT)
             engine.add([request])
             engine.step()
             timings: dict[int, list[float]] = {block_size: [] for block_size in block_sizes}
             # The sizes take turns, so that a change in the machine's load affects them all alike.
             for _ in range(_TIMED_PASSES[engine.graphs.device.type]):
                 for block_size in block_sizes:
-                    engine.width = block_size
+                    engine.query_len = block_size
                     start = time.perf_counter()
                     engine.step()
                     timings[block_size].append(time.perf_counter() - start)
@@ -109,7 +109,7 @@ class Measurement:
             Request(ids, self._max_new_tokens, engine.end_ids, seed)
             for seed, ids in enumerate(self._prompts)
         ]
-        engine.width = block_size
+        engine.query_len = block_size
         engine.warm_up()
         engine.add(requests)
         finished = 0
@@ -117,7 +117,9 @@ class Measurement:
             finished += len(engine.step())
             yield finished
         for request in requests:
-            ends_and_gains = zip(accumulate(request.gains), request.gains, strict=True)
+            ends_and_gains = zip(
+                accumulate(request.tokens_per_step), request.tokens_per_step, strict=True
+            )
             result.pieces.append([request.reply[end - gain : end] for end, gain in ends_and_gains])
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Acceptance, PromptResult
 
@@ -63,7 +63,7 @@ def difference(ours: Decoded, theirs: Decoded) -> tuple[float, float | None, flo
 
 
 def by_prompt(
-    prompts: Sequence[Prompt], drafted: Decoded, baselines: Sequence[Decoded]
+    prompts: Sequence[EvalPrompt], drafted: Decoded, baselines: Sequence[Decoded]
 ) -> tuple[PromptResult, ...]:
     """Return each prompt's lengths, and its acceptance with the drafter and each baseline."""
 

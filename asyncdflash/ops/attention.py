@@ -23,7 +23,7 @@ _QUERIES_PER_BAND = 192
 _MAX_DEFAULT_HEAD_DIM = 256
 
 _cudnn_lock = threading.Lock()
-# For each thread inside `changing_shapes`, whether cuDNN's attention was enabled when it entered.
+# For each thread inside `without_cudnn_attention`, whether cuDNN's attention was on before.
 _cudnn_was_enabled: list[bool] = []
 
 
@@ -72,7 +72,7 @@ Mask = FlexMask | list[Band]
 
 
 @contextmanager
-def changing_shapes() -> Iterator[None]:
+def without_cudnn_attention() -> Iterator[None]:
     """Turn off cuDNN's attention, which takes longer to plan for a new shape than to run it.
 
     The switch is the whole process's, so the last thread to leave puts back what the first found.
@@ -305,7 +305,7 @@ def _make_bands(start: Tensor, stop: Tensor) -> list[Band]:
 
 # This is not compiled, because the bands' shapes change with every row.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-@changing_shapes()
+@without_cudnn_attention()
 def _attend_in_bands(
     query: Tensor,
     key: Tensor,

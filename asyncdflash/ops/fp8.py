@@ -27,7 +27,7 @@ _MAX_ASPECT_RATIO = 8
 _FIRST_CUDA_WITH_BLOCK_SCALES = (12, 9)
 
 
-def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def quantise_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Quantise a matrix [rows, columns] to FP8, with a scale for each row.
 
     Returns the values, padded to multiples of 16 on both sides, and the fp32 scales [rows, 1] by
@@ -36,13 +36,13 @@ def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return _quantise_by_amax(matrix, matrix.abs().amax(1, keepdim=True))
 
 
-def product(inputs: Tensor, fp8_weight: Tensor, weight_scales: Tensor) -> Tensor:
+def rowwise_linear(inputs: Tensor, fp8_weight: Tensor, weight_scales: Tensor) -> Tensor:
     """Compute `F.linear` in FP8, quantising each token of `inputs` [..., in features] on the fly.
 
     `fp8_weight` is [out features, in features], padded, and `weight_scales` is [out features, 1].
     Returns [..., out features], in the dtype of `inputs`.
     """
-    fp8_inputs, input_scales = quantise(inputs.flatten(0, -2))
+    fp8_inputs, input_scales = quantise_rows(inputs.flatten(0, -2))
     num_tokens = len(input_scales)
     out_features = len(weight_scales)
     output = (
@@ -145,7 +145,7 @@ class _LinearInFP8(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         """Multiply `inputs` [tokens, in] by `weight` [out, in] in FP8, and save both as FP8."""
-        fp8_inputs, input_scales = quantise(inputs)
+        fp8_inputs, input_scales = quantise_rows(inputs)
         fp8_weight, weight_scale = _quantise_by_amax(weight, weight.abs().amax())
         ctx.save_for_backward(fp8_inputs, input_scales, fp8_weight, weight_scale)
         ctx.in_features = weight.shape[1]
@@ -160,7 +160,7 @@ class _LinearInFP8(torch.autograd.Function):
         """
         fp8_inputs, input_scales, fp8_weight, weight_scale = ctx.saved_tensors
         num_tokens = len(input_scales)
-        fp8_grad, grad_scales = quantise(grad_output)
+        fp8_grad, grad_scales = quantise_rows(grad_output)
         grad_inputs = _matmul(fp8_grad, transposed(fp8_weight), weight_scale)
         grad_inputs = grad_inputs[:num_tokens, : ctx.in_features]
 
@@ -196,17 +196,17 @@ class FrozenLinear(nn.Module):
         super().__init__()
         self.weight = linear.weight
         self.bias = linear.bias
-        fp8_weight, weight_scales = quantise(linear.weight)
+        fp8_weight, weight_scales = quantise_rows(linear.weight)
         self.fp8_weight = nn.Buffer(fp8_weight)
         self.weight_scales = nn.Buffer(weight_scales)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Project [..., in features] to [..., out features] with the FP8 copy of the weight."""
-        output = product(inputs, self.fp8_weight, self.weight_scales)
+        output = rowwise_linear(inputs, self.fp8_weight, self.weight_scales)
         return output if self.bias is None else output + self.bias
 
 
-def convert(layers: nn.Module, fp8_class: type[TrainedLinear | FrozenLinear]) -> None:
+def convert_linears(layers: nn.Module, fp8_class: type[TrainedLinear | FrozenLinear]) -> None:
     """Replace each `nn.Linear` in `layers` by `fp8_class`, except those too thin to gain from it.
 
     The parameters keep their names.

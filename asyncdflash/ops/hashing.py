@@ -8,7 +8,7 @@ _ROUNDS = 3
 _LOW_32_BITS = 0xFFFFFFFF
 
 
-def mix(bits: Tensor) -> Tensor:
+def hash_int64(bits: Tensor) -> Tensor:
     """Hash each int64 of a tensor to pseudo-random bits, by rounds of xorshift and multiply.
 
     The highest bits of the result are the best mixed.

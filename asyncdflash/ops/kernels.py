@@ -156,7 +156,7 @@ def _empty_topk_outputs(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return top_values, torch.empty_like(top_values, dtype=torch.long)
 
 
-def add_to(accumulator: Tensor, addend: Tensor) -> None:
+def add_in_place(accumulator: Tensor, addend: Tensor) -> None:
     """Add in place, for two tensors of one shape on a GPU. PyTorch is slow if the dtypes differ."""
     from asyncdflash.ops.triton import copies
 

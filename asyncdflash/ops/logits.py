@@ -22,7 +22,7 @@ _HASH_MULTIPLIER = 40_503
 _MAX_TRITON_K = 32
 
 
-def cap(logits: Tensor, multiplier: float, softcap: float | None) -> Tensor:
+def scale_and_softcap(logits: Tensor, multiplier: float, softcap: float | None) -> Tensor:
     """Scale and soft-cap an LM head's raw output [..., vocabulary], as Granite and Gemma do."""
     if multiplier != 1:
         logits = logits * multiplier
@@ -67,11 +67,11 @@ class TiledLogits(NamedTuple):
         """
         num_tiles = self.maxima.shape[-1]
         _, top_tiles = _topk(self.maxima, min(k, num_tiles))
-        token_ids, logits = self.open(top_tiles)
+        token_ids, logits = self.gather_tiles(top_tiles)
         top_logits, top_indices = _topk(logits.flatten(-2), k)
         return top_logits, token_ids.flatten(-2).gather(-1, top_indices)
 
-    def draw(
+    def systematic_sample(
         self, tile_probs: Tensor, excluded: Tensor, excluded_prob: Tensor, count: int
     ) -> Tensor:
         """Draw `count` tokens from each row's softmax, leaving one token out.
@@ -100,14 +100,14 @@ class TiledLogits(NamedTuple):
         mass_after_point = tile_cdf.gather(-1, tiles) - points
         fraction_after_point = mass_after_point / tile_probs.gather(-1, tiles).clamp(min=1e-30)
 
-        token_ids, logits = self.open(tiles)
+        token_ids, logits = self.gather_tiles(tiles)
         token_weights = probability(logits, self.maxima.gather(-1, tiles)[..., None])
         token_cdf = (token_weights * (token_ids != excluded[..., None])).cumsum(-1)
         point_in_tile = (1 - fraction_after_point[..., None]).clamp(max=1) * token_cdf[..., -1:]
         is_before_point = token_cdf < point_in_tile
         return tiles * _TILE_SIZE + is_before_point.sum(-1)
 
-    def open(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
+    def gather_tiles(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
         """Return the token ids and the logits [..., n, tile size] of the tiles [..., n]."""
         token_ids = tiles[..., None] * _TILE_SIZE + torch.arange(_TILE_SIZE, device=tiles.device)
         return token_ids, self.logits.gather(-2, tiles[..., None].expand_as(token_ids))

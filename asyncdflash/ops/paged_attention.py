@@ -65,7 +65,7 @@ class PagedBatch:
         self._chunk_groups: dict[LayerMask, list[_ChunkGroup]] = {}
 
     @contextmanager
-    def attending(self, layers: Sequence[LayerPages]) -> Iterator[None]:
+    def using_kv_caches(self, layers: Sequence[LayerPages]) -> Iterator[None]:
         """Make this thread's `paged_attention` calls use this batch, and these caches in turn."""
         _thread_state.batch = self
         _thread_state.layers = iter(layers)
@@ -89,7 +89,7 @@ class PagedBatch:
         layer.keys.flatten(1, 2).index_copy_(1, slot_mapping, key.transpose(0, 1))
         layer.values.flatten(1, 2).index_copy_(1, slot_mapping, value.transpose(0, 1))
 
-    def preceding(self, layer: LayerPages) -> tuple[Tensor, Tensor]:
+    def read_previous_token(self, layer: LayerPages) -> tuple[Tensor, Tensor]:
         """Read the cached key and value [chunks, kv heads, dim] of the token before each chunk."""
         previous_positions = (self.positions[:, :1] - 1).clamp(min=0)
         previous = PagedBatch(self._block_table, previous_positions, self._page_size, self._triton)

@@ -133,7 +133,7 @@ class QuantisedLinear(nn.Linear):
             return F.linear(inputs, weight.dequantise(), self.bias)
         has_row_scales = weight.scales.shape == (self.out_features, 1)
         if has_row_scales:
-            output = fp8.product(inputs, weight.fp8_values, weight.scales)
+            output = fp8.rowwise_linear(inputs, weight.fp8_values, weight.scales)
         else:
             fp8_inputs, input_scales = fp8.quantise_blocks(inputs.flatten(0, -2))
             output = fp8.block_scaled_linear(

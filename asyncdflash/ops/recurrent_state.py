@@ -18,7 +18,7 @@ from asyncdflash.ops.recurrence import Recurrence, chunked_scan
 _thread_state = threading.local()
 
 
-class States(NamedTuple):
+class HybridStates(NamedTuple):
     """The decoding states of all of a hybrid model's layers.
 
     Attributes:
@@ -81,7 +81,7 @@ class RecurrentBatch:
         self._ring_slots: dict[tuple[torch.device, int], Tensor] = {}
 
     @contextmanager
-    def recurring(self, states: States) -> Iterator[None]:
+    def using_states(self, states: HybridStates) -> Iterator[None]:
         """Make this thread's convolutions and recurrences use this batch, and `states` in turn."""
         _thread_state.batch = self
         _thread_state.convolution_states = iter(states.convolutions)
@@ -136,7 +136,7 @@ class RecurrentBatch:
         lengths = self._chunks_on(states.device).scan_lengths
         return self._scan(states, inputs, lengths, update_states=not self._tentative)
 
-    def keep(self, counts: Tensor) -> None:
+    def commit_accepted(self, counts: Tensor) -> None:
         """Advance the recurrent states by the first `counts` [chunks] of each chunk's drafts."""
         for states, inputs in self._uncommitted:
             self._scan(states, inputs, counts.to(states.device), update_states=True)

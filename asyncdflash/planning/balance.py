@@ -24,13 +24,13 @@ _DEQUANTISATION_SLOWDOWN = 1.5
 
 def drafter_time_share(settings: Settings, spec: TargetSpec) -> float:
     """Estimate the drafter's share of the GPU time of a training step. The rest is the target's."""
-    distills = Distillation.of(settings, spec) is not None
+    distills = Distillation.from_settings(settings, spec) is not None
     drafter_seconds = _drafter_row_seconds(settings, spec, distills)
     target_seconds = _target_row_seconds(settings, spec, distills)
     return drafter_seconds / (drafter_seconds + target_seconds)
 
 
-def drafter_count(gpus: int, split: int, share: float) -> int:
+def drafter_gpu_count(gpus: int, split: int, share: float) -> int:
     """Return how many of the GPUs the drafter should have to itself, for the shortest step.
 
     `share` is the drafter's share of a step's GPU time. One copy of the target takes `split` GPUs.
@@ -52,7 +52,7 @@ def relative_step_time(gpus: int, drafter_gpus: int, drafter_share: float) -> fl
 
 def _drafter_row_seconds(settings: Settings, spec: TargetSpec, distills: bool) -> float:
     """Estimate the time of the drafter's forward and backward pass over a typical row."""
-    hidden_size = spec.value("hidden_size")
+    hidden_size = spec.config_value("hidden_size")
     layers = settings.drafter.layers or _TYPICAL_DRAFTER_LAYERS
     parameters = layers * _LAYER_WEIGHTS_FACTOR * hidden_size**2
     drafter = ModelSize(
@@ -76,11 +76,11 @@ def _target_row_seconds(settings: Settings, spec: TargetSpec, distills: bool) ->
     The pass ends at the last tapped layer, unless distillation needs the final hidden states.
     """
     if distills:
-        layers_run = spec.depth
+        layers_run = spec.num_layers
     elif settings.drafter.taps:
         layers_run = settings.drafter.taps[-1] + 1
     else:
-        layers_run = max(1, spec.depth - _TYPICAL_UNTAPPED_LAYERS)
+        layers_run = max(1, spec.num_layers - _TYPICAL_UNTAPPED_LAYERS)
 
     time = _forward_time(spec, settings.target.precision)
     if spec.quantised:
@@ -88,11 +88,11 @@ def _target_row_seconds(settings: Settings, spec: TargetSpec, distills: bool) ->
     seconds = time.decoder_layers(target_size(spec, torch.bfloat16), _TYPICAL_ROW_TOKENS)
     if spec.quantised and not settings.target.server:
         seconds *= _DEQUANTISATION_SLOWDOWN
-    return seconds * layers_run / spec.depth
+    return seconds * layers_run / spec.num_layers
 
 
 def _forward_time(spec: TargetSpec, precision: str) -> ForwardTime:
     """Model a forward pass on the default GPU. Only ratios of its times are used."""
     return ForwardTime(
-        DEFAULT_GPU.roofline(), spec.value("hidden_size"), spec.vocab_size, precision
+        DEFAULT_GPU.roofline(), spec.config_value("hidden_size"), spec.vocab_size, precision
     )

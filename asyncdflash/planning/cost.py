@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.packing import fit_rows
+from asyncdflash.data.packing import pack_into_rows
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
@@ -16,21 +16,21 @@ from asyncdflash.planning.gpus import DEFAULT_GPU, Gpu
 from asyncdflash.planning.hardware import Machine
 from asyncdflash.planning.lengths import SAMPLE_SIZE, estimate_lengths
 from asyncdflash.planning.memory import (
-    HELPERS_SHARE,
+    PRECOMPILE_MEMORY_SHARE,
     peak_memory_by_device,
     plan_memory,
+    precompile_memory_bytes,
     regeneration_cache_bytes,
-    replica_bytes,
 )
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.server_placement import server_gpus
-from asyncdflash.planning.serving import served_with
+from asyncdflash.planning.serving import read_serving_setup
 from asyncdflash.planning.sizes import GIB, drafter_parameters
 from asyncdflash.planning.timing import GpuTime
-from asyncdflash.remote.server_command import launch_commands, layer_ids
+from asyncdflash.remote.server_command import launch_commands, vllm_layer_ids
 from asyncdflash.serve.runtimes import RUNTIMES
 from asyncdflash.target.spec import TargetSpec
-from asyncdflash.train.plan import Plan, long_row, make_plan, row_shape
+from asyncdflash.train.plan import Plan, long_row_shape, make_plan, row_shape
 
 # The host's part of the time, fitted to whole jobs with an empty compile cache: importing and
 # exiting, compiling for decoding, compiling one shape of training step, and two rates.
@@ -71,9 +71,11 @@ def describe_job(
     prompt_tokens, reply_tokens = estimate.mean_request_lengths()
     break_even, break_even_basis = planner.break_even(config, prompt_tokens, reply_tokens)
 
-    setup = served_with(settings, config.to_json())
-    tapped_layers = layer_ids(config.taps, spec.depth)
-    commands = launch_commands(settings.target, spec.scheme, tapped_layers, estimate.server_gpus)
+    setup = read_serving_setup(settings, config.to_json())
+    tapped_layers = vllm_layer_ids(config.taps, spec.num_layers)
+    commands = launch_commands(
+        settings.target, spec.quant_config, tapped_layers, estimate.server_gpus
+    )
     return Checked(
         census=corpus.census,
         example=corpus.example(),
@@ -169,17 +171,17 @@ class _JobEstimate:
         """Make the plan of rows and steps that the run would make for the estimated lengths."""
         settings = self._settings
         lengths = self._lengths.samples
-        packs = not self._spec.unpacked_layers
+        packs = not self._spec.unpackable_layer_types
         longest, share_at_limit = self._corpus.length_bounds(settings.generate.max_new_tokens)
         usual_row = row_shape(settings, longest, share_at_limit, packs)
         trained_share = self._trained_tokens / max(1, self._tokens)
-        row_length, anchors = long_row(settings, lengths, trained_share) or usual_row
+        row_length, anchors = long_row_shape(settings, lengths, trained_share) or usual_row
 
         rows = len(lengths)
         if packs and rows:
             # Pack a random subset of the samples, and scale its rows up to all of them.
             subset = _random_subset(lengths, row_length)
-            subset_rows = len(fit_rows(subset.astype(int).tolist(), row_length))
+            subset_rows = len(pack_into_rows(subset.astype(int).tolist(), row_length))
             rows = math.ceil(subset_rows * len(lengths) / len(subset))
         return make_plan(settings, self._config.hidden_size, row_length, anchors, rows)
 
@@ -230,7 +232,9 @@ class _JobEstimate:
             # The target's kernels, which regeneration would have compiled, are compiled here.
             return one_by_one + _DECODING_COMPILE_SECONDS
         free_bytes = GIB * self._timed_device.memory_gib - self._local_target_bytes
-        helpers_fit = replica_bytes(self.memory_plan) < HELPERS_SHARE * free_bytes
+        helpers_fit = (
+            precompile_memory_bytes(self.memory_plan) < PRECOMPILE_MEMORY_SHARE * free_bytes
+        )
         return _TRAINING_COMPILE_SECONDS if helpers_fit else one_by_one
 
     def _disk_bytes(self, training_seconds: float) -> dict[str, int]:
@@ -311,8 +315,8 @@ class _JobEstimate:
         differences = {
             "this GPU": gpu.name not in _MEASURED_GPUS,
             "several GPUs": len(self._machine.placement.devices) > 1,
-            "a MoE": spec.active_parameters < spec.parameters,
-            "linear attention": spec.other_layers,
+            "a MoE": spec.active_parameters < spec.num_parameters,
+            "linear attention": spec.non_attention_layer_types,
             "a quantised target": spec.quantised,
             "target.server, which is taken to keep up": settings.target.server,
             "these runtime.graphs": settings.runtime.graphs not in ("auto", "manual"),

@@ -10,10 +10,10 @@ from asyncdflash.errors import InputError
 from asyncdflash.planning.gpus import DEFAULT_GPU, Gpu, GpuFault, find_gpu, parse_plan_gpu
 from asyncdflash.planning.placement import Placement, place
 from asyncdflash.runtime.devices import (
-    capacity,
     check_precision,
     choose_dtype,
-    describe,
+    device_name,
+    total_memory_gib,
     visible_devices,
 )
 from asyncdflash.runtime.graphs import check_mode
@@ -34,7 +34,7 @@ class Machine(NamedTuple):
     # The number of GPUs in a planned machine, and 0 for the real one.
     planned_gpus: int = 0
     # A notice for the user, if this is a planned machine although they did not ask for one.
-    note: str = ""
+    notice: str = ""
 
 
 def this_machine(settings: Settings, spec: TargetSpec) -> Machine:
@@ -48,9 +48,9 @@ def this_machine(settings: Settings, spec: TargetSpec) -> Machine:
     drafter_device = placement.drafters[0]
     gpu = None
     if drafter_device.type == "cuda":
-        name = describe(drafter_device)
+        name = device_name(drafter_device)
         gpu = find_gpu(name) or Gpu(name, memory_gib=0)
-        gpu = gpu._replace(memory_gib=capacity(drafter_device))
+        gpu = gpu._replace(memory_gib=total_memory_gib(drafter_device))
     return Machine(
         gpu=gpu,
         placement=placement,
@@ -73,7 +73,7 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
     elif needed_gpus <= len(local_gpus):
         return this_machine(settings, spec)
     else:
-        local_gpu = find_gpu(describe(torch.device(local_gpus[0]))) if local_gpus else None
+        local_gpu = find_gpu(device_name(torch.device(local_gpus[0]))) if local_gpus else None
         gpu = local_gpu or DEFAULT_GPU
         count = None
         noun = "GPU" if needed_gpus == 1 else "GPUs"
@@ -94,20 +94,20 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
         target_dtype=_dtype_on_gpu(settings.target.precision),
         drafter_dtype=_dtype_on_gpu(settings.drafter.precision),
         planned_gpus=count,
-        note=note,
+        notice=note,
     )
 
 
-def serving_card(settings: Settings, device: torch.device) -> Gpu:
+def serving_gpu(settings: Settings, device: torch.device) -> Gpu:
     """Return the GPU that a server is assumed to have: `plan.gpu`, or `device`, or the default."""
     if settings.plan.gpu:
         gpu, _ = parse_plan_gpu(settings.plan.gpu)
         return gpu
-    local_gpu = find_gpu(describe(device)) if device.type == "cuda" else None
+    local_gpu = find_gpu(device_name(device)) if device.type == "cuda" else None
     return local_gpu or DEFAULT_GPU
 
 
-def for_reading(settings: Settings) -> Settings:
+def without_gpus(settings: Settings) -> Settings:
     """Copy the settings so that they need no GPU, for a command that loads no weights."""
     settings = _with_only_device(settings, "cpu")
     settings.target.split = 1

@@ -10,8 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.limits import MOST_CUT, SHORT_REPLY, long_limits, short_limits
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.limits import (
+    MAX_CUT_SHARE,
+    SHORT_REPLY_TOKENS,
+    long_limits,
+    short_limits,
+)
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import open_earlier_replies
@@ -61,14 +66,14 @@ def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
     The replies' lengths come from `plan.reply_tokens`, or else from the replies that the target
     has already written, or else from a guess.
     """
-    ready, prompts, turns = corpus.shapes()
+    ready, prompts, turns = corpus.known_lengths()
     if not len(prompts):
         basis = "The samples' tokens are counted."
         return SampleLengths(
             ready=ready, prompts=prompts, replies=prompts, already_written=0, basis=basis
         )
     # The prompts past the data's own are those that the target has yet to write.
-    is_self_prompt = np.arange(len(prompts)) >= len(corpus.pending)
+    is_self_prompt = np.arange(len(prompts)) >= len(corpus.pending_ids)
     prompts = np.where(is_self_prompt, prompts + _SELF_PROMPT_TOKENS, prompts)
 
     chat = corpus.chat
@@ -86,7 +91,7 @@ def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
         typical, source = _guess_reply_lengths(settings, chat)
 
     per_turn = np.resize(np.random.default_rng(0).permutation(typical), len(prompts))
-    room_for_replies = chat.longest - prompts
+    room_for_replies = chat.max_length - prompts
     return SampleLengths(
         ready=ready,
         prompts=prompts,
@@ -96,13 +101,13 @@ def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
     )
 
 
-def _guess_reply_lengths(settings: Settings, chat: Chat) -> tuple[np.ndarray, str]:
+def _guess_reply_lengths(settings: Settings, chat: ChatEncoder) -> tuple[np.ndarray, str]:
     """Guess reply lengths by whether the chat template lets the model reason.
 
     Return the lengths, and a clause that tells the user how to get a better estimate.
     """
     delimiters = chat.delimiters(Sample())
-    reasons = delimiters.closer and not delimiters.closes(delimiters.prefill)
+    reasons = delimiters.closer and not delimiters.prompt_closes_reasoning(delimiters.prefill)
     uncut_mean = _REASONING_REPLY_TOKENS if reasons else _CHAT_REPLY_TOKENS
     limit = _reply_limit(settings, chat, uncut_mean)
     # This is the mean of an exponential distribution that is cut at the limit.
@@ -114,12 +119,12 @@ def _guess_reply_lengths(settings: Settings, chat: Chat) -> tuple[np.ndarray, st
     return _geometric_lengths(mean, limit), source
 
 
-def _reply_limit(settings: Settings, chat: Chat, mean_length: float) -> int:
+def _reply_limit(settings: Settings, chat: ChatEncoder, mean_length: float) -> int:
     """Predict the limit on a reply's tokens, which a run raises if it cuts too many replies."""
-    share_over_short_limit = math.exp(-SHORT_REPLY / mean_length)
-    if share_over_short_limit > MOST_CUT:
-        return long_limits(settings, chat.longest).reply
-    return short_limits(settings, chat.longest).reply
+    share_over_short_limit = math.exp(-SHORT_REPLY_TOKENS / mean_length)
+    if share_over_short_limit > MAX_CUT_SHARE:
+        return long_limits(settings, chat.max_length).reply
+    return short_limits(settings, chat.max_length).reply
 
 
 def _geometric_lengths(mean: float, limit: int) -> np.ndarray:

@@ -20,12 +20,12 @@ from asyncdflash.errors import InputError
 from asyncdflash.planning.hardware import Machine
 from asyncdflash.planning.placement import Placement
 from asyncdflash.planning.sizes import GIB, drafter_parameters
-from asyncdflash.runtime.devices import capacity
+from asyncdflash.runtime.devices import total_memory_gib
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.loss import CHUNK_LOGITS
-from asyncdflash.train.micro_batches import pass_length
-from asyncdflash.train.plan import count_passes
+from asyncdflash.train.micro_batches import micro_batch_length
+from asyncdflash.train.plan import count_micro_batches
 
 # The parts of a memory plan. `Checked.memory` shows them to the user under these keys.
 _TARGET_WEIGHTS = "target"
@@ -40,7 +40,7 @@ _ENGINE_WORKSPACE_GIB = 2.75
 _HELPER_PROCESS_GIB = 1.5
 _MIN_KV_CACHE_BYTES = GIB // 4
 # Helper processes compile the training step ahead only if they fit in this share of free memory.
-HELPERS_SHARE = 0.15
+PRECOMPILE_MEMORY_SHARE = 0.15
 _HELPER_PROCESSES = 2
 # The rows of hidden states that are held at once, and the further ones when a server sends them.
 _BUFFERED_ROWS = 2
@@ -74,13 +74,13 @@ def plan_memory(
     """
     row_length, anchors = row
     drafter = make_drafter(config)
-    distills = Distillation.of(settings, spec) is not None
+    distills = Distillation.from_settings(settings, spec) is not None
     # Distillation needs the final layer's hidden states beside those of the tapped layers.
     layers_kept = len(config.taps) + 1 if distills else len(config.taps)
     row_hidden_states = row_length * layers_kept * config.hidden_size
 
-    micro_batches = count_passes(settings, anchors)
-    context_tokens = pass_length(config, row_length, micro_batches)
+    micro_batches = count_micro_batches(settings, anchors)
+    context_tokens = micro_batch_length(config, row_length, micro_batches)
     drafter_elements = _drafter_activations(drafter, anchors // micro_batches, context_tokens)
     drafter_elements += _BUFFERED_ROWS * row_hidden_states
     drafter_elements += row_hidden_states * context_tokens // row_length
@@ -94,7 +94,7 @@ def plan_memory(
         target_bytes = spec.loaded_bytes(target_dtype)
         if settings.target.precision == "fp8":
             # A copy of one byte for each weight is kept beside the plain weights.
-            target_bytes += spec.parameters
+            target_bytes += spec.num_parameters
         # This is a rough count of the temporaries in one of the target's layers.
         per_token = 16 * config.hidden_size + 6 * config.intermediate_size
         target_elements = _BUFFERED_ROWS * row_hidden_states + row_length * per_token
@@ -112,7 +112,7 @@ def _drafter_state_bytes(settings: Settings, drafter: DFlash, dtype: torch.dtype
     """Return the size of the drafter's weights, gradients and optimizer state."""
     specs = drafter.parameter_specs()
     total = 0
-    for name, shape in drafter.shapes().items():
+    for name, shape in drafter.parameter_shapes().items():
         uses_muon = settings.train.optimizer == "muon" and specs[name].muon
         # In fp32 there are a gradient, a master weight and a moment; AdamW has a second moment.
         fp32_copies = 3 if uses_muon else 4
@@ -135,14 +135,14 @@ def _drafter_activations(drafter: DFlash, anchors: int, context_tokens: int) -> 
 
     # Each layer saves these for its backward pass.
     saved_per_slot = 3 * config.heads * config.head_dim + 3 * config.intermediate_size
-    saved_per_slot += config.hidden_size * cast(Layer, drafter.layers[0]).kept_states
+    saved_per_slot += config.hidden_size * cast(Layer, drafter.layers[0]).saved_vectors_per_slot
     saved_per_key = config.hidden_size + 3 * config.kv_heads * config.head_dim
     saved = config.layers * (slots * saved_per_slot + (slots + context_tokens) * saved_per_key)
-    saved += slots * variant_extras.kept
+    saved += slots * variant_extras.saved_activations
 
     # The loss works on one chunk of the logits at a time.
     logits_chunk = min(CHUNK_LOGITS["cuda"], slots * config.vocab_size)
-    logits = (1 + variant_extras.buffers) * logits_chunk
+    logits = (1 + variant_extras.logit_buffers) * logits_chunk
     # This allows for gradients that have not been added to the fp32 sum yet.
     gradients_in_flight = drafter_parameters(drafter) // 4
     return saved + logits + gradients_in_flight
@@ -198,7 +198,7 @@ def check_memory(
         weights_gib[device] += _state_gib_per_replica(memory_plan, replicas)
 
     for device, needed in weights_gib.items():
-        available = capacity(device)
+        available = total_memory_gib(device)
         if needed > available:
             raise InputError(
                 f"{device} has {available:.1f} GiB, and the weights and the optimizer alone need "
@@ -230,7 +230,7 @@ def regeneration_cache_bytes(device_gib: float, weight_bytes: int) -> float:
     return max(_MIN_KV_CACHE_BYTES, usable_bytes - weight_bytes)
 
 
-def replica_bytes(memory_plan: dict[str, float]) -> int:
+def precompile_memory_bytes(memory_plan: dict[str, float]) -> int:
     """Return the GPU memory of the helper processes that compile the training step ahead.
 
     Each of them holds a replica of the drafter, but not the target.
@@ -240,7 +240,7 @@ def replica_bytes(memory_plan: dict[str, float]) -> int:
 
 
 @contextmanager
-def fitting() -> Iterator[None]:
+def explain_oom() -> Iterator[None]:
     """Turn running out of GPU memory at start-up into an error that says which settings to lower.
 
     Start-up runs every shape that training will use, so what fits then will always fit.

@@ -8,7 +8,7 @@ import torch
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
-from asyncdflash.planning.balance import drafter_count, drafter_time_share, relative_step_time
+from asyncdflash.planning.balance import drafter_gpu_count, drafter_time_share, relative_step_time
 from asyncdflash.planning.server_placement import (
     gpu_names,
     occupied_gpus,
@@ -77,7 +77,9 @@ def place(
     elif not (target_names or drafter_names):
         for_drafters = 0
         if trains:
-            for_drafters = drafter_count(len(available), split, drafter_time_share(settings, spec))
+            for_drafters = drafter_gpu_count(
+                len(available), split, drafter_time_share(settings, spec)
+            )
         target_copies = max(1, (len(available) - for_drafters) // split)
         target_names = available[: target_copies * split]
         drafter_names = available[len(target_names) :] or available[-1:]
@@ -98,7 +100,9 @@ def place(
     )
 
 
-def better_split(settings: Settings, placement: Placement, busy: dict[str, float]) -> str | None:
+def advise_gpu_split(
+    settings: Settings, placement: Placement, busy: dict[str, float]
+) -> str | None:
     """Advise another division of the GPUs if the target or the drafter mostly waits for the other.
 
     `busy` maps an executor's name, such as "drafter-0", to the share of the time that it computed.
@@ -135,7 +139,7 @@ def _advise_moving_gpus(
 
     split = len(placement.targets[0])
     drafter_share = sum(drafters_busy) / (sum(drafters_busy) + split * sum(targets_busy))
-    best_count = drafter_count(len(devices), split, drafter_share)
+    best_count = drafter_gpu_count(len(devices), split, drafter_share)
     best_time = relative_step_time(len(devices), best_count, drafter_share)
     gain = 1 - best_time / relative_step_time(len(devices), drafter_gpus, drafter_share)
     if gain < _MIN_GAIN_TO_ADVISE:

@@ -12,7 +12,7 @@ from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import BreakEven
 from asyncdflash.planning.gpus import Gpu
 from asyncdflash.planning.sizes import GIB, context_parameters, drafter_size, target_size
-from asyncdflash.serve.plan import Plan, break_even, plan_by_concurrency
+from asyncdflash.serve.plan import SpeedupPlan, break_even, plan_by_concurrency
 from asyncdflash.serve.roofline import ModelSize
 from asyncdflash.serve.step_time import StepTime
 from asyncdflash.target.spec import TargetSpec
@@ -38,7 +38,7 @@ class SpeedPlanner:
         acceptance_lengths: Sequence[float],
         prompt_tokens: float,
         reply_tokens: float,
-    ) -> tuple[Plan, str]:
+    ) -> tuple[SpeedupPlan, str]:
         """Return the best draft tokens and their speed-up by concurrency, and what that assumes.
 
         `acceptance_lengths[k - 1]` is the drafter's acceptance length with k draft tokens.
@@ -56,7 +56,7 @@ class SpeedPlanner:
         `prompt_tokens` and `reply_tokens` are the mean lengths of a request.
         """
         step_time = self.step_time(config, prompt_tokens, reply_tokens)
-        max_draft_tokens = config.verified - 1
+        max_draft_tokens = config.num_verified_tokens - 1
         rows = break_even(step_time, max_draft_tokens, self.settings.serve.concurrency)
         return rows, self._describe_assumptions(step_time)
 
@@ -97,9 +97,9 @@ def _served_target_size(spec: TargetSpec) -> ModelSize:
     For multi-head latent attention (MLA), vLLM caches only the latent vector, as one head.
     """
     size = target_size(spec, _SERVED_DTYPE)
-    latent_dim = spec.value("kv_lora_rank")
+    latent_dim = spec.config_value("kv_lora_rank")
     if not latent_dim:
         return size
-    cached_dim = latent_dim + spec.value("qk_rope_head_dim", default=0)
+    cached_dim = latent_dim + spec.config_value("qk_rope_head_dim", default=0)
     layers = spec.attention_layers
     return replace(size, kv_heads=layers, kv_bytes=layers * cached_dim * _SERVED_DTYPE.itemsize)

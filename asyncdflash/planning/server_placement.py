@@ -9,7 +9,12 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.planning.balance import drafter_time_share, relative_step_time
 from asyncdflash.planning.sizes import GIB
 from asyncdflash.remote.server_command import ServerGpus, is_local
-from asyncdflash.runtime.devices import capacity, find_devices, free_share, visible_devices
+from asyncdflash.runtime.devices import (
+    find_devices,
+    free_memory_share,
+    total_memory_gib,
+    visible_devices,
+)
 from asyncdflash.target.spec import TargetSpec
 
 # A server needs this many times the memory of its weights.
@@ -44,7 +49,7 @@ def server_gpus(
         return ServerGpus()
     gpus = find_devices("", names, planned_gpus)
     if not planned_gpus:
-        gpu_gib = capacity(gpus[0])
+        gpu_gib = total_memory_gib(gpus[0])
 
     drafter_gpus = find_devices("drafter.devices", settings.drafter.devices or [], planned_gpus)
     if drafter_gpus:
@@ -96,7 +101,7 @@ def occupied_gpus(names: list[str]) -> list[str]:
     return [
         name
         for name, device in zip(names, devices, strict=True)
-        if free_share(device) < _MIN_FREE_SHARE
+        if free_memory_share(device) < _MIN_FREE_SHARE
     ]
 
 

@@ -14,10 +14,10 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.events import ExpectedSpeedup
-from asyncdflash.serve.commands import command_lines
-from asyncdflash.serve.plan_text import BUSY_CONCURRENCY, row_for
+from asyncdflash.serve.commands import speculative_command_lines
+from asyncdflash.serve.plan_text import BUSY_CONCURRENCY, row_for_concurrency
 from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG
-from asyncdflash.serve.support import Served
+from asyncdflash.serve.support import ServingSetup
 from asyncdflash.serve.vllm import draft_schedule
 from asyncdflash.target.adapter import read_adapter
 from asyncdflash.target.hub import read_json
@@ -29,7 +29,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _CAUTIOUS_DRAFT_TOKENS = 3
 
 
-def served_with(settings: Settings, drafter_config: dict[str, Any]) -> Served:
+def read_serving_setup(settings: Settings, drafter_config: dict[str, Any]) -> ServingSetup:
     """Gather what a server must be told, from the settings and the models' config.json files."""
     target = settings.target
     with loading("target.model", target.model):
@@ -40,7 +40,7 @@ def served_with(settings: Settings, drafter_config: dict[str, Any]) -> Served:
     lora = read_adapter(target.adapter, target.adapter_revision) if target.adapter else None
     drafting = settings.eval.drafting or variant_of(parse_config(drafter_config)).drafting
     chat_template = settings.data.chat_template
-    return Served(
+    return ServingSetup(
         model_type=target_config.get("model_type") or "custom",
         dtype=_stored_dtype(target_config) or _stored_dtype(text_config) or "float32",
         target_has_only_full_attention=only_full_attention,
@@ -63,10 +63,10 @@ def served_with(settings: Settings, drafter_config: dict[str, Any]) -> Served:
 
 def any_runtime_can_serve(settings: Settings, config: DrafterConfig) -> bool:
     """Return whether vLLM, SGLang or llama.cpp may be able to serve this drafter for the target."""
-    return bool(served_with(settings, config.to_json()).usable_runtimes())
+    return bool(read_serving_setup(settings, config.to_json()).usable_runtimes())
 
 
-def serving(
+def serving_commands(
     settings: Settings, drafter: str, plan: Sequence[ExpectedSpeedup], block_size: int
 ) -> dict[str, str]:
     """Return the shell commands that serve a drafter, given as a folder or Hub id, by their titles.
@@ -76,7 +76,7 @@ def serving(
     """
     with loading("drafter.model", drafter):
         drafter_config = read_json(drafter, "config.json")
-    setup = served_with(settings, drafter_config)
+    setup = read_serving_setup(settings, drafter_config)
     return _commands_by_title(settings.target.model, drafter, plan, block_size, setup)
 
 
@@ -91,7 +91,7 @@ def model_card_commands(
     `plan` has the drafter's best draft tokens by concurrency, and is empty if it was not measured.
     `block_size` is the fastest for a single sequence.
     """
-    setup = replace(served_with(settings, drafter_config), gguf=None)
+    setup = replace(read_serving_setup(settings, drafter_config), gguf=None)
     if setup.adapter and not is_hub_id(setup.adapter):
         setup = replace(setup, adapter="ADAPTER")
     if setup.chat_template:
@@ -100,9 +100,9 @@ def model_card_commands(
     return _commands_by_title(target, "DRAFTER", plan, block_size, setup)
 
 
-def printed_plan(
-    runtime: str, plan: Sequence[ExpectedSpeedup], block_size: int, setup: Served
-) -> tuple[int, Served]:
+def choose_block_size_and_schedule(
+    runtime: str, plan: Sequence[ExpectedSpeedup], block_size: int, setup: ServingSetup
+) -> tuple[int, ServingSetup]:
     """Choose the block size of a runtime's serving command, and add vLLM's schedule to `setup`.
 
     `plan` has the drafter's best draft tokens by concurrency, and is empty if it was not measured.
@@ -119,7 +119,7 @@ def printed_plan(
         return block_size, setup
     if runtime in (SGLANG, LLAMA_CPP):
         # These runtimes have no schedule, so their command is for one concurrency.
-        row = row_for(plan, setup.concurrency or BUSY_CONCURRENCY)
+        row = row_for_concurrency(plan, setup.concurrency or BUSY_CONCURRENCY)
         return 1 + max(1, row.draft_tokens), setup
     max_draft_tokens = max(row.draft_tokens for row in plan)
     return 1 + max(1, max_draft_tokens), replace(setup, schedule=draft_schedule(plan))
@@ -134,7 +134,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def _commands_by_title(
-    target: str, drafter: str, plan: Sequence[ExpectedSpeedup], block_size: int, setup: Served
+    target: str, drafter: str, plan: Sequence[ExpectedSpeedup], block_size: int, setup: ServingSetup
 ) -> dict[str, str]:
     """Write the shell text that serves the drafter in each runtime that can, under a title."""
     commands = {}
@@ -142,8 +142,12 @@ def _commands_by_title(
         title = setup.command_title(runtime)
         if runtime == SGLANG:
             title += f", for {setup.concurrency or BUSY_CONCURRENCY} concurrent requests"
-        runtime_block_size, runtime_setup = printed_plan(runtime, plan, block_size, setup)
-        lines = command_lines(runtime, target, drafter, runtime_block_size, runtime_setup)
+        runtime_block_size, runtime_setup = choose_block_size_and_schedule(
+            runtime, plan, block_size, setup
+        )
+        lines = speculative_command_lines(
+            runtime, target, drafter, runtime_block_size, runtime_setup
+        )
         commands[title] = "\n".join(shlex.join(line) for line in lines)
     return commands
 

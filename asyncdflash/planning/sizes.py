@@ -22,11 +22,11 @@ _STATE_DIMENSION_KEYS = (
 def target_size(spec: TargetSpec, dtype: torch.dtype) -> ModelSize:
     """Measure the target's decoder layers and caches, when it is loaded in this dtype."""
     embedding_bytes = spec.embedding_parameters * dtype.itemsize
-    layer_parameters = max(1, spec.parameters - spec.embedding_parameters)
+    layer_parameters = max(1, spec.num_parameters - spec.embedding_parameters)
     active_parameters = max(1, spec.active_parameters - spec.embedding_parameters)
-    kv_heads = spec.value("num_key_value_heads", "num_attention_heads", default=0)
+    kv_heads = spec.config_value("num_key_value_heads", "num_attention_heads", default=0)
     return ModelSize(
-        layers=spec.depth,
+        layers=spec.num_layers,
         weight_bytes=max(0, spec.loaded_bytes(dtype) - embedding_bytes),
         active_parameters=active_parameters,
         active_share=active_parameters / layer_parameters,
@@ -39,7 +39,7 @@ def target_size(spec: TargetSpec, dtype: torch.dtype) -> ModelSize:
 def drafter_size(drafter: DFlash, dtype: torch.dtype) -> ModelSize:
     """Measure the drafter's decoder layers and KV cache, when it is loaded in this dtype."""
     config = drafter.config
-    shapes = drafter.shapes()
+    shapes = drafter.parameter_shapes()
     parameters = sum(shape.numel() for name, shape in shapes.items() if name.startswith("layers."))
     return ModelSize(
         layers=config.layers,
@@ -52,7 +52,7 @@ def drafter_size(drafter: DFlash, dtype: torch.dtype) -> ModelSize:
 
 def drafter_parameters(drafter: DFlash) -> int:
     """Count the parameters that are trained. The embedding and the LM head are the target's."""
-    return sum(shape.numel() for shape in drafter.shapes().values())
+    return sum(shape.numel() for shape in drafter.parameter_shapes().values())
 
 
 def context_parameters(config: DrafterConfig) -> int:
@@ -63,19 +63,21 @@ def context_parameters(config: DrafterConfig) -> int:
 
 def kv_cache_bytes(spec: TargetSpec, dtype: torch.dtype) -> int:
     """Return the size of one token's keys and values in all of the target's attention layers."""
-    heads = spec.value("num_attention_heads")
+    heads = spec.config_value("num_attention_heads")
     if not heads:
         return 0
-    kv_heads = spec.value("num_key_value_heads", default=heads)
-    key_dim = spec.value("qk_head_dim", "head_dim", default=spec.value("hidden_size") // heads)
-    value_dim = spec.value("v_head_dim", default=key_dim)
+    kv_heads = spec.config_value("num_key_value_heads", default=heads)
+    key_dim = spec.config_value(
+        "qk_head_dim", "head_dim", default=spec.config_value("hidden_size") // heads
+    )
+    value_dim = spec.config_value("v_head_dim", default=key_dim)
     layers = max(1, spec.attention_layers)
     return int(layers * kv_heads * (key_dim + value_dim) * dtype.itemsize)
 
 
 def recurrent_state_bytes(spec: TargetSpec) -> int:
     """Return the size of one sequence's fp32 states in the target's linear-attention layers."""
-    dimensions = [spec.value(*keys, default=0) for keys in _STATE_DIMENSION_KEYS]
+    dimensions = [spec.config_value(*keys, default=0) for keys in _STATE_DIMENSION_KEYS]
     return int(spec.recurrent_layers * math.prod(dimensions) * torch.float32.itemsize)
 
 

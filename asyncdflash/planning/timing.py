@@ -47,7 +47,7 @@ class GpuTime:
         self._config = config
         self._placement = machine.placement
         self._target_is_remote = bool(settings.target.server)
-        self._distills = Distillation.of(settings, spec) is not None
+        self._distills = Distillation.from_settings(settings, spec) is not None
         self._roofline = gpu.roofline()
 
         self._target_size = target_size(spec, machine.target_dtype)
@@ -140,7 +140,7 @@ class GpuTime:
 
         forward = time.decoder_layers(self._drafter_size, slots, context)
         forward += time.without_fp8().matmul(context_parameters(config), plan.row_length)
-        forward += time.without_fp8().matmul(variant_extras.weights, slots)
+        forward += time.without_fp8().matmul(variant_extras.matmul_weights, slots)
         seconds = FORWARD_AND_BACKWARD * forward
 
         seconds += time.lm_head(slots)
@@ -150,7 +150,9 @@ class GpuTime:
         if self._distills:
             seconds += time.without_fp8().lm_head(min(slots, plan.row_length))
 
-        traffic = slots * variant_extras.traffic + _ACCUMULATION_BYTES * self._drafter_parameters
+        traffic = (
+            slots * variant_extras.traffic_bytes + _ACCUMULATION_BYTES * self._drafter_parameters
+        )
         return seconds + self._roofline.memory_seconds(traffic)
 
     def _update_seconds(self, optimizer: str, replicas: int) -> float:
@@ -158,7 +160,7 @@ class GpuTime:
         seconds = self._roofline.memory_seconds(_UPDATE_BYTES * self._drafter_parameters)
         if optimizer == "muon":
             specs = self._drafter.parameter_specs()
-            shapes = self._drafter.shapes()
+            shapes = self._drafter.parameter_shapes()
             flops = sum(_newton_schulz_flops(*shapes[name]) for name in shapes if specs[name].muon)
             seconds += self._roofline.compute_seconds(flops)
         # Gradients are summed during the backward pass, so only the new weights are waited for.

@@ -32,7 +32,7 @@ class ScoredReply(NamedTuple):
     mask: np.ndarray
 
     @classmethod
-    def of(cls, sample: Tokens) -> Self:
+    def from_sample(cls, sample: Tokens) -> Self:
         """Cut the scored part out of a tokenised sample."""
         # Nothing predicts a sample's very first token, so the search begins after it.
         reply_start = 1 + int(sample.mask[1:].argmax())
@@ -44,7 +44,7 @@ class ScoredReply(NamedTuple):
         )
 
 
-def to_judge(store: SampleStore, kept: int) -> list[Tokens]:
+def samples_to_judge(store: SampleStore, kept: int) -> list[Tokens]:
     """Pick a few evenly spaced samples among the store's first `kept`, whose replies were kept."""
     stride = math.ceil(kept / _SAMPLES_JUDGED)
     return [store[index] for index in range(0, kept, stride)]

@@ -7,18 +7,18 @@ from asyncdflash.config.settings import GraphMode
 from asyncdflash.engine.engine import Engine
 from asyncdflash.engine.padded import PaddedEngine
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sizing import Demand, NoRoom
+from asyncdflash.engine.sizing import Demand, NotEnoughMemory
 from asyncdflash.events import Notice
 from asyncdflash.regenerate.writers import PendingProgress, ReplyWriter, WriterPool
 from asyncdflash.runtime.devices import release_memory
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.target.pool import Loaded, TargetPool
+from asyncdflash.target.pool import LoadedTarget, TargetPool
 
 # Engine steps in one `advance`. It is a count and not a time, so that batches are reproducible.
 _STEPS_PER_ADVANCE = {"cuda": 16, "cpu": 2}
 
 
-class Writer:
+class EngineWriter:
     """The `ReplyWriter` that runs one decoding engine on the executor of its device."""
 
     def __init__(self, executor: Executor, engine: Engine | PaddedEngine) -> None:
@@ -39,7 +39,7 @@ class Writer:
         for _ in range(_STEPS_PER_ADVANCE[self._executor.device.type]):
             if not self._engine.idle:
                 finished += self._engine.step()
-        return finished, self._engine.running
+        return finished, self._engine.num_running
 
     def _drop_engine(self) -> None:
         del self._engine
@@ -64,9 +64,9 @@ class LocalWriters(WriterPool):
         """
         sampling = self.sampling(temperature)
         demand = Demand(sequences, length, self._reserved_bytes)
-        writers: list[Writer] = []
+        writers: list[EngineWriter] = []
 
-        def make_engine(loaded: Loaded) -> Engine | PaddedEngine:
+        def make_engine(loaded: LoadedTarget) -> Engine | PaddedEngine:
             if not loaded.capabilities.packs:
                 return PaddedEngine(loaded.target, sampling)
             release_memory()
@@ -74,10 +74,10 @@ class LocalWriters(WriterPool):
             engine.warm_up()
             return engine
 
-        async def start_writer(executor: Executor, loaded: Loaded) -> None:
+        async def start_writer(executor: Executor, loaded: LoadedTarget) -> None:
             try:
-                writers.append(Writer(executor, await executor.run(make_engine, loaded)))
-            except NoRoom as error:
+                writers.append(EngineWriter(executor, await executor.run(make_engine, loaded)))
+            except NotEnoughMemory as error:
                 if not writers:
                     raise
                 self.targets.emit(Notice(message=f"one GPU writes no replies: {error}"))

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.limits import MOST_CUT, Limits
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.limits import MAX_CUT_SHARE, Limits
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import open_earlier_replies
 from asyncdflash.data.store.journal import Journal, provenance
@@ -16,7 +16,7 @@ from asyncdflash.regenerate.work import replies_work, self_prompts_work
 from asyncdflash.regenerate.writers import WriterPool
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.storage.files import writing
+from asyncdflash.storage.files import atomic_write
 from asyncdflash.storage.run_dir import RunDir
 
 
@@ -49,12 +49,12 @@ async def regenerate(
         await _write_self_prompts(settings, corpus, runner)
 
     path = RunDir(settings.output).replies
-    if world.leads:
+    if world.is_leader:
         why_not = await data.run(_copy_earlier_replies, settings, corpus.chat, writers, path)
         if why_not:
             emit(Notice(message=f"the replies are written anew: {why_not}"))
     await world.barrier("journal")
-    if len(corpus.pending) == 0:
+    if len(corpus.pending_ids) == 0:
         return Generated(replies=path, conversations=0, written=0, tokens=0, failed=0)
 
     made_with = await data.run(lambda: provenance(settings, corpus.chat, replies=True))
@@ -77,12 +77,12 @@ async def _write_self_prompts(settings: Settings, corpus: Corpus, runner: WorkRu
 
     work = await data.run(self_prompts_work, settings, corpus)
     await runner.finish(work)
-    if runner.world.leads:
+    if runner.world.is_leader:
         # One prompt is as good as another, so those that a server failed on are stored as empty
         # and never asked for again. The journal ignores an id that it already has.
         empty_prompts = ((int(prompt_id), {"prompt": ""}) for prompt_id in work.ids)
         await data.run(work.journal.append, empty_prompts)
-        await data.drive(corpus.refresh(), show_progress)
+        await data.iterate(corpus.refresh(), show_progress)
     await runner.world.barrier("prompts")
     await data.run(corpus.open)
 
@@ -96,13 +96,13 @@ async def _write_replies(
     conversations, the cut ones are removed, and a second pass writes them within the long limits.
     """
     data = runner.data
-    work = replies_work(settings, corpus, journal, is_long=journal.is_long)
+    work = replies_work(settings, corpus, journal, is_long=journal.has_long_limits)
     await runner.finish(work)
     written_count = work.written_count
     token_count = work.token_count
     if work.needs_longer_limits:
         short_work = work
-        if runner.world.leads:
+        if runner.world.is_leader:
             cut_ids = await data.run(short_work.ids_cut_by_raisable_limits)
             journal = await data.run(journal.without, cut_ids)
         work = replies_work(settings, corpus, journal, is_long=True)
@@ -123,13 +123,16 @@ async def _write_replies(
 def _longer_limits_notice(short: Limits, long: Limits) -> Notice:
     """Return the notice that the limits on a reply and on a sample rise from `short` to `long`."""
     return Notice(
-        message=f"over {MOST_CUT:.0%} of the conversations do not fit replies of {short.reply:,} "
-        f"tokens and samples of {short.sample:,}; those are written again, and a sample may now "
-        f"have {long.sample:,}. For fewer, or for a server that takes fewer, set data.max_length"
+        message=f"over {MAX_CUT_SHARE:.0%} of the conversations do not fit replies of "
+        f"{short.reply:,} tokens and samples of {short.sample:,}; those are written again, and a "
+        f"sample may now have {long.sample:,}. For fewer, or for a server that takes fewer, set "
+        "data.max_length"
     )
 
 
-def _copy_earlier_replies(settings: Settings, chat: Chat, writers: WriterPool, path: Path) -> str:
+def _copy_earlier_replies(
+    settings: Settings, chat: ChatEncoder, writers: WriterPool, path: Path
+) -> str:
     """Copy the replies of the run in `continue_from` to `path`, if this run has none of its own.
 
     Returns why they cannot be used, or "" if they were copied or there is nothing to copy.
@@ -139,7 +142,7 @@ def _copy_earlier_replies(settings: Settings, chat: Chat, writers: WriterPool, p
         return why_not
     if _is_greedy_by_mistake(earlier, settings, writers):
         return "an earlier release took this target for a greedy one"
-    with writing(path) as draft:
+    with atomic_write(path) as draft:
         shutil.copyfile(earlier.path, draft)
     return ""
 

@@ -8,7 +8,7 @@ import anyio
 
 from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.events import Emit
 from asyncdflash.regenerate.work import Failure, Work
 from asyncdflash.runtime.executor import Executor
@@ -30,7 +30,7 @@ class ReplyServer(Protocol):
 
     last_complaint: str
 
-    async def answer(self, dialogue: Dialogue, request: Request, sampling: Sampling) -> None:
+    async def answer(self, dialogue: Dialogue, request: Request, sampling: SamplingParams) -> None:
         """Add the reply to `request` to the dialogue, or raise ReplyFailed."""
 
 
@@ -41,7 +41,7 @@ async def finish_on_server(
     work: Work,
     indices: Iterator[int],
     server: ReplyServer,
-    sampling: Sampling,
+    sampling: SamplingParams,
     data: Executor,
     emit: Emit,
 ) -> None:

@@ -57,8 +57,8 @@ class WorkRunner:
         self._report_reuse(work)
         if work.needs_longer_limits or not is_missing.any():
             return
-        if not self.world.leads:
-            work.journal = await self.data.run(work.journal.part, self.world.rank)
+        if not self.world.is_leader:
+            work.journal = await self.data.run(work.journal.rank_part, self.world.rank)
         cut_count_before = work.cut_count
         own_indices = np.flatnonzero(is_missing).tolist()[self.world.rank :: self.world.size]
         server_complaint = await self._write(work, own_indices)
@@ -72,15 +72,15 @@ class WorkRunner:
         """Give every process the same view of the journal, with what an interrupted run left."""
         await self.world.barrier("journal")
         await self._merge_journal_parts(work)
-        if not self.world.leads:
+        if not self.world.is_leader:
             work.journal = await self.data.run(work.journal.reopened)
         work.cut_count = len(await self.data.run(work.ids_cut_by_raisable_limits))
         await self.world.barrier("journal")  # No process may append until all have read it.
 
     async def _merge_journal_parts(self, work: Work) -> None:
         """Have the leader move the other processes' part files into the journal, as they wait."""
-        if self.world.leads:
-            await self.data.run(work.journal.absorb)
+        if self.world.is_leader:
+            await self.data.run(work.journal.merge_parts)
         await self.world.barrier("journal")
 
     async def _write(self, work: Work, indices: list[int]) -> str:
@@ -129,8 +129,8 @@ class WorkRunner:
     def _report_reuse(self, work: Work) -> None:
         """Emit notices of what is odd in the journal that an earlier run left."""
         journal = work.journal
-        if journal.changed:
-            changed = ", ".join(sorted(journal.changed))
+        if journal.changed_settings:
+            changed = ", ".join(sorted(journal.changed_settings))
             message = f"{journal.path} is reused, though it was made with another {changed}."
             self.emit(Notice(message=message))
         unused_count = len(journal) - work.done_count
@@ -139,7 +139,7 @@ class WorkRunner:
                 f"{unused_count} lines of {journal.path} are not for this data, and stay unused."
             )
             self.emit(Notice(message=message))
-        damaged_lines = journal.lost(work.ids)
+        damaged_lines = journal.damaged_line_numbers(work.ids)
         if damaged_lines:
             shown = ", ".join(str(line) for line in damaged_lines[:_MAX_DAMAGED_LINES_SHOWN])
             if len(damaged_lines) > _MAX_DAMAGED_LINES_SHOWN:

@@ -12,9 +12,9 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.data.chat.limits import (
-    BY_REPLY,
-    BY_SAMPLE,
-    MOST_CUT,
+    CUT_BY_REPLY_LIMIT,
+    CUT_BY_SAMPLE_LIMIT,
+    MAX_CUT_SHARE,
     Limits,
     long_limits,
     short_limits,
@@ -80,13 +80,13 @@ class Work:
     @property
     def needs_longer_limits(self) -> bool:
         """Whether so many dialogues were cut short that this pass should end, for a longer one."""
-        return self.cut_count > MOST_CUT * len(self.ids)
+        return self.cut_count > MAX_CUT_SHARE * len(self.ids)
 
     def ids_cut_by_raisable_limits(self) -> set[int]:
         """Return the ids of our dialogues in the journal that longer limits would let go on."""
         cut_ids = {
             record_id
-            for record_id, cause in self.journal.cut.items()
+            for record_id, cause in self.journal.cut_by_id.items()
             if cause in self.raisable_limits
         }
         return cut_ids.intersection(self.ids.tolist())
@@ -99,7 +99,7 @@ class Work:
         """
         turn = len(dialogue.turns)
         seed = short_hash(f"{self.seed} {self.unit} {self.ids[index]} {turn}".encode())
-        max_new_tokens = min(self.limits.reply, dialogue.room)
+        max_new_tokens = min(self.limits.reply, dialogue.reply_room)
         return Request(dialogue.prompt or [], max_new_tokens, self.stop_ids, seed)
 
     def save(self, finished: dict[int, Dialogue]) -> None:
@@ -110,8 +110,8 @@ class Work:
         )
         for dialogue in finished.values():
             self.written_count += 1
-            self.token_count += dialogue.written
-            if dialogue.cut in self.raisable_limits:
+            self.token_count += dialogue.written_tokens
+            if dialogue.cut_by in self.raisable_limits:
                 self.cut_count += 1
 
     def advance(self, count: int) -> Progress:
@@ -128,13 +128,13 @@ class Work:
 
 def replies_work(settings: Settings, corpus: Corpus, journal: Journal, *, is_long: bool) -> Work:
     """Return the work of writing the corpus's pending replies, within the short or long limits."""
-    longest = long_limits(settings, corpus.chat.longest)
-    limits = longest if is_long else short_limits(settings, corpus.chat.longest)
+    longest = long_limits(settings, corpus.chat.max_length)
+    limits = longest if is_long else short_limits(settings, corpus.chat.max_length)
     raisable_limits = []
     if limits.reply < longest.reply:
-        raisable_limits.append(BY_REPLY)
+        raisable_limits.append(CUT_BY_REPLY_LIMIT)
     if limits.sample < longest.sample:
-        raisable_limits.append(BY_SAMPLE)
+        raisable_limits.append(CUT_BY_SAMPLE_LIMIT)
 
     def make_record(dialogue: Dialogue) -> dict[str, Any]:
         # By this mark, a resumed run knows that the limits have risen.
@@ -142,8 +142,8 @@ def replies_work(settings: Settings, corpus: Corpus, journal: Journal, *, is_lon
 
     return Work(
         journal=journal,
-        ids=corpus.pending,
-        make_dialogue=partial(corpus.dialogue, longest=limits.sample),
+        ids=corpus.pending_ids,
+        make_dialogue=partial(corpus.dialogue, max_length=limits.sample),
         make_record=make_record,
         unit="replies",
         limits=limits,
@@ -160,10 +160,10 @@ def self_prompts_work(settings: Settings, corpus: Corpus) -> Work:
     The method is Magpie (Xu et al., 2024): the target continues the tokens that open a user's turn.
     """
     chat = corpus.chat
-    user_start_ids, stop_ids = chat.user_start()
+    user_start_ids, stop_ids = chat.user_turn_start()
     opening = Sample.from_tokens(user_start_ids, [0] * len(user_start_ids))
     # Half of a sample's room is left for the reply to the prompt.
-    half_room = (chat.longest - len(user_start_ids)) // 2
+    half_room = (chat.max_length - len(user_start_ids)) // 2
     limits = Limits(
         reply=max(1, min(_MAX_SELF_PROMPT_TOKENS, half_room)),
         sample=len(user_start_ids) + _MAX_SELF_PROMPT_TOKENS,

@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.target.spec import TargetSpec
 
 # Awaiting a call of it gives the requests that have finished, and how many are still running.
@@ -41,12 +41,16 @@ class WriterPool(ABC):
         There is one for each usable device, or a single one if not `everywhere`.
         """
 
-    def sampling(self, temperature: float | None) -> Sampling:
+    def sampling(self, temperature: float | None) -> SamplingParams:
         """Return the target's default sampling parameters, at `temperature` if it is given."""
-        return Sampling.of(self.spec.generation, temperature)
+        return SamplingParams.from_generation_config(self.spec.generation, temperature)
 
     async def write_samples(
-        self, prompts: list[Prompt], max_new_tokens: int, max_length: int, temperature: float | None
+        self,
+        prompts: list[EvalPrompt],
+        max_new_tokens: int,
+        max_length: int,
+        temperature: float | None,
     ) -> list[Tokens]:
         """Reply to a few prompts, and return each prompt with its reply as a training sample.
 

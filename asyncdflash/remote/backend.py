@@ -7,14 +7,14 @@ from torch import Tensor
 
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.regenerate.likelihood import ScoredReply, judge_replies
-from asyncdflash.remote.hidden_states import READERS, RemoteTaps
+from asyncdflash.remote.hidden_states import READERS_PER_DRAFTER, RemoteHiddenStates
 from asyncdflash.remote.replay import ReplayDecoder
 from asyncdflash.remote.target import RemoteTarget
 from asyncdflash.remote.writers import RemoteWriters
 from asyncdflash.runtime.executor import ExecutorStack
 from asyncdflash.target.modes import ON_SERVER
 from asyncdflash.target.shards import FrozenParts
-from asyncdflash.target.tap_scales import scale_tokens, scales_of
+from asyncdflash.target.tap_scales import calibration_tokens, channel_scales
 from asyncdflash.train.control import Control
 
 
@@ -52,17 +52,17 @@ class RemoteBackend:
     async def tap_scales(self, taps: tuple[int, ...]) -> Tensor:
         """Measure the scale of each tap's hidden states, on a fixed sample of tokens."""
         target = self._target
-        ids = await target.executor.run(lambda: scale_tokens(target.spec)[0].tolist())
-        states = await target.states(ids)
-        return await target.executor.run(lambda: scales_of(states[:, :-1].unbind(1)))
+        ids = await target.executor.run(lambda: calibration_tokens(target.spec)[0].tolist())
+        states = await target.fetch_hidden_states(ids)
+        return await target.executor.run(lambda: channel_scales(states[:, :-1].unbind(1)))
 
     async def check_authorship(self, samples: list[Tokens]) -> str | None:
         """Return a warning if the target finds the samples' replies too unlikely."""
         target = self._target
-        replies = [ScoredReply.of(sample) for sample in samples]
+        replies = [ScoredReply.from_sample(sample) for sample in samples]
         last_layers = []
         for reply in replies:
-            states = await target.states(reply.context)
+            states = await target.fetch_hidden_states(reply.context)
             last_layers.append(await target.executor.run(_last_layer, states, len(reply.ids)))
         # `map` is lazy, so the logits are computed on the executor, one reply at a time.
         logits = map(target.parts.logits, last_layers)
@@ -74,20 +74,22 @@ class RemoteBackend:
         with_final_states: bool,
         drafter_devices: Sequence[torch.device],
         control: Control,
-    ) -> RemoteTaps:
+    ) -> RemoteHiddenStates:
         """Start the executors that copy the servers' hidden states to the drafters' devices."""
 
         async def hurry_when_stopped() -> None:
             await control.changed.until(lambda: control.stopping)
-            await self._target.hurry()
+            await self._target.stop_waiting()
 
-        devices = [device for device in drafter_devices for _ in range(READERS[device.type])]
+        devices = [
+            device for device in drafter_devices for _ in range(READERS_PER_DRAFTER[device.type])
+        ]
         readers = await self._executors.start("reader", devices, confined=True)
         final_norms = {}
         if with_final_states:
             for reader in readers:
                 final_norms[reader] = await reader.run(self._target.parts.norm_on, reader.device)
-        source = RemoteTaps(self._target, readers, len(drafter_devices), final_norms)
+        source = RemoteHiddenStates(self._target, readers, len(drafter_devices), final_norms)
         source.requests.submit(hurry_when_stopped())
         self._executors.push_async_callback(source.requests.cancel)
         return source

@@ -10,7 +10,7 @@ from asyncdflash.remote.faults import Fault, FaultCause
 from asyncdflash.remote.http import retry
 from asyncdflash.remote.notices import DistinctNotices
 from asyncdflash.remote.server import Outage, TargetServer
-from asyncdflash.runtime.tasks import Background
+from asyncdflash.runtime.tasks import BackgroundTasks
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Failover:
         servers: list[TargetServer],
         verify: Callable[[TargetServer], Awaitable[None]],
         recovery_seconds: float,
-        background: Background,
+        background: BackgroundTasks,
         notices: DistinctNotices,
     ) -> None:
         self._servers = servers

@@ -14,7 +14,7 @@ from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.data.formats.messages import with_text_arguments
 from asyncdflash.data.formats.responses import read_reply
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import InputError, RunError, UnusableRecord
 from asyncdflash.events import Emit
 from asyncdflash.regenerate.reply_server import ReplyFailed
@@ -160,13 +160,13 @@ class GenerateServer:
         self._was_reached = False
         self._unanswered_in_a_row = 0
 
-    async def answer(self, dialogue: Dialogue, request: Request, sampling: Sampling) -> None:
+    async def answer(self, dialogue: Dialogue, request: Request, sampling: SamplingParams) -> None:
         """Add the next reply to `dialogue`, asking by token ids if possible, and else by text.
 
         Raises ReplyFailed if this conversation gets none, and InputError or RunError if the
         server as a whole is at fault.
         """
-        common_fields = {"model": self._model.name, "max_tokens": request.limit}
+        common_fields = {"model": self._model.name, "max_tokens": request.max_tokens}
         sampling_fields = sampling.request_fields(request.seed)
         if self._takes_token_ids is not _Known.NO:
             prompt_fields = {"prompt": request.prompt, "stop_token_ids": list(request.end_ids)}
@@ -262,7 +262,7 @@ class GenerateServer:
                 and url == self._completions_url
                 and self._has_llama_cpp_endpoint is not _Known.NO
             )
-            if may_switch_endpoint and reply.is_llama and not reply.ids:
+            if may_switch_endpoint and reply.is_llama_cpp and not reply.ids:
                 raise _LlamaCppDetected
             await self._data.run(dialogue.answer_from_server, reply)
         except UnusableRecord as error:

@@ -19,20 +19,20 @@ from asyncdflash.remote.target import RemoteTarget
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import Readback
-from asyncdflash.runtime.tasks import Background, task_group
+from asyncdflash.runtime.tasks import BackgroundTasks, task_group
 
 # Fetching a row takes about as long as a drafter takes to train on three.
 _ROWS_IN_FLIGHT_PER_DRAFTER = 4
 _ROWS_IN_FLIGHT_PER_SERVER = 2
 # Reader threads for each drafter, by device type. One thread copies from a RAM disk only a little
 # faster than a drafter on a GPU trains.
-READERS = {"cuda": 3, "cpu": 1}
+READERS_PER_DRAFTER = {"cuda": 3, "cpu": 1}
 # Each open request holds a socket or a file, and a process may usually have 1,024 of those.
 MAX_REQUESTS_PER_SERVER = 64
 _MAX_REQUESTS = 384
 
 
-class RemoteTaps:
+class RemoteHiddenStates:
     """The source of training's hidden states when the target runs on servers.
 
     Attributes:
@@ -56,7 +56,7 @@ class RemoteTaps:
         self.in_flight = max(
             _ROWS_IN_FLIGHT_PER_DRAFTER * drafters, _ROWS_IN_FLIGHT_PER_SERVER * server_count
         )
-        self.requests = Background()
+        self.requests = BackgroundTasks()
         self._target = target
         self._final_norms = norms
         max_requests = min(MAX_REQUESTS_PER_SERVER * server_count, _MAX_REQUESTS)

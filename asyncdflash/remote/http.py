@@ -17,7 +17,7 @@ import aiohttp
 import anyio
 from pydantic import SecretStr
 
-from asyncdflash.errors import hide
+from asyncdflash.errors import hide_api_key
 from asyncdflash.remote.faults import Fault, FaultCause
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ class HttpClient:
         The result may still repeat a prompt, so it must not be stored in a report.
         """
         text = answer if isinstance(answer, str) else answer.decode(errors="replace")
-        one_line = " ".join(hide(self._key, text).split())
+        one_line = " ".join(hide_api_key(self._key, text).split())
         return one_line[:_MAX_QUOTED_CHARACTERS]
 
     def _describe(self, error: Exception) -> str:

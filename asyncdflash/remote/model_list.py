@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from asyncdflash.remote.model_names import names_same_model
-from asyncdflash.serve.support import ADAPTER
+from asyncdflash.serve.support import ADAPTER_MODEL_NAME
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _serves(entry: ListedModel, wanted: WantedModel, listed: Sequence[ListedMode
     if not entry.parent:  # A gateway lists an adapter like any other model.
         return entry.is_named_like(wanted.adapter)
     base_ids = [base.id for base in listed if base.is_named_like(wanted.model)]
-    has_generic_name = command is not None and entry.id == ADAPTER
+    has_generic_name = command is not None and entry.id == ADAPTER_MODEL_NAME
     is_the_adapter = has_generic_name or entry.is_named_like(wanted.adapter)
     return is_the_adapter and entry.parent in base_ids
 

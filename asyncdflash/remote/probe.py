@@ -10,8 +10,8 @@ from torch import Tensor
 from asyncdflash.errors import InputError
 from asyncdflash.remote.server import Completion
 from asyncdflash.target.quant.formats import has_4_bit_inputs
-from asyncdflash.target.shards import FrozenParts, Shards
-from asyncdflash.target.spec import TargetSpec, layers_of
+from asyncdflash.target.shards import FrozenParts, ShardReader
+from asyncdflash.target.spec import TargetSpec, decoder_layers
 
 _PROMPT_TOKENS = 24
 PROBE_REPLY_TOKENS = 16
@@ -56,23 +56,25 @@ class ServerProbe:
     - All servers must agree with one another, now and after any restart.
     """
 
-    def __init__(self, shards: Shards, parts: FrozenParts, taps: Sequence[int]) -> None:
+    def __init__(self, shards: ShardReader, parts: FrozenParts, taps: Sequence[int]) -> None:
         spec = shards.spec
         self.prompt = _random_prompt(spec)
         self._parts = parts
         self._taps = taps
         self._first_answer: Tensor | None = None
-        is_4_bit = has_4_bit_inputs(spec.scheme)
+        is_4_bit = has_4_bit_inputs(spec.quant_config)
         self._tolerance = _STATE_TOLERANCE_4_BIT if is_4_bit else _STATE_TOLERANCE
         layers_past_tap = 1 if is_4_bit else 0
-        layers_needed = {tap: min(tap + 1 + layers_past_tap, spec.depth) for tap in taps}
+        layers_needed = {tap: min(tap + 1 + layers_past_tap, spec.num_layers) for tap in taps}
         layer_count = _affordable_layer_count(spec, layers_needed)
 
         self._reference_outputs: list[Tensor] = []  # [prompt tokens, hidden] for each layer
         why_not_all = "that would load too much of the target"
         try:
             if layer_count:
-                self._reference_outputs = shards.first_layers(self.prompt, layer_count, parts.dtype)
+                self._reference_outputs = shards.run_first_layers(
+                    self.prompt, layer_count, parts.dtype
+                )
         except Exception as error:  # Such as a quantisation that only a server can run.
             why_not_all = _first_line(error)
 
@@ -83,7 +85,7 @@ class ServerProbe:
         if unchecked_ids:
             self.unverified = f"its layer ids {unchecked_ids} are taken on trust, as {why_not_all}"
 
-    def judge(self, completion: Completion, states: Tensor) -> None:
+    def check_answer(self, completion: Completion, states: Tensor) -> None:
         """Raise a Mismatch unless a server's answer to `prompt` is the target's, with our taps.
 
         `states` is [prompt + reply - 1, layers, hidden]: the taps', and then the last layer's.
@@ -95,7 +97,7 @@ class ServerProbe:
         if not self._predicts_reply(states[_PROMPT_TOKENS - 1 :, -1], completion):
             raise Mismatch(
                 "its last states do not give its own reply through the target's LM head, so it "
-                f"runs another model, or its last layer id is not {self._parts.spec.depth}",
+                f"runs another model, or its last layer id is not {self._parts.spec.num_layers}",
                 cause=MismatchCause.LAST_LAYER,
             )
         if self._first_answer is None:
@@ -124,7 +126,7 @@ class ServerProbe:
     def _check_shape(self, states: Tensor) -> None:
         """Raise a Mismatch if `states` [tokens, layers, hidden] has the wrong layers or size."""
         _, layer_count, hidden_size = states.shape
-        if hidden_size != self._parts.head.shape[1]:
+        if hidden_size != self._parts.lm_head.shape[1]:
             raise Mismatch(
                 f"its hidden size is {hidden_size}, so it runs another model",
                 cause=MismatchCause.HIDDEN_SIZE,
@@ -162,7 +164,7 @@ class ServerProbe:
 
         Each token's logit must be near the largest, and its log-probability near the server's.
         """
-        vocab_size = len(self._parts.head)
+        vocab_size = len(self._parts.lm_head)
         if max(completion.tokens) >= vocab_size:
             return False
         logits = self._parts.logits(last_layer_states).cpu()
@@ -188,7 +190,7 @@ def _affordable_layer_count(spec: TargetSpec, layers_needed: dict[int, int]) -> 
     `layers_needed` maps each tap, in order, to the number of layers that checking it takes. The
     result serves the last tap that is within its budget of parameters, and is 0 if none is.
     """
-    layers = layers_of(spec.outline.get_decoder(), spec.depth)
+    layers = decoder_layers(spec.meta_model.get_decoder(), spec.num_layers)
     layer_sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
     parameters_through = list(accumulate(layer_sizes))
     affordable_count = 0

@@ -12,7 +12,7 @@ import anyio
 import torch
 from torch import Tensor
 
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.draft import Draft, Noise, no_noise
@@ -21,7 +21,7 @@ from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.engine import rejection
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampler import Sampler
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import InputError
 from asyncdflash.eval.decoder import DecodeResult, DecodeTask, OnProgress
 from asyncdflash.eval.measure import Decoded
@@ -45,13 +45,13 @@ Propose = Callable[[Noise], Draft]
 AcceptanceRule = Callable[[Propose, int, Tensor], Tensor]
 
 
-def greedy(propose: Propose, anchor: int, next_tokens: Tensor) -> Tensor:
+def greedy_rule(propose: Propose, anchor: int, next_tokens: Tensor) -> Tensor:
     """Apply greedy drafting's `AcceptanceRule`: a draft token must equal the reply's token."""
     return propose(no_noise).tokens == next_tokens
 
 
-def probabilistic(
-    parts: FrozenParts, sampling: Sampling, request: Request, last_layer_states: Tensor
+def rejection_sampling_rule(
+    parts: FrozenParts, sampling: SamplingParams, request: Request, last_layer_states: Tensor
 ) -> AcceptanceRule:
     """Return the `AcceptanceRule` of rejection sampling, for a reply that was already sampled.
 
@@ -60,20 +60,20 @@ def probabilistic(
     `last_layer_states` [tokens - 1, hidden] is the output of the target's last layer.
     """
     sampler = Sampler(sampling, 1, len(request), parts.device)
-    sampler.put([0], [request])
+    sampler.add_requests([0], [request])
 
     def was_accepted(propose: Propose, anchor: int, next_tokens: Tensor) -> Tensor:
         # A slot's q depends on the draft tokens before it, so the drafter must follow the reply.
         draft = propose(lambda candidates: _FORCING_NOISE * (candidates == next_tokens[..., None]))
-        draft_probs = rejection.distribution(draft, sampling.temperature)
+        draft_probs = rejection.draft_distribution(draft, sampling.temperature)
         target_logits = parts.logits(last_layer_states[anchor : anchor + next_tokens.shape[1]])
         count = len(target_logits)
         positions = anchor + torch.arange(count, device=parts.device)
         rows = torch.zeros_like(positions)
         target_probs = sampler.probabilities(target_logits, rows, positions)
         p = target_probs.gather(1, next_tokens.T[:count]).T
-        q = rejection.chance_of(next_tokens, draft, draft_probs)[:, :count]
-        uniform = rejection.keeping_draws(sampler, rows, positions)
+        q = rejection.draft_probability_of(next_tokens, draft, draft_probs)[:, :count]
+        uniform = rejection.acceptance_uniforms(sampler, rows, positions)
         return uniform * p < q
 
     return was_accepted
@@ -103,7 +103,7 @@ def replay(
         )
         for kv_heads, key_dim, value_dim in drafter.cache_shapes()
     ]
-    drafter.borrow(head)
+    drafter.attach_frozen_head(head)
 
     def positions(start: int, stop: int) -> PagedBatch:
         indices = torch.arange(start, stop, device=device)[None]
@@ -119,7 +119,7 @@ def replay(
 
         anchor_ids = torch.tensor([tokens[anchor]], device=device)
         block = positions(anchor, anchor + block_size)
-        block_states = drafter.draft(head.embed(anchor_ids), block, kv_cache)
+        block_states = drafter.forward_cached(head.embed_blocks(anchor_ids), block, kv_cache)
         anchor_inputs = drafter.cached_anchor_inputs(anchor_ids, block, kv_cache)
         propose = partial(drafter.propose, block_states, head.logits(block_states), anchor_inputs)
 
@@ -155,7 +155,9 @@ class ReplayDecoder:
         await target.connect(task.config.taps)
         parts = target.parts
         executor = task.executor or target.executor
-        sampling = Sampling.of(target.spec.generation, task.settings.temperature)
+        sampling = SamplingParams.from_generation_config(
+            target.spec.generation, task.settings.temperature
+        )
         drafted = Decoded([[] for _ in task.prompts])
         in_flight = anyio.Semaphore(_MAX_REPLIES_IN_FLIGHT)
         # Only the reply that is being replayed has its hidden states on the device.
@@ -166,25 +168,25 @@ class ReplayDecoder:
             weights = {
                 name: weight.to(parts.device, parts.dtype) for name, weight in task.weights.items()
             }
-            head = FrozenHead.of(parts, task.config, parts.device, parts.dtype)
-            return make_drafter(task.config).adopt(weights), head
+            head = FrozenHead.from_target(parts, task.config, parts.device, parts.dtype)
+            return make_drafter(task.config).assign_weights(weights), head
 
-        async def replay_prompt(index: int, prompt: Prompt) -> None:
+        async def replay_prompt(index: int, prompt: EvalPrompt) -> None:
             nonlocal finished
             request = Request(prompt.ids, task.settings.max_new_tokens, target.spec.end_ids, index)
             async with in_flight:
                 # [tokens - 1, taps + 1, hidden]: the taps, and then the last layer.
-                states = await target.write(request, sampling, states=True)
+                states = await target.generate_reply(request, sampling, return_hidden_states=True)
                 assert states is not None
                 async with replaying:
                     hidden_states = await executor.run(states[:, :-1].flatten, 1)
-                    rule: AcceptanceRule = greedy
-                    if rejection.applies(drafter, sampling, task.settings.drafting):
+                    rule: AcceptanceRule = greedy_rule
+                    if rejection.uses_rejection_sampling(drafter, sampling, task.settings.drafting):
                         rule = await executor.run(
-                            probabilistic, parts, sampling, request, states[:, -1]
+                            rejection_sampling_rule, parts, sampling, request, states[:, -1]
                         )
                     pieces = replay(drafter, head, request, hidden_states, rule)
-                    await executor.drive(pieces, drafted.pieces[index].append)
+                    await executor.iterate(pieces, drafted.pieces[index].append)
             finished += 1
             on_progress(finished)
 

@@ -24,12 +24,12 @@ class ServerGpus(NamedTuple):
     # The GPUs, as CUDA_VISIBLE_DEVICES names them.
     names: Sequence[str] = ()
     # The fraction of a GPU's memory that a server takes, if a drafter is on that GPU too.
-    share: float | None = None
+    memory_share: float | None = None
     # Whether the target's weights are expected to fit.
     fits: bool = True
 
 
-def layer_ids(taps: Sequence[int], depth: int) -> list[int]:
+def vllm_layer_ids(taps: Sequence[int], depth: int) -> list[int]:
     """Return vLLM's ids for the tapped layers and for the last of the target's `depth` layers.
 
     vLLM counts the embedding as 0. The last layer's output shows which model a server runs.
@@ -68,8 +68,8 @@ def launch_commands(
         words += _weight_flags(target, scheme)
         if len(gpu_names) > 1:
             words += ["--tensor-parallel-size", str(len(gpu_names))]
-        if gpus.share:
-            words += ["--gpu-memory-utilization", str(gpus.share)]
+        if gpus.memory_share:
+            words += ["--gpu-memory-utilization", str(gpus.memory_share)]
         words += _extraction_flags(ids)
         command = shlex.join(words)
         if gpu_names:

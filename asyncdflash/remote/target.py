@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.remote.failover import Failover
 from asyncdflash.remote.faults import Fault, FaultCause
@@ -23,15 +23,15 @@ from asyncdflash.remote.server import RequestRefused, TargetServer
 from asyncdflash.remote.server_command import (
     ServerGpus,
     launch_commands,
-    layer_ids,
     layer_ids_in_folder_name,
+    vllm_layer_ids,
 )
 from asyncdflash.remote.states_file import StatesFile
 from asyncdflash.remote.states_requests import StatesRequests
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.runtime.tasks import Background
+from asyncdflash.runtime.tasks import BackgroundTasks
 from asyncdflash.target.pool import TargetPool
-from asyncdflash.target.shards import FrozenParts, Shards
+from asyncdflash.target.shards import FrozenParts, ShardReader
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class RemoteTarget:
         self._answer_seconds = _ANSWER_SHARE * stall_seconds
         self._recovery_seconds = _RECOVERY_SHARE * stall_seconds
         self._reply_seconds = settings.generate.timeout
-        self._background = Background()
+        self._background = BackgroundTasks()
         self._notices = DistinctNotices(pool.emit)
         self._weights_swapped: WeightsSwapped | None = None
 
@@ -114,25 +114,31 @@ class RemoteTarget:
 
         return await self._on_any_server(read_from)
 
-    async def states(self, token_ids: list[int]) -> Tensor:
+    async def fetch_hidden_states(self, token_ids: list[int]) -> Tensor:
         """Return the hidden states of the taps and then of the last layer, on the CPU.
 
         The shape is [tokens, taps + 1, hidden].
         """
         return await self.read(token_ids, StatesFile.read, self._file_executor)
 
-    async def write(self, request: Request, sampling: Sampling, states: bool) -> Tensor | None:
+    async def generate_reply(
+        self, request: Request, sampling: SamplingParams, return_hidden_states: bool
+    ) -> Tensor | None:
         """Have a server generate the whole reply to `request`, and store it in the request.
 
         If asked, return the hidden states [prompt + reply - 1, taps + 1, hidden] on the CPU.
         """
         fields = sampling.request_fields(request.seed)
-        fields |= {"max_tokens": request.limit, "stop_token_ids": list(request.end_ids)}
-        consume = StatesFile.read if states else lambda _: None
+        fields |= {"max_tokens": request.max_tokens, "stop_token_ids": list(request.end_ids)}
+        consume = StatesFile.read if return_hidden_states else lambda _: None
 
         async def generate_on(server: TargetServer) -> tuple[list[int], Tensor | None]:
             completion, file = await self._requests.generate(
-                server, request.prompt, fields, self._reply_seconds, with_reply_states=states
+                server,
+                request.prompt,
+                fields,
+                self._reply_seconds,
+                with_reply_states=return_hidden_states,
             )
             server.answer_count += 1
             hidden_states = await self._file_executor.run(self._consume_and_close, file, consume)
@@ -140,7 +146,7 @@ class RemoteTarget:
             return completion.tokens, hidden_states
 
         reply_ids, hidden_states = await self._on_any_server(generate_on)
-        request.take(reply_ids)
+        request.append_tokens(reply_ids)
         request.done = True
         return hidden_states
 
@@ -157,7 +163,7 @@ class RemoteTarget:
                     self._failover.take_out_of_service(server, fault)
         self._raise_if_weights_swapped()
 
-    async def hurry(self) -> NoReturn:
+    async def stop_waiting(self) -> NoReturn:
         """From now until this is cancelled, wait for no server that is silent or has to recover."""
         await self._failover.stop_waiting()
 
@@ -171,7 +177,7 @@ class RemoteTarget:
         self._requests = StatesRequests(self._file_executor)
         client = HttpClient(self._settings.api_key)
         pool.executors.push_async_callback(self._close, client)
-        self._shards = await self.executor.run(Shards, self.spec)
+        self._shards = await self.executor.run(ShardReader, self.spec)
         self.parts = await self.executor.run(FrozenParts, self._shards, device, pool.dtype)
         model = self._settings.model
         self.servers = [TargetServer(url, model, client) for url in self._settings.server]
@@ -202,7 +208,7 @@ class RemoteTarget:
         """Have the server answer the probe. Raises Mismatch if it has other weights or layers."""
         with server.time_limit(self._answer_seconds):
             listed = await server.identify()
-        greedy_fields = Sampling().request_fields(seed=0)
+        greedy_fields = SamplingParams().request_fields(seed=0)
         fields = greedy_fields | {"max_tokens": PROBE_REPLY_TOKENS, "logprobs": 0}
         completion, file = await self._requests.generate(
             server, self._probe.prompt, fields, self._answer_seconds, with_reply_states=True
@@ -210,12 +216,15 @@ class RemoteTarget:
         with closing(file):
             states = await self._file_executor.run(file.read)
         declared_ids = layer_ids_in_folder_name(file.folder)
-        if self.taps and declared_ids not in (None, layer_ids(self.taps, self.spec.depth)):
+        if self.taps and declared_ids not in (
+            None,
+            vllm_layer_ids(self.taps, self.spec.num_layers),
+        ):
             raise Mismatch(
                 f"by the name of its folder, its layer ids are {declared_ids}",
                 cause=MismatchCause.DECLARED_LAYERS,
             )
-        await self.executor.run(self._probe.judge, completion, states)
+        await self.executor.run(self._probe.check_answer, completion, states)
         server.verified_states = states
         target_name = self.spec.settings.model
         if listed and listed.root and not names_same_model(listed.root, target_name):
@@ -261,7 +270,7 @@ class RemoteTarget:
     def _consume_and_close(self, file: StatesFile, consume: Callable[[StatesFile], T]) -> T:
         """Return `consume(file)`, after checking the file's layer count and hidden size."""
         with closing(file):
-            hidden_size = self.parts.head.shape[1]
+            hidden_size = self.parts.lm_head.shape[1]
             if self.taps and file.shape[1:] != (len(self.taps) + 1, hidden_size):
                 raise Fault(
                     FaultCause.WRONG_SHAPE, f"it gave states of the shape {list(file.shape)}"
@@ -274,8 +283,8 @@ class RemoteTarget:
         if not isinstance(error, RequestRefused):  # A restart cures no wrong key or bad request.
             action = "Start it" if error.cause is FaultCause.UNREACHABLE else "Restart it"
             if self.taps:
-                ids = layer_ids(self.taps, self.spec.depth)
-                commands = launch_commands(self._settings, self.spec.scheme, ids, self._gpus)
+                ids = vllm_layer_ids(self.taps, self.spec.num_layers)
+                commands = launch_commands(self._settings, self.spec.quant_config, ids, self._gpus)
                 command = commands[self.servers.index(server)]
                 problem += f". {action}, with vLLM 0.24 or newer, by\n  {command}"
             else:

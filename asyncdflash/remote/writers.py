@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 import anyio
 
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.regenerate.writers import PendingProgress, ReplyWriter, WriterPool
 from asyncdflash.remote.target import RemoteTarget
-from asyncdflash.runtime.tasks import Background
+from asyncdflash.runtime.tasks import BackgroundTasks
 
 _POLL_SECONDS = 0.1
 
@@ -18,12 +18,12 @@ _POLL_SECONDS = 0.1
 class RemoteWriter:
     """The `ReplyWriter` that sends requests to the servers, at most `concurrency` at a time."""
 
-    def __init__(self, target: RemoteTarget, sampling: Sampling, concurrency: int) -> None:
+    def __init__(self, target: RemoteTarget, sampling: SamplingParams, concurrency: int) -> None:
         self._target = target
         self._sampling = sampling
         self._concurrency = concurrency
         self._slots = anyio.Semaphore(concurrency)
-        self._background = Background()
+        self._background = BackgroundTasks()
         self._unfinished: set[asyncio.Task[Request]] = set()
 
     def advance(self, requests: list[Request]) -> PendingProgress:
@@ -36,7 +36,7 @@ class RemoteWriter:
 
     async def _complete(self, request: Request) -> Request:
         async with self._slots:
-            await self._target.write(request, self._sampling, states=False)
+            await self._target.generate_reply(request, self._sampling, return_hidden_states=False)
         return request
 
     async def _collect_finished(self) -> tuple[list[Request], int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 
 # A function from token ids to text.
 Detokenize = Callable[[Sequence[int]], str]
@@ -48,7 +48,7 @@ def make_example(
     return Example(detokenize(prompt_ids), spans)
 
 
-def opening(detokenize: Detokenize, prompt: Prompt) -> str:
+def prompt_opening(detokenize: Detokenize, prompt: EvalPrompt) -> str:
     """Return the first words of a prompt's last user message, or of its text if it has none."""
     messages = json.loads(prompt.line)["messages"] if prompt.line else []
     questions = [message["content"] for message in messages if message["role"] == "user"]

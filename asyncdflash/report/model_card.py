@@ -14,9 +14,9 @@ from asyncdflash.planning.serving import is_hub_id, model_card_commands
 from asyncdflash.report.left_out import LeftOut, read_left_out, without_quotes
 from asyncdflash.report.verdict import better_drafter
 from asyncdflash.serve.arguments import PLACEHOLDERS
-from asyncdflash.serve.plan_text import PlanText, describe_cpu_speedup
+from asyncdflash.serve.plan_text import SpeedupText, describe_cpu_speedup
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.target.identity import is_of_folder
+from asyncdflash.target.identity import is_local_folder
 from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.live import LiveLoader
 
@@ -30,9 +30,9 @@ def model_card(
     warn: Callable[[str], None] = lambda message: None,
 ) -> str:
     """Write the README.md of the drafter in a checkpoint. `result` is None if it is unmeasured."""
-    if is_of_folder(checkpoint.target):
+    if is_local_folder(checkpoint.target):
         settings = _with_absolute_target(settings)
-    plan = PlanText.of(result, settings.serve.concurrency) if result else PlanText()
+    plan = SpeedupText.of(result, settings.serve.concurrency) if result else SpeedupText()
 
     paragraphs = [_front_matter(settings), *_introduction(settings.target.model, checkpoint)]
     if result and plan.rows:
@@ -211,11 +211,15 @@ def _serving_section(
     settings: Settings,
     checkpoint: Checkpoint,
     result: Evaluated | None,
-    plan: PlanText,
+    plan: SpeedupText,
     warn: Callable[[str], None],
 ) -> list[str]:
     """Write the model card's paragraphs with the command for each runtime that can serve it."""
-    block_size = result.serving_block_size if result else parse_config(checkpoint.drafter).verified
+    block_size = (
+        result.serving_block_size
+        if result
+        else parse_config(checkpoint.drafter).num_verified_tokens
+    )
     try:
         commands = model_card_commands(settings, checkpoint.drafter, plan.rows, block_size)
     except InputError as error:

@@ -12,7 +12,7 @@ import jinja2
 from asyncdflash.events import Evaluated
 from asyncdflash.report.examples import Example
 from asyncdflash.report.plots import Plot, draw_speedups, run_plots
-from asyncdflash.serve.plan_text import PlanText
+from asyncdflash.serve.plan_text import SpeedupText
 
 _PLOT_INCHES = (5, 2.6)
 
@@ -28,7 +28,7 @@ def render_page(
     The page quotes the users' text only from `examples`, which are whole replies, and from
     `openings`, which are each prompt's first words.
     """
-    plan = PlanText.of_served(result)
+    plan = SpeedupText.of_served(result)
     target_modes = [event["target_mode"] for event in events if "target_mode" in event]
     loader = jinja2.PackageLoader("asyncdflash", "report")
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")

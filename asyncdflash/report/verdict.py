@@ -8,7 +8,7 @@ from typing import Any
 from asyncdflash.eval.baselines import Role
 from asyncdflash.events import Comparison, Evaluated
 from asyncdflash.report.curves import AcceptanceCurves, Trend
-from asyncdflash.serve.plan_text import PlanText, describe_cpu_speedup, draft_tokens
+from asyncdflash.serve.plan_text import SpeedupText, describe_cpu_speedup, format_draft_tokens
 
 # Where no speed-up has been estimated, a lower acceptance length is taken to give none.
 _MIN_USEFUL_ACCEPTANCE = 1.2
@@ -37,10 +37,10 @@ def better_drafter(result: Evaluated) -> Comparison | None:
 def verdict(result: Evaluated) -> str:
     """State a drafter's expected speed-up, its acceptance, and how it compares with others."""
     sentences = [
-        PlanText.of(result, result.serve_concurrency).headline(),
+        SpeedupText.of(result, result.serve_concurrency).headline(),
         describe_cpu_speedup(result),
         f"It gains {result.acceptance_length:.2f} tokens per verification with "
-        f"{draft_tokens(result.block_size - 1)}.",
+        f"{format_draft_tokens(result.block_size - 1)}.",
     ]
     if result.trained_on:
         sentences.append(
@@ -88,7 +88,7 @@ def _is_preferable(other: Comparison) -> bool:
 
 def _is_worth_serving(result: Evaluated) -> bool:
     """Judge by a speed-up measured on a CPU, or else the estimated one, or else the acceptance."""
-    plan = PlanText.of(result, result.serve_concurrency)
+    plan = SpeedupText.of(result, result.serve_concurrency)
     if plan.pays_on_cpu:
         return True
     if plan.rows:
@@ -118,7 +118,7 @@ def _describe_comparison(other: Comparison) -> str:
 
 def _advise_other_drafter(better: Comparison, concurrency: int | None) -> str:
     """Advise using a drafter that beat the evaluated one."""
-    if PlanText.of(better, concurrency).does_not_pay:
+    if SpeedupText.of(better, concurrency).does_not_pay:
         advice = f"Keep {better.folder} in its place, though it is not expected to pay either."
     else:
         advice = f"Serve {better.folder} in its place."

@@ -22,7 +22,7 @@ from asyncdflash.target.pool import TargetPool
 from asyncdflash.target.shards import FrozenParts
 from asyncdflash.target.tap_scales import tap_scales
 from asyncdflash.train.control import Control
-from asyncdflash.train.hidden_states import LocalTaps, TapSource
+from asyncdflash.train.hidden_states import HiddenStatesSource, LocalHiddenStates
 
 
 class TargetBackend(Protocol):
@@ -61,7 +61,7 @@ class TargetBackend(Protocol):
         with_final_states: bool,
         drafter_devices: Sequence[torch.device],
         control: Control,
-    ) -> TapSource:
+    ) -> HiddenStatesSource:
         """Start what supplies each training row's hidden states.
 
         `with_final_states` appends the LM head's input to them, which distillation needs.
@@ -116,7 +116,7 @@ class LocalBackend:
             ids = torch.tensor([reply.context], device=target.device)
             return target.logits(ids, target.new_cache(), len(reply.ids))[0]
 
-        replies = [ScoredReply.of(sample) for sample in samples]
+        replies = [ScoredReply.from_sample(sample) for sample in samples]
         # `map` is lazy, so the logits are computed on the executor, one reply at a time.
         return await executor.run(judge_replies, replies, map(reply_logits, replies))
 
@@ -126,6 +126,8 @@ class LocalBackend:
         with_final_states: bool,
         drafter_devices: Sequence[torch.device],
         control: Control,
-    ) -> TapSource:
+    ) -> HiddenStatesSource:
         copies = await self._targets.copies()
-        return await LocalTaps.on(copies, taps, self._graph_mode, with_final_states)
+        return await LocalHiddenStates.from_targets(
+            copies, taps, self._graph_mode, with_final_states
+        )

@@ -15,10 +15,10 @@ from asyncdflash.benchmark.result import summarise
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store.earlier_runs import drafter_history
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import RunError
 from asyncdflash.events import Benched, Emit, Notice
-from asyncdflash.planning.hardware import for_reading
+from asyncdflash.planning.hardware import without_gpus
 from asyncdflash.remote.http import HttpClient
 from asyncdflash.run.folder import locked
 from asyncdflash.run.inputs import read_eval_prompts, warn_of_leak
@@ -29,7 +29,7 @@ from asyncdflash.runtime.executor import start_executor
 async def bench(settings: Settings, emit: Emit) -> Benched:
     """Measure running or launched servers on held-out prompts, and add the result to the report."""
     check_servers_given(settings.bench)
-    job_settings = for_reading(settings)
+    job_settings = without_gpus(settings)
     async with start_executor("data") as data:
         drafter = await data.run(served_drafter, settings)
         job_settings.eval.path = await data.run(prompt_files, settings.eval.path, drafter)
@@ -38,7 +38,7 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
     async with open_job(job_settings, emit, trains=False, shared=False) as job:
         history = await job.data.run(drafter_history, drafter, settings) if drafter else History()
         prompts = await read_eval_prompts(job, history)
-        if history.count(prompts):
+        if history.count_trained(prompts):
             warn_of_leak(job.log, history, prompts)
         report = await job.data.run(find_report, settings.output, drafter, settings.eval, prompts)
         figures = None
@@ -51,7 +51,9 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
         if settings.bench.launch:
             launches = await job.data.run(plan_launches, settings, drafter, figures)
         wanted = wanted_model(settings, job.spec)
-        sampling = Sampling.of(job.spec.generation, settings.eval.temperature)
+        sampling = SamplingParams.from_generation_config(
+            job.spec.generation, settings.eval.temperature
+        )
 
     async with HttpClient(settings.bench.api_key) as client:
         experiment = Experiment(

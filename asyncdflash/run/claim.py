@@ -7,6 +7,7 @@ from pathlib import Path
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
+from asyncdflash.run.causes import OutputFault
 from asyncdflash.run.origin import holds_foreign_origin
 from asyncdflash.storage.migrations.run_folder import is_saved_recipe
 from asyncdflash.storage.own_files import OwnFiles
@@ -30,6 +31,7 @@ def check_run_output(settings: Settings, trains: bool) -> None:
         raise InputError(
             f"{settings.continue_from} is the run to continue; give this one a folder of its own",
             setting="output",
+            cause=OutputFault.IS_THE_ORIGIN,
         )
     if _has_run_begun(run_dir):
         return
@@ -56,6 +58,7 @@ def check_live_output(run_dir: RunDir) -> None:
             f"a live run would replace {folder}, which holds other files; move them, or "
             "choose another output",
             setting="output",
+            cause=OutputFault.HAS_FOREIGN_FILES,
         )
 
 
@@ -67,6 +70,7 @@ def check_no_drafter(run_dir: RunDir) -> None:
                 f"{folder} is there already, with no checkpoint to go on from, and a new "
                 "run would replace it; move it, or choose another output",
                 setting="output",
+                cause=OutputFault.HAS_DRAFTER_WITHOUT_CHECKPOINT,
             )
 
 
@@ -81,7 +85,8 @@ def check_dump(file: Path) -> None:
     with suppress(OSError):  # Writing the file will report such an error.
         if file.is_file() and file.stat().st_size and not _is_dump(file):
             raise InputError(
-                f"--dump {file} would overwrite a file that is no earlier dump; choose another name"
+                f"--dump {file} would overwrite a file that is no earlier dump; choose another name",
+                cause=OutputFault.HAS_FOREIGN_FILES,
             )
 
 
@@ -125,4 +130,5 @@ def _refuse_if_any_exists(folder: Path, to_write: list[Path], explanation: str) 
             f"{folder} {explanation} would replace its {', '.join(existing)}; choose another "
             f"output, such as {folder / 'run'}",
             setting="output",
+            cause=OutputFault.HAS_FOREIGN_FILES,
         )

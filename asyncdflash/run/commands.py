@@ -9,12 +9,12 @@ from tempfile import TemporaryDirectory, gettempdir
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.earlier_runs import drafter_history
-from asyncdflash.drafter.compatibility import check_fit
+from asyncdflash.drafter.compatibility import check_compatible
 from asyncdflash.drafter.loader import read_config
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
 from asyncdflash.planning.cost import describe_job
-from asyncdflash.planning.hardware import for_reading, planned_machine
+from asyncdflash.planning.hardware import planned_machine, without_gpus
 from asyncdflash.report.trackers import check_trackers
 from asyncdflash.run.claim import check_dump, check_report_output, check_run_output
 from asyncdflash.run.file_run import run_on_files
@@ -32,7 +32,7 @@ from asyncdflash.run.results import conclude, require_drafts
 from asyncdflash.run.start import check_can_evaluate, find_checkpoint, find_initial_weights
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.modes import ON_SERVER, describe_mode
-from asyncdflash.target.probe import foresee
+from asyncdflash.target.probe import predict_capabilities
 from asyncdflash.train.control import Control
 
 
@@ -55,13 +55,13 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
         TemporaryDirectory(prefix="asyncdflash-") as data_folder,
     ):
         # The job runs on the CPU, since the GPUs that the settings name may not be here.
-        async with open_job(for_reading(settings), emit, trains=True, shared=False) as job:
+        async with open_job(without_gpus(settings), emit, trains=True, shared=False) as job:
             settings = job.pins.apply(settings)
             if dump is not None:
                 await job.data.run(check_dump, dump)
             machine = await job.data.run(planned_machine, settings, job.spec)
-            if machine.note:
-                job.log.notice(machine.note)
+            if machine.notice:
+                job.log.notice(machine.notice)
             config = (await find_initial_weights(job)).config
             corpus = await read_corpus(job, Path(data_folder))
             if dump is not None:
@@ -70,7 +70,7 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
             if settings.target.server:
                 target_mode = ON_SERVER
             else:
-                capabilities = await job.data.run(foresee, job.spec)
+                capabilities = await job.data.run(predict_capabilities, job.spec)
                 devices = machine.placement.targets[0]
                 target_mode = describe_mode(capabilities, devices, settings.runtime.graphs).text
             return replace(checked, problems=_reasons_to_fail(checked), target_mode=target_mode)
@@ -137,7 +137,7 @@ def _check_drafter(job: Job, name: str) -> None:
     if wanted.block_size and config.block_size == wanted.block_size // 2:
         # A run's own recipe may be given with an export from its curriculum's half-size blocks.
         wanted = wanted.model_copy(update={"block_size": None})
-    check_fit(config, job.spec, wanted)
+    check_compatible(config, job.spec, wanted)
     check_can_evaluate(job, config)
 
 
@@ -161,6 +161,6 @@ async def _open_job_in_output(settings: Settings, emit: Emit, trains: bool) -> A
     with explain_write_errors(settings.output):
         async with open_job(settings, emit, trains, shared=True) as job:
             await job.data.run(check_run_output, settings, trains)
-            async with locked(settings.output, job.data) if job.world.leads else nullcontext():
+            async with locked(settings.output, job.data) if job.world.is_leader else nullcontext():
                 await job.world.barrier("locked")
                 yield job

@@ -13,13 +13,13 @@ from asyncdflash.config.settings import GraphMode
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Finding, Progress
 from asyncdflash.ops.recurrence import has_chunked_kernels
-from asyncdflash.planning.balance import drafter_count
+from asyncdflash.planning.balance import drafter_gpu_count
 from asyncdflash.run.job import single_job_lock
-from asyncdflash.run.trials import Layout, Link, time_all_reduce, train
+from asyncdflash.run.trials import Layout, Link, time_all_reduce, train_tiny_drafter
 from asyncdflash.runtime.devices import (
     check_processes,
     choose_dtype,
-    describe,
+    device_name,
     find_devices,
     visible_devices,
 )
@@ -94,7 +94,7 @@ class _Doctor:
         tried_models: set[str] = set()
         for device in dict.fromkeys(self.devices):
             await self._run_trial(device, "executor thread", partial(_thread_trial, device))
-            model = await self.data.run(describe, device)
+            model = await self.data.run(device_name, device)
             if model in tried_models and not on_every_device:
                 continue
             tried_models.add(model)
@@ -130,7 +130,9 @@ class _Doctor:
         async with ExecutorStack(Watchdog()) as stack:
             targets = await stack.start("target", [device])
             drafters = await stack.start("drafter", [device])
-            losses = await train(Layout(self.data, targets, drafters, World()), 1, mode, dtype)
+            losses = await train_tiny_drafter(
+                Layout(self.data, targets, drafters, World()), 1, mode, dtype
+            )
         if not reference_losses:
             reference_losses.extend(losses)
         matches = np.allclose(losses, reference_losses, rtol=_MODE_TOLERANCE)
@@ -141,15 +143,17 @@ class _Doctor:
     async def _compare_layouts(self) -> _Outcome:
         """Train with the devices split as in a run, and compare the losses with one device's."""
         watchdog = Watchdog()
-        num_targets = len(self.devices) - drafter_count(len(self.devices), 1, _DRAFTER_SHARE)
+        num_targets = len(self.devices) - drafter_gpu_count(len(self.devices), 1, _DRAFTER_SHARE)
         async with join_world(watchdog) as world, ExecutorStack(watchdog, self.devices) as stack:
             targets = await stack.start("target", self.devices[:num_targets])
             drafters = await stack.start("drafter", self.devices[num_targets:] or self.devices)
             await world.connect([executor.device for executor in drafters])
-            watchdog.patience = _STALL_SECONDS
+            watchdog.job_timeout = _STALL_SECONDS
             # One row more than divides evenly, so that the replicas have unequal work.
             rows = 2 * len(drafters) * world.size + 1
-            train_on = partial(train, rows_per_step=rows, mode="eager", dtype=torch.float32)
+            train_on = partial(
+                train_tiny_drafter, rows_per_step=rows, mode="eager", dtype=torch.float32
+            )
             losses = await train_on(Layout(self.data, targets, drafters, world))
             layout = f"{len(targets)} + {len(drafters)} executors"
             if isinstance(world, DistributedWorld):
@@ -169,7 +173,7 @@ async def _linear_attention_trial() -> _Outcome:
 async def _thread_trial(device: torch.device) -> _Outcome:
     """Check that a new executor thread has PyTorch's thread-local CUDA-graph state."""
     async with start_executor("doctor", device) as executor:
-        model = await executor.run(describe, device)
+        model = await executor.run(device_name, device)
         return _Outcome(await executor.run(has_graph_state), f"{model}, torch {torch.__version__}")
 
 

@@ -14,7 +14,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import config_text, export_drafter, save_weights
 from asyncdflash.drafter.loader import read_config
 from asyncdflash.errors import InputError
-from asyncdflash.storage.files import remove, write_errors, writing
+from asyncdflash.storage.files import atomic_write, remove, write_errors
 from asyncdflash.storage.merge import merge
 from asyncdflash.storage.migrations.run_folder import without_local_base_model
 from asyncdflash.storage.own_files import OwnFiles
@@ -45,7 +45,7 @@ class DrafterFolder:
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         """Return whether the folder has that checkpoint's weights, in any dtype."""
-        _, weights = checkpoint.servable()
+        _, weights = checkpoint.config_and_weights_to_export()
         return self._dtype_if_stored(weights) is not None
 
     def save(self, checkpoint: Checkpoint, dtype: torch.dtype, card: str, recast: bool) -> bool:
@@ -53,7 +53,7 @@ class DrafterFolder:
 
         If the same weights are there already, they keep their dtype, unless `recast` is set.
         """
-        config, weights = checkpoint.servable()
+        config, weights = checkpoint.config_and_weights_to_export()
         if not os.path.lexists(self.folder):
             self._create(checkpoint.step, config, weights, dtype, card)
         else:
@@ -120,8 +120,8 @@ class DrafterFolder:
         self._own_files.write_record(self._card_file, text=card)
         export_drafter(self.folder, config, weights, dtype, card)
         self._write_export_record()
-        self._own_files.note(self._config_file)
-        self._own_files.note(self.weights_file, step=step)
+        self._own_files.record_as_written(self._config_file)
+        self._own_files.record_as_written(self.weights_file, step=step)
 
     def _complete(self, step: int, card: str) -> None:
         """Add what is missing to a folder that already has the weights of `step`."""
@@ -130,7 +130,7 @@ class DrafterFolder:
             with write_errors(self.weights_file):
                 shutil.copymode(self._config_file, self.weights_file)
         if self.step != step:
-            self._own_files.note(self.weights_file, step=step)
+            self._own_files.record_as_written(self.weights_file, step=step)
         if not self._card_file.exists():
             self.update_card(card)
         elif self._last_written_card() is None:
@@ -158,11 +158,11 @@ class DrafterFolder:
         config_is_current = own_files.was_written_as(self._config_file, new_config)
         if not (config_is_current and self._has_usable_config(config)):
             own_files.write_text(self._config_file, new_config)
-        with writing(self.weights_file) as draft:
+        with atomic_write(self.weights_file) as draft:
             save_weights(draft, config, weights, dtype)
             if weights_are_new:
                 self._protect_weights(step)
-        own_files.note(self.weights_file, step=step)
+        own_files.record_as_written(self.weights_file, step=step)
 
         derived = [name for name in self._added_files() if name.endswith((".gguf", ".safetensors"))]
         if derived and weights_are_new:
@@ -225,7 +225,7 @@ class DrafterFolder:
         """Replace the model card, with no temporary file in the folder: it may be being copied."""
         folder = self.folder.resolve()
         outside = folder.with_name(f".{folder.name}.{_MODEL_CARD}")
-        with writing(outside) as draft:
+        with atomic_write(outside) as draft:
             draft.write_bytes(content)
         with write_errors(self._card_file):
             outside.replace(self._card_file)

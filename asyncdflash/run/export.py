@@ -6,6 +6,7 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
 from asyncdflash.events import Emit, Exported, Notice
 from asyncdflash.report.model_card import model_card
+from asyncdflash.run.causes import OutputFault, RunFault
 from asyncdflash.run.chain import is_best
 from asyncdflash.run.drafter_folder import DrafterFolder
 from asyncdflash.run.folder import explain_write_errors, locked
@@ -38,7 +39,11 @@ def _export(settings: Settings, warn: Warn) -> Exported:
     output = settings.output
     last = latest_checkpoint(output, warn)
     if not last:
-        raise InputError(f"{output} has no checkpoint: it has not trained yet", setting="output")
+        raise InputError(
+            f"{output} has no checkpoint: it has not trained yet",
+            setting="output",
+            cause=RunFault.NO_CHECKPOINT,
+        )
     drafter = DrafterFolder(OwnFiles(output, warn), RunDir(output).drafter)
     _check_not_newer(drafter, last)
     try:
@@ -69,4 +74,5 @@ def _check_not_newer(drafter: DrafterFolder, last: Checkpoint) -> None:
             f"{drafter.folder} is newer than the last whole checkpoint, which is of step "
             f"{last.step:,}, and is left as it is; to export that step, move the folder away",
             setting="output",
+            cause=OutputFault.HAS_NEWER_DRAFTER,
         )

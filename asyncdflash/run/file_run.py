@@ -9,19 +9,20 @@ from functools import partial
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.prompts import held_out_text
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import run_history
 from asyncdflash.data.store.tokens import SampleStore
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import LONGEST_WINDOW, default_window
+from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW, default_window
 from asyncdflash.errors import InputError
 from asyncdflash.planning.cost import describe_job
 from asyncdflash.planning.hardware import this_machine
 from asyncdflash.planning.serving import any_runtime_can_serve
-from asyncdflash.regenerate.likelihood import to_judge
+from asyncdflash.regenerate.likelihood import samples_to_judge
+from asyncdflash.run.causes import RunFault
 from asyncdflash.run.finish import finish_file_run
 from asyncdflash.run.inputs import read_corpus, read_eval_prompts, regenerate_replies, warn_of_leak
 from asyncdflash.run.job import Job
@@ -56,7 +57,7 @@ async def run_on_files(job: Job, control: Control) -> None:
     await prepare_folder(job, start)
     await job.on_leader(partial(_save_held_out, settings, corpus, resumes))
 
-    def eval_prompts() -> list[Prompt]:
+    def eval_prompts() -> list[EvalPrompt]:
         return given_prompts or corpus.held_out()[: settings.eval.limit]
 
     history = corpus.history
@@ -71,7 +72,7 @@ async def run_on_files(job: Job, control: Control) -> None:
     if checkpoint is None or checkpoint.step != checkpoint.plan.steps:
         checkpoint = await _regenerate_and_train(job, control, corpus, start, publisher)
         await job.data.run(release_memory)
-    if control.stopping or not job.world.leads:
+    if control.stopping or not job.world.is_leader:
         return
 
     prompts = eval_prompts()
@@ -95,6 +96,7 @@ async def _check_data(job: Job, start: StartingPoint) -> Corpus:
             f"not learnt the changes. To train on them, set continue_from to {output}, with "
             "another output.",
             setting="data.path",
+            cause=RunFault.DATA_CHANGED,
         )
     machine = await job.data.run(this_machine, settings, job.spec)
     checked = await job.data.run(
@@ -119,7 +121,7 @@ async def _regenerate_and_train(
     chooses_window = start.weights is None and job.settings.drafter.sliding_window is None
     config = start.config
     if chooses_window:
-        config = replace(config, sliding_window=LONGEST_WINDOW)
+        config = replace(config, sliding_window=MAX_DEFAULT_WINDOW)
     await job.backend.check_taps(config.taps)
     row = await job.data.run(_expected_row_shape, job, corpus)
     memory = await job.data.run(check_fits_in_memory, job, config, row)
@@ -137,7 +139,7 @@ async def _regenerate_and_train(
         samples = await _open_samples(job, corpus)
         await _check_authorship(job, samples, num_given=corpus.census.samples)
         loader = _make_loader(job, corpus, samples)
-        if long_row := await job.data.run(loader.long_row, job.settings):
+        if long_row := await job.data.run(loader.long_row_shape, job.settings):
             row = long_row
             await job.data.run(check_fits_in_memory, job, config, row)
         if chooses_window:
@@ -161,7 +163,7 @@ def _make_loader(job: Job, corpus: Corpus, samples: SampleStore) -> StoreLoader:
 async def _check_authorship(job: Job, samples: SampleStore, num_given: int) -> None:
     """Warn if the first `num_given` samples, whose replies came with the data, seem foreign."""
     if num_given:
-        chosen = await job.data.run(to_judge, samples, num_given)
+        chosen = await job.data.run(samples_to_judge, samples, num_given)
         if warning := await job.backend.check_authorship(chosen):
             job.log.notice(warning)
 
@@ -169,7 +171,9 @@ async def _check_authorship(job: Job, samples: SampleStore, num_given: int) -> N
 def _expected_row_shape(job: Job, corpus: Corpus) -> tuple[int, int]:
     """Return a row's (tokens, anchors), as far as is known before any reply is written."""
     longest, trained_share = corpus.length_bounds(job.settings.generate.max_new_tokens)
-    return row_shape(job.settings, longest, trained_share, packs=not job.spec.unpacked_layers)
+    return row_shape(
+        job.settings, longest, trained_share, packs=not job.spec.unpackable_layer_types
+    )
 
 
 def _with_default_window(

@@ -4,13 +4,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.eval.baselines import Baseline
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Evaluated, Exported
 from asyncdflash.report.model_card import model_card
+from asyncdflash.run.causes import RunFault
 from asyncdflash.run.chain import baselines_to_beat, is_best
 from asyncdflash.run.drafter_folder import DrafterFolder
 from asyncdflash.run.inputs import compared_baselines
@@ -23,7 +24,7 @@ from asyncdflash.storage.reports import read_report
 from asyncdflash.train.checkpoint.stored import Checkpoint
 
 
-async def finish_file_run(job: Job, last: Checkpoint, prompts: list[Prompt]) -> None:
+async def finish_file_run(job: Job, last: Checkpoint, prompts: list[EvalPrompt]) -> None:
     """Export and measure the final drafter, unless the run's folder already has that result."""
     folder = job.run_dir.drafter
     exported = partial(Exported, step=last.step, drafter=folder)
@@ -49,7 +50,7 @@ async def finish_file_run(job: Job, last: Checkpoint, prompts: list[Prompt]) -> 
 
 
 async def finish_live_run(
-    job: Job, last: Checkpoint, prompts: list[Prompt], publisher: Publisher
+    job: Job, last: Checkpoint, prompts: list[EvalPrompt], publisher: Publisher
 ) -> None:
     """Export and measure the final drafter, and offer it as the publisher's last one."""
     await _export_final(job, last)
@@ -66,7 +67,7 @@ async def finish_live_run(
 
 
 def _stored_result(
-    job: Job, last: Checkpoint, prompts: list[Prompt], warn: Warn
+    job: Job, last: Checkpoint, prompts: list[EvalPrompt], warn: Warn
 ) -> Evaluated | None:
     """Return the result in report.json, if it was measured as is asked now and nothing is lost."""
     try:
@@ -96,12 +97,13 @@ async def _export_final(job: Job, last: Checkpoint) -> None:
             raise RunError(
                 f"training ended on values that are not finite, so {folder} is probably "
                 "of no use; asyncdflash eval measures it. In another output, try a lower "
-                "train.lr, or fp32 for target.precision"
+                "train.lr, or fp32 for target.precision",
+                cause=RunFault.WEIGHTS_NOT_FINITE,
             )
 
 
 async def _measure(
-    job: Job, last: Checkpoint, folder: Path, prompts: list[Prompt]
+    job: Job, last: Checkpoint, folder: Path, prompts: list[EvalPrompt]
 ) -> tuple[Evaluated, Decoded]:
     """Evaluate the export in `folder` beside the earlier drafters and those of eval.compare."""
     baselines = await job.log.with_notices(partial(_usable_baselines, job, last.step))

@@ -9,7 +9,9 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from asyncdflash.errors import InputError, RunError
+from asyncdflash.run.causes import OutputFault
 from asyncdflash.runtime.executor import Executor
+from asyncdflash.storage.files import StorageFault
 from asyncdflash.storage.run_dir import RunDir
 
 # Errors that only a write can cause: a full disk or quota, a file too large, a read-only mount.
@@ -28,7 +30,10 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
         file = Path(error.filename) if isinstance(error.filename, str | Path) else None
         is_inside = file is not None and file.absolute().is_relative_to(folder.absolute())
         if error.errno in _WRITE_ERRORS:
-            raise RunError(f"cannot write in {file or folder}: {error.strerror}") from error
+            raise RunError(
+                f"cannot write in {file or folder}: {error.strerror}",
+                cause=StorageFault.WRITE_FAILED,
+            ) from error
         if is_inside:
             raise RunError(f"cannot use {file}: {error.strerror}") from error
         raise
@@ -61,7 +66,9 @@ async def locked(folder: Path, data: Executor) -> AsyncIterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             file.close()
-            raise InputError(f"another run is using {folder}", setting="output") from None
+            raise InputError(
+                f"another run is using {folder}", setting="output", cause=OutputFault.IS_LOCKED
+            ) from None
         return file
 
     with await data.run(lock):

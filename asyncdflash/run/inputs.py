@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store.corpus import Corpus
@@ -34,9 +34,9 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
         job.log.emit(Progress(stage="check", done=records, unit="records"))
 
     with job.timer.stage("check"):
-        if job.world.leads:
+        if job.world.is_leader:
             preparation = prepare(job.settings, tokenizer, job.vocabulary, folder, frozen=frozen)
-            await job.data.drive(preparation, report_progress)
+            await job.data.iterate(preparation, report_progress)
         await job.world.barrier("checked")
         corpus = await job.data.run(Corpus, job.settings, tokenizer, job.vocabulary, folder)
     for message in corpus.notices:
@@ -62,7 +62,7 @@ async def regenerate_replies(job: Job, corpus: Corpus, writers: WriterPool) -> G
         )
 
 
-async def read_eval_prompts(job: Job, history: History | None = None) -> list[Prompt]:
+async def read_eval_prompts(job: Job, history: History | None = None) -> list[EvalPrompt]:
     """Return the prompts of eval.path, or else prompts of the data that are not in `history`."""
     read = partial(eval_prompts, job.settings, job.spec.tokenizer, job.vocabulary, history)
     return await job.log.with_notices(read)
@@ -78,7 +78,7 @@ def compared_baselines(settings: Settings) -> list[Baseline]:
 
 async def choose_unseen_prompts(
     job: Job, history: History, baselines: list[Baseline]
-) -> list[Prompt]:
+) -> list[EvalPrompt]:
     """Return prompts for `eval` that neither the drafter nor a baseline was trained on.
 
     `history` is the drafter's. The user is told wherever the prompts fall short of that.
@@ -101,9 +101,9 @@ async def choose_unseen_prompts(
     return prompts
 
 
-def warn_of_leak(log: EventLog, history: History, prompts: list[Prompt]) -> None:
+def warn_of_leak(log: EventLog, history: History, prompts: list[EvalPrompt]) -> None:
     """Tell the user if evaluation prompts are in a drafter's training `history`, or may be."""
-    if count := history.count(prompts):
+    if count := history.count_trained(prompts):
         log.notice(
             f"{count} of the {len(prompts)} prompts to measure on were trained on, and are not "
             "held out, so the acceptance will be too high; set eval.path to others, such as "
@@ -116,7 +116,7 @@ def warn_of_leak(log: EventLog, history: History, prompts: list[Prompt]) -> None
         )
 
 
-def _unrepresented_sources_notice(settings: Settings, prompts: list[Prompt]) -> str | None:
+def _unrepresented_sources_notice(settings: Settings, prompts: list[EvalPrompt]) -> str | None:
     """Return a notice that names those of several files that gave no evaluation prompt."""
     sources = list_files(settings, "eval" if settings.eval.path else "data").sources
     represented = {prompt.source for prompt in prompts}

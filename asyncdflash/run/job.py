@@ -15,10 +15,11 @@ from asyncdflash.data.chat.encoder import Vocabulary
 from asyncdflash.errors import RunError
 from asyncdflash.eval.evaluator import Evaluator
 from asyncdflash.events import Emit
-from asyncdflash.planning.hardware import serving_card
+from asyncdflash.planning.hardware import serving_gpu
 from asyncdflash.planning.placement import Placement, check_devices, place
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.run.backend import TargetBackend, choose_backend
+from asyncdflash.run.causes import RunFault
 from asyncdflash.run.log import EventLog, Warn
 from asyncdflash.run.pin import Pins
 from asyncdflash.runtime.devices import check_precision, choose_dtype
@@ -66,7 +67,7 @@ class Job:
     async def on_leader(self, work: Callable[[Warn], object]) -> None:
         """Have the leader change the run's folder, while torchrun's other processes wait."""
         await self.world.barrier("before")
-        if self.world.leads:
+        if self.world.is_leader:
             await self.log.with_notices(work)
         await self.world.barrier("after")
 
@@ -75,7 +76,10 @@ class Job:
 def single_job_lock() -> Iterator[None]:
     """Refuse a second job in this process: compiling and graph capture affect all its threads."""
     if not _process_lock.acquire(blocking=False):
-        raise RunError("asyncdflash is already at work in this process; it does one job at a time")
+        raise RunError(
+            "asyncdflash is already at work in this process; it does one job at a time",
+            cause=RunFault.PROCESS_IS_BUSY,
+        )
     try:
         yield
     finally:
@@ -161,12 +165,12 @@ def _assemble(setup: _Setup, emit: Emit, data: Executor, world: World, watchdog:
         settings=settings.eval,
         spec=spec,
         decoder=backend.decoder(),
-        speed_estimator=SpeedPlanner(settings, spec, serving_card(settings, placement.drafters[0])),
+        speed_estimator=SpeedPlanner(settings, spec, serving_gpu(settings, placement.drafters[0])),
         data=data,
         device=placement.targets[0][0],
         graph_mode=settings.runtime.graphs,
     )
-    max_context = spec.value("max_position_embeddings", default=sys.maxsize)
+    max_context = spec.config_value("max_position_embeddings", default=sys.maxsize)
     return Job(
         settings=settings,
         pins=setup.pins,

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable
 from dataclasses import replace
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError
 from asyncdflash.run.finish import finish_live_run
@@ -26,8 +26,8 @@ async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -
     job, start = await find_starting_point(job, live=True)
     settings = job.settings
     # Rows are sized before any sample comes, so they cannot grow towards the target's context.
-    vocabulary = replace(job.vocabulary, context=0)
-    chat = await job.data.run(Chat, settings, job.spec.tokenizer, vocabulary)
+    vocabulary = replace(job.vocabulary, context_length=0)
+    chat = await job.data.run(ChatEncoder, settings, job.spec.tokenizer, vocabulary)
     resumes = start.checkpoint is not None
     loader = await job.data.run(LiveLoader, settings, chat, job.data, job.log.emit, resumes)
     for message in loader.notices:
@@ -42,7 +42,7 @@ async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -
     publisher = Publisher(job, loader.held_out, export_every)
 
     async with task_group() as tasks:
-        tasks.start_soon(loader.take_in, samples, control)
+        tasks.start_soon(loader.consume_stream, samples, control)
         checkpoint = await train(job, start, loader, control, publisher)
         tasks.cancel_scope.cancel()
     await job.log.record(loader.received())

@@ -36,7 +36,7 @@ class EventLog:
             self.notices.append(event.message)
         if isinstance(event, Received):
             self._last_received = event
-        if self._world.leads:
+        if self._world.is_leader:
             self._emit(event)
 
     def notice(self, message: str) -> None:
@@ -44,7 +44,7 @@ class EventLog:
 
     async def record(self, event: Event) -> None:
         """Append the event to `metrics.jsonl` and the trackers, and then emit it."""
-        if self._world.leads:
+        if self._world.is_leader:
             await self._data.run(self._store, event)
         self.emit(event)
 

@@ -9,18 +9,19 @@ from torch import Tensor
 
 from asyncdflash.config.settings import DrafterSettings, Settings
 from asyncdflash.data.store.prepared import read_manifest
-from asyncdflash.drafter.compatibility import check_fit, with_window
+from asyncdflash.drafter.compatibility import check_compatible, with_window
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import drafter_config
+from asyncdflash.drafter.defaults import resolve_drafter_config
 from asyncdflash.drafter.export import export_drafter
 from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import parse_config, with_variant
 from asyncdflash.errors import InputError
+from asyncdflash.run.causes import RunFault
 from asyncdflash.run.chain import Lineage, ancestors_of, origin_name
 from asyncdflash.run.log import Warn
 from asyncdflash.storage.files import remove
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.target.identity import is_same
+from asyncdflash.target.identity import is_same_setting
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from asyncdflash.train.checkpoint.stored import Checkpoint
@@ -54,7 +55,7 @@ class InitialWeights:
             self.config = _continued_config(self._checkpoint, spec, settings.drafter)
         else:
             wanted = settings.drafter.model_copy(update={"model": self._drafter})
-            self.config = drafter_config(spec, wanted)
+            self.config = resolve_drafter_config(spec, wanted)
             if self._drafter and (draft_vocabulary := read_config(self._drafter).vocabulary):
                 warn(
                     f"drafter.model proposes only {len(draft_vocabulary):,} tokens; training goes "
@@ -82,7 +83,7 @@ class InitialWeights:
 
         # All are read before any is written, as an earlier attempt's copies may be among them.
         if self._checkpoint:
-            config, weights = self._checkpoint.servable()
+            config, weights = self._checkpoint.config_and_weights_to_export()
         else:
             config = read_config(name)
             weights = read_weights(name)
@@ -108,7 +109,7 @@ def origin_is_gone(settings: Settings) -> bool:
     lineage = Lineage.load(run_dir)
     if lineage is None or not lineage.copy_suffices or Path(name).exists():
         return False
-    return is_same("continue_from", name, lineage.origin) and run_dir.origin.is_dir()
+    return is_same_setting("continue_from", name, lineage.origin) and run_dir.origin.is_dir()
 
 
 def holds_foreign_origin(run_dir: RunDir) -> bool:
@@ -131,10 +132,17 @@ def _checkpoint_to_continue(settings: Settings, warn: Warn) -> Checkpoint | None
     if not run:
         return None
     if settings.drafter.model:
-        raise InputError("continue_from and drafter.model are both set: a run has one origin")
+        raise InputError(
+            "continue_from and drafter.model are both set: a run has one origin",
+            cause=RunFault.TWO_ORIGINS,
+        )
     checkpoint = latest_checkpoint(run, warn)
     if not checkpoint:
-        raise InputError(f"{run} has no checkpoint to go on from", setting="continue_from")
+        raise InputError(
+            f"{run} has no checkpoint to go on from",
+            setting="continue_from",
+            cause=RunFault.NO_CHECKPOINT,
+        )
     was_live = checkpoint.data == LiveLoader.digest
     if not was_live and not read_manifest(RunDir(run).prepared_data):
         raise InputError(
@@ -148,7 +156,7 @@ def _continued_config(
 ) -> DrafterConfig:
     """Return the checkpoint's drafter config, with the window and variant that are now asked."""
     config = with_window(parse_config(checkpoint.drafter), wanted)
-    check_fit(config, spec, wanted, setting="continue_from")
+    check_compatible(config, spec, wanted, setting="continue_from")
     return with_variant(config, wanted.variant) if wanted.variant else config
 
 
@@ -167,7 +175,8 @@ def _read_ancestors(origin: str, step: int | None, warn: Warn) -> list[_Ancestor
                 raise InputError(
                     f"{folder} is an earlier drafter that this run has to beat, and "
                     f"cannot be read ({error.__cause__ or error}); restore it, or move that "
-                    "folder away"
+                    "folder away",
+                    cause=RunFault.UNREADABLE_ANCESTOR,
                 ) from error
             warn(f"{baseline.name}, an earlier drafter of the chain, is gone, and is not compared")
     return ancestors

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from asyncdflash.data.chat.prompt import Prompt
-from asyncdflash.engine.sizing import NoRoom
+from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.engine.sizing import NotEnoughMemory
 from asyncdflash.errors import InputError, ServersLost
 from asyncdflash.eval.baselines import Baseline, Role
 from asyncdflash.events import Evaluated, Exported
@@ -29,7 +29,9 @@ _KEPT_EXPORTS = 3
 class Publisher:
     """Exports a drafter every `every` steps, and says whether it is the best so far."""
 
-    def __init__(self, job: Job, prompts: Callable[[], list[Prompt]], every: int | None) -> None:
+    def __init__(
+        self, job: Job, prompts: Callable[[], list[EvalPrompt]], every: int | None
+    ) -> None:
         # Returns the held-out prompts, which grow in a live run.
         self.prompts = prompts
         # If None, nothing is exported before the end.
@@ -68,7 +70,7 @@ class Publisher:
         return folder
 
     async def offer(
-        self, step: int, folder: Path, evaluated: Evaluated | None, prompts: list[Prompt]
+        self, step: int, folder: Path, evaluated: Evaluated | None, prompts: list[EvalPrompt]
     ) -> None:
         """Record the `Exported` event, which says whether this export beats the best so far.
 
@@ -86,7 +88,7 @@ class Publisher:
         await self._disk.run(self._prune_exports, folder)
         await self._log.record(Exported(step=step, drafter=folder, improved=improved))
 
-    async def _publish(self, checkpoint: Checkpoint, prompts: list[Prompt]) -> str | None:
+    async def _publish(self, checkpoint: Checkpoint, prompts: list[EvalPrompt]) -> str | None:
         """Export, measure and offer a checkpoint. If that cannot be done now, return the reason."""
         if not prompts:
             return (
@@ -103,7 +105,7 @@ class Publisher:
             await self._log.record(evaluated)
             await self.offer(checkpoint.step, folder, evaluated, prompts)
             return None
-        except (NoRoom, torch.OutOfMemoryError):
+        except (NotEnoughMemory, torch.OutOfMemoryError):
             reason = "training leaves no memory to measure it"
         except ServersLost as error:
             reason = str(error)
@@ -111,7 +113,7 @@ class Publisher:
         return reason
 
     async def _beats(
-        self, evaluated: Evaluated, baselines: list[Baseline], prompts: list[Prompt]
+        self, evaluated: Evaluated, baselines: list[Baseline], prompts: list[EvalPrompt]
     ) -> bool:
         """Return whether a measured export beats plain decoding and every baseline.
 
@@ -124,11 +126,11 @@ class Publisher:
                 return False
         return True
 
-    async def _acceptance_to_beat(self, baseline: Baseline, prompts: list[Prompt]) -> float:
+    async def _acceptance_to_beat(self, baseline: Baseline, prompts: list[EvalPrompt]) -> float:
         """Measure a baseline's acceptance length. One that cannot be read is not thereby beaten."""
         try:
             return await self._evaluator.acceptance_length(baseline.folder, prompts)
-        except NoRoom:
+        except NotEnoughMemory:
             raise
         except InputError as error:  # Its folder is gone, or damaged.
             problem = baseline.explain(error)

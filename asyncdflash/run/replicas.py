@@ -7,7 +7,7 @@ from asyncdflash.run.job import Job
 from asyncdflash.run.start import StartingPoint
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.workers import Workers
-from asyncdflash.train.data_parallel import DataParallel, Shard
+from asyncdflash.train.data_parallel import DataParallel, OptimizerShard
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.plan import Plan, check_replicas
 from asyncdflash.train.replica import Replica
@@ -27,22 +27,22 @@ async def start_replicas(
     tap_scales = await job.backend.tap_scales(start.config.taps) if plan.tuned else None
     head_class = Float8Head if settings.drafter.precision == "fp8" else FrozenHead
 
-    def build(index: int) -> Shard:
+    def build(index: int) -> OptimizerShard:
         device = devices[index]
         # A target on the same device shares its embedding and LM head without a copy.
         target = next((copy for copy in targets if copy.device == device), targets[0])
-        head = head_class.of(target, start.config, device, job.drafter_dtype)
+        head = head_class.from_target(target, start.config, device, job.drafter_dtype)
         graphs = Graphs(settings.runtime.graphs, device)
         replica = Replica(head, plan, graphs, tap_scales, num_replicas > 1, distillation)
-        shard = Shard(replica, plan, world, index, len(devices))
+        shard = OptimizerShard(replica, plan, world, index, len(devices))
         shard.load(start.checkpoint or start.weights)
         return shard
 
     executors = await job.executors.start("drafter", devices)
-    shards = await Workers(executors, range(len(devices))).each(build)
+    shards = await Workers(executors, range(len(devices))).run_on_all(build)
     replicas = DataParallel(executors, shards, world)
     await world.barrier("built")
-    with job.timer.watching("train"):
+    with job.timer.time_limit_of("train"):
         await replicas.all_gather()
         # The warm-up overwrites weights, so no other replica may still be fetching them.
         await replicas.synchronize()

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.errors import InputError
 from asyncdflash.eval.measure import Decoded
 from asyncdflash.events import Evaluated
-from asyncdflash.planning.serving import serving
-from asyncdflash.report.examples import Example, make_example, opening
+from asyncdflash.planning.serving import serving_commands
+from asyncdflash.report.examples import Example, make_example, prompt_opening
 from asyncdflash.report.left_out import read_left_out, without_quotes
 from asyncdflash.report.page import render_page
 from asyncdflash.report.verdict import better_drafter, next_step, verdict
@@ -41,7 +41,7 @@ async def conclude(
     job: Job,
     result: Evaluated,
     report_dir: RunDir | None,
-    prompts: list[Prompt],
+    prompts: list[EvalPrompt],
     drafted: Decoded,
     live: bool = False,
 ) -> Evaluated:
@@ -52,7 +52,7 @@ async def conclude(
     settings = job.settings
     if report_dir:
         await job.log.with_notices(lambda warn: protect_report(report_dir.root, warn))
-    seconds = {stage: round(spent, 2) for stage, spent in job.timer.spent().items()}
+    seconds = {stage: round(spent, 2) for stage, spent in job.timer.seconds_by_stage().items()}
     is_of_run = bool(result.step)  # A result of `eval` has no step.
     # More training for a live run comes from its stream, so it is not advised to continue_from.
     run_to_continue = report_dir.root if report_dir and not live else None
@@ -93,14 +93,14 @@ def with_serving(settings: Settings, result: Evaluated) -> Evaluated:
     if better := better_drafter(result):
         # Only the measured drafter was timed, but on the same device and target.
         block_size = min(better.block_size, result.serving_block_size)
-        commands = serving(settings, better.folder, better.by_concurrency, block_size)
+        commands = serving_commands(settings, better.folder, better.by_concurrency, block_size)
         return replace(result, serving=commands, serve_instead=better.folder)
     drafter = str(result.drafter)
-    commands = serving(settings, drafter, result.by_concurrency, result.serving_block_size)
+    commands = serving_commands(settings, drafter, result.by_concurrency, result.serving_block_size)
     return replace(result, serving=commands)
 
 
-def report_conditions(job: Job, prompts: list[Prompt]) -> dict[str, Any]:
+def report_conditions(job: Job, prompts: list[EvalPrompt]) -> dict[str, Any]:
     """Return all that a checkpoint's report depends on. A rerun with other values rewrites it."""
     settings = job.settings
     prompts_hash = short_hash(repr([(prompt.ids, prompt.source) for prompt in prompts]).encode())
@@ -123,12 +123,12 @@ def _with_left_out(settings: Settings, result: Evaluated) -> Evaluated:
 
 
 def _quotations(
-    job: Job, prompts: list[Prompt], drafted: Decoded
+    job: Job, prompts: list[EvalPrompt], drafted: Decoded
 ) -> tuple[list[Example], list[str]]:
     """Return a few whole replies, and each prompt's first words, if report.examples allows it."""
     if not job.settings.report.examples:
         return [], []
-    decode = Chat(job.settings, job.spec.tokenizer, job.vocabulary).decode
+    decode = ChatEncoder(job.settings, job.spec.tokenizer, job.vocabulary).decode
     shown = zip(prompts[:_NUM_EXAMPLES], drafted.pieces, strict=False)
     examples = [make_example(decode, prompt.ids, pieces) for prompt, pieces in shown]
-    return examples, [opening(decode, prompt) for prompt in prompts]
+    return examples, [prompt_opening(decode, prompt) for prompt in prompts]

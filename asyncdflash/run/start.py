@@ -14,15 +14,16 @@ from asyncdflash.drafter.loader import read_weights
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError
 from asyncdflash.planning.memory import check_memory, plan_memory
+from asyncdflash.run.causes import OutputFault
 from asyncdflash.run.claim import check_live_output, check_no_drafter
 from asyncdflash.run.job import Job
 from asyncdflash.run.log import Warn
 from asyncdflash.run.origin import InitialWeights
-from asyncdflash.storage.files import remove, writing
+from asyncdflash.storage.files import atomic_write, remove
 from asyncdflash.storage.migrations.run_folder import is_saved_recipe
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.target.probe import foresee
+from asyncdflash.target.probe import predict_capabilities
 from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from asyncdflash.train.checkpoint.resume import settings_to_resume_with
 from asyncdflash.train.checkpoint.stored import Checkpoint, remove_partial_checkpoints
@@ -68,7 +69,9 @@ async def find_starting_point(job: Job, live: bool) -> tuple[Job, StartingPoint]
     if was_live != live:
         kind = "a stream of samples" if was_live else "files"
         raise InputError(
-            f"{job.settings.output} holds a run on {kind}; choose another", setting="output"
+            f"{job.settings.output} holds a run on {kind}; choose another",
+            setting="output",
+            cause=OutputFault.HAS_OTHER_KIND_OF_RUN,
         )
     job.timer.seconds |= checkpoint.seconds
     config = await job.data.run(parse_config, checkpoint.drafter)
@@ -98,7 +101,9 @@ def check_fits_in_memory(
     Without a `row`, the plan is for the longest row that the settings allow.
     """
     settings = job.settings
-    planned_row = row or row_shape(settings, settings.data.longest_sample, trained=1, packs=True)
+    planned_row = row or row_shape(
+        settings, settings.data.longest_sample, trained_share=1, packs=True
+    )
     memory = plan_memory(
         settings, job.spec, config, planned_row, job.targets.dtype, job.drafter_dtype
     )
@@ -113,7 +118,7 @@ async def prepare_folder(job: Job, start: StartingPoint) -> None:
 
     def prepare(warn: Warn) -> None:
         # This file comes first, because it marks the folder as a run's.
-        with writing(run_dir.working_directory) as draft:
+        with atomic_write(run_dir.working_directory) as draft:
             draft.write_bytes(bytes(Path.cwd()))
         _save_settings(job.settings, warn)
         job.pins.save()
@@ -145,9 +150,9 @@ def _first_release_did_not_pack(job: Job) -> bool:
 
     Its checkpoints do not say. It packed no hybrid, and no target that cannot take packed samples.
     """
-    if job.spec.other_layers:
+    if job.spec.non_attention_layer_types:
         return True
-    return not job.settings.target.server and not foresee(job.spec).packs
+    return not job.settings.target.server and not predict_capabilities(job.spec).packs
 
 
 def _check_rows_per_step(settings: Settings, num_processes: int) -> None:
@@ -168,5 +173,7 @@ def _save_settings(settings: Settings, warn: Warn) -> None:
             return
     own_files = OwnFiles(settings.output, warn)
     if is_saved_recipe(path) and not own_files.record_of(path):
-        own_files.note(path)  # A release that kept no records wrote it, so it may be replaced.
+        own_files.record_as_written(
+            path
+        )  # A release that kept no records wrote it, so it may be replaced.
     own_files.write_text(path, text)

@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 import torch
 
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
-from asyncdflash.planning.memory import HELPERS_SHARE, fitting, replica_bytes
-from asyncdflash.planning.placement import better_split
+from asyncdflash.planning.memory import (
+    PRECOMPILE_MEMORY_SHARE,
+    explain_oom,
+    precompile_memory_bytes,
+)
+from asyncdflash.planning.placement import advise_gpu_split
 from asyncdflash.run.job import Job
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.replicas import start_replicas
@@ -22,19 +26,19 @@ from asyncdflash.runtime.devices import free_bytes
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.target.identity import identity
-from asyncdflash.train.budget import Budget, first_pace
+from asyncdflash.train.budget import TimeBudget, measure_step_seconds
 from asyncdflash.train.checkpoint.resume import binding_settings
 from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import DataLoader
 from asyncdflash.train.distillation import Distillation
-from asyncdflash.train.lr_schedule import peak_rate
+from asyncdflash.train.lr_schedule import peak_learning_rate
 from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.plan import Plan, make_plan
-from asyncdflash.train.precompile import Step, Wait, precompiling
+from asyncdflash.train.precompile import StepToCompile, Wait, precompiling
 from asyncdflash.train.trainer import Trainer
-from asyncdflash.train.validation import is_long_enough, make_validation
+from asyncdflash.train.validation import make_validation, reaches_validation
 
 # The graph modes whose compiled code another process can leave in torch.compile's cache.
 _PRECOMPILABLE_MODES = ("auto", "manual", "off")
@@ -60,12 +64,14 @@ async def compile_in_background(
     """
     settings = job.settings
     device = job.placement.drafters[0]
-    needed_bytes = replica_bytes(memory)
+    needed_bytes = precompile_memory_bytes(memory)
     is_compiled = device.type == "cuda" and settings.runtime.graphs in _PRECOMPILABLE_MODES
-    if not is_compiled or needed_bytes > HELPERS_SHARE * await job.data.run(free_bytes, device):
+    if not is_compiled or needed_bytes > PRECOMPILE_MEMORY_SHARE * await job.data.run(
+        free_bytes, device
+    ):
         yield None
         return
-    step = Step(
+    step = StepToCompile(
         config,
         make_plan(settings, config.hidden_size, *row),
         device,
@@ -74,7 +80,7 @@ async def compile_in_background(
         len(job.placement.drafters),
         job.world.rank,
         job.world.size,
-        await job.data.run(Distillation.of, settings, job.spec),
+        await job.data.run(Distillation.from_settings, settings, job.spec),
     )
     async with precompiling(step, job.log.emit) as wait:
         yield Precompilation(wait, needed_bytes)
@@ -101,7 +107,7 @@ async def train(
         )
     first = await job.data.run(_first_checkpoint, job, start, plan, loader.digest)
 
-    with job.timer.stage("compile"), fitting():
+    with job.timer.stage("compile"), explain_oom():
         replicas = await start_replicas(job, start, plan, distillation)
         drafter_devices = [executor.device for executor in replicas.executors]
         hidden_states = await job.backend.hidden_state_source(
@@ -126,8 +132,8 @@ async def train(
         await job.world.barrier("warm")
         budget = None
         if minutes := job.settings.train.minutes:
-            with job.timer.watching("train"):
-                budget = Budget(minutes, first, await first_pace(pipeline, loader))
+            with job.timer.time_limit_of("train"):
+                budget = TimeBudget(minutes, first, await measure_step_seconds(pipeline, loader))
             plan = await _fit_plan_to_budget(job, start, plan, budget)
         trainer = Trainer(
             plan=plan,
@@ -141,7 +147,9 @@ async def train(
             record=job.log.record,
             advise=_SplitAdviser(job).observe,
         )
-        await pipeline.busy()  # This resets the executors' busy times, which include the warm-up.
+        await (
+            pipeline.take_busy_shares()
+        )  # This resets the executors' busy times, which include the warm-up.
 
     await job.log.record(await _describe_plan(job, config, trainer, first.step))
     with job.timer.stage("train"), control.training():
@@ -166,7 +174,7 @@ async def _choose_distillation(job: Job, resumed: Checkpoint | None) -> Distilla
     """
     if resumed and not resumed.plan.distills:
         return None
-    distillation = await job.data.run(Distillation.of, job.settings, job.spec)
+    distillation = await job.data.run(Distillation.from_settings, job.settings, job.spec)
     if resumed and not distillation:
         raise InputError(
             f"its generation config has changed whether it samples, and with that "
@@ -210,7 +218,7 @@ async def _write_validation_samples(
     job: Job,
     plan: Plan,
     loader: DataLoader,
-    held_out_prompts: Callable[[], list[Prompt]],
+    held_out_prompts: Callable[[], list[EvalPrompt]],
     precompilation: Precompilation | None,
 ) -> list[Tokens]:
     """Have the target answer the held-out prompts, for the validation loss during training.
@@ -218,8 +226,8 @@ async def _write_validation_samples(
     Only the leader of a long enough run on files has any.
     """
     settings = job.settings
-    is_long = settings.train.minutes or is_long_enough(plan)
-    if not job.world.leads or loader.idles or not is_long:
+    is_long = settings.train.minutes or reaches_validation(plan)
+    if not job.world.is_leader or loader.idles or not is_long:
         return []
     writers = job.backend.writers(precompilation.reserved_bytes if precompilation else 0)
     return await writers.write_samples(
@@ -244,18 +252,20 @@ def _first_checkpoint(job: Job, start: StartingPoint, plan: Plan, data_digest: s
 
 async def _start_eval_executor(job: Job) -> Executor | None:
     """Start the leader's executor for measuring exports, on the target's first device."""
-    if not job.world.leads:
+    if not job.world.is_leader:
         return None
     (executor,) = await job.executors.start("eval", [job.placement.targets[0][0]])
     return executor
 
 
-async def _fit_plan_to_budget(job: Job, start: StartingPoint, plan: Plan, budget: Budget) -> Plan:
+async def _fit_plan_to_budget(
+    job: Job, start: StartingPoint, plan: Plan, budget: TimeBudget
+) -> Plan:
     """Set the number of steps that fits train.minutes, and a new run's learning rate for it."""
     first_step = start.checkpoint.step if start.checkpoint else 0
     steps = max(await job.world.all_gather("steps", budget.steps(first_step)))
     if start.checkpoint is None:
-        plan = plan.with_peak_lr(peak_rate(job.settings, start.config.hidden_size, steps))
+        plan = plan.with_peak_lr(peak_learning_rate(job.settings, start.config.hidden_size, steps))
     return plan.with_steps(steps, first_step)
 
 
@@ -295,7 +305,7 @@ class _SplitAdviser:
         """Take each executor's share of time at work, and advise if the imbalance has lasted."""
         if self._reports_in_a_row == _REPORTS_BEFORE_ADVICE:
             return
-        advice = better_split(self._job.settings, self._job.placement, busy_shares)
+        advice = advise_gpu_split(self._job.settings, self._job.placement, busy_shares)
         self._reports_in_a_row = self._reports_in_a_row + 1 if advice else 0
         if advice and self._reports_in_a_row == _REPORTS_BEFORE_ADVICE:
             self._job.log.notice(advice)

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 
 from asyncdflash.config.settings import GraphMode
-from asyncdflash.data.packing import Row, make_row
+from asyncdflash.data.packing import PackedRow, make_row
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import FrozenHead
-from asyncdflash.runtime.distributed import Part, World, all_reduce
+from asyncdflash.runtime.distributed import CollectiveInput, World, all_reduce
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream, StreamEvent, wait_for_device
 from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.runtime.workers import Workers
-from asyncdflash.train.data_parallel import DataParallel, Shard
-from asyncdflash.train.hidden_states import LocalTaps, TapRunner
+from asyncdflash.train.data_parallel import DataParallel, OptimizerShard
+from asyncdflash.train.hidden_states import LocalHiddenStates, TargetRunner
 from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
@@ -63,7 +63,7 @@ class Layout(NamedTuple):
     world: World
 
 
-async def train(
+async def train_tiny_drafter(
     layout: Layout, rows_per_step: int, mode: GraphMode, dtype: torch.dtype
 ) -> list[float]:
     """Train a tiny drafter for a few steps through a run's own pipeline, and return the losses.
@@ -83,31 +83,35 @@ async def train(
     )
     embedding = np.random.default_rng(0).normal(0, 0.1, (_CONFIG.vocab_size, _CONFIG.hidden_size))
 
-    def make_target(device: torch.device) -> TapRunner:
+    def make_target(device: torch.device) -> TargetRunner:
         table = torch.from_numpy(embedding).to(device, dtype)
-        return TapRunner(lambda tokens: table[tokens[0]], Graphs(mode, device), [device])
+        return TargetRunner(lambda tokens: table[tokens[0]], Graphs(mode, device), [device])
 
-    def make_drafter(index: int) -> Shard:
+    def make_drafter(index: int) -> OptimizerShard:
         device = drafters[index].device
         table = torch.from_numpy(embedding).to(device, dtype)
         head = FrozenHead(_CONFIG, table, table)
         has_peers = len(drafters) * world.size > 1
         replica = Replica(head, plan, Graphs(mode, device), has_peers=has_peers)
-        shard = Shard(replica, plan, world, index, len(drafters))
+        shard = OptimizerShard(replica, plan, world, index, len(drafters))
         shard.load(None)
         return shard
 
-    async def rows_of(step: int) -> list[Row]:
+    async def rows_of(step: int) -> list[PackedRow]:
         """Give each step the same rows in another order, so that stale hidden states would show."""
         indices = range(world.rank, rows_per_step, world.size)
         return [_random_row(seed=(step + index) % rows_per_step) for index in indices]
 
-    runners = await Workers(targets, [executor.device for executor in targets]).each(make_target)
-    shards = await Workers(drafters, range(len(drafters))).each(make_drafter)
+    runners = await Workers(targets, [executor.device for executor in targets]).run_on_all(
+        make_target
+    )
+    shards = await Workers(drafters, range(len(drafters))).run_on_all(make_drafter)
     replicas = DataParallel(drafters, shards, world)
     await replicas.all_gather()
     await replicas.synchronize()
-    pipeline = Pipeline(plan, data, LocalTaps(Workers(targets, runners)), replicas, Notifier())
+    pipeline = Pipeline(
+        plan, data, LocalHiddenStates(Workers(targets, runners)), replicas, Notifier()
+    )
     await pipeline.warm_up(None)
     step_metrics = []
     async with task_group() as tasks:
@@ -117,7 +121,7 @@ async def train(
     return [(await drafters[0].run(metrics.read))["loss"] for metrics in step_metrics]
 
 
-def _random_row(seed: int) -> Row:
+def _random_row(seed: int) -> PackedRow:
     """Return a training row that packs one sample of random tokens twice."""
     rng = np.random.default_rng(seed)
     ids = rng.integers(_CONFIG.vocab_size, size=_SAMPLE_LENGTH, dtype=np.int32)
@@ -177,15 +181,15 @@ class Link:
 async def time_all_reduce(drafters: Sequence[Executor], world: World) -> float:
     """Measure an all-reduce with the other processes, in GB/s over this process's drafters."""
 
-    def make_gradients(device: torch.device) -> list[Part]:
+    def make_gradients(device: torch.device) -> list[CollectiveInput]:
         zeros = torch.zeros(_COPIED_ELEMENTS[device.type], device=device)
-        return [Part(zeros, 0, StreamEvent(device))]
+        return [CollectiveInput(zeros, 0, StreamEvent(device))]
 
     workers = Workers(drafters, [executor.device for executor in drafters])
-    gradients = await workers.each(make_gradients)
+    gradients = await workers.run_on_all(make_gradients)
     seconds = []
     for _ in range(_TIMING_TRIALS):
         start = time.perf_counter()
-        await workers.each(wait_for_device, await world.exchange(all_reduce, gradients))
+        await workers.run_on_all(wait_for_device, await world.exchange(all_reduce, gradients))
         seconds.append(time.perf_counter() - start)
     return sum(part.tensor.nbytes for (part,) in gradients) / min(seconds) / 1e9

@@ -10,7 +10,7 @@ import torch
 
 from asyncdflash.config.settings import Precision
 from asyncdflash.errors import InputError
-from asyncdflash.runtime.distributed import local_processes, local_share
+from asyncdflash.runtime.distributed import local_gpu_indexes, local_processes
 from asyncdflash.runtime.torch_private import cpu_has_bf16
 
 # The compute capabilities from which a GPU has these formats in hardware.
@@ -26,13 +26,15 @@ class DeviceFault(Enum):
     NO_FP8 = auto()
 
 
-def find_devices(setting: str, names: list[str], planned: int = 0) -> list[torch.device]:
+def find_devices(setting: str, names: list[str], planned_gpus: int = 0) -> list[torch.device]:
     """Return the devices that `setting` gives by their `names`, and refuse any that is absent.
 
     Given a planned number of GPUs, they are looked up on an imagined machine with that many. Under
     torchrun, "cuda:0" is the first GPU of this process's share.
     """
-    gpu_indexes = range(planned) if planned else local_share(torch.cuda.device_count())
+    gpu_indexes = (
+        range(planned_gpus) if planned_gpus else local_gpu_indexes(torch.cuda.device_count())
+    )
     device_by_name = {
         f"cuda:{number}": torch.device("cuda", index) for number, index in enumerate(gpu_indexes)
     }
@@ -51,7 +53,7 @@ def find_devices(setting: str, names: list[str], planned: int = 0) -> list[torch
 
 def visible_devices() -> list[str]:
     """Return the names of this process's GPUs, and then "cpu"."""
-    count = len(local_share(torch.cuda.device_count()))
+    count = len(local_gpu_indexes(torch.cuda.device_count()))
     return [f"cuda:{index}" for index in range(count)] + ["cpu"]
 
 
@@ -68,7 +70,7 @@ def check_processes() -> None:
         )
 
 
-def free_share(device: torch.device) -> float:
+def free_memory_share(device: torch.device) -> float:
     """Return the share of a GPU's memory that no process holds."""
     free, total = torch.cuda.mem_get_info(device)
     return free / total
@@ -106,12 +108,12 @@ def check_precision(setting: str, precision: Precision, devices: Iterable[torch.
             )
 
 
-def describe(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     """Return the name by which a report shows the device: the GPU's model, or CPU."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
-def capacity(device: torch.device) -> float:
+def total_memory_gib(device: torch.device) -> float:
     """Return a GPU's total memory in GiB. A CPU's counts as unlimited: the system can swap."""
     if device.type != "cuda":
         return math.inf

@@ -61,7 +61,7 @@ class WorldFault(Enum):
     PEER_FAILED = auto()
 
 
-class Part(NamedTuple):
+class CollectiveInput(NamedTuple):
     """The input of one collective: its `tensor`, the root's `rank`, and the event to wait for."""
 
     tensor: Tensor
@@ -88,7 +88,7 @@ class World:
     size = 1
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     async def all_gather(self, topic: str, value: Any = None) -> list[Any]:
@@ -107,7 +107,7 @@ class World:
         """Connect each device with the one at the same index in every other process."""
 
     async def exchange(
-        self, collective: Collective, parts: Sequence[Sequence[Part]]
+        self, collective: Collective, parts: Sequence[Sequence[CollectiveInput]]
     ) -> list[StreamEvent]:
         """Queue `collective` on each part. `parts` has a list for each connected device.
 
@@ -173,7 +173,7 @@ class DistributedWorld(World):
             await self._connect_in_time(backend, partial(self._add_process_group, device, backend))
 
     async def exchange(
-        self, collective: Collective, parts: Sequence[Sequence[Part]]
+        self, collective: Collective, parts: Sequence[Sequence[CollectiveInput]]
     ) -> list[StreamEvent]:
         """Queue `collective` on each part, in the process group of the part's device.
 
@@ -249,7 +249,7 @@ class DistributedWorld(World):
         store = self._store
         token_keys = [f"hello/{rank}" for rank in range(self.size)]
         store.set(token_keys[self.rank], token)
-        if self.leads and store.check(token_keys):
+        if self.is_leader and store.check(token_keys):
             store.set("roll", b" ".join(store.multi_get(token_keys)))
         roll: list[str] = store.get("roll").decode().split() if store.check(["roll"]) else []
         if token not in roll:
@@ -356,7 +356,7 @@ def local_processes() -> int:
     return int(os.environ["LOCAL_WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
 
 
-def local_share(gpu_count: int) -> range:
+def local_gpu_indexes(gpu_count: int) -> range:
     """Return the indexes of this process's GPUs, when this machine's are divided evenly."""
     gpus_per_process = gpu_count // local_processes()
     local_rank = int(os.environ["LOCAL_RANK"]) if dist.is_torchelastic_launched() else 0

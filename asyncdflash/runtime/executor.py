@@ -44,7 +44,7 @@ class Executor:
 
         async def outcome() -> T:
             """Wait for the job. Raise its own error, or a RunError if it outlasts the watchdog."""
-            with anyio.move_on_after(self._watchdog.patience):
+            with anyio.move_on_after(self._watchdog.job_timeout):
                 try:
                     return await asyncio.wrap_future(future)
                 except Exception as error:
@@ -61,7 +61,7 @@ class Executor:
         """
         return await self.submit(job, *args, **kwargs)()
 
-    async def drive(self, work: Iterator[T], on_item: Callable[[T], object]) -> None:
+    async def iterate(self, work: Iterator[T], on_item: Callable[[T], object]) -> None:
         """Advance the iterator `work` on this thread, and call `on_item` on the event loop.
 
         Each item is a job of its own, so long work shows its progress and can be cancelled between

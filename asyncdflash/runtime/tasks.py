@@ -22,7 +22,7 @@ async def task_group() -> AsyncIterator[TaskGroup]:
         raise first from first.__cause__
 
 
-class Background:
+class BackgroundTasks:
     """A set of tasks that start at once, and whose errors reach only those who await them."""
 
     def __init__(self) -> None:

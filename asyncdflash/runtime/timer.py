@@ -35,15 +35,15 @@ class StageTimer:
             self._switch_to(outer_stage)
 
     @contextmanager
-    def watching(self, stage: str) -> Iterator[None]:
+    def time_limit_of(self, stage: str) -> Iterator[None]:
         """Apply another stage's time limit for jobs, while the time counts for this stage."""
-        self._watchdog.patience = self._patience_by_stage.get(stage)
+        self._watchdog.job_timeout = self._patience_by_stage.get(stage)
         try:
             yield
         finally:
             self._switch_to(self._current_stage)
 
-    def spent(self) -> dict[str, float]:
+    def seconds_by_stage(self) -> dict[str, float]:
         """Return the seconds that each stage has taken up to now, the current one included."""
         self._switch_to(self._current_stage)
         return dict(self.seconds)
@@ -55,4 +55,4 @@ class StageTimer:
             self.seconds[self._current_stage] += now - self._last_switch_time
         self._current_stage = stage
         self._last_switch_time = now
-        self._watchdog.patience = self._patience_by_stage.get(stage)
+        self._watchdog.job_timeout = self._patience_by_stage.get(stage)

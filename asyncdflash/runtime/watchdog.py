@@ -29,7 +29,7 @@ class Watchdog:
 
     def __init__(self) -> None:
         # A job that takes more seconds than this has stalled. With None, it may take any time.
-        self.patience: float | None = None
+        self.job_timeout: float | None = None
         self._shutdown_deadline: float | None = None
 
     def stall_error(self, executor_name: str) -> RunError:

@@ -21,7 +21,9 @@ class Workers(Generic[W]):
         self.workers = workers
         self.members = list(zip(executors, workers, strict=True))
 
-    async def each(self, work: Callable[[W], T], after: Sequence[StreamEvent] = ()) -> list[T]:
+    async def run_on_all(
+        self, work: Callable[[W], T], after: Sequence[StreamEvent] = ()
+    ) -> list[T]:
         """Call `work` on every worker concurrently, each on its executor, and return the results.
 
         Each executor's stream first waits for the events `after`. The host does not.
@@ -37,19 +39,21 @@ class Workers(Generic[W]):
         ]
         return [await outcome() for outcome in outcomes]
 
-    async def by_name(self, work: Callable[[W], T]) -> dict[str, T]:
+    async def run_on_all_by_name(self, work: Callable[[W], T]) -> dict[str, T]:
         """Call `work` on every worker, and return the results by the name of its executor."""
         names = [executor.name for executor in self.executors]
-        return dict(zip(names, await self.each(work), strict=True))
+        return dict(zip(names, await self.run_on_all(work), strict=True))
 
-    async def together(self, work: Callable[[W], T], after: Sequence[StreamEvent] = ()) -> list[T]:
+    async def run_after_barrier(
+        self, work: Callable[[W], T], after: Sequence[StreamEvent] = ()
+    ) -> list[T]:
         """Call `work` on every worker, behind a barrier among their streams.
 
         So the work may read whatever any worker has queued a write to. Each stream also waits for
         the events `after`. The host waits for no device.
         """
         barrier = await self._record_events() if len(self.members) > 1 else []
-        return await self.each(work, [*after, *barrier])
+        return await self.run_on_all(work, [*after, *barrier])
 
     async def synchronize(self) -> None:
         """Wait until the devices have done all that these executors have queued."""

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from asyncdflash.serve.support import Served
+from asyncdflash.serve.support import ServingSetup
 
 # One shell command, as the list of its words.
 Command = list[str]
@@ -13,7 +13,7 @@ Command = list[str]
 PLACEHOLDERS = ("TARGET", "DRAFTER", "ADAPTER", "TEMPLATE")
 
 
-def shared_target_flags(setup: Served) -> list[str]:
+def shared_target_flags(setup: ServingSetup) -> list[str]:
     """Return the flags for the target that vLLM and SGLang spell alike."""
     flags = []
     if setup.revision:

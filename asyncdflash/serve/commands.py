@@ -3,11 +3,11 @@
 from asyncdflash.serve import llama_cpp, sglang, vllm
 from asyncdflash.serve.arguments import Command, absolute_if_local
 from asyncdflash.serve.runtimes import SGLANG, VLLM
-from asyncdflash.serve.support import Served
+from asyncdflash.serve.support import ServingSetup
 
 
-def command_lines(
-    runtime: str, target: str, drafter: str, block_size: int, setup: Served
+def speculative_command_lines(
+    runtime: str, target: str, drafter: str, block_size: int, setup: ServingSetup
 ) -> list[Command]:
     """Return the commands that serve the target with the drafter. The last starts the server.
 
@@ -23,7 +23,7 @@ def command_lines(
     return llama_cpp.speculative_commands(target, drafter, block_size, setup)
 
 
-def plain_lines(runtime: str, target: str, setup: Served) -> list[Command]:
+def baseline_command_lines(runtime: str, target: str, setup: ServingSetup) -> list[Command]:
     """Return the commands that serve the target without a drafter. The last starts the server."""
     target = absolute_if_local(target)
     if runtime == VLLM:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from asyncdflash.serve.arguments import PLACEHOLDERS, Command, absolute_if_local, as_json
 from asyncdflash.serve.drafters import speculative_method
-from asyncdflash.serve.support import TARGET_GGUF, Served
+from asyncdflash.serve.support import TARGET_GGUF, ServingSetup
 
 # This GGUF type has half the bytes of bf16, and gives the same acceptance.
 _QUANTISATION = "q8_0"
@@ -27,7 +27,7 @@ class _ModelFolder(NamedTuple):
 
 
 def speculative_commands(
-    target: str, drafter: str, block_size: int, setup: Served
+    target: str, drafter: str, block_size: int, setup: ServingSetup
 ) -> list[Command]:
     """Build the commands that convert the drafter to GGUF, and start llama-server with it."""
     target_folder = _target_folder(target, setup.revision, with_weights=False)
@@ -49,7 +49,7 @@ def speculative_commands(
     return [*commands, server]
 
 
-def baseline_commands(target: str, setup: Served) -> list[Command]:
+def baseline_commands(target: str, setup: ServingSetup) -> list[Command]:
     """Build the commands that convert any LoRA adapter, and start llama-server with no drafter."""
     commands = []
     if setup.adapter:
@@ -59,7 +59,7 @@ def baseline_commands(target: str, setup: Served) -> list[Command]:
     return [*commands, _server_command(setup)]
 
 
-def target_conversion(target: str, setup: Served) -> list[Command]:
+def target_conversion_commands(target: str, setup: ServingSetup) -> list[Command]:
     """Build the commands that convert the target to GGUF, unless the user has given a GGUF."""
     if setup.gguf:
         return []
@@ -69,7 +69,7 @@ def target_conversion(target: str, setup: Served) -> list[Command]:
     return [*folder.downloads, convert]
 
 
-def _server_command(setup: Served) -> Command:
+def _server_command(setup: ServingSetup) -> Command:
     """Build the llama-server command for the target, without the flags for a drafter."""
     gguf = str(Path(setup.gguf).absolute()) if setup.gguf else TARGET_GGUF
     command = ["llama-server", "-m", gguf, "-fa", "on", "--jinja", "--metrics"]

@@ -16,12 +16,12 @@ _BISECTION_RANGE = 4.0
 _NEARLY_BEST = 0.98
 
 # One row for each concurrency, in rising order.
-Plan = tuple[ExpectedSpeedup, ...]
+SpeedupPlan = tuple[ExpectedSpeedup, ...]
 
 
 def plan_by_concurrency(
     step_time: StepTime, acceptance_lengths: Sequence[float], concurrency: int | None = None
-) -> Plan:
+) -> SpeedupPlan:
     """Choose the draft tokens that one vLLM command verifies at each concurrency.
 
     `acceptance_lengths[k - 1]` is the acceptance length with k draft tokens.
@@ -38,7 +38,7 @@ def plan_by_concurrency(
     ]
     best_speedups = [max(row.speedup for row in rows) for rows in zip(*plans, strict=True)]
 
-    def shares_of_best(plan: Plan) -> list[float]:
+    def shares_of_best(plan: SpeedupPlan) -> list[float]:
         """Return the plan's speed at each concurrency, as a share of the best plan's there."""
         return [row.speedup / best for row, best in zip(plan, best_speedups, strict=True)]
 
@@ -84,7 +84,7 @@ def _best_schedule(
     acceptance_lengths: Sequence[float],
     concurrencies: Sequence[int],
     drafted: int,
-) -> Plan:
+) -> SpeedupPlan:
     """Pick how many of the `drafted` tokens to verify at each of the rising `concurrencies`.
 
     `acceptance_lengths[k - 1]` is the acceptance length with k draft tokens. A busier server never

@@ -17,7 +17,7 @@ _COLUMNS = ("Clients", "Draft tokens", "Tokens per verification", "Speed-up")
 
 
 @dataclass(frozen=True)
-class PlanText:
+class SpeedupText:
     """The sentences and the table that present one drafter's expected speed-up on a server.
 
     A drafter "pays" if a server is faster with it than without.
@@ -61,7 +61,7 @@ class PlanText:
     def chosen(self) -> ExpectedSpeedup | None:
         """The row for the user's `serve.concurrency`, or None if that is not set."""
         if self.concurrency and self.rows:
-            return row_for(self.rows, self.concurrency)
+            return row_for_concurrency(self.rows, self.concurrency)
         return None
 
     @property
@@ -139,9 +139,9 @@ class PlanText:
         if self.rows and not self.concurrency:
             # Only vLLM has a schedule. Each other runtime's command is for one concurrency.
             if runtime == LLAMA_CPP:
-                return _clearly_pays(row_for(self.rows, 1))
+                return _clearly_pays(row_for_concurrency(self.rows, 1))
             if runtime == SGLANG:
-                return _clearly_pays(row_for(self.rows, BUSY_CONCURRENCY))
+                return _clearly_pays(row_for_concurrency(self.rows, BUSY_CONCURRENCY))
         return not self.does_not_pay
 
     def _slowdown_sentences(self) -> list[str]:
@@ -175,7 +175,7 @@ class PlanText:
         )
 
 
-def row_for(rows: Sequence[ExpectedSpeedup], concurrency: int) -> ExpectedSpeedup:
+def row_for_concurrency(rows: Sequence[ExpectedSpeedup], concurrency: int) -> ExpectedSpeedup:
     """Return the first row whose concurrency is at least this one, or else the last row."""
     return next((row for row in rows if row.concurrency >= concurrency), rows[-1])
 
@@ -189,7 +189,7 @@ def describe_cpu_speedup(result: Evaluated) -> str:
         return ""
     text = (
         f"Measured on a CPU, one sequence decodes {result.local_speedup:.2f}x as fast with "
-        f"{draft_tokens(result.block_size - 1)}"
+        f"{format_draft_tokens(result.block_size - 1)}"
     )
     if result.best_block_size == 1:
         text += ", and no number of them pays"
@@ -204,7 +204,7 @@ def describe_cpu_speedup(result: Evaluated) -> str:
     return f"{text}."
 
 
-def draft_tokens(count: int) -> str:
+def format_draft_tokens(count: int) -> str:
     return "1 draft token" if count == 1 else f"{count} draft tokens"
 
 

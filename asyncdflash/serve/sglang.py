@@ -2,14 +2,14 @@
 
 from asyncdflash.serve.arguments import Command, absolute_if_local, shared_target_flags
 from asyncdflash.serve.drafters import LILICORR, has_only_sliding_layers, speculative_method
-from asyncdflash.serve.support import ADAPTER, Served
+from asyncdflash.serve.support import ADAPTER_MODEL_NAME, ServingSetup
 
 # With a drafter, SGLang by default runs 48 requests at a time and queues the rest. Each more
 # takes memory, so the command asks only for this many, or for serve.concurrency.
 _MAX_RUNNING_REQUESTS = 64
 
 
-def speculative_command(target: str, drafter: str, block_size: int, setup: Served) -> Command:
+def speculative_command(target: str, drafter: str, block_size: int, setup: ServingSetup) -> Command:
     """Build the SGLang command for a target with a drafter of `block_size - 1` draft tokens."""
     config = setup.drafter_config
     method = speculative_method(config)
@@ -37,11 +37,11 @@ def speculative_command(target: str, drafter: str, block_size: int, setup: Serve
     return ["env", *environment, *command] if environment else command
 
 
-def baseline_command(target: str, setup: Served) -> Command:
+def baseline_command(target: str, setup: ServingSetup) -> Command:
     """Build the SGLang command that serves the target without a drafter."""
     command = ["sglang", "serve", "--model-path", target, "--enable-metrics"]
     command += shared_target_flags(setup)
     if setup.adapter:
         adapter_path = absolute_if_local(setup.adapter)
-        command += ["--enable-lora", "--lora-paths", f"{ADAPTER}={adapter_path}"]
+        command += ["--enable-lora", "--lora-paths", f"{ADAPTER_MODEL_NAME}={adapter_path}"]
     return command

@@ -25,7 +25,7 @@ from asyncdflash.serve.runtimes import (
 )
 
 # The model name by which a request asks for the target with its LoRA adapter.
-ADAPTER = "adapter"
+ADAPTER_MODEL_NAME = "adapter"
 # The file in which llama.cpp's command looks for the target, if serve.gguf is not set.
 TARGET_GGUF = "target.gguf"
 
@@ -34,7 +34,7 @@ DraftSchedule = tuple[tuple[int, int, int], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Served:
+class ServingSetup:
     """What a server must be told in order to run the target as it ran in training."""
 
     # The model_type and the dtype that the target's config.json names.
@@ -60,7 +60,7 @@ class Served:
     concurrency: int | None = None
     gguf: str | None = None
 
-    def obstacle(self, runtime: str) -> str | None:
+    def unsupported_reason(self, runtime: str) -> str | None:
         """Say why the runtime would refuse the models, or run them otherwise than in training.
 
         Return None if no such reason is known.
@@ -80,7 +80,7 @@ class Served:
 
     def usable_runtimes(self) -> list[str]:
         """List the runtimes that may serve the models: all against which nothing is known."""
-        return [runtime for runtime in RUNTIMES if self.obstacle(runtime) is None]
+        return [runtime for runtime in RUNTIMES if self.unsupported_reason(runtime) is None]
 
     def min_version(self, runtime: str) -> str:
         """Return the oldest release of the runtime that has everything these models need."""
@@ -97,7 +97,7 @@ class Served:
 
     def describe_support(self, runtime: str) -> str:
         """Tell the user whether the runtime can serve the drafter, and from which version on."""
-        if reason := self.obstacle(runtime):
+        if reason := self.unsupported_reason(runtime):
             return f"no: {reason}"
         if self.family not in RUNTIMES_BY_FAMILY:
             return f"unknown: look in its code for a hook that taps a {self.family} target"
@@ -119,9 +119,9 @@ class Served:
         if runtime == LLAMA_CPP and not self.gguf:
             parts.append(f"with your GGUF of the target as {TARGET_GGUF}")
         if self.adapter and runtime == VLLM:
-            parts.append(f"asking for the model {ADAPTER}")
+            parts.append(f"asking for the model {ADAPTER_MODEL_NAME}")
         if self.adapter and runtime == SGLANG:
-            parts.append(f"asking for the model base:{ADAPTER}")
+            parts.append(f"asking for the model base:{ADAPTER_MODEL_NAME}")
         return ", ".join(parts)
 
     @property

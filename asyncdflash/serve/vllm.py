@@ -8,7 +8,7 @@ from typing import Any
 from asyncdflash.events import ExpectedSpeedup
 from asyncdflash.serve.arguments import Command, absolute_if_local, as_json, shared_target_flags
 from asyncdflash.serve.drafters import has_only_sliding_layers, speculative_method
-from asyncdflash.serve.support import ADAPTER, DraftSchedule, Served
+from asyncdflash.serve.support import ADAPTER_MODEL_NAME, DraftSchedule, ServingSetup
 
 # The largest batch to capture in a CUDA graph. vLLM's default is 512 tokens, and a larger batch
 # runs without graphs, far more slowly.
@@ -25,7 +25,7 @@ _LARGE_TOKEN_BUDGET = 8192
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 
 
-def speculative_command(target: str, drafter: str, block_size: int, setup: Served) -> Command:
+def speculative_command(target: str, drafter: str, block_size: int, setup: ServingSetup) -> Command:
     """Build the vLLM command for a target with a drafter of up to `block_size - 1` draft tokens."""
     speculative_config: dict[str, Any] = {
         "method": speculative_method(setup.drafter_config).name,
@@ -60,15 +60,15 @@ def speculative_command(target: str, drafter: str, block_size: int, setup: Serve
     return command
 
 
-def baseline_command(target: str, setup: Served) -> Command:
+def baseline_command(target: str, setup: ServingSetup) -> Command:
     """Build the vLLM command that serves the target without a drafter."""
     command = ["vllm", "serve", target, *shared_target_flags(setup)]
     if setup.adapter:
         path = absolute_if_local(setup.adapter)
         if "," in path or "=" in path:  # vLLM would split the short form, name=path, at these.
-            module = as_json({"name": ADAPTER, "path": path})
+            module = as_json({"name": ADAPTER_MODEL_NAME, "path": path})
         else:
-            module = f"{ADAPTER}={path}"
+            module = f"{ADAPTER_MODEL_NAME}={path}"
         large_enough = [rank for rank in _LORA_RANKS if rank >= setup.adapter_rank]
         max_rank = min(large_enough, default=setup.adapter_rank)
         command += ["--enable-lora", "--lora-modules", module, "--max-lora-rank", str(max_rank)]

@@ -4,9 +4,14 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from pathlib import Path
 
 from asyncdflash.errors import RunError
+
+
+class StorageFault(Enum):
+    WRITE_FAILED = auto()
 
 
 @contextmanager
@@ -18,13 +23,13 @@ def write_errors(path: Path) -> Iterator[None]:
         reason = error.strerror or str(error)
         if error.filename and path.name not in str(error.filename):
             reason = f"{reason}: {error.filename}"
-        raise RunError(f"cannot write {path}: {reason}") from error
+        raise RunError(f"cannot write {path}: {reason}", cause=StorageFault.WRITE_FAILED) from error
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write a file or a folder at. It then replaces `path` atomically."""
-    draft = draft_of(path)
+    draft = temporary_path(path)
     with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -35,14 +40,14 @@ def writing(path: Path) -> Iterator[Path]:
             remove(draft)
 
 
-def draft_of(path: Path) -> Path:
+def temporary_path(path: Path) -> Path:
     """Return the hidden path beside `path` at which its new contents are written first."""
     return path.with_name(f".{path.name}.partial")
 
 
 def commit(path: Path) -> None:
     """Flush the draft of `path` to disk, and then rename it to `path`."""
-    draft = draft_of(path)
+    draft = temporary_path(path)
     for written in (draft, *draft.rglob("*")):
         sync(written)
     # A rename cannot replace a folder that has files, so the old one is moved away first.
@@ -57,7 +62,7 @@ def commit(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Write a UTF-8 file atomically."""
-    with writing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 

@@ -36,7 +36,7 @@ class OwnFiles:
         """Store `facts` about the file at `path`, in place of any earlier record."""
         write_text(self._record_path(path), json.dumps(facts))
 
-    def note(self, path: Path, **facts: Any) -> None:
+    def record_as_written(self, path: Path, **facts: Any) -> None:
         """Record that the file, as it is now, was written by asyncdflash."""
         self.write_record(path, digest=_digest(path), **facts)
 
@@ -72,7 +72,7 @@ class OwnFiles:
         if not (path.is_file() and path.read_bytes() == text.encode()):
             self.protect(path)
             write_text(path, text)
-        self.note(path)
+        self.record_as_written(path)
 
     def forget(self, folder: Path) -> None:
         """Drop the records of a subfolder that has been removed."""

@@ -25,10 +25,10 @@ def write_report(folder: Path, result: Evaluated, page: str, conditions: dict[st
     del report["event"]
     own_files = OwnFiles(folder)
     write_text(run_dir.report_html, page)
-    own_files.note(run_dir.report_html)
+    own_files.record_as_written(run_dir.report_html)
     # The JSON comes last, since it marks a run as finished.
     write_text(run_dir.report_json, json.dumps(report, indent=2) + "\n")
-    own_files.note(run_dir.report_json)
+    own_files.record_as_written(run_dir.report_json)
 
 
 def read_report(

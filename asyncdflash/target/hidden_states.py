@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from asyncdflash.ops import fp8
-from asyncdflash.target.hooks import tap
+from asyncdflash.target.hooks import record_outputs
 from asyncdflash.target.model import Target
 from asyncdflash.target.patches.attention import PackedAttention
-from asyncdflash.target.patches.decoder import copy_decoder, with_our_functions
+from asyncdflash.target.patches.decoder import copy_decoder, patched_decoder
 from asyncdflash.target.probe import Capabilities
-from asyncdflash.target.spec import layers_of
+from asyncdflash.target.spec import decoder_layers
 
 
 class TapModel:
@@ -37,20 +37,20 @@ class TapModel:
         self._flex = flex
         self._with_final_states = final
         if capabilities.packs:
-            self._decoder = with_our_functions(target.decoder, flex)
+            self._decoder = patched_decoder(target.decoder, flex)
         else:
             self._decoder = copy_decoder(target.decoder)
-        self.layers = layers_of(self._decoder, target.spec.depth)
+        self.layers = decoder_layers(self._decoder, target.spec.num_layers)
         if not final:
             del self.layers[taps[-1] + 1 :]
             self._decoder.norm = torch.nn.Identity()
         if target.spec.settings.precision == "fp8":
-            fp8.convert(self.layers, fp8.FrozenLinear)
+            fp8.convert_linears(self.layers, fp8.FrozenLinear)
         self._recorded: list[Tensor] = []
         for index in taps:
-            tap(self.layers[index], self._recorded)
+            record_outputs(self.layers[index], self._recorded)
 
-    def taps(self, tokens: Tensor) -> Tensor:
+    def hidden_states(self, tokens: Tensor) -> Tensor:
         """Run a packed row through the decoder, and concatenate the tapped layers' outputs.
 
         Args:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 
-def tap(layer: nn.Module, recorded: list[Tensor]) -> RemovableHandle:
+def record_outputs(layer: nn.Module, recorded: list[Tensor]) -> RemovableHandle:
     """Append each output [batch, tokens, hidden] of the layer to `recorded`, by a forward hook."""
 
     def record_output(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -19,7 +19,9 @@ def tap(layer: nn.Module, recorded: list[Tensor]) -> RemovableHandle:
 
 
 @contextmanager
-def tapping(layers: nn.ModuleList | list[nn.Module], taps: Sequence[int]) -> Iterator[list[Tensor]]:
+def recording_outputs(
+    layers: nn.ModuleList | list[nn.Module], taps: Sequence[int]
+) -> Iterator[list[Tensor]]:
     """Yield a list that collects the outputs [batch, tokens, hidden] of the layers at `taps`.
 
     The outputs are in the order in which the layers run.
@@ -27,5 +29,5 @@ def tapping(layers: nn.ModuleList | list[nn.Module], taps: Sequence[int]) -> Ite
     recorded: list[Tensor] = []
     with ExitStack() as hooks:
         for index in taps:
-            hooks.enter_context(tap(layers[index], recorded))
+            hooks.enter_context(record_outputs(layers[index], recorded))
         yield recorded

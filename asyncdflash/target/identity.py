@@ -147,17 +147,17 @@ def changes(stored: Identity, current: Identity) -> dict[IdentityPart, Any]:
     changed = {
         part: stored[part]
         for part in shared_parts
-        if not is_same(part, stored[part], current[part])
+        if not is_same_setting(part, stored[part], current[part])
     }
     if IdentityPart.COMMIT in shared_parts:
         # The commits decide, because several branches and tags can lead to one commit.
         changed.pop(IdentityPart.REVISION, None)
-    for setting in moved(stored, current):
+    for setting in moved_folders(stored, current):
         del changed[setting]
     return changed
 
 
-def moved(stored: Identity, current: Identity) -> list[IdentityPart]:
+def moved_folders(stored: Identity, current: Identity) -> list[IdentityPart]:
     """Return which of target.model and target.adapter name a new folder with the same weights."""
     current = _comparable_with(stored, current)
     moved_settings = []
@@ -166,7 +166,7 @@ def moved(stored: Identity, current: Identity) -> list[IdentityPart]:
         new_path = current.get(setting)
         if not old_path or not new_path or not Path(new_path).is_dir():
             continue
-        if is_same(setting, old_path, new_path):
+        if is_same_setting(setting, old_path, new_path):
             continue
         if IdentityPart.FORMAT_1_WEIGHTS in stored:
             weights_part = IdentityPart.FORMAT_1_WEIGHTS
@@ -177,7 +177,7 @@ def moved(stored: Identity, current: Identity) -> list[IdentityPart]:
     return moved_settings
 
 
-def is_own(stored: Identity, current: Identity) -> bool:
+def is_same_model(stored: Identity, current: Identity) -> bool:
     """Return whether two identities are of one model, which gives the same logits for any ids.
 
     If so, replies that were written under `stored` count as the current target's own.
@@ -185,14 +185,14 @@ def is_own(stored: Identity, current: Identity) -> bool:
     return changes(stored, current).keys() <= _OUTSIDE_THE_MODEL
 
 
-def is_same(setting: str, first: Any, second: Any) -> bool:
+def is_same_setting(setting: str, first: Any, second: Any) -> bool:
     """Compare two values of a setting. A folder is the same under any spelling of its path."""
     if setting in _FOLDER_SETTINGS and isinstance(first, str) and isinstance(second, str):
         return os.path.realpath(first) == os.path.realpath(second)
     return bool(first == second)
 
 
-def is_of_folder(stored: Identity) -> bool:
+def is_local_folder(stored: Identity) -> bool:
     """Return whether a stored identity is a local folder's, and not a Hub model's.
 
     Only a folder has a digest of its config. The first release stored none, so its answer is no.
@@ -216,10 +216,10 @@ def _comparable_with(stored: Identity, current: Identity) -> Identity:
     target = TargetSettings(
         model=current[IdentityPart.MODEL], adapter=current.get(IdentityPart.ADAPTER)
     )
-    return current | {part.value: fingerprint(target)}
+    return current | {part.value: format_1_fingerprint(target)}
 
 
-def fingerprint(target: TargetSettings) -> str:
+def format_1_fingerprint(target: TargetSettings) -> str:
     """Return the one digest that stored format 1 had for the target's and the adapter's weights."""
     folders = [Path(name) for name in (target.model, target.adapter) if name]
     return digests.format_1_weights_digest(folders)

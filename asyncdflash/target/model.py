@@ -12,14 +12,14 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from asyncdflash.errors import InputError
-from asyncdflash.ops.attention import changing_shapes
+from asyncdflash.ops.attention import without_cudnn_attention
 from asyncdflash.ops.quantised_weight import QuantisedWeight
 from asyncdflash.target.adapter import apply_adapter
 from asyncdflash.target.device_map import add_transfer_hooks, make_device_map
 from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.quant.formats import UnknownLayout, has_fp8_inputs, is_quantised
 from asyncdflash.target.quant.hf_quantizer import QUANT_METHOD
-from asyncdflash.target.spec import TargetSpec, layers_of
+from asyncdflash.target.spec import TargetSpec, decoder_layers
 
 
 class Target:
@@ -49,10 +49,10 @@ class Target:
             apply_adapter(model, spec.settings.adapter, spec.settings.adapter_revision)
         self.model: Any = model.eval().requires_grad_(False)
         self.decoder: Any = model.get_decoder()
-        self.layers = layers_of(self.decoder, spec.depth)
+        self.layers = decoder_layers(self.decoder, spec.num_layers)
         if len(devices) > 1:
             add_transfer_hooks(self.decoder, self.layers)
-        if is_quantised(self.embedding) or is_quantised(self.head):
+        if is_quantised(self.embedding) or is_quantised(self.lm_head):
             raise InputError(
                 f"{spec.settings.model} has a quantised embedding or LM head, and a drafter "
                 "shares both; use a checkpoint that leaves them in 16 bits",
@@ -87,16 +87,16 @@ class Target:
         """Call transformers' `from_pretrained`, and return the model and its loading info."""
         spec = self.spec
         config = copy.deepcopy(spec.config)
-        if spec.scheme and not self.quant_fallback_reason:
+        if spec.quant_config and not self.quant_fallback_reason:
             # This selects our quantizer, which keeps the weights as small as they are stored.
             config.quantization_config = {
                 "quant_method": QUANT_METHOD,
-                "fp8_inputs": has_fp8_inputs(spec.scheme),
+                "fp8_inputs": has_fp8_inputs(spec.quant_config),
             }
         device_map: torch.device | dict[str, torch.device] = self.device
         if len(devices) > 1:
-            meta_layers = layers_of(spec.outline.get_decoder(), spec.depth)
-            device_map = make_device_map(spec.outline, meta_layers, devices)
+            meta_layers = decoder_layers(spec.meta_model.get_decoder(), spec.num_layers)
+            device_map = make_device_map(spec.meta_model, meta_layers, devices)
         return spec.auto_class.from_pretrained(
             spec.settings.model,
             revision=spec.settings.revision,
@@ -105,7 +105,7 @@ class Target:
             dtype=self.dtype,
             device_map=device_map,
             # PyTorch's fused attention would silently drop a soft cap.
-            attn_implementation="eager" if spec.value("attn_logit_softcapping") else None,
+            attn_implementation="eager" if spec.config_value("attn_logit_softcapping") else None,
             use_kernels=False,  # Hub kernels are remote code, and would replace our own layers.
             output_loading_info=True,
         )
@@ -118,7 +118,7 @@ class Target:
     def dequantised_bytes(self) -> int | None:
         """Return the model's size if transformers dequantised it while loading, or else None."""
         loaded_bytes: int = self.model.get_memory_footprint()
-        unquantised_bytes = self.spec.parameters * self.dtype.itemsize
+        unquantised_bytes = self.spec.num_parameters * self.dtype.itemsize
         if self.quant_fallback_reason and loaded_bytes >= unquantised_bytes:
             return loaded_bytes
         return None
@@ -127,7 +127,7 @@ class Target:
         """Return an empty KV cache of transformers' own kind."""
         return DynamicCache(config=self.model.config)
 
-    @changing_shapes()
+    @without_cudnn_attention()
     def logits(self, ids: Tensor, cache: Any, last: int = 1, **inputs: Tensor) -> Tensor:
         """Append `ids` [batch, tokens] to the KV cache, and return the logits of the last ones.
 
@@ -144,7 +144,7 @@ class Target:
         return weight
 
     @property
-    def head(self) -> Tensor:
+    def lm_head(self) -> Tensor:
         """Return the LM head's weight [vocabulary, hidden]."""
         weight: Tensor = self.model.get_output_embeddings().weight
         return weight

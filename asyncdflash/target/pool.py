@@ -31,7 +31,7 @@ class PoolFault(Enum):
     COPIES_DISAGREE = auto()
 
 
-class Loaded(NamedTuple):
+class LoadedTarget(NamedTuple):
     """A loaded copy of the target, with what the start-up probe found out about it."""
 
     target: Target
@@ -55,10 +55,10 @@ class TargetPool:
     timer: StageTimer
     emit: Emit
     mode: GraphMode = "auto"
-    _copies: Workers[Loaded] | None = None
+    _copies: Workers[LoadedTarget] | None = None
     _first_probe_states: torch.Tensor | None = None
 
-    async def copies(self) -> Workers[Loaded]:
+    async def copies(self) -> Workers[LoadedTarget]:
         """Return the target's copies with their executors. The first call loads them."""
         if self._copies is None:
             with self.timer.stage("load"):
@@ -71,7 +71,7 @@ class TargetPool:
             self._report_slow_paths(copies[0])
         return self._copies
 
-    def _report_slow_paths(self, copy: Loaded) -> None:
+    def _report_slow_paths(self, copy: LoadedTarget) -> None:
         """Tell the user if the target runs slower, or takes more memory, than it could."""
         description = describe_mode(copy.capabilities, self.devices[0], self.mode)
         if description.slow:
@@ -83,7 +83,7 @@ class TargetPool:
     @asynccontextmanager
     async def on_every_device(
         self, every: bool = True
-    ) -> AsyncIterator[list[tuple[Executor, Loaded]]]:
+    ) -> AsyncIterator[list[tuple[Executor, LoadedTarget]]]:
         """Yield one copy of the target per device, each with its executor, to write replies.
 
         Extra copies are loaded on the run's other GPUs that have room, and are dropped on exit.
@@ -103,7 +103,7 @@ class TargetPool:
                 # The caller still holds this list, which would keep the extra copies in memory.
                 members.clear()
 
-    async def _one_copy_per_device(self) -> list[tuple[Executor, Loaded]]:
+    async def _one_copy_per_device(self) -> list[tuple[Executor, LoadedTarget]]:
         """Return the copies with their executors. Of several on one device, the last is kept."""
         copies = await self.copies()
         by_device = {executor.device: (executor, copy) for executor, copy in copies.members}
@@ -129,7 +129,7 @@ class TargetPool:
         self._copies = None
         release_memory()
 
-    def _load_copy(self, devices: list[torch.device]) -> Loaded:
+    def _load_copy(self, devices: list[torch.device]) -> LoadedTarget:
         """Load and probe a copy of the target. Refuse one that disagrees with the first copy."""
         target = Target(self.spec, devices, self.dtype)
         # Memory that the allocator cached while loading serves only the default stream.
@@ -145,4 +145,4 @@ class TargetPool:
                 setting="target.devices",
                 cause=PoolFault.COPIES_DISAGREE,
             )
-        return Loaded(target, capabilities)
+        return LoadedTarget(target, capabilities)

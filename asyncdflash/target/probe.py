@@ -15,15 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asyncdflash.ops.logits import cap
-from asyncdflash.target.hooks import tapping
+from asyncdflash.ops.logits import scale_and_softcap
+from asyncdflash.target.hooks import recording_outputs
 from asyncdflash.target.model import Target
 from asyncdflash.target.patches.attention import PackedAttention
-from asyncdflash.target.patches.decoder import with_our_functions
+from asyncdflash.target.patches.decoder import patched_decoder
 from asyncdflash.target.patches.linear_attention import in_plain_pytorch, wrap_linear_attention
-from asyncdflash.target.spec import TargetSpec, layers_of
+from asyncdflash.target.spec import TargetSpec, decoder_layers
 from asyncdflash.target.survey import ShapeRecorder, Shapes
-from asyncdflash.target.tap_scales import scale_tokens
+from asyncdflash.target.tap_scales import calibration_tokens
 
 # The probe's row holds two samples, each of this many random tokens.
 _SAMPLE_LENGTH = 24
@@ -84,7 +84,10 @@ def probe(target: Target, triton: bool = True) -> Capabilities:
     packed_ids = torch.randint(target.spec.vocab_size, (1, 2 * _SAMPLE_LENGTH), generator=generator)
     packed_ids = packed_ids.to(target.device)
     wrap_linear_attention(target.decoder)
-    with tapping(target.layers, range(target.spec.depth)) as layer_outputs, in_plain_pytorch():
+    with (
+        recording_outputs(target.layers, range(target.spec.num_layers)) as layer_outputs,
+        in_plain_pytorch(),
+    ):
         logits = target.model(input_ids=packed_ids[:, _SAMPLE_LENGTH:], use_cache=False).logits
     try:
         capabilities = _probe_packed(target, packed_ids, [*layer_outputs, logits], triton)
@@ -93,11 +96,11 @@ def probe(target: Target, triton: bool = True) -> Capabilities:
     return replace(capabilities, probe_states=layer_outputs[-1].cpu())
 
 
-def foresee(spec: TargetSpec) -> Capabilities:
+def predict_capabilities(spec: TargetSpec) -> Capabilities:
     """Predict whether a target will pack and compile on a GPU, from a pass on the meta device."""
     if reason := _unsupported_layer_reason(spec):
         return Capabilities(unpacked_reason=reason)
-    decoder = with_our_functions(spec.outline.get_decoder(), triton=True)
+    decoder = patched_decoder(spec.meta_model.get_decoder(), triton=True)
     recorder = ShapeRecorder()
     packed_ids = torch.zeros(1, 2 * _SAMPLE_LENGTH, dtype=torch.long, device="meta")
     try:
@@ -113,12 +116,12 @@ def foresee(spec: TargetSpec) -> Capabilities:
     )
 
 
-def cache_takes_several(target: Target) -> bool:
+def cache_extends_by_several_tokens(target: Target) -> bool:
     """Return whether transformers' cache for this target can be extended by several tokens at once.
 
     Mamba 1's cannot: it forgets its state when it is given more than one.
     """
-    ids = scale_tokens(target.spec)[:, :_SAMPLE_LENGTH].to(target.device)
+    ids = calibration_tokens(target.spec)[:, :_SAMPLE_LENGTH].to(target.device)
     cache = target.new_cache()
     with in_plain_pytorch():
         in_one_pass = target.logits(ids, target.new_cache(), last=2)
@@ -155,7 +158,7 @@ def _probe_packed(
     triton = triton and device_types == {"cuda"} and not uncompiled_reason
     # Our kernels round the inputs of FP8 weights, and the pass that gave `expected` did not.
     rounds_inputs = any(weight.fp8_matmul for weight in target.quantised_weights)
-    decoder = with_our_functions(target.decoder, triton and not rounds_inputs)
+    decoder = patched_decoder(target.decoder, triton and not rounds_inputs)
 
     recorder = ShapeRecorder()
     leaks = _leaks_between_samples(target, decoder, packed_ids, recorder)
@@ -174,9 +177,9 @@ def _probe_packed(
 
 def _unsupported_layer_reason(spec: TargetSpec) -> str | None:
     """Name a type of layer in the target's config that rules packing out, if there is one."""
-    if not spec.unpacked_layers:
+    if not spec.unpackable_layer_types:
         return None
-    return f"it has {min(spec.unpacked_layers)} layers"
+    return f"it has {min(spec.unpackable_layer_types)} layers"
 
 
 def _unrecorded_layer_reason(spec: TargetSpec, recorded: Shapes) -> Limitation | None:
@@ -221,10 +224,12 @@ def _matches_when_packed(
     """
     spec = target.spec
     attention = PackedAttention(_packed_positions(packed_ids), windows, flex=False)
-    with tapping(layers_of(decoder, spec.depth), range(spec.depth)) as layer_outputs:
+    with recording_outputs(
+        decoder_layers(decoder, spec.num_layers), range(spec.num_layers)
+    ) as layer_outputs:
         final_states = _run_packed(decoder, packed_ids, attention)
-    raw_logits = F.linear(final_states, target.head)
-    logits = cap(raw_logits.float(), spec.logit_multiplier, spec.logit_softcap)
+    raw_logits = F.linear(final_states, target.lm_head)
+    logits = scale_and_softcap(raw_logits.float(), spec.logit_multiplier, spec.logit_softcap)
     return all(
         close_at_median_token(packed[:, _SAMPLE_LENGTH:], alone.to(target.dtype))
         for packed, alone in zip([*layer_outputs, logits], expected, strict=True)
@@ -238,7 +243,7 @@ def _syncs_with_host(target: Target, packed_ids: Tensor) -> bool:
     """
     try:
         with _raising_on_host_sync():
-            decoder = with_our_functions(target.decoder, triton=True)
+            decoder = patched_decoder(target.decoder, triton=True)
             _run_packed(decoder, packed_ids, ShapeRecorder())
     except RuntimeError as error:
         # PyTorch's message is all that tells this error from others, which have the same type.

@@ -14,16 +14,16 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.utils import cached_file
 
 from asyncdflash.errors import InputError
-from asyncdflash.ops.logits import cap
-from asyncdflash.target.hooks import tapping
+from asyncdflash.ops.logits import scale_and_softcap
+from asyncdflash.target.hooks import recording_outputs
 from asyncdflash.target.hub import WEIGHTS_FILE, find_file, read_index
 from asyncdflash.target.loading import FileUnavailable, LoadFault, loading
 from asyncdflash.target.quant.formats import UnknownLayout, check_quant_config, is_quantised
 from asyncdflash.target.quant.hf_quantizer import dequantise_checkpoint
-from asyncdflash.target.spec import TargetSpec, layers_of
+from asyncdflash.target.spec import TargetSpec, decoder_layers
 
 
-class Shards:
+class ShardReader:
     """A reader of single modules' tensors from the target's safetensors checkpoint.
 
     A tensor's key is its name in the checkpoint. Its parameter name, in transformers' model, may
@@ -34,8 +34,8 @@ class Shards:
         """Find the shard and the parameter of each key in the checkpoint, and read no tensor."""
         self.spec = spec
         self._shard_of_key = _read_weight_map(spec.settings.model, spec.settings.revision)
-        self._parameter_of_key = _parameter_names(spec.outline, list(self._shard_of_key))
-        self._path_of_module = {module: path for path, module in spec.outline.named_modules()}
+        self._parameter_of_key = _parameter_names(spec.meta_model, list(self._shard_of_key))
+        self._path_of_module = {module: path for path, module in spec.meta_model.named_modules()}
 
     def read_state_dict(self, module: nn.Module) -> dict[str, Tensor]:
         """Return the state dict of a module of the meta model, downloading shards as needed."""
@@ -46,31 +46,31 @@ class Shards:
             for key, tensor in tensors.items()
         }
 
-    def first_layers(self, ids: list[int], count: int, dtype: torch.dtype) -> list[Tensor]:
+    def run_first_layers(self, ids: list[int], count: int, dtype: torch.dtype) -> list[Tensor]:
         """Run the target's first `count` layers on the CPU, and return their outputs.
 
         Each output is [tokens, hidden]. Only shards that are already on this machine are read.
         """
         decoder = self._load_first_layers(count, dtype).get_decoder()
-        with tapping(layers_of(decoder, count), range(count)) as layer_outputs:
+        with recording_outputs(decoder_layers(decoder, count), range(count)) as layer_outputs:
             decoder(torch.tensor([ids]), use_cache=False)
         return [output[0] for output in layer_outputs]
 
     def _load_first_layers(self, count: int, dtype: torch.dtype) -> Any:
         """Load the target on the CPU, with only its decoder and the first `count` of its layers."""
         spec = self.spec
-        decoder = spec.outline.get_decoder()
-        layers = layers_of(decoder, spec.depth)
+        decoder = spec.meta_model.get_decoder()
+        layers = decoder_layers(decoder, spec.num_layers)
         kept_modules = [child for child in decoder.children() if child is not layers]
         kept_modules += layers[:count]
         truncated_class = self._truncated_model_class(kept_modules, count)
-        config = copy.deepcopy(spec.outline.config)
+        config = copy.deepcopy(spec.meta_model.config)
         with spec.loading():
             tensors = self._read_tensors(kept_modules, download=False)
-            if spec.scheme:
+            if spec.quant_config:
                 try:
-                    check_quant_config(spec.scheme)
-                    tensors = dequantise_checkpoint(spec.outline, tensors, dtype)
+                    check_quant_config(spec.quant_config)
+                    tensors = dequantise_checkpoint(spec.meta_model, tensors, dtype)
                     vars(config).pop("quantization_config", None)
                 except UnknownLayout as reason:
                     spec.check_quant_fallback(reason)
@@ -93,7 +93,7 @@ class Shards:
 
         `from_pretrained` would otherwise fill every other module with random weights.
         """
-        full_class = type(self.spec.outline)
+        full_class = type(self.spec.meta_model)
         kept_prefixes = [f"{self._path_of_module[module]}." for module in kept_modules]
         submodule_paths = [path for path in self._path_of_module.values() if path]
 
@@ -108,7 +108,7 @@ class Shards:
                 is_inside_kept = any(path.startswith(prefix) for prefix in kept_prefixes)
                 if not holds_kept and not is_inside_kept:
                     model.set_submodule(path, nn.Identity())
-            del layers_of(model.get_decoder(), self.spec.depth)[layer_count:]
+            del decoder_layers(model.get_decoder(), self.spec.num_layers)[layer_count:]
 
         # Transformers finds a family's weight conversions by the class's name.
         attributes = {"__init__": init_truncated, "__module__": full_class.__module__}
@@ -171,24 +171,24 @@ class FrozenParts:
     The embedding and the LM head are weights [vocabulary, hidden].
     """
 
-    def __init__(self, shards: Shards, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, shards: ShardReader, device: torch.device, dtype: torch.dtype) -> None:
         """Read the target's embedding, LM head and final norm from its checkpoint to `device`."""
         self.spec = shards.spec
         self.device = device
         self.dtype = dtype
-        meta_embedding = self.spec.outline.get_input_embeddings()
-        meta_head = self.spec.outline.get_output_embeddings()
+        meta_embedding = self.spec.meta_model.get_input_embeddings()
+        meta_head = self.spec.meta_model.get_output_embeddings()
         with loading("target.model", self.spec.settings.model):
             if meta_head.weight is meta_embedding.weight:
                 # A checkpoint stores tied weights once, under either name.
                 self.embedding = self._read_weight(shards, [meta_embedding, meta_head])
-                self.head = self.embedding
+                self.lm_head = self.embedding
             else:
                 self.embedding = self._read_weight(shards, [meta_embedding])
-                self.head = self._read_weight(shards, [meta_head])
+                self.lm_head = self._read_weight(shards, [meta_head])
             self.norm = self._read_final_norm(shards)
 
-    def _read_weight(self, shards: Shards, candidates: Sequence[nn.Module]) -> Tensor:
+    def _read_weight(self, shards: ShardReader, candidates: Sequence[nn.Module]) -> Tensor:
         """Read the weight [vocabulary, hidden] of the first candidate that the checkpoint has."""
         for module in candidates:
             if state_dict := shards.read_state_dict(module):
@@ -202,12 +202,12 @@ class FrozenParts:
                 return weight.to(self.device, self.dtype)
         raise InputError("it lacks its embedding or its LM head", cause=LoadFault.MISSING_TENSORS)
 
-    def _read_final_norm(self, shards: Shards) -> nn.Module:
+    def _read_final_norm(self, shards: ShardReader) -> nn.Module:
         """Load the decoder's final norm, which is its last child norm of the hidden size."""
-        hidden_size = self.spec.value("hidden_size")
+        hidden_size = self.spec.config_value("hidden_size")
         meta_norms = [
             child
-            for child in self.spec.outline.get_decoder().children()
+            for child in self.spec.meta_model.get_decoder().children()
             if "Norm" in type(child).__name__
             and all(parameter.shape == (hidden_size,) for parameter in child.parameters())
         ]
@@ -226,5 +226,5 @@ class FrozenParts:
     def logits(self, hidden_states: Tensor) -> Tensor:
         """Return the fp32 logits [..., vocabulary] for the last layer's output [..., hidden]."""
         normed = self.norm(hidden_states.to(self.device, self.dtype))
-        raw_logits = F.linear(normed, self.head).float()
-        return cap(raw_logits, self.spec.logit_multiplier, self.spec.logit_softcap)
+        raw_logits = F.linear(normed, self.lm_head).float()
+        return scale_and_softcap(raw_logits, self.spec.logit_multiplier, self.spec.logit_softcap)

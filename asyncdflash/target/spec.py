@@ -53,7 +53,7 @@ class TargetSpec:
             if has_only_gguf(name, revision):
                 raise InputError(GGUF_MESSAGE, cause=LoadFault.GGUF)
             uses_remote_config = self._uses_remote_config(config_json)
-            self.scheme = read_quant_config(config_json, name, revision)
+            self.quant_config = read_quant_config(config_json, name, revision)
             self.config: Any = transformers.AutoConfig.from_pretrained(
                 name, revision=revision, trust_remote_code=uses_remote_config
             )
@@ -61,8 +61,8 @@ class TargetSpec:
             self.tokenizer = load_tokenizer(settings, self.config)
             self.generation = read_generation_defaults(name, revision, self.config)
             self.auto_class = self._find_auto_class()
-            self.outline = self._make_meta_model()
-            self.quantised = bool(self.scheme)
+            self.meta_model = self._make_meta_model()
+            self.quantised = bool(self.quant_config)
             self.quant_fallback_reason: str | None = None
             if not settings.server:
                 self._check_index()
@@ -72,13 +72,15 @@ class TargetSpec:
             # A bad adapter is refused now, and not after the weights have loaded.
             read_adapter(settings.adapter, settings.adapter_revision)
 
-        self.text: Any = self.config.get_text_config()
-        self._text_values: dict[str, Any] = self.text.to_dict()
+        self.text_config: Any = self.config.get_text_config()
+        self._text_values: dict[str, Any] = self.text_config.to_dict()
         # Some families compute `layer_types` in a property, so `to_dict` leaves it out.
-        self.layer_types: list[str] = getattr(self.text, "layer_types", None) or []
-        self.parameters = sum(parameter.numel() for parameter in self.outline.parameters())
-        self.vocab_size: int = len(self.outline.get_input_embeddings().weight)
-        self.depth = len(layers_of(self.outline.get_decoder(), self.text.num_hidden_layers))
+        self.layer_types: list[str] = getattr(self.text_config, "layer_types", None) or []
+        self.num_parameters = sum(parameter.numel() for parameter in self.meta_model.parameters())
+        self.vocab_size: int = len(self.meta_model.get_input_embeddings().weight)
+        self.num_layers = len(
+            decoder_layers(self.meta_model.get_decoder(), self.text_config.num_hidden_layers)
+        )
         self.end_ids = self._find_end_ids()
 
     def loading(self) -> AbstractContextManager[None]:
@@ -91,11 +93,11 @@ class TargetSpec:
         `reason` says why ours cannot. Returns whether the weights then stay quantised in memory,
         and raises a ValueError if the checkpoint cannot run at all.
         """
-        method = self.scheme.get("quant_method")
+        method = self.quant_config.get("quant_method")
         if method == "modelopt":  # Transformers has no quantizer for it.
             raise InputError(str(reason), cause=LoadFault.UNSUPPORTED_QUANTISATION)
         may_dequantise = self.settings.precision != "auto"
-        stays_quantised = check_runnable(self.scheme, may_dequantise)
+        stays_quantised = check_runnable(self.quant_config, may_dequantise)
         needs_hub_kernels = stays_quantised and method in FORMATS_ON_HUB_KERNELS
         if needs_hub_kernels and not self.settings.trust_remote_code:
             raise InputError(
@@ -107,10 +109,10 @@ class TargetSpec:
 
     def _choose_quantizer(self) -> None:
         """Leave a quantised checkpoint to transformers if our quantizer cannot read its format."""
-        if not self.scheme:
+        if not self.quant_config:
             return
         try:
-            check_quant_config(self.scheme)
+            check_quant_config(self.quant_config)
         except UnknownLayout as reason:
             self.quant_fallback_reason = str(reason)
             self.quantised = self.check_quant_fallback(reason)
@@ -183,46 +185,46 @@ class TargetSpec:
     @property
     def active_parameters(self) -> int:
         """Count the parameters that one token uses. Of an MoE's experts, only its top k count."""
-        top_k = self.value("num_experts_per_tok", "top_k_experts", "moe_topk", default=0)
+        top_k = self.config_value("num_experts_per_tok", "top_k_experts", "moe_topk", default=0)
         if not top_k:
-            return self.parameters
+            return self.num_parameters
         inactive = 0.0
-        for module in self.outline.modules():
+        for module in self.meta_model.modules():
             if is_experts(module):
                 for stacked in module.parameters(recurse=False):
                     num_experts = len(stacked)
                     inactive += stacked.numel() * (1 - top_k / num_experts)
-        return int(self.parameters - inactive)
+        return int(self.num_parameters - inactive)
 
     def loaded_bytes(self, dtype: torch.dtype) -> int:
         """Return the memory that the weights take: as stored if quantised, or else in `dtype`."""
-        return int(self._stored_bytes or self.parameters * dtype.itemsize)
+        return int(self._stored_bytes or self.num_parameters * dtype.itemsize)
 
-    def value(self, *names: str, default: Any = None) -> Any:
+    def config_value(self, *names: str, default: Any = None) -> Any:
         """Return the first of these keys that the language model's config sets, or `default`."""
         for name in names:
-            stored_name = self.text.attribute_map.get(name, name)
+            stored_name = self.text_config.attribute_map.get(name, name)
             value = self._text_values.get(stored_name)
             if value is not None:
                 return value
         return default
 
     @property
-    def other_layers(self) -> set[str]:
+    def non_attention_layer_types(self) -> set[str]:
         """Return the layer types that are neither full nor sliding attention, such as linear."""
         return set(self.layer_types) - _ATTENTION_TYPES
 
     @property
     def embedding_parameters(self) -> int:
         """Count the parameters of the embedding and the LM head together."""
-        matrices = 1 if self.value("tie_word_embeddings") else 2
-        return int(matrices * self.vocab_size * self.value("hidden_size"))
+        matrices = 1 if self.config_value("tie_word_embeddings") else 2
+        return int(matrices * self.vocab_size * self.config_value("hidden_size"))
 
     @property
     def attention_layers(self) -> int:
         """Count the layers that have softmax attention, and so a KV cache."""
-        types_without_attention = self.other_layers - {"hybrid"}
-        return self.depth - sum(kind in types_without_attention for kind in self.layer_types)
+        types_without_attention = self.non_attention_layer_types - {"hybrid"}
+        return self.num_layers - sum(kind in types_without_attention for kind in self.layer_types)
 
     @property
     def recurrent_layers(self) -> int:
@@ -230,24 +232,24 @@ class TargetSpec:
         return sum(kind in _RECURRENT_TYPES for kind in self.layer_types)
 
     @property
-    def unpacked_layers(self) -> set[str]:
+    def unpackable_layer_types(self) -> set[str]:
         """Return the target's layer types in which we could not keep packed samples apart."""
-        return self.other_layers - _RECURRENT_TYPES - _FEED_FORWARD_TYPES
+        return self.non_attention_layer_types - _RECURRENT_TYPES - _FEED_FORWARD_TYPES
 
     @property
     def logit_multiplier(self) -> float:
         """Return the factor by which some families, such as Granite, scale the LM head's output."""
-        multiplier = self.value("output_multiplier", "logit_scale", default=1)
-        divisor = self.value("logits_scaling", default=1)
+        multiplier = self.config_value("output_multiplier", "logit_scale", default=1)
+        divisor = self.config_value("logits_scaling", default=1)
         return float(multiplier / divisor)
 
     @property
     def logit_softcap(self) -> float | None:
         """Return the bound of the tanh cap on the logits, which Gemma has, or else None."""
-        return self.value("final_logit_softcapping") or None
+        return self.config_value("final_logit_softcapping") or None
 
 
-def layers_of(decoder: torch.nn.Module, depth: int) -> torch.nn.ModuleList:
+def decoder_layers(decoder: torch.nn.Module, depth: int) -> torch.nn.ModuleList:
     """Return the decoder's list of `depth` layers, whatever its family calls that attribute."""
     for child in decoder.children():
         if isinstance(child, torch.nn.ModuleList) and len(child) == depth:

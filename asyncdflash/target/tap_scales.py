@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from asyncdflash.target.hooks import tapping
+from asyncdflash.target.hooks import recording_outputs
 from asyncdflash.target.model import Target
 from asyncdflash.target.patches.linear_attention import in_plain_pytorch
 from asyncdflash.target.spec import TargetSpec
@@ -21,19 +21,19 @@ def tap_scales(target: Target, taps: tuple[int, ...]) -> Tensor:
     The target is run on fixed random tokens. They tell the sizes well enough, and make the scales
     independent of the data.
     """
-    ids = scale_tokens(target.spec).to(target.device)
-    with tapping(target.layers, taps) as hidden_states, in_plain_pytorch():
+    ids = calibration_tokens(target.spec).to(target.device)
+    with recording_outputs(target.layers, taps) as hidden_states, in_plain_pytorch():
         target.logits(ids, target.new_cache())
-    return scales_of([states[0] for states in hidden_states])
+    return channel_scales([states[0] for states in hidden_states])
 
 
-def scale_tokens(spec: TargetSpec) -> Tensor:
+def calibration_tokens(spec: TargetSpec) -> Tensor:
     """Return fixed random token ids [1, tokens], on which the hidden states' sizes are measured."""
     generator = torch.Generator().manual_seed(0)
     return torch.randint(spec.vocab_size, (1, _CALIBRATION_LENGTH), generator=generator)
 
 
-def scales_of(hidden_states: Sequence[Tensor]) -> Tensor:
+def channel_scales(hidden_states: Sequence[Tensor]) -> Tensor:
     """Return the scales [taps * hidden] that bring each channel to the median channel's RMS.
 
     `hidden_states` has a tensor [tokens, hidden] for each tapped layer. The first token is left

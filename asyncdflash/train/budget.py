@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from asyncdflash.data.packing import Row
+from asyncdflash.data.packing import PackedRow
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.dataloader import DataLoader
@@ -13,10 +13,10 @@ from asyncdflash.train.pipeline import Pipeline
 _TIMED_STEPS = 3
 
 
-async def first_pace(pipeline: Pipeline, loader: DataLoader) -> float:
+async def measure_step_seconds(pipeline: Pipeline, loader: DataLoader) -> float:
     """Return the seconds that a step takes, by timing a few that change no weight."""
 
-    async def unlabelled_rows(step: int) -> list[Row]:
+    async def unlabelled_rows(step: int) -> list[PackedRow]:
         """Load a step's rows without labels. It costs as much, and is dropped as non-finite."""
         rows = await loader.rows(step, pipeline.plan.anchors) or []
         return [_without_labels(row) for row in rows]
@@ -31,13 +31,13 @@ async def first_pace(pipeline: Pipeline, loader: DataLoader) -> float:
     return (time.monotonic() - began) / _TIMED_STEPS
 
 
-def _without_labels(row: Row) -> Row:
+def _without_labels(row: PackedRow) -> PackedRow:
     anchors = row.anchors.copy()
     anchors[1] = 0  # Each anchor's number of labels.
     return replace(row, anchors=anchors)
 
 
-class Budget:
+class TimeBudget:
     """The time that is left of `train.minutes` after the checkpoint `start`."""
 
     def __init__(self, minutes: float, start: Checkpoint, timed_step_seconds: float) -> None:

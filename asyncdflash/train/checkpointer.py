@@ -71,7 +71,7 @@ class Checkpointer:
             self._finish()
             return
         host_tensors = await self._get_host_tensors()
-        update_counts = await self.replicas.each(lambda shard: shard.snapshot(host_tensors))
+        update_counts = await self.replicas.run_on_all(lambda shard: shard.snapshot(host_tensors))
         self._snapshot_step = step
         self._snapshot_time = time.monotonic()
         checkpoint = replace(
@@ -80,7 +80,7 @@ class Checkpointer:
             plan=plan,
             step=step,
             updates=update_counts[0],
-            seconds=self.timer.spent(),
+            seconds=self.timer.seconds_by_stage(),
         )
         tasks.start_soon(self._write, checkpoint, host_tensors)
 
@@ -89,7 +89,7 @@ class Checkpointer:
         own_checksums = await self.disk.run(checkpoint.save_part, self.world.rank, host_tensors)
         checksums = await self.world.all_gather("part", own_checksums)
         checkpoint = replace(checkpoint, checksums=checksums)
-        if self.world.leads:
+        if self.world.is_leader:
             await self.disk.run(checkpoint.commit)
         await self.world.barrier("saved")
         self.saved = checkpoint

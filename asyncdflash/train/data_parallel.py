@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from asyncdflash.runtime.distributed import Part, World, all_reduce
+from asyncdflash.runtime.distributed import CollectiveInput, World, all_reduce
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream, StreamEvent
@@ -37,15 +37,15 @@ class _Bucket(NamedTuple):
     rank: int
 
 
-class Shard:
+class OptimizerShard:
     """One replica with its ZeRO-1 shard of the optimizer.
 
     The replica is number `index` of the `local_replicas` in its process. The shards of that index
     in all processes form a group. Inside its process, this replica sums the gradient of the whole
     group, and hands on the group's new weights.
 
-    A step ends with `reduce`, `take_norm`, `update` and `gather`. Each may be queued only once the
-    one before it has been queued on all shards.
+    A step ends with `reduce`, `compute_grad_norm`, `update` and `gather`. Each may be queued
+    only once the one before it has been queued on all shards.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Shard:
             for name, master in self.optimizer.masters().items():
                 weight = given_weights.get(name)
                 if weight is None:
-                    weight = self.replica.specs[name].initial(f"{self._seed} {name}", master)
+                    weight = self.replica.specs[name].initial_value(f"{self._seed} {name}", master)
                 master.copy_(weight)
         self.optimizer.copy_masters_to_weights()
 
@@ -117,7 +117,7 @@ class Shard:
 
         self.replica.graphs.warm_up(step)
 
-    def reduce(self, shards: Sequence["Shard"]) -> list[Part]:
+    def reduce(self, shards: Sequence["OptimizerShard"]) -> list[CollectiveInput]:
         """Add the gradients of this process's other replicas to this one's, for its group's span.
 
         The sums run in a fixed order on a side stream, each bucket as soon as every backward pass
@@ -134,21 +134,23 @@ class Shard:
                 for other in shards:
                     if other is not self:
                         grads[span].add_(other.replica.grads[span].to(device))
-                summed.append(Part(grads[span], rank, StreamEvent(device)))
+                summed.append(CollectiveInput(grads[span], rank, StreamEvent(device)))
         if summed:
             summed[-1].ready.wait(device)
         return summed
 
-    def take_norm(self) -> list[Part]:
+    def compute_grad_norm(self) -> list[CollectiveInput]:
         """Put the squared norm of this shard's fully reduced gradient among the metrics' sums.
 
         Returns those sums, ready to be all-reduced across processes.
         """
         squares = (torch.dot(piece, piece) for piece in self._grads.split(_MAX_DOT_ELEMENTS))
         self.replica.sums.squared_norm.copy_(sum(squares, self._grads.new_zeros(())))
-        return [Part(self.replica.sums.flat, 0, StreamEvent(self._grads.device))]
+        return [CollectiveInput(self.replica.sums.flat, 0, StreamEvent(self._grads.device))]
 
-    def update(self, shards: Sequence["Shard"], lr: float, weight_decay: float) -> PendingMetrics:
+    def update(
+        self, shards: Sequence["OptimizerShard"], lr: float, weight_decay: float
+    ) -> PendingMetrics:
         """Add up the metrics of this process's `shards`, and take this shard's optimizer step."""
         sums_by_shard = [shard.replica.sums.flat.to(self._grads.device) for shard in shards]
         flat_sums = torch.stack(sums_by_shard).sum(0)
@@ -157,15 +159,15 @@ class Shard:
         )
         return PendingMetrics(metrics)
 
-    def new_weights(self) -> list[Part]:
+    def new_weights(self) -> list[CollectiveInput]:
         """Return the weights of each shard in the group, for its own rank to broadcast."""
         updated = StreamEvent(self._grads.device)
         return [
-            Part(self.replica.weights[span], rank, updated)
+            CollectiveInput(self.replica.weights[span], rank, updated)
             for rank, span in enumerate(self._spans_by_rank)
         ]
 
-    def gather(self, shards: Sequence["Shard"]) -> None:
+    def gather(self, shards: Sequence["OptimizerShard"]) -> None:
         """Copy the other local replicas' new weights into this one, and clear the metrics' sums."""
         for other in shards:
             if other is not self:
@@ -208,14 +210,16 @@ def _make_buckets(group: list[tuple[slice, FlatLayout]], forward_order: list[str
     return sorted(buckets, key=earliest_use, reverse=True)
 
 
-class DataParallel(Workers[Shard]):
+class DataParallel(Workers[OptimizerShard]):
     """This process's replicas, and their exchanges with the replicas of other processes.
 
     Muon needs whole matrices, so shards differ in size. Gloo's reduce-scatter and all-gather take
     only equal ones, and NCCL's turn unequal ones into reduces and broadcasts, as is done here.
     """
 
-    def __init__(self, executors: Sequence[Executor], shards: list[Shard], world: World) -> None:
+    def __init__(
+        self, executors: Sequence[Executor], shards: list[OptimizerShard], world: World
+    ) -> None:
         super().__init__(executors, shards)
         self._world = world
 
@@ -225,11 +229,11 @@ class DataParallel(Workers[Shard]):
         The backward passes of all the step's rows must be queued already.
         """
         shards = self.workers
-        buckets = await self.each(lambda shard: shard.reduce(shards))
+        buckets = await self.run_on_all(lambda shard: shard.reduce(shards))
         grads_reduced = await self._world.exchange(dist.reduce, buckets)
-        sums = await self.each(Shard.take_norm, after=grads_reduced)
+        sums = await self.run_on_all(OptimizerShard.compute_grad_norm, after=grads_reduced)
         sums_reduced = await self._world.exchange(all_reduce, sums)
-        metrics = await self.together(
+        metrics = await self.run_after_barrier(
             lambda shard: shard.update(shards, lr, weight_decay), after=sums_reduced
         )
         await self.all_gather()
@@ -237,6 +241,6 @@ class DataParallel(Workers[Shard]):
 
     async def all_gather(self) -> None:
         """Give every replica the weights of every shard: across processes, and then within each."""
-        weights = await self.each(Shard.new_weights)
+        weights = await self.run_on_all(OptimizerShard.new_weights)
         broadcast = await self._world.exchange(dist.broadcast, weights)
-        await self.together(lambda shard: shard.gather(self.workers), after=broadcast)
+        await self.run_after_barrier(lambda shard: shard.gather(self.workers), after=broadcast)

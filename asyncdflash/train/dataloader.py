@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Protocol
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.packing import Row, Rows
+from asyncdflash.data.packing import PackedRow, PackedRows
 from asyncdflash.data.store.tokens import SampleStore
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.train.plan import Plan, long_row, make_plan, row_shape
+from asyncdflash.train.plan import Plan, long_row_shape, make_plan, row_shape
 
 
 class DataLoader(Protocol):
@@ -33,7 +33,7 @@ class DataLoader(Protocol):
         It is called once, on the data executor. `packs` says whether samples share a row.
         """
 
-    async def rows(self, step: int, anchors: int) -> list[Row] | None:
+    async def rows(self, step: int, anchors: int) -> list[PackedRow] | None:
         """Return this process's rows of a step, with `anchors` each, or None if the data ended."""
 
 
@@ -68,35 +68,35 @@ class StoreLoader:
         """Pack the stored samples into rows, and return the `resumed` plan or a new one."""
         if resumed:
             plan = resumed
-            self._rows = Rows(self._store, plan.row_length, plan.seed, packs)
+            self._rows = PackedRows(self._store, plan.row_length, plan.seed, packs)
         else:
             row_length, anchors = self._row_shape(settings, packs)
             seed = settings.train.seed + self._earlier_runs
-            self._rows = Rows(self._store, row_length, seed, packs)
+            self._rows = PackedRows(self._store, row_length, seed, packs)
             plan = make_plan(settings, hidden_size, row_length, anchors, len(self._rows))
             plan = replace(plan, seed=seed, packs=packs)
         self._rows_per_step = plan.rows_per_step
         self.cut = self._store.cut_share(plan.row_length)
         return plan
 
-    async def rows(self, step: int, anchors: int) -> list[Row]:
+    async def rows(self, step: int, anchors: int) -> list[PackedRow]:
         """Build this process's share of a step's rows, on the data executor. Steps count from 1."""
         first = (step - 1) * self._rows_per_step
         numbers = range(first + self._world.rank, first + self._rows_per_step, self._world.size)
         return await self._data.run(lambda: [self._rows.row(number, anchors) for number in numbers])
 
-    def long_row(self, settings: Settings) -> tuple[int, int] | None:
+    def long_row_shape(self, settings: Settings) -> tuple[int, int] | None:
         """Return a longer row's length and anchors, if the usual row would cut too many samples."""
-        return long_row(settings, self._store.lengths, self._store.trained)
+        return long_row_shape(settings, self._store.lengths, self._store.trained_share)
 
     def _row_shape(self, settings: Settings, packs: bool) -> tuple[int, int]:
         """Choose the length and the anchors of a new run's rows."""
-        if shape := self.long_row(settings):
+        if shape := self.long_row_shape(settings):
             return shape
         longest_sample = int(self._store.lengths.max())
         if not packs:
             # Such a target is not compiled, and would spend its time on a longer row's padding.
-            return row_shape(settings, longest_sample, self._store.trained, packs)
+            return row_shape(settings, longest_sample, self._store.trained_share, packs)
         # Keep the shape that was foreseen, for which the drafter may be compiled already.
         foreseen_longest, foreseen_trained_share = self._bounds()
         longest_sample = max(foreseen_longest, longest_sample)

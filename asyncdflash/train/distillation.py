@@ -13,9 +13,9 @@ from torch import Tensor
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.head import FrozenHead
-from asyncdflash.drafter.loss_terms import Distribution, TargetLogits
-from asyncdflash.engine.sampling_params import Sampling
-from asyncdflash.ops.logits import cap
+from asyncdflash.drafter.loss_terms import TargetLogits, TeacherDistribution
+from asyncdflash.engine.sampling_params import SamplingParams
+from asyncdflash.ops.logits import scale_and_softcap
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.loss import CHUNK_LOGITS, LossConfig
 
@@ -23,17 +23,19 @@ from asyncdflash.train.loss import CHUNK_LOGITS, LossConfig
 class Distillation(NamedTuple):
     """The rules by which the raw output of the target's LM head becomes the served distribution."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     multiplier: float = 1
     softcap: float | None = None
 
     @classmethod
-    def of(cls, settings: Settings, spec: TargetSpec) -> Self | None:
+    def from_settings(cls, settings: Settings, spec: TargetSpec) -> Self | None:
         """Return the target's rules if the run distils, or None if it learns the samples' tokens.
 
         By default only a target that samples is distilled. A greedy one's replies are its argmax.
         """
-        sampling = Sampling.of(spec.generation, settings.generate.temperature)
+        sampling = SamplingParams.from_generation_config(
+            spec.generation, settings.generate.temperature
+        )
         distills = settings.train.distill
         if distills is None:
             distills = sampling.temperature > 0
@@ -63,7 +65,7 @@ class Teacher:
 
     def __call__(
         self, final_states: Tensor, tokens: Tensor, anchors: Tensor, label_count: int
-    ) -> Distribution:
+    ) -> TeacherDistribution:
         """Return the target's distributions [blocks, label_count, k] for each block's labels.
 
         `final_states` [length, hidden] are the target's, `tokens` [2, length] has ids and
@@ -73,7 +75,7 @@ class Teacher:
         # The index of the state that predicts each label: [blocks, label_count].
         indexes = anchors[0, :, None] + torch.arange(label_count, device=anchors.device)
         indexes = indexes.clamp(max=len(final_states) - 1)
-        spans = _penalty_spans(tokens[1], anchors) if sampling.penalises else None
+        spans = _penalty_spans(tokens[1], anchors) if sampling.has_penalties else None
         # Blocks overlap, so a row usually has fewer tokens than labels. Compute whichever is less.
         if len(final_states) <= indexes.numel():
             top_ids, top_probs = self._top_tokens(final_states, tokens[0], spans)
@@ -89,7 +91,7 @@ class Teacher:
             top_ids = top_ids.unflatten(0, indexes.shape)
             top_probs = top_probs.unflatten(0, indexes.shape)
         logits = TargetLogits(final_states, indexes, self._lm_head, multiplier, softcap)
-        return Distribution(top_ids, top_probs, logits)
+        return TeacherDistribution(top_ids, top_probs, logits)
 
     def _top_tokens(self, states: Tensor, row_ids: Tensor, spans: Tensor | None) -> list[Tensor]:
         """Return the ids and probabilities [n, k] of the top tokens after `states` [n, hidden].
@@ -116,15 +118,17 @@ class Teacher:
         the start of its sample, the start of its reply and its own index [n, 3].
         """
         sampling, multiplier, softcap = self._distillation
-        logits = cap(F.linear(states, self._lm_head).float(), multiplier, softcap)
+        logits = scale_and_softcap(F.linear(states, self._lm_head).float(), multiplier, softcap)
         if penalty_context is not None:
             row_ids, spans = penalty_context
             sample_start, reply_start, own_index = spans[:, :, None].unbind(1)
             index = torch.arange(len(row_ids), device=row_ids.device)
             in_context = (index >= sample_start) & (index <= own_index)
             in_reply = in_context & (index >= reply_start)
-            logits = sampling.penalise(logits, row_ids.expand_as(in_context), in_context, in_reply)
-        return sampling.likeliest(logits, self._top_k)
+            logits = sampling.apply_penalties(
+                logits, row_ids.expand_as(in_context), in_context, in_reply
+            )
+        return sampling.top_tokens(logits, self._top_k)
 
 
 def _penalty_spans(positions: Tensor, anchors: Tensor) -> Tensor:

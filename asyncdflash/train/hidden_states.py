@@ -14,10 +14,10 @@ from asyncdflash.runtime.streams import SideStream
 from asyncdflash.runtime.workers import Workers
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.modes import target_graphs
-from asyncdflash.target.pool import Loaded
+from asyncdflash.target.pool import LoadedTarget
 
 
-class TapSource(Protocol):
+class HiddenStatesSource(Protocol):
     """A supplier of the target's hidden states, local or remote, for `in_flight` rows at a time.
 
     A row's `tokens` [2, length] are its ids and its positions.
@@ -41,7 +41,7 @@ class TapSource(Protocol):
         """Return the time that each executor has spent computing since the last call, by name."""
 
 
-class TapRunner:
+class TargetRunner:
     """One target executor's work in training: computing rows' hidden states on its `devices`.
 
     `forward` maps tokens [2, length] to hidden states [length, layers · hidden].
@@ -52,11 +52,11 @@ class TapRunner:
     ) -> None:
         self.graphs = graphs
         self._side_stream = SideStream(*devices)
-        self.taps = graphs.capture(graphs.tree(forward))
+        self.hidden_states = graphs.capture(graphs.tree(forward))
 
     @classmethod
-    def of(
-        cls, loaded: Loaded, taps: tuple[int, ...], mode: GraphMode, final: bool = False
+    def from_loaded(
+        cls, loaded: LoadedTarget, taps: tuple[int, ...], mode: GraphMode, final: bool = False
     ) -> Self:
         """Make the runner of a loaded target, whose layers are compiled as `mode` allows.
 
@@ -67,31 +67,33 @@ class TapRunner:
         model = TapModel(target, capabilities, taps, graphs.triton, final)
         for layer in model.layers:
             layer.forward = graphs.compile(layer.forward)
-        return cls(model.taps, graphs, target.devices)
+        return cls(model.hidden_states, graphs, target.devices)
 
     def warm_up(self, tokens: Tensor) -> None:
         """Compile and capture the target's forward pass for rows like `tokens` [2, length]."""
-        self.graphs.warm_up(lambda: self.taps(tokens))
+        self.graphs.warm_up(lambda: self.hidden_states(tokens))
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> None:
         """Run the target on `tokens` [2, length], and copy its hidden states into `buffer`."""
-        buffer.fill(self.taps(tokens), self._side_stream)
+        buffer.fill(self.hidden_states(tokens), self._side_stream)
 
 
-class LocalTaps:
+class LocalHiddenStates:
     """The source of hidden states from this process's own targets, which take rows in turn."""
 
-    def __init__(self, runners: Workers[TapRunner]) -> None:
+    def __init__(self, runners: Workers[TargetRunner]) -> None:
         self.in_flight = len(runners.members)
         self._runners = runners
         self._round_robin = cycle(runners.members)
 
     @classmethod
-    async def on(
-        cls, targets: Workers[Loaded], taps: tuple[int, ...], mode: GraphMode, final: bool
+    async def from_targets(
+        cls, targets: Workers[LoadedTarget], taps: tuple[int, ...], mode: GraphMode, final: bool
     ) -> Self:
         """Make the source, with a runner for each loaded target on that target's executor."""
-        runners = await targets.each(lambda loaded: TapRunner.of(loaded, taps, mode, final))
+        runners = await targets.run_on_all(
+            lambda loaded: TargetRunner.from_loaded(loaded, taps, mode, final)
+        )
         return cls(Workers(targets.executors, runners))
 
     async def warm_up(self, tokens: Tensor) -> None:
@@ -109,4 +111,4 @@ class LocalTaps:
 
     async def busy_seconds(self) -> dict[str, float]:
         """Return the time that each target has spent computing since the last call, by executor."""
-        return await self._runners.by_name(lambda runner: runner.graphs.busy.take())
+        return await self._runners.run_on_all_by_name(lambda runner: runner.graphs.busy.take())

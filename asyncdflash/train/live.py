@@ -11,10 +11,10 @@ import anyio
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.packing import Row, make_row
+from asyncdflash.data.packing import PackedRow, make_row
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.live import StreamSplit, live_history
 from asyncdflash.data.store.earlier_runs import starting_history, unrecorded_history
@@ -51,7 +51,7 @@ class LiveLoader:
     cut: float | None = None
 
     def __init__(
-        self, settings: Settings, chat: Chat, data: Executor, emit: Emit, resumed: bool
+        self, settings: Settings, chat: ChatEncoder, data: Executor, emit: Emit, resumed: bool
     ) -> None:
         self._chat = chat
         self._data = data
@@ -70,7 +70,7 @@ class LiveLoader:
         self._changed = Notifier()
         self._stream_ended = False
 
-    def held_out(self) -> list[Prompt]:
+    def held_out(self) -> list[EvalPrompt]:
         """Return the prompts of `eval.path`, or else of the most recent held-out conversations."""
         return self._eval_path_prompts or list(self._split.prompts.values())
 
@@ -84,7 +84,7 @@ class LiveLoader:
             cut=self._cut_count,
         )
 
-    async def take_in(self, samples: AsyncIterable[Sample], control: Control) -> None:
+    async def consume_stream(self, samples: AsyncIterable[Sample], control: Control) -> None:
         """Read the stream to its end, and report its counts on the way.
 
         If the stream is cancelled or raises, the steps so far are saved before the run ends.
@@ -116,13 +116,13 @@ class LiveLoader:
             self._plan = resumed
         else:
             longest = settings.data.longest_sample
-            row_length, anchors = row_shape(settings, longest, trained=1, packs=packs)
+            row_length, anchors = row_shape(settings, longest, trained_share=1, packs=packs)
             plan = make_plan(settings, hidden_size, row_length, anchors)
             # A live run's exports are served, so they need whole blocks from the start.
             self._plan = replace(plan, packs=packs, curriculum=0, halved_steps=0)
         return self._plan
 
-    async def rows(self, step: int, anchors: int) -> list[Row] | None:
+    async def rows(self, step: int, anchors: int) -> list[PackedRow] | None:
         """Wait until the replay buffer can fill a step, and draw its rows.
 
         Once the stream has ended, what is left is drawn, and after that the result is None.
@@ -134,7 +134,7 @@ class LiveLoader:
             is_enough = self._replay.can_fill_step(row_count, row_length, self._packs)
             return is_enough or self._stream_ended
 
-        def draw_rows() -> list[Row]:
+        def draw_rows() -> list[PackedRow]:
             rng = np.random.default_rng([self._plan.seed, step])
             samples_by_row = self._replay.draw(row_count, row_length, self._packs, rng)
             return [make_row(samples, row_length, anchors, rng) for samples in samples_by_row]
@@ -165,13 +165,13 @@ class LiveLoader:
         If it is unusable, returns the reason, which quotes nothing of it.
         """
         try:
-            sequences, is_cut = self._chat.measure(sample)
+            sequences, is_cut = self._chat.tokens_and_cut(sample)
             trainable = self._split.to_train(sample)
             if trainable is None:
                 self._held_out_count += 1
                 return None
             if trainable is not sample:  # Its first turns are held out.
-                sequences, is_cut = self._chat.measure(trainable)
+                sequences, is_cut = self._chat.tokens_and_cut(trainable)
         except UnusableRecord as error:
             return str(error.cause)
         except (AttributeError, LookupError, TypeError, ValueError):
@@ -203,7 +203,7 @@ class LiveLoader:
         self._emit(self.received())
 
 
-def _open_history(settings: Settings, chat: Chat, resumed: bool) -> History:
+def _open_history(settings: Settings, chat: ChatEncoder, resumed: bool) -> History:
     """Return what the drafter has trained on and held out, from the live run's record on disk.
 
     A new run starts that record afresh, from the history of its first weights. A resumed run that

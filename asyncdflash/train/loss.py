@@ -15,7 +15,7 @@ from torch import Tensor
 
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.head import FrozenHead
-from asyncdflash.drafter.loss_terms import Distribution, Predicted
+from asyncdflash.drafter.loss_terms import DraftPredictions, TeacherDistribution
 from asyncdflash.ops.logits import TiledLogits, probability
 
 Weighting = Literal["dpace", "decay"]
@@ -100,7 +100,7 @@ class Loss:
         anchor_inputs: Tensor,
         labels: Tensor,
         valid: Tensor,
-        teacher: Distribution | None = None,
+        teacher: TeacherDistribution | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return a scalar to call backward on, and the metrics' sums for `MetricSums.add`.
 
@@ -115,7 +115,9 @@ class Loss:
                 and the metrics.
         """
         if teacher is None:
-            teacher = Distribution(labels[..., None], torch.ones_like(labels[..., None]).float())
+            teacher = TeacherDistribution(
+                labels[..., None], torch.ones_like(labels[..., None]).float()
+            )
         logit_count = labels.numel() * len(self._head.weight)
         chunk_count = math.ceil(logit_count / CHUNK_LOGITS[states.device.type])
         chunk_blocks = math.ceil(len(labels) / chunk_count)
@@ -172,7 +174,7 @@ class Loss:
         shape = labels.shape
         teacher_tokens = teacher_tokens.flatten(0, 1)
         teacher_probs = teacher_probs.flatten(0, 1)
-        logits = self._head.logits(states[:, self._drafter.first_slot :].flatten(0, 1))
+        logits = self._head.logits(states[:, self._drafter.first_draft_slot :].flatten(0, 1))
         if bias_table is not None and bias_inputs is not None:
             bias_inputs = bias_inputs.flatten(0, 1)
             logits = logits + F.linear(bias_inputs, bias_table)
@@ -183,7 +185,7 @@ class Loss:
         nll = (logsumexp - label_logits).view(shape)
         draft_probs = probability(logits.gather(-1, teacher_tokens), logsumexp)
         weights = slot_weights(self._weighting, nll, valid, self._config)
-        predicted = Predicted(tiles, logsumexp, label_logits[:, 0], draft_probs)
+        predicted = DraftPredictions(tiles, logsumexp, label_logits[:, 0], draft_probs)
         reduced_logits = self._drafter.reduce_logits(predicted)
 
         # Any loss of the teacher tokens' probabilities has the gradient of a cross-entropy with
@@ -236,7 +238,7 @@ class Loss:
             top_token = tokens[:, :1]
             top_prob = probability(logits.gather(-1, top_token), logsumexp)
             tile_probs = probability(tile_logsumexps, logsumexp)
-            sampled = tiles.draw(tile_probs, top_token, top_prob, count)
+            sampled = tiles.systematic_sample(tile_probs, top_token, top_prob, count)
             tokens = torch.cat([sampled.clamp(max=len(lm_head) - 1), tokens], 1)
             sampled_probs = ((1 - top_prob) / count).expand_as(sampled)
             coefficients = torch.cat(
@@ -264,7 +266,7 @@ class Loss:
         anchor_inputs: Tensor,
         labels: Tensor,
         valid: Tensor,
-        teacher: Distribution,
+        teacher: TeacherDistribution,
         grad_bias_table: Tensor | None,
         gradient: Tensor,
         nll: Tensor,
@@ -278,7 +280,7 @@ class Loss:
         `states` is [blocks, block_size, hidden], and the other per-block tensors are [blocks,
         labels, ...].
         """
-        states = states[:, self._drafter.first_slot :]
+        states = states[:, self._drafter.first_draft_slot :]
         inputs = states
         objective = gradient.new_zeros((), dtype=torch.float32)
         bias_factors = self._drafter.logit_bias(anchor_inputs, labels)

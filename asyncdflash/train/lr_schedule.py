@@ -66,7 +66,7 @@ def is_warm_start(settings: Settings) -> bool:
     return bool(settings.drafter.model or settings.continue_from)
 
 
-def peak_rate(settings: Settings, hidden_size: int, steps: int | None) -> float:
+def peak_learning_rate(settings: Settings, hidden_size: int, steps: int | None) -> float:
     """Return the peak learning rate: `train.lr`, or a default for this size and run length."""
     if settings.train.lr:
         return settings.train.lr

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncdflash.data.packing import Integers, Row, make_row
+from asyncdflash.data.packing import Integers, PackedRow, make_row
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import LONGEST_WINDOW
+from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
 from asyncdflash.train.plan import Plan
 
 # Anchors lie unevenly. Without this slack, most rows would need one more micro-batch for a few.
@@ -33,7 +33,7 @@ class MicroBatch(NamedTuple):
     start: int
 
 
-def pass_length(config: DrafterConfig, row_length: int, micro_batches: int) -> int:
+def micro_batch_length(config: DrafterConfig, row_length: int, micro_batches: int) -> int:
     """Return the tokens in each micro-batch of a row: its share, plus an attention window.
 
     If any layer of the drafter has no sliding window, every micro-batch needs the whole row.
@@ -41,18 +41,18 @@ def pass_length(config: DrafterConfig, row_length: int, micro_batches: int) -> i
     if config.sliding_window is None or config.full_layers:
         return row_length
     # All default windows give one shape, so that it can be compiled before a window is chosen.
-    margin = max(config.sliding_window, LONGEST_WINDOW) + config.block_size
+    margin = max(config.sliding_window, MAX_DEFAULT_WINDOW) + config.block_size
     length = _LENGTH_SLACK * row_length / micro_batches + margin
     return min(row_length, math.ceil(length / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
 
 
-def empty_rows(plan: Plan) -> list[Row]:
+def empty_rows(plan: Plan) -> list[PackedRow]:
     """Return a row without samples for each of the plan's anchor counts, to warm up on."""
     rng = np.random.default_rng(0)
     return [make_row([], plan.row_length, anchors, rng) for anchors in plan.anchor_counts]
 
 
-def split_row(row: Row, config: DrafterConfig, planned_count: int) -> list[MicroBatch]:
+def split_row(row: PackedRow, config: DrafterConfig, planned_count: int) -> list[MicroBatch]:
     """Split a row into micro-batches of one shape, which take its anchors from left to right.
 
     There are about `planned_count` of them, as the anchors happen to lie, and at least one.
@@ -61,7 +61,7 @@ def split_row(row: Row, config: DrafterConfig, planned_count: int) -> list[Micro
         return [MicroBatch(row.tokens, row.anchors, 0)]
     row_length = row.tokens.shape[1]
     blocks = row.anchors.shape[1] // planned_count
-    length = pass_length(config, row_length, planned_count)
+    length = micro_batch_length(config, row_length, planned_count)
     window = config.sliding_window or row_length
 
     # An anchor is a column: its index in the row, its number of labels, and its offset in a reply.

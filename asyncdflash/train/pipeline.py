@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncdflash.data.packing import Row
+from asyncdflash.data.packing import PackedRow
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer, Ring
 from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.train.data_parallel import DataParallel
-from asyncdflash.train.hidden_states import TapSource
+from asyncdflash.train.hidden_states import HiddenStatesSource
 from asyncdflash.train.metrics import PendingMetrics
 from asyncdflash.train.micro_batches import empty_rows, split_row
 from asyncdflash.train.plan import Plan
@@ -58,7 +58,7 @@ class Pipeline:
 
     plan: Plan
     data: Executor
-    hidden_states: TapSource
+    hidden_states: HiddenStatesSource
     replicas: DataParallel
     changed: Notifier
 
@@ -98,7 +98,7 @@ class Pipeline:
 
     async def feed(
         self,
-        rows_of_step: Callable[[int], Awaitable[list[Row] | None]],
+        rows_of_step: Callable[[int], Awaitable[list[PackedRow] | None]],
         first_step: int,
         last_step: int | None,
         validation: Validation | None = None,
@@ -153,16 +153,18 @@ class Pipeline:
         executor, shard = self.replicas.members[0]
         return await executor.run(shard.replica.discard_gradient)
 
-    async def busy(self) -> dict[str, float]:
+    async def take_busy_shares(self) -> dict[str, float]:
         """Return the share of the time since the last call that each executor spent computing."""
         busy_seconds = await self.hidden_states.busy_seconds()
-        busy_seconds |= await self.replicas.by_name(lambda shard: shard.replica.graphs.busy.take())
+        busy_seconds |= await self.replicas.run_on_all_by_name(
+            lambda shard: shard.replica.graphs.busy.take()
+        )
         now = time.monotonic()
         elapsed = now - self._busy_since
         self._busy_since = now
         return {name: round(min(1, seconds / elapsed), 3) for name, seconds in busy_seconds.items()}
 
-    async def _send(self, rows: list[Row], rings: list[Ring[_RowInFlight]]) -> None:
+    async def _send(self, rows: list[PackedRow], rings: list[Ring[_RowInFlight]]) -> None:
         """Deal the rows out to the rings in turn. Each starts on a target once it has a buffer."""
 
         def start_writing(row: _RowTensors, buffer: Buffer) -> _RowInFlight:
@@ -180,7 +182,7 @@ class Pipeline:
                 await executor.run(shard.replica.forward_backward, tokens, anchors, buffer, start)
         return row.sample_tokens
 
-    def _to_tensors(self, rows: list[Row]) -> list[_RowTensors]:
+    def _to_tensors(self, rows: list[PackedRow]) -> list[_RowTensors]:
         """Split rows into micro-batches, and turn their arrays into tensors: pinned, for a GPU."""
 
         def to_tensor(array: np.ndarray) -> Tensor:
@@ -194,5 +196,5 @@ class Pipeline:
                 _MicroBatchTensors(to_tensor(tokens), to_tensor(anchors), start)
                 for tokens, anchors, start in split_row(row, config, self.plan.micro_batches)
             ]
-            converted.append(_RowTensors(to_tensor(row.tokens), micro_batches, row.filled))
+            converted.append(_RowTensors(to_tensor(row.tokens), micro_batches, row.used_tokens))
         return converted

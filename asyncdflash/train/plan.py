@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.limits import MOST_CUT
+from asyncdflash.data.chat.limits import MAX_CUT_SHARE
 from asyncdflash.errors import InputError
 from asyncdflash.train.loss import LossConfig, Weighting
-from asyncdflash.train.lr_schedule import LRSchedule, is_warm_start, peak_rate
+from asyncdflash.train.lr_schedule import LRSchedule, is_warm_start, peak_learning_rate
 from asyncdflash.train.optimizer import AdamWConfig, MuonConfig
 
 _DEFAULT_EPOCHS = 3
@@ -159,14 +159,14 @@ def make_plan(
     else:
         weight_decay = 0
 
-    lr = peak_rate(settings, hidden_size, steps)
+    lr = peak_learning_rate(settings, hidden_size, steps)
     plan = Plan(
         steps=steps,
         seed=train.seed,
         row_length=row_length,
         rows_per_step=rows_per_step,
         anchors=anchors,
-        micro_batches=count_passes(settings, anchors),
+        micro_batches=count_micro_batches(settings, anchors),
         curriculum=curriculum,
         halved_steps=int(curriculum * (steps or 0)),
         optimizer=train.optimizer,
@@ -207,7 +207,7 @@ def _curriculum_share(settings: Settings, tuned: bool) -> float:
 
 
 def row_shape(
-    settings: Settings, longest_sample: int, trained: float, packs: bool
+    settings: Settings, longest_sample: int, trained_share: float, packs: bool
 ) -> tuple[int, int]:
     """Return the usual row's length in tokens, and its number of anchors.
 
@@ -223,10 +223,10 @@ def row_shape(
         if settings.train.batch_tokens:
             wanted = min(wanted, max(longest_sample, settings.train.batch_tokens))
         row_length = min(settings.data.longest_sample, _round_up(wanted, _ROW_LENGTH_MULTIPLE))
-    return row_length, _anchors_per_row(settings, row_length, trained)
+    return row_length, _anchors_per_row(settings, row_length, trained_share)
 
 
-def long_row(
+def long_row_shape(
     settings: Settings, sample_lengths: np.ndarray, trained_share: float
 ) -> tuple[int, int] | None:
     """Return the length and anchors of a row that holds nearly every sample whole.
@@ -234,7 +234,7 @@ def long_row(
     Returns None if the usual row cuts few enough of the samples.
     """
     cut_samples = (sample_lengths > settings.data.longest_sample).sum()
-    if cut_samples <= MOST_CUT * len(sample_lengths):
+    if cut_samples <= MAX_CUT_SHARE * len(sample_lengths):
         return None
     longest_uncut = int(np.quantile(sample_lengths, _UNCUT_SHARE, method="higher"))
     row_length = _round_up(longest_uncut, _ROW_LENGTH_MULTIPLE)
@@ -247,10 +247,10 @@ def _anchors_per_row(settings: Settings, row_length: int, trained_share: float) 
         return settings.train.anchors
     anchors_per_token = min(trained_share / _TRAINED_TOKENS_PER_ANCHOR, _MAX_ANCHORS_PER_TOKEN)
     wanted = int(row_length * anchors_per_token)
-    return _round_up(wanted, _ANCHORS_MULTIPLE * count_passes(settings, wanted))
+    return _round_up(wanted, _ANCHORS_MULTIPLE * count_micro_batches(settings, wanted))
 
 
-def count_passes(settings: Settings, anchors: int) -> int:
+def count_micro_batches(settings: Settings, anchors: int) -> int:
     """Return the micro-batches for a row with this many anchors: one if `train.anchors` is set."""
     if settings.train.anchors:
         return 1

@@ -22,14 +22,14 @@ from asyncdflash.events import Emit, Notice
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.graphs import Graphs
-from asyncdflash.train.data_parallel import Shard
+from asyncdflash.train.data_parallel import OptimizerShard
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.micro_batches import empty_rows, split_row
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
 
 
-class Step(NamedTuple):
+class StepToCompile(NamedTuple):
     """All that the compiled code of a replica's training step depends on.
 
     `replicas` counts those in this process. With `halved`, the step has the curriculum's
@@ -52,7 +52,7 @@ Wait = Callable[[], Awaitable[None]]
 
 
 @asynccontextmanager
-async def precompiling(step: Step, emit: Emit) -> AsyncIterator[Wait]:
+async def precompiling(step: StepToCompile, emit: Emit) -> AsyncIterator[Wait]:
     """Start two helper processes that compile the training step, and yield a wait for their end.
 
     A helper's failure is only a notice. Leaving the block kills them.
@@ -75,7 +75,7 @@ async def precompiling(step: Step, emit: Emit) -> AsyncIterator[Wait]:
 
 
 @asynccontextmanager
-async def _helper(step: Step) -> AsyncIterator[Callable[[], Awaitable[str | None]]]:
+async def _helper(step: StepToCompile) -> AsyncIterator[Callable[[], Awaitable[str | None]]]:
     """Start a process that compiles `step`, and yield a wait for it. Leaving the block kills it."""
     with TemporaryFile() as stdin, TemporaryFile() as stderr:
         pickle.dump(step, stdin)
@@ -107,7 +107,7 @@ async def _helper(step: Step) -> AsyncIterator[Callable[[], Awaitable[str | None
                 await process.aclose()
 
 
-def _compile_step(step: Step) -> None:
+def _compile_step(step: StepToCompile) -> None:
     """Warm up a replica of zero weights on an empty row, which fills the compiler's disk cache."""
     config = step.config
     plan = step.plan
@@ -119,7 +119,7 @@ def _compile_step(step: Step) -> None:
     world.rank = step.rank
     world.size = step.processes
     replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
-    shard = Shard(replica, plan, world, index=0, local_replicas=step.replicas)
+    shard = OptimizerShard(replica, plan, world, index=0, local_replicas=step.replicas)
 
     row = empty_rows(plan)[1 if step.halved else 0]
     micro_batches = [
@@ -131,7 +131,7 @@ def _compile_step(step: Step) -> None:
 
 async def _main() -> None:
     """Run a helper process: compile the training step that is pickled on its standard input."""
-    step: Step = pickle.load(sys.stdin.buffer)
+    step: StepToCompile = pickle.load(sys.stdin.buffer)
     async with start_executor("drafter", step.device) as executor:
         try:
             await executor.run(_compile_step, step)

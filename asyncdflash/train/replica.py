@@ -27,7 +27,7 @@ def _accumulate_grad(
 ) -> None:
     """Add a parameter's new gradient to `fp32_grad`, free it, and record `ready`: a grad hook."""
     assert parameter.grad is not None
-    add_in_place = kernels.add_to if triton else Tensor.add_
+    add_in_place = kernels.add_in_place if triton else Tensor.add_
     add_in_place(fp32_grad, parameter.grad)
     parameter.grad = None
     if ready is not None:
@@ -67,8 +67,8 @@ class Replica:
         self.specs = meta_drafter.parameter_specs(tap_scales)
         if plan.tuned:
             # A small final norm narrows the first logits, which would otherwise cost early steps.
-            self.specs["norm.weight"] = ParameterSpec(mean=1 / max(1, head.spread()))
-        self.layout = FlatLayout.of(meta_drafter.shapes(), self.specs)
+            self.specs["norm.weight"] = ParameterSpec(mean=1 / max(1, head.logit_std()))
+        self.layout = FlatLayout.of(meta_drafter.parameter_shapes(), self.specs)
         self.weights = head.weight.new_zeros(self.layout.size)
         self.grads = head.weight.new_zeros(self.layout.size, dtype=torch.float32)
         self.grad_ready: dict[str, StreamEvent] = {}
@@ -96,10 +96,10 @@ class Replica:
     def _make_drafter(self, block_size: int) -> DFlash:
         """Build a drafter whose parameters are views of `weights`, and which adds to `grads`."""
         drafter = make_drafter(replace(self.config, block_size=block_size))
-        drafter.adopt(self.layout.views(self.weights))
-        drafter.borrow(self._head)
+        drafter.assign_weights(self.layout.views(self.weights))
+        drafter.attach_frozen_head(self._head)
         if isinstance(self._head, Float8Head):
-            fp8.convert(drafter.layers, fp8.TrainedLinear)
+            fp8.convert_linears(drafter.layers, fp8.TrainedLinear)
         grad_views = self.layout.views(self.grads)
         for name, parameter in drafter.named_parameters():
             ready = self.grad_ready.get(name)
@@ -160,7 +160,9 @@ class Replica:
             teacher = self._teacher(final_states, tokens, anchors, labels.shape[1])
         # Adding a zero that needs a gradient makes the first layer's input like the others', so
         # that all share one compiled layer.
-        slots = self._head.embed(anchor_ids, drafter.config.block_size) + self._zero_with_grad
+        slots = (
+            self._head.embed_blocks(anchor_ids, drafter.config.block_size) + self._zero_with_grad
+        )
         states = drafter(tap_states, slots, all_positions, masks)
         anchor_inputs = drafter.anchor_inputs(
             anchor_ids, tap_states, anchor_indexes, positions[anchor_indexes]

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import anyio
 
-from asyncdflash.data.packing import Row
+from asyncdflash.data.packing import PackedRow
 from asyncdflash.errors import ServersLost
 from asyncdflash.events import Busy, Estimated, Record
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.tasks import task_group
-from asyncdflash.train.budget import Budget
+from asyncdflash.train.budget import TimeBudget
 from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import DataLoader
@@ -35,7 +35,7 @@ class Trainer:
     pipeline: Pipeline
     checkpointer: Checkpointer
     validation: Validation | None
-    budget: Budget | None
+    budget: TimeBudget | None
     control: Control
     world: World
     record: Record
@@ -67,7 +67,7 @@ class Trainer:
         if servers_lost and not self.control.stopping:
             raise servers_lost
 
-    async def _rows_of_step(self, step: int) -> list[Row] | None:
+    async def _rows_of_step(self, step: int) -> list[PackedRow] | None:
         """Load a step's rows for the pipeline, and note that its block size is settled."""
         self._last_fed_step = step
         return await self.loader.rows(step, self.plan.anchors_at(step))
@@ -107,7 +107,7 @@ class Trainer:
         Under a time budget, the same all-reduce gives every plan the leader's new run length.
         """
         wants_save = self.checkpointer.seconds_until_due(self.step) <= 0
-        proposed_steps = self.budget.steps(self.step) if self.budget and self.world.leads else 0
+        proposed_steps = self.budget.steps(self.step) if self.budget and self.world.is_leader else 0
         tokens, total_steps, stop_votes, save_votes = await self.world.all_reduce(
             local_tokens, proposed_steps, self.control.stopping, wants_save
         )
@@ -142,6 +142,6 @@ class Trainer:
 
     async def _report_busy(self) -> dict[str, float]:
         """Record and return each executor's share of the time at work since the last report."""
-        shares = await self.pipeline.busy()
+        shares = await self.pipeline.take_busy_shares()
         await self.record(Busy(step=self.step, shares=shares))
         return shares

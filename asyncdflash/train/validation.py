@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncdflash.data.packing import Row, fit_rows, make_row
+from asyncdflash.data.packing import PackedRow, make_row, pack_into_rows
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.train.plan import Plan
 
@@ -21,14 +21,14 @@ class Validation(NamedTuple):
     `rows_by_anchors` has the same samples once for each number of anchors that a step can have.
     """
 
-    rows_by_anchors: dict[int, list[Row]]
+    rows_by_anchors: dict[int, list[PackedRow]]
     interval: int
 
     def is_due(self, step: int) -> bool:
         return step % self.interval == 0
 
 
-def is_long_enough(plan: Plan) -> bool:
+def reaches_validation(plan: Plan) -> bool:
     """Return whether the run trains on enough rows to reach its first validation."""
     return (plan.steps or 0) * plan.rows_per_step >= _ROWS_BETWEEN
 
@@ -41,7 +41,7 @@ def make_validation(plan: Plan, samples: list[Tokens], packs: bool) -> Validatio
     if not samples:
         return None
     lengths = [len(sample.ids) if packs else plan.row_length for sample in samples]
-    indexes_by_row = fit_rows(lengths, plan.row_length)[:_MAX_ROWS]
+    indexes_by_row = pack_into_rows(lengths, plan.row_length)[:_MAX_ROWS]
     samples_by_row = [[samples[index] for index in indexes] for indexes in indexes_by_row]
     rng = np.random.default_rng(0)
     rows_by_anchors = {}

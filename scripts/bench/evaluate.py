@@ -33,8 +33,8 @@ def write_inputs(settings: Settings, device: str) -> None:
     drafter = make_drafter(config)
     specs = drafter.parameter_specs()
     weights = {
-        name: specs[name].initial(name, torch.empty(shape, device=device))
-        for name, shape in drafter.shapes().items()
+        name: specs[name].initial_value(name, torch.empty(shape, device=device))
+        for name, shape in drafter.parameter_shapes().items()
     }
     export_drafter(Path(settings.drafter.model), config, weights, torch.bfloat16, "random")
     generator = np.random.default_rng(0)

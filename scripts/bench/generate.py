@@ -32,15 +32,15 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from asyncdflash.config.settings import TargetSettings
 from asyncdflash.engine.engine import Engine
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
-from asyncdflash.ops.attention import changing_shapes
-from asyncdflash.runtime.devices import describe, free_bytes, release_memory
+from asyncdflash.ops.attention import without_cudnn_attention
+from asyncdflash.runtime.devices import device_name, free_bytes, release_memory
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.target.model import Target
-from asyncdflash.target.pool import Loaded
+from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.probe import probe
-from asyncdflash.target.spec import TargetSpec, layers_of
+from asyncdflash.target.spec import TargetSpec, decoder_layers
 
 HAS_GPU = torch.cuda.is_available()
 QWEN3_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
@@ -95,7 +95,11 @@ class RequestSource:
 
 
 def ideal_tokens_per_second(
-    loaded: Loaded, source: RequestSource, context: float, cache_room: int, speeds: dict[str, float]
+    loaded: LoadedTarget,
+    source: RequestSource,
+    context: float,
+    cache_room: int,
+    speeds: dict[str, float],
 ) -> float:
     """Return the roofline throughput of an engine with `cache_room` bytes, all of live KV cache.
 
@@ -116,9 +120,9 @@ def ideal_tokens_per_second(
     sequences = cache_room / (kv_bytes + state_bytes)
 
     layer_weights = active_layer_weights(target)
-    weights = (*target.layers.state_dict().values(), target.head)
+    weights = (*target.layers.state_dict().values(), target.lm_head)
     weight_read_seconds = sum(weight.nbytes for weight in weights) / bytes_per_second
-    matmul_seconds = 2 * (layer_weights + target.head.numel()) * sequences / flop_per_second
+    matmul_seconds = 2 * (layer_weights + target.lm_head.numel()) * sequences / flop_per_second
     # A recurrent state is read and written in every step, and the KV cache only read.
     cache_seconds = sequences * (kv_bytes + 2 * state_bytes) / bytes_per_second
     new_prompts = sequences / source.mean_reply_tokens
@@ -129,8 +133,8 @@ def ideal_tokens_per_second(
 def active_layer_weights(target: Target) -> int:
     """Count the decoder layers' weights that one token is multiplied by: no unrouted experts."""
     spec = target.spec
-    layers = layers_of(spec.outline.get_decoder(), spec.depth)
-    inactive_weights = spec.parameters - spec.active_parameters
+    layers = decoder_layers(spec.meta_model.get_decoder(), spec.num_layers)
+    inactive_weights = spec.num_parameters - spec.active_parameters
     return sum(weight.numel() for weight in layers.parameters()) - inactive_weights
 
 
@@ -149,7 +153,7 @@ class SaturatedEngine:
         self._engine = engine
         self._source = source
         self._requests: list[Request] = []
-        self.cache_tokens = engine.shape.pages * engine.shape.page_size
+        self.cache_tokens = engine.shape.num_pages * engine.shape.page_size
 
     def add(self, requests: list[Request]) -> None:
         self._requests += requests
@@ -166,12 +170,14 @@ class SaturatedEngine:
         num_missing = WAITING_REQUESTS - len(scheduler.waiting)
         self.add([self._source.request() for _ in range(num_missing)])
         self._engine.step()
-        return scheduler.positions[scheduler.rows()].sum() / self.cache_tokens
+        return (
+            scheduler.num_computed_tokens[scheduler.running_seq_indices()].sum() / self.cache_tokens
+        )
 
     def fill(self) -> None:
         """Step until most of the cache or most of the sequence slots are in use."""
         while self.step() <= FILLED_FRACTION:
-            if self._engine.running > FILLED_FRACTION * self._engine.shape.sequences:
+            if self._engine.num_running > FILLED_FRACTION * self._engine.shape.max_num_seqs:
                 break
 
     def start_in_steady_state(self) -> None:
@@ -181,10 +187,10 @@ class SaturatedEngine:
         # On average, half of a sequence's last page is empty.
         tokens_per_sequence = self._source.mean_context + shape.page_size / 2
         num_fitting = int(STEADY_CACHE_FRACTION * self.cache_tokens / tokens_per_sequence)
-        requests = self._source.requests_under_way(min(num_fitting, shape.sequences))
+        requests = self._source.requests_under_way(min(num_fitting, shape.max_num_seqs))
         self.add(requests)
         # The last few may not fit, so stop at a preemption or when 2% are left.
-        while not (requests[-1].reply or scheduler.evictions):
+        while not (requests[-1].reply or scheduler.num_preemptions):
             if len(scheduler.waiting) < len(requests) / 50:
                 break
             self._engine.step()
@@ -209,7 +215,7 @@ class SaturatedEngine:
 
 
 def time_our_engine(
-    loaded: Loaded, source: RequestSource, steps: int, kernels: int, time_ends: bool
+    loaded: LoadedTarget, source: RequestSource, steps: int, kernels: int, time_ends: bool
 ) -> dict[str, Any]:
     """Time `steps` steps of our engine in the steady state, and print `kernels` top kernels.
 
@@ -218,7 +224,7 @@ def time_our_engine(
     """
     start = time.perf_counter()
     demand = Demand(2**20, MAX_PROMPT_TOKENS + source.max_reply_tokens)
-    engine = Engine(loaded, Sampling(**QWEN3_SAMPLING), demand, "auto")
+    engine = Engine(loaded, SamplingParams(**QWEN3_SAMPLING), demand, "auto")
     engine.warm_up()
     figures: dict[str, Any] = {"start_up_s": round(time.perf_counter() - start, 1)}
     driver = SaturatedEngine(engine, source)
@@ -231,7 +237,7 @@ def time_our_engine(
     driver.start_in_steady_state()
     for _ in range(steps // 2):
         driver.step()
-    evictions_before = scheduler.evictions
+    evictions_before = scheduler.num_preemptions
     with driver.timed() as steady:
         cache_fractions = [driver.step() for _ in range(steps)]
     tokens_per_second = steady.tokens / steady.seconds
@@ -242,7 +248,7 @@ def time_our_engine(
         "in_flight": round(in_flight),
         "cache_used": round(cache_used, 3),
         "mean_context": round(cache_used * driver.cache_tokens / in_flight),
-        "evictions": scheduler.evictions - evictions_before,
+        "evictions": scheduler.num_preemptions - evictions_before,
     }
 
     if kernels:
@@ -260,7 +266,7 @@ def time_our_engine(
 
 
 def time_against_limit(
-    loaded: Loaded,
+    loaded: LoadedTarget,
     kind: str,
     speeds: dict[str, float],
     steps: int,
@@ -281,7 +287,7 @@ def time_against_limit(
     }
 
 
-@changing_shapes()
+@without_cudnn_attention()
 def time_generate_batch(
     target: Target, source: RequestSource, batch_size: int, cuda_graphs: bool, seconds: float
 ) -> int:
@@ -303,7 +309,7 @@ def time_generate_batch(
 
         def submit_request() -> None:
             request = source.request()
-            manager.add_request(request.prompt, max_new_tokens=request.limit, streaming=True)
+            manager.add_request(request.prompt, max_new_tokens=request.max_tokens, streaming=True)
 
         def read_result() -> None:
             """Count one streamed result, and replace its request if that has finished."""
@@ -351,7 +357,7 @@ def compare(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     speeds = device_speeds(device)
     with target_folder(args.workload, args.folder) as folder:
         target = Target(TargetSpec(TargetSettings(model=str(folder))), [device], torch.bfloat16)
-    loaded = Loaded(target, probe(target))
+    loaded = LoadedTarget(target, probe(target))
     by_kind = {}
     for kind in args.replies:
         by_kind[kind] = time_against_limit(
@@ -367,7 +373,7 @@ def compare(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
         name: min(figures[name] for figures in by_kind.values())
         for name in ("tokens_per_s", "share_of_limit", "peer_ratio")
     }
-    return lowest | by_kind | speeds | {"generate_batch": peer_rates, "device": describe(device)}
+    return lowest | by_kind | speeds | {"generate_batch": peer_rates, "device": device_name(device)}
 
 
 async def main() -> None:

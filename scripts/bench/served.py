@@ -30,7 +30,7 @@ import uvloop
 from served_workloads import Subject, measured_subject, synthetic_subject
 from vllm_servers import Server, Throughput, measure, started
 
-from asyncdflash.serve.commands import command_lines, plain_lines
+from asyncdflash.serve.commands import baseline_command_lines, speculative_command_lines
 from asyncdflash.serve.runtimes import VLLM
 
 PRINTED = "printed"
@@ -66,7 +66,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
 
 def contenders_of(subject: Subject, args: argparse.Namespace) -> dict[str, Contender]:
     """Return the servers to compare by name: no drafter, the printed command, and each --fixed."""
-    (plain,) = plain_lines(VLLM, subject.target, subject.served)
+    (plain,) = baseline_command_lines(VLLM, subject.target, subject.served)
     contenders = {
         NO_DRAFTER: Contender(plain, args.clients),
         PRINTED: Contender(subject.printed, args.clients),
@@ -75,7 +75,9 @@ def contenders_of(subject: Subject, args: argparse.Namespace) -> dict[str, Conte
         draft_tokens, loads = setting.split(":")
         unscheduled = replace(subject.served, schedule=())
         block_size = int(draft_tokens) + 1
-        (command,) = command_lines(VLLM, subject.target, subject.drafter, block_size, unscheduled)
+        (command,) = speculative_command_lines(
+            VLLM, subject.target, subject.drafter, block_size, unscheduled
+        )
         clients = [int(number) for number in loads.split(",")]
         contenders[f"{draft_tokens} draft tokens"] = Contender(command, clients)
     return contenders

@@ -16,18 +16,18 @@ from random_target import WORKLOADS, model_config, word_tokenizer
 
 import asyncdflash
 from asyncdflash.cli import flags
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.loader import read_config
-from asyncdflash.planning.hardware import for_reading, serving_card
+from asyncdflash.planning.hardware import serving_gpu, without_gpus
 from asyncdflash.planning.served_speed import SpeedPlanner
-from asyncdflash.planning.serving import served_with, serving
+from asyncdflash.planning.serving import read_serving_setup, serving_commands
 from asyncdflash.run.inputs import read_eval_prompts
 from asyncdflash.run.job import open_job
-from asyncdflash.serve.plan import Plan
+from asyncdflash.serve.plan import SpeedupPlan
 from asyncdflash.serve.runtimes import VLLM
 from asyncdflash.serve.step_time import StepTime
-from asyncdflash.serve.support import ADAPTER, Served
+from asyncdflash.serve.support import ADAPTER_MODEL_NAME, ServingSetup
 from asyncdflash.target.spec import TargetSpec
 
 # The share of verifications that accept each position, for an acceptance length of 2.8 in all.
@@ -50,9 +50,9 @@ class Subject:
 
     target: str
     drafter: str
-    served: Served
+    served: ServingSetup
     printed: list[str]
-    rows: Plan
+    rows: SpeedupPlan
     # Entry k - 1 is the acceptance length that asyncdflash expects with k draft tokens.
     acceptance: Sequence[float]
     step: StepTime
@@ -109,17 +109,17 @@ def measured_subject(folder: Path, eval_flags: list[str]) -> Subject:
     step = _planner(settings, spec).step_time(read_config(drafter), prompt_tokens, reply_tokens)
     request = {"max_tokens": settings.eval.max_new_tokens, "temperature": settings.eval.temperature}
     if settings.target.adapter:
-        request["model"] = ADAPTER
+        request["model"] = ADAPTER_MODEL_NAME
     return Subject(
         target=settings.target.model,
         drafter=drafter,
-        served=served_with(settings, json.loads(Path(drafter, "config.json").read_text())),
+        served=read_serving_setup(settings, json.loads(Path(drafter, "config.json").read_text())),
         printed=vllm_words(result.serving),
         rows=result.by_concurrency,
         acceptance=result.acceptance_by_draft_tokens,
         step=step,
         requests=[request | {"prompt": prompt.ids} for prompt in _interleaved(prompts)],
-        context_tokens=spec.value("max_position_embeddings"),
+        context_tokens=spec.config_value("max_position_embeddings"),
     )
 
 
@@ -143,15 +143,17 @@ def synthetic_subject(workload: str, folder: Path, eval_flags: list[str]) -> Sub
 
     planner = _planner(settings, spec)
     lengths = (SYNTHETIC_PROMPT_TOKENS, SYNTHETIC_REPLY_TOKENS)
-    acceptance = (1 + np.cumsum(SYNTHETIC_RATES[: shape.verified - 1])).tolist()
+    acceptance = (1 + np.cumsum(SYNTHETIC_RATES[: shape.num_verified_tokens - 1])).tolist()
     rows, _ = planner.by_concurrency(shape, acceptance, *lengths)
     prompts = np.random.default_rng(0).integers(1, SYNTHETIC_WORDS, (512, SYNTHETIC_PROMPT_TOKENS))
     reply = {"max_tokens": SYNTHETIC_REPLY_TOKENS, "ignore_eos": True}
     return Subject(
         target=str(target),
         drafter=str(drafter),
-        served=served_with(settings, stored),
-        printed=vllm_words(serving(settings, str(drafter), rows, shape.verified)),
+        served=read_serving_setup(settings, stored),
+        printed=vllm_words(
+            serving_commands(settings, str(drafter), rows, shape.num_verified_tokens)
+        ),
         rows=rows,
         acceptance=acceptance,
         step=planner.step_time(shape, *lengths),
@@ -175,15 +177,15 @@ def _settings(eval_flags: list[str]) -> asyncdflash.Settings:
 
 def _planner(settings: asyncdflash.Settings, spec: TargetSpec) -> SpeedPlanner:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    return SpeedPlanner(settings, spec, serving_card(settings, device))
+    return SpeedPlanner(settings, spec, serving_gpu(settings, device))
 
 
-async def _prompts(settings: asyncdflash.Settings) -> list[Prompt]:
-    async with open_job(for_reading(settings), lambda _: None, trains=False, shared=False) as job:
+async def _prompts(settings: asyncdflash.Settings) -> list[EvalPrompt]:
+    async with open_job(without_gpus(settings), lambda _: None, trains=False, shared=False) as job:
         return await read_eval_prompts(job)
 
 
-def _interleaved(prompts: list[Prompt]) -> list[Prompt]:
+def _interleaved(prompts: list[EvalPrompt]) -> list[EvalPrompt]:
     """Interleave the prompts of different files, so that any stretch has the same mix."""
     sources = dict.fromkeys(prompt.source for prompt in prompts)
     by_source = [[prompt for prompt in prompts if prompt.source == name] for name in sources]

@@ -28,10 +28,10 @@ from random_target import WORKLOADS, add_folder_flag, mixed_lengths, target_fold
 from stand_in_server import serve
 
 from asyncdflash import Coordinator, Settings, Stepped
-from asyncdflash.remote.hidden_states import RemoteTaps
+from asyncdflash.remote.hidden_states import RemoteHiddenStates
 from asyncdflash.remote.probe import ServerProbe
-from asyncdflash.runtime.devices import describe
-from asyncdflash.target.shards import Shards
+from asyncdflash.runtime.devices import device_name
+from asyncdflash.target.shards import ShardReader
 
 HAS_GPU = torch.cuda.is_available()
 ROWS_PER_STEP = 4
@@ -57,7 +57,7 @@ def is_fed(step_index: int) -> bool:
 async def measure(settings: Settings, turns: int, bytes_per_token: int) -> dict[str, float]:
     """Train in turns with and without fetching hidden states, and compare the steps' costs."""
     num_steps = turns * STEPS_PER_TURN
-    fetch = RemoteTaps.fill
+    fetch = RemoteHiddenStates.fill
     steps: list[Stepped] = []
     cpu_clocks = [time.process_time()]
     with anyio.CancelScope() as scope:
@@ -67,10 +67,10 @@ async def measure(settings: Settings, turns: int, bytes_per_token: int) -> dict[
                     steps.append(event)
                     cpu_clocks.append(time.process_time())
                     # Events count steps from 1, so this is the index of the next step.
-                    RemoteTaps.fill = fetch if is_fed(event.step) else fetch_nothing
+                    RemoteHiddenStates.fill = fetch if is_fed(event.step) else fetch_nothing
                     if event.step == num_steps:
                         scope.cancel()
-    RemoteTaps.fill = fetch
+    RemoteHiddenStates.fill = fetch
     print("ms:", *(round(1000 * step.seconds) for step in steps), flush=True)
 
     timed = [index for index in range(num_steps) if index % STEPS_PER_TURN >= SETTLING_STEPS]
@@ -105,10 +105,10 @@ def main() -> None:
     num_taps = min(MAX_TAPS, workload.layers - 2)
     sample_lengths = {"full": [row_length] * 64, "mixed": mixed_lengths(row_length, count=600)}
     # The stand-in's states are random, so the run must not compare them with the target's.
-    ServerProbe.judge = lambda *_: None
-    Shards.first_layers = lambda *_: []
+    ServerProbe.check_answer = lambda *_: None
+    ShardReader.run_first_layers = lambda *_: []
 
-    figures: dict[str, Any] = {"device": describe(torch.device("cuda" if HAS_GPU else "cpu"))}
+    figures: dict[str, Any] = {"device": device_name(torch.device("cuda" if HAS_GPU else "cpu"))}
     with (
         target_folder(args.workload, args.folder) as target,
         tempfile.TemporaryDirectory() as scratch,

@@ -33,11 +33,11 @@ from asyncdflash.config.settings import DrafterSettings, TargetSettings
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.runtime.devices import describe
+from asyncdflash.runtime.devices import device_name
 from asyncdflash.runtime.streams import DeviceTimer
 from asyncdflash.target.spec import TargetSpec
-from asyncdflash.train.data_parallel import Shard
-from asyncdflash.train.hidden_states import TapRunner
+from asyncdflash.train.data_parallel import OptimizerShard
+from asyncdflash.train.hidden_states import TargetRunner
 
 HAS_GPU = torch.cuda.is_available()
 STEP_SHAPES = {
@@ -103,21 +103,21 @@ class DrafterOnlyPatch:
     """
 
     def __init__(self) -> None:
-        self._fill = TapRunner.fill
-        self._take_norm = Shard.take_norm
-        self._update = Shard.update
+        self._fill = TargetRunner.fill
+        self._take_norm = OptimizerShard.compute_grad_norm
+        self._update = OptimizerShard.update
         self._norm_timers: list[DeviceTimer] = []
         self._update_timers: list[DeviceTimer] = []
 
     def apply(self) -> None:
-        TapRunner.fill = lambda *_: None
-        Shard.take_norm = _with_timer(self._take_norm, self._norm_timers)
-        Shard.update = _with_timer(self._update, self._update_timers)
+        TargetRunner.fill = lambda *_: None
+        OptimizerShard.compute_grad_norm = _with_timer(self._take_norm, self._norm_timers)
+        OptimizerShard.update = _with_timer(self._update, self._update_timers)
 
     def remove(self) -> None:
-        TapRunner.fill = self._fill
-        Shard.take_norm = self._take_norm
-        Shard.update = self._update
+        TargetRunner.fill = self._fill
+        OptimizerShard.compute_grad_norm = self._take_norm
+        OptimizerShard.update = self._update
 
     def optimizer_ms(self) -> float:
         """Return the median device time of a step's gradient norm and update, together."""
@@ -129,7 +129,7 @@ class DrafterOnlyPatch:
 def _with_timer(method: Callable[..., Any], timers: list[DeviceTimer]) -> Callable[..., Any]:
     """Wrap a method of the optimizer's shard so that each call appends its timer to `timers`."""
 
-    def timed_method(shard: Shard, *arguments: Any) -> Any:
+    def timed_method(shard: OptimizerShard, *arguments: Any) -> Any:
         timer = DeviceTimer(shard.replica.graphs.device)
         timers.append(timer)
         with timer.running():
@@ -182,7 +182,9 @@ async def time_ours(args: argparse.Namespace, name: str, folder: Path) -> dict[s
 def paper_drafter_config(target_folder: Path) -> DrafterConfig:
     """Return the config of a plain DFlash drafter with the paper's taps, for this target."""
     spec = TargetSpec(TargetSettings(model=str(target_folder)))
-    return design_drafter(spec, DrafterSettings(variant="dflash", taps=papers_taps(spec.depth)))
+    return design_drafter(
+        spec, DrafterSettings(variant="dflash", taps=papers_taps(spec.num_layers))
+    )
 
 
 def time_contender(args: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
@@ -204,7 +206,7 @@ def prepare(workload_name: str, folder: Path) -> dict[str, Any]:
     workload = WORKLOADS[workload_name]
     write_target(workload, folder, num_samples=64, device=device.type)
     write_samples(folder / MIXED_SAMPLES, mixed_lengths(workload.sample_length, count=2000))
-    return {"device": describe(device), "matrix_tflops": matmul_tflops(device)}
+    return {"device": device_name(device), "matrix_tflops": matmul_tflops(device)}
 
 
 def step_tflop(shape: StepShape, config: DrafterConfig) -> float:
@@ -212,7 +214,7 @@ def step_tflop(shape: StepShape, config: DrafterConfig) -> float:
 
     The target's layers are taken to be as large as the drafter's.
     """
-    sizes = {name: size.numel() for name, size in make_drafter(config).shapes().items()}
+    sizes = {name: size.numel() for name, size in make_drafter(config).parameter_shapes().items()}
     layer_weights = sum(size for name, size in sizes.items() if name.startswith("layers.0."))
     kv_weights = 2 * sizes["layers.0.self_attn.k_proj.weight"]
     block_tokens = shape.anchors * config.block_size

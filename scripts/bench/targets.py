@@ -31,19 +31,19 @@ from gpu_trace import Trace, device_speeds
 from random_target import TOKENIZER_SIZE, target_folder
 
 from asyncdflash.config.settings import TargetSettings
-from asyncdflash.data.packing import fit_rows, make_row
+from asyncdflash.data.packing import make_row, pack_into_rows
 from asyncdflash.data.store.tokens import Tokens
-from asyncdflash.ops.attention import changing_shapes
-from asyncdflash.runtime.devices import describe, release_memory
+from asyncdflash.ops.attention import without_cudnn_attention
+from asyncdflash.runtime.devices import device_name, release_memory
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.streams import wait_for_device
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import describe_mode
 from asyncdflash.target.patches.decoder import copy_decoder
-from asyncdflash.target.pool import Loaded
+from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.probe import probe
-from asyncdflash.target.spec import TargetSpec, layers_of
-from asyncdflash.train.hidden_states import TapRunner
+from asyncdflash.target.spec import TargetSpec, decoder_layers
+from asyncdflash.train.hidden_states import TargetRunner
 
 # Without a GPU, every number of tokens is divided by this.
 SHRINK = 1 if HAS_GPU else 32
@@ -71,7 +71,9 @@ def time_calls(
     return time.perf_counter() - start
 
 
-def time_packed(loaded: Loaded, samples: list[np.ndarray], row_length: int, kernels: int) -> float:
+def time_packed(
+    loaded: LoadedTarget, samples: list[np.ndarray], row_length: int, kernels: int
+) -> float:
     """Return the seconds of our forward pass over all the samples, packed into rows.
 
     The `kernels` costliest kernels are printed.
@@ -80,19 +82,19 @@ def time_packed(loaded: Loaded, samples: list[np.ndarray], row_length: int, kern
     target = loaded.target
     tokenised = [Tokens(ids, np.ones(len(ids), bool)) for ids in samples]
     rows = []
-    for indices in fit_rows([len(ids) for ids in samples], row_length):
+    for indices in pack_into_rows([len(ids) for ids in samples], row_length):
         row = make_row([tokenised[index] for index in indices], row_length, 1, generator)
         rows.append(torch.from_numpy(row.tokens))
-    last_layer = target.spec.depth - 1
-    runner = TapRunner.of(loaded, (last_layer,), "auto")
+    last_layer = target.spec.num_layers - 1
+    runner = TargetRunner.from_loaded(loaded, (last_layer,), "auto")
     runner.warm_up(rows[0])
     if HAS_GPU:
         rows = [row.pin_memory() for row in rows]
     if kernels:
         trace = Trace()
-        time_calls(runner.taps, rows[:: len(rows) // TRACED_ROWS], target.device)
+        time_calls(runner.hidden_states, rows[:: len(rows) // TRACED_ROWS], target.device)
         trace.end(kernels)
-    return time_calls(runner.taps, rows, target.device)
+    return time_calls(runner.hidden_states, rows, target.device)
 
 
 def sorted_batches(samples: list[np.ndarray], batch_tokens: int) -> Iterator[torch.Tensor]:
@@ -117,14 +119,14 @@ def keeping_delta_rule_kernel(target: Target) -> AbstractContextManager[Any]:
     return patch.object(modeling_module, name, uncompiled)
 
 
-@changing_shapes()
+@without_cudnn_attention()
 def time_padded(
     target: Target, samples: list[np.ndarray], batch_sizes: list[int], compiled: bool
 ) -> float:
     """Return the seconds of transformers' pass over the samples, at its best tokens per batch."""
     decoder = copy_decoder(target.decoder)
     if compiled:
-        for layer in layers_of(decoder, target.spec.depth):
+        for layer in decoder_layers(decoder, target.spec.num_layers):
             layer.forward = torch.compile(layer.forward, dynamic=True)
 
     def forward(ids: torch.Tensor) -> None:
@@ -140,12 +142,12 @@ def time_padded(
     return min(times)
 
 
-def load_target(workload: str, kept_in: Path | None, device: torch.device) -> Loaded:
+def load_target(workload: str, kept_in: Path | None, device: torch.device) -> LoadedTarget:
     """Load a workload's random target in bf16. Its files stay under `kept_in`, if that is given."""
     release_memory()
     with target_folder(workload, kept_in / workload if kept_in else None) as folder:
         target = Target(TargetSpec(TargetSettings(model=str(folder))), [device], torch.bfloat16)
-    loaded = Loaded(target, probe(target))
+    loaded = LoadedTarget(target, probe(target))
     print(workload, describe_mode(loaded.capabilities, [device], "auto").text, flush=True)
     return loaded
 
@@ -195,7 +197,7 @@ def measure(
 def measure_all(args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     speeds = device_speeds(device)
     by_workload = {name: measure(name, args, speeds, device) for name in args.workloads}
-    return by_workload | speeds | {"device": describe(device)}
+    return by_workload | speeds | {"device": device_name(device)}
 
 
 async def main() -> None:

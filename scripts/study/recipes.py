@@ -30,7 +30,7 @@ import numpy as np
 from runs import PROMPT_KINDS, Result, Study, acceptance_length
 
 from asyncdflash.drafter.defaults import design_drafter
-from asyncdflash.runtime.devices import describe
+from asyncdflash.runtime.devices import device_name
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
 from peers import PEERS, StepShape, papers_taps, time_peer
@@ -125,7 +125,7 @@ def seconds_to_reach(acceptance: float, curve: list[Result]) -> float | None:
 
 def peer_step_seconds(study: Study, our_run: Result) -> float:
     """Return the seconds of the faster peer's step, with as many tokens and anchors as ours."""
-    paper_drafter = {"variant": "dflash", "taps": papers_taps(study.spec.depth)}
+    paper_drafter = {"variant": "dflash", "taps": papers_taps(study.spec.num_layers)}
     config = design_drafter(study.spec, study.settings.drafter.model_copy(update=paper_drafter))
     samples = our_run["tokens"] // PEER_SAMPLE_TOKENS
     shape = StepShape(samples, PEER_SAMPLE_TOKENS, anchors=our_run["anchors"] // samples)
@@ -144,7 +144,7 @@ async def compare_with_paper(study: Study, steps: int) -> Result:
     """Train the paper's recipe for `steps`, and find how much sooner the default gets as far."""
     curve = [await study.run(length_flags(steps * fraction)) for fraction in CURVE_FRACTIONS]
     paper_seconds = steps * peer_step_seconds(study, curve[0])
-    taps = ",".join(str(tap) for tap in papers_taps(study.spec.depth))
+    taps = ",".join(str(tap) for tap in papers_taps(study.spec.num_layers))
     paper_flags = f"{PAPER_FLAGS} --drafter.taps {taps} --train.steps {steps}"
     paper = await tune_learning_rate(study, paper_flags, PAPER_LEARNING_RATE)
     our_seconds = seconds_to_reach(mean_acceptance(paper), curve)
@@ -178,7 +178,7 @@ async def run_study(args: argparse.Namespace) -> Result:
             figures[f"reuse_{on_few['steps']}"] = gain([on_few], [on_all]) | runs
     if "paper" in args.parts:
         figures |= await compare_with_paper(study, args.steps)
-    return figures | {"device": describe(study.device)}
+    return figures | {"device": device_name(study.device)}
 
 
 def main() -> None:

@@ -18,17 +18,17 @@ from asyncdflash.cli import flags
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.eval.measure import Measurement
 from asyncdflash.eval.statistics import reply_totals
-from asyncdflash.runtime.devices import describe, release_memory, visible_devices
+from asyncdflash.runtime.devices import device_name, release_memory, visible_devices
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.storage.files import write_text
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.model import Target
-from asyncdflash.target.pool import Loaded
+from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.probe import probe
 from asyncdflash.target.spec import TargetSpec
 
@@ -65,7 +65,7 @@ class Study:
             "chat": CHAT_PROMPTS.read_text().splitlines()[:num_held_out],
         }
         # A cached result is reused only under the same conditions.
-        self._conditions = [self.settings.to_toml(), len(self._questions), describe(self.device)]
+        self._conditions = [self.settings.to_toml(), len(self._questions), device_name(self.device)]
 
     async def write_replies(self) -> None:
         """Have the target write the replies that all runs train on, unless they exist already.
@@ -169,14 +169,14 @@ class Study:
             name: weight.to(self.device, dtype)
             for name, weight in read_weights(drafter_folder).items()
         }
-        drafter = make_drafter(read_config(drafter_folder)).adopt(weights)
+        drafter = make_drafter(read_config(drafter_folder)).assign_weights(weights)
 
         prompts_by_kind = self._tokenised_prompts(context)
         prompts = [ids for kind in PROMPT_KINDS for ids in prompts_by_kind[kind]]
         max_new_tokens = self.settings.eval.max_new_tokens
         demand = Demand(len(prompts), max(len(ids) for ids in prompts) + max_new_tokens)
-        loaded = Loaded(target, probe(target))
-        engine = SpeculativeEngine(loaded, drafter, Sampling(), demand, graph_mode)
+        loaded = LoadedTarget(target, probe(target))
+        engine = SpeculativeEngine(loaded, drafter, SamplingParams(), demand, graph_mode)
         measurement = Measurement(engine, prompts, max_new_tokens)
         list(measurement.draft())
 

@@ -34,8 +34,8 @@ from asyncdflash.data.chat.encoder import Vocabulary
 from asyncdflash.data.store.evaluation import eval_prompts
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.loader import read_config
-from asyncdflash.serve.commands import command_lines
-from asyncdflash.serve.support import Served
+from asyncdflash.serve.commands import speculative_command_lines
+from asyncdflash.serve.support import ServingSetup
 from asyncdflash.target.hub import find_file
 from asyncdflash.target.spec import TargetSpec
 
@@ -113,8 +113,8 @@ class Trial:
         if "selector_rank" in self.config.options:  # vLLM has only a GPU kernel for the selector.
             return None
         # The project's own command, so that a fault in its flags shows here.
-        (command,) = command_lines(
-            "vLLM", self.target, self.drafter, self.config.block_size, Served()
+        (command,) = speculative_command_lines(
+            "vLLM", self.target, self.drafter, self.config.block_size, ServingSetup()
         )
         with self._serving([*vllm_on_cpu(command), "--host", "127.0.0.1", "--port"]) as client:
             self._complete_prompts(client)

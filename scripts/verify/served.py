@@ -27,8 +27,8 @@ from servers import VLLM_ENVIRONMENT, serving, vllm_on_cpu, without_flags
 import asyncdflash
 from asyncdflash.cli import flags
 from asyncdflash.cli.bench_summary import render_benchmark
-from asyncdflash.serve.llama_cpp import target_conversion
-from asyncdflash.serve.support import Served
+from asyncdflash.serve.llama_cpp import target_conversion_commands
+from asyncdflash.serve.support import ServingSetup
 
 RUNTIMES = ["vLLM", "llama.cpp"]
 # Without these flags and their values, a printed command serves the target alone.
@@ -45,7 +45,9 @@ def target_conversion_lines(settings: asyncdflash.Settings) -> list[str]:
     """Return the shell lines that write the target's GGUF, which the printed command assumes."""
     if settings.serve.gguf:
         return []
-    lines = target_conversion(settings.target.model, Served(revision=settings.target.revision))
+    lines = target_conversion_commands(
+        settings.target.model, ServingSetup(revision=settings.target.revision)
+    )
     return [shlex.join(line) for line in lines]
 
 

@@ -68,9 +68,9 @@ async def test_a_servers_own_acceptance_is_held_against_ours(kind, length, serve
 
 async def test_as_many_requests_are_open_as_the_concurrency(serve, bench):
     mock = serve("vllm")
-    mock.together = threading.Barrier(3)
+    mock.run_after_barrier = threading.Barrier(3)
     (load,) = (await bench(mock.url, bench__concurrency=[3], bench__api_key="k3y")).server
-    assert not mock.together.broken and load.concurrency == 3 and load.requests >= 6
+    assert not mock.run_after_barrier.broken and load.concurrency == 3 and load.requests >= 6
     assert 0 < load.latency <= load.latency_p95 and load.tokens_per_second > 0
     assert mock.keys == {"Bearer k3y"}
 

@@ -46,7 +46,9 @@ def test_check_shows_the_break_even_by_load_and_draft_tokens():
 
 
 def test_the_plan_leads_with_the_acceptance_at_each_rows_draft_tokens():
-    result = summary.evaluated(replace(EVALUATED, by_concurrency=PLAN, by_concurrency_basis="H100"))
+    result = summary.render_evaluation(
+        replace(EVALUATED, by_concurrency=PLAN, by_concurrency_basis="H100")
+    )
     rows = rows_of(result)
     assert ["1", "3", "1.75", "1.55x"] in rows
     assert ["16", "2", "1.70", "1.40x"] in rows
@@ -74,8 +76,8 @@ def test_the_plan_shown_is_that_of_the_drafter_that_the_commands_serve():
     result = replace(
         EVALUATED, by_concurrency=NOTHING_PAYS, comparisons=(origin,), serve_instead="b/origin"
     )
-    assert ["1", "2", "2.50", "2.25x"] in rows_of(summary.evaluated(result))
-    assert "Serve b/origin with vLLM" in shown(summary.evaluated(result))
+    assert ["1", "2", "2.50", "2.25x"] in rows_of(summary.render_evaluation(result))
+    assert "Serve b/origin with vLLM" in shown(summary.render_evaluation(result))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +92,7 @@ def test_the_plan_shown_is_that_of_the_drafter_that_the_commands_serve():
 )
 def test_no_command_is_printed_as_if_it_paid(rows, concurrency, note, heading):
     result = replace(EVALUATED, by_concurrency=rows, serve_concurrency=concurrency)
-    text = shown(summary.evaluated(result))
+    text = shown(summary.render_evaluation(result))
     assert text.index(note) < text.index(f"{heading} with vLLM")
 
 
@@ -100,7 +102,7 @@ def test_no_command_is_printed_as_if_it_paid(rows, concurrency, note, heading):
 def test_llama_cpps_command_goes_by_the_timing_on_a_cpu(rows, best, headings):
     serving = {"vLLM 0.36": "vllm serve", "llama.cpp b1": "llama-server"}
     changes = {"by_concurrency": rows, "best_block_size": best, "serving": serving}
-    text = shown(summary.evaluated(replace(EVALUATED, device="CPU", **changes)))
+    text = shown(summary.render_evaluation(replace(EVALUATED, device="CPU", **changes)))
     for heading, runtime in zip(headings, serving, strict=True):
         assert f"{heading} it with {runtime}" in text
 
@@ -114,20 +116,22 @@ def test_llama_cpps_command_goes_by_the_timing_on_a_cpu(rows, best, headings):
 )
 def test_a_command_without_a_schedule_goes_by_its_own_load(rows, headings):
     serving = dict.fromkeys(["vLLM 0.36", "SGLang 1.0", "llama.cpp b1"], "serve")
-    text = shown(summary.evaluated(replace(EVALUATED, by_concurrency=rows, serving=serving)))
+    text = shown(
+        summary.render_evaluation(replace(EVALUATED, by_concurrency=rows, serving=serving))
+    )
     for heading, runtime in zip(headings, serving, strict=True):
         assert f"{heading} it with {runtime}" in text
 
 
 def test_the_summary_counts_skipped_records_and_cut_samples():
     result = replace(EVALUATED, records=12_000, skipped=CHECKED.census.skipped, cut=0.125)
-    text = shown(summary.evaluated(result))
+    text = shown(summary.render_evaluation(result))
     assert "7 of 12,000" in text
     assert "7: no reply\n    at a.jsonl:4" in text
     assert "12.5% of those trained on" in text
 
 
 def test_commands_stay_whole_on_a_narrow_screen():
-    text = shown(summary.evaluated(EVALUATED))
+    text = shown(summary.render_evaluation(EVALUATED))
     for command in EVALUATED.serving.values():
         assert all(line in text for line in command.splitlines())

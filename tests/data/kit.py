@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat, Vocabulary
+from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.preparation import prepare
 
@@ -61,7 +61,7 @@ def _shared_chat(template):
 
 
 def _new_chat(template, **data):
-    return Chat(Settings(target={"model": "tiny"}, data=data), *target(template))
+    return ChatEncoder(Settings(target={"model": "tiny"}, data=data), *target(template))
 
 
 def runs(chat, tokens):

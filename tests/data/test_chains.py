@@ -52,7 +52,7 @@ def test_the_prompts_of_every_earlier_run_stay_untrained(warm):
     assert sides(third)[1] == EVERY - first - {38, 39}
     fourth = run("d", log("d.jsonl", range(120, 160)), eval={"path": [], "limit": 9}, **after("c"))
     assert sides(fourth) == (first | {38, 39}, EVERY - first - {38, 39})
-    assert fourth.history.count(fourth.held_out()) == 0
+    assert fourth.history.count_trained(fourth.held_out()) == 0
 
 
 def all_of(corpus):
@@ -144,7 +144,7 @@ def test_format_3_resumes_on_its_own_split_and_counts_its_leak(format_3):
     leaked = {number for number in format_3 if number >= 20}
     assert 0 < len(leaked) < len(format_3)
     assert sides(corpus) == (set(format_3), set(range(30)) - set(format_3) | leaked)
-    assert corpus.history.count(corpus.held_out()) == len(leaked)
+    assert corpus.history.count_trained(corpus.held_out()) == len(leaked)
     assert Path("a/data/ready/tokens.bin").read_bytes() == stored
     assert not corpus.data_changed
 
@@ -191,7 +191,7 @@ def test_a_chain_of_format_3_is_continued_with_its_prompts_held_out(format_3):
     held, trained = sides(corpus)
     assert not trained & {*format_3, 39}
     assert held >= {number for number in format_3 if number < 20} | {39}
-    assert run_history(Path("b")).count(corpus.held_out()) == 0
+    assert run_history(Path("b")).count_trained(corpus.held_out()) == 0
 
 
 def test_records_deleted_since_a_run_of_format_3_are_left_out(format_3):

@@ -4,7 +4,7 @@ from transformers import AutoTokenizer
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.chat.encoder import Chat, Vocabulary
+from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
 from asyncdflash.data.formats.sample import Sample
 from tests.data.kit import CHATML, chat, runs, stock, talk, target
 from tests.refusals import refused
@@ -41,7 +41,7 @@ OWN_ENDS = {"phi3": ("</s>", "<|end|>"), "glm4moe": ("</s>", "<|user|>", "<|obse
 def cases(name):
     """The stock template's Chat, and each conversation that it supports with its samples."""
     worn = target(stock(name), OWN_ENDS[name]) if name in OWN_ENDS else target(stock(name))
-    encoder = Chat(Settings(target={"model": name}), *worn)
+    encoder = ChatEncoder(Settings(target={"model": name}), *worn)
     for messages, tools in CHATS + [(CALLING, TOOLS)] * (name in WITH_TOOLS):
         yield encoder, messages, tools, encoder.tokens(Sample.from_messages(messages, tools))
 
@@ -155,7 +155,7 @@ def test_only_a_logs_last_turn_is_trained_and_a_cut_reply_gets_no_end():
 
 def test_a_long_sample_is_cut_unless_that_leaves_no_reply():
     encoder = chat(max_length=40)
-    [tokens], cut = encoder.measure(Sample.from_messages(talk("Hi", "word " * 100_000)))
+    [tokens], cut = encoder.tokens_and_cut(Sample.from_messages(talk("Hi", "word " * 100_000)))
     assert (len(tokens.ids), tokens.mask[-1], cut) == (40, True, True)
     with refused(cause=ChatCause.NO_ROOM, naming=["data.max_length", 40]):
         encoder.tokens(Sample.from_messages(talk("word " * 100_000, "Hi")))
@@ -179,7 +179,9 @@ def test_a_template_file_replaces_the_targets(tmp_path):
 
 def test_a_real_tokenizer_gives_the_servers_tokens():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    encoder = Chat(Settings(target={"model": "x"}), tokenizer, Vocabulary(len(tokenizer), (2,)))
+    encoder = ChatEncoder(
+        Settings(target={"model": "x"}), tokenizer, Vocabulary(len(tokenizer), (2,))
+    )
     [(ids, mask)] = encoder.tokens(Sample.from_messages(PLAIN))
     assert ids.tolist() == tokenizer.apply_chat_template(PLAIN)["input_ids"][:-1]
     assert tokenizer.decode(ids[mask]) == "The Rhine.<|im_end|>The Volga.<|im_end|>"

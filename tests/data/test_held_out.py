@@ -65,7 +65,7 @@ def test_eval_spreads_its_limit_over_what_a_drafter_was_not_trained_on(tmp_path)
     settings = kit.configure(tmp_path, old, *new, eval={"limit": 10})
     prompts, counts, notices = measured(settings, history)
     assert (counts, notices) == ({"old": 3, "large": 5, "small": 2}, [])
-    assert history.count(prompts) == 0
+    assert history.count_trained(prompts) == 0
 
 
 def test_without_a_record_eval_keeps_to_the_split_but_for_a_file_that_it_misses(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.store.journal import Journal, JournalFault, provenance
 from asyncdflash.data.store.replies_as_data import sample_of_line
-from asyncdflash.target.identity import PARTS, IdentityPart, fingerprint
+from asyncdflash.target.identity import PARTS, IdentityPart, format_1_fingerprint
 from tests.data.kit import chat
 from tests.refusals import refused
 
@@ -33,7 +33,9 @@ def made_with(model, **target):
 def old_lines(folder, records_cuts):
     then = {key: value for key, value in made_with(folder).items() if key not in PARTS}
     then |= {"target.model": str(folder), "target.revision": None, "target.adapter": None}
-    then["the target's weights"] = fingerprint(Settings(target={"model": str(folder)}).target)
+    then["the target's weights"] = format_1_fingerprint(
+        Settings(target={"model": str(folder)}).target
+    )
     if records_cuts:
         then["the target's config.json"] = None
     for number, ids in enumerate(IDS):
@@ -52,7 +54,7 @@ def test_format_1_opens_takes_new_lines_and_has_its_cuts_counted(folder, tmp_pat
     Journal(path, now).append([(3, {"samples": lines[0]["samples"]})])
     journal, ids = Journal(path, now), np.arange(4)
     assert [line["version"] for line in journal.read(ids)] == [1, 1, 1, 2]
-    assert (journal.count_cut(ids, [END]), journal.changed) == (2, set())
+    assert (journal.count_cut(ids, [END]), journal.changed_settings) == (2, set())
     as_data = [sample_of_line(line, now, [END])[0] for line in lines]
     assert [sample.finished for sample in as_data] == [True, False, False]
     assert all(sample.served for sample in as_data)

@@ -9,7 +9,7 @@ import pytest
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError
@@ -79,7 +79,7 @@ def test_the_trained_tokens_are_the_written_ones_or_the_record_is_counted(name):
     opener, closer, tail = family(name)
     words, end = re.fullmatch(r"(.*?)(<[^<]+)", tail, re.DOTALL).groups()
     settings = Settings(target={"model": name}, data={"template_args": THINK})
-    encoder = Chat(settings, *target(stock(name), ("</s>", end)))
+    encoder = ChatEncoder(settings, *target(stock(name), ("</s>", end)))
     tokenizer, asked = encoder.tokenizer, talk("Hello.", "Hi.", "What is 12 times 12?")
     text = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False, **THINK)
     prompt = tokenizer.encode(text)

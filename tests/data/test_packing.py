@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncdflash.data.packing import Rows, fit_rows
+from asyncdflash.data.packing import PackedRows, pack_into_rows
 from asyncdflash.data.store.tokens import SampleStore, StoreWriter, Tokens, memory_map
 from asyncdflash.train.replay_buffer import ReplayBuffer
 
@@ -19,7 +19,7 @@ def numbered(lengths):
 @quick
 @given(lengths)
 def test_every_sample_gets_one_place_and_no_row_overflows(lengths):
-    rows = fit_rows(lengths, 40)
+    rows = pack_into_rows(lengths, 40)
     assert sorted(sample for row in rows for sample in row) == list(range(len(lengths)))
     assert all(sum(lengths[sample] for sample in row) <= 40 for row in rows)
 
@@ -32,11 +32,11 @@ def test_an_epoch_has_each_token_once_and_a_row_depends_on_its_number_alone(tmp_
             writer.add(sample)
         index = writer.take_index()
         store = SampleStore([(memory_map(file), index)])
-    rows = Rows(store, 128, seed=0, pack=True)
+    rows = PackedRows(store, 128, seed=0, pack=True)
     second = [rows.row(len(rows) + number, 16) for number in range(len(rows))]
     assert np.bincount(np.concatenate([row.tokens[0] for row in second]))[1:].tolist() == sizes
     assert sum(sizes) / (128 * len(rows)) > 0.95
-    again = Rows(store, 128, seed=0, pack=True).row(len(rows) + 3, 16)
+    again = PackedRows(store, 128, seed=0, pack=True).row(len(rows) + 3, 16)
     assert np.array_equal(again.tokens, second[3].tokens)
     assert np.array_equal(again.anchors, second[3].anchors)
 

@@ -32,7 +32,7 @@ def test_a_tenth_is_held_out_whole_and_all_else_is_trained(traffic, tmp_path):
     held, trained = sides(corpus)
     assert len(held) == corpus.census.held_out == 4
     assert trained == set(range(40)) - held
-    assert corpus.history.count(corpus.held_out()) == 0
+    assert corpus.history.count_trained(corpus.held_out()) == 0
 
     records = random.Random(0).sample(records, len(records))
     assert sides(prepared(tmp_path / "shuffled", records)) == (held, trained)
@@ -40,7 +40,7 @@ def test_a_tenth_is_held_out_whole_and_all_else_is_trained(traffic, tmp_path):
     (saved := tmp_path / "held-out.jsonl").write_text(held_out_text(corpus.held_out()))
     again = prepared(tmp_path / "again", records, eval={"path": [saved]})
     assert sides(again) == (held, trained)
-    assert again.history.count(again.held_out()) == 0
+    assert again.history.count_trained(again.held_out()) == 0
 
 
 def test_a_prompt_that_was_trained_on_is_counted(traffic, tmp_path):
@@ -48,7 +48,7 @@ def test_a_prompt_that_was_trained_on_is_counted(traffic, tmp_path):
     prompts = corpus.held_out()
     other = kit.write(tmp_path / "other.jsonl", ["Something else?"])
     prepared(tmp_path / "b", records, eval={"path": [other]})
-    assert run_history(tmp_path / "b/run").count(prompts) == 4
+    assert run_history(tmp_path / "b/run").count_trained(prompts) == 4
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_a_stock_turn_in_eval_path_holds_out_only_its_own_conversation(tmp_path)
     held = kit.write(tmp_path / "eval.jsonl", [[*log_of("Q3?", "continue")][-1]])
     corpus = prepared(tmp_path, KINDS["stock follow-ups"](), eval={"path": [held]})
     assert sides(corpus) == ({3}, set(range(40)) - {3})
-    assert corpus.history.count(corpus.held_out()) == 0
+    assert corpus.history.count_trained(corpus.held_out()) == 0
 
 
 def test_eval_path_is_measured_past_its_shared_opening(tmp_path):

@@ -36,7 +36,7 @@ def test_some_is_held_out_some_is_trained_and_nothing_is_both(kind, share, tmp_p
     held, trained = marks(x.ids for x in prompts), marks(x.ids for x in tokens)
     assert held and not held & trained
     assert len(trained) >= 0.6 * (1 - share) * 40
-    assert run_history(tmp_path / "run").count(prompts) == 0
+    assert run_history(tmp_path / "run").count_trained(prompts) == 0
 
 
 @pytest.mark.parametrize("kind", ["timestamps", "documents in the system prompt"])

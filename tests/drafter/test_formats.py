@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 import asyncdflash
 from asyncdflash import Evaluated, Notice
 from asyncdflash.config.settings import DrafterSettings, TargetSettings
-from asyncdflash.drafter.compatibility import Mismatch, check_fit
+from asyncdflash.drafter.compatibility import Mismatch, check_compatible
 from asyncdflash.drafter.config_keys import ConfigFault
-from asyncdflash.drafter.defaults import design_drafter, drafter_config
+from asyncdflash.drafter.defaults import design_drafter, resolve_drafter_config
 from asyncdflash.drafter.export import export_drafter
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.loader import read_config, read_weights
@@ -94,11 +94,11 @@ def taps_of(target, layers):
 
 def our_logits(target, folder, anchors):
     config = read_config(str(folder))
-    drafter = make_drafter(config).adopt(read_weights(str(folder)))
-    head = FrozenHead.of(target, config, target.device, torch.float32)
+    drafter = make_drafter(config).assign_weights(read_weights(str(folder)))
+    head = FrozenHead.from_target(target, config, target.device, torch.float32)
     blocks = lay_out_blocks(config, torch.arange(len(IDS)), anchors, flex=False)
     taps = taps_of(target, [tap + 1 for tap in config.taps])[0]
-    return head.logits(drafter(taps, head.embed(IDS[anchors]), *blocks))
+    return head.logits(drafter(taps, head.embed_blocks(IDS[anchors]), *blocks))
 
 
 @torch.no_grad()
@@ -124,9 +124,9 @@ def test_a_drafter_that_speculators_saved_gives_its_logits(case, speculators, ta
 def test_its_dspark_gives_its_biases_and_confidence(case, speculators, target, tmp_path):
     theirs, kept = speculators(case)
     config = read_config(folder := str(tmp_path / "theirs"))
-    ours = make_drafter(config).adopt(read_weights(folder))
+    ours = make_drafter(config).assign_weights(read_weights(folder))
     states = torch.randn(5, 3, 64, generator=torch.Generator().manual_seed(0))
-    head = FrozenHead.of(target, config, target.device, torch.float32)
+    head = FrozenHead.from_target(target, config, target.device, torch.float32)
     draft = ours.propose(states, head.logits(states), IDS[:5])
     previous = torch.cat([IDS[:5, None], draft.tokens[:, :-1]], 1)
     biases = theirs.markov_head.block_bias(prev_token_ids=previous, hidden_states=states)
@@ -137,7 +137,7 @@ def test_its_dspark_gives_its_biases_and_confidence(case, speculators, target, t
     torch.testing.assert_close(
         ours.confidence_head(states, embedded), theirs.confidence_head(features)
     )
-    assert ours.first_slot == (case != "dspark")
+    assert ours.first_draft_slot == (case != "dspark")
 
 
 @pytest.mark.anyio
@@ -164,7 +164,7 @@ async def test_such_a_drafter_is_measured_and_trained_on(
 def test_an_anchor_that_predicts_shifts_the_labels(target):
     drafter, _ = tiny.random_drafter(target, {"sample_from_anchor": True})
     labels, trained = drafter.labels(IDS, torch.tensor([3]), torch.tensor([3]))
-    assert (drafter.first_slot, labels.tolist()) == (0, [IDS[4:8].tolist()])
+    assert (drafter.first_draft_slot, labels.tolist()) == (0, [IDS[4:8].tolist()])
     assert trained.tolist() == [[True, True, True, False]]
 
 
@@ -271,7 +271,7 @@ def test_windows_are_read_as_vllm_reads_them(keys, own, masks, published):
 )
 def test_what_is_not_honoured_is_refused_by_name(keys, cause, naming, published, target):
     with refused("drafter.model", cause, naming):
-        drafter_config(target.spec, DrafterSettings(model=str(published(**keys))))
+        resolve_drafter_config(target.spec, DrafterSettings(model=str(published(**keys))))
 
 
 def test_files_that_would_change_the_drafter_are_refused(published):
@@ -293,7 +293,7 @@ def test_a_fault_is_blamed_on_the_setting_that_named_the_drafter(published, targ
         read_config(f"{folder}/absent", setting="eval.compare")
     config = replace(read_config(folder), hidden_size=48)
     with refused("eval.compare", Mismatch.HIDDEN_SIZE, naming=[48, 64]):
-        check_fit(config, target.spec, DrafterSettings(), setting="eval.compare")
+        check_compatible(config, target.spec, DrafterSettings(), setting="eval.compare")
 
 
 def designed(config, folder):

@@ -22,8 +22,8 @@ from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter, parse_config, with_variant
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
-from asyncdflash.remote.replay import greedy, replay
+from asyncdflash.engine.sampling_params import SamplingParams
+from asyncdflash.remote.replay import greedy_rule, replay
 from asyncdflash.train.blocks import lay_out_blocks
 from asyncdflash.train.distillation import Distillation, Teacher
 from asyncdflash.train.loss import CHUNK_LOGITS, Loss, slot_weights
@@ -78,9 +78,9 @@ class Pair:
         (folder / "config.json").write_text(json.dumps(keys))
         save_file(self.theirs.state_dict(), folder / "model.safetensors")
         self.target, self.config = target, read_config(str(folder))
-        self.ours = make_drafter(self.config).adopt(read_weights(str(folder)))
-        self.head = FrozenHead.of(target, self.config, target.device, torch.float32)
-        self.ours.borrow(self.head)
+        self.ours = make_drafter(self.config).assign_weights(read_weights(str(folder)))
+        self.head = FrozenHead.from_target(target, self.config, target.device, torch.float32)
+        self.ours.attach_frozen_head(self.head)
 
     @torch.no_grad()
     def taps(self, ids):
@@ -90,7 +90,7 @@ class Pair:
     def our_states(self):
         """As in training: every block's final states, and its anchor's inputs."""
         taps, blocks = self.taps(IDS), lay_out_blocks(self.config, torch.arange(30), ANCHORS, False)
-        states = self.ours(taps, self.head.embed(IDS[ANCHORS]), *blocks)
+        states = self.ours(taps, self.head.embed_blocks(IDS[ANCHORS]), *blocks)
         return states, self.ours.anchor_inputs(IDS[ANCHORS], taps, ANCHORS, ANCHORS)
 
     def their_block(self, ids, forced=None):
@@ -136,7 +136,7 @@ def pair(request, target, tmp_path):
 @pytest.mark.parametrize("pair", CASES, indirect=True)
 def test_logits_scores_and_proposals_are_modelopts(pair, tmp_path):
     states, inputs = pair.our_states()
-    logits = pair.head.logits(states := states[:, pair.ours.first_slot :])
+    logits = pair.head.logits(states := states[:, pair.ours.first_draft_slot :])
     draft = pair.ours.propose(states, logits, inputs)
     for block, anchor in enumerate(ANCHORS):
         theirs, steps = pair.their_block(IDS[: anchor + 1])
@@ -177,7 +177,7 @@ def test_the_engine_and_a_replay_propose_what_modelopt_does(pair, monkeypatch):
     assert seen == expected
     seen.clear()
     request = Request(prompt, 13, reply=plain.reply[:13])
-    list(replay(pair.ours, pair.head, request, pair.taps(tokens[:31]), greedy))
+    list(replay(pair.ours, pair.head, request, pair.taps(tokens[:31]), greedy_rule))
     assert seen == expected
 
 
@@ -221,7 +221,7 @@ def test_the_gradient_is_autograds_through_modelopts_modules(pair, distilled, mo
     ours, head, (states, inputs) = pair.ours, pair.head, pair.our_states()
     following, valid = ours.labels(IDS, ANCHORS, torch.tensor([4] * 7 + [2, 1, 0]))
     with torch.no_grad():
-        own = states[:, ours.first_slot :]
+        own = states[:, ours.first_draft_slot :]
         walks = ours.propose(own, head.logits(own), inputs).tokens
     # Block i is right in its first i mod 4 slots. After that, some labels are candidates.
     places = torch.arange(walks.shape[1])
@@ -229,9 +229,9 @@ def test_the_gradient_is_autograds_through_modelopts_modules(pair, distilled, mo
     dense, wanted, target_logits = F.one_hot(labels, 96).float(), None, [None] * 10
     if distilled:
         final = pair.target.decoder(IDS[None]).last_hidden_state[0]
-        teacher = Teacher(head, Distillation(Sampling(0.8), 0.5))
+        teacher = Teacher(head, Distillation(SamplingParams(0.8), 0.5))
         wanted = teacher(final, *as_row(IDS, ANCHORS), len(places))
-        dense = wanted.of(torch.arange(96).expand_as(dense))
+        dense = wanted.probabilities_of(torch.arange(96).expand_as(dense))
         target_logits = 0.5 * pair.target.model.lm_head(final)[ANCHORS[:, None] + places]
     blocks = zip(ANCHORS, labels, valid, dense, target_logits, strict=True)
     loss, hits = map(sum, zip(*(plain_loss(pair, *block) for block in blocks), strict=True))
@@ -250,13 +250,13 @@ def test_the_gradient_is_autograds_through_modelopts_modules(pair, distilled, mo
 def test_a_row_is_one_graph_that_reads_nothing_on_the_host(variant, target, monkeypatch):
     """Tensors without values would refuse that, as a graph's capture does."""
     config = design_drafter(target.spec, DrafterSettings(variant=variant, layers=1, block_size=4))
-    head = FrozenHead.of(target, config, meta := torch.device("meta"), torch.bfloat16)
+    head = FrozenHead.from_target(target, config, meta := torch.device("meta"), torch.bfloat16)
     monkeypatch.setitem(CHUNK_LOGITS, "meta", 1000)
     monkeypatch.setattr("asyncdflash.train.loss.EXACT_VOCABULARY", 0)
     drafter = make_drafter(config)
-    drafter.adopt({name: x.to(torch.bfloat16) for name, x in drafter.state_dict().items()})
-    drafter.borrow(head)
-    loss, teacher = Loss(drafter, head, "dpace"), Teacher(head, Distillation(Sampling(1)))
+    drafter.assign_weights({name: x.to(torch.bfloat16) for name, x in drafter.state_dict().items()})
+    drafter.attach_frozen_head(head)
+    loss, teacher = Loss(drafter, head, "dpace"), Teacher(head, Distillation(SamplingParams(1)))
 
     @torch.compile(fullgraph=True, backend="eager")
     def row(states, taps, ids, anchors):
@@ -268,7 +268,7 @@ def test_a_row_is_one_graph_that_reads_nothing_on_the_host(variant, target, monk
     states, taps = head.weight.new_empty(5, 4, 64), head.weight.new_empty(30, 64 * len(config.taps))
     objective, inputs = row(states.requires_grad_(), taps, IDS.to(meta), ANCHORS[:5].to(meta))
     objective.backward()
-    states = states[:, drafter.first_slot :]
+    states = states[:, drafter.first_draft_slot :]
     draft = drafter.propose(states, head.logits(states), inputs)
     assert draft.tokens.shape == states.shape[:2] and draft.scores.dtype == torch.float32
 
@@ -277,7 +277,9 @@ def test_a_row_is_one_graph_that_reads_nothing_on_the_host(variant, target, monk
 @pytest.mark.parametrize("pair", ["lilicorr"], indirect=True)
 def test_in_a_smaller_block_the_reranker_has_that_blocks_slots(pair):
     """As if the last slot's candidates were hidden from the others."""
-    smaller = make_drafter(replace(pair.config, block_size=3)).adopt(pair.ours.state_dict())
+    smaller = make_drafter(replace(pair.config, block_size=3)).assign_weights(
+        pair.ours.state_dict()
+    )
     generator = torch.Generator().manual_seed(0)
     shapes = [(5, 3, 64), (5, 24), (5, 3, 8, 64), (5, 3, 8)]
     states, anchors, *nodes = (torch.randn(x, generator=generator) for x in shapes)
@@ -293,15 +295,19 @@ def test_in_a_smaller_block_the_reranker_has_that_blocks_slots(pair):
 def test_a_grown_dflash_first_proposes_what_it_did(variant, target):
     plain, head = tiny.random_drafter(target)
     grown = make_drafter(with_variant(plain.config, variant))
-    specs, shapes = grown.parameter_specs(), grown.shapes()
-    new = {name: spec.initial(name, torch.empty(shapes[name])) for name, spec in specs.items()}
-    grown.adopt(new | plain.state_dict()).borrow(head)
+    specs, shapes = grown.parameter_specs(), grown.parameter_shapes()
+    new = {
+        name: spec.initial_value(name, torch.empty(shapes[name])) for name, spec in specs.items()
+    }
+    grown.assign_weights(new | plain.state_dict()).attach_frozen_head(head)
     taps = torch.randn(30, plain.fc.in_features, generator=torch.Generator().manual_seed(0))
     blocks = lay_out_blocks(plain.config, torch.arange(30), ANCHORS, False)
-    before, states = (x(taps, head.embed(IDS[ANCHORS]), *blocks)[:, 1:] for x in (plain, grown))
+    before, states = (
+        x(taps, head.embed_blocks(IDS[ANCHORS]), *blocks)[:, 1:] for x in (plain, grown)
+    )
     inputs = grown.anchor_inputs(IDS[ANCHORS], taps, ANCHORS, ANCHORS)
     proposals = grown.propose(states, head.logits(states), inputs).tokens
-    assert grown.first_slot == 1 and torch.equal(proposals, head.logits(before).argmax(-1))
+    assert grown.first_draft_slot == 1 and torch.equal(proposals, head.logits(before).argmax(-1))
 
 
 @pytest.mark.anyio
@@ -351,7 +357,7 @@ def test_a_dspark_config_is_read_as_the_runtimes_read_it(target):
     config = design_drafter(target.spec, DrafterSettings(variant="dspark"))
     stored = config.to_json() | {"dflash_config": {"final_logit_softcapping": 30}}
     del stored["sample_from_anchor"]
-    assert parse_config(stored) == config and config.verified == 17
+    assert parse_config(stored) == config and config.num_verified_tokens == 17
     own = {"projector_type": "dspark", "shift_label": False, "use_confidence_head": True}
     modelopts = {key: x for key, x in stored.items() if "confidence" not in key}
     modelopts |= {"architectures": ["DFlashDraftModel"], "dflash_config": own}

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.scheduler import Scheduler
-from asyncdflash.engine.sizing import Demand, NoRoom, fit_engine
+from asyncdflash.engine.sizing import Demand, NotEnoughMemory, fit_engine
 from asyncdflash.target.survey import LayerShape, RecurrenceShape, Shapes
 from tests import tiny
 from tests.decoding import finish, make_engine, smallest_cache
@@ -25,7 +25,7 @@ A, B = torch.device("cuda", 0), torch.device("cuda", 1)
 def test_greedy_replies_are_those_of_generate(family, penalty, tmp_path, monkeypatch):
     smallest_cache(monkeypatch)
     target, ends = tiny.load_target(save_family(family, tmp_path)), (0, 17, 33)
-    engine = make_engine(target, sampling=Sampling(repetition_penalty=penalty))
+    engine = make_engine(target, sampling=SamplingParams(repetition_penalty=penalty))
     requests = finish(engine, [Request(prompt, 24, ends) for prompt in PROMPTS])
     options = {"max_new_tokens": 24, "eos_token_id": list(ends), "repetition_penalty": penalty}
     for request in requests:
@@ -33,14 +33,14 @@ def test_greedy_replies_are_those_of_generate(family, penalty, tmp_path, monkeyp
         wanted = target.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         assert request.prompt + request.reply == wanted[0].tolist()
     assert len({len(request.reply) for request in requests}) > 1
-    assert family == "lfm2" or engine.scheduler.evictions
+    assert family == "lfm2" or engine.scheduler.num_preemptions
 
 
 def test_a_sampled_reply_follows_from_its_seed_alone(target_folder, monkeypatch):
     target = tiny.load_target(target_folder)
 
     def replies(seeds, **options):
-        engine = make_engine(target, sampling=Sampling(1.0), **options)
+        engine = make_engine(target, sampling=SamplingParams(1.0), **options)
         requests = finish(engine, [Request(PROMPTS[2], 20, seed=seed) for seed in seeds])
         return {request.seed: tuple(request.reply) for request in requests}
 
@@ -69,10 +69,10 @@ def test_no_page_has_two_owners_and_every_request_ends(shapes, query_len, window
         assert len(held) == len(set(held))
         assert scheduler.block_table[:, :ring].max() <= window_pages
         for request, row in list(scheduler.running.items()):
-            assert scheduler.positions[row] == len(request) - 1
+            assert scheduler.num_computed_tokens[row] == len(request) - 1
             assert scheduler.block_table[row, : (len(request) + query_len - 2) // 4 + 1].all()
-            scheduler.positions[row] += 1
-            if request.take([0]):
+            scheduler.num_computed_tokens[row] += 1
+            if request.append_tokens([0]):
                 scheduler.remove(request)
     assert all(request.done for request in requests)
     assert not scheduler.block_table.any()
@@ -87,26 +87,28 @@ def fit(monkeypatch, free, layers, hidden_size=4096, length=3072, recurrences=()
 @pytest.mark.parametrize("free", [1, 8, 63])
 def test_the_cache_takes_most_of_the_free_memory(free, monkeypatch):
     shape = fit(monkeypatch, {A: free}, [LayerShape(8, 128, 128, A)] * 36, length=1024)
-    assert 0.4 + free / 130 < (shape.pages + 1) * shape.page_size * 147_456 / 2**30 / free < 0.96
+    assert (
+        0.4 + free / 130 < (shape.num_pages + 1) * shape.page_size * 147_456 / 2**30 / free < 0.96
+    )
 
 
 def test_sliding_layers_keep_only_their_window(monkeypatch):
     """Gemma 4 31B, with a reasoning model's replies."""
     layers = [LayerShape(16, 256, 256, A, 1024)] * 50 + [LayerShape(4, 512, 512, A)] * 10
     shape = fit(monkeypatch, {A: 60}, layers, length=16_384)
-    used = shape.page_size * (shape.num_window_pages * 50 * 16_384 + shape.pages * 10 * 8192)
+    used = shape.page_size * (shape.num_window_pages * 50 * 16_384 + shape.num_pages * 10 * 8192)
     assert 0.9 < used / 2**30 / 60 < 0.96
     whole = fit(monkeypatch, {A: 60}, [x._replace(window=None) for x in layers], length=16_384)
-    assert shape.pages > 2.5 * whole.pages
+    assert shape.num_pages > 2.5 * whole.num_pages
 
 
 def test_a_hybrids_states_and_pages_share_the_memory(monkeypatch):
     """Qwen3.5-9B."""
     states = [RecurrenceShape(32, 128, 128, A)] * 24
     shape = fit(monkeypatch, {A: 60}, [LayerShape(4, 256, 256, A)] * 8, recurrences=states)
-    tokens = shape.pages * shape.page_size
-    assert 0.9 < (shape.sequences * 24 * 2**21 + tokens * 32_768) / 2**30 / 60 < 0.96
-    assert 700 < tokens / shape.sequences < 900
+    tokens = shape.num_pages * shape.page_size
+    assert 0.9 < (shape.max_num_seqs * 24 * 2**21 + tokens * 32_768) / 2**30 / 60 < 0.96
+    assert 700 < tokens / shape.max_num_seqs < 900
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma4", "qwen3.5", "nemotron-h"])
@@ -128,7 +130,7 @@ def test_a_split_targets_fuller_device_decides_and_leaves_room_for_prefill(monke
     layers = [LayerShape(8, 128, 128, device) for device in (A, B) for _ in range(40)]
     shape = fit(monkeypatch, {A: 10, B: 14}, layers, hidden_size=8192)
     cache, mlp = (
-        shape.pages * shape.page_size * 40 * 4096,
+        shape.num_pages * shape.page_size * 40 * 4096,
         shape.max_num_batched_tokens * 28_672 * 2,
     )
     assert 6 * 2**30 < cache < 10 * 2**30 - 8 * mlp
@@ -137,7 +139,7 @@ def test_a_split_targets_fuller_device_decides_and_leaves_room_for_prefill(monke
 def test_too_little_memory_for_one_sequence_names_the_settings(monkeypatch):
     with refused(naming=["cuda:0", "2.0 GiB", "16,384", "target.split"]) as raised:
         fit(monkeypatch, {A: 2}, [LayerShape(8, 128, 128, A)] * 36, length=16_384)
-    assert raised.type is NoRoom
+    assert raised.type is NotEnoughMemory
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,13 @@ from asyncdflash.engine import rejection
 from asyncdflash.engine.engine import Engine
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampler import Sampler
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.remote import replay
 from tests import tiny
 from tests.decoding import finish, make_engine
 
 PROMPT, LENGTH, DRAWS = [1, 20, 30, 2], 4, 640
-SAMPLING = Sampling(temperature=0.8, top_k=3, top_p=0.8, repetition_penalty=1.3)
+SAMPLING = SamplingParams(temperature=0.8, top_k=3, top_p=0.8, repetition_penalty=1.3)
 # Both models keep to four tokens, or a random drafter would never be right.
 BIAS = torch.full([tiny.SHAPE["vocab_size"]], -30.0)
 BIAS[20:24] = torch.tensor([0.5, 0, 0, -0.5])
@@ -65,7 +65,7 @@ def exact(target):
 def drafter_of(target, variant):
     """Return a random drafter that proposes two tokens, and its head."""
     make = partial(tiny.random_drafter, target, variant=variant, layers=1)
-    return make(block_size=2 + make()[0].first_slot)
+    return make(block_size=2 + make()[0].first_draft_slot)
 
 
 def decode(target, variant, drafting, seeds=range(DRAWS), sequences=128):
@@ -95,7 +95,7 @@ def significance(requests, exact):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_it_keeps_the_targets_distribution(decode_once, exact, variant, drafting):
     requests = decode_once(variant, drafting)
-    assert {gain for request in requests for gain in request.gains[1:]} == {1, 2, 3}
+    assert {gain for request in requests for gain in request.tokens_per_step[1:]} == {1, 2, 3}
     assert significance(requests, exact) > 0.001
 
 
@@ -114,13 +114,15 @@ def test_a_rule_that_gives_a_rejected_proposal_a_second_draw_is_caught(target, e
 
 
 def test_a_rule_that_takes_q_at_another_temperature_is_caught(target, exact, monkeypatch):
-    monkeypatch.setattr(rejection, "distribution", lambda draft, _: (draft.scores / 2).softmax(-1))
+    monkeypatch.setattr(
+        rejection, "draft_distribution", lambda draft, _: (draft.scores / 2).softmax(-1)
+    )
     assert significance(decode(target, "dflash2", "probabilistic"), exact) < 1e-6
 
 
 def test_a_reply_follows_from_its_seed_alone_and_dflash2_draws_by_default(target):
     def replies(*arguments):
-        return [(x.reply, x.gains) for x in decode(target, "dflash2", *arguments)]
+        return [(x.reply, x.tokens_per_step) for x in decode(target, "dflash2", *arguments)]
 
     together = replies("probabilistic", range(12))
     assert together == replies(None, range(12)[::-1], 5)[::-1] != replies("greedy", range(12))
@@ -131,15 +133,15 @@ def test_a_replay_keeps_as_many_proposals_as_rejection_sampling(target, decode_o
     drafter, head = drafter_of(target, "dflash2")
     ids = torch.tensor([PROMPT + request.reply[:-1] for request in requests])
     hidden = target.model(input_ids=ids, output_hidden_states=True).hidden_states
-    parts = SimpleNamespace(device=target.device, logits=lambda x: x @ target.head.T + BIAS)
+    parts = SimpleNamespace(device=target.device, logits=lambda x: x @ target.lm_head.T + BIAS)
     differences = []
     for number, request in enumerate(requests[:300]):
         taps = torch.cat([hidden[tap + 1][number] for tap in drafter.config.taps], -1)
         other = replace(request, seed=DRAWS + number)
-        judge = replay.probabilistic(parts, SAMPLING, other, hidden[-1][number])
+        judge = replay.rejection_sampling_rule(parts, SAMPLING, other, hidden[-1][number])
         pieces = replay.replay(drafter, head, request, taps, judge)
         next(pieces)
-        differences.append(len(next(pieces)) - request.gains[1])
+        differences.append(len(next(pieces)) - request.tokens_per_step[1])
     found = torch.tensor(differences).float()
     assert found.mean().abs() < 3.3 * found.std() / len(found) ** 0.5 < 0.15
 
@@ -149,7 +151,7 @@ def test_drawing_and_verifying_read_nothing_on_the_host():
     with torch.device(meta := torch.device("meta")):
         rows, candidates = torch.arange(5), torch.zeros(5, 2, 4, dtype=torch.long)
         scores, logits = torch.zeros(5, 2, 4, 4), torch.zeros(15, 100)
-    for sampling in (SAMPLING, Sampling(1, top_p=0.9, min_p=0.1, presence_penalty=1)):
+    for sampling in (SAMPLING, SamplingParams(1, top_p=0.9, min_p=0.1, presence_penalty=1)):
         sampler = Sampler(sampling, 5, 9, meta)
         draft = walk_lattice(scores, candidates, rejection.draft_noise(sampler, rows, rows))
         found = rejection.rejection_sample(

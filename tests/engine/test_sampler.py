@@ -4,19 +4,22 @@ import transformers as hf
 
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampler import Sampler
-from asyncdflash.engine.sampling_params import Sampling
-from asyncdflash.ops.hashing import mix
+from asyncdflash.engine.sampling_params import SamplingParams
+from asyncdflash.ops.hashing import hash_int64
 from asyncdflash.target.generation import GenerationDefaults
 
 
 @pytest.mark.parametrize(
     ("sampling", "filters"),
     [
-        (Sampling(0.7), []),
-        (Sampling(1.3, top_k=5), [hf.TopKLogitsWarper(5)]),
-        (Sampling(1.0, top_k=8, top_p=0.8), [hf.TopKLogitsWarper(8), hf.TopPLogitsWarper(0.8)]),
-        (Sampling(0.9, top_p=0.7), [hf.TopPLogitsWarper(0.7)]),
-        (Sampling(1.0, min_p=0.2), [hf.MinPLogitsWarper(0.2)]),
+        (SamplingParams(0.7), []),
+        (SamplingParams(1.3, top_k=5), [hf.TopKLogitsWarper(5)]),
+        (
+            SamplingParams(1.0, top_k=8, top_p=0.8),
+            [hf.TopKLogitsWarper(8), hf.TopPLogitsWarper(0.8)],
+        ),
+        (SamplingParams(0.9, top_p=0.7), [hf.TopPLogitsWarper(0.7)]),
+        (SamplingParams(1.0, min_p=0.2), [hf.MinPLogitsWarper(0.2)]),
     ],
 )
 def test_draws_follow_transformers_distribution(sampling, filters):
@@ -24,7 +27,9 @@ def test_draws_follow_transformers_distribution(sampling, filters):
     logits = 2 * torch.randn(1, 150, generator=generator)
     expected = hf.LogitsProcessorList(filters)(None, logits / sampling.temperature).softmax(-1)[0]
     found = (
-        sampling.sample(logits.expand(draws, -1), mix(torch.arange(draws))).bincount(minlength=150)
+        sampling.sample(logits.expand(draws, -1), hash_int64(torch.arange(draws))).bincount(
+            minlength=150
+        )
         / draws
     )
     assert not found[expected == 0].any()
@@ -34,16 +39,18 @@ def test_draws_follow_transformers_distribution(sampling, filters):
 
 def test_the_targets_own_config_is_the_default():
     own = hf.GenerationConfig(do_sample=True, temperature=0.6, top_k=20, top_p=0.95)
-    assert Sampling.of(own, None) == Sampling(0.6, 20, 0.95)
-    assert Sampling.of(own, 0).temperature == 0
-    assert Sampling.of(hf.GenerationConfig(), None).temperature == 0
+    assert SamplingParams.from_generation_config(own, None) == SamplingParams(0.6, 20, 0.95)
+    assert SamplingParams.from_generation_config(own, 0).temperature == 0
+    assert SamplingParams.from_generation_config(hf.GenerationConfig(), None).temperature == 0
     penalised = hf.GenerationConfig(repetition_penalty=1.05, presence_penalty=1.5)
-    assert Sampling.of(penalised, None) == Sampling(repetition_penalty=1.05, presence_penalty=1.5)
+    assert SamplingParams.from_generation_config(penalised, None) == SamplingParams(
+        repetition_penalty=1.05, presence_penalty=1.5
+    )
 
 
 def test_the_presence_penalty_counts_the_reply_so_far_and_not_the_prompt():
-    sampler = Sampler(Sampling(presence_penalty=1.5), 1, 8, torch.device("cpu"))
-    sampler.put([0], [Request([3], 9, reply=[0, 0, 1])])
+    sampler = Sampler(SamplingParams(presence_penalty=1.5), 1, 8, torch.device("cpu"))
+    sampler.add_requests([0], [Request([3], 9, reply=[0, 0, 1])])
     logits = torch.tensor([[3, 2.5, 0, 1.25]]).repeat(4, 1)
     assert sampler.sample(logits, torch.zeros(4).long(), torch.arange(4)).tolist() == [0, 1, 1, 0]
 
@@ -51,31 +58,33 @@ def test_the_presence_penalty_counts_the_reply_so_far_and_not_the_prompt():
 @pytest.mark.parametrize(
     ("stated", "expected"),
     [
-        ({"temperature": 1.0, "top_p": 0.95}, Sampling(1.0, top_p=0.95)),
-        ({"temperature": 0.6, "do_sample": False}, Sampling(0.6)),
-        ({"top_k": 20}, Sampling(1.0, top_k=20)),
-        ({"do_sample": True}, Sampling(1.0)),
-        ({"do_sample": True, "temperature": 0, "top_k": -1}, Sampling(0)),
-        ({"frequency_penalty": 0.5}, Sampling(0, frequency_penalty=0.5)),
+        ({"temperature": 1.0, "top_p": 0.95}, SamplingParams(1.0, top_p=0.95)),
+        ({"temperature": 0.6, "do_sample": False}, SamplingParams(0.6)),
+        ({"top_k": 20}, SamplingParams(1.0, top_k=20)),
+        ({"do_sample": True}, SamplingParams(1.0)),
+        ({"do_sample": True, "temperature": 0, "top_k": -1}, SamplingParams(0)),
+        ({"frequency_penalty": 0.5}, SamplingParams(0, frequency_penalty=0.5)),
     ],
 )
 def test_sampling_parameters_count_whatever_do_sample_says(stated, expected):
-    assert Sampling.of(GenerationDefaults(**stated), None) == expected
+    assert SamplingParams.from_generation_config(GenerationDefaults(**stated), None) == expected
 
 
 @pytest.mark.parametrize("top_k", [0, 4])
 def test_min_p_comes_before_top_p(top_k):
     """Min-p leaves 0.5 and 0.25, and of those the first alone is more than 0.6."""
     logits = torch.tensor([[0.5, 0.25, 0.1, 0.1, 0.05]]).log()
-    sampling = Sampling(1.0, top_k=top_k, top_p=0.6, min_p=0.4)
+    sampling = SamplingParams(1.0, top_k=top_k, top_p=0.6, min_p=0.4)
     assert sampling.probabilities(logits).tolist() == [[1, 0, 0, 0, 0]]
-    assert sampling.likeliest(logits, 4)[1].tolist() == [[1, 0, 0, 0]]
+    assert sampling.top_tokens(logits, 4)[1].tolist() == [[1, 0, 0, 0]]
 
 
 def test_all_three_penalties_follow_their_definitions():
-    sampling = Sampling(1.0, repetition_penalty=2, presence_penalty=0.25, frequency_penalty=0.5)
+    sampling = SamplingParams(
+        1.0, repetition_penalty=2, presence_penalty=0.25, frequency_penalty=0.5
+    )
     sampler = Sampler(sampling, 1, 8, torch.device("cpu"))
-    sampler.put([0], [Request([3, 1], 9, reply=[0, 0, 1, 2])])
+    sampler.add_requests([0], [Request([3, 1], 9, reply=[0, 0, 1, 2])])
     logits, row = torch.tensor([[4.0, -1, 1, 2, 1]]), torch.zeros(1).long()
     expected = torch.tensor([[4 / 2 - 0.25 - 2 * 0.5, -1 * 2 - 0.25 - 0.5, 1, 2 / 2, 1]])
     found = sampler.probabilities(logits, row, torch.tensor([4]))

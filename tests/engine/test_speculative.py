@@ -11,8 +11,8 @@ from asyncdflash import Evaluated, Notice, Stepped
 from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.engine.request import Request
-from asyncdflash.engine.sampling_params import Sampling
-from asyncdflash.engine.sizing import NoRoom
+from asyncdflash.engine.sampling_params import SamplingParams
+from asyncdflash.engine.sizing import NotEnoughMemory
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.runtime.graphs import Graphs
 from tests import tiny
@@ -33,7 +33,7 @@ async def test_many_prompts_at_once_gain_what_each_gains_in_the_reference(
     settings.train.steps = 40
     await tiny.run(settings)
     target, folder = tiny.load_target(target_folder), str(settings.output / "drafter")
-    drafter = make_drafter(config := read_config(folder)).adopt(read_weights(folder))
+    drafter = make_drafter(config := read_config(folder)).assign_weights(read_weights(folder))
     theirs = getattr(reference, config.architecture).from_pretrained(folder)
 
     monkeypatch.setattr(reference, "_cuda_time", lambda: 1.0)
@@ -55,18 +55,18 @@ async def test_many_prompts_at_once_gain_what_each_gains_in_the_reference(
             smallest_cache(monkeypatch)
         engine = make_engine(target, drafter, length=40)
         requests = finish(engine, [Request(prompt, LIMIT) for prompt in PROMPTS])
-        assert bool(engine.scheduler.evictions) == cache_is_small
-        assert [(request.reply, request.gains) for request in requests] == wanted
+        assert bool(engine.scheduler.num_preemptions) == cache_is_small
+        assert [(request.reply, request.tokens_per_step) for request in requests] == wanted
 
 
 def test_with_the_same_seed_drafting_leaves_a_sampled_and_penalised_reply_as_it_is(target_folder):
     target = tiny.load_target(target_folder)
-    sampling = Sampling(0.8, top_p=0.9, repetition_penalty=1.3, presence_penalty=0.5)
+    sampling = SamplingParams(0.8, top_p=0.9, repetition_penalty=1.3, presence_penalty=0.5)
     (plain,) = finish(make_engine(target, None, sampling), [Request(PROMPTS[0], LIMIT, seed=5)])
     drafter, request = tiny.random_drafter(target)[0], Request(PROMPTS[0], LIMIT - 3, seed=5)
     drafter.propose = lambda *_: certain([[*plain.reply[len(request.reply) :][:2], 7]])
     finish(make_engine(target, drafter, sampling), [request])
-    assert (request.reply, request.gains[:3]) == (plain.reply[:-3], [1, 3, 3])
+    assert (request.reply, request.tokens_per_step[:3]) == (plain.reply[:-3], [1, 3, 3])
 
 
 async def test_training_goes_on_while_an_export_is_measured(make_settings, monkeypatch):
@@ -93,7 +93,7 @@ async def test_an_export_that_there_is_no_room_to_measure_does_not_end_the_run(
     make_settings, monkeypatch
 ):
     def full(*_):
-        raise NoRoom("cuda:0 has 0.1 GiB free")
+        raise NotEnoughMemory("cuda:0 has 0.1 GiB free")
 
     monkeypatch.setattr(SpeculativeEngine, "__init__", full)
     async with tiny.Coordinator(make_settings(train={"steps": 10**6}, eval={"every": 2})) as run:

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 import asyncdflash
-from asyncdflash import InputError, Planned
+from asyncdflash import Planned
+from asyncdflash.drafter.compatibility import Mismatch
 from asyncdflash.drafter.defaults import default_window
 from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.engine.request import Request
 from tests import tiny
 from tests.decoding import finish, make_engine
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 
@@ -34,14 +36,16 @@ async def test_the_default_window_keeps_the_acceptance_where_none_loses_it(promp
         settings.train.steps, settings.train.lr = 60, 0.02
         (planned,) = tiny.of(Planned, await tiny.run(settings))
         name = str(settings.output / "drafter")
-        drafter = make_drafter(read_config(name)).adopt(read_weights(name))
+        drafter = make_drafter(read_config(name)).assign_weights(read_weights(name))
         assert drafter.config.sliding_window == planned.sliding_window
         engine = make_engine(target, drafter, sequences=12, length=560)
         short, long = (
             finish(engine, [Request(before + x, 32) for x in prompts]) for before in ([], unrelated)
         )
         assert [x.reply for x in short] == [x.reply for x in long]
-        accepted = [sum(32 - len(x.gains) for x in requests) for requests in (short, long)]
+        accepted = [
+            sum(32 - len(x.tokens_per_step) for x in requests) for requests in (short, long)
+        ]
         return accepted[1] / accepted[0]
 
     assert await kept(None) > 0.9 > 0.7 > await kept(0)
@@ -75,7 +79,7 @@ async def test_training_can_give_a_drafter_another_window_and_evaluation_cannot(
     assert await window("first", sliding_window=0) is None
     assert await window("other", "first", sliding_window=8) == 8
     other = {"model": str(tmp_path / "other/drafter")}
-    with pytest.raises(InputError, match=r"drafter\.sliding_window: 0 contradicts"):
+    with refused("drafter.sliding_window", Mismatch.CONTRADICTING_SETTING, naming=[0]):
         await asyncdflash.evaluate(make_settings(drafter=other | {"sliding_window": 0}))
-    with pytest.raises(InputError, match=r"\(3\) should be 0, or at least the block of"):
+    with refused("drafter.sliding_window", Mismatch.WINDOW_UNDER_BLOCK, naming=[3]):
         await window("small", **other, sliding_window=3, block_size=None)

@@ -6,7 +6,7 @@ import pytest
 
 from asyncdflash.config.settings import DataSettings
 from asyncdflash.data.formats.causes import FormatCause
-from asyncdflash.data.formats.grouping import read_rows, record_hints
+from asyncdflash.data.formats.grouping import record_hints, split_into_conversations
 from asyncdflash.data.formats.placeholders import ERROR_REPLY_DETAILS
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.formats.shapes import to_sample
@@ -53,7 +53,9 @@ def read(tmp_path):
         settings = DataSettings(**data)
         found = read_source(path, record_hints(settings))
         records = (pair for pair in found if not isinstance(pair[1], PassedOver))
-        return [outcome(row, settings, keep) for _, row in read_rows(records, settings)]
+        return [
+            outcome(row, settings, keep) for _, row in split_into_conversations(records, settings)
+        ]
 
     return read
 
@@ -94,8 +96,8 @@ def test_a_request_alone_is_a_prompt(read, record):
 
 def test_what_a_log_has_beside_its_bodies_is_left_to_be_listed():
     record = {"request": LINE, "status": 200, "in": REQUEST, "out": RESPONSE}
-    [(_, row)] = read_rows([("a:1", record)], DataSettings())
-    assert to_sample(row, DataSettings(), keep=True).served
+    [(_, row)] = split_into_conversations([("a:1", record)], DataSettings())
+    assert to_sample(row, DataSettings(), keep_replies=True).served
     assert row == {"request": LINE, "status": 200}
 
 
@@ -408,8 +410,8 @@ def test_an_id_is_an_image_where_the_prompt_has_a_place_for_one(read):
 )
 @pytest.mark.parametrize("pair", [PAIR, {"prompt": Q, "response": A}], ids=["answer", "response"])
 def test_an_ordinary_column_is_ignored_whatever_its_name(pair, other):
-    [(_, row)] = read_rows([("a:1", pair | other)], DataSettings())
-    assert to_sample(row, DataSettings(), keep=True).messages == [*ASKED, ANSWER]
+    [(_, row)] = split_into_conversations([("a:1", pair | other)], DataSettings())
+    assert to_sample(row, DataSettings(), keep_replies=True).messages == [*ASKED, ANSWER]
     assert row == other
 
 

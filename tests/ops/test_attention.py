@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from asyncdflash.ops.attention import attend, changing_shapes, make_mask
+from asyncdflash.ops.attention import attend, make_mask, without_cudnn_attention
 
 QUERIES, KEYS = 300, 700
 
@@ -86,7 +86,7 @@ def test_flex_tiles_are_those_that_torch_finds():
 
 
 def test_cudnns_switch_is_put_back_by_the_last_thread_to_leave():
-    first, second = changing_shapes(), changing_shapes()
+    first, second = without_cudnn_attention(), without_cudnn_attention()
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)

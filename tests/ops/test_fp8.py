@@ -79,7 +79,7 @@ def test_only_the_tapped_copy_is_quantised_and_not_its_thin_matrices(target_fold
     model = TapModel(target, probe(target), (0, 1), flex=False)
     tokens = torch.arange(40, device=device).expand(2, -1)
     states = target.model(tokens[:1], output_hidden_states=True).hidden_states
-    assert 0 < worst_row(model.taps(tokens), torch.cat(states[1:3], -1)[0]) < 4 * NEAR
+    assert 0 < worst_row(model.hidden_states(tokens), torch.cat(states[1:3], -1)[0]) < 4 * NEAR
     kinds = [type(module) for module in model.layers.modules()]
     assert (kinds.count(fp8.FrozenLinear), kinds.count(nn.Linear)) == (14, 1)
     assert fp8.FrozenLinear not in map(type, target.model.modules())

@@ -39,7 +39,7 @@ def test_paged_attention_is_plain_attention(case, device, dtype, triton):
     sinks = draw(heads) if case.get("sinks") else None
     before = [pages[:, table].flatten(2, 3).double() for pages in layer[:2]]
     positions = (torch.tensor(firsts)[:, None] + torch.arange(width)).to(device)
-    with PagedBatch(table, positions, size, triton).attending([layer]):
+    with PagedBatch(table, positions, size, triton).using_kv_caches([layer]):
         found = paged_attention(query, *new, window, causal, None, case.get("softcap"), sinks)
 
     for chunk, first in enumerate(firsts):

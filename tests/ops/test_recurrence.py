@@ -75,7 +75,7 @@ def test_prefill_steps_and_rejected_tokens_leave_the_right_states(device, delta)
         stop, at = start + kept if kept else stop, positions.flatten()
         mixed = part(both, at + 40 * (at >= stop))
         found = batch.recur(states, mixed), batch.convolve(ring, mixed.value[:, 0], weight)
-        batch.keep((kept or 0) * own)
+        batch.commit_accepted((kept or 0) * own)
         for ours, right in zip(found, wanted, strict=True):
             torch.testing.assert_close(
                 ours[width:][: stop - start], right[start:stop], atol=2e-4, rtol=0

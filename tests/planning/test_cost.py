@@ -1,4 +1,4 @@
-"""What `check` estimates, against real runs here and against the times in docs/figures.md."""
+"""What `check` estimates, against real runs here and times measured on an H100 and an H200."""
 
 import json
 from pathlib import Path

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from asyncdflash import Settings
-from asyncdflash.planning.placement import PlacementFault, better_split, check_devices, place
+from asyncdflash.planning.placement import PlacementFault, advise_gpu_split, check_devices, place
 from asyncdflash.planning.server_placement import server_gpus
 from tests.refusals import refused
 
@@ -91,7 +91,7 @@ def test_the_split_counts_active_experts_and_quantisation(indexes):
 def test_a_server_is_given_gpus_and_the_drafters_take_those_that_it_leaves(indexes, monkeypatch):
     taken, server = set(), "http://localhost:8000/v1"
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda x: (1 if x.index in taken else 9, 10))
-    monkeypatch.setattr("asyncdflash.planning.server_placement.capacity", lambda device: 79)
+    monkeypatch.setattr("asyncdflash.planning.server_placement.total_memory_gib", lambda device: 79)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def suggested(spec=QWEN3_8B, drafter=None, server=server):
@@ -128,10 +128,10 @@ def test_a_servers_gpus_hold_its_weights(monkeypatch, parameters, precision, gpu
     planned = server_gpus(settings, spec, gpus, 79)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (9, 10))
-    monkeypatch.setattr("asyncdflash.planning.server_placement.capacity", lambda device: 79)
+    monkeypatch.setattr("asyncdflash.planning.server_placement.total_memory_gib", lambda device: 79)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert server_gpus(settings, spec) == planned
-    assert (len(planned.names), planned.share, planned.fits) == expected
+    assert (len(planned.names), planned.memory_share, planned.fits) == expected
 
 
 def test_a_role_that_mostly_waits_is_told_the_better_split(indexes):
@@ -141,7 +141,7 @@ def test_a_role_that_mostly_waits_is_told_the_better_split(indexes):
     def advice(target, drafter):
         busy = {f"target-{i}": target for i in range(3)}
         busy |= {f"drafter-{i}": drafter for i in range(5)}
-        return better_split(settings, place(settings, QWEN3_8B, True), busy)
+        return advise_gpu_split(settings, place(settings, QWEN3_8B, True), busy)
 
     assert advice(0.9, 0.97) is None
     # One target would need 75% of the step, and seven drafters 5/7 of it.

@@ -27,8 +27,10 @@ class Thinker(Scribe):
         number = re.findall(r"Question (\d+)", self.tokenizer.decode(request.prompt))[-1]
         length = self.lengths.get(int(number), 9)
         words = np.random.default_rng(request.seed).integers(30, 60, length if length > 0 else 7)
-        self.limits.append(request.limit)
-        assert request.take([*np.resize(words, abs(length) - 1).tolist(), *request.end_ids])
+        self.limits.append(request.max_tokens)
+        assert request.append_tokens(
+            [*np.resize(words, abs(length) - 1).tolist(), *request.end_ids]
+        )
         return [request]
 
 
@@ -88,7 +90,7 @@ async def test_long_prompts_and_conversations_raise_the_samples_limit(tmp_path, 
 
 def test_a_resumed_run_keeps_the_longest_sample_that_it_began_with(tmp_path):
     settings = job(tmp_path, prompts(tmp_path))
-    assert load(settings).chat.longest == 3072
-    assert load(settings, frozen=True, context=CONTEXT).chat.longest == 3072
-    assert load(settings, context=CONTEXT).chat.longest == 16_384
-    assert load(settings, context=8192).chat.longest == 8192
+    assert load(settings).chat.max_length == 3072
+    assert load(settings, frozen=True, context=CONTEXT).chat.max_length == 3072
+    assert load(settings, context=CONTEXT).chat.max_length == 16_384
+    assert load(settings, context=8192).chat.max_length == 8192

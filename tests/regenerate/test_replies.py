@@ -7,7 +7,7 @@ import pytest
 
 from asyncdflash.data.store.journal import JournalFault
 from asyncdflash.events import Notice, Progress
-from asyncdflash.regenerate.local import LocalWriters, Writer
+from asyncdflash.regenerate.local import EngineWriter, LocalWriters
 from asyncdflash.regenerate.replies import regenerate
 from asyncdflash.remote.generate_server import connect_generate_server
 from asyncdflash.runtime.executor import ExecutorStack, start_executor
@@ -44,7 +44,7 @@ class Scribe:
         batch, self.waiting = self.waiting[:2], self.waiting[2:]
         for request in batch:
             self.calls.append((self.tokenizer.decode(request.prompt), self.temperature))
-            assert request.take(self.words(request.seed))
+            assert request.append_tokens(self.words(request.seed))
         return batch
 
     def words(self, seed):
@@ -61,7 +61,7 @@ async def run(settings, *scribes, template=CHATML, context=0, generation=GREEDY)
             executors = await stack.start("target", ["cpu"] * len(scribes))
             for scribe in scribes:
                 scribe.temperature = temperature
-            yield list(map(Writer, executors, scribes))
+            yield list(map(EngineWriter, executors, scribes))
 
     corpus = load(settings, template, context=context)
     events = []

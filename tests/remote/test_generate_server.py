@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import anyio
 import pytest
 
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import RunError
 from asyncdflash.events import Notice
 from asyncdflash.regenerate.runner import RegenerateCause
@@ -326,7 +326,7 @@ async def test_a_server_that_takes_no_ids_gets_the_history_the_tools_and_the_set
     [text] = await alone(
         tmp_path, record, None, generate=generate, data={"template_args": {"a": 1}}
     )
-    assert mock.requests[2][2] == Sampling().request_fields(mock.requests[2][2]["seed"]) | {
+    assert mock.requests[2][2] == SamplingParams().request_fields(mock.requests[2][2]["seed"]) | {
         "model": "served",
         "messages": kept + talk("", "New.", "More?")[1:],
         "tools": tools,

@@ -21,7 +21,7 @@ from asyncdflash import (
 from asyncdflash.config.settings import Settings, TargetSettings
 from asyncdflash.errors import ServersLost
 from asyncdflash.remote.faults import FaultCause
-from asyncdflash.remote.hidden_states import RemoteTaps
+from asyncdflash.remote.hidden_states import RemoteHiddenStates
 from asyncdflash.remote.probe import MismatchCause
 from asyncdflash.remote.server_command import ServerGpus, launch_commands
 from asyncdflash.remote.target import WeightsSwapped
@@ -278,7 +278,7 @@ async def test_a_server_that_was_idle_is_verified_again(server, served, monkeypa
         server.ids = (1, 2, 3, 6)
         monkeypatch.setattr("asyncdflash.remote.failover.IDLE_SECONDS", 0)
 
-    monkeypatch.setattr(RemoteTaps, "warm_up", warm_up)
+    monkeypatch.setattr(RemoteHiddenStates, "warm_up", warm_up)
     settings = served(server, runtime={"stall_minutes": 0.02})
     with pytest.raises(ServersLost, match=r"layer id 2 .* id 1") as raised:
         await tiny.run(settings)

@@ -13,8 +13,10 @@ import anyio
 import pytest
 import torch
 
-from asyncdflash import Checkpointed, Coordinator, Exported, InputError, Progress, RunError, Stepped
+from asyncdflash import Checkpointed, Coordinator, Exported, Progress, Stepped
+from asyncdflash.run.causes import RunFault
 from tests import tiny
+from tests.refusals import failed, refused
 
 pytestmark = [pytest.mark.anyio, pytest.mark.plots]
 STAGES = ["check", "load", "generate", "pack", "compile", "train", "export", "evaluate"]
@@ -108,7 +110,7 @@ async def test_twenty_in_a_row_leave_nothing(make_settings, tmp_path, anyio_back
 
 async def test_a_failure_waits_for_the_host_and_arrives_as_itself(make_settings):
     finished = False
-    with pytest.raises(InputError, match=r"data\.path"):
+    with refused("data.path"):
         async with Coordinator(make_settings(data={"path": ["absent.jsonl"]})) as run:
             while not run._ended:  # noqa: ASYNC110
                 await anyio.sleep(0.01)
@@ -134,7 +136,7 @@ async def test_a_checkpoint_is_on_disk_when_it_returns_and_a_second_run_is_refus
         await run.checkpoint()
         (path,) = (run.settings.output / "checkpoints").iterdir()
         assert (await tiny.next_of(Checkpointed, run)).path == path
-        with pytest.raises(RunError, match="one job at a time"):
+        with failed(RunFault.PROCESS_IS_BUSY):
             await tiny.run(make_settings())
 
 

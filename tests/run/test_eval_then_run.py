@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import asyncdflash
-from asyncdflash import Evaluated, InputError, Settings
+from asyncdflash import Evaluated, Settings
+from asyncdflash.run.causes import OutputFault
 from tests import tiny
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 STORED = Path(__file__).parents[1] / "releases" / "7195fb6"
@@ -46,6 +48,6 @@ async def test_the_run_sets_aside_a_report_that_was_edited_since(settings):
 async def test_another_programs_report_is_refused(settings, name):
     Path("more").mkdir()
     Path("more", name).write_text("{}")
-    with pytest.raises(InputError, match=f"a run would replace its {name};"):
+    with refused("output", OutputFault.HAS_FOREIGN_FILES, naming=[name]):
         await tiny.run(settings)
     assert Path("more", name).read_text() == "{}"

@@ -1,6 +1,7 @@
 """What each fault costs: at most the steps since the last checkpoint."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -12,29 +13,21 @@ from pathlib import Path
 import pytest
 import torch
 
-from asyncdflash import Checkpointed, InputError, Notice, RunError, Stepped
+from asyncdflash import Checkpointed, Notice, Stepped
+from asyncdflash.run.causes import RunFault
 from asyncdflash.runtime.ring import Buffer
+from asyncdflash.runtime.watchdog import ExecutorFailure
+from asyncdflash.storage.files import StorageFault
 from asyncdflash.storage.migrations.checkpoint import FORMAT
-from asyncdflash.train.checkpoint.opening import latest_checkpoint
+from asyncdflash.train.checkpoint.opening import CheckpointFault, latest_checkpoint
+from asyncdflash.train.metrics import TrainingFailure
 from asyncdflash.train.replica import Replica
 from tests import tiny
-from tests.processes import command, start
+from tests.processes import command, forked, slow_down_saving
+from tests.refusals import failed, refused
 
 pytestmark = pytest.mark.anyio
 EVERY_STEP = {"checkpoint_minutes": 0}
-# The CLI, with a save that lasts until a second SIGINT has been acted on.
-SLOW_SAVE = """
-import sys, time
-from asyncdflash import cli
-from asyncdflash.train.checkpoint import Checkpoint
-save = Checkpoint.save_part
-def slowly(*arguments):
-    print("saving", file=sys.stderr, flush=True)
-    time.sleep(2)
-    return save(*arguments)
-Checkpoint.save_part = slowly
-cli.script()
-"""
 
 
 @pytest.mark.parametrize(
@@ -50,15 +43,11 @@ def test_a_signal_saves_and_only_a_second_sigint_cuts_that_short(
     first, second, status, saved, make_settings
 ):
     settings = make_settings(train={"steps": 10**6})
-    with start(["-c", SLOW_SAVE, *command(settings)[2:]]) as process:
-        try:
-            for number, cue in ((first, '"stepped"'), (second, "saving")):
-                next(line for line in process.stderr if cue in line)
-                process.send_signal(number)
-            process.communicate(timeout=60)
-        finally:
-            process.kill()
-    assert process.returncode == status
+    with forked(command(settings), prepare=slow_down_saving) as child:
+        for number, cue in ((first, '"stepped"'), (second, "saving")):
+            child.wait_for_line(cue)
+            os.kill(child.process.pid, number)
+        assert child.wait(timeout=60) == status
     checkpoint = latest_checkpoint(settings.output, pytest.fail)
     steps = len(tiny.logged_losses(settings.output))
     assert (checkpoint and checkpoint.step) == (steps if saved else None)
@@ -87,7 +76,7 @@ async def test_a_stall_ends_the_run_with_every_threads_stack(make_settings, monk
     monkeypatch.setattr(Buffer, "fill", stuck_in_a_driver)
     monkeypatch.setattr("asyncdflash.runtime.watchdog._GRACE_SECONDS", 0.5)
     try:
-        with pytest.raises(RunError, match="target-0 on cpu has stalled") as caught:
+        with failed(ExecutorFailure.STALLED, naming=["target-0 on cpu"]) as caught:
             await tiny.run(make_settings(runtime={"stall_minutes": 0.05}))
     finally:
         release.set()
@@ -118,7 +107,7 @@ async def test_a_non_finite_step_changes_nothing(make_settings, monkeypatch):
 
 async def test_non_finite_steps_in_a_row_end_the_run(make_settings, monkeypatch):
     poison(monkeypatch, range(2, 99))
-    with pytest.raises(RunError, match="not finite in 5 steps in a row, up to step 6"):
+    with failed(TrainingFailure.DIVERGED, naming=["5 steps", "step 6"]):
         await tiny.run(make_settings(train={"steps": 20}))
 
 
@@ -128,7 +117,7 @@ async def test_a_full_disk_leaves_the_last_checkpoint_whole(make_settings):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
     try:
-        with pytest.raises(RunError, match=r"cannot write .*step-00000012"):
+        with failed(StorageFault.WRITE_FAILED, naming=["step-00000012"]):
             await tiny.run(settings)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -176,7 +165,7 @@ async def test_a_checkpoint_of_a_later_format_is_refused(make_settings):
     (saved,) = tiny.of(Checkpointed, await tiny.run(make_settings()))
     file = saved.path / "checkpoint.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format": FORMAT + 1}))
-    with pytest.raises(InputError, match="needs a newer asyncdflash"):
+    with refused(cause=CheckpointFault.NEWER_RELEASE):
         await tiny.run(make_settings())
 
 
@@ -190,7 +179,7 @@ def test_a_run_killed_in_each_stage_ends_with_the_same_weights():
 async def test_a_run_whose_last_steps_are_not_finite_fails_each_time(make_settings, monkeypatch):
     poison(monkeypatch, range(8, 99))
     for _ in range(2):
-        with pytest.raises(RunError, match=r"ended on values that are not finite.*train\.lr"):
+        with failed(RunFault.WEIGHTS_NOT_FINITE, naming=["train.lr"]):
             await tiny.run(settings := make_settings())
     assert not (settings.output / "report.json").exists()
 

@@ -8,10 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
-from asyncdflash import Evaluated, InputError, Settings
+from asyncdflash import Evaluated, Settings
 from asyncdflash.config.settings import TargetSettings
-from asyncdflash.target.identity import changes, identity, is_own
+from asyncdflash.target.identity import IdentityPart, changes, identity, is_same_model
 from tests import tiny
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 CPU = {"target": {"devices": "cpu"}, "drafter": {"devices": "cpu"}}
@@ -75,7 +76,7 @@ def test_weights_of_any_format_are_in_it(target, name):
     (target / name).write_bytes(b"first")
     before = of(target)
     (target / name).write_bytes(b"other")
-    assert not is_own(before, of(target))
+    assert not is_same_model(before, of(target))
 
 
 def test_one_small_tensor_of_a_large_file_is_in_it(target, monkeypatch):
@@ -84,7 +85,7 @@ def test_one_small_tensor_of_a_large_file_is_in_it(target, monkeypatch):
     weights = load_file(target / "model.safetensors")
     weights["model.layers.1.input_layernorm.weight"] += 1
     save_file(weights, target / "model.safetensors", {"format": "pt"})
-    assert not is_own(before, of(target))
+    assert not is_same_model(before, of(target))
 
 
 @pytest.mark.parametrize("name", ["adapter_model.bin", "adapter_config.json"])
@@ -95,7 +96,7 @@ def test_the_adapter_is_in_it(target, tmp_path, name):
         (adapter / each).write_text('{"lora_alpha": 8}')
     before = of(target, adapter=str(adapter))
     (adapter / name).write_text('{"lora_alpha": 16}')
-    assert not is_own(before, of(target, adapter=str(adapter)))
+    assert not is_same_model(before, of(target, adapter=str(adapter)))
 
 
 @pytest.mark.parametrize("changed", ["pytorch_model.bin", "generation_config.json"])
@@ -106,15 +107,17 @@ async def test_neither_a_run_nor_its_replies_outlive_a_change(make_settings, tar
     settings = make_settings(**SMALL, target={"model": str(target)})
     await tiny.run(settings, stop_at=1)
     if changed == "pytorch_model.bin":
+        part = IdentityPart.WEIGHTS
         torch.save({name: 1.5 * x for name, x in weights.items()}, target / changed)
     else:
+        part = IdentityPart.GENERATION_CONFIG
         edit_json(target / changed, do_sample=True, temperature=0.5)
-    with pytest.raises(InputError, match=r"the target's (weights|generation config)"):
+    with refused(cause=part):
         await tiny.run(settings)
     continued = Settings(continue_from=settings.output, **CPU)
     assert (await asyncdflash.generate(continued)).written == 11
     shutil.rmtree(settings.output / "checkpoints")
-    with pytest.raises(InputError, match=r"the target's (weights|generation config)"):
+    with refused(cause=part):
         await asyncdflash.generate(settings)
 
 
@@ -150,12 +153,12 @@ async def test_a_run_keeps_to_its_commit_when_main_moves(make_settings, move_mai
         continued = Settings(continue_from=settings.output, output=output, target=target)
         assert (await asyncdflash.generate(continued)).written == written
     settings.target.revision = SECOND
-    with pytest.raises(InputError, match=f"the target's commit.*{FIRST}"):
+    with refused(cause=IdentityPart.COMMIT, naming=[FIRST]):
         await tiny.run(settings)
 
 
 def test_format_1s_record_of_a_hub_model_matches_the_branch_that_it_named():
     then = {"target.model": "org/tiny", "target.revision": None, "target.adapter": None}
     target = TargetSettings(model="org/tiny")
-    assert is_own(then, identity(target.pinned(FIRST, requested=None)))
-    assert not is_own(then, identity(target.pinned(SECOND, requested="v2")))
+    assert is_same_model(then, identity(target.pinned(FIRST, requested=None)))
+    assert not is_same_model(then, identity(target.pinned(SECOND, requested="v2")))

@@ -10,13 +10,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
-from asyncdflash import Busy, Evaluated, Exported, InputError, Settings
+from asyncdflash import Busy, Evaluated, Exported, Settings
 from asyncdflash.cli import flags, main
 from asyncdflash.drafter.loader import read_config, read_weights
 from asyncdflash.drafter.variants import make_drafter
+from asyncdflash.run.causes import RunFault
 from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from tests import tiny
 from tests.processes import command
+from tests.refusals import refused
 from tests.train.test_live import chat, stream
 
 pytestmark = pytest.mark.anyio
@@ -185,7 +187,7 @@ async def test_a_lost_best_export_counts_by_its_record(make_settings, live, fate
 async def test_a_torn_ancestor_is_refused_before_training(chain):
     (chain / "b/checkpoints/origin/model.safetensors").write_bytes(b"torn")
     settings = Settings(continue_from="b", output="c", train={"steps": 1}, **CPU)
-    with pytest.raises(InputError, match=r"b/checkpoints/origin is an earlier drafter"):
+    with refused(cause=RunFault.UNREADABLE_ANCESTOR, naming=["b/checkpoints/origin"]):
         await tiny.run(settings)
     shutil.rmtree("b/checkpoints/origin")
     (result,) = tiny.of(Evaluated, await tiny.run(settings))
@@ -202,7 +204,7 @@ def test_the_card_says_which_drafter_was_not_beaten(chain):
 async def test_a_torn_drafter_to_compare_is_found_before_training(chain, make_settings):
     (chain / "a/drafter/model.safetensors").write_bytes(b"torn")
     settings = make_settings(eval={"compare": ["a/drafter"]})
-    with pytest.raises(InputError, match=r"^eval\.compare: cannot load a/drafter"):
+    with refused("eval.compare", naming=["a/drafter"]):
         await tiny.run(settings)
     assert not (settings.output / "replies.jsonl").exists()
 
@@ -219,13 +221,13 @@ async def test_half_a_block_is_exported_as_half_a_block(make_settings, variant):
     assert "**Its training is unfinished.**" in card
     assert "a block of 4 slots" in card
     served = re.findall(r'"num_speculative_tokens": (\d+)', card)
-    assert 3 <= max(map(int, served)) < config.verified
+    assert 3 <= max(map(int, served)) < config.num_verified_tokens
     settings.drafter.model = str(exported.drafter)
-    assert (await asyncdflash.evaluate(settings)).block_size == config.verified
+    assert (await asyncdflash.evaluate(settings)).block_size == config.num_verified_tokens
     if variant == "lilicorr":  # Its slots are as in training, where the whole tensors are used.
         master = dict(latest_checkpoint(settings.output, pytest.fail).tensors("master/"))
-        trained = make_drafter(config).adopt(master).lilicorr
-        served = make_drafter(config).adopt(read_weights(str(exported.drafter))).lilicorr
+        trained = make_drafter(config).assign_weights(master).lilicorr
+        served = make_drafter(config).assign_weights(read_weights(str(exported.drafter))).lilicorr
         assert trained.relative_slot_bias.unique().numel() > 1
         torch.testing.assert_close(served._attention_bias(3), trained._attention_bias(3))
 
@@ -237,7 +239,7 @@ async def test_a_finished_run_on_changed_data_is_refused(make_settings, tmp_path
     tiny.save_prompts(data, 10)  # Only its time has changed.
     assert tiny.of(Evaluated, await tiny.run(settings))
     tiny.save_prompts(data, 20)
-    with pytest.raises(InputError, match=r"^data\.path: .*continue_from"):
+    with refused("data.path", RunFault.DATA_CHANGED, naming=["continue_from"]):
         await tiny.run(settings)
 
 

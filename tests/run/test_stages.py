@@ -8,11 +8,17 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
-from asyncdflash import Busy, Evaluated, Exported, InputError, Notice, Progress, Settings, Stepped
+from asyncdflash import Busy, Evaluated, Exported, Notice, Progress, Settings, Stepped
 from asyncdflash.cli import main
+from asyncdflash.data.io.causes import FileCause
+from asyncdflash.drafter.compatibility import Mismatch
+from asyncdflash.run.causes import OutputFault
 from asyncdflash.run.folder import locked
 from asyncdflash.runtime.executor import start_executor
+from asyncdflash.target.identity import IdentityPart
+from asyncdflash.train.checkpoint.resume import ResumeRefusal
 from tests import tiny
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 
@@ -96,7 +102,7 @@ async def test_a_finished_run_measures_again_on_other_prompts(make_settings, tmp
 async def test_a_change_that_would_make_a_resume_wrong_is_refused(make_settings, name, value):
     await tiny.run(make_settings(), stop_at=1)
     section, key = name.split(".")
-    with pytest.raises(InputError, match=f"^{name}: .* holds a run with"):
+    with refused(name, ResumeRefusal.SETTING_CHANGED):
         await tiny.run(make_settings(**{section: {key: value}}))
 
 
@@ -116,7 +122,7 @@ async def test_drawing_the_heads_gradient_keeps_the_curve(
 
 async def test_two_runs_cannot_share_a_folder(make_settings):
     async with start_executor("other") as other, locked(make_settings().output, other):
-        with pytest.raises(InputError, match="another run is using"):
+        with refused("output", OutputFault.IS_LOCKED):
             await tiny.run(make_settings())
 
 
@@ -129,7 +135,7 @@ async def test_a_warm_start_begins_where_the_drafter_was(make_settings, tokens_f
 
     narrow = tiny.save_target(tmp_path / "narrow", tiny.qwen3(hidden_size=32))
     settings = make_settings(target={"model": str(narrow)}, drafter=drafter, output=tmp_path / "x")
-    with pytest.raises(InputError, match="its width is 64, and the target's is 32"):
+    with refused("drafter.model", Mismatch.HIDDEN_SIZE, naming=[64, 32]):
         await tiny.run(settings)
 
 
@@ -174,7 +180,7 @@ async def test_the_doctor_tries_the_cpu():
 async def test_a_drafter_without_a_checkpoint_is_never_replaced(make_settings):
     await tiny.run(settings := make_settings())
     shutil.rmtree(settings.output / "checkpoints")
-    with pytest.raises(InputError, match=r"^output: .*drafter is there already"):
+    with refused("output", OutputFault.HAS_DRAFTER_WITHOUT_CHECKPOINT):
         await tiny.run(settings)
 
 
@@ -187,7 +193,7 @@ async def test_other_weights_at_the_targets_path_are_refused(
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.2.self_attn.k_proj.weight"] *= 1.01
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    with pytest.raises(InputError, match="the target's weights"):
+    with refused(cause=IdentityPart.WEIGHTS):
         await tiny.run(settings)
 
 
@@ -222,7 +228,7 @@ async def test_data_that_overlaps_the_output_is_refused(path, output, make_setti
     (tmp_path / "d").mkdir()
     tiny.save_prompts(tmp_path / "d/a.jsonl")
     settings = make_settings(data={"path": [str(tmp_path / path)]}, output=tmp_path / output)
-    with pytest.raises(InputError, match=r"^data\.path: .* overlaps the output"):
+    with refused("data.path", FileCause.OVERLAPS_OUTPUT):
         await asyncdflash.check(settings)
 
 
@@ -234,7 +240,7 @@ async def test_a_target_is_known_by_its_folder_and_refused_once_its_config_chang
     await tiny.run(make_settings(target={"model": "model"}), stop_at=1)
     assert tiny.of(Evaluated, await tiny.run(make_settings(target={"model": "./model/"})))
     config.write_text(config.read_text().replace("1e-06", "0.01"))
-    with pytest.raises(InputError, match=r"^the target's config\.json: "):
+    with refused(cause=IdentityPart.CONFIG):
         await tiny.run(make_settings(target={"model": "model"}))
 
 

@@ -14,11 +14,16 @@ import torch
 from safetensors.torch import load_file
 
 import asyncdflash
-from asyncdflash import Checkpointed, InputError, Notice, RunError, Settings
+from asyncdflash import Checkpointed, Notice, Settings
+from asyncdflash.config.causes import BadSettings
+from asyncdflash.run.causes import OutputFault
 from asyncdflash.run.drafter_folder import DrafterFolder
+from asyncdflash.storage.files import StorageFault
 from asyncdflash.storage.merge import merge
 from asyncdflash.storage.own_files import OwnFiles
+from asyncdflash.train.checkpoint.opening import CheckpointFault
 from tests import tiny
+from tests.refusals import failed, refused
 from tests.train.test_live import chat, stream
 
 pytestmark = pytest.mark.anyio
@@ -87,7 +92,7 @@ async def test_a_run_refuses_a_folder_with_the_users_own(make_settings, name, li
     settings = make_settings()
     (settings.output / name).parent.mkdir(parents=True)
     (settings.output / name).write_text("mine")
-    with pytest.raises(InputError, match=f"^output: .* would replace its {Path(name).parts[0]}"):
+    with refused("output", OutputFault.HAS_FOREIGN_FILES, naming=[Path(name).parts[0]]):
         await tiny.run(settings, samples=stream([]) if live else None)
     assert contents(settings.output) == {name: b"mine"}
 
@@ -96,7 +101,7 @@ async def test_a_live_run_refuses_the_users_own_folder_of_that_name(make_setting
     settings = make_settings()
     (settings.output / "data/live").mkdir(parents=True)
     (settings.output / "data/live/monday.jsonl").write_text("mine")
-    with pytest.raises(InputError, match=r"^output: a live run would replace .*data/live"):
+    with refused("output", OutputFault.HAS_FOREIGN_FILES, naming=["data/live"]):
         await tiny.run(settings, samples=stream([]))
     assert contents(settings.output / "data") == {"live/monday.jsonl": b"mine"}
 
@@ -108,7 +113,7 @@ async def test_generate_does_not_make_the_users_files_a_runs(make_settings):
     for name, content in mine.items():
         (settings.output / name).write_bytes(content)
     await asyncdflash.generate(settings)
-    with pytest.raises(InputError, match=r"would replace its settings\.toml;"):
+    with refused("output", OutputFault.HAS_FOREIGN_FILES, naming=["its settings.toml;"]):
         await tiny.run(settings)
     assert mine.items() <= contents(settings.output).items()
 
@@ -117,7 +122,7 @@ async def test_eval_replaces_only_its_own_report(original, make_settings):
     settings = make_settings(drafter={"layers": 1, "model": str(original / "drafter")})
     settings.output.mkdir()
     (settings.output / "report.json").write_text('{"sales": 3}')
-    with pytest.raises(InputError, match=r"would replace its report\.json"):
+    with refused("output", OutputFault.HAS_FOREIGN_FILES, naming=["report.json"]):
         await asyncdflash.evaluate(settings)
     assert contents(settings.output) == {"report.json": b'{"sales": 3}'}
     (settings.output / "report.json").unlink()
@@ -141,7 +146,7 @@ async def test_a_run_keeps_the_report_that_eval_left_in_its_folder(original, mak
 async def test_a_dump_replaces_only_a_dump(make_settings, tmp_path):
     file = tmp_path / "recipe.toml"
     file.write_text("[train]\n")
-    with pytest.raises(InputError, match="no earlier dump"):
+    with refused(cause=OutputFault.HAS_FOREIGN_FILES, naming=["--dump"]):
         await asyncdflash.check(make_settings(), dump=file)
     assert file.read_text() == "[train]\n"
     for limit in (8, 5):
@@ -243,7 +248,7 @@ async def test_export_never_goes_back_to_an_older_step(finished, lost):
     for name in lost:
         (finished.output / name).rename(finished.output.with_name(name))
     before = contents(finished.output / "drafter")
-    with pytest.raises(InputError, match=r"is newer than the last whole checkpoint.* step 2"):
+    with refused("output", OutputFault.HAS_NEWER_DRAFTER, naming=["step 2"]):
         await asyncdflash.export(finished)
     assert contents(finished.output / "drafter") == before
 
@@ -296,7 +301,7 @@ async def test_a_checkpoint_with_a_later_versions_field_is_named_as_such(finishe
     file.write_text(json.dumps(stored))
     before = contents(finished.output)
     for command in (tiny.run, asyncdflash.export):
-        with pytest.raises(InputError, match="has novelty: it needs a newer asyncdflash"):
+        with refused(cause=CheckpointFault.NEWER_RELEASE, naming=["novelty"]):
             await command(finished)
     assert contents(finished.output) == before
 
@@ -304,7 +309,7 @@ async def test_a_checkpoint_with_a_later_versions_field_is_named_as_such(finishe
 def test_saved_settings_of_a_later_version_are_named_as_such(finished):
     with (finished.output / "settings.toml").open("a") as file:
         file.write("novelty = 1\n")
-    with pytest.raises(InputError, match=r"novelty.* may need a newer asyncdflash"):
+    with refused(cause=BadSettings.FROM_NEWER_VERSION, naming=["novelty"]):
         Settings.of_run(finished.output)
 
 
@@ -314,7 +319,7 @@ async def test_a_full_disk_is_a_clear_error_in_each_stage(make_settings, most_by
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
     try:
-        with pytest.raises(RunError, match=f"^cannot write.* {settings.output}.*File too large"):
+        with failed(StorageFault.WRITE_FAILED, naming=[settings.output, "File too large"]):
             await tiny.run(settings)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -335,7 +340,7 @@ async def test_a_failed_write_names_its_file_and_a_rerun_finishes(finished, name
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", failing)
-        with pytest.raises(RunError, match=f"^cannot write {run / name}: Input/output error"):
+        with failed(StorageFault.WRITE_FAILED, naming=[f"{run / name}: Input/output error"]):
             await tiny.run(finished)
     assert tiny.of(asyncdflash.Evaluated, await tiny.run(finished))[0].step == 3
     assert not (run / "set-aside").exists()

@@ -10,10 +10,14 @@ import torch
 from safetensors.torch import load_file
 
 import asyncdflash
-from asyncdflash import Evaluated, Exported, Generated, InputError, Notice, Settings
+from asyncdflash import Evaluated, Exported, Generated, Notice, Settings
+from asyncdflash.config.causes import BadSettings
 from asyncdflash.data.store.earlier_runs import drafter_history
+from asyncdflash.drafter.compatibility import Mismatch
+from asyncdflash.run.causes import OutputFault, RunFault
 from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from tests import tiny
+from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
 CPU = {"target": {"devices": "cpu"}, "drafter": {"devices": "cpu"}}
@@ -187,20 +191,20 @@ async def test_check_counts_the_replies_that_will_be_reused(continuing):
 
 
 @pytest.mark.parametrize(
-    "changes, message",
+    "changes, setting, cause",
     [
-        ({"continue_from": "absent"}, "^continue_from: absent is not a run's folder"),
-        ({"drafter": {"model": "x"}}, "^continue_from and drafter.model are both set"),
-        ({"drafter": {"layers": 3}}, "drafter.layers"),
+        ({"continue_from": "absent"}, "continue_from", BadSettings.NOT_A_RUN),
+        ({"drafter": {"model": "x"}}, None, RunFault.TWO_ORIGINS),
+        ({"drafter": {"layers": 3}}, "drafter.layers", Mismatch.CONTRADICTING_SETTING),
     ],
 )
-async def test_what_cannot_be_continued_is_refused(continuing, changes, message):
-    with pytest.raises(InputError, match=message):
+async def test_what_cannot_be_continued_is_refused(continuing, changes, setting, cause):
+    with refused(setting, cause):
         await tiny.run(continuing(**changes))
 
 
 async def test_a_run_is_not_continued_in_its_own_folder(first, continuing):
-    with pytest.raises(InputError, match=r"^output: .* a folder of its own"):
+    with refused("output", OutputFault.IS_THE_ORIGIN):
         await tiny.run(continuing(output=first.output))
 
 
@@ -214,9 +218,9 @@ async def test_export_needs_a_checkpoint_and_no_target(first, tmp_path):
     assert "the model card has no serving commands" in told(events)
     torch.testing.assert_close(load_file(run / "drafter/model.safetensors"), masters(run))
     shutil.rmtree(run / "checkpoints")
-    with pytest.raises(InputError, match="has no checkpoint"):
+    with refused("continue_from", RunFault.NO_CHECKPOINT):
         await asyncdflash.export(Settings.of_run(run))
-    with pytest.raises(InputError, match="is not a run's folder"):
+    with refused(cause=BadSettings.NOT_A_RUN):
         Settings.of_run(tmp_path)
 
 
@@ -267,5 +271,5 @@ async def test_eval_compares_drafters_on_prompts_of_every_file(first, prompts_fi
 
     for name, value in (("block_size", 5), ("compare", [str(tmp_path / "absent")])):
         wrong = settings.model_copy(update={"eval": settings.eval.model_copy(update={name: value})})
-        with pytest.raises(InputError, match=f"^eval.{name}"):
+        with refused(f"eval.{name}"):
             await asyncdflash.evaluate(wrong)

@@ -129,6 +129,6 @@ async def test_cancelling_closes_the_work_and_joins_the_thread():
 
     with anyio.CancelScope() as scope:
         async with start_executor("worker") as executor:
-            await executor.drive(endless(), lambda _: scope.cancel())
+            await executor.iterate(endless(), lambda _: scope.cancel())
     assert closed_on[0].name.startswith("worker")
     assert not closed_on[0].is_alive()

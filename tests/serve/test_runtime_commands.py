@@ -7,10 +7,10 @@ import peft
 import pytest
 
 from asyncdflash.drafter.variants import parse_config
-from asyncdflash.serve.commands import command_lines, plain_lines
-from asyncdflash.serve.llama_cpp import target_conversion
+from asyncdflash.serve.commands import baseline_command_lines, speculative_command_lines
+from asyncdflash.serve.llama_cpp import target_conversion_commands
 from asyncdflash.serve.runtimes import LLAMA_CPP, RUNTIMES, SGLANG, VLLM
-from asyncdflash.serve.support import Served
+from asyncdflash.serve.support import ServingSetup
 from tests import tiny
 
 RING_OFF = "SGLANG_ENABLE_DFLASH_DRAFT_KV_RING=0"
@@ -18,7 +18,9 @@ LAYERS = tiny.SHAPE | {"num_hidden_layers": 2, "block_size": 4}
 
 
 def server(runtime, **served):
-    return command_lines(runtime, "org/target", "org/drafter", 8, Served(**served))[-1]
+    return speculative_command_lines(
+        runtime, "org/target", "org/drafter", 8, ServingSetup(**served)
+    )[-1]
 
 
 def after(flag, words):
@@ -89,7 +91,7 @@ def test_sglang_runs_both_models_in_one_dtype(target_dtype, drafter):
 def test_an_adapter_is_promised_only_where_it_runs_as_in_peft(options, able, tmp_path):
     peft.LoraConfig(**{"target_modules": ["q_proj"]} | options).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
-    served = Served(adapter=str(tmp_path), adapter_config=config)
+    served = ServingSetup(adapter=str(tmp_path), adapter_config=config)
     assert tuple(served.usable_runtimes()) == able
     for runtime in RUNTIMES:
         answer = served.describe_support(runtime)
@@ -100,7 +102,9 @@ def test_an_adapter_is_promised_only_where_it_runs_as_in_peft(options, able, tmp
 
 
 def test_the_newest_version_that_anything_needs_is_asked_for():
-    served = Served(model_type="gemma4", drafter_config={"architectures": ["LiLiCorrDraftModel"]})
+    served = ServingSetup(
+        model_type="gemma4", drafter_config={"architectures": ["LiLiCorrDraftModel"]}
+    )
     assert served.min_version(SGLANG) == "1.0.1"
 
 
@@ -112,10 +116,10 @@ def test_specforges_dspark_is_served_as_a_dspark():
         "method"
     ] == ("dspark")
     assert after("--speculative-algorithm", server(SGLANG, drafter_config=drafter)) == "DSPARK"
-    served = Served(drafter_config=drafter)
+    served = ServingSetup(drafter_config=drafter)
     assert all(served.describe_support(runtime).startswith("yes") for runtime in RUNTIMES)
-    assert "markov_rank" in Served(drafter_config=drafter).command_title(VLLM)
-    assert Served(drafter_config=drafter | heads).command_title(VLLM) == "vLLM 0.36 or newer"
+    assert "markov_rank" in ServingSetup(drafter_config=drafter).command_title(VLLM)
+    assert ServingSetup(drafter_config=drafter | heads).command_title(VLLM) == "vLLM 0.36 or newer"
     del nested["projector_type"]
     assert parse_config(drafter).architecture == "Qwen3DSparkModel"
 
@@ -127,28 +131,32 @@ def test_torchspecs_config_gives_the_targets_depth():
 
 
 def test_llama_cpp_keeps_the_users_target_and_quantises_the_drafter(tmp_path):
-    served = Served(gguf=str(tmp_path / "my Q4_K_M.gguf"))
-    download, conversion, last = command_lines(LLAMA_CPP, "org/target", str(tmp_path), 8, served)
+    served = ServingSetup(gguf=str(tmp_path / "my Q4_K_M.gguf"))
+    download, conversion, last = speculative_command_lines(
+        LLAMA_CPP, "org/target", str(tmp_path), 8, served
+    )
     assert after("--exclude", download) == "*.safetensors"
     assert conversion[2] == str(tmp_path) and after("--outtype", conversion) == "q8_0"
     assert after("-m", last) == served.gguf
     assert after("-md", last) == after("--outfile", conversion)
-    assert target_conversion("org/target", served) == []
+    assert target_conversion_commands("org/target", served) == []
 
 
 def test_without_a_gguf_the_title_names_the_file_and_a_launcher_can_write_it():
     expected = after("-m", server(LLAMA_CPP))
-    assert Served().command_title(LLAMA_CPP).endswith(expected)
-    download, conversion = target_conversion("org/target", Served())
+    assert ServingSetup().command_title(LLAMA_CPP).endswith(expected)
+    download, conversion = target_conversion_commands("org/target", ServingSetup())
     assert "--exclude" not in download and conversion[2] == after("--local-dir", download)
     assert after("--outfile", conversion) == expected
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_the_plain_server_differs_only_in_the_drafter(runtime):
-    served = Served(adapter="org/adapter", revision="v2", template_args={"a": 1}, dtype="float16")
-    *plain_steps, plain = plain_lines(runtime, "org/target", served)
-    *steps, drafting = command_lines(runtime, "org/target", "org/drafter", 8, served)
+    served = ServingSetup(
+        adapter="org/adapter", revision="v2", template_args={"a": 1}, dtype="float16"
+    )
+    *plain_steps, plain = baseline_command_lines(runtime, "org/target", served)
+    *steps, drafting = speculative_command_lines(runtime, "org/target", "org/drafter", 8, served)
     assert drafting[: len(plain)] == plain and "drafter" not in shlex.join(plain)
     assert "adapter" in shlex.join(plain)
     assert all(step in steps for step in plain_steps)

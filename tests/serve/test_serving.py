@@ -6,20 +6,24 @@ from pathlib import Path
 import pytest
 
 import asyncdflash
-from asyncdflash.drafter.defaults import drafter_config
-from asyncdflash.planning.serving import any_runtime_can_serve, model_card_commands, serving
-from asyncdflash.serve.commands import command_lines
+from asyncdflash.drafter.defaults import resolve_drafter_config
+from asyncdflash.planning.serving import (
+    any_runtime_can_serve,
+    model_card_commands,
+    serving_commands,
+)
+from asyncdflash.serve.commands import speculative_command_lines
 from asyncdflash.serve.runtimes import MIN_VERSIONS, RUNTIMES
-from asyncdflash.serve.support import Served
+from asyncdflash.serve.support import ServingSetup
 from asyncdflash.target.spec import TargetSpec
 from tests import families, tiny
 
 
 def commands_by_runtime(target, drafter, block_size, served=None):
-    served = served or Served()
+    served = served or ServingSetup()
     commands = {}
     for runtime in served.usable_runtimes():
-        lines = command_lines(runtime, target, drafter, block_size, served)
+        lines = speculative_command_lines(runtime, target, drafter, block_size, served)
         commands[runtime] = "\n".join(map(shlex.join, lines))
     return commands
 
@@ -39,7 +43,7 @@ def test_each_runtime_counts_the_block_in_its_own_way():
 
 
 def test_dspark_has_its_own_method_and_lilicorr_its_own_versions():
-    dspark = Served(
+    dspark = ServingSetup(
         drafter_config={"architectures": ["Qwen3DSparkModel"], "sample_from_anchor": True}
     )
     vllm, sglang, llama = commands_by_runtime("org/target", "drafter", 8, dspark).values()
@@ -50,7 +54,7 @@ def test_dspark_has_its_own_method_and_lilicorr_its_own_versions():
     )
     assert "--spec-type draft-dspark --spec-draft-n-max 7" in llama
     assert dspark.min_version("vLLM") == "0.36"
-    lilicorr = Served(drafter_config={"architectures": ["LiLiCorrDraftModel"]})
+    lilicorr = ServingSetup(drafter_config={"architectures": ["LiLiCorrDraftModel"]})
     assert commands_by_runtime("t", "d", 8, lilicorr) == commands_by_runtime("t", "d", 8)
     assert [*map(lilicorr.min_version, MIN_VERSIONS)] == ["0.36", "0.5.22", "b12651"]
 
@@ -84,7 +88,9 @@ def test_a_relative_folder_is_given_in_full(tmp_path, monkeypatch):
 def test_every_runtime_is_told_what_training_was(tmp_path):
     (adapter := tmp_path / "a=b").mkdir()
     arguments = {"enable_thinking": False}
-    served = Served(revision="v2", trust_remote_code=True, adapter=str(adapter), adapter_rank=48)
+    served = ServingSetup(
+        revision="v2", trust_remote_code=True, adapter=str(adapter), adapter_rank=48
+    )
     served = replace(
         served, chat_template="t.jinja", template_args=arguments, tensor_parallel_size=4
     )
@@ -134,7 +140,7 @@ def test_every_runtime_is_told_what_training_was(tmp_path):
     ],
 )
 def test_a_runtime_that_cannot_serve_says_why_and_has_no_command(family, drafter, able):
-    served = Served(model_type=family, drafter_config=drafter)
+    served = ServingSetup(model_type=family, drafter_config=drafter)
     assert list(commands_by_runtime("org/target", "org/drafter", 8, served)) == able
     for runtime in RUNTIMES:
         answer = served.describe_support(runtime)
@@ -142,7 +148,7 @@ def test_a_runtime_that_cannot_serve_says_why_and_has_no_command(family, drafter
 
 
 def test_nothing_is_promised_of_an_unknown_family():
-    served = Served(model_type="novel")
+    served = ServingSetup(model_type="novel")
     assert all(served.describe_support(runtime).startswith("unknown") for runtime in RUNTIMES)
     assert served.command_title("vLLM") == "vLLM 0.36 or newer, if it can tap a novel target"
 
@@ -150,7 +156,7 @@ def test_nothing_is_promised_of_an_unknown_family():
 @pytest.mark.parametrize("model_type, can", [("qwen2", True), ("novel", True), ("gemma2", False)])
 def test_whether_any_runtime_can_serve_a_drafter(make_settings, tmp_path, model_type, can):
     settings = make_settings()
-    config = drafter_config(TargetSpec(settings.target), settings.drafter)
+    config = resolve_drafter_config(TargetSpec(settings.target), settings.drafter)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     settings.target.model = str(tmp_path)
     assert any_runtime_can_serve(settings, config) == can
@@ -159,9 +165,9 @@ def test_whether_any_runtime_can_serve_a_drafter(make_settings, tmp_path, model_
 def test_the_commands_follow_from_the_settings(make_settings, tmp_path):
     target = families.save_variant("qwen3+lora", tmp_path) | {"split": 3, "devices": None}
     settings = make_settings(target=target, data={"template_args": {"x": 1}})
-    drafter = drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
+    drafter = resolve_drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
     (tmp_path / "config.json").write_text(json.dumps(drafter))
-    (title, vllm), *_ = serving(settings, str(tmp_path), (), 4).items()
+    (title, vllm), *_ = serving_commands(settings, str(tmp_path), (), 4).items()
     assert title.endswith("asking for the model adapter")
     assert value_of("--lora-modules", vllm) == f"adapter={target['adapter']}"
     assert value_of("--tensor-parallel-size", vllm) == "4"  # Three cannot share four heads.
@@ -183,7 +189,7 @@ def test_a_drafter_draws_where_its_slots_follow_each_other(
     make_settings, variant, drafting, drawing
 ):
     settings = make_settings(drafter={"variant": variant}, eval={"drafting": drafting})
-    drafter = drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
+    drafter = resolve_drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
     switches = '"draft_sample_method": "probabilistic"', "--spec-draft-sampling probabilistic"
     commands = model_card_commands(settings, drafter, (), 4).items()
     titles = [title for title, command in commands if any(x in command for x in switches)]
@@ -215,9 +221,9 @@ def test_the_commands_know_the_targets_dtype_and_the_users_gguf(make_settings, t
     tiny.edit_config(target, dtype="float16")
     settings = make_settings(target={"model": str(target)})
     settings.serve.gguf = tmp_path / "mine.gguf"
-    drafter = drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
+    drafter = resolve_drafter_config(TargetSpec(settings.target), settings.drafter).to_json()
     (tmp_path / "config.json").write_text(json.dumps(drafter | {"dtype": "bfloat16"}))
-    vllm, sglang, llama = serving(settings, str(tmp_path), (), 4).values()
+    vllm, sglang, llama = serving_commands(settings, str(tmp_path), (), 4).values()
     assert value_of("--dtype", vllm) == value_of("--dtype", sglang) == "bfloat16"
     assert value_of("-m", llama) == str(tmp_path / "mine.gguf")
     assert "mine.gguf" not in str(model_card_commands(settings, drafter, (), 4))

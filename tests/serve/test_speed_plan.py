@@ -12,7 +12,7 @@ from asyncdflash import ExpectedSpeedup, Settings
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.planning.gpus import find_gpu
 from asyncdflash.planning.served_speed import SpeedPlanner
-from asyncdflash.planning.serving import serving
+from asyncdflash.planning.serving import serving_commands
 from asyncdflash.serve.plan import break_even, expected_speedup, plan_by_concurrency
 from asyncdflash.serve.vllm import draft_schedule
 from asyncdflash.target.spec import TargetSpec
@@ -79,7 +79,7 @@ def rows_of(draft_tokens):
 
 def printed(settings, drafter, rows, runtime="vLLM", block_size=16):
     """A runtime's server command, as its flags with their values."""
-    commands = serving(settings, drafter, rows, block_size)
+    commands = serving_commands(settings, drafter, rows, block_size)
     command = next(text for title, text in commands.items() if title.startswith(runtime))
     words = shlex.split(command.splitlines()[-1])
     return dict(zip(words, [*words[1:], None], strict=True))

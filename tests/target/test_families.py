@@ -70,7 +70,7 @@ def assert_greedy(target, request):
 def test_packed_taps_are_the_hidden_states_of_each_sample_alone(family, target):
     capabilities, samples, taps = probed(target), samples_for(family), (0, 2, 4)
     assert capabilities.packs == (family not in UNPACKED)
-    packed = TapModel(target, capabilities, taps, flex=False).taps(pack(samples)[0])
+    packed = TapModel(target, capabilities, taps, flex=False).hidden_states(pack(samples)[0])
     alone = torch.cat(
         [reference_hidden_states(target, torch.from_numpy(s.ids), taps)[0] for s in samples]
     )
@@ -108,7 +108,7 @@ def test_speculative_decoding_equals_plain_decoding(target):
 
     def propose(*_):
         """Right for 0, 1, 2 and then all 3 tokens in turn: a random drafter would never be."""
-        done, right = len(request.reply), len(request.gains) % 4
+        done, right = len(request.reply), len(request.tokens_per_step) % 4
         proposals = torch.tensor(expected[done : done + 3])
         proposals[right:] = (proposals[right:] + 1) % 96
         return certain(proposals[None])
@@ -117,7 +117,7 @@ def test_speculative_decoding_equals_plain_decoding(target):
     drafter.propose = propose
     finish(make_engine(target, drafter), [request])
     assert request.reply == expected[:limit]
-    assert request.gains[:5] == [1, 2, 3, 4, 1]
+    assert request.tokens_per_step[:5] == [1, 2, 3, 4, 1]
 
 
 def test_batched_replies_equal_those_written_alone_though_the_cache_is_short(
@@ -127,7 +127,7 @@ def test_batched_replies_equal_those_written_alone_though_the_cache_is_short(
     shapes = [(1, 5), (12, 14), (3, 2), (7, 22), (9, 1), (4, 19), (37, 4)]
     requests = [Request(tiny.random_sample(n, 0, n).ids.tolist(), limit) for n, limit in shapes]
     finish(engine := make_engine(target, length=41), requests)
-    assert family in UNPACKED or engine.scheduler.evictions
+    assert family in UNPACKED or engine.scheduler.num_preemptions
     for request, (_, limit) in zip(requests, shapes, strict=True):
         assert len(request.reply) == limit
         assert_greedy(target, request)

@@ -6,9 +6,9 @@ import transformers as hf
 
 from asyncdflash.engine.request import Request
 from asyncdflash.runtime.executor import start_executor
-from asyncdflash.target.pool import Loaded
+from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.probe import probe
-from asyncdflash.train.hidden_states import TapRunner
+from asyncdflash.train.hidden_states import TargetRunner
 from tests import tiny
 from tests.decoding import finish, make_engine
 from tests.families import CONFIGS, save_family
@@ -42,7 +42,7 @@ def logit_errors(stored, plain):
     """
     reference = hf.AutoModelForCausalLM.from_pretrained(plain)
     target = tiny.load_target(stored, "cuda:0", torch.bfloat16)
-    loaded = Loaded(target, probe(target))
+    loaded = LoadedTarget(target, probe(target))
     assert (loaded.capabilities.unpacked_reason, loaded.capabilities.uncompiled_reason) == (
         None,
         None,
@@ -51,10 +51,13 @@ def logit_errors(stored, plain):
     ids = [torch.from_numpy(sample.ids)[None].long() for sample in samples]
     wanted = [reference(x).logits[0] for x in ids]
 
-    runner, tokens = TapRunner.of(loaded, (target.spec.depth - 1,), "auto"), pack(samples, 256)[0]
+    runner, tokens = (
+        TargetRunner.from_loaded(loaded, (target.spec.num_layers - 1,), "auto"),
+        pack(samples, 256)[0],
+    )
     runner.warm_up(tokens)
     norm = getattr(target.decoder, "norm", None) or target.decoder.norm_f
-    packed = norm(runner.taps(tokens)[:228]) @ target.head.T
+    packed = norm(runner.hidden_states(tokens)[:228]) @ target.lm_head.T
     assert runner.graphs.mode == "manual"
 
     engine = make_engine(target, length=160)

@@ -42,7 +42,7 @@ def test_a_quantised_target_stays_as_stored_and_its_size_is_known(tmp_path):
     target = tiny.load_target(save_variant("qwen3+nf4", tmp_path)["model"])
     assert target.layers[0].mlp.up_proj.weight.dtype == torch.uint8
     assert target.dequantised_bytes is None
-    assert target.spec.loaded_bytes(torch.float32) < target.spec.parameters * 4 / 3
+    assert target.spec.loaded_bytes(torch.float32) < target.spec.num_parameters * 4 / 3
 
 
 @pytest.mark.anyio

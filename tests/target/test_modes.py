@@ -15,7 +15,7 @@ from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import MISSING_KERNELS
 from asyncdflash.target.pool import PoolFault
-from asyncdflash.target.probe import Limitation, foresee, probe
+from asyncdflash.target.probe import Limitation, predict_capabilities, probe
 from tests import tiny
 from tests.families import save_family, save_variant
 from tests.refusals import refused
@@ -49,7 +49,7 @@ async def test_check_predicts_how_the_target_will_run(
 def test_a_rope_that_reads_the_positions_is_predicted_to_sync_with_the_host(tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     target = tiny.load_target(tiny.save_target(tmp_path, tiny.qwen3(rope_parameters=rope)))
-    assert foresee(target.spec).uncompiled_reason is Limitation.HOST_SYNC
+    assert predict_capabilities(target.spec).uncompiled_reason is Limitation.HOST_SYNC
 
 
 @pytest.mark.anyio

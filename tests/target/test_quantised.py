@@ -52,7 +52,7 @@ def test_taps_and_replies_are_those_of_the_expanded_weights(family, name, tmp_pa
 
     samples = [tiny.random_sample(length, 5, length) for length in (23, 17)]
     ids = [torch.from_numpy(sample.ids)[None].long() for sample in samples]
-    packed = TapModel(target, probe(target), (1,), flex=False).taps(pack(samples)[0])
+    packed = TapModel(target, probe(target), (1,), flex=False).hidden_states(pack(samples)[0])
     alone = [reference(x, output_hidden_states=True).hidden_states[2][0] for x in ids]
     # For some formats the library rounds each weight to bf16, as a GPU does, and we do not.
     tolerance = 0.02 if name.endswith(("compressed:NVFP4", "MXFP4", "MXFP8")) else 2e-4

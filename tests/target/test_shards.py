@@ -10,7 +10,7 @@ from asyncdflash.config.settings import TargetSettings
 from asyncdflash.remote.probe import Mismatch, ServerProbe
 from asyncdflash.remote.server import Completion
 from asyncdflash.target.loading import LoadFault
-from asyncdflash.target.shards import FrozenParts, Shards
+from asyncdflash.target.shards import FrozenParts, ShardReader
 from asyncdflash.target.spec import TargetSpec
 from tests import tiny
 from tests.families import LINEAR, VISION, loader_of, save_family
@@ -21,11 +21,13 @@ IDS = list(range(10, 30))
 
 
 def shards_of(folder):
-    return Shards(TargetSpec(TargetSettings(model=str(folder), server="http://localhost:8000")))
+    return ShardReader(
+        TargetSpec(TargetSettings(model=str(folder), server="http://localhost:8000"))
+    )
 
 
 def assert_first_layers(folder, whole):
-    first = torch.stack(shards_of(folder).first_layers(IDS, 2, torch.float32))
+    first = torch.stack(shards_of(folder).run_first_layers(IDS, 2, torch.float32))
     expected = whole(torch.tensor([IDS]), output_hidden_states=True).hidden_states[1:3]
     torch.testing.assert_close(first, torch.cat(expected), atol=2e-4, rtol=1e-4)
 
@@ -43,11 +45,11 @@ def test_the_parts_give_the_whole_models_logits_and_first_states(family, tmp_pat
     norm.register_forward_pre_hook(lambda _, inputs: final.extend(inputs))
     whole = model(torch.tensor([ids]), output_hidden_states=True, use_cache=False)
 
-    shards = Shards(TargetSpec(TargetSettings(model=str(tmp_path))))
+    shards = ShardReader(TargetSpec(TargetSettings(model=str(tmp_path))))
     parts = FrozenParts(shards, torch.device("cpu"), torch.float32)
     assert torch.equal(parts.embedding, model.get_input_embeddings().weight)
     torch.testing.assert_close(parts.logits(final[0]), whole.logits)
-    first = torch.stack(shards.first_layers(ids, 3, torch.float32))
+    first = torch.stack(shards.run_first_layers(ids, 3, torch.float32))
     torch.testing.assert_close(first, torch.cat(whole.hidden_states[1:4]), atol=1e-4, rtol=1e-4)
 
 
@@ -88,9 +90,9 @@ def test_a_server_that_rounds_activations_to_4_bits_is_judged_by_the_nearest_lay
     output = server(torch.tensor([probe.prompt]), output_hidden_states=True)
     reply = Completion([int(output.logits[0, -1].argmax())], [], tmp_path)
     right, late = (torch.stack([output.hidden_states[x][0], final[0][0]], 1) for x in (1, 2))
-    probe.judge(reply, right)
+    probe.check_answer(reply, right)
     with pytest.raises(Mismatch, match="in the place of layer id 1 it gives id 2"):
-        probe.judge(reply, late)
+        probe.check_answer(reply, late)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,7 @@ def test_a_damaged_index_is_named_unless_it_is_a_leftover(target_folder, tmp_pat
     folder = shutil.copytree(target_folder, tmp_path / "target")
     (folder / "model.safetensors.index.json").write_text(text)
     parts = FrozenParts(shards_of(folder), torch.device("cpu"), torch.float32)
-    assert torch.equal(parts.head, tiny.load_target(folder).head)
+    assert torch.equal(parts.lm_head, tiny.load_target(folder).lm_head)
     (folder / "model.safetensors").unlink()
     for load in (shards_of, tiny.load_target):
         with refused("target.model", cause, ["model.safetensors.index.json"]):

@@ -10,9 +10,9 @@ import pytest
 import transformers
 
 from asyncdflash.config.settings import Settings, TargetSettings
-from asyncdflash.data.chat.encoder import Chat, Vocabulary
+from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.target.generation import read_generation_defaults
 from asyncdflash.target.loading import FileUnavailable, LoadFault
 from asyncdflash.target.spec import TargetSpec
@@ -48,7 +48,7 @@ def spec_of(model, **settings):
 def chat_of(model):
     spec = spec_of(model)
     vocabulary = Vocabulary(spec.vocab_size, spec.end_ids)
-    return Chat(Settings(target=spec.settings), spec.tokenizer, vocabulary)
+    return ChatEncoder(Settings(target=spec.settings), spec.tokenizer, vocabulary)
 
 
 def prompt_of(model, tools=None):
@@ -58,8 +58,8 @@ def prompt_of(model, tools=None):
 
 def test_a_generation_config_without_do_sample_samples(folder):
     edit(folder / "generation_config.json", temperature=1.0, top_p=0.95, frequency_penalty=0.2)
-    expected = Sampling(1.0, top_p=0.95, frequency_penalty=0.2)
-    assert Sampling.of(spec_of(folder).generation, None) == expected
+    expected = SamplingParams(1.0, top_p=0.95, frequency_penalty=0.2)
+    assert SamplingParams.from_generation_config(spec_of(folder).generation, None) == expected
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def hub(folder, tmp_path, monkeypatch):
         def do_HEAD(self):
             status = server.status if "generation_config" in self.path else 404
             self.send_response(status)
-            if status == 404:
+            if status == 404 and not server.is_mirror:
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.send_header("Content-Length", "0")
             self.end_headers()
@@ -103,6 +103,7 @@ def hub(folder, tmp_path, monkeypatch):
     (folder / "generation_config.json").unlink()
     shutil.copytree(folder, tmp_path / "cache/models--org--tiny/snapshots" / COMMIT)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.is_mirror = False  # A mirror's 404 lacks the Hub's own header.
         url = f"http://127.0.0.1:{server.server_port}"
         constants = "huggingface_hub.constants"
         monkeypatch.setattr(f"{constants}.HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -126,6 +127,9 @@ def test_a_hub_that_fails_is_not_taken_to_lack_the_generation_config(hub):
         read()
     assert raised.value.cause is LoadFault.HUB_UNREACHABLE
     hub.status = 404
+    hub.is_mirror = True
+    assert read().eos_token_id == 0
+    hub.is_mirror = False
     assert read().eos_token_id == 0
 
 

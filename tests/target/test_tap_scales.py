@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from asyncdflash import Stepped
-from asyncdflash.target.tap_scales import scales_of
+from asyncdflash.target.tap_scales import channel_scales
 from tests import tiny
 
 pytestmark = pytest.mark.anyio
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.parametrize("silent", [0, 5])
 def test_silent_channels_do_not_change_the_others_scales(silent):
     tap = torch.tensor([1.0, 2.0, 4.0] + [0.0] * silent).repeat(3, 1)
-    assert scales_of([tap]).tolist() == [2, 1, 0.5] + [30] * silent
+    assert channel_scales([tap]).tolist() == [2, 1, 0.5] + [30] * silent
 
 
 async def test_a_target_whose_channels_are_mostly_zero_is_trained(prompts_file, tmp_path):

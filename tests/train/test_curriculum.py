@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 import asyncdflash
 from asyncdflash import Estimated, Notice, Planned, Settings, Stepped
-from asyncdflash.train.budget import _TIMED_STEPS, Budget
+from asyncdflash.train.budget import _TIMED_STEPS, TimeBudget
 from asyncdflash.train.dataloader import StoreLoader
 from asyncdflash.train.plan import make_plan
 from tests import tiny
@@ -71,7 +71,7 @@ async def test_a_budget_records_the_blocks_that_were_trained(
         fed.append(anchors == 16)
         return rows(loader, step, anchors)
 
-    monkeypatch.setattr(Budget, "steps", lambda _, done: lengths[max(0, done - 1)])
+    monkeypatch.setattr(TimeBudget, "steps", lambda _, done: lengths[max(0, done - 1)])
     monkeypatch.setattr(StoreLoader, "rows", spy)
     events = await tiny.run(given := settings("run", steps=None, minutes=1))
     said = [x.halved for x in tiny.of(Stepped, events)]

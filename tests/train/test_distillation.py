@@ -12,8 +12,8 @@ from asyncdflash import Planned
 from asyncdflash.data.packing import make_row
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.head import Float8Head
-from asyncdflash.drafter.loss_terms import Distribution
-from asyncdflash.engine.sampling_params import Sampling
+from asyncdflash.drafter.loss_terms import TeacherDistribution
+from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.identity import IdentityPart
 from asyncdflash.target.probe import probe
@@ -32,9 +32,9 @@ TOP_K = LossConfig().teacher_top_k
 @pytest.mark.parametrize(
     ("family", "sampling", "anchors"),
     [
-        ("gemma2", Sampling(0.7), [0, 3, 10]),
-        ("granite", Sampling(0.05, top_k=5, top_p=0.8), range(11)),
-        ("nemotron-h", Sampling(0), range(11)),
+        ("gemma2", SamplingParams(0.7), [0, 3, 10]),
+        ("granite", SamplingParams(0.05, top_k=5, top_p=0.8), range(11)),
+        ("nemotron-h", SamplingParams(0), range(11)),
     ],
 )
 @torch.no_grad()
@@ -44,10 +44,10 @@ def test_a_label_is_what_the_target_samples_from(family, sampling, anchors, tmp_
     samples = [tiny.random_sample(length, 2, length) for length in (9, 16)]
     model = TapModel(target, probe(target), (0,), flex=False, final=True)
     tokens = pack(samples, 32)[0]
-    final = model.taps(tokens)[:, target.head.shape[1] :]
+    final = model.hidden_states(tokens)[:, target.lm_head.shape[1] :]
     spec, anchors = target.spec, torch.tensor(anchors)
     distillation = Distillation(sampling, spec.logit_multiplier, spec.logit_softcap)
-    wanted = Teacher(Float8Head(None, target.head, target.head), distillation)(
+    wanted = Teacher(Float8Head(None, target.lm_head, target.lm_head), distillation)(
         final, tokens, 9 + anchors[None], 4
     )
 
@@ -55,14 +55,14 @@ def test_a_label_is_what_the_target_samples_from(family, sampling, anchors, tmp_
     count = (sampling.top_k or TOP_K) if sampling.temperature else 1
     scores = hf.TopKLogitsWarper(count)(None, scores / (sampling.temperature or 1))
     right = hf.TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)
-    found = wanted.of(torch.arange(scores.shape[1]).expand(len(anchors), 4, -1))
+    found = wanted.probabilities_of(torch.arange(scores.shape[1]).expand(len(anchors), 4, -1))
     torch.testing.assert_close(found, right[anchors[:, None] + torch.arange(4)], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("places", [2, 16])
 @torch.no_grad()
 def test_a_label_has_the_penalties_of_its_own_sample_and_reply(target_folder, places):
-    sampling = Sampling(
+    sampling = SamplingParams(
         1.0, TOP_K, repetition_penalty=1.3, presence_penalty=0.4, frequency_penalty=0.3
     )
     target, generator = tiny.load_target(target_folder), np.random.default_rng(0)
@@ -73,9 +73,11 @@ def test_a_label_has_the_penalties_of_its_own_sample_and_reply(target_folder, pl
     row = make_row(samples, 40, places, generator)
     tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
     model = TapModel(target, probe(target), (0,), flex=False, final=True)
-    final = model.taps(tokens)[:, target.head.shape[1] :]
-    teacher = Teacher(Float8Head(None, target.head, target.head), Distillation(sampling))
-    found = teacher(final, tokens, anchors, 3).of(torch.arange(96).expand(places, 3, -1))
+    final = model.hidden_states(tokens)[:, target.lm_head.shape[1] :]
+    teacher = Teacher(Float8Head(None, target.lm_head, target.lm_head), Distillation(sampling))
+    found = teacher(final, tokens, anchors, 3).probabilities_of(
+        torch.arange(96).expand(places, 3, -1)
+    )
 
     for block, (anchor, reach) in enumerate(row.anchors[:2].T):
         for slot in range(min(3, reach)):
@@ -116,7 +118,7 @@ def test_the_gradient_is_that_of_the_cross_entropy_with_it(drawn, target_folder,
     given = (states, anchors, labels, labels >= 0, tokens, shares)
     *given, tokens, shares = (x.repeat_interleave(500, 0) for x in given)
     run = Loss(drafter, head, "dpace", exact=not drawn)
-    objective, sums = run(*given, Distribution(tokens, shares))
+    objective, sums = run(*given, TeacherDistribution(tokens, shares))
     for found, each in zip(torch.autograd.grad(objective / 500, inputs), right, strict=True):
         assert (found - each).norm() < (0.01 if drawn else 1e-4) * each.norm()
     assert sums["loss"][0].item() == pytest.approx(500 * (weights * entropy).sum().item(), rel=1e-4)
@@ -139,7 +141,7 @@ def test_by_default_only_a_target_that_samples_is_distilled(
     spec = SimpleNamespace(
         generation=hf.GenerationConfig(**own), logit_multiplier=1, logit_softcap=None
     )
-    distillation = Distillation.of(settings, spec)
+    distillation = Distillation.from_settings(settings, spec)
     assert (distillation and distillation.sampling.temperature) == found
 
 

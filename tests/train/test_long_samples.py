@@ -7,7 +7,7 @@ import pytest
 
 from asyncdflash import Evaluated, Planned, Settings
 from asyncdflash.cli import summary
-from asyncdflash.train.plan import long_row, make_plan
+from asyncdflash.train.plan import long_row_shape, make_plan
 from asyncdflash.train.replica import Replica
 from tests import tiny
 
@@ -19,7 +19,7 @@ def train(make_settings, tmp_path, monkeypatch):
     for name in ("config.settings", "data.chat.limits"):
         monkeypatch.setattr(f"asyncdflash.{name}.SHORT_SAMPLE", 32)
     monkeypatch.setattr("asyncdflash.train.plan._MAX_MICRO_BATCH_ANCHORS", 16)
-    monkeypatch.setattr("asyncdflash.train.micro_batches.LONGEST_WINDOW", 0)
+    monkeypatch.setattr("asyncdflash.train.micro_batches.MAX_DEFAULT_WINDOW", 0)
 
     async def run(name, file, stop_at=None, **train):
         settings = make_settings(
@@ -63,7 +63,7 @@ async def test_a_few_long_samples_leave_the_row_short_and_are_reported(train, tm
     (planned,), (result,) = tiny.of(Planned, events), tiny.of(Evaluated, events)
     assert (planned.row_length, planned.cut, result.cut) == (32, 2 / 50, 2 / 50)
     assert "<b>4.0%</b> of the samples that it was trained on were cut" in result.report.read_text()
-    assert "4.0% of those" in " ".join(map(str, summary.evaluated(result).renderables))
+    assert "4.0% of those" in " ".join(map(str, summary.render_evaluation(result).renderables))
 
 
 @pytest.mark.parametrize(
@@ -72,5 +72,5 @@ async def test_a_few_long_samples_leave_the_row_short_and_are_reported(train, tm
 )
 def test_a_row_grows_if_over_a_twentieth_of_the_samples_would_be_cut(long, shape):
     settings = Settings(target={"model": "any"})
-    row = long_row(settings, np.array([3072] * (100 - len(long)) + long), trained_share=0.9)
+    row = long_row_shape(settings, np.array([3072] * (100 - len(long)) + long), trained_share=0.9)
     assert (row and (*row, make_plan(settings, 64, *row).micro_batches)) == shape

@@ -18,7 +18,7 @@ def plain_dflash():
     """The loss uses none of its layers."""
     drafter = DFlash.__new__(DFlash)
     torch.nn.Module.__init__(drafter)
-    drafter.first_slot = 1
+    drafter.first_draft_slot = 1
     return drafter
 
 

@@ -107,6 +107,6 @@ def test_shards_cover_every_parameter_once(count):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_odd_sizes_leave_the_other_parameters_on_16_bytes(variant, target_folder):
     drafter = tiny.random_drafter(tiny.load_target(target_folder), variant=variant)[0]
-    layout = FlatLayout.of(drafter.shapes(), drafter.parameter_specs())
+    layout = FlatLayout.of(drafter.parameter_shapes(), drafter.parameter_specs())
     views = layout.views(torch.empty(layout.size, dtype=torch.bfloat16))
     assert [x for x, view in views.items() if view.data_ptr() % 16 and not view.nbytes % 16] == []

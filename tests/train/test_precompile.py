@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asyncdflash.train.plan import make_plan
-from asyncdflash.train.precompile import Step, _compile_step, precompiling
+from asyncdflash.train.precompile import StepToCompile, _compile_step, precompiling
 from tests import tiny
 
 pytestmark = pytest.mark.anyio
@@ -18,7 +18,7 @@ async def test_a_helpers_failure_is_a_notice_with_its_cause(
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     config = tiny.random_drafter(tiny.load_target(target_folder), shape={"kv_heads": 3})[0].config
     plan, notices = make_plan(make_settings(), 64, 96, 16), []
-    step = Step(config, plan, torch.device("cpu"), torch.float32, False, 1, 0, 1)
+    step = StepToCompile(config, plan, torch.device("cpu"), torch.float32, False, 1, 0, 1)
     async with precompiling(step, notices.append) as ended:
         await ended()
     # Four heads cannot share three, and only the helper that has layers meets that.
@@ -43,7 +43,7 @@ async def test_with_a_curriculum_each_helper_takes_one_shape(
         lambda _, passes, buffer: anchors.append([x.shape[1] for _, x in passes]),
     )
     async with precompiling(
-        Step(config, plan, torch.device("cpu"), torch.float32, False, 1, 0, 1), print
+        StepToCompile(config, plan, torch.device("cpu"), torch.float32, False, 1, 0, 1), print
     ):
         for step in helpers:
             _compile_step(step)

@@ -60,18 +60,22 @@ class Delimiters:
     indent: str = ""
     spacing: Spacing = Spacing()  # noqa: RUF009
 
-    def opens(self, prompt: str) -> bool:
+    def prompt_opens_reasoning(self, prompt: str) -> bool:
         """Return whether the prompt ends with the opener, so that the reply starts as reasoning."""
         return bool(self.opener) and prompt.rstrip().endswith(self.opener)
 
-    def closes(self, prompt: str) -> bool:
+    def prompt_closes_reasoning(self, prompt: str) -> bool:
         """Return whether the prompt has closed the reasoning, as when thinking is turned off."""
         return bool(self.closer) and prompt.rstrip().endswith(self.closer)
 
     def split_reply(self, prompt: str, reply: str) -> tuple[str | None, str | None]:
         """Split a raw reply into its reasoning and its answer. A missing part is None."""
-        starts_in_reasoning = self.opens(prompt)
-        if self.opener and reply.lstrip().startswith(self.opener) and not self.closes(prompt):
+        starts_in_reasoning = self.prompt_opens_reasoning(prompt)
+        if (
+            self.opener
+            and reply.lstrip().startswith(self.opener)
+            and not self.prompt_closes_reasoning(prompt)
+        ):
             reply = reply.lstrip().removeprefix(self.opener)
             if starts_in_reasoning:  # The server has put back what the prompt ended with.
                 reply = reply.removeprefix(trailing_space(prompt))
@@ -110,7 +114,7 @@ def find_delimiters(template: Template, template_args: dict[str, Any]) -> Delimi
         delimiters,
         header=prompt[:header_end],
         prefill=prompt[header_end:],
-        lead="" if delimiters.opens(prompt) else delimiters.lead,
+        lead="" if delimiters.prompt_opens_reasoning(prompt) else delimiters.lead,
     )
 
 

@@ -4,10 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.chat.encoder import MIN_REPLY_TOKENS, Chat, Turn, join_turns
-from asyncdflash.data.chat.limits import BY_LOOP, BY_REPLY, BY_SAMPLE, ends_in_loop
-from asyncdflash.data.formats.messages import Message, is_trained
-from asyncdflash.data.formats.responses import Reply
+from asyncdflash.data.chat.encoder import MIN_REPLY_TOKENS, ChatEncoder, Turn, join_turns
+from asyncdflash.data.chat.limits import (
+    CUT_BY_LOOP,
+    CUT_BY_REPLY_LIMIT,
+    CUT_BY_SAMPLE_LIMIT,
+    ends_in_loop,
+)
+from asyncdflash.data.formats.messages import Message, is_trained_reply
+from asyncdflash.data.formats.responses import ParsedReply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import UnusableRecord
 
@@ -19,7 +24,7 @@ class Dialogue:
     outgrows a sample, or that the template comes to refuse, ends there and keeps its turns so far.
     """
 
-    def __init__(self, chat: Chat, sample: Sample, max_length: int | None = None) -> None:
+    def __init__(self, chat: ChatEncoder, sample: Sample, max_length: int | None = None) -> None:
         self.sample = sample = without_logged_facts(sample)
         # What the target has to answer next, or None once all turns are done.
         self.prompt: list[int] | None = None
@@ -27,11 +32,11 @@ class Dialogue:
         self.history = list(sample.messages[: sample.first_reply])
         self.turns: list[Turn] = []
         # The number of tokens that the target has written.
-        self.written = 0
+        self.written_tokens = 0
         # What first cut the conversation short, or "" if nothing has.
-        self.cut = ""
+        self.cut_by = ""
         self._chat = chat
-        self._max_length = max_length or chat.longest
+        self._max_length = max_length or chat.max_length
         self._messages_left = list(sample.messages[sample.first_reply :])
         self._text_prompts_left = list(sample.text[2::2])
         if not sample.messages:
@@ -40,7 +45,7 @@ class Dialogue:
         if self._messages_left[-1]["role"] != "assistant":
             self._messages_left.append({"role": "assistant", "content": ""})
         self._advance_to_next_reply()
-        if not (self.prompt or self.turns or self.cut):
+        if not (self.prompt or self.turns or self.cut_by):
             raise UnusableRecord(ChatCause.NO_REPLY)
 
     @property
@@ -49,7 +54,7 @@ class Dialogue:
         return bool(self.sample.messages) and self._chat.template.exists
 
     @property
-    def room(self) -> int:
+    def reply_room(self) -> int:
         """Return the number of tokens that a sample has left for the next reply."""
         return self._max_length - len(self.prompt or ())
 
@@ -57,7 +62,7 @@ class Dialogue:
     def turns_left(self) -> int:
         """Return the number of replies still to come, if no limit ends the conversation first."""
         current = 1 if self.prompt else 0
-        later = sum(is_trained(message) for message in self._messages_left)
+        later = sum(is_trained_reply(message) for message in self._messages_left)
         return current + later + len(self._text_prompts_left)
 
     @property
@@ -71,7 +76,7 @@ class Dialogue:
         finished = bool(reply) and reply[-1] in self._chat.vocabulary.end_ids
         self._add_turn(Turn(self.prompt, reply), message=None, finished=finished)
 
-    def answer_from_server(self, reply: Reply) -> None:
+    def answer_from_server(self, reply: ParsedReply) -> None:
         """Take a server's reply to `prompt`: its ids if it gave any, or else its words."""
         assert self.prompt is not None
         chat = self._chat
@@ -105,8 +110,8 @@ class Dialogue:
         fields["samples"] = [
             {"input_ids": ids, "loss_mask": loss_mask} for ids, loss_mask in join_turns(self.turns)
         ]
-        if self.cut:
-            fields["cut"] = self.cut
+        if self.cut_by:
+            fields["cut"] = self.cut_by
         return fields
 
     def _add_turn(self, turn: Turn, message: Message | None, finished: bool) -> None:
@@ -115,13 +120,17 @@ class Dialogue:
         `message` is the reply as a server parsed it. Without one, the reply's ids are decoded.
         """
         chat = self._chat
-        if not (finished or self.cut):
+        if not (finished or self.cut_by):
             if ends_in_loop(turn.reply):
-                self.cut = BY_LOOP
+                self.cut_by = CUT_BY_LOOP
             else:
-                self.cut = BY_SAMPLE if len(turn.reply) >= self.room else BY_REPLY
+                self.cut_by = (
+                    CUT_BY_SAMPLE_LIMIT
+                    if len(turn.reply) >= self.reply_room
+                    else CUT_BY_REPLY_LIMIT
+                )
         self.turns.append(turn)
-        self.written += len(turn.reply)
+        self.written_tokens += len(turn.reply)
         self.prompt = None
         try:
             if self.sample.messages:
@@ -138,20 +147,20 @@ class Dialogue:
         except UnusableRecord as error:
             # The next prompt cannot be used, so the conversation ends with the turns so far.
             if error.cause is ChatCause.NO_ROOM:
-                self.cut = self.cut or BY_SAMPLE
+                self.cut_by = self.cut_by or CUT_BY_SAMPLE_LIMIT
 
     def _set_prompt(self, prompt: list[int]) -> None:
         """Make this the next prompt, or mark the conversation as cut if no reply fits after it."""
         if len(prompt) + MIN_REPLY_TOKENS <= self._max_length:
             self.prompt = prompt
         else:
-            self.cut = self.cut or BY_SAMPLE
+            self.cut_by = self.cut_by or CUT_BY_SAMPLE_LIMIT
 
     def _advance_to_next_reply(self) -> None:
         """Move messages into the history up to the next reply to regenerate, and set its prompt."""
         while self._messages_left:
             message = self._messages_left.pop(0)
-            if is_trained(message):
+            if is_trained_reply(message):
                 has_tool_result = self._messages_left and self._messages_left[0]["role"] == "tool"
                 if not has_tool_result:
                     self._set_prompt(self._chat.prompt(self.sample, self.history))

@@ -20,7 +20,7 @@ from asyncdflash.data.chat.template import (
     QUESTION_MARKER,
     Template,
 )
-from asyncdflash.data.formats.messages import Message, is_blank, is_trained
+from asyncdflash.data.formats.messages import Message, is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.tokens import Tokens, short_hash
 from asyncdflash.errors import UnusableRecord
@@ -52,7 +52,7 @@ class Vocabulary:
     # The tokens that end a reply.
     end_ids: tuple[int, ...]
     # The target's context length. With 0, samples keep to the short default length.
-    context: int = 0
+    context_length: int = 0
 
 
 class Turn(NamedTuple):
@@ -62,7 +62,7 @@ class Turn(NamedTuple):
     reply: Sequence[int]
 
 
-class Chat:
+class ChatEncoder:
     """The target's tokenizer and chat template. Several threads may share one.
 
     A method that cannot use a sample raises `UnusableRecord`.
@@ -72,7 +72,7 @@ class Chat:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         # The most tokens in a sample.
-        self.longest = longest_sample(settings, vocabulary.context)
+        self.max_length = longest_sample(settings, vocabulary.context_length)
         # This call also clears the tokenizer's own padding and truncation, after which encoding
         # changes nothing in it, and threads can share it.
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
@@ -103,10 +103,10 @@ class Chat:
 
     def tokens(self, sample: Sample) -> list[Tokens]:
         """Tokenise the sample's trained turns, into as few training sequences as possible."""
-        sequences, _ = self.measure(sample)
+        sequences, _ = self.tokens_and_cut(sample)
         return sequences
 
-    def measure(self, sample: Sample) -> tuple[list[Tokens], bool]:
+    def tokens_and_cut(self, sample: Sample) -> tuple[list[Tokens], bool]:
         """Tokenise the sample's trained turns, and say whether the length limit cut any."""
         sequences, is_cut = self.truncate(self._uncut_sequences(sample))
         if sequences:
@@ -121,11 +121,11 @@ class Chat:
         kept = []
         is_cut = False
         for ids, loss_mask in sequences:
-            is_cut |= len(ids) > self.longest
-            trained = np.array(loss_mask[: self.longest], bool)
+            is_cut |= len(ids) > self.max_length
+            trained = np.array(loss_mask[: self.max_length], bool)
             if (trained[1:] & trained[:-1]).any():
                 self._check_in_vocabulary(ids)
-                kept.append(Tokens(np.array(ids[: self.longest], np.int32), trained))
+                kept.append(Tokens(np.array(ids[: self.max_length], np.int32), trained))
         return kept, is_cut
 
     def unrendered_keys(self, sample: Sample) -> tuple[str, ...]:
@@ -136,7 +136,7 @@ class Chat:
         unrendered = []
         if not delimiters.shows_tool_calls:
             unrendered.append("tool_calls")
-        if not delimiters.closer or delimiters.closes(delimiters.prefill):
+        if not delimiters.closer or delimiters.prompt_closes_reasoning(delimiters.prefill):
             unrendered.append("reasoning_content")
         replies = sample.messages[sample.first_reply :]
         return tuple(key for key in unrendered if any(key in reply for reply in replies))
@@ -156,7 +156,7 @@ class Chat:
         ids, loss_mask = next(iter(self._uncut_sequences(unlogged)), ((), ()))
         prompt_length = loss_mask.index(1) if 1 in loss_mask else len(ids)
         if prompt_length <= 1 < len(ids):  # At most the BOS token comes before the reply.
-            prompt_length = min(len(ids) // 2, self.longest // 2, _MAX_OPENING_TOKENS)
+            prompt_length = min(len(ids) // 2, self.max_length // 2, _MAX_OPENING_TOKENS)
         prompt = list(ids[:prompt_length])
         self.check_prompt(prompt)
         return prompt
@@ -256,7 +256,7 @@ class Chat:
             "reasoning_content": reasoning.strip(),
         }
 
-    def user_start(self) -> tuple[list[int], tuple[int, ...]]:
+    def user_turn_start(self) -> tuple[list[int], tuple[int, ...]]:
         """Return the template's ids up to a user's first word, and the ids that end a user's turn.
 
         After those first ids the target writes a prompt of its own.
@@ -276,7 +276,7 @@ class Chat:
                 text.encode()
         except UnicodeEncodeError as error:
             raise UnusableRecord(ChatCause.NOT_UTF8) from error
-        enough_tokens = self.longest + _TRUNCATION_MARGIN_TOKENS
+        enough_tokens = self.max_length + _TRUNCATION_MARGIN_TOKENS
         enough_characters = _CHARACTERS_PER_TOKEN * enough_tokens
         encoded = self._encode_batch([text[:enough_characters] for text in texts])
         for number, text in enumerate(texts):
@@ -302,12 +302,12 @@ class Chat:
         """Refuse a prompt that is empty, leaves no room for a reply, or has an unknown token."""
         if not prompt:
             raise UnusableRecord(ChatCause.NO_PROMPT)
-        if len(prompt) + MIN_REPLY_TOKENS > self.longest:
+        if len(prompt) + MIN_REPLY_TOKENS > self.max_length:
             raise self._no_room_error()
         self._check_in_vocabulary(prompt)
 
     def _no_room_error(self) -> UnusableRecord:
-        return UnusableRecord(ChatCause.NO_ROOM, f"{self.longest} tokens")
+        return UnusableRecord(ChatCause.NO_ROOM, f"{self.max_length} tokens")
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         if self._fast_tokenizer:
@@ -362,12 +362,12 @@ class Chat:
         messages = sample.messages
         for index in range(sample.first_reply, len(messages)):
             message = messages[index]
-            if not is_trained(message) or (is_blank(message) and not sample.reply_ids):
+            if not is_trained_reply(message) or (is_blank(message) and not sample.reply_ids):
                 continue
             is_last = index + 1 == len(messages)
             turn = self.turn(sample, messages[: index + 1], finished=sample.finished or not is_last)
             yield turn
-            if len(turn.prompt) > self.longest:
+            if len(turn.prompt) > self.max_length:
                 return
 
     def _likeliest_turn(
@@ -396,7 +396,7 @@ class Chat:
                     return turn
         if sample.served and texts.doubt:
             raise texts.doubt
-        is_whole = len(first.prompt) + len(first.reply) < self.longest
+        is_whole = len(first.prompt) + len(first.reply) < self.max_length
         if is_whole and logged_length > 2 * len(first.reply) + _COUNT_MARGIN_TOKENS:
             raise UnusableRecord(ChatCause.UNLOGGED_TOKENS, LOG_IDS_OR_REGENERATE)
         return first

@@ -10,16 +10,16 @@ from typing import NamedTuple
 from asyncdflash.config.settings import SHORT_SAMPLE, Settings
 
 # The default limit on a reply's tokens, until the limits rise.
-SHORT_REPLY = 2048
+SHORT_REPLY_TOKENS = 2048
 # The default limit on a sample's tokens, once they have risen.
 _LONG_SAMPLE = 16384
 # The share of conversations, or of samples, that short limits may cut.
-MOST_CUT = 0.05
+MAX_CUT_SHARE = 0.05
 
 # Why a conversation was cut. These values are stored in replies.jsonl.
-BY_REPLY = "generate.max_new_tokens"
-BY_SAMPLE = "data.max_length"
-BY_LOOP = "loop"
+CUT_BY_REPLY_LIMIT = "generate.max_new_tokens"
+CUT_BY_SAMPLE_LIMIT = "data.max_length"
+CUT_BY_LOOP = "loop"
 
 _LOOP_WINDOW_TOKENS = 1024
 _LOOP_NGRAM_TOKENS = 16
@@ -42,7 +42,7 @@ def short_limits(settings: Settings, max_length: int) -> Limits:
     """Return the limits with which regeneration begins. A limit that the user set is kept."""
     default_sample = min(max_length, max(SHORT_SAMPLE, _reply_and_prompt_tokens(settings)))
     return Limits(
-        reply=settings.generate.max_new_tokens or SHORT_REPLY,
+        reply=settings.generate.max_new_tokens or SHORT_REPLY_TOKENS,
         sample=settings.data.max_length or default_sample,
     )
 
@@ -62,5 +62,5 @@ def ends_in_loop(reply: Sequence[int]) -> bool:
 
 def _reply_and_prompt_tokens(settings: Settings) -> int:
     """Return the tokens of a sample that holds the longest reply and a prompt of default room."""
-    prompt_room = SHORT_SAMPLE - SHORT_REPLY
-    return (settings.generate.max_new_tokens or SHORT_REPLY) + prompt_room
+    prompt_room = SHORT_SAMPLE - SHORT_REPLY_TOKENS
+    return (settings.generate.max_new_tokens or SHORT_REPLY_TOKENS) + prompt_room

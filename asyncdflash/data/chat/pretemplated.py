@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.chat.delimiters import trailing_space
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import UnusableRecord
 
@@ -18,7 +18,7 @@ _START_OF_ANY_TEMPLATE = re.compile(
 )
 
 
-def split_if_templated(chat: Chat, sample: Sample) -> Sample:
+def split_if_templated(chat: ChatEncoder, sample: Sample) -> Sample:
     """Turn a raw text or a pair that is in the target's template into its prompts and replies.
 
     A sample in another model's template is refused, and any other is returned as it is.
@@ -63,7 +63,7 @@ def _with_generation_prompt(text: str, header: str) -> str:
     return text.rstrip().removesuffix(end_of_turn) + header.lstrip()
 
 
-def _prompts_and_replies(chat: Chat, sample: Sample, text: str) -> list[str]:
+def _prompts_and_replies(chat: ChatEncoder, sample: Sample, text: str) -> list[str]:
     """Cut a templated text at each assistant's header, into [prompt, reply, prompt, reply, ...]."""
     delimiters = chat.delimiters(sample)
     header = delimiters.header.strip()
@@ -86,7 +86,7 @@ def _prompts_and_replies(chat: Chat, sample: Sample, text: str) -> list[str]:
     return parts
 
 
-def _with_last_reply(chat: Chat, sample: Sample, parts: list[str], reply: str) -> list[str]:
+def _with_last_reply(chat: ChatEncoder, sample: Sample, parts: list[str], reply: str) -> list[str]:
     """Put a reply from a column of its own at the end of [prompt, reply, prompt, reply, ...]."""
     *earlier, prompt, reply_in_prompt = parts
     _, end_ids = chat.split_at_end_token(reply_in_prompt)

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.formats.messages import Message, is_trained
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.formats.messages import Message, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 
 
-class Prompt(NamedTuple):
+class EvalPrompt(NamedTuple):
     """A serving prompt for evaluation."""
 
     ids: list[int]
@@ -19,7 +19,7 @@ class Prompt(NamedTuple):
     line: str = ""
 
 
-def first_prompt(chat: Chat, sample: Sample) -> list[int]:
+def first_prompt(chat: ChatEncoder, sample: Sample) -> list[int]:
     """Return the ids of the serving prompt for a sample's first trained reply."""
     if sample.messages:
         return chat.prompt(sample, messages_before_first_reply(sample))
@@ -29,6 +29,6 @@ def first_prompt(chat: Chat, sample: Sample) -> list[int]:
 def messages_before_first_reply(sample: Sample) -> list[Message]:
     """Return the messages before the first trained reply, or all of them if there is none."""
     for index in range(sample.first_reply, len(sample.messages)):
-        if is_trained(sample.messages[index]):
+        if is_trained_reply(sample.messages[index]):
             return list(sample.messages[:index])
     return list(sample.messages)

@@ -119,7 +119,7 @@ def _split_parts(
             return _ReplyParts("", content, from_raw_text=False, doubt=doubt)
         return _ReplyParts(reasoning, answer, from_raw_text=True)
 
-    if not delimiters.closer or delimiters.closes(prompt):
+    if not delimiters.closer or delimiters.prompt_closes_reasoning(prompt):
         if served and reasoning.strip():
             advice = f"give data.template_args as the server had them, {LOG_IDS_OR_REGENERATE}"
             raise UnusableRecord(ChatCause.REASONING_HAS_NO_PLACE, advice)
@@ -166,7 +166,7 @@ def _texts_with_reasoning(
     """Write out a reply that has reasoning, once for each way in which its tags may be spaced."""
     texts = []
     for after_opener, before_closer, after_closer in _possible_spacings(delimiters.spacing, parts):
-        if delimiters.opens(prompt):
+        if delimiters.prompt_opens_reasoning(prompt):
             start = after_opener.removeprefix(trailing_space(prompt))
         else:
             start = delimiters.indent + delimiters.opener + after_opener

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncdflash.data.formats.causes import FormatCause
-from asyncdflash.data.formats.columns import KNOWN, Row
+from asyncdflash.data.formats.columns import KNOWN_COLUMNS, RecordFields
 from asyncdflash.errors import UnusableRecord
 
 _MAX_RESPONSES_PER_REQUEST = 64
@@ -25,13 +25,13 @@ class BatchJoiner:
         self._db.execute("CREATE TABLE lines (custom_id, place, request, response)")
         self._db.execute("CREATE INDEX by_custom_id ON lines (custom_id)")
 
-    def add_if_batch_line(self, place: str, fields: Row) -> bool:
+    def add_if_batch_line(self, place: str, fields: RecordFields) -> bool:
         """Store a record if it is a line of an OpenAI or Anthropic batch job, and say if it was."""
         if "custom_id" not in fields:
             return False
         request = fields.get("body") or fields.get("params") or None
         response = fields.get("response") or fields.get("result") or fields.get("error")
-        has_own_conversation = bool(KNOWN.intersection(fields) - {"response"})
+        has_own_conversation = bool(KNOWN_COLUMNS.intersection(fields) - {"response"})
         if has_own_conversation or not isinstance(request or response, dict):
             return False
         if isinstance(response, dict) and "result" in fields:  # Anthropic wraps the message.

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 # One conversation's fields, by their column names in lower case.
-Row = dict[str, Any]
+RecordFields = dict[str, Any]
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem", "query", "input")
@@ -20,7 +20,7 @@ REPLY_COLUMNS = (
     "preferred_output",
 )
 # Every name that can make a record usable. A table's header is recognised by these.
-KNOWN = frozenset(
+KNOWN_COLUMNS = frozenset(
     [*CHAT_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, "request", "turns", "text", "input_ids"]
 )
 
@@ -34,7 +34,7 @@ _MAX_QUOTED_NAMES = 20
 MAX_QUOTED_CHARS = 30
 
 
-def normalize_fields(record: dict[str, Any]) -> Row:
+def normalize_fields(record: dict[str, Any]) -> RecordFields:
     """Return a record with its keys stripped and in lower case, and without missing values.
 
     A missing value is None or, as pandas writes it, NaN.
@@ -46,7 +46,7 @@ def normalize_fields(record: dict[str, Any]) -> Row:
     }
 
 
-def first_column(fields: Row, *names: str) -> str | None:
+def first_column(fields: RecordFields, *names: str) -> str | None:
     """Return the first of these names whose field is not "", or else the first that is present."""
     present = [name for name in names if name in fields]
     for name in present:
@@ -55,7 +55,7 @@ def first_column(fields: Row, *names: str) -> str | None:
     return present[0] if present else None
 
 
-def configured_column(fields: Row, configured_name: str | None) -> str | None:
+def configured_column(fields: RecordFields, configured_name: str | None) -> str | None:
     """Return the column that `data.prompt_column` or `data.reply_column` names, if it is here."""
     if not configured_name:
         return None
@@ -63,12 +63,12 @@ def configured_column(fields: Row, configured_name: str | None) -> str | None:
     return name if name in fields else None
 
 
-def pop_fields(fields: Row, *names: str) -> Row:
+def pop_fields(fields: RecordFields, *names: str) -> RecordFields:
     """Remove those of the named fields that are present, and return them."""
     return {name: fields.pop(name) for name in names if name in fields}
 
 
-def listed(names: Iterable[str]) -> str:
+def quote_names(names: Iterable[str]) -> str:
     """Quote the first few column names for a message, as `'ask', 'tell'`."""
     quoted = [repr(name[:MAX_QUOTED_CHARS]) for name in islice(names, _MAX_QUOTED_NAMES)]
     return ", ".join(quoted) or "none"

@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.cells import decode_chat_cell
-from asyncdflash.data.formats.columns import PROMPT_COLUMNS, Row, normalize_fields
+from asyncdflash.data.formats.columns import PROMPT_COLUMNS, RecordFields, normalize_fields
 from asyncdflash.data.formats.logs import is_access_log_entry
 from asyncdflash.data.formats.roles import is_chat, is_role
 from asyncdflash.data.io.causes import ReadCause
@@ -26,7 +26,9 @@ _TURN_NUMBER_COLUMN = re.compile(
 )
 
 
-def refuse_fragment(fields: Row, prompt_column: str | None, custom_roles: Iterable[str]) -> None:
+def refuse_fragment(
+    fields: RecordFields, prompt_column: str | None, custom_roles: Iterable[str]
+) -> None:
     """Raise UnusableRecord if a record without a chat or a reply is a single turn or a log's line.
 
     `prompt_column` is the column that `data.prompt_column` names, if the record has it.
@@ -63,7 +65,7 @@ def refuse_mixed_turns(turns: list[Any]) -> None:
                     raise UnusableRecord(FormatCause.MIXED_TURNS)
 
 
-def _is_single_turn(fields: Row, custom_roles: Iterable[str]) -> bool:
+def _is_single_turn(fields: RecordFields, custom_roles: Iterable[str]) -> bool:
     """Tell whether a record says who speaks in it, or where it stands in a conversation."""
     if "speaker" in fields or fields.get("name") in ("user", "assistant"):
         return True
@@ -83,7 +85,7 @@ def _is_single_turn(fields: Row, custom_roles: Iterable[str]) -> bool:
     return has_conversation_id and (bool(speakers) or has_turn_number)
 
 
-def _has_log_level(fields: Row) -> bool:
+def _has_log_level(fields: RecordFields) -> bool:
     """Tell whether a record has a level such as "INFO". A text may have one too, such as "B2"."""
     levels = (str(fields.get(name)).upper() for name in ("level", "levelname", "lvl"))
     return any(re.fullmatch(LOG_LEVELS, level) for level in levels)

@@ -10,10 +10,10 @@ from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.cells import decode_chat_cell
 from asyncdflash.data.formats.columns import (
     CHOICE_INDEX,
-    KNOWN,
+    KNOWN_COLUMNS,
     LOGGED_RESPONSE,
     REPLY_COLUMNS,
-    Row,
+    RecordFields,
     configured_column,
     first_column,
 )
@@ -27,12 +27,12 @@ from asyncdflash.errors import UnusableRecord
 
 def record_hints(settings: DataSettings) -> RecordHints:
     """Return what the file readers need to find a table's header and to recognise a chat."""
-    return RecordHints(column_names=KNOWN | _configured_columns(settings), is_turn=is_turn)
+    return RecordHints(column_names=KNOWN_COLUMNS | _configured_columns(settings), is_turn=is_turn)
 
 
-def read_rows(
+def split_into_conversations(
     records: Iterable[tuple[str, Any]], settings: DataSettings
-) -> Generator[tuple[str, Row | UnusableRecord]]:
+) -> Generator[tuple[str, RecordFields | UnusableRecord]]:
     """Turn (`file:line`, record) into (`file:line`, fields) for each conversation.
 
     A record may give several: a table in one value, or a response with several choices. The lines
@@ -61,8 +61,8 @@ def _configured_columns(settings: DataSettings) -> frozenset[str]:
 
 
 def _one_per_choice(
-    fields: Row | UnusableRecord, settings: DataSettings
-) -> Iterable[Row | UnusableRecord]:
+    fields: RecordFields | UnusableRecord, settings: DataSettings
+) -> Iterable[RecordFields | UnusableRecord]:
     """Return a copy of a record's fields for each choice of its response, or one if it has none.
 
     A log's request and response are moved under their standard keys first.
@@ -83,7 +83,7 @@ def _one_per_choice(
     return (fields | {CHOICE_INDEX: index} if index else dict(fields) for index in indices)
 
 
-def _reply_value(fields: Row, settings: DataSettings) -> Any:
+def _reply_value(fields: RecordFields, settings: DataSettings) -> Any:
     """Return what a record has in the place of a reply, be it text or a response, or else None."""
     if LOGGED_RESPONSE in fields:
         return fields[LOGGED_RESPONSE]

@@ -14,8 +14,8 @@ from asyncdflash.data.formats.columns import (
     LOGGED_RESPONSE,
     PROMPT_COLUMNS,
     REPLY_COLUMNS,
-    Row,
-    listed,
+    RecordFields,
+    quote_names,
 )
 from asyncdflash.data.formats.responses import has_choices, is_response
 from asyncdflash.data.formats.roles import is_chat
@@ -33,7 +33,7 @@ _HTTP_REQUEST_LINE = re.compile(rf"(?:{'|'.join(_HTTP_METHODS)}) [^\s/]*/\S*(?: 
 _PROMPT_KEYS = ("prompt", "input", "input_ids", "text")
 
 
-def extract_bodies(fields: Row, reply_column: str | None) -> Row:
+def extract_bodies(fields: RecordFields, reply_column: str | None) -> RecordFields:
     """Return a log's entry with its bodies decoded, under LOGGED_REQUEST and LOGGED_RESPONSE.
 
     Any other record is returned as it is. If the user has named a `reply_column`, that stays where
@@ -65,7 +65,7 @@ def extract_bodies(fields: Row, reply_column: str | None) -> Row:
     return entry
 
 
-def refuse_failed_entry(entry: Row) -> None:
+def refuse_failed_entry(entry: RecordFields) -> None:
     """Raise UnusableRecord if a log's request failed, or plain text stands for its response."""
     response = entry.get(LOGGED_RESPONSE)
     has_error = entry.get("error") not in _NO_ERROR
@@ -76,7 +76,7 @@ def refuse_failed_entry(entry: Row) -> None:
         raise UnusableRecord(FormatCause.TEXT_AS_RESPONSE)
 
 
-def has_failed_status(fields: Row) -> bool:
+def has_failed_status(fields: RecordFields) -> bool:
     """Tell whether a column such as `status_code` has an HTTP error, or a word such as "failed"."""
     statuses = (value for name, value in fields.items() if _STATUS_NAME.fullmatch(name))
     return any(_FAILED_STATUS.fullmatch(str(status)) for status in statuses)
@@ -88,7 +88,7 @@ def failed_status_error() -> UnusableRecord:
     return UnusableRecord(FormatCause.FAILED_REQUEST, details)
 
 
-def is_access_log_entry(fields: Row) -> bool:
+def is_access_log_entry(fields: RecordFields) -> bool:
     """Tell whether a record describes an HTTP request, so that its `query` is a URL's."""
     request = fields.get("request")
     if isinstance(request, str):
@@ -103,7 +103,9 @@ def _unwrap(logged: dict[Any, Any]) -> dict[Any, Any]:
     return body if isinstance(body, dict) else logged
 
 
-def _find_request_column(fields: Row, bodies: Row, response_columns: list[str]) -> str | None:
+def _find_request_column(
+    fields: RecordFields, bodies: RecordFields, response_columns: list[str]
+) -> str | None:
     """Return the column that holds a request to a model, or None if the record is no log's entry.
 
     `bodies` are those of the record's decoded `fields` that are objects. `response_columns` hold
@@ -134,18 +136,18 @@ def _find_request_column(fields: Row, bodies: Row, response_columns: list[str]) 
         return None
     candidates = [name for name in candidates if _REQUEST_NAME.search(name)] or candidates
     if any(bodies[name] != bodies[candidates[0]] for name in candidates):
-        details = f"{listed(candidates)}; name the one to use with data.prompt_column"
+        details = f"{quote_names(candidates)}; name the one to use with data.prompt_column"
         raise UnusableRecord(FormatCause.SEVERAL_REQUESTS, details)
     return candidates[0]
 
 
-def _is_request(body: Row, accepts_bare_prompt: bool) -> bool:
+def _is_request(body: RecordFields, accepts_bare_prompt: bool) -> bool:
     """Tell whether an object is a request to a model: it has a chat or, if accepted, a prompt."""
     if _has_chat_column(body):
         return True
     return accepts_bare_prompt and any(key in body for key in _PROMPT_KEYS)
 
 
-def _has_chat_column(fields: Row) -> bool:
+def _has_chat_column(fields: RecordFields) -> bool:
     """Tell whether a column such as `messages` holds a list of turns, perhaps as JSON text."""
     return any(is_chat(decode_json_cell(fields.get(name))) for name in CHAT_COLUMNS)

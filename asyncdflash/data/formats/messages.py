@@ -63,7 +63,7 @@ def is_blank(message: Message) -> bool:
     return not (has_words or message.get("tool_calls"))
 
 
-def is_trained(message: Message) -> bool:
+def is_trained_reply(message: Message) -> bool:
     """Tell whether a message is the assistant's, and not one that `weight: 0` makes context."""
     return message["role"] == "assistant" and "weight" not in message
 

@@ -16,7 +16,7 @@ from asyncdflash.data.formats.cells import (
 from asyncdflash.data.formats.columns import (
     CHAT_COLUMNS,
     PROMPT_COLUMNS,
-    Row,
+    RecordFields,
     first_column,
     pop_fields,
 )
@@ -39,7 +39,7 @@ _SYSTEM_COLUMNS = (
 _PROMPT_PARTS = ("instruction", "prompt", "question", "problem", "query", "input", "context")
 
 
-def find_chat_column(fields: Row) -> str | None:
+def find_chat_column(fields: RecordFields) -> str | None:
     """Return the column that holds a whole chat, or None. Such a name may also hold a count."""
     for name in CHAT_COLUMNS:
         value = fields.get(name)
@@ -48,7 +48,9 @@ def find_chat_column(fields: Row) -> str | None:
     return None
 
 
-def pop_prompt_turns(fields: Row, prompt_column: str | None, has_reply: bool) -> list[Any] | None:
+def pop_prompt_turns(
+    fields: RecordFields, prompt_column: str | None, has_reply: bool
+) -> list[Any] | None:
     """Remove a record's chat or prompt, and return it as turns, or None if it has neither.
 
     `prompt_column` is the column that `data.prompt_column` names, if the record has it.
@@ -70,7 +72,7 @@ def pop_prompt_turns(fields: Row, prompt_column: str | None, has_reply: bool) ->
     return _pop_text_prompt(fields, column, has_reply, joins_parts=True)
 
 
-def prepend_system_prompts(fields: Row, turns: list[Any]) -> list[Any]:
+def prepend_system_prompts(fields: RecordFields, turns: list[Any]) -> list[Any]:
     """Remove a record's system prompts, and return `turns` with those that they lack in front."""
     if not turns:
         return turns
@@ -89,7 +91,7 @@ def prepend_system_prompts(fields: Row, turns: list[Any]) -> list[Any]:
     return [*missing, *turns]
 
 
-def _pop_configured_prompt(fields: Row, column: str, has_reply: bool) -> list[Any]:
+def _pop_configured_prompt(fields: RecordFields, column: str, has_reply: bool) -> list[Any]:
     """Remove the column that `data.prompt_column` names, and return its chat or text as turns."""
     if find_chat_column({column: fields[column]}):
         return _pop_chat(fields, column)
@@ -100,7 +102,7 @@ def _pop_configured_prompt(fields: Row, column: str, has_reply: bool) -> list[An
     return _pop_text_prompt(fields, column, has_reply, joins_parts)
 
 
-def _pop_chat(fields: Row, column: str) -> list[Any]:
+def _pop_chat(fields: RecordFields, column: str) -> list[Any]:
     """Remove a column that is meant to hold a chat, and return its turns. Broken JSON raises."""
     chat = decode_json_cell(decode_chat_cell(fields.pop(column)))
     turns = list(to_builtin(chat))
@@ -108,7 +110,7 @@ def _pop_chat(fields: Row, column: str) -> list[Any]:
     return turns
 
 
-def _pop_if_turns(fields: Row, column: str) -> list[Any] | None:
+def _pop_if_turns(fields: RecordFields, column: str) -> list[Any] | None:
     """Remove a prompt's column and return its turns, if it holds turns rather than text."""
     value = decode_chat_cell(fields[column])
     if not (is_chat(value) or is_turn(value)):
@@ -117,7 +119,7 @@ def _pop_if_turns(fields: Row, column: str) -> list[Any] | None:
     return value if isinstance(value, list) else [value]
 
 
-def _pop_user_turns(fields: Row) -> list[Any]:
+def _pop_user_turns(fields: RecordFields) -> list[Any]:
     """Remove the column `turns`, which is a chat or, as in MT-Bench, the user's texts alone.
 
     Each such text gets a blank reply, for the target to write.
@@ -131,7 +133,9 @@ def _pop_user_turns(fields: Row) -> list[Any]:
     return turns
 
 
-def _pop_text_prompt(fields: Row, column: str, has_reply: bool, joins_parts: bool) -> list[Any]:
+def _pop_text_prompt(
+    fields: RecordFields, column: str, has_reply: bool, joins_parts: bool
+) -> list[Any]:
     """Remove a prompt that is text, and return it as a user's turn after the record's `history`.
 
     If it `joins_parts`, columns such as `input` and `context` become part of the prompt.
@@ -150,7 +154,7 @@ def _pop_text_prompt(fields: Row, column: str, has_reply: bool, joins_parts: boo
     return [*_pop_history(fields), make_turn("user", text)]
 
 
-def _pop_joined_parts(fields: Row, main_column: str) -> str:
+def _pop_joined_parts(fields: RecordFields, main_column: str) -> str:
     """Remove a prompt's parts, such as `instruction` and `input`, and join them by blank lines.
 
     Beside the text of `main_column`, parts that are empty or repeat another are left out.
@@ -172,7 +176,7 @@ def _pop_joined_parts(fields: Row, main_column: str) -> str:
     return "\n\n".join(parts)
 
 
-def _merge_prompt_columns(fields: Row, turns: list[Any], has_reply: bool) -> list[Any]:
+def _merge_prompt_columns(fields: RecordFields, turns: list[Any], has_reply: bool) -> list[Any]:
     """Remove the text prompts that a record has beside its chat, and add those that are new to it.
 
     Such a prompt repeats a turn, is the user's missing last turn, or is an instruction for the
@@ -195,7 +199,7 @@ def _merge_prompt_columns(fields: Row, turns: list[Any], has_reply: bool) -> lis
     return turns
 
 
-def _pop_history(fields: Row) -> list[Any]:
+def _pop_history(fields: RecordFields) -> list[Any]:
     """Remove the column `history`, of turns or [question, answer] pairs, and return its turns."""
     if not is_meant_as_list(fields.get("history")):
         return []

@@ -8,10 +8,10 @@ from typing import Any
 
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.cells import encodes_turns
-from asyncdflash.data.formats.columns import Row, pop_fields
+from asyncdflash.data.formats.columns import RecordFields, pop_fields
 from asyncdflash.data.formats.content import content_text, to_builtin
 from asyncdflash.data.formats.finish_reasons import is_cut_off, refuse_aborted
-from asyncdflash.data.formats.messages import REASONING_KEYS, is_trained
+from asyncdflash.data.formats.messages import REASONING_KEYS, is_trained_reply
 from asyncdflash.data.formats.placeholders import refuse_error_reply, refuse_redacted
 from asyncdflash.data.formats.raw_turns import make_turn, role_of, turns_contain
 from asyncdflash.data.formats.roles import is_chat, is_turn
@@ -19,7 +19,9 @@ from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import UnusableRecord
 
 
-def append_reply(fields: Row, turns: list[Any], reply: Any, keep_replies: bool) -> list[Any] | None:
+def append_reply(
+    fields: RecordFields, turns: list[Any], reply: Any, keep_replies: bool
+) -> list[Any] | None:
     """Return `turns` followed by a column's `reply`, or None if they end with a reply already.
 
     The reply may be text, a turn or a chat. Reasoning is taken out of the record's other `fields`.
@@ -52,7 +54,7 @@ def blank_placeholder_replies(sample: Sample, keep_replies: bool) -> Sample:
     """
     messages = list(sample.messages)
     for index, message in enumerate(messages):
-        if not is_trained(message):
+        if not is_trained_reply(message):
             continue
         try:
             refuse_redacted(message["content"])
@@ -64,7 +66,7 @@ def blank_placeholder_replies(sample: Sample, keep_replies: bool) -> Sample:
     return replace(sample, messages=messages)
 
 
-def pop_is_finished(fields: Row, last_turn: Any) -> bool:
+def pop_is_finished(fields: RecordFields, last_turn: Any) -> bool:
     """Remove a record's finish reasons, and tell whether its reply ran to the model's end token.
 
     The last turn may carry a reason too. Raises UnusableRecord if the reply was aborted.

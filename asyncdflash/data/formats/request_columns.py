@@ -5,7 +5,7 @@ from typing import Any
 from asyncdflash.data.formats.cells import decode_chat_cell, decode_json_cell, is_meant_as_list
 from asyncdflash.data.formats.columns import (
     PROMPT_COLUMNS,
-    Row,
+    RecordFields,
     first_column,
     normalize_fields,
     pop_fields,
@@ -17,7 +17,7 @@ _TEMPLATE_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "enable_thinkin
 _PREFILL_OPTIONS = ("continue_final_message", "add_generation_prompt")
 
 
-def flatten_nested_request(fields: Row, prompt_column: str | None) -> str | None:
+def flatten_nested_request(fields: RecordFields, prompt_column: str | None) -> str | None:
     """Move the fields of a request in the prompt's column, and of `extra_body`, up into `fields`.
 
     `prompt_column` is the column that `data.prompt_column` names, if the record has it. Returns
@@ -40,7 +40,7 @@ def flatten_nested_request(fields: Row, prompt_column: str | None) -> str | None
     return prompt_column
 
 
-def pop_request_options(fields: Row) -> Row:
+def pop_request_options(fields: RecordFields) -> RecordFields:
     """Remove and return a record's tools, and its options for the template and for prefilling.
 
     A column that has such a name but another type, such as `"tools": "a map"`, stays.

@@ -23,7 +23,7 @@ _RESPONSE_KEYS = frozenset(
 _CHOICE_KEYS = frozenset(["message", "delta", "finish_reason", "index"])
 
 
-class Reply(NamedTuple):
+class ParsedReply(NamedTuple):
     """One choice of a server's response.
 
     Attributes:
@@ -47,10 +47,10 @@ class Reply(NamedTuple):
     continues_last_turn: bool = False
     is_raw: bool = False
     reports_stop_string: bool = False
-    is_llama: bool = False
+    is_llama_cpp: bool = False
 
 
-def read_reply(response: Any, index: int = 0) -> Reply:
+def read_reply(response: Any, index: int = 0) -> ParsedReply:
     """Return the choice with this index, or raise UnusableRecord if it failed or is empty."""
     with malformed_as(FormatCause.MALFORMED_RESPONSE):
         chunks = response_chunks(response)
@@ -79,7 +79,7 @@ def read_reply(response: Any, index: int = 0) -> Reply:
         is_only_choice = len(pieces) == len(all_pieces)  # `usage` counts all choices together.
         is_llama = any("timings" in chunk for chunk in chunks)
         is_anthropic = any(chunk.get("type") == "message" for chunk in chunks)
-        return Reply(
+        return ParsedReply(
             message=messages[0],
             finished=_has_end_token(choices),
             ids=ids,
@@ -90,7 +90,7 @@ def read_reply(response: Any, index: int = 0) -> Reply:
             reports_stop_string=any(
                 key in choice for choice in choices for key in _STOP_STRING_KEYS
             ),
-            is_llama=is_llama,
+            is_llama_cpp=is_llama,
         )
 
 

@@ -15,7 +15,7 @@ from asyncdflash.data.formats.placeholders import (
     refuse_redacted,
     refuse_redacted_prompt,
 )
-from asyncdflash.data.formats.responses import Reply, read_reply
+from asyncdflash.data.formats.responses import ParsedReply, read_reply
 from asyncdflash.data.formats.tools import describes_tools, read_tools
 from asyncdflash.errors import UnusableRecord
 
@@ -133,7 +133,9 @@ class Sample:
             raise UnusableRecord(FormatCause.MASK_LENGTH)
         return cls(tokens=[(ids, mask)], served=True)
 
-    def _with_plain_completion(self, request: Mapping[str, Any], reply: Reply, choice: int) -> Self:
+    def _with_plain_completion(
+        self, request: Mapping[str, Any], reply: ParsedReply, choice: int
+    ) -> Self:
         """Return a copy that holds a request's raw prompt, text or ids, and its continuation."""
         prompt = requests.completion_prompt(request, choice)
         continuation = reply.message["content"]
@@ -149,7 +151,7 @@ class Sample:
         self,
         request: Mapping[str, Any],
         request_turns: list[Any],
-        reply: Reply,
+        reply: ParsedReply,
         roles: Mapping[str, str] | None,
     ) -> Self:
         """Return a copy that holds a chat request's turns as context, and the reply to train."""
@@ -183,7 +185,7 @@ class Sample:
         )
 
 
-def _may_be_cut_silently(request: Mapping[str, Any], reply: Reply) -> bool:
+def _may_be_cut_silently(request: Mapping[str, Any], reply: ParsedReply) -> bool:
     """Tell whether a stop string or the token limit may have ended a reply without saying so."""
     if reply.reports_stop_string:
         return False

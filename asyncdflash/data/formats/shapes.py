@@ -15,17 +15,17 @@ from asyncdflash.data.formats.cells import decode_chat_cell, decode_json_cell, r
 from asyncdflash.data.formats.columns import (
     CHAT_COLUMNS,
     CHOICE_INDEX,
-    KNOWN,
+    KNOWN_COLUMNS,
     LOGGED_REQUEST,
     LOGGED_RESPONSE,
     PROMPT_COLUMNS,
     REPLY_COLUMNS,
-    Row,
+    RecordFields,
     configured_column,
     first_column,
-    listed,
     normalize_fields,
     pop_fields,
+    quote_names,
 )
 from asyncdflash.data.formats.content import to_builtin
 from asyncdflash.data.formats.fragments import refuse_fragment
@@ -57,11 +57,11 @@ _IGNORED_LABEL = -100  # PyTorch's `ignore_index`.
 _RESPONSE_METADATA = ("object", "status", "usage", "timings", "prompt_token_ids")
 
 
-def to_sample(fields: Row, settings: DataSettings, keep: bool) -> Sample:
+def to_sample(fields: RecordFields, settings: DataSettings, keep_replies: bool) -> Sample:
     """Make a sample of one conversation's fields, removing those that it uses.
 
-    `keep` says that replies are trained as they are. Otherwise the target will rewrite them, so an
-    unusable reply is blanked, and does not raise UnusableRecord as an unusable prompt does.
+    `keep_replies` says that replies are trained as they are. Otherwise the target will rewrite
+    them, so an unusable reply is blanked. Only an unusable prompt then raises UnusableRecord.
     """
     choice_index = fields.pop(CHOICE_INDEX, 0)
     refuse_media(fields)
@@ -69,17 +69,17 @@ def to_sample(fields: Row, settings: DataSettings, keep: bool) -> Sample:
         return _from_tokens(fields)
     with malformed_as(FormatCause.MALFORMED_MESSAGES):
         if LOGGED_REQUEST in fields:
-            return _from_log_entry(fields, settings, keep, choice_index)
-        return _from_columns(fields, settings, keep, choice_index)
+            return _from_log_entry(fields, settings, keep_replies, choice_index)
+        return _from_columns(fields, settings, keep_replies, choice_index)
 
 
-def has_roles(fields: Row, settings: DataSettings) -> bool:
+def has_chat_turns(fields: RecordFields, settings: DataSettings) -> bool:
     """Tell whether a record gives its conversation as turns, not as a plain prompt and reply."""
     configured = (
         configured_column(fields, settings.prompt_column),
         configured_column(fields, settings.reply_column),
     )
-    for name in fields.keys() & {*KNOWN, *configured, LOGGED_REQUEST}:
+    for name in fields.keys() & {*KNOWN_COLUMNS, *configured, LOGGED_REQUEST}:
         value = decode_chat_cell(fields[name])
         # A request has its chat one level down.
         candidates = value.values() if isinstance(value, dict) else [value]
@@ -88,7 +88,7 @@ def has_roles(fields: Row, settings: DataSettings) -> bool:
     return False
 
 
-def _is_tokenized(fields: Row, settings: DataSettings) -> bool:
+def _is_tokenized(fields: RecordFields, settings: DataSettings) -> bool:
     """Tell whether to read a record's `input_ids`: they have a mask, or there is nothing else."""
     if "input_ids" not in fields or configured_column(fields, settings.prompt_column) is not None:
         return False
@@ -97,7 +97,7 @@ def _is_tokenized(fields: Row, settings: DataSettings) -> bool:
     return fields.keys().isdisjoint({*CHAT_COLUMNS, *PROMPT_COLUMNS, "text", LOGGED_REQUEST})
 
 
-def _from_tokens(fields: Row) -> Sample:
+def _from_tokens(fields: RecordFields) -> Sample:
     """Make a sample of a record's `input_ids`, and its `loss_mask` or `labels`."""
     if "loss_mask" in fields:
         loss_mask = fields.pop("loss_mask")
@@ -111,7 +111,7 @@ def _from_tokens(fields: Row) -> Sample:
 
 
 def _from_log_entry(
-    entry: Row, settings: DataSettings, keep_replies: bool, choice_index: int
+    entry: RecordFields, settings: DataSettings, keep_replies: bool, choice_index: int
 ) -> Sample:
     """Make a sample of a logged request: with its response, with `data.reply_column`, or alone."""
     logs.refuse_failed_entry(entry)
@@ -130,7 +130,7 @@ def _from_log_entry(
 
 
 def _from_columns(
-    fields: Row, settings: DataSettings, keep_replies: bool, choice_index: int
+    fields: RecordFields, settings: DataSettings, keep_replies: bool, choice_index: int
 ) -> Sample:
     """Make a sample of a chat, a pair, a prompt, a raw text, or a request beside its response."""
     prompt_column = configured_column(fields, settings.prompt_column)
@@ -166,7 +166,7 @@ def _from_columns(
 
 
 def _from_turns(
-    turns: list[Any], fields: Row, settings: DataSettings, keep_replies: bool
+    turns: list[Any], fields: RecordFields, settings: DataSettings, keep_replies: bool
 ) -> Sample:
     """Make a sample of a record's turns, with the tools, options and finish reason in `fields`."""
     options = pop_request_options(fields)
@@ -192,7 +192,11 @@ def _from_raw_text(text: str) -> Sample:
 
 
 def _from_flat_log_entry(
-    fields: Row, prompt_column: str | None, response: Any, settings: DataSettings, choice_index: int
+    fields: RecordFields,
+    prompt_column: str | None,
+    response: Any,
+    settings: DataSettings,
+    choice_index: int,
 ) -> Sample:
     """Make a sample of a server's response, and the request whose fields are the record's own."""
     requests.refuse_server_side_history(fields)
@@ -209,7 +213,7 @@ def _from_flat_log_entry(
     return Sample.from_completion(request, response, choice=choice_index, roles=settings.roles)
 
 
-def _gather_reply_column(fields: Row, settings: DataSettings) -> str | None:
+def _gather_reply_column(fields: RecordFields, settings: DataSettings) -> str | None:
     """Return the column that holds the reply, or None if the record has no reply.
 
     If the fields of a server's response lie among the record's, they are first gathered into one.
@@ -224,7 +228,7 @@ def _gather_reply_column(fields: Row, settings: DataSettings) -> str | None:
     return column
 
 
-def _is_failed_exchange(fields: Row, reply: Any) -> bool:
+def _is_failed_exchange(fields: RecordFields, reply: Any) -> bool:
     """Tell whether a record whose reply is not a response has the status of a failed request.
 
     A dataset may have an ordinary column named `status`. So the record must also look like a
@@ -239,10 +243,10 @@ def _is_failed_exchange(fields: Row, reply: Any) -> bool:
     return isinstance(reply, str) and is_error_message(reply, prompt, status_says_failed=True)
 
 
-def _unknown_shape_error(fields: Row, column_names: list[str]) -> UnusableRecord:
+def _unknown_shape_error(fields: RecordFields, column_names: list[str]) -> UnusableRecord:
     """Return the error for a record that has no prompt, under the cause that describes it best."""
     has_response = any(is_response(decode_json_cell(value)) for value in fields.values())
-    known_columns = KNOWN.intersection(fields)
+    known_columns = KNOWN_COLUMNS.intersection(fields)
     if has_response or is_response(fields):
         cause = FormatCause.RESPONSE_WITHOUT_REQUEST
     elif logs.is_access_log_entry(fields):
@@ -252,7 +256,7 @@ def _unknown_shape_error(fields: Row, column_names: list[str]) -> UnusableRecord
     else:
         cause = FormatCause.UNKNOWN_SHAPE
     details = (
-        f"its columns are {listed(column_names)}; name the columns with data.prompt_column and "
-        "data.reply_column"
+        f"its columns are {quote_names(column_names)}; name the columns with "
+        "data.prompt_column and data.reply_column"
     )
     return UnusableRecord(cause, details)

@@ -6,10 +6,10 @@ from typing import Any
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import (
     CHAT_COLUMNS,
-    KNOWN,
+    KNOWN_COLUMNS,
     PROMPT_COLUMNS,
     REPLY_COLUMNS,
-    Row,
+    RecordFields,
     normalize_fields,
 )
 from asyncdflash.data.formats.responses import has_choices, is_response
@@ -31,7 +31,7 @@ class RecordUnpacker:
 
     def __init__(self, configured_columns: frozenset[str]) -> None:
         """`configured_columns` are those that `data.prompt_column` and `data.reply_column` name."""
-        self._known_columns = KNOWN | configured_columns
+        self._known_columns = KNOWN_COLUMNS | configured_columns
         self._header_names = self._known_columns | {"role", "content"}
         self._leading_columns = configured_columns | {*CHAT_COLUMNS, *PROMPT_COLUMNS, "text"}
         self._source = ""
@@ -43,7 +43,7 @@ class RecordUnpacker:
             self._source = source
             self._header = []
 
-    def unpack(self, record: Any, depth: int = 0) -> Iterator[Row | UnusableRecord]:
+    def unpack(self, record: Any, depth: int = 0) -> Iterator[RecordFields | UnusableRecord]:
         """Yield the fields of each conversation in a record, or why the record is unusable."""
         if isinstance(record, UnusableRecord):
             yield record
@@ -56,7 +56,7 @@ class RecordUnpacker:
         else:
             yield from self._unpack_object(record, depth)
 
-    def _unpack_list(self, items: list[Any], depth: int) -> Iterator[Row | UnusableRecord]:
+    def _unpack_list(self, items: list[Any], depth: int) -> Iterator[RecordFields | UnusableRecord]:
         """Read a bare list as a chat, a list of records, a table's header or row, or a pair."""
         if is_chat(items):
             yield {"messages": items}
@@ -75,7 +75,9 @@ class RecordUnpacker:
         else:
             yield UnusableRecord(FormatCause.UNKNOWN_LIST)
 
-    def _unpack_object(self, record: dict[str, Any], depth: int) -> Iterator[Row | UnusableRecord]:
+    def _unpack_object(
+        self, record: dict[str, Any], depth: int
+    ) -> Iterator[RecordFields | UnusableRecord]:
         """Yield an object's own fields or, if it is a table or a wrapper, those of its records."""
         fields = normalize_fields(record)
         if self._known_columns.isdisjoint(fields):
@@ -91,7 +93,7 @@ class RecordUnpacker:
         else:
             yield fields
 
-    def _rows_of_columnar_table(self, fields: Row) -> Iterable[Row] | None:
+    def _rows_of_columnar_table(self, fields: RecordFields) -> Iterable[RecordFields] | None:
         """Return the rows of a table that is given column by column, or None if this is no table.
 
         A column is a list, or pandas' {"0": ..., "1": ...}. Other fields go into every row.
@@ -107,7 +109,7 @@ class RecordUnpacker:
             return None
         return _rows_of_list_columns(fields, num_rows=len(list_columns[0]))
 
-    def _wrapped_records(self, fields: Row) -> Iterable[Any] | None:
+    def _wrapped_records(self, fields: RecordFields) -> Iterable[Any] | None:
         """Return the records inside an object with no known column, or None if it holds none."""
         is_log_entry = any(has_choices(value) for value in fields.values())
         is_stored_reply = "made_with" in fields  # A line of a run's replies.jsonl.
@@ -164,7 +166,7 @@ def _is_list_column(value: Any) -> bool:
     return all(isinstance(item, str | list | None) for item in value)
 
 
-def _rows_of_numbered_columns(fields: Row) -> Iterator[Row]:
+def _rows_of_numbered_columns(fields: RecordFields) -> Iterator[RecordFields]:
     """Yield a record for each row number of columns such as {"0": ..., "1": ...}."""
     columns = {name: value for name, value in fields.items() if isinstance(value, dict)}
     row_numbers = dict.fromkeys(number for column in columns.values() for number in column)
@@ -172,7 +174,7 @@ def _rows_of_numbered_columns(fields: Row) -> Iterator[Row]:
         yield fields | {name: column.get(number) for name, column in columns.items()}
 
 
-def _rows_of_list_columns(fields: Row, num_rows: int) -> Iterable[Row] | None:
+def _rows_of_list_columns(fields: RecordFields, num_rows: int) -> Iterable[RecordFields] | None:
     """Return a record for each index of those fields that are lists of `num_rows` items.
 
     Returns None if there is a reply that is no such list, since it cannot answer every row.

@@ -9,7 +9,7 @@ MAX_CHECKSUM_BYTES = 256 << 20
 _READ_BYTES = 1 << 20
 
 
-def stamp(source: Path | str) -> str:
+def stat_fingerprint(source: Path | str) -> str:
     """Return a file's path, size and modification time as one string, or a Hub dataset's name."""
     if isinstance(source, str):
         return source
@@ -17,7 +17,7 @@ def stamp(source: Path | str) -> str:
     return f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
 
 
-def contents(sources: list[Path | str]) -> list[Any]:
+def content_fingerprints(sources: list[Path | str]) -> list[Any]:
     """Return a fingerprint for each source that survives copying, moving or touching its file.
 
     Hub datasets, and files that together are too large to read through, get the fingerprint of
@@ -25,11 +25,14 @@ def contents(sources: list[Path | str]) -> list[Any]:
     """
     total_bytes = sum(source.stat().st_size for source in sources if isinstance(source, Path))
     if total_bytes > MAX_CHECKSUM_BYTES:
-        return [stamp(source) for source in sources]
-    return [checksum(source) if isinstance(source, Path) else stamp(source) for source in sources]
+        return [stat_fingerprint(source) for source in sources]
+    return [
+        size_and_crc(source) if isinstance(source, Path) else stat_fingerprint(source)
+        for source in sources
+    ]
 
 
-def checksum(path: Path) -> list[int]:
+def size_and_crc(path: Path) -> list[int]:
     """Return a file's [size in bytes, CRC-32]. A list compares equal after a trip through JSON."""
     size = 0
     crc = 0

@@ -12,7 +12,7 @@ from asyncdflash.data.io.causes import FileCause
 from asyncdflash.errors import InputError
 
 # A file, or as a str the name of a Hub dataset: `hub:org/name[:config[:split]]`.
-Source = Path | str
+DataSource = Path | str
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".log", ".json", ".csv", ".tsv", ".txt")
@@ -34,7 +34,7 @@ _MAX_FILES_IN_ERROR = 8
 class Listing(NamedTuple):
     """The sources to read, and (file, reason) for each file that was found but is not data."""
 
-    sources: list[Source]
+    sources: list[DataSource]
     passed_over: list[tuple[str, str]]
 
 
@@ -46,7 +46,7 @@ def list_files(settings: Settings, section: str) -> Listing:
     """
     setting = f"{section}.path"
     # Both are keyed by the real path, and keep the first spelling.
-    sources: dict[Source, Source] = {}
+    sources: dict[DataSource, DataSource] = {}
     passed_over: dict[Path, tuple[str, str]] = {}
     for entry in getattr(settings, section).path:
         if entry.startswith("hub:"):

@@ -10,14 +10,14 @@ from asyncdflash.data.io.causes import FileCause
 from asyncdflash.data.io.delimited import read_delimited
 from asyncdflash.data.io.json_files import read_json, read_json_lines
 from asyncdflash.data.io.lines import read_lines
-from asyncdflash.data.io.listing import WORKBOOK_SUFFIXES, Source, format_suffix
+from asyncdflash.data.io.listing import WORKBOOK_SUFFIXES, DataSource, format_suffix
 from asyncdflash.data.io.records import NumberedRecords, RecordHints
 from asyncdflash.data.io.text_files import read_text_file
 from asyncdflash.data.io.workbooks import read_workbook
 from asyncdflash.errors import InputError
 
 
-def read_source(source: Source, hints: RecordHints) -> Generator[tuple[str, Any]]:
+def read_source(source: DataSource, hints: RecordHints) -> Generator[tuple[str, Any]]:
     """Yield (`file:line`, record) for each record of a file or a Hub dataset, one at a time.
 
     A record that cannot be parsed is yielded as an `UnusableRecord`, and a part that is not data

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.split.questions import hash_ids
-from asyncdflash.storage.files import writing
+from asyncdflash.storage.files import atomic_write
 from asyncdflash.storage.migrations.prepared import HISTORY_FORMAT, migrate_history
 
 HISTORY_FILE = "history.npz"
@@ -45,7 +45,7 @@ class History:
         """Make a history from the keys of questions, which may repeat."""
         return cls(np.unique(np.fromiter(trained, np.int64)), tuple(dict.fromkeys(held_out)))
 
-    def count(self, prompts: Sequence[Prompt]) -> int:
+    def count_trained(self, prompts: Sequence[EvalPrompt]) -> int:
         """Count the prompts that the drafter was trained on, known by question or by tokens."""
         return sum(self.has_trained([*prompt.keys, hash_ids(prompt.ids)]) for prompt in prompts)
 
@@ -62,7 +62,7 @@ class History:
         return {key: rank for rank, key in enumerate(self.held_out)}
 
     def save(self, folder: Path) -> None:
-        with writing(folder / HISTORY_FILE) as draft, draft.open("wb") as file:
+        with atomic_write(folder / HISTORY_FILE) as draft, draft.open("wb") as file:
             np.savez(
                 file,
                 format=HISTORY_FORMAT,

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.split.history import History, in_share
 from asyncdflash.data.split.prompts import held_out_prompt
@@ -45,10 +45,10 @@ class StreamSplit:
     """
 
     def __init__(
-        self, settings: Settings, chat: Chat, history: History, eval_path: History
+        self, settings: Settings, chat: ChatEncoder, history: History, eval_path: History
     ) -> None:
         # The prompts of the most recent held-out conversations, by conversation key.
-        self.prompts: dict[int, Prompt] = {}
+        self.prompts: dict[int, EvalPrompt] = {}
         self._share = settings.live.held_out
         self._max_prompts = settings.eval.limit
         self._chat = chat

@@ -4,22 +4,24 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.prompt import Prompt, first_prompt, messages_before_first_reply
-from asyncdflash.data.formats.messages import is_trained
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.prompt import EvalPrompt, first_prompt, messages_before_first_reply
+from asyncdflash.data.formats.messages import is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.split.questions import trained_from
 from asyncdflash.data.split.stock import KeyedRecord
 
 
-def held_out_prompt(chat: Chat, sample: Sample, record: KeyedRecord, source: str) -> Prompt:
+def held_out_prompt(
+    chat: ChatEncoder, sample: Sample, record: KeyedRecord, source: str
+) -> EvalPrompt:
     """Make the prompt that evaluation takes from a sample: its first question that is not stock."""
     sample = trained_from(sample, record.questions[record.measured])
     line = _conversation_line(sample) if sample.messages else ""
-    return Prompt(first_prompt(chat, sample), source, record.measured_keys(), line)
+    return EvalPrompt(first_prompt(chat, sample), source, record.measured_keys(), line)
 
 
-def held_out_text(prompts: Sequence[Prompt]) -> str:
+def held_out_text(prompts: Sequence[EvalPrompt]) -> str:
     """Return the text of held-out.jsonl. A prompt that is no conversation is given as tokens."""
     lines = []
     for prompt in prompts:
@@ -32,7 +34,7 @@ def _conversation_line(sample: Sample) -> str:
     """Return a conversation up to its first trained reply, as JSON that `eval.path` can read."""
     # The weight 0 makes an earlier reply context, so that the prompt goes on past it.
     messages = [
-        message | {"weight": 0} if is_trained(message) else message
+        message | {"weight": 0} if is_trained_reply(message) else message
         for message in messages_before_first_reply(sample)
     ]
     fields: dict[str, Any] = {

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.formats.messages import Message, is_trained
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.formats.messages import Message, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.split.raw_turns import decode_known, first_prompt_text, parse_templated
 from asyncdflash.data.split.stamps import stable_words, without_ids, without_stamps
@@ -48,7 +48,7 @@ class Context(NamedTuple):
     subjects: tuple[str, ...]
 
 
-def questions_of(sample: Sample, chat: Chat | None) -> list[Question]:
+def questions_of(sample: Sample, chat: ChatEncoder | None) -> list[Question]:
     """List a sample's questions. There is at least one, and at least one is answered.
 
     Without `chat`, a raw text or ready tokens count as one question.
@@ -79,7 +79,7 @@ def trained_from(sample: Sample, question: Question) -> Sample:
     return replace(sample, text=_text_trained_from(sample.text, start))
 
 
-def context_of(sample: Sample, chat: Chat | None, number: int) -> Context:
+def context_of(sample: Sample, chat: ChatEncoder | None, number: int) -> Context:
     """Collect the words that precede the sample's question with this number, counted from 0."""
     messages = sample.messages
     question_text = ""
@@ -170,7 +170,7 @@ def _questions_in_messages(messages: Sequence[Message], first_reply: int) -> lis
                     )
                 )
             key_without_ids = hash_text(without_ids(content), key_without_ids)
-        elif questions and index >= first_reply and is_trained(message):
+        elif questions and index >= first_reply and is_trained_reply(message):
             questions[-1] = questions[-1]._replace(is_answered=True)
     awaits_reply = messages[-1]["role"] != "assistant"
     if questions and (awaits_reply or not any(question.is_answered for question in questions)):
@@ -193,7 +193,7 @@ def _text_and_context_keys(question: str, previous_key: int = 0) -> tuple[int, i
     return hash_text(words), hash_text(" ".join([words, *subjects]), previous_key)
 
 
-def _questions_in_template(sample: Sample, chat: Chat) -> list[Question]:
+def _questions_in_template(sample: Sample, chat: ChatEncoder) -> list[Question]:
     """List the questions of a raw text or of ready tokens, if they are in the target's template."""
     messages, reply_starts = parse_templated(sample, chat)
     if not messages:
@@ -211,7 +211,7 @@ def _questions_in_template(sample: Sample, chat: Chat) -> list[Question]:
     return questions
 
 
-def _questions_in_text(sample: Sample, chat: Chat) -> list[Question]:
+def _questions_in_text(sample: Sample, chat: ChatEncoder) -> list[Question]:
     """List the questions of a raw text or of ready tokens that are in no template.
 
     A prompt is one question. A text with no prompt has two: its first words and, as many texts may
@@ -225,12 +225,12 @@ def _questions_in_text(sample: Sample, chat: Chat) -> list[Question]:
 
     if sample.tokens:
         ids, _ = sample.tokens[0]
-        middle = min(len(ids), chat.longest) // 2
+        middle = min(len(ids), chat.max_length) // 2
         first_half = decode_known(chat, ids[:middle])
         opening_ids = chat.opening(sample)
     else:
         text = "".join(sample.text)
-        middle = min(len(text), chat.longest) // 2
+        middle = min(len(text), chat.max_length) // 2
         first_half = text[:middle]
         opening_ids = chat.opening(Sample(text=("", text[:_OPENING_CHARACTERS])))
     first_words = chat.decode(opening_ids).removeprefix(chat.bos_text)

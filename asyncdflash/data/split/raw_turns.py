@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import groupby
 
 from asyncdflash.data.chat.delimiters import common_prefix_length
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.chat.template import ANSWER_MARKER, PROBE_QUESTION
 from asyncdflash.data.formats.messages import Message
 from asyncdflash.data.formats.sample import Sample
@@ -17,7 +17,7 @@ from asyncdflash.data.split.stamps import without_ids
 from asyncdflash.errors import UnusableRecord
 
 
-def parse_templated(sample: Sample, chat: Chat) -> tuple[list[Message], list[int]]:
+def parse_templated(sample: Sample, chat: ChatEncoder) -> tuple[list[Message], list[int]]:
     """Recover the messages of a raw text or of ready tokens that are in the target's template.
 
     Replies have no words, and have the weight 0 unless they are trained.
@@ -50,18 +50,20 @@ def parse_templated(sample: Sample, chat: Chat) -> tuple[list[Message], list[int
     return messages, reply_starts
 
 
-def first_prompt_text(sample: Sample, chat: Chat) -> str:
+def first_prompt_text(sample: Sample, chat: ChatEncoder) -> str:
     """Return the text before the first reply of a raw text or of ready tokens."""
     text, _ = next(_prompt_texts(sample, chat), ("", 0))
     return text
 
 
-def decode_known(chat: Chat, ids: Sequence[int]) -> str:
+def decode_known(chat: ChatEncoder, ids: Sequence[int]) -> str:
     """Decode ids that have not been checked, leaving out those outside the target's vocabulary."""
     return chat.decode([token for token in ids if 0 <= token < chat.vocabulary.size])
 
 
-def _first_messages(chat: Chat, user_header: str, preamble: str, question: str) -> list[Message]:
+def _first_messages(
+    chat: ChatEncoder, user_header: str, preamble: str, question: str
+) -> list[Message]:
     """Return a templated text's system prompt, if it has one, and its first question.
 
     `preamble` is the text before the first user's header, and `question` the text after it.
@@ -77,12 +79,12 @@ def _first_messages(chat: Chat, user_header: str, preamble: str, question: str) 
     return [*messages, {"role": "user", "content": question}]
 
 
-def _prompt_texts(sample: Sample, chat: Chat) -> Iterator[tuple[str, int]]:
+def _prompt_texts(sample: Sample, chat: ChatEncoder) -> Iterator[tuple[str, int]]:
     """Yield the untrained text before each reply, and the token or character where it ends."""
     if sample.tokens:
         ids, loss_mask = sample.tokens[0]
         start = 0
-        for is_trained, flags in groupby(loss_mask[: chat.longest]):
+        for is_trained, flags in groupby(loss_mask[: chat.max_length]):
             end = start + len(list(flags))
             if not is_trained and end > 1:
                 yield decode_known(chat, ids[start:end]), end
@@ -99,7 +101,7 @@ def _prompt_texts(sample: Sample, chat: Chat) -> Iterator[tuple[str, int]]:
 
 
 @lru_cache(4)
-def _folds_system_prompt(chat: Chat, user_header: str) -> bool:
+def _folds_system_prompt(chat: ChatEncoder, user_header: str) -> bool:
     """Return whether the template puts the system prompt inside the user's first turn."""
     system_message = {"role": "system", "content": ANSWER_MARKER}
     try:

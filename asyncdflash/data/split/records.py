@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.split.questions import Question, context_of, questions_of
 from asyncdflash.data.split.stock import KeyedRecord, StockTurns
@@ -47,7 +47,7 @@ class QuestionTable:
 class RecordQuestions:
     """The questions of records that are known by their numbers. Add all before reading any."""
 
-    def __init__(self, chat: Chat | None) -> None:
+    def __init__(self, chat: ChatEncoder | None) -> None:
         self._chat = chat
         self._stock = StockTurns()
         # The fields of all questions, end to end, and where each record's fields begin.

@@ -10,10 +10,10 @@ from typing import Any
 from asyncdflash.config.saved import read_saved
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import without_logged_facts
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.io.fingerprints import stamp
-from asyncdflash.data.io.listing import Source
+from asyncdflash.data.io.fingerprints import stat_fingerprint
+from asyncdflash.data.io.listing import DataSource
 from asyncdflash.data.store.changes import content_key, count_content_keys
 from asyncdflash.data.store.earlier_runs import has_same_target
 from asyncdflash.data.store.older_formats import read_run_manifest
@@ -33,7 +33,7 @@ from asyncdflash.storage.run_dir import RunDir
 _READING_SETTINGS = {"prompt_column", "reply_column", "roles", "replies"}
 
 
-def describe_files(settings: Settings, sources: Iterable[Source]) -> dict[str, DataFile]:
+def describe_files(settings: Settings, sources: Iterable[DataSource]) -> dict[str, DataFile]:
     """Describe the files among this run's own sources, so that a later run can find them again."""
     read_with = settings.data.model_dump(include=_READING_SETTINGS)
     return {
@@ -49,7 +49,9 @@ class CarriedRecords:
     `own_sources` are those of this run's data.path.
     """
 
-    def __init__(self, settings: Settings, chat: Chat, own_sources: Iterable[Source]) -> None:
+    def __init__(
+        self, settings: Settings, chat: ChatEncoder, own_sources: Iterable[DataSource]
+    ) -> None:
         # The earlier run's files that still exist, by their names from here.
         self.files: dict[str, DataFile] = {}
         self._settings = settings
@@ -129,7 +131,7 @@ class CarriedRecords:
         if Path(name).resolve() != path:
             name = os.path.relpath(path) if file.path_from_run else str(path)
         self.files[name] = _describe_file(Path(name), self._settings.output, file.read_with)
-        if stamp(path) == file.stamp:
+        if stat_fingerprint(path) == file.stamp:
             return name, None
         data_settings = self._settings.data.model_copy(update=file.read_with)
         settings = self._settings.model_copy(update={"data": data_settings})
@@ -157,7 +159,7 @@ def _describe_file(file: Path, output: Path, read_with: dict[str, Any]) -> DataF
     """Note where a file is and how it was read. A relative path is also kept from `output`."""
     path = file.resolve()
     path_from_run = None if file.is_absolute() else os.path.relpath(path, output.resolve())
-    return DataFile(str(path), path_from_run, stamp(file), read_with)
+    return DataFile(str(path), path_from_run, stat_fingerprint(file), read_with)
 
 
 def _intact_manifest(run: RunDir) -> Manifest:

@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.io.fingerprints import contents, stamp
-from asyncdflash.data.io.listing import Source, list_files
+from asyncdflash.data.io.fingerprints import content_fingerprints, stat_fingerprint
+from asyncdflash.data.io.listing import DataSource, list_files
 from asyncdflash.data.store.intake import Intake
 from asyncdflash.data.store.older_formats import data_path_stamps
 from asyncdflash.data.store.prepared import Manifest, read_samples
@@ -19,7 +19,7 @@ from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.errors import InputError
 
 
-def has_changed(settings: Settings, chat: Chat, folder: Path, manifest: Manifest) -> bool:
+def has_changed(settings: Settings, chat: ChatEncoder, folder: Path, manifest: Manifest) -> bool:
     """Return whether data.path would give other records than the prepared ones in `folder`.
 
     Files that are gone, or were only copied or touched, have not changed. Files that can no longer
@@ -33,8 +33,8 @@ def has_changed(settings: Settings, chat: Chat, folder: Path, manifest: Manifest
     if old_stamps is None:
         return False
     try:
-        stamps = [stamp(source) for source in sources]
-        if stamps == old_stamps or contents(sources) == manifest.contents:
+        stamps = [stat_fingerprint(source) for source in sources]
+        if stamps == old_stamps or content_fingerprints(sources) == manifest.contents:
             return False
         # Under data.limit, a file may grow or shrink beyond the records that are read.
         if settings.data.limit is None and _file_sizes(stamps) != _file_sizes(old_stamps):
@@ -48,7 +48,7 @@ def has_changed(settings: Settings, chat: Chat, folder: Path, manifest: Manifest
 
 
 def count_content_keys(
-    settings: Settings, chat: Chat, sources: Iterable[Source], limit: int | None = None
+    settings: Settings, chat: ChatEncoder, sources: Iterable[DataSource], limit: int | None = None
 ) -> Counter[int]:
     """Read these sources, and count the usable records by their `content_key`."""
     intake = Intake(settings, chat, "data.path", settings.data.replies)

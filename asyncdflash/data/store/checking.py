@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.chat.dialogue import Dialogue
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.chat.pretemplated import split_if_templated
 from asyncdflash.data.formats.causes import FormatCause
-from asyncdflash.data.formats.columns import Row
-from asyncdflash.data.formats.messages import is_blank, is_trained
+from asyncdflash.data.formats.columns import RecordFields
+from asyncdflash.data.formats.messages import is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.formats.shapes import has_roles, to_sample
+from asyncdflash.data.formats.shapes import has_chat_turns, to_sample
 from asyncdflash.data.store.journal import provenance
 from asyncdflash.data.store.replies_as_data import is_replies_line, sample_of_line
 from asyncdflash.data.store.tokens import Tokens, short_hash
@@ -61,7 +61,7 @@ class Rejection(NamedTuple):
 class RecordChecker:
     """The check of single records, which threads may share. `replies` is as data.replies."""
 
-    def __init__(self, settings: Settings, chat: Chat, replies: str) -> None:
+    def __init__(self, settings: Settings, chat: ChatEncoder, replies: str) -> None:
         # The columns that the settings name, and if there are any, those that records have had.
         named = (settings.data.prompt_column, settings.data.reply_column)
         self._named_columns = frozenset(name.strip().lower() for name in named if name)
@@ -70,7 +70,9 @@ class RecordChecker:
         self._chat = chat
         self._replies = replies
 
-    def check(self, row: Row | Sample | UnusableRecord, source: str) -> UsableRecord | Rejection:
+    def check(
+        self, row: RecordFields | Sample | UnusableRecord, source: str
+    ) -> UsableRecord | Rejection:
         """Check a file's row, an earlier run's sample, or a reader's error for a row."""
         if isinstance(row, UnusableRecord):
             return Rejection(row.cause, row.details)
@@ -87,7 +89,7 @@ class RecordChecker:
     def _provenance(self) -> dict[str, Any]:
         return provenance(self._settings, self._chat, replies=True)
 
-    def _to_usable(self, row: Row | Sample, source: str) -> UsableRecord:
+    def _to_usable(self, row: RecordFields | Sample, source: str) -> UsableRecord:
         """Tokenise a record if its replies are kept, or else make sure that it gives a prompt."""
         ignored_keys: tuple[str, ...] = ()
         other_author = ""
@@ -112,7 +114,7 @@ class RecordChecker:
         if self._replies == "keep" or (self._replies == "auto" and sample.served):
             if not (sample.served or _has_reply(sample)):
                 raise UnusableRecord(ChatCause.NO_REPLY_TO_KEEP)
-            sequences, is_cut = self._chat.measure(sample)
+            sequences, is_cut = self._chat.tokens_and_cut(sample)
             ignored_keys += self._chat.unrendered_keys(sample)
             return record._replace(
                 sequences=tuple(sequences), is_cut=is_cut, ignored_keys=ignored_keys
@@ -124,19 +126,19 @@ class RecordChecker:
             turn_count=len(dialogue.turns) + dialogue.turns_left,
         )
 
-    def _note_columns(self, row: Row) -> None:
+    def _note_columns(self, row: RecordFields) -> None:
         """Remember a row's columns, so that a misspelt column in the settings can be reported."""
         if self._named_columns:
             has_room = len(self.seen_columns) < MAX_NAMES
             names = row if has_room else self._named_columns.intersection(row)
             self.seen_columns.update(dict.fromkeys(names))
 
-    def _sample_of_row(self, row: Row) -> tuple[Sample, tuple[str, ...]]:
+    def _sample_of_row(self, row: RecordFields) -> tuple[Sample, tuple[str, ...]]:
         """Make a row a Sample, and return it with the row's keys that nothing was taken from."""
         data_settings = self._settings.data
-        lacks_template = not self._chat.template.exists and has_roles(row, data_settings)
+        lacks_template = not self._chat.template.exists and has_chat_turns(row, data_settings)
         # This removes from the row the keys that it uses.
-        sample = to_sample(row, data_settings, keep=self._replies == "keep")
+        sample = to_sample(row, data_settings, keep_replies=self._replies == "keep")
         # A user's turn alone is a plain prompt, as in held-out.jsonl, and needs no template.
         if lacks_template and len(sample.messages) > 1:
             raise UnusableRecord(ChatCause.NO_TEMPLATE)
@@ -153,7 +155,9 @@ def conversation_id(sample: Sample) -> int:
     context = []
     for index, message in enumerate(messages):
         has_tool_result = index + 1 < len(messages) and messages[index + 1]["role"] == "tool"
-        is_regenerated = is_trained(message) and index >= sample.first_reply and not has_tool_result
+        is_regenerated = (
+            is_trained_reply(message) and index >= sample.first_reply and not has_tool_result
+        )
         if not is_regenerated:
             context.append(message)
     other_facts: list[Any] = [] if messages else [sample.text, sample.tokens]
@@ -170,7 +174,7 @@ def _has_reply(sample: Sample) -> bool:
     if sample.tokens or any(sample.text[1::2]):
         return True
     messages = sample.messages[sample.first_reply :]
-    return any(is_trained(message) and not is_blank(message) for message in messages)
+    return any(is_trained_reply(message) and not is_blank(message) for message in messages)
 
 
 def _as_json_line(sample: Sample) -> bytes:

@@ -12,9 +12,9 @@ import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import Dialogue
-from asyncdflash.data.chat.encoder import Chat, Vocabulary
+from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
 from asyncdflash.data.chat.limits import short_limits
-from asyncdflash.data.chat.prompt import Prompt, first_prompt
+from asyncdflash.data.chat.prompt import EvalPrompt, first_prompt
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store import preparation
@@ -53,7 +53,7 @@ class Corpus:
         self._folder = folder
         self._ready = prepared_folder(folder)
         vocabulary = preparation.as_prepared(vocabulary, read_manifest(self._ready))
-        self.chat = Chat(settings, tokenizer, vocabulary)
+        self.chat = ChatEncoder(settings, tokenizer, vocabulary)
         self.open()
 
     def open(self) -> None:
@@ -65,7 +65,7 @@ class Corpus:
         self._kept_tokens = map_file(self._ready / TOKENS_FILE)
         self.census = manifest.census
         # The id in replies.jsonl of each conversation that is to be regenerated.
-        self.pending = self._index.pending
+        self.pending_ids = self._index.pending
         self.awaits_prompts = manifest.awaits_prompts
         self.eval_limit = manifest.eval_limit
         self.history = self._index.history | History.load(self._ready)
@@ -86,16 +86,16 @@ class Corpus:
             self._settings, chat.tokenizer, chat.vocabulary, self._folder
         )
 
-    def held_out(self) -> list[Prompt]:
+    def held_out(self) -> list[EvalPrompt]:
         """Return the serving prompts for evaluation."""
         return self._held_out
 
-    def dialogue(self, number: int, longest: int | None = None) -> Dialogue:
+    def dialogue(self, number: int, max_length: int | None = None) -> Dialogue:
         """Begin to regenerate the conversation at this position among the pending ones."""
         sample = self._records[self._index.pending_records[number]]
-        return Dialogue(self.chat, sample, longest)
+        return Dialogue(self.chat, sample, max_length)
 
-    def shapes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def known_lengths(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the lengths that are known before any reply is regenerated.
 
         Returns:
@@ -106,7 +106,7 @@ class Corpus:
         prompt_lengths, turn_counts = self._index.pending_shapes.T
         if self.awaits_prompts:
             count = self._settings.data.self_prompts
-            start_ids, _ = self.chat.user_start()
+            start_ids, _ = self.chat.user_turn_start()
             prompt_lengths = np.append(prompt_lengths, np.full(count, len(start_ids)))
             turn_counts = np.append(turn_counts, np.ones(count, np.int64))
         return self._index.kept[:, 1], prompt_lengths, turn_counts
@@ -116,8 +116,8 @@ class Corpus:
 
         Both are as if every reply that is yet to be written reached its short limit.
         """
-        limits = short_limits(self._settings, self.chat.longest)
-        kept_lengths, prompt_lengths, turn_counts = self.shapes()
+        limits = short_limits(self._settings, self.chat.max_length)
+        kept_lengths, prompt_lengths, turn_counts = self.known_lengths()
         fits = prompt_lengths < limits.sample
         prompt_lengths = prompt_lengths[fits]
         turn_counts = turn_counts[fits]
@@ -174,7 +174,7 @@ class Corpus:
             )
         if len(store):
             return store
-        if len(self.pending):
+        if len(self.pending_ids):
             raise InputError(f"nothing to train on: no reply in {replies} has two tokens")
         raise InputError(
             "nothing to train on: every record asks a question that is held out for evaluation; "
@@ -189,13 +189,13 @@ class Corpus:
             For each sample, whether a limit cut it short; and the number of conversations of which
             a limit left nothing to train on.
         """
-        if not len(self.pending):
+        if not len(self.pending_ids):
             return [], 0
         journal = Journal(replies, provenance(self._settings, self.chat, replies=True))
-        journal.verify_undamaged(self.pending)
+        journal.verify_undamaged(self.pending_ids)
         is_cut: list[bool] = []
         lost_count = 0
-        for record in journal.read(self.pending):
+        for record in journal.read(self.pending_ids):
             pairs = [(sample["input_ids"], sample["loss_mask"]) for sample in record["samples"]]
             samples, was_truncated = self.chat.truncate(pairs)
             for sample in samples:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from asyncdflash.config.saved import read_saved
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.split.history import HISTORY_FILE, History
 from asyncdflash.data.split.live import live_history
 from asyncdflash.data.split.questions import hash_ids
@@ -25,10 +25,10 @@ from asyncdflash.data.store.tokens import SampleStore
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.storage.run_id import is_export_of
-from asyncdflash.target.identity import identity, is_own
+from asyncdflash.target.identity import identity, is_same_model
 
 
-def starting_history(settings: Settings, chat: Chat | None = None) -> History:
+def starting_history(settings: Settings, chat: ChatEncoder | None = None) -> History:
     """Return the history of the weights that a run begins with: empty for a run from scratch.
 
     `chat` is needed only to read the tokens of prepared data in an earlier format.
@@ -41,7 +41,7 @@ def starting_history(settings: Settings, chat: Chat | None = None) -> History:
     return History()
 
 
-def drafter_history(name: str, settings: Settings, chat: Chat | None = None) -> History:
+def drafter_history(name: str, settings: Settings, chat: ChatEncoder | None = None) -> History:
     """Return what a drafter was trained on, from the folder of the run that it came from.
 
     That is the run that it lies in or, for a copy, a run that holds a file of data.path or of
@@ -63,7 +63,7 @@ def drafter_history(name: str, settings: Settings, chat: Chat | None = None) -> 
     return History(unknown=(name,))
 
 
-def run_history(output: Path, chat: Chat | None = None) -> History:
+def run_history(output: Path, chat: ChatEncoder | None = None) -> History:
     """Return what a run and all before it trained on and held out, its own held-out keys first."""
     run = RunDir(output)
     ran_on_files = run.prepared_data.exists()
@@ -88,7 +88,7 @@ def unrecorded_history(output: Path) -> History:
     return history
 
 
-def open_earlier_replies(settings: Settings, chat: Chat) -> tuple[Journal | None, str]:
+def open_earlier_replies(settings: Settings, chat: ChatEncoder) -> tuple[Journal | None, str]:
     """Open the replies of `continue_from`, if this run has none yet and can begin with them.
 
     Returns:
@@ -113,10 +113,10 @@ def open_earlier_replies(settings: Settings, chat: Chat) -> tuple[Journal | None
 def has_same_target(settings: Settings, manifest: Manifest) -> bool:
     """Return whether an earlier run's data was prepared for the model that is the target here."""
     assert manifest.target is not None, "read_run_manifest fills it in"
-    return is_own(manifest.target, identity(settings.target))
+    return is_same_model(manifest.target, identity(settings.target))
 
 
-def _history_of_files(run: RunDir, chat: Chat | None) -> History:
+def _history_of_files(run: RunDir, chat: ChatEncoder | None) -> History:
     """Return the history of a run on files, with each trained prompt also known by its tokens."""
     folder = run.prepared_data
     manifest = read_manifest(folder)

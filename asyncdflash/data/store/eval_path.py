@@ -6,8 +6,8 @@ from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.prompts import held_out_prompt
@@ -21,14 +21,14 @@ class EvalPath(NamedTuple):
     """What eval.path gives."""
 
     # At most eval.limit prompts: the first of each file, then the second of each, and so on.
-    prompts: list[Prompt]
+    prompts: list[EvalPrompt]
     # A history that holds out all of its questions, also those past eval.limit.
     history: History
     # The files, lines and records that could not be used, as (place, reason).
     passed_over: list[tuple[str, str]]
 
 
-def read_eval_path(settings: Settings, chat: Chat) -> Generator[int, None, EvalPath]:
+def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None, EvalPath]:
     """Read eval.path, yielding 0 after each batch so that the caller can stop."""
     if not settings.eval.path:
         return EvalPath([], History(), [])

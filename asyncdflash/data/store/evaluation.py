@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat, Vocabulary
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.split.held_out import hold_out, spread_over_sources
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.prompts import held_out_prompt
@@ -35,13 +35,13 @@ def eval_prompts(
     vocabulary: Vocabulary,
     history: History | None = None,
     warn: Callable[[str], None] = lambda message: None,
-) -> list[Prompt]:
+) -> list[EvalPrompt]:
     """Return the prompts of eval.path, or else some of each source of the data.
 
     Of the data, those come first that a run on it would hold out. `history` is that of the drafter
     to be measured, and by default that of the weights that the settings name.
     """
-    chat = Chat(settings, tokenizer, vocabulary)
+    chat = ChatEncoder(settings, tokenizer, vocabulary)
     if settings.eval.path:
         prompts, _ = read_eval(settings, chat, warn)
         return prompts
@@ -76,8 +76,8 @@ def eval_prompts(
 
 
 def read_eval(
-    settings: Settings, chat: Chat, warn: Callable[[str], None]
-) -> tuple[list[Prompt], History]:
+    settings: Settings, chat: ChatEncoder, warn: Callable[[str], None]
+) -> tuple[list[EvalPrompt], History]:
     """Return the prompts of eval.path, and a history that keeps all its questions from training."""
     eval_path = _run_to_end(read_eval_path(settings, chat))
     if eval_path.passed_over:
@@ -86,8 +86,8 @@ def read_eval(
 
 
 def _prompts_of_each_source(
-    ready: Path, source_names: list[str], chat: Chat, limit: int, history: History
-) -> tuple[list[Prompt], int]:
+    ready: Path, source_names: list[str], chat: ChatEncoder, limit: int, history: History
+) -> tuple[list[EvalPrompt], int]:
     """Pick at most `limit` prompts of the prepared data in `ready`, from its sources in turn.
 
     Returns:

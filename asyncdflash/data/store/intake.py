@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import without_logged_facts
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.formats.columns import listed
-from asyncdflash.data.formats.grouping import read_rows, record_hints
-from asyncdflash.data.io.listing import Source
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.formats.columns import quote_names
+from asyncdflash.data.formats.grouping import record_hints, split_into_conversations
+from asyncdflash.data.io.listing import DataSource
 from asyncdflash.data.io.readers import read_source
 from asyncdflash.data.io.records import PassedOver
 from asyncdflash.data.store.checking import MAX_NAMES, RecordChecker, Rejection, UsableRecord
@@ -53,7 +53,7 @@ class Intake:
     `setting` is "data.path" or "eval.path", and `replies` is as data.replies.
     """
 
-    def __init__(self, settings: Settings, chat: Chat, setting: str, replies: str) -> None:
+    def __init__(self, settings: Settings, chat: ChatEncoder, setting: str, replies: str) -> None:
         # All records that were checked, usable or not.
         self.record_count = 0
         # The records taken over from an earlier run, and those left out for repeating one of them.
@@ -86,7 +86,7 @@ class Intake:
         )
 
     def read_rows(
-        self, sources: Iterable[Source], limits: Mapping[str, int] | None = None
+        self, sources: Iterable[DataSource], limits: Mapping[str, int] | None = None
     ) -> Generator[PlacedRow]:
         """Yield the rows of these sources, for `check`.
 
@@ -98,7 +98,7 @@ class Intake:
                 limit = limits.get(str(source), 0) if limits else None
                 yield from self._read_source(source, limit)
 
-        return read_rows(records(), self._data_settings)
+        return split_into_conversations(records(), self._data_settings)
 
     def check(self, rows: Iterator[PlacedRow]) -> Generator[list[UsableRecord]]:
         """Check rows on several threads, and yield the usable ones in order, in small batches."""
@@ -144,7 +144,7 @@ class Intake:
         for setting, name in named_columns.items():
             if name and seen_columns and name.strip().lower() not in seen_columns:
                 raise InputError(
-                    f"no record has {name!r} (columns: {listed(seen_columns)})",
+                    f"no record has {name!r} (columns: {quote_names(seen_columns)})",
                     setting=setting,
                     cause=DataFault.UNKNOWN_COLUMN,
                 )
@@ -153,7 +153,7 @@ class Intake:
     def _has_too_many_unusable(self) -> bool:
         return self._rejections.total() > self._data_settings.max_skipped * self.record_count
 
-    def _read_source(self, source: Source, limit: int | None) -> Iterator[PlacedRow]:
+    def _read_source(self, source: DataSource, limit: int | None) -> Iterator[PlacedRow]:
         """Yield at most `limit` records of one source, and note the lines that hold no record."""
         name = str(source)
         self.records_by_source[name] = 0

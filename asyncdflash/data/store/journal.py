@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
+from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.errors import InputError
-from asyncdflash.storage.files import write_errors, writing
+from asyncdflash.storage.files import atomic_write, write_errors
 from asyncdflash.storage.migrations.replies import FORMAT, migrate_line
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.target.identity import PARTS, changes, identity, moved
+from asyncdflash.target.identity import PARTS, changes, identity, moved_folders
 
 _LINE_START = b'{"version":'
 # The start of a line that asyncdflash wrote, which tells its id even if the rest is damaged.
@@ -43,7 +43,7 @@ class UnusableJournal(InputError):
         self.finding = finding
 
 
-def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
+def provenance(settings: Settings, chat: ChatEncoder, replies: bool) -> dict[str, Any]:
     """Collect all that shapes the target's replies or, if not `replies`, the prompts it writes.
 
     Each line of a journal stores this as `made_with`.
@@ -60,7 +60,7 @@ def provenance(settings: Settings, chat: Chat, replies: bool) -> dict[str, Any]:
     if replies:
         made_with["generate.temperature"] = settings.generate.temperature
         made_with["generate.max_new_tokens"] = settings.generate.max_new_tokens
-        made_with["data.max_length"] = chat.longest
+        made_with["data.max_length"] = chat.max_length
     return made_with
 
 
@@ -74,11 +74,11 @@ class Journal:
     def __init__(self, path: Path, made_with: dict[str, Any]) -> None:
         self.path = path
         # The settings that differ, harmlessly, from those of some line.
-        self.changed: set[str] = set()
+        self.changed_settings: set[str] = set()
         # By id: what cut the conversation short.
-        self.cut: dict[int, str] = {}
+        self.cut_by_id: dict[int, str] = {}
         # Whether some line was written after the limits on length had risen.
-        self.is_long = False
+        self.has_long_limits = False
         self.has_format_1 = False
         self._made_with = made_with
         self._last_accepted: dict[str, Any] = {}
@@ -102,20 +102,20 @@ class Journal:
     def count_cut(self, ids: np.ndarray, end_ids: Iterable[int]) -> int:
         """Count the conversations among `ids` that were cut short. `end_ids` end a whole reply."""
         end_tokens = frozenset(end_ids)
-        cut_ids = set(self.cut)
+        cut_ids = set(self.cut_by_id)
         for record_id, final_tokens in self._final_tokens.items():
             if not final_tokens <= end_tokens:
                 cut_ids.add(record_id)
         return len(cut_ids.intersection(ids.tolist()))
 
-    def lost(self, ids: np.ndarray) -> list[int]:
+    def damaged_line_numbers(self, ids: np.ndarray) -> list[int]:
         """Return the line numbers of those of `ids` that have only a damaged line."""
         lost_ids = self._damaged_lines.keys() & set(ids[self.missing(ids)].tolist())
         return sorted(self._damaged_lines[record_id] for record_id in lost_ids)
 
     def verify_undamaged(self, ids: np.ndarray) -> None:
         """Raise InputError if one of `ids` has only a damaged line."""
-        if line_numbers := self.lost(ids):
+        if line_numbers := self.damaged_line_numbers(ids):
             raise UnusableJournal(
                 f"{self.path}:{line_numbers[0]} is damaged, and this run needs its reply",
                 "Restore the line to resume, or choose another output.",
@@ -142,7 +142,11 @@ class Journal:
 
     def without(self, ids: set[int]) -> "Journal":
         """Rewrite the file without the records of these ids, and return it opened anew."""
-        with writing(self.path) as draft, self.path.open("rb") as file, draft.open("wb") as kept:
+        with (
+            atomic_write(self.path) as draft,
+            self.path.open("rb") as file,
+            draft.open("wb") as kept,
+        ):
             for line in file:
                 if _id_in_header(line) not in ids:
                     kept.write(line)
@@ -157,11 +161,11 @@ class Journal:
                 file.seek(self._offsets[record_id])
                 yield json.loads(file.readline())
 
-    def part(self, rank: int) -> "Journal":
+    def rank_part(self, rank: int) -> "Journal":
         """Open the hidden file in which the process of this rank appends, until it is merged."""
         return Journal(self.path.with_name(f".{self.path.name}.{rank}"), self._made_with)
 
-    def absorb(self) -> None:
+    def merge_parts(self) -> None:
         """Move the records of every process's hidden file into this one, and delete those files."""
         if self._lacks_final_newline:
             self.append(())  # This ends the last line.
@@ -234,9 +238,9 @@ class Journal:
 
     def _note_limits(self, record_id: int, record: dict[str, Any]) -> None:
         """Note whether a record was written under the long limits, and what cut it short."""
-        self.is_long |= "long" in record
+        self.has_long_limits |= "long" in record
         if "cut" in record:
-            self.cut[record_id] = str(record["cut"])
+            self.cut_by_id[record_id] = str(record["cut"])
 
     def _accept(self, stored: dict[str, Any]) -> None:
         """Raise UnusableJournal unless lines with the provenance `stored` can serve this run."""
@@ -250,8 +254,10 @@ class Journal:
             is_limit_lifted = name == "generate.max_new_tokens" and value is None
             if name not in _HARMLESS_SETTINGS and not is_limit_lifted:
                 raise self._mismatch(name, stored.get(name), value, JournalFault.SETTING_CHANGED)
-            self.changed.add(name)
-        self.changed.update(f"path for the same {part.label}" for part in moved(stored, current))
+            self.changed_settings.add(name)
+        self.changed_settings.update(
+            f"path for the same {part.label}" for part in moved_folders(stored, current)
+        )
         self._last_accepted = stored
 
     def _mismatch(self, label: str, stored: Any, current: Any, cause: Enum) -> UnusableJournal:
@@ -264,7 +270,7 @@ class Journal:
         )
 
 
-def prompt_journal(settings: Settings, chat: Chat) -> Journal:
+def prompt_journal(settings: Settings, chat: ChatEncoder) -> Journal:
     """Open the journal of data.self_prompts, whose ids are 0, 1, 2 and so on."""
     return Journal(RunDir(settings.output).self_prompts, provenance(settings, chat, replies=False))
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from asyncdflash.config.saved import read_saved
 from asyncdflash.config.settings import TargetSettings
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.split.questions import Question, opening_key, questions_of
 from asyncdflash.data.split.records import RecordQuestions
@@ -30,7 +30,9 @@ from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import identity
 
 
-def read_split(folder: Path, manifest: Manifest, chat: Chat | None) -> tuple[list[Prompt], Index]:
+def read_split(
+    folder: Path, manifest: Manifest, chat: ChatEncoder | None
+) -> tuple[list[EvalPrompt], Index]:
     """Return the held-out prompts and the index of prepared data of any format, in today's form.
 
     For formats 1 to 3, the keys of the questions are worked out from the records. Without `chat`,
@@ -67,7 +69,7 @@ def read_split(folder: Path, manifest: Manifest, chat: Chat | None) -> tuple[lis
         held_keys=np.array(list(dict.fromkeys(held_keys)), np.int64),
     )
     if chat:  # These formats tell only how many samples were cut to the length limit.
-        is_at_limit = index.kept[:, 1] >= chat.longest
+        is_at_limit = index.kept[:, 1] >= chat.max_length
         index = replace(index, kept_cut=is_at_limit & bool(manifest.census.cut))
     return prompts, index
 
@@ -139,8 +141,8 @@ def _prompts_with_keys(
     records: RecordQuestions,
     openings: np.ndarray,
     held_openings: list[int],
-    chat: Chat | None,
-) -> list[Prompt]:
+    chat: ChatEncoder | None,
+) -> list[EvalPrompt]:
     """Give the manifest's held-out prompts today's keys.
 
     A prompt's question is read from its conversation if that was stored, or else from the first

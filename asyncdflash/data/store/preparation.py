@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat, Vocabulary
-from asyncdflash.data.io.fingerprints import checksum, stamp
+from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
+from asyncdflash.data.io.fingerprints import size_and_crc, stat_fingerprint
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import HISTORY_FILE, History
 from asyncdflash.data.store.changes import has_changed
@@ -29,7 +29,7 @@ from asyncdflash.data.store.prepared import (
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.data.store.writer import Inputs, write_prepared
 from asyncdflash.errors import InputError
-from asyncdflash.storage.files import remove, write_text, writing
+from asyncdflash.storage.files import atomic_write, remove, write_text
 from asyncdflash.storage.migrations.prepared import FORMAT
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import identity
@@ -65,7 +65,7 @@ def prepare(
     manifest = read_manifest(ready)
     if frozen:
         vocabulary = as_prepared(vocabulary, manifest)
-    chat = Chat(settings, tokenizer, vocabulary)
+    chat = ChatEncoder(settings, tokenizer, vocabulary)
     damaged = damaged_files(ready, manifest)
     notices = []
     if damaged and ready.exists():
@@ -98,7 +98,7 @@ def has_data(settings: Settings) -> bool:
 
 def as_prepared(vocabulary: Vocabulary, manifest: Manifest | None) -> Vocabulary:
     """Restore the context length that data was prepared for, so that it keeps its length limit."""
-    return replace(vocabulary, context=manifest.context) if manifest else vocabulary
+    return replace(vocabulary, context_length=manifest.context) if manifest else vocabulary
 
 
 def read_findings(ready: Path) -> tuple[list[str], bool]:
@@ -119,7 +119,7 @@ def _write_findings(ready: Path, notices: list[str], data_changed: bool) -> None
 
 
 def _update(
-    settings: Settings, chat: Chat, ready: Path, manifest: Manifest | None, history: History
+    settings: Settings, chat: ChatEncoder, ready: Path, manifest: Manifest | None, history: History
 ) -> Generator[int]:
     """Prepare the data as it is at present, unless `manifest` shows that this has been done."""
     inputs = _gather_inputs(settings, chat, history)
@@ -137,13 +137,13 @@ def _update(
             "put it back",
             setting="continue_from",
         )
-    with writing(ready) as draft:
+    with atomic_write(ready) as draft:
         new_manifest = yield from write_prepared(settings, chat, inputs, draft)
         new_manifest.save(draft)
 
 
 def _rebuild(
-    settings: Settings, chat: Chat, ready: Path, manifest: Manifest | None
+    settings: Settings, chat: ChatEncoder, ready: Path, manifest: Manifest | None
 ) -> Generator[int]:
     """Prepare a begun run's damaged data again from its sources, if that gives the same bytes.
 
@@ -165,13 +165,13 @@ def _rebuild(
         settings = settings.model_copy(update={"eval": settings.eval.model_copy(update=first_eval)})
     else:
         paths = [ready / name for name in CHECKSUMMED_FILES]
-        expected = {path.name: checksum(path) for path in paths if path.exists()}
+        expected = {path.name: size_and_crc(path) for path in paths if path.exists()}
 
     try:
         inputs = _gather_inputs(settings, chat, History.load(ready))
-        with writing(ready) as draft:
+        with atomic_write(ready) as draft:
             rebuilt = yield from write_prepared(settings, chat, inputs, draft, records_by_source)
-            if any(checksum(draft / name) != expected[name] for name in expected):
+            if any(size_and_crc(draft / name) != expected[name] for name in expected):
                 raise InputError("the data is no longer what the run began with")
             (manifest or rebuilt).save(draft)
     except InputError as error:
@@ -182,7 +182,7 @@ def _rebuild(
         ) from error
 
 
-def _gather_inputs(settings: Settings, chat: Chat, history: History) -> Inputs:
+def _gather_inputs(settings: Settings, chat: ChatEncoder, history: History) -> Inputs:
     """List the sources, and describe in a recipe everything that the prepared data depends on."""
     listing = list_files(settings, "data")
     eval_sources = list_files(settings, "eval").sources
@@ -197,13 +197,13 @@ def _gather_inputs(settings: Settings, chat: Chat, history: History) -> Inputs:
         "tokenizer": [chat.digests, asdict(chat.vocabulary)],
         "history": [short_hash(history.trained.tobytes()), hash(history.held_out), history.unknown],
         "self_prompts": short_hash(json.dumps(self_prompts).encode()),
-        "stamps": [stamp(source) for source in (*listing.sources, *eval_sources)],
+        "stamps": [stat_fingerprint(source) for source in (*listing.sources, *eval_sources)],
         "passed_over": listing.passed_over,
     }
     return Inputs(listing, self_prompts, history, json.dumps(recipe, default=str))
 
 
-def _read_self_prompts(settings: Settings, chat: Chat) -> list[PlacedRow] | None:
+def _read_self_prompts(settings: Settings, chat: ChatEncoder) -> list[PlacedRow] | None:
     """Return data.self_prompts as records, or None until the target has written them all."""
     ids = np.arange(settings.data.self_prompts)
     if not len(ids):
@@ -222,6 +222,6 @@ def _data_files_are_unchanged(manifest: Manifest) -> bool:
     """Return whether each file that gave records, also to an earlier run, is as it was, or gone."""
     for file in manifest.data_files.values():
         path = Path(file.absolute_path)
-        if path.exists() and stamp(path) != file.stamp:
+        if path.exists() and stat_fingerprint(path) != file.stamp:
             return False
     return True

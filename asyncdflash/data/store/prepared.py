@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncdflash.data.chat.prompt import Prompt
+from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.io.fingerprints import checksum
+from asyncdflash.data.io.fingerprints import size_and_crc
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store.tokens import memory_map
 from asyncdflash.errors import InputError
@@ -96,7 +96,7 @@ class Manifest:
     sources: list[str]
 
     census: Census
-    held_out: list[Prompt]
+    held_out: list[EvalPrompt]
     # Whether the target has yet to write data.self_prompts.
     awaits_prompts: bool
     # These two are as in `Split`.
@@ -207,7 +207,7 @@ def is_intact(folder: Path, name: str, manifest: Manifest) -> bool:
         skipped_count = sum(skipped.count for skipped in manifest.census.skipped)
         return has_expected_size(folder, name, manifest.census.records - skipped_count)
     try:
-        return checksum(folder / name) == manifest.checksums[name]
+        return size_and_crc(folder / name) == manifest.checksums[name]
     except (OSError, LookupError):
         return False
 
@@ -230,7 +230,7 @@ def _parse_manifest(stored: dict[str, Any]) -> Manifest:
     values = {field.name: stored[field.name] for field in fields(Manifest) if field.name in stored}
     values["census"] = _parse_census(stored["census"])
     values["held_out"] = [
-        Prompt(ids, source, tuple(keys), line) for ids, source, keys, line in stored["held_out"]
+        EvalPrompt(ids, source, tuple(keys), line) for ids, source, keys, line in stored["held_out"]
     ]
     values["data_files"] = {name: DataFile(*file) for name, file in stored["data_files"].items()}
     values["legacy"] = stored["legacy"] and Legacy(**stored["legacy"])

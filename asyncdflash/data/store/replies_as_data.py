@@ -9,7 +9,7 @@ from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import UnusableRecord
 from asyncdflash.storage.migrations.replies import READABLE_FORMATS, migrate_line
-from asyncdflash.target.identity import is_own
+from asyncdflash.target.identity import is_same_model
 
 _MAX_AUTHOR_CHARACTERS = 200
 
@@ -46,7 +46,7 @@ def sample_of_line(
         is_cut = "cut" in line
         if made_with["tokenizer"] == current["tokenizer"]:
             tokens = [Sample.from_tokens(**sequence).tokens[0] for sequence in line["samples"]]
-            sample = replace(sample, tokens=tokens, served=is_own(made_with, current))
+            sample = replace(sample, tokens=tokens, served=is_same_model(made_with, current))
             is_cut |= any(token not in end_ids for token in migrate_line(line)["final_tokens"])
         elif not sample.messages:
             raise UnusableRecord(ChatCause.OTHER_TOKENIZER)

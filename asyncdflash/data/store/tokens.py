@@ -93,7 +93,7 @@ class SampleStore:
         return (len(cut) + self._lost_count) / (len(self) + self._lost_count)
 
     @property
-    def trained(self) -> float:
+    def trained_share(self) -> float:
         """Estimate the share of the tokens that are trained, from evenly spaced samples."""
         return float(np.concatenate(self._evenly_spaced_masks()).mean())
 

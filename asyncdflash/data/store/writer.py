@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import Chat
-from asyncdflash.data.chat.prompt import Prompt
-from asyncdflash.data.io.fingerprints import checksum, contents, stamp
+from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.io.fingerprints import content_fingerprints, size_and_crc, stat_fingerprint
 from asyncdflash.data.io.listing import Listing
 from asyncdflash.data.split.held_out import Split, hold_out
 from asyncdflash.data.split.history import History
@@ -87,7 +87,7 @@ class _WrittenRecords(NamedTuple):
 
 def write_prepared(
     settings: Settings,
-    chat: Chat,
+    chat: ChatEncoder,
     inputs: Inputs,
     folder: Path,
     records_by_source: Mapping[str, int] | None = None,
@@ -100,8 +100,8 @@ def write_prepared(
     sources = inputs.listing.sources
     awaits_prompts = inputs.self_prompts is None
     # These are taken before the reading, so that a file that grows meanwhile counts as changed.
-    data_stamps = [stamp(source) for source in sources]
-    data_contents = contents(sources)
+    data_stamps = [stat_fingerprint(source) for source in sources]
+    data_contents = content_fingerprints(sources)
     own_files = describe_files(settings, sources)
 
     eval_path = yield from read_eval_path(settings, chat)
@@ -150,7 +150,7 @@ def write_prepared(
     return Manifest(
         recipe=inputs.recipe,
         target=identity(settings.target),
-        context=chat.vocabulary.context,
+        context=chat.vocabulary.context_length,
         eval_path=list(settings.eval.path),
         eval_limit=settings.eval.limit,
         data_stamps=data_stamps,
@@ -166,12 +166,12 @@ def write_prepared(
         repeated=intake.repeated_count,
         authors=dict(intake.replies_by_other_author.most_common(_MAX_AUTHORS)),
         notices=carried.notices,
-        checksums={name: checksum(folder / name) for name in CHECKSUMMED_FILES},
+        checksums={name: size_and_crc(folder / name) for name in CHECKSUMMED_FILES},
     )
 
 
 def _write_records(
-    chat: Chat, intake: Intake, rows: Iterator[PlacedRow], folder: Path
+    chat: ChatEncoder, intake: Intake, rows: Iterator[PlacedRow], folder: Path
 ) -> Generator[int, None, _WrittenRecords]:
     """Check the rows into records.jsonl and tokens.bin, and yield the count read so far.
 
@@ -222,8 +222,8 @@ def _facts_of(record: UsableRecord, source_number: int) -> _RecordFacts:
 
 
 def _chosen_prompts(
-    chat: Chat, written: _WrittenRecords, split: Split, folder: Path
-) -> list[Prompt]:
+    chat: ChatEncoder, written: _WrittenRecords, split: Split, folder: Path
+) -> list[EvalPrompt]:
     """Read back the records that the split chose for evaluation, and make their prompts."""
     records = StoredRecords(folder, written.line_offsets)
     prompts = []

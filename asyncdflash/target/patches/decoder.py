@@ -28,7 +28,7 @@ def copy_decoder(decoder: nn.Module) -> Any:
     return copy.deepcopy(decoder, memo={id(item): item for item in shared})
 
 
-def with_our_functions(decoder: nn.Module, triton: bool) -> Any:
+def patched_decoder(decoder: nn.Module, triton: bool) -> Any:
     """Return a weight-sharing copy of the decoder whose layers call its `attention=` argument.
 
     With `triton`, the copy's MoE experts and quantised projections run on our kernels too.

@@ -10,7 +10,7 @@ from asyncdflash.config.saved import read_saved
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.target.identity import changes, identity, is_same
+from asyncdflash.target.identity import changes, identity, is_same_setting
 from asyncdflash.train.checkpoint.stored import Checkpoint
 
 # The sections whose settings shape the loss curve, each with the few of its settings that do not.
@@ -52,7 +52,7 @@ def settings_to_resume_with(checkpoint: Checkpoint, settings: Settings) -> Setti
     given_values = binding_settings(settings)
     resumed = settings.model_copy(deep=True)
     for name, stored in checkpoint.settings.items():
-        if is_same(name, stored, given_values[name]):
+        if is_same_setting(name, stored, given_values[name]):
             continue
         section_name, _, key = name.rpartition(".")
         section = getattr(resumed, section_name) if section_name else resumed

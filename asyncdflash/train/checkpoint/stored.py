@@ -19,7 +19,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import save_tensors
 from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.errors import RunError
-from asyncdflash.storage.files import commit, draft_of, remove, sync
+from asyncdflash.storage.files import StorageFault, commit, remove, sync, temporary_path
 from asyncdflash.storage.migrations.checkpoint import FORMAT
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import Identity
@@ -91,7 +91,7 @@ class Checkpoint:
             return self
         return replace(self, drafter=self._served_config().to_json())
 
-    def servable(self) -> tuple[DrafterConfig, dict[str, Tensor]]:
+    def config_and_weights_to_export(self) -> tuple[DrafterConfig, dict[str, Tensor]]:
         """Return the config and the fp32 weights to export."""
         config = self._served_config()
         weights = dict(self.tensors("master/"))
@@ -113,7 +113,7 @@ class Checkpoint:
     @contextmanager
     def _partial_folder(self) -> Iterator[Path]:
         """Yield the hidden folder in which this checkpoint is written. A failure removes it."""
-        folder = draft_of(self.path)
+        folder = temporary_path(self.path)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             yield folder
@@ -121,7 +121,8 @@ class Checkpoint:
             shutil.rmtree(folder, ignore_errors=True)
             raise RunError(
                 f"cannot write {self.path}: {error}. The earlier checkpoints are whole: "
-                "correct this, and run again to resume."
+                "correct this, and run again to resume.",
+                cause=StorageFault.WRITE_FAILED,
             ) from error
 
 
