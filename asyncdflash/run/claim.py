@@ -85,7 +85,8 @@ def check_dump(file: Path) -> None:
     with suppress(OSError):  # Writing the file will report such an error.
         if file.is_file() and file.stat().st_size and not _is_dump(file):
             raise InputError(
-                f"--dump {file} would overwrite a file that is no earlier dump; choose another name",
+                f"--dump {file} would overwrite a file that is no earlier dump; "
+                "choose another name",
                 cause=OutputFault.HAS_FOREIGN_FILES,
             )
 

@@ -89,7 +89,7 @@ def configure(folder, *paths, data=None, **sections):
 
 def load(settings, template=CHATML, frozen=False, context=0):
     folder, (tokenizer, vocabulary) = settings.output / "data", target(template)
-    vocabulary = replace(vocabulary, context=context)
+    vocabulary = replace(vocabulary, context_length=context)
     list(prepare(settings, tokenizer, vocabulary, folder, frozen=frozen))
     return Corpus(settings, tokenizer, vocabulary, folder)
 

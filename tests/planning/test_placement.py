@@ -13,11 +13,11 @@ def target_spec(hidden_size, depth, parameters, active=None, quantised=False):
     """A stand-in for TargetSpec that has only the sizes."""
     return SimpleNamespace(
         vocab_size=151_936,
-        depth=depth,
+        num_layers=depth,
         attention_layers=depth,
         recurrent_layers=0,
-        value=lambda *keys, default=None: hidden_size if "hidden_size" in keys else default,
-        parameters=parameters,
+        config_value=lambda *keys, default=None: hidden_size if "hidden_size" in keys else default,
+        num_parameters=parameters,
         active_parameters=active or parameters,
         embedding_parameters=2 * 151_936 * hidden_size,
         quantised=quantised,

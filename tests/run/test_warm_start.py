@@ -218,7 +218,7 @@ async def test_export_needs_a_checkpoint_and_no_target(first, tmp_path):
     assert "the model card has no serving commands" in told(events)
     torch.testing.assert_close(load_file(run / "drafter/model.safetensors"), masters(run))
     shutil.rmtree(run / "checkpoints")
-    with refused("continue_from", RunFault.NO_CHECKPOINT):
+    with refused("output", RunFault.NO_CHECKPOINT):
         await asyncdflash.export(Settings.of_run(run))
     with refused(cause=BadSettings.NOT_A_RUN):
         Settings.of_run(tmp_path)

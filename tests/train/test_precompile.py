@@ -39,7 +39,7 @@ async def test_with_a_curriculum_each_helper_takes_one_shape(
         "asyncdflash.train.precompile._helper", lambda x: nullcontext(helpers.append(x))
     )
     monkeypatch.setattr(
-        "asyncdflash.train.precompile.Shard.warm_up",
+        "asyncdflash.train.precompile.OptimizerShard.warm_up",
         lambda _, passes, buffer: anchors.append([x.shape[1] for _, x in passes]),
     )
     async with precompiling(
