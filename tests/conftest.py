@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -11,6 +13,12 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
+def pytest_collection_finish():
+    # Each full collection would otherwise walk all that torch and transformers have imported.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "plots: its reports have their plots")
@@ -20,7 +28,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def no_plots(request):
-    """They would take most of a tiny job's time."""
+    """Draw no plots unless a test is marked `plots`: they take a third of a tiny job's time."""
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("plots"):
             patch.setattr("asyncdflash.report.page._picture", lambda draw: "")

@@ -1,5 +1,6 @@
 """Runs in processes of their own."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -75,6 +76,7 @@ class Forked:
 
 
 def _run_cli(arguments, environment, log_file, prepare):
+    gc.freeze()  # The collector would otherwise copy every page of the imports.
     os.environ.clear()
     os.environ.update(environment)
     with log_file.open("a") as log, Path(os.devnull).open("w") as nowhere:

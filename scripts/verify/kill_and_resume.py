@@ -7,6 +7,8 @@ of this process, so that torch is imported once.
 """
 
 import argparse
+import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -21,7 +23,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-import asyncdflash.run.commands  # noqa: F401 (imported here, so that no fork has to import it)
 from asyncdflash import cli
 from asyncdflash.storage.run_dir import RunDir
 
@@ -38,6 +39,12 @@ RUN_FLAGS = f"""
 STAGES = ["check", "load", "generate", "compile", "train", "export", "evaluate"]
 NUM_PROMPTS = 600
 PROMPT_WORDS = 9
+# What a run imports as it goes. They are imported once here, so that no fork has to.
+RUN_IMPORTS = [
+    "asyncdflash.run.commands",
+    "matplotlib.backends.backend_svg",
+    "transformers.models.qwen3.modeling_qwen3",
+]
 STDOUT_FD = 1
 STDERR_FD = 2
 
@@ -166,6 +173,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
+    for module in RUN_IMPORTS:
+        importlib.import_module(module)
+    gc.freeze()  # A fork's garbage collector would otherwise copy every page of the imports.
     with tempfile.TemporaryDirectory() as folder:
         trials = list(run_trials(Path(folder), args.kills, random.Random(args.seed)))
     num_same = sum(trial.ended_the_same for trial in trials)

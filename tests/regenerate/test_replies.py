@@ -25,7 +25,7 @@ GREEDY = GenerationDefaults()
 class Scribe:
     """An engine with two requests in flight, whose replies follow from their seeds."""
 
-    running = 2
+    num_running = 2
 
     def __init__(self, template=CHATML, form="{}", fail_at=None):
         self.tokenizer = target(template)[0]

@@ -97,11 +97,13 @@ async def test_cancelling_in_any_stage_leaves_nothing(
     assert not (settings.output / "report.json").exists()
 
 
-async def test_twenty_in_a_row_leave_nothing(make_settings, tmp_path, anyio_backend):
+async def test_twenty_in_a_row_leave_nothing(make_settings, tmp_path, anyio_backend, monkeypatch):
     count = 2 if anyio_backend[1]["use_uvloop"] else 20
     await tiny.run(make_settings())
     with leaves_nothing(tmp_path):
         for number in range(count):
+            if number == 2:  # Whatever plotting leaves behind, two runs have left it by now.
+                monkeypatch.setattr("asyncdflash.report.page._picture", lambda draw: "")
             events = await tiny.run(
                 make_settings(output=tmp_path / str(number), train={"steps": 2})
             )
