@@ -90,6 +90,13 @@ class ServerUnderTest:
             body = await response.read()
         listed = parse_model_list(body.decode(errors="replace"))
         if not listed:
+            # Asking for the target's own name would measure it without its adapter.
+            if wanted.adapter and not wanted.served_name:
+                raise self.input_error(
+                    "it lists no models; give the name under which it has target.adapter as "
+                    "bench.model",
+                    BenchCause.TARGET_NOT_LISTED,
+                )
             return wanted.served_name or wanted.model
         if entry := find_model(listed, wanted):
             return entry.request_name

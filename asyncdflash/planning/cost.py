@@ -13,8 +13,8 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
 from asyncdflash.planning.gpus import DEFAULT_GPU, Gpu
-from asyncdflash.planning.hardware import Machine
 from asyncdflash.planning.lengths import SAMPLE_SIZE, estimate_lengths
+from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.memory import (
     PRECOMPILE_MEMORY_SHARE,
     peak_memory_by_device,

@@ -17,7 +17,7 @@ from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.layers import Layer
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.errors import InputError
-from asyncdflash.planning.hardware import Machine
+from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.placement import Placement
 from asyncdflash.planning.sizes import GIB, drafter_parameters
 from asyncdflash.runtime.devices import total_memory_gib

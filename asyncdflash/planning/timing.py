@@ -9,7 +9,7 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.planning.forward_time import FORWARD_AND_BACKWARD, ForwardTime
 from asyncdflash.planning.gpus import Gpu
-from asyncdflash.planning.hardware import Machine
+from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.sizes import (
     context_parameters,
     drafter_parameters,

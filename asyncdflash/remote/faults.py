@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-# A server's Retry-After header is obeyed up to this many seconds.
+# No pause before a retry is longer, whatever a server's Retry-After header asks for.
 _MAX_PAUSE_SECONDS = 120.0
 
 

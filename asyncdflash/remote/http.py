@@ -140,6 +140,8 @@ async def retry(
 
     `pauses` has the seconds to wait before each retry, so there are `len(pauses) + 1` tries. The
     last try's Fault is raised, and `before_retry` is told of each earlier one.
+
+    The back-off for generate.server is in generate_server.py, and for target.server in failover.py.
     """
     for scheduled_seconds in pauses:
         try:

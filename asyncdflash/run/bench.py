@@ -18,7 +18,7 @@ from asyncdflash.data.store.earlier_runs import drafter_history
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import RunError
 from asyncdflash.events import Benched, Emit, Notice
-from asyncdflash.planning.hardware import without_gpus
+from asyncdflash.planning.machine import without_gpus
 from asyncdflash.remote.http import HttpClient
 from asyncdflash.run.folder import locked
 from asyncdflash.run.inputs import read_eval_prompts, warn_of_leak

@@ -14,7 +14,7 @@ from asyncdflash.drafter.loader import read_config
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
 from asyncdflash.planning.cost import describe_job
-from asyncdflash.planning.hardware import planned_machine, without_gpus
+from asyncdflash.planning.machine import planned_machine, without_gpus
 from asyncdflash.report.trackers import check_trackers
 from asyncdflash.run.claim import check_dump, check_report_output, check_run_output
 from asyncdflash.run.file_run import run_on_files

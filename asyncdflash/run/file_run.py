@@ -19,7 +19,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW, default_window
 from asyncdflash.errors import InputError
 from asyncdflash.planning.cost import describe_job
-from asyncdflash.planning.hardware import this_machine
+from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.serving import any_runtime_can_serve
 from asyncdflash.regenerate.likelihood import samples_to_judge
 from asyncdflash.run.causes import RunFault

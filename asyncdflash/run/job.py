@@ -15,7 +15,7 @@ from asyncdflash.data.chat.encoder import Vocabulary
 from asyncdflash.errors import RunError
 from asyncdflash.eval.evaluator import Evaluator
 from asyncdflash.events import Emit
-from asyncdflash.planning.hardware import serving_gpu
+from asyncdflash.planning.machine import serving_gpu
 from asyncdflash.planning.placement import Placement, check_devices, place
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.run.backend import TargetBackend, choose_backend

@@ -19,7 +19,7 @@ from asyncdflash.cli import flags
 from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.loader import read_config
-from asyncdflash.planning.hardware import serving_gpu, without_gpus
+from asyncdflash.planning.machine import serving_gpu, without_gpus
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.serving import read_serving_setup, serving_commands
 from asyncdflash.run.inputs import read_eval_prompts

@@ -7,12 +7,17 @@ peers.py says how to install them and how they are run. The ratios are the faste
 ours, with AdamW and plain DFlash on both sides. Without a GPU the shape is tiny, whatever is asked.
 RECIPES has our other contenders. The compiler's cache starts empty, so the first start-up is cold,
 and that of `mixed`, which has the shapes of `ours`, is warm. The last line is JSON.
+
+`--without` times our recipes again with each named Triton kernel replaced by PyTorch:
+
+    python scripts/bench/step.py small bf16 --only default --without topk convolution
 """
 
 import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,6 +32,7 @@ import torch
 from gpu_trace import Trace, matmul_tflops, peak_gib
 from peers import PEERS, WARM_UP_STEPS, StepShape, papers_taps, time_peer
 from random_target import WORKLOADS, mixed_lengths, write_samples, write_target
+from without_kernels import PATCHES
 
 from asyncdflash import Coordinator, Planned, Progress, Settings, Stepped
 from asyncdflash.config.settings import DrafterSettings, TargetSettings
@@ -200,6 +206,15 @@ def time_contender(args: argparse.Namespace, name: str, folder: Path) -> dict[st
     return {key: round(value, 4 if value < 1 else 2) for key, value in figures.items()}
 
 
+def time_without_kernel(
+    args: argparse.Namespace, name: str, folder: Path, kernel: str
+) -> dict[str, float]:
+    """Time one of our recipes again with `kernel` replaced. Call it in a fresh process."""
+    shutil.rmtree(folder / name)  # The last run's folder.
+    with PATCHES[kernel]:
+        return time_contender(args, name, folder)
+
+
 def prepare(workload_name: str, folder: Path) -> dict[str, Any]:
     """Write the random target and its samples, and measure the device's matmul speed."""
     device = torch.device("cuda" if HAS_GPU else "cpu")
@@ -252,6 +267,7 @@ def main() -> None:
     parser.add_argument("precision", choices=["bf16", "fp8"], help="ours; the peers use bf16")
     parser.add_argument("--kernels", type=int, default=0, help="show this many of our kernels")
     parser.add_argument("--only", nargs="+", choices=contenders)
+    parser.add_argument("--without", nargs="+", choices=PATCHES, default=[])
     args = parser.parse_args()
     if not HAS_GPU:
         args.workload = "tiny"
@@ -275,6 +291,13 @@ def main() -> None:
             figures["rate_share"] = round(tflops / machine["matrix_tflops"], 3)
             print(name, figures, flush=True)
             results[name] = figures
+            for kernel in args.without if name in RECIPES else ():
+                without = fresh_process.submit(
+                    time_without_kernel, args, name, folder, kernel
+                ).result()
+                without["kernel_speedup"] = round(without["step_ms"] / figures["step_ms"], 3)
+                print(name, "without", kernel, without, flush=True)
+                results[f"{name} without {kernel}"] = without
     print(json.dumps({"workload": args.workload} | machine | results | ratios(results)))
 
 

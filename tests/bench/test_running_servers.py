@@ -228,6 +228,7 @@ LORA = {"id": "sql", "root": "/adapters/tuned", "parent": "Qwen/Qwen3-8B"}
         ([GGUF | {"meta": {"n_vocab": 100, "n_embd": 64}}], None, None),
         ([BASE, LORA | {"id": "b", "root": "/b"}, LORA], "org/tuned", "sql"),
         ([BASE, LORA | {"owned_by": "sglang"}], "org/tuned", "Qwen/Qwen3-8B:sql"),
+        ([], "org/tuned", None),
         ([BASE], "org/tuned", None),
         ([BASE, LORA], "org/another", None),
         ([{"id": "other"}, LORA | {"parent": "other"}], "org/tuned", None),
