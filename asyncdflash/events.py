@@ -8,6 +8,9 @@ from typing import Any
 # A speed-up is reliable if the top of its range is at most this many times the bottom.
 _MAX_RELIABLE_SPREAD = 1.5
 
+# What `Evaluated.device` is for a CPU. For a GPU it is the model's name.
+CPU_DEVICE_NAME = "CPU"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Event:

@@ -138,7 +138,7 @@ def test_a_stored_relative_path_is_not_taken_over_in_another_directory(finished,
     checkpoint = latest_checkpoint(Path("stored/run"), pytest.fail)
     settings = Settings(output="stored/run", target={"model": "stored/target"})
     with refused("data.path", ResumeRefusal.OTHER_DIRECTORY, naming=["prompts.jsonl"]):
-        settings_to_resume_with(checkpoint, settings)
+        settings_to_resume_with(checkpoint, settings, pytest.fail)
 
 
 async def test_its_replies_are_reused_and_are_data(finished):
@@ -214,7 +214,9 @@ async def test_its_checkpoint_is_migrated_and_saved_in_todays_format(finished):
     checkpoint = latest_checkpoint(Path("run"), pytest.fail)
     assert checkpoint.target["target.model"] == "target"
     with refused("drafter.kv_heads", ResumeRefusal.SETTING_CHANGED, naming=["run", "default"]):
-        settings_to_resume_with(checkpoint, Settings(recipe="recipe.toml", drafter={"kv_heads": 1}))
+        settings_to_resume_with(
+            checkpoint, Settings(recipe="recipe.toml", drafter={"kv_heads": 1}), pytest.fail
+        )
     await tiny.run(Settings(recipe="recipe.toml", **CPU))
     stored = json.loads(Path("run/checkpoints/step-00000008/checkpoint.json").read_text())
     assert stored["format"] == FORMAT
@@ -226,7 +228,7 @@ def test_its_run_refuses_other_weights(finished):
     save_file({name: 1.1 * x for name, x in weights.items()}, "target/model.safetensors")
     checkpoint = latest_checkpoint(Path("run"), pytest.fail)
     with refused(cause=IdentityPart.FORMAT_1_WEIGHTS):
-        settings_to_resume_with(checkpoint, Settings(recipe="recipe.toml"))
+        settings_to_resume_with(checkpoint, Settings(recipe="recipe.toml"), pytest.fail)
 
 
 @pytest.mark.parametrize("command", [asyncdflash.export, tiny.run])

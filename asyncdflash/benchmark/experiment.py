@@ -95,11 +95,11 @@ class Experiment:
         """
         log = log_folder / f"{name.replace(' ', '-')}.log"
         title = f"bench.launch ({name})"
-        self.emit(Progress(stage=f"start: {name}"))
+        self.emit(Progress(stage=f"starting the server ({name})"))
         try:
             async with launch_server(title, command, cwd, log, self.settings.start_timeout) as url:
                 server = await self._connect(url, "bench.launch", candidate=name)
-                return await self._measure({name: server}, stage=f"bench: {name}")
+                return await self._measure({name: server}, stage=f"measuring the server ({name})")
         except (InputError, RunError) as error:
             if name in (NO_DRAFTER, PRINTED_COMMAND):
                 raise

@@ -86,11 +86,8 @@ def describe(event: Event) -> str:
 
 def describe_progress(progress: Progress, *details: str) -> str:
     """Say what a stage does and how far it is: "Training: 5 of 9 steps, DETAIL, DETAIL."."""
-    # `bench` appends a server's name to its stages, as in "start: n-gram".
-    stage, _, server = progress.stage.partition(": ")
-    activity = _ACTIVITY_BY_STAGE.get(stage, stage.capitalize())
-    if server:
-        activity += f" the server ({server})"
+    stage = progress.stage
+    activity = _ACTIVITY_BY_STAGE.get(stage, stage[:1].upper() + stage[1:])
     if not progress.unit:
         return f"{activity}."
     count = f"{_out_of(progress.done, progress.total)} {progress.unit}"

@@ -11,6 +11,10 @@ from torch import Tensor
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.storage.files import atomic_write
 
+WEIGHTS_FILE = "model.safetensors"
+CONFIG_FILE = "config.json"
+MODEL_CARD_FILE = "README.md"
+
 
 def export_drafter(
     folder: Path, config: DrafterConfig, weights: dict[str, Tensor], dtype: torch.dtype, card: str
@@ -18,9 +22,9 @@ def export_drafter(
     """Write a drafter's weights, config and model card to `folder`, whole or not at all."""
     with atomic_write(folder) as staging:
         staging.mkdir()
-        save_weights(staging / "model.safetensors", config, weights, dtype)
-        (staging / "config.json").write_text(config_text(config, dtype))
-        (staging / "README.md").write_text(card, encoding="utf-8")
+        save_weights(staging / WEIGHTS_FILE, config, weights, dtype)
+        (staging / CONFIG_FILE).write_text(config_text(config, dtype))
+        (staging / MODEL_CARD_FILE).write_text(card, encoding="utf-8")
 
 
 def config_text(config: DrafterConfig, dtype: torch.dtype) -> str:

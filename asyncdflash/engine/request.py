@@ -15,9 +15,8 @@ class Request:
     end_ids: tuple[int, ...] = ()
     seed: int = 0
     reply: list[int] = field(default_factory=list)
-    tokens_per_step: list[int] = field(
-        default_factory=list
-    )  # How many tokens each step added to the reply.
+    # How many tokens each step added to the reply.
+    tokens_per_step: list[int] = field(default_factory=list)
     done: bool = False
 
     def __len__(self) -> int:

@@ -6,18 +6,28 @@ from contextlib import suppress
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.split.history import HISTORY_FILE
+from asyncdflash.data.split.live import HELD_OUT_FILE, TRAINED_FILE
+from asyncdflash.data.store.prepared import INDEX_FILE, RECORDS_FILE, TOKENS_FILE
 from asyncdflash.errors import InputError
 from asyncdflash.run.causes import OutputFault
 from asyncdflash.run.origin import holds_foreign_origin
+from asyncdflash.storage.files import temporary_path
 from asyncdflash.storage.migrations.run_folder import is_saved_recipe
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.reports import has_report
 from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.train.checkpoint.stored import METADATA_FILE
 
 # A line of `check --dump` is no longer than this, at about ten bytes a token.
 _MAX_DUMP_LINE_BYTES = 2**24
-_LIVE_DATA_FILES = {"history.npz", ".history.npz.partial", "trained.bin", "held-out.bin"}
-_PREPARED_DATA_FILES = ("records.jsonl", "tokens.bin", "index.npz")
+_LIVE_DATA_FILES = {
+    HISTORY_FILE,
+    temporary_path(Path(HISTORY_FILE)).name,
+    TRAINED_FILE,
+    HELD_OUT_FILE,
+}
+_PREPARED_DATA_FILES = (RECORDS_FILE, TOKENS_FILE, INDEX_FILE)
 
 
 def check_run_output(settings: Settings, trains: bool) -> None:
@@ -96,7 +106,7 @@ def _has_run_begun(run_dir: RunDir) -> bool:
     if run_dir.working_directory.is_file():
         return True
     # The first release wrote no such marker.
-    if any((path / "checkpoint.json").exists() for path in run_dir.checkpoints_newest_first()):
+    if any((path / METADATA_FILE).exists() for path in run_dir.checkpoints_newest_first()):
         return True
     return _is_prepared_data(run_dir.prepared_data) and is_saved_recipe(run_dir.settings)
 

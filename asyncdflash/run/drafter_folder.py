@@ -11,7 +11,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.export import config_text, export_drafter, save_weights
+from asyncdflash.drafter.export import (
+    CONFIG_FILE,
+    MODEL_CARD_FILE,
+    WEIGHTS_FILE,
+    config_text,
+    export_drafter,
+    save_weights,
+)
 from asyncdflash.drafter.loader import read_config
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import atomic_write, remove, write_errors
@@ -22,10 +29,7 @@ from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.storage.run_id import EXPORT_RECORD, export_record
 from asyncdflash.train.checkpoint.stored import Checkpoint
 
-_WEIGHTS = "model.safetensors"
-_CONFIG = "config.json"
-_MODEL_CARD = "README.md"
-_EXPORTED_FILES = (_WEIGHTS, _CONFIG, _MODEL_CARD, EXPORT_RECORD)
+_EXPORTED_FILES = (WEIGHTS_FILE, CONFIG_FILE, MODEL_CARD_FILE, EXPORT_RECORD)
 
 
 class DrafterFolder:
@@ -33,9 +37,9 @@ class DrafterFolder:
 
     def __init__(self, own_files: OwnFiles, folder: Path) -> None:
         self.folder = folder
-        self.weights_file = folder / _WEIGHTS
-        self._config_file = folder / _CONFIG
-        self._card_file = folder / _MODEL_CARD
+        self.weights_file = folder / WEIGHTS_FILE
+        self._config_file = folder / CONFIG_FILE
+        self._card_file = folder / MODEL_CARD_FILE
         self._own_files = own_files
 
     @property
@@ -101,7 +105,7 @@ class DrafterFolder:
         with suppress(FileNotFoundError):
             if last_written is not None and self._card_file.read_bytes() != last_written.encode():
                 return
-        for path in (self.weights_file, self._config_file):
+        for path in (self.weights_file, self._config_file, self.folder / EXPORT_RECORD):
             if own_files.record_of(path) and path.exists() and not own_files.is_unchanged(path):
                 return
         if not self._added_files():
@@ -131,6 +135,8 @@ class DrafterFolder:
                 shutil.copymode(self._config_file, self.weights_file)
         if self.step != step:
             self._own_files.record_as_written(self.weights_file, step=step)
+        if not (self.folder / EXPORT_RECORD).exists():
+            self._write_export_record()
         if not self._card_file.exists():
             self.update_card(card)
         elif self._last_written_card() is None:
@@ -224,7 +230,7 @@ class DrafterFolder:
     def _write_card(self, content: bytes) -> None:
         """Replace the model card, with no temporary file in the folder: it may be being copied."""
         folder = self.folder.resolve()
-        outside = folder.with_name(f".{folder.name}.{_MODEL_CARD}")
+        outside = folder.with_name(f".{folder.name}.{MODEL_CARD_FILE}")
         with atomic_write(outside) as draft:
             draft.write_bytes(content)
         with write_errors(self._card_file):

@@ -16,7 +16,7 @@ from asyncdflash.runtime.executor import start_executor
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.reports import read_report, reported_step
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.train.checkpoint.opening import last_saved_step, latest_checkpoint
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from asyncdflash.train.checkpoint.stored import Checkpoint
 
 
@@ -68,7 +68,7 @@ def _export(settings: Settings, warn: Warn) -> Exported:
 def _check_not_newer(drafter: DrafterFolder, last: Checkpoint) -> None:
     """Refuse to overwrite a drafter of a later step, whose own checkpoint is damaged or gone."""
     output = drafter.folder.parent
-    step = drafter.step or max(reported_step(output) or 0, last_saved_step(output))
+    step = drafter.step or max(reported_step(output) or 0, RunDir(output).last_checkpoint_step())
     if step > last.step and drafter.weights_file.exists() and not drafter.holds(last):
         raise InputError(
             f"{drafter.folder} is newer than the last whole checkpoint, which is of step "

@@ -115,7 +115,7 @@ class Publisher:
     async def _beats(
         self, evaluated: Evaluated, baselines: list[Baseline], prompts: list[EvalPrompt]
     ) -> bool:
-        """Return whether a measured export beats plain decoding and every baseline.
+        """Return whether a measured export beats its own comparisons, and every baseline.
 
         Each baseline is measured again: its old result is of other prompts, and traffic changes.
         """

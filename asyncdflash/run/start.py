@@ -25,7 +25,7 @@ from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.probe import predict_capabilities
 from asyncdflash.train.checkpoint.opening import latest_checkpoint
-from asyncdflash.train.checkpoint.resume import settings_to_resume_with
+from asyncdflash.train.checkpoint.resume import given_settings, settings_to_resume_with
 from asyncdflash.train.checkpoint.stored import Checkpoint, remove_partial_checkpoints
 from asyncdflash.train.live import LiveLoader
 from asyncdflash.train.plan import check_replicas, row_shape
@@ -44,17 +44,17 @@ class StartingPoint:
 
 async def find_checkpoint(job: Job) -> tuple[Job, Checkpoint | None]:
     """Return the job with the settings that it resumes with, and the newest whole checkpoint."""
-
-    def open_newest(warn: Warn) -> Checkpoint | None:
-        if not job.run_dir.checkpoints_newest_first():
-            return None
-        return latest_checkpoint(job.settings.output, warn, _first_release_did_not_pack(job))
-
-    checkpoint = await job.log.with_notices(open_newest)
-    if checkpoint:
-        settings = await job.data.run(settings_to_resume_with, checkpoint, job.settings)
-        job = replace(job, settings=settings)
-    return job, checkpoint
+    settings = job.settings
+    was_unpacked = partial(_first_release_did_not_pack, job)
+    checkpoint = await job.log.with_notices(
+        lambda warn: latest_checkpoint(settings.output, warn, was_unpacked)
+    )
+    if checkpoint is None:
+        return job, None
+    resumed = await job.log.with_notices(partial(settings_to_resume_with, checkpoint, settings))
+    # Later checkpoints record what this command set, so that it can be repeated once it is done.
+    checkpoint = replace(checkpoint, given_settings=given_settings(settings))
+    return replace(job, settings=resumed), checkpoint
 
 
 async def find_starting_point(job: Job, live: bool) -> tuple[Job, StartingPoint]:
@@ -173,7 +173,6 @@ def _save_settings(settings: Settings, warn: Warn) -> None:
             return
     own_files = OwnFiles(settings.output, warn)
     if is_saved_recipe(path) and not own_files.record_of(path):
-        own_files.record_as_written(
-            path
-        )  # A release that kept no records wrote it, so it may be replaced.
+        # A release that kept no records wrote it, so it may be replaced.
+        own_files.record_as_written(path)
     own_files.write_text(path, text)

@@ -27,7 +27,7 @@ from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.target.identity import identity
 from asyncdflash.train.budget import TimeBudget, measure_step_seconds
-from asyncdflash.train.checkpoint.resume import binding_settings
+from asyncdflash.train.checkpoint.resume import binding_settings, given_settings
 from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.checkpointer import Checkpointer
 from asyncdflash.train.control import Control
@@ -147,9 +147,8 @@ async def train(
             record=job.log.record,
             advise=_SplitAdviser(job).observe,
         )
-        await (
-            pipeline.take_busy_shares()
-        )  # This resets the executors' busy times, which include the warm-up.
+        # This resets the executors' busy times, which include the warm-up.
+        await pipeline.take_busy_shares()
 
     await job.log.record(await _describe_plan(job, config, trainer, first.step))
     with job.timer.stage("train"), control.training():
@@ -245,6 +244,7 @@ def _first_checkpoint(job: Job, start: StartingPoint, plan: Plan, data_digest: s
         plan=plan,
         drafter=start.config.to_json(),
         settings=binding_settings(job.settings),
+        given_settings=given_settings(job.settings),
         data=data_digest,
     )
     return replace(checkpoint, target=identity(job.settings.target))

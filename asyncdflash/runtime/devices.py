@@ -10,6 +10,7 @@ import torch
 
 from asyncdflash.config.settings import Precision
 from asyncdflash.errors import InputError
+from asyncdflash.events import CPU_DEVICE_NAME
 from asyncdflash.runtime.distributed import local_gpu_indexes, local_processes
 from asyncdflash.runtime.torch_private import cpu_has_bf16
 
@@ -110,7 +111,7 @@ def check_precision(setting: str, precision: Precision, devices: Iterable[torch.
 
 def device_name(device: torch.device) -> str:
     """Return the name by which a report shows the device: the GPU's model, or CPU."""
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else CPU_DEVICE_NAME
 
 
 def total_memory_gib(device: torch.device) -> float:

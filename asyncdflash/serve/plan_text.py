@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Self
 
-from asyncdflash.events import Comparison, Evaluated, ExpectedSpeedup
+from asyncdflash.events import CPU_DEVICE_NAME, Comparison, Evaluated, ExpectedSpeedup
 from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG
 
 # SGLang has no schedule, so by default its draft tokens are those for this many requests.
@@ -214,7 +214,7 @@ def _clearly_pays(row: ExpectedSpeedup) -> bool:
 
 
 def _was_timed_on_cpu(result: Evaluated) -> bool:
-    return result.device == "CPU" and result.local_speedup is not None
+    return result.device == CPU_DEVICE_NAME and result.local_speedup is not None
 
 
 def _clients(count: int) -> str:

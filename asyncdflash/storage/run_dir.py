@@ -1,4 +1,7 @@
-"""The name of every file in a run's folder."""
+"""The paths in a run's folder.
+
+The files inside `data/`, a checkpoint or a drafter are named by the module that has their format.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +71,15 @@ class RunDir:
     def checkpoints_newest_first(self) -> list[Path]:
         """List the checkpoints on disk, whole or damaged."""
         return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8), reverse=True)
+
+    def last_checkpoint_step(self) -> int:
+        """Return the step of the newest checkpoint, whole or damaged, or 0 if there is none."""
+        folders = self.checkpoints_newest_first()
+        return int(folders[0].name.removeprefix("step-")) if folders else 0
+
+    def partial_checkpoints(self) -> list[Path]:
+        """List the hidden folders of checkpoints that are being written or replaced."""
+        return list(self.checkpoints.glob(".step-*"))
 
     @property
     def origin(self) -> Path:

@@ -5,7 +5,6 @@ Each export has a record with its run's id. The id is random, so it says nothing
 
 import json
 import secrets
-from contextlib import suppress
 from pathlib import Path
 
 from asyncdflash.storage.files import write_text
@@ -24,10 +23,12 @@ def export_record(run: RunDir) -> str:
 
 
 def is_export_of(drafter: Path, run: RunDir) -> bool:
-    """Return whether the drafter in this folder was exported by `run`."""
-    record = drafter / EXPORT_RECORD
-    if not record.exists():
+    """Return whether the drafter in this folder was exported by `run`.
+
+    If either has lost its id, or is from a release that wrote none, the weights are compared.
+    """
+    try:
+        exported_by = json.loads((drafter / EXPORT_RECORD).read_bytes())["run_id"]
+        return bool(exported_by == run.run_id.read_text())
+    except (OSError, ValueError, LookupError, TypeError):
         return is_copy_of_final_export(drafter, run)
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return bool(json.loads(record.read_bytes())["run_id"] == run.run_id.read_text())
-    return False

@@ -83,6 +83,18 @@ async def test_a_damaged_file_is_rebuilt_as_it_was(tmp_path, name):
     assert not any("was rebuilt" in notice for notice in load(settings, frozen=True).notices)
 
 
+def test_a_lost_manifest_is_refused_once_the_log_has_grown(tmp_path):
+    settings = configure(tmp_path, path := write(tmp_path / "a.jsonl", mixed(15)))
+    load(settings)
+    ready = settings.output / "data" / "ready"
+    (ready / "manifest.json").write_text("{")
+    before = contents(ready)
+    write(path, mixed(40))
+    with refused(cause=DataFault.SOURCES_CHANGED, naming=[ready]):
+        load(settings, frozen=True)
+    assert contents(ready) == before
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_a_missing_file_is_rebuilt_before_training_too(tmp_path, name):
     settings = configure(tmp_path, write(tmp_path / "a.jsonl", mixed(15)))

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
-from asyncdflash import Busy, Evaluated, Exported, Notice, Progress, Settings, Stepped
+from asyncdflash import Busy, Evaluated, Exported, Notice, Planned, Progress, Settings, Stepped
 from asyncdflash.cli import main
 from asyncdflash.data.io.causes import FileCause
 from asyncdflash.drafter.compatibility import Mismatch
@@ -104,6 +104,23 @@ async def test_a_change_that_would_make_a_resume_wrong_is_refused(make_settings,
     section, key = name.split(".")
     with refused(name, ResumeRefusal.SETTING_CHANGED):
         await tiny.run(make_settings(**{section: {key: value}}))
+
+
+async def test_a_finished_trial_does_not_pass_for_the_full_run(make_settings):
+    await tiny.run(make_settings(train={"steps": 2}))
+    with refused("train.steps", ResumeRefusal.LEFT_OUT_OF_FINISHED_RUN, naming=[2]):
+        await tiny.run(make_settings(train={"steps": None}))
+
+
+async def test_a_resume_names_the_settings_that_it_takes_over_and_can_be_repeated(make_settings):
+    await tiny.run(make_settings(train={"steps": 12, "lr": 0.01}), stop_at=1)
+    events = await tiny.run(make_settings(train={"steps": None}))
+    assert tiny.of(Planned, events)[0].lr == 0.01
+    assert tiny.of(Stepped, events)[-1].step == 12
+    (notice,) = tiny.of(Notice, events)
+    assert "train.steps" in notice.message and "train.lr" in notice.message
+    again = await tiny.run(make_settings(train={"steps": None}))
+    assert again[-1] == events[-1]
 
 
 async def test_drawing_the_heads_gradient_keeps_the_curve(

@@ -83,7 +83,8 @@ def test_format_2_gets_the_weight_decay_that_it_trained_with(
     tuned, asked_decay, epoch_steps, weight_decay
 ):
     old = {"tuned": tuned, "asked_decay": asked_decay, "epoch_steps": epoch_steps}
-    plan = migrate({"plan": old | {"lr": 1 / 300, "passes": 1}}, 2, False)["plan"]
+    stored = {"plan": old | {"lr": 1 / 300, "passes": 1}, "settings": {}}
+    plan = migrate(stored, 2, was_unpacked=pytest.fail)["plan"]
     assert plan["weight_decay"] == pytest.approx(weight_decay)
     assert plan["schedule"]["kind"] == ("wsd" if tuned else "cosine")
 
@@ -95,8 +96,10 @@ def test_an_unset_setting_takes_its_stored_value_and_a_changed_one_is_refused(tm
     values |= {"drafter.block_size": 4, "drafter.sliding_window": 8, "train.epochs": 2}
     first = settings_for(tmp_path, **values)
     checkpoint = save(first)
-    resumed = settings_to_resume_with(checkpoint, settings_for(tmp_path))
+    resumed = settings_to_resume_with(checkpoint, settings_for(tmp_path), lambda notice: None)
     assert resumed.model_dump() == first.model_dump()
     for name, value in {"data.path": ["b.jsonl"], "train.steps": 5}.items():
         with refused(name, ResumeRefusal.SETTING_CHANGED):
-            settings_to_resume_with(checkpoint, settings_for(tmp_path, **{name: value}))
+            settings_to_resume_with(
+                checkpoint, settings_for(tmp_path, **{name: value}), lambda notice: None
+            )

@@ -22,8 +22,8 @@ from asyncdflash.data.split.stock import KeyedRecord, StockTurns
 from asyncdflash.storage.files import write_errors
 from asyncdflash.storage.run_dir import RunDir
 
-_TRAINED_FILE = "trained.bin"
-_HELD_OUT_FILE = "held-out.bin"
+TRAINED_FILE = "trained.bin"
+HELD_OUT_FILE = "held-out.bin"
 _KEY_DTYPE = np.dtype("<i8")
 # Turns are counted over about this many recent ones, to tell which are stock.
 _REMEMBERED_TURNS = 200_000
@@ -32,8 +32,8 @@ _REMEMBERED_TURNS = 200_000
 def live_history(run: Path) -> History:
     """Read what a live run and all before it trained on and held out, the most recent first."""
     folder = RunDir(run).live_data
-    trained = np.unique(_read_keys(folder / _TRAINED_FILE))
-    held_out = _read_keys(folder / _HELD_OUT_FILE)[::-1]
+    trained = np.unique(_read_keys(folder / TRAINED_FILE))
+    held_out = _read_keys(folder / HELD_OUT_FILE)[::-1]
     return History(trained, tuple(held_out.tolist())) | History.load(folder)
 
 
@@ -62,8 +62,8 @@ class StreamSplit:
         self._later_turn_keys: set[int] = set()
 
         folder = RunDir(settings.output).live_data
-        self._trained_log = _KeyLog(folder / _TRAINED_FILE)
-        self._held_out_log = _KeyLog(folder / _HELD_OUT_FILE)
+        self._trained_log = _KeyLog(folder / TRAINED_FILE)
+        self._held_out_log = _KeyLog(folder / HELD_OUT_FILE)
         self._held_out_log.append(
             key for key in eval_path.held_out if key not in history.held_out_ranks
         )

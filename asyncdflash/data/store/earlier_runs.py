@@ -49,7 +49,7 @@ def drafter_history(name: str, settings: Settings, chat: ChatEncoder | None = No
     """
     folder = Path(name).resolve()
     run = RunDir.containing(folder)
-    if run and folder.parent == run.checkpoints:
+    if run and folder in (run.origin, *run.ancestors()):
         # A run's copy of its origin, or of an ancestor, has the history that the run began with.
         for data_folder in (run.prepared_data, run.live_data):
             if (data_folder / HISTORY_FILE).exists():

@@ -4,6 +4,7 @@ The names and numbers here are literals on purpose. They record what the code of
 and must not follow today's defaults.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 Stored = dict[str, Any]
@@ -11,28 +12,27 @@ Stored = dict[str, Any]
 FORMAT = 3
 
 
-def migrate(stored: Stored, version: int, is_hybrid: bool) -> Stored:
+def migrate(stored: Stored, version: int, was_unpacked: Callable[[], bool]) -> Stored:
     """Bring the contents of a `checkpoint.json` of format `version` up to `FORMAT`.
 
-    `is_hybrid` says whether the run's target has layers other than attention, or for another
-    reason takes one sample to a row. The first release packed the samples of all others.
+    The first release did not record whether samples shared a row. For its checkpoints,
+    `was_unpacked` is asked whether it trained this target with one sample to a row.
     """
     if version < 1:
         raise ValueError(f"there is no format {version}")
     if version <= 1:
-        stored = _from_format_1(stored, is_hybrid)
+        stored = _from_format_1(stored, was_unpacked)
     if version <= 2:
         stored = _from_format_2(stored)
     return stored
 
 
-def _from_format_1(stored: Stored, is_hybrid: bool) -> Stored:
+def _from_format_1(stored: Stored, was_unpacked: Callable[[], bool]) -> Stored:
     """Fill in what release ee957a5 did not record, and move the target's identity to its own key.
 
     Release 7195fb6 wrote format 1 too, with more fields. Those keep their stored values.
     """
     unrecorded_plan = {
-        "packs": not is_hybrid,
         "exact_gradient": False,
         "passes": 1,
         "curriculum": 0,
@@ -58,13 +58,15 @@ def _from_format_1(stored: Stored, is_hybrid: bool) -> Stored:
         "the target's config.json",
     )
     plan = unrecorded_plan | stored["plan"]
+    if "packs" not in plan:
+        plan["packs"] = not was_unpacked()
     settings = unrecorded_settings | stored["settings"]
     target = {key: settings.pop(key) for key in identity_keys if key in settings}
     return stored | {"plan": plan, "settings": settings, "target": target}
 
 
 def _from_format_2(stored: Stored) -> Stored:
-    """Add to the plan the hyperparameters that were constants in the code of formats 1 and 2."""
+    """Add the hyperparameters that were constants in formats 1 and 2, and the given settings."""
     plan = dict(stored["plan"])
     tuned = plan["tuned"]
 
@@ -102,4 +104,21 @@ def _from_format_2(stored: Stored) -> Stored:
         "decay_length_per_slot": 7 / 16,
         "teacher_top_k": 8,
     }
-    return stored | {"plan": plan}
+
+    defaults = {
+        "data.self_prompts": 0,
+        "data.replies": "auto",
+        "generate.max_new_tokens": 2048,
+        "train.seed": 0,
+        "train.optimizer": "muon",
+        "train.tuned": True,
+        "train.loss": "dpace",
+        "train.distill": False,
+        "train.exact_gradient": False,
+    }
+    given_settings = [
+        name
+        for name, value in stored["settings"].items()
+        if value not in (None, [], {}) and value != defaults.get(name)
+    ]
+    return stored | {"plan": plan, "given_settings": given_settings}

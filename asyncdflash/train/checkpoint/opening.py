@@ -30,25 +30,19 @@ class CheckpointFault(Enum):
     ALL_DAMAGED = auto()
 
 
-def last_saved_step(output: Path) -> int:
-    """Return the step of the newest checkpoint, whole or damaged, or 0 if there is none."""
-    folders = RunDir(output).checkpoints_newest_first()
-    return int(folders[0].name.removeprefix("step-")) if folders else 0
-
-
 def latest_checkpoint(
-    output: Path, warn: Callable[[str], None], is_hybrid: bool = False
+    output: Path, warn: Callable[[str], None], was_unpacked: Callable[[], bool] = lambda: False
 ) -> Checkpoint | None:
     """Open the newest whole checkpoint in a run's folder, and warn of each newer, damaged one.
 
-    Returns None if the run has no checkpoint. A caller that will resume training must say whether
-    the target `is_hybrid`, which the migration of the first release's checkpoints needs.
+    Returns None if the run has no checkpoint. A caller that will resume training must give
+    `was_unpacked`, which `migrate` asks about a checkpoint of the first release.
     """
     run_dir = RunDir(output)
     folders = run_dir.checkpoints_newest_first()
     for folder in folders:
         try:
-            return _open_checkpoint(folder, is_hybrid)
+            return _open_checkpoint(folder, was_unpacked)
         except InputError:  # It is a ValueError, but no sign of damage.
             raise
         except PermissionError as error:
@@ -66,7 +60,7 @@ def latest_checkpoint(
     return None
 
 
-def _open_checkpoint(folder: Path, is_hybrid: bool) -> Checkpoint:
+def _open_checkpoint(folder: Path, was_unpacked: Callable[[], bool]) -> Checkpoint:
     """Read a checkpoint of any released format, and verify the checksums of its tensors.
 
     An InputError means that a later release wrote it. Any other error means that it is damaged.
@@ -75,7 +69,7 @@ def _open_checkpoint(folder: Path, is_hybrid: bool) -> Checkpoint:
     version = stored.pop("format")
     if version > FORMAT:
         raise _needs_newer_release(folder, f"format {version}")
-    stored = migrate(stored, version, is_hybrid) | {"path": folder}
+    stored = migrate(stored, version, was_unpacked) | {"path": folder}
 
     known_settings = fields_by_dotted_name(Settings)
     unknown = _unknown_keys(stored, Checkpoint)

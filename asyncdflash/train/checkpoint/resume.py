@@ -1,9 +1,13 @@
 """The rules of resuming: what a run must share with its checkpoint, and what it takes from it."""
 
 import json
+import os
+from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from asyncdflash.config.names import fields_by_dotted_name
 from asyncdflash.config.saved import read_saved
@@ -28,6 +32,7 @@ class ResumeRefusal(Enum):
     """The reasons for which settings cannot resume a run. A changed target has its own causes."""
 
     SETTING_CHANGED = auto()
+    LEFT_OUT_OF_FINISHED_RUN = auto()
     OTHER_DIRECTORY = auto()
 
 
@@ -42,33 +47,74 @@ def binding_settings(settings: Settings) -> dict[str, Any]:
     return binding
 
 
-def settings_to_resume_with(checkpoint: Checkpoint, settings: Settings) -> Settings:
+def given_settings(settings: Settings) -> list[str]:
+    """Return the names of the binding settings that the user set, and did not leave to default."""
+    names = []
+    for name in binding_settings(settings):
+        section, key = _section_and_key(settings, name)
+        if key in section.model_fields_set:
+            names.append(name)
+    return names
+
+
+def settings_to_resume_with(
+    checkpoint: Checkpoint, settings: Settings, warn: Callable[[str], None]
+) -> Settings:
     """Return a copy of `settings` in which each unset one has the checkpoint's value.
 
     Raises InputError if the target has changed, or if a setting that shapes the loss curve is
-    set and differs from the checkpoint's.
+    set and differs from the checkpoint's. `warn` is told which of the user's were taken over.
     """
     _check_same_target(checkpoint, settings)
-    given_values = binding_settings(settings)
+    values = binding_settings(settings)
+    given_now = given_settings(settings)
     resumed = settings.model_copy(deep=True)
+    left_out = []
     for name, stored in checkpoint.settings.items():
-        if is_same_setting(name, stored, given_values[name]):
+        if is_same_setting(name, stored, values[name]):
             continue
-        section_name, _, key = name.rpartition(".")
-        section = getattr(resumed, section_name) if section_name else resumed
-        if key in section.model_fields_set:
+        if name in given_now:
             raise InputError(
-                f"{_difference(settings.output, stored, given_values[name])}; restore it to "
+                f"{_difference(settings.output, stored, values[name])}; restore it to "
                 "resume, or choose another output. There, continue_from carries this run on with "
                 "other settings.",
                 setting=name,
                 cause=ResumeRefusal.SETTING_CHANGED,
             )
-        if name in _PATH_SETTINGS:
+        if name in checkpoint.given_settings:
+            _check_unfinished(checkpoint, settings.output, name)
+            left_out.append(name)
+        if name in _PATH_SETTINGS and stored:
             _check_same_directory(settings.output, name, stored)
+        section, key = _section_and_key(resumed, name)
         # Unlike the sections, the top level does not turn text into a Path on assignment.
         setattr(section, key, Path(stored) if name == "continue_from" else stored)
+    if left_out:
+        warn(
+            f"the run resumes with its stored {', '.join(left_out)}, which this command leaves "
+            "out; for a new run with the defaults, choose another output"
+        )
     return resumed
+
+
+def _section_and_key(settings: Settings, name: str) -> tuple[BaseModel, str]:
+    """Return the model that holds the setting with this dotted name, and its field's name there."""
+    section_name, _, key = name.rpartition(".")
+    return getattr(settings, section_name) if section_name else settings, key
+
+
+def _check_unfinished(checkpoint: Checkpoint, output: Path, name: str) -> None:
+    """Refuse a command that leaves out the setting `name`, which a finished run was given.
+
+    It probably asks for a full run after a short trial, whose drafter must not pass for that.
+    """
+    if checkpoint.step == checkpoint.plan.steps:
+        raise InputError(
+            f"{output} holds a finished run with {_shown(checkpoint.settings[name])}, and this "
+            "command leaves it out; give it again, or for a new run choose another output",
+            setting=name,
+            cause=ResumeRefusal.LEFT_OUT_OF_FINISHED_RUN,
+        )
 
 
 def _check_same_target(checkpoint: Checkpoint, settings: Settings) -> None:
@@ -102,13 +148,19 @@ def _check_same_directory(output: Path, name: str, stored: Any) -> None:
     saved = read_saved(output)
     section_name, _, key = name.rpartition(".")
     section = saved.get(section_name, {}) if section_name else saved
-    if section.get(key, stored) != stored:
+    if _real_paths(section.get(key, stored)) != _real_paths(stored):
         raise InputError(
             f"{output} holds a run with {_shown(stored)}, which is relative to another "
             "directory; resume it from the directory in which it began",
             setting=name,
             cause=ResumeRefusal.OTHER_DIRECTORY,
         )
+
+
+def _real_paths(value: str | list[str]) -> list[str]:
+    """Return where a setting's path, or each of its paths, leads from the working directory."""
+    paths = value if isinstance(value, list) else [value]
+    return [os.path.realpath(path) for path in paths]
 
 
 def _difference(output: Path, stored: Any, given: Any) -> str:

@@ -38,6 +38,7 @@ class Checkpoint:
         updates: The steps that were applied, leaving out those with a non-finite gradient.
         drafter: The drafter's `config.json`.
         settings: The settings that a resumed run must share with this one, by dotted name.
+        given_settings: The names of those that the run's latest command set.
         target: The target's identity.
         data: The digest of the samples.
         seconds: The time that each stage has taken so far.
@@ -50,6 +51,7 @@ class Checkpoint:
     plan: Plan
     drafter: dict[str, Any]
     settings: dict[str, Any]
+    given_settings: list[str] = field(default_factory=list)
     target: Identity = field(default_factory=dict)
     data: str
     seconds: dict[str, float] = field(default_factory=dict)
@@ -128,7 +130,7 @@ class Checkpoint:
 
 def remove_partial_checkpoints(output: Path) -> None:
     """Remove the hidden folders of checkpoints that a killed run was writing or replacing."""
-    for path in RunDir(output).checkpoints.glob(".step-*"):
+    for path in RunDir(output).partial_checkpoints():
         remove(path)
 
 
