@@ -34,6 +34,7 @@ def _notes(result: Benched) -> list[str]:
         "and TPOT the median time per later token."
     ]
     if result.acceptance_length:
+        # The server's own figure is set beside "ours", which is from asyncdflash's evaluation.
         subject = "printed command" if result.best else "server"
         ours = f", and ours {result.evaluated_length:.2f}" if result.evaluated_length else ""
         notes.append(f"The {subject}'s acceptance length is {result.acceptance_length:.2f}{ours}.")
@@ -44,7 +45,10 @@ def _notes(result: Benched) -> list[str]:
 
 
 def _table_row(candidate: Candidate, load_index: int) -> list[str]:
-    """Return the cells for one server at one concurrency. An unmeasured figure is left empty."""
+    """Return the cells for one server at one concurrency. An unmeasured figure is left empty.
+
+    `load_index` is the concurrency's position among those measured.
+    """
     load = candidate.loads[load_index]
     return [
         str(load.concurrency),

@@ -41,7 +41,8 @@ class CommandRunner:
     ) -> int:
         """Run a command, print its result, and return the exit status.
 
-        `devices` is doctor's flag, `dump` is check's, and `given` has the settings' flags.
+        `devices` is `doctor --devices` and `dump` is `check --dump`. `given` has the other flags:
+        `recipe`, and settings by dotted name.
         """
         on_event = self.reporter
         if command == "doctor":
@@ -95,7 +96,7 @@ class CommandRunner:
         print(printable(self._resume_hint), file=ErrorIgnoringStream(sys.stdout), flush=True)
 
     async def _train(self, settings: Settings) -> None:
-        """Run the whole job, log its events, and print its last evaluation unless it is stopped."""
+        """Run the whole job, log its events, and print its last evaluation unless stopped."""
         last_evaluation = None
         checkpoint_step = 0
         async with asyncdflash.Coordinator(settings) as coordinator:

@@ -32,7 +32,7 @@ _HELP_COLUMN = 30
 
 
 class _Command(NamedTuple):
-    """A subcommand's help. One without `main_settings` takes no settings at all."""
+    """A subcommand's help text. A command with no `main_settings` takes no settings as flags."""
 
     summary: str
     usage: str
@@ -141,7 +141,10 @@ def parse(argv: Sequence[str] | None) -> dict[str, Any]:
 
 
 def parse_settings(words: Sequence[str]) -> dict[str, Any]:
-    """Parse flags such as `--train.lr 1e-3`, with no command, into arguments for `Settings`."""
+    """Parse flags such as `--train.lr 1e-3`, with no command, into arguments for `Settings`.
+
+    This is for scripts that take the same flags as `asyncdflash run`.
+    """
     given = parse(["run", *words])
     del given["command"]
     return given
@@ -155,7 +158,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _JoinWithCommas(argparse.Action):
-    """An action that stores a list flag's words, and those of its repeats, as one text."""
+    """An action that stores `--flag a b --flag c` as "a,b,c", which the settings then parse."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         earlier = getattr(namespace, self.dest, None)
@@ -178,7 +181,7 @@ def _parser_options(command: _Command) -> dict[str, Any]:
     return {
         "description": command.summary,
         "usage": f"%(prog)s {command.usage}",
-        "add_help": not command.main_settings,  # A command with settings has a --help of its own.
+        "add_help": not command.main_settings,  # A command with settings uses `_ShowHelp` instead.
         "allow_abbrev": False,
         # A flag that is not given must stay absent, or it would override the other sources.
         "argument_default": argparse.SUPPRESS,
@@ -272,7 +275,7 @@ def _is_collection(annotation: Any) -> bool:
 def _unknown_words_error(
     words: Sequence[str], command_name: str, accepted_flags: Sequence[str]
 ) -> InputError:
-    """Return the error for words that no flag took. It quotes no value, as one may be a key."""
+    """Return the error for unparsed arguments. It quotes no value, since one may be an API key."""
     unknown_flags = [word.partition("=")[0] for word in words if word.startswith("--")]
     if not unknown_flags:
         return InputError("a word belongs to no flag: flags start with --, and spaces need quotes")

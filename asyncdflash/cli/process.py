@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, by default that of `sys.argv`, and return its exit status."""
     for name, value in _QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    if not sys.warnoptions:  # The libraries' warnings are for us, and would break the JSON lines.
+    if not sys.warnoptions:  # Users cannot act on libraries' warnings, which break JSON logs.
         warnings.simplefilter("ignore")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -86,6 +86,7 @@ async def _run_until_signalled(arguments: dict[str, Any]) -> int:
 
 def _ending_signals() -> list[signal.Signals]:
     """List the signals that end a command. SIGHUP is left out if it is ignored, as under nohup."""
+    # Slurm warns of its time limit with SIGUSR1.
     signals = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signals.append(signal.SIGHUP)

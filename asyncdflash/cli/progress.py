@@ -21,7 +21,10 @@ _LONG_STAGES = (("generate", "replies"), ("train", "steps"))
 
 
 class _Pace(NamedTuple):
-    """How fast a stage goes, under the JSON log's names. A figure that is unknown is None or 0."""
+    """A stage's speed and time left, and the whole job's. An unknown figure is None or 0.
+
+    The fields' names are keys of the JSON log.
+    """
 
     seconds_left: float | None
     job_seconds_left: float | None
@@ -52,6 +55,7 @@ class _Stage:
     last_logged_done: int | None = None
 
     def tokens_per_second(self, progress: Progress, now: float) -> int:
+        """Return the mean throughput since the stage's first event."""
         elapsed = now - self.started_at
         return round((progress.tokens - self.first_event.tokens) / elapsed) if elapsed else 0
 
@@ -92,7 +96,7 @@ class Reporter:
         self._clock = clock
         self._stage: _Stage | None = None
         self._trained_tokens = 0
-        self._cost: Cost | None = None
+        self._cost: Cost | None = None  # The job's estimates, for the time of its later stages.
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),
             rich.progress.TextColumn("{task.description}", style="bold", markup=False),
@@ -138,7 +142,8 @@ class Reporter:
 
     def _report_progress(self, progress: Progress) -> None:
         """Move the bar, and log the stage's progress if a line is due."""
-        # A stage announces itself, and then starts to count. A terminal needs only the first.
+        # A stage sends an event without counts, and then its first count. A terminal would show
+        # two lines in a row, so the second gets no sentence.
         announcement = Progress(stage=progress.stage)
         was_just_announced = self._stage is not None and self._stage.first_event == announcement
         pace, is_due = self._advance(progress)

@@ -114,7 +114,7 @@ def _describe_census(census: Census) -> str:
 
 
 def _describe_plan(plan: Planned) -> str:
-    """Describe the shape of training in several lines, one for each subject."""
+    """Describe the training plan, with one line for each subject."""
     steps = f" for {plan.steps:,} steps" if plan.steps else ""
     data = f"{plan.samples:,} samples" if plan.samples else "a stream"
     labels = "distribution" if plan.distills else "tokens"

@@ -32,7 +32,7 @@ def render_generation(result: Generated) -> RenderableType:
 
 
 def render_findings(findings: Iterable[Finding]) -> RenderableType:
-    """Render a table with a row for each of `doctor`'s trials."""
+    """Render a table with a row for each test that `doctor` ran on a device."""
     table = Table("Device", "Trial", "Result", box=None)
     table.add_column("Detail", overflow="fold", no_wrap=False)
     for finding in findings:
@@ -90,7 +90,7 @@ def render_evaluation(result: Evaluated) -> RenderableType:
 
 
 def skipped_lines(skipped_by_cause: Iterable[Skipped]) -> list[str]:
-    """Return a line with the count of each cause of skipped records, and one with its places."""
+    """Return two lines for each cause of skipped records: its count, and its first `file:line`s."""
     lines = []
     for skipped in skipped_by_cause:
         lines.append(f"{skipped.count:,}: {skipped.cause}")
@@ -102,6 +102,7 @@ def skipped_lines(skipped_by_cause: Iterable[Skipped]) -> list[str]:
 
 def _serving_sections(result: Evaluated, plan: SpeedupText) -> list[Text]:
     """Render each runtime's serving command, under a heading that says whether it should pay."""
+    # `serve_instead` names another drafter, if that is the better one to serve.
     drafter = result.serve_instead or "it"
     if not result.serving:
         return [heading(f"No runtime can serve {drafter}; asyncdflash check says why")]

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from rich.text import Text
 
-# What a terminal would obey: control codes but for tab and line feed, and bidirectional overrides.
+# What a terminal would obey: control codes except tab and line feed, and bidirectional overrides.
 # Lone surrogates, which a JSON file can hold, cannot be printed at all.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -72,7 +72,7 @@ def _installed_copy(path: Path) -> Path | None:
 
 
 def _with_installed_data(recipe: dict[str, Any]) -> dict[str, Any]:
-    """Point a recipe's `data.path` at the package's copy of each file that the user lacks."""
+    """Point an installed recipe's `data.path` at the package's data files, unless found locally."""
     paths = recipe.get("data", {}).get("path", [])
     for index, path in enumerate(paths):
         if not _names_a_file(Path(path)):

@@ -12,6 +12,7 @@ from asyncdflash.config.recipes import read_toml
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
 
+# These may hold paths that are relative to the directory in which the run was started.
 _SETTINGS_WITH_PATHS = (
     "continue_from",
     "target.model",
@@ -35,7 +36,8 @@ _NEVER_INHERITED = {
     "data.limit",
 }
 _SERVER_SETTINGS = {"target.server", "generate.server", "generate.model"}
-# When a continuation changes a key of this table, the key's settings describe the earlier target.
+# If a continuation changes one of these keys, it does not inherit the settings listed under it,
+# since they describe the earlier target.
 _STALE_AFTER_CHANGE_OF = {
     "target.model": {
         "target.revision",

@@ -43,7 +43,7 @@ from asyncdflash.config.value_types import (
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
 
-# Without `data.max_length`, samples are cut at this many tokens, unless many are longer.
+# The default of `data.max_length`, in tokens. A run raises it if it would cut many samples.
 SHORT_SAMPLE = 3072
 _MIN_BLOCK_SIZE = 2
 _DEFAULT_BLOCK_SIZE = 16
@@ -63,6 +63,8 @@ GraphMode = Literal["auto", "manual", "trees", "off", "eager"]
 
 
 class _Section(BaseModel):
+    """A group of settings, such as `train`. A subclass's docstring is its text in `--help`."""
+
     model_config = ConfigDict(
         extra="forbid",
         validate_assignment=True,
@@ -105,7 +107,10 @@ class TargetSettings(_Section):
         return self._requested_by_commit.get(self.revision, self.revision)
 
     def pinned(self, commit: str, requested: str | None) -> Self:
-        """Return a copy whose revision is `commit`, to which the branch or tag `requested` led."""
+        """Return a copy whose revision is `commit`, the resolved form of the revision `requested`.
+
+        `requested` is the user's branch or tag, or None for the default branch.
+        """
         copy = self.model_copy(update={"revision": commit})
         copy._requested_by_commit = {commit: requested}
         return copy
@@ -161,6 +166,7 @@ class DrafterSettings(_Section):
 
     @model_validator(mode="after")
     def _check_taps_and_window(self) -> Self:
+        """Refuse tapped layers that do not ascend, and a sliding window shorter than a block."""
         if self.taps and self.taps != sorted(set(self.taps)):
             raise InputError(
                 f"should ascend and name each layer once; got {self.taps}",
@@ -208,7 +214,7 @@ class DataSettings(_Section):
 
     @property
     def longest_sample(self) -> int:
-        """The token limit of a sample, before a default is raised for data with many long ones."""
+        """The most tokens in a sample: `max_length`, or its default before a run raises that."""
         return self.max_length or SHORT_SAMPLE
 
 
@@ -452,6 +458,7 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_step_holds_a_row(self) -> Self:
+        """Refuse a step with fewer tokens than one packed row."""
         batch_tokens = self.train.batch_tokens
         max_length = self.data.max_length
         if batch_tokens and max_length and batch_tokens < max_length:

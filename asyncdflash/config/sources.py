@@ -33,7 +33,7 @@ from asyncdflash.storage.run_dir import RunDir
 _KUBERNETES_VARIABLE = re.compile(rf"{VARIABLE_PREFIX}([A-Z0-9]+_)*(SERVICE|PORT)(_[A-Z0-9]+)*")
 # Three ways to give the length of training, of which only one can apply.
 _TRAINING_LENGTHS = ("train.steps", "train.epochs", "train.minutes")
-# An error never quotes a setting with one of these endings, since its value may hold a key.
+# An error never quotes a setting with one of these endings, since its value may hold an API key.
 _SECRET_SUFFIXES = (".api_key", ".server", ".baseline")
 
 
@@ -67,9 +67,9 @@ def gather(
 ) -> Source:
     """Return each given setting's value, from the source of highest priority that has it.
 
-    From high to low: `arguments`, environment variables, the `recipe`, and the saved settings of
-    the run in `continue_from`. pydantic-settings' own merge would forget where a value came from,
-    which our errors name.
+    From high to low: `arguments` (of `Settings`), environment variables, the `recipe`, and the
+    saved settings of the run in `continue_from`. pydantic-settings' own merge would forget where a
+    value came from, which our errors name.
     """
     setting_names = fields_by_dotted_name(schema).keys()
     sources = [
@@ -104,6 +104,7 @@ def as_input_error(error: ValidationError, source: Source) -> InputError:
     if isinstance(raised_by_validator, InputError):  # A rule over several settings.
         return raised_by_validator
 
+    # The location starts with the section and the key. Any further part is inside the value.
     setting = ".".join(str(part) for part in complaint["loc"][:2])
     # "Input should be a valid integer, unable to parse..." becomes "should be a valid integer".
     problem = re.sub(r"^(Value error,|Input|Value|List) ", "", complaint["msg"])
@@ -152,10 +153,10 @@ def _from_environment(schema: type[BaseSettings], setting_names: Collection[str]
 def _from_earlier_run(
     earlier_run: Path, given: Mapping[str, Any], setting_names: Collection[str]
 ) -> Source:
-    """Read the settings that a run with the `given` ones inherits from the run that it continues.
+    """Read the settings that a continuation inherits from `earlier_run`.
 
-    A continuation that has begun needs the earlier run's folder no longer: if that is gone, the
-    continuation's own saved settings stand in.
+    `given` are the continuation's own values, by dotted name. If it has begun and the earlier
+    run's folder is gone, the settings saved in its own folder stand in.
     """
     output = given.get("output") or default_continuation_output(earlier_run)
     for folder in (earlier_run, Path(str(output)).expanduser()):
@@ -174,9 +175,10 @@ def _with_origin(values: Mapping[str, Any], origin: str | None) -> Source:
 def _checked(
     source: Source, setting_names: Collection[str], saved_by_a_run: bool = False
 ) -> Source:
-    """Return `source`, unless it has an unknown name, too deep a value, or two training lengths.
+    """Return `source`, or raise InputError if it is at fault.
 
-    An unknown name in settings that were `saved_by_a_run` probably comes from a newer version.
+    The faults are an unknown name, too deep a value, and more than one of steps, epochs and
+    minutes. With `saved_by_a_run`, an unknown name is blamed on a newer version.
     """
     for name, given in source.items():
         if name not in setting_names:

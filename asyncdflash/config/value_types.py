@@ -16,6 +16,7 @@ _MAX_LEARNING_RATE = 1e36
 
 
 def validate_device(name: str) -> str:
+    """Check the spelling of a device's name, but not that this machine has the device."""
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", name):
         raise ValueError("should be cpu, cuda or cuda:N")
     return name
@@ -38,6 +39,7 @@ def _validate_printable(path: Path) -> Path:
 
 
 def _validate_learning_rate(learning_rate: float) -> float:
+    """Refuse only a value so large that it would overflow in the optimizer."""
     if learning_rate > _MAX_LEARNING_RATE:
         raise ValueError("should be a learning rate, such as 0.001")
     return learning_rate

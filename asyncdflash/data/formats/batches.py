@@ -20,17 +20,21 @@ class BatchJoiner:
 
     def __init__(self) -> None:
         # With no name, the database is a temporary file, made only once it outgrows its cache.
-        # The caller may move between threads.
+        # Successive calls may come from different threads.
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute("CREATE TABLE lines (custom_id, place, request, response)")
         self._db.execute("CREATE INDEX by_custom_id ON lines (custom_id)")
 
     def add_if_batch_line(self, place: str, fields: RecordFields) -> bool:
-        """Store a record if it is a line of an OpenAI or Anthropic batch job, and say if it was."""
+        """Store a record if it is a line of an OpenAI or Anthropic batch job, and say if it was.
+
+        `place` is the record's `file:line`.
+        """
         if "custom_id" not in fields:
             return False
         request = fields.get("body") or fields.get("params") or None
         response = fields.get("response") or fields.get("result") or fields.get("error")
+        # An ordinary record may have a `custom_id` too.
         has_own_conversation = bool(KNOWN_COLUMNS.intersection(fields) - {"response"})
         if has_own_conversation or not isinstance(request or response, dict):
             return False
@@ -59,7 +63,11 @@ class BatchJoiner:
         self._db.close()
 
     def _join_line(self, custom_id: str, request: str | None, response: str | None) -> list[Any]:
-        """Return the records of one stored line. A response is returned with its request."""
+        """Return a record for each response to one stored request, or the request alone if none.
+
+        A line with only a response gives nothing, since it is returned with its request's line.
+        All arguments are JSON text.
+        """
         request_query = "SELECT 1 FROM lines WHERE custom_id = ? AND request NOT NULL LIMIT 2"
         num_requests = len(self._db.execute(request_query, [custom_id]).fetchall())
         if num_requests == 0:

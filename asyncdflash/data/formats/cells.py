@@ -13,8 +13,10 @@ from asyncdflash.errors import UnusableRecord
 
 _MAX_PYTHON_LITERAL_CHARS = 1 << 20
 _PYTHON_START = re.compile(r"\s*\[*\{'")
+# An array or an object, or a JSON string that holds an object.
 _JSON_START = re.compile(r'\s*(?:[\[{]|"\[*\{\\)')
 _OBJECT_START = re.compile(r"""\s*+\[*+\s*+\{\s*+\\?["']""")
+# Backslashes allow for the escaped quotes of JSON that was encoded twice.
 _CHAT_KEY = re.compile(r"""["'](?:messages|role|choices)\\*["']\s*:""")
 _HH_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _REQUEST_KEYS = ("prompt", "model", "max_tokens", "temperature", "stream")
@@ -22,7 +24,7 @@ _CONTENT_KEYS = frozenset(["content", "value", "parts", "text", "tool_calls"])
 
 
 def decode_json_cell(value: Any) -> Any:
-    """Return the list or object that a whole text spells, in JSON or as pandas writes Python's.
+    """Parse a string that is a list or an object, in JSON or as a Python literal (from pandas).
 
     Any other text, and any value that is not text, is returned as it is.
     """
@@ -39,9 +41,9 @@ def decode_json_cell(value: Any) -> Any:
 
 
 def decode_chat_cell(value: Any) -> Any:
-    """Decode a text that spells a chat, a turn, a request or a response. Leave all else as it is.
+    """Parse a string only if it holds a chat, a turn, a request or a response.
 
-    So a reply that is merely some JSON stays the text that it is.
+    Any other value is returned as it is, so a reply that happens to be JSON stays text.
     """
     if not isinstance(value, str):
         return value
@@ -69,9 +71,13 @@ def is_meant_as_list(value: Any) -> bool:
 
 
 def refuse_encoded_record(prompt: str, has_reply: bool) -> None:
-    """Raise UnusableRecord if a whole prompt is a record of its own, encoded as JSON.
+    """Raise UnusableRecord if a prompt's text is really a whole record, serialised as JSON.
 
-    Beside a reply, JSON such as {"question": ..., "context": ...} is the prompt of a task.
+    An export that encodes its records twice gives prompts such as '{"messages": [...]}', and the
+    drafter would be trained on the JSON and not on the conversation in it.
+
+    `has_reply` says that the outer record has a reply column. JSON with only a question, such as
+    {"question": ..., "context": ...}, is then a real prompt: the structured input of a task.
     """
     parsed = decode_json_cell(prompt)
     values = parsed if isinstance(parsed, list) else [parsed]
@@ -80,11 +86,11 @@ def refuse_encoded_record(prompt: str, has_reply: bool) -> None:
 
 
 def encodes_turns(text: str) -> bool:
-    """Tell whether a whole text is JSON with turns somewhere in it, or the start of such JSON."""
+    """Tell whether a whole text is JSON, perhaps truncated, with chat turns somewhere in it."""
     if not _JSON_START.match(text):
         return False
     parsed = decode_json_cell(text)
-    if isinstance(parsed, str):
+    if isinstance(parsed, str):  # It did not parse.
         return _is_truncated_chat_json(text)
     return _contains_turn(parsed)
 
@@ -115,7 +121,7 @@ def _is_unmistakable_response(value: Any) -> bool:
 
 
 def _is_data_record(value: Any, has_reply: bool) -> bool:
-    """Tell whether JSON found in a prompt is a pair, a request, a log's entry or a response.
+    """Tell whether JSON found in a prompt is a dataset row, a request, a log entry or a response.
 
     `has_reply` says that the prompt has a reply beside it. JSON with only a question is then the
     input of a task, and no record.

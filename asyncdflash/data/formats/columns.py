@@ -24,7 +24,7 @@ KNOWN_COLUMNS = frozenset(
     [*CHAT_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, "request", "turns", "text", "input_ids"]
 )
 
-# Keys that reading adds to a record's fields. They cannot clash, since names are stripped.
+# Internal keys in a record's fields. The leading space avoids a clash: real names are stripped.
 LOGGED_REQUEST = " request"  # The body of a log's request, under whichever name the log had it.
 LOGGED_RESPONSE = " response"
 CHOICE_INDEX = " choice"  # Which of a response's choices these fields stand for.

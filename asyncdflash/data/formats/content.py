@@ -65,6 +65,7 @@ def tool_result_text(content: Any) -> str:
 
 
 def _is_content_part(item: Any) -> bool:
+    """Tell whether a list's item is a part of a turn's content, and not a tool's own data."""
     if isinstance(item, Mapping):
         return "type" in item or "text" in item
     return isinstance(item, str)

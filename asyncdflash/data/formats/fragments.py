@@ -35,7 +35,7 @@ def refuse_fragment(
     `custom_roles` are the speakers' names in `data.roles`.
     """
     usual_prompts = {name for name in PROMPT_COLUMNS if name in fields}
-    # An access log has a `query` too, but the other names are only a prompt's.
+    # A usual prompt column proves a real record, except `query`, which an access log has too.
     if prompt_column is None and usual_prompts - {"query"}:
         return
     text = fields.get(prompt_column or "text")
@@ -66,7 +66,7 @@ def refuse_mixed_turns(turns: list[Any]) -> None:
 
 
 def _is_single_turn(fields: RecordFields, custom_roles: Iterable[str]) -> bool:
-    """Tell whether a record says who speaks in it, or where it stands in a conversation."""
+    """Tell whether a record is one turn of a chat: it names a speaker, or its place in the chat."""
     if "speaker" in fields or fields.get("name") in ("user", "assistant"):
         return True
     if any(_SPEAKER_FLAG_COLUMN.fullmatch(name) for name in fields):
@@ -86,6 +86,6 @@ def _is_single_turn(fields: RecordFields, custom_roles: Iterable[str]) -> bool:
 
 
 def _has_log_level(fields: RecordFields) -> bool:
-    """Tell whether a record has a level such as "INFO". A text may have one too, such as "B2"."""
+    """Tell whether a record's `level` is a logger's, such as "INFO", and not a grade like "B2"."""
     levels = (str(fields.get(name)).upper() for name in ("level", "levelname", "lvl"))
     return any(re.fullmatch(LOG_LEVELS, level) for level in levels)

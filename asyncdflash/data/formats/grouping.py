@@ -41,7 +41,7 @@ def split_into_conversations(
     unpacker = RecordUnpacker(_configured_columns(settings))
     with closing(BatchJoiner()) as batches:
         for place, record in records:
-            if isinstance(record, list):
+            if isinstance(record, list):  # Only a bare list depends on its file's header.
                 unpacker.enter_source(place.rpartition(":")[0])
             for fields in unpacker.unpack(record):
                 if isinstance(fields, dict) and batches.add_if_batch_line(place, fields):
@@ -65,7 +65,7 @@ def _one_per_choice(
 ) -> Iterable[RecordFields | UnusableRecord]:
     """Return a copy of a record's fields for each choice of its response, or one if it has none.
 
-    A log's request and response are moved under their standard keys first.
+    A log's request and response are first moved under LOGGED_REQUEST and LOGGED_RESPONSE.
     """
     if isinstance(fields, UnusableRecord):
         return [fields]

@@ -25,6 +25,7 @@ _REQUEST_NAME = re.compile(r"(?<![a-z])(?:req|request|body)|request$")
 _RESPONSE_NAME = re.compile(r"(?:res|resp|response)(?:[_.]?body)?")
 _STATUS_NAME = re.compile(r"(?:http|response|upstream)?[_.]?status(?:_?code)?|response_code")
 _FAILED_STATUS = re.compile(r"[45]\d\d(?:\.0| .*)?|error|failed|failure", re.IGNORECASE)
+# What logs put in their `error` column when there was none.
 _NO_ERROR: tuple[Any, ...] = (None, False, "", "-", {}, [])
 _HTTP_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _HTTP_METHOD_KEYS = ("method", "request_method", "http_method")
@@ -122,9 +123,10 @@ def _find_request_column(
         if not is_url_query:
             return None
 
+    # `rejected` is the losing reply of a preference pair.
     excluded = {*response_columns, *REPLY_COLUMNS, "rejected"}
     if not response_columns:
-        # A request in a prompt's column, beside a reply that is text, is read as a pair.
+        # A request in a prompt's column is then left to `flatten_nested_request`.
         excluded.update(PROMPT_COLUMNS)
     response_lacks_prompt = bool(response_columns) and not text_prompts
     candidates = []
@@ -142,7 +144,10 @@ def _find_request_column(
 
 
 def _is_request(body: RecordFields, accepts_bare_prompt: bool) -> bool:
-    """Tell whether an object is a request to a model: it has a chat or, if accepted, a prompt."""
+    """Tell whether an object is a request to a model, as one with a chat always is.
+
+    A key such as `prompt` or `text` is weaker evidence, and counts only with `accepts_bare_prompt`.
+    """
     if _has_chat_column(body):
         return True
     return accepts_bare_prompt and any(key in body for key in _PROMPT_KEYS)

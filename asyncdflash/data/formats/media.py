@@ -61,7 +61,10 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
 
 
 def _holds_media(name: str, value: Any, all_fields: Mapping[str, Any]) -> bool:
-    """Tell whether one field holds or points to media. A vague name needs a clear value."""
+    """Tell whether one field holds or points to media. A vague name needs a clear value.
+
+    `all_fields` is the whole record, which is searched for a placeholder such as "<image>".
+    """
     if name in _TEXT_FIELDS:
         return False
     if isinstance(value, str) and _EMBEDDED_MEDIA.match(value):
@@ -94,7 +97,7 @@ def _holds_media(name: str, value: Any, all_fields: Mapping[str, Any]) -> bool:
 
 
 def _leaf_values(value: Any) -> list[Any]:
-    """Flatten lists and objects to their values, less nulls, flags and texts such as "none"."""
+    """Flatten lists and objects to their values, without nulls, booleans and texts like "none"."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list):

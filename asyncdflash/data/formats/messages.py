@@ -52,7 +52,7 @@ def read_messages(turns: Iterable[Any], roles: Mapping[str, str] | None = None) 
 
 
 def joined_reasoning_details(turn: Mapping[str, Any]) -> str:
-    """Join the texts of a turn's `reasoning_details`, as OpenRouter sends them, less summaries."""
+    """Join the texts in a turn's `reasoning_details` (OpenRouter). Summaries are left out."""
     pieces = turn.get("reasoning_details") or ()
     return "".join(piece.get("text") or "" for piece in pieces)
 
@@ -65,6 +65,7 @@ def is_blank(message: Message) -> bool:
 
 def is_trained_reply(message: Message) -> bool:
     """Tell whether a message is the assistant's, and not one that `weight: 0` makes context."""
+    # `read_messages` keeps `weight` only if it is 0.
     return message["role"] == "assistant" and "weight" not in message
 
 

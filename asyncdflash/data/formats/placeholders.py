@@ -63,7 +63,7 @@ _ERROR_MESSAGE = re.compile(
     rf'|\{{\s*"(?:error|detail|message)":\s*"(?:{_UNMISTAKABLE_PHRASE})[^"]*"\s*\}}',
     re.IGNORECASE | re.DOTALL,
 )
-# Where a status says that the request failed, such a word in a short text is enough.
+# If a status says that the request failed, an error word in a reply this short confirms it.
 _MAX_ERROR_CHARS = 300
 _ERROR_WORD = re.compile(
     r"error|fail|time[d -]*out|unavailable|exceed|overload|denied|refused|invalid"
@@ -97,7 +97,10 @@ def refuse_redacted_prompt(messages: Iterable[Mapping[str, Any]]) -> None:
 
 
 def refuse_error_reply(reply: str, prompt: str) -> None:
-    """Raise UnusableRecord if a reply is a server's error message, and not the model's words."""
+    """Raise UnusableRecord if a reply is a server's error message, and not the model's words.
+
+    The reply is kept if the `prompt` asks about errors, since it may then be the real answer.
+    """
     if is_error_message(reply, prompt):
         raise UnusableRecord(FormatCause.FAILED_REQUEST, ERROR_REPLY_DETAILS)
 

@@ -40,7 +40,10 @@ _PROMPT_PARTS = ("instruction", "prompt", "question", "problem", "query", "input
 
 
 def find_chat_column(fields: RecordFields) -> str | None:
-    """Return the column that holds a whole chat, or None. Such a name may also hold a count."""
+    """Return the column that holds a whole chat, or None.
+
+    The name alone is not enough, since a column such as `messages` may hold a count.
+    """
     for name in CHAT_COLUMNS:
         value = fields.get(name)
         if value and (is_hh_transcript(value) or is_meant_as_list(value)):
@@ -73,7 +76,7 @@ def pop_prompt_turns(
 
 
 def prepend_system_prompts(fields: RecordFields, turns: list[Any]) -> list[Any]:
-    """Remove a record's system prompts, and return `turns` with those that they lack in front."""
+    """Remove a record's system prompt columns, and put any that `turns` lacks in front of them."""
     if not turns:
         return turns
     system_prompts = []
@@ -138,7 +141,9 @@ def _pop_text_prompt(
 ) -> list[Any]:
     """Remove a prompt that is text, and return it as a user's turn after the record's `history`.
 
-    If it `joins_parts`, columns such as `input` and `context` become part of the prompt.
+    With `joins_parts`, columns such as `input` and `context` become part of the prompt. Raises
+    UnusableRecord if the text is really a whole record as JSON; `has_reply`, which says that the
+    record has a reply column, makes that check more lenient.
     """
     prompt = fields[column]
     if isinstance(prompt, int | float):
@@ -157,7 +162,7 @@ def _pop_text_prompt(
 def _pop_joined_parts(fields: RecordFields, main_column: str) -> str:
     """Remove a prompt's parts, such as `instruction` and `input`, and join them by blank lines.
 
-    Beside the text of `main_column`, parts that are empty or repeat another are left out.
+    The text of `main_column` is always kept. Other parts are left out if empty or repeated.
     """
     main_text = fields[main_column]
     parts: list[str] = []
@@ -179,8 +184,9 @@ def _pop_joined_parts(fields: RecordFields, main_column: str) -> str:
 def _merge_prompt_columns(fields: RecordFields, turns: list[Any], has_reply: bool) -> list[Any]:
     """Remove the text prompts that a record has beside its chat, and add those that are new to it.
 
-    Such a prompt repeats a turn, is the user's missing last turn, or is an instruction for the
-    whole chat. Any other has no certain place, and raises UnusableRecord.
+    A new prompt becomes the last user turn if the chat has no user turn, or if a reply column
+    (`has_reply`) would follow an assistant turn. Otherwise an `instruction` becomes the system
+    prompt, and any other raises UnusableRecord.
     """
     for name in PROMPT_COLUMNS:
         if not isinstance(fields.get(name), str):

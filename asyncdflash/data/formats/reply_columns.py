@@ -1,4 +1,4 @@
-"""The reply of a record that is no server's response: its column, and how the reply ended.
+"""A reply that is a plain column, and not a server's response: its turn, and how it ended.
 
 The functions here remove the fields that they use from the record.
 """
@@ -91,6 +91,7 @@ def _append_chat(prompt_turns: list[Any], reply_turns: list[Any]) -> list[Any]:
         last_question = content_text(user_turns[-1].get("content", user_turns[-1].get("value")))
         if not turns_contain(reply_turns, last_question):
             return [*prompt_turns, *reply_turns]
+    # The reply's turns repeat the prompt, so at most the system prompt is missing from them.
     if opening_role == "system":
         return list(reply_turns)
     system_turns = [turn for turn in prompt_turns if role_of(turn) == "system"]
@@ -98,7 +99,7 @@ def _append_chat(prompt_turns: list[Any], reply_turns: list[Any]) -> list[Any]:
 
 
 def _reply_text(reply: Any) -> str:
-    """Return a reply's text, or raise UnusableRecord if it is several, or an encoded response."""
+    """Return a reply's text, or raise UnusableRecord for a list of replies or a chat as JSON."""
     if isinstance(reply, list) and sum(isinstance(item, str) for item in reply) > 1:
         raise UnusableRecord(FormatCause.SEVERAL_REPLIES)
     text = content_text(reply)

@@ -48,7 +48,10 @@ def request_turns(request: Mapping[str, Any]) -> list[Any] | None:
 
 
 def completion_prompt(request: Mapping[str, Any], choice_index: int) -> Any:
-    """Return the text, or the token ids, that one choice of a plain completion continues."""
+    """Return the text, or the token ids, that one choice of a plain completion continues.
+
+    A request may have a list of prompts. Each then has `n` consecutive choices.
+    """
     prompt = request.get("prompt", request.get("input_ids", request.get("text")))
     if isinstance(prompt, Mapping):  # llama.cpp takes images there.
         refuse_media(prompt)

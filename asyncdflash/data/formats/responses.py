@@ -36,7 +36,7 @@ class ParsedReply(NamedTuple):
             is the assistant's, without being asked to.
         is_raw: Whether the reply continues a plain text, and not a chat.
         reports_stop_string: Whether the server tells the end token from a client's stop string.
-        is_llama: Whether the server is llama.cpp.
+        is_llama_cpp: Whether the server is llama.cpp.
     """
 
     message: Message
@@ -51,7 +51,7 @@ class ParsedReply(NamedTuple):
 
 
 def read_reply(response: Any, index: int = 0) -> ParsedReply:
-    """Return the choice with this index, or raise UnusableRecord if it failed or is empty."""
+    """Parse choice `index` of a response, or raise UnusableRecord if it failed or is empty."""
     with malformed_as(FormatCause.MALFORMED_RESPONSE):
         chunks = response_chunks(response)
         # A piece is one chunk's part of a choice. A response that was not streamed has one each.
@@ -63,7 +63,7 @@ def read_reply(response: Any, index: int = 0) -> ParsedReply:
         for choice in choices:
             refuse_aborted(choice.get("finish_reason"))
         if any(_reports_error(part) for part in [*chunks, *choices]):
-            refuse_aborted("error")
+            refuse_aborted("error")  # Always raises.
 
         turn = choices[0].get("message") or join_deltas(choices)
         # The Responses API gives the turn as a list of items.
@@ -77,6 +77,7 @@ def read_reply(response: Any, index: int = 0) -> ParsedReply:
 
         usage_tokens = _completion_tokens(chunks)
         is_only_choice = len(pieces) == len(all_pieces)  # `usage` counts all choices together.
+        # Only llama.cpp sends `timings`.
         is_llama = any("timings" in chunk for chunk in chunks)
         is_anthropic = any(chunk.get("type") == "message" for chunk in chunks)
         return ParsedReply(
@@ -202,7 +203,7 @@ def _choices_in(chunk: Mapping[str, Any]) -> list[Any]:
 
 
 def _merge_adjacent_texts(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Join a reply's neighbouring text parts, which a server may split in mid-sentence to cite."""
+    """Join a reply's adjacent text parts. A server may split a sentence to attach a citation."""
     if not isinstance(message.get("content"), list):
         return message
     merged: list[Any] = []
@@ -227,7 +228,7 @@ def _index_of(choice: Mapping[str, Any]) -> int:
 def _reply_token_ids(chunk: Mapping[str, Any], choice: Mapping[str, Any]) -> list[int]:
     """Return the reply's token ids in one chunk, where vLLM, SGLang or llama.cpp gives them."""
     ids = choice.get("token_ids") or choice.get("response_token_ids")
-    if not ids:
+    if not ids:  # llama.cpp has them under "__verbose".
         ids = (chunk.get("__verbose") or {}).get("tokens") or ()
     return [operator.index(token) for token in ids]
 
@@ -249,7 +250,7 @@ def _completion_tokens(chunks: list[Any]) -> Any:
 
 
 def _has_end_token(choices: list[Any]) -> bool:
-    """Tell from the pieces of one choice whether the model itself ended the reply."""
+    """Tell whether the model itself ended a reply. `choices` is one choice, chunk by chunk."""
     reasons = {choice.get("finish_reason") for choice in choices} - {None}
     is_dropped_stream = not reasons and "message" not in choices[0]
     # The same keys hold an integer if a stop token ended the reply.

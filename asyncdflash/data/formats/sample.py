@@ -35,8 +35,9 @@ class Sample:
         first_reply: The index of the first message that may be trained. Assistant turns before it
             are only context.
         finished: False if the last reply was cut off, and so has no end token.
-        text: Prompts and their continuations in turn, outside any chat template.
-        tokens: Pairs of token ids and loss mask, which are used in the place of all the rest.
+        text: Raw text outside any chat template: prompts alternating with the continuations to
+            train on.
+        tokens: (token ids, loss mask) pairs. If given, they are used instead of messages or text.
         served: Whether the replies are taken to be the target's own, as those of a log are.
         prefilled: Whether the reply continues the assistant's turn before it.
         prompt_ids: The prompt's token ids, if the server logged them.
@@ -96,7 +97,7 @@ class Sample:
     ) -> Self:
         """Make a sample of a request to a server, and its response or the response's chunks.
 
-        They may be OpenAI's completions, chat completions or Responses, or Anthropic's Messages.
+        The API may be OpenAI's completions, chat completions or Responses, or Anthropic's Messages.
         Only the reply with the index `choice` is trained: the assistant's turns before it were
         the replies of earlier requests.
         """
@@ -160,7 +161,7 @@ class Sample:
         refuse_redacted_prompt([*context, answer])
         # A gateway may wrap its error in a response.
         refuse_error_reply(answer["content"], prompt=context[-1]["content"])
-        # A server may be asked with a system prompt alone, but empty turns were emptied by the log.
+        # A request may have no user turn. But if it has only blank ones, the log removed the text.
         questions = [turn["content"].strip() for turn in context if turn["role"] == "user"]
         if questions and not any(questions):
             raise UnusableRecord(FormatCause.NO_PROMPT, _NO_PROMPT_DETAILS)
@@ -187,7 +188,7 @@ class Sample:
 
 def _may_be_cut_silently(request: Mapping[str, Any], reply: ParsedReply) -> bool:
     """Tell whether a stop string or the token limit may have ended a reply without saying so."""
-    if reply.reports_stop_string:
+    if reply.reports_stop_string:  # Such a server's finish reason can be trusted.
         return False
     token_limits = [request.get(key) for key in requests.TOKEN_LIMIT_KEYS]
     is_at_limit = reply.num_tokens != 0 and reply.num_tokens in token_limits

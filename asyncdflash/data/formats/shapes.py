@@ -61,7 +61,8 @@ def to_sample(fields: RecordFields, settings: DataSettings, keep_replies: bool) 
     """Make a sample of one conversation's fields, removing those that it uses.
 
     `keep_replies` says that replies are trained as they are. Otherwise the target will rewrite
-    them, so an unusable reply is blanked. Only an unusable prompt then raises UnusableRecord.
+    them, so an unusable reply's text is blanked instead of raising UnusableRecord. A failed or
+    aborted request, or a server's response that is unusable, raises either way.
     """
     choice_index = fields.pop(CHOICE_INDEX, 0)
     refuse_media(fields)
@@ -74,7 +75,7 @@ def to_sample(fields: RecordFields, settings: DataSettings, keep_replies: bool) 
 
 
 def has_chat_turns(fields: RecordFields, settings: DataSettings) -> bool:
-    """Tell whether a record gives its conversation as turns, not as a plain prompt and reply."""
+    """Tell whether a record has chat turns, which need a chat template, and not a plain prompt."""
     configured = (
         configured_column(fields, settings.prompt_column),
         configured_column(fields, settings.reply_column),
@@ -113,7 +114,10 @@ def _from_tokens(fields: RecordFields) -> Sample:
 def _from_log_entry(
     entry: RecordFields, settings: DataSettings, keep_replies: bool, choice_index: int
 ) -> Sample:
-    """Make a sample of a logged request: with its response, with `data.reply_column`, or alone."""
+    """Make a sample of a logged request: with its response, with `data.reply_column`, or alone.
+
+    `choice_index` selects one of the response's choices. `keep_replies` is as in `to_sample`.
+    """
     logs.refuse_failed_entry(entry)
     request = entry.pop(LOGGED_REQUEST)
     if LOGGED_RESPONSE in entry:
@@ -132,7 +136,11 @@ def _from_log_entry(
 def _from_columns(
     fields: RecordFields, settings: DataSettings, keep_replies: bool, choice_index: int
 ) -> Sample:
-    """Make a sample of a chat, a pair, a prompt, a raw text, or a request beside its response."""
+    """Make a sample of a chat, a prompt with or without a reply, a raw text, or a flat log entry.
+
+    `choice_index` selects a choice if the reply is a server's response. `keep_replies` is as in
+    `to_sample`.
+    """
     prompt_column = configured_column(fields, settings.prompt_column)
     prompt_column = flatten_nested_request(fields, prompt_column)
     column_names = list(fields)
@@ -145,6 +153,7 @@ def _from_columns(
         del fields[reply_column]
         return _from_flat_log_entry(fields, prompt_column, reply, settings, choice_index)
 
+    # Only this key is trusted here: a dataset may have its own `conversation` or `context`.
     if fields.get("previous_response_id"):
         requests.refuse_server_side_history(fields)
     if reply_column is None and find_chat_column(fields) is None:
@@ -185,7 +194,10 @@ def _from_turns(
 
 
 def _from_raw_text(text: str) -> Sample:
-    """Make a sample that trains on a whole text, with no prompt and no chat template."""
+    """Make a sample that trains on a whole text, with no prompt and no chat template.
+
+    Raises UnusableRecord if the text is a redaction mark, or a whole record serialised as JSON.
+    """
     refuse_redacted(text)
     refuse_encoded_record(text, has_reply=False)
     return Sample(text=("", text))
@@ -198,7 +210,10 @@ def _from_flat_log_entry(
     settings: DataSettings,
     choice_index: int,
 ) -> Sample:
-    """Make a sample of a server's response, and the request whose fields are the record's own."""
+    """Make a sample of a `response` and its request, whose fields are the record's own columns.
+
+    `prompt_column` is the column to read the prompt from, or None to look under the usual names.
+    """
     requests.refuse_server_side_history(fields)
     has_plain_prompt = "prompt" in fields and not is_chat(decode_chat_cell(fields["prompt"]))
     if has_plain_prompt and (fields.get("raw") or read_reply(response, choice_index).is_raw):
@@ -244,7 +259,10 @@ def _is_failed_exchange(fields: RecordFields, reply: Any) -> bool:
 
 
 def _unknown_shape_error(fields: RecordFields, column_names: list[str]) -> UnusableRecord:
-    """Return the error for a record that has no prompt, under the cause that describes it best."""
+    """Return the error for a record that has no prompt, under the cause that describes it best.
+
+    `column_names` are the record's columns before any were removed, for the message to list.
+    """
     has_response = any(is_response(decode_json_cell(value)) for value in fields.values())
     known_columns = KNOWN_COLUMNS.intersection(fields)
     if has_response or is_response(fields):

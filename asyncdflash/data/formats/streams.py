@@ -89,7 +89,7 @@ def _join_tool_call_deltas(deltas: list[Any]) -> list[dict[str, Any]]:
 def _cumulative_to_deltas(chunks: list[Any], key: str) -> list[Any]:
     """Cut each chunk's `key` down to what is new, if every chunk repeats the one before it.
 
-    Unless it is told otherwise, SGLang's /generate streams all that it has written so far.
+    Unless it is told otherwise, SGLang's /generate repeats all earlier output in each chunk.
     """
     deltas = [chunks[0]]
     values = [chunk.get(key) for chunk in chunks]

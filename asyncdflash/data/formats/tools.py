@@ -38,7 +38,7 @@ def read_tool_call(call: Any, default_id: str) -> dict[str, Any]:
 
 
 def describes_tools(system_prompt: str, tools: Sequence[Any]) -> bool:
-    """Tell whether a system prompt has all these tools' schemas, as a template would put them."""
+    """Tell whether a system prompt already lists all these tools' schemas, as a template would."""
     if "parameters" not in system_prompt and "description" not in system_prompt:
         return False
     names = set(_NAME_IN_SCHEMA.findall(system_prompt))
@@ -51,6 +51,7 @@ def _wrap_as_function(tool: dict[str, Any]) -> dict[str, Any]:
         raise UnusableRecord(FormatCause.UNNAMED_TOOL)
     function = {}
     for key, value in tool.items():
+        # These keys instruct the API, and are no part of the function's schema.
         is_for_the_api = key == "cache_control" or (
             key == "type" and value in ("function", "custom")
         )

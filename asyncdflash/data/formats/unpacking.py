@@ -33,6 +33,7 @@ class RecordUnpacker:
         """`configured_columns` are those that `data.prompt_column` and `data.reply_column` name."""
         self._known_columns = KNOWN_COLUMNS | configured_columns
         self._header_names = self._known_columns | {"role", "content"}
+        # The columns whose values show whether an object is one record or a table of columns.
         self._leading_columns = configured_columns | {*CHAT_COLUMNS, *PROMPT_COLUMNS, "text"}
         self._source = ""
         self._header: list[str] = []
@@ -44,7 +45,10 @@ class RecordUnpacker:
             self._header = []
 
     def unpack(self, record: Any, depth: int = 0) -> Iterator[RecordFields | UnusableRecord]:
-        """Yield the fields of each conversation in a record, or why the record is unusable."""
+        """Yield the fields of each conversation in a record, or why the record is unusable.
+
+        `depth` is the number of records that this one is nested in.
+        """
         if isinstance(record, UnusableRecord):
             yield record
         elif isinstance(record, str):

@@ -37,8 +37,8 @@ def read_delimited(
 ) -> NumberedRecords:
     """Yield (line number, record) for the rows under a table's header.
 
-    The header is found by its known `column_names`; without any, it is the first line. Its own
-    text shows the delimiter.
+    The header is the line that has some of the known `column_names`, or else the first line. The
+    delimiter is inferred from the header.
     """
     first_line = next((line for line in lines if not _is_leading_filler(line)), None)
     if first_line is None:
@@ -56,7 +56,7 @@ def read_delimited(
     delimiter = _likeliest_delimiter(header.text, column_names)
     if delimiter not in header.text and ".csv" not in file.name.lower():
         delimiter = "\t"  # A single column, whose commas are text.
-    # The limit is the whole process's, so it is only ever raised.
+    # The csv module's limit is global to the process, so never lower it.
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD_CHARS))
     parser = _RowParser(chain(first_lines[header_index:], lines), header.text, delimiter, file)
     yield from rows_to_records(parser.rows(), str(file))
@@ -68,7 +68,7 @@ def is_filler(line: str) -> bool:
 
 
 def _is_leading_filler(line: Line) -> bool:
-    """Tell whether a line at the top of a table may be skipped, within the limit on blank lines."""
+    """Tell whether to skip a line above a table: it has no data, and the skip limit is not hit."""
     return not line.is_too_large and line.number <= limits.MAX_BLANK_LINES and is_filler(line.text)
 
 
@@ -136,7 +136,7 @@ class _RowParser:
         return self._split_literally(first_line)
 
     def _parse_row_with_quotes(self, first_line: Line) -> list[str] | UnusableRecord:
-        """Parse a row as CSV, or with its quotes as text where the table may have such quotes.
+        """Parse a row that has quotes: as CSV quoting or, in an unquoted TSV, as literal text.
 
         Raises InputError if a quote is left open, since the next row's start is then unknown.
         """
@@ -181,8 +181,8 @@ class _RowParser:
     def _choose_for_one_line(self, line: Line, csv_cells: list[str]) -> list[str]:
         """Choose between a TSV line's cells as CSV reads them, and those with the quotes kept.
 
-        A CSV writer quotes a cell only if it needs it, so other quotes are part of the text. So
-        are quotes that would join the cells of a line that has just one for each column.
+        A CSV writer quotes a cell only if it must, so needless quotes are part of the text. So are
+        quotes that would merge cells in a line that has the right number of cells without them.
         """
         literal_cells = self._split_literally(line)
         if len(csv_cells) != len(literal_cells):
@@ -247,6 +247,7 @@ class _RowParser:
         return True
 
     def _quote_error(self, line: Line, detail: str) -> InputError:
+        """Return the error for a quote left open in `line`; `detail` says how that showed."""
         return InputError(
             f'{self._file}:{line.number}: not CSV: a cell opens with a quote (") that does not '
             f"close at its end ({detail}); put the cell in quotes, and double those within it",

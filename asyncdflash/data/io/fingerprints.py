@@ -20,8 +20,8 @@ def stat_fingerprint(source: Path | str) -> str:
 def content_fingerprints(sources: list[Path | str]) -> list[Any]:
     """Return a fingerprint for each source that survives copying, moving or touching its file.
 
-    Hub datasets, and files that together are too large to read through, get the fingerprint of
-    their name, size and time instead.
+    Hub datasets, and files that together are too large to checksum, get `stat_fingerprint`
+    instead.
     """
     total_bytes = sum(source.stat().st_size for source in sources if isinstance(source, Path))
     if total_bytes > MAX_CHECKSUM_BYTES:

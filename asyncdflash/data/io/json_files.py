@@ -17,6 +17,7 @@ from asyncdflash.data.io.log_lines import is_log_line
 from asyncdflash.data.io.records import NumberedRecords
 from asyncdflash.errors import InputError, UnusableRecord
 
+# The whole first line of a pretty-printed JSON file.
 _INDENTED_JSON_OPENINGS = ("[", "{", "[{")
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
 _LOOKAHEAD_CHARS = 1 << 20
@@ -35,7 +36,7 @@ def read_json_lines(lines: Iterable[Line], file: Path) -> NumberedRecords:
 
 
 def refuse_indented_json(first_line: str, file: Path) -> None:
-    """Raise InputError if a file that is read line by line opens as indented JSON does."""
+    """Raise InputError if a file that is read line by line turns out to be pretty-printed JSON."""
     if first_line.strip() in _INDENTED_JSON_OPENINGS:
         raise InputError(
             f"{file} cannot be read: its JSON is not one record a line; end its name in .json",
@@ -46,7 +47,8 @@ def refuse_indented_json(first_line: str, file: Path) -> None:
 def read_json(text: IO[str], file: Path, is_turn: Callable[[Any], bool]) -> NumberedRecords:
     """Yield (line number, value) for the items of an array, or for values one after another.
 
-    An array that is a record itself, such as the turns of one chat, is yielded whole.
+    An array that is a record itself, such as the turns of one chat, is yielded whole. `is_turn`
+    recognises a turn.
     """
     cursor = _JsonCursor(text, file)
     in_array = False
@@ -98,7 +100,7 @@ class _JsonCursor:
         self._position += 1
 
     def peek_array(self) -> list[Any] | None:
-        """Parse the array here without moving, or return None if it is broken or very long."""
+        """Parse the array here without moving, or return None if broken or not all buffered."""
         try:
             items: list[Any] = _DECODER.raw_decode(self._buffer, self._position)[0]
         except (ValueError, RecursionError):
@@ -148,6 +150,11 @@ class _JsonCursor:
         return True
 
     def _too_large_error(self, alternative: str = "") -> InputError:
+        """Return the error for an oversized value here.
+
+        The argument adds another possible cause to the message, such as ", or not JSON": a value
+        that fails to parse within the size limit may be broken rather than large.
+        """
         return InputError(
             f"{self._file}:{self.line_number}: {ReadCause.TOO_LARGE}{alternative}; save it as "
             "JSON Lines",
@@ -187,6 +194,7 @@ def _parse_line(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
+        # A line that opens with a brace is reported as broken JSON, even if a logger wrote it.
         if is_log_line(text) and not text.startswith("{"):
             return UnusableRecord(ReadCause.LOG_LINE)
         return UnusableRecord(ReadCause.NOT_JSON)

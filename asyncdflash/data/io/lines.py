@@ -11,15 +11,15 @@ from asyncdflash.errors import InputError
 _BYTE_ORDER_MARK = "\ufeff"
 # The byte-order marks of UTF-16, as decoding UTF-8 with "surrogateescape" shows them.
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
-# Text in UTF-16 or UTF-32 has at most three NULs in a row.
+# Four NULs in a row start a sparse file's hole. Text in UTF-16 or UTF-32 has at most three.
 _HOLE_START = "\0" * 4
 
 
 class Line(NamedTuple):
     """One line of a file, with its line break. Lines are numbered from 1.
 
-    The text of a line that `is_too_large` is dropped. It is then a lone quote if the line had an
-    odd number of quotes and otherwise empty, so that a table's reader can find the cell's end.
+    A line that `is_too_large` keeps only the parity of its quotes: `text` is one quote if it had
+    an odd number, and otherwise empty. The CSV reader needs that to find where a quoted cell ends.
     """
 
     number: int
@@ -53,7 +53,7 @@ def refuse_wide_encoding(start: str, file: Path) -> None:
 
 
 def refuse_long_blank_run(blank_run: int, file: Path, line_number: int) -> None:
-    """Raise InputError if too many empty lines, or rows of empty cells, follow one another."""
+    """Raise InputError if `blank_run`, a count of consecutive blank lines or rows, is too high."""
     if blank_run > limits.MAX_BLANK_LINES:
         raise InputError(
             f"{file}:{line_number}: more than {limits.MAX_BLANK_LINES:,} empty lines in a row; "

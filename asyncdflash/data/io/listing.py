@@ -39,7 +39,7 @@ class Listing(NamedTuple):
 
 
 def list_files(settings: Settings, section: str) -> Listing:
-    """Expand the files, folders and globs of `data.path` or `eval.path`, as `section` says.
+    """Expand the files, folders and globs in the `path` setting of `section`: "data" or "eval".
 
     The files of a folder or a glob come in the order of their names. A file that is reached
     several times, also through a link, is listed once.
@@ -77,7 +77,7 @@ def _expand_entry(entry: str, output: Path, setting: str) -> dict[Path, str | No
     """
     path = Path(entry).expanduser()
     if path.is_file() and format_suffix(path):
-        return {path: None}  # A file that is named is read, even one such as README.txt.
+        return {path: None}  # A file given by name is always read, even README.txt.
     is_glob = not path.exists()
     matches = [path]
     if is_glob:
@@ -140,7 +140,7 @@ def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
 def _skip_reasons(files: list[Path]) -> dict[Path, str | None]:
     """Map each file of a folder or a glob to the reason to skip it, or to None if it is data.
 
-    Beside data in another format, a .txt file counts as notes unless its name speaks of prompts.
+    Beside data in another format, a .txt file is skipped unless its name has a word like "prompt".
     """
     reasons = {file: _skip_reason(file) for file in files}
     data_files = [file for file, reason in reasons.items() if reason is None]
@@ -167,7 +167,7 @@ def _skip_reason(file: Path) -> str | None:
 
 
 def _is_datasets_bookkeeping(file: Path) -> bool:
-    """Tell whether this is the state or a cache file that `datasets` saves beside its data."""
+    """Tell whether this is a state or cache file that the `datasets` library keeps by its data."""
     name = file.name.lower()
     is_state_or_cache = name == "state.json" or name.startswith("cache-")
     return is_state_or_cache and file.with_name("dataset_info.json").exists()

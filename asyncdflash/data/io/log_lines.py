@@ -14,7 +14,7 @@ _PREFIX = (
 _LOG_START = re.compile(
     rf"{_PREFIX}\S*\d\d:\d\d:\d\d"  # A time of day
     rf"|{_PREFIX}[\[<]?(?:TRACE|DEBUG|INFO|NOTICE|(?i:debug|info)(?=[\]>:]))\b"
-    # A user may paste an error, and ask about it.
+    # Any other level, unless the line ends in "?": a user may paste an error and ask about it.
     rf"|{_PREFIX}[\[<]?(?:{LOG_LEVELS})\b.*[^?]$"
     r"|\[?\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d\b"  # A date and time
     r"|\[?1\d{9}(?:\d{3}|\.\d+)?\]?\s"  # Unix time

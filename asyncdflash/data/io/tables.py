@@ -7,6 +7,7 @@ from asyncdflash.data.io.causes import FileCause, ReadCause
 from asyncdflash.data.io.records import NumberedRecords, PassedOver
 from asyncdflash.errors import InputError, UnusableRecord
 
+# A header is looked for in this many of a table's first rows.
 HEADER_SEARCH_ROWS = 50
 
 # Each row of a table that is not blank, with its line or row number.
@@ -28,7 +29,7 @@ def find_header(rows: Sequence[Sequence[str]], column_names: frozenset[str]) -> 
     """
     # A row with a single known name may be the header of one column, or a title such as "Question".
     candidate = None
-    widest_above = 0
+    widest_above = 0  # The most filled cells in any earlier row.
     for index, row in enumerate(rows):
         num_known = count_known_names(row, column_names)
         num_filled = sum(1 for cell in row if cell.strip())
@@ -73,7 +74,10 @@ def rows_to_records(rows: TableRows, table_name: str) -> NumberedRecords:
 
 
 def _header_names(header: list[str] | UnusableRecord, place: str) -> list[str]:
-    """Return a header's names in lower case, or raise InputError if it is huge or repeats one."""
+    """Return a header's names in lower case, or raise InputError if it is huge or repeats one.
+
+    `place` is the `file:line` that the error names.
+    """
     if isinstance(header, UnusableRecord):
         raise InputError(f"{place}: {header}", cause=FileCause.RECORD_TOO_LARGE)
     names = _normalized(header)

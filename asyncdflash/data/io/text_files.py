@@ -63,7 +63,7 @@ def read_text_file(
 
 
 def _read_prompts(lines: Iterable[Line], refusal: ReadCause | None) -> NumberedRecords:
-    """Yield each line that is not blank as a prompt, or as unusable if there is a `refusal`."""
+    """Yield each non-blank line as a prompt or, given a `refusal`, as unusable with that cause."""
     for line in lines:
         if line.is_too_large:
             yield line.number, UnusableRecord(ReadCause.TOO_LARGE)
@@ -78,6 +78,7 @@ def _why_not_prompts(lines: Sequence[str]) -> ReadCause | None:
     if _is_transcript(lines):
         return ReadCause.TRANSCRIPT_LINE
     tab_counts = {line.strip().count("\t") for line in lines}
+    # The same number of tabs in every line means columns.
     if len(lines) > 1 and len(tab_counts) == 1 and tab_counts != {0}:
         return ReadCause.TABLE_WITHOUT_HEADER
     return None

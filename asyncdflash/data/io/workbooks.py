@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 def read_workbook(binary: IO[bytes], file: Path, column_names: frozenset[str]) -> NumberedRecords:
     """Yield (`sheet!row`, record) for each visible sheet whose header has known `column_names`.
 
-    The other sheets, and titles above a header, are yielded as `PassedOver`.
+    The other sheets, and titles above a header, are yielded as `PassedOver`. If no sheet has a
+    known column, all visible sheets are read, each with its first row as the header.
     """
     from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
