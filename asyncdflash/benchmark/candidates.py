@@ -41,6 +41,7 @@ _NGRAM_FLAGS = {
 # llama.cpp's cache takes no salt. With these flags, a request reuses only the prefix that it shares
 # with its slot's last prompt, and the slot is not chosen for having seen this prompt before.
 _LLAMA_CPP_MEASURING_FLAGS = ("--cache-ram", "0", "--slot-prompt-similarity", "0")
+# How many candidates with a fixed number of draft tokens are tried by default.
 _FIXED_CANDIDATE_COUNT = 3
 _USUAL_DRAFT_TOKENS = (3, 7, 15, 1)  # in order of preference
 
@@ -128,7 +129,7 @@ def plan_launches(
 def default_draft_tokens(planned: Sequence[int], max_draft_tokens: int) -> list[int]:
     """Pick a few fixed numbers of draft tokens to try, in rising order.
 
-    Those that the report has `planned` for the measured loads go first, and then the usual ones.
+    `planned` has the report's best numbers for the measured loads. They win over the usual ones.
     """
     preferred = [count for count in (*planned, *_USUAL_DRAFT_TOKENS) if count > 0]
     distinct = list(dict.fromkeys(min(count, max_draft_tokens) for count in preferred))
@@ -187,6 +188,7 @@ def _candidate_launches(
     launches = [launch(NO_DRAFTER, plain_commands), printed]
     without_schedule = replace(served, schedule=())
     for count in draft_tokens:
+        # The block size is the draft tokens plus the target's own token.
         commands = speculative_command_lines(runtime, target, drafter, count + 1, without_schedule)
         fixed = launch(plan_text.format_draft_tokens(count), commands)
         if fixed.server != printed.server:

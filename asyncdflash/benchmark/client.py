@@ -185,7 +185,7 @@ class ServerUnderTest:
     def _checked_token_count(self, usage: Any, chunk_count: int) -> int:
         """Return a reply's `usage.completion_tokens`, or raise InputError if it cannot be true.
 
-        Every speed rests on this count. Each of the `chunk_count` pieces of text has a token.
+        Every speed rests on this count. It is at least `chunk_count`, the streamed pieces of text.
         """
         if not isinstance(usage, dict) or "completion_tokens" not in usage:
             raise self.input_error(

@@ -8,8 +8,8 @@ from asyncdflash.benchmark.counters import DraftCounts
 from asyncdflash.benchmark.load import Measured
 from asyncdflash.events import Candidate
 
-# A server's acceptance under this share of ours is a fault. Rounding and the ends of replies move
-# it by only a few hundredths.
+# A server's acceptance under this share of `eval`'s is a fault. Rounding and the ends of replies
+# move it by only a few hundredths.
 _MIN_ACCEPTANCE_RATIO = 0.85
 # A server that counts more than this, for each token that we received, has other clients too.
 _MAX_VERIFICATIONS_PER_TOKEN = 1.1
@@ -35,8 +35,8 @@ def expected_acceptance_length(
 ) -> float:
     """Return the acceptance length that our own evaluation predicts for a server.
 
-    `acceptance_lengths[k - 1]` is ours with k draft tokens. A server may draft a different number
-    at each load, so the result is the mean over its loads, weighted by their verifications.
+    `acceptance_lengths[k - 1]` was evaluated with k draft tokens. A server may draft a different
+    number at each load, so the result is the mean over its loads, weighted by their verifications.
     """
     expected_by_load = []
     weights = []
@@ -86,9 +86,9 @@ def counter_notices(
 def acceptance_notices(
     served_length: float, evaluated_length: float | None, *, has_same_workload: bool
 ) -> Iterator[str]:
-    """Yield notices if a server's acceptance length cannot be compared with ours, or is far below.
+    """Yield notices if a server's acceptance length is far below `eval`'s, or not comparable.
 
-    `has_same_workload` says whether ours was evaluated on this bench's prompts and settings.
+    `has_same_workload` says whether `evaluated_length` is from this bench's prompts and settings.
     """
     advice = "run asyncdflash eval and then bench with the same prompts and the same --output"
     if evaluated_length is None:

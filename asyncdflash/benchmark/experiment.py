@@ -54,8 +54,8 @@ class Experiment:
     async def launch_and_measure(self, launches: Sequence[Launch]) -> Measurements:
         """Start, measure and stop each candidate in turn, since a server takes the whole GPU.
 
-        The preparing steps run first, each only once, in a temporary folder. The servers' logs are
-        deleted unless something fails.
+        Downloads and GGUF conversions run first, each only once, in a temporary folder. The
+        servers' logs are deleted unless something fails.
         """
         # All programs are looked up first, so that a missing one is found before any long work.
         steps = {
@@ -110,7 +110,10 @@ class Experiment:
     async def _connect(
         self, url: str, setting: str, candidate: str | None = None
     ) -> ServerUnderTest:
-        """Return the server at `url`, or raise InputError if it is down or lacks the target."""
+        """Return the server at `url`, or raise InputError if it is down or lacks the target.
+
+        `setting` is the one that errors blame. `candidate` names a server of `bench.launch`.
+        """
         server = ServerUnderTest(
             client=self.client,
             url=url,

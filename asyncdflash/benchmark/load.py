@@ -175,7 +175,7 @@ class _ClosedLoopLoad:
         self._sent_in_window = 0
 
     def _window_is_full(self) -> bool:
-        """Return whether the window has enough time and requests, and only whole passes."""
+        """Return whether the window is long enough, and has sent each prompt equally often."""
         return (
             self._window_start is not None
             and self._sent_in_window % len(self._prompts) == 0

@@ -45,7 +45,7 @@ class EvalReport(NamedTuple):
         contents: Its report.json, without any earlier result of `bench`.
         has_same_workload: Whether it was measured on this bench's prompts and eval settings.
         own: The figures of the drafter that it is about.
-        better: Those of the drafter that it says to serve instead, if any.
+        better: The figures of the drafter that it says to serve instead, if any.
     """
 
     folder: RunDir
@@ -124,7 +124,7 @@ def _read_figures(drafter: str, entry: dict[str, Any]) -> DrafterFigures:
     """Read a drafter's figures from `entry`, which is report.json or one of its comparisons."""
     lengths = entry.get("acceptance_by_draft_tokens")
     if not lengths:
-        # With k draft tokens, a pass gains the target's own token and the first k positions'.
+        # With k draft tokens, it is 1 plus the acceptance rates of the first k positions.
         lengths = [1 + total for total in accumulate(entry.get("acceptance_by_position", ()))]
     return DrafterFigures(
         drafter=drafter,

@@ -14,8 +14,8 @@ _MIN_SPEEDUP_AT_ANY_LOAD = 0.95
 def best_candidate(candidates: Sequence[Candidate], concurrency: int | None) -> Candidate:
     """Return the fastest server at `concurrency` or, without one, on average over all loads.
 
-    On average, a server that slows down any load is ruled out. Among those that are within the
-    noise of the fastest, the first in the list wins.
+    Without a `concurrency`, a server that slows down any load is ruled out. Among those that are
+    within the noise of the fastest, the first in the list wins.
     """
 
     def score(candidate: Candidate) -> float:

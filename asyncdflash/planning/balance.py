@@ -18,7 +18,7 @@ _TYPICAL_DRAFTER_LAYERS = 5
 _TYPICAL_UNTAPPED_LAYERS = 2
 # A decoder layer has about this many times hidden_size² weights.
 _LAYER_WEIGHTS_FACTOR = 12
-# An assumption: how much longer a pass takes if its weights are dequantised at every use.
+# An assumption: how much longer a forward pass takes if it dequantises each weight that it uses.
 _DEQUANTISATION_SLOWDOWN = 1.5
 
 

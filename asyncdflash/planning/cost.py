@@ -33,7 +33,7 @@ from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.plan import Plan, long_row_shape, make_plan, row_shape
 
 # The host's part of the time, fitted to whole jobs with an empty compile cache: importing and
-# exiting, compiling for decoding, compiling one shape of training step, and two rates.
+# exiting, compiling for decoding, compiling one shape of training step, and throughputs.
 _STARTUP_SECONDS = 22
 _DECODING_COMPILE_SECONDS = 14
 _TRAINING_COMPILE_SECONDS = 31
@@ -172,6 +172,7 @@ class _JobEstimate:
         settings = self._settings
         lengths = self._lengths.samples
         packs = not self._spec.unpackable_layer_types
+        # Both assume that every reply reaches the length limit that regeneration begins with.
         longest, share_at_limit = self._corpus.length_bounds(settings.generate.max_new_tokens)
         usual_row = row_shape(settings, longest, share_at_limit, packs)
         trained_share = self._trained_tokens / max(1, self._tokens)
@@ -224,8 +225,8 @@ class _JobEstimate:
     def _compile_seconds(self) -> float:
         """Estimate the time of compiling before the first training step.
 
-        A curriculum has two shapes of step. If the GPU has room, helper processes compile them side
-        by side during regeneration. Otherwise the run compiles one after the other.
+        With train.curriculum there are two block sizes to compile for. If the GPU has room, helper
+        processes do both at once during regeneration. Otherwise the run does one after the other.
         """
         one_by_one = _TRAINING_COMPILE_SECONDS * len(self._plan.anchor_counts)
         if not self._regenerates_locally:
@@ -335,7 +336,7 @@ def _random_subset(lengths: np.ndarray, row_length: int) -> np.ndarray:
 
 
 def _device_bound_proportions(seconds: dict[str, float]) -> dict[str, float]:
-    """Return each long stage's share of the time that those stages take together."""
+    """Return the shares of regeneration, training and evaluation in their total time."""
     stages = [stage for stage in _DEVICE_BOUND_STAGES if stage in seconds]
     total = sum(seconds[stage] for stage in stages)
     return {stage: seconds[stage] / total for stage in stages}

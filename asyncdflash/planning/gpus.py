@@ -37,6 +37,7 @@ class Gpu(NamedTuple):
 
 # Estimates are for this GPU where nothing names another.
 DEFAULT_GPU = Gpu("h100", 79, 989, 3.35)
+# The name, the memory in GiB, bf16 TFLOP/s, and the bandwidth in TB/s.
 GPUS = (
     Gpu("b200", 178, 2250, 7.7),
     Gpu("h200", 139, 989, 4.8),

@@ -22,7 +22,7 @@ from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import open_earlier_replies
 from asyncdflash.storage.run_dir import RunDir
 
-# The number of lengths that stand for a whole data set in an estimate.
+# Sample size for the estimates of a data set's lengths.
 SAMPLE_SIZE = 2048
 # Fewer written replies than this say too little about the lengths of the rest.
 _MIN_MEASURED_REPLIES = 32
@@ -66,6 +66,7 @@ def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
     The replies' lengths come from `plan.reply_tokens`, or else from the replies that the target
     has already written, or else from a guess.
     """
+    # `turns` has the number of replies to write in each conversation.
     ready, prompts, turns = corpus.known_lengths()
     if not len(prompts):
         basis = "The samples' tokens are counted."
@@ -120,7 +121,10 @@ def _guess_reply_lengths(settings: Settings, chat: ChatEncoder) -> tuple[np.ndar
 
 
 def _reply_limit(settings: Settings, chat: ChatEncoder, mean_length: float) -> int:
-    """Predict the limit on a reply's tokens, which a run raises if it cuts too many replies."""
+    """Predict the limit on a reply's tokens, for replies that average `mean_length` uncut.
+
+    Regeneration begins with a short limit, and raises it if that cuts too many replies.
+    """
     share_over_short_limit = math.exp(-SHORT_REPLY_TOKENS / mean_length)
     if share_over_short_limit > MAX_CUT_SHARE:
         return long_limits(settings, chat.max_length).reply

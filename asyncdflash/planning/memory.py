@@ -151,7 +151,10 @@ def _drafter_activations(drafter: DFlash, anchors: int, context_tokens: int) -> 
 def peak_memory_by_device(
     memory_plan: dict[str, float], spec: TargetSpec, machine: Machine, processes: int
 ) -> dict[torch.device, float]:
-    """Estimate each device's peak memory in training, in GiB, as the driver would show it."""
+    """Estimate each device's peak memory in training, in GiB, as the driver would show it.
+
+    `processes` is the number of torchrun's processes, over which the optimizer is sharded.
+    """
     placement = machine.placement
     needed: dict[torch.device, float] = defaultdict(float)
 
@@ -188,6 +191,7 @@ def check_memory(
     """Refuse a job whose weights and optimizer state cannot fit on its devices.
 
     Given the `row` of (tokens, anchors) that the plan was made for, count its activations too.
+    `processes` is the number of torchrun's processes, over which the optimizer is sharded.
     """
     weights_gib: dict[torch.device, float] = defaultdict(float)
     for copy in placement.targets:
@@ -225,7 +229,7 @@ def _state_gib_per_replica(memory_plan: dict[str, float], replicas: int) -> floa
 
 
 def regeneration_cache_bytes(device_gib: float, weight_bytes: int) -> float:
-    """Return the memory that is left for the KV cache and recurrent states beside the target."""
+    """Return the bytes that are left for the KV cache and recurrent states beside the target."""
     usable_bytes = GIB * (device_gib - _CUDA_CONTEXT_GIB - _ENGINE_WORKSPACE_GIB)
     return max(_MIN_KV_CACHE_BYTES, usable_bytes - weight_bytes)
 

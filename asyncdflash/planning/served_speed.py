@@ -51,7 +51,7 @@ class SpeedPlanner:
     def break_even(
         self, config: DrafterConfig, prompt_tokens: float, reply_tokens: float
     ) -> tuple[tuple[BreakEven, ...], str]:
-        """Return the acceptance lengths above which this drafter pays, and what that assumes.
+        """Return the acceptance lengths above which drafting is faster, and what that assumes.
 
         `prompt_tokens` and `reply_tokens` are the mean lengths of a request.
         """

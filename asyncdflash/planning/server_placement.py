@@ -23,7 +23,7 @@ _SERVER_MEMORY_FACTOR = 1.2
 _MIN_FREE_SHARE = 0.5
 # On a GPU that it shares with a drafter, a server gets only this much for its KV cache.
 _SHARED_KV_CACHE_GIB = 10
-# vLLM's default --gpu-memory-utilization, and how many steps the values that we suggest have.
+# vLLM's default --gpu-memory-utilization. A suggested value is rounded up to a multiple of 1 / 20.
 _DEFAULT_UTILIZATION = 0.9
 _UTILIZATION_STEPS = 20
 
@@ -96,7 +96,7 @@ def server_gpu_count(settings: Settings, spec: TargetSpec, gpus: int, gpu_gib: f
 
 
 def occupied_gpus(names: list[str]) -> list[str]:
-    """Return those of the named GPUs that are so full that a server is assumed to run there."""
+    """Return those of the named GPUs that are over half full, and so assumed to host a server."""
     devices = find_devices("", names)
     return [
         name

@@ -86,7 +86,7 @@ def model_card_commands(
     plan: Sequence[ExpectedSpeedup],
     block_size: int,
 ) -> dict[str, str]:
-    """Return serving commands by their titles, with a placeholder for every local path.
+    """Return a model card's serving commands by title, with a placeholder for every local path.
 
     `plan` has the drafter's best draft tokens by concurrency, and is empty if it was not measured.
     `block_size` is the fastest for a single sequence.
@@ -107,7 +107,8 @@ def choose_block_size_and_schedule(
 
     `plan` has the drafter's best draft tokens by concurrency, and is empty if it was not measured.
     `block_size` is the fastest for a single sequence. A block is the draft tokens plus one. Where
-    no number of draft tokens pays, the command still has one, so that it can be tried.
+    no number of draft tokens gives a speed-up, the command still has one, so that it can be tried.
+    The schedule has the number of draft tokens for each range of batch sizes.
     """
     if not plan:
         block_size = min(block_size, 1 + _CAUTIOUS_DRAFT_TOKENS)
@@ -126,9 +127,10 @@ def choose_block_size_and_schedule(
 
 
 def is_hub_id(name: str) -> bool:
-    """Return whether a name has the form of a Hub id, and is no path on this machine.
+    """Return whether a name is a Hub id, which a model card may show, and not a local path.
 
-    An absolute path never has that form, whether or not it exists here.
+    A relative path has the same form, and is told apart only while it exists. An absolute path
+    never has that form.
     """
     return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
 

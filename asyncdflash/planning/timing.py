@@ -168,7 +168,7 @@ class GpuTime:
         return (seconds + gathered_bytes / _GPU_TO_GPU_BYTES_PER_SECOND) / replicas
 
     def _decode_step_seconds(self, tokens: float) -> float:
-        """Return the time of one decoding step of the target, without reading the KV cache."""
+        """Return the target's time to decode a batch of `tokens`, without reading the KV cache."""
         time = self._target_time.without_fp8()
         kernel_overhead = self._target_size.layers * LAYER_SECONDS
         return (

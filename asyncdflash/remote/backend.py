@@ -19,7 +19,7 @@ from asyncdflash.train.control import Control
 
 
 class RemoteBackend:
-    """Has the servers do all that a loaded target would.
+    """The backend in which vLLM servers do all that a loaded target would.
 
     A server's hidden states are [tokens, taps + 1, hidden]: the taps, and then the last layer.
     """
@@ -50,7 +50,7 @@ class RemoteBackend:
         return [self._target.parts]
 
     async def tap_scales(self, taps: tuple[int, ...]) -> Tensor:
-        """Measure the scale of each tap's hidden states, on a fixed sample of tokens."""
+        """Measure the scales [taps * hidden] of the tapped channels, on fixed random tokens."""
         target = self._target
         ids = await target.executor.run(lambda: calibration_tokens(target.spec)[0].tolist())
         states = await target.fetch_hidden_states(ids)
@@ -84,6 +84,7 @@ class RemoteBackend:
         devices = [
             device for device in drafter_devices for _ in range(READERS_PER_DRAFTER[device.type])
         ]
+        # `confined` gives each reader a CUDA stream only on its own device.
         readers = await self._executors.start("reader", devices, confined=True)
         final_norms = {}
         if with_final_states:

@@ -28,8 +28,9 @@ _MAX_RECOVERY_PAUSE_SECONDS = 5
 class Failover:
     """A load balancer that takes a failed server out of service until it passes `verify` again.
 
-    If no server is in service for `recovery_seconds`, requests raise ServersLost. The recoveries
-    run as tasks of `background`.
+    While all servers are out of service, a request waits up to `recovery_seconds` for one to come
+    back, and then raises ServersLost. A failed server is itself retried without end, in a task of
+    `background`. `verify` raises unless a server runs the target and gives the right layers.
     """
 
     def __init__(
@@ -99,7 +100,7 @@ class Failover:
             await anyio.sleep(_SILENCE_POLL_SECONDS)
 
     async def _wait_for_healthy_servers(self) -> list[TargetServer]:
-        """Return the servers in service once there are any, or raise ServersLost in the end."""
+        """Return the servers in service once there are any. Raises ServersLost at the deadline."""
         deadline = anyio.current_time() + self._recovery_seconds
         self._verify_idle_servers_again()
         while True:

@@ -35,7 +35,7 @@ from asyncdflash.runtime.executor import Executor
 
 RETRY_PAUSES = (0.5, 2.0, 8.0, 30.0)  # seconds
 _MODEL_LIST_SECONDS = 30.0
-# The run stops when more requests in a row than this, and than are open at once, run out of tries.
+# The run stops once more than max(this, generate.concurrency) requests in a row run out of tries.
 _MIN_UNANSWERED_TO_STOP = 16
 
 # The statuses that no prompt can be blamed for, and what to do about each.

@@ -115,8 +115,8 @@ def copy_into_row(
 ) -> None:
     """Copy one sample's hidden states from `file` into a row's buffer, from the token `start` on.
 
-    The file has [tokens, taps + 1, hidden]. Each token's place in the buffer gets its taps side by
-    side and, with `final_norm`, the normed last layer after them. This runs on a reader's stream,
+    The file has [tokens, taps + 1, hidden]. The buffer is [row length, taps * hidden] or, with
+    `final_norm`, has the normed last layer after the taps. This runs on a reader's CUDA stream,
     beside the drafter's, and waits for the copy so that it can raise a Fault for a NaN or an inf.
     """
     with buffer.turn(buffer.device) as row:

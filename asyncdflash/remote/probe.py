@@ -1,4 +1,4 @@
-"""Checking that a server runs this target and gives these taps. Its files do not say which."""
+"""Checking that a server runs this target and gives the tapped layers. Its files do not say."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -51,7 +51,7 @@ class ServerProbe:
     """A judge of a server's hidden states for `prompt` and for its greedy reply to that.
 
     - The last layer's states must give that reply through our own final norm and LM head.
-    - The first taps must equal what the target's first layers give here, as far as those layers
+    - The early tapped layers must give what the same layers give here on the CPU, as far as they
       are small and on this machine. `unverified` says which taps are left out, and why.
     - All servers must agree with one another, now and after any restart.
     """
@@ -86,7 +86,7 @@ class ServerProbe:
             self.unverified = f"its layer ids {unchecked_ids} are taken on trust, as {why_not_all}"
 
     def check_answer(self, completion: Completion, states: Tensor) -> None:
-        """Raise a Mismatch unless a server's answer to `prompt` is the target's, with our taps.
+        """Refuse a server unless its answer to `prompt` is the target's, with our tapped layers.
 
         `states` is [prompt + reply - 1, layers, hidden]: the taps', and then the last layer's.
         """
@@ -124,7 +124,7 @@ class ServerProbe:
         )
 
     def _check_shape(self, states: Tensor) -> None:
-        """Raise a Mismatch if `states` [tokens, layers, hidden] has the wrong layers or size."""
+        """Refuse `states` [tokens, layers, hidden] with the wrong layer count or hidden size."""
         _, layer_count, hidden_size = states.shape
         if hidden_size != self._parts.lm_head.shape[1]:
             raise Mismatch(
@@ -138,7 +138,7 @@ class ServerProbe:
             )
 
     def _check_tap(self, tap: int, served_states: Tensor) -> None:
-        """Raise a Mismatch unless `served_states` [prompt tokens, hidden] are the layer `tap`'s.
+        """Refuse `served_states` [prompt tokens, hidden] unless they come from the layer `tap`.
 
         They must be close to that layer's output here, and closer to it than to any other's.
         The message counts layers as vLLM does, from 1.

@@ -46,7 +46,10 @@ AcceptanceRule = Callable[[Propose, int, Tensor], Tensor]
 
 
 def greedy_rule(propose: Propose, anchor: int, next_tokens: Tensor) -> Tensor:
-    """Apply greedy drafting's `AcceptanceRule`: a draft token must equal the reply's token."""
+    """Apply greedy drafting's `AcceptanceRule`: a draft token must equal the reply's token.
+
+    `next_tokens` and the result are [1, draft tokens].
+    """
     return propose(no_noise).tokens == next_tokens
 
 
@@ -59,6 +62,7 @@ def rejection_sampling_rule(
     draft with probability min(1, q / p).
     `last_layer_states` [tokens - 1, hidden] is the output of the target's last layer.
     """
+    # A sampler for 1 sequence, which has the index 0.
     sampler = Sampler(sampling, 1, len(request), parts.device)
     sampler.add_requests([0], [request])
 
@@ -106,6 +110,7 @@ def replay(
     drafter.attach_frozen_head(head)
 
     def positions(start: int, stop: int) -> PagedBatch:
+        """Return the attention metadata of these positions, without the Triton kernels."""
         indices = torch.arange(start, stop, device=device)[None]
         return PagedBatch(page_table, indices, _PAGE_SIZE, False)
 
@@ -141,7 +146,7 @@ class ReplayDecoder:
         self._target = target
 
     def check_comparable(self, config: DrafterConfig, name: str, other: DrafterConfig) -> None:
-        """Refuse a drafter with other taps: a server returns the hidden states of fixed layers."""
+        """Refuse the baseline `name` if its config, `other`, taps other layers than the server."""
         if other.taps != config.taps:
             raise InputError(
                 f"{name} taps the layers {list(other.taps)}, and target.server gives "

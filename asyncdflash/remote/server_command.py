@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from asyncdflash.config.settings import TargetSettings
 
-# The command names the states' folder after its layer ids, because no answer of vLLM has them.
+# The command names the hidden states' folder after its layer ids, which vLLM does not report.
 _FOLDER_PREFIX = "asyncdflash-layers-"
 _FOLDER_NAME = re.compile(rf"{_FOLDER_PREFIX}(?P<ids>\d+(?:-\d+)*)")
 # vLLM logs its address as 0.0.0.0, and users copy that.

@@ -26,7 +26,10 @@ class StatesRequests:
     async def prefill(
         self, server: TargetServer, token_ids: list[int], seconds: float
     ) -> StatesFile:
-        """Return the open file with the hidden states of `token_ids`. The caller closes it."""
+        """Return the open file with the hidden states of `token_ids`. The caller closes it.
+
+        Raises a Fault if it takes over `seconds`.
+        """
         _, file = await self.generate(server, token_ids, {"max_tokens": 1}, seconds)
         return file
 

@@ -168,10 +168,11 @@ class RemoteTarget:
         await self._failover.stop_waiting()
 
     async def _open(self) -> None:
-        """Start the executors and the HTTP client, and load `parts`. The pool's end undoes it."""
+        """Start the executors and the HTTP client, and load `parts`, until the pool is closed."""
         pool = self._pool
         device = pool.devices[0][0]
         cpu = torch.device("cpu")
+        # `confined` gives each executor a CUDA stream only on its own device.
         (self.executor,) = await pool.executors.start("target", [device], confined=True)
         (self._file_executor,) = await pool.executors.start("files", [cpu], confined=True)
         self._requests = StatesRequests(self._file_executor)
@@ -205,10 +206,11 @@ class RemoteTarget:
         return await self._failover.run(unless_swapped)
 
     async def _verify(self, server: TargetServer) -> None:
-        """Have the server answer the probe. Raises Mismatch if it has other weights or layers."""
+        """Send the server the probe's prompt, and refuse it if it has other weights or layers."""
         with server.time_limit(self._answer_seconds):
             listed = await server.identify()
         greedy_fields = SamplingParams().request_fields(seed=0)
+        # A `logprobs` of 0 asks for only the chosen token's log-probability.
         fields = greedy_fields | {"max_tokens": PROBE_REPLY_TOKENS, "logprobs": 0}
         completion, file = await self._requests.generate(
             server, self._probe.prompt, fields, self._answer_seconds, with_reply_states=True
@@ -258,7 +260,7 @@ class RemoteTarget:
         self._raise_if_weights_swapped()
 
     async def _confirm_periodically(self) -> None:
-        """Keep checking the servers' weights. A change ends this task, and the next request."""
+        """Keep checking the servers' weights. A change ends this task, and fails later requests."""
         while True:
             await anyio.sleep(_CONFIRM_INTERVAL_SECONDS)
             await self.confirm()

@@ -27,6 +27,7 @@ class RemoteWriter:
         self._unfinished: set[asyncio.Task[Request]] = set()
 
     def advance(self, requests: list[Request]) -> PendingProgress:
+        """Start the new `requests`, and return a function that collects the finished ones."""
         for request in requests:
             self._unfinished.add(self._background.submit(self._complete(request)))
         return self._collect_finished
@@ -60,6 +61,7 @@ class RemoteWriters(WriterPool):
     async def open(
         self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
     ) -> AsyncIterator[list[ReplyWriter]]:
+        """Yield the one writer. Only `temperature` applies, as servers size their own KV cache."""
         await self._target.connect()
         concurrency = self._concurrency_per_server * len(self._target.servers)
         writer = RemoteWriter(self._target, self.sampling(temperature), concurrency)

@@ -30,7 +30,9 @@ class Trend(Enum):
 
 @dataclass(frozen=True)
 class AcceptanceCurves:
-    """The acceptance length over a run, at random anchors, so not comparable with decoding's.
+    """The acceptance length over a run, from blocks drafted at random positions of the samples.
+
+    It is therefore not comparable with that of real decoding.
 
     Attributes:
         trained: One value for each step, on that step's own samples.
@@ -57,7 +59,8 @@ class AcceptanceCurves:
         full_block_steps = len(self.trained) - self.half_block_steps
         if full_block_steps <= 0:
             return Trend.HALF_BLOCKS
-        # The curves jump where the blocks grow, so the last two parts must both lie after that.
+        # The trend compares the last two of `parts` equal parts of a curve. Both must lie after
+        # the jump where the curriculum's blocks grow.
         parts = max(4, math.ceil(2 * len(self.trained) / full_block_steps))
 
         # A gap alone says little: the two sets' replies differ, so even a first epoch has one.

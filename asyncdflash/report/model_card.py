@@ -29,7 +29,7 @@ def model_card(
     result: Evaluated | None = None,
     warn: Callable[[str], None] = lambda message: None,
 ) -> str:
-    """Write the README.md of the drafter in a checkpoint. `result` is None if it is unmeasured."""
+    """Return the README.md of the drafter in a checkpoint. `result` is None if it is unmeasured."""
     if is_local_folder(checkpoint.target):
         settings = _with_absolute_target(settings)
     plan = SpeedupText.of(result, settings.serve.concurrency) if result else SpeedupText()
@@ -161,6 +161,7 @@ def _describe_data(settings: Settings) -> str:
     census = manifest.census
 
     sources = [_public_source_name(name) for name, records in census.files if records]
+    # The records that were taken over from the run in continue_from.
     if manifest.carried:
         sources.insert(0, f"the data of {_last_path_part(str(settings.continue_from))}")
     if settings.data.self_prompts:
@@ -202,6 +203,7 @@ def _describe_steps(checkpoint: Checkpoint) -> str:
 def _describe_recipe(checkpoint: Checkpoint) -> str:
     """Name a run's optimizer, learning rate, loss and seed in one line."""
     plan = checkpoint.plan
+    # `tuned` is train.tuned: our initialisation, input scales and schedule, and not the paper's.
     optimizer = f"{plan.optimizer}, tuned" if plan.tuned else plan.optimizer
     loss = f"{plan.loss}, distilled" if plan.distills else plan.loss
     return f"{optimizer}; peak learning rate {plan.lr:.3g}; loss {loss}; seed {plan.seed}"

@@ -18,7 +18,7 @@ _TOO_WEAK = "It gains too little to be served. Train it on this target's replies
 
 
 def is_improved(result: Evaluated) -> bool:
-    """Return whether a drafter beat all that it was continued from, and its run's best export.
+    """Return whether a drafter beat the earlier runs' drafters, and its own run's best export.
 
     The drafters that the user named in `eval.compare` do not count.
     """

@@ -32,10 +32,10 @@ class TargetBackend(Protocol):
     """
 
     def writers(self, reserved_bytes: int = 0) -> WriterPool:
-        """Return what writes replies. It leaves `reserved_bytes` free on each local GPU."""
+        """Return the pool that generates replies, leaving `reserved_bytes` free on local GPUs."""
 
     def decoder(self) -> Decoder:
-        """Return what measures a drafter's acceptance."""
+        """Return the speculative decoder with which evaluation measures a drafter's acceptance."""
 
     async def check_taps(self, taps: tuple[int, ...]) -> None:
         """Refuse a target that cannot give these hidden states. It loads none of the layers."""
@@ -50,7 +50,7 @@ class TargetBackend(Protocol):
         """Return the copies of the embedding and the LM head, which the drafter shares."""
 
     async def tap_scales(self, taps: tuple[int, ...]) -> Tensor:
-        """Return the factors that bring the taps' hidden states to a common scale."""
+        """Return the scales [taps * hidden] that bring the tapped channels to a common RMS."""
 
     async def check_authorship(self, samples: list[Tokens]) -> str | None:
         """Return a warning if the samples' replies do not look like the target's own."""
@@ -62,7 +62,7 @@ class TargetBackend(Protocol):
         drafter_devices: Sequence[torch.device],
         control: Control,
     ) -> HiddenStatesSource:
-        """Start what supplies each training row's hidden states.
+        """Start the source of each training row's hidden states.
 
         `with_final_states` appends the LM head's input to them, which distillation needs.
         """

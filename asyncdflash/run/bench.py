@@ -44,7 +44,7 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
         figures = None
         if report:
             figures = report.served_figures(drafter_was_named=drafter == settings.drafter.model)
-        # The servers need the revision that the job resolved, and the split that it gave up.
+        # The servers need the job's resolved revision, but target.split as the user set it.
         target = job.settings.target.model_copy(update={"split": settings.target.split})
         settings = settings.model_copy(update={"target": target})
         launches: list[Launch] = []

@@ -26,11 +26,13 @@ from asyncdflash.train.checkpoint.stored import Checkpoint
 
 @dataclass(frozen=True)
 class Lineage:
-    """The names of the drafters that a run keeps copies of, as the user gave them."""
+    """The names, as the user gave them, of the earlier drafters that a run keeps copies of."""
 
+    # The run or the drafter that this run began from.
     origin: str
     # Whether the copy can stand in for the origin, once the origin's folder is gone.
     copy_suffices: bool
+    # The drafters before the origin that it is not known to have beaten.
     ancestors: list[str]
 
     def save(self, run_dir: RunDir) -> None:
@@ -79,7 +81,7 @@ def best_export(run_dir: RunDir) -> Path | None:
 
 
 def recorded_acceptance(run_dir: RunDir, export: Path) -> float:
-    """Return the acceptance length that an export had when it was offered, or 0 if unmeasured."""
+    """Return the acceptance length that metrics.jsonl has for an export, or 0 if it has none."""
     events = MetricsFile(run_dir.root).read("evaluated")
     length_by_step = {event.get("step"): event.get("acceptance_length") for event in events}
     return length_by_step.get(run_dir.export_step(export)) or 0
@@ -88,8 +90,8 @@ def recorded_acceptance(run_dir: RunDir, export: Path) -> float:
 def is_best(settings: Settings, checkpoint: Checkpoint, result: Evaluated | None) -> bool:
     """Return whether a checkpoint's drafter is known to be the best of its chain to serve.
 
-    `result` is its evaluation, if it has one. A drafter that it was not compared with counts as
-    unbeaten.
+    `result` is its evaluation, if it has one. It must beat the earlier runs' drafters and this
+    run's best export. One that it was not compared with counts as unbeaten.
     """
     if checkpoint.is_halved:  # The curriculum has trained only half of its block.
         return False
@@ -125,7 +127,7 @@ def ancestors_of(origin: str, step: int | None, visited: tuple[Path, ...] = ()) 
     saved = read_saved(run_dir.root)
     its_origin = saved.get("continue_from") or saved.get("drafter", {}).get("model")
     baselines = _origin_and_ancestors(run_dir, its_origin, visited)
-    # A copy in checkpoints/ came before the run's own exports, and never met them.
+    # A drafter in checkpoints/ is a copy of an earlier run's, so this run's results do not apply.
     if folder.parent != run_dir.checkpoints:
         step = _exported_step(run_dir, folder, step)
         baselines = _without_beaten(baselines + _other_exports(run_dir, step), run_dir, step)

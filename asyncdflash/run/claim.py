@@ -21,6 +21,7 @@ from asyncdflash.train.checkpoint.stored import METADATA_FILE
 
 # A line of `check --dump` is no longer than this, at about ten bytes a token.
 _MAX_DUMP_LINE_BYTES = 2**24
+# All that a live run writes in its data folder.
 _LIVE_DATA_FILES = {
     HISTORY_FILE,
     temporary_path(Path(HISTORY_FILE)).name,
@@ -105,7 +106,7 @@ def _has_run_begun(run_dir: RunDir) -> bool:
     """Return whether `run` has already been started in this folder."""
     if run_dir.working_directory.is_file():
         return True
-    # The first release wrote no such marker.
+    # That file marks a run's folder, but asyncdflash's first release did not write it.
     if any((path / METADATA_FILE).exists() for path in run_dir.checkpoints_newest_first()):
         return True
     return _is_prepared_data(run_dir.prepared_data) and is_saved_recipe(run_dir.settings)
@@ -134,7 +135,10 @@ def _is_prepared_data(folder: Path) -> bool:
 
 
 def _refuse_if_any_exists(folder: Path, to_write: list[Path], explanation: str) -> None:
-    """Raise InputError if any of the paths that a command would write is there already."""
+    """Raise InputError if any of the paths that a command would write is there already.
+
+    `explanation` completes the message "<folder> ... would replace its <paths>".
+    """
     existing = [str(path.relative_to(folder)) for path in to_write if os.path.lexists(path)]
     if existing:
         raise InputError(

@@ -135,7 +135,7 @@ def _check_drafter(job: Job, name: str) -> None:
     config = read_config(name)
     wanted = job.settings.drafter
     if wanted.block_size and config.block_size == wanted.block_size // 2:
-        # A run's own recipe may be given with an export from its curriculum's half-size blocks.
+        # An export from early in train.curriculum has half the block size of its run's settings.
         wanted = wanted.model_copy(update={"block_size": None})
     check_compatible(config, job.spec, wanted)
     check_can_evaluate(job, config)
@@ -157,7 +157,10 @@ def _make_report_dir(settings: Settings) -> RunDir | None:
 
 @asynccontextmanager
 async def _open_job_in_output(settings: Settings, emit: Emit, trains: bool) -> AsyncIterator[Job]:
-    """Open a job for all of torchrun's processes, with the output checked and locked."""
+    """Open a job for all of torchrun's processes, with the output checked and locked.
+
+    The command is `run` if it `trains`, and otherwise `generate`.
+    """
     with explain_write_errors(settings.output):
         async with open_job(settings, emit, trains, shared=True) as job:
             await job.data.run(check_run_output, settings, trains)

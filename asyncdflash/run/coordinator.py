@@ -1,4 +1,4 @@
-"""The public entry points. Torch is imported at their first use, and off the loop."""
+"""The public entry points. Torch is imported at their first use, and off the event loop."""
 
 import asyncio
 from collections import deque
@@ -83,11 +83,11 @@ class Coordinator:
         return self._events.popleft()
 
     def stop(self) -> None:
-        """End the run: in training after the step in hand, with a checkpoint; otherwise at once."""
+        """End the run: in training after the current step, with a checkpoint; otherwise at once."""
         self._control.stop()
 
     async def checkpoint(self) -> None:
-        """Save after the step in hand, and return once that is on disk.
+        """Save after the current step, and return once that is on disk.
 
         Before and after training there is nothing to save, and it returns at once.
         """
@@ -177,7 +177,7 @@ async def bench(settings: Settings, on_event: Emit | None = None) -> Benched:
 
 
 async def doctor(devices: list[str] | None = None, on_event: Emit | None = None) -> list[Finding]:
-    """Try a run's layout, copies and each graph mode on these devices, or on this machine's."""
+    """Test multi-GPU training, copies and each graph mode on `devices`, by default all of them."""
     await _import_in_thread("doctor")
     from asyncdflash.run.doctor import examine
 

@@ -29,6 +29,7 @@ from asyncdflash.runtime.torch_private import has_graph_state
 from asyncdflash.runtime.watchdog import Watchdog
 from asyncdflash.target.modes import MISSING_KERNELS
 
+# The values of runtime.graphs to try, by device type. The first is the reference for the others.
 _MODES: dict[str, tuple[GraphMode, ...]] = {
     "cpu": ("eager", "off"),
     "cuda": ("eager", "off", "manual", "trees"),
@@ -57,7 +58,7 @@ async def examine(device_names: list[str] | None, emit: Emit) -> list[Finding]:
             *gpus, cpu = await data.run(visible_devices)
             devices = await data.run(find_devices, "--devices", device_names or gpus or [cpu])
             doctor = _Doctor(data, devices, emit)
-            # The layout comes first: after compiling, the processes would join it at odd times.
+            # This comes first: after compiling, torchrun's processes would join it far apart.
             await doctor.try_layout()
             await doctor.try_copies()
             await doctor.try_graph_modes(on_every_device=bool(device_names))
@@ -89,7 +90,7 @@ class _Doctor:
     async def try_graph_modes(self, on_every_device: bool) -> None:
         """Try an executor thread on each device, and training in each mode of runtime.graphs.
 
-        Compiling is slow, so by default the modes are tried on one GPU of each model.
+        Compiling is slow, so unless `on_every_device`, the modes are tried on one GPU of each kind.
         """
         tried_models: set[str] = set()
         for device in dict.fromkeys(self.devices):
@@ -130,6 +131,7 @@ class _Doctor:
         async with ExecutorStack(Watchdog()) as stack:
             targets = await stack.start("target", [device])
             drafters = await stack.start("drafter", [device])
+            # One row per step, with the target and the drafter on the same device.
             losses = await train_tiny_drafter(
                 Layout(self.data, targets, drafters, World()), 1, mode, dtype
             )
@@ -143,6 +145,7 @@ class _Doctor:
     async def _compare_layouts(self) -> _Outcome:
         """Train with the devices split as in a run, and compare the losses with one device's."""
         watchdog = Watchdog()
+        # Divide the devices as a run would, if one copy of the target takes 1 device.
         num_targets = len(self.devices) - drafter_gpu_count(len(self.devices), 1, _DRAFTER_SHARE)
         async with join_world(watchdog) as world, ExecutorStack(watchdog, self.devices) as stack:
             targets = await stack.start("target", self.devices[:num_targets])

@@ -33,7 +33,10 @@ _EXPORTED_FILES = (WEIGHTS_FILE, CONFIG_FILE, MODEL_CARD_FILE, EXPORT_RECORD)
 
 
 class DrafterFolder:
-    """One exported drafter inside a run's folder. `own_files` has that run's write records."""
+    """One exported drafter inside a run's folder.
+
+    `own_files` records what the run wrote there, which is how the user's edits are told apart.
+    """
 
     def __init__(self, own_files: OwnFiles, folder: Path) -> None:
         self.folder = folder
@@ -154,6 +157,7 @@ class DrafterFolder:
         """Replace the drafter's files one by one, and leave those that the user added.
 
         The weights are written last, so that after a kill the next export does it all again.
+        `weights_are_new` is False if the folder has these weights already, in whatever dtype.
         """
         own_files = self._own_files
         if self._last_written_card() is None:
@@ -177,7 +181,7 @@ class DrafterFolder:
             )
 
     def _protect_weights(self, new_step: int) -> None:
-        """Set the stored weights aside, unless they are our own export of an earlier step."""
+        """Move the stored weights to set-aside/, unless they are our export of an earlier step."""
         own_files = self._own_files
         if own_files.is_unchanged(self.weights_file) and (self.step or 0) >= new_step:
             own_files.set_aside(self.weights_file, f"has other weights, of step {self.step:,}")

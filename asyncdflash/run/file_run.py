@@ -117,7 +117,8 @@ async def _regenerate_and_train(
         loader = _make_loader(job, corpus, await _open_samples(job, corpus))
         return await train(job, start, loader, control, publisher)
 
-    # By default a new drafter's window follows from the samples. Plan for the longest until then.
+    # A new drafter's default sliding window is fitted to the samples. Until they exist, memory is
+    # planned for the largest window.
     chooses_window = start.weights is None and job.settings.drafter.sliding_window is None
     config = start.config
     if chooses_window:
@@ -133,7 +134,7 @@ async def _regenerate_and_train(
             precompilation = await stack.enter_async_context(compiling)
             writers = job.backend.writers(precompilation.reserved_bytes if precompilation else 0)
             await job.log.record(await regenerate_replies(job, corpus, writers))
-            # With data.self_prompts, the held-out prompts exist only now.
+            # With data.self_prompts, the held-out prompts exist only now. False is `resumes`.
             await job.on_leader(partial(_save_held_out, job.settings, corpus, False))
 
         samples = await _open_samples(job, corpus)
@@ -161,7 +162,10 @@ def _make_loader(job: Job, corpus: Corpus, samples: SampleStore) -> StoreLoader:
 
 
 async def _check_authorship(job: Job, samples: SampleStore, num_given: int) -> None:
-    """Warn if the first `num_given` samples, whose replies came with the data, seem foreign."""
+    """Warn if the replies that came with the data do not seem to be the target's own.
+
+    Those are the first `num_given` samples. The rest were regenerated.
+    """
     if num_given:
         chosen = await job.data.run(samples_to_judge, samples, num_given)
         if warning := await job.backend.check_authorship(chosen):

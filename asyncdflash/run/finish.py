@@ -52,7 +52,7 @@ async def finish_file_run(job: Job, last: Checkpoint, prompts: list[EvalPrompt])
 async def finish_live_run(
     job: Job, last: Checkpoint, prompts: list[EvalPrompt], publisher: Publisher
 ) -> None:
-    """Export and measure the final drafter, and offer it as the publisher's last one."""
+    """Export and measure the final drafter, and emit `Exported` with whether it is the best."""
     await _export_final(job, last)
     offered = await job.data.run(publisher.export, last)
     evaluated = None
@@ -69,11 +69,12 @@ async def finish_live_run(
 def _stored_result(
     job: Job, last: Checkpoint, prompts: list[EvalPrompt], warn: Warn
 ) -> Evaluated | None:
-    """Return the result in report.json, if it was measured as is asked now and nothing is lost."""
+    """Return report.json's result, if its step, settings and prompts match and the export loads."""
     try:
         result = read_report(job.settings.output, last.step, report_conditions(job, prompts))
         if result is None:
             return None
+        # This only checks that the export is intact.
         read_weights(str(job.run_dir.drafter))
         return with_serving(job.settings, result)
     except InputError as error:
@@ -105,7 +106,10 @@ async def _export_final(job: Job, last: Checkpoint) -> None:
 async def _measure(
     job: Job, last: Checkpoint, folder: Path, prompts: list[EvalPrompt]
 ) -> tuple[Evaluated, Decoded]:
-    """Evaluate the export in `folder` beside the earlier drafters and those of eval.compare."""
+    """Evaluate the export in `folder` beside the earlier drafters and those of eval.compare.
+
+    Return the result, and the replies that were decoded with the drafter.
+    """
     baselines = await job.log.with_notices(partial(_usable_baselines, job, last.step))
     with job.timer.stage("evaluate"):
         baselines += await job.data.run(compared_baselines, job.settings)

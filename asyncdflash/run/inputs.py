@@ -81,7 +81,8 @@ async def choose_unseen_prompts(
 ) -> list[EvalPrompt]:
     """Return prompts for `eval` that neither the drafter nor a baseline was trained on.
 
-    `history` is the drafter's. The user is told wherever the prompts fall short of that.
+    `history` is what the drafter was trained on. A notice says if the prompts may have been
+    trained on, are too few, or leave out a file.
     """
     settings = job.settings
     combined = history

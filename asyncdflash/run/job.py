@@ -44,6 +44,7 @@ class Job:
 
     # The user's settings, with each revision on the Hub resolved to a commit.
     settings: Settings
+    # Those commits, to be saved with the run.
     pins: Pins
     spec: TargetSpec
     vocabulary: Vocabulary
@@ -65,7 +66,10 @@ class Job:
         return RunDir(self.settings.output)
 
     async def on_leader(self, work: Callable[[Warn], object]) -> None:
-        """Have the leader change the run's folder, while torchrun's other processes wait."""
+        """Have the leader change the run's folder, while torchrun's other processes wait.
+
+        The leader is rank 0. It runs `work(warn)` on the data executor.
+        """
         await self.world.barrier("before")
         if self.world.is_leader:
             await self.log.with_notices(work)
@@ -99,7 +103,7 @@ async def open_job(
     with single_job_lock():
         async with start_executor("data", watchdog=watchdog) as data, AsyncExitStack() as stack:
             setup = await data.run(_check_setup, settings, trains, trains or shared)
-            # The job is closed last, once this process has left the others.
+            # This is entered first, so that the job is closed after leaving the process group.
             closing = stack.enter_context(ExitStack())
             world = await stack.enter_async_context(join_world(watchdog)) if shared else World()
             job = await data.run(_assemble, setup, emit, data, world, watchdog)
@@ -121,7 +125,10 @@ class _Setup(NamedTuple):
 
 
 def _check_setup(settings: Settings, trains: bool, in_run: bool) -> _Setup:
-    """Read the target's config, and place the roles on devices that can run them as asked."""
+    """Read the target's config, and choose and check the target's and the drafter's devices.
+
+    If `in_run`, the commits that the output's run has recorded are used for the Hub's revisions.
+    """
     check_devices(settings)
     pins = Pins(settings, in_run)
     settings = pins.apply(settings)

@@ -1,4 +1,4 @@
-"""A live run: train on a stream of samples, and offer drafters until the stream ends."""
+"""A live run: train on a stream of samples, and export drafters until the stream ends."""
 
 from collections.abc import AsyncIterable
 from dataclasses import replace
@@ -25,7 +25,8 @@ async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -
     _check_live_settings(job.settings, job.world.size, samples)
     job, start = await find_starting_point(job, live=True)
     settings = job.settings
-    # Rows are sized before any sample comes, so they cannot grow towards the target's context.
+    # Rows are sized before any sample comes, so they cannot grow to fit long samples.
+    # A context length of 0 turns that growth off.
     vocabulary = replace(job.vocabulary, context_length=0)
     chat = await job.data.run(ChatEncoder, settings, job.spec.tokenizer, vocabulary)
     resumes = start.checkpoint is not None

@@ -70,7 +70,7 @@ class InitialWeights:
         return read_weights(self._drafter) if self._drafter else None
 
     def keep_copies(self, dtype: torch.dtype, warn: Warn) -> None:
-        """Copy the origin and its ancestors into the run, which compares its result with them."""
+        """Copy the origin and the drafters before it into the run's folder, as its baselines."""
         run_dir = self._run_dir
         name = self._origin_name
         if self._starts_from_copy:
@@ -101,7 +101,10 @@ class InitialWeights:
 
 
 def origin_is_gone(settings: Settings) -> bool:
-    """Return whether the origin's folder was removed, and the run's copy can stand in for it."""
+    """Return whether the origin's folder was removed, and the run's copy can stand in for it.
+
+    The origin is the run or the drafter that a warm start begins from.
+    """
     name = origin_name(settings)
     if not name:
         return False
@@ -154,7 +157,7 @@ def _checkpoint_to_continue(settings: Settings, warn: Warn) -> Checkpoint | None
 def _continued_config(
     checkpoint: Checkpoint, spec: TargetSpec, wanted: DrafterSettings
 ) -> DrafterConfig:
-    """Return the checkpoint's drafter config, with the window and variant that are now asked."""
+    """Return the checkpoint's drafter config, with the `wanted` sliding window and variant."""
     config = with_window(parse_config(checkpoint.drafter), wanted)
     check_compatible(config, spec, wanted, setting="continue_from")
     return with_variant(config, wanted.variant) if wanted.variant else config

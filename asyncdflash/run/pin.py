@@ -23,7 +23,7 @@ class Pins:
     """The commits of a job's target and adapter, where those are on the Hub."""
 
     def __init__(self, settings: Settings, in_run: bool) -> None:
-        """Resolve the revisions. If `in_run`, a commit that the output has recorded comes first."""
+        """Resolve the revisions. If `in_run`, the output's run keeps the commits it recorded."""
         self._run_dir = RunDir(settings.output)
         self._commits = _read_commits(self._run_dir) if in_run else {}
         # For a run that recorded no commit, the Hub's local cache has the one that it last used.
@@ -58,7 +58,10 @@ class Pins:
             write_text(self._run_dir.commits, json.dumps(self._commits))
 
     def _resolve(self, setting: str, repo_id: str, revision: str | None, filename: str) -> str:
-        """Return the commit of a branch or tag, by fetching one small file of the repository."""
+        """Return the commit of a branch or tag, by fetching one small file of the repository.
+
+        `filename` is that file, and `setting` is the one that an error blames.
+        """
         if revision and is_commit(revision):
             return revision
         commit_by_branch = self._commits.setdefault(repo_id, {})

@@ -1,4 +1,7 @@
-"""Offering drafters while training goes on: each is exported, measured, and never changed again."""
+"""Offering drafters while training goes on: each is exported, measured, and never changed again.
+
+To offer a drafter is to emit its `Exported` event, which says whether it is the best so far.
+"""
 
 import math
 from collections.abc import Callable
@@ -44,9 +47,9 @@ class Publisher:
         self._has_warned_of_leak = False
 
     async def follow(self, checkpointer: Checkpointer, eval_executor: Executor) -> None:
-        """Offer the newest checkpoint whenever one is due, until cancelled.
+        """Export and measure the newest checkpoint whenever one is due, until cancelled.
 
-        Checkpoints that are saved while one is being measured are passed over, but for the last.
+        If several checkpoints are saved while one is being measured, only the last is taken.
         Measuring on `eval_executor` lets the target's own executor go on with training.
         """
         self._evaluator = replace(self._evaluator, graph_mode="eager", executor=eval_executor)
@@ -127,7 +130,10 @@ class Publisher:
         return True
 
     async def _acceptance_to_beat(self, baseline: Baseline, prompts: list[EvalPrompt]) -> float:
-        """Measure a baseline's acceptance length. One that cannot be read is not thereby beaten."""
+        """Measure a baseline's acceptance length.
+
+        If it cannot be read, return its recorded one for this run's best export, or else infinity.
+        """
         try:
             return await self._evaluator.acceptance_length(baseline.folder, prompts)
         except NotEnoughMemory:
@@ -143,7 +149,7 @@ class Publisher:
     def _baselines_of(self, folder: Path) -> list[Baseline]:
         """Return what the export in `folder` has to beat.
 
-        That is the best export so far, which has beaten the earlier runs' drafters, or else those.
+        That is this run's best export or, until there is one, the earlier runs' drafters.
         """
         best = best_export(self._run_dir)
         if best is None:

@@ -24,6 +24,7 @@ async def start_replicas(
     num_replicas = len(devices) * world.size
     check_replicas(plan.rows_per_step, plan.row_length, num_replicas)
     targets = await job.backend.frozen_parts()
+    # train.tuned scales the target's hidden states to a common RMS; the paper's recipe does not.
     tap_scales = await job.backend.tap_scales(start.config.taps) if plan.tuned else None
     head_class = Float8Head if settings.drafter.precision == "fp8" else FrozenHead
 
@@ -50,7 +51,7 @@ async def start_replicas(
 
 
 def _usable_devices(job: Job, plan: Plan) -> list[torch.device]:
-    """Return the drafter's devices, without default ones that a step has no row for."""
+    """Return the drafter's devices: no more than a step has rows for, unless the user set them."""
     devices = job.placement.drafters
     rows_per_process = max(1, plan.rows_per_step // job.world.size)
     if len(devices) <= rows_per_process or job.settings.drafter.devices:

@@ -47,7 +47,8 @@ async def conclude(
 ) -> Evaluated:
     """Add the verdict, the advice and the serving commands to `result`, and write its report.
 
-    Without a `report_dir` nothing is written. `drafted` has the replies to `prompts`.
+    Without a `report_dir` nothing is written. `drafted` has the replies to `prompts`. `live` is
+    for a run on a stream.
     """
     settings = job.settings
     if report_dir:

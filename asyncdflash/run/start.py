@@ -33,7 +33,7 @@ from asyncdflash.train.plan import check_replicas, row_shape
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """The drafter's shape, and what its training starts from. With neither, it starts at random."""
+    """The drafter's config, and a checkpoint or weights to start from; without either, random."""
 
     config: DrafterConfig
     # The checkpoint of an interrupted run in the same folder.
@@ -45,6 +45,7 @@ class StartingPoint:
 async def find_checkpoint(job: Job) -> tuple[Job, Checkpoint | None]:
     """Return the job with the settings that it resumes with, and the newest whole checkpoint."""
     settings = job.settings
+    # This is called only to migrate a checkpoint of asyncdflash's first release.
     was_unpacked = partial(_first_release_did_not_pack, job)
     checkpoint = await job.log.with_notices(
         lambda warn: latest_checkpoint(settings.output, warn, was_unpacked)
@@ -98,7 +99,8 @@ def check_fits_in_memory(
 ) -> dict[str, float]:
     """Return the memory plan for rows of `row` (tokens, anchors), or refuse it if it cannot fit.
 
-    Without a `row`, the plan is for the longest row that the settings allow.
+    Without a `row`, the plan is for the longest row that the settings allow. The plan has the
+    GiB of each part, such as the target's weights.
     """
     settings = job.settings
     planned_row = row or row_shape(

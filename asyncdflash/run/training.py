@@ -42,13 +42,14 @@ from asyncdflash.train.validation import make_validation, reaches_validation
 
 # The graph modes whose compiled code another process can leave in torch.compile's cache.
 _PRECOMPILABLE_MODES = ("auto", "manual", "off")
-# A split of the GPUs must look wrong in this many reports in a row before the user is told.
+# The GPUs must look badly divided in this many reports in a row, a minute apart, before advice.
 _REPORTS_BEFORE_ADVICE = 2
 
 
 class Precompilation(NamedTuple):
     """Helper processes that compile the drafter's step while replies are being written."""
 
+    # Returns once the helpers have ended.
     wait: Wait
     # The GPU memory that the helpers need, which the KV cache must leave free.
     reserved_bytes: int
@@ -60,6 +61,7 @@ async def compile_in_background(
 ) -> AsyncIterator[Precompilation | None]:
     """Start compiling the drafter's step for rows of `row` (tokens, anchors).
 
+    `memory` is the memory plan, in GiB by part.
     Yields None if nothing is compiled, or if the helpers would take much of the GPU's free memory.
     """
     settings = job.settings
@@ -114,6 +116,7 @@ async def train(
             config.taps, plan.distills, drafter_devices, control
         )
         pipeline = Pipeline(plan, job.data, hidden_states, replicas, control.changed)
+        # The thread that writes checkpoints. `confined` gives it no CUDA stream on the run's GPUs.
         (disk,) = await job.executors.start("disk", [torch.device("cpu")], confined=True)
         checkpointer = Checkpointer(
             saved=first,
@@ -222,10 +225,11 @@ async def _write_validation_samples(
 ) -> list[Tokens]:
     """Have the target answer the held-out prompts, for the validation loss during training.
 
-    Only the leader of a long enough run on files has any.
+    The result is empty except on rank 0, in a run on files that is long enough to validate.
     """
     settings = job.settings
     is_long = settings.train.minutes or reaches_validation(plan)
+    # Only a live stream's loader `idles`, waiting for samples.
     if not job.world.is_leader or loader.idles or not is_long:
         return []
     writers = job.backend.writers(precompilation.reserved_bytes if precompilation else 0)
@@ -238,7 +242,7 @@ async def _write_validation_samples(
 
 
 def _first_checkpoint(job: Job, start: StartingPoint, plan: Plan, data_digest: str) -> Checkpoint:
-    """Return the state that training counts on from: the resumed checkpoint, or one of step 0."""
+    """Return the state that training starts from: the resumed checkpoint, or one of step 0."""
     checkpoint = start.checkpoint or Checkpoint(
         path=job.settings.output,
         plan=plan,
@@ -295,16 +299,22 @@ async def _describe_plan(
 
 
 class _SplitAdviser:
-    """Tells the user, once, of a better way to split the GPUs between targets and drafters."""
+    """A watcher that tells the user, once, if the target or the drafter should have more GPUs.
+
+    The two run on separate GPUs, so with a bad division one mostly waits for the other.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._reports_in_a_row = 0
 
     def observe(self, busy_shares: dict[str, float]) -> None:
-        """Take each executor's share of time at work, and advise if the imbalance has lasted."""
+        """Take the trainer's periodic report, and emit a notice if an imbalance has lasted.
+
+        `busy_shares` maps an executor, such as "drafter-0", to the share of the time it computed.
+        """
         if self._reports_in_a_row == _REPORTS_BEFORE_ADVICE:
-            return
+            return  # The advice has been given.
         advice = advise_gpu_split(self._job.settings, self._job.placement, busy_shares)
         self._reports_in_a_row = self._reports_in_a_row + 1 if advice else 0
         if advice and self._reports_in_a_row == _REPORTS_BEFORE_ADVICE:

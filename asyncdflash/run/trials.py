@@ -94,7 +94,7 @@ async def train_tiny_drafter(
         has_peers = len(drafters) * world.size > 1
         replica = Replica(head, plan, Graphs(mode, device), has_peers=has_peers)
         shard = OptimizerShard(replica, plan, world, index, len(drafters))
-        shard.load(None)
+        shard.load(None)  # Random initial weights.
         return shard
 
     async def rows_of(step: int) -> list[PackedRow]:
@@ -115,6 +115,7 @@ async def train_tiny_drafter(
     await pipeline.warm_up(None)
     step_metrics = []
     async with task_group() as tasks:
+        # Steps count from 1.
         tasks.start_soon(pipeline.feed, rows_of, 1, _STEPS)
         while queued := await pipeline.step(plan.lr, plan.weight_decay):
             step_metrics.append(queued[0])
@@ -130,7 +131,10 @@ def _random_row(seed: int) -> PackedRow:
 
 
 class Link:
-    """A copy between two devices, as of a row's hidden states. Use it on the source's executor."""
+    """A test copy between two devices, sized like a row's hidden states.
+
+    Use it on the source device's executor.
+    """
 
     def __init__(self, source: torch.device, destination: torch.device) -> None:
         size = _COPIED_ELEMENTS["cuda" if "cuda" in (source.type, destination.type) else "cpu"]
@@ -155,6 +159,7 @@ class Link:
         matmul = partial(torch.mm, matrix, matrix)
         matmul()
         copy_seconds = self._seconds(self._copy)
+        # Enough matmuls to take 1.5 times as long as the copy.
         matmuls = [matmul] * (1 + int(1.5 * copy_seconds / self._seconds(matmul)))
         exposed_seconds = self._seconds(self._copy, *matmuls) - self._seconds(*matmuls)
         return min(1, max(0, 1 - exposed_seconds / copy_seconds))
@@ -183,6 +188,7 @@ async def time_all_reduce(drafters: Sequence[Executor], world: World) -> float:
 
     def make_gradients(device: torch.device) -> list[CollectiveInput]:
         zeros = torch.zeros(_COPIED_ELEMENTS[device.type], device=device)
+        # The 0 is the root's rank, which an all-reduce ignores.
         return [CollectiveInput(zeros, 0, StreamEvent(device))]
 
     workers = Workers(drafters, [executor.device for executor in drafters])

@@ -102,7 +102,7 @@ def _best_schedule(
         rows.append(
             ExpectedSpeedup(concurrency=concurrency, draft_tokens=best, speedup=speedups[best])
         )
-        # A best of 0 sets no limit: a weak drafter may pay only on a busy server, where the host's
+        # A best of 0 sets no limit: a weak drafter may help only on a busy server, where the host's
         # overhead hides its cost.
         if best:
             max_verified = best

@@ -72,7 +72,7 @@ class SpeedupText:
 
     @property
     def featured(self) -> list[ExpectedSpeedup]:
-        """The few rows with a speed-up that a headline names: the usual ones, or else the best."""
+        """The rows with a speed-up to name: at the headline concurrencies, or else the best one."""
         paying = [row for row in self.rows if row.pays]
         usual = [
             row

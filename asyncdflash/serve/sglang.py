@@ -4,7 +4,7 @@ from asyncdflash.serve.arguments import Command, absolute_if_local, shared_targe
 from asyncdflash.serve.drafters import LILICORR, has_only_sliding_layers, speculative_method
 from asyncdflash.serve.support import ADAPTER_MODEL_NAME, ServingSetup
 
-# With a drafter, SGLang by default runs 48 requests at a time and queues the rest. Each more
+# With a drafter, SGLang by default runs 48 requests at a time and queues the rest. Each one
 # takes memory, so the command asks only for this many, or for serve.concurrency.
 _MAX_RUNNING_REQUESTS = 64
 
@@ -29,7 +29,7 @@ def speculative_command(target: str, drafter: str, block_size: int, setup: Servi
 
     environment = []
     if has_only_sliding_layers(config):
-        # SGLang's ring buffer keeps no drafter KV for a cached prefix, which would go unseen.
+        # SGLang's ring buffer keeps no drafter KV for a cached prefix, so the drafter misses it.
         environment.append("SGLANG_ENABLE_DFLASH_DRAFT_KV_RING=0")
     if setup.samples_drafts and method is LILICORR:
         # SGLang has no such switch for the other variants.

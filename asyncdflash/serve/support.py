@@ -55,6 +55,7 @@ class ServingSetup:
     tensor_parallel_size: int = 1
     # Whether the drafter samples when the target does, in each runtime that can.
     samples_drafts: bool = False
+    # The number of draft tokens by batch size, which only vLLM takes.
     schedule: DraftSchedule = ()
     # The settings serve.concurrency and serve.gguf.
     concurrency: int | None = None
@@ -107,7 +108,7 @@ class ServingSetup:
         return answer
 
     def command_title(self, runtime: str) -> str:
-        """Return the runtime's name and version, and the conditions that its command cannot hold.
+        """Return the runtime's name and version, and what the user must do besides the command.
 
         The title is the command's key in report.json, and always opens with the runtime's name.
         """
