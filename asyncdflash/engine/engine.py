@@ -34,14 +34,15 @@ NO_TOKEN = -1
 _CAPTURE_SIZES = (2, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64), *range(1280, 4097, 256))
 # torch.compile specialises on a size of 1, so a compiled batch is padded to this many chunks.
 _MIN_COMPILED_BATCH_SIZE = 2
-# Dequantising a matrix takes this many times its plain size, over the graphs and prefill.
+# Dequantising takes this many times a matrix's unquantised size, in CUDA graphs and prefill.
 _DEQUANTISED_COPIES = 4
 
 
 class _Chunk(NamedTuple):
     """Consecutive tokens of one sequence in a batch. On the device, each field is a tensor's row.
 
-    Only prefill uses the last two fields: the pass covers [start, stop) of this chunk's sequence.
+    Only prefill uses the last two fields. Its forward pass covers the positions [start, stop) of
+    this chunk's sequence, in one or more chunks.
     """
 
     seq_index: int
@@ -91,6 +92,7 @@ class Engine:
         shapes = capabilities.shapes._replace(attention=(*target_layers, *drafter_layers))
         vocab_size, hidden_size = target.lm_head.shape
         demand = demand._replace(
+            # A target that cannot pack sequences into one row decodes one at a time.
             max_num_seqs=demand.max_num_seqs if capabilities.packs else 1,
             reserved_bytes=demand.reserved_bytes + _dequantisation_bytes(target),
         )
@@ -153,12 +155,13 @@ class Engine:
         # The largest goes first, so that the others fit in its memory.
         for size in sorted(batch_sizes - set(captured), reverse=True):
             captured[size] = self.graphs.capture(partial(self._decode, query_len))
+            # An empty list of chunks gives a batch that is all padding.
             self.graphs.warm_up(partial(captured[size], *self._prepare_inputs([], size)))
 
     def step(self) -> list[Request]:
         """Prefill the prompts that there is room for, decode once, and return finished requests.
 
-        With async scheduling, the result is that of the decode step before this one.
+        With async scheduling, the requests are those that the previous decode step finished.
         """
         scheduler = self.scheduler
         admitted = scheduler.schedule(self.query_len, self.shape.max_num_batched_tokens)
@@ -251,7 +254,10 @@ class Engine:
     def _paged_batch(
         self, first_positions: Tensor, block_table: Tensor, query_len: int
     ) -> PagedBatch:
-        """Build the attention metadata for chunks of `query_len` tokens from `first_positions`."""
+        """Build the attention metadata for chunks of `query_len` tokens.
+
+        They begin at `first_positions` [chunks], and `block_table` is [chunks, max_pages].
+        """
         positions = first_positions[:, None] + torch.arange(query_len, device=self._device)
         return PagedBatch(block_table, positions, self.shape.page_size, self._use_triton)
 
@@ -300,8 +306,9 @@ class Engine:
     def _sample(self, hidden_states: Tensor, seq_indices: Tensor, positions: Tensor) -> Tensor:
         """Sample the target's token [seqs, query_len] after each of `positions` [seqs, query_len].
 
-        `hidden_states` [1, seqs * query_len, hidden_size] are the target's final ones. They go
-        through the LM head in parts, to bound the logits' memory.
+        `hidden_states` [1, seqs * query_len, hidden_size] are the target's final ones, for the
+        sequences `seq_indices` [seqs]. They go through the LM head in parts, to bound the logits'
+        memory.
         """
         num_parts = math.ceil(positions.numel() / self.shape.max_logit_tokens)
         parts = zip(

@@ -171,6 +171,7 @@ class SequentialRunner:
         target = self._target
         # Some caches, such as Mamba 1's, take several tokens at once only while they are empty.
         tokens_per_call = stop if self._cache_takes_several_tokens or start == 0 else 1
+        # The index -1 is the whole decoder, whose output is the final hidden states.
         with recording_outputs([*target.layers, target.decoder], [*self._taps, -1]) as recorded:
             for input_ids in token_ids[None, start:stop].split(tokens_per_call, 1):
                 target.logits(input_ids, cache)

@@ -56,7 +56,7 @@ class PaddedEngine:
         self._token_stream = self._generate(self._batch)
 
     def _generate(self, batch: list[Request]) -> Iterator[list[int]]:
-        """Yield the next token of every request, without end. The longest prompt comes first."""
+        """Yield the next token of every request, without end. `batch[0]` must be the longest."""
         target = self._target
         device = target.device
         max_prompt_len = len(batch[0])

@@ -28,7 +28,7 @@ def uses_rejection_sampling(
 ) -> bool:
     """Return whether draft tokens are sampled, and so need rejection sampling.
 
-    `drafting` overrides the variant's default. At a temperature of 0, both ways are greedy.
+    `drafting` overrides the variant's default. At a temperature of 0, drafting is always greedy.
     """
     return sampling.temperature > 0 and (drafting or drafter.drafting) == "probabilistic"
 
@@ -63,7 +63,10 @@ def draft_probability_of(tokens: Tensor, draft: Draft, q: Tensor) -> Tensor:
 
 
 def acceptance_uniforms(sampler: Sampler, seq_indices: Tensor, positions: Tensor) -> Tensor:
-    """Return the seeded uniform numbers that accept or reject the tokens after `positions`."""
+    """Return the seeded uniform numbers that accept or reject the tokens after `positions`.
+
+    `seq_indices` and `positions` broadcast to the shape of the result.
+    """
     return uniform_noise(sampler.noise_keys(seq_indices, positions, _ACCEPTANCE_STREAM))
 
 
@@ -81,6 +84,7 @@ def rejection_sample(
     it is a bonus token from p.
 
     Args:
+        draft: The draft tokens [seqs, query_len - 1], with each slot's candidates and scores.
         logits: [seqs * query_len, vocab], the target's at `positions`.
         seq_indices: [seqs].
         positions: [seqs, query_len], of the anchor and then of the draft tokens.

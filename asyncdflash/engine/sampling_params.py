@@ -85,7 +85,7 @@ class SamplingParams:
         vocab_size = logits.shape[1]
 
         def occurs(mask: Tensor) -> Tensor:
-            """Return whether each token of the vocabulary [n, vocab] is at a masked position."""
+            """Return [n, vocab]: whether each token occurs where `mask` [n, length] is True."""
             # Positions outside the mask write to an extra column, which is then cut off.
             found = logits.new_zeros(len(logits), vocab_size + 1, dtype=torch.bool)
             return found.scatter_(1, torch.where(mask, token_ids, vocab_size), True)[:, :vocab_size]

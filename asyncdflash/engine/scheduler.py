@@ -41,7 +41,7 @@ class Scheduler:
 
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, int] = {}  # Each request's sequence index, oldest first.
-        self.num_preemptions = 0  # Counts preemptions.
+        self.num_preemptions = 0
 
         # These arrays are indexed by sequence. Index 0 and page 0 are kept for a batch's padding.
         max_pages_per_seq = math.ceil(max_model_len / page_size)
@@ -133,8 +133,9 @@ class Scheduler:
     def _try_allocate(self, seq_index: int, num_new_tokens: int) -> bool:
         """Extend a sequence's block table to hold more tokens, or return False if pages are short.
 
-        The pages that sliding-window layers use as their ring buffer must be window pages. Later
-        pages come from the pool that only full-attention layers have, while that lasts.
+        A sequence's first pages are the sliding-window layers' ring buffer, so they come from the
+        pool that all layers have. Later ones come from the pool that only full-attention layers
+        have, while that lasts.
         """
         num_held = self._num_held_pages[seq_index]
         num_needed = math.ceil(

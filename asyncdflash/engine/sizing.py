@@ -67,7 +67,7 @@ class _UnitBytes:
     seq_state: int = 0  # One sequence's convolution and recurrent states.
 
     def mean_page(self, window_share: float) -> float:
-        """Return the mean bytes of a page, if sliding-window layers have this share of pages."""
+        """Return a page's mean bytes, if `window_share` of pages exist in sliding-window layers."""
         return self.full_page + window_share * self.window_page
 
 
@@ -90,7 +90,7 @@ def fit_engine(
     unit_bytes = _unit_bytes_by_device(shapes, dtype, page_size, query_len)
     available = {device: free_bytes(device) - demand.reserved_bytes for device in unit_bytes}
     max_chunk_len = max(query_len, PREFILL_CHUNK_LEN)
-    # A pass may write a whole chunk past a sequence's end.
+    # A forward pass may write a whole chunk past a sequence's end.
     pages_per_seq = math.ceil((demand.max_model_len + max_chunk_len + 1) / page_size)
 
     # Size the forward passes.
@@ -103,14 +103,14 @@ def fit_engine(
     )
     token_buffer_bytes = num_seqs * pages_per_seq * page_size * torch.long.itemsize
 
-    # Size the sliding-window layers' ring buffer. A pass writes all its keys before it reads any,
-    # so the ring holds a pass's tokens beside the window.
+    # Size the sliding-window layers' ring buffer. A forward pass writes all its keys before it
+    # reads any, so the ring holds that pass's tokens beside the window.
     window = max(layer.window or 0 for layer in shapes.attention)
     max_prefill_tokens_per_seq = math.ceil(max(max_chunk_len, window // 4) / page_size) * page_size
     ring_pages = math.ceil((window + max_prefill_tokens_per_seq) / page_size)
     mean_pages_per_seq = _MEAN_CONTEXT_SHARE * pages_per_seq
     if window and ring_pages < pages_per_seq:
-        # The share of all pages that lie in a ring, if context lengths are exponential.
+        # The share of all pages that lie in a ring, for exponentially distributed context lengths.
         window_share = 1 - math.exp(-ring_pages / mean_pages_per_seq)
     else:  # A ring would save nothing.
         max_prefill_tokens_per_seq = max_num_batched_tokens

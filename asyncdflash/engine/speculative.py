@@ -89,7 +89,7 @@ class SpeculativeEngine(Engine):
         token_ids[seq_indices[:, None], positions[:, 1:]] = draft_tokens
 
         hidden_states = self._run_target(batch)
-        # As in the serving runtimes, a reply's first token comes from the prompt alone.
+        # As in the serving runtimes, no draft is accepted for a reply's first token.
         may_accept = anchor_positions >= self._sampler.prompt_lengths[seq_indices]
         if self._is_probabilistic:
             num_accepted, bonus_tokens = self._rejection_sample(
@@ -114,7 +114,8 @@ class SpeculativeEngine(Engine):
     ) -> Iterator[Draft]:
         """Run the drafter on a block at each sequence's `anchor_positions` [seqs].
 
-        Yields the drafts of a few sequences at a time, to bound the logits' memory.
+        `seq_indices` is [seqs], and `block_table` [seqs, max_pages]. Yields the drafts of a few
+        sequences at a time, to bound the logits' memory.
         """
         drafter = self._drafter
         head = self._drafter_head

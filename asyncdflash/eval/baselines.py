@@ -15,10 +15,11 @@ class Role(StrEnum):
     COMPARED = "compared"
     # The run began with its weights.
     ORIGIN = "origin"
-    # It came before the origin in a chain of runs.
+    # It came before the origin, in a chain of runs linked by continue_from.
     ANCESTOR = "ancestor"
     # It is the best of the drafters that a run exported while it trained.
     BEST_EXPORT = "best export"
+    # It is the drafter that an earlier run exported at its end.
     FINAL_EXPORT = "final export"
 
 

@@ -51,7 +51,10 @@ class Decoder(Protocol):
     method: str
 
     def check_comparable(self, config: DrafterConfig, name: str, other: DrafterConfig) -> None:
-        """Refuse the drafter `name` of eval.compare if it cannot be measured beside `config`."""
+        """Refuse the drafter `name` of eval.compare if it cannot be measured beside ours.
+
+        `other` is its config, and `config` is that of the drafter under evaluation.
+        """
 
     async def decode(self, task: DecodeTask, on_progress: OnProgress) -> DecodeResult: ...
 
@@ -69,6 +72,7 @@ class EngineDecoder:
         """Accept any drafter: a loaded target can give the hidden states of any layers."""
 
     async def decode(self, task: DecodeTask, on_progress: OnProgress) -> DecodeResult:
+        """Decode the task's prompts on a new engine, and release its GPU memory afterwards."""
         target_executor, loaded = (await self._targets.copies()).members[0]
         prompt_ids = [prompt.ids for prompt in task.prompts]
         max_new_tokens = task.settings.max_new_tokens
@@ -91,7 +95,7 @@ class EngineDecoder:
                 loaded, drafter, sampling, demand, task.graph_mode, task.settings.drafting
             )
             measurement = Measurement(engine, prompt_ids, max_new_tokens)
-            # Progress stays short of complete until the plain and the timed passes have run.
+            # Progress stays short of complete until plain decoding and the timing have run too.
             almost_all = len(prompt_ids) - 1
             for finished in measurement.draft():
                 yield min(finished, almost_all)

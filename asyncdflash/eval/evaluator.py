@@ -62,7 +62,7 @@ class Evaluator:
     history: History = field(default_factory=History)
 
     def check(self, config: DrafterConfig) -> None:
-        """Refuse an eval.block_size or an eval.compare that does not suit such a drafter."""
+        """Refuse an eval.block_size or an eval.compare that does not suit a drafter's `config`."""
         self._with_eval_block_size(config)
         for name in self.settings.compare:
             other = self._read_config(name, setting="eval.compare")
@@ -75,7 +75,7 @@ class Evaluator:
         emit: Emit = lambda event: None,
         baselines: Sequence[Baseline] = (),
     ) -> tuple[Evaluated, Decoded]:
-        """Measure a drafter beside plain decoding and the baselines.
+        """Measure the drafter `name`, a folder or a Hub id, beside plain decoding and baselines.
 
         Returns the result, and the replies that were decoded with the drafter.
         """
@@ -83,6 +83,7 @@ class Evaluator:
         reported: set[int] = set()
 
         def report_progress(drafters_done: int, prompts_done: int) -> None:
+            """Emit the progress over all drafters, once for each new count of prompts."""
             done = drafters_done * len(prompts) + prompts_done
             if done not in reported:
                 reported.add(done)
@@ -135,7 +136,7 @@ class Evaluator:
         acceptance = statistics.overall(drafted)
 
         speedup = speedup_range = best_block_size = None
-        if drafted.seconds:
+        if drafted.seconds:  # Step times by block size, where 1 is plain decoding.
             speedup, speedup_range = statistics.speedup(
                 acceptance, drafted.seconds[1], drafted.seconds[block_size]
             )
@@ -219,7 +220,10 @@ class Evaluator:
         )
 
     def _read_config(self, name: str, setting: str = "drafter.model") -> DrafterConfig:
-        """Read a drafter's config, check it against the target, and apply eval.block_size."""
+        """Read a drafter's config, check it against the target, and apply eval.block_size.
+
+        An error blames `setting`, the one that named the drafter.
+        """
         config = read_config(name, setting=setting)
         check_compatible(config, self.spec, DrafterSettings(), setting=setting)
         return self._with_eval_block_size(config)

@@ -10,7 +10,7 @@ from asyncdflash.engine.request import Request
 from asyncdflash.engine.speculative import SpeculativeEngine
 
 _TIMED_PROMPTS = 4
-# For each prompt and block size, by the type of device.
+# The engine steps that are timed for each prompt and block size, by the type of device.
 _TIMED_PASSES = {"cuda": 9, "cpu": 2}
 _NO_LIMIT = 2**62
 
@@ -43,6 +43,7 @@ class Decoded:
 
     @property
     def acceptance_length(self) -> float:
+        """The mean tokens that a verification added, the bonus token included; 1 without any."""
         gains = self.gains
         return sum(gains) / len(gains) if gains else 1.0
 
@@ -78,7 +79,10 @@ class Measurement:
         return self._decode(1, self.plain)
 
     def time_passes(self) -> Iterator[int]:
-        """Time one engine step at each block size, with a single sequence in the batch."""
+        """Time an engine step at several block sizes, with a single sequence in the batch.
+
+        Each timed prompt's median goes into `drafted.seconds`.
+        """
         engine = self._engine
         block_sizes = _timed_block_sizes(self._block_size)
         for block_size in block_sizes:
@@ -88,7 +92,7 @@ class Measurement:
         for done, prompt in enumerate(self._prompts[::stride][:_TIMED_PROMPTS]):
             request = Request(prompt, max_tokens=_NO_LIMIT)
             engine.add([request])
-            engine.step()
+            engine.step()  # This step includes the prefill, so it is not timed.
             timings: dict[int, list[float]] = {block_size: [] for block_size in block_sizes}
             # The sizes take turns, so that a change in the machine's load affects them all alike.
             for _ in range(_TIMED_PASSES[engine.graphs.device.type]):
@@ -103,7 +107,10 @@ class Measurement:
                 self.drafted.seconds[block_size].append(median(timings[block_size]))
 
     def _decode(self, block_size: int, result: Decoded) -> Iterator[int]:
-        """Decode all prompts as one batch, and append the replies to `result`."""
+        """Decode all prompts as one batch, and append the replies to `result`.
+
+        A step verifies `block_size` tokens of each sequence, so 1 is plain decoding.
+        """
         engine = self._engine
         requests = [
             Request(ids, self._max_new_tokens, engine.end_ids, seed)
@@ -126,7 +133,7 @@ class Measurement:
 def longest_reply(max_new_tokens: int, block_size: int) -> int:
     """Return the most tokens that a `Measurement` generates for one prompt, to size the KV cache.
 
-    The timed passes ignore `max_new_tokens`, and so may go past it.
+    The timed steps ignore `max_new_tokens`, and so may go past it.
     """
     timed_tokens = 1 + max(_TIMED_PASSES.values()) * sum(_timed_block_sizes(block_size))
     return max(max_new_tokens, timed_tokens)

@@ -19,12 +19,12 @@ Group = TypeVar("Group", str, int)
 
 _BOOTSTRAP_RESAMPLES = 2000
 _INTERVAL_QUANTILES = [0.025, 0.975]
-# The first range of context lengths is 0 to 127. Each later one is twice as long.
+# The first range of context lengths is 0 to 127. Each later one ends at the next power of two.
 _FIRST_CONTEXT_BUCKET = 128
 
 
 def estimate(gains_by_reply: Sequence[Sequence[int]]) -> Acceptance:
-    """Return the acceptance length, given the gain of every verification in every reply.
+    """Return the acceptance length and its interval, given the tokens each verification added.
 
     The verifications of one reply are correlated, so the bootstrap resamples whole replies.
     """
@@ -50,6 +50,7 @@ def difference(ours: Decoded, theirs: Decoded) -> tuple[float, float | None, flo
     """
     gap = ours.acceptance_length - theirs.acceptance_length
     totals = np.hstack([reply_totals(ours), reply_totals(theirs)])
+    # The columns are our tokens, our verifications, their tokens and their verifications.
     both_drafted = (totals[:, 1] > 0) & (totals[:, 3] > 0)
     totals = totals[both_drafted]
     if len(totals) < 2:
@@ -110,10 +111,10 @@ def by_context(drafted: Decoded, prompt_lengths: Sequence[int]) -> dict[str, Acc
 
 
 def cut_acceptance(drafted: Decoded, block_size: int) -> float:
-    """Estimate the acceptance length with a smaller block, which caps each verification's gain.
+    """Estimate the acceptance length if no verification could add more than `block_size` tokens.
 
-    A reply with long gains would then need more verifications than it had. So each reply's
-    verifications are counted anew before the replies are pooled.
+    A reply with long accepted drafts would then need more verifications than it had. So each
+    reply's verifications are counted anew before the replies are pooled.
     """
     tokens = 0
     passes = 0.0
@@ -168,7 +169,7 @@ def _bootstrap_sums(totals: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _estimate_by_group(verifications: Iterable[tuple[Group, int, int]]) -> dict[Group, Acceptance]:
-    """Return each group's acceptance. A verification is (group, index of its reply, gain)."""
+    """Return each group's acceptance. A verification is (group, reply's index, tokens added)."""
     gains: dict[Group, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for group, reply_index, gain in verifications:
         gains[group][reply_index].append(gain)

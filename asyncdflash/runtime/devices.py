@@ -30,8 +30,8 @@ class DeviceFault(Enum):
 def find_devices(setting: str, names: list[str], planned_gpus: int = 0) -> list[torch.device]:
     """Return the devices that `setting` gives by their `names`, and refuse any that is absent.
 
-    Given a planned number of GPUs, they are looked up on an imagined machine with that many. Under
-    torchrun, "cuda:0" is the first GPU of this process's share.
+    With `planned_gpus`, they are looked up on an imagined machine with that many GPUs, to plan a
+    run for it. Under torchrun, "cuda:0" is the first GPU of this process's share.
     """
     gpu_indexes = (
         range(planned_gpus) if planned_gpus else local_gpu_indexes(torch.cuda.device_count())
@@ -98,7 +98,7 @@ def has_fp8(device: torch.device) -> bool:
 
 
 def check_precision(setting: str, precision: Precision, devices: Iterable[torch.device]) -> None:
-    """Refuse fp8 for `setting` unless every one of the devices has it."""
+    """Refuse an fp8 `precision` unless every device has fp8. The error blames `setting`."""
     for device in devices:
         if precision == "fp8" and not has_fp8(device):
             raise InputError(

@@ -62,7 +62,10 @@ class WorldFault(Enum):
 
 
 class CollectiveInput(NamedTuple):
-    """The input of one collective: its `tensor`, the root's `rank`, and the event to wait for."""
+    """The input of one collective, which starts on `tensor` once the event `ready` has passed.
+
+    `rank` is the root: a reduce's destination, or a broadcast's source. An all-reduce ignores it.
+    """
 
     tensor: Tensor
     rank: int
@@ -109,7 +112,7 @@ class World:
     async def exchange(
         self, collective: Collective, parts: Sequence[Sequence[CollectiveInput]]
     ) -> list[StreamEvent]:
-        """Queue `collective` on each part. `parts` has a list for each connected device.
+        """Queue `collective` on each input in `parts`, which has a list for each connected device.
 
         Returns the events after which the results may be used: none, for one process alone.
         """
@@ -177,7 +180,8 @@ class DistributedWorld(World):
     ) -> list[StreamEvent]:
         """Queue `collective` on each part, in the process group of the part's device.
 
-        `parts` has a list for each connected device. Returns each device's event of the end.
+        `parts` has a list for each connected device. Returns an event for each device, after
+        which its results may be used.
         """
 
         def run_collectives() -> list[StreamEvent]:
@@ -202,7 +206,7 @@ class DistributedWorld(World):
         collectives: list[Collective] = [all_reduce, dist.reduce, dist.broadcast]
         for collective in collectives:
             ones = torch.ones(_TRIAL_ELEMENTS, device=device)
-            collective(ones, 0, group=group)
+            collective(ones, 0, group=group)  # The root is rank 0.
         ones.cpu()  # This waits for the last collective.
 
     async def _connect_in_time(self, backend: str, connect: Callable[[], object]) -> None:
@@ -243,8 +247,8 @@ class DistributedWorld(World):
     def _try_handshake(self, token: str) -> str | None:
         """Take one turn at agreeing on a key prefix. Return it once all have, and until then None.
 
-        Each process posts its random `token`, and the leader posts the roll of all tokens. A roll
-        with our own fresh token must be from a living leader. Its token is the prefix.
+        Each process posts its random `token`, and the leader posts the list of all, the "roll". A
+        roll with our own fresh token must be from a living leader, whose token is the prefix.
         """
         store = self._store
         token_keys = [f"hello/{rank}" for rank in range(self.size)]
@@ -284,7 +288,7 @@ class DistributedWorld(World):
         await self._connect_in_time("gloo", init_process_group)
 
     async def _heartbeat(self, watchdog: Watchdog) -> None:
-        """Keep a counter rising in the store. Raise once any rank fails, or the next one's stops.
+        """Keep a counter rising in the store. Raise if any rank fails, or the next one goes silent.
 
         PyTorch's own monitors see a dead rank only from inside a collective, and regeneration
         goes for hours without one.
@@ -317,6 +321,7 @@ class DistributedWorld(World):
         reason = _first_line(error) if isinstance(error, Exception) else "it was stopped"
         message = f"rank {self.rank}: {reason}"
         with anyio.move_on_after(_REPORT_FAILURE_SECONDS, shield=True), suppress(RunError):
+            # With "" as the expected value, this sets the key only if it is absent.
             await self._call_store(self._store.compare_set, "failure", "", message)
 
 

@@ -79,7 +79,10 @@ class Executor:
                 self._pool.submit(work.close)
 
     def _enter(self, other_devices: Sequence[torch.device]) -> None:
-        """Set up all that PyTorch keeps per thread. This is the executor's first job."""
+        """Set up all that PyTorch keeps per thread. This is the executor's first job.
+
+        The thread gets a stream on its own GPU, and on each of `other_devices`.
+        """
         init_graph_state()
         # Backward then runs here, on this thread's stream, and can be captured with the forward.
         torch.autograd.set_multithreading_enabled(False)
@@ -122,8 +125,8 @@ async def start_executor(
     """Start an executor's thread, set up for PyTorch on `device`, and yield the executor.
 
     `others` are the devices beside its own that it may compute on, or copy from or to. Leaving the
-    block joins the thread, also when the caller is cancelled. Only after a failure is a thread that
-    does not end given up, as it may be the cause.
+    block joins the thread, also when the caller is cancelled. After a failure, a thread that does
+    not end within a grace period is abandoned, as it may be the cause.
     """
     if not has_graph_state():
         # Torch was imported on another thread, so the caller's lacks CUDAGraph Trees' state.
@@ -158,8 +161,9 @@ class ExecutorStack(AsyncExitStack):
     ) -> list[Executor]:
         """Start an executor on each device, named by `role` and a number, such as "drafter-0".
 
-        Each takes a stream on every GPU of the run, unless it is `confined` to its own device.
-        That saves streams, of which PyTorch has only 32 for each GPU.
+        By default each takes a CUDA stream on every GPU of the run, so that it can copy between
+        them. Set `confined` for executors that touch no GPU but their own: they take no other
+        streams, of which PyTorch has only 32 for each GPU.
         """
         others = () if confined else self._devices
         executors = []

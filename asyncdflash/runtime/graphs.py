@@ -22,9 +22,10 @@ T = TypeVar("T")
 
 # In every mode, a function has been compiled and captured after this many calls.
 _WARM_UP_CALLS = 3
-# A prime that a model's own sizes are unlikely to be multiples of, so it can mark a token count.
+# `compile_dynamic` takes a dimension to count tokens if its size is a multiple of this prime, which
+# a model's own sizes are unlikely to be.
 DYNAMIC_FACTOR = 61
-# The elements of uncompiled elementwise work at a time. A CPU's temporaries then stay in its cache.
+# The chunk size of uncompiled elementwise work. A CPU's temporaries then stay in its cache.
 _CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**18}
 
 _warm_up_lock = threading.Lock()
@@ -125,7 +126,8 @@ class Graphs:
         """In "trees" mode, compile a model's whole forward pass as one graph for CUDAGraph Trees.
 
         The next call overwrites its outputs. It must be one graph because every compiled call, on
-        any thread, tells all trees that a new step has begun.
+        any thread, tells all trees that a new step has begun. In any other mode, `function` is
+        returned as it is.
         """
         if self.mode != "trees":
             return function

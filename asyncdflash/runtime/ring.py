@@ -21,7 +21,7 @@ class Buffer:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
         self.device = tensor.device
-        # The end of the last user's work: "free" after the reader, and "ready" after the writer.
+        # Marks the end of the last user's work, whether that was the reader or the writer.
         self._released = StreamEvent(tensor.device)
 
     @contextmanager
@@ -37,7 +37,8 @@ class Buffer:
     def fill(self, values: Tensor, side_stream: SideStream) -> None:
         """Copy `values` into the buffer on a side stream, once the reader has finished with it.
 
-        The writer's own stream goes on computing, and may overwrite `values` at once.
+        `values` has the buffer's shape. The writer's own stream goes on computing, and may
+        overwrite `values` at once.
         """
         values = values.clone() if values.is_cuda else values
         computed = StreamEvent(values.device)
@@ -60,7 +61,10 @@ class Ring(Generic[T]):
         self._sent: deque[tuple[Buffer, T]] = deque()
 
     async def send(self, start_writing: Callable[[Buffer], T]) -> None:
-        """Wait for a free buffer, and queue it with the message that `start_writing` returns."""
+        """Wait for a free buffer, call `start_writing` on it, and queue it for the reader.
+
+        What `start_writing` returns is the message that the reader gets with the buffer.
+        """
         await self._free_count.acquire()
         buffer = next(self._buffers)
         message = start_writing(buffer)

@@ -36,7 +36,7 @@ class StageTimer:
 
     @contextmanager
     def time_limit_of(self, stage: str) -> Iterator[None]:
-        """Apply another stage's time limit for jobs, while the time counts for this stage."""
+        """Apply the job time limit of `stage`, while the time still counts for the current one."""
         self._watchdog.job_timeout = self._patience_by_stage.get(stage)
         try:
             yield

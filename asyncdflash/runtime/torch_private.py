@@ -86,7 +86,7 @@ def has_graph_state() -> bool:
 def raised_recompile_limits() -> AbstractContextManager[Any]:
     """Return a context in which Dynamo may compile many more variants of one function.
 
-    All replicas and runs count against that limit, and past it torch would silently run the
+    All replicas and runs count against one limit, and past it torch would silently run the
     function uncompiled. Written for torch 2.11 to 2.13.
     """
     limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 4096}

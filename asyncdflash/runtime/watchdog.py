@@ -14,7 +14,7 @@ from asyncdflash.errors import RunError
 
 # After a failure, all threads together have this long to end.
 _GRACE_SECONDS = 10
-# Past that deadline, a thread that is not stuck still needs a moment.
+# The least wait for one thread, even after the grace period: a healthy one still needs a moment.
 _MIN_WAIT_SECONDS = 0.5
 
 

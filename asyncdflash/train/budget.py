@@ -17,12 +17,13 @@ async def measure_step_seconds(pipeline: Pipeline, loader: DataLoader) -> float:
     """Return the seconds that a step takes, by timing a few that change no weight."""
 
     async def unlabelled_rows(step: int) -> list[PackedRow]:
-        """Load a step's rows without labels. It costs as much, and is dropped as non-finite."""
+        """Load rows without labels. Their step costs as much, but its 0/0 gradient is dropped."""
         rows = await loader.rows(step, pipeline.plan.anchors) or []
         return [_without_labels(row) for row in rows]
 
     began = time.monotonic()
     async with task_group() as tasks:
+        # Feed the steps from 1 to `_TIMED_STEPS`.
         tasks.start_soon(pipeline.feed, unlabelled_rows, 1, _TIMED_STEPS)
         while queued := await pipeline.step(lr=0, weight_decay=0):
             last_metrics, _ = queued

@@ -44,6 +44,7 @@ class Checkpointer:
     record: Record
 
     def __post_init__(self) -> None:
+        # A snapshot is the copy of the state to the host, which may not be on disk yet.
         self._snapshot_step = self.saved.step
         self._snapshot_time = time.monotonic()
         # The tensors on the host serve one checkpoint at a time.
@@ -51,7 +52,7 @@ class Checkpointer:
         self._get_host_tensors = self.disk.submit(self._allocate_host_tensors)
 
     def seconds_until_due(self, step: int) -> float:
-        """Return how soon the state after this step should be saved: now if it is 0 or less."""
+        """Return the seconds until the state after `step` is due to be saved: 0 or less is now."""
         if self.control.wants_checkpoint:
             return 0
         if step == self._snapshot_step:

@@ -43,6 +43,7 @@ class Control:
 
     @property
     def wants_checkpoint(self) -> bool:
+        """Whether a caller waits for a checkpoint that has not begun, or has asked to stop."""
         return self.stopping or bool(self._awaiting_next_checkpoint)
 
     def checkpoint_started(self) -> None:

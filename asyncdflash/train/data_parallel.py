@@ -23,7 +23,7 @@ from asyncdflash.train.optimizer import Optimizer
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.replica import Replica
 
-# Parameters with fewer elements share a copy and a collective, whose launch costs more than they.
+# Parameters with fewer elements are reduced together, as a launch would cost more than their data.
 BUCKET_SIZE = 2**20
 # `torch.dot` counts its elements in 32 bits, so a longer tensor is taken in pieces.
 _MAX_DOT_ELEMENTS = 2**30
@@ -107,7 +107,7 @@ class OptimizerShard:
 
         `micro_batches` has the tokens and anchors of one empty micro-batch of each shape. The
         shapes take turns, because an uncaptured run needs memory beside that of the graphs that
-        were captured before it.
+        were captured before it. `buffer` stands in for the target's hidden states.
         """
 
         def step() -> None:
@@ -146,12 +146,16 @@ class OptimizerShard:
         """
         squares = (torch.dot(piece, piece) for piece in self._grads.split(_MAX_DOT_ELEMENTS))
         self.replica.sums.squared_norm.copy_(sum(squares, self._grads.new_zeros(())))
+        # The 0 is the root's rank, which an all-reduce ignores.
         return [CollectiveInput(self.replica.sums.flat, 0, StreamEvent(self._grads.device))]
 
     def update(
         self, shards: Sequence["OptimizerShard"], lr: float, weight_decay: float
     ) -> PendingMetrics:
-        """Add up the metrics of this process's `shards`, and take this shard's optimizer step."""
+        """Add up the metrics of this process's `shards`, and take this shard's optimizer step.
+
+        Each shard's sums must be all-reduced across processes already.
+        """
         sums_by_shard = [shard.replica.sums.flat.to(self._grads.device) for shard in shards]
         flat_sums = torch.stack(sums_by_shard).sum(0)
         metrics = self._run_clip_and_step(
@@ -196,7 +200,8 @@ class OptimizerShard:
 def _make_buckets(group: list[tuple[slice, FlatLayout]], forward_order: list[str]) -> list[_Bucket]:
     """Cut the shard of each rank in `group` into buckets, in the order that backward ends them.
 
-    `forward_order` has the parameters' names in the order in which the model uses them.
+    `group` has each rank's span of the flat parameters, and its layout. `forward_order` has the
+    parameters' names in the order in which the model uses them.
     """
     buckets = []
     for rank, (shard_span, layout) in enumerate(group):

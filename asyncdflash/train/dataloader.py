@@ -18,7 +18,7 @@ class DataLoader(Protocol):
     Attributes:
         digest: What identifies the data in a checkpoint.
         samples: The number of samples, or 0 for a stream.
-        idles: Whether it may have no rows for a long time.
+        idles: Whether the loader may have no rows for a long time, as a stream may.
         cut: After `plan`, the share of the samples that a row cuts short, if that is known.
     """
 
@@ -30,17 +30,21 @@ class DataLoader(Protocol):
     def plan(self, settings: Settings, hidden_size: int, packs: bool, resumed: Plan | None) -> Plan:
         """Return the plan for this data, or the `resumed` one, and get ready to give its rows.
 
-        It is called once, on the data executor. `packs` says whether samples share a row.
+        It is called once, on the data executor. `hidden_size` is the drafter's, and `packs` says
+        whether samples share a row.
         """
 
     async def rows(self, step: int, anchors: int) -> list[PackedRow] | None:
-        """Return this process's rows of a step, with `anchors` each, or None if the data ended."""
+        """Return this process's rows of a step, or None if the data ended.
+
+        `anchors` is the number of anchors in each row.
+        """
 
 
 class StoreLoader:
     """The `DataLoader` of a run on files. Row i of a step is for rank i modulo the world's size.
 
-    `bounds` gives the longest sample's length and the share of trained tokens, as they were known
+    `bounds` gives the longest sample's length and the share of trained tokens, as foreseen
     before regeneration. `earlier_runs` counts the runs that trained the same drafter before this
     one. It shifts the seed, so that the rows and their anchors are drawn anew.
     """
@@ -95,7 +99,7 @@ class StoreLoader:
             return shape
         longest_sample = int(self._store.lengths.max())
         if not packs:
-            # Such a target is not compiled, and would spend its time on a longer row's padding.
+            # A target that cannot pack is not compiled, and a longer row would only add padding.
             return row_shape(settings, longest_sample, self._store.trained_share, packs)
         # Keep the shape that was foreseen, for which the drafter may be compiled already.
         foreseen_longest, foreseen_trained_share = self._bounds()

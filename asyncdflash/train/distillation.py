@@ -21,7 +21,10 @@ from asyncdflash.train.loss import CHUNK_LOGITS, LossConfig
 
 
 class Distillation(NamedTuple):
-    """The rules by which the raw output of the target's LM head becomes the served distribution."""
+    """The rules by which the raw output of the target's LM head becomes the served distribution.
+
+    The logits are scaled by `multiplier`, soft-capped at `softcap`, and then go through `sampling`.
+    """
 
     sampling: SamplingParams
     multiplier: float = 1
@@ -68,8 +71,8 @@ class Teacher:
     ) -> TeacherDistribution:
         """Return the target's distributions [blocks, label_count, k] for each block's labels.
 
-        `final_states` [length, hidden] are the target's, `tokens` [2, length] has ids and
-        positions, and the first row of `anchors` [3, blocks] has the anchors' indexes.
+        `final_states` [length, hidden] are the input of the target's LM head. `tokens` [2, length]
+        and `anchors` [3, blocks] are as in a `MicroBatch`.
         """
         sampling, multiplier, softcap = self._distillation
         # The index of the state that predicts each label: [blocks, label_count].
@@ -96,7 +99,8 @@ class Teacher:
     def _top_tokens(self, states: Tensor, row_ids: Tensor, spans: Tensor | None) -> list[Tensor]:
         """Return the ids and probabilities [n, k] of the top tokens after `states` [n, hidden].
 
-        Sampling penalties need the row's ids [length] and the states' `spans` [n, 3].
+        Sampling penalties need `row_ids` [length], and each state's `spans` [n, 3] from
+        `_penalty_spans`.
         """
         logit_count = len(states) * len(self._lm_head)
         chunk_count = math.ceil(logit_count / CHUNK_LOGITS[states.device.type])

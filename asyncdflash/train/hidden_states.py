@@ -31,11 +31,11 @@ class HiddenStatesSource(Protocol):
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
         """Start writing a row's hidden states into `buffer`, and return a function to await.
 
-        Once that has returned, the drafter may take its turn with the buffer.
+        Once that has returned, the write is queued, and the drafter may queue its read behind it.
         """
 
     async def confirm(self) -> None:
-        """Raise unless all hidden states so far were the target's. Called before a checkpoint."""
+        """Raise if a server has swapped the target for another model. It precedes a checkpoint."""
 
     async def busy_seconds(self) -> dict[str, float]:
         """Return the time that each executor has spent computing since the last call, by name."""
@@ -52,6 +52,7 @@ class TargetRunner:
     ) -> None:
         self.graphs = graphs
         self._side_stream = SideStream(*devices)
+        # At most one wrapper makes a CUDA graph: one serves the mode "manual", the other "trees".
         self.hidden_states = graphs.capture(graphs.tree(forward))
 
     @classmethod
@@ -60,7 +61,7 @@ class TargetRunner:
     ) -> Self:
         """Make the runner of a loaded target, whose layers are compiled as `mode` allows.
 
-        It gives the hidden states of the layers `taps` and, with `final`, the last layer's too.
+        It gives the hidden states of the layers `taps` and, with `final`, the LM head's input too.
         """
         target, capabilities = loaded
         graphs = target_graphs(target, capabilities, mode)
@@ -90,7 +91,10 @@ class LocalHiddenStates:
     async def from_targets(
         cls, targets: Workers[LoadedTarget], taps: tuple[int, ...], mode: GraphMode, final: bool
     ) -> Self:
-        """Make the source, with a runner for each loaded target on that target's executor."""
+        """Make the source, with a runner for each loaded target on that target's executor.
+
+        It gives the hidden states of the layers `taps` and, with `final`, the LM head's input too.
+        """
         runners = await targets.run_on_all(
             lambda loaded: TargetRunner.from_loaded(loaded, taps, mode, final)
         )
@@ -102,7 +106,10 @@ class LocalHiddenStates:
             await executor.run(runner.warm_up, tokens)
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
-        """Have the next target write a row's hidden states into `buffer`; return the job's wait."""
+        """Have the next target write a row's hidden states into `buffer`.
+
+        Returns a function that waits for that job.
+        """
         executor, runner = next(self._round_robin)
         return executor.submit(runner.fill, tokens, buffer)
 

@@ -36,7 +36,7 @@ _NOT_A_SAMPLE = "not made by one of Sample's from_ methods"
 
 
 class LiveLoader:
-    """The `DataLoader` of a live run. It is made on the data executor, which alone changes it.
+    """The `DataLoader` of a live run. Only the data executor changes the samples that it holds.
 
     `resumed` says whether the run has a checkpoint.
 
@@ -58,6 +58,7 @@ class LiveLoader:
         self._emit = emit
         self._record_file = RunDir(settings.output).live_samples if settings.live.record else None
         self.notices: list[str] = []
+        # `barred` has the questions of `eval.path`, which must stay out of training.
         self._eval_path_prompts, barred = read_eval(settings, chat, self.notices.append)
         self.history = _open_history(settings, chat, resumed)
         self._split = StreamSplit(settings, chat, self.history, barred)
@@ -118,7 +119,7 @@ class LiveLoader:
             longest = settings.data.longest_sample
             row_length, anchors = row_shape(settings, longest, trained_share=1, packs=packs)
             plan = make_plan(settings, hidden_size, row_length, anchors)
-            # A live run's exports are served, so they need whole blocks from the start.
+            # No curriculum of half-size blocks: a live run's exports are served from the start.
             self._plan = replace(plan, packs=packs, curriculum=0, halved_steps=0)
         return self._plan
 
@@ -184,7 +185,7 @@ class LiveLoader:
         return None
 
     def _record(self, sequence: Tokens) -> None:
-        """Append a trained sequence to the run's file of samples, if `live.record` is set."""
+        """Append a training sequence to the run's file of samples, if `live.record` is set."""
         if self._record_file is None:
             return
         line = {"input_ids": sequence.ids.tolist(), "loss_mask": sequence.mask.astype(int).tolist()}

@@ -22,7 +22,8 @@ Weighting = Literal["dpace", "decay"]
 
 # The logits in a chunk. A GPU wants large matmuls, and a CPU wants them to stay in its cache.
 CHUNK_LOGITS = {"cuda": 300_000_000, "cpu": 6_000_000}
-# For a larger vocabulary, a few sampled rows of the LM head cost less than a matmul with them all.
+# The largest vocabulary whose gradient is exact by default. Above it, a few sampled rows of the LM
+# head cost less than a matmul with them all.
 EXACT_VOCABULARY = 16_384
 
 
@@ -73,7 +74,7 @@ class Loss:
 
     The LM head is frozen, so only its input needs a gradient, and that is worked out by hand.
     Unless `exact` is set, it is sampled for a large vocabulary. `metrics` names what the loss
-    reports, of which "loss" is always the cross-entropy.
+    reports, of which "loss" is always the cross-entropy. `compile` wraps the parts to compile.
     """
 
     def __init__(
@@ -233,7 +234,7 @@ class Loss:
             gradient = (grad_logits @ lm_head).float()
             coefficients = -soft_labels
         else:
-            # The teacher's likeliest token has its exact part. Samples stand for all other tokens.
+            # The term of the teacher's likeliest token is exact. Samples estimate all the others.
             count = self._config.gradient_samples
             top_token = tokens[:, :1]
             top_prob = probability(logits.gather(-1, top_token), logsumexp)
@@ -277,8 +278,8 @@ class Loss:
 
         The scalar is sum(input * gradient) over the inputs whose gradient was worked out by hand,
         so backward hands each exactly that gradient. The variant's own loss terms are added to it.
-        `states` is [blocks, block_size, hidden], and the other per-block tensors are [blocks,
-        labels, ...].
+        The arguments up to `teacher` are those of `__call__`. `grad_bias_table` [vocabulary, rank]
+        was summed by `_chunk`, and the rest are its results, each [blocks, labels, ...].
         """
         states = states[:, self._drafter.first_draft_slot :]
         inputs = states
@@ -295,7 +296,7 @@ class Loss:
 
         used_blocks = valid[:, 0].float().sum()
         accepted = (terms.correct & valid).float().cumprod(-1)
-        # Each metric is a sum and a count. A block also yields the target's own next token.
+        # Each metric is a sum and a count. The acceptance length includes each block's bonus token.
         metrics = terms.metrics | {
             "loss": ((weights * nll).sum(), weights.sum()),
             "acceptance": (used_blocks + accepted.sum(), used_blocks),

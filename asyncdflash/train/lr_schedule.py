@@ -67,7 +67,10 @@ def is_warm_start(settings: Settings) -> bool:
 
 
 def peak_learning_rate(settings: Settings, hidden_size: int, steps: int | None) -> float:
-    """Return the peak learning rate: `train.lr`, or a default for this size and run length."""
+    """Return `train.lr`, or a default for the drafter's hidden size and the run's `steps`.
+
+    A run with no end (`steps` is None) counts as a short one.
+    """
     if settings.train.lr:
         return settings.train.lr
     if settings.train.optimizer == "muon":

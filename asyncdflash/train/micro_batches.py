@@ -14,7 +14,8 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
 from asyncdflash.train.plan import Plan
 
-# Anchors lie unevenly. Without this slack, most rows would need one more micro-batch for a few.
+# A micro-batch spans this many times its even share of the row. Anchors lie unevenly, so without
+# the slack most rows would need one more micro-batch for the last few.
 _LENGTH_SLACK = 1.25
 _LENGTH_MULTIPLE = 128
 
@@ -47,7 +48,7 @@ def micro_batch_length(config: DrafterConfig, row_length: int, micro_batches: in
 
 
 def empty_rows(plan: Plan) -> list[PackedRow]:
-    """Return a row without samples for each of the plan's anchor counts, to warm up on."""
+    """Return a row without samples for each of `plan.anchor_counts`, to warm up on."""
     rng = np.random.default_rng(0)
     return [make_row([], plan.row_length, anchors, rng) for anchors in plan.anchor_counts]
 

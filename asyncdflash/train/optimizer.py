@@ -57,6 +57,7 @@ class MuonConfig:
 
     @classmethod
     def tuned(cls) -> "MuonConfig":
+        """Return the config for `train.tuned`, whose momentum starts lower and rises."""
         return cls(initial_momentum=0.8)
 
     def dampening_at(self, update_count: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ def orthogonalise(matrices: Tensor, triton: bool = False) -> Tensor:
 
     These are five Newton-Schulz iterations, taken two at a time on the Gram matrix. They run in
     the dtype of the input: torch's Muon always iterates in bf16, whose rounding would make the
-    loss curve depend on the device layout.
+    loss curve depend on the device layout. `triton` allows our kernel for symmetric results.
     """
     _, rows, columns = matrices.shape
     if rows > columns:
@@ -82,7 +83,7 @@ def orthogonalise(matrices: Tensor, triton: bool = False) -> Tensor:
     def iteration_factor(gram: Tensor) -> Tensor:
         """Return A·I + B·gram + C·gram², by which one iteration multiplies.
 
-        All polynomials of one Gram matrix commute, so their products are symmetric.
+        All polynomials of one Gram matrix commute, so a matmul of two is symmetric.
         """
         factor = symmetric_matmul(gram, gram, times=_C, plus=_B)
         factor.diagonal(dim1=1, dim2=2).add_(_A)
@@ -119,7 +120,8 @@ def _nesterov_momentum(
 ) -> None:
     """Fold the scaled gradient into `momentum`, and write the Nesterov update into `direction`.
 
-    The first three are flat [n], and the others scalars. Unless `is_finite`, `momentum` stays.
+    The first three are flat [n], and the others scalars. `dampening` is the new gradient's weight
+    in the moving average. Unless `is_finite`, `momentum` stays as it is.
     """
     grad = torch.where(is_finite, grad * grad_scale, momentum)
     momentum.lerp_(grad, dampening)

@@ -34,7 +34,10 @@ class _MicroBatchTensors(NamedTuple):
 
 
 class _RowTensors(NamedTuple):
-    """A row as tensors on the host: whole for the target, and in micro-batches for the drafter."""
+    """A row as tensors on the host: whole for the target, and in micro-batches for the drafter.
+
+    `sample_tokens` counts its tokens without the padding.
+    """
 
     tokens: Tensor
     micro_batches: list[_MicroBatchTensors]
@@ -53,7 +56,7 @@ class Pipeline:
     """The flow of this process's rows: `feed` runs the targets ahead, and `step` trains on them.
 
     Row i of a step goes to replica i modulo the number of replicas, through that replica's ring of
-    buffers. `changed` is notified whenever the size of another step becomes known.
+    buffers. `changed` is notified whenever `feed` has got another step's rows, or found the end.
     """
 
     plan: Plan
@@ -123,7 +126,7 @@ class Pipeline:
     async def step(self, lr: float, weight_decay: float) -> tuple[PendingMetrics, int] | None:
         """Queue the next step's forward passes, backward passes and update on the devices.
 
-        Returns its metrics to come and this process's number of tokens, or None after the last.
+        Returns its pending metrics and this process's number of tokens, or None if no step is left.
         """
         await self.changed.until(lambda: not self.is_starved)
         row_count = self._fed_step_sizes.popleft()
@@ -165,7 +168,7 @@ class Pipeline:
         return {name: round(min(1, seconds / elapsed), 3) for name, seconds in busy_seconds.items()}
 
     async def _send(self, rows: list[PackedRow], rings: list[Ring[_RowInFlight]]) -> None:
-        """Deal the rows out to the rings in turn. Each starts on a target once it has a buffer."""
+        """Deal the rows out to the replicas' rings. A row goes to a target once it has a buffer."""
 
         def start_writing(row: _RowTensors, buffer: Buffer) -> _RowInFlight:
             return _RowInFlight(row, self.hidden_states.fill(row.tokens, buffer))

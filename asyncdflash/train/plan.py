@@ -26,7 +26,7 @@ _MIN_EPOCH_STEPS = 500
 _SAMPLES_PER_ROW = 4
 _MIN_PACKED_ROW_LENGTH = 512
 _ROW_LENGTH_MULTIPLE = 128
-# The share of the samples that a long row holds without cutting them.
+# A row that is lengthened for long samples holds this share of the samples without cutting them.
 _UNCUT_SHARE = 0.99
 
 _TRAINED_TOKENS_PER_ANCHOR = 5
@@ -60,12 +60,14 @@ class Plan:
         micro_batches: The micro-batches among which a row's anchors are divided.
         curriculum: The share of the steps, from the first, that should train on half-size blocks
             with twice the anchors.
-        halved_steps: The number of steps that do. It differs from that share if `train.minutes`
-            changed the length too late.
+        halved_steps: The number of steps that train on half-size blocks. It differs from that
+            share if `train.minutes` changed the run's length too late.
         lr: The peak learning rate.
         weight_decay: The weight decay of the parameters that Muon updates.
         epoch_steps: The steps in an epoch if the weight decay was derived from them, or None.
-        tuned: Whether the drafter has our initialisation and input scales, and not the paper's.
+        tuned: Whether `train.tuned` applies: the drafter then has our initialisation, and not
+            the paper's, and Muon evens out the channels of the target's hidden states.
+        loss: How a block's slots are weighted in the loss.
         exact_gradient: Whether the LM head's gradient is exact for a large vocabulary too.
         distills: Whether the labels are the target's distribution, and not the samples' tokens.
     """
@@ -140,7 +142,8 @@ def make_plan(
 ) -> Plan:
     """Resolve the plan of a new run, filling in a default for each setting that is unset.
 
-    `epoch_rows` is the number of rows in an epoch, and 0 for a stream, which has no epochs.
+    `hidden_size` is the drafter's, and `anchors` their number in a row. `epoch_rows` is the number
+    of rows in an epoch, and 0 for a stream, which has no epochs.
     """
     train = settings.train
     rows_per_step = _rows_per_step(settings, row_length, epoch_rows)
@@ -186,7 +189,7 @@ def _rows_per_step(settings: Settings, row_length: int, epoch_rows: int) -> int:
     """Return the batch size in rows: from `train.batch_tokens`, or growing with the data."""
     if settings.train.batch_tokens:
         return max(1, settings.train.batch_tokens // row_length)
-    # Long rows hold no more samples than usual ones, so a step keeps as many of them.
+    # A row that was lengthened for long samples holds no more of them, so a step keeps its rows.
     max_rows = _MAX_STEP_TOKENS // min(row_length, settings.data.longest_sample)
     return max(1, min(epoch_rows // _MIN_EPOCH_STEPS, max_rows))
 
@@ -195,7 +198,8 @@ def _curriculum_share(settings: Settings, tuned: bool) -> float:
     """Return the share of the steps that train on half-size blocks.
 
     That is `train.curriculum`. By default only a new drafter with long blocks has a curriculum,
-    and not if drafters are exported on the way: those need whole blocks.
+    and only with the `tuned` recipe. Nor is there one if drafters are exported on the way: those
+    need whole blocks.
     """
     if settings.train.curriculum is not None:
         return settings.train.curriculum
@@ -209,10 +213,10 @@ def _curriculum_share(settings: Settings, tuned: bool) -> float:
 def row_shape(
     settings: Settings, longest_sample: int, trained_share: float, packs: bool
 ) -> tuple[int, int]:
-    """Return the usual row's length in tokens, and its number of anchors.
+    """Return a row's length in tokens, at most the limit on a sample's, and its number of anchors.
 
-    The anchors follow the trained share of the samples' tokens. `packs` says whether several
-    samples may share a row.
+    The anchors grow with `trained_share`, the share of the samples' tokens that have a loss.
+    `packs` says whether several samples may share a row.
     """
     if settings.data.max_length:
         row_length = settings.data.max_length
@@ -231,7 +235,7 @@ def long_row_shape(
 ) -> tuple[int, int] | None:
     """Return the length and anchors of a row that holds nearly every sample whole.
 
-    Returns None if the usual row cuts few enough of the samples.
+    Returns None if few enough samples exceed the longest row that `row_shape` would give.
     """
     cut_samples = (sample_lengths > settings.data.longest_sample).sum()
     if cut_samples <= MAX_CUT_SHARE * len(sample_lengths):

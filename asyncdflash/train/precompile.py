@@ -32,8 +32,8 @@ from asyncdflash.train.replica import Replica
 class StepToCompile(NamedTuple):
     """All that the compiled code of a replica's training step depends on.
 
-    `replicas` counts those in this process. With `halved`, the step has the curriculum's
-    half-size blocks.
+    `replicas` is the number of replicas in this process. With `halved`, the step has the
+    curriculum's half-size blocks.
     """
 
     config: DrafterConfig
@@ -55,7 +55,8 @@ Wait = Callable[[], Awaitable[None]]
 async def precompiling(step: StepToCompile, emit: Emit) -> AsyncIterator[Wait]:
     """Start two helper processes that compile the training step, and yield a wait for their end.
 
-    A helper's failure is only a notice. Leaving the block kills them.
+    The second compiles the curriculum's half-size blocks, or else only the loss. A helper's failure
+    is only a notice. Leaving the block kills them.
     """
     if step.plan.curriculum:
         second_step = step._replace(halved=True)
@@ -113,14 +114,16 @@ def _compile_step(step: StepToCompile) -> None:
     plan = step.plan
     zeros = torch.zeros(config.vocab_size, config.hidden_size, dtype=step.dtype, device=step.device)
     head_class = Float8Head if step.fp8 else FrozenHead
-    head = head_class(config, zeros, zeros)
+    head = head_class(config, zeros, zeros)  # The embedding and the LM head.
     # The rank and the world's size decide the size of the optimizer's shard.
     world = World()
     world.rank = step.rank
     world.size = step.processes
+    # The mode "off" compiles, and only leaves out the CUDA graphs.
     replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
     shard = OptimizerShard(replica, plan, world, index=0, local_replicas=step.replicas)
 
+    # The second row has twice the anchors, which selects the half-size blocks.
     row = empty_rows(plan)[1 if step.halved else 0]
     micro_batches = [
         (torch.from_numpy(tokens), torch.from_numpy(anchors))

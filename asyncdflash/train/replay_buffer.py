@@ -44,7 +44,10 @@ class ReplayBuffer:
         self.unused += 1
 
     def can_fill_step(self, rows: int, row_length: int, packs: bool) -> bool:
-        """Return whether it holds enough for a step of these rows, or as much as it ever will."""
+        """Return whether the buffer has enough samples for a step of `rows` rows, or is full.
+
+        Unless the run `packs`, a row takes only one sample.
+        """
         has_enough = self.tokens >= rows * row_length if packs else len(self) >= rows
         return has_enough or len(self) == self.capacity
 

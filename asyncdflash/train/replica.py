@@ -37,7 +37,8 @@ def _accumulate_grad(
 class Replica:
     """One device's copy of the drafter, which accumulates the gradient of micro-batches.
 
-    With an FP8 LM head, the drafter's layers compute in FP8 too.
+    With an FP8 LM head, the drafter's layers compute in FP8 too. `tap_scales` [taps · hidden] bring
+    the channels of the target's hidden states to one size. Only `train.tuned` uses them.
 
     Attributes:
         weights: All parameters, flat as `layout` says, in the dtype of the computation.
@@ -66,7 +67,8 @@ class Replica:
             tap_scales = tap_scales.to(device)
         self.specs = meta_drafter.parameter_specs(tap_scales)
         if plan.tuned:
-            # A small final norm narrows the first logits, which would otherwise cost early steps.
+            # `train.tuned` replaces the paper's initialisation. The final norm starts small enough
+            # for logits of at most unit variance, as larger ones cost early steps.
             self.specs["norm.weight"] = ParameterSpec(mean=1 / max(1, head.logit_std()))
         self.layout = FlatLayout.of(meta_drafter.parameter_shapes(), self.specs)
         self.weights = head.weight.new_zeros(self.layout.size)
@@ -74,6 +76,7 @@ class Replica:
         self.grad_ready: dict[str, StreamEvent] = {}
         if has_peers:
             self.grad_ready = {name: StreamEvent(device, external=True) for name in self.specs}
+        # Never trained. It makes the first layer's input need a gradient, so layers compile alike.
         self._zero_with_grad = torch.nn.Parameter(self.weights.new_zeros(()))
 
         self._teacher = None
@@ -90,11 +93,16 @@ class Replica:
             )
             self._drafter_and_loss[row_anchors // plan.micro_batches] = drafter, loss
         self.sums = MetricSums(loss.metrics, device)
+        # At most one of these makes a CUDA graph, as `runtime.graphs` says: "trees" compiles the
+        # forward pass for CUDAGraph Trees, and "manual" captures forward and backward together.
         self._run_forward = graphs.tree(self._forward)
         self._run_accumulate = graphs.capture(self._accumulate)
 
     def _make_drafter(self, block_size: int) -> DFlash:
-        """Build a drafter whose parameters are views of `weights`, and which adds to `grads`."""
+        """Build a drafter whose parameters are views of `weights`, and which adds to `grads`.
+
+        The drafters of all block sizes thus share their parameters.
+        """
         drafter = make_drafter(replace(self.config, block_size=block_size))
         drafter.assign_weights(self.layout.views(self.weights))
         drafter.attach_frozen_head(self._head)
@@ -112,7 +120,7 @@ class Replica:
     def make_buffer(self, row_length: int) -> Buffer:
         """Allocate room for the target's hidden states of one row: [row_length, layers · hidden].
 
-        The layers are the taps and, for distillation, the target's last layer after them.
+        The tapped layers come first. For distillation, the input of the target's LM head follows.
         """
         layers = len(self.config.taps) + (1 if self._teacher else 0)
         return Buffer(self.weights.new_zeros(row_length, layers * self.config.hidden_size))
@@ -129,7 +137,7 @@ class Replica:
             self._run_accumulate(tokens, anchors, hidden_states[start : start + tokens.shape[1]])
 
     def discard_gradient(self) -> dict[str, float]:
-        """Drop the gradient of the rows since the last step, and return their mean metrics."""
+        """End a validation: drop the gradient since the last step, and return the mean metrics."""
         means = self.sums.means(self.sums.flat.cpu().double())
         self.grads.zero_()
         self.sums.flat.zero_()

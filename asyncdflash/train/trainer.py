@@ -27,7 +27,8 @@ _BUSY_REPORT_SECONDS = 60
 class Trainer:
     """The step loop, which goes on from the checkpointer's last checkpoint.
 
-    All processes keep in step. Once a minute, `advise` gets each executor's busy share of the time.
+    All processes keep in step. Once a minute, `advise` gets the share of the time that each
+    executor was busy, from which it may suggest another division of the GPUs.
     """
 
     plan: Plan
@@ -68,7 +69,7 @@ class Trainer:
             raise servers_lost
 
     async def _rows_of_step(self, step: int) -> list[PackedRow] | None:
-        """Load a step's rows for the pipeline, and note that its block size is settled."""
+        """Load a step's rows, and note it: a time budget can no longer change its block size."""
         self._last_fed_step = step
         return await self.loader.rows(step, self.plan.anchors_at(step))
 
@@ -135,7 +136,7 @@ class Trainer:
         await self.record(event)
 
     async def _save(self) -> None:
-        """Start a checkpoint, once the steps so far are logged and their target is confirmed."""
+        """Start a checkpoint, once all steps are logged and no server has swapped the target."""
         await self._log.flush()
         await self.pipeline.hidden_states.confirm()
         await self.checkpointer.save(self.step, self.plan, self._saving)

@@ -18,7 +18,8 @@ _ROWS_BETWEEN = 100
 class Validation(NamedTuple):
     """Held-out rows that are measured every `interval` steps.
 
-    `rows_by_anchors` has the same samples once for each number of anchors that a step can have.
+    `rows_by_anchors` has the same samples once for each number of anchors that a row can have,
+    which is doubled while the curriculum halves the blocks.
     """
 
     rows_by_anchors: dict[int, list[PackedRow]]

@@ -36,7 +36,8 @@ def latest_checkpoint(
     """Open the newest whole checkpoint in a run's folder, and warn of each newer, damaged one.
 
     Returns None if the run has no checkpoint. A caller that will resume training must give
-    `was_unpacked`, which `migrate` asks about a checkpoint of the first release.
+    `was_unpacked`. It says whether the first release, whose checkpoints do not record it, trained
+    this target with one sample to a row.
     """
     run_dir = RunDir(output)
     folders = run_dir.checkpoints_newest_first()
@@ -64,6 +65,7 @@ def _open_checkpoint(folder: Path, was_unpacked: Callable[[], bool]) -> Checkpoi
     """Read a checkpoint of any released format, and verify the checksums of its tensors.
 
     An InputError means that a later release wrote it. Any other error means that it is damaged.
+    `was_unpacked` says whether the first release trained this target with one sample to a row.
     """
     stored = dict(json.loads((folder / METADATA_FILE).read_bytes()))
     version = stored.pop("format")
@@ -100,6 +102,7 @@ def _unknown_keys(stored: dict[str, Any], schema: Any) -> list[str]:
 
 
 def _needs_newer_release(folder: Path, evidence: str) -> InputError:
+    """Build the error for a checkpoint with `evidence`: a format or keys that we do not know."""
     return InputError(
         f"{folder} has {evidence}: it needs a newer asyncdflash",
         cause=CheckpointFault.NEWER_RELEASE,

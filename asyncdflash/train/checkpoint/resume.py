@@ -48,7 +48,7 @@ def binding_settings(settings: Settings) -> dict[str, Any]:
 
 
 def given_settings(settings: Settings) -> list[str]:
-    """Return the names of the binding settings that the user set, and did not leave to default."""
+    """Return the names of the `binding_settings` that the user set explicitly."""
     names = []
     for name in binding_settings(settings):
         section, key = _section_and_key(settings, name)
@@ -63,7 +63,8 @@ def settings_to_resume_with(
     """Return a copy of `settings` in which each unset one has the checkpoint's value.
 
     Raises InputError if the target has changed, or if a setting that shapes the loss curve is
-    set and differs from the checkpoint's. `warn` is told which of the user's were taken over.
+    set and differs from the checkpoint's. `warn` is told of the settings that the earlier command
+    gave and this one leaves out.
     """
     _check_same_target(checkpoint, settings)
     values = binding_settings(settings)
@@ -106,7 +107,7 @@ def _section_and_key(settings: Settings, name: str) -> tuple[BaseModel, str]:
 def _check_unfinished(checkpoint: Checkpoint, output: Path, name: str) -> None:
     """Refuse a command that leaves out the setting `name`, which a finished run was given.
 
-    It probably asks for a full run after a short trial, whose drafter must not pass for that.
+    The user probably wants a full run after a short trial, and must not get the trial's drafter.
     """
     if checkpoint.step == checkpoint.plan.steps:
         raise InputError(

@@ -88,7 +88,7 @@ class Checkpoint:
         return self.plan.halves_blocks(self.step)
 
     def as_served(self) -> "Checkpoint":
-        """Return it with the drafter's config as exported: with the block size that it learnt."""
+        """Return this checkpoint with the exported config, whose block is halved if `is_halved`."""
         if not self.is_halved:
             return self
         return replace(self, drafter=self._served_config().to_json())
