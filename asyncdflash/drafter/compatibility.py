@@ -24,7 +24,7 @@ class Mismatch(Enum):
 def with_window(config: DrafterConfig, settings: DrafterSettings) -> DrafterConfig:
     """Return `config` with the sliding window that the settings ask for, if any. 0 turns it off.
 
-    No weight depends on the window, so an existing drafter can be trained on with another.
+    No weight depends on the window, so an existing drafter can continue training with another.
     """
     window = settings.sliding_window
     if window is None:
@@ -90,7 +90,7 @@ def _check_against_settings(config: DrafterConfig, settings: DrafterSettings, so
     `source` is the setting that named that drafter, for the message.
     """
     variant = variant_of(config)
-    # A drafter can grow into a variant that extends its own.
+    # A drafter can continue training as a variant that subclasses its own, as DFlash2 does DFlash.
     if settings.variant and not issubclass(VARIANTS[settings.variant], variant):
         raise InputError(
             f"{settings.variant} contradicts {source}, which is a {variant.name}; leave it unset",

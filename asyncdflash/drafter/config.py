@@ -71,8 +71,8 @@ class DrafterConfig:
             "sample_from_anchor": self.sample_from_anchor,
             **self.options,
         }
-        # Without the scale and `causal`, runtimes would scale Gemma's embeddings, and make sliding
-        # layers causal.
+        # Without `input_embedding_scale`, runtimes would scale Gemma's embeddings. Without
+        # `causal`, they would make sliding layers causal.
         dflash_config: dict[str, Any] = {
             **in_both_places,
             "input_embedding_scale": self.embedding_scale,

@@ -27,7 +27,7 @@ def invalid_value(key: str, value: Any, expected: str) -> InputError:
 
 
 def unsupported(description: str) -> InputError:
-    """Return the error for a config with a feature that is not implemented."""
+    """Return the error for an unimplemented feature, given a clause like "its hidden_act is x"."""
     return InputError(
         f"{description}, which asyncdflash does not support", cause=ConfigFault.UNSUPPORTED
     )

@@ -131,7 +131,7 @@ def _check_supported(keys: ConfigKeys, qwen3: Any) -> None:
     supported_values: dict[str, tuple[Any, ...]] = {
         "hidden_act": ("silu",),
         "rope_type": ("default", *ROPE_INIT_FUNCTIONS),
-        # With these two, the runtimes rotate a part of each head, and transformers' Qwen3 all.
+        # These two ask for RoPE on only a part of each head, and our layers rotate all of it.
         "partial_rotary_factor": (1,),
         "rope_dim": (qwen3.head_dim,),
         "attention_sink_bias": (False,),

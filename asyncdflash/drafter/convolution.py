@@ -11,7 +11,8 @@ from asyncdflash.drafter.layers import Layer, Sublayer
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.ops.convolution import convolve
 
-# DFlash2's measured training time over DFlash's, as bytes of memory traffic for each slot.
+# The measured extra time to train one slot of DFlash2 rather than DFlash, as the bytes of memory
+# traffic that would take as long.
 CONVOLUTION_TRAFFIC_BYTES = 1.2e6
 
 

@@ -85,10 +85,11 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
 
 
 def default_window(positions: np.ndarray, block_size: int) -> int:
-    """Choose a sliding window that training often fills, from the anchors' `positions` in samples.
+    """Choose a sliding window, in tokens, that the contexts in training often fill.
 
-    Such a drafter meets nothing new in a context longer than its window: neither longer distances,
-    nor a context that lacks a sample's first tokens, which act as attention sinks.
+    `positions` [anchors] are the training anchors' positions in their samples, and so the lengths
+    of their contexts. Such a drafter meets nothing new in a context longer than its window: neither
+    longer distances, nor one that lacks a sample's first tokens, which act as attention sinks.
     """
     often_reached = int(np.quantile(positions, 1 - _FULL_WINDOW_SHARE))
     window = often_reached // _WINDOW_MULTIPLE * _WINDOW_MULTIPLE
@@ -117,14 +118,14 @@ def _attention_shape(target: TargetSpec) -> tuple[int, int, int]:
 
 
 def _intermediate_size(target: TargetSpec) -> int:
-    """Return the target's MLP size, unless that is only the size of one small expert of a MoE."""
+    """Return the drafter's MLP size: the target's, unless that is so small as to be an expert's."""
     hidden_size = target.config_value("hidden_size")
     size = target.config_value("intermediate_size")
     return size if isinstance(size, int) and size >= 2 * hidden_size else 3 * hidden_size
 
 
 def _choose_taps(target: TargetSpec, requested: list[int] | None) -> tuple[int, ...]:
-    """Return the target's layers whose hidden states the drafter reads: as requested, or spread."""
+    """Return the target's layers that the drafter reads: as requested, or else evenly spaced."""
     taps = tuple(
         requested or _evenly_spaced_taps(target.num_layers, target.config_value("hidden_size"))
     )
@@ -148,7 +149,7 @@ def _evenly_spaced_taps(num_layers: int, hidden_size: int) -> list[int]:
 
 
 def _portable_rope(target_rope: dict[str, Any]) -> dict[str, Any]:
-    """Return the target's RoPE base, and its scaling if all serving runtimes can apply that.
+    """Return the drafter's RoPE: the target's base, and its scaling if all runtimes support that.
 
     Where the target's parameters differ by layer type, those of full attention are taken.
     """

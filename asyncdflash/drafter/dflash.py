@@ -26,9 +26,7 @@ class SlotCost(NamedTuple):
     """What a variant adds to DFlash's cost of training one slot, for the time and memory plans."""
 
     matmul_weights: int = 0  # Weights outside the decoder layers that a slot is multiplied by.
-    saved_activations: int = (
-        0  # Activations outside the decoder layers that are saved for the backward pass.
-    )
+    saved_activations: int = 0  # Activations outside those layers, saved for the backward pass.
     traffic_bytes: float = 0  # Bytes of memory traffic that would take as long as its other work.
     logit_buffers: int = 0  # Further buffers, each the size of one chunk's logits.
 
@@ -36,8 +34,8 @@ class SlotCost(NamedTuple):
 class DFlash(nn.Module):
     """A block-parallel drafter that attends to the target's hidden states.
 
-    It is built as a meta model, so that no random generator is drawn from, and is given its weights
-    afterwards. The parameters' names are those of the export.
+    The drafter is built as a meta model, so that no random generator is drawn from, and is given
+    its weights afterwards. The parameters' names are those of the export.
     """
 
     name: ClassVar[str] = "dflash"  # In the setting `drafter.variant`.
@@ -95,7 +93,7 @@ class DFlash(nn.Module):
     def shorten_block(weights: dict[str, Tensor], block_size: int) -> dict[str, Tensor]:
         """Cut the tensors that depend on the block size down to a smaller `block_size`.
 
-        None of DFlash's do. A variant with an entry for each slot overrides this.
+        None of DFlash's do. A variant with a weight for each position in a block overrides this.
         """
         return weights
 
@@ -106,8 +104,8 @@ class DFlash(nn.Module):
     def parameter_specs(self, tap_scales: Tensor | None = None) -> dict[str, ParameterSpec]:
         """Return how each parameter is initialised and which optimizer updates it, by its name.
 
-        `tap_scales` [taps * hidden_size] selects the tuned recipe, and holds the factors that bring
-        all channels of the target's hidden states to the same magnitude.
+        `tap_scales` [taps * hidden_size] bring all channels of the target's hidden states to the
+        same magnitude. Giving them selects our initialisation (train.tuned), and None the paper's.
         """
         specs = self._specs_by_parameter(tap_scales)
         return {name: specs[parameter] for name, parameter in self.named_parameters()}
@@ -115,7 +113,8 @@ class DFlash(nn.Module):
     def _specs_by_parameter(self, tap_scales: Tensor | None) -> dict[Tensor, ParameterSpec]:
         """Return each parameter's initialisation and optimizer. A variant adds its own modules'.
 
-        `tap_scales` [taps * hidden_size], which equalise the inputs, select the tuned recipe.
+        `tap_scales` [taps * hidden_size] bring all input channels to the same magnitude. Giving
+        them selects our initialisation (train.tuned), and None the paper's.
         """
         specs: dict[Tensor, ParameterSpec] = {}
         for module in self.modules():
@@ -185,7 +184,8 @@ class DFlash(nn.Module):
         """Run the decoder layers and the final norm. Returns [blocks, block_size, hidden_size].
 
         `hidden_states` [slots, hidden_size] are the slots' embeddings. `context` is
-        [context, hidden_size], or None if it is in the KV cache. `positions` covers both.
+        [context, hidden_size], or None if it is in the KV cache. `positions` is [context + slots],
+        or then only [slots].
         """
         cos, sin = self._rope_cos_sin(hidden_states, positions)
         for layer, layer_kind in zip(self.layers, self.config.layer_masks, strict=True):
@@ -194,7 +194,7 @@ class DFlash(nn.Module):
         return normed.view(-1, self.config.block_size, self.config.hidden_size)
 
     def _rope_cos_sin(self, like: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Return RoPE's cos and sin [tokens, 1, head_dim] at `positions`, in `like`'s dtype."""
+        """Return RoPE's cos and sin [n, 1, head_dim] at `positions` [n], in `like`'s dtype."""
         cos, sin = self.rotary(like, positions[None])
         return cos[0, :, None], sin[0, :, None]
 
@@ -241,7 +241,8 @@ class DFlash(nn.Module):
     def label_weights(self, teacher_probs: Tensor, draft_probs: Tensor) -> Tensor:
         """Return -dL/d(log p) of the LM head's loss L, for the drafter's p of each teacher token.
 
-        Both arguments and the result are [slots, k]. Here L is the cross-entropy.
+        The teacher's tokens are the k that a slot is trained towards. Both arguments and the result
+        are [slots, k]. Here L is the cross-entropy.
         """
         return teacher_probs
 
@@ -261,7 +262,7 @@ class DFlash(nn.Module):
         slot_weights: Tensor,
         *reduced_logits: Tensor,
     ) -> LossTerms:
-        """Return the variant's extra loss, which DFlash lacks, and which slots draft their label.
+        """Return the variant's extra loss, 0 for DFlash, and whether each slot predicts its label.
 
         Args:
             hidden_states: [blocks, draft_len, hidden_size], the drafter's final ones.

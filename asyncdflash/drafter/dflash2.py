@@ -83,7 +83,10 @@ class DFlash2(DFlash):
         return SlotCost(traffic_bytes=CONVOLUTION_TRAFFIC_BYTES)
 
     def _specs_by_parameter(self, tap_scales: Tensor | None) -> dict[Tensor, ParameterSpec]:
-        """Initialise the convolutions and the selector as no-ops, so a trained DFlash can grow."""
+        """Add the convolutions and the selector to DFlash's specs, initialised as no-ops.
+
+        So a trained DFlash can continue training as a DFlash2, and lose nothing.
+        """
         specs = super()._specs_by_parameter(tap_scales) | convolution_specs(self)
         selector = self.candidate_selector
         specs[selector.predecessor_codebook] = ParameterSpec(std=0.1)

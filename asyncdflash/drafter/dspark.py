@@ -93,7 +93,7 @@ class DSpark(DFlash):
     @staticmethod
     def read_options(keys: ConfigKeys, config: DrafterConfig) -> dict[str, Any]:
         """Read and validate DSpark's own keys from an existing drafter's `config.json`."""
-        keys.check_supported("dspark_draft_topk", supported=())
+        keys.check_supported("dspark_draft_topk", supported=())  # Any value is refused.
         keys.check_supported("markov_head_type", supported=("vanilla",))
         return {
             "markov_rank": keys.integer("markov_rank"),
@@ -129,7 +129,10 @@ class DSpark(DFlash):
         return weights
 
     def _specs_by_parameter(self, tap_scales: Tensor | None) -> dict[Tensor, ParameterSpec]:
-        """Initialise the Markov bias at zero, so that a trained DFlash can grow into a DSpark."""
+        """Add the Markov and confidence heads to DFlash's specs, with outputs that start at zero.
+
+        So a trained DFlash can continue training as a DSpark.
+        """
         specs = super()._specs_by_parameter(tap_scales)
         specs[self.markov_head.markov_w1.weight] = ParameterSpec(std=0.1)
         specs[self.markov_head.markov_w2.weight] = ParameterSpec(mean=0)
@@ -179,7 +182,7 @@ class DSpark(DFlash):
         slot_weights: Tensor,
         *reduced_logits: Tensor,
     ) -> LossTerms:
-        """Return the confidence head's binary cross-entropy, and which slots draft their label.
+        """Return the confidence head's binary cross-entropy, and which slots predict their label.
 
         The head learns the overlap of the drafter's and the teacher's distributions, which is the
         probability that a sampled draft token is accepted.

@@ -36,7 +36,7 @@ def config_text(config: DrafterConfig, dtype: torch.dtype) -> str:
 def save_weights(
     path: Path, config: DrafterConfig, weights: dict[str, Tensor], dtype: torch.dtype
 ) -> None:
-    """Write an export's `model.safetensors`, with the map of its vocabulary if that is reduced."""
+    """Write an export's `model.safetensors`, with `d2t` if the draft vocabulary is reduced."""
     tensors = {name: weight.to(dtype) for name, weight in weights.items()}
     if config.vocabulary:
         # The draft-to-target map holds offsets: draft token i is the target's token i + d2t[i].

@@ -35,7 +35,7 @@ class FrozenHead(nn.Module):
         device: torch.device,
         dtype: torch.dtype,
     ) -> Self:
-        """Wrap the target's embedding and LM head. In its own device and dtype, none is copied."""
+        """Wrap the target's embedding and LM head, copied only for another device or dtype."""
         weight = target.lm_head.to(device, dtype)
         is_tied = target.embedding is target.lm_head
         embedding = weight if is_tied else target.embedding.to(device, dtype)

@@ -15,7 +15,7 @@ Sublayer = Callable[[Tensor], Tensor]
 
 
 def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply NeoX-style RoPE to [tokens, heads, head_dim], given angles [tokens, 1, head_dim]."""
+    """Apply NeoX-style RoPE to [tokens, heads, head_dim]. `cos` and `sin` have just one head."""
     first_half, second_half = heads.chunk(2, -1)
     return heads * cos + torch.cat([-second_half, first_half], -1) * sin
 
@@ -36,7 +36,10 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(config.head_dim, config.norm_eps)
 
     def project_kv(self, hidden_states: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """Project [tokens, hidden_size] to rotated keys and values [tokens, kv_heads, head_dim]."""
+        """Project [tokens, hidden_size] to keys and values [tokens, kv_heads, head_dim].
+
+        The keys get RoPE, by `cos` and `sin` [tokens, 1, head_dim].
+        """
         keys = self.k_norm(self.k_proj(hidden_states).unflatten(-1, (-1, self.head_dim)))
         return _apply_rope(keys, cos, sin), self.v_proj(hidden_states).view(keys.shape)
 

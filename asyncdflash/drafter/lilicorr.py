@@ -157,7 +157,7 @@ class LiLiCorr(DFlash):
     def slot_cost(self) -> SlotCost:
         """Return what the reranker and the convolutions add to the cost of training one slot.
 
-        The reranker runs on a node for each of a slot's k candidates.
+        The reranker's sequence has one position, a node, for each of every slot's k candidates.
         """
         reranker = self.lilicorr
         options = self.config.options
@@ -243,7 +243,9 @@ class LiLiCorr(DFlash):
     ) -> Tensor:
         """Embed the `candidates` [blocks, draft_len, k], and run the reranker on them.
 
-        Returns [blocks, draft_len, k, k]: each candidate's score after each of the previous slot's.
+        `hidden_states` is [blocks, draft_len, hidden_size], `anchor_states` is
+        [blocks, reranker_size], and `log_probs` is shaped as `candidates`. Returns
+        [blocks, draft_len, k, k]: each candidate's score after each of the previous slot's.
         """
         embeddings = F.embedding(candidates, self._target_embedding)
         scores: Tensor = self.lilicorr(hidden_states, anchor_states, embeddings, log_probs)
@@ -254,8 +256,8 @@ class LiLiCorr(DFlash):
     def cache_shapes(self) -> list[tuple[int, int, int]]:
         """Return (KV heads, key size, value size) for each cached layer, and for one extra.
 
-        Any token may come before an anchor, so the extra layer keeps every token's anchor state,
-        half as a key and half as a value.
+        The reranker needs a projection of the token before a block, its anchor state. That may be
+        any token, so the extra layer keeps every token's, half as a key and half as a value.
         """
         size = self.lilicorr.context_proj.out_features
         return [*super().cache_shapes(), (1, size - size // 2, size // 2)]
@@ -265,7 +267,8 @@ class LiLiCorr(DFlash):
     ) -> None:
         """Cache the layers' keys and values of `context` [tokens, hidden_size], and anchor states.
 
-        The cache's last layer takes each token's anchor state, half as a key and half as a value.
+        A token's anchor state is what the reranker reads of it if a block follows. The cache's last
+        layer takes that, half as a key and half as a value.
         """
         super()._write_kv_cache(context, batch, kv_cache[:-1])
         first_half, second_half = self.lilicorr.encode_anchor(context)[:, None].chunk(2, -1)

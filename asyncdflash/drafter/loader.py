@@ -30,6 +30,7 @@ def read_config(name: str, *, setting: str = "drafter.model") -> DrafterConfig:
     with loading(setting, name):
         config_json = read_json(name, "config.json")
         config = parse_config(config_json)
+        # Our masked slots take a row of the target's embedding, and never one of their own.
         if _has_file(name, "mask_embedding.pt"):
             raise unsupported("it has a mask_embedding.pt")
         draft_vocab_size = config_json.get("draft_vocab_size") or config.vocab_size

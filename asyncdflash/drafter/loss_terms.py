@@ -52,8 +52,8 @@ class LossTerms(NamedTuple):
     """What a variant adds to the LM head's loss and to the step's metrics."""
 
     loss: Tensor | float  # Summed over the slots.
-    correct: Tensor  # [blocks, draft_len]: whether a slot would draft its label.
-    metrics: dict[str, tuple[Tensor, Tensor]]  # A sum and a count for each of its `metrics`.
+    correct: Tensor  # [blocks, draft_len]: whether a slot's best token is its label.
+    metrics: dict[str, tuple[Tensor, Tensor]]  # A sum and a count for each of `DFlash.metrics`.
 
 
 def previous_tokens(anchor_ids: Tensor, labels: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class ParameterSpec(NamedTuple):
     def initial_value(self, key: str, like: Tensor) -> Tensor:
         """Return the parameter's initial value, with the shape, dtype and device of `like`.
 
-        The random part depends only on `key`, so every device layout starts from the same drafter.
+        The random part is seeded only by `key`, so all device layouts start from the same drafter.
         """
         weight = torch.zeros_like(like) + torch.as_tensor(self.mean, device=like.device)
         if self.std:

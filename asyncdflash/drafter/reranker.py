@@ -170,7 +170,7 @@ class Reranker(nn.Module):
     def _attention_bias(self, draft_len: int) -> Tensor:
         """Return the attention bias [heads, nodes, nodes] for `draft_len` slots of k nodes each.
 
-        It depends only on the distance between two nodes' slots.
+        A node is one candidate of a slot. The bias depends only on the distance between the slots.
         """
         slots = torch.arange(draft_len, device=self.slot_embedding.device)
         distance = slots[:, None] - slots
@@ -188,8 +188,9 @@ class Reranker(nn.Module):
     def specs_by_parameter(self) -> dict[Tensor, ParameterSpec]:
         """Initialise the reranker to pick each slot's likeliest token, as plain DFlash does.
 
-        So a trained DFlash can grow into a LiLiCorr and lose nothing. Channel 0 marks the likeliest
-        candidate and reaches its incoming vector, and every outgoing vector points along channel 0.
+        So a trained DFlash can continue as a LiLiCorr and lose nothing. A transition scores the
+        cosine of one candidate's outgoing vector and the next's incoming one. Channel 0 marks the
+        likeliest candidate in its incoming vector, and all outgoing vectors point along channel 0.
         """
         size = self.in_head.in_features
         factor_dim = self.in_head.out_features

@@ -28,7 +28,7 @@ def make_drafter(config: DrafterConfig) -> DFlash:
 
 
 def with_variant(config: DrafterConfig, name: str) -> DrafterConfig:
-    """Return the config of the same layers in the variant `name`.
+    """Return `config` converted to the variant `name`, such as "dflash2", with its sizes kept.
 
     Options that both variants have keep their values, and the others take their defaults.
     """

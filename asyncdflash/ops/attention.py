@@ -18,6 +18,7 @@ from asyncdflash.ops import kernels
 
 # The side of a tile, which is FlexAttention's sparse block, in queries and in keys.
 _TILE = 128
+# Without FlexAttention, SDPA runs on this many consecutive queries at a time.
 _QUERIES_PER_BAND = 192
 # Above this head size, FlexAttention's default blocks do not fit a GPU's shared memory.
 _MAX_DEFAULT_HEAD_DIM = 256
@@ -31,7 +32,7 @@ class LayerMask(NamedTuple):
     """The attention pattern of one layer.
 
     `window` is its sliding window, if any. Unless it is `causal`, a token also sees the later
-    tokens of its own block.
+    tokens of its own block, which are the tokens that a drafter fills in together.
     """
 
     window: int | None
@@ -152,7 +153,7 @@ def _tokens_first(tensor: Tensor) -> Tensor:
 def _suits_span_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Return whether our Triton attention kernel supports these [batch, heads, tokens, dim].
 
-    It covers the common case, on the Hopper GPUs for which its blocks were tuned.
+    The kernel covers the common case, on the Hopper GPUs for which its block sizes were tuned.
     """
     batch_size, _, num_queries, head_dim = query.shape
     num_keys = key.shape[2]

@@ -15,7 +15,7 @@ def convolve(
     """Apply a causal depthwise convolution within each block, with a kernel that varies by slot.
 
     Args:
-        inputs: [slots, hidden], where slots = blocks * block size.
+        inputs: [slots, hidden]. A slot is one token of a draft block: slots = blocks * block size.
         base_kernel: [kernel size, hidden], which all slots share. Entry i weighs the input that
             lies i slots earlier.
         dynamic_kernel: [slots, kernel size, groups], which is added to the base. The channels of

@@ -84,6 +84,7 @@ def block_scaled_linear(
         cuda_version >= _FIRST_CUDA_WITH_BLOCK_SCALES
         and is_hopper
         and weight_scales.shape == (out_blocks, in_blocks)
+        # cuBLAS needs each line of fp32 scales to be aligned to 16 bytes.
         and len(fp8_inputs) % 4 == 0
         and in_blocks % 4 == 0
     )

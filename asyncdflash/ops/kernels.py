@@ -157,7 +157,7 @@ def _empty_topk_outputs(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def add_in_place(accumulator: Tensor, addend: Tensor) -> None:
-    """Add in place, for two tensors of one shape on a GPU. PyTorch is slow if the dtypes differ."""
+    """Do `accumulator += addend` on a GPU, for one shape. PyTorch is slow if the dtypes differ."""
     from asyncdflash.ops.triton import copies
 
     copies.add_in_place(accumulator, addend.contiguous())
@@ -166,8 +166,9 @@ def add_in_place(accumulator: Tensor, addend: Tensor) -> None:
 def symmetric(left: Tensor, right: Tensor, times: float = 1, plus: float = 0) -> Tensor:
     """Return `times * left @ right.mT + plus * left` on a GPU, where that is known to be symmetric.
 
-    Only one triangle is computed. `left` and `right` are [batch, rows, inner] in bf16, with the
-    same strides, and with sides that are multiples of 128. The result is [batch, rows, rows].
+    Muon's Newton-Schulz iterations use this, as only one triangle is computed. `left` and `right`
+    are [batch, rows, inner] in bf16, with the same strides, and with sides that are multiples of
+    128. They must be square unless `plus` is 0. The result is [batch, rows, rows].
     """
     from asyncdflash.ops.triton import symmetric_matmul
 

@@ -1,6 +1,7 @@
 """What training and decoding need of a large vocabulary's logits, from one pass over them.
 
-The vocabulary is cut into tiles. Each tile's maximum and logsumexp say where to look more closely.
+The vocabulary is cut into tiles. Top-k and sampling first choose tiles by their maximum or their
+probability, and then read only those.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from asyncdflash.ops import kernels
 _TILE_SIZE = 64
 # Smaller probabilities add nothing, and as denormal numbers they slow a CPU down.
 _MIN_LOG_PROB = -60.0
-# The multiplier is the range over the golden ratio, so its multiples spread evenly over the range.
+# Fibonacci hashing: the multiplier is the range over the golden ratio, so its multiples spread out.
 _HASH_RANGE = 2**16
 _HASH_MULTIPLIER = 40_503
 # Our top-k kernel's time grows with k, so PyTorch's is used above this.

@@ -26,13 +26,12 @@ _thread_state = threading.local()
 class LayerPages(NamedTuple):
     """One layer's paged KV cache.
 
-    A sliding-window layer has a `ring`: it uses only that many of a sequence's first pages, as a
-    ring buffer. Zero means that it uses them all.
+    A sliding-window layer uses only a sequence's first few pages, as a ring buffer.
     """
 
     keys: Tensor  # [kv heads, pages, page size, key dim]
     values: Tensor  # [kv heads, pages, page size, value dim]
-    ring: int = 0
+    ring: int = 0  # The pages in that ring buffer. Zero means that the layer uses all pages.
 
 
 class _ChunkGroup(NamedTuple):
@@ -45,6 +44,8 @@ class _ChunkGroup(NamedTuple):
 
 class PagedBatch:
     """The attention metadata of one forward pass over a paged KV cache.
+
+    A chunk is a run of consecutive tokens of one sequence, and all chunks are equally long.
 
     Args:
         block_table: [chunks, pages], the pages of each chunk's sequence.
@@ -90,7 +91,10 @@ class PagedBatch:
         layer.values.flatten(1, 2).index_copy_(1, slot_mapping, value.transpose(0, 1))
 
     def read_previous_token(self, layer: LayerPages) -> tuple[Tensor, Tensor]:
-        """Read the cached key and value [chunks, kv heads, dim] of the token before each chunk."""
+        """Read the cached key and value [chunks, kv heads, dim] of the token before each chunk.
+
+        A chunk that begins at position 0 gets those of position 0.
+        """
         previous_positions = (self.positions[:, :1] - 1).clamp(min=0)
         previous = PagedBatch(self._block_table, previous_positions, self._page_size, self._triton)
         _, slots = previous._block_table_and_slots(layer)
@@ -165,6 +169,7 @@ class PagedBatch:
         """Split the chunks into groups whose visible keys are few enough to gather at once.
 
         `start` and `stop` [chunks, chunk length] bound the key positions that each token sees.
+        `page_bytes` is the size of one page of keys, over all KV heads.
         """
         page_size = self._page_size
         max_gathered_pages = _MAX_GATHERED_BYTES[start.device.type] // page_bytes

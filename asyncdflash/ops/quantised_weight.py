@@ -1,6 +1,6 @@
 """Weights that stay in 4 or 8 bits, whatever format they were stored in.
 
-FP8 is multiplied as it is, where the GPU can. Any other weight is dequantised for the time of one
+FP8 is multiplied in FP8, where the GPU can. Any other weight is dequantised for the time of one
 matmul, by an expression that the compiler turns into one kernel.
 """
 
@@ -113,7 +113,8 @@ def _optional_buffer(tensor: Tensor | None) -> Tensor | None:
 class QuantisedLinear(nn.Linear):
     """An `nn.Linear` whose `weight` is a `QuantisedWeight`, which is assigned after it is built.
 
-    Being an `nn.Linear`, it takes a LoRA adapter. With `triton`, FP8 is multiplied as it is.
+    Being an `nn.Linear`, it takes a LoRA adapter. With `triton`, an FP8 weight is multiplied in
+    FP8, and not dequantised first.
     """
 
     weight: QuantisedWeight  # type: ignore[assignment]

@@ -89,6 +89,7 @@ def _linear_attention(
         return output[0].contiguous()
     from asyncdflash.ops.triton import recurrence as triton_kernels
 
+    # The whole row is one chunk, which uses state 0 and begins at position 0.
     zero = torch.zeros(1, dtype=torch.long, device=key.device)
     with torch.cuda.device(key.device):
         return triton_kernels.scan(

@@ -32,13 +32,16 @@ class HybridStates(NamedTuple):
 
 
 class _Chunks(NamedTuple):
-    """A batch's index tensors on one device. All are [chunks], except `positions`."""
+    """A batch's index tensors on one device. All are [chunks], except `positions`.
+
+    A chunk is a run of consecutive tokens of one sequence, which may have several in the batch.
+    """
 
     state_indices: Tensor
     positions: Tensor  # [chunks, chunk length]
-    starts: Tensor
-    stops: Tensor
-    first_positions: Tensor
+    starts: Tensor  # The first position that this forward pass reads of the chunk's sequence.
+    stops: Tensor  # The position after the last one that it reads.
+    first_positions: Tensor  # The position of the chunk's own first token.
     # A sequence's first chunk scans all its tokens of this pass, and its other chunks scan none.
     scan_lengths: Tensor
 
@@ -137,7 +140,10 @@ class RecurrentBatch:
         return self._scan(states, inputs, lengths, update_states=not self._tentative)
 
     def commit_accepted(self, counts: Tensor) -> None:
-        """Advance the recurrent states by the first `counts` [chunks] of each chunk's drafts."""
+        """Advance the recurrent states by the first `counts` [chunks] tokens of each chunk.
+
+        Call this after verifying a draft, which left the states unchanged and saved its inputs.
+        """
         for states, inputs in self._uncommitted:
             self._scan(states, inputs, counts.to(states.device), update_states=True)
 
@@ -157,9 +163,9 @@ class RecurrentBatch:
         return self._chunks_by_device[device]
 
     def _slots_in_ring(self, device: torch.device, ring_size: int) -> Tensor:
-        """Return where [tokens] each token's input goes in the flattened convolution ring buffers.
+        """Return the index [tokens] of each token's input in the flattened convolution states.
 
-        Only a sequence's last `ring_size` tokens are kept. The rest go to the padding's buffer.
+        Only a sequence's last `ring_size` tokens are kept. The rest go to state 0, the padding's.
         """
         if (device, ring_size) not in self._ring_slots:
             chunks = self._chunks_on(device)

@@ -11,7 +11,7 @@ _MAX_QUOTED_CHARACTERS = 300
 
 
 def read_adapter(name: str, revision: str | None = None) -> Any:
-    """Return the `LoraConfig` of the adapter in a folder or on the Hub. Refuse any other kind."""
+    """Return the `LoraConfig` of the adapter `name`, a folder or a Hub id. Refuse all but LoRA."""
     with loading("target.adapter", name):
         try:
             # peft imports bitsandbytes, which fetches a Hub kernel unless `loading` prevents it.

@@ -18,7 +18,7 @@ _VOLATILE_KEYS = ("transformers_version", "_name_or_path", "peft_version")
 # A file of weights is sampled at this many evenly spaced offsets, and at the start of each tensor.
 _SAMPLES_PER_FILE = 4096
 _SAMPLE_BYTES = 4096
-# Format 1 took fewer and shorter samples.
+# Checkpoints of format version 1 hold a digest of fewer and shorter samples.
 _FORMAT_1_SAMPLES_PER_FILE = 1024
 _FORMAT_1_SAMPLE_BYTES = 512
 # A safetensors file opens with the length of its JSON header, as a little-endian uint64.
@@ -60,13 +60,16 @@ def json_digest(path: Path) -> str | None:
 
 
 def weights_digest(folder: Path, patterns: Iterable[str]) -> str:
-    """Digest samples of the weights that a loader would read from `folder`."""
+    """Digest samples of the weights that a loader would read from `folder`.
+
+    `patterns` are globs for the weight files, in the loader's order of preference.
+    """
     files = [path for path in _weight_files(folder, patterns) if path.is_file()]
     return digest(_sampled_digest(path, _file_version(path)) for path in files)
 
 
 def format_1_weights_digest(folders: Iterable[Path]) -> str:
-    """Digest samples of every safetensors file in these folders, as stored format 1 did."""
+    """Digest samples of these folders' safetensors files, as checkpoints of format 1 did."""
     samples = []
     for folder in folders:
         for path in sorted(folder.glob("*.safetensors")):

@@ -15,7 +15,7 @@ from asyncdflash.target.spec import decoder_layers
 class TapModel:
     """A copy of the target's decoder that returns the hidden states of the layers at `taps`.
 
-    It shares the target's weights. For a target that cannot pack samples, a row must hold one
+    The copy shares the target's weights. For a target that cannot pack samples, a row must hold one
     sample, and runs on transformers' own attention.
     """
 
@@ -30,6 +30,7 @@ class TapModel:
         """Copy the target's decoder, drop the layers after the last tap, and hook the tapped ones.
 
         Args:
+            taps: The indices of the layers whose hidden states the drafter reads, ascending.
             flex: Use FlexAttention and the Triton kernels, which need compiled code on a GPU.
             final: Keep all layers, and also return the hidden states that the LM head takes.
         """
@@ -58,7 +59,7 @@ class TapModel:
 
         Returns:
             [row length, taps * hidden], on the last tapped layer's device. The final hidden
-            states, if they were asked for, come last as one more tap.
+            states, if they were asked for, are appended as `hidden` more columns.
         """
         input_ids = tokens[:1]
         positions = tokens[1:]

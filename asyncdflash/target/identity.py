@@ -28,7 +28,7 @@ class IdentityPart(StrEnum):
     ADAPTER = "target.adapter"
     COMMIT = "the target's commit"
     WEIGHTS = "the target's weights on disk"
-    # Format 1 had this one digest for the *.safetensors of both the target and its adapter.
+    # Checkpoints of format 1 have this one digest for the target's and the adapter's *.safetensors.
     FORMAT_1_WEIGHTS = "the target's weights"
     CONFIG = "the target's config.json"
     CODE = "the target's code"
@@ -131,6 +131,7 @@ def _folder_digests(folder: Path) -> dict[IdentityPart, str | None]:
 
 
 def _adapter_digest(folder: Path) -> str:
+    """Digest the weights and the config in a local adapter's folder."""
     weights = digests.weights_digest(folder, _ADAPTER_WEIGHT_FILES)
     config = digests.json_digest(folder / "adapter_config.json")
     return f"{weights}-{config}"
@@ -171,6 +172,7 @@ def moved_folders(stored: Identity, current: Identity) -> list[IdentityPart]:
         if IdentityPart.FORMAT_1_WEIGHTS in stored:
             weights_part = IdentityPart.FORMAT_1_WEIGHTS
         old_weights = stored.get(weights_part)
+        # Any two folders without weight files have the same digest, that of nothing.
         had_weights = old_weights not in (None, digests.digest([]))
         if had_weights and old_weights == current.get(weights_part):
             moved_settings.append(setting)
@@ -206,7 +208,7 @@ def is_commit(revision: str | None) -> bool:
 
 
 def _comparable_with(stored: Identity, current: Identity) -> Identity:
-    """Return `current`, with format 1's digest of the weights added if `stored` has that kind.
+    """Return `current`, with the old kind of weights digest added if `stored` is of format 1.
 
     A stored digest cannot be migrated, so the current files are digested in the old way too.
     """
@@ -220,6 +222,6 @@ def _comparable_with(stored: Identity, current: Identity) -> Identity:
 
 
 def format_1_fingerprint(target: TargetSettings) -> str:
-    """Return the one digest that stored format 1 had for the target's and the adapter's weights."""
+    """Digest the target's and the adapter's weights together, as checkpoints of format 1 did."""
     folders = [Path(name) for name in (target.model, target.adapter) if name]
     return digests.format_1_weights_digest(folders)

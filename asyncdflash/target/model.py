@@ -116,7 +116,7 @@ class Target:
 
     @property
     def dequantised_bytes(self) -> int | None:
-        """Return the model's size if transformers dequantised it while loading, or else None."""
+        """Return the model's bytes if transformers dequantised it while loading, or else None."""
         loaded_bytes: int = self.model.get_memory_footprint()
         unquantised_bytes = self.spec.num_parameters * self.dtype.itemsize
         if self.quant_fallback_reason and loaded_bytes >= unquantised_bytes:
@@ -129,9 +129,9 @@ class Target:
 
     @without_cudnn_attention()
     def logits(self, ids: Tensor, cache: Any, last: int = 1, **inputs: Tensor) -> Tensor:
-        """Append `ids` [batch, tokens] to the KV cache, and return the logits of the last ones.
+        """Append `ids` [batch, tokens] to the KV cache, and return the last few tokens' logits.
 
-        The result is [batch, last, vocabulary]. `inputs` go to the model's `forward`.
+        The result is [batch, kept tokens, vocabulary]. `inputs` go to the model's `forward`.
         """
         arguments = {self._cache_argument: cache, "use_cache": True, "logits_to_keep": last}
         logits: Tensor = self.model(input_ids=ids, **arguments, **inputs).logits

@@ -11,6 +11,7 @@ from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.target.model import Target
 from asyncdflash.target.probe import Capabilities
 
+# This completes the sentence "The target ...".
 ON_SERVER = "runs on target.server"
 MISSING_KERNELS = (
     "linear attention runs a token at a time without the package fla-core: "
@@ -29,7 +30,10 @@ class ModeDescription(NamedTuple):
 
 
 def target_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:
-    """Return the compiler and CUDA graph policy: `mode`, lowered to what this target allows."""
+    """Return the compiler and CUDA graph policy: `mode`, lowered to what this target allows.
+
+    `mode` is runtime.graphs, in which "off" compiles without CUDA graphs and "eager" does neither.
+    """
     if capabilities.unpacked_reason or capabilities.uncompiled_reason:
         mode = "eager"
     elif len(target.devices) > 1 and mode != "eager":
@@ -42,7 +46,8 @@ def decoding_graphs(target: Target, capabilities: Capabilities, mode: GraphMode)
     if target.device.type == "cpu":
         mode = "eager"
     elif mode == "trees":
-        mode = "off"  # CUDA graph trees would record a graph for every batch size, as it comes.
+        # Only compile: CUDA graph trees would record a graph for every batch size, as it comes.
+        mode = "off"
     return target_graphs(target, capabilities, mode)
 
 
@@ -51,7 +56,8 @@ def describe_mode(
 ) -> ModeDescription:
     """Say whether a target on these devices packs samples, is compiled and is captured.
 
-    The text gives the reason for the first of the three that does not hold.
+    Captured means in CUDA graphs, and `mode` is runtime.graphs. The text gives the reason for the
+    first of the three that does not hold.
     """
     on_gpu = any(device.type == "cuda" for device in devices)
     if capabilities.unpacked_reason:

@@ -45,6 +45,7 @@ class TargetPool:
     Attributes:
         devices: For each copy, the devices over which it is split.
         other_devices: The run's other devices, which are free until it trains.
+        mode: The setting runtime.graphs.
     """
 
     spec: TargetSpec
@@ -87,7 +88,7 @@ class TargetPool:
         """Yield one copy of the target per device, each with its executor, to write replies.
 
         Extra copies are loaded on the run's other GPUs that have room, and are dropped on exit.
-        If `every` is false, only the first copy is yielded.
+        If the argument is false, no extra copy is loaded, and only the first is yielded.
         """
         members = await self._one_copy_per_device()
         async with self.executors.nested() as temporary_executors:

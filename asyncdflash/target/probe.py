@@ -97,7 +97,7 @@ def probe(target: Target, triton: bool = True) -> Capabilities:
 
 
 def predict_capabilities(spec: TargetSpec) -> Capabilities:
-    """Predict whether a target will pack and compile on a GPU, from a pass on the meta device."""
+    """Predict whether a target will pack and compile on a GPU, by running its meta model."""
     if reason := _unsupported_layer_reason(spec):
         return Capabilities(unpacked_reason=reason)
     decoder = patched_decoder(spec.meta_model.get_decoder(), triton=True)
@@ -143,11 +143,12 @@ def close_at_median_token(actual: Tensor, expected: Tensor) -> bool:
 def _probe_packed(
     target: Target, packed_ids: Tensor, expected: list[Tensor], triton: bool
 ) -> Capabilities:
-    """Run two packed samples through our attention, and return the first limitation that shows.
+    """Run two packed samples through our attention, and find whether the target packs and compiles.
 
     Args:
         packed_ids: [1, 2 * sample length].
         expected: Each layer's output, and then the logits, of the second sample run alone.
+        triton: Use our GPU kernels, and check for the host syncs that rule out CUDA graphs.
     """
     if reason := _unsupported_layer_reason(target.spec):
         return Capabilities(unpacked_reason=reason)
@@ -156,7 +157,7 @@ def _probe_packed(
     if not uncompiled_reason and len(device_types) > 1:
         uncompiled_reason = Limitation.PARTLY_ON_CPU
     triton = triton and device_types == {"cuda"} and not uncompiled_reason
-    # Our kernels round the inputs of FP8 weights, and the pass that gave `expected` did not.
+    # Our FP8 kernels quantise the activations too, which the run that gave `expected` did not.
     rounds_inputs = any(weight.fp8_matmul for weight in target.quantised_weights)
     decoder = patched_decoder(target.decoder, triton and not rounds_inputs)
 
@@ -176,14 +177,21 @@ def _probe_packed(
 
 
 def _unsupported_layer_reason(spec: TargetSpec) -> str | None:
-    """Name a type of layer in the target's config that rules packing out, if there is one."""
+    """Return why samples cannot share a row, if the config lists a layer type that we cannot patch.
+
+    Full, sliding and linear attention (recurrent layers) pass this check. LFM2's "conv" does not.
+    """
     if not spec.unpackable_layer_types:
         return None
     return f"it has {min(spec.unpackable_layer_types)} layers"
 
 
 def _unrecorded_layer_reason(spec: TargetSpec, recorded: Shapes) -> Limitation | None:
-    """Return why packing is unsafe, if a layer that the config lists bypassed our functions."""
+    """Return why packing is unsafe, if a layer that the config lists bypassed our functions.
+
+    `recorded` has a shape for each call of our attention or recurrence in one forward pass. A
+    sliding layer that gave no window counts as a bypass, since we could not build its mask.
+    """
     windows = [layer.window for layer in recorded.attention]
     has_sliding_layers = "sliding_attention" in spec.layer_types
     if not windows or (has_sliding_layers and not any(windows)):
@@ -240,6 +248,7 @@ def _syncs_with_host(target: Target, packed_ids: Tensor) -> bool:
     """Return whether a forward pass waits for the GPU, which rules out CUDA graphs.
 
     Some families read a tensor on the host to route to experts, or to choose a RoPE scale.
+    `packed_ids` is [1, tokens].
     """
     try:
         with _raising_on_host_sync():
@@ -259,7 +268,10 @@ def _packed_positions(packed_ids: Tensor) -> Tensor:
 
 
 def _run_packed(decoder: Any, packed_ids: Tensor, attention: Any) -> Tensor:
-    """Return the final hidden states [1, tokens, hidden] of the probe's row under `attention`."""
+    """Run the probe's two samples [1, tokens], and return the hidden states [1, tokens, hidden].
+
+    `decoder` is a patched one, whose layers call `attention` in place of their own.
+    """
     positions = _packed_positions(packed_ids)
     output = decoder(packed_ids, position_ids=positions, use_cache=False, attention=attention)
     final_states: Tensor = output.last_hidden_state

@@ -39,7 +39,7 @@ def reset_implementations(config: Any) -> None:
 
 @contextmanager
 def refusing_hub_kernels() -> Iterator[None]:
-    """Make this thread's kernel downloads fail. A host's other threads are not affected.
+    """Make this thread's kernel downloads fail. The process's other threads are not affected.
 
     bitsandbytes asks for a kernel when it is imported, and RWKV when it is built. Both fall back
     to PyTorch.

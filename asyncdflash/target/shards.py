@@ -49,7 +49,8 @@ class ShardReader:
     def run_first_layers(self, ids: list[int], count: int, dtype: torch.dtype) -> list[Tensor]:
         """Run the target's first `count` layers on the CPU, and return their outputs.
 
-        Each output is [tokens, hidden]. Only shards that are already on this machine are read.
+        Each output is [tokens, hidden], and serves to check a server's hidden states. No shard is
+        downloaded.
         """
         decoder = self._load_first_layers(count, dtype).get_decoder()
         with recording_outputs(decoder_layers(decoder, count), range(count)) as layer_outputs:
@@ -220,7 +221,10 @@ class FrozenParts:
         return norm.to(self.device, self.dtype).requires_grad_(False)
 
     def norm_on(self, device: torch.device) -> nn.Module:
-        """Return an fp32 copy of the target's final norm on `device`."""
+        """Return an fp32 copy of the target's final norm on `device`.
+
+        A server sends the last layer's output before this norm, and the LM head takes it after.
+        """
         return copy.deepcopy(self.norm).to(device, torch.float32)
 
     def logits(self, hidden_states: Tensor) -> Tensor:

@@ -91,11 +91,12 @@ class TargetSpec:
         """Check that transformers can load a quantised checkpoint that our quantizer cannot.
 
         `reason` says why ours cannot. Returns whether the weights then stay quantised in memory,
-        and raises a ValueError if the checkpoint cannot run at all.
+        and raises an error if the checkpoint cannot run at all.
         """
         method = self.quant_config.get("quant_method")
         if method == "modelopt":  # Transformers has no quantizer for it.
             raise InputError(str(reason), cause=LoadFault.UNSUPPORTED_QUANTISATION)
+        # "auto" asks for the weights as they are stored.
         may_dequantise = self.settings.precision != "auto"
         stays_quantised = check_runnable(self.quant_config, may_dequantise)
         needs_hub_kernels = stays_quantised and method in FORMATS_ON_HUB_KERNELS
@@ -211,7 +212,7 @@ class TargetSpec:
 
     @property
     def non_attention_layer_types(self) -> set[str]:
-        """Return the layer types that are neither full nor sliding attention, such as linear."""
+        """Return the config's layer types other than full and sliding attention."""
         return set(self.layer_types) - _ATTENTION_TYPES
 
     @property
@@ -233,7 +234,11 @@ class TargetSpec:
 
     @property
     def unpackable_layer_types(self) -> set[str]:
-        """Return the target's layer types in which we could not keep packed samples apart."""
+        """Return the config's layer types in which we could not keep packed samples apart.
+
+        That is any type, such as LFM2's "conv", other than full, sliding or linear attention and
+        feed-forward layers.
+        """
         return self.non_attention_layer_types - _RECURRENT_TYPES - _FEED_FORWARD_TYPES
 
     @property

@@ -20,7 +20,7 @@ class LayerShape(NamedTuple):
 
 
 class ConvolutionShape(NamedTuple):
-    """The shape of one causal convolution in a hybrid model. `kernel` is its length in tokens."""
+    """The shape of one causal convolution in a hybrid model. The kernel's size is in tokens."""
 
     channels: int
     kernel: int
@@ -47,7 +47,7 @@ class Shapes(NamedTuple):
 class ShapeRecorder:
     """A stand-in for a decoder's `attention=` that records the shape of each layer that calls it.
 
-    It returns each token's own value, so no token sees another through it.
+    Each token gets its own value back, so no token sees another through the recorder.
     """
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class ShapeRecorder:
         return call.value.repeat_interleave(query_heads // kv_heads, dim=1)
 
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """Record a convolution's shape, and return its inputs [tokens, channels] unchanged."""
+        """Record the shape of `weight` [channels, kernel]. Return `inputs` [tokens, channels]."""
         channels, kernel_size = weight.shape
         self._convolutions.append(ConvolutionShape(channels, kernel_size, weight.device))
         return inputs

@@ -1,4 +1,4 @@
-"""Per-channel scales that even out the sizes of the target's hidden states for the drafter."""
+"""Per-channel scales that even out the magnitudes of the target's hidden states for the drafter."""
 
 from collections.abc import Sequence
 
@@ -18,8 +18,8 @@ _MAX_SCALE = 30
 def tap_scales(target: Target, taps: tuple[int, ...]) -> Tensor:
     """Return the scales [taps * hidden] that bring each tapped channel to the median one's RMS.
 
-    The target is run on fixed random tokens. They tell the sizes well enough, and make the scales
-    independent of the data.
+    `taps` are the indices of the layers that the drafter reads. The target is run on fixed random
+    tokens, which tell the magnitudes well enough, and make the scales independent of the data.
     """
     ids = calibration_tokens(target.spec).to(target.device)
     with recording_outputs(target.layers, taps) as hidden_states, in_plain_pytorch():
@@ -28,7 +28,7 @@ def tap_scales(target: Target, taps: tuple[int, ...]) -> Tensor:
 
 
 def calibration_tokens(spec: TargetSpec) -> Tensor:
-    """Return fixed random token ids [1, tokens], on which the hidden states' sizes are measured."""
+    """Return fixed random token ids [1, tokens], to measure the hidden states' magnitudes on."""
     generator = torch.Generator().manual_seed(0)
     return torch.randint(spec.vocab_size, (1, _CALIBRATION_LENGTH), generator=generator)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The channels that one program handles may lie in several blocks.
+# The channels that one program handles may belong to several of the drafter's blocks.
 _CHANNELS_PER_PROGRAM = 1024
 
 

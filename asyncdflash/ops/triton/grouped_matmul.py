@@ -23,7 +23,7 @@ class _Config(NamedTuple):
     num_stages: int
 
 
-_ANY = 2**31
+_ANY = 2**31  # No limit on the rows per expert.
 _CONFIGS = (
     _Config(8, block_m=16, block_n=128, block_k_bytes=256, num_warps=4, num_stages=3),
     _Config(48, block_m=64, block_n=256, block_k_bytes=128, num_warps=4, num_stages=4),
@@ -212,7 +212,7 @@ def _grouped_matmul_kernel(
         else:
             COLUMNS_PER_SCALE: tl.constexpr = N // SCALE_BLOCKS_N
             b_scale_ptr = weight_scales_ptr + expert * (SCALE_BLOCKS_N * SCALE_BLOCKS_K)
-            b_scale_ptr += k_block % SCALE_BLOCKS_K
+            b_scale_ptr += k_block % SCALE_BLOCKS_K  # Always 0 if one scale covers all of K.
             a_scale = tl.load(input_scales_ptr + k_block * num_inputs + input_rows)
             if COLUMNS_PER_SCALE % BLOCK_N == 0 and not SWIGLU:  # The whole tile has one scale.
                 scale_row = pid_n * BLOCK_N // COLUMNS_PER_SCALE

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# As in Flash-Decoding, a sequence's keys are split among programs until there are about this many
-# with the smallest tile. Otherwise the longest sequence would set the time.
+# As in Flash-Decoding, a sequence's keys are split until there are about this many programs, or
+# fewer for a larger tile of queries. Otherwise the longest sequence would set the time.
 _WANTED_PROGRAMS = 4096
 _MAX_SPLITS = 16
 # `tl.dot` takes no side that is shorter than this.
@@ -68,10 +68,10 @@ def attend(
 
     Args:
         query: [chunks * chunk length, heads, key dim], contiguous.
-        key_cache: [kv heads, pages, page size, key dim]. `value_cache` is the like.
+        key_cache, value_cache: [kv heads, pages, page size, dim].
         block_table: [chunks, pages], the pages of each chunk's sequence.
-        start: [chunks, chunk length], contiguous. Each token sees the positions [start, stop).
-        sinks: [heads].
+        start, stop: [chunks, chunk length], contiguous. A token sees the positions [start, stop).
+        sinks: [heads], the attention sinks: scores that join the softmax and have no value.
 
     Returns:
         [chunks * chunk length, heads, value dim].
@@ -108,7 +108,7 @@ def attend(
         split_outputs,
         split_lse,
         scale,
-        softcap or 1.0,
+        softcap or 1.0,  # Unused without a soft cap.
         num_tokens,
         chunk_length,
         num_m_blocks,

@@ -1,7 +1,7 @@
 """Triton kernels that continue convolutions and recurrences from each sequence's cached state.
 
-A state is read and written in place, once a pass. flash-linear-attention's kernels would need it
-gathered and scattered, which triples the memory traffic that bounds a hybrid model's decoding.
+A state is read and written in place, once per forward pass. flash-linear-attention's kernels would
+gather and scatter it, which triples the memory traffic that bounds a hybrid model's decoding.
 """
 
 import torch
@@ -30,7 +30,7 @@ def convolve(
         ring: [sequences, ring size, channels].
         inputs: [tokens, channels], contiguous. The result is the same.
         weight: [channels, kernel size].
-        state_indices: [chunks], each chunk's sequence.
+        state_indices: [chunks], the index in `ring` of each chunk's sequence.
         positions: [chunks, chunk length].
         starts: [chunks], the first position of the sequence that is in `inputs`.
     """
@@ -65,7 +65,8 @@ def scan(
 
     Args:
         states: [sequences, heads, key dim, value dim].
-        state_indices: [chunks], each chunk's sequence.
+        inputs: Tensors that begin with [tokens], in equally long chunks of one sequence each.
+        state_indices: [chunks], the index in `states` of each chunk's sequence.
         first_positions: [chunks]. A chunk that begins at position 0 starts from a zero state.
         lengths: [chunks], the number of tokens to scan from each chunk's first.
 

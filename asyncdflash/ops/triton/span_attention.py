@@ -142,6 +142,7 @@ def _look_up_tiles(
     Returns the number of inner blocks in those tiles, a pointer to the list of the tiles' indices,
     and the first token of the first tile.
     """
+    # "Outer" is the side that a program holds, queries or keys, and "inner" the side it loops over.
     outer_tile = outer_start // _TILE
     num_blocks = tl.load(tile_lists[2 * FULL] + outer_tile) * (_TILE // BLOCK_INNER)
     indices_ptr = tile_lists[2 * FULL + 1] + outer_tile * (INNER_LENGTH // _TILE)
@@ -329,7 +330,7 @@ def _backward_for_queries(
     key_tiles,  # Pointers to the lists of the key tiles that each query tile sees.
     scale,
     scale_log2,  # The softmax scale times log2(e).
-    query_pid,
+    query_pid,  # This program's index among those that compute dQ.
     NUM_QUERIES: tl.constexpr,
     NUM_KEYS: tl.constexpr,
     NUM_HEADS: tl.constexpr,

@@ -51,7 +51,8 @@ def _experts_forward(
     def project(inputs: Tensor, name: str, swiglu: bool = False) -> Tensor:
         """Apply each chosen expert's projection `name`, giving [tokens * top k, out features].
 
-        `inputs` has a row for each token, or for each token and expert that it chose.
+        `inputs` is [tokens, in features], or [tokens * top k, in features]. With `swiglu`, the
+        kernel also computes `silu(gate) * up`, which halves the features.
         """
         weight: Any = getattr(module, name)
         if module.is_transposed and isinstance(weight, Tensor):

@@ -173,9 +173,10 @@ def _make_dispatcher(
 
 @contextmanager
 def in_plain_pytorch() -> Iterator[None]:
-    """Keep transformers' own linear attention, on this thread, away from flash-linear-attention.
+    """Make transformers' own linear attention run in PyTorch on this thread, even on a GPU.
 
-    That library tunes its kernels once, on its first input, which should be a full row.
+    Otherwise it calls flash-linear-attention, which autotunes its kernels once, on its first
+    input. That should be a full training row, and not a short test.
     """
     _thread_state.in_plain_pytorch = True
     try:

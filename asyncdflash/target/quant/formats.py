@@ -75,9 +75,13 @@ def check_quant_config(quant_config: dict[str, Any]) -> None:
 
 
 def has_fp8_inputs(quant_config: dict[str, Any]) -> bool:
-    """Return whether a server quantises the activations too, for this `quantization_config`."""
+    """Return whether a server quantises the activations too, for this `quantization_config`.
+
+    If so, we too round the inputs of its FP8 matrices to FP8, where the GPU allows that.
+    """
     if quant_config["quant_method"] == "compressed-tensors":
         return bool(_activation_bits(quant_config))
+    # ModelOpt's weight-only algorithms end in _WO.
     is_weight_only = (quant_config.get("quant_algo") or "").endswith("_WO")
     return not is_weight_only
 
@@ -198,7 +202,10 @@ def _as_unpadded_bytes(codes: Tensor, in_features: int) -> tuple[Tensor, int]:
 
 
 def _unpack_zero_points(zero_points: Tensor, bits: int, scales_shape: torch.Size) -> Tensor:
-    """Return a matrix's zero points as int8, in the shape [row blocks, groups] of its scales."""
+    """Return a matrix's zero points as int8, in the shape [row blocks, groups] of its scales.
+
+    `zero_points` has that shape already, or is [words, groups] if packed into int32.
+    """
     if zero_points.dtype == torch.int32:
         # Each word holds the unsigned zero points of several consecutive rows.
         shifts = torch.arange(0, _WORD_BITS, bits, device=zero_points.device)[:, None]
@@ -208,7 +215,7 @@ def _unpack_zero_points(zero_points: Tensor, bits: int, scales_shape: torch.Size
 
 
 def _block_length(side: int, blocks: int) -> int:
-    """Infer how many elements share a scale, along a side of a matrix that has `blocks` scales.
+    """Infer how many elements share a scale, along an axis of `side` elements and `blocks` scales.
 
     The last block may be short, but only if the others' length is a power of two.
     """

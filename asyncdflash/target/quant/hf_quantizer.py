@@ -128,7 +128,10 @@ class _Quantizer(HfQuantizer):
     def _read_stored(
         self, open_files: dict[str, Any], stem: str, device: torch.device
     ) -> dict[str, Tensor]:
-        """Copy one matrix's tensors, such as codes and scales, to `device`, by key suffix."""
+        """Copy one matrix's tensors, such as codes and scales, to `device`, by key suffix.
+
+        `stem` is the key that the matrix would have in an unquantised checkpoint.
+        """
         stored = {}
         for suffix in self._suffixes_of_stem[stem]:
             file = open_files[self._file_of_key[stem + suffix]]
@@ -147,7 +150,7 @@ class _Quantizer(HfQuantizer):
 def dequantise_checkpoint(
     meta_model: Any, tensors: dict[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """Return some of a quantised checkpoint's tensors as an unquantised checkpoint has them."""
+    """Dequantise a part of a checkpoint, to the keys and the layout of an unquantised one."""
     suffixes_of_stem = find_quantised_matrices(tensors)
     byte_keys = [key for key, tensor in tensors.items() if tensor.itemsize == 1]
     _require_scales(byte_keys, suffixes_of_stem)
@@ -218,7 +221,11 @@ def _is_transposed(module: Any) -> bool:
 
 
 def _require_scales(byte_keys: list[str], stems_with_scales: Container[str]) -> None:
-    """Refuse an 8-bit weight that has no scales: transformers would load its codes as values."""
+    """Refuse an 8-bit weight that has no scales: transformers would load its codes as values.
+
+    `byte_keys` are the checkpoint's keys whose dtype has one byte, and `stems_with_scales` are the
+    keys of the matrices for which it has scales.
+    """
     for key in byte_keys:
         if key.endswith(".weight") and key not in stems_with_scales:
             raise UnknownLayout(f"it has no scales for {key}")

@@ -91,8 +91,8 @@ def _validate_quant_config(quant_config: Any, source: str) -> dict[str, Any]:
 def check_runnable(quant_config: dict[str, Any], may_dequantise: bool) -> bool:
     """Check that transformers' quantizer can run this `quantization_config` on this machine.
 
-    Returns whether the weights then stay quantised in memory. Otherwise raises an error that says
-    which package or hardware is missing.
+    Returns whether the weights then stay quantised in memory, which they must unless
+    `may_dequantise`. If it cannot, raises an error that says which package or hardware is missing.
     """
     quantizer = AutoHfQuantizer.from_config(copy.deepcopy(quant_config), pre_quantized=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
