@@ -36,7 +36,7 @@ Record = Callable[[Event], Awaitable[None]]
 class Progress(Event):
     """A stage has done `done` of its `total` units; `total` is None where it is not known.
 
-    `tokens` counts those that the stage has generated since this start.
+    `tokens` counts the tokens that the stage has generated since the run began or was resumed.
     """
 
     stage: str
@@ -75,12 +75,13 @@ class Census:
     """What the data holds. Replies that the target has yet to write are not in the token counts."""
 
     records: int
-    # Samples that are ready to train on, with their tokens.
+    # The samples that need no regeneration, all their tokens, and those of their replies.
     samples: int
     tokens: int
     trained_tokens: int
     # Conversations whose replies the target will write.
     to_regenerate: int
+    # The prompts for evaluation.
     held_out: int
     # Records that are longer than `data.max_length`, and lose their end.
     cut: int
@@ -102,11 +103,13 @@ class Cost:
     # The kind of GPU and the memory of one, or None for the CPU.
     gpu: str | None
     capacity: float | None
+    # The target's and, if it differs, the drafter's, as in "fp8 and bf16".
     precision: str
     # The tokens of an epoch, and how many of them regeneration has yet to write.
     tokens: int
     reply_tokens: int
     steps: int | None
+    # The tokens in the rows of one optimizer step, with padding.
     step_tokens: int
     # The disk space, by what takes it.
     disk: dict[str, float]
@@ -116,7 +119,7 @@ class Cost:
     seconds: dict[str, float]
     # What the estimates assume, in sentences.
     basis: tuple[str, ...]
-    # Without `seconds` and `train.minutes`: each long stage's rough share of the time.
+    # If `seconds` is empty and `train.minutes` is not set: each long stage's rough share of time.
     proportions: dict[str, float] = field(default_factory=dict)
 
 
@@ -145,7 +148,7 @@ class Checked(Event):
     server_command: str | None = None
     # Whether the target is expected to pack, compile and use CUDA graphs, and why not.
     target_mode: str = ""
-    # What a drafter must reach to pay, and a sentence on the hardware and lengths assumed.
+    # The acceptance lengths needed for a speed-up, and a sentence on what they assume.
     break_even: tuple[BreakEven, ...] = ()
     break_even_basis: str = ""
     # Why `run` would fail: nothing can be trained, or the job does not fit.
@@ -156,8 +159,9 @@ class Checked(Event):
 class Generated(Event):
     """The target's replies are complete.
 
-    Of all `conversations`, this start has `written` so many, with so many `tokens`. A server gave
-    no reply for those that `failed`, and a limit has `cut` some short.
+    `written` counts the `conversations` that were generated since the run began or was resumed, and
+    `tokens` their tokens. `failed` counts those to which a server gave no reply, and `cut` those
+    that a length limit cut short.
     """
 
     replies: Path
@@ -174,7 +178,7 @@ class Planned(Event):
 
     # None on a stream, unless it is set. With `train.minutes`, each `Stepped` has a newer estimate.
     steps: int | None
-    # The steps that were taken before this start.
+    # The steps that were taken before the run was resumed, or 0.
     first_step: int
     # The number of samples in an epoch, or 0 on a stream.
     samples: int
@@ -184,15 +188,16 @@ class Planned(Event):
     anchors: int
     # The peak learning rate.
     lr: float
+    # The number of the drafter's parameters that are trained.
     parameters: int
-    # Whether the drafter's step is compiled and captured in CUDA graphs.
+    # How the drafter's step is compiled and captured: `runtime.graphs`, with "auto" resolved.
     graphs: str
     # Whether the target packs, is compiled and uses CUDA graphs, and why not.
     target_mode: str = ""
     sliding_window: int | None = None
     # The share of the samples that a limit has cut short. On a stream, see `Received.cut`.
     cut: float | None = None
-    # The share of the steps, from the first, with twice the `anchors` in blocks of half the size.
+    # The share of the steps, at the start, that train twice as many blocks of half the size.
     curriculum: float = 0
     # Whether the labels are the target's distribution, and not its tokens.
     distills: bool = False
@@ -211,7 +216,9 @@ class Stepped(Event):
     acceptance: float
     lr: float
     grad_norm: float
+    # The tokens in the step's rows, over all processes and without padding.
     tokens: int
+    # The wall time since the previous step.
     seconds: float
     # False if the gradient was not finite, so that the step changed nothing.
     applied: bool
@@ -310,10 +317,10 @@ class ExpectedSpeedup:
 class Comparison:
     """Another drafter, measured on the same prompts."""
 
-    # The user's name for it, and where it was read from. A run keeps its own copy of its origin.
+    # The user's name for it, and the folder that it was read from, which may be the run's own copy.
     drafter: str
     folder: str
-    # "origin": the drafter that the run began with. "ancestor": an earlier one of the same chain.
+    # "origin": the drafter that the run began with. "ancestor": one that the origin descends from.
     # "best export": the run's last improved export. "compared": one of `eval.compare`.
     role: str
     block_size: int
@@ -336,6 +343,7 @@ class PromptResult:
     source: str
     prompt_tokens: int
     reply_tokens: int
+    # The number of verifications by the target.
     passes: int
     acceptance_length: float
     others: tuple[float, ...] = ()
@@ -355,11 +363,12 @@ class Evaluated(Event):
     # Item k is the share of verifications that accepted draft token k + 1.
     acceptance_by_position: tuple[float, ...]
     acceptance: Acceptance
+    # By context length in tokens, under keys such as "128-255"; and by the prompts' file.
     acceptance_by_context: dict[str, Acceptance]
     acceptance_by_source: dict[str, Acceptance]
     # Item k - 1 is the acceptance length expected with only k draft tokens.
     acceptance_by_draft_tokens: tuple[float, ...] = ()
-    # For each load: the draft tokens of the vLLM command, and the speed-up to expect on a GPU.
+    # For each concurrency: the draft tokens of the vLLM command, and the speed-up to expect.
     by_concurrency: tuple[ExpectedSpeedup, ...] = ()
     # A sentence on the hardware and the lengths that `by_concurrency` assumes.
     by_concurrency_basis: str = ""

@@ -45,7 +45,10 @@ class PackedRow:
 def make_row(
     samples: Iterable[Tokens], length: int, anchor_count: int, rng: np.random.Generator
 ) -> PackedRow:
-    """Lay the samples end to end, and draw anchors uniformly from all their replies."""
+    """Lay the samples end to end in a row of `length` tokens, and draw its anchors.
+
+    Anchors are the tokens to draft a block from, and are drawn uniformly from all the replies.
+    """
     tokens = np.zeros((2, length), np.int64)
     token_ids, positions = tokens
     trained = np.zeros(length, bool)
@@ -97,8 +100,8 @@ def pack_into_rows(lengths: list[int], row_length: int) -> list[list[int]]:
 class PackedRows:
     """The endless sequence of a store's rows. Each depends on the seed and its number alone.
 
-    A sample is cut to a row's length, and left out if it then has no anchor. Unless `pack` is set,
-    each row has one sample.
+    A sample is cut to the rows' `length` in tokens, and left out if it then has no anchor. Unless
+    `pack` is set, each row has one sample.
     """
 
     def __init__(self, store: SampleStore, length: int, seed: int, pack: bool) -> None:

@@ -23,8 +23,9 @@ async def finish_on_writer(
 ) -> None:
     """Have the writer finish the dialogues with these `indices`, and save each.
 
-    While the writer decodes one round, the `data` executor saves the results of the round before
-    and prepares the requests of the next. Several writers may share the iterator.
+    A round is one call of `writer.advance`: a few decoding steps. During each, the `data` executor
+    saves the results of the round before and prepares the requests of the next. Several writers may
+    share the iterator.
     """
     feeder = _Feeder(work, indices)
     new_requests: list[Request] = []

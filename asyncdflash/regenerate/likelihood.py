@@ -45,7 +45,10 @@ class ScoredReply(NamedTuple):
 
 
 def samples_to_judge(store: SampleStore, kept: int) -> list[Tokens]:
-    """Pick a few evenly spaced samples among the store's first `kept`, whose replies were kept."""
+    """Pick a few evenly spaced samples whose replies came with the data, for `judge_replies`.
+
+    The store begins with such samples, and `kept` is their number.
+    """
     stride = math.ceil(kept / _SAMPLES_JUDGED)
     return [store[index] for index in range(0, kept, stride)]
 

@@ -33,7 +33,7 @@ class EngineWriter:
         return self._executor.submit(self._drop_engine)
 
     def _decode(self, requests: list[Request]) -> tuple[list[Request], int]:
-        """Add requests and take a few engine steps. Return the finished, and how many still run."""
+        """Add requests, take a few steps, and return (finished requests, number still running)."""
         self._engine.add(requests)
         finished = []
         for _ in range(_STEPS_PER_ADVANCE[self._executor.device.type]):
@@ -68,6 +68,7 @@ class LocalWriters(WriterPool):
 
         def make_engine(loaded: LoadedTarget) -> Engine | PaddedEngine:
             if not loaded.capabilities.packs:
+                # This target cannot take several sequences packed into one.
                 return PaddedEngine(loaded.target, sampling)
             release_memory()
             engine = Engine(loaded, sampling, demand, self._graph_mode)

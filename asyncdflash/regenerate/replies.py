@@ -33,7 +33,8 @@ async def regenerate(
     """Bring the run's replies.jsonl up to date with the corpus, and return what was written.
 
     The replies come from the server that `connect_server` opens or, without one, from `writers`.
-    Neither is opened unless a reply is missing. Every process of the `world` calls this.
+    Neither is opened unless a reply is missing. `data` is the executor for tokenising and for the
+    disk. Every process of the `world` calls this.
     """
     world = world or World()
     runner = WorkRunner(
@@ -92,8 +93,9 @@ async def _write_replies(
 ) -> Generated:
     """Write the replies that the journal lacks, in one pass or two.
 
-    The first pass has short limits, unless they rose in an earlier run. If those cut too many
-    conversations, the cut ones are removed, and a second pass writes them within the long limits.
+    The first pass has the length limits of `short_limits`, unless the journal shows that they were
+    raised before. If it cuts too many conversations it stops early, the cut ones are removed, and a
+    second pass writes all that are missing under `long_limits`.
     """
     data = runner.data
     work = replies_work(settings, corpus, journal, is_long=journal.has_long_limits)

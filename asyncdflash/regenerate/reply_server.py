@@ -15,7 +15,7 @@ from asyncdflash.runtime.executor import Executor
 
 
 class ReplyFailed(Exception):
-    """The end of one conversation's chances of a reply in this run. The others go on."""
+    """A server gave one conversation no reply, and this run gives it up. The others go on."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(str(failure))

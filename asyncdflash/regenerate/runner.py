@@ -46,7 +46,7 @@ class WorkRunner:
     world: World
 
     async def finish(self, work: Work) -> None:
-        """Write the dialogues that the work's journal lacks, unless it comes to need longer limits.
+        """Write the dialogues that the work's journal lacks. Stop early if too many are cut short.
 
         Every process calls this. The leader appends to the journal, and each other process to a
         part file of its own, which the leader merges. Afterwards `work` has the tally of them all.
@@ -86,7 +86,7 @@ class WorkRunner:
     async def _write(self, work: Work, indices: list[int]) -> str:
         """Finish the dialogues with these `indices`, and return a server's last complaint, if any.
 
-        No further dialogue is begun once the work needs longer limits.
+        No further dialogue is begun once so many were cut short that the length limits must rise.
         """
         queue = takewhile(lambda _: not work.needs_longer_limits, indices)
         if self.connect_server:
@@ -109,7 +109,8 @@ class WorkRunner:
     async def _sum_tallies(self, work: Work, cut_count_before: int) -> None:
         """Replace this process's counts in `work` by the sums over all processes.
 
-        `cut_count_before` is what all of them found in the journal, and is counted only once.
+        `cut_count_before` counts the cut dialogues that were in the journal before this pass. Every
+        process has counted those, so they are added only once.
         """
         own_tally = {
             "written": work.written_count,

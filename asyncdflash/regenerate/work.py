@@ -79,11 +79,11 @@ class Work:
 
     @property
     def needs_longer_limits(self) -> bool:
-        """Whether so many dialogues were cut short that this pass should end, for a longer one."""
+        """Whether so many dialogues were cut short that the length limits must be raised."""
         return self.cut_count > MAX_CUT_SHARE * len(self.ids)
 
     def ids_cut_by_raisable_limits(self) -> set[int]:
-        """Return the ids of our dialogues in the journal that longer limits would let go on."""
+        """Return which of `ids` were cut short by a default length limit that can still rise."""
         cut_ids = {
             record_id
             for record_id, cause in self.journal.cut_by_id.items()
@@ -127,7 +127,10 @@ class Work:
 
 
 def replies_work(settings: Settings, corpus: Corpus, journal: Journal, *, is_long: bool) -> Work:
-    """Return the work of writing the corpus's pending replies, within the short or long limits."""
+    """Return the work of regenerating the corpus's replies.
+
+    `is_long` selects the raised length limits, for when the initial ones cut too many replies.
+    """
     longest = long_limits(settings, corpus.chat.max_length)
     limits = longest if is_long else short_limits(settings, corpus.chat.max_length)
     raisable_limits = []

@@ -13,7 +13,7 @@ from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.target.spec import TargetSpec
 
-# Awaiting a call of it gives the requests that have finished, and how many are still running.
+# Call and await this for the requests that have finished, and the number that are still running.
 PendingProgress = Callable[[], Awaitable[tuple[list[Request], int]]]
 # A reply's first token comes from the prefill, so a drafter needs a second one to predict.
 _MIN_REPLY_TOKENS = 2
@@ -27,7 +27,7 @@ class ReplyWriter(Protocol):
 
 
 class WriterPool(ABC):
-    """Opens the writers of one target."""
+    """The source of one target's `ReplyWriter`s: local decoding engines, or servers."""
 
     def __init__(self, spec: TargetSpec) -> None:
         self.spec = spec
@@ -36,9 +36,10 @@ class WriterPool(ABC):
     def open(
         self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
     ) -> AbstractAsyncContextManager[list[ReplyWriter]]:
-        """Start writers for `sequences` requests of at most `length` tokens each.
+        """Start writers for at most `sequences` requests, each of at most `length` tokens in all.
 
-        There is one for each usable device, or a single one if not `everywhere`.
+        There is one for each usable device, or a single one if not `everywhere`. A `temperature` of
+        None means the target's default.
         """
 
     def sampling(self, temperature: float | None) -> SamplingParams:

@@ -46,7 +46,7 @@ def temporary_path(path: Path) -> Path:
 
 
 def commit(path: Path) -> None:
-    """Flush the draft of `path` to disk, and then rename it to `path`."""
+    """Flush what was written at `temporary_path(path)` to disk, and then rename it to `path`."""
     draft = temporary_path(path)
     for written in (draft, *draft.rglob("*")):
         sync(written)
@@ -67,7 +67,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def remove(path: Path) -> None:
-    """Remove a file or a folder. Of a link, only the link goes."""
+    """Remove a file or a folder, if it exists. A symbolic link is removed, and not followed."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)

@@ -12,13 +12,15 @@ class _Edit(NamedTuple):
     lines: list[bytes]
 
     def conflicts_with(self, other: "_Edit") -> bool:
-        """Return whether `other` replaces lines that this edit replaces, or inserts between."""
+        """Return whether `other` replaces lines that this edit replaces or inserts between."""
         other_replaces_lines = other.start < other.stop
         return other_replaces_lines and self.start < other.stop and other.start < self.stop
 
 
 def merge(base: bytes, edited: bytes, new: bytes) -> tuple[bytes, bool]:
-    """Apply to `base` the changes of both other versions. Where they conflict, `edited` wins.
+    """Merge the user's `edited` text and our `new` one, which both descend from `base`.
+
+    Where they conflict, `edited` wins.
 
     Returns the result, and whether any change of `new` was left out.
     """

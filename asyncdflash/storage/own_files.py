@@ -19,7 +19,10 @@ from asyncdflash.storage.run_dir import RunDir
 
 
 class OwnFiles:
-    """The write records of one output folder. `warn` is told of each file that is set aside."""
+    """The hashes of the files that we wrote in an output folder, by which user edits are spared.
+
+    `warn` is told of each file that is set aside.
+    """
 
     def __init__(self, folder: Path, warn: Callable[[str], None] = lambda message: None) -> None:
         self.folder = folder
@@ -50,7 +53,7 @@ class OwnFiles:
         return self.record_of(path).get("digest") == hashlib.sha256(text.encode()).hexdigest()
 
     def protect(self, path: Path) -> None:
-        """Set the file aside, unless it is absent or as asyncdflash wrote it."""
+        """Before a file is replaced, move it to set-aside/ unless it is as asyncdflash wrote it."""
         if os.path.lexists(path) and not self.is_unchanged(path):
             self.set_aside(path, "is not as asyncdflash is known to have written it")
 

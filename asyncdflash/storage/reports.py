@@ -74,7 +74,10 @@ def protect_report(folder: Path, warn: Callable[[str], None]) -> None:
 
 
 def withdraw_report(folder: Path, warn: Callable[[str], None]) -> None:
-    """Remove a run's report, which marks the run as unfinished. A report of `eval` is set aside."""
+    """Mark a run as unfinished, by removing its report.
+
+    A report that the user edited, or that `asyncdflash eval` wrote, is moved to set-aside/ instead.
+    """
     protect_report(folder, warn)
     is_of_eval = has_report(folder) and not reported_step(folder)
     for path in RunDir(folder).report_files:

@@ -15,7 +15,7 @@ class RunDir:
 
     @property
     def settings(self) -> Path:
-        """The run's settings, as a recipe."""
+        """The run's settings, as a TOML file from which the run can be repeated."""
         return self.root / "settings.toml"
 
     @property
@@ -87,7 +87,7 @@ class RunDir:
         return self.checkpoints / "origin"
 
     def ancestor(self, number: int) -> Path:
-        """A copy of a drafter that came before the origin. The first has the number 1."""
+        """A copy of a drafter that the run's initial one descends from. Numbers start at 1."""
         return self.checkpoints / f"ancestor-{number}"
 
     def ancestors(self) -> list[Path]:

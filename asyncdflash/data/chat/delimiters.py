@@ -46,7 +46,9 @@ class Delimiters:
 
     # Everything between the user's last word and the reply, less `prefill`.
     header: str
+    # What precedes the answer in a turn without reasoning, such as an empty <think></think>.
     lead: str
+    # What follows the answer and closes the turn, such as <|im_end|>.
     tail: str
     # Everything between an answer's last word and the next question's first.
     next_turn: str
@@ -86,7 +88,7 @@ class Delimiters:
 
 
 def find_delimiters(template: Template, template_args: dict[str, Any]) -> Delimiters:
-    """Find a template's delimiters, by rendering conversations of placeholders."""
+    """Find a template's delimiters, by rendering conversations with markers for their texts."""
     sample = Sample(template_args=template_args)
     prompt = template.prompt(sample, [PROBE_QUESTION]).partition(QUESTION_MARKER)[2]
     answered = _after_question(template, sample, PROBE_ANSWER)
@@ -127,7 +129,7 @@ def trailing_space(text: str) -> str:
 
 
 def common_prefix_length(*texts: str) -> int:
-    """Return the length of the texts' common prefix, not counting a `<tag` that it ends within."""
+    """Return the length of the texts' common prefix, shortened so as not to end inside a <tag>."""
     return len(re.sub(r"<[^<>\s]*\Z", "", commonprefix(texts)))  # noqa: RUF071
 
 
@@ -166,7 +168,8 @@ def _with_shown_tags(
 ) -> Delimiters:
     """Add the reasoning's tags and spacing, from the text that a template renders around it.
 
-    `before_answer` is what precedes the answer in a turn that has no reasoning.
+    `before_answer` is what precedes the answer in a turn that has no reasoning. The other two
+    texts are the result of `_around_reasoning`.
     """
     prompt = delimiters.header
     closer = after_reasoning.strip()
@@ -198,6 +201,7 @@ def _with_inferred_tags(delimiters: Delimiters, before_answer: str, jinja: str) 
     if "/" in closer:
         opener = closer.replace("/", "", 1)
         if prompt.endswith(f"{opener}\n"):
+            # Assume the usual <think>\n...\n</think>\n\n.
             spacing = Spacing("\n", "\n", "\n\n")
         elif before_answer.rstrip().endswith(closer):
             spacing = Spacing(after_closer=trailing_space(before_answer))
@@ -213,7 +217,11 @@ def _with_inferred_tags(delimiters: Delimiters, before_answer: str, jinja: str) 
 
 
 def _infer_closer(prompt: str, before_answer: str, jinja: str) -> str | None:
-    """Find the tag that closes the reasoning, in a template that drops reasoning from its turns."""
+    """Find the tag that closes the reasoning, in a template that drops reasoning from its turns.
+
+    `prompt` and `before_answer` are what it renders after a question: as the generation prompt, and
+    up to a past turn's answer. `jinja` is its source.
+    """
     # The generation prompt may open the reasoning, with a tag that past turns do not have.
     last_tag = re.search(r"<(\w+)>\s*$", prompt)
     if last_tag and f"<{last_tag[1]}>" not in before_answer:

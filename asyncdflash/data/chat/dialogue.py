@@ -33,11 +33,12 @@ class Dialogue:
         self.turns: list[Turn] = []
         # The number of tokens that the target has written.
         self.written_tokens = 0
-        # What first cut the conversation short, or "" if nothing has.
+        # What first cut the conversation short, such as CUT_BY_LOOP, or "" if nothing has.
         self.cut_by = ""
         self._chat = chat
         self._max_length = max_length or chat.max_length
         self._messages_left = list(sample.messages[sample.first_reply :])
+        # A raw text is [prompt, reply, prompt, ...]. These are its prompts after the first.
         self._text_prompts_left = list(sample.text[2::2])
         if not sample.messages:
             self._set_prompt(chat.opening(sample))
@@ -55,7 +56,7 @@ class Dialogue:
 
     @property
     def reply_room(self) -> int:
-        """Return the number of tokens that a sample has left for the next reply."""
+        """Return the most tokens that the next reply may have within the sample's length limit."""
         return self._max_length - len(self.prompt or ())
 
     @property
@@ -102,6 +103,7 @@ class Dialogue:
         if self.sample.messages:
             messages = self.history
             if self.sample.prefilled and self.turns:
+                # The reply continues the assistant's turn before it, so the two are one message.
                 *earlier, prefill, reply = messages
                 messages = [*earlier, reply | {"content": prefill["content"] + reply["content"]}]
             fields["messages"] = messages
@@ -118,6 +120,7 @@ class Dialogue:
         """Keep a new reply, note why it was cut if it was, and set the next prompt.
 
         `message` is the reply as a server parsed it. Without one, the reply's ids are decoded.
+        `finished` is False if a length limit stopped the reply.
         """
         chat = self._chat
         if not (finished or self.cut_by):
@@ -174,7 +177,8 @@ class Dialogue:
 def without_logged_facts(sample: Sample) -> Sample:
     """Drop the ids and counts that a server logged, which say nothing about new replies.
 
-    The prompt's ids stay if the sample has no messages to render a prompt from.
+    The sample's replies then no longer count as the target's own. The prompt's ids stay if the
+    sample has no messages to render a prompt from.
     """
     if not sample.served:
         return sample

@@ -25,7 +25,7 @@ from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.tokens import Tokens, short_hash
 from asyncdflash.errors import UnusableRecord
 
-# A reply teaches something only if it has an anchor and a label.
+# A reply teaches something only if it has a token to draft from (an anchor) and one to predict.
 MIN_REPLY_TOKENS = 2
 
 # Of a raw text with no prompt, at most this many first tokens serve as the prompt.
@@ -39,7 +39,7 @@ _TRUNCATION_MARGIN_TOKENS = 64
 # Logged ids must spell this many first words of the logged text, from its first characters.
 _COMPARED_WORDS = 4
 _COMPARED_CHARACTERS = 80
-# A server's token count may pass twice the rebuilt reply's by this much.
+# A logged reply is refused if the server counted over twice its tokens, plus this many.
 _COUNT_MARGIN_TOKENS = 16
 
 
@@ -47,11 +47,11 @@ _COUNT_MARGIN_TOKENS = 16
 class Vocabulary:
     """What tokenising needs to know of the target, beyond its tokenizer."""
 
-    # The rows of the target's embedding.
+    # The number of rows in the target's embedding.
     size: int
     # The tokens that end a reply.
     end_ids: tuple[int, ...]
-    # The target's context length. With 0, samples keep to the short default length.
+    # The target's context length. With 0, the default limit on a sample is `SHORT_SAMPLE`.
     context_length: int = 0
 
 
@@ -129,7 +129,10 @@ class ChatEncoder:
         return kept, is_cut
 
     def unrendered_keys(self, sample: Sample) -> tuple[str, ...]:
-        """Return the keys in the sample's replies that the template has no place for."""
+        """Return which of tool_calls and reasoning_content the replies have and the template drops.
+
+        The user is told that those keys were ignored.
+        """
         delimiters = self.delimiters(sample)
         if sample.tokens or sample.reply_ids:
             return ()
@@ -148,7 +151,7 @@ class ChatEncoder:
         return ids
 
     def opening(self, sample: Sample) -> list[int]:
-        """Return the ids before the first reply of a raw text or of ready tokens.
+        """Return the first prompt's ids, for a sample that is raw text or is already tokenised.
 
         A sample that is all reply gives its first tokens as the prompt.
         """
@@ -164,7 +167,8 @@ class ChatEncoder:
     def turn(self, sample: Sample, messages: Sequence[Message], finished: bool) -> Turn:
         """Tokenise the last of `messages` as the target would have written it after the others.
 
-        Token ids that a server logged are used in preference to its text.
+        Token ids that a server logged are used in preference to its text. Only a `finished` reply,
+        which no length limit stopped, gets an end token.
         """
         *history, message = messages
         prompt_text = self.template.prompt(sample, history)
@@ -238,7 +242,10 @@ class ChatEncoder:
     def to_message(
         self, sample: Sample, reply: Sequence[int], prompt: Sequence[int] | None = None
     ) -> Message:
-        """Decode a generated reply as a client would send it back, with its reasoning set apart."""
+        """Decode a generated reply as a client would send it back, with its reasoning set apart.
+
+        The end of `prompt`, if given, shows whether the reply starts inside the reasoning.
+        """
         delimiters = self.delimiters(sample)
         end_positions = [reply.index(token) for token in self.vocabulary.end_ids if token in reply]
         text = self.decode(reply[: min(end_positions, default=None)])
@@ -259,7 +266,7 @@ class ChatEncoder:
     def user_turn_start(self) -> tuple[list[int], tuple[int, ...]]:
         """Return the template's ids up to a user's first word, and the ids that end a user's turn.
 
-        After those first ids the target writes a prompt of its own.
+        Fed those first ids, the target invents a prompt, for `data.self_prompts`.
         """
         prompt = self.template.prompt(Sample(), [PROBE_QUESTION])
         before_question, _, after_question = prompt.partition(QUESTION_MARKER)
@@ -270,7 +277,7 @@ class ChatEncoder:
         return start_ids or list(self.vocabulary.end_ids[:1]), stop_ids
 
     def encode(self, *texts: str) -> list[list[int]]:
-        """Return the ids of each text. A huge text is encoded only to past the length limit."""
+        """Return the ids of each text. Those of a huge text may stop anywhere past `max_length`."""
         try:
             for text in texts:
                 text.encode()
@@ -286,7 +293,7 @@ class ChatEncoder:
 
     def encode_mid_text(self, text: str) -> list[int]:
         """Encode a text that follows another, without the space that some tokenizers put first."""
-        filler = "\ue000"
+        filler = "\ue000"  # A private-use character, which is unlikely to merge with the text.
         filler_ids, ids = self.encode(filler, filler + text)
         if ids[: len(filler_ids)] == filler_ids:
             return ids[len(filler_ids) :]
@@ -320,7 +327,7 @@ class ChatEncoder:
             raise UnusableRecord(ChatCause.UNKNOWN_TOKEN, f"{self.vocabulary.size} tokens")
 
     def _check_ids_spell(self, ids: Sequence[int], logged_text: str) -> None:
-        """Refuse logged ids that do not spell the first words of the text logged beside them."""
+        """Refuse logged ids as another tokenizer's if they lack the first words of their text."""
         self._check_in_vocabulary(ids)
         decoded = self.decode(ids)
         words = logged_text[:_COMPARED_CHARACTERS].replace("\ufffd", " ").split()
@@ -373,9 +380,10 @@ class ChatEncoder:
     def _likeliest_turn(
         self, sample: Sample, prompt_text: str, texts: ReplyTexts, message: Message, finished: bool
     ) -> Turn:
-        """Tokenise the candidate text that has as many tokens as the server counted.
+        """Tokenise the candidate for the reply's text that has as many tokens as a server logged.
 
-        If none has, the first is taken, unless a logged reply is in doubt or is far too short.
+        If none has, the first is taken. The record is refused instead if it is from a log and
+        `texts` has a `doubt`, or if the server counted far more tokens than that candidate has.
         """
 
         def tokenise(text: str) -> Turn:
@@ -419,6 +427,7 @@ def join_turns(turns: Iterable[Turn]) -> list[tuple[list[int], list[int]]]:
     """Merge turns into (ids, loss mask) pairs.
 
     A turn shares a pair with those before it only if its prompt starts with all of their tokens.
+    It does not if the template rewrites past turns, as by dropping their reasoning.
     """
     sequences: list[tuple[list[int], list[int]]] = []
     for prompt, reply in turns:

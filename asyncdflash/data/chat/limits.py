@@ -1,7 +1,8 @@
-"""Where replies and samples are cut, if the settings leave that to the replies.
+"""The length limits on replies and samples, where the settings give none.
 
-Limits begin short, which keeps decoding and the rows small, and rise only if too many replies would
-be cut. A reply that is caught in a loop is no reason for that.
+Regeneration begins with `short_limits`, which keep the KV cache and the training rows small. If
+those cut over `MAX_CUT_SHARE` of the conversations, the cut ones are written again under
+`long_limits`. A reply that is cut while it repeats itself does not count.
 """
 
 from collections.abc import Sequence
@@ -9,11 +10,11 @@ from typing import NamedTuple
 
 from asyncdflash.config.settings import SHORT_SAMPLE, Settings
 
-# The default limit on a reply's tokens, until the limits rise.
+# The default limit on a reply's tokens in `short_limits`.
 SHORT_REPLY_TOKENS = 2048
-# The default limit on a sample's tokens, once they have risen.
+# The default limit on a sample's tokens in `long_limits`.
 _LONG_SAMPLE = 16384
-# The share of conversations, or of samples, that short limits may cut.
+# The share of conversations, or of samples, that may be cut before a default limit is raised.
 MAX_CUT_SHARE = 0.05
 
 # Why a conversation was cut. These values are stored in replies.jsonl.
@@ -33,13 +34,19 @@ class Limits(NamedTuple):
 
 
 def longest_sample(settings: Settings, context_length: int) -> int:
-    """Return `data.max_length`, or else the most tokens that a sample may have once limits rise."""
+    """Return the hard limit on a sample's tokens: `data.max_length`, or else a generous default.
+
+    The default is capped by the target's `context_length`, but is at least `SHORT_SAMPLE`.
+    """
     wanted = max(_LONG_SAMPLE, _reply_and_prompt_tokens(settings))
     return settings.data.max_length or max(SHORT_SAMPLE, min(context_length, wanted))
 
 
 def short_limits(settings: Settings, max_length: int) -> Limits:
-    """Return the limits with which regeneration begins. A limit that the user set is kept."""
+    """Return the length limits with which regeneration begins. A limit that the user set is kept.
+
+    `max_length` is the hard limit on a sample, from `longest_sample`.
+    """
     default_sample = min(max_length, max(SHORT_SAMPLE, _reply_and_prompt_tokens(settings)))
     return Limits(
         reply=settings.generate.max_new_tokens or SHORT_REPLY_TOKENS,
@@ -48,7 +55,10 @@ def short_limits(settings: Settings, max_length: int) -> Limits:
 
 
 def long_limits(settings: Settings, max_length: int) -> Limits:
-    """Return the limits that regeneration rises to if the short ones cut too many replies."""
+    """Return the length limits for writing again, if `short_limits` cut too many replies.
+
+    `max_length` is the hard limit on a sample, from `longest_sample`.
+    """
     return Limits(reply=settings.generate.max_new_tokens or max_length, sample=max_length)
 
 
@@ -61,6 +71,6 @@ def ends_in_loop(reply: Sequence[int]) -> bool:
 
 
 def _reply_and_prompt_tokens(settings: Settings) -> int:
-    """Return the tokens of a sample that holds the longest reply and a prompt of default room."""
+    """Return the limit on a reply's tokens, plus the room that the defaults leave for a prompt."""
     prompt_room = SHORT_SAMPLE - SHORT_REPLY_TOKENS
     return (settings.generate.max_new_tokens or SHORT_REPLY_TOKENS) + prompt_room

@@ -19,14 +19,17 @@ _START_OF_ANY_TEMPLATE = re.compile(
 
 
 def split_if_templated(chat: ChatEncoder, sample: Sample) -> Sample:
-    """Turn a raw text or a pair that is in the target's template into its prompts and replies.
+    """Keep text that already has the target's chat template from being templated a second time.
 
-    A sample in another model's template is refused, and any other is returned as it is.
+    Such text, like "<|im_start|>user ...", may be a raw text or the only user's message of a
+    sample. The result has no messages, and has [prompt, reply, prompt, ...] as its `text`, so that
+    only the assistant's turns are trained. Text in another model's template raises UnusableRecord,
+    and any other sample is returned as it is.
     """
     if sample.served or sample.tokens or not chat.template.exists:
         return sample
     roles = [message["role"] for message in sample.messages]
-    last_reply = None
+    last_reply = None  # The reply that comes apart from the templated text. A raw text has none.
     if sample.text:
         text = "".join(sample.text)
     elif roles in (["user"], ["user", "assistant"]):
@@ -87,7 +90,10 @@ def _prompts_and_replies(chat: ChatEncoder, sample: Sample, text: str) -> list[s
 
 
 def _with_last_reply(chat: ChatEncoder, sample: Sample, parts: list[str], reply: str) -> list[str]:
-    """Put a reply from a column of its own at the end of [prompt, reply, prompt, reply, ...]."""
+    """Append `reply`, which the record gives apart from its templated text, to that text's `parts`.
+
+    Both `parts` and the result are [prompt, reply, prompt, reply, ...].
+    """
     *earlier, prompt, reply_in_prompt = parts
     _, end_ids = chat.split_at_end_token(reply_in_prompt)
     if end_ids:  # The templated text has finished its last turn already.

@@ -15,7 +15,7 @@ class EvalPrompt(NamedTuple):
     source: str
     # The hashes by which its question is recognised in training data.
     keys: tuple[int, ...] = ()
-    # The conversation as a line of held-out.jsonl, or "" for a raw text or ready tokens.
+    # The conversation as a line of held-out.jsonl, or "" for a raw text or a pre-tokenised sample.
     line: str = ""
 
 

@@ -24,7 +24,7 @@ from asyncdflash.errors import UnusableRecord
 # How models space their reasoning: after its opener, before its closer, and after its closer.
 _COMMON_SPACINGS = [("\n", "\n", "\n\n"), ("", "\n", "\n\n"), ("", "", ""), ("\n", "\n", "")]
 _PLACEHOLDER = re.compile(rf"(\s*)({REASONING_MARKER}|{ANSWER_MARKER})(\s*)")
-# A reply that opens with this many characters of the template's lead has a lead of its own.
+# A reply that opens with this many characters of `Delimiters.lead` is not given that text again.
 _LEAD_PREFIX_CHARACTERS = 3
 
 
@@ -95,7 +95,7 @@ def _split_parts(
     """Find a message's reasoning and answer, whether or not the server has parsed them apart.
 
     If the message is from a server's log (`served`), parts that the template cannot hold are
-    refused. Otherwise they are dropped.
+    refused. Otherwise they are dropped. `finished` is False if a length limit stopped the reply.
     """
     reasoning = message.get("reasoning_content")
     content = message["content"]
@@ -137,8 +137,10 @@ def _tool_call_layout(
 ) -> tuple[str | None, bool]:
     """Render a reply that calls tools, with placeholders for its reasoning and its answer.
 
+    `render_with` renders the whole conversation with the given message as its last turn.
+
     Returns:
-        The layout, or None if the template leaves out a call or the answer; and whether the layout
+        That text, or None if the template leaves out a call or the answer; and whether the text
         follows `prompt` directly. If it does not, it starts at the answer and has no reasoning.
     """
     has_reasoning = parts.reasoning is not None
@@ -163,7 +165,11 @@ def _tool_call_layout(
 def _texts_with_reasoning(
     delimiters: Delimiters, prompt: str, parts: _ReplyParts, answer_layout: str, tail: str
 ) -> ReplyTexts:
-    """Write out a reply that has reasoning, once for each way in which its tags may be spaced."""
+    """Write out a reply that has reasoning, once for each way in which its tags may be spaced.
+
+    `answer_layout` is the text after the reasoning, with a placeholder for the answer. `tail`
+    closes the turn, and is "" if the reply was cut off.
+    """
     texts = []
     for after_opener, before_closer, after_closer in _possible_spacings(delimiters.spacing, parts):
         if delimiters.prompt_opens_reasoning(prompt):
@@ -197,7 +203,10 @@ def _has_own_lead(delimiters: Delimiters, reply: str, finished: bool) -> bool:
 
 
 def _possible_spacings(known: Spacing, parts: _ReplyParts) -> list[tuple[str, ...]]:
-    """Fill the unknown places of a template's spacing from each common one, the best fit first."""
+    """List the white space that may surround the reasoning's tags, the likeliest first.
+
+    Each item has the fields of a `Spacing`. What is not `known` comes from `_COMMON_SPACINGS`.
+    """
     is_unstripped = trailing_space(parts.reasoning or "") and leading_space(parts.answer or "")
     if parts.from_raw_text or is_unstripped:
         # The parts still have their own white space, so none needs to be guessed.
@@ -214,7 +223,7 @@ def _possible_spacings(known: Spacing, parts: _ReplyParts) -> list[tuple[str, ..
 
 
 def _fill(layout: str, parts: _ReplyParts) -> str:
-    """Replace a layout's placeholders by the reply's reasoning and answer.
+    """Put the reply's reasoning and answer in the place of their markers in the text `layout`.
 
     The layout's white space beside a placeholder is kept only where a server has stripped the
     part's own.

@@ -38,6 +38,7 @@ class Template:
         self._tokenizer = tokenizer
         self._default_args = settings.template_args
         self._processor_template = getattr(tokenizer, "processor_chat_template", None)
+        # The Jinja source to use in the place of the tokenizer's own.
         self._replacement: str | None = None
         self._content_as_parts = False
         self._reasoning_as_part = False
@@ -60,6 +61,8 @@ class Template:
 
     def render(self, sample: Sample, messages: Sequence[Message], **mode: bool) -> str:
         """Render `messages` with the sample's tools and template arguments.
+
+        `mode` is transformers' `add_generation_prompt` or `continue_final_message`.
 
         Some templates show only the first system prompt. Several at the start are then merged into
         one, and a conversation that would still lose one is refused.

@@ -24,7 +24,8 @@ class Split(NamedTuple):
     unseen_others: Sequence[int] = ()
     # How many of the chosen, from the first, were held out by an earlier run too.
     inherited: int = 0
-    # The number of records that are left out only because their shared opening is held out.
+    # The number of records that are left out only because they open with a held-out turn that many
+    # conversations share, such as a greeting.
     lost_to_openings: int = 0
 
 
@@ -34,7 +35,7 @@ class _Candidate(NamedTuple):
     # The record that would give its prompt.
     record: int
     record_count: int
-    # Whether its question is also answered, as a stock turn, in other conversations.
+    # Whether its question is a common turn, such as "hi" or "continue", of other conversations.
     is_stock: bool
     # Whether an earlier run trained on it.
     was_trained: bool
@@ -84,8 +85,8 @@ def spread_over_sources(
     """Pick at most `limit` records to evaluate on, taking from their sources in turn.
 
     `sources` [records] has the number of each record's file. The records are the split's chosen
-    ones and, if `history` is complete, any that it did not train on. A source with none of those
-    gives one record that is not known to have been trained on.
+    ones and, if the drafter's `history` covers all its training, any that it was not trained on. A
+    source with none of those gives one record that is not known to have been trained on.
     """
     history_is_complete = history.trained.size > 0 and not history.unknown
     taken_by_source: Counter[int] = Counter()
@@ -101,9 +102,10 @@ def spread_over_sources(
 
 
 def _choose_new(pool: list[_Candidate], limit: int) -> list[_Candidate]:
-    """Take the first conversations that are not stock, within a tenth of the pool's records.
+    """Choose at most `limit` conversations to hold out, with at most a tenth of the pool's records.
 
-    The pool is in the order of its keys, which are hashes, so more data changes the choice little.
+    One that asks a stock question, such as "hi", is passed over. The pool is in the order of its
+    questions' hashes, so more data changes the choice little.
     """
     records_left = sum(candidate.record_count for candidate in pool) // _RECORDS_PER_HELD_OUT_RECORD
     chosen: list[_Candidate] = []
@@ -119,9 +121,9 @@ def _choose_new(pool: list[_Candidate], limit: int) -> list[_Candidate]:
 def _conversation_numbers(table: QuestionTable) -> np.ndarray:
     """Return each record's conversation [records], numbered from 0 in the order of their keys.
 
-    Records with the same root question are one conversation. So are two where the root of one is a
-    later question of the other, as when a client drops the oldest turns from its requests. Those
-    are merged by union-find.
+    A record's root is its first question after any shared opening, such as a greeting. Records with
+    the same root are one conversation. So are two where the root of one is a later question of the
+    other, as when a client drops the oldest turns from its requests. Union-find merges those.
     """
     main_keys = table.keys[:, 0]
     root_keys, root_of_record = np.unique(main_keys[table.root_row], return_inverse=True)
@@ -151,7 +153,8 @@ def _barred_records(
     """Find the records that may not be trained on, as they ask what `history` held out.
 
     A held-out question bars its whole conversation. In a shared opening, such as a greeting, it
-    bars only the records that train a reply to it.
+    bars only the records that train a reply to it. `conversations` [records] has the number of each
+    record's conversation.
 
     Returns:
         A mask [records], and the number of records that are barred for their opening alone.
@@ -162,6 +165,7 @@ def _barred_records(
     bars_conversation = table.records_with(is_held_out & ~table.in_opening)
     bars_conversation |= answers_held_opening & is_all_opening
     if history.held_share:
+        # An earlier live run held out by the hash of the first question, and left no list of them.
         first_exact_keys = table.keys[table.first_row, -1].tolist()
         was_in_share = [in_share(key, history.held_share) for key in first_exact_keys]
         bars_conversation |= np.array(was_in_share, bool) & (table.root_row == table.first_row)
@@ -173,15 +177,19 @@ def _barred_records(
 def _candidates(
     records: RecordQuestions, conversations: np.ndarray, history: History
 ) -> list[_Candidate]:
-    """Describe each conversation for the choice of what to hold out, in the order of its number."""
+    """Describe each conversation for the choice of what to hold out, in the order of its number.
+
+    `conversations` [records] has the number of each record's conversation.
+    """
     table = records.table
     record_counts = np.bincount(conversations)
     measured_keys = table.keys[table.measured_row]  # [records, 3]
     earlier_ranks = _earlier_ranks(measured_keys, history)
     not_held_out = len(history.held_out)
 
-    # A conversation's prompt comes from the record that an earlier run held out first; among
-    # equals, from that run's very prompt, by its exact key; and then from one that asks the root.
+    # Pick the record that gives each conversation's prompt. Prefer the question that `history`
+    # ranks first; then an earlier run's very prompt, by its exact key (the last column); and then
+    # a record that answers the conversation's first question.
     best_rank = earlier_ranks.min(axis=1)
     is_other_prompt = earlier_ranks[:, -1] == not_held_out
     is_past_root = table.measured_row > table.root_row

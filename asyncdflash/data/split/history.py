@@ -17,17 +17,18 @@ HISTORY_FILE = "history.npz"
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """The keys of the questions that a drafter has met, over every run in its past."""
+    """The questions that a drafter has met, over every run in its past, as keys: their hashes."""
 
-    # Sorted.
+    # [keys], int64, sorted.
     trained: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     # In the order in which they are preferred for evaluation.
     held_out: tuple[int, ...] = ()
-    # The drafters and runs in its past that left no record.
+    # The names of the drafters and runs in its past whose training data is not known.
     unknown: tuple[str, ...] = ()
     # The number of runs that it has been continued through.
     runs: int = 0
-    # A live run that left no record held out each first question whose exact key is in this share.
+    # The `live.held_out` of a past live run that stored no keys. That run held out a conversation
+    # if its first question's `exact_key` is `in_share`.
     held_share: float = 0.0
 
     def __or__(self, other: "History") -> "History":
@@ -93,5 +94,8 @@ class History:
 
 
 def in_share(key: int, share: float) -> bool:
-    """Return whether a key, which is a 62-bit hash, is among the lowest `share` of all keys."""
+    """Return whether a key, which is a 62-bit hash, is among the lowest `share` of all keys.
+
+    This picks that share of the questions as if at random, and the same ones in every run.
+    """
     return key < share * 2**62

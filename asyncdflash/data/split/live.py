@@ -1,7 +1,7 @@
 """Which samples of a live run are held out, decided as they come, and the record of that.
 
 The record is `data/live/` in the run's folder, and has only hashes. `history.npz` is the history of
-the first weights. `trained.bin` and `held-out.bin` are keys as int64, and are only appended to.
+the initial weights. `trained.bin` and `held-out.bin` are keys as int64, and are only appended to.
 """
 
 import weakref
@@ -41,7 +41,7 @@ class StreamSplit:
     """The split of a stream into trained and held-out conversations.
 
     A conversation is held out if the key of its first question is within the share `live.held_out`.
-    `history` is that of the drafter so far, and `eval_path` holds out the prompts of that setting.
+    `history` is that of the drafter so far. `eval_path` has eval.path's questions as held out.
     """
 
     def __init__(
@@ -55,7 +55,8 @@ class StreamSplit:
         self._history = history | eval_path
         self._stock = StockTurns()
         self._sample_count = 0
-        # The keys that this process has seen. Of trained keys, only those in the share can matter.
+        # The keys that this process has seen. A trained key is kept only if it is `in_share`, as
+        # only such a one could be chosen for holding out later.
         self._held_out_keys: set[int] = set()
         self._trained_keys: set[int] = set()
         # The text keys of the later turns of held-out conversations.
@@ -109,13 +110,13 @@ class StreamSplit:
             return False
         if record.conversation_key in self._trained_keys or self._history.has_trained(keys):
             return False
-        # If chance has given no prompt where one was to be expected, the next new one is taken.
+        # If the hashes have held out nothing by the time that one was due, take the next new one.
         is_overdue = not self.prompts and self._share * self._sample_count > 1
         is_chosen = in_share(record.conversation_key, self._share) or (is_overdue and is_new)
         return is_chosen or self._any_is_held_out(keys)
 
     def _continues_held_out(self, record: KeyedRecord) -> bool:
-        """Return whether the record is of a conversation that was held out before."""
+        """Return whether the record belongs to a conversation that was held out before."""
         if self._any_is_held_out(record.keys_after_opening()):
             return True
         # Of an earlier live run that left no record, only the share that it held out is known.

@@ -15,7 +15,11 @@ from asyncdflash.data.split.stock import KeyedRecord
 def held_out_prompt(
     chat: ChatEncoder, sample: Sample, record: KeyedRecord, source: str
 ) -> EvalPrompt:
-    """Make the prompt that evaluation takes from a sample: its first question that is not stock."""
+    """Make the prompt that evaluation takes from a sample, whose questions are in `record`.
+
+    It ends with the first answered question after any shared opening, such as a greeting. `source`
+    names the file or dataset.
+    """
     sample = trained_from(sample, record.questions[record.measured])
     line = _conversation_line(sample) if sample.messages else ""
     return EvalPrompt(first_prompt(chat, sample), source, record.measured_keys(), line)

@@ -23,25 +23,26 @@ _OPENING_CHARACTERS = 4096
 
 
 class Question(NamedTuple):
-    """A user's turn, as three keys. All disregard spacing and letter case."""
+    """A user's turn, as three keys: hashes that disregard spacing and letter case."""
 
     # The turn alone, without its times, dates and ids.
     text_key: int
-    # The same, with the dates and ids that it may be asking about, and after the system prompt and
-    # the user's earlier turns without theirs.
+    # The turn with the dates and ids that it may be asking about, chained to the system prompt and
+    # the user's earlier turns, from which all dates and ids are removed.
     context_key: int
     # The system prompt and the user's turns so far, whole.
     exact_key: int
     # Whether this record trains a reply to the question.
     is_answered: bool
-    # Where its reply starts: at a message, a token or a character. 0 is the sample's first reply.
+    # Where its reply starts, as an index into the sample's messages, tokens or text, whichever it
+    # has. 0 stands for the sample's first trained reply.
     reply_start: int
 
 
 class Context(NamedTuple):
-    """What tells apart two askings of one question."""
+    """What tells apart two records that ask a question in the same words."""
 
-    # The words before the question, without dates and ids.
+    # The words of the system prompt and of the earlier questions, without dates and ids.
     instruction_words: frozenset[str]
     earlier_turn_words: frozenset[str]
     # The dates and ids that the question itself may be asking about.
@@ -51,7 +52,8 @@ class Context(NamedTuple):
 def questions_of(sample: Sample, chat: ChatEncoder | None) -> list[Question]:
     """List a sample's questions. There is at least one, and at least one is answered.
 
-    Without `chat`, a raw text or ready tokens count as one question.
+    A question is a user's turn, and is answered if a reply to it is trained. Without `chat`, a raw
+    text or a pre-tokenised sample counts as one question.
     """
     questions: list[Question] = []
     if sample.messages:
@@ -104,7 +106,10 @@ def context_of(sample: Sample, chat: ChatEncoder | None, number: int) -> Context
 
 
 def opening_key(sample: Sample) -> int:
-    """Hash a sample's start, whole: up to its first user's message, or else its first prompt."""
+    """Hash a sample's start: its system prompt and first user's message, or else its first prompt.
+
+    Times and ids are not removed. Samples that begin alike get the same key.
+    """
     if sample.messages:
         key = 0
         for message in sample.messages:
@@ -188,13 +193,16 @@ def _is_question(messages: Sequence[Message], index: int) -> bool:
 
 
 def _text_and_context_keys(question: str, previous_key: int = 0) -> tuple[int, int]:
-    """Hash a question without its stamps: alone, and with its subjects and what precedes it."""
+    """Return a question's `text_key` and `context_key`. `previous_key` hashes what precedes it.
+
+    The first ignores all times, dates and ids, and the second keeps those that it may ask about.
+    """
     words, subjects = without_stamps(question)
     return hash_text(words), hash_text(" ".join([words, *subjects]), previous_key)
 
 
 def _questions_in_template(sample: Sample, chat: ChatEncoder) -> list[Question]:
-    """List the questions of a raw text or of ready tokens, if they are in the target's template."""
+    """List the questions of raw text or token ids in the target's chat template, or else []."""
     messages, reply_starts = parse_templated(sample, chat)
     if not messages:
         return []
@@ -212,7 +220,7 @@ def _questions_in_template(sample: Sample, chat: ChatEncoder) -> list[Question]:
 
 
 def _questions_in_text(sample: Sample, chat: ChatEncoder) -> list[Question]:
-    """List the questions of a raw text or of ready tokens that are in no template.
+    """List the questions of raw text or token ids that are in no chat template.
 
     A prompt is one question. A text with no prompt has two: its first words and, as many texts may
     share those, its first half.

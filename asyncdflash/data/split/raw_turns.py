@@ -1,4 +1,4 @@
-"""Finding the user's turns in a raw text or in ready tokens, which have no list of messages.
+"""Finding the user's turns in a raw text or a pre-tokenised sample, which has no messages.
 
 The keys of questions are made from these turns, so what is found must never change.
 """
@@ -18,9 +18,9 @@ from asyncdflash.errors import UnusableRecord
 
 
 def parse_templated(sample: Sample, chat: ChatEncoder) -> tuple[list[Message], list[int]]:
-    """Recover the messages of a raw text or of ready tokens that are in the target's template.
+    """Recover the messages of raw text or token ids that are in the target's chat template.
 
-    Replies have no words, and have the weight 0 unless they are trained.
+    Only the questions matter here, so replies come back empty: with `weight: 0` if not trained.
 
     Returns:
         The messages, and for each the token or character at which the next trained reply starts.
@@ -51,7 +51,7 @@ def parse_templated(sample: Sample, chat: ChatEncoder) -> tuple[list[Message], l
 
 
 def first_prompt_text(sample: Sample, chat: ChatEncoder) -> str:
-    """Return the text before the first reply of a raw text or of ready tokens."""
+    """Return the text before the first reply of a raw text or of a pre-tokenised sample."""
     text, _ = next(_prompt_texts(sample, chat), ("", 0))
     return text
 

@@ -20,16 +20,17 @@ class QuestionTable:
     keys: np.ndarray
     # [questions]: the number of the question's record.
     record: np.ndarray
-    # [questions], bool.
+    # [questions], bool: whether a reply to it is trained, and whether it is in a shared opening.
     is_answered: np.ndarray
     in_opening: np.ndarray
-    # [records]: the rows of each record's first, root and measured question.
+    # [records]: the row of each record's first question, of the one that identifies its
+    # conversation, and of the one that evaluation would ask.
     first_row: np.ndarray
     root_row: np.ndarray
     measured_row: np.ndarray
 
     def has_key_in(self, keys: np.ndarray | tuple[int, ...]) -> np.ndarray:
-        """Return a mask [questions] of those that have any of these keys."""
+        """Return a mask [questions], true where any of a question's three keys is among `keys`."""
         matches: np.ndarray = np.isin(self.keys, np.asarray(keys, np.int64))
         return np.asarray(matches.any(axis=1))
 
@@ -40,7 +41,7 @@ class QuestionTable:
         return record_mask
 
     def trained_keys(self, is_training: np.ndarray) -> np.ndarray:
-        """Return the sorted keys of all that the records in `is_training` [records] answer."""
+        """Return the sorted keys of the questions trained on, given the mask [records]."""
         return np.unique(self.keys[self.is_answered & is_training[self.record]])
 
 
@@ -77,7 +78,7 @@ class RecordQuestions:
 
     @cached_property
     def stock(self) -> StockTurns:
-        """Finish counting the stock turns. Follow-ups can be told only once all records are in."""
+        """Return which turns are common, like "hi" or "continue". All records must be added."""
         for number in range(len(self)):
             self._stock.count_follow_ups(self.questions(number))
         return self._stock
@@ -96,6 +97,7 @@ class RecordQuestions:
                 question_rows.extend((number, question.is_answered, in_opening))
             record_rows.extend((first_row, first_row + record.root, first_row + record.measured))
             first_row += len(record.questions)
+        # A question's row is its three keys, its record's number, is_answered and in_opening.
         by_question = np.frombuffer(question_rows, np.int64).reshape(-1, 6)
         by_record = np.frombuffer(record_rows, np.int64).reshape(-1, 3)
         return QuestionTable(

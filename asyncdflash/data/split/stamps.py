@@ -40,10 +40,11 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
 
 def without_stamps(question: str) -> tuple[str, tuple[str, ...]]:
-    """Return a user's turn in lower case without its stamps, and the stamps that it may ask about.
+    """Remove the times, dates and ids from a user's turn, so that its repeats hash alike.
 
-    Those are the dates and ids that follow a word, as in "Where is order 3fa85f64?". A turn that is
-    nothing but stamps stays whole.
+    Returns:
+        The rest in lower case, or the whole turn if no word is left; and the dates and ids that it
+        may ask about, which are those that follow a word, as in "Where is order 3fa85f64?".
     """
     question = question.casefold()
     subjects: list[str] = []
@@ -61,7 +62,7 @@ def without_stamps(question: str) -> tuple[str, tuple[str, ...]]:
 
 
 def without_ids(context: str) -> str:
-    """Return a system prompt or an earlier turn in lower case, without stamps or long numbers."""
+    """Return a system prompt or an earlier turn in lower case, without times, dates or any ids."""
     return _NUMBERED_WORD.sub("", _STAMP.sub("", context.casefold()))
 
 

@@ -29,7 +29,7 @@ _WORDS_OF_ANOTHER_TEXT = 5
 
 
 class KeyedRecord(NamedTuple):
-    """A record's questions and the keys that identify them, given which turns are stock.
+    """A record's questions and the hashes that identify them, given which turns are stock.
 
     If a record is nothing but a shared opening, its last question is both `root` and `measured`.
     """
@@ -38,7 +38,7 @@ class KeyedRecord(NamedTuple):
     # For each question, its main key, its context key and its exact key. The main key is the text
     # key or, for a stock turn, the context key again.
     keys: list[tuple[int, int, int]]
-    # The number of questions in the shared opening.
+    # The number of first questions that many conversations share, such as a greeting.
     opening_length: int
     # The index of the question that identifies the conversation.
     root: int
@@ -87,7 +87,8 @@ class StockTurns:
         self._continuation_counts: dict[int, int] = {}
         # By text key: the text keys of the first few questions that it has followed.
         self._predecessors: dict[int, tuple[int, ...]] = {}
-        # By a frequent question's text key: its first contexts, and then how much they differ.
+        # By a frequent question's text key: its first contexts and, once there are enough, the
+        # number of words in which they typically differ.
         self._sampled_contexts: dict[int, list[Context]] = {}
         self._context_distances: dict[int, float] = {}
 
@@ -104,7 +105,7 @@ class StockTurns:
                     self._sample_context(text_key, context_of(index))
 
     def count_follow_ups(self, questions: Sequence[Question]) -> None:
-        """Note which question each of a record's questions follows.
+        """Note which question each of a record's questions follows, to find those like "continue".
 
         Counting starts after the shared opening, at the first question that some record answers.
         """
@@ -120,7 +121,8 @@ class StockTurns:
     def assign_keys(self, questions: Sequence[Question]) -> KeyedRecord:
         """Choose the keys of a record's questions, and the question that names its conversation.
 
-        A stock turn is identified only together with its context, and any other by its text alone.
+        A stock turn, such as "continue" or "Summarise the text above", is identified only together
+        with its context, and any other by its text alone.
         """
         opening_length = self._opening_length(questions)
         keys = []
@@ -171,7 +173,10 @@ class StockTurns:
                     del table[key]
 
     def _count_continuations(self, questions: Sequence[Question]) -> None:
-        """Add a record to the prefix tree of questions, and count the branches that it starts."""
+        """Add a record to the prefix tree of questions, in which each node counts its children.
+
+        A record is distinct if it starts a new branch, and does not just extend an earlier record.
+        """
         parent = None
         for prefix in _prefix_hashes(questions):
             if prefix not in self._continuation_counts:
@@ -214,6 +219,7 @@ class StockTurns:
         """Keep one context of a frequent question.
 
         Once there are enough, replace them by the median distance from one to its nearest other.
+        That tells whether the question is asked about a different text each time.
         """
         contexts = self._sampled_contexts.setdefault(text_key, [])
         contexts.append(context)

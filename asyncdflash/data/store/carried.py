@@ -52,7 +52,7 @@ class CarriedRecords:
     def __init__(
         self, settings: Settings, chat: ChatEncoder, own_sources: Iterable[DataSource]
     ) -> None:
-        # The earlier run's files that still exist, by their names from here.
+        # The earlier run's files that still exist, by their paths from this working directory.
         self.files: dict[str, DataFile] = {}
         self._settings = settings
         self._chat = chat
@@ -71,7 +71,7 @@ class CarriedRecords:
     def read(self) -> Iterator[tuple[str, Sample]]:
         """Yield the earlier run's records as ("file:number", sample), except the deleted ones.
 
-        If that run had another target, its replies lose their standing as the target's own.
+        If that run had another target, its logged replies no longer count as the target's own.
         """
         if not self._settings.continue_from:
             return
@@ -113,9 +113,9 @@ class CarriedRecords:
         """Look for a file that the earlier `run` read, and add it to `files` if it still exists.
 
         Returns:
-            The file's name from here, and the content keys of its present records, or None if
-            nothing is to be taken away. A file that is gone takes nothing away, unless data.path
-            names the folder or the glob that it was in.
+            The file's path from this working directory; and a count of its present records by
+            `content_key`, or None to keep all that `run` had from it. The records of a file that is
+            gone are kept, unless data.path names it, or the folder or the glob that it was in.
         """
         candidates = [Path(file.absolute_path)]
         if file.path_from_run:
@@ -156,7 +156,10 @@ class CarriedRecords:
 
 
 def _describe_file(file: Path, output: Path, read_with: dict[str, Any]) -> DataFile:
-    """Note where a file is and how it was read. A relative path is also kept from `output`."""
+    """Note where a file is, and the data settings that it was `read_with`.
+
+    A relative path is also stored relative to the run's folder `output`, in case both are moved.
+    """
     path = file.resolve()
     path_from_run = None if file.is_absolute() else os.path.relpath(path, output.resolve())
     return DataFile(str(path), path_from_run, stat_fingerprint(file), read_with)

@@ -64,5 +64,5 @@ def content_key(sample: Sample) -> int:
 
 
 def _file_sizes(stamps: list[str]) -> list[list[str]]:
-    """Return the sizes in stamps of the form "path size time", sorted. A Hub dataset has none."""
+    """Return the sizes in fingerprints like "path size time", sorted. A Hub dataset has none."""
     return sorted(file_stamp.split(" ")[-2:-1] for file_stamp in stamps)

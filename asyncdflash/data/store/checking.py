@@ -44,7 +44,7 @@ class UsableRecord(NamedTuple):
     sequences: tuple[Tokens, ...] = ()
     is_cut: bool = False
 
-    # If its replies are to be regenerated: its `conversation_id`, the tokens of its first prompt,
+    # If its replies are to be regenerated: its `conversation_id`, the length of its first prompt,
     # and the number of turns that will be trained.
     conversation_id: int = 0
     prompt_length: int = 0
@@ -59,10 +59,13 @@ class Rejection(NamedTuple):
 
 
 class RecordChecker:
-    """The check of single records, which threads may share. `replies` is as data.replies."""
+    """The check of single records, which threads may share.
+
+    `replies` is "keep", "regenerate" or "auto", as in data.replies.
+    """
 
     def __init__(self, settings: Settings, chat: ChatEncoder, replies: str) -> None:
-        # The columns that the settings name, and if there are any, those that records have had.
+        # The columns that the settings name and, only if they name any, those seen in records.
         named = (settings.data.prompt_column, settings.data.reply_column)
         self._named_columns = frozenset(name.strip().lower() for name in named if name)
         self.seen_columns: dict[str, None] = {}
@@ -170,7 +173,7 @@ def conversation_id(sample: Sample) -> int:
 
 
 def _has_reply(sample: Sample) -> bool:
-    """Return whether a sample has ready tokens, or any words to train on."""
+    """Return whether a sample is pre-tokenised, or has any reply text to train on."""
     if sample.tokens or any(sample.text[1::2]):
         return True
     messages = sample.messages[sample.first_reply :]

@@ -41,7 +41,7 @@ class Corpus:
         awaits_prompts: Whether the target has yet to write data.self_prompts. Once it has,
             `refresh` takes them in, and only then is the held-out split final.
         eval_limit: The value of eval.limit when the held-out prompts were chosen.
-        history: That of the run's drafter once it has been trained on this data.
+        history: What the drafter will have trained on and held out, after training on this data.
         data_changed: Whether data.path no longer gives the records that the run began with.
         notices: What the user should be told of the data.
     """
@@ -91,7 +91,7 @@ class Corpus:
         return self._held_out
 
     def dialogue(self, number: int, max_length: int | None = None) -> Dialogue:
-        """Begin to regenerate the conversation at this position among the pending ones."""
+        """Begin to regenerate the conversation `pending_ids[number]`, within `max_length`."""
         sample = self._records[self._index.pending_records[number]]
         return Dialogue(self.chat, sample, max_length)
 
@@ -99,9 +99,9 @@ class Corpus:
         """Return the lengths that are known before any reply is regenerated.
 
         Returns:
-            The tokens of each sample whose replies are kept; and for each conversation that is to
-            be regenerated, the tokens of its first prompt, and its number of turns. A self-prompt
-            that is not written yet counts as one turn after an empty question.
+            The length of each sample whose replies are kept; and for each conversation that is to
+            be regenerated, the length of its first prompt, and its number of turns. A prompt of
+            data.self_prompts that is not written yet counts as one turn after an empty question.
         """
         prompt_lengths, turn_counts = self._index.pending_shapes.T
         if self.awaits_prompts:
@@ -112,9 +112,10 @@ class Corpus:
         return self._index.kept[:, 1], prompt_lengths, turn_counts
 
     def length_bounds(self, max_new_tokens: int | None) -> tuple[int, float]:
-        """Return the most tokens that a sample can come to have, and the share that is trained.
+        """Estimate the longest sample's length, and the share of all tokens that is trained.
 
-        Both are as if every reply that is yet to be written reached its short limit.
+        Both are as if every reply that is yet to be written had `max_new_tokens` or, with None, the
+        default limit with which regeneration begins.
         """
         limits = short_limits(self._settings, self.chat.max_length)
         kept_lengths, prompt_lengths, turn_counts = self.known_lengths()
@@ -162,7 +163,7 @@ class Corpus:
             raise InputError(f"--dump {file} cannot be written: {error}") from error
 
     def samples(self, replies: Path) -> SampleStore:
-        """Return all that is trained on: the kept samples, then those of the journal `replies`."""
+        """Return all training samples: those with kept replies, then those in replies.jsonl."""
         with tempfile.TemporaryFile(dir=self._folder) as file:
             writer = StoreWriter(file)
             regenerated_is_cut, lost_count = self._copy_regenerated(replies, writer)
@@ -183,7 +184,7 @@ class Corpus:
         )
 
     def _copy_regenerated(self, replies: Path, writer: StoreWriter) -> tuple[list[bool], int]:
-        """Add the samples of the journal `replies` to `writer`, in the order of their prompts.
+        """Add the samples in the file `replies` to `writer`, in the order of their prompts.
 
         Returns:
             For each sample, whether a limit cut it short; and the number of conversations of which

@@ -29,7 +29,7 @@ from asyncdflash.target.identity import identity, is_same_model
 
 
 def starting_history(settings: Settings, chat: ChatEncoder | None = None) -> History:
-    """Return the history of the weights that a run begins with: empty for a run from scratch.
+    """Return what a run's initial weights were trained on and held out: nothing, from scratch.
 
     `chat` is needed only to read the tokens of prepared data in an earlier format.
     """
@@ -44,13 +44,14 @@ def starting_history(settings: Settings, chat: ChatEncoder | None = None) -> His
 def drafter_history(name: str, settings: Settings, chat: ChatEncoder | None = None) -> History:
     """Return what a drafter was trained on, from the folder of the run that it came from.
 
-    That is the run that it lies in or, for a copy, a run that holds a file of data.path or of
-    eval.path. The history of any other drafter is unknown.
+    `name` is the drafter's folder or Hub id. Its run is the one that it lies in or, for a copy, the
+    one that exported it, if that run's folder holds a file of data.path or of eval.path. The
+    history of any other drafter is unknown.
     """
     folder = Path(name).resolve()
     run = RunDir.containing(folder)
     if run and folder in (run.origin, *run.ancestors()):
-        # A run's copy of its origin, or of an ancestor, has the history that the run began with.
+        # A run's copies of the drafters that it descends from have the history that it began with.
         for data_folder in (run.prepared_data, run.live_data):
             if (data_folder / HISTORY_FILE).exists():
                 return History.load(data_folder)
@@ -68,7 +69,7 @@ def run_history(output: Path, chat: ChatEncoder | None = None) -> History:
     run = RunDir(output)
     ran_on_files = run.prepared_data.exists()
     ran_live = run.live_data.exists()
-    if ran_on_files and ran_live:  # A run of one kind ended before its first checkpoint.
+    if ran_on_files and ran_live:  # One ended before its first checkpoint, and left its folder.
         return live_history(output) | _history_of_files(run, chat)
     if ran_on_files:
         return _history_of_files(run, chat)
@@ -117,7 +118,10 @@ def has_same_target(settings: Settings, manifest: Manifest) -> bool:
 
 
 def _history_of_files(run: RunDir, chat: ChatEncoder | None) -> History:
-    """Return the history of a run on files, with each trained prompt also known by its tokens."""
+    """Return what a run on data files, not a live one, trained on and held out.
+
+    The hash of each trained prompt's ids is added, so that a prompt given as tokens matches too.
+    """
     folder = run.prepared_data
     manifest = read_manifest(folder)
     if not manifest or damaged_files(folder, manifest):

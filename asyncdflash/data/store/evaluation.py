@@ -36,10 +36,10 @@ def eval_prompts(
     history: History | None = None,
     warn: Callable[[str], None] = lambda message: None,
 ) -> list[EvalPrompt]:
-    """Return the prompts of eval.path, or else some of each source of the data.
+    """Return the prompts of eval.path, or else some from each source of the data.
 
-    Of the data, those come first that a run on it would hold out. `history` is that of the drafter
-    to be measured, and by default that of the weights that the settings name.
+    The prompts that a run on the data would hold out come first. `history` says what the drafter to
+    be measured was trained on, and by default is that of the weights that the settings name.
     """
     chat = ChatEncoder(settings, tokenizer, vocabulary)
     if settings.eval.path:

@@ -50,7 +50,8 @@ class _Overflow(StrEnum):
 class Intake:
     """The reading of one setting's sources, with counts of what was found.
 
-    `setting` is "data.path" or "eval.path", and `replies` is as data.replies.
+    `setting` is "data.path" or "eval.path". `replies` is "keep", "regenerate" or "auto", as in
+    data.replies.
     """
 
     def __init__(self, settings: Settings, chat: ChatEncoder, setting: str, replies: str) -> None:
@@ -90,7 +91,7 @@ class Intake:
     ) -> Generator[PlacedRow]:
         """Yield the rows of these sources, for `check`.
 
-        If `limits` has any entries, each source gives at most as many records as it has there.
+        `limits`, if not empty, has the most records to read by source. One that it lacks gives 0.
         """
 
         def records() -> Iterator[PlacedRow]:
@@ -191,7 +192,7 @@ class Intake:
             self._places[rejection].append(place)
 
     def _count_usable(self, record: UsableRecord) -> None:
-        """Note what the user is told of a usable record: its unused keys, and a foreign author."""
+        """Note for the user a record's unused keys, and whether another model wrote its replies."""
         if len(self.ignored_keys) < MAX_NAMES:
             for key in record.ignored_keys[:MAX_NAMES]:
                 self.ignored_keys[key[:_MAX_KEY_CHARACTERS]] = None
@@ -201,7 +202,7 @@ class Intake:
     def _repeats_carried(self, record: UsableRecord) -> bool:
         """Count a record, and return whether it repeats one taken over from an earlier run.
 
-        Carried records come first. Each of them cancels one equal record of the files.
+        Those from `continue_from` are read first. Each cancels one equal record of data.path.
         """
         if not (record.is_carried or self.carried_count):
             return False

@@ -67,8 +67,8 @@ def provenance(settings: Settings, chat: ChatEncoder, replies: bool) -> dict[str
 class Journal:
     """A file of records by id, such as replies.jsonl, that survives a kill at any moment.
 
-    Opening it checks that every line was made with something that can stand for `made_with`, which
-    is this run's `provenance`. A line of ours that is damaged counts as missing.
+    `made_with` is this run's `provenance`: its target and settings. Opening the file checks that
+    every line was made with the same, or with harmless changes. A damaged line counts as missing.
     """
 
     def __init__(self, path: Path, made_with: dict[str, Any]) -> None:
@@ -77,14 +77,17 @@ class Journal:
         self.changed_settings: set[str] = set()
         # By id: what cut the conversation short.
         self.cut_by_id: dict[int, str] = {}
-        # Whether some line was written after the limits on length had risen.
+        # Whether some line was written under `long_limits`, after the first limits cut too many.
         self.has_long_limits = False
+        # Whether some line is in format 1, whose release decoded some sampling targets greedily.
         self.has_format_1 = False
         self._made_with = made_with
+        # The last provenance that passed the check. Most lines repeat it.
         self._last_accepted: dict[str, Any] = {}
-        # By id: where its line starts; the number of a damaged line; and see `migrate_line`.
+        # By id: the byte offset of its line, and the number of its line if that is damaged.
         self._offsets: dict[int, int] = {}
         self._damaged_lines: dict[int, int] = {}
+        # By id, for old lines that do not say whether they were cut: each reply's last token.
         self._final_tokens: dict[int, frozenset[int]] = {}
         # The bytes up to the end of the last whole line.
         self._size = 0
@@ -96,7 +99,7 @@ class Journal:
         return len(self._offsets)
 
     def missing(self, ids: np.ndarray) -> np.ndarray:
-        """Return a mask of those of `ids` that have no record yet."""
+        """Return a mask over `ids`, true for each that has no record yet."""
         return ~np.isin(ids, np.fromiter(self._offsets, np.int64))
 
     def count_cut(self, ids: np.ndarray, end_ids: Iterable[int]) -> int:
@@ -123,7 +126,7 @@ class Journal:
             )
 
     def append(self, records: Iterable[tuple[int, dict[str, Any]]]) -> None:
-        """Put on disk those of the (id, record) pairs that are not there yet."""
+        """Write and sync each (id, record) pair whose id is not in the file yet."""
         with write_errors(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:
@@ -237,13 +240,20 @@ class Journal:
         self._offsets.setdefault(record_id, self._size)
 
     def _note_limits(self, record_id: int, record: dict[str, Any]) -> None:
-        """Note whether a record was written under the long limits, and what cut it short."""
+        """Remember what cut a record short, and whether its length limits had been raised.
+
+        Regeneration raises its default limits if they cut too many replies, and marks each line
+        from then on as "long", so that a resumed run goes on with the raised ones.
+        """
         self.has_long_limits |= "long" in record
         if "cut" in record:
             self.cut_by_id[record_id] = str(record["cut"])
 
     def _accept(self, stored: dict[str, Any]) -> None:
-        """Raise UnusableJournal unless lines with the provenance `stored` can serve this run."""
+        """Raise UnusableJournal unless lines whose `made_with` is `stored` can serve this run.
+
+        Settings that differ harmlessly are added to `changed_settings`.
+        """
         current = self._made_with
         for part in changes(stored, current):
             raise self._mismatch(part.label, stored.get(part), current.get(part), cause=part)

@@ -86,7 +86,7 @@ def read_run_manifest(run: RunDir) -> Manifest | None:
 
 
 def data_path_stamps(manifest: Manifest, source_count: int) -> list[str] | None:
-    """Return the stamps that the sources of data.path had when the data was prepared.
+    """Return the `stat_fingerprint` that each source of data.path had when it was prepared.
 
     Format 1 does not say where those of eval.path begin, so there the present `source_count` of
     data.path is taken to be the old one.
@@ -97,7 +97,7 @@ def data_path_stamps(manifest: Manifest, source_count: int) -> list[str] | None:
 
 
 def _data_files(run: RunDir, legacy: Legacy) -> dict[str, DataFile]:
-    """Describe the files that a run of formats 1 to 3 read, from their stamps and its settings."""
+    """Describe the files that a run of formats 1 to 3 read, from their "path size time" strings."""
     saved = read_saved(run.root)
     output = Path(saved["output"])
     read_with = {
@@ -118,7 +118,7 @@ def _held_openings(manifest: Manifest, legacy: Legacy, openings: np.ndarray) -> 
     """Return the opening keys that the split held out, in the order of the manifest's prompts.
 
     Format 1 did not record them, so its choice is made again: the lowest keys that cover at most a
-    tenth of the records, or else the rarest key.
+    tenth of the records, or else the rarest key. `openings` [records] has each `opening_key`.
     """
     if manifest.eval_path:
         return []
@@ -143,10 +143,11 @@ def _prompts_with_keys(
     held_openings: list[int],
     chat: ChatEncoder | None,
 ) -> list[EvalPrompt]:
-    """Give the manifest's held-out prompts today's keys.
+    """Give an old manifest's held-out prompts the hashes by which questions are matched today.
 
     A prompt's question is read from its conversation if that was stored, or else from the first
-    record with its opening key, or else from its tokens.
+    record with its opening key, or else from its tokens. `openings` [records] has each record's
+    `opening_key`, and `held_openings` those of the prompts, in order.
     """
     first_records = [int(np.argmax(openings == key)) for key in held_openings if key in openings]
     prompts = []
@@ -167,7 +168,8 @@ def _other_held_out_records(
     """Return the untrained records that ask a held-out prompt which the manifest does not list.
 
     Such a prompt is an earlier run's, or one of eval.path past eval.limit. Where all records with
-    one opening key were left out, only the first asks it.
+    one opening key were left out, only the first asks it. `openings` and `is_training` are
+    [records]: each `opening_key`, and a mask. `held_openings` are the keys of the listed prompts.
     """
     asks_prompt = np.isin(openings, openings[is_training])
     _, first_records = np.unique(openings, return_index=True)

@@ -55,7 +55,8 @@ def prepare(
     Args:
         frozen: Keep the preparation whatever has become of the settings or the files, as a run that
             has begun to train must.
-        history: What to hold out or avoid. By default, the history of the run's first weights.
+        history: The questions to hold out again, and those not to hold out, as they were trained
+            on. By default, the history of the run's initial weights.
     """
     if not has_data(settings) and not frozen:
         raise InputError(
@@ -82,7 +83,7 @@ def prepare(
         data_changed = manifest is not None and has_changed(settings, chat, ready, manifest)
     else:
         if history is None:
-            # A run that has begun no longer needs the folder that its first weights came from.
+            # A run that has begun no longer needs the folder that its initial weights came from.
             has_copy = frozen and (ready / HISTORY_FILE).exists()
             history = History.load(ready) if has_copy else starting_history(settings, chat)
         yield from _update(settings, chat, ready, None if damaged else manifest, history)
@@ -121,7 +122,7 @@ def _write_findings(ready: Path, notices: list[str], data_changed: bool) -> None
 def _update(
     settings: Settings, chat: ChatEncoder, ready: Path, manifest: Manifest | None, history: History
 ) -> Generator[int]:
-    """Prepare the data as it is at present, unless `manifest` shows that this has been done."""
+    """Prepare the data anew into the folder `ready`, unless its `manifest` is up to date."""
     inputs = _gather_inputs(settings, chat, history)
     if manifest and manifest.recipe == inputs.recipe and _data_files_are_unchanged(manifest):
         return
@@ -183,7 +184,7 @@ def _rebuild(
 
 
 def _gather_inputs(settings: Settings, chat: ChatEncoder, history: History) -> Inputs:
-    """List the sources, and describe in a recipe everything that the prepared data depends on."""
+    """List the sources, and build the `recipe`: a cache key of all that the result depends on."""
     listing = list_files(settings, "data")
     eval_sources = list_files(settings, "eval").sources
     self_prompts = _read_self_prompts(settings, chat)
@@ -219,7 +220,7 @@ def _read_self_prompts(settings: Settings, chat: ChatEncoder) -> list[PlacedRow]
 
 
 def _data_files_are_unchanged(manifest: Manifest) -> bool:
-    """Return whether each file that gave records, also to an earlier run, is as it was, or gone."""
+    """Return whether each data file, of this run or of `continue_from`, is unchanged or gone."""
     for file in manifest.data_files.values():
         path = Path(file.absolute_path)
         if path.exists() and stat_fingerprint(path) != file.stamp:

@@ -4,7 +4,7 @@
 - `tokens.bin` has the tokens of the records whose replies are kept.
 - `index.npz` says where all of those lie, and which are trained on: see `Index`.
 - `manifest.json` says what they were made from, and has the held-out prompts: see `Manifest`.
-- `history.npz`, after a warm start, has the `History` of the run's first weights.
+- `history.npz`, after a warm start, has the `History` of the run's initial weights.
 """
 
 import json
@@ -61,6 +61,7 @@ class DataFile(NamedTuple):
     absolute_path: str
     # The path from the run's folder, in case a project is moved or copied whole.
     path_from_run: str | None
+    # Its `stat_fingerprint` when it was read.
     stamp: str
     # The data settings that decided which sample each line gave.
     read_with: dict[str, Any]
@@ -71,6 +72,7 @@ class Legacy(NamedTuple):
 
     # The opening keys of the held-out conversations. Format 1 did not record them.
     held_openings: list[int] | None
+    # The `stat_fingerprint` of each source.
     stamps_by_name: dict[str, str]
     # Whether the manifest's `data_stamps` go on with those of eval.path.
     stamps_include_eval_path: bool
@@ -87,7 +89,7 @@ class Manifest:
     context: int
     eval_path: list[str]
     eval_limit: int
-    # For each source of data.path: its `stamp`, and a fingerprint that survives a copy.
+    # For each source of data.path: its `stat_fingerprint`, and a fingerprint that survives a copy.
     data_stamps: list[str] | None
     contents: list[Any] | None
     # By name: the files of data.path, and those of the records taken over from `continue_from`.
@@ -109,6 +111,7 @@ class Manifest:
     authors: dict[str, int]
     notices: list[str]
 
+    # By file name: [size in bytes, CRC-32].
     checksums: dict[str, list[int]] | None
     legacy: Legacy | None = None
 
@@ -126,12 +129,12 @@ class Index:
     training: np.ndarray
     # [kept samples, 3]: each trained sample's start in tokens.bin, its length and its hash.
     kept: np.ndarray
-    # [kept samples], bool: which of them lack their end.
+    # [kept samples], bool: which of them a length limit has cut short.
     kept_cut: np.ndarray
     # [pending]: the ids of their lines in replies.jsonl, and their records' numbers.
     pending: np.ndarray
     pending_records: np.ndarray
-    # [pending, 2]: the tokens of the first prompt, and the number of turns to train.
+    # [pending, 2]: the length of the first prompt, and the number of turns to train.
     pending_shapes: np.ndarray
     # [records]: the number of each record's source, in `Manifest.sources`.
     sources: np.ndarray

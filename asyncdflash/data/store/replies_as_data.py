@@ -31,6 +31,7 @@ def sample_of_line(
     """Turn a line of replies.jsonl into a Sample. `current` is this run's `provenance`.
 
     The line's token ids are used only if its tokenizer is this run's, and its text otherwise.
+    `end_ids` are the tokens that end a reply, by which an old line is known to have been cut.
 
     Returns:
         The sample, and the name of the model that wrote it, or "" if that is this run's target.

@@ -10,7 +10,7 @@ import numpy as np
 
 # A token is stored as one 32-bit word: its id, with the top bit set if it is trained.
 _TRAINED_BIT = np.uint32(1 << 31)
-# The sample size for statistics of the loss masks.
+# Statistics of the loss masks are estimated from at most about this many samples.
 _MASKS_FOR_STATISTICS = 2048
 
 

@@ -49,7 +49,7 @@ class Inputs(NamedTuple):
     listing: Listing
     # The prompts that the target wrote for data.self_prompts, or None if it has yet to write them.
     self_prompts: list[PlacedRow] | None
-    # The history of the run's first weights.
+    # What the run's initial weights were trained on, and what was held out from them.
     history: History
     # A JSON text that changes when any of the above, or a setting that matters, does.
     recipe: str
@@ -94,8 +94,8 @@ def write_prepared(
 ) -> Generator[int, None, Manifest]:
     """Read, check and split all records into the new `folder`, and yield the count read so far.
 
-    The manifest is returned, and not saved. With `records_by_source`, each file gives only its
-    first so many records.
+    The manifest is returned, and not saved. `records_by_source` caps the records read from each
+    file, so that a rebuild gives the same data though a log has grown.
     """
     sources = inputs.listing.sources
     awaits_prompts = inputs.self_prompts is None
@@ -136,7 +136,7 @@ def write_prepared(
     census = Census(
         records=intake.record_count,
         samples=len(index.kept),
-        tokens=int(index.kept[:, 1].sum()),
+        tokens=int(index.kept[:, 1].sum()),  # Column 1 has the lengths.
         trained_tokens=int(written.facts["trained_tokens"][split.is_training].sum()),
         to_regenerate=len(index.pending) + (settings.data.self_prompts if awaits_prompts else 0),
         held_out=len(prompts),
@@ -246,7 +246,7 @@ def _make_index(written: _WrittenRecords, is_training: np.ndarray, held_keys: li
     pending_records = np.flatnonzero(is_training & (sequence_counts == 0))
     pending_facts = facts[pending_records]
 
-    # Of a record's sequences, the last is the one that lacks its end.
+    # If a record was cut short, only its last sequence counts as cut.
     lacks_end = (sequence_counts > 0) & ((facts["is_cut"] == 1) | (facts["is_finished"] == 0))
     last_sequences = np.cumsum(sequence_counts) - 1
     sequence_is_cut = np.zeros(len(written.sequences), bool)

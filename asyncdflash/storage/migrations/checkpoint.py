@@ -68,13 +68,14 @@ def _from_format_1(stored: Stored, was_unpacked: Callable[[], bool]) -> Stored:
 def _from_format_2(stored: Stored) -> Stored:
     """Add the hyperparameters that were constants in formats 1 and 2, and the given settings."""
     plan = dict(stored["plan"])
-    tuned = plan["tuned"]
+    tuned = plan["tuned"]  # train.tuned with Muon: our hyperparameters, not the published ones.
 
-    asked_decay = plan.pop("asked_decay")
+    asked_decay = plan.pop("asked_decay")  # train.weight_decay, if the user set it
     epoch_steps = plan.pop("epoch_steps")
     if asked_decay is not None:
         plan |= {"weight_decay": asked_decay, "epoch_steps": None}
     elif tuned and epoch_steps:
+        # The decay's timescale, 1 / (lr * weight_decay) steps, was three epochs.
         weight_decay = min(max(1 / (3 * epoch_steps * plan["lr"]), 0.1), 1)
         plan |= {"weight_decay": weight_decay, "epoch_steps": epoch_steps}
     else:
@@ -116,6 +117,7 @@ def _from_format_2(stored: Stored) -> Stored:
         "train.distill": False,
         "train.exact_gradient": False,
     }
+    # These formats did not record which settings the user gave, so any non-default value counts.
     given_settings = [
         name
         for name, value in stored["settings"].items()

@@ -58,12 +58,15 @@ def migrate_index(stored: Stored) -> Stored:
 
 
 def migrate_history(stored: Stored) -> Stored:
-    """Add `held_share` to a history.npz of format 1. Its keys are exact ones, which still match."""
+    """Add `held_share` to a history.npz of format 1. Its hashes match `Question.exact_key`."""
     return {"held_share": 0} | stored
 
 
 def has_expected_size(folder: Path, name: str, record_count: int) -> bool:
-    """Return whether a file of format 1, which has no checksums, agrees with the other files."""
+    """Return whether a file of format 1, which has no checksums, has the size that its index says.
+
+    If the index is broken, records.jsonl must have `record_count` lines.
+    """
     path = folder / name
     if not path.exists():
         return False
@@ -107,6 +110,7 @@ def _from_format_3(stored: Stored) -> Stored:
     Format 4 knows a conversation by the keys of its questions, and not by its opening alone. It
     also keeps quotes of records out of `passed_over`.
     """
+    # The recipe was a list that ended with eval.path and eval.limit.
     *_, eval_path, _ = json.loads(stored["recipe"])
     census = stored["census"]
     stamps = _stamps(stored) or []
@@ -143,7 +147,7 @@ def _from_format_4(stored: Stored) -> Stored:
         stamps = stamps[: len(contents)]  # The stamps of eval.path follow those of data.path.
     census = stored["census"]
     skipped = [entry | {"reason": _reason_in(entry["cause"])} for entry in census["skipped"]]
-    # A repair gave this name to the records whose file it could not tell.
+    # Format 4 repaired damaged data, and gave this name to records whose file it could not tell.
     sources = ["" if name == "data.path" else name for name in stored["sources"]]
     # A manifest that a repair wrote lacks the last two of these.
     absent: Stored = {"legacy": None, "data_files": {}, "notices": []}
@@ -159,7 +163,10 @@ def _from_format_4(stored: Stored) -> Stored:
 
 
 def _stamps(stored: Stored) -> list[str] | None:
-    """Return the stamps of the files of data.path and eval.path, or None if a repair lost them."""
+    """Return "path size time" for each file of data.path and eval.path, in an old manifest.
+
+    The result is None if that manifest was rebuilt after damage, which lost them.
+    """
     if stored["files"] is None:
         return None
     _self_prompts_hash, *stamps = json.loads(stored["files"])

@@ -19,8 +19,8 @@ _KEY_SINCE_CUTS_ARE_RECORDED = "the target's config.json"
 def migrate_line(line: Line) -> Line:
     """Return a line as it is read today: with `final_tokens`, and its `version` as it was.
 
-    If one of `final_tokens` is no end token, the conversation was cut though the line does not say
-    so.
+    Early lines do not say whether they were cut short. For those, `final_tokens` has the last token
+    of each reply: if one is no end token, the conversation was cut. For other lines it is empty.
     """
     if line["version"] == 1:
         return _from_format_1(line)
