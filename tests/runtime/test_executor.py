@@ -33,9 +33,11 @@ def use_trees(device):
     return right and bool(cudagraph_trees.get_manager(0).roots)
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.13", reason="torch 2.13 mended this")
 @pytest.mark.parametrize("device", DEVICES)
-def test_trees_assert_on_a_plain_thread(device):
+def test_trees_assert_on_a_plain_thread_before_torch_2_13(device):
+    if torch.__version__ >= "2.13":
+        assert on_a_plain_thread(lambda: use_trees(device))
+        return
     with pytest.raises(AssertionError) as raised:
         on_a_plain_thread(lambda: use_trees(device))
     assert "_is_key_in_tls" in str(raised.traceback[-1].statement)
