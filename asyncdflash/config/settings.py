@@ -489,7 +489,8 @@ class Settings(BaseSettings):
         """Return these settings as a recipe, without API keys, devices, and values of None."""
         tree = self.model_dump(mode="json", exclude=_NOT_SAVED, exclude_none=True)
         # A template argument may be null, which TOML lacks, so they are written as in a flag.
-        tree["data"]["template_args"] = ",".join(
-            f"{name}={json.dumps(value)}" for name, value in tree["data"]["template_args"].items()
-        )
+        arguments = tree["data"]["template_args"]
+        pairs = [f"{name}={json.dumps(value)}" for name, value in arguments.items()]
+        fits_pairs = all(name.isidentifier() and name.isascii() for name in arguments)
+        tree["data"]["template_args"] = ",".join(pairs) if fits_pairs else json.dumps(arguments)
         return tomli_w.dumps(tree)

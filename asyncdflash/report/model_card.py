@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from huggingface_hub import try_to_load_from_cache
+
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.store.prepared import read_manifest
 from asyncdflash.drafter.variants import parse_config, variant_of
@@ -114,12 +116,12 @@ def _acceptance_section(settings: Settings, result: Evaluated) -> list[str]:
         for source, acceptance in result.acceptance_by_source.items():
             facts.append((f"On {_public_source_name(source)}", _format_acceptance(acceptance)))
     for other in result.comparisons:
-        name = f"{_public_model_name(other.drafter)} ({other.role})"
+        name = f"{_public_drafter_name(other.drafter)} ({other.role})"
         facts.append((name, _format_acceptance(other.acceptance)))
 
     paragraphs = [_facts_table(facts)]
     if better := better_drafter(result):
-        name = _public_model_name(better.drafter)
+        name = _public_drafter_name(better.drafter)
         paragraphs.append(f"**It did not beat {name}** on these prompts.")
     return paragraphs
 
@@ -143,7 +145,7 @@ def _training_table(settings: Settings, checkpoint: Checkpoint) -> str:
         ("Data", "a stream of samples" if is_live else _describe_data(settings)),
         ("Skipped", _describe_skipped(left_out)),
         ("Cut short", None if left_out.cut is None else f"{left_out.cut:.1%} of the samples"),
-        ("Started from", _public_model_name(str(origin)) if origin else None),
+        ("Started from", _public_drafter_name(str(origin)) if origin else None),
         ("Steps", _describe_steps(checkpoint)),
         ("Curriculum", curriculum),
         ("Sliding window", f"{window:,} tokens" if window else None),
@@ -277,6 +279,15 @@ def _hub_dataset_id(source: str) -> str | None:
 def _public_model_name(model: str) -> str:
     """Show a model by its Hub id, or by only the last part of its local path."""
     return _inline_code(model) if is_hub_id(model) else _last_path_part(model)
+
+
+def _public_drafter_name(drafter: str) -> str:
+    """Show an earlier or a compared drafter by its Hub id, or by the last part of its path.
+
+    A folder like `runs/old` looks like a Hub id once it is gone. One from the Hub is in its cache.
+    """
+    is_on_hub = is_hub_id(drafter) and try_to_load_from_cache(drafter, "config.json")
+    return _inline_code(drafter) if is_on_hub else _last_path_part(drafter)
 
 
 def _public_source_name(source: str) -> str:

@@ -1,4 +1,8 @@
-"""Writing so that a crash or a full disk leaves the old contents or the new, and never a part."""
+"""Writing so that a crash or a full disk leaves the old contents or the new, and never a part.
+
+A folder is replaced by two renames. A kill between them leaves neither, so a caller replaces only
+a folder that a rerun can write again.
+"""
 
 import os
 import shutil

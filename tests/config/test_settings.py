@@ -227,7 +227,7 @@ JSON = st.recursive(
 
 
 @property_settings(derandomize=True, max_examples=40, deadline=None, database=None)
-@given(st.dictionaries(st.sampled_from(["a", "enable_thinking", "b2"]), JSON))
+@given(st.dictionaries(st.sampled_from(["a", "enable_thinking", "b2", "a-b", "a=b,c"]), JSON))
 def test_any_template_arguments_survive_the_written_recipe(arguments):
     settings = Settings(target=TARGET, data={"template_args": arguments})
     assert Settings(**tomllib.loads(settings.to_toml())) == settings
