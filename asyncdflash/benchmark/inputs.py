@@ -5,7 +5,7 @@ from pathlib import Path
 from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.config.settings import BenchSettings, Settings
 from asyncdflash.errors import InputError
-from asyncdflash.remote.model_list import OwnCommand, WantedModel
+from asyncdflash.remote.model_list import ServingCommandTarget, WantedModel
 from asyncdflash.serve.support import TARGET_GGUF
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.spec import TargetSpec
@@ -54,7 +54,7 @@ def prompt_files(eval_path: list[str], drafter: str | None) -> list[str]:
 
 def wanted_model(settings: Settings, spec: TargetSpec) -> WantedModel:
     """Return what identifies the target in a server's list of models."""
-    own_command = OwnCommand(
+    own_command = ServingCommandTarget(
         gguf=str(settings.serve.gguf or TARGET_GGUF),
         vocab_size=spec.vocab_size,
         hidden_size=spec.config_value("hidden_size"),

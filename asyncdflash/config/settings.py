@@ -44,7 +44,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
 
 # The default of `data.max_length`, in tokens. A run raises it if it would cut many samples.
-SHORT_SAMPLE = 3072
+DEFAULT_MAX_SAMPLE_TOKENS = 3072
 _MIN_BLOCK_SIZE = 2
 _DEFAULT_BLOCK_SIZE = 16
 # Left out of a saved recipe: secrets, and the device layout, which a resumed run may change.
@@ -57,7 +57,7 @@ _NOT_SAVED = {
 
 BlockSize = Annotated[int, Field(ge=_MIN_BLOCK_SIZE)]
 Precision = Literal["auto", "fp32", "bf16", "fp8"]
-Role = Literal["system", "user", "assistant", "tool"]
+ChatRole = Literal["system", "user", "assistant", "tool"]
 Drafting = Literal["greedy", "probabilistic"]
 GraphMode = Literal["auto", "manual", "trees", "off", "eager"]
 
@@ -205,7 +205,7 @@ class DataSettings(_Section):
     """The column with the prompt, for data whose format is not recognised."""
     reply_column: str | None = None
     """The column with the reply, for data whose format is not recognised."""
-    roles: Annotated[dict[str, Role], BeforeValidator(parse_roles)] = {}
+    roles: Annotated[dict[str, ChatRole], BeforeValidator(parse_roles)] = {}
     """The chat role of each unknown speaker, such as customer=user,agent=assistant."""
     chat_template: Location[Path] | None = None
     """A Jinja file to use in place of the target's chat template."""
@@ -213,9 +213,9 @@ class DataSettings(_Section):
     """Arguments of the chat template, such as enable_thinking=false. Values are read as JSON."""
 
     @property
-    def longest_sample(self) -> int:
+    def max_sample_tokens(self) -> int:
         """The most tokens in a sample: `max_length`, or its default before a run raises that."""
-        return self.max_length or SHORT_SAMPLE
+        return self.max_length or DEFAULT_MAX_SAMPLE_TOKENS
 
 
 class GenerateSettings(_Section):

@@ -17,14 +17,18 @@ MODEL_CARD_FILE = "README.md"
 
 
 def export_drafter(
-    folder: Path, config: DrafterConfig, weights: dict[str, Tensor], dtype: torch.dtype, card: str
+    folder: Path,
+    config: DrafterConfig,
+    weights: dict[str, Tensor],
+    dtype: torch.dtype,
+    model_card: str,
 ) -> None:
     """Write a drafter's weights, config and model card to `folder`, whole or not at all."""
     with atomic_write(folder) as staging:
         staging.mkdir()
         save_weights(staging / WEIGHTS_FILE, config, weights, dtype)
         (staging / CONFIG_FILE).write_text(config_text(config, dtype))
-        (staging / MODEL_CARD_FILE).write_text(card, encoding="utf-8")
+        (staging / MODEL_CARD_FILE).write_text(model_card, encoding="utf-8")
 
 
 def config_text(config: DrafterConfig, dtype: torch.dtype) -> str:

@@ -26,7 +26,7 @@ from asyncdflash.runtime.streams import Readback, upload
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import decoding_graphs
 from asyncdflash.target.pool import LoadedTarget
-from asyncdflash.target.survey import LayerShape
+from asyncdflash.target.survey import AttentionShape
 
 # Pads a sequence's result where a decode step gave it fewer tokens than the most possible.
 NO_TOKEN = -1
@@ -73,7 +73,7 @@ class Engine:
         mode: GraphMode,
         query_len: int = 1,
         taps: tuple[int, ...] = (),
-        drafter_layers: Sequence[LayerShape] = (),
+        drafter_layers: Sequence[AttentionShape] = (),
     ) -> None:
         """Size the engine for the free memory, and allocate its caches.
 

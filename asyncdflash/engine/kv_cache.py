@@ -8,11 +8,11 @@ import torch
 from asyncdflash.engine.sizing import EngineShape
 from asyncdflash.ops.paged_attention import LayerPages
 from asyncdflash.ops.recurrent_state import HybridStates
-from asyncdflash.target.survey import LayerShape, Shapes
+from asyncdflash.target.survey import AttentionShape, Shapes
 
 
 def allocate_kv_cache(
-    layers: Sequence[LayerShape], shape: EngineShape, dtype: torch.dtype
+    layers: Sequence[AttentionShape], shape: EngineShape, dtype: torch.dtype
 ) -> list[LayerPages]:
     """Allocate each layer's keys and values [kv_heads, 1 + pages, page_size, head_dim].
 

@@ -16,7 +16,7 @@ from asyncdflash.engine.model_runner import ForwardBatch
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
 from asyncdflash.target.pool import LoadedTarget
-from asyncdflash.target.survey import LayerShape
+from asyncdflash.target.survey import AttentionShape
 
 # A probabilistic draft's scores may cover the whole vocabulary, and are kept until it is verified,
 # so only this many sequences decode at once.
@@ -48,7 +48,7 @@ class SpeculativeEngine(Engine):
         """Size the engine for both models' caches. `drafting` overrides the variant's default."""
         config = drafter.config
         target = loaded.target
-        drafter_layers = [LayerShape(*shape, target.device) for shape in drafter.cache_shapes()]
+        drafter_layers = [AttentionShape(*shape, target.device) for shape in drafter.cache_shapes()]
         query_len = config.num_verified_tokens
         self._is_probabilistic = rejection.uses_rejection_sampling(drafter, sampling, drafting)
         if self._is_probabilistic:

@@ -97,12 +97,12 @@ class EngineDecoder:
             measurement = Measurement(engine, prompt_ids, max_new_tokens)
             # Progress stays short of complete until plain decoding and the timing have run too.
             almost_all = len(prompt_ids) - 1
-            for finished in measurement.draft():
+            for finished in measurement.decode_with_drafter():
                 yield min(finished, almost_all)
             if task.compare_with_plain:
                 if not sampling.temperature:  # Sampled replies could not be compared by token.
                     yield from (almost_all for _ in measurement.decode_plainly())
-                yield from (almost_all for _ in measurement.time_passes())
+                yield from (almost_all for _ in measurement.time_steps())
             results.append(DecodeResult(measurement.drafted, measurement.plain))
             yield len(prompt_ids)
 

@@ -70,7 +70,7 @@ class Measurement:
         self._max_new_tokens = max_new_tokens
         self._block_size = engine.query_len
 
-    def draft(self) -> Iterator[int]:
+    def decode_with_drafter(self) -> Iterator[int]:
         """Decode all prompts with the drafter."""
         return self._decode(self._block_size, self.drafted)
 
@@ -78,7 +78,7 @@ class Measurement:
         """Decode all prompts without the drafter."""
         return self._decode(1, self.plain)
 
-    def time_passes(self) -> Iterator[int]:
+    def time_steps(self) -> Iterator[int]:
         """Time an engine step at several block sizes, with a single sequence in the batch.
 
         Each timed prompt's median goes into `drafted.seconds`.

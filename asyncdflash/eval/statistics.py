@@ -110,7 +110,7 @@ def by_context(drafted: Decoded, prompt_lengths: Sequence[int]) -> dict[str, Acc
     return result
 
 
-def cut_acceptance(drafted: Decoded, block_size: int) -> float:
+def acceptance_at_block_size(drafted: Decoded, block_size: int) -> float:
     """Estimate the acceptance length if no verification could add more than `block_size` tokens.
 
     A reply with long accepted drafts would then need more verifications than it had. So each
@@ -127,14 +127,14 @@ def cut_acceptance(drafted: Decoded, block_size: int) -> float:
 
 def by_draft_tokens(drafted: Decoded, block_size: int) -> tuple[float, ...]:
     """Return the expected acceptance length with 1, 2, ..., `block_size` - 1 draft tokens."""
-    return tuple(cut_acceptance(drafted, size) for size in range(2, block_size + 1))
+    return tuple(acceptance_at_block_size(drafted, size) for size in range(2, block_size + 1))
 
 
 def best_block_size(drafted: Decoded) -> int:
     """Return the timed block size with the most tokens a second. 1 is plain decoding."""
 
     def tokens_per_second(block_size: int) -> float:
-        return cut_acceptance(drafted, block_size) / median(drafted.seconds[block_size])
+        return acceptance_at_block_size(drafted, block_size) / median(drafted.seconds[block_size])
 
     return max(drafted.seconds, key=tokens_per_second) if drafted.acceptance_length > 1 else 1
 

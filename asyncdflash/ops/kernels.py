@@ -163,7 +163,7 @@ def add_in_place(accumulator: Tensor, addend: Tensor) -> None:
     copies.add_in_place(accumulator, addend.contiguous())
 
 
-def symmetric(left: Tensor, right: Tensor, times: float = 1, plus: float = 0) -> Tensor:
+def matmul_symmetric(left: Tensor, right: Tensor, times: float = 1, plus: float = 0) -> Tensor:
     """Return `times * left @ right.mT + plus * left` on a GPU, where that is known to be symmetric.
 
     Muon's Newton-Schulz iterations use this, as only one triangle is computed. `left` and `right`

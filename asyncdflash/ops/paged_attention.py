@@ -31,7 +31,7 @@ class LayerPages(NamedTuple):
 
     keys: Tensor  # [kv heads, pages, page size, key dim]
     values: Tensor  # [kv heads, pages, page size, value dim]
-    ring: int = 0  # The pages in that ring buffer. Zero means that the layer uses all pages.
+    ring_pages: int = 0  # The pages in that ring buffer. Zero means that the layer uses all pages.
 
 
 class _ChunkGroup(NamedTuple):
@@ -154,16 +154,19 @@ class PagedBatch:
         A token's slot is its index in the cache, with the pages flattened.
         """
         device = layer.keys.device
-        if (device, layer.ring) not in self._addresses:
+        if (device, layer.ring_pages) not in self._addresses:
             block_table = self._block_table
             page_size = self._page_size
-            if layer.ring:  # A sliding-window layer reuses a sequence's first pages in turn.
+            if layer.ring_pages:  # A sliding-window layer reuses a sequence's first pages in turn.
                 logical_pages = torch.arange(block_table.shape[1], device=block_table.device)
-                block_table = block_table[:, logical_pages % layer.ring]
+                block_table = block_table[:, logical_pages % layer.ring_pages]
             pages = block_table.gather(1, self.positions // page_size)
             slots = pages * page_size + self.positions % page_size
-            self._addresses[device, layer.ring] = block_table.to(device), slots.flatten().to(device)
-        return self._addresses[device, layer.ring]
+            self._addresses[device, layer.ring_pages] = (
+                block_table.to(device),
+                slots.flatten().to(device),
+            )
+        return self._addresses[device, layer.ring_pages]
 
     def _group_chunks(self, start: Tensor, stop: Tensor, page_bytes: int) -> Iterator[_ChunkGroup]:
         """Split the chunks into groups whose visible keys are few enough to gather at once.

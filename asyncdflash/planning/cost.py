@@ -158,7 +158,7 @@ class _JobEstimate:
             memory={str(device): round(gib, 1) for device, gib in memory.items()},
             seconds={stage: round(spent, 1) for stage, spent in seconds.items()},
             proportions=proportions,
-            basis=self._basis(),
+            basis=self._assumptions(),
         )
 
     def mean_request_lengths(self) -> tuple[float, float]:
@@ -280,7 +280,7 @@ class _JobEstimate:
         drafter = _precision_name(self._settings.drafter.precision, self._machine.drafter_dtype)
         return target if target == drafter else f"{target} and {drafter}"
 
-    def _basis(self) -> tuple[str, ...]:
+    def _assumptions(self) -> tuple[str, ...]:
         """List what the estimates assume, as sentences for the user."""
         gpu = self._machine.gpu
         sentences = [self._lengths.basis]
@@ -294,7 +294,7 @@ class _JobEstimate:
                 sentences.append("Regeneration takes what memory is free for its KV cache.")
             elif self._lengths.has_replies_to_write:
                 sentences.append("The time that the server takes to write the replies is left out.")
-            sentences += self._basis_of_times(gpu)
+            sentences += self._time_assumptions(gpu)
         if not self.server_gpus.fits:
             sentences.append(
                 "These GPUs are too few for the server's weights beside the drafter. Set "
@@ -302,7 +302,7 @@ class _JobEstimate:
             )
         return tuple(sentences)
 
-    def _basis_of_times(self, gpu: Gpu) -> list[str]:
+    def _time_assumptions(self, gpu: Gpu) -> list[str]:
         """Say what the estimated times rest on, and how this job differs from the measured ones."""
         if not gpu.tflops:
             return [f"There are no times for a {gpu.name}; set plan.gpu to a GPU like it."]

@@ -46,7 +46,7 @@ class WriterPool(ABC):
         """Return the target's default sampling parameters, at `temperature` if it is given."""
         return SamplingParams.from_generation_config(self.spec.generation, temperature)
 
-    async def write_samples(
+    async def generate_samples(
         self,
         prompts: list[EvalPrompt],
         max_new_tokens: int,

@@ -84,8 +84,7 @@ class RemoteBackend:
         devices = [
             device for device in drafter_devices for _ in range(READERS_PER_DRAFTER[device.type])
         ]
-        # `confined` gives each reader a CUDA stream only on its own device.
-        readers = await self._executors.start("reader", devices, confined=True)
+        readers = await self._executors.start("reader", devices, own_device_only=True)
         final_norms = {}
         if with_final_states:
             for reader in readers:

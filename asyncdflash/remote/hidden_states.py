@@ -81,7 +81,7 @@ class RemoteHiddenStates:
 
     async def confirm(self) -> None:
         """Raise WeightsSwapped unless all hidden states so far came from the target's weights."""
-        await self._target.confirm()
+        await self._target.confirm_weights()
 
     async def busy_seconds(self) -> dict[str, float]:
         """Return no timings, since no executor of this process runs the target."""

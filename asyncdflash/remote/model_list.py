@@ -63,7 +63,7 @@ class ListedModel:
 
 
 @dataclass(frozen=True)
-class OwnCommand:
+class ServingCommandTarget:
     """What identifies the target on a server that one of asyncdflash's serving commands started.
 
     `gguf` is the file that llama.cpp is given. Its name may be anything, so the sizes must agree.
@@ -85,7 +85,7 @@ class WantedModel:
     model: str
     adapter: str | None = None
     served_name: str | None = None
-    own_command: OwnCommand | None = None
+    own_command: ServingCommandTarget | None = None
 
     @property
     def name(self) -> str:
@@ -127,7 +127,7 @@ def _serves(entry: ListedModel, wanted: WantedModel, listed: Sequence[ListedMode
     return is_the_adapter and entry.parent in base_ids
 
 
-def _is_gguf_of(command: OwnCommand, entry: ListedModel) -> bool:
+def _is_gguf_of(command: ServingCommandTarget, entry: ListedModel) -> bool:
     """Return whether llama.cpp's `entry` has the file name and the sizes of our command's GGUF."""
     return (
         entry.is_named_like(command.gguf)

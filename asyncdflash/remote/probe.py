@@ -43,7 +43,7 @@ class MismatchCause(Enum):
     DIFFERS_FROM_FIRST_ANSWER = auto()
 
 
-class Mismatch(InputError):
+class ServerMismatch(InputError):
     """A sign that a server was started with other weights or layers than this run needs."""
 
 
@@ -95,7 +95,7 @@ class ServerProbe:
         for index, tap in enumerate(self._checked_taps):
             self._check_tap(tap, prompt_states[:, index])
         if not self._predicts_reply(states[_PROMPT_TOKENS - 1 :, -1], completion):
-            raise Mismatch(
+            raise ServerMismatch(
                 "its last states do not give its own reply through the target's LM head, so it "
                 f"runs another model, or its last layer id is not {self._parts.spec.num_layers}",
                 cause=MismatchCause.LAST_LAYER,
@@ -107,7 +107,7 @@ class ServerProbe:
         if not self.agree(
             prompt_states[:, compared_layers], self._first_answer[:, compared_layers]
         ):
-            raise Mismatch(
+            raise ServerMismatch(
                 "its states are not those that a server gave at the start",
                 cause=MismatchCause.DIFFERS_FROM_FIRST_ANSWER,
             )
@@ -127,12 +127,12 @@ class ServerProbe:
         """Refuse `states` [tokens, layers, hidden] with the wrong layer count or hidden size."""
         _, layer_count, hidden_size = states.shape
         if hidden_size != self._parts.lm_head.shape[1]:
-            raise Mismatch(
+            raise ServerMismatch(
                 f"its hidden size is {hidden_size}, so it runs another model",
                 cause=MismatchCause.HIDDEN_SIZE,
             )
         if self._taps and layer_count != len(self._taps) + 1:
-            raise Mismatch(
+            raise ServerMismatch(
                 f"it gives {layer_count} layers, and {len(self._taps) + 1} are needed",
                 cause=MismatchCause.LAYER_COUNT,
             )
@@ -148,13 +148,13 @@ class ServerProbe:
         ]
         smallest_error = min(errors)
         if not smallest_error < self._tolerance:
-            raise Mismatch(
+            raise ServerMismatch(
                 f"in the place of layer id {tap + 1} it gives another id, or other weights",
                 cause=MismatchCause.TAP_UNRECOGNISED,
             )
         if errors[tap] != smallest_error:
             nearest_layer = errors.index(smallest_error)
-            raise Mismatch(
+            raise ServerMismatch(
                 f"in the place of layer id {tap + 1} it gives id {nearest_layer + 1}",
                 cause=MismatchCause.TAP_IS_OTHER_LAYER,
             )

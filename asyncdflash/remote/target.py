@@ -18,7 +18,7 @@ from asyncdflash.remote.faults import Fault, FaultCause
 from asyncdflash.remote.http import HttpClient, retry
 from asyncdflash.remote.model_names import names_same_model
 from asyncdflash.remote.notices import DistinctNotices
-from asyncdflash.remote.probe import PROBE_REPLY_TOKENS, Mismatch, MismatchCause, ServerProbe
+from asyncdflash.remote.probe import PROBE_REPLY_TOKENS, MismatchCause, ServerMismatch, ServerProbe
 from asyncdflash.remote.server import RequestRefused, TargetServer
 from asyncdflash.remote.server_command import (
     ServerGpus,
@@ -94,7 +94,7 @@ class RemoteTarget:
             for server in self.servers:
                 try:
                     await retry(partial(self._verify, server), _STARTUP_PAUSES)
-                except (Fault, Mismatch, RequestRefused) as error:
+                except (Fault, ServerMismatch, RequestRefused) as error:
                     raise self._startup_error(server, error) from None
         if self._probe.unverified:
             self._notices.emit(f"target.server runs the target, and {self._probe.unverified}")
@@ -150,7 +150,7 @@ class RemoteTarget:
         request.done = True
         return hidden_states
 
-    async def confirm(self) -> None:
+    async def confirm_weights(self) -> None:
         """Raise WeightsSwapped unless all hidden states so far came from the target's weights.
 
         A server that has failed is taken to have kept its weights until then.
@@ -172,9 +172,8 @@ class RemoteTarget:
         pool = self._pool
         device = pool.devices[0][0]
         cpu = torch.device("cpu")
-        # `confined` gives each executor a CUDA stream only on its own device.
-        (self.executor,) = await pool.executors.start("target", [device], confined=True)
-        (self._file_executor,) = await pool.executors.start("files", [cpu], confined=True)
+        (self.executor,) = await pool.executors.start("target", [device], own_device_only=True)
+        (self._file_executor,) = await pool.executors.start("files", [cpu], own_device_only=True)
         self._requests = StatesRequests(self._file_executor)
         client = HttpClient(self._settings.api_key)
         pool.executors.push_async_callback(self._close, client)
@@ -222,7 +221,7 @@ class RemoteTarget:
             None,
             vllm_layer_ids(self.taps, self.spec.num_layers),
         ):
-            raise Mismatch(
+            raise ServerMismatch(
                 f"by the name of its folder, its layer ids are {declared_ids}",
                 cause=MismatchCause.DECLARED_LAYERS,
             )
@@ -263,7 +262,7 @@ class RemoteTarget:
         """Keep checking the servers' weights. A change ends this task, and fails later requests."""
         while True:
             await anyio.sleep(_CONFIRM_INTERVAL_SECONDS)
-            await self.confirm()
+            await self.confirm_weights()
 
     def _raise_if_weights_swapped(self) -> None:
         if self._weights_swapped:

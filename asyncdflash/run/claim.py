@@ -11,7 +11,7 @@ from asyncdflash.data.split.live import HELD_OUT_FILE, TRAINED_FILE
 from asyncdflash.data.store.prepared import INDEX_FILE, RECORDS_FILE, TOKENS_FILE
 from asyncdflash.errors import InputError
 from asyncdflash.run.causes import OutputFault
-from asyncdflash.run.origin import holds_foreign_origin
+from asyncdflash.run.origin import has_user_files_at_origin_copies
 from asyncdflash.storage.files import temporary_path
 from asyncdflash.storage.migrations.run_folder import is_saved_recipe
 from asyncdflash.storage.own_files import OwnFiles
@@ -54,7 +54,7 @@ def check_run_output(settings: Settings, trains: bool) -> None:
         to_write += _foreign_report_files(run_dir)
         if settings.live.record:
             to_write.append(run_dir.live_samples)
-        if holds_foreign_origin(run_dir):
+        if has_user_files_at_origin_copies(run_dir):
             to_write.append(run_dir.checkpoints)
     _refuse_if_any_exists(run_dir.root, to_write, "is not a run's folder, and a run")
 

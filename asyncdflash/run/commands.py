@@ -28,7 +28,7 @@ from asyncdflash.run.inputs import (
 from asyncdflash.run.job import Job, open_job
 from asyncdflash.run.live_run import run_live
 from asyncdflash.run.origin import origin_is_gone
-from asyncdflash.run.results import conclude, require_drafts
+from asyncdflash.run.results import complete_result_and_report, require_drafts
 from asyncdflash.run.start import check_can_evaluate, find_checkpoint, find_initial_weights
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.modes import ON_SERVER, describe_mode
@@ -105,7 +105,7 @@ async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
                 evaluator = replace(job.evaluator, history=history)
                 result, drafted = await evaluator.evaluate(name, prompts, job.log.emit, baselines)
             require_drafts(result)
-            return await conclude(job, result, report_dir, prompts, drafted)
+            return await complete_result_and_report(job, result, report_dir, prompts, drafted)
 
 
 def _reasons_to_fail(checked: Checked) -> tuple[str, ...]:

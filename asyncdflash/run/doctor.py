@@ -193,7 +193,7 @@ async def _copy_trial(device: torch.device, others: Sequence[torch.device]) -> _
         nonlocal overlap
         link = Link(device, destination)
         speeds.append(f"{link.bandwidth():.3g} to {destination}")
-        if not link.is_faithful():
+        if not link.copy_arrived():
             broken.append(str(destination))
         if destination == others[0] and device.type == destination.type == "cuda":
             overlap = f"; {link.overlap():.0%} hidden beside computing"

@@ -18,7 +18,12 @@ from asyncdflash.run.inputs import compared_baselines
 from asyncdflash.run.job import Job
 from asyncdflash.run.log import Warn
 from asyncdflash.run.publisher import Publisher
-from asyncdflash.run.results import conclude, report_conditions, require_drafts, with_serving
+from asyncdflash.run.results import (
+    complete_result_and_report,
+    report_conditions,
+    require_drafts,
+    with_serving,
+)
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.reports import read_report
 from asyncdflash.train.checkpoint.stored import Checkpoint
@@ -42,7 +47,7 @@ async def finish_file_run(job: Job, last: Checkpoint, prompts: list[EvalPrompt])
     evaluated, drafted = await _measure(job, last, folder, prompts)
     require_drafts(evaluated)
     await _add_to_model_cards(job, last, evaluated, [folder])
-    evaluated = await conclude(job, evaluated, job.run_dir, prompts, drafted)
+    evaluated = await complete_result_and_report(job, evaluated, job.run_dir, prompts, drafted)
     if has_baselines:
         improved = await job.data.run(is_best, job.settings, last, evaluated)
         await job.log.record(exported(improved=improved))
@@ -59,7 +64,9 @@ async def finish_live_run(
     if prompts:
         evaluated, drafted = await _measure(job, last, offered, prompts)
         await _add_to_model_cards(job, last, evaluated, [offered, job.run_dir.drafter])
-        evaluated = await conclude(job, evaluated, job.run_dir, prompts, drafted, live=True)
+        evaluated = await complete_result_and_report(
+            job, evaluated, job.run_dir, prompts, drafted, live=True
+        )
         await job.log.record(evaluated)
     else:
         job.log.notice("no sample was held out, so the drafter is not measured")

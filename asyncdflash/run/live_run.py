@@ -73,7 +73,7 @@ def _check_live_settings(settings: Settings, num_processes: int, samples: object
         raise InputError(
             "should be an async iterable, such as an async generator", setting="samples"
         )
-    row_length = settings.data.longest_sample
+    row_length = settings.data.max_sample_tokens
     if settings.train.batch_tokens and settings.train.batch_tokens < row_length:
         raise InputError(
             f"a stream's rows have {row_length} tokens, and a step holds whole rows; "

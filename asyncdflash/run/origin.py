@@ -115,7 +115,7 @@ def origin_is_gone(settings: Settings) -> bool:
     return is_same_setting("continue_from", name, lineage.origin) and run_dir.origin.is_dir()
 
 
-def holds_foreign_origin(run_dir: RunDir) -> bool:
+def has_user_files_at_origin_copies(run_dir: RunDir) -> bool:
     """Return whether the user's own files are where a run would copy its origin and ancestors."""
     try:
         lineage = Lineage.load(run_dir)

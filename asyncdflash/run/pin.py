@@ -8,7 +8,7 @@ from huggingface_hub import try_to_load_from_cache
 from asyncdflash.config.settings import Settings, TargetSettings
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import write_text
-from asyncdflash.storage.migrations.run_folder import began_without_commits
+from asyncdflash.storage.migrations.run_folder import began_without_hub_commits
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.hub import find_file
 from asyncdflash.target.identity import is_commit
@@ -27,7 +27,7 @@ class Pins:
         self._run_dir = RunDir(settings.output)
         self._commits = _read_commits(self._run_dir) if in_run else {}
         # For a run that recorded no commit, the Hub's local cache has the one that it last used.
-        self._prefers_cache = in_run and began_without_commits(self._run_dir)
+        self._prefers_cache = in_run and began_without_hub_commits(self._run_dir)
         target = settings.target
         self._commit = None
         self._branch = None

@@ -37,7 +37,7 @@ def require_drafts(evaluated: Evaluated) -> None:
         )
 
 
-async def conclude(
+async def complete_result_and_report(
     job: Job,
     result: Evaluated,
     report_dir: RunDir | None,
@@ -80,7 +80,7 @@ async def conclude(
             report=report_dir.report_html if report_dir else None,
         )
         if report_dir:
-            examples, openings = _quotations(job, prompts, drafted)
+            examples, openings = _report_examples(job, prompts, drafted)
             page = render_page(complete, events, examples, openings)
             write_report(report_dir.root, complete, page, report_conditions(job, prompts))
         return complete
@@ -123,7 +123,7 @@ def _with_left_out(settings: Settings, result: Evaluated) -> Evaluated:
     return replace(result, records=left_out.records, skipped=skipped, cut=left_out.cut)
 
 
-def _quotations(
+def _report_examples(
     job: Job, prompts: list[EvalPrompt], drafted: Decoded
 ) -> tuple[list[Example], list[str]]:
     """Return a few whole replies, and each prompt's first words, if report.examples allows it."""

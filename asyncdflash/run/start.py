@@ -104,7 +104,7 @@ def check_fits_in_memory(
     """
     settings = job.settings
     planned_row = row or row_shape(
-        settings, settings.data.longest_sample, trained_share=1, packs=True
+        settings, settings.data.max_sample_tokens, trained_share=1, packs=True
     )
     memory = plan_memory(
         settings, job.spec, config, planned_row, job.targets.dtype, job.drafter_dtype

@@ -116,8 +116,8 @@ async def train(
             config.taps, plan.distills, drafter_devices, control
         )
         pipeline = Pipeline(plan, job.data, hidden_states, replicas, control.changed)
-        # The thread that writes checkpoints. `confined` gives it no CUDA stream on the run's GPUs.
-        (disk,) = await job.executors.start("disk", [torch.device("cpu")], confined=True)
+        # The thread that writes checkpoints.
+        (disk,) = await job.executors.start("disk", [torch.device("cpu")], own_device_only=True)
         checkpointer = Checkpointer(
             saved=first,
             output=job.settings.output,
@@ -148,7 +148,7 @@ async def train(
             control=control,
             world=job.world,
             record=job.log.record,
-            advise=_SplitAdviser(job).observe,
+            on_busy_shares=_GpuBalanceAdviser(job).observe,
         )
         # This resets the executors' busy times, which include the warm-up.
         await pipeline.take_busy_shares()
@@ -233,7 +233,7 @@ async def _write_validation_samples(
     if not job.world.is_leader or loader.idles or not is_long:
         return []
     writers = job.backend.writers(precompilation.reserved_bytes if precompilation else 0)
-    return await writers.write_samples(
+    return await writers.generate_samples(
         held_out_prompts(),
         max_new_tokens=settings.eval.max_new_tokens,
         max_length=plan.row_length,
@@ -298,7 +298,7 @@ async def _describe_plan(
     )
 
 
-class _SplitAdviser:
+class _GpuBalanceAdviser:
     """A watcher that tells the user, once, if the target or the drafter should have more GPUs.
 
     The two run on separate GPUs, so with a bad division one mostly waits for the other.

@@ -144,7 +144,7 @@ class Link:
         self._source = source
         self._copy()  # The first copy sets up peer access, and is not timed.
 
-    def is_faithful(self) -> bool:
+    def copy_arrived(self) -> bool:
         """Return whether the copy arrived. Some machines silently lose writes between GPUs."""
         with self._buffer.turn(torch.device("cpu")) as arrived:
             return torch.equal(arrived.cpu(), self._values.cpu())

@@ -64,11 +64,11 @@ class WorldFault(Enum):
 class CollectiveInput(NamedTuple):
     """The input of one collective, which starts on `tensor` once the event `ready` has passed.
 
-    `rank` is the root: a reduce's destination, or a broadcast's source. An all-reduce ignores it.
+    `root_rank` is a reduce's destination, or a broadcast's source. An all-reduce ignores it.
     """
 
     tensor: Tensor
-    rank: int
+    root_rank: int
     ready: StreamEvent
 
 

@@ -157,15 +157,15 @@ class ExecutorStack(AsyncExitStack):
         return ExecutorStack(self._watchdog, self._devices)
 
     async def start(
-        self, role: str, devices: Sequence[torch.device], confined: bool = False
+        self, role: str, devices: Sequence[torch.device], own_device_only: bool = False
     ) -> list[Executor]:
         """Start an executor on each device, named by `role` and a number, such as "drafter-0".
 
         By default each takes a CUDA stream on every GPU of the run, so that it can copy between
-        them. Set `confined` for executors that touch no GPU but their own: they take no other
-        streams, of which PyTorch has only 32 for each GPU.
+        them. Set `own_device_only` for executors that touch no GPU but their own: they take no
+        other streams, of which PyTorch has only 32 for each GPU.
         """
-        others = () if confined else self._devices
+        others = () if own_device_only else self._devices
         executors = []
         for index, device in enumerate(devices):
             context = start_executor(f"{role}-{index}", device, self._watchdog, others)

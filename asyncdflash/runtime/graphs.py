@@ -122,7 +122,7 @@ class Graphs:
 
         return in_chunks
 
-    def tree(self, function: F) -> F:
+    def compile_for_cudagraph_trees(self, function: F) -> F:
         """In "trees" mode, compile a model's whole forward pass as one graph for CUDAGraph Trees.
 
         The next call overwrites its outputs. It must be one graph because every compiled call, on

@@ -129,7 +129,7 @@ class DeviceTimer:
         self._intervals.append((start, end))
         self._add_finished_intervals()
 
-    def take(self) -> float:
+    def take_seconds(self) -> float:
         """Return the seconds of the timed work that has ended since the last call."""
         self._add_finished_intervals()
         seconds = self._seconds

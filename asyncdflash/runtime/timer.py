@@ -12,14 +12,16 @@ from asyncdflash.runtime.watchdog import Watchdog
 class StageTimer:
     """The clock of a run's stages, which also sets the watchdog's time limit for each.
 
-    `patience` has the seconds that one job may take, by stage. In other stages there is no limit.
+    `job_timeout_by_stage` has the seconds that one job may take. Other stages have no limit.
     """
 
-    def __init__(self, emit: Emit, watchdog: Watchdog, patience: Mapping[str, float]) -> None:
+    def __init__(
+        self, emit: Emit, watchdog: Watchdog, job_timeout_by_stage: Mapping[str, float]
+    ) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._emit = emit
         self._watchdog = watchdog
-        self._patience_by_stage = patience
+        self._patience_by_stage = job_timeout_by_stage
         self._current_stage = ""
         self._last_switch_time = 0.0
 

@@ -71,7 +71,7 @@ class SpeedupText:
         return bool(rows) and not any(_clearly_pays(row) for row in rows)
 
     @property
-    def featured(self) -> list[ExpectedSpeedup]:
+    def headline_rows(self) -> list[ExpectedSpeedup]:
         """The rows with a speed-up to name: at the headline concurrencies, or else the best one."""
         paying = [row for row in self.rows if row.pays]
         usual = [
@@ -85,7 +85,7 @@ class SpeedupText:
         """State the expected speed-up, and where a server is faster without the drafter."""
         if not self.rows:
             return ""
-        if not self.featured:
+        if not self.headline_rows:
             lowest = self.rows[0].concurrency
             highest = self.rows[-1].concurrency
             loads = _clients(highest)
@@ -98,7 +98,9 @@ class SpeedupText:
                 f"No clear speed-up of a GPU server is expected: at best {best.speedup:.2f}x, at "
                 f"{_clients(best.concurrency)}, which is within the estimate's error."
             )
-        speedups = [f"{row.speedup:.2f}x at {_clients(row.concurrency)}" for row in self.featured]
+        speedups = [
+            f"{row.speedup:.2f}x at {_clients(row.concurrency)}" for row in self.headline_rows
+        ]
         gains = f"Expected speed-up of a GPU server: {_join_with_and(speedups)}."
         return " ".join([gains, *self._slowdown_sentences()])
 

@@ -128,14 +128,18 @@ class Target:
         return DynamicCache(config=self.model.config)
 
     @without_cudnn_attention()
-    def logits(self, ids: Tensor, cache: Any, last: int = 1, **inputs: Tensor) -> Tensor:
+    def logits(self, ids: Tensor, cache: Any, logits_to_keep: int = 1, **inputs: Tensor) -> Tensor:
         """Append `ids` [batch, tokens] to the KV cache, and return the last few tokens' logits.
 
         The result is [batch, kept tokens, vocabulary]. `inputs` go to the model's `forward`.
         """
-        arguments = {self._cache_argument: cache, "use_cache": True, "logits_to_keep": last}
+        arguments = {
+            self._cache_argument: cache,
+            "use_cache": True,
+            "logits_to_keep": logits_to_keep,
+        }
         logits: Tensor = self.model(input_ids=ids, **arguments, **inputs).logits
-        return logits[:, -last:]
+        return logits[:, -logits_to_keep:]
 
     @property
     def embedding(self) -> Tensor:

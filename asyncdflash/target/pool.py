@@ -83,7 +83,7 @@ class TargetPool:
 
     @asynccontextmanager
     async def on_every_device(
-        self, every: bool = True
+        self, use_all_devices: bool = True
     ) -> AsyncIterator[list[tuple[Executor, LoadedTarget]]]:
         """Yield one copy of the target per device, each with its executor, to write replies.
 
@@ -93,13 +93,13 @@ class TargetPool:
         members = await self._one_copy_per_device()
         async with self.executors.nested() as temporary_executors:
             try:
-                if every:
+                if use_all_devices:
                     first_executor = members[0][0]
                     for devices in await first_executor.run(self._spare_device_groups):
                         with self.timer.stage("load"):
                             (executor,) = await temporary_executors.start("writer", devices[:1])
                             members.append((executor, await executor.run(self._load_copy, devices)))
-                yield members if every else members[:1]
+                yield members if use_all_devices else members[:1]
             finally:
                 # The caller still holds this list, which would keep the extra copies in memory.
                 members.clear()

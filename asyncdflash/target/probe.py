@@ -38,7 +38,7 @@ class Limitation(StrEnum):
     """A reason why a target cannot pack samples or be compiled, worded to follow "because"."""
 
     CUSTOM_ATTENTION = "its layers do not take another attention function"
-    HIDDEN_WINDOWS = "not all its layers describe their attention"
+    UNREPORTED_ATTENTION = "not all its layers describe their attention"
     UNKNOWN_RECURRENCE = "its linear attention is neither the gated delta rule nor Mamba 2"
     LEAKS_BETWEEN_SAMPLES = "its layers mix tokens by a function that we cannot replace"
     DIFFERS_WHEN_PACKED = "a packed sample does not give the states that it gives alone"
@@ -98,7 +98,7 @@ def probe(target: Target, triton: bool = True) -> Capabilities:
 
 def predict_capabilities(spec: TargetSpec) -> Capabilities:
     """Predict whether a target will pack and compile on a GPU, by running its meta model."""
-    if reason := _unsupported_layer_reason(spec):
+    if reason := _unpackable_layer_reason(spec):
         return Capabilities(unpacked_reason=reason)
     decoder = patched_decoder(spec.meta_model.get_decoder(), triton=True)
     recorder = ShapeRecorder()
@@ -124,9 +124,9 @@ def cache_extends_by_several_tokens(target: Target) -> bool:
     ids = calibration_tokens(target.spec)[:, :_SAMPLE_LENGTH].to(target.device)
     cache = target.new_cache()
     with in_plain_pytorch():
-        in_one_pass = target.logits(ids, target.new_cache(), last=2)
+        in_one_pass = target.logits(ids, target.new_cache(), logits_to_keep=2)
         target.logits(ids[:, :-2], cache)
-        continued = target.logits(ids[:, -2:], cache, last=2)
+        continued = target.logits(ids[:, -2:], cache, logits_to_keep=2)
     return close_at_median_token(continued, in_one_pass)
 
 
@@ -150,7 +150,7 @@ def _probe_packed(
         expected: Each layer's output, and then the logits, of the second sample run alone.
         triton: Use our GPU kernels, and check for the host syncs that rule out CUDA graphs.
     """
-    if reason := _unsupported_layer_reason(target.spec):
+    if reason := _unpackable_layer_reason(target.spec):
         return Capabilities(unpacked_reason=reason)
     device_types = {device.type for device in target.devices}
     uncompiled_reason = target.quant_fallback_reason
@@ -176,7 +176,7 @@ def _probe_packed(
     return capabilities
 
 
-def _unsupported_layer_reason(spec: TargetSpec) -> str | None:
+def _unpackable_layer_reason(spec: TargetSpec) -> str | None:
     """Return why samples cannot share a row, if the config lists a layer type that we cannot patch.
 
     Full, sliding and linear attention (recurrent layers) pass this check. LFM2's "conv" does not.
@@ -195,7 +195,7 @@ def _unrecorded_layer_reason(spec: TargetSpec, recorded: Shapes) -> Limitation |
     windows = [layer.window for layer in recorded.attention]
     has_sliding_layers = "sliding_attention" in spec.layer_types
     if not windows or (has_sliding_layers and not any(windows)):
-        return Limitation.HIDDEN_WINDOWS
+        return Limitation.UNREPORTED_ATTENTION
     if len(recorded.recurrences) < spec.recurrent_layers:
         return Limitation.UNKNOWN_RECURRENCE
     return None

@@ -9,7 +9,7 @@ from asyncdflash.ops.recurrence import Recurrence
 from asyncdflash.target.patches.attention import AttentionCall
 
 
-class LayerShape(NamedTuple):
+class AttentionShape(NamedTuple):
     """The shape of one attention layer's KV cache. Keys beyond a `window` need not be kept."""
 
     kv_heads: int
@@ -23,7 +23,7 @@ class ConvolutionShape(NamedTuple):
     """The shape of one causal convolution in a hybrid model. The kernel's size is in tokens."""
 
     channels: int
-    kernel: int
+    kernel_size: int
     device: torch.device
 
 
@@ -39,7 +39,7 @@ class RecurrenceShape(NamedTuple):
 class Shapes(NamedTuple):
     """The shapes of all that decoding caches for a sequence, in the order of the layers."""
 
-    attention: tuple[LayerShape, ...] = ()
+    attention: tuple[AttentionShape, ...] = ()
     convolutions: tuple[ConvolutionShape, ...] = ()
     recurrences: tuple[RecurrenceShape, ...] = ()
 
@@ -51,7 +51,7 @@ class ShapeRecorder:
     """
 
     def __init__(self) -> None:
-        self._attention: list[LayerShape] = []
+        self._attention: list[AttentionShape] = []
         self._convolutions: list[ConvolutionShape] = []
         self._recurrences: list[RecurrenceShape] = []
 
@@ -64,7 +64,7 @@ class ShapeRecorder:
         query_heads = call.query.shape[1]
         _, kv_heads, _, key_dim = call.key.shape
         value_dim = call.value.shape[3]
-        shape = LayerShape(kv_heads, key_dim, value_dim, call.value.device, call.window)
+        shape = AttentionShape(kv_heads, key_dim, value_dim, call.value.device, call.window)
         self._attention.append(shape)
         return call.value.repeat_interleave(query_heads // kv_heads, dim=1)
 

@@ -44,7 +44,7 @@ class DataLoader(Protocol):
 class StoreLoader:
     """The `DataLoader` of a run on files. Row i of a step is for rank i modulo the world's size.
 
-    `bounds` gives the longest sample's length and the share of trained tokens, as foreseen
+    `length_bounds` gives the longest sample's length and the share of trained tokens, as foreseen
     before regeneration. `earlier_runs` counts the runs that trained the same drafter before this
     one. It shifts the seed, so that the rows and their anchors are drawn anew.
     """
@@ -55,7 +55,7 @@ class StoreLoader:
     def __init__(
         self,
         store: SampleStore,
-        bounds: Callable[[], tuple[int, float]],
+        length_bounds: Callable[[], tuple[int, float]],
         data: Executor,
         world: World,
         earlier_runs: int = 0,
@@ -63,7 +63,7 @@ class StoreLoader:
         self.digest = store.digest
         self.samples = len(store)
         self._store = store
-        self._bounds = bounds
+        self._bounds = length_bounds
         self._data = data
         self._world = world
         self._earlier_runs = earlier_runs

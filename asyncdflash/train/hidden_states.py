@@ -53,7 +53,7 @@ class TargetRunner:
         self.graphs = graphs
         self._side_stream = SideStream(*devices)
         # At most one wrapper makes a CUDA graph: one serves the mode "manual", the other "trees".
-        self.hidden_states = graphs.capture(graphs.tree(forward))
+        self.hidden_states = graphs.capture(graphs.compile_for_cudagraph_trees(forward))
 
     @classmethod
     def from_loaded(
@@ -118,4 +118,6 @@ class LocalHiddenStates:
 
     async def busy_seconds(self) -> dict[str, float]:
         """Return the time that each target has spent computing since the last call, by executor."""
-        return await self._runners.run_on_all_by_name(lambda runner: runner.graphs.busy.take())
+        return await self._runners.run_on_all_by_name(
+            lambda runner: runner.graphs.busy.take_seconds()
+        )

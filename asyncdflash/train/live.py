@@ -116,7 +116,7 @@ class LiveLoader:
         if resumed:
             self._plan = resumed
         else:
-            longest = settings.data.longest_sample
+            longest = settings.data.max_sample_tokens
             row_length, anchors = row_shape(settings, longest, trained_share=1, packs=packs)
             plan = make_plan(settings, hidden_size, row_length, anchors)
             # No curriculum of half-size blocks: a live run's exports are served from the start.

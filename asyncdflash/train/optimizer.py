@@ -78,7 +78,7 @@ def orthogonalise(matrices: Tensor, triton: bool = False) -> Tensor:
         return orthogonalise(matrices.mT, triton).mT
     is_tiled = rows % _KERNEL_TILE == 0 and columns % _KERNEL_TILE == 0
     use_kernel = triton and is_tiled and matrices.dtype == torch.bfloat16
-    symmetric_matmul = kernels.symmetric if use_kernel else _matmul_transposed
+    symmetric_matmul = kernels.matmul_symmetric if use_kernel else _matmul_transposed
 
     def iteration_factor(gram: Tensor) -> Tensor:
         """Return A·I + B·gram + C·gram², by which one iteration multiplies.

@@ -154,13 +154,13 @@ class Pipeline:
         for _ in validation.rows_by_anchors[self.plan.anchors]:
             await self._train_on_next_row(0)
         executor, shard = self.replicas.members[0]
-        return await executor.run(shard.replica.discard_gradient)
+        return await executor.run(shard.replica.finish_validation)
 
     async def take_busy_shares(self) -> dict[str, float]:
         """Return the share of the time since the last call that each executor spent computing."""
         busy_seconds = await self.hidden_states.busy_seconds()
         busy_seconds |= await self.replicas.run_on_all_by_name(
-            lambda shard: shard.replica.graphs.busy.take()
+            lambda shard: shard.replica.graphs.busy.take_seconds()
         )
         now = time.monotonic()
         elapsed = now - self._busy_since

@@ -190,7 +190,7 @@ def _rows_per_step(settings: Settings, row_length: int, epoch_rows: int) -> int:
     if settings.train.batch_tokens:
         return max(1, settings.train.batch_tokens // row_length)
     # A row that was lengthened for long samples holds no more of them, so a step keeps its rows.
-    max_rows = _MAX_STEP_TOKENS // min(row_length, settings.data.longest_sample)
+    max_rows = _MAX_STEP_TOKENS // min(row_length, settings.data.max_sample_tokens)
     return max(1, min(epoch_rows // _MIN_EPOCH_STEPS, max_rows))
 
 
@@ -226,7 +226,7 @@ def row_shape(
             wanted = max(_MIN_PACKED_ROW_LENGTH, _SAMPLES_PER_ROW * longest_sample)
         if settings.train.batch_tokens:
             wanted = min(wanted, max(longest_sample, settings.train.batch_tokens))
-        row_length = min(settings.data.longest_sample, _round_up(wanted, _ROW_LENGTH_MULTIPLE))
+        row_length = min(settings.data.max_sample_tokens, _round_up(wanted, _ROW_LENGTH_MULTIPLE))
     return row_length, _anchors_per_row(settings, row_length, trained_share)
 
 
@@ -237,7 +237,7 @@ def long_row_shape(
 
     Returns None if few enough samples exceed the longest row that `row_shape` would give.
     """
-    cut_samples = (sample_lengths > settings.data.longest_sample).sum()
+    cut_samples = (sample_lengths > settings.data.max_sample_tokens).sum()
     if cut_samples <= MAX_CUT_SHARE * len(sample_lengths):
         return None
     longest_uncut = int(np.quantile(sample_lengths, _UNCUT_SHARE, method="higher"))

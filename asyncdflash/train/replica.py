@@ -95,7 +95,7 @@ class Replica:
         self.sums = MetricSums(loss.metrics, device)
         # At most one of these makes a CUDA graph, as `runtime.graphs` says: "trees" compiles the
         # forward pass for CUDAGraph Trees, and "manual" captures forward and backward together.
-        self._run_forward = graphs.tree(self._forward)
+        self._run_forward = graphs.compile_for_cudagraph_trees(self._forward)
         self._run_accumulate = graphs.capture(self._accumulate)
 
     def _make_drafter(self, block_size: int) -> DFlash:
@@ -136,7 +136,7 @@ class Replica:
         with buffer.turn(self.grads.device) as hidden_states:
             self._run_accumulate(tokens, anchors, hidden_states[start : start + tokens.shape[1]])
 
-    def discard_gradient(self) -> dict[str, float]:
+    def finish_validation(self) -> dict[str, float]:
         """End a validation: drop the gradient since the last step, and return the mean metrics."""
         means = self.sums.means(self.sums.flat.cpu().double())
         self.grads.zero_()

@@ -27,7 +27,7 @@ _BUSY_REPORT_SECONDS = 60
 class Trainer:
     """The step loop, which goes on from the checkpointer's last checkpoint.
 
-    All processes keep in step. Once a minute, `advise` gets the share of the time that each
+    All processes keep in step. Once a minute, `on_busy_shares` gets the share of the time that each
     executor was busy, from which it may suggest another division of the GPUs.
     """
 
@@ -40,7 +40,7 @@ class Trainer:
     control: Control
     world: World
     record: Record
-    advise: Callable[[dict[str, float]], None]
+    on_busy_shares: Callable[[dict[str, float]], None]
 
     async def run(self) -> None:
         """Train to the end or until stopped, and return once the last checkpoint is on disk.
@@ -99,7 +99,7 @@ class Trainer:
                 await self._save()
             if time.monotonic() > next_busy_report:
                 next_busy_report = time.monotonic() + _BUSY_REPORT_SECONDS
-                self.advise(await self._report_busy())
+                self.on_busy_shares(await self._report_busy())
         self.control.stopping |= should_stop
 
     async def _agree_with_peers(self, local_tokens: int) -> tuple[int, bool, bool]:

@@ -127,8 +127,8 @@ class DrafterOnlyPatch:
 
     def optimizer_ms(self) -> float:
         """Return the median device time of a step's gradient norm and update, together."""
-        norm_seconds = median(timer.take() for timer in self._norm_timers)
-        update_seconds = median(timer.take() for timer in self._update_timers)
+        norm_seconds = median(timer.take_seconds() for timer in self._norm_timers)
+        update_seconds = median(timer.take_seconds() for timer in self._update_timers)
         return 1000 * (norm_seconds + update_seconds)
 
 

@@ -25,5 +25,5 @@ PATCHES = {
     "convolution": patch.object(convolution, "_ConvolveWithFusedBackward", _ConvolveWithAutograd),
     "add_in_place": patch.object(kernels, "add_in_place", Tensor.add_),
     "transposed": patch.object(fp8, "transposed", _transposed_in_pytorch),
-    "symmetric_matmul": patch.object(kernels, "symmetric", optimizer._matmul_transposed),
+    "symmetric_matmul": patch.object(kernels, "matmul_symmetric", optimizer._matmul_transposed),
 }

@@ -178,7 +178,7 @@ class Study:
         loaded = LoadedTarget(target, probe(target))
         engine = SpeculativeEngine(loaded, drafter, SamplingParams(), demand, graph_mode)
         measurement = Measurement(engine, prompts, max_new_tokens)
-        list(measurement.draft())
+        list(measurement.decode_with_drafter())
 
         totals = reply_totals(measurement.drafted).tolist()
         num_maths = len(prompts_by_kind["maths"])

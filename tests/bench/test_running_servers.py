@@ -15,7 +15,7 @@ from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.benchmark.client import ServerUnderTest
 from asyncdflash.cli import main
 from asyncdflash.remote.http import HttpClient
-from asyncdflash.remote.model_list import OwnCommand, WantedModel
+from asyncdflash.remote.model_list import ServingCommandTarget, WantedModel
 from tests.mock_server import Mock, chunk, reply, stream
 from tests.refusals import refused
 
@@ -235,7 +235,7 @@ LORA = {"id": "sql", "root": "/adapters/tuned", "parent": "Qwen/Qwen3-8B"}
     ],
 )
 async def test_the_target_is_found_among_a_servers_models(entries, adapter, name, serve):
-    own_command = OwnCommand("target.gguf", vocab_size=100, hidden_size=32)
+    own_command = ServingCommandTarget("target.gguf", vocab_size=100, hidden_size=32)
     wanted = WantedModel("Qwen/Qwen3-8B", adapter, own_command=own_command)
     async with HttpClient() as client:
         url = serve("vllm", models=entries).url

@@ -10,7 +10,7 @@ from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.scheduler import Scheduler
 from asyncdflash.engine.sizing import Demand, NotEnoughMemory, fit_engine
-from asyncdflash.target.survey import LayerShape, RecurrenceShape, Shapes
+from asyncdflash.target.survey import AttentionShape, RecurrenceShape, Shapes
 from tests import tiny
 from tests.decoding import finish, make_engine, smallest_cache
 from tests.families import OTHER_HYBRIDS, save_family
@@ -86,7 +86,7 @@ def fit(monkeypatch, free, layers, hidden_size=4096, length=3072, recurrences=()
 
 @pytest.mark.parametrize("free", [1, 8, 63])
 def test_the_cache_takes_most_of_the_free_memory(free, monkeypatch):
-    shape = fit(monkeypatch, {A: free}, [LayerShape(8, 128, 128, A)] * 36, length=1024)
+    shape = fit(monkeypatch, {A: free}, [AttentionShape(8, 128, 128, A)] * 36, length=1024)
     assert (
         0.4 + free / 130 < (shape.num_pages + 1) * shape.page_size * 147_456 / 2**30 / free < 0.96
     )
@@ -94,7 +94,7 @@ def test_the_cache_takes_most_of_the_free_memory(free, monkeypatch):
 
 def test_sliding_layers_keep_only_their_window(monkeypatch):
     """Gemma 4 31B, with a reasoning model's replies."""
-    layers = [LayerShape(16, 256, 256, A, 1024)] * 50 + [LayerShape(4, 512, 512, A)] * 10
+    layers = [AttentionShape(16, 256, 256, A, 1024)] * 50 + [AttentionShape(4, 512, 512, A)] * 10
     shape = fit(monkeypatch, {A: 60}, layers, length=16_384)
     used = shape.page_size * (shape.num_window_pages * 50 * 16_384 + shape.num_pages * 10 * 8192)
     assert 0.9 < used / 2**30 / 60 < 0.96
@@ -105,7 +105,7 @@ def test_sliding_layers_keep_only_their_window(monkeypatch):
 def test_a_hybrids_states_and_pages_share_the_memory(monkeypatch):
     """Qwen3.5-9B."""
     states = [RecurrenceShape(32, 128, 128, A)] * 24
-    shape = fit(monkeypatch, {A: 60}, [LayerShape(4, 256, 256, A)] * 8, recurrences=states)
+    shape = fit(monkeypatch, {A: 60}, [AttentionShape(4, 256, 256, A)] * 8, recurrences=states)
     tokens = shape.num_pages * shape.page_size
     assert 0.9 < (shape.max_num_seqs * 24 * 2**21 + tokens * 32_768) / 2**30 / 60 < 0.96
     assert 700 < tokens / shape.max_num_seqs < 900
@@ -127,7 +127,7 @@ def test_long_prompts_are_read_in_pieces_and_outlive_a_window(family, tmp_path, 
 
 def test_a_split_targets_fuller_device_decides_and_leaves_room_for_prefill(monkeypatch):
     """Llama 3 70B in bf16 leaves about this much of two GPUs of 80 GB."""
-    layers = [LayerShape(8, 128, 128, device) for device in (A, B) for _ in range(40)]
+    layers = [AttentionShape(8, 128, 128, device) for device in (A, B) for _ in range(40)]
     shape = fit(monkeypatch, {A: 10, B: 14}, layers, hidden_size=8192)
     cache, mlp = (
         shape.num_pages * shape.page_size * 40 * 4096,
@@ -138,7 +138,7 @@ def test_a_split_targets_fuller_device_decides_and_leaves_room_for_prefill(monke
 
 def test_too_little_memory_for_one_sequence_names_the_settings(monkeypatch):
     with refused(naming=["cuda:0", "2.0 GiB", "16,384", "target.split"]) as raised:
-        fit(monkeypatch, {A: 2}, [LayerShape(8, 128, 128, A)] * 36, length=16_384)
+        fit(monkeypatch, {A: 2}, [AttentionShape(8, 128, 128, A)] * 36, length=16_384)
     assert raised.type is NotEnoughMemory
 
 

@@ -73,5 +73,5 @@ def test_a_smaller_block_costs_a_reply_with_long_gains_more_passes():
     easy, hard = [8] * 4, [1] * 32
     drafted = Decoded([[[0], *([0] * gain for gain in gains)] for gains in (easy, hard)])
     # With blocks of 4, the easy reply's 32 tokens take 8 passes, and the hard one's still 32.
-    assert statistics.cut_acceptance(drafted, 4) == 64 / 40
+    assert statistics.acceptance_at_block_size(drafted, 4) == 64 / 40
     assert statistics.by_draft_tokens(drafted, 8)[-1] == drafted.acceptance_length

@@ -161,7 +161,7 @@ def test_a_text_file_that_is_something_else(tmp_path):
 
 @pytest.mark.parametrize(("name", "unit"), [("a.json", "0"), ("a.jsonl", "0\n"), ("a.json", "[],")])
 def test_reading_stops_after_a_long_run_of_unusable_records(tmp_path, monkeypatch, name, unit):
-    monkeypatch.setattr(intake, "LONGEST_RUN", 64)
+    monkeypatch.setattr(intake, "MAX_UNUSABLE_IN_A_ROW", 64)
     monkeypatch.setattr(limits, "MAX_BLANK_LINES", 64)
     with refused("data.path", DataFault.TOO_MANY_UNUSABLE, naming=["64 of 64 ", "after 64 "]):
         dumped(tmp_path, saved(tmp_path, name, unit * 100_000))

@@ -179,6 +179,12 @@ def test_base_model_is_set_only_for_a_target_from_the_hub(copy, monkeypatch):
     assert ModelCard(model_card(copy, from_hub)).data.base_model == "models/tuned"
 
 
+def test_a_deleted_origin_does_not_pass_for_a_hub_id(copy):
+    copy.continue_from = Path("someone/first")
+    card = card_of(copy, EVALUATED)
+    assert "`first`" in card and "someone" not in card
+
+
 def test_the_card_names_hub_datasets_and_no_folder_of_any_setting(copy):
     copy.data.path = ["hub:openai/gsm8k:main:train", "hub:/home/someone/set:default:train"]
     copy.target.adapter = "/home/someone/adapter"

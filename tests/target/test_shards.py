@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from asyncdflash.config.settings import TargetSettings
-from asyncdflash.remote.probe import Mismatch, ServerProbe
+from asyncdflash.remote.probe import ServerMismatch, ServerProbe
 from asyncdflash.remote.server import Completion
 from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.shards import FrozenParts, ShardReader
@@ -91,7 +91,7 @@ def test_a_server_that_rounds_activations_to_4_bits_is_judged_by_the_nearest_lay
     reply = Completion([int(output.logits[0, -1].argmax())], [], tmp_path)
     right, late = (torch.stack([output.hidden_states[x][0], final[0][0]], 1) for x in (1, 2))
     probe.check_answer(reply, right)
-    with pytest.raises(Mismatch, match="in the place of layer id 1 it gives id 2"):
+    with pytest.raises(ServerMismatch, match="in the place of layer id 1 it gives id 2"):
         probe.check_answer(reply, late)
 
 

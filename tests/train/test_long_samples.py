@@ -17,7 +17,7 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def train(make_settings, tmp_path, monkeypatch):
     for name in ("config.settings", "data.chat.limits"):
-        monkeypatch.setattr(f"asyncdflash.{name}.SHORT_SAMPLE", 32)
+        monkeypatch.setattr(f"asyncdflash.{name}.DEFAULT_MAX_SAMPLE_TOKENS", 32)
     monkeypatch.setattr("asyncdflash.train.plan._MAX_MICRO_BATCH_ANCHORS", 16)
     monkeypatch.setattr("asyncdflash.train.micro_batches.MAX_DEFAULT_WINDOW", 0)
 

@@ -41,7 +41,7 @@ class Dialogue:
         # A raw text is [prompt, reply, prompt, ...]. These are its prompts after the first.
         self._text_prompts_left = list(sample.text[2::2])
         if not sample.messages:
-            self._set_prompt(chat.opening(sample))
+            self._set_prompt(chat.first_prompt_ids(sample))
             return
         if self._messages_left[-1]["role"] != "assistant":
             self._messages_left.append({"role": "assistant", "content": ""})

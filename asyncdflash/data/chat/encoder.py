@@ -51,7 +51,7 @@ class Vocabulary:
     size: int
     # The tokens that end a reply.
     end_ids: tuple[int, ...]
-    # The target's context length. With 0, the default limit on a sample is `SHORT_SAMPLE`.
+    # The target's context length. With 0, a sample's default limit is `DEFAULT_MAX_SAMPLE_TOKENS`.
     context_length: int = 0
 
 
@@ -150,7 +150,7 @@ class ChatEncoder:
         self.check_prompt(ids)
         return ids
 
-    def opening(self, sample: Sample) -> list[int]:
+    def first_prompt_ids(self, sample: Sample) -> list[int]:
         """Return the first prompt's ids, for a sample that is raw text or is already tokenised.
 
         A sample that is all reply gives its first tokens as the prompt.

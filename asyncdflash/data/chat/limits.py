@@ -8,7 +8,7 @@ those cut over `MAX_CUT_SHARE` of the conversations, the cut ones are written ag
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from asyncdflash.config.settings import SHORT_SAMPLE, Settings
+from asyncdflash.config.settings import DEFAULT_MAX_SAMPLE_TOKENS, Settings
 
 # The default limit on a reply's tokens in `short_limits`.
 SHORT_REPLY_TOKENS = 2048
@@ -36,10 +36,11 @@ class Limits(NamedTuple):
 def longest_sample(settings: Settings, context_length: int) -> int:
     """Return the hard limit on a sample's tokens: `data.max_length`, or else a generous default.
 
-    The default is capped by the target's `context_length`, but is at least `SHORT_SAMPLE`.
+    The default is capped by the target's `context_length`, but is at least
+    `DEFAULT_MAX_SAMPLE_TOKENS`.
     """
     wanted = max(_LONG_SAMPLE, _reply_and_prompt_tokens(settings))
-    return settings.data.max_length or max(SHORT_SAMPLE, min(context_length, wanted))
+    return settings.data.max_length or max(DEFAULT_MAX_SAMPLE_TOKENS, min(context_length, wanted))
 
 
 def short_limits(settings: Settings, max_length: int) -> Limits:
@@ -47,7 +48,9 @@ def short_limits(settings: Settings, max_length: int) -> Limits:
 
     `max_length` is the hard limit on a sample, from `longest_sample`.
     """
-    default_sample = min(max_length, max(SHORT_SAMPLE, _reply_and_prompt_tokens(settings)))
+    default_sample = min(
+        max_length, max(DEFAULT_MAX_SAMPLE_TOKENS, _reply_and_prompt_tokens(settings))
+    )
     return Limits(
         reply=settings.generate.max_new_tokens or SHORT_REPLY_TOKENS,
         sample=settings.data.max_length or default_sample,
@@ -72,5 +75,5 @@ def ends_in_loop(reply: Sequence[int]) -> bool:
 
 def _reply_and_prompt_tokens(settings: Settings) -> int:
     """Return the limit on a reply's tokens, plus the room that the defaults leave for a prompt."""
-    prompt_room = SHORT_SAMPLE - SHORT_REPLY_TOKENS
+    prompt_room = DEFAULT_MAX_SAMPLE_TOKENS - SHORT_REPLY_TOKENS
     return (settings.generate.max_new_tokens or SHORT_REPLY_TOKENS) + prompt_room

@@ -23,7 +23,7 @@ def first_prompt(chat: ChatEncoder, sample: Sample) -> list[int]:
     """Return the ids of the serving prompt for a sample's first trained reply."""
     if sample.messages:
         return chat.prompt(sample, messages_before_first_reply(sample))
-    return chat.opening(sample)
+    return chat.first_prompt_ids(sample)
 
 
 def messages_before_first_reply(sample: Sample) -> list[Message]:

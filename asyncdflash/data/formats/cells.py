@@ -70,7 +70,7 @@ def is_meant_as_list(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
 
 
-def refuse_encoded_record(prompt: str, has_reply: bool) -> None:
+def refuse_record_as_prompt(prompt: str, has_reply: bool) -> None:
     """Raise UnusableRecord if a prompt's text is really a whole record, serialised as JSON.
 
     An export that encodes its records twice gives prompts such as '{"messages": [...]}', and the
@@ -81,11 +81,11 @@ def refuse_encoded_record(prompt: str, has_reply: bool) -> None:
     """
     parsed = decode_json_cell(prompt)
     values = parsed if isinstance(parsed, list) else [parsed]
-    if any(_is_data_record(value, has_reply) for value in values) or encodes_turns(prompt):
+    if any(_is_data_record(value, has_reply) for value in values) or is_json_with_turns(prompt):
         raise UnusableRecord(FormatCause.ENCODED_RECORD)
 
 
-def encodes_turns(text: str) -> bool:
+def is_json_with_turns(text: str) -> bool:
     """Tell whether a whole text is JSON, perhaps truncated, with chat turns somewhere in it."""
     if not _JSON_START.match(text):
         return False
@@ -139,7 +139,7 @@ def _is_data_record(value: Any, has_reply: bool) -> bool:
 def _contains_turn(value: Any) -> bool:
     """Tell whether a turn of a chat lies at any depth of a value, also within encoded JSON."""
     if isinstance(value, str):
-        return encodes_turns(value)
+        return is_json_with_turns(value)
     if isinstance(value, dict):
         return _is_unmistakable_turn(value) or any(_contains_turn(item) for item in value.values())
     return isinstance(value, list) and any(_contains_turn(item) for item in value)

@@ -41,7 +41,7 @@ def extract_bodies(fields: RecordFields, reply_column: str | None) -> RecordFiel
     it is, and no response is looked for.
     """
     decoded = {name: decode_json_cell(value) for name, value in fields.items()}
-    bodies = {name: _unwrap(value) for name, value in decoded.items() if isinstance(value, dict)}
+    bodies = {name: _http_body(value) for name, value in decoded.items() if isinstance(value, dict)}
     if not bodies:
         return fields
     response_columns = [name for name, value in decoded.items() if has_choices(value)]
@@ -98,7 +98,7 @@ def is_access_log_entry(fields: RecordFields) -> bool:
     return any(http_fields.get(key) in _HTTP_METHODS for key in _HTTP_METHOD_KEYS)
 
 
-def _unwrap(logged: dict[Any, Any]) -> dict[Any, Any]:
+def _http_body(logged: dict[Any, Any]) -> dict[Any, Any]:
     """Return a logged request's `body`, if the log keeps a method and headers around it."""
     body = decode_json_cell(logged.get("body"))
     return body if isinstance(body, dict) else logged

@@ -11,7 +11,7 @@ from asyncdflash.data.formats.cells import (
     decode_json_cell,
     is_hh_transcript,
     is_meant_as_list,
-    refuse_encoded_record,
+    refuse_record_as_prompt,
 )
 from asyncdflash.data.formats.columns import (
     CHAT_COLUMNS,
@@ -155,7 +155,7 @@ def _pop_text_prompt(
         text = _pop_joined_parts(fields, column)
     else:
         text = content_text(fields.pop(column))
-    refuse_encoded_record(text, has_reply)
+    refuse_record_as_prompt(text, has_reply)
     return [*_pop_history(fields), make_turn("user", text)]
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from asyncdflash.data.formats.causes import FormatCause
-from asyncdflash.data.formats.cells import encodes_turns
+from asyncdflash.data.formats.cells import is_json_with_turns
 from asyncdflash.data.formats.columns import RecordFields, pop_fields
 from asyncdflash.data.formats.content import content_text, to_builtin
 from asyncdflash.data.formats.finish_reasons import is_cut_off, refuse_aborted
@@ -103,6 +103,6 @@ def _reply_text(reply: Any) -> str:
     if isinstance(reply, list) and sum(isinstance(item, str) for item in reply) > 1:
         raise UnusableRecord(FormatCause.SEVERAL_REPLIES)
     text = content_text(reply)
-    if encodes_turns(text):
+    if is_json_with_turns(text):
         raise UnusableRecord(FormatCause.ENCODED_RESPONSE)
     return text

@@ -11,7 +11,11 @@ from typing import Any
 from asyncdflash.config.settings import DataSettings
 from asyncdflash.data.formats import logs, requests
 from asyncdflash.data.formats.causes import FormatCause, malformed_as
-from asyncdflash.data.formats.cells import decode_chat_cell, decode_json_cell, refuse_encoded_record
+from asyncdflash.data.formats.cells import (
+    decode_chat_cell,
+    decode_json_cell,
+    refuse_record_as_prompt,
+)
 from asyncdflash.data.formats.columns import (
     CHAT_COLUMNS,
     CHOICE_INDEX,
@@ -199,7 +203,7 @@ def _from_raw_text(text: str) -> Sample:
     Raises UnusableRecord if the text is a redaction mark, or a whole record serialised as JSON.
     """
     refuse_redacted(text)
-    refuse_encoded_record(text, has_reply=False)
+    refuse_record_as_prompt(text, has_reply=False)
     return Sample(text=("", text))
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from asyncdflash.data.io import limits
 from asyncdflash.data.io.causes import FileCause, ReadCause
-from asyncdflash.data.io.lines import Line, refuse_wide_encoding
+from asyncdflash.data.io.lines import Line, refuse_utf16_or_utf32
 from asyncdflash.data.io.log_lines import is_log_line
 from asyncdflash.data.io.records import NumberedRecords
 from asyncdflash.errors import InputError, UnusableRecord
@@ -82,7 +82,7 @@ class _JsonCursor:
         self._position = 0  # An index into the buffer.
         self._has_read_all = False
         self._read_more(_LOOKAHEAD_CHARS)
-        refuse_wide_encoding(self._buffer, file)
+        refuse_utf16_or_utf32(self._buffer, file)
 
     def skip_separators(self) -> str:
         """Move past white space and commas, and return the next character, or "" at the end.
@@ -149,14 +149,14 @@ class _JsonCursor:
         self._position = 0
         return True
 
-    def _too_large_error(self, alternative: str = "") -> InputError:
+    def _too_large_error(self, other_cause: str = "") -> InputError:
         """Return the error for an oversized value here.
 
         The argument adds another possible cause to the message, such as ", or not JSON": a value
         that fails to parse within the size limit may be broken rather than large.
         """
         return InputError(
-            f"{self._file}:{self.line_number}: {ReadCause.TOO_LARGE}{alternative}; save it as "
+            f"{self._file}:{self.line_number}: {ReadCause.TOO_LARGE}{other_cause}; save it as "
             "JSON Lines",
             cause=FileCause.RECORD_TOO_LARGE,
         )

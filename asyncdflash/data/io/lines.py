@@ -34,8 +34,8 @@ def read_lines(text: IO[str], file: Path) -> Iterator[Line]:
     while line := _read_capped_line(text):
         number += 1
         if number == 1:
-            line = _skip_leading_hole(line, text)
-            refuse_wide_encoding(line, file)
+            line = _skip_leading_nuls(line, text)
+            refuse_utf16_or_utf32(line, file)
         if len(line) > limits.MAX_RECORD_CHARS:
             quotes = _discard_line(line, text)
             yield Line(number, '"' if quotes % 2 else "", is_too_large=True)
@@ -46,7 +46,7 @@ def read_lines(text: IO[str], file: Path) -> Iterator[Line]:
         yield Line(number, line.lstrip(_BYTE_ORDER_MARK))
 
 
-def refuse_wide_encoding(start: str, file: Path) -> None:
+def refuse_utf16_or_utf32(start: str, file: Path) -> None:
     """Raise InputError if a file's first characters show it to be UTF-16 or UTF-32."""
     if "\0" in start[:8] or start.startswith(_UTF16_MARKS):
         raise InputError(f"{file} is not UTF-8 text; save it as UTF-8", cause=FileCause.NOT_UTF8)
@@ -67,7 +67,7 @@ def _read_capped_line(text: IO[str]) -> str:
     return text.readline(limits.MAX_RECORD_CHARS + 1)
 
 
-def _skip_leading_hole(first_line: str, text: IO[str]) -> str:
+def _skip_leading_nuls(first_line: str, text: IO[str]) -> str:
     """Return a file's first line without the NULs before it, reading on if there are many.
 
     A log that was truncated under its writer, as by logrotate's `copytruncate`, starts with them.

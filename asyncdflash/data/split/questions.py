@@ -235,12 +235,12 @@ def _questions_in_text(sample: Sample, chat: ChatEncoder) -> list[Question]:
         ids, _ = sample.tokens[0]
         middle = min(len(ids), chat.max_length) // 2
         first_half = decode_known(chat, ids[:middle])
-        opening_ids = chat.opening(sample)
+        opening_ids = chat.first_prompt_ids(sample)
     else:
         text = "".join(sample.text)
         middle = min(len(text), chat.max_length) // 2
         first_half = text[:middle]
-        opening_ids = chat.opening(Sample(text=("", text[:_OPENING_CHARACTERS])))
+        opening_ids = chat.first_prompt_ids(Sample(text=("", text[:_OPENING_CHARACTERS])))
     first_words = chat.decode(opening_ids).removeprefix(chat.bos_text)
     first_half = first_half.removeprefix(chat.bos_text)
     words_key = hash_text(first_words)

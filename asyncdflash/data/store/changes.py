@@ -13,7 +13,7 @@ from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.io.fingerprints import content_fingerprints, stat_fingerprint
 from asyncdflash.data.io.listing import DataSource, list_files
 from asyncdflash.data.store.intake import Intake
-from asyncdflash.data.store.older_formats import data_path_stamps
+from asyncdflash.data.store.older_formats import data_path_fingerprints
 from asyncdflash.data.store.prepared import Manifest, read_samples
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.errors import InputError
@@ -29,7 +29,7 @@ def has_changed(settings: Settings, chat: ChatEncoder, folder: Path, manifest: M
         sources = list_files(settings, "data").sources
     except InputError:
         return False
-    old_stamps = data_path_stamps(manifest, len(sources))
+    old_stamps = data_path_fingerprints(manifest, len(sources))
     if old_stamps is None:
         return False
     try:

@@ -52,7 +52,9 @@ class Corpus:
         self._settings = settings
         self._folder = folder
         self._ready = prepared_folder(folder)
-        vocabulary = preparation.as_prepared(vocabulary, read_manifest(self._ready))
+        vocabulary = preparation.with_prepared_context_length(
+            vocabulary, read_manifest(self._ready)
+        )
         self.chat = ChatEncoder(settings, tokenizer, vocabulary)
         self.open()
 

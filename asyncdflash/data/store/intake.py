@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 PlacedRow = tuple[str, Any]
 
 # Reading stops after this many unusable records in a row, if their share is too large by then.
-LONGEST_RUN = 10_000
+MAX_UNUSABLE_IN_A_ROW = 10_000
 # After this many times as many in a row, it stops whatever their share.
 _HOPELESS_RUN_FACTOR = 100
 
@@ -117,7 +117,7 @@ class Intake:
                     self._count_usable(result)
                     usable.append(result)
             factor = 1 if self._has_too_many_unusable else _HOPELESS_RUN_FACTOR
-            if unusable_in_a_row >= LONGEST_RUN * factor:
+            if unusable_in_a_row >= MAX_UNUSABLE_IN_A_ROW * factor:
                 self.verify_columns()
                 stop = f", and reading stopped after {unusable_in_a_row:,} of them in a row"
                 raise self._too_many_unusable_error(stop)
@@ -162,7 +162,7 @@ class Intake:
         for place, record in read_source(source, record_hints(self._data_settings)):
             if isinstance(record, PassedOver):
                 passed_over_in_a_row += 1
-                if passed_over_in_a_row > LONGEST_RUN:
+                if passed_over_in_a_row > MAX_UNUSABLE_IN_A_ROW:
                     raise InputError(
                         f"{place}: {passed_over_in_a_row:,} lines in a row hold no record"
                     )

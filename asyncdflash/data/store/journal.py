@@ -232,7 +232,7 @@ class Journal:
             return
 
         if made_with != self._last_accepted:
-            self._accept(made_with)
+            self._verify_provenance(made_with)
         self.has_format_1 |= record["version"] == 1
         if final_tokens := migrate_line(record)["final_tokens"]:
             self._final_tokens[record_id] = final_tokens
@@ -249,7 +249,7 @@ class Journal:
         if "cut" in record:
             self.cut_by_id[record_id] = str(record["cut"])
 
-    def _accept(self, stored: dict[str, Any]) -> None:
+    def _verify_provenance(self, stored: dict[str, Any]) -> None:
         """Raise UnusableJournal unless lines whose `made_with` is `stored` can serve this run.
 
         Settings that differ harmlessly are added to `changed_settings`.

@@ -85,7 +85,7 @@ def read_run_manifest(run: RunDir) -> Manifest | None:
     return manifest
 
 
-def data_path_stamps(manifest: Manifest, source_count: int) -> list[str] | None:
+def data_path_fingerprints(manifest: Manifest, source_count: int) -> list[str] | None:
     """Return the `stat_fingerprint` that each source of data.path had when it was prepared.
 
     Format 1 does not say where those of eval.path begin, so there the present `source_count` of

@@ -65,7 +65,7 @@ def prepare(
     ready = prepared_folder(folder)
     manifest = read_manifest(ready)
     if frozen:
-        vocabulary = as_prepared(vocabulary, manifest)
+        vocabulary = with_prepared_context_length(vocabulary, manifest)
     chat = ChatEncoder(settings, tokenizer, vocabulary)
     damaged = damaged_files(ready, manifest)
     notices = []
@@ -97,7 +97,7 @@ def has_data(settings: Settings) -> bool:
     return bool(settings.continue_from and RunDir(settings.continue_from).prepared_data.exists())
 
 
-def as_prepared(vocabulary: Vocabulary, manifest: Manifest | None) -> Vocabulary:
+def with_prepared_context_length(vocabulary: Vocabulary, manifest: Manifest | None) -> Vocabulary:
     """Restore the context length that data was prepared for, so that it keeps its length limit."""
     return replace(vocabulary, context_length=manifest.context) if manifest else vocabulary
 

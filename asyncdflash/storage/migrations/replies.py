@@ -6,7 +6,7 @@ These files are only appended to, so one file may have lines of several formats.
 from itertools import pairwise
 from typing import Any
 
-Line = dict[str, Any]
+JournalLine = dict[str, Any]
 
 # Format 2 identifies the target by all of its files. `target.identity` compares either form.
 FORMAT = 2
@@ -16,7 +16,7 @@ READABLE_FORMATS = (1, FORMAT)
 _KEY_SINCE_CUTS_ARE_RECORDED = "the target's config.json"
 
 
-def migrate_line(line: Line) -> Line:
+def migrate_line(line: JournalLine) -> JournalLine:
     """Return a line as it is read today: with `final_tokens`, and its `version` as it was.
 
     Early lines do not say whether they were cut short. For those, `final_tokens` has the last token
@@ -27,7 +27,7 @@ def migrate_line(line: Line) -> Line:
     return line | {"final_tokens": frozenset()}
 
 
-def _from_format_1(line: Line) -> Line:
+def _from_format_1(line: JournalLine) -> JournalLine:
     """Note the last token of each reply, if the line is from before cuts were recorded."""
     final_tokens = set()
     if _KEY_SINCE_CUTS_ARE_RECORDED not in line["made_with"]:

@@ -34,7 +34,7 @@ def is_saved_recipe(path: Path) -> bool:
     return False
 
 
-def began_without_commits(run: RunDir) -> bool:
+def began_without_hub_commits(run: RunDir) -> bool:
     """Return whether the run has done work without recording its target's commit on the Hub."""
     has_begun = run.replies.exists() or bool(run.checkpoints_newest_first())
     return has_begun and not run.commits.is_file()
