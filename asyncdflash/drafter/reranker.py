@@ -74,6 +74,7 @@ class Reranker(nn.Module):
     """
 
     def __init__(self, config: DrafterConfig) -> None:
+        """Build LiLiCorr's reranker. Its submodules' names are the keys of its exported weights."""
         super().__init__()
         options = config.options
         hidden_size = config.hidden_size
@@ -85,7 +86,8 @@ class Reranker(nn.Module):
         self._logit_scale: float = options["lilicorr_logit_scale"]
         self._min_norm: float = options["lilicorr_vector_eps"]
 
-        # The inputs.
+        # The inputs. `pass_hidden_proj` takes the drafter's output for each slot, and
+        # `context_proj` the target's hidden states, as projected into the drafter's context.
         self.token_proj = nn.Identity() if size == hidden_size else nn.Linear(hidden_size, size)
         self.pass_hidden_proj = nn.Linear(hidden_size, size)
         self.context_proj = nn.Linear(hidden_size, size)

@@ -36,6 +36,7 @@ class Pins:
             continued = settings.continue_from
             inherited = _read_commits(RunDir(continued)) if continued else {}
             self._commit = commit
+            # Older checkpoints identify their target by its branch, so that is kept too.
             self._branch = self._branch_of(target, commit, inherited)
         self._adapter_commit = None
         if target.adapter and not Path(target.adapter).exists():

@@ -291,7 +291,7 @@ async def _describe_plan(
         graphs=replica.graphs.mode,
         target_mode=await job.backend.describe(),
         sliding_window=config.sliding_window,
-        cut=trainer.loader.cut,
+        cut=trainer.loader.cut,  # The share of the samples that are truncated.
         curriculum=plan.curriculum,
         distills=plan.distills,
         weight_decay=plan.weight_decay,

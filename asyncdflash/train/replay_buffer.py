@@ -23,6 +23,7 @@ class ReplayBuffer:
     """
 
     def __init__(self, capacity: int, max_reuse: int) -> None:
+        """Start an empty buffer. `capacity` and `unused` count samples, and not tokens."""
         self.capacity = capacity
         self.tokens = 0
         self.unused = 0

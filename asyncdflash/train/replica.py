@@ -130,7 +130,8 @@ class Replica:
     ) -> None:
         """Add one micro-batch's gradient to `grads`, and its metrics to `sums`.
 
-        `tokens` [2, length] and `anchors` [3, blocks] are as in a `MicroBatch`. `buffer` holds the
+        `tokens` [2, length] has the ids and the positions. `anchors` [3, blocks] has each anchor's
+        index in `tokens`, its number of labels, and its offset in its reply. `buffer` holds the
         target's hidden states for the whole row, in which these tokens begin at `start`.
         """
         with buffer.turn(self.grads.device) as hidden_states:

@@ -101,6 +101,7 @@ def context_of(sample: Sample, chat: ChatEncoder | None, number: int) -> Context
             earlier_turn_words.update(stable_words(message["content"]))
         elif message["role"] in ("system", "user"):
             instruction_words.update(stable_words(message["content"]))
+    # The dates and ids that the question itself may ask about, such as an order number.
     _, subjects = without_stamps(question_text)
     return Context(frozenset(instruction_words), frozenset(earlier_turn_words), subjects)
 

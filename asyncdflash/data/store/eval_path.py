@@ -34,7 +34,8 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
         return EvalPath([], History(), [])
     limit = settings.eval.limit
     questions = RecordQuestions(chat)
-    intake = Intake(settings, chat, "eval.path", "regenerate")
+    # Only prompts are wanted, so a record is checked as if its reply were to be rewritten.
+    intake = Intake(settings, chat, setting="eval.path", replies="regenerate")
     listing = list_files(settings, "eval")
     # By source: its first records, each with its number among all records.
     first_records: dict[str, list[tuple[int, UsableRecord]]] = {}
@@ -57,6 +58,7 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
         for number, record in interleaved[:limit]
     ]
     table = questions.table
+    # Each record holds out the one question that it would be evaluated on.
     history = History.from_keys(held_out=table.keys[table.measured_row].ravel().tolist())
     passed_over = listing.passed_over + intake.passed_over + skipped_as_passed_over(intake.skipped)
     return EvalPath(prompts, history, passed_over)
