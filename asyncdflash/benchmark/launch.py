@@ -86,8 +86,11 @@ def _find_on_path(program: str) -> str:
     """Return the absolute path of a program on the PATH, or raise InputError."""
     path = shutil.which(program)
     if path is None:
+        advice = "install it, and add its folder to the PATH"
+        if program.endswith(".py"):
+            advice = "it is in llama.cpp's source folder, so run bench there or add that folder"
         raise InputError(
-            f"{program} is not on the PATH",
+            f"{program} is not on the PATH; {advice}",
             setting="bench.launch",
             cause=BenchCause.PROGRAM_NOT_FOUND,
         )

@@ -102,6 +102,8 @@ class WorkRunner:
             self.writers.open(max_sequences, work.limits.sample, work.temperature) as writers,
             task_group() as tasks,
         ):
+            # Loading the target was a stage of its own. This stage's pace counts from here.
+            self.emit(work.advance(0))
             for writer in writers:
                 tasks.start_soon(finish_on_writer, work, queue, writer, self.data, self.emit)
         return ""

@@ -11,8 +11,10 @@ from asyncdflash.serve.arguments import PLACEHOLDERS, Command, absolute_if_local
 from asyncdflash.serve.drafters import speculative_method
 from asyncdflash.serve.support import TARGET_GGUF, ServingSetup
 
-# This GGUF type has half the bytes of bf16, and gives the same acceptance.
-_QUANTISATION = "q8_0"
+# A drafter in this GGUF type has half the bytes of bf16, and the same acceptance.
+_DRAFTER_TYPE = "q8_0"
+# This keeps the target in 16 bits. Quantised, it would write other replies than the drafter learnt.
+_TARGET_TYPE = "auto"
 # The number of requests that llama-server runs at a time by default.
 _DEFAULT_SLOTS = 4
 _DRAFTER_GGUF = "drafter.gguf"
@@ -34,7 +36,7 @@ def speculative_commands(
     drafter_folder = _model_folder(drafter, download_to="drafter-download")
     convert_drafter = ["python", "convert_hf_to_gguf.py", drafter_folder.path]
     convert_drafter += ["--target-model-dir", target_folder.path]
-    convert_drafter += ["--outtype", _QUANTISATION, "--outfile", _DRAFTER_GGUF]
+    convert_drafter += ["--outtype", _DRAFTER_TYPE, "--outfile", _DRAFTER_GGUF]
 
     server = _server_command(setup)
     server += ["-md", _DRAFTER_GGUF]
@@ -65,7 +67,7 @@ def target_conversion_commands(target: str, setup: ServingSetup) -> list[Command
         return []
     folder = _target_folder(absolute_if_local(target), setup.revision, with_weights=True)
     convert = ["python", "convert_hf_to_gguf.py", folder.path]
-    convert += ["--outtype", _QUANTISATION, "--outfile", TARGET_GGUF]
+    convert += ["--outtype", _TARGET_TYPE, "--outfile", TARGET_GGUF]
     return [*folder.downloads, convert]
 
 

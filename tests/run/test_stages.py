@@ -60,6 +60,14 @@ async def test_a_drafter_learns_to_count(make_settings, tokens_file, recipe):
     assert "kept replies unlikely" in tiny.of(Notice, events)[0].message
 
 
+async def test_regeneration_reports_again_between_loading_and_its_first_reply(make_settings):
+    events = []
+    await asyncdflash.generate(make_settings(), events.append)
+    progress = tiny.of(Progress, events)
+    after_loading = progress[progress.index(Progress(stage="load")) + 1]
+    assert (after_loading.stage, after_loading.done, after_loading.tokens) == ("generate", 0, 0)
+
+
 async def test_the_targets_own_replies_are_kept_without_a_warning(make_settings, tmp_path):
     generated = await asyncdflash.generate(make_settings(generate={"temperature": 1}))
     data = {"path": [str(generated.replies)]}

@@ -148,6 +148,7 @@ def test_without_a_gguf_the_title_names_the_file_and_a_launcher_can_write_it():
     download, conversion = target_conversion_commands("org/target", ServingSetup())
     assert "--exclude" not in download and conversion[2] == after("--local-dir", download)
     assert after("--outfile", conversion) == expected
+    assert after("--outtype", conversion) == "auto"
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
