@@ -1,7 +1,5 @@
 """The engines, driven as their executors do."""
 
-from weakref import WeakKeyDictionary
-
 import torch
 
 from asyncdflash.drafter.draft import Draft
@@ -13,13 +11,11 @@ from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.target.pool import LoadedTarget
-from asyncdflash.target.probe import probe
+from tests.forward import probed
 
 GREEDY = SamplingParams()
 # The `eval` settings of a run whose final evaluation no assertion reads.
 BRIEF_EVAL = {"limit": 1, "max_new_tokens": 2}
-# As in a run, each loaded target is probed once, however many engines it serves.
-_capabilities = WeakKeyDictionary()
 
 
 @torch.no_grad()
@@ -27,9 +23,7 @@ def make_engine(
     target, drafter=None, sampling=GREEDY, sequences=8, length=64, mode="auto", drafting=None
 ):
     """Return the warmed-up engine that the product would use for this target and drafter."""
-    if target not in _capabilities:
-        _capabilities[target] = probe(target)
-    loaded = LoadedTarget(target, _capabilities[target])
+    loaded = LoadedTarget(target, probed(target))
     demand = Demand(sequences, length)
     if drafter:
         engine = SpeculativeEngine(loaded, drafter, sampling, demand, mode, drafting)

@@ -19,6 +19,7 @@ from asyncdflash.remote.faults import Fault
 from asyncdflash.remote.http import (
     FAILED_FINISH_REASONS,
     KEY_REFUSED,
+    NO_SUCH_ENDPOINT,
     HttpClient,
     StreamedResponse,
     root_url,
@@ -27,7 +28,6 @@ from asyncdflash.remote.http import (
 from asyncdflash.remote.model_list import WantedModel, find_model, parse_model_list
 
 _OVERLOADED = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-_NO_SUCH_ENDPOINT = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
 
 
 class TimedReply(NamedTuple):
@@ -56,7 +56,6 @@ class ServerUnderTest:
         setting: The setting that names this server, for results and errors.
         candidate: Which of the servers of `bench.launch` it is.
         timeout: The seconds that it has for one request.
-        cache_prompt: llama.cpp's switch for its prefix cache, which takes no salt.
     """
 
     client: HttpClient
@@ -67,7 +66,6 @@ class ServerUnderTest:
     setting: str = "bench.server"
     candidate: str | None = None
     timeout: float = 600
-    cache_prompt: bool = False
     _was_reached: bool = field(default=False, init=False)
 
     @property
@@ -137,7 +135,9 @@ class ServerUnderTest:
             "stream": True,
             "stream_options": {"include_usage": True},
             "cache_salt": cache_salt,
-            "cache_prompt": self.cache_prompt,
+            # llama.cpp's switch for its prefix cache, which takes no salt. Only a llama.cpp that
+            # we launched has the flags that keep a repeated prompt uncached.
+            "cache_prompt": self.candidate is not None,
             **self.sampling.request_fields(seed),
         }
         chunk_times: list[float] = []
@@ -207,7 +207,7 @@ class ServerUnderTest:
             return RunError(
                 f"{self.name} answers {status}: {answer}", cause=BenchCause.ERROR_STATUS
             )
-        is_wrong_place = status in _NO_SUCH_ENDPOINT or status < HTTPStatus.BAD_REQUEST
+        is_wrong_place = status in NO_SUCH_ENDPOINT or status < HTTPStatus.BAD_REQUEST
         advice = "; check its URL, and bench.model" if is_wrong_place else ""
         return self.input_error(f"it answers {status}{advice}: {answer}", BenchCause.ERROR_STATUS)
 

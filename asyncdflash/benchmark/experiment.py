@@ -123,8 +123,6 @@ class Experiment:
             setting=setting,
             candidate=candidate,
             timeout=self.settings.timeout,
-            # Only a llama.cpp that we launched has the flags that keep a repeated prompt uncached.
-            cache_prompt=candidate is not None,
         )
         server.model = await server.find_model_name(self.target)
         return server

@@ -168,7 +168,7 @@ class Reporter:
         if is_due:
             all_fields = step.as_dict()
             fields = {name: all_fields[name] for name in (*_LOGGED_STEP_FIELDS, *step.metrics)}
-            sentence = describe_step(step, *pace.time_left_phrases())
+            sentence = describe_step(step, *metrics, *pace.time_left_phrases())
             self._log.info(**fields, **pace.log_fields(), sentence=sentence)
 
     def _log_census(self, checked: Checked) -> None:

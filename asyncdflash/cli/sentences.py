@@ -36,12 +36,13 @@ _ACTIVITY_BY_STAGE = {
 
 
 def describe(event: Event) -> str:
-    """Say in a sentence or two what happened. The text never quotes a prompt or a reply."""
+    """Say in a sentence or two what happened. The text never quotes a prompt or a reply.
+
+    `Progress` and `Stepped` have functions of their own, since their sentences take details.
+    """
     match event:
         case Notice():
             return event.message
-        case Progress():
-            return describe_progress(event)
         case Checked():
             return _describe_census(event.census)
         case Generated():
@@ -51,8 +52,6 @@ def describe(event: Event) -> str:
             )
         case Planned():
             return _describe_plan(event)
-        case Stepped():
-            return describe_step(event)
         case Estimated():
             return (
                 f"Held-out prompts after step {event.step:,}: loss {event.loss:.3f}, "
@@ -95,9 +94,8 @@ def describe_progress(progress: Progress, *details: str) -> str:
 
 
 def describe_step(step: Stepped, *details: str) -> str:
-    """Say how a training step went: "Step 5 of 9: loss 2.500, acceptance 1.25, DETAIL."."""
-    facts = [f"loss {step.loss:.3f}", f"acceptance {step.acceptance:.2f}", *details]
-    return f"Step {_out_of(step.step, step.steps)}: {', '.join(facts)}."
+    """Say how a training step went: "Step 5 of 9: DETAIL, DETAIL."."""
+    return f"Step {_out_of(step.step, step.steps)}: {', '.join(details)}."
 
 
 def describe_skipped(skipped: Skipped) -> str:

@@ -13,7 +13,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
 
 # These may hold paths that are relative to the directory in which the run was started.
-_SETTINGS_WITH_PATHS = (
+SETTINGS_WITH_PATHS = (
     "continue_from",
     "target.model",
     "target.adapter",
@@ -62,7 +62,7 @@ def read_saved(run: Path) -> dict[str, Any]:
     tree = read_toml(run_dir.settings)
     saved_output = Path(str(tree.get("output", "")))
     base_dirs = _possible_working_directories(run_dir, saved_output)
-    for setting in _SETTINGS_WITH_PATHS:
+    for setting in SETTINGS_WITH_PATHS:
         section_name, _, key = setting.rpartition(".")
         section = tree.get(section_name) if section_name else tree
         if isinstance(section, dict) and key in section:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.storage.files import atomic_write
+from asyncdflash.target.hub import WEIGHTS_FILE
 
-WEIGHTS_FILE = "model.safetensors"
 CONFIG_FILE = "config.json"
 MODEL_CARD_FILE = "README.md"
 

@@ -15,11 +15,8 @@ from asyncdflash.drafter.formats import (
 )
 from asyncdflash.drafter.variants import make_drafter, parse_config
 from asyncdflash.errors import InputError
-from asyncdflash.target.hub import find_file, read_json
+from asyncdflash.target.hub import INDEX_FILE, WEIGHTS_FILE, find_file, read_json
 from asyncdflash.target.loading import LoadFault, loading
-
-_WEIGHTS_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
 
 
 def read_config(name: str, *, setting: str = "drafter.model") -> DrafterConfig:
@@ -73,9 +70,9 @@ def read_weights(name: str, *, setting: str = "drafter.model") -> dict[str, Tens
 
 def _read_tensors(name: str) -> dict[str, Tensor]:
     """Load all tensors of the model `name`, from its one safetensors file or from its shards."""
-    files = {_WEIGHTS_FILE}
-    if not _has_file(name, _WEIGHTS_FILE) and _has_file(name, _INDEX_FILE):
-        files = set(read_json(name, _INDEX_FILE).get("weight_map", {}).values())
+    files = {WEIGHTS_FILE}
+    if not _has_file(name, WEIGHTS_FILE) and _has_file(name, INDEX_FILE):
+        files = set(read_json(name, INDEX_FILE).get("weight_map", {}).values())
     tensors: dict[str, Tensor] = {}
     for file in files:
         try:

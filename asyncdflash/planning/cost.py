@@ -24,11 +24,11 @@ from asyncdflash.planning.memory import (
 )
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.server_placement import server_gpus
-from asyncdflash.planning.serving import read_serving_setup
 from asyncdflash.planning.sizes import GIB, drafter_parameters
 from asyncdflash.planning.timing import GpuTime
 from asyncdflash.remote.server_command import launch_commands, vllm_layer_ids
 from asyncdflash.serve.runtimes import RUNTIMES
+from asyncdflash.serve.support import ServingSetup
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.plan import Plan, long_row_shape, make_plan, row_shape
 
@@ -59,6 +59,7 @@ def describe_job(
     config: DrafterConfig,
     corpus: Corpus,
     machine: Machine,
+    setup: ServingSetup,
     processes: int = 1,
 ) -> Checked:
     """Describe the data, the cost of training a drafter on it, and what serving that needs.
@@ -71,7 +72,6 @@ def describe_job(
     prompt_tokens, reply_tokens = estimate.mean_request_lengths()
     break_even, break_even_basis = planner.break_even(config, prompt_tokens, reply_tokens)
 
-    setup = read_serving_setup(settings, config.to_json())
     tapped_layers = vllm_layer_ids(config.taps, spec.num_layers)
     commands = launch_commands(
         settings.target, spec.quant_config, tapped_layers, estimate.server_gpus

@@ -9,12 +9,12 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
 from asyncdflash.planning.gpus import DEFAULT_GPU, Gpu, GpuFault, find_gpu, parse_plan_gpu
 from asyncdflash.planning.placement import Placement, place
+from asyncdflash.planning.server_placement import gpu_names
 from asyncdflash.runtime.devices import (
     check_precision,
     choose_dtype,
     device_name,
     total_memory_gib,
-    visible_devices,
 )
 from asyncdflash.runtime.graphs import check_mode
 from asyncdflash.target.spec import TargetSpec
@@ -65,7 +65,7 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
     This is the one that `plan.gpu` names. Without that setting it is the real machine, or, if the
     settings need more GPUs than that has, one with enough of them.
     """
-    local_gpus = [name for name in visible_devices() if name != "cpu"]
+    local_gpus = gpu_names()
     needed_gpus = _gpus_needed(settings)
     note = ""
     if settings.plan.gpu:

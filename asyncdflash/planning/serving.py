@@ -11,7 +11,6 @@ from typing import Any
 import transformers
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.events import ExpectedSpeedup
 from asyncdflash.serve.commands import speculative_command_lines
@@ -59,11 +58,6 @@ def read_serving_setup(settings: Settings, drafter_config: dict[str, Any]) -> Se
         concurrency=settings.serve.concurrency,
         gguf=str(settings.serve.gguf) if settings.serve.gguf else None,
     )
-
-
-def any_runtime_can_serve(settings: Settings, config: DrafterConfig) -> bool:
-    """Return whether vLLM, SGLang or llama.cpp may be able to serve this drafter for the target."""
-    return bool(read_serving_setup(settings, config.to_json()).usable_runtimes())
 
 
 def serving_commands(

@@ -19,7 +19,6 @@ from asyncdflash.planning.sizes import (
 from asyncdflash.serve.roofline import BF16_BYTES, LAYER_SECONDS
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.distillation import Distillation
-from asyncdflash.train.loss import EXACT_VOCABULARY
 from asyncdflash.train.plan import Plan
 
 # Bytes moved for each parameter: to add a row's bf16 gradient to the fp32 sum; and in an update,
@@ -145,7 +144,7 @@ class GpuTime:
 
         seconds += time.lm_head(slots)
         # The LM head is frozen, and for a large vocabulary the gradient of its input is sampled.
-        if plan.exact_gradient or config.vocab_size <= EXACT_VOCABULARY:
+        if plan.exact_gradient or config.vocab_size <= plan.loss_config.max_exact_vocabulary:
             seconds += time.matmul(config.vocab_size * config.hidden_size, slots)
         if self._distills:
             seconds += time.without_fp8().lm_head(min(slots, plan.row_length))

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from asyncdflash.data.chat.encoder import MIN_REPLY_TOKENS
 from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.engine.request import Request
@@ -15,8 +16,6 @@ from asyncdflash.target.spec import TargetSpec
 
 # Call and await this for the requests that have finished, and the number that are still running.
 PendingProgress = Callable[[], Awaitable[tuple[list[Request], int]]]
-# A reply's first token comes from the prefill, so a drafter needs a second one to predict.
-_MIN_REPLY_TOKENS = 2
 
 
 class ReplyWriter(Protocol):
@@ -60,7 +59,7 @@ class WriterPool(ABC):
         requests = []
         for seed, prompt in enumerate(prompts):
             room = max_length - len(prompt.ids)
-            if room >= _MIN_REPLY_TOKENS:
+            if room >= MIN_REPLY_TOKENS:
                 limit = min(max_new_tokens, room)
                 requests.append(Request(prompt.ids, limit, self.spec.end_ids, seed))
         if not requests:
@@ -73,7 +72,7 @@ class WriterPool(ABC):
 
         samples = []
         for request in requests:
-            if len(request.reply) >= _MIN_REPLY_TOKENS:
+            if len(request.reply) >= MIN_REPLY_TOKENS:
                 ids = np.array(request.prompt + request.reply)
                 is_reply = np.arange(len(ids)) >= len(request.prompt)
                 samples.append(Tokens(ids, is_reply))

@@ -21,6 +21,7 @@ from asyncdflash.regenerate.reply_server import ReplyFailed
 from asyncdflash.regenerate.work import Failure
 from asyncdflash.remote.faults import Fault, FaultCause
 from asyncdflash.remote.http import (
+    NO_SUCH_ENDPOINT,
     TRY_AGAIN,
     HttpClient,
     Response,
@@ -45,7 +46,6 @@ _ADVICE_BY_STATUS: dict[int, str] = {
     HTTPStatus.NOT_FOUND: "check generate.model, and that generate.server ends in /v1",
 }
 _BAD_REQUEST = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
-_NO_SUCH_ENDPOINT = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
 
 # These fields ask for the reply exactly as it was generated.
 _RAW_OUTPUT_FIELDS = {
@@ -298,10 +298,10 @@ class GenerateServer:
     def _may_mean_no_token_ids(self, url: str, status: int) -> bool:
         """Return whether an error `status` may mean that `url` takes no prompt as token ids."""
         if url == self._llama_cpp_url:
-            return status in _NO_SUCH_ENDPOINT
+            return status in NO_SUCH_ENDPOINT
         if self._takes_token_ids is _Known.YES:
             return False
-        return status in _NO_SUCH_ENDPOINT or status in _BAD_REQUEST
+        return status in NO_SUCH_ENDPOINT or status in _BAD_REQUEST
 
     def _error_for_status(self, response: Response) -> Exception:
         """Return the exception for an error response, by how far its fault reaches.

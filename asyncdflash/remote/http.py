@@ -25,6 +25,7 @@ StreamedResponse = aiohttp.ClientResponse
 
 # The statuses by which a server refuses a missing or wrong API key.
 KEY_REFUSED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+NO_SUCH_ENDPOINT = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
 # The 4xx statuses that ask the client to try again.
 TRY_AGAIN = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
 # The values of `finish_reason` by which a server gives up on a completion.

@@ -15,6 +15,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
 from asyncdflash.planning.cost import describe_job
 from asyncdflash.planning.machine import planned_machine, without_gpus
+from asyncdflash.planning.serving import read_serving_setup
 from asyncdflash.report.trackers import check_trackers
 from asyncdflash.run.claim import check_dump, check_report_output, check_run_output
 from asyncdflash.run.file_run import run_on_files
@@ -66,7 +67,10 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
             corpus = await read_corpus(job, Path(data_folder))
             if dump is not None:
                 await job.data.run(corpus.dump, dump)
-            checked = await job.data.run(describe_job, settings, job.spec, config, corpus, machine)
+            setup = await job.data.run(read_serving_setup, settings, config.to_json())
+            checked = await job.data.run(
+                describe_job, settings, job.spec, config, corpus, machine, setup
+            )
             if settings.target.server:
                 target_mode = ON_SERVER
             else:

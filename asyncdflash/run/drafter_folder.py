@@ -14,7 +14,6 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.export import (
     CONFIG_FILE,
     MODEL_CARD_FILE,
-    WEIGHTS_FILE,
     config_text,
     export_drafter,
     save_weights,
@@ -27,6 +26,7 @@ from asyncdflash.storage.migrations.run_folder import without_local_base_model
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.storage.run_id import EXPORT_RECORD, export_record
+from asyncdflash.target.hub import WEIGHTS_FILE
 from asyncdflash.train.checkpoint.stored import Checkpoint
 
 _EXPORTED_FILES = (WEIGHTS_FILE, CONFIG_FILE, MODEL_CARD_FILE, EXPORT_RECORD)

@@ -20,7 +20,7 @@ from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW, default_window
 from asyncdflash.errors import InputError
 from asyncdflash.planning.cost import describe_job
 from asyncdflash.planning.machine import this_machine
-from asyncdflash.planning.serving import any_runtime_can_serve
+from asyncdflash.planning.serving import read_serving_setup
 from asyncdflash.regenerate.likelihood import samples_to_judge
 from asyncdflash.run.causes import RunFault
 from asyncdflash.run.finish import finish_file_run
@@ -99,11 +99,12 @@ async def _check_data(job: Job, start: StartingPoint) -> Corpus:
             cause=RunFault.DATA_CHANGED,
         )
     machine = await job.data.run(this_machine, settings, job.spec)
+    setup = await job.data.run(read_serving_setup, settings, start.config.to_json())
     checked = await job.data.run(
-        describe_job, settings, job.spec, start.config, corpus, machine, job.world.size
+        describe_job, settings, job.spec, start.config, corpus, machine, setup, job.world.size
     )
     job.log.emit(checked)
-    if not await job.data.run(any_runtime_can_serve, settings, start.config):
+    if not setup.usable_runtimes():
         job.log.notice("no runtime can serve this drafter; asyncdflash check says why")
     return corpus
 
@@ -112,8 +113,8 @@ async def _regenerate_and_train(
     job: Job, control: Control, corpus: Corpus, start: StartingPoint, publisher: Publisher
 ) -> Checkpoint:
     """Train to the end or until stopped. A new run first has the target write its replies."""
+    await job.backend.check_taps(start.config.taps)
     if start.checkpoint:
-        await job.backend.check_taps(start.config.taps)
         loader = _make_loader(job, corpus, await _open_samples(job, corpus))
         return await train(job, start, loader, control, publisher)
 
@@ -123,7 +124,6 @@ async def _regenerate_and_train(
     config = start.config
     if chooses_window:
         config = replace(config, sliding_window=MAX_DEFAULT_WINDOW)
-    await job.backend.check_taps(config.taps)
     row = await job.data.run(_expected_row_shape, job, corpus)
     memory = await job.data.run(check_fits_in_memory, job, config, row)
 

@@ -164,8 +164,9 @@ class Publisher:
             step = run_dir.export_step(folder)
             if step is not None:
                 by_step[step] = folder
+        kept = (best_export(run_dir), newest)
         for step in sorted(by_step)[:-_KEPT_EXPORTS]:
-            if by_step[step] not in (best_export(run_dir), newest):
+            if by_step[step] not in kept:
                 self._drafter(by_step[step]).remove_if_untouched()
 
     def _drafter(self, folder: Path) -> DrafterFolder:

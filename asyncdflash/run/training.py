@@ -143,7 +143,7 @@ async def train(
             loader=loader,
             pipeline=pipeline,
             checkpointer=checkpointer,
-            validation=await job.data.run(make_validation, plan, validation_samples, packs),
+            validation=await job.data.run(make_validation, plan, validation_samples),
             budget=budget,
             control=control,
             world=job.world,

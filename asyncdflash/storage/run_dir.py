@@ -6,6 +6,9 @@ The files inside `data/`, a checkpoint or a drafter are named by the module that
 from dataclasses import dataclass
 from pathlib import Path
 
+# The folder of prepared data, within `data/` or within a temporary folder that stands for it.
+PREPARED_FOLDER = "ready"
+
 
 @dataclass(frozen=True)
 class RunDir:
@@ -34,7 +37,7 @@ class RunDir:
     @property
     def prepared_data(self) -> Path:
         """The checked and tokenised records of a run on files."""
-        return self.data / "ready"
+        return self.data / PREPARED_FOLDER
 
     @property
     def live_data(self) -> Path:

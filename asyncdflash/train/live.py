@@ -112,7 +112,6 @@ class LiveLoader:
 
     def plan(self, settings: Settings, hidden_size: int, packs: bool, resumed: Plan | None) -> Plan:
         """Return the `resumed` plan, or a new one whose rows hold the longest allowed sample."""
-        self._packs = packs
         if resumed:
             self._plan = resumed
         else:
@@ -132,12 +131,12 @@ class LiveLoader:
         row_length = self._plan.row_length
 
         def is_ready() -> bool:
-            is_enough = self._replay.can_fill_step(row_count, row_length, self._packs)
+            is_enough = self._replay.can_fill_step(row_count, row_length, self._plan.packs)
             return is_enough or self._stream_ended
 
         def draw_rows() -> list[PackedRow]:
             rng = np.random.default_rng([self._plan.seed, step])
-            samples_by_row = self._replay.draw(row_count, row_length, self._packs, rng)
+            samples_by_row = self._replay.draw(row_count, row_length, self._plan.packs, rng)
             return [make_row(samples, row_length, anchors, rng) for samples in samples_by_row]
 
         await self._changed.until(is_ready)

@@ -34,14 +34,14 @@ def reaches_validation(plan: Plan) -> bool:
     return (plan.steps or 0) * plan.rows_per_step >= _ROWS_BETWEEN
 
 
-def make_validation(plan: Plan, samples: list[Tokens], packs: bool) -> Validation | None:
+def make_validation(plan: Plan, samples: list[Tokens]) -> Validation | None:
     """Pack held-out samples into a few rows, and choose how often to measure them.
 
-    Unless the run `packs`, each sample has a row of its own. Returns None without samples.
+    Unless the plan `packs`, each sample has a row of its own. Returns None without samples.
     """
     if not samples:
         return None
-    lengths = [len(sample.ids) if packs else plan.row_length for sample in samples]
+    lengths = [len(sample.ids) if plan.packs else plan.row_length for sample in samples]
     indexes_by_row = pack_into_rows(lengths, plan.row_length)[:_MAX_ROWS]
     samples_by_row = [[samples[index] for index in indexes] for indexes in indexes_by_row]
     rng = np.random.default_rng(0)

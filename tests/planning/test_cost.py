@@ -124,7 +124,7 @@ async def test_a_split_target_is_shared_out(estimate):
 
 
 async def test_a_split_target_is_planned_without_gpus(make_settings, monkeypatch):
-    monkeypatch.setattr("asyncdflash.planning.machine.visible_devices", lambda: ["cpu"])
+    monkeypatch.setattr("asyncdflash.planning.server_placement.visible_devices", lambda: ["cpu"])
     on_cpu = make_settings(target={"split": 2, "devices": ["cpu", "cpu"]})
     assert (await asyncdflash.check(on_cpu)).cost.memory.keys() == {"cpu"}
     unnamed = make_settings(target={"split": 2, "devices": None}, drafter={"devices": None})

@@ -8,8 +8,8 @@ import pytest
 import asyncdflash
 from asyncdflash.drafter.defaults import resolve_drafter_config
 from asyncdflash.planning.serving import (
-    any_runtime_can_serve,
     model_card_commands,
+    read_serving_setup,
     serving_commands,
 )
 from asyncdflash.serve.commands import speculative_command_lines
@@ -159,7 +159,8 @@ def test_whether_any_runtime_can_serve_a_drafter(make_settings, tmp_path, model_
     config = resolve_drafter_config(TargetSpec(settings.target), settings.drafter)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     settings.target.model = str(tmp_path)
-    assert any_runtime_can_serve(settings, config) == can
+    setup = read_serving_setup(settings, config.to_json())
+    assert bool(setup.usable_runtimes()) == can
 
 
 def test_the_commands_follow_from_the_settings(make_settings, tmp_path):

@@ -27,7 +27,7 @@ from asyncdflash.errors import UnusableRecord
 
 def record_hints(settings: DataSettings) -> RecordHints:
     """Return what the file readers need to find a table's header and to recognise a chat."""
-    return RecordHints(column_names=KNOWN_COLUMNS | _configured_columns(settings), is_turn=is_turn)
+    return RecordHints(column_names=KNOWN_COLUMNS | configured_columns(settings), is_turn=is_turn)
 
 
 def split_into_conversations(
@@ -38,7 +38,7 @@ def split_into_conversations(
     A record may give several: a table in one value, or a response with several choices. The lines
     of batch jobs come last, once their requests and responses can be joined.
     """
-    unpacker = RecordUnpacker(_configured_columns(settings))
+    unpacker = RecordUnpacker(configured_columns(settings))
     with closing(BatchJoiner()) as batches:
         for place, record in records:
             if isinstance(record, list):  # Only a bare list depends on its file's header.
@@ -54,7 +54,7 @@ def split_into_conversations(
                     yield place, conversation
 
 
-def _configured_columns(settings: DataSettings) -> frozenset[str]:
+def configured_columns(settings: DataSettings) -> frozenset[str]:
     """Return the names, in lower case, that `data.prompt_column` and `data.reply_column` give."""
     names = (settings.prompt_column, settings.reply_column)
     return frozenset(name.strip().lower() for name in names if name)

@@ -12,6 +12,7 @@ from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.chat.pretemplated import split_if_templated
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import RecordFields
+from asyncdflash.data.formats.grouping import configured_columns
 from asyncdflash.data.formats.messages import is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.formats.shapes import has_chat_turns, to_sample
@@ -66,8 +67,7 @@ class RecordChecker:
 
     def __init__(self, settings: Settings, chat: ChatEncoder, replies: str) -> None:
         # The columns that the settings name and, only if they name any, those seen in records.
-        named = (settings.data.prompt_column, settings.data.reply_column)
-        self._named_columns = frozenset(name.strip().lower() for name in named if name)
+        self._named_columns = configured_columns(settings.data)
         self.seen_columns: dict[str, None] = {}
         self._settings = settings
         self._chat = chat

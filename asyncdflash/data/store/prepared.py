@@ -31,7 +31,7 @@ from asyncdflash.storage.migrations.prepared import (
     migrate_index,
     migrate_manifest,
 )
-from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.storage.run_dir import PREPARED_FOLDER
 
 RECORDS_FILE = "records.jsonl"
 TOKENS_FILE = "tokens.bin"
@@ -174,7 +174,7 @@ class StoredRecords:
 
 def prepared_folder(data_folder: Path) -> Path:
     """Return where prepared data lies within a run's `data` folder, or within a temporary one."""
-    return data_folder / RunDir(data_folder.parent).prepared_data.name
+    return data_folder / PREPARED_FOLDER
 
 
 def map_file(path: Path) -> np.ndarray:

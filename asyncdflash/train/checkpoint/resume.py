@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from asyncdflash.config.names import fields_by_dotted_name
-from asyncdflash.config.saved import read_saved
+from asyncdflash.config.saved import SETTINGS_WITH_PATHS, read_saved
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
@@ -25,7 +25,6 @@ _FREE_SETTINGS_BY_SECTION = {
     "generate": {"server", "model", "concurrency", "timeout", "api_key"},
     "train": {"checkpoint_minutes"},
 }
-_PATH_SETTINGS = ("continue_from", "drafter.model", "data.path", "data.chat_template")
 
 
 class ResumeRefusal(Enum):
@@ -85,7 +84,7 @@ def settings_to_resume_with(
         if name in checkpoint.given_settings:
             _check_unfinished(checkpoint, settings.output, name)
             left_out.append(name)
-        if name in _PATH_SETTINGS and stored:
+        if name in SETTINGS_WITH_PATHS and stored:
             _check_same_directory(settings.output, name, stored)
         section, key = _section_and_key(resumed, name)
         # Unlike the sections, the top level does not turn text into a Path on assignment.
