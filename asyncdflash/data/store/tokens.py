@@ -4,28 +4,16 @@ import hashlib
 import os
 from array import array
 from collections.abc import Sequence
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
+
+from asyncdflash.data.store.tree import Tokens as Tokens
 
 # A token is stored as one 32-bit word: its id, with the top bit set if it is trained.
 _TRAINED_BIT = np.uint32(1 << 31)
 # Statistics of the loss masks are estimated from at most about this many samples.
 _MASKS_FOR_STATISTICS = 2048
-
-
-class Tokens(NamedTuple):
-    """One training sequence."""
-
-    # [tokens], int32.
-    ids: np.ndarray
-    # [tokens], bool: true for the tokens of replies, which are trained.
-    mask: np.ndarray
-
-    @property
-    def has_anchor(self) -> bool:
-        """Return whether two tokens in a row are trained: an anchor, and its label."""
-        return bool((self.mask[1:] & self.mask[:-1]).any())
 
 
 class StoreWriter:
@@ -72,6 +60,9 @@ class SampleStore:
         self._words_by_part = [content.view(np.uint32) for content, _ in parts]
         self._part_ends = np.cumsum([len(index) for _, index in parts])
         self._starts, self.lengths, hashes = np.concatenate([index for _, index in parts]).T
+        # [samples]: the tokens on each sample's longest path. `lengths` counts all of its tokens.
+        self.depths = self.lengths
+        self.is_branched = np.zeros(len(self.lengths), bool)
         # A hash of all samples in order, by which a resumed run knows its data.
         self.digest = hashlib.sha256(hashes.tobytes()).hexdigest()
         self._cut_samples = np.flatnonzero(is_cut)
