@@ -49,7 +49,7 @@ class TapModel:
             fp8.convert_linears(self.layers, fp8.FrozenLinear)
         self._recorded: list[Tensor] = []
         for index in taps:
-            record_outputs(self.layers[index], self._recorded)
+            record_outputs(self.layers[index], self._recorded, target.spec.hidden_size)
 
     def hidden_states(self, tokens: Tensor) -> Tensor:
         """Run a packed row through the decoder, and concatenate the tapped layers' outputs.

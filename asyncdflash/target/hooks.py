@@ -8,19 +8,22 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 
-def record_outputs(layer: nn.Module, recorded: list[Tensor]) -> RemovableHandle:
+def record_outputs(
+    layer: nn.Module, recorded: list[Tensor], hidden_size: int | None = None
+) -> RemovableHandle:
     """Append each output [batch, tokens, hidden] of the layer to `recorded`, by a forward hook."""
 
     def record_output(layer: nn.Module, inputs: Any, output: Any) -> None:
         # Some families' layers return a tuple, with the hidden states first.
-        recorded.append(output if isinstance(output, Tensor) else output[0])
+        states = output if isinstance(output, Tensor) else output[0]
+        recorded.append(_mean_of_streams(states, hidden_size or states.shape[-1]))
 
     return layer.register_forward_hook(record_output)
 
 
 @contextmanager
 def recording_outputs(
-    layers: nn.ModuleList | list[nn.Module], taps: Sequence[int]
+    layers: nn.ModuleList | list[nn.Module], taps: Sequence[int], hidden_size: int | None = None
 ) -> Iterator[list[Tensor]]:
     """Yield a list that collects the outputs [batch, tokens, hidden] of the layers at `taps`.
 
@@ -29,5 +32,17 @@ def recording_outputs(
     recorded: list[Tensor] = []
     with ExitStack() as hooks:
         for index in taps:
-            hooks.enter_context(record_outputs(layers[index], recorded))
+            hooks.enter_context(record_outputs(layers[index], recorded, hidden_size))
         yield recorded
+
+
+def _mean_of_streams(states: Tensor, hidden_size: int) -> Tensor:
+    """Return what the runtimes tap of a layer's output: the mean of its residual streams.
+
+    Most families have one stream, [batch, tokens, hidden]. With hyper-connections, the output is
+    [batch, tokens, streams, hidden] as in DeepSeek-V4, or [batch, tokens, streams * hidden] as in
+    Qwen4. The result is [batch, tokens, hidden].
+    """
+    if states.shape[2:] == (hidden_size,):
+        return states
+    return states.flatten(2).unflatten(2, (-1, hidden_size)).mean(2)

@@ -6,7 +6,7 @@ our attention. The target packs if both give the same hidden states and logits.
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -84,10 +84,7 @@ def probe(target: Target, triton: bool = True) -> Capabilities:
     packed_ids = torch.randint(target.spec.vocab_size, (1, 2 * _SAMPLE_LENGTH), generator=generator)
     packed_ids = packed_ids.to(target.device)
     wrap_linear_attention(target.decoder)
-    with (
-        recording_outputs(target.layers, range(target.spec.num_layers)) as layer_outputs,
-        in_plain_pytorch(),
-    ):
+    with _recording_all_layers(target.spec, target.decoder) as layer_outputs, in_plain_pytorch():
         logits = target.model(input_ids=packed_ids[:, _SAMPLE_LENGTH:], use_cache=False).logits
     try:
         capabilities = _probe_packed(target, packed_ids, [*layer_outputs, logits], triton)
@@ -135,9 +132,9 @@ def close_at_median_token(actual: Tensor, expected: Tensor) -> bool:
 
     The median token decides, because rounding can send a single token to other MoE experts.
     """
-    relative_errors = (actual - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
+    errors = (actual - expected).float().norm(dim=-1)
     tolerance = _FP32_TOLERANCE if expected.dtype == torch.float32 else _HALF_PRECISION_TOLERANCE
-    return bool(relative_errors.median() < tolerance)
+    return bool((errors - tolerance * expected.float().norm(dim=-1)).median() <= 0)
 
 
 def _probe_packed(
@@ -232,9 +229,7 @@ def _matches_when_packed(
     """
     spec = target.spec
     attention = PackedAttention(_packed_positions(packed_ids), windows, flex=False)
-    with recording_outputs(
-        decoder_layers(decoder, spec.num_layers), range(spec.num_layers)
-    ) as layer_outputs:
+    with _recording_all_layers(spec, decoder) as layer_outputs:
         final_states = _run_packed(decoder, packed_ids, attention)
     raw_logits = F.linear(final_states, target.lm_head)
     logits = scale_and_softcap(raw_logits.float(), spec.logit_multiplier, spec.logit_softcap)
@@ -260,6 +255,12 @@ def _syncs_with_host(target: Target, packed_ids: Tensor) -> bool:
             raise
         return True
     return False
+
+
+def _recording_all_layers(spec: TargetSpec, decoder: Any) -> AbstractContextManager[list[Tensor]]:
+    """Return a context that collects the output [1, tokens, hidden] of each of the layers."""
+    layers = decoder_layers(decoder, spec.num_layers)
+    return recording_outputs(layers, range(spec.num_layers), spec.hidden_size)
 
 
 def _packed_positions(packed_ids: Tensor) -> Tensor:

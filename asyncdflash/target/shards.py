@@ -53,7 +53,8 @@ class ShardReader:
         downloaded.
         """
         decoder = self._load_first_layers(count, dtype).get_decoder()
-        with recording_outputs(decoder_layers(decoder, count), range(count)) as layer_outputs:
+        layers = decoder_layers(decoder, count)
+        with recording_outputs(layers, range(count), self.spec.hidden_size) as layer_outputs:
             decoder(torch.tensor([ids]), use_cache=False)
         return [output[0] for output in layer_outputs]
 
@@ -205,7 +206,7 @@ class FrozenParts:
 
     def _read_final_norm(self, shards: ShardReader) -> nn.Module:
         """Load the decoder's final norm, which is its last child norm of the hidden size."""
-        hidden_size = self.spec.config_value("hidden_size")
+        hidden_size = self.spec.hidden_size
         meta_norms = [
             child
             for child in self.spec.meta_model.get_decoder().children()

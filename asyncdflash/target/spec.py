@@ -77,6 +77,7 @@ class TargetSpec:
         # Some families compute `layer_types` in a property, so `to_dict` leaves it out.
         self.layer_types: list[str] = getattr(self.text_config, "layer_types", None) or []
         self.num_parameters = sum(parameter.numel() for parameter in self.meta_model.parameters())
+        self.hidden_size: int = self.config_value("hidden_size")
         self.vocab_size: int = len(self.meta_model.get_input_embeddings().weight)
         self.num_layers = len(
             decoder_layers(self.meta_model.get_decoder(), self.text_config.num_hidden_layers)
@@ -219,7 +220,7 @@ class TargetSpec:
     def embedding_parameters(self) -> int:
         """Count the parameters of the embedding and the LM head together."""
         matrices = 1 if self.config_value("tie_word_embeddings") else 2
-        return int(matrices * self.vocab_size * self.config_value("hidden_size"))
+        return int(matrices * self.vocab_size * self.hidden_size)
 
     @property
     def attention_layers(self) -> int:

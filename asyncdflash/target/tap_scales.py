@@ -22,7 +22,10 @@ def tap_scales(target: Target, taps: tuple[int, ...]) -> Tensor:
     tokens, which tell the magnitudes well enough, and make the scales independent of the data.
     """
     ids = calibration_tokens(target.spec).to(target.device)
-    with recording_outputs(target.layers, taps) as hidden_states, in_plain_pytorch():
+    with (
+        recording_outputs(target.layers, taps, target.spec.hidden_size) as hidden_states,
+        in_plain_pytorch(),
+    ):
         target.logits(ids, target.new_cache())
     return channel_scales([states[0] for states in hidden_states])
 
