@@ -1,11 +1,15 @@
-"""What a caller may ask of a run that is under way: to stop, or to save. Free of torch."""
+"""What a caller may ask of a run that is under way: to stop, save or pause. Free of torch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING
 
 import anyio
 
 from asyncdflash.runtime.tasks import Notifier
+
+if TYPE_CHECKING:
+    from asyncdflash.train.trainer import Trainer
 
 
 class Control:
@@ -15,12 +19,15 @@ class Control:
         scope: The cancel scope around the run. Cancelling it ends the run at once.
         changed: Notified at each request, and at each finished checkpoint.
         stopping: Whether the run has been asked to stop.
+        wants_pause: Whether a caller of `paused` waits, or is inside its block.
     """
 
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
         self.changed = Notifier()
         self.stopping = False
+        self.wants_pause = False
+        self._paused_trainer: Trainer | None = None
         self._is_training = False
         # An event for each caller of `checkpoint`, by the checkpoint that will answer it.
         self._awaiting_next_checkpoint: list[anyio.Event] = []
@@ -40,6 +47,31 @@ class Control:
             self._awaiting_next_checkpoint.append(saved)
             self.changed.notify()
             await saved.wait()
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator["Trainer"]:
+        """Hold a live run's step loop between two steps, and yield it. One caller at a time.
+
+        No row is in flight meanwhile, though the devices may not have finished the last step.
+        A pause that is asked for before training comes before the first step.
+        """
+        self.wants_pause = True
+        self.changed.notify()
+        try:
+            await self.changed.until(lambda: self._paused_trainer)
+            assert self._paused_trainer
+            yield self._paused_trainer
+        finally:
+            self.wants_pause = False
+            self.changed.notify()
+
+    async def grant_pause(self, trainer: "Trainer") -> None:
+        """Wait out a pause, if one is wanted. The step loop calls this with no row in flight."""
+        if self.wants_pause:
+            self._paused_trainer = trainer
+            self.changed.notify()
+            await self.changed.until(lambda: not self.wants_pause)
+            self._paused_trainer = None
 
     @property
     def wants_checkpoint(self) -> bool:

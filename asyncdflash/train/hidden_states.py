@@ -48,9 +48,15 @@ class TargetRunner:
     """
 
     def __init__(
-        self, forward: Callable[[Tensor], Tensor], graphs: Graphs, devices: Sequence[torch.device]
+        self,
+        forward: Callable[[Tensor], Tensor],
+        graphs: Graphs,
+        devices: Sequence[torch.device],
+        layers: torch.nn.Module | None = None,
     ) -> None:
         self.graphs = graphs
+        # The layers that `forward` runs. In FP8 they hold copies of the target's weights.
+        self.layers = layers
         self._side_stream = SideStream(*devices)
         # At most one wrapper makes a CUDA graph: one serves the mode "manual", the other "trees".
         self.hidden_states = graphs.capture(graphs.compile_for_cudagraph_trees(forward))
@@ -68,7 +74,7 @@ class TargetRunner:
         model = TapModel(target, capabilities, taps, graphs.triton, final)
         for layer in model.layers:
             layer.forward = graphs.compile(layer.forward)
-        return cls(model.hidden_states, graphs, target.devices)
+        return cls(model.hidden_states, graphs, target.devices, model.layers)
 
     def warm_up(self, tokens: Tensor) -> None:
         """Compile and capture the target's forward pass for rows like `tokens` [2, length]."""
@@ -84,7 +90,7 @@ class LocalHiddenStates:
 
     def __init__(self, runners: Workers[TargetRunner]) -> None:
         self.in_flight = len(runners.members)
-        self._runners = runners
+        self.runners = runners
         self._round_robin = cycle(runners.members)
 
     @classmethod
@@ -102,7 +108,7 @@ class LocalHiddenStates:
 
     async def warm_up(self, tokens: Tensor) -> None:
         """Compile and capture each target's forward pass, on one executor at a time."""
-        for executor, runner in self._runners.members:
+        for executor, runner in self.runners.members:
             await executor.run(runner.warm_up, tokens)
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
@@ -118,6 +124,6 @@ class LocalHiddenStates:
 
     async def busy_seconds(self) -> dict[str, float]:
         """Return the time that each target has spent computing since the last call, by executor."""
-        return await self._runners.run_on_all_by_name(
+        return await self.runners.run_on_all_by_name(
             lambda runner: runner.graphs.busy.take_seconds()
         )

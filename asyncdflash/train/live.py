@@ -146,6 +146,11 @@ class LiveLoader:
         self._changed.notify()
         return rows
 
+    async def target_changed(self) -> None:
+        """Have the buffered samples, which the old target wrote, give way to newer ones."""
+        await self._data.run(self._replay.mark_stale)
+        self._changed.notify()
+
     async def _read(self, samples: AsyncIterable[Sample]) -> None:
         """Admit each sample of the stream, pausing while the buffer is full of unused samples."""
         async for sample in samples:

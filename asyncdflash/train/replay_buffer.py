@@ -14,12 +14,15 @@ _MAX_MISFITS = 32
 class _Entry:
     sample: Tokens
     uses: int = 0
+    # Whether an earlier version of the target wrote it.
+    is_stale: bool = False
 
 
 class ReplayBuffer:
     """The samples that training may still use: at most `capacity`, each `max_reuse` times.
 
-    `tokens` counts the tokens of all samples in it, and `unused` the samples never yet drawn.
+    `tokens` counts the tokens of all samples in it, and `unused` the samples that are neither
+    drawn yet nor stale.
     """
 
     def __init__(self, capacity: int, max_reuse: int) -> None:
@@ -34,15 +37,25 @@ class ReplayBuffer:
         return len(self._entries)
 
     def add(self, sample: Tokens) -> None:
-        """Add a sample. In a full buffer it replaces the oldest of the most used samples."""
-        if len(self) == self.capacity:
-            evicted = self._entries.pop(int(self._use_counts().argmax()))
+        """Add a sample. It replaces the oldest stale one, if there is any.
+
+        Otherwise, in a full buffer, it replaces the oldest of the most used samples.
+        """
+        has_stale = bool(self._entries) and self._entries[0].is_stale
+        if has_stale or len(self) == self.capacity:
+            evicted = self._entries.pop(0 if has_stale else int(self._use_counts().argmax()))
             self.tokens -= len(evicted.sample.ids)
-            if evicted.uses == 0:
+            if evicted.uses == 0 and not evicted.is_stale:
                 self.unused -= 1
         self._entries.append(_Entry(sample))
         self.tokens += len(sample.ids)
         self.unused += 1
+
+    def mark_stale(self) -> None:
+        """Have the samples so far give way to later ones, because the target has changed."""
+        for entry in self._entries:
+            entry.is_stale = True
+        self.unused = 0
 
     def can_fill_step(self, rows: int, row_length: int, packs: bool) -> bool:
         """Return whether the buffer has enough samples for a step of `rows` rows, or is full.
@@ -57,13 +70,14 @@ class ReplayBuffer:
     ) -> list[list[Tokens]]:
         """Return the samples for each row of a step, and drop those that are now used up.
 
-        The least used samples come first, in random order, and none twice. Each goes into the
-        emptiest row. Unless the run `packs`, a row takes only one.
+        The least used samples come first, in random order, and none twice. Stale ones come last.
+        Each goes into the emptiest row. Unless the run `packs`, a row takes only one.
         """
         samples_by_row: list[list[Tokens]] = [[] for _ in range(rows)]
         room_by_row = [row_length] * rows
         misfits = 0
-        least_used_first = np.lexsort((rng.random(len(self)), self._use_counts()))
+        is_stale = [entry.is_stale for entry in self._entries]
+        least_used_first = np.lexsort((rng.random(len(self)), self._use_counts(), is_stale))
         for index in least_used_first:
             entry = self._entries[index]
             length = len(entry.sample.ids)
@@ -81,7 +95,7 @@ class ReplayBuffer:
 
     def _count_use(self, entry: _Entry) -> None:
         """Count one more use of a sample, and keep the totals `unused` and `tokens` right."""
-        if entry.uses == 0:
+        if entry.uses == 0 and not entry.is_stale:
             self.unused -= 1
         entry.uses += 1
         if entry.uses == self._max_reuse:

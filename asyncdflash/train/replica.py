@@ -59,7 +59,7 @@ class Replica:
     ) -> None:
         self.graphs = graphs
         self.config = head.config
-        self._head = head
+        self.head = head
         device = head.weight.device
 
         meta_drafter = make_drafter(head.config)
@@ -105,8 +105,8 @@ class Replica:
         """
         drafter = make_drafter(replace(self.config, block_size=block_size))
         drafter.assign_weights(self.layout.views(self.weights))
-        drafter.attach_frozen_head(self._head)
-        if isinstance(self._head, Float8Head):
+        drafter.attach_frozen_head(self.head)
+        if isinstance(self.head, Float8Head):
             fp8.convert_linears(drafter.layers, fp8.TrainedLinear)
         grad_views = self.layout.views(self.grads)
         for name, parameter in drafter.named_parameters():
@@ -169,9 +169,7 @@ class Replica:
             teacher = self._teacher(final_states, tokens, anchors, labels.shape[1])
         # Adding a zero that needs a gradient makes the first layer's input like the others', so
         # that all share one compiled layer.
-        slots = (
-            self._head.embed_blocks(anchor_ids, drafter.config.block_size) + self._zero_with_grad
-        )
+        slots = self.head.embed_blocks(anchor_ids, drafter.config.block_size) + self._zero_with_grad
         states = drafter(tap_states, slots, all_positions, masks)
         anchor_inputs = drafter.anchor_inputs(
             anchor_ids, tap_states, anchor_indexes, positions[anchor_indexes]

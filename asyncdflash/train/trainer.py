@@ -71,7 +71,10 @@ class Trainer:
     async def _rows_of_step(self, step: int) -> list[PackedRow] | None:
         """Load a step's rows, and note it: a time budget can no longer change its block size."""
         self._last_fed_step = step
-        return await self.loader.rows(step, self.plan.anchors_at(step))
+        rows = await self.loader.rows(step, self.plan.anchors_at(step))
+        # Holding the rows back drains the pipeline, so that a pause can begin.
+        await self.control.changed.until(lambda: not self.control.wants_pause)
+        return rows
 
     async def _loop(self) -> None:
         """Take steps until the plan or the data ends, or any process is asked to stop."""
@@ -123,6 +126,8 @@ class Trainer:
             await self._log.flush()
             if self.checkpointer.seconds_until_due(self.step) <= 0:
                 await self._save()
+            if self.pipeline.is_starved:
+                await self.control.grant_pause(self)
             with anyio.move_on_after(self.checkpointer.seconds_until_due(self.step)):
                 await changed.wait()
 

@@ -1,5 +1,7 @@
 """What a block can see, shown by changing everything else."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -44,8 +46,8 @@ def test_a_block_sees_no_other_block(parts, row):
 
 def test_labels_follow_the_anchor_and_stop_with_the_reply(parts):
     sample = tiny.random_sample(10, 0, 0)
-    sample = sample._replace(mask=np.array([0, 0, 1, 1, 1, 0, 0, 1, 1, 1], bool))
-    tokens, anchors = pack([sample, sample._replace(mask=np.ones(10, bool))], places=16)
+    sample = replace(sample, mask=np.array([0, 0, 1, 1, 1, 0, 0, 1, 1, 1], bool))
+    tokens, anchors = pack([sample, replace(sample, mask=np.ones(10, bool))], places=16)
     found = parts[1].labels(tokens[0], *anchors[:2])
     labels = {
         int(anchor): labels[valid].tolist()
