@@ -45,6 +45,8 @@ from asyncdflash.storage.run_dir import RunDir
 
 # The default of `data.max_length`, in tokens. A run raises it if it would cut many samples.
 DEFAULT_MAX_SAMPLE_TOKENS = 3072
+# Up to this many tokens, `data.max_length` is also the length of a training row.
+MAX_PACKED_ROW_TOKENS = 16384
 _MIN_BLOCK_SIZE = 2
 _DEFAULT_BLOCK_SIZE = 16
 # Left out of a saved recipe: secrets, and the device layout, which a resumed run may change.
@@ -198,7 +200,8 @@ class DataSettings(_Section):
     limit: PositiveInt | None = None
     """The most records to read. Default: all."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """Tokens in a packed row; a longer sample is cut. Default: to fit the samples, up to 16,384."""
+    """The most tokens of a conversation; a longer one is cut. Up to 16,384, it is also the length
+    of a training row. Default: the target's context length."""
     max_skipped: Annotated[float, Field(ge=0, le=1)] = 0.05
     """Stop if more than this fraction of the records is unusable."""
     prompt_column: str | None = None
@@ -213,9 +216,14 @@ class DataSettings(_Section):
     """Arguments of the chat template, such as enable_thinking=false. Values are read as JSON."""
 
     @property
+    def row_length(self) -> int | None:
+        """The tokens in a training row, if `max_length` fixes them."""
+        return self.max_length if (self.max_length or 0) <= MAX_PACKED_ROW_TOKENS else None
+
+    @property
     def max_sample_tokens(self) -> int:
-        """The most tokens in a sample: `max_length`, or its default before a run raises that."""
-        return self.max_length or DEFAULT_MAX_SAMPLE_TOKENS
+        """The most tokens in a row, unless long samples lengthen it."""
+        return self.row_length or DEFAULT_MAX_SAMPLE_TOKENS
 
 
 class GenerateSettings(_Section):
@@ -460,10 +468,10 @@ class Settings(BaseSettings):
     def _check_step_holds_a_row(self) -> Self:
         """Refuse a step with fewer tokens than one packed row."""
         batch_tokens = self.train.batch_tokens
-        max_length = self.data.max_length
-        if batch_tokens and max_length and batch_tokens < max_length:
+        row_length = self.data.row_length
+        if batch_tokens and row_length and batch_tokens < row_length:
             raise InputError(
-                f"should be at least data.max_length ({max_length}), since a step holds whole "
+                f"should be at least data.max_length ({row_length}), since a step holds whole "
                 f"rows; got {batch_tokens}",
                 setting="train.batch_tokens",
                 cause=BadSettings.CONFLICT,

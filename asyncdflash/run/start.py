@@ -160,7 +160,7 @@ def _first_release_did_not_pack(job: Job) -> bool:
 def _check_rows_per_step(settings: Settings, num_processes: int) -> None:
     """Refuse a step with fewer rows than drafter replicas, if the settings already fix its rows."""
     batch_tokens = settings.train.batch_tokens
-    row_length = settings.data.max_length
+    row_length = settings.data.row_length
     if batch_tokens and row_length:
         replicas_per_process = len(settings.drafter.devices or ()) or 1
         check_replicas(batch_tokens // row_length, row_length, replicas_per_process * num_processes)
