@@ -283,6 +283,45 @@ class Exported(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TargetUpdated(Event):
+    """A live run's target has new weights, on which the steps after `step` train.
+
+    `version` counts the run's updates. `folder` is None if the weights came as tensors.
+    `seconds` is the time from the request until the weights were in place.
+    """
+
+    step: int
+    version: int
+    folder: Path | None
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pushed(Event):
+    """The running server at `url` now drafts with the weights of `drafter`.
+
+    `pause_seconds` is how long its slowest worker took to swap them, and so decoded nothing.
+    """
+
+    drafter: Path
+    url: str
+    pause_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolledBack(Event):
+    """The proxy has put `restored` back, because the server accepted less of `drafter`'s drafts.
+
+    The two acceptance lengths are by the server's own counters.
+    """
+
+    drafter: Path
+    restored: Path
+    acceptance_length: float
+    restored_acceptance_length: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Acceptance:
     """An acceptance length, measured over `passes` verifications by the target.
 
