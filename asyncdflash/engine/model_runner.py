@@ -84,7 +84,7 @@ class PagedRunner:
         for layer in layers:
             layer.forward = graphs.compile_dynamic(layer.forward)
         for index in taps:
-            record_outputs(layers[index], self._tapped_outputs)
+            record_outputs(layers[index], self._tapped_outputs, target.spec.hidden_size)
 
     def __call__(self, token_ids: Tensor, batch: ForwardBatch) -> list[Tensor]:
         """Run the target on the batch's positions of `token_ids` [seqs, max_model_len].
@@ -172,7 +172,8 @@ class SequentialRunner:
         # Some caches, such as Mamba 1's, take several tokens at once only while they are empty.
         tokens_per_call = stop if self._cache_takes_several_tokens or start == 0 else 1
         # The index -1 is the whole decoder, whose output is the final hidden states.
-        with recording_outputs([*target.layers, target.decoder], [*self._taps, -1]) as recorded:
+        modules = [*target.layers, target.decoder]
+        with recording_outputs(modules, [*self._taps, -1], target.spec.hidden_size) as recorded:
             for input_ids in token_ids[None, start:stop].split(tokens_per_call, 1):
                 target.logits(input_ids, cache)
         outputs_per_call = len(self._taps) + 1
