@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from asyncdflash.remote.model_names import names_same_model
 from asyncdflash.serve.support import ADAPTER_MODEL_NAME
+from asyncdflash.target.model_names import names_same_model
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 from asyncdflash.errors import InputError
 from asyncdflash.remote.model_list import ListedModel, WantedModel, find_model
-from asyncdflash.remote.model_names import names_same_model
+from asyncdflash.target.model_names import names_same_model
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _MAX_NAMES_SHOWN = 8

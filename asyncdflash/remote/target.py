@@ -16,7 +16,6 @@ from asyncdflash.errors import InputError, RunError
 from asyncdflash.remote.failover import Failover
 from asyncdflash.remote.faults import Fault, FaultCause
 from asyncdflash.remote.http import HttpClient, retry
-from asyncdflash.remote.model_names import names_same_model
 from asyncdflash.remote.notices import DistinctNotices
 from asyncdflash.remote.probe import PROBE_REPLY_TOKENS, MismatchCause, ServerMismatch, ServerProbe
 from asyncdflash.remote.server import RequestRefused, TargetServer
@@ -30,6 +29,7 @@ from asyncdflash.remote.states_file import StatesFile
 from asyncdflash.remote.states_requests import StatesRequests
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import BackgroundTasks
+from asyncdflash.target.model_names import names_same_model
 from asyncdflash.target.pool import TargetPool
 from asyncdflash.target.shards import FrozenParts, ShardReader
 

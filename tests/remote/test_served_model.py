@@ -3,8 +3,8 @@
 import pytest
 
 from asyncdflash.remote.model_list import ListedModel, WantedModel
-from asyncdflash.remote.model_names import names_same_model
 from asyncdflash.remote.served_model import WrongModel, find_served_model
+from asyncdflash.target.model_names import names_same_model
 from tests.refusals import refused
 
 TARGET = "Qwen/Qwen3-8B"
