@@ -118,16 +118,47 @@ OTHER_HYBRIDS = {
     ),
     "jamba": lambda: hf.JambaConfig(**SHAPE, attn_layer_period=2, attn_layer_offset=1),
 }
+SHALLOW = SHAPE | {"num_hidden_layers": 4}
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+INDEXER = {"index_head_dim": 16, "index_n_heads": 8, "index_topk": 16}
+# These families carry several residual streams from layer to layer.
+MULTI_STREAM = {
+    "deepseek-v4": lambda: hf.DeepseekV4Config(
+        **SHALLOW | ROUTED | INDEXER | {"num_key_value_heads": 1},
+        q_lora_rank=32,
+        o_lora_rank=16,
+        o_groups=2,
+        sliding_window=WINDOW,
+        hc_sinkhorn_iters=2,
+    ),
+    "glm5-next": lambda: hf.Glm5NextConfig(
+        text_config=SHALLOW
+        | ROUTED
+        | INDEXER
+        | LATENT
+        | {"head_dim": 0, "qk_rope_head_dim": 0, "index_kpool": 4, "hc_sinkhorn_iters": 2}
+        | {"linear_head_dim": 16, "linear_num_heads": 2},
+        vision_config=VISION | {"projection_intermediate_size": 32},
+    ),
+    "qwen4": lambda: hf.Qwen4TextConfig(
+        **SHALLOW | LINEAR | {"layer_types": None},
+        hc_lowrank=8,
+        indexer_head_dim=16,
+        indexer_budget=16,
+    ),
+}
 # A family, and what is done to it.
 VARIANTS = ["qwen3+lora", "qwen3-vl+lora", "llama+nf4", "qwen3+nf4+lora"]
 
 
 def loader_of(name):
-    return hf.AutoModelForImageTextToText if name == "qwen3-vl" else hf.AutoModelForCausalLM
+    takes_images = name in ("qwen3-vl", "glm5-next")
+    return hf.AutoModelForImageTextToText if takes_images else hf.AutoModelForCausalLM
 
 
 def save_family(name, folder):
-    return tiny.save_target(folder, (CONFIGS | OTHER_HYBRIDS)[name](), loader_of(name))
+    config = (CONFIGS | OTHER_HYBRIDS | MULTI_STREAM)[name]()
+    return tiny.save_target(folder, config, loader_of(name))
 
 
 def save_variant(variant, folder):

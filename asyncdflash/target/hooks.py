@@ -8,22 +8,20 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 
-def record_outputs(
-    layer: nn.Module, recorded: list[Tensor], hidden_size: int | None = None
-) -> RemovableHandle:
+def record_outputs(layer: nn.Module, recorded: list[Tensor], hidden_size: int) -> RemovableHandle:
     """Append each output [batch, tokens, hidden] of the layer to `recorded`, by a forward hook."""
 
     def record_output(layer: nn.Module, inputs: Any, output: Any) -> None:
         # Some families' layers return a tuple, with the hidden states first.
         states = output if isinstance(output, Tensor) else output[0]
-        recorded.append(_mean_of_streams(states, hidden_size or states.shape[-1]))
+        recorded.append(_mean_of_streams(states, hidden_size))
 
     return layer.register_forward_hook(record_output)
 
 
 @contextmanager
 def recording_outputs(
-    layers: nn.ModuleList | list[nn.Module], taps: Sequence[int], hidden_size: int | None = None
+    layers: nn.ModuleList | list[nn.Module], taps: Sequence[int], hidden_size: int
 ) -> Iterator[list[Tensor]]:
     """Yield a list that collects the outputs [batch, tokens, hidden] of the layers at `taps`.
 

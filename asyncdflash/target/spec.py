@@ -83,6 +83,8 @@ class TargetSpec:
             decoder_layers(self.meta_model.get_decoder(), self.text_config.num_hidden_layers)
         )
         self.end_ids = self._find_end_ids()
+        if settings.server:
+            self._check_streams_are_averaged()
 
     def loading(self) -> AbstractContextManager[None]:
         """Return the context for any call that loads a part of the target through transformers."""
@@ -126,6 +128,27 @@ class TargetSpec:
             raise InputError(
                 f'transformers needs "metadata": {{}} in its {INDEX_FILE}',
                 cause=LoadFault.BAD_INDEX,
+            )
+
+    def _check_streams_are_averaged(self) -> None:
+        """Refuse a target on a server if its LM head takes a learnt mix of its residual streams.
+
+        A server sends only their mean, from which the target's logits cannot be computed.
+        """
+        streams = self.config_value("hc_mult", "hc_count", default=1)
+        mixes_streams = any(
+            parameter.shape[-1] == streams * self.hidden_size
+            for child in self.meta_model.get_decoder().children()
+            if not isinstance(child, torch.nn.ModuleList)
+            for parameter in child.parameters()
+        )
+        if streams > 1 and mixes_streams:
+            raise InputError(
+                f"a server sends the mean of a {self.config.model_type} target's residual streams, "
+                "which does not give its logits. Load the target here; generate.server can still "
+                "write its replies",
+                setting="target.server",
+                cause=LoadFault.UNSUPPORTED_ARCHITECTURE,
             )
 
     def _make_meta_model(self) -> Any:

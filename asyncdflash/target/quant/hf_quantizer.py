@@ -29,7 +29,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from asyncdflash.ops.quantised_weight import QuantisedLinear, QuantisedWeight
 from asyncdflash.target.patches.experts import is_experts, use_our_experts
-from asyncdflash.target.quant.formats import UnknownLayout, convert_matrix, find_quantised_matrices
+from asyncdflash.target.quant.formats import (
+    UnknownLayout,
+    convert_matrix,
+    find_quantised_matrices,
+    has_fp8_inputs,
+)
 
 QUANT_METHOD = "asyncdflash"
 # These are safetensors' names for the dtypes of one byte.
@@ -45,6 +50,11 @@ class _QuantizationConfig(QuantizationConfigMixin):
     def __init__(self, fp8_inputs: bool = False, **_: Any) -> None:
         self.quant_method: Any = QUANT_METHOD
         self.fp8_inputs = fp8_inputs
+
+
+def our_quant_config(quant_config: dict[str, Any]) -> dict[str, Any]:
+    """Return the `quantization_config` with which our quantizer reads such a checkpoint."""
+    return {"quant_method": QUANT_METHOD, "fp8_inputs": has_fp8_inputs(quant_config)}
 
 
 @register_quantizer(QUANT_METHOD)
