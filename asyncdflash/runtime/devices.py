@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from enum import Enum, auto
 
+import numpy as np
 import torch
 
 from asyncdflash.config.settings import Precision
@@ -130,6 +131,15 @@ def free_bytes(device: torch.device) -> int:
         return sys.maxsize
     free, _ = torch.cuda.mem_get_info(device)
     return free
+
+
+def lazy_zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return zeros that, on a CPU, take physical memory only as they are written."""
+    if device.type == "cpu":
+        # NumPy's zeros are lazy and torch's are not. NumPy has no bf16, so it allocates bytes.
+        zero_bytes = np.zeros((*size[:-1], size[-1] * dtype.itemsize), np.uint8)
+        return torch.from_numpy(zero_bytes).view(dtype)
+    return torch.zeros(size, dtype=dtype, device=device)
 
 
 def release_memory() -> None:

@@ -1,4 +1,4 @@
-"""Our attention function, registered with transformers, and what it does for packed samples.
+"""Our attention function, registered with transformers, for packed and for cached tokens.
 
 Transformers builds its attention masks with a read on the host, which breaks CUDA graph capture.
 A decoder that uses our function builds none. Its caller passes a callable as `attention=`, and
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from asyncdflash.ops.attention import Mask, attend, make_mask, move_mask
+from asyncdflash.ops.paged_attention import paged_attention
 from asyncdflash.ops.recurrence import Recurrence, convolve_packed, recur_packed
+from asyncdflash.ops.recurrent_state import continue_convolution, continue_recurrence
 
 _IMPLEMENTATION = "asyncdflash"
 
@@ -107,3 +109,31 @@ class PackedAttention:
     def recur(self, inputs: Recurrence) -> Tensor:
         """Return linear attention's output [tokens, heads, dim], with a new state per sample."""
         return recur_packed(inputs, self._positions, self._triton)
+
+
+class CachedAttention:
+    """A decoder's `attention=` for decoding and chunked prefill, which go on from cached tokens.
+
+    Its operators find each layer's cache or state in the batch that this thread is running.
+    """
+
+    def __call__(self, call: AttentionCall) -> Tensor:
+        """Attend over the paged KV cache. Inputs and output are [1, heads, tokens, head_dim]."""
+        query = call.query[0].transpose(0, 1).contiguous()
+        key = call.key[0].transpose(0, 1).contiguous()
+        value = call.value[0].transpose(0, 1).contiguous()
+        causal = True
+        output: Tensor = paged_attention(
+            query, key, value, call.window, causal, call.scale, call.softcap, call.sinks
+        )
+        return output.transpose(0, 1)[None]
+
+    def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Run a causal convolution over `inputs` [tokens, channels], from its cached state."""
+        output: Tensor = continue_convolution(inputs, weight)
+        return output
+
+    def recur(self, inputs: Recurrence) -> Tensor:
+        """Run a linear-attention recurrence from each sequence's cached state."""
+        output: Tensor = continue_recurrence(*inputs)
+        return output
