@@ -17,8 +17,8 @@ from asyncdflash.ops.quantised_weight import QuantisedWeight
 from asyncdflash.target.adapter import apply_adapter
 from asyncdflash.target.device_map import add_transfer_hooks, make_device_map
 from asyncdflash.target.loading import LoadFault
-from asyncdflash.target.quant.formats import UnknownLayout, has_fp8_inputs, is_quantised
-from asyncdflash.target.quant.hf_quantizer import QUANT_METHOD
+from asyncdflash.target.quant.formats import UnknownLayout, is_quantised
+from asyncdflash.target.quant.hf_quantizer import our_quant_config
 from asyncdflash.target.spec import TargetSpec, decoder_layers
 
 
@@ -89,10 +89,7 @@ class Target:
         config = copy.deepcopy(spec.config)
         if spec.quant_config and not self.quant_fallback_reason:
             # This selects our quantizer, which keeps the weights as small as they are stored.
-            config.quantization_config = {
-                "quant_method": QUANT_METHOD,
-                "fp8_inputs": has_fp8_inputs(spec.quant_config),
-            }
+            config.quantization_config = our_quant_config(spec.quant_config)
         device_map: torch.device | dict[str, torch.device] = self.device
         if len(devices) > 1:
             meta_layers = decoder_layers(spec.meta_model.get_decoder(), spec.num_layers)

@@ -54,7 +54,8 @@ def _attention_forward(
     [batch, tokens, heads, dim], and no attention weights.
     """
     call = AttentionCall(module, query, key, value, sliding_window, scaling, softcap, s_aux)
-    return attention(call).transpose(1, 2), None
+    # Some families, such as AFMoE, take a `view` of the output.
+    return attention(call).transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
