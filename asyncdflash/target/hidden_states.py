@@ -1,5 +1,8 @@
 """The part of the target that training runs: its layers up to the last that is needed."""
 
+import copy
+from typing import Any, Self
+
 import torch
 from torch import Tensor
 
@@ -51,11 +54,19 @@ class TapModel:
         for index in taps:
             record_outputs(self.layers[index], self._recorded, target.spec.hidden_size)
 
-    def hidden_states(self, tokens: Tensor) -> Tensor:
+    def twin(self) -> Self:
+        """Return a copy that shares all weights, FP8 ones too, but can be compiled another way."""
+        twin = copy.copy(self)
+        twin._decoder = copy_decoder(self._decoder)
+        twin.layers = decoder_layers(twin._decoder, len(self.layers))
+        return twin
+
+    def hidden_states(self, tokens: Tensor, attention: Any = None) -> Tensor:
         """Run a packed row through the decoder, and concatenate the tapped layers' outputs.
 
         Args:
             tokens: [2, row length], the token ids and each token's position in its sample.
+            attention: For a target that packs, what its layers call in place of packed attention.
 
         Returns:
             [row length, taps * hidden], on the last tapped layer's device. The final hidden
@@ -65,7 +76,8 @@ class TapModel:
         positions = tokens[1:]
         packing_inputs = {}
         if self._capabilities.packs:
-            attention = PackedAttention(positions, self._capabilities.windows, self._flex)
+            if attention is None:
+                attention = PackedAttention(positions, self._capabilities.windows, self._flex)
             packing_inputs = {"position_ids": positions, "attention": attention}
         output = self._decoder(input_ids, use_cache=False, **packing_inputs)
         if self._with_final_states:
