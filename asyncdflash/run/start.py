@@ -19,6 +19,7 @@ from asyncdflash.run.claim import check_live_output, check_no_drafter
 from asyncdflash.run.job import Job
 from asyncdflash.run.log import Warn
 from asyncdflash.run.origin import InitialWeights
+from asyncdflash.run.rehearsal import rehearse
 from asyncdflash.storage.files import atomic_write, remove
 from asyncdflash.storage.migrations.run_folder import is_saved_recipe
 from asyncdflash.storage.own_files import OwnFiles
@@ -81,9 +82,10 @@ async def find_starting_point(job: Job, live: bool) -> tuple[Job, StartingPoint]
 
 
 async def find_initial_weights(job: Job) -> InitialWeights:
-    """Work out the drafter of a new run, and refuse one that could not be evaluated at the end."""
+    """Work out the drafter of a new run, and refuse one that could not be trained or evaluated."""
     initial = await job.log.with_notices(partial(InitialWeights, job.settings, job.spec))
     await job.data.run(check_can_evaluate, job, initial.config)
+    await job.log.with_notices(partial(rehearse, job.spec, initial.config))
     return initial
 
 

@@ -7,11 +7,13 @@ import pytest
 import torch
 import transformers as hf
 
+import asyncdflash
 from asyncdflash.config.settings import DrafterSettings, TargetSettings
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.run.rehearsal import rehearse
 from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.spec import TargetSpec
+from tests import tiny
 from tests.families import CONFIGS, MULTI_STREAM, OTHER_HYBRIDS
 from tests.refusals import refused
 from tests.tiny import SHAPE
@@ -59,11 +61,15 @@ def test_a_large_target_takes_no_memory(without_weights):
     assert max(allocated) - allocated[0] < 2**28
 
 
-def test_a_family_whose_layers_give_no_hidden_states_is_refused(without_weights):
+@pytest.mark.anyio
+@pytest.mark.parametrize("command", [asyncdflash.check, tiny.run])
+async def test_a_family_whose_layers_give_no_hidden_states_is_refused(
+    command, without_weights, make_settings
+):
     """Gemma 3n's put out [copies, batch, tokens, hidden], which no runtime taps."""
     config = hf.Gemma3nTextConfig(**SHAPE, num_kv_shared_layers=0, vocab_size_per_layer_input=96)
     with refused("target.model", LoadFault.UNSUPPORTED_ARCHITECTURE, ["gemma3n_text"]):
-        warnings_of_rehearsal(without_weights(config))
+        await command(make_settings(target={"model": str(without_weights(config))}))
 
 
 def test_a_model_that_needs_a_gpu_is_not_refused(target_folder, monkeypatch):
