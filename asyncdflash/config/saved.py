@@ -35,7 +35,7 @@ _NEVER_INHERITED = {
     "data.self_prompts",
     "data.limit",
 }
-_SERVER_SETTINGS = {"target.server", "generate.server", "generate.model"}
+_SERVER_SETTINGS = {"target.server", "generate.server", "generate.model", "data.served_model"}
 # If a continuation changes one of these keys, it does not inherit the settings listed under it,
 # since they describe the earlier target.
 _STALE_AFTER_CHANGE_OF = {

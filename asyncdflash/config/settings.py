@@ -197,6 +197,9 @@ class DataSettings(_Section):
     replies: Literal["auto", "regenerate", "keep"] = "auto"
     """Whether the target writes new replies in place of the data's. auto keeps the replies of
     server logs and of tokenised records, and regenerates the rest."""
+    served_model: str | None = None
+    """Of a log, use only the requests to this model name. Default: use all, and if there are
+    several names, keep only the replies of one that is named like the target."""
     limit: PositiveInt | None = None
     """The most records to read. Default: all."""
     max_length: Annotated[int, Field(ge=2)] | None = None
@@ -299,7 +302,7 @@ class EvalSettings(_Section):
     path: CommaList[Location[str]] = []
     """Held-out prompts, in any form that data.path takes. Default: split off from the data."""
     limit: PositiveInt = 32
-    """The number of prompts to decode."""
+    """The number of conversations to decode. Longer ones give four turns each on average."""
     max_new_tokens: Annotated[int, Field(ge=2)] = 256
     """The most tokens to decode for a prompt."""
     temperature: NonNegativeFloat = 0
