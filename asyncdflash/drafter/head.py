@@ -46,6 +46,12 @@ class FrozenHead(nn.Module):
             head._excluded_tokens = all_tokens.index_fill(0, draft_vocabulary, 0)
         return head
 
+    def copy_from(self, target: Target) -> None:
+        """Take the target's new embedding and LM head, in place. Shared ones are new already."""
+        for own, new in ((self.weight, target.lm_head), (self.embedding, target.embedding)):
+            if own.data_ptr() != new.data_ptr():
+                own.copy_(new)
+
     def embed_blocks(self, anchor_ids: Tensor, block_size: int | None = None) -> Tensor:
         """Embed a block for each of `anchor_ids` [blocks]: the anchor's token, then mask tokens.
 
@@ -86,6 +92,13 @@ class Float8Head(FrozenHead):
         fp8_weight, row_scales = fp8.quantise_rows(weight)
         self.fp8_weight = nn.Buffer(fp8_weight)
         self.row_scales = nn.Buffer(row_scales)
+
+    def copy_from(self, target: Target) -> None:
+        """Take the target's new embedding and LM head in place, and refill the FP8 copy."""
+        super().copy_from(target)
+        fp8_weight, row_scales = fp8.quantise_rows(self.weight)
+        self.fp8_weight.copy_(fp8_weight)
+        self.row_scales.copy_(row_scales)
 
     def project(self, hidden_states: Tensor) -> Tensor:
         """Multiply [..., hidden_size] by the LM head in FP8, to raw logits [..., vocab]."""

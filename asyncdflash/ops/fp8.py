@@ -201,6 +201,12 @@ class FrozenLinear(nn.Module):
         self.fp8_weight = nn.Buffer(fp8_weight)
         self.weight_scales = nn.Buffer(weight_scales)
 
+    def requantise(self) -> None:
+        """Refill the FP8 copy in place, after `weight` has been overwritten."""
+        fp8_weight, weight_scales = quantise_rows(self.weight)
+        self.fp8_weight.copy_(fp8_weight)
+        self.weight_scales.copy_(weight_scales)
+
     def forward(self, inputs: Tensor) -> Tensor:
         """Project [..., in features] to [..., out features] with the FP8 copy of the weight."""
         output = rowwise_linear(inputs, self.fp8_weight, self.weight_scales)
