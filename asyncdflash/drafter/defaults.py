@@ -151,9 +151,12 @@ def _evenly_spaced_taps(num_layers: int, hidden_size: int) -> list[int]:
 def _portable_rope(target_rope: dict[str, Any]) -> dict[str, Any]:
     """Return the drafter's RoPE: the target's base, and its scaling if all runtimes support that.
 
-    Where the target's parameters differ by layer type, those of full attention are taken.
+    Where the target's parameters differ by layer type, those of full attention are taken, or those
+    of sliding attention if the full layers have no RoPE.
     """
-    target_rope = target_rope.get("full_attention", target_rope)
+    target_rope = (
+        target_rope.get("full_attention") or target_rope.get("sliding_attention") or target_rope
+    )
     rope_type = target_rope.get("rope_type", "default")
     if rope_type not in _PORTABLE_ROPE_SCALINGS:
         rope_type = "default"
