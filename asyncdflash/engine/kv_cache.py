@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from asyncdflash.engine.sizing import EngineShape
 from asyncdflash.ops.paged_attention import LayerPages
 from asyncdflash.ops.recurrent_state import HybridStates
+from asyncdflash.runtime.devices import lazy_zeros
 from asyncdflash.target.survey import AttentionShape, Shapes
 
 
@@ -23,8 +23,8 @@ def allocate_kv_cache(
     for kv_heads, key_dim, value_dim, device, window in layers:
         num_pages = shape.num_window_pages if window else shape.num_pages
         size = (kv_heads, 1 + num_pages, shape.page_size)
-        keys = _lazy_zeros((*size, key_dim), dtype, device)
-        values = _lazy_zeros((*size, value_dim), dtype, device)
+        keys = lazy_zeros((*size, key_dim), dtype, device)
+        values = lazy_zeros((*size, value_dim), dtype, device)
         kv_cache.append(LayerPages(keys, values, shape.ring_pages if window else 0))
     return kv_cache
 
@@ -38,20 +38,11 @@ def allocate_recurrent_states(
     to, because any of them may be a draft token that is then rejected.
     """
     convolutions = [
-        _lazy_zeros((num_seqs, kernel_size - 1 + query_len, channels), dtype, device)
+        lazy_zeros((num_seqs, kernel_size - 1 + query_len, channels), dtype, device)
         for channels, kernel_size, device in shapes.convolutions
     ]
     recurrences = [
-        _lazy_zeros((num_seqs, heads, key_dim, value_dim), torch.float32, device)
+        lazy_zeros((num_seqs, heads, key_dim, value_dim), torch.float32, device)
         for heads, key_dim, value_dim, device in shapes.recurrences
     ]
     return HybridStates(convolutions, recurrences)
-
-
-def _lazy_zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Return zeros that, on a CPU, take physical memory only as they are written."""
-    if device.type == "cpu":
-        # NumPy's zeros are lazy and torch's are not. NumPy has no bf16, so it allocates bytes.
-        zero_bytes = np.zeros((*size[:-1], size[-1] * dtype.itemsize), np.uint8)
-        return torch.from_numpy(zero_bytes).view(dtype)
-    return torch.zeros(size, dtype=dtype, device=device)

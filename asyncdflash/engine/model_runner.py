@@ -8,18 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from asyncdflash.ops.paged_attention import LayerPages, PagedBatch, paged_attention
-from asyncdflash.ops.recurrence import Recurrence
+from asyncdflash.ops.paged_attention import LayerPages, PagedBatch
 from asyncdflash.ops.recurrent_state import (
     HybridStates,
     RecurrentBatch,
-    continue_convolution,
-    continue_recurrence,
 )
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.target.hooks import record_outputs, recording_outputs
 from asyncdflash.target.model import Target
-from asyncdflash.target.patches.attention import AttentionCall
+from asyncdflash.target.patches.attention import CachedAttention
 from asyncdflash.target.patches.decoder import patched_decoder
 from asyncdflash.target.probe import cache_extends_by_several_tokens
 from asyncdflash.target.spec import decoder_layers
@@ -31,34 +28,6 @@ class ForwardBatch(NamedTuple):
     seq_indices: Tensor  # [chunks]: the sequence that each chunk belongs to.
     paged: PagedBatch
     recurrent: RecurrentBatch
-
-
-class _CachedBackend:
-    """The attention backend for decoding, which a patched decoder takes as `attention=`.
-
-    Its operators find each layer's cache or state in the batch that this thread is running.
-    """
-
-    def __call__(self, call: AttentionCall) -> Tensor:
-        """Attend over the paged KV cache. Inputs and output are [1, heads, tokens, head_dim]."""
-        query = call.query[0].transpose(0, 1).contiguous()
-        key = call.key[0].transpose(0, 1).contiguous()
-        value = call.value[0].transpose(0, 1).contiguous()
-        causal = True
-        output: Tensor = paged_attention(
-            query, key, value, call.window, causal, call.scale, call.softcap, call.sinks
-        )
-        return output.transpose(0, 1)[None]
-
-    def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """Run a causal convolution over `inputs` [tokens, channels], from its cached state."""
-        output: Tensor = continue_convolution(inputs, weight)
-        return output
-
-    def recur(self, inputs: Recurrence) -> Tensor:
-        """Run a linear-attention recurrence from each sequence's cached state."""
-        output: Tensor = continue_recurrence(*inputs)
-        return output
 
 
 class PagedRunner:
@@ -102,7 +71,7 @@ class PagedRunner:
                 input_ids,
                 position_ids=positions.view(1, -1),
                 use_cache=False,
-                attention=_CachedBackend(),
+                attention=CachedAttention(),
             )
         hidden_states = [*self._tapped_outputs, output.last_hidden_state]
         self._tapped_outputs.clear()
