@@ -27,6 +27,10 @@ class Gpu(NamedTuple):
     terabytes_per_second: float = 0
     has_fp8: bool = True
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.name.startswith(("h100", "h200"))
+
     def roofline(self, count: float = 1) -> Roofline:
         """Return the peak FLOP/s and bandwidth of `count` such GPUs together."""
         return Roofline(

@@ -64,14 +64,19 @@ class SpeedPlanner:
         self, config: DrafterConfig, prompt_tokens: float, reply_tokens: float
     ) -> StepTime:
         """Build the model of a vLLM step for this drafter and requests of these mean lengths."""
+        target = _served_target_size(self.spec)
+        # Of vLLM's default backends, only FlashAttention 3 has full CUDA graphs for mixed batches.
+        # It needs Hopper, and serves neither latent attention (MLA) nor recurrent layers.
+        has_other_layers = self.spec.config_value("kv_lora_rank") or target.state_bytes
         return StepTime(
             roofline=self.gpu.roofline(count=self._gpus_per_server()),
-            target=_served_target_size(self.spec),
+            target=target,
             drafter=drafter_size(make_drafter(config), _SERVED_DTYPE),
             lm_head_parameters=config.vocab_size * config.hidden_size,
             context_parameters=context_parameters(config),
             prompt_tokens=prompt_tokens,
             reply_tokens=max(reply_tokens, _MIN_REPLY_TOKENS),
+            has_piecewise_prefill=bool(has_other_layers) or not self.gpu.is_hopper,
         )
 
     def _gpus_per_server(self) -> int:

@@ -18,7 +18,7 @@ SPECULATION_SECONDS = 0.37e-3
 HOST_SECONDS = 1.5e-3
 HOST_SECONDS_WITH_DRAFTER = 2.5e-3
 HOST_SECONDS_PER_REQUEST = 34e-6
-# A step that includes a prefill runs as piecewise CUDA graphs, launched layer by layer.
+# Host seconds for each layer of a step that runs as piecewise CUDA graphs.
 HOST_SECONDS_PER_PIECE = 0.26e-3
 
 
@@ -33,6 +33,8 @@ class StepTime:
             drafter's keys and values.
         prompt_tokens: The length of every request's prompt.
         reply_tokens: The length of every request's reply.
+        has_piecewise_prefill: Whether a step with a prefill runs as piecewise CUDA graphs, because
+            the attention backend has no full graph for a mixed batch.
     """
 
     roofline: Roofline
@@ -42,6 +44,7 @@ class StepTime:
     context_parameters: int
     prompt_tokens: float
     reply_tokens: float
+    has_piecewise_prefill: bool
 
     def without_drafter(self, requests: int) -> float:
         """Return the mean seconds of a step on a server that has no drafter."""
@@ -62,7 +65,9 @@ class StepTime:
 
         decode_host = HOST_SECONDS if drafted is None else HOST_SECONDS_WITH_DRAFTER
         decode_host += requests * HOST_SECONDS_PER_REQUEST
-        prefill_host = decode_host + self.target.layers * HOST_SECONDS_PER_PIECE
+        prefill_host = decode_host
+        if self.has_piecewise_prefill:
+            prefill_host += self.target.layers * HOST_SECONDS_PER_PIECE
         decode_gpu = self._gpu_seconds(requests, drafted, verified, prefill_tokens=0)
         prefill_gpu = self._gpu_seconds(requests, drafted, verified, prefill_tokens)
 

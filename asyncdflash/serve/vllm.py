@@ -13,6 +13,13 @@ from asyncdflash.serve.support import ADAPTER_MODEL_NAME, DraftSchedule, Serving
 # The largest batch to capture in a CUDA graph. vLLM's default is 512 tokens, and a larger batch
 # runs without graphs, far more slowly.
 _CUDA_GRAPH_TOKENS = 2048
+# By default a step with a prefill runs as piecewise CUDA graphs, which the host launches layer by
+# layer. With a drafter a reply takes fewer steps, so a larger share of them have a prefill. FULL
+# gives those one graph too. If the attention backend cannot, vLLM warns and keeps its default.
+_CUDA_GRAPHS = {
+    "cudagraph_mode": "FULL",
+    "max_prefill_cudagraph_capture_tokens": _CUDA_GRAPH_TOKENS,
+}
 _TOKENS_LEFT_FOR_PREFILLS = 512
 # The most tokens that a plan verifies in a step, so that the step still fits a CUDA graph.
 MAX_VERIFIED_TOKENS = _CUDA_GRAPH_TOKENS - _TOKENS_LEFT_FOR_PREFILLS
@@ -39,15 +46,14 @@ def speculative_command(target: str, drafter: str, block_size: int, setup: Servi
 
     max_num_seqs = max(_MAX_NUM_SEQS, setup.concurrency or 0)
     full_batch_tokens = max_num_seqs * block_size
-    compilation_config = {
-        "max_prefill_cudagraph_capture_tokens": _CUDA_GRAPH_TOKENS,
+    compilation_config = _CUDA_GRAPHS | {
         "max_decode_cudagraph_capture_requests": max_num_seqs,
         # vLLM's compile cache ignores num_speculative_tokens, and a drafter compiled for another
         # number fails to start. This limit is in the cache's key, and differs with that number.
         "max_decode_cudagraph_capture_tokens": full_batch_tokens,
     }
 
-    command = baseline_command(target, setup)
+    command = _target_command(target, setup)
     command += ["--speculative-config", as_json(speculative_config)]
     command += ["--compilation-config", as_json(compilation_config)]
     command += ["--max-num-seqs", str(max_num_seqs)]
@@ -61,7 +67,16 @@ def speculative_command(target: str, drafter: str, block_size: int, setup: Servi
 
 
 def baseline_command(target: str, setup: ServingSetup) -> Command:
-    """Build the vLLM command that serves the target without a drafter."""
+    """Build the vLLM command that serves the target without a drafter.
+
+    It has the same CUDA graphs as the command with a drafter, so that their gain does not count as
+    the drafter's.
+    """
+    return [*_target_command(target, setup), "--compilation-config", as_json(_CUDA_GRAPHS)]
+
+
+def _target_command(target: str, setup: ServingSetup) -> Command:
+    """Build the start of a vLLM command, which names the target and its adapter."""
     command = ["vllm", "serve", target, *shared_target_flags(setup)]
     if setup.adapter:
         path = absolute_if_local(setup.adapter)

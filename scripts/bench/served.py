@@ -3,6 +3,8 @@
     python scripts/bench/served.py --target MODEL --drafter.model RUN/drafter \
         --eval.path maths.jsonl,chat.jsonl --eval.limit 160
     python scripts/bench/served.py --workload dense
+    python scripts/bench/served.py --workload dense --fixed \
+        --change speculative '{"quantization": "fp8"}' 1,16,64
 
 Other flags are those of `asyncdflash eval`, which gives the command and the expected speed-ups.
 A workload has dummy weights and a synthetic acceptance. `vllm` must be on the PATH.
@@ -27,7 +29,7 @@ from statistics import fmean
 from typing import Any
 
 import uvloop
-from served_workloads import Subject, measured_subject, synthetic_subject
+from served_workloads import Subject, measured_subject, synthetic_subject, with_keys
 from vllm_servers import Server, Throughput, measure, started
 
 from asyncdflash.serve.commands import baseline_command_lines, speculative_command_lines
@@ -38,6 +40,7 @@ NO_DRAFTER = "no drafter"
 RUNS_PER_CELL = 2
 # KV cache beyond the requests' mean need, so that no request is preempted.
 KV_HEADROOM = 1.4
+WARM_UP_REPLY_TOKENS = 16
 
 
 @dataclass
@@ -58,6 +61,14 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         default=["15:1,16", "3:64,128,256"],
         help="other settings to try, each as DRAFT_TOKENS:CLIENTS,CLIENTS",
     )
+    parser.add_argument(
+        "--change",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("CONFIG", "JSON", "CLIENTS"),
+        help="also try the printed command with these keys in --CONFIG-config",
+    )
     parser.add_argument("--seconds", type=float, default=15, help="a run's rough length")
     parser.add_argument("--api-server-count", type=int, default=4)
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the servers' logs")
@@ -65,7 +76,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
 
 
 def contenders_of(subject: Subject, args: argparse.Namespace) -> dict[str, Contender]:
-    """Return the servers to compare by name: no drafter, the printed command, and each --fixed."""
+    """Return the servers to compare by name: no drafter, the printed command, and others."""
     (plain,) = baseline_command_lines(VLLM, subject.target, subject.served)
     contenders = {
         NO_DRAFTER: Contender(plain, args.clients),
@@ -78,9 +89,16 @@ def contenders_of(subject: Subject, args: argparse.Namespace) -> dict[str, Conte
         (command,) = speculative_command_lines(
             VLLM, subject.target, subject.drafter, block_size, unscheduled
         )
-        clients = [int(number) for number in loads.split(",")]
-        contenders[f"{draft_tokens} draft tokens"] = Contender(command, clients)
+        contenders[f"{draft_tokens} draft tokens"] = Contender(command, parse_loads(loads))
+    for config, keys, loads in args.change:
+        command = with_keys(subject.printed, f"--{config}-config", json.loads(keys))
+        contenders[f"printed with {keys}"] = Contender(command, parse_loads(loads))
     return contenders
+
+
+def parse_loads(text: str) -> list[int]:
+    """Parse numbers of clients, such as "1,16"."""
+    return [int(number) for number in text.split(",")]
 
 
 def start_all(
@@ -92,16 +110,23 @@ def start_all(
 ) -> dict[str, Server]:
     """Start the servers side by side, as a start takes minutes, and wait for them."""
     servers = {}
-    for name, contender in contenders.items():
+    for index, (name, contender) in enumerate(contenders.items()):
         command = subject.runnable(contender.command)
         command += ["--api-server-count", str(args.api_server_count)]
         print(f"{name}: {shlex.join(command)}", flush=True)
         kv_bytes = subject.kv_cache_bytes(KV_HEADROOM * max(contender.loads))
-        log = logs / f"{name.replace(' ', '-')}.log"
+        log = logs / f"server-{index}.log"
         servers[name] = stack.enter_context(started(command, kv_bytes, log))
     for server in servers.values():
         server.wait()
     return servers
+
+
+def warm_up(subject: Subject, server: Server, loads: list[int]) -> None:
+    """Send a few short requests at each load, because a new batch shape can compile a kernel."""
+    requests = [request | {"max_tokens": WARM_UP_REPLY_TOKENS} for request in subject.requests]
+    for clients in loads:
+        uvloop.run(measure(server.url, requests, clients, count=1))
 
 
 def time_load(
@@ -173,8 +198,8 @@ def main() -> None:
         servers = start_all(stack, subject, contenders, args, logs)
         kv_tokens = {name: server.kv_cache_tokens() for name, server in servers.items()}
         print(f"KV cache, in tokens: {kv_tokens}", flush=True)
-        for server in servers.values():  # The first requests compile some kernels.
-            uvloop.run(measure(server.url, subject.requests, clients=8, count=1))
+        for name, server in servers.items():
+            warm_up(subject, server, contenders[name].loads)
         runs = {}
         for clients in args.clients:
             timed = {

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import uvloop
-from served_workloads import measured_subject, speculative_config, with_speculative_keys
+from served_workloads import SPECULATIVE_CONFIG, measured_subject, speculative_config, with_keys
 from vllm_servers import answer_once, started
 
 MAX_CLIENTS = 32
@@ -29,7 +29,7 @@ def main() -> None:
     args, eval_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         subject = measured_subject(Path(folder), eval_flags)
-        command = with_speculative_keys(subject.printed, args.speculative)
+        command = with_keys(subject.printed, SPECULATIVE_CONFIG, args.speculative)
         print(shlex.join(command), flush=True)
         config = speculative_config(command)
         draft_tokens = config["num_speculative_tokens"]

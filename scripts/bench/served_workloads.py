@@ -30,6 +30,7 @@ from asyncdflash.serve.step_time import StepTime
 from asyncdflash.serve.support import ADAPTER_MODEL_NAME, ServingSetup
 from asyncdflash.target.spec import TargetSpec
 
+SPECULATIVE_CONFIG = "--speculative-config"
 # The share of verifications that accept each position, for an acceptance length of 2.8 in all.
 # That is about what SmolLM2-1.7B's drafter gets on maths and chat prompts in turn.
 SYNTHETIC_RATES = (
@@ -81,19 +82,20 @@ class Subject:
         if config := speculative_config(command):
             rates = SYNTHETIC_RATES[: config["num_speculative_tokens"]]
             keys = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
-            command = with_speculative_keys(command, keys)
+            command = with_keys(command, SPECULATIVE_CONFIG, keys)
         return [*command, "--load-format", "dummy"]
 
 
 def speculative_config(command: list[str]) -> dict[str, Any]:
     """Parse a vLLM command's --speculative-config, which is empty without a drafter."""
-    return json.loads(dict(pairwise(command)).get("--speculative-config", "{}"))
+    return json.loads(dict(pairwise(command)).get(SPECULATIVE_CONFIG, "{}"))
 
 
-def with_speculative_keys(command: list[str], keys: dict[str, Any]) -> list[str]:
-    """Return a vLLM command with these keys merged into its --speculative-config."""
+def with_keys(command: list[str], flag: str, keys: dict[str, Any]) -> list[str]:
+    """Return a vLLM command with these keys merged into the JSON that follows `flag`."""
     words = list(command)
-    words[words.index("--speculative-config") + 1] = json.dumps(speculative_config(command) | keys)
+    index = words.index(flag) + 1
+    words[index] = json.dumps(json.loads(words[index]) | keys)
     return words
 
 

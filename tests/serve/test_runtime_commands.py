@@ -158,6 +158,11 @@ def test_the_plain_server_differs_only_in_the_drafter(runtime):
     )
     *plain_steps, plain = baseline_command_lines(runtime, "org/target", served)
     *steps, drafting = speculative_command_lines(runtime, "org/target", "org/drafter", 8, served)
+    if runtime == VLLM:
+        *plain, flag, graphs = plain
+        drafting_graphs = drafting[drafting.index(flag) + 1]
+        assert json.loads(graphs).items() < json.loads(drafting_graphs).items()
+        assert json.loads(graphs)["cudagraph_mode"] == "FULL"
     assert drafting[: len(plain)] == plain and "drafter" not in shlex.join(plain)
     assert "adapter" in shlex.join(plain)
     assert all(step in steps for step in plain_steps)

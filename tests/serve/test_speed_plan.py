@@ -85,17 +85,36 @@ def printed(settings, drafter, rows, runtime="vLLM", block_size=16):
     return dict(zip(words, [*words[1:], None], strict=True))
 
 
-# Milliseconds of a step in vLLM 0.36 on an H200, with 7 draft tokens configured.
+# Milliseconds of a step in vLLM 0.36 on an H200, with 7 draft tokens configured and with
+# vLLM's default CUDA graph mode.
 @pytest.mark.parametrize(
     "requests, verified, measured",
     [(1, None, 5.05), (64, None, 8.39), (1, 7, 6.59), (16, 7, 8.0), (64, 3, 14.4), (128, 2, 21.7)],
 )
 def test_a_steps_time_is_near_that_of_a_real_server(step, requests, verified, measured):
+    step = replace(step, has_piecewise_prefill=True)
     if verified is None:
         seconds = step.without_drafter(requests)
     else:
         seconds = step.seconds(requests, 7, verified, ACCEPTANCE[verified - 1])
     assert 1000 * seconds == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "gpu, config, is_piecewise",
+    [
+        ("h100-pcie", transformers.Qwen3Config(**QWEN3_8B), False),
+        ("a100", transformers.Qwen3Config(**QWEN3_8B), True),
+        ("h200", transformers.Qwen3NextConfig(), True),
+        ("h200", transformers.DeepseekV3Config(), True),
+    ],
+)
+def test_only_flash_attention_3_is_expected_to_graph_a_step_with_a_prefill(
+    gpu, config, is_piecewise, dense, target_folder, tmp_path
+):
+    settings = save_target(tmp_path, target_folder, config)
+    planner = SpeedPlanner(settings, TargetSpec(settings.target), find_gpu(gpu))
+    assert planner.step_time(dense[2], 72, 192).has_piecewise_prefill == is_piecewise
 
 
 def test_a_busier_server_verifies_fewer_tokens(step):
