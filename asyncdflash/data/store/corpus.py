@@ -164,6 +164,10 @@ class Corpus:
         except OSError as error:
             raise InputError(f"--dump {file} cannot be written: {error}") from error
 
+    def kept_samples(self) -> SampleStore:
+        """Return the samples whose replies came with the data."""
+        return SampleStore([(self._kept_tokens, self._index.kept)])
+
     def samples(self, replies: Path) -> SampleStore:
         """Return all training samples: those with kept replies, then those in replies.jsonl."""
         with tempfile.TemporaryFile(dir=self._folder) as file:
