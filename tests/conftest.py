@@ -22,6 +22,7 @@ def pytest_collection_finish():
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "plots: its reports have their plots")
+    config.addinivalue_line("markers", "rehearsed: its jobs begin with the rehearsal")
     # The models are tiny, and threads that wait for one another only slow them down.
     torch.set_num_threads(1)
 
@@ -32,6 +33,15 @@ def no_plots(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("plots"):
             patch.setattr("asyncdflash.report.page._picture", lambda draw: "")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_rehearsal(request):
+    """Rehearse no job unless a test is marked `rehearsed`: that takes a fifth of a tiny job."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("rehearsed"):
+            patch.setattr("asyncdflash.run.rehearsal._run_stages", lambda spec, config: None)
         yield
 
 
