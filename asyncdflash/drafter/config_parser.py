@@ -136,6 +136,8 @@ def _check_supported(keys: ConfigKeys, qwen3: Any) -> None:
         "rope_dim": (qwen3.head_dim,),
         "attention_sink_bias": (False,),
         "add_swa_attention_sink_bias": (False,),
+        "fc_norm": (False,),  # TorchSpec's norm on each tap.
+        "kv_lora_rank": (),  # Latent attention.
         "use_aux_hidden_state": (True,),
         "target_hidden_size": (qwen3.hidden_size,),
         "quantization_config": ({},),

@@ -27,6 +27,12 @@ _SPECULATORS_EXTRA_TENSORS = (
     "d2t",
     "t2d",
 )
+# The runtimes' names for the tensors that TorchSpec calls otherwise.
+_TORCHSPEC_NAMES = {
+    "context_proj.weight": "fc.weight",
+    "context_norm.weight": "hidden_norm.weight",
+    "final_norm.weight": "norm.weight",
+}
 # The modules whose output channels RoPE pairs up.
 _ROPE_MODULES = ("q_proj", "k_proj", "q_norm", "k_norm")
 
@@ -36,8 +42,7 @@ def to_runtime_config(config_json: dict[str, Any]) -> dict[str, Any]:
     if "speculators_model_type" in config_json:
         return _from_speculators(config_json)
     if "target_num_hidden_layers" in config_json:
-        # TorchSpec's num_target_layers counts the taps, and this key the target's layers.
-        config_json = config_json | {"num_target_layers": config_json["target_num_hidden_layers"]}
+        config_json = _from_torchspec(config_json)
     keys = ConfigKeys.flattened(config_json)
     if keys.get("projector_type") == "dspark":  # ModelOpt and SpecForge mark a DSpark so.
         has_confidence_head = keys.boolean("use_confidence_head")
@@ -50,6 +55,35 @@ def to_runtime_config(config_json: dict[str, Any]) -> dict[str, Any]:
     if config_json.get("architectures") == ["DSparkDraftModel"]:  # SpecForge's name for it.
         return config_json | {"architectures": [_DSPARK_ARCHITECTURE]}
     return config_json
+
+
+def _from_torchspec(config_json: dict[str, Any]) -> dict[str, Any]:
+    """Translate TorchSpec's `config.json`, and fill in what TorchSpec derives from it."""
+    keys = ConfigKeys.flattened(config_json)
+    if "block_size" not in keys:
+        raise InputError(
+            'TorchSpec has not saved its block size; add "block_size" to its config.json, with '
+            "the dflash_block_size that it was trained with",
+            cause=ConfigFault.MISSING,
+        )
+    # Its num_target_layers counts the taps, where others count the target's layers by that key.
+    depth = keys.integer("target_num_hidden_layers")
+    translated = config_json | {"num_target_layers": depth}
+    if "target_layer_ids" not in keys:
+        translated["target_layer_ids"] = _torchspec_taps(keys.integer("num_target_layers"), depth)
+    if "head_dim" not in keys:
+        translated["head_dim"] = keys.integer("hidden_size") // keys.integer("num_attention_heads")
+    if keys.get("markov_rank"):  # It may call a DSpark a DFlashDraftModel.
+        heads = {"enable_confidence_head": True, "confidence_head_with_markov": True}
+        translated = heads | translated | {"architectures": [_DSPARK_ARCHITECTURE]}
+    return translated
+
+
+def _torchspec_taps(count: int, depth: int) -> list[int]:
+    """Return the layers that TorchSpec taps by default: evenly, from 1 to the third from last."""
+    if count == 1:
+        return [depth // 2]
+    return [round(1 + index * (depth - 4) / (count - 1)) for index in range(count)]
 
 
 def _from_speculators(config_json: dict[str, Any]) -> dict[str, Any]:
@@ -121,12 +155,18 @@ def draft_vocabulary(d2t: Tensor, draft_vocab_size: int, vocab_size: int) -> tup
     return tuple(ids.tolist())
 
 
-def drop_extra_tensors(
-    tensors: dict[str, Tensor], config_json: dict[str, Any]
-) -> dict[str, Tensor]:
-    """Leave out the stored tensors that are not parameters of the drafter itself."""
-    extras = _SPECULATORS_EXTRA_TENSORS if "speculators_model_type" in config_json else ("d2t",)
-    return {name: tensor for name, tensor in tensors.items() if not name.startswith(extras)}
+def own_tensors(tensors: dict[str, Tensor], config_json: dict[str, Any]) -> dict[str, Tensor]:
+    """Return the stored tensors that are the drafter's own parameters, by the runtimes' names."""
+    extras: tuple[str, ...] = ("d2t",)
+    if "speculators_model_type" in config_json:
+        extras = _SPECULATORS_EXTRA_TENSORS
+    elif "target_num_hidden_layers" in config_json:  # TorchSpec saves the target's embedding too.
+        extras = ("embed_tokens.",)
+    return {
+        _TORCHSPEC_NAMES.get(name, name): tensor
+        for name, tensor in tensors.items()
+        if not name.startswith(extras)
+    }
 
 
 def fold_attention_keys_into_weights(

@@ -10,8 +10,8 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.config_keys import ConfigFault, unsupported
 from asyncdflash.drafter.formats import (
     draft_vocabulary,
-    drop_extra_tensors,
     fold_attention_keys_into_weights,
+    own_tensors,
 )
 from asyncdflash.drafter.variants import make_drafter, parse_config
 from asyncdflash.errors import InputError
@@ -53,7 +53,7 @@ def read_weights(name: str, *, setting: str = "drafter.model") -> dict[str, Tens
     with loading(setting, name):
         config_json = read_json(name, "config.json")
         drafter = make_drafter(config)
-        weights = drop_extra_tensors(_read_tensors(name), config_json)
+        weights = own_tensors(_read_tensors(name), config_json)
         weights = drafter.convert_stored_weights(weights)
         expected_shapes = drafter.parameter_shapes()
         for key in sorted(expected_shapes.keys() | weights.keys()):
