@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from asyncdflash.config.settings import TargetSettings
 from asyncdflash.errors import InputError
@@ -52,11 +56,13 @@ class TargetSpec:
             config_json = read_json(name, "config.json", revision)
             if has_only_gguf(name, revision):
                 raise InputError(GGUF_MESSAGE, cause=LoadFault.GGUF)
-            uses_remote_config = self._uses_remote_config(config_json)
+            runs_own_code = self._must_run_own_code(config_json)
             self.quant_config = read_quant_config(config_json, name, revision)
             self.config: Any = transformers.AutoConfig.from_pretrained(
-                name, revision=revision, trust_remote_code=uses_remote_config
+                name, revision=revision, trust_remote_code=runs_own_code
             )
+            if settings.trust_remote_code and not runs_own_code:
+                vars(self.config).pop("auto_map", None)  # Transformers would prefer its classes.
             reset_implementations(self.config)
             self.tokenizer = load_tokenizer(settings, self.config)
             self.generation = read_generation_defaults(name, revision, self.config)
@@ -164,11 +170,11 @@ class TargetSpec:
                 cause=LoadFault.BAD_CONFIG,
             ) from error
 
-    def _uses_remote_config(self, config_json: dict[str, Any]) -> bool:
-        """Return whether to run the config class that comes with the model as remote code.
+    def _must_run_own_code(self, config_json: dict[str, Any]) -> bool:
+        """Return whether to run the config and model classes that come with the model.
 
-        A model that runs on transformers' own class needs transformers' own config, whatever
-        its `auto_map` offers.
+        As in vLLM, an architecture that transformers has runs on transformers' classes, whatever
+        its `auto_map` offers. Trust may have been given for the tokenizer alone.
         """
         trusted = self.settings.trust_remote_code
         is_unknown_type = config_json.get("model_type") not in transformers.CONFIG_MAPPING
@@ -176,7 +182,7 @@ class TargetSpec:
             raise InputError(_NEEDS_TRUST, cause=LoadFault.NEEDS_TRUST)
         auto_map = config_json.get("auto_map") or {}
         has_remote_model = any(auto_class in auto_map for auto_class in _AUTO_CLASSES)
-        return trusted and (is_unknown_type or has_remote_model)
+        return trusted and (is_unknown_type or (has_remote_model and not _is_built_in(config_json)))
 
     def _find_auto_class(self) -> Any:
         """Return the `AutoModelFor...` class that loads the target, or refuse its architecture."""
@@ -276,6 +282,17 @@ class TargetSpec:
     def logit_softcap(self) -> float | None:
         """Return the bound of the tanh cap on the logits, which Gemma has, or else None."""
         return self.config_value("final_logit_softcapping") or None
+
+
+def _is_built_in(config_json: dict[str, Any]) -> bool:
+    """Return whether a config.json's architecture is transformers' class for its `model_type`."""
+    class_names = (
+        str(names.get(config_json["model_type"]))
+        for names in (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    )
+    # Transformers spells Kimi-K2.5's class with an underscore, and its makers do not.
+    stored_names = [str(name).replace("_", "") for name in config_json.get("architectures") or ()]
+    return any(name.replace("_", "") in stored_names for name in class_names)
 
 
 def decoder_layers(decoder: torch.nn.Module, depth: int) -> torch.nn.ModuleList:

@@ -10,6 +10,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.target.hub import find_file, has_file, read_json
 from asyncdflash.target.loading import LoadFault
 
+_CONFIG_FILE = "tokenizer_config.json"
 _TEKKEN_FILE = "tekken.json"
 _PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 
@@ -21,6 +22,11 @@ def load_tokenizer(target: TargetSettings, config: Any) -> Any:
     """
     name = target.model
     revision = target.revision
+    if not target.trust_remote_code and _needs_own_code(name, revision, config):
+        raise InputError(
+            "its tokenizer is code of its own; target.trust_remote_code allows that",
+            cause=LoadFault.NEEDS_TRUST,
+        )
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
         name,
         config=config,
@@ -41,6 +47,23 @@ def load_tokenizer(target: TargetSettings, config: Any) -> Any:
         tokenizer = convert_tekken_tokenizer(tekken_path, tokenizer.chat_template)
         tokenizer.add_bos_token = True
     return tokenizer
+
+
+def _needs_own_code(name: str, revision: str | None, config: Any) -> bool:
+    """Return whether only the code that comes with the model can tokenise as it does.
+
+    Without that code, transformers would read a vocabulary such as Kimi's with a generic pattern,
+    and split text otherwise than a server.
+    """
+    if not has_file(name, _CONFIG_FILE, revision, trust_cache=True):
+        return False
+    tokenizer_config = read_json(name, _CONFIG_FILE, revision)
+    auto_map = tokenizer_config.get("auto_map") or {}
+    names_own_class = isinstance(auto_map, list) or "AutoTokenizer" in auto_map
+    if not names_own_class or hasattr(transformers, str(tokenizer_config.get("tokenizer_class"))):
+        return False
+    is_known_family = type(config) in transformers.TOKENIZER_MAPPING
+    return not (is_known_family and has_file(name, "tokenizer.json", revision, trust_cache=True))
 
 
 def _read_processor_template(name: str, revision: str | None) -> str | None:
