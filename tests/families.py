@@ -123,8 +123,8 @@ ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_siz
 INDEXER = {"index_head_dim": 16, "index_n_heads": 8, "index_topk": 16}
 # These families carry several residual streams from layer to layer.
 MULTI_STREAM = {
-    "deepseek-v4": lambda: hf.DeepseekV4Config(
-        **SHALLOW | ROUTED | INDEXER | {"num_key_value_heads": 1},
+    "deepseek-v4": lambda **changes: hf.DeepseekV4Config(
+        **SHALLOW | ROUTED | INDEXER | {"num_key_value_heads": 1} | changes,
         q_lora_rank=32,
         o_lora_rank=16,
         o_groups=2,

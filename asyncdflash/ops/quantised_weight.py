@@ -43,6 +43,7 @@ class QuantisedWeight(nn.Module):
         scales: Tensor,
         zero_points: Tensor | None = None,
         global_scales: Tensor | None = None,
+        group_ids: Tensor | None = None,
     ) -> None:
         """Hold a quantised matrix's tensors as buffers. A stack's all begin with [experts].
 
@@ -51,6 +52,8 @@ class QuantisedWeight(nn.Module):
             codes: [out features, bytes]. A byte with two codes has the earlier in its low bits.
             scales: [blocks of outputs, groups of inputs]. `zero_points` is the same.
             global_scales: [out features, 1], NVFP4's second level of scales.
+            group_ids: [fused projections, in features], each input's group. It is needed where
+                GPTQ's activation order has made groups of inputs that are not consecutive.
         """
         super().__init__()
         self.dtype = dtype
@@ -65,6 +68,11 @@ class QuantisedWeight(nn.Module):
         self.zero_points = _optional_buffer(zero_points)
         self.global_scales = _optional_buffer(global_scales)
         self.scale_levels = _optional_buffer(codebook.scale_levels)
+        if group_ids is not None:
+            consecutive = torch.arange(self.shape[-1], device=self.device) // self.group_size
+            if (group_ids == consecutive).all():
+                group_ids = None  # Looking them up would only cost time.
+        self.group_ids = _optional_buffer(group_ids)
 
     @property
     def fp8_values(self) -> Tensor:
@@ -92,18 +100,24 @@ class QuantisedWeight(nn.Module):
         values = self.levels[codes]
         scales = self.scales[experts]
         if self.zero_points is not None:
-            values = values - self._per_element(self.zero_points[experts])
+            values = values - self._per_element(self.zero_points[experts], experts)
         if self.scale_levels is not None:
             scales = self.scale_levels[scales.int()]
         if self.global_scales is not None:
             scales = scales * self.global_scales[experts]
-        return (values * self._per_element(scales)).to(self.dtype)
+        return (values * self._per_element(scales, experts)).to(self.dtype)
 
-    def _per_element(self, per_block: Tensor) -> Tensor:
-        """Repeat scales or zero points [..., blocks, groups] up to the size of the matrix."""
+    def _per_element(self, per_block: Tensor, experts: int | slice) -> Tensor:
+        """Repeat these experts' scales or zero points [..., blocks, groups] for each element."""
         out_features, in_features = self.shape[-2:]
         per_row = per_block.repeat_interleave(out_features // per_block.shape[-2], -2)
-        return per_row.repeat_interleave(self.group_size, -1)[..., :in_features]
+        if self.group_ids is None:
+            return per_row.repeat_interleave(self.group_size, -1)[..., :in_features]
+        group_ids = self.group_ids[experts].long()
+        # [..., fused projections, outputs of one, groups]
+        per_projection = per_row.unflatten(-2, (group_ids.shape[-2], -1))
+        index = group_ids[..., None, :].expand(*per_projection.shape[:-1], in_features)
+        return per_projection.gather(-1, index).flatten(-3, -2)
 
 
 def _optional_buffer(tensor: Tensor | None) -> Tensor | None:

@@ -72,7 +72,9 @@ class ShardReader:
             if spec.quant_config:
                 try:
                     check_quant_config(spec.quant_config)
-                    tensors = dequantise_checkpoint(spec.meta_model, tensors, dtype)
+                    tensors = dequantise_checkpoint(
+                        spec.meta_model, spec.quant_config, tensors, dtype
+                    )
                     vars(config).pop("quantization_config", None)
                 except UnknownLayout as reason:
                     spec.check_quant_fallback(reason)

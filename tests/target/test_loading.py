@@ -50,7 +50,7 @@ def test_a_quantised_target_stays_as_stored_and_its_size_is_known(tmp_path):
     "changes, cause, naming",
     [
         (
-            {"quantization_config": {"quant_method": "awq", "bits": 4}},
+            {"quantization_config": {"quant_method": "awq", "bits": 4, "version": "gemv"}},
             LoadFault.MISSING_PACKAGE,
             ["pip install"],
         ),

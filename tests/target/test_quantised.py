@@ -16,7 +16,13 @@ from asyncdflash.engine.request import Request
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.probe import probe
+from asyncdflash.target.quant.formats import (
+    UnknownLayout,
+    check_quant_config,
+    find_quantised_matrices,
+)
 from asyncdflash.target.quant.support import read_quant_config, stored_bytes
+from asyncdflash.target.shards import ShardReader
 from tests import tiny
 from tests.decoding import finish, make_engine
 from tests.forward import pack
@@ -31,6 +37,8 @@ CASES = [
     *((family, "fp8:small") for family in ("qwen3-next", "deepseek-v3", "glm4-moe")),
     ("nemotron-h", "modelopt:FP8"),
     ("gpt-oss", "mxfp4"),
+    *(("qwen3", name) for name in ("gptq", "gptq:v2, 8 bits", "compressed:actorder")),
+    *(("qwen3-moe", name) for name in ("awq", "gptq:desc_act")),
 ]
 
 
@@ -62,6 +70,46 @@ def test_taps_and_replies_are_those_of_the_expanded_weights(family, name, tmp_pa
     for request, each in zip(requests, ids, strict=True):
         wanted = reference.generate(each, attention_mask=torch.ones_like(each), max_new_tokens=5)
         assert request.prompt + request.reply == wanted[0].tolist()
+
+
+def test_deepseek_v4s_own_mix_of_fp4_and_fp8_is_read(tmp_path):
+    stored, plain = save_quantised("deepseek-v4", "fp8:deepseek-v4", tmp_path)
+    target, ids = tiny.load_target(stored), torch.arange(30)[None]
+    assert {len(weight.levels) for weight in target.quantised_weights} == {16, 256}
+    expected = hf.AutoModelForCausalLM.from_pretrained(plain)(ids).logits
+    torch.testing.assert_close(target.model(ids).logits, expected, atol=2e-4, rtol=0)
+
+
+def test_awq_in_fp16_runs_in_bf16_and_gives_a_servers_first_layers(tmp_path):
+    stored, plain = save_quantised("qwen3", "awq", tmp_path)
+    tiny.edit_config(stored, dtype="float16")
+    target, ids = tiny.load_target(stored, dtype=torch.bfloat16), torch.arange(30)[None]
+    assert probe(target).uncompiled_reason is None
+    (request,) = finish(make_engine(target), [Request([1, 2, 3], 3)])
+    assert len(request.reply) == 3
+
+    reference = hf.AutoModelForCausalLM.from_pretrained(plain)(ids, output_hidden_states=True)
+    (first,) = ShardReader(target.spec).run_first_layers(ids[0].tolist(), 1, torch.float32)
+    torch.testing.assert_close(first, reference.hidden_states[1][0], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"quant_method": "awq", "version": "gemv"},
+        {"quant_method": "gptq", "bits": 3},
+        {"quant_method": "gptq", "checkpoint_format": "marlin"},
+        {"quant_method": "gptq", "rotation": "hadamard"},
+    ],
+)
+def test_rarer_kinds_of_awq_and_gptq_are_left_to_transformers(scheme):
+    with pytest.raises(UnknownLayout):
+        check_quant_config(scheme)
+
+
+def test_an_activation_that_awq_has_scaled_is_not_ignored():
+    with pytest.raises(UnknownLayout):
+        find_quantised_matrices({"up.qweight", "up.qzeros", "up.scales", "act.scales"}, set())
 
 
 def test_an_adapter_fits_on_a_quantised_target(tmp_path):

@@ -8,7 +8,7 @@ A stem is the key that a matrix would have in an unquantised checkpoint.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -30,34 +30,38 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from asyncdflash.ops.quantised_weight import QuantisedLinear, QuantisedWeight
 from asyncdflash.target.patches.experts import is_experts, use_our_experts
 from asyncdflash.target.quant.formats import (
+    Scheme,
     UnknownLayout,
     convert_matrix,
     find_quantised_matrices,
-    has_fp8_inputs,
+    read_scheme,
 )
 
-QUANT_METHOD = "asyncdflash"
+_QUANT_METHOD = "asyncdflash"
 # These are safetensors' names for the dtypes of one byte.
 _BYTE_DTYPES = ("F8_E4M3", "F8_E5M2", "I8", "U8")
+# The keys of quantised matrices' parts that do not begin with a stem, and of activations' scales.
+# AutoGPTQ also saves a bias of zeros for a projection that has none.
+_OTHER_PARTS = r"(scales?|qweight|qzeros|g_idx|proj\.bias)$"
 # Of transformers' weight conversions, we can only stack experts and concatenate projections.
 _SUPPORTED_CONVERSIONS = {"MergeModulelist", "Concatenate"}
 
 
-@register_quantization_config(QUANT_METHOD)
+@register_quantization_config(_QUANT_METHOD)
 class _QuantizationConfig(QuantizationConfigMixin):
     """The `quantization_config` that selects our quantizer."""
 
-    def __init__(self, fp8_inputs: bool = False, **_: Any) -> None:
-        self.quant_method: Any = QUANT_METHOD
-        self.fp8_inputs = fp8_inputs
+    def __init__(self, scheme: Scheme, **_: Any) -> None:
+        self.quant_method: Any = _QUANT_METHOD
+        self.scheme = scheme
 
 
 def our_quant_config(quant_config: dict[str, Any]) -> dict[str, Any]:
     """Return the `quantization_config` with which our quantizer reads such a checkpoint."""
-    return {"quant_method": QUANT_METHOD, "fp8_inputs": has_fp8_inputs(quant_config)}
+    return {"quant_method": _QUANT_METHOD, "scheme": read_scheme(quant_config)}
 
 
-@register_quantizer(QUANT_METHOD)
+@register_quantizer(_QUANT_METHOD)
 class _Quantizer(HfQuantizer):
     """The hooks by which `from_pretrained` leaves a checkpoint's quantised matrices to us."""
 
@@ -74,9 +78,8 @@ class _Quantizer(HfQuantizer):
         """Take the quantised parameters out of the model, so that transformers skips them."""
         self._device_map: dict[str, torch.device] = kwargs["device_map"]
         self._file_of_key, byte_keys = _list_tensors(kwargs["checkpoint_files"])
-        self._suffixes_of_stem = find_quantised_matrices(self._file_of_key)
-        _require_scales(byte_keys, self._suffixes_of_stem)
-        stems = sorted(self._suffixes_of_stem, key=dot_natural_key)
+        self._keys_of_stem = find_quantised_matrices(self._file_of_key, byte_keys)
+        stems = sorted(self._keys_of_stem, key=dot_natural_key)
         self._stems_of_parameter = _group_stems_by_parameter(model, stems)
         if not self._stems_of_parameter:
             raise UnknownLayout("none of its tensors has scales beside it")
@@ -87,10 +90,10 @@ class _Quantizer(HfQuantizer):
             _remove_parameter(model, name, meta_parameter)
 
         # The loading report would list all that we read, and activations' scales, as unexpected.
-        our_names = (*self._stems_of_parameter, *self._suffixes_of_stem)
+        our_names = (*self._stems_of_parameter, *self._keys_of_stem)
         our_patterns = {re.sub(r"\d+", r"\\d+", name) for name in our_names}
         already_ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*already_ignored, *our_patterns, "_scale$"}
+        model._keys_to_ignore_on_load_unexpected = {*already_ignored, *our_patterns, _OTHER_PARTS}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         """Read each quantised parameter that transformers skipped, and put it into the model."""
@@ -124,13 +127,15 @@ class _Quantizer(HfQuantizer):
         concatenated along their outputs.
         """
         device = self._device_of(name)
-        fp8_inputs = self.quantization_config.fp8_inputs and dtype == torch.bfloat16
+        scheme = Scheme(*self.quantization_config.scheme)
+        if dtype != torch.bfloat16:
+            scheme = scheme._replace(fp8_inputs=False)
         projections: list[dict[str, Tensor]] = []
         for stems in self._stems_of_parameter[name]:
             experts = []
             for stem in stems:
                 stored = self._read_stored(open_files, stem, device)
-                codebook, tensors = convert_matrix(stored, in_features, fp8_inputs)
+                codebook, tensors = convert_matrix(stored, in_features, scheme)
                 experts.append(tensors)
             projections.append(_join(experts, torch.stack) if len(experts) > 1 else experts[0])
         return QuantisedWeight(codebook, dtype, **_join(projections, partial(torch.cat, dim=-2)))
@@ -138,14 +143,13 @@ class _Quantizer(HfQuantizer):
     def _read_stored(
         self, open_files: dict[str, Any], stem: str, device: torch.device
     ) -> dict[str, Tensor]:
-        """Copy one matrix's tensors, such as codes and scales, to `device`, by key suffix.
+        """Copy one matrix's tensors, such as codes and scales, to `device`, by part.
 
         `stem` is the key that the matrix would have in an unquantised checkpoint.
         """
         stored = {}
-        for suffix in self._suffixes_of_stem[stem]:
-            file = open_files[self._file_of_key[stem + suffix]]
-            stored[suffix] = file.get_tensor(stem + suffix).to(device, copy=True)
+        for part, key in self._keys_of_stem[stem].items():
+            stored[part] = open_files[self._file_of_key[key]].get_tensor(key).to(device, copy=True)
         return stored
 
     def _device_of(self, name: str) -> torch.device:
@@ -158,29 +162,29 @@ class _Quantizer(HfQuantizer):
 
 
 def dequantise_checkpoint(
-    meta_model: Any, tensors: dict[str, Tensor], dtype: torch.dtype
+    meta_model: Any, quant_config: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """Dequantise a part of a checkpoint, to the keys and the layout of an unquantised one."""
-    suffixes_of_stem = find_quantised_matrices(tensors)
-    byte_keys = [key for key, tensor in tensors.items() if tensor.itemsize == 1]
-    _require_scales(byte_keys, suffixes_of_stem)
+    byte_keys = {key for key, tensor in tensors.items() if tensor.itemsize == 1}
+    keys_of_stem = find_quantised_matrices(tensors, byte_keys)
+    scheme = read_scheme(quant_config)._replace(fp8_inputs=False)
     result = dict(tensors)
-    for name, projections in _group_stems_by_parameter(meta_model, list(suffixes_of_stem)).items():
+    for name, projections in _group_stems_by_parameter(meta_model, list(keys_of_stem)).items():
         module_path, _ = _split_name(name)
         transposed = _is_transposed(meta_model.get_submodule(module_path))
         in_features = meta_model.get_parameter(name).shape[-2 if transposed else -1]
         for stem in chain.from_iterable(projections):
-            stored = {suffix: result.pop(stem + suffix) for suffix in suffixes_of_stem[stem]}
-            codebook, converted = convert_matrix(stored, in_features, fp8_inputs=False)
+            stored = {part: result.pop(key) for part, key in keys_of_stem[stem].items()}
+            codebook, converted = convert_matrix(stored, in_features, scheme)
             matrix = QuantisedWeight(codebook, dtype, **converted).dequantise()
             result[stem] = matrix.mT if transposed else matrix
     return result
 
 
-def _list_tensors(checkpoint_files: list[str]) -> tuple[dict[str, str], list[str]]:
+def _list_tensors(checkpoint_files: list[str]) -> tuple[dict[str, str], set[str]]:
     """Return the file of each key in a checkpoint, and the keys whose dtype has one byte."""
     file_of_key = {}
-    byte_keys = []
+    byte_keys = set()
     for path in checkpoint_files:
         if not path.endswith(".safetensors"):
             raise UnknownLayout("it is not in safetensors")
@@ -189,7 +193,7 @@ def _list_tensors(checkpoint_files: list[str]) -> tuple[dict[str, str], list[str
             for key in keys:
                 file_of_key[key] = path
                 if file.get_slice(key).get_dtype() in _BYTE_DTYPES:
-                    byte_keys.append(key)
+                    byte_keys.add(key)
     return file_of_key, byte_keys
 
 
@@ -228,17 +232,6 @@ def _split_name(parameter_name: str) -> tuple[str, str]:
 def _is_transposed(module: Any) -> bool:
     """Return whether the module holds MoE weights as [experts, in features, out features]."""
     return is_experts(module) and module.is_transposed
-
-
-def _require_scales(byte_keys: list[str], stems_with_scales: Container[str]) -> None:
-    """Refuse an 8-bit weight that has no scales: transformers would load its codes as values.
-
-    `byte_keys` are the checkpoint's keys whose dtype has one byte, and `stems_with_scales` are the
-    keys of the matrices for which it has scales.
-    """
-    for key in byte_keys:
-        if key.endswith(".weight") and key not in stems_with_scales:
-            raise UnknownLayout(f"it has no scales for {key}")
 
 
 def _join(

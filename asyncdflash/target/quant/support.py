@@ -64,6 +64,8 @@ def read_quant_config(
         )
         if "quant_method" not in quant_config and "quant_algo" not in quant_config:
             raise InputError(f"its {_MODELOPT_FILE} has no quant_algo", cause=LoadFault.BAD_CONFIG)
+    if method := quant_config.get("quant_method"):
+        quant_config["quant_method"] = method.lower()  # As in vLLM, which takes "AWQ".
     if "quant_algo" not in quant_config:
         return quant_config
     if not quant_config["quant_algo"]:
