@@ -55,7 +55,7 @@ def finished(request, tmp_path, monkeypatch):
 @pytest.fixture
 def new_defaults(monkeypatch):
     monkeypatch.setattr("asyncdflash.train.lr_schedule._SHORT_RUN", 1)
-    monkeypatch.setattr("asyncdflash.train.plan._round_up", lambda number, _: 2 * number)
+    monkeypatch.setattr("asyncdflash.train.plan.round_up", lambda number, _: 2 * number)
     monkeypatch.setattr("asyncdflash.train.plan._MIN_WEIGHT_DECAY", 0.7)
     monkeypatch.setattr("asyncdflash.train.plan._MAX_WEIGHT_DECAY", 0.7)
     monkeypatch.setattr("asyncdflash.train.loss.EXACT_VOCABULARY", 0)

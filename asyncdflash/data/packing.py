@@ -1,45 +1,70 @@
 """Packing samples into rows of one fixed shape, and drawing each row's anchors.
 
 An anchor is a token of a reply from which the drafter predicts a block. Its labels are the tokens
-that follow it in the same reply.
+that follow it in the same reply. Short samples lie in a row whole. Long and branched ones give it
+excerpts, which `excerpts.py` cuts.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncdflash.data.store.tokens import SampleStore, Tokens
+from asyncdflash.data.excerpts import Excerpt, ExcerptedSample, RowLayout, join_samples, opening
+from asyncdflash.data.store.tokens import short_hash
+from asyncdflash.data.store.tree import Tokens
 
 Integers = NDArray[np.int64]
 
 # How many samples are packed together. More fill the rows better, and sort them more by length.
 _PACKING_WINDOW = 2048
+# Long samples that begin with this many equal tokens are taken to share a system prompt.
+_MIN_SHARED_PREFIX = 256
+# Sample size for the estimate of the trained tokens in a row.
+_GROUPS_FOR_STATISTICS = 128
 
 # Each use of the seed has a random stream of its own.
 _SAMPLE_ORDER_STREAM = 0
-_ROW_ORDER_STREAM = 1
+_GROUP_ORDER_STREAM = 1
 _ANCHOR_STREAM = 2
 
 
 @dataclass(frozen=True)
 class PackedRow:
-    """Samples laid end to end in a sequence of fixed length, and the anchors to train on.
+    """Samples or excerpts, end to end in a sequence of fixed length, and the anchors to train on.
 
     An unused anchor has no labels, and a padding token is a sample of its own, so neither counts
     in the loss.
     """
 
-    # [2, length]: the token ids, and positions that restart with each sample.
+    # [2, length]: the token ids, and each token's position in its sample.
     tokens: Integers
     # [3, anchors]: each anchor's index in the row, the number of labels that follow it, and the
     # number of tokens of its reply that precede it.
     anchors: Integers
     # The number of tokens before the padding.
     used_tokens: int
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """The rows whose hidden states come from one reading by the target. A step has whole groups.
+
+    Without `excerpted` there is one row of whole samples, which the target reads as it is.
+    """
+
+    rows: list[PackedRow]
+    excerpted: ExcerptedSample | None = None
+
+    @property
+    def tokens(self) -> int:
+        """The number of tokens in the group's samples."""
+        return len(self.excerpted.sample.ids) if self.excerpted else self.rows[0].used_tokens
 
 
 def make_row(
@@ -53,28 +78,79 @@ def make_row(
     token_ids, positions = tokens
     trained = np.zeros(length, bool)
     end = 0
-    for ids, loss_mask in samples:
-        span = slice(end, end + len(ids))
-        token_ids[span] = ids
-        positions[span] = np.arange(len(ids))
-        trained[span] = loss_mask
-        end += len(ids)
+    for sample in samples:
+        span = slice(end, end + len(sample.ids))
+        token_ids[span] = sample.ids
+        positions[span] = np.arange(len(sample.ids))
+        trained[span] = sample.mask
+        end = span.stop
 
     # A token's labels run up to the next boundary: a token that is untrained or starts a sample.
     indexes = np.arange(length)
     boundaries = np.append(indexes[~trained | (positions == 0)], length)
     next_boundary = boundaries[np.searchsorted(boundaries, indexes, side="right")]
     label_counts = np.where(trained, next_boundary - indexes - 1, 0)
-    candidates = np.flatnonzero(label_counts)
-    chosen = np.sort(rng.choice(candidates, min(anchor_count, len(candidates)), replace=False))
 
     # A reply starts after the last boundary, or at it if the boundary is a sample's trained start.
-    last_boundary = boundaries[np.searchsorted(boundaries, chosen, side="right") - 1]
+    last_boundary = boundaries[np.searchsorted(boundaries, indexes, side="right") - 1]
     reply_starts = np.where(trained[last_boundary], last_boundary, last_boundary + 1)
-    anchors = np.zeros((3, anchor_count), np.int64)
-    anchors[0] = length - 1  # Unused anchors point at the row's last token.
-    anchors[:, : len(chosen)] = chosen, label_counts[chosen], chosen - reply_starts
+    anchors = _draw_anchors(label_counts, indexes - reply_starts, anchor_count, rng)
     return PackedRow(tokens, anchors, end)
+
+
+def make_excerpt_rows(
+    sample: Tokens,
+    layout: RowLayout,
+    anchor_count: int,
+    rng: np.random.Generator,
+    shared_prefix: int = 0,
+) -> RowGroup:
+    """Cut a long or branched sample into rows of excerpts, and draw each row's anchors."""
+    excerpted = ExcerptedSample(sample, layout.excerpts_by_row(sample), shared_prefix)
+    positions = sample.positions
+    label_counts = np.zeros(len(positions), np.int64)
+    reply_offsets = np.zeros(len(positions), np.int64)
+    for start, end in sample.replies.tolist():
+        reply_offsets[start:end] = np.arange(end - start)
+        label_counts[start:end] = np.arange(end - start)[::-1]
+    label_counts = np.minimum(label_counts, layout.max_depth - 1 - positions)
+
+    def may_anchor(excerpt: Excerpt) -> np.ndarray:
+        """Tell its anchors from the replies in their window, which another excerpt trains."""
+        own_positions = np.arange(excerpt.start, excerpt.stop)
+        return (own_positions >= excerpt.first_anchor) & (own_positions < excerpt.anchor_stop)
+
+    rows = []
+    for excerpts, indexes in zip(
+        excerpted.excerpts_by_row, excerpted.indexes_by_row(), strict=True
+    ):
+        is_candidate = np.concatenate([may_anchor(excerpt) for excerpt in excerpts])
+        columns = np.zeros((4, layout.length), np.int64)
+        columns[:, : len(indexes)] = (
+            sample.ids[indexes],
+            positions[indexes],
+            label_counts[indexes] * is_candidate,
+            reply_offsets[indexes],
+        )
+        anchors = _draw_anchors(columns[2], columns[3], anchor_count, rng)
+        rows.append(PackedRow(columns[:2].copy(), anchors, len(indexes)))
+    return RowGroup(rows, excerpted)
+
+
+def _draw_anchors(
+    label_counts: Integers, reply_offsets: Integers, anchor_count: int, rng: np.random.Generator
+) -> Integers:
+    """Draw a row's anchors [3, anchor_count] uniformly from the tokens that have labels.
+
+    `label_counts` and `reply_offsets` [length] have each token's number of labels, and the number
+    of tokens of its reply that precede it.
+    """
+    candidates = np.flatnonzero(label_counts)
+    chosen = np.sort(rng.choice(candidates, min(anchor_count, len(candidates)), replace=False))
+    anchors = np.zeros((3, anchor_count), np.int64)
+    anchors[0] = len(label_counts) - 1  # Unused anchors point at the row's last token.
+    anchors[:, : len(chosen)] = chosen, label_counts[chosen], reply_offsets[chosen]
+    return anchors
 
 
 def pack_into_rows(lengths: list[int], row_length: int) -> list[list[int]]:
@@ -97,47 +173,153 @@ def pack_into_rows(lengths: list[int], row_length: int) -> list[list[int]]:
     return rows
 
 
-class PackedRows:
-    """The endless sequence of a store's rows. Each depends on the seed and its number alone.
+class Samples(Protocol):
+    """Random access to samples, as a `SampleStore` gives it."""
 
-    A sample is cut to the rows' `length` in tokens, and left out if it then has no anchor. Unless
-    `pack` is set, each row has one sample.
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens in each sample."""
+
+    @property
+    def is_branched(self) -> np.ndarray:
+        """Whether each sample has branches."""
+
+    def __getitem__(self, index: int) -> Tokens: ...
+
+
+class _Members(NamedTuple):
+    """The samples of one `RowGroup`, by their indexes in the store."""
+
+    indexes: Integers
+    is_excerpted: bool = False
+    shared_prefix: int = 0
+    # The number of that system prompt among the data's.
+    prefix_number: int = 0
+    rows: int = 1
+
+
+class PackedRows:
+    """The endless sequence of a store's row groups. Each depends on the seed and its number alone.
+
+    A sample is cut at the layout's `max_depth`, and left out if it then has no anchor. Unless
+    `pack` is set, a row of whole samples has only one.
+
+    Attributes:
+        row_count: The drafter's rows in an epoch.
+        excerpt_row_count: Those of them that hold excerpts.
+        shared_tokens: The tokens of system prompts that the target can expect to skip in an epoch.
     """
 
-    def __init__(self, store: SampleStore, length: int, seed: int, pack: bool) -> None:
+    def __init__(self, store: Samples, layout: RowLayout, seed: int, pack: bool) -> None:
         self._store = store
-        self._length = length
+        self._layout = layout
         self._seed = seed
-        too_long = np.flatnonzero(store.lengths > length).tolist()
-        without_anchor = [index for index in too_long if not self._cut_sample(index).has_anchor]
-        shuffled = np.random.default_rng([seed, _SAMPLE_ORDER_STREAM]).permutation(len(store))
-        shuffled = shuffled[~np.isin(shuffled, without_anchor)]
+        shuffled = np.random.default_rng([seed, _SAMPLE_ORDER_STREAM]).permutation(
+            len(store.lengths)
+        )
+        needs_excerpts = layout.needs_excerpts(store.lengths, store.is_branched)[shuffled]
+        excerpted = list(self._group_excerpted(shuffled[needs_excerpts]))
+        self._groups = [*self._group_whole(shuffled[~needs_excerpts], pack), *excerpted]
+        self.row_count = sum(members.rows for members in self._groups)
+        self.excerpt_row_count = sum(members.rows for members in excerpted)
+        self.shared_tokens = _expected_shared_tokens(excerpted)
 
-        self._samples_by_row: list[Integers] = []
+    def __len__(self) -> int:
+        """Return the number of groups in an epoch."""
+        return len(self._groups)
+
+    @property
+    def mean_group_rows(self) -> float:
+        """The mean number of rows in a group: 1, unless some sample fills several."""
+        return self.row_count / len(self) if len(self) else 1
+
+    def group(self, number: int, anchor_count: int) -> RowGroup:
+        """Build the group with this number, counted over all epochs, and draw its rows' anchors."""
+        epoch, position = divmod(number, len(self))
+        members = self._groups[_group_order(self._seed, epoch, len(self))[position]]
+        rng = np.random.default_rng([self._seed, _ANCHOR_STREAM, number])
+        if members.is_excerpted:
+            samples = [self._store[index] for index in members.indexes.tolist()]
+            joined = join_samples(samples, members.shared_prefix)
+            return make_excerpt_rows(joined, self._layout, anchor_count, rng, members.shared_prefix)
+        samples = [self._cut_sample(index) for index in members.indexes.tolist()]
+        return RowGroup([make_row(samples, self._layout.length, anchor_count, rng)])
+
+    def some_groups(self) -> Iterator[RowGroup]:
+        """Yield a random few of the groups, with every possible anchor drawn, for statistics."""
+        for number in range(min(len(self), _GROUPS_FOR_STATISTICS)):
+            yield self.group(number, anchor_count=self._layout.length)
+
+    def _group_whole(self, shuffled: Integers, pack: bool) -> Iterator[_Members]:
+        """Pack the samples that lie in a row whole, or cut to its length."""
+        length = self._layout.length
+        lengths = self._store.lengths
+        too_long = shuffled[lengths[shuffled] > length].tolist()
+        without_anchor = [index for index in too_long if not self._cut_sample(index).has_anchor]
+        shuffled = shuffled[~np.isin(shuffled, without_anchor)]
         window_size = _PACKING_WINDOW if pack else 1
         for start in range(0, len(shuffled), window_size):
             window = shuffled[start : start + window_size]
-            rows = pack_into_rows(store.lengths[window].clip(max=length).tolist(), length)
-            self._samples_by_row += [window[row] for row in rows]
+            for row in pack_into_rows(lengths[window].clip(max=length).tolist(), length):
+                yield _Members(window[row])
 
-    def __len__(self) -> int:
-        """Return the number of rows in an epoch."""
-        return len(self._samples_by_row)
-
-    def row(self, number: int, anchor_count: int) -> PackedRow:
-        """Build the row with this number, counted over all epochs, and draw its anchors."""
-        epoch, position = divmod(number, len(self))
-        indexes = self._samples_by_row[_row_order(self._seed, epoch, len(self))[position]]
-        samples = [self._cut_sample(index) for index in indexes.tolist()]
-        rng = np.random.default_rng([self._seed, _ANCHOR_STREAM, number])
-        return make_row(samples, self._length, anchor_count, rng)
+    def _group_excerpted(self, shuffled: Integers) -> Iterator[_Members]:
+        """Give a sample that fills several rows a group of its own, and pack the rest into rows."""
+        length = self._layout.length
+        sets = _by_shared_prefix(self._store, shuffled.tolist())
+        for number, (indexes, shared_prefix) in enumerate(sets):
+            sizes = np.array([self._layout.row_tokens(self._store[index]) for index in indexes])
+            for index, size in zip(indexes[sizes > length], sizes[sizes > length], strict=True):
+                yield _Members(np.array([index]), True, shared_prefix, number, int(size) // length)
+            fits_a_row = (sizes > 0) & (sizes <= length)
+            for row in pack_into_rows(sizes[fits_a_row].tolist(), length):
+                yield _Members(indexes[fits_a_row][row], True, shared_prefix, number)
 
     def _cut_sample(self, index: int) -> Tokens:
-        ids, loss_mask = self._store[index]
-        return Tokens(ids[: self._length], loss_mask[: self._length])
+        sample = self._store[index]
+        return Tokens(sample.ids[: self._layout.length], sample.mask[: self._layout.length])
+
+
+def _by_shared_prefix(store: Samples, indexes: Sequence[int]) -> Iterator[tuple[Integers, int]]:
+    """Sort samples by their system prompt. Yield each set, and how many first tokens it shares.
+
+    The samples that share theirs with no other form one set, with 0 tokens.
+    """
+    unshared = []
+    indexes_by_start = defaultdict(list)
+    for index in indexes:
+        start = opening(store[index])[:_MIN_SHARED_PREFIX]
+        if len(start) == _MIN_SHARED_PREFIX:
+            indexes_by_start[short_hash(start.tobytes())].append(index)
+        else:
+            unshared.append(index)
+    for first, *others in indexes_by_start.values():
+        if not others:
+            unshared.append(first)
+            continue
+        prefix = opening(store[first])
+        for index in others:
+            other = opening(store[index])[: len(prefix)]
+            is_equal = np.append(other == prefix[: len(other)], False)
+            prefix = prefix[: is_equal.argmin()]
+        yield np.array([first, *others]), len(prefix)
+    yield np.array(unshared, np.int64), 0
+
+
+def _expected_shared_tokens(groups: list[_Members]) -> int:
+    """Return the tokens of system prompts that a target skips, as it reads shuffled groups.
+
+    A group has its prompt once. That too is skipped if the group before had the same.
+    """
+    counts = Counter(members.prefix_number for members in groups)
+    skipped = 0.0
+    for members in groups:
+        follows_same_prompt = (counts[members.prefix_number] - 1) / len(groups)
+        skipped += members.shared_prefix * (len(members.indexes) - 1 + follows_same_prompt)
+    return round(skipped)
 
 
 @lru_cache(maxsize=2)
-def _row_order(seed: int, epoch: int, row_count: int) -> Integers:
-    """Return the shuffled order in which this epoch visits the rows."""
-    return np.random.default_rng([seed, _ROW_ORDER_STREAM, epoch]).permutation(row_count)
+def _group_order(seed: int, epoch: int, group_count: int) -> Integers:
+    """Return the shuffled order in which this epoch visits the groups."""
+    return np.random.default_rng([seed, _GROUP_ORDER_STREAM, epoch]).permutation(group_count)

@@ -7,6 +7,7 @@ running. So one compiled layer serves every layer, cache and kind of batch.
 
 import math
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -34,6 +35,18 @@ class LayerPages(NamedTuple):
     ring_pages: int = 0  # The pages in that ring buffer. Zero means that the layer uses all pages.
 
 
+class AttentionInputs(NamedTuple):
+    """The arguments of one layer's attention."""
+
+    query: Tensor  # [tokens, heads, key dim]
+    key: Tensor  # [tokens, kv heads, key dim]
+    value: Tensor  # [tokens, kv heads, value dim]
+    mask: LayerMask
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None  # [heads]
+
+
 class _ChunkGroup(NamedTuple):
     """Chunks whose keys are gathered together, and the block table's columns that they need."""
 
@@ -42,7 +55,26 @@ class _ChunkGroup(NamedTuple):
     visible: Tensor  # [chunks of the group, chunk length, keys of its pages]
 
 
-class PagedBatch:
+class AttentionBatch(ABC):
+    """The tokens of one forward pass, as the operator `paged_attention` needs them."""
+
+    @contextmanager
+    def using_kv_caches(self, layers: Sequence[LayerPages]) -> Iterator[None]:
+        """Make this thread's `paged_attention` calls use this batch, and these caches in turn."""
+        _thread_state.batch = self
+        _thread_state.layers = iter(layers)
+        try:
+            yield
+        finally:
+            del _thread_state.batch
+            del _thread_state.layers
+
+    @abstractmethod
+    def append_and_attend(self, layer: LayerPages, inputs: AttentionInputs) -> Tensor:
+        """Add the keys and values to a layer's cache, and return attention [tokens, heads, dim]."""
+
+
+class PagedBatch(AttentionBatch):
     """The attention metadata of one forward pass over a paged KV cache.
 
     A chunk is a run of consecutive tokens of one sequence, and all chunks are equally long.
@@ -65,16 +97,11 @@ class PagedBatch:
         self._spans: dict[tuple[LayerMask, torch.device], tuple[Tensor, Tensor]] = {}
         self._chunk_groups: dict[LayerMask, list[_ChunkGroup]] = {}
 
-    @contextmanager
-    def using_kv_caches(self, layers: Sequence[LayerPages]) -> Iterator[None]:
-        """Make this thread's `paged_attention` calls use this batch, and these caches in turn."""
-        _thread_state.batch = self
-        _thread_state.layers = iter(layers)
-        try:
-            yield
-        finally:
-            del _thread_state.batch
-            del _thread_state.layers
+    def append_and_attend(self, layer: LayerPages, inputs: AttentionInputs) -> Tensor:
+        """Add the keys and values to a layer's cache, and return attention [tokens, heads, dim]."""
+        query, key, value, mask, scale, softcap, sinks = inputs
+        self.write(layer, key, value)
+        return self.attend_to_cache(layer, query, mask, scale, softcap, sinks)
 
     def write(self, layer: LayerPages, key: Tensor, value: Tensor) -> None:
         """Store the batch's keys and values [tokens, kv heads, dim] in a layer's KV cache."""
@@ -97,7 +124,11 @@ class PagedBatch:
         """
         previous_positions = (self.positions[:, :1] - 1).clamp(min=0)
         previous = PagedBatch(self._block_table, previous_positions, self._page_size, self._triton)
-        _, slots = previous._block_table_and_slots(layer)
+        return previous.read(layer)
+
+    def read(self, layer: LayerPages) -> tuple[Tensor, Tensor]:
+        """Copy the keys and values [tokens, kv heads, dim] of the batch out of a layer's cache."""
+        _, slots = self._block_table_and_slots(layer)
         key = layer.keys.flatten(1, 2).index_select(1, slots).transpose(0, 1)
         value = layer.values.flatten(1, 2).index_select(1, slots).transpose(0, 1)
         return key, value
@@ -251,15 +282,14 @@ def paged_attention(
 ) -> Tensor:
     """Append `key` and `value` to the next layer's KV cache, and attend to that cache.
 
-    The batch and the caches are those that this thread has made active on a `PagedBatch`.
+    The batch and the caches are those that this thread has made active on an `AttentionBatch`.
     `query` and the result are [tokens, heads, dim], `key` and `value` are [tokens, kv heads, dim],
     and `sinks` is [heads].
     """
-    batch: PagedBatch = _thread_state.batch
-    layer: LayerPages = next(_thread_state.layers)
-    batch.write(layer, key, value)
+    batch: AttentionBatch = _thread_state.batch
     scale = scale or query.shape[2] ** -0.5
-    return batch.attend_to_cache(layer, query, LayerMask(window, causal), scale, softcap, sinks)
+    inputs = AttentionInputs(query, key, value, LayerMask(window, causal), scale, softcap, sinks)
+    return batch.append_and_attend(next(_thread_state.layers), inputs)
 
 
 @paged_attention.register_fake

@@ -73,27 +73,43 @@ def recur_packed(inputs: Recurrence, positions: Tensor, triton: bool) -> Tensor:
 def _linear_attention(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None, triton: bool
 ) -> Tensor:
-    """Run linear attention over one sequence from a zero state, by the fastest means available.
+    """Run linear attention over one sequence from a zero state.
 
-    With `triton` that is flash-linear-attention, or else our token-by-token kernel. Without it,
-    it is plain PyTorch. `query`, `key`, `value` and the result are [tokens, heads, dim], and
-    `decay` and `beta` are [tokens, heads].
+    `query`, `key`, `value` and the result are [tokens, heads, dim], and `decay` and `beta` are
+    [tokens, heads].
     """
-    inputs = Recurrence(query, key, value, decay, beta)
+    return scan_sequence(None, Recurrence(query, key, value, decay, beta), triton)
+
+
+def scan_sequence(state: Tensor | None, inputs: Recurrence, triton: bool) -> Tensor:
+    """Run linear attention over one sequence, and return its output [tokens, heads, value dim].
+
+    It goes on from `state` [1, heads, key dim, value dim], which it updates, or else from zeros.
+    With `triton` it uses flash-linear-attention, or else our token-by-token kernel. Without, it is
+    plain PyTorch.
+    """
+    _, key, value, decay, _ = inputs
     batched = inputs.apply(lambda tensor: tensor.contiguous()[None])
     if triton and value.dtype == torch.bfloat16 and has_chunked_kernels():
-        return _scan_with_fla(batched)[0]
-    state = decay.new_zeros(1, value.shape[1], key.shape[2], value.shape[2])
+        return _scan_with_fla(state, batched)[0]
+    if state is None:
+        state = decay.new_zeros(1, value.shape[1], key.shape[2], value.shape[2])
     if not triton:
-        output, _ = chunked_scan(state, batched)
+        output, final_state = chunked_scan(state, batched)
+        state.copy_(final_state)
         return output[0].contiguous()
     from asyncdflash.ops.triton import recurrence as triton_kernels
 
-    # The whole row is one chunk, which uses state 0 and begins at position 0.
+    # The whole sequence is one chunk, which uses state 0. Any position but 0 makes it read that.
     zero = torch.zeros(1, dtype=torch.long, device=key.device)
     with torch.cuda.device(key.device):
         return triton_kernels.scan(
-            state, inputs, state_indices=zero, first_positions=zero, lengths=zero + len(key)
+            state,
+            inputs,
+            state_indices=zero,
+            first_positions=zero + 1,
+            lengths=zero + len(key),
+            update_states=True,
         )
 
 
@@ -103,23 +119,27 @@ def _linear_attention_fake(query: Tensor, key: Tensor, value: Tensor, *_: Any) -
     return value.new_empty(value.shape)
 
 
-def _scan_with_fla(inputs: Recurrence) -> Tensor:
+def _scan_with_fla(state: Tensor | None, inputs: Recurrence) -> Tensor:
     """Run flash-linear-attention's chunked kernel, and return [batch, tokens, heads, value dim].
 
-    The tensors of `inputs` begin with [batch, tokens].
+    The tensors of `inputs` begin with [batch, tokens]. A `state` [batch, heads, key dim, value dim]
+    is the one to go on from, and is updated.
     """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from fla.ops.simple_gla import chunk_simple_gla
 
     query, key, value, decay, beta = inputs
+    options = {"scale": 1.0, "initial_state": state, "output_final_state": state is not None}
     output: Tensor
     if beta is None:  # Mamba 2 is simple gated linear attention, which needs a key for each head.
         heads_per_key_head = value.shape[2] // key.shape[2]
         query = query.repeat_interleave(heads_per_key_head, dim=2)
         key = key.repeat_interleave(heads_per_key_head, dim=2)
-        output, _ = chunk_simple_gla(query, key, value, decay, scale=1.0)
+        output, final_state = chunk_simple_gla(query, key, value, decay, **options)
     else:
-        output, _ = chunk_gated_delta_rule(query, key, value, decay, beta, scale=1.0)
+        output, final_state = chunk_gated_delta_rule(query, key, value, decay, beta, **options)
+    if state is not None:
+        state.copy_(final_state)
     return output
 
 

@@ -6,6 +6,7 @@ their thread is running.
 """
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -46,7 +47,32 @@ class _Chunks(NamedTuple):
     scan_lengths: Tensor
 
 
-class RecurrentBatch:
+class HybridBatch(ABC):
+    """The tokens of one forward pass, as the operators of convolution and recurrence need them."""
+
+    @contextmanager
+    def using_states(self, states: HybridStates) -> Iterator[None]:
+        """Make this thread's convolutions and recurrences use this batch, and `states` in turn."""
+        _thread_state.batch = self
+        _thread_state.convolution_states = iter(states.convolutions)
+        _thread_state.recurrent_states = iter(states.recurrences)
+        try:
+            yield
+        finally:
+            del _thread_state.batch
+            del _thread_state.convolution_states
+            del _thread_state.recurrent_states
+
+    @abstractmethod
+    def convolve(self, ring: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Continue a causal convolution of `inputs` [tokens, channels] from a layer's `ring`."""
+
+    @abstractmethod
+    def recur(self, states: Tensor, inputs: Recurrence) -> Tensor:
+        """Continue linear attention from a layer's `states`, and return [tokens, heads, dim]."""
+
+
+class RecurrentBatch(HybridBatch):
     """The metadata of one forward pass for a hybrid model's convolutions and recurrences.
 
     A batch is made of chunks of consecutive tokens, and one sequence's chunks follow one another.
@@ -82,19 +108,6 @@ class RecurrentBatch:
         # Each of these is computed by the first layer that needs it, and reused by the others.
         self._chunks_by_device: dict[torch.device, _Chunks] = {}
         self._ring_slots: dict[tuple[torch.device, int], Tensor] = {}
-
-    @contextmanager
-    def using_states(self, states: HybridStates) -> Iterator[None]:
-        """Make this thread's convolutions and recurrences use this batch, and `states` in turn."""
-        _thread_state.batch = self
-        _thread_state.convolution_states = iter(states.convolutions)
-        _thread_state.recurrent_states = iter(states.recurrences)
-        try:
-            yield
-        finally:
-            del _thread_state.batch
-            del _thread_state.convolution_states
-            del _thread_state.recurrent_states
 
     def convolve(self, ring: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
         """Continue a causal depthwise convolution from cached inputs, and cache the newest ones.
@@ -256,7 +269,7 @@ def continue_convolution(inputs: Tensor, weight: Tensor) -> Tensor:
 
     `inputs` and the result are [tokens, channels], and `weight` is [channels, kernel size].
     """
-    batch: RecurrentBatch = _thread_state.batch
+    batch: HybridBatch = _thread_state.batch
     return batch.convolve(next(_thread_state.convolution_states), inputs, weight)
 
 
@@ -269,7 +282,7 @@ def continue_recurrence(
     `query`, `key`, `value` and the result are [tokens, heads, dim], and `decay` and `beta` are
     [tokens, heads].
     """
-    batch: RecurrentBatch = _thread_state.batch
+    batch: HybridBatch = _thread_state.batch
     inputs = Recurrence(query, key, value, decay, beta)
     return batch.recur(next(_thread_state.recurrent_states), inputs)
 

@@ -1,19 +1,19 @@
 """What a job will cost, before any weights are loaded: tokens, steps, disk, memory and time."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.packing import pack_into_rows
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
 from asyncdflash.planning.gpus import DEFAULT_GPU, Gpu
-from asyncdflash.planning.lengths import SAMPLE_SIZE, estimate_lengths
+from asyncdflash.planning.lengths import estimate_lengths
 from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.memory import (
     PRECOMPILE_MEMORY_SHARE,
@@ -22,6 +22,7 @@ from asyncdflash.planning.memory import (
     precompile_memory_bytes,
     regeneration_cache_bytes,
 )
+from asyncdflash.planning.rows import estimate_epoch
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.server_placement import server_gpus
 from asyncdflash.planning.sizes import GIB, drafter_parameters
@@ -30,7 +31,6 @@ from asyncdflash.remote.server_command import launch_commands, vllm_layer_ids
 from asyncdflash.serve.runtimes import RUNTIMES
 from asyncdflash.serve.support import ServingSetup
 from asyncdflash.target.spec import TargetSpec
-from asyncdflash.train.plan import Plan, long_row_shape, make_plan, row_shape
 
 # The host's part of the time, fitted to whole jobs with an empty compile cache: importing and
 # exiting, compiling for decoding, compiling one shape of training step, and throughputs.
@@ -102,7 +102,6 @@ class _JobEstimate:
     ) -> None:
         self._settings = settings
         self._spec = spec
-        self._config = config
         self._corpus = corpus
         self._machine = machine
         self._processes = processes
@@ -110,10 +109,17 @@ class _JobEstimate:
         self._lengths = estimate_lengths(settings, corpus)
         self._tokens = int(self._lengths.samples.sum())
         self._trained_tokens = corpus.census.trained_tokens + int(self._lengths.replies.sum())
-        self._plan = self._training_plan()
+        is_new_drafter = not (settings.drafter.model or settings.continue_from)
+        if is_new_drafter and settings.drafter.sliding_window is None and not config.sliding_window:
+            # The run fits the window to its samples. Long ones, for which it matters, get this.
+            config = replace(config, sliding_window=MAX_DEFAULT_WINDOW)
+        packs = not spec.unpackable_layer_types
+        self._epoch = estimate_epoch(settings, config, corpus, self._lengths, packs)
+        self._plan = self._epoch.plan
         row = (self._plan.row_length, self._plan.anchors)
+        dtypes = (machine.target_dtype, machine.drafter_dtype)
         self.memory_plan = plan_memory(
-            settings, spec, config, row, machine.target_dtype, machine.drafter_dtype
+            settings, spec, config, row, *dtypes, self._plan.context_length
         )
 
         gpu = machine.gpu
@@ -131,7 +137,7 @@ class _JobEstimate:
         """Gather the estimates. A device of unknown speed gets proportions in place of times."""
         gpu = self._machine.gpu
         minutes = self._settings.train.minutes
-        step_seconds = self._step_seconds()
+        step_seconds = self._gpu_time.step_seconds(self._plan, self._epoch.step) / self._processes
         steps = math.ceil(60 * minutes / step_seconds) if minutes else self._plan.steps
         seconds = self._seconds_by_stage(stepping_seconds=(steps or 0) * step_seconds)
 
@@ -153,7 +159,7 @@ class _JobEstimate:
             tokens=self._tokens,
             reply_tokens=int(self._lengths.replies.sum()),
             steps=steps,
-            step_tokens=self._plan.rows_per_step * self._plan.row_length,
+            step_tokens=round(self._plan.mean_step_rows * self._plan.row_length),
             disk={content: round(size / GIB, 2) for content, size in disk.items() if size},
             memory={str(device): round(gib, 1) for device, gib in memory.items()},
             seconds={stage: round(spent, 1) for stage, spent in seconds.items()},
@@ -166,32 +172,6 @@ class _JobEstimate:
         samples = max(1, len(self._lengths.samples))
         prompt_tokens = max(0, self._tokens - self._trained_tokens)
         return prompt_tokens / samples, self._trained_tokens / samples
-
-    def _training_plan(self) -> Plan:
-        """Make the plan of rows and steps that the run would make for the estimated lengths."""
-        settings = self._settings
-        lengths = self._lengths.samples
-        packs = not self._spec.unpackable_layer_types
-        # Both assume that every reply reaches the length limit that regeneration begins with.
-        longest, share_at_limit = self._corpus.length_bounds(settings.generate.max_new_tokens)
-        usual_row = row_shape(settings, longest, share_at_limit, packs)
-        trained_share = self._trained_tokens / max(1, self._tokens)
-        row_length, anchors = long_row_shape(settings, lengths, trained_share) or usual_row
-
-        rows = len(lengths)
-        if packs and rows:
-            # Pack a random subset of the samples, and scale its rows up to all of them.
-            subset = _random_subset(lengths, row_length)
-            subset_rows = len(pack_into_rows(subset.astype(int).tolist(), row_length))
-            rows = math.ceil(subset_rows * len(lengths) / len(subset))
-        return make_plan(settings, self._config.hidden_size, row_length, anchors, rows)
-
-    def _step_seconds(self) -> float:
-        """Estimate the time of one training step."""
-        lengths = _random_subset(self._lengths.samples, self._plan.row_length)
-        # In a sample of n tokens, a token attends to n / 2 others on average.
-        mean_context = float(np.square(lengths, dtype=float).sum() / max(1, 2 * lengths.sum()))
-        return self._gpu_time.step_seconds(self._plan, mean_context) / self._processes
 
     def _seconds_by_stage(self, stepping_seconds: float) -> dict[str, float]:
         """Estimate the time of each stage of the run, given that of all its training steps."""
@@ -230,6 +210,8 @@ class _JobEstimate:
         """
         one_by_one = _TRAINING_COMPILE_SECONDS * len(self._plan.anchor_counts)
         if not self._regenerates_locally:
+            if self._plan.context_length and not self._settings.target.server:
+                one_by_one += _DECODING_COMPILE_SECONDS  # Chunked prefill runs decoding's layers.
             # The target's kernels, which regeneration would have compiled, are compiled here.
             return one_by_one + _DECODING_COMPILE_SECONDS
         free_bytes = GIB * self._timed_device.memory_gib - self._local_target_bytes
@@ -319,6 +301,7 @@ class _JobEstimate:
             "a MoE": spec.active_parameters < spec.num_parameters,
             "linear attention": spec.non_attention_layer_types,
             "a quantised target": spec.quantised,
+            "samples that are longer than a row, or have branches": self._plan.context_length,
             "target.server, which is taken to keep up": settings.target.server,
             "these runtime.graphs": settings.runtime.graphs not in ("auto", "manual"),
         }
@@ -326,13 +309,6 @@ class _JobEstimate:
         if unchecked:
             sentences.append(f"The estimate has not been checked for {' or '.join(unchecked)}.")
         return sentences
-
-
-def _random_subset(lengths: np.ndarray, row_length: int) -> np.ndarray:
-    """Draw a repeatable random subset of the samples' lengths, each cut to the length of a row."""
-    shuffled = np.random.default_rng(0).permutation(lengths)
-    subset: np.ndarray = np.minimum(shuffled[:SAMPLE_SIZE], row_length)
-    return subset
 
 
 def _device_bound_proportions(seconds: dict[str, float]) -> dict[str, float]:

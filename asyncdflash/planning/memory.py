@@ -3,10 +3,11 @@
 A memory plan maps each part of that memory, such as the target's weights, to its size in GiB.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from itertools import chain
 from typing import cast
 
 import torch
@@ -19,17 +20,19 @@ from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.errors import InputError
 from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.placement import Placement
-from asyncdflash.planning.sizes import GIB, drafter_parameters
-from asyncdflash.runtime.devices import total_memory_gib
+from asyncdflash.planning.sizes import GIB, drafter_parameters, kv_cache_bytes, sequence_cache_bytes
+from asyncdflash.runtime.devices import free_bytes, total_memory_gib
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.loss import CHUNK_LOGITS
 from asyncdflash.train.micro_batches import micro_batch_length
 from asyncdflash.train.plan import count_micro_batches
+from asyncdflash.train.prefill import CHUNK_TOKENS
 
 # The parts of a memory plan. `Checked.memory` shows them to the user under these keys.
 _TARGET_WEIGHTS = "target"
 _TARGET_ACTIVATIONS = "the target's pass"
+_TARGET_CACHE = "the target's KV cache"
 _DRAFTER_STATE = "drafter and optimizer"
 _DRAFTER_ACTIVATIONS = "one row"
 
@@ -45,6 +48,11 @@ _HELPER_PROCESSES = 2
 # The rows of hidden states that are held at once, and the further ones when a server sends them.
 _BUFFERED_ROWS = 2
 _EXTRA_ROWS_FROM_SERVER = 3
+# While a long sample is read, the hidden states of this many rows or chunks wait for their turn.
+_ROWS_KEPT_IN_PREFILL = 3
+# A live run allocates its KV cache before any long sample comes, in at most this share of the
+# memory that training leaves free. Evaluation needs the rest.
+_LIVE_CACHE_SHARE = 1 / 2
 
 _ADVICE = (
     "give the roles more GPUs (target.devices, target.split, drafter.devices), use a quantised "
@@ -57,6 +65,7 @@ class MemoryFault(Enum):
 
     WEIGHTS_TOO_LARGE = auto()
     ROW_TOO_LARGE = auto()
+    CONTEXT_TOO_LONG = auto()
     OUT_OF_MEMORY = auto()
 
 
@@ -67,10 +76,12 @@ def plan_memory(
     row: tuple[int, int],
     target_dtype: torch.dtype,
     drafter_dtype: torch.dtype,
+    context_length: int = 0,
 ) -> dict[str, float]:
     """Estimate the GiB that one copy of the target and one replica of the drafter need, by part.
 
     `row` is the shape of a packed training row: its number of tokens, and of anchors.
+    `context_length` is the longest path of the samples that the target reads in chunks, if any.
     """
     row_length, anchors = row
     drafter = make_drafter(config)
@@ -85,6 +96,7 @@ def plan_memory(
     drafter_elements += _BUFFERED_ROWS * row_hidden_states
     drafter_elements += row_hidden_states * context_tokens // row_length
 
+    cache_bytes = 0
     if settings.target.server:
         # Only the embedding and the LM head are loaded here.
         target_bytes = spec.embedding_parameters * target_dtype.itemsize
@@ -98,6 +110,16 @@ def plan_memory(
         # This is a rough count of the temporaries in one of the target's layers.
         per_token = 16 * config.hidden_size + 6 * config.intermediate_size
         target_elements = _BUFFERED_ROWS * row_hidden_states + row_length * per_token
+        if context_length and spec.unpackable_layer_types:  # Such a target reads a path whole.
+            target_elements += context_length * (per_token + layers_kept * config.hidden_size)
+        elif context_length:
+            # This memory is apart from that of the packed row, which a CUDA graph holds on to.
+            kept_tokens = _ROWS_KEPT_IN_PREFILL * max(row_length, CHUNK_TOKENS)
+            target_elements += kept_tokens * layers_kept * config.hidden_size
+            target_elements += CHUNK_TOKENS * per_token
+            layers_run = spec.num_layers if distills else config.taps[-1] + 1
+            cache_bytes = sequence_cache_bytes(spec, target_dtype, context_length, CHUNK_TOKENS)
+            cache_bytes = cache_bytes * layers_run // spec.num_layers
 
     bytes_by_part = {
         _TARGET_WEIGHTS: target_bytes,
@@ -105,6 +127,8 @@ def plan_memory(
         _DRAFTER_ACTIVATIONS: drafter_elements * drafter_dtype.itemsize,
         _TARGET_ACTIVATIONS: target_elements * target_dtype.itemsize,
     }
+    if cache_bytes:
+        bytes_by_part[_TARGET_CACHE] = cache_bytes
     return {part: round(size / GIB, 2) for part, size in bytes_by_part.items()}
 
 
@@ -161,7 +185,7 @@ def peak_memory_by_device(
     # A split target has its embedding and LM head on its first device, and shares its layers out.
     embedding_gib = spec.embedding_parameters * machine.target_dtype.itemsize / GIB
     embedding_gib = min(embedding_gib, memory_plan[_TARGET_WEIGHTS])
-    layers_gib = memory_plan[_TARGET_WEIGHTS] - embedding_gib
+    layers_gib = memory_plan[_TARGET_WEIGHTS] - embedding_gib + memory_plan.get(_TARGET_CACHE, 0)
     for copy in placement.targets:
         needed[copy[0]] += embedding_gib
         for device in copy:
@@ -194,9 +218,11 @@ def check_memory(
     `processes` is the number of torchrun's processes, over which the optimizer is sharded.
     """
     weights_gib: dict[torch.device, float] = defaultdict(float)
+    cache_gib: dict[torch.device, float] = defaultdict(float)
     for copy in placement.targets:
         for device in copy:
             weights_gib[device] += memory_plan[_TARGET_WEIGHTS] / len(copy)
+            cache_gib[device] += memory_plan.get(_TARGET_CACHE, 0) / len(copy)
     replicas = len(placement.drafters) * processes
     for device in placement.drafters:
         weights_gib[device] += _state_gib_per_replica(memory_plan, replicas)
@@ -218,6 +244,32 @@ def check_memory(
                 f"or data.max_length, {_ADVICE}",
                 cause=MemoryFault.ROW_TOO_LARGE,
             )
+        needed_beside_cache = needed_with_row if device in placement.drafters else needed
+        if cache_gib[device] and needed_beside_cache + cache_gib[device] > available:
+            raise InputError(
+                f"{device} has {available:.1f} GiB, and the target's KV cache for the longest "
+                f"conversation needs {cache_gib[device]:.1f} beside {needed_beside_cache:.1f}: "
+                f"set it to cut conversations shorter, {_ADVICE}",
+                setting="data.max_length",
+                cause=MemoryFault.CONTEXT_TOO_LONG,
+            )
+
+
+def affordable_context(
+    tokens: int, spec: TargetSpec, machine: Machine, memory_plan: dict[str, float]
+) -> int:
+    """Return how many of the wanted `tokens` a live run's KV cache may hold.
+
+    `memory_plan` has all else that training needs. Other processes may have taken some memory.
+    """
+    needed = peak_memory_by_device(memory_plan, spec, machine, processes=1)
+    copies = machine.placement.targets
+    for device, count in Counter(chain.from_iterable(copies)).items():
+        if device.type == "cuda":
+            cache_bytes = _LIVE_CACHE_SHARE * (free_bytes(device) - GIB * needed[device])
+            token_bytes = kv_cache_bytes(spec, machine.target_dtype) * count / len(copies[0])
+            tokens = min(tokens, int(cache_bytes / token_bytes))
+    return max(0, tokens)
 
 
 def _state_gib_per_replica(memory_plan: dict[str, float], replicas: int) -> float:

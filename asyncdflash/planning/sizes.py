@@ -75,6 +75,17 @@ def kv_cache_bytes(spec: TargetSpec, dtype: torch.dtype) -> int:
     return int(layers * kv_heads * (key_dim + value_dim) * dtype.itemsize)
 
 
+def sequence_cache_bytes(spec: TargetSpec, dtype: torch.dtype, tokens: int, chunk: int) -> int:
+    """Return the size of the cache through which a sequence of `tokens` is read in chunks.
+
+    A sliding-window layer keeps only its window and one `chunk`.
+    """
+    sliding_share = spec.layer_types.count("sliding_attention") / max(1, spec.attention_layers)
+    ring_tokens = min(tokens, spec.config_value("sliding_window", default=tokens) + chunk)
+    mean_tokens = sliding_share * ring_tokens + (1 - sliding_share) * tokens
+    return int(mean_tokens * kv_cache_bytes(spec, dtype)) + recurrent_state_bytes(spec)
+
+
 def recurrent_state_bytes(spec: TargetSpec) -> int:
     """Return the size of one sequence's fp32 states in the target's linear-attention layers."""
     dimensions = [spec.config_value(*keys, default=0) for keys in _STATE_DIMENSION_KEYS]

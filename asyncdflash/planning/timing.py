@@ -1,7 +1,7 @@
 """The GPU time of a job's three kinds of work: training steps, regeneration and evaluation."""
 
 from itertools import chain
-from math import ceil
+from math import ceil, inf
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.planning.forward_time import FORWARD_AND_BACKWARD, ForwardTime
 from asyncdflash.planning.gpus import Gpu
 from asyncdflash.planning.machine import Machine
+from asyncdflash.planning.rows import StepWork
 from asyncdflash.planning.sizes import (
     context_parameters,
     drafter_parameters,
@@ -20,6 +21,8 @@ from asyncdflash.serve.roofline import BF16_BYTES, LAYER_SECONDS
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.plan import Plan
+from asyncdflash.train.prefill import CHUNK_TOKENS
+from asyncdflash.train.row_layout import context_window
 
 # Bytes moved for each parameter: to add a row's bf16 gradient to the fp32 sum; and in an update,
 # to read that sum, read and write the fp32 weight and two moments, and write the bf16 weight.
@@ -60,22 +63,27 @@ class GpuTime:
             self._roofline, config.hidden_size, config.vocab_size, settings.drafter.precision
         )
 
-    def step_seconds(self, plan: Plan, context: float) -> float:
-        """Return the time of a training step: the target's hidden states, the drafter, the update.
-
-        `context` is the mean number of tokens that come before a token in its sample.
-        """
+    def step_seconds(self, plan: Plan, work: StepWork) -> float:
+        """Return the time of a training step: the target's hidden states, drafter and update."""
         target_gpus = list(chain.from_iterable(self._placement.targets))
         drafter_gpus = self._placement.drafters
-        rows_per_drafter = ceil(plan.rows_per_step / len(drafter_gpus))
+        excerpt_context = min(work.prefill_context, context_window(self._config) or inf)
+        packed_share = work.packed_rows / plan.mean_step_rows
+        context = packed_share * work.packed_context + (1 - packed_share) * excerpt_context
+        rows_per_drafter = plan.mean_step_rows / len(drafter_gpus)
+        if plan.group_rows == 1:  # Every step has as many rows, and waits for the busiest drafter.
+            rows_per_drafter = ceil(rows_per_drafter)
         drafter_seconds = rows_per_drafter * self._drafter_row_seconds(plan, context)
         drafter_seconds += self._update_seconds(plan.optimizer, replicas=len(drafter_gpus))
         if self._target_is_remote:
             return drafter_seconds
 
+        packed_row_seconds = self._target_seconds(plan.row_length, work.packed_context)
+        chunk_seconds = self._target_seconds(CHUNK_TOKENS, work.prefill_context)
+        target_seconds = work.packed_rows * packed_row_seconds
+        target_seconds += work.prefill_tokens / CHUNK_TOKENS * chunk_seconds
         # The GPUs of a split target form a pipeline, so all of them are busy too.
-        rows_per_target_gpu = plan.rows_per_step / len(target_gpus)
-        target_seconds = rows_per_target_gpu * self._target_row_seconds(plan.row_length, context)
+        target_seconds /= len(target_gpus)
         if set(target_gpus).isdisjoint(drafter_gpus):
             return max(target_seconds, drafter_seconds)
         return target_seconds + drafter_seconds
@@ -117,14 +125,14 @@ class GpuTime:
         plain_step = self._decode_step_seconds(prompts)
         return reply_tokens * (speculative_step / _TYPICAL_ACCEPTANCE_LENGTH + plain_step)
 
-    def _target_row_seconds(self, row_length: int, context: float) -> float:
-        """Return the time of the target's forward pass over a packed row, for its hidden states.
+    def _target_seconds(self, tokens: int, context: float) -> float:
+        """Return the time of the target's pass over a row or a chunk, for its hidden states.
 
         The pass ends at the last tapped layer, unless distillation needs the final hidden states.
         """
         target = self._target_size
         layers_run = target.layers if self._distills else self._config.taps[-1] + 1
-        all_layers = self._target_time.decoder_layers(target, row_length, context)
+        all_layers = self._target_time.decoder_layers(target, tokens, context)
         return all_layers * layers_run / target.layers
 
     def _drafter_row_seconds(self, plan: Plan, context: float) -> float:

@@ -16,6 +16,7 @@ from asyncdflash.target.modes import ON_SERVER
 from asyncdflash.target.shards import FrozenParts
 from asyncdflash.target.tap_scales import calibration_tokens, channel_scales
 from asyncdflash.train.control import Control
+from asyncdflash.train.plan import Plan
 
 
 class RemoteBackend:
@@ -71,7 +72,7 @@ class RemoteBackend:
     async def hidden_state_source(
         self,
         taps: tuple[int, ...],
-        with_final_states: bool,
+        plan: Plan,
         drafter_devices: Sequence[torch.device],
         control: Control,
     ) -> RemoteHiddenStates:
@@ -86,7 +87,7 @@ class RemoteBackend:
         ]
         readers = await self._executors.start("reader", devices, own_device_only=True)
         final_norms = {}
-        if with_final_states:
+        if plan.distills:
             for reader in readers:
                 final_norms[reader] = await reader.run(self._target.parts.norm_on, reader.device)
         source = RemoteHiddenStates(self._target, readers, len(drafter_devices), final_norms)

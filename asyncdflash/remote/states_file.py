@@ -38,17 +38,20 @@ class StatesFile:
             self.close()
             raise
 
-    def chunks(self, device: torch.device) -> Iterator[Tensor]:
-        """Yield the hidden states on `device`, in chunks [some tokens, layers, hidden].
+    def chunks(
+        self, device: torch.device, start: int = 0, stop: int | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the tokens [start, stop) on `device`, in chunks [some tokens, layers, hidden].
 
         For a GPU they go through pinned memory, so that one is copied while the next is read.
         """
         token_count, layer_count, hidden_size = self.shape
+        stop = token_count if stop is None else min(stop, token_count)
         bytes_per_token = layer_count * hidden_size * self.dtype.itemsize
         tokens_per_chunk = max(1, _CHUNK_BYTES // bytes_per_token)
         to_gpu = device.type == "cuda"
-        for first_token in range(0, token_count, tokens_per_chunk):
-            chunk_bytes = min(tokens_per_chunk, token_count - first_token) * bytes_per_token
+        for first_token in range(start, stop, tokens_per_chunk):
+            chunk_bytes = min(tokens_per_chunk, stop - first_token) * bytes_per_token
             raw = torch.empty(chunk_bytes, dtype=torch.uint8, pin_memory=to_gpu)
             offset = self._data_offset + first_token * bytes_per_token
             bytes_read = os.preadv(self._file.fileno(), [raw.numpy().data], offset)
@@ -60,10 +63,10 @@ class StatesFile:
                 .view(-1, layer_count, hidden_size)
             )
 
-    def read(self) -> Tensor:
-        """Return all hidden states [tokens, layers, hidden] on the CPU, checked to be finite."""
-        states = torch.cat(list(self.chunks(torch.device("cpu"))))
-        if not states.isfinite().all():
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """Return the tokens [start, stop) as [tokens, layers, hidden] on the CPU, if all finite."""
+        states = torch.cat(list(self.chunks(torch.device("cpu"), start, stop)))
+        if not torch.stack(states.aminmax()).isfinite().all():
             raise Fault(FaultCause.NOT_FINITE)
         return states
 

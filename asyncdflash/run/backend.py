@@ -23,6 +23,7 @@ from asyncdflash.target.shards import FrozenParts
 from asyncdflash.target.tap_scales import tap_scales
 from asyncdflash.train.control import Control
 from asyncdflash.train.hidden_states import HiddenStatesSource, LocalHiddenStates
+from asyncdflash.train.plan import Plan
 
 
 class TargetBackend(Protocol):
@@ -58,13 +59,13 @@ class TargetBackend(Protocol):
     async def hidden_state_source(
         self,
         taps: tuple[int, ...],
-        with_final_states: bool,
+        plan: Plan,
         drafter_devices: Sequence[torch.device],
         control: Control,
     ) -> HiddenStatesSource:
         """Start the source of each training row's hidden states.
 
-        `with_final_states` appends the LM head's input to them, which distillation needs.
+        If the plan distils, the LM head's input is appended to them.
         """
 
 
@@ -123,11 +124,11 @@ class LocalBackend:
     async def hidden_state_source(
         self,
         taps: tuple[int, ...],
-        with_final_states: bool,
+        plan: Plan,
         drafter_devices: Sequence[torch.device],
         control: Control,
     ) -> HiddenStatesSource:
         copies = await self._targets.copies()
         return await LocalHiddenStates.from_targets(
-            copies, taps, self._graph_mode, with_final_states
+            copies, taps, self._graph_mode, plan.distills, plan.context_length
         )

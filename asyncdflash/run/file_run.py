@@ -140,11 +140,8 @@ async def _regenerate_and_train(
         samples = await _open_samples(job, corpus)
         await _check_authorship(job, samples, num_given=corpus.census.samples)
         loader = _make_loader(job, corpus, samples)
-        if long_row := await job.data.run(loader.long_row_shape, job.settings):
-            row = long_row
-            await job.data.run(check_fits_in_memory, job, config, row)
         if chooses_window:
-            config = await job.data.run(_with_default_window, config, samples, row[0])
+            config = await job.data.run(_with_default_window, config, samples)
         start = replace(start, config=config)
         return await train(job, start, loader, control, publisher, precompilation)
 
@@ -180,11 +177,9 @@ def _expected_row_shape(job: Job, corpus: Corpus) -> tuple[int, int]:
     )
 
 
-def _with_default_window(
-    config: DrafterConfig, samples: SampleStore, row_length: int
-) -> DrafterConfig:
+def _with_default_window(config: DrafterConfig, samples: SampleStore) -> DrafterConfig:
     """Fit the drafter's sliding window to the positions that it will be trained at."""
-    positions = samples.trained_positions(row_length)
+    positions = samples.trained_positions(int(samples.depths.max()))
     return replace(config, sliding_window=default_window(positions, config.block_size))
 
 

@@ -14,7 +14,9 @@ from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
 from asyncdflash.planning.memory import (
     PRECOMPILE_MEMORY_SHARE,
+    check_memory,
     explain_oom,
+    plan_memory,
     precompile_memory_bytes,
 )
 from asyncdflash.planning.placement import advise_gpu_split
@@ -37,8 +39,9 @@ from asyncdflash.train.lr_schedule import peak_learning_rate
 from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.plan import Plan, make_plan
 from asyncdflash.train.precompile import StepToCompile, Wait, precompiling
+from asyncdflash.train.row_layout import layout_of
 from asyncdflash.train.trainer import Trainer
-from asyncdflash.train.validation import make_validation, reaches_validation
+from asyncdflash.train.validation import MAX_VALIDATION_ROWS, make_validation, reaches_validation
 
 # The graph modes whose compiled code another process can leave in torch.compile's cache.
 _PRECOMPILABLE_MODES = ("auto", "manual", "off")
@@ -113,7 +116,7 @@ async def train(
         replicas = await start_replicas(job, start, plan, distillation)
         drafter_devices = [executor.device for executor in replicas.executors]
         hidden_states = await job.backend.hidden_state_source(
-            config.taps, plan.distills, drafter_devices, control
+            config.taps, plan, drafter_devices, control
         )
         pipeline = Pipeline(plan, job.data, hidden_states, replicas, control.changed)
         # The thread that writes checkpoints.
@@ -143,7 +146,9 @@ async def train(
             loader=loader,
             pipeline=pipeline,
             checkpointer=checkpointer,
-            validation=await job.data.run(make_validation, plan, validation_samples),
+            validation=await job.data.run(
+                make_validation, plan, layout_of(plan, config), validation_samples
+            ),
             budget=budget,
             control=control,
             world=job.world,
@@ -211,9 +216,18 @@ async def _make_plan(
             setting="data.path",
         )
     resumed_plan = resumed.plan if resumed else None
-    hidden_size = start.config.hidden_size
-    plan = await job.data.run(loader.plan, job.settings, hidden_size, packs, resumed_plan)
+    plan = await job.data.run(loader.plan, job.settings, start.config, packs, resumed_plan)
+    if not resumed:
+        await job.data.run(_check_plan_fits, job, start.config, plan)
     return replace(plan, distills=distills)
+
+
+def _check_plan_fits(job: Job, config: DrafterConfig, plan: Plan) -> None:
+    """Refuse a plan whose rows, or whose KV cache for long samples, the devices cannot hold."""
+    row = (plan.row_length, plan.anchors)
+    dtypes = (job.targets.dtype, job.drafter_dtype)
+    memory = plan_memory(job.settings, job.spec, config, row, *dtypes, plan.context_length)
+    check_memory(memory, job.placement, job.world.size, row)
 
 
 async def _write_validation_samples(
@@ -233,10 +247,18 @@ async def _write_validation_samples(
     if not job.world.is_leader or loader.idles or not is_long:
         return []
     writers = job.backend.writers(precompilation.reserved_bytes if precompilation else 0)
+    prompts = held_out_prompts()
+    short = [prompt for prompt in prompts if len(prompt.ids) < plan.row_length]
+    long = [
+        prompt for prompt in prompts if plan.row_length <= len(prompt.ids) < plan.context_length
+    ]
+    long = long[:MAX_VALIDATION_ROWS]
+    longest_sample = max((len(prompt.ids) for prompt in long), default=0)
+    longest_sample = min(longest_sample + settings.eval.max_new_tokens, plan.context_length)
     return await writers.generate_samples(
-        held_out_prompts(),
+        short + long,
         max_new_tokens=settings.eval.max_new_tokens,
-        max_length=plan.row_length,
+        max_length=max(plan.row_length, longest_sample),
         temperature=settings.generate.temperature,  # The same as for the trained replies.
     )
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from asyncdflash.config.settings import GraphMode
-from asyncdflash.data.packing import PackedRow, make_row
+from asyncdflash.data.packing import RowGroup, make_row
 from asyncdflash.data.store.tokens import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import FrozenHead
@@ -97,7 +97,7 @@ async def train_tiny_drafter(
         shard.load(None)  # Random initial weights.
         return shard
 
-    async def rows_of(step: int) -> list[PackedRow]:
+    async def rows_of(step: int) -> list[RowGroup]:
         """Give each step the same rows in another order, so that stale hidden states would show."""
         indices = range(world.rank, rows_per_step, world.size)
         return [_random_row(seed=(step + index) % rows_per_step) for index in indices]
@@ -122,12 +122,12 @@ async def train_tiny_drafter(
     return [(await drafters[0].run(metrics.read))["loss"] for metrics in step_metrics]
 
 
-def _random_row(seed: int) -> PackedRow:
+def _random_row(seed: int) -> RowGroup:
     """Return a training row that packs one sample of random tokens twice."""
     rng = np.random.default_rng(seed)
     ids = rng.integers(_CONFIG.vocab_size, size=_SAMPLE_LENGTH, dtype=np.int32)
     sample = Tokens(ids, np.ones(_SAMPLE_LENGTH, bool))
-    return make_row([sample, sample], _ROW_LENGTH, _ANCHORS, rng)
+    return RowGroup([make_row([sample, sample], _ROW_LENGTH, _ANCHORS, rng)])
 
 
 class Link:

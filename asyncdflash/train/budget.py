@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from asyncdflash.data.packing import PackedRow
+from asyncdflash.data.packing import PackedRow, RowGroup
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.dataloader import DataLoader
@@ -16,10 +16,10 @@ _TIMED_STEPS = 3
 async def measure_step_seconds(pipeline: Pipeline, loader: DataLoader) -> float:
     """Return the seconds that a step takes, by timing a few that change no weight."""
 
-    async def unlabelled_rows(step: int) -> list[PackedRow]:
+    async def unlabelled_rows(step: int) -> list[RowGroup]:
         """Load rows without labels. Their step costs as much, but its 0/0 gradient is dropped."""
-        rows = await loader.rows(step, pipeline.plan.anchors) or []
-        return [_without_labels(row) for row in rows]
+        groups = await loader.rows(step, pipeline.plan.anchors) or []
+        return [replace(group, rows=list(map(_without_labels, group.rows))) for group in groups]
 
     began = time.monotonic()
     async with task_group() as tasks:

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Protocol
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.packing import PackedRow, PackedRows
+from asyncdflash.data.packing import PackedRows, RowGroup
 from asyncdflash.data.store.tokens import SampleStore
+from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
-from asyncdflash.train.plan import Plan, long_row_shape, make_plan, row_shape
+from asyncdflash.train.plan import Plan, make_plan, row_shape
+from asyncdflash.train.row_layout import choose_anchors, choose_layout, layout_of
 
 
 class DataLoader(Protocol):
@@ -19,7 +21,7 @@ class DataLoader(Protocol):
         digest: What identifies the data in a checkpoint.
         samples: The number of samples, or 0 for a stream.
         idles: Whether the loader may have no rows for a long time, as a stream may.
-        cut: After `plan`, the share of the samples that a row cuts short, if that is known.
+        cut: After `plan`, the share of the samples that are cut short, if that is known.
     """
 
     digest: str
@@ -27,14 +29,16 @@ class DataLoader(Protocol):
     idles: bool
     cut: float | None
 
-    def plan(self, settings: Settings, hidden_size: int, packs: bool, resumed: Plan | None) -> Plan:
+    def plan(
+        self, settings: Settings, config: DrafterConfig, packs: bool, resumed: Plan | None
+    ) -> Plan:
         """Return the plan for this data, or the `resumed` one, and get ready to give its rows.
 
-        It is called once, on the data executor. `hidden_size` is the drafter's, and `packs` says
+        It is called once, on the data executor. `config` is the drafter's, and `packs` says
         whether samples share a row.
         """
 
-    async def rows(self, step: int, anchors: int) -> list[PackedRow] | None:
+    async def rows(self, step: int, anchors: int) -> list[RowGroup] | None:
         """Return this process's rows of a step, or None if the data ended.
 
         `anchors` is the number of anchors in each row.
@@ -42,7 +46,7 @@ class DataLoader(Protocol):
 
 
 class StoreLoader:
-    """The `DataLoader` of a run on files. Row i of a step is for rank i modulo the world's size.
+    """The `DataLoader` of a run on files. Group i of a step is for rank i modulo the world size.
 
     `length_bounds` gives the longest sample's length and the share of trained tokens, as foreseen
     before regeneration. `earlier_runs` counts the runs that trained the same drafter before this
@@ -68,35 +72,43 @@ class StoreLoader:
         self._world = world
         self._earlier_runs = earlier_runs
 
-    def plan(self, settings: Settings, hidden_size: int, packs: bool, resumed: Plan | None) -> Plan:
+    def plan(
+        self, settings: Settings, config: DrafterConfig, packs: bool, resumed: Plan | None
+    ) -> Plan:
         """Pack the stored samples into rows, and return the `resumed` plan or a new one."""
+        store = self._store
         if resumed:
             plan = resumed
-            self._rows = PackedRows(self._store, plan.row_length, plan.seed, packs)
+            layout = layout_of(plan, config)
+            self._rows = PackedRows(store, layout, plan.seed, packs)
         else:
-            row_length, anchors = self._row_shape(settings, packs)
+            usual_row = self._usual_row(settings, packs)
+            layout = choose_layout(settings, config, usual_row[0], store.depths, store.is_branched)
             seed = settings.train.seed + self._earlier_runs
-            self._rows = PackedRows(self._store, row_length, seed, packs)
-            plan = make_plan(settings, hidden_size, row_length, anchors, len(self._rows))
-            plan = replace(plan, seed=seed, packs=packs)
+            self._rows = PackedRows(store, layout, seed, packs)
+            anchors = choose_anchors(settings, usual_row, layout, self._rows)
+            plan = make_plan(settings, config.hidden_size, layout.length, anchors, len(self._rows))
+            plan = replace(
+                plan,
+                seed=seed,
+                packs=packs,
+                context_length=layout.context_length,
+                group_rows=self._rows.mean_group_rows,
+            )
         self._rows_per_step = plan.rows_per_step
-        self.cut = self._store.cut_share(plan.row_length)
+        self.cut = store.cut_share(layout.max_depth)
         return plan
 
-    async def rows(self, step: int, anchors: int) -> list[PackedRow]:
+    async def rows(self, step: int, anchors: int) -> list[RowGroup]:
         """Build this process's share of a step's rows, on the data executor. Steps count from 1."""
         first = (step - 1) * self._rows_per_step
         numbers = range(first + self._world.rank, first + self._rows_per_step, self._world.size)
-        return await self._data.run(lambda: [self._rows.row(number, anchors) for number in numbers])
+        return await self._data.run(
+            lambda: [self._rows.group(number, anchors) for number in numbers]
+        )
 
-    def long_row_shape(self, settings: Settings) -> tuple[int, int] | None:
-        """Return a longer row's length and anchors, if the usual row would cut too many samples."""
-        return long_row_shape(settings, self._store.lengths, self._store.trained_share)
-
-    def _row_shape(self, settings: Settings, packs: bool) -> tuple[int, int]:
-        """Choose the length and the anchors of a new run's rows."""
-        if shape := self.long_row_shape(settings):
-            return shape
+    def _usual_row(self, settings: Settings, packs: bool) -> tuple[int, int]:
+        """Return the length and the anchors of a new run's rows, as if no sample were long."""
         longest_sample = int(self._store.lengths.max())
         if not packs:
             # A target that cannot pack is not compiled, and a longer row would only add padding.

@@ -138,12 +138,14 @@ class Teacher:
 def _penalty_spans(positions: Tensor, anchors: Tensor) -> Tensor:
     """Return [length, 3]: where each token's sample starts, where its reply starts, and its index.
 
-    `positions` [length] restart with each sample. `anchors` [3, blocks] has each anchor's index
-    first, and its offset in its reply last. A reply's start is right only for the tokens at or
-    after one of that reply's anchors, which are all that labels need.
+    `positions` [length] restart with each sample, or jump at an excerpt of a long one. Such an
+    excerpt's start stands for its sample's. `anchors` [3, blocks] has each anchor's index first,
+    and its offset in its reply last. A reply's start is right only for the tokens at or after one
+    of that reply's anchors, which are all that labels need.
     """
     index = torch.arange(len(positions), device=positions.device)
     reply_start_at_anchors = torch.zeros_like(index).scatter(0, anchors[0], anchors[0] - anchors[2])
-    sample_start = index - positions
+    is_first = positions != positions.roll(1) + 1
+    sample_start = (index * is_first).cummax(0).values
     reply_start = reply_start_at_anchors.cummax(0).values
     return torch.stack([sample_start, reply_start, index], 1)

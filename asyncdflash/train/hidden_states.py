@@ -1,6 +1,6 @@
 """Where the target's hidden states for a training row come from."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import cycle
 from typing import Protocol, Self
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.config.settings import GraphMode
+from asyncdflash.data.excerpts import ExcerptedSample
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream
@@ -15,6 +16,12 @@ from asyncdflash.runtime.workers import Workers
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.modes import target_graphs
 from asyncdflash.target.pool import LoadedTarget
+from asyncdflash.train.excerpt_states import rows_by_paths, rows_by_prefill
+from asyncdflash.train.prefill import ChunkedPrefill
+
+# Starts writing one row's hidden states into a buffer, and returns a function to await. Once that
+# has returned, the write is queued, and the drafter may queue its read behind it.
+FillRow = Callable[[Buffer], Callable[[], Awaitable[None]]]
 
 
 class HiddenStatesSource(Protocol):
@@ -34,6 +41,12 @@ class HiddenStatesSource(Protocol):
         Once that has returned, the write is queued, and the drafter may queue its read behind it.
         """
 
+    def read(self, excerpted: ExcerptedSample, row_length: int) -> FillRow:
+        """Begin a long or branched sample, and return the function that fills its rows in turn.
+
+        It counts as one of the `in_flight` rows until the last of its own has been started.
+        """
+
     async def confirm(self) -> None:
         """Raise if a server has swapped the target for another model. It precedes a checkpoint."""
 
@@ -44,7 +57,8 @@ class HiddenStatesSource(Protocol):
 class TargetRunner:
     """One target executor's work in training: computing rows' hidden states on its `devices`.
 
-    `forward` maps tokens [2, length] to hidden states [length, layers · hidden].
+    `forward` maps tokens [2, length] to hidden states [length, layers · hidden]. `prefill` reads
+    the long and the branched samples, if there are any and the target can use our KV cache.
     """
 
     def __init__(
@@ -53,8 +67,10 @@ class TargetRunner:
         graphs: Graphs,
         devices: Sequence[torch.device],
         layers: torch.nn.Module | None = None,
+        prefill: ChunkedPrefill | None = None,
     ) -> None:
         self.graphs = graphs
+        self.prefill = prefill
         # The layers that `forward` runs. In FP8 they hold copies of the target's weights.
         self.layers = layers
         self._side_stream = SideStream(*devices)
@@ -63,26 +79,47 @@ class TargetRunner:
 
     @classmethod
     def from_loaded(
-        cls, loaded: LoadedTarget, taps: tuple[int, ...], mode: GraphMode, final: bool = False
+        cls,
+        loaded: LoadedTarget,
+        taps: tuple[int, ...],
+        mode: GraphMode,
+        final: bool = False,
+        context_length: int = 0,
     ) -> Self:
         """Make the runner of a loaded target, whose layers are compiled as `mode` allows.
 
         It gives the hidden states of the layers `taps` and, with `final`, the LM head's input too.
+        `context_length` is the longest path of the samples that do not fit a packed row.
         """
         target, capabilities = loaded
         graphs = target_graphs(target, capabilities, mode)
         model = TapModel(target, capabilities, taps, graphs.triton, final)
+        prefill = None
+        if context_length and capabilities.packs:
+            prefill = ChunkedPrefill(model.twin(), context_length, target.dtype, graphs)
         for layer in model.layers:
             layer.forward = graphs.compile(layer.forward)
-        return cls(model.hidden_states, graphs, target.devices, model.layers)
+        return cls(model.hidden_states, graphs, target.devices, model.layers, prefill)
 
     def warm_up(self, tokens: Tensor) -> None:
         """Compile and capture the target's forward pass for rows like `tokens` [2, length]."""
         self.graphs.warm_up(lambda: self.hidden_states(tokens))
+        if self.prefill:
+            self.prefill.warm_up()
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> None:
         """Run the target on `tokens` [2, length], and copy its hidden states into `buffer`."""
         buffer.fill(self.hidden_states(tokens), self._side_stream)
+
+    def rows_of(self, excerpted: ExcerptedSample, row_length: int) -> Iterator[Tensor]:
+        """Return an iterator that computes the hidden states of each of the sample's rows."""
+        if self.prefill:
+            return rows_by_prefill(self.prefill, excerpted, row_length)
+        return rows_by_paths(self.hidden_states, excerpted, row_length)
+
+    def fill_next(self, rows: Iterator[Tensor], buffer: Buffer) -> None:
+        """Compute the next of the `rows`, and copy it into `buffer`."""
+        buffer.fill(next(rows), self._side_stream)
 
 
 class LocalHiddenStates:
@@ -95,14 +132,19 @@ class LocalHiddenStates:
 
     @classmethod
     async def from_targets(
-        cls, targets: Workers[LoadedTarget], taps: tuple[int, ...], mode: GraphMode, final: bool
+        cls,
+        targets: Workers[LoadedTarget],
+        taps: tuple[int, ...],
+        mode: GraphMode,
+        final: bool,
+        context_length: int,
     ) -> Self:
         """Make the source, with a runner for each loaded target on that target's executor.
 
         It gives the hidden states of the layers `taps` and, with `final`, the LM head's input too.
         """
         runners = await targets.run_on_all(
-            lambda loaded: TargetRunner.from_loaded(loaded, taps, mode, final)
+            lambda loaded: TargetRunner.from_loaded(loaded, taps, mode, final, context_length)
         )
         return cls(Workers(targets.executors, runners))
 
@@ -118,6 +160,12 @@ class LocalHiddenStates:
         """
         executor, runner = next(self._round_robin)
         return executor.submit(runner.fill, tokens, buffer)
+
+    def read(self, excerpted: ExcerptedSample, row_length: int) -> FillRow:
+        """Give a sample to the next target, and return the function that fills its rows in turn."""
+        executor, runner = next(self._round_robin)
+        rows = runner.rows_of(excerpted, row_length)
+        return lambda buffer: executor.submit(runner.fill_next, rows, buffer)
 
     async def confirm(self) -> None:
         """Do nothing: unlike a server's model, a local target cannot be swapped during a run."""

@@ -14,12 +14,13 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.packing import PackedRow, make_row
+from asyncdflash.data.packing import RowGroup, make_excerpt_rows, make_row
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.live import StreamSplit, live_history
 from asyncdflash.data.store.earlier_runs import starting_history, unrecorded_history
 from asyncdflash.data.store.evaluation import read_eval
 from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import UnusableRecord
 from asyncdflash.events import Emit, Notice, Received
 from asyncdflash.runtime.executor import Executor
@@ -27,8 +28,9 @@ from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.storage.files import remove, write_errors
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.train.control import Control
-from asyncdflash.train.plan import Plan, make_plan, row_shape
+from asyncdflash.train.plan import Plan, anchors_per_row, make_plan
 from asyncdflash.train.replay_buffer import ReplayBuffer
+from asyncdflash.train.row_layout import context_window, layout_for, row_length_for_window
 
 # The least time between two `Received` events.
 _REPORT_SECONDS = 2
@@ -110,19 +112,24 @@ class LiveLoader:
             reporting.cancel_scope.cancel()
         self._report()
 
-    def plan(self, settings: Settings, hidden_size: int, packs: bool, resumed: Plan | None) -> Plan:
-        """Return the `resumed` plan, or a new one whose rows hold the longest allowed sample."""
+    def plan(
+        self, settings: Settings, config: DrafterConfig, packs: bool, resumed: Plan | None
+    ) -> Plan:
+        """Return the `resumed` plan or a new one, with room for the longest allowed sample."""
+        longest = self._chat.max_length
         if resumed:
-            self._plan = resumed
+            plan = resumed
         else:
-            longest = settings.data.max_sample_tokens
-            row_length, anchors = row_shape(settings, longest, trained_share=1, packs=packs)
-            plan = make_plan(settings, hidden_size, row_length, anchors)
+            plan = make_plan(
+                settings, config.hidden_size, *live_row_shape(settings, config, longest)
+            )
             # No curriculum of half-size blocks: a live run's exports are served from the start.
-            self._plan = replace(plan, packs=packs, curriculum=0, halved_steps=0)
+            plan = replace(plan, packs=packs, curriculum=0, halved_steps=0)
+        self._layout = layout_for(config, plan.row_length, longest, has_branches=False)
+        self._plan = replace(plan, context_length=self._layout.context_length)
         return self._plan
 
-    async def rows(self, step: int, anchors: int) -> list[PackedRow] | None:
+    async def rows(self, step: int, anchors: int) -> list[RowGroup] | None:
         """Wait until the replay buffer can fill a step, and draw its rows.
 
         Once the stream has ended, what is left is drawn, and after that the result is None.
@@ -134,10 +141,15 @@ class LiveLoader:
             is_enough = self._replay.can_fill_step(row_count, row_length, self._plan.packs)
             return is_enough or self._stream_ended
 
-        def draw_rows() -> list[PackedRow]:
+        def draw_rows() -> list[RowGroup]:
             rng = np.random.default_rng([self._plan.seed, step])
             samples_by_row = self._replay.draw(row_count, row_length, self._plan.packs, rng)
-            return [make_row(samples, row_length, anchors, rng) for samples in samples_by_row]
+            return [make_group(samples, rng) for samples in samples_by_row]
+
+        def make_group(samples: list[Tokens], rng: np.random.Generator) -> RowGroup:
+            if samples and len(samples[0].ids) > row_length:  # Such a sample is drawn alone.
+                return make_excerpt_rows(samples[0], self._layout, anchors, rng)
+            return RowGroup([make_row(samples, row_length, anchors, rng)])
 
         await self._changed.until(is_ready)
         if len(self._replay) == 0:
@@ -206,6 +218,14 @@ class LiveLoader:
     def _report(self) -> None:
         self._reported_count = self._received_count
         self._emit(self.received())
+
+
+def live_row_shape(settings: Settings, config: DrafterConfig, longest: int) -> tuple[int, int]:
+    """Return the tokens and the anchors in a live run's rows, for samples of up to `longest`."""
+    row_length = row_length_for_window(config, settings.data.max_sample_tokens, longest)
+    if settings.data.max_length and context_window(config) is None:
+        row_length = settings.data.max_length  # Such a drafter needs a whole sample in a row.
+    return row_length, anchors_per_row(settings, row_length, trained_share=1)
 
 
 def _open_history(settings: Settings, chat: ChatEncoder, resumed: bool) -> History:

@@ -6,19 +6,19 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, cycle
+from itertools import chain, count, cycle, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asyncdflash.data.packing import PackedRow
+from asyncdflash.data.packing import PackedRow, RowGroup
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer, Ring
 from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.train.data_parallel import DataParallel
-from asyncdflash.train.hidden_states import HiddenStatesSource
+from asyncdflash.train.hidden_states import FillRow, HiddenStatesSource
 from asyncdflash.train.metrics import PendingMetrics
 from asyncdflash.train.micro_batches import empty_rows, split_row
 from asyncdflash.train.plan import Plan
@@ -34,14 +34,10 @@ class _MicroBatchTensors(NamedTuple):
 
 
 class _RowTensors(NamedTuple):
-    """A row as tensors on the host: whole for the target, and in micro-batches for the drafter.
-
-    `sample_tokens` counts its tokens without the padding.
-    """
+    """A row as tensors on the host: whole for the target, and in micro-batches for the drafter."""
 
     tokens: Tensor
     micro_batches: list[_MicroBatchTensors]
-    sample_tokens: int
 
 
 class _RowInFlight(NamedTuple):
@@ -49,6 +45,13 @@ class _RowInFlight(NamedTuple):
 
     row: _RowTensors
     wait_until_written: Callable[[], Awaitable[None]]
+
+
+class _StepSize(NamedTuple):
+    """This process's share of a step: the drafter's rows, and the tokens of their samples."""
+
+    rows: int
+    tokens: int
 
 
 @dataclass(eq=False)
@@ -70,14 +73,14 @@ class Pipeline:
             executor.device.type == "cuda" for executor in self.replicas.executors
         )
         self._rings: list[Ring[_RowInFlight]] = []
-        # The number of rows in each step that is fed but not yet trained. A 0 marks the end.
-        self._fed_step_sizes: deque[int] = deque()
+        # The steps that are fed but not yet trained. One without rows marks the end.
+        self._fed_steps: deque[_StepSize] = deque()
         self._busy_since = 0.0
 
     @property
     def is_starved(self) -> bool:
         """Whether `feed` has yet to get the next step's rows, or to learn that there are none."""
-        return not self._fed_step_sizes
+        return not self._fed_steps
 
     async def warm_up(self, precompiled: Callable[[], Awaitable[None]] | None) -> None:
         """Allocate the rings, and compile and capture on one executor at a time.
@@ -101,7 +104,7 @@ class Pipeline:
 
     async def feed(
         self,
-        rows_of_step: Callable[[int], Awaitable[list[PackedRow] | None]],
+        rows_of_step: Callable[[int], Awaitable[list[RowGroup] | None]],
         first_step: int,
         last_step: int | None,
         validation: Validation | None = None,
@@ -113,15 +116,16 @@ class Pipeline:
         """
         for step in count(first_step):
             is_past_end = last_step is not None and step > last_step
-            rows = None if is_past_end else await rows_of_step(step)
-            self._fed_step_sizes.append(len(rows) if rows else 0)
+            groups = [] if is_past_end else await rows_of_step(step) or []
+            row_count = sum(len(group.rows) for group in groups)
+            self._fed_steps.append(_StepSize(row_count, sum(group.tokens for group in groups)))
             self.changed.notify()
-            if not rows:
+            if not groups:
                 return
-            await self._send(rows, self._rings)
+            await self._send(groups, self._rings)
             if validation and validation.is_due(step):
-                step_anchors = rows[0].anchors.shape[1]
-                await self._send(validation.rows_by_anchors[step_anchors], self._rings[:1])
+                step_anchors = groups[0].rows[0].anchors.shape[1]
+                await self._send(validation.groups_by_anchors[step_anchors], self._rings[:1])
 
     async def step(self, lr: float, weight_decay: float) -> tuple[PendingMetrics, int] | None:
         """Queue the next step's forward passes, backward passes and update on the devices.
@@ -129,30 +133,30 @@ class Pipeline:
         Returns its pending metrics and this process's number of tokens, or None if no step is left.
         """
         await self.changed.until(lambda: not self.is_starved)
-        row_count = self._fed_step_sizes.popleft()
+        row_count, tokens = self._fed_steps.popleft()
         if not row_count:
             return None
         replica_count = len(self._rings)
-        tokens_by_row: list[int] = []
 
         async def train_replica(index: int) -> None:
             """Queue every row of the step that falls to this replica."""
             for _ in range(index, row_count, replica_count):
-                tokens_by_row.append(await self._train_on_next_row(index))
+                await self._train_on_next_row(index)
 
         async with task_group() as tasks:
             for index in range(replica_count):
                 tasks.start_soon(train_replica, index)
         metrics = await self.replicas.update(lr, weight_decay)
-        return metrics, sum(tokens_by_row)
+        return metrics, tokens
 
     async def validate(self, validation: Validation) -> dict[str, float]:
         """Return the mean metrics of the validation's rows, which must be the next that were fed.
 
         They take the training path on the first replica, and their gradient is thrown away.
         """
-        for _ in validation.rows_by_anchors[self.plan.anchors]:
-            await self._train_on_next_row(0)
+        for group in validation.groups_by_anchors[self.plan.anchors]:
+            for _ in group.rows:
+                await self._train_on_next_row(0)
         executor, shard = self.replicas.members[0]
         return await executor.run(shard.replica.finish_validation)
 
@@ -167,23 +171,37 @@ class Pipeline:
         self._busy_since = now
         return {name: round(min(1, seconds / elapsed), 3) for name, seconds in busy_seconds.items()}
 
-    async def _send(self, rows: list[PackedRow], rings: list[Ring[_RowInFlight]]) -> None:
-        """Deal the rows out to the replicas' rings. A row goes to a target once it has a buffer."""
+    async def _send(self, groups: list[RowGroup], rings: list[Ring[_RowInFlight]]) -> None:
+        """Deal the rows out to the replicas' rings. A row goes to a target once it has a buffer.
 
-        def start_writing(row: _RowTensors, buffer: Buffer) -> _RowInFlight:
-            return _RowInFlight(row, self.hidden_states.fill(row.tokens, buffer))
+        As many groups as the targets can read at once take turns, so that all targets have work.
+        """
 
-        for ring, row in zip(cycle(rings), await self.data.run(self._to_tensors, rows)):
-            await ring.send(partial(start_writing, row))
+        def start_writing(row: _RowTensors, fill: FillRow, buffer: Buffer) -> _RowInFlight:
+            return _RowInFlight(row, fill(buffer))
 
-    async def _train_on_next_row(self, replica_index: int) -> int:
-        """Queue forward and backward for a replica's next row; return its tokens, less padding."""
+        source = self.hidden_states
+        next_rings = cycle(rings)
+        tensors = await self.data.run(lambda: [self._to_tensors(group.rows) for group in groups])
+        for first in range(0, len(groups), source.in_flight):
+            at_once = slice(first, first + source.in_flight)
+            writes_by_group = []
+            for group, rows in zip(groups[at_once], tensors[at_once], strict=True):
+                if group.excerpted:
+                    fill = source.read(group.excerpted, self.plan.row_length)
+                else:
+                    fill = partial(source.fill, rows[0].tokens)
+                writes_by_group.append([partial(start_writing, row, fill) for row in rows])
+            for write in filter(None, chain.from_iterable(zip_longest(*writes_by_group))):
+                await next(next_rings).send(write)
+
+    async def _train_on_next_row(self, replica_index: int) -> None:
+        """Queue the forward and the backward pass of a replica's next row."""
         executor, shard = self.replicas.members[replica_index]
         async with self._rings[replica_index].receive() as (buffer, (row, wait_until_written)):
             await wait_until_written()
             for tokens, anchors, start in row.micro_batches:
                 await executor.run(shard.replica.forward_backward, tokens, anchors, buffer, start)
-        return row.sample_tokens
 
     def _to_tensors(self, rows: list[PackedRow]) -> list[_RowTensors]:
         """Split rows into micro-batches, and turn their arrays into tensors: pinned, for a GPU."""
@@ -199,5 +217,5 @@ class Pipeline:
                 _MicroBatchTensors(to_tensor(tokens), to_tensor(anchors), start)
                 for tokens, anchors, start in split_row(row, config, self.plan.micro_batches)
             ]
-            converted.append(_RowTensors(to_tensor(row.tokens), micro_batches, row.used_tokens))
+            converted.append(_RowTensors(to_tensor(row.tokens), micro_batches))
         return converted

@@ -7,10 +7,7 @@ cannot change a resumed run.
 import math
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.limits import MAX_CUT_SHARE
 from asyncdflash.errors import InputError
 from asyncdflash.train.loss import LossConfig, Weighting
 from asyncdflash.train.lr_schedule import LRSchedule, is_warm_start, peak_learning_rate
@@ -25,9 +22,7 @@ _MIN_EPOCH_STEPS = 500
 # many steps.
 _SAMPLES_PER_ROW = 4
 _MIN_PACKED_ROW_LENGTH = 512
-_ROW_LENGTH_MULTIPLE = 128
-# A row that is lengthened for long samples holds this share of the samples without cutting them.
-_UNCUT_SHARE = 0.99
+ROW_LENGTH_MULTIPLE = 128
 
 _TRAINED_TOKENS_PER_ANCHOR = 5
 # The DFlash paper has one anchor for every six tokens of a row.
@@ -55,6 +50,10 @@ class Plan:
     Attributes:
         steps: The length of the run, or None for a stream that has no end.
         row_length: The tokens in a row.
+        context_length: The longest path of the samples that the target reads in chunks, because
+            they are longer than a row or have branches. It is 0 if there are none.
+        rows_per_step: The rows in a step. A long sample's rows are a group, and count as one.
+        group_rows: The mean number of rows in a group.
         anchors: The places for anchors in a row. One block is trained at each anchor.
         packs: Whether several samples share a row.
         micro_batches: The micro-batches among which a row's anchors are divided.
@@ -76,7 +75,9 @@ class Plan:
     seed: int
 
     row_length: int
+    context_length: int = 0
     rows_per_step: int
+    group_rows: float = 1
     anchors: int
     packs: bool = True
     micro_batches: int = 1
@@ -97,6 +98,11 @@ class Plan:
     loss_config: LossConfig = field(default_factory=LossConfig)
     exact_gradient: bool = False
     distills: bool = False
+
+    @property
+    def mean_step_rows(self) -> float:
+        """The number of the drafter's rows in an average step."""
+        return self.rows_per_step * self.group_rows
 
     @property
     def anchor_counts(self) -> list[int]:
@@ -213,45 +219,30 @@ def _curriculum_share(settings: Settings, tuned: bool) -> float:
 def row_shape(
     settings: Settings, longest_sample: int, trained_share: float, packs: bool
 ) -> tuple[int, int]:
-    """Return a row's length in tokens, at most the limit on a sample's, and its number of anchors.
+    """Return the usual row's length in tokens, and its anchors. Long samples may lengthen it.
 
     The anchors grow with `trained_share`, the share of the samples' tokens that have a loss.
     `packs` says whether several samples may share a row.
     """
-    if settings.data.max_length:
-        row_length = settings.data.max_length
+    if settings.data.row_length:
+        row_length = settings.data.row_length
     else:
         wanted = longest_sample
         if packs:
             wanted = max(_MIN_PACKED_ROW_LENGTH, _SAMPLES_PER_ROW * longest_sample)
         if settings.train.batch_tokens:
             wanted = min(wanted, max(longest_sample, settings.train.batch_tokens))
-        row_length = min(settings.data.max_sample_tokens, _round_up(wanted, _ROW_LENGTH_MULTIPLE))
-    return row_length, _anchors_per_row(settings, row_length, trained_share)
+        row_length = min(settings.data.max_sample_tokens, round_up(wanted, ROW_LENGTH_MULTIPLE))
+    return row_length, anchors_per_row(settings, row_length, trained_share)
 
 
-def long_row_shape(
-    settings: Settings, sample_lengths: np.ndarray, trained_share: float
-) -> tuple[int, int] | None:
-    """Return the length and anchors of a row that holds nearly every sample whole.
-
-    Returns None if few enough samples exceed the longest row that `row_shape` would give.
-    """
-    cut_samples = (sample_lengths > settings.data.max_sample_tokens).sum()
-    if cut_samples <= MAX_CUT_SHARE * len(sample_lengths):
-        return None
-    longest_uncut = int(np.quantile(sample_lengths, _UNCUT_SHARE, method="higher"))
-    row_length = _round_up(longest_uncut, _ROW_LENGTH_MULTIPLE)
-    return row_length, _anchors_per_row(settings, row_length, trained_share)
-
-
-def _anchors_per_row(settings: Settings, row_length: int, trained_share: float) -> int:
+def anchors_per_row(settings: Settings, row_length: int, trained_share: float) -> int:
     """Return `train.anchors`, or a default that the row's micro-batches divide evenly."""
     if settings.train.anchors:
         return settings.train.anchors
     anchors_per_token = min(trained_share / _TRAINED_TOKENS_PER_ANCHOR, _MAX_ANCHORS_PER_TOKEN)
     wanted = int(row_length * anchors_per_token)
-    return _round_up(wanted, _ANCHORS_MULTIPLE * count_micro_batches(settings, wanted))
+    return round_up(wanted, _ANCHORS_MULTIPLE * count_micro_batches(settings, wanted))
 
 
 def count_micro_batches(settings: Settings, anchors: int) -> int:
@@ -281,6 +272,6 @@ def check_replicas(rows_per_step: int, row_length: int, replicas: int) -> None:
         )
 
 
-def _round_up(number: int, multiple: int) -> int:
+def round_up(number: int, multiple: int) -> int:
     """Return the smallest positive multiple of `multiple` that is at least `number`."""
     return max(1, math.ceil(number / multiple)) * multiple

@@ -1,6 +1,7 @@
 """The replay buffer from which a live run draws the samples of each step."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -21,14 +22,12 @@ class _Entry:
 class ReplayBuffer:
     """The samples that training may still use: at most `capacity`, each `max_reuse` times.
 
-    `tokens` counts the tokens of all samples in it, and `unused` the samples that are neither
-    drawn yet nor stale.
+    `unused` counts the samples that are neither drawn yet nor stale.
     """
 
     def __init__(self, capacity: int, max_reuse: int) -> None:
         """Start an empty buffer. `capacity` and `unused` count samples, and not tokens."""
         self.capacity = capacity
-        self.tokens = 0
         self.unused = 0
         self._max_reuse = max_reuse
         self._entries: list[_Entry] = []
@@ -44,11 +43,9 @@ class ReplayBuffer:
         has_stale = bool(self._entries) and self._entries[0].is_stale
         if has_stale or len(self) == self.capacity:
             evicted = self._entries.pop(0 if has_stale else int(self._use_counts().argmax()))
-            self.tokens -= len(evicted.sample.ids)
             if evicted.uses == 0 and not evicted.is_stale:
                 self.unused -= 1
         self._entries.append(_Entry(sample))
-        self.tokens += len(sample.ids)
         self.unused += 1
 
     def mark_stale(self) -> None:
@@ -60,9 +57,13 @@ class ReplayBuffer:
     def can_fill_step(self, rows: int, row_length: int, packs: bool) -> bool:
         """Return whether the buffer has enough samples for a step of `rows` rows, or is full.
 
-        Unless the run `packs`, a row takes only one sample.
+        Unless the run `packs`, a row takes only one sample. A longer sample counts as one row.
         """
-        has_enough = self.tokens >= rows * row_length if packs else len(self) >= rows
+        if packs:
+            sizes = (min(len(entry.sample.ids), row_length) for entry in self._entries)
+            has_enough = any(total >= rows * row_length for total in accumulate(sizes))
+        else:
+            has_enough = len(self) >= rows
         return has_enough or len(self) == self.capacity
 
     def draw(
@@ -71,16 +72,17 @@ class ReplayBuffer:
         """Return the samples for each row of a step, and drop those that are now used up.
 
         The least used samples come first, in random order, and none twice. Stale ones come last.
-        Each goes into the emptiest row. Unless the run `packs`, a row takes only one.
+        Each goes into the emptiest row. Unless the run `packs`, a row takes only one. A sample
+        that is longer than a row takes a whole one.
         """
         samples_by_row: list[list[Tokens]] = [[] for _ in range(rows)]
         room_by_row = [row_length] * rows
         misfits = 0
-        is_stale = [entry.is_stale for entry in self._entries]
+        is_stale = np.array([entry.is_stale for entry in self._entries])
         least_used_first = np.lexsort((rng.random(len(self)), self._use_counts(), is_stale))
         for index in least_used_first:
             entry = self._entries[index]
-            length = len(entry.sample.ids)
+            length = min(len(entry.sample.ids), row_length)
             emptiest = room_by_row.index(max(room_by_row))
             if length <= room_by_row[emptiest]:
                 samples_by_row[emptiest].append(entry.sample)
@@ -94,12 +96,10 @@ class ReplayBuffer:
         return samples_by_row
 
     def _count_use(self, entry: _Entry) -> None:
-        """Count one more use of a sample, and keep the totals `unused` and `tokens` right."""
+        """Count one more use of a sample, and keep the total `unused` right."""
         if entry.uses == 0 and not entry.is_stale:
             self.unused -= 1
         entry.uses += 1
-        if entry.uses == self._max_reuse:
-            self.tokens -= len(entry.sample.ids)
 
     def _use_counts(self) -> np.ndarray:
         return np.array([entry.uses for entry in self._entries])

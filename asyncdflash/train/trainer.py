@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from asyncdflash.data.packing import PackedRow
+from asyncdflash.data.packing import RowGroup
 from asyncdflash.errors import ServersLost
 from asyncdflash.events import Busy, Estimated, Record
 from asyncdflash.runtime.distributed import World
@@ -68,7 +68,7 @@ class Trainer:
         if servers_lost and not self.control.stopping:
             raise servers_lost
 
-    async def _rows_of_step(self, step: int) -> list[PackedRow] | None:
+    async def _rows_of_step(self, step: int) -> list[RowGroup] | None:
         """Load a step's rows, and note it: a time budget can no longer change its block size."""
         self._last_fed_step = step
         rows = await self.loader.rows(step, self.plan.anchors_at(step))

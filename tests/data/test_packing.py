@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from asyncdflash.data.excerpts import RowLayout
 from asyncdflash.data.packing import PackedRows, pack_into_rows
 from asyncdflash.data.store.tokens import SampleStore, StoreWriter, Tokens, memory_map
 from asyncdflash.train.replay_buffer import ReplayBuffer
@@ -32,11 +33,13 @@ def test_an_epoch_has_each_token_once_and_a_row_depends_on_its_number_alone(tmp_
             writer.add(sample)
         index = writer.take_index()
         store = SampleStore([(memory_map(file), index)])
-    rows = PackedRows(store, 128, seed=0, pack=True)
-    second = [rows.row(len(rows) + number, 16) for number in range(len(rows))]
+    rows = PackedRows(store, RowLayout(length=128), seed=0, pack=True)
+    second = [rows.group(len(rows) + number, 16).rows[0] for number in range(len(rows))]
     assert np.bincount(np.concatenate([row.tokens[0] for row in second]))[1:].tolist() == sizes
     assert sum(sizes) / (128 * len(rows)) > 0.95
-    again = PackedRows(store, 128, seed=0, pack=True).row(len(rows) + 3, 16)
+    again = (
+        PackedRows(store, RowLayout(length=128), seed=0, pack=True).group(len(rows) + 3, 16).rows[0]
+    )
     assert np.array_equal(again.tokens, second[3].tokens)
     assert np.array_equal(again.anchors, second[3].anchors)
 
@@ -54,7 +57,7 @@ def test_a_replay_uses_each_sample_up_to_its_cap_and_never_twice_in_a_step(lengt
         assert len(set(drawn)) == len(drawn) > 0
         uses.update(drawn)
     assert uses == dict.fromkeys(range(1, len(lengths) + 1), cap)
-    assert replay.tokens == replay.unused == 0
+    assert replay.unused == 0
 
 
 def test_a_full_replay_gives_up_a_used_sample_before_an_unused_one():

@@ -9,7 +9,7 @@ from typing import Any
 
 Stored = dict[str, Any]
 
-FORMAT = 3
+FORMAT = 4
 
 
 def migrate(stored: Stored, version: int, was_unpacked: Callable[[], bool]) -> Stored:
@@ -24,6 +24,8 @@ def migrate(stored: Stored, version: int, was_unpacked: Callable[[], bool]) -> S
         stored = _from_format_1(stored, was_unpacked)
     if version <= 2:
         stored = _from_format_2(stored)
+    if version <= 3:
+        stored = _from_format_3(stored)
     return stored
 
 
@@ -124,3 +126,8 @@ def _from_format_2(stored: Stored) -> Stored:
         if value not in (None, [], {}) and value != defaults.get(name)
     ]
     return stored | {"plan": plan, "given_settings": given_settings}
+
+
+def _from_format_3(stored: Stored) -> Stored:
+    """Record that the target read no sample in chunks: one longer than a row was cut."""
+    return stored | {"plan": stored["plan"] | {"context_length": 0, "group_rows": 1}}

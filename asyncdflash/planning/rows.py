@@ -1,0 +1,104 @@
+"""The rows and the target's reading in a job's epoch, found by laying out some of its samples."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.packing import PackedRows, Samples
+from asyncdflash.data.store.corpus import Corpus
+from asyncdflash.data.store.tree import Tokens
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.planning.lengths import SAMPLE_SIZE, SampleLengths
+from asyncdflash.train.plan import Plan, make_plan, row_shape
+from asyncdflash.train.row_layout import choose_anchors, choose_layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepWork:
+    """What an average training step asks of the target, beside the drafter's rows in its plan.
+
+    A context is the mean number of tokens that come before a token on its path.
+
+    Attributes:
+        packed_rows: The rows of whole samples.
+        prefill_tokens: The tokens of long and branched samples, which are read in chunks.
+    """
+
+    packed_rows: float
+    packed_context: float
+    prefill_tokens: float
+    prefill_context: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochEstimate:
+    """The plan that a run would make, its average step, and the tokens that it need not read."""
+
+    plan: Plan
+    step: StepWork
+    # Those of the system prompts that stay in the KV cache from one sample to the next.
+    shared_tokens: int
+
+
+class _SomeSamples:
+    """A random subset of a job's samples. One that is yet to be written is a prompt and a reply."""
+
+    def __init__(self, kept: Samples, lengths: SampleLengths, is_branched: np.ndarray) -> None:
+        self._kept = kept
+        self._prompts = lengths.prompts
+        self.indexes = np.random.default_rng(0).permutation(len(is_branched))[:SAMPLE_SIZE]
+        self.lengths = lengths.samples[self.indexes].astype(int)
+        self.is_branched = is_branched[self.indexes]
+
+    def __getitem__(self, index: int) -> Tokens:
+        number = int(self.indexes[index])
+        if number < len(self._kept.lengths):
+            return self._kept[number]
+        prompt_length = self._prompts[number - len(self._kept.lengths)]
+        is_reply = np.arange(self.lengths[index]) >= prompt_length
+        # Its ids differ from all other samples', since a shared prompt is not known.
+        return Tokens(np.full(len(is_reply), -1 - index, np.int32), is_reply)
+
+
+def estimate_epoch(
+    settings: Settings, config: DrafterConfig, corpus: Corpus, lengths: SampleLengths, packs: bool
+) -> EpochEstimate:
+    """Plan the rows and the steps as the run would, for samples of the estimated `lengths`."""
+    kept = corpus.kept_samples()
+    written = lengths.prompts + lengths.replies
+    depths = np.concatenate([kept.depths, written])
+    is_branched = np.concatenate([kept.is_branched, np.zeros(len(written), bool)])
+    # Both assume that every reply reaches the length limit that regeneration begins with.
+    longest, share_at_limit = corpus.length_bounds(settings.generate.max_new_tokens)
+    usual_row = row_shape(settings, max(longest, int(depths.max(initial=0))), share_at_limit, packs)
+    layout = choose_layout(settings, config, usual_row[0], depths, is_branched)
+
+    subset = _SomeSamples(kept, lengths, is_branched)
+    rows = PackedRows(subset, layout, settings.train.seed, packs)
+    scale = len(depths) / max(1, len(subset.lengths))
+    anchors = choose_anchors(settings, usual_row, layout, rows)
+    groups = math.ceil(len(rows) * len(depths) / max(1, len(subset.lengths)))
+    plan = make_plan(settings, config.hidden_size, layout.length, anchors, groups)
+    plan = replace(plan, context_length=layout.context_length, group_rows=rows.mean_group_rows)
+
+    is_excerpted = layout.needs_excerpts(lengths.samples, is_branched)
+    whole_lengths = np.minimum(lengths.samples[~is_excerpted], layout.length)
+    long_lengths = lengths.samples[is_excerpted]
+    # Only a loaded target that packs has our KV cache.
+    shared_tokens = int(scale * rows.shared_tokens) if packs and not settings.target.server else 0
+    step_share = plan.rows_per_step / max(1, groups)
+    packed_share = (rows.row_count - rows.excerpt_row_count) / max(1, len(rows))
+    step = StepWork(
+        packed_rows=plan.rows_per_step * packed_share,
+        packed_context=_mean_context(whole_lengths, whole_lengths),
+        prefill_tokens=step_share * (long_lengths.sum() - shared_tokens),
+        prefill_context=_mean_context(long_lengths, depths[is_excerpted]),
+    )
+    return EpochEstimate(plan=plan, step=step, shared_tokens=shared_tokens)
+
+
+def _mean_context(lengths: np.ndarray, depths: np.ndarray) -> float:
+    """Return how many tokens precede the average one: half of its sample's longest path."""
+    return float((lengths * depths.astype(float)).sum() / max(1, 2 * lengths.sum()))

@@ -1,0 +1,110 @@
+"""Choosing the drafter's rows for data with long or branched samples.
+
+With a sliding window, rows stay small whatever the samples' length. A drafter without one needs
+each reply's whole context in the row, so its rows grow, and samples past those are cut.
+"""
+
+import numpy as np
+
+from asyncdflash.config.settings import MAX_PACKED_ROW_TOKENS, Settings
+from asyncdflash.data.chat.limits import MAX_CUT_SHARE
+from asyncdflash.data.excerpts import RowLayout
+from asyncdflash.data.packing import PackedRows
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.train.plan import ROW_LENGTH_MULTIPLE, Plan, anchors_per_row, round_up
+
+# Up to this share of the tokens, or of the rows, long samples leave the usual row as it is.
+_MINOR_SHARE = 0.1
+# The row for data with many long samples. A reply that goes on in a new row repeats its window
+# there, which at the default window is a quarter of this.
+_LONG_ROW_TOKENS = 8192
+# A row that is lengthened for a drafter without a window holds this share of the samples whole.
+_UNCUT_SHARE = 0.99
+
+
+def context_window(config: DrafterConfig) -> int | None:
+    """Return how many tokens back the drafter sees, or None if any layer sees all of them."""
+    return None if config.full_layers else config.sliding_window
+
+
+def layout_of(plan: Plan, config: DrafterConfig) -> RowLayout:
+    """Return the layout of the rows of a run that has its plan."""
+    return _layout(config, plan.row_length, plan.context_length)
+
+
+def choose_layout(
+    settings: Settings,
+    config: DrafterConfig,
+    usual_length: int,
+    depths: np.ndarray,
+    is_branched: np.ndarray,
+) -> RowLayout:
+    """Choose the rows for samples whose longest paths have `depths` tokens.
+
+    Rows keep their `usual_length` if the settings fix it, or if all samples fit.
+    """
+    longest = int(depths.max(initial=0))
+    is_long = depths > usual_length
+    window = context_window(config)
+    if settings.data.row_length or not is_long.any():
+        length = usual_length
+    elif window is None:
+        length = usual_length
+        if is_long.mean() > MAX_CUT_SHARE:
+            uncut = int(np.quantile(depths, _UNCUT_SHARE, method="higher"))
+            limit = settings.data.max_length or MAX_PACKED_ROW_TOKENS
+            length = round_up(min(uncut, limit), ROW_LENGTH_MULTIPLE)
+    else:
+        length = row_length_for_window(config, usual_length, longest)
+        if depths[is_long].sum() > _MINOR_SHARE * depths.sum():
+            wanted = min(longest, max(_LONG_ROW_TOKENS, 2 * window))
+            length = max(length, round_up(wanted, ROW_LENGTH_MULTIPLE))
+    return layout_for(config, length, longest, bool(is_branched.any()))
+
+
+def row_length_for_window(config: DrafterConfig, usual_length: int, longest: int) -> int:
+    """Return the shortest row, from `usual_length` up, for samples of up to `longest` tokens.
+
+    It has room for the drafter's window, and for half as many new tokens.
+    """
+    window = context_window(config)
+    if window is None:
+        return usual_length
+    needed = min(longest, window + max(window // 2, 2 * config.block_size))
+    return usual_length if needed <= usual_length else round_up(needed, ROW_LENGTH_MULTIPLE)
+
+
+def layout_for(config: DrafterConfig, length: int, longest: int, has_branches: bool) -> RowLayout:
+    """Return the layout for rows of `length` tokens, and paths of up to `longest` tokens.
+
+    If a row cannot hold the drafter's window, samples are cut to the row's length.
+    """
+    window = context_window(config)
+    if window is None or window + 2 * config.block_size > length:
+        longest = min(longest, length)
+    return _layout(config, length, longest if longest > length or has_branches else 0)
+
+
+def _layout(config: DrafterConfig, length: int, context_length: int) -> RowLayout:
+    return RowLayout(
+        length=length,
+        context_length=context_length,
+        window=context_window(config),
+        block_size=config.block_size,
+    )
+
+
+def choose_anchors(
+    settings: Settings, usual_row: tuple[int, int], layout: RowLayout, rows: PackedRows
+) -> int:
+    """Return the anchors in a row: those of the `usual_row` (tokens, anchors), if that holds.
+
+    Otherwise they follow from the trained tokens that the rows really have.
+    """
+    usual_length, usual_anchors = usual_row
+    if layout.length == usual_length and rows.excerpt_row_count <= _MINOR_SHARE * rows.row_count:
+        return usual_anchors
+    trained = [
+        np.count_nonzero(row.anchors[1]) for group in rows.some_groups() for row in group.rows
+    ]
+    return anchors_per_row(settings, layout.length, float(np.mean(trained)) / layout.length)

@@ -1,0 +1,82 @@
+"""The rows of long and branched samples, against each of their records laid out alone."""
+
+from collections import Counter
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from asyncdflash.data.excerpts import RowLayout
+from asyncdflash.data.packing import PackedRows, make_excerpt_rows, make_row
+from asyncdflash.data.store.tree import Tokens
+from tests.conversations import random_ids, random_tree
+
+BLOCK = 4
+
+
+class Store(list):
+    lengths = property(lambda self: np.array([len(sample.ids) for sample in self]))
+    is_branched = property(lambda self: np.array([len(sample.branches) > 0 for sample in self]))
+
+
+def blocks(rows, window):
+    """Count all that the drafter is given for each anchor: its context, labels and offset."""
+    found = Counter()
+    for row in rows:
+        for index, labels, offset in row.anchors.T[row.anchors[1] > 0].tolist():
+            context = min(row.tokens[1, index], window - 1) if window else row.tokens[1, index]
+            stop = index + 1 + min(labels, BLOCK)
+            assert context <= index < stop <= row.used_tokens
+            found[row.tokens[:, index - context : stop].tobytes(), labels, offset] += 1
+    return found
+
+
+def blocks_alone(samples, window, limit):
+    rng = np.random.default_rng(0)
+    records = [record for sample in samples for record in sample.sequences()]
+    cut = [Tokens(record.ids[:limit], record.mask[:limit]) for record in records]
+    return blocks([make_row([x], len(x.ids), len(x.ids), rng) for x in cut], window)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(
+    seed=st.integers(0, 1000),
+    segments=st.integers(1, 6),
+    shape=st.sampled_from(
+        [(16, 24, 1000), (16, 64, 1000), (4, 40, 90), (None, 80, 80), (99, 80, 80)]
+    ),
+)
+def test_each_anchor_of_each_record_is_in_one_row_with_its_window(seed, segments, shape):
+    window, length, limit = shape
+    sample = random_tree(seed, segments)
+    layout = RowLayout(length=length, context_length=limit, window=window, block_size=BLOCK)
+    group = make_excerpt_rows(sample, layout, length, np.random.default_rng(0))
+    assert {row.tokens.shape for row in group.rows} <= {(2, length)}
+    assert blocks(group.rows, window) == blocks_alone([sample], window, limit)
+
+
+def test_rows_hold_replies_and_not_tool_output_and_are_equally_full():
+    turn = [False] * 5000 + [True] * 100
+    sample = Tokens(np.zeros(9 * len(turn), np.int32), np.array(9 * turn))
+    layout = RowLayout(length=1300, context_length=10**6, window=201, block_size=BLOCK)
+    rows = make_excerpt_rows(sample, layout, 16, np.random.default_rng(0)).rows
+    assert [row.used_tokens for row in rows] == [900, 900, 900]
+
+
+def test_an_epoch_has_short_samples_whole_and_each_anchor_of_the_others_once():
+    rng = np.random.default_rng(0)
+    prompts = [random_ids(300, rng), random_ids(400, rng), ()]
+    trees = [
+        random_tree(seed, 1 + seed % 3, system_prompt=prompts[seed % 5 % 3]) for seed in range(30)
+    ]
+    layout = RowLayout(length=128, context_length=1000, window=16, block_size=BLOCK)
+    rows = PackedRows(Store(trees), layout, seed=0, pack=True)
+    groups = [rows.group(number, 128) for number in range(len(rows))]
+
+    all_rows = [row for group in groups for row in group.rows]
+    assert blocks(all_rows, 16) == blocks_alone(trees, 16, 1000)
+    assert len(all_rows) == rows.row_count > len(groups)
+    assert {g.excerpted and g.excerpted.shared_prefix for g in groups} == {None, 0, 300, 400}
+    # Small conversations share a row, and their system prompt.
+    assert len(groups) < len(trees)
+    assert sum(group.tokens for group in groups) < sum(len(tree.ids) for tree in trees)
