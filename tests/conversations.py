@@ -1,6 +1,7 @@
 """Random conversations with branches, and rows that are scaled down to suit them."""
 
 import numpy as np
+import torch
 
 from asyncdflash.data.store.tree import Tokens
 from tests import tiny
@@ -40,3 +41,10 @@ def random_tree(seed, segments=5, scale=1, system_prompt=()):
     ids = random_ids(len(mask), rng)
     ids[: len(system_prompt)] = system_prompt
     return Tokens(ids, np.array(mask), np.array(branches, np.int64).reshape(-1, 2))
+
+
+def states_alone(model, record, taps):
+    """Return transformers' hidden states of the tapped layers, and then the LM head's input."""
+    ids = torch.from_numpy(record.ids)[None].long()
+    states = model(ids, output_hidden_states=True, use_cache=False).hidden_states
+    return torch.cat([*(states[tap + 1] for tap in taps), states[-1]], -1)[0]

@@ -11,7 +11,7 @@ from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.train.blocks import lay_out_blocks
 from asyncdflash.train.hidden_states import TargetRunner
 from tests import tiny
-from tests.conversations import random_ids, random_tree, scale_down
+from tests.conversations import random_ids, random_tree, scale_down, states_alone
 from tests.families import save_family
 from tests.forward import probed
 
@@ -40,12 +40,6 @@ def read(runner, sample, shared_prefix=0):
     return group, list(runner.rows_of(group.excerpted, LAYOUT.length))
 
 
-def states_alone(model, record):
-    ids = torch.from_numpy(record.ids)[None].long()
-    states = model(ids, output_hidden_states=True, use_cache=False).hidden_states
-    return torch.cat([*(states[tap + 1] for tap in TAPS), states[-1]], -1)[0]
-
-
 def anchor_losses(drafter, head, row, states):
     """Return the drafter's cross-entropy [anchors] over each anchor's labels."""
     tokens = torch.from_numpy(row.tokens)
@@ -69,7 +63,7 @@ def test_each_anchor_has_the_states_and_the_loss_of_its_record_alone(family, tmp
     for seed, prompt in ((1, SYSTEM_PROMPT), (2, SYSTEM_PROMPT), (6, ())):
         sample = random_tree(seed, segments=4, system_prompt=prompt)
         records = list(sample.sequences())
-        expected = [states_alone(reference, record) for record in records]
+        expected = [states_alone(reference, record, TAPS) for record in records]
         group, rows_states = read(runner, sample, len(prompt))
         assert len(group.rows) > 1
 
