@@ -13,7 +13,8 @@ from asyncdflash.cli.bench_summary import render_benchmark
 from asyncdflash.cli.check_summary import render_check
 from asyncdflash.cli.log import ErrorIgnoringStream, make_logger
 from asyncdflash.cli.progress import Reporter
-from asyncdflash.cli.text import printable
+from asyncdflash.cli.sentences import describe
+from asyncdflash.cli.text import printable, safe_text
 from asyncdflash.config.causes import BadSettings
 from asyncdflash.config.parsing import parse_list
 from asyncdflash.config.settings import Settings
@@ -71,6 +72,10 @@ class CommandRunner:
             case "bench":
                 benched = await asyncdflash.bench(settings, on_event=on_event)
                 self._print_result(render_benchmark(benched))
+            case "push":
+                self._print_result(safe_text(describe(await asyncdflash.push(settings))))
+            case "proxy":
+                await asyncdflash.proxy(settings, on_event=on_event)
             case "eval":
                 evaluated = await asyncdflash.evaluate(settings, on_event=on_event)
                 self._print_result(summary.render_evaluation(evaluated))
@@ -126,6 +131,8 @@ def _load_settings(command: str, given: dict[str, Any]) -> Settings:
     `export` always works on the run in --output. `bench` does if --output is a run's folder and no
     recipe is given.
     """
+    if command == "push":  # It reads nothing of the target, so that need not be given.
+        given = {"target.model": "unused"} | given
     uses_saved_run = command == "export"
     if command == "bench" and "output" in given and "recipe" not in given:
         uses_saved_run = RunDir(Path(given["output"]).expanduser()).settings.is_file()

@@ -91,6 +91,7 @@ _COMMANDS = {
             "target.model",
             "output",
             "serve.concurrency",
+            "serve.push",
         ],
     ),
     "export": _Command(
@@ -101,6 +102,16 @@ _COMMANDS = {
         "Measure the speed of a running server, or of servers that it starts.",
         "--output RUN (--bench.launch RUNTIME | --bench.server URL) [flags]",
         [*_settings_in("bench"), "output", "target.model", "drafter.model", "eval.path"],
+    ),
+    "push": _Command(
+        "Replace the drafter in a running vLLM, without losing a request.",
+        "--drafter.model DRAFTER --serve.url URL",
+        ["drafter.model", "serve.url"],
+    ),
+    "proxy": _Command(
+        "Forward requests to a server, and train its drafter on them.",
+        "--target MODEL --proxy.upstream URL [--proxy.push] [flags]",
+        [*_settings_in("proxy"), "target.model", "target.watch", "drafter.model", "output"],
     ),
     "doctor": _Command(
         "Test this machine: the device layout, copies between devices, and each graph mode.",

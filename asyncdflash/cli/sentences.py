@@ -14,9 +14,12 @@ from asyncdflash.events import (
     Notice,
     Planned,
     Progress,
+    Pushed,
     Received,
+    RolledBack,
     Skipped,
     Stepped,
+    TargetUpdated,
 )
 
 _ACTIVITY_BY_STAGE = {
@@ -73,6 +76,19 @@ def describe(event: Event) -> str:
             return (
                 f"The drafter gains {event.acceptance_length:.2f} tokens per verification on "
                 f"{event.prompts:,} prompts."
+            )
+        case TargetUpdated():
+            source = f" from {event.folder}" if event.folder else ""
+            return f"The target has new weights{source}, after {event.seconds:.1f} s."
+        case Pushed():
+            return (
+                f"{event.url} now drafts with {event.drafter}.\n"
+                f"It paused for {event.pause_seconds:.2f} s."
+            )
+        case RolledBack():
+            return (
+                f"Rolled back {event.drafter}, of acceptance {event.acceptance_length:.2f}.\n"
+                f"With {event.restored} it is {event.restored_acceptance_length:.2f}."
             )
         case Load():
             return (

@@ -17,6 +17,7 @@ SETTINGS_WITH_PATHS = (
     "continue_from",
     "target.model",
     "target.adapter",
+    "target.watch",
     "drafter.model",
     "data.path",
     "data.chat_template",
@@ -29,6 +30,7 @@ SETTINGS_WITH_PATHS = (
 _NEVER_INHERITED = {
     "output",
     "continue_from",
+    "target.watch",
     "drafter.model",
     "train.curriculum",
     "data.path",

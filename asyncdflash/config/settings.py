@@ -99,6 +99,8 @@ class TargetSettings(_Section):
     """Base URLs of vLLM servers that compute the hidden states, in place of a local target."""
     api_key: ApiKey | None = None
     """The API key of target.server. Set it as a variable: other users can see a command line."""
+    watch: Folder | None = None
+    """A folder in which new versions of the target appear. A live run or the proxy takes each."""
 
     # For a pinned commit, the branch or tag that the user gave. None is the default branch.
     _requested_by_commit: dict[str | None, str | None] = PrivateAttr(default_factory=dict)
@@ -125,6 +127,12 @@ class TargetSettings(_Section):
                 "cannot be used with target.server; merge the adapter into the weights that the "
                 "server loads",
                 setting="target.adapter",
+                cause=BadSettings.CONFLICT,
+            )
+        if self.server and self.watch:
+            raise InputError(
+                "cannot be used with target.server; only a target that is loaded here can change",
+                setting="target.watch",
                 cause=BadSettings.CONFLICT,
             )
         if self.server and (self.devices or self.split > 1):
@@ -319,13 +327,36 @@ class EvalSettings(_Section):
 
 
 class ServeSettings(_Section):
-    """What the printed serving commands are chosen for."""
+    """What the printed serving commands are chosen for, and the server that push updates."""
 
     concurrency: Concurrency | None = None
     """Your server's usual number of concurrent requests, which the serving commands are chosen
     for. Default: one command for every load."""
     gguf: Location[Path] | None = None
     """The target as a GGUF file, for llama.cpp's command. Default: target.gguf in its folder."""
+    push: bool = False
+    """Print vLLM's command for a server that accepts asyncdflash push, on loopback."""
+    url: BaseUrl | None = None
+    """The base URL of the running vLLM whose drafter push replaces."""
+
+
+class ProxySettings(_Section):
+    """The proxy, which trains a drafter on the traffic that it carries."""
+
+    upstream: BaseUrl | None = None
+    """The base URL of the server to forward requests to."""
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 8080
+    """The port to listen on."""
+    push: bool = False
+    """Push each improved drafter into the server, and roll back one that it accepts less of."""
+    trial_drafts: PositiveInt = 5000
+    """How many of the server's drafts a pushed drafter is judged by."""
+    max_body_mib: PositiveFloat = 32
+    """Refuse a request whose body is larger than this many MiB."""
+    gpu_memory_gib: PositiveFloat | None = None
+    """The most memory that training may allocate on each GPU. Default: what is free, less 2 GiB."""
 
 
 class BenchSettings(_Section):
@@ -424,6 +455,7 @@ class Settings(BaseSettings):
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     serve: ServeSettings = ServeSettings()
+    proxy: ProxySettings = ProxySettings()
     bench: BenchSettings = BenchSettings()
     plan: PlanSettings = PlanSettings()
     live: LiveSettings = LiveSettings()

@@ -34,7 +34,7 @@ _KUBERNETES_VARIABLE = re.compile(rf"{VARIABLE_PREFIX}([A-Z0-9]+_)*(SERVICE|PORT
 # Three ways to give the length of training, of which only one can apply.
 _TRAINING_LENGTHS = ("train.steps", "train.epochs", "train.minutes")
 # An error never quotes a setting with one of these endings, since its value may hold an API key.
-_SECRET_SUFFIXES = (".api_key", ".server", ".baseline")
+_SECRET_SUFFIXES = (".api_key", ".server", ".baseline", ".url", ".upstream")
 
 
 class SavedRun(NamedTuple):

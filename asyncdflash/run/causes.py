@@ -18,6 +18,8 @@ class RunFault(Enum):
     """Why a run cannot begin or finish."""
 
     PROCESS_IS_BUSY = auto()
+    HAS_ENDED = auto()
+    NOT_LIVE = auto()
     NO_CHECKPOINT = auto()
     TWO_ORIGINS = auto()
     UNREADABLE_ANCESTOR = auto()

@@ -64,20 +64,10 @@ def baselines_to_beat(settings: Settings, step: int) -> list[Baseline]:
     """Return what the export of `step` has to beat: earlier runs' drafters, and this run's best."""
     baselines = earlier_drafters(settings)
     run_dir = RunDir(settings.output)
-    best = best_export(run_dir)
+    best = run_dir.best_export()
     if best and best != run_dir.export(step):
         baselines.append(Baseline.in_folder(best, Role.BEST_EXPORT))
     return baselines
-
-
-def best_export(run_dir: RunDir) -> Path | None:
-    """Return the best of the drafters that the run exported while it trained, if there is one.
-
-    Its folder may be gone: the user may have moved it to a server.
-    """
-    note = run_dir.best_export_note
-    name = note.read_text().strip() if note.is_file() else ""
-    return run_dir.exports / name if name else None
 
 
 def recorded_acceptance(run_dir: RunDir, export: Path) -> float:
@@ -96,7 +86,7 @@ def is_best(settings: Settings, checkpoint: Checkpoint, result: Evaluated | None
     if checkpoint.is_halved:  # The curriculum has trained only half of its block.
         return False
     run_dir = RunDir(settings.output)
-    best = best_export(run_dir)
+    best = run_dir.best_export()
     is_best_export = best == run_dir.export(checkpoint.step)
     if result is None:
         return is_best_export if best else not origin_name(settings)
@@ -185,7 +175,7 @@ def _exported_step(run_dir: RunDir, folder: Path, checkpoint_step: int | None) -
 def _other_exports(run_dir: RunDir, step: int | None) -> list[Baseline]:
     """Return the run's best and final exports, leaving out any that is of `step`."""
     exports = []
-    best = best_export(run_dir)
+    best = run_dir.best_export()
     if best and run_dir.export_step(best) != step:
         exports.append(Baseline.in_folder(best, Role.BEST_EXPORT))
     if reported_step(run_dir.root) not in (None, step) and run_dir.drafter.is_dir():

@@ -17,6 +17,7 @@ from asyncdflash.planning.cost import describe_job
 from asyncdflash.planning.machine import planned_machine, without_gpus
 from asyncdflash.planning.serving import read_serving_setup
 from asyncdflash.report.trackers import check_trackers
+from asyncdflash.run.causes import RunFault
 from asyncdflash.run.claim import check_dump, check_report_output, check_run_output
 from asyncdflash.run.file_run import run_on_files
 from asyncdflash.run.folder import explain_write_errors, locked, make_folder
@@ -31,6 +32,7 @@ from asyncdflash.run.live_run import run_live
 from asyncdflash.run.origin import origin_is_gone
 from asyncdflash.run.results import complete_result_and_report, require_drafts
 from asyncdflash.run.start import check_can_evaluate, find_checkpoint, find_initial_weights
+from asyncdflash.run.update_requests import UpdateRequests
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.modes import ON_SERVER, describe_mode
 from asyncdflash.target.probe import predict_capabilities
@@ -38,15 +40,25 @@ from asyncdflash.train.control import Control
 
 
 async def run(
-    settings: Settings, emit: Emit, control: Control, samples: AsyncIterable[Sample] | None
+    settings: Settings,
+    emit: Emit,
+    control: Control,
+    samples: AsyncIterable[Sample] | None,
+    updates: UpdateRequests,
 ) -> None:
     """Train a drafter: on the stream `samples` if there is one, and otherwise on data.path."""
+    if samples is None and settings.target.watch:
+        raise InputError(
+            "only a live run or the proxy can follow a changing target; leave it unset",
+            setting="target.watch",
+            cause=RunFault.NOT_LIVE,
+        )
     async with _open_job_in_output(settings, emit, trains=True) as job:
         await job.data.run(check_trackers, settings)
         if samples is None:
             await run_on_files(job, control)
         else:
-            await run_live(job, control, samples)
+            await run_live(job, control, samples, updates)
 
 
 async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:

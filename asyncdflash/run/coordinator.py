@@ -12,6 +12,7 @@ import anyio
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.errors import InputError
 from asyncdflash.events import (
     Benched,
     Checked,
@@ -21,12 +22,17 @@ from asyncdflash.events import (
     Exported,
     Finding,
     Generated,
+    TargetUpdated,
 )
+from asyncdflash.run.causes import RunFault
+from asyncdflash.run.update_requests import TargetWeights, UpdateRequests
 from asyncdflash.runtime.tasks import Notifier
 from asyncdflash.train.control import Control
 
 # Events that wait for a slow reader. Beyond these the oldest are dropped.
 _BACKLOG = 4096
+# The coordinators of this process whose runs have begun and not ended.
+_running: set["Coordinator"] = set()
 
 
 class Coordinator:
@@ -50,10 +56,12 @@ class Coordinator:
 
     async def __aenter__(self) -> Self:
         self._control = Control()
+        self._updates = UpdateRequests()
         self._changed = Notifier()
         self._ended = False
         self._tasks = anyio.create_task_group()
         await self._tasks.__aenter__()
+        _running.add(self)
         self._tasks.start_soon(self._work)
         return self
 
@@ -93,6 +101,22 @@ class Coordinator:
         """
         await self._control.checkpoint()
 
+    async def update_target(self, weights: TargetWeights) -> TargetUpdated:
+        """Give a live run's target new weights between two steps, and return once it has them.
+
+        `weights` is a model's folder, or its tensors by the names of transformers' `state_dict`.
+        Tensors are copied, so they may change again after the call. Weights that are incomplete
+        or do not fit raise an `InputError`, and the run goes on with the old ones.
+        """
+        if self._samples is None:
+            raise InputError(
+                "only a live run's target can change; continue_from takes a run on files to "
+                "another target",
+                setting="samples",
+                cause=RunFault.NOT_LIVE,
+            )
+        return await self._updates.submit(weights)
+
     async def _work(self) -> None:
         """Do the whole run. A failure is kept, to be raised in the caller's own task."""
         try:
@@ -100,10 +124,14 @@ class Coordinator:
                 await _import_in_thread("commands")
                 from asyncdflash.run import commands
 
-                await commands.run(self.settings, self._emit, self._control, self._samples)
+                await commands.run(
+                    self.settings, self._emit, self._control, self._samples, self._updates
+                )
         except Exception as error:
             self._error = error
         finally:
+            _running.discard(self)
+            self._updates.close()
             self._ended = True
             self._changed.notify()
 
@@ -133,8 +161,12 @@ async def check(
 ) -> Checked:
     """Read all data, and the target without its weights. `dump` gets each sample's tokens.
 
-    The result's `problems` say why a run would fail.
+    The result's `problems` say why a run would fail. Beside a run, it works in a child process.
     """
+    if _running:
+        from asyncdflash.run.check_process import check_in_child
+
+        return await check_in_child(settings, on_event or _ignore, dump)
     await _import_in_thread("commands")
     from asyncdflash.run import commands
 

@@ -10,9 +10,12 @@ from asyncdflash.errors import InputError
 from asyncdflash.run.finish import finish_live_run
 from asyncdflash.run.inputs import warn_of_leak
 from asyncdflash.run.job import Job
+from asyncdflash.run.live_context import allow_long_samples
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.start import find_starting_point, prepare_folder
+from asyncdflash.run.target_updates import TargetUpdater
 from asyncdflash.run.training import train
+from asyncdflash.run.update_requests import UpdateRequests
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.train.control import Control
 from asyncdflash.train.live import LiveLoader
@@ -20,14 +23,15 @@ from asyncdflash.train.live import LiveLoader
 _DEFAULT_STEPS_BETWEEN_EXPORTS = 200
 
 
-async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -> None:
+async def run_live(
+    job: Job, control: Control, samples: AsyncIterable[Sample], updates: UpdateRequests
+) -> None:
     """Train on `samples` as they come. When they end, export and measure the last drafter."""
     _check_live_settings(job.settings, job.world.size, samples)
     job, start = await find_starting_point(job, live=True)
     settings = job.settings
-    # Rows are sized before any sample comes, so they cannot grow to fit long samples.
-    # A context length of 0 turns that growth off.
-    vocabulary = replace(job.vocabulary, context_length=0)
+    start, longest_sample = await allow_long_samples(job, start)
+    vocabulary = replace(job.vocabulary, context_length=longest_sample)
     chat = await job.data.run(ChatEncoder, settings, job.spec.tokenizer, vocabulary)
     resumes = start.checkpoint is not None
     loader = await job.data.run(LiveLoader, settings, chat, job.data, job.log.emit, resumes)
@@ -41,11 +45,19 @@ async def run_live(job: Job, control: Control, samples: AsyncIterable[Sample]) -
     job = replace(job, evaluator=evaluator)
     export_every = settings.eval.every or _DEFAULT_STEPS_BETWEEN_EXPORTS
     publisher = Publisher(job, loader.held_out, export_every)
+    updater = TargetUpdater(job, control, loader, publisher)
+    await updater.catch_up(resumes)
+
+    async def consume_stream() -> None:
+        await updater.is_current.wait()
+        await loader.consume_stream(samples, control)
 
     async with task_group() as tasks:
-        tasks.start_soon(loader.consume_stream, samples, control)
+        tasks.start_soon(updater.follow, updates)
+        tasks.start_soon(consume_stream)
         checkpoint = await train(job, start, loader, control, publisher)
         tasks.cancel_scope.cancel()
+    updates.close()
     await job.log.record(loader.received())
     if control.stopping:
         return

@@ -4,10 +4,12 @@ To offer a drafter is to emit its `Exported` event, which says whether it is the
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import anyio
 import torch
 
 from asyncdflash.data.chat.prompt import EvalPrompt
@@ -17,10 +19,11 @@ from asyncdflash.eval.baselines import Baseline, Role
 from asyncdflash.events import Evaluated, Exported
 from asyncdflash.report.model_card import model_card
 from asyncdflash.report.verdict import is_improved
-from asyncdflash.run.chain import best_export, earlier_drafters, recorded_acceptance
+from asyncdflash.run.chain import earlier_drafters, recorded_acceptance
 from asyncdflash.run.drafter_folder import DrafterFolder
 from asyncdflash.run.job import Job
 from asyncdflash.runtime.executor import Executor
+from asyncdflash.runtime.streams import wait_for_device
 from asyncdflash.storage.files import write_text
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.train.checkpoint.stored import Checkpoint
@@ -39,12 +42,16 @@ class Publisher:
         self.prompts = prompts
         # If None, nothing is exported before the end.
         self.every = every
+        # If so, what was measured earlier was measured on other weights.
+        self.target_has_changed = False
         self._job = job
         self._log = job.log
         self._run_dir = job.run_dir
         self._evaluator = job.evaluator
         self._disk = job.data
         self._has_warned_of_leak = False
+        self._measuring = anyio.Lock()
+        self._first_attempt = anyio.CancelScope()
 
     async def follow(self, checkpointer: Checkpointer, eval_executor: Executor) -> None:
         """Export and measure the newest checkpoint whenever one is due, until cancelled.
@@ -59,10 +66,25 @@ class Publisher:
         while self.every:
             due_step = (last_step // self.every + 1) * self.every
             await checkpointer.control.changed.until(lambda: checkpointer.saved.step >= due_step)  # noqa: B023
-            prompts = await self._job.data.run(self.prompts)
-            last_step = checkpointer.saved.step
-            if reason := await self._publish(checkpointer.saved, prompts):
-                self._log.notice(f"step {last_step} is not offered: {reason}")
+            async with self._measuring:
+                with anyio.CancelScope() as self._first_attempt:
+                    last_step = await self._publish_newest(checkpointer)
+            if self._first_attempt.cancelled_caught:
+                async with self._measuring:
+                    last_step = await self._publish_newest(checkpointer)
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Measure nothing during the block, so that no comparison spans two versions of the target.
+
+        A measurement that is under way starts again afterwards. That second attempt is waited for,
+        or a target that changes often would never get a drafter.
+        """
+        self._first_attempt.cancel()
+        async with self._measuring:
+            if executor := self._evaluator.executor:
+                await executor.run(wait_for_device, executor.device)
+            yield
 
     def export(self, checkpoint: Checkpoint) -> Path:
         """Write the checkpoint's drafter to drafters/step-N unless it is there, and return that."""
@@ -86,10 +108,20 @@ class Publisher:
             self._has_warned_of_leak = True
         baselines = await self._disk.run(self._baselines_of, folder)
         improved = await self._beats(evaluated, baselines, prompts) if evaluated else not baselines
-        if improved:
-            await self._disk.run(write_text, self._run_dir.best_export_note, f"{folder.name}\n")
-        await self._disk.run(self._prune_exports, folder)
-        await self._log.record(Exported(step=step, drafter=folder, improved=improved))
+        # A drafter that is noted as the best must also be announced.
+        with anyio.CancelScope(shield=True):
+            if improved:
+                await self._disk.run(write_text, self._run_dir.best_export_note, f"{folder.name}\n")
+            await self._disk.run(self._prune_exports, folder)
+            await self._log.record(Exported(step=step, drafter=folder, improved=improved))
+
+    async def _publish_newest(self, checkpointer: Checkpointer) -> int:
+        """Offer the newest checkpoint, or say why that cannot be done. Return its step."""
+        prompts = await self._job.data.run(self.prompts)
+        checkpoint = checkpointer.saved
+        if reason := await self._publish(checkpoint, prompts):
+            self._log.notice(f"step {checkpoint.step} is not offered: {reason}")
+        return checkpoint.step
 
     async def _publish(self, checkpoint: Checkpoint, prompts: list[EvalPrompt]) -> str | None:
         """Export, measure and offer a checkpoint. If that cannot be done now, return the reason."""
@@ -143,6 +175,9 @@ class Publisher:
         if baseline.role is not Role.BEST_EXPORT:
             self._log.notice(f"no drafter is improved until it can be compared with {problem}")
             return math.inf
+        if self.target_has_changed:
+            self._log.notice(f"the target has changed, so nothing is left to beat of {problem}")
+            return 0
         self._log.notice(f"the drafter has to beat the recorded acceptance of {problem}")
         return await self._disk.run(recorded_acceptance, self._run_dir, Path(baseline.folder))
 
@@ -151,7 +186,7 @@ class Publisher:
 
         That is this run's best export or, until there is one, the earlier runs' drafters.
         """
-        best = best_export(self._run_dir)
+        best = self._run_dir.best_export()
         if best is None:
             return earlier_drafters(self._job.settings)
         return [] if best == folder else [Baseline.in_folder(best, Role.BEST_EXPORT)]
@@ -164,7 +199,7 @@ class Publisher:
             step = run_dir.export_step(folder)
             if step is not None:
                 by_step[step] = folder
-        kept = (best_export(run_dir), newest)
+        kept = (run_dir.best_export(), newest)
         for step in sorted(by_step)[:-_KEPT_EXPORTS]:
             if by_step[step] not in kept:
                 self._drafter(by_step[step]).remove_if_untouched()

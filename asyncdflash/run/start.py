@@ -20,10 +20,12 @@ from asyncdflash.run.job import Job
 from asyncdflash.run.log import Warn
 from asyncdflash.run.origin import InitialWeights
 from asyncdflash.run.rehearsal import rehearse
+from asyncdflash.run.target_version import TargetVersion
 from asyncdflash.storage.files import atomic_write, remove
 from asyncdflash.storage.migrations.run_folder import is_saved_recipe
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.target.identity import IdentityPart, is_same_setting
 from asyncdflash.target.probe import predict_capabilities
 from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from asyncdflash.train.checkpoint.resume import given_settings, settings_to_resume_with
@@ -53,6 +55,12 @@ async def find_checkpoint(job: Job) -> tuple[Job, Checkpoint | None]:
     )
     if checkpoint is None:
         return job, None
+    if await job.data.run(_is_updated_in_place, settings):
+        # The record of the last update, and not the checkpoint, says which weights it should have.
+        parts = {
+            part: value for part, value in checkpoint.target.items() if part != IdentityPart.WEIGHTS
+        }
+        checkpoint = replace(checkpoint, target=parts)
     resumed = await job.log.with_notices(partial(settings_to_resume_with, checkpoint, settings))
     # Later checkpoints record what this command set, so that it can be repeated once it is done.
     checkpoint = replace(checkpoint, given_settings=given_settings(settings))
@@ -147,6 +155,14 @@ async def _begin_new_run(job: Job, live: bool) -> StartingPoint:
     weights = await job.data.run(initial.read)
     await job.on_leader(partial(initial.keep_copies, job.drafter_dtype))
     return StartingPoint(initial.config, weights=weights)
+
+
+def _is_updated_in_place(settings: Settings) -> bool:
+    """Return whether the run takes new versions of its target from target.model's own folder."""
+    version = TargetVersion.load(RunDir(settings.output))
+    sources = [settings.target.watch, version.folder if version else None]
+    model = settings.target.model
+    return any(is_same_setting("target.model", str(source), model) for source in sources if source)
 
 
 def _first_release_did_not_pack(job: Job) -> bool:

@@ -126,6 +126,15 @@ class RunDir:
         """A file that holds the folder name of the best drafter in `exports`."""
         return self.exports / "best"
 
+    def best_export(self) -> Path | None:
+        """Return the best of the drafters that the run exported while it trained, if any.
+
+        Its folder may be gone: the user may have moved it to a server.
+        """
+        note = self.best_export_note
+        name = note.read_text().strip() if note.is_file() else ""
+        return self.exports / name if name else None
+
     @property
     def metrics(self) -> Path:
         return self.root / "metrics.jsonl"
@@ -169,6 +178,11 @@ class RunDir:
     def commits(self) -> Path:
         """The commits on the Hub that the run's target and adapter are pinned to."""
         return self.write_records / "commits.json"
+
+    @property
+    def target_version(self) -> Path:
+        """The record of the last update of a live run's target."""
+        return self.write_records / "target-version.json"
 
     @property
     def run_id(self) -> Path:

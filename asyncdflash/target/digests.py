@@ -64,7 +64,7 @@ def weights_digest(folder: Path, patterns: Iterable[str]) -> str:
 
     `patterns` are globs for the weight files, in the loader's order of preference.
     """
-    files = [path for path in _weight_files(folder, patterns) if path.is_file()]
+    files = [path for path in weight_files(folder, patterns) if path.is_file()]
     return digest(_sampled_digest(path, _file_version(path)) for path in files)
 
 
@@ -81,7 +81,7 @@ def format_1_weights_digest(folders: Iterable[Path]) -> str:
     return digest(samples)
 
 
-def _weight_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
+def weight_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
     """Return the weight files that config.json names, or else those of the first matching glob.
 
     So a GGUF that is put beside safetensors changes nothing. An index stands for its shards.

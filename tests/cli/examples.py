@@ -17,9 +17,12 @@ from asyncdflash.events import (
     Notice,
     Planned,
     Progress,
+    Pushed,
     Received,
+    RolledBack,
     Skipped,
     Stepped,
+    TargetUpdated,
 )
 
 CHECKED = Checked(
@@ -99,6 +102,16 @@ def stepped(step: int, loss: float = 2.5) -> Stepped:
 GENERATED = Generated(replies=Path("r.jsonl"), conversations=9, written=4, tokens=99, failed=0)
 
 ONE_OF_EACH_EVENT = [
+    TargetUpdated(step=5, version=1, folder=Path("rl/step-1"), seconds=2.5),
+    Pushed(
+        drafter=Path("runs/a/drafters/step-200"), url="http://127.0.0.1:8000", pause_seconds=0.1
+    ),
+    RolledBack(
+        drafter=Path("runs/a/drafters/step-400"),
+        restored=Path("runs/a/drafters/step-200"),
+        acceptance_length=2.5,
+        restored_acceptance_length=3.0,
+    ),
     Progress(stage="generate", done=5, total=9, unit="replies"),
     Notice(message="the data has changed."),
     CHECKED,

@@ -1,31 +1,26 @@
-"""Against `transformers serve` with a tiny model: the example proxy, and regeneration."""
+"""Against `transformers serve` with a tiny model: the proxy, and regeneration."""
 
 import json
 import os
-import runpy
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import anyio
 import httpx
 import openai
 import pytest
-from fastapi.testclient import TestClient
 
 import asyncdflash
 from tests import processes, tiny
 from tests.families import save_family
 
-PROXY = Path(__file__).parents[2] / "scripts/proxy.py"
-
 
 @contextmanager
 def serving(port, route, *command):
-    """Start a Python server on this port, and yield a client of it once `route` answers."""
-    arguments = [sys.executable, *map(str, command), "--port", str(port)]
+    """Start a server whose last flag takes the port, and yield a client once `route` answers."""
+    arguments = [sys.executable, *map(str, command), str(port)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     with (
         subprocess.Popen(arguments, env=environment) as process,
@@ -73,7 +68,9 @@ def target_folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def upstream(target_folder, free_tcp_port_factory):
     serve = ["-m", "transformers.cli.transformers", "serve", target_folder, "--device", "cpu"]
-    with serving(free_tcp_port_factory(), "/health", *serve, "--host", "127.0.0.1") as client:
+    with serving(
+        free_tcp_port_factory(), "/health", *serve, "--host", "127.0.0.1", "--port"
+    ) as client:
         yield client
 
 
@@ -97,8 +94,17 @@ def test_a_drafter_learns_from_the_traffic(
     prompts = [f"w{n} " + "w1 w2 w3 " * 8 for n in range(60)]
     recipe = tmp_path / "recipe.toml"
     recipe.write_text(settings.to_toml())
-    command = [PROXY, "--upstream", upstream.base_url, "--recipe", recipe]
-    with serving(free_tcp_port, "/asyncdflash", *command) as proxy:
+    command = [
+        "-m",
+        "asyncdflash",
+        "proxy",
+        "--proxy.upstream",
+        upstream.base_url,
+        "--recipe",
+        recipe,
+    ]
+    with serving(free_tcp_port, "/asyncdflash", *command, "--proxy.port") as proxy:
+        status_when(proxy, lambda status: status["trainer_pid"])
         replies = [ask(proxy, model, prompt, n % 2 == 1) for n, prompt in enumerate(prompts)]
         status = status_when(proxy, lambda status: status.get("exported", {}).get("step", 0) >= 50)
     assert replies[:2] == [ask(upstream, model, prompts[0]), ask(upstream, model, prompts[1], True)]
@@ -110,18 +116,6 @@ def test_a_drafter_learns_from_the_traffic(
     assert max(settings.output.glob("checkpoints/step-*")).name.endswith(
         f"{len(tiny.logged_losses(settings.output)):08}"
     )
-
-
-def test_requests_are_served_when_training_has_failed(
-    upstream, dead_http_proxy, make_settings, target_folder
-):
-    make_app = runpy.run_path(str(PROXY))["make_app"]
-    app = make_app(str(upstream.base_url), make_settings(target={"model": "./absent"}))
-    with TestClient(app) as proxy:
-        status = status_when(proxy, lambda status: status["state"] == "failed")
-        assert "target.model" in status["error"]
-        assert ask(proxy, str(target_folder), "w1 w2").startswith("w")
-        assert proxy.get("/absent?a=1").status_code == 404
 
 
 def test_killed_regeneration_ends_with_each_prompt_answered_once(

@@ -1,0 +1,143 @@
+"""`proxy.push`: pushing each improved drafter, and judging it by the server's own acceptance."""
+
+from itertools import count
+from pathlib import Path
+
+import anyio
+
+from asyncdflash.benchmark.counters import DraftCounts, parse_counters
+from asyncdflash.errors import InputError, RunError
+from asyncdflash.events import Emit, Notice, RolledBack
+from asyncdflash.online.causes import PushFault
+from asyncdflash.online.metrics import Metrics
+from asyncdflash.online.server import DrafterServer, ServedDrafter
+
+_POLL_SECONDS = 0.5
+# The server's drafter is asked for in every so many polls. That call passes through its engine.
+_POLLS_PER_RESTART_CHECK = 10
+_RETRY_SECONDS = 10.0
+# A pushed drafter stays unless its acceptance length is below this share of the one before it.
+_MIN_SHARE_TO_STAY = 0.97
+
+
+class _ServerChanged(Exception):
+    """The server has restarted, or someone else has pushed, so a measurement is void."""
+
+
+class Pusher:
+    """Keeps the best drafter in the server. One is on trial at a time, and then the newest.
+
+    Attributes:
+        error: Why the last push or measurement failed, until one succeeds.
+    """
+
+    def __init__(
+        self, server: DrafterServer, trial_drafts: int, metrics: Metrics, emit: Emit
+    ) -> None:
+        self.error: str | None = None
+        self._server = server
+        self._trial_drafts = trial_drafts
+        self._metrics = metrics
+        self._emit = emit
+        # The drafter that waits for its trial, and the last that passed one.
+        self._candidate: Path | None = None
+        self._kept: Path | None = None
+        self._instance: str | None = None
+
+    def propose(self, drafter: Path) -> None:
+        """Queue a drafter for its trial, in place of any that waits."""
+        self._candidate = drafter.absolute()
+
+    async def run(self) -> None:
+        """Measure the server and try each candidate, until cancelled. A failure is a notice."""
+        while True:
+            try:
+                await self._measure_and_try()
+            except _ServerChanged:
+                continue
+            except (InputError, RunError) as error:
+                self._metrics.push_failures.inc()
+                if str(error) != self.error:
+                    self._emit(Notice(message=f"proxy.push has failed, and goes on: {error}"))
+                self.error = str(error)
+                await anyio.sleep(_RETRY_SECONDS)
+
+    async def _measure_and_try(self) -> None:
+        """Measure the served drafter, and then give the candidate, if there is one, its trial."""
+        served = await self._server.drafter()
+        if served.instance != self._instance:
+            # A server that has restarted is back on the drafter of its command line.
+            self._instance = served.instance
+            self._candidate = self._candidate or self._kept
+        acceptance = await self._measure(served)
+        while candidate := self._candidate:
+            try:
+                if candidate != served.folder:
+                    served, acceptance = await self._try(candidate, served, acceptance)
+            except (InputError, RunError) as error:
+                if error.cause is not PushFault.UNREACHABLE:
+                    self._forget(candidate)  # It would only fail again.
+                raise
+            self._forget(candidate)
+
+    def _forget(self, candidate: Path) -> None:
+        """Take a drafter off the queue, unless a newer one has taken its place."""
+        if self._candidate == candidate:
+            self._candidate = None
+
+    async def _try(
+        self, candidate: Path, old: ServedDrafter, old_acceptance: float
+    ) -> tuple[ServedDrafter, float]:
+        """Push a drafter, and keep it or roll it back. Return the winner, with its acceptance."""
+        new = await self._swap(await self._server.stage(candidate))
+        new_acceptance = await self._measure(new)
+        if new_acceptance < _MIN_SHARE_TO_STAY * old_acceptance:
+            # The traffic may only have become harder, so the old drafter is measured again.
+            await self._swap(old.ticket)
+            old_acceptance = await self._measure(old)
+            if new_acceptance < _MIN_SHARE_TO_STAY * old_acceptance:
+                rolled_back = RolledBack(
+                    drafter=candidate,
+                    restored=old.folder,
+                    acceptance_length=new_acceptance,
+                    restored_acceptance_length=old_acceptance,
+                )
+                self._emit(rolled_back)
+                return old, old_acceptance
+            await self._swap(new.ticket)
+        self._kept = candidate
+        return new, new_acceptance
+
+    async def _swap(self, ticket: str) -> ServedDrafter:
+        self._emit(await self._server.swap(ticket))
+        return await self._server.drafter()
+
+    async def _measure(self, served: ServedDrafter) -> float:
+        """Wait for a trial's worth of drafts by `served`, and return their acceptance length."""
+        first = await self._draft_counts()
+        self.error = None
+        for poll in count(1):
+            await anyio.sleep(_POLL_SECONDS)
+            last = await self._draft_counts()
+            drafts = last.verifications - first.verifications
+            is_enough = drafts >= self._trial_drafts
+            is_check_due = is_enough or poll % _POLLS_PER_RESTART_CHECK == 0
+            if is_check_due and await self._server.drafter() != served:
+                raise _ServerChanged
+            if is_enough:
+                break
+        acceptance = 1 + (last.accepted - first.accepted) / drafts
+        self._metrics.server_acceptance.set(acceptance)
+        return acceptance
+
+    async def _draft_counts(self) -> DraftCounts:
+        """Return the server's counts of drafts since it started."""
+        page = await self._server.fetch("/metrics")
+        counters = parse_counters(page.text)
+        if "spec_decode_num_drafts" not in counters:
+            raise RunError(
+                f"{self._server.url}/metrics counts no drafts, so a push could not be judged; "
+                "start the server without --disable-log-stats",
+                cause=PushFault.NO_METRICS,
+            )
+        return DraftCounts.from_counters(counters)
