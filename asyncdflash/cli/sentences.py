@@ -82,8 +82,8 @@ def describe(event: Event) -> str:
             return f"The target has new weights{source}, after {event.seconds:.1f} s."
         case Pushed():
             return (
-                f"{event.url} now drafts with {event.drafter}.\n"
-                f"It paused for {event.pause_seconds:.2f} s."
+                f"Pushed {event.drafter} to {event.url}.\n"
+                f"The server paused for {event.pause_seconds:.2f} s."
             )
         case RolledBack():
             return (
