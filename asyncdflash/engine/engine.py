@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asyncdflash.config.settings import GraphMode
+from asyncdflash.data.store.tree import shared_length
 from asyncdflash.engine.kv_cache import allocate_kv_cache, allocate_recurrent_states
 from asyncdflash.engine.model_runner import ForwardBatch, PagedRunner, SequentialRunner
 from asyncdflash.engine.request import Request
@@ -18,6 +19,7 @@ from asyncdflash.engine.sampler import Sampler
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.scheduler import Scheduler
 from asyncdflash.engine.sizing import PREFILL_CHUNK_LEN, Demand, fit_engine
+from asyncdflash.engine.snapshots import Snapshots
 from asyncdflash.ops.logits import scale_and_softcap
 from asyncdflash.ops.paged_attention import PagedBatch
 from asyncdflash.ops.recurrent_state import RecurrentBatch
@@ -36,6 +38,10 @@ _CAPTURE_SIZES = (2, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64), *range(1
 _MIN_COMPILED_BATCH_SIZE = 2
 # Dequantising takes this many times a matrix's unquantised size, in CUDA graphs and prefill.
 _DEQUANTISED_COPIES = 4
+# A shorter prompt is read again sooner than its snapshot is copied.
+_MIN_SNAPSHOT_TOKENS = 512
+# The next turn's prompt may lack this many last tokens of this one, such as an opening <think>.
+_SNAPSHOT_MARGIN_TOKENS = 32
 
 
 class _Chunk(NamedTuple):
@@ -116,6 +122,9 @@ class Engine:
             ring_pages=shape.ring_pages,
             num_window_pages=shape.num_window_pages,
         )
+        has_rings = shape.ring_pages * shape.page_size < shape.max_model_len
+        ring_layers = [layer for layer in kv_cache if has_rings and layer.ring_pages]
+        self._snapshots = Snapshots(ring_layers, states)
         self._sampler = Sampler(sampling, num_seq_indices, shape.max_model_len, self._device)
 
         # The decode step's CUDA graphs, by query length and then by batch size.
@@ -135,7 +144,9 @@ class Engine:
         return not (self.scheduler.waiting or self.scheduler.running)
 
     def add(self, requests: Iterable[Request]) -> None:
-        self.scheduler.waiting.extend(requests)
+        """Queue requests. One that `follows` another is prefilled only from where they part."""
+        for request in requests:
+            self.scheduler.add(request, self._rewind_cache_for(request))
 
     def warm_up(self, query_len: int | None = None, max_num_seqs: int | None = None) -> None:
         """Compile the layers, and capture a decode step's CUDA graph for each batch size.
@@ -200,35 +211,77 @@ class Engine:
         ):
             # With async scheduling, a request may have finished after this step was queued.
             if not request.done and request.append_tokens(padded_tokens[:count]):
-                self.scheduler.remove(request)
+                self.scheduler.finish(request)
                 finished.append(request)
         return finished
 
-    def _prefill_requests(self, requests: list[Request]) -> None:
-        """Prefill all but each request's last token, which is the next decode step's input."""
-        seq_indices = [self.scheduler.running[request] for request in requests]
-        self._sampler.add_requests(seq_indices, requests)
-        lengths = {self.scheduler.running[request]: len(request) - 1 for request in requests}
-        for chunks in self._plan_prefill_passes(lengths):
+    def _rewind_cache_for(self, request: Request) -> int:
+        """Return how many tokens a request can take over from the one that it follows.
+
+        That one's cache is put back to where it had read just those.
+        """
+        previous = request.follows
+        if previous is None or previous not in self.scheduler.parked:
+            return 0
+        seq_index = self.scheduler.parked[previous]
+        num_computed = int(self.scheduler.num_computed_tokens[seq_index])
+        cached_ids = np.array(previous.prompt + previous.reply)[:num_computed]
+        # The prompt's last token is the first decode step's input.
+        num_shared = shared_length(cached_ids, np.array(request.prompt[:-1]))
+        if num_shared == num_computed or not self._snapshots.are_needed:
+            return num_shared
+        return self._snapshots.restore(seq_index, max_position=num_shared)
+
+    def _prefill_requests(self, starts: dict[Request, int]) -> None:
+        """Prefill each request from its start, up to its last token: the next decode step's input.
+
+        The prefill of a request that another will follow pauses for a snapshot, if one is needed.
+        """
+        scheduler = self.scheduler
+        seq_indices = [scheduler.running[request] for request in starts]
+        self._sampler.add_requests(seq_indices, list(starts))
+        to_snapshot: dict[int, range] = {}
+        to_end: dict[int, range] = {}
+        for seq_index, (request, start) in zip(seq_indices, starts.items(), strict=True):
+            pause = len(request.prompt) - _SNAPSHOT_MARGIN_TOKENS
+            is_worthwhile = request.keeps_cache and pause >= max(start, _MIN_SNAPSHOT_TOKENS)
+            if is_worthwhile and self._snapshots.are_needed:
+                to_snapshot[seq_index] = range(start, pause)
+            to_end[seq_index] = range(
+                pause if seq_index in to_snapshot else start, len(request) - 1
+            )
+
+        # A snapshot is void once its sequence has been freed, or has gone to another conversation.
+        snapshots = self._snapshots.by_sequence
+        begun = {scheduler.running[request] for request, start in starts.items() if start == 0}
+        for seq_index in list(snapshots):
+            if seq_index in begun or not scheduler.ring_pages_of(seq_index):
+                del snapshots[seq_index]
+
+        for chunks in self._plan_prefill_passes(to_snapshot):
+            self._prefill(*self._prepare_inputs(chunks))
+        for seq_index, positions in to_snapshot.items():
+            self._snapshots.save(seq_index, positions.stop, scheduler.ring_pages_of(seq_index))
+        for chunks in self._plan_prefill_passes(to_end):
             self._prefill(*self._prepare_inputs(chunks))
 
-    def _plan_prefill_passes(self, lengths: dict[int, int]) -> Iterator[list[_Chunk]]:
+    def _plan_prefill_passes(self, spans: dict[int, range]) -> Iterator[list[_Chunk]]:
         """Cut prompts into chunks of a fixed length, and yield the chunks of each forward pass.
 
-        `lengths` maps a sequence index to its number of tokens to prefill. A pass is limited both
-        in its total of tokens and in the tokens of any one sequence.
+        `spans` maps a sequence index to the positions to prefill. A pass is limited both in its
+        total of tokens and in the tokens of any one sequence.
         """
         max_chunks = self.shape.max_num_batched_tokens // PREFILL_CHUNK_LEN
         max_chunks_per_seq = self.shape.max_prefill_tokens_per_seq // PREFILL_CHUNK_LEN
-        next_positions = {seq_index: 0 for seq_index, length in lengths.items() if length}
+        next_positions = {seq_index: span.start for seq_index, span in spans.items() if span}
         while next_positions:
             chunks: list[_Chunk] = []
             for seq_index, start in list(next_positions.items()):
                 chunk_budget = min(max_chunks - len(chunks), max_chunks_per_seq)
-                stop = min(lengths[seq_index], start + chunk_budget * PREFILL_CHUNK_LEN)
+                stop = min(spans[seq_index].stop, start + chunk_budget * PREFILL_CHUNK_LEN)
                 for first_position in range(start, stop, PREFILL_CHUNK_LEN):
                     chunks.append(_Chunk(seq_index, first_position, start, stop))
-                if stop == lengths[seq_index]:
+                if stop == spans[seq_index].stop:
                     del next_positions[seq_index]
                 else:
                     next_positions[seq_index] = stop

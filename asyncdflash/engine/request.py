@@ -14,6 +14,12 @@ class Request:
     max_tokens: int  # The most tokens that the reply may have.
     end_ids: tuple[int, ...] = ()
     seed: int = 0
+    # While this is set, an engine keeps the finished request's cache for one that `follows` it.
+    keeps_cache: bool = False
+    # A finished request whose tokens this one's prompt begins with, or nearly so.
+    follows: "Request | None" = field(default=None, repr=False)
+    # When its conversation came to the engine. Earlier ones run first, and are preempted last.
+    arrival: int = 0
     reply: list[int] = field(default_factory=list)
     # How many tokens each step added to the reply.
     tokens_per_step: list[int] = field(default_factory=list)

@@ -1,7 +1,10 @@
 """Continuous batching: which requests run, and which pages of the KV cache each one holds."""
 
 import math
+from bisect import insort_left, insort_right
 from collections import deque
+from collections.abc import Iterator
+from operator import attrgetter
 
 import numpy as np
 
@@ -13,12 +16,16 @@ _WATERMARK = 0.04
 # ones, because the prefill of a single prompt costs as much as a whole decode step.
 _MIN_PREFILL_GROUP = 1 / 16
 
+_by_arrival = attrgetter("arrival")
+
 
 class Scheduler:
     """A first-come-first-served scheduler that also allocates the KV cache's pages.
 
-    When pages run out, the newest request is preempted: it gives up its pages, and is later
-    prefilled again from its first token.
+    When pages run out, the request of the newest conversation is preempted: it gives up its pages,
+    and is later prefilled again from its first token.
+
+    Between two turns, a conversation is *parked*: its sequence keeps its pages and does not run.
 
     There are two pools of pages. The *window pages*, numbered 1 to `num_window_pages`, exist in all
     layers. The others exist only in the full-attention layers. A sliding-window layer reuses the
@@ -40,8 +47,11 @@ class Scheduler:
         self._num_window_pages = num_window_pages
 
         self.waiting: deque[Request] = deque()
-        self.running: dict[Request, int] = {}  # Each request's sequence index, oldest first.
+        # Each request's sequence index. A parked request is finished, or is waiting.
+        self.running: dict[Request, int] = {}
+        self.parked: dict[Request, int] = {}
         self.num_preemptions = 0
+        self._num_arrivals = 0
 
         # These arrays are indexed by sequence. Index 0 and page 0 are kept for a batch's padding.
         max_pages_per_seq = math.ceil(max_model_len / page_size)
@@ -54,11 +64,30 @@ class Scheduler:
         self._free_window_pages = list(range(num_window_pages, 0, -1))
         self._free_full_only_pages = list(range(num_pages, num_window_pages, -1))
 
-    def schedule(self, query_len: int, max_num_batched_tokens: int) -> list[Request]:
+    def add(self, request: Request, num_reused_tokens: int = 0) -> None:
+        """Queue a request, which reuses that many tokens of the parked one that it `follows`."""
+        previous = request.follows
+        request.follows = None  # A chain of turns would keep all their prompts in memory.
+        self._num_arrivals += 1
+        request.arrival = previous.arrival if previous else self._num_arrivals
+        insort_right(self.waiting, request, key=_by_arrival)
+        if previous in self.parked:
+            seq_index = self.parked.pop(previous)
+            if num_reused_tokens:
+                self.parked[request] = seq_index
+                self.num_computed_tokens[seq_index] = num_reused_tokens
+            else:
+                self._free_sequence(seq_index)
+
+    def schedule(self, query_len: int, max_num_batched_tokens: int) -> dict[Request, int]:
         """Allocate pages for a step of `query_len` tokens a sequence, and admit waiting requests.
 
-        Returns the newly admitted requests, which the caller must prefill.
+        Returns the newly admitted requests, each with the position from which the caller must
+        prefill it.
         """
+        for request in [request for request in self.parked if request.done]:
+            if not request.keeps_cache:
+                self._free_sequence(self.parked.pop(request))
         preemptions_before = self.num_preemptions
         seq_indices = self.running_seq_indices()
         capacities = self._num_held_pages[seq_indices] * self._page_size
@@ -68,12 +97,14 @@ class Scheduler:
             while self._num_held_pages[seq_index] and not self._try_allocate(seq_index, query_len):
                 self._preempt_newest()
         if self.num_preemptions > preemptions_before:
-            return []
+            return {}
 
-        num_admitted = self._count_admissible(query_len, max_num_batched_tokens)
-        admitted = [self.waiting.popleft() for _ in range(num_admitted)]
-        for request in admitted:
-            seq_index = self._free_seq_indices.pop()
+        self._make_room_for_oldest(query_len)
+        admitted = {}
+        for _ in range(self._count_admissible(query_len, max_num_batched_tokens)):
+            request = self.waiting.popleft()
+            admitted[request] = self._num_reused_tokens(request)
+            seq_index = self.parked.pop(request, None) or self._free_seq_indices.pop()
             self.running[request] = seq_index
             # Prefill stops before the last token, which is the first decode step's input.
             self.num_computed_tokens[seq_index] = len(request) - 1
@@ -81,50 +112,89 @@ class Scheduler:
         return admitted
 
     def running_seq_indices(self) -> np.ndarray:
-        """Return the sequence indices of the running requests, oldest first."""
+        """Return the sequence indices of the running requests, in the order of their admission."""
         return np.fromiter(self.running.values(), np.int64, len(self.running))
+
+    def ring_pages_of(self, seq_index: int) -> list[int]:
+        """Return the pages that a sequence holds in the sliding-window layers."""
+        count = min(self._ring_pages, self._num_held_pages[seq_index])
+        pages: list[int] = self.block_table[seq_index, :count].tolist()
+        return pages
+
+    def finish(self, request: Request) -> None:
+        """Park a finished request if it `keeps_cache`, and otherwise remove it."""
+        if request.keeps_cache and request in self.running:
+            self.parked[request] = self.running.pop(request)
+        else:
+            self.remove(request)
 
     def remove(self, request: Request) -> None:
         """Drop a running or waiting request, and free what it holds."""
-        if request in self.running:
-            self._free_sequence(self.running.pop(request))
-        else:
+        if request not in self.running:
             self.waiting.remove(request)
+        if seq_index := self.running.pop(request, 0) or self.parked.pop(request, 0):
+            self._free_sequence(seq_index)
 
     def _preempt_newest(self) -> None:
-        """Free the newest running request's pages, and put it at the front of the waiting queue."""
-        request, seq_index = self.running.popitem()
-        self._free_sequence(seq_index)
-        self.waiting.appendleft(request)
+        """Free the pages of the newest conversation. If it was running, it waits again."""
+        request = max([*self.parked, *reversed(self.running)], key=_by_arrival)
+        if request in self.running:
+            insort_left(self.waiting, request, key=_by_arrival)
+        self._free_sequence(self.running.pop(request, None) or self.parked.pop(request))
         self.num_preemptions += 1
+
+    def _make_room_for_oldest(self, query_len: int) -> None:
+        """Free newer parked conversations until the first waiting request fits.
+
+        Conversations grow with each turn. If all took turns in a cache that is too small for them,
+        none would find its tokens there.
+        """
+        while self.waiting and self.parked and not next(self._fit_waiting(query_len)):
+            newest = max(self.parked, key=_by_arrival)
+            if newest.arrival <= self.waiting[0].arrival:
+                return
+            self._free_sequence(self.parked.pop(newest))
+            self.num_preemptions += 1
 
     def _count_admissible(self, query_len: int, max_num_batched_tokens: int) -> int:
         """Count the requests at the front of the waiting queue that should start in this step.
 
-        Each needs a sequence index, and pages for its prompt and one step of `query_len` tokens.
         The first is admitted even if it alone exceeds `max_num_batched_tokens`.
         """
-        window_pages_left = len(self._free_window_pages)
-        pages_left = self._num_free_pages
-        if self.running:
-            window_pages_left -= int(_WATERMARK * self._num_window_pages)
-            pages_left -= int(_WATERMARK * self._num_pages)
         token_budget = max_num_batched_tokens
-
         count = 0
-        for request in self.waiting:
-            pages_needed = math.ceil((len(request) - 1 + query_len) / self._page_size)
-            window_pages_left -= min(pages_needed, self._ring_pages)
-            pages_left -= pages_needed
-            is_full = min(window_pages_left, pages_left) < 0 or count == len(self._free_seq_indices)
-            if is_full:
+        for request, fits in zip(self.waiting, self._fit_waiting(query_len), strict=True):
+            if not fits:
                 is_worth_a_prefill = count >= _MIN_PREFILL_GROUP * len(self.running)
                 return count if is_worth_a_prefill else 0
-            token_budget -= len(request)
+            token_budget -= len(request) - self._num_reused_tokens(request)
             if token_budget < 0 and count > 0:
                 break
             count += 1
         return count
+
+    def _fit_waiting(self, query_len: int) -> Iterator[bool]:
+        """Yield whether each waiting request fits in the cache, along with those before it.
+
+        Each needs a sequence index, and pages for its prompt and one step of `query_len` tokens.
+        """
+        window_pages_left = len(self._free_window_pages)
+        pages_left = self._num_free_pages
+        indices_left = len(self._free_seq_indices)
+        if self.running:
+            window_pages_left -= int(_WATERMARK * self._num_window_pages)
+            pages_left -= int(_WATERMARK * self._num_pages)
+        for request in self.waiting:
+            num_held = self._num_held_pages[self.parked.get(request, 0)]
+            num_needed = math.ceil((len(request) - 1 + query_len) / self._page_size)
+            window_pages_left -= max(0, min(num_needed, self._ring_pages) - num_held)
+            pages_left -= max(0, num_needed - num_held)
+            indices_left -= request not in self.parked
+            yield min(window_pages_left, pages_left, indices_left) >= 0
+
+    def _num_reused_tokens(self, request: Request) -> int:
+        """Return how many first tokens of a waiting request are in the cache."""
+        return int(self.num_computed_tokens[self.parked[request]]) if request in self.parked else 0
 
     @property
     def _num_free_pages(self) -> int:
@@ -152,7 +222,7 @@ class Scheduler:
             else:
                 page = self._free_window_pages.pop()
             self.block_table[seq_index, index] = page
-        self._num_held_pages[seq_index] = num_needed
+        self._num_held_pages[seq_index] = max(num_held, num_needed)
         return True
 
     def _free_sequence(self, seq_index: int) -> None:

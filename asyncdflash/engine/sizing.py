@@ -11,7 +11,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.runtime.devices import free_bytes
 from asyncdflash.target.survey import Shapes
 
-# Tokens in one chunk of a prompt. It divides the page size, so no chunk spans two pages.
+# Tokens in one chunk of a prompt.
 PREFILL_CHUNK_LEN = 16
 _PAGE_SIZE = {"cuda": 64, "cpu": 16}
 # More sequences than these make each step slower, and add no throughput.
@@ -27,9 +27,9 @@ _BYTES_PER_LOGIT = 12
 _MAX_WORKSPACE_SHARE = 1 / 4
 _MIN_WORKSPACE_SCALE = 1 / 32
 _CPU_CACHE_BYTES = 4 * 2**30
-# Memory is divided among recurrent states, windows and whole contexts on the assumption that the
-# mean context has this share of the maximum length.
-_MEAN_CONTEXT_SHARE = 1 / 4
+# Memory is divided among recurrent states, windows and whole contexts by the mean context's length.
+# Unless that is known, it is taken to be this share of the maximum length.
+MEAN_CONTEXT_SHARE = 1 / 4
 
 
 class NotEnoughMemory(InputError):
@@ -42,6 +42,7 @@ class Demand(NamedTuple):
     max_num_seqs: int
     max_model_len: int
     reserved_bytes: int = 0  # Memory on each GPU that the engine must leave free.
+    mean_len: int = 0  # The mean tokens of a running sequence, or 0 if that is not known.
 
 
 class EngineShape(NamedTuple):
@@ -108,7 +109,7 @@ def fit_engine(
     window = max(layer.window or 0 for layer in shapes.attention)
     max_prefill_tokens_per_seq = math.ceil(max(max_chunk_len, window // 4) / page_size) * page_size
     ring_pages = math.ceil((window + max_prefill_tokens_per_seq) / page_size)
-    mean_pages_per_seq = _MEAN_CONTEXT_SHARE * pages_per_seq
+    mean_pages_per_seq = demand.mean_len / page_size or MEAN_CONTEXT_SHARE * pages_per_seq
     if window and ring_pages < pages_per_seq:
         # The share of all pages that lie in a ring, for exponentially distributed context lengths.
         window_share = 1 - math.exp(-ring_pages / mean_pages_per_seq)
@@ -133,8 +134,8 @@ def fit_engine(
             raise NotEnoughMemory(
                 f"{device} has {available[device] / 2**30:.1f} GiB free beside the weights, too "
                 f"little to decode one sequence of {demand.max_model_len:,} tokens: free some "
-                "memory, raise target.split, or lower generate.max_new_tokens or "
-                "eval.max_new_tokens"
+                "memory, raise target.split, or lower data.max_length, generate.max_new_tokens "
+                "or eval.max_new_tokens"
             )
         spare_bytes[device] = budget - minimum
 

@@ -70,13 +70,14 @@ def test_with_the_same_seed_drafting_leaves_a_sampled_and_penalised_reply_as_it_
 
 
 async def test_training_goes_on_while_an_export_is_measured(make_settings, monkeypatch):
-    step, trained = SpeculativeEngine.step, threading.Event()
+    trained = threading.Event()
 
-    def held_up(engine):
-        assert trained.wait(60)
-        return step(engine)
+    class HeldUp(SpeculativeEngine):
+        def step(self):
+            assert trained.wait(60)
+            return super().step()
 
-    monkeypatch.setattr(SpeculativeEngine, "step", held_up)
+    monkeypatch.setattr("asyncdflash.eval.decoder.SpeculativeEngine", HeldUp)
     events = []
     settings = make_settings(train={"steps": 10**6}, eval={"every": 2})
     async with tiny.Coordinator(settings) as run:
@@ -95,7 +96,7 @@ async def test_an_export_that_there_is_no_room_to_measure_does_not_end_the_run(
     def full(*_):
         raise NotEnoughMemory("cuda:0 has 0.1 GiB free")
 
-    monkeypatch.setattr(SpeculativeEngine, "__init__", full)
+    monkeypatch.setattr("asyncdflash.eval.decoder.SpeculativeEngine", full)
     async with tiny.Coordinator(make_settings(train={"steps": 10**6}, eval={"every": 2})) as run:
         assert "no memory to measure it" in (await tiny.next_of(Notice, run)).message
         assert (await tiny.next_of(Stepped, run)).applied

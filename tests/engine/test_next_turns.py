@@ -1,0 +1,119 @@
+"""A conversation's next turn reuses the cache of the one before, and gets the same reply."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from asyncdflash.engine.request import Request
+from asyncdflash.engine.scheduler import Scheduler
+from tests import tiny
+from tests.decoding import make_engine, smallest_cache
+from tests.families import save_family
+
+TURNS = 4
+
+
+def words(count, seed):
+    return tiny.random_sample(count, 0, seed).ids.tolist()
+
+
+@torch.no_grad()
+def converse(engine, count, keeps_replies):
+    """Run `count` conversations. Return their requests, and the tokens that were prefilled."""
+    prefilled, plan = [], engine._plan_prefill_passes
+    engine._plan_prefill_passes = lambda x: prefilled.extend(map(len, x.values())) or plan(x)
+    turns = {Request(words(41 + n, n), 21, keeps_cache=True): 1 for n in range(count)}
+    engine.add(list(turns))
+    while not engine.idle:
+        for last in engine.step():
+            if turns[last] < TURNS:
+                # A template may drop the reasoning, and with it the end of the prompt.
+                history = last.prompt + last.reply if keeps_replies else last.prompt[:-3]
+                turn = turns[last] + 1
+                request = Request(history + words(23, turn), 21, keeps_cache=turn < TURNS)
+                request.follows, turns[request] = last, turn
+                engine.add([request])
+    assert len(turns) == count * TURNS and not engine.scheduler.block_table.any()
+    return list(turns), sum(prefilled)
+
+
+def assert_greedy(target, requests):
+    for request in requests:
+        ids = torch.tensor([request.prompt + request.reply], device=target.device)
+        with torch.no_grad():
+            logits = target.model(input_ids=ids, use_cache=False).logits
+        assert logits[0, -22:-1].argmax(-1).tolist() == request.reply
+
+
+@pytest.fixture(autouse=True)
+def short_snapshots(monkeypatch):
+    monkeypatch.setattr("asyncdflash.engine.engine._MIN_SNAPSHOT_TOKENS", 8)
+    monkeypatch.setattr("asyncdflash.engine.engine._SNAPSHOT_MARGIN_TOKENS", 5)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4", "qwen3.5"])
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_each_token_is_prefilled_once(family, looks_ahead, tmp_path):
+    target = tiny.load_target(save_family(family, tmp_path))
+    for keeps_replies in (True, False):
+        engine = make_engine(target, sequences=2, length=200)
+        engine._async_scheduling = looks_ahead  # As on a GPU.
+        requests, prefilled = converse(engine, 2, keeps_replies)
+        assert_greedy(target, requests)
+        assert prefilled <= 41 + 42 + 2 * (TURNS - 1) * (23 + 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3", "gemma4", "qwen3.5"])
+def test_the_kernels_go_on_from_any_position(family, tmp_path):
+    target = tiny.load_target(save_family(family, tmp_path), device="cuda")
+    for keeps_replies in (True, False):
+        engine = make_engine(target, sequences=2, length=400, mode="manual")
+        requests, prefilled = converse(engine, 2, keeps_replies)
+        assert_greedy(target, requests)
+        assert prefilled <= 41 + 42 + 2 * (TURNS - 1) * (23 + 2)
+
+
+def test_a_full_cache_stays_with_the_oldest_conversation(target_folder, monkeypatch):
+    smallest_cache(monkeypatch)
+    target = tiny.load_target(target_folder)
+    engine = make_engine(target, sequences=4, length=200)
+    requests, prefilled = converse(engine, 4, keeps_replies=True)
+    assert_greedy(target, requests)
+    assert engine.scheduler.num_preemptions
+    assert prefilled < 0.5 * sum(len(request.prompt) for request in requests)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=4), min_size=1, max_size=8),
+    st.integers(0, 6),
+    st.sampled_from([(14, 14), (2, 2), (3, 7)]),
+)
+def test_no_page_has_two_owners_and_every_conversation_ends(conversations, dropped, window):
+    scheduler = Scheduler(3, 56, 14, 4, *window)
+    turns_left = {Request([0] * n, 4, keeps_cache=True): rest for n, *rest in conversations}
+    for request in turns_left:
+        scheduler.add(request)
+    late = []
+    for _ in range(12 * sum(map(len, conversations))):
+        scheduler.schedule(1, max_num_batched_tokens=16)
+        held = scheduler.block_table[scheduler.block_table > 0].tolist()
+        assert len(held) == len(set(held)) == 14 - scheduler._num_free_pages
+        for last in late:
+            if rest := turns_left[last]:
+                kept = max(0, len(last) - 1 - dropped)
+                request = Request([0] * (kept + rest[0]), 4, keeps_cache=True, follows=last)
+                turns_left[request] = rest[1:]
+                scheduler.add(request, kept)
+            last.keeps_cache = False
+        late = []
+        for request, row in list(scheduler.running.items()):
+            assert scheduler.block_table[row, : (len(request) - 1) // 4 + 1].all()
+            scheduler.num_computed_tokens[row] += 1
+            if request.append_tokens([0]):
+                scheduler.finish(request)
+                late.append(request)
+    assert sum(request.done for request in turns_left) == sum(map(len, conversations))
+    assert not scheduler.block_table.any()
