@@ -76,12 +76,13 @@ class Census:
 
     records: int
     # The samples that need no regeneration, all their tokens, and those of their replies.
+    # Records that extend one another are one sample, in which their common prefix counts once.
     samples: int
     tokens: int
     trained_tokens: int
     # Conversations whose replies the target will write.
     to_regenerate: int
-    # The prompts for evaluation.
+    # The conversations for evaluation.
     held_out: int
     # Records that are longer than `data.max_length`, and lose their end.
     cut: int
@@ -92,8 +93,14 @@ class Census:
     passed_over: tuple[tuple[str, str], ...] = ()
     # The keys, found in records, that nothing was taken from.
     ignored_keys: tuple[str, ...] = ()
-    # The tokens in the first prompts of the conversations `to_regenerate`.
+    # The tokens of the conversations `to_regenerate`, about, without their replies.
     prompt_tokens: int = 0
+    # The tokens of the `samples` if each turn were read with its own prompt as it was logged, and
+    # if each prefix were read only once, even a system prompt of many conversations.
+    record_tokens: int = 0
+    unique_tokens: int = 0
+    # Each model that the logs name, with its number of records.
+    models: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +128,8 @@ class Cost:
     basis: tuple[str, ...]
     # If `seconds` is empty and `train.minutes` is not set: each long stage's rough share of time.
     proportions: dict[str, float] = field(default_factory=dict)
+    # The tokens that the target reads in an epoch: `tokens`, less system prompts that stay cached.
+    read_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,6 +211,10 @@ class Planned(Event):
     # Whether the labels are the target's distribution, and not its tokens.
     distills: bool = False
     weight_decay: float = 0
+    # The longest path that the target reads in chunks, or 0 if every sample fits a row.
+    context_length: int = 0
+    # The mean number of rows that each of `rows_per_step` stands for: a long sample fills several.
+    group_rows: float = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -325,7 +338,7 @@ class RolledBack(Event):
 class Acceptance:
     """An acceptance length, measured over `passes` verifications by the target.
 
-    `low` and `high` are its 95% interval, or None if fewer than two prompts had a verification.
+    `low` and `high` are its 95% interval, or None unless two conversations had a verification.
     """
 
     length: float
@@ -386,6 +399,8 @@ class PromptResult:
     passes: int
     acceptance_length: float
     others: tuple[float, ...] = ()
+    # Which reply of its conversation it asks for, from 1.
+    turn: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -405,6 +420,10 @@ class Evaluated(Event):
     # By context length in tokens, under keys such as "128-255"; and by the prompts' file.
     acceptance_by_context: dict[str, Acceptance]
     acceptance_by_source: dict[str, Acceptance]
+    # By which reply of its conversation a prompt asks for, under keys such as "1" and "4-7".
+    acceptance_by_turn: dict[str, Acceptance] = field(default_factory=dict)
+    # The number of conversations that the `prompts` are turns of.
+    conversations: int = 0
     # Item k - 1 is the acceptance length expected with only k draft tokens.
     acceptance_by_draft_tokens: tuple[float, ...] = ()
     # For each concurrency: the draft tokens of the vLLM command, and the speed-up to expect.

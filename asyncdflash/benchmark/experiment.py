@@ -9,7 +9,7 @@ from pathlib import Path
 from asyncdflash.benchmark.candidates import NO_DRAFTER, PRINTED_COMMAND, Launch
 from asyncdflash.benchmark.client import ServerUnderTest
 from asyncdflash.benchmark.launch import launch_server, run_step, with_absolute_programs
-from asyncdflash.benchmark.load import Measured, measure_load
+from asyncdflash.benchmark.load import Conversation, Measured, measure_load
 from asyncdflash.config.settings import BenchSettings
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import InputError, RunError
@@ -27,7 +27,7 @@ Measurements = dict[str, list[Measured]]
 
 @dataclass(kw_only=True)
 class Experiment:
-    """The workload that every server gets: the same `prompts`, at each of the concurrency `levels`.
+    """The workload that every server gets: the same `conversations` at each of the `levels`.
 
     `failures` gains a message for each launched server that fails.
     """
@@ -35,7 +35,7 @@ class Experiment:
     settings: BenchSettings
     client: HttpClient
     target: WantedModel
-    prompts: list[list[int]]
+    conversations: list[Conversation]
     max_tokens: int
     sampling: SamplingParams
     levels: list[int]
@@ -133,7 +133,9 @@ class Experiment:
         turns = [(level, name) for level in self.levels for name in servers]
         self.emit(Progress(stage=stage, total=len(turns), unit="loads"))
         for done, (level, name) in enumerate(turns, start=1):
-            measured = await measure_load(servers[name], self.prompts, level, self.settings.seconds)
+            measured = await measure_load(
+                servers[name], self.conversations, level, self.settings.seconds
+            )
             measurements[name].append(measured)
             self.emit(measured.load)
             self.emit(Progress(stage=stage, done=done, total=len(turns), unit="loads"))

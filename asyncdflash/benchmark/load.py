@@ -18,8 +18,11 @@ from asyncdflash.benchmark.counters import DraftCounts
 from asyncdflash.events import Load
 from asyncdflash.runtime.tasks import task_group
 
-# The measured window holds at least this many requests for each client.
-_MIN_REQUESTS_PER_CLIENT = 2
+# The token ids of each turn's prompt, in order.
+Conversation = Sequence[list[int]]
+
+# The measured window holds at least this many conversations for each client.
+_MIN_CONVERSATIONS_PER_CLIENT = 2
 _LAG_PROBE_SECONDS = 0.005
 # Even an idle event loop fires its timers late by up to this.
 _TIMER_SLACK_SECONDS = 0.002
@@ -41,15 +44,21 @@ class _Clocks(NamedTuple):
 
 
 async def measure_load(
-    server: ServerUnderTest, prompts: Sequence[list[int]], concurrency: int, min_seconds: float
+    server: ServerUnderTest,
+    conversations: Sequence[Conversation],
+    concurrency: int,
+    min_seconds: float,
 ) -> Measured:
     """Measure a server under a closed-loop load: each client sends a prompt as its last reply ends.
 
+    A client sends the turns of one conversation in order, so that each finds the one before it in
+    the server's prefix cache.
+
     Only a window is measured, which leaves out the ramp-up and the drain. It opens when each of the
-    `concurrency` clients has had one reply, and lasts at least `min_seconds`. It holds whole passes
-    over the prompts, so that every server gets the same mix.
+    `concurrency` clients has had a conversation, and lasts at least `min_seconds`. It holds whole
+    passes over the conversations, so that every server gets the same mix.
     """
-    load = _ClosedLoopLoad(server, prompts, concurrency, min_seconds)
+    load = _ClosedLoopLoad(server, conversations, concurrency, min_seconds)
     async with task_group() as tasks:
         tasks.start_soon(load.watch_loop_lag)
         for client_index in range(concurrency):
@@ -63,15 +72,15 @@ class _ClosedLoopLoad:
     def __init__(
         self,
         server: ServerUnderTest,
-        prompts: Sequence[list[int]],
+        conversations: Sequence[Conversation],
         concurrency: int,
         min_seconds: float,
     ) -> None:
         self._server = server
-        self._prompts = prompts
+        self._conversations = conversations
         self._concurrency = concurrency
         self._min_seconds = min_seconds
-        self._schedule = _shuffled_passes(len(prompts))
+        self._schedule = _shuffled_passes(len(conversations))
         self._clients_ramping_up = concurrency
         self._sent_in_window = 0
         self._loop_lag = 0.0
@@ -84,12 +93,11 @@ class _ClosedLoopLoad:
     async def run_client(self, client_index: int) -> None:
         """Send requests one after another until the measured window closes.
 
-        The last client to get its first reply opens the window, and the first to find it full
-        closes it.
+        The last client to end its first conversation opens the window, and the first to find it
+        full closes it.
         """
-        max_tokens = self._server.max_tokens
-        # First replies of different lengths keep the clients from prefilling all at once.
-        await self._send_next(math.ceil(max_tokens * (client_index + 1) / self._concurrency))
+        # First conversations of different lengths keep the clients from prefilling all at once.
+        await self._send_next(share=(client_index + 1) / self._concurrency)
         self._clients_ramping_up -= 1
         if self._clients_ramping_up == 0:
             await self._open_window()
@@ -97,7 +105,7 @@ class _ClosedLoopLoad:
             if self._window_is_full():
                 await self._close_window()
             else:
-                await self._send_next(max_tokens)
+                await self._send_next()
 
     async def watch_loop_lag(self) -> None:
         """Add up how late a short timer fires, until the window closes.
@@ -157,29 +165,34 @@ class _ClosedLoopLoad:
         )
         return Measured(load, drafts)
 
-    async def _send_next(self, max_tokens: int) -> None:
-        """Request a reply to the next prompt of the schedule, and keep its timing."""
-        prompt_index, cache_salt = next(self._schedule)
+    async def _send_next(self, share: float = 1) -> None:
+        """Send the next conversation's turns, for this `share` of their tokens, and time them."""
+        index, cache_salt = next(self._schedule)
         self._sent_in_window += 1
-        seed = prompt_index  # Every server then samples a prompt's reply with the same seed.
-        reply = await self._server.complete(
-            self._prompts[prompt_index], max_tokens, seed, cache_salt
-        )
-        self._replies.append(reply)
+        prompts = self._conversations[index]
+        tokens_left = math.ceil(share * len(prompts) * self._server.max_tokens)
+        for turn, prompt in enumerate(prompts):
+            max_tokens = min(tokens_left, self._server.max_tokens)
+            if not max_tokens or self._window_end is not None:
+                return
+            tokens_left -= max_tokens
+            # Every server samples a prompt's reply with the same seed.
+            seed = index + turn * len(self._conversations)
+            self._replies.append(await self._server.complete(prompt, max_tokens, seed, cache_salt))
 
     async def _open_window(self) -> None:
-        """Start measuring, from the beginning of a new pass over the prompts."""
+        """Start measuring, from the beginning of a new pass over the conversations."""
         self._counters_at_start = await self._server.counters()
         self._window_start = self._read_clocks()
-        self._schedule = _shuffled_passes(len(self._prompts))
+        self._schedule = _shuffled_passes(len(self._conversations))
         self._sent_in_window = 0
 
     def _window_is_full(self) -> bool:
-        """Return whether the window is long enough, and has sent each prompt equally often."""
+        """Return whether the window is long enough, and has each conversation equally often."""
         return (
             self._window_start is not None
-            and self._sent_in_window % len(self._prompts) == 0
-            and self._sent_in_window >= _MIN_REQUESTS_PER_CLIENT * self._concurrency
+            and self._sent_in_window % len(self._conversations) == 0
+            and self._sent_in_window >= _MIN_CONVERSATIONS_PER_CLIENT * self._concurrency
             and time.perf_counter() - self._window_start.wall >= self._min_seconds
         )
 
@@ -202,17 +215,17 @@ def _tokens_between(reply: TimedReply, start_time: float, end_time: float) -> fl
     return reply.tokens * chunks_between / len(arrivals)
 
 
-def _shuffled_passes(prompt_count: int) -> Iterator[tuple[int, str]]:
-    """Yield a prompt's index and a cache salt without end, in the same order for every server.
+def _shuffled_passes(count: int) -> Iterator[tuple[int, str]]:
+    """Yield a conversation's index and a cache salt without end, in one order for every server.
 
-    A pass has each prompt once, under one salt. So a prefix that several prompts share hits the
-    server's prefix cache, and a prompt never finds its own earlier copy there.
+    A pass has each conversation once, under one salt. So a prefix that several prompts share hits
+    the server's prefix cache, and a prompt never finds its own earlier copy there.
     """
     shuffler = random.Random(0)
     while True:
         cache_salt = secrets.token_hex(8)
-        for prompt_index in shuffler.sample(range(prompt_count), prompt_count):
-            yield prompt_index, cache_salt
+        for index in shuffler.sample(range(count), count):
+            yield index, cache_salt
 
 
 def _quantile_or_none(values: list[float], quantile: float) -> float | None:

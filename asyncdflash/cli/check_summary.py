@@ -19,6 +19,9 @@ from asyncdflash.events import BreakEven, Census, Checked, Cost
 from asyncdflash.serve.plan_text import format_draft_tokens
 
 _SECONDS_PER_HOUR = 3600
+# Of a long sample, this many spans are shown from each end, and this many characters of a span's.
+_SPANS_AT_EACH_END = 4
+_CHARACTERS_AT_EACH_END = 400
 
 
 def render_check(result: Checked) -> RenderableType:
@@ -26,7 +29,7 @@ def render_check(result: Checked) -> RenderableType:
     lines = _census_sections(result.census)
     if result.example:
         lines.append(heading("One sample, with its trained text between ⟦ and ⟧"))
-        lines.append(_mark_trained_text(result.example))
+        lines.append(_mark_trained_text(_shortened(result.example)))
     if result.target_mode:
         lines += section("Target", [f"It {result.target_mode}."])
     lines += section("Memory plan, in GiB", _size_lines(result.memory))
@@ -48,7 +51,10 @@ def _census_sections(census: Census) -> list[Text]:
     """Render the data's counts, its files, the keys that were ignored, and the skipped records."""
     counts = {"records read": census.records, "samples ready": census.samples}
     if census.samples:
-        counts["tokens in them"] = census.tokens
+        if census.record_tokens != census.tokens:
+            counts["tokens, record by record"] = census.record_tokens
+        counts["tokens in the samples"] = census.tokens
+        counts["unique tokens"] = census.unique_tokens
         counts["trained tokens"] = census.trained_tokens
     counts["to regenerate"] = census.to_regenerate
     if census.prompt_tokens:
@@ -63,9 +69,28 @@ def _census_sections(census: Census) -> list[Text]:
     lines = [Text("Data", "bold")]
     lines += indented(align_pairs({name: f"{count:,}" for name, count in counts.items()}))
     lines += section("Files", files)
+    lines += section("Models in the logs", [f"{name} ({count:,})" for name, count in census.models])
     lines += section("Ignored keys", [", ".join(repr(key) for key in census.ignored_keys)])
     lines += section("Skipped", skipped_lines(census.skipped))
     return lines
+
+
+def _shortened(spans: Sequence[tuple[str, bool]]) -> list[tuple[str, bool]]:
+    """Leave out the middle of a long span and of a long sample. Each edge of a reply stays."""
+
+    def ends_of(text: str) -> str:
+        omitted = len(text) - 2 * _CHARACTERS_AT_EACH_END
+        if omitted < _CHARACTERS_AT_EACH_END:
+            return text
+        head, tail = text[:_CHARACTERS_AT_EACH_END], text[-_CHARACTERS_AT_EACH_END:]
+        return f"{head} [... {omitted:,} more characters ...] {tail}"
+
+    shown = [(ends_of(text), is_trained) for text, is_trained in spans]
+    middle = slice(_SPANS_AT_EACH_END, -_SPANS_AT_EACH_END)
+    reply_count = sum(is_trained for _, is_trained in shown[middle])
+    if reply_count > 1:
+        shown[middle] = [(f"\n[... {reply_count:,} more turns ...]\n", False)]
+    return shown
 
 
 def _mark_trained_text(spans: Iterable[tuple[str, bool]]) -> Text:
@@ -82,6 +107,7 @@ def _cost_sections(cost: Cost) -> list[Text]:
     machine = f"{num_devices} x {cost.gpu}" if cost.gpu else "the CPU"
     job_size = {
         "tokens in an epoch": f"{cost.tokens:,}",
+        "read by the target": f"{cost.read_tokens or cost.tokens:,}",
         "to be written": f"{cost.reply_tokens:,}",
         "tokens in a step": f"{cost.step_tokens:,}",
         "steps": f"{cost.steps:,}" if cost.steps else "by train.minutes",

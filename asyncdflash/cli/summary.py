@@ -115,15 +115,20 @@ def _serving_sections(result: Evaluated, plan: SpeedupText) -> list[Text]:
 
 def _acceptance_figures(result: Evaluated) -> dict[str, str]:
     """Return the summary's rows on the drafter's acceptance and how it was measured, by label."""
+    prompts = f"{result.prompts:,} prompts"
+    if 0 < result.conversations < result.prompts:
+        prompts += f" of {result.conversations:,} conversations"
     rows = {
         "acceptance length": f"{result.acceptance_length:.2f} tokens per verification, "
-        f"with {format_draft_tokens(result.block_size - 1)}, on {result.prompts:,} prompts"
+        f"with {format_draft_tokens(result.block_size - 1)}, on {prompts}"
     }
     if result.acceptance.low is not None:
         rows["95% interval"] = _format_interval(result.acceptance)
     rows["accepted by position"] = " ".join(
         f"{share:.0%}" for share in result.acceptance_by_position
     )
+    if result.acceptance_by_turn.keys() - {"1"}:
+        rows["by turn"] = _format_by_group(result.acceptance_by_turn)
     if len(result.acceptance_by_context) > 1:
         rows["by context length"] = _format_by_group(result.acceptance_by_context)
     if len(result.acceptance_by_source) > 1:

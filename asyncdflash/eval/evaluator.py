@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 
 from asyncdflash.config.settings import DrafterSettings, EvalSettings, GraphMode
-from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation
 from asyncdflash.data.split.history import History
 from asyncdflash.drafter.compatibility import check_compatible
 from asyncdflash.drafter.config import DrafterConfig
@@ -120,7 +120,9 @@ class Evaluator:
             executor=self.executor,
             compare_with_plain=compare_with_plain,
         )
-        return await self.decoder.decode(task, on_progress)
+        result = await self.decoder.decode(task, on_progress)
+        later_turns = frozenset(index for index, prompt in enumerate(prompts) if prompt.continues)
+        return result._replace(drafted=replace(result.drafted, later_turns=later_turns))
 
     def _summarise(
         self,
@@ -165,6 +167,8 @@ class Evaluator:
             acceptance=acceptance,
             acceptance_by_context=statistics.by_context(drafted, prompt_lengths),
             acceptance_by_source=statistics.by_source(drafted, sources),
+            acceptance_by_turn=statistics.by_turn(drafted, [prompt.turn for prompt in prompts]),
+            conversations=len(by_conversation(prompts)),
             best_block_size=best_block_size,
             local_speedup=speedup,
             local_speedup_range=speedup_range,

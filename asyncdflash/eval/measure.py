@@ -22,10 +22,17 @@ class Decoded:
     `pieces[i][j]` has the tokens that pass j added to reply i. Pass 0 is the prefill, which
     drafting does not change, so it counts in no result.
     `seconds[block_size]` has the time of one verification on each timed prompt.
+    `later_turns` has the indexes of the replies that are of one conversation with the one before.
     """
 
     pieces: list[list[list[int]]] = field(default_factory=list)
     seconds: dict[int, list[float]] = field(default_factory=dict)
+    later_turns: frozenset[int] = frozenset()
+
+    @property
+    def conversations(self) -> list[int]:
+        """For each reply, the number of its conversation, from 1."""
+        return list(accumulate(int(i not in self.later_turns) for i in range(len(self.pieces))))
 
     @property
     def replies(self) -> list[list[int]]:
@@ -35,6 +42,14 @@ class Decoded:
     def gains_by_reply(self) -> list[list[int]]:
         """For each reply, the tokens that each verification added, the bonus token included."""
         return [[len(piece) for piece in reply[1:]] for reply in self.pieces]
+
+    @property
+    def gains_by_conversation(self) -> list[list[int]]:
+        """For each conversation, the tokens that each verification of its replies added."""
+        gains: dict[int, list[int]] = {}
+        for conversation, of_reply in zip(self.conversations, self.gains_by_reply, strict=True):
+            gains.setdefault(conversation, []).extend(of_reply)
+        return list(gains.values())
 
     @property
     def gains(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Acceptance lengths and their 95% intervals, by a bootstrap over replies.
+"""Acceptance lengths and their 95% intervals, by a bootstrap over conversations.
 
 A verification's "gain" is the number of tokens that it adds: the accepted draft tokens and the
 bonus token. The acceptance length is the mean gain.
@@ -23,12 +23,12 @@ _INTERVAL_QUANTILES = [0.025, 0.975]
 _FIRST_CONTEXT_BUCKET = 128
 
 
-def estimate(gains_by_reply: Sequence[Sequence[int]]) -> Acceptance:
+def estimate(gains_by_conversation: Sequence[Sequence[int]]) -> Acceptance:
     """Return the acceptance length and its interval, given the tokens each verification added.
 
-    The verifications of one reply are correlated, so the bootstrap resamples whole replies.
+    The verifications of one conversation are correlated, so the bootstrap resamples whole ones.
     """
-    totals = np.array([(sum(gains), len(gains)) for gains in gains_by_reply if gains])
+    totals = np.array([(sum(gains), len(gains)) for gains in gains_by_conversation if gains])
     totals = totals.reshape(-1, 2)
     tokens, passes = totals.sum(0).tolist()
     low = high = None
@@ -40,16 +40,16 @@ def estimate(gains_by_reply: Sequence[Sequence[int]]) -> Acceptance:
 
 def overall(drafted: Decoded) -> Acceptance:
     """Return the acceptance length over all replies."""
-    return estimate(drafted.gains_by_reply)
+    return estimate(drafted.gains_by_conversation)
 
 
 def difference(ours: Decoded, theirs: Decoded) -> tuple[float, float | None, float | None]:
     """Return our acceptance length minus theirs, and the two ends of its interval.
 
-    The bootstrap is paired: a prompt is drawn for both drafters or for neither.
+    The bootstrap is paired: a conversation is drawn for both drafters or for neither.
     """
     gap = ours.acceptance_length - theirs.acceptance_length
-    totals = np.hstack([reply_totals(ours), reply_totals(theirs)])
+    totals = np.hstack([conversation_totals(ours), conversation_totals(theirs)])
     # The columns are our tokens, our verifications, their tokens and their verifications.
     both_drafted = (totals[:, 1] > 0) & (totals[:, 3] > 0)
     totals = totals[both_drafted]
@@ -79,6 +79,7 @@ def by_prompt(
             passes=len(pieces[1:]),
             acceptance_length=acceptance_on(drafted, index),
             others=tuple(acceptance_on(baseline, index) for baseline in baselines),
+            turn=prompt.turn,
         )
         for index, (prompt, pieces) in enumerate(zip(prompts, drafted.pieces, strict=True))
     )
@@ -86,21 +87,27 @@ def by_prompt(
 
 def by_source(drafted: Decoded, sources: Sequence[str]) -> dict[str, Acceptance]:
     """Return the acceptance for each data file. `sources` has the file of each prompt."""
-    return _estimate_by_group(
-        (sources[index], index, gain)
-        for index, gains in enumerate(drafted.gains_by_reply)
-        for gain in gains
-    )
+    return _estimate_by_reply(drafted, sources)
+
+
+def by_turn(drafted: Decoded, turns: Sequence[int]) -> dict[str, Acceptance]:
+    """Return the acceptance by turn, under the keys "1", "2-3", "4-7" and so on."""
+    bucket_starts = [1 << (turn.bit_length() - 1) for turn in turns]
+    return {
+        "1" if start == 1 else f"{start}-{2 * start - 1}": acceptance
+        for start, acceptance in _estimate_by_reply(drafted, bucket_starts).items()
+    }
 
 
 def by_context(drafted: Decoded, prompt_lengths: Sequence[int]) -> dict[str, Acceptance]:
     """Return the acceptance by context length, under keys such as "0-127" and "128-255"."""
     verifications = []
-    for index, pieces in enumerate(drafted.pieces):
-        context_length = prompt_lengths[index] + len(pieces[0])
+    replies = zip(drafted.conversations, prompt_lengths, drafted.pieces, strict=True)
+    for conversation, prompt_length, pieces in replies:
+        context_length = prompt_length + len(pieces[0])
         for piece in pieces[1:]:
             bucket_end = max(2 ** context_length.bit_length(), _FIRST_CONTEXT_BUCKET)
-            verifications.append((bucket_end, index, len(piece)))
+            verifications.append((bucket_end, conversation, len(piece)))
             context_length += len(piece)
 
     result = {}
@@ -156,21 +163,29 @@ def speedup(
     return typical, (acceptance.low * min(step_ratios), acceptance.high * max(step_ratios))
 
 
-def reply_totals(drafted: Decoded) -> np.ndarray:
-    """Return [replies, 2]: the tokens that each reply gained, and its number of verifications."""
-    return np.array([(sum(gains), len(gains)) for gains in drafted.gains_by_reply])
+def conversation_totals(drafted: Decoded) -> np.ndarray:
+    """Return [conversations, 2]: the tokens that each gained, and its number of verifications."""
+    return np.array([(sum(gains), len(gains)) for gains in drafted.gains_by_conversation])
 
 
 def _bootstrap_sums(totals: np.ndarray) -> Iterator[np.ndarray]:
-    """Resample the rows of `totals` [replies, columns] many times. Yield each sample's sums."""
+    """Resample the rows of `totals` [conversations, columns] many times, and yield the sums."""
     generator = np.random.default_rng(0)
     for _ in range(_BOOTSTRAP_RESAMPLES):
         yield generator.choice(totals, len(totals)).sum(0)
 
 
+def _estimate_by_reply(drafted: Decoded, groups: Sequence[Group]) -> dict[Group, Acceptance]:
+    """Return each group's acceptance. `groups` has the group of each reply."""
+    replies = zip(groups, drafted.conversations, drafted.gains_by_reply, strict=True)
+    return _estimate_by_group(
+        (group, conversation, gain) for group, conversation, gains in replies for gain in gains
+    )
+
+
 def _estimate_by_group(verifications: Iterable[tuple[Group, int, int]]) -> dict[Group, Acceptance]:
-    """Return each group's acceptance. A verification is (group, reply's index, tokens added)."""
+    """Return each group's acceptance. A verification is (group, conversation, tokens added)."""
     gains: dict[Group, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for group, reply_index, gain in verifications:
-        gains[group][reply_index].append(gain)
+    for group, conversation, gain in verifications:
+        gains[group][conversation].append(gain)
     return {group: estimate(list(gains[group].values())) for group in sorted(gains)}

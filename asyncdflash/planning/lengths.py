@@ -38,7 +38,7 @@ class SampleLengths:
 
     Attributes:
         ready: One length for each sample that is trained on as it is.
-        prompts: One length for each conversation whose replies the target writes.
+        prompts: For each conversation whose replies the target writes, its tokens beside those.
         replies: For each of those conversations, the length of all its replies together.
         already_written: How many of those conversations an earlier command has finished.
         basis: A sentence for the user on where the lengths come from.
@@ -92,7 +92,9 @@ def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
         typical, source = _guess_reply_lengths(settings, chat)
 
     per_turn = np.resize(np.random.default_rng(0).permutation(typical), len(prompts))
-    room_for_replies = chat.max_length - prompts
+    room_for_replies = (
+        long_limits(settings, chat.max_length, corpus.longest_prompt).sample - prompts
+    )
     return SampleLengths(
         ready=ready,
         prompts=prompts,

@@ -60,10 +60,12 @@ class _Feeder:
         turn. New dialogues are begun, to keep a queue behind the `running_count` being decoded.
         """
         dialogues: dict[int, Dialogue] = {}
+        last_turns: dict[int, Request] = {}
         for request in answered:
             index, dialogue = self.in_flight.pop(request)
             dialogue.answer(request.reply)
             dialogues[index] = dialogue
+            last_turns[index] = request
 
         queue_size = min(running_count // 2 + _MIN_QUEUED, _MAX_QUEUED)
         shortfall = running_count + queue_size - len(self.in_flight)
@@ -75,6 +77,7 @@ class _Feeder:
         for index, dialogue in dialogues.items():
             if dialogue.prompt:
                 request = self._work.next_request(index, dialogue)
+                request.follows = last_turns.get(index)
                 self.in_flight[request] = (index, dialogue)
                 new_requests.append(request)
             else:

@@ -11,6 +11,8 @@ from torch import Tensor
 from asyncdflash.data.store.tokens import SampleStore, Tokens
 
 _SAMPLES_JUDGED = 8
+# A judged prompt is read in one pass. If all are longer than this, only the shortest is judged.
+_MAX_PROMPT_TOKENS = 8192
 _TOKENS_JUDGED_PER_SAMPLE = 256
 # Replies are taken for another author's above this excess cross-entropy, in nats per token. The
 # target's own sampling at a temperature of 1 stays well under it.
@@ -50,7 +52,9 @@ def samples_to_judge(store: SampleStore, kept: int) -> list[Tokens]:
     The store begins with such samples, and `kept` is their number.
     """
     stride = math.ceil(kept / _SAMPLES_JUDGED)
-    return [store[index] for index in range(0, kept, stride)]
+    sequences = [next(store[index].trained_sequences()) for index in range(0, kept, stride)]
+    short = [sequence for sequence in sequences if sequence.mask[:_MAX_PROMPT_TOKENS].any()]
+    return short or [min(sequences, key=lambda sequence: sequence.mask.argmax())]
 
 
 def judge_replies(replies: Iterable[ScoredReply], logits: Iterable[Tensor]) -> str | None:

@@ -1,5 +1,6 @@
 """Regeneration on this process's devices, each with a decoding engine."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -24,6 +25,8 @@ class EngineWriter:
     def __init__(self, executor: Executor, engine: Engine | PaddedEngine) -> None:
         self._executor = executor
         self._engine = engine
+        # The requests that the last two calls of `advance` finished.
+        self._finished_rounds: deque[list[Request]] = deque([[], []])
 
     def advance(self, requests: list[Request]) -> PendingProgress:
         return self._executor.submit(self._decode, requests)
@@ -35,7 +38,11 @@ class EngineWriter:
     def _decode(self, requests: list[Request]) -> tuple[list[Request], int]:
         """Add requests, take a few steps, and return (finished requests, number still running)."""
         self._engine.add(requests)
-        finished = []
+        # A next turn comes two rounds after its previous one. By now it has, or it never will.
+        for request in self._finished_rounds.popleft():
+            request.keeps_cache = False
+        finished: list[Request] = []
+        self._finished_rounds.append(finished)
         for _ in range(_STEPS_PER_ADVANCE[self._executor.device.type]):
             if not self._engine.idle:
                 finished += self._engine.step()
@@ -56,14 +63,19 @@ class LocalWriters(WriterPool):
 
     @asynccontextmanager
     async def open(
-        self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
+        self,
+        sequences: int,
+        length: int,
+        temperature: float | None,
+        everywhere: bool = True,
+        mean_length: int = 0,
     ) -> AsyncIterator[list[ReplyWriter]]:
         """Start at most one engine on each device, since its KV cache takes most of the memory.
 
         All engines have compiled and captured their CUDA graphs before any of them decodes.
         """
         sampling = self.sampling(temperature)
-        demand = Demand(sequences, length, self._reserved_bytes)
+        demand = Demand(sequences, length, self._reserved_bytes, mean_length)
         writers: list[EngineWriter] = []
 
         def make_engine(loaded: LoadedTarget) -> Engine | PaddedEngine:

@@ -98,10 +98,10 @@ class WorkRunner:
                     )
             return server.last_complaint
         max_sequences = max(1, len(indices))
-        async with (
-            self.writers.open(max_sequences, work.limits.sample, work.temperature) as writers,
-            task_group() as tasks,
-        ):
+        opening = self.writers.open(
+            max_sequences, work.limits.sample, work.temperature, mean_length=work.mean_length
+        )
+        async with opening as writers, task_group() as tasks:
             # Loading the target was a stage of its own. This stage's pace counts from here.
             self.emit(work.advance(0))
             for writer in writers:

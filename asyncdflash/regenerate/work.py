@@ -24,6 +24,7 @@ from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.journal import Journal, prompt_journal
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.engine.request import Request
+from asyncdflash.engine.sizing import MEAN_CONTEXT_SHARE
 from asyncdflash.events import Progress
 
 _MAX_SELF_PROMPT_TOKENS = 256
@@ -53,6 +54,7 @@ class Work:
         make_dialogue: Builds the dialogue with this index.
         make_record: Turns a finished dialogue into its line of the journal.
         unit: What is being written, "replies" or "prompts". It also goes into each seed.
+        mean_length: An estimate of a running request's tokens, or 0.
         raisable_limits: The causes of a cut that a second pass with longer limits would remove.
         done_count: The dialogues that are in the journal or have failed, for the progress bar.
         written_count: The dialogues that this pass has added to the journal.
@@ -70,6 +72,7 @@ class Work:
     temperature: float | None
     stop_ids: tuple[int, ...]
     seed: int
+    mean_length: int = 0
     raisable_limits: tuple[str, ...] = ()
     done_count: int = 0
     written_count: int = 0
@@ -97,10 +100,11 @@ class Work:
         Its seed depends only on the run's seed, the dialogue's id and the turn, so the reply is
         the same whichever device or process writes it.
         """
-        turn = len(dialogue.turns)
+        turn = dialogue.turn_count
         seed = short_hash(f"{self.seed} {self.unit} {self.ids[index]} {turn}".encode())
         max_new_tokens = min(self.limits.reply, dialogue.reply_room)
-        return Request(dialogue.prompt or [], max_new_tokens, self.stop_ids, seed)
+        keeps_cache = not dialogue.is_last_turn
+        return Request(dialogue.prompt or [], max_new_tokens, self.stop_ids, seed, keeps_cache)
 
     def save(self, finished: dict[int, Dialogue]) -> None:
         """Append finished dialogues, given by their index, to the journal, and tally them."""
@@ -131,8 +135,13 @@ def replies_work(settings: Settings, corpus: Corpus, journal: Journal, *, is_lon
 
     `is_long` selects the raised length limits, for when the initial ones cut too many replies.
     """
-    longest = long_limits(settings, corpus.chat.max_length)
-    limits = longest if is_long else short_limits(settings, corpus.chat.max_length)
+    max_length = corpus.chat.max_length
+    limits_for = partial(long_limits if is_long else short_limits, settings, max_length)
+    limits = limits_for(corpus.longest_prompt)
+    longest = long_limits(settings, max_length, corpus.longest_prompt)
+    # A few long prompts raise the limit on a sample, but hardly the mean length.
+    _, prompt_lengths, _ = corpus.known_lengths()
+    mean_length = max(MEAN_CONTEXT_SHARE * limits_for().sample, prompt_lengths.mean())
     raisable_limits = []
     if limits.reply < longest.reply:
         raisable_limits.append(CUT_BY_REPLY_LIMIT)
@@ -153,6 +162,7 @@ def replies_work(settings: Settings, corpus: Corpus, journal: Journal, *, is_lon
         temperature=settings.generate.temperature,
         stop_ids=corpus.chat.vocabulary.end_ids,
         seed=settings.train.seed,
+        mean_length=int(mean_length),
         raisable_limits=tuple(raisable_limits),
     )
 
@@ -173,7 +183,7 @@ def self_prompts_work(settings: Settings, corpus: Corpus) -> Work:
     )
 
     def make_record(dialogue: Dialogue) -> dict[str, Any]:
-        prompt_ids = takewhile(lambda token: token not in stop_ids, dialogue.turns[0].reply)
+        prompt_ids = takewhile(lambda token: token not in stop_ids, dialogue.last_reply)
         return {"prompt": chat.decode(list(prompt_ids)).strip()}
 
     return Work(

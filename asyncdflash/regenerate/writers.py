@@ -33,12 +33,17 @@ class WriterPool(ABC):
 
     @abstractmethod
     def open(
-        self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
+        self,
+        sequences: int,
+        length: int,
+        temperature: float | None,
+        everywhere: bool = True,
+        mean_length: int = 0,
     ) -> AbstractAsyncContextManager[list[ReplyWriter]]:
         """Start writers for at most `sequences` requests, each of at most `length` tokens in all.
 
         There is one for each usable device, or a single one if not `everywhere`. A `temperature` of
-        None means the target's default.
+        None means the target's default. `mean_length` is that of a running request, if it is known.
         """
 
     def sampling(self, temperature: float | None) -> SamplingParams:

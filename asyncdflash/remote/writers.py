@@ -59,7 +59,12 @@ class RemoteWriters(WriterPool):
 
     @asynccontextmanager
     async def open(
-        self, sequences: int, length: int, temperature: float | None, everywhere: bool = True
+        self,
+        sequences: int,
+        length: int,
+        temperature: float | None,
+        everywhere: bool = True,
+        mean_length: int = 0,
     ) -> AsyncIterator[list[ReplyWriter]]:
         """Yield the one writer. Only `temperature` applies, as servers size their own KV cache."""
         await self._target.connect()

@@ -197,8 +197,8 @@ def _describe_steps(checkpoint: Checkpoint) -> str:
     steps = f"{checkpoint.step:,}"
     if plan.steps not in (None, checkpoint.step):
         steps += f" of {plan.steps:,}"
-    tokens = plan.rows_per_step * plan.row_length
-    anchors = plan.rows_per_step * plan.anchors
+    tokens = round(plan.mean_step_rows * plan.row_length)
+    anchors = round(plan.mean_step_rows * plan.anchors)
     return f"{steps}, each of {tokens:,} tokens and {anchors:,} anchors"
 
 

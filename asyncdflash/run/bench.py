@@ -13,6 +13,7 @@ from asyncdflash.benchmark.inputs import (
 from asyncdflash.benchmark.report import EvalReport, add_to_report, find_report
 from asyncdflash.benchmark.result import summarise
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.prompt import by_conversation
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store.earlier_runs import drafter_history
 from asyncdflash.engine.sampling_params import SamplingParams
@@ -60,7 +61,7 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
             settings=settings.bench,
             client=client,
             target=wanted,
-            prompts=[prompt.ids for prompt in prompts],
+            conversations=[[turn.ids for turn in turns] for turns in by_conversation(prompts)],
             max_tokens=settings.eval.max_new_tokens,
             sampling=sampling,
             levels=concurrency_levels(settings),

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store.corpus import Corpus
@@ -93,10 +93,9 @@ async def choose_unseen_prompts(
     # A user who chose the prompts needs no warning that a drafter's training data is unknown.
     unknown = () if settings.eval.path else combined.unknown
     warn_of_leak(job.log, replace(history, unknown=unknown), prompts)
-    if history.held_out and len(prompts) < settings.eval.limit and not settings.eval.path:
-        job.log.notice(
-            f"the drafter's run held only {len(prompts)} prompts out; for more, set eval.path"
-        )
+    count = len(by_conversation(prompts))
+    if history.held_out and count < settings.eval.limit and not settings.eval.path:
+        job.log.notice(f"the drafter's run held only {count} prompts out; for more, set eval.path")
     if notice := await job.data.run(_unrepresented_sources_notice, settings, prompts):
         job.log.notice(notice)
     return prompts
@@ -131,7 +130,7 @@ def _unrepresented_sources_notice(settings: Settings, prompts: list[EvalPrompt])
     names = ", ".join(missing[:_MAX_NAMED_SOURCES])
     if len(missing) > _MAX_NAMED_SOURCES:
         names += f" and {len(missing) - _MAX_NAMED_SOURCES} more"
-    if len(prompts) == settings.eval.limit == len(represented):
+    if len(by_conversation(prompts)) == settings.eval.limit == len(represented):
         reason = "eval.limit is under the number of files"
     else:
         reason = "what was read there was trained on, is unusable, or is in another file too"

@@ -22,7 +22,7 @@ from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.eval.measure import Measurement
-from asyncdflash.eval.statistics import reply_totals
+from asyncdflash.eval.statistics import conversation_totals
 from asyncdflash.runtime.devices import device_name, release_memory, visible_devices
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.storage.files import write_text
@@ -180,7 +180,7 @@ class Study:
         measurement = Measurement(engine, prompts, max_new_tokens)
         list(measurement.decode_with_drafter())
 
-        totals = reply_totals(measurement.drafted).tolist()
+        totals = conversation_totals(measurement.drafted).tolist()
         num_maths = len(prompts_by_kind["maths"])
         repeated = np.mean([repetition(reply) for reply in measurement.drafted.replies])
         return {

@@ -10,7 +10,7 @@ from asyncdflash.benchmark.client import TimedReply
 
 pytestmark = pytest.mark.anyio
 SYSTEM = [1] * 48
-PROMPTS = [[*SYSTEM, *[number] * 16] for number in range(2, 12)]
+PROMPTS = [[[*SYSTEM, *[number] * 16]] for number in range(2, 12)]
 
 
 def iteration_seconds(batch):
@@ -61,13 +61,14 @@ class Engine:
 
 @pytest.fixture
 def measure(monkeypatch):
-    async def measure(concurrency, seconds=0, tokens_per_iteration=1):
+    async def measure(concurrency, seconds=0, tokens_per_iteration=1, conversations=PROMPTS):
         engine = Engine(tokens_per_iteration)
         clock = SimpleNamespace(perf_counter=lambda: engine.now, thread_time=lambda: engine.now / 4)
         monkeypatch.setattr(module, "time", clock)
         running = asyncio.create_task(engine.run())
         try:
-            return (await module.measure_load(engine, PROMPTS, concurrency, seconds)).load, engine
+            measured = await module.measure_load(engine, conversations, concurrency, seconds)
+            return measured.load, engine
         finally:
             running.cancel()
 
@@ -130,3 +131,13 @@ async def test_the_system_prompt_hits_the_cache_and_no_whole_prompt_does(concurr
     load, engine = await measure(concurrency, seconds=30)
     assert {request.cached for request in engine.requests} == {0, len(SYSTEM)}
     assert load.cached_share == pytest.approx(0.9 * 48 / 64, abs=0.01)
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+async def test_a_conversations_turns_come_in_order_and_find_each_other_cached(measure, concurrency):
+    conversations = [[[number] * 16 * turn for turn in (1, 2, 3, 4)] for number in range(2, 8)]
+    load, engine = await measure(concurrency, seconds=10, conversations=conversations)
+    for number in range(2, 8):
+        cached = [request.cached for request in engine.requests if request.prompt == number]
+        assert cached[cached.index(48) - 2 :][:3] == [16, 32, 48]
+    assert load.cached_share == pytest.approx((1 + 2 + 3) / (1 + 2 + 3 + 4), abs=0.05)

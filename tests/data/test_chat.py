@@ -53,7 +53,7 @@ def spans(mask):
 @pytest.mark.parametrize("name", WITH_TOOLS + WITHOUT_TOOLS)
 def test_each_trained_turn_follows_its_serving_prompt(name):
     for encoder, messages, tools, samples in cases(name):
-        turns = [(ids[:a], ids[a:b]) for ids, mask in samples for a, b in spans(mask)]
+        turns = [(x.ids[:a], x.ids[a:b]) for x in samples for a, b in spans(x.mask)]
         replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         for i, (prefix, reply) in zip(replies, turns, strict=True):
             served = encoder.tokenizer.apply_chat_template(
@@ -90,7 +90,7 @@ def test_masks_agree_with_the_training_twin(name):
             return_assistant_tokens_mask=True,
         )
         theirs = trained_text(encoder, twin["input_ids"], twin["assistant_masks"])
-        for ids, mask in samples:
+        for ids, mask in ((x.ids, x.mask) for x in samples):
             if encoder.decode(twin["input_ids"]).startswith(text := encoder.decode(ids.tolist())):
                 mine = trained_text(encoder, ids.tolist(), mask)
                 # The turns before our first are trained in earlier samples, as they were served.
@@ -140,7 +140,8 @@ def test_a_template_that_wants_parts_gets_them():
 
 def test_a_token_never_spans_prompt_and_reply():
     encoder = chat()
-    [(ids, mask)] = encoder.tokens(Sample.from_messages(talk("Hi", "\nHello")))
+    (tokens,) = encoder.tokens(Sample.from_messages(talk("Hi", "\nHello")))
+    ids, mask = tokens.ids, tokens.mask
     assert ids[~mask].tolist() == encoder.prompt(Sample(), talk("Hi"))
     assert encoder.decode(ids[mask].tolist()) == "\nHello<|im_end|>"
 
@@ -182,6 +183,7 @@ def test_a_real_tokenizer_gives_the_servers_tokens():
     encoder = ChatEncoder(
         Settings(target={"model": "x"}), tokenizer, Vocabulary(len(tokenizer), (2,))
     )
-    [(ids, mask)] = encoder.tokens(Sample.from_messages(PLAIN))
+    (tokens,) = encoder.tokens(Sample.from_messages(PLAIN))
+    ids, mask = tokens.ids, tokens.mask
     assert ids.tolist() == tokenizer.apply_chat_template(PLAIN)["input_ids"][:-1]
     assert tokenizer.decode(ids[mask]) == "The Rhine.<|im_end|>The Volga.<|im_end|>"

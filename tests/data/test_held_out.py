@@ -39,7 +39,7 @@ def test_the_file_gives_the_same_prompts_and_keeps_them_from_training(shape, tmp
     first = kit.load(kit.configure(tmp_path / "first", data))
     (saved := tmp_path / "held-out.jsonl").write_text(held_out_text(first.held_out()))
     second = kit.load(kit.configure(tmp_path / "second", data, eval={"path": [saved]}))
-    assert len(first.held_out()) == 3
+    assert len(first.held_out()) == (6 if shape == "chat" else 3)
     assert [x.ids for x in second.held_out()] == [x.ids for x in first.held_out()]
     assert second.census.samples + second.census.to_regenerate == 27
 

@@ -107,7 +107,8 @@ def test_the_trained_tokens_are_the_written_ones_or_the_record_is_counted(name):
         for server, extra in product(messages, extras):
             reason = "stop" if whole else "length"
             try:
-                [(ids, mask)] = logged(encoder, asked, messages[server], reason, **extras[extra])
+                (tokens,) = logged(encoder, asked, messages[server], reason, **extras[extra])
+                ids, mask = tokens.ids, tokens.mask
             except InputError as error:
                 assert re.match(UNSHOWN, name), (server, extra, error)
                 assert extra != "ids" and server != "with no parser", error
@@ -178,7 +179,8 @@ def test_a_logs_ids_are_used_as_they_are(place):
     spelt = encoder.tokenizer.convert_tokens_to_ids([*"there", "<|im_end|>"])
     prompt = encoder.tokenizer.encode("Today is Monday. Where?")
     response = place(spelt) | {"prompt_token_ids": prompt}
-    [(ids, mask)] = logged(encoder, talk("Where?"), {"content": "there"}, **response)
+    (tokens,) = logged(encoder, talk("Where?"), {"content": "there"}, **response)
+    ids, mask = tokens.ids, tokens.mask
     assert (ids[~mask].tolist(), ids[mask].tolist()) == (prompt, spelt)
     assert len(encoder.tokenizer.encode("there")) < 5
 

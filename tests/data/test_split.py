@@ -48,7 +48,7 @@ def test_a_prompt_that_was_trained_on_is_counted(traffic, tmp_path):
     prompts = corpus.held_out()
     other = kit.write(tmp_path / "other.jsonl", ["Something else?"])
     prepared(tmp_path / "b", records, eval={"path": [other]})
-    assert run_history(tmp_path / "b/run").count_trained(prompts) == 4
+    assert run_history(tmp_path / "b/run").count_trained(prompts) == len(prompts) >= 4
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_logged_greeting_is_trained_and_joins_no_conversations(tmp_path):
     corpus = prepared(tmp_path, records, eval={"limit": 4})
     held, trained = sides(corpus)
     assert (len(held), trained) == (4, set(range(40)) - held)
-    assert corpus.census.samples == 120 - 4 * 2
+    assert sum(len(sample.replies) for sample in corpus.samples(None)) == 120 - 4 * 2
 
 
 def test_replies_that_were_logged_cut_short_are_counted(tmp_path):

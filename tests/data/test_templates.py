@@ -3,7 +3,7 @@
 import pytest
 
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.chat.dialogue import Dialogue
+from asyncdflash.data.chat.dialogue import Dialogue, dialogue_shape
 from asyncdflash.data.formats.sample import Sample
 from tests.data.kit import chat, runs, talk
 from tests.refusals import refused
@@ -94,4 +94,4 @@ def test_a_prompt_needs_no_template_but_a_chat_to_regenerate_does():
     encoder = chat(None)
     assert encoder.decode(Dialogue(encoder, Sample.from_messages(talk("So: "))).prompt) == "So: "
     with refused(cause=ChatCause.NO_TEMPLATE, naming=["data.chat_template"]):
-        Dialogue(encoder, Sample.from_messages(talk("Hi.", "Hello.", "More?")))
+        dialogue_shape(encoder, Sample.from_messages(talk("Hi.", "Hello.", "More?")))

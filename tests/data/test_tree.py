@@ -13,7 +13,7 @@ def test_a_tree_gives_its_paths_positions_and_replies():
     assert tree.positions.tolist() == [0, 1, 2, 3, 2, 3, 4, 5, 4, 5, 1, 2, 3]
     assert tree.depth == 6
     assert tree.replies.tolist() == [[2, 4], [6, 8], [8, 10], [11, 13]]
-    assert [(ids.tolist(), ids[mask].tolist()) for ids, mask in tree.sequences()] == [
+    assert [(x.ids.tolist(), x.ids[x.mask].tolist()) for x in tree.sequences()] == [
         ([1, 2, 3, 4], [3, 4]),
         ([1, 2, 5, 6, 7, 8], [7, 8]),
         ([1, 2, 5, 6, 9, 10], [9, 10]),

@@ -68,6 +68,33 @@ def agent(n):
         messages = [*messages, called, {"role": "tool", "tool_call_id": "1", "content": "ok"}]
 
 
+def agent_log(task, turn_count, thinks=False, calls=True):
+    """A request for each turn. The client sends each reply back without its reasoning."""
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
+    messages = [*system(" ".join(WORDS[:20])), *kit.talk(f"Q{task}?")]
+    for turn in range(turn_count):
+        reply = {"role": "assistant", "content": f"Step {turn} of {task}."}
+        result = {"role": "user", "content": f"{task}, {turn}: {' '.join(WORDS[turn : turn + 12])}"}
+        if calls:
+            function = {"name": "look", "arguments": f'{{"page": {turn}}}'}
+            reply["tool_calls"] = [{"id": str(turn), "type": "function", "function": function}]
+            result |= {"role": "tool", "tool_call_id": str(turn)}
+        message = reply | {"reasoning_content": "Let me see."} if thinks else reply
+        yield {
+            "request": {"messages": messages, "tools": tools if calls else None},
+            "response": {"choices": [{"message": message, "finish_reason": "stop"}]},
+        }
+        messages = [*messages, reply, result]
+
+
+def as_pairs(log):
+    """A log's requests with their replies as plain text, which makes every reply a trained one."""
+    return [
+        x["request"] | {"completion": x["response"]["choices"][0]["message"]["content"]}
+        for x in log
+    ]
+
+
 def examples(app):
     return kit.talk(f"First of {app}", "One.", f"Second of {app}", "Two.")
 

@@ -78,19 +78,19 @@ async def test_a_limit_that_is_set_holds(tmp_path, reply):
     assert (report.cut, lengths, notices) == (1, [reply, 9, 9], [])
 
 
-@pytest.mark.parametrize("others, replies", [(3, 3), (60, 1)])
-async def test_long_prompts_and_conversations_raise_the_samples_limit(tmp_path, others, replies):
+@pytest.mark.parametrize("others", [3, 60])
+async def test_a_sample_has_room_for_the_longest_prompt_however_rare(tmp_path, others):
     long = "a b " * 2000 + "Question 0?"
     records = [long, {"messages": talk("Question 1?", "Old", long)}]
     records += [f"Question {2 + i}?" for i in range(others)]
     settings = job(tmp_path, write(tmp_path / "a.jsonl", records), generate={"max_new_tokens": 20})
-    report, lengths, _ = await written(settings, Thinker({}))
-    assert (report.cut, lengths) == (2 * (others == 60), [9] * (replies + others))
+    report, lengths, notices = await written(settings, Thinker({}))
+    assert (report.cut, lengths, notices) == (0, [9, 2 * 9] + [9] * others, [])
 
 
 def test_a_resumed_run_keeps_the_longest_sample_that_it_began_with(tmp_path):
     settings = job(tmp_path, prompts(tmp_path))
     assert load(settings).chat.max_length == 3072
     assert load(settings, frozen=True, context=CONTEXT).chat.max_length == 3072
-    assert load(settings, context=CONTEXT).chat.max_length == 16_384
+    assert load(settings, context=CONTEXT).chat.max_length == CONTEXT
     assert load(settings, context=8192).chat.max_length == 8192

@@ -55,7 +55,7 @@ async def run(settings, *scribes, template=CHATML, context=0, generation=GREEDY)
     """The report, the store and the events. Without scribes, loading the target is an error."""
 
     @asynccontextmanager
-    async def open_writers(sequences, length, temperature):
+    async def open_writers(sequences, length, temperature, mean_length):
         assert scribes
         async with ExecutorStack(Watchdog()) as stack:
             executors = await stack.start("target", ["cpu"] * len(scribes))
@@ -248,7 +248,7 @@ async def test_format_1_replies_that_were_greedy_by_mistake_are_reused_with_a_no
 ):
     settings = configure(tmp_path, prompts(tmp_path))
     replies = (await run(settings, Scribe()))[0].replies
-    replies.write_text(replies.read_text().replace('{"version":2,', '{"version":1,'))
+    replies.write_text(replies.read_text().replace('{"version":3,', '{"version":1,'))
     generation = GenerationDefaults(temperature=0.7, do_sample=do_sample)
     report, _, events = await run(settings, generation=generation)
     told = any(isinstance(event, Notice) and "greedy" in event.message for event in events)

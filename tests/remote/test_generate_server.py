@@ -221,8 +221,8 @@ async def test_without_ids_reasoning_is_kept_that_the_template_drops(tmp_path, m
     mock.script = lambda *_: "Hm, so.\n</think>\n\nYes."
     path, held = write(tmp_path / "a.jsonl", ["Is it?"]), {"path": [str(prompts(tmp_path))]}
     settings = configure(tmp_path, path, generate=mock.settings(), eval=held)
-    _, [(ids, mask)], events = await run(settings, template=template)
-    assert mock.tokenizer.decode(ids[mask][:-1]) == "Hm, so.\n</think>\n\nYes."
+    _, (sample,), events = await run(settings, template=template)
+    assert mock.tokenizer.decode(sample.ids[sample.mask][:-1]) == "Hm, so.\n</think>\n\nYes."
     assert any(isinstance(x, Notice) and "no token ids" in x.message for x in events)
 
 

@@ -1,53 +1,75 @@
 """One conversation while the target rewrites its replies, turn by turn."""
 
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.chat.encoder import MIN_REPLY_TOKENS, ChatEncoder, Turn, join_turns
+from asyncdflash.data.chat.encoder import MIN_REPLY_TOKENS, ChatEncoder, Turn
 from asyncdflash.data.chat.limits import (
     CUT_BY_LOOP,
     CUT_BY_REPLY_LIMIT,
     CUT_BY_SAMPLE_LIMIT,
     ends_in_loop,
 )
-from asyncdflash.data.formats.messages import Message, is_trained_reply
+from asyncdflash.data.chat.prompt import first_prompt, trained_indexes
+from asyncdflash.data.formats.messages import Message, has_tool_result
 from asyncdflash.data.formats.responses import ParsedReply
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.store.tree import TreeBuilder
 from asyncdflash.errors import UnusableRecord
+
+
+class _Step(NamedTuple):
+    """A turn to train, at the message with this index."""
+
+    message_index: int
+    # Whether the target writes it. Otherwise the recorded message is trained.
+    is_written: bool
+    # Whether later turns follow the new reply, and not the recorded one.
+    replaces: bool
 
 
 class Dialogue:
     """A conversation whose replies are being regenerated: read `prompt`, answer it, and repeat.
 
-    A conversation whose first prompt cannot be used raises `UnusableRecord`. One that later
-    outgrows a sample, or that the template comes to refuse, ends there and keeps its turns so far.
+    One that outgrows a sample, or that the template comes to refuse, ends there and keeps its turns
+    so far. `side_replies` has, by a message's index, the number of further replies to write at that
+    turn. They are trained, but the conversation does not go on from them.
     """
 
-    def __init__(self, chat: ChatEncoder, sample: Sample, max_length: int | None = None) -> None:
+    def __init__(
+        self,
+        chat: ChatEncoder,
+        sample: Sample,
+        max_length: int | None = None,
+        side_replies: Mapping[int, int] | None = None,
+    ) -> None:
         self.sample = sample = without_logged_facts(sample)
         # What the target has to answer next, or None once all turns are done.
         self.prompt: list[int] | None = None
-        # The conversation so far, as messages and as tokens.
-        self.history = list(sample.messages[: sample.first_reply])
-        self.turns: list[Turn] = []
+        # The conversation so far.
+        self.history: list[Message] = []
+        # The turns that are done, and the ids of the latest one's reply.
+        self.turn_count = 0
+        self.last_reply: list[int] = []
         # The number of tokens that the target has written.
         self.written_tokens = 0
         # What first cut the conversation short, such as CUT_BY_LOOP, or "" if nothing has.
         self.cut_by = ""
         self._chat = chat
         self._max_length = max_length or chat.max_length
-        self._messages_left = list(sample.messages[sample.first_reply :])
+        self._tree = TreeBuilder()
+        # The turns to come, from that of `prompt` on.
+        self._steps = deque(_steps(sample, Counter(side_replies)))
         # A raw text is [prompt, reply, prompt, ...]. These are its prompts after the first.
         self._text_prompts_left = list(sample.text[2::2])
-        if not sample.messages:
+        if sample.messages:
+            self._advance_to_next_reply()
+        else:
             self._set_prompt(chat.first_prompt_ids(sample))
-            return
-        if self._messages_left[-1]["role"] != "assistant":
-            self._messages_left.append({"role": "assistant", "content": ""})
-        self._advance_to_next_reply()
-        if not (self.prompt or self.turns or self.cut_by):
-            raise UnusableRecord(ChatCause.NO_REPLY)
 
     @property
     def is_chat(self) -> bool:
@@ -60,11 +82,10 @@ class Dialogue:
         return self._max_length - len(self.prompt or ())
 
     @property
-    def turns_left(self) -> int:
-        """Return the number of replies still to come, if no limit ends the conversation first."""
-        current = 1 if self.prompt else 0
-        later = sum(is_trained_reply(message) for message in self._messages_left)
-        return current + later + len(self._text_prompts_left)
+    def is_last_turn(self) -> bool:
+        """Return whether the target has nothing to write after its reply to `prompt`."""
+        written_count = sum(step.is_written for step in self._steps)
+        return written_count <= 1 and not self._text_prompts_left
 
     @property
     def prompt_text(self) -> str:
@@ -102,16 +123,21 @@ class Dialogue:
         fields: dict[str, Any] = {}
         if self.sample.messages:
             messages = self.history
-            if self.sample.prefilled and self.turns:
+            if self.sample.prefilled and self.turn_count:
                 # The reply continues the assistant's turn before it, so the two are one message.
                 *earlier, prefill, reply = messages
                 messages = [*earlier, reply | {"content": prefill["content"] + reply["content"]}]
             fields["messages"] = messages
             fields["tools"] = self.sample.tools
             fields["chat_template_kwargs"] = self.sample.template_args
-        fields["samples"] = [
-            {"input_ids": ids, "loss_mask": loss_mask} for ids, loss_mask in join_turns(self.turns)
-        ]
+        fields["samples"] = []
+        tree = self._tree.build()
+        for start, end, fork, _ in tree.segments if self.turn_count else ():
+            segment = {
+                "input_ids": tree.ids[start:end].tolist(),
+                "loss_mask": tree.mask[start:end].astype(int).tolist(),
+            }
+            fields["samples"].append({"fork": fork, **segment} if fork else segment)
         if self.cut_by:
             fields["cut"] = self.cut_by
         return fields
@@ -132,23 +158,35 @@ class Dialogue:
                     if len(turn.reply) >= self.reply_room
                     else CUT_BY_REPLY_LIMIT
                 )
-        self.turns.append(turn)
+        self._keep(turn)
         self.written_tokens += len(turn.reply)
         self.prompt = None
-        try:
-            if self.sample.messages:
-                message = message or chat.to_message(self.sample, turn.reply, turn.prompt)
-                self.history.append(message)
-                self._advance_to_next_reply()
-            elif self._text_prompts_left:
-                prompt = [*turn.prompt, *turn.reply]
-                if not finished:
-                    prompt += chat.end_token(self.sample)
+        if self.sample.messages:
+            if self._steps.popleft().replaces:
+                self.history.append(
+                    message or chat.to_message(self.sample, turn.reply, turn.prompt)
+                )
+            self._advance_to_next_reply()
+        elif self._text_prompts_left:
+            prompt = [*turn.prompt, *turn.reply]
+            if not finished:
+                prompt += chat.end_token(self.sample)
+            with self._ending_if_unusable():
                 prompt += chat.encode_mid_text(self._text_prompts_left.pop(0))
                 chat.check_prompt(prompt)
                 self._set_prompt(prompt)
+
+    def _keep(self, turn: Turn) -> None:
+        self._tree.add(self._tree.branch_of_turn(*turn))
+        self.turn_count += 1
+        self.last_reply = list(turn.reply)
+
+    @contextmanager
+    def _ending_if_unusable(self) -> Iterator[None]:
+        """End the conversation with its turns so far, if the next prompt cannot be used."""
+        try:
+            yield
         except UnusableRecord as error:
-            # The next prompt cannot be used, so the conversation ends with the turns so far.
             if error.cause is ChatCause.NO_ROOM:
                 self.cut_by = self.cut_by or CUT_BY_SAMPLE_LIMIT
 
@@ -161,17 +199,74 @@ class Dialogue:
 
     def _advance_to_next_reply(self) -> None:
         """Move messages into the history up to the next reply to regenerate, and set its prompt."""
-        while self._messages_left:
-            message = self._messages_left.pop(0)
-            if is_trained_reply(message):
-                has_tool_result = self._messages_left and self._messages_left[0]["role"] == "tool"
-                if not has_tool_result:
+        messages = self.sample.messages
+        while self._steps:
+            step = self._steps[0]
+            self.history += messages[len(self.history) : step.message_index]
+            if step.is_written:
+                with self._ending_if_unusable():
                     self._set_prompt(self._chat.prompt(self.sample, self.history))
+                return
+            self._steps.popleft()
+            with suppress(UnusableRecord):  # A call that cannot be rebuilt is only context.
+                with_call = [*self.history, messages[step.message_index]]
+                turn = self._chat.turn(self.sample, with_call, finished=True)
+                if len(turn.prompt) >= self._max_length:
+                    self.cut_by = self.cut_by or CUT_BY_SAMPLE_LIMIT
                     return
-                # The recorded tool result would not fit a new call, so the old call is trained.
-                old_call = self._chat.turn(self.sample, [*self.history, message], finished=True)
-                self.turns.append(old_call)
-            self.history.append(message)
+                self._keep(turn)
+        self.history += messages[len(self.history) :]
+
+
+class DialogueShape(NamedTuple):
+    """What is known of a conversation's size before its replies are regenerated."""
+
+    # An estimate of its tokens outside the turns that will be trained.
+    context_tokens: int = 0
+    turn_count: int = 0
+    # The tokens of its last prompt, after the recorded replies.
+    longest_prompt: int = 0
+
+
+def dialogue_shape(chat: ChatEncoder, sample: Sample, side_count: int = 0) -> DialogueShape:
+    """Measure a conversation that is to get `side_count` side replies, at the cost of two prompts.
+
+    Raises UnusableRecord if it gives the target nothing to answer.
+    """
+    sample = without_logged_facts(sample)
+    first_length = len(first_prompt(chat, sample))
+    messages = sample.messages
+    if not messages:
+        return DialogueShape(first_length, 1 + len(sample.text[2::2]), first_length)
+    indexes = trained_indexes(sample)
+    if not indexes:
+        raise UnusableRecord(ChatCause.NO_REPLY)
+    *earlier, last = indexes
+    if not earlier:
+        return DialogueShape(first_length, 1 + side_count, first_length)
+
+    try:
+        (ids,) = chat.encode(chat.template.prompt(sample, messages[:last]))
+        longest_prompt = min(len(ids), chat.max_length)
+    except UnusableRecord:
+        if all(has_tool_result(messages, index) for index in earlier):
+            raise
+        longest_prompt = first_length
+    sizes = [len(message["content"]) + 1 for message in messages[:last]]
+    context_share = 1 - sum(sizes[index] for index in earlier) / sum(sizes)
+    context_tokens = max(first_length, round(context_share * longest_prompt))
+    return DialogueShape(context_tokens, len(indexes) + side_count, longest_prompt)
+
+
+def _steps(sample: Sample, side_replies: Counter[int]) -> Iterator[_Step]:
+    """Yield the turns of a conversation that will be trained, in order."""
+    trained = set(trained_indexes(sample))
+    for index in sorted(trained.union(side_replies)):
+        yield from [_Step(index, is_written=True, replaces=False)] * side_replies[index]
+        if index in trained:
+            # The recorded tool result would not fit a new call, so the old call is trained.
+            is_written = not has_tool_result(sample.messages, index)
+            yield _Step(index, is_written, replaces=is_written)
 
 
 def without_logged_facts(sample: Sample) -> Sample:

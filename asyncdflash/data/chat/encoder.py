@@ -1,17 +1,19 @@
 """From a Sample to tokens: each reply as the target wrote it, after its serving prompt."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.caches import BoundedCache, prompt_hashes
 from asyncdflash.data.chat.causes import LOG_IDS_OR_REGENERATE, ChatCause
 from asyncdflash.data.chat.delimiters import Delimiters, find_delimiters
-from asyncdflash.data.chat.limits import longest_sample
+from asyncdflash.data.chat.limits import long_limits, longest_sample
 from asyncdflash.data.chat.reply_text import ReplyTexts, rebuild_reply
 from asyncdflash.data.chat.template import (
     ANSWER_MARKER,
@@ -20,9 +22,11 @@ from asyncdflash.data.chat.template import (
     QUESTION_MARKER,
     Template,
 )
+from asyncdflash.data.chat.text_encoder import TextEncoder
 from asyncdflash.data.formats.messages import Message, is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.store.tokens import Tokens, short_hash
+from asyncdflash.data.store.tokens import short_hash
+from asyncdflash.data.store.tree import Branch, Tokens, TreeBuilder
 from asyncdflash.errors import UnusableRecord
 
 # A reply teaches something only if it has a token to draft from (an anchor) and one to predict.
@@ -41,6 +45,7 @@ _COMPARED_WORDS = 4
 _COMPARED_CHARACTERS = 80
 # A logged reply is refused if the server counted over twice its tokens, plus this many.
 _COUNT_MARGIN_TOKENS = 16
+_TURN_CACHE_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -71,14 +76,17 @@ class ChatEncoder:
     def __init__(self, settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
-        # The most tokens in a sample.
+        # The most tokens on a path of a sample.
         self.max_length = longest_sample(settings, vocabulary.context_length)
+        # The start of a raw text from which its stored keys are made, whatever its length.
+        self.keyed_length = long_limits(settings, self.max_length).sample
         # This call also clears the tokenizer's own padding and truncation, after which encoding
         # changes nothing in it, and threads can share it.
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self.bos_text = tokenizer.bos_token if adds_bos else ""
-        # For a short text, transformers' wrapping takes as long as the encoding.
         self._fast_tokenizer = getattr(tokenizer, "backend_tokenizer", None)
+        self._text_encoder = TextEncoder(tokenizer, vocabulary.end_ids)
+        self._branches_by_turn: BoundedCache[Branch] = BoundedCache(_TURN_CACHE_BYTES)
         self.template = template = Template(settings.data, tokenizer, adds_bos)
         self._end_ids_by_text = {self.decode([token]): token for token in vocabulary.end_ids}
         self._end_ids_by_text.pop("", None)
@@ -107,26 +115,35 @@ class ChatEncoder:
         return sequences
 
     def tokens_and_cut(self, sample: Sample) -> tuple[list[Tokens], bool]:
-        """Tokenise the sample's trained turns, and say whether the length limit cut any."""
-        sequences, is_cut = self.truncate(self._uncut_sequences(sample))
-        if sequences:
-            return sequences, is_cut
-        raise self._no_room_error() if is_cut else UnusableRecord(ChatCause.NO_REPLY)
+        """Tokenise the sample into sequences without branches, and say whether any was cut."""
+        tree, is_cut = self.tree_and_cut(sample)
+        return list(tree.trained_sequences()), is_cut
 
-    def truncate(self, sequences: Iterable[Sequence[Sequence[int]]]) -> tuple[list[Tokens], bool]:
-        """Cut (ids, loss mask) pairs to the length limit, and say whether any was cut.
+    def tree_and_cut(self, sample: Sample) -> tuple[Tokens, bool]:
+        """Tokenise the sample's trained turns, and say whether the length limit cut any.
 
-        A pair is dropped unless two trained tokens in a row remain: an anchor and its label.
+        The tree branches where the template rewrites past turns, as by dropping their reasoning.
         """
-        kept = []
-        is_cut = False
-        for ids, loss_mask in sequences:
-            is_cut |= len(ids) > self.max_length
-            trained = np.array(loss_mask[: self.max_length], bool)
-            if (trained[1:] & trained[:-1]).any():
-                self._check_in_vocabulary(ids)
-                kept.append(Tokens(np.array(ids[: self.max_length], np.int32), trained))
-        return kept, is_cut
+        if sample.tokens:
+            builder = self.ready_tree(sample.tokens, sample.forks)
+        elif sample.text:
+            builder = self._text_tree(sample)
+        else:
+            builder = self._chat_tree(sample)
+        tree = builder.build()
+        if tree.has_anchor:
+            return tree, builder.is_cut
+        raise self._no_room_error() if builder.is_cut else UnusableRecord(ChatCause.NO_REPLY)
+
+    def ready_tree(
+        self, pairs: Sequence[Sequence[Sequence[int]]], forks: Sequence[int]
+    ) -> TreeBuilder:
+        """Lay out (ids, loss mask) pairs within the length limit. `forks` is as in `Sample`."""
+        builder = TreeBuilder(self.max_length)
+        for (ids, loss_mask), fork in zip(pairs, forks or repeat(0), strict=False):
+            self._check_in_vocabulary(ids)
+            builder.add(Branch(fork, np.array(ids, np.int32), np.array(loss_mask, bool)))
+        return builder
 
     def unrendered_keys(self, sample: Sample) -> tuple[str, ...]:
         """Return which of tool_calls and reasoning_content the replies have and the template drops.
@@ -155,8 +172,12 @@ class ChatEncoder:
 
         A sample that is all reply gives its first tokens as the prompt.
         """
-        unlogged = replace(sample, reply_ids=(), served=False)
-        ids, loss_mask = next(iter(self._uncut_sequences(unlogged)), ((), ()))
+        if sample.tokens:
+            ids, loss_mask = sample.tokens[0]
+        else:
+            unlogged = replace(sample, reply_ids=(), served=False)
+            first = next(self._text_tree(unlogged).build().sequences())
+            ids, loss_mask = first.ids.tolist(), first.mask.tolist()
         prompt_length = loss_mask.index(1) if 1 in loss_mask else len(ids)
         if prompt_length <= 1 < len(ids):  # At most the BOS token comes before the reply.
             prompt_length = min(len(ids) // 2, self.max_length // 2, _MAX_OPENING_TOKENS)
@@ -201,6 +222,15 @@ class ChatEncoder:
             self._check_ids_spell(sample.prompt_ids, questions[-1] if questions else "")
             return Turn(sample.prompt_ids, turn.reply)
         return turn
+
+    def branch(self, builder: TreeBuilder, turn: Turn) -> Branch:
+        """Return the branch that would add a turn to a tree, unless it has an unknown token."""
+        try:
+            branch = builder.branch_of_turn(*turn)
+        except OverflowError as error:
+            raise self._unknown_token_error() from error
+        self._check_in_vocabulary(branch.ids.tolist())
+        return branch
 
     def logged_reply_ids(self, sample: Sample, message: Message, finished: bool) -> list[int]:
         """Return the reply's ids as a server gave them, with the end token that some leave out."""
@@ -285,10 +315,10 @@ class ChatEncoder:
             raise UnusableRecord(ChatCause.NOT_UTF8) from error
         enough_tokens = self.max_length + _TRUNCATION_MARGIN_TOKENS
         enough_characters = _CHARACTERS_PER_TOKEN * enough_tokens
-        encoded = self._encode_batch([text[:enough_characters] for text in texts])
+        encoded = self._text_encoder.encode([text[:enough_characters] for text in texts])
         for number, text in enumerate(texts):
             if len(text) > enough_characters and len(encoded[number]) < enough_tokens:
-                (encoded[number],) = self._encode_batch([text])
+                (encoded[number],) = self._text_encoder.encode([text])
         return encoded
 
     def encode_mid_text(self, text: str) -> list[int]:
@@ -316,15 +346,12 @@ class ChatEncoder:
     def _no_room_error(self) -> UnusableRecord:
         return UnusableRecord(ChatCause.NO_ROOM, f"{self.max_length} tokens")
 
-    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
-        if self._fast_tokenizer:
-            encodings = self._fast_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            return [encoding.ids for encoding in encodings]
-        return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+    def _unknown_token_error(self) -> UnusableRecord:
+        return UnusableRecord(ChatCause.UNKNOWN_TOKEN, f"{self.vocabulary.size} tokens")
 
     def _check_in_vocabulary(self, ids: Sequence[int]) -> None:
-        if min(ids) < 0 or max(ids) >= self.vocabulary.size:
-            raise UnusableRecord(ChatCause.UNKNOWN_TOKEN, f"{self.vocabulary.size} tokens")
+        if min(ids, default=0) < 0 or max(ids, default=0) >= self.vocabulary.size:
+            raise self._unknown_token_error()
 
     def _check_ids_spell(self, ids: Sequence[int], logged_text: str) -> None:
         """Refuse logged ids as another tokenizer's if they lack the first words of their text."""
@@ -343,14 +370,9 @@ class ChatEncoder:
                 return stripped.removesuffix(end_text)
         return text
 
-    def _uncut_sequences(self, sample: Sample) -> Sequence[Sequence[Sequence[int]]]:
-        """Return the sample's (ids, loss mask) pairs, before the length limit is applied."""
-        if sample.tokens:
-            return sample.tokens
-        return join_turns(self._text_turns(sample) if sample.text else self._chat_turns(sample))
-
-    def _text_turns(self, sample: Sample) -> Iterator[Turn]:
+    def _text_tree(self, sample: Sample) -> TreeBuilder:
         """Tokenise each (prompt, reply) pair of a raw text, to which no template is applied."""
+        builder = TreeBuilder(self.max_length)
         text_so_far = self.bos_text
         for prompt_text, reply_text in zip(sample.text[::2], sample.text[1::2], strict=True):
             text_so_far += prompt_text.removeprefix(self.bos_text)
@@ -361,21 +383,37 @@ class ChatEncoder:
                 reply = self.logged_reply_ids(sample, {"content": reply_text}, sample.finished)
             elif sample.served and sample.finished and lacks_end_token:
                 reply = [*reply, *self.end_token(sample)]
-            yield Turn(sample.prompt_ids or prompt, reply)
+            builder.add(self.branch(builder, Turn(sample.prompt_ids or prompt, reply)))
             text_so_far += reply_text
+        return builder
 
-    def _chat_turns(self, sample: Sample) -> Iterator[Turn]:
-        """Tokenise each trained reply of a conversation, until a prompt passes the length limit."""
+    def _chat_tree(self, sample: Sample) -> TreeBuilder:
+        """Tokenise each trained reply of a conversation, until a prompt passes the length limit.
+
+        A turn is not tokenised again if another record has had it, after the same turns.
+        """
         messages = sample.messages
-        for index in range(sample.first_reply, len(messages)):
-            message = messages[index]
-            if not is_trained_reply(message) or (is_blank(message) and not sample.reply_ids):
-                continue
-            is_last = index + 1 == len(messages)
-            turn = self.turn(sample, messages[: index + 1], finished=sample.finished or not is_last)
-            yield turn
-            if len(turn.prompt) > self.max_length:
-                return
+        indexes = [
+            index
+            for index, message in enumerate(messages[sample.first_reply :], sample.first_reply)
+            if is_trained_reply(message) and (sample.reply_ids or not is_blank(message))
+        ]
+        hashes = prompt_hashes(sample) if len(indexes) > 1 and not sample.served else None
+        builder = TreeBuilder(self.max_length)
+        previous_index = None
+        for index in indexes:
+            finished = sample.finished or index + 1 < len(messages)
+            key = (hashes[index + 1], previous_index, finished) if hashes else None
+            branch = self._branches_by_turn.get(key)
+            if branch is None:
+                branch = self.branch(builder, self.turn(sample, messages[: index + 1], finished))
+                if key:
+                    self._branches_by_turn.put(key, branch, branch.ids.nbytes + branch.mask.nbytes)
+            builder.add(branch)
+            previous_index = index
+            if branch.fork + np.count_nonzero(~branch.mask) > self.max_length:
+                break
+        return builder
 
     def _likeliest_turn(
         self, sample: Sample, prompt_text: str, texts: ReplyTexts, message: Message, finished: bool
@@ -421,24 +459,3 @@ class ChatEncoder:
             following = rendered.partition(ANSWER_MARKER)[2]
         words, end_ids = self.split_at_end_token(following)
         return [] if words.strip() else end_ids
-
-
-def join_turns(turns: Iterable[Turn]) -> list[tuple[list[int], list[int]]]:
-    """Merge turns into (ids, loss mask) pairs.
-
-    A turn shares a pair with those before it only if its prompt starts with all of their tokens.
-    It does not if the template rewrites past turns, as by dropping their reasoning.
-    """
-    sequences: list[tuple[list[int], list[int]]] = []
-    for prompt, reply in turns:
-        loss_mask: list[int] = []
-        if sequences:
-            earlier_ids, earlier_mask = sequences[-1]
-            if list(prompt[: len(earlier_ids)]) == earlier_ids:
-                loss_mask = earlier_mask
-                sequences.pop()
-        loss_mask += [0] * (len(prompt) - len(loss_mask))
-        # An end token alone is not trained: the template does not show this kind of turn.
-        loss_mask += [int(len(reply) > 1)] * len(reply)
-        sequences.append(([*prompt, *reply], loss_mask))
-    return sequences

@@ -2,7 +2,8 @@
 
 Regeneration begins with `short_limits`, which keep the KV cache and the training rows small. If
 those cut over `MAX_CUT_SHARE` of the conversations, the cut ones are written again under
-`long_limits`. A reply that is cut while it repeats itself does not count.
+`long_limits`. A reply that is cut while it repeats itself does not count. Under either, a sample
+has room for the longest prompt of the data.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from asyncdflash.config.settings import DEFAULT_MAX_SAMPLE_TOKENS, Settings
 
 # The default limit on a reply's tokens in `short_limits`.
 SHORT_REPLY_TOKENS = 2048
-# The default limit on a sample's tokens in `long_limits`.
+# The default limit on a reply's tokens in `long_limits`, and on a sample's with a short prompt.
 _LONG_SAMPLE = 16384
 # The share of conversations, or of samples, that may be cut before a default limit is raised.
 MAX_CUT_SHARE = 0.05
@@ -21,6 +22,9 @@ MAX_CUT_SHARE = 0.05
 CUT_BY_REPLY_LIMIT = "generate.max_new_tokens"
 CUT_BY_SAMPLE_LIMIT = "data.max_length"
 CUT_BY_LOOP = "loop"
+
+# A prompt of up to this many tokens fits in the default limits on a sample.
+_PROMPT_ROOM = DEFAULT_MAX_SAMPLE_TOKENS - SHORT_REPLY_TOKENS
 
 _LOOP_WINDOW_TOKENS = 1024
 _LOOP_NGRAM_TOKENS = 16
@@ -34,35 +38,35 @@ class Limits(NamedTuple):
 
 
 def longest_sample(settings: Settings, context_length: int) -> int:
-    """Return the hard limit on a sample's tokens: `data.max_length`, or else a generous default.
+    """Return the hard limit on a path's tokens: `data.max_length`, or the target's context length.
 
-    The default is capped by the target's `context_length`, but is at least
-    `DEFAULT_MAX_SAMPLE_TOKENS`.
+    The default is at least `DEFAULT_MAX_SAMPLE_TOKENS`.
     """
-    wanted = max(_LONG_SAMPLE, _reply_and_prompt_tokens(settings))
-    return settings.data.max_length or max(DEFAULT_MAX_SAMPLE_TOKENS, min(context_length, wanted))
+    return settings.data.max_length or max(DEFAULT_MAX_SAMPLE_TOKENS, context_length)
 
 
-def short_limits(settings: Settings, max_length: int) -> Limits:
+def short_limits(settings: Settings, max_length: int, longest_prompt: int = 0) -> Limits:
     """Return the length limits with which regeneration begins. A limit that the user set is kept.
 
     `max_length` is the hard limit on a sample, from `longest_sample`.
     """
-    default_sample = min(
-        max_length, max(DEFAULT_MAX_SAMPLE_TOKENS, _reply_and_prompt_tokens(settings))
-    )
-    return Limits(
-        reply=settings.generate.max_new_tokens or SHORT_REPLY_TOKENS,
-        sample=settings.data.max_length or default_sample,
-    )
+    reply = settings.generate.max_new_tokens or SHORT_REPLY_TOKENS
+    sample = max(reply, SHORT_REPLY_TOKENS) + max(longest_prompt, _PROMPT_ROOM)
+    return Limits(reply, settings.data.max_length or min(max_length, sample))
 
 
-def long_limits(settings: Settings, max_length: int) -> Limits:
+def long_limits(settings: Settings, max_length: int, longest_prompt: int = 0) -> Limits:
     """Return the length limits for writing again, if `short_limits` cut too many replies.
 
     `max_length` is the hard limit on a sample, from `longest_sample`.
     """
-    return Limits(reply=settings.generate.max_new_tokens or max_length, sample=max_length)
+    reply_limit = settings.generate.max_new_tokens
+    reply_room = max(reply_limit or 0, _LONG_SAMPLE - _PROMPT_ROOM)
+    sample = min(max_length, reply_room + max(longest_prompt, _PROMPT_ROOM))
+    return Limits(
+        reply=reply_limit or settings.data.max_length or min(max_length, _LONG_SAMPLE),
+        sample=settings.data.max_length or sample,
+    )
 
 
 def ends_in_loop(reply: Sequence[int]) -> bool:
@@ -71,9 +75,3 @@ def ends_in_loop(reply: Sequence[int]) -> bool:
     starts = range(len(window) - _LOOP_NGRAM_TOKENS)
     ngrams = [window[start : start + _LOOP_NGRAM_TOKENS] for start in starts]
     return 2 * len(set(ngrams)) < len(ngrams)
-
-
-def _reply_and_prompt_tokens(settings: Settings) -> int:
-    """Return the limit on a reply's tokens, plus the room that the defaults leave for a prompt."""
-    prompt_room = DEFAULT_MAX_SAMPLE_TOKENS - SHORT_REPLY_TOKENS
-    return (settings.generate.max_new_tokens or SHORT_REPLY_TOKENS) + prompt_room

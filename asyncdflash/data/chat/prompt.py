@@ -1,5 +1,6 @@
 """The prompt from which evaluation decodes a sample."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from asyncdflash.data.chat.encoder import ChatEncoder
@@ -17,6 +18,34 @@ class EvalPrompt(NamedTuple):
     keys: tuple[int, ...] = ()
     # The conversation as a line of held-out.jsonl, or "" for a raw text or a pre-tokenised sample.
     line: str = ""
+    # Which reply of its conversation it asks for, from 1.
+    turn: int = 1
+    # Whether it is a later turn of the same conversation as the prompt before it in a list.
+    continues: bool = False
+
+
+def by_conversation(prompts: Iterable[EvalPrompt]) -> list[list[EvalPrompt]]:
+    """Group a list of prompts into the turns of each conversation."""
+    conversations: list[list[EvalPrompt]] = []
+    for prompt in prompts:
+        if not (prompt.continues and conversations):
+            conversations.append([])
+        conversations[-1].append(prompt)
+    return conversations
+
+
+def first_conversations(prompts: Iterable[EvalPrompt], count: int) -> list[EvalPrompt]:
+    """Return the prompts of the first `count` conversations."""
+    return [prompt for turns in by_conversation(prompts)[:count] for prompt in turns]
+
+
+def trained_indexes(sample: Sample) -> list[int]:
+    """Return the indexes of a sample's trained replies, and that of any reply that it awaits."""
+    messages = sample.messages
+    candidates = range(sample.first_reply, len(messages))
+    indexes = [index for index in candidates if is_trained_reply(messages[index])]
+    awaits_reply = messages and messages[-1]["role"] != "assistant"
+    return [*indexes, len(messages)] if awaits_reply else indexes
 
 
 def first_prompt(chat: ChatEncoder, sample: Sample) -> list[int]:

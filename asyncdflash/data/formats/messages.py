@@ -3,7 +3,7 @@
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from asyncdflash.data.formats.causes import FormatCause
@@ -67,6 +67,11 @@ def is_trained_reply(message: Message) -> bool:
     """Tell whether a message is the assistant's, and not one that `weight: 0` makes context."""
     # `read_messages` keeps `weight` only if it is 0.
     return message["role"] == "assistant" and "weight" not in message
+
+
+def has_tool_result(messages: Sequence[Message], index: int) -> bool:
+    """Tell whether the message with this index is followed by a tool's result."""
+    return index + 1 < len(messages) and messages[index + 1]["role"] == "tool"
 
 
 def with_text_arguments(message: Message) -> Message:

@@ -38,6 +38,8 @@ class Sample:
         text: Raw text outside any chat template: prompts alternating with the continuations to
             train on.
         tokens: (token ids, loss mask) pairs. If given, they are used instead of messages or text.
+        forks: If not empty, for each pair in `tokens` the number of first tokens that it takes over
+            from the sequence before it, as context, and does not repeat.
         served: Whether the replies are taken to be the target's own, as those of a log are.
         prefilled: Whether the reply continues the assistant's turn before it.
         prompt_ids: The prompt's token ids, if the server logged them.
@@ -52,6 +54,7 @@ class Sample:
     finished: bool = True
     text: Sequence[str] = ()
     tokens: Sequence[Sequence[Sequence[int]]] = ()
+    forks: Sequence[int] = ()
     served: bool = False
     prefilled: bool = False
     prompt_ids: Sequence[int] = ()

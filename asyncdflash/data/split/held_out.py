@@ -18,7 +18,9 @@ class Split(NamedTuple):
 
     # [records], bool.
     is_training: np.ndarray
-    # The records that each give a held-out prompt.
+    # [records]: the number of each record's conversation.
+    conversations: np.ndarray
+    # One record of each conversation that is held out for evaluation.
     chosen: Sequence[int]
     # One record for each other conversation that no earlier run trained on.
     unseen_others: Sequence[int] = ()
@@ -27,6 +29,11 @@ class Split(NamedTuple):
     # The number of records that are left out only because they open with a held-out turn that many
     # conversations share, such as a greeting.
     lost_to_openings: int = 0
+
+    def records_with(self, record: int) -> list[int]:
+        """Return the records of this record's conversation, itself first."""
+        members = np.flatnonzero(self.conversations == self.conversations[record])
+        return [record, *members[members != record].tolist()]
 
 
 class _Candidate(NamedTuple):
@@ -50,10 +57,10 @@ def hold_out(records: RecordQuestions, limit: int, history: History) -> Split:
     trained on is chosen only if there are no others.
     """
     table = records.table
-    conversations = _conversation_numbers(table)
+    conversations = conversation_numbers(table)
     is_barred, lost_to_openings = _barred_records(table, conversations, history)
     if not limit or not len(records):
-        return Split(~is_barred, chosen=[], lost_to_openings=lost_to_openings)
+        return Split(~is_barred, conversations, chosen=[], lost_to_openings=lost_to_openings)
 
     candidates = _candidates(records, conversations, history)
     unseen = [candidate for candidate in candidates if not candidate.was_trained]
@@ -72,6 +79,7 @@ def hold_out(records: RecordQuestions, limit: int, history: History) -> Split:
     taken = set(chosen_records)
     return Split(
         is_training=~(is_barred | is_held_out),
+        conversations=conversations,
         chosen=chosen_records,
         unseen_others=[candidate.record for candidate in unseen if candidate.record not in taken],
         inherited=len(inherited),
@@ -118,7 +126,7 @@ def _choose_new(pool: list[_Candidate], limit: int) -> list[_Candidate]:
     return chosen
 
 
-def _conversation_numbers(table: QuestionTable) -> np.ndarray:
+def conversation_numbers(table: QuestionTable) -> np.ndarray:
     """Return each record's conversation [records], numbered from 0 in the order of their keys.
 
     A record's root is its first question after any shared opening, such as a greeting. Records with

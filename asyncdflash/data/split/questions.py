@@ -234,12 +234,12 @@ def _questions_in_text(sample: Sample, chat: ChatEncoder) -> list[Question]:
 
     if sample.tokens:
         ids, _ = sample.tokens[0]
-        middle = min(len(ids), chat.max_length) // 2
+        middle = min(len(ids), chat.keyed_length) // 2
         first_half = decode_known(chat, ids[:middle])
         opening_ids = chat.first_prompt_ids(sample)
     else:
         text = "".join(sample.text)
-        middle = min(len(text), chat.max_length) // 2
+        middle = min(len(text), chat.keyed_length) // 2
         first_half = text[:middle]
         opening_ids = chat.first_prompt_ids(Sample(text=("", text[:_OPENING_CHARACTERS])))
     first_words = chat.decode(opening_ids).removeprefix(chat.bos_text)

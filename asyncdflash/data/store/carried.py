@@ -24,13 +24,13 @@ from asyncdflash.data.store.prepared import (
     Index,
     Manifest,
     is_intact,
-    read_samples,
 )
+from asyncdflash.data.store.records_file import read_samples
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
 
 # The data settings that decide which sample a line of a file gives.
-_READING_SETTINGS = {"prompt_column", "reply_column", "roles", "replies"}
+_READING_SETTINGS = {"prompt_column", "reply_column", "roles", "replies", "served_model"}
 
 
 def describe_files(settings: Settings, sources: Iterable[DataSource]) -> dict[str, DataFile]:
@@ -133,7 +133,9 @@ class CarriedRecords:
         self.files[name] = _describe_file(Path(name), self._settings.output, file.read_with)
         if stat_fingerprint(path) == file.stamp:
             return name, None
-        data_settings = self._settings.data.model_copy(update=file.read_with)
+        data_settings = self._settings.data.model_copy(
+            update={"served_model": None} | file.read_with
+        )
         settings = self._settings.model_copy(update={"data": data_settings})
         try:
             return name, count_content_keys(settings, self._chat, [path])

@@ -14,7 +14,8 @@ from asyncdflash.data.io.fingerprints import content_fingerprints, stat_fingerpr
 from asyncdflash.data.io.listing import DataSource, list_files
 from asyncdflash.data.store.intake import Intake
 from asyncdflash.data.store.older_formats import data_path_fingerprints
-from asyncdflash.data.store.prepared import Manifest, read_samples
+from asyncdflash.data.store.prepared import Manifest
+from asyncdflash.data.store.records_file import read_samples
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.errors import InputError
 

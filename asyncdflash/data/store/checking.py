@@ -1,30 +1,35 @@
 """Checking one record: making it a Sample, and tokenising it or its first prompt."""
 
 import json
+from collections.abc import Mapping
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.chat.dialogue import Dialogue
+from asyncdflash.data.chat.dialogue import DialogueShape, dialogue_shape, without_logged_facts
 from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.chat.pretemplated import split_if_templated
 from asyncdflash.data.formats.causes import FormatCause
-from asyncdflash.data.formats.columns import RecordFields
+from asyncdflash.data.formats.columns import LOGGED_REQUEST, RecordFields
 from asyncdflash.data.formats.grouping import configured_columns
-from asyncdflash.data.formats.messages import is_blank, is_trained_reply
+from asyncdflash.data.formats.messages import has_tool_result, is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.formats.served_names import served_names
 from asyncdflash.data.formats.shapes import has_chat_turns, to_sample
 from asyncdflash.data.store.journal import provenance
+from asyncdflash.data.store.records_file import json_line
 from asyncdflash.data.store.replies_as_data import is_replies_line, sample_of_line
-from asyncdflash.data.store.tokens import Tokens, short_hash
+from asyncdflash.data.store.tokens import short_hash
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.errors import UnusableRecord
+from asyncdflash.target.model_names import names_same_model
 
 # The most causes, keys, columns or places that are remembered, to bound the memory for odd data.
 MAX_NAMES = 200
 
-_SAMPLE_DEFAULTS = vars(Sample())
+_UNNAMED_MODEL = "which the log does not name"
 
 
 class UsableRecord(NamedTuple):
@@ -41,15 +46,22 @@ class UsableRecord(NamedTuple):
     # The model that wrote its replies, if that is known not to be the target.
     other_author: str
 
+    # The name of the model that answered it, if it is from a log that says.
+    model: str = ""
+
     # If its replies are kept: their tokens, and whether the length limit cut any.
-    sequences: tuple[Tokens, ...] = ()
+    tree: Tokens | None = None
     is_cut: bool = False
 
-    # If its replies are to be regenerated: its `conversation_id`, the length of its first prompt,
-    # and the number of turns that will be trained.
+    # If its replies are to be regenerated: its `conversation_id`, and its size.
     conversation_id: int = 0
-    prompt_length: int = 0
-    turn_count: int = 0
+    shape: DialogueShape = DialogueShape()
+
+
+class OtherModel(NamedTuple):
+    """A record that is left out because it asked for this model, and not for data.served_model."""
+
+    model: str
 
 
 class Rejection(NamedTuple):
@@ -62,20 +74,24 @@ class Rejection(NamedTuple):
 class RecordChecker:
     """The check of single records, which threads may share.
 
-    `replies` is "keep", "regenerate" or "auto", as in data.replies.
+    `replies` is "keep", "regenerate" or "auto", as in data.replies. If the logs `mix_models`, a
+    reply counts as the target's own only if its model has the target's name.
     """
 
-    def __init__(self, settings: Settings, chat: ChatEncoder, replies: str) -> None:
+    def __init__(
+        self, settings: Settings, chat: ChatEncoder, replies: str, mix_models: bool
+    ) -> None:
         # The columns that the settings name and, only if they name any, those seen in records.
         self._named_columns = configured_columns(settings.data)
         self.seen_columns: dict[str, None] = {}
         self._settings = settings
         self._chat = chat
         self._replies = replies
+        self._mix_models = mix_models
 
     def check(
         self, row: RecordFields | Sample | UnusableRecord, source: str
-    ) -> UsableRecord | Rejection:
+    ) -> UsableRecord | Rejection | OtherModel:
         """Check a file's row, an earlier run's sample, or a reader's error for a row."""
         if isinstance(row, UnusableRecord):
             return Rejection(row.cause, row.details)
@@ -92,10 +108,11 @@ class RecordChecker:
     def _provenance(self) -> dict[str, Any]:
         return provenance(self._settings, self._chat, replies=True)
 
-    def _to_usable(self, row: RecordFields | Sample, source: str) -> UsableRecord:
+    def _to_usable(self, row: RecordFields | Sample, source: str) -> UsableRecord | OtherModel:
         """Tokenise a record if its replies are kept, or else make sure that it gives a prompt."""
         ignored_keys: tuple[str, ...] = ()
         other_author = ""
+        model = ""
         if isinstance(row, Sample):
             sample = row
         else:
@@ -104,30 +121,42 @@ class RecordChecker:
                 end_ids = self._chat.vocabulary.end_ids
                 sample, other_author = sample_of_line(row, self._provenance, end_ids)
             else:
+                names = served_names(row)
+                wanted = self._settings.data.served_model
+                if wanted and names.author and wanted not in names:
+                    return OtherModel(names.author)
+                is_logged = LOGGED_REQUEST in row
                 sample, ignored_keys = self._sample_of_row(row)
+                if is_logged or sample.served or wanted:
+                    model = names.author
+                if sample.served and self._mix_models and not self._is_target(names.author):
+                    other_author = model or _UNNAMED_MODEL
+                    sample = without_logged_facts(sample)
         record = UsableRecord(
             sample=sample,
-            line=_as_json_line(sample),
+            line=json_line(sample),
             source=source,
             is_carried=isinstance(row, Sample),
             ignored_keys=ignored_keys,
             other_author=other_author,
+            model=model,
         )
 
         if self._replies == "keep" or (self._replies == "auto" and sample.served):
             if not (sample.served or _has_reply(sample)):
                 raise UnusableRecord(ChatCause.NO_REPLY_TO_KEEP)
-            sequences, is_cut = self._chat.tokens_and_cut(sample)
+            tree, is_cut = self._chat.tree_and_cut(sample)
             ignored_keys += self._chat.unrendered_keys(sample)
-            return record._replace(
-                sequences=tuple(sequences), is_cut=is_cut, ignored_keys=ignored_keys
-            )
-        dialogue = Dialogue(self._chat, sample)
-        return record._replace(
-            conversation_id=conversation_id(sample),
-            prompt_length=len(dialogue.prompt or ()),
-            turn_count=len(dialogue.turns) + dialogue.turns_left,
-        )
+            return record._replace(tree=tree, is_cut=is_cut, ignored_keys=ignored_keys)
+        shape = dialogue_shape(self._chat, sample)
+        return record._replace(conversation_id=conversation_id(sample), shape=shape)
+
+    def _is_target(self, model: str) -> bool:
+        """Return whether a name is data.served_model, or spells the target or else its adapter."""
+        target = self._settings.target
+        if model == self._settings.data.served_model:
+            return True
+        return names_same_model(model, target.adapter or target.model)
 
     def _note_columns(self, row: RecordFields) -> None:
         """Remember a row's columns, so that a misspelt column in the settings can be reported."""
@@ -149,7 +178,7 @@ class RecordChecker:
         return split_if_templated(self._chat, sample), ignored_keys
 
 
-def conversation_id(sample: Sample) -> int:
+def conversation_id(sample: Sample, side_replies: Mapping[int, int] | None = None) -> int:
     """Hash all that a sample's regenerated replies depend on, and not the replies they replace.
 
     Stored replies are found by this id, so for one and the same prompt it must never change.
@@ -157,17 +186,16 @@ def conversation_id(sample: Sample) -> int:
     messages = sample.messages
     context = []
     for index, message in enumerate(messages):
-        has_tool_result = index + 1 < len(messages) and messages[index + 1]["role"] == "tool"
-        is_regenerated = (
-            is_trained_reply(message) and index >= sample.first_reply and not has_tool_result
-        )
-        if not is_regenerated:
+        is_trained = is_trained_reply(message) and index >= sample.first_reply
+        if not is_trained or has_tool_result(messages, index):
             context.append(message)
     other_facts: list[Any] = [] if messages else [sample.text, sample.tokens]
     if sample.text and sample.prompt_ids and not sample.text[0]:
         other_facts.append(sample.prompt_ids)
     if sample.prefilled:
         other_facts.append("prefilled")
+    if side_replies:
+        other_facts.append(sorted(side_replies.items()))
     facts = [context, sample.tools, sample.template_args, other_facts]
     return short_hash(json.dumps(facts, default=str).encode())
 
@@ -178,11 +206,3 @@ def _has_reply(sample: Sample) -> bool:
         return True
     messages = sample.messages[sample.first_reply :]
     return any(is_trained_reply(message) and not is_blank(message) for message in messages)
-
-
-def _as_json_line(sample: Sample) -> bytes:
-    """Encode the fields of a sample that differ from their defaults, as a line of JSON."""
-    fields = {
-        name: value for name, value in vars(sample).items() if value != _SAMPLE_DEFAULTS[name]
-    }
-    return json.dumps(fields, ensure_ascii=False, default=str).encode() + b"\n"

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator
 from itertools import groupby
 from operator import itemgetter
@@ -19,18 +20,23 @@ from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store import preparation
 from asyncdflash.data.store.journal import Journal, provenance
+from asyncdflash.data.store.merging import SequencePool
 from asyncdflash.data.store.notices import data_notices
 from asyncdflash.data.store.older_formats import read_split
 from asyncdflash.data.store.prepared import (
     TOKENS_FILE,
     DataFault,
-    StoredRecords,
     map_file,
     prepared_folder,
     read_manifest,
 )
-from asyncdflash.data.store.tokens import SampleStore, StoreWriter, Tokens, memory_map
+from asyncdflash.data.store.progress import run_to_end
+from asyncdflash.data.store.records_file import StoredRecords
+from asyncdflash.data.store.shared_turns import TurnPlan
+from asyncdflash.data.store.tokens import SampleStore, StoreWriter, memory_map
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.errors import InputError, UnusableRecord
+from asyncdflash.storage.migrations.replies import forks_of
 
 
 class Corpus:
@@ -40,6 +46,7 @@ class Corpus:
         census: Counts of what the data holds.
         awaits_prompts: Whether the target has yet to write data.self_prompts. Once it has,
             `refresh` takes them in, and only then is the held-out split final.
+        longest_prompt: The tokens of the longest prompt that the target has to answer.
         eval_limit: The value of eval.limit when the held-out prompts were chosen.
         history: What the drafter will have trained on and held out, after training on this data.
         data_changed: Whether data.path no longer gives the records that the run began with.
@@ -53,7 +60,7 @@ class Corpus:
         self._folder = folder
         self._ready = prepared_folder(folder)
         vocabulary = preparation.with_prepared_context_length(
-            vocabulary, read_manifest(self._ready)
+            settings, vocabulary, read_manifest(self._ready)
         )
         self.chat = ChatEncoder(settings, tokenizer, vocabulary)
         self.open()
@@ -68,6 +75,8 @@ class Corpus:
         self.census = manifest.census
         # The id in replies.jsonl of each conversation that is to be regenerated.
         self.pending_ids = self._index.pending
+        self.longest_prompt = int(self._index.pending_shapes[:, 2].max(initial=0))
+        self._has_trees = manifest.has_trees
         self.awaits_prompts = manifest.awaits_prompts
         self.eval_limit = manifest.eval_limit
         self.history = self._index.history | History.load(self._ready)
@@ -94,18 +103,28 @@ class Corpus:
 
     def dialogue(self, number: int, max_length: int | None = None) -> Dialogue:
         """Begin to regenerate the conversation `pending_ids[number]`, within `max_length`."""
-        sample = self._records[self._index.pending_records[number]]
-        return Dialogue(self.chat, sample, max_length)
+        record = self._index.pending_records[number]
+        sample = self._records[record]
+        plans = self._index.turn_plans
+        start, end = bisect_left(plans[:, 0], record), bisect_right(plans[:, 0], record)
+        if start == end:
+            return Dialogue(self.chat, sample, max_length)
+        plan = TurnPlan.from_rows(plans[start:end].tolist())
+        return Dialogue(self.chat, plan.apply(sample), max_length, plan.side_replies)
+
+    def kept_samples(self) -> SampleStore:
+        """Return the training samples that need no regeneration. There may be none."""
+        return SampleStore([(self._kept_tokens, self._index.kept)], self._index.kept_cut)
 
     def known_lengths(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the lengths that are known before any reply is regenerated.
 
         Returns:
             The length of each sample whose replies are kept; and for each conversation that is to
-            be regenerated, the length of its first prompt, and its number of turns. A prompt of
+            be regenerated, its tokens outside the replies, and its number of turns. A prompt of
             data.self_prompts that is not written yet counts as one turn after an empty question.
         """
-        prompt_lengths, turn_counts = self._index.pending_shapes.T
+        prompt_lengths, turn_counts, _ = self._index.pending_shapes.T
         if self.awaits_prompts:
             count = self._settings.data.self_prompts
             start_ids, _ = self.chat.user_turn_start()
@@ -117,9 +136,10 @@ class Corpus:
         """Estimate the longest sample's length, and the share of all tokens that is trained.
 
         Both are as if every reply that is yet to be written had `max_new_tokens` or, with None, the
-        default limit with which regeneration begins.
+        default limit with which regeneration begins. The length leaves long prompts out of account.
         """
-        limits = short_limits(self._settings, self.chat.max_length)
+        usual_length = short_limits(self._settings, self.chat.max_length).sample
+        limits = short_limits(self._settings, self.chat.max_length, self.longest_prompt)
         kept_lengths, prompt_lengths, turn_counts = self.known_lengths()
         fits = prompt_lengths < limits.sample
         prompt_lengths = prompt_lengths[fits]
@@ -133,9 +153,9 @@ class Corpus:
         trained_share = float(trained_tokens / max(all_tokens, 1))
         # The lengths of unwritten self-prompts, and of later turns' questions, are not known.
         if self.awaits_prompts or (turn_counts > 1).any():
-            return limits.sample, trained_share
+            return usual_length, trained_share
         longest = max(new_lengths.max(initial=0), kept_lengths.max(initial=0))
-        return min(int(longest), limits.sample), trained_share
+        return min(int(longest), usual_length), trained_share
 
     def example(self) -> tuple[tuple[str, bool], ...]:
         """Return the first sample, as runs of (text, whether it is trained)."""
@@ -158,25 +178,22 @@ class Corpus:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("w") as lines:
-                for ids, mask in self._tokens_as_read():
-                    sample = {"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()}
+                for tokens in self._tokens_as_read():
+                    loss_mask = tokens.mask.astype(int).tolist()
+                    sample = {"input_ids": tokens.ids.tolist(), "loss_mask": loss_mask}
                     lines.write(json.dumps(sample) + "\n")
         except OSError as error:
             raise InputError(f"--dump {file} cannot be written: {error}") from error
-
-    def kept_samples(self) -> SampleStore:
-        """Return the samples whose replies came with the data."""
-        return SampleStore([(self._kept_tokens, self._index.kept)])
 
     def samples(self, replies: Path) -> SampleStore:
         """Return all training samples: those with kept replies, then those in replies.jsonl."""
         with tempfile.TemporaryFile(dir=self._folder) as file:
             writer = StoreWriter(file)
-            regenerated_is_cut, lost_count = self._copy_regenerated(replies, writer)
+            cut_shares, lost_count = self._copy_regenerated(replies, writer)
             regenerated_index = writer.take_index()
             store = SampleStore(
                 [(self._kept_tokens, self._index.kept), (memory_map(file), regenerated_index)],
-                is_cut=self._index.kept_cut.tolist() + regenerated_is_cut,
+                cut_shares=np.append(self._index.kept_cut, cut_shares),
                 lost_count=lost_count,
             )
         if len(store):
@@ -189,31 +206,36 @@ class Corpus:
             cause=DataFault.ALL_HELD_OUT,
         )
 
-    def _copy_regenerated(self, replies: Path, writer: StoreWriter) -> tuple[list[bool], int]:
+    def _copy_regenerated(self, replies: Path, writer: StoreWriter) -> tuple[np.ndarray, int]:
         """Add the samples in the file `replies` to `writer`, in the order of their prompts.
 
         Returns:
-            For each sample, whether a limit cut it short; and the number of conversations of which
-            a limit left nothing to train on.
+            For each sample, the share of its sequences that a limit cut short; and the number of
+            conversations of which a limit left nothing to train on.
         """
         if not len(self.pending_ids):
-            return [], 0
+            return np.empty(0), 0
         journal = Journal(replies, provenance(self._settings, self.chat, replies=True))
         journal.verify_undamaged(self.pending_ids)
-        is_cut: list[bool] = []
+        numbers = np.flatnonzero(~journal.missing(self.pending_ids)).tolist()
         lost_count = 0
-        for record in journal.read(self.pending_ids):
-            pairs = [(sample["input_ids"], sample["loss_mask"]) for sample in record["samples"]]
-            samples, was_truncated = self.chat.truncate(pairs)
-            for sample in samples:
-                writer.add(sample)
-                is_cut.append(sample.ids[-1] not in self.chat.vocabulary.end_ids)
-            if was_truncated or "cut" in record:
-                if samples:
-                    is_cut[-1] = True
+        with tempfile.TemporaryFile(dir=self._folder) as pool_file:
+            pool = SequencePool(pool_file)
+            for number, line in zip(numbers, journal.read(self.pending_ids), strict=True):
+                pairs = [(sample["input_ids"], sample["loss_mask"]) for sample in line["samples"]]
+                builder = self.chat.ready_tree(pairs, forks_of(line))
+                tree = builder.build()
+                lacks_end = builder.is_cut or "cut" in line
+                if tree.has_anchor:
+                    # An early release's lines do not say whether they were cut.
+                    lacks_end |= tree.ids[-1] not in self.chat.vocabulary.end_ids
+                    pool.add_tree(tree, number, lacks_end)
                 else:
-                    lost_count += 1
-        return is_cut, lost_count
+                    lost_count += lacks_end
+            if not self._has_trees:
+                return pool.copy(writer), lost_count
+            merged = run_to_end(pool.merge(writer, self._index.pending_conversations))
+        return merged.cut_shares, lost_count
 
     def _tokens_as_read(self) -> Iterator[Tokens]:
         """Yield every record's tokens with the replies that it came with, or else its prompt."""

@@ -12,7 +12,7 @@ from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.split.history import HISTORY_FILE, History
 from asyncdflash.data.split.live import live_history
 from asyncdflash.data.split.questions import hash_ids
-from asyncdflash.data.store.journal import Journal, UnusableJournal, provenance
+from asyncdflash.data.store.journal import Journal, UnusableJournal, provenance, tree_of_line
 from asyncdflash.data.store.older_formats import read_run_manifest, read_split
 from asyncdflash.data.store.prepared import (
     TOKENS_FILE,
@@ -22,10 +22,14 @@ from asyncdflash.data.store.prepared import (
     read_manifest,
 )
 from asyncdflash.data.store.tokens import SampleStore
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.storage.run_id import is_export_of
 from asyncdflash.target.identity import identity, is_same_model
+
+# Hashing every prompt of a long conversation would take time in the square of its length.
+_MAX_HASHED_PROMPT_TOKENS = 16384
 
 
 def starting_history(settings: Settings, chat: ChatEncoder | None = None) -> History:
@@ -128,24 +132,31 @@ def _history_of_files(run: RunDir, chat: ChatEncoder | None) -> History:
         return History(unknown=(str(run.root),)) | History.load(folder)
     _, index = read_split(folder, manifest, chat)
     kept_samples = SampleStore([(map_file(folder / TOKENS_FILE), index.kept)])
-    prompt_keys = []
+    prompt_keys: list[int] = []
     for number in range(len(kept_samples)):
-        ids, loss_mask = kept_samples[number]
-        prompt_keys.append(hash_ids(ids[: loss_mask.argmax()].tolist()))
+        prompt_keys += _prompt_keys(kept_samples[number])
     prompt_keys += _regenerated_prompt_keys(run.replies, set(index.pending.tolist()))
     return index.history | History.from_keys(trained=prompt_keys) | History.load(folder)
 
 
+def _prompt_keys(sample: Tokens) -> Iterator[int]:
+    """Yield a hash of a sample's first prompt, and of each later one that is not very long."""
+    is_first = True
+    for sequence in sample.sequences():
+        for start in sequence.replies[:, 0].tolist():
+            if is_first or start <= _MAX_HASHED_PROMPT_TOKENS:
+                is_first = False
+                yield hash_ids(sequence.ids[:start].tolist())
+
+
 def _regenerated_prompt_keys(replies: Path, line_ids: set[int]) -> Iterator[int]:
-    """Yield a hash of the first prompt of each sample in these lines of replies.jsonl.
+    """Yield the `_prompt_keys` of these lines of replies.jsonl.
 
     Damaged lines are passed over.
     """
     with suppress(FileNotFoundError), replies.open("rb") as lines:
         for line in lines:
-            with suppress(ValueError, LookupError, TypeError):
+            with suppress(ValueError, LookupError, TypeError, AttributeError, OverflowError):
                 record = json.loads(line)
                 if int(record["id"], 16) in line_ids:
-                    for sample in record["samples"]:
-                        prompt_length = sample["loss_mask"].index(1)
-                        yield hash_ids(sample["input_ids"][:prompt_length])
+                    yield from _prompt_keys(tree_of_line(record).build())

@@ -1,26 +1,35 @@
 """Reading the prompts of eval.path."""
 
-from collections.abc import Generator
+from collections import Counter
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from itertools import chain, zip_longest
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
+
+import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.io.listing import list_files
+from asyncdflash.data.split.held_out import conversation_numbers
 from asyncdflash.data.split.history import History
-from asyncdflash.data.split.prompts import held_out_prompt
+from asyncdflash.data.split.prompts import HeldConversation, conversation_prompts, turn_number
 from asyncdflash.data.split.records import RecordQuestions
-from asyncdflash.data.store.checking import UsableRecord
 from asyncdflash.data.store.intake import Intake
 from asyncdflash.data.store.notices import skipped_as_passed_over
+from asyncdflash.data.store.prepared import RECORDS_FILE
+from asyncdflash.data.store.progress import reporting
+from asyncdflash.data.store.records_file import RecordsWriter, StoredRecords
 
 
 class EvalPath(NamedTuple):
     """What eval.path gives."""
 
-    # At most eval.limit prompts: the first of each file, then the second of each, and so on.
+    # The turns of at most eval.limit conversations: the first of each file, then the second, ...
     prompts: list[EvalPrompt]
     # A history that holds out all of its questions, also those past eval.limit.
     history: History
@@ -29,7 +38,7 @@ class EvalPath(NamedTuple):
 
 
 def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None, EvalPath]:
-    """Read eval.path, yielding 0 after each batch so that the caller can stop."""
+    """Read eval.path, yielding 0 now and then so that the caller can stop."""
     if not settings.eval.path:
         return EvalPath([], History(), [])
     limit = settings.eval.limit
@@ -37,28 +46,56 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
     # Only prompts are wanted, so a record is checked as if its reply were to be rewritten.
     intake = Intake(settings, chat, setting="eval.path", replies="regenerate")
     listing = list_files(settings, "eval")
-    # By source: its first records, each with its number among all records.
-    first_records: dict[str, list[tuple[int, UsableRecord]]] = {}
-    with closing(intake.read_rows(listing.sources)) as rows:
-        for batch in intake.check(rows):
-            for record in batch:
-                of_source = first_records.setdefault(record.source, [])
-                # Each earlier source takes at least one of the places.
-                if len(first_records) + len(of_source) <= limit:
-                    of_source.append((len(questions), record))
-                questions.add(record.sample)
-            yield 0
-    intake.verify_enough_usable()
+    line_sizes = [0]
+    sources = []
+    depths = []
+    with TemporaryDirectory() as folder:
+        with (
+            Path(folder, RECORDS_FILE).open("wb") as file,
+            closing(intake.read_rows(listing.sources)) as rows,
+        ):
+            writer = RecordsWriter(file)
+            for batch in intake.check(rows):
+                for record in batch:
+                    questions.add(record.sample)
+                    line_sizes.append(writer.add(record.sample, record.line))
+                    sources.append(record.source)
+                    depths.append(_depth(chat, record.sample))
+                yield 0
+        intake.verify_enough_usable()
+        records = StoredRecords(Path(folder), np.cumsum(line_sizes))
 
-    interleaved = [
-        entry for entry in chain.from_iterable(zip_longest(*first_records.values())) if entry
-    ]
-    prompts = [
-        held_out_prompt(chat, record.sample, questions.keyed(number), record.source)
-        for number, record in interleaved[:limit]
-    ]
+    conversations = _conversations(questions, sources, depths)[:limit]
+    drawing = conversation_prompts(chat, conversations, records, questions, limit)
+    prompts = yield from reporting(drawing, 0)
     table = questions.table
-    # Each record holds out the one question that it would be evaluated on.
+    # Each record holds out the first question that it would be evaluated on.
     history = History.from_keys(held_out=table.keys[table.measured_row].ravel().tolist())
     passed_over = listing.passed_over + intake.passed_over + skipped_as_passed_over(intake.skipped)
     return EvalPath(prompts, history, passed_over)
+
+
+def _depth(chat: ChatEncoder, sample: Sample) -> int:
+    """Return a number that grows with each turn of a conversation."""
+    return len(sample.messages) or turn_number(chat, sample)
+
+
+def _conversations(
+    questions: RecordQuestions, sources: Sequence[str], depths: Sequence[int]
+) -> list[HeldConversation]:
+    """Group the records, and return the first conversation of each source, the second, and so on.
+
+    A record that asks the same turn as an earlier one is measured too, as another conversation.
+    """
+    copies: Counter[tuple[int, int, int]] = Counter()
+    records_by_conversation: dict[tuple[int, int], list[int]] = {}
+    for number, conversation in enumerate(conversation_numbers(questions.table).tolist()):
+        turn = (conversation, depths[number], questions.questions(number)[-1].text_key)
+        records_by_conversation.setdefault((conversation, copies[turn]), []).append(number)
+        copies[turn] += 1
+    by_source: dict[str, list[HeldConversation]] = {}
+    for records in records_by_conversation.values():
+        records.sort(key=lambda number: depths[number])
+        source = sources[records[0]]
+        by_source.setdefault(source, []).append(HeldConversation(records, source))
+    return [entry for entry in chain.from_iterable(zip_longest(*by_source.values())) if entry]

@@ -1,16 +1,16 @@
 """The prompts to measure a drafter on, for commands that prepare no data of their own."""
 
 import tempfile
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
-from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation
 from asyncdflash.data.split.held_out import hold_out, spread_over_sources
 from asyncdflash.data.split.history import History
-from asyncdflash.data.split.prompts import held_out_prompt
+from asyncdflash.data.split.prompts import HeldConversation, conversation_prompts
 from asyncdflash.data.split.records import RecordQuestions
 from asyncdflash.data.store.earlier_runs import starting_history
 from asyncdflash.data.store.eval_path import read_eval_path
@@ -19,14 +19,12 @@ from asyncdflash.data.store.preparation import has_data, prepare
 from asyncdflash.data.store.prepared import (
     DataFault,
     Index,
-    StoredRecords,
     prepared_folder,
     read_manifest,
-    read_samples,
 )
+from asyncdflash.data.store.progress import run_to_end
+from asyncdflash.data.store.records_file import StoredRecords, read_samples
 from asyncdflash.errors import InputError
-
-Result = TypeVar("Result")
 
 
 def eval_prompts(
@@ -53,7 +51,7 @@ def eval_prompts(
         )
     history = history or starting_history(settings)
     with tempfile.TemporaryDirectory() as temporary:
-        _run_to_end(prepare(settings, tokenizer, vocabulary, Path(temporary), history=history))
+        run_to_end(prepare(settings, tokenizer, vocabulary, Path(temporary), history=history))
         ready = prepared_folder(Path(temporary))
         manifest = read_manifest(ready)
         assert manifest, "prepare has just written it"
@@ -68,9 +66,9 @@ def eval_prompts(
         )
     if not_held_out and (history.unknown or not history.trained.size):
         warn(
-            f"so that each file has one, {not_held_out} of the {len(prompts)} prompts are not "
-            "among those that a run on this data holds out; for a drafter of such a run, set "
-            "eval.path to its held-out.jsonl"
+            f"so that each file has one, {not_held_out} of the {len(by_conversation(prompts))} "
+            "prompts are not among those that a run on this data holds out; for a drafter of such "
+            "a run, set eval.path to its held-out.jsonl"
         )
     return prompts
 
@@ -79,7 +77,7 @@ def read_eval(
     settings: Settings, chat: ChatEncoder, warn: Callable[[str], None]
 ) -> tuple[list[EvalPrompt], History]:
     """Return the prompts of eval.path, and a history that keeps all its questions from training."""
-    eval_path = _run_to_end(read_eval_path(settings, chat))
+    eval_path = run_to_end(read_eval_path(settings, chat))
     if eval_path.passed_over:
         warn(passed_over_notice(eval_path.passed_over))
     return eval_path.prompts, eval_path.history
@@ -88,10 +86,10 @@ def read_eval(
 def _prompts_of_each_source(
     ready: Path, source_names: list[str], chat: ChatEncoder, limit: int, history: History
 ) -> tuple[list[EvalPrompt], int]:
-    """Pick at most `limit` prompts of the prepared data in `ready`, from its sources in turn.
+    """Pick at most `limit` conversations of the prepared data in `ready`, from its sources in turn.
 
     Returns:
-        The prompts, and how many of them a run on this data would not hold out.
+        Their prompts, and how many of the conversations a run on this data would not hold out.
     """
     questions = RecordQuestions(chat)
     for sample in read_samples(ready):
@@ -100,17 +98,9 @@ def _prompts_of_each_source(
     records = StoredRecords(ready, index.ends)
     split = hold_out(questions, limit, history)
     numbers = spread_over_sources(split, index.sources, limit, history)
-    prompts = []
-    for number in numbers:
-        source = source_names[index.sources[number]]
-        prompts.append(held_out_prompt(chat, records[number], questions.keyed(number), source))
+    held = [
+        HeldConversation(split.records_with(number), source_names[index.sources[number]])
+        for number in numbers
+    ]
+    prompts = run_to_end(conversation_prompts(chat, held, records, questions, limit))
     return prompts, len(set(numbers).difference(split.chosen))
-
-
-def _run_to_end(work: Generator[int, None, Result]) -> Result:
-    """Exhaust a generator that yields its progress, and return its result."""
-    try:
-        while True:
-            next(work)
-    except StopIteration as stop:
-        return cast(Result, stop.value)

@@ -2,9 +2,10 @@
 
 import json
 import os
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from enum import StrEnum
 from itertools import islice
 from typing import Any, TypeVar
@@ -17,7 +18,14 @@ from asyncdflash.data.formats.grouping import record_hints, split_into_conversat
 from asyncdflash.data.io.listing import DataSource
 from asyncdflash.data.io.readers import read_source
 from asyncdflash.data.io.records import PassedOver
-from asyncdflash.data.store.checking import MAX_NAMES, RecordChecker, Rejection, UsableRecord
+from asyncdflash.data.store.checking import (
+    MAX_NAMES,
+    OtherModel,
+    RecordChecker,
+    Rejection,
+    UsableRecord,
+)
+from asyncdflash.data.store.notices import count_list
 from asyncdflash.data.store.prepared import DataFault
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.errors import InputError, UnusableRecord
@@ -34,6 +42,10 @@ MAX_UNUSABLE_IN_A_ROW = 10_000
 _HOPELESS_RUN_FACTOR = 100
 
 _BATCH_SIZE = 32
+# A batch also ends once reading it has taken this long, which bounds its size in bytes.
+_BATCH_READING_SECONDS = 0.01
+# How long to wait for a batch before giving the caller a chance to stop, and again after it has.
+_WAIT_SECONDS = 0.2
 # Tokenizers release the GIL, and templates do not: more threads than this only wait for it.
 _THREADS = min(os.cpu_count() or 1, 4)
 _PLACES_PER_CAUSE = 3
@@ -42,19 +54,27 @@ _MAX_KEY_CHARACTERS = 60
 
 
 class _Overflow(StrEnum):
-    """The cause under which records are counted once there are too many different ones."""
+    """The names under which records are counted once there are too many different ones."""
 
     OTHER_CAUSES = "other causes"
+    OTHER_MODELS = "other models"
 
 
 class Intake:
     """The reading of one setting's sources, with counts of what was found.
 
     `setting` is "data.path" or "eval.path". `replies` is "keep", "regenerate" or "auto", as in
-    data.replies.
+    data.replies. `mix_models` is as in `RecordChecker`.
     """
 
-    def __init__(self, settings: Settings, chat: ChatEncoder, setting: str, replies: str) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        chat: ChatEncoder,
+        setting: str,
+        replies: str,
+        mix_models: bool = False,
+    ) -> None:
         # All records that were checked, usable or not.
         self.record_count = 0
         # The records taken over from an earlier run, and those left out for repeating one of them.
@@ -62,12 +82,17 @@ class Intake:
         self.repeated_count = 0
         self.records_by_source: dict[str, int] = {}
         self.replies_by_other_author: Counter[str] = Counter()
+        # By model name: the usable records of logs, and those that data.served_model leaves out.
+        self.records_by_model: Counter[str] = Counter()
+        self.other_model_count = 0
         # The parts of files that hold no record, as (place, reason).
         self.passed_over: list[tuple[str, str]] = []
         self.ignored_keys: dict[str, None] = {}
         self._data_settings = settings.data
         self._setting = setting
-        self._checker = RecordChecker(settings, chat, replies)
+        self._mix_models = mix_models
+        self._served_authors: Counter[str] = Counter()
+        self._checker = RecordChecker(settings, chat, replies, mix_models)
         self._rejections: Counter[Rejection] = Counter()
         self._places: dict[Rejection, list[str]] = defaultdict(list)
         # By content: the carried records that no record of a file has repeated yet.
@@ -86,6 +111,11 @@ class Intake:
             for rejection, count in self._rejections.most_common()
         )
 
+    @property
+    def must_start_over(self) -> bool:
+        """Return whether the replies of several models have all been taken for the target's."""
+        return len(self._served_authors) > 1 and not self._mix_models
+
     def read_rows(
         self, sources: Iterable[DataSource], limits: Mapping[str, int] | None = None
     ) -> Generator[PlacedRow]:
@@ -102,13 +132,20 @@ class Intake:
         return split_into_conversations(records(), self._data_settings)
 
     def check(self, rows: Iterator[PlacedRow]) -> Generator[list[UsableRecord]]:
-        """Check rows on several threads, and yield the usable ones in order, in small batches."""
-        batches = iter(lambda: list(islice(rows, _BATCH_SIZE)), [])
+        """Check rows on several threads, and yield the usable ones in order, in small batches.
+
+        An empty batch comes now and then while a record takes long, so that the caller can stop.
+        """
+        batches = iter(lambda: _next_batch(rows), [])
         unusable_in_a_row = 0
         for results in _ordered_map(self._check_batch, batches):
-            self.record_count += len(results)
             usable = []
             for place, result in results:
+                if isinstance(result, OtherModel):
+                    self.other_model_count += 1
+                    _count_name(self.records_by_model, result.model)
+                    continue
+                self.record_count += 1
                 if isinstance(result, Rejection):
                     unusable_in_a_row += 1
                     self._count_rejection(place, result)
@@ -125,6 +162,13 @@ class Intake:
 
     def verify_enough_usable(self) -> None:
         """Raise InputError if there were no records, or too many that cannot be used."""
+        if self.other_model_count and not self.record_count:
+            raise InputError(
+                f"no record of {self._setting} is for {self._data_settings.served_model!r}; its "
+                f"models are {count_list(self.records_by_model.most_common())}",
+                setting="data.served_model",
+                cause=DataFault.UNKNOWN_MODEL,
+            )
         if not self.record_count:
             raise InputError(f"{self._setting} holds no records", cause=DataFault.NO_RECORDS)
         if self._rejections.total() == self.record_count:
@@ -175,7 +219,9 @@ class Intake:
             self.records_by_source[name] += 1
             yield place, record
 
-    def _check_batch(self, batch: list[PlacedRow]) -> list[tuple[str, UsableRecord | Rejection]]:
+    def _check_batch(
+        self, batch: list[PlacedRow]
+    ) -> list[tuple[str, UsableRecord | Rejection | OtherModel]]:
         """Check each row of a batch, and return the results with their places."""
         results = []
         for place, row in batch:
@@ -197,7 +243,11 @@ class Intake:
             for key in record.ignored_keys[:MAX_NAMES]:
                 self.ignored_keys[key[:_MAX_KEY_CHARACTERS]] = None
         if record.other_author:
-            self.replies_by_other_author[record.other_author] += 1
+            _count_name(self.replies_by_other_author, record.other_author)
+        if record.model:
+            _count_name(self.records_by_model, record.model)
+            if record.sample.served:
+                _count_name(self._served_authors, record.model)
 
     def _repeats_carried(self, record: UsableRecord) -> bool:
         """Count a record, and return whether it repeats one taken over from an earlier run.
@@ -233,16 +283,46 @@ class Intake:
         )
 
 
-def _ordered_map(function: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
-    """Map on a thread pool, in order. Unlike the pool's own map, read only a few items ahead."""
-    pending: deque[Future[Result]] = deque()
+def _count_name(counts: Counter[str], model: str) -> None:
+    """Count a model's name, or else one more of the others if too many are counted already."""
+    has_room = model in counts or len(counts) < MAX_NAMES
+    counts[model if has_room else _Overflow.OTHER_MODELS.value] += 1
+
+
+def _next_batch(rows: Iterator[PlacedRow]) -> list[PlacedRow]:
+    """Read a few rows, and fewer if they are large. The batch is empty once the rows have ended."""
+    deadline = time.monotonic() + _BATCH_READING_SECONDS
+    batch = []
+    for row in islice(rows, _BATCH_SIZE):
+        batch.append(row)
+        if time.monotonic() > deadline:
+            break
+    return batch
+
+
+def _ordered_map(
+    function: Callable[[Item], list[Result]], items: Iterator[Item]
+) -> Iterator[list[Result]]:
+    """Map on a thread pool, in order, and yield [] while waiting.
+
+    Unlike the pool's own map, this reads only a few items ahead.
+    """
+    pending: deque[Future[list[Result]]] = deque()
     pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="check")
+
+    def next_result() -> Iterator[list[Result]]:
+        while wait([pending[0]], _WAIT_SECONDS).not_done:
+            yield []
+        yield pending.popleft().result()
+
     try:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > 2 * _THREADS:
-                yield pending.popleft().result()
+                yield from next_result()
         while pending:
-            yield pending.popleft().result()
+            yield from next_result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        running = [future for future in pending if not future.cancel()]
+        # A thread that is busy with a huge record is left to finish it alone.
+        pool.shutdown(wait=not wait(running, _WAIT_SECONDS).not_done)

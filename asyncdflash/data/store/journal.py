@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
@@ -13,15 +14,16 @@ import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.store.tree import Branch, TreeBuilder
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import atomic_write, write_errors
-from asyncdflash.storage.migrations.replies import FORMAT, migrate_line
+from asyncdflash.storage.migrations.replies import FORMAT, forks_of, migrate_line
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import PARTS, changes, identity, moved_folders
 
 _LINE_START = b'{"version":'
 # The start of a line that asyncdflash wrote, which tells its id even if the rest is damaged.
-_LINE_HEADER = re.compile(rb'{"version":[12],"id":"(?P<id>[0-9a-f]{16})"')
+_LINE_HEADER = re.compile(rb'{"version":[123],"id":"(?P<id>[0-9a-f]{16})"')
 # Under another value of these settings, a reply is still one that this target would give.
 _HARMLESS_SETTINGS = ("train.seed", "data.max_length", "target.precision")
 
@@ -285,6 +287,15 @@ def prompt_journal(settings: Settings, chat: ChatEncoder) -> Journal:
     return Journal(RunDir(settings.output).self_prompts, provenance(settings, chat, replies=False))
 
 
+def tree_of_line(line: dict[str, Any], max_depth: int = sys.maxsize) -> TreeBuilder:
+    """Lay out the samples of a line of replies.jsonl, each path cut to `max_depth` tokens."""
+    builder = TreeBuilder(max_depth)
+    for sample, fork in zip(line["samples"], forks_of(line), strict=True):
+        ids = np.array(sample["input_ids"], np.int32)
+        builder.add(Branch(fork, ids, np.array(sample["loss_mask"], bool)))
+    return builder
+
+
 def _id_in_header(line: bytes) -> int | None:
     """Read a line's id from its start alone, or return None if asyncdflash did not write it."""
     header = _LINE_HEADER.match(line)
@@ -310,7 +321,8 @@ def _is_well_formed(record: dict[str, Any]) -> bool:
     """Return whether a record has a prompt, or samples with one int flag for each int id."""
     if isinstance(record.get("prompt"), str):
         return True
-    with suppress(LookupError, TypeError):
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        forks_of(record)
         return all(
             len(sample["input_ids"]) == len(sample["loss_mask"]) > 0
             # The sum is an int only if every item is, and is faster than a check of each.

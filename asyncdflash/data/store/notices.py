@@ -21,6 +21,13 @@ def data_notices(settings: Settings, manifest: Manifest) -> list[str]:
             "prompt that is held out; if that is a greeting or an example, remove it from "
             "eval.path, or give its reply weight 0 in the data"
         )
+    models = manifest.census.models
+    if len(models) > 1:
+        if settings.data.served_model:
+            choice = f"only the records for {settings.data.served_model} are used"
+        else:
+            choice = "to use only the target's records, give its name as data.served_model"
+        notices.append(f"the logs name several models: {count_list(models)}; {choice}")
     if settings.data.replies == "keep":
         treatment = "are kept; the drafter will do better with data.replies=regenerate"
     else:
@@ -43,6 +50,13 @@ def data_notices(settings: Settings, manifest: Manifest) -> list[str]:
             "records too, raise eval.limit or set eval.path"
         )
     return notices
+
+
+def count_list(counts: Sequence[tuple[str, int]]) -> str:
+    """Name the first few (name, count) pairs, and say how many more there are."""
+    named = ", ".join(f"{name} ({count:,})" for name, count in counts[:_PLACES_IN_A_NOTICE])
+    unnamed_count = len(counts) - _PLACES_IN_A_NOTICE
+    return f"{named}, and {unnamed_count} more" if unnamed_count > 0 else named
 
 
 def passed_over_notice(places: Sequence[tuple[str, str]]) -> str:

@@ -24,8 +24,8 @@ from asyncdflash.data.store.prepared import (
     Legacy,
     Manifest,
     read_manifest,
-    read_samples,
 )
+from asyncdflash.data.store.records_file import read_samples
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import identity
 
@@ -70,7 +70,7 @@ def read_split(
     )
     if chat:  # These formats tell only how many samples were cut to the length limit.
         is_at_limit = index.kept[:, 1] >= chat.max_length
-        index = replace(index, kept_cut=is_at_limit & bool(manifest.census.cut))
+        index = replace(index, kept_cut=is_at_limit * float(bool(manifest.census.cut)))
     return prompts, index
 
 

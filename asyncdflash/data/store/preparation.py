@@ -11,6 +11,7 @@ import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
+from asyncdflash.data.chat.limits import long_limits
 from asyncdflash.data.io.fingerprints import size_and_crc, stat_fingerprint
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import HISTORY_FILE, History
@@ -65,7 +66,7 @@ def prepare(
     ready = prepared_folder(folder)
     manifest = read_manifest(ready)
     if frozen:
-        vocabulary = with_prepared_context_length(vocabulary, manifest)
+        vocabulary = with_prepared_context_length(settings, vocabulary, manifest)
     chat = ChatEncoder(settings, tokenizer, vocabulary)
     damaged = damaged_files(ready, manifest)
     notices = []
@@ -97,9 +98,16 @@ def has_data(settings: Settings) -> bool:
     return bool(settings.continue_from and RunDir(settings.continue_from).prepared_data.exists())
 
 
-def with_prepared_context_length(vocabulary: Vocabulary, manifest: Manifest | None) -> Vocabulary:
+def with_prepared_context_length(
+    settings: Settings, vocabulary: Vocabulary, manifest: Manifest | None
+) -> Vocabulary:
     """Restore the context length that data was prepared for, so that it keeps its length limit."""
-    return replace(vocabulary, context_length=manifest.context) if manifest else vocabulary
+    if manifest is None:
+        return vocabulary
+    if manifest.has_trees:
+        return replace(vocabulary, context_length=manifest.context)
+    # The earlier formats cut every sample where regeneration still cuts one with a short prompt.
+    return replace(vocabulary, context_length=long_limits(settings, manifest.context).sample)
 
 
 def read_findings(ready: Path) -> tuple[list[str], bool]:
@@ -151,7 +159,7 @@ def _rebuild(
     The new files must have the manifest's checksums or, if the manifest is what was lost, those of
     the files that are left. Otherwise the run is refused, and its folder stays as it is.
     """
-    if manifest and manifest.legacy:
+    if manifest and not manifest.has_trees:
         raise InputError(
             f"{ready} is damaged, and cannot be rebuilt, because an earlier release split its "
             "records by another rule. Restore the folder to resume, or choose another output.",

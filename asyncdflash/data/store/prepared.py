@@ -1,26 +1,26 @@
 """The folder of prepared data, and reading its files.
 
-- `records.jsonl` has each usable record as a Sample.
-- `tokens.bin` has the tokens of the records whose replies are kept.
+- `records.jsonl` has each usable record as a Sample: see `records_file`.
+- `tokens.bin` has the trained samples whose replies are kept: see `tokens`.
 - `index.npz` says where all of those lie, and which are trained on: see `Index`.
 - `manifest.json` says what they were made from, and has the held-out prompts: see `Manifest`.
 - `history.npz`, after a warm start, has the `History` of the run's initial weights.
 """
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncdflash.data.chat.delimiters import common_prefix_length
 from asyncdflash.data.chat.prompt import EvalPrompt
-from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.io.fingerprints import size_and_crc
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store.tokens import memory_map
+from asyncdflash.data.store.tree import shared_length
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census, Skipped
 from asyncdflash.storage.migrations.prepared import (
@@ -47,6 +47,7 @@ class DataFault(Enum):
     NO_RECORDS = auto()
     TOO_MANY_UNUSABLE = auto()
     UNKNOWN_COLUMN = auto()
+    UNKNOWN_MODEL = auto()
     ALL_HELD_OUT = auto()
     NEWER_FORMAT = auto()
     # The prepared data is damaged, and its sources no longer give the same.
@@ -114,9 +115,12 @@ class Manifest:
     # By file name: [size in bytes, CRC-32].
     checksums: dict[str, list[int]] | None
     legacy: Legacy | None = None
+    # False for formats up to 5, whose runs resume on samples without branches and of their limit.
+    has_trees: bool = True
 
     def save(self, folder: Path) -> None:
-        (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT, **asdict(self)}))
+        stored = asdict(replace(self, held_out=[])) | {"held_out": _pack_prompts(self.held_out)}
+        (folder / MANIFEST_FILE).write_text(json.dumps({"format": FORMAT, **stored}))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,15 +131,19 @@ class Index:
     ends: np.ndarray
     # [records], bool: which records are trained on.
     training: np.ndarray
-    # [kept samples, 3]: each trained sample's start in tokens.bin, its length and its hash.
+    # [kept samples, 5]: each trained sample in tokens.bin, as from `StoreWriter.take_index`.
     kept: np.ndarray
-    # [kept samples], bool: which of them a length limit has cut short.
+    # [kept samples]: the share of each one's records that a length limit has cut short.
     kept_cut: np.ndarray
     # [pending]: the ids of their lines in replies.jsonl, and their records' numbers.
     pending: np.ndarray
     pending_records: np.ndarray
-    # [pending, 2]: the length of the first prompt, and the number of turns to train.
+    # [pending, 3]: the fields of each one's `DialogueShape`.
     pending_shapes: np.ndarray
+    # [pending]: the number of each one's conversation.
+    pending_conversations: np.ndarray
+    # [rows, 4]: the rows of `TurnPlan.rows` for the pending records that have a plan, by record.
+    turn_plans: np.ndarray
     # [records]: the number of each record's source, in `Manifest.sources`.
     sources: np.ndarray
     # The keys of the questions that are trained on, sorted, and of those held out.
@@ -155,21 +163,6 @@ class Index:
         with np.load(folder / INDEX_FILE) as archive:
             stored = migrate_index(dict(archive))
         return cls(**{field.name: stored[field.name] for field in fields(cls)})
-
-
-class StoredRecords:
-    """Random access to records.jsonl. `line_offsets` is `Index.ends`."""
-
-    def __init__(self, folder: Path, line_offsets: np.ndarray) -> None:
-        self._line_offsets = line_offsets
-        self._content = map_file(folder / RECORDS_FILE)
-
-    def __len__(self) -> int:
-        return len(self._line_offsets) - 1
-
-    def __getitem__(self, number: int) -> Sample:
-        line = self._content[self._line_offsets[number] : self._line_offsets[number + 1]]
-        return Sample(**json.loads(line.tobytes()))
 
 
 def prepared_folder(data_folder: Path) -> Path:
@@ -215,29 +208,42 @@ def is_intact(folder: Path, name: str, manifest: Manifest) -> bool:
         return False
 
 
-def read_samples(folder: Path) -> Iterator[Sample]:
-    """Yield all of the folder's records in order, without needing its index."""
-    path = folder / RECORDS_FILE
-    with path.open("rb") as lines:
-        for line_number, line in enumerate(lines, 1):
-            try:
-                yield Sample(**json.loads(line))
-            except (ValueError, TypeError) as error:
-                raise InputError(
-                    f"{path}:{line_number} is damaged; restore the file, or choose another output"
-                ) from error
-
-
 def _parse_manifest(stored: dict[str, Any]) -> Manifest:
     """Turn the JSON of a manifest in today's format into a Manifest."""
     values = {field.name: stored[field.name] for field in fields(Manifest) if field.name in stored}
     values["census"] = _parse_census(stored["census"])
-    values["held_out"] = [
-        EvalPrompt(ids, source, tuple(keys), line) for ids, source, keys, line in stored["held_out"]
-    ]
+    values["held_out"] = _unpack_prompts(stored["held_out"])
     values["data_files"] = {name: DataFile(*file) for name, file in stored["data_files"].items()}
     values["legacy"] = stored["legacy"] and Legacy(**stored["legacy"])
     return Manifest(**values)
+
+
+def _pack_prompts(prompts: list[EvalPrompt]) -> list[list[Any]]:
+    """Return the fields of each prompt, and then the counts of first ids and characters left out.
+
+    Those are the ones that it shares with the turn before it.
+    """
+    packed = []
+    for previous, prompt in zip([None, *prompts], prompts, strict=False):
+        id_count = character_count = 0
+        if previous and prompt.continues:
+            id_count = shared_length(np.array(previous.ids), np.array(prompt.ids))
+            character_count = common_prefix_length(previous.line, prompt.line)
+        rest = prompt._replace(ids=prompt.ids[id_count:], line=prompt.line[character_count:])
+        packed.append([*rest, id_count, character_count])
+    return packed
+
+
+def _unpack_prompts(packed: list[list[Any]]) -> list[EvalPrompt]:
+    """Undo `_pack_prompts`."""
+    prompts = []
+    prompt = EvalPrompt([], "")
+    for ids, source, keys, line, turn, continues, id_count, character_count in packed:
+        ids = prompt.ids[:id_count] + ids
+        line = prompt.line[:character_count] + line
+        prompt = EvalPrompt(ids, source, tuple(keys), line, turn, continues)
+        prompts.append(prompt)
+    return prompts
 
 
 def _parse_census(stored: dict[str, Any]) -> Census:

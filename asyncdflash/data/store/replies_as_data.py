@@ -8,7 +8,7 @@ from typing import Any
 from asyncdflash.data.chat.causes import ChatCause
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import UnusableRecord
-from asyncdflash.storage.migrations.replies import READABLE_FORMATS, migrate_line
+from asyncdflash.storage.migrations.replies import READABLE_FORMATS, forks_of, migrate_line
 from asyncdflash.target.identity import is_same_model
 
 _MAX_AUTHOR_CHARACTERS = 200
@@ -46,14 +46,23 @@ def sample_of_line(
             sample = Sample.from_messages(line["messages"], line["tools"], template_args)
         is_cut = "cut" in line
         if made_with["tokenizer"] == current["tokenizer"]:
-            tokens = [Sample.from_tokens(**sequence).tokens[0] for sequence in line["samples"]]
-            sample = replace(sample, tokens=tokens, served=is_same_model(made_with, current))
+            tokens = [
+                Sample.from_tokens(sequence["input_ids"], sequence["loss_mask"]).tokens[0]
+                for sequence in line["samples"]
+            ]
+            forks = forks_of(line)
+            sample = replace(
+                sample,
+                tokens=tokens,
+                forks=forks if any(forks) else (),
+                served=is_same_model(made_with, current),
+            )
             is_cut |= any(token not in end_ids for token in migrate_line(line)["final_tokens"])
         elif not sample.messages:
             raise UnusableRecord(ChatCause.OTHER_TOKENIZER)
     except UnusableRecord:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UnusableRecord(LineCause.MALFORMED) from error
     author = "" if sample.served else str(made_with.get("target.model"))[:_MAX_AUTHOR_CHARACTERS]
     return replace(sample, finished=not is_cut), author

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -11,7 +11,10 @@ import numpy as np
 from asyncdflash.data.store.tree import Tokens as Tokens
 
 # A token is stored as one 32-bit word: its id, with the top bit set if it is trained.
+# A sample's tokens are followed by its `Tokens.branches`, as two words each.
 _TRAINED_BIT = np.uint32(1 << 31)
+ID_BITS = ~_TRAINED_BIT
+_INDEX_COLUMNS = 5
 # Statistics of the loss masks are estimated from at most about this many samples.
 _MASKS_FOR_STATISTICS = 2048
 
@@ -22,24 +25,31 @@ class StoreWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._index_rows = array("q")
-        self._tokens_written = 0
+        self._words_written = 0
 
     def add(self, sample: Tokens) -> None:
-        """Append a sample's tokens, each with its loss mask in the top bit."""
+        """Append a sample's tokens, each with its loss mask in the top bit, and its branches."""
         words = (sample.ids.astype(np.uint32) | sample.mask * _TRAINED_BIT).tobytes()
+        words += sample.branches.astype(np.uint32).tobytes()
         self._file.write(words)
-        self._index_rows.extend([self._tokens_written, len(sample.ids), short_hash(words)])
-        self._tokens_written += len(sample.ids)
+        length = len(sample.ids)
+        branch_count = len(sample.branches)
+        depth = sample.depth if branch_count else length
+        self._index_rows.extend(
+            [self._words_written, length, short_hash(words), branch_count, depth]
+        )
+        self._words_written += length + sample.branches.size
 
     def take_index(self) -> np.ndarray:
         """Flush the file, and return the index of the samples added since the last call.
 
-        The result is [samples, 3]: each sample's first token in the file, its length, and a hash.
+        The result is [samples, 5]: each sample's first word in the file, its number of tokens, a
+        hash, its number of branches, and its depth.
         """
         self._file.flush()
         rows = self._index_rows
         self._index_rows = array("q")
-        return np.frombuffer(rows, np.int64).reshape(-1, 3)
+        return np.frombuffer(rows, np.int64).reshape(-1, _INDEX_COLUMNS)
 
 
 class SampleStore:
@@ -47,58 +57,69 @@ class SampleStore:
 
     Args:
         parts: For each file, its bytes and the rows of `StoreWriter.take_index` to use.
-        is_cut: For each sample, whether a limit has cut off its end.
+        cut_shares: [samples], the share of each one's records that a limit has cut short.
         lost_count: The number of other samples of which a limit left nothing.
+
+    Attributes:
+        lengths: [samples], the tokens of each, over all its branches.
+        depths: [samples], the tokens on each one's longest path.
+        is_branched: [samples], bool.
+        digest: A hash of all samples in order, by which a resumed run knows its data.
     """
 
     def __init__(
         self,
         parts: Sequence[tuple[np.ndarray, np.ndarray]],
-        is_cut: Sequence[bool] = (),
+        cut_shares: np.ndarray | float = 0,
         lost_count: int = 0,
     ) -> None:
         self._words_by_part = [content.view(np.uint32) for content, _ in parts]
         self._part_ends = np.cumsum([len(index) for _, index in parts])
-        self._starts, self.lengths, hashes = np.concatenate([index for _, index in parts]).T
-        # [samples]: the tokens on each sample's longest path. `lengths` counts all of its tokens.
-        self.depths = self.lengths
-        self.is_branched = np.zeros(len(self.lengths), bool)
-        # A hash of all samples in order, by which a resumed run knows its data.
+        columns = np.concatenate([index for _, index in parts]).T
+        self._starts, self.lengths, hashes, self._branch_counts, self.depths = columns
+        self.is_branched = self._branch_counts > 0
         self.digest = hashlib.sha256(hashes.tobytes()).hexdigest()
-        self._cut_samples = np.flatnonzero(is_cut)
+        self._cut_shares = cut_shares
         self._lost_count = lost_count
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Tokens:
-        """Read one sample, and unpack its words into token ids and a loss mask."""
+        """Read one sample, and unpack its words into token ids, a loss mask and branches."""
         start = self._starts[index]
-        part = np.searchsorted(self._part_ends, index % len(self), side="right")
-        words = self._words_by_part[part][start : start + self.lengths[index]]
-        return Tokens((words & ~_TRAINED_BIT).astype(np.int32), words >= _TRAINED_BIT)
+        end = start + self.lengths[index]
+        content = self._words_by_part[self._part_ends.searchsorted(index % len(self), side="right")]
+        words = content[start:end]
+        branches = content[end : end + 2 * self._branch_counts[index]].reshape(-1, 2)
+        ids = (words & ID_BITS).astype(np.int32)
+        return Tokens(ids, words >= _TRAINED_BIT, branches.astype(np.int64))
 
-    def cut_share(self, row_length: int) -> float:
-        """Return the share of the samples that are cut short or lost, in rows of this length."""
-        cut = np.union1d(self._cut_samples, np.flatnonzero(self.lengths > row_length))
-        return (len(cut) + self._lost_count) / (len(self) + self._lost_count)
+    def cut_share(self, max_depth: int) -> float:
+        """Return the share of the samples that are cut short or lost, at this limit on a path."""
+        cut_count = np.maximum(self._cut_shares, self.depths > max_depth).sum()
+        return float(cut_count + self._lost_count) / (len(self) + self._lost_count)
 
     @property
     def trained_share(self) -> float:
         """Estimate the share of the tokens that are trained, from evenly spaced samples."""
-        return float(np.concatenate(self._evenly_spaced_masks()).mean())
+        counts = [(sample.mask.sum(), len(sample.mask)) for sample in self._evenly_spaced()]
+        trained_count, token_count = np.sum(counts, axis=0)
+        return float(trained_count / token_count)
 
-    def trained_positions(self, row_length: int) -> np.ndarray:
-        """Return each trained token's position in its sample, for evenly spaced samples.
+    def trained_positions(self, max_depth: int) -> np.ndarray:
+        """Return each trained token's position on its path, for evenly spaced samples.
 
-        Positions from `row_length` on are left out.
+        Positions from `max_depth` on are left out.
         """
-        masks = self._evenly_spaced_masks()
-        return np.concatenate([np.flatnonzero(mask[:row_length]) for mask in masks])
+        positions: np.ndarray = np.concatenate(
+            [sample.positions[sample.mask] for sample in self._evenly_spaced()]
+        )
+        return np.extract(positions < max_depth, positions)
 
-    def _evenly_spaced_masks(self) -> list[np.ndarray]:
+    def _evenly_spaced(self) -> Iterator[Tokens]:
         stride = 1 + len(self) // _MASKS_FOR_STATISTICS
-        return [self[index].mask for index in range(0, len(self), stride)]
+        return (self[index] for index in range(0, len(self), stride))
 
 
 def memory_map(file: IO[bytes]) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Token sequences that share prefixes, as a tree in which each prefix stands once."""
 
-from collections.abc import Iterator
+import sys
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -43,7 +45,7 @@ class Tokens:
     @property
     def has_anchor(self) -> bool:
         """Return whether some reply has two tokens: an anchor, and its label."""
-        return bool((np.diff(self.replies) > 1).any())
+        return bool(self._continues_reply().any())
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -74,9 +76,7 @@ class Tokens:
     @property
     def replies(self) -> np.ndarray:
         """Return where each reply starts and ends in `ids`, [replies, 2]."""
-        continues_reply = np.zeros(len(self.mask) + 1, bool)
-        continues_reply[1:-1] = self.mask[1:] & self.mask[:-1]
-        continues_reply[self.branches[:, 0]] = False
+        continues_reply = self._continues_reply()
         starts = np.flatnonzero(self.mask & ~continues_reply[:-1])
         ends = np.flatnonzero(self.mask & ~continues_reply[1:]) + 1
         return np.stack([starts, ends], axis=1)
@@ -94,8 +94,82 @@ class Tokens:
 
     def sequences(self) -> Iterator["Tokens"]:
         """Yield each segment's path as a sequence of its own, which trains that segment alone."""
-        for number, segment in enumerate(self.segments):
-            path = self.path(number)
-            mask = self.mask[path]
-            mask[: segment.fork] = False
-            yield Tokens(self.ids[path], mask)
+        ids = self.ids[:0]
+        for start, end, fork, _ in self.segments:
+            ids = np.concatenate([ids[:fork], self.ids[start:end]])
+            yield Tokens(ids, np.concatenate([np.zeros(fork, bool), self.mask[start:end]]))
+
+    def trained_sequences(self) -> Iterator["Tokens"]:
+        """Yield those of `sequences` that have an anchor."""
+        return (sequence for sequence in self.sequences() if sequence.has_anchor)
+
+    def _continues_reply(self) -> np.ndarray:
+        """Return whether each token is in the same reply as the one before it, [tokens + 1]."""
+        continues = np.zeros(len(self.mask) + 1, bool)
+        continues[1:-1] = self.mask[1:] & self.mask[:-1]
+        continues[self.branches[:, 0]] = False
+        return continues
+
+
+class Branch(NamedTuple):
+    """Tokens that follow the first `fork` tokens of a tree's latest path."""
+
+    fork: int
+    # [tokens], int32 and bool, as in `Tokens`.
+    ids: np.ndarray
+    mask: np.ndarray
+
+
+class TreeBuilder:
+    """A tree that grows branch by branch, and keeps only the first `max_depth` tokens of a path.
+
+    `is_cut` says whether it has left any out.
+    """
+
+    def __init__(self, max_depth: int = sys.maxsize) -> None:
+        self.is_cut = False
+        self._max_depth = max_depth
+        self._path = array("i")
+        self._ids = array("i")
+        self._mask = bytearray()
+        self._branches: list[tuple[int, int]] = []
+
+    def shared_length(self, ids: np.ndarray) -> int:
+        """Return how many of the first `ids` [tokens] are those of the latest path."""
+        return shared_length(np.frombuffer(self._path, np.int32), ids)
+
+    def branch_of_turn(self, prompt: Sequence[int], reply: Sequence[int]) -> Branch:
+        """Return the branch that would add a turn: its reply, and what is new of its prompt."""
+        ids = np.array([*prompt, *reply], np.int32)
+        fork = self.shared_length(ids[: len(prompt)])
+        mask = np.zeros(len(ids) - fork, bool)
+        # An end token alone is not trained: the template does not show this kind of turn.
+        mask[len(prompt) - fork :] = len(reply) > 1
+        return Branch(fork, ids[fork:].copy(), mask)
+
+    def add(self, branch: Branch) -> None:
+        """Add a branch. One that goes on from the end of the latest path extends its segment."""
+        fork, ids, mask = branch
+        extends = fork == len(self._path)
+        del self._path[fork:]
+        self._path.frombytes(ids.tobytes())
+        self.is_cut |= len(self._path) > self._max_depth
+        kept_count = min(len(ids), self._max_depth - fork)
+        if kept_count <= 0:
+            return
+        # Two replies with no token between them would read as one.
+        if self._ids and (not extends or (self._mask[-1] and mask[0])):
+            self._branches.append((len(self._ids), fork))
+        self._ids.frombytes(ids[:kept_count].tobytes())
+        self._mask += mask[:kept_count].tobytes()
+
+    def build(self) -> Tokens:
+        branches = np.array(self._branches, np.int64).reshape(-1, 2)
+        return Tokens(np.array(self._ids, np.int32), np.array(self._mask, bool), branches)
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Return the length of the longest common prefix of two arrays [tokens]."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length

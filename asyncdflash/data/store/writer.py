@@ -7,23 +7,30 @@ from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
-from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation, trained_indexes
 from asyncdflash.data.io.fingerprints import content_fingerprints, size_and_crc, stat_fingerprint
 from asyncdflash.data.io.listing import Listing
 from asyncdflash.data.split.held_out import Split, hold_out
 from asyncdflash.data.split.history import History
-from asyncdflash.data.split.prompts import held_out_prompt
+from asyncdflash.data.split.prompts import HeldConversation, conversation_prompts
 from asyncdflash.data.split.records import RecordQuestions
 from asyncdflash.data.store.carried import CarriedRecords, describe_files
 from asyncdflash.data.store.checking import UsableRecord
-from asyncdflash.data.store.eval_path import read_eval_path
+from asyncdflash.data.store.conversations import (
+    RecordFacts,
+    Records,
+    plan_pending,
+    write_kept,
+)
+from asyncdflash.data.store.eval_path import EvalPath, read_eval_path
 from asyncdflash.data.store.intake import Intake, PlacedRow
+from asyncdflash.data.store.merging import Merged, SequencePool
 from asyncdflash.data.store.prepared import (
     CHECKSUMMED_FILES,
     RECORDS_FILE,
@@ -31,14 +38,14 @@ from asyncdflash.data.store.prepared import (
     DataFault,
     Index,
     Manifest,
-    StoredRecords,
 )
+from asyncdflash.data.store.progress import PROGRESS_SECONDS, reporting
+from asyncdflash.data.store.records_file import RecordsWriter, StoredRecords
 from asyncdflash.data.store.tokens import StoreWriter, memory_map
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census
 from asyncdflash.target.identity import identity
 
-_PROGRESS_SECONDS = 0.2
 _MAX_AUTHORS = 8
 
 
@@ -55,29 +62,15 @@ class Inputs(NamedTuple):
     recipe: str
 
 
-class _RecordFacts(NamedTuple):
-    """The numbers about one record from which the index is made. They wait on disk as int64."""
-
-    line_bytes: int
-    source_number: int
-    sequence_count: int
-    trained_tokens: int
-    is_cut: bool
-    is_finished: bool
-    conversation_id: int
-    prompt_length: int
-    turn_count: int
-
-
 class _WrittenRecords(NamedTuple):
-    """What is known of all records once they are in records.jsonl and tokens.bin."""
+    """What is known of all records once they are in records.jsonl."""
 
-    # [records], with the fields of `_RecordFacts`.
+    # [records], with the fields of `RecordFacts`.
     facts: np.ndarray
-    # [sequences, 3]: the start, length and hash of each sequence in tokens.bin.
-    sequences: np.ndarray
     questions: RecordQuestions
     source_names: list[str]
+    # The tokens of the records whose replies are kept, unless they branch.
+    pool: SequencePool
 
     @property
     def line_offsets(self) -> np.ndarray:
@@ -105,29 +98,23 @@ def write_prepared(
     own_files = describe_files(settings, sources)
 
     eval_path = yield from read_eval_path(settings, chat)
-    intake = Intake(settings, chat, "data.path", settings.data.replies)
-    intake.passed_over += inputs.listing.passed_over + eval_path.passed_over
-    carried = CarriedRecords(settings, chat, sources)
     folder.mkdir()
-    with closing(intake.read_rows(sources, records_by_source)) as file_rows:
-        limited_rows = islice(file_rows, settings.data.limit)
-        rows = chain(carried.read(), limited_rows, inputs.self_prompts or ())
-        written = yield from _write_records(chat, intake, rows, folder)
-    intake.verify_columns()
-    if intake.record_count or not awaits_prompts:
-        intake.verify_enough_usable()
-
-    limit = 0 if settings.eval.path else settings.eval.limit
-    split = hold_out(written.questions, limit, eval_path.history | inputs.history)
-    if settings.eval.path:
-        if not (split.is_training.any() or awaits_prompts):
-            raise _all_held_out_error(inputs.history)
-        prompts = eval_path.prompts
-        held_keys = list(eval_path.history.held_out)
-    else:
-        prompts = _chosen_prompts(chat, written, split, folder)
-        held_keys = list(dict.fromkeys(key for prompt in prompts for key in prompt.keys))
-    index = _make_index(written, split.is_training, held_keys)
+    with TemporaryFile(dir=folder) as pool_file:
+        # The reading starts over if it finds that the logs have the replies of several models.
+        for mix_models in (False, True):
+            intake = Intake(settings, chat, "data.path", settings.data.replies, mix_models)
+            carried = CarriedRecords(settings, chat, sources)
+            with closing(intake.read_rows(sources, records_by_source)) as file_rows:
+                limited_rows = islice(file_rows, settings.data.limit)
+                rows = chain(carried.read(), limited_rows, inputs.self_prompts or ())
+                written = yield from _write_records(chat, intake, rows, folder, pool_file)
+            if not intake.must_start_over:
+                break
+        intake.verify_columns()
+        if intake.record_count or intake.other_model_count or not awaits_prompts:
+            intake.verify_enough_usable()
+        indexing = _split_and_index(settings, chat, inputs, eval_path, written, folder)
+        index, split, prompts, merged = yield from reporting(indexing, intake.record_count)
     index.save(folder)
     if settings.continue_from or settings.drafter.model:
         inputs.history.save(folder)
@@ -137,15 +124,18 @@ def write_prepared(
         records=intake.record_count,
         samples=len(index.kept),
         tokens=int(index.kept[:, 1].sum()),  # Column 1 has the lengths.
-        trained_tokens=int(written.facts["trained_tokens"][split.is_training].sum()),
+        trained_tokens=merged.trained_tokens,
         to_regenerate=len(index.pending) + (settings.data.self_prompts if awaits_prompts else 0),
-        held_out=len(prompts),
+        held_out=len(by_conversation(prompts)),
         cut=int(written.facts["is_cut"].sum()),
         skipped=intake.skipped,
         files=tuple((intake.records_by_source | unread).items()),
-        passed_over=tuple(intake.passed_over),
+        passed_over=(*inputs.listing.passed_over, *eval_path.passed_over, *intake.passed_over),
         ignored_keys=tuple(intake.ignored_keys),
         prompt_tokens=int(index.pending_shapes[:, 0].sum()),
+        record_tokens=merged.sequence_tokens,
+        unique_tokens=merged.unique_tokens,
+        models=tuple(intake.records_by_model.most_common()),
     )
     return Manifest(
         recipe=inputs.recipe,
@@ -171,108 +161,108 @@ def write_prepared(
 
 
 def _write_records(
-    chat: ChatEncoder, intake: Intake, rows: Iterator[PlacedRow], folder: Path
+    chat: ChatEncoder, intake: Intake, rows: Iterator[PlacedRow], folder: Path, pool_file: IO[bytes]
 ) -> Generator[int, None, _WrittenRecords]:
-    """Check the rows into records.jsonl and tokens.bin, and yield the count read so far.
-
-    Only the keys of the questions stay in memory. All other facts wait in temporary files.
-    """
+    """Check the rows into records.jsonl and their tokens into `pool_file`, and yield the count."""
     questions = RecordQuestions(chat)
     source_numbers: dict[str, int] = {}
+    pool_file.seek(0)
+    pool_file.truncate()
+    pool = SequencePool(pool_file)
     next_report = 0.0
     with (
         (folder / RECORDS_FILE).open("wb") as records_file,
-        (folder / TOKENS_FILE).open("wb") as tokens_file,
         TemporaryFile(dir=folder) as facts_file,
-        TemporaryFile(dir=folder) as sequences_file,
+        closing(intake.check(rows)) as batches,
     ):
-        token_writer = StoreWriter(tokens_file)
-        for batch in intake.check(rows):
+        records_writer = RecordsWriter(records_file)
+        for batch in batches:
             batch_facts = array("q")
             for record in batch:
+                if record.tree is not None and not len(record.tree.branches):
+                    lacks_end = record.is_cut or not record.sample.finished
+                    pool.add_tree(record.tree, len(questions), lacks_end)
                 questions.add(record.sample)
-                records_file.write(record.line)
-                for sequence in record.sequences:
-                    token_writer.add(sequence)
+                line_bytes = records_writer.add(record.sample, record.line)
                 source_number = source_numbers.setdefault(record.source, len(source_numbers))
-                batch_facts.extend(_facts_of(record, source_number))
+                batch_facts.extend(_facts_of(record, line_bytes, source_number))
             facts_file.write(batch_facts)
-            sequences_file.write(token_writer.take_index().tobytes())
+            if intake.must_start_over:
+                break
             if time.monotonic() >= next_report:
-                next_report = time.monotonic() + _PROGRESS_SECONDS
+                next_report = time.monotonic() + PROGRESS_SECONDS
                 yield intake.record_count
-        facts = memory_map(facts_file).view([(name, np.int64) for name in _RecordFacts._fields])
-        sequences = memory_map(sequences_file).view(np.int64).reshape(-1, 3)
+        facts_file.flush()
+        facts = memory_map(facts_file).view([(name, np.int64) for name in RecordFacts._fields])
     yield intake.record_count
-    return _WrittenRecords(facts, sequences, questions, list(source_numbers))
+    return _WrittenRecords(facts, questions, list(source_numbers), pool)
 
 
-def _facts_of(record: UsableRecord, source_number: int) -> _RecordFacts:
-    return _RecordFacts(
-        line_bytes=len(record.line),
+def _facts_of(record: UsableRecord, line_bytes: int, source_number: int) -> RecordFacts:
+    earlier_messages = record.sample.messages[:-1]
+    return RecordFacts(
+        line_bytes=line_bytes,
         source_number=source_number,
-        sequence_count=len(record.sequences),
-        trained_tokens=sum(int(sequence.mask.sum()) for sequence in record.sequences),
+        has_earlier_replies=any(message["role"] == "assistant" for message in earlier_messages),
+        trains_earlier_replies=len(trained_indexes(record.sample)) > 1,
+        is_kept=record.tree is not None,
+        is_branched=record.tree is not None and len(record.tree.branches) > 0,
         is_cut=record.is_cut,
-        is_finished=record.sample.finished,
         conversation_id=record.conversation_id,
-        prompt_length=record.prompt_length,
-        turn_count=record.turn_count,
+        **record.shape._asdict(),
     )
 
 
-def _chosen_prompts(
-    chat: ChatEncoder, written: _WrittenRecords, split: Split, folder: Path
-) -> list[EvalPrompt]:
-    """Read back the records that the split chose for evaluation, and make their prompts."""
-    records = StoredRecords(folder, written.line_offsets)
-    prompts = []
-    for number in split.chosen:
-        source = written.source_names[written.facts["source_number"][number]]
-        prompts.append(
-            held_out_prompt(chat, records[number], written.questions.keyed(number), source)
-        )
-    return prompts
-
-
-def _make_index(written: _WrittenRecords, is_training: np.ndarray, held_keys: list[int]) -> Index:
-    """Index the records, given the mask `is_training` [records] and the held-out questions' keys.
-
-    A trained record with no tokens of its own is pending: the target has to write its replies.
-    """
+def _split_and_index(
+    settings: Settings,
+    chat: ChatEncoder,
+    inputs: Inputs,
+    eval_path: EvalPath,
+    written: _WrittenRecords,
+    folder: Path,
+) -> Generator[None, None, tuple[Index, Split, list[EvalPrompt], Merged]]:
+    """Hold conversations out, join the rest into tokens.bin, and yield now and then."""
+    questions = written.questions
     facts = written.facts
-    sequence_counts = facts["sequence_count"]
-    sequence_is_trained = np.repeat(is_training, sequence_counts)
-    pending_records = np.flatnonzero(is_training & (sequence_counts == 0))
-    pending_facts = facts[pending_records]
+    samples = StoredRecords(folder, written.line_offsets)
+    limit = 0 if settings.eval.path else settings.eval.limit
+    split = hold_out(questions, limit, eval_path.history | inputs.history)
+    if settings.eval.path:
+        if not split.is_training.any() and inputs.self_prompts is not None:
+            raise _all_held_out_error(inputs.history)
+        prompts = eval_path.prompts
+        held_keys = list(eval_path.history.held_out)
+    else:
+        held = [
+            HeldConversation(
+                split.records_with(number), written.source_names[facts["source_number"][number]]
+            )
+            for number in split.chosen
+        ]
+        prompts = yield from conversation_prompts(chat, held, samples, questions, limit)
+        held_keys = list(dict.fromkeys(key for prompt in prompts for key in prompt.keys))
 
-    # If a record was cut short, only its last sequence counts as cut.
-    lacks_end = (sequence_counts > 0) & ((facts["is_cut"] == 1) | (facts["is_finished"] == 0))
-    last_sequences = np.cumsum(sequence_counts) - 1
-    sequence_is_cut = np.zeros(len(written.sequences), bool)
-    sequence_is_cut[last_sequences[lacks_end]] = True
-    return Index(
+    records = Records(samples, facts, split.conversations, split.is_training)
+    with (folder / TOKENS_FILE).open("wb") as tokens_file:
+        token_writer = StoreWriter(tokens_file)
+        merged = yield from write_kept(chat, records, written.pool, token_writer)
+        kept = token_writer.take_index()
+    pending = yield from plan_pending(chat, records)
+    index = Index(
         ends=written.line_offsets,
-        training=is_training,
-        kept=written.sequences[sequence_is_trained],
-        kept_cut=sequence_is_cut[sequence_is_trained],
-        pending=_make_distinct(pending_facts["conversation_id"]),
-        pending_records=pending_records,
-        pending_shapes=np.stack([pending_facts["prompt_length"], pending_facts["turn_count"]], 1),
+        training=split.is_training,
+        kept=kept,
+        kept_cut=merged.cut_shares,
+        pending=pending.ids,
+        pending_records=pending.records,
+        pending_shapes=pending.shapes,
+        pending_conversations=split.conversations[pending.records],
+        turn_plans=pending.turn_plans,
         sources=facts["source_number"],
-        trained_keys=written.questions.table.trained_keys(is_training),
+        trained_keys=questions.table.trained_keys(split.is_training),
         held_keys=np.array(held_keys, np.int64),
     )
-
-
-def _make_distinct(ids: np.ndarray) -> np.ndarray:
-    """Add 0, 1, 2 and so on to the repeats of an id, so that each copy of a prompt gets a reply."""
-    order = np.argsort(ids, kind="stable")
-    sorted_ids = ids[order]
-    earlier_copies = np.arange(len(ids)) - np.searchsorted(sorted_ids, sorted_ids)
-    distinct = ids.copy()
-    distinct[order] += earlier_copies
-    return distinct
+    return index, split, prompts, merged
 
 
 def _all_held_out_error(history: History) -> InputError:

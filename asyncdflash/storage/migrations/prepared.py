@@ -13,9 +13,9 @@ import numpy as np
 
 Stored = dict[str, Any]
 
-FORMAT = 5
+FORMAT = 6
 # The index has not changed since this format, and stores this number.
-INDEX_FORMAT = 4
+INDEX_FORMAT = 6
 HISTORY_FORMAT = 2
 
 _BYTES_PER_TOKEN = 4
@@ -39,11 +39,15 @@ def migrate_manifest(stored: Stored) -> Stored:
         stored = _from_format_3(stored)
     if version < 5:
         stored = _from_format_4(stored)
+    if version < 6:
+        stored = _from_format_5(stored)
     return stored
 
 
 def migrate_index(stored: Stored) -> Stored:
-    """Add an empty array for each that the index.npz of an earlier format lacks."""
+    """Bring the arrays of an index.npz up to `INDEX_FORMAT`. What is not known stays empty."""
+    if stored.get("format", 1) == INDEX_FORMAT:
+        return stored
     added_in_format_3 = {
         "training": np.empty(0, bool),
         "sources": np.empty(0, np.int64),
@@ -54,7 +58,16 @@ def migrate_index(stored: Stored) -> Stored:
         "trained_keys": np.empty(0, np.int64),
         "held_keys": np.empty(0, np.int64),
     }
-    return added_in_format_3 | added_in_format_4 | stored
+    stored = added_in_format_3 | added_in_format_4 | stored
+    # No sample had a branch, so its depth is its length. Only a first prompt's length was known.
+    lengths = stored["kept"][:, 1]
+    shapes = stored["pending_shapes"]
+    return stored | {
+        "kept": np.column_stack([stored["kept"], np.zeros_like(lengths), lengths]),
+        "pending_shapes": np.column_stack([shapes, shapes[:, 0]]),
+        "pending_conversations": np.arange(len(stored["pending"])),
+        "turn_plans": np.empty((0, 4), np.int64),
+    }
 
 
 def migrate_history(stored: Stored) -> Stored:
@@ -80,7 +93,7 @@ def has_expected_size(folder: Path, name: str, record_count: int) -> bool:
             return sum(line.endswith(b"\n") for line in lines) == record_count
     size = path.stat().st_size
     if name == "tokens.bin":
-        starts, lengths, _ = index["kept"].T
+        starts, lengths, *_ = index["kept"].T
         token_count = int((starts + lengths).max(initial=0))
         return size >= _BYTES_PER_TOKEN * token_count and size % _BYTES_PER_TOKEN == 0
     if name == "records.jsonl":
@@ -160,6 +173,15 @@ def _from_format_4(stored: Stored) -> Stored:
         "sources": sources,
     }
     return absent | stored | changed
+
+
+def _from_format_5(stored: Stored) -> Stored:
+    """Mark the samples as sequences that share nothing, and each prompt as a first turn."""
+    census = stored["census"]
+    # A prompt gains its turn, whether it continues the one before, and the two counts it shares.
+    prompts = [[*prompt, 1, False, 0, 0] for prompt in stored["held_out"]]
+    tokens = {"record_tokens": census["tokens"], "unique_tokens": census["tokens"]}
+    return stored | {"has_trees": False, "held_out": prompts, "census": census | tokens}
 
 
 def _stamps(stored: Stored) -> list[str] | None:

@@ -3,14 +3,16 @@
 These files are only appended to, so one file may have lines of several formats.
 """
 
+import operator
 from itertools import pairwise
 from typing import Any
 
 JournalLine = dict[str, Any]
 
 # Format 2 identifies the target by all of its files. `target.identity` compares either form.
-FORMAT = 2
-READABLE_FORMATS = (1, FORMAT)
+# In format 3, a sample may have a `fork`: that many first tokens are those of the sample before it.
+FORMAT = 3
+READABLE_FORMATS = (1, 2, FORMAT)
 
 # Within format 1, `made_with` gained this key when lines began to say whether they were cut.
 _KEY_SINCE_CUTS_ARE_RECORDED = "the target's config.json"
@@ -25,6 +27,19 @@ def migrate_line(line: JournalLine) -> JournalLine:
     if line["version"] == 1:
         return _from_format_1(line)
     return line | {"final_tokens": frozenset()}
+
+
+def forks_of(line: JournalLine) -> list[int]:
+    """Return the `fork` of each of a line's samples. Raises ValueError if one cannot be."""
+    forks = []
+    previous_length = 0
+    for sample in line["samples"]:
+        fork = operator.index(sample.get("fork", 0))
+        if not 0 <= fork <= previous_length:
+            raise ValueError("a sample forks past the end of the one before it")
+        forks.append(fork)
+        previous_length = fork + len(sample["input_ids"])
+    return forks
 
 
 def _from_format_1(line: JournalLine) -> JournalLine:

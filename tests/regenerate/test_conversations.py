@@ -1,0 +1,83 @@
+"""A conversation that was logged again at every turn is regenerated once."""
+
+import json
+import random
+
+import pytest
+
+from tests.data.kit import CHATML, configure, load, stock, talk, write
+from tests.data.test_conversations import each_alone, turns
+from tests.data.traffic import agent_log
+from tests.regenerate.test_replies import Scribe, run
+
+pytestmark = pytest.mark.anyio
+CONTEXT = 10**5
+
+
+def job(folder, records, **data):
+    held = {"path": [write(folder / "held.jsonl", ["Another?"])]}
+    return configure(folder, write(folder / "log.jsonl", records), data=data, eval=held)
+
+
+@pytest.mark.parametrize("form", ["requests", "log"])
+async def test_each_request_of_an_agent_gets_one_reply_after_its_own_prompt(form, tmp_path):
+    log = [*agent_log(0, 40)]
+    log.append(log[7])  # A retry.
+    records = random.Random(0).sample(log, len(log))
+    if form == "requests":
+        records = [record["request"] for record in records]
+    settings = job(tmp_path, records, replies="regenerate")
+    report, store, _ = await run(settings, scribe := Scribe(), context=CONTEXT)
+    chat = load(settings, context=CONTEXT).chat
+    wanted = sorted(prompt for prompt, _ in turns(each_alone(chat, log)).elements())
+    assert sorted(prompt for prompt, _ in turns(store).elements()) == wanted
+    assert (len(scribe.calls), report.conversations, len(store)) == (41, 1, 1)
+    (line,) = map(json.loads, report.replies.read_text().splitlines())
+    assert sum(len(x["input_ids"]) for x in line["samples"]) < 1.2 * store.depths[0]
+
+    (tmp_path / "next").mkdir()
+    as_data = load(job(tmp_path / "next", [line]), context=CONTEXT)
+    assert turns(as_data.samples(None)) == turns(store)
+
+
+@pytest.mark.parametrize("template", ["chatml", "qwen3"])
+async def test_a_chats_requests_are_regenerated_as_its_last_one_alone(template, tmp_path):
+    form = "{}" if template == "chatml" else "<think>\nHm.\n</think>\n\n{}"
+    template = CHATML if template == "chatml" else stock(template)
+    requests = [record["request"] for record in agent_log(0, 40, calls=False)]
+    results = []
+    for name, records in (("all", requests), ("last", requests[-1:])):
+        (tmp_path / name).mkdir()
+        scribe = Scribe(template, form)
+        _, store, _ = await run(
+            job(tmp_path / name, records), scribe, template=template, context=CONTEXT
+        )
+        results.append((len(scribe.calls), len(store), store.digest))
+    assert results[0] == results[1] == (40, 1, results[0][2])
+
+
+async def test_requests_that_end_with_a_passing_note_do_not_repeat_their_history(tmp_path):
+    requests = [record["request"]["messages"] for record in agent_log(0, 30, calls=False)]
+    records = [{"messages": [*messages, *talk("Be brief.")]} for messages in requests]
+    await run(job(tmp_path, records), scribe := Scribe(), context=CONTEXT)
+    assert len(scribe.calls) == 30 + 29
+
+
+async def test_each_turn_follows_the_one_before_while_that_keeps_its_cache(tmp_path, monkeypatch):
+    seen, add = [], Scribe.add
+
+    def spy(scribe, requests):
+        seen.extend(
+            (x, x.keeps_cache, x.follows, x.follows and x.follows.keeps_cache) for x in requests
+        )
+        add(scribe, requests)
+
+    monkeypatch.setattr(Scribe, "add", spy)
+    await run(job(tmp_path, [{"turns": ["One?", "Two?", "Three?"]}]), Scribe())
+    (first, *_), (second, *_), _ = seen
+    assert [facts for _, *facts in seen] == [
+        [True, None, None],
+        [True, first, True],
+        [False, second, True],
+    ]
+    assert not first.keeps_cache
