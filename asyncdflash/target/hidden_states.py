@@ -47,7 +47,10 @@ class TapModel:
         self.layers = decoder_layers(self._decoder, target.spec.num_layers)
         if not final:
             del self.layers[taps[-1] + 1 :]
+            # Some families, such as ZAYA, read the dtype of the final norm's weight.
+            norm_weight = getattr(getattr(self._decoder, "norm", None), "weight", None)
             self._decoder.norm = torch.nn.Identity()
+            self._decoder.norm.weight = norm_weight
         if target.spec.settings.precision == "fp8":
             fp8.convert_linears(self.layers, fp8.FrozenLinear)
         self._recorded: list[Tensor] = []

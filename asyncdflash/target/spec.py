@@ -169,6 +169,11 @@ class TargetSpec:
                 f"in its config.json, transformers does not know {error}",
                 cause=LoadFault.BAD_CONFIG,
             ) from error
+        except (TypeError, AttributeError, AssertionError) as error:
+            raise InputError(
+                f"transformers cannot build a model from its config.json: {error}",
+                cause=LoadFault.BAD_CONFIG,
+            ) from error
 
     def _must_run_own_code(self, config_json: dict[str, Any]) -> bool:
         """Return whether to run the config and model classes that come with the model.

@@ -9,7 +9,7 @@ its usual path, and its tensors have the right shapes and meaningless values.
 import copy
 import math
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
@@ -98,10 +98,18 @@ def _is_skipped(func: Any, args: Sequence[Any]) -> bool:
     for argument, value in zip(func._schema.arguments, args, strict=False):
         if argument.name == "size" and math.prod(value) > _MAX_COMPUTED_ELEMENTS:
             return True
+    if torch.Tag.pointwise in func.tags and _broadcast_size(args) > _MAX_COMPUTED_ELEMENTS:
+        return True
     writes_to_placeholder = (
         func._schema.is_mutable and isinstance(args[0], Tensor) and 0 in args[0].stride()
     )
     return writes_to_placeholder or _has_large_tensor(args)
+
+
+def _broadcast_size(args: Sequence[Any]) -> int:
+    """Count the elements of an elementwise operation's result."""
+    shapes = [reversed(value.shape) for value in args if isinstance(value, Tensor)]
+    return math.prod(map(max, zip_longest(*shapes, fillvalue=1)))
 
 
 def _has_large_tensor(value: Any) -> bool:

@@ -59,6 +59,7 @@ def test_a_quantised_target_stays_as_stored_and_its_size_is_known(tmp_path):
             LoadFault.NEEDS_TRUST,
             ["target.trust_remote_code"],
         ),
+        ({"model_type": "nemotron", "num_key_value_heads": None}, LoadFault.BAD_CONFIG, []),
         ({"hidden_act": "SILU"}, LoadFault.BAD_CONFIG, ["config.json", "'SILU'"]),
         (
             {"attention_dropout": "n/a"},
