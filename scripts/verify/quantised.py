@@ -54,7 +54,10 @@ def save_gptq(name: str, folder: Path, **options: Any) -> nn.Module:
     model = GPTQModel.load(name, config)
     model.quantize([" ".join(PROMPTS[start : start + 12]) for start in range(0, 48, 12)])
     model.save(str(folder))
-    loaded = GPTQModel.load(str(folder), device="cpu", backend=BACKEND.GPTQ_TORCH).model
+    # In bf16, the scales would be rounded.
+    loaded = GPTQModel.load(
+        str(folder), device="cpu", backend=BACKEND.GPTQ_TORCH, dtype=torch.float16
+    ).model
     reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for path, module in loaded.named_modules():
         if hasattr(module, "qweight"):
