@@ -45,6 +45,16 @@ def no_rehearsal(request):
         yield
 
 
+@pytest.fixture
+def as_rtx_4090(monkeypatch):
+    """Choose the kernels and tiles of an RTX 4090, whichever GPU runs them."""
+    monkeypatch.setattr("asyncdflash.ops.gpu.major_capability", lambda device: 8)
+    monkeypatch.setattr("asyncdflash.ops.gpu.shared_memory_bytes", lambda device: 101_376)
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"

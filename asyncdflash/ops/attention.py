@@ -14,14 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from asyncdflash.ops import kernels
+from asyncdflash.ops import gpu, kernels
 
 # The side of a tile, which is FlexAttention's sparse block, in queries and in keys.
 _TILE = 128
 # Without FlexAttention, SDPA runs on this many consecutive queries at a time.
 _QUERIES_PER_BAND = 192
-# Above this head size, FlexAttention's default blocks do not fit a GPU's shared memory.
+# Above this head size, FlexAttention's default blocks do not fit any GPU's shared memory.
 _MAX_DEFAULT_HEAD_DIM = 256
+# The same for GPUs with at most this much of it, such as the L4, the RTX 4090 and the RTX 5090.
+_SMALL_SHARED_MEMORY_BYTES = 100 * 1024
+_MAX_DEFAULT_HEAD_DIM_IF_SMALL = 128
 
 _cudnn_lock = threading.Lock()
 # For each thread inside `without_cudnn_attention`, whether cuDNN's attention was on before.
@@ -164,7 +167,7 @@ def _suits_span_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
         and query.dtype == torch.bfloat16
         and head_dim == value.shape[3]
         and head_dim in (64, 128)
-        and torch.cuda.get_device_properties(query.device).major == 9
+        and gpu.major_capability(query.device) == gpu.HOPPER
     )
 
 
@@ -255,16 +258,6 @@ def _attend_with_flex(
     lengths = (query.shape[2], key.shape[2])
     is_gqa = query.shape[1] != key.shape[1]
     block_mask = BlockMask(lengths, *tiles, (_TILE, _TILE), mask_mod)  # type: ignore[call-arg, arg-type]
-    # PyTorch would take a short row for a decoding step, whose kernel cannot hold GQA's groups.
-    kernel_options: Any = {"BACKEND": "TRITON" if is_gqa else "AUTO"}
-    if max(key.shape[3], value.shape[3]) > _MAX_DEFAULT_HEAD_DIM:
-        block_m = 64 // query.dtype.itemsize
-        kernel_options = {
-            "BACKEND": "TRITON",
-            "BLOCK_M": block_m,
-            "BLOCK_N": block_m // 2,
-            "num_stages": 1,
-        }
     output, aux = flex_attention(
         query,
         key,
@@ -273,13 +266,31 @@ def _attend_with_flex(
         block_mask,
         scale,
         enable_gqa=is_gqa,
-        kernel_options=kernel_options,
+        kernel_options=_flex_kernel_options(query, value, is_gqa),
         return_aux=AuxRequest(lse=sinks is not None),
     )
     if sinks is not None and aux.lse is not None:
         # A sink adds exp(sink) to the softmax's divisor, which shrinks the output by this factor.
         output = (output * torch.sigmoid(aux.lse - sinks)[..., None]).to(output.dtype)
     return output
+
+
+def _flex_kernel_options(query: Tensor, value: Tensor, is_gqa: bool) -> Any:
+    """Return FlexAttention's options for [batch, heads, tokens, dim], with blocks that fit."""
+    head_dim = max(query.shape[3], value.shape[3])
+    if head_dim > _MAX_DEFAULT_HEAD_DIM:
+        block = 64 // query.dtype.itemsize
+        return {"BACKEND": "TRITON", "BLOCK_M": block, "BLOCK_N": block // 2, "num_stages": 1}
+    if (
+        head_dim > _MAX_DEFAULT_HEAD_DIM_IF_SMALL
+        and gpu.shared_memory_bytes(query.device) <= _SMALL_SHARED_MEMORY_BYTES
+    ):
+        block = 64 // query.dtype.itemsize
+        forward = {"BLOCK_M": 2 * block, "BLOCK_N": block}
+        backward = {"BLOCK_M1": block, "BLOCK_N1": block, "BLOCK_M2": block, "BLOCK_N2": block}
+        return {"BACKEND": "TRITON", **forward, **backward, "num_stages": 2}
+    # PyTorch would take a short row for a decoding step, whose kernel cannot hold GQA's groups.
+    return {"BACKEND": "TRITON" if is_gqa else "AUTO"}
 
 
 def _make_bands(start: Tensor, stop: Tensor) -> list[Band]:

@@ -74,6 +74,27 @@ def test_our_kernel_and_its_gradients(dim, compiled):
         assert (found - wanted).norm() < 0.01 * wanted.norm()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim, small_gpu", [(128, True), (256, True), (256, False)])
+def test_flex_attentions_tiles_in_bf16_and_its_gradients(dim, small_gpu, request):
+    if small_gpu:
+        request.getfixturevalue("as_rtx_4090")
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 4, 256, dim), (1, 2, 768, dim), (1, 2, 768, dim), (1, 4, 256, dim)]
+    *inputs, direction = (torch.randn(s, generator=generator).cuda().bfloat16() for s in shapes)
+    inputs = [x.requires_grad_() for x in inputs]
+    start, stop = (bounds[:, :1, :256] for bounds in spans("cuda"))
+    outputs = [
+        torch.compile(attend, dynamic=False, fullgraph=True)(
+            *inputs, make_mask(start, stop, 768, flex=True), 0.2
+        ),
+        written_out(*inputs, visible(start, stop, 768), None, None).bfloat16(),
+    ]
+    results = [(output, *torch.autograd.grad(output, inputs, direction)) for output in outputs]
+    for found, wanted in zip(*results, strict=True):
+        assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+
 def test_flex_tiles_are_those_that_torch_finds():
     from torch.nn.attention.flex_attention import create_block_mask
 

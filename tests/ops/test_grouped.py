@@ -50,6 +50,11 @@ def test_each_row_meets_its_own_expert(kind, swiglu, tokens):
     assert error(found, wanted) < {"fp32": 1e-5, "fp8": 0.08}.get(kind, 0.01)
 
 
+@pytest.mark.parametrize("tokens", [3, 70, 900])
+def test_the_shorter_pipelines_of_a_small_gpu_give_the_same(tokens, as_rtx_4090):
+    test_each_row_meets_its_own_expert("bf16", swiglu=True, tokens=tokens)
+
+
 @pytest.mark.parametrize("tokens, depth", [(2, 512), (64, 512), (203, 384)])
 def test_a_block_scaled_matmul_is_that_of_the_expanded_weight(tokens, depth):
     torch.manual_seed(0)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
+from asyncdflash import Evaluated
 from asyncdflash.engine.request import Request
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.target.pool import LoadedTarget
@@ -32,6 +33,8 @@ FORMATS = [
     ("qwen3-moe", "compressed:W4A16_ASYM"),
     ("qwen3", "compressed:NVFP4"),
     ("gpt-oss", "mxfp4"),
+    ("qwen3", "awq"),
+    ("qwen3-moe", "gptq:desc_act"),
 ]
 
 
@@ -100,3 +103,19 @@ async def test_a_format_gives_the_logits_of_its_expanded_weights(family, name, t
 async def test_heads_of_512_are_compiled(tmp_path):
     config = CONFIGS["gemma4"](global_head_dim=512, final_logit_softcapping=None)
     await check(folder := tiny.save_target(tmp_path, config), folder)
+
+
+async def test_a_job_with_heads_of_256_learns_on_a_small_gpus_paths(
+    as_rtx_4090, make_settings, tokens_file, tmp_path
+):
+    folder = tiny.save_target(tmp_path / "target", tiny.qwen3(head_dim=256))
+    role = {"devices": ["cuda:0"], "precision": "bf16"}
+    settings = make_settings(
+        target=role | {"model": str(folder)},
+        drafter=role,
+        data={"path": [tokens_file]},
+        train={"steps": 15, "lr": 0.015, "batch_tokens": 96},
+    )
+    losses = tiny.losses(events := await tiny.run(settings))
+    assert losses[-1] < 0.95 * losses[0]
+    assert tiny.of(Evaluated, events)

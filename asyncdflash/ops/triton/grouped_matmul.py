@@ -4,12 +4,14 @@ It finds its rows through a table, so nothing is sorted or gathered first, and t
 how many rows an expert has. PyTorch's grouped matmul avoids that only on some GPUs, and in bf16.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from asyncdflash.ops import gpu
 
 
 class _Config(NamedTuple):
@@ -80,9 +82,6 @@ def grouped_matmul(
     config = next(
         config for config in configs if num_rows <= config.max_rows_per_expert * num_experts
     )
-    gpu: Any = torch.cuda.get_device_properties(weight.device)
-    bytes_per_stage = (config.block_m + config.block_n) * config.block_k_bytes
-    num_stages = min(config.num_stages, gpu.shared_memory_per_block_optin // bytes_per_stage)
     # The host does not know the experts' row counts, so it launches for the worst case.
     max_m_tiles = min(num_rows, triton.cdiv(num_rows, config.block_m) + num_experts - 1)
     _grouped_matmul_kernel[(max_m_tiles * triton.cdiv(N, config.block_n),)](
@@ -111,8 +110,17 @@ def grouped_matmul(
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k_bytes // weight.itemsize,
         num_warps=config.num_warps,
-        num_stages=num_stages,
+        num_stages=_stages_that_fit(config, weight.device),
     )
+
+
+def _stages_that_fit(config: _Config, device: torch.device) -> int:
+    """Return the configuration's pipeline depth, or as much of it as shared memory can hold."""
+    bytes_per_stage = (config.block_m + config.block_n) * config.block_k_bytes
+    stages = gpu.shared_memory_bytes(device) // bytes_per_stage
+    if gpu.major_capability(device) not in (gpu.HOPPER, gpu.DATA_CENTRE_BLACKWELL):
+        stages += 1  # Other GPUs multiply from registers, which hold the last stage.
+    return min(config.num_stages, stages)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
