@@ -165,7 +165,8 @@ def test_mistrals_own_tokenizer_gives_the_ids_of_mistral_common(tmp_path):
     del tekken["vocab"][vocab_size:]
     (tmp_path / "tekken.json").write_text(json.dumps(tekken))
     messages = [{"role": "system", "content": "Be brief."}, *talk("Name a river.", "The Ebro.")]
-    [(ids, mask)] = chat_of(tmp_path).tokens(Sample.from_messages(messages))
+    (tokens,) = chat_of(tmp_path).tokens(Sample.from_messages(messages))
+    ids, mask = tokens.ids, tokens.mask
     reference = transformers.MistralCommonBackend.from_pretrained(tmp_path)
     assert ids[~mask].tolist() == reference.apply_chat_template(messages[:2])["input_ids"]
     assert ids[mask].tolist() == [*reference.encode("The Ebro.", add_special_tokens=False), 2]
