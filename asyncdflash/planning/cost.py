@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.prompt import by_conversation, first_conversations
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
@@ -69,7 +70,7 @@ def describe_job(
     estimate = _JobEstimate(settings, spec, config, corpus, machine, processes)
     gpu = machine.gpu
     planner = SpeedPlanner(settings, spec, gpu if gpu and gpu.tflops else DEFAULT_GPU)
-    prompt_tokens, reply_tokens = estimate.mean_request_lengths()
+    prompt_tokens, reply_tokens = estimate.epoch.mean_request
     break_even, break_even_basis = planner.break_even(config, prompt_tokens, reply_tokens)
 
     tapped_layers = vllm_layer_ids(config.taps, spec.num_layers)
@@ -108,14 +109,13 @@ class _JobEstimate:
 
         self._lengths = estimate_lengths(settings, corpus)
         self._tokens = int(self._lengths.samples.sum())
-        self._trained_tokens = corpus.census.trained_tokens + int(self._lengths.replies.sum())
         is_new_drafter = not (settings.drafter.model or settings.continue_from)
         if is_new_drafter and settings.drafter.sliding_window is None and not config.sliding_window:
             # The run fits the window to its samples. Long ones, for which it matters, get this.
             config = replace(config, sliding_window=MAX_DEFAULT_WINDOW)
         packs = not spec.unpackable_layer_types
-        self._epoch = estimate_epoch(settings, config, corpus, self._lengths, packs)
-        self._plan = self._epoch.plan
+        self.epoch = estimate_epoch(settings, config, corpus, self._lengths, packs)
+        self._plan = self.epoch.plan
         row = (self._plan.row_length, self._plan.anchors)
         dtypes = (machine.target_dtype, machine.drafter_dtype)
         self.memory_plan = plan_memory(
@@ -137,7 +137,7 @@ class _JobEstimate:
         """Gather the estimates. A device of unknown speed gets proportions in place of times."""
         gpu = self._machine.gpu
         minutes = self._settings.train.minutes
-        step_seconds = self._gpu_time.step_seconds(self._plan, self._epoch.step) / self._processes
+        step_seconds = self._gpu_time.step_seconds(self._plan, self.epoch.step) / self._processes
         steps = math.ceil(60 * minutes / step_seconds) if minutes else self._plan.steps
         seconds = self._seconds_by_stage(stepping_seconds=(steps or 0) * step_seconds)
 
@@ -157,6 +157,7 @@ class _JobEstimate:
             capacity=round(gpu.memory_gib, 1) if gpu else None,
             precision=self._describe_precision(),
             tokens=self._tokens,
+            read_tokens=self._tokens - self.epoch.shared_tokens,
             reply_tokens=int(self._lengths.replies.sum()),
             steps=steps,
             step_tokens=round(self._plan.mean_step_rows * self._plan.row_length),
@@ -167,15 +168,8 @@ class _JobEstimate:
             basis=self._assumptions(),
         )
 
-    def mean_request_lengths(self) -> tuple[float, float]:
-        """Return the mean tokens of a sample's prompt, and of its reply: the trained part."""
-        samples = max(1, len(self._lengths.samples))
-        prompt_tokens = max(0, self._tokens - self._trained_tokens)
-        return prompt_tokens / samples, self._trained_tokens / samples
-
     def _seconds_by_stage(self, stepping_seconds: float) -> dict[str, float]:
         """Estimate the time of each stage of the run, given that of all its training steps."""
-        evaluation = self._settings.eval
         loaded_bytes = len(self._machine.placement.targets) * self._local_target_bytes
         seconds = {
             "start": _STARTUP_SECONDS,
@@ -189,9 +183,19 @@ class _JobEstimate:
         checkpoint_seconds = self._checkpoint_bytes / _DISK_BYTES_PER_SECOND
         seconds["train"] = stepping_seconds + checkpoint_seconds
         seconds["export"] = checkpoint_seconds
-        decoding = self._gpu_time.evaluation_seconds(evaluation.limit, evaluation.max_new_tokens)
-        seconds["evaluate"] = _DECODING_COMPILE_SECONDS + decoding
+        seconds["evaluate"] = _DECODING_COMPILE_SECONDS + self._evaluation_seconds()
         return seconds
+
+    def _evaluation_seconds(self) -> float:
+        """Estimate the GPU time to decode the held-out conversations, one turn after another."""
+        evaluation = self._settings.eval
+        prompts = first_conversations(self._corpus.held_out(), evaluation.limit)
+        conversations = by_conversation(prompts)
+        turns = max(map(len, conversations), default=1)
+        # A turn goes on from the KV cache of the one before, so the longest prompt is read once.
+        prompt_lengths = [max(len(turn.ids) for turn in own) for own in conversations]
+        reply_tokens = turns * evaluation.max_new_tokens
+        return self._gpu_time.evaluation_seconds(evaluation.limit, prompt_lengths, reply_tokens)
 
     def _regeneration_seconds(self) -> float:
         """Estimate the GPU time for the replies that the target has yet to write."""

@@ -40,6 +40,8 @@ class EpochEstimate:
     step: StepWork
     # Those of the system prompts that stay in the KV cache from one sample to the next.
     shared_tokens: int
+    # The mean tokens of a reply's prompt, with all of its history, and of the reply.
+    mean_request: tuple[float, float]
 
 
 class _SomeSamples:
@@ -96,7 +98,21 @@ def estimate_epoch(
         prefill_tokens=step_share * (long_lengths.sum() - shared_tokens),
         prefill_context=_mean_context(long_lengths, depths[is_excerpted]),
     )
-    return EpochEstimate(plan=plan, step=step, shared_tokens=shared_tokens)
+    return EpochEstimate(
+        plan=plan, step=step, shared_tokens=shared_tokens, mean_request=_mean_request(subset)
+    )
+
+
+def _mean_request(samples: Samples) -> tuple[float, float]:
+    """Return the mean tokens of a prompt and of its reply, over all turns of the samples."""
+    requests = [np.empty((0, 2))]
+    for index in range(len(samples.lengths)):
+        sample = samples[index]
+        starts, ends = sample.replies.T
+        requests.append(np.stack([sample.positions[starts], ends - starts], axis=1))
+    lengths = np.concatenate(requests)
+    prompt_tokens, reply_tokens = lengths.sum(axis=0) / max(1, len(lengths))
+    return prompt_tokens, reply_tokens
 
 
 def _mean_context(lengths: np.ndarray, depths: np.ndarray) -> float:

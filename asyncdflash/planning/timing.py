@@ -117,13 +117,22 @@ class GpuTime:
         seconds += tail_steps * self._decode_step_seconds(1)
         return float(seconds)
 
-    def evaluation_seconds(self, prompts: int, reply_tokens: int) -> float:
-        """Return the time to decode a batch of prompts twice: speculatively, and plainly."""
+    def evaluation_seconds(
+        self, prompts: int, prompt_lengths: list[int], reply_tokens: int
+    ) -> float:
+        """Return the time to decode a batch of `prompts` twice: speculatively, and plainly.
+
+        `prompt_lengths` has the lengths of those that are known.
+        """
+        time = self._target_time.without_fp8()
+        prefill = sum(time.decoder_layers(self._target_size, n, n / 2) for n in prompt_lengths)
         drafter_share = self._drafter_size.active_parameters / self._target_size.active_parameters
         verification = self._decode_step_seconds(prompts * self._config.block_size)
         speculative_step = (1 + drafter_share) * verification
         plain_step = self._decode_step_seconds(prompts)
-        return reply_tokens * (speculative_step / _TYPICAL_ACCEPTANCE_LENGTH + plain_step)
+        return 2 * prefill + reply_tokens * (
+            speculative_step / _TYPICAL_ACCEPTANCE_LENGTH + plain_step
+        )
 
     def _target_seconds(self, tokens: int, context: float) -> float:
         """Return the time of the target's pass over a row or a chunk, for its hidden states.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.regenerate.likelihood import ScoredReply, judge_replies
 from asyncdflash.remote.hidden_states import READERS_PER_DRAFTER, RemoteHiddenStates
 from asyncdflash.remote.replay import ReplayDecoder

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from asyncdflash.config.settings import GraphMode, Settings
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.eval.decoder import Decoder, EngineDecoder
 from asyncdflash.planning.server_placement import server_gpus
 from asyncdflash.regenerate.likelihood import ScoredReply, judge_replies

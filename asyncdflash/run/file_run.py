@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.chat.prompt import EvalPrompt, first_conversations
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.prompts import held_out_text
 from asyncdflash.data.store.corpus import Corpus
@@ -58,7 +58,7 @@ async def run_on_files(job: Job, control: Control) -> None:
     await job.on_leader(partial(_save_held_out, settings, corpus, resumes))
 
     def eval_prompts() -> list[EvalPrompt]:
-        return given_prompts or corpus.held_out()[: settings.eval.limit]
+        return given_prompts or first_conversations(corpus.held_out(), settings.eval.limit)
 
     history = corpus.history
     if given_prompts and given_prompts != corpus.held_out()[: len(given_prompts)]:
@@ -78,7 +78,8 @@ async def run_on_files(job: Job, control: Control) -> None:
     prompts = eval_prompts()
     if corpus.eval_limit < settings.eval.limit and not given_prompts:
         job.log.notice(
-            f"{len(prompts)} prompts were held out when the run began; for more, set eval.path"
+            f"{corpus.census.held_out} prompts were held out when the run began; for more, set "
+            "eval.path"
         )
     await finish_file_run(job, checkpoint, prompts)
 

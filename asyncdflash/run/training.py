@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from asyncdflash.data.chat.prompt import EvalPrompt
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
@@ -306,7 +306,9 @@ async def _describe_plan(
         first_step=first_step,
         samples=trainer.loader.samples,
         row_length=plan.row_length,
+        context_length=plan.context_length,
         rows_per_step=plan.rows_per_step,
+        group_rows=plan.group_rows,
         anchors=plan.anchors,
         lr=plan.lr,
         parameters=replica.layout.size,

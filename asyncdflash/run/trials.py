@@ -10,7 +10,7 @@ import torch
 
 from asyncdflash.config.settings import GraphMode
 from asyncdflash.data.packing import RowGroup, make_row
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.runtime.distributed import CollectiveInput, World, all_reduce

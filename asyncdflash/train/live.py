@@ -19,7 +19,8 @@ from asyncdflash.data.split.history import History
 from asyncdflash.data.split.live import StreamSplit, live_history
 from asyncdflash.data.store.earlier_runs import starting_history, unrecorded_history
 from asyncdflash.data.store.evaluation import read_eval
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.merging import merge
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import UnusableRecord
 from asyncdflash.events import Emit, Notice, Received
@@ -147,8 +148,10 @@ class LiveLoader:
             return [make_group(samples, rng) for samples in samples_by_row]
 
         def make_group(samples: list[Tokens], rng: np.random.Generator) -> RowGroup:
-            if samples and len(samples[0].ids) > row_length:  # Such a sample is drawn alone.
-                return make_excerpt_rows(samples[0], self._layout, anchors, rng)
+            if samples and len(samples[0].ids) > row_length:
+                # Sorting puts each sample beside those with which it shares the most.
+                tree = merge(sorted(samples, key=lambda sample: sample.ids.tobytes()))
+                return make_excerpt_rows(tree, self._layout, anchors, rng)
             return RowGroup([make_row(samples, row_length, anchors, rng)])
 
         await self._changed.until(is_ready)

@@ -1,14 +1,19 @@
 """The replay buffer from which a live run draws the samples of each step."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import numpy as np
 
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.tree import Tokens
 
 # The search for one more sample that fits a step ends after this many that do not.
 _MAX_MISFITS = 32
+# At most this many long samples are drawn together, so that the target reads their history once.
+_MAX_RELATED_SAMPLES = 16
+# Two samples are taken to share a history if this many tokens agree, this far into the shorter.
+_COMPARED_TOKENS = 32
+_SHARED_PART = 3 / 4
 
 
 @dataclass
@@ -73,21 +78,25 @@ class ReplayBuffer:
 
         The least used samples come first, in random order, and none twice. Stale ones come last.
         Each goes into the emptiest row. Unless the run `packs`, a row takes only one. A sample
-        that is longer than a row takes a whole one.
+        that is longer than a row takes a whole one, with the long samples that share its history.
         """
         samples_by_row: list[list[Tokens]] = [[] for _ in range(rows)]
         room_by_row = [row_length] * rows
         misfits = 0
         is_stale = np.array([entry.is_stale for entry in self._entries])
         least_used_first = np.lexsort((rng.random(len(self)), self._use_counts(), is_stale))
-        for index in least_used_first:
-            entry = self._entries[index]
+        undrawn = {int(index): self._entries[index] for index in least_used_first}
+        for index in least_used_first.tolist():
+            entry = undrawn.pop(index, None)
+            if entry is None:
+                continue
             length = min(len(entry.sample.ids), row_length)
             emptiest = room_by_row.index(max(room_by_row))
             if length <= room_by_row[emptiest]:
-                samples_by_row[emptiest].append(entry.sample)
                 room_by_row[emptiest] -= length if packs else row_length
-                self._count_use(entry)
+                for drawn in [entry, *_take_related(entry, undrawn, row_length)]:
+                    samples_by_row[emptiest].append(drawn.sample)
+                    self._count_use(drawn)
             else:
                 misfits += 1
                 if misfits == _MAX_MISFITS:
@@ -103,3 +112,26 @@ class ReplayBuffer:
 
     def _use_counts(self) -> np.ndarray:
         return np.array([entry.uses for entry in self._entries])
+
+
+def _take_related(entry: _Entry, undrawn: dict[int, _Entry], row_length: int) -> list[_Entry]:
+    """Take from `undrawn` the samples that share most of a long sample's tokens, and are long too.
+
+    They are other turns of its conversation, or have the same long system prompt. Only those are
+    taken that are as due as it is. A wrong match costs nothing but the saving.
+    """
+    ids = entry.sample.ids
+    if len(ids) <= row_length:
+        return []
+
+    def is_related(other: _Entry) -> bool:
+        other_ids = other.sample.ids
+        is_as_due = other.uses == entry.uses and other.is_stale == entry.is_stale
+        if len(other_ids) <= row_length or not is_as_due:
+            return False
+        stop = int(_SHARED_PART * min(len(ids), len(other_ids)))
+        compared = slice(max(0, stop - _COMPARED_TOKENS), stop)
+        return np.array_equal(ids[compared], other_ids[compared])
+
+    related = (index for index, other in undrawn.items() if is_related(other))
+    return [undrawn.pop(index) for index in list(islice(related, _MAX_RELATED_SAMPLES - 1))]

@@ -10,7 +10,7 @@ import transformers as hf
 
 from asyncdflash import Planned
 from asyncdflash.data.packing import make_row
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.head import Float8Head
 from asyncdflash.drafter.loss_terms import TeacherDistribution
 from asyncdflash.engine.sampling_params import SamplingParams

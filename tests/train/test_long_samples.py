@@ -1,19 +1,24 @@
 """Whole runs on samples past the usual row, scaled down as `conversations.scale_down` says."""
 
 import json
+import os
+import signal
+from itertools import count
 from types import SimpleNamespace
 
 import anyio
 import numpy as np
 import pytest
 
-from asyncdflash import Evaluated, Planned, Settings, check
+from asyncdflash import Evaluated, Notice, Planned, Received, Sample, Settings, Stepped, check
 from asyncdflash.cli import summary
 from asyncdflash.planning.memory import MemoryFault
+from asyncdflash.train.data_parallel import DataParallel
 from asyncdflash.train.replica import Replica
 from asyncdflash.train.row_layout import choose_layout
 from tests import tiny
 from tests.conversations import random_ids, random_tree, scale_down
+from tests.processes import command, forked
 from tests.refusals import refused
 from tests.states_server import StatesServer
 
@@ -37,12 +42,17 @@ def small_rows():
 
 
 @pytest.fixture(scope="module")
-def long_file(tmp_path_factory):
-    """Long samples with one system prompt, and a few short ones."""
+def records():
+    """The records of conversations with one system prompt and branches, and a few short ones."""
     prompt = random_ids(70, np.random.default_rng(0))
-    long = [random_tree(seed, segments=1, scale=2, system_prompt=prompt) for seed in range(8)]
-    short = [tiny.random_sample(length, 4, length) for length in (10, 20, 30, 40)]
-    return save_records(tmp_path_factory.mktemp("data") / "long.jsonl", long + short)
+    trees = [random_tree(seed, segments=1 + seed % 3, system_prompt=prompt) for seed in range(6)]
+    records = [record for tree in trees for record in tree.sequences() if record.has_anchor]
+    return records + [tiny.random_sample(length, 4, length) for length in (10, 20, 30, 40)]
+
+
+@pytest.fixture(scope="module")
+def long_file(records, tmp_path_factory):
+    return save_records(tmp_path_factory.mktemp("data") / "long.jsonl", records)
 
 
 @pytest.fixture(scope="module")
@@ -84,23 +94,88 @@ async def test_no_sample_is_cut_and_rows_have_one_small_shape_as_check_foresees(
     assert plain.planned.cut == 0
     assert plain.shapes == {(64, plain.planned.anchors)}
     checked = await check(plain.settings)
-    assert checked.cost.step_tokens > 3 * 64
+    assert checked.cost.step_tokens == round(3 * plain.planned.group_rows * 64) > 3 * 64
+    assert checked.cost.read_tokens < checked.cost.tokens
     assert "the target's KV cache" in checked.memory
 
 
-async def test_an_epoch_in_excerpts_learns_what_it_would_from_whole_samples(settings_for):
-    """Every possible anchor is drawn, and each step has all samples."""
-    losses = []
-    for max_length, row in ((None, 64), (512, 512)):
+async def test_conversations_teach_what_their_records_would_alone(
+    settings_for, records, monkeypatch
+):
+    """Every possible anchor is drawn, and each step has all of the data."""
+
+    async def run(row, max_length):
         data = {"max_length": max_length}
-        one_by_one = settings_for(
-            data=data, train={"steps": None, "epochs": 1, "batch_tokens": row}
-        )
-        groups = (await check(one_by_one)).cost.steps
+        one_by_one = {"steps": None, "epochs": 1, "batch_tokens": row}
+        groups = (await check(settings_for(data=data, train=one_by_one))).cost.steps
         train = {"steps": 2, "anchors": row, "batch_tokens": groups * row, "lr": 0.01}
-        settings = settings_for(data=data, train=train)
-        losses.append(tiny.losses(await tiny.run(settings)))
-    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+        events = await tiny.run(settings_for(data=data, train=train))
+        return tiny.of(Planned, events)[0], tiny.losses(events)
+
+    merged, merged_losses = await run(64, None)
+    monkeypatch.setattr(
+        "asyncdflash.data.store.merging._may_join", lambda facts, *_: facts["record"] < 0
+    )
+    alone, alone_losses = await run(384, 384)
+    assert merged.samples < alone.samples == len(records)
+    assert merged.context_length > alone.context_length == 0
+    assert merged_losses == pytest.approx(alone_losses, abs=1e-4)
+
+
+def test_a_killed_run_ends_with_the_undisturbed_runs_weights(plain, settings_for):
+    """The run that goes on has no system prompt in its cache, where the undisturbed one had."""
+    settings = settings_for(train={"checkpoint_minutes": 0})
+    with forked(command(settings), prepare=die_in_the_fourth_step) as child:
+        assert child.wait(timeout=120) == -signal.SIGKILL
+    assert tiny.of(Planned, anyio.run(tiny.run, settings))[0].first_step > 0
+    ours, undisturbed = (x.output / "drafter/model.safetensors" for x in (settings, plain.settings))
+    assert ours.read_bytes() == undisturbed.read_bytes()
+
+
+def die_in_the_fourth_step():
+    scale_down(patch := pytest.MonkeyPatch())
+    steps, update = count(1), DataParallel.update
+
+    def update_or_die(*arguments):
+        if next(steps) == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return update(*arguments)
+
+    patch.setattr(DataParallel, "update", update_or_die)
+
+
+async def test_a_live_run_trains_on_long_turns_and_reads_their_history_once(
+    settings_for, monkeypatch
+):
+    monkeypatch.setattr("asyncdflash.run.live_context.MAX_DEFAULT_WINDOW", 12)
+    ids = random_ids(1000, np.random.default_rng(0))
+    ends = range(200, 1001, 200)
+
+    async def stream():
+        for end in ends:
+            yield Sample.from_tokens(ids[:end].tolist(), [0] * (end - 10) + [1] * 10)
+
+    settings = settings_for(
+        drafter={"sliding_window": None},
+        train={"steps": None, "batch_tokens": 8 * 32},
+        live={"held_out": 0, "max_reuse": 1},
+    )
+    events = await tiny.run(settings, samples=stream())
+    (planned,), received = tiny.of(Planned, events), tiny.of(Received, events)[-1]
+    assert (planned.row_length, planned.sliding_window, planned.context_length) == (32, 12, 1024)
+    assert (received.samples, received.skipped, received.cut) == (5, {}, 0)
+    assert [(step.tokens, step.applied) for step in tiny.of(Stepped, events)] == [(1000, True)]
+
+
+async def test_a_live_run_without_a_window_says_where_it_cuts(settings_for):
+    async def stream():
+        yield Sample.from_tokens([9] * 100, [0] * 4 + [1] * 96)
+
+    train = {"steps": 1, "batch_tokens": 32}
+    settings = settings_for(drafter={"sliding_window": 0}, train=train, live={"held_out": 0})
+    events = await tiny.run(settings, samples=stream())
+    assert tiny.of(Received, events)[-1].cut == 1
+    assert any("drafter.sliding_window" in notice.message for notice in tiny.of(Notice, events))
 
 
 async def test_other_layouts_and_a_server_give_the_same_losses(plain, settings_for, tmp_path):
