@@ -51,6 +51,8 @@ def add_transfer_hooks(decoder: nn.Module, layers: nn.ModuleList) -> None:
         """Return the value on `device`, reusing a copy that this forward pass has made."""
         if type(value) is tuple:
             return tuple(to_device(item, device) for item in value)
+        if type(value) is dict:  # DeepSeek-V4 hands each layer its masks and RoPE tables so.
+            return {name: to_device(item, device) for name, item in value.items()}
         if not hasattr(value, "to") or getattr(value, "device", None) == device:
             return value
         key = (id(value), device)
@@ -63,9 +65,7 @@ def add_transfer_hooks(decoder: nn.Module, layers: nn.ModuleList) -> None:
     def move_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Move a module's arguments to the device of its parameters, as a forward pre-hook."""
         device = next(module.parameters()).device
-        moved_args = to_device(args, device)
-        moved_kwargs = {name: to_device(value, device) for name, value in kwargs.items()}
-        return moved_args, moved_kwargs
+        return to_device(args, device), to_device(kwargs, device)
 
     for module in (*layers, *decoder.children()):
         has_parameters = next(module.parameters(), None) is not None

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from asyncdflash import Evaluated
 from asyncdflash.config.settings import TargetSettings
@@ -52,6 +53,20 @@ def test_taps_are_the_mean_of_the_streams_and_replies_are_transformers(folder, r
     for request in finish(make_engine(target), [Request(ids, 6, (0,)) for ids in prompts]):
         generated = reference.generate(torch.tensor([request.prompt]), max_new_tokens=6)
         assert request.prompt + request.reply == generated[0].tolist()
+
+
+def test_each_input_of_a_split_targets_layer_is_moved_to_its_device(folder):
+    """Such targets are too large for one GPU. The meta device stands in for the second."""
+    target, devices = tiny.load_target(folder, "cpu,cpu"), set()
+
+    def record_devices(layer, args, kwargs):
+        devices.update(x.device.type for x in tree_leaves((args, kwargs)) if torch.is_tensor(x))
+        raise InterruptedError
+
+    target.layers[-1].to("meta").register_forward_pre_hook(record_devices, with_kwargs=True)
+    with pytest.raises(InterruptedError):
+        target.model(IDS, use_cache=False)
+    assert devices == {"meta"}
 
 
 @pytest.mark.anyio
