@@ -15,7 +15,8 @@ from asyncdflash.drafter.variants import parse_config, variant_of
 from asyncdflash.events import ExpectedSpeedup
 from asyncdflash.serve.commands import speculative_command_lines
 from asyncdflash.serve.plan_text import BUSY_CONCURRENCY, row_for_concurrency
-from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG
+from asyncdflash.serve.pushes import accepting_pushes
+from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.serve.support import ServingSetup
 from asyncdflash.serve.vllm import draft_schedule
 from asyncdflash.target.adapter import read_adapter
@@ -71,7 +72,9 @@ def serving_commands(
     with loading("drafter.model", drafter):
         drafter_config = read_json(drafter, "config.json")
     setup = read_serving_setup(settings, drafter_config)
-    return _commands_by_title(settings.target.model, drafter, plan, block_size, setup)
+    return _commands_by_title(
+        settings.target.model, drafter, plan, block_size, setup, settings.serve.push
+    )
 
 
 def model_card_commands(
@@ -130,7 +133,12 @@ def is_hub_id(name: str) -> bool:
 
 
 def _commands_by_title(
-    target: str, drafter: str, plan: Sequence[ExpectedSpeedup], block_size: int, setup: ServingSetup
+    target: str,
+    drafter: str,
+    plan: Sequence[ExpectedSpeedup],
+    block_size: int,
+    setup: ServingSetup,
+    accepts_pushes: bool = False,
 ) -> dict[str, str]:
     """Write the shell text that serves the drafter in each runtime that can, under a title."""
     commands = {}
@@ -144,6 +152,8 @@ def _commands_by_title(
         lines = speculative_command_lines(
             runtime, target, drafter, runtime_block_size, runtime_setup
         )
+        if runtime == VLLM and accepts_pushes:
+            lines = [accepting_pushes(line) for line in lines]
         commands[title] = "\n".join(shlex.join(line) for line in lines)
     return commands
 

@@ -1,6 +1,7 @@
 """`asyncdflash push`, against the real worker extension in a mock of vLLM."""
 
 import json
+import shlex
 import shutil
 
 import anyio
@@ -14,6 +15,7 @@ from asyncdflash.cli.commands import CommandRunner
 from asyncdflash.cli.flags import parse
 from asyncdflash.online.causes import PushFault
 from asyncdflash.online.server import DrafterServer
+from asyncdflash.planning.serving import serving_commands
 from asyncdflash.remote.http import HttpClient
 from tests import tiny
 from tests.online.mock_vllm import mock_vllm, until
@@ -148,3 +150,19 @@ async def test_a_server_that_takes_no_push_is_refused(drafters, options, cause, 
             await push(server, drafters[0])
         calls = [json.loads(body)["args"] for _, _, body in server.seen if body]
         assert calls == [["status"]]
+
+
+def test_the_printed_command_opens_the_routes_only_on_request_and_on_loopback(
+    drafters, make_settings
+):
+    def vllm_command():
+        commands = serving_commands(settings, str(drafters[0]), plan=[], block_size=4)
+        return shlex.split(next(text for title, text in commands.items() if "vLLM" in title))
+
+    settings = make_settings()
+    plain = vllm_command()
+    settings.serve.push = True
+    assert vllm_command() == [
+        *("env", "VLLM_SERVER_DEV_MODE=1", *plain, "--host", "127.0.0.1"),
+        *("--worker-extension-cls", "asyncdflash.vllm_worker.PushExtension"),
+    ]
