@@ -22,6 +22,8 @@ from asyncdflash.serve.vllm import draft_schedule
 from asyncdflash.target.adapter import read_adapter
 from asyncdflash.target.hub import read_json
 from asyncdflash.target.loading import loading
+from asyncdflash.target.quant.formats import has_activation_order
+from asyncdflash.target.quant.support import read_quant_config
 
 # The form of a Hub id: `name` or `owner/name`.
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -36,6 +38,7 @@ def read_serving_setup(settings: Settings, drafter_config: dict[str, Any]) -> Se
         target_config = read_json(target.model, "config.json", target.revision)
         text_config = target_config.get("text_config") or target_config
         only_full_attention = _has_only_full_attention(text_config)
+        quant_config = read_quant_config(target_config, target.model, target.revision)
     drafter_layer_config = drafter_config.get("transformer_layer_config", drafter_config)
     lora = read_adapter(target.adapter, target.adapter_revision) if target.adapter else None
     drafting = settings.eval.drafting or variant_of(parse_config(drafter_config)).drafting
@@ -44,6 +47,7 @@ def read_serving_setup(settings: Settings, drafter_config: dict[str, Any]) -> Se
         model_type=target_config.get("model_type") or "custom",
         dtype=_stored_dtype(target_config) or _stored_dtype(text_config) or "float32",
         target_has_only_full_attention=only_full_attention,
+        groups_in_activation_order=has_activation_order(quant_config),
         revision=None if Path(target.model).is_dir() else target.revision,
         trust_remote_code=target.trust_remote_code,
         drafter_config=drafter_config,

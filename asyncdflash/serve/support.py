@@ -12,7 +12,8 @@ from asyncdflash.serve.drafters import (
     unsupported_drafter_feature,
 )
 from asyncdflash.serve.runtimes import (
-    EMBEDDING_FAULTS_IN_VLLM,
+    DSPARK_ONLY_IN_SGLANG,
+    FAMILY_FAULTS,
     LLAMA_CPP,
     MIN_VERSIONS,
     MIN_VERSIONS_BY_FAMILY,
@@ -41,6 +42,8 @@ class ServingSetup:
     model_type: str = "llama"
     dtype: str = "bfloat16"
     target_has_only_full_attention: bool = True
+    # GPTQ's desc_act, or compressed-tensors' `actorder: group`.
+    groups_in_activation_order: bool = False
     revision: str | None = None
     trust_remote_code: bool = False
     # The drafter's config.json.
@@ -66,8 +69,13 @@ class ServingSetup:
 
         Return None if no such reason is known.
         """
-        if runtime == VLLM and self.family in EMBEDDING_FAULTS_IN_VLLM:
-            return EMBEDDING_FAULTS_IN_VLLM[self.family]
+        if fault := FAMILY_FAULTS.get(runtime, {}).get(self.family):
+            return fault
+        is_dspark = speculative_method(self.drafter_config).is_dspark
+        if runtime == SGLANG and self.family in DSPARK_ONLY_IN_SGLANG and not is_dspark:
+            return f"it taps a {self.family} target only if drafter.variant is dspark"
+        if runtime == VLLM and self.groups_in_activation_order:
+            return "it no longer loads a target whose quantised groups are in activation order"
         if runtime not in RUNTIMES_BY_FAMILY.get(self.family, RUNTIMES):
             return f"it cannot tap a {self.family} target"
         if feature := unsupported_drafter_feature(self.drafter_config, runtime):

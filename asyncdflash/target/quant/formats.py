@@ -133,6 +133,18 @@ def has_4_bit_inputs(quant_config: dict[str, Any]) -> bool:
     )
 
 
+def has_activation_order(quant_config: dict[str, Any]) -> bool:
+    """Return whether a `quantization_config` groups inputs by their activations, not in order."""
+    if quant_config.get("desc_act"):
+        return bool(quant_config.get("group_size") != -1)  # One group has no order.
+    groups = (quant_config.get("config_groups") or {}).values()
+    return any(
+        (group.get("weights") or {}).get("actorder") in ("group", "dynamic", True)
+        for group in groups
+        if isinstance(group, dict)
+    )
+
+
 def _activation_bits(quant_config: dict[str, Any]) -> set[int]:
     """Return the bit widths to which a compressed-tensors config quantises activations."""
     bit_widths = set()
