@@ -3,6 +3,8 @@
 scripts/verify/kernel_fit.py checks those choices for each architecture.
 """
 
+from typing import Any
+
 import torch
 
 # The major compute capabilities of the H100 and H200, and of the B200.
@@ -17,5 +19,6 @@ def major_capability(device: torch.device) -> int:
 
 def shared_memory_bytes(device: torch.device) -> int:
     """Return the most shared memory that one block of a kernel may use."""
-    size: int = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(device)
+    size: int = properties.shared_memory_per_block_optin
     return size

@@ -115,7 +115,7 @@ class QuantisedWeight(nn.Module):
             return per_row.repeat_interleave(self.group_size, -1)[..., :in_features]
         group_ids = self.group_ids[experts].long()
         # [..., fused projections, outputs of one, groups]
-        per_projection = per_row.unflatten(-2, (group_ids.shape[-2], -1))
+        per_projection = torch.unflatten(per_row, -2, (group_ids.shape[-2], -1))
         index = group_ids[..., None, :].expand(*per_projection.shape[:-1], in_features)
         return per_projection.gather(-1, index).flatten(-3, -2)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -43,4 +44,4 @@ def _mean_of_streams(states: Tensor, hidden_size: int) -> Tensor:
     """
     if states.shape[2:] == (hidden_size,):
         return states
-    return states.flatten(2).unflatten(2, (-1, hidden_size)).mean(2)
+    return torch.unflatten(states.flatten(2), 2, (-1, hidden_size)).mean(2)

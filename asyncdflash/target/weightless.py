@@ -68,7 +68,7 @@ class SkipLargeOperations(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         # The meta results, by operation and arguments. Meta kernels are slow, and layers are alike.
         self._meta_results: dict[tuple[Any, str], Any] = {}
 

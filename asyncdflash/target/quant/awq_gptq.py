@@ -53,9 +53,11 @@ def from_gptq(stored: dict[str, Tensor], bits: int, zeros_less_one: bool) -> dic
 
 def _unpack(words: Tensor, shifts: Tensor, bits: int) -> Tensor:
     """Split words [rows, words] into the integers [rows, words * shifts] at those bit offsets."""
-    return ((words[..., None] >> shifts) & (2**bits - 1)).flatten(-2)
+    mask: int = 2**bits - 1
+    return ((words[..., None] >> shifts) & mask).flatten(-2)
 
 
 def _signed(zero_points: Tensor, bits: int) -> Tensor:
     """Return unsigned zero points as int8, less the offset by which the codes are unsigned too."""
-    return (zero_points - 2 ** (bits - 1)).to(torch.int8).contiguous()
+    offset: int = 2 ** (bits - 1)
+    return (zero_points - offset).to(torch.int8).contiguous()
