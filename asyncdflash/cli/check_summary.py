@@ -19,8 +19,7 @@ from asyncdflash.events import BreakEven, Census, Checked, Cost
 from asyncdflash.serve.plan_text import format_draft_tokens
 
 _SECONDS_PER_HOUR = 3600
-# Of a long sample, this many spans are shown from each end, and this many characters of a span's.
-_SPANS_AT_EACH_END = 4
+# A long prompt or reply is shown by this many characters from each of its ends.
 _CHARACTERS_AT_EACH_END = 400
 
 
@@ -29,7 +28,7 @@ def render_check(result: Checked) -> RenderableType:
     lines = _census_sections(result.census)
     if result.example:
         lines.append(heading("One sample, with its trained text between ⟦ and ⟧"))
-        lines.append(_mark_trained_text(_shortened(result.example)))
+        lines.append(_mark_trained_text(result.example))
     if result.target_mode:
         lines += section("Target", [f"It {result.target_mode}."])
     lines += section("Memory plan, in GiB", _size_lines(result.memory))
@@ -75,28 +74,19 @@ def _census_sections(census: Census) -> list[Text]:
     return lines
 
 
-def _shortened(spans: Sequence[tuple[str, bool]]) -> list[tuple[str, bool]]:
-    """Leave out the middle of a long span and of a long sample. Each edge of a reply stays."""
-
-    def ends_of(text: str) -> str:
-        omitted = len(text) - 2 * _CHARACTERS_AT_EACH_END
-        if omitted < _CHARACTERS_AT_EACH_END:
-            return text
-        head, tail = text[:_CHARACTERS_AT_EACH_END], text[-_CHARACTERS_AT_EACH_END:]
-        return f"{head} [... {omitted:,} more characters ...] {tail}"
-
-    shown = [(ends_of(text), is_trained) for text, is_trained in spans]
-    middle = slice(_SPANS_AT_EACH_END, -_SPANS_AT_EACH_END)
-    reply_count = sum(is_trained for _, is_trained in shown[middle])
-    if reply_count > 1:
-        shown[middle] = [(f"\n[... {reply_count:,} more turns ...]\n", False)]
-    return shown
+def _shortened(text: str) -> str:
+    """Leave out the middle of a long text."""
+    omitted = len(text) - 2 * _CHARACTERS_AT_EACH_END
+    if omitted < _CHARACTERS_AT_EACH_END:
+        return text
+    head, tail = text[:_CHARACTERS_AT_EACH_END], text[-_CHARACTERS_AT_EACH_END:]
+    return f"{head} [... {omitted:,} more characters ...] {tail}"
 
 
 def _mark_trained_text(spans: Iterable[tuple[str, bool]]) -> Text:
     """Join a sample's (text, is trained) spans, with the trained ones green and in brackets."""
     return Text().join(
-        safe_text(f"⟦{text}⟧", "green") if is_trained else safe_text(text)
+        safe_text(f"⟦{_shortened(text)}⟧", "green") if is_trained else safe_text(_shortened(text))
         for text, is_trained in spans
     )
 

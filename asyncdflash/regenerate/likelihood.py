@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncdflash.data.store.tokens import SampleStore, Tokens
+from asyncdflash.data.store.tokens import SampleStore
+from asyncdflash.data.store.tree import Tokens
 
 _SAMPLES_JUDGED = 8
 # A judged prompt is read in one pass. If all are longer than this, only the shortest is judged.

@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncdflash.data.chat.encoder import MIN_REPLY_TOKENS
 from asyncdflash.data.chat.prompt import EvalPrompt
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.target.spec import TargetSpec

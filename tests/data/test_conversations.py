@@ -163,7 +163,8 @@ def test_cached_parts_give_the_tokenizers_own_ids(parts):
     tokenizer, vocabulary = kit.target()
     text = "".join(parts) * 2 + "x" * 1024
     encoder = TextEncoder(tokenizer, vocabulary.end_ids)
-    assert encoder.encode([text]) == encoder.encode([text]) == [tokenizer.encode(text)]
+    for (ids,) in (encoder.encode([text]), encoder.encode([text])):
+        assert ids.tolist() == tokenizer.encode(text)
 
 
 def test_a_text_is_not_cut_at_a_token_that_takes_the_space_before_it():
@@ -171,7 +172,7 @@ def test_a_text_is_not_cut_at_a_token_that_takes_the_space_before_it():
     tokenizer.add_tokens([AddedToken("<stop>", lstrip=True, normalized=False)])
     text = "a  <stop>" * 200
     encoder = TextEncoder(tokenizer, [len(tokenizer) - 1])
-    assert encoder.encode([text]) == [tokenizer.encode(text)]
+    assert encoder.encode([text])[0].tolist() == tokenizer.encode(text)
 
 
 @pytest.mark.parametrize("form", ["log", "requests", "whole"])

@@ -22,7 +22,7 @@ from asyncdflash.data.chat.template import (
     QUESTION_MARKER,
     Template,
 )
-from asyncdflash.data.chat.text_encoder import TextEncoder
+from asyncdflash.data.chat.text_encoder import Ids, TextEncoder
 from asyncdflash.data.formats.messages import Message, is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.tokens import short_hash
@@ -242,9 +242,9 @@ class ChatEncoder:
 
     def encode_turn(self, prompt_text: str, reply_text: str) -> Turn:
         """Encode a prompt, and a reply as the model would write it after that prompt."""
-        prompt, together = self.encode(prompt_text, prompt_text + reply_text)
+        prompt, together = self._encode(prompt_text, prompt_text + reply_text)
         if together[: len(prompt)] == prompt:
-            return Turn(prompt, together[len(prompt) :])
+            return Turn(prompt, together[len(prompt) :].tolist())
         # One token spans the end of the prompt and the start of the reply, which no model writes.
         return Turn(prompt, self.encode_mid_text(reply_text))
 
@@ -308,18 +308,7 @@ class ChatEncoder:
 
     def encode(self, *texts: str) -> list[list[int]]:
         """Return the ids of each text. Those of a huge text may stop anywhere past `max_length`."""
-        try:
-            for text in texts:
-                text.encode()
-        except UnicodeEncodeError as error:
-            raise UnusableRecord(ChatCause.NOT_UTF8) from error
-        enough_tokens = self.max_length + _TRUNCATION_MARGIN_TOKENS
-        enough_characters = _CHARACTERS_PER_TOKEN * enough_tokens
-        encoded = self._text_encoder.encode([text[:enough_characters] for text in texts])
-        for number, text in enumerate(texts):
-            if len(text) > enough_characters and len(encoded[number]) < enough_tokens:
-                (encoded[number],) = self._text_encoder.encode([text])
-        return encoded
+        return [ids.tolist() for ids in self._encode(*texts)]
 
     def encode_mid_text(self, text: str) -> list[int]:
         """Encode a text that follows another, without the space that some tokenizers put first."""
@@ -342,6 +331,20 @@ class ChatEncoder:
         if len(prompt) + MIN_REPLY_TOKENS > self.max_length:
             raise self._no_room_error()
         self._check_in_vocabulary(prompt)
+
+    def _encode(self, *texts: str) -> list[Ids]:
+        try:
+            for text in texts:
+                text.encode()
+        except UnicodeEncodeError as error:
+            raise UnusableRecord(ChatCause.NOT_UTF8) from error
+        enough_tokens = self.max_length + _TRUNCATION_MARGIN_TOKENS
+        enough_characters = _CHARACTERS_PER_TOKEN * enough_tokens
+        encoded = self._text_encoder.encode([text[:enough_characters] for text in texts])
+        for number, text in enumerate(texts):
+            if len(text) > enough_characters and len(encoded[number]) < enough_tokens:
+                (encoded[number],) = self._text_encoder.encode([text])
+        return encoded
 
     def _no_room_error(self) -> UnusableRecord:
         return UnusableRecord(ChatCause.NO_ROOM, f"{self.max_length} tokens")

@@ -4,7 +4,8 @@ import json
 import tempfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator
-from itertools import groupby
+from dataclasses import replace
+from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
 from asyncdflash.data.chat.limits import short_limits
-from asyncdflash.data.chat.prompt import EvalPrompt, first_prompt
+from asyncdflash.data.chat.prompt import EvalPrompt, first_prompt, trained_indexes
+from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store import preparation
@@ -37,6 +39,8 @@ from asyncdflash.data.store.tokens import SampleStore, StoreWriter, memory_map
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.errors import InputError, UnusableRecord
 from asyncdflash.storage.migrations.replies import forks_of
+
+_EXAMPLE_TURNS = 3
 
 
 class Corpus:
@@ -158,15 +162,22 @@ class Corpus:
         return min(int(longest), usual_length), trained_share
 
     def example(self) -> tuple[tuple[str, bool], ...]:
-        """Return the first sample, as runs of (text, whether it is trained)."""
-        sample = next(self._tokens_as_read(), None)
-        if sample is None:
+        """Return the first record's first few turns, as runs of (text, whether it is trained)."""
+        if not len(self._records):
             return ()
-        tokens = zip(sample.ids.tolist(), sample.mask.tolist(), strict=True)
-        return tuple(
+        record = self._records[0]
+        # One turn more than is shown tells that the record goes on.
+        if later := trained_indexes(record)[_EXAMPLE_TURNS + 1 :]:
+            record = replace(record, messages=record.messages[: later[0]], finished=True)
+        sample = next(self._tokens_of(record))
+        reply_ends = sample.replies[:, 1]
+        end = reply_ends[_EXAMPLE_TURNS - 1] if len(reply_ends) > _EXAMPLE_TURNS else None
+        tokens = zip(sample.ids[:end].tolist(), sample.mask[:end].tolist(), strict=True)
+        runs = tuple(
             (self.chat.decode([token for token, _ in run]), is_trained)
             for is_trained, run in groupby(tokens, key=itemgetter(1))
         )
+        return runs if end is None else (*runs, ("\n[... and further turns]", False))
 
     def dump(self, file: Path) -> None:
         """Write the tokens and the loss mask of every usable record to `file`, as JSON Lines."""
@@ -178,7 +189,8 @@ class Corpus:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("w") as lines:
-                for tokens in self._tokens_as_read():
+                records = (self._records[number] for number in range(len(self._records)))
+                for tokens in chain.from_iterable(map(self._tokens_of, records)):
                     loss_mask = tokens.mask.astype(int).tolist()
                     sample = {"input_ids": tokens.ids.tolist(), "loss_mask": loss_mask}
                     lines.write(json.dumps(sample) + "\n")
@@ -237,12 +249,10 @@ class Corpus:
             merged = run_to_end(pool.merge(writer, self._index.pending_conversations))
         return merged.cut_shares, lost_count
 
-    def _tokens_as_read(self) -> Iterator[Tokens]:
-        """Yield every record's tokens with the replies that it came with, or else its prompt."""
-        for number in range(len(self._records)):
-            sample = self._records[number]
-            try:
-                yield from self.chat.tokens(sample)
-            except UnusableRecord:
-                ids = np.array(first_prompt(self.chat, sample), np.int32)
-                yield Tokens(ids, np.zeros(len(ids), bool))
+    def _tokens_of(self, record: Sample) -> Iterator[Tokens]:
+        """Yield a record's tokens with the replies that it came with, or else its prompt."""
+        try:
+            yield from self.chat.tokens(record)
+        except UnusableRecord:
+            ids = np.array(first_prompt(self.chat, record), np.int32)
+            yield Tokens(ids, np.zeros(len(ids), bool))

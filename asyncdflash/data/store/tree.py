@@ -140,7 +140,7 @@ class TreeBuilder:
 
     def branch_of_turn(self, prompt: Sequence[int], reply: Sequence[int]) -> Branch:
         """Return the branch that would add a turn: its reply, and what is new of its prompt."""
-        ids = np.array([*prompt, *reply], np.int32)
+        ids = np.concatenate([np.asarray(prompt, np.int32), np.asarray(reply, np.int32)])
         fork = self.shared_length(ids[: len(prompt)])
         mask = np.zeros(len(ids) - fork, bool)
         # An end token alone is not trained: the template does not show this kind of turn.
