@@ -40,12 +40,14 @@ class RowLayout:
     Attributes:
         length: The length of a row.
         context_length: The longest path that the target reads in chunks, or 0 if it reads none.
+        packed_limit: A longer sample is cut into excerpts. With None it is cut to a row instead.
         window: The drafter's sliding window, or None if any of its layers sees all of the context.
         block_size: The most labels that an anchor has.
     """
 
     length: int
     context_length: int = 0
+    packed_limit: int | None = None
     window: int | None = None
     block_size: int = 0
 
@@ -55,8 +57,10 @@ class RowLayout:
         return max(self.length, self.context_length)
 
     def needs_excerpts(self, lengths: np.ndarray, is_branched: np.ndarray) -> np.ndarray:
-        """Return which samples do not fit a packed row: the branched, and the long unless cut."""
-        needs: np.ndarray = is_branched | (np.minimum(lengths, self.max_depth) > self.length)
+        """Return which samples are not packed whole: the branched ones, and the long ones."""
+        if self.packed_limit is None:
+            return is_branched
+        needs: np.ndarray = is_branched | (lengths > self.packed_limit)
         return needs
 
     def excerpts_by_row(self, sample: Tokens) -> list[list[Excerpt]]:

@@ -119,7 +119,13 @@ class _JobEstimate:
         row = (self._plan.row_length, self._plan.anchors)
         dtypes = (machine.target_dtype, machine.drafter_dtype)
         self.memory_plan = plan_memory(
-            settings, spec, config, row, *dtypes, self._plan.context_length
+            settings,
+            spec,
+            config,
+            row,
+            *dtypes,
+            self._plan.context_length,
+            self._plan.has_packed_rows,
         )
 
         gpu = machine.gpu
@@ -214,10 +220,10 @@ class _JobEstimate:
         """
         one_by_one = _TRAINING_COMPILE_SECONDS * len(self._plan.anchor_counts)
         if not self._regenerates_locally:
-            if self._plan.context_length and not self._settings.target.server:
-                one_by_one += _DECODING_COMPILE_SECONDS  # Chunked prefill runs decoding's layers.
-            # The target's kernels, which regeneration would have compiled, are compiled here.
-            return one_by_one + _DECODING_COMPILE_SECONDS
+            # The target's kernels, which regeneration would have compiled, are compiled here: for
+            # packed rows, for chunked prefill, or for both.
+            has_both = self._plan.has_packed_rows and self._plan.context_length
+            return one_by_one + _DECODING_COMPILE_SECONDS * (2 if has_both else 1)
         free_bytes = GIB * self._timed_device.memory_gib - self._local_target_bytes
         helpers_fit = (
             precompile_memory_bytes(self.memory_plan) < PRECOMPILE_MEMORY_SHARE * free_bytes
@@ -305,7 +311,7 @@ class _JobEstimate:
             "a MoE": spec.active_parameters < spec.num_parameters,
             "linear attention": spec.non_attention_layer_types,
             "a quantised target": spec.quantised,
-            "samples that are longer than a row, or have branches": self._plan.context_length,
+            "long or branched samples": self._plan.context_length,
             "target.server, which is taken to keep up": settings.target.server,
             "these runtime.graphs": settings.runtime.graphs not in ("auto", "manual"),
         }

@@ -77,6 +77,7 @@ def plan_memory(
     target_dtype: torch.dtype,
     drafter_dtype: torch.dtype,
     context_length: int = 0,
+    has_packed_rows: bool = True,
 ) -> dict[str, float]:
     """Estimate the GiB that one copy of the target and one replica of the drafter need, by part.
 
@@ -109,7 +110,9 @@ def plan_memory(
             target_bytes += spec.num_parameters
         # This is a rough count of the temporaries in one of the target's layers.
         per_token = 16 * config.hidden_size + 6 * config.intermediate_size
-        target_elements = _BUFFERED_ROWS * row_hidden_states + row_length * per_token
+        target_elements = 0
+        if has_packed_rows:
+            target_elements = _BUFFERED_ROWS * row_hidden_states + row_length * per_token
         if context_length and spec.unpackable_layer_types:  # Such a target reads a path whole.
             target_elements += context_length * (per_token + layers_kept * config.hidden_size)
         elif context_length:

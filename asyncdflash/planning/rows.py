@@ -12,7 +12,7 @@ from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.planning.lengths import SAMPLE_SIZE, SampleLengths
 from asyncdflash.train.plan import Plan, make_plan, row_shape
-from asyncdflash.train.row_layout import choose_anchors, choose_layout
+from asyncdflash.train.row_layout import choose_anchors, choose_layout, with_layout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ def estimate_epoch(
     anchors = choose_anchors(settings, usual_row, layout, rows)
     groups = math.ceil(len(rows) * len(depths) / max(1, len(subset.lengths)))
     plan = make_plan(settings, config.hidden_size, layout.length, anchors, groups)
-    plan = replace(plan, context_length=layout.context_length, group_rows=rows.mean_group_rows)
+    plan = with_layout(replace(plan, group_rows=rows.mean_group_rows), layout)
 
     is_excerpted = layout.needs_excerpts(lengths.samples, is_branched)
     whole_lengths = np.minimum(lengths.samples[~is_excerpted], layout.length)

@@ -78,7 +78,7 @@ class RemoteHiddenStates:
             device: cycle(device_readers) for device, device_readers in readers_by_device.items()
         }
 
-    async def warm_up(self, tokens: Tensor) -> None:
+    async def warm_up(self, tokens: Tensor | None) -> None:
         """Do nothing, since a remote target has nothing to compile here."""
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:

@@ -43,7 +43,7 @@ def _longest_sample(job: Job, start: StartingPoint, wanted: int) -> tuple[int, s
     if start.checkpoint:
         row = (start.checkpoint.plan.row_length, start.checkpoint.plan.anchors)
     row_length = row[0]
-    if layout_for(config, row_length, wanted, has_branches=False).max_depth < wanted:
+    if layout_for(config, row_length, row_length, wanted).max_depth < wanted:
         return row_length, _window_advice(config)
     if settings.target.server:
         return wanted, ""

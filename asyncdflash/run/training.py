@@ -226,7 +226,9 @@ def _check_plan_fits(job: Job, config: DrafterConfig, plan: Plan) -> None:
     """Refuse a plan whose rows, or whose KV cache for long samples, the devices cannot hold."""
     row = (plan.row_length, plan.anchors)
     dtypes = (job.targets.dtype, job.drafter_dtype)
-    memory = plan_memory(job.settings, job.spec, config, row, *dtypes, plan.context_length)
+    memory = plan_memory(
+        job.settings, job.spec, config, row, *dtypes, plan.context_length, plan.has_packed_rows
+    )
     check_memory(memory, job.placement, job.world.size, row)
 
 

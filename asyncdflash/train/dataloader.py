@@ -11,7 +11,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.train.plan import Plan, make_plan, row_shape
-from asyncdflash.train.row_layout import choose_anchors, choose_layout, layout_of
+from asyncdflash.train.row_layout import choose_anchors, choose_layout, layout_of, with_layout
 
 
 class DataLoader(Protocol):
@@ -88,13 +88,8 @@ class StoreLoader:
             self._rows = PackedRows(store, layout, seed, packs)
             anchors = choose_anchors(settings, usual_row, layout, self._rows)
             plan = make_plan(settings, config.hidden_size, layout.length, anchors, len(self._rows))
-            plan = replace(
-                plan,
-                seed=seed,
-                packs=packs,
-                context_length=layout.context_length,
-                group_rows=self._rows.mean_group_rows,
-            )
+            plan = replace(plan, seed=seed, packs=packs, group_rows=self._rows.mean_group_rows)
+            plan = with_layout(plan, layout)
         self._rows_per_step = plan.rows_per_step
         self.cut = store.cut_share(layout.max_depth)
         return plan

@@ -32,8 +32,8 @@ class HiddenStatesSource(Protocol):
 
     in_flight: int
 
-    async def warm_up(self, tokens: Tensor) -> None:
-        """Compile and capture for rows of this shape, while nothing else runs."""
+    async def warm_up(self, tokens: Tensor | None) -> None:
+        """Compile and capture for packed rows of this shape, if any, while nothing else runs."""
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
         """Start writing a row's hidden states into `buffer`, and return a function to await.
@@ -101,9 +101,10 @@ class TargetRunner:
             layer.forward = graphs.compile(layer.forward)
         return cls(model.hidden_states, graphs, target.devices, model.layers, prefill)
 
-    def warm_up(self, tokens: Tensor) -> None:
-        """Compile and capture the target's forward pass for rows like `tokens` [2, length]."""
-        self.graphs.warm_up(lambda: self.hidden_states(tokens))
+    def warm_up(self, tokens: Tensor | None) -> None:
+        """Compile for long samples, and capture for any packed rows like `tokens` [2, length]."""
+        if tokens is not None:
+            self.graphs.warm_up(lambda: self.hidden_states(tokens))
         if self.prefill:
             self.prefill.warm_up()
 
@@ -148,7 +149,7 @@ class LocalHiddenStates:
         )
         return cls(Workers(targets.executors, runners))
 
-    async def warm_up(self, tokens: Tensor) -> None:
+    async def warm_up(self, tokens: Tensor | None) -> None:
         """Compile and capture each target's forward pass, on one executor at a time."""
         for executor, runner in self.runners.members:
             await executor.run(runner.warm_up, tokens)

@@ -31,7 +31,12 @@ from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.train.control import Control
 from asyncdflash.train.plan import Plan, anchors_per_row, make_plan
 from asyncdflash.train.replay_buffer import ReplayBuffer
-from asyncdflash.train.row_layout import context_window, layout_for, row_length_for_window
+from asyncdflash.train.row_layout import (
+    context_window,
+    layout_for,
+    row_length_for_window,
+    with_layout,
+)
 
 # The least time between two `Received` events.
 _REPORT_SECONDS = 2
@@ -126,8 +131,8 @@ class LiveLoader:
             )
             # No curriculum of half-size blocks: a live run's exports are served from the start.
             plan = replace(plan, packs=packs, curriculum=0, halved_steps=0)
-        self._layout = layout_for(config, plan.row_length, longest, has_branches=False)
-        self._plan = replace(plan, context_length=self._layout.context_length)
+        self._layout = layout_for(config, plan.row_length, plan.row_length, longest)
+        self._plan = with_layout(plan, self._layout)
         return self._plan
 
     async def rows(self, step: int, anchors: int) -> list[RowGroup] | None:

@@ -89,7 +89,7 @@ class Pipeline:
         processes that fill the compiler's cache for the drafter.
         """
         rows = await self.data.run(self._to_tensors, empty_rows(self.plan))
-        await self.hidden_states.warm_up(rows[0].tokens)
+        await self.hidden_states.warm_up(rows[0].tokens if self.plan.has_packed_rows else None)
         if precompiled:
             await precompiled()
         one_of_each_shape = [row.micro_batches[0] for row in rows]

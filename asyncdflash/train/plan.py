@@ -51,7 +51,9 @@ class Plan:
         steps: The length of the run, or None for a stream that has no end.
         row_length: The tokens in a row.
         context_length: The longest path of the samples that the target reads in chunks, because
-            they are longer than a row or have branches. It is 0 if there are none.
+            they are long or have branches. It is 0 if there are none.
+        packed_limit: The longest sample that is packed whole, or 0 if none is. With None, all that
+            have no branches are, and are cut to the row's length.
         rows_per_step: The rows in a step. A long sample's rows are a group, and count as one.
         group_rows: The mean number of rows in a group.
         anchors: The places for anchors in a row. One block is trained at each anchor.
@@ -76,6 +78,7 @@ class Plan:
 
     row_length: int
     context_length: int = 0
+    packed_limit: int | None = None
     rows_per_step: int
     group_rows: float = 1
     anchors: int
@@ -98,6 +101,11 @@ class Plan:
     loss_config: LossConfig = field(default_factory=LossConfig)
     exact_gradient: bool = False
     distills: bool = False
+
+    @property
+    def has_packed_rows(self) -> bool:
+        """Whether the target ever reads a packed row, and not only samples in chunks."""
+        return self.packed_limit != 0
 
     @property
     def mean_step_rows(self) -> float:

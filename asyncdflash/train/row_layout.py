@@ -4,6 +4,8 @@ With a sliding window, rows stay small whatever the samples' length. A drafter w
 each reply's whole context in the row, so its rows grow, and samples past those are cut.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from asyncdflash.config.settings import MAX_PACKED_ROW_TOKENS, Settings
@@ -15,6 +17,9 @@ from asyncdflash.train.plan import ROW_LENGTH_MULTIPLE, Plan, anchors_per_row, r
 
 # Up to this share of the tokens, or of the rows, long samples leave the usual row as it is.
 _MINOR_SHARE = 0.1
+# Up to this share of the tokens, short samples are read in chunks like the rest. That saves the
+# memory and the compiling of the target's pass over a packed row.
+_NEGLIGIBLE_SHARE = 0.02
 # The row for data with many long samples. A reply that goes on in a new row repeats its window
 # there, which at the default window is a quarter of this.
 _LONG_ROW_TOKENS = 8192
@@ -29,7 +34,13 @@ def context_window(config: DrafterConfig) -> int | None:
 
 def layout_of(plan: Plan, config: DrafterConfig) -> RowLayout:
     """Return the layout of the rows of a run that has its plan."""
-    return _layout(config, plan.row_length, plan.context_length)
+    layout = _packed_layout(config, plan.row_length)
+    return replace(layout, context_length=plan.context_length, packed_limit=plan.packed_limit)
+
+
+def with_layout(plan: Plan, layout: RowLayout) -> Plan:
+    """Return the plan with the layout's choice of the samples that are read in chunks."""
+    return replace(plan, context_length=layout.context_length, packed_limit=layout.packed_limit)
 
 
 def choose_layout(
@@ -59,7 +70,14 @@ def choose_layout(
         if depths[is_long].sum() > _MINOR_SHARE * depths.sum():
             wanted = min(longest, max(_LONG_ROW_TOKENS, 2 * window))
             length = max(length, round_up(wanted, ROW_LENGTH_MULTIPLE))
-    return layout_for(config, length, longest, bool(is_branched.any()))
+    layout = layout_for(config, length, usual_length, longest)
+    needs_excerpts = layout.needs_excerpts(depths, is_branched)
+    if not needs_excerpts.any():
+        return layout
+    if depths[~needs_excerpts].sum() <= _NEGLIGIBLE_SHARE * depths.sum():
+        layout = replace(layout, packed_limit=0)
+    # The cache also holds a whole row, as validation may need.
+    return replace(layout, context_length=layout.max_depth)
 
 
 def row_length_for_window(config: DrafterConfig, usual_length: int, longest: int) -> int:
@@ -74,24 +92,23 @@ def row_length_for_window(config: DrafterConfig, usual_length: int, longest: int
     return usual_length if needed <= usual_length else round_up(needed, ROW_LENGTH_MULTIPLE)
 
 
-def layout_for(config: DrafterConfig, length: int, longest: int, has_branches: bool) -> RowLayout:
-    """Return the layout for rows of `length` tokens, and paths of up to `longest` tokens.
+def layout_for(config: DrafterConfig, length: int, usual_length: int, longest: int) -> RowLayout:
+    """Return the layout in rows of `length` tokens for samples of up to `longest`, unbranched.
 
-    If a row cannot hold the drafter's window, samples are cut to the row's length.
+    Those over `usual_length` give excerpts. But if a row holds neither the drafter's window nor the
+    longest sample, or if there is no window, all are packed and the long ones are cut.
     """
-    window = context_window(config)
-    if window is None or window + 2 * config.block_size > length:
-        longest = min(longest, length)
-    return _layout(config, length, longest if longest > length or has_branches else 0)
+    layout = _packed_layout(config, length)
+    window = layout.window
+    if longest <= usual_length or window is None:
+        return layout
+    if min(longest, window + 2 * config.block_size) > length:
+        return layout
+    return replace(layout, context_length=longest, packed_limit=usual_length)
 
 
-def _layout(config: DrafterConfig, length: int, context_length: int) -> RowLayout:
-    return RowLayout(
-        length=length,
-        context_length=context_length,
-        window=context_window(config),
-        block_size=config.block_size,
-    )
+def _packed_layout(config: DrafterConfig, length: int) -> RowLayout:
+    return RowLayout(length=length, window=context_window(config), block_size=config.block_size)
 
 
 def choose_anchors(

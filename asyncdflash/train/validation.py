@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncdflash.data.excerpts import RowLayout
+from asyncdflash.data.excerpts import RowLayout, join_samples
 from asyncdflash.data.packing import RowGroup, make_excerpt_rows, make_row, pack_into_rows
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.train.plan import Plan
@@ -50,6 +50,9 @@ def make_validation(plan: Plan, layout: RowLayout, samples: list[Tokens]) -> Val
     # Long samples get their share of the rows, rounded up.
     long = long[: math.ceil(MAX_VALIDATION_ROWS * len(long) / (len(long) + len(samples_by_row)))]
     samples_by_row = samples_by_row[: MAX_VALIDATION_ROWS - len(long)]
+    if not plan.has_packed_rows:
+        long += [join_samples(row, shared_prefix=0) for row in samples_by_row]
+        samples_by_row = []
 
     rng = np.random.default_rng(0)
     groups_by_anchors = {}

@@ -69,7 +69,9 @@ def test_an_epoch_has_short_samples_whole_and_each_anchor_of_the_others_once():
     trees = [
         random_tree(seed, 1 + seed % 3, system_prompt=prompts[seed % 5 % 3]) for seed in range(30)
     ]
-    layout = RowLayout(length=128, context_length=1000, window=16, block_size=BLOCK)
+    layout = RowLayout(
+        length=128, context_length=1000, packed_limit=128, window=16, block_size=BLOCK
+    )
     rows = PackedRows(Store(trees), layout, seed=0, pack=True)
     groups = [rows.group(number, 128) for number in range(len(rows))]
 

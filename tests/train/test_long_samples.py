@@ -10,10 +10,21 @@ import anyio
 import numpy as np
 import pytest
 
-from asyncdflash import Evaluated, Notice, Planned, Received, Sample, Settings, Stepped, check
+from asyncdflash import (
+    Estimated,
+    Evaluated,
+    Notice,
+    Planned,
+    Received,
+    Sample,
+    Settings,
+    Stepped,
+    check,
+)
 from asyncdflash.cli import summary
 from asyncdflash.planning.memory import MemoryFault
 from asyncdflash.train.data_parallel import DataParallel
+from asyncdflash.train.hidden_states import TargetRunner
 from asyncdflash.train.replica import Replica
 from asyncdflash.train.row_layout import choose_layout
 from tests import tiny
@@ -187,6 +198,30 @@ async def test_other_layouts_and_a_server_give_the_same_losses(plain, settings_f
     assert tiny.logged_losses(tmp_path / "run") == pytest.approx(plain.losses, abs=1e-4)
 
 
+async def test_without_short_samples_long_and_short_held_out_prompts_are_validated_in_chunks(
+    settings_for, records, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("asyncdflash.train.validation._ROWS_BETWEEN", 6)
+    monkeypatch.setattr(TargetRunner, "fill", None)
+    lengths, read = [], TargetRunner.rows_of
+
+    def spy(runner, excerpted, row_length):
+        lengths.append(len(excerpted.sample.ids))
+        return read(runner, excerpted, row_length)
+
+    monkeypatch.setattr(TargetRunner, "rows_of", spy)
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt": "w1 " * n}) + "\n" for n in (7, 97)))
+    settings = settings_for(
+        save_records(tmp_path / "long.jsonl", records[:-4]),
+        train={"steps": 2},
+        eval={"path": [prompts], "limit": 2, "max_new_tokens": 4},
+    )
+    (estimate,) = tiny.of(Estimated, await tiny.run(settings))
+    assert estimate.step == 2 and np.isfinite(estimate.loss)
+    assert sorted(lengths[-2:]) == [14, 104]
+
+
 async def test_a_cache_that_cannot_fit_is_refused(settings_for, monkeypatch):
     monkeypatch.setattr("asyncdflash.planning.memory.total_memory_gib", lambda _: 1)
     monkeypatch.setattr("asyncdflash.planning.memory.sequence_cache_bytes", lambda *_: 2**31)
@@ -230,21 +265,22 @@ async def test_without_a_window_a_few_long_samples_are_cut_and_reported(settings
 
 
 @pytest.mark.parametrize(
-    "window, long, row, context",
+    "window, long, expected",
     [
-        (12, [], 32, 0),
-        (12, [300], 32, 300),  # Long samples have under a tenth of the tokens.
-        (24, [300], 40, 300),
-        (12, [50] * 20, 56, 0),
-        (12, [9000], 64, 9000),
-        (100, [9000], 200, 9000),
-        (None, [9000] * 5, 32, 0),  # A twentieth of the samples may be cut.
-        (None, [500] * 5 + [900], 904, 0),
-        (None, [90_000] * 6, 16_384, 0),
+        (12, [], (32, 0, None)),
+        (12, [300], (32, 300, 32)),  # Long samples have under a tenth of the tokens.
+        (24, [300], (40, 300, 32)),
+        (12, [50] * 20, (56, 56, 32)),
+        (12, [9000], (64, 9000, 32)),
+        (12, [9000] * 20, (64, 9000, 0)),  # Short samples have under a fiftieth.
+        (100, [9000], (200, 9000, 32)),
+        (None, [9000] * 5, (32, 0, None)),  # A twentieth of the samples may be cut.
+        (None, [500] * 5 + [900], (904, 0, None)),
+        (None, [90_000] * 6, (16_384, 0, None)),
     ],
 )
-def test_the_row_suits_the_window_and_the_samples(window, long, row, context):
+def test_the_row_suits_the_window_and_the_samples(window, long, expected):
     config = SimpleNamespace(sliding_window=window, full_layers=(), block_size=4)
     depths = np.array([32] * (100 - len(long)) + long)
     layout = choose_layout(Settings(target={"model": "any"}), config, 32, depths, depths < 0)
-    assert (layout.length, layout.context_length) == (row, context)
+    assert (layout.length, layout.context_length, layout.packed_limit) == expected

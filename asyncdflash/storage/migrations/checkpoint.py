@@ -130,4 +130,5 @@ def _from_format_2(stored: Stored) -> Stored:
 
 def _from_format_3(stored: Stored) -> Stored:
     """Record that the target read no sample in chunks: one longer than a row was cut."""
-    return stored | {"plan": stored["plan"] | {"context_length": 0, "group_rows": 1}}
+    all_packed = {"context_length": 0, "packed_limit": None, "group_rows": 1}
+    return stored | {"plan": stored["plan"] | all_packed}
