@@ -97,6 +97,8 @@ def _introduction(target: str, checkpoint: Checkpoint) -> list[str]:
 def _acceptance_section(settings: Settings, result: Evaluated) -> list[str]:
     """Write the model card's paragraphs on the measured acceptance, and on compared drafters."""
     prompts = str(result.prompts)
+    if 0 < result.conversations < result.prompts:
+        prompts += f" turns of {result.conversations} conversations"
     if result.trained_on:
         prompts += f"; **it was trained on {result.trained_on} of them**"
     method = (

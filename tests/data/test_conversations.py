@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 from collections import Counter
 
 import numpy as np
@@ -12,9 +13,13 @@ from tokenizers import AddedToken
 
 from asyncdflash.data.chat.prompt import by_conversation
 from asyncdflash.data.chat.text_encoder import TextEncoder
+from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.io.limits import MAX_MESSAGES
 from asyncdflash.data.split.prompts import held_out_text
 from asyncdflash.data.store import merging
+from asyncdflash.data.store.checking import RecordChecker
+from asyncdflash.data.store.preparation import prepare
 from asyncdflash.data.store.prepared import DataFault, Index
 from asyncdflash.data.store.progress import run_to_end
 from asyncdflash.data.store.records_file import StoredRecords, read_samples
@@ -207,6 +212,34 @@ def test_turns_of_all_depths_are_held_out_and_their_file_gives_the_same(form, tm
 def test_no_turn_is_measured_after_a_reply_that_nobody_wrote(tmp_path):
     records = [{"turns": [f"Q{n}?", "And then?"]} for n in range(20)]
     assert [x.turn for x in prepared(tmp_path, records, holds_out=True).held_out()] == [1, 1]
+
+
+def test_a_conversation_past_the_limit_on_messages_is_skipped(tmp_path):
+    records = [{"messages": kit.talk(*["Go on."] * count)} for count in (3, MAX_MESSAGES + 1)]
+    (skipped,) = prepared(tmp_path, records, data={"max_skipped": 0.5}).census.skipped
+    assert (skipped.reason, skipped.count) == (FormatCause.TOO_MANY_MESSAGES, 1)
+
+
+def test_checking_can_be_stopped_while_one_record_takes_long(tmp_path, monkeypatch):
+    may_end, check = threading.Event(), RecordChecker.check
+    monkeypatch.setattr(RecordChecker, "check", lambda *x: may_end.wait(60) and check(*x))
+    settings = kit.configure(tmp_path, kit.write(tmp_path / "a.jsonl", ["Hi?"]))
+    work = prepare(settings, *kit.target(), tmp_path / "data")
+    try:
+        assert next(work) == 0
+        work.close()
+    finally:
+        may_end.set()
+    assert not any((tmp_path / "data").iterdir())
+
+
+def test_a_long_record_is_shown_by_its_first_turns(tmp_path):
+    records = as_pairs(agent_log(0, 9, calls=False))[-1:]
+    example = prepared(tmp_path, records, data={"replies": "keep"}).example()
+    assert [text for text, is_trained in example if is_trained] == [
+        f"Step {turn} of 0.<|im_end|>" for turn in range(3)
+    ]
+    assert "further turns" in example[-1][0]
 
 
 def served_by(model, numbers, answered_by=None):

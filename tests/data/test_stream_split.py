@@ -9,7 +9,7 @@ from asyncdflash.data.split.questions import opening_key
 from asyncdflash.data.store.earlier_runs import run_history
 from asyncdflash.storage.run_dir import RunDir
 from tests.data import kit
-from tests.data.traffic import KINDS, marks, timestamped
+from tests.data.traffic import KINDS, agent_log, marks, timestamped
 
 
 def sample_of(record):
@@ -74,3 +74,11 @@ def test_what_a_live_run_without_a_record_held_out_stays_untrained(tmp_path):
     then = {n for n, x in enumerate(records) if in_share(opening_key(sample_of(x)), 0.5)}
     _, tokens = feed(tmp_path, records, 0, run_history(settings.output))
     assert marks(x.ids for x in tokens) == set(range(40)) - then != set(range(40))
+
+
+@pytest.mark.parametrize("calls", [False, True])
+def test_held_out_turns_are_from_all_depths(calls, tmp_path):
+    records = [x for task in range(40) for x in agent_log(task, 4, calls=calls)]
+    prompts, _ = feed(tmp_path, records, 0.7)
+    assert {x.turn for x in prompts} == {1, 2, 3, 4}
+    assert run_history(tmp_path / "run").count_trained(prompts) == 0

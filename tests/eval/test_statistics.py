@@ -75,3 +75,18 @@ def test_a_smaller_block_costs_a_reply_with_long_gains_more_passes():
     # With blocks of 4, the easy reply's 32 tokens take 8 passes, and the hard one's still 32.
     assert statistics.acceptance_at_block_size(drafted, 4) == 64 / 40
     assert statistics.by_draft_tokens(drafted, 8)[-1] == drafted.acceptance_length
+
+
+def test_the_turns_of_one_conversation_are_resampled_together():
+    turns = [[4] * 5] * 4 + [[1] * 5] * 4
+    drafted = Decoded([[[0], *([0] * gain for gain in gains)] for gains in turns])
+    assert 1 < statistics.overall(drafted).low < statistics.overall(drafted).high < 4
+    drafted.later_turns = frozenset({1, 2, 3, 5, 6, 7})
+    assert (statistics.overall(drafted).low, statistics.overall(drafted).high) == (1, 4)
+    by_turn = statistics.by_turn(drafted, [1, 2, 3, 9, 1, 2, 4, 7])
+    assert {key: (x.length, x.passes) for key, x in by_turn.items()} == {
+        "1": (2.5, 10),
+        "2-3": (3, 15),
+        "4-7": (1, 10),
+        "8-15": (4, 5),
+    }

@@ -5,6 +5,9 @@ import random
 
 import pytest
 
+from asyncdflash.engine.engine import Engine
+from asyncdflash.events import Evaluated, Generated
+from tests import tiny
 from tests.data.kit import CHATML, configure, load, stock, talk, write
 from tests.data.test_conversations import each_alone, turns
 from tests.data.traffic import agent_log
@@ -81,3 +84,44 @@ async def test_each_turn_follows_the_one_before_while_that_keeps_its_cache(tmp_p
         [False, second, True],
     ]
     assert not first.keeps_cache
+
+
+async def test_a_run_of_an_earlier_format_resumes_on_sequences_of_their_own(tmp_path):
+    template = stock("qwen3")
+    settings = job(tmp_path, [[*agent_log(0, 5, calls=False)][-1]["request"]])
+    scribe = Scribe(template, "<think>\nHm.\n</think>\n\n{}")
+    report, store, _ = await run(settings, scribe, template=template, context=CONTEXT)
+    manifest = settings.output / "data/ready/manifest.json"
+    stored = json.loads(manifest.read_text())
+    del stored["has_trees"]
+    stored |= {"format": 5, "held_out": [prompt[:4] for prompt in stored["held_out"]]}
+    manifest.write_text(json.dumps(stored))
+    earlier = load(settings, template, frozen=True, context=CONTEXT)
+    sequences = earlier.samples(report.replies)
+    assert (len(store), len(sequences), earlier.chat.max_length) == (1, 5, 16_384)
+    assert turns(sequences) == turns(store)
+
+
+async def test_a_run_on_requests_reuses_the_cache_and_measures_later_turns(
+    make_settings, tmp_path, monkeypatch
+):
+    records = []
+    for task in range(20):
+        texts = [" ".join(random.Random(9 * task + n).choices(tiny.WORDS, k=12)) for n in range(7)]
+        records += [{"messages": talk(*texts[:count])} for count in (1, 3, 5, 7)]
+    prefilled, plan = [], Engine._plan_prefill_passes
+
+    def spy(engine, spans):
+        prefilled.extend(span for span in spans.values() if type(engine) is Engine)
+        return plan(engine, spans)
+
+    monkeypatch.setattr(Engine, "_plan_prefill_passes", spy)
+    data = {"path": [write(tmp_path / "log.jsonl", records)], "max_length": 200}
+    settings = make_settings(data=data, train={"steps": 1, "batch_tokens": 200})
+    events = await tiny.run(settings)
+    assert tiny.of(Generated, events)[0].conversations == 18
+    assert sum(span.start > 0 for span in prefilled) == 18 * 3
+    (result,) = tiny.of(Evaluated, events)
+    assert (result.conversations, [x.turn for x in result.by_prompt]) == (2, [1, 2, 3, 4] * 2)
+    assert list(result.acceptance_by_turn) == ["1", "2-3", "4-7"]
+    assert "8 prompts of 2 conversations" in result.report.read_text()

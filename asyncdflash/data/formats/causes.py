@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
+from asyncdflash.data.io.limits import MAX_MESSAGES
 from asyncdflash.errors import InputError, UnusableRecord
 
 
@@ -16,6 +17,7 @@ class FormatCause(StrEnum):
     UNKNOWN_LIST = "a list that is neither a chat nor a pair; give its items names"
     COLUMN_NAMES = "the names of columns, in the place of a record"
     TOO_DEEP = "nested too deeply"
+    TOO_MANY_MESSAGES = f"a conversation of more than {MAX_MESSAGES:,} messages"
     NOT_TEXT = "content that is not text, such as an image"
     NOT_WORDS = (
         "an object in the place of a prompt or a reply; to train on its JSON, give that as text"

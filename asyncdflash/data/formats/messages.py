@@ -12,6 +12,7 @@ from asyncdflash.data.formats.content import content_text, raw_content, to_built
 from asyncdflash.data.formats.media import refuse_media
 from asyncdflash.data.formats.roles import STANDARD_ROLES, speaker_name
 from asyncdflash.data.formats.tools import read_tool_call
+from asyncdflash.data.io.limits import MAX_MESSAGES
 from asyncdflash.errors import UnusableRecord
 
 # A turn as OpenAI's chat completions have it: a standard `role`, `content` as text, and perhaps
@@ -35,6 +36,8 @@ def read_messages(turns: Iterable[Any], roles: Mapping[str, str] | None = None) 
     unanswered_call_ids: deque[str] = deque()
     num_calls = 0
     for turn in _flatten_turns(turns):
+        if len(messages) == MAX_MESSAGES:
+            raise UnusableRecord(FormatCause.TOO_MANY_MESSAGES)
         message = _read_turn(turn, role_by_speaker, first_call_number=num_calls + 1)
         if calls := message.get("tool_calls"):
             num_calls += len(calls)

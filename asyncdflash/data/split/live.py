@@ -6,6 +6,7 @@ the initial weights. `trained.bin` and `held-out.bin` are keys as int64, and are
 
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +17,10 @@ from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.split.history import History, in_share
-from asyncdflash.data.split.prompts import held_out_prompt
-from asyncdflash.data.split.questions import context_of, questions_of, trained_from
+from asyncdflash.data.split.prompts import held_out_prompt, turn_number
+from asyncdflash.data.split.questions import context_of, hash_text, questions_of, trained_from
 from asyncdflash.data.split.stock import KeyedRecord, StockTurns
+from asyncdflash.errors import UnusableRecord
 from asyncdflash.storage.files import write_errors
 from asyncdflash.storage.run_dir import RunDir
 
@@ -47,7 +49,7 @@ class StreamSplit:
     def __init__(
         self, settings: Settings, chat: ChatEncoder, history: History, eval_path: History
     ) -> None:
-        # The prompts of the most recent held-out conversations, by conversation key.
+        # One turn of each of the most recent held-out conversations, by conversation key.
         self.prompts: dict[int, EvalPrompt] = {}
         self._share = settings.live.held_out
         self._max_prompts = settings.eval.limit
@@ -83,6 +85,7 @@ class StreamSplit:
             self._hold_out(sample, record)
             return None
         if self._continues_held_out(record):
+            self._offer_turn(sample, record)
             for question in questions[record.root :]:
                 if question.is_answered:
                     self._later_turn_keys.add(question.text_key)
@@ -134,15 +137,32 @@ class StreamSplit:
         return any(key in self._held_out_keys or key in earlier_keys for key in keys)
 
     def _hold_out(self, sample: Sample, record: KeyedRecord) -> None:
-        """Record a sample's question as held out, and make it the newest prompt to evaluate on."""
-        prompt = held_out_prompt(self._chat, sample, record, source="live")
-        self._held_out_log.append(key for key in prompt.keys if key not in self._held_out_keys)
-        self._held_out_keys.update(prompt.keys)
-        self.prompts.pop(record.conversation_key, None)
+        """Record a sample's question as held out, and make it the newest one to evaluate on."""
+        self._offer_turn(sample, record)
+        prompt = self.prompts.pop(record.conversation_key, None)
+        prompt = prompt or held_out_prompt(self._chat, sample, record, source="live")
+        keys = record.measured_keys()
+        self._held_out_log.append(key for key in keys if key not in self._held_out_keys)
+        self._held_out_keys.update(keys)
         self.prompts[record.conversation_key] = prompt
         if len(self.prompts) > self._max_prompts:
             oldest = next(iter(self.prompts))
             del self.prompts[oldest]
+
+    def _offer_turn(self, sample: Sample, record: KeyedRecord) -> None:
+        """Let a sample's turn replace its conversation's prompt, if it has one.
+
+        The turn with the lowest hash stays, so each is as likely as any other to be measured.
+        """
+        key = record.conversation_key
+        if key not in self.prompts:
+            return
+        current = self.prompts[key]
+        turn = turn_number(self._chat, trained_from(sample, record.questions[record.measured]))
+        if hash_text(str(turn), key) < hash_text(str(current.turn), key):
+            with suppress(UnusableRecord):  # A late turn may be past the length limit.
+                prompt = held_out_prompt(self._chat, sample, record, current.source)
+                self.prompts[key] = prompt._replace(keys=current.keys)
 
 
 class _KeyLog:
