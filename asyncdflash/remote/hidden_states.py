@@ -81,6 +81,9 @@ class RemoteHiddenStates:
     async def warm_up(self, tokens: Tensor | None) -> None:
         """Do nothing, since a remote target has nothing to compile here."""
 
+    async def try_memory(self, row_length: int) -> None:
+        """Do nothing, since a long sample takes no more of a GPU here than a short one."""
+
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
         """Start filling `buffer` with a row's hidden states, and return a function to await that.
 

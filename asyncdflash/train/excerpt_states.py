@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncdflash.data.excerpts import ExcerptedSample
+from asyncdflash.data.excerpts import Excerpt, ExcerptedSample
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.runtime.streams import upload
 from asyncdflash.train.prefill import ChunkedPrefill, KeptStates
 
@@ -32,6 +33,16 @@ def rows_by_prefill(
         kept = [chunk for chunk in kept if last_row[chunk.indexes].max() > number]
         yield row
         del row
+
+
+def densest_sample(prefill: ChunkedPrefill, row_length: int) -> ExcerptedSample:
+    """Return a blank sample that is all reply, and whose rows lie across its chunks' ends."""
+    length = min(prefill.context_length, row_length + 2 * prefill.chunk_tokens)
+    rows = []
+    for start in range(0, length, row_length // 2):
+        stop = min(start + row_length, length)
+        rows.append([Excerpt(0, start, stop, first_anchor=start, anchor_stop=stop)])
+    return ExcerptedSample(Tokens(np.zeros(length, np.int32), np.ones(length, bool)), rows)
 
 
 def _gather(kept: list[KeptStates], indexes: np.ndarray, row_length: int) -> Tensor:

@@ -16,7 +16,7 @@ from asyncdflash.runtime.workers import Workers
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.modes import target_graphs
 from asyncdflash.target.pool import LoadedTarget
-from asyncdflash.train.excerpt_states import rows_by_paths, rows_by_prefill
+from asyncdflash.train.excerpt_states import densest_sample, rows_by_paths, rows_by_prefill
 from asyncdflash.train.prefill import ChunkedPrefill
 
 # Starts writing one row's hidden states into a buffer, and returns a function to await. Once that
@@ -34,6 +34,9 @@ class HiddenStatesSource(Protocol):
 
     async def warm_up(self, tokens: Tensor | None) -> None:
         """Compile and capture for packed rows of this shape, if any, while nothing else runs."""
+
+    async def try_memory(self, row_length: int) -> None:
+        """Take all the memory that a long sample will, now that the drafters have taken theirs."""
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
         """Start writing a row's hidden states into `buffer`, and return a function to await.
@@ -108,6 +111,12 @@ class TargetRunner:
         if self.prefill:
             self.prefill.warm_up()
 
+    def try_memory(self, row_length: int) -> None:
+        """On a GPU, read a sample whose hidden states are all kept, to run out of memory now."""
+        if self.prefill and self.graphs.device.type == "cuda":
+            for row in self.rows_of(densest_sample(self.prefill, row_length), row_length):
+                row.clone()  # As `Buffer.fill` does.
+
     def fill(self, tokens: Tensor, buffer: Buffer) -> None:
         """Run the target on `tokens` [2, length], and copy its hidden states into `buffer`."""
         buffer.fill(self.hidden_states(tokens), self._side_stream)
@@ -153,6 +162,10 @@ class LocalHiddenStates:
         """Compile and capture each target's forward pass, on one executor at a time."""
         for executor, runner in self.runners.members:
             await executor.run(runner.warm_up, tokens)
+
+    async def try_memory(self, row_length: int) -> None:
+        """Have each target take all the memory that a long sample will."""
+        await self.runners.run_on_all(lambda runner: runner.try_memory(row_length))
 
     def fill(self, tokens: Tensor, buffer: Buffer) -> Callable[[], Awaitable[None]]:
         """Have the next target write a row's hidden states into `buffer`.

@@ -101,6 +101,7 @@ class Pipeline:
             buffers = [await executor.run(make_buffer) for _ in range(ring_size)]
             self._rings.append(Ring(buffers))
             await executor.run(shard.warm_up, inputs, buffers[0])
+        await self.hidden_states.try_memory(self.plan.row_length)
 
     async def feed(
         self,

@@ -56,6 +56,8 @@ class ChunkedPrefill:
     """One target's KV cache for a path of `context_length` tokens, and the passes through it.
 
     Attributes:
+        context_length: The longest path that the cache holds.
+        chunk_tokens: The most tokens in a forward pass.
         tokens_read: The tokens that have gone through the target so far.
     """
 
@@ -63,10 +65,11 @@ class ChunkedPrefill:
         self, model: TapModel, context_length: int, dtype: torch.dtype, graphs: Graphs
     ) -> None:
         """Allocate the cache for the layers that `model` runs. Those must not be compiled yet."""
+        self.context_length = context_length
         self.tokens_read = 0
         self._model = model
         self._graphs = graphs
-        self._chunk_tokens = CHUNK_TOKENS if graphs.triton else _CHUNK_TOKENS_WITHOUT_TRITON
+        self.chunk_tokens = CHUNK_TOKENS if graphs.triton else _CHUNK_TOKENS_WITHOUT_TRITON
         self._prefix: _CachedPrefix | None = None
 
         recorder = ShapeRecorder()
@@ -75,7 +78,7 @@ class ChunkedPrefill:
         for layer in model.layers:
             layer.forward = graphs.compile_dynamic(layer.forward)
 
-        capacity = max(context_length, self._chunk_tokens)  # The warm-up reads a whole chunk.
+        capacity = max(context_length, self.chunk_tokens)  # The warm-up reads a whole chunk.
         pages = math.ceil(capacity / CACHE_MULTIPLE) * CACHE_MULTIPLE // PAGE_SIZE
         self._block_table = torch.arange(pages, device=graphs.device)[None]
         self._kv_cache = [self._allocate(layer, pages, dtype) for layer in shapes.attention]
@@ -86,7 +89,7 @@ class ChunkedPrefill:
     def _allocate(self, layer: AttentionShape, pages: int, dtype: torch.dtype) -> LayerPages:
         """Allocate a layer's cache: for a sliding window, a ring that holds it and one chunk."""
         ring_pages = (
-            math.ceil((layer.window + self._chunk_tokens) / PAGE_SIZE) if layer.window else 0
+            math.ceil((layer.window + self.chunk_tokens) / PAGE_SIZE) if layer.window else 0
         )
         if ring_pages >= pages:
             ring_pages = 0
@@ -106,12 +109,11 @@ class ChunkedPrefill:
 
         def read_some() -> None:
             # The compiler tunes for the first length, and takes it for dynamic by its factor.
-            read_blank(self._chunk_tokens // DYNAMIC_FACTOR * DYNAMIC_FACTOR)
-            read_blank(self._chunk_tokens)
+            read_blank(self.chunk_tokens // DYNAMIC_FACTOR * DYNAMIC_FACTOR)
+            read_blank(self.chunk_tokens)
             read_blank(_WARM_UP_TRUNK_TOKENS, _WARM_UP_BRANCH_TOKENS)
 
         self._graphs.warm_up(read_some)
-        self.tokens_read = 0
 
     def read(
         self, sample: Tokens, is_kept: np.ndarray, shared_prefix: int = 0
@@ -144,7 +146,7 @@ class ChunkedPrefill:
     ) -> Iterator[KeptStates]:
         """Read the tokens at `indexes` in chunks of about equal length."""
         device = self._graphs.device
-        for chunk in np.array_split(indexes, math.ceil(len(indexes) / self._chunk_tokens)):
+        for chunk in np.array_split(indexes, math.ceil(len(indexes) / self.chunk_tokens)):
             kept = np.flatnonzero(is_kept[chunk])
             with self._graphs.busy.running():
                 tokens = upload(np.stack([tree.ids[chunk], tree.positions[chunk]]), device)

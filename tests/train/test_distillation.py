@@ -18,7 +18,7 @@ from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.identity import IdentityPart
 from asyncdflash.target.probe import probe
 from asyncdflash.train.checkpoint.resume import ResumeRefusal
-from asyncdflash.train.distillation import Distillation, Teacher
+from asyncdflash.train.distillation import Distillation, Teacher, _penalty_spans
 from asyncdflash.train.loss import CHUNK_LOGITS, Loss, LossConfig, slot_weights
 from tests import tiny
 from tests.families import save_family
@@ -179,3 +179,9 @@ async def test_a_run_does_not_resume_on_other_labels(make_settings, tokens_file,
     hf.GenerationConfig(eos_token_id=0).save_pretrained(folder)
     with refused(cause=IdentityPart.GENERATION_CONFIG):
         await tiny.run(settings)
+
+
+def test_penalties_count_no_token_of_another_excerpt():
+    positions = torch.tensor([50, 51, 52, 900, 901, 0, 1, 0])
+    spans = _penalty_spans(positions, anchors=torch.tensor([[7], [0], [0]]))
+    assert spans[:, 0].tolist() == [0, 0, 0, 3, 3, 5, 5, 7]
