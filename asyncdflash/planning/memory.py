@@ -22,6 +22,7 @@ from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.placement import Placement
 from asyncdflash.planning.sizes import GIB, drafter_parameters, kv_cache_bytes, sequence_cache_bytes
 from asyncdflash.runtime.devices import free_bytes, total_memory_gib
+from asyncdflash.target.modes import has_dynamic_rope
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.loss import CHUNK_LOGITS
@@ -113,7 +114,8 @@ def plan_memory(
         target_elements = 0
         if has_packed_rows:
             target_elements = _BUFFERED_ROWS * row_hidden_states + row_length * per_token
-        if context_length and spec.unpackable_layer_types:  # Such a target reads a path whole.
+        reads_paths_whole = spec.unpackable_layer_types or has_dynamic_rope(spec)
+        if context_length and reads_paths_whole:
             target_elements += context_length * (per_token + layers_kept * config.hidden_size)
         elif context_length:
             # This memory is apart from that of the packed row, which a CUDA graph holds on to.

@@ -8,6 +8,7 @@ from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.memory import affordable_context, plan_memory
 from asyncdflash.run.job import Job
 from asyncdflash.run.start import StartingPoint
+from asyncdflash.target.modes import unchunked_reason
 from asyncdflash.target.probe import predict_capabilities
 from asyncdflash.train.live import live_row_shape
 from asyncdflash.train.row_layout import context_window, layout_for
@@ -47,7 +48,7 @@ def _longest_sample(job: Job, start: StartingPoint, wanted: int) -> tuple[int, s
         return row_length, _window_advice(config)
     if settings.target.server:
         return wanted, ""
-    if reason := predict_capabilities(job.spec).unpacked_reason:
+    if reason := unchunked_reason(job.spec, predict_capabilities(job.spec)):
         return row_length, f"the target cannot read them in chunks: {reason}"
     dtypes = (job.targets.dtype, job.drafter_dtype)
     memory = plan_memory(settings, job.spec, config, row, *dtypes, context_length=row_length)

@@ -10,6 +10,7 @@ from asyncdflash.ops.recurrence import has_chunked_kernels
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.target.model import Target
 from asyncdflash.target.probe import Capabilities
+from asyncdflash.target.spec import TargetSpec
 
 # This completes the sentence "The target ...".
 ON_SERVER = "runs on target.server"
@@ -27,6 +28,21 @@ class ModeDescription(NamedTuple):
 
     text: str
     slow: bool
+
+
+def unchunked_reason(spec: TargetSpec, capabilities: Capabilities) -> str | None:
+    """Return why this target must read a long sample's path in one pass, or None if it need not."""
+    if capabilities.unpacked_reason:
+        return capabilities.unpacked_reason
+    if has_dynamic_rope(spec):
+        return "its RoPE depends on the length of the whole sequence"
+    return None
+
+
+def has_dynamic_rope(spec: TargetSpec) -> bool:
+    """Return whether transformers chooses RoPE's frequencies by a forward pass's last position."""
+    rope = spec.config_value("rope_parameters", default={})
+    return rope.get("full_attention", rope).get("rope_type") in ("dynamic", "longrope")
 
 
 def target_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:

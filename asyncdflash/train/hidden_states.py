@@ -14,7 +14,7 @@ from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream
 from asyncdflash.runtime.workers import Workers
 from asyncdflash.target.hidden_states import TapModel
-from asyncdflash.target.modes import target_graphs
+from asyncdflash.target.modes import target_graphs, unchunked_reason
 from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.train.excerpt_states import densest_sample, rows_by_paths, rows_by_prefill
 from asyncdflash.train.prefill import ChunkedPrefill
@@ -98,7 +98,7 @@ class TargetRunner:
         graphs = target_graphs(target, capabilities, mode)
         model = TapModel(target, capabilities, taps, graphs.triton, final)
         prefill = None
-        if context_length and capabilities.packs:
+        if context_length and not unchunked_reason(target.spec, capabilities):
             prefill = ChunkedPrefill(model.twin(), context_length, target.dtype, graphs)
         for layer in model.layers:
             layer.forward = graphs.compile(layer.forward)

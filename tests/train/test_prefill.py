@@ -12,7 +12,7 @@ from asyncdflash.train.blocks import lay_out_blocks
 from asyncdflash.train.hidden_states import TargetRunner
 from tests import tiny
 from tests.conversations import random_ids, random_tree, scale_down, states_alone
-from tests.families import save_family
+from tests.families import CONFIGS, OTHER_HYBRIDS, save_family
 from tests.forward import probed
 
 TAPS = (0, 2, 4)
@@ -26,6 +26,13 @@ def small_chunks(monkeypatch):
     scale_down(monkeypatch)
     with torch.no_grad():
         yield
+
+
+def longrope():
+    """A sequence of over 50 tokens has other frequencies, from its first token on."""
+    factors = {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    return hf.Phi3Config(**tiny.SHAPE, original_max_position_embeddings=50, rope_parameters=rope)
 
 
 def make_runner(target, final=True):
@@ -52,10 +59,11 @@ def anchor_losses(drafter, head, row, states):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "gemma2", "gpt-oss", "gemma4", "qwen3.5", "falcon-h1", "lfm2"]
+    "family", ["qwen3", "gemma2", "gpt-oss", "gemma4", "qwen3.5", "falcon-h1", "lfm2", "longrope"]
 )
 def test_each_anchor_has_the_states_and_the_loss_of_its_record_alone(family, tmp_path):
-    target = tiny.load_target(save_family(family, tmp_path))
+    config = (CONFIGS | OTHER_HYBRIDS | {"longrope": longrope})[family]()
+    target = tiny.load_target(tiny.save_target(tmp_path, config))
     reference = hf.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     drafter, head = tiny.random_drafter(target, layers=1, taps=list(TAPS), sliding_window=WINDOW)
     runner = make_runner(target)
