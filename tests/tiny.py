@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from asyncdflash import Coordinator, Settings, Stepped
 from asyncdflash.config.settings import DrafterSettings, TargetSettings
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.drafter.head import FrozenHead
 from asyncdflash.drafter.variants import make_drafter

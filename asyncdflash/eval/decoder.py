@@ -36,6 +36,11 @@ class DecodeTask:
     # Whether to decode without the drafter too, and to time both ways.
     compare_with_plain: bool
 
+    @property
+    def later_turns(self) -> frozenset[int]:
+        """Return the indexes of the prompts that are of one conversation with the one before."""
+        return frozenset(index for index, prompt in enumerate(self.prompts) if prompt.continues)
+
 
 class DecodeResult(NamedTuple):
     """The replies with the drafter, and without it. `plain` is empty if it was not decoded."""
@@ -77,7 +82,8 @@ class EngineDecoder:
         prompt_ids = [prompt.ids for prompt in task.prompts]
         max_new_tokens = task.settings.max_new_tokens
         max_reply = longest_reply(max_new_tokens, task.config.block_size)
-        demand = Demand(len(prompt_ids), max(map(len, prompt_ids)) + max_reply)
+        conversation_count = len(prompt_ids) - len(task.later_turns)
+        demand = Demand(conversation_count, max(map(len, prompt_ids)) + max_reply)
         results: list[DecodeResult] = []
 
         def run_engine() -> Iterator[int]:
@@ -94,7 +100,7 @@ class EngineDecoder:
             engine = SpeculativeEngine(
                 loaded, drafter, sampling, demand, task.graph_mode, task.settings.drafting
             )
-            measurement = Measurement(engine, prompt_ids, max_new_tokens)
+            measurement = Measurement(engine, prompt_ids, max_new_tokens, task.later_turns)
             # Progress stays short of complete until plain decoding and the timing have run too.
             almost_all = len(prompt_ids) - 1
             for finished in measurement.decode_with_drafter():

@@ -121,8 +121,7 @@ class Evaluator:
             compare_with_plain=compare_with_plain,
         )
         result = await self.decoder.decode(task, on_progress)
-        later_turns = frozenset(index for index, prompt in enumerate(prompts) if prompt.continues)
-        return result._replace(drafted=replace(result.drafted, later_turns=later_turns))
+        return result._replace(drafted=replace(result.drafted, later_turns=task.later_turns))
 
     def _summarise(
         self,

@@ -73,12 +73,18 @@ class Measurement:
 
     Each method is a generator that takes one engine step at a time, so that its executor can be
     interrupted. It yields the number of prompts that are done.
+
+    `later_turns` is as in `Decoded`. Such a prompt reuses the cache of the one before it.
     """
 
     def __init__(
-        self, engine: SpeculativeEngine, prompts: Sequence[list[int]], max_new_tokens: int
+        self,
+        engine: SpeculativeEngine,
+        prompts: Sequence[list[int]],
+        max_new_tokens: int,
+        later_turns: frozenset[int] = frozenset(),
     ) -> None:
-        self.drafted = Decoded()
+        self.drafted = Decoded(later_turns=later_turns)
         self.plain = Decoded()
         self._engine = engine
         self._prompts = prompts
@@ -122,7 +128,7 @@ class Measurement:
                 self.drafted.seconds[block_size].append(median(timings[block_size]))
 
     def _decode(self, block_size: int, result: Decoded) -> Iterator[int]:
-        """Decode all prompts as one batch, and append the replies to `result`.
+        """Decode all conversations as one batch, and append the replies to `result`.
 
         A step verifies `block_size` tokens of each sequence, so 1 is plain decoding.
         """
@@ -133,11 +139,18 @@ class Measurement:
         ]
         engine.query_len = block_size
         engine.warm_up()
-        engine.add(requests)
-        finished = 0
+        later_turns = self.drafted.later_turns
+        next_turns = {requests[index - 1]: requests[index] for index in later_turns}
+        for request, next_turn in next_turns.items():
+            request.keeps_cache = True
+            next_turn.follows = request
+        engine.add(request for index, request in enumerate(requests) if index not in later_turns)
+        finished_count = 0
         while not engine.idle:
-            finished += len(engine.step())
-            yield finished
+            finished = engine.step()
+            engine.add(next_turns[request] for request in finished if request in next_turns)
+            finished_count += len(finished)
+            yield finished_count
         for request in requests:
             ends_and_gains = zip(
                 accumulate(request.tokens_per_step), request.tokens_per_step, strict=True

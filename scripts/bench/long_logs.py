@@ -66,18 +66,20 @@ def check_command(target: str, file: Path, keeps_replies: bool) -> list[str]:
     return [*command, f"--data.replies={replies}", f"--output={file.parent}/run"]
 
 
-def signal_seconds(command: list[str], start_up: float, total: float) -> float:
+def signal_seconds(command: list[str], work_seconds: float) -> float:
     """Return the longest time from a SIGTERM to the command's end, over a few moments.
 
-    The command takes `total` seconds if left alone, and `start_up` seconds on tiny data.
+    Left alone, the command works on the data for `work_seconds`.
     """
     delays = []
     for share in SIGNAL_SHARES:
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
-            time.sleep(start_up + share * max(0, total - start_up))
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
+            assert run.stderr
+            next(line for line in run.stderr if b'"stage": "check"' in line)
+            time.sleep(share * max(0, work_seconds))
             sent = time.monotonic()
             run.terminate()
-            run.wait()
+            run.communicate()
             delays.append(time.monotonic() - sent)
     return round(max(delays), 2)
 
@@ -102,7 +104,7 @@ def measure_form(args: argparse.Namespace, file: Path, form: str) -> dict[str, A
         "file_growth": round(most["file_mib"] / fewest["file_mib"], 1),
         "time_growth": round(most["cpu_seconds"] / fewest["cpu_seconds"], 1),
         "memory_growth": round(most["private_mib"] / fewest["private_mib"], 1),
-        "signal_seconds": signal_seconds(command, start_up["wall_seconds"], most["wall_seconds"]),
+        "signal_seconds": signal_seconds(command, most["wall_seconds"] - start_up["wall_seconds"]),
     }
 
 
@@ -120,7 +122,7 @@ def measure_huge_records(target: str, file: Path) -> Iterator[dict[str, Any]]:
         yield {
             "record_mib": round(len(prompt) / 2**20, 1),
             "added_seconds": round(seconds - start_up, 1),
-            "signal_seconds": signal_seconds(command, start_up, seconds),
+            "signal_seconds": signal_seconds(command, seconds - start_up),
         }
 
 

@@ -32,7 +32,7 @@ from random_target import TOKENIZER_SIZE, target_folder
 
 from asyncdflash.config.settings import TargetSettings
 from asyncdflash.data.packing import make_row, pack_into_rows
-from asyncdflash.data.store.tokens import Tokens
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.ops.attention import without_cudnn_attention
 from asyncdflash.runtime.devices import device_name, release_memory
 from asyncdflash.runtime.executor import start_executor

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.scheduler import Scheduler
+from asyncdflash.eval.measure import Measurement
 from tests import tiny
 from tests.decoding import make_engine, smallest_cache
 from tests.families import save_family
@@ -73,6 +74,44 @@ def test_the_kernels_go_on_from_any_position(family, tmp_path):
         requests, prefilled = converse(engine, 2, keeps_replies)
         assert_greedy(target, requests)
         assert prefilled <= 41 + 42 + 2 * (TURNS - 1) * (23 + 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "device"),
+    [
+        ("qwen3", "dflash2", "cpu"),
+        ("gemma4", "dspark", "cpu"),
+        ("qwen3.5", "lilicorr", "cpu"),
+        pytest.param("qwen3", "dflash2", "cuda", marks=pytest.mark.gpu),
+        pytest.param("qwen3.5", "dflash", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+@torch.no_grad()
+def test_later_turns_are_drafted_as_if_each_stood_alone(family, variant, device, tmp_path):
+    target = tiny.load_target(save_family(family, tmp_path), device)
+    drafter, _ = tiny.random_drafter(target, variant=variant, sliding_window=16)
+    prompts = [words(190, 0)[:length] for length in (45, 101, 190)]
+    drafts, propose = [], drafter.propose
+
+    def spy(states, logits, *others):
+        drafts.append(logits[0].clone())
+        return propose(states, logits, *others)
+
+    drafter.propose = spy
+    results = []
+    for later_turns in (frozenset(), frozenset({1, 2})):
+        # Compiled code or a CUDA graph would not call the spy.
+        engine = make_engine(target, drafter, sequences=1, length=210, mode="eager")
+        drafts.clear()
+        starts, plan = [], engine._plan_prefill_passes
+        engine._plan_prefill_passes = lambda x, s=starts, plan=plan: s.extend(x.values()) or plan(x)
+        measurement = Measurement(engine, prompts, 9, later_turns)
+        list(measurement.decode_with_drafter())
+        results.append((measurement.drafted.pieces, torch.stack(drafts), sum(map(len, starts))))
+    (pieces, logits, alone), (reused_pieces, reused_logits, together) = results
+    assert reused_pieces == pieces
+    assert alone == 44 + 100 + 189 and together <= 189 + 2 * 4
+    torch.testing.assert_close(reused_logits, logits, atol=1e-3, rtol=0)
 
 
 def test_a_full_cache_stays_with_the_oldest_conversation(target_folder, monkeypatch):

@@ -239,9 +239,7 @@ class Corpus:
                 tree = builder.build()
                 lacks_end = builder.is_cut or "cut" in line
                 if tree.has_anchor:
-                    # An early release's lines do not say whether they were cut.
-                    lacks_end |= tree.ids[-1] not in self.chat.vocabulary.end_ids
-                    pool.add_tree(tree, number, lacks_end)
+                    pool.add_tree(tree, number, lacks_end, self.chat.vocabulary.end_ids)
                 else:
                     lost_count += lacks_end
             if not self._has_trees:

@@ -5,7 +5,7 @@ shares most, whatever record or file it came from.
 """
 
 from array import array
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Container, Generator, Iterable, Iterator
 from itertools import chain, pairwise
 from typing import IO, NamedTuple
 
@@ -60,14 +60,20 @@ class SequencePool:
         """Return the number of each sequence's record, [sequences]."""
         return self._fact_table()["record"].copy()
 
-    def add_tree(self, tree: Tokens, record: int, lacks_end: bool) -> None:
-        """Add the sequences of a record's tree. If it `lacks_end`, the last counts as cut."""
+    def add_tree(
+        self, tree: Tokens, record: int, lacks_end: bool, end_ids: Container[int] | None = None
+    ) -> None:
+        """Add the sequences of a record's tree.
+
+        If it `lacks_end`, the last counts as cut. So does any that ends with none of `end_ids`.
+        """
         sequences = tree.trained_sequences() if len(tree.branches) else [tree]
         for sequence, following in pairwise(chain(sequences, [None])):
             assert sequence is not None
             self._writer.add(sequence)
             last_reply_start = sequence.mask.tobytes().rfind(b"\0\1") + 1
             is_cut = lacks_end and following is None
+            is_cut |= end_ids is not None and sequence.ids[-1] not in end_ids
             self._facts.extend(_SequenceFacts(record, is_cut, last_reply_start))
 
     def copy(self, writer: StoreWriter) -> np.ndarray:

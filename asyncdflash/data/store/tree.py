@@ -39,9 +39,6 @@ class Tokens:
     # [segments - 1, 2]: the `start` and the `fork` of each segment after the first.
     branches: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return iter((self.ids, self.mask))
-
     @property
     def has_anchor(self) -> bool:
         """Return whether some reply has two tokens: an anchor, and its label."""
