@@ -132,15 +132,20 @@ def _describe_plan(plan: Planned) -> str:
     steps = f" for {plan.steps:,} steps" if plan.steps else ""
     data = f"{plan.samples:,} samples" if plan.samples else "a stream"
     labels = "distribution" if plan.distills else "tokens"
+    rows = round(plan.rows_per_step * plan.group_rows, 1)
     lines = [
         f"The plan: train {plan.parameters / 1e6:,.1f}M parameters{steps} on {data}.",
-        f"A step has {plan.rows_per_step:,} x {plan.row_length:,} tokens, with "
+        f"A step has {rows:,g} x {plan.row_length:,} tokens, with "
         f"{plan.anchors:,} anchors in each row.",
         f"The peak learning rate is {plan.lr:.2g}, and the weight decay {plan.weight_decay:.2g}.",
         f"The drafter learns the target's {labels}. Its graph mode is {plan.graphs}.",
     ]
+    if plan.context_length:
+        lines.append(
+            f"The target reads conversations of up to {plan.context_length:,} tokens in chunks."
+        )
     if plan.sliding_window:
-        lines.append(f"It attends to the last {plan.sliding_window:,} tokens.")
+        lines.append(f"The drafter attends to the last {plan.sliding_window:,} tokens.")
     if plan.curriculum:
         lines.append(f"The first {plan.curriculum:.0%} of the steps use half-size blocks.")
     if plan.cut:

@@ -351,7 +351,7 @@ class ProxySettings(_Section):
     """The port to listen on."""
     push: bool = False
     """Push each improved drafter into the server, and roll back one that it accepts less of."""
-    trial_drafts: PositiveInt = 5000
+    trial_drafts: PositiveInt = 20_000
     """How many of the server's drafts a pushed drafter is judged by."""
     max_body_mib: PositiveFloat = 32
     """Refuse a request whose body is larger than this many MiB."""

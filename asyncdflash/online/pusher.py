@@ -1,16 +1,21 @@
 """`proxy.push`: pushing each improved drafter, and judging it by the server's own acceptance."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 import anyio
 
 from asyncdflash.benchmark.counters import DraftCounts, parse_counters
 from asyncdflash.errors import InputError, RunError
-from asyncdflash.events import Emit, Notice, RolledBack
+from asyncdflash.events import Emit, Notice, Pushed, RolledBack
 from asyncdflash.online.causes import PushFault
 from asyncdflash.online.metrics import Metrics
 from asyncdflash.online.server import DrafterServer, ServedDrafter
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
 # The server's drafter is asked for in every so many polls. That call passes through its engine.
@@ -28,7 +33,7 @@ class Pusher:
     """Keeps the best drafter in the server. One is on trial at a time, and then the newest.
 
     Attributes:
-        error: Why the last push or measurement failed, until one succeeds.
+        error: Why the last push or measurement failed, until the server is being measured again.
     """
 
     def __init__(
@@ -56,11 +61,24 @@ class Pusher:
             except _ServerChanged:
                 continue
             except (InputError, RunError) as error:
-                self._metrics.push_failures.inc()
-                if str(error) != self.error:
-                    self._emit(Notice(message=f"proxy.push has failed, and goes on: {error}"))
-                self.error = str(error)
-                await anyio.sleep(_RETRY_SECONDS)
+                await self._report_and_wait(error)
+
+    async def _report_and_wait(self, error: Exception) -> None:
+        self._metrics.push_failures.inc()
+        if str(error) != self.error:
+            self._emit(Notice(message=f"proxy.push has failed, and goes on: {error}"))
+        self.error = str(error)
+        await anyio.sleep(_RETRY_SECONDS)
+
+    async def _insist(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a call until the server answers, so that a hiccup leaves no trial half done."""
+        while True:
+            try:
+                return await call()
+            except RunError as error:
+                if error.cause is not PushFault.UNREACHABLE:
+                    raise
+                await self._report_and_wait(error)
 
     async def _measure_and_try(self) -> None:
         """Measure the served drafter, and then give the candidate, if there is one, its trial."""
@@ -74,11 +92,12 @@ class Pusher:
             try:
                 if candidate != served.folder:
                     served, acceptance = await self._try(candidate, served, acceptance)
-            except (InputError, RunError) as error:
-                if error.cause is not PushFault.UNREACHABLE:
-                    self._forget(candidate)  # It would only fail again.
+            except (InputError, RunError):
+                self._forget(candidate)  # It would only fail again.
                 raise
             self._forget(candidate)
+            if candidate == served.folder:
+                self._kept = candidate
 
     def _forget(self, candidate: Path) -> None:
         """Take a drafter off the queue, unless a newer one has taken its place."""
@@ -89,7 +108,7 @@ class Pusher:
         self, candidate: Path, old: ServedDrafter, old_acceptance: float
     ) -> tuple[ServedDrafter, float]:
         """Push a drafter, and keep it or roll it back. Return the winner, with its acceptance."""
-        new = await self._swap(await self._server.stage(candidate))
+        new = await self._swap(await self._insist(partial(self._server.stage, candidate)))
         new_acceptance = await self._measure(new)
         if new_acceptance < _MIN_SHARE_TO_STAY * old_acceptance:
             # The traffic may only have become harder, so the old drafter is measured again.
@@ -105,24 +124,30 @@ class Pusher:
                 self._emit(rolled_back)
                 return old, old_acceptance
             await self._swap(new.ticket)
-        self._kept = candidate
         return new, new_acceptance
 
     async def _swap(self, ticket: str) -> ServedDrafter:
-        self._emit(await self._server.swap(ticket))
-        return await self._server.drafter()
+        """Swap a drafter in, and return it as the server describes it."""
+
+        async def attempt() -> Pushed:
+            if (await self._server.drafter()).instance != self._instance:
+                raise _ServerChanged
+            return await self._server.swap(ticket)
+
+        self._emit(await self._insist(attempt))
+        return await self._insist(self._server.drafter)
 
     async def _measure(self, served: ServedDrafter) -> float:
         """Wait for a trial's worth of drafts by `served`, and return their acceptance length."""
-        first = await self._draft_counts()
-        self.error = None
+        first = await self._insist(self._draft_counts)
         for poll in count(1):
             await anyio.sleep(_POLL_SECONDS)
-            last = await self._draft_counts()
+            last = await self._insist(self._draft_counts)
+            self.error = None
             drafts = last.verifications - first.verifications
             is_enough = drafts >= self._trial_drafts
             is_check_due = is_enough or poll % _POLLS_PER_RESTART_CHECK == 0
-            if is_check_due and await self._server.drafter() != served:
+            if is_check_due and await self._insist(self._server.drafter) != served:
                 raise _ServerChanged
             if is_enough:
                 break
@@ -133,6 +158,9 @@ class Pusher:
     async def _draft_counts(self) -> DraftCounts:
         """Return the server's counts of drafts since it started."""
         page = await self._server.fetch("/metrics")
+        if page.is_server_error:
+            message = f"{self._server.url}/metrics answers {page.status}"
+            raise RunError(message, cause=PushFault.UNREACHABLE)
         counters = parse_counters(page.text)
         if "spec_decode_num_drafts" not in counters:
             raise RunError(

@@ -1,8 +1,10 @@
 """The proxy's child process: a live run on the exchanges that the proxy sends it."""
 
+import asyncio
 import json
 import math
 import os
+import signal
 import traceback
 import warnings
 from collections import Counter
@@ -30,7 +32,7 @@ _NICENESS = 10
 # What training leaves free on a GPU by default, since a server's use varies with its load.
 _SERVER_HEADROOM_BYTES = 2 * 2**30
 # Exchanges that wait for the run to read them. Beyond this, the oldest are dropped.
-_MAX_WAITING_BYTES = 2**28
+_MAX_WAITING_BYTES = 2**25
 # The messages of these errors quote no request. Those of others, such as a KeyError, might.
 _QUOTABLE_ERRORS = (InputError, RuntimeError, OSError, MemoryError)
 
@@ -54,6 +56,8 @@ class _Trainer:
             tasks.start_soon(self._send_heartbeats)
             async with Coordinator(settings, self._samples()) as run:
                 tasks.start_soon(self._receive, run)
+                # systemd and Slurm signal every process of a service.
+                asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, run.stop)
                 async for event in run:
                     if isinstance(event, Exported) and served_config:
                         check_same_shape(event.drafter, served_config)

@@ -52,6 +52,9 @@ SHARED_SETTINGS = {
     "eval.max_new_tokens": 64,
 }
 POLL_SECONDS = 1
+# Each point of the plot is over at least this many of the latest drafts.
+DRAFTS_PER_POINT = 3000
+DRAFTS = "spec_decode_num_drafts"
 
 
 class Snapshot(NamedTuple):
@@ -249,16 +252,21 @@ class Experiment:
 async def replace_target(server: Server, folder: Path) -> None:
     """Have vLLM load other weights for its target through its own routes. Open requests wait."""
     reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+    calls = {"/pause?mode=keep&clear_cache=false": None, "/collective_rpc": reload, "/resume": None}
     async with open_session(server.url) as session:
-        await session.post("/pause?mode=keep&clear_cache=false")
-        await session.post("/collective_rpc", json=reload)
-        await session.post("/resume")
+        for route, body in calls.items():
+            async with session.post(route, json=body) as response:
+                await response.read()
 
 
 def plot(seen: Following, file: Path) -> None:
     """Plot the server's acceptance length over time, with the pushes and the two changes."""
     start = seen.readings[0].time
-    pairs = list(zip(seen.readings, seen.readings[2:], strict=False))
+    pairs = []
+    for last in seen.readings:
+        most_drafts = last.counters[DRAFTS] - DRAFTS_PER_POINT
+        if earlier := [first for first in seen.readings if first.counters[DRAFTS] <= most_drafts]:
+            pairs.append((earlier[-1], last))
     lengths = [Throughput.between(*pair).acceptance_length for pair in pairs]
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "Seconds", "ylabel": "Acceptance length in vLLM"})
@@ -289,7 +297,7 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("--tuned", type=path, help="the new target, in place of fine_tune.py's")
     parser.add_argument("--first-steps", type=int, default=300)
     parser.add_argument("--export-every", type=int, default=20)
-    parser.add_argument("--trial-drafts", type=int, default=3000)
+    parser.add_argument("--trial-drafts", type=int, default=5000)
     pushing.add_server_arguments(parser)
     args, words = parser.parse_known_args()
     settings = SHARED_SETTINGS | flags.parse_settings(words)

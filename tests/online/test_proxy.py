@@ -304,6 +304,20 @@ async def test_a_better_drafter_stays_a_worse_is_rolled_back_and_a_restart_gets_
     ]
 
 
+async def test_a_server_that_stalls_in_mid_push_still_gets_the_trial(start, drafters, monkeypatch):
+    monkeypatch.setattr("asyncdflash.online.server._CALL_SECONDS", 0.5)
+    first, worse, _ = drafters
+    async with mock_vllm(first) as server, start(server, push=True) as proxy:
+        server.acceptance = lambda: 3 - server.holds(worse)
+        server.answering_swaps.clear()
+        await proxy.post(export=str(worse))
+        while (await proxy.get("/asyncdflash"))[0] != 503:  # noqa: ASYNC110
+            await anyio.sleep(0.02)
+        server.answering_swaps.set()
+        await until(lambda: tiny.of(RolledBack, proxy.events))
+        assert server.holds(first)
+
+
 async def test_traffic_that_turns_harder_at_a_push_is_not_blamed_on_the_drafter(start, drafters):
     first, better, _ = drafters
     async with mock_vllm(first) as server, start(server, push=True) as proxy:
