@@ -26,7 +26,7 @@ from asyncdflash.data.store.records_file import StoredRecords, read_samples
 from asyncdflash.data.store.tokens import SampleStore, StoreWriter, memory_map
 from asyncdflash.data.store.tree import Tokens
 from tests.data import kit
-from tests.data.traffic import agent_log, as_pairs, log_of, logged
+from tests.data.traffic import agent_log, as_pairs, log_of, logged, system
 from tests.refusals import refused
 
 
@@ -207,6 +207,12 @@ def test_turns_of_all_depths_are_held_out_and_their_file_gives_the_same(form, tm
         x._replace(source="") for x in prompts
     ]
     assert again.history.count_trained(prompts) == 0
+
+
+def test_each_prompt_of_eval_path_is_measured_though_it_repeats_a_question(tmp_path):
+    asked = [kit.talk("Q1?"), kit.talk("Q1?"), [*system("Be brief."), *kit.talk("Q1?")]]
+    held = {"path": [kit.write(tmp_path / "eval.jsonl", asked)]}
+    assert prepared(tmp_path, ["Q2?"], holds_out=True, eval=held).census.held_out == 3
 
 
 def test_no_turn_is_measured_after_a_reply_that_nobody_wrote(tmp_path):

@@ -82,6 +82,7 @@ def test_the_kernels_go_on_from_any_position(family, tmp_path):
         ("qwen3", "dflash2", "cpu"),
         ("gemma4", "dspark", "cpu"),
         ("qwen3.5", "lilicorr", "cpu"),
+        ("lfm2", "dflash", "cpu"),
         pytest.param("qwen3", "dflash2", "cuda", marks=pytest.mark.gpu),
         pytest.param("qwen3.5", "dflash", "cuda", marks=pytest.mark.gpu),
     ],

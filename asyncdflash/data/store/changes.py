@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -49,13 +49,17 @@ def has_changed(settings: Settings, chat: ChatEncoder, folder: Path, manifest: M
 
 
 def count_content_keys(
-    settings: Settings, chat: ChatEncoder, sources: Iterable[DataSource], limit: int | None = None
+    settings: Settings, chat: ChatEncoder, sources: Sequence[DataSource], limit: int | None = None
 ) -> Counter[int]:
     """Read these sources, and count the usable records by their `content_key`."""
-    intake = Intake(settings, chat, "data.path", settings.data.replies)
-    with closing(intake.read_rows(sources)) as rows:
-        batches = intake.check(islice(rows, limit))
-        return Counter(content_key(record.sample) for batch in batches for record in batch)
+    for mix_models in (False, True):
+        intake = Intake(settings, chat, "data.path", settings.data.replies, mix_models)
+        with closing(intake.read_rows(sources)) as rows:
+            batches = intake.check(islice(rows, limit))
+            counts = Counter(content_key(record.sample) for batch in batches for record in batch)
+        if not intake.must_start_over:
+            break
+    return counts
 
 
 def content_key(sample: Sample) -> int:

@@ -115,23 +115,23 @@ class RecordChecker:
         model = ""
         if isinstance(row, Sample):
             sample = row
+        elif is_replies_line(row):
+            self._note_columns(row)
+            end_ids = self._chat.vocabulary.end_ids
+            sample, other_author = sample_of_line(row, self._provenance, end_ids)
         else:
             self._note_columns(row)
-            if is_replies_line(row):
-                end_ids = self._chat.vocabulary.end_ids
-                sample, other_author = sample_of_line(row, self._provenance, end_ids)
-            else:
-                names = served_names(row)
-                wanted = self._settings.data.served_model
-                if wanted and names.author and wanted not in names:
-                    return OtherModel(names.author)
-                is_logged = LOGGED_REQUEST in row
-                sample, ignored_keys = self._sample_of_row(row)
-                if is_logged or sample.served or wanted:
-                    model = names.author
-                if sample.served and self._mix_models and not self._is_target(names.author):
-                    other_author = model or _UNNAMED_MODEL
-                    sample = without_logged_facts(sample)
+            names = served_names(row)
+            wanted = self._settings.data.served_model
+            if wanted and names.author and wanted not in names:
+                return OtherModel(names.author)
+            is_logged = LOGGED_REQUEST in row
+            sample, ignored_keys = self._sample_of_row(row)
+            # A dataset's column `model` is not worth listing, since its replies are not kept.
+            model = names.author if is_logged or sample.served or wanted else ""
+            if self._is_another_models(sample, model):
+                other_author = model or _UNNAMED_MODEL
+                sample = without_logged_facts(sample)
         record = UsableRecord(
             sample=sample,
             line=json_line(sample),
@@ -151,12 +151,13 @@ class RecordChecker:
         shape = dialogue_shape(self._chat, sample)
         return record._replace(conversation_id=conversation_id(sample), shape=shape)
 
-    def _is_target(self, model: str) -> bool:
-        """Return whether a name is data.served_model, or spells the target or else its adapter."""
+    def _is_another_models(self, sample: Sample, model: str) -> bool:
+        """Return whether a logged reply may not count as the target's, given its model's name."""
+        is_from_log = sample.served and (model or not sample.tokens)
+        if not (self._mix_models and is_from_log) or model == self._settings.data.served_model:
+            return False
         target = self._settings.target
-        if model == self._settings.data.served_model:
-            return True
-        return names_same_model(model, target.adapter or target.model)
+        return not names_same_model(model, target.adapter or target.model)
 
     def _note_columns(self, row: RecordFields) -> None:
         """Remember a row's columns, so that a misspelt column in the settings can be reported."""

@@ -76,8 +76,10 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
 
 
 def _depth(chat: ChatEncoder, sample: Sample) -> int:
-    """Return a number that grows with each turn of a conversation."""
-    return len(sample.messages) or turn_number(chat, sample)
+    """Return which reply of its conversation a record's last one is, from 1."""
+    if not sample.messages:
+        return turn_number(chat, sample)
+    return 1 + sum(message["role"] == "assistant" for message in sample.messages[:-1])
 
 
 def _conversations(
