@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from asyncdflash.data.excerpts import RowLayout
 from asyncdflash.data.packing import PackedRows, pack_into_rows
-from asyncdflash.data.store.tokens import SampleStore, StoreWriter, Tokens, memory_map
+from asyncdflash.data.store.tokens import SampleStore, StoreWriter, memory_map
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.train.replay_buffer import ReplayBuffer
 
 quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)
