@@ -29,16 +29,15 @@ from aiohttp import web
 from pushing import free_port
 from vllm_servers import open_session
 
-# Any target has this many tokens.
-VOCABULARY = 64
-PROMPT_TOKENS = 32
+WORDS = [f" w{number}" for number in range(64)]
+PROMPT_WORDS = 32
 REPLY_CHUNKS = 60
 TURNS = 3
 _STAMP = re.compile(rb'"created":([\d.]+)')
 
 
 def serve_stand_in(port: int, seconds_per_chunk: float) -> None:
-    """Stream random tokens in the form of vLLM's completions, with `created` as the stamp."""
+    """Stream random words in the form of vLLM's completions, with `created` as the stamp."""
 
     async def complete(request: web.Request) -> web.StreamResponse:
         with_ids = (await request.json()).get("return_token_ids")
@@ -47,9 +46,10 @@ def serve_stand_in(port: int, seconds_per_chunk: float) -> None:
         for number in range(1, REPLY_CHUNKS + 1):
             choice = {
                 "index": 0,
-                "text": " a",
+                "text": random.choice(WORDS),
                 "finish_reason": "length" if number == REPLY_CHUNKS else None,
-                "token_ids": [random.randrange(VOCABULARY)] if with_ids else None,
+                # It has no tokenizer. An empty list gives the proxy as much to hide as a full one.
+                "token_ids": [] if with_ids else None,
             }
             chunk = json.dumps({"created": time.monotonic(), "choices": [choice]}, separators=",:")
             await response.write(f"data: {chunk}\n\n".encode())
@@ -73,7 +73,7 @@ async def load(url: str, streams: int, seconds: float, delays: dict[str, list[fl
     async def client(session: aiohttp.ClientSession) -> None:
         await asyncio.sleep(random.random())  # So that the clients are not in step.
         while (sent := time.monotonic()) < end:
-            prompt = random.choices(range(VOCABULARY), k=PROMPT_TOKENS)
+            prompt = "".join(random.choices(WORDS, k=PROMPT_WORDS))
             request = {"prompt": prompt, "stream": True}
             async with session.post("/v1/completions", json=request) as response:
                 async for line in response.content:

@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 from contextlib import asynccontextmanager
+from itertools import islice
 
 import anyio
 import numpy as np
@@ -30,6 +31,7 @@ from tests import tiny
 from tests.families import save_variant
 from tests.quantised import save_quantised
 from tests.refusals import failed, refused
+from tests.simulated_gpus import races, simulate, trace
 
 pytestmark = pytest.mark.anyio
 
@@ -212,6 +214,26 @@ async def test_in_full_flow_each_step_has_one_target(live, target_folder, tuned,
     assert 0 < old < 190
     assert all(torch.equal(states, hidden_states[0]) for states in hidden_states[:old])
     assert not any(torch.equal(states, hidden_states[0]) for states in hidden_states[old:])
+
+
+async def test_on_several_simulated_gpus_an_update_reaches_every_copy_and_no_streams_race(
+    live, tuned, monkeypatch
+):
+    async def losses(name, target_devices, drafter_devices, split=1):
+        drafter = {"devices": drafter_devices, "layers": 1, "taps": [1, 3], "variant": "dflash"}
+        settings = live(name, drafter=drafter, devices=target_devices, split=split)
+        settings.runtime.graphs = "eager"
+        settings.train.optimizer = "adamw"
+        async with service(settings) as (run, step, _):
+            before = await step(0)
+            await run.update_target(tuned)
+            return [before, await step(1)]
+
+    expected = await losses("cpu", ["cpu"], ["cpu"])
+    simulate(monkeypatch)
+    gpus = [f"cuda:{index}" for index in range(5)]
+    assert await losses("gpus", gpus[:4], gpus[2::2], split=2) == pytest.approx(expected, abs=1e-4)
+    assert list(islice(races(trace), 5)) == []
 
 
 async def test_watching_takes_the_newest_whole_checkpoint_and_so_does_a_restart(
