@@ -42,7 +42,7 @@ def unchunked_reason(spec: TargetSpec, capabilities: Capabilities) -> str | None
 def has_dynamic_rope(spec: TargetSpec) -> bool:
     """Return whether transformers chooses RoPE's frequencies by a forward pass's last position."""
     rope = spec.config_value("rope_parameters", default={})
-    return rope.get("full_attention", rope).get("rope_type") in ("dynamic", "longrope")
+    return (rope.get("full_attention") or rope).get("rope_type") in ("dynamic", "longrope")
 
 
 def target_graphs(target: Target, capabilities: Capabilities, mode: GraphMode) -> Graphs:
