@@ -24,6 +24,7 @@ from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.probe import probe
 from asyncdflash.target.spec import TargetSpec
+from asyncdflash.target.tap_scales import tap_scales
 from asyncdflash.target.weightless import SkipLargeOperations, WeightlessTarget, placeholder
 
 _PROMPT = [1, 2, 3, 4, 5]
@@ -70,8 +71,8 @@ def _run_stages(spec: TargetSpec, config: DrafterConfig) -> None:
     if not loaded.capabilities.packs:
         _decode(PaddedEngine(target, _GREEDY), [Request(_PROMPT, 2), Request(_PROMPT[:2], 2)])
 
-    # Training: the pass that measures the taps' scales, and then a row.
-    target.logits(torch.tensor([_PROMPT]), target.new_cache())
+    # Training.
+    tap_scales(target, config.taps)
     ids_and_positions = torch.tensor([_PROMPT, range(len(_PROMPT))])
     tap_model = TapModel(target, loaded.capabilities, config.taps, flex=False)
     hidden_states = tap_model.hidden_states(ids_and_positions)

@@ -47,6 +47,8 @@ class TapModel:
         self.layers = decoder_layers(self._decoder, target.spec.num_layers)
         if not final:
             del self.layers[taps[-1] + 1 :]
+            # Some families zip the layers with their types, strictly. The config is the copy's own.
+            del (vars(self._decoder.config).get("layer_types") or [])[taps[-1] + 1 :]
             # Some families, such as ZAYA, read the dtype of the final norm's weight.
             norm_weight = getattr(getattr(self._decoder, "norm", None), "weight", None)
             self._decoder.norm = torch.nn.Identity()
