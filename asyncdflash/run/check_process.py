@@ -23,10 +23,10 @@ async def check_in_child(settings: Settings, emit: Emit, dump: Path | None) -> C
                 emit(message)
         except EOFError:
             raise RunError(f"check's process ended with status {await process.wait()}") from None
-    checked: Checked
     checked, error = message
     if error:
         raise error
+    assert isinstance(checked, Checked)
     return checked
 
 

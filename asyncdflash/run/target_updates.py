@@ -179,7 +179,11 @@ class TargetUpdater:
         version = TargetVersion(self._version.number + 1)
         folder = request.weights if isinstance(request.weights, Path) else None
         if folder:
-            version = await job.data.run(TargetVersion.of_folder, version.number, folder)
+            try:
+                version = await job.data.run(TargetVersion.of_folder, version.number, folder)
+            except OSError as error:  # A trainer may delete its older checkpoints at any time.
+                problem = f"cannot read {folder}: {error.strerror}"
+                raise InputError(problem, cause=UpdateFault.INCOMPLETE) from error
         if trainer:
             # The last step reads the embedding and the LM head, and has read the last rows' states.
             await trainer.pipeline.replicas.synchronize()

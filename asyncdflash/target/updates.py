@@ -50,9 +50,12 @@ def check_folder(spec: TargetSpec, folder: Path) -> None:
     if config_json.get("model_type") != ours["model_type"]:
         differing = ["model_type"]
     else:
-        with spec.loading():
+        try:
             # The config class fills in defaults, and renames the keys of older versions.
             theirs = type(spec.config).from_dict(config_json).to_dict()
+        except Exception as error:  # Each family checks its config in its own way.
+            problem = f"the config.json in {folder} is invalid: {error}"
+            raise _refusal(problem, UpdateFault.OTHER_CONFIG) from error
         differing = _differing_keys(ours, theirs)
     if differing:
         raise _refusal(
@@ -76,7 +79,7 @@ def read_folder(target: Target, folder: Path) -> dict[str, Tensor]:
         ).model.state_dict()
     except InputError as error:
         raise _refusal(error.problem, UpdateFault.OTHER_TENSORS) from error
-    except RuntimeError as error:  # This is how transformers refuses a tensor's shape.
+    except Exception as error:  # Whatever transformers makes of bad files, the run goes on.
         raise _refusal(f"cannot load {folder}: {error}", UpdateFault.OTHER_TENSORS) from error
     return tensors
 
@@ -169,8 +172,11 @@ def _differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
             continue
         our_value = ours.get(key)
         their_value = theirs.get(key)
-        is_sub_config = isinstance(our_value, dict) and "model_type" in our_value
-        if is_sub_config and isinstance(their_value, dict):
+        if (
+            isinstance(our_value, dict)
+            and isinstance(their_value, dict)
+            and "model_type" in our_value
+        ):
             differing += [f"{key}.{inner}" for inner in _differing_keys(our_value, their_value)]
         elif our_value != their_value:
             differing.append(key)

@@ -176,6 +176,7 @@ async def test_the_optimizer_is_kept_and_bad_weights_change_nothing(
             damaged("type", lambda x, _: tiny.edit_config(x, model_type="llama")),
             UpdateFault.OTHER_CONFIG,
         ),
+        (damaged("text", lambda x, _: tiny.edit_config(x, head_dim="")), UpdateFault.OTHER_CONFIG),
         (damaged("short", edit_shard(lambda x, k: x | {k: x[k][:3]})), UpdateFault.OTHER_TENSORS),
         (
             damaged("few", edit_shard(lambda x, k: {"other": x.pop(k)} | x)),
