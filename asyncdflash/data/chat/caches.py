@@ -1,7 +1,8 @@
 """Remembering the work done on a conversation's earlier turns, which its later records repeat."""
 
 import json
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import wraps
 from hashlib import blake2b
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +12,8 @@ Value = TypeVar("Value")
 
 # Roughly what Python needs for an entry, beside its value's own data.
 _ENTRY_BYTES = 200
+_TEXT_CACHE_BYTES = 16 << 20
+_MIN_CACHED_CHARACTERS = 256
 
 
 class BoundedCache(Generic[Value]):
@@ -39,6 +42,23 @@ class BoundedCache(Generic[Value]):
             self._newer_bytes = 0
         self._newer[key] = (value, size)
         self._newer_bytes += size + _ENTRY_BYTES
+
+
+def cached_for_long_texts(function: Callable[[str], Value]) -> Callable[[str], Value]:
+    """Remember a function's recent results, each about as large as its text, and never None."""
+    results: BoundedCache[Value] = BoundedCache(_TEXT_CACHE_BYTES)
+
+    @wraps(function)
+    def cached(text: str) -> Value:
+        if len(text) < _MIN_CACHED_CHARACTERS:
+            return function(text)
+        result = results.get(text)
+        if result is None:
+            result = function(text)
+            results.put(text, result, size=2 * len(text))
+        return result
+
+    return cached
 
 
 def chained_hashes(items: Iterable[Any]) -> Iterator[tuple[bytes, int]]:

@@ -6,6 +6,8 @@ must never change.
 
 import re
 
+from asyncdflash.data.chat.caches import cached_for_long_texts
+
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}"
 _DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
@@ -39,6 +41,7 @@ _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
 
+@cached_for_long_texts
 def without_stamps(question: str) -> tuple[str, tuple[str, ...]]:
     """Remove the times, dates and ids from a user's turn, so that its repeats hash alike.
 
@@ -61,6 +64,7 @@ def without_stamps(question: str) -> tuple[str, tuple[str, ...]]:
     return remainder, tuple(subjects)
 
 
+@cached_for_long_texts
 def without_ids(context: str) -> str:
     """Return a system prompt or an earlier turn in lower case, without times, dates or any ids."""
     return _NUMBERED_WORD.sub("", _STAMP.sub("", context.casefold()))

@@ -12,6 +12,7 @@ The last two are known only together with their context.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, islice
 from statistics import median
 from typing import Any, NamedTuple
@@ -87,9 +88,9 @@ class StockTurns:
         self._continuation_counts: dict[int, int] = {}
         # By text key: the text keys of the first few questions that it has followed.
         self._predecessors: dict[int, tuple[int, ...]] = {}
-        # By a frequent question's text key: its first contexts and, once there are enough, the
-        # number of words in which they typically differ.
-        self._sampled_contexts: dict[int, list[Context]] = {}
+        # By a frequent question's text key: how to read its first contexts and, once there are
+        # enough, the number of words in which they typically differ.
+        self._sampled_contexts: dict[int, list[Callable[[], Context]]] = {}
         self._context_distances: dict[int, float] = {}
 
     def count(self, questions: Sequence[Question], context_of: Callable[[int], Context]) -> None:
@@ -102,7 +103,7 @@ class StockTurns:
                 self._answered_contexts[question.context_key] = None
                 self._context_counts[text_key] += 1
                 if text_key not in self._context_distances and self._is_frequent(text_key):
-                    self._sample_context(text_key, context_of(index))
+                    self._sample_context(text_key, partial(context_of, index))
 
     def count_follow_ups(self, questions: Sequence[Question]) -> None:
         """Note which question each of a record's questions follows, to find those like "continue".
@@ -215,16 +216,19 @@ class StockTurns:
         min_distance = 1 if len(self._context_counts) == 1 else _WORDS_OF_ANOTHER_TEXT
         return self._context_distances[text_key] >= min_distance
 
-    def _sample_context(self, text_key: int, context: Context) -> None:
+    def _sample_context(self, text_key: int, read_context: Callable[[], Context]) -> None:
         """Keep one context of a frequent question.
 
         Once there are enough, replace them by the median distance from one to its nearest other.
         That tells whether the question is asked about a different text each time.
+
+        None is read before then: among the first few records every question is frequent, and each
+        turn of a long conversation would read all before it.
         """
-        contexts = self._sampled_contexts.setdefault(text_key, [])
-        contexts.append(context)
-        if len(contexts) == _COMPARED_CONTEXTS:
-            del self._sampled_contexts[text_key]
+        sampled = self._sampled_contexts.setdefault(text_key, [])
+        sampled.append(read_context)
+        if len(sampled) == _COMPARED_CONTEXTS:
+            contexts = [read() for read in self._sampled_contexts.pop(text_key)]
             self._context_distances[text_key] = median(
                 min(_distance(first, other) for other in contexts if other is not first)
                 for first in contexts

@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 
-from asyncdflash.data.store.tree import Tokens as Tokens
+from asyncdflash.data.store.tree import Tokens
 
 # A token is stored as one 32-bit word: its id, with the top bit set if it is trained.
 # A sample's tokens are followed by its `Tokens.branches`, as two words each.
