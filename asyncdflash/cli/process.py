@@ -1,5 +1,6 @@
 """The process around a command: quiet libraries, the event loop, signals, and the exit status."""
 
+import gc
 import io
 import os
 import signal
@@ -61,6 +62,7 @@ def script() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    gc.freeze()  # Collecting torch's objects at exit would take over a second.
     sys.exit(status)
 
 
