@@ -140,7 +140,7 @@ class Scheduler:
         request = max([*self.parked, *reversed(self.running)], key=_by_arrival)
         if request in self.running:
             insort_left(self.waiting, request, key=_by_arrival)
-        self._free_sequence(self.running.pop(request, None) or self.parked.pop(request))
+        self._free_sequence(self.running.pop(request, 0) or self.parked.pop(request))
         self.num_preemptions += 1
 
     def _make_room_for_oldest(self, query_len: int) -> None:
