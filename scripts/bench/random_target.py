@@ -53,6 +53,14 @@ class Workload:
 _QWEN3_8B = Workload(
     layers=36, hidden_size=4096, intermediate_size=12_288, heads=32, sample_length=3072
 )
+_QWEN3_4B = Workload(
+    layers=36,
+    hidden_size=2560,
+    intermediate_size=9728,
+    heads=32,
+    tied_embeddings=True,
+    sample_length=2048,
+)
 _TINY = Workload(
     layers=6,
     hidden_size=64,
@@ -66,15 +74,9 @@ _TINY = Workload(
 )
 WORKLOADS = {
     "large": _QWEN3_8B,
-    # Qwen3-4B
-    "medium": Workload(
-        layers=36,
-        hidden_size=2560,
-        intermediate_size=9728,
-        heads=32,
-        tied_embeddings=True,
-        sample_length=2048,
-    ),
+    "medium": _QWEN3_4B,
+    # A third of its depth, so that the drafter's part of a step is larger.
+    "shallow": replace(_QWEN3_4B, layers=12),
     # Qwen3-0.6B
     "small": Workload(
         layers=28,

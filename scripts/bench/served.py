@@ -2,13 +2,15 @@
 
     python scripts/bench/served.py --target MODEL --drafter.model RUN/drafter \
         --eval.path maths.jsonl,chat.jsonl --eval.limit 160
-    python scripts/bench/served.py --workload dense
-    python scripts/bench/served.py --workload dense --fixed \
+    python scripts/bench/served.py --workload dense --stock
+    python scripts/bench/served.py --workload dense --stock --fixed \
         --change speculative '{"quantization": "fp8"}' 1,16,64
 
 Other flags are those of `asyncdflash eval`, which gives the command and the expected speed-ups.
 A workload has dummy weights and a synthetic acceptance. `vllm` must be on the PATH.
-All servers share the GPU, and are timed in turn. Each of `dense` takes 30 to 35 GB.
+All servers share the GPU, and are timed in turn. Each of `dense` takes 25 to 35 GB.
+"No drafter" is the faster of two servers: with the printed command's CUDA graphs, and with vLLM's
+default ones. `--stock` gives the second fewer loads, or none.
 The last line is JSON:
 
     speedup            by concurrency: the printed command's tokens a second over no drafter's
@@ -16,6 +18,7 @@ The last line is JSON:
     kv_share           its KV cache in tokens over no drafter's, in the same bytes
     prediction_error   the largest relative error of `by_concurrency`
     disagreement       the largest relative difference between the two runs of a cell
+    preemptions        the requests preempted for want of KV cache; a run with any is too slow
 """
 
 import argparse
@@ -24,6 +27,7 @@ import shlex
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -37,9 +41,11 @@ from asyncdflash.serve.runtimes import VLLM
 
 PRINTED = "printed"
 NO_DRAFTER = "no drafter"
+STOCK = "no drafter, default graphs"
 RUNS_PER_CELL = 2
 # KV cache beyond the requests' mean need, so that no request is preempted.
 KV_HEADROOM = 1.4
+SPARE_KV_REQUESTS = 16
 WARM_UP_REPLY_TOKENS = 16
 
 
@@ -55,6 +61,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
     parser.add_argument("--workload", help="one of random_target.py's, in place of a real model")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 16, 64, 128, 256])
+    parser.add_argument(
+        "--stock", type=int, nargs="*", help="the loads for vLLM's default CUDA graphs; default all"
+    )
     parser.add_argument(
         "--fixed",
         nargs="*",
@@ -82,6 +91,10 @@ def contenders_of(subject: Subject, args: argparse.Namespace) -> dict[str, Conte
         NO_DRAFTER: Contender(plain, args.clients),
         PRINTED: Contender(subject.printed, args.clients),
     }
+    stock_loads = args.clients if args.stock is None else args.stock
+    if stock_loads:
+        flag = plain.index("--compilation-config")
+        contenders[STOCK] = Contender(plain[:flag] + plain[flag + 2 :], stock_loads)
     for setting in args.fixed:
         draft_tokens, loads = setting.split(":")
         unscheduled = replace(subject.served, schedule=())
@@ -114,7 +127,7 @@ def start_all(
         command = subject.runnable(contender.command)
         command += ["--api-server-count", str(args.api_server_count)]
         print(f"{name}: {shlex.join(command)}", flush=True)
-        kv_bytes = subject.kv_cache_bytes(KV_HEADROOM * max(contender.loads))
+        kv_bytes = subject.kv_cache_bytes(KV_HEADROOM * max(contender.loads) + SPARE_KV_REQUESTS)
         log = logs / f"server-{index}.log"
         servers[name] = stack.enter_context(started(command, kv_bytes, log))
     for server in servers.values():
@@ -152,14 +165,16 @@ def summary(
     errors = {}
     disagreements = {}
     rates = {}
+    preemptions = 0
     for clients, by_name in runs.items():
         samples = {
             name: [run.tokens_per_second for run in server_runs]
             for name, server_runs in by_name.items()
         }
+        preemptions += sum(run.preemptions for run in chain(*by_name.values()))
         mean = {name: fmean(values) for name, values in samples.items()}
         rates[clients] = {name: round(rate) for name, rate in mean.items()}
-        speedups[clients] = mean[PRINTED] / mean[NO_DRAFTER]
+        speedups[clients] = mean[PRINTED] / max(mean[NO_DRAFTER], mean.get(STOCK, 0))
         shares[clients] = mean[PRINTED] / max(mean.values())
         errors[clients] = subject.expected_speedup(clients) / speedups[clients] - 1
         disagreements[clients] = max(max(values) / min(values) - 1 for values in samples.values())
@@ -173,6 +188,7 @@ def summary(
         "kv_share": round(kv_tokens[PRINTED] / kv_tokens[NO_DRAFTER], 3),
         "prediction_error": round(max(map(abs, errors.values())), 3),
         "disagreement": round(max(disagreements.values()), 3),
+        "preemptions": preemptions,
         "by_concurrency": {
             "share_of_best": rounded(shares),
             "prediction_error": rounded(errors),

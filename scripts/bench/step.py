@@ -48,10 +48,11 @@ from asyncdflash.train.hidden_states import TargetRunner
 HAS_GPU = torch.cuda.is_available()
 STEP_SHAPES = {
     "large": StepShape(samples=4, tokens=WORKLOADS["large"].sample_length, anchors=512),
+    "shallow": StepShape(samples=2, tokens=WORKLOADS["shallow"].sample_length, anchors=336),
     "small": StepShape(samples=1, tokens=WORKLOADS["small"].sample_length, anchors=128),
     "tiny": StepShape(samples=2, tokens=WORKLOADS["tiny"].sample_length, anchors=16),
 }
-TIMED_STEPS = {"large": 6, "small": 60, "tiny": 6}
+TIMED_STEPS = {"large": 6, "shallow": 16, "small": 60, "tiny": 6}
 MIXED_SAMPLES = "mixed.jsonl"
 
 
