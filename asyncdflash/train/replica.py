@@ -10,7 +10,7 @@ from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.drafter.variants import make_drafter
-from asyncdflash.ops import fp8, kernels
+from asyncdflash.ops import fp8
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import StreamEvent
@@ -22,13 +22,10 @@ from asyncdflash.train.metrics import MetricSums
 from asyncdflash.train.plan import Plan
 
 
-def _accumulate_grad(
-    fp32_grad: Tensor, ready: StreamEvent | None, triton: bool, parameter: Tensor
-) -> None:
+def _accumulate_grad(fp32_grad: Tensor, ready: StreamEvent | None, parameter: Tensor) -> None:
     """Add a parameter's new gradient to `fp32_grad`, free it, and record `ready`: a grad hook."""
     assert parameter.grad is not None
-    add_in_place = kernels.add_in_place if triton else Tensor.add_
-    add_in_place(fp32_grad, parameter.grad)
+    fp32_grad.add_(parameter.grad)
     parameter.grad = None
     if ready is not None:
         ready.record()
@@ -111,7 +108,7 @@ class Replica:
         grad_views = self.layout.views(self.grads)
         for name, parameter in drafter.named_parameters():
             ready = self.grad_ready.get(name)
-            hook = partial(_accumulate_grad, grad_views[name], ready, self.graphs.triton)
+            hook = partial(_accumulate_grad, grad_views[name], ready)
             parameter.register_post_accumulate_grad_hook(hook)
         for layer in drafter.layers:
             layer.forward = self.graphs.compile(layer.forward)
