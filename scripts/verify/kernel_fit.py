@@ -38,6 +38,7 @@ from asyncdflash.ops.triton import (
     copies,
     grouped_matmul,
     paged_attention,
+    prefill_attention,
     recurrence,
     symmetric_matmul,
     topk,
@@ -55,10 +56,13 @@ ARCHITECTURES = {
     "sm80": Architecture(80, 166_912),  # A100
     "sm86": Architecture(86, 101_376),  # A10G, RTX 3090
     "sm89": Architecture(89, 101_376),  # L4, L40S, RTX 4090
+    "sm90": Architecture(90, 232_448),  # H100, H200
     "sm100": Architecture(100, 232_448),  # B200
     "sm120": Architecture(120, 101_376),  # RTX 5090, RTX PRO 6000
 }
 FIRST_WITH_FP8 = 89
+# The GPU tests run on Hopper, so only prefill is compiled for it: no other GPU takes its kernel.
+HOPPER = 90
 FP8 = torch.float8_e4m3fn
 CUDA = torch.device("cuda:0")
 ROW_LENGTH = 2048
@@ -205,6 +209,18 @@ def decoding_attention(key_dim: int, value_dim: int) -> None:
         paged_attention.attend(query, *caches, block_table, span, span, 1.0, None, None)
 
 
+def prefill(head_dim: int) -> None:
+    """Attention for a chunk of a long sample: by the prefill kernel if it suits, or else paged."""
+    query = empty(ROW_LENGTH, 16, head_dim)
+    cache = empty(4, 64, 64, head_dim)
+    if prefill_attention.supports(query, cache):
+        prefill_attention.attend(query, cache.flatten(1, 2), cache.flatten(1, 2), 0, 1.0)
+    else:
+        span = empty(1, ROW_LENGTH, dtype=torch.long)
+        block_table = empty(1, 64, dtype=torch.long)
+        paged_attention.attend(query, cache, cache, block_table, span, span, 1.0, None, None)
+
+
 def experts(dtype: torch.dtype, transposed: bool = False) -> None:
     """The grouped matmul of Qwen3-30B-A3B's experts, with each tile, with and without SwiGLU."""
     num_experts, out_features, in_features = 128, 1536, 2048
@@ -236,13 +252,12 @@ def linear_attention() -> None:
 
 
 def training() -> None:
-    """The drafter's convolution, the top candidates, the sum of gradients and Muon's matmul."""
+    """The drafter's convolution, the top candidates and Muon's matmul."""
     tensors = [empty(512, 4096), empty(2, 4096), empty(512, 2, 256), empty(512, 4096)]
     convolution.backward(tensors, [tensors[0], empty(32, 2, 4096), tensors[2]], 16)
     for length in (1024, 4096):
         values = empty(512, length, dtype=torch.float32)
         topk.topk(values, empty(512, 16, dtype=torch.float32), empty(512, 16, dtype=torch.long))
-    copies.add_in_place(empty(4096, 4096, dtype=torch.float32), empty(4096, 4096))
     square = empty(2, 1024, 1024)
     for left, beta in ((square, 0), (square.mT, 0), (square, 0.5)):
         symmetric_matmul.symmetric_matmul(left, left, square, 0.5, beta)
@@ -256,7 +271,11 @@ def fp8_training() -> None:
 
 def list_cases(architecture: Architecture) -> dict[str, Callable[[], None]]:
     """Return, by a description, each function that launches kernels on such a GPU."""
-    cases: dict[str, Callable[[], None]] = {}
+    cases: dict[str, Callable[[], None]] = {
+        f"prefill attention, {dim}": partial(prefill, dim) for dim in (64, 128, 256)
+    }
+    if architecture.capability == HOPPER:
+        return cases
     for dim in DRAFTER_HEADS:
         cases[f"drafter attention, {dim}"] = partial(flex_attention, dim, dim, True, None)
     for dims in TARGET_HEADS:

@@ -67,6 +67,7 @@ def state_errors(folder, precision):
     sample = random_tree(1, segments=5, scale=2, system_prompt=SYSTEM_PROMPT)
     rng = np.random.default_rng(0)
     excerpted = make_excerpt_rows(sample, LAYOUT, 16, rng, len(SYSTEM_PROMPT)).excerpted
+    runner.prefill.tokens_read = 0  # The warm-up has read some.
     rows = list(runner.rows_of(excerpted, LAYOUT.length))
     tokens_read = runner.prefill.tokens_read
     with_cached_prompt = list(runner.rows_of(excerpted, LAYOUT.length))
