@@ -103,9 +103,9 @@ def transposed(matrix: Tensor, row_scales: Tensor | None = None) -> Tensor:
     result: Tensor = _empty_transposed(matrix)
     if not matrix.is_cuda:
         return result.copy_((matrix.float() * (1 if row_scales is None else row_scales)).T)
-    from asyncdflash.ops.triton import copies
+    from asyncdflash.ops.triton import transpose
 
-    copies.transpose(matrix, row_scales, result)
+    transpose.transpose(matrix, row_scales, result)
     return result
 
 
@@ -154,13 +154,6 @@ def _empty_topk_outputs(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Allocate the top values and indices [..., k] for `values` [..., n]."""
     top_values = values.new_empty(*values.shape[:-1], k)
     return top_values, torch.empty_like(top_values, dtype=torch.long)
-
-
-def add_in_place(accumulator: Tensor, addend: Tensor) -> None:
-    """Do `accumulator += addend` on a GPU, for one shape. PyTorch is slow if the dtypes differ."""
-    from asyncdflash.ops.triton import copies
-
-    copies.add_in_place(accumulator, addend.contiguous())
 
 
 def matmul_symmetric(left: Tensor, right: Tensor, times: float = 1, plus: float = 0) -> Tensor:

@@ -23,7 +23,6 @@ PATCHES = {
     "span_attention": patch.object(attention, "_suits_span_kernel", lambda *_: False),
     "topk": patch.object(logits, "_MAX_TRITON_K", 0),
     "convolution": patch.object(convolution, "_ConvolveWithFusedBackward", _ConvolveWithAutograd),
-    "add_in_place": patch.object(kernels, "add_in_place", Tensor.add_),
     "transposed": patch.object(fp8, "transposed", _transposed_in_pytorch),
     "symmetric_matmul": patch.object(kernels, "matmul_symmetric", optimizer._matmul_transposed),
 }

@@ -35,13 +35,13 @@ from asyncdflash.ops.attention import attend, make_mask
 from asyncdflash.ops.recurrence import Recurrence
 from asyncdflash.ops.triton import (
     convolution,
-    copies,
     grouped_matmul,
     paged_attention,
     prefill_attention,
     recurrence,
     symmetric_matmul,
     topk,
+    transpose,
 )
 
 
@@ -266,7 +266,7 @@ def training() -> None:
 def fp8_training() -> None:
     matrix = empty(4096, 4096, dtype=FP8)
     for row_scales in (None, empty(4096, 1, dtype=torch.float32)):
-        copies.transpose(matrix, row_scales, matrix)
+        transpose.transpose(matrix, row_scales, matrix)
 
 
 def list_cases(architecture: Architecture) -> dict[str, Callable[[], None]]:

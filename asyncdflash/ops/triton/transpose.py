@@ -1,28 +1,20 @@
-"""Triton kernels that do little but move memory. Their tensors are contiguous."""
+"""A Triton kernel that transposes a contiguous matrix, and can scale its rows."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_TRANSPOSE_BLOCK_SIZE = 128
-_ADD_BLOCK_SIZE = 4096
+_BLOCK_SIZE = 128
 
 
 def transpose(matrix: Tensor, row_scales: Tensor | None, result: Tensor) -> None:
     """Write `(matrix * row_scales).T` to `result`, for [rows, columns] and scales [rows, 1]."""
     num_rows, num_columns = matrix.shape
-    block_size = _TRANSPOSE_BLOCK_SIZE
+    block_size = _BLOCK_SIZE
     grid = (triton.cdiv(num_rows, block_size), triton.cdiv(num_columns, block_size))
     _transpose_kernel[grid](
         matrix, row_scales, result, num_rows, num_columns, BLOCK_SIZE=block_size, num_warps=8
     )
-
-
-def add_in_place(accumulator: Tensor, addend: Tensor) -> None:
-    """Launch `accumulator += addend`, for tensors of one shape whose dtypes may differ."""
-    num_elements = addend.numel()
-    grid = (triton.cdiv(num_elements, _ADD_BLOCK_SIZE),)
-    _add_kernel[grid](accumulator, addend, num_elements, BLOCK_SIZE=_ADD_BLOCK_SIZE, num_warps=8)
 
 
 @triton.jit
@@ -43,19 +35,3 @@ def _transpose_kernel(
         scaled = tile.to(tl.float32) * tl.load(row_scales_ptr + rows, mask=rows < num_rows)
         tile = scaled.to(tile.dtype)
     tl.store(result_ptr + columns * num_rows + rows, tile, mask=mask)
-
-
-@triton.jit
-def _add_kernel(
-    accumulator_ptr,  # [num_elements]
-    addend_ptr,  # [num_elements]
-    num_elements,
-    BLOCK_SIZE: tl.constexpr,
-):
-    """Add one block of the addend to the accumulator, in place."""
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    accumulator_ptrs = accumulator_ptr + offsets
-    mask = offsets < num_elements
-    accumulator = tl.load(accumulator_ptrs, mask=mask)
-    addend = tl.load(addend_ptr + offsets, mask=mask)
-    tl.store(accumulator_ptrs, accumulator + addend, mask=mask)
