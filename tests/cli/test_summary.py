@@ -25,6 +25,13 @@ def test_check_marks_the_trained_text_without_colour():
     assert "target weights  15.26" in text
 
 
+def test_check_shows_a_long_sample_by_the_ends_of_its_parts():
+    example = ((f"First {'word ' * 9000}question?", False), (f"Well {'word ' * 9000}end.", True))
+    text = shown(render_check(replace(CHECKED, example=example)))
+    assert "First word" in text and "question?⟦Well" in text and "end.⟧" in text
+    assert text.count("word") < 400
+
+
 def rows_of(result):
     return [line.split() for line in shown(result).splitlines()]
 

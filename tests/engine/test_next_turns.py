@@ -8,11 +8,17 @@ from hypothesis import strategies as st
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.scheduler import Scheduler
 from asyncdflash.eval.measure import Measurement
+from asyncdflash.runtime.executor import start_executor
 from tests import tiny
 from tests.decoding import make_engine, smallest_cache
 from tests.families import save_family
 
+pytestmark = pytest.mark.anyio
 TURNS = 4
+
+
+def on_gpu(*values):
+    return pytest.param("cuda:0", *values, marks=pytest.mark.gpu)
 
 
 def words(count, seed):
@@ -54,41 +60,39 @@ def short_snapshots(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma4", "qwen3.5"])
-@pytest.mark.parametrize("looks_ahead", [False, True])
-def test_each_token_is_prefilled_once(family, looks_ahead, tmp_path):
-    target = tiny.load_target(save_family(family, tmp_path))
-    for keeps_replies in (True, False):
-        engine = make_engine(target, sequences=2, length=200)
-        engine._async_scheduling = looks_ahead  # As on a GPU.
-        requests, prefilled = converse(engine, 2, keeps_replies)
-        assert_greedy(target, requests)
-        assert prefilled <= 41 + 42 + 2 * (TURNS - 1) * (23 + 2)
+@pytest.mark.parametrize(("device", "looks_ahead"), [("cpu", False), ("cpu", True), on_gpu(True)])
+async def test_each_token_is_prefilled_once(family, device, looks_ahead, tmp_path):
+    def check():
+        target = tiny.load_target(save_family(family, tmp_path), device)
+        for keeps_replies in (True, False):
+            engine = make_engine(target, sequences=2, length=200)
+            engine._async_scheduling = looks_ahead  # As on a GPU.
+            requests, prefilled = converse(engine, 2, keeps_replies)
+            assert_greedy(target, requests)
+            assert prefilled <= 41 + 42 + 2 * (TURNS - 1) * (23 + 2)
 
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3", "gemma4", "qwen3.5"])
-def test_the_kernels_go_on_from_any_position(family, tmp_path):
-    target = tiny.load_target(save_family(family, tmp_path), device="cuda")
-    for keeps_replies in (True, False):
-        engine = make_engine(target, sequences=2, length=400, mode="manual")
-        requests, prefilled = converse(engine, 2, keeps_replies)
-        assert_greedy(target, requests)
-        assert prefilled <= 41 + 42 + 2 * (TURNS - 1) * (23 + 2)
+    # A CUDA graph cannot be captured on the default stream, and an executor has its own.
+    async with start_executor("target", device) as executor:
+        await executor.run(check)
 
 
 @pytest.mark.parametrize(
-    ("family", "variant", "device"),
+    ("device", "family", "variant"),
     [
-        ("qwen3", "dflash2", "cpu"),
-        ("gemma4", "dspark", "cpu"),
-        ("qwen3.5", "lilicorr", "cpu"),
-        ("lfm2", "dflash", "cpu"),
-        pytest.param("qwen3", "dflash2", "cuda", marks=pytest.mark.gpu),
-        pytest.param("qwen3.5", "dflash", "cuda", marks=pytest.mark.gpu),
+        ("cpu", "qwen3", "dflash2"),
+        ("cpu", "gemma4", "dspark"),
+        ("cpu", "qwen3.5", "lilicorr"),
+        ("cpu", "lfm2", "dflash"),
+        on_gpu("qwen3", "dflash2"),
+        on_gpu("qwen3.5", "dflash"),
     ],
 )
-@torch.no_grad()
-def test_later_turns_are_drafted_as_if_each_stood_alone(family, variant, device, tmp_path):
+async def test_later_turns_are_drafted_as_if_each_stood_alone(device, family, variant, tmp_path):
+    async with start_executor("target", device) as executor:
+        await executor.run(compare_drafts, device, family, variant, tmp_path)
+
+
+def compare_drafts(device, family, variant, tmp_path):
     target = tiny.load_target(save_family(family, tmp_path), device)
     drafter, _ = tiny.random_drafter(target, variant=variant, sliding_window=16)
     prompts = [words(190, 0)[:length] for length in (45, 101, 190)]
