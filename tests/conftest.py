@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -25,6 +26,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "rehearsed: its jobs begin with the rehearsal")
     # The models are tiny, and threads that wait for one another only slow them down.
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_fsync():
+    """Do not wait for the disk. Only a power cut could tell the difference."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(autouse=True)
