@@ -19,6 +19,7 @@ from asyncdflash.data.chat.limits import short_limits
 from asyncdflash.data.chat.prompt import EvalPrompt, first_prompt, trained_indexes
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.io.listing import list_files
+from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store import preparation
 from asyncdflash.data.store.journal import Journal, provenance
@@ -50,7 +51,8 @@ class Corpus:
         census: Counts of what the data holds.
         awaits_prompts: Whether the target has yet to write data.self_prompts. Once it has,
             `refresh` takes them in, and only then is the held-out split final.
-        longest_prompt: The tokens of the longest prompt that the target has to answer.
+        longest_prompt: The tokens of the longest prompt that the target has to answer, outliers
+            aside. Those get no reply unless the limit on a sample has room for them anyway.
         eval_limit: The value of eval.limit when the held-out prompts were chosen.
         history: What the drafter will have trained on and held out, after training on this data.
         data_changed: Whether data.path no longer gives the records that the run began with.
@@ -79,7 +81,9 @@ class Corpus:
         self.census = manifest.census
         # The id in replies.jsonl of each conversation that is to be regenerated.
         self.pending_ids = self._index.pending
-        self.longest_prompt = int(self._index.pending_shapes[:, 2].max(initial=0))
+        prompt_lengths = self._index.pending_shapes[:, 2]
+        regular = longest_regular(self._settings, np.append(self._index.kept[:, 4], prompt_lengths))
+        self.longest_prompt = int(prompt_lengths[prompt_lengths <= regular].max(initial=0))
         self._has_trees = manifest.has_trees
         self.awaits_prompts = manifest.awaits_prompts
         self.eval_limit = manifest.eval_limit
@@ -141,10 +145,14 @@ class Corpus:
 
         Both are as if every reply that is yet to be written had `max_new_tokens` or, with None, the
         default limit with which regeneration begins. The length leaves long prompts out of account.
+        It is that of a path, and both leave outliers out.
         """
         usual_length = short_limits(self._settings, self.chat.max_length).sample
         limits = short_limits(self._settings, self.chat.max_length, self.longest_prompt)
-        kept_lengths, prompt_lengths, turn_counts = self.known_lengths()
+        _, prompt_lengths, turn_counts = self.known_lengths()
+        kept = self.kept_samples()
+        regular = longest_regular(self._settings, np.append(kept.depths, prompt_lengths))
+        is_outlier = kept.depths > regular
         fits = prompt_lengths < limits.sample
         prompt_lengths = prompt_lengths[fits]
         turn_counts = turn_counts[fits]
@@ -154,11 +162,13 @@ class Corpus:
 
         trained_tokens = self.census.trained_tokens + reply_tokens.sum()
         all_tokens = self.census.tokens + new_lengths.sum()
+        trained_tokens -= sum(kept[int(index)].mask.sum() for index in np.flatnonzero(is_outlier))
+        all_tokens -= kept.lengths[is_outlier].sum()
         trained_share = float(trained_tokens / max(all_tokens, 1))
         # The lengths of unwritten self-prompts, and of later turns' questions, are not known.
         if self.awaits_prompts or (turn_counts > 1).any():
             return usual_length, trained_share
-        longest = max(new_lengths.max(initial=0), kept_lengths.max(initial=0))
+        longest = max(new_lengths.max(initial=0), kept.depths[~is_outlier].max(initial=0))
         return min(int(longest), usual_length), trained_share
 
     def example(self) -> tuple[tuple[str, bool], ...]:
