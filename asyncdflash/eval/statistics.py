@@ -5,7 +5,7 @@ bonus token. The acceptance length is the mean gain.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from asyncdflash.events import Acceptance, PromptResult
 Group = TypeVar("Group", str, int)
 
 _BOOTSTRAP_RESAMPLES = 2000
+_RESAMPLES_AT_ONCE = 100
 _INTERVAL_QUANTILES = [0.025, 0.975]
 # The first range of context lengths is 0 to 127. Each later one ends at the next power of two.
 _FIRST_CONTEXT_BUCKET = 128
@@ -33,8 +34,8 @@ def estimate(gains_by_conversation: Sequence[Sequence[int]]) -> Acceptance:
     tokens, passes = totals.sum(0).tolist()
     low = high = None
     if len(totals) > 1:
-        lengths = [drawn[0] / drawn[1] for drawn in _bootstrap_sums(totals)]
-        low, high = np.quantile(lengths, _INTERVAL_QUANTILES).tolist()
+        drawn_tokens, drawn_passes = _bootstrap_sums(totals).T
+        low, high = np.quantile(drawn_tokens / drawn_passes, _INTERVAL_QUANTILES).tolist()
     return Acceptance(length=tokens / passes if passes else 1.0, low=low, high=high, passes=passes)
 
 
@@ -55,10 +56,8 @@ def difference(ours: Decoded, theirs: Decoded) -> tuple[float, float | None, flo
     totals = totals[both_drafted]
     if len(totals) < 2:
         return gap, None, None
-    gaps = [
-        our_tokens / our_passes - their_tokens / their_passes
-        for our_tokens, our_passes, their_tokens, their_passes in _bootstrap_sums(totals)
-    ]
+    our_tokens, our_passes, their_tokens, their_passes = _bootstrap_sums(totals).T
+    gaps = our_tokens / our_passes - their_tokens / their_passes
     low, high = np.quantile(gaps, _INTERVAL_QUANTILES).tolist()
     return gap, low, high
 
@@ -168,11 +167,14 @@ def conversation_totals(drafted: Decoded) -> np.ndarray:
     return np.array([(sum(gains), len(gains)) for gains in drafted.gains_by_conversation])
 
 
-def _bootstrap_sums(totals: np.ndarray) -> Iterator[np.ndarray]:
-    """Resample the rows of `totals` [conversations, columns] many times, and yield the sums."""
+def _bootstrap_sums(totals: np.ndarray) -> np.ndarray:
+    """Resample the rows of `totals` [conversations, columns], and sum: [resamples, columns]."""
     generator = np.random.default_rng(0)
-    for _ in range(_BOOTSTRAP_RESAMPLES):
-        yield generator.choice(totals, len(totals)).sum(0)
+    size = (_RESAMPLES_AT_ONCE, len(totals))
+    rounds = range(_BOOTSTRAP_RESAMPLES // _RESAMPLES_AT_ONCE)
+    return np.concatenate(
+        [totals[generator.integers(len(totals), size=size)].sum(1) for _ in rounds]
+    )
 
 
 def _estimate_by_reply(drafted: Decoded, groups: Sequence[Group]) -> dict[Group, Acceptance]:

@@ -26,7 +26,7 @@ from asyncdflash.data.store.records_file import StoredRecords, read_samples
 from asyncdflash.data.store.tokens import SampleStore, StoreWriter, memory_map
 from asyncdflash.data.store.tree import Tokens
 from tests.data import kit
-from tests.data.traffic import agent_log, as_pairs, log_of, logged, system
+from tests.data.traffic import agent_log, as_pairs, log_of, logged, sides, system
 from tests.refusals import refused
 
 
@@ -280,3 +280,62 @@ def test_the_model_that_answered_counts_and_an_unknown_name_is_refused(tmp_path)
         assert (census.samples, census.to_regenerate) == counts
     with refused("data.served_model", DataFault.UNKNOWN_MODEL, ["fallback (4)", "tiny (3)"]):
         prepared(tmp_path, records, data={"served_model": "tinny"})
+
+
+def unanswered(records):
+    return [{"request": record["request"]} for record in records]
+
+
+def unrebuildable(records):
+    for record in records:
+        record["response"]["usage"] = {"completion_tokens": 900}
+        yield record
+
+
+@pytest.mark.parametrize(
+    ("records", "data", "counts"),
+    [
+        ([*unanswered(served_by("tiny", range(5))), *served_by("gpt", range(5, 9))], {}, (0, 9)),
+        ([*served_by("tiny", range(5), "gpt")], {"served_model": "tiny"}, (0, 5)),
+        ([*served_by(None, range(5)), *served_by("gpt", range(5, 9))], {}, (0, 9)),
+        ([*served_by("tiny", range(5)), *unrebuildable(served_by("o3", range(5, 9)))], {}, (5, 4)),
+        ([*served_by("org/tiny", range(5), "tiny")], {}, (5, 0)),
+        (
+            [*served_by("prod", range(5), "ft"), *served_by("prod", [5], "gpt")],
+            {"served_model": "ft"},
+            (5, 0),
+        ),
+    ],
+)
+def test_any_sign_of_a_second_model_counts(records, data, counts, tmp_path):
+    census = prepared(tmp_path, records, data=data).census
+    assert (census.samples, census.to_regenerate, census.skipped) == (*counts, ())
+
+
+@pytest.mark.parametrize(("name", "is_told"), [("gpt", True), ("org/tiny", False)])
+def test_a_sole_name_is_told_unless_it_spells_the_target(name, is_told, tmp_path):
+    notices = prepared(tmp_path, [*served_by(name, range(3))]).notices
+    assert [name in notice for notice in notices] == [True] * is_told
+
+
+def test_eval_path_keeps_all_its_questions_from_training_whatever_its_model(tmp_path):
+    asked = {"messages": kit.talk("Q1?", "Yes.", "Q2?"), "model": "vicuna"}
+    held = {"path": [kit.write(tmp_path / "eval.jsonl", [asked])]}
+    records, data = [*served_by("prod", range(4))], {"served_model": "prod"}
+    corpus = prepared(tmp_path, records, holds_out=True, data=data, eval=held)
+    assert sides(corpus) == ({1, 2}, {0, 3})
+
+
+@pytest.mark.parametrize("template", ["chatml", "qwen3"])
+def test_a_conversation_that_is_there_twice_is_trained_twice(template, tmp_path):
+    template = kit.CHATML if template == "chatml" else kit.stock(template)
+    records = as_pairs(agent_log(0, 3, calls=False))[-1:]
+    once, twice = (
+        turns(
+            prepared(tmp_path, n * records, template=template, data={"replies": "keep"}).samples(
+                None
+            )
+        )
+        for n in (1, 2)
+    )
+    assert twice == once + once

@@ -9,7 +9,7 @@ from asyncdflash.data.split.questions import opening_key
 from asyncdflash.data.store.earlier_runs import run_history
 from asyncdflash.storage.run_dir import RunDir
 from tests.data import kit
-from tests.data.traffic import KINDS, agent_log, marks, timestamped
+from tests.data.traffic import KINDS, agent_log, log_of, marks, timestamped
 
 
 def sample_of(record):
@@ -82,3 +82,9 @@ def test_held_out_turns_are_from_all_depths(calls, tmp_path):
     prompts, _ = feed(tmp_path, records, 0.7)
     assert {x.turn for x in prompts} == {1, 2, 3, 4}
     assert run_history(tmp_path / "run").count_trained(prompts) == 0
+
+
+def test_no_later_turn_is_measured_that_nearly_fills_the_limit(tmp_path):
+    records = [x for n in range(40) for x in log_of(f"Q{n}?", f"{n} {'ab ' * 600}")]
+    prompts, _ = feed(tmp_path, records, 0.7)
+    assert {x.turn for x in prompts} == {1}

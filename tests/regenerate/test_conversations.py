@@ -125,3 +125,24 @@ async def test_a_run_on_requests_reuses_the_cache_and_measures_later_turns(
     assert (result.conversations, [x.turn for x in result.by_prompt]) == (2, [1, 2, 3, 4] * 2)
     assert list(result.acceptance_by_turn) == ["1", "2-3", "4-7"]
     assert "8 prompts of 2 conversations" in result.report.read_text()
+
+
+@pytest.mark.parametrize("change", ["time", "time and calls", "window"])
+async def test_a_history_that_changes_with_each_request_is_not_repeated(change, tmp_path):
+    records = []
+    for turn, record in enumerate(agent_log(0, 10, calls="calls" in change)):
+        first, *messages = record["request"]["messages"]
+        if change == "window":
+            messages = messages[-7:]
+        else:
+            first = first | {"content": f"It is 10:00:{turn:02}. {first['content']}"}
+        records.append({"messages": [first, *messages]})
+    _, store, _ = await run(job(tmp_path, records), Scribe(), context=CONTEXT)
+    assert 10 <= turns(store).total() <= 19
+
+
+async def test_a_conversation_has_room_for_replies_far_longer_than_its_own(tmp_path):
+    records = [{"messages": talk(*(f"{n}?" for n in range(59)))}]
+    scribe = Scribe(form="{} " + " ".join(map(str, range(220))))
+    report, store, _ = await run(job(tmp_path, records), scribe, context=CONTEXT)
+    assert (report.cut, turns(store).total()) == (0, 30) and store.depths[0] > 20_000

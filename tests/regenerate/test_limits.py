@@ -78,14 +78,14 @@ async def test_a_limit_that_is_set_holds(tmp_path, reply):
     assert (report.cut, lengths, notices) == (1, [reply, 9, 9], [])
 
 
-@pytest.mark.parametrize("others", [3, 60])
-async def test_a_sample_has_room_for_the_longest_prompt_however_rare(tmp_path, others):
+@pytest.mark.parametrize(("others", "cut", "first"), [(3, 0, [9, 2 * 9]), (60, 2, [9])])
+async def test_a_sample_has_room_for_long_prompts_but_not_outliers(tmp_path, others, cut, first):
     long = "a b " * 2000 + "Question 0?"
     records = [long, {"messages": talk("Question 1?", "Old", long)}]
     records += [f"Question {2 + i}?" for i in range(others)]
     settings = job(tmp_path, write(tmp_path / "a.jsonl", records), generate={"max_new_tokens": 20})
     report, lengths, notices = await written(settings, Thinker({}))
-    assert (report.cut, lengths, notices) == (0, [9, 2 * 9] + [9] * others, [])
+    assert (report.cut, lengths, notices) == (cut, first + [9] * others, [])
 
 
 def test_a_resumed_run_keeps_the_longest_sample_that_it_began_with(tmp_path):

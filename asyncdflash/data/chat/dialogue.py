@@ -226,6 +226,8 @@ class DialogueShape(NamedTuple):
     turn_count: int = 0
     # The tokens of its last prompt, after the recorded replies.
     longest_prompt: int = 0
+    # How many replies in that prompt the target will replace, perhaps by longer ones.
+    replaced_count: int = 0
 
 
 def dialogue_shape(chat: ChatEncoder, sample: Sample, side_count: int = 0) -> DialogueShape:
@@ -237,7 +239,8 @@ def dialogue_shape(chat: ChatEncoder, sample: Sample, side_count: int = 0) -> Di
     first_length = len(first_prompt(chat, sample))
     messages = sample.messages
     if not messages:
-        return DialogueShape(first_length, 1 + len(sample.text[2::2]), first_length)
+        later_count = len(sample.text[2::2])
+        return DialogueShape(first_length, 1 + later_count, first_length, later_count)
     indexes = trained_indexes(sample)
     if not indexes:
         raise UnusableRecord(ChatCause.NO_REPLY)
@@ -255,7 +258,8 @@ def dialogue_shape(chat: ChatEncoder, sample: Sample, side_count: int = 0) -> Di
     sizes = [len(message["content"]) + 1 for message in messages[:last]]
     context_share = 1 - sum(sizes[index] for index in earlier) / sum(sizes)
     context_tokens = max(first_length, round(context_share * longest_prompt))
-    return DialogueShape(context_tokens, len(indexes) + side_count, longest_prompt)
+    replaced_count = sum(not has_tool_result(messages, index) for index in earlier)
+    return DialogueShape(context_tokens, len(indexes) + side_count, longest_prompt, replaced_count)
 
 
 def _steps(sample: Sample, side_replies: Counter[int]) -> Iterator[_Step]:

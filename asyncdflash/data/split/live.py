@@ -162,7 +162,9 @@ class StreamSplit:
         if hash_text(str(turn), key) < hash_text(str(current.turn), key):
             with suppress(UnusableRecord):  # A late turn may be past the length limit.
                 prompt = held_out_prompt(self._chat, sample, record, current.source)
-                self.prompts[key] = prompt._replace(keys=current.keys)
+                # The limit on a sample is what training's cache holds, and less is free beside it.
+                if 2 * len(prompt.ids) <= self._chat.max_length:
+                    self.prompts[key] = prompt._replace(keys=current.keys)
 
 
 class _KeyLog:

@@ -16,15 +16,15 @@ from asyncdflash.data.formats.columns import LOGGED_REQUEST, RecordFields
 from asyncdflash.data.formats.grouping import configured_columns
 from asyncdflash.data.formats.messages import has_tool_result, is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.formats.served_names import served_names
+from asyncdflash.data.formats.served_names import ServedNames, served_names
 from asyncdflash.data.formats.shapes import has_chat_turns, to_sample
 from asyncdflash.data.store.journal import provenance
+from asyncdflash.data.store.notices import spells_target
 from asyncdflash.data.store.records_file import json_line
 from asyncdflash.data.store.replies_as_data import is_replies_line, sample_of_line
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.errors import UnusableRecord
-from asyncdflash.target.model_names import names_same_model
 
 # The most causes, keys, columns or places that are remembered, to bound the memory for odd data.
 MAX_NAMES = 200
@@ -46,8 +46,8 @@ class UsableRecord(NamedTuple):
     # The model that wrote its replies, if that is known not to be the target.
     other_author: str
 
-    # The name of the model that answered it, if it is from a log that says.
-    model: str = ""
+    # The model names in it, if it is from a log.
+    names: ServedNames = ServedNames()
 
     # If its replies are kept: their tokens, and whether the length limit cut any.
     tree: Tokens | None = None
@@ -69,6 +69,8 @@ class Rejection(NamedTuple):
 
     cause: StrEnum
     details: str = ""
+    # The model names in it, if it is a logged reply that cannot be tokenised.
+    names: ServedNames | None = None
 
 
 class RecordChecker:
@@ -108,11 +110,13 @@ class RecordChecker:
     def _provenance(self) -> dict[str, Any]:
         return provenance(self._settings, self._chat, replies=True)
 
-    def _to_usable(self, row: RecordFields | Sample, source: str) -> UsableRecord | OtherModel:
+    def _to_usable(
+        self, row: RecordFields | Sample, source: str
+    ) -> UsableRecord | Rejection | OtherModel:
         """Tokenise a record if its replies are kept, or else make sure that it gives a prompt."""
         ignored_keys: tuple[str, ...] = ()
         other_author = ""
-        model = ""
+        names = ServedNames()
         if isinstance(row, Sample):
             sample = row
         elif is_replies_line(row):
@@ -127,10 +131,10 @@ class RecordChecker:
                 return OtherModel(names.author)
             is_logged = LOGGED_REQUEST in row
             sample, ignored_keys = self._sample_of_row(row)
-            # A dataset's column `model` is not worth listing, since its replies are not kept.
-            model = names.author if is_logged or sample.served or wanted else ""
-            if self._is_another_models(sample, model):
-                other_author = model or _UNNAMED_MODEL
+            if not (is_logged or sample.served or wanted):
+                names = ServedNames()  # A dataset's column `model`: its replies are not kept.
+            if self._is_another_models(sample, names.author):
+                other_author = names.author or _UNNAMED_MODEL
                 sample = without_logged_facts(sample)
         record = UsableRecord(
             sample=sample,
@@ -139,13 +143,17 @@ class RecordChecker:
             is_carried=isinstance(row, Sample),
             ignored_keys=ignored_keys,
             other_author=other_author,
-            model=model,
+            names=names,
         )
 
         if self._replies == "keep" or (self._replies == "auto" and sample.served):
             if not (sample.served or _has_reply(sample)):
                 raise UnusableRecord(ChatCause.NO_REPLY_TO_KEEP)
-            tree, is_cut = self._chat.tree_and_cut(sample)
+            try:
+                tree, is_cut = self._chat.tree_and_cut(sample)
+            except UnusableRecord as error:
+                # The reply may be another model's, which is found out by the names.
+                return Rejection(error.cause, error.details, names if sample.served else None)
             ignored_keys += self._chat.unrendered_keys(sample)
             return record._replace(tree=tree, is_cut=is_cut, ignored_keys=ignored_keys)
         shape = dialogue_shape(self._chat, sample)
@@ -156,8 +164,7 @@ class RecordChecker:
         is_from_log = sample.served and (model or not sample.tokens)
         if not (self._mix_models and is_from_log) or model == self._settings.data.served_model:
             return False
-        target = self._settings.target
-        return not names_same_model(model, target.adapter or target.model)
+        return not spells_target(self._settings, model)
 
     def _note_columns(self, row: RecordFields) -> None:
         """Remember a row's columns, so that a misspelt column in the settings can be reported."""

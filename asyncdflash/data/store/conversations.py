@@ -36,6 +36,7 @@ class RecordFacts(NamedTuple):
     context_tokens: int
     turn_count: int
     longest_prompt: int
+    replaced_count: int
 
 
 class Records(NamedTuple):

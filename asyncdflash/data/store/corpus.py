@@ -15,7 +15,7 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
-from asyncdflash.data.chat.limits import short_limits
+from asyncdflash.data.chat.limits import SHORT_REPLY_TOKENS, short_limits
 from asyncdflash.data.chat.prompt import EvalPrompt, first_prompt, trained_indexes
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.io.listing import list_files
@@ -53,6 +53,7 @@ class Corpus:
             `refresh` takes them in, and only then is the held-out split final.
         longest_prompt: The tokens of the longest prompt that the target has to answer, outliers
             aside. Those get no reply unless the limit on a sample has room for them anyway.
+        longest_rewritten_prompt: The same, with room for the target's own earlier replies.
         eval_limit: The value of eval.limit when the held-out prompts were chosen.
         history: What the drafter will have trained on and held out, after training on this data.
         data_changed: Whether data.path no longer gives the records that the run began with.
@@ -84,6 +85,9 @@ class Corpus:
         prompt_lengths = self._index.pending_shapes[:, 2]
         regular = longest_regular(self._settings, np.append(self._index.kept[:, 4], prompt_lengths))
         self.longest_prompt = int(prompt_lengths[prompt_lengths <= regular].max(initial=0))
+        replaced_tokens = SHORT_REPLY_TOKENS * self._index.pending_shapes[:, 3]
+        rewritten_lengths = (prompt_lengths + replaced_tokens)[prompt_lengths <= regular]
+        self.longest_rewritten_prompt = int(rewritten_lengths.max(initial=0))
         self._has_trees = manifest.has_trees
         self.awaits_prompts = manifest.awaits_prompts
         self.eval_limit = manifest.eval_limit
@@ -132,7 +136,7 @@ class Corpus:
             be regenerated, its tokens outside the replies, and its number of turns. A prompt of
             data.self_prompts that is not written yet counts as one turn after an empty question.
         """
-        prompt_lengths, turn_counts, _ = self._index.pending_shapes.T
+        prompt_lengths, turn_counts, *_ = self._index.pending_shapes.T
         if self.awaits_prompts:
             count = self._settings.data.self_prompts
             start_ids, _ = self.chat.user_turn_start()

@@ -44,7 +44,11 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
     limit = settings.eval.limit
     questions = RecordQuestions(chat)
     # Only prompts are wanted, so a record is checked as if its reply were to be rewritten.
-    intake = Intake(settings, chat, setting="eval.path", replies="regenerate")
+    # Whichever model answered it, its prompt is measured.
+    any_model = settings.data.model_copy(update={"served_model": None})
+    intake = Intake(
+        settings.model_copy(update={"data": any_model}), chat, "eval.path", "regenerate"
+    )
     listing = list_files(settings, "eval")
     line_sizes = [0]
     sources = []
@@ -69,8 +73,9 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
     drawing = conversation_prompts(chat, conversations, records, questions, limit)
     prompts = yield from reporting(drawing, 0)
     table = questions.table
-    # Each record holds out the first question that it would be evaluated on.
-    history = History.from_keys(held_out=table.keys[table.measured_row].ravel().tolist())
+    # Each record holds out the questions that it could be evaluated on.
+    is_asked = np.arange(len(table.keys)) >= table.measured_row[table.record]
+    history = History.from_keys(held_out=table.keys[is_asked & table.is_answered].ravel().tolist())
     passed_over = listing.passed_over + intake.passed_over + skipped_as_passed_over(intake.skipped)
     return EvalPath(prompts, history, passed_over)
 

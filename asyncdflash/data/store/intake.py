@@ -15,6 +15,7 @@ from asyncdflash.data.chat.dialogue import without_logged_facts
 from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.columns import quote_names
 from asyncdflash.data.formats.grouping import record_hints, split_into_conversations
+from asyncdflash.data.formats.served_names import ServedNames
 from asyncdflash.data.io.listing import DataSource
 from asyncdflash.data.io.readers import read_source
 from asyncdflash.data.io.records import PassedOver
@@ -25,7 +26,7 @@ from asyncdflash.data.store.checking import (
     Rejection,
     UsableRecord,
 )
-from asyncdflash.data.store.notices import count_list
+from asyncdflash.data.store.notices import count_list, spells_target
 from asyncdflash.data.store.prepared import DataFault
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.errors import InputError, UnusableRecord
@@ -90,8 +91,11 @@ class Intake:
         self.ignored_keys: dict[str, None] = {}
         self._data_settings = settings.data
         self._setting = setting
-        self._mix_models = mix_models
-        self._served_authors: Counter[str] = Counter()
+        self._may_start_over = replies != "regenerate" and not mix_models
+        self._settings = settings
+        # The first few models that the logs show, and whether any logged reply was to be kept.
+        self._models: set[str] = set()
+        self._has_logged_reply = False
         self._checker = RecordChecker(settings, chat, replies, mix_models)
         self._rejections: Counter[Rejection] = Counter()
         self._places: dict[Rejection, list[str]] = defaultdict(list)
@@ -113,8 +117,8 @@ class Intake:
 
     @property
     def must_start_over(self) -> bool:
-        """Return whether the replies of several models have all been taken for the target's."""
-        return len(self._served_authors) > 1 and not self._mix_models
+        """Return whether logs that show several models have been read as the target's alone."""
+        return len(self._models) > 1 and self._has_logged_reply and self._may_start_over
 
     def read_rows(
         self, sources: Iterable[DataSource], limits: Mapping[str, int] | None = None
@@ -135,6 +139,7 @@ class Intake:
         """Check rows on several threads, and yield the usable ones in order, in small batches.
 
         An empty batch comes now and then while a record takes long, so that the caller can stop.
+        The batches end early if the intake `must_start_over`.
         """
         batches = iter(lambda: _next_batch(rows), [])
         unusable_in_a_row = 0
@@ -153,6 +158,8 @@ class Intake:
                     unusable_in_a_row = 0
                     self._count_usable(result)
                     usable.append(result)
+            if self.must_start_over:  # Another model's replies may be why records are unusable.
+                return
             factor = 1 if self._has_too_many_unusable else _HOPELESS_RUN_FACTOR
             if unusable_in_a_row >= MAX_UNUSABLE_IN_A_ROW * factor:
                 self.verify_columns()
@@ -231,6 +238,9 @@ class Intake:
 
     def _count_rejection(self, place: str, rejection: Rejection) -> None:
         """Count an unusable record under its cause, and keep the first few places of each cause."""
+        if rejection.names:
+            self._count_model(rejection.names, is_logged_reply=True)
+            rejection = rejection._replace(names=None)
         if rejection not in self._rejections and len(self._rejections) >= MAX_NAMES:
             rejection = Rejection(_Overflow.OTHER_CAUSES)
         self._rejections[rejection] += 1
@@ -244,10 +254,20 @@ class Intake:
                 self.ignored_keys[key[:_MAX_KEY_CHARACTERS]] = None
         if record.other_author:
             _count_name(self.replies_by_other_author, record.other_author)
-        if record.model:
-            _count_name(self.records_by_model, record.model)
-            if record.sample.served:
-                _count_name(self._served_authors, record.model)
+        is_logged_reply = record.sample.served and not (record.is_carried or record.sample.tokens)
+        self._count_model(record.names, is_logged_reply)
+
+    def _count_model(self, names: ServedNames, is_logged_reply: bool) -> None:
+        """Note the model of a record. A logged reply that names none is of one more model."""
+        if names.author:
+            _count_name(self.records_by_model, names.author)
+        self._has_logged_reply |= is_logged_reply
+        if len(self._models) > 1 or not (names.author or is_logged_reply):
+            return
+        self._models.add(names.author)
+        # A gateway may have sent a request for the target to another model.
+        if spells_target(self._settings, names.requested):
+            self._models.add(names.requested)
 
     def _repeats_carried(self, record: UsableRecord) -> bool:
         """Count a record, and return whether it repeats one taken over from an earlier run.

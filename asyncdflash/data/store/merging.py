@@ -139,10 +139,11 @@ def merge(sequences: Iterable[Tokens]) -> Tokens:
     """Join sequences into a tree, each to the one before it.
 
     A sequence's last reply is always trained. An earlier one is not trained again if the path that
-    leads to it trains the very same.
+    leads to it trains the very same, unless the whole sequence is a copy of the one before.
     """
     builder = TreeBuilder()
     path_replies: set[tuple[int, int]] = set()
+    previous_length = 0
     for sequence in sequences:
         shared = builder.shared_length(sequence.ids)
         *earlier_replies, last_reply = ((start, end) for start, end in sequence.replies.tolist())
@@ -154,6 +155,9 @@ def merge(sequences: Iterable[Tokens]) -> Tokens:
             ),
             last_reply[0],
         )
+        if shared == len(sequence.ids) == previous_length:
+            own_start = min(earlier_replies, default=last_reply)[0]
+        previous_length = len(sequence.ids)
         fork = min(shared, own_start)
         builder.add(Branch(fork, sequence.ids[fork:], sequence.mask[fork:]))
         path_replies = {reply for reply in path_replies if reply[1] <= fork}

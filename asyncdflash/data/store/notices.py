@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.store.prepared import Manifest
 from asyncdflash.events import Skipped
+from asyncdflash.target.model_names import names_same_model
 
 _PLACES_IN_A_NOTICE = 8
 
@@ -28,10 +29,21 @@ def data_notices(settings: Settings, manifest: Manifest) -> list[str]:
         else:
             choice = "to use only the target's records, give its name as data.served_model"
         notices.append(f"the logs name several models: {count_list(models)}; {choice}")
+    elif models and manifest.census.samples and not manifest.authors:
+        ((name, _),) = models
+        if settings.data.replies == "auto" and not (
+            name == settings.data.served_model or spells_target(settings, name)
+        ):
+            notices.append(
+                f"the replies of {name} in the logs are kept as the target's own; if that is "
+                "another model, set data.replies=regenerate"
+            )
     if settings.data.replies == "keep":
         treatment = "are kept; the drafter will do better with data.replies=regenerate"
     else:
         treatment = "are regenerated; data.replies=keep would keep them"
+        if len(models) > 1:
+            treatment += ", and so would that name as data.served_model if it is the target"
     for author, count in manifest.authors.items():
         notices.append(
             f"{count:,} replies were written by another model, {author}, and {treatment}"
@@ -50,6 +62,11 @@ def data_notices(settings: Settings, manifest: Manifest) -> list[str]:
             "records too, raise eval.limit or set eval.path"
         )
     return notices
+
+
+def spells_target(settings: Settings, model: str) -> bool:
+    """Return whether a served model's name spells the target, or its adapter if it has one."""
+    return names_same_model(model, settings.target.adapter or settings.target.model)
 
 
 def count_list(counts: Sequence[tuple[str, int]]) -> str:

@@ -138,7 +138,7 @@ class Index:
     # [pending]: the ids of their lines in replies.jsonl, and their records' numbers.
     pending: np.ndarray
     pending_records: np.ndarray
-    # [pending, 3]: the fields of each one's `DialogueShape`.
+    # [pending, 4]: the fields of each one's `DialogueShape`.
     pending_shapes: np.ndarray
     # [pending]: the number of each one's conversation.
     pending_conversations: np.ndarray

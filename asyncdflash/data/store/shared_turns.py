@@ -12,6 +12,7 @@ from typing import NamedTuple
 from asyncdflash.data.chat.caches import prompt_hashes
 from asyncdflash.data.formats.messages import has_tool_result, is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.split.stamps import without_ids
 from asyncdflash.data.store.tokens import short_hash
 
 
@@ -19,9 +20,10 @@ class _Turn(NamedTuple):
     """An assistant's message in a record, or the place of the reply that the record awaits."""
 
     message_index: int
-    # A hash of all that precedes it, and one of that and its words. The words leave out the
-    # reasoning, which clients do not send back.
+    # A hash of all that precedes it.
     prompt: bytes
+    # A hash of its words and of the message that it answers. It stays the same if a client puts the
+    # time in the system prompt, drops the oldest turns, or does not send the reasoning back.
     identity: int
     is_trained: bool
     is_blank: bool
@@ -49,11 +51,12 @@ class RecordTurns:
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 calls = [call["function"] for call in message.get("tool_calls", ())]
-                words = repr([message["content"].strip(), calls]).encode()
+                asked = without_ids(messages[index - 1]["content"])
+                words = repr([asked, message["content"].strip(), calls]).encode()
                 turn = _Turn(
                     message_index=index,
                     prompt=prompts[index],
-                    identity=short_hash(prompts[index] + words),
+                    identity=short_hash(words),
                     is_trained=index >= sample.first_reply and is_trained_reply(message),
                     is_blank=is_blank(message),
                     has_tool_result=has_tool_result(messages, index),
@@ -114,8 +117,12 @@ def plan_kept(records: Iterable[RecordTurns]) -> dict[int, TurnPlan]:
     records = _longest_first(records)
     taken = {record.last.identity for record in records}
     plans = {}
+    # By a last turn: the earlier turns that the first record to end with it took.
+    taken_by_original: dict[_Turn, set[int]] = {}
     for record in records:
-        trained = {record.last.message_index, *_take_earlier_turns(record, taken)}
+        # Each copy of a whole conversation is trained whole.
+        earlier = taken_by_original.setdefault(record.last, _take_earlier_turns(record, taken))
+        trained = {record.last.message_index, *(earlier & record.trained)}
         if trained != record.trained:
             plans[record.number] = TurnPlan(trained)
     return plans
@@ -169,7 +176,7 @@ def plan_regenerated(records: Iterable[RecordTurns]) -> dict[int, TurnPlan | Non
 
 def _longest_first(records: Iterable[RecordTurns]) -> list[RecordTurns]:
     """Sort records by their content alone, so that the order of a file does not matter."""
-    return sorted(records, key=lambda record: (-record.last.message_index, record.last.identity))
+    return sorted(records, key=lambda record: (-record.last.message_index, record.last))
 
 
 def _take_earlier_turns(record: RecordTurns, taken: set[int]) -> set[int]:

@@ -187,8 +187,6 @@ def _write_records(
                 source_number = source_numbers.setdefault(record.source, len(source_numbers))
                 batch_facts.extend(_facts_of(record, line_bytes, source_number))
             facts_file.write(batch_facts)
-            if intake.must_start_over:
-                break
             if time.monotonic() >= next_report:
                 next_report = time.monotonic() + PROGRESS_SECONDS
                 yield intake.record_count

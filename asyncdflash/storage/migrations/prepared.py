@@ -64,7 +64,7 @@ def migrate_index(stored: Stored) -> Stored:
     shapes = stored["pending_shapes"]
     return stored | {
         "kept": np.column_stack([stored["kept"], np.zeros_like(lengths), lengths]),
-        "pending_shapes": np.column_stack([shapes, shapes[:, 0]]),
+        "pending_shapes": np.column_stack([shapes, shapes[:, 0], np.zeros_like(shapes[:, 0])]),
         "pending_conversations": np.arange(len(stored["pending"])),
         "turn_plans": np.empty((0, 4), np.int64),
     }
