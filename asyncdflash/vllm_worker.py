@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 # Raised with each change to the calls or their answers.
-PROTOCOL = 1
+PROTOCOL = 2
 _START_TICKET = "start"
 # A drafter's file may have these, though they are never trained. vLLM may share the first two
 # with the target, so loading them would overwrite the target's own.
@@ -118,6 +118,7 @@ class _Slots:
         self._reader = ThreadPoolExecutor(1, "asyncdflash")
         self._served = _read(str(folder.absolute()))
         self._served_ticket = _START_TICKET
+        self._started_with = self._served.folder
         self._frozen_samples = self._served.frozen_samples
         self._spare: Future[_Weights] | None = None
         self._spare_ticket: str | None = None
@@ -129,6 +130,7 @@ class _Slots:
         return {
             "instance": self._instance,
             "config": self._config,
+            "started_with": self._started_with,
             "folder": self._served.folder,
             "ticket": self._served_ticket,
             "spare_ticket": self._spare_ticket,

@@ -1,6 +1,9 @@
 """Forwarding a client's request to the server, and streaming the response back."""
 
+import asyncio
 import re
+import socket
+import struct
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
@@ -143,8 +146,7 @@ class Forwarder:
             response = web.Response(status=_CLIENT_CLOSED)
             if request.transport and not request.transport.is_closing():
                 response = web.Response(status=HTTPStatus.BAD_GATEWAY)
-                # Ending the body properly would pass half a reply off as a whole one.
-                request.transport.close()
+                _cut_off(request.transport, request.version)
         finally:
             # Also if the client has hung up, as some do at a stream's last line.
             if body_to_train and size > _MAX_EXCHANGE_BYTES:
@@ -158,6 +160,17 @@ def error_response(status: HTTPStatus, message: str) -> web.StreamResponse:
     """Return an error in a form that OpenAI's and Anthropic's clients both read."""
     error = {"type": status.name.lower(), "message": message}
     return web.json_response({"type": "error", "error": error}, status=status)
+
+
+def _cut_off(transport: asyncio.Transport, version: aiohttp.HttpVersion) -> None:
+    """End a connection so that its client cannot take half a reply for a whole one."""
+    if version >= aiohttp.HttpVersion11:
+        transport.close()  # The body then lacks its last chunk.
+        return
+    # In HTTP/1.0 a close is a body's proper end. Lingering for no time makes it a reset.
+    no_lingering = struct.pack("ii", 1, 0)
+    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_lingering)
+    transport.abort()
 
 
 def _too_large(request: web.BaseRequest) -> web.StreamResponse:

@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 from asyncdflash.config.settings import Settings
 
+# How long a trainer has to save and end, once it is told to stop or its proxy is gone.
+SAVE_SECONDS = 120
+
 
 class Start(NamedTuple):
     """To the trainer, first. With a `served_config`, every improved drafter must have its shape."""
@@ -24,9 +27,17 @@ class Stop(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """From the trainer. `lost` counts the exchanges that gave no sample, by their outcome."""
+    """From the trainer's event loop, which goes on while a GPU or a file holds up the work.
+
+    Attributes:
+        lost: The exchanges that gave no sample since the last heartbeat, by their outcome.
+        longest_wait_seconds: How long the oldest unfinished piece of training has been waited for.
+        waits_for_target: Whether nothing is trained until the target gets new weights.
+    """
 
     lost: dict[str, int]
+    longest_wait_seconds: float = 0
+    waits_for_target: bool = False
 
 
 class Failure(NamedTuple):

@@ -17,8 +17,9 @@ from asyncdflash.remote.http import NO_SUCH_ENDPOINT, HttpClient, Response, root
 from asyncdflash.serve.pushes import accepting_pushes
 from asyncdflash.serve.runtimes import LLAMA_CPP, MIN_VERSIONS, SGLANG, VLLM
 
-# That of `vllm_worker.py`, which cannot be imported without torch.
-_PROTOCOL = 1
+# Those of `vllm_worker.py`, which cannot be imported without torch.
+_PROTOCOL = 2
+_START_TICKET = "start"
 _CALL_SECONDS = 60
 _STAGING_SECONDS = 600
 _POLL_SECONDS = 0.05
@@ -34,15 +35,22 @@ class ServedDrafter(NamedTuple):
 
     Attributes:
         instance: An id that changes when the server restarts.
-        config: The config.json of the drafter that it was started with.
+        started_with: The folder of the drafter on its command line.
+        config: The config.json of that drafter.
         folder: Where its weights were read from.
         ticket: The name by which `swap` brings these weights back after one push.
     """
 
     instance: str
+    started_with: Path
     config: dict[str, Any]
     folder: Path
     ticket: str
+
+    @property
+    def is_pushed(self) -> bool:
+        """Whether these weights came by a push, and not by the server's command line."""
+        return self.ticket != _START_TICKET
 
 
 class DrafterServer:
@@ -57,7 +65,11 @@ class DrafterServer:
         """Return what the server drafts with, or raise an InputError if it takes no pushes."""
         status = (await self._call("status"))[0]
         return ServedDrafter(
-            status["instance"], status["config"], Path(status["folder"]), status["ticket"]
+            instance=status["instance"],
+            started_with=Path(status["started_with"]),
+            config=status["config"],
+            folder=Path(status["folder"]),
+            ticket=status["ticket"],
         )
 
     async def stage(self, folder: Path) -> str:

@@ -66,7 +66,9 @@ class _Proxy:
         self._metrics = metrics = Metrics()
         self.upstream = Upstream(server, self._emit)
         self.training = Training(settings, self.upstream, metrics, self._emit)
-        self.pusher = Pusher(server, settings.proxy.trial_drafts, metrics, self._emit)
+        self.pusher = Pusher(
+            server, self._run_dir, settings.proxy.trial_drafts, metrics, self._emit
+        )
         self._forwarder = Forwarder(session, self.upstream, metrics, self.training.offer)
         self._newest_events: dict[type[Event], Event] = {}
         self._best: Path | None = None
@@ -84,6 +86,7 @@ class _Proxy:
                 is_training = self.training.state not in (
                     TrainingState.FAILED,
                     TrainingState.STALLED,
+                    TrainingState.WAITING,
                 )
                 return _report(self._status(), is_well=is_training and not self.pusher.error)
             case "/metrics":

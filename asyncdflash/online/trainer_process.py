@@ -20,12 +20,13 @@ from asyncdflash.data.formats.responses import choice_indices
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError, UnusableRecord
 from asyncdflash.events import Exported, Notice
-from asyncdflash.online.messages import Exchange, Failure, Heartbeat, Start
+from asyncdflash.online.messages import SAVE_SECONDS, Exchange, Failure, Heartbeat, Start
 from asyncdflash.online.shape import check_same_shape
 from asyncdflash.run.causes import OutputFault
 from asyncdflash.run.coordinator import Coordinator
 from asyncdflash.runtime.child import Channel
 from asyncdflash.runtime.tasks import task_group
+from asyncdflash.runtime.watchdog import longest_wait_seconds
 
 _HEARTBEAT_SECONDS = 1
 _NICENESS = 10
@@ -53,8 +54,8 @@ class _Trainer:
         """Train until the run ends, or the proxy asks for a stop or is gone."""
         settings, served_config = self._start
         async with task_group() as tasks:
-            tasks.start_soon(self._send_heartbeats)
             async with Coordinator(settings, self._samples()) as run:
+                tasks.start_soon(self._send_heartbeats, run)
                 tasks.start_soon(self._receive, run)
                 # systemd and Slurm signal every process of a service.
                 asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, run.stop)
@@ -75,6 +76,8 @@ class _Trainer:
                         self._waiting_bytes -= sum(map(len, self._receiver.receive_nowait()))
                         self._lost["dropped"] += 1
         run.stop()
+        # If the run is stuck and the proxy is gone, nothing else would free its lock and its GPUs.
+        asyncio.get_running_loop().call_later(SAVE_SECONDS, os._exit, 1)
 
     async def _samples(self) -> AsyncIterator[Sample]:
         """Yield a sample for each reply of each exchange, and count those that give none."""
@@ -120,9 +123,10 @@ class _Trainer:
             self._said.add(message)
             self._channel.send(Notice(message=message))
 
-    async def _send_heartbeats(self) -> None:
+    async def _send_heartbeats(self, run: Coordinator) -> None:
         while True:
-            self._channel.send(Heartbeat(dict(self._lost)))
+            heartbeat = Heartbeat(dict(self._lost), longest_wait_seconds(), run.waits_for_target)
+            self._channel.send(heartbeat)
             self._lost.clear()
             await anyio.sleep(_HEARTBEAT_SECONDS)
 

@@ -1,6 +1,7 @@
 """The proxy's side of training: starting the trainer's process, feeding it, and restarting it."""
 
 from enum import StrEnum
+from pathlib import Path
 
 import anyio
 from anyio.abc import Process
@@ -8,8 +9,9 @@ from anyio.abc import Process
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.events import Emit, Event, Notice, Planned
-from asyncdflash.online.messages import Exchange, Failure, Heartbeat, Start, Stop
+from asyncdflash.online.messages import SAVE_SECONDS, Exchange, Failure, Heartbeat, Start, Stop
 from asyncdflash.online.metrics import Metrics
+from asyncdflash.online.server import ServedDrafter
 from asyncdflash.online.upstream import Upstream
 from asyncdflash.runtime.child import Channel, child_process
 from asyncdflash.storage.run_dir import RunDir
@@ -17,17 +19,18 @@ from asyncdflash.storage.run_dir import RunDir
 _TRAINER_MODULE = "asyncdflash.online.trainer_process"
 # Exchanges that the trainer has yet to take. Beyond this they are dropped, so no request waits.
 _MAX_UNSENT_BYTES = 2**26
-# A trainer that is silent for this long has stalled. After runtime.stall_minutes it is killed.
+# A trainer that is silent for this long, or waits so long for one piece of work, has stalled.
 _SILENT_SECONDS = 60.0
 # The wait before a restart doubles with each failure in a row, from the first to the longest.
 _FIRST_RESTART_SECONDS = 5.0
 _LONGEST_RESTART_SECONDS = 300.0
-_SAVE_SECONDS = 120
 
 
 class TrainingState(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
+    # The weights of the target's last update are gone, and it has no newer ones yet.
+    WAITING = "waiting"
     STALLED = "stalled"
     FAILED = "failed"
     # It has done its train.steps.
@@ -111,10 +114,23 @@ class Training:
             return Start(settings, served_config=None)
         if not has_origin:
             settings = settings.model_copy(deep=True)
-            settings.drafter.model = str(served.folder)
+            settings.drafter.model = str(await self._find_origin(served))
             # Resuming would otherwise warn that a setting which was given is now left out.
             settings.drafter.model_fields_set.discard("model")
         return Start(settings, served.config if settings.proxy.push else None)
+
+    async def _find_origin(self, served: ServedDrafter) -> Path:
+        """Return the served drafter's folder or, if that is gone, the one of its command line."""
+        if await anyio.Path(served.folder).is_dir():
+            return served.folder
+        problem = f"the server's drafter came from {served.folder}, and no such folder is here"
+        if not await anyio.Path(served.started_with).is_dir():
+            raise InputError(
+                f"is not set, and {problem}; give a copy of it to start from",
+                setting="drafter.model",
+            )
+        self._emit(Notice(message=f"{problem}, so training starts from {served.started_with}"))
+        return served.started_with
 
     async def _run_trainer(self, start: Start) -> Failure | None:
         """Run one trainer's process to its end, and return its failure, if any."""
@@ -126,7 +142,7 @@ class Training:
                 return await self._listen(process, channel)
             except anyio.get_cancelled_exc_class():
                 channel.send(Stop())
-                with anyio.move_on_after(_SAVE_SECONDS, shield=True):
+                with anyio.move_on_after(SAVE_SECONDS, shield=True):
                     await self._listen(process, channel)
                 raise
             finally:
@@ -137,7 +153,9 @@ class Training:
         """Pass on the trainer's events until it ends, and return its failure, if any."""
         stall_seconds = 60 * self._settings.runtime.stall_minutes
         silent_seconds = 0.0
-        state_before_stall = self.state
+        # The state in which it is unless something holds it up.
+        unhindered = self.state
+        heartbeat = Heartbeat({})
         while silent_seconds < stall_seconds:
             try:
                 with anyio.fail_after(_SILENT_SECONDS):
@@ -147,23 +165,28 @@ class Training:
                 return Failure(f"its process ended with status {status}", False) if status else None
             except TimeoutError:
                 silent_seconds += _SILENT_SECONDS
-                if self.state is not TrainingState.STALLED:
-                    state_before_stall = self.state
-                    self.state = TrainingState.STALLED
-                    self._emit(Notice(message="training has stalled; requests are still served"))
+                self._note_stall()
                 continue
             silent_seconds = 0
-            if self.state is TrainingState.STALLED:
-                self.state = state_before_stall
             match message:
                 case Failure():
                     return message
                 case Heartbeat():
+                    heartbeat = message
                     for outcome, count in message.lost.items():
                         self._metrics.exchanges.labels(outcome).inc(count)
                 case Planned():
-                    self.state = TrainingState.RUNNING
+                    unhindered = TrainingState.RUNNING
                     self.error = None
+            if heartbeat.longest_wait_seconds > _SILENT_SECONDS:
+                self._note_stall()
+            else:
+                self.state = TrainingState.WAITING if heartbeat.waits_for_target else unhindered
             if isinstance(message, Event):
                 self._emit(message)
         return Failure("its process was silent for runtime.stall_minutes", is_final=False)
+
+    def _note_stall(self) -> None:
+        if self.state is not TrainingState.STALLED:
+            self.state = TrainingState.STALLED
+            self._emit(Notice(message="training has stalled; requests are still served"))

@@ -117,6 +117,11 @@ class Coordinator:
             )
         return await self._updates.submit(weights)
 
+    @property
+    def waits_for_target(self) -> bool:
+        """Whether a resumed live run trains nothing until its target gets new weights."""
+        return self._updates.is_needed
+
     async def _work(self) -> None:
         """Do the whole run. A failure is kept, to be raised in the caller's own task."""
         try:

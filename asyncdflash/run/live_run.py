@@ -49,7 +49,9 @@ async def run_live(
     await updater.catch_up(resumes)
 
     async def consume_stream() -> None:
+        updates.is_needed = not updater.is_current.is_set()
         await updater.is_current.wait()
+        updates.is_needed = False
         await loader.consume_stream(samples, control)
 
     async with task_group() as tasks:

@@ -5,7 +5,7 @@ To offer a drafter is to emit its `Exported` event, which says whether it is the
 
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.streams import wait_for_device
 from asyncdflash.storage.files import write_text
 from asyncdflash.storage.own_files import OwnFiles
+from asyncdflash.storage.verdicts import Verdicts
 from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.checkpointer import Checkpointer
 
@@ -192,14 +193,20 @@ class Publisher:
         return [] if best == folder else [Baseline.in_folder(best, Role.BEST_EXPORT)]
 
     def _prune_exports(self, newest: Path) -> None:
-        """Remove old exports. The last few, the best, `newest` and any that were edited stay."""
+        """Remove old exports.
+
+        The last few, the best, `newest`, those that the proxy needs and any that were edited stay.
+        """
         run_dir = self._run_dir
         by_step = {}
         for folder in run_dir.exports.glob("*"):
             step = run_dir.export_step(folder)
             if step is not None:
                 by_step[step] = folder
-        kept = (run_dir.best_export(), newest)
+        kept = [run_dir.best_export(), newest]
+        with suppress(InputError):  # The proxy reports a damaged record.
+            in_use = Verdicts.load(run_dir).folders_in_use
+            kept += [run_dir.exports / folder.name for folder in in_use]
         for step in sorted(by_step)[:-_KEPT_EXPORTS]:
             if by_step[step] not in kept:
                 self._drafter(by_step[step]).remove_if_untouched()

@@ -82,7 +82,8 @@ class TargetUpdater:
             )
             job.log.notice(
                 f"{lost} the weights of the target's last update, so training waits for "
-                "update_target, or for a checkpoint in target.watch"
+                "a checkpoint in target.watch, or a program's update_target. To go on with "
+                f"target.model, delete {job.run_dir.target_version} and start again"
             )
 
     async def follow(self, requests: UpdateRequests) -> None:

@@ -28,9 +28,14 @@ class UpdateRequest:
 
 
 class UpdateRequests:
-    """The queue between the callers of `update_target` and the run."""
+    """The queue between the callers of `update_target` and the run.
+
+    Attributes:
+        is_needed: Whether the run trains nothing until its target gets new weights.
+    """
 
     def __init__(self) -> None:
+        self.is_needed = False
         self._waiting: deque[UpdateRequest] = deque()
         self._changed = Notifier()
         self._is_closed = False

@@ -44,7 +44,7 @@ class Executor:
 
         async def outcome() -> T:
             """Wait for the job. Raise its own error, or a RunError if it outlasts the watchdog."""
-            with anyio.move_on_after(self._watchdog.job_timeout):
+            with self._watchdog.job_time_limit():
                 try:
                     return await asyncio.wrap_future(future)
                 except Exception as error:

@@ -3,8 +3,11 @@
 import asyncio
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
 
@@ -16,6 +19,13 @@ from asyncdflash.errors import RunError
 _GRACE_SECONDS = 10
 # The least wait for one thread, even after the grace period: a healthy one still needs a moment.
 _MIN_WAIT_SECONDS = 0.5
+# When each wait began that is now under a time limit. A process has one run at a time.
+_wait_starts: list[float] = []
+
+
+def longest_wait_seconds() -> float:
+    """Return how long this process has waited for its oldest job that has a time limit, or 0."""
+    return time.monotonic() - min(_wait_starts) if _wait_starts else 0
 
 
 class ExecutorFailure(Enum):
@@ -31,6 +41,20 @@ class Watchdog:
         # A job that takes more seconds than this has stalled. With None, it may take any time.
         self.job_timeout: float | None = None
         self._shutdown_deadline: float | None = None
+
+    @contextmanager
+    def job_time_limit(self) -> Iterator[None]:
+        """Cancel the block, which waits for one job, once it has taken `job_timeout`."""
+        if self.job_timeout is None:
+            yield
+            return
+        start = time.monotonic()
+        _wait_starts.append(start)
+        try:
+            with anyio.move_on_after(self.job_timeout):
+                yield
+        finally:
+            _wait_starts.remove(start)
 
     def stall_error(self, executor_name: str) -> RunError:
         """Build the error for an executor whose job took too long, with every thread's stack."""

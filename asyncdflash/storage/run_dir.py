@@ -136,6 +136,11 @@ class RunDir:
         return self.exports / name if name else None
 
     @property
+    def verdicts(self) -> Path:
+        """The record of how the drafters in `exports` fared in the proxy's server."""
+        return self.exports / "verdicts.json"
+
+    @property
     def metrics(self) -> Path:
         return self.root / "metrics.jsonl"
 

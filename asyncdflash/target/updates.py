@@ -20,6 +20,8 @@ from asyncdflash.target.spec import TargetSpec
 _FREE_CONFIG_KEYS = frozenset(
     ["architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "use_cache"]
 )
+# What transformers and RL trainers call the head of a critic or a reward model.
+_SCORING_HEADS = frozenset(["score", "classifier", "v_head", "value_head", "reward_head"])
 _CASTABLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -29,6 +31,7 @@ class UpdateFault(Enum):
     UNSUPPORTED_TARGET = auto()
     INCOMPLETE = auto()
     OTHER_CONFIG = auto()
+    OTHER_HEAD = auto()
     OTHER_TENSORS = auto()
     NOT_FINITE = auto()
 
@@ -38,15 +41,22 @@ def check_folder(spec: TargetSpec, folder: Path) -> None:
     files = weight_files(folder, [WEIGHTS_FILE, INDEX_FILE])
     if not files:
         raise _refusal(f"{folder} has no {WEIGHTS_FILE} or whole index", UpdateFault.INCOMPLETE)
+    tensor_names = []
     try:
         config_json = read_json(str(folder), "config.json")
         for file in files:
-            with safe_open(file, framework="pt"):
-                pass  # Opening compares the file's size with its header.
+            # Opening compares the file's size with its header.
+            with safe_open(file, framework="pt") as tensors:
+                tensor_names += tensors.keys()
     except (OSError, SafetensorError, InputError) as error:
         raise _refusal(f"{folder} is not whole: {error}", UpdateFault.INCOMPLETE) from error
 
     ours = spec.config.to_dict()
+    if head := _other_head(ours, config_json, tensor_names):
+        raise _refusal(
+            f"{folder} has another head ({head}), as a critic or a reward model does",
+            UpdateFault.OTHER_HEAD,
+        )
     if config_json.get("model_type") != ours["model_type"]:
         differing = ["model_type"]
     else:
@@ -159,6 +169,23 @@ def _is_finite(tensor: Tensor) -> bool:
     if tensor.dtype not in _CASTABLE_DTYPES or not tensor.numel():
         return True
     return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+
+
+def _other_head(
+    ours: dict[str, Any], theirs: dict[str, Any], tensor_names: list[str]
+) -> str | None:
+    """Return the class or the tensor that shows a checkpoint to be for another task, if any.
+
+    With tied embeddings, such a checkpoint has all of the target's tensors, and would load.
+    """
+    # Only the ends of the names count, since wrappers add a prefix, as in FSDPQwen3ForCausalLM.
+    our_tasks = [name.rpartition("For")[2] for name in ours.get("architectures") or ()]
+    their_classes = theirs.get("architectures")
+    if our_tasks and isinstance(their_classes, list):
+        for name in map(str, their_classes):
+            if not name.endswith(("CausalLM", *our_tasks)):
+                return name
+    return next((name for name in tensor_names if name.split(".")[0] in _SCORING_HEADS), None)
 
 
 def _differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """A trainer's process without torch, which a request's fields command.
 
-With "export" it offers that drafter. Any other exchange is echoed as a notice, read into a sample.
+With "export" it offers that drafter, and "heartbeat" sets its heartbeats' fields. Any other
+exchange is echoed as a notice, read into a sample.
 """
 
 import json
@@ -15,11 +16,12 @@ from asyncdflash.runtime.child import Channel
 
 PLAN = {"steps": None, "first_step": 0, "samples": 0, "row_length": 1, "rows_per_step": 1}
 PLAN |= {"anchors": 1, "lr": 1, "parameters": 1, "graphs": "eager"}
+HEARTBEAT = {}
 
 
 async def beat(channel):
     while True:
-        channel.send(Heartbeat({}))
+        channel.send(Heartbeat({}, **HEARTBEAT))
         await anyio.sleep(0.05)
 
 
@@ -27,6 +29,9 @@ def obey(exchange):
     request = json.loads(exchange.request)
     if "export" in request:
         return Exported(step=1, drafter=Path(request["export"]), improved=True)
+    if "heartbeat" in request:
+        HEARTBEAT.update(request["heartbeat"])
+        return Heartbeat({}, **HEARTBEAT)
     if "fail" in request:
         return Failure("out of memory", is_final=request["fail"] == "for good")
     sample = Sample.from_completion(request, exchange.response.decode())
@@ -36,7 +41,7 @@ def obey(exchange):
 
 async def main():
     channel = await Channel.to_parent()
-    output = (await channel.receive()).settings.output
+    settings = (await channel.receive()).settings
     channel.send(Planned(**PLAN))
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(beat, channel)
@@ -44,7 +49,7 @@ async def main():
             while isinstance(message := await channel.receive(), Exchange):
                 channel.send(obey(message))
         tasks.cancel_scope.cancel()
-    output.with_name("saved").touch()
+    settings.output.with_name("saved").write_text(settings.drafter.model or "")
 
 
 if __name__ == "__main__":

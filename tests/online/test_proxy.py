@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,7 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 import asyncdflash
 from asyncdflash import Notice, Pushed, RolledBack, Settings
 from asyncdflash.online.causes import ProxyFault
+from asyncdflash.online.server import DrafterServer
 from asyncdflash.online.token_ids import IdHider
+from asyncdflash.remote.http import HttpClient
 from tests import tiny
 from tests.online.mock_vllm import REPLY, REPLY_IDS, mock_vllm, streamed_reply, until
 from tests.refusals import refused
@@ -275,6 +278,48 @@ async def test_requests_flow_while_the_trainer_is_killed_stalled_or_failed(start
     assert any("out of memory" in notice.message for notice in tiny.of(Notice, proxy.events))
 
 
+async def test_a_cut_stream_is_an_error_in_http_1_0_too(start, free_tcp_port):
+    async with mock_vllm(None) as server, start(server):
+        server.streaming.clear()
+        body = json.dumps(MESSAGES | {"stream": True})
+        reader, writer = await asyncio.open_connection("127.0.0.1", free_tcp_port)
+        writer.write(f"POST {CHAT} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        await reader.readuntil(b"}\n\n")
+        await server.kill()
+        with pytest.raises(ConnectionResetError):
+            await reader.read()
+        writer.close()
+
+
+async def test_a_trainer_that_answers_and_does_not_train_is_not_reported_as_up(start):
+    async with mock_vllm(None) as server, start(server) as proxy:
+        for heartbeat, state, expected in [
+            ({"waits_for_target": True}, "waiting", (503, 0)),
+            ({"longest_wait_seconds": 61}, "stalled", (503, 0)),
+            ({"waits_for_target": False, "longest_wait_seconds": 59}, "running", (200, 1)),
+        ]:
+            await proxy.post(heartbeat=heartbeat)
+            code, _ = await proxy.status_when(state=state)
+            assert (code, (await proxy.metrics())["training_up"]) == expected
+
+
+async def test_a_new_run_starts_from_the_command_lines_drafter_if_the_served_one_is_gone(
+    start, drafters, tmp_path
+):
+    first, second = (shutil.copytree(folder, tmp_path / folder.name) for folder in drafters[:2])
+    async with mock_vllm(first) as server, HttpClient() as client:
+        ours = DrafterServer(client, server.url, "serve.url")
+        await ours.swap(await ours.stage(second))
+        shutil.rmtree(second)
+        first.rename(tmp_path / "away")
+        async with start(server, state="failed") as proxy:
+            _, status = await proxy.status_when()
+            assert str(second) in status["error"]
+            (tmp_path / "away").rename(first)
+            await proxy.status_when(state="running")
+    assert (tmp_path / "saved").read_text() == str(first)
+
+
 async def test_a_better_drafter_stays_a_worse_is_rolled_back_and_a_restart_gets_the_better(
     start, drafters
 ):
@@ -417,7 +462,10 @@ async def test_a_real_trainer_starts_from_the_served_drafter_and_its_export_is_p
     start, drafters, make_settings, target_folder, capfd
 ):
     settings = make_settings(
-        train={"steps": None, "lr": 0.01}, eval={"every": 10}, live={"held_out": 0.2}
+        train={"steps": None, "lr": 0.01},
+        # On only a few prompts, an export can tie with the random drafter, and is then not pushed.
+        eval={"every": 10, "limit": 16},
+        live={"held_out": 0.2},
     )
     target = tiny.load_target(target_folder)
     tokenizer = target.spec.tokenizer

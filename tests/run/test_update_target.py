@@ -18,6 +18,8 @@ from asyncdflash import Coordinator, Exported, Notice, Planned, Sample, Stepped,
 from asyncdflash.eval.evaluator import Evaluator
 from asyncdflash.run.causes import RunFault
 from asyncdflash.runtime.ring import Buffer
+from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.storage.verdicts import Trial, Verdicts
 from asyncdflash.target.updates import (
     UpdateFault,
     check_folder,
@@ -375,6 +377,44 @@ def test_a_folder_whose_tensors_are_stacked_tied_wrapped_or_repacked(variant, tm
     check_tensors(target, tensors)
     copy_into(target, tensors)
     assert torch.equal(target.model(ids).logits, expected)
+
+
+def test_a_critic_is_refused_though_it_has_all_of_a_tied_targets_tensors(tmp_path):
+    config = tiny.qwen3()
+    config.tie_word_embeddings = True
+    folder = tiny.save_target(tmp_path / "target", config)
+    spec = tiny.load_target(folder).spec
+    critic = tmp_path / "critic"
+    transformers.AutoModelForTokenClassification.from_pretrained(folder).save_pretrained(critic)
+    for architecture in ("Qwen3ForTokenClassification", "Qwen3ForCausalLM"):
+        tiny.edit_config(critic, architectures=[architecture])
+        with refused(cause=UpdateFault.OTHER_HEAD):
+            check_folder(spec, critic)
+    actor = shutil.copytree(folder, tmp_path / "actor")
+    tiny.edit_config(actor, architectures=["CriticModel"])
+    with refused(cause=UpdateFault.OTHER_HEAD):
+        check_folder(spec, actor)
+    tiny.edit_config(actor, architectures=["FSDPQwen3ForCausalLM"])
+    check_folder(spec, actor)
+
+
+async def test_pruning_spares_the_drafters_that_the_proxy_needs(live):
+    settings = live(every=1)
+    settings.eval.path = settings.data.path
+    settings.eval.limit = 1
+    settings.eval.max_new_tokens = 2
+    run_dir = RunDir(settings.output)
+    async with service(settings) as (run, step, _):
+        await step(0)
+        await tiny.next_of(Exported, run)
+        folders = [run_dir.export(number) for number in range(1, 9)]
+        trial = Trial(drafter=folders[2], displaced=folders[3], displaced_ticket="any")
+        Verdicts(winner=folders[0], open_trial=trial).save(run_dir)
+        for seed in range(1, 8):
+            await step(seed)
+            await tiny.next_of(Exported, run)
+    gone = {folder for folder in folders if not folder.exists()}
+    assert gone == {folders[1], folders[4]} - {run_dir.best_export()}
 
 
 async def test_only_a_live_run_has_a_changing_target(make_settings, tuned):

@@ -1,0 +1,78 @@
+"""What the real trainer tells the proxy about a run that is held up, and how it then ends."""
+
+import math
+import shutil
+import threading
+
+import anyio
+import pytest
+
+from asyncdflash import Coordinator, Planned, Sample, Stepped, TargetUpdated
+from asyncdflash.online import trainer_process
+from asyncdflash.online.messages import Heartbeat, Start
+from asyncdflash.run.target_version import TargetVersion
+from asyncdflash.storage.run_dir import RunDir
+from tests import tiny
+from tests.online.mock_vllm import until
+
+pytestmark = pytest.mark.anyio
+
+
+class FakeChannel:
+    def __init__(self):
+        self.sent = []
+        self.send = self.sent.append
+        self.closed = anyio.Event()
+
+    async def receive(self):
+        await self.closed.wait()
+        raise EOFError
+
+    @property
+    def heartbeat(self):
+        return tiny.of(Heartbeat, self.sent)[-1]
+
+
+async def test_waiting_and_stuck_runs_are_reported_and_do_not_outlive_the_proxy(
+    make_settings, target_folder, tmp_path, monkeypatch
+):
+    watched = tmp_path / "watched"
+    settings = make_settings(target={"watch": watched}, train={"steps": None}, live={"held_out": 0})
+    sender, receiver = anyio.create_memory_object_stream(math.inf)
+    with sender, receiver:
+        async with Coordinator(settings, receiver) as run:
+            for seed in range(4):
+                tokens = tiny.random_sample(96, prompt=5, seed=seed)
+                mask = tokens.mask.astype(int).tolist()
+                sender.send_nowait(Sample.from_tokens(tokens.ids.tolist(), mask))
+            await tiny.next_of(Stepped, run)
+    TargetVersion(1).save(RunDir(settings.output))
+
+    exits = []
+    mount_answers = threading.Event()
+    monkeypatch.setattr("asyncdflash.run.target_updates._WATCH_SECONDS", 0.02)
+    monkeypatch.setattr(trainer_process, "_HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(trainer_process, "SAVE_SECONDS", 0.05)
+    monkeypatch.setattr("os._exit", exits.append)
+    channel = FakeChannel()
+    with anyio.fail_after(120):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(trainer_process._Trainer(channel, Start(settings, None)).run)
+            await until(lambda: tiny.of(Planned, channel.sent))
+            await until(lambda: channel.heartbeat.waits_for_target)
+            shutil.copytree(target_folder, watched / "step_1")
+            await until(lambda: tiny.of(TargetUpdated, channel.sent))
+            await until(lambda: not channel.heartbeat.waits_for_target)
+
+            monkeypatch.setattr(
+                "asyncdflash.run.target_updates.find_checkpoints",
+                lambda *_, **__: mount_answers.wait() and [],
+            )
+            try:
+                await until(lambda: channel.heartbeat.longest_wait_seconds > 0.3)
+                channel.closed.set()
+                await until(lambda: exits)
+            finally:
+                mount_answers.set()
+    assert exits == [1]
+    assert trainer_process.longest_wait_seconds() == 0
