@@ -409,12 +409,12 @@ async def test_pruning_spares_the_drafters_that_the_proxy_needs(live):
         await tiny.next_of(Exported, run)
         folders = [run_dir.export(number) for number in range(1, 9)]
         trial = Trial(drafter=folders[2], displaced=folders[3], displaced_ticket="any")
-        Verdicts(winner=folders[0], open_trial=trial).save(run_dir)
+        Verdicts(winner=folders[1], open_trial=trial).save(run_dir)
         for seed in range(1, 8):
             await step(seed)
             await tiny.next_of(Exported, run)
     gone = {folder for folder in folders if not folder.exists()}
-    assert gone == {folders[1], folders[4]} - {run_dir.best_export()}
+    assert gone == {folders[0], folders[4]} - {run_dir.best_export()}
 
 
 async def test_only_a_live_run_has_a_changing_target(make_settings, tuned):
