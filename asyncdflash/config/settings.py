@@ -212,7 +212,7 @@ class DataSettings(_Section):
     """The most records to read. Default: all."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """The most tokens of a conversation; a longer one is cut. Up to 16,384, it is also the length
-    of a training row. Default: the target's context length."""
+    of a training row. Default: the target's context length, but a few outliers are cut."""
     max_skipped: Annotated[float, Field(ge=0, le=1)] = 0.05
     """Stop if more than this fraction of the records is unusable."""
     prompt_column: str | None = None
@@ -399,7 +399,7 @@ class LiveSettings(_Section):
     """Training on a stream of samples, in a service that embeds the coordinator."""
 
     buffer: PositiveInt = 4096
-    """The most samples to keep in memory for training."""
+    """The most samples to keep in memory for training. One longer than a row counts as several."""
     max_reuse: PositiveInt = 4
     """The most times that one sample is trained on."""
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05

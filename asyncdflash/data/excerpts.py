@@ -41,6 +41,8 @@ class RowLayout:
         length: The length of a row.
         context_length: The longest path that the target reads in chunks, or 0 if it reads none.
         packed_limit: A longer sample is cut into excerpts. With None it is cut to a row instead.
+        splits_branches: Whether each branch of a sample within `packed_limit` is packed whole, with
+            its own copy of the common prefix. Otherwise all branched samples give excerpts.
         window: The drafter's sliding window, or None if any of its layers sees all of the context.
         block_size: The most labels that an anchor has.
     """
@@ -48,6 +50,7 @@ class RowLayout:
     length: int
     context_length: int = 0
     packed_limit: int | None = None
+    splits_branches: bool = False
     window: int | None = None
     block_size: int = 0
 
@@ -56,11 +59,11 @@ class RowLayout:
         """The position from which a sample is cut."""
         return max(self.length, self.context_length)
 
-    def needs_excerpts(self, lengths: np.ndarray, is_branched: np.ndarray) -> np.ndarray:
-        """Return which samples are not packed whole: the branched ones, and the long ones."""
-        if self.packed_limit is None:
-            return is_branched
-        needs: np.ndarray = is_branched | (lengths > self.packed_limit)
+    def needs_excerpts(self, depths: np.ndarray, is_branched: np.ndarray) -> np.ndarray:
+        """Return which samples are not packed whole: the long ones, and unsplit branched ones."""
+        needs: np.ndarray = is_branched & (not self.splits_branches)
+        if self.packed_limit is not None:
+            needs |= depths > self.packed_limit
         return needs
 
     def excerpts_by_row(self, sample: Tokens) -> list[list[Excerpt]]:

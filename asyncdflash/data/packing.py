@@ -1,8 +1,8 @@
 """Packing samples into rows of one fixed shape, and drawing each row's anchors.
 
 An anchor is a token of a reply from which the drafter predicts a block. Its labels are the tokens
-that follow it in the same reply. Short samples lie in a row whole. Long and branched ones give it
-excerpts, which `excerpts.py` cuts.
+that follow it in the same reply. Short samples lie in a row whole. Long ones give it excerpts,
+which `excerpts.py` cuts. So do branched ones, unless the layout splits them into their paths.
 """
 
 from bisect import bisect_left, insort
@@ -181,14 +181,52 @@ class Samples(Protocol):
         """The tokens in each sample."""
 
     @property
+    def depths(self) -> np.ndarray:
+        """The tokens on each sample's longest path."""
+
+    @property
     def is_branched(self) -> np.ndarray:
         """Whether each sample has branches."""
 
     def __getitem__(self, index: int) -> Tokens: ...
 
 
+class _Paths:
+    """The store's samples at `indexes`, as sequences. A branched one gives one for each segment.
+
+    Attributes:
+        lengths: [sequences], the tokens of each.
+        repeated_tokens: The tokens of common prefixes that stand in more than one sequence.
+    """
+
+    def __init__(self, store: Samples, indexes: Integers) -> None:
+        self._store = store
+        segments_by_place = {
+            place: store[int(indexes[place])].segments
+            for place in np.flatnonzero(store.is_branched[indexes]).tolist()
+        }
+        counts = np.ones(len(indexes), np.int64)
+        counts[list(segments_by_place)] = [len(own) for own in segments_by_place.values()]
+        firsts = np.cumsum(counts) - counts
+        self._indexes = np.repeat(indexes, counts)
+        self._segments = np.arange(len(self._indexes)) - np.repeat(firsts, counts)
+        self.lengths = store.lengths[self._indexes]
+        for place, segments in segments_by_place.items():
+            span = slice(firsts[place], firsts[place] + len(segments))
+            self.lengths[span] = [fork + end - start for start, end, fork, _ in segments]
+        self.repeated_tokens = int(self.lengths.sum() - store.lengths[indexes].sum())
+
+    def cut(self, number: int, length: int) -> Tokens:
+        """Return the first `length` tokens of a sequence, which trains only its own segment."""
+        sample = self._store[int(self._indexes[number])]
+        segment = int(self._segments[number])
+        path = sample.path(segment)[:length]
+        is_own = path >= sample.segments[segment].start
+        return Tokens(sample.ids[path], sample.mask[path] & is_own)
+
+
 class _Members(NamedTuple):
-    """The samples of one `RowGroup`, by their indexes in the store."""
+    """The samples of one `RowGroup`: by their indexes in the store, or in `_Paths` if whole."""
 
     indexes: Integers
     is_excerpted: bool = False
@@ -208,6 +246,7 @@ class PackedRows:
         row_count: The drafter's rows in an epoch.
         excerpt_row_count: Those of them that hold excerpts.
         shared_tokens: The tokens of system prompts that the target can expect to skip in an epoch.
+        repeated_tokens: The tokens that it reads again in an epoch, because branches are split.
     """
 
     def __init__(self, store: Samples, layout: RowLayout, seed: int, pack: bool) -> None:
@@ -217,12 +256,14 @@ class PackedRows:
         shuffled = np.random.default_rng([seed, _SAMPLE_ORDER_STREAM]).permutation(
             len(store.lengths)
         )
-        needs_excerpts = layout.needs_excerpts(store.lengths, store.is_branched)[shuffled]
+        needs_excerpts = layout.needs_excerpts(store.depths, store.is_branched)[shuffled]
         excerpted = list(self._group_excerpted(shuffled[needs_excerpts]))
-        self._groups = [*self._group_whole(shuffled[~needs_excerpts], pack), *excerpted]
+        self._paths = _Paths(store, shuffled[~needs_excerpts])
+        self._groups = [*self._group_whole(pack), *excerpted]
         self.row_count = sum(members.rows for members in self._groups)
         self.excerpt_row_count = sum(members.rows for members in excerpted)
         self.shared_tokens = _expected_shared_tokens(excerpted)
+        self.repeated_tokens = self._paths.repeated_tokens
 
     def __len__(self) -> int:
         """Return the number of groups in an epoch."""
@@ -242,7 +283,7 @@ class PackedRows:
             samples = [self._store[index] for index in members.indexes.tolist()]
             joined = join_samples(samples, members.shared_prefix)
             return make_excerpt_rows(joined, self._layout, anchor_count, rng, members.shared_prefix)
-        samples = [self._cut_sample(index) for index in members.indexes.tolist()]
+        samples = [self._paths.cut(path, self._layout.length) for path in members.indexes.tolist()]
         return RowGroup([make_row(samples, self._layout.length, anchor_count, rng)])
 
     def some_groups(self) -> Iterator[RowGroup]:
@@ -250,13 +291,13 @@ class PackedRows:
         for number in range(min(len(self), _GROUPS_FOR_STATISTICS)):
             yield self.group(number, anchor_count=self._layout.length)
 
-    def _group_whole(self, shuffled: Integers, pack: bool) -> Iterator[_Members]:
-        """Pack the samples that lie in a row whole, or cut to its length."""
+    def _group_whole(self, pack: bool) -> Iterator[_Members]:
+        """Pack the sequences that lie in a row whole, or cut to its length."""
         length = self._layout.length
-        lengths = self._store.lengths
-        too_long = shuffled[lengths[shuffled] > length].tolist()
-        without_anchor = [index for index in too_long if not self._cut_sample(index).has_anchor]
-        shuffled = shuffled[~np.isin(shuffled, without_anchor)]
+        lengths = self._paths.lengths
+        too_long = np.flatnonzero(lengths > length).tolist()
+        without_anchor = [path for path in too_long if not self._paths.cut(path, length).has_anchor]
+        shuffled = np.delete(np.arange(len(lengths)), without_anchor)
         window_size = _PACKING_WINDOW if pack else 1
         for start in range(0, len(shuffled), window_size):
             window = shuffled[start : start + window_size]
@@ -274,10 +315,6 @@ class PackedRows:
             fits_a_row = (sizes > 0) & (sizes <= length)
             for row in pack_into_rows(sizes[fits_a_row].tolist(), length):
                 yield _Members(indexes[fits_a_row][row], True, shared_prefix, number)
-
-    def _cut_sample(self, index: int) -> Tokens:
-        sample = self._store[index]
-        return Tokens(sample.ids[: self._layout.length], sample.mask[: self._layout.length])
 
 
 def _by_shared_prefix(store: Samples, indexes: Sequence[int]) -> Iterator[tuple[Integers, int]]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,13 +14,14 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
+from asyncdflash.planning.fit import MemoryJudge, Misfit
 from asyncdflash.planning.gpus import DEFAULT_GPU, Gpu
 from asyncdflash.planning.lengths import estimate_lengths
+from asyncdflash.planning.long_samples import cut_notice, long_replies_notice
 from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.memory import (
     PRECOMPILE_MEMORY_SHARE,
     peak_memory_by_device,
-    plan_memory,
     precompile_memory_bytes,
     regeneration_cache_bytes,
 )
@@ -54,6 +56,16 @@ _DEVICE_BOUND_STAGES = ("generate", "train", "evaluate")
 _MEASURED_GPUS = ("h100", "h200")
 
 
+class JobDescription(NamedTuple):
+    """What is known of a job before any reply is regenerated."""
+
+    checked: Checked
+    # Why the job does not fit the machine, or None if it does.
+    misfit: Misfit | None
+    # What a new run should say about its longest samples.
+    notices: list[str]
+
+
 def describe_job(
     settings: Settings,
     spec: TargetSpec,
@@ -62,7 +74,7 @@ def describe_job(
     machine: Machine,
     setup: ServingSetup,
     processes: int = 1,
-) -> Checked:
+) -> JobDescription:
     """Describe the data, the cost of training a drafter on it, and what serving that needs.
 
     `processes` is the number of torchrun's processes, each with a machine like this one.
@@ -77,7 +89,7 @@ def describe_job(
     commands = launch_commands(
         settings.target, spec.quant_config, tapped_layers, estimate.server_gpus
     )
-    return Checked(
+    checked = Checked(
         census=corpus.census,
         example=corpus.example(),
         memory=estimate.memory_plan,
@@ -87,6 +99,11 @@ def describe_job(
         break_even=break_even,
         break_even_basis=break_even_basis,
     )
+    misfit = estimate.misfit()
+    notices = [cut_notice(estimate.judge, corpus, estimate.epoch.plan)]
+    if misfit is None:
+        notices.append(long_replies_notice(estimate.judge, corpus, estimate.epoch.plan))
+    return JobDescription(checked, misfit, [notice for notice in notices if notice])
 
 
 class _JobEstimate:
@@ -116,17 +133,8 @@ class _JobEstimate:
         packs = not spec.unpackable_layer_types
         self.epoch = estimate_epoch(settings, config, corpus, self._lengths, packs)
         self._plan = self.epoch.plan
-        row = (self._plan.row_length, self._plan.anchors)
-        dtypes = (machine.target_dtype, machine.drafter_dtype)
-        self.memory_plan = plan_memory(
-            settings,
-            spec,
-            config,
-            row,
-            *dtypes,
-            self._plan.context_length,
-            self._plan.has_packed_rows,
-        )
+        self.judge = MemoryJudge(settings, spec, config, machine, processes)
+        self.memory_plan = self.judge.memory_plan(self._plan)
 
         gpu = machine.gpu
         gpu_gib = gpu.memory_gib if gpu else math.inf
@@ -138,6 +146,13 @@ class _JobEstimate:
         drafter = make_drafter(config)
         self._drafter_parameters = drafter_parameters(drafter)
         self._gpu_time = GpuTime(settings, spec, drafter, machine, self._timed_device)
+
+    def misfit(self) -> Misfit | None:
+        """Return why the job does not fit, and whether that rests on the replies' lengths."""
+        misfit = self.judge.misfit(self._plan)
+        if misfit and self._plan.context_length and self._lengths.has_replies_to_write:
+            return misfit._replace(assumption=self._lengths.basis)
+        return misfit
 
     def cost(self) -> Cost:
         """Gather the estimates. A device of unknown speed gets proportions in place of times."""
@@ -163,7 +178,7 @@ class _JobEstimate:
             capacity=round(gpu.memory_gib, 1) if gpu else None,
             precision=self._describe_precision(),
             tokens=self._tokens,
-            read_tokens=self._tokens - self.epoch.shared_tokens,
+            read_tokens=self._tokens - self.epoch.shared_tokens + self.epoch.repeated_tokens,
             reply_tokens=int(self._lengths.replies.sum()),
             steps=steps,
             step_tokens=round(self._plan.mean_step_rows * self._plan.row_length),

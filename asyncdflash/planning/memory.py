@@ -28,7 +28,7 @@ from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.loss import CHUNK_LOGITS
 from asyncdflash.train.micro_batches import micro_batch_length
 from asyncdflash.train.plan import count_micro_batches
-from asyncdflash.train.prefill import CHUNK_TOKENS
+from asyncdflash.train.prefill import CHUNK_TOKENS, cache_tokens
 
 # The parts of a memory plan. `Checked.memory` shows them to the user under these keys.
 _TARGET_WEIGHTS = "target"
@@ -119,11 +119,13 @@ def plan_memory(
             target_elements += context_length * (per_token + layers_kept * config.hidden_size)
         elif context_length:
             # This memory is apart from that of the packed row, which a CUDA graph holds on to.
-            kept_tokens = _ROWS_KEPT_IN_PREFILL * max(row_length, CHUNK_TOKENS)
+            capacity = cache_tokens(context_length)
+            chunk_tokens = min(CHUNK_TOKENS, capacity)
+            kept_tokens = _ROWS_KEPT_IN_PREFILL * max(row_length, chunk_tokens)
             target_elements += kept_tokens * layers_kept * config.hidden_size
-            target_elements += CHUNK_TOKENS * per_token
+            target_elements += chunk_tokens * per_token
             layers_run = spec.num_layers if distills else config.taps[-1] + 1
-            cache_bytes = sequence_cache_bytes(spec, target_dtype, context_length, CHUNK_TOKENS)
+            cache_bytes = sequence_cache_bytes(spec, target_dtype, capacity, chunk_tokens)
             cache_bytes = cache_bytes * layers_run // spec.num_layers
 
     bytes_by_part = {
@@ -223,11 +225,9 @@ def check_memory(
     `processes` is the number of torchrun's processes, over which the optimizer is sharded.
     """
     weights_gib: dict[torch.device, float] = defaultdict(float)
-    cache_gib: dict[torch.device, float] = defaultdict(float)
     for copy in placement.targets:
         for device in copy:
             weights_gib[device] += memory_plan[_TARGET_WEIGHTS] / len(copy)
-            cache_gib[device] += memory_plan.get(_TARGET_CACHE, 0) / len(copy)
     replicas = len(placement.drafters) * processes
     for device in placement.drafters:
         weights_gib[device] += _state_gib_per_replica(memory_plan, replicas)
@@ -248,15 +248,6 @@ def check_memory(
                 f"with {anchors:,} anchors needs over {needed_with_row:.1f}: lower train.anchors "
                 f"or data.max_length, {_ADVICE}",
                 cause=MemoryFault.ROW_TOO_LARGE,
-            )
-        needed_beside_cache = needed_with_row if device in placement.drafters else needed
-        if cache_gib[device] and needed_beside_cache + cache_gib[device] > available:
-            raise InputError(
-                f"{device} has {available:.1f} GiB, and the target's KV cache for the longest "
-                f"conversation needs {cache_gib[device]:.1f} beside {needed_beside_cache:.1f}: "
-                f"set it to cut conversations shorter, {_ADVICE}",
-                setting="data.max_length",
-                cause=MemoryFault.CONTEXT_TOO_LONG,
             )
 
 

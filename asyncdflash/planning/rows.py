@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.limits import long_limits
 from asyncdflash.data.packing import PackedRows, Samples
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.planning.lengths import SAMPLE_SIZE, SampleLengths
-from asyncdflash.train.plan import Plan, make_plan, row_shape
+from asyncdflash.train.foresight import foresee
+from asyncdflash.train.plan import Plan, make_plan
 from asyncdflash.train.row_layout import choose_anchors, choose_layout, with_layout
 
 
@@ -40,6 +42,8 @@ class EpochEstimate:
     step: StepWork
     # Those of the system prompts that stay in the KV cache from one sample to the next.
     shared_tokens: int
+    # The tokens of common prefixes that it reads again, because branches are packed one by one.
+    repeated_tokens: int
     # The mean tokens of a reply's prompt, with all of its history, and of the reply.
     mean_request: tuple[float, float]
 
@@ -47,11 +51,14 @@ class EpochEstimate:
 class _SomeSamples:
     """A random subset of a job's samples. One that is yet to be written is a prompt and a reply."""
 
-    def __init__(self, kept: Samples, lengths: SampleLengths, is_branched: np.ndarray) -> None:
+    def __init__(
+        self, kept: Samples, lengths: SampleLengths, depths: np.ndarray, is_branched: np.ndarray
+    ) -> None:
         self._kept = kept
         self._prompts = lengths.prompts
         self.indexes = np.random.default_rng(0).permutation(len(is_branched))[:SAMPLE_SIZE]
         self.lengths = lengths.samples[self.indexes].astype(int)
+        self.depths = depths[self.indexes]
         self.is_branched = is_branched[self.indexes]
 
     def __getitem__(self, index: int) -> Tokens:
@@ -69,15 +76,17 @@ def estimate_epoch(
 ) -> EpochEstimate:
     """Plan the rows and the steps as the run would, for samples of the estimated `lengths`."""
     kept = corpus.kept_samples()
-    written = lengths.prompts + lengths.replies
+    limit = long_limits(settings, corpus.chat.max_length, corpus.longest_prompt).sample
+    written = np.minimum(lengths.prompts + lengths.replies, limit)
     depths = np.concatenate([kept.depths, written])
     is_branched = np.concatenate([kept.is_branched, np.zeros(len(written), bool)])
-    # Both assume that every reply reaches the length limit that regeneration begins with.
-    longest, share_at_limit = corpus.length_bounds(settings.generate.max_new_tokens)
-    usual_row = row_shape(settings, max(longest, int(depths.max(initial=0))), share_at_limit, packs)
-    layout = choose_layout(settings, config, usual_row[0], depths, is_branched)
+    foresight = foresee(settings, corpus)
+    usual_row = foresight.usual_row(settings, packs, depths)
+    layout = choose_layout(
+        settings, config, usual_row[0], depths, is_branched, foresight.splits_branches
+    )
 
-    subset = _SomeSamples(kept, lengths, is_branched)
+    subset = _SomeSamples(kept, lengths, depths, is_branched)
     rows = PackedRows(subset, layout, settings.train.seed, packs)
     scale = len(depths) / max(1, len(subset.lengths))
     anchors = choose_anchors(settings, usual_row, layout, rows)
@@ -85,8 +94,8 @@ def estimate_epoch(
     plan = make_plan(settings, config.hidden_size, layout.length, anchors, groups)
     plan = with_layout(replace(plan, group_rows=rows.mean_group_rows), layout)
 
-    is_excerpted = layout.needs_excerpts(lengths.samples, is_branched)
-    whole_lengths = np.minimum(lengths.samples[~is_excerpted], layout.length)
+    is_excerpted = layout.needs_excerpts(depths, is_branched)
+    whole_lengths = np.minimum(depths[~is_excerpted], layout.length)
     long_lengths = lengths.samples[is_excerpted]
     # Only a loaded target that packs has our KV cache.
     shared_tokens = int(scale * rows.shared_tokens) if packs and not settings.target.server else 0
@@ -99,7 +108,11 @@ def estimate_epoch(
         prefill_context=_mean_context(long_lengths, depths[is_excerpted]),
     )
     return EpochEstimate(
-        plan=plan, step=step, shared_tokens=shared_tokens, mean_request=_mean_request(subset)
+        plan=plan,
+        step=step,
+        shared_tokens=shared_tokens,
+        repeated_tokens=int(scale * rows.repeated_tokens),
+        mean_request=_mean_request(subset),
     )
 
 

@@ -14,6 +14,7 @@ from asyncdflash.drafter.loader import read_config
 from asyncdflash.errors import InputError
 from asyncdflash.events import Checked, Emit, Evaluated, Generated
 from asyncdflash.planning.cost import describe_job
+from asyncdflash.planning.fit import Misfit
 from asyncdflash.planning.machine import planned_machine, without_gpus
 from asyncdflash.planning.serving import read_serving_setup
 from asyncdflash.report.trackers import check_trackers
@@ -80,16 +81,19 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
             if dump is not None:
                 await job.data.run(corpus.dump, dump)
             setup = await job.data.run(read_serving_setup, settings, config.to_json())
-            checked = await job.data.run(
+            checked, misfit, notices = await job.data.run(
                 describe_job, settings, job.spec, config, corpus, machine, setup
             )
+            for notice in notices:
+                job.log.notice(notice)
             if settings.target.server:
                 target_mode = ON_SERVER
             else:
                 capabilities = await job.data.run(predict_capabilities, job.spec)
                 devices = machine.placement.targets[0]
                 target_mode = describe_mode(capabilities, devices, settings.runtime.graphs).text
-            return replace(checked, problems=_reasons_to_fail(checked), target_mode=target_mode)
+            problems = _reasons_to_fail(checked, misfit)
+            return replace(checked, problems=problems, target_mode=target_mode)
 
 
 async def generate(settings: Settings, emit: Emit) -> Generated:
@@ -124,7 +128,7 @@ async def evaluate(settings: Settings, emit: Emit) -> Evaluated:
             return await complete_result_and_report(job, result, report_dir, prompts, drafted)
 
 
-def _reasons_to_fail(checked: Checked) -> tuple[str, ...]:
+def _reasons_to_fail(checked: Checked, misfit: Misfit | None) -> tuple[str, ...]:
     """Return the reasons why `run` would fail on the job that `check` has described."""
     problems = []
     census = checked.census
@@ -133,16 +137,8 @@ def _reasons_to_fail(checked: Checked) -> tuple[str, ...]:
             f"nothing to train on: of {census.records:,} records, all that can be used are held "
             "out for evaluation; add data, or set eval.path"
         )
-    cost = checked.cost
-    if cost and cost.capacity:
-        for device, needed_gib in cost.memory.items():
-            if device != "cpu" and needed_gib > cost.capacity:
-                problems.append(
-                    f"the job does not fit: {device} needs {needed_gib:.1f} GiB, and has "
-                    f"{cost.capacity:g}; take more GPUs, a quantised target or a lower "
-                    "data.max_length"
-                )
-                break
+    if misfit:
+        problems.append(misfit.message)
     return tuple(problems)
 
 

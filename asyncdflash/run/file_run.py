@@ -8,9 +8,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from asyncdflash.config.settings import Settings
+import numpy as np
+
+from asyncdflash.config.settings import MAX_PACKED_ROW_TOKENS, Settings
 from asyncdflash.data.chat.prompt import EvalPrompt, first_conversations
 from asyncdflash.data.io.listing import list_files
+from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.split.prompts import held_out_text
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import run_history
@@ -43,7 +46,7 @@ from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import StoreLoader
-from asyncdflash.train.plan import row_shape
+from asyncdflash.train.foresight import foresee, known_depths
 
 
 async def run_on_files(job: Job, control: Control) -> None:
@@ -58,7 +61,15 @@ async def run_on_files(job: Job, control: Control) -> None:
     await job.on_leader(partial(_save_held_out, settings, corpus, resumes))
 
     def eval_prompts() -> list[EvalPrompt]:
-        return given_prompts or first_conversations(corpus.held_out(), settings.eval.limit)
+        return given_prompts or first_conversations(
+            _to_measure(settings, corpus), settings.eval.limit
+        )
+
+    if left_out := len(corpus.held_out()) - len(_to_measure(settings, corpus)):
+        job.log.notice(
+            f"{left_out:,} of the held-out prompts are far longer than the rest of the data, and "
+            "are not measured; to measure them, set data.max_length"
+        )
 
     history = corpus.history
     if given_prompts and given_prompts != corpus.held_out()[: len(given_prompts)]:
@@ -84,8 +95,21 @@ async def run_on_files(job: Job, control: Control) -> None:
     await finish_file_run(job, checkpoint, prompts)
 
 
+def _to_measure(settings: Settings, corpus: Corpus) -> list[EvalPrompt]:
+    """Return the held-out prompts, but for outliers that would set the evaluation's memory."""
+    prompts = corpus.held_out()
+    if settings.eval.path:
+        return prompts
+    depths = np.append(known_depths(corpus), [len(prompt.ids) for prompt in prompts])
+    limit = max(longest_regular(settings, depths), MAX_PACKED_ROW_TOKENS)
+    return [prompt for prompt in prompts if len(prompt.ids) <= limit] or prompts
+
+
 async def _check_data(job: Job, start: StartingPoint) -> Corpus:
-    """Read the run's data, and emit the `Checked` event that describes the job."""
+    """Read the run's data, and emit the `Checked` event that describes the job.
+
+    A new run whose long samples will not fit is refused here, before any reply is regenerated.
+    """
     settings = job.settings
     output = settings.output
     keeps_its_data = start.checkpoint is not None or await job.data.run(origin_is_gone, settings)
@@ -101,12 +125,18 @@ async def _check_data(job: Job, start: StartingPoint) -> Corpus:
         )
     machine = await job.data.run(this_machine, settings, job.spec)
     setup = await job.data.run(read_serving_setup, settings, start.config.to_json())
-    checked = await job.data.run(
+    checked, misfit, notices = await job.data.run(
         describe_job, settings, job.spec, start.config, corpus, machine, setup, job.world.size
     )
     job.log.emit(checked)
     if not setup.usable_runtimes():
         job.log.notice("no runtime can serve this drafter; asyncdflash check says why")
+    if start.checkpoint is None:
+        if misfit:
+            misfit.refuse_if_read_in_chunks()
+            notices.append(f"by the estimate, {misfit.message}")
+        for notice in notices:
+            job.log.notice(notice)
     return corpus
 
 
@@ -142,7 +172,7 @@ async def _regenerate_and_train(
         await _check_authorship(job, samples, num_given=corpus.census.samples)
         loader = _make_loader(job, corpus, samples)
         if chooses_window:
-            config = await job.data.run(_with_default_window, config, samples)
+            config = await job.data.run(_with_default_window, job.settings, config, samples)
         start = replace(start, config=config)
         return await train(job, start, loader, control, publisher, precompilation)
 
@@ -155,8 +185,8 @@ async def _open_samples(job: Job, corpus: Corpus) -> SampleStore:
 
 def _make_loader(job: Job, corpus: Corpus, samples: SampleStore) -> StoreLoader:
     """Return the loader that packs the samples into this process's training rows."""
-    length_bounds = partial(corpus.length_bounds, job.settings.generate.max_new_tokens)
-    return StoreLoader(samples, length_bounds, job.data, job.world, corpus.history.runs)
+    foresight = partial(foresee, job.settings, corpus)
+    return StoreLoader(samples, foresight, job.data, job.world, corpus.history.runs)
 
 
 async def _check_authorship(job: Job, samples: SampleStore, num_given: int) -> None:
@@ -172,15 +202,15 @@ async def _check_authorship(job: Job, samples: SampleStore, num_given: int) -> N
 
 def _expected_row_shape(job: Job, corpus: Corpus) -> tuple[int, int]:
     """Return a row's (tokens, anchors), as far as is known before any reply is written."""
-    longest, trained_share = corpus.length_bounds(job.settings.generate.max_new_tokens)
-    return row_shape(
-        job.settings, longest, trained_share, packs=not job.spec.unpackable_layer_types
-    )
+    packs = not job.spec.unpackable_layer_types
+    return foresee(job.settings, corpus).usual_row(job.settings, packs)
 
 
-def _with_default_window(config: DrafterConfig, samples: SampleStore) -> DrafterConfig:
+def _with_default_window(
+    settings: Settings, config: DrafterConfig, samples: SampleStore
+) -> DrafterConfig:
     """Fit the drafter's sliding window to the positions that it will be trained at."""
-    positions = samples.trained_positions(int(samples.depths.max()))
+    positions = samples.trained_positions(longest_regular(settings, samples.depths))
     return replace(config, sliding_window=default_window(positions, config.block_size))
 
 

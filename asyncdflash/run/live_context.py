@@ -11,6 +11,7 @@ from asyncdflash.run.start import StartingPoint
 from asyncdflash.target.modes import unchunked_reason
 from asyncdflash.target.probe import predict_capabilities
 from asyncdflash.train.live import live_row_shape
+from asyncdflash.train.prefill import CHUNK_TOKENS
 from asyncdflash.train.row_layout import context_window, layout_for
 
 
@@ -51,7 +52,8 @@ def _longest_sample(job: Job, start: StartingPoint, wanted: int) -> tuple[int, s
     if reason := unchunked_reason(job.spec, predict_capabilities(job.spec)):
         return row_length, f"the target cannot read them in chunks: {reason}"
     dtypes = (job.targets.dtype, job.drafter_dtype)
-    memory = plan_memory(settings, job.spec, config, row, *dtypes, context_length=row_length)
+    one_chunk = min(wanted, CHUNK_TOKENS)
+    memory = plan_memory(settings, job.spec, config, row, *dtypes, context_length=one_chunk)
     affordable = affordable_context(wanted, job.spec, this_machine(settings, job.spec), memory)
     return max(row_length, affordable), "a longer KV cache would take too much of the GPU's memory"
 

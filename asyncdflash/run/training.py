@@ -12,11 +12,12 @@ from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
+from asyncdflash.planning.fit import MemoryJudge
+from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.memory import (
     PRECOMPILE_MEMORY_SHARE,
     check_memory,
     explain_oom,
-    plan_memory,
     precompile_memory_bytes,
 )
 from asyncdflash.planning.placement import advise_gpu_split
@@ -224,12 +225,12 @@ async def _make_plan(
 
 def _check_plan_fits(job: Job, config: DrafterConfig, plan: Plan) -> None:
     """Refuse a plan whose rows, or whose KV cache for long samples, the devices cannot hold."""
+    machine = this_machine(job.settings, job.spec)
+    judge = MemoryJudge(job.settings, job.spec, config, machine, job.world.size)
+    if misfit := judge.misfit(plan):
+        misfit.refuse_if_read_in_chunks()
     row = (plan.row_length, plan.anchors)
-    dtypes = (job.targets.dtype, job.drafter_dtype)
-    memory = plan_memory(
-        job.settings, job.spec, config, row, *dtypes, plan.context_length, plan.has_packed_rows
-    )
-    check_memory(memory, job.placement, job.world.size, row)
+    check_memory(judge.memory_plan(plan), job.placement, job.world.size, row)
 
 
 async def _write_validation_samples(

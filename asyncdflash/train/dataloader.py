@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Protocol
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.packing import PackedRows, RowGroup
 from asyncdflash.data.store.tokens import SampleStore
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
+from asyncdflash.train.foresight import Foresight
 from asyncdflash.train.plan import Plan, make_plan, row_shape
 from asyncdflash.train.row_layout import choose_anchors, choose_layout, layout_of, with_layout
 
@@ -48,9 +50,9 @@ class DataLoader(Protocol):
 class StoreLoader:
     """The `DataLoader` of a run on files. Group i of a step is for rank i modulo the world size.
 
-    `length_bounds` gives the longest sample's length and the share of trained tokens, as foreseen
-    before regeneration. `earlier_runs` counts the runs that trained the same drafter before this
-    one. It shifts the seed, so that the rows and their anchors are drawn anew.
+    `foresee` gives what was settled before regeneration. `earlier_runs` counts the runs that
+    trained the same drafter before this one. It shifts the seed, so that the rows and their anchors
+    are drawn anew.
     """
 
     idles = False
@@ -59,7 +61,7 @@ class StoreLoader:
     def __init__(
         self,
         store: SampleStore,
-        length_bounds: Callable[[], tuple[int, float]],
+        foresee: Callable[[], Foresight],
         data: Executor,
         world: World,
         earlier_runs: int = 0,
@@ -67,7 +69,7 @@ class StoreLoader:
         self.digest = store.digest
         self.samples = len(store)
         self._store = store
-        self._bounds = length_bounds
+        self._foresee = foresee
         self._data = data
         self._world = world
         self._earlier_runs = earlier_runs
@@ -82,8 +84,16 @@ class StoreLoader:
             layout = layout_of(plan, config)
             self._rows = PackedRows(store, layout, plan.seed, packs)
         else:
-            usual_row = self._usual_row(settings, packs)
-            layout = choose_layout(settings, config, usual_row[0], store.depths, store.is_branched)
+            foresight = self._foresee()
+            usual_row = self._usual_row(settings, packs, foresight)
+            layout = choose_layout(
+                settings,
+                config,
+                usual_row[0],
+                store.depths,
+                store.is_branched,
+                foresight.splits_branches,
+            )
             seed = settings.train.seed + self._earlier_runs
             self._rows = PackedRows(store, layout, seed, packs)
             anchors = choose_anchors(settings, usual_row, layout, self._rows)
@@ -102,13 +112,12 @@ class StoreLoader:
             lambda: [self._rows.group(number, anchors) for number in numbers]
         )
 
-    def _usual_row(self, settings: Settings, packs: bool) -> tuple[int, int]:
+    def _usual_row(self, settings: Settings, packs: bool, foresight: Foresight) -> tuple[int, int]:
         """Return the length and the anchors of a new run's rows, as if no sample were long."""
-        longest_sample = int(self._store.lengths.max())
-        if not packs:
-            # A target that cannot pack is not compiled, and a longer row would only add padding.
-            return row_shape(settings, longest_sample, self._store.trained_share, packs)
-        # Keep the shape that was foreseen, for which the drafter may be compiled already.
-        foreseen_longest, foreseen_trained_share = self._bounds()
-        longest_sample = max(foreseen_longest, longest_sample)
-        return row_shape(settings, longest_sample, foreseen_trained_share, packs)
+        depths = self._store.depths
+        if packs:
+            # Keep the shape that was foreseen, for which the drafter may be compiled already.
+            return foresight.usual_row(settings, packs, depths)
+        # A target that cannot pack is not compiled, and a longer row would only add padding.
+        longest = longest_regular(settings, depths)
+        return row_shape(settings, longest, self._store.trained_share, packs)

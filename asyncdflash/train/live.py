@@ -70,7 +70,9 @@ class LiveLoader:
         self._eval_path_prompts, barred = read_eval(settings, chat, self.notices.append)
         self.history = _open_history(settings, chat, resumed)
         self._split = StreamSplit(settings, chat, self.history, barred)
-        self._replay = ReplayBuffer(settings.live.buffer, settings.live.max_reuse)
+        self._replay = ReplayBuffer(
+            settings.live.buffer, settings.live.max_reuse, settings.data.max_sample_tokens
+        )
         self._received_count = 0
         self._reported_count = 0
         self._held_out_count = 0

@@ -52,8 +52,9 @@ class Plan:
         row_length: The tokens in a row.
         context_length: The longest path of the samples that the target reads in chunks, because
             they are long or have branches. It is 0 if there are none.
-        packed_limit: The longest sample that is packed whole, or 0 if none is. With None, all that
-            have no branches are, and are cut to the row's length.
+        packed_limit: The longest sample that is packed whole, or 0 if none is. With None, none is
+            too long for that, and they are cut to the row's length.
+        splits_branches: Whether a short sample's branches are packed as sequences of their own.
         rows_per_step: The rows in a step. A long sample's rows are a group, and count as one.
         group_rows: The mean number of rows in a group.
         anchors: The places for anchors in a row. One block is trained at each anchor.
@@ -79,6 +80,7 @@ class Plan:
     row_length: int
     context_length: int = 0
     packed_limit: int | None = None
+    splits_branches: bool = False
     rows_per_step: int
     group_rows: float = 1
     anchors: int

@@ -33,6 +33,11 @@ _WARM_UP_TRUNK_TOKENS = 2
 _WARM_UP_BRANCH_TOKENS = (1, 16, 32, 100)
 
 
+def cache_tokens(context_length: int) -> int:
+    """Return the tokens that the KV cache holds. No chunk is longer, so neither is the warm-up."""
+    return math.ceil(context_length / CACHE_MULTIPLE) * CACHE_MULTIPLE
+
+
 class KeptStates(NamedTuple):
     """The target's hidden states of some of a sample's tokens."""
 
@@ -69,7 +74,9 @@ class ChunkedPrefill:
         self.tokens_read = 0
         self._model = model
         self._graphs = graphs
-        self.chunk_tokens = CHUNK_TOKENS if graphs.triton else _CHUNK_TOKENS_WITHOUT_TRITON
+        capacity = cache_tokens(context_length)
+        longest_chunk = CHUNK_TOKENS if graphs.triton else _CHUNK_TOKENS_WITHOUT_TRITON
+        self.chunk_tokens = min(longest_chunk, capacity)
         self._prefix: _CachedPrefix | None = None
 
         recorder = ShapeRecorder()
@@ -78,8 +85,7 @@ class ChunkedPrefill:
         for layer in model.layers:
             layer.forward = graphs.compile_dynamic(layer.forward)
 
-        capacity = max(context_length, self.chunk_tokens)  # The warm-up reads a whole chunk.
-        pages = math.ceil(capacity / CACHE_MULTIPLE) * CACHE_MULTIPLE // PAGE_SIZE
+        pages = capacity // PAGE_SIZE
         self._block_table = torch.arange(pages, device=graphs.device)[None]
         self._kv_cache = [self._allocate(layer, pages, dtype) for layer in shapes.attention]
         self._states = allocate_recurrent_states(shapes, num_seqs=2, query_len=1, dtype=dtype)

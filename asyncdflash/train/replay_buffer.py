@@ -1,10 +1,12 @@
 """The replay buffer from which a live run draws the samples of each step."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
 import numpy as np
 
+from asyncdflash.config.settings import DEFAULT_MAX_SAMPLE_TOKENS
 from asyncdflash.data.store.tree import Tokens
 
 # The search for one more sample that fits a step ends after this many that do not.
@@ -19,22 +21,30 @@ _SHARED_PART = 3 / 4
 @dataclass
 class _Entry:
     sample: Tokens
+    places: int
     uses: int = 0
     # Whether an earlier version of the target wrote it.
     is_stale: bool = False
 
 
 class ReplayBuffer:
-    """The samples that training may still use: at most `capacity`, each `max_reuse` times.
+    """The samples that training may still use, each `max_reuse` times.
 
-    `unused` counts the samples that are neither drawn yet nor stale.
+    The buffer has `capacity` places of `place_tokens` tokens, and a longer sample takes several.
+    The last sample that it takes may overfill it, so none is too long.
+
+    Attributes:
+        unused: The places of the samples that are neither drawn yet nor stale.
     """
 
-    def __init__(self, capacity: int, max_reuse: int) -> None:
-        """Start an empty buffer. `capacity` and `unused` count samples, and not tokens."""
+    def __init__(
+        self, capacity: int, max_reuse: int, place_tokens: int = DEFAULT_MAX_SAMPLE_TOKENS
+    ) -> None:
         self.capacity = capacity
         self.unused = 0
         self._max_reuse = max_reuse
+        self._place_tokens = place_tokens
+        self._taken_places = 0
         self._entries: list[_Entry] = []
 
     def __len__(self) -> int:
@@ -43,15 +53,16 @@ class ReplayBuffer:
     def add(self, sample: Tokens) -> None:
         """Add a sample. It replaces the oldest stale one, if there is any.
 
-        Otherwise, in a full buffer, it replaces the oldest of the most used samples.
+        While the buffer is full, stale samples give way, and then the oldest of the most used.
         """
-        has_stale = bool(self._entries) and self._entries[0].is_stale
-        if has_stale or len(self) == self.capacity:
-            evicted = self._entries.pop(0 if has_stale else int(self._use_counts().argmax()))
-            if evicted.uses == 0 and not evicted.is_stale:
-                self.unused -= 1
-        self._entries.append(_Entry(sample))
-        self.unused += 1
+        if self._has_stale:
+            self._evict()
+        while self._is_full:
+            self._evict()
+        places = math.ceil(len(sample.ids) / self._place_tokens)
+        self._entries.append(_Entry(sample, places))
+        self._taken_places += places
+        self.unused += places
 
     def mark_stale(self) -> None:
         """Have the samples so far give way to later ones, because the target has changed."""
@@ -69,7 +80,7 @@ class ReplayBuffer:
             has_enough = any(total >= rows * row_length for total in accumulate(sizes))
         else:
             has_enough = len(self) >= rows
-        return has_enough or len(self) == self.capacity
+        return has_enough or self._is_full
 
     def draw(
         self, rows: int, row_length: int, packs: bool, rng: np.random.Generator
@@ -102,12 +113,28 @@ class ReplayBuffer:
                 if misfits == _MAX_MISFITS:
                     break
         self._entries = [entry for entry in self._entries if entry.uses < self._max_reuse]
+        self._taken_places = sum(entry.places for entry in self._entries)
         return samples_by_row
+
+    @property
+    def _is_full(self) -> bool:
+        return self._taken_places >= self.capacity
+
+    @property
+    def _has_stale(self) -> bool:
+        return bool(self._entries) and self._entries[0].is_stale
+
+    def _evict(self) -> None:
+        """Drop the oldest stale sample, or else the oldest of the most used."""
+        evicted = self._entries.pop(0 if self._has_stale else int(self._use_counts().argmax()))
+        self._taken_places -= evicted.places
+        if evicted.uses == 0 and not evicted.is_stale:
+            self.unused -= evicted.places
 
     def _count_use(self, entry: _Entry) -> None:
         """Count one more use of a sample, and keep the total `unused` right."""
         if entry.uses == 0 and not entry.is_stale:
-            self.unused -= 1
+            self.unused -= entry.places
         entry.uses += 1
 
     def _use_counts(self) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 from asyncdflash.config.settings import MAX_PACKED_ROW_TOKENS, Settings
 from asyncdflash.data.chat.limits import MAX_CUT_SHARE
 from asyncdflash.data.excerpts import RowLayout
+from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.packing import PackedRows
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.train.plan import ROW_LENGTH_MULTIPLE, Plan, anchors_per_row, round_up
@@ -34,13 +35,22 @@ def context_window(config: DrafterConfig) -> int | None:
 
 def layout_of(plan: Plan, config: DrafterConfig) -> RowLayout:
     """Return the layout of the rows of a run that has its plan."""
-    layout = _packed_layout(config, plan.row_length)
-    return replace(layout, context_length=plan.context_length, packed_limit=plan.packed_limit)
+    return replace(
+        _packed_layout(config, plan.row_length),
+        context_length=plan.context_length,
+        packed_limit=plan.packed_limit,
+        splits_branches=plan.splits_branches,
+    )
 
 
 def with_layout(plan: Plan, layout: RowLayout) -> Plan:
     """Return the plan with the layout's choice of the samples that are read in chunks."""
-    return replace(plan, context_length=layout.context_length, packed_limit=layout.packed_limit)
+    return replace(
+        plan,
+        context_length=layout.context_length,
+        packed_limit=layout.packed_limit,
+        splits_branches=layout.splits_branches,
+    )
 
 
 def choose_layout(
@@ -49,12 +59,15 @@ def choose_layout(
     usual_length: int,
     depths: np.ndarray,
     is_branched: np.ndarray,
+    splits_branches: bool = False,
 ) -> RowLayout:
     """Choose the rows for samples whose longest paths have `depths` tokens.
 
-    Rows keep their `usual_length` if the settings fix it, or if all samples fit.
+    Rows keep their `usual_length` if the settings fix it, or if all samples fit. Outliers get no
+    room, and are cut like any sample past the layout's `max_depth`.
     """
-    longest = int(depths.max(initial=0))
+    longest = longest_regular(settings, depths)
+    depths = np.minimum(depths, longest)
     is_long = depths > usual_length
     window = context_window(config)
     if settings.data.row_length or not is_long.any():
@@ -65,12 +78,12 @@ def choose_layout(
             uncut = int(np.quantile(depths, _UNCUT_SHARE, method="higher"))
             limit = settings.data.max_length or MAX_PACKED_ROW_TOKENS
             length = round_up(min(uncut, limit), ROW_LENGTH_MULTIPLE)
+    elif depths[is_long].sum() > _MINOR_SHARE * depths.sum():
+        length = long_row_length(config, usual_length, longest)
     else:
         length = row_length_for_window(config, usual_length, longest)
-        if depths[is_long].sum() > _MINOR_SHARE * depths.sum():
-            wanted = min(longest, max(_LONG_ROW_TOKENS, 2 * window))
-            length = max(length, round_up(wanted, ROW_LENGTH_MULTIPLE))
     layout = layout_for(config, length, usual_length, longest)
+    layout = replace(layout, splits_branches=splits_branches)
     needs_excerpts = layout.needs_excerpts(depths, is_branched)
     if not needs_excerpts.any():
         return layout
@@ -78,6 +91,13 @@ def choose_layout(
         layout = replace(layout, packed_limit=0)
     # The cache also holds a whole row, as validation may need.
     return replace(layout, context_length=layout.max_depth)
+
+
+def long_row_length(config: DrafterConfig, usual_length: int, longest: int) -> int:
+    """Return the row for a drafter with a window, if many samples are long, up to `longest`."""
+    wanted = min(longest, max(_LONG_ROW_TOKENS, 2 * (context_window(config) or 0)))
+    shortest = row_length_for_window(config, usual_length, longest)
+    return max(shortest, round_up(wanted, ROW_LENGTH_MULTIPLE))
 
 
 def row_length_for_window(config: DrafterConfig, usual_length: int, longest: int) -> int:

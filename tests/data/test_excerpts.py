@@ -16,6 +16,7 @@ BLOCK = 4
 
 class Store(list):
     lengths = property(lambda self: np.array([len(sample.ids) for sample in self]))
+    depths = property(lambda self: np.array([sample.depth for sample in self]))
     is_branched = property(lambda self: np.array([len(sample.branches) > 0 for sample in self]))
 
 
@@ -82,3 +83,18 @@ def test_an_epoch_has_short_samples_whole_and_each_anchor_of_the_others_once():
     # Small conversations share a row, and their system prompt.
     assert len(groups) < len(trees)
     assert sum(group.tokens for group in groups) < sum(len(tree.ids) for tree in trees)
+
+
+def test_split_branches_give_the_anchors_of_their_records_in_packed_rows():
+    trees = [random_tree(seed, segments=1 + seed % 3) for seed in range(9)]
+    layout = RowLayout(length=512, splits_branches=True, block_size=BLOCK)
+
+    def epoch(samples):
+        rows = PackedRows(Store(samples), layout, seed=0, pack=True)
+        groups = [rows.group(number, 512) for number in range(len(rows))]
+        assert not any(group.excerpted for group in groups)
+        return blocks([group.rows[0] for group in groups], None), rows.repeated_tokens
+
+    found, repeated_tokens = epoch(trees)
+    assert (found, 0) == epoch([record for tree in trees for record in tree.sequences()])
+    assert repeated_tokens == sum(tree.branches[:, 1].sum() for tree in trees) > 0

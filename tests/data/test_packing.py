@@ -69,3 +69,22 @@ def test_a_full_replay_gives_up_a_used_sample_before_an_unused_one():
     replay.add(samples[3])
     (left,) = replay.draw(1, 99, True, rng)
     assert {int(sample.ids[0]) for sample in left} == {1, 2, 3, 4} - {used.ids[0]}
+
+
+@quick
+@given(st.lists(st.integers(2, 400), min_size=1, max_size=60))
+def test_a_replay_is_bounded_in_tokens_and_neither_stalls_nor_drops_an_unused_sample(lengths):
+    replay, rng, drawn = ReplayBuffer(12, 3, place_tokens=10), np.random.default_rng(0), set()
+
+    def step():
+        drawn.update(int(x.ids[0]) for row in replay.draw(1, 10, True, rng) for x in row)
+
+    for sample in numbered(lengths):
+        while replay.unused >= replay.capacity:  # A live run's reader waits here.
+            assert replay.can_fill_step(99, 10, True)
+            step()
+        replay.add(sample)
+        assert sum(len(entry.sample.ids) for entry in replay._entries[:-1]) < 120
+    while replay.unused:
+        step()
+    assert drawn == set(range(1, len(lengths) + 1))

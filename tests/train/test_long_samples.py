@@ -22,7 +22,6 @@ from asyncdflash import (
     check,
 )
 from asyncdflash.cli import summary
-from asyncdflash.planning.memory import MemoryFault
 from asyncdflash.train.data_parallel import DataParallel
 from asyncdflash.train.hidden_states import TargetRunner
 from asyncdflash.train.replica import Replica
@@ -30,7 +29,6 @@ from asyncdflash.train.row_layout import choose_layout
 from tests import tiny
 from tests.conversations import random_ids, random_tree, scale_down
 from tests.processes import command, forked
-from tests.refusals import refused
 from tests.states_server import StatesServer
 
 pytestmark = pytest.mark.anyio
@@ -222,13 +220,6 @@ async def test_without_short_samples_long_and_short_held_out_prompts_are_validat
     assert sorted(lengths[-2:]) == [14, 104]
 
 
-async def test_a_cache_that_cannot_fit_is_refused(settings_for, monkeypatch):
-    monkeypatch.setattr("asyncdflash.planning.memory.total_memory_gib", lambda _: 1)
-    monkeypatch.setattr("asyncdflash.planning.memory.sequence_cache_bytes", lambda *_: 2**31)
-    with refused("data.max_length", MemoryFault.CONTEXT_TOO_LONG):
-        await tiny.run(settings_for())
-
-
 async def test_a_row_in_micro_batches_learns_what_it_would_at_once(
     settings_for, tmp_path, monkeypatch
 ):
@@ -268,12 +259,14 @@ async def test_without_a_window_a_few_long_samples_are_cut_and_reported(settings
     "window, long, expected",
     [
         (12, [], (32, 0, None)),
-        (12, [300], (32, 300, 32)),  # Long samples have under a tenth of the tokens.
-        (24, [300], (40, 300, 32)),
+        (12, [33] * 6, (32, 33, 32)),  # Long samples have under a tenth of the tokens.
+        (24, [50] * 6, (40, 50, 32)),
         (12, [50] * 20, (56, 56, 32)),
-        (12, [9000], (64, 9000, 32)),
+        (12, [9000], (32, 0, None)),  # An outlier is cut.
+        (12, [9000] * 3, (64, 9000, 32)),  # These are most of the traffic.
+        (12, [100] * 20 + [400, 9000], (64, 400, 32)),
         (12, [9000] * 20, (64, 9000, 0)),  # Short samples have under a fiftieth.
-        (100, [9000], (200, 9000, 32)),
+        (100, [9000] * 3, (200, 9000, 32)),
         (None, [9000] * 5, (32, 0, None)),  # A twentieth of the samples may be cut.
         (None, [500] * 5 + [900], (904, 0, None)),
         (None, [90_000] * 6, (16_384, 0, None)),

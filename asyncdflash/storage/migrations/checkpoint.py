@@ -9,7 +9,7 @@ from typing import Any
 
 Stored = dict[str, Any]
 
-FORMAT = 4
+FORMAT = 5
 
 
 def migrate(stored: Stored, version: int, was_unpacked: Callable[[], bool]) -> Stored:
@@ -26,6 +26,8 @@ def migrate(stored: Stored, version: int, was_unpacked: Callable[[], bool]) -> S
         stored = _from_format_2(stored)
     if version <= 3:
         stored = _from_format_3(stored)
+    if version <= 4:
+        stored = _from_format_4(stored)
     return stored
 
 
@@ -132,3 +134,8 @@ def _from_format_3(stored: Stored) -> Stored:
     """Record that the target read no sample in chunks: one longer than a row was cut."""
     all_packed = {"context_length": 0, "packed_limit": None, "group_rows": 1}
     return stored | {"plan": stored["plan"] | all_packed}
+
+
+def _from_format_4(stored: Stored) -> Stored:
+    """Record that the target read every branched sample in chunks, however short it was."""
+    return stored | {"plan": stored["plan"] | {"splits_branches": False}}

@@ -1,0 +1,128 @@
+"""Whether a plan fits a machine's memory, and which `data.max_length` would if it does not."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from asyncdflash.config.settings import MAX_PACKED_ROW_TOKENS, Settings
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.errors import InputError
+from asyncdflash.planning.machine import Machine
+from asyncdflash.planning.memory import MemoryFault, peak_memory_by_device, plan_memory
+from asyncdflash.runtime.devices import total_memory_gib
+from asyncdflash.target.spec import TargetSpec
+from asyncdflash.train.plan import Plan, anchors_per_row
+
+# The values of `data.max_length` that are tried fall by this factor, in multiples of this length.
+_LENGTH_FACTOR = 0.85
+_LENGTH_MULTIPLE = 256
+
+
+class Misfit(NamedTuple):
+    """A device that has too little memory for a plan. Sizes are in GiB."""
+
+    plan: Plan
+    device: torch.device
+    needed: float
+    capacity: float
+    # A value of `data.max_length` with which the job fits, if one was found.
+    max_length: int | None
+    # What the plan assumes of replies that are yet to be written, as a sentence.
+    assumption: str = ""
+
+    @property
+    def advice(self) -> str:
+        """Say how to make the job fit."""
+        other_ways = "take more GPUs or a quantised target"
+        if self.max_length is None:
+            return other_ways
+        return (
+            f"set data.max_length to {self.max_length}, which cuts longer samples and skips longer "
+            f"prompts, or {other_ways}. Up to {MAX_PACKED_ROW_TOKENS:,}, data.max_length is also "
+            "the length of a row, so such a value can need more memory than a higher one"
+        )
+
+    @property
+    def message(self) -> str:
+        """Say what does not fit, and how to make it."""
+        shape = f"rows of {self.plan.row_length:,} tokens"
+        if self.plan.context_length:
+            shape += f" and conversations of up to {self.plan.context_length:,}"
+        message = (
+            f"the job does not fit: {self.device} needs {self.needed:.1f} GiB for {shape}, and "
+            f"has {self.capacity:.1f}; {self.advice}"
+        )
+        return f"{message}. {self.assumption}" if self.assumption else message
+
+    def refuse_if_read_in_chunks(self) -> None:
+        """Refuse a plan with long or branched samples. For packed rows, start-up is the judge."""
+        if self.plan.context_length:
+            raise InputError(
+                self.message, setting="data.max_length", cause=MemoryFault.CONTEXT_TOO_LONG
+            )
+
+
+@dataclass(frozen=True)
+class MemoryJudge:
+    """The memory of one job's plans on one machine, which each of torchrun's `processes` has."""
+
+    settings: Settings
+    spec: TargetSpec
+    config: DrafterConfig
+    machine: Machine
+    processes: int
+
+    def memory_plan(self, plan: Plan) -> dict[str, float]:
+        """Return the GiB that each part of training takes under this plan."""
+        return plan_memory(
+            self.settings,
+            self.spec,
+            self.config,
+            (plan.row_length, plan.anchors),
+            self.machine.target_dtype,
+            self.machine.drafter_dtype,
+            plan.context_length,
+            plan.has_packed_rows,
+        )
+
+    def misfit(self, plan: Plan) -> Misfit | None:
+        """Return the first device that cannot hold the plan, or None if all can."""
+        if shortage := self._shortage(plan):
+            return Misfit(plan, *shortage, self._max_length_that_fits(plan))
+        return None
+
+    def _shortage(self, plan: Plan) -> tuple[torch.device, float, float] | None:
+        """Return a device whose peak is over its memory, with both in GiB."""
+        machine = self.machine
+        peaks = peak_memory_by_device(self.memory_plan(plan), self.spec, machine, self.processes)
+        for device, needed in peaks.items():
+            if machine.gpu and machine.planned_gpus and device.type == "cuda":
+                capacity = machine.gpu.memory_gib
+            else:
+                capacity = total_memory_gib(device)
+            if needed > capacity:
+                return device, needed, capacity
+        return None
+
+    def _max_length_that_fits(self, plan: Plan) -> int | None:
+        """Try ever lower values of `data.max_length`, and return the first that fits."""
+        length = max(plan.row_length, plan.context_length)
+        while length := int(length * _LENGTH_FACTOR) // _LENGTH_MULTIPLE * _LENGTH_MULTIPLE:
+            if not self._shortage(self._with_max_length(plan, length)):
+                return length
+        return None
+
+    def _with_max_length(self, plan: Plan, length: int) -> Plan:
+        """Return the largest shapes that the plan can have with this `data.max_length`."""
+        context_length = length if plan.context_length else 0
+        plan = replace(plan, context_length=context_length, packed_limit=None)
+        if length > MAX_PACKED_ROW_TOKENS:
+            return plan
+        # Every path now fits a row, so only branches that share their prefixes need the KV cache.
+        return replace(
+            plan,
+            row_length=length,
+            anchors=anchors_per_row(self.settings, length, trained_share=1),
+            context_length=0 if plan.splits_branches else context_length,
+        )

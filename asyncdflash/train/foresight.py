@@ -1,0 +1,60 @@
+"""What is settled about a run's rows before any reply is regenerated.
+
+`check` and the run both start from this, so that they plan the same rows and the same memory.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from asyncdflash.config.settings import Settings
+from asyncdflash.data.outliers import longest_regular
+from asyncdflash.data.store.corpus import Corpus
+from asyncdflash.train.plan import row_shape
+
+# Reading a common prefix once takes a KV cache, and a second compiling of the target. That is
+# worth it only if it saves at least this share of the tokens that the target would read.
+_MIN_SAVED_SHARE = 1 / 4
+
+
+class Foresight(NamedTuple):
+    """The samples as they would be if each unwritten reply reached regeneration's first limit."""
+
+    longest: int
+    trained_share: float
+    # Whether each branch of a short sample is packed as a sequence of its own.
+    splits_branches: bool
+
+    def usual_row(
+        self, settings: Settings, packs: bool, depths: np.ndarray | None = None
+    ) -> tuple[int, int]:
+        """Return a row's (tokens, anchors), as if no sample were long. It holds the `depths`."""
+        longest = 0 if depths is None else longest_regular(settings, depths)
+        return row_shape(settings, max(self.longest, longest), self.trained_share, packs)
+
+
+def known_depths(corpus: Corpus) -> np.ndarray:
+    """Return the least depth of each sample: a kept one's own, or its tokens outside replies."""
+    _, prompt_lengths, _ = corpus.known_lengths()
+    return np.append(corpus.kept_samples().depths, prompt_lengths)
+
+
+def foresee(settings: Settings, corpus: Corpus) -> Foresight:
+    """Look at the samples whose replies are kept, and at the prompts of the others.
+
+    How regenerated replies will branch is not known, so they never make a run share prefixes.
+    """
+    longest, trained_share = corpus.length_bounds(settings.generate.max_new_tokens)
+    kept = corpus.kept_samples()
+    depths = known_depths(corpus)
+    prompt_lengths = depths[len(kept) :]
+    regular = longest_regular(settings, depths)
+    is_regular = kept.depths <= regular
+    trees = (kept[index] for index in np.flatnonzero(kept.is_branched & is_regular).tolist())
+    repeated_tokens = sum(segment.fork for tree in trees for segment in tree.segments)
+    unique_tokens = kept.lengths[is_regular].sum() + prompt_lengths[prompt_lengths <= regular].sum()
+    saved_share = float(repeated_tokens / max(1, unique_tokens + repeated_tokens))
+    if saved_share >= _MIN_SAVED_SHARE:
+        return Foresight(longest, trained_share, splits_branches=False)
+    # The repeated tokens take room in the rows, and are not trained.
+    return Foresight(longest, trained_share * (1 - saved_share), splits_branches=True)
