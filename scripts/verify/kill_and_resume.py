@@ -33,7 +33,7 @@ STEPS = 12
 RUN_FLAGS = f"""
     --target.devices cpu --drafter.devices cpu,cpu --drafter.layers 2 --drafter.block-size 4
     --data.max-length 128 --generate.max-new-tokens 6 --generate.temperature 1
-    --train.steps {STEPS} --train.batch-tokens 384 --train.checkpoint-minutes 0
+    --train.steps {STEPS} --train.batch-tokens 384 --train.anchors 8 --train.checkpoint-minutes 0
     --eval.limit 2 --eval.max-new-tokens 8
 """.split()
 STAGES = ["check", "load", "generate", "compile", "train", "export", "evaluate"]
