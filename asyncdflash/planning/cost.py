@@ -151,7 +151,7 @@ class _JobEstimate:
         """Return why the job does not fit, and whether that rests on the replies' lengths."""
         misfit = self.judge.misfit(self._plan)
         if misfit and self._plan.context_length and self._lengths.has_replies_to_write:
-            return misfit._replace(assumption=self._lengths.basis)
+            return misfit._replace(remarks=(*misfit.remarks, self._lengths.basis))
         return misfit
 
     def cost(self) -> Cost:

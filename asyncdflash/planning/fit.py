@@ -18,6 +18,11 @@ from asyncdflash.train.plan import Plan, anchors_per_row
 _LENGTH_FACTOR = 0.85
 _LENGTH_MULTIPLE = 256
 
+_UNSET_REMARK = (
+    "Without data.max_length, rows are fitted to the samples and outliers are cut, which can need "
+    "less memory too"
+)
+
 
 class Misfit(NamedTuple):
     """A device that has too little memory for a plan. Sizes are in GiB."""
@@ -28,8 +33,8 @@ class Misfit(NamedTuple):
     capacity: float
     # A value of `data.max_length` with which the job fits, if one was found.
     max_length: int | None
-    # What the plan assumes of replies that are yet to be written, as a sentence.
-    assumption: str = ""
+    # Further sentences for the user, such as what the plan assumes of unwritten replies.
+    remarks: tuple[str, ...] = ()
 
     @property
     def advice(self) -> str:
@@ -53,7 +58,7 @@ class Misfit(NamedTuple):
             f"the job does not fit: {self.device} needs {self.needed:.1f} GiB for {shape}, and "
             f"has {self.capacity:.1f}; {self.advice}"
         )
-        return f"{message}. {self.assumption}" if self.assumption else message
+        return ". ".join([message, *self.remarks])
 
     def refuse_if_read_in_chunks(self) -> None:
         """Refuse a plan with long or branched samples. For packed rows, start-up is the judge."""
@@ -88,9 +93,11 @@ class MemoryJudge:
 
     def misfit(self, plan: Plan) -> Misfit | None:
         """Return the first device that cannot hold the plan, or None if all can."""
-        if shortage := self._shortage(plan):
-            return Misfit(plan, *shortage, self._max_length_that_fits(plan))
-        return None
+        shortage = self._shortage(plan)
+        if shortage is None:
+            return None
+        remarks = (_UNSET_REMARK,) if self.settings.data.max_length else ()
+        return Misfit(plan, *shortage, self._max_length_that_fits(plan), remarks)
 
     def _shortage(self, plan: Plan) -> tuple[torch.device, float, float] | None:
         """Return a device whose peak is over its memory, with both in GiB."""

@@ -36,7 +36,7 @@ def long_replies_notice(judge: MemoryJudge, corpus: Corpus, plan: Plan) -> str |
     if settings.data.row_length or judge.machine.gpu is None:
         return None
     _, prompt_lengths, turn_counts = corpus.known_lengths()
-    limits = long_limits(settings, corpus.chat.max_length, corpus.longest_prompt)
+    limits = long_limits(settings, corpus.chat.max_length, corpus.longest_rewritten_prompt)
     bounds = np.minimum(prompt_lengths + turn_counts * limits.reply, limits.sample)
     usual_length = settings.data.max_sample_tokens
     if (bounds > usual_length).sum() <= MAX_CUT_SHARE * len(bounds):

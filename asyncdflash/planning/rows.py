@@ -76,7 +76,7 @@ def estimate_epoch(
 ) -> EpochEstimate:
     """Plan the rows and the steps as the run would, for samples of the estimated `lengths`."""
     kept = corpus.kept_samples()
-    limit = long_limits(settings, corpus.chat.max_length, corpus.longest_prompt).sample
+    limit = long_limits(settings, corpus.chat.max_length, corpus.longest_rewritten_prompt).sample
     written = np.minimum(lengths.prompts + lengths.replies, limit)
     depths = np.concatenate([kept.depths, written])
     is_branched = np.concatenate([kept.is_branched, np.zeros(len(written), bool)])

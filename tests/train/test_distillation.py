@@ -68,7 +68,7 @@ def test_a_label_has_the_penalties_of_its_own_sample_and_reply(target_folder, pl
     target, generator = tiny.load_target(target_folder), np.random.default_rng(0)
     two_replies = np.array([0] * 3 + [1] * 6 + [0] * 2 + [1] * 7, bool)
     samples = [Tokens(generator.integers(6, 96, 18), two_replies) for _ in range(2)]
-    for ids, _ in samples:
+    for ids in (sample.ids for sample in samples):
         ids[1::2] = ids[generator.integers(4, size=9)]  # So that tokens repeat.
     row = make_row(samples, 40, places, generator)
     tokens, anchors = torch.from_numpy(row.tokens), torch.from_numpy(row.anchors)
