@@ -202,6 +202,11 @@ class TargetUpdater:
             seconds=anyio.current_time() - request.asked_at,
         )
         await job.log.record(updated)
+        if version.number == 1:  # Reports show a run's notices.
+            job.log.notice(
+                f"after step {updated.step}, the target has newer weights than target.model; "
+                "serve its drafters with the newest, also where a command names target.model"
+            )
         self.is_current.set()
         return updated
 
