@@ -36,7 +36,7 @@ def model_card(
         settings = _with_absolute_target(settings)
     plan = SpeedupText.of(result, settings.serve.concurrency) if result else SpeedupText()
 
-    paragraphs = [_front_matter(settings), *_introduction(settings.target.model, checkpoint)]
+    paragraphs = [_front_matter(settings), *_introduction(settings, checkpoint)]
     if result and plan.rows:
         paragraphs += [
             "## Expected speed-up",
@@ -62,12 +62,22 @@ def _with_absolute_target(settings: Settings) -> Settings:
     return settings.model_copy(update={"target": target})
 
 
+def _is_target_updated(settings: Settings) -> bool:
+    """Return whether a live run's target has other weights than those of target.model."""
+    return RunDir(settings.output).target_version.is_file()
+
+
+def _describe_target(settings: Settings) -> str:
+    name = _public_model_name(settings.target.model)
+    return f"an updated {name}" if _is_target_updated(settings) else name
+
+
 def _front_matter(settings: Settings) -> str:
     """Write the YAML header by which the Hub links a model to its base model and data sets."""
     target = settings.target.model
     dataset_ids = [_hub_dataset_id(source) for source in settings.data.path]
     metadata = {
-        "base_model": target if is_hub_id(target) else None,
+        "base_model": target if is_hub_id(target) and not _is_target_updated(settings) else None,
         "datasets": [dataset_id for dataset_id in dataset_ids if dataset_id],
         "pipeline_tag": "text-generation",
         "tags": ["dflash", "speculative-decoding", "asyncdflash"],
@@ -76,16 +86,21 @@ def _front_matter(settings: Settings) -> str:
     return "\n".join(["---", *lines, "---"])
 
 
-def _introduction(target: str, checkpoint: Checkpoint) -> list[str]:
+def _introduction(settings: Settings, checkpoint: Checkpoint) -> list[str]:
     """Write the model card's title, and the paragraphs that say what the drafter is."""
     config = parse_config(checkpoint.drafter)
     taps = ", ".join(str(layer) for layer in config.taps)
     paragraphs = [
-        f"# A {variant_of(config).__name__} drafter for {_public_model_name(target)}",
+        f"# A {variant_of(config).__name__} drafter for {_describe_target(settings)}",
         "Trained with asyncdflash, to speed that model up by speculative decoding. It is no model "
         f"of its own. It has {config.layers} layers, reads its target's layers {taps}, and has a "
         f"block of {config.block_size} slots.",
     ]
+    if _is_target_updated(settings):
+        paragraphs.append(
+            "**Its target's weights were replaced during training.** Serve it with the newer "
+            f"weights, also where a command names {_public_model_name(settings.target.model)}."
+        )
     if checkpoint.plan.halves_blocks(checkpoint.step):
         paragraphs.append(
             "**Its training is unfinished.** It was exported before the curriculum's blocks grew, "
@@ -139,7 +154,7 @@ def _training_table(settings: Settings, checkpoint: Checkpoint) -> str:
     is_live = checkpoint.data == LiveLoader.digest
     left_out = read_left_out(RunDir(settings.output))
     facts = [
-        ("Target", _public_model_name(target.model)),
+        ("Target", _describe_target(settings)),
         ("Revision", target.revision and _inline_code(target.revision)),
         ("Adapter", target.adapter and _public_model_name(target.adapter)),
         ("Adapter's revision", target.adapter_revision and _inline_code(target.adapter_revision)),

@@ -38,6 +38,7 @@ def render_page(
         plan=plan,
         speedup_plot=_picture(partial(draw_speedups, plan.rows)) if plan.rows else None,
         plots={title: _picture(plot) for title, plot in run_plots(result, events).items()},
+        is_target_updated=any(event.get("event") == "targetupdated" for event in events),
         target_mode=target_modes[-1] if target_modes else "",
         examples=examples,
         openings=openings,
