@@ -92,9 +92,8 @@ def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
         typical, source = _guess_reply_lengths(settings, chat)
 
     per_turn = np.resize(np.random.default_rng(0).permutation(typical), len(prompts))
-    room_for_replies = (
-        long_limits(settings, chat.max_length, corpus.longest_prompt).sample - prompts
-    )
+    limits = long_limits(settings, chat.max_length, corpus.longest_rewritten_prompt)
+    room_for_replies = limits.sample - prompts
     return SampleLengths(
         ready=ready,
         prompts=prompts,
