@@ -9,6 +9,7 @@ import pytest
 from asyncdflash import Checked, Generated, Notice, Planned, check
 from asyncdflash.planning.memory import MemoryFault
 from asyncdflash.run import file_run
+from asyncdflash.storage.migrations.checkpoint import migrate
 from asyncdflash.train.prefill import ChunkedPrefill
 from tests import tiny
 from tests.conversations import scale_down
@@ -68,6 +69,22 @@ async def test_a_regenerated_repeat_is_packed_as_foreseen(settings_for):
     events = await run_as_foreseen(settings_for([prompt(number % 3, 40) for number in range(6)]))
     (planned,) = tiny.of(Planned, events)
     assert (planned.samples, planned.context_length) == (3, 0)
+
+
+async def test_a_run_with_split_branches_resumes_on_another_layout(settings_for, tmp_path):
+    records = [served(number, 40) for number in range(4)] + [served(0, 40, reply_token=7)]
+    train = {"steps": 12, "batch_tokens": 192}
+    undisturbed = tiny.losses(await tiny.run(settings_for(records, 96, train=train)))
+    settings = settings_for(records, 96, train=train, output=tmp_path / "stopped")
+    await tiny.run(settings, stop_at=1)
+    settings.drafter.devices = ["cpu"] * 2
+    (planned,) = tiny.of(Planned, await tiny.run(settings))
+    assert planned.first_step > 0 and planned.context_length == 0
+    assert tiny.logged_losses(settings.output) == pytest.approx(undisturbed, abs=1e-4)
+
+
+def test_a_checkpoint_from_before_branches_were_split_keeps_reading_them_in_chunks():
+    assert migrate({"plan": {}}, 4, was_unpacked=bool) == {"plan": {"splits_branches": False}}
 
 
 @pytest.mark.parametrize("make", [prompt, served])
