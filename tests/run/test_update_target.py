@@ -417,6 +417,24 @@ async def test_pruning_spares_the_drafters_that_the_proxy_needs(live):
     assert gone == {folders[0], folders[4]} - {run_dir.best_export()}
 
 
+async def test_cards_and_reports_say_once_it_is_so_that_the_target_was_updated(live, tuned):
+    settings = live(every=1)
+    settings.eval.path = settings.data.path
+    settings.eval.limit = 1
+    async with service(settings) as (run, step, sender):
+        await step(0)
+        before = (await tiny.next_of(Exported, run)).drafter
+        await run.update_target(tuned)
+        await step(1)
+        sender.close()
+        async for _ in run:
+            pass
+    assert "for an updated" not in (before / "README.md").read_text()
+    for name in ("drafter/README.md", "report.html"):
+        assert "for an updated" in (settings.output / name).read_text()
+    assert "newer weights" in (settings.output / "report.json").read_text()
+
+
 async def test_only_a_live_run_has_a_changing_target(make_settings, tuned):
     async with Coordinator(make_settings()) as run:
         with refused(cause=RunFault.NOT_LIVE):
