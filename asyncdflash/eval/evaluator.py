@@ -25,6 +25,7 @@ from asyncdflash.events import Comparison, Emit, Evaluated, Progress
 from asyncdflash.runtime.devices import device_name
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.serve.plan import SpeedupPlan
+from asyncdflash.serve.step_time import RequestLengths
 from asyncdflash.target.spec import TargetSpec
 
 
@@ -33,8 +34,7 @@ class ServedSpeedEstimator(Protocol):
         self,
         config: DrafterConfig,
         acceptance: Sequence[float],
-        prompt_tokens: float,
-        reply_tokens: float,
+        request: RequestLengths,
     ) -> tuple[SpeedupPlan, str]:
         """Return a server's expected speed-up at each load, and a sentence on what that assumes.
 
@@ -215,12 +215,11 @@ class Evaluator:
         drafted: Decoded,
     ) -> tuple[SpeedupPlan, str]:
         """Estimate a server's speed-up by load, for requests as long as the measured ones."""
-        return self.speed_estimator.by_concurrency(
-            config,
-            acceptance_by_draft_tokens,
-            prompt_tokens=fmean(len(prompt.ids) for prompt in prompts),
-            reply_tokens=fmean(len(reply) for reply in drafted.replies),
+        request = RequestLengths.mean(
+            RequestLengths.of_turn(len(prompt.ids), len(reply), prompt.turn)
+            for prompt, reply in zip(prompts, drafted.replies, strict=True)
         )
+        return self.speed_estimator.by_concurrency(config, acceptance_by_draft_tokens, request)
 
     def _read_config(self, name: str, setting: str = "drafter.model") -> DrafterConfig:
         """Read a drafter's config, check it against the target, and apply eval.block_size.

@@ -82,8 +82,7 @@ def describe_job(
     estimate = _JobEstimate(settings, spec, config, corpus, machine, processes)
     gpu = machine.gpu
     planner = SpeedPlanner(settings, spec, gpu if gpu and gpu.tflops else DEFAULT_GPU)
-    prompt_tokens, reply_tokens = estimate.epoch.mean_request
-    break_even, break_even_basis = planner.break_even(config, prompt_tokens, reply_tokens)
+    break_even, break_even_basis = planner.break_even(config, estimate.epoch.mean_request)
 
     tapped_layers = vllm_layer_ids(config.taps, spec.num_layers)
     commands = launch_commands(

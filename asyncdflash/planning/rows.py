@@ -12,6 +12,7 @@ from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.planning.lengths import SAMPLE_SIZE, SampleLengths
+from asyncdflash.serve.step_time import RequestLengths
 from asyncdflash.train.foresight import foresee
 from asyncdflash.train.plan import Plan, make_plan
 from asyncdflash.train.row_layout import choose_anchors, choose_layout, with_layout
@@ -45,7 +46,7 @@ class EpochEstimate:
     # The tokens of common prefixes that it reads again, because branches are packed one by one.
     repeated_tokens: int
     # The mean tokens of a reply's prompt, with all of its history, and of the reply.
-    mean_request: tuple[float, float]
+    mean_request: RequestLengths
 
 
 class _SomeSamples:
@@ -116,16 +117,15 @@ def estimate_epoch(
     )
 
 
-def _mean_request(samples: Samples) -> tuple[float, float]:
+def _mean_request(samples: Samples) -> RequestLengths:
     """Return the mean tokens of a prompt and of its reply, over all turns of the samples."""
-    requests = [np.empty((0, 2))]
+    requests = []
     for index in range(len(samples.lengths)):
         sample = samples[index]
-        starts, ends = sample.replies.T
-        requests.append(np.stack([sample.positions[starts], ends - starts], axis=1))
-    lengths = np.concatenate(requests)
-    prompt_tokens, reply_tokens = lengths.sum(axis=0) / max(1, len(lengths))
-    return prompt_tokens, reply_tokens
+        positions = sample.positions
+        for turn, (start, end) in enumerate(sample.replies.tolist(), 1):
+            requests.append(RequestLengths.of_turn(int(positions[start]), end - start, turn))
+    return RequestLengths.mean(requests)
 
 
 def _mean_context(lengths: np.ndarray, depths: np.ndarray) -> float:

@@ -14,7 +14,7 @@ from asyncdflash.planning.gpus import Gpu
 from asyncdflash.planning.sizes import GIB, context_parameters, drafter_size, target_size
 from asyncdflash.serve.plan import SpeedupPlan, break_even, plan_by_concurrency
 from asyncdflash.serve.roofline import ModelSize
-from asyncdflash.serve.step_time import StepTime
+from asyncdflash.serve.step_time import RequestLengths, StepTime
 from asyncdflash.target.spec import TargetSpec
 
 _SERVED_DTYPE = torch.bfloat16
@@ -36,33 +36,30 @@ class SpeedPlanner:
         self,
         config: DrafterConfig,
         acceptance_lengths: Sequence[float],
-        prompt_tokens: float,
-        reply_tokens: float,
+        request: RequestLengths,
     ) -> tuple[SpeedupPlan, str]:
         """Return the best draft tokens and their speed-up by concurrency, and what that assumes.
 
         `acceptance_lengths[k - 1]` is the drafter's acceptance length with k draft tokens.
-        `prompt_tokens` and `reply_tokens` are the mean lengths of a request.
+        `request` has the mean lengths of the requests.
         """
-        step_time = self.step_time(config, prompt_tokens, reply_tokens)
+        step_time = self.step_time(config, request)
         plan = plan_by_concurrency(step_time, acceptance_lengths, self.settings.serve.concurrency)
         return plan, self._describe_assumptions(step_time)
 
     def break_even(
-        self, config: DrafterConfig, prompt_tokens: float, reply_tokens: float
+        self, config: DrafterConfig, request: RequestLengths
     ) -> tuple[tuple[BreakEven, ...], str]:
         """Return the acceptance lengths above which drafting is faster, and what that assumes.
 
-        `prompt_tokens` and `reply_tokens` are the mean lengths of a request.
+        `request` has the mean lengths of the requests.
         """
-        step_time = self.step_time(config, prompt_tokens, reply_tokens)
+        step_time = self.step_time(config, request)
         max_draft_tokens = config.num_verified_tokens - 1
         rows = break_even(step_time, max_draft_tokens, self.settings.serve.concurrency)
         return rows, self._describe_assumptions(step_time)
 
-    def step_time(
-        self, config: DrafterConfig, prompt_tokens: float, reply_tokens: float
-    ) -> StepTime:
+    def step_time(self, config: DrafterConfig, request: RequestLengths) -> StepTime:
         """Build the model of a vLLM step for this drafter and requests of these mean lengths."""
         target = _served_target_size(self.spec)
         # Of vLLM's default backends, only FlashAttention 3 has full CUDA graphs for mixed batches.
@@ -74,8 +71,7 @@ class SpeedPlanner:
             drafter=drafter_size(make_drafter(config), _SERVED_DTYPE),
             lm_head_parameters=config.vocab_size * config.hidden_size,
             context_parameters=context_parameters(config),
-            prompt_tokens=prompt_tokens,
-            reply_tokens=max(reply_tokens, _MIN_REPLY_TOKENS),
+            request=request._replace(reply=max(request.reply, _MIN_REPLY_TOKENS)),
             has_piecewise_prefill=bool(has_other_layers) or not self.gpu.is_hopper,
         )
 
@@ -90,9 +86,11 @@ class SpeedPlanner:
         """Tell the user which GPUs and which request lengths an estimate is for."""
         gpus = self._gpus_per_server()
         hardware = f"{gpus if gpus > 1 else 'one'} {self.gpu.name.upper()}"
+        request = step_time.request
+        cached = f" ({request.cached:,.0f} in the prefix cache)" if request.cached else ""
         return (
-            f"Estimated for vLLM on {hardware}, with prompts of {step_time.prompt_tokens:,.0f} "
-            f"tokens and replies of {step_time.reply_tokens:,.0f}; plan.gpu names another GPU."
+            f"Estimated for vLLM on {hardware}, with prompts of {request.prompt:,.0f} tokens"
+            f"{cached} and replies of {request.reply:,.0f}; plan.gpu names another GPU."
         )
 
 

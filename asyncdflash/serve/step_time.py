@@ -4,7 +4,10 @@ The constants are fitted to vLLM 0.36 on three H200 machines, whose hosts differ
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
 
 from asyncdflash.serve.roofline import LAYER_SECONDS, ModelSize, Roofline
 
@@ -22,6 +25,26 @@ HOST_SECONDS_PER_REQUEST = 34e-6
 HOST_SECONDS_PER_PIECE = 0.26e-3
 
 
+class RequestLengths(NamedTuple):
+    """The tokens in a request, or the mean of that over many."""
+
+    prompt: float
+    reply: float
+    # The prompt's first tokens, which the server has in its prefix cache and does not prefill.
+    cached: float = 0
+
+    @classmethod
+    def of_turn(cls, prompt: float, reply: float, turn: int) -> "RequestLengths":
+        """Describe a conversation's turn, counted from 1. All its turns are taken to be as long."""
+        return cls(prompt, reply, cached=prompt * (turn - 1) / turn)
+
+    @classmethod
+    def mean(cls, requests: Iterable["RequestLengths"]) -> "RequestLengths":
+        """Return the mean of each length, or zeros if there are no requests."""
+        means = [fmean(lengths) for lengths in zip(*requests, strict=True)]
+        return cls(*means) if means else cls(prompt=0, reply=0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepTime:
     """A model of the step time of a vLLM server that has a steady number of open requests.
@@ -31,8 +54,7 @@ class StepTime:
         lm_head_parameters: The size of the LM head, which the target and the drafter share.
         context_parameters: The size of the matrices that project a token's hidden states to the
             drafter's keys and values.
-        prompt_tokens: The length of every request's prompt.
-        reply_tokens: The length of every request's reply.
+        request: The lengths of every request.
         has_piecewise_prefill: Whether a step with a prefill runs as piecewise CUDA graphs, because
             the attention backend has no full graph for a mixed batch.
     """
@@ -42,8 +64,7 @@ class StepTime:
     drafter: ModelSize
     lm_head_parameters: int
     context_parameters: int
-    prompt_tokens: float
-    reply_tokens: float
+    request: RequestLengths
     has_piecewise_prefill: bool
 
     def without_drafter(self, requests: int) -> float:
@@ -58,10 +79,11 @@ class StepTime:
         `drafted` is vLLM's `num_speculative_tokens`, or None for a server without a drafter.
         The drafter computes that many tokens, even where a schedule verifies fewer.
         """
-        arrivals_per_step = requests * acceptance_length / self.reply_tokens
+        arrivals_per_step = requests * acceptance_length / self.request.reply
         # Requests arrive as a Poisson process, and a step prefills all that are waiting.
         share_with_prefill = 1 - math.exp(-arrivals_per_step)
-        prefill_tokens = self.prompt_tokens * arrivals_per_step / share_with_prefill
+        uncached_tokens = self.request.prompt - self.request.cached
+        prefill_tokens = uncached_tokens * arrivals_per_step / share_with_prefill
 
         decode_host = HOST_SECONDS if drafted is None else HOST_SECONDS_WITH_DRAFTER
         decode_host += requests * HOST_SECONDS_PER_REQUEST
@@ -104,7 +126,7 @@ class StepTime:
     def _decoder_seconds(self, model: ModelSize, requests: int, tokens: float) -> float:
         """Return the GPU time of a model's decoder layers for a batch of `tokens` in all."""
         linear_layers = self.roofline.linear_layers_seconds(model, tokens)
-        mean_context = self.prompt_tokens + self.reply_tokens / 2
+        mean_context = self.request.prompt + self.request.reply / 2
         seconds_per_head = VERIFY_HEAD_SECONDS if tokens > requests else DECODE_HEAD_SECONDS
         attention = self.roofline.memory_seconds(requests * mean_context * model.kv_bytes)
         attention += requests * model.kv_heads * seconds_per_head

@@ -62,6 +62,7 @@ def start_vllm(
     else:
         # The last key keeps vLLM from reusing code that it compiled for other draft tokens.
         compilation_config = {
+            "cudagraph_mode": "FULL",
             "max_prefill_cudagraph_capture_tokens": 512,
             "max_decode_cudagraph_capture_requests": args.clients,
             "max_decode_cudagraph_capture_tokens": args.clients * (args.draft_tokens + 1),

@@ -26,7 +26,7 @@ from asyncdflash.run.inputs import read_eval_prompts
 from asyncdflash.run.job import open_job
 from asyncdflash.serve.plan import SpeedupPlan
 from asyncdflash.serve.runtimes import VLLM
-from asyncdflash.serve.step_time import StepTime
+from asyncdflash.serve.step_time import RequestLengths, StepTime
 from asyncdflash.serve.support import ADAPTER_MODEL_NAME, ServingSetup
 from asyncdflash.target.spec import TargetSpec
 
@@ -66,12 +66,12 @@ class Subject:
 
     def plain_requests_per_second(self, clients: int) -> float:
         """Estimate how many requests a second a server without a drafter finishes."""
-        return clients / self.step.without_drafter(clients) / self.step.reply_tokens
+        return clients / self.step.without_drafter(clients) / self.step.request.reply
 
     def kv_cache_bytes(self, requests: float) -> int:
         """Size a KV cache for this many half-answered requests, and at least one whole context."""
         step = self.step
-        tokens = requests * (step.prompt_tokens + step.reply_tokens / 2)
+        tokens = requests * (step.request.prompt + step.request.reply / 2)
         per_token = step.target.kv_bytes + step.drafter.kv_bytes
         return int(max(tokens, 1.1 * self.context_tokens) * per_token)
 
@@ -108,7 +108,8 @@ def measured_subject(folder: Path, eval_flags: list[str]) -> Subject:
     prompt_tokens = fmean(row.prompt_tokens for row in result.by_prompt)
     drafter = settings.drafter.model
     spec = TargetSpec(settings.target)
-    step = _planner(settings, spec).step_time(read_config(drafter), prompt_tokens, reply_tokens)
+    lengths = RequestLengths(prompt_tokens, reply_tokens)
+    step = _planner(settings, spec).step_time(read_config(drafter), lengths)
     request = {"max_tokens": settings.eval.max_new_tokens, "temperature": settings.eval.temperature}
     if settings.target.adapter:
         request["model"] = ADAPTER_MODEL_NAME
@@ -144,9 +145,9 @@ def synthetic_subject(workload: str, folder: Path, eval_flags: list[str]) -> Sub
     (drafter / "config.json").write_text(json.dumps(stored))
 
     planner = _planner(settings, spec)
-    lengths = (SYNTHETIC_PROMPT_TOKENS, SYNTHETIC_REPLY_TOKENS)
+    lengths = RequestLengths(SYNTHETIC_PROMPT_TOKENS, SYNTHETIC_REPLY_TOKENS)
     acceptance = (1 + np.cumsum(SYNTHETIC_RATES[: shape.num_verified_tokens - 1])).tolist()
-    rows, _ = planner.by_concurrency(shape, acceptance, *lengths)
+    rows, _ = planner.by_concurrency(shape, acceptance, lengths)
     prompts = np.random.default_rng(0).integers(1, SYNTHETIC_WORDS, (512, SYNTHETIC_PROMPT_TOKENS))
     reply = {"max_tokens": SYNTHETIC_REPLY_TOKENS, "ignore_eos": True}
     return Subject(
@@ -158,7 +159,7 @@ def synthetic_subject(workload: str, folder: Path, eval_flags: list[str]) -> Sub
         ),
         rows=rows,
         acceptance=acceptance,
-        step=planner.step_time(shape, *lengths),
+        step=planner.step_time(shape, lengths),
         # With a seed, the synthetic acceptance is the same in every run.
         requests=[
             reply | {"prompt": ids, "seed": seed} for seed, ids in enumerate(prompts.tolist())

@@ -14,6 +14,7 @@ from asyncdflash.planning.gpus import find_gpu
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.serving import serving_commands
 from asyncdflash.serve.plan import break_even, expected_speedup, plan_by_concurrency
+from asyncdflash.serve.step_time import RequestLengths
 from asyncdflash.serve.vllm import draft_schedule
 from asyncdflash.target.spec import TargetSpec
 from tests import tiny
@@ -42,6 +43,7 @@ ACCEPTANCE_BY_POSITION = [
     0.016,
     0.012,
 ]
+REQUEST = RequestLengths(prompt=72, reply=192)
 ACCEPTANCE = (1 + np.cumsum(ACCEPTANCE_BY_POSITION)).tolist()
 
 
@@ -63,7 +65,7 @@ def dense(target_folder, tmp_path_factory):
 @pytest.fixture(scope="module")
 def step(dense):
     settings, spec, config = dense
-    return SpeedPlanner(settings, spec, find_gpu("h200")).step_time(config, 72, 192)
+    return SpeedPlanner(settings, spec, find_gpu("h200")).step_time(config, REQUEST)
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +116,30 @@ def test_only_flash_attention_3_is_expected_to_graph_a_step_with_a_prefill(
 ):
     settings = save_target(tmp_path, target_folder, config)
     planner = SpeedPlanner(settings, TargetSpec(settings.target), find_gpu(gpu))
-    assert planner.step_time(dense[2], 72, 192).has_piecewise_prefill == is_piecewise
+    assert planner.step_time(dense[2], REQUEST).has_piecewise_prefill == is_piecewise
+
+
+# Speed-ups in vLLM 0.36 on an H200 with full CUDA graphs, to which the model is not fitted.
+@pytest.mark.parametrize(
+    "requests, drafted, verified, measured",
+    [(1, 6, 6, 1.93), (16, 6, 6, 1.71), (64, 6, 3, 1.04), (256, 2, 2, 0.84)],
+)
+def test_the_expected_speedup_is_near_that_of_a_real_server(
+    step, requests, drafted, verified, measured
+):
+    expected = expected_speedup(step, requests, drafted, verified, ACCEPTANCE[verified - 1])
+    assert expected == pytest.approx(measured, rel=0.12)
+
+
+def test_a_late_turn_prefills_only_what_the_prefix_cache_lacks(step):
+    turns = [RequestLengths.of_turn(500 * turn, 100, turn) for turn in range(1, 20)]
+    request = RequestLengths.mean(turns)
+    assert request == pytest.approx((5000, 100, 4500))
+
+    def speedup_at_16(request):
+        return plan_by_concurrency(replace(step, request=request), ACCEPTANCE, 16)[4].speedup
+
+    assert speedup_at_16(request) > 1.2 * speedup_at_16(request._replace(cached=0))
 
 
 def test_a_busier_server_verifies_fewer_tokens(step):
