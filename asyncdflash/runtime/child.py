@@ -8,7 +8,7 @@ import struct
 import subprocess
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, Self
 
 import anyio
@@ -70,28 +70,42 @@ class Channel:
 
 
 @asynccontextmanager
-async def child_process(module: str) -> AsyncIterator[tuple[Process, Channel]]:
-    """Run `python -m module`, and yield it with a channel to it. Leaving the block kills it.
+async def module_process(module: str, *arguments: str, **options: Any) -> AsyncIterator[Process]:
+    """Run `python -m module`, with `anyio.open_process`'s `options`. Leaving the block kills it.
 
-    It has a session of its own, so a Ctrl-C reaches only the parent.
+    It imports from where this process does. It has a session of its own, so a Ctrl-C reaches only
+    the parent.
     """
-    our_end, its_end = socket.socketpair()
-    with its_end:
-        channel = Channel(*await asyncio.open_unix_connection(sock=our_end))
-        process = await anyio.open_process(
-            [sys.executable, "-P", "-m", module, str(its_end.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=None,
-            stderr=None,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,
-            pass_fds=[its_end.fileno()],
-        )
+    process = await anyio.open_process(
+        [sys.executable, "-P", "-m", module, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,
+        **options,
+    )
     try:
-        yield process, channel
+        yield process
     finally:
-        channel.abort()
         with suppress(ProcessLookupError):
             process.kill()
         with anyio.CancelScope(shield=True):
             await process.aclose()
+
+
+@asynccontextmanager
+async def child_process(module: str) -> AsyncIterator[tuple[Process, Channel]]:
+    """Run a `module_process`, and yield it with a channel to it."""
+    our_end, its_end = socket.socketpair()
+    async with AsyncExitStack() as stack:
+        with its_end:
+            channel = Channel(*await asyncio.open_unix_connection(sock=our_end))
+            starting = module_process(
+                module,
+                str(its_end.fileno()),
+                stdin=subprocess.DEVNULL,
+                stdout=None,
+                stderr=None,
+                pass_fds=[its_end.fileno()],
+            )
+            process = await stack.enter_async_context(starting)
+        stack.callback(channel.abort)
+        yield process, channel

@@ -3,12 +3,11 @@
 A thread cannot do it: compiling changes state that the whole process shares.
 """
 
-import os
 import pickle
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from tempfile import TemporaryFile
 from typing import NamedTuple
@@ -19,6 +18,7 @@ import torch
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.events import Emit, Notice
+from asyncdflash.runtime.child import module_process
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.graphs import Graphs
@@ -81,31 +81,20 @@ async def _helper(step: StepToCompile) -> AsyncIterator[Callable[[], Awaitable[s
     with TemporaryFile() as stdin, TemporaryFile() as stderr:
         pickle.dump(step, stdin)
         stdin.seek(0)
-        process = await anyio.open_process(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=stdin,
-            stdout=subprocess.DEVNULL,
-            stderr=stderr,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C must reach only the run, which ends the helper.
-        )
+        async with module_process(
+            __name__, stdin=stdin, stdout=subprocess.DEVNULL, stderr=stderr
+        ) as process:
 
-        async def wait() -> str | None:
-            """Wait for the process. If it failed, return its last line of errors or its status."""
-            status = await process.wait()
-            if status == 0:
-                return None
-            stderr.seek(0)
-            last_line = stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-            return last_line or f"status {status}"
+            async def wait() -> str | None:
+                """Wait for the process. If it failed, return its last error line or its status."""
+                status = await process.wait()
+                if status == 0:
+                    return None
+                stderr.seek(0)
+                last_line = stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+                return last_line or f"status {status}"
 
-        try:
             yield wait
-        finally:
-            with suppress(ProcessLookupError):
-                process.kill()
-            with anyio.CancelScope(shield=True):
-                await process.aclose()
 
 
 def _compile_step(step: StepToCompile) -> None:
