@@ -33,7 +33,7 @@ import pushing
 import uvloop
 from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
-from vllm_servers import Reading, Server, Throughput, open_session, read_counters
+from vllm_servers import Reading, Server, Throughput, free_port, open_session, read_counters
 
 import asyncdflash
 from asyncdflash.cli import flags
@@ -124,7 +124,7 @@ class Experiment:
     @asynccontextmanager
     async def proxy(self, server: Server, seen: Following) -> AsyncIterator[str]:
         """Run `asyncdflash proxy`, note its events in `seen`, and yield its URL once it trains."""
-        port = pushing.free_port()
+        port = free_port()
         settings = self.settings | {
             "output": self.live.root,
             "target.watch": self.folder / "watched",

@@ -26,8 +26,7 @@ from typing import Any
 import aiohttp
 import uvloop
 from aiohttp import web
-from pushing import free_port
-from vllm_servers import open_session
+from vllm_servers import free_port, open_session
 
 WORDS = [f" w{number}" for number in range(64)]
 PROMPT_WORDS = 32

@@ -62,11 +62,15 @@ class Server:
         return int(logged[0].replace(",", ""))
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def started(command: Sequence[str], kv_cache_bytes: int, log: Path) -> Iterator[Server]:
     """Start `vllm serve` with only an address and a share of the memory added. Does not wait."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     address = ["--host", "127.0.0.1", "--port", str(port)]
     memory = ["--kv-cache-memory-bytes", str(kv_cache_bytes), "--gpu-memory-utilization", "0.02"]
     with log.open("wb") as output:
