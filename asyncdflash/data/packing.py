@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from asyncdflash.data.excerpts import Excerpt, ExcerptedSample, RowLayout, join_samples, opening
 from asyncdflash.data.store.tokens import short_hash
-from asyncdflash.data.store.tree import Tokens
+from asyncdflash.data.store.tree import Tokens, shared_length
 
 Integers = NDArray[np.int64]
 
@@ -336,9 +336,7 @@ def _by_shared_prefix(store: Samples, indexes: Sequence[int]) -> Iterator[tuple[
             continue
         prefix = opening(store[first])
         for index in others:
-            other = opening(store[index])[: len(prefix)]
-            is_equal = np.append(other == prefix[: len(other)], False)
-            prefix = prefix[: is_equal.argmin()]
+            prefix = prefix[: shared_length(prefix, opening(store[index]))]
         yield np.array([first, *others]), len(prefix)
     yield np.array(unshared, np.int64), 0
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asyncdflash.ops import gpu
 from asyncdflash.ops.grouped import grouped_matmul
 from asyncdflash.ops.kernels import transposed
 
@@ -79,7 +80,7 @@ def block_scaled_linear(
     """
     out_blocks, in_blocks = (side // SCALE_BLOCK for side in fp8_weight.shape)
     cuda_version = tuple(int(part) for part in (torch.version.cuda or "0").split("."))
-    is_hopper = torch.cuda.get_device_properties(fp8_weight.device).major == 9
+    is_hopper = gpu.major_capability(fp8_weight.device) == gpu.HOPPER
     suits_cublas = (
         cuda_version >= _FIRST_CUDA_WITH_BLOCK_SCALES
         and is_hopper

@@ -114,7 +114,7 @@ class MemoryJudge:
 
     def _max_length_that_fits(self, plan: Plan) -> int | None:
         """Try ever lower values of `data.max_length`, and return the first that fits."""
-        length = max(plan.row_length, plan.context_length)
+        length = plan.max_depth
         while length := int(length * _LENGTH_FACTOR) // _LENGTH_MULTIPLE * _LENGTH_MULTIPLE:
             if not self._shortage(self._with_max_length(plan, length)):
                 return length

@@ -16,7 +16,7 @@ from asyncdflash.train.row_layout import context_window, long_row_length
 def cut_notice(judge: MemoryJudge, corpus: Corpus, plan: Plan) -> str | None:
     """Say which samples are cut although the user set no limit, and how to train them whole."""
     depths = known_depths(corpus)
-    limit = max(plan.row_length, plan.context_length)
+    limit = plan.max_depth
     count = np.count_nonzero(depths > limit)
     if judge.settings.data.max_length or not count:
         return None

@@ -182,7 +182,7 @@ class LocalHiddenStates:
         return lambda buffer: executor.submit(runner.fill_next, rows, buffer)
 
     async def confirm(self) -> None:
-        """Do nothing: unlike a server's model, a local target cannot be swapped during a run."""
+        """Do nothing: unlike a server's model, a local target changes only through the run."""
 
     async def busy_seconds(self) -> dict[str, float]:
         """Return the time that each target has spent computing since the last call, by executor."""

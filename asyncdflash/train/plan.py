@@ -110,6 +110,11 @@ class Plan:
         return self.packed_limit != 0
 
     @property
+    def max_depth(self) -> int:
+        """The position from which a sample is cut."""
+        return max(self.row_length, self.context_length)
+
+    @property
     def mean_step_rows(self) -> float:
         """The number of the drafter's rows in an average step."""
         return self.rows_per_step * self.group_rows

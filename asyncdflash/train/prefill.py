@@ -24,6 +24,7 @@ from asyncdflash.runtime.streams import upload
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.patches.attention import CachedAttention
 from asyncdflash.target.survey import AttentionShape, ShapeRecorder
+from asyncdflash.train.plan import round_up
 
 # The most tokens in one forward pass. Without Triton, attention has a dense mask for each chunk.
 CHUNK_TOKENS = 8192
@@ -35,7 +36,7 @@ _WARM_UP_BRANCH_TOKENS = (1, 16, 32, 100)
 
 def cache_tokens(context_length: int) -> int:
     """Return the tokens that the KV cache holds. No chunk is longer, so neither is the warm-up."""
-    return math.ceil(context_length / CACHE_MULTIPLE) * CACHE_MULTIPLE
+    return round_up(context_length, CACHE_MULTIPLE)
 
 
 class KeptStates(NamedTuple):

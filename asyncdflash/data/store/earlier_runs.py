@@ -159,4 +159,4 @@ def _regenerated_prompt_keys(replies: Path, line_ids: set[int]) -> Iterator[int]
             with suppress(ValueError, LookupError, TypeError, AttributeError, OverflowError):
                 record = json.loads(line)
                 if int(record["id"], 16) in line_ids:
-                    yield from _prompt_keys(tree_of_line(record).build())
+                    yield from _prompt_keys(tree_of_line(record))

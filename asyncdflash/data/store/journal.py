@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
@@ -14,7 +13,7 @@ import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
-from asyncdflash.data.store.tree import Branch, TreeBuilder
+from asyncdflash.data.store.tree import Branch, Tokens, TreeBuilder
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import atomic_write, write_errors
 from asyncdflash.storage.migrations.replies import FORMAT, forks_of, migrate_line
@@ -287,13 +286,13 @@ def prompt_journal(settings: Settings, chat: ChatEncoder) -> Journal:
     return Journal(RunDir(settings.output).self_prompts, provenance(settings, chat, replies=False))
 
 
-def tree_of_line(line: dict[str, Any], max_depth: int = sys.maxsize) -> TreeBuilder:
-    """Lay out the samples of a line of replies.jsonl, each path cut to `max_depth` tokens."""
-    builder = TreeBuilder(max_depth)
+def tree_of_line(line: dict[str, Any]) -> Tokens:
+    """Lay out the samples of a line of replies.jsonl as one tree."""
+    builder = TreeBuilder()
     for sample, fork in zip(line["samples"], forks_of(line), strict=True):
         ids = np.array(sample["input_ids"], np.int32)
         builder.add(Branch(fork, ids, np.array(sample["loss_mask"], bool)))
-    return builder
+    return builder.build()
 
 
 def _id_in_header(line: bytes) -> int | None:

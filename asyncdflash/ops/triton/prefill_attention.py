@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from asyncdflash.ops import gpu
+
 _BLOCK_M = 128
 _BLOCK_N = 128
 _NUM_WARPS = 8
@@ -24,7 +26,7 @@ def supports(query: Tensor, value_cache: Tensor) -> bool:
         query.dtype == torch.bfloat16
         and head_dim == value_cache.shape[-1]
         and head_dim in (64, 128)
-        and torch.cuda.get_device_properties(query.device).major == 9
+        and gpu.major_capability(query.device) == gpu.HOPPER
     )
 
 

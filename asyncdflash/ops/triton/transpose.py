@@ -10,10 +10,9 @@ _BLOCK_SIZE = 128
 def transpose(matrix: Tensor, row_scales: Tensor | None, result: Tensor) -> None:
     """Write `(matrix * row_scales).T` to `result`, for [rows, columns] and scales [rows, 1]."""
     num_rows, num_columns = matrix.shape
-    block_size = _BLOCK_SIZE
-    grid = (triton.cdiv(num_rows, block_size), triton.cdiv(num_columns, block_size))
+    grid = (triton.cdiv(num_rows, _BLOCK_SIZE), triton.cdiv(num_columns, _BLOCK_SIZE))
     _transpose_kernel[grid](
-        matrix, row_scales, result, num_rows, num_columns, BLOCK_SIZE=block_size, num_warps=8
+        matrix, row_scales, result, num_rows, num_columns, BLOCK_SIZE=_BLOCK_SIZE, num_warps=8
     )
 
 
