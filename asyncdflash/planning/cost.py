@@ -20,11 +20,11 @@ from asyncdflash.planning.lengths import estimate_lengths
 from asyncdflash.planning.long_samples import cut_notice, long_replies_notice
 from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.memory import (
-    PRECOMPILE_MEMORY_SHARE,
     peak_memory_by_device,
     precompile_memory_bytes,
     regeneration_cache_bytes,
 )
+from asyncdflash.planning.precompilation import CompilePlan, plan_compilation
 from asyncdflash.planning.rows import estimate_epoch
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.server_placement import server_gpus
@@ -36,10 +36,10 @@ from asyncdflash.serve.support import ServingSetup
 from asyncdflash.target.spec import TargetSpec
 
 # The host's part of the time, fitted to whole jobs with an empty compile cache: importing and
-# exiting, compiling for decoding, compiling one shape of training step, and throughputs.
+# exiting, compiling for decoding, preparing a training step that is in the cache, and throughputs.
 _STARTUP_SECONDS = 22
 _DECODING_COMPILE_SECONDS = 14
-_TRAINING_COMPILE_SECONDS = 31
+_TRAINING_SETUP_SECONDS = 12
 _RECORDS_PER_SECOND = 1900
 _DISK_BYTES_PER_SECOND = 1.5e9
 
@@ -64,6 +64,7 @@ class JobDescription(NamedTuple):
     misfit: Misfit | None
     # What a new run should say about its longest samples.
     notices: list[str]
+    compile_plan: CompilePlan
 
 
 def describe_job(
@@ -102,7 +103,8 @@ def describe_job(
     notices = [cut_notice(estimate.judge, corpus, estimate.epoch.plan)]
     if misfit is None:
         notices.append(long_replies_notice(estimate.judge, corpus, estimate.epoch.plan))
-    return JobDescription(checked, misfit, [notice for notice in notices if notice])
+    notices_to_give = [notice for notice in notices if notice]
+    return JobDescription(checked, misfit, notices_to_give, estimate.compile_plan)
 
 
 class _JobEstimate:
@@ -145,6 +147,10 @@ class _JobEstimate:
         drafter = make_drafter(config)
         self._drafter_parameters = drafter_parameters(drafter)
         self._gpu_time = GpuTime(settings, spec, drafter, machine, self._timed_device)
+
+        gib_per_copy = self._timed_device.memory_gib * settings.target.split
+        self._cache_bytes = regeneration_cache_bytes(gib_per_copy, self._local_target_bytes)
+        self.compile_plan = self._plan_compilation()
 
     def misfit(self) -> Misfit | None:
         """Return why the job does not fit, and whether that rests on the replies' lengths."""
@@ -197,8 +203,9 @@ class _JobEstimate:
             "load": loaded_bytes / _DISK_BYTES_PER_SECOND,
         }
         if self._regenerates_locally:
-            seconds["generate"] = _DECODING_COMPILE_SECONDS + self._regeneration_seconds()
-        seconds["compile"] = self._compile_seconds()
+            cache_bytes = self._cache_bytes - self.compile_plan.reserved_bytes
+            seconds["generate"] = self._regeneration_seconds(cache_bytes)
+        seconds["compile"] = self._compile_seconds(seconds.get("generate", 0))
         # Training ends by writing a checkpoint, and the export is read from that.
         checkpoint_seconds = self._checkpoint_bytes / _DISK_BYTES_PER_SECOND
         seconds["train"] = stepping_seconds + checkpoint_seconds
@@ -217,32 +224,43 @@ class _JobEstimate:
         reply_tokens = turns * evaluation.max_new_tokens
         return self._gpu_time.evaluation_seconds(evaluation.limit, prompt_lengths, reply_tokens)
 
-    def _regeneration_seconds(self) -> float:
-        """Estimate the GPU time for the replies that the target has yet to write."""
+    def _regeneration_seconds(self, cache_bytes: float) -> float:
+        """Estimate the time for the replies that are yet to be written, with such a KV cache."""
         lengths = self._lengths
         prompts = lengths.prompts[lengths.already_written :]
         replies = lengths.replies[lengths.already_written :]
-        gib_per_copy = self._timed_device.memory_gib * self._settings.target.split
-        cache_bytes = regeneration_cache_bytes(gib_per_copy, self._local_target_bytes)
-        return self._gpu_time.regeneration_seconds(prompts, replies, cache_bytes) / self._processes
+        gpu_seconds = self._gpu_time.regeneration_seconds(prompts, replies, cache_bytes)
+        return _DECODING_COMPILE_SECONDS + gpu_seconds / self._processes
 
-    def _compile_seconds(self) -> float:
-        """Estimate the time of compiling before the first training step.
+    def _plan_compilation(self) -> CompilePlan:
+        """Decide whether helper processes compile the drafter's step during regeneration."""
+        block_sizes = len(self._plan.anchor_counts)
+        if not self._lengths.has_replies_to_write:
+            return CompilePlan(block_sizes)
+        # The helpers run on one GPU. Of a split target, that one's room sets the cache on all.
+        split = self._settings.target.split
 
-        With train.curriculum there are two block sizes to compile for. If the GPU has room, helper
-        processes do both at once during regeneration. Otherwise the run does one after the other.
-        """
-        one_by_one = _TRAINING_COMPILE_SECONDS * len(self._plan.anchor_counts)
+        def regeneration_seconds(bytes_per_gpu: float) -> float:
+            # A server is taken to be as fast as we are, and its cache is not ours to shrink.
+            is_ours = self._regenerates_locally
+            return self._regeneration_seconds(
+                split * bytes_per_gpu if is_ours else self._cache_bytes
+            )
+
+        helper_bytes = precompile_memory_bytes(self.memory_plan) // 2
+        return plan_compilation(
+            block_sizes, helper_bytes, self._cache_bytes / split, regeneration_seconds
+        )
+
+    def _compile_seconds(self, regeneration_seconds: float) -> float:
+        """Estimate the time from the last reply to the first training step."""
+        seconds = _TRAINING_SETUP_SECONDS + self.compile_plan.seconds_after(regeneration_seconds)
         if not self._regenerates_locally:
             # The target's kernels, which regeneration would have compiled, are compiled here: for
             # packed rows, for chunked prefill, or for both.
             has_both = self._plan.has_packed_rows and self._plan.context_length
-            return one_by_one + _DECODING_COMPILE_SECONDS * (2 if has_both else 1)
-        free_bytes = GIB * self._timed_device.memory_gib - self._local_target_bytes
-        helpers_fit = (
-            precompile_memory_bytes(self.memory_plan) < PRECOMPILE_MEMORY_SHARE * free_bytes
-        )
-        return _TRAINING_COMPILE_SECONDS if helpers_fit else one_by_one
+            seconds += _DECODING_COMPILE_SECONDS * (2 if has_both else 1)
+        return seconds
 
     def _disk_bytes(self, training_seconds: float) -> dict[str, int]:
         """Estimate the disk space that the job takes, by content."""

@@ -37,17 +37,9 @@ async def regenerate(
     disk. Every process of the `world` calls this.
     """
     world = world or World()
-    runner = WorkRunner(
-        writers=writers,
-        connect_server=connect_server,
-        server_concurrency=settings.generate.concurrency,
-        max_failed_share=settings.data.max_skipped,
-        data=data,
-        emit=emit,
-        world=world,
-    )
+    runner = WorkRunner.from_settings(settings, writers, connect_server, data, emit, world)
     if corpus.awaits_prompts:
-        await _write_self_prompts(settings, corpus, runner)
+        await write_self_prompts(settings, corpus, runner)
 
     path = RunDir(settings.output).replies
     if world.is_leader:
@@ -69,7 +61,7 @@ async def regenerate(
     return await _write_replies(settings, corpus, journal, runner)
 
 
-async def _write_self_prompts(settings: Settings, corpus: Corpus, runner: WorkRunner) -> None:
+async def write_self_prompts(settings: Settings, corpus: Corpus, runner: WorkRunner) -> None:
     """Have the target write the prompts of `data.self_prompts`, and load them into the corpus."""
     data = runner.data
 

@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import takewhile
+from typing import Self
 
 import numpy as np
 
+from asyncdflash.config.settings import Settings
 from asyncdflash.errors import RunError
 from asyncdflash.events import Emit, Notice
 from asyncdflash.regenerate.feeding import finish_on_writer
@@ -44,6 +46,26 @@ class WorkRunner:
     data: Executor
     emit: Emit
     world: World
+
+    @classmethod
+    def from_settings(
+        cls,
+        settings: Settings,
+        writers: WriterPool,
+        connect_server: ConnectServer | None,
+        data: Executor,
+        emit: Emit,
+        world: World,
+    ) -> Self:
+        return cls(
+            writers=writers,
+            connect_server=connect_server,
+            server_concurrency=settings.generate.concurrency,
+            max_failed_share=settings.data.max_skipped,
+            data=data,
+            emit=emit,
+            world=world,
+        )
 
     async def finish(self, work: Work) -> None:
         """Write the dialogues that the work's journal lacks. Stop early if too many are cut short.

@@ -26,11 +26,11 @@ from asyncdflash.run.inputs import (
     choose_unseen_prompts,
     compared_baselines,
     read_corpus,
-    regenerate_replies,
 )
 from asyncdflash.run.job import Job, open_job
 from asyncdflash.run.live_run import run_live
 from asyncdflash.run.origin import origin_is_gone
+from asyncdflash.run.regeneration import regenerate_replies
 from asyncdflash.run.results import complete_result_and_report, require_drafts
 from asyncdflash.run.start import check_can_evaluate, find_checkpoint, find_initial_weights
 from asyncdflash.run.update_requests import UpdateRequests
@@ -81,7 +81,7 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
             if dump is not None:
                 await job.data.run(corpus.dump, dump)
             setup = await job.data.run(read_serving_setup, settings, config.to_json())
-            checked, misfit, notices = await job.data.run(
+            checked, misfit, notices, _ = await job.data.run(
                 describe_job, settings, job.spec, config, corpus, machine, setup
             )
             for notice in notices:

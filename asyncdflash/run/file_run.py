@@ -23,15 +23,17 @@ from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW, default_window
 from asyncdflash.errors import InputError
 from asyncdflash.planning.cost import describe_job
 from asyncdflash.planning.machine import this_machine
+from asyncdflash.planning.precompilation import CompilePlan
 from asyncdflash.planning.serving import read_serving_setup
 from asyncdflash.regenerate.likelihood import samples_to_judge
 from asyncdflash.run.causes import RunFault
 from asyncdflash.run.finish import finish_file_run
-from asyncdflash.run.inputs import read_corpus, read_eval_prompts, regenerate_replies, warn_of_leak
+from asyncdflash.run.inputs import read_corpus, read_eval_prompts, warn_of_leak
 from asyncdflash.run.job import Job
 from asyncdflash.run.log import Warn
 from asyncdflash.run.origin import origin_is_gone
 from asyncdflash.run.publisher import Publisher
+from asyncdflash.run.regeneration import regenerate_replies, write_prompts
 from asyncdflash.run.start import (
     StartingPoint,
     check_fits_in_memory,
@@ -54,7 +56,7 @@ async def run_on_files(job: Job, control: Control) -> None:
     job, start = await find_starting_point(job, live=False)
     settings = job.settings
     resumes = start.checkpoint is not None
-    corpus = await _check_data(job, start)
+    corpus, compile_plan = await _check_data(job, start)
     # A resumed run may have a new eval.path, whose faults must show before any long work.
     given_prompts = await read_eval_prompts(job) if resumes and settings.eval.path else None
     await prepare_folder(job, start)
@@ -81,7 +83,9 @@ async def run_on_files(job: Job, control: Control) -> None:
 
     checkpoint = start.checkpoint
     if checkpoint is None or checkpoint.step != checkpoint.plan.steps:
-        checkpoint = await _regenerate_and_train(job, control, corpus, start, publisher)
+        checkpoint = await _regenerate_and_train(
+            job, control, corpus, start, publisher, compile_plan
+        )
         await job.data.run(release_memory)
     if control.stopping or not job.world.is_leader:
         return
@@ -105,7 +109,7 @@ def _to_measure(settings: Settings, corpus: Corpus) -> list[EvalPrompt]:
     return [prompt for prompt in prompts if len(prompt.ids) <= limit] or prompts
 
 
-async def _check_data(job: Job, start: StartingPoint) -> Corpus:
+async def _check_data(job: Job, start: StartingPoint) -> tuple[Corpus, CompilePlan]:
     """Read the run's data, and emit the `Checked` event that describes the job.
 
     A new run whose long samples will not fit is refused here, before any reply is regenerated.
@@ -125,7 +129,7 @@ async def _check_data(job: Job, start: StartingPoint) -> Corpus:
         )
     machine = await job.data.run(this_machine, settings, job.spec)
     setup = await job.data.run(read_serving_setup, settings, start.config.to_json())
-    checked, misfit, notices = await job.data.run(
+    checked, misfit, notices, compile_plan = await job.data.run(
         describe_job, settings, job.spec, start.config, corpus, machine, setup, job.world.size
     )
     job.log.emit(checked)
@@ -137,11 +141,16 @@ async def _check_data(job: Job, start: StartingPoint) -> Corpus:
             notices.append(f"by the estimate, {misfit.message}")
         for notice in notices:
             job.log.notice(notice)
-    return corpus
+    return corpus, compile_plan
 
 
 async def _regenerate_and_train(
-    job: Job, control: Control, corpus: Corpus, start: StartingPoint, publisher: Publisher
+    job: Job,
+    control: Control,
+    corpus: Corpus,
+    start: StartingPoint,
+    publisher: Publisher,
+    compile_plan: CompilePlan,
 ) -> Checkpoint:
     """Train to the end or until stopped. A new run first has the target write its replies."""
     await job.backend.check_taps(start.config.taps)
@@ -155,13 +164,20 @@ async def _regenerate_and_train(
     config = start.config
     if chooses_window:
         config = replace(config, sliding_window=MAX_DEFAULT_WINDOW)
-    row = await job.data.run(_expected_row_shape, job, corpus)
-    memory = await job.data.run(check_fits_in_memory, job, config, row)
+    foresight = await job.data.run(foresee, job.settings, corpus)
+    packs = not job.spec.unpackable_layer_types
+    await job.data.run(check_fits_in_memory, job, config, foresight.usual_row(job.settings, packs))
+
+    if corpus.awaits_prompts:
+        await write_prompts(job, corpus)
+        # The prompts settle the rows' shape, so nothing is compiled for it before they exist.
+        foresight = await job.data.run(foresee, job.settings, corpus)
 
     async with AsyncExitStack() as stack:
         precompilation: Precompilation | None = None
         if corpus.census.to_regenerate or job.settings.data.self_prompts:
-            compiling = compile_in_background(job, config, row, memory)
+            row = foresight.usual_row(job.settings, packs)
+            compiling = compile_in_background(job, config, row, compile_plan)
             precompilation = await stack.enter_async_context(compiling)
             writers = job.backend.writers(precompilation.reserved_bytes if precompilation else 0)
             await job.log.record(await regenerate_replies(job, corpus, writers))
@@ -198,12 +214,6 @@ async def _check_authorship(job: Job, samples: SampleStore, num_given: int) -> N
         chosen = await job.data.run(samples_to_judge, samples, num_given)
         if warning := await job.backend.check_authorship(chosen):
             job.log.notice(warning)
-
-
-def _expected_row_shape(job: Job, corpus: Corpus) -> tuple[int, int]:
-    """Return a row's (tokens, anchors), as far as is known before any reply is written."""
-    packs = not job.spec.unpackable_layer_types
-    return foresee(job.settings, corpus).usual_row(job.settings, packs)
 
 
 def _with_default_window(

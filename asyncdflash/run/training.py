@@ -14,13 +14,9 @@ from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
 from asyncdflash.planning.fit import MemoryJudge
 from asyncdflash.planning.machine import this_machine
-from asyncdflash.planning.memory import (
-    PRECOMPILE_MEMORY_SHARE,
-    check_memory,
-    explain_oom,
-    precompile_memory_bytes,
-)
+from asyncdflash.planning.memory import check_memory, explain_oom
 from asyncdflash.planning.placement import advise_gpu_split
+from asyncdflash.planning.precompilation import MAX_HELPER_MEMORY_SHARE, CompilePlan
 from asyncdflash.run.job import Job
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.replicas import start_replicas
@@ -61,20 +57,17 @@ class Precompilation(NamedTuple):
 
 @asynccontextmanager
 async def compile_in_background(
-    job: Job, config: DrafterConfig, row: tuple[int, int], memory: dict[str, float]
+    job: Job, config: DrafterConfig, row: tuple[int, int], compile_plan: CompilePlan
 ) -> AsyncIterator[Precompilation | None]:
     """Start compiling the drafter's step for rows of `row` (tokens, anchors).
 
-    `memory` is the memory plan, in GiB by part.
-    Yields None if nothing is compiled, or if the helpers would take much of the GPU's free memory.
+    Yields None if nothing is compiled ahead: by the plan, or because others hold the GPU's memory.
     """
     settings = job.settings
     device = job.placement.drafters[0]
-    needed_bytes = precompile_memory_bytes(memory)
     is_compiled = device.type == "cuda" and settings.runtime.graphs in _PRECOMPILABLE_MODES
-    if not is_compiled or needed_bytes > PRECOMPILE_MEMORY_SHARE * await job.data.run(
-        free_bytes, device
-    ):
+    max_bytes = MAX_HELPER_MEMORY_SHARE * await job.data.run(free_bytes, device)
+    if not is_compiled or not compile_plan.helpers or compile_plan.reserved_bytes > max_bytes:
         yield None
         return
     step = StepToCompile(
@@ -88,8 +81,8 @@ async def compile_in_background(
         job.world.size,
         await job.data.run(Distillation.from_settings, settings, job.spec),
     )
-    async with precompiling(step, job.log.emit) as wait:
-        yield Precompilation(wait, needed_bytes)
+    async with precompiling(step, compile_plan.helpers, job.log.emit) as wait:
+        yield Precompilation(wait, compile_plan.reserved_bytes)
 
 
 async def train(

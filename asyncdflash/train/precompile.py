@@ -7,8 +7,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from contextlib import AsyncExitStack, asynccontextmanager
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
@@ -32,8 +31,8 @@ from asyncdflash.train.replica import Replica
 class StepToCompile(NamedTuple):
     """All that the compiled code of a replica's training step depends on.
 
-    `replicas` is the number of replicas in this process. With `halved`, the step has the
-    curriculum's half-size blocks.
+    `replicas` is the number of replicas in this process. `share` selects the shapes to compile,
+    from those of `plan.anchor_counts`.
     """
 
     config: DrafterConfig
@@ -45,34 +44,33 @@ class StepToCompile(NamedTuple):
     rank: int
     processes: int
     distillation: Distillation | None = None
-    halved: bool = False
+    share: slice = slice(None)
 
 
 Wait = Callable[[], Awaitable[None]]
 
 
 @asynccontextmanager
-async def precompiling(step: StepToCompile, emit: Emit) -> AsyncIterator[Wait]:
-    """Start two helper processes that compile the training step, and yield a wait for their end.
+async def precompiling(step: StepToCompile, helpers: int, emit: Emit) -> AsyncIterator[Wait]:
+    """Start helper processes that compile the training step, and yield a wait for their end.
 
-    The second compiles the curriculum's half-size blocks, or else only the loss. A helper's failure
-    is only a notice. Leaving the block kills them.
+    They divide the step's block sizes among them. A helper's failure is only a notice. Leaving the
+    block kills them.
     """
-    if step.plan.curriculum:
-        second_step = step._replace(halved=True)
-    else:
-        # Without layers this helper gets to the loss at once, which the first then finds cached.
-        second_step = step._replace(config=replace(step.config, layers=0))
-    async with _helper(step) as wait_for_first, _helper(second_step) as wait_for_second:
+    async with AsyncExitStack() as stack:
+        waits = []
+        for index in range(helpers):
+            own_step = step._replace(share=slice(index, None, helpers))
+            waits.append(await stack.enter_async_context(_helper(own_step)))
 
-        async def wait_for_both() -> None:
+        async def wait_for_all() -> None:
             """Wait for the helpers, and give a notice for each distinct failure."""
-            for failure in {await wait_for_second(), await wait_for_first()}:
+            for failure in {await wait() for wait in waits}:
                 if failure:
                     message = f"compiling ahead failed, which only costs time: {failure}"
                     emit(Notice(message=message))
 
-        yield wait_for_both
+        yield wait_for_all
 
 
 @asynccontextmanager
@@ -98,7 +96,7 @@ async def _helper(step: StepToCompile) -> AsyncIterator[Callable[[], Awaitable[s
 
 
 def _compile_step(step: StepToCompile) -> None:
-    """Warm up a replica of zero weights on an empty row, which fills the compiler's disk cache."""
+    """Warm up a replica of zero weights on empty rows, which fills the compiler's disk cache."""
     config = step.config
     plan = step.plan
     zeros = torch.zeros(config.vocab_size, config.hidden_size, dtype=step.dtype, device=step.device)
@@ -112,10 +110,9 @@ def _compile_step(step: StepToCompile) -> None:
     replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
     shard = OptimizerShard(replica, plan, world, index=0, local_replicas=step.replicas)
 
-    # The second row has twice the anchors, which selects the half-size blocks.
-    row = empty_rows(plan)[1 if step.halved else 0]
     micro_batches = [
         (torch.from_numpy(tokens), torch.from_numpy(anchors))
+        for row in empty_rows(plan)[step.share]
         for tokens, anchors, _ in split_row(row, config, plan.micro_batches)
     ]
     shard.warm_up(micro_batches, replica.make_buffer(plan.row_length))

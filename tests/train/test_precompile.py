@@ -19,15 +19,16 @@ async def test_a_helpers_failure_is_a_notice_with_its_cause(
     config = tiny.random_drafter(tiny.load_target(target_folder), shape={"kv_heads": 3})[0].config
     plan, notices = make_plan(make_settings(), 64, 96, 16), []
     step = StepToCompile(config, plan, torch.device("cpu"), torch.float32, False, 1, 0, 1)
-    async with precompiling(step, notices.append) as ended:
+    async with precompiling(step, 1, notices.append) as ended:
         await ended()
-    # Four heads cannot share three, and only the helper that has layers meets that.
+    # Four heads cannot share three.
     (notice,) = notices
     assert notice.message.startswith("compiling ahead failed, which only costs time: RuntimeError")
 
 
-async def test_with_a_curriculum_each_helper_takes_one_shape(
-    make_settings, target_folder, monkeypatch
+@pytest.mark.parametrize(("count", "shares"), [(1, [[16, 32]]), (2, [[16], [32]])])
+async def test_the_helpers_divide_a_curriculums_shapes(
+    make_settings, target_folder, monkeypatch, count, shares
 ):
     config, helpers, anchors = (
         tiny.random_drafter(tiny.load_target(target_folder))[0].config,
@@ -43,9 +44,11 @@ async def test_with_a_curriculum_each_helper_takes_one_shape(
         lambda _, passes, buffer: anchors.append([x.shape[1] for _, x in passes]),
     )
     async with precompiling(
-        StepToCompile(config, plan, torch.device("cpu"), torch.float32, False, 1, 0, 1), print
+        StepToCompile(config, plan, torch.device("cpu"), torch.float32, False, 1, 0, 1),
+        count,
+        print,
     ):
         for step in helpers:
             _compile_step(step)
-    assert anchors == [[16], [32]]
-    assert [step.config for step in helpers] == [config] * 2
+    assert anchors == shares
+    assert [step.config for step in helpers] == [config] * count
