@@ -5,9 +5,11 @@
 The other flags are those of `asyncdflash run`, which gets a new folder. The compiler's cache starts
 empty, unless `--cache` names one that an earlier job has filled. `start` is all that lies outside
 the run's own stages: importing, reading the target's config, the report and the exit.
+`--replies-of` takes the prompts and replies of a kept run, to try another drafter on them.
 
 The estimate is made as on a laptop: with no GPU visible, and none of the run's replies. Memory is
-the driver's figure for the first GPU, which the job must have alone. The last line is JSON.
+the driver's figure for the first GPU, which the job must have alone. A profile of the job's
+executors, engines and compilations is printed too. The last line is JSON.
 """
 
 import argparse
@@ -25,6 +27,7 @@ from statistics import median_high
 from typing import Any
 
 import anyio
+from job_profile import print_profile
 
 import asyncdflash
 from asyncdflash.cli import flags
@@ -33,6 +36,7 @@ from asyncdflash.storage.run_dir import RunDir
 # What a run is doing after each of these events of metrics.jsonl, in their order.
 PHASE_AFTER_EVENT = {"generated": "compile", "planned": "train", "exported": "evaluate"}
 POLL_SECONDS = 0.25
+PROFILER = Path(__file__).with_name("job_profile.py")
 
 
 def query_first_gpu(field: str) -> str:
@@ -86,6 +90,11 @@ def read_figures(run_dir: RunDir, wall_seconds: float) -> dict[str, Any]:
         "anchors": report["steps"] * plan["rows_per_step"] * plan["anchors"],
         "steps": report["steps"],
         "acceptance_length": report["acceptance_length"],
+        "acceptance_by_source": {
+            source: round(acceptance["length"], 3)
+            for source, acceptance in report["acceptance_by_source"].items()
+        },
+        "by_concurrency": report["by_concurrency"],
         "local_speedup": report["local_speedup"],
         "device": report["device"],
     }
@@ -112,10 +121,19 @@ def print_comparison(cost: asyncdflash.Cost, figures: dict[str, Any], disk_gib: 
         print(f"{name:16}{estimated:14,.1f}{measured:14,.1f}{ratio:8.2f}")
 
 
+def copy_replies(source: RunDir, destination: RunDir) -> None:
+    """Give a new run the replies of an earlier one, and the prompts that its target wrote."""
+    for name in ("replies", "self_prompts"):
+        if getattr(source, name).exists():
+            getattr(destination, name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(getattr(source, name), getattr(destination, name))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
     parser.add_argument("--cache", type=Path, help="a folder for the compiler's cache")
     parser.add_argument("--keep", type=Path, help="move the run's folder here at the end")
+    parser.add_argument("--replies-of", type=Path, help="a kept run, whose replies are reused")
     args, run_flags = parser.parse_known_args()
     gpu_name = query_first_gpu("name") if shutil.which("nvidia-smi") else None
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as background:
@@ -126,7 +144,10 @@ def main() -> None:
             "TORCHINDUCTOR_CACHE_DIR": str(cache),
             "TRITON_CACHE_DIR": str(cache / "triton"),
         }
-        command = [sys.executable, "-m", "asyncdflash", "run", *run_flags, "--output", run_dir.root]
+        if args.replies_of:
+            copy_replies(RunDir(args.replies_of), run_dir)
+        profile = Path(scratch, "profile.json")
+        command = [sys.executable, PROFILER, profile, "run", *run_flags, "--output", run_dir.root]
 
         start = time.perf_counter()
         with subprocess.Popen(command, env=environment) as job:
@@ -134,13 +155,15 @@ def main() -> None:
             cost = background.submit(estimate_cost, run_flags, Path(scratch, "unused"), gpu_name)
             peak_gib = watch_memory(job, run_dir.metrics, has_gpu=gpu_name is not None)
         wall_seconds = time.perf_counter() - start
+        if args.keep and run_dir.root.exists():  # Even a failed job's replies are worth keeping.
+            run_dir = RunDir(Path(shutil.move(run_dir.root, args.keep)))
+        if profile.exists():
+            print_profile(profile)
         if job.returncode:
             sys.exit(job.returncode)
 
         figures = read_figures(run_dir, wall_seconds) | {"peak_gib": peak_gib, "cache": cache_state}
         disk_bytes = sum(path.stat().st_size for path in run_dir.root.rglob("*") if path.is_file())
-        if args.keep:
-            shutil.move(run_dir.root, args.keep)
     print_comparison(cost.result(), figures, disk_gib=disk_bytes / 2**30)
     print(json.dumps(figures))
 
