@@ -43,6 +43,7 @@ class Demand(NamedTuple):
     max_model_len: int
     reserved_bytes: int = 0  # Memory on each GPU that the engine must leave free.
     mean_len: int = 0  # The mean tokens of a running sequence, or 0 if that is not known.
+    min_prefill_tokens: int = 0  # The tokens of one sequence that a pass must be able to take.
 
 
 class EngineShape(NamedTuple):
@@ -97,7 +98,8 @@ def fit_engine(
     # Size the forward passes.
     scale, workspace_bytes = _fit_workspace(device_type, min(available.values()))
     max_activations = int(scale * _MAX_ACTIVATIONS[device_type])
-    max_num_batched_tokens = max(2 * max_chunk_len, max_activations // hidden_size)
+    min_prefill = math.ceil(demand.min_prefill_tokens / page_size) * page_size
+    max_num_batched_tokens = max(2 * max_chunk_len, max_activations // hidden_size, min_prefill)
     max_logit_tokens = max(query_len, int(scale * _MAX_LOGITS[device_type]) // vocab_size)
     num_seqs = min(
         demand.max_num_seqs, _MAX_NUM_SEQS[device_type], max_num_batched_tokens // query_len
@@ -108,6 +110,7 @@ def fit_engine(
     # reads any, so the ring holds that pass's tokens beside the window.
     window = max(layer.window or 0 for layer in shapes.attention)
     max_prefill_tokens_per_seq = math.ceil(max(max_chunk_len, window // 4) / page_size) * page_size
+    max_prefill_tokens_per_seq = max(max_prefill_tokens_per_seq, min_prefill)
     ring_pages = math.ceil((window + max_prefill_tokens_per_seq) / page_size)
     mean_pages_per_seq = demand.mean_len / page_size or MEAN_CONTEXT_SHARE * pages_per_seq
     if window and ring_pages < pages_per_seq:

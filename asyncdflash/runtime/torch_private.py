@@ -20,6 +20,7 @@ _PRIVATE_NAMES = (
     "_dynamo.config.accumulated_recompile_limit",
     "_dynamo.config.recompile_limit",
     "_dynamo.maybe_mark_dynamic",
+    "_dynamo.run",
     "_inductor.cudagraph_trees.local",
     "_scaled_mm",
     "cpu._is_amx_tile_supported",
@@ -105,6 +106,14 @@ def mark_dynamic(inputs: Any, is_dynamic: Callable[[int], bool]) -> None:
             for dim, size in enumerate(leaf.shape):
                 if is_dynamic(size):
                     torch._dynamo.maybe_mark_dynamic(leaf, dim)
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that it runs what has been compiled of it, and otherwise as it is.
+
+    Written for torch 2.11 to 2.13.
+    """
+    return cast(Callable[..., Any], torch._dynamo.run(function))  # type: ignore[no-untyped-call]
 
 
 def cpu_has_bf16() -> bool:
