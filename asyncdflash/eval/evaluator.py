@@ -89,8 +89,10 @@ class Evaluator:
                 reported.add(done)
                 emit(Progress(stage="evaluate", done=done, total=total, unit="prompts"))
 
+        # During training, timings mean nothing, and plain decoding would only delay the export.
+        is_alone = self.executor is None
         ours = await self._decode(
-            name, prompts, partial(report_progress, 0), compare_with_plain=True
+            name, prompts, partial(report_progress, 0), compare_with_plain=is_alone
         )
         others = []
         for number, baseline in enumerate(baselines, start=1):

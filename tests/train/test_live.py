@@ -170,6 +170,8 @@ async def test_acceptance_rises_on_the_targets_own_traffic(make_settings, tmp_pa
     events = await tiny.run(settings, samples=stream(served))
     first, *_, last = tiny.of(Evaluated, events)
     assert last.acceptance_length > first.acceptance_length + 0.5
+    assert (first.local_speedup, first.identical) == (None, None)
+    assert last.local_speedup > 0 and last.identical == 1
     report = json.loads((settings.output / "report.json").read_text())
     assert report["acceptance_length"] == last.acceptance_length
 
