@@ -101,6 +101,14 @@ class Census:
     unique_tokens: int = 0
     # Each model that the logs name, with its number of records.
     models: tuple[tuple[str, int], ...] = ()
+    # The usable records that have images.
+    image_records: int = 0
+    # The distinct images of those and of the held-out prompts, their files' size, all their tokens,
+    # and the tokens of the largest.
+    images: int = 0
+    image_bytes: int = 0
+    image_tokens: int = 0
+    largest_image_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

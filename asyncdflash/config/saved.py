@@ -21,6 +21,7 @@ SETTINGS_WITH_PATHS = (
     "drafter.model",
     "data.path",
     "data.chat_template",
+    "data.image_folder",
     "eval.path",
     "eval.compare",
     "serve.gguf",

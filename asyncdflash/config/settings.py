@@ -225,6 +225,12 @@ class DataSettings(_Section):
     """A Jinja file to use in place of the target's chat template."""
     template_args: Annotated[dict[str, Any], BeforeValidator(parse_keyword_arguments)] = {}
     """Arguments of the chat template, such as enable_thinking=false. Values are read as JSON."""
+    images: bool = True
+    """Whether to train on images, if the target takes them. If not, their records are skipped."""
+    image_folder: Location[Path] | None = None
+    """A further folder from which images' paths may start. Default: only their data file's."""
+    image_args: Annotated[dict[str, Any], BeforeValidator(parse_keyword_arguments)] = {}
+    """Arguments of the target's image processor, as vLLM's --mm-processor-kwargs has them."""
 
     @property
     def row_length(self) -> int | None:

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.formats.image_marks import without_marks
 
 # A function from token ids to text.
 Detokenize = Callable[[Sequence[int]], str]
@@ -52,7 +53,7 @@ def prompt_opening(detokenize: Detokenize, prompt: EvalPrompt) -> str:
     """Return the first words of a prompt's last user message, or of its text if it has none."""
     messages = json.loads(prompt.line)["messages"] if prompt.line else []
     questions = [message["content"] for message in messages if message["role"] == "user"]
-    text = questions[-1] if questions else detokenize(prompt.ids)
+    text = without_marks(questions[-1], " [image] ") if questions else detokenize(prompt.ids)
     one_line = " ".join(text.split())
     if len(one_line) > _OPENING_CHARACTERS:
         return one_line[:_OPENING_CHARACTERS] + "…"

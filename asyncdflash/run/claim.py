@@ -124,7 +124,7 @@ def _is_dump(file: Path) -> bool:
     """Return whether the file's first line has the keys that `check --dump` writes."""
     with file.open("rb") as lines, suppress(ValueError, TypeError, RecursionError):
         first_record = json.loads(lines.readline(_MAX_DUMP_LINE_BYTES))
-        return list(first_record) == ["input_ids", "loss_mask"]
+        return [key for key in first_record if key != "images"] == ["input_ids", "loss_mask"]
     return False
 
 

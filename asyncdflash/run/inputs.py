@@ -26,16 +26,20 @@ _MAX_NAMED_SOURCES = 8
 async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
     """Check and tokenise the records into `folder`, and open them.
 
-    If `frozen`, the data that is already in `folder` is kept, whatever the files now hold.
+    If `frozen`, the data that is already in `folder` is kept, whatever the files now hold. Images
+    are copied only into the run's own folder: data in any other is described, and not trained on.
     """
     tokenizer = job.spec.tokenizer
+    stores_images = folder == job.run_dir.data
 
     def report_progress(records: int) -> None:
         job.log.emit(Progress(stage="check", done=records, unit="records"))
 
     with job.timer.stage("check"):
         if job.world.is_leader:
-            preparation = prepare(job.settings, tokenizer, job.vocabulary, folder, frozen=frozen)
+            preparation = prepare(
+                job.settings, tokenizer, job.vocabulary, folder, frozen, stores_images=stores_images
+            )
             await job.data.iterate(preparation, report_progress)
         await job.world.barrier("checked")
         corpus = await job.data.run(Corpus, job.settings, tokenizer, job.vocabulary, folder)

@@ -8,6 +8,13 @@ from pathlib import Path
 
 # The folder of prepared data, within `data/` or within a temporary folder that stands for it.
 PREPARED_FOLDER = "ready"
+# The folder of images, beside it.
+IMAGES_FOLDER = "images"
+
+
+def stored_image_path(key: str) -> str:
+    """Return the path by which a file in a run's folder, such as replies.jsonl, names an image."""
+    return (RunDir(Path()).images / key).as_posix()
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,11 @@ class RunDir:
     def prepared_data(self) -> Path:
         """The checked and tokenised records of a run on files."""
         return self.data / PREPARED_FOLDER
+
+    @property
+    def images(self) -> Path:
+        """The images of the run's data, each under its key."""
+        return self.data / IMAGES_FOLDER
 
     @property
     def live_data(self) -> Path:

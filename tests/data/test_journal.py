@@ -53,7 +53,7 @@ def test_format_1_opens_takes_new_lines_and_has_its_cuts_counted(folder, tmp_pat
     path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     Journal(path, now).append([(3, {"samples": lines[0]["samples"]})])
     journal, ids = Journal(path, now), np.arange(4)
-    assert [line["version"] for line in journal.read(ids)] == [1, 1, 1, 3]
+    assert [line["version"] for line in journal.read(ids)] == [1, 1, 1, 4]
     assert (journal.count_cut(ids, [END]), journal.changed_settings) == (2, set())
     as_data = [sample_of_line(line, now, [END])[0] for line in lines]
     assert [sample.finished for sample in as_data] == [True, False, False]
@@ -85,8 +85,8 @@ def test_replies_of_another_commit_are_refused(tmp_path):
 
 def test_a_newer_format_is_not_called_damaged(folder, tmp_path):
     path = tmp_path / "replies.jsonl"
-    path.write_text(json.dumps({"version": 4, "of": "another form"}) + "\n")
-    with refused(cause=JournalFault.NEWER_FORMAT, naming=[f"{path}:1", "version 4"]):
+    path.write_text(json.dumps({"version": 5, "of": "another form"}) + "\n")
+    with refused(cause=JournalFault.NEWER_FORMAT, naming=[f"{path}:1", "version 5"]):
         Journal(path, made_with(folder))
 
 

@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.feather
 import pytest
 
-from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.data.formats.causes import FormatCause, ImageCause
 from tests.data.kit import CHATML, configure, dumped, load, stock, talk, write
 from tests.formats.test_shapes import A, Q, anthropic, completion, output, same
 from tests.formats.test_sources import expected
@@ -132,7 +132,7 @@ def test_a_turn_that_is_not_to_be_trained(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        (PAIR | {"image_base64": "AAAA"}, FormatCause.NOT_TEXT),
+        (PAIR | {"image_base64": "AAAA"}, ImageCause.MISSING),
         (
             {"messages": ASKED, "response": "Bad Gateway", "status_code": 502},
             FormatCause.FAILED_REQUEST,

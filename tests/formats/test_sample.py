@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.data.formats.causes import FormatCause, ImageCause
 from asyncdflash.data.formats.sample import Sample
 from tests.refusals import refused
 
@@ -88,7 +88,7 @@ def test_tokens_may_be_arrays():
         (
             Sample.from_messages,
             ([{"role": "user", "content": [{"image_url": "x"}]}],),
-            FormatCause.NOT_TEXT,
+            ImageCause.NO_FOLDER,
         ),
         (Sample.from_completion, (ASKED, {"error": {"code": 500}}), FormatCause.FAILED_REQUEST),
         (Sample.from_messages, ([{"role": "user", "content": {"a": 1}}],), FormatCause.NOT_WORDS),

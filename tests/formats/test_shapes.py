@@ -5,7 +5,7 @@ import json
 import pytest
 
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.data.formats.causes import FormatCause, ImageCause
 from tests.data.kit import configure, dumped, load, stock, talk, target, write
 from tests.formats.test_sources import PAIRS, expected, saved
 from tests.refusals import refused
@@ -197,7 +197,7 @@ def test_every_part_of_a_prompt_is_used(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": talk(Q, A), "images": ["bird.jpg"]}, FormatCause.NOT_TEXT),
+        ({"messages": talk(Q, A), "images": ["bird.jpg"]}, ImageCause.MISSING),
         ({"prompt": Q, "response": {"score": 3}}, FormatCause.NOT_WORDS),
         ({"messages": talk(Q, {"river": "Ebro"})}, FormatCause.NOT_WORDS),
         ({"prompt": Q, "response": [A, "The Po."]}, FormatCause.SEVERAL_REPLIES),

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from asyncdflash.config.settings import DataSettings
-from asyncdflash.data.formats.causes import FormatCause
+from asyncdflash.data.formats.causes import FormatCause, ImageCause
 from asyncdflash.data.formats.grouping import record_hints, split_into_conversations
+from asyncdflash.data.formats.image_marks import has_marks
 from asyncdflash.data.formats.placeholders import ERROR_REPLY_DETAILS
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.formats.shapes import to_sample
@@ -22,6 +23,7 @@ ANSWER = {"role": "assistant", "content": A}
 REQUEST = {"model": "m", "messages": ASKED}
 PAIR = {"question": Q, "answer": A}
 LINE = "POST /v1/chat/completions HTTP/1.1"
+MEDIA_CAUSES = [*ImageCause, FormatCause.NOT_TEXT, FormatCause.AUDIO]
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAAB"
 text = json.dumps
 
@@ -366,7 +368,7 @@ def test_a_text_may_say_whose_it_is(read, other):
         {"blob": PNG},
     ],
 )
-def test_a_medium_is_refused_wherever_it_lies(read, media):
+def test_a_medium_is_never_dropped_wherever_it_lies(read, media):
     ollama = {"model": "m", "done": True, "done_reason": "stop", "response": A}
     for record in (
         PAIR | media,
@@ -376,18 +378,19 @@ def test_a_medium_is_refused_wherever_it_lies(read, media):
         {"input": REQUEST | media, "output": A},
         {"messages": [ASKED[0] | media, ANSWER]},
     ):
-        assert read(record) == [FormatCause.NOT_TEXT]
+        [outcome] = read(record)
+        assert outcome in MEDIA_CAUSES or has_marks(outcome[0])
 
 
 @pytest.mark.parametrize("part", [{"inlineData": {"data": "A"}}, {"text": Q, "image": "1.png"}])
 def test_a_medium_among_the_parts_of_a_turn(read, part):
     [outcome] = read({"contents": [{"role": "user", "parts": [part]}]})
-    assert outcome is FormatCause.NOT_TEXT
+    assert outcome in MEDIA_CAUSES
 
 
 def test_an_id_is_an_image_where_the_prompt_has_a_place_for_one(read):
     record = {"question": f"<image> {Q}", "answer": A, "image": "0007"}
-    assert read(record) == [FormatCause.NOT_TEXT]
+    assert read(record) == [ImageCause.NO_FOLDER]
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,14 @@ from asyncdflash.data.chat.limits import (
     ends_in_loop,
 )
 from asyncdflash.data.chat.prompt import first_prompt, trained_indexes
+from asyncdflash.data.formats.image_marks import with_image_urls
 from asyncdflash.data.formats.messages import Message, has_tool_result
 from asyncdflash.data.formats.responses import ParsedReply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.tree import TreeBuilder
 from asyncdflash.errors import UnusableRecord
+from asyncdflash.storage.run_dir import stored_image_path
+from asyncdflash.target.image_ids import image_spans
 
 
 class _Step(NamedTuple):
@@ -59,7 +62,7 @@ class Dialogue:
         self.written_tokens = 0
         # What first cut the conversation short, such as CUT_BY_LOOP, or "" if nothing has.
         self.cut_by = ""
-        self._chat = chat
+        self.chat = chat
         self._max_length = max_length or chat.max_length
         self._tree = TreeBuilder()
         # The turns to come, from that of `prompt` on.
@@ -74,7 +77,7 @@ class Dialogue:
     @property
     def is_chat(self) -> bool:
         """Return whether a server can be sent messages, and not just a text to continue."""
-        return bool(self.sample.messages) and self._chat.template.exists
+        return bool(self.sample.messages) and self.chat.template.exists
 
     @property
     def reply_room(self) -> int:
@@ -90,18 +93,18 @@ class Dialogue:
     @property
     def prompt_text(self) -> str:
         """Return the prompt as text for a server to continue. The server adds the BOS token."""
-        return self._chat.decode(self.prompt or ()).removeprefix(self._chat.bos_text)
+        return self.chat.decode(self.prompt or ()).removeprefix(self.chat.bos_text)
 
     def answer(self, reply: list[int]) -> None:
         """Take the token ids that the target generated for `prompt`, and move to the next turn."""
         assert self.prompt is not None
-        finished = bool(reply) and reply[-1] in self._chat.vocabulary.end_ids
+        finished = bool(reply) and reply[-1] in self.chat.vocabulary.end_ids
         self._add_turn(Turn(self.prompt, reply), message=None, finished=finished)
 
     def answer_from_server(self, reply: ParsedReply) -> None:
         """Take a server's reply to `prompt`: its ids if it gave any, or else its words."""
         assert self.prompt is not None
-        chat = self._chat
+        chat = self.chat
         logged = replace(
             self.sample, served=True, reply_ids=reply.ids, reply_length=reply.num_tokens
         )
@@ -127,7 +130,7 @@ class Dialogue:
                 # The reply continues the assistant's turn before it, so the two are one message.
                 *earlier, prefill, reply = messages
                 messages = [*earlier, reply | {"content": prefill["content"] + reply["content"]}]
-            fields["messages"] = messages
+            fields["messages"] = with_image_urls(messages, stored_image_path)
             fields["tools"] = self.sample.tools
             fields["chat_template_kwargs"] = self.sample.template_args
         fields["samples"] = []
@@ -138,6 +141,8 @@ class Dialogue:
                 "loss_mask": tree.mask[start:end].astype(int).tolist(),
             }
             fields["samples"].append({"fork": fork, **segment} if fork else segment)
+        if not self.sample.messages and (spans := image_spans(tree.ids)):
+            fields["images"] = [stored_image_path(span.key) for span in spans]
         if self.cut_by:
             fields["cut"] = self.cut_by
         return fields
@@ -148,7 +153,7 @@ class Dialogue:
         `message` is the reply as a server parsed it. Without one, the reply's ids are decoded.
         `finished` is False if a length limit stopped the reply.
         """
-        chat = self._chat
+        chat = self.chat
         if not (finished or self.cut_by):
             if ends_in_loop(turn.reply):
                 self.cut_by = CUT_BY_LOOP
@@ -205,12 +210,12 @@ class Dialogue:
             self.history += messages[len(self.history) : step.message_index]
             if step.is_written:
                 with self._ending_if_unusable():
-                    self._set_prompt(self._chat.prompt(self.sample, self.history))
+                    self._set_prompt(self.chat.prompt(self.sample, self.history))
                 return
             self._steps.popleft()
             with suppress(UnusableRecord):  # A call that cannot be rebuilt is only context.
                 with_call = [*self.history, messages[step.message_index]]
-                turn = self._chat.turn(self.sample, with_call, finished=True)
+                turn = self.chat.turn(self.sample, with_call, finished=True)
                 if len(turn.prompt) >= self._max_length:
                     self.cut_by = self.cut_by or CUT_BY_SAMPLE_LIMIT
                     return

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.caches import BoundedCache, prompt_hashes
 from asyncdflash.data.chat.causes import LOG_IDS_OR_REGENERATE, ChatCause
 from asyncdflash.data.chat.delimiters import Delimiters, find_delimiters
+from asyncdflash.data.chat.image_encoder import ImageEncoder, decode_with_images
 from asyncdflash.data.chat.limits import long_limits, longest_sample
 from asyncdflash.data.chat.reply_text import ReplyTexts, rebuild_reply
 from asyncdflash.data.chat.template import (
@@ -23,11 +25,16 @@ from asyncdflash.data.chat.template import (
     Template,
 )
 from asyncdflash.data.chat.text_encoder import Ids, TextEncoder
+from asyncdflash.data.formats.causes import ImageCause
+from asyncdflash.data.formats.image_marks import without_marks
 from asyncdflash.data.formats.messages import Message, is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.images.folder import ImageFolder
+from asyncdflash.data.images.library import Images
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.data.store.tree import Branch, Tokens, TreeBuilder
 from asyncdflash.errors import UnusableRecord
+from asyncdflash.target.image_ids import has_images
 
 # A reply teaches something only if it has a token to draft from (an anchor) and one to predict.
 MIN_REPLY_TOKENS = 2
@@ -58,6 +65,8 @@ class Vocabulary:
     end_ids: tuple[int, ...]
     # The target's context length. With 0, a sample's default limit is `DEFAULT_MAX_SAMPLE_TOKENS`.
     context_length: int = 0
+    # The job's images, or None if the target takes only text.
+    images: Images | None = field(default=None, compare=False)
 
 
 class Turn(NamedTuple):
@@ -87,7 +96,9 @@ class ChatEncoder:
         self._fast_tokenizer = getattr(tokenizer, "backend_tokenizer", None)
         self._text_encoder = TextEncoder(tokenizer, vocabulary.end_ids)
         self._branches_by_turn: BoundedCache[Branch] = BoundedCache(_TURN_CACHE_BYTES)
-        self.template = template = Template(settings.data, tokenizer, adds_bos)
+        self._image_encoder = ImageEncoder(settings, vocabulary.images)
+        template = Template(settings.data, tokenizer, adds_bos, self._image_encoder.placeholder)
+        self.template = template
         self._end_ids_by_text = {self.decode([token]): token for token in vocabulary.end_ids}
         self._end_ids_by_text.pop("", None)
         self._delimiters_for = lru_cache(64)(
@@ -103,6 +114,20 @@ class ChatEncoder:
             name: f"{short_hash(json.dumps(content).encode()):016x}"
             for name, content in contents.items()
         }
+
+    @property
+    def images(self) -> Images:
+        """The job's images. Raises UnusableRecord, which says why, if it cannot take any."""
+        return self._image_encoder.images
+
+    def finding_images_in(self, folder: ImageFolder) -> AbstractContextManager[None]:
+        """Return a context within which images are looked for in this folder too."""
+        images = self.vocabulary.images
+        return images.attached(folder) if images else nullcontext()
+
+    def with_checked_images(self, sample: Sample) -> Sample:
+        """See that all of a sample's images can be used, and give their ids to its ready tokens."""
+        return self._image_encoder.checked(sample) if sample.images else sample
 
     def delimiters(self, sample: Sample) -> Delimiters:
         """Return the template's delimiters under this sample's template arguments."""
@@ -142,7 +167,10 @@ class ChatEncoder:
         builder = TreeBuilder(self.max_length)
         for (ids, loss_mask), fork in zip(pairs, forks or repeat(0), strict=False):
             self._check_in_vocabulary(ids)
-            builder.add(Branch(fork, np.array(ids, np.int32), np.array(loss_mask, bool)))
+            branch = Branch(fork, np.array(ids, np.int32), np.array(loss_mask, bool))
+            if has_images(branch.ids[branch.mask]):
+                raise UnusableRecord(ImageCause.IN_REPLY)
+            builder.add(branch)
         return builder
 
     def unrendered_keys(self, sample: Sample) -> tuple[str, ...]:
@@ -194,8 +222,9 @@ class ChatEncoder:
         *history, message = messages
         prompt_text = self.template.prompt(sample, history)
         delimiters = self.delimiters(sample)
+        logged_prompt = self._image_encoder.logged_prompt(sample.prompt_ids, prompt_text)
         if sample.reply_ids:
-            prompt = sample.prompt_ids or self.encode(prompt_text)[0]
+            prompt = logged_prompt or self.encode(prompt_text)[0]
             return Turn(prompt, self.logged_reply_ids(sample, message, finished))
 
         message = message | {"content": self._without_end_token(message["content"])}
@@ -217,10 +246,10 @@ class ChatEncoder:
             texts = ReplyTexts([message["content"] + (delimiters.tail if finished else "")])
         turn = self._likeliest_turn(sample, prompt_text, texts, message, finished)
 
-        if sample.prompt_ids:
+        if logged_prompt:
             questions = [earlier["content"] for earlier in history if earlier["role"] == "user"]
-            self._check_ids_spell(sample.prompt_ids, questions[-1] if questions else "")
-            return Turn(sample.prompt_ids, turn.reply)
+            self._check_ids_spell(logged_prompt, without_marks(questions[-1] if questions else ""))
+            return Turn(logged_prompt, turn.reply)
         return turn
 
     def branch(self, builder: TreeBuilder, turn: Turn) -> Branch:
@@ -235,6 +264,8 @@ class ChatEncoder:
     def logged_reply_ids(self, sample: Sample, message: Message, finished: bool) -> list[int]:
         """Return the reply's ids as a server gave them, with the end token that some leave out."""
         ids = list(sample.reply_ids)
+        if has_images(ids):
+            raise self._unknown_token_error()
         self._check_ids_spell(ids, message.get("reasoning_content") or message["content"])
         if finished and ids[-1] not in self.vocabulary.end_ids:
             ids += self.end_token(sample)
@@ -319,7 +350,9 @@ class ChatEncoder:
         return self.encode(text)[0]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of these ids, special tokens included."""
+        """Return the text of these ids, special tokens included, and a word for each image."""
+        if has_images(ids):
+            return decode_with_images(ids, self.decode)
         if self._fast_tokenizer:
             return str(self._fast_tokenizer.decode(list(ids), skip_special_tokens=False))
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -333,6 +366,9 @@ class ChatEncoder:
         self._check_in_vocabulary(prompt)
 
     def _encode(self, *texts: str) -> list[Ids]:
+        return self._image_encoder.encode(texts, self._encode_text)
+
+    def _encode_text(self, texts: Sequence[str]) -> list[Ids]:
         try:
             for text in texts:
                 text.encode()
@@ -353,7 +389,10 @@ class ChatEncoder:
         return UnusableRecord(ChatCause.UNKNOWN_TOKEN, f"{self.vocabulary.size} tokens")
 
     def _check_in_vocabulary(self, ids: Sequence[int]) -> None:
-        if min(ids, default=0) < 0 or max(ids, default=0) >= self.vocabulary.size:
+        size = self.vocabulary.size
+        if min(ids, default=0) < 0:
+            raise self._unknown_token_error()
+        if max(ids, default=0) >= size and not self._image_encoder.are_whole_images(ids, size):
             raise self._unknown_token_error()
 
     def _check_ids_spell(self, ids: Sequence[int], logged_text: str) -> None:

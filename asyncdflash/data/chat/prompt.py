@@ -6,6 +6,7 @@ from typing import NamedTuple
 from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.messages import Message, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.target.image_ids import image_spans
 
 
 class EvalPrompt(NamedTuple):
@@ -16,7 +17,8 @@ class EvalPrompt(NamedTuple):
     source: str
     # The hashes by which its question is recognised in training data.
     keys: tuple[int, ...] = ()
-    # The conversation as a line of held-out.jsonl, or "" for a raw text or a pre-tokenised sample.
+    # The conversation as a line of held-out.jsonl, but with marks for any images, or "" for a raw
+    # text or a pre-tokenised sample.
     line: str = ""
     # Which reply of its conversation it asks for, from 1.
     turn: int = 1
@@ -37,6 +39,17 @@ def by_conversation(prompts: Iterable[EvalPrompt]) -> list[list[EvalPrompt]]:
 def first_conversations(prompts: Iterable[EvalPrompt], count: int) -> list[EvalPrompt]:
     """Return the prompts of the first `count` conversations."""
     return [prompt for turns in by_conversation(prompts)[:count] for prompt in turns]
+
+
+def image_keys(prompts: Iterable[EvalPrompt]) -> list[str]:
+    """Return the key of each distinct image of these prompts."""
+    return list(dict.fromkeys(span.key for prompt in prompts for span in image_spans(prompt.ids)))
+
+
+def keep_images(chat: ChatEncoder, prompts: Iterable[EvalPrompt]) -> None:
+    """Keep the images of these prompts in memory, so that their folder may go."""
+    if keys := image_keys(prompts):
+        chat.images.keep(keys)
 
 
 def trained_indexes(sample: Sample) -> list[int]:

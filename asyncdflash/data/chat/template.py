@@ -1,11 +1,13 @@
 """The target's chat template, rendered as a server renders it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
 from asyncdflash.config.settings import DataSettings
 from asyncdflash.data.chat.causes import ChatCause
+from asyncdflash.data.formats.causes import ImageCause
+from asyncdflash.data.formats.image_marks import has_marks, keys_in_messages, mark_of, split_parts
 from asyncdflash.data.formats.messages import Message, with_text_arguments
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError, UnusableRecord
@@ -28,14 +30,24 @@ _MAX_QUOTED_CHARACTERS = 160
 class Template:
     """The chat template of the target, or the one that `data.chat_template` names.
 
+    What it renders has each image's mark in the place of the placeholder that it writes for one,
+    which `image_placeholder` returns.
+
     Attributes:
         exists: False for a base model, which can take only one plain prompt.
         text: The Jinja source, or several sources by name.
     """
 
-    def __init__(self, settings: DataSettings, tokenizer: Any, adds_bos: bool) -> None:
+    def __init__(
+        self,
+        settings: DataSettings,
+        tokenizer: Any,
+        adds_bos: bool,
+        image_placeholder: Callable[[], str],
+    ) -> None:
         self.exists = bool(settings.chat_template or tokenizer.chat_template)
         self._tokenizer = tokenizer
+        self._image_placeholder = image_placeholder
         self._default_args = settings.template_args
         self._processor_template = getattr(tokenizer, "processor_chat_template", None)
         # The Jinja source to use in the place of the tokenizer's own.
@@ -106,14 +118,20 @@ class Template:
             # A template that knows no parts may print the whole list as JSON.
             self._reasoning_as_part = shows_both and '"type"' not in reply
 
-    def _in_template_form(self, message: Message) -> Message:
-        """Copy a message into the form that this template reads."""
+    def _in_template_form(self, message: Message, among_images: bool) -> Message:
+        """Copy a message into the form that this template reads.
+
+        `among_images` says that its conversation has some. vLLM gives a template that takes images
+        every content as parts, except a tool's result that is all text.
+        """
         turn = {key: value for key, value in message.items() if value is not None}
         text_part = {"type": "text", "text": turn["content"]}
-        if self._reasoning_as_part and turn.get("reasoning_content"):
+        if among_images and has_marks(turn["content"]):
+            turn["content"] = split_parts(turn["content"], lambda key: {"type": "image"})
+        elif self._reasoning_as_part and turn.get("reasoning_content"):
             thinking_part = {"type": "thinking", "thinking": turn.pop("reasoning_content")}
             turn["content"] = [thinking_part, text_part] if turn["content"] else [thinking_part]
-        elif self._content_as_parts:
+        elif self._content_as_parts or (among_images and turn["role"] != "tool"):
             turn["content"] = [text_part]
         if "reasoning_content" in turn:  # Templates know reasoning by any of these three names.
             turn["thinking"] = turn["reasoning"] = turn["reasoning_content"]
@@ -121,7 +139,9 @@ class Template:
 
     def _apply(self, sample: Sample, messages: Sequence[Message], mode: dict[str, bool]) -> str:
         """Call transformers' `apply_chat_template`. Any failure makes the record unusable."""
-        turns = [self._in_template_form(message) for message in messages]
+        image_keys = keys_in_messages(messages)
+        placeholder = self._image_placeholder() if image_keys else ""
+        turns = [self._in_template_form(message, bool(image_keys)) for message in messages]
         # vLLM prefers the template of a multimodal model's processor, unless there are tools.
         template = self._replacement or (None if sample.tools else self._processor_template)
 
@@ -144,7 +164,18 @@ class Template:
         except Exception as error:  # A template is a program, and can fail in any way.
             first_line = str(error).partition("\n")[0][:_MAX_QUOTED_CHARACTERS]
             raise UnusableRecord(ChatCause.TEMPLATE_REFUSES, first_line) from error
-        return text
+        return _with_marks(text, placeholder, image_keys) if image_keys else text
+
+
+def _with_marks(text: str, placeholder: str, image_keys: list[str]) -> str:
+    """Put the marks of these images, in order, in the places of a rendered text's placeholders."""
+    first, *following = text.split(placeholder)
+    if len(following) < len(image_keys):
+        raise UnusableRecord(ImageCause.TEMPLATE_DROPS)
+    if len(following) > len(image_keys):
+        raise UnusableRecord(ImageCause.TOKEN_IN_TEXT)
+    pairs = zip(image_keys, following, strict=True)
+    return first + "".join(mark_of(key) + after for key, after in pairs)
 
 
 def _is_plain_prompt(sample: Sample, messages: Sequence[Message]) -> bool:

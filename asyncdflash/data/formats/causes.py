@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
-from asyncdflash.data.io.limits import MAX_MESSAGES
+from asyncdflash.data.io.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_MESSAGES
 from asyncdflash.errors import InputError, UnusableRecord
 
 
@@ -18,7 +18,9 @@ class FormatCause(StrEnum):
     COLUMN_NAMES = "the names of columns, in the place of a record"
     TOO_DEEP = "nested too deeply"
     TOO_MANY_MESSAGES = f"a conversation of more than {MAX_MESSAGES:,} messages"
-    NOT_TEXT = "content that is not text, such as an image"
+    VIDEO = "a video; only text and images are read"
+    AUDIO = "audio; only text and images are read"
+    NOT_TEXT = "content that is neither text nor an image in a known form, such as a document"
     NOT_WORDS = (
         "an object in the place of a prompt or a reply; to train on its JSON, give that as text"
     )
@@ -87,6 +89,37 @@ class FormatCause(StrEnum):
     MALFORMED_RESPONSE = "malformed response"
     MALFORMED_TOKENS = "malformed input_ids or loss_mask"
     MALFORMED_LABELS = "malformed labels"
+
+
+class ImageCause(StrEnum):
+    """Why a record's image cannot be used. Reports show the value, so it quotes no record."""
+
+    # Finding it.
+    MISSING = "an image that is missing; if its path starts elsewhere, set data.image_folder"
+    UNREADABLE = "an image's file that cannot be opened"
+    AT_URL = "an image at a URL, which is never fetched; give the image itself, or its file"
+    OUTSIDE_FOLDER = "an image outside its data file's folder; allow it with data.image_folder"
+    NO_FOLDER = "a path to an image, in a sample that is from no folder; give the image itself"
+    MISCOUNTED = "more or fewer images than placeholders for them"
+    WITHOUT_CHAT = "an image beside raw text; give its turns as messages"
+    IN_REPLY = "an image in an assistant's turn"
+
+    # Decoding it.
+    DAMAGED = "an image that is damaged, or is no PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF or PPM"
+    TOO_MANY_BYTES = f"an image of more than {MAX_IMAGE_BYTES >> 20} MiB"
+    TOO_MANY_PIXELS = f"an image of more than {MAX_IMAGE_PIXELS:,} pixels"
+
+    # Giving it to the target.
+    TEXT_ONLY_TARGET = "an image, for a target that takes only text"
+    TURNED_OFF = "an image, and data.images is false"
+    ON_TARGET_SERVER = "an image, which target.server cannot be sent"
+    PROCESSOR_REFUSES = "an image that the target's processor refuses"
+    TEMPLATE_DROPS = "an image that the chat template does not show"
+    TOKEN_IN_TEXT = "an image, beside text that spells the target's token for images"
+    OTHER_TOKEN_COUNT = (
+        "token ids that give an image another number of tokens than the target's processor does; "
+        "set data.image_args as the server's --mm-processor-kwargs"
+    )
 
 
 @contextmanager

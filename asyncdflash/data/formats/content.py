@@ -7,7 +7,8 @@ from typing import Any
 
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import MAX_QUOTED_CHARS
-from asyncdflash.data.formats.media import refuse_media
+from asyncdflash.data.formats.image_marks import join_parts
+from asyncdflash.data.formats.media import media_cause, refuse_media
 from asyncdflash.errors import UnusableRecord
 
 _CONTENT_KEYS = ("content", "value", "parts", "text", "message", "refusal")
@@ -36,9 +37,9 @@ def raw_content(turn: Mapping[str, Any]) -> Any:
 
 
 def content_text(content: Any) -> str:
-    """Return a turn's content as text. Several parts are joined by line breaks.
+    """Return a turn's content as text. Several parts are joined as by `join_parts`.
 
-    Raises UnusableRecord for content that is not words, such as an image or an arbitrary object.
+    Raises UnusableRecord for content that is not words, such as a video or an arbitrary object.
     """
     if isinstance(content, str):
         return content
@@ -48,7 +49,7 @@ def content_text(content: Any) -> str:
             raise UnusableRecord(FormatCause.NOT_WORDS)
         return _part_text(content)
     if isinstance(content, list):
-        return "\n".join(_part_text(part) for part in content)
+        return join_parts([_part_text(part) for part in content])
     if isinstance(content, bytes):
         return content.decode()
     if isinstance(content, bool):
@@ -71,6 +72,12 @@ def _is_content_part(item: Any) -> bool:
     return isinstance(item, str)
 
 
+def _media_type(part: Mapping[str, Any]) -> str:
+    """Return the type, such as "audio/wav", that one of Gemini's parts gives its content, or ""."""
+    contents = [value for value in part.values() if isinstance(value, Mapping)]
+    return " ".join(str(item.get("mime_type", item.get("mimeType", ""))) for item in contents)
+
+
 def _part_text(part: Any) -> str:
     """Return the words of one part of a turn's content, or raise UnusableRecord if it has none."""
     if isinstance(part, str):
@@ -86,7 +93,7 @@ def _part_text(part: Any) -> str:
         return text
     # Gemini's parts have no type, and are told apart by their keys.
     if _MEDIA_PART.search(part_type or " ".join(part)):
-        raise UnusableRecord(FormatCause.NOT_TEXT)
+        raise UnusableRecord(media_cause(f"{part_type} {_media_type(part)}", part))
     if part_type:
         raise UnusableRecord(FormatCause.UNKNOWN_PART, repr(part_type[:MAX_QUOTED_CHARS]))
     raise UnusableRecord(FormatCause.NOT_WORDS)

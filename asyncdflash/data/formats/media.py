@@ -28,6 +28,10 @@ _MEDIA_FILE_NAME = re.compile(
     r"(?:[?#]\S*)?(?:$|[\"',;\]])",
     re.IGNORECASE,
 )
+_STARTS_AND_SUFFIXES = {
+    FormatCause.VIDEO: ("data:video/", (".mp4", ".mov", ".avi", ".mkv", ".webm")),
+    FormatCause.AUDIO: ("data:audio/", (".wav", ".mp3", ".flac", ".ogg", ".m4a", ".opus")),
+}
 _URL_OR_BASE64 = re.compile(r"\w+://\S+|[\w+/\n]{64,}={0,2}")
 # A data URI, or the start of a PNG, JPEG, GIF or RIFF file in base64.
 _EMBEDDED_MEDIA = re.compile(r"data:(?:image|audio|video)/|iVBORw0KGgo|/9j/[\w+/]{8}|R0lGOD|UklGR")
@@ -56,8 +60,33 @@ _WORDS_FOR_NOTHING = frozenset(
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
     """Raise UnusableRecord if one of these fields holds or points to an image or other media."""
-    if any(_holds_media(name.lower(), value, fields) for name, value in fields.items()):
-        raise UnusableRecord(FormatCause.NOT_TEXT)
+    for name, value in fields.items():
+        if _holds_media(name.lower(), value, fields):
+            hints = [name, str(fields.get("type", ""))]
+            raise UnusableRecord(media_cause(" ".join(hints), value))
+
+
+def media_fields(fields: Mapping[str, Any]) -> list[str]:
+    """Return the names of the fields that hold or point to an image or other media."""
+    return [name for name, value in fields.items() if _holds_media(name.lower(), value, fields)]
+
+
+def media_cause(name: str, value: Any = None) -> FormatCause:
+    """Return the cause that names the medium in a field or a part with this name or type."""
+    if "video" in name.lower():
+        return FormatCause.VIDEO
+    if "audio" in name.lower():
+        return FormatCause.AUDIO
+    texts = (leaf for leaf in _leaf_values(value) if isinstance(leaf, str))
+    return next(filter(None, map(video_or_audio, texts)), FormatCause.NOT_TEXT)
+
+
+def video_or_audio(text: str) -> FormatCause | None:
+    """Return the cause for a data URL or a file's name, if it is of either."""
+    for cause, (start, suffixes) in _STARTS_AND_SUFFIXES.items():
+        if text.startswith(start) or text[-8:].lower().endswith(suffixes):
+            return cause
+    return None
 
 
 def _holds_media(name: str, value: Any, all_fields: Mapping[str, Any]) -> bool:

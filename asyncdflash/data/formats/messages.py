@@ -9,6 +9,7 @@ from typing import Any
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import MAX_QUOTED_CHARS
 from asyncdflash.data.formats.content import content_text, raw_content, to_builtin, tool_result_text
+from asyncdflash.data.formats.image_marks import has_marks
 from asyncdflash.data.formats.media import refuse_media
 from asyncdflash.data.formats.roles import STANDARD_ROLES, speaker_name
 from asyncdflash.data.formats.tools import read_tool_call
@@ -16,7 +17,8 @@ from asyncdflash.data.io.limits import MAX_MESSAGES
 from asyncdflash.errors import UnusableRecord
 
 # A turn as OpenAI's chat completions have it: a standard `role`, `content` as text, and perhaps
-# `reasoning_content`, `tool_calls`, `tool_call_id`, `name` and `weight`.
+# `reasoning_content`, `tool_calls`, `tool_call_id`, `name` and `weight`. An image is a mark in the
+# text: see `image_marks`.
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -197,8 +199,7 @@ def _split_parts(turn: dict[str, Any], parts: list[Any]) -> list[dict[str, Any]]
             calls.append({"id": call_id, "name": part["name"], "arguments": arguments})
         elif part_type == "tool_result":
             call_id = part.get("tool_use_id")
-            result = {"role": "tool", "content": part.get("content"), "tool_call_id": call_id}
-            result_turns.append(result)
+            result_turns += _result_turns(part.get("content"), call_id)
         else:
             text_parts.append(part)
     if result_turns and not text_parts:
@@ -209,6 +210,22 @@ def _split_parts(turn: dict[str, Any], parts: list[Any]) -> list[dict[str, Any]]
     if calls:
         rest["tool_calls"] = calls
     return [*result_turns, rest]
+
+
+def _result_turns(content: Any, call_id: str | None) -> list[dict[str, Any]]:
+    """Return the turn of a tool's result in Anthropic's form.
+
+    If it has images, vLLM gives those to the template in a user's turn that follows.
+    """
+    result = {"role": "tool", "content": content, "tool_call_id": call_id}
+    parts = content if isinstance(content, list) else []
+    images = [
+        part for part in parts if isinstance(part, Mapping) and has_marks(str(part.get("text")))
+    ]
+    if not images:
+        return [result]
+    texts = [part for part in parts if part not in images]
+    return [result | {"content": texts}, {"role": "user", "content": images}]
 
 
 def _unknown_speaker_error(speaker: str) -> UnusableRecord:

@@ -1,13 +1,15 @@
 """A sample as a service or a file gives it, before any template or tokenizer."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from asyncdflash.data.formats import requests
-from asyncdflash.data.formats.causes import FormatCause, malformed_as
+from asyncdflash.data.formats.causes import FormatCause, ImageCause, malformed_as
 from asyncdflash.data.formats.content import to_builtin
+from asyncdflash.data.formats.image_files import ImageFile, ImageReader
+from asyncdflash.data.formats.image_records import RecordImages
 from asyncdflash.data.formats.media import refuse_media
 from asyncdflash.data.formats.messages import Message, read_messages
 from asyncdflash.data.formats.placeholders import (
@@ -18,6 +20,8 @@ from asyncdflash.data.formats.placeholders import (
 from asyncdflash.data.formats.responses import ParsedReply, read_reply
 from asyncdflash.data.formats.tools import describes_tools, read_tools
 from asyncdflash.errors import UnusableRecord
+
+AnySample = TypeVar("AnySample", bound="Sample")
 
 _NO_PROMPT_DETAILS = "the user's turn is missing or empty"
 
@@ -45,6 +49,7 @@ class Sample:
         prompt_ids: The prompt's token ids, if the server logged them.
         reply_ids: The reply's token ids, if the server logged them.
         reply_length: The reply's number of tokens if the server logged it, and otherwise 0.
+        images: The files of the images that the messages or the tokens have.
     """
 
     messages: Sequence[Message] = ()
@@ -60,6 +65,7 @@ class Sample:
     prompt_ids: Sequence[int] = ()
     reply_ids: Sequence[int] = ()
     reply_length: int = 0
+    images: Sequence[ImageFile] = ()
 
     @classmethod
     def from_messages(
@@ -73,8 +79,27 @@ class Sample:
         """Make a sample of a conversation in OpenAI's, Anthropic's or ShareGPT's form.
 
         Every assistant turn is trained, unless it has `weight: 0`. `roles` maps further speakers'
-        names to roles, as `data.roles` does.
+        names to roles, as `data.roles` does. An image is a data URL, bytes or a PIL image.
         """
+        with malformed_as(FormatCause.MALFORMED_MESSAGES):
+            fields = {"messages": list(to_builtin(messages))}
+            return read_with_images(
+                lambda fields: cls.from_text_messages(
+                    fields["messages"], tools, template_args, roles
+                ),
+                fields,
+                ImageReader(),
+            )
+
+    @classmethod
+    def from_text_messages(
+        cls,
+        messages: Iterable[Any],
+        tools: Any,
+        template_args: Mapping[str, Any] | None,
+        roles: Mapping[str, str] | None,
+    ) -> Self:
+        """Do as `from_messages`, for a conversation in which any image is a mark already."""
         with malformed_as(FormatCause.MALFORMED_MESSAGES):
             turns = read_messages(messages, roles)
             if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
@@ -107,22 +132,11 @@ class Sample:
         reply = read_reply(response, choice)
         refuse_redacted(reply.message["content"])
         with malformed_as(FormatCause.MALFORMED_REQUEST):
-            body = requests.request_body(request)
-            refuse_media(body)
-            served = cls(
-                served=True,
-                finished=reply.finished and not _may_be_cut_silently(body, reply),
-                prompt_ids=reply.prompt_ids,
-                reply_ids=reply.ids,
-                reply_length=reply.num_tokens,
+            return read_with_images(
+                lambda body: cls._from_exchange(body, reply, choice, roles),
+                requests.request_body(request),
+                ImageReader(),
             )
-            turns = requests.request_turns(body)
-            if turns is None and not (reply.is_raw or body.get("raw")):
-                # The server has put the bare prompt in its chat template, as Ollama does.
-                turns = requests.request_turns(body | {"input": body.get("prompt")})
-            if turns is None:
-                return served._with_plain_completion(body, reply, choice)
-            return served._with_chat_completion(body, turns, reply, roles)
 
     @classmethod
     def from_tokens(cls, input_ids: Iterable[int], loss_mask: Iterable[int]) -> Self:
@@ -136,6 +150,27 @@ class Sample:
         if len(ids) != len(mask):
             raise UnusableRecord(FormatCause.MASK_LENGTH)
         return cls(tokens=[(ids, mask)], served=True)
+
+    @classmethod
+    def _from_exchange(
+        cls, body: dict[str, Any], reply: ParsedReply, choice: int, roles: Mapping[str, str] | None
+    ) -> Self:
+        """Make a sample of a request's `body`, in which any image is a mark, and of its reply."""
+        refuse_media(body)
+        served = cls(
+            served=True,
+            finished=reply.finished and not _may_be_cut_silently(body, reply),
+            prompt_ids=reply.prompt_ids,
+            reply_ids=reply.ids,
+            reply_length=reply.num_tokens,
+        )
+        turns = requests.request_turns(body)
+        if turns is None and not (reply.is_raw or body.get("raw")):
+            # The server has put the bare prompt in its chat template, as Ollama does.
+            turns = requests.request_turns(body | {"input": body.get("prompt")})
+        if turns is None:
+            return served._with_plain_completion(body, reply, choice)
+        return served._with_chat_completion(body, turns, reply, roles)
 
     def _with_plain_completion(
         self, request: Mapping[str, Any], reply: ParsedReply, choice: int
@@ -187,6 +222,33 @@ class Sample:
             first_reply=len(context),
             prefilled=prefilled,
         )
+
+
+def read_with_images(
+    read: Callable[[dict[str, Any]], AnySample], fields: dict[str, Any], reader: ImageReader
+) -> AnySample:
+    """Make a sample of a record's fields with `read`, which takes only text, and add its images.
+
+    Images are looked for only once `read` has refused the record, so text pays nothing for them.
+    `read` may remove the fields that it uses. Those of images are removed too.
+    """
+    untouched = dict(fields)
+    try:
+        return read(fields)
+    except UnusableRecord:
+        images = RecordImages(reader)
+        marked = images.take_from(untouched)
+        if marked is None:
+            raise
+    fields.clear()
+    fields.update(marked)
+    sample = read(fields)
+    if sample.messages:
+        files = tuple(dict.fromkeys([*sample.images, *images.in_turns, *images.in_columns]))
+        return replace(sample, messages=images.place(sample.messages), images=files)
+    if not sample.tokens:
+        raise UnusableRecord(ImageCause.WITHOUT_CHAT)
+    return replace(sample, images=tuple(images.in_columns))
 
 
 def _may_be_cut_silently(request: Mapping[str, Any], reply: ParsedReply) -> bool:

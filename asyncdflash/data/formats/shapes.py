@@ -6,6 +6,7 @@ can be reported as ignored.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from asyncdflash.config.settings import DataSettings
@@ -33,6 +34,7 @@ from asyncdflash.data.formats.columns import (
 )
 from asyncdflash.data.formats.content import to_builtin
 from asyncdflash.data.formats.fragments import refuse_fragment
+from asyncdflash.data.formats.image_files import ImageReader
 from asyncdflash.data.formats.media import refuse_media
 from asyncdflash.data.formats.placeholders import (
     is_error_message,
@@ -53,7 +55,7 @@ from asyncdflash.data.formats.reply_columns import (
 from asyncdflash.data.formats.request_columns import flatten_nested_request, pop_request_options
 from asyncdflash.data.formats.responses import is_response, read_reply
 from asyncdflash.data.formats.roles import is_chat
-from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.formats.sample import Sample, read_with_images
 from asyncdflash.errors import UnusableRecord
 
 _IGNORED_LABEL = -100  # PyTorch's `ignore_index`.
@@ -61,13 +63,25 @@ _IGNORED_LABEL = -100  # PyTorch's `ignore_index`.
 _RESPONSE_METADATA = ("object", "status", "usage", "timings", "prompt_token_ids")
 
 
-def to_sample(fields: RecordFields, settings: DataSettings, keep_replies: bool) -> Sample:
+def to_sample(
+    fields: RecordFields,
+    settings: DataSettings,
+    keep_replies: bool,
+    images: ImageReader | None = None,
+) -> Sample:
     """Make a sample of one conversation's fields, removing those that it uses.
 
     `keep_replies` says that replies are trained as they are. Otherwise the target will rewrite
     them, so an unusable reply's text is blanked instead of raising UnusableRecord. A failed or
-    aborted request, or a server's response that is unusable, raises either way.
+    aborted request, or a server's response that is unusable, raises either way. Without a reader
+    of `images`, only those within the record are read.
     """
+    read = partial(_from_text, settings=settings, keep_replies=keep_replies)
+    return read_with_images(read, fields, images or ImageReader())
+
+
+def _from_text(fields: RecordFields, settings: DataSettings, keep_replies: bool) -> Sample:
+    """Do as `to_sample`, for a record in which any image is a mark already."""
     choice_index = fields.pop(CHOICE_INDEX, 0)
     refuse_media(fields)
     if _is_tokenized(fields, settings):
@@ -185,7 +199,7 @@ def _from_turns(
     options = pop_request_options(fields)
     tools = requests.request_tools(options)
     template_args = requests.request_template_args(options)
-    sample = Sample.from_messages(turns, tools, template_args, roles=settings.roles)
+    sample = Sample.from_text_messages(turns, tools, template_args, settings.roles)
     refuse_redacted_prompt(sample.messages)
     sample = blank_placeholder_replies(sample, keep_replies)
     if not pop_is_finished(fields, last_turn=turns[-1]):

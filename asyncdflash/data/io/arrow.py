@@ -42,7 +42,7 @@ def read_hub_dataset(source: str) -> NumberedRecords:
         import datasets
 
         rows = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
-        yield from _number_rows(rows)
+        yield from _number_rows(rows.decode(False))  # An image then comes as its file's bytes.
     except ImportError as error:
         problem = f"{source}: {error}; run pip install 'asyncdflash[hub]'"
         raise InputError(problem, cause=FileCause.UNREADABLE) from error

@@ -1,5 +1,6 @@
 """Fingerprints by which a run notices that its data files have changed."""
 
+import stat
 import zlib
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,15 @@ def stat_fingerprint(source: Path | str) -> str:
         return source
     status = source.stat()
     return f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
+
+
+def image_stamp(path: Path) -> str:
+    """Return a regular file's size and modification time as one string, or "" if there is none."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else ""
 
 
 def content_fingerprints(sources: list[Path | str]) -> list[Any]:

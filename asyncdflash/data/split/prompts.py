@@ -14,6 +14,7 @@ from asyncdflash.data.chat.prompt import (
     messages_before_first_reply,
     trained_indexes,
 )
+from asyncdflash.data.formats.image_marks import has_marks, with_image_urls
 from asyncdflash.data.formats.messages import is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.split.questions import trained_from
@@ -22,6 +23,8 @@ from asyncdflash.data.split.records import RecordQuestions
 from asyncdflash.data.split.stock import KeyedRecord
 from asyncdflash.data.store.records_file import StoredRecords
 from asyncdflash.errors import UnusableRecord
+from asyncdflash.storage.run_dir import stored_image_path
+from asyncdflash.target.image_ids import image_spans
 
 # The mean number of turns that are measured of a conversation, if the conversations have as many.
 _TURNS_PER_CONVERSATION = 4
@@ -129,7 +132,14 @@ def held_out_text(prompts: Sequence[EvalPrompt]) -> str:
     """Return the text of held-out.jsonl. A prompt that is no conversation is given as tokens."""
     lines = []
     for prompt in prompts:
-        as_tokens = {"input_ids": prompt.ids, "loss_mask": [0] * len(prompt.ids)}
+        if has_marks(prompt.line):
+            fields = json.loads(prompt.line)
+            fields["messages"] = with_image_urls(fields["messages"], stored_image_path)
+            lines.append(json.dumps(fields, ensure_ascii=False))
+            continue
+        as_tokens: dict[str, Any] = {"input_ids": prompt.ids, "loss_mask": [0] * len(prompt.ids)}
+        if not prompt.line and (spans := image_spans(prompt.ids)):
+            as_tokens["images"] = [stored_image_path(span.key) for span in spans]
         lines.append(prompt.line or json.dumps(as_tokens))
     return "".join(f"{line}\n" for line in lines)
 

@@ -11,12 +11,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.formats.image_marks import mark_of, marked_keys
 from asyncdflash.data.formats.messages import Message, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.split.raw_turns import decode_known, first_prompt_text, parse_templated
 from asyncdflash.data.split.stamps import stable_words, without_ids, without_stamps
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.errors import UnusableRecord
+from asyncdflash.target.image_ids import image_key
 
 # Enough of a raw text to hold the opening that evaluation continues.
 _OPENING_CHARACTERS = 4096
@@ -159,9 +161,11 @@ def _text_trained_from(parts: Sequence[str], start: int) -> list[str]:
 def _questions_in_messages(messages: Sequence[Message], first_reply: int) -> list[Question]:
     """List the questions of a conversation whose replies are trained from `first_reply` on.
 
-    Tool results are no questions: a reply to one answers the user's latest turn.
+    Tool results are no questions: a reply to one answers the user's latest turn. A question may be
+    about an image of an earlier turn, so it is another question after other images.
     """
     questions: list[Question] = []
+    earlier_images = ""  # One mark that stands for all of them.
     exact_key = 0
     key_without_ids = 0
     for index, message in enumerate(messages):
@@ -169,13 +173,17 @@ def _questions_in_messages(messages: Sequence[Message], first_reply: int) -> lis
             content = message["content"]
             exact_key = hash_text(content, exact_key)
             if _is_question(messages, index):
-                text_key, context_key = _text_and_context_keys(content, key_without_ids)
+                text_key, context_key = _text_and_context_keys(
+                    earlier_images + content, key_without_ids
+                )
                 questions.append(
                     Question(
                         text_key, context_key, exact_key, is_answered=False, reply_start=index + 1
                     )
                 )
             key_without_ids = hash_text(without_ids(content), key_without_ids)
+            if keys := marked_keys(content):
+                earlier_images = mark_of(image_key((earlier_images + "".join(keys)).encode()))
         elif questions and index >= first_reply and is_trained_reply(message):
             questions[-1] = questions[-1]._replace(is_answered=True)
     awaits_reply = messages[-1]["role"] != "assistant"

@@ -15,6 +15,7 @@ from asyncdflash.data.formats.messages import Message
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.split.stamps import without_ids
 from asyncdflash.errors import UnusableRecord
+from asyncdflash.target.image_ids import is_image_id
 
 
 def parse_templated(sample: Sample, chat: ChatEncoder) -> tuple[list[Message], list[int]]:
@@ -57,8 +58,9 @@ def first_prompt_text(sample: Sample, chat: ChatEncoder) -> str:
 
 
 def decode_known(chat: ChatEncoder, ids: Sequence[int]) -> str:
-    """Decode ids that have not been checked, leaving out those outside the target's vocabulary."""
-    return chat.decode([token for token in ids if 0 <= token < chat.vocabulary.size])
+    """Decode ids that have not been checked, leaving out those of no token and no image."""
+    size = chat.vocabulary.size
+    return chat.decode([token for token in ids if 0 <= token < size or is_image_id(token)])
 
 
 def _first_messages(

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ from asyncdflash.config.saved import read_saved
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import without_logged_facts
 from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.formats.image_marks import keys_in_messages
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.data.io.fingerprints import stat_fingerprint
+from asyncdflash.data.images.folder import ImageFolder, any_changed
+from asyncdflash.data.io.fingerprints import image_stamp, stat_fingerprint
 from asyncdflash.data.io.listing import DataSource
 from asyncdflash.data.store.changes import content_key, count_content_keys
 from asyncdflash.data.store.earlier_runs import has_same_target
@@ -28,6 +31,7 @@ from asyncdflash.data.store.prepared import (
 from asyncdflash.data.store.records_file import read_samples
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.target.image_ids import image_spans
 
 # The data settings that decide which sample a line of a file gives.
 _READING_SETTINGS = {"prompt_column", "reply_column", "roles", "replies", "served_model"}
@@ -36,6 +40,8 @@ _READING_SETTINGS = {"prompt_column", "reply_column", "roles", "replies", "serve
 def describe_files(settings: Settings, sources: Iterable[DataSource]) -> dict[str, DataFile]:
     """Describe the files among this run's own sources, so that a later run can find them again."""
     read_with = settings.data.model_dump(include=_READING_SETTINGS)
+    if image_folder := settings.data.image_folder:
+        read_with["image_folder"] = str(image_folder.resolve())
     return {
         str(source): _describe_file(source, settings.output, read_with)
         for source in sources
@@ -44,7 +50,7 @@ def describe_files(settings: Settings, sources: Iterable[DataSource]) -> dict[st
 
 
 class CarriedRecords:
-    """The records of `continue_from`. `files` and `notices` are complete once `read` has ended.
+    """The records of `continue_from`. The attributes are complete once `read` has ended.
 
     `own_sources` are those of this run's data.path.
     """
@@ -54,6 +60,9 @@ class CarriedRecords:
     ) -> None:
         # The earlier run's files that still exist, by their paths from this working directory.
         self.files: dict[str, DataFile] = {}
+        # The present `image_stamp` of each path that their records name as an image's.
+        self.image_stamps: dict[str, str] = {}
+        self._has_changed_images = False
         self._settings = settings
         self._chat = chat
         self._own_names = {str(source) for source in own_sources}
@@ -80,6 +89,9 @@ class CarriedRecords:
             return
         manifest = _intact_manifest(run)
         keeps_replies = has_same_target(self._settings, manifest)
+        images = ImageFolder.of_prepared(run.prepared_data)
+        self.image_stamps = {path: image_stamp(Path(path)) for path in images.stamps}
+        self._has_changed_images = any_changed(images.stamps)
 
         new_names: dict[str, str] = {}
         # For each file that has changed: its present records that no old one has matched yet.
@@ -107,6 +119,8 @@ class CarriedRecords:
                     continue
                 unmatched[source][key] -= 1
             place = f"{new_names.get(source, source)}:{number + 1}"
+            if manifest.census.images:
+                sample = _with_files(sample, images)
             yield place, sample if keeps_replies else without_logged_facts(sample)
 
     def _find_again(self, run: Path, name: str, file: DataFile) -> tuple[str, Counter[int] | None]:
@@ -131,10 +145,10 @@ class CarriedRecords:
         if Path(name).resolve() != path:
             name = os.path.relpath(path) if file.path_from_run else str(path)
         self.files[name] = _describe_file(Path(name), self._settings.output, file.read_with)
-        if stat_fingerprint(path) == file.stamp:
+        if stat_fingerprint(path) == file.stamp and not self._has_changed_images:
             return name, None
         data_settings = self._settings.data.model_copy(
-            update={"served_model": None} | file.read_with
+            update={"served_model": None, "image_folder": None} | file.read_with
         )
         settings = self._settings.model_copy(update={"data": data_settings})
         try:
@@ -155,6 +169,14 @@ class CarriedRecords:
             if matches_deep or file.match(pattern) or file.is_relative_to(pattern):
                 return True
         return False
+
+
+def _with_files(sample: Sample, folder: ImageFolder) -> Sample:
+    """Give a stored sample the files of its images, which the earlier run has in `folder`."""
+    keys = keys_in_messages(sample.messages)
+    keys += [span.key for ids, _ in sample.tokens for span in image_spans(ids)]
+    files = (folder.read(key) for key in dict.fromkeys(keys))
+    return replace(sample, images=tuple(filter(None, files)))
 
 
 def _describe_file(file: Path, output: Path, read_with: dict[str, Any]) -> DataFile:

@@ -10,6 +10,7 @@ from pathlib import Path
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.images.folder import ImageFolder, any_changed
 from asyncdflash.data.io.fingerprints import content_fingerprints, stat_fingerprint
 from asyncdflash.data.io.listing import DataSource, list_files
 from asyncdflash.data.store.intake import Intake
@@ -24,7 +25,7 @@ def has_changed(settings: Settings, chat: ChatEncoder, folder: Path, manifest: M
     """Return whether data.path would give other records than the prepared ones in `folder`.
 
     Files that are gone, or were only copied or touched, have not changed. Files that can no longer
-    be read have.
+    be read have. All of that holds for the images that the records name, too.
     """
     try:
         sources = list_files(settings, "data").sources
@@ -35,7 +36,11 @@ def has_changed(settings: Settings, chat: ChatEncoder, folder: Path, manifest: M
         return False
     try:
         stamps = [stat_fingerprint(source) for source in sources]
-        if stamps == old_stamps or content_fingerprints(sources) == manifest.contents:
+        image_stamps = ImageFolder.of_prepared(folder).stamps
+        if stamps == old_stamps and not any_changed(image_stamps):
+            return False
+        # A copy of a file may lie beside other images.
+        if not image_stamps and content_fingerprints(sources) == manifest.contents:
             return False
         # Under data.limit, a file may grow or shrink beyond the records that are read.
         if settings.data.limit is None and _file_sizes(stamps) != _file_sizes(old_stamps):

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncdflash.config.settings import Settings
@@ -14,6 +15,7 @@ from asyncdflash.data.chat.pretemplated import split_if_templated
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import LOGGED_REQUEST, RecordFields
 from asyncdflash.data.formats.grouping import configured_columns
+from asyncdflash.data.formats.image_files import ImageReader
 from asyncdflash.data.formats.messages import has_tool_result, is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.formats.served_names import ServedNames, served_names
@@ -86,6 +88,9 @@ class RecordChecker:
         # The columns that the settings name and, only if they name any, those seen in records.
         self._named_columns = configured_columns(settings.data)
         self.seen_columns: dict[str, None] = {}
+        # The `image_stamp` of each path that a record has named as an image's.
+        self.image_stamps: dict[str, str] = {}
+        self._image_reader = cache(self._make_image_reader)
         self._settings = settings
         self._chat = chat
         self._replies = replies
@@ -122,7 +127,9 @@ class RecordChecker:
         elif is_replies_line(row):
             self._note_columns(row)
             end_ids = self._chat.vocabulary.end_ids
-            sample, other_author = sample_of_line(row, self._provenance, end_ids)
+            sample, other_author = sample_of_line(
+                row, self._provenance, end_ids, self._image_reader(source)
+            )
         else:
             self._note_columns(row)
             names = served_names(row)
@@ -130,12 +137,13 @@ class RecordChecker:
             if wanted and names.author and wanted not in names:
                 return OtherModel(names.author)
             is_logged = LOGGED_REQUEST in row
-            sample, ignored_keys = self._sample_of_row(row)
+            sample, ignored_keys = self._sample_of_row(row, source)
             if not (is_logged or sample.served or wanted):
                 names = ServedNames()  # A dataset's column `model`: its replies are not kept.
             if self._is_another_models(sample, names.author):
                 other_author = names.author or _UNNAMED_MODEL
                 sample = without_logged_facts(sample)
+        sample = self._chat.with_checked_images(sample)
         record = UsableRecord(
             sample=sample,
             line=json_line(sample),
@@ -166,6 +174,13 @@ class RecordChecker:
             return False
         return not spells_target(self._settings, model)
 
+    def _make_image_reader(self, source: str) -> ImageReader:
+        """Return the reader of the images of a file's records, or of a Hub dataset's."""
+        folders = [] if source.startswith("hub:") else [Path(source).parent]
+        if image_folder := self._settings.data.image_folder:
+            folders.insert(0, Path(image_folder))
+        return ImageReader(tuple(folders), self.image_stamps)
+
     def _note_columns(self, row: RecordFields) -> None:
         """Remember a row's columns, so that a misspelt column in the settings can be reported."""
         if self._named_columns:
@@ -173,12 +188,12 @@ class RecordChecker:
             names = row if has_room else self._named_columns.intersection(row)
             self.seen_columns.update(dict.fromkeys(names))
 
-    def _sample_of_row(self, row: RecordFields) -> tuple[Sample, tuple[str, ...]]:
+    def _sample_of_row(self, row: RecordFields, source: str) -> tuple[Sample, tuple[str, ...]]:
         """Make a row a Sample, and return it with the row's keys that nothing was taken from."""
         data_settings = self._settings.data
         lacks_template = not self._chat.template.exists and has_chat_turns(row, data_settings)
         # This removes from the row the keys that it uses.
-        sample = to_sample(row, data_settings, keep_replies=self._replies == "keep")
+        sample = to_sample(row, data_settings, self._replies == "keep", self._image_reader(source))
         # A user's turn alone is a plain prompt, as in held-out.jsonl, and needs no template.
         if lacks_template and len(sample.messages) > 1:
             raise UnusableRecord(ChatCause.NO_TEMPLATE)

@@ -1,6 +1,5 @@
 """A run's view of its prepared data: what to regenerate, what to train on and what to measure."""
 
-import json
 import tempfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator
@@ -18,6 +17,7 @@ from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
 from asyncdflash.data.chat.limits import SHORT_REPLY_TOKENS, short_limits
 from asyncdflash.data.chat.prompt import EvalPrompt, first_prompt, trained_indexes
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.images.folder import ImageFolder
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.split.history import History
@@ -36,6 +36,7 @@ from asyncdflash.data.store.prepared import (
 from asyncdflash.data.store.progress import run_to_end
 from asyncdflash.data.store.records_file import StoredRecords
 from asyncdflash.data.store.shared_turns import TurnPlan
+from asyncdflash.data.store.token_lines import token_line
 from asyncdflash.data.store.tokens import SampleStore, StoreWriter, memory_map
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.errors import InputError, UnusableRecord
@@ -76,6 +77,8 @@ class Corpus:
         """Read the prepared data's manifest and index, and map its records and tokens."""
         manifest = read_manifest(self._ready)
         assert manifest, "prepare comes first"
+        if manifest.census.images:
+            self.chat.images.attach(ImageFolder.of_prepared(self._ready))
         self._held_out, self._index = read_split(self._ready, manifest, self.chat)
         self._records = StoredRecords(self._ready, self._index.ends)
         self._kept_tokens = map_file(self._ready / TOKENS_FILE)
@@ -205,9 +208,7 @@ class Corpus:
             with file.open("w") as lines:
                 records = (self._records[number] for number in range(len(self._records)))
                 for tokens in chain.from_iterable(map(self._tokens_of, records)):
-                    loss_mask = tokens.mask.astype(int).tolist()
-                    sample = {"input_ids": tokens.ids.tolist(), "loss_mask": loss_mask}
-                    lines.write(json.dumps(sample) + "\n")
+                    lines.write(token_line(self.chat, tokens))
         except OSError as error:
             raise InputError(f"--dump {file} cannot be written: {error}") from error
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
-from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.chat.prompt import EvalPrompt, keep_images
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.images.folder import ImageFolder
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.held_out import conversation_numbers
 from asyncdflash.data.split.history import History
@@ -24,6 +25,7 @@ from asyncdflash.data.store.notices import skipped_as_passed_over
 from asyncdflash.data.store.prepared import RECORDS_FILE
 from asyncdflash.data.store.progress import reporting
 from asyncdflash.data.store.records_file import RecordsWriter, StoredRecords
+from asyncdflash.storage.run_dir import IMAGES_FOLDER
 
 
 class EvalPath(NamedTuple):
@@ -35,12 +37,17 @@ class EvalPath(NamedTuple):
     history: History
     # The files, lines and records that could not be used, as (place, reason).
     passed_over: list[tuple[str, str]]
+    # The `image_stamp` of each path that its records name as an image's.
+    image_stamps: dict[str, str]
 
 
 def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None, EvalPath]:
-    """Read eval.path, yielding 0 now and then so that the caller can stop."""
+    """Read eval.path, yielding 0 now and then so that the caller can stop.
+
+    The prompts' images are kept in memory.
+    """
     if not settings.eval.path:
-        return EvalPath([], History(), [])
+        return EvalPath([], History(), [], {})
     limit = settings.eval.limit
     questions = RecordQuestions(chat)
     # Only prompts are wanted, so a record is checked as if its reply were to be rewritten.
@@ -54,6 +61,7 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
     sources = []
     depths = []
     with TemporaryDirectory() as folder:
+        image_folder = ImageFolder(Path(folder, IMAGES_FOLDER))
         with (
             Path(folder, RECORDS_FILE).open("wb") as file,
             closing(intake.read_rows(listing.sources)) as rows,
@@ -61,6 +69,8 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
             writer = RecordsWriter(file)
             for batch in intake.check(rows):
                 for record in batch:
+                    for image in record.sample.images:
+                        image_folder.add(image, chat.images.size(image.key))
                     questions.add(record.sample)
                     line_sizes.append(writer.add(record.sample, record.line))
                     sources.append(record.source)
@@ -68,16 +78,18 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
                 yield 0
         intake.verify_enough_usable()
         records = StoredRecords(Path(folder), np.cumsum(line_sizes))
+        conversations = _conversations(questions, sources, depths)[:limit]
+        with chat.finding_images_in(image_folder):
+            drawing = conversation_prompts(chat, conversations, records, questions, limit)
+            prompts = yield from reporting(drawing, 0)
+            keep_images(chat, prompts)
 
-    conversations = _conversations(questions, sources, depths)[:limit]
-    drawing = conversation_prompts(chat, conversations, records, questions, limit)
-    prompts = yield from reporting(drawing, 0)
     table = questions.table
     # Each record holds out the questions that it could be evaluated on.
     is_asked = np.arange(len(table.keys)) >= table.measured_row[table.record]
     history = History.from_keys(held_out=table.keys[is_asked & table.is_answered].ravel().tolist())
     passed_over = listing.passed_over + intake.passed_over + skipped_as_passed_over(intake.skipped)
-    return EvalPath(prompts, history, passed_over)
+    return EvalPath(prompts, history, passed_over, intake.image_stamps)
 
 
 def _depth(chat: ChatEncoder, sample: Sample) -> int:

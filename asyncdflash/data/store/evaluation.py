@@ -7,7 +7,8 @@ from typing import Any
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
-from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation
+from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation, keep_images
+from asyncdflash.data.images.folder import ImageFolder
 from asyncdflash.data.split.held_out import hold_out, spread_over_sources
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.prompts import HeldConversation, conversation_prompts
@@ -61,9 +62,11 @@ def eval_prompts(
             )
         if manifest.census.skipped:
             warn(passed_over_notice(skipped_as_passed_over(manifest.census.skipped)))
-        prompts, not_held_out = _prompts_of_each_source(
-            ready, manifest.sources, chat, settings.eval.limit, history
-        )
+        with chat.finding_images_in(ImageFolder.of_prepared(ready)):
+            prompts, not_held_out = _prompts_of_each_source(
+                ready, manifest.sources, chat, settings.eval.limit, history
+            )
+            keep_images(chat, prompts)
     if not_held_out and (history.unknown or not history.trained.size):
         warn(
             f"so that each file has one, {not_held_out} of the {len(by_conversation(prompts))} "

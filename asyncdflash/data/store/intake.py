@@ -81,6 +81,7 @@ class Intake:
         # The records taken over from an earlier run, and those left out for repeating one of them.
         self.carried_count = 0
         self.repeated_count = 0
+        self.image_record_count = 0
         self.records_by_source: dict[str, int] = {}
         self.replies_by_other_author: Counter[str] = Counter()
         # By model name: the usable records of logs, and those that data.served_model leaves out.
@@ -114,6 +115,11 @@ class Intake:
             )
             for rejection, count in self._rejections.most_common()
         )
+
+    @property
+    def image_stamps(self) -> dict[str, str]:
+        """Return the `image_stamp` of each path that a record has named as an image's."""
+        return dict(sorted(self._checker.image_stamps.items()))
 
     @property
     def must_start_over(self) -> bool:
@@ -252,6 +258,7 @@ class Intake:
         if len(self.ignored_keys) < MAX_NAMES:
             for key in record.ignored_keys[:MAX_NAMES]:
                 self.ignored_keys[key[:_MAX_KEY_CHARACTERS]] = None
+        self.image_record_count += bool(record.sample.images)
         if record.other_author:
             _count_name(self.replies_by_other_author, record.other_author)
         is_logged_reply = record.sample.served and not (record.is_carried or record.sample.tokens)
@@ -278,6 +285,7 @@ class Intake:
             return False
         sample = without_logged_facts(record.sample)
         fields = {name: value for name, value in vars(sample).items() if value}
+        fields.pop("images", None)  # The messages or the tokens name them.
         content_hash = short_hash(json.dumps(fields, default=str).encode())
         if record.is_carried:
             self.carried_count += 1

@@ -22,7 +22,7 @@ from asyncdflash.target.identity import PARTS, changes, identity, moved_folders
 
 _LINE_START = b'{"version":'
 # The start of a line that asyncdflash wrote, which tells its id even if the rest is damaged.
-_LINE_HEADER = re.compile(rb'{"version":[123],"id":"(?P<id>[0-9a-f]{16})"')
+_LINE_HEADER = re.compile(rb'{"version":[1-4],"id":"(?P<id>[0-9a-f]{16})"')
 # Under another value of these settings, a reply is still one that this target would give.
 _HARMLESS_SETTINGS = ("train.seed", "data.max_length", "target.precision")
 
@@ -62,6 +62,8 @@ def provenance(settings: Settings, chat: ChatEncoder, replies: bool) -> dict[str
         made_with["generate.temperature"] = settings.generate.temperature
         made_with["generate.max_new_tokens"] = settings.generate.max_new_tokens
         made_with["data.max_length"] = chat.max_length
+        # Lines from before format 4 lack this key, which then reads as None.
+        made_with["data.image_args"] = settings.data.image_args or None
     return made_with
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
 from asyncdflash.data.chat.limits import long_limits
+from asyncdflash.data.images.folder import ImageFolder, any_changed
 from asyncdflash.data.io.fingerprints import size_and_crc, stat_fingerprint
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import HISTORY_FILE, History
@@ -32,7 +33,7 @@ from asyncdflash.data.store.writer import Inputs, write_prepared
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import atomic_write, remove, write_text
 from asyncdflash.storage.migrations.prepared import FORMAT
-from asyncdflash.storage.run_dir import RunDir
+from asyncdflash.storage.run_dir import IMAGES_FOLDER, RunDir
 from asyncdflash.target.identity import identity
 
 # One process prepares, and leaves what it found in these files for all processes to read.
@@ -47,6 +48,7 @@ def prepare(
     folder: Path,
     frozen: bool = False,
     history: History | None = None,
+    stores_images: bool = True,
 ) -> Generator[int]:
     """Read and check all data into `folder`, yielding the count of records read so far.
 
@@ -58,6 +60,7 @@ def prepare(
             has begun to train must.
         history: The questions to hold out again, and those not to hold out, as they were trained
             on. By default, the history of the run's initial weights.
+        stores_images: Copy the images into `folder`. Without them, tokens can only be counted.
     """
     if not has_data(settings) and not frozen:
         raise InputError(
@@ -69,6 +72,9 @@ def prepare(
         vocabulary = with_prepared_context_length(settings, vocabulary, manifest)
     chat = ChatEncoder(settings, tokenizer, vocabulary)
     damaged = damaged_files(ready, manifest)
+    if manifest and manifest.census.images and not _has_all_images(ready, manifest):
+        damaged.append(f"../{IMAGES_FOLDER}")
+    image_folder = folder / IMAGES_FOLDER if stores_images else None
     notices = []
     if damaged and ready.exists():
         notices.append(f"{ready}: {', '.join(damaged)} had been damaged, and was rebuilt.")
@@ -87,7 +93,8 @@ def prepare(
             # A run that has begun no longer needs the folder that its initial weights came from.
             has_copy = frozen and (ready / HISTORY_FILE).exists()
             history = History.load(ready) if has_copy else starting_history(settings, chat)
-        yield from _update(settings, chat, ready, None if damaged else manifest, history)
+        inputs = _gather_inputs(settings, chat, history, image_folder)
+        yield from _update(settings, chat, ready, None if damaged else manifest, inputs)
     _write_findings(ready, notices, data_changed)
 
 
@@ -128,11 +135,10 @@ def _write_findings(ready: Path, notices: list[str], data_changed: bool) -> None
 
 
 def _update(
-    settings: Settings, chat: ChatEncoder, ready: Path, manifest: Manifest | None, history: History
+    settings: Settings, chat: ChatEncoder, ready: Path, manifest: Manifest | None, inputs: Inputs
 ) -> Generator[int]:
     """Prepare the data anew into the folder `ready`, unless its `manifest` is up to date."""
-    inputs = _gather_inputs(settings, chat, history)
-    if manifest and manifest.recipe == inputs.recipe and _data_files_are_unchanged(manifest):
+    if manifest and manifest.recipe == inputs.recipe and _files_are_unchanged(ready, manifest):
         return
     earlier_run = settings.continue_from
     if (
@@ -177,7 +183,7 @@ def _rebuild(
         expected = {path.name: size_and_crc(path) for path in paths if path.exists()}
 
     try:
-        inputs = _gather_inputs(settings, chat, History.load(ready))
+        inputs = _gather_inputs(settings, chat, History.load(ready), ready.with_name(IMAGES_FOLDER))
         with atomic_write(ready) as draft:
             rebuilt = yield from write_prepared(settings, chat, inputs, draft, records_by_source)
             if any(size_and_crc(draft / name) != expected[name] for name in expected):
@@ -191,11 +197,14 @@ def _rebuild(
         ) from error
 
 
-def _gather_inputs(settings: Settings, chat: ChatEncoder, history: History) -> Inputs:
+def _gather_inputs(
+    settings: Settings, chat: ChatEncoder, history: History, image_folder: Path | None
+) -> Inputs:
     """List the sources, and build the `recipe`: a cache key of all that the result depends on."""
     listing = list_files(settings, "data")
     eval_sources = list_files(settings, "eval").sources
     self_prompts = _read_self_prompts(settings, chat)
+    vocabulary = chat.vocabulary
     recipe = {
         "format": FORMAT,
         "data": settings.data.model_dump(),
@@ -203,13 +212,14 @@ def _gather_inputs(settings: Settings, chat: ChatEncoder, history: History) -> I
         "continue_from": settings.continue_from,
         # The target decides which replies in the data are its own.
         "target": identity(settings.target),
-        "tokenizer": [chat.digests, asdict(chat.vocabulary)],
+        "tokenizer": [chat.digests, vocabulary.size, vocabulary.end_ids, vocabulary.context_length],
+        "takes_images": bool(vocabulary.images and not settings.target.server),
         "history": [short_hash(history.trained.tobytes()), hash(history.held_out), history.unknown],
         "self_prompts": short_hash(json.dumps(self_prompts).encode()),
         "stamps": [stat_fingerprint(source) for source in (*listing.sources, *eval_sources)],
         "passed_over": listing.passed_over,
     }
-    return Inputs(listing, self_prompts, history, json.dumps(recipe, default=str))
+    return Inputs(listing, self_prompts, history, json.dumps(recipe, default=str), image_folder)
 
 
 def _read_self_prompts(settings: Settings, chat: ChatEncoder) -> list[PlacedRow] | None:
@@ -227,8 +237,16 @@ def _read_self_prompts(settings: Settings, chat: ChatEncoder) -> list[PlacedRow]
     ]
 
 
-def _data_files_are_unchanged(manifest: Manifest) -> bool:
-    """Return whether each data file, of this run or of `continue_from`, is unchanged or gone."""
+def _has_all_images(ready: Path, manifest: Manifest) -> bool:
+    images = ImageFolder.of_prepared(ready)
+    return len(images.listed) == manifest.census.images and images.is_whole()
+
+
+def _files_are_unchanged(ready: Path, manifest: Manifest) -> bool:
+    """Return whether each data file and image, also of `continue_from`, is unchanged or gone."""
+    images = ImageFolder.of_prepared(ready)
+    if any_changed(images.stamps) or any_changed(images.eval_stamps):
+        return False
     for file in manifest.data_files.values():
         path = Path(file.absolute_path)
         if path.exists() and stat_fingerprint(path) != file.stamp:

@@ -4,6 +4,7 @@
 - `tokens.bin` has the trained samples whose replies are kept: see `tokens`.
 - `index.npz` says where all of those lie, and which are trained on: see `Index`.
 - `manifest.json` says what they were made from, and has the held-out prompts: see `Manifest`.
+- `images.json`, if the records name any images, lists them: see `images.folder`.
 - `history.npz`, after a warm start, has the `History` of the run's initial weights.
 """
 

@@ -2,7 +2,8 @@
 
 A line has the Sample's fields that differ from their defaults. It may also have `shares`, which
 maps a field that is a list to [the byte offset of an earlier line, a count]. That many first items
-are then the earlier record's, and are left out.
+are then the earlier record's, and are left out. Images are stored apart, and its messages or
+tokens name them.
 """
 
 import json
@@ -132,7 +133,9 @@ def _to_sample(line: bytes, line_at: Callable[[int], bytes]) -> Sample:
 
 
 def _given_fields(sample: Sample) -> dict[str, Any]:
-    return {name: value for name, value in vars(sample).items() if value != _SAMPLE_DEFAULTS[name]}
+    given = {name: value for name, value in vars(sample).items() if value != _SAMPLE_DEFAULTS[name]}
+    given.pop("images", None)
+    return given
 
 
 def _encode(fields: dict[str, Any]) -> bytes:

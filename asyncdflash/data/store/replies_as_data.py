@@ -6,7 +6,8 @@ from enum import StrEnum
 from typing import Any
 
 from asyncdflash.data.chat.causes import ChatCause
-from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.formats.image_files import ImageReader
+from asyncdflash.data.formats.sample import Sample, read_with_images
 from asyncdflash.errors import UnusableRecord
 from asyncdflash.storage.migrations.replies import READABLE_FORMATS, forks_of, migrate_line
 from asyncdflash.target.identity import is_same_model
@@ -26,7 +27,7 @@ def is_replies_line(row: dict[str, Any]) -> bool:
 
 
 def sample_of_line(
-    line: dict[str, Any], current: dict[str, Any], end_ids: Container[int]
+    line: dict[str, Any], current: dict[str, Any], end_ids: Container[int], images: ImageReader
 ) -> tuple[Sample, str]:
     """Turn a line of replies.jsonl into a Sample. `current` is this run's `provenance`.
 
@@ -40,10 +41,15 @@ def sample_of_line(
         if line["version"] not in READABLE_FORMATS:
             raise UnusableRecord(LineCause.NEWER_FORMAT)
         made_with = dict(line["made_with"])
-        sample = Sample()
         if "messages" in line:
-            template_args = line["chat_template_kwargs"]
-            sample = Sample.from_messages(line["messages"], line["tools"], template_args)
+            options = (line["tools"], line["chat_template_kwargs"], None)
+            sample = read_with_images(
+                lambda fields: Sample.from_text_messages(fields["messages"], *options),
+                {"messages": line["messages"]},
+                images,
+            )
+        else:
+            sample = Sample(images=tuple(map(images.read, line.get("images", ()))))
         is_cut = "cut" in line
         if made_with["tokenizer"] == current["tokenizer"]:
             tokens = [

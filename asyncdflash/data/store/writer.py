@@ -13,7 +13,8 @@ import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
-from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation, trained_indexes
+from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation, image_keys, trained_indexes
+from asyncdflash.data.images.folder import ImageFolder
 from asyncdflash.data.io.fingerprints import content_fingerprints, size_and_crc, stat_fingerprint
 from asyncdflash.data.io.listing import Listing
 from asyncdflash.data.split.held_out import Split, hold_out
@@ -60,6 +61,8 @@ class Inputs(NamedTuple):
     history: History
     # A JSON text that changes when any of the above, or a setting that matters, does.
     recipe: str
+    # Where the records' images are to be stored, or None to only list them.
+    image_folder: Path | None
 
 
 class _WrittenRecords(NamedTuple):
@@ -99,7 +102,8 @@ def write_prepared(
 
     eval_path = yield from read_eval_path(settings, chat)
     folder.mkdir()
-    with TemporaryFile(dir=folder) as pool_file:
+    images = ImageFolder(inputs.image_folder)
+    with TemporaryFile(dir=folder) as pool_file, chat.finding_images_in(images):
         # The reading starts over if it finds that the logs have the replies of several models.
         for mix_models in (False, True):
             intake = Intake(settings, chat, "data.path", settings.data.replies, mix_models)
@@ -107,7 +111,7 @@ def write_prepared(
             with closing(intake.read_rows(sources, records_by_source)) as file_rows:
                 limited_rows = islice(file_rows, settings.data.limit)
                 rows = chain(carried.read(), limited_rows, inputs.self_prompts or ())
-                written = yield from _write_records(chat, intake, rows, folder, pool_file)
+                written = yield from _write_records(chat, intake, rows, folder, pool_file, images)
             if not intake.must_start_over:
                 break
         intake.verify_columns()
@@ -115,6 +119,12 @@ def write_prepared(
             intake.verify_enough_usable()
         indexing = _split_and_index(settings, chat, inputs, eval_path, written, folder)
         index, split, prompts, merged = yield from reporting(indexing, intake.record_count)
+        for key in image_keys(eval_path.prompts):
+            images.add(chat.images.file(key), chat.images.size(key))
+        image_tokens = [chat.images.layout(key).image_tokens for key in images.listed]
+    images.stamps = carried.image_stamps | intake.image_stamps
+    images.eval_stamps = eval_path.image_stamps
+    images.save_list(folder)
     index.save(folder)
     if settings.continue_from or settings.drafter.model:
         inputs.history.save(folder)
@@ -136,6 +146,11 @@ def write_prepared(
         record_tokens=merged.sequence_tokens,
         unique_tokens=merged.unique_tokens,
         models=tuple(intake.records_by_model.most_common()),
+        image_records=intake.image_record_count,
+        images=len(images.listed),
+        image_bytes=sum(listed.size_in_bytes for listed in images.listed.values()),
+        image_tokens=sum(image_tokens),
+        largest_image_tokens=max(image_tokens, default=0),
     )
     return Manifest(
         recipe=inputs.recipe,
@@ -161,9 +176,14 @@ def write_prepared(
 
 
 def _write_records(
-    chat: ChatEncoder, intake: Intake, rows: Iterator[PlacedRow], folder: Path, pool_file: IO[bytes]
+    chat: ChatEncoder,
+    intake: Intake,
+    rows: Iterator[PlacedRow],
+    folder: Path,
+    pool_file: IO[bytes],
+    images: ImageFolder,
 ) -> Generator[int, None, _WrittenRecords]:
-    """Check the rows into records.jsonl and their tokens into `pool_file`, and yield the count."""
+    """Check the rows into records.jsonl, `pool_file` and `images`, and yield the count."""
     questions = RecordQuestions(chat)
     source_numbers: dict[str, int] = {}
     pool_file.seek(0)
@@ -182,6 +202,8 @@ def _write_records(
                 if record.tree is not None and not len(record.tree.branches):
                     lacks_end = record.is_cut or not record.sample.finished
                     pool.add_tree(record.tree, len(questions), lacks_end)
+                for image in record.sample.images:
+                    images.add(image, chat.images.size(image.key))
                 questions.add(record.sample)
                 line_bytes = records_writer.add(record.sample, record.line)
                 source_number = source_numbers.setdefault(record.source, len(source_numbers))

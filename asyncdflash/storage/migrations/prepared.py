@@ -13,7 +13,8 @@ import numpy as np
 
 Stored = dict[str, Any]
 
-FORMAT = 6
+# Format 7 adds images. An earlier one is read as having none, and so needs no migration for them.
+FORMAT = 7
 # The index has not changed since this format, and stores this number.
 INDEX_FORMAT = 6
 HISTORY_FORMAT = 2

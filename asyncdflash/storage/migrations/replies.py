@@ -11,8 +11,9 @@ JournalLine = dict[str, Any]
 
 # Format 2 identifies the target by all of its files. `target.identity` compares either form.
 # In format 3, a sample may have a `fork`: that many first tokens are those of the sample before it.
-FORMAT = 3
-READABLE_FORMATS = (1, 2, FORMAT)
+# In format 4, messages may have images, and ids past the vocabulary are those images' tokens.
+FORMAT = 4
+READABLE_FORMATS = (1, 2, 3, FORMAT)
 
 # Within format 1, `made_with` gained this key when lines began to say whether they were cut.
 _KEY_SINCE_CUTS_ARE_RECORDED = "the target's config.json"

@@ -1,0 +1,1 @@
+"""Images: decoding them, the target's processor, and where a job finds them."""
