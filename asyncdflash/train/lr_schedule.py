@@ -36,7 +36,7 @@ class LRSchedule:
     warmup_share: float = 0.04
     decay_share: float = 0.5
     endless_warmup_steps: int = 20
-    endless_floor: float = 0.2
+    endless_floor: float = 0.5
 
     def lr_at(self, step: int, total_steps: int | None, peak_lr: float) -> float:
         """Return the learning rate of `step`, which counts from 1.
