@@ -16,6 +16,8 @@ PREFILL_CHUNK_LEN = 16
 _PAGE_SIZE = {"cuda": 64, "cpu": 16}
 # More sequences than these make each step slower, and add no throughput.
 _MAX_NUM_SEQS = {"cuda": 4096, "cpu": 256}
+# An expert gets only a small share of a batch, so a MoE still gains from a larger one.
+_MAX_NUM_SEQS_FOR_MOE = {"cuda": 8192, "cpu": 256}
 # The most elements in one forward pass: tokens * hidden size, and tokens * vocabulary size.
 _MAX_ACTIVATIONS = {"cuda": 2**24, "cpu": 2**20}
 _MAX_LOGITS = {"cuda": 2**26, "cpu": 2**23}
@@ -80,6 +82,7 @@ def fit_engine(
     vocab_size: int,
     demand: Demand,
     query_len: int,
+    is_moe: bool = False,
 ) -> EngineShape:
     """Choose the largest batches and KV cache that fit in the free memory of every device.
 
@@ -101,9 +104,8 @@ def fit_engine(
     min_prefill = math.ceil(demand.min_prefill_tokens / page_size) * page_size
     max_num_batched_tokens = max(2 * max_chunk_len, max_activations // hidden_size, min_prefill)
     max_logit_tokens = max(query_len, int(scale * _MAX_LOGITS[device_type]) // vocab_size)
-    num_seqs = min(
-        demand.max_num_seqs, _MAX_NUM_SEQS[device_type], max_num_batched_tokens // query_len
-    )
+    useful_seqs = (_MAX_NUM_SEQS_FOR_MOE if is_moe else _MAX_NUM_SEQS)[device_type]
+    num_seqs = min(demand.max_num_seqs, useful_seqs, max_num_batched_tokens // query_len)
     token_buffer_bytes = num_seqs * pages_per_seq * page_size * torch.long.itemsize
 
     # Size the sliding-window layers' ring buffer. A forward pass writes all its keys before it
