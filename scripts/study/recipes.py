@@ -11,6 +11,8 @@ resamples prompts. The parts:
   reuse  what is lost by going over a few replies again and again, against all at equal steps
   paper  the seconds of the paper's recipe, at its best learning rate and on the faster peer's step,
          over ours to the same acceptance; the peers must be installed, as bench/peers.py says
+  published  only if asked for: the default's gain over the best published recipe in a long run, of
+         10,000 small steps in at most four epochs; `--tune` first finds that recipe's learning rate
 
 `--try` sets other flags against the default at equal steps, and gives their seconds. Finished runs
 are kept, so the same command goes on after an interruption; after a change to the code, delete the
@@ -40,7 +42,18 @@ PAPER_FLAGS = (
     "--train.optimizer adamw --train.loss decay --train.distill false"
 )
 PAPER_LEARNING_RATE = 7e-4
-PARTS = ("long", "reuse", "paper")
+# The best published recipe: DFlash2 with Muon and D-PACE. It also has the paper's taps.
+PUBLISHED_FLAGS = (
+    "--drafter.variant dflash2 --drafter.sliding-window 0 --train.tuned false --train.distill false"
+)
+# The steps of `published` are small, so that the study's replies last for so many.
+PUBLISHED_STEP_TOKENS = 2048
+PUBLISHED_STEP_FLAGS = (
+    f"--data.max-length {PUBLISHED_STEP_TOKENS} --train.batch-tokens {PUBLISHED_STEP_TOKENS} "
+    "--train.anchors 256"
+)
+PUBLISHED_MAX_EPOCHS = 4
+DEFAULT_PARTS = ("long", "reuse", "paper")
 # The lengths of the runs on our learning curve, and of the `reuse` runs, as fractions of --steps.
 CURVE_FRACTIONS = (1 / 16, 1 / 8, 1 / 4)
 REUSE_FRACTIONS = (1 / 4, 1 / 2)
@@ -140,12 +153,39 @@ def peer_step_seconds(study: Study, our_run: Result) -> float:
     return min(timing["step_ms"] for timing in timings) / 1000
 
 
+def papers_shape_flags(study: Study) -> str:
+    """Return the flags for the published drafters' shape: five taps, and five layers."""
+    taps = ",".join(str(tap) for tap in papers_taps(study.spec.num_layers))
+    return f"--drafter.taps {taps} --drafter.layers 5"
+
+
+async def compare_with_published(study: Study, steps: int, tunes: bool) -> Result:
+    """Train the default and the best published recipe for equal `steps`, and return our gain.
+
+    The published one has the default's learning rate, or if it `tunes`, its own best.
+    """
+    epochs = steps * PUBLISHED_STEP_TOKENS / study.count_tokens()
+    if epochs > PUBLISHED_MAX_EPOCHS:
+        sys.exit(f"{steps:,} steps are {epochs:.1f} epochs; raise the recipe's data.self_prompts")
+    shared_flags = f"{length_flags(steps)} {PUBLISHED_STEP_FLAGS}"
+    published_flags = f"{shared_flags} {PUBLISHED_FLAGS} {papers_shape_flags(study)}"
+    default = await study.run(shared_flags)
+    if tunes:
+        published = await tune_learning_rate(study, published_flags, default["lr"])
+    else:
+        published = await study.run(f"{published_flags} --train.lr {default['lr']}")
+    return gain([default], [published]) | {
+        "epochs": round(epochs, 2),
+        "default": summarise(default) | {"lr": default["lr"]},
+        "published": summarise(published) | {"lr": published["lr"]},
+    }
+
+
 async def compare_with_paper(study: Study, steps: int) -> Result:
     """Train the paper's recipe for `steps`, and find how much sooner the default gets as far."""
     curve = [await study.run(length_flags(steps * fraction)) for fraction in CURVE_FRACTIONS]
     paper_seconds = steps * peer_step_seconds(study, curve[0])
-    taps = ",".join(str(tap) for tap in papers_taps(study.spec.num_layers))
-    paper_flags = f"{PAPER_FLAGS} --drafter.taps {taps} --train.steps {steps}"
+    paper_flags = f"{PAPER_FLAGS} {papers_shape_flags(study)} --train.steps {steps}"
     paper = await tune_learning_rate(study, paper_flags, PAPER_LEARNING_RATE)
     our_seconds = seconds_to_reach(mean_acceptance(paper), curve)
     return {
@@ -178,6 +218,8 @@ async def run_study(args: argparse.Namespace) -> Result:
             figures[f"reuse_{on_few['steps']}"] = gain([on_few], [on_all]) | runs
     if "paper" in args.parts:
         figures |= await compare_with_paper(study, args.steps)
+    if "published" in args.parts:
+        figures["published"] = await compare_with_published(study, args.published_steps, args.tune)
     return figures | {"device": device_name(study.device)}
 
 
@@ -186,9 +228,13 @@ def main() -> None:
     parser.add_argument("recipe", type=Path, help="the settings that all runs share")
     parser.add_argument("questions", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("folder", type=Path, help="where the replies and the results are kept")
-    parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
+    parser.add_argument(
+        "--parts", nargs="*", choices=(*DEFAULT_PARTS, "published"), default=DEFAULT_PARTS
+    )
     parser.add_argument("--try", dest="tried_flags", nargs="+", default=[], metavar="FLAGS")
     parser.add_argument("--steps", type=int, default=1600)
+    parser.add_argument("--published-steps", type=int, default=10_000)
+    parser.add_argument("--tune", action="store_true", help="the learning rate of `published`")
     parser.add_argument("--seeds", type=int, default=2, help="for each of --try")
     parser.add_argument("--few", type=int, default=3000, help="the replies of `reuse`")
     parser.add_argument("--context", type=int, default=6000, help="tokens before a long prompt")

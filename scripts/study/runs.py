@@ -91,6 +91,11 @@ class Study:
         random.Random(0).shuffle(kept)
         write_text(self._replies_file, "\n".join(kept) + "\n")
 
+    def count_tokens(self) -> int:
+        """Return the tokens of an epoch over all the replies, with their prompts."""
+        with self._replies_file.open() as lines:
+            return sum(_longest_sample(line) for line in lines)
+
     async def run(self, run_flags: str, replies: int | None = None, context: int = 0) -> Result:
         """Train with these flags of `asyncdflash run` on `replies` replies (or all), and decode.
 
@@ -128,7 +133,7 @@ class Study:
         return json.loads(file.read_text()) if file.exists() else None
 
     async def _train(self, run_flags: str, replies: int | None, output: Path) -> Result:
-        """Train a drafter into `output`. Return a step's size, the steps, and their seconds."""
+        """Train a drafter into `output`. Return the plan's figures, and the steps' seconds."""
         common_flags = {
             "recipe": self._recipe,
             "output": output,
@@ -151,6 +156,7 @@ class Study:
         return {
             "tokens": plan.rows_per_step * plan.row_length,
             "anchors": plan.rows_per_step * plan.anchors,
+            "lr": plan.lr,
             "steps": len(steps),
             "seconds": sum(step.seconds for step in steps),
         }

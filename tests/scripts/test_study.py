@@ -7,6 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from asyncdflash import Settings
+from asyncdflash.cli.flags import parse_settings
+
 
 @pytest.fixture
 def study(monkeypatch):
@@ -49,3 +52,21 @@ def test_a_ratio_weighs_both_kinds_alike_and_pairs_their_prompts(study):
 def test_a_loop_counts_as_repetition(study):
     repetition = importlib.import_module("runs").repetition
     assert (repetition([*range(20)]), repetition([1, 2] * 5 + [1]), repetition([1])) == (0, 0.75, 0)
+
+
+@pytest.mark.anyio
+async def test_the_published_recipe_gets_equal_steps_and_few_epochs(study):
+    runs = []
+
+    async def run(flags):
+        runs.append(Settings(target={"model": "m"}, **parse_settings(flags.split())))
+        return run_with(3 if runs[-1].train.tuned else 2, lr=1e-3, steps=100, seconds=1)
+
+    spec = SimpleNamespace(num_layers=30)
+    few = SimpleNamespace(run=run, spec=spec, count_tokens=lambda: 51_200)
+    result = await study.compare_with_published(few, 100, tunes=False)
+    assert (result["gain"], result["epochs"]) == (0.5, 4)
+    assert [(run.train.steps, run.train.batch_tokens) for run in runs] == [(100, 2048)] * 2
+    assert runs[1].drafter.taps == [1, 8, 14, 20, 27]
+    with pytest.raises(SystemExit):
+        await study.compare_with_published(few, 101, tunes=False)
