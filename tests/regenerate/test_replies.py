@@ -12,6 +12,7 @@ from asyncdflash.regenerate.replies import regenerate
 from asyncdflash.remote.generate_server import connect_generate_server
 from asyncdflash.runtime.executor import ExecutorStack, start_executor
 from asyncdflash.runtime.watchdog import Watchdog
+from asyncdflash.storage.migrations.replies import FORMAT
 from asyncdflash.target.generation import GenerationDefaults
 from asyncdflash.target.identity import IdentityPart
 from tests.data.kit import CHATML, configure, load, runs, stock, talk, target, write
@@ -248,7 +249,7 @@ async def test_format_1_replies_that_were_greedy_by_mistake_are_reused_with_a_no
 ):
     settings = configure(tmp_path, prompts(tmp_path))
     replies = (await run(settings, Scribe()))[0].replies
-    replies.write_text(replies.read_text().replace('{"version":3,', '{"version":1,'))
+    replies.write_text(replies.read_text().replace(f'{{"version":{FORMAT},', '{"version":1,'))
     generation = GenerationDefaults(temperature=0.7, do_sample=do_sample)
     report, _, events = await run(settings, generation=generation)
     told = any(isinstance(event, Notice) and "greedy" in event.message for event in events)

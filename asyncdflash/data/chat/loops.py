@@ -26,6 +26,8 @@ _TOKENS_TO_STOP = 512
 _REPEATED_SHARES_AND_TOKENS = ((1.0, 128), (7 / 8, 256))
 # A period is tried only if most of this many last tokens follow it.
 _PROBE_TOKENS = 64
+# A reply that loops from its start still has something to train on, and to measure.
+_MIN_KEPT_TOKENS = 16
 
 # A loop without a period shows in the n-grams of a reply's last tokens.
 _NGRAM_TOKENS = 16
@@ -61,7 +63,7 @@ def loop_start(reply: Sequence[int]) -> int | None:
             if count >= max(min_tokens, _MIN_REPEATS * period):
                 longest = max(longest, count)
     longest = longest or _irregular_loop_tokens(reply)
-    return len(reply) - longest if longest else None
+    return max(len(reply) - longest, _MIN_KEPT_TOKENS) if longest else None
 
 
 def _likely_periods(tokens: np.ndarray) -> list[int]:
