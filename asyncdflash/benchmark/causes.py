@@ -8,6 +8,8 @@ class BenchCause(Enum):
 
     # The settings
     NO_SERVER_GIVEN = auto()
+    IMAGES_WITHOUT_CHAT = auto()
+    NO_VISION_TOWER = auto()
     LAUNCH_WITH_SERVER = auto()
     NO_DRAFTER_GIVEN = auto()
     UNSUPPORTED_DRAFTER = auto()

@@ -13,6 +13,7 @@ import anyio
 
 from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.benchmark.counters import parse_counters
+from asyncdflash.benchmark.prompts import ChatPrompt, Prompt
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.errors import InputError, RunError
 from asyncdflash.remote.faults import Fault
@@ -122,15 +123,21 @@ class ServerUnderTest:
         return None
 
     async def complete(
-        self, prompt_ids: list[int], max_tokens: int, seed: int, cache_salt: str
+        self, prompt: Prompt, max_tokens: int, seed: int, cache_salt: str
     ) -> TimedReply:
         """Stream one completion, and time each chunk of it.
 
         Only requests with the same `cache_salt` share the server's prefix cache.
         """
+        if isinstance(prompt, ChatPrompt):
+            route, prompt_tokens = "/v1/chat/completions", prompt.length
+            prompt_fields = prompt.salted_fields(cache_salt)
+        else:
+            route, prompt_tokens = "/v1/completions", len(prompt)
+            prompt_fields = {"prompt": prompt}
         body = {
             "model": self.model,
-            "prompt": prompt_ids,
+            **prompt_fields,
             "max_tokens": max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -143,7 +150,7 @@ class ServerUnderTest:
         chunk_times: list[float] = []
         usage = None
         sent_at = time.perf_counter()
-        async with self._request("/v1/completions", body) as response:
+        async with self._request(route, body) as response:
             if response.status != HTTPStatus.OK:
                 raise self._error_for_status(response.status, await response.read())
             if response.content_type == "text/event-stream":
@@ -160,8 +167,8 @@ class ServerUnderTest:
             ended_at=ended_at,
             chunk_times=chunk_times,
             tokens=self._checked_token_count(usage, chunk_count=len(chunk_times)),
-            prompt_tokens=len(prompt_ids),
-            cached_tokens=_cached_tokens(usage, len(prompt_ids)),
+            prompt_tokens=prompt_tokens,
+            cached_tokens=_cached_tokens(usage, prompt_tokens),
         )
 
     def _parse_event(self, data: bytes) -> tuple[bool, Any]:
@@ -170,6 +177,8 @@ class ServerUnderTest:
             event = json.loads(data)
             choice = (event.get("choices") or [{}])[0]
             has_failed = event.get("error") or choice.get("finish_reason") in FAILED_FINISH_REASONS
+            delta = choice.get("delta") or {}
+            has_text = bool(choice.get("text")) or any(delta[key] for key in delta if key != "role")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self.input_error(
                 f"its answer is not a completion: {self.client.quote(data)}",
@@ -180,7 +189,7 @@ class ServerUnderTest:
                 f"{self.name} failed in the middle of a reply: {self.client.quote(data)}",
                 cause=BenchCause.FAILED_MID_REPLY,
             )
-        return bool(choice.get("text")), event.get("usage")
+        return has_text, event.get("usage")
 
     def _checked_token_count(self, usage: Any, chunk_count: int) -> int:
         """Return a reply's `usage.completion_tokens`, or raise InputError if it cannot be true.

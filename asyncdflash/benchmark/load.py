@@ -15,11 +15,12 @@ import numpy as np
 from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.benchmark.client import ServerUnderTest, TimedReply
 from asyncdflash.benchmark.counters import DraftCounts
+from asyncdflash.benchmark.prompts import Prompt
 from asyncdflash.events import Load
 from asyncdflash.runtime.tasks import task_group
 
-# The token ids of each turn's prompt, in order.
-Conversation = Sequence[list[int]]
+# Each turn's prompt, in order.
+Conversation = Sequence[Prompt]
 
 # The measured window holds at least this many conversations for each client.
 _MIN_CONVERSATIONS_PER_CLIENT = 2

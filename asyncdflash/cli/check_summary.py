@@ -1,5 +1,6 @@
 """What `check` prints: the data, one sample, the cost of training, and how to serve the drafter."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from rich.console import Group, RenderableType
@@ -67,11 +68,25 @@ def _census_sections(census: Census) -> list[Text]:
 
     lines = [Text("Data", "bold")]
     lines += indented(align_pairs({name: f"{count:,}" for name, count in counts.items()}))
+    lines += section("Images", _image_lines(census))
     lines += section("Files", files)
     lines += section("Models in the logs", [f"{name} ({count:,})" for name, count in census.models])
     lines += section("Ignored keys", [", ".join(repr(key) for key in census.ignored_keys)])
     lines += section("Skipped", skipped_lines(census.skipped))
     return lines
+
+
+def _image_lines(census: Census) -> list[str]:
+    if not census.images:
+        return []
+    counts = {
+        "records with images": census.image_records,
+        "distinct images": census.images,
+        "MiB of their files": math.ceil(census.image_bytes / 2**20),
+        "tokens of one, mean": round(census.image_tokens / census.images),
+        "tokens of the largest": census.largest_image_tokens,
+    }
+    return align_pairs({name: f"{count:,}" for name, count in counts.items()})
 
 
 def _shortened(text: str) -> str:

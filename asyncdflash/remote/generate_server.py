@@ -11,7 +11,7 @@ import anyio
 
 from asyncdflash.config.settings import GenerateSettings, Settings
 from asyncdflash.data.chat.dialogue import Dialogue
-from asyncdflash.data.formats.messages import with_text_arguments
+from asyncdflash.data.formats.causes import ImageCause
 from asyncdflash.data.formats.responses import read_reply
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampling_params import SamplingParams
@@ -19,6 +19,7 @@ from asyncdflash.errors import InputError, RunError, UnusableRecord
 from asyncdflash.events import Emit
 from asyncdflash.regenerate.reply_server import ReplyFailed
 from asyncdflash.regenerate.work import Failure
+from asyncdflash.remote.chat_requests import chat_fields
 from asyncdflash.remote.faults import Fault, FaultCause
 from asyncdflash.remote.http import (
     NO_SUCH_ENDPOINT,
@@ -33,6 +34,7 @@ from asyncdflash.remote.model_list import ListedModel, WantedModel, parse_model_
 from asyncdflash.remote.notices import DistinctNotices
 from asyncdflash.remote.served_model import ServedModel, find_served_model
 from asyncdflash.runtime.executor import Executor
+from asyncdflash.target.image_ids import has_images
 
 RETRY_PAUSES = (0.5, 2.0, 8.0, 30.0)  # seconds
 _MODEL_LIST_SECONDS = 30.0
@@ -64,6 +66,7 @@ class GenerateCause(StrEnum):
     TIMEOUT = "no answer within generate.timeout"
     UNUSABLE_PROXY = "the proxy cannot be used"
     STOPPED_ANSWERING = "it has stopped answering"
+    IMAGES_WITHOUT_CHAT = "the record has images beside token ids, which no server takes"
 
 
 class _Known(Enum):
@@ -129,7 +132,8 @@ class GenerateServer:
 
     It sends the prompt's token ids and takes the reply's, so that neither the server's chat
     template nor its parsers of reasoning and tool calls come between. Only a server that refuses
-    token ids is sent text. What the server can do is learnt from its first answers.
+    token ids is sent text, and so is a prompt with images, which ids cannot carry. What the server
+    can do is learnt from its first answers.
 
     `last_complaint` has the server's own words on its last refusal, which may quote a prompt.
     """
@@ -168,6 +172,8 @@ class GenerateServer:
         """
         common_fields = {"model": self._model.name, "max_tokens": request.max_tokens}
         sampling_fields = sampling.request_fields(request.seed)
+        if has_images(request.prompt):
+            return await self._ask_with_images(dialogue, common_fields, sampling_fields)
         if self._takes_token_ids is not _Known.NO:
             prompt_fields = {"prompt": request.prompt, "stop_token_ids": list(request.end_ids)}
             body = common_fields | prompt_fields | sampling_fields | _RAW_OUTPUT_FIELDS
@@ -180,6 +186,16 @@ class GenerateServer:
         await self._ask_with_text(dialogue, url, common_fields | text_fields, sampling_fields)
         if self._takes_token_ids is _Known.NOT_YET:
             self._takes_token_ids = _Known.NO
+
+    async def _ask_with_images(
+        self, dialogue: Dialogue, body: dict[str, Any], sampling_fields: dict[str, Any]
+    ) -> None:
+        """Send messages with their images, and ask for the prompt's and the reply's token ids."""
+        if not dialogue.is_chat:
+            raise ReplyFailed(Failure(GenerateCause.IMAGES_WITHOUT_CHAT))
+        body = body | await self._data.run(_text_prompt_fields, dialogue, self._template_args)
+        optional_fields = sampling_fields | _RAW_OUTPUT_FIELDS
+        await self._ask_with_text(dialogue, self._chat_url, body, optional_fields)
 
     async def _ask_with_token_ids(self, dialogue: Dialogue, body: dict[str, Any]) -> None:
         """Ask at /v1/completions or, once the server is seen to be llama.cpp, at /completion."""
@@ -266,6 +282,10 @@ class GenerateServer:
                 raise _LlamaCppDetected
             await self._data.run(dialogue.answer_from_server, reply)
         except UnusableRecord as error:
+            if error.cause is ImageCause.OTHER_TOKEN_COUNT:  # No image would fare better.
+                raise InputError(
+                    f"it answers with {error}", setting="generate.server", cause=error.cause
+                ) from None
             self.last_complaint = self._client.quote(str(error))
             raise _UnusableReply(error.cause) from None
         if not reply.ids:
@@ -333,23 +353,12 @@ def _text_prompt_fields(dialogue: Dialogue, template_args: dict[str, Any]) -> di
     """
     if not dialogue.is_chat:
         return {"prompt": dialogue.prompt_text}
-    sample = dialogue.sample
-    template_args = {**template_args, **sample.template_args}
-    messages = []
-    for turn in dialogue.history:
-        # `weight` only marks which turns are trained on.
-        message = {key: value for key, value in turn.items() if key != "weight"}
-        messages.append(with_text_arguments(message))
-    fields = {
-        "messages": messages,
-        "tools": list(sample.tools),
-        "tool_choice": "none" if sample.tools else None,  # A tool call then stays text.
-        "chat_template_kwargs": template_args,
-        "reasoning_effort": template_args.get("reasoning_effort"),
-    }
-    if sample.prefilled:
-        fields |= {"continue_final_message": True, "add_generation_prompt": False}
-    return fields
+    return chat_fields(
+        dialogue.sample,
+        dialogue.history,
+        template_args,
+        image_url=lambda key: dialogue.chat.images.data_url(key),
+    )
 
 
 def _parse_json_object(text: str) -> dict[str, Any]:

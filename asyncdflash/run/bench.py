@@ -10,10 +10,10 @@ from asyncdflash.benchmark.inputs import (
     served_drafter,
     wanted_model,
 )
+from asyncdflash.benchmark.prompts import conversations_to_send
 from asyncdflash.benchmark.report import EvalReport, add_to_report, find_report
 from asyncdflash.benchmark.result import summarise
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.prompt import by_conversation
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store.earlier_runs import drafter_history
 from asyncdflash.engine.sampling_params import SamplingParams
@@ -41,6 +41,9 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
         prompts = await read_eval_prompts(job, history)
         if history.count_trained(prompts):
             warn_of_leak(job.log, history, prompts)
+        conversations = await job.data.run(
+            conversations_to_send, settings, prompts, job.vocabulary.images
+        )
         report = await job.data.run(find_report, settings.output, drafter, settings.eval, prompts)
         figures = None
         if report:
@@ -61,7 +64,7 @@ async def bench(settings: Settings, emit: Emit) -> Benched:
             settings=settings.bench,
             client=client,
             target=wanted,
-            conversations=[[turn.ids for turn in turns] for turns in by_conversation(prompts)],
+            conversations=conversations,
             max_tokens=settings.eval.max_new_tokens,
             sampling=sampling,
             levels=concurrency_levels(settings),

@@ -1,7 +1,6 @@
 """A live run's data: a stream of samples, split into a replay buffer and held-out prompts."""
 
 import asyncio
-import json
 import math
 from collections import Counter
 from collections.abc import AsyncIterable
@@ -13,13 +12,17 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.chat.prompt import EvalPrompt
+from asyncdflash.data.formats.image_files import ImageFile
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.images.folder import store_image
+from asyncdflash.data.images.live import LiveImages
 from asyncdflash.data.packing import RowGroup, make_excerpt_rows, make_row
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.live import StreamSplit, live_history
 from asyncdflash.data.store.earlier_runs import starting_history, unrecorded_history
 from asyncdflash.data.store.evaluation import read_eval
 from asyncdflash.data.store.merging import merge
+from asyncdflash.data.store.token_lines import token_line
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import UnusableRecord
@@ -64,7 +67,8 @@ class LiveLoader:
         self._chat = chat
         self._data = data
         self._emit = emit
-        self._record_file = RunDir(settings.output).live_samples if settings.live.record else None
+        self._recorded_in = RunDir(settings.output) if settings.live.record else None
+        self._images = LiveImages()
         self.notices: list[str] = []
         # `barred` has the questions of `eval.path`, which must stay out of training.
         self._eval_path_prompts, barred = read_eval(settings, chat, self.notices.append)
@@ -83,7 +87,7 @@ class LiveLoader:
 
     def held_out(self) -> list[EvalPrompt]:
         """Return the prompts of `eval.path`, or else of the most recent held-out conversations."""
-        return self._eval_path_prompts or list(self._split.prompts.values())
+        return self._eval_path_prompts or self._images.with_files(self._split.prompts.values())
 
     def received(self) -> Received:
         """Return the event that counts what the stream has brought so far."""
@@ -152,6 +156,7 @@ class LiveLoader:
         def draw_rows() -> list[RowGroup]:
             rng = np.random.default_rng([self._plan.seed, step])
             samples_by_row = self._replay.draw(row_count, row_length, self._plan.packs, rng)
+            self._images.keep_drawn(samples_by_row)
             return [make_group(samples, rng) for samples in samples_by_row]
 
         def make_group(samples: list[Tokens], rng: np.random.Generator) -> RowGroup:
@@ -192,10 +197,12 @@ class LiveLoader:
         If it is unusable, returns the reason, which quotes nothing of it.
         """
         try:
+            sample = self._chat.with_checked_images(sample)
             sequences, is_cut = self._chat.tokens_and_cut(sample)
             trainable = self._split.to_train(sample)
             if trainable is None:
                 self._held_out_count += 1
+                self._images.keep_held_out(self._split.prompts.values(), sample)
                 return None
             if trainable is not sample:  # Its first turns are held out.
                 sequences, is_cut = self._chat.tokens_and_cut(trainable)
@@ -206,17 +213,20 @@ class LiveLoader:
         if is_cut or not sample.finished:
             self._cut_count += 1
         for sequence in sequences:
-            self._replay.add(sequence)
-            self._record(sequence)
+            files = self._images.keep_with(sequence)
+            self._replay.add(sequence, sum(len(image.content) for image in files))
+            self._record(sequence, files)
         return None
 
-    def _record(self, sequence: Tokens) -> None:
-        """Append a training sequence to the run's file of samples, if `live.record` is set."""
-        if self._record_file is None:
+    def _record(self, sequence: Tokens, images: list[ImageFile]) -> None:
+        """Write a training sequence and its images into the run's folder, under `live.record`."""
+        if self._recorded_in is None:
             return
-        line = {"input_ids": sequence.ids.tolist(), "loss_mask": sequence.mask.astype(int).tolist()}
-        with write_errors(self._record_file), self._record_file.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        for image in images:
+            store_image(self._recorded_in.images, image)
+        path = self._recorded_in.live_samples
+        with write_errors(path), path.open("a") as file:
+            file.write(token_line(self._chat, sequence))
 
     async def _keep_reporting(self) -> None:
         """Emit the counts soon after any sample arrives, but at most once in a few seconds."""

@@ -9,6 +9,8 @@ import numpy as np
 from asyncdflash.config.settings import DEFAULT_MAX_SAMPLE_TOKENS
 from asyncdflash.data.store.tree import Tokens
 
+# The bytes of images' files that a place of the buffer has room for.
+_PLACE_IMAGE_BYTES = 512 << 10
 # The search for one more sample that fits a step ends after this many that do not.
 _MAX_MISFITS = 32
 # At most this many long samples are drawn together, so that the target reads their history once.
@@ -38,6 +40,7 @@ class ReplayBuffer:
     """The samples that training may still use, each `max_reuse` times.
 
     The buffer has `capacity` places of `place_tokens` tokens, and a longer sample takes several.
+    So does one with large images.
     The last sample that it takes may overfill it, so none is too long.
 
     Attributes:
@@ -58,8 +61,8 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add(self, sample: Tokens) -> None:
-        """Add a sample. It replaces the oldest stale one, if there is any.
+    def add(self, sample: Tokens, image_bytes: int = 0) -> None:
+        """Add a sample, with images of this size. It replaces the oldest stale one, if any.
 
         While the buffer is full, stale samples give way, and then the oldest of the most used.
         """
@@ -67,7 +70,8 @@ class ReplayBuffer:
             self._evict()
         while self._is_full:
             self._evict()
-        places = math.ceil(len(sample.ids) / self._place_tokens)
+        size = max(len(sample.ids) / self._place_tokens, image_bytes / _PLACE_IMAGE_BYTES)
+        places = math.ceil(size)
         self._entries.append(_Entry(sample, places))
         self._taken_places += places
         self.unused += places

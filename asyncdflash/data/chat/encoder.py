@@ -127,7 +127,7 @@ class ChatEncoder:
 
     def with_checked_images(self, sample: Sample) -> Sample:
         """See that all of a sample's images can be used, and give their ids to its ready tokens."""
-        return self._image_encoder.checked(sample) if sample.images else sample
+        return self._image_encoder.checked(sample)
 
     def delimiters(self, sample: Sample) -> Delimiters:
         """Return the template's delimiters under this sample's template arguments."""

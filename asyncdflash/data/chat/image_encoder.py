@@ -9,7 +9,13 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.text_encoder import Ids
 from asyncdflash.data.formats.causes import ImageCause
-from asyncdflash.data.formats.image_marks import has_marks, marked_keys, name_of, replace_marks
+from asyncdflash.data.formats.image_marks import (
+    has_marks,
+    keys_in_messages,
+    marked_keys,
+    name_of,
+    replace_marks,
+)
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.images.library import Images
 from asyncdflash.errors import UnusableRecord
@@ -42,6 +48,8 @@ class ImageEncoder:
     def checked(self, sample: Sample) -> Sample:
         """See that all of a sample's images can be used, and give their ids to its ready tokens."""
         keys = [image.key for image in sample.images]
+        if not set(keys).issuperset(keys_in_messages(sample.messages)):  # A text may spell a mark.
+            raise UnusableRecord(ImageCause.MISSING)
         for key in keys:
             self.images.layout(key)
         if not (keys and sample.tokens) or sample.messages:

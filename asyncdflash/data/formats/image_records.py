@@ -115,7 +115,7 @@ class RecordImages:
             if column := _IMAGE_COLUMN.fullmatch(name.lower()):
                 image = (column["noun"], int(column["number"] or 0))
                 sources_by_image[image].append(_sources_in(remaining.pop(name)))
-        images = []
+        images: list[ImageFile] = []
         for _, alternatives in sorted(sources_by_image.items()):
             images += map(self._reader.read, min(alternatives, key=_remoteness))
         return remaining, images

@@ -84,15 +84,13 @@ class Sample:
         with malformed_as(FormatCause.MALFORMED_MESSAGES):
             fields = {"messages": list(to_builtin(messages))}
             return read_with_images(
-                lambda fields: cls.from_text_messages(
-                    fields["messages"], tools, template_args, roles
-                ),
+                lambda fields: cls.of_marked_turns(fields["messages"], tools, template_args, roles),
                 fields,
                 ImageReader(),
             )
 
     @classmethod
-    def from_text_messages(
+    def of_marked_turns(
         cls,
         messages: Iterable[Any],
         tools: Any,

@@ -199,7 +199,7 @@ def _from_turns(
     options = pop_request_options(fields)
     tools = requests.request_tools(options)
     template_args = requests.request_template_args(options)
-    sample = Sample.from_text_messages(turns, tools, template_args, settings.roles)
+    sample = Sample.of_marked_turns(turns, tools, template_args, settings.roles)
     refuse_redacted_prompt(sample.messages)
     sample = blank_placeholder_replies(sample, keep_replies)
     if not pop_is_finished(fields, last_turn=turns[-1]):

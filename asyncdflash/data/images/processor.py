@@ -170,7 +170,7 @@ def _load(target: TargetSettings) -> Any:
     if is_torchvision_available() or type(config) not in transformers.PROCESSOR_MAPPING:
         return transformers.AutoProcessor.from_pretrained(target.model, **options)
     # Without torchvision, images are resized by Pillow, and no video processor can be loaded.
-    own_class = transformers.PROCESSOR_MAPPING[type(config)]
+    own_class: Any = transformers.PROCESSOR_MAPPING[type(config)]
     accepts_any_part = {"check_argument_for_proper_class": lambda *arguments: None}
     without_video: Any = type(own_class.__name__, (own_class,), accepts_any_part)
     if "video_processor" in own_class.get_attributes():

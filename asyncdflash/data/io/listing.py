@@ -28,6 +28,7 @@ _DOCUMENTATION_FILE_NAME = re.compile(
     r"|requirements\.txt$|dataset_(info|infos|dict)\.json$"
 )
 _PROMPTS_IN_NAME = re.compile("prompt|question|quer[yi]|instruction")
+_IMAGE_FILE_NAME = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif|ppm)$", re.IGNORECASE)
 _MAX_FILES_IN_ERROR = 8
 
 
@@ -97,7 +98,10 @@ def _expand_entry(entry: str, output: Path, setting: str) -> dict[Path, str | No
             setting=setting,
             cause=FileCause.OVERLAPS_OUTPUT,
         )
-    skip_reasons = _skip_reasons([file for match in matches for file in _walk(match)])
+    files = [file for match in matches for file in _walk(match)]
+    skip_reasons = _skip_reasons([file for file in files if not _IMAGE_FILE_NAME.search(file.name)])
+    if len(skip_reasons) < len(files):  # A dataset may have a million images.
+        skip_reasons[path] = "its images, which are read only where a record names one"
     if all(skip_reasons.values()):
         lines = [f"\n  {file}: {reason}" for file, reason in skip_reasons.items()]
         shown = "".join(lines[:_MAX_FILES_IN_ERROR])

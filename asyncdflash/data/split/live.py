@@ -7,6 +7,7 @@ the initial weights. `trained.bin` and `held-out.bin` are keys as int64, and are
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -75,7 +76,8 @@ class StreamSplit:
         """Return the sample as it may be trained on, or None if its conversation is held out."""
         questions = questions_of(sample, self._chat)
         answered_before = self._stock.keys_answered_so_far(questions)
-        self._stock.count(questions, partial(context_of, sample, self._chat))
+        # The counts keep a few samples for good, but need none of their images' files.
+        self._stock.count(questions, partial(context_of, replace(sample, images=()), self._chat))
         self._stock.count_follow_ups(questions)
         record = self._stock.assign_keys(questions)
         self._stock.forget_oldest(_REMEMBERED_TURNS)

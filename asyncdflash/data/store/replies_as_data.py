@@ -44,7 +44,7 @@ def sample_of_line(
         if "messages" in line:
             options = (line["tools"], line["chat_template_kwargs"], None)
             sample = read_with_images(
-                lambda fields: Sample.from_text_messages(fields["messages"], *options),
+                lambda fields: Sample.of_marked_turns(fields["messages"], *options),
                 {"messages": line["messages"]},
                 images,
             )
