@@ -27,12 +27,13 @@ from asyncdflash.storage.run_dir import RunDir
 class CommandRunner:
     """The runner of one command. Results go to standard output, and the log to standard error."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_started: Callable[[], None] | None = None) -> None:
+        """`on_started` is called once the command has imported its libraries."""
         self._stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._stderr = Console(
             file=ErrorIgnoringStream(sys.stderr), markup=False, highlight=False, emoji=False
         )
-        self.reporter = Reporter(make_logger(self._stderr), self._stderr)
+        self.reporter = Reporter(make_logger(self._stderr), self._stderr, on_started=on_started)
         self._stop_coordinator: Callable[[], None] | None = None
         self._was_stopped = False
         self._resume_hint = ""

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import anyio
@@ -27,6 +27,8 @@ _QUIET_ENVIRONMENT = {
     "DATASETS_VERBOSITY": "error",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }
+# These import torch and transformers, and then announce a stage.
+_COMMANDS_WITH_TORCH = ("run", "check", "generate", "eval")
 _EXIT_FAILURE = 1
 _EXIT_BAD_INPUT = 2
 # By the shell's convention, 128 plus the signal's number.
@@ -34,8 +36,11 @@ _EXIT_INTERRUPTED = 128 + signal.SIGINT
 _EXIT_TERMINATED = 128 + signal.SIGTERM
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command in `argv`, by default that of `sys.argv`, and return its exit status."""
+def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
+    """Run the command in `argv`, by default that of `sys.argv`, and return its exit status.
+
+    If it `owns_process`, it keeps the garbage collector away from the imported libraries.
+    """
     for name, value in _QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if not sys.warnoptions:  # Users cannot act on libraries' warnings, which break JSON logs.
@@ -44,7 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = flags.parse(argv)
-        return anyio.run(_run_until_signalled, arguments, backend_options={"use_uvloop": True})
+        on_started = None
+        if owns_process and arguments["command"] in _COMMANDS_WITH_TORCH:
+            gc.disable()
+            on_started = _resume_collecting
+        return anyio.run(
+            _run_until_signalled, arguments, on_started, backend_options={"use_uvloop": True}
+        )
     except InputError as error:
         return _report_error(error)
     except KeyboardInterrupt:  # Ctrl-C came before the event loop took over the signals.
@@ -56,7 +67,7 @@ def script() -> None:
 
     A failed run may leave a stuck thread behind, for which a normal exit would wait for ever.
     """
-    status = main()
+    status = main(owns_process=True)
     other_threads = set(threading.enumerate()) - {threading.main_thread()}
     if any(not thread.daemon for thread in other_threads):
         sys.stdout.flush()
@@ -66,9 +77,21 @@ def script() -> None:
     sys.exit(status)
 
 
-async def _run_until_signalled(arguments: dict[str, Any]) -> int:
+def _resume_collecting() -> None:
+    """Turn the garbage collector on again, for objects that are made from now on.
+
+    Torch and transformers have a million objects that never die. A collection that scans them
+    holds the GIL for up to a second, and a run collects whenever it frees GPU memory.
+    """
+    gc.freeze()
+    gc.enable()
+
+
+async def _run_until_signalled(
+    arguments: dict[str, Any], on_started: Callable[[], None] | None
+) -> int:
     """Run the parsed command while watching for signals that end it, and return the exit status."""
-    runner = CommandRunner()
+    runner = CommandRunner(on_started)
     received: list[int] = []
     status = 0
     with anyio.open_signal_receiver(*_ending_signals()) as signals:

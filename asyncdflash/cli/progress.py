@@ -91,8 +91,11 @@ class Reporter:
         log: FilteringBoundLogger,
         console: Console,
         clock: Callable[[], float] = time.monotonic,
+        on_started: Callable[[], None] | None = None,
     ) -> None:
+        """`on_started` is called when the stage "start" gives way to the next."""
         self._log = log
+        self._on_started = on_started
         self._clock = clock
         self._stage: _Stage | None = None
         self._trained_tokens = 0
@@ -218,6 +221,8 @@ class Reporter:
             first = self._stage.first_event
             if first.stage == progress.stage and first.unit == progress.unit:
                 return self._stage
+            if first.stage == "start" and self._on_started:
+                self._on_started()
             self._bar.remove_task(self._stage.bar_task)
         bar_task = self._bar.add_task(progress.stage, total=progress.total, status="")
         self._stage = _Stage(progress, now, bar_task)

@@ -13,10 +13,7 @@ from asyncdflash.data.store.earlier_runs import drafter_history
 from asyncdflash.data.store.evaluation import eval_prompts
 from asyncdflash.data.store.preparation import prepare
 from asyncdflash.eval.baselines import Baseline, Role
-from asyncdflash.events import Generated, Progress
-from asyncdflash.regenerate.replies import regenerate
-from asyncdflash.regenerate.writers import WriterPool
-from asyncdflash.remote.generate_server import connect_generate_server
+from asyncdflash.events import Progress
 from asyncdflash.run.job import Job
 from asyncdflash.run.log import EventLog
 
@@ -46,24 +43,6 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
     for message in corpus.notices:
         job.log.notice(message)
     return corpus
-
-
-async def regenerate_replies(job: Job, corpus: Corpus, writers: WriterPool) -> Generated:
-    """Have the target write the replies that the run's folder still lacks."""
-    settings = job.settings
-    connect_server = None
-    if settings.generate.server:
-        connect_server = partial(connect_generate_server, settings, job.data, job.log.emit)
-    with job.timer.stage("generate"):
-        return await regenerate(
-            settings,
-            corpus,
-            job.data,
-            writers,
-            job.log.emit,
-            job.world,
-            connect_server=connect_server,
-        )
 
 
 async def read_eval_prompts(job: Job, history: History | None = None) -> list[EvalPrompt]:
