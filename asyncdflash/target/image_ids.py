@@ -7,22 +7,21 @@ with different images thus differ in their ids, and never share a prefix, a cach
 An id has too few bits for a key. So an image's first token has one half of it, and each of its
 other tokens the other half. Tokens around and between them keep their ids.
 
-Keys and ids are stored in runs' folders, so those of a given file must never change.
+Ids are stored in runs' folders, so those of a given key must never change.
 """
 
-import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from asyncdflash.target.image_keys import KEY_BITS, key_of_number
+
 # Every id from this one on is an image's token.
 FIRST_IMAGE_ID = 1 << 30
 MIN_IMAGE_TOKENS = 2
-# A key is this many hexadecimal digits.
-KEY_DIGITS = 15
 
-_HALF_BITS = 29
+_HALF_BITS = KEY_BITS // 2
 _HALF_MASK = (1 << _HALF_BITS) - 1
 # Every id from this one on is an image's first token.
 _FIRST_OPENING_ID = FIRST_IMAGE_ID + (1 << _HALF_BITS)
@@ -34,12 +33,6 @@ class ImageSpan(NamedTuple):
     key: str
     # [the image's tokens]: their indexes in the sequence, ascending. Other tokens may lie between.
     positions: np.ndarray
-
-
-def image_key(content: bytes) -> str:
-    """Return the key of an image's file."""
-    number = int.from_bytes(hashlib.sha256(content).digest()) % (1 << 2 * _HALF_BITS)
-    return f"{number:0{KEY_DIGITS}x}"
 
 
 def image_token_ids(key: str, count: int) -> np.ndarray:
@@ -71,7 +64,7 @@ def image_spans(ids: Sequence[int] | np.ndarray) -> list[ImageSpan]:
     for own_positions in np.split(positions, openings)[1:]:
         if len(own_positions) >= MIN_IMAGE_TOKENS:
             high, low = (ids[own_positions[:2]] & _HALF_MASK).tolist()
-            spans.append(ImageSpan(f"{high << _HALF_BITS | low:0{KEY_DIGITS}x}", own_positions))
+            spans.append(ImageSpan(key_of_number(high << _HALF_BITS | low), own_positions))
     return spans
 
 

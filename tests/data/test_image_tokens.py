@@ -13,7 +13,8 @@ from asyncdflash.data.chat.prompt import first_prompt
 from asyncdflash.data.formats.causes import ImageCause
 from asyncdflash.data.images.pictures import load_picture, picture_size
 from asyncdflash.data.images.processor import ProcessorFault
-from asyncdflash.target.image_ids import image_key, image_spans, image_token_ids, plain_ids
+from asyncdflash.target.image_ids import image_spans, image_token_ids, plain_ids
+from asyncdflash.target.image_keys import image_key
 from tests.data import kit
 from tests.data.image_kit import image_chat, own_processor
 from tests.images import asking, encoded, image_part, picture, png

@@ -14,7 +14,8 @@ from asyncdflash.data.images.folder import ImageFault
 from asyncdflash.data.split.prompts import held_out_text
 from asyncdflash.data.split.questions import questions_of
 from asyncdflash.data.store.journal import Journal, provenance
-from asyncdflash.target.image_ids import image_key, image_spans
+from asyncdflash.target.image_ids import image_spans
+from asyncdflash.target.image_keys import image_key
 from tests.data import kit
 from tests.data.image_kit import configure, load
 from tests.images import asking, picture, png

@@ -20,7 +20,7 @@ from asyncdflash.data.formats.shapes import to_sample
 from asyncdflash.data.images.pictures import load_picture
 from asyncdflash.data.io.readers import read_source
 from asyncdflash.errors import UnusableRecord
-from asyncdflash.target.image_ids import image_key
+from asyncdflash.target.image_keys import image_key
 from tests.images import asking, data_url, image_part, picture, png
 from tests.refusals import refused
 

@@ -9,7 +9,8 @@ from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.causes import ImageCause
 from asyncdflash.data.formats.image_files import file_in_memory
 from asyncdflash.runtime.executor import start_executor
-from asyncdflash.target.image_ids import image_key, image_spans
+from asyncdflash.target.image_ids import image_spans
+from asyncdflash.target.image_keys import image_key
 from asyncdflash.train.control import Control
 from asyncdflash.train.live import LiveLoader
 from asyncdflash.train.replay_buffer import ReplayBuffer

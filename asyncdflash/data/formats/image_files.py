@@ -17,7 +17,7 @@ from asyncdflash.data.formats.media import video_or_audio
 from asyncdflash.data.io.fingerprints import image_stamp
 from asyncdflash.data.io.limits import MAX_IMAGE_BYTES
 from asyncdflash.errors import UnusableRecord
-from asyncdflash.target.image_ids import image_key
+from asyncdflash.target.image_keys import image_key
 
 # The keys under which an object has an image, or a reference to one. Content comes before names.
 _SOURCE_KEYS = (

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from asyncdflash.target.image_ids import KEY_DIGITS
+from asyncdflash.target.image_keys import KEY_DIGITS
 
 # These are Unicode's noncharacters, which it sets aside for a program's internal use.
 _MARK_START = "\ufdd0"

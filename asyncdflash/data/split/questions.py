@@ -18,7 +18,7 @@ from asyncdflash.data.split.raw_turns import decode_known, first_prompt_text, pa
 from asyncdflash.data.split.stamps import stable_words, without_ids, without_stamps
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.errors import UnusableRecord
-from asyncdflash.target.image_ids import image_key
+from asyncdflash.target.image_keys import image_key
 
 # Enough of a raw text to hold the opening that evaluation continues.
 _OPENING_CHARACTERS = 4096
