@@ -178,7 +178,7 @@ class Generated(Event):
 
     `written` counts the `conversations` that were generated since the run began or was resumed, and
     `tokens` their tokens. `failed` counts those to which a server gave no reply, and `cut` those
-    that a length limit cut short.
+    that were cut short. Of those, `loops` counts the ones whose reply repeated itself endlessly.
     """
 
     replies: Path
@@ -187,6 +187,7 @@ class Generated(Event):
     tokens: int
     failed: int
     cut: int = 0
+    loops: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,9 +49,11 @@ def describe(event: Event) -> str:
         case Checked():
             return _describe_census(event.census)
         case Generated():
+            loops = f" {event.loops:,} have a reply that loops, and end where it repeats."
             return (
                 f"Wrote replies for {event.written:,} of {event.conversations:,} conversations "
                 f"({event.tokens:,} tokens); {event.failed:,} failed."
+                + (loops if event.loops else "")
             )
         case Planned():
             return _describe_plan(event)
@@ -149,7 +151,7 @@ def _describe_plan(plan: Planned) -> str:
     if plan.curriculum:
         lines.append(f"The first {plan.curriculum:.0%} of the steps use half-size blocks.")
     if plan.cut:
-        lines.append(f"A length limit has cut {plan.cut:.1%} of the samples short.")
+        lines.append(f"A length limit or a loop has cut {plan.cut:.1%} of the samples short.")
     if plan.target_mode:
         lines.append(f"The target {plan.target_mode}.")
     if plan.first_step:

@@ -111,6 +111,7 @@ async def _write_replies(
         tokens=token_count,
         failed=work.failures.total(),
         cut=await data.run(journal.count_cut, work.ids, corpus.chat.vocabulary.end_ids),
+        loops=await data.run(journal.count_loops, work.ids),
     )
 
 

@@ -47,10 +47,11 @@ async def written(settings, thinker):
     return report, [int(sample.mask.sum()) for sample in store], notices
 
 
-async def test_a_few_long_replies_and_any_number_of_loops_are_cut_as_ever(tmp_path):
+async def test_a_few_long_replies_are_cut_and_any_number_of_loops_keep_one_round(tmp_path):
     thinker = Thinker({0: 5000, 1: 5000} | dict.fromkeys(range(2, 12), -5000))
     report, lengths, notices = await written(job(tmp_path, prompts(tmp_path, 40)), thinker)
-    assert (report.cut, lengths, notices) == (12, [2048] * 12 + [9] * 28, [])
+    assert (report.cut, lengths, notices) == (12, [2048] * 2 + [16] * 10 + [9] * 28, [])
+    assert report.loops == 10
     assert thinker.limits == [2048] * 40
 
 

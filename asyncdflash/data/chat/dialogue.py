@@ -12,8 +12,8 @@ from asyncdflash.data.chat.limits import (
     CUT_BY_LOOP,
     CUT_BY_REPLY_LIMIT,
     CUT_BY_SAMPLE_LIMIT,
-    ends_in_loop,
 )
+from asyncdflash.data.chat.loops import loop_start
 from asyncdflash.data.chat.prompt import first_prompt, trained_indexes
 from asyncdflash.data.formats.image_marks import with_image_urls
 from asyncdflash.data.formats.messages import Message, has_tool_result
@@ -151,20 +151,19 @@ class Dialogue:
         """Keep a new reply, note why it was cut if it was, and set the next prompt.
 
         `message` is the reply as a server parsed it. Without one, the reply's ids are decoded.
-        `finished` is False if a length limit stopped the reply.
+        `finished` is False if the reply was stopped, and it then loses any loop at its end.
         """
         chat = self.chat
-        if not (finished or self.cut_by):
-            if ends_in_loop(turn.reply):
-                self.cut_by = CUT_BY_LOOP
-            else:
-                self.cut_by = (
-                    CUT_BY_SAMPLE_LIMIT
-                    if len(turn.reply) >= self.reply_room
-                    else CUT_BY_REPLY_LIMIT
-                )
-        self._keep(turn)
         self.written_tokens += len(turn.reply)
+        if not finished:
+            is_at_sample_limit = len(turn.reply) >= self.reply_room
+            cause = CUT_BY_SAMPLE_LIMIT if is_at_sample_limit else CUT_BY_REPLY_LIMIT
+            if start := loop_start(turn.reply):
+                cause = CUT_BY_LOOP
+                turn = turn._replace(reply=turn.reply[:start])
+                message = None
+            self.cut_by = self.cut_by or cause
+        self._keep(turn)
         self.prompt = None
         if self.sample.messages:
             if self._steps.popleft().replaces:

@@ -6,7 +6,6 @@ those cut over `MAX_CUT_SHARE` of the conversations, the cut ones are written ag
 has room for the longest prompt of the data.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncdflash.config.settings import DEFAULT_MAX_SAMPLE_TOKENS, Settings
@@ -25,9 +24,6 @@ CUT_BY_LOOP = "loop"
 
 # A prompt of up to this many tokens fits in the default limits on a sample.
 _PROMPT_ROOM = DEFAULT_MAX_SAMPLE_TOKENS - SHORT_REPLY_TOKENS
-
-_LOOP_WINDOW_TOKENS = 1024
-_LOOP_NGRAM_TOKENS = 16
 
 
 class Limits(NamedTuple):
@@ -67,11 +63,3 @@ def long_limits(settings: Settings, max_length: int, longest_prompt: int = 0) ->
         reply=reply_limit or settings.data.max_length or min(max_length, _LONG_SAMPLE),
         sample=settings.data.max_length or sample,
     )
-
-
-def ends_in_loop(reply: Sequence[int]) -> bool:
-    """Return whether over half of the n-grams near the end of a reply are repeats."""
-    window = tuple(reply[-_LOOP_WINDOW_TOKENS:])
-    starts = range(len(window) - _LOOP_NGRAM_TOKENS)
-    ngrams = [window[start : start + _LOOP_NGRAM_TOKENS] for start in starts]
-    return 2 * len(set(ngrams)) < len(ngrams)

@@ -13,6 +13,7 @@ import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.chat.limits import CUT_BY_LOOP
 from asyncdflash.data.store.tree import Branch, Tokens, TreeBuilder
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import atomic_write, write_errors
@@ -113,6 +114,10 @@ class Journal:
             if not final_tokens <= end_tokens:
                 cut_ids.add(record_id)
         return len(cut_ids.intersection(ids.tolist()))
+
+    def count_loops(self, ids: np.ndarray) -> int:
+        """Count the conversations among `ids` that were first cut short by a loop."""
+        return sum(self.cut_by_id.get(record_id) == CUT_BY_LOOP for record_id in ids.tolist())
 
     def damaged_line_numbers(self, ids: np.ndarray) -> list[int]:
         """Return the line numbers of those of `ids` that have only a damaged line."""
