@@ -13,7 +13,7 @@ from asyncdflash.target.survey import Shapes
 
 # Tokens in one chunk of a prompt.
 PREFILL_CHUNK_LEN = 16
-_PAGE_SIZE = {"cuda": 64, "cpu": 16}
+PAGE_SIZE = {"cuda": 64, "cpu": 16}
 # More sequences than these make each step slower, and add no throughput.
 _MAX_NUM_SEQS = {"cuda": 4096, "cpu": 256}
 # An expert gets only a small share of a batch, so a MoE still gains from a larger one.
@@ -91,7 +91,7 @@ def fit_engine(
     if not even one sequence of the maximum length fits.
     """
     device_type = shapes.attention[-1].device.type
-    page_size = _PAGE_SIZE[device_type]
+    page_size = PAGE_SIZE[device_type]
     unit_bytes = _unit_bytes_by_device(shapes, dtype, page_size, query_len)
     available = {device: free_bytes(device) - demand.reserved_bytes for device in unit_bytes}
     max_chunk_len = max(query_len, PREFILL_CHUNK_LEN)

@@ -42,6 +42,8 @@ _DECODING_COMPILE_SECONDS = 14
 _TRAINING_SETUP_SECONDS = 12
 _RECORDS_PER_SECOND = 1900
 _DISK_BYTES_PER_SECOND = 1.5e9
+# An assumption: the time to start a further engine, whose layers are compiled already.
+_CAPTURE_SECONDS = 3
 
 # The bytes on disk for one token: in replies.jsonl, and in the prepared data.
 _REPLY_BYTES_PER_TOKEN = 14
@@ -202,10 +204,12 @@ class _JobEstimate:
             "check": self._corpus.census.records / _RECORDS_PER_SECOND,
             "load": loaded_bytes / _DISK_BYTES_PER_SECOND,
         }
+        reply_seconds = 0.0
         if self._regenerates_locally:
             cache_bytes = self._cache_bytes - self.compile_plan.reserved_bytes
-            seconds["generate"] = self._regeneration_seconds(cache_bytes)
-        seconds["compile"] = self._compile_seconds(seconds.get("generate", 0))
+            reply_seconds = self._regeneration_seconds(cache_bytes)
+            seconds["generate"] = self._self_prompt_seconds() + reply_seconds
+        seconds["compile"] = self._compile_seconds(reply_seconds)
         # Training ends by writing a checkpoint, and the export is read from that.
         checkpoint_seconds = self._checkpoint_bytes / _DISK_BYTES_PER_SECOND
         seconds["train"] = stepping_seconds + checkpoint_seconds
@@ -231,6 +235,16 @@ class _JobEstimate:
         replies = lengths.replies[lengths.already_written :]
         gpu_seconds = self._gpu_time.regeneration_seconds(prompts, replies, cache_bytes)
         return _DECODING_COMPILE_SECONDS + gpu_seconds / self._processes
+
+    def _self_prompt_seconds(self) -> float:
+        """Estimate the time for the prompts that the target has yet to write, before any reply."""
+        if not self._corpus.awaits_prompts:
+            return 0
+        prompts = self._lengths.prompts[len(self._corpus.pending_ids) :]
+        gpu_seconds = self._gpu_time.regeneration_seconds(0 * prompts, prompts, self._cache_bytes)
+        # They get an engine of their own, and are then checked as any other records are.
+        checking_seconds = (self._corpus.census.records + len(prompts)) / _RECORDS_PER_SECOND
+        return _CAPTURE_SECONDS + gpu_seconds / self._processes + checking_seconds
 
     def _plan_compilation(self) -> CompilePlan:
         """Decide whether helper processes compile the drafter's step during regeneration."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.dflash import DFlash
+from asyncdflash.engine.sizing import PAGE_SIZE
 from asyncdflash.planning.forward_time import FORWARD_AND_BACKWARD, ForwardTime
 from asyncdflash.planning.gpus import Gpu
 from asyncdflash.planning.machine import Machine
@@ -102,7 +103,8 @@ class GpuTime:
         tokens = reply_lengths.sum() / copies
 
         mean_context = np.average(prompt_lengths + reply_lengths / 2, weights=reply_lengths)
-        sequence_kv_bytes = target.kv_bytes * mean_context
+        # The cache is held and read in whole pages, of which the last is half empty on average.
+        sequence_kv_bytes = target.kv_bytes * (mean_context + PAGE_SIZE["cuda"] / 2)
         sequences_that_fit = cache_bytes / max(1, sequence_kv_bytes + target.state_bytes)
         batch = max(1, min(_MAX_BATCH_SEQUENCES, len(reply_lengths) / copies, sequences_that_fit))
 

@@ -94,7 +94,12 @@ def read_figures(run_dir: RunDir, wall_seconds: float) -> dict[str, Any]:
             source: round(acceptance["length"], 3)
             for source, acceptance in report["acceptance_by_source"].items()
         },
-        "by_concurrency": report["by_concurrency"],
+        "acceptance_by_draft_tokens": [
+            round(length, 3) for length in report["acceptance_by_draft_tokens"]
+        ],
+        "expected_speedup": {
+            row["concurrency"]: round(row["speedup"], 2) for row in report["by_concurrency"]
+        },
         "local_speedup": report["local_speedup"],
         "device": report["device"],
     }
