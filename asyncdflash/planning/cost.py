@@ -289,6 +289,7 @@ class _JobEstimate:
         return {
             "target's download": download,
             "data and replies": data,
+            "images": self._corpus.census.image_bytes,
             "checkpoints": self._checkpoint_bytes * math.ceil(checkpoints),
             "drafter": self._drafter_parameters * self._machine.drafter_dtype.itemsize,
         }

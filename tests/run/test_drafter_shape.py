@@ -1,0 +1,39 @@
+"""A drafter's shape, and the rows' shape that is compiled ahead, hold through a whole run."""
+
+import json
+from contextlib import nullcontext
+
+import pytest
+from safetensors.torch import load_file
+
+from asyncdflash import Planned
+from tests import tiny
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_the_rows_that_are_compiled_ahead_follow_the_targets_own_prompts(
+    make_settings, monkeypatch
+):
+    rows = []
+    monkeypatch.setattr(
+        "asyncdflash.run.file_run.compile_in_background",
+        lambda job, config, row, plan: nullcontext(rows.append(row)),
+    )
+    data = {"self_prompts": 4, "max_length": None}
+    events = await tiny.run(make_settings(data=data, train={"steps": 1, "batch_tokens": None}))
+    (planned,) = tiny.of(Planned, events)
+    assert rows == [(planned.row_length, planned.anchors)]
+    assert planned.row_length < 3072  # The length while the prompts are unknown.
+
+
+async def test_a_resumed_run_keeps_its_shape_under_other_defaults(make_settings, monkeypatch):
+    settings = make_settings(drafter={"layers": None, "intermediate_size": 40})
+    monkeypatch.setattr("asyncdflash.drafter.defaults._DEFAULT_LAYERS", 1)
+    await tiny.run(settings, stop_at=2)
+    monkeypatch.setattr("asyncdflash.drafter.defaults._DEFAULT_LAYERS", 2)
+    await tiny.run(settings)
+    config = json.loads((settings.output / "drafter/config.json").read_text())
+    weights = load_file(settings.output / "drafter/model.safetensors")
+    assert (config["num_hidden_layers"], config["intermediate_size"]) == (1, 40)
+    assert len(weights["layers.0.mlp.up_proj.weight"]) == 40
