@@ -66,7 +66,7 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
         vocab_size=target.vocab_size,
         target_layers=target.num_layers,
         layers=settings.layers or _DEFAULT_LAYERS,
-        intermediate_size=settings.intermediate_size or _intermediate_size(target),
+        intermediate_size=settings.intermediate_size or target_mlp_size(target),
         heads=heads,
         kv_heads=settings.kv_heads or default_kv_heads,
         head_dim=head_dim,
@@ -117,8 +117,8 @@ def _attention_shape(target: TargetSpec) -> tuple[int, int, int]:
     return heads, kv_heads, head_dim
 
 
-def _intermediate_size(target: TargetSpec) -> int:
-    """Return the drafter's MLP size: the target's, unless that is so small as to be an expert's."""
+def target_mlp_size(target: TargetSpec) -> int:
+    """Return the target's MLP size, or a usual one if it is so small as to be an expert's."""
     hidden_size = target.config_value("hidden_size")
     size = target.config_value("intermediate_size")
     return size if isinstance(size, int) and size >= 2 * hidden_size else 3 * hidden_size
