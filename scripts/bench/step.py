@@ -54,6 +54,7 @@ STEP_SHAPES = {
 }
 TIMED_STEPS = {"large": 6, "shallow": 16, "small": 60, "tiny": 6}
 MIXED_SAMPLES = "mixed.jsonl"
+PAPERS_LAYERS = 5
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Recipe:
     """One of our contenders, as its differences from the default settings."""
 
     train: dict[str, Any] = field(default_factory=dict)
-    # A recipe that names a variant also has the paper's taps.
+    # A recipe that names a variant also has the paper's taps and layers.
     variant: str | None = None
     # None takes the command line's precision.
     precision: str | None = None
@@ -89,6 +90,7 @@ def settings_for(args: argparse.Namespace, name: str, folder: Path, steps: int) 
     drafter: dict[str, Any] = {"precision": precision}
     if recipe.variant:
         drafter["variant"] = recipe.variant
+        drafter["layers"] = PAPERS_LAYERS
         drafter["taps"] = papers_taps(WORKLOADS[args.workload].layers)
     batch_tokens = shape.samples * recipe.batch_multiplier * shape.tokens
     return Settings(
@@ -189,9 +191,8 @@ async def time_ours(args: argparse.Namespace, name: str, folder: Path) -> dict[s
 def paper_drafter_config(target_folder: Path) -> DrafterConfig:
     """Return the config of a plain DFlash drafter with the paper's taps, for this target."""
     spec = TargetSpec(TargetSettings(model=str(target_folder)))
-    return design_drafter(
-        spec, DrafterSettings(variant="dflash", taps=papers_taps(spec.num_layers))
-    )
+    taps = papers_taps(spec.num_layers)
+    return design_drafter(spec, DrafterSettings(variant="dflash", layers=PAPERS_LAYERS, taps=taps))
 
 
 def time_contender(args: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:

@@ -138,7 +138,7 @@ def seconds_to_reach(acceptance: float, curve: list[Result]) -> float | None:
 
 def peer_step_seconds(study: Study, our_run: Result) -> float:
     """Return the seconds of the faster peer's step, with as many tokens and anchors as ours."""
-    paper_drafter = {"variant": "dflash", "taps": papers_taps(study.spec.num_layers)}
+    paper_drafter = {"variant": "dflash", "layers": 5, "taps": papers_taps(study.spec.num_layers)}
     config = design_drafter(study.spec, study.settings.drafter.model_copy(update=paper_drafter))
     samples = our_run["tokens"] // PEER_SAMPLE_TOKENS
     shape = StepShape(samples, PEER_SAMPLE_TOKENS, anchors=our_run["anchors"] // samples)
