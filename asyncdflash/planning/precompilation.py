@@ -13,6 +13,8 @@ _IMPORT_SECONDS = 18
 _BLOCK_SIZE_SECONDS = 22
 # The helpers take at most this share of the memory that the KV cache would have.
 MAX_HELPER_MEMORY_SHARE = 1 / 3
+# A helper gets this multiple of its tensors' memory, because the allocator caches some more.
+_MEMORY_MARGIN = 1.25
 # The replies' lengths are a guess, so only this share of their estimated time is relied on.
 _RELIABLE_SHARE = 1 / 2
 
@@ -56,6 +58,7 @@ def plan_compilation(
         writing = regeneration_seconds(cache_bytes - plan.reserved_bytes)
         return writing + plan.seconds_after(_RELIABLE_SHARE * writing)
 
+    helper_bytes = int(_MEMORY_MARGIN * helper_bytes)
     plans = [CompilePlan(block_sizes, helpers, helper_bytes) for helpers in range(block_sizes + 1)]
     max_bytes = MAX_HELPER_MEMORY_SHARE * cache_bytes
     fitting = [plan for plan in plans if plan.reserved_bytes <= max_bytes]

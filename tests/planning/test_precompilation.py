@@ -27,4 +27,4 @@ def test_the_number_of_helpers(block_sizes, helper_gib, seconds, helpers):
         return seconds * (0.9 + 0.1 * cache_bytes / bytes_left)
 
     plan = plan_compilation(block_sizes, helper_gib * GIB, cache_bytes, regeneration_seconds)
-    assert (plan.helpers, plan.reserved_bytes) == (helpers, helpers * helper_gib * GIB)
+    assert (plan.helpers, plan.reserved_bytes) == (helpers, helpers * 1.25 * helper_gib * GIB)
