@@ -12,7 +12,8 @@ speedup  An epoch's steps, after compiling, against release 7195fb6 with no more
 peak     The GPU memory in training on a conversation of 131,072 tokens, a third of them replies.
 prefill  Our tokens a second through all layers at 32,768 tokens, over vLLM's. It needs vLLM.
 
-Each run has a process of its own, and must have the GPU alone. The last line is JSON.
+Each run has a process of its own. Other processes may hold GPU memory, but must be idle. With
+--scratch, finished runs are kept and not repeated. The last line is JSON.
 """
 
 import argparse
@@ -23,6 +24,8 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from io import BytesIO
@@ -53,21 +56,29 @@ from asyncdflash.train.hidden_states import TargetRunner
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
 HERE = Path(__file__).parent
+TIMED_EPOCH = HERE / "timed_epoch.py"
 FIGURES = ("read", "speedup", "peak", "prefill")
 RELEASE = "7195fb6"
 POSITIONS = 131_072
 PEAK_TOKENS = POSITIONS if HAS_GPU else 16_384
 PREFILL_TOKENS = 32_768 if HAS_GPU else 4096
 PREFILL_ROUNDS = 3
+# The time that the driver is given to take back the memory of a process that has ended.
+FREEING_SECONDS = 2
 # The turns of a logged conversation, and the tokens of each reply and each tool's result.
 LOGGED_TURNS = {"turns": 12, "reply_tokens": 100, "result_tokens": 700}
 
 Figures = dict[str, Any]
+# Runs one prefill, and returns its seconds.
+Prefill = Callable[[], float]
 
 
 def write_agent_target(args: argparse.Namespace, scratch: Path) -> Path:
     """Return a folder with links to the random target's weights, and with the agent's tokenizer."""
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    folder = scratch / "agent"
+    if (folder / "config.json").exists():
+        return folder
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer, model_max_length=POSITIONS)
     source = args.folder if HAS_GPU and args.folder else scratch / "weights"
     if not HAS_GPU:
         tiny = replace(WORKLOADS["tiny"], vocab_size=len(tokenizer) + 1)
@@ -76,7 +87,6 @@ def write_agent_target(args: argparse.Namespace, scratch: Path) -> Path:
         # In a process of its own, so that this one takes none of the GPU's memory.
         script = HERE / "random_target.py"
         subprocess.check_call([sys.executable, script, "dense", source, "--samples=0"])
-    folder = scratch / "agent"
     tokenizer.save_pretrained(folder)
     for file in source.glob("*.safetensors*"):
         (folder / file.name).symlink_to(file.resolve())
@@ -89,25 +99,47 @@ def write_agent_target(args: argparse.Namespace, scratch: Path) -> Path:
 def timed_epoch(
     target: Path, data: Path, name: str, *flags: str, project: Path = HERE.parents[1]
 ) -> Figures:
-    """Train for an epoch on `data` with the code in `project`, and return the figures."""
-    held_out = write_records(data.with_name("held-out.jsonl"), [{"prompt": "Say hello."}])
-    settings = {
-        "output": str(data.with_name(name)),
-        "target": {"model": str(target), "devices": [str(DEVICE)]},
-        "drafter": {"devices": [str(DEVICE)]},
-        "data": {"path": [str(data)], "replies": "keep"},
-        "train": {"epochs": 1},
-        "eval": {"path": [str(held_out)]},
-    }
-    paths = [str(project), *filter(None, [os.environ.get("PYTHONPATH")])]
-    output = subprocess.check_output(
-        [sys.executable, HERE / "timed_epoch.py", json.dumps(settings), *flags],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
-        text=True,
-    )
-    print(f"{name}: {output}", end="", flush=True)
-    figures: Figures = json.loads(output.splitlines()[-1])
+    """Return the figures of an epoch on `data` with the code in `project`, or the kept ones."""
+    kept = data.with_name(f"{name}.json")
+    if not kept.exists():
+        kept.write_text(json.dumps(run_timed_epoch(target, data, flags, project.resolve())))
+    print(f"{name}: {kept.read_text()}", flush=True)
+    figures: Figures = json.loads(kept.read_text())
     return figures
+
+
+def run_timed_epoch(target: Path, data: Path, flags: tuple[str, ...], project: Path) -> Figures:
+    """Train for an epoch in a new process, and return its figures."""
+    held_out = write_records(data.with_name("held-out.jsonl"), [{"prompt": "Say hello."}])
+    paths = [str(project), *filter(None, [os.environ.get("PYTHONPATH")])]
+    # The release would otherwise ask the Hub for kernels.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "USE_HUB_KERNELS": "0"}
+    used_gpu_gib()  # This makes our own CUDA context, which must be there during the run too.
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "output": str(Path(folder, "run")),
+            "target": {"model": str(target), "devices": [str(DEVICE)]},
+            "drafter": {"devices": [str(DEVICE)]},
+            "data": {"path": [str(data)], "replies": "keep"},
+            "train": {"epochs": 1},
+            "eval": {"path": [str(held_out)]},
+        }
+        result = Path(folder, "figures.json")
+        command = [sys.executable, TIMED_EPOCH, json.dumps(settings), result, *flags]
+        subprocess.check_call(command, env=environment)
+        figures: Figures = json.loads(result.read_text())
+    assert Path(figures.pop("project")) == project, "another copy of the code has run"
+    if HAS_GPU:
+        time.sleep(FREEING_SECONDS)
+        # What is still in use belongs to other processes.
+        figures["peak_gib"] = round(figures["peak_gib"] - used_gpu_gib(), 2)
+    return figures
+
+
+def used_gpu_gib() -> float:
+    """Return the GPU memory that all processes hold."""
+    free, total = torch.cuda.mem_get_info() if HAS_GPU else (0, 0)
+    return (total - free) / 2**30
 
 
 def release_folder(args: argparse.Namespace, scratch: Path) -> Path:
@@ -130,7 +162,7 @@ def measure_log(args: argparse.Namespace, target: Path, agent: Agent, scratch: P
     unique_tokens = sum(len(agent.token_ids(messages)) for messages in conversations)
     logged_tokens = sum(len(agent.token_ids(request)) for request in requests)
 
-    ours = timed_epoch(target, log, "ours")
+    ours = timed_epoch(target, log, f"ours-{args.conversations}")
     assert not ours["cut"]
     figures = {
         "read_over_unique": round(ours["read_tokens"] / unique_tokens, 3),
@@ -139,7 +171,8 @@ def measure_log(args: argparse.Namespace, target: Path, agent: Agent, scratch: P
     }
     if release:
         anchors = f"--release-anchors={ours['anchors']}"
-        theirs = timed_epoch(target, log, "release", anchors, project=release)
+        name = f"release-{args.conversations}"
+        theirs = timed_epoch(target, log, name, anchors, project=release)
         figures |= {"speedup": round(theirs["seconds"] / ours["seconds"], 2), "release": theirs}
     return figures
 
@@ -150,6 +183,8 @@ def measure_peak(target: Path, agent: Agent, scratch: Path) -> Figures:
     data = write_records(scratch / "long.jsonl", [{"messages": messages}])
     figures = timed_epoch(target, data, "long")
     assert not figures["cut"] and figures["read_tokens"] == PEAK_TOKENS
+    if HAS_GPU and figures["peak_gib"] < figures["allocator_gib"]:
+        sys.exit("another process took GPU memory as the run ended, so its peak is not known")
     return {"peak_gib": figures["peak_gib"], "long": figures}
 
 
@@ -186,33 +221,48 @@ class OurPrefill:
         return time.perf_counter() - start
 
 
+@contextmanager
+def vllm_prefill(target: Path) -> Iterator[Prefill]:
+    """Start vLLM in another process. The first call of what is yielded waits for that."""
+    command = [sys.executable, HERE / "vllm_prefill.py", target, str(PREFILL_TOKENS)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen(command, env=os.environ | ENVIRONMENT, text=True, **pipes)
+
+    def seconds() -> float:
+        print(file=process.stdin, flush=True)
+        line = process.stdout.readline()
+        assert line, "vLLM has ended"
+        return float(line)
+
+    try:
+        yield seconds
+    finally:
+        process.kill()
+        process.wait()
+
+
+def time_in_turn(*prefills: Prefill) -> list[float]:
+    """Return the median seconds of each prefill. They take turns, since a hot GPU slows down."""
+    rounds = [[prefill() for prefill in prefills] for _ in range(PREFILL_ROUNDS)]
+    return [median(seconds) for seconds in zip(*rounds, strict=True)]
+
+
 @torch.no_grad()
 def measure_prefill(target: Path) -> Figures:
-    """Time both prefills in turn, once both are warm. They start up side by side."""
-    vllm = None
-    if HAS_GPU and find_spec("vllm"):
-        command = [HERE / "vllm_prefill.py", target, str(PREFILL_TOKENS), str(PREFILL_ROUNDS)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        vllm = subprocess.Popen(
-            [sys.executable, *command], env=os.environ | ENVIRONMENT, text=True, **pipes
-        )
-    try:
+    """Time both prefills, once both are warm. They start up side by side."""
+    if not find_spec("vllm"):
+        print("vLLM is not installed, so there is no prefill_ratio")
+        (seconds,) = time_in_turn(OurPrefill(target).seconds)
+        return {"prefill_tokens_s": round(PREFILL_TOKENS / seconds)}
+    with vllm_prefill(target) as theirs:
         ours = OurPrefill(target)
-        vllm_is_ready = vllm is not None and "ready\n" in vllm.stdout
-        seconds = median(ours.seconds() for _ in range(PREFILL_ROUNDS))
-        figures = {"prefill_tokens_s": round(PREFILL_TOKENS / seconds)}
-        if vllm_is_ready:
-            vllm.stdin.write("\n")
-            vllm.stdin.flush()
-            vllm_seconds = float(vllm.stdout.readlines()[-1])
-            figures["vllm_tokens_s"] = round(PREFILL_TOKENS / vllm_seconds)
-            figures["prefill_ratio"] = round(vllm_seconds / seconds, 3)
-        else:
-            print("vLLM did not start, or is not installed for a GPU: there is no prefill_ratio")
-    finally:
-        if vllm:
-            vllm.kill()
-    return figures
+        theirs()
+        seconds, vllm_seconds = time_in_turn(ours.seconds, theirs)
+    return {
+        "prefill_ratio": round(vllm_seconds / seconds, 3),
+        "prefill_tokens_s": round(PREFILL_TOKENS / seconds),
+        "vllm_tokens_s": round(PREFILL_TOKENS / vllm_seconds),
+    }
 
 
 def main() -> None:
@@ -221,6 +271,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--release", type=Path, help=f"the code of {RELEASE}, if git lacks it")
     parser.add_argument("--conversations", type=int, default=8 if HAS_GPU else 2)
+    parser.add_argument("--scratch", type=Path, help="keep the data and the runs' figures here")
     add_folder_flag(parser)
     args = parser.parse_args()
     args.figures = args.figures or FIGURES
@@ -229,7 +280,7 @@ def main() -> None:
 
     figures: Figures = dict.fromkeys(["read_over_unique", "peak_gib", "prefill_ratio", "speedup"])
     with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
+        scratch = (args.scratch or Path(name)).resolve()
         target = write_agent_target(args, scratch)
         agent = Agent(AutoTokenizer.from_pretrained(target))
         if {"read", "speedup"} & set(args.figures):
@@ -238,7 +289,7 @@ def main() -> None:
             figures |= measure_peak(target, agent, scratch)
         if "prefill" in args.figures:  # This is last, since it leaves memory in this process.
             figures |= measure_prefill(target)
-    print(json.dumps(figures | {"device": device_name(DEVICE)}))
+    print(json.dumps(figures | {"device": device_name(DEVICE)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Train for one epoch, and print a line of JSON about its steps. agents.py runs this.
+"""Train for one epoch, and write a JSON file about its steps. agents.py runs this.
 
 It needs only the public API, so PYTHONPATH may name an earlier release. The run is cancelled after
 its last step, and writes no checkpoint.
@@ -7,13 +7,17 @@ its last step, and writes no checkpoint.
 import argparse
 import json
 from collections import Counter
+from pathlib import Path
+from typing import Any
 
 import anyio
 import torch
 from gpu_trace import peak_gib
 
+import asyncdflash
 from asyncdflash import Coordinator, Notice, Planned, Settings, Stepped, check
 
+PROJECT = Path(asyncdflash.__file__).resolve().parents[1]
 # The attention kernel takes whole tiles, which this many blocks of 16 make.
 ANCHORS_MULTIPLE = 8
 
@@ -40,9 +44,17 @@ def count_reading() -> Counter[str]:
     return counts
 
 
-async def run_epoch(settings: Settings, counts: Counter[str]) -> dict[str, float]:
+def peak_memory() -> dict[str, float | None]:
+    """Return the peak GiB of the GPU, with other processes', and of this process's allocator."""
+    if not torch.cuda.is_available():
+        return {"peak_gib": None}
+    allocator_gib = round(torch.cuda.max_memory_reserved() / 2**30, 2)
+    return {"peak_gib": peak_gib(), "allocator_gib": allocator_gib}
+
+
+async def run_epoch(settings: Settings, counts: Counter[str]) -> dict[str, Any]:
     """Return the figures of the epoch's steps, which begin once all is compiled."""
-    seconds = 0.0
+    seconds = []
     with anyio.CancelScope() as scope:
         async with Coordinator(settings) as run:
             async for event in run:
@@ -52,26 +64,28 @@ async def run_epoch(settings: Settings, counts: Counter[str]) -> dict[str, float
                     planned = event
                 elif isinstance(event, Stepped):
                     assert event.applied, "the gradient is not finite"
-                    seconds += event.seconds
+                    seconds.append(event.seconds)
                     if event.step == planned.steps:
-                        peak = peak_gib() if torch.cuda.is_available() else None
+                        memory = peak_memory()
                         scope.cancel()
     rows = counts["rows"] or planned.steps * planned.rows_per_step
     return {
-        "seconds": round(seconds, 3),
+        "seconds": round(sum(seconds), 3),
+        "longest_step_seconds": round(max(seconds), 3),
         "steps": planned.steps,
         "rows": rows,
         "row_length": planned.row_length,
         "anchors": rows * planned.anchors,
         "cut": planned.cut,
         "read_tokens": counts["read_tokens"] or rows * planned.row_length,
-        "peak_gib": peak,
+        **memory,
     }
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("settings", type=json.loads)
+    parser.add_argument("figures", type=Path, help="the file to write")
     parser.add_argument(
         "--release-anchors",
         type=int,
@@ -89,7 +103,8 @@ async def main() -> None:
         counts = count_reading()
     figures = await run_epoch(settings, counts)
     figures["estimated_gib"] = max(cost.memory.values())
-    print(json.dumps(figures))
+    figures["project"] = str(PROJECT)
+    args.figures.write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":
