@@ -46,7 +46,7 @@ def finish(engine, requests):
     return requests
 
 
-def smallest_cache(monkeypatch):
+def smallest_cache(monkeypatch, max_num_batched_tokens=32):
     """Make every later engine's KV cache hold one sequence of its full length, and no more."""
 
     def fit(*arguments):
@@ -54,7 +54,9 @@ def smallest_cache(monkeypatch):
         pages = shape.max_model_len // shape.page_size
         num_window_pages = min(pages, shape.num_window_pages)
         return shape._replace(
-            num_pages=pages, num_window_pages=num_window_pages, max_num_batched_tokens=32
+            num_pages=pages,
+            num_window_pages=num_window_pages,
+            max_num_batched_tokens=max_num_batched_tokens,
         )
 
     monkeypatch.setattr("asyncdflash.engine.engine.fit_engine", fit)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from asyncdflash.data.excerpts import Excerpt, ExcerptedSample, RowLayout, join_samples, opening
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.data.store.tree import Tokens, shared_length
+from asyncdflash.target.image_ids import has_images, image_spans
 
 Integers = NDArray[np.int64]
 
@@ -56,10 +57,18 @@ class RowGroup:
     """The rows whose hidden states come from one reading by the target. A step has whole groups.
 
     Without `excerpted` there is one row of whole samples, which the target reads as it is.
+    `next_images` are keys of images that the next step will need, where that is known.
     """
 
     rows: list[PackedRow]
     excerpted: ExcerptedSample | None = None
+    next_images: tuple[str, ...] = ()
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        """The keys of its samples' images, in the order in which the target reads them."""
+        ids = self.excerpted.sample.ids if self.excerpted else self.rows[0].tokens[0]
+        return tuple(span.key for span in image_spans(ids)) if has_images(ids) else ()
 
     @property
     def tokens(self) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from asyncdflash.config.settings import GraphMode
 from asyncdflash.data.store.tree import shared_length
+from asyncdflash.engine.images import RunningImages
 from asyncdflash.engine.kv_cache import allocate_kv_cache, allocate_recurrent_states
 from asyncdflash.engine.model_runner import ForwardBatch, PagedRunner, SequentialRunner
 from asyncdflash.engine.request import Request
@@ -20,6 +21,7 @@ from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.scheduler import Scheduler
 from asyncdflash.engine.sizing import PREFILL_CHUNK_LEN, Demand, fit_engine
 from asyncdflash.engine.snapshots import Snapshots
+from asyncdflash.ops.attention import Lookahead
 from asyncdflash.ops.logits import scale_and_softcap
 from asyncdflash.ops.paged_attention import PagedBatch
 from asyncdflash.ops.recurrent_state import RecurrentBatch
@@ -102,6 +104,12 @@ class Engine:
             max_num_seqs=demand.max_num_seqs if capabilities.packs else 1,
             reserved_bytes=demand.reserved_bytes + _dequantisation_bytes(target),
         )
+        encoder = target.image_encoder
+        if encoder:
+            demand = demand._replace(
+                reserved_bytes=demand.reserved_bytes + encoder.needed_bytes,
+                min_prefill_tokens=encoder.traits.unsplit_tokens,
+            )
         shape = fit_engine(shapes, target.dtype, hidden_size, vocab_size, demand, query_len)
         self.shape = shape
 
@@ -125,7 +133,11 @@ class Engine:
         has_rings = shape.ring_pages * shape.page_size < shape.max_model_len
         ring_layers = [layer for layer in kv_cache if has_rings and layer.ring_pages]
         self._snapshots = Snapshots(ring_layers, states)
-        self._sampler = Sampler(sampling, num_seq_indices, shape.max_model_len, self._device)
+        self._images = RunningImages(encoder, num_seq_indices) if encoder else None
+        image_token_id = encoder.images.token_id if encoder else None
+        self._sampler = Sampler(
+            sampling, num_seq_indices, shape.max_model_len, self._device, image_token_id
+        )
 
         # The decode step's CUDA graphs, by query length and then by batch size.
         self._captured_steps: dict[int, dict[int, Callable[..., Tensor]]] = {}
@@ -156,6 +168,8 @@ class Engine:
         """
         query_len = query_len or self.query_len
         max_batch_size = max(_MIN_COMPILED_BATCH_SIZE, max_num_seqs or self.shape.max_num_seqs)
+        if encoder := self._target.image_encoder:
+            encoder.warm_up(self.graphs)
         if not self._captured_steps:
             # The compiler takes a size that is a multiple of `DYNAMIC_FACTOR` to be dynamic.
             self.graphs.warm_up(lambda: self._dummy_run(*self._prepare_inputs([], DYNAMIC_FACTOR)))
@@ -176,6 +190,8 @@ class Engine:
         """
         scheduler = self.scheduler
         admitted = scheduler.schedule(self.query_len, self.shape.max_num_batched_tokens)
+        if self._images:
+            self._images.admit(admitted, scheduler)
         if admitted:
             self._prefill_requests(admitted)
         step = self._launch_decode(scheduler.running_seq_indices()) if scheduler.running else None
@@ -244,6 +260,8 @@ class Engine:
         to_end: dict[int, range] = {}
         for seq_index, (request, start) in zip(seq_indices, starts.items(), strict=True):
             pause = len(request.prompt) - _SNAPSHOT_MARGIN_TOKENS
+            if self._images:
+                pause = self._images.last_cut(seq_index, pause)
             is_worthwhile = request.keeps_cache and pause >= max(start, _MIN_SNAPSHOT_TOKENS)
             if is_worthwhile and self._snapshots.are_needed:
                 to_snapshot[seq_index] = range(start, pause)
@@ -259,11 +277,13 @@ class Engine:
                 del snapshots[seq_index]
 
         for chunks in self._plan_prefill_passes(to_snapshot):
-            self._prefill(*self._prepare_inputs(chunks))
+            self._prefill(self._prefill_batch(*self._prepare_inputs(chunks), chunks))
         for seq_index, positions in to_snapshot.items():
             self._snapshots.save(seq_index, positions.stop, scheduler.ring_pages_of(seq_index))
         for chunks in self._plan_prefill_passes(to_end):
-            self._prefill(*self._prepare_inputs(chunks))
+            self._prefill(self._prefill_batch(*self._prepare_inputs(chunks), chunks))
+        if self._images:
+            self._images.begin_decoding(seq_indices)
 
     def _plan_prefill_passes(self, spans: dict[int, range]) -> Iterator[list[_Chunk]]:
         """Cut prompts into chunks of a fixed length, and yield the chunks of each forward pass.
@@ -279,6 +299,8 @@ class Engine:
             for seq_index, start in list(next_positions.items()):
                 chunk_budget = min(max_chunks - len(chunks), max_chunks_per_seq)
                 stop = min(spans[seq_index].stop, start + chunk_budget * PREFILL_CHUNK_LEN)
+                if self._images:
+                    stop = self._images.last_cut(seq_index, stop)
                 for first_position in range(start, stop, PREFILL_CHUNK_LEN):
                     chunks.append(_Chunk(seq_index, first_position, start, stop))
                 if stop == spans[seq_index].stop:
@@ -305,21 +327,34 @@ class Engine:
         return upload(fields, self._device), upload(block_table, self._device)
 
     def _paged_batch(
-        self, first_positions: Tensor, block_table: Tensor, query_len: int
+        self,
+        first_positions: Tensor,
+        block_table: Tensor,
+        query_len: int,
+        lookahead: Lookahead | None = None,
     ) -> PagedBatch:
         """Build the attention metadata for chunks of `query_len` tokens.
 
         They begin at `first_positions` [chunks], and `block_table` is [chunks, max_pages].
         """
         positions = first_positions[:, None] + torch.arange(query_len, device=self._device)
-        return PagedBatch(block_table, positions, self.shape.page_size, self._use_triton)
+        return PagedBatch(block_table, positions, self.shape.page_size, self._use_triton, lookahead)
 
-    def _prefill_batch(self, chunks: Tensor, block_table: Tensor) -> ForwardBatch:
-        """Build a prefill pass's attention and recurrence metadata from `chunks` [4, chunks]."""
+    def _prefill_batch(
+        self, chunks: Tensor, block_table: Tensor, planned: Sequence[_Chunk] = ()
+    ) -> ForwardBatch:
+        """Build a prefill pass's metadata from `chunks` [4, chunks], and encode its images.
+
+        `planned` has the same chunks on the host, without the padding.
+        """
         seq_indices, first_positions, starts, stops = chunks
-        paged = self._paged_batch(first_positions, block_table, PREFILL_CHUNK_LEN)
+        images = lookahead = None
+        if self._images:
+            images = self._images.prefill_inputs(planned, len(seq_indices))
+            lookahead = images.lookahead(self._images.traits)
+        paged = self._paged_batch(first_positions, block_table, PREFILL_CHUNK_LEN, lookahead)
         recurrent = RecurrentBatch(seq_indices, paged.positions, starts, stops, self._use_triton)
-        return ForwardBatch(seq_indices, paged, recurrent)
+        return ForwardBatch(seq_indices, paged, recurrent, images)
 
     def _decode_batch(self, chunks: Tensor, block_table: Tensor, query_len: int) -> ForwardBatch:
         """Build a decode step's attention and recurrence metadata from `chunks` [4, seqs]."""
@@ -332,15 +367,16 @@ class Engine:
         recurrent = RecurrentBatch(
             seq_indices, paged.positions, starts, stops, self._use_triton, is_tentative
         )
-        return ForwardBatch(seq_indices, paged, recurrent)
+        images = self._images.decode_inputs(seq_indices, query_len) if self._images else None
+        return ForwardBatch(seq_indices, paged, recurrent, images)
 
     def _dummy_run(self, chunks: Tensor, block_table: Tensor) -> None:
         """Call every compiled function on a batch of padding, so that it compiles."""
-        self._prefill(chunks, block_table)
+        self._prefill(self._prefill_batch(chunks, block_table))
 
-    def _prefill(self, chunks: Tensor, block_table: Tensor) -> None:
-        """Run one prefill pass over `chunks` [4, chunks], only to fill the caches."""
-        self._model_runner(self._sampler.token_ids, self._prefill_batch(chunks, block_table))
+    def _prefill(self, batch: ForwardBatch) -> None:
+        """Run one prefill pass, only to fill the caches."""
+        self._model_runner(self._sampler.token_ids, batch)
 
     def _decode(self, query_len: int, chunks: Tensor, block_table: Tensor) -> Tensor:
         """Sample each sequence's next token, store it on the device, and return it [seqs, 1].

@@ -20,6 +20,8 @@ from asyncdflash.target.patches.attention import CachedAttention
 from asyncdflash.target.patches.decoder import patched_decoder
 from asyncdflash.target.probe import cache_extends_by_several_tokens
 from asyncdflash.target.spec import decoder_layers
+from asyncdflash.target.vision.feeder import ImageFeeder
+from asyncdflash.target.vision.inputs import ImageInputs
 
 
 class ForwardBatch(NamedTuple):
@@ -28,6 +30,7 @@ class ForwardBatch(NamedTuple):
     seq_indices: Tensor  # [chunks]: the sequence that each chunk belongs to.
     paged: PagedBatch
     recurrent: RecurrentBatch
+    images: ImageInputs | None = None
 
 
 class PagedRunner:
@@ -52,6 +55,7 @@ class PagedRunner:
         layers = decoder_layers(self._decoder, target.spec.num_layers)
         for layer in layers:
             layer.forward = graphs.compile_dynamic(layer.forward)
+        self._feeder = ImageFeeder.of(target, self._decoder, layers)
         for index in taps:
             record_outputs(layers[index], self._tapped_outputs, target.spec.hidden_size)
 
@@ -61,18 +65,21 @@ class PagedRunner:
         Returns the hidden states of each tapped layer and then the final hidden states, each
         [1, chunks * query_len, hidden_size].
         """
-        positions = batch.paged.positions
-        input_ids = token_ids[batch.seq_indices[:, None], positions].view(1, -1)
+        input_ids = token_ids[batch.seq_indices[:, None], batch.paged.positions].view(1, -1)
+        positions = batch.paged.positions.view(1, -1)
+        attention = CachedAttention()
         with (
             batch.paged.using_kv_caches(self._kv_cache),
             batch.recurrent.using_states(self._recurrent_states),
         ):
-            output = self._decoder(
-                input_ids,
-                position_ids=positions.view(1, -1),
-                use_cache=False,
-                attention=CachedAttention(),
-            )
+            if self._feeder and batch.images:
+                output = self._feeder.run(
+                    self._decoder, input_ids, positions, attention, batch.images
+                )
+            else:
+                output = self._decoder(
+                    input_ids, position_ids=positions, use_cache=False, attention=attention
+                )
         hidden_states = [*self._tapped_outputs, output.last_hidden_state]
         self._tapped_outputs.clear()
         return hidden_states

@@ -13,14 +13,24 @@ from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.ops.hashing import hash_int64
 from asyncdflash.runtime.streams import upload
+from asyncdflash.target.image_ids import plain_ids
 
 
 class Sampler:
-    """A sampler that keeps each running sequence's tokens, prompt length and seed on the device."""
+    """A sampler that keeps each running sequence's tokens, prompt length and seed on the device.
+
+    In a job with images, their tokens are kept as `image_token_id`, which is never sampled.
+    """
 
     def __init__(
-        self, sampling: SamplingParams, num_seqs: int, max_model_len: int, device: torch.device
+        self,
+        sampling: SamplingParams,
+        num_seqs: int,
+        max_model_len: int,
+        device: torch.device,
+        image_token_id: int | None = None,
     ) -> None:
+        self._image_token_id = image_token_id
         self.sampling = sampling
         self.token_ids = torch.zeros(num_seqs, max_model_len, dtype=torch.long, device=device)
         self.prompt_lengths = torch.zeros(num_seqs, dtype=torch.long, device=device)
@@ -34,6 +44,8 @@ class Sampler:
         for row, seq_index, request in zip(packed, seq_indices, requests, strict=True):
             header = [seq_index, len(request.prompt), request.seed]
             row[: header_len + len(request)] = [*header, *request.prompt, *request.reply]
+        if self._image_token_id is not None:
+            packed[:, header_len:] = plain_ids(packed[:, header_len:], self._image_token_id)
         on_device = upload(packed, self.token_ids.device)
         indices, prompt_lengths, seeds = on_device[:, :header_len].unbind(1)
         self.prompt_lengths[indices] = prompt_lengths
@@ -61,7 +73,12 @@ class Sampler:
         return hash_int64(self._seeds[seq_indices] + positions + (stream << 32))
 
     def _apply_penalties(self, logits: Tensor, seq_indices: Tensor, positions: Tensor) -> Tensor:
-        """Penalise `logits` [n, vocab] for each sequence's tokens up to its position, inclusive."""
+        """Penalise `logits` [n, vocab] for each sequence's tokens up to its position, inclusive.
+
+        An image's token is ruled out, in place.
+        """
+        if self._image_token_id is not None:
+            logits[:, self._image_token_id].fill_(-torch.inf)
         if not self.sampling.has_penalties:
             return logits
         all_positions = torch.arange(self.token_ids.shape[1], device=seq_indices.device)

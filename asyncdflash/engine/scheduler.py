@@ -103,7 +103,7 @@ class Scheduler:
         admitted = {}
         for _ in range(self._count_admissible(query_len, max_num_batched_tokens)):
             request = self.waiting.popleft()
-            admitted[request] = self._num_reused_tokens(request)
+            admitted[request] = self.num_reused_tokens(request)
             seq_index = self.parked.pop(request, None) or self._free_seq_indices.pop()
             self.running[request] = seq_index
             # Prefill stops before the last token, which is the first decode step's input.
@@ -167,7 +167,7 @@ class Scheduler:
             if not fits:
                 is_worth_a_prefill = count >= _MIN_PREFILL_GROUP * len(self.running)
                 return count if is_worth_a_prefill else 0
-            token_budget -= len(request) - self._num_reused_tokens(request)
+            token_budget -= len(request) - self.num_reused_tokens(request)
             if token_budget < 0 and count > 0:
                 break
             count += 1
@@ -192,7 +192,7 @@ class Scheduler:
             indices_left -= request not in self.parked
             yield min(window_pages_left, pages_left, indices_left) >= 0
 
-    def _num_reused_tokens(self, request: Request) -> int:
+    def num_reused_tokens(self, request: Request) -> int:
         """Return how many first tokens of a waiting request are in the cache."""
         return int(self.num_computed_tokens[self.parked[request]]) if request in self.parked else 0
 

@@ -194,9 +194,9 @@ class SpeculativeEngine(Engine):
         )
         return final_states
 
-    def _prefill(self, chunks: Tensor, block_table: Tensor) -> None:
-        """Run one prefill pass over `chunks` [4, chunks], to fill both models' caches."""
-        self._run_target(self._prefill_batch(chunks, block_table))
+    def _prefill(self, batch: ForwardBatch) -> None:
+        """Run one prefill pass, to fill both models' caches."""
+        self._run_target(batch)
 
     def _dummy_run(self, chunks: Tensor, block_table: Tensor) -> None:
         """Run the target and the drafter on a batch of padding, so that their layers compile."""

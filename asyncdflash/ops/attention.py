@@ -52,6 +52,18 @@ class LayerMask(NamedTuple):
         return start, last + 1
 
 
+class Lookahead(NamedTuple):
+    """The later tokens that each token of a target sees, as those of an image do in Gemma."""
+
+    tokens: Tensor  # [tokens]: how many of those that directly follow it.
+    in_full_layers: bool
+    in_sliding_layers: bool
+
+    def applies_to(self, window: int | None) -> bool:
+        """Return whether it holds in a layer with this sliding window."""
+        return self.in_sliding_layers if window else self.in_full_layers
+
+
 class FlexMask(NamedTuple):
     """A mask for FlexAttention and our Triton kernel: spans, and the tiles that they touch.
 

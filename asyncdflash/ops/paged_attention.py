@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from asyncdflash.ops.attention import Band, LayerMask, attend
+from asyncdflash.ops.attention import Band, LayerMask, Lookahead, attend
 
 # Without Triton, at most this many bytes of keys are gathered at a time. On a CPU they then stay
 # in its cache.
@@ -83,15 +83,22 @@ class PagedBatch(AttentionBatch):
         block_table: [chunks, pages], the pages of each chunk's sequence.
         positions: [chunks, chunk length], each token's position in its sequence.
         triton: Use the Triton kernels for tensors on a GPU.
+        lookahead: The later tokens of this batch that each token sees.
     """
 
     def __init__(
-        self, block_table: Tensor, positions: Tensor, page_size: int, triton: bool
+        self,
+        block_table: Tensor,
+        positions: Tensor,
+        page_size: int,
+        triton: bool,
+        lookahead: Lookahead | None = None,
     ) -> None:
         self.positions = positions
         self._block_table = block_table
         self._page_size = page_size
         self._triton = triton
+        self._lookahead = lookahead
         # Each of these is computed by the first layer that needs it, and reused by the others.
         self._addresses: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
         self._spans: dict[tuple[LayerMask, torch.device], tuple[Tensor, Tensor]] = {}
@@ -173,6 +180,8 @@ class PagedBatch(AttentionBatch):
         """Return the [start, stop) of the keys that each token sees, as [chunks, chunk length]."""
         if (mask, device) not in self._spans:
             start, stop = mask.span(self.positions)
+            if self._lookahead and self._lookahead.applies_to(mask.window):
+                stop = stop + self._lookahead.tokens.view_as(stop)
             self._spans[mask, device] = (
                 start.to(device).contiguous(),
                 stop.to(device).contiguous(),

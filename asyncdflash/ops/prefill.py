@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from asyncdflash.ops.attention import Lookahead
 from asyncdflash.ops.paged_attention import AttentionBatch, AttentionInputs, LayerPages, PagedBatch
 from asyncdflash.ops.recurrence import Recurrence, scan_sequence
 from asyncdflash.ops.recurrent_state import HybridBatch, RecurrentBatch
@@ -47,17 +48,24 @@ class PrefillBatch(AttentionBatch, HybridBatch):
         positions: [tokens], each token's position on its path.
         block_table: [1, pages], which counts up from 0.
         triton: Use the Triton kernels for tensors on a GPU.
+        lookahead: The later tokens of its own piece that each token sees.
     """
 
     def __init__(
-        self, pieces: Sequence[Piece], positions: Tensor, block_table: Tensor, triton: bool
+        self,
+        pieces: Sequence[Piece],
+        positions: Tensor,
+        block_table: Tensor,
+        triton: bool,
+        lookahead: Lookahead | None = None,
     ) -> None:
         self._pieces = pieces
         self._positions = positions
         self._block_table = block_table
         self._triton = triton
+        self._lookahead = lookahead
         # Each of these is made by the first layer that needs it, and reused by the others.
-        self._paged_batches: dict[tuple[int, int], PagedBatch] = {}
+        self._paged_batches: dict[tuple[int, int, int | None], PagedBatch] = {}
         self._recurrent_batches: dict[int, RecurrentBatch] = {}
 
     def append_and_attend(self, layer: LayerPages, inputs: AttentionInputs) -> Tensor:
@@ -71,7 +79,7 @@ class PrefillBatch(AttentionBatch, HybridBatch):
             end = position + stop - start
             if window and restore is not None:
                 self._paged(max(0, position - window), position).write(layer, *restore[address])
-            batch = self._paged(position, end)
+            batch = self._paged(position, end, piece_start=start)
             batch.write(layer, key[start:stop], value[start:stop])
             if self._suits_prefill_kernel(layer, inputs):
                 outputs.append(_attend_with_kernel(layer, query[start:stop], position, scale))
@@ -115,13 +123,21 @@ class PrefillBatch(AttentionBatch, HybridBatch):
                 piece.save[address] = (state.clone(),)
         return _concatenate(outputs)
 
-    def _paged(self, start: int, stop: int) -> PagedBatch:
-        """Return the batch whose one chunk has the positions [start, stop)."""
-        if (start, stop) not in self._paged_batches:
+    def _paged(self, start: int, stop: int, piece_start: int | None = None) -> PagedBatch:
+        """Return the batch whose one chunk has the positions [start, stop).
+
+        If those are a piece's queries, `piece_start` is the index of its first token.
+        """
+        key = (start, stop, piece_start)
+        if key not in self._paged_batches:
             positions = torch.arange(start, stop, device=self._positions.device)[None]
-            batch = PagedBatch(self._block_table, positions, PAGE_SIZE, self._triton)
-            self._paged_batches[start, stop] = batch
-        return self._paged_batches[start, stop]
+            lookahead = None
+            if self._lookahead and piece_start is not None:
+                own = self._lookahead.tokens[piece_start : piece_start + stop - start]
+                lookahead = self._lookahead._replace(tokens=own)
+            batch = PagedBatch(self._block_table, positions, PAGE_SIZE, self._triton, lookahead)
+            self._paged_batches[key] = batch
+        return self._paged_batches[key]
 
     def _recurrent(self, piece: Piece) -> RecurrentBatch:
         """Return the batch whose one chunk is this piece."""
@@ -139,6 +155,8 @@ class PrefillBatch(AttentionBatch, HybridBatch):
     def _suits_prefill_kernel(self, layer: LayerPages, inputs: AttentionInputs) -> bool:
         """Return whether this is plain causal attention, in a shape that the kernel is made for."""
         if not self._triton or inputs.mask.window or inputs.softcap or inputs.sinks is not None:
+            return False
+        if self._lookahead and self._lookahead.in_full_layers:
             return False
         from asyncdflash.ops.triton import prefill_attention
 

@@ -7,6 +7,8 @@ sheet's peaks that the roofline gives.
 from dataclasses import dataclass, replace
 
 from asyncdflash.serve.roofline import ModelSize, Roofline
+from asyncdflash.target.spec import TargetSpec
+from asyncdflash.target.vision.tower import TowerShape
 
 # A backward pass has twice the work of a forward pass.
 FORWARD_AND_BACKWARD = 3
@@ -42,6 +44,18 @@ class ForwardTime:
             + self.without_fp8().matmul(attention_weights, tokens)
             + self.roofline.memory_seconds(traffic)
         )
+
+    def vision_tower(self, spec: TargetSpec, image_tokens: float, tokens_per_image: float) -> float:
+        """Return the seconds to encode images that have this many tokens in all."""
+        if not image_tokens or spec.images is None:
+            return 0
+        shape = TowerShape.from_config(spec.config)
+        time = replace(self.without_fp8(), hidden_size=shape.width)
+        size = ModelSize(
+            layers=shape.layers, weight_bytes=0, active_parameters=spec.tower_parameters
+        )
+        context = shape.tile_patches or tokens_per_image * shape.patches_per_token
+        return time.decoder_layers(size, image_tokens * shape.patches_per_token, context)
 
     def lm_head(self, tokens: float) -> float:
         """Return the seconds to compute the tokens' logits, and to sample or take their loss."""

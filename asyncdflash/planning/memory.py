@@ -3,6 +3,7 @@
 A memory plan maps each part of that memory, such as the target's weights, to its size in GiB.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from asyncdflash.planning.sizes import GIB, drafter_parameters, kv_cache_bytes, 
 from asyncdflash.runtime.devices import free_bytes, total_memory_gib
 from asyncdflash.target.modes import has_dynamic_rope
 from asyncdflash.target.spec import TargetSpec
+from asyncdflash.target.vision.tower import TowerShape, image_cache_bytes
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.loss import CHUNK_LOGITS
 from asyncdflash.train.micro_batches import micro_batch_length
@@ -34,6 +36,7 @@ from asyncdflash.train.prefill import CHUNK_TOKENS, cache_tokens
 _TARGET_WEIGHTS = "target"
 _TARGET_ACTIVATIONS = "the target's pass"
 _TARGET_CACHE = "the target's KV cache"
+_IMAGES = "images"
 _DRAFTER_STATE = "drafter and optimizer"
 _DRAFTER_ACTIVATIONS = "one row"
 
@@ -136,6 +139,13 @@ def plan_memory(
     }
     if cache_bytes:
         bytes_by_part[_TARGET_CACHE] = cache_bytes
+    if spec.images is not None:
+        tower = TowerShape.from_config(spec.config)
+        # A pass's features are put together, and then copied into a CUDA graph's input.
+        pass_tokens = 2 * row_length + min(CHUNK_TOKENS, context_length)
+        features = pass_tokens * tower.feature_sets * config.hidden_size * target_dtype.itemsize
+        workspace = tower.workspace_bytes(spec.images.largest_tokens, target_dtype)
+        bytes_by_part[_IMAGES] = features + workspace
     return {part: round(size / GIB, 2) for part, size in bytes_by_part.items()}
 
 
@@ -195,6 +205,9 @@ def peak_memory_by_device(
     layers_gib = memory_plan[_TARGET_WEIGHTS] - embedding_gib + memory_plan.get(_TARGET_CACHE, 0)
     for copy in placement.targets:
         needed[copy[0]] += embedding_gib
+        if _IMAGES in memory_plan:
+            device_gib = machine.gpu.memory_gib if machine.gpu else math.inf
+            needed[copy[0]] += memory_plan[_IMAGES] + image_cache_bytes(device_gib) / GIB
         for device in copy:
             needed[device] += layers_gib / len(copy) + memory_plan[_TARGET_ACTIVATIONS]
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,11 +17,13 @@ from asyncdflash.regenerate.writers import WriterPool
 from asyncdflash.remote.backend import RemoteBackend
 from asyncdflash.remote.target import RemoteTarget
 from asyncdflash.runtime.executor import Executor
+from asyncdflash.target.image_ids import has_images
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import describe_mode
 from asyncdflash.target.pool import TargetPool
 from asyncdflash.target.shards import FrozenParts
 from asyncdflash.target.tap_scales import tap_scales
+from asyncdflash.target.vision.probe import logits_with_images
 from asyncdflash.train.control import Control
 from asyncdflash.train.hidden_states import HiddenStatesSource, LocalHiddenStates
 from asyncdflash.train.plan import Plan
@@ -111,9 +114,12 @@ class LocalBackend:
 
     async def check_authorship(self, samples: list[Tokens]) -> str | None:
         """Return a warning if the target finds the samples' replies too unlikely."""
-        executor, (target, _) = (await self._targets.copies()).members[0]
+        executor, (target, capabilities) = (await self._targets.copies()).members[0]
 
         def reply_logits(reply: ScoredReply) -> Tensor:
+            if has_images(reply.context):
+                context = np.array(reply.context)
+                return logits_with_images(target, capabilities, context, len(reply.ids))
             ids = torch.tensor([reply.context], device=target.device)
             return target.logits(ids, target.new_cache(), len(reply.ids))[0]
 

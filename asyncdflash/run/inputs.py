@@ -14,6 +14,7 @@ from asyncdflash.data.store.evaluation import eval_prompts
 from asyncdflash.data.store.preparation import prepare
 from asyncdflash.eval.baselines import Baseline, Role
 from asyncdflash.events import Progress
+from asyncdflash.run.images import use_images_if_any
 from asyncdflash.run.job import Job
 from asyncdflash.run.log import EventLog
 
@@ -40,6 +41,7 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
             await job.data.iterate(preparation, report_progress)
         await job.world.barrier("checked")
         corpus = await job.data.run(Corpus, job.settings, tokenizer, job.vocabulary, folder)
+        await use_images_if_any(job)
     for message in corpus.notices:
         job.log.notice(message)
     return corpus
@@ -48,7 +50,9 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
 async def read_eval_prompts(job: Job, history: History | None = None) -> list[EvalPrompt]:
     """Return the prompts of eval.path, or else prompts of the data that are not in `history`."""
     read = partial(eval_prompts, job.settings, job.spec.tokenizer, job.vocabulary, history)
-    return await job.log.with_notices(read)
+    prompts = await job.log.with_notices(read)
+    await use_images_if_any(job)
+    return prompts
 
 
 def compared_baselines(settings: Settings) -> list[Baseline]:

@@ -12,6 +12,7 @@ import torch
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import Vocabulary
+from asyncdflash.data.images.library import Images
 from asyncdflash.errors import RunError
 from asyncdflash.eval.evaluator import Evaluator
 from asyncdflash.events import Emit
@@ -178,11 +179,12 @@ def _assemble(setup: _Setup, emit: Emit, data: Executor, world: World, watchdog:
         graph_mode=settings.runtime.graphs,
     )
     max_context = spec.config_value("max_position_embeddings", default=sys.maxsize)
+    images = Images(settings.target, settings.data) if spec.takes_images else None
     return Job(
         settings=settings,
         pins=setup.pins,
         spec=spec,
-        vocabulary=Vocabulary(spec.vocab_size, spec.end_ids, max_context),
+        vocabulary=Vocabulary(spec.vocab_size, spec.end_ids, max_context, images),
         placement=placement,
         drafter_dtype=setup.drafter_dtype,
         data=data,

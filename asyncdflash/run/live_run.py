@@ -8,6 +8,7 @@ from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.errors import InputError
 from asyncdflash.run.finish import finish_live_run
+from asyncdflash.run.images import allow_live_images
 from asyncdflash.run.inputs import warn_of_leak
 from asyncdflash.run.job import Job
 from asyncdflash.run.live_context import allow_long_samples
@@ -28,6 +29,7 @@ async def run_live(
 ) -> None:
     """Train on `samples` as they come. When they end, export and measure the last drafter."""
     _check_live_settings(job.settings, job.world.size, samples)
+    job = await allow_live_images(job)
     job, start = await find_starting_point(job, live=True)
     settings = job.settings
     start, longest_sample = await allow_long_samples(job, start)

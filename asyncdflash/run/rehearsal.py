@@ -25,6 +25,7 @@ from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.probe import probe
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.target.tap_scales import tap_scales
+from asyncdflash.target.vision.probe import probe_images
 from asyncdflash.target.weightless import SkipLargeOperations, WeightlessTarget, placeholder
 
 _PROMPT = [1, 2, 3, 4, 5]
@@ -57,6 +58,23 @@ def rehearse(spec: TargetSpec, config: DrafterConfig, warn: Warn) -> None:
                 setting="target.model",
                 cause=LoadFault.UNSUPPORTED_ARCHITECTURE,
             ) from error
+
+
+def rehearse_images(spec: TargetSpec, warn: Warn) -> None:
+    """Refuse a target that a run could not give its images to. `spec` must use images.
+
+    Only the start-up probe, on the real weights, can tell whether the results are right.
+    """
+    with torch.no_grad(), _without_transformers_warnings(), SkipLargeOperations(only_weights=True):
+        try:
+            target = WeightlessTarget(spec)
+            probe_images(target, probe(target))
+        except (RuntimeError, NotImplementedError) as error:
+            first_line = str(error).strip().partition("\n")[0]
+            warn(
+                "the vision tower does not run on a CPU without its weights, so it is not known "
+                f"yet whether its images can be used ({type(error).__name__}: {first_line})"
+            )
 
 
 def _run_stages(spec: TargetSpec, config: DrafterConfig) -> None:

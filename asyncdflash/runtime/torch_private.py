@@ -113,7 +113,7 @@ def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Written for torch 2.11 to 2.13.
     """
-    return cast(Callable[..., Any], torch._dynamo.run(function))  # type: ignore[no-untyped-call]
+    return cast(Callable[..., Any], torch._dynamo.run(function))
 
 
 def cpu_has_bf16() -> bool:

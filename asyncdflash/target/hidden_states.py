@@ -13,6 +13,8 @@ from asyncdflash.target.patches.attention import PackedAttention
 from asyncdflash.target.patches.decoder import copy_decoder, patched_decoder
 from asyncdflash.target.probe import Capabilities
 from asyncdflash.target.spec import decoder_layers
+from asyncdflash.target.vision.feeder import ImageFeeder
+from asyncdflash.target.vision.inputs import ImageInputs
 
 
 class TapModel:
@@ -55,6 +57,7 @@ class TapModel:
             self._decoder.norm.weight = norm_weight
         if target.spec.settings.precision == "fp8":
             fp8.convert_linears(self.layers, fp8.FrozenLinear)
+        self._feeder = ImageFeeder.of(target, self._decoder, self.layers)
         self._recorded: list[Tensor] = []
         for index in taps:
             record_outputs(self.layers[index], self._recorded, target.spec.hidden_size)
@@ -66,12 +69,15 @@ class TapModel:
         twin.layers = decoder_layers(twin._decoder, len(self.layers))
         return twin
 
-    def hidden_states(self, tokens: Tensor, attention: Any = None) -> Tensor:
+    def hidden_states(
+        self, tokens: Tensor, attention: Any = None, images: ImageInputs | None = None
+    ) -> Tensor:
         """Run a packed row through the decoder, and concatenate the tapped layers' outputs.
 
         Args:
             tokens: [2, row length], the token ids and each token's position in its sample.
             attention: For a target that packs, what its layers call in place of packed attention.
+            images: The row's images, if the target has kept its vision tower.
 
         Returns:
             [row length, taps * hidden], on the last tapped layer's device. The final hidden
@@ -79,12 +85,20 @@ class TapModel:
         """
         input_ids = tokens[:1]
         positions = tokens[1:]
-        packing_inputs = {}
-        if self._capabilities.packs:
+        windows = self._capabilities.windows
+        if self._feeder is not None and images is not None:
             if attention is None:
-                attention = PackedAttention(positions, self._capabilities.windows, self._flex)
-            packing_inputs = {"position_ids": positions, "attention": attention}
-        output = self._decoder(input_ids, use_cache=False, **packing_inputs)
+                lookahead = images.lookahead(self._feeder.traits)
+                attention = PackedAttention(positions, windows, self._flex, lookahead)
+            output = self._feeder.run(self._decoder, input_ids, positions, attention, images)
+        elif self._capabilities.packs:
+            if attention is None:
+                attention = PackedAttention(positions, windows, self._flex)
+            output = self._decoder(
+                input_ids, use_cache=False, position_ids=positions, attention=attention
+            )
+        else:
+            output = self._decoder(input_ids, use_cache=False)
         if self._with_final_states:
             self._recorded.append(output.last_hidden_state)
         device = self._recorded[-1].device

@@ -4,8 +4,10 @@ import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor
@@ -20,6 +22,11 @@ from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.quant.formats import UnknownLayout, is_quantised
 from asyncdflash.target.quant.hf_quantizer import our_quant_config
 from asyncdflash.target.spec import TargetSpec, decoder_layers
+from asyncdflash.target.vision.encoder import ImageEncoder
+from asyncdflash.target.vision.tower import drop_towers
+
+# The text on each side of the image with which the vision tower is tried.
+_TRIAL_TEXT_TOKENS = 12
 
 
 class Target:
@@ -30,6 +37,7 @@ class Target:
     Attributes:
         quant_fallback_reason: Why transformers' quantizer, and not ours, loaded a quantised
             checkpoint. None if ours did, or if the checkpoint is not quantised.
+        dropped_names: The tensors of its towers, if those were freed for lack of images.
     """
 
     def __init__(
@@ -47,6 +55,8 @@ class Target:
         remove_hook_from_module(model, recurse=True)
         if spec.settings.adapter:
             apply_adapter(model, spec.settings.adapter, spec.settings.adapter_revision)
+        self._images = spec.images
+        self.dropped_names = drop_towers(model) if spec.images is None else frozenset()
         self.model: Any = model.eval().requires_grad_(False)
         self.decoder: Any = model.get_decoder()
         self.layers = decoder_layers(self.decoder, spec.num_layers)
@@ -106,6 +116,15 @@ class Target:
             use_kernels=False,  # Hub kernels are remote code, and would replace our own layers.
             output_loading_info=True,
         )
+
+    @cached_property
+    def image_encoder(self) -> ImageEncoder | None:
+        """Return the vision tower, or None in a job without images. The first call runs it."""
+        if self._images is None:
+            return None
+        # A vocabulary has its control tokens at its ends.
+        text_ids = self.spec.vocab_size // 3 + np.arange(_TRIAL_TEXT_TOKENS)
+        return ImageEncoder(self.model, self._images, text_ids)
 
     @property
     def quantised_weights(self) -> list[QuantisedWeight]:

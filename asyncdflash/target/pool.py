@@ -20,6 +20,7 @@ from asyncdflash.target.model import Target
 from asyncdflash.target.modes import describe_mode
 from asyncdflash.target.probe import Capabilities, close_at_median_token, probe
 from asyncdflash.target.spec import TargetSpec
+from asyncdflash.target.vision.probe import probe_images
 
 # An extra copy for writing replies is loaded only where this multiple of its weights fits.
 _MIN_FREE_MEMORY_RATIO = 1.25
@@ -136,6 +137,7 @@ class TargetPool:
         # Memory that the allocator cached while loading serves only the default stream.
         release_memory()
         capabilities = probe(target, triton=self.mode != "eager")
+        probe_images(target, capabilities)
         states = capabilities.probe_states
         if self._first_probe_states is None:
             self._first_probe_states = states

@@ -21,6 +21,8 @@ from asyncdflash.target.quant.formats import UnknownLayout, check_quant_config
 from asyncdflash.target.quant.support import check_runnable, read_quant_config, stored_bytes
 from asyncdflash.target.remote_code import FORMATS_ON_HUB_KERNELS, reset_implementations
 from asyncdflash.target.tokenizer import load_tokenizer
+from asyncdflash.target.vision.source import ImageSource
+from asyncdflash.target.vision.tower import count_tower_parameters
 
 # These are values of a config's `layer_types`. A "hybrid" layer has attention and a recurrence.
 _ATTENTION_TYPES = {"full_attention", "sliding_attention"}
@@ -45,11 +47,14 @@ class TargetSpec:
         quantised: Whether its weights stay quantised in memory.
         quant_fallback_reason: Why transformers' quantizer, and not ours, has to load it.
         end_ids: The tokens that end a reply.
+        num_parameters: Its parameters, but for the `tower_parameters` of its vision tower.
+        images: The job's images, once `use_images` has been called. Without, no tower is kept.
     """
 
     def __init__(self, settings: TargetSettings) -> None:
         """Read the target's small files, and refuse a model that could not be run."""
         self.settings = settings
+        self.images: ImageSource | None = None
         name = settings.model
         revision = settings.revision
         with self.loading():
@@ -82,7 +87,7 @@ class TargetSpec:
         self._text_values: dict[str, Any] = self.text_config.to_dict()
         # Some families compute `layer_types` in a property, so `to_dict` leaves it out.
         self.layer_types: list[str] = getattr(self.text_config, "layer_types", None) or []
-        self.num_parameters = sum(parameter.numel() for parameter in self.meta_model.parameters())
+        self._count_parameters()
         self.hidden_size: int = self.config_value("hidden_size")
         self.vocab_size: int = len(self.meta_model.get_input_embeddings().weight)
         self.num_layers = len(
@@ -91,6 +96,27 @@ class TargetSpec:
         self.end_ids = self._find_end_ids()
         if settings.server:
             self._check_streams_are_averaged()
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether the checkpoint has a vision tower, and layers that let images be packed."""
+        has_tower = getattr(self.config, "vision_config", None) is not None
+        return has_tower and not self.unpackable_layer_types
+
+    def use_images(self, images: ImageSource) -> None:
+        """From now on, have the target loaded with its vision tower."""
+        self.images = images
+        # For some families, such as Qwen3.5, the class for text leaves the tower out.
+        if type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            self.auto_class = transformers.AutoModelForImageTextToText
+            with self.loading():
+                self.meta_model = self._make_meta_model()
+            self._count_parameters()
+
+    def _count_parameters(self) -> None:
+        total = sum(parameter.numel() for parameter in self.meta_model.parameters())
+        self.tower_parameters = count_tower_parameters(self.meta_model)
+        self.num_parameters = total - self.tower_parameters
 
     def loading(self) -> AbstractContextManager[None]:
         """Return the context for any call that loads a part of the target through transformers."""
@@ -234,7 +260,9 @@ class TargetSpec:
 
     def loaded_bytes(self, dtype: torch.dtype) -> int:
         """Return the memory that the weights take: as stored if quantised, or else in `dtype`."""
-        return int(self._stored_bytes or self.num_parameters * dtype.itemsize)
+        has_towers = self.images is not None or bool(self.settings.server)
+        parameters = self.num_parameters + has_towers * self.tower_parameters
+        return int(self._stored_bytes or parameters * dtype.itemsize)
 
     def config_value(self, *names: str, default: Any = None) -> Any:
         """Return the first of these keys that the language model's config sets, or `default`."""

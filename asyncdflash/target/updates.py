@@ -102,6 +102,7 @@ def check_tensors(target: Target, tensors: Mapping[str, Any]) -> None:
             UpdateFault.UNSUPPORTED_TARGET,
         )
     own = _base_tensors(target)
+    tensors = _without_dropped(target, tensors)
     for name, new in tensors.items():
         if name not in own:
             raise _refusal(f"it has no tensor {name}", UpdateFault.OTHER_TENSORS)
@@ -147,11 +148,20 @@ def copy_into(target: Target, tensors: Mapping[str, Tensor]) -> None:
     Every address stays, so compiled code and CUDA graphs remain valid.
     """
     own = _base_tensors(target)
+    tensors = _without_dropped(target, tensors)
     for name, new in tensors.items():
         own[name].copy_(new)
+    if target.image_encoder:
+        target.image_encoder.forget()
     for device in {*target.devices, *(new.device for new in tensors.values())}:
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
+
+
+def _without_dropped(target: Target, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the tensors of a vision tower that the target has not kept."""
+    dropped = {name.replace(".base_layer.", ".") for name in target.dropped_names}
+    return {name: tensor for name, tensor in tensors.items() if name not in dropped}
 
 
 def _base_tensors(target: Target) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from asyncdflash.target.model import Target
 from asyncdflash.target.spec import TargetSpec
@@ -65,10 +65,13 @@ class SkipLargeOperations(TorchDispatchMode):
     """A context in which this thread's operations on large tensors give zeros of the right shape.
 
     They still check their arguments' shapes. All other operations run as usual.
+    With `only_weights`, so do those on large tensors that owe nothing to a placeholder, such as an
+    image's pixels and masks, from whose values a vision tower takes its shapes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, only_weights: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._is_skipped = _reads_placeholder if only_weights else _is_skipped
         # The meta results, by operation and arguments. Meta kernels are slow, and layers are alike.
         self._meta_results: dict[tuple[Any, str], Any] = {}
 
@@ -76,10 +79,12 @@ class SkipLargeOperations(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not _is_skipped(func, args):
+        if not self._is_skipped(func, args):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             return kwargs.get("out", args[0])
+        if func is torch.ops.aten.index.Tensor:
+            args = (args[0], _without_masks(args[1]))
         key = (func, str(_outline([args, *kwargs.items()])))
         if key not in self._meta_results:
             meta_args, meta_kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
@@ -104,6 +109,26 @@ def _is_skipped(func: Any, args: Sequence[Any]) -> bool:
         func._schema.is_mutable and isinstance(args[0], Tensor) and 0 in args[0].stride()
     )
     return writes_to_placeholder or _has_large_tensor(args)
+
+
+def _reads_placeholder(func: Any, args: Sequence[Any]) -> bool:
+    """Return whether an operation that `_is_skipped` has a placeholder among its arguments."""
+    tensors = (leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
+    has_placeholder = any(
+        tensor.untyped_storage().nbytes() == tensor.itemsize < tensor.nbytes for tensor in tensors
+    )
+    return (has_placeholder or func.namespace == "asyncdflash") and _is_skipped(func, args)
+
+
+def _without_masks(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Replace boolean indices by integer ones, from which a meta kernel can tell the shape."""
+    replaced: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool:
+            replaced += index.nonzero().unbind(1)
+        else:
+            replaced.append(index)
+    return replaced
 
 
 def _broadcast_size(args: Sequence[Any]) -> int:

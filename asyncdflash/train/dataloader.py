@@ -108,9 +108,18 @@ class StoreLoader:
         """Build this process's share of a step's rows, on the data executor. Steps count from 1."""
         first = (step - 1) * self._rows_per_step
         numbers = range(first + self._world.rank, first + self._rows_per_step, self._world.size)
-        return await self._data.run(
-            lambda: [self._rows.group(number, anchors) for number in numbers]
-        )
+        return await self._data.run(self._groups, numbers, anchors)
+
+    def _groups(self, numbers: range, anchors: int) -> list[RowGroup]:
+        """Build a step's groups. If they have images, they also name those of the next step's."""
+        groups = [self._rows.group(number, anchors) for number in numbers]
+        if not any(group.images for group in groups):
+            return groups
+        next_groups = (self._rows.group(number + self._rows_per_step, 0) for number in numbers)
+        return [
+            replace(group, next_images=next_group.images)
+            for group, next_group in zip(groups, next_groups, strict=True)
+        ]
 
     def _usual_row(self, settings: Settings, packs: bool, foresight: Foresight) -> tuple[int, int]:
         """Return the length and the anchors of a new run's rows, as if no sample were long."""

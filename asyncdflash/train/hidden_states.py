@@ -9,6 +9,7 @@ from torch import Tensor
 
 from asyncdflash.config.settings import GraphMode
 from asyncdflash.data.excerpts import ExcerptedSample
+from asyncdflash.data.packing import RowGroup
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.ring import Buffer
 from asyncdflash.runtime.streams import SideStream
@@ -16,6 +17,8 @@ from asyncdflash.runtime.workers import Workers
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.modes import target_graphs, unchunked_reason
 from asyncdflash.target.pool import LoadedTarget
+from asyncdflash.target.vision.inputs import ImageInputs, ImageReader
+from asyncdflash.target.vision.source import PixelQueue
 from asyncdflash.train.excerpt_states import densest_sample, rows_by_paths, rows_by_prefill
 from asyncdflash.train.prefill import ChunkedPrefill
 
@@ -62,23 +65,26 @@ class TargetRunner:
 
     `forward` maps tokens [2, length] to hidden states [length, layers · hidden]. `prefill` reads
     the long and the branched samples, if there are any and the target can use our KV cache.
+    With `images`, `forward` also takes the tensors of the row's `ImageInputs`.
     """
 
     def __init__(
         self,
-        forward: Callable[[Tensor], Tensor],
+        forward: Callable[..., Tensor],
         graphs: Graphs,
         devices: Sequence[torch.device],
         layers: torch.nn.Module | None = None,
         prefill: ChunkedPrefill | None = None,
+        images: ImageReader | None = None,
     ) -> None:
         self.graphs = graphs
         self.prefill = prefill
+        self.images = images
         # The layers that `forward` runs. In FP8 they hold copies of the target's weights.
         self.layers = layers
         self._side_stream = SideStream(*devices)
         # At most one wrapper makes a CUDA graph: one serves the mode "manual", the other "trees".
-        self.hidden_states = graphs.capture(graphs.compile_for_cudagraph_trees(forward))
+        self._forward = graphs.capture(graphs.compile_for_cudagraph_trees(forward))
 
     @classmethod
     def from_loaded(
@@ -88,24 +94,46 @@ class TargetRunner:
         mode: GraphMode,
         final: bool = False,
         context_length: int = 0,
+        pixels: PixelQueue | None = None,
     ) -> Self:
         """Make the runner of a loaded target, whose layers are compiled as `mode` allows.
 
         It gives the hidden states of the layers `taps` and, with `final`, the LM head's input too.
         `context_length` is the longest path of the samples that do not fit a packed row.
+        `pixels` is the queue of images, if several runners share one.
         """
         target, capabilities = loaded
         graphs = target_graphs(target, capabilities, mode)
         model = TapModel(target, capabilities, taps, graphs.triton, final)
+        encoder = target.image_encoder
+        images = ImageReader(encoder, pixels) if encoder else None
         prefill = None
         if context_length and not unchunked_reason(target.spec, capabilities):
-            prefill = ChunkedPrefill(model.twin(), context_length, target.dtype, graphs)
+            prefill = ChunkedPrefill(model.twin(), context_length, target.dtype, graphs, images)
         for layer in model.layers:
             layer.forward = graphs.compile(layer.forward)
-        return cls(model.hidden_states, graphs, target.devices, model.layers, prefill)
+
+        def forward_with_images(tokens: Tensor, *image_inputs: Tensor) -> Tensor:
+            return model.hidden_states(tokens, None, ImageInputs(*image_inputs))
+
+        forward = forward_with_images if images else model.hidden_states
+        return cls(forward, graphs, target.devices, model.layers, prefill, images)
+
+    def hidden_states(self, tokens: Tensor) -> Tensor:
+        """Return the hidden states [length, layers · hidden] of ids and positions [2, length].
+
+        On a GPU, the next call may overwrite them.
+        """
+        if self.images is None:
+            return self._forward(tokens)
+        with self.graphs.busy.running():
+            image_inputs = self.images.row_inputs(tokens.cpu().numpy())
+        return self._forward(tokens, *image_inputs)
 
     def warm_up(self, tokens: Tensor | None) -> None:
         """Compile for long samples, and capture for any packed rows like `tokens` [2, length]."""
+        if self.images:
+            self.images.encoder.warm_up(self.graphs)
         if tokens is not None:
             self.graphs.warm_up(lambda: self.hidden_states(tokens))
         if self.prefill:
@@ -113,6 +141,8 @@ class TargetRunner:
 
     def try_memory(self, row_length: int) -> None:
         """On a GPU, read a sample whose hidden states are all kept, to run out of memory now."""
+        if self.images:
+            self.images.encoder.try_memory()
         if self.prefill and self.graphs.device.type == "cuda":
             for row in self.rows_of(densest_sample(self.prefill, row_length), row_length):
                 row.clone()  # As `Buffer.fill` does.
@@ -139,6 +169,8 @@ class LocalHiddenStates:
         self.in_flight = len(runners.members)
         self.runners = runners
         self._round_robin = cycle(runners.members)
+        self._image_readers = [runner.images for runner in runners.workers if runner.images]
+        self.reads_images = bool(self._image_readers)
 
     @classmethod
     async def from_targets(
@@ -153,10 +185,24 @@ class LocalHiddenStates:
 
         It gives the hidden states of the layers `taps` and, with `final`, the LM head's input too.
         """
+        encoder = targets.workers[0].target.image_encoder
+        pixels = encoder.new_queue() if encoder else None
         runners = await targets.run_on_all(
-            lambda loaded: TargetRunner.from_loaded(loaded, taps, mode, final, context_length)
+            lambda loaded: TargetRunner.from_loaded(
+                loaded, taps, mode, final, context_length, pixels
+            )
         )
         return cls(Workers(targets.executors, runners))
+
+    def expect_images(self, groups: Sequence[RowGroup]) -> None:
+        """Start preprocessing the images of a step's groups, and then those of the next step."""
+        keys = [key for group in groups for key in group.images]
+        keys += [key for group in groups for key in group.next_images]
+        readers = self._image_readers
+        # Any target may get a row, so only an image that all have in their caches is left out.
+        readers[0].queue.expect(
+            key for key in keys if not all(key in reader.encoder for reader in readers)
+        )
 
     async def warm_up(self, tokens: Tensor | None) -> None:
         """Compile and capture each target's forward pass, on one executor at a time."""

@@ -12,6 +12,7 @@ import numpy as np
 from asyncdflash.data.packing import Integers, PackedRow, make_row
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
+from asyncdflash.target.image_ids import plain_ids
 from asyncdflash.train.plan import Plan
 
 # A micro-batch spans this many times its even share of the row. Anchors lie unevenly, so without
@@ -58,8 +59,10 @@ def split_row(row: PackedRow, config: DrafterConfig, planned_count: int) -> list
 
     There are about `planned_count` of them, as the anchors happen to lie, and at least one.
     """
+    # An image's token is no anchor or label, but unused places look its id up in the vocabulary.
+    tokens = plain_ids(row.tokens, image_token_id=0)
     if planned_count == 1:
-        return [MicroBatch(row.tokens, row.anchors, 0)]
+        return [MicroBatch(tokens, row.anchors, 0)]
     row_length = row.tokens.shape[1]
     blocks = row.anchors.shape[1] // planned_count
     length = micro_batch_length(config, row_length, planned_count)
@@ -81,6 +84,6 @@ def split_row(row: PackedRow, config: DrafterConfig, planned_count: int) -> list
         anchors[0] = length - 1  # The unused places point at the last token.
         anchors[:, :taken_count] = taken
         anchors[0, :taken_count] -= start
-        micro_batches.append(MicroBatch(row.tokens[:, start:stop].copy(), anchors, start))
+        micro_batches.append(MicroBatch(tokens[:, start:stop].copy(), anchors, start))
         remaining = remaining[:, taken_count:]
     return micro_batches

@@ -18,7 +18,7 @@ from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.ring import Buffer, Ring
 from asyncdflash.runtime.tasks import Notifier, task_group
 from asyncdflash.train.data_parallel import DataParallel
-from asyncdflash.train.hidden_states import FillRow, HiddenStatesSource
+from asyncdflash.train.hidden_states import FillRow, HiddenStatesSource, LocalHiddenStates
 from asyncdflash.train.metrics import PendingMetrics
 from asyncdflash.train.micro_batches import empty_rows, split_row
 from asyncdflash.train.plan import Plan
@@ -184,6 +184,8 @@ class Pipeline:
         source = self.hidden_states
         next_rings = cycle(rings)
         tensors = await self.data.run(lambda: [self._to_tensors(group.rows) for group in groups])
+        if isinstance(source, LocalHiddenStates) and source.reads_images:
+            await self.data.run(source.expect_images, groups)
         for first in range(0, len(groups), source.in_flight):
             at_once = slice(first, first + source.in_flight)
             writes_by_group = []

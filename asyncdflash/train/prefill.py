@@ -22,8 +22,10 @@ from asyncdflash.runtime.devices import lazy_zeros
 from asyncdflash.runtime.graphs import DYNAMIC_FACTOR, Graphs
 from asyncdflash.runtime.streams import upload
 from asyncdflash.target.hidden_states import TapModel
+from asyncdflash.target.image_ids import ImageSpan, image_spans
 from asyncdflash.target.patches.attention import CachedAttention
 from asyncdflash.target.survey import AttentionShape, ShapeRecorder
+from asyncdflash.target.vision.inputs import ImageInputs, ImageReader, Stretch
 from asyncdflash.train.plan import round_up
 
 # The most tokens in one forward pass. Without Triton, attention has a dense mask for each chunk.
@@ -68,15 +70,23 @@ class ChunkedPrefill:
     """
 
     def __init__(
-        self, model: TapModel, context_length: int, dtype: torch.dtype, graphs: Graphs
+        self,
+        model: TapModel,
+        context_length: int,
+        dtype: torch.dtype,
+        graphs: Graphs,
+        images: ImageReader | None = None,
     ) -> None:
         """Allocate the cache for the layers that `model` runs. Those must not be compiled yet."""
         self.context_length = context_length
         self.tokens_read = 0
         self._model = model
         self._graphs = graphs
+        self._images = images
         capacity = cache_tokens(context_length)
         longest_chunk = CHUNK_TOKENS if graphs.triton else _CHUNK_TOKENS_WITHOUT_TRITON
+        if images:  # A chunk is at least half this long, and must be able to hold an image.
+            longest_chunk = max(longest_chunk, 2 * images.encoder.traits.unsplit_tokens)
         self.chunk_tokens = min(longest_chunk, capacity)
         self._prefix: _CachedPrefix | None = None
 
@@ -153,22 +163,53 @@ class ChunkedPrefill:
     ) -> Iterator[KeptStates]:
         """Read the tokens at `indexes` in chunks of about equal length."""
         device = self._graphs.device
-        for chunk in np.array_split(indexes, math.ceil(len(indexes) / self.chunk_tokens)):
+        for chunk in self._cut_into_chunks(tree, indexes):
             kept = np.flatnonzero(is_kept[chunk])
             with self._graphs.busy.running():
                 tokens = upload(np.stack([tree.ids[chunk], tree.positions[chunk]]), device)
-                states = self._forward(tokens, tree.take_pieces(chunk))
+                pieces = tree.take_pieces(chunk)
+                states = self._forward(tokens, pieces, self._image_inputs(tree, chunk, pieces))
                 if len(kept) < len(chunk):
                     states = states[upload(kept, states.device)]
             self.tokens_read += len(chunk)
             if len(kept):
                 yield KeptStates(chunk[kept], states)
 
-    def _forward(self, tokens: Tensor, pieces: Sequence[Piece]) -> Tensor:
+    def _cut_into_chunks(self, tree: "_Reading", indexes: np.ndarray) -> Iterator[np.ndarray]:
+        """Split `indexes` evenly, but end no chunk among image tokens that see one another."""
+        images = image_spans(tree.ids[indexes]) if self._images else []
+        start = 0
+        while left := len(indexes) - start:
+            stop = start + math.ceil(left / math.ceil(left / self.chunk_tokens))
+            if self._images:
+                # An image that the even end would leave no room for gets the longest chunk.
+                longest = min(start + self.chunk_tokens, len(indexes))
+                cuts = (self._images.last_cut(images, end) for end in (stop, longest))
+                stop = next(cut for cut in cuts if cut > start)
+            yield indexes[start:stop]
+            start = stop
+
+    def _image_inputs(
+        self, tree: "_Reading", chunk: np.ndarray, pieces: Sequence[Piece]
+    ) -> ImageInputs | None:
+        """Return the images of the tokens at the indexes `chunk`, in a job that has any."""
+        if self._images is None:
+            return None
+        stretches = [
+            Stretch(tree.images_on_path(chunk[start]), position, position + stop - start, start)
+            for start, stop, position, _, _ in pieces
+        ]
+        return self._images.inputs(stretches, len(chunk))
+
+    def _forward(
+        self, tokens: Tensor, pieces: Sequence[Piece], images: ImageInputs | None
+    ) -> Tensor:
         """Return the hidden states [tokens, layers · hidden] of ids and positions [2, tokens]."""
-        batch = PrefillBatch(pieces, tokens[1], self._block_table, self._graphs.triton)
+        reader = self._images
+        lookahead = images.lookahead(reader.encoder.traits) if reader and images else None
+        batch = PrefillBatch(pieces, tokens[1], self._block_table, self._graphs.triton, lookahead)
         with batch.using_kv_caches(self._kv_cache), batch.using_states(self._states):
-            return self._model.hidden_states(tokens, CachedAttention())
+            return self._model.hidden_states(tokens, CachedAttention(), images)
 
 
 class _Reading:
@@ -184,6 +225,7 @@ class _Reading:
     def __init__(
         self, sample: Tokens, is_kept: np.ndarray, shared_prefix: int, saves_at_forks: bool
     ) -> None:
+        self._sample = sample
         self.ids = sample.ids
         self.positions = sample.positions
         is_read = np.zeros(len(is_kept), bool)
@@ -206,6 +248,11 @@ class _Reading:
         self._branches_left = Counter(self._forks.values())
         self.fork_states: dict[int, ForkStates] = {fork: {} for fork in self._branches_left}
         self._segment_starts = sample.branches[:, 0]
+
+    def images_on_path(self, index: int) -> list[ImageSpan]:
+        """Return the images, at their positions, on the path of the segment that has this token."""
+        segment = int(np.searchsorted(self._segment_starts, index, side="right"))
+        return image_spans(self.ids[self._sample.path(segment)])
 
     def take_pieces(self, chunk: np.ndarray) -> list[Piece]:
         """Cut the tokens at the indexes `chunk` wherever a branch begins, and after each fork."""

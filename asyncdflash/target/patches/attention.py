@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from asyncdflash.ops.attention import Mask, attend, make_mask, move_mask
+from asyncdflash.ops.attention import Lookahead, Mask, attend, make_mask, move_mask
 from asyncdflash.ops.paged_attention import paged_attention
 from asyncdflash.ops.recurrence import Recurrence, convolve_packed, recur_packed
 from asyncdflash.ops.recurrent_state import continue_convolution, continue_recurrence
@@ -72,13 +72,20 @@ class PackedAttention:
     It also serves the convolutions and the linear attention of hybrid models.
     """
 
-    def __init__(self, positions: Tensor, windows: tuple[int | None, ...], flex: bool) -> None:
+    def __init__(
+        self,
+        positions: Tensor,
+        windows: tuple[int | None, ...],
+        flex: bool,
+        lookahead: Lookahead | None = None,
+    ) -> None:
         """Build a causal mask within each sample, for each of the target's sliding windows.
 
         Args:
             positions: [1, tokens], each token's position in its sample.
             windows: The sliding windows. None stands for full attention.
             flex: Use FlexAttention and the Triton kernels, which need compiled code on a GPU.
+            lookahead: The later tokens that each token sees too.
         """
         self._positions = positions[0]
         self._triton = flex
@@ -88,7 +95,10 @@ class PackedAttention:
         self._masks: dict[int | None, Mask] = {}
         for window in windows:
             start = stop - (positions + 1).clamp(max=window or row_length)
-            self._masks[window] = make_mask(start, stop, row_length, flex)
+            own_stop = stop
+            if lookahead is not None and lookahead.applies_to(window):
+                own_stop = stop + lookahead.tokens
+            self._masks[window] = make_mask(start, own_stop, row_length, flex)
 
     def to(self, device: torch.device) -> "PackedAttention":
         """Return a copy with its masks on `device`, for the layers of a split target there."""

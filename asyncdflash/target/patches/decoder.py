@@ -2,7 +2,7 @@
 
 import copy
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -10,6 +10,8 @@ from asyncdflash.ops.quantised_weight import QuantisedLinear
 from asyncdflash.target.patches.attention import use_our_attention
 from asyncdflash.target.patches.experts import is_experts, use_our_experts
 from asyncdflash.target.patches.linear_attention import wrap_linear_attention
+
+Leaf = TypeVar("Leaf", bound=nn.Module)
 
 
 def copy_decoder(decoder: nn.Module) -> Any:
@@ -26,6 +28,15 @@ def copy_decoder(decoder: nn.Module) -> Any:
     shared = chain(decoder.parameters(), decoder.buffers(), leaves)
     # `deepcopy` does not copy what its memo already holds.
     return copy.deepcopy(decoder, memo={id(item): item for item in shared})
+
+
+def unshare(model: nn.Module, leaf: Leaf) -> Leaf:
+    """Give a copy from `copy_decoder` its own copy of a leaf module, to hook, and return that."""
+    path = next(path for path, module in model.named_modules() if module is leaf)
+    shared = chain(leaf.parameters(), leaf.buffers())
+    own = copy.deepcopy(leaf, memo={id(tensor): tensor for tensor in shared})
+    model.set_submodule(path, own)
+    return own
 
 
 def patched_decoder(decoder: nn.Module, triton: bool) -> Any:

@@ -1,0 +1,100 @@
+"""Whole jobs whose data has images."""
+
+import json
+
+import pytest
+
+import asyncdflash
+from asyncdflash import Evaluated, InputError, Notice, Sample, Stepped
+from asyncdflash.run.rehearsal import rehearse_images
+from asyncdflash.target.vision.encoder import ImageEncoder, _stop_at_decoder
+from asyncdflash.target.vision.probe import VisionFault
+from tests import tiny
+from tests.images import FAMILIES, asking, png
+from tests.vision_models import save_vision_target, vision_spec
+
+pytestmark = pytest.mark.anyio
+BRIEF = {"train": {"steps": 2}, "eval": {"max_new_tokens": 6}, "generate": {"max_new_tokens": 6}}
+
+
+@pytest.fixture(scope="module")
+def vision_folder(tmp_path_factory):
+    return save_vision_target(tmp_path_factory.mktemp("target"), "qwen3_vl")
+
+
+@pytest.fixture
+def encoded_keys(monkeypatch):
+    """The images that a tower with weights or without has run on, but for trials."""
+    keys, run = [], ImageEncoder._run
+
+    def spy(encoder, key, pixels):
+        keys.extend({key} - {encoder.trial_key})
+        return run(encoder, key, pixels)
+
+    monkeypatch.setattr(ImageEncoder, "_run", spy)
+    return keys
+
+
+def conversation(number):
+    """Every fourth has no image."""
+    pictures = [png(number, 24 + 8 * (number % 3), 24)] if number % 4 else []
+    return [asking(f"Question {number}?", *pictures), {"role": "assistant", "content": "So it is."}]
+
+
+async def test_a_run_regenerates_trains_and_evaluates_with_each_image_encoded_once(
+    vision_folder, tmp_path, encoded_keys
+):
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps({"messages": conversation(n)}) + "\n" for n in range(12)))
+    changes = BRIEF | {"data": {"replies": "regenerate"}}
+    settings = tiny.settings(vision_folder, data, tmp_path / "run", **changes)
+    checked = await asyncdflash.check(settings)
+    assert checked.census.images == 9
+    assert "images" in checked.memory
+
+    events = await tiny.run(settings)
+    assert len(tiny.of(Stepped, events)) == 2
+    assert tiny.of(Evaluated, events)[-1].identical == 1
+    assert len(encoded_keys) == len(set(encoded_keys)) == 9
+
+
+async def test_a_live_run_trains_on_images(vision_folder, tmp_path, encoded_keys):
+    async def stream():
+        for number in range(12):
+            yield Sample.from_messages(conversation(number))
+
+    settings = tiny.settings(vision_folder, "", tmp_path / "run", **BRIEF, data={"path": []})
+    events = await tiny.run(settings, samples=stream())
+    assert len(tiny.of(Stepped, events)) == 2
+    assert len(set(encoded_keys)) > 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_rehearsal_passes_an_image_through_each_family(family, tmp_path, monkeypatch):
+    # Many of this target's tensors now count as large, as those of a real one do.
+    monkeypatch.setattr("asyncdflash.target.weightless._MAX_COMPUTED_ELEMENTS", 2**11)
+    rehearse_images(vision_spec(save_vision_target(tmp_path, family)), warn=pytest.fail)
+
+
+async def test_a_target_whose_images_cannot_be_read_is_refused_on_files_and_not_live(
+    vision_folder, tmp_path, monkeypatch
+):
+    def without_embeddings(decoder, args, kwargs):
+        _stop_at_decoder(decoder, args, {})
+
+    monkeypatch.setattr("asyncdflash.target.vision.encoder._stop_at_decoder", without_embeddings)
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps({"messages": conversation(n)}) + "\n" for n in range(6)))
+    with pytest.raises(InputError) as refusal:
+        await asyncdflash.check(tiny.settings(vision_folder, data, tmp_path / "run"))
+    assert refusal.value.cause is VisionFault.UNKNOWN_STRUCTURE
+    assert refusal.value.setting == "data.images"
+
+    async def stream():
+        for number in range(1, 33):
+            yield Sample.from_messages(conversation(number))
+
+    settings = tiny.settings(vision_folder, "", tmp_path / "run", **BRIEF, data={"path": []})
+    events = await tiny.run(settings, stop_at=1, samples=stream())
+    assert tiny.of(Notice, events)
+    assert tiny.of(Stepped, events)
