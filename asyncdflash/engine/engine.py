@@ -35,7 +35,12 @@ from asyncdflash.target.survey import AttentionShape
 # Pads a sequence's result where a decode step gave it fewer tokens than the most possible.
 NO_TOKEN = -1
 # The batch sizes for which a decode step is captured. A batch is padded to the next of them.
-_CAPTURE_SIZES = (2, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64), *range(1280, 4097, 256))
+_CAPTURE_SIZES = (
+    *(2, 8, 16, 32, 48, 64, 96, 128),
+    *range(192, 1025, 64),
+    *range(1280, 4097, 256),
+    *range(4608, 8193, 512),
+)
 # torch.compile specialises on a size of 1, so a compiled batch is padded to this many chunks.
 _MIN_COMPILED_BATCH_SIZE = 2
 # Dequantising takes this many times a matrix's unquantised size, in CUDA graphs and prefill.
@@ -110,7 +115,8 @@ class Engine:
                 reserved_bytes=demand.reserved_bytes + encoder.needed_bytes,
                 min_prefill_tokens=encoder.traits.unsplit_tokens,
             )
-        shape = fit_engine(shapes, target.dtype, hidden_size, vocab_size, demand, query_len)
+        is_moe = target.spec.active_parameters < target.spec.num_parameters
+        shape = fit_engine(shapes, target.dtype, hidden_size, vocab_size, demand, query_len, is_moe)
         self.shape = shape
 
         num_seq_indices = 1 + shape.max_num_seqs  # Index 0 takes a batch's padding.

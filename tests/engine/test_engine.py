@@ -78,10 +78,18 @@ def test_no_page_has_two_owners_and_every_request_ends(shapes, query_len, window
     assert not scheduler.block_table.any()
 
 
-def fit(monkeypatch, free, layers, hidden_size=4096, length=3072, recurrences=()):
+def fit(monkeypatch, free, layers, hidden_size=4096, length=3072, recurrences=(), is_moe=False):
     monkeypatch.setattr("asyncdflash.engine.sizing.free_bytes", lambda x: free[x] * 2**30)
     shapes = Shapes(layers, (), recurrences)
-    return fit_engine(shapes, torch.bfloat16, hidden_size, 151_936, Demand(10**6, length), 1)
+    demand = Demand(10**6, length)
+    return fit_engine(shapes, torch.bfloat16, hidden_size, 151_936, demand, 1, is_moe)
+
+
+def test_a_moe_has_places_enough_to_fill_its_cache(monkeypatch):
+    """A third of Qwen3-30B-A3B on an H200, where a chat's mean context is 570 tokens."""
+    layers = [AttentionShape(4, 128, 128, A)] * 16
+    shape = fit(monkeypatch, {A: 118}, layers, hidden_size=2048, is_moe=True)
+    assert shape.max_num_seqs * 570 > shape.num_pages * shape.page_size
 
 
 @pytest.mark.parametrize("free", [1, 8, 63])
