@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from asyncdflash.data.chat.loops import LOOP_CHECK_TOKENS, is_stuck
+
 
 @dataclass(eq=False)
 class Request:
@@ -16,6 +18,8 @@ class Request:
     seed: int = 0
     # While this is set, an engine keeps the finished request's cache for one that `follows` it.
     keeps_cache: bool = False
+    # Whether the reply ends early if it is stuck in a loop.
+    stops_at_loop: bool = False
     # A finished request whose tokens this one's prompt begins with, or nearly so.
     follows: "Request | None" = field(default=None, repr=False)
     # When its conversation came to the engine. Earlier ones run first, and are preempted last.
@@ -36,7 +40,10 @@ class Request:
         length_before = len(self.reply)
         for token in tokens:
             self.reply.append(token)
-            if token in self.end_ids or len(self.reply) >= self.max_tokens:
+            length = len(self.reply)
+            is_checked = self.stops_at_loop and length % LOOP_CHECK_TOKENS == 0
+            is_looping = is_checked and is_stuck(self.reply)
+            if token in self.end_ids or length >= self.max_tokens or is_looping:
                 self.done = True
                 break
         self.tokens_per_step.append(len(self.reply) - length_before)

@@ -21,7 +21,7 @@ from asyncdflash.eval import statistics
 from asyncdflash.eval.baselines import Baseline
 from asyncdflash.eval.decoder import Decoder, DecodeResult, DecodeTask, OnProgress
 from asyncdflash.eval.measure import Decoded
-from asyncdflash.events import Comparison, Emit, Evaluated, Progress
+from asyncdflash.events import Comparison, Emit, Evaluated, Notice, Progress
 from asyncdflash.runtime.devices import device_name
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.serve.plan import SpeedupPlan
@@ -94,6 +94,12 @@ class Evaluator:
         ours = await self._decode(
             name, prompts, partial(report_progress, 0), compare_with_plain=is_alone
         )
+        if loops := ours.drafted.loops:
+            message = (
+                f"the target loops in {loops} of its {len(prompts)} replies; those are measured "
+                "only up to where they repeat, so a server's own count of accepted tokens is higher"
+            )
+            emit(Notice(message=message))
         others = []
         for number, baseline in enumerate(baselines, start=1):
             theirs = await self._decode(baseline.folder, prompts, partial(report_progress, number))
@@ -123,7 +129,9 @@ class Evaluator:
             compare_with_plain=compare_with_plain,
         )
         result = await self.decoder.decode(task, on_progress)
-        return result._replace(drafted=replace(result.drafted, later_turns=task.later_turns))
+        # Any drafter predicts a loop, which would flatter the acceptance.
+        drafted, plain = (decoded.without_loops(self.spec.end_ids) for decoded in result)
+        return DecodeResult(replace(drafted, later_turns=task.later_turns), plain)
 
     def _summarise(
         self,

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 from statistics import median
 
+from asyncdflash.data.chat.loops import loop_start
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.speculative import SpeculativeEngine
 
@@ -23,11 +24,23 @@ class Decoded:
     drafting does not change, so it counts in no result.
     `seconds[block_size]` has the time of one verification on each timed prompt.
     `later_turns` has the indexes of the replies that are of one conversation with the one before.
+    `loops` counts the replies that have lost a loop at their end.
     """
 
     pieces: list[list[list[int]]] = field(default_factory=list)
     seconds: dict[int, list[float]] = field(default_factory=dict)
     later_turns: frozenset[int] = frozenset()
+    loops: int = 0
+
+    def without_loops(self, end_ids: Sequence[int]) -> "Decoded":
+        """Cut each reply that lacks an end token where its loop, if any, begins to repeat."""
+        kept = []
+        loops = 0
+        for pieces, reply in zip(self.pieces, self.replies, strict=True):
+            start = loop_start(reply) if reply and reply[-1] not in end_ids else None
+            loops += start is not None
+            kept.append(pieces if start is None else _first_tokens(pieces, start))
+        return replace(self, pieces=kept, loops=loops)
 
     @property
     def conversations(self) -> list[int]:
@@ -156,6 +169,13 @@ class Measurement:
                 accumulate(request.tokens_per_step), request.tokens_per_step, strict=True
             )
             result.pieces.append([request.reply[end - gain : end] for end, gain in ends_and_gains])
+
+
+def _first_tokens(pieces: list[list[int]], count: int) -> list[list[int]]:
+    """Return a reply's pieces as they would be if it had been limited to `count` tokens."""
+    starts = accumulate(map(len, pieces), initial=0)
+    pairs = zip(starts, pieces, strict=False)
+    return [piece[: count - start] for start, piece in pairs if start < count]
 
 
 def longest_reply(max_new_tokens: int, block_size: int) -> int:

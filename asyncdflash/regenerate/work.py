@@ -104,7 +104,8 @@ class Work:
         seed = short_hash(f"{self.seed} {self.unit} {self.ids[index]} {turn}".encode())
         max_new_tokens = min(self.limits.reply, dialogue.reply_room)
         keeps_cache = not dialogue.is_last_turn
-        return Request(dialogue.prompt or [], max_new_tokens, self.stop_ids, seed, keeps_cache)
+        prompt = dialogue.prompt or []
+        return Request(prompt, max_new_tokens, self.stop_ids, seed, keeps_cache, stops_at_loop=True)
 
     def save(self, finished: dict[int, Dialogue]) -> None:
         """Append finished dialogues, given by their index, to the journal, and tally them."""

@@ -90,3 +90,10 @@ def test_the_turns_of_one_conversation_are_resampled_together():
         "4-7": (1, 10),
         "8-15": (4, 5),
     }
+
+
+def test_a_loop_counts_only_if_the_reply_ends_by_itself():
+    opening = [[1], [*range(10, 26)], [4, 5, 7, 8, 7]]
+    endless = [*opening, *[[8, 7] * 8] * 10]
+    decoded = Decoded([endless, [*endless, [0]]]).without_loops(end_ids=[0])
+    assert (decoded.loops, decoded.gains_by_reply) == (1, [[16, 4], [16, 5, *[16] * 10, 1]])
