@@ -261,7 +261,7 @@ class _JobEstimate:
                 split * bytes_per_gpu if is_ours else self._cache_bytes
             )
 
-        helper_bytes = precompile_memory_bytes(self.memory_plan) // 2
+        helper_bytes = precompile_memory_bytes(self.memory_plan)
         return plan_compilation(
             block_sizes, helper_bytes, self._cache_bytes / split, regeneration_seconds
         )

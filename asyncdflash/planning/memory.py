@@ -15,6 +15,7 @@ import torch
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.defaults import target_mlp_size
 from asyncdflash.drafter.dflash import DFlash
 from asyncdflash.drafter.layers import Layer
 from asyncdflash.drafter.variants import make_drafter
@@ -46,9 +47,6 @@ _CUDA_CONTEXT_GIB = 0.8
 _ENGINE_WORKSPACE_GIB = 2.75
 _HELPER_PROCESS_GIB = 1.5
 _MIN_KV_CACHE_BYTES = GIB // 4
-# Helper processes compile the training step ahead only if they fit in this share of free memory.
-PRECOMPILE_MEMORY_SHARE = 0.15
-_HELPER_PROCESSES = 2
 # The rows of hidden states that are held at once, and the further ones when a server sends them.
 _BUFFERED_ROWS = 2
 _EXTRA_ROWS_FROM_SERVER = 3
@@ -113,7 +111,8 @@ def plan_memory(
             # A copy of one byte for each weight is kept beside the plain weights.
             target_bytes += spec.num_parameters
         # This is a rough count of the temporaries in one of the target's layers.
-        per_token = 16 * config.hidden_size + 6 * config.intermediate_size
+        mlp_size = target_mlp_size(spec)
+        per_token = 16 * config.hidden_size + 6 * mlp_size
         target_elements = 0
         if has_packed_rows:
             target_elements = _BUFFERED_ROWS * row_hidden_states + row_length * per_token
@@ -296,12 +295,12 @@ def regeneration_cache_bytes(device_gib: float, weight_bytes: int) -> float:
 
 
 def precompile_memory_bytes(memory_plan: dict[str, float]) -> int:
-    """Return the GPU memory of the helper processes that compile the training step ahead.
+    """Return the GPU memory of one helper process that compiles the training step ahead.
 
-    Each of them holds a replica of the drafter, but not the target.
+    It holds a replica of the drafter, but not the target.
     """
     replica_gib = memory_plan[_DRAFTER_STATE] + memory_plan[_DRAFTER_ACTIVATIONS]
-    return int(GIB * _HELPER_PROCESSES * (replica_gib + _HELPER_PROCESS_GIB))
+    return int(GIB * (replica_gib + _HELPER_PROCESS_GIB))
 
 
 @contextmanager
