@@ -37,6 +37,7 @@ from asyncdflash.config.value_types import (
     Concurrency,
     Devices,
     Folder,
+    Host,
     LearningRate,
     Location,
 )
@@ -229,6 +230,8 @@ class DataSettings(_Section):
     """Whether to train on images, if the target takes them. If not, their records are skipped."""
     image_folder: Location[Path] | None = None
     """A further folder from which images' paths may start. Default: only their data file's."""
+    image_hosts: CommaList[Host] = []
+    """The hosts from which the images of data files may be fetched. Default: none."""
     image_args: Annotated[dict[str, Any], BeforeValidator(parse_keyword_arguments)] = {}
     """Arguments of the target's image processor, as vLLM's --mm-processor-kwargs has them."""
 

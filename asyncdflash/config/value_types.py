@@ -59,6 +59,12 @@ def _validate_base_url(text: str) -> str:
     raise ValueError("should be a base URL, such as http://localhost:8000/v1")
 
 
+def _validate_host(host: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", host):
+        raise ValueError("should be a host's name alone, such as cdn.example.com or localhost:9000")
+    return host
+
+
 def _validate_api_key(key: SecretStr) -> SecretStr:
     """Refuse a key that is not a valid header value: an HTTP client's error would quote it."""
     if key and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
@@ -75,6 +81,7 @@ Device = Annotated[str, AfterValidator(validate_device)]
 Devices = Annotated[CommaList[Device], Field(min_length=1)]
 Folder = Annotated[Location[Path], AfterValidator(_validate_printable)]
 BaseUrl = Annotated[str, AfterValidator(_validate_base_url)]
+Host = Annotated[str, AfterValidator(_validate_host)]
 ApiKey = Annotated[SecretStr, AfterValidator(_validate_api_key)]
 LearningRate = Annotated[PositiveFloat, AfterValidator(_validate_learning_rate)]
 Concurrency = Annotated[int, Field(ge=1, le=1000)]

@@ -4,6 +4,8 @@ import base64
 import json
 import os
 import pickle
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pyarrow
 import pyarrow.parquet
@@ -198,6 +200,38 @@ def test_what_cannot_be_read_has_its_cause(folder, record, cause):
     with (folder / "large.png").open("wb") as file:
         file.truncate(image_files.MAX_IMAGE_BYTES + 1)
     assert read(folder, record) is cause
+
+
+def test_only_a_named_host_is_asked_even_after_a_redirect(monkeypatch):
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response({"/one": 200, "/gone": 404}.get(self.path, 302))
+            name = "localhost" if self.path == "/away" else "127.0.0.1"
+            self.send_header("Location", f"http://{name}:{server.server_port}/one")
+            self.end_headers()
+            self.wfile.write(ONE)
+
+        def log_message(self, *arguments):
+            pass
+
+    monkeypatch.setenv("no_proxy", "*")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        host = f"127.0.0.1:{server.server_port}"
+        with refused(cause=ImageCause.AT_URL):
+            ImageReader().read(f"http://{host}/one")
+        reader = ImageReader(hosts=(host,))
+        for url in (f"http://{host}@localhost:{server.server_port}/one", f"http://{host}/away"):
+            with refused(cause=ImageCause.AT_URL):
+                reader.read(url)
+        assert asked == ["/away"]
+        assert reader.read(f"http://{host}/moved").content == ONE
+        with refused(cause=ImageCause.NOT_FETCHED):
+            reader.read(f"http://{host}/gone")
+        server.shutdown()
 
 
 def test_a_live_sample_takes_images_and_never_a_path(folder, monkeypatch):

@@ -97,7 +97,8 @@ class ImageCause(StrEnum):
     # Finding it.
     MISSING = "an image that is missing; if its path starts elsewhere, set data.image_folder"
     UNREADABLE = "an image's file that cannot be opened"
-    AT_URL = "an image at a URL, which is never fetched; give the image itself, or its file"
+    AT_URL = "an image at a URL; a data file's is fetched only if data.image_hosts has its host"
+    NOT_FETCHED = "an image that its host does not give"
     OUTSIDE_FOLDER = "an image outside its data file's folder; allow it with data.image_folder"
     NO_FOLDER = "a path to an image, in a sample that is from no folder; give the image itself"
     MISCOUNTED = "more or fewer images than placeholders for them"

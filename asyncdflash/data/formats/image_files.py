@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 from weakref import WeakValueDictionary
 
 from asyncdflash.data.formats.causes import ImageCause
+from asyncdflash.data.formats.image_urls import fetch
 from asyncdflash.data.formats.media import video_or_audio
 from asyncdflash.data.io.fingerprints import image_stamp
 from asyncdflash.data.io.limits import MAX_IMAGE_BYTES
@@ -78,20 +79,22 @@ def unwrapped(source: Any) -> Any:
 
 @dataclass(frozen=True)
 class ImageReader:
-    """A reader of the images of one file's records. It never opens a URL.
+    """A reader of the images of one file's records.
 
     Attributes:
         folders: Where a relative path is looked for. No file outside them is read, wherever `..`
             or a link leads. A live sample has none.
+        hosts: The only ones from which an image is fetched. A live sample has none.
         stamps: This gets the `image_stamp` of each path that was looked at, also if no file was
             there, so that a later change is noticed.
     """
 
     folders: tuple[Path, ...] = ()
+    hosts: tuple[str, ...] = ()
     stamps: dict[str, str] = field(default_factory=dict)
 
     def read(self, source: Any) -> ImageFile:
-        """Read bytes, base64, a data URL, a path or a PIL image, bare or within an object."""
+        """Read bytes, base64, a URL, a path or a PIL image, bare or within an object."""
         source = unwrapped(source)
         if isinstance(source, bytes | bytearray | memoryview):
             return image_file(bytes(source))
@@ -110,7 +113,7 @@ class ImageReader:
             return _decode_base64(text)
         if url := _URL.match(text):
             if url[1].lower() != "file":
-                raise UnusableRecord(ImageCause.AT_URL)
+                return fetch(text, self.hosts)
             text = unquote(urlsplit(text).path)
         if not self.folders:
             raise UnusableRecord(ImageCause.NO_FOLDER)

@@ -40,6 +40,8 @@ _READING_SETTINGS = {"prompt_column", "reply_column", "roles", "replies", "serve
 def describe_files(settings: Settings, sources: Iterable[DataSource]) -> dict[str, DataFile]:
     """Describe the files among this run's own sources, so that a later run can find them again."""
     read_with = settings.data.model_dump(include=_READING_SETTINGS)
+    if settings.data.image_hosts:
+        read_with["image_hosts"] = settings.data.image_hosts
     if image_folder := settings.data.image_folder:
         read_with["image_folder"] = str(image_folder.resolve())
     return {
@@ -148,7 +150,7 @@ class CarriedRecords:
         if stat_fingerprint(path) == file.stamp and not self._has_changed_images:
             return name, None
         data_settings = self._settings.data.model_copy(
-            update={"served_model": None, "image_folder": None} | file.read_with
+            update={"served_model": None, "image_folder": None, "image_hosts": []} | file.read_with
         )
         settings = self._settings.model_copy(update={"data": data_settings})
         try:

@@ -179,7 +179,9 @@ class RecordChecker:
         folders = [] if source.startswith("hub:") else [Path(source).parent]
         if image_folder := self._settings.data.image_folder:
             folders.insert(0, Path(image_folder))
-        return ImageReader(tuple(folders), self.image_stamps)
+        return ImageReader(
+            tuple(folders), tuple(self._settings.data.image_hosts), self.image_stamps
+        )
 
     def _note_columns(self, row: RecordFields) -> None:
         """Remember a row's columns, so that a misspelt column in the settings can be reported."""
