@@ -43,6 +43,9 @@ PRINTED = "printed"
 NO_DRAFTER = "no drafter"
 STOCK = "no drafter, default graphs"
 RUNS_PER_CELL = 2
+# A cell whose two runs differ by more has both lengthened, up to this many times their length.
+MAX_DISAGREEMENT = 0.03
+MAX_ROUNDS = 3
 # KV cache beyond the requests' mean need, so that no request is preempted.
 KV_HEADROOM = 1.4
 SPARE_KV_REQUESTS = 16
@@ -145,15 +148,29 @@ def warm_up(subject: Subject, server: Server, loads: list[int]) -> None:
 def time_load(
     subject: Subject, servers: dict[str, Server], clients: int, seconds: float
 ) -> dict[str, list[Throughput]]:
-    """Time each server with `clients` concurrent requests, in turns and on the same requests."""
+    """Time each server with `clients` concurrent requests, in turns and on the same requests.
+
+    A server's timings belong to its two runs alternately.
+    """
     count = max(2, round(seconds * subject.plain_requests_per_second(clients)))
     runs: dict[str, list[Throughput]] = {name: [] for name in servers}
-    for _ in range(RUNS_PER_CELL):
-        for name, server in servers.items():
-            run = uvloop.run(measure(server.url, subject.requests, clients, count))
+    unsettled = list(servers)
+    for _ in range(MAX_ROUNDS):
+        for name in unsettled * RUNS_PER_CELL:
+            run = uvloop.run(measure(servers[name].url, subject.requests, clients, count))
             print(f"{clients} clients, {name}: {run}", flush=True)
             runs[name].append(run)
+        unsettled = [name for name in unsettled if disagreement(runs[name]) > MAX_DISAGREEMENT]
     return runs
+
+
+def disagreement(timings: list[Throughput]) -> float:
+    """Return the relative difference between the two runs to which a cell's timings belong."""
+    rates = [
+        fmean(timing.tokens_per_second for timing in timings[run::RUNS_PER_CELL])
+        for run in range(RUNS_PER_CELL)
+    ]
+    return max(rates) / min(rates) - 1
 
 
 def summary(
@@ -177,7 +194,7 @@ def summary(
         speedups[clients] = mean[PRINTED] / max(mean[NO_DRAFTER], mean.get(STOCK, 0))
         shares[clients] = mean[PRINTED] / max(mean.values())
         errors[clients] = subject.expected_speedup(clients) / speedups[clients] - 1
-        disagreements[clients] = max(max(values) / min(values) - 1 for values in samples.values())
+        disagreements[clients] = max(map(disagreement, by_name.values()))
 
     def rounded(values: dict[int, float]) -> dict[int, float]:
         return {clients: round(value, 3) for clients, value in values.items()}
