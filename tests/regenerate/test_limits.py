@@ -52,6 +52,8 @@ async def test_a_few_long_replies_are_cut_and_any_number_of_loops_keep_one_round
     report, lengths, notices = await written(job(tmp_path, prompts(tmp_path, 40)), thinker)
     assert (report.cut, lengths, notices) == (12, [2048] * 2 + [16] * 10 + [9] * 28, [])
     assert report.loops == 10
+    # A loop is stopped at the first check after it has repeated 512 tokens.
+    assert report.tokens == 2 * 2048 + 10 * 576 + 28 * 9
     assert thinker.limits == [2048] * 40
 
 
