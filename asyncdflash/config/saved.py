@@ -47,6 +47,7 @@ _STALE_AFTER_CHANGE_OF = {
         "target.trust_remote_code",
         "target.adapter",
         "target.adapter_revision",
+        "data.image_args",
         *_SERVER_SETTINGS,
     },
     "target.revision": _SERVER_SETTINGS,

@@ -53,7 +53,7 @@ def test_records_that_differ_in_their_image_are_apart_and_each_image_is_stored_o
     corpus = load(configure(Path("run"), "set", data=KEEP))
     census = corpus.census
     assert (census.image_records, census.images, census.largest_image_tokens) == (21, 20, 15)
-    assert len(census.passed_over) == 1
+    assert not census.passed_over
     assert {file.name for file in Path("run/data/images").iterdir()} == KEYS
     assert b"iVBOR" not in Path("run/data/ready/records.jsonl").read_bytes()
 

@@ -56,18 +56,16 @@ class ImageProcessor:
     """
 
     def __init__(self, target: TargetSettings, arguments: Mapping[str, Any]) -> None:
-        with loading("target.model", target.model, target.trust_remote_code):
-            self._processor = _load(target)
+        try:
+            with loading("target.model", target.model, target.trust_remote_code):
+                self._processor = _load(target)
+        except InputError as error:
+            raise _unusable_error(f"cannot be loaded ({error.problem})") from error
         self._arguments = dict(arguments)
         self._layouts: dict[Hashable, Layout] = {}
         self.layout = lru_cache(_CACHED_SIZES)(self._find_layout)
         if not getattr(self._processor, "image_token", None):
-            raise InputError(
-                "its processor names no token for images; to skip the records that have any, set "
-                "data.images=false",
-                setting="target.model",
-                cause=ProcessorFault.UNUSABLE,
-            )
+            raise _unusable_error("names no token for images")
         self.placeholder = str(self._processor.image_token)
         token_id = getattr(self._processor, "image_token_id", None)
         if token_id is None:
@@ -106,10 +104,13 @@ class ImageProcessor:
         try:
             self.layout(_PROBE_SIZE)
         except UnusableRecord as error:
+            problem = f"fails on a plain image ({error.__cause__ or error})"
+            if not self._arguments:
+                raise _unusable_error(problem) from error
             raise InputError(
-                f"the target's processor fails on a plain image: {error.details or error}",
-                setting="data.image_args" if self._arguments else "target.model",
-                cause=ProcessorFault.BAD_ARGUMENT if self._arguments else ProcessorFault.UNUSABLE,
+                f"with these, the target's processor {problem}",
+                setting="data.image_args",
+                cause=ProcessorFault.BAD_ARGUMENT,
             ) from error
 
     def _find_layout(self, size: tuple[int, int]) -> Layout:
@@ -161,6 +162,14 @@ class ImageProcessor:
             ids += tokens
         text = self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return Layout(text, tuple(run_lengths))
+
+
+def _unusable_error(problem: str) -> InputError:
+    return InputError(
+        f"the target's processor {problem}; to skip the records that have images, set it to false",
+        setting="data.images",
+        cause=ProcessorFault.UNUSABLE,
+    )
 
 
 def _load(target: TargetSettings) -> Any:

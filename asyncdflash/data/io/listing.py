@@ -15,6 +15,8 @@ from asyncdflash.errors import InputError
 DataSource = Path | str
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+# Why the images in a folder or a glob are passed over.
+UNNAMED_IMAGES = "its images, which are read only where a record names one"
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".log", ".json", ".csv", ".tsv", ".txt")
 _FORMAT_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", ".arrow", *WORKBOOK_SUFFIXES)
 
@@ -101,7 +103,7 @@ def _expand_entry(entry: str, output: Path, setting: str) -> dict[Path, str | No
     files = [file for match in matches for file in _walk(match)]
     skip_reasons = _skip_reasons([file for file in files if not _IMAGE_FILE_NAME.search(file.name)])
     if len(skip_reasons) < len(files):  # A dataset may have a million images.
-        skip_reasons[path] = "its images, which are read only where a record names one"
+        skip_reasons[path] = UNNAMED_IMAGES
     if all(skip_reasons.values()):
         lines = [f"\n  {file}: {reason}" for file, reason in skip_reasons.items()]
         shown = "".join(lines[:_MAX_FILES_IN_ERROR])

@@ -16,7 +16,7 @@ from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation, image_keys, trained_indexes
 from asyncdflash.data.images.folder import ImageFolder
 from asyncdflash.data.io.fingerprints import content_fingerprints, size_and_crc, stat_fingerprint
-from asyncdflash.data.io.listing import Listing
+from asyncdflash.data.io.listing import UNNAMED_IMAGES, Listing
 from asyncdflash.data.split.held_out import Split, hold_out
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.prompts import HeldConversation, conversation_prompts
@@ -130,6 +130,9 @@ def write_prepared(
         inputs.history.save(folder)
 
     unread = {str(source): 0 for source in sources if str(source) not in intake.records_by_source}
+    passed_over = [*inputs.listing.passed_over, *eval_path.passed_over, *intake.passed_over]
+    if images.stamps or images.eval_stamps:  # The records do name images' files.
+        passed_over = [(place, reason) for place, reason in passed_over if reason != UNNAMED_IMAGES]
     census = Census(
         records=intake.record_count,
         samples=len(index.kept),
@@ -140,7 +143,7 @@ def write_prepared(
         cut=int(written.facts["is_cut"].sum()),
         skipped=intake.skipped,
         files=tuple((intake.records_by_source | unread).items()),
-        passed_over=(*inputs.listing.passed_over, *eval_path.passed_over, *intake.passed_over),
+        passed_over=tuple(passed_over),
         ignored_keys=tuple(intake.ignored_keys),
         prompt_tokens=int(index.pending_shapes[:, 0].sum()),
         record_tokens=merged.sequence_tokens,
