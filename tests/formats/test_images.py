@@ -154,6 +154,13 @@ def test_a_tools_screenshot_lies_where_vllm_puts_it(folder):
         assert turns(read(folder, {"messages": [*start, turn, ANSWER]}))[2] == ("tool", FIRST)
 
 
+def test_a_tools_own_json_and_a_records_metadata_are_no_images(folder):
+    hit = {"type": "image", "url": "https://a.invalid/1.png"}
+    result = {"role": "tool", "content": {"hits": [hit]}}
+    record = {"messages": [asking(Q, ONE), ANSWER, result, ANSWER], "origin": hit}
+    assert json.loads(turns(read(folder, record))[2][1]) == {"hits": [hit]}
+
+
 def test_no_path_leads_out_of_the_folder(folder):
     private = folder.parent / "private.png"
     (folder / "link.png").symlink_to(private)

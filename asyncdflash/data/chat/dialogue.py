@@ -15,7 +15,7 @@ from asyncdflash.data.chat.limits import (
 )
 from asyncdflash.data.chat.loops import loop_start
 from asyncdflash.data.chat.prompt import first_prompt, trained_indexes
-from asyncdflash.data.formats.image_marks import with_image_urls
+from asyncdflash.data.formats.image_marks import marked_keys, with_image_urls
 from asyncdflash.data.formats.messages import Message, has_tool_result
 from asyncdflash.data.formats.responses import ParsedReply
 from asyncdflash.data.formats.sample import Sample
@@ -23,6 +23,8 @@ from asyncdflash.data.store.tree import TreeBuilder
 from asyncdflash.errors import UnusableRecord
 from asyncdflash.storage.run_dir import stored_image_path
 from asyncdflash.target.image_ids import image_spans
+
+_USUAL_TOKEN_CHARACTERS = 4
 
 
 class _Step(NamedTuple):
@@ -259,11 +261,18 @@ def dialogue_shape(chat: ChatEncoder, sample: Sample, side_count: int = 0) -> Di
         if all(has_tool_result(messages, index) for index in earlier):
             raise
         longest_prompt = first_length
-    sizes = [len(message["content"]) + 1 for message in messages[:last]]
+    sizes = [_size_in_characters(chat, message) for message in messages[:last]]
     context_share = 1 - sum(sizes[index] for index in earlier) / sum(sizes)
     context_tokens = max(first_length, round(context_share * longest_prompt))
     replaced_count = sum(not has_tool_result(messages, index) for index in earlier)
     return DialogueShape(context_tokens, len(indexes) + side_count, longest_prompt, replaced_count)
+
+
+def _size_in_characters(chat: ChatEncoder, message: Message) -> int:
+    """Return the length of a message's text, with its images as text of as many tokens."""
+    keys = marked_keys(message["content"])
+    image_tokens = sum(chat.images.layout(key).image_tokens for key in keys)
+    return 1 + len(message["content"]) + _USUAL_TOKEN_CHARACTERS * image_tokens
 
 
 def _steps(sample: Sample, side_replies: Counter[int]) -> Iterator[_Step]:

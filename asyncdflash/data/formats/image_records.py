@@ -125,17 +125,19 @@ class RecordImages:
         if hasattr(value, "model_dump") or hasattr(value, "tolist"):
             value = to_builtin(value)
         if isinstance(value, list | tuple):
-            return [self._take_from_value(item) for item in value]
+            items = [to_builtin(item) if hasattr(item, "model_dump") else item for item in value]
+            return [
+                self._mark_part(item) if _is_image_part(item) else self._take_from_value(item)
+                for item in items
+            ]
         if not isinstance(value, Mapping) or value.get("type") in _OPAQUE_TYPES:
             return value
-        if _is_image_part(value):
-            return self._mark_part(value)
         images: list[ImageFile] = []
         if "role" in value or "from" in value:  # Ollama has a turn's images beside its text.
             value, images = self._take_columns(value)
             self.in_turns += images
         copy = {
-            key: item if key in _OPAQUE_KEYS else self._take_from_value(item)
+            key: item if _is_opaque(key, item) else self._take_from_value(item)
             for key, item in value.items()
         }
         if images:
@@ -153,7 +155,14 @@ class RecordImages:
         return {"type": "text", "text": mark_of(image.key)}
 
 
-def _is_image_part(value: Mapping[str, Any]) -> bool:
+def _is_opaque(key: str, value: Any) -> bool:
+    """Tell whether a field has JSON of a tool's own. An object as a result is read as text."""
+    return key in _OPAQUE_KEYS or (key in ("content", "output") and isinstance(value, Mapping))
+
+
+def _is_image_part(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
     if "type" in value:
         return value["type"] in _PART_TYPES and "role" not in value
     keys = {key for key, item in value.items() if item is not None} - {"uuid"}
