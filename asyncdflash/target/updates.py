@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from enum import Enum, auto
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -95,14 +96,14 @@ def read_folder(target: Target, folder: Path) -> dict[str, Tensor]:
 
 
 def check_tensors(target: Target, tensors: Mapping[str, Any]) -> None:
-    """Refuse tensors unless they are finite, and replace every parameter of the target."""
+    """Refuse tensors unless they are finite, and replace all parameters of the target."""
     if target.quant_fallback_reason:
         raise _refusal(
             f"transformers' quantizer holds its weights ({target.quant_fallback_reason})",
             UpdateFault.UNSUPPORTED_TARGET,
         )
     own = _base_tensors(target)
-    tensors = _without_dropped(target, tensors)
+    tensors = _by_own_names(target, tensors)
     for name, new in tensors.items():
         if name not in own:
             raise _refusal(f"it has no tensor {name}", UpdateFault.OTHER_TENSORS)
@@ -131,10 +132,13 @@ def check_tensors(target: Target, tensors: Mapping[str, Any]) -> None:
             raise _refusal(
                 f"{name} differs from the tensor that it is tied to", UpdateFault.OTHER_TENSORS
             )
+    # A vision tower is often frozen, so it may be left out, but only as a whole.
+    for_images = _image_parameters(target)
+    known = given.keys() | (for_images if for_images.isdisjoint(given) else ())
     missing = [
         name
         for name, old in own.items()
-        if isinstance(old, torch.nn.Parameter) and id(old) not in given
+        if isinstance(old, torch.nn.Parameter) and id(old) not in known
     ]
     if missing:
         raise _refusal(
@@ -148,7 +152,7 @@ def copy_into(target: Target, tensors: Mapping[str, Tensor]) -> None:
     Every address stays, so compiled code and CUDA graphs remain valid.
     """
     own = _base_tensors(target)
-    tensors = _without_dropped(target, tensors)
+    tensors = _by_own_names(target, tensors)
     for name, new in tensors.items():
         own[name].copy_(new)
     if target.image_encoder:
@@ -158,10 +162,28 @@ def copy_into(target: Target, tensors: Mapping[str, Tensor]) -> None:
             torch.cuda.current_stream(device).synchronize()
 
 
-def _without_dropped(target: Target, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out the tensors of a vision tower that the target has not kept."""
+def _by_own_names(target: Target, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Name the tensors as the target does, and leave out those of towers that it has not kept.
+
+    A trainer may hold a multimodal target's language model alone, as `AutoModelForCausalLM` does.
+    """
     dropped = {name.replace(".base_layer.", ".") for name in target.dropped_names}
-    return {name: tensor for name, tensor in tensors.items() if name not in dropped}
+    own = _base_tensors(target)
+    path = next(path for path, module in target.model.named_modules() if module is target.decoder)
+    renamed = {}
+    for name, tensor in tensors.items():
+        in_decoder = path + name.removeprefix("model")
+        if name not in dropped:
+            renamed[in_decoder if name not in own and in_decoder in own else name] = tensor
+    return renamed
+
+
+def _image_parameters(target: Target) -> set[int]:
+    """Return the ids of the parameters outside the language model and its head."""
+    if not target.spec.takes_images:
+        return set()
+    for_text = chain(target.decoder.parameters(), target.model.get_output_embeddings().parameters())
+    return set(map(id, target.model.parameters())) - set(map(id, for_text))
 
 
 def _base_tensors(target: Target) -> dict[str, Tensor]:

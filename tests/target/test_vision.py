@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from asyncdflash.data.excerpts import RowLayout
 from asyncdflash.data.packing import make_excerpt_rows, make_row
@@ -14,7 +15,7 @@ from asyncdflash.errors import InputError
 from asyncdflash.target.image_ids import FIRST_IMAGE_ID
 from asyncdflash.target.model import Target
 from asyncdflash.target.pool import LoadedTarget
-from asyncdflash.target.updates import check_tensors, copy_into
+from asyncdflash.target.updates import UpdateFault, check_tensors, copy_into
 from asyncdflash.target.vision.probe import VisionFault, logits_with_images, probe_images
 from asyncdflash.train.hidden_states import TargetRunner
 from asyncdflash.train.micro_batches import split_row
@@ -204,3 +205,19 @@ def test_new_weights_reach_the_tower_and_a_text_job_keeps_none(family):
     )
     check_tensors(text_only, weights)
     copy_into(text_only, weights)
+
+
+@only("qwen3_5")
+def test_an_update_may_leave_the_whole_tower_out(family):
+    target = load_vision_target(family.folder)
+    text_model = AutoModelForCausalLM.from_pretrained(family.folder)
+    text_model.model.norm.weight.fill_(0.25)
+    weights = text_model.state_dict()
+    check_tensors(target, weights)
+    copy_into(target, weights)
+    assert (target.decoder.norm.weight == 0.25).all()
+
+    name = "model.visual.pos_embed.weight"
+    with pytest.raises(InputError) as refusal:
+        check_tensors(target, weights | {name: target.model.state_dict()[name]})
+    assert refusal.value.cause is UpdateFault.INCOMPLETE
