@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from asyncdflash.serve.roofline import ModelSize, Roofline
 from asyncdflash.target.spec import TargetSpec
-from asyncdflash.target.vision.tower import TowerShape
+from asyncdflash.target.vision.tower import TowerShape, tower_layers
 
 # A backward pass has twice the work of a forward pass.
 FORWARD_AND_BACKWARD = 3
@@ -51,11 +51,13 @@ class ForwardTime:
             return 0
         shape = TowerShape.from_config(spec.config)
         time = replace(self.without_fp8(), hidden_size=shape.width)
-        size = ModelSize(
-            layers=shape.layers, weight_bytes=0, active_parameters=spec.tower_parameters
-        )
+        layers = tower_layers(spec.meta_model)
+        parameters = sum(weight.numel() for layer in layers for weight in layer.parameters())
+        size = ModelSize(layers=len(layers), weight_bytes=0, active_parameters=parameters)
         context = shape.tile_patches or tokens_per_image * shape.patches_per_token
-        return time.decoder_layers(size, image_tokens * shape.patches_per_token, context)
+        by_patch = time.decoder_layers(size, image_tokens * shape.patches_per_token, context)
+        # The rest of a tower mostly merges patches into tokens.
+        return by_patch + time.matmul(spec.tower_parameters - parameters, image_tokens)
 
     def lm_head(self, tokens: float) -> float:
         """Return the seconds to compute the tokens' logits, and to sample or take their loss."""

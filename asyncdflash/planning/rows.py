@@ -27,12 +27,15 @@ class StepWork:
     Attributes:
         packed_rows: The rows of whole samples.
         prefill_tokens: The tokens of long and branched samples, which are read in chunks.
+        image_tokens: The tokens that the vision tower fills. An image counts once in an epoch.
     """
 
     packed_rows: float
     packed_context: float
     prefill_tokens: float
     prefill_context: float
+    image_tokens: float = 0
+    tokens_per_image: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +110,8 @@ def estimate_epoch(
         packed_context=_mean_context(whole_lengths, whole_lengths),
         prefill_tokens=step_share * (long_lengths.sum() - shared_tokens),
         prefill_context=_mean_context(long_lengths, depths[is_excerpted]),
+        image_tokens=step_share * corpus.census.image_tokens,
+        tokens_per_image=corpus.census.image_tokens / max(1, corpus.census.images),
     )
     return EpochEstimate(
         plan=plan,

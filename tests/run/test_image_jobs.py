@@ -1,12 +1,18 @@
 """Whole jobs whose data has images."""
 
 import json
+import math
 
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForImageTextToText
 
 import asyncdflash
 from asyncdflash import Evaluated, InputError, Notice, Sample, Stepped
+from asyncdflash.planning.forward_time import ForwardTime
 from asyncdflash.run.rehearsal import rehearse_images
+from asyncdflash.serve.roofline import Roofline
 from asyncdflash.target.vision.encoder import ImageEncoder, _stop_at_decoder
 from asyncdflash.target.vision.probe import VisionFault
 from tests import tiny
@@ -98,3 +104,16 @@ async def test_a_target_whose_images_cannot_be_read_is_refused_on_files_and_not_
     events = await tiny.run(settings, stop_at=1, samples=stream())
     assert tiny.of(Notice, events)
     assert tiny.of(Stepped, events)
+
+
+def test_the_towers_time_is_near_that_of_its_counted_arithmetic(vision_folder):
+    spec = vision_spec(vision_folder)
+    images = spec.images
+    pixels = images.inputs(images.add(png(0, 48, 40)))
+    model = AutoModelForImageTextToText.from_pretrained(vision_folder, attn_implementation="eager")
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        (features,) = model.get_image_features(**pixels).pooler_output
+    time = ForwardTime(Roofline(1, math.inf), spec.hidden_size, spec.vocab_size, "bf16")
+    estimated = time.vision_tower(spec, len(features), len(features))
+    counted = time.roofline.compute_seconds(counter.get_total_flops())
+    assert estimated == pytest.approx(counted, rel=0.1)

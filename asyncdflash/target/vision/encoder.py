@@ -23,7 +23,7 @@ from asyncdflash.runtime.streams import SideStream, upload, wait_for_device
 from asyncdflash.target.image_ids import FIRST_IMAGE_ID, plain_ids
 from asyncdflash.target.patches.decoder import copy_decoder, unshare
 from asyncdflash.target.vision.source import ImageSource, PixelQueue, Pixels
-from asyncdflash.target.vision.speedups import compile_towers, patch_towers
+from asyncdflash.target.vision.speedups import compile_tower, patch_towers
 from asyncdflash.target.vision.tower import TowerShape, image_cache_bytes
 
 # The arguments by which families are told which tokens are an image's.
@@ -127,7 +127,7 @@ class ImageEncoder:
         self._is_compiled = True
         pixels = self.images.inputs(self.trial_key)
         run_trial = partial(self._run, self.trial_key, pixels)
-        compile_towers(self._model, lambda: graphs.warm_up(run_trial))
+        compile_tower(self._model, lambda: graphs.warm_up(run_trial))
         self.forget()  # Compiled code rounds otherwise.
 
     def blank_features(self, tokens: int) -> Tensor:

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from asyncdflash.runtime.torch_private import without_compiling
 from asyncdflash.target.patches.decoder import unshare
-from asyncdflash.target.vision.tower import tower_modules
+from asyncdflash.target.vision.tower import tower_layers, tower_modules
 
 # With "flash" in its name, a tower hands the function its sequences' bounds, and leaves them on
 # the device. Otherwise each of its layers reads them on the host.
@@ -57,15 +57,14 @@ def patch_towers(model: Any) -> None:
             module.config._attn_implementation = _PACKED_ATTENTION
 
 
-def compile_towers(model: Any, warm_up: Callable[[], None]) -> None:
-    """Compile the towers' layers for any size of image, while `warm_up` runs them.
+def compile_tower(model: Any, warm_up: Callable[[], None]) -> None:
+    """Compile the vision tower's layers for any size of image, while `warm_up` runs them.
 
     Nothing may compile beside other executors' work. So a later image that the compiled code does
     not suit runs uncompiled.
     """
-    stacks = [module for module in tower_modules(model) if isinstance(module, nn.ModuleList)]
     # A leaf module is shared with the original model.
-    layers = [layer for layer in max(stacks, key=len, default=()) if any(layer.children())]
+    layers = [layer for layer in tower_layers(model) if any(layer.children())]
     forwards = [layer.forward for layer in layers]
     for layer, forward in zip(layers, forwards, strict=True):
         layer.forward = torch.compile(forward, dynamic=True)

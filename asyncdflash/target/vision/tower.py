@@ -17,9 +17,8 @@ _LARGE_IMAGE_TOKENS = 4096
 # The keys that say how many patches on a side are merged into a token. Most families have 2.
 _MERGE_KEYS = ("spatial_merge_size", "pooling_kernel_size", "scale_factor", "downsample_factor")
 _USUAL_MERGE = 2
-# Where a config does not give the tower's size, that of SigLIP's SO400M is assumed.
+# Where a config does not give the tower's width, that of SigLIP's SO400M is assumed.
 _USUAL_WIDTH = 1152
-_USUAL_LAYERS = 27
 
 
 class TowerShape(NamedTuple):
@@ -30,7 +29,6 @@ class TowerShape(NamedTuple):
     """
 
     width: int
-    layers: int
     patches_per_token: int
     tile_patches: int
     feature_sets: int
@@ -50,7 +48,6 @@ class TowerShape(NamedTuple):
             patches_per_token = tile_patches // tile_tokens
         return cls(
             width=first("embed_dim", "hidden_size", default=_USUAL_WIDTH),
-            layers=first("depth", "num_hidden_layers", default=_USUAL_LAYERS),
             patches_per_token=patches_per_token,
             tile_patches=tile_patches,
             feature_sets=1 + len(values.get("deepstack_visual_indexes") or ()),
@@ -78,6 +75,14 @@ def tower_modules(model: Any) -> list[nn.Module]:
         if isinstance(part, PreTrainedModel) and in_decoder.isdisjoint(part.modules()):
             modules |= dict.fromkeys(part.modules())
     return list(modules)
+
+
+def tower_layers(model: Any) -> list[nn.Module]:
+    """Return the layers of the model's vision tower: its longest stack of modules."""
+    tower = model.get_encoder(modality="image")
+    in_towers = set(tower_modules(model))
+    stacks = (module for module in tower.modules() if isinstance(module, nn.ModuleList))
+    return list(max(filter(in_towers.__contains__, stacks), key=len, default=()))
 
 
 def count_tower_parameters(model: Any) -> int:
