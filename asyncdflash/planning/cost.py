@@ -234,6 +234,9 @@ class _JobEstimate:
         prompts = lengths.prompts[lengths.already_written :]
         replies = lengths.replies[lengths.already_written :]
         gpu_seconds = self._gpu_time.regeneration_seconds(prompts, replies, cache_bytes)
+        image_tokens = min(self._corpus.census.image_tokens, int(prompts.sum()))
+        encoding = self._gpu_time.image_seconds(image_tokens, self.epoch.step.tokens_per_image)
+        gpu_seconds += encoding * self._settings.target.split / len(self._machine.placement.devices)
         return _DECODING_COMPILE_SECONDS + gpu_seconds / self._processes
 
     def _self_prompt_seconds(self) -> float:
@@ -358,6 +361,7 @@ class _JobEstimate:
             "a MoE": spec.active_parameters < spec.num_parameters,
             "linear attention": spec.non_attention_layer_types,
             "a quantised target": spec.quantised,
+            "images, whose preprocessing is taken to keep up": spec.images is not None,
             "long or branched samples": self._plan.context_length,
             "target.server, which is taken to keep up": settings.target.server,
             "these runtime.graphs": settings.runtime.graphs not in ("auto", "manual"),

@@ -48,6 +48,7 @@ class GpuTime:
     ) -> None:
         config = drafter.config
         self._config = config
+        self._spec = spec
         self._placement = machine.placement
         self._target_is_remote = bool(settings.target.server)
         self._distills = Distillation.from_settings(settings, spec) is not None
@@ -83,11 +84,16 @@ class GpuTime:
         chunk_seconds = self._target_seconds(CHUNK_TOKENS, work.prefill_context)
         target_seconds = work.packed_rows * packed_row_seconds
         target_seconds += work.prefill_tokens / CHUNK_TOKENS * chunk_seconds
+        target_seconds += self.image_seconds(work.image_tokens, work.tokens_per_image)
         # The GPUs of a split target form a pipeline, so all of them are busy too.
         target_seconds /= len(target_gpus)
         if set(target_gpus).isdisjoint(drafter_gpus):
             return max(target_seconds, drafter_seconds)
         return target_seconds + drafter_seconds
+
+    def image_seconds(self, image_tokens: float, tokens_per_image: float) -> float:
+        """Return the time that one GPU takes to encode images with this many tokens in all."""
+        return self._target_time.vision_tower(self._spec, image_tokens, tokens_per_image)
 
     def regeneration_seconds(
         self, prompt_lengths: np.ndarray, reply_lengths: np.ndarray, cache_bytes: float
