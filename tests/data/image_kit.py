@@ -18,8 +18,11 @@ def image_target(family="qwen3_vl", template=None):
     """A folder with a config and a processor, and its tokenizer."""
     folder = TemporaryDirectory()
     model_type = "idefics3" if family == "smolvlm" else family
-    transformers.AutoConfig.for_model(model_type).save_pretrained(folder.name)
-    return folder, add_processor(folder.name, family, template)
+    tokenizer = add_processor(folder.name, family, template)
+    vocabulary = tokenizer.get_vocab()
+    token = next(filter(None, map(vocabulary.get, ("<|image_pad|>", "<|image|>", "<image>"))))
+    transformers.AutoConfig.for_model(model_type, image_token_id=token).save_pretrained(folder.name)
+    return folder, tokenizer
 
 
 def vocabulary_for(settings, tokenizer):

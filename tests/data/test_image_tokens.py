@@ -126,6 +126,18 @@ def test_a_servers_prompt_ids_are_kept_and_get_their_image():
         chat.tokens(logged(request, served[:first] + served[first + 1 :]))
 
 
+def test_ready_tokens_need_their_images():
+    chat = image_chat()
+    *_, ids = exchange(chat)
+    tokens = [*plain_ids(ids, chat.images.token_id).tolist(), 50, 0], [0] * len(ids) + [1, 1]
+    sample = chat.with_checked_images(Sample.from_tokens(*tokens, images=[png()]))
+    assert chat.tokens(sample)[0].ids.tolist() == [*ids, 50, 0]
+    with refused(cause=ImageCause.TOKENS_WITHOUT_IMAGE):
+        chat.with_checked_images(Sample.from_tokens(*tokens))
+    with refused(cause=ImageCause.OTHER_TOKEN_COUNT):
+        chat.with_checked_images(Sample.from_tokens(*tokens, images=[png(), png()]))
+
+
 @pytest.mark.parametrize(
     "chat, turn, cause",
     [

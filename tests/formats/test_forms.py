@@ -132,7 +132,7 @@ def test_a_turn_that_is_not_to_be_trained(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        (PAIR | {"image_base64": "AAAA"}, ImageCause.MISSING),
+        (PAIR | {"image_base64": "AAAA"}, ImageCause.TEXT_ONLY_TARGET),
         (
             {"messages": ASKED, "response": "Bad Gateway", "status_code": 502},
             FormatCause.FAILED_REQUEST,

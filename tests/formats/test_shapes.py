@@ -197,7 +197,7 @@ def test_every_part_of_a_prompt_is_used(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": talk(Q, A), "images": ["bird.jpg"]}, ImageCause.MISSING),
+        ({"messages": talk(Q, A), "images": ["bird.jpg"]}, ImageCause.TEXT_ONLY_TARGET),
         ({"prompt": Q, "response": {"score": 3}}, FormatCause.NOT_WORDS),
         ({"messages": talk(Q, {"river": "Ebro"})}, FormatCause.NOT_WORDS),
         ({"prompt": Q, "response": [A, "The Po."]}, FormatCause.SEVERAL_REPLIES),

@@ -97,6 +97,8 @@ class ChatEncoder:
         self._text_encoder = TextEncoder(tokenizer, vocabulary.end_ids)
         self._branches_by_turn: BoundedCache[Branch] = BoundedCache(_TURN_CACHE_BYTES)
         self._image_encoder = ImageEncoder(settings, vocabulary.images)
+        # Why the job takes no images, or None if it does.
+        self.image_refusal = self._image_encoder.refusal
         template = Template(settings.data, tokenizer, adds_bos, self._image_encoder.placeholder)
         self.template = template
         self._end_ids_by_text = {self.decode([token]): token for token in vocabulary.end_ids}

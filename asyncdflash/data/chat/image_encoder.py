@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -30,16 +31,19 @@ class ImageEncoder:
 
     def __init__(self, settings: Settings, images: Images | None) -> None:
         self._images = images
-        self._refusal: ImageCause | None = None
+        self.refusal: ImageCause | None = None
         if not settings.data.images:
-            self._refusal = ImageCause.TURNED_OFF
+            self.refusal = ImageCause.TURNED_OFF
+        elif images is None:
+            self.refusal = ImageCause.TEXT_ONLY_TARGET
         elif settings.target.server:
-            self._refusal = ImageCause.ON_TARGET_SERVER
+            self.refusal = ImageCause.ON_TARGET_SERVER
 
     @property
     def images(self) -> Images:
-        if self._refusal or self._images is None:
-            raise UnusableRecord(self._refusal or ImageCause.TEXT_ONLY_TARGET)
+        if self.refusal:
+            raise UnusableRecord(self.refusal)
+        assert self._images
         return self._images
 
     def placeholder(self) -> str:
@@ -52,6 +56,8 @@ class ImageEncoder:
             raise UnusableRecord(ImageCause.MISSING)
         for key in keys:
             self.images.layout(key)
+        if not keys:
+            self._refuse_tokens_of_images(sample)
         if not (keys and sample.tokens) or sample.messages:
             return sample
         (ids, loss_mask), *later_sequences = sample.tokens
@@ -98,6 +104,18 @@ class ImageEncoder:
         if not np.array_equal(given[is_image], self.images.own_ids(keys)):
             raise UnusableRecord(ImageCause.OTHER_TOKEN_COUNT)
         return bool(given[~is_image].max(initial=0) < vocabulary_size)
+
+    def _refuse_tokens_of_images(self, sample: Sample) -> None:
+        """Refuse a sample without images whose ids have a run of the token for them.
+
+        The target would read those as text, and its hidden states would not be the served ones.
+        """
+        if self._images is None or not (sample.tokens or sample.prompt_ids):
+            return
+        token = self._images.configured_token_id
+        for ids in (sample.prompt_ids, *(ids for ids, _ in sample.tokens)):
+            if token in ids and (token, token) in pairwise(ids):
+                raise UnusableRecord(ImageCause.TOKENS_WITHOUT_IMAGE)
 
 
 def decode_with_images(ids: Sequence[int], decode: Callable[[list[int]], str]) -> str:

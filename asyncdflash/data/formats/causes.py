@@ -103,6 +103,7 @@ class ImageCause(StrEnum):
     NO_FOLDER = "a path to an image, in a sample that is from no folder; give the image itself"
     MISCOUNTED = "more or fewer images than placeholders for them"
     WITHOUT_CHAT = "an image beside raw text; give its turns as messages"
+    TOKENS_WITHOUT_IMAGE = "token ids that have places for an image, without the image"
     IN_REPLY = "an image in an assistant's turn"
 
     # Decoding it.

@@ -87,14 +87,18 @@ class ImageReader:
         hosts: The only ones from which an image is fetched. A live sample has none.
         stamps: This gets the `image_stamp` of each path that was looked at, also if no file was
             there, so that a later change is noticed.
+        refusal: If the job takes no images, why. None is then read.
     """
 
     folders: tuple[Path, ...] = ()
     hosts: tuple[str, ...] = ()
     stamps: dict[str, str] = field(default_factory=dict)
+    refusal: ImageCause | None = None
 
     def read(self, source: Any) -> ImageFile:
         """Read bytes, base64, a URL, a path or a PIL image, bare or within an object."""
+        if self.refusal:
+            raise UnusableRecord(self.refusal)
         source = unwrapped(source)
         if isinstance(source, bytes | bytearray | memoryview):
             return image_file(bytes(source))

@@ -137,8 +137,13 @@ class Sample:
             )
 
     @classmethod
-    def from_tokens(cls, input_ids: Iterable[int], loss_mask: Iterable[int]) -> Self:
-        """Make a sample of ready tokens; `loss_mask[i]` is 1 where token i is part of a reply."""
+    def from_tokens(
+        cls, input_ids: Iterable[int], loss_mask: Iterable[int], images: Iterable[Any] = ()
+    ) -> Self:
+        """Make a sample of ready tokens; `loss_mask[i]` is 1 where token i is part of a reply.
+
+        `images` are those whose tokens `input_ids` has, in order: data URLs, bytes or PIL images.
+        """
         with malformed_as(FormatCause.MALFORMED_TOKENS):
             ids = [operator.index(token) for token in to_builtin(input_ids)]
             flags = list(to_builtin(loss_mask))
@@ -147,7 +152,7 @@ class Sample:
             mask = [int(flag) for flag in flags]
         if len(ids) != len(mask):
             raise UnusableRecord(FormatCause.MASK_LENGTH)
-        return cls(tokens=[(ids, mask)], served=True)
+        return cls(tokens=[(ids, mask)], served=True, images=tuple(map(ImageReader().read, images)))
 
     @classmethod
     def _from_exchange(

@@ -4,6 +4,7 @@ import base64
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from asyncdflash.data.images.folder import ImageFolder
 from asyncdflash.data.images.pictures import load_picture, media_type, picture_size
 from asyncdflash.data.images.processor import ImageProcessor, Layout
 from asyncdflash.errors import UnusableRecord
+from asyncdflash.target.hub import read_json
 from asyncdflash.target.image_ids import image_token_ids
 
 _SIZE_CACHE_BYTES = 32 << 20
@@ -63,6 +65,13 @@ class Images:
         """The id that transformers and vLLM have for every image's tokens."""
         return self.processor.token_id
 
+    @cached_property
+    def configured_token_id(self) -> int | None:
+        """The same as the target's config.json has it, if it does. That needs no processor."""
+        config = read_json(self._target.model, "config.json", self._target.revision)
+        token_id: int | None = config.get("image_token_id", config.get("image_token_index"))
+        return token_id
+
     def add(self, content: bytes) -> str:
         """Keep an image's file in memory only, and return its key."""
         image = image_file(content)
@@ -101,9 +110,10 @@ class Images:
         for folder in self._folders:
             if listed := folder.listed.get(key):
                 return listed.width, listed.height
+        image = self.file(key)  # A size that is remembered does not show that the image is at hand.
         size = self._sizes.get(key)
         if size is None:
-            size = picture_size(self.file(key).content)
+            size = picture_size(image.content)
             self._sizes.put(key, size)
         return size
 

@@ -179,9 +179,8 @@ class RecordChecker:
         folders = [] if source.startswith("hub:") else [Path(source).parent]
         if image_folder := self._settings.data.image_folder:
             folders.insert(0, Path(image_folder))
-        return ImageReader(
-            tuple(folders), tuple(self._settings.data.image_hosts), self.image_stamps
-        )
+        hosts = tuple(self._settings.data.image_hosts)
+        return ImageReader(tuple(folders), hosts, self.image_stamps, self._chat.image_refusal)
 
     def _note_columns(self, row: RecordFields) -> None:
         """Remember a row's columns, so that a misspelt column in the settings can be reported."""
