@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.formats.image_files import ImageReader
 from asyncdflash.data.store.journal import Journal, JournalFault, provenance
 from asyncdflash.data.store.replies_as_data import sample_of_line
 from asyncdflash.target.identity import PARTS, IdentityPart, format_1_fingerprint
@@ -55,7 +56,7 @@ def test_format_1_opens_takes_new_lines_and_has_its_cuts_counted(folder, tmp_pat
     journal, ids = Journal(path, now), np.arange(4)
     assert [line["version"] for line in journal.read(ids)] == [1, 1, 1, 4]
     assert (journal.count_cut(ids, [END]), journal.changed_settings) == (2, set())
-    as_data = [sample_of_line(line, now, [END])[0] for line in lines]
+    as_data = [sample_of_line(line, now, [END], ImageReader())[0] for line in lines]
     assert [sample.finished for sample in as_data] == [True, False, False]
     assert all(sample.served for sample in as_data)
 
