@@ -114,7 +114,7 @@ class ImageEncoder:
             return
         token = self._images.configured_token_id
         for ids in (sample.prompt_ids, *(ids for ids, _ in sample.tokens)):
-            if token in ids and (token, token) in pairwise(ids):
+            if token is not None and token in ids and (token, token) in pairwise(ids):
                 raise UnusableRecord(ImageCause.TOKENS_WITHOUT_IMAGE)
 
 
