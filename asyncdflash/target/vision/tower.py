@@ -68,8 +68,9 @@ def image_cache_bytes(device_gib: float) -> int:
 
 def tower_modules(model: Any) -> list[nn.Module]:
     """Return every module in the model's vision and audio towers. A text model has none."""
-    decoder = model.get_decoder()
-    in_decoder = set(decoder.modules())
+    if model.config.get_text_config() is model.config:
+        return []
+    in_decoder = set(model.get_decoder().modules())
     modules: dict[nn.Module, None] = {}
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and in_decoder.isdisjoint(part.modules()):
