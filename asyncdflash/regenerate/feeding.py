@@ -16,8 +16,8 @@ from asyncdflash.runtime.executor import Executor
 _MIN_QUEUED = 64
 # The queue is capped because, near the end, an idle writer cannot take what another has queued.
 _MAX_QUEUED = 512
-# The cap is at least this share of the running requests, so that a very large batch stays full.
-_MIN_QUEUE_CAP_SHARE = 1 / 8
+# A request reaches the writer this many rounds after the one that it replaces has finished.
+_ROUNDS_OF_DELAY = 2
 
 
 async def finish_on_writer(
@@ -69,8 +69,9 @@ class _Feeder:
             dialogues[index] = dialogue
             last_turns[index] = request
 
-        queue_cap = max(_MAX_QUEUED, int(_MIN_QUEUE_CAP_SHARE * running_count))
-        queue_size = min(running_count // 2 + _MIN_QUEUED, queue_cap)
+        queue_size = min(running_count // 2 + _MIN_QUEUED, _MAX_QUEUED)
+        # Without this, replies that last only a round or two would never fill the batch.
+        queue_size += _ROUNDS_OF_DELAY * len(answered)
         shortfall = running_count + queue_size - len(self.in_flight)
         for index in islice(self._indices, max(shortfall, 0)):
             dialogues[index] = self._work.make_dialogue(index)

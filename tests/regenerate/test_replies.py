@@ -262,3 +262,21 @@ async def test_a_base_models_replies_can_be_given_as_data(tmp_path):
     corpus = load(configure(tmp_path / "next", report.replies), None)
     assert corpus.census.samples > 0 == corpus.census.to_regenerate
     assert corpus.held_out()
+
+
+async def test_short_replies_still_fill_a_large_batch(tmp_path):
+    class Sprinter(Scribe):
+        """It finishes all that it has in one step."""
+
+        num_running = 0
+        largest_batch = 0
+
+        def step(self):
+            batch, self.waiting = self.waiting, []
+            self.largest_batch = max(self.largest_batch, len(batch))
+            for request in batch:
+                request.append_tokens(self.words(request.seed))
+            return batch
+
+    await run(configure(tmp_path, prompts(tmp_path, 700)), sprinter := Sprinter())
+    assert sprinter.largest_batch > 128
