@@ -12,7 +12,7 @@ from typing import NamedTuple
 _IMPORT_SECONDS = 18
 _BLOCK_SIZE_SECONDS = 22
 # The helpers take at most this share of the memory that the KV cache would have.
-MAX_HELPER_MEMORY_SHARE = 1 / 3
+_MAX_MEMORY_SHARE = 1 / 3
 # A helper gets this multiple of its tensors' memory, because the allocator caches some more.
 _MEMORY_MARGIN = 1.25
 # The replies' lengths are a guess, so only this share of their estimated time is relied on.
@@ -33,6 +33,11 @@ class CompilePlan(NamedTuple):
     def reserved_bytes(self) -> int:
         """The GPU memory that the KV cache must leave free."""
         return self.helpers * self.helper_bytes
+
+    def within(self, cache_bytes: float) -> "CompilePlan":
+        """Return the plan with no more helpers than a KV cache of this size can spare room for."""
+        fitting = int(_MAX_MEMORY_SHARE * cache_bytes / max(1, self.helper_bytes))
+        return self._replace(helpers=min(self.helpers, fitting))
 
     def seconds_after(self, regeneration_seconds: float) -> float:
         """Return how long the run waits for the compiler after a regeneration of this length."""
@@ -60,6 +65,4 @@ def plan_compilation(
 
     helper_bytes = int(_MEMORY_MARGIN * helper_bytes)
     plans = [CompilePlan(block_sizes, helpers, helper_bytes) for helpers in range(block_sizes + 1)]
-    max_bytes = MAX_HELPER_MEMORY_SHARE * cache_bytes
-    fitting = [plan for plan in plans if plan.reserved_bytes <= max_bytes]
-    return min(fitting, key=seconds_until_training)
+    return min((plan.within(cache_bytes) for plan in plans), key=seconds_until_training)

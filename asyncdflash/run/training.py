@@ -16,7 +16,7 @@ from asyncdflash.planning.fit import MemoryJudge
 from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.memory import check_memory, explain_oom
 from asyncdflash.planning.placement import advise_gpu_split
-from asyncdflash.planning.precompilation import MAX_HELPER_MEMORY_SHARE, CompilePlan
+from asyncdflash.planning.precompilation import CompilePlan
 from asyncdflash.run.job import Job
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.replicas import start_replicas
@@ -66,8 +66,15 @@ async def compile_in_background(
     settings = job.settings
     device = job.placement.drafters[0]
     is_compiled = device.type == "cuda" and settings.runtime.graphs in _PRECOMPILABLE_MODES
-    max_bytes = MAX_HELPER_MEMORY_SHARE * await job.data.run(free_bytes, device)
-    if not is_compiled or not compile_plan.helpers or compile_plan.reserved_bytes > max_bytes:
+    if not is_compiled or not compile_plan.helpers:
+        yield None
+        return
+    compile_plan = compile_plan.within(await job.data.run(free_bytes, device))
+    if not compile_plan.helpers:
+        job.log.notice(
+            f"too little of {device}'s memory is free to compile while the replies are written, "
+            "so training starts about a minute later"
+        )
         yield None
         return
     step = StepToCompile(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncdflash.planning.precompilation import plan_compilation
+from asyncdflash.planning.precompilation import CompilePlan, plan_compilation
 
 GIB = 2**30
 
@@ -28,3 +28,8 @@ def test_the_number_of_helpers(block_sizes, helper_gib, seconds, helpers):
 
     plan = plan_compilation(block_sizes, helper_gib * GIB, cache_bytes, regeneration_seconds)
     assert (plan.helpers, plan.reserved_bytes) == (helpers, helpers * 1.25 * helper_gib * GIB)
+
+
+@pytest.mark.parametrize(("free_gib", "helpers"), [(130, 2), (58, 1), (30, 0)])
+def test_a_gpu_that_others_use_gets_the_helpers_that_fit(free_gib, helpers):
+    assert CompilePlan(2, 2, 12 * GIB).within(free_gib * GIB).helpers == helpers
