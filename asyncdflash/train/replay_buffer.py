@@ -18,11 +18,6 @@ _MAX_RELATED_SAMPLES = 16
 # Two samples are taken to share a history if this many tokens agree, this far into the shorter.
 _COMPARED_TOKENS = 32
 _SHARED_PART = 3 / 4
-# A drawn sample rests for up to this many steps. Otherwise a run that is faster than its traffic
-# would train on one batch several times in a row, which teaches it little.
-_MAX_REST_STEPS = 8
-# The rest grows by one in this many steps, so that a run with few samples gets going.
-_STEPS_PER_LONGER_REST = 8
 
 
 @dataclass
@@ -30,8 +25,6 @@ class _Entry:
     sample: Tokens
     places: int
     uses: int = 0
-    # It rests until the buffer has filled this many steps.
-    rests_until: int = 0
     # Whether an earlier version of the target wrote it.
     is_stale: bool = False
 
@@ -55,7 +48,6 @@ class ReplayBuffer:
         self._max_reuse = max_reuse
         self._place_tokens = place_tokens
         self._taken_places = 0
-        self._steps = 0
         self._entries: list[_Entry] = []
 
     def __len__(self) -> int:
@@ -83,13 +75,15 @@ class ReplayBuffer:
         self.unused = 0
 
     def can_fill_step(self, rows: int, row_length: int, packs: bool) -> bool:
-        """Return whether enough samples have rested for a step of `rows` rows, or all is full.
+        """Return whether the buffer has enough samples for a step of `rows` rows, or is full.
 
         Unless the run `packs`, a row takes only one sample. A longer sample counts as one row.
         """
-        rested = (entry.sample for entry in self._entries if not self._is_resting(entry))
-        sizes = (min(len(sample.ids), row_length) if packs else row_length for sample in rested)
-        has_enough = any(total >= rows * row_length for total in accumulate(sizes))
+        if packs:
+            sizes = (min(len(entry.sample.ids), row_length) for entry in self._entries)
+            has_enough = any(total >= rows * row_length for total in accumulate(sizes))
+        else:
+            has_enough = len(self) >= rows
         return has_enough or self._is_full
 
     def draw(
@@ -97,8 +91,7 @@ class ReplayBuffer:
     ) -> list[list[Tokens]]:
         """Return the samples for each row of a step, and drop those that are now used up.
 
-        The least used samples come first, in random order, and none twice.
-        Resting ones come after the others, and stale ones last.
+        The least used samples come first, in random order, and none twice. Stale ones come last.
         Each goes into the emptiest row. Unless the run `packs`, a row takes only one. A sample
         that is longer than a row takes a whole one, with the long samples that share its history.
         """
@@ -106,11 +99,7 @@ class ReplayBuffer:
         room_by_row = [row_length] * rows
         misfits = 0
         is_stale = np.array([entry.is_stale for entry in self._entries])
-        is_resting = np.array([self._is_resting(entry) for entry in self._entries])
-        least_used_first = np.lexsort(
-            (rng.random(len(self)), self._use_counts(), is_resting, is_stale)
-        )
-        self._steps += 1
+        least_used_first = np.lexsort((rng.random(len(self)), self._use_counts(), is_stale))
         undrawn = {int(index): self._entries[index] for index in least_used_first}
         for index in least_used_first.tolist():
             entry = undrawn.pop(index, None)
@@ -139,9 +128,6 @@ class ReplayBuffer:
     def _has_stale(self) -> bool:
         return bool(self._entries) and self._entries[0].is_stale
 
-    def _is_resting(self, entry: _Entry) -> bool:
-        return self._steps < entry.rests_until
-
     def _evict(self) -> None:
         """Drop the oldest stale sample, or else the oldest of the most used."""
         evicted = self._entries.pop(0 if self._has_stale else int(self._use_counts().argmax()))
@@ -150,12 +136,10 @@ class ReplayBuffer:
             self.unused -= evicted.places
 
     def _count_use(self, entry: _Entry) -> None:
-        """Count one more use of a sample, let it rest, and keep the total `unused` right."""
+        """Count one more use of a sample, and keep the total `unused` right."""
         if entry.uses == 0 and not entry.is_stale:
             self.unused -= entry.places
         entry.uses += 1
-        rest = min(self._steps // _STEPS_PER_LONGER_REST, _MAX_REST_STEPS)
-        entry.rests_until = self._steps + rest
 
     def _use_counts(self) -> np.ndarray:
         return np.array([entry.uses for entry in self._entries])

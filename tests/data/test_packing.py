@@ -61,19 +61,6 @@ def test_a_replay_uses_each_sample_up_to_its_cap_and_never_twice_in_a_step(lengt
     assert replay.unused == 0
 
 
-def test_a_replay_that_outruns_its_traffic_spreads_a_samples_uses_over_many_steps():
-    replay, rng, steps = ReplayBuffer(4096, 4), np.random.default_rng(0), []
-    for sample in numbered([10] * 400):
-        replay.add(sample)
-        while replay.can_fill_step(1, 40, True):
-            steps.append([int(x.ids[0]) for x in replay.draw(1, 40, True, rng)[0]])
-    for first in range(70, len(steps) - 9):
-        drawn = [number for step in steps[first : first + 9] for number in step]
-        assert len(set(drawn)) == 9 * 4
-    uses = Counter(number for step in steps for number in step)
-    assert all(uses[number] == 4 for number in range(1, 350))
-
-
 def test_a_full_replay_gives_up_a_used_sample_before_an_unused_one():
     replay, rng, samples = ReplayBuffer(3, 5), np.random.default_rng(0), numbered([9] * 4)
     for sample in samples[:3]:
