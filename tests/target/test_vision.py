@@ -207,6 +207,21 @@ def test_new_weights_reach_the_tower_and_a_text_job_keeps_none(family):
     copy_into(text_only, weights)
 
 
+@only("smolvlm")
+def test_the_cache_keeps_within_a_share_of_a_crowded_gpus_free_memory(family, monkeypatch):
+    # A tenth of this holds three images of 12 tokens.
+    monkeypatch.setattr("asyncdflash.target.vision.encoder.free_bytes", lambda device: 100_000)
+    monkeypatch.setattr("asyncdflash.target.vision.encoder.total_memory_gib", lambda device: 140)
+    encoder = load_vision_target(family.folder).image_encoder
+    keys = [encoder.images.add(png(seed, 48, 16)) for seed in range(10, 15)]
+    queue = encoder.new_queue()
+    queue.expect(keys)
+    for key in [*keys[:3], keys[0], *keys[3:]]:
+        encoder.encode(key, queue)
+    assert [key in encoder for key in keys] == [True, False, False, True, True]
+    assert encoder.encoded_count == 5
+
+
 @only("qwen3_5")
 def test_an_update_may_leave_the_whole_tower_out(family):
     target = load_vision_target(family.folder)

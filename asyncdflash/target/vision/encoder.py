@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from asyncdflash.ops.attention import without_cudnn_attention
-from asyncdflash.runtime.devices import total_memory_gib
+from asyncdflash.runtime.devices import free_bytes, total_memory_gib
 from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.streams import SideStream, upload, wait_for_device
 from asyncdflash.target.image_ids import FIRST_IMAGE_ID, plain_ids
@@ -104,7 +104,9 @@ class ImageEncoder:
         self._dtype: torch.dtype = embedding.weight.dtype
         self._hidden_size: int = embedding.weight.shape[1]
         self._tower = TowerShape.from_config(model.config)
-        self._cache_bytes = image_cache_bytes(total_memory_gib(self.device))
+        self._cache_bytes = image_cache_bytes(
+            total_memory_gib(self.device), free_bytes(self.device)
+        )
         # Towers read sizes on the host. On its own stream, that waits for no pass of the decoder.
         self._stream = SideStream(self.device)
         self._model = copy_decoder(model)

@@ -10,6 +10,8 @@ from transformers import PreTrainedModel
 # Encoded images are cached in this share of a GPU's memory, or in this much of the host's.
 _GPU_CACHE_SHARE = 0.04
 _CPU_CACHE_BYTES = 2**29
+# On a GPU that is nearly full, the cache takes only this share of what is free.
+_MAX_SHARE_OF_FREE = 0.1
 # The temporaries of one of the tower's layers, in vectors of its width for each patch.
 _VECTORS_PER_PATCH = 32
 # A live run, which knows no image beforehand, makes room for one of this many tokens.
@@ -59,11 +61,14 @@ class TowerShape(NamedTuple):
         return patches * _VECTORS_PER_PATCH * self.width * dtype.itemsize
 
 
-def image_cache_bytes(device_gib: float) -> int:
-    """Return the size of the cache of encoded images on a device. A CPU's memory is infinite."""
+def image_cache_bytes(device_gib: float, free_bytes: float = math.inf) -> int:
+    """Return the size of the cache of encoded images on a device. A CPU's memory is infinite.
+
+    `free_bytes` is what the target's weights and other processes have left.
+    """
     if math.isinf(device_gib):
         return _CPU_CACHE_BYTES
-    return int(_GPU_CACHE_SHARE * device_gib * 2**30)
+    return int(min(_GPU_CACHE_SHARE * device_gib * 2**30, _MAX_SHARE_OF_FREE * free_bytes))
 
 
 def tower_modules(model: Any) -> list[nn.Module]:
