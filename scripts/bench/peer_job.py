@@ -31,6 +31,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zlib
 from collections.abc import Iterable
 from contextlib import ExitStack
 from itertools import chain
@@ -90,6 +91,15 @@ class Comparison:
         self._prompts = sorted(prompts.difference([""], *self._held_out.values()))
         random.Random(0).shuffle(self._prompts)
 
+        self._conditions = {
+            "target": Path(args.target).name,
+            "prompts": len(self._prompts),
+            "held_out": args.held_out,
+            "block_size": args.block_size,
+        }
+        if stored and stored["conditions"] != self._conditions:
+            sys.exit(f"{self._file} is for {stored['conditions']}, and not {self._conditions}")
+
     def tune(self) -> None:
         """Run the trials of the search that have no result yet."""
         job = Job(self._peer_setup(), self._folder / "tune")
@@ -121,7 +131,7 @@ class Comparison:
         name = shlex.join(flags)
         if name in self.jobs:
             return
-        folder = self._folder / f"ours-{len(self.jobs)}"
+        folder = self._folder / f"ours-{zlib.crc32(name.encode()):08x}"
         shutil.rmtree(folder, ignore_errors=True)
         command = [sys.executable, Path(__file__).with_name("job.py"), "--keep", folder]
         command += ["--target", self._args.target, "--data", self._write_prompts()]
@@ -151,10 +161,18 @@ class Comparison:
                 self.jobs[name]["vllm"] = uvloop.run(self._measure(server))
                 self._save(name, self.jobs[name]["vllm"])
 
+    def has_reached_peer(self, name: str) -> bool:
+        """Return whether vLLM has found a job's acceptance at least the peer's, on each set."""
+        ours = self.jobs.get(name, {}).get("vllm")
+        theirs = self.jobs.get("peer", {}).get("vllm")
+        if not (ours and theirs):
+            return False
+        lengths = ours["acceptance_length"].items()
+        return all(length >= theirs["acceptance_length"][source] for source, length in lengths)
+
     def summary(self) -> Figures:
-        measured = {name: job for name, job in self.jobs.items() if "vllm" in job}
-        peer = measured.pop("peer", None)
-        reached = [job["seconds"] for job in measured.values() if peer and is_no_worse(job, peer)]
+        ours = {name: job for name, job in self.jobs.items() if name != "peer"}
+        reached = [job["seconds"] for name, job in ours.items() if self.has_reached_peer(name)]
         seconds = min(reached, default=None)
         peer_seconds = self.jobs.get("peer", {}).get("seconds")
         return {
@@ -223,18 +241,13 @@ class Comparison:
 
     def _save(self, name: str, figures: Figures) -> None:
         """Store all results, and print those that are new."""
-        self._file.write_text(json.dumps({"trials": self.trials, "jobs": self.jobs}, indent=1))
+        results = {"conditions": self._conditions, "trials": self.trials, "jobs": self.jobs}
+        self._file.write_text(json.dumps(results, indent=1))
         print(f"{name}: {json.dumps(figures)}", flush=True)
 
 
 def read_field(file: Path, name: str) -> list[str]:
     return [json.loads(line)[name] for line in file.read_bytes().splitlines()]
-
-
-def is_no_worse(job: Figures, peer: Figures) -> bool:
-    """Return whether a job's acceptance length in vLLM is at least the peer's, on each set."""
-    ours, theirs = job["vllm"]["acceptance_length"], peer["vllm"]["acceptance_length"]
-    return all(ours[name] >= theirs[name] for name in theirs)
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -266,10 +279,13 @@ def main() -> None:
     if "peer" in args.stages:
         comparison.peer()
     for epochs in args.epochs:
-        if "ours" in args.stages and comparison.summary()["seconds"] is None:
-            comparison.ours([*run_flags, "--train.epochs", epochs])
+        flags = [*run_flags, "--train.epochs", epochs]
+        if "ours" in args.stages:
+            comparison.ours(flags)
         if "measure" in args.stages:
             comparison.measure()
+        if comparison.has_reached_peer(shlex.join(flags)):
+            break
     print(json.dumps(comparison.summary()))
 
 
