@@ -109,7 +109,7 @@ class GpuTime:
         tokens = reply_lengths.sum() / copies
 
         mean_context = np.average(prompt_lengths + reply_lengths / 2, weights=reply_lengths)
-        # The cache is held and read in whole pages, of which the last is half empty on average.
+        # Half a page more stands for the cost of a sequence's last, partly empty page.
         sequence_kv_bytes = target.kv_bytes * (mean_context + PAGE_SIZE["cuda"] / 2)
         sequences_that_fit = cache_bytes / max(1, sequence_kv_bytes + target.state_bytes)
         batch = max(1, min(_MAX_BATCH_SEQUENCES, len(reply_lengths) / copies, sequences_that_fit))

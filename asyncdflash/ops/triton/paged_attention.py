@@ -195,11 +195,21 @@ def _write_kv_cache_kernel(
 
 @triton.jit
 def _load_cache_tile(
-    cache_ptr, first_row, BLOCK_N: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr
+    cache_ptr,
+    first_row,
+    num_rows,
+    BLOCK_N: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
 ):
-    """Load BLOCK_N consecutive rows of a cache [rows, DIM], padded with zeros to DIM_PADDED."""
+    """Load up to `num_rows` consecutive rows of a cache [rows, DIM], as [BLOCK_N, DIM_PADDED].
+
+    Rows past those repeat the last, which costs no memory traffic; a masked load is slower.
+    Columns past DIM are zeros.
+    """
+    offs_n = tl.minimum(tl.arange(0, BLOCK_N), num_rows - 1)[:, None]
     offs_d = tl.arange(0, DIM_PADDED)[None, :]
-    ptrs = cache_ptr + first_row * DIM + (tl.arange(0, BLOCK_N)[:, None] * DIM + offs_d)
+    ptrs = cache_ptr + first_row * DIM + (offs_n * DIM + offs_d)
     return tl.load(ptrs) if DIM == DIM_PADDED else tl.load(ptrs, mask=offs_d < DIM, other=0)
 
 
@@ -262,7 +272,8 @@ def _split_attention_kernel(
     start = tl.load(start_ptr + tokens).to(tl.int32)
     stop = tl.load(stop_ptr + tokens).to(tl.int32)
     first_tile = tl.min(start, 0) // BLOCK_N
-    end_tile = tl.cdiv(tl.max(stop, 0), BLOCK_N)
+    end_position = tl.max(stop, 0)
+    end_tile = tl.cdiv(end_position, BLOCK_N)
     tiles_per_split = tl.maximum(tl.cdiv(end_tile - first_tile, num_splits), 2)
     first_tile += split * tiles_per_split
     end_tile = tl.minimum(end_tile, first_tile + tiles_per_split)
@@ -278,7 +289,8 @@ def _split_attention_kernel(
         page = tl.load(block_table_ptr + chunk * block_table_stride + tile * BLOCK_N // PAGE_SIZE)
         page_start = (kv_head * num_pages + page).to(tl.int64) * PAGE_SIZE
         cache_row = page_start + tile * BLOCK_N % PAGE_SIZE
-        k = _load_cache_tile(key_cache_ptr, cache_row, BLOCK_N, KEY_DIM, KEY_DIM_PADDED)
+        num_keys = end_position - tile * BLOCK_N
+        k = _load_cache_tile(key_cache_ptr, cache_row, num_keys, BLOCK_N, KEY_DIM, KEY_DIM_PADDED)
         scores = tl.dot(q, k.T, input_precision="ieee") * scale
         if USE_SOFTCAP:  # tanh(x) = 2 * sigmoid(2x) - 1
             scores = (2 * tl.sigmoid(2 * scores / softcap) - 1) * softcap
@@ -290,7 +302,9 @@ def _split_attention_kernel(
         rescale = tl.exp2(row_max - new_max)
         row_max = new_max
         row_sum = row_sum * rescale + tl.sum(p, 1)
-        v = _load_cache_tile(value_cache_ptr, cache_row, BLOCK_N, VALUE_DIM, VALUE_DIM_PADDED)
+        v = _load_cache_tile(
+            value_cache_ptr, cache_row, num_keys, BLOCK_N, VALUE_DIM, VALUE_DIM_PADDED
+        )
         acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
     # A row that saw no key in this split stores an lse of minus infinity, and no output.
