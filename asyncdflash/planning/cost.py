@@ -21,10 +21,14 @@ from asyncdflash.planning.long_samples import cut_notice, long_replies_notice
 from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.memory import (
     peak_memory_by_device,
-    precompile_memory_bytes,
     regeneration_cache_bytes,
 )
-from asyncdflash.planning.precompilation import CompilePlan, plan_compilation
+from asyncdflash.planning.precompilation import (
+    CompilePlan,
+    helper_bytes,
+    plan_compilation,
+    spare_bytes,
+)
 from asyncdflash.planning.rows import estimate_epoch
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.planning.server_placement import server_gpus
@@ -264,10 +268,11 @@ class _JobEstimate:
                 split * bytes_per_gpu if is_ours else self._cache_bytes
             )
 
-        helper_bytes = precompile_memory_bytes(self.memory_plan)
-        return plan_compilation(
-            block_sizes, helper_bytes, self._cache_bytes / split, regeneration_seconds
+        memory = self.memory_plan
+        plan = plan_compilation(
+            block_sizes, helper_bytes(memory), self._cache_bytes / split, regeneration_seconds
         )
+        return plan.within(spare_bytes(GIB * split * self._timed_device.memory_gib, memory))
 
     def _compile_seconds(self, regeneration_seconds: float) -> float:
         """Estimate the time from the last reply to the first training step."""

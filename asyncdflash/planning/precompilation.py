@@ -7,11 +7,14 @@ but not where the smaller cache costs more time than they save.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from asyncdflash.planning.memory import precompile_memory_bytes
+from asyncdflash.planning.sizes import GIB
+
 # The host's seconds with an empty compile cache, fitted to whole jobs: to import PyTorch in a
 # helper, and to compile the drafter's step for one block size.
 _IMPORT_SECONDS = 18
 _BLOCK_SIZE_SECONDS = 22
-# The helpers take at most this share of the memory that the KV cache would have.
+# The helpers take at most this share of the memory that is left for a KV cache.
 _MAX_MEMORY_SHARE = 1 / 3
 # A helper gets this multiple of its tensors' memory, because the allocator caches some more.
 _MEMORY_MARGIN = 1.25
@@ -34,9 +37,9 @@ class CompilePlan(NamedTuple):
         """The GPU memory that the KV cache must leave free."""
         return self.helpers * self.helper_bytes
 
-    def within(self, cache_bytes: float) -> "CompilePlan":
-        """Return the plan with no more helpers than a KV cache of this size can spare room for."""
-        fitting = int(_MAX_MEMORY_SHARE * cache_bytes / max(1, self.helper_bytes))
+    def within(self, free_bytes: float) -> "CompilePlan":
+        """Return the plan with no more helpers than may share this much free memory."""
+        fitting = max(0, int(_MAX_MEMORY_SHARE * free_bytes / max(1, self.helper_bytes)))
         return self._replace(helpers=min(self.helpers, fitting))
 
     def seconds_after(self, regeneration_seconds: float) -> float:
@@ -45,6 +48,16 @@ class CompilePlan(NamedTuple):
         if not self.helpers:
             return work
         return max(0, _IMPORT_SECONDS + work / self.helpers - regeneration_seconds)
+
+
+def helper_bytes(memory_plan: dict[str, float]) -> int:
+    """Return the GPU memory to set aside for one helper."""
+    return int(_MEMORY_MARGIN * precompile_memory_bytes(memory_plan))
+
+
+def spare_bytes(available_bytes: float, memory_plan: dict[str, float]) -> float:
+    """Return what all of training leaves of `available_bytes`. Helpers may run until it begins."""
+    return available_bytes - GIB * sum(memory_plan.values())
 
 
 def plan_compilation(
@@ -63,6 +76,5 @@ def plan_compilation(
         writing = regeneration_seconds(cache_bytes - plan.reserved_bytes)
         return writing + plan.seconds_after(_RELIABLE_SHARE * writing)
 
-    helper_bytes = int(_MEMORY_MARGIN * helper_bytes)
     plans = [CompilePlan(block_sizes, helpers, helper_bytes) for helpers in range(block_sizes + 1)]
     return min((plan.within(cache_bytes) for plan in plans), key=seconds_until_training)

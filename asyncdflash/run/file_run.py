@@ -32,6 +32,7 @@ from asyncdflash.run.inputs import read_corpus, read_eval_prompts, warn_of_leak
 from asyncdflash.run.job import Job
 from asyncdflash.run.log import Warn
 from asyncdflash.run.origin import origin_is_gone
+from asyncdflash.run.precompilation import Precompilation, compile_in_background
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.regeneration import regenerate_replies, write_prompts
 from asyncdflash.run.start import (
@@ -40,7 +41,7 @@ from asyncdflash.run.start import (
     find_starting_point,
     prepare_folder,
 )
-from asyncdflash.run.training import Precompilation, compile_in_background, train
+from asyncdflash.run.training import train
 from asyncdflash.runtime.devices import release_memory
 from asyncdflash.storage.own_files import OwnFiles
 from asyncdflash.storage.reports import reported_step, withdraw_report

@@ -1,9 +1,7 @@
 """The stages that lead up to the step loop, and put its parts together: pack, compile, train."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -16,12 +14,11 @@ from asyncdflash.planning.fit import MemoryJudge
 from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.memory import check_memory, explain_oom
 from asyncdflash.planning.placement import advise_gpu_split
-from asyncdflash.planning.precompilation import CompilePlan
 from asyncdflash.run.job import Job
+from asyncdflash.run.precompilation import Precompilation, compile_half_blocks_alongside
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.replicas import start_replicas
 from asyncdflash.run.start import StartingPoint
-from asyncdflash.runtime.devices import free_bytes
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.tasks import task_group
 from asyncdflash.target.identity import identity
@@ -34,62 +31,13 @@ from asyncdflash.train.dataloader import DataLoader
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.lr_schedule import peak_learning_rate
 from asyncdflash.train.pipeline import Pipeline
-from asyncdflash.train.plan import Plan, make_plan
-from asyncdflash.train.precompile import StepToCompile, Wait, precompiling
+from asyncdflash.train.plan import Plan
 from asyncdflash.train.row_layout import layout_of
 from asyncdflash.train.trainer import Trainer
 from asyncdflash.train.validation import MAX_VALIDATION_ROWS, make_validation, reaches_validation
 
-# The graph modes whose compiled code another process can leave in torch.compile's cache.
-_PRECOMPILABLE_MODES = ("auto", "manual", "off")
 # The GPUs must look badly divided in this many reports in a row, a minute apart, before advice.
 _REPORTS_BEFORE_ADVICE = 2
-
-
-class Precompilation(NamedTuple):
-    """Helper processes that compile the drafter's step while replies are being written."""
-
-    # Returns once the helpers have ended.
-    wait: Wait
-    # The GPU memory that the helpers need, which the KV cache must leave free.
-    reserved_bytes: int
-
-
-@asynccontextmanager
-async def compile_in_background(
-    job: Job, config: DrafterConfig, row: tuple[int, int], compile_plan: CompilePlan
-) -> AsyncIterator[Precompilation | None]:
-    """Start compiling the drafter's step for rows of `row` (tokens, anchors).
-
-    Yields None if nothing is compiled ahead: by the plan, or because others hold the GPU's memory.
-    """
-    settings = job.settings
-    device = job.placement.drafters[0]
-    is_compiled = device.type == "cuda" and settings.runtime.graphs in _PRECOMPILABLE_MODES
-    if not is_compiled or not compile_plan.helpers:
-        yield None
-        return
-    compile_plan = compile_plan.within(await job.data.run(free_bytes, device))
-    if not compile_plan.helpers:
-        job.log.notice(
-            f"too little of {device}'s memory is free to compile while the replies are written, "
-            "so training starts about a minute later"
-        )
-        yield None
-        return
-    step = StepToCompile(
-        config,
-        make_plan(settings, config.hidden_size, *row),
-        device,
-        job.drafter_dtype,
-        settings.drafter.precision == "fp8",
-        len(job.placement.drafters),
-        job.world.rank,
-        job.world.size,
-        await job.data.run(Distillation.from_settings, settings, job.spec),
-    )
-    async with precompiling(step, compile_plan.helpers, job.log.emit) as wait:
-        yield Precompilation(wait, compile_plan.reserved_bytes)
 
 
 async def train(
@@ -135,7 +83,11 @@ async def train(
             record=job.log.record,
         )
         eval_executor = await _start_eval_executor(job) if publisher.every else None
-        await pipeline.warm_up(precompilation.wait if precompilation else None)
+        if precompilation:
+            await pipeline.warm_up(precompilation.wait)
+        else:
+            async with compile_half_blocks_alongside(job, config, plan, distillation):
+                await pipeline.warm_up(precompiled=None)
         await job.world.barrier("warm")
         budget = None
         if minutes := job.settings.train.minutes:

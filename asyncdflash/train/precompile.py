@@ -61,7 +61,7 @@ async def precompiling(step: StepToCompile, helpers: int, emit: Emit) -> AsyncIt
         waits = []
         for index in range(helpers):
             own_step = step._replace(share=slice(index, None, helpers))
-            waits.append(await stack.enter_async_context(_helper(own_step)))
+            waits.append(await stack.enter_async_context(helper_process(own_step)))
 
         async def wait_for_all() -> None:
             """Wait for the helpers, and give a notice for each distinct failure."""
@@ -74,7 +74,7 @@ async def precompiling(step: StepToCompile, helpers: int, emit: Emit) -> AsyncIt
 
 
 @asynccontextmanager
-async def _helper(step: StepToCompile) -> AsyncIterator[Callable[[], Awaitable[str | None]]]:
+async def helper_process(step: StepToCompile) -> AsyncIterator[Callable[[], Awaitable[str | None]]]:
     """Start a process that compiles `step`, and yield a wait for it. Leaving the block kills it."""
     with TemporaryFile() as stdin, TemporaryFile() as stderr:
         pickle.dump(step, stdin)

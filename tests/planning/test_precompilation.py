@@ -27,9 +27,9 @@ def test_the_number_of_helpers(block_sizes, helper_gib, seconds, helpers):
         return seconds * (0.9 + 0.1 * cache_bytes / bytes_left)
 
     plan = plan_compilation(block_sizes, helper_gib * GIB, cache_bytes, regeneration_seconds)
-    assert (plan.helpers, plan.reserved_bytes) == (helpers, helpers * 1.25 * helper_gib * GIB)
+    assert (plan.helpers, plan.reserved_bytes) == (helpers, helpers * helper_gib * GIB)
 
 
-@pytest.mark.parametrize(("free_gib", "helpers"), [(130, 2), (58, 1), (30, 0)])
+@pytest.mark.parametrize(("free_gib", "helpers"), [(130, 2), (58, 1), (30, 0), (-50, 0)])
 def test_a_gpu_that_others_use_gets_the_helpers_that_fit(free_gib, helpers):
     assert CompilePlan(2, 2, 12 * GIB).within(free_gib * GIB).helpers == helpers

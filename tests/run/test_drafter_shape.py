@@ -1,12 +1,13 @@
 """A drafter's shape, and the rows' shape that is compiled ahead, hold through a whole run."""
 
 import json
-from contextlib import nullcontext
+from contextlib import asynccontextmanager, nullcontext
 
 import pytest
 from safetensors.torch import load_file
 
 from asyncdflash import Planned
+from asyncdflash.train.pipeline import Pipeline
 from tests import tiny
 
 pytestmark = pytest.mark.anyio
@@ -25,6 +26,29 @@ async def test_the_rows_that_are_compiled_ahead_follow_the_targets_own_prompts(
     (planned,) = tiny.of(Planned, events)
     assert rows == [(planned.row_length, planned.anchors)]
     assert planned.row_length < 3072  # The length while the prompts are unknown.
+
+
+async def test_without_regeneration_a_helper_has_the_half_blocks_until_the_warm_up_ends(
+    make_settings, tokens_file, monkeypatch
+):
+    seen = []
+
+    @asynccontextmanager
+    async def helper(step):
+        seen.append(step.plan.anchor_counts[step.share])
+        yield
+        seen.append("killed")
+
+    async def warm_up(pipeline, precompiled, warm_up=Pipeline.warm_up):
+        seen.append(precompiled)
+        await warm_up(pipeline, precompiled)
+
+    monkeypatch.setattr("asyncdflash.run.precompilation._can_precompile", lambda job: True)
+    monkeypatch.setattr("asyncdflash.run.precompilation.helper_process", helper)
+    monkeypatch.setattr(Pipeline, "warm_up", warm_up)
+    train = {"steps": 2, "curriculum": 0.5, "anchors": 16}
+    await tiny.run(make_settings(data={"path": [str(tokens_file)]}, train=train))
+    assert seen == [[32], None, "killed"]
 
 
 async def test_a_resumed_run_keeps_its_shape_under_other_defaults(make_settings, monkeypatch):

@@ -37,7 +37,7 @@ async def test_the_helpers_divide_a_curriculums_shapes(
     )
     plan = make_plan(make_settings(train={"curriculum": 0.5}), 64, 96, 16)
     monkeypatch.setattr(
-        "asyncdflash.train.precompile._helper", lambda x: nullcontext(helpers.append(x))
+        "asyncdflash.train.precompile.helper_process", lambda x: nullcontext(helpers.append(x))
     )
     monkeypatch.setattr(
         "asyncdflash.train.precompile.OptimizerShard.warm_up",

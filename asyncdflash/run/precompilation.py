@@ -1,0 +1,102 @@
+"""Starting the helper processes that compile the drafter's step while the run does other work."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.planning.fit import MemoryJudge
+from asyncdflash.planning.machine import this_machine
+from asyncdflash.planning.precompilation import CompilePlan, helper_bytes, spare_bytes
+from asyncdflash.run.job import Job
+from asyncdflash.runtime.devices import free_bytes
+from asyncdflash.train.distillation import Distillation
+from asyncdflash.train.plan import Plan, make_plan
+from asyncdflash.train.precompile import StepToCompile, Wait, helper_process, precompiling
+
+# The graph modes whose compiled code another process can leave in torch.compile's cache.
+_PRECOMPILABLE_MODES = ("auto", "manual", "off")
+
+
+class Precompilation(NamedTuple):
+    """Helper processes that compile the drafter's step while replies are being written."""
+
+    # Returns once the helpers have ended.
+    wait: Wait
+    # The GPU memory that the helpers need, which the KV cache must leave free.
+    reserved_bytes: int
+
+
+@asynccontextmanager
+async def compile_in_background(
+    job: Job, config: DrafterConfig, row: tuple[int, int], compile_plan: CompilePlan
+) -> AsyncIterator[Precompilation | None]:
+    """Start compiling the drafter's step for rows of `row` (tokens, anchors).
+
+    Yields None if nothing is compiled ahead: by the plan, or because others hold the GPU's memory.
+    """
+    if not _can_precompile(job) or not compile_plan.helpers:
+        yield None
+        return
+    device = job.placement.drafters[0]
+    compile_plan = compile_plan.within(await job.data.run(free_bytes, device))
+    if not compile_plan.helpers:
+        job.log.notice(
+            f"too little of {device}'s memory is free to compile while the replies are written, "
+            "so training starts about a minute later"
+        )
+        yield None
+        return
+    plan = make_plan(job.settings, config.hidden_size, *row)
+    distillation = await job.data.run(Distillation.from_settings, job.settings, job.spec)
+    step = _step_to_compile(job, config, plan, distillation)
+    async with precompiling(step, compile_plan.helpers, job.log.emit) as wait:
+        yield Precompilation(wait, compile_plan.reserved_bytes)
+
+
+@asynccontextmanager
+async def compile_half_blocks_alongside(
+    job: Job, config: DrafterConfig, plan: Plan, distillation: Distillation | None
+) -> AsyncIterator[None]:
+    """Have a helper compile the curriculum's half-size blocks, while the run does the full ones.
+
+    The run never waits for it, so it costs no time if the compiler's cache is warm. Leaving the
+    block kills it.
+    """
+    is_wanted = _can_precompile(job) and plan.curriculum
+    if not is_wanted or not await job.data.run(_fits_beside_training, job, config, plan):
+        yield
+        return
+    step = _step_to_compile(job, config, plan, distillation)
+    async with helper_process(step._replace(share=slice(1, None))):
+        yield
+
+
+def _can_precompile(job: Job) -> bool:
+    is_on_gpu = job.placement.drafters[0].type == "cuda"
+    return is_on_gpu and job.settings.runtime.graphs in _PRECOMPILABLE_MODES
+
+
+def _fits_beside_training(job: Job, config: DrafterConfig, plan: Plan) -> bool:
+    """Return whether the drafter's first GPU has room for one helper at the peak of training."""
+    machine = this_machine(job.settings, job.spec)
+    memory = MemoryJudge(job.settings, job.spec, config, machine, job.world.size).memory_plan(plan)
+    one_helper = CompilePlan(block_sizes=1, helpers=1, helper_bytes=helper_bytes(memory))
+    spare = spare_bytes(free_bytes(job.placement.drafters[0]), memory)
+    return one_helper.within(spare).helpers > 0
+
+
+def _step_to_compile(
+    job: Job, config: DrafterConfig, plan: Plan, distillation: Distillation | None
+) -> StepToCompile:
+    return StepToCompile(
+        config=config,
+        plan=plan,
+        device=job.placement.drafters[0],
+        dtype=job.drafter_dtype,
+        fp8=job.settings.drafter.precision == "fp8",
+        replicas=len(job.placement.drafters),
+        rank=job.world.rank,
+        processes=job.world.size,
+        distillation=distillation,
+    )
