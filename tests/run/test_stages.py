@@ -274,9 +274,9 @@ async def test_a_run_tells_of_files_passed_over_and_of_data_that_has_changed(
 ):
     (folder := tmp_path / "logs").mkdir()
     log = Path(shutil.copy(prompts_file, folder))
-    (folder / "photo.png").write_bytes(b"PNG")
+    (folder / "weights.bin").write_bytes(b"\0")
     settings = make_settings(data={"path": [str(folder)]}, train={"steps": 1})
-    assert "photo.png" in tiny.of(Notice, await tiny.run(settings))[0].message
+    assert "weights.bin" in tiny.of(Notice, await tiny.run(settings))[0].message
     log.write_text('{"prompt": "w1 w2 w3"}\n' * 9)
     (settings.output / "report.json").unlink()  # As after a kill: a finished run is refused.
     assert "another output" in tiny.of(Notice, await tiny.run(settings))[-1].message
