@@ -56,6 +56,7 @@ def read_serving_setup(settings: Settings, drafter_config: dict[str, Any]) -> Se
         adapter_config=lora.to_dict() if lora else {},
         chat_template=str(chat_template) if chat_template else None,
         template_args=settings.data.template_args,
+        image_args=settings.data.image_args,
         tensor_parallel_size=_tensor_parallel_size(
             target.split, [text_config, drafter_layer_config]
         ),

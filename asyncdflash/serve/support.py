@@ -55,6 +55,8 @@ class ServingSetup:
     # The file of a chat template that replaces the target's own.
     chat_template: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
+    # The setting data.image_args, which only vLLM's command is given.
+    image_args: dict[str, Any] = field(default_factory=dict)
     tensor_parallel_size: int = 1
     # Whether the drafter samples when the target does, in each runtime that can.
     samples_drafts: bool = False

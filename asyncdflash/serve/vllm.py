@@ -78,6 +78,8 @@ def baseline_command(target: str, setup: ServingSetup) -> Command:
 def _target_command(target: str, setup: ServingSetup) -> Command:
     """Build the start of a vLLM command, which names the target and its adapter."""
     command = ["vllm", "serve", target, *shared_target_flags(setup)]
+    if setup.image_args:
+        command += ["--mm-processor-kwargs", as_json(setup.image_args)]
     if setup.adapter:
         path = absolute_if_local(setup.adapter)
         if "," in path or "=" in path:  # vLLM would split the short form, name=path, at these.
