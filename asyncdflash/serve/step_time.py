@@ -1,6 +1,6 @@
 """How long one engine step of vLLM takes: the GPU's roofline, and the host's overhead.
 
-The constants are fitted to vLLM 0.36 on three H200 machines, whose hosts differed in speed.
+The constants are fitted to vLLM 0.36 on several H200 machines.
 """
 
 import math
@@ -17,12 +17,17 @@ DECODE_HEAD_SECONDS = 31e-9
 VERIFY_HEAD_SECONDS = 59e-9
 # GPU seconds of the speculator's and the rejection sampler's small kernels.
 SPECULATION_SECONDS = 0.37e-3
-# Host seconds of a step, without a drafter and with one, and for each request in it.
+# A fast host's seconds for a step, and for each request in it: without a drafter, and with one.
 HOST_SECONDS = 1.5e-3
-HOST_SECONDS_WITH_DRAFTER = 2.5e-3
 HOST_SECONDS_PER_REQUEST = 34e-6
-# Host seconds for each layer of a step that runs as piecewise CUDA graphs.
-HOST_SECONDS_PER_PIECE = 0.26e-3
+HOST_SECONDS_WITH_DRAFTER = 2.5e-3
+HOST_SECONDS_PER_REQUEST_WITH_DRAFTER = 46e-6
+# A fast host's seconds for each layer of a step that runs as piecewise CUDA graphs.
+HOST_SECONDS_PER_PIECE = 0.2e-3
+# The server's host is not known, so a step's time is the mean over a fast and a slow one.
+# The slowest measured host took 1.7 times as long as a fast one. Less is assumed, because
+# a slow host hides a drafter's cost on a busy server.
+HOST_SLOWDOWNS = (1, 1.4)
 
 
 class RequestLengths(NamedTuple):
@@ -85,17 +90,15 @@ class StepTime:
         uncached_tokens = self.request.prompt - self.request.cached
         prefill_tokens = uncached_tokens * arrivals_per_step / share_with_prefill
 
-        decode_host = HOST_SECONDS if drafted is None else HOST_SECONDS_WITH_DRAFTER
-        decode_host += requests * HOST_SECONDS_PER_REQUEST
+        decode_host = _host_seconds(requests, has_drafter=drafted is not None)
         prefill_host = decode_host
         if self.has_piecewise_prefill:
             prefill_host += self.target.layers * HOST_SECONDS_PER_PIECE
         decode_gpu = self._gpu_seconds(requests, drafted, verified, prefill_tokens=0)
         prefill_gpu = self._gpu_seconds(requests, drafted, verified, prefill_tokens)
 
-        # With async scheduling, the host prepares a step while the GPU runs the previous one.
-        decode_step = max(decode_host, decode_gpu)
-        prefill_step = max(prefill_host, prefill_gpu)
+        decode_step = _overlapped_seconds(decode_host, decode_gpu)
+        prefill_step = _overlapped_seconds(prefill_host, prefill_gpu)
         return (1 - share_with_prefill) * decode_step + share_with_prefill * prefill_step
 
     def _gpu_seconds(
@@ -131,3 +134,18 @@ class StepTime:
         attention = self.roofline.memory_seconds(requests * mean_context * model.kv_bytes)
         attention += requests * model.kv_heads * seconds_per_head
         return linear_layers + attention + model.layers * LAYER_SECONDS
+
+
+def _host_seconds(requests: int, has_drafter: bool) -> float:
+    """Return a fast host's time to schedule a step, launch its one CUDA graph and read it back."""
+    if has_drafter:
+        return HOST_SECONDS_WITH_DRAFTER + requests * HOST_SECONDS_PER_REQUEST_WITH_DRAFTER
+    return HOST_SECONDS + requests * HOST_SECONDS_PER_REQUEST
+
+
+def _overlapped_seconds(fast_host_seconds: float, gpu_seconds: float) -> float:
+    """Return a step's time, as the mean over the hosts' speeds.
+
+    With async scheduling, the host prepares a step while the GPU runs the previous one.
+    """
+    return fmean(max(slowdown * fast_host_seconds, gpu_seconds) for slowdown in HOST_SLOWDOWNS)

@@ -277,7 +277,10 @@ async def _train(settings: Settings) -> tuple[Planned, list[Stepped]]:
 
 def _check_plan(planned: Planned, is_alone: bool) -> None:
     """Refuse a run that would not be the comparison that it is meant to be."""
-    assert planned.samples == planned.steps * (TURNS if is_alone else 1)
+    if is_alone:
+        assert planned.samples == planned.steps * TURNS
+    else:  # Two conversations that happen to begin alike are one sample.
+        assert 0.95 * planned.steps <= planned.samples <= planned.steps
     assert not (is_alone and planned.context_length), "records share a KV cache"
     assert planned.rows_per_step * planned.group_rows * planned.anchors == STEP_ANCHORS
 

@@ -11,6 +11,7 @@
 4. Drafters are pushed under load, for `pause_s`.
 
 Other flags are those of `asyncdflash run`, and apply to all training. `vllm` must be on the PATH.
+Give it the machine alone: on busy CPUs, exports are measured too late for so short a phase.
 The folder gets follow.png and the logs. The last line is JSON.
 """
 
@@ -49,7 +50,8 @@ SHARED_SETTINGS = {
     "drafter.sliding_window": 512,
     "generate.temperature": 0,
     "eval.limit": 16,
-    "eval.max_new_tokens": 64,
+    # A phase is short, so an export must be measured within seconds.
+    "eval.max_new_tokens": 32,
 }
 POLL_SECONDS = 1
 # Each point of the plot is over at least this many of the latest drafts.
@@ -192,7 +194,7 @@ class Experiment:
             open_session(server.url) as session,
             traffic.running(url, self.args.clients),
         ):
-            await phase(self.args.seconds / 3)
+            await phase(self.args.seconds / 4)
             traffic.prompts = cycle(self.questions)
             await phase(self.args.seconds)
             await replace_target(server, self.tuned)
@@ -291,7 +293,7 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Any]]:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
     parser.add_argument("questions", type=path, help="GSM8K's questions and answers")
     parser.add_argument("folder", type=path, help="a new folder")
-    parser.add_argument("--seconds", type=float, default=45, help="after each change")
+    parser.add_argument("--seconds", type=float, default=90, help="after each change")
     parser.add_argument("--chat", type=path, help="chat prompts, in place of the target's own")
     parser.add_argument("--prompts", type=int, default=3000, help="how many the target writes")
     parser.add_argument("--tuned", type=path, help="the new target, in place of fine_tune.py's")

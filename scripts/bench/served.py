@@ -17,7 +17,8 @@ The last line is JSON:
     share_of_best      the least, over the loads, of its tokens a second over the best server's
     kv_share           its KV cache in tokens over no drafter's, in the same bytes
     prediction_error   the largest relative error of `by_concurrency`
-    disagreement       the largest relative difference between the two runs of a cell
+    disagreement       the largest relative difference between the two runs of a cell that enters
+                       these figures; runs that differ by over 3% are lengthened first
     preemptions        the requests preempted for want of KV cache; a run with any is too slow
 """
 
@@ -25,9 +26,9 @@ import argparse
 import json
 import shlex
 import tempfile
+from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -43,9 +44,7 @@ PRINTED = "printed"
 NO_DRAFTER = "no drafter"
 STOCK = "no drafter, default graphs"
 RUNS_PER_CELL = 2
-# A cell whose two runs differ by more has both lengthened, up to this many times their length.
 MAX_DISAGREEMENT = 0.03
-MAX_ROUNDS = 3
 # KV cache beyond the requests' mean need, so that no request is preempted.
 KV_HEADROOM = 1.4
 SPARE_KV_REQUESTS = 16
@@ -58,6 +57,33 @@ class Contender:
 
     command: list[str]
     loads: list[int]
+
+
+@dataclass
+class Cell:
+    """One server's timings at one number of clients. They belong to its two runs alternately."""
+
+    server: str
+    url: str
+    clients: int
+    timings: list[Throughput] = field(default_factory=list)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return fmean(timing.tokens_per_second for timing in self.timings)
+
+    @property
+    def disagreement(self) -> float:
+        """The relative difference between the two runs."""
+        rates = [
+            fmean(timing.tokens_per_second for timing in self.timings[run::RUNS_PER_CELL])
+            for run in range(RUNS_PER_CELL)
+        ]
+        return max(rates) / min(rates) - 1
+
+
+# The cells at one number of clients, by their servers' names.
+Load = dict[str, Cell]
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -82,6 +108,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         help="also try the printed command with these keys in --CONFIG-config",
     )
     parser.add_argument("--seconds", type=float, default=15, help="a run's rough length")
+    parser.add_argument(
+        "--rounds", type=int, default=4, help="the most timings in a run, if runs disagree"
+    )
     parser.add_argument("--api-server-count", type=int, default=4)
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the servers' logs")
     return parser.parse_known_args()
@@ -145,56 +174,59 @@ def warm_up(subject: Subject, server: Server, loads: list[int]) -> None:
         uvloop.run(measure(server.url, requests, clients, count=1))
 
 
-def time_load(
-    subject: Subject, servers: dict[str, Server], clients: int, seconds: float
-) -> dict[str, list[Throughput]]:
-    """Time each server with `clients` concurrent requests, in turns and on the same requests.
-
-    A server's timings belong to its two runs alternately.
-    """
-    count = max(2, round(seconds * subject.plain_requests_per_second(clients)))
-    runs: dict[str, list[Throughput]] = {name: [] for name in servers}
-    unsettled = list(servers)
-    for _ in range(MAX_ROUNDS):
-        for name in unsettled * RUNS_PER_CELL:
-            run = uvloop.run(measure(servers[name].url, subject.requests, clients, count))
-            print(f"{clients} clients, {name}: {run}", flush=True)
-            runs[name].append(run)
-        unsettled = [name for name in unsettled if disagreement(runs[name]) > MAX_DISAGREEMENT]
-    return runs
+def time_cell(subject: Subject, cell: Cell, seconds: float) -> None:
+    """Add a timing to a cell. All timings at one load have the same requests."""
+    count = max(2, round(seconds * subject.plain_requests_per_second(cell.clients)))
+    timing = uvloop.run(measure(cell.url, subject.requests, cell.clients, count))
+    print(f"{cell.clients} clients, {cell.server}: {timing}", flush=True)
+    cell.timings.append(timing)
 
 
-def disagreement(timings: list[Throughput]) -> float:
-    """Return the relative difference between the two runs to which a cell's timings belong."""
-    rates = [
-        fmean(timing.tokens_per_second for timing in timings[run::RUNS_PER_CELL])
-        for run in range(RUNS_PER_CELL)
-    ]
-    return max(rates) / min(rates) - 1
+def time_loads(subject: Subject, loads: list[Load], args: argparse.Namespace) -> None:
+    """Time every cell twice, in turns. Then lengthen the runs that disagree."""
+    unsettled = [list(load.values()) for load in loads]
+    for _ in range(args.rounds):
+        for cells in unsettled:
+            for cell in cells * RUNS_PER_CELL:
+                time_cell(subject, cell, args.seconds)
+        unsettled = [
+            [cell for cell in deciding_cells(load) if cell.disagreement > MAX_DISAGREEMENT]
+            for load in loads
+        ]
 
 
-def summary(
-    subject: Subject, runs: dict[int, dict[str, list[Throughput]]], kv_tokens: dict[str, int]
-) -> dict[str, Any]:
-    """Reduce the runs, by clients and server, to the figures that the module's docstring lists."""
+def baseline(load: Load) -> Cell:
+    """Return the faster of the servers without a drafter."""
+    return fastest(load[name] for name in (NO_DRAFTER, STOCK) if name in load)
+
+
+def fastest(cells: Iterable[Cell]) -> Cell:
+    return max(cells, key=lambda cell: cell.tokens_per_second)
+
+
+def deciding_cells(load: Load) -> list[Cell]:
+    """Return the cells whose speeds enter the speed-up and the share of the best."""
+    names = {PRINTED, baseline(load).server, fastest(load.values()).server}
+    return [cell for name, cell in load.items() if name in names]
+
+
+def summary(subject: Subject, loads: list[Load], kv_tokens: dict[str, int]) -> dict[str, Any]:
+    """Reduce the timings to the figures that the module's docstring lists."""
     speedups = {}
     shares = {}
     errors = {}
     disagreements = {}
     rates = {}
-    preemptions = 0
-    for clients, by_name in runs.items():
-        samples = {
-            name: [run.tokens_per_second for run in server_runs]
-            for name, server_runs in by_name.items()
-        }
-        preemptions += sum(run.preemptions for run in chain(*by_name.values()))
-        mean = {name: fmean(values) for name, values in samples.items()}
-        rates[clients] = {name: round(rate) for name, rate in mean.items()}
-        speedups[clients] = mean[PRINTED] / max(mean[NO_DRAFTER], mean.get(STOCK, 0))
-        shares[clients] = mean[PRINTED] / max(mean.values())
+    for load in loads:
+        printed = load[PRINTED]
+        clients = printed.clients
+        rates[clients] = {name: round(cell.tokens_per_second) for name, cell in load.items()}
+        speedups[clients] = printed.tokens_per_second / baseline(load).tokens_per_second
+        shares[clients] = printed.tokens_per_second / fastest(load.values()).tokens_per_second
         errors[clients] = subject.expected_speedup(clients) / speedups[clients] - 1
-        disagreements[clients] = max(map(disagreement, by_name.values()))
+        disagreements[clients] = max(cell.disagreement for cell in deciding_cells(load))
+    cells = [cell for load in loads for cell in load.values()]
+    preemptions = sum(timing.preemptions for cell in cells for timing in cell.timings)
 
     def rounded(values: dict[int, float]) -> dict[int, float]:
         return {clients: round(value, 3) for clients, value in values.items()}
@@ -233,15 +265,16 @@ def main() -> None:
         print(f"KV cache, in tokens: {kv_tokens}", flush=True)
         for name, server in servers.items():
             warm_up(subject, server, contenders[name].loads)
-        runs = {}
-        for clients in args.clients:
-            timed = {
-                name: server
+        loads = [
+            {
+                name: Cell(name, server.url, clients)
                 for name, server in servers.items()
                 if clients in contenders[name].loads
             }
-            runs[clients] = time_load(subject, timed, clients, args.seconds)
-    print(json.dumps(summary(subject, runs, kv_tokens)))
+            for clients in args.clients
+        ]
+        time_loads(subject, loads, args)
+    print(json.dumps(summary(subject, loads, kv_tokens)))
 
 
 if __name__ == "__main__":

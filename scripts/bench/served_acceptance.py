@@ -13,7 +13,12 @@ import tempfile
 from pathlib import Path
 
 import uvloop
-from served_workloads import SPECULATIVE_CONFIG, measured_subject, speculative_config, with_keys
+from served_workloads import (
+    SPECULATIVE_CONFIG,
+    load_with_most_draft_tokens,
+    measured_subject,
+    with_keys,
+)
 from vllm_servers import answer_once, started
 
 MAX_CLIENTS = 32
@@ -31,13 +36,7 @@ def main() -> None:
         subject = measured_subject(Path(folder), eval_flags)
         command = with_keys(subject.printed, SPECULATIVE_CONFIG, args.speculative)
         print(shlex.join(command), flush=True)
-        config = speculative_config(command)
-        draft_tokens = config["num_speculative_tokens"]
-        # Within one range of the schedule, every request has the same number of draft tokens.
-        clients = MAX_CLIENTS
-        if schedule := config.get("num_speculative_tokens_per_batch_size"):
-            lowest, highest, draft_tokens = max(schedule, key=lambda row: row[2])
-            clients = max(lowest, min(highest, MAX_CLIENTS))
+        clients, draft_tokens = load_with_most_draft_tokens(command, MAX_CLIENTS)
         kv_bytes = subject.kv_cache_bytes(KV_CACHE_REQUESTS)
         with started(command, kv_bytes, Path(folder, "vllm.log")) as server:
             server.wait()

@@ -27,7 +27,7 @@ import numpy as np
 import torch
 import uvloop
 from pictures import write_data
-from served_workloads import speculative_config, vllm_words
+from served_workloads import load_with_most_draft_tokens, vllm_words
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 from vision_target import TOKEN_SIDE, write_target_files
@@ -195,13 +195,7 @@ def measure(args: argparse.Namespace, setting_flags: list[str], folder: Path) ->
 
     command = vllm_words(result.serving)
     print(shlex.join(command), flush=True)
-    config = speculative_config(command)
-    draft_tokens = config["num_speculative_tokens"]
-    # Within one range of the schedule, every request has the same number of draft tokens.
-    clients = MAX_CLIENTS
-    if schedule := config.get("num_speculative_tokens_per_batch_size"):
-        lowest, highest, draft_tokens = max(schedule, key=lambda row: row[2])
-        clients = max(lowest, min(highest, MAX_CLIENTS))
+    clients, draft_tokens = load_with_most_draft_tokens(command, MAX_CLIENTS)
     # Neither of these changes the acceptance, and both shorten the server's start.
     command += ["--limit-mm-per-prompt", '{"image": 1, "video": 0}']
     command = on_cpu(args.cpu_python, command) if args.cpu_python else [*command, "--enforce-eager"]

@@ -91,6 +91,18 @@ def speculative_config(command: list[str]) -> dict[str, Any]:
     return json.loads(dict(pairwise(command)).get(SPECULATIVE_CONFIG, "{}"))
 
 
+def load_with_most_draft_tokens(command: list[str], max_clients: int) -> tuple[int, int]:
+    """Return a number of clients at which a vLLM command verifies the most, and its draft tokens.
+
+    Within one range of the schedule, every request has the same number of draft tokens.
+    """
+    config = speculative_config(command)
+    unscheduled = [(1, max_clients, config["num_speculative_tokens"])]
+    schedule = config.get("num_speculative_tokens_per_batch_size", unscheduled)
+    lowest, highest, draft_tokens = max(schedule, key=lambda row: row[2])
+    return max(lowest, min(highest, max_clients)), draft_tokens
+
+
 def with_keys(command: list[str], flag: str, keys: dict[str, Any]) -> list[str]:
     """Return a vLLM command with these keys merged into the JSON that follows `flag`."""
     words = list(command)

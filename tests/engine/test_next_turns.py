@@ -50,7 +50,10 @@ def assert_greedy(target, requests):
         ids = torch.tensor([request.prompt + request.reply], device=target.device)
         with torch.no_grad():
             logits = target.model(input_ids=ids, use_cache=False).logits
-        assert logits[0, -22:-1].argmax(-1).tolist() == request.reply
+        logits = logits[0, -22:-1]
+        chosen = logits[range(21), request.reply]
+        # A GPU's recurrence kernels multiply in TF32, which can turn a near-tie.
+        assert (logits.amax(-1) - chosen).max() <= (1e-3 if logits.is_cuda else 0)
 
 
 @pytest.fixture(autouse=True)

@@ -94,7 +94,9 @@ def test_every_runtime_is_told_what_training_was(tmp_path):
     served = replace(
         served, chat_template="t.jinja", template_args=arguments, tensor_parallel_size=4
     )
+    served = replace(served, image_args={"max_pixels": 9})
     vllm, sglang, llama = commands_by_runtime("org/target", "org/drafter", 8, served).values()
+    assert json.loads(value_of("--mm-processor-kwargs", vllm)) == {"max_pixels": 9}
     for command in (vllm, sglang):
         assert {"--trust-remote-code", "--enable-lora"} < set(shlex.split(command))
         assert value_of("--revision", command) == "v2"

@@ -29,6 +29,14 @@ QWEN3_8B = {
     "vocab_size": 151936,
     "dtype": "bfloat16",
 }
+SMOLLM2_1_7B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 32,
+    "vocab_size": 49152,
+    "dtype": "bfloat16",
+}
 ACCEPTANCE_BY_POSITION = [
     0.62,
     0.385,
@@ -129,6 +137,24 @@ def test_the_expected_speedup_is_near_that_of_a_real_server(
 ):
     expected = expected_speedup(step, requests, drafted, verified, ACCEPTANCE[verified - 1])
     assert expected == pytest.approx(measured, rel=0.12)
+
+
+# Speed-ups in vLLM 0.36 on an H200 with a slow host, for SmolLM2-1.7B and a drafter of 3 layers.
+@pytest.mark.parametrize(
+    "requests, verified, acceptance, measured",
+    [(1, 7, 2.67, 1.77), (16, 7, 2.67, 1.65), (64, 5, 2.56, 1.57), (128, 4, 2.46, 1.79)],
+)
+def test_the_expected_speedup_of_a_small_target_allows_for_a_slow_host(
+    requests, verified, acceptance, measured, target_folder, tmp_path
+):
+    settings = save_target(tmp_path, target_folder, transformers.LlamaConfig(**SMOLLM2_1_7B))
+    settings.drafter.layers = 3
+    settings.drafter.intermediate_size = 6144
+    spec = TargetSpec(settings.target)
+    config = design_drafter(spec, settings.drafter)
+    step = SpeedPlanner(settings, spec, find_gpu("h200")).step_time(config, REQUEST)
+    expected = expected_speedup(step, requests, 7, verified, acceptance)
+    assert expected == pytest.approx(measured, rel=0.15)
 
 
 def test_a_late_turn_prefills_only_what_the_prefix_cache_lacks(step):
