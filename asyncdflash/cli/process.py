@@ -50,7 +50,9 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
     try:
         arguments = flags.parse(argv)
         on_started = None
-        if owns_process and arguments["command"] in _COMMANDS_WITH_TORCH:
+        # An event turns the collector on again, and of torchrun's processes only rank 0 gets any.
+        gets_events = os.environ.get("RANK", "0") == "0"
+        if owns_process and gets_events and arguments["command"] in _COMMANDS_WITH_TORCH:
             gc.disable()
             on_started = _resume_collecting
         return anyio.run(

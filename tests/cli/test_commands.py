@@ -1,5 +1,6 @@
 """The command line, against stand-ins for the public API."""
 
+import gc
 import json
 import re
 import signal
@@ -81,6 +82,24 @@ def test_a_run_logs_json_and_ends_with_the_summary(monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert logged(err, "event") == ["progress", "stepped", "evaluated"]
     assert "vllm serve org/tiny" in out
+
+
+@pytest.mark.parametrize(
+    ("rank", "owns_process", "freezes"), [("0", True, 1), ("1", True, 0), ("0", False, 0)]
+)
+def test_garbage_is_collected_during_a_run(monkeypatch, request, rank, owns_process, freezes):
+    async def working(run):
+        if rank == "0":  # torchrun's other processes get no events.
+            yield stepped(1)
+        run.collects = gc.isenabled()
+
+    request.addfinalizer(gc.enable)
+    frozen = []
+    monkeypatch.setattr(gc, "freeze", lambda: frozen.append(True))
+    monkeypatch.setenv("RANK", rank)
+    run = FakeRun(monkeypatch, working)
+    assert main(RUN, owns_process) == 0
+    assert (run.collects, len(frozen)) == (True, freezes)
 
 
 def test_flags_beat_variables_and_the_recipe(monkeypatch, tmp_path):
