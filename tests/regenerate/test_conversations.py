@@ -10,7 +10,7 @@ from asyncdflash.events import Evaluated, Generated
 from tests import tiny
 from tests.data.kit import CHATML, configure, load, stock, talk, write
 from tests.data.test_conversations import each_alone, turns
-from tests.data.traffic import agent_log
+from tests.data.traffic import agent_log, system
 from tests.regenerate.test_replies import Scribe, run
 
 pytestmark = pytest.mark.anyio
@@ -127,18 +127,50 @@ async def test_a_run_on_requests_reuses_the_cache_and_measures_later_turns(
     assert "8 prompts of 2 conversations" in result.report.read_text()
 
 
-@pytest.mark.parametrize("change", ["time", "time and calls", "window"])
-async def test_a_history_that_changes_with_each_request_is_not_repeated(change, tmp_path):
-    records = []
-    for turn, record in enumerate(agent_log(0, 10, calls="calls" in change)):
+def changing_log(change):
+    """Ten requests, each with its time in the system prompt, or with only the latest turns."""
+    log = [*agent_log(0, 10, calls="calls" in change)]
+    for turn, record in enumerate(log):
         first, *messages = record["request"]["messages"]
         if change == "window":
             messages = messages[-7:]
         else:
             first = first | {"content": f"It is 10:00:{turn:02}. {first['content']}"}
-        records.append({"messages": [first, *messages]})
-    _, store, _ = await run(job(tmp_path, records), Scribe(), context=CONTEXT)
-    assert 10 <= turns(store).total() <= 19
+        record["request"]["messages"] = [first, *messages]
+    return log
+
+
+@pytest.mark.parametrize("change", ["time", "time and calls", "window"])
+async def test_a_history_that_changes_with_each_request_is_not_repeated(change, tmp_path):
+    log = changing_log(change)
+    settings = job(tmp_path, [record["request"] for record in log])
+    _, store, _ = await run(settings, scribe := Scribe(), context=CONTEXT)
+    assert len(scribe.calls) == turns(store).total() == 10
+    # A window's first four requests extend one another, and so follow the new replies.
+    alone = log[4:] if change == "window" else log
+    served = turns(each_alone(load(settings, context=CONTEXT).chat, alone))
+    assert {prompt for prompt, _ in served} <= {prompt for prompt, _ in turns(store)}
+
+
+@pytest.mark.parametrize("change", ["time", "window"])
+async def test_turns_whose_own_requests_are_not_in_the_log_are_regenerated_too(change, tmp_path):
+    records = [record["request"] for record in changing_log(change)[1::2]]
+    await run(job(tmp_path, records), scribe := Scribe(), context=CONTEXT)
+    assert len(scribe.calls) == 10
+
+
+@pytest.mark.parametrize(
+    ("chats", "reply_count"),
+    [
+        (2 * [talk("Q1?", *3 * ["Done.", "Go on."])], 2 * 4),
+        ([talk("Q1?", "Done.", "Why?"), [*system("Be a pirate."), *talk("Q1?")]], 2 + 1),
+    ],
+    ids=["a retry", "another system prompt"],
+)
+async def test_a_request_does_not_stand_for_another_turn_in_its_words(chats, reply_count, tmp_path):
+    records = [{"messages": messages} for messages in chats]
+    await run(job(tmp_path, records), scribe := Scribe(), context=CONTEXT)
+    assert len(scribe.calls) == reply_count
 
 
 async def test_a_conversation_has_room_for_replies_far_longer_than_its_own(tmp_path):

@@ -4,7 +4,7 @@ A client sends the whole conversation with each request, so its k-th record repe
 A record is there for its last turn. An earlier turn counts once, however many records repeat it.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -25,6 +25,9 @@ class _Turn(NamedTuple):
     # A hash of its words and of the message that it answers. It stays the same if a client puts the
     # time in the system prompt, drops the oldest turns, or does not send the reasoning back.
     identity: int
+    # A hash of the tools, the system prompt, the reply before it and the message that it answers.
+    # It stays the same likewise, and is known to a record that awaits this turn.
+    place: int
     is_trained: bool
     is_blank: bool
     has_tool_result: bool
@@ -47,21 +50,26 @@ class RecordTurns:
         if messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": ""})
         prompts = prompt_hashes(sample)
+        system_prompt = messages[0]["content"] if messages[0]["role"] == "system" else ""
+        setup = short_hash(repr([prompts[0], without_ids(system_prompt)]).encode())
         turns = []
+        previous_reply = None
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 calls = [call["function"] for call in message.get("tool_calls", ())]
                 asked = without_ids(messages[index - 1]["content"])
-                words = repr([asked, message["content"].strip(), calls]).encode()
+                reply = repr([message["content"].strip(), calls])
                 turn = _Turn(
                     message_index=index,
                     prompt=prompts[index],
-                    identity=short_hash(words),
+                    identity=short_hash(repr([asked, reply]).encode()),
+                    place=short_hash(repr([setup, previous_reply, asked]).encode()),
                     is_trained=index >= sample.first_reply and is_trained_reply(message),
                     is_blank=is_blank(message),
                     has_tool_result=has_tool_result(messages, index),
                 )
                 turns.append(turn)
+                previous_reply = reply
         *earlier, last = turns
         return cls(number, earlier, last) if last.is_trained else None
 
@@ -135,12 +143,14 @@ def plan_regenerated(records: Iterable[RecordTurns]) -> dict[int, TurnPlan | Non
     new reply replaces the recorded one if the host would regenerate that turn anyway. Otherwise it
     is a side reply: the later turns follow the recorded reply, as a tool's result has to.
 
+    A record without a host is regenerated alone, and its turn is context in the other records.
+
     Returns:
         By a record's number: None if it has a host, and its plan if that is not what it would do
         alone.
     """
     records = _longest_first(records)
-    taken: set[int] = set()
+    taken = _turns_regenerated_alone(records)
     plans: dict[int, TurnPlan | None] = {}
     # By the hash of a prompt: the plan of the longest record that goes on past it, and its turn.
     hosts: dict[bytes, tuple[TurnPlan, _Turn]] = {}
@@ -172,6 +182,26 @@ def plan_regenerated(records: Iterable[RecordTurns]) -> dict[int, TurnPlan | Non
         if plans[record.number] == TurnPlan(record.trained):
             del plans[record.number]
     return plans
+
+
+def _turns_regenerated_alone(records: Sequence[RecordTurns]) -> set[int]:
+    """Return the identities of the earlier turns that a record without a host asks for.
+
+    A client that changes its history with each request, as by a time in the system prompt, logs
+    such records. A conversation may come to one place twice, as with "Done." and "Go on.", so a
+    record and its copies do not stand for their own earlier turns.
+    """
+    extended = {turn.prompt for record in records for turn in record.earlier}
+    prompts_by_place: dict[int, set[bytes]] = defaultdict(set)
+    for record in records:
+        if record.last.prompt not in extended:
+            prompts_by_place[record.last.place].add(record.last.prompt)
+    return {
+        turn.identity
+        for record in records
+        for turn in record.earlier
+        if any(prompt != record.last.prompt for prompt in prompts_by_place.get(turn.place, ()))
+    }
 
 
 def _longest_first(records: Iterable[RecordTurns]) -> list[RecordTurns]:
