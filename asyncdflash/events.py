@@ -178,7 +178,7 @@ class Generated(Event):
 
     `written` counts the `conversations` that were generated since the run began or was resumed, and
     `tokens` their tokens. `failed` counts those to which a server gave no reply, and `cut` those
-    that were cut short. Of those, `loops` counts the ones whose reply repeated itself endlessly.
+    that were cut short. Of those, `loops` counts the ones whose reply was repeating itself.
     """
 
     replies: Path

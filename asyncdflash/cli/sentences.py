@@ -49,7 +49,7 @@ def describe(event: Event) -> str:
         case Checked():
             return _describe_census(event.census)
         case Generated():
-            loops = f" {event.loops:,} have a reply that loops, and end where it repeats."
+            loops = f" {event.loops:,} had a reply cut short while it repeated itself."
             return (
                 f"Wrote replies for {event.written:,} of {event.conversations:,} conversations "
                 f"({event.tokens:,} tokens); {event.failed:,} failed."

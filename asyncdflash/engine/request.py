@@ -42,7 +42,7 @@ class Request:
             self.reply.append(token)
             length = len(self.reply)
             is_checked = self.stops_at_loop and length % LOOP_CHECK_TOKENS == 0
-            is_looping = is_checked and is_stuck(self.reply)
+            is_looping = is_checked and is_stuck(self.reply, self.prompt)
             if token in self.end_ids or length >= self.max_tokens or is_looping:
                 self.done = True
                 break

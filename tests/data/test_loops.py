@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from asyncdflash.data.chat.loops import LOOP_CHECK_TOKENS, is_stuck, loop_start
+from asyncdflash.data.chat.loops import LOOP_CHECK_TOKENS, is_repetitive, is_stuck, loop_start
 
 OPENING = "Here is what to do next, in order:\n"
 
@@ -29,20 +29,16 @@ def test_an_exact_loop_is_stopped_and_keeps_its_first_round(period):
     assert loop_start(reply[:length]) == 50 + period
 
 
-def test_a_loop_that_counts_runs_on_and_is_then_cut():
-    steps = [f"{number}. Tap on the button again.\n" for number in range(10, 99)]
-    reply = tokens(OPENING + "".join(steps))
-    assert stopped_at(reply) is None
-    assert len(OPENING + steps[0]) <= loop_start(reply) <= len(OPENING + steps[0] + steps[1])
+def test_a_repetition_that_is_copied_from_the_prompt_runs_on():
+    grid = tokens("0 0 0 0 0 0 0 0 0\n" * 40)
+    assert is_stuck(grid, prompt=tokens(OPENING))
+    assert not is_stuck(grid, prompt=tokens(OPENING) + grid + [-(2**40)])
 
 
-def test_a_loop_without_a_period_is_cut():
-    draw = random.Random(0)
-    sentences = [draw.sample(range(1000), length) for length in (61, 67, 73)]
-    reply = draw.sample(range(1000, 2000), 1000)
-    for _ in range(15):
-        reply += draw.choice(sentences)
-    assert 1000 < loop_start(reply) < 1400
+def test_a_loop_that_counts_is_only_repetitive():
+    reply = tokens("".join(f"{n}. Tap on the button again, and wait for it.\n" for n in range(99)))
+    assert (stopped_at(reply), loop_start(reply), is_repetitive(reply)) == (None, None, True)
+    assert not is_repetitive(tokens(passage(2048)))
 
 
 def passage(length):
@@ -53,6 +49,11 @@ REPETITIVE = {
     "a table": "".join(f"| {a} | {b} | {a * b} |\n" for a in range(20) for b in range(20)),
     "records": json.dumps([{"id": n, "x": n**3 % 997} for n in range(200)]),
     "code": "".join(f"f({n}) == {n**5 % 9973}\n" for n in range(300)),
+    "records that hardly differ": json.dumps(
+        [{"id": n, "role": "member", "active": True, "plan": "free"} for n in range(100, 200)]
+    ),
+    "a log": "".join(f"00:{n // 60:02}:{n % 60:02},sensor_a,OK,north\n" for n in range(200)),
+    "drafts of one passage": "".join(f"Draft {n}: {passage(300)}" for n in range(9)),
     "a passage that is quoted": OPENING + passage(450) * 2,
     "a matrix of zeros, and more": "[0, 0, 0, 0, 0, 0, 0, 0],\n" * 12 + passage(300),
 }

@@ -57,6 +57,18 @@ async def test_a_few_long_replies_are_cut_and_any_number_of_loops_keep_one_round
     assert thinker.limits == [2048] * 40
 
 
+async def test_long_tables_stay_whole_and_raise_no_limit(tmp_path):
+    class Tabulator(Thinker):
+        def step(self):
+            request = self.waiting.pop(0)
+            rows = [[30 + n // 10, 30 + n % 10, *range(30, 60), *range(30, 60)] for n in range(99)]
+            assert request.append_tokens(np.ravel(rows).tolist())
+            return [request]
+
+    report, lengths, notices = await written(job(tmp_path, prompts(tmp_path, 4)), Tabulator({}))
+    assert (report.cut, lengths, notices) == (4, [2048] * 4, [])
+
+
 async def test_many_are_written_whole_and_a_kill_changes_nothing(tmp_path):
     wanted = dict.fromkeys(range(0, 200, 8), 4000) | {1: 20_000}
     (tmp_path / "killed").mkdir()

@@ -13,7 +13,7 @@ from asyncdflash.data.chat.limits import (
     CUT_BY_REPLY_LIMIT,
     CUT_BY_SAMPLE_LIMIT,
 )
-from asyncdflash.data.chat.loops import loop_start
+from asyncdflash.data.chat.loops import is_repetitive, loop_start
 from asyncdflash.data.chat.prompt import first_prompt, trained_indexes
 from asyncdflash.data.formats.image_marks import marked_keys, with_image_urls
 from asyncdflash.data.formats.messages import Message, has_tool_result
@@ -164,6 +164,8 @@ class Dialogue:
                 cause = CUT_BY_LOOP
                 turn = turn._replace(reply=turn.reply[:start])
                 message = None
+            elif is_repetitive(turn.reply):
+                cause = CUT_BY_LOOP  # It stays whole, but is no reason to raise the limits.
             self.cut_by = self.cut_by or cause
         self._keep(turn)
         self.prompt = None
