@@ -118,13 +118,17 @@ def test_data_has_changed_only_if_it_gives_other_records(limit, monkeypatch):
     assert not changed()
 
 
-def test_prepared_data_of_a_newer_version_is_refused_and_left():
+@pytest.mark.parametrize(
+    ("version", "cause"),
+    [(99, DataFault.NEWER_FORMAT), *((n, DataFault.UNRELEASED_FORMAT) for n in (4, 5, 6))],
+)
+def test_prepared_data_of_an_unknown_format_is_refused_and_left(version, cause):
     run("a", log("log.jsonl", range(20)))
     manifest = Path("a/data/ready/manifest.json")
-    manifest.write_text(newer := json.dumps({"format": 99}))
-    with refused(cause=DataFault.NEWER_FORMAT):
+    manifest.write_text(unknown := json.dumps({"format": version}))
+    with refused(cause=cause):
         run("a", "log.jsonl")
-    assert manifest.read_text() == newer
+    assert manifest.read_text() == unknown
 
 
 @pytest.fixture

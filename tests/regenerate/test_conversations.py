@@ -10,6 +10,7 @@ from asyncdflash.events import Evaluated, Generated
 from tests import tiny
 from tests.data.kit import CHATML, configure, load, stock, talk, write
 from tests.data.test_conversations import each_alone, turns
+from tests.data.test_state import as_first_released
 from tests.data.traffic import agent_log, system
 from tests.regenerate.test_replies import Scribe, run
 
@@ -92,10 +93,8 @@ async def test_a_run_of_an_earlier_format_resumes_on_sequences_of_their_own(tmp_
     scribe = Scribe(template, "<think>\nHm.\n</think>\n\n{}")
     report, store, _ = await run(settings, scribe, template=template, context=CONTEXT)
     manifest = settings.output / "data/ready/manifest.json"
-    stored = json.loads(manifest.read_text())
-    del stored["has_trees"]
-    stored |= {"format": 5, "held_out": [prompt[:4] for prompt in stored["held_out"]]}
-    manifest.write_text(json.dumps(stored))
+    as_first_released(manifest.parent)
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"context": CONTEXT}))
     earlier = load(settings, template, frozen=True, context=CONTEXT)
     sequences = earlier.samples(report.replies)
     assert (len(store), len(sequences), earlier.chat.max_length) == (1, 5, 16_384)

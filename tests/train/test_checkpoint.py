@@ -67,6 +67,14 @@ def test_an_unknown_number_is_from_a_later_release(tmp_path):
         latest_checkpoint(tmp_path, pytest.fail)
 
 
+@pytest.mark.parametrize("version", [2, 3, 4])
+def test_a_format_that_no_release_wrote_is_refused_and_is_no_damage(version, tmp_path):
+    file = save(settings_for(tmp_path)).path / "checkpoint.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": version}))
+    with refused(cause=CheckpointFault.UNRELEASED_FORMAT, naming=[file.parent]):
+        latest_checkpoint(tmp_path, pytest.fail)
+
+
 @pytest.mark.parametrize(
     "tuned, asked_decay, epoch_steps, weight_decay",
     [
@@ -79,12 +87,12 @@ def test_an_unknown_number_is_from_a_later_release(tmp_path):
         (False, 0.3, 200, 0.3),
     ],
 )
-def test_format_2_gets_the_weight_decay_that_it_trained_with(
+def test_format_1_gets_the_weight_decay_that_it_trained_with(
     tuned, asked_decay, epoch_steps, weight_decay
 ):
     old = {"tuned": tuned, "asked_decay": asked_decay, "epoch_steps": epoch_steps}
-    stored = {"plan": old | {"lr": 1 / 300, "passes": 1}, "settings": {}}
-    plan = migrate(stored, 2, was_unpacked=pytest.fail)["plan"]
+    stored = {"plan": old | {"lr": 1 / 300, "packs": True}, "settings": {}}
+    plan = migrate(stored, 1, was_unpacked=pytest.fail)["plan"]
     assert plan["weight_decay"] == pytest.approx(weight_decay)
     assert plan["schedule"]["kind"] == ("wsd" if tuned else "cosine")
 

@@ -9,7 +9,6 @@ import pytest
 from asyncdflash import Checked, Generated, Notice, Planned, check
 from asyncdflash.planning.memory import MemoryFault
 from asyncdflash.run import file_run
-from asyncdflash.storage.migrations.checkpoint import migrate
 from asyncdflash.train.prefill import ChunkedPrefill
 from tests import tiny
 from tests.conversations import scale_down
@@ -81,10 +80,6 @@ async def test_a_run_with_split_branches_resumes_on_another_layout(settings_for,
     (planned,) = tiny.of(Planned, await tiny.run(settings))
     assert planned.first_step > 0 and planned.context_length == 0
     assert tiny.logged_losses(settings.output) == pytest.approx(undisturbed, abs=1e-4)
-
-
-def test_a_checkpoint_from_before_branches_were_split_keeps_reading_them_in_chunks():
-    assert migrate({"plan": {}}, 4, was_unpacked=bool) == {"plan": {"splits_branches": False}}
 
 
 @pytest.mark.parametrize("make", [prompt, served])

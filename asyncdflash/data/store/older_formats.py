@@ -1,4 +1,4 @@
-"""Completing prepared data of formats 1 to 3, from its records and its run's settings.
+"""Completing prepared data of format 1 or 3, from its records and its run's settings.
 
 `storage.migrations.prepared` does all that needs neither. Those formats knew a conversation by its
 `opening_key` alone. Such a folder is never rewritten, so that its run resumes on the same samples.
@@ -35,7 +35,7 @@ def read_split(
 ) -> tuple[list[EvalPrompt], Index]:
     """Return the held-out prompts and the index of prepared data of any format, in today's form.
 
-    For formats 1 to 3, the keys of the questions are worked out from the records. Without `chat`,
+    For format 1 or 3, the keys of the questions are worked out from the records. Without `chat`,
     tokens are not read as text, and `Index.kept_cut` stays empty.
     """
     index = Index.load(folder)
@@ -97,7 +97,7 @@ def data_path_fingerprints(manifest: Manifest, source_count: int) -> list[str] |
 
 
 def _data_files(run: RunDir, legacy: Legacy) -> dict[str, DataFile]:
-    """Describe the files that a run of formats 1 to 3 read, from their "path size time" strings."""
+    """Describe the files that a run of format 1 or 3 read, from their "path size time" strings."""
     saved = read_saved(run.root)
     output = Path(saved["output"])
     read_with = {

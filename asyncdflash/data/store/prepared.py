@@ -27,8 +27,8 @@ from asyncdflash.events import Census, Skipped
 from asyncdflash.storage.migrations.prepared import (
     FORMAT,
     INDEX_FORMAT,
+    UNRELEASED_FORMATS,
     has_expected_size,
-    manifest_format,
     migrate_index,
     migrate_manifest,
 )
@@ -51,6 +51,7 @@ class DataFault(Enum):
     UNKNOWN_MODEL = auto()
     ALL_HELD_OUT = auto()
     NEWER_FORMAT = auto()
+    UNRELEASED_FORMAT = auto()
     # The prepared data is damaged, and its sources no longer give the same.
     SOURCES_CHANGED = auto()
     # The prepared data is damaged, and was split by an earlier release's rule.
@@ -70,7 +71,7 @@ class DataFile(NamedTuple):
 
 
 class Legacy(NamedTuple):
-    """What a manifest of formats 1 to 3 has in the place of today's facts."""
+    """What a manifest of format 1 or 3 has in the place of today's facts."""
 
     # The opening keys of the held-out conversations. Format 1 did not record them.
     held_openings: list[int] | None
@@ -116,8 +117,11 @@ class Manifest:
     # By file name: [size in bytes, CRC-32].
     checksums: dict[str, list[int]] | None
     legacy: Legacy | None = None
-    # False for formats up to 5, whose runs resume on samples without branches and of their limit.
-    has_trees: bool = True
+
+    @property
+    def has_trees(self) -> bool:
+        """Return False for format 1 or 3, whose runs resume on samples without branches."""
+        return self.legacy is None
 
     def save(self, folder: Path) -> None:
         stored = asdict(replace(self, held_out=[])) | {"held_out": _pack_prompts(self.held_out)}
@@ -181,10 +185,20 @@ def read_manifest(folder: Path) -> Manifest | None:
     """Read the manifest of prepared data, or return None if it is missing or damaged."""
     try:
         stored = dict(json.loads((folder / MANIFEST_FILE).read_bytes()))
-        if manifest_format(stored) <= FORMAT:
+        if "format" not in stored:
             return _parse_manifest(migrate_manifest(stored))
+        version = int(stored["format"])
+        if version <= FORMAT and version not in UNRELEASED_FORMATS:
+            return _parse_manifest(stored)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
+    if version in UNRELEASED_FORMATS:
+        raise InputError(
+            f"{folder} has format {version}, which only a development version of asyncdflash "
+            "wrote; finish the run with that version, or choose another output. There, the run's "
+            "replies.jsonl can be given as data.path.",
+            cause=DataFault.UNRELEASED_FORMAT,
+        )
     raise InputError(
         f"{folder} was written by a newer version of asyncdflash; upgrade to use this run",
         cause=DataFault.NEWER_FORMAT,

@@ -1,6 +1,6 @@
-"""Reading `checkpoint.json` in each of its earlier formats.
+"""Reading `checkpoint.json` of format 1, which the releases ee957a5 and 7195fb6 wrote.
 
-The names and numbers here are literals on purpose. They record what the code of that format did,
+The names and numbers here are literals on purpose. They record what the code of those releases did,
 and must not follow today's defaults.
 """
 
@@ -10,6 +10,8 @@ from typing import Any
 Stored = dict[str, Any]
 
 FORMAT = 5
+# No release wrote these, and they are refused.
+UNRELEASED_FORMATS = (2, 3, 4)
 
 
 def migrate(stored: Stored, version: int, was_unpacked: Callable[[], bool]) -> Stored:
@@ -18,33 +20,21 @@ def migrate(stored: Stored, version: int, was_unpacked: Callable[[], bool]) -> S
     The first release did not record whether samples shared a row. For its checkpoints,
     `was_unpacked` is asked whether it trained this target with one sample to a row.
     """
-    if version < 1:
+    if version == FORMAT:
+        return stored
+    if version != 1:
         raise ValueError(f"there is no format {version}")
-    if version <= 1:
-        stored = _from_format_1(stored, was_unpacked)
-    if version <= 2:
-        stored = _from_format_2(stored)
-    if version <= 3:
-        stored = _from_format_3(stored)
-    if version <= 4:
-        stored = _from_format_4(stored)
-    return stored
-
-
-def _from_format_1(stored: Stored, was_unpacked: Callable[[], bool]) -> Stored:
-    """Fill in what release ee957a5 did not record, and move the target's identity to its own key.
-
-    Release 7195fb6 wrote format 1 too, with more fields. Those keep their stored values.
-    """
-    unrecorded_plan = {
-        "exact_gradient": False,
-        "passes": 1,
-        "curriculum": 0,
-        "halved_steps": 0,
-        "epoch_steps": None,
-        "asked_decay": None,
-        "distills": False,
+    settings, target = _settings_and_target(stored["settings"])
+    return stored | {
+        "plan": _plan(stored["plan"], was_unpacked),
+        "settings": settings,
+        "given_settings": _given_settings(settings),
+        "target": target,
     }
+
+
+def _settings_and_target(stored_settings: Stored) -> tuple[Stored, Stored]:
+    """Add the settings that ee957a5 did not record, and take the target's identity out of them."""
     unrecorded_settings = {
         "continue_from": None,
         "drafter.kv_heads": None,
@@ -61,17 +51,32 @@ def _from_format_1(stored: Stored, was_unpacked: Callable[[], bool]) -> Stored:
         "the target's weights",
         "the target's config.json",
     )
-    plan = unrecorded_plan | stored["plan"]
+    settings = unrecorded_settings | stored_settings
+    target = {key: settings.pop(key) for key in identity_keys if key in settings}
+    return settings, target
+
+
+def _plan(stored_plan: Stored, was_unpacked: Callable[[], bool]) -> Stored:
+    """Add to a plan what ee957a5 did not record, and what were constants in both releases."""
+    unrecorded = {
+        "exact_gradient": False,
+        "passes": 1,
+        "curriculum": 0,
+        "halved_steps": 0,
+        "epoch_steps": None,
+        "asked_decay": None,
+        "distills": False,
+    }
+    # The target read no sample in chunks: one longer than a row was cut.
+    all_packed = {
+        "context_length": 0,
+        "packed_limit": None,
+        "group_rows": 1,
+        "splits_branches": False,
+    }
+    plan = unrecorded | stored_plan | all_packed
     if "packs" not in plan:
         plan["packs"] = not was_unpacked()
-    settings = unrecorded_settings | stored["settings"]
-    target = {key: settings.pop(key) for key in identity_keys if key in settings}
-    return stored | {"plan": plan, "settings": settings, "target": target}
-
-
-def _from_format_2(stored: Stored) -> Stored:
-    """Add the hyperparameters that were constants in formats 1 and 2, and the given settings."""
-    plan = dict(stored["plan"])
     tuned = plan["tuned"]  # train.tuned with Muon: our hyperparameters, not the published ones.
 
     asked_decay = plan.pop("asked_decay")  # train.weight_decay, if the user set it
@@ -109,7 +114,11 @@ def _from_format_2(stored: Stored) -> Stored:
         "decay_length_per_slot": 7 / 16,
         "teacher_top_k": 8,
     }
+    return plan
 
+
+def _given_settings(settings: Stored) -> list[str]:
+    """Name the settings with a non-default value, as format 1 does not say which the user gave."""
     defaults = {
         "data.self_prompts": 0,
         "data.replies": "auto",
@@ -121,21 +130,8 @@ def _from_format_2(stored: Stored) -> Stored:
         "train.distill": False,
         "train.exact_gradient": False,
     }
-    # These formats did not record which settings the user gave, so any non-default value counts.
-    given_settings = [
+    return [
         name
-        for name, value in stored["settings"].items()
+        for name, value in settings.items()
         if value not in (None, [], {}) and value != defaults.get(name)
     ]
-    return stored | {"plan": plan, "given_settings": given_settings}
-
-
-def _from_format_3(stored: Stored) -> Stored:
-    """Record that the target read no sample in chunks: one longer than a row was cut."""
-    all_packed = {"context_length": 0, "packed_limit": None, "group_rows": 1}
-    return stored | {"plan": stored["plan"] | all_packed}
-
-
-def _from_format_4(stored: Stored) -> Stored:
-    """Record that the target read every branched sample in chunks, however short it was."""
-    return stored | {"plan": stored["plan"] | {"splits_branches": False}}

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from asyncdflash.config.names import fields_by_dotted_name
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
-from asyncdflash.storage.migrations.checkpoint import FORMAT, migrate
+from asyncdflash.storage.migrations.checkpoint import FORMAT, UNRELEASED_FORMATS, migrate
 from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.target.identity import PARTS
 from asyncdflash.train.checkpoint.stored import METADATA_FILE, Checkpoint, tensor_checksums
@@ -26,6 +26,7 @@ class CheckpointFault(Enum):
     """The reasons for which a run's checkpoints cannot be opened."""
 
     NEWER_RELEASE = auto()
+    UNRELEASED_FORMAT = auto()
     NO_PERMISSION = auto()
     ALL_DAMAGED = auto()
 
@@ -64,13 +65,19 @@ def latest_checkpoint(
 def _open_checkpoint(folder: Path, was_unpacked: Callable[[], bool]) -> Checkpoint:
     """Read a checkpoint of any released format, and verify the checksums of its tensors.
 
-    An InputError means that a later release wrote it. Any other error means that it is damaged.
+    An InputError means that its format is not known. Any other error means that it is damaged.
     `was_unpacked` says whether the first release trained this target with one sample to a row.
     """
     stored = dict(json.loads((folder / METADATA_FILE).read_bytes()))
     version = stored.pop("format")
     if version > FORMAT:
         raise _needs_newer_release(folder, f"format {version}")
+    if version in UNRELEASED_FORMATS:
+        raise InputError(
+            f"{folder} has format {version}, which only a development version of asyncdflash "
+            "wrote; finish the run with that version, or choose another output",
+            cause=CheckpointFault.UNRELEASED_FORMAT,
+        )
     stored = migrate(stored, version, was_unpacked) | {"path": folder}
 
     known_settings = fields_by_dotted_name(Settings)
