@@ -5,7 +5,7 @@ from pathlib import Path
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
-from asyncdflash.data.chat.limits import MAX_CUT_SHARE, Limits
+from asyncdflash.data.chat.limits import CUT_BY_LOOP, MAX_CUT_SHARE, Limits
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import open_earlier_replies
 from asyncdflash.data.store.journal import Journal, provenance
@@ -96,13 +96,17 @@ async def _write_replies(
     token_count = work.token_count
     if work.needs_longer_limits:
         short_work = work
+        cut_ids: set[int] = set()
         if runner.world.is_leader:
-            cut_ids = await data.run(short_work.ids_cut_by_raisable_limits)
+            # What looked like a loop at the short limit may end by itself under the long one.
+            causes = (*short_work.raisable_limits, CUT_BY_LOOP)
+            cut_ids = await data.run(short_work.ids_cut_by, causes)
             journal = await data.run(journal.without, cut_ids)
+        removed_count = sum(await runner.world.all_gather("removed", len(cut_ids)))
         work = replies_work(settings, corpus, journal, is_long=True)
         runner.emit(_longer_limits_notice(short_work.limits, work.limits))
         await runner.finish(work)
-        written_count = max(0, written_count - short_work.cut_count) + work.written_count
+        written_count = max(0, written_count - removed_count) + work.written_count
         token_count += work.token_count
     return Generated(
         replies=journal.path,

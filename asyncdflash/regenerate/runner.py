@@ -96,7 +96,7 @@ class WorkRunner:
         await self._merge_journal_parts(work)
         if not self.world.is_leader:
             work.journal = await self.data.run(work.journal.reopened)
-        work.cut_count = len(await self.data.run(work.ids_cut_by_raisable_limits))
+        work.cut_count = len(await self.data.run(work.ids_cut_by, work.raisable_limits))
         await self.world.barrier("journal")  # No process may append until all have read it.
 
     async def _merge_journal_parts(self, work: Work) -> None:

@@ -85,13 +85,10 @@ class Work:
         """Whether so many dialogues were cut short that the length limits must be raised."""
         return self.cut_count > MAX_CUT_SHARE * len(self.ids)
 
-    def ids_cut_by_raisable_limits(self) -> set[int]:
-        """Return which of `ids` were cut short by a default length limit that can still rise."""
-        cut_ids = {
-            record_id
-            for record_id, cause in self.journal.cut_by_id.items()
-            if cause in self.raisable_limits
-        }
+    def ids_cut_by(self, causes: tuple[str, ...]) -> set[int]:
+        """Return which of `ids` were cut short by one of these causes."""
+        cut_by_id = self.journal.cut_by_id
+        cut_ids = {record_id for record_id, cause in cut_by_id.items() if cause in causes}
         return cut_ids.intersection(self.ids.tolist())
 
     def next_request(self, index: int, dialogue: Dialogue) -> Request:

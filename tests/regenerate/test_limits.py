@@ -86,6 +86,23 @@ async def test_many_are_written_whole_and_a_kill_changes_nothing(tmp_path):
     assert stores[0].digest == stores[1].digest
 
 
+async def test_a_reply_that_seemed_to_loop_is_the_same_before_and_after_the_limits_rise(tmp_path):
+    """Which replies were begun before the rise depends on when a run was killed."""
+
+    class Stammerer(Thinker):
+        def step(self):
+            request = self.waiting[0]
+            if re.search(r"Question (1|199)\D", self.tokenizer.decode(request.prompt)):
+                words = np.random.default_rng(0).integers(30, 60, 1800).tolist()
+                request.append_tokens([*words, *[30] * 400, *request.end_ids])
+                return [self.waiting.pop(0)]
+            return super().step()
+
+    writer = Stammerer(dict.fromkeys(range(0, 200, 8), 4000))
+    report, lengths, _ = await written(job(tmp_path, prompts(tmp_path, 200)), writer)
+    assert (lengths[1], lengths[199], report.written, report.loops) == (2201, 2201, 200, 0)
+
+
 @pytest.mark.parametrize("reply", [100, 4000])
 async def test_a_limit_that_is_set_holds(tmp_path, reply):
     settings = job(tmp_path, prompts(tmp_path, 3), generate={"max_new_tokens": reply})

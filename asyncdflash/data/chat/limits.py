@@ -2,8 +2,8 @@
 
 Regeneration begins with `short_limits`, which keep the KV cache and the training rows small. If
 those cut over `MAX_CUT_SHARE` of the conversations, the cut ones are written again under
-`long_limits`. A reply that is cut while it repeats itself does not count. Under either, a sample
-has room for the longest prompt of the data.
+`long_limits`. A reply that is cut while it repeats itself does not count, but is written again
+too. Under either, a sample has room for the longest prompt of the data.
 """
 
 from typing import NamedTuple
