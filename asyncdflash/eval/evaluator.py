@@ -159,6 +159,9 @@ class Evaluator:
         drafting = None
         if self.settings.temperature:
             drafting = self.settings.drafting or variant_of(config).drafting
+        method = self.decoder.method
+        if drafted.loops:
+            method += f", leaving out loops in {drafted.loops} of {len(prompts)} replies"
 
         by_draft_tokens = statistics.by_draft_tokens(drafted, block_size)
         by_concurrency, basis = self._served_speed(config, by_draft_tokens, prompts, drafted)
@@ -183,7 +186,7 @@ class Evaluator:
             local_speedup_range=speedup_range,
             identical=identical,
             device=device_name(self.device),
-            method=self.decoder.method,
+            method=method,
             drafting=drafting,
             trained_on=self.history.count_trained(prompts),
             comparisons=tuple(

@@ -72,6 +72,14 @@ def weights_of(folder):
     return load_file(f"{folder}/model.safetensors")
 
 
+async def test_a_result_says_that_it_leaves_out_loops(chain):
+    recipe = {"recipe": "a/settings.toml", "drafter": {"model": "a/drafter"}}
+    settings = Settings(**recipe, eval={"path": "a/held-out.jsonl", "max_new_tokens": 160})
+    result = await asyncdflash.evaluate(settings)
+    assert "loops in 4 of 4 replies" in result.method
+    assert max(prompt.reply_tokens for prompt in result.by_prompt) < 32
+
+
 @pytest.mark.parametrize("through", ["continue_from", "drafter.model"])
 async def test_beating_the_origin_is_not_enough(chain, through, prompts_file):
     best = weights_of("a/drafter")
