@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.chat.abridging import abridge, transplant
 from asyncdflash.data.chat.caches import BoundedCache, prompt_hashes
 from asyncdflash.data.chat.causes import LOG_IDS_OR_REGENERATE, ChatCause
 from asyncdflash.data.chat.delimiters import Delimiters, find_delimiters
@@ -431,10 +432,13 @@ class ChatEncoder:
             text_so_far += reply_text
         return builder
 
-    def _chat_tree(self, sample: Sample) -> TreeBuilder:
+    def _chat_tree(self, sample: Sample, may_abridge: bool = True) -> TreeBuilder:
         """Tokenise each trained reply of a conversation, until a prompt passes the length limit.
 
         A turn is not tokenised again if another record has had it, after the same turns.
+
+        A long conversation's turns are abridged, except the last. Each run of those ends with a
+        check against the whole conversation. If that fails, the work is redone without abridging.
         """
         messages = sample.messages
         indexes = [
@@ -443,21 +447,56 @@ class ChatEncoder:
             if is_trained_reply(message) and (sample.reply_ids or not is_blank(message))
         ]
         hashes = prompt_hashes(sample) if len(indexes) > 1 and not sample.served else None
+        may_abridge &= not (sample.served or sample.prefilled)
         builder = TreeBuilder(self.max_length)
-        previous_index = None
+        new_branches = {}
+        previous = -1
+        previous_is_abridged = False
         for index in indexes:
             finished = sample.finished or index + 1 < len(messages)
-            key = (hashes[index + 1], previous_index, finished) if hashes else None
-            branch = self._branches_by_turn.get(key)
-            if branch is None:
+            key = (hashes[index + 1], previous, finished) if hashes else None
+            known = self._branches_by_turn.get(key)
+            abridged = None
+            if may_abridge and not known and indexes[0] < index < indexes[-1]:
+                abridged = self._abridged_branch(builder, sample, previous, index)
+            if previous_is_abridged and not abridged:
+                whole = self.turn(sample, messages[: previous + 1], finished=True)
+                if not np.array_equal(builder.path, np.concatenate(whole)):
+                    return self._chat_tree(sample, may_abridge=False)
+            branch = known or abridged
+            if not branch:
                 branch = self.branch(builder, self.turn(sample, messages[: index + 1], finished))
-                if key:
-                    self._branches_by_turn.put(key, branch, branch.ids.nbytes + branch.mask.nbytes)
+            if key and not known:
+                new_branches[key] = branch
             builder.add(branch)
-            previous_index = index
-            if branch.fork + np.count_nonzero(~branch.mask) > self.max_length:
+            previous = index
+            previous_is_abridged = bool(abridged)
+            if branch.prompt_length > self.max_length:
                 break
+        for key, branch in new_branches.items():
+            self._branches_by_turn.put(key, branch, branch.ids.nbytes + branch.mask.nbytes)
         return builder
+
+    def _abridged_branch(
+        self, builder: TreeBuilder, sample: Sample, previous: int, index: int
+    ) -> Branch | None:
+        """Return the branch of the reply at `index`, from the conversation without its middle.
+
+        `builder` ends with the reply at `previous`. The result is None if the turn must be rendered
+        whole, as must the one whose prompt passes the length limit.
+        """
+        messages = abridge(sample.messages, previous, index)
+        if messages is None:
+            return None
+        short = TreeBuilder()
+        try:
+            previous_turn = self.turn(sample, messages[: previous - index], finished=True)
+            short.add(short.branch_of_turn(*previous_turn))
+            short_branch = self.branch(short, self.turn(sample, messages, finished=True))
+        except UnusableRecord:
+            return None
+        branch = transplant(short_branch, short.path, builder.path)
+        return branch if branch and branch.prompt_length <= self.max_length else None
 
     def _likeliest_turn(
         self, sample: Sample, prompt_text: str, texts: ReplyTexts, message: Message, finished: bool

@@ -116,6 +116,11 @@ class Branch(NamedTuple):
     ids: np.ndarray
     mask: np.ndarray
 
+    @property
+    def prompt_length(self) -> int:
+        """Return the number of tokens before the reply on its path, if the branch is one turn."""
+        return self.fork + int(np.count_nonzero(~self.mask))
+
 
 class TreeBuilder:
     """A tree that grows branch by branch, and keeps only the first `max_depth` tokens of a path.
@@ -131,9 +136,14 @@ class TreeBuilder:
         self._mask = bytearray()
         self._branches: list[tuple[int, int]] = []
 
+    @property
+    def path(self) -> np.ndarray:
+        """Return a view of the latest path, [tokens]. It must be let go before the next `add`."""
+        return np.frombuffer(self._path, np.int32)
+
     def shared_length(self, ids: np.ndarray) -> int:
         """Return how many of the first `ids` [tokens] are those of the latest path."""
-        return shared_length(np.frombuffer(self._path, np.int32), ids)
+        return shared_length(self.path, ids)
 
     def branch_of_turn(self, prompt: Sequence[int], reply: Sequence[int]) -> Branch:
         """Return the branch that would add a turn: its reply, and what is new of its prompt."""
