@@ -58,7 +58,7 @@ def _settings_and_target(stored_settings: Stored) -> tuple[Stored, Stored]:
 
 def _plan(stored_plan: Stored, was_unpacked: Callable[[], bool]) -> Stored:
     """Add to a plan what ee957a5 did not record, and what were constants in both releases."""
-    unrecorded = {
+    unrecorded: Stored = {
         "exact_gradient": False,
         "passes": 1,
         "curriculum": 0,
