@@ -68,7 +68,7 @@ def _plan(stored_plan: Stored, was_unpacked: Callable[[], bool]) -> Stored:
         "distills": False,
     }
     # The target read no sample in chunks: one longer than a row was cut.
-    all_packed = {
+    all_packed: Stored = {
         "context_length": 0,
         "packed_limit": None,
         "group_rows": 1,
