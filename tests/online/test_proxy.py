@@ -1,6 +1,7 @@
-"""`asyncdflash proxy` before a mock of vLLM. All but the last test have a puppet for a trainer."""
+"""`asyncdflash proxy` before a mock of vLLM. All but the last two have a puppet for a trainer."""
 
 import asyncio
+import base64
 import gzip
 import json
 import os
@@ -17,14 +18,17 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import asyncdflash
-from asyncdflash import Notice, Pushed, RolledBack, Settings
+from asyncdflash import Notice, Pushed, Received, RolledBack, Settings
+from asyncdflash.data.formats.causes import ImageCause
 from asyncdflash.online.causes import ProxyFault
 from asyncdflash.online.server import DrafterServer
 from asyncdflash.online.token_ids import IdHider
 from asyncdflash.remote.http import HttpClient
 from tests import tiny
+from tests.images import asking, data_url, png
 from tests.online.mock_vllm import REPLY, REPLY_IDS, mock_vllm, streamed_reply, until
 from tests.refusals import refused
+from tests.vision_models import save_vision_target
 
 pytestmark = pytest.mark.anyio
 
@@ -487,3 +491,39 @@ async def test_a_real_trainer_starts_from_the_served_drafter_and_its_export_is_p
     told = repr([status, proxy.events, capfd.readouterr()]).encode()
     files = [path.read_bytes() for path in settings.output.rglob("*") if path.is_file()]
     assert not any(SECRET.encode() in text or KEY.encode() in text for text in [told, *files])
+
+
+async def test_the_images_that_requests_hold_are_trained_on_and_reach_no_disk(
+    start, tmp_path, capfd
+):
+    target = save_vision_target(tmp_path / "target", "qwen3_vl")
+    changes = {"data": {"path": []}, "train": {"steps": None}, "live": {"held_out": 0.0}}
+    settings = tiny.settings(target, "", tmp_path / "run", **changes)
+    images = [png(seed, 24, 16) for seed in range(9)]
+    (tmp_path / "0.png").write_bytes(images[0])
+
+    def request(path, image):
+        if path == "/v1/responses":
+            part = {"type": "input_image", "image_url": data_url(image)}
+            return {"input": [{"role": "user", "content": [part]}]}
+        if path == "/v1/messages":
+            source = {"type": "base64", "data": base64.b64encode(image).decode()}
+            part = {"type": "image", "source": source}
+            return {"messages": [{"role": "user", "content": [part]}]}
+        return {"messages": [asking(SECRET, image)]}
+
+    async with mock_vllm(None) as server, start(server, settings) as proxy:
+        for source in (tmp_path / "0.png", f"{server.url}/0.png", images[0][:-100]):
+            assert (await proxy.post(**request(CHAT, source), reply="Noise."))[0] == 200
+        for path, image in zip([CHAT, "/v1/responses", "/v1/messages"] * 3, images, strict=True):
+            await proxy.post(path, **request(path, image), reply="So it is.")
+        _, status = await proxy.status_when(unreadable=2)
+        await until(lambda: tiny.losses(proxy.events))
+        await until(lambda: any(event.samples == 10 for event in tiny.of(Received, proxy.events)))
+    assert tiny.of(Received, proxy.events)[-1].skipped == {ImageCause.DAMAGED: 1}
+    assert "/0.png" not in [path for path, _, _ in server.seen]
+
+    told = repr([status, proxy.events, capfd.readouterr()]).encode()
+    files = [path.read_bytes() for path in settings.output.rglob("*") if path.is_file()]
+    traces = [form[-200:-140] for image in images for form in (image, base64.b64encode(image))]
+    assert not any(trace in text for trace in [*traces, b"0.png"] for text in [told, *files])
