@@ -81,8 +81,16 @@ def test_image_args_reach_the_processor_and_an_unknown_one_is_refused():
         return len(images.ids(images.add(png(0, 64, 64))))
 
     assert tokens(min_pixels=64, max_pixels=9 * 64) == 9
+    assert tokens(size={"longest_edge": 9 * 64}) == 9
     with refused(setting="data.image_args", cause=ProcessorFault.BAD_ARGUMENT):
         tokens(max_pixel=1)
+
+
+def test_an_image_that_is_not_resized_gets_the_tokens_of_its_own_size():
+    images = image_chat("smolvlm", image_args={"do_resize": False}).images
+    for side in (16, 32, 48):  # Resized, all would have four tiles.
+        key = images.add(png(0, side, side))
+        assert images.layout(key).image_tokens == 4 * images.inputs(key)["pixel_values"].shape[1]
 
 
 def test_ids_give_back_their_images_even_side_by_side_or_cut():

@@ -61,7 +61,7 @@ class ImageProcessor:
                 self._processor = _load(target)
         except InputError as error:
             raise _unusable_error(f"cannot be loaded ({error.problem})") from error
-        self._arguments = dict(arguments)
+        self._arguments = _with_whole_size(arguments, self._processor.image_processor)
         self._layouts: dict[Hashable, Layout] = {}
         self.layout = lru_cache(_CACHED_SIZES)(self._find_layout)
         if not getattr(self._processor, "image_token", None):
@@ -121,11 +121,12 @@ class ImageProcessor:
         """
         width, height = size
         counts: Hashable = size
-        with suppress(Exception):  # Not every processor can count, and it may refuse this size.
-            counted = self._processor._get_num_multimodal_tokens(
-                [(height, width)], **self._arguments
-            )
-            counts = ("counted", *counted.num_image_tokens, *(counted.num_image_patches or ()))
+        if self._arguments.get("do_resize", True):  # Processors count as if they resized.
+            with suppress(Exception):  # Not every processor can count, and it may refuse this size.
+                counted = self._processor._get_num_multimodal_tokens(
+                    [(height, width)], **self._arguments
+                )
+                counts = ("counted", *counted.num_image_tokens, *(counted.num_image_patches or ()))
         shaped = (counts, round(_SHAPES_PER_OCTAVE * math.log2(width / height)))
         layout = self._layouts.get(counts) or self._layouts.get(shaped)
         if layout is None:
@@ -162,6 +163,15 @@ class ImageProcessor:
             ids += tokens
         text = self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return Layout(text, tuple(run_lengths))
+
+
+def _with_whole_size(arguments: Mapping[str, Any], image_processor: Any) -> dict[str, Any]:
+    """Complete a `size` that has only some of the processor's own edges, as vLLM does."""
+    own_size = dict(getattr(image_processor, "size", None) or {})
+    size = arguments.get("size")
+    if isinstance(size, Mapping) and size.keys() < own_size.keys():
+        return {**arguments, "size": {**own_size, **size}}
+    return dict(arguments)
 
 
 def _unusable_error(problem: str) -> InputError:
