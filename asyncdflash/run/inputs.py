@@ -6,6 +6,7 @@ from pathlib import Path
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation
+from asyncdflash.data.images.folder import ImageFolder
 from asyncdflash.data.io.listing import list_files
 from asyncdflash.data.split.history import History
 from asyncdflash.data.store.corpus import Corpus
@@ -28,7 +29,7 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
     are copied only into the run's own folder: data in any other is described, and not trained on.
     """
     tokenizer = job.spec.tokenizer
-    stores_images = folder == job.run_dir.data
+    images = ImageFolder(job.run_dir.images if folder == job.run_dir.data else None)
 
     def report_progress(records: int) -> None:
         job.log.emit(Progress(stage="check", done=records, unit="records"))
@@ -36,7 +37,7 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
     with job.timer.stage("check"):
         if job.world.is_leader:
             preparation = prepare(
-                job.settings, tokenizer, job.vocabulary, folder, frozen, stores_images=stores_images
+                job.settings, tokenizer, job.vocabulary, folder, frozen, images=images
             )
             await job.data.iterate(preparation, report_progress)
         await job.world.barrier("checked")

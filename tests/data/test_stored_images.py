@@ -10,14 +10,16 @@ import pytest
 from asyncdflash import Sample
 from asyncdflash.data.formats.causes import ImageCause
 from asyncdflash.data.formats.image_marks import mark_of
-from asyncdflash.data.images.folder import ImageFault
+from asyncdflash.data.images.folder import ImageFault, ImageFolder
 from asyncdflash.data.split.prompts import held_out_text
 from asyncdflash.data.split.questions import questions_of
+from asyncdflash.data.store import intake
+from asyncdflash.data.store.evaluation import eval_prompts
 from asyncdflash.data.store.journal import Journal, provenance
 from asyncdflash.target.image_ids import image_spans
 from asyncdflash.target.image_keys import image_key
 from tests.data import kit
-from tests.data.image_kit import configure, load
+from tests.data.image_kit import configure, image_target, load, vocabulary_for
 from tests.images import asking, picture, png
 from tests.refusals import refused
 
@@ -75,7 +77,7 @@ def test_a_question_after_another_image_is_another_question():
 
 
 def test_check_counts_the_tokens_without_a_copy(pages):
-    corpus = load(configure(Path("run"), pages, data=KEEP), stores_images=False)
+    corpus = load(configure(Path("run"), pages, data=KEEP), images=ImageFolder(None))
     assert not Path("run/data/images").exists()
     assert "<|vision_start|>[image " in corpus.example()[0][0]
     corpus.dump(Path("dump.jsonl"))
@@ -128,6 +130,63 @@ def test_a_changed_image_is_changed_data(pages):
     shutil.rmtree("set")
     Path("next/settings.toml").write_text(settings.to_toml())
     assert load(configure(Path("last"), data=KEEP, continue_from="next")).census.images == 20
+
+
+def test_a_run_and_its_successors_use_their_copies_of_images_that_are_gone(pages, monkeypatch):
+    signed = {"https://a.invalid/1?secret": png(20)}
+    monkeypatch.setattr("asyncdflash.data.formats.image_files.fetch", lambda url, _: signed[url])
+    kit.write(Path("set/b.jsonl"), [{"messages": [asking(Q, *signed), ANSWER]}])
+    settings = configure(Path("run"), "set", data=KEEP)
+    load(settings)
+    assert b"secret" not in Path("run/data/ready/images.json").read_bytes()
+    signed.clear()
+    Path("set/3.png").unlink()
+    Path("set/4.png").touch()
+    assert not load(settings, frozen=True).data_changed
+
+    for earlier, name in (("run", "next"), ("next", "last")):
+        Path(earlier, "settings.toml").write_text(settings.to_toml())
+        for log in Path("set").glob("*.jsonl"):
+            log.write_text(log.read_text() + json.dumps({"text": f"{name} {log} {Q}"}) + "\n")
+        corpus = load(configure(Path(name), "set", data=KEEP, continue_from=earlier))
+        assert not corpus.census.skipped
+        found = keys_in([*trained(corpus), *corpus.held_out()])
+        assert sorted(found) == sorted([*KEYS, image_key(png(20))])
+
+    Path("last/settings.toml").write_text(settings.to_toml())
+    Path("last/data/images", image_key(png(3))).unlink()
+    with refused("continue_from"):
+        load(configure(Path("other"), data=KEEP, continue_from="last"))
+
+
+@pytest.mark.parametrize("section", ["data", "eval"])
+def test_evaluation_copies_no_file_of_an_image(pages, section, monkeypatch):
+    for seed in range(20):  # No other test has these in memory.
+        Path(f"set/{seed}.png").write_bytes(png(seed) + section.encode())
+    written = []
+    write_bytes = Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda *call: written.append(write_bytes(*call)))
+    settings = configure(Path("run"), pages, eval={"path": [str(pages)] * (section == "eval")})
+    _, tokenizer = image_target()
+    vocabulary = vocabulary_for(settings, tokenizer)
+    keys = keys_in(eval_prompts(settings, tokenizer, vocabulary))
+    shutil.rmtree("set")
+    assert len(png(0)) + len(section) not in written
+    assert keys and all(image_key(vocabulary.images.file(key).content) == key for key in keys)
+
+
+def test_records_with_large_images_are_checked_one_at_a_time(pages, monkeypatch):
+    sizes = []
+    check_batch = intake.Intake._check_batch
+
+    def spy(self, batch):
+        sizes.append(len(batch))
+        return check_batch(self, batch)
+
+    monkeypatch.setattr(intake.Intake, "_check_batch", spy)
+    monkeypatch.setattr(intake, "_BATCH_IMAGE_BYTES", 1000)
+    load(configure(Path("run"), pages))
+    assert sizes == [1] * 20
 
 
 def test_an_image_that_was_missing_is_read_once_it_is_there(pages):

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import threading
+import tracemalloc
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pyarrow
@@ -20,10 +21,11 @@ from asyncdflash.data.formats.image_files import ImageReader, file_in_memory
 from asyncdflash.data.formats.image_marks import mark_of
 from asyncdflash.data.formats.shapes import to_sample
 from asyncdflash.data.images.pictures import load_picture
+from asyncdflash.data.io.arrow import read_parquet
 from asyncdflash.data.io.readers import read_source
 from asyncdflash.errors import UnusableRecord
 from asyncdflash.target.image_keys import image_key
-from tests.images import asking, data_url, image_part, picture, png
+from tests.images import asking, data_url, encoded, image_part, picture, png
 from tests.refusals import refused
 
 Q, A = "What is it?", "Noise."
@@ -49,6 +51,7 @@ def llava(question, **columns):
 def folder(tmp_path):
     (tmp_path / "set/pics").mkdir(parents=True)
     (tmp_path / "set/pics/a b.png").write_bytes(ONE)
+    (tmp_path / "set/cafe\u0301.jfif").write_bytes(ONE)
     (tmp_path / "set/two.png").write_bytes(TWO)
     (tmp_path / "private.png").write_bytes(ONE)
     return tmp_path / "set"
@@ -90,6 +93,12 @@ def turns(sample):
         {"messages": [{"role": "user", "content": Q, "images": [BASE64]}, ANSWER]},
         llava(f"<image>\n{Q}", image="pics/a b.png"),
         llava(Q, images='["pics/a b.png"]'),
+        llava(Q, images="['pics/a b.png']"),
+        llava(Q, image="caf\u00e9.jfif"),
+        llava(Q, file_name="pics/a b.png"),
+        llava(Q, **{"Image Path": "pics/a b.png"}),
+        llava(Q, image_id="a b.png", image="pics/a b.png"),
+        llava(Q, img_path="pics/a b.png", image=BASE64),
         {"question": Q, "answer": A, "image_url": "https://a.invalid/1", "image": BASE64},
         {"question": Q, "answer": A, "image": "gone.png", "decoded_image": {"bytes": BASE64}},
         {"request": {"messages": [asking(Q, ONE)]}, "response": RESPONSE},
@@ -187,7 +196,9 @@ def test_no_path_leads_out_of_the_folder(folder):
         (chat(image_part("pics"), TEXT), ImageCause.MISSING),
         (chat(image_part("pipe.png"), TEXT), ImageCause.MISSING),
         (chat(image_part("a\0.png"), TEXT), ImageCause.MISSING),
-        (chat(image_part("a" * 5000), TEXT), ImageCause.MISSING),
+        (chat(image_part("a." * 500), TEXT), ImageCause.MISSING),
+        (llava(Q, image="two.png", images=["pics/a b.png"]), ImageCause.COLUMNS_DIFFER),
+        (llava(Q, image=BASE64, images=["pics/a b.png", "two.png"]), ImageCause.COLUMNS_DIFFER),
         (chat(image_part("data:image/png;base64,[REDACTED]"), TEXT), ImageCause.DAMAGED),
         (chat(image_part("large.png"), TEXT), ImageCause.TOO_MANY_BYTES),
         (llava("<image> <image>", image="two.png"), ImageCause.MISCOUNTED),
@@ -207,6 +218,28 @@ def test_what_cannot_be_read_has_its_cause(folder, record, cause):
     with (folder / "large.png").open("wb") as file:
         file.truncate(image_files.MAX_IMAGE_BYTES + 1)
     assert read(folder, record) is cause
+
+
+def test_content_is_never_taken_for_a_path(folder):
+    reader = ImageReader((folder,))
+    for content in (encoded(picture(), "AVIF"), encoded(picture(), "PPM"), bytes(range(256))):
+        assert reader.read(base64.b64encode(content).decode()).content == content
+    with refused(cause=ImageCause.DAMAGED):
+        reader.read(repr(ONE * 2) + ".")
+    assert not reader.origins.stamps
+
+
+def test_large_rows_of_parquet_are_read_a_few_at_a_time(folder, monkeypatch):
+    monkeypatch.setattr("asyncdflash.data.io.arrow._PARQUET_BATCH_BYTES", 3 * len(ONE))
+    table = pyarrow.Table.from_pylist([{"image": png(seed)} for seed in range(300)])
+    pyarrow.parquet.write_table(table, folder / "a.parquet")
+    with (folder / "a.parquet").open("rb") as file:
+        tracemalloc.start()
+        count = sum(1 for _ in read_parquet(file))
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    # The file's own buffer is as large as the file.
+    assert count == 300 and peak < (folder / "a.parquet").stat().st_size + 100 * len(ONE)
 
 
 def test_only_a_named_host_is_asked_even_after_a_redirect(monkeypatch):
@@ -236,6 +269,8 @@ def test_only_a_named_host_is_asked_even_after_a_redirect(monkeypatch):
                 reader.read(url)
         assert asked == ["/away"]
         assert reader.read(f"http://{host}/moved").content == ONE
+        assert reader.read(f"http://{host}/é %20").content == ONE
+        assert asked[-2] == "/%C3%A9%20%20"
         with refused(cause=ImageCause.NOT_FETCHED):
             reader.read(f"http://{host}/gone")
         server.shutdown()

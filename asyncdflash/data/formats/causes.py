@@ -102,6 +102,10 @@ class ImageCause(StrEnum):
     OUTSIDE_FOLDER = "an image outside its data file's folder; allow it with data.image_folder"
     NO_FOLDER = "a path to an image, in a sample that is from no folder; give the image itself"
     MISCOUNTED = "more or fewer images than placeholders for them"
+    COLUMNS_DIFFER = (
+        "columns such as image and images that give different images; list them in one, or number "
+        "the columns"
+    )
     WITHOUT_CHAT = "an image beside raw text; give its turns as messages"
     TOKENS_WITHOUT_IMAGE = "token ids that have places for an image, without the image"
     IN_REPLY = "an image in an assistant's turn"

@@ -5,7 +5,8 @@ import io
 import os
 import re
 import threading
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,9 @@ _SOURCE_KEYS = (
 )
 # How a PNG, JPEG, GIF, WebP, BMP or TIFF file starts in base64.
 _BASE64_START = re.compile(r"iVBORw0KGgo|/9j/[\w+/]{8}|R0lGOD|UklGR|Qk[\w+/]{6}AAAAA|SUkqA|TU0AK")
+# Linux's limits on a file's name and on a path.
+_MAX_NAME_CHARACTERS = 255
+_MAX_PATH_CHARACTERS = 4096
 _URL = re.compile(r"([a-z][a-z\d+.-]*)://", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]{0,200},", re.IGNORECASE)
 # Base64 takes four characters for three bytes, and may be broken into lines.
@@ -39,6 +43,8 @@ class ImageFile:
 
     key: str
     content: bytes = field(repr=False)
+    # The file that it was first read from, if a record gave a path.
+    path: Path | None = field(repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return image_file, (self.content,)
@@ -48,13 +54,13 @@ _in_memory: WeakValueDictionary[str, ImageFile] = WeakValueDictionary()
 _in_memory_lock = threading.Lock()
 
 
-def image_file(content: bytes) -> ImageFile:
+def image_file(content: bytes, path: Path | None = None) -> ImageFile:
     """Return the process's one object for these bytes. It is freed once nothing refers to it."""
     if len(content) > MAX_IMAGE_BYTES:
         raise UnusableRecord(ImageCause.TOO_MANY_BYTES)
     key = image_key(content)
     with _in_memory_lock:
-        return _in_memory.setdefault(key, ImageFile(key, content))
+        return _in_memory.setdefault(key, ImageFile(key, content, path))
 
 
 def file_in_memory(key: str) -> ImageFile | None:
@@ -66,7 +72,7 @@ def is_embedded(source: Any) -> bool:
     """Tell whether a record has the image itself, and not a path or a URL."""
     source = unwrapped(source)
     if isinstance(source, str):
-        return bool(_DATA_URL.match(source) or _BASE64_START.match(source))
+        return bool(_DATA_URL.match(source)) or _is_bare_base64(source)
     return source is not None
 
 
@@ -78,6 +84,24 @@ def unwrapped(source: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class Origins:
+    """Where the images were that records only point to.
+
+    Attributes:
+        stamps: The `image_stamp` of each path that was looked at, also if no file was there, so
+            that a later change is noticed.
+        keys: The key of the image that was found at each origin. That is a path or, since a URL
+            may be a secret, a URL's hash.
+    """
+
+    stamps: dict[str, str] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)
+
+    def __or__(self, later: "Origins") -> "Origins":
+        return Origins(self.stamps | later.stamps, self.keys | later.keys)
+
+
+@dataclass(frozen=True)
 class ImageReader:
     """A reader of the images of one file's records.
 
@@ -85,15 +109,17 @@ class ImageReader:
         folders: Where a relative path is looked for. No file outside them is read, wherever `..`
             or a link leads. A live sample has none.
         hosts: The only ones from which an image is fetched. A live sample has none.
-        stamps: This gets the `image_stamp` of each path that was looked at, also if no file was
-            there, so that a later change is noticed.
+        origins: This gets each path and URL that is looked at.
         refusal: If the job takes no images, why. None is then read.
+        earlier_copy: Gives an earlier run's copy of the image from an origin, if there is one. That
+            stands for a file that is gone, and spares a fetch from a URL that may have expired.
     """
 
     folders: tuple[Path, ...] = ()
     hosts: tuple[str, ...] = ()
-    stamps: dict[str, str] = field(default_factory=dict)
+    origins: Origins = field(default_factory=Origins)
     refusal: ImageCause | None = None
+    earlier_copy: Callable[[str], ImageFile | None] = field(default=lambda origin: None)
 
     def read(self, source: Any) -> ImageFile:
         """Read bytes, base64, a URL, a path or a PIL image, bare or within an object."""
@@ -103,50 +129,73 @@ class ImageReader:
         if isinstance(source, bytes | bytearray | memoryview):
             return image_file(bytes(source))
         if isinstance(source, str | Path) and source:
-            return image_file(self._read_text(str(source)))
+            return self._read_text(str(source))
         if hasattr(source, "getbands"):
             return image_file(_saved_without_loss(source))
         raise UnusableRecord(ImageCause.MISSING)
 
-    def _read_text(self, text: str) -> bytes:
+    def _read_text(self, text: str) -> ImageFile:
         if cause := video_or_audio(text):
             raise UnusableRecord(cause)
         if data_url := _DATA_URL.match(text):
-            return _decode_base64(text[data_url.end() :])
-        if _BASE64_START.match(text):
-            return _decode_base64(text)
+            return image_file(_decode_base64(text[data_url.end() :]))
+        if _is_bare_base64(text):
+            return image_file(_decode_base64(text))
         if url := _URL.match(text):
             if url[1].lower() != "file":
-                return fetch(text, self.hosts)
+                return self._read_url(text)
             text = unquote(urlsplit(text).path)
+        if len(text) > _MAX_PATH_CHARACTERS:  # It is some content, which `origins` must not keep.
+            raise UnusableRecord(ImageCause.DAMAGED)
         if not self.folders:
             raise UnusableRecord(ImageCause.NO_FOLDER)
         return self._read_path(text)
 
-    def _read_path(self, name: str) -> bytes:
+    def _read_url(self, url: str) -> ImageFile:
+        origin = image_key(url.encode(errors="replace"))
+        image = self.earlier_copy(origin) or image_file(fetch(url, self.hosts))
+        self.origins.keys[origin] = image.key
+        return image
+
+    def _read_path(self, name: str) -> ImageFile:
         """Read the first file that a path leads to, from one of the folders to within any."""
-        # Windows parts folders with a backslash.
-        spellings = dict.fromkeys([name, name.replace("\\", "/")])
+        # Windows parts folders with a backslash, and macOS may store an accent on its own.
+        slashed = name.replace("\\", "/")
+        accented = [unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")]
+        spellings = dict.fromkeys([name, slashed, *accented])
         paths = [folder / spelling for folder in self.folders for spelling in spellings]
         try:
-            allowed = [path for path in paths if self._is_allowed(path)]
+            allowed = [path.absolute() for path in paths if self._is_allowed(path)]
         except ValueError as error:  # No path has a null character.
             raise UnusableRecord(ImageCause.MISSING) from error
         if not allowed:
             raise UnusableRecord(ImageCause.OUTSIDE_FOLDER)
         for path in allowed:
-            self.stamps[str(path.absolute())] = stamp = image_stamp(path)
-            if stamp:
-                try:
-                    with path.open("rb") as file:
-                        return file.read(min(path.stat().st_size, MAX_IMAGE_BYTES + 1))
-                except OSError as error:
-                    raise UnusableRecord(ImageCause.UNREADABLE, error.strerror or "") from error
+            self.origins.stamps[str(path)] = stamp = image_stamp(path)
+            if image := _read_file(path) if stamp else self.earlier_copy(str(path)):
+                self.origins.keys[str(path)] = image.key
+                return image
         raise UnusableRecord(ImageCause.MISSING)
 
     def _is_allowed(self, path: Path) -> bool:
         real_path = Path(os.path.realpath(path))
         return any(real_path.is_relative_to(os.path.realpath(folder)) for folder in self.folders)
+
+
+def _read_file(path: Path) -> ImageFile:
+    try:
+        with path.open("rb") as file:
+            content = file.read(min(path.stat().st_size, MAX_IMAGE_BYTES + 1))
+    except OSError as error:
+        raise UnusableRecord(ImageCause.UNREADABLE, error.strerror or "") from error
+    return image_file(content, path)
+
+
+def _is_bare_base64(text: str) -> bool:
+    """Tell whether a text is an image in base64, of any format, and neither a path nor a URL."""
+    if _BASE64_START.match(text):
+        return True
+    return len(text) > _MAX_NAME_CHARACTERS and "." not in text and ":" not in text
 
 
 def _decode_base64(text: str) -> bytes:

@@ -26,9 +26,14 @@ _UNTYPED_PART_KEYS = frozenset(["image_url", "image_pil", "image", "inline_data"
 _OPAQUE_KEYS = frozenset(["tools", "functions", "tool_calls", "function_call", LOGGED_RESPONSE])
 _OPAQUE_TYPES = ("tool_use", "function_call")
 _IMAGE_COLUMN = re.compile(
-    r"(?:input_|decoded_)?(?P<noun>image|img|picture|photo|screenshot)s?"
-    r"(?:_?(?P<number>\d{1,4})|_list|_?(?:url|uri|path|file|file_?name|name|base64|b64|bytes|data)s?)?"
+    r"(?:input_|decoded_)?(?:image|img|(?P<other_noun>picture|photo|screenshot))s?"
+    r"(?:_?(?P<number>\d{1,4})|_list"
+    r"|_?(?:url|uri|path|file|file_?name|name|id|base64|b64|bytes|data)s?)?"
+    r"|file_?name"  # As in the metadata of Hugging Face's folders of images.
 )
+_NO_NUMBER = -1
+# How pandas writes a list of texts into a CSV file.
+_PYTHON_LIST = re.compile(r"\[('[^']*',\s*)*'[^']*'\]")
 # Where a turn's text puts a column's image: the next one, or the one with this number, from 1.
 _PLACEHOLDER = re.compile(rf"{PLACE_FOR_IMAGE}|\n?<image(?:[ _]?(?P<number>\d{{1,4}}))?>\n?")
 
@@ -104,21 +109,39 @@ class RecordImages:
         return remaining
 
     def _take_columns(self, fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[ImageFile]]:
-        """Return the fields that are no columns of images, and the images of those that are.
-
-        Columns such as `image` and `image_url` give one image in two ways. The one that has the
-        image itself is read, or else one that has a path.
-        """
+        """Return the fields that are no columns of images, and the images of those that are."""
         remaining = dict(fields)
         sources_by_image: dict[tuple[str, int], list[list[Any]]] = defaultdict(list)
         for name in media_fields(fields):
-            if column := _IMAGE_COLUMN.fullmatch(name.lower()):
-                image = (column["noun"], int(column["number"] or 0))
+            if column := _IMAGE_COLUMN.fullmatch(re.sub("[ -]", "_", name.lower())):
+                image = (column["other_noun"] or "", int(column["number"] or _NO_NUMBER))
                 sources_by_image[image].append(_sources_in(remaining.pop(name)))
         images: list[ImageFile] = []
         for _, alternatives in sorted(sources_by_image.items()):
-            images += map(self._reader.read, min(alternatives, key=_remoteness))
+            images += self._read_one_of(alternatives)
         return remaining, images
+
+    def _read_one_of(self, alternatives: list[list[Any]]) -> list[ImageFile]:
+        """Read the images that columns such as `image` and `image_url` each give in their own way.
+
+        Those that have the images themselves are read, or else those with paths, or else with URLs.
+        """
+        if len(set(map(len, alternatives))) > 1:
+            raise UnusableRecord(ImageCause.COLUMNS_DIFFER)
+        nearest = min(map(_remoteness, alternatives))
+        found: list[list[ImageFile]] = []
+        errors = []
+        for sources in alternatives:
+            if _remoteness(sources) == nearest:
+                try:
+                    found.append([*map(self._reader.read, sources)])
+                except UnusableRecord as error:  # Such as a bare name, beside the whole path.
+                    errors.append(error)
+        if not found:
+            raise errors[0]
+        if any(images != found[0] for images in found):
+            raise UnusableRecord(ImageCause.COLUMNS_DIFFER)
+        return found[0]
 
     def _take_from_value(self, value: Any) -> Any:
         """Return a copy of any JSON in which each part that is an image is its mark, as text."""
@@ -175,7 +198,9 @@ def _is_image_part(value: Any) -> bool:
 
 
 def _sources_in(cell: Any) -> list[Any]:
-    """Return what a column has for each of its images. A table's cell may have a list as JSON."""
+    """Return what a column has for each of its images. A table's cell may spell a list."""
+    if isinstance(cell, str) and _PYTHON_LIST.fullmatch(cell):
+        return re.findall("'([^']*)'", cell)
     cell = decode_json_cell(cell)
     sources = cell if isinstance(cell, list | tuple) else [cell]
     return [source for source in sources if source is not None]

@@ -1,11 +1,12 @@
 """Fetching a record's image from one of the hosts that `data.image_hosts` names."""
 
+import string
 import time
 from functools import lru_cache
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from asyncdflash.data.formats.causes import ImageCause
 from asyncdflash.data.io.limits import MAX_IMAGE_BYTES
@@ -43,6 +44,7 @@ def fetch(url: str, hosts: tuple[str, ...]) -> bytes:
                 raise UnusableRecord(ImageCause.AT_URL)
             return super().redirect_request(*arguments)
 
+    url = quote(url, safe=string.punctuation)  # As browsers do for spaces and accents.
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     content = bytearray()
     try:

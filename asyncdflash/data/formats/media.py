@@ -24,7 +24,8 @@ _MEDIA_FIELD_NAME = re.compile(
     r"(?:s|_?\d+|_list)?|pixel_values|attachments"
 )
 _MEDIA_FILE_NAME = re.compile(
-    r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|avif|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a|opus)"
+    r"\.(?:png|jpe?g|jfif|gif|webp|bmp|tiff?|heic|avif|ppm"
+    r"|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a|opus)"
     r"(?:[?#]\S*)?(?:$|[\"',;\]])",
     re.IGNORECASE,
 )

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from asyncdflash.data.formats.image_files import ImageFile, image_file
+from asyncdflash.data.formats.image_files import ImageFile, Origins, image_file
 from asyncdflash.data.io.fingerprints import image_stamp
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import temporary_path, write_errors
@@ -35,16 +35,19 @@ class Listed(NamedTuple):
 class ImageFolder:
     """The images in the folder `path`. Without a path, they are only listed, as `check` needs.
 
+    A folder that `is_temporary` has links to the users' files, and copies only of other images.
+
     Attributes:
         listed: By key, the images of the prepared data.
-        stamps: The `image_stamp` of each path that the records of data.path named, as it was read.
-        eval_stamps: The same for eval.path.
+        origins: The paths and URLs that the records of data.path named.
+        eval_stamps: The `image_stamp` of each path that those of eval.path named.
     """
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, is_temporary: bool = False) -> None:
         self.path = path
+        self._is_temporary = is_temporary
         self.listed: dict[str, Listed] = {}
-        self.stamps: dict[str, str] = {}
+        self.origins = Origins()
         self.eval_stamps: dict[str, str] = {}
 
     @classmethod
@@ -53,20 +56,20 @@ class ImageFolder:
         folder = cls(ready.with_name(IMAGES_FOLDER))
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             stored = json.loads((ready / IMAGE_LIST_FILE).read_bytes())
-            folder.stamps = dict(stored["stamps"])
+            folder.origins = Origins(dict(stored["stamps"]), dict(stored["keys"]))
             folder.eval_stamps = dict(stored["eval_stamps"])
             folder.listed = {key: Listed(*facts) for key, facts in stored["images"].items()}
         return folder
 
     def save_list(self, ready: Path) -> None:
-        stored = {"images": self.listed, "stamps": self.stamps, "eval_stamps": self.eval_stamps}
+        stored = {"images": self.listed, **vars(self.origins), "eval_stamps": self.eval_stamps}
         if any(stored.values()):
-            (ready / IMAGE_LIST_FILE).write_text(json.dumps(stored))
+            (ready / IMAGE_LIST_FILE).write_text(json.dumps(stored, sort_keys=True))
 
     def add(self, image: ImageFile, size: tuple[int, int]) -> None:
         """List an image of this width and height, and store it unless it is there."""
         if image.key not in self.listed and self.path:
-            store_image(self.path, image)
+            store_image(self.path, image, as_link=self._is_temporary)
         self.listed[image.key] = Listed(*size, len(image.content))
 
     def read(self, key: str) -> ImageFile | None:
@@ -82,17 +85,22 @@ class ImageFolder:
             )
         return image
 
-    def is_whole(self) -> bool:
-        """Return whether every listed image is stored, with the right size."""
+    def copy_from(self, origin: str) -> ImageFile | None:
+        """Return the stored image that came from one of the `origins`, if there is one."""
+        key = self.origins.keys.get(origin)
+        return self.read(key) if key else None
+
+    def is_whole(self, count: int) -> bool:
+        """Return whether `count` images are listed, and each is stored with the right size."""
         assert self.path
-        return all(
+        return len(self.listed) == count and all(
             _size_in_bytes(self.path / key) == listed.size_in_bytes
             for key, listed in self.listed.items()
         )
 
 
-def store_image(folder: Path, image: ImageFile) -> None:
-    """Write an image into a folder, unless it is there.
+def store_image(folder: Path, image: ImageFile, as_link: bool = False) -> None:
+    """Write an image into a folder, unless it is there. One from a file may go there `as_link`.
 
     It is not synced, which would take long for many. A crash may cut it, which its size shows.
     """
@@ -100,7 +108,10 @@ def store_image(folder: Path, image: ImageFile) -> None:
     if _size_in_bytes(path) != len(image.content):
         with write_errors(path):
             folder.mkdir(parents=True, exist_ok=True)
-            temporary_path(path).write_bytes(image.content)
+            if as_link and image.path and _size_in_bytes(image.path) == len(image.content):
+                temporary_path(path).symlink_to(image.path)
+            else:
+                temporary_path(path).write_bytes(image.content)
             temporary_path(path).replace(path)
 
 

@@ -9,6 +9,8 @@ from asyncdflash.errors import InputError
 
 _PARQUET_BUFFER_BYTES = 1 << 20
 _PARQUET_BATCH_ROWS = 256
+# Large rows, such as those with images, are read in batches of about this size.
+_PARQUET_BATCH_BYTES = 16 << 20
 _IPC_FILE_MAGIC = b"ARROW1"
 
 
@@ -17,7 +19,10 @@ def read_parquet(binary: IO[bytes]) -> NumberedRecords:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(binary, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
-    batches = table.iter_batches(_PARQUET_BATCH_ROWS)
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    row_bytes = max([1, *(group.total_byte_size // max(1, group.num_rows) for group in groups)])
+    batch_rows = min(_PARQUET_BATCH_ROWS, 1 + _PARQUET_BATCH_BYTES // row_bytes)
+    batches = table.iter_batches(batch_rows)
     return _number_rows(row for batch in batches for row in batch.to_pylist())
 
 

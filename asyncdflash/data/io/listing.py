@@ -30,7 +30,7 @@ _DOCUMENTATION_FILE_NAME = re.compile(
     r"|requirements\.txt$|dataset_(info|infos|dict)\.json$"
 )
 _PROMPTS_IN_NAME = re.compile("prompt|question|quer[yi]|instruction")
-_IMAGE_FILE_NAME = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif|ppm)$", re.IGNORECASE)
+_IMAGE_FILE_NAME = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|ppm)$", re.IGNORECASE)
 _MAX_FILES_IN_ERROR = 8
 
 

@@ -12,6 +12,7 @@ from asyncdflash.config.saved import read_saved
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import without_logged_facts
 from asyncdflash.data.chat.encoder import ChatEncoder
+from asyncdflash.data.formats.image_files import Origins
 from asyncdflash.data.formats.image_marks import keys_in_messages
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.images.folder import ImageFolder, any_changed
@@ -62,8 +63,12 @@ class CarriedRecords:
     ) -> None:
         # The earlier run's files that still exist, by their paths from this working directory.
         self.files: dict[str, DataFile] = {}
-        # The present `image_stamp` of each path that their records name as an image's.
-        self.image_stamps: dict[str, str] = {}
+        # The earlier run's images.
+        self.images = ImageFolder(None)
+        if settings.continue_from:
+            self.images = ImageFolder.of_prepared(RunDir(settings.continue_from).prepared_data)
+        # The origins of those images, with the paths' present stamps.
+        self.image_origins = Origins()
         self._has_changed_images = False
         self._settings = settings
         self._chat = chat
@@ -89,11 +94,12 @@ class CarriedRecords:
         run = RunDir(self._settings.continue_from)
         if not run.prepared_data.exists():
             return
-        manifest = _intact_manifest(run)
+        manifest = _intact_manifest(run, self.images)
         keeps_replies = has_same_target(self._settings, manifest)
-        images = ImageFolder.of_prepared(run.prepared_data)
-        self.image_stamps = {path: image_stamp(Path(path)) for path in images.stamps}
-        self._has_changed_images = any_changed(images.stamps)
+        origins = self.images.origins
+        present_stamps = {path: image_stamp(Path(path)) for path in origins.stamps}
+        self.image_origins = Origins(present_stamps, origins.keys)
+        self._has_changed_images = any_changed(origins.stamps)
 
         new_names: dict[str, str] = {}
         # For each file that has changed: its present records that no old one has matched yet.
@@ -122,7 +128,7 @@ class CarriedRecords:
                 unmatched[source][key] -= 1
             place = f"{new_names.get(source, source)}:{number + 1}"
             if manifest.census.images:
-                sample = _with_files(sample, images)
+                sample = _with_files(sample, self.images)
             yield place, sample if keeps_replies else without_logged_facts(sample)
 
     def _find_again(self, run: Path, name: str, file: DataFile) -> tuple[str, Counter[int] | None]:
@@ -154,7 +160,7 @@ class CarriedRecords:
         )
         settings = self._settings.model_copy(update={"data": data_settings})
         try:
-            return name, count_content_keys(settings, self._chat, [path])
+            return name, count_content_keys(settings, self._chat, [path], self.images)
         except InputError as error:
             raise InputError(
                 f"{name} has changed since {run} read it, and cannot be read now. "
@@ -191,13 +197,16 @@ def _describe_file(file: Path, output: Path, read_with: dict[str, Any]) -> DataF
     return DataFile(str(path), path_from_run, stat_fingerprint(file), read_with)
 
 
-def _intact_manifest(run: RunDir) -> Manifest:
-    """Read the manifest of the run to continue, and refuse the run if its records are damaged."""
+def _intact_manifest(run: RunDir, images: ImageFolder) -> Manifest:
+    """Read the manifest of the run to continue, and refuse the run if its data is damaged."""
     manifest = read_run_manifest(run)
-    if not manifest or not is_intact(run.prepared_data, RECORDS_FILE, manifest):
+    if not (
+        manifest
+        and is_intact(run.prepared_data, RECORDS_FILE, manifest)
+        and images.is_whole(manifest.census.images)
+    ):
         raise InputError(
-            f"{run.prepared_data} is damaged; restore it, or repeat that run's own command to "
-            "rebuild it",
+            f"{run.data} is damaged; restore it, or repeat that run's own command to rebuild it",
             setting="continue_from",
         )
     return manifest

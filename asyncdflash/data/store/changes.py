@@ -36,7 +36,8 @@ def has_changed(settings: Settings, chat: ChatEncoder, folder: Path, manifest: M
         return False
     try:
         stamps = [stat_fingerprint(source) for source in sources]
-        image_stamps = ImageFolder.of_prepared(folder).stamps
+        images = ImageFolder.of_prepared(folder)
+        image_stamps = images.origins.stamps
         if stamps == old_stamps and not any_changed(image_stamps):
             return False
         # A copy of a file may lie beside other images.
@@ -46,7 +47,7 @@ def has_changed(settings: Settings, chat: ChatEncoder, folder: Path, manifest: M
         if settings.data.limit is None and _file_sizes(stamps) != _file_sizes(old_stamps):
             return True
         stored = {content_key(sample) for sample in read_samples(folder)}
-        found = count_content_keys(settings, chat, sources, settings.data.limit).keys()
+        found = count_content_keys(settings, chat, sources, images, settings.data.limit).keys()
     except (InputError, OSError):
         return True
     has_records_from_elsewhere = manifest.carried or settings.data.self_prompts
@@ -54,11 +55,18 @@ def has_changed(settings: Settings, chat: ChatEncoder, folder: Path, manifest: M
 
 
 def count_content_keys(
-    settings: Settings, chat: ChatEncoder, sources: Sequence[DataSource], limit: int | None = None
+    settings: Settings,
+    chat: ChatEncoder,
+    sources: Sequence[DataSource],
+    images: ImageFolder,
+    limit: int | None = None,
 ) -> Counter[int]:
-    """Read these sources, and count the usable records by their `content_key`."""
+    """Read a run's sources again, and count the usable records by their `content_key`.
+
+    The run's `images` stand for those that are gone.
+    """
     for mix_models in (False, True):
-        intake = Intake(settings, chat, "data.path", settings.data.replies, mix_models)
+        intake = Intake(settings, chat, "data.path", settings.data.replies, mix_models, images)
         with closing(intake.read_rows(sources)) as rows:
             batches = intake.check(islice(rows, limit))
             counts = Counter(content_key(record.sample) for batch in batches for record in batch)

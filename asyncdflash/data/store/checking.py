@@ -15,11 +15,12 @@ from asyncdflash.data.chat.pretemplated import split_if_templated
 from asyncdflash.data.formats.causes import FormatCause
 from asyncdflash.data.formats.columns import LOGGED_REQUEST, RecordFields
 from asyncdflash.data.formats.grouping import configured_columns
-from asyncdflash.data.formats.image_files import ImageReader
+from asyncdflash.data.formats.image_files import ImageReader, Origins
 from asyncdflash.data.formats.messages import has_tool_result, is_blank, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.formats.served_names import ServedNames, served_names
 from asyncdflash.data.formats.shapes import has_chat_turns, to_sample
+from asyncdflash.data.images.folder import ImageFolder
 from asyncdflash.data.store.journal import provenance
 from asyncdflash.data.store.notices import spells_target
 from asyncdflash.data.store.records_file import json_line
@@ -79,17 +80,23 @@ class RecordChecker:
     """The check of single records, which threads may share.
 
     `replies` is "keep", "regenerate" or "auto", as in data.replies. If the logs `mix_models`, a
-    reply counts as the target's own only if its model has the target's name.
+    reply counts as the target's own only if its model has the target's name. An earlier run's
+    copies, `earlier_images`, stand for the images that are gone from their paths or URLs.
     """
 
     def __init__(
-        self, settings: Settings, chat: ChatEncoder, replies: str, mix_models: bool
+        self,
+        settings: Settings,
+        chat: ChatEncoder,
+        replies: str,
+        mix_models: bool,
+        earlier_images: ImageFolder | None,
     ) -> None:
         # The columns that the settings name and, only if they name any, those seen in records.
         self._named_columns = configured_columns(settings.data)
         self.seen_columns: dict[str, None] = {}
-        # The `image_stamp` of each path that a record has named as an image's.
-        self.image_stamps: dict[str, str] = {}
+        self.image_origins = Origins()
+        self._earlier_images = earlier_images or ImageFolder(None)
         self._image_reader = cache(self._make_image_reader)
         self._settings = settings
         self._chat = chat
@@ -179,8 +186,13 @@ class RecordChecker:
         folders = [] if source.startswith("hub:") else [Path(source).parent]
         if image_folder := self._settings.data.image_folder:
             folders.insert(0, Path(image_folder))
-        hosts = tuple(self._settings.data.image_hosts)
-        return ImageReader(tuple(folders), hosts, self.image_stamps, self._chat.image_refusal)
+        return ImageReader(
+            folders=tuple(folders),
+            hosts=tuple(self._settings.data.image_hosts),
+            origins=self.image_origins,
+            refusal=self._chat.image_refusal,
+            earlier_copy=self._earlier_images.copy_from,
+        )
 
     def _note_columns(self, row: RecordFields) -> None:
         """Remember a row's columns, so that a misspelt column in the settings can be reported."""

@@ -61,7 +61,7 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
     sources = []
     depths = []
     with TemporaryDirectory() as folder:
-        image_folder = ImageFolder(Path(folder, IMAGES_FOLDER))
+        image_folder = ImageFolder(Path(folder, IMAGES_FOLDER), is_temporary=True)
         with (
             Path(folder, RECORDS_FILE).open("wb") as file,
             closing(intake.read_rows(listing.sources)) as rows,
@@ -89,7 +89,7 @@ def read_eval_path(settings: Settings, chat: ChatEncoder) -> Generator[int, None
     is_asked = np.arange(len(table.keys)) >= table.measured_row[table.record]
     history = History.from_keys(held_out=table.keys[is_asked & table.is_answered].ravel().tolist())
     passed_over = listing.passed_over + intake.passed_over + skipped_as_passed_over(intake.skipped)
-    return EvalPath(prompts, history, passed_over, intake.image_stamps)
+    return EvalPath(prompts, history, passed_over, intake.image_origins.stamps)
 
 
 def _depth(chat: ChatEncoder, sample: Sample) -> int:

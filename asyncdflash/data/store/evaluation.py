@@ -26,6 +26,7 @@ from asyncdflash.data.store.prepared import (
 from asyncdflash.data.store.progress import run_to_end
 from asyncdflash.data.store.records_file import StoredRecords, read_samples
 from asyncdflash.errors import InputError
+from asyncdflash.storage.run_dir import IMAGES_FOLDER
 
 
 def eval_prompts(
@@ -52,8 +53,10 @@ def eval_prompts(
         )
     history = history or starting_history(settings)
     with tempfile.TemporaryDirectory() as temporary:
-        run_to_end(prepare(settings, tokenizer, vocabulary, Path(temporary), history=history))
-        ready = prepared_folder(Path(temporary))
+        folder = Path(temporary)
+        images = ImageFolder(folder / IMAGES_FOLDER, is_temporary=True)
+        run_to_end(prepare(settings, tokenizer, vocabulary, folder, history=history, images=images))
+        ready = prepared_folder(folder)
         manifest = read_manifest(ready)
         assert manifest, "prepare has just written it"
         if manifest.awaits_prompts:
@@ -62,7 +65,7 @@ def eval_prompts(
             )
         if manifest.census.skipped:
             warn(passed_over_notice(skipped_as_passed_over(manifest.census.skipped)))
-        with chat.finding_images_in(ImageFolder.of_prepared(ready)):
+        with chat.finding_images_in(images):
             prompts, not_held_out = _prompts_of_each_source(
                 ready, manifest.sources, chat, settings.eval.limit, history
             )

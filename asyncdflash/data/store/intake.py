@@ -16,6 +16,7 @@ from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.columns import quote_names
 from asyncdflash.data.formats.grouping import record_hints, split_into_conversations
 from asyncdflash.data.formats.served_names import ServedNames
+from asyncdflash.data.images.folder import ImageFolder
 from asyncdflash.data.io.listing import DataSource
 from asyncdflash.data.io.readers import read_source
 from asyncdflash.data.io.records import PassedOver
@@ -45,6 +46,8 @@ _HOPELESS_RUN_FACTOR = 100
 _BATCH_SIZE = 32
 # A batch also ends once reading it has taken this long, which bounds its size in bytes.
 _BATCH_READING_SECONDS = 0.01
+# Images at paths and URLs are read only later. So the last batch's decide the next one's size.
+_BATCH_IMAGE_BYTES = 4 << 20
 # How long to wait for a batch before giving the caller a chance to stop, and again after it has.
 _WAIT_SECONDS = 0.2
 # Tokenizers release the GIL, and templates do not: more threads than this only wait for it.
@@ -65,7 +68,7 @@ class Intake:
     """The reading of one setting's sources, with counts of what was found.
 
     `setting` is "data.path" or "eval.path". `replies` is "keep", "regenerate" or "auto", as in
-    data.replies. `mix_models` is as in `RecordChecker`.
+    data.replies. `mix_models` and `earlier_images` are as in `RecordChecker`.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class Intake:
         setting: str,
         replies: str,
         mix_models: bool = False,
+        earlier_images: ImageFolder | None = None,
     ) -> None:
         # All records that were checked, usable or not.
         self.record_count = 0
@@ -97,7 +101,8 @@ class Intake:
         # The first few models that the logs show, and whether any logged reply was to be kept.
         self._models: set[str] = set()
         self._has_logged_reply = False
-        self._checker = RecordChecker(settings, chat, replies, mix_models)
+        self._checker = RecordChecker(settings, chat, replies, mix_models, earlier_images)
+        self.image_origins = self._checker.image_origins
         self._rejections: Counter[Rejection] = Counter()
         self._places: dict[Rejection, list[str]] = defaultdict(list)
         # By content: the carried records that no record of a file has repeated yet.
@@ -115,11 +120,6 @@ class Intake:
             )
             for rejection, count in self._rejections.most_common()
         )
-
-    @property
-    def image_stamps(self) -> dict[str, str]:
-        """Return the `image_stamp` of each path that a record has named as an image's."""
-        return dict(sorted(self._checker.image_stamps.items()))
 
     @property
     def must_start_over(self) -> bool:
@@ -147,7 +147,8 @@ class Intake:
         An empty batch comes now and then while a record takes long, so that the caller can stop.
         The batches end early if the intake `must_start_over`.
         """
-        batches = iter(lambda: _next_batch(rows), [])
+        batch_size = 1
+        batches = iter(lambda: _next_batch(rows, batch_size), [])
         unusable_in_a_row = 0
         for results in _ordered_map(self._check_batch, batches):
             usable = []
@@ -160,17 +161,15 @@ class Intake:
                 if isinstance(result, Rejection):
                     unusable_in_a_row += 1
                     self._count_rejection(place, result)
+                    self._stop_if_hopeless(unusable_in_a_row)
                 else:
                     unusable_in_a_row = 0
                     self._count_usable(result)
                     usable.append(result)
-            if self.must_start_over:  # Another model's replies may be why records are unusable.
+            if results:
+                batch_size = _batch_size_after(usable)
+            if self.must_start_over:
                 return
-            factor = 1 if self._has_too_many_unusable else _HOPELESS_RUN_FACTOR
-            if unusable_in_a_row >= MAX_UNUSABLE_IN_A_ROW * factor:
-                self.verify_columns()
-                stop = f", and reading stopped after {unusable_in_a_row:,} of them in a row"
-                raise self._too_many_unusable_error(stop)
             yield [record for record in usable if not self._repeats_carried(record)]
 
     def verify_enough_usable(self) -> None:
@@ -210,6 +209,17 @@ class Intake:
     @property
     def _has_too_many_unusable(self) -> bool:
         return self._rejections.total() > self._data_settings.max_skipped * self.record_count
+
+    def _stop_if_hopeless(self, unusable_in_a_row: int) -> None:
+        """Raise InputError after too many unusable records in a row."""
+        # Another model's replies may be why they are unusable.
+        if unusable_in_a_row < MAX_UNUSABLE_IN_A_ROW or self.must_start_over:
+            return
+        factor = 1 if self._has_too_many_unusable else _HOPELESS_RUN_FACTOR
+        if unusable_in_a_row >= MAX_UNUSABLE_IN_A_ROW * factor:
+            self.verify_columns()
+            stop = f", and reading stopped after {unusable_in_a_row:,} of them in a row"
+            raise self._too_many_unusable_error(stop)
 
     def _read_source(self, source: DataSource, limit: int | None) -> Iterator[PlacedRow]:
         """Yield at most `limit` records of one source, and note the lines that hold no record."""
@@ -317,11 +327,17 @@ def _count_name(counts: Counter[str], model: str) -> None:
     counts[model if has_room else _Overflow.OTHER_MODELS.value] += 1
 
 
-def _next_batch(rows: Iterator[PlacedRow]) -> list[PlacedRow]:
-    """Read a few rows, and fewer if they are large. The batch is empty once the rows have ended."""
+def _batch_size_after(records: list[UsableRecord]) -> int:
+    """Return how many rows to check together, if their images are like those of these records."""
+    sizes = (sum(len(image.content) for image in record.sample.images) for record in records)
+    return min(_BATCH_SIZE, 1 + _BATCH_IMAGE_BYTES // max([1, *sizes]))
+
+
+def _next_batch(rows: Iterator[PlacedRow], size: int) -> list[PlacedRow]:
+    """Read `size` rows, and fewer if they are large. The batch is empty at the rows' end."""
     deadline = time.monotonic() + _BATCH_READING_SECONDS
     batch = []
-    for row in islice(rows, _BATCH_SIZE):
+    for row in islice(rows, size):
         batch.append(row)
         if time.monotonic() > deadline:
             break

@@ -48,7 +48,7 @@ def prepare(
     folder: Path,
     frozen: bool = False,
     history: History | None = None,
-    stores_images: bool = True,
+    images: ImageFolder | None = None,
 ) -> Generator[int]:
     """Read and check all data into `folder`, yielding the count of records read so far.
 
@@ -60,7 +60,7 @@ def prepare(
             has begun to train must.
         history: The questions to hold out again, and those not to hold out, as they were trained
             on. By default, the history of the run's initial weights.
-        stores_images: Copy the images into `folder`. Without them, tokens can only be counted.
+        images: Where the images go. By default, they are copied into `folder`.
     """
     if not has_data(settings) and not frozen:
         raise InputError(
@@ -72,9 +72,9 @@ def prepare(
         vocabulary = with_prepared_context_length(settings, vocabulary, manifest)
     chat = ChatEncoder(settings, tokenizer, vocabulary)
     damaged = damaged_files(ready, manifest)
-    if manifest and manifest.census.images and not _has_all_images(ready, manifest):
+    if manifest and not ImageFolder.of_prepared(ready).is_whole(manifest.census.images):
         damaged.append(f"../{IMAGES_FOLDER}")
-    image_folder = folder / IMAGES_FOLDER if stores_images else None
+    images = images or ImageFolder(folder / IMAGES_FOLDER)
     notices = []
     if damaged and ready.exists():
         notices.append(f"{ready}: {', '.join(damaged)} had been damaged, and was rebuilt.")
@@ -86,14 +86,14 @@ def prepare(
     data_changed = False
     if frozen and is_final:
         if damaged:
-            yield from _rebuild(settings, chat, ready, manifest)
+            yield from _rebuild(settings, chat, ready, manifest, images)
         data_changed = manifest is not None and has_changed(settings, chat, ready, manifest)
     else:
         if history is None:
             # A run that has begun no longer needs the folder that its initial weights came from.
             has_copy = frozen and (ready / HISTORY_FILE).exists()
             history = History.load(ready) if has_copy else starting_history(settings, chat)
-        inputs = _gather_inputs(settings, chat, history, image_folder)
+        inputs = _gather_inputs(settings, chat, history, images)
         yield from _update(settings, chat, ready, None if damaged else manifest, inputs)
     _write_findings(ready, notices, data_changed)
 
@@ -158,7 +158,11 @@ def _update(
 
 
 def _rebuild(
-    settings: Settings, chat: ChatEncoder, ready: Path, manifest: Manifest | None
+    settings: Settings,
+    chat: ChatEncoder,
+    ready: Path,
+    manifest: Manifest | None,
+    images: ImageFolder,
 ) -> Generator[int]:
     """Prepare a begun run's damaged data again from its sources, if that gives the same bytes.
 
@@ -183,7 +187,7 @@ def _rebuild(
         expected = {path.name: size_and_crc(path) for path in paths if path.exists()}
 
     try:
-        inputs = _gather_inputs(settings, chat, History.load(ready), ready.with_name(IMAGES_FOLDER))
+        inputs = _gather_inputs(settings, chat, History.load(ready), images)
         with atomic_write(ready) as draft:
             rebuilt = yield from write_prepared(settings, chat, inputs, draft, records_by_source)
             if any(size_and_crc(draft / name) != expected[name] for name in expected):
@@ -198,7 +202,7 @@ def _rebuild(
 
 
 def _gather_inputs(
-    settings: Settings, chat: ChatEncoder, history: History, image_folder: Path | None
+    settings: Settings, chat: ChatEncoder, history: History, images: ImageFolder
 ) -> Inputs:
     """List the sources, and build the `recipe`: a cache key of all that the result depends on."""
     listing = list_files(settings, "data")
@@ -219,7 +223,7 @@ def _gather_inputs(
         "stamps": [stat_fingerprint(source) for source in (*listing.sources, *eval_sources)],
         "passed_over": listing.passed_over,
     }
-    return Inputs(listing, self_prompts, history, json.dumps(recipe, default=str), image_folder)
+    return Inputs(listing, self_prompts, history, json.dumps(recipe, default=str), images)
 
 
 def _read_self_prompts(settings: Settings, chat: ChatEncoder) -> list[PlacedRow] | None:
@@ -237,15 +241,10 @@ def _read_self_prompts(settings: Settings, chat: ChatEncoder) -> list[PlacedRow]
     ]
 
 
-def _has_all_images(ready: Path, manifest: Manifest) -> bool:
-    images = ImageFolder.of_prepared(ready)
-    return len(images.listed) == manifest.census.images and images.is_whole()
-
-
 def _files_are_unchanged(ready: Path, manifest: Manifest) -> bool:
     """Return whether each data file and image, also of `continue_from`, is unchanged or gone."""
     images = ImageFolder.of_prepared(ready)
-    if any_changed(images.stamps) or any_changed(images.eval_stamps):
+    if any_changed(images.origins.stamps) or any_changed(images.eval_stamps):
         return False
     for file in manifest.data_files.values():
         path = Path(file.absolute_path)

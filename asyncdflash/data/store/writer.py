@@ -61,8 +61,8 @@ class Inputs(NamedTuple):
     history: History
     # A JSON text that changes when any of the above, or a setting that matters, does.
     recipe: str
-    # Where the records' images are to be stored, or None to only list them.
-    image_folder: Path | None
+    # Where the records' images go. None is listed there yet.
+    images: ImageFolder
 
 
 class _WrittenRecords(NamedTuple):
@@ -102,12 +102,13 @@ def write_prepared(
 
     eval_path = yield from read_eval_path(settings, chat)
     folder.mkdir()
-    images = ImageFolder(inputs.image_folder)
+    images = inputs.images
     with TemporaryFile(dir=folder) as pool_file, chat.finding_images_in(images):
         # The reading starts over if it finds that the logs have the replies of several models.
         for mix_models in (False, True):
-            intake = Intake(settings, chat, "data.path", settings.data.replies, mix_models)
             carried = CarriedRecords(settings, chat, sources)
+            replies = settings.data.replies
+            intake = Intake(settings, chat, "data.path", replies, mix_models, carried.images)
             with closing(intake.read_rows(sources, records_by_source)) as file_rows:
                 limited_rows = islice(file_rows, settings.data.limit)
                 rows = chain(carried.read(), limited_rows, inputs.self_prompts or ())
@@ -122,7 +123,7 @@ def write_prepared(
         for key in image_keys(eval_path.prompts):
             images.add(chat.images.file(key), chat.images.size(key))
         image_tokens = [chat.images.layout(key).image_tokens for key in images.listed]
-    images.stamps = carried.image_stamps | intake.image_stamps
+    images.origins = carried.image_origins | intake.image_origins
     images.eval_stamps = eval_path.image_stamps
     images.save_list(folder)
     index.save(folder)
@@ -131,7 +132,7 @@ def write_prepared(
 
     unread = {str(source): 0 for source in sources if str(source) not in intake.records_by_source}
     passed_over = [*inputs.listing.passed_over, *eval_path.passed_over, *intake.passed_over]
-    if images.stamps or images.eval_stamps:  # The records do name images' files.
+    if images.origins.stamps or images.eval_stamps:  # The records do name images' files.
         passed_over = [(place, reason) for place, reason in passed_over if reason != UNNAMED_IMAGES]
     census = Census(
         records=intake.record_count,
