@@ -26,7 +26,7 @@ class ScoredReply(NamedTuple):
 
     Attributes:
         context: The target's input, whose last `len(ids)` positions predict `ids`.
-        ids: The tokens to score.
+        ids: The tokens to score, with 0 for those of later prompts.
         mask: For each of `ids`, whether it is in a reply and not in a later prompt.
     """
 
@@ -39,11 +39,13 @@ class ScoredReply(NamedTuple):
         """Cut the scored part out of a tokenised sample."""
         # Nothing predicts a sample's very first token, so the search begins after it.
         reply_start = 1 + int(sample.mask[1:].argmax())
-        token_ids = sample.ids[: reply_start + _TOKENS_JUDGED_PER_SAMPLE].tolist()
+        mask = sample.mask[reply_start : reply_start + _TOKENS_JUDGED_PER_SAMPLE]
+        end = reply_start + len(mask)
         return cls(
-            context=token_ids[:-1],
-            ids=token_ids[reply_start:],
-            mask=sample.mask[reply_start : len(token_ids)],
+            context=sample.ids[: end - 1].tolist(),
+            # A later prompt may have an image, whose ids are past the vocabulary.
+            ids=np.where(mask, sample.ids[reply_start:end], 0).tolist(),
+            mask=mask,
         )
 
 

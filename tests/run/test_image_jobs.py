@@ -64,6 +64,23 @@ async def test_a_run_regenerates_trains_and_evaluates_with_each_image_encoded_on
     assert len(encoded_keys) == len(set(encoded_keys)) == 9
 
 
+async def test_a_later_turns_image_may_be_cut_at_any_token(vision_folder, tmp_path):
+    answer = {"role": "assistant", "content": "So it is."}
+    # The second turn's image moves across the limit, a token at a time.
+    chats = [
+        [asking("?" * n), answer, asking("And?", png(n, 24, 16)), answer] for n in range(1, 25)
+    ]
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    changes = {
+        "data": {"replies": "keep", "max_length": 50},
+        "train": {"steps": 2, "batch_tokens": 600},
+        "eval": {"limit": 1, "max_new_tokens": 6},
+    }
+    events = await tiny.run(tiny.settings(vision_folder, data, tmp_path / "run", **changes))
+    assert len(tiny.losses(events)) == 2 and all(map(math.isfinite, tiny.losses(events)))
+
+
 async def test_a_live_run_trains_on_images(vision_folder, tmp_path, encoded_keys):
     async def stream():
         for number in range(12):

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from asyncdflash.target.image_ids import FIRST_IMAGE_ID
 from asyncdflash.target.model import Target
 from asyncdflash.target.patches.decoder import unshare
 from asyncdflash.target.vision.encoder import ImageTraits
@@ -59,7 +60,10 @@ class ImageFeeder:
     ) -> Any:
         """Return the output of the hooked `decoder` for `ids` and plain `positions` [1, tokens]."""
         if images.is_image is not None:
-            ids = torch.where(images.is_image, self.traits.stand_in_id, ids)
+            # A length limit may leave only an image's first token, which then gets no features.
+            ids = torch.where(
+                images.is_image | (ids >= FIRST_IMAGE_ID), self.traits.stand_in_id, ids
+            )
         if self.traits.axes:
             positions = positions + images.offsets[:, None]
         self._current = images
