@@ -1,6 +1,7 @@
 """A drafter's shape, and its `config.json` as vLLM, SGLang and llama.cpp read it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from transformers import Qwen3Config
@@ -112,7 +113,8 @@ class DrafterConfig:
             "dflash_config": dflash_config,
         }
 
-    def to_qwen3(self) -> Qwen3Config:
+    @cached_property
+    def as_qwen3(self) -> Qwen3Config:
         """Return the config for the modules that the drafter takes from transformers' Qwen3.
 
         It is read back from the exported form, so that training runs as the serving runtimes do.

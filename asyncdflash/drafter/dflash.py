@@ -61,7 +61,7 @@ class DFlash(nn.Module):
             self.hidden_norm = nn.RMSNorm(hidden_size, config.norm_eps)
             self.layers = nn.ModuleList(self.make_layer() for _ in range(config.layers))
             self.norm = nn.RMSNorm(hidden_size, config.norm_eps)
-        self.rotary = Qwen3RotaryEmbedding(config.to_qwen3())
+        self.rotary = Qwen3RotaryEmbedding(config.as_qwen3)
 
     def make_layer(self) -> Layer:
         """Build one decoder layer. A variant overrides this to use another kind."""

@@ -87,7 +87,7 @@ class Layer(nn.Module):
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)
         self.self_attn = Attention(config)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp = Qwen3MLP(config.to_qwen3())
+        self.mlp = Qwen3MLP(config.as_qwen3)
 
     def forward(
         self,

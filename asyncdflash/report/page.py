@@ -15,6 +15,9 @@ from asyncdflash.report.plots import Plot, draw_speedups, run_plots
 from asyncdflash.serve.plan_text import SpeedupText
 
 _PLOT_INCHES = (5, 2.6)
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("asyncdflash", "report"), autoescape=True
+)
 
 
 def render_page(
@@ -30,9 +33,7 @@ def render_page(
     """
     plan = SpeedupText.of_served(result)
     target_modes = [event["target_mode"] for event in events if "target_mode" in event]
-    loader = jinja2.PackageLoader("asyncdflash", "report")
-    template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
-    return template.render(
+    return _TEMPLATES.get_template("report.html").render(
         result=result,
         duration=timedelta(seconds=round(sum(result.seconds.values()))),
         plan=plan,

@@ -43,6 +43,7 @@ PROMPT_WORDS = 9
 RUN_IMPORTS = [
     "asyncdflash.run.commands",
     "matplotlib.backends.backend_svg",
+    "matplotlib.figure",
     "transformers.models.qwen3.modeling_qwen3",
 ]
 STDOUT_FD = 1

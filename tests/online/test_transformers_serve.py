@@ -126,11 +126,10 @@ def test_killed_regeneration_ends_with_each_prompt_answered_once(
     generate = {"server": server, "model": str(target_folder), "concurrency": 2}
     settings = make_settings(generate=generate, data={"max_skipped": 0.5})
     replies = settings.output / "replies.jsonl"
-    with processes.start(processes.command(settings, "generate")) as process:
+    with processes.forked(processes.command(settings, "generate")) as child:
         while not (replies.exists() and replies.read_text().count("\n") >= 4):
-            assert process.poll() is None
+            assert child.process.is_alive(), child.log
             time.sleep(0.01)
-        process.kill()
     saved = replies.read_text().count("\n")
     failed = anyio.run(asyncdflash.generate, settings).failed
     asked = [json.loads(x)["messages"][0]["content"] for x in replies.read_text().splitlines()]
