@@ -25,7 +25,7 @@ from asyncdflash.ops.attention import Lookahead
 from asyncdflash.ops.logits import scale_and_softcap
 from asyncdflash.ops.paged_attention import PagedBatch
 from asyncdflash.ops.recurrent_state import RecurrentBatch
-from asyncdflash.runtime.graphs import DYNAMIC_FACTOR
+from asyncdflash.runtime.graphs import DYNAMIC_FACTOR, WARM_UP_CALLS
 from asyncdflash.runtime.streams import Readback, upload
 from asyncdflash.target.model import Target
 from asyncdflash.target.modes import decoding_graphs
@@ -41,6 +41,8 @@ _CAPTURE_SIZES = (
     *range(1280, 4097, 256),
     *range(4608, 8193, 512),
 )
+# Once a step has been captured, another batch size needs one call for its kernels, and the capture.
+_FURTHER_SIZE_CALLS = 2
 # torch.compile specialises on a size of 1, so a compiled batch is padded to this many chunks.
 _MIN_COMPILED_BATCH_SIZE = 2
 # Dequantising takes this many times a matrix's unquantised size, in CUDA graphs and prefill.
@@ -185,9 +187,10 @@ class Engine:
         batch_sizes = {max_batch_size, *(size for size in _CAPTURE_SIZES if size < max_batch_size)}
         # The largest goes first, so that the others fit in its memory.
         for size in sorted(batch_sizes - set(captured), reverse=True):
-            captured[size] = self.graphs.capture(partial(self._decode, query_len))
+            calls = _FURTHER_SIZE_CALLS if captured else WARM_UP_CALLS
+            captured[size] = self.graphs.capture(partial(self._decode, query_len), calls)
             # An empty list of chunks gives a batch that is all padding.
-            self.graphs.warm_up(partial(captured[size], *self._prepare_inputs([], size)))
+            self.graphs.warm_up(partial(captured[size], *self._prepare_inputs([], size)), calls)
 
     def step(self) -> list[Request]:
         """Prefill the prompts that there is room for, decode once, and return finished requests.

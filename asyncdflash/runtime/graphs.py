@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 # In every mode, a function has been compiled and captured after this many calls.
-_WARM_UP_CALLS = 3
+WARM_UP_CALLS = 3
 # `compile_dynamic` takes a dimension to count tokens if its size is a multiple of this prime, which
 # a model's own sizes are unlikely to be.
 DYNAMIC_FACTOR = 61
@@ -60,7 +60,7 @@ class Graphs:
         """Whether Triton kernels may run: ours, and those that FlexAttention compiles to."""
         return self.mode != "eager" and self.device.type == "cuda"
 
-    def warm_up(self, step: Callable[[], object]) -> None:
+    def warm_up(self, step: Callable[[], object], calls: int = WARM_UP_CALLS) -> None:
         """Call `step` often enough to compile and capture it, and wait for the device.
 
         Only one thread at a time may compile or capture, so this holds a lock.
@@ -68,7 +68,7 @@ class Graphs:
         if self.mode == "eager":
             return
         with _warm_up_lock, raised_recompile_limits():
-            for _ in range(_WARM_UP_CALLS):
+            for _ in range(calls):
                 step()
             StreamEvent(self.device).wait(torch.device("cpu"))
 
@@ -140,11 +140,11 @@ class Graphs:
         forward.__code__ = forward.__code__.replace()
         return cast(F, torch.compile(forward, mode="reduce-overhead", dynamic=False))
 
-    def capture(self, function: Callable[..., T]) -> Callable[..., T]:
+    def capture(self, function: Callable[..., T], calls: int = WARM_UP_CALLS) -> Callable[..., T]:
         """Wrap a function of tensors so that "manual" mode replays it as a CUDA graph.
 
-        The next call then overwrites its outputs. In every mode, its inputs are moved to the
-        executor's device, and its time counts as `busy`.
+        It is captured in the last of its first `calls`, and each later call overwrites its outputs.
+        In every mode, its inputs are moved to the executor's device, and its time counts as `busy`.
         """
         is_gpu = self.device.type == "cuda"
 
@@ -153,7 +153,7 @@ class Graphs:
 
         run: Callable[..., T] = run_uncaptured
         if self.mode == "manual":
-            run = _CapturedFunction(function, self.device, self._memory_pool)
+            run = _CapturedFunction(function, self.device, self._memory_pool, calls)
 
         def run_timed(*inputs: Tensor) -> T:
             with self.busy.running():
@@ -169,10 +169,13 @@ class _CapturedFunction(Generic[T]):
     the same position and shape.
     """
 
-    def __init__(self, function: Callable[..., T], device: torch.device, memory_pool: Any) -> None:
+    def __init__(
+        self, function: Callable[..., T], device: torch.device, memory_pool: Any, warm_up_calls: int
+    ) -> None:
         self._function = function
         self._device = device
         self._memory_pool = memory_pool
+        self._warm_up_calls = warm_up_calls
         self._static_inputs: dict[tuple[int, torch.Size], Tensor] = {}
         self._call_counts = Counter[Hashable]()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, T]] = {}
@@ -186,7 +189,7 @@ class _CapturedFunction(Generic[T]):
             self._static_inputs[key].copy_(tensor, non_blocking=True)
         static_inputs = [self._static_inputs[key] for key in signature]
         self._call_counts[signature] += 1
-        if self._call_counts[signature] < _WARM_UP_CALLS:
+        if self._call_counts[signature] < self._warm_up_calls:
             return self._function(*static_inputs)
         if signature not in self._graphs:
             graph = torch.cuda.CUDAGraph()
