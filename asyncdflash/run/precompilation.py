@@ -1,10 +1,14 @@
-"""Starting the helper processes that compile the drafter's step while the run does other work."""
+"""Starting the helper processes that compile the drafter while the run does other work."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.engine.precompile import compile_drafting
 from asyncdflash.planning.fit import MemoryJudge
 from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.precompilation import CompilePlan, helper_bytes, spare_bytes
@@ -12,7 +16,13 @@ from asyncdflash.run.job import Job
 from asyncdflash.runtime.devices import free_bytes
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.plan import Plan, make_plan
-from asyncdflash.train.precompile import StepToCompile, Wait, helper_process, precompiling
+from asyncdflash.train.precompile import (
+    StepToCompile,
+    Wait,
+    compile_step,
+    helper_process,
+    precompiling,
+)
 
 # The graph modes whose compiled code another process can leave in torch.compile's cache.
 _PRECOMPILABLE_MODES = ("auto", "manual", "off")
@@ -35,10 +45,10 @@ async def compile_in_background(
 
     Yields None if nothing is compiled ahead: by the plan, or because others hold the GPU's memory.
     """
-    if not _can_precompile(job) or not compile_plan.helpers:
+    device = job.placement.drafters[0]
+    if not _can_precompile(job, device) or not compile_plan.helpers:
         yield None
         return
-    device = job.placement.drafters[0]
     compile_plan = compile_plan.within(await job.data.run(free_bytes, device))
     if not compile_plan.helpers:
         job.log.notice(
@@ -63,26 +73,47 @@ async def compile_half_blocks_alongside(
     The run never waits for it, so it costs no time if the compiler's cache is warm. Leaving the
     block kills it.
     """
-    is_wanted = _can_precompile(job) and plan.curriculum
-    if not is_wanted or not await job.data.run(_fits_beside_training, job, config, plan):
+    device = job.placement.drafters[0]
+    is_wanted = _can_precompile(job, device) and plan.curriculum
+    if not is_wanted or not await job.data.run(_fits_beside_training, job, config, plan, device):
         yield
         return
-    step = _step_to_compile(job, config, plan, distillation)
-    async with helper_process(step._replace(share=slice(1, None))):
+    step = _step_to_compile(job, config, plan, distillation)._replace(share=slice(1, None))
+    async with helper_process(partial(compile_step, step), device):
         yield
 
 
-def _can_precompile(job: Job) -> bool:
-    is_on_gpu = job.placement.drafters[0].type == "cuda"
-    return is_on_gpu and job.settings.runtime.graphs in _PRECOMPILABLE_MODES
+@asynccontextmanager
+async def compile_evaluation_alongside(
+    job: Job, config: DrafterConfig, plan: Plan, evaluates_meanwhile: bool
+) -> AsyncIterator[None]:
+    """Have a helper compile the drafter's layers for the final evaluation, while the run trains.
+
+    The run never waits for it, and leaving the block kills it. A run that `evaluates_meanwhile` has
+    no helper, since those evaluations take the free memory.
+    """
+    device = job.placement.targets[0][0]
+    evaluates_here = job.world.is_leader and not job.settings.target.server
+    is_wanted = _can_precompile(job, device) and evaluates_here and not evaluates_meanwhile
+    if not is_wanted or not await job.data.run(_fits_beside_training, job, config, plan, device):
+        yield
+        return
+    async with helper_process(partial(compile_drafting, config, device, job.targets.dtype), device):
+        yield
 
 
-def _fits_beside_training(job: Job, config: DrafterConfig, plan: Plan) -> bool:
-    """Return whether the drafter's first GPU has room for one helper at the peak of training."""
+def _can_precompile(job: Job, device: torch.device) -> bool:
+    return device.type == "cuda" and job.settings.runtime.graphs in _PRECOMPILABLE_MODES
+
+
+def _fits_beside_training(
+    job: Job, config: DrafterConfig, plan: Plan, device: torch.device
+) -> bool:
+    """Return whether this GPU has room for one helper at the peak of training."""
     machine = this_machine(job.settings, job.spec)
     memory = MemoryJudge(job.settings, job.spec, config, machine, job.world.size).memory_plan(plan)
     one_helper = CompilePlan(block_sizes=1, helpers=1, helper_bytes=helper_bytes(memory))
-    spare = spare_bytes(free_bytes(job.placement.drafters[0]), memory)
+    spare = spare_bytes(free_bytes(device), memory)
     return one_helper.within(spare).helpers > 0
 
 

@@ -15,7 +15,11 @@ from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.memory import check_memory, explain_oom
 from asyncdflash.planning.placement import advise_gpu_split
 from asyncdflash.run.job import Job
-from asyncdflash.run.precompilation import Precompilation, compile_half_blocks_alongside
+from asyncdflash.run.precompilation import (
+    Precompilation,
+    compile_evaluation_alongside,
+    compile_half_blocks_alongside,
+)
 from asyncdflash.run.publisher import Publisher
 from asyncdflash.run.replicas import start_replicas
 from asyncdflash.run.start import StartingPoint
@@ -112,8 +116,9 @@ async def train(
         await pipeline.take_busy_shares()
 
     await job.log.record(await _describe_plan(job, config, trainer, first.step))
+    compiling = compile_evaluation_alongside(job, config, plan, bool(publisher.every))
     with job.timer.stage("train"), control.training():
-        async with task_group() as background:
+        async with compiling, task_group() as background:
             if eval_executor:
                 background.start_soon(publisher.follow, checkpointer, eval_executor)
             await trainer.run()

@@ -1,4 +1,4 @@
-"""Filling the compiler's cache for the drafter in helper processes, while replies are written.
+"""Filling the compiler's cache for the drafter in helper processes, while the run goes on.
 
 A thread cannot do it: compiling changes state that the whole process shares.
 """
@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
@@ -61,7 +62,8 @@ async def precompiling(step: StepToCompile, helpers: int, emit: Emit) -> AsyncIt
         waits = []
         for index in range(helpers):
             own_step = step._replace(share=slice(index, None, helpers))
-            waits.append(await stack.enter_async_context(helper_process(own_step)))
+            helper = helper_process(partial(compile_step, own_step), step.device)
+            waits.append(await stack.enter_async_context(helper))
 
         async def wait_for_all() -> None:
             """Wait for the helpers, and give a notice for each distinct failure."""
@@ -74,10 +76,15 @@ async def precompiling(step: StepToCompile, helpers: int, emit: Emit) -> AsyncIt
 
 
 @asynccontextmanager
-async def helper_process(step: StepToCompile) -> AsyncIterator[Callable[[], Awaitable[str | None]]]:
-    """Start a process that compiles `step`, and yield a wait for it. Leaving the block kills it."""
+async def helper_process(
+    work: Callable[[], None], device: torch.device
+) -> AsyncIterator[Callable[[], Awaitable[str | None]]]:
+    """Start a process that does `work` on `device`, and yield a wait for it.
+
+    `work` is pickled. Leaving the block kills the process.
+    """
     with TemporaryFile() as stdin, TemporaryFile() as stderr:
-        pickle.dump(step, stdin)
+        pickle.dump((work, device), stdin)
         stdin.seek(0)
         async with module_process(
             __name__, stdin=stdin, stdout=subprocess.DEVNULL, stderr=stderr
@@ -95,7 +102,7 @@ async def helper_process(step: StepToCompile) -> AsyncIterator[Callable[[], Awai
             yield wait
 
 
-def _compile_step(step: StepToCompile) -> None:
+def compile_step(step: StepToCompile) -> None:
     """Warm up a replica of zero weights on empty rows, which fills the compiler's disk cache."""
     config = step.config
     plan = step.plan
@@ -119,11 +126,11 @@ def _compile_step(step: StepToCompile) -> None:
 
 
 async def _main() -> None:
-    """Run a helper process: compile the training step that is pickled on its standard input."""
-    step: StepToCompile = pickle.load(sys.stdin.buffer)
-    async with start_executor("drafter", step.device) as executor:
+    """Run a helper process: do the work that is pickled on its standard input."""
+    work, device = pickle.load(sys.stdin.buffer)
+    async with start_executor("drafter", device) as executor:
         try:
-            await executor.run(_compile_step, step)
+            await executor.run(work)
         except Exception as error:
             # The run quotes the last line of the standard error in its notice.
             sys.exit(f"{type(error).__name__}: {error}".partition("\n")[0])

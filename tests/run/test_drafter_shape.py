@@ -7,7 +7,9 @@ import pytest
 from safetensors.torch import load_file
 
 from asyncdflash import Planned
+from asyncdflash.drafter.loader import read_config
 from asyncdflash.train.pipeline import Pipeline
+from asyncdflash.train.precompile import compile_step
 from tests import tiny
 
 pytestmark = pytest.mark.anyio
@@ -28,14 +30,15 @@ async def test_the_rows_that_are_compiled_ahead_follow_the_targets_own_prompts(
     assert planned.row_length < 3072  # The length while the prompts are unknown.
 
 
-async def test_without_regeneration_a_helper_has_the_half_blocks_until_the_warm_up_ends(
+async def test_without_regeneration_helpers_have_the_half_blocks_and_then_the_evaluation(
     make_settings, tokens_file, monkeypatch
 ):
     seen = []
 
     @asynccontextmanager
-    async def helper(step):
-        seen.append(step.plan.anchor_counts[step.share])
+    async def helper(work, device):
+        what = work.args[0]
+        seen.append(what.plan.anchor_counts[what.share] if work.func is compile_step else what)
         yield
         seen.append("killed")
 
@@ -43,12 +46,13 @@ async def test_without_regeneration_a_helper_has_the_half_blocks_until_the_warm_
         seen.append(precompiled)
         await warm_up(pipeline, precompiled)
 
-    monkeypatch.setattr("asyncdflash.run.precompilation._can_precompile", lambda job: True)
+    monkeypatch.setattr("asyncdflash.run.precompilation._can_precompile", lambda *_: True)
     monkeypatch.setattr("asyncdflash.run.precompilation.helper_process", helper)
     monkeypatch.setattr(Pipeline, "warm_up", warm_up)
     train = {"steps": 2, "curriculum": 0.5, "anchors": 16}
-    await tiny.run(make_settings(data={"path": [str(tokens_file)]}, train=train))
-    assert seen == [[32], None, "killed"]
+    await tiny.run(settings := make_settings(data={"path": [str(tokens_file)]}, train=train))
+    exported = read_config(str(settings.output / "drafter"))
+    assert seen == [[32], None, "killed", exported, "killed"]
 
 
 async def test_a_resumed_run_keeps_its_shape_under_other_defaults(make_settings, monkeypatch):

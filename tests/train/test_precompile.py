@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asyncdflash.train.plan import make_plan
-from asyncdflash.train.precompile import StepToCompile, _compile_step, precompiling
+from asyncdflash.train.precompile import StepToCompile, precompiling
 from tests import tiny
 
 pytestmark = pytest.mark.anyio
@@ -37,7 +37,8 @@ async def test_the_helpers_divide_a_curriculums_shapes(
     )
     plan = make_plan(make_settings(train={"curriculum": 0.5}), 64, 96, 16)
     monkeypatch.setattr(
-        "asyncdflash.train.precompile.helper_process", lambda x: nullcontext(helpers.append(x))
+        "asyncdflash.train.precompile.helper_process",
+        lambda work, _: nullcontext(helpers.append(work)),
     )
     monkeypatch.setattr(
         "asyncdflash.train.precompile.OptimizerShard.warm_up",
@@ -48,7 +49,7 @@ async def test_the_helpers_divide_a_curriculums_shapes(
         count,
         print,
     ):
-        for step in helpers:
-            _compile_step(step)
+        for work in helpers:
+            work()
     assert anchors == shares
-    assert [step.config for step in helpers] == [config] * count
+    assert [work.args[0].config for work in helpers] == [config] * count
