@@ -13,6 +13,7 @@ from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import drafter_history
 from asyncdflash.data.store.evaluation import eval_prompts
 from asyncdflash.data.store.preparation import prepare
+from asyncdflash.data.store.reading import FirstReading
 from asyncdflash.eval.baselines import Baseline, Role
 from asyncdflash.events import Progress
 from asyncdflash.run.images import use_images_if_any
@@ -30,6 +31,7 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
     """
     tokenizer = job.spec.tokenizer
     images = ImageFolder(job.run_dir.images if folder == job.run_dir.data else None)
+    first_reading = FirstReading()
 
     def report_progress(records: int) -> None:
         job.log.emit(Progress(stage="check", done=records, unit="records"))
@@ -37,11 +39,19 @@ async def read_corpus(job: Job, folder: Path, frozen: bool = False) -> Corpus:
     with job.timer.stage("check"):
         if job.world.is_leader:
             preparation = prepare(
-                job.settings, tokenizer, job.vocabulary, folder, frozen, images=images
+                job.settings,
+                tokenizer,
+                job.vocabulary,
+                folder,
+                frozen,
+                images=images,
+                first_reading=first_reading,
             )
             await job.data.iterate(preparation, report_progress)
         await job.world.barrier("checked")
-        corpus = await job.data.run(Corpus, job.settings, tokenizer, job.vocabulary, folder)
+        corpus = await job.data.run(
+            Corpus, job.settings, tokenizer, job.vocabulary, folder, first_reading
+        )
         await use_images_if_any(job)
     for message in corpus.notices:
         job.log.notice(message)

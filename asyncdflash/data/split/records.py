@@ -66,6 +66,12 @@ class RecordQuestions:
             self._fields.extend(question)
         self._offsets.append(len(self._fields))
 
+    def reopen(self) -> None:
+        """Forget what was worked out from all records, so that more can be added."""
+        self._stock.forget_follow_ups()
+        for cached in ("stock", "table"):
+            vars(self).pop(cached, None)
+
     def questions(self, number: int) -> list[Question]:
         """Unpack the questions of the record with this number."""
         size = len(Question._fields)

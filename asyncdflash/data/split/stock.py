@@ -119,6 +119,10 @@ class StockTurns:
             if previous_key is not None or question.text_key in self._context_counts:
                 previous_key = question.text_key
 
+    def forget_follow_ups(self) -> None:
+        """Undo `count_follow_ups`, so that further records can be counted before it."""
+        self._predecessors.clear()
+
     def assign_keys(self, questions: Sequence[Question]) -> KeyedRecord:
         """Choose the keys of a record's questions, and the question that names its conversation.
 

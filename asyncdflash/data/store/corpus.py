@@ -34,6 +34,7 @@ from asyncdflash.data.store.prepared import (
     read_manifest,
 )
 from asyncdflash.data.store.progress import run_to_end
+from asyncdflash.data.store.reading import FirstReading
 from asyncdflash.data.store.records_file import StoredRecords
 from asyncdflash.data.store.shared_turns import TurnPlan
 from asyncdflash.data.store.token_lines import token_line
@@ -47,6 +48,8 @@ _EXAMPLE_TURNS = 3
 
 class Corpus:
     """The data that `prepare` has put into `folder`.
+
+    `first_reading` is the one that `prepare` was given, if any. It makes `refresh` faster.
 
     Attributes:
         census: Counts of what the data holds.
@@ -62,8 +65,14 @@ class Corpus:
     """
 
     def __init__(
-        self, settings: Settings, tokenizer: Any, vocabulary: Vocabulary, folder: Path
+        self,
+        settings: Settings,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        folder: Path,
+        first_reading: FirstReading | None = None,
     ) -> None:
+        self._first_reading = first_reading
         self._settings = settings
         self._folder = folder
         self._ready = prepared_folder(folder)
@@ -109,7 +118,11 @@ class Corpus:
         """Prepare the data again, yielding the count of records read. Call `open` afterwards."""
         chat = self.chat
         yield from preparation.prepare(
-            self._settings, chat.tokenizer, chat.vocabulary, self._folder
+            self._settings,
+            chat.tokenizer,
+            chat.vocabulary,
+            self._folder,
+            first_reading=self._first_reading,
         )
 
     def held_out(self) -> list[EvalPrompt]:

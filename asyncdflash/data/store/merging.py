@@ -44,6 +44,14 @@ class Merged(NamedTuple):
     trained_tokens: int
 
 
+class Sequences(NamedTuple):
+    """What a pool had. It stays readable after the pool's file is closed."""
+
+    tokens: SampleStore
+    # The fields of each one's `_SequenceFacts`, end to end.
+    facts: "array[int]"
+
+
 class SequencePool:
     """Sequences that wait in a temporary `file` until they are joined."""
 
@@ -75,6 +83,18 @@ class SequencePool:
             is_cut = lacks_end and following is None
             is_cut |= end_ids is not None and sequence.ids[-1] not in end_ids
             self._facts.extend(_SequenceFacts(record, is_cut, last_reply_start))
+
+    def take_all(self) -> Sequences:
+        """Empty the pool, and return what it had."""
+        index = self._writer.take_index()
+        facts, self._facts = self._facts, array("q")
+        return Sequences(SampleStore([(memory_map(self._file), index)]), facts)
+
+    def extend(self, sequences: Sequences) -> None:
+        """Add what was taken from a pool."""
+        for number in range(len(sequences.tokens)):
+            self._writer.add(sequences.tokens[number])
+        self._facts.extend(sequences.facts)
 
     def copy(self, writer: StoreWriter) -> np.ndarray:
         """Write each sequence as a sample of its own, and return which were cut, [sequences]."""

@@ -28,8 +28,9 @@ from asyncdflash.data.store.prepared import (
     prepared_folder,
     read_manifest,
 )
+from asyncdflash.data.store.reading import FirstReading, Inputs, Reading
 from asyncdflash.data.store.tokens import short_hash
-from asyncdflash.data.store.writer import Inputs, write_prepared
+from asyncdflash.data.store.writer import write_prepared
 from asyncdflash.errors import InputError
 from asyncdflash.storage.files import atomic_write, remove, write_text
 from asyncdflash.storage.migrations.prepared import FORMAT
@@ -49,6 +50,7 @@ def prepare(
     frozen: bool = False,
     history: History | None = None,
     images: ImageFolder | None = None,
+    first_reading: FirstReading | None = None,
 ) -> Generator[int]:
     """Read and check all data into `folder`, yielding the count of records read so far.
 
@@ -61,6 +63,8 @@ def prepare(
         history: The questions to hold out again, and those not to hold out, as they were trained
             on. By default, the history of the run's initial weights.
         images: Where the images go. By default, they are copied into `folder`.
+        first_reading: If two calls share one, the call after data.self_prompts are written does not
+            read the files again.
     """
     if not has_data(settings) and not frozen:
         raise InputError(
@@ -94,7 +98,8 @@ def prepare(
             has_copy = frozen and (ready / HISTORY_FILE).exists()
             history = History.load(ready) if has_copy else starting_history(settings, chat)
         inputs = _gather_inputs(settings, chat, history, images)
-        yield from _update(settings, chat, ready, None if damaged else manifest, inputs)
+        intact = None if damaged else manifest
+        yield from _update(settings, chat, ready, intact, inputs, first_reading or FirstReading())
     _write_findings(ready, notices, data_changed)
 
 
@@ -135,7 +140,12 @@ def _write_findings(ready: Path, notices: list[str], data_changed: bool) -> None
 
 
 def _update(
-    settings: Settings, chat: ChatEncoder, ready: Path, manifest: Manifest | None, inputs: Inputs
+    settings: Settings,
+    chat: ChatEncoder,
+    ready: Path,
+    manifest: Manifest | None,
+    inputs: Inputs,
+    first_reading: FirstReading,
 ) -> Generator[int]:
     """Prepare the data anew into the folder `ready`, unless its `manifest` is up to date."""
     if manifest and manifest.recipe == inputs.recipe and _files_are_unchanged(ready, manifest):
@@ -152,9 +162,12 @@ def _update(
             "put it back",
             setting="continue_from",
         )
+    reading = first_reading.take(inputs) or Reading(settings, chat, inputs)
     with atomic_write(ready) as draft:
-        new_manifest = yield from write_prepared(settings, chat, inputs, draft)
+        new_manifest = yield from write_prepared(settings, reading, inputs, draft)
         new_manifest.save(draft)
+    if new_manifest.awaits_prompts:
+        first_reading.keep(reading)
 
 
 def _rebuild(
@@ -188,8 +201,9 @@ def _rebuild(
 
     try:
         inputs = _gather_inputs(settings, chat, History.load(ready), images)
+        reading = Reading(settings, chat, inputs)
         with atomic_write(ready) as draft:
-            rebuilt = yield from write_prepared(settings, chat, inputs, draft, records_by_source)
+            rebuilt = yield from write_prepared(settings, reading, inputs, draft, records_by_source)
             if any(size_and_crc(draft / name) != expected[name] for name in expected):
                 raise InputError("the data is no longer what the run began with")
             (manifest or rebuilt).save(draft)

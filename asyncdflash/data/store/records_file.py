@@ -36,10 +36,10 @@ def json_line(sample: Sample) -> bytes:
 
 
 class RecordsWriter:
-    """A writer of records.jsonl."""
+    """A writer of records.jsonl. Its `file` may be replaced by a copy."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+        self.file = file
         self._size = 0
         # By a field's name and the hash of its first items: the offset of a line that has them.
         self._offsets: BoundedCache[int] = BoundedCache(_CACHE_BYTES)
@@ -48,7 +48,7 @@ class RecordsWriter:
         """Append a sample, whose `json_line` is `line`, and return the number of bytes written."""
         if len(line) > _MIN_SHARED_BYTES:
             line = self._shortened(sample)
-        self._size += self._file.write(line)
+        self._size += self.file.write(line)
         return len(line)
 
     def _shortened(self, sample: Sample) -> bytes:

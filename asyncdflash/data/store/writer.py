@@ -1,48 +1,31 @@
 """Writing a folder of prepared data from the sources. `prepared` describes its files."""
 
-import time
-from array import array
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
-from itertools import chain, islice
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, NamedTuple
 
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.encoder import ChatEncoder
-from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation, image_keys, trained_indexes
-from asyncdflash.data.images.folder import ImageFolder
-from asyncdflash.data.io.fingerprints import content_fingerprints, size_and_crc, stat_fingerprint
-from asyncdflash.data.io.listing import UNNAMED_IMAGES, Listing
+from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation, image_keys
+from asyncdflash.data.io.fingerprints import size_and_crc
+from asyncdflash.data.io.listing import UNNAMED_IMAGES
 from asyncdflash.data.split.held_out import Split, hold_out
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.prompts import HeldConversation, conversation_prompts
-from asyncdflash.data.split.records import RecordQuestions
-from asyncdflash.data.store.carried import CarriedRecords, describe_files
-from asyncdflash.data.store.checking import UsableRecord
-from asyncdflash.data.store.conversations import (
-    RecordFacts,
-    Records,
-    plan_pending,
-    write_kept,
-)
-from asyncdflash.data.store.eval_path import EvalPath, read_eval_path
-from asyncdflash.data.store.intake import Intake, PlacedRow
+from asyncdflash.data.store.conversations import Records, plan_pending, write_kept
 from asyncdflash.data.store.merging import Merged, SequencePool
 from asyncdflash.data.store.prepared import (
     CHECKSUMMED_FILES,
-    RECORDS_FILE,
     TOKENS_FILE,
     DataFault,
     Index,
     Manifest,
 )
-from asyncdflash.data.store.progress import PROGRESS_SECONDS, reporting
-from asyncdflash.data.store.records_file import RecordsWriter, StoredRecords
-from asyncdflash.data.store.tokens import StoreWriter, memory_map
+from asyncdflash.data.store.progress import reporting
+from asyncdflash.data.store.reading import Inputs, Reading
+from asyncdflash.data.store.records_file import StoredRecords
+from asyncdflash.data.store.tokens import StoreWriter
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census
 from asyncdflash.target.identity import identity
@@ -50,40 +33,9 @@ from asyncdflash.target.identity import identity
 _MAX_AUTHORS = 8
 
 
-class Inputs(NamedTuple):
-    """What data is prepared from, beside the settings."""
-
-    # The files of data.path.
-    listing: Listing
-    # The prompts that the target wrote for data.self_prompts, or None if it has yet to write them.
-    self_prompts: list[PlacedRow] | None
-    # What the run's initial weights were trained on, and what was held out from them.
-    history: History
-    # A JSON text that changes when any of the above, or a setting that matters, does.
-    recipe: str
-    # Where the records' images go. None is listed there yet.
-    images: ImageFolder
-
-
-class _WrittenRecords(NamedTuple):
-    """What is known of all records once they are in records.jsonl."""
-
-    # [records], with the fields of `RecordFacts`.
-    facts: np.ndarray
-    questions: RecordQuestions
-    source_names: list[str]
-    # The tokens of the records whose replies are kept, unless they branch.
-    pool: SequencePool
-
-    @property
-    def line_offsets(self) -> np.ndarray:
-        """Return where each line of records.jsonl starts, and then the file's size."""
-        return np.cumsum(np.r_[0, self.facts["line_bytes"]])
-
-
 def write_prepared(
     settings: Settings,
-    chat: ChatEncoder,
+    reading: Reading,
     inputs: Inputs,
     folder: Path,
     records_by_source: Mapping[str, int] | None = None,
@@ -95,34 +47,24 @@ def write_prepared(
     """
     sources = inputs.listing.sources
     awaits_prompts = inputs.self_prompts is None
-    # These are taken before the reading, so that a file that grows meanwhile counts as changed.
-    data_stamps = [stat_fingerprint(source) for source in sources]
-    data_contents = content_fingerprints(sources)
-    own_files = describe_files(settings, sources)
-
-    eval_path = yield from read_eval_path(settings, chat)
+    chat = reading.chat
+    images = reading.images
     folder.mkdir()
-    images = inputs.images
-    with TemporaryFile(dir=folder) as pool_file, chat.finding_images_in(images):
-        # The reading starts over if it finds that the logs have the replies of several models.
-        for mix_models in (False, True):
-            carried = CarriedRecords(settings, chat, sources)
-            replies = settings.data.replies
-            intake = Intake(settings, chat, "data.path", replies, mix_models, carried.images)
-            with closing(intake.read_rows(sources, records_by_source)) as file_rows:
-                limited_rows = islice(file_rows, settings.data.limit)
-                rows = chain(carried.read(), limited_rows, inputs.self_prompts or ())
-                written = yield from _write_records(chat, intake, rows, folder, pool_file, images)
-            if not intake.must_start_over:
-                break
+    with TemporaryFile(dir=folder) as pool_file:
+        pool = yield from reading.read(inputs.self_prompts, folder, pool_file, records_by_source)
+        eval_path = reading.eval_path
+        carried = reading.carried
+        written = reading.records
+        intake = written.intake
         intake.verify_columns()
         if intake.record_count or intake.other_model_count or not awaits_prompts:
             intake.verify_enough_usable()
-        indexing = _split_and_index(settings, chat, inputs, eval_path, written, folder)
-        index, split, prompts, merged = yield from reporting(indexing, intake.record_count)
-        for key in image_keys(eval_path.prompts):
-            images.add(chat.images.file(key), chat.images.size(key))
-        image_tokens = [chat.images.layout(key).image_tokens for key in images.listed]
+        with chat.finding_images_in(images):
+            indexing = _split_and_index(settings, reading, inputs, pool, folder)
+            index, split, prompts, merged = yield from reporting(indexing, intake.record_count)
+            for key in image_keys(eval_path.prompts):
+                images.add(chat.images.file(key), chat.images.size(key))
+            image_tokens = [chat.images.layout(key).image_tokens for key in images.listed]
     images.origins = carried.image_origins | intake.image_origins
     images.eval_stamps = eval_path.image_stamps
     images.save_list(folder)
@@ -162,10 +104,10 @@ def write_prepared(
         context=chat.vocabulary.context_length,
         eval_path=list(settings.eval.path),
         eval_limit=settings.eval.limit,
-        data_stamps=data_stamps,
-        contents=data_contents,
-        data_files=carried.files | own_files,
-        sources=written.source_names,
+        data_stamps=reading.data_stamps,
+        contents=reading.data_contents,
+        data_files=carried.files | reading.own_files,
+        sources=list(written.source_numbers),
         census=census,
         held_out=prompts,
         awaits_prompts=awaits_prompts,
@@ -179,73 +121,14 @@ def write_prepared(
     )
 
 
-def _write_records(
-    chat: ChatEncoder,
-    intake: Intake,
-    rows: Iterator[PlacedRow],
-    folder: Path,
-    pool_file: IO[bytes],
-    images: ImageFolder,
-) -> Generator[int, None, _WrittenRecords]:
-    """Check the rows into records.jsonl, `pool_file` and `images`, and yield the count."""
-    questions = RecordQuestions(chat)
-    source_numbers: dict[str, int] = {}
-    pool_file.seek(0)
-    pool_file.truncate()
-    pool = SequencePool(pool_file)
-    next_report = 0.0
-    with (
-        (folder / RECORDS_FILE).open("wb") as records_file,
-        TemporaryFile(dir=folder) as facts_file,
-        closing(intake.check(rows)) as batches,
-    ):
-        records_writer = RecordsWriter(records_file)
-        for batch in batches:
-            batch_facts = array("q")
-            for record in batch:
-                if record.tree is not None and not len(record.tree.branches):
-                    lacks_end = record.is_cut or not record.sample.finished
-                    pool.add_tree(record.tree, len(questions), lacks_end)
-                for image in record.sample.images:
-                    images.add(image, chat.images.size(image.key))
-                questions.add(record.sample)
-                line_bytes = records_writer.add(record.sample, record.line)
-                source_number = source_numbers.setdefault(record.source, len(source_numbers))
-                batch_facts.extend(_facts_of(record, line_bytes, source_number))
-            facts_file.write(batch_facts)
-            if time.monotonic() >= next_report:
-                next_report = time.monotonic() + PROGRESS_SECONDS
-                yield intake.record_count
-        facts_file.flush()
-        facts = memory_map(facts_file).view([(name, np.int64) for name in RecordFacts._fields])
-    yield intake.record_count
-    return _WrittenRecords(facts, questions, list(source_numbers), pool)
-
-
-def _facts_of(record: UsableRecord, line_bytes: int, source_number: int) -> RecordFacts:
-    earlier_messages = record.sample.messages[:-1]
-    return RecordFacts(
-        line_bytes=line_bytes,
-        source_number=source_number,
-        has_earlier_replies=any(message["role"] == "assistant" for message in earlier_messages),
-        trains_earlier_replies=len(trained_indexes(record.sample)) > 1,
-        is_kept=record.tree is not None,
-        is_branched=record.tree is not None and len(record.tree.branches) > 0,
-        is_cut=record.is_cut,
-        conversation_id=record.conversation_id,
-        **record.shape._asdict(),
-    )
-
-
 def _split_and_index(
-    settings: Settings,
-    chat: ChatEncoder,
-    inputs: Inputs,
-    eval_path: EvalPath,
-    written: _WrittenRecords,
-    folder: Path,
+    settings: Settings, reading: Reading, inputs: Inputs, pool: SequencePool, folder: Path
 ) -> Generator[None, None, tuple[Index, Split, list[EvalPrompt], Merged]]:
     """Hold conversations out, join the rest into tokens.bin, and yield now and then."""
+    chat = reading.chat
+    eval_path = reading.eval_path
+    written = reading.records
+    source_names = list(written.source_numbers)
     questions = written.questions
     facts = written.facts
     samples = StoredRecords(folder, written.line_offsets)
@@ -259,7 +142,7 @@ def _split_and_index(
     else:
         held = [
             HeldConversation(
-                split.records_with(number), written.source_names[facts["source_number"][number]]
+                split.records_with(number), source_names[facts["source_number"][number]]
             )
             for number in split.chosen
         ]
@@ -269,7 +152,7 @@ def _split_and_index(
     records = Records(samples, facts, split.conversations, split.is_training)
     with (folder / TOKENS_FILE).open("wb") as tokens_file:
         token_writer = StoreWriter(tokens_file)
-        merged = yield from write_kept(chat, records, written.pool, token_writer)
+        merged = yield from write_kept(chat, records, pool, token_writer)
         kept = token_writer.take_index()
     pending = yield from plan_pending(chat, records)
     index = Index(
