@@ -38,6 +38,7 @@ from asyncdflash.remote.server_command import launch_commands, vllm_layer_ids
 from asyncdflash.serve.runtimes import RUNTIMES
 from asyncdflash.serve.support import ServingSetup
 from asyncdflash.target.spec import TargetSpec
+from asyncdflash.train.foresight import Foresight, foresee
 
 # The host's part of the time, fitted to whole jobs with an empty compile cache: importing and
 # exiting, compiling for decoding, preparing a training step that is in the cache, and throughputs.
@@ -71,6 +72,7 @@ class JobDescription(NamedTuple):
     # What a new run should say about its longest samples.
     notices: list[str]
     compile_plan: CompilePlan
+    foresight: Foresight
 
 
 def describe_job(
@@ -110,7 +112,9 @@ def describe_job(
     if misfit is None:
         notices.append(long_replies_notice(estimate.judge, corpus, estimate.epoch.plan))
     notices_to_give = [notice for notice in notices if notice]
-    return JobDescription(checked, misfit, notices_to_give, estimate.compile_plan)
+    return JobDescription(
+        checked, misfit, notices_to_give, estimate.compile_plan, estimate.foresight
+    )
 
 
 class _JobEstimate:
@@ -138,7 +142,8 @@ class _JobEstimate:
             # The run fits the window to its samples. Long ones, for which it matters, get this.
             config = replace(config, sliding_window=MAX_DEFAULT_WINDOW)
         packs = not spec.unpackable_layer_types
-        self.epoch = estimate_epoch(settings, config, corpus, self._lengths, packs)
+        self.foresight = foresee(settings, corpus)
+        self.epoch = estimate_epoch(settings, config, corpus, self.foresight, self._lengths, packs)
         self._plan = self.epoch.plan
         self.judge = MemoryJudge(settings, spec, config, machine, processes)
         self.memory_plan = self.judge.memory_plan(self._plan)

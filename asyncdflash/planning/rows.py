@@ -1,21 +1,21 @@
 """The rows and the target's reading in a job's epoch, found by laying out some of its samples."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.limits import long_limits
-from asyncdflash.data.packing import PackedRows, Samples
+from asyncdflash.data.packing import Samples
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.planning.lengths import SAMPLE_SIZE, SampleLengths
 from asyncdflash.serve.step_time import RequestLengths
-from asyncdflash.train.foresight import foresee
-from asyncdflash.train.plan import Plan, make_plan
-from asyncdflash.train.row_layout import choose_anchors, choose_layout, with_layout
+from asyncdflash.train.foresight import Foresight
+from asyncdflash.train.plan import Plan
+from asyncdflash.train.row_layout import layout_of, plan_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,12 @@ class _SomeSamples:
 
 
 def estimate_epoch(
-    settings: Settings, config: DrafterConfig, corpus: Corpus, lengths: SampleLengths, packs: bool
+    settings: Settings,
+    config: DrafterConfig,
+    corpus: Corpus,
+    foresight: Foresight,
+    lengths: SampleLengths,
+    packs: bool,
 ) -> EpochEstimate:
     """Plan the rows and the steps as the run would, for samples of the estimated `lengths`."""
     kept = corpus.kept_samples()
@@ -84,26 +89,27 @@ def estimate_epoch(
     written = np.minimum(lengths.prompts + lengths.replies, limit)
     depths = np.concatenate([kept.depths, written])
     is_branched = np.concatenate([kept.is_branched, np.zeros(len(written), bool)])
-    foresight = foresee(settings, corpus)
-    usual_row = foresight.usual_row(settings, packs, depths)
-    layout = choose_layout(
-        settings, config, usual_row[0], depths, is_branched, foresight.splits_branches
-    )
-
     subset = _SomeSamples(kept, lengths, depths, is_branched)
-    rows = PackedRows(subset, layout, settings.train.seed, packs)
+    plan, rows = plan_rows(
+        settings,
+        config,
+        subset,
+        depths=depths,
+        is_branched=is_branched,
+        usual_row=foresight.usual_row(settings, packs, depths),
+        splits_branches=foresight.splits_branches,
+        seed=settings.train.seed,
+        packs=packs,
+    )
     scale = len(depths) / max(1, len(subset.lengths))
-    anchors = choose_anchors(settings, usual_row, layout, rows)
-    groups = math.ceil(len(rows) * len(depths) / max(1, len(subset.lengths)))
-    plan = make_plan(settings, config.hidden_size, layout.length, anchors, groups)
-    plan = with_layout(replace(plan, group_rows=rows.mean_group_rows), layout)
 
+    layout = layout_of(plan, config)
     is_excerpted = layout.needs_excerpts(depths, is_branched)
     whole_lengths = np.minimum(depths[~is_excerpted], layout.length)
     long_lengths = lengths.samples[is_excerpted]
     # Only a loaded target that packs has our KV cache.
     shared_tokens = int(scale * rows.shared_tokens) if packs and not settings.target.server else 0
-    step_share = plan.rows_per_step / max(1, groups)
+    step_share = plan.rows_per_step / max(1, math.ceil(scale * len(rows)))
     packed_share = (rows.row_count - rows.excerpt_row_count) / max(1, len(rows))
     step = StepWork(
         packed_rows=plan.rows_per_step * packed_share,

@@ -81,10 +81,10 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
             if dump is not None:
                 await job.data.run(corpus.dump, dump)
             setup = await job.data.run(read_serving_setup, settings, config.to_json())
-            checked, misfit, notices, _ = await job.data.run(
+            description = await job.data.run(
                 describe_job, settings, job.spec, config, corpus, machine, setup
             )
-            for notice in notices:
+            for notice in description.notices:
                 job.log.notice(notice)
             if settings.target.server:
                 target_mode = ON_SERVER
@@ -92,7 +92,8 @@ async def check(settings: Settings, emit: Emit, dump: Path | None) -> Checked:
                 capabilities = await job.data.run(predict_capabilities, job.spec)
                 devices = machine.placement.targets[0]
                 target_mode = describe_mode(capabilities, devices, settings.runtime.graphs).text
-            problems = _reasons_to_fail(checked, misfit)
+            checked = description.checked
+            problems = _reasons_to_fail(checked, description.misfit)
             return replace(checked, problems=problems, target_mode=target_mode)
 
 

@@ -21,9 +21,8 @@ from asyncdflash.data.store.tokens import SampleStore
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW, default_window
 from asyncdflash.errors import InputError
-from asyncdflash.planning.cost import describe_job
+from asyncdflash.planning.cost import JobDescription, describe_job
 from asyncdflash.planning.machine import this_machine
-from asyncdflash.planning.precompilation import CompilePlan
 from asyncdflash.planning.serving import read_serving_setup
 from asyncdflash.regenerate.likelihood import samples_to_judge
 from asyncdflash.run.causes import RunFault
@@ -49,7 +48,7 @@ from asyncdflash.storage.run_dir import RunDir
 from asyncdflash.train.checkpoint.stored import Checkpoint
 from asyncdflash.train.control import Control
 from asyncdflash.train.dataloader import StoreLoader
-from asyncdflash.train.foresight import foresee, known_depths
+from asyncdflash.train.foresight import Foresight, foresee, known_depths
 
 
 async def run_on_files(job: Job, control: Control) -> None:
@@ -57,7 +56,7 @@ async def run_on_files(job: Job, control: Control) -> None:
     job, start = await find_starting_point(job, live=False)
     settings = job.settings
     resumes = start.checkpoint is not None
-    corpus, compile_plan = await _check_data(job, start)
+    corpus, description = await _check_data(job, start)
     # A resumed run may have a new eval.path, whose faults must show before any long work.
     given_prompts = await read_eval_prompts(job) if resumes and settings.eval.path else None
     await prepare_folder(job, start)
@@ -85,7 +84,7 @@ async def run_on_files(job: Job, control: Control) -> None:
     checkpoint = start.checkpoint
     if checkpoint is None or checkpoint.step != checkpoint.plan.steps:
         checkpoint = await _regenerate_and_train(
-            job, control, corpus, start, publisher, compile_plan
+            job, control, corpus, start, publisher, description
         )
         await job.data.run(release_memory)
     if control.stopping or not job.world.is_leader:
@@ -110,7 +109,7 @@ def _to_measure(settings: Settings, corpus: Corpus) -> list[EvalPrompt]:
     return [prompt for prompt in prompts if len(prompt.ids) <= limit] or prompts
 
 
-async def _check_data(job: Job, start: StartingPoint) -> tuple[Corpus, CompilePlan]:
+async def _check_data(job: Job, start: StartingPoint) -> tuple[Corpus, JobDescription]:
     """Read the run's data, and emit the `Checked` event that describes the job.
 
     A new run whose long samples will not fit is refused here, before any reply is regenerated.
@@ -130,19 +129,20 @@ async def _check_data(job: Job, start: StartingPoint) -> tuple[Corpus, CompilePl
         )
     machine = await job.data.run(this_machine, settings, job.spec)
     setup = await job.data.run(read_serving_setup, settings, start.config.to_json())
-    checked, misfit, notices, compile_plan = await job.data.run(
+    description = await job.data.run(
         describe_job, settings, job.spec, start.config, corpus, machine, setup, job.world.size
     )
-    job.log.emit(checked)
+    job.log.emit(description.checked)
     if not setup.usable_runtimes():
         job.log.notice("no runtime can serve this drafter; asyncdflash check says why")
     if start.checkpoint is None:
-        if misfit:
+        notices = description.notices
+        if misfit := description.misfit:
             misfit.refuse_if_read_in_chunks()
             notices.append(f"by the estimate, {misfit.message}")
         for notice in notices:
             job.log.notice(notice)
-    return corpus, compile_plan
+    return corpus, description
 
 
 async def _regenerate_and_train(
@@ -151,12 +151,13 @@ async def _regenerate_and_train(
     corpus: Corpus,
     start: StartingPoint,
     publisher: Publisher,
-    compile_plan: CompilePlan,
+    description: JobDescription,
 ) -> Checkpoint:
     """Train to the end or until stopped. A new run first has the target write its replies."""
     await job.backend.check_taps(start.config.taps)
+    foresight = description.foresight
     if start.checkpoint:
-        loader = _make_loader(job, corpus, await _open_samples(job, corpus))
+        loader = _make_loader(job, corpus, foresight, await _open_samples(job, corpus))
         return await train(job, start, loader, control, publisher)
 
     # A new drafter's default sliding window is fitted to the samples. Until they exist, memory is
@@ -165,7 +166,6 @@ async def _regenerate_and_train(
     config = start.config
     if chooses_window:
         config = replace(config, sliding_window=MAX_DEFAULT_WINDOW)
-    foresight = await job.data.run(foresee, job.settings, corpus)
     packs = not job.spec.unpackable_layer_types
     await job.data.run(check_fits_in_memory, job, config, foresight.usual_row(job.settings, packs))
 
@@ -178,7 +178,7 @@ async def _regenerate_and_train(
         precompilation: Precompilation | None = None
         if corpus.census.to_regenerate or job.settings.data.self_prompts:
             row = foresight.usual_row(job.settings, packs)
-            compiling = compile_in_background(job, config, row, compile_plan)
+            compiling = compile_in_background(job, config, row, description.compile_plan)
             precompilation = await stack.enter_async_context(compiling)
             writers = job.backend.writers(precompilation.reserved_bytes if precompilation else 0)
             await job.log.record(await regenerate_replies(job, corpus, writers))
@@ -187,7 +187,7 @@ async def _regenerate_and_train(
 
         samples = await _open_samples(job, corpus)
         await _check_authorship(job, samples, num_given=corpus.census.samples)
-        loader = _make_loader(job, corpus, samples)
+        loader = _make_loader(job, corpus, foresight, samples)
         if chooses_window:
             config = await job.data.run(_with_default_window, job.settings, config, samples)
         start = replace(start, config=config)
@@ -200,9 +200,10 @@ async def _open_samples(job: Job, corpus: Corpus) -> SampleStore:
     return await job.data.run(corpus.samples, job.run_dir.replies)
 
 
-def _make_loader(job: Job, corpus: Corpus, samples: SampleStore) -> StoreLoader:
+def _make_loader(
+    job: Job, corpus: Corpus, foresight: Foresight, samples: SampleStore
+) -> StoreLoader:
     """Return the loader that packs the samples into this process's training rows."""
-    foresight = partial(foresee, job.settings, corpus)
     return StoreLoader(samples, foresight, job.data, job.world, corpus.history.runs)
 
 

@@ -1,6 +1,5 @@
 """Where a step's rows come from."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
@@ -12,8 +11,8 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.runtime.distributed import World
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.train.foresight import Foresight
-from asyncdflash.train.plan import Plan, make_plan, row_shape
-from asyncdflash.train.row_layout import choose_anchors, choose_layout, layout_of, with_layout
+from asyncdflash.train.plan import Plan, row_shape
+from asyncdflash.train.row_layout import layout_of, plan_rows
 
 
 class DataLoader(Protocol):
@@ -50,7 +49,7 @@ class DataLoader(Protocol):
 class StoreLoader:
     """The `DataLoader` of a run on files. Group i of a step is for rank i modulo the world size.
 
-    `foresee` gives what was settled before regeneration. `earlier_runs` counts the runs that
+    `foresight` is what was settled before regeneration. `earlier_runs` counts the runs that
     trained the same drafter before this one. It shifts the seed, so that the rows and their anchors
     are drawn anew.
     """
@@ -61,7 +60,7 @@ class StoreLoader:
     def __init__(
         self,
         store: SampleStore,
-        foresee: Callable[[], Foresight],
+        foresight: Foresight,
         data: Executor,
         world: World,
         earlier_runs: int = 0,
@@ -69,7 +68,7 @@ class StoreLoader:
         self.digest = store.digest
         self.samples = len(store)
         self._store = store
-        self._foresee = foresee
+        self._foresight = foresight
         self._data = data
         self._world = world
         self._earlier_runs = earlier_runs
@@ -81,27 +80,21 @@ class StoreLoader:
         store = self._store
         if resumed:
             plan = resumed
-            layout = layout_of(plan, config)
-            self._rows = PackedRows(store, layout, plan.seed, packs)
+            self._rows = PackedRows(store, layout_of(plan, config), plan.seed, packs)
         else:
-            foresight = self._foresee()
-            usual_row = self._usual_row(settings, packs, foresight)
-            layout = choose_layout(
+            plan, self._rows = plan_rows(
                 settings,
                 config,
-                usual_row[0],
-                store.depths,
-                store.is_branched,
-                foresight.splits_branches,
+                store,
+                depths=store.depths,
+                is_branched=store.is_branched,
+                usual_row=self._usual_row(settings, packs),
+                splits_branches=self._foresight.splits_branches,
+                seed=settings.train.seed + self._earlier_runs,
+                packs=packs,
             )
-            seed = settings.train.seed + self._earlier_runs
-            self._rows = PackedRows(store, layout, seed, packs)
-            anchors = choose_anchors(settings, usual_row, layout, self._rows)
-            plan = make_plan(settings, config.hidden_size, layout.length, anchors, len(self._rows))
-            plan = replace(plan, seed=seed, packs=packs, group_rows=self._rows.mean_group_rows)
-            plan = with_layout(plan, layout)
         self._rows_per_step = plan.rows_per_step
-        self.cut = store.cut_share(layout.max_depth)
+        self.cut = store.cut_share(layout_of(plan, config).max_depth)
         return plan
 
     async def rows(self, step: int, anchors: int) -> list[RowGroup]:
@@ -121,12 +114,12 @@ class StoreLoader:
             for group, next_group in zip(groups, next_groups, strict=True)
         ]
 
-    def _usual_row(self, settings: Settings, packs: bool, foresight: Foresight) -> tuple[int, int]:
+    def _usual_row(self, settings: Settings, packs: bool) -> tuple[int, int]:
         """Return the length and the anchors of a new run's rows, as if no sample were long."""
         depths = self._store.depths
         if packs:
             # Keep the shape that was foreseen, for which the drafter may be compiled already.
-            return foresight.usual_row(settings, packs, depths)
+            return self._foresight.usual_row(settings, packs, depths)
         # A target that cannot pack is not compiled, and a longer row would only add padding.
         longest = longest_regular(settings, depths)
         return row_shape(settings, longest, self._store.trained_share, packs)

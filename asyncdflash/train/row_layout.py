@@ -4,6 +4,7 @@ With a sliding window, rows stay small whatever the samples' length. A drafter w
 each reply's whole context in the row, so its rows grow, and samples past those are cut.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +13,9 @@ from asyncdflash.config.settings import MAX_PACKED_ROW_TOKENS, Settings
 from asyncdflash.data.chat.limits import MAX_CUT_SHARE
 from asyncdflash.data.excerpts import RowLayout
 from asyncdflash.data.outliers import longest_regular
-from asyncdflash.data.packing import PackedRows
+from asyncdflash.data.packing import PackedRows, Samples
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.train.plan import ROW_LENGTH_MULTIPLE, Plan, anchors_per_row, round_up
+from asyncdflash.train.plan import ROW_LENGTH_MULTIPLE, Plan, anchors_per_row, make_plan, round_up
 
 # Up to this share of the tokens, or of the rows, long samples leave the usual row as it is.
 _MINOR_SHARE = 0.1
@@ -51,6 +52,32 @@ def with_layout(plan: Plan, layout: RowLayout) -> Plan:
         packed_limit=layout.packed_limit,
         splits_branches=layout.splits_branches,
     )
+
+
+def plan_rows(
+    settings: Settings,
+    config: DrafterConfig,
+    samples: Samples,
+    *,
+    depths: np.ndarray,
+    is_branched: np.ndarray,
+    usual_row: tuple[int, int],
+    splits_branches: bool,
+    seed: int,
+    packs: bool,
+) -> tuple[Plan, PackedRows]:
+    """Lay `samples` out in rows, and return the plan of a new run with those rows.
+
+    `depths` and `is_branched` describe all of the run's samples. An estimate may give only a random
+    part of them as `samples`, and the plan is then scaled up to all.
+    """
+    layout = choose_layout(settings, config, usual_row[0], depths, is_branched, splits_branches)
+    rows = PackedRows(samples, layout, seed, packs)
+    anchors = _choose_anchors(settings, usual_row, layout, rows)
+    groups = math.ceil(len(rows) * len(depths) / max(1, len(samples.lengths)))
+    plan = make_plan(settings, config.hidden_size, layout.length, anchors, groups)
+    plan = replace(plan, seed=seed, packs=packs, group_rows=rows.mean_group_rows)
+    return with_layout(plan, layout), rows
 
 
 def choose_layout(
@@ -131,7 +158,7 @@ def _packed_layout(config: DrafterConfig, length: int) -> RowLayout:
     return RowLayout(length=length, window=context_window(config), block_size=config.block_size)
 
 
-def choose_anchors(
+def _choose_anchors(
     settings: Settings, usual_row: tuple[int, int], layout: RowLayout, rows: PackedRows
 ) -> int:
     """Return the anchors in a row: those of the `usual_row` (tokens, anchors), if that holds.
