@@ -1,5 +1,6 @@
 """Starting the helper processes that compile the drafter while the run does other work."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -26,6 +27,8 @@ from asyncdflash.train.precompile import (
 
 # The graph modes whose compiled code another process can leave in torch.compile's cache.
 _PRECOMPILABLE_MODES = ("auto", "manual", "off")
+# A further GPU gets helpers only if the host has this many cores for each of them all.
+_CORES_PER_HELPER = 4
 
 
 class Precompilation(NamedTuple):
@@ -60,7 +63,8 @@ async def compile_in_background(
     plan = make_plan(job.settings, config.hidden_size, *row)
     distillation = await job.data.run(Distillation.from_settings, job.settings, job.spec)
     step = _step_to_compile(job, config, plan, distillation)
-    async with precompiling(step, compile_plan.helpers, job.log.emit) as wait:
+    steps = [step, *await job.data.run(_steps_of_further_gpus, job, step, compile_plan)]
+    async with precompiling(steps, compile_plan.helpers, job.log.emit) as wait:
         yield Precompilation(wait, compile_plan.reserved_bytes)
 
 
@@ -104,6 +108,25 @@ async def compile_evaluation_alongside(
 
 def _can_precompile(job: Job, device: torch.device) -> bool:
     return device.type == "cuda" and job.settings.runtime.graphs in _PRECOMPILABLE_MODES
+
+
+def _steps_of_further_gpus(
+    job: Job, first: StepToCompile, compile_plan: CompilePlan
+) -> list[StepToCompile]:
+    """Return the step of each further drafter GPU for whose helpers there are memory and cores.
+
+    The compiler's cache knows a graph by its device too, so the run compiles for any other itself.
+    """
+    devices = job.placement.drafters
+    steps = [
+        first._replace(device=device, index=index)
+        for index, device in enumerate(devices)
+        if device not in devices[:index] and index > 0
+        if compile_plan.within(free_bytes(device)) == compile_plan
+    ]
+    cores = len(os.sched_getaffinity(0)) // job.world.size
+    gpus_with_cores = cores // (_CORES_PER_HELPER * compile_plan.helpers)
+    return steps[: max(0, gpus_with_cores - 1)]
 
 
 def _fits_beside_training(

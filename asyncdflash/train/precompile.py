@@ -6,9 +6,10 @@ A thread cannot do it: compiling changes state that the whole process shares.
 import pickle
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from itertools import product
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
@@ -32,8 +33,8 @@ from asyncdflash.train.replica import Replica
 class StepToCompile(NamedTuple):
     """All that the compiled code of a replica's training step depends on.
 
-    `replicas` is the number of replicas in this process. `share` selects the shapes to compile,
-    from those of `plan.anchor_counts`.
+    The replica is number `index` of the `replicas` in this process. `share` selects the shapes to
+    compile, from those of `plan.anchor_counts`.
     """
 
     config: DrafterConfig
@@ -46,21 +47,24 @@ class StepToCompile(NamedTuple):
     processes: int
     distillation: Distillation | None = None
     share: slice = slice(None)
+    index: int = 0
 
 
 Wait = Callable[[], Awaitable[None]]
 
 
 @asynccontextmanager
-async def precompiling(step: StepToCompile, helpers: int, emit: Emit) -> AsyncIterator[Wait]:
-    """Start helper processes that compile the training step, and yield a wait for their end.
+async def precompiling(
+    steps: Sequence[StepToCompile], helpers: int, emit: Emit
+) -> AsyncIterator[Wait]:
+    """Start `helpers` processes for each of these training steps, and yield a wait for their end.
 
-    They divide the step's block sizes among them. A helper's failure is only a notice. Leaving the
-    block kills them.
+    They divide their step's block sizes among them. A helper's failure is only a notice. Leaving
+    the block kills them.
     """
     async with AsyncExitStack() as stack:
         waits = []
-        for index in range(helpers):
+        for step, index in product(steps, range(helpers)):
             own_step = step._replace(share=slice(index, None, helpers))
             helper = helper_process(partial(compile_step, own_step), step.device)
             waits.append(await stack.enter_async_context(helper))
@@ -115,7 +119,7 @@ def compile_step(step: StepToCompile) -> None:
     world.size = step.processes
     # The mode "off" compiles, and only leaves out the CUDA graphs.
     replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
-    shard = OptimizerShard(replica, plan, world, index=0, local_replicas=step.replicas)
+    shard = OptimizerShard(replica, plan, world, index=step.index, local_replicas=step.replicas)
 
     micro_batches = [
         (torch.from_numpy(tokens), torch.from_numpy(anchors))
