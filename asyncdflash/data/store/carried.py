@@ -52,22 +52,30 @@ def describe_files(settings: Settings, sources: Iterable[DataSource]) -> dict[st
     }
 
 
+def carried_images(settings: Settings) -> ImageFolder:
+    """Return the images of `continue_from`, or an empty folder if there is no such run."""
+    if not settings.continue_from:
+        return ImageFolder(None)
+    return ImageFolder.of_prepared(RunDir(settings.continue_from).prepared_data)
+
+
 class CarriedRecords:
     """The records of `continue_from`. The attributes are complete once `read` has ended.
 
-    `own_sources` are those of this run's data.path.
+    `own_sources` are those of this run's data.path. `images` are the `carried_images`.
     """
 
     def __init__(
-        self, settings: Settings, chat: ChatEncoder, own_sources: Iterable[DataSource]
+        self,
+        settings: Settings,
+        chat: ChatEncoder,
+        own_sources: Iterable[DataSource],
+        images: ImageFolder,
     ) -> None:
         # The earlier run's files that still exist, by their paths from this working directory.
         self.files: dict[str, DataFile] = {}
-        # The earlier run's images.
-        self.images = ImageFolder(None)
-        if settings.continue_from:
-            self.images = ImageFolder.of_prepared(RunDir(settings.continue_from).prepared_data)
-        # The origins of those images, with the paths' present stamps.
+        self._images = images
+        # The origins of the earlier run's images, with the paths' present stamps.
         self.image_origins = Origins()
         self._has_changed_images = False
         self._settings = settings
@@ -94,9 +102,9 @@ class CarriedRecords:
         run = RunDir(self._settings.continue_from)
         if not run.prepared_data.exists():
             return
-        manifest = _intact_manifest(run, self.images)
+        manifest = _intact_manifest(run, self._images)
         keeps_replies = has_same_target(self._settings, manifest)
-        origins = self.images.origins
+        origins = self._images.origins
         present_stamps = {path: image_stamp(Path(path)) for path in origins.stamps}
         self.image_origins = Origins(present_stamps, origins.keys)
         self._has_changed_images = any_changed(origins.stamps)
@@ -128,7 +136,7 @@ class CarriedRecords:
                 unmatched[source][key] -= 1
             place = f"{new_names.get(source, source)}:{number + 1}"
             if manifest.census.images:
-                sample = _with_files(sample, self.images)
+                sample = _with_files(sample, self._images)
             yield place, sample if keeps_replies else without_logged_facts(sample)
 
     def _find_again(self, run: Path, name: str, file: DataFile) -> tuple[str, Counter[int] | None]:
@@ -160,7 +168,7 @@ class CarriedRecords:
         )
         settings = self._settings.model_copy(update={"data": data_settings})
         try:
-            return name, count_content_keys(settings, self._chat, [path], self.images)
+            return name, count_content_keys(settings, self._chat, [path], self._images)
         except InputError as error:
             raise InputError(
                 f"{name} has changed since {run} read it, and cannot be read now. "

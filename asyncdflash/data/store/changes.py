@@ -13,7 +13,7 @@ from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.images.folder import ImageFolder, any_changed
 from asyncdflash.data.io.fingerprints import content_fingerprints, stat_fingerprint
 from asyncdflash.data.io.listing import DataSource, list_files
-from asyncdflash.data.store.intake import Intake
+from asyncdflash.data.store.intake import data_intakes
 from asyncdflash.data.store.older_formats import data_path_fingerprints
 from asyncdflash.data.store.prepared import Manifest
 from asyncdflash.data.store.records_file import read_samples
@@ -65,13 +65,10 @@ def count_content_keys(
 
     The run's `images` stand for those that are gone.
     """
-    for mix_models in (False, True):
-        intake = Intake(settings, chat, "data.path", settings.data.replies, mix_models, images)
+    for intake in data_intakes(settings, chat, images):
         with closing(intake.read_rows(sources)) as rows:
             batches = intake.check(islice(rows, limit))
             counts = Counter(content_key(record.sample) for batch in batches for record in batch)
-        if not intake.must_start_over:
-            break
     return counts
 
 

@@ -1,7 +1,6 @@
 """A run's view of its prepared data: what to regenerate, what to train on and what to measure."""
 
 import tempfile
-from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from itertools import chain, groupby
@@ -94,10 +93,11 @@ class Corpus:
         self.census = manifest.census
         # The id in replies.jsonl of each conversation that is to be regenerated.
         self.pending_ids = self._index.pending
-        prompt_lengths = self._index.pending_shapes[:, 2]
-        regular = longest_regular(self._settings, np.append(self._index.kept[:, 4], prompt_lengths))
+        prompt_lengths = self._index.pending_columns["longest_prompt"]
+        kept_depths = self._index.kept_columns.depths
+        regular = longest_regular(self._settings, np.append(kept_depths, prompt_lengths))
         self.longest_prompt = int(prompt_lengths[prompt_lengths <= regular].max(initial=0))
-        replaced_tokens = SHORT_REPLY_TOKENS * self._index.pending_shapes[:, 3]
+        replaced_tokens = SHORT_REPLY_TOKENS * self._index.pending_columns["replaced_count"]
         rewritten_lengths = (prompt_lengths + replaced_tokens)[prompt_lengths <= regular]
         self.longest_rewritten_prompt = int(rewritten_lengths.max(initial=0))
         self._has_trees = manifest.has_trees
@@ -133,11 +133,9 @@ class Corpus:
         """Begin to regenerate the conversation `pending_ids[number]`, within `max_length`."""
         record = self._index.pending_records[number]
         sample = self._records[record]
-        plans = self._index.turn_plans
-        start, end = bisect_left(plans[:, 0], record), bisect_right(plans[:, 0], record)
-        if start == end:
+        plan = TurnPlan.find(self._index.turn_plans, record)
+        if plan is None:
             return Dialogue(self.chat, sample, max_length)
-        plan = TurnPlan.from_rows(plans[start:end].tolist())
         return Dialogue(self.chat, plan.apply(sample), max_length, plan.side_replies)
 
     def kept_samples(self) -> SampleStore:
@@ -152,13 +150,14 @@ class Corpus:
             be regenerated, its tokens outside the replies, and its number of turns. A prompt of
             data.self_prompts that is not written yet counts as one turn after an empty question.
         """
-        prompt_lengths, turn_counts, *_ = self._index.pending_shapes.T
+        prompt_lengths = self._index.pending_columns["context_tokens"]
+        turn_counts = self._index.pending_columns["turn_count"]
         if self.awaits_prompts:
             count = self._settings.data.self_prompts
             start_ids, _ = self.chat.user_turn_start()
             prompt_lengths = np.append(prompt_lengths, np.full(count, len(start_ids)))
             turn_counts = np.append(turn_counts, np.ones(count, np.int64))
-        return self._index.kept[:, 1], prompt_lengths, turn_counts
+        return self._index.kept_columns.lengths, prompt_lengths, turn_counts
 
     def length_bounds(self, max_new_tokens: int | None) -> tuple[int, float]:
         """Estimate the longest sample's length, and the share of all tokens that is trained.
@@ -200,7 +199,7 @@ class Corpus:
         if later := trained_indexes(record)[_EXAMPLE_TURNS + 1 :]:
             record = replace(record, messages=record.messages[: later[0]], finished=True)
         sample = next(self._tokens_of(record))
-        reply_ends = sample.replies[:, 1]
+        _, reply_ends = sample.replies.T
         end = reply_ends[_EXAMPLE_TURNS - 1] if len(reply_ends) > _EXAMPLE_TURNS else None
         tokens = zip(sample.ids[:end].tolist(), sample.mask[:end].tolist(), strict=True)
         runs = tuple(

@@ -321,6 +321,21 @@ class Intake:
         )
 
 
+def data_intakes(
+    settings: Settings, chat: ChatEncoder, earlier_images: ImageFolder | None
+) -> Iterator[Intake]:
+    """Yield an intake to read data.path with, and a second one if the reading must start over.
+
+    It must if the first has found that the logs have the replies of several models.
+    """
+    for mix_models in (False, True):
+        replies = settings.data.replies
+        intake = Intake(settings, chat, "data.path", replies, mix_models, earlier_images)
+        yield intake
+        if not intake.must_start_over:
+            return
+
+
 def _count_name(counts: Counter[str], model: str) -> None:
     """Count a model's name, or else one more of the others if too many are counted already."""
     has_room = model in counts or len(counts) < MAX_NAMES

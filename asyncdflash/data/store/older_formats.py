@@ -69,7 +69,7 @@ def read_split(
         held_keys=np.array(list(dict.fromkeys(held_keys)), np.int64),
     )
     if chat:  # These formats tell only how many samples were cut to the length limit.
-        is_at_limit = index.kept[:, 1] >= chat.max_length
+        is_at_limit = index.kept_columns.lengths >= chat.max_length
         index = replace(index, kept_cut=is_at_limit * float(bool(manifest.census.cut)))
     return prompts, index
 

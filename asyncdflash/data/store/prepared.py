@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncdflash.data.chat.delimiters import common_prefix_length
+from asyncdflash.data.chat.dialogue import DialogueShape
 from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.io.fingerprints import size_and_crc
 from asyncdflash.data.split.history import History
-from asyncdflash.data.store.tokens import memory_map
+from asyncdflash.data.store.tokens import IndexColumns, memory_map
 from asyncdflash.data.store.tree import shared_length
 from asyncdflash.errors import InputError
 from asyncdflash.events import Census, Skipped
@@ -154,6 +155,15 @@ class Index:
     # The keys of the questions that are trained on, sorted, and of those held out.
     trained_keys: np.ndarray
     held_keys: np.ndarray
+
+    @property
+    def kept_columns(self) -> IndexColumns:
+        return IndexColumns(*self.kept.T)
+
+    @property
+    def pending_columns(self) -> dict[str, np.ndarray]:
+        """Return the columns of `pending_shapes`, by the names of `DialogueShape`'s fields."""
+        return dict(zip(DialogueShape._fields, self.pending_shapes.T, strict=True))
 
     @property
     def history(self) -> History:

@@ -20,11 +20,11 @@ from asyncdflash.data.io.fingerprints import content_fingerprints, stat_fingerpr
 from asyncdflash.data.io.listing import Listing
 from asyncdflash.data.split.history import History
 from asyncdflash.data.split.records import RecordQuestions
-from asyncdflash.data.store.carried import CarriedRecords, describe_files
+from asyncdflash.data.store.carried import CarriedRecords, carried_images, describe_files
 from asyncdflash.data.store.checking import UsableRecord
 from asyncdflash.data.store.conversations import RecordFacts
 from asyncdflash.data.store.eval_path import EvalPath, read_eval_path
-from asyncdflash.data.store.intake import Intake, PlacedRow
+from asyncdflash.data.store.intake import Intake, PlacedRow, data_intakes
 from asyncdflash.data.store.merging import SequencePool, Sequences
 from asyncdflash.data.store.prepared import RECORDS_FILE
 from asyncdflash.data.store.progress import PROGRESS_SECONDS
@@ -189,23 +189,19 @@ class Reading:
     ) -> Generator[int, None, SequencePool]:
         settings = self._settings
         chat = self.chat
-        replies = settings.data.replies
         self.eval_path = yield from read_eval_path(settings, chat)
+        earlier_images = carried_images(settings)
         with chat.finding_images_in(self.images):
-            # The reading starts over if it finds that the logs have the replies of several models.
-            for mix_models in (False, True):
-                self.carried = carried = CarriedRecords(settings, chat, self._sources)
-                intake = Intake(settings, chat, "data.path", replies, mix_models, carried.images)
+            for intake in data_intakes(settings, chat, earlier_images):
+                self.carried = CarriedRecords(settings, chat, self._sources, earlier_images)
                 self.records = CheckedRecords(chat, intake, self.images)
                 pool_file.seek(0)
                 pool_file.truncate()
                 pool = SequencePool(pool_file)
                 with closing(intake.read_rows(self._sources, records_by_source)) as file_rows:
                     limited_rows = islice(file_rows, settings.data.limit)
-                    rows = chain(carried.read(), limited_rows, self_prompts or ())
+                    rows = chain(self.carried.read(), limited_rows, self_prompts or ())
                     yield from self.records.add(rows, folder, pool)
-                if not intake.must_start_over:
-                    break
         return pool
 
 

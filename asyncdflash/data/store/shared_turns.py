@@ -4,10 +4,13 @@ A client sends the whole conversation with each request, so its k-th record repe
 A record is there for its last turn. An earlier turn counts once, however many records repeat it.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from asyncdflash.data.chat.caches import prompt_hashes
 from asyncdflash.data.formats.messages import has_tool_result, is_blank, is_trained_reply
@@ -89,9 +92,14 @@ class TurnPlan:
     side_replies: Counter[int] = field(default_factory=Counter)
 
     @classmethod
-    def from_rows(cls, rows: Iterable[Sequence[int]]) -> "TurnPlan":
+    def find(cls, rows: np.ndarray, record: int) -> "TurnPlan | None":
+        """Return a record's plan, if it has one, from the sorted `rows` [rows, 4] of all plans."""
+        records, *_ = rows.T
+        start, end = bisect_left(records, record), bisect_right(records, record)
+        if start == end:
+            return None
         plan = cls(set())
-        for _, index, is_trained, side_count in rows:
+        for _, index, is_trained, side_count in rows[start:end].tolist():
             if is_trained:
                 plan.trained.add(index)
             if side_count:

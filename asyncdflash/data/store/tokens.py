@@ -4,7 +4,7 @@ import hashlib
 import os
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,21 @@ from asyncdflash.data.store.tree import Tokens
 # A sample's tokens are followed by its `Tokens.branches`, as two words each.
 _TRAINED_BIT = np.uint32(1 << 31)
 ID_BITS = ~_TRAINED_BIT
-_INDEX_COLUMNS = 5
 # Statistics of the loss masks are estimated from at most about this many samples.
 _MASKS_FOR_STATISTICS = 2048
+
+
+class IndexColumns(NamedTuple):
+    """The columns of an index of samples, each [samples]."""
+
+    # Each sample's first word in its file.
+    starts: np.ndarray
+    # Its tokens over all branches.
+    lengths: np.ndarray
+    hashes: np.ndarray
+    branch_counts: np.ndarray
+    # The tokens on its longest path.
+    depths: np.ndarray
 
 
 class StoreWriter:
@@ -43,13 +55,12 @@ class StoreWriter:
     def take_index(self) -> np.ndarray:
         """Flush the file, and return the index of the samples added since the last call.
 
-        The result is [samples, 5]: each sample's first word in the file, its number of tokens, a
-        hash, its number of branches, and its depth.
+        The result is [samples, 5], with the `IndexColumns`.
         """
         self._file.flush()
         rows = self._index_rows
         self._index_rows = array("q")
-        return np.frombuffer(rows, np.int64).reshape(-1, _INDEX_COLUMNS)
+        return np.frombuffer(rows, np.int64).reshape(-1, len(IndexColumns._fields))
 
 
 class SampleStore:

@@ -79,7 +79,7 @@ def write_prepared(
     census = Census(
         records=intake.record_count,
         samples=len(index.kept),
-        tokens=int(index.kept[:, 1].sum()),  # Column 1 has the lengths.
+        tokens=int(index.kept_columns.lengths.sum()),
         trained_tokens=merged.trained_tokens,
         to_regenerate=len(index.pending) + (settings.data.self_prompts if awaits_prompts else 0),
         held_out=len(by_conversation(prompts)),
@@ -88,7 +88,7 @@ def write_prepared(
         files=tuple((intake.records_by_source | unread).items()),
         passed_over=tuple(passed_over),
         ignored_keys=tuple(intake.ignored_keys),
-        prompt_tokens=int(index.pending_shapes[:, 0].sum()),
+        prompt_tokens=int(index.pending_columns["context_tokens"].sum()),
         record_tokens=merged.sequence_tokens,
         unique_tokens=merged.unique_tokens,
         models=tuple(intake.records_by_model.most_common()),
