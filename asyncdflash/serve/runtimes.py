@@ -30,7 +30,9 @@ FAMILY_FAULTS = {
     VLLM: {
         "gemma": "it lends the drafter a gemma target's embedding with a scale that training lacks",
         "gpt_neox": "it cannot find a gpt_neox target's embedding, which the drafter shares",
+        "idefics3": "it cannot tap an idefics3 target, such as SmolVLM",
         "qwen4_moe": "it cannot tap a qwen4_moe target",
+        "smolvlm": "it cannot tap a smolvlm target",
     },
     SGLANG: dict.fromkeys(
         ("qwen4_exp", "qwen4_moe"),

@@ -1,6 +1,6 @@
 """The command that serves a drafter with SGLang."""
 
-from asyncdflash.serve.arguments import Command, absolute_if_local, shared_target_flags
+from asyncdflash.serve.arguments import Command, absolute_if_local, as_json, shared_target_flags
 from asyncdflash.serve.drafters import LILICORR, has_only_sliding_layers, speculative_method
 from asyncdflash.serve.support import ADAPTER_MODEL_NAME, ServingSetup
 
@@ -41,6 +41,8 @@ def baseline_command(target: str, setup: ServingSetup) -> Command:
     """Build the SGLang command that serves the target without a drafter."""
     command = ["sglang", "serve", "--model-path", target, "--enable-metrics"]
     command += shared_target_flags(setup)
+    if setup.image_args:
+        command += ["--mm-process-config", as_json({"image": setup.image_args})]
     if setup.adapter:
         adapter_path = absolute_if_local(setup.adapter)
         command += ["--enable-lora", "--lora-paths", f"{ADAPTER_MODEL_NAME}={adapter_path}"]

@@ -55,7 +55,7 @@ class ServingSetup:
     # The file of a chat template that replaces the target's own.
     chat_template: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
-    # The setting data.image_args, which only vLLM's command is given.
+    # The setting data.image_args, for which llama.cpp has no flag.
     image_args: dict[str, Any] = field(default_factory=dict)
     tensor_parallel_size: int = 1
     # Whether the drafter samples when the target does, in each runtime that can.

@@ -97,6 +97,7 @@ def test_every_runtime_is_told_what_training_was(tmp_path):
     served = replace(served, image_args={"max_pixels": 9})
     vllm, sglang, llama = commands_by_runtime("org/target", "org/drafter", 8, served).values()
     assert json.loads(value_of("--mm-processor-kwargs", vllm)) == {"max_pixels": 9}
+    assert json.loads(value_of("--mm-process-config", sglang)) == {"image": {"max_pixels": 9}}
     for command in (vllm, sglang):
         assert {"--trust-remote-code", "--enable-lora"} < set(shlex.split(command))
         assert value_of("--revision", command) == "v2"
@@ -230,3 +231,9 @@ def test_the_commands_know_the_targets_dtype_and_the_users_gguf(make_settings, t
     assert value_of("--dtype", vllm) == value_of("--dtype", sglang) == "bfloat16"
     assert value_of("-m", llama) == str(tmp_path / "mine.gguf")
     assert "mine.gguf" not in str(model_card_commands(settings, drafter, (), 4))
+
+
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
+def test_smolvlm_gets_no_vllm_command(family):
+    setup = ServingSetup(model_type=family)
+    assert setup.usable_runtimes() == ["SGLang", "llama.cpp"]
