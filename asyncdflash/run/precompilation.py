@@ -119,7 +119,7 @@ def _steps_of_further_gpus(
     """
     devices = job.placement.drafters
     steps = [
-        first._replace(device=device, index=index)
+        first._replace(device=device, replica=index)
         for index, device in enumerate(devices)
         if device not in devices[:index] and index > 0
         if compile_plan.within(free_bytes(device)) == compile_plan

@@ -33,7 +33,7 @@ from asyncdflash.train.replica import Replica
 class StepToCompile(NamedTuple):
     """All that the compiled code of a replica's training step depends on.
 
-    The replica is number `index` of the `replicas` in this process. `share` selects the shapes to
+    It is for number `replica` of the `replicas` in this process. `share` selects the shapes to
     compile, from those of `plan.anchor_counts`.
     """
 
@@ -47,7 +47,7 @@ class StepToCompile(NamedTuple):
     processes: int
     distillation: Distillation | None = None
     share: slice = slice(None)
-    index: int = 0
+    replica: int = 0
 
 
 Wait = Callable[[], Awaitable[None]]
@@ -119,7 +119,7 @@ def compile_step(step: StepToCompile) -> None:
     world.size = step.processes
     # The mode "off" compiles, and only leaves out the CUDA graphs.
     replica = Replica(head, plan, Graphs("off", step.device), distillation=step.distillation)
-    shard = OptimizerShard(replica, plan, world, index=step.index, local_replicas=step.replicas)
+    shard = OptimizerShard(replica, plan, world, index=step.replica, local_replicas=step.replicas)
 
     micro_batches = [
         (torch.from_numpy(tokens), torch.from_numpy(anchors))

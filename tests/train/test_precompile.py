@@ -69,4 +69,4 @@ def test_each_further_gpu_with_memory_gets_helpers_while_the_cores_last(
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
     first = StepToCompile(None, None, gpus[0], torch.float32, False, 5, 0, 1)
     steps = _steps_of_further_gpus(job, first, CompilePlan(2, helpers=2, helper_bytes=10))
-    assert [(step.index, step.device) for step in steps] == [(x, gpus[x]) for x in indexes]
+    assert [(step.replica, step.device) for step in steps] == [(x, gpus[x]) for x in indexes]
