@@ -49,6 +49,8 @@ _RECORDS_PER_SECOND = 1900
 _DISK_BYTES_PER_SECOND = 1.5e9
 # An assumption: the time to start a further engine, whose layers are compiled already.
 _CAPTURE_SECONDS = 3
+# An assumption: the time to start the evaluation, with the drafter's layers in the compile cache.
+_EVALUATION_SETUP_SECONDS = 8
 
 # The bytes on disk for one token: in replies.jsonl, and in the prepared data.
 _REPLY_BYTES_PER_TOKEN = 14
@@ -135,7 +137,7 @@ class _JobEstimate:
         self._machine = machine
         self._processes = processes
 
-        self._lengths = estimate_lengths(settings, corpus)
+        self._lengths = estimate_lengths(settings, corpus, spec.num_parameters)
         self._tokens = int(self._lengths.samples.sum())
         is_new_drafter = not (settings.drafter.model or settings.continue_from)
         if is_new_drafter and settings.drafter.sliding_window is None and not config.sliding_window:
@@ -223,7 +225,7 @@ class _JobEstimate:
         checkpoint_seconds = self._checkpoint_bytes / _DISK_BYTES_PER_SECOND
         seconds["train"] = stepping_seconds + checkpoint_seconds
         seconds["export"] = checkpoint_seconds
-        seconds["evaluate"] = _DECODING_COMPILE_SECONDS + self._evaluation_seconds()
+        seconds["evaluate"] = _EVALUATION_SETUP_SECONDS + self._evaluation_seconds()
         return seconds
 
     def _evaluation_seconds(self) -> float:
@@ -255,7 +257,7 @@ class _JobEstimate:
         prompts = self._lengths.prompts[len(self._corpus.pending_ids) :]
         gpu_seconds = self._gpu_time.regeneration_seconds(0 * prompts, prompts, self._cache_bytes)
         # They get an engine of their own, and are then checked as any other records are.
-        checking_seconds = (self._corpus.census.records + len(prompts)) / _RECORDS_PER_SECOND
+        checking_seconds = len(prompts) / _RECORDS_PER_SECOND
         return _CAPTURE_SECONDS + gpu_seconds / self._processes + checking_seconds
 
     def _plan_compilation(self) -> CompilePlan:

@@ -30,6 +30,9 @@ _MIN_MEASURED_REPLIES = 32
 _CHAT_REPLY_TOKENS = 500
 _REASONING_REPLY_TOKENS = 4000
 _SELF_PROMPT_TOKENS = 64
+# The chat models under this size that have been measured write shorter replies.
+_SMALL_MODEL_PARAMETERS = 2e9
+_SMALL_CHAT_REPLY_TOKENS = 300
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +63,11 @@ class SampleLengths:
         return len(self.replies) > self.already_written
 
 
-def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
+def estimate_lengths(settings: Settings, corpus: Corpus, parameters: int) -> SampleLengths:
     """Estimate the length of each sample that the job will train on.
 
     The replies' lengths come from `plan.reply_tokens`, or else from the replies that the target
-    has already written, or else from a guess.
+    has already written, or else from a guess for a target with so many `parameters`.
     """
     # `turns` has the number of replies to write in each conversation.
     ready, prompts, turns = corpus.known_lengths()
@@ -89,7 +92,7 @@ def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
         typical = measured
         source = f"as in the {written:,} conversations of {replies_file}"
     else:
-        typical, source = _guess_reply_lengths(settings, chat)
+        typical, source = _guess_reply_lengths(settings, chat, parameters)
 
     per_turn = np.resize(np.random.default_rng(0).permutation(typical), len(prompts))
     limits = long_limits(settings, chat.max_length, corpus.longest_rewritten_prompt)
@@ -103,14 +106,18 @@ def estimate_lengths(settings: Settings, corpus: Corpus) -> SampleLengths:
     )
 
 
-def _guess_reply_lengths(settings: Settings, chat: ChatEncoder) -> tuple[np.ndarray, str]:
-    """Guess reply lengths by whether the chat template lets the model reason.
+def _guess_reply_lengths(
+    settings: Settings, chat: ChatEncoder, parameters: int
+) -> tuple[np.ndarray, str]:
+    """Guess reply lengths by whether the chat template lets the model reason, and by its size.
 
     Return the lengths, and a clause that tells the user how to get a better estimate.
     """
     delimiters = chat.delimiters(Sample())
     reasons = delimiters.closer and not delimiters.prompt_closes_reasoning(delimiters.prefill)
-    uncut_mean = _REASONING_REPLY_TOKENS if reasons else _CHAT_REPLY_TOKENS
+    is_small = parameters < _SMALL_MODEL_PARAMETERS
+    chat_mean = _SMALL_CHAT_REPLY_TOKENS if is_small else _CHAT_REPLY_TOKENS
+    uncut_mean = _REASONING_REPLY_TOKENS if reasons else chat_mean
     limit = _reply_limit(settings, chat, uncut_mean)
     # This is the mean of an exponential distribution that is cut at the limit.
     mean = uncut_mean * -math.expm1(-limit / uncut_mean)

@@ -212,3 +212,12 @@ async def test_a_cpu_has_no_times_but_the_stages_proportions(make_settings):
     assert (long.seconds, list(long.proportions)) == ({}, ["generate", "train", "evaluate"])
     assert sum(long.proportions.values()) == pytest.approx(1)
     assert short.proportions["train"] < 0.5 < long.proportions["train"]
+
+
+async def test_a_small_chat_model_is_guessed_to_write_shorter_replies(
+    estimate, target_folder, prompts_file
+):
+    given = {"data__path": [str(prompts_file)], "eval__path": [], "data__max_length": 4096}
+    large = await estimate(**given)
+    small = await estimate(**given, target__model=str(target_folder))
+    assert 0 < small.reply_tokens < large.reply_tokens
