@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from asyncdflash.cli.text import safe_text
+from asyncdflash.cli.text import format_count, safe_text
 from asyncdflash.events import Benched, Candidate
 
 _COLUMNS = ("Clients", "Server", "Tokens/s", "Speed-up", "TTFT ms", "TPOT ms", "Acceptance")
@@ -30,7 +30,8 @@ def render_benchmark(result: Benched) -> RenderableType:
 def _notes(result: Benched) -> list[str]:
     """Return the sentences under the table: its legend, acceptance lengths, and any warnings."""
     notes = [
-        f"On {result.prompts:,} prompts. TTFT is the median time to the first token, "
+        f"On {format_count(result.prompts, 'prompt')}. "
+        "TTFT is the median time to the first token, "
         "and TPOT the median time per later token."
     ]
     if result.acceptance_length:

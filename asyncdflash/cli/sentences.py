@@ -1,5 +1,6 @@
 """Each event as a sentence, for the log on a terminal."""
 
+from asyncdflash.cli.text import format_count
 from asyncdflash.events import (
     Busy,
     Census,
@@ -77,7 +78,7 @@ def describe(event: Event) -> str:
         case Evaluated():
             return (
                 f"The drafter gains {event.acceptance_length:.2f} tokens per verification on "
-                f"{event.prompts:,} prompts."
+                f"{format_count(event.prompts, 'prompt')}."
             )
         case TargetUpdated():
             source = f" from {event.folder}" if event.folder else ""

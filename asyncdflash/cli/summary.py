@@ -8,7 +8,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from asyncdflash.cli.text import align_columns, format_duration, heading, safe_text, section
+from asyncdflash.cli.text import (
+    align_columns,
+    format_count,
+    format_duration,
+    heading,
+    safe_text,
+    section,
+)
 from asyncdflash.events import (
     Acceptance,
     Comparison,
@@ -115,9 +122,9 @@ def _serving_sections(result: Evaluated, plan: SpeedupText) -> list[Text]:
 
 def _acceptance_figures(result: Evaluated) -> dict[str, str]:
     """Return the summary's rows on the drafter's acceptance and how it was measured, by label."""
-    prompts = f"{result.prompts:,} prompts"
+    prompts = format_count(result.prompts, "prompt")
     if 0 < result.conversations < result.prompts:
-        prompts += f" of {result.conversations:,} conversations"
+        prompts += f" of {format_count(result.conversations, 'conversation')}"
     rows = {
         "acceptance length": f"{result.acceptance_length:.2f} tokens per verification, "
         f"with {format_draft_tokens(result.block_size - 1)}, on {prompts}"

@@ -21,6 +21,11 @@ def format_duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def format_count(count: int, noun: str) -> str:
+    """Format a count with its noun, such as "1 prompt" or "2,000 prompts"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def safe_text(text: str, style: str = "") -> Text:
     """Return rich text in which neither markup nor control characters take effect."""
     return Text(printable(text), style)

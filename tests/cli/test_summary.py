@@ -142,3 +142,12 @@ def test_commands_stay_whole_on_a_narrow_screen():
     text = shown(summary.render_evaluation(EVALUATED))
     for command in EVALUATED.serving.values():
         assert all(line in text for line in command.splitlines())
+
+
+def test_one_prompt_is_counted_in_the_singular():
+    def endings(**counts):
+        rows = rows_of(summary.render_evaluation(replace(EVALUATED, **counts)))
+        return [" ".join(row).partition("draft tokens, on ")[2] for row in rows]
+
+    assert "1 prompt" in endings(prompts=1, conversations=1)
+    assert "1,200 prompts of 1 conversation" in endings(prompts=1200, conversations=1)
