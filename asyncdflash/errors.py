@@ -53,6 +53,11 @@ class ServersLost(RunError):
     """No server of `target.server` answers any more."""
 
 
+def first_line_of(error: BaseException) -> str:
+    """Return the first line of a library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def hide_api_key(key: str, text: str) -> str:
     """Return `text` with the API `key` replaced by ***, however JSON, a URL or HTML escaped it."""
     if not key:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from asyncdflash.data.excerpts import Excerpt, ExcerptedSample, RowLayout, join_samples, opening
 from asyncdflash.data.store.tokens import short_hash
 from asyncdflash.data.store.tree import Tokens, shared_length
-from asyncdflash.target.image_ids import has_images, image_spans
+from asyncdflash.target.image_ids import has_images, keys_in_ids
 
 Integers = NDArray[np.int64]
 
@@ -68,7 +68,7 @@ class RowGroup:
     def images(self) -> tuple[str, ...]:
         """The keys of its samples' images, in the order in which the target reads them."""
         ids = self.excerpted.sample.ids if self.excerpted else self.rows[0].tokens[0]
-        return tuple(span.key for span in image_spans(ids)) if has_images(ids) else ()
+        return tuple(keys_in_ids(ids)) if has_images(ids) else ()
 
     @property
     def tokens(self) -> int:

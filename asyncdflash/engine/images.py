@@ -14,7 +14,7 @@ from asyncdflash.engine.sizing import PREFILL_CHUNK_LEN
 from asyncdflash.runtime.streams import upload
 from asyncdflash.target.image_ids import ImageSpan, image_spans
 from asyncdflash.target.vision.encoder import ImageEncoder
-from asyncdflash.target.vision.inputs import ImageInputs, ImageReader, Stretch
+from asyncdflash.target.vision.inputs import ImageInputBuilder, ImageInputs, Stretch
 
 
 class RunningImages:
@@ -25,7 +25,7 @@ class RunningImages:
 
     def __init__(self, encoder: ImageEncoder, num_seqs: int) -> None:
         self.traits = encoder.traits
-        self._reader = ImageReader(encoder)
+        self._builder = ImageInputBuilder(encoder)
         self._by_sequence: dict[int, list[ImageSpan]] = {}
         self._by_request: WeakKeyDictionary[Request, list[ImageSpan]] = WeakKeyDictionary()
         # [seqs]: the M-RoPE offset of each sequence's reply. CUDA graphs read it.
@@ -38,15 +38,15 @@ class RunningImages:
         """
         for request in starts:
             self._by_sequence[scheduler.running[request]] = self._images_of(request)
-        next_requests = islice(scheduler.waiting, self._reader.queue.images_ahead)
+        next_requests = islice(scheduler.waiting, self._builder.queue.images_ahead)
         next_starts = {request: scheduler.num_reused_tokens(request) for request in next_requests}
         for request, start in {**starts, **next_starts}.items():
             unread = Stretch(self._images_of(request), start, len(request), at=0)
-            self._reader.expect(unread.image_keys())
+            self._builder.expect(unread.image_keys())
 
     def last_cut(self, seq_index: int, stop: int) -> int:
         """Return the last position up to `stop` at which a sequence's prefill may pause."""
-        return self._reader.last_cut(self._by_sequence[seq_index], stop)
+        return self._builder.last_cut(self._by_sequence[seq_index], stop)
 
     def prefill_inputs(
         self, chunks: Sequence[tuple[int, int, int, int]], padded_size: int
@@ -61,11 +61,11 @@ class RunningImages:
             for number, (seq_index, first_position, start, stop) in enumerate(chunks)
             if first_position == start
         ]
-        return self._reader.inputs(stretches, padded_size * PREFILL_CHUNK_LEN)
+        return self._builder.inputs(stretches, padded_size * PREFILL_CHUNK_LEN)
 
     def begin_decoding(self, seq_indices: Sequence[int]) -> None:
         """Note where the M-RoPE positions of these prefilled sequences go on."""
-        shifts = [self._reader.shift(self._by_sequence[index]) for index in seq_indices]
+        shifts = [self._builder.shift(self._by_sequence[index]) for index in seq_indices]
         indices, values = upload(np.array([seq_indices, shifts], np.int64), self._shifts.device)
         self._shifts[indices] = values
 

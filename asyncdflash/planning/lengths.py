@@ -95,7 +95,7 @@ def estimate_lengths(settings: Settings, corpus: Corpus, parameters: int) -> Sam
         typical, source = _guess_reply_lengths(settings, chat, parameters)
 
     per_turn = np.resize(np.random.default_rng(0).permutation(typical), len(prompts))
-    limits = long_limits(settings, chat.max_length, corpus.longest_rewritten_prompt)
+    limits = corpus.raised_limits(settings)
     room_for_replies = limits.sample - prompts
     return SampleLengths(
         ready=ready,

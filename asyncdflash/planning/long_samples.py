@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from asyncdflash.config.settings import MAX_PACKED_ROW_TOKENS
-from asyncdflash.data.chat.limits import MAX_CUT_SHARE, long_limits
+from asyncdflash.data.chat.limits import MAX_CUT_SHARE
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.planning.fit import MemoryJudge
 from asyncdflash.train.foresight import known_depths
@@ -36,7 +36,7 @@ def long_replies_notice(judge: MemoryJudge, corpus: Corpus, plan: Plan) -> str |
     if settings.data.row_length or judge.machine.gpu is None:
         return None
     _, prompt_lengths, turn_counts = corpus.known_lengths()
-    limits = long_limits(settings, corpus.chat.max_length, corpus.longest_rewritten_prompt)
+    limits = corpus.raised_limits(settings)
     bounds = np.minimum(prompt_lengths + turn_counts * limits.reply, limits.sample)
     usual_length = settings.data.max_sample_tokens
     if (bounds > usual_length).sum() <= MAX_CUT_SHARE * len(bounds):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from asyncdflash.config.settings import Settings
-from asyncdflash.data.chat.limits import long_limits
 from asyncdflash.data.packing import Samples
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.tree import Tokens
@@ -85,7 +84,7 @@ def estimate_epoch(
 ) -> EpochEstimate:
     """Plan the rows and the steps as the run would, for samples of the estimated `lengths`."""
     kept = corpus.kept_samples()
-    limit = long_limits(settings, corpus.chat.max_length, corpus.longest_rewritten_prompt).sample
+    limit = corpus.raised_limits(settings).sample
     written = np.minimum(lengths.prompts + lengths.replies, limit)
     depths = np.concatenate([kept.depths, written])
     is_branched = np.concatenate([kept.is_branched, np.zeros(len(written), bool)])

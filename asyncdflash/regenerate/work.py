@@ -135,7 +135,7 @@ def replies_work(settings: Settings, corpus: Corpus, journal: Journal, *, is_lon
     """
     max_length = corpus.chat.max_length
     limits_for = partial(long_limits if is_long else short_limits, settings, max_length)
-    longest = long_limits(settings, max_length, corpus.longest_rewritten_prompt)
+    longest = corpus.raised_limits(settings)
     limits = longest if is_long else limits_for(corpus.longest_prompt)
     # A few long prompts raise the limit on a sample, but hardly the mean length.
     _, prompt_lengths, _ = corpus.known_lengths()

@@ -1,8 +1,8 @@
 """Starting the helper processes that compile the drafter while the run does other work."""
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -68,41 +68,43 @@ async def compile_in_background(
         yield Precompilation(wait, compile_plan.reserved_bytes)
 
 
-@asynccontextmanager
-async def compile_half_blocks_alongside(
+def compile_half_blocks_alongside(
     job: Job, config: DrafterConfig, plan: Plan, distillation: Distillation | None
+) -> AbstractAsyncContextManager[None]:
+    """Have a helper compile the curriculum's half-size blocks, while the run does the full ones."""
+    if not plan.curriculum:
+        return nullcontext()
+    step = _step_to_compile(job, config, plan, distillation)._replace(share=slice(1, None))
+    return _helper_alongside(job, config, plan, partial(compile_step, step), step.device)
+
+
+def compile_evaluation_alongside(
+    job: Job, config: DrafterConfig, plan: Plan, evaluates_meanwhile: bool
+) -> AbstractAsyncContextManager[None]:
+    """Have a helper compile the drafter's layers for the final evaluation, while the run trains.
+
+    A run that `evaluates_meanwhile` has no helper, since those evaluations take the free memory.
+    """
+    evaluates_here = job.world.is_leader and not job.settings.target.server
+    if evaluates_meanwhile or not evaluates_here:
+        return nullcontext()
+    device = job.placement.targets[0][0]
+    work = partial(compile_drafting, config, device, job.targets.dtype)
+    return _helper_alongside(job, config, plan, work, device)
+
+
+@asynccontextmanager
+async def _helper_alongside(
+    job: Job, config: DrafterConfig, plan: Plan, work: Callable[[], None], device: torch.device
 ) -> AsyncIterator[None]:
-    """Have a helper compile the curriculum's half-size blocks, while the run does the full ones.
+    """Have a helper do `work` during the block, if `device` has room for it beside training.
 
     The run never waits for it, so it costs no time if the compiler's cache is warm. Leaving the
     block kills it.
     """
-    device = job.placement.drafters[0]
-    is_wanted = _can_precompile(job, device) and plan.curriculum
-    if not is_wanted or not await job.data.run(_fits_beside_training, job, config, plan, device):
-        yield
-        return
-    step = _step_to_compile(job, config, plan, distillation)._replace(share=slice(1, None))
-    async with helper_process(partial(compile_step, step), device):
-        yield
-
-
-@asynccontextmanager
-async def compile_evaluation_alongside(
-    job: Job, config: DrafterConfig, plan: Plan, evaluates_meanwhile: bool
-) -> AsyncIterator[None]:
-    """Have a helper compile the drafter's layers for the final evaluation, while the run trains.
-
-    The run never waits for it, and leaving the block kills it. A run that `evaluates_meanwhile` has
-    no helper, since those evaluations take the free memory.
-    """
-    device = job.placement.targets[0][0]
-    evaluates_here = job.world.is_leader and not job.settings.target.server
-    is_wanted = _can_precompile(job, device) and evaluates_here and not evaluates_meanwhile
-    if not is_wanted or not await job.data.run(_fits_beside_training, job, config, plan, device):
-        yield
-        return
-    async with helper_process(partial(compile_drafting, config, device, job.targets.dtype), device):
+    fits = partial(_fits_beside_training, job, config, plan, device)
+    has_helper = _can_precompile(job, device) and await job.data.run(fits)
+    async with helper_process(work, device) if has_helper else nullcontext():
         yield
 
 

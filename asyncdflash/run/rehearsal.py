@@ -17,7 +17,7 @@ from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, first_line_of
 from asyncdflash.run.log import Warn
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.loading import LoadFault
@@ -44,7 +44,7 @@ def rehearse(spec: TargetSpec, config: DrafterConfig, warn: Warn) -> None:
         try:
             _run_stages(spec, config)
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
+            first_line = first_line_of(error)
             failure = f"{type(error).__name__}: {first_line}"
             if not _runs_in_transformers(spec):
                 warn(
@@ -70,7 +70,7 @@ def rehearse_images(spec: TargetSpec, warn: Warn) -> None:
             target = WeightlessTarget(spec)
             probe_images(target, probe(target))
         except (RuntimeError, NotImplementedError) as error:
-            first_line = str(error).strip().partition("\n")[0]
+            first_line = first_line_of(error)
             warn(
                 "the vision tower does not run on a CPU without its weights, so it is not known "
                 f"yet whether its images can be used ({type(error).__name__}: {first_line})"

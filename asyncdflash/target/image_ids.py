@@ -68,6 +68,11 @@ def image_spans(ids: Sequence[int] | np.ndarray) -> list[ImageSpan]:
     return spans
 
 
+def keys_in_ids(ids: Sequence[int] | np.ndarray) -> list[str]:
+    """Return the key of each image among `ids` [tokens], in order and with any repeats."""
+    return [span.key for span in image_spans(ids)]
+
+
 def plain_ids(ids: Sequence[int] | np.ndarray, image_token_id: int) -> np.ndarray:
     """Return `ids` as transformers and vLLM have them: with one id for all images' tokens."""
     ids = np.asarray(ids)

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from tqdm import tqdm
 from transformers.utils.logging import set_tqdm_hook
 
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, first_line_of
 from asyncdflash.target.remote_code import HubKernelRefused, refusing_hub_kernels
 
 _GATED_MESSAGE = (
@@ -120,7 +120,7 @@ def _explain(error: Exception) -> tuple[str, Enum | None]:
         return f"in its config.json: {error.__cause__ or error}", LoadFault.BAD_CONFIG
     if isinstance(error, SafetensorError):
         return f"a file of its weights is damaged ({error})", LoadFault.DAMAGED_WEIGHTS
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = first_line_of(error)
     if isinstance(error, InputError | FileUnavailable):
         return first_line, error.cause
     if isinstance(error, HubKernelRefused):

@@ -17,7 +17,7 @@ from asyncdflash.runtime.workers import Workers
 from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.modes import target_graphs, unchunked_reason
 from asyncdflash.target.pool import LoadedTarget
-from asyncdflash.target.vision.inputs import ImageInputs, ImageReader
+from asyncdflash.target.vision.inputs import ImageInputBuilder, ImageInputs
 from asyncdflash.target.vision.source import PixelQueue
 from asyncdflash.train.excerpt_states import densest_sample, rows_by_paths, rows_by_prefill
 from asyncdflash.train.prefill import ChunkedPrefill
@@ -75,7 +75,7 @@ class TargetRunner:
         devices: Sequence[torch.device],
         layers: torch.nn.Module | None = None,
         prefill: ChunkedPrefill | None = None,
-        images: ImageReader | None = None,
+        images: ImageInputBuilder | None = None,
     ) -> None:
         self.graphs = graphs
         self.prefill = prefill
@@ -106,7 +106,7 @@ class TargetRunner:
         graphs = target_graphs(target, capabilities, mode)
         model = TapModel(target, capabilities, taps, graphs.triton, final)
         encoder = target.image_encoder
-        images = ImageReader(encoder, pixels) if encoder else None
+        images = ImageInputBuilder(encoder, pixels) if encoder else None
         prefill = None
         if context_length and not unchunked_reason(target.spec, capabilities):
             prefill = ChunkedPrefill(model.twin(), context_length, target.dtype, graphs, images)
@@ -169,8 +169,8 @@ class LocalHiddenStates:
         self.in_flight = len(runners.members)
         self.runners = runners
         self._round_robin = cycle(runners.members)
-        self._image_readers = [runner.images for runner in runners.workers if runner.images]
-        self.reads_images = bool(self._image_readers)
+        self._input_builders = [runner.images for runner in runners.workers if runner.images]
+        self.reads_images = bool(self._input_builders)
 
     @classmethod
     async def from_targets(
@@ -198,10 +198,10 @@ class LocalHiddenStates:
         """Start preprocessing the images of a step's groups, and then those of the next step."""
         keys = [key for group in groups for key in group.images]
         keys += [key for group in groups for key in group.next_images]
-        readers = self._image_readers
+        builders = self._input_builders
         # Any target may get a row, so only an image that all have in their caches is left out.
-        readers[0].queue.expect(
-            key for key in keys if not all(key in reader.encoder for reader in readers)
+        builders[0].queue.expect(
+            key for key in keys if not all(key in builder.encoder for builder in builders)
         )
 
     async def warm_up(self, tokens: Tensor | None) -> None:

@@ -25,7 +25,7 @@ from asyncdflash.target.hidden_states import TapModel
 from asyncdflash.target.image_ids import ImageSpan, image_spans
 from asyncdflash.target.patches.attention import CachedAttention
 from asyncdflash.target.survey import AttentionShape, ShapeRecorder
-from asyncdflash.target.vision.inputs import ImageInputs, ImageReader, Stretch
+from asyncdflash.target.vision.inputs import ImageInputBuilder, ImageInputs, Stretch
 from asyncdflash.train.plan import round_up
 
 # The most tokens in one forward pass. Without Triton, attention has a dense mask for each chunk.
@@ -75,7 +75,7 @@ class ChunkedPrefill:
         context_length: int,
         dtype: torch.dtype,
         graphs: Graphs,
-        images: ImageReader | None = None,
+        images: ImageInputBuilder | None = None,
     ) -> None:
         """Allocate the cache for the layers that `model` runs. Those must not be compiled yet."""
         self.context_length = context_length
@@ -205,8 +205,8 @@ class ChunkedPrefill:
         self, tokens: Tensor, pieces: Sequence[Piece], images: ImageInputs | None
     ) -> Tensor:
         """Return the hidden states [tokens, layers · hidden] of ids and positions [2, tokens]."""
-        reader = self._images
-        lookahead = images.lookahead(reader.encoder.traits) if reader and images else None
+        builder = self._images
+        lookahead = images.lookahead(builder.encoder.traits) if builder and images else None
         batch = PrefillBatch(pieces, tokens[1], self._block_table, self._graphs.triton, lookahead)
         with batch.using_kv_caches(self._kv_cache), batch.using_states(self._states):
             return self._model.hidden_states(tokens, CachedAttention(), images)

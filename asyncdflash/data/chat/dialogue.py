@@ -22,7 +22,7 @@ from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.tree import TreeBuilder
 from asyncdflash.errors import UnusableRecord
 from asyncdflash.storage.run_dir import stored_image_path
-from asyncdflash.target.image_ids import image_spans
+from asyncdflash.target.image_ids import keys_in_ids
 
 _USUAL_TOKEN_CHARACTERS = 4
 
@@ -143,8 +143,8 @@ class Dialogue:
                 "loss_mask": tree.mask[start:end].astype(int).tolist(),
             }
             fields["samples"].append({"fork": fork, **segment} if fork else segment)
-        if not self.sample.messages and (spans := image_spans(tree.ids)):
-            fields["images"] = [stored_image_path(span.key) for span in spans]
+        if not self.sample.messages and (keys := keys_in_ids(tree.ids)):
+            fields["images"] = [stored_image_path(key) for key in keys]
         if self.cut_by:
             fields["cut"] = self.cut_by
         return fields

@@ -15,7 +15,7 @@ from asyncdflash.data.chat.abridging import abridge, transplant
 from asyncdflash.data.chat.caches import BoundedCache, prompt_hashes
 from asyncdflash.data.chat.causes import LOG_IDS_OR_REGENERATE, ChatCause
 from asyncdflash.data.chat.delimiters import Delimiters, find_delimiters
-from asyncdflash.data.chat.image_encoder import ImageEncoder, decode_with_images
+from asyncdflash.data.chat.image_tokenizer import ImageTokenizer, decode_with_images
 from asyncdflash.data.chat.limits import long_limits, longest_sample
 from asyncdflash.data.chat.reply_text import ReplyTexts, rebuild_reply
 from asyncdflash.data.chat.template import (
@@ -97,10 +97,10 @@ class ChatEncoder:
         self._fast_tokenizer = getattr(tokenizer, "backend_tokenizer", None)
         self._text_encoder = TextEncoder(tokenizer, vocabulary.end_ids)
         self._branches_by_turn: BoundedCache[Branch] = BoundedCache(_TURN_CACHE_BYTES)
-        self._image_encoder = ImageEncoder(settings, vocabulary.images)
+        self._image_tokenizer = ImageTokenizer(settings, vocabulary.images)
         # Why the job takes no images, or None if it does.
-        self.image_refusal = self._image_encoder.refusal
-        template = Template(settings.data, tokenizer, adds_bos, self._image_encoder.placeholder)
+        self.image_refusal = self._image_tokenizer.refusal
+        template = Template(settings.data, tokenizer, adds_bos, self._image_tokenizer.placeholder)
         self.template = template
         self._end_ids_by_text = {self.decode([token]): token for token in vocabulary.end_ids}
         self._end_ids_by_text.pop("", None)
@@ -121,7 +121,7 @@ class ChatEncoder:
     @property
     def images(self) -> Images:
         """The job's images. Raises UnusableRecord, which says why, if it cannot take any."""
-        return self._image_encoder.images
+        return self._image_tokenizer.images
 
     def finding_images_in(self, folder: ImageFolder) -> AbstractContextManager[None]:
         """Return a context within which images are looked for in this folder too."""
@@ -130,7 +130,7 @@ class ChatEncoder:
 
     def with_checked_images(self, sample: Sample) -> Sample:
         """See that all of a sample's images can be used, and give their ids to its ready tokens."""
-        return self._image_encoder.checked(sample)
+        return self._image_tokenizer.checked(sample)
 
     def delimiters(self, sample: Sample) -> Delimiters:
         """Return the template's delimiters under this sample's template arguments."""
@@ -225,7 +225,7 @@ class ChatEncoder:
         *history, message = messages
         prompt_text = self.template.prompt(sample, history)
         delimiters = self.delimiters(sample)
-        logged_prompt = self._image_encoder.logged_prompt(sample.prompt_ids, prompt_text)
+        logged_prompt = self._image_tokenizer.logged_prompt(sample.prompt_ids, prompt_text)
         if sample.reply_ids:
             prompt = logged_prompt or self.encode(prompt_text)[0]
             return Turn(prompt, self.logged_reply_ids(sample, message, finished))
@@ -369,7 +369,7 @@ class ChatEncoder:
         self._check_in_vocabulary(prompt)
 
     def _encode(self, *texts: str) -> list[Ids]:
-        return self._image_encoder.encode(texts, self._encode_text)
+        return self._image_tokenizer.encode(texts, self._encode_text)
 
     def _encode_text(self, texts: Sequence[str]) -> list[Ids]:
         try:
@@ -395,7 +395,7 @@ class ChatEncoder:
         size = self.vocabulary.size
         if min(ids, default=0) < 0:
             raise self._unknown_token_error()
-        if max(ids, default=0) >= size and not self._image_encoder.are_whole_images(ids, size):
+        if max(ids, default=0) >= size and not self._image_tokenizer.are_whole_images(ids, size):
             raise self._unknown_token_error()
 
     def _check_ids_spell(self, ids: Sequence[int], logged_text: str) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.formats.messages import Message, is_trained_reply
 from asyncdflash.data.formats.sample import Sample
-from asyncdflash.target.image_ids import image_spans
+from asyncdflash.target.image_ids import keys_in_ids
 
 
 class EvalPrompt(NamedTuple):
@@ -43,7 +43,7 @@ def first_conversations(prompts: Iterable[EvalPrompt], count: int) -> list[EvalP
 
 def image_keys(prompts: Iterable[EvalPrompt]) -> list[str]:
     """Return the key of each distinct image of these prompts."""
-    return list(dict.fromkeys(span.key for prompt in prompts for span in image_spans(prompt.ids)))
+    return list(dict.fromkeys(key for prompt in prompts for key in keys_in_ids(prompt.ids)))
 
 
 def keep_images(chat: ChatEncoder, prompts: Iterable[EvalPrompt]) -> None:

@@ -13,7 +13,7 @@ from asyncdflash.data.chat.prompt import EvalPrompt
 from asyncdflash.data.formats.image_files import ImageFile, file_in_memory
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.tree import Tokens
-from asyncdflash.target.image_ids import image_spans
+from asyncdflash.target.image_ids import keys_in_ids
 
 # The target has read a step's rows well before this many more steps are drawn.
 _STEPS_IN_FLIGHT = 16
@@ -56,5 +56,5 @@ class LiveImages:
 
 
 def _files_of(ids: Sequence[int] | np.ndarray) -> list[ImageFile]:
-    keys = dict.fromkeys(span.key for span in image_spans(ids))
+    keys = dict.fromkeys(keys_in_ids(ids))
     return list(filter(None, map(file_in_memory, keys)))

@@ -24,7 +24,7 @@ from asyncdflash.data.split.stock import KeyedRecord
 from asyncdflash.data.store.records_file import StoredRecords
 from asyncdflash.errors import UnusableRecord
 from asyncdflash.storage.run_dir import stored_image_path
-from asyncdflash.target.image_ids import image_spans
+from asyncdflash.target.image_ids import keys_in_ids
 
 # The mean number of turns that are measured of a conversation, if the conversations have as many.
 _TURNS_PER_CONVERSATION = 4
@@ -138,8 +138,8 @@ def held_out_text(prompts: Sequence[EvalPrompt]) -> str:
             lines.append(json.dumps(fields, ensure_ascii=False))
             continue
         as_tokens: dict[str, Any] = {"input_ids": prompt.ids, "loss_mask": [0] * len(prompt.ids)}
-        if not prompt.line and (spans := image_spans(prompt.ids)):
-            as_tokens["images"] = [stored_image_path(span.key) for span in spans]
+        if not prompt.line and (keys := keys_in_ids(prompt.ids)):
+            as_tokens["images"] = [stored_image_path(key) for key in keys]
         lines.append(prompt.line or json.dumps(as_tokens))
     return "".join(f"{line}\n" for line in lines)
 

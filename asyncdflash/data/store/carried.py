@@ -32,7 +32,7 @@ from asyncdflash.data.store.prepared import (
 from asyncdflash.data.store.records_file import read_samples
 from asyncdflash.errors import InputError
 from asyncdflash.storage.run_dir import RunDir
-from asyncdflash.target.image_ids import image_spans
+from asyncdflash.target.image_ids import keys_in_ids
 
 # The data settings that decide which sample a line of a file gives.
 _READING_SETTINGS = {"prompt_column", "reply_column", "roles", "replies", "served_model"}
@@ -190,7 +190,7 @@ class CarriedRecords:
 def _with_files(sample: Sample, folder: ImageFolder) -> Sample:
     """Give a stored sample the files of its images, which the earlier run has in `folder`."""
     keys = keys_in_messages(sample.messages)
-    keys += [span.key for ids, _ in sample.tokens for span in image_spans(ids)]
+    keys += [key for ids, _ in sample.tokens for key in keys_in_ids(ids)]
     files = (folder.read(key) for key in dict.fromkeys(keys))
     return replace(sample, images=tuple(filter(None, files)))
 

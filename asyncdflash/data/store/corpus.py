@@ -13,7 +13,7 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.dialogue import Dialogue
 from asyncdflash.data.chat.encoder import ChatEncoder, Vocabulary
-from asyncdflash.data.chat.limits import SHORT_REPLY_TOKENS, short_limits
+from asyncdflash.data.chat.limits import SHORT_REPLY_TOKENS, Limits, long_limits, short_limits
 from asyncdflash.data.chat.prompt import EvalPrompt, first_prompt, trained_indexes
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.images.folder import ImageFolder
@@ -141,6 +141,10 @@ class Corpus:
     def kept_samples(self) -> SampleStore:
         """Return the training samples that need no regeneration. There may be none."""
         return SampleStore([(self._kept_tokens, self._index.kept)], self._index.kept_cut)
+
+    def raised_limits(self, settings: Settings) -> Limits:
+        """Return the `long_limits`, with room for the longest prompt as the target rewrites it."""
+        return long_limits(settings, self.chat.max_length, self.longest_rewritten_prompt)
 
     def known_lengths(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the lengths that are known before any reply is regenerated.

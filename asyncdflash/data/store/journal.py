@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import ChatEncoder
@@ -171,7 +170,7 @@ class Journal:
         with self.path.open("rb") as file:
             for record_id in ids[~self.missing(ids)].tolist():
                 file.seek(self._offsets[record_id])
-                yield _parse(file.readline())
+                yield json.loads(file.readline())
 
     def rank_part(self, rank: int) -> "Journal":
         """Open the hidden file in which the process of this rank appends, until it is merged."""
@@ -214,7 +213,7 @@ class Journal:
         A line that is not ours, or is of a newer format, raises UnusableJournal.
         """
         try:
-            record = _parse(line)
+            record = json.loads(line)
             if record["version"] > FORMAT:
                 raise UnusableJournal(
                     f"{self.path}:{line_number} has the format version {record['version']}, from a "
@@ -301,14 +300,6 @@ def tree_of_line(line: dict[str, Any]) -> Tokens:
         ids = np.array(sample["input_ids"], np.int32)
         builder.add(Branch(fork, ids, np.array(sample["loss_mask"], bool)))
     return builder.build()
-
-
-def _parse(line: bytes) -> Any:
-    """Parse a line as `json.loads` does, but twice as fast for its long lists of ids."""
-    try:
-        return from_json(line)
-    except ValueError:  # This parser also refuses a BOM, a lone surrogate and deep nesting.
-        return json.loads(line)
 
 
 def _id_in_header(line: bytes) -> int | None:

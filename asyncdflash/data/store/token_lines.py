@@ -8,7 +8,7 @@ import numpy as np
 from asyncdflash.data.chat.encoder import ChatEncoder
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.storage.run_dir import stored_image_path
-from asyncdflash.target.image_ids import has_images, image_spans, plain_ids
+from asyncdflash.target.image_ids import has_images, keys_in_ids, plain_ids
 
 
 def token_line(chat: ChatEncoder, sequence: Tokens) -> str:
@@ -22,7 +22,7 @@ def token_line(chat: ChatEncoder, sequence: Tokens) -> str:
         if mask.any():  # A length limit may have cut an image that follows the last reply.
             length = np.flatnonzero(mask)[-1] + 1
             ids, mask = ids[:length], mask[:length]
-        images["images"] = [stored_image_path(span.key) for span in image_spans(ids)]
+        images["images"] = [stored_image_path(key) for key in keys_in_ids(ids)]
         ids = plain_ids(ids, chat.images.token_id)
     line = {"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist(), **images}
     return json.dumps(line) + "\n"

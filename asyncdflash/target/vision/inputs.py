@@ -49,8 +49,8 @@ class ImageInputs(NamedTuple):
         return Lookahead(self.tokens_ahead, traits.two_way_in_full, traits.two_way_in_sliding)
 
 
-class ImageReader:
-    """Builds the `ImageInputs` of one executor's passes. Several readers may share a `queue`."""
+class ImageInputBuilder:
+    """Builds the `ImageInputs` of one executor's passes. Several builders may share a `queue`."""
 
     def __init__(self, encoder: ImageEncoder, queue: PixelQueue | None = None) -> None:
         self.encoder = encoder

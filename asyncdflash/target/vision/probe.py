@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asyncdflash.errors import InputError
+from asyncdflash.errors import InputError, first_line_of
 from asyncdflash.ops.attention import without_cudnn_attention
 from asyncdflash.ops.logits import scale_and_softcap
 from asyncdflash.runtime.streams import upload
@@ -25,7 +25,7 @@ from asyncdflash.target.probe import Capabilities, close_at_median_token
 from asyncdflash.target.spec import decoder_layers
 from asyncdflash.target.vision.encoder import ImageEncoder, position_offsets
 from asyncdflash.target.vision.feeder import ImageFeeder
-from asyncdflash.target.vision.inputs import ImageInputs, ImageReader
+from asyncdflash.target.vision.inputs import ImageInputBuilder, ImageInputs
 
 # What a model raises when it is not made as those that `ImageEncoder` can read are.
 _STRUCTURE_ERRORS = (TypeError, KeyError, AttributeError, IndexError, ValueError, StopIteration)
@@ -52,7 +52,7 @@ def probe_images(target: Target, capabilities: Capabilities) -> None:
     except InputError:
         raise
     except _STRUCTURE_ERRORS as error:
-        first_line = str(error).strip().partition("\n")[0]
+        first_line = first_line_of(error)
         problem = f"a trial with an image failed ({type(error).__name__}: {first_line})"
         raise image_refusal(problem, VisionFault.UNKNOWN_STRUCTURE) from error
     if not matches:
@@ -120,7 +120,7 @@ def _run_packed(
     decoder = patched_decoder(target.decoder, triton=False)
     feeder = ImageFeeder.of(target, decoder, decoder_layers(decoder, target.spec.num_layers))
     assert feeder
-    images = ImageReader(encoder).row_inputs(tokens)
+    images = ImageInputBuilder(encoder).row_inputs(tokens)
     ids, positions = upload(tokens.astype(np.int64), target.device)[:, None]
     lookahead = images.lookahead(encoder.traits)
     attention = PackedAttention(positions, capabilities.windows, False, lookahead)

@@ -20,10 +20,16 @@ from asyncdflash.data.formats.image_marks import (
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.images.library import Images
 from asyncdflash.errors import UnusableRecord
-from asyncdflash.target.image_ids import FIRST_IMAGE_ID, has_images, image_spans, is_image_id
+from asyncdflash.target.image_ids import (
+    FIRST_IMAGE_ID,
+    has_images,
+    image_spans,
+    is_image_id,
+    keys_in_ids,
+)
 
 
-class ImageEncoder:
+class ImageTokenizer:
     """A job's `images`, or None for a target that takes only text, as `ChatEncoder` uses them.
 
     A method that meets an image raises `UnusableRecord` if the job cannot take any.
@@ -97,7 +103,7 @@ class ImageEncoder:
         if not is_image_id(max(ids)):
             return False
         given = np.array(ids)
-        keys = [span.key for span in image_spans(given)]
+        keys = keys_in_ids(given)
         if not keys:
             return False
         is_image = given >= FIRST_IMAGE_ID
