@@ -42,7 +42,8 @@ class Arm:
     def __init__(self, given: dict[str, Any], data: Path, output: Path) -> None:
         own = {"data.path": [data], "data.replies": "regenerate", "output": output}
         self._given = given | BRIEF_EVALUATION | own
-        self._generating_times: list[float] = []
+        self._generate_seconds = 0.0
+        self._last_progress_time = 0.0
         self.figures: dict[str, Any] = {}
 
     async def generate(self) -> None:
@@ -57,11 +58,14 @@ class Arm:
 
     def _note(self, event: asyncdflash.Event) -> None:
         if isinstance(event, Progress) and event.stage == "generate":
-            # The first of these comes once the engine has compiled.
-            self._generating_times.append(anyio.current_time())
+            # The last event without tokens comes once the engine has compiled.
+            now = anyio.current_time()
+            if event.tokens:
+                self._generate_seconds += now - self._last_progress_time
+            self._last_progress_time = now
         elif isinstance(event, Generated) and event.written:
-            seconds = self._generating_times[-1] - self._generating_times[0]
-            self.figures |= {"reply_tokens": event.tokens, "generate_seconds": round(seconds, 1)}
+            seconds = round(self._generate_seconds, 1)
+            self.figures |= {"reply_tokens": event.tokens, "generate_seconds": seconds}
         elif isinstance(event, Stepped):
             self.figures["steps"] = event.step
         elif isinstance(event, Evaluated):
