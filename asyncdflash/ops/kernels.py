@@ -92,6 +92,24 @@ def _attention_gradients(ctx: Any, grad_output: Tensor, _grad_lse: Tensor) -> tu
 span_attention.register_autograd(_attention_gradients, setup_context=_save_for_attention_backward)
 
 
+@torch.library.custom_op("asyncdflash::patch_attention", mutates_args=())
+def patch_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Run our Triton kernel for attention among all of an image's patches. It has no gradient.
+
+    The inputs and the result are [patches, heads, dim] and contiguous, with a dim of 72 or 80.
+    """
+    from asyncdflash.ops.triton import patch_attention as triton_kernels
+
+    output: Tensor = _empty_patch_attention_output(query)
+    triton_kernels.attend(query, key, value, output, scale)
+    return output
+
+
+@patch_attention.register_fake
+def _empty_patch_attention_output(query: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(query)
+
+
 @torch.library.custom_op("asyncdflash::transposed", mutates_args=())
 def transposed(matrix: Tensor, row_scales: Tensor | None = None) -> Tensor:
     """Return `(matrix * row_scales).T` as a contiguous tensor in the dtype of `matrix`.

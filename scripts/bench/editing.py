@@ -282,7 +282,9 @@ def _check_plan(planned: Planned, is_alone: bool) -> None:
     else:  # Two conversations that happen to begin alike are one sample.
         assert 0.95 * planned.steps <= planned.samples <= planned.steps
     assert not (is_alone and planned.context_length), "records share a KV cache"
-    assert planned.rows_per_step * planned.group_rows * planned.anchors == STEP_ANCHORS
+    # Such a sample takes two rows in its step.
+    anchors = planned.rows_per_step * planned.group_rows * planned.anchors
+    assert STEP_ANCHORS <= anchors <= 1.02 * STEP_ANCHORS
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from asyncdflash.ops import gpu, kernels
 from asyncdflash.runtime.torch_private import without_compiling
 from asyncdflash.target.patches.decoder import unshare
 from asyncdflash.target.vision.tower import tower_layers, tower_modules
@@ -34,14 +35,34 @@ def _attend_within_sequences(
     This has the signature of transformers' `AttentionInterface`. `cu_seq_lens_q` [sequences + 1]
     has their bounds. Returns [1, patches, heads, dim], and no attention weights.
     """
-    attend = partial(
-        F.scaled_dot_product_attention, scale=scaling, enable_gqa=query.shape[1] != key.shape[1]
-    )
+    scale = scaling or query.shape[3] ** -0.5
     if len(cu_seq_lens_q) == 2:
-        return attend(query, key, value).transpose(1, 2), None
+        return _attend(query, key, value, scale), None
     lengths = cu_seq_lens_q.diff().tolist()
     parts = zip(*(tensor.split(lengths, 2) for tensor in (query, key, value)), strict=True)
-    return torch.cat([attend(*part) for part in parts], 2).transpose(1, 2), None
+    return torch.cat([_attend(q, k, v, scale) for q, k, v in parts], 1), None
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attend among all the patches [1, heads, patches, dim]. Returns [1, patches, heads, dim]."""
+    if _suits_patch_kernel(query, value):
+        inputs = [tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value)]
+        output: Tensor = kernels.patch_attention(*inputs, scale)
+        return output[None]
+    has_groups = query.shape[1] != key.shape[1]
+    output = F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=has_groups)
+    return output.transpose(1, 2)
+
+
+def _suits_patch_kernel(query: Tensor, value: Tensor) -> bool:
+    """Return whether our kernel is known to be faster than PyTorch's for these tensors."""
+    return (
+        kernels.is_compiling_for_gpu(query)
+        and query.dtype == torch.bfloat16
+        and query.shape == value.shape
+        and (query.shape[3] == 72 or query.shape[3] == 80)
+        and gpu.major_capability(query.device) == gpu.HOPPER
+    )
 
 
 AttentionInterface.register(_PACKED_ATTENTION, _attend_within_sequences)
