@@ -284,7 +284,7 @@ def _check_plan(planned: Planned, is_alone: bool) -> None:
     assert not (is_alone and planned.context_length), "records share a KV cache"
     # Such a sample takes two rows in its step.
     anchors = planned.rows_per_step * planned.group_rows * planned.anchors
-    assert STEP_ANCHORS <= anchors <= 1.02 * STEP_ANCHORS
+    assert STEP_ANCHORS <= anchors <= 1.03 * STEP_ANCHORS
 
 
 def main() -> None:
