@@ -89,6 +89,7 @@ class MemoryJudge:
             self.machine.drafter_dtype,
             plan.context_length,
             plan.has_packed_rows,
+            averages_weights=bool(plan.averaged_steps),
         )
 
     def misfit(self, plan: Plan) -> Misfit | None:

@@ -80,11 +80,13 @@ def plan_memory(
     drafter_dtype: torch.dtype,
     context_length: int = 0,
     has_packed_rows: bool = True,
+    averages_weights: bool = False,
 ) -> dict[str, float]:
     """Estimate the GiB that one copy of the target and one replica of the drafter need, by part.
 
     `row` is the shape of a packed training row: its number of tokens, and of anchors.
     `context_length` is the longest path of the samples that the target reads in chunks, if any.
+    `averages_weights` says whether the optimizer keeps a moving average of the weights.
     """
     row_length, anchors = row
     drafter = make_drafter(config)
@@ -132,7 +134,7 @@ def plan_memory(
 
     bytes_by_part = {
         _TARGET_WEIGHTS: target_bytes,
-        _DRAFTER_STATE: _drafter_state_bytes(settings, drafter, drafter_dtype),
+        _DRAFTER_STATE: _drafter_state_bytes(settings, drafter, drafter_dtype, averages_weights),
         _DRAFTER_ACTIVATIONS: drafter_elements * drafter_dtype.itemsize,
         _TARGET_ACTIVATIONS: target_elements * target_dtype.itemsize,
     }
@@ -148,14 +150,16 @@ def plan_memory(
     return {part: round(size / GIB, 2) for part, size in bytes_by_part.items()}
 
 
-def _drafter_state_bytes(settings: Settings, drafter: DFlash, dtype: torch.dtype) -> int:
+def _drafter_state_bytes(
+    settings: Settings, drafter: DFlash, dtype: torch.dtype, averages_weights: bool
+) -> int:
     """Return the size of the drafter's weights, gradients and optimizer state."""
     specs = drafter.parameter_specs()
     total = 0
     for name, shape in drafter.parameter_shapes().items():
         uses_muon = settings.train.optimizer == "muon" and specs[name].muon
         # In fp32 there are a gradient, a master weight and a moment; AdamW has a second moment.
-        fp32_copies = 3 if uses_muon else 4
+        fp32_copies = (3 if uses_muon else 4) + int(averages_weights)
         total += shape.numel() * (dtype.itemsize + fp32_copies * torch.float32.itemsize)
     if settings.drafter.precision == "fp8":
         # A copy of the LM head, of one byte for each weight, is kept beside the plain one.

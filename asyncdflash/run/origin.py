@@ -66,7 +66,7 @@ class InitialWeights:
     def read(self) -> dict[str, Tensor] | None:
         """Return the origin's weights, or None for a new drafter. A checkpoint's are in fp32."""
         if self._checkpoint:
-            return dict(self._checkpoint.tensors("master/"))
+            return self._checkpoint.weights()
         return read_weights(self._drafter) if self._drafter else None
 
     def keep_copies(self, dtype: torch.dtype, warn: Warn) -> None:

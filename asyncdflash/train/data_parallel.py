@@ -73,6 +73,7 @@ class OptimizerShard:
             muon=plan.muon if plan.optimizer == "muon" else None,
             adamw=plan.adamw,
             graphs=replica.graphs,
+            averaged_steps=plan.averaged_steps,
         )
         self._run_clip_and_step = replica.graphs.capture(self._clip_and_step)
 
@@ -94,6 +95,7 @@ class OptimizerShard:
                 if weight is None:
                     weight = self.replica.specs[name].initial_value(f"{self._seed} {name}", master)
                 master.copy_(weight)
+            self.optimizer.start_average()
         self.optimizer.copy_masters_to_weights()
 
     def snapshot(self, host_tensors: dict[str, Tensor]) -> int:

@@ -43,6 +43,9 @@ from asyncdflash.train.row_layout import (
 
 # The least time between two `Received` events.
 _REPORT_SECONDS = 2
+# A run with no end never anneals its learning rate. Averaging its weights over about this many
+# steps removes the same noise.
+_AVERAGED_STEPS = 32
 _NOT_A_SAMPLE = "not made by one of Sample's from_ methods"
 
 
@@ -137,6 +140,8 @@ class LiveLoader:
             )
             # No curriculum of half-size blocks: a live run's exports are served from the start.
             plan = replace(plan, packs=packs, curriculum=0, halved_steps=0)
+            if plan.steps is None:
+                plan = replace(plan, averaged_steps=_AVERAGED_STEPS)
         self._layout = layout_for(config, plan.row_length, plan.row_length, longest)
         self._plan = with_layout(plan, self._layout)
         return self._plan

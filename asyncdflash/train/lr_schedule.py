@@ -36,7 +36,7 @@ class LRSchedule:
     warmup_share: float = 0.04
     decay_share: float = 0.5
     endless_warmup_steps: int = 20
-    endless_floor: float = 0.5
+    endless_floor: float = _WARM_START_SHARE
 
     def lr_at(self, step: int, total_steps: int | None, peak_lr: float) -> float:
         """Return the learning rate of `step`, which counts from 1.
@@ -64,6 +64,14 @@ class LRSchedule:
 def is_warm_start(settings: Settings) -> bool:
     """Return whether the run starts from a trained drafter, and not from random weights."""
     return bool(settings.drafter.model or settings.continue_from)
+
+
+def endless_floor(settings: Settings) -> float:
+    """Return the share of its peak at which a run with no end settles: a warm start's peak.
+
+    Half of that rate followed a change of traffic more slowly, and so did twice it.
+    """
+    return 1 if is_warm_start(settings) else _WARM_START_SHARE
 
 
 def peak_learning_rate(settings: Settings, hidden_size: int, steps: int | None) -> float:

@@ -25,6 +25,8 @@ _C = 2.0315
 _KERNEL_TILE = 128
 # The number of elements that are orthogonalised at once, which bounds the scratch memory.
 _ORTHOGONALISE_BATCH_ELEMENTS = 2**26
+# Early in a run, the weights' moving average spans only about this share of the updates so far.
+_EARLY_AVERAGED_SHARE = 1 / 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +164,9 @@ class Optimizer:
 
     With `muon`, the projection matrices take Muon's update, and the other parameters AdamW's.
     Without it, all take AdamW's. Only Muon applies weight decay.
+
+    With `averaged_steps`, it also keeps an exponential moving average of the weights, over about
+    that many updates. Training never reads the average.
     """
 
     layout: FlatLayout
@@ -171,6 +176,7 @@ class Optimizer:
     muon: MuonConfig | None
     adamw: AdamWConfig
     graphs: Graphs
+    averaged_steps: int = 0
 
     def __post_init__(self) -> None:
         muon_shapes = {}
@@ -186,6 +192,7 @@ class Optimizer:
         self._master = torch.zeros_like(self.grads)
         self._first_moment = torch.zeros_like(self.grads)
         self._second_moment = self.grads.new_zeros(self._adamw_layout.size)
+        self._average = torch.zeros_like(self.grads) if self.averaged_steps else None
         self.update_count = self.grads.new_zeros(())
         self._nesterov_momentum = self.graphs.fuse(_nesterov_momentum)
         self._descend = self.graphs.fuse(_descend)
@@ -196,7 +203,7 @@ class Optimizer:
         return self.layout.views(self._master)
 
     def state(self) -> dict[str, Tensor]:
-        """Return views of the master weights and both moments, as a checkpoint names them.
+        """Return views of the master weights, the moments and any average, by checkpoint name.
 
         A name such as "first/fc.weight" is the same however the parameters are sharded.
         """
@@ -205,11 +212,18 @@ class Optimizer:
             "first": self.layout.views(self._first_moment),
             "second": self._adamw_layout.views(self._second_moment),
         }
+        if self._average is not None:
+            views_by_kind["average"] = self.layout.views(self._average)
         return {
             f"{kind}/{name}": view
             for kind, views in views_by_kind.items()
             for name, view in views.items()
         }
+
+    def start_average(self) -> None:
+        """Set the moving average, if there is one, to the master weights."""
+        if self._average is not None:
+            self._average.copy_(self._master)
 
     def copy_masters_to_weights(self) -> None:
         self.weights.copy_(self._master)
@@ -250,6 +264,9 @@ class Optimizer:
                 update_count,
                 self.adamw,
             )
+        if self._average is not None:
+            span = (_EARLY_AVERAGED_SHARE * update_count).clamp(1, self.averaged_steps)
+            self._average.lerp_(self._master, is_finite / span)
         self.copy_masters_to_weights()
 
     def _apply_input_scales(self, direction: Tensor) -> None:

@@ -10,7 +10,12 @@ from dataclasses import dataclass, field, replace
 from asyncdflash.config.settings import Settings
 from asyncdflash.errors import InputError
 from asyncdflash.train.loss import LossConfig, Weighting
-from asyncdflash.train.lr_schedule import LRSchedule, is_warm_start, peak_learning_rate
+from asyncdflash.train.lr_schedule import (
+    LRSchedule,
+    endless_floor,
+    is_warm_start,
+    peak_learning_rate,
+)
 from asyncdflash.train.optimizer import AdamWConfig, MuonConfig
 
 _DEFAULT_EPOCHS = 3
@@ -67,6 +72,7 @@ class Plan:
         lr: The peak learning rate.
         weight_decay: The weight decay of the parameters that Muon updates.
         epoch_steps: The steps in an epoch if the weight decay was derived from them, or None.
+        averaged_steps: The span of the weights' moving average that is exported, or 0 for none.
         tuned: Whether `train.tuned` applies: the drafter then has our initialisation, and not
             the paper's, and Muon evens out the channels of the target's hidden states.
         loss: How a block's slots are weighted in the loss.
@@ -97,6 +103,7 @@ class Plan:
     max_grad_norm: float = 1.0
     muon: MuonConfig = field(default_factory=MuonConfig)
     adamw: AdamWConfig = field(default_factory=AdamWConfig)
+    averaged_steps: int = 0
     tuned: bool = False
 
     loss: Weighting
@@ -195,7 +202,9 @@ def make_plan(
         halved_steps=int(curriculum * (steps or 0)),
         optimizer=train.optimizer,
         lr=lr,
-        schedule=LRSchedule(kind="wsd" if tuned else "cosine"),
+        schedule=LRSchedule(
+            kind="wsd" if tuned else "cosine", endless_floor=endless_floor(settings)
+        ),
         weight_decay=weight_decay,
         epoch_steps=epoch_steps,
         muon=MuonConfig.tuned() if tuned else MuonConfig(),

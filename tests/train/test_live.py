@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, nullcontext
 
 import anyio
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import asyncdflash
@@ -23,6 +24,7 @@ from asyncdflash import (
 from asyncdflash.data.split.history import in_share
 from asyncdflash.data.split.questions import opening_key
 from asyncdflash.train.checkpoint.opening import latest_checkpoint
+from asyncdflash.train.plan import make_plan
 from tests import tiny
 from tests.refusals import refused
 
@@ -73,6 +75,32 @@ async def test_a_stream_that_ends_finishes_the_run_with_each_sample_used_to_its_
     (exported,) = tiny.of(Exported, events)
     assert exported.improved
     assert exported.drafter == settings.output / f"drafters/step-{len(tiny.losses(events))}"
+
+
+async def test_a_run_with_no_end_exports_its_average_and_a_later_run_begins_there(
+    live, make_settings, tmp_path
+):
+    settings = live(held_out=0)
+    (exported,) = tiny.of(Exported, await tiny.run(settings, samples=stream(map(chat, range(30)))))
+    checkpoint = latest_checkpoint(settings.output, pytest.fail)
+    average, last = (dict(checkpoint.tensors(kind)) for kind in ("average/", "master/"))
+    torch.testing.assert_close(load_file(exported.drafter / "model.safetensors"), average)
+    assert not torch.allclose(average["fc.weight"], last["fc.weight"])
+
+    train = {"steps": 1, "lr": 1e-12}
+    later = make_settings(output=tmp_path / "later", train=train)
+    later.continue_from = settings.output
+    await tiny.run(later)
+    checkpoint = latest_checkpoint(later.output, pytest.fail)
+    torch.testing.assert_close(dict(checkpoint.tensors("master/")), average)
+    assert not dict(checkpoint.tensors("average/"))
+
+
+@pytest.mark.parametrize("origin, share_of_peak", [(None, 0.25), ("an/origin", 1)])
+def test_a_run_with_no_end_settles_at_a_warm_starts_learning_rate(origin, share_of_peak):
+    settings = asyncdflash.Settings(target={"model": "a/target"}, drafter={"model": origin})
+    plan = make_plan(settings, hidden_size=512, row_length=1024, anchors=16)
+    assert plan.lr_at(100_000) == share_of_peak * plan.lr == 1.25e-3
 
 
 async def test_a_fast_stream_waits_for_a_small_buffer_and_held_out_ones_never_train(live):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from asyncdflash.drafter.parameters import ParameterSpec
 from asyncdflash.drafter.variants import VARIANTS
@@ -16,12 +17,15 @@ SCALES = torch.linspace(0.2, 5, 40)
 KINDS = [None, MuonConfig(), MuonConfig.tuned()]
 
 
-def make(muon):
+def make(muon, averaged_steps=4):
     weights, grads = torch.zeros(LAYOUT.size), torch.zeros(LAYOUT.size)
     scaled = {"fc.weight": ParameterSpec(muon=True, input_scales=SCALES)}
     specs = SPECS | (scaled if muon == MuonConfig.tuned() else {})
     graphs = Graphs("eager", grads.device)
-    return Optimizer(LAYOUT, specs, weights, grads, muon, AdamWConfig(), graphs), weights, grads
+    optimizer = Optimizer(
+        LAYOUT, specs, weights, grads, muon, AdamWConfig(), graphs, averaged_steps
+    )
+    return optimizer, weights, grads
 
 
 @pytest.mark.parametrize("muon", KINDS)
@@ -63,6 +67,21 @@ def test_a_dropped_step_changes_nothing(muon):
     grads[::7] = torch.inf
     optimizer.step(ONE * torch.nan, ONE * LR, ONE, ~YES)
     assert all(map(torch.equal, tensors, before))
+
+
+def test_the_average_is_torchs_and_spans_a_quarter_of_the_updates_at_first():
+    optimizer, weights, grads = make(KINDS[-1], averaged_steps=4)
+    reference = torch.zeros_like(weights)
+    generator = torch.Generator().manual_seed(0)
+    for span in [1, 1, 1, 1, *(steps / 4 for steps in range(5, 16)), 4, 4, 4, 4]:
+        grads.normal_(generator=generator)
+        optimizer.step(ONE, ONE * LR, ONE / 10, YES)
+        get_ema_multi_avg_fn(1 - 1 / span)([reference], [weights], None)
+
+    state = optimizer.state()
+    for name, wanted in LAYOUT.views(reference).items():
+        torch.testing.assert_close(state[f"average/{name}"], wanted)
+        assert not torch.allclose(wanted, state[f"master/{name}"])
 
 
 def test_weight_decay_shrinks_the_projections_alone():

@@ -9,9 +9,9 @@ from typing import Any
 
 Stored = dict[str, Any]
 
-FORMAT = 5
+FORMAT = 6
 # No release wrote these, and they are refused.
-UNRELEASED_FORMATS = (2, 3, 4)
+UNRELEASED_FORMATS = (2, 3, 4, 5)
 
 
 def migrate(stored: Stored, version: int, was_unpacked: Callable[[], bool]) -> Stored:
@@ -92,6 +92,7 @@ def _plan(stored_plan: Stored, was_unpacked: Callable[[], bool]) -> Stored:
 
     plan["micro_batches"] = plan.pop("passes")
     plan["max_grad_norm"] = 1.0
+    plan["averaged_steps"] = 0
     plan["schedule"] = {
         "kind": "wsd" if tuned else "cosine",
         "warmup_share": 0.04,

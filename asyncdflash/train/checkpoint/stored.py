@@ -93,11 +93,14 @@ class Checkpoint:
             return self
         return replace(self, drafter=self._served_config().to_json())
 
+    def weights(self) -> dict[str, Tensor]:
+        """Return the drafter's fp32 weights: their moving average, if the run keeps one."""
+        return dict(self.tensors("average/" if self.plan.averaged_steps else "master/"))
+
     def config_and_weights_to_export(self) -> tuple[DrafterConfig, dict[str, Tensor]]:
         """Return the config and the fp32 weights to export."""
         config = self._served_config()
-        weights = dict(self.tensors("master/"))
-        return config, variant_of(config).shorten_block(weights, config.block_size)
+        return config, variant_of(config).shorten_block(self.weights(), config.block_size)
 
     def _served_config(self) -> DrafterConfig:
         """Return the drafter's config, with half the block size if it has learnt only that half."""
