@@ -8,7 +8,9 @@
 
 Other flags are those of `asyncdflash eval`, which gives the command and the expected speed-ups.
 A workload has dummy weights and a synthetic acceptance. `vllm` must be on the PATH.
-All servers share the GPU, and are timed in turn. Each of `dense` takes 25 to 35 GB.
+All servers share the GPU. Each of `dense` takes 25 to 35 GB.
+A shared host's speed drifts by 10% within a minute, so the servers take turns in short timings.
+A cell has two runs, each the mean of several timings.
 "No drafter" is the faster of two servers: with the printed command's CUDA graphs, and with vLLM's
 default ones. `--stock` gives the second fewer loads, or none.
 The last line is JSON:
@@ -18,7 +20,7 @@ The last line is JSON:
     kv_share           its KV cache in tokens over no drafter's, in the same bytes
     prediction_error   the largest relative error of `by_concurrency`
     disagreement       the largest relative difference between the two runs of a cell that enters
-                       these figures; runs that differ by over 3% are lengthened first
+                       these figures; while it is over 3%, all runs at that load are lengthened
     preemptions        the requests preempted for want of KV cache; a run with any is too slow
 """
 
@@ -45,6 +47,9 @@ NO_DRAFTER = "no drafter"
 STOCK = "no drafter, default graphs"
 RUNS_PER_CELL = 2
 MAX_DISAGREEMENT = 0.03
+MIN_TIMINGS_PER_RUN = 3
+# A server is timed again only if its first timings reach this share of the speed that it must beat.
+CONTENDING_SHARE = 0.88
 # KV cache beyond the requests' mean need, so that no request is preempted.
 KV_HEADROOM = 1.4
 SPARE_KV_REQUESTS = 16
@@ -109,7 +114,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument("--seconds", type=float, default=15, help="a run's rough length")
     parser.add_argument(
-        "--rounds", type=int, default=4, help="the most timings in a run, if runs disagree"
+        "--rounds", type=int, default=20, help="the most timings in a run, if runs disagree"
     )
     parser.add_argument("--api-server-count", type=int, default=4)
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the servers' logs")
@@ -175,24 +180,42 @@ def warm_up(subject: Subject, server: Server, loads: list[int]) -> None:
 
 
 def time_cell(subject: Subject, cell: Cell, seconds: float) -> None:
-    """Add a timing to a cell. All timings at one load have the same requests."""
+    """Add a timing to a cell. In one round, all timings at one load have the same requests."""
     count = max(2, round(seconds * subject.plain_requests_per_second(cell.clients)))
-    timing = uvloop.run(measure(cell.url, subject.requests, cell.clients, count))
+    round_number = len(cell.timings) // RUNS_PER_CELL
+    first = round_number * count % len(subject.requests)
+    requests = subject.requests[first:] + subject.requests[:first]
+    timing = uvloop.run(measure(cell.url, requests, cell.clients, count))
     print(f"{cell.clients} clients, {cell.server}: {timing}", flush=True)
     cell.timings.append(timing)
 
 
+def time_round(subject: Subject, load: Load, seconds: float) -> None:
+    """Add a timing to both runs of each cell, with the servers in turn."""
+    for cell in list(load.values()) * RUNS_PER_CELL:
+        time_cell(subject, cell, seconds)
+
+
 def time_loads(subject: Subject, loads: list[Load], args: argparse.Namespace) -> None:
-    """Time every cell twice, in turns. Then lengthen the runs that disagree."""
-    unsettled = [list(load.values()) for load in loads]
-    for _ in range(args.rounds):
-        for cells in unsettled:
-            for cell in cells * RUNS_PER_CELL:
-                time_cell(subject, cell, args.seconds)
-        unsettled = [
-            [cell for cell in deciding_cells(load) if cell.disagreement > MAX_DISAGREEMENT]
-            for load in loads
-        ]
+    """Time the loads in rounds, until their runs agree. A far slower server gets only the first."""
+    seconds = args.seconds / MIN_TIMINGS_PER_RUN
+    for load in loads:
+        time_round(subject, load, seconds)
+    contests = [contending_cells(load) for load in loads]
+    for rounds_done in range(1, args.rounds):
+        for contest in contests:
+            if rounds_done < MIN_TIMINGS_PER_RUN or disagreement(contest) > MAX_DISAGREEMENT:
+                time_round(subject, contest, seconds)
+
+
+def contending_cells(load: Load) -> Load:
+    """Return the printed command's cell, and those that may prove the baseline or the fastest."""
+
+    def contends(name: str) -> bool:
+        to_beat = baseline(load) if name in (NO_DRAFTER, STOCK) else fastest(load.values())
+        return load[name].tokens_per_second >= CONTENDING_SHARE * to_beat.tokens_per_second
+
+    return {name: cell for name, cell in load.items() if name == PRINTED or contends(name)}
 
 
 def baseline(load: Load) -> Cell:
@@ -204,10 +227,16 @@ def fastest(cells: Iterable[Cell]) -> Cell:
     return max(cells, key=lambda cell: cell.tokens_per_second)
 
 
-def deciding_cells(load: Load) -> list[Cell]:
-    """Return the cells whose speeds enter the speed-up and the share of the best."""
-    names = {PRINTED, baseline(load).server, fastest(load.values()).server}
-    return [cell for name, cell in load.items() if name in names]
+def disagreement(load: Load) -> float:
+    """Return the largest of the cells that enter the speed-up and the share of the best."""
+    cells = (load[PRINTED], baseline(load), fastest(load.values()))
+    return max(cell.disagreement for cell in cells)
+
+
+def fully_timed(load: Load) -> Load:
+    """Return the cells that were timed in all rounds. The others have had other requests."""
+    count = len(load[PRINTED].timings)
+    return {name: cell for name, cell in load.items() if len(cell.timings) == count}
 
 
 def summary(subject: Subject, loads: list[Load], kv_tokens: dict[str, int]) -> dict[str, Any]:
@@ -221,10 +250,11 @@ def summary(subject: Subject, loads: list[Load], kv_tokens: dict[str, int]) -> d
         printed = load[PRINTED]
         clients = printed.clients
         rates[clients] = {name: round(cell.tokens_per_second) for name, cell in load.items()}
-        speedups[clients] = printed.tokens_per_second / baseline(load).tokens_per_second
-        shares[clients] = printed.tokens_per_second / fastest(load.values()).tokens_per_second
+        contest = fully_timed(load)
+        speedups[clients] = printed.tokens_per_second / baseline(contest).tokens_per_second
+        shares[clients] = printed.tokens_per_second / fastest(contest.values()).tokens_per_second
         errors[clients] = subject.expected_speedup(clients) / speedups[clients] - 1
-        disagreements[clients] = max(cell.disagreement for cell in deciding_cells(load))
+        disagreements[clients] = disagreement(contest)
     cells = [cell for load in loads for cell in load.values()]
     preemptions = sum(timing.preemptions for cell in cells for timing in cell.timings)
 
