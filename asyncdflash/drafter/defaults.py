@@ -28,8 +28,9 @@ _MAX_KV_HEADS = 8
 # At least this share of the training anchors have a context that fills the default window.
 _FULL_WINDOW_SHARE = 1 / 4
 _WINDOW_MULTIPLE = 16
-# The window of published drafters, which the default never exceeds.
-MAX_DEFAULT_WINDOW = 2048
+# A drafter can copy only what is in its window. For editing files, this one accepted 12% more than
+# the published drafters' 2,048, with the same KV cache in vLLM. No longer one has been measured.
+MAX_DEFAULT_WINDOW = 6144
 # The RoPE scalings that every runtime applies to a drafter, with the keys that define them.
 # llama.cpp's converter drops llama3's, and the others depend on the sequence's length.
 _PORTABLE_ROPE_SCALINGS = {

@@ -1,7 +1,6 @@
 """What a job will cost, before any weights are loaded: tokens, steps, disk, memory and time."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.prompt import by_conversation, first_conversations
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
 from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.events import Checked, Cost
 from asyncdflash.planning.fit import MemoryJudge, Misfit
@@ -139,13 +137,10 @@ class _JobEstimate:
 
         self._lengths = estimate_lengths(settings, corpus, spec.num_parameters)
         self._tokens = int(self._lengths.samples.sum())
-        is_new_drafter = not (settings.drafter.model or settings.continue_from)
-        if is_new_drafter and settings.drafter.sliding_window is None and not config.sliding_window:
-            # The run fits the window to its samples. Long ones, for which it matters, get this.
-            config = replace(config, sliding_window=MAX_DEFAULT_WINDOW)
         packs = not spec.unpackable_layer_types
         self.foresight = foresee(settings, corpus)
         self.epoch = estimate_epoch(settings, config, corpus, self.foresight, self._lengths, packs)
+        config = self.epoch.config
         self._plan = self.epoch.plan
         self.judge = MemoryJudge(settings, spec, config, machine, processes)
         self.memory_plan = self.judge.memory_plan(self._plan)

@@ -1,20 +1,26 @@
 """The rows and the target's reading in a job's epoch, found by laying out some of its samples."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.packing import Samples
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.defaults import default_window
 from asyncdflash.planning.lengths import SAMPLE_SIZE, SampleLengths
 from asyncdflash.serve.step_time import RequestLengths
 from asyncdflash.train.foresight import Foresight
+from asyncdflash.train.lr_schedule import is_warm_start
 from asyncdflash.train.plan import Plan
 from asyncdflash.train.row_layout import layout_of, plan_rows
+
+# The default window is estimated from this many samples.
+_SAMPLES_FOR_WINDOW = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,8 @@ class StepWork:
 class EpochEstimate:
     """The plan that a run would make, its average step, and the tokens that it need not read."""
 
+    # The drafter, with the window that the run would fit to its samples.
+    config: DrafterConfig
     plan: Plan
     step: StepWork
     # Those of the system prompts that stay in the KV cache from one sample to the next.
@@ -89,6 +97,10 @@ def estimate_epoch(
     depths = np.concatenate([kept.depths, written])
     is_branched = np.concatenate([kept.is_branched, np.zeros(len(written), bool)])
     subset = _SomeSamples(kept, lengths, depths, is_branched)
+    has_window = settings.drafter.sliding_window is not None or config.sliding_window
+    if not has_window and not is_warm_start(settings):
+        positions = _trained_positions(subset, longest_regular(settings, depths))
+        config = replace(config, sliding_window=default_window(positions, config.block_size))
     plan, rows = plan_rows(
         settings,
         config,
@@ -119,12 +131,22 @@ def estimate_epoch(
         tokens_per_image=corpus.census.image_tokens / max(1, corpus.census.images),
     )
     return EpochEstimate(
+        config=config,
         plan=plan,
         step=step,
         shared_tokens=shared_tokens,
         repeated_tokens=int(scale * rows.repeated_tokens),
         mean_request=_mean_request(subset),
     )
+
+
+def _trained_positions(samples: Samples, max_depth: int) -> np.ndarray:
+    """Return the positions under `max_depth` of the first samples' trained tokens, or else a 0."""
+    positions = [np.zeros(1, int)]
+    for index in range(min(len(samples.lengths), _SAMPLES_FOR_WINDOW)):
+        sample = samples[index]
+        positions.append(sample.positions[sample.mask & (sample.positions < max_depth)])
+    return np.concatenate(positions)
 
 
 def _mean_request(samples: Samples) -> RequestLengths:

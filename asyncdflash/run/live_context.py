@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
 from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.memory import affordable_context, plan_memory
 from asyncdflash.run.job import Job
@@ -13,6 +12,9 @@ from asyncdflash.target.probe import predict_capabilities
 from asyncdflash.train.live import live_row_shape
 from asyncdflash.train.prefill import CHUNK_TOKENS
 from asyncdflash.train.row_layout import context_window, layout_for
+
+# A live run cannot fit the window to its samples. This one fits a row of the usual length.
+_LIVE_WINDOW = 2048
 
 
 async def allow_long_samples(job: Job, start: StartingPoint) -> tuple[StartingPoint, int]:
@@ -28,7 +30,7 @@ async def allow_long_samples(job: Job, start: StartingPoint) -> tuple[StartingPo
         return start, usual_length
     is_new_drafter = start.checkpoint is None and start.weights is None
     if is_new_drafter and settings.drafter.sliding_window is None:
-        start = replace(start, config=replace(start.config, sliding_window=MAX_DEFAULT_WINDOW))
+        start = replace(start, config=replace(start.config, sliding_window=_LIVE_WINDOW))
     if settings.data.max_length:
         return start, wanted
     longest, reason = await job.data.run(_longest_sample, job, start, wanted)

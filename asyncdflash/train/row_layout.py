@@ -22,8 +22,8 @@ _MINOR_SHARE = 0.1
 # Up to this share of the tokens, short samples are read in chunks like the rest. That saves the
 # memory and the compiling of the target's pass over a packed row.
 _NEGLIGIBLE_SHARE = 0.02
-# The row for data with many long samples. A reply that goes on in a new row repeats its window
-# there, which at the default window is a quarter of this.
+# The row for data with many long samples, unless twice the window is longer. A reply that goes on
+# in a new row repeats its window there.
 _LONG_ROW_TOKENS = 8192
 # A row that is lengthened for a drafter without a window holds this share of the samples whole.
 _UNCUT_SHARE = 0.99

@@ -200,7 +200,7 @@ class OurPrefill:
         )
         self._runner.prefill.warm_up()
         self._layout = RowLayout(
-            length=4 * MAX_DEFAULT_WINDOW,
+            length=2 * MAX_DEFAULT_WINDOW,
             context_length=PREFILL_TOKENS,
             window=MAX_DEFAULT_WINDOW,
             block_size=config.block_size,

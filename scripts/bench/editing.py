@@ -9,8 +9,8 @@ Every variant goes on from the given drafter, with the same seed, steps and anch
 
   default  the default window, with each conversation read once
   alone    the same, but each record is packed whole and read alone
-  longer   a window three times as long
-  full     the default window, but the last layer attends to everything
+  shorter  the published drafters' window, of 2,048 tokens
+  full     that shorter window, but the last layer attends to everything
 
 Stages:
 
@@ -38,7 +38,7 @@ import uvloop
 from agent_logs import write_records
 from editing_figures import Figures, Pieces, variant_figures
 from editing_server import CLIENTS, replay, warm_up
-from editing_task import TURNS, EditingTask, Turn
+from editing_task import CONTEXT, TURNS, EditingTask, Turn
 from vllm_servers import started
 
 import asyncdflash
@@ -64,10 +64,9 @@ from asyncdflash.target.probe import probe
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.lr_schedule import peak_learning_rate
 
-VARIANTS = ("default", "alone", "longer", "full")
+VARIANTS = ("default", "alone", "shorter", "full")
 STAGES = ("train", "decode", "serve")
-CONTEXT = 8192
-LONGER_WINDOW = 3 * MAX_DEFAULT_WINDOW
+SHORTER_WINDOW = 2048
 MAX_NEW_TOKENS = 384
 # A held-out conversation is this much shorter than the context, so that its last reply may run on.
 SPARE_TOKENS = 224
@@ -244,7 +243,7 @@ class Study:
 def _with_attention(config: DrafterConfig, variant: str) -> DrafterConfig:
     return replace(
         config,
-        sliding_window=LONGER_WINDOW if variant == "longer" else MAX_DEFAULT_WINDOW,
+        sliding_window=SHORTER_WINDOW if variant in ("shorter", "full") else MAX_DEFAULT_WINDOW,
         full_layers=(config.layers - 1,) if variant == "full" else (),
     )
 
@@ -294,7 +293,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the data and the results are kept")
     parser.add_argument("--stages", nargs="*", choices=STAGES, default=STAGES)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=250)
     parser.add_argument("--seed", type=int, default=0, help="of training; the data is the same")
     parser.add_argument("--held-out", type=int, default=48, help="conversations to measure on")
     args = parser.parse_args()

@@ -5,9 +5,8 @@ from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any
 
-from editing_task import TURNS, Turn
+from editing_task import CONTEXT, TURNS, Turn
 
-from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
 from asyncdflash.eval import statistics
 from asyncdflash.eval.measure import Decoded
 
@@ -17,9 +16,9 @@ Pieces = list[list[list[int]]]
 
 # How far back the edited file lies.
 DISTANCES = {
-    "within_window": range(MAX_DEFAULT_WINDOW),
-    "within_two": range(MAX_DEFAULT_WINDOW, 2 * MAX_DEFAULT_WINDOW),
-    "further": range(2 * MAX_DEFAULT_WINDOW, 2**31),
+    "under_2048": range(2048),
+    "under_4096": range(2048, 4096),
+    "further": range(4096, CONTEXT),
 }
 
 

@@ -18,6 +18,8 @@ from agent_logs import Messages
 from transformers import PreTrainedTokenizerBase
 
 TURNS = 5
+# The most tokens in a conversation.
+CONTEXT = 8192
 MIN_FILE_TOKENS = 190
 MAX_FILE_TOKENS = 310
 # One module in this many is kept for the held-out conversations.

@@ -57,7 +57,8 @@ async def test_the_default_window_keeps_the_acceptance_where_none_loses_it(promp
         ([400], 288),
         ([100] * 50 + [1000], 80),
         ([100] * 10 + [1000], 496),
-        ([9000], 2048),
+        ([4000], 2992),
+        ([9000], 6144),
         ([20], 32),
     ],
 )

@@ -156,7 +156,7 @@ def die_in_the_fourth_step():
 async def test_a_live_run_trains_on_long_turns_and_reads_their_history_once(
     settings_for, monkeypatch
 ):
-    monkeypatch.setattr("asyncdflash.run.live_context.MAX_DEFAULT_WINDOW", 12)
+    monkeypatch.setattr("asyncdflash.run.live_context._LIVE_WINDOW", 12)
     ids = random_ids(1000, np.random.default_rng(0))
     ends = range(200, 1001, 200)
 
