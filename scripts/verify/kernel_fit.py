@@ -37,6 +37,7 @@ from asyncdflash.ops.triton import (
     convolution,
     grouped_matmul,
     paged_attention,
+    patch_attention,
     prefill_attention,
     recurrence,
     symmetric_matmul,
@@ -221,6 +222,12 @@ def prefill(head_dim: int) -> None:
         paged_attention.attend(query, cache, cache, block_table, span, span, 1.0, None, None)
 
 
+def tower_attention() -> None:
+    """Attention among an image's patches. Other GPUs than Hopper use PyTorch's kernel."""
+    heads = empty(ROW_LENGTH, 16, 72)
+    patch_attention.attend(heads, heads, heads, heads, 1.0)
+
+
 def experts(dtype: torch.dtype, transposed: bool = False) -> None:
     """The grouped matmul of Qwen3-30B-A3B's experts, with each tile, with and without SwiGLU."""
     num_experts, out_features, in_features = 128, 1536, 2048
@@ -275,7 +282,7 @@ def list_cases(architecture: Architecture) -> dict[str, Callable[[], None]]:
         f"prefill attention, {dim}": partial(prefill, dim) for dim in (64, 128, 256)
     }
     if architecture.capability == HOPPER:
-        return cases
+        return cases | {"vision tower's attention": tower_attention}
     for dim in DRAFTER_HEADS:
         cases[f"drafter attention, {dim}"] = partial(flex_attention, dim, dim, True, None)
     for dims in TARGET_HEADS:
