@@ -59,6 +59,8 @@ def next_step(run_folder: Path | None, result: Evaluated, events: Sequence[dict[
     """
     if result.trained_on or any(other.trained_on for other in result.comparisons):
         return "Measure again, on prompts that were not trained on: set eval.path."
+    if result.acceptance and result.acceptance.low is None:
+        return "Measure again, on more prompts than one conversation's: set eval.path."
     if better := better_drafter(result):
         return _advise_other_drafter(better, result.serve_concurrency)
     worth_serving = _is_worth_serving(result)

@@ -179,6 +179,12 @@ def test_a_cpus_verdict_adds_the_measured_speed(speedup, spread, best, said, adv
     assert advice in next_step(None, on_cpu, [])
 
 
+@pytest.mark.parametrize("result", [EVALUATED, against("origin", -0.5)])
+def test_nothing_is_advised_from_one_conversation_which_gives_no_interval(result):
+    result = replace(result, acceptance=replace(result.acceptance, low=None, high=None))
+    assert next_step(None, result, []).startswith("Measure again, on more prompts")
+
+
 def test_a_drafter_that_gains_next_to_nothing_is_not_to_be_served():
     weak = replace(EVALUATED, acceptance_length=1.02)
     assert "too little to be served" in next_step(None, weak, [])
