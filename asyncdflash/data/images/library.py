@@ -50,8 +50,10 @@ class Images:
     @property
     def largest_tokens(self) -> int:
         """The most tokens of any image of the prepared data or of the prompts, or else 0."""
-        keys = self._prompt_keys.union(*(folder.listed for folder in self._folders))
-        return max((self.layout(key).image_tokens for key in keys), default=0)
+        sizes = {self.size(key) for key in self._prompt_keys}
+        for folder in self._folders:
+            sizes |= {(listed.width, listed.height) for listed in folder.listed.values()}
+        return max((self.processor.layout(size).image_tokens for size in sizes), default=0)
 
     @property
     def processor(self) -> ImageProcessor:
