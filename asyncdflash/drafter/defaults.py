@@ -29,7 +29,7 @@ _MAX_KV_HEADS = 8
 _FULL_WINDOW_SHARE = 1 / 4
 _WINDOW_MULTIPLE = 16
 # A drafter can copy only what is in its window. For editing files, this one accepted 12% more than
-# the published drafters' 2,048, with the same KV cache in vLLM. No longer one has been measured.
+# the published drafters' 2,048, with the same KV cache in vLLM. Longer ones are unmeasured.
 MAX_DEFAULT_WINDOW = 6144
 # The RoPE scalings that every runtime applies to a drafter, with the keys that define them.
 # llama.cpp's converter drops llama3's, and the others depend on the sequence's length.

@@ -73,6 +73,8 @@ class JobDescription(NamedTuple):
     notices: list[str]
     compile_plan: CompilePlan
     foresight: Foresight
+    # The drafter's sliding window. One that the run will fit to its samples is estimated.
+    window: int | None
 
 
 def describe_job(
@@ -113,7 +115,12 @@ def describe_job(
         notices.append(long_replies_notice(estimate.judge, corpus, estimate.epoch.plan))
     notices_to_give = [notice for notice in notices if notice]
     return JobDescription(
-        checked, misfit, notices_to_give, estimate.compile_plan, estimate.foresight
+        checked=checked,
+        misfit=misfit,
+        notices=notices_to_give,
+        compile_plan=estimate.compile_plan,
+        foresight=estimate.foresight,
+        window=estimate.epoch.config.sliding_window,
     )
 
 

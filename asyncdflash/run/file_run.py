@@ -19,7 +19,7 @@ from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import run_history
 from asyncdflash.data.store.tokens import SampleStore
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW, default_window
+from asyncdflash.drafter.defaults import default_window
 from asyncdflash.errors import InputError
 from asyncdflash.planning.cost import JobDescription, describe_job
 from asyncdflash.planning.machine import this_machine
@@ -161,11 +161,11 @@ async def _regenerate_and_train(
         return await train(job, start, loader, control, publisher)
 
     # A new drafter's default sliding window is fitted to the samples. Until they exist, memory is
-    # planned for the largest window.
+    # planned and the step is compiled for the estimated window.
     chooses_window = start.weights is None and job.settings.drafter.sliding_window is None
     config = start.config
     if chooses_window:
-        config = replace(config, sliding_window=MAX_DEFAULT_WINDOW)
+        config = replace(config, sliding_window=description.window)
     packs = not job.spec.unpackable_layer_types
     await job.data.run(check_fits_in_memory, job, config, foresight.usual_row(job.settings, packs))
 

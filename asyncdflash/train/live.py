@@ -44,7 +44,7 @@ from asyncdflash.train.row_layout import (
 # The least time between two `Received` events.
 _REPORT_SECONDS = 2
 # A run with no end never anneals its learning rate. Averaging its weights over about this many
-# steps removes the same noise.
+# steps removes some of the noise that annealing would.
 _AVERAGED_STEPS = 32
 _NOT_A_SAMPLE = "not made by one of Sample's from_ methods"
 

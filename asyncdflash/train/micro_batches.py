@@ -11,14 +11,15 @@ import numpy as np
 
 from asyncdflash.data.packing import Integers, PackedRow, make_row
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.defaults import MAX_DEFAULT_WINDOW
 from asyncdflash.target.image_ids import plain_ids
-from asyncdflash.train.plan import Plan
+from asyncdflash.train.plan import Plan, round_up
 
 # A micro-batch spans this many times its even share of the row. Anchors lie unevenly, so without
 # the slack most rows would need one more micro-batch for the last few.
 _LENGTH_SLACK = 1.25
 _LENGTH_MULTIPLE = 128
+# Windows are rounded up to this, so that a shape can be compiled from an estimate of the window.
+_WINDOW_MULTIPLE = 2048
 
 
 class MicroBatch(NamedTuple):
@@ -42,8 +43,7 @@ def micro_batch_length(config: DrafterConfig, row_length: int, micro_batches: in
     """
     if config.sliding_window is None or config.full_layers:
         return row_length
-    # All default windows give one shape, so that it can be compiled before a window is chosen.
-    margin = max(config.sliding_window, MAX_DEFAULT_WINDOW) + config.block_size
+    margin = round_up(config.sliding_window, _WINDOW_MULTIPLE) + config.block_size
     length = _LENGTH_SLACK * row_length / micro_batches + margin
     return min(row_length, math.ceil(length / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
 

@@ -24,6 +24,7 @@ from asyncdflash import (
 from asyncdflash.cli import summary
 from asyncdflash.train.data_parallel import DataParallel
 from asyncdflash.train.hidden_states import TargetRunner
+from asyncdflash.train.micro_batches import micro_batch_length
 from asyncdflash.train.replica import Replica
 from asyncdflash.train.row_layout import choose_layout
 from tests import tiny
@@ -220,12 +221,18 @@ async def test_without_short_samples_long_and_short_held_out_prompts_are_validat
     assert sorted(lengths[-2:]) == [14, 104]
 
 
+@pytest.mark.parametrize("window, length", [(208, 5504), (2048, 5504), (3000, 7552), (6144, 9600)])
+def test_a_micro_batch_has_room_for_its_own_window_and_not_for_the_largest(window, length):
+    config = SimpleNamespace(sliding_window=window, full_layers=(), block_size=16)
+    assert micro_batch_length(config, row_length=16_384, micro_batches=6) == length
+
+
 async def test_a_row_in_micro_batches_learns_what_it_would_at_once(
     settings_for, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("asyncdflash.train.row_layout._LONG_ROW_TOKENS", 512)
     monkeypatch.setattr("asyncdflash.train.plan._MAX_MICRO_BATCH_ANCHORS", 16)
-    monkeypatch.setattr("asyncdflash.train.micro_batches.MAX_DEFAULT_WINDOW", 0)
+    monkeypatch.setattr("asyncdflash.train.micro_batches._WINDOW_MULTIPLE", 1)
     file = tiny.save_tokens(tmp_path / "long.jsonl", 6, longest=900)
     shapes, learn = [], Replica.forward_backward
 
