@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from asyncdflash.ops.triton.online_softmax import add_tile
+
 _MAIN_DIM = 64
 _TAIL_DIM = 16
 _BLOCK_M = 128
@@ -85,11 +87,7 @@ def _attention_kernel(
             scores = tl.dot(q_tail, k_tail.T, tl.dot(q_main, k_main.T))
             if masked:
                 scores = tl.where(keys[None, :] < num_patches, scores, float("-inf"))
-            new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
-            p = tl.exp2(scores * scale_log2 - new_max[:, None])
-            rescale = tl.exp2(row_max - new_max)
-            row_max = new_max
-            row_sum = row_sum * rescale + tl.sum(p, 1)
+            p, rescale, row_max, row_sum = add_tile(scores, scale_log2, row_max, row_sum)
             v_main = tl.load(value_ptr + key_offsets + main_dims)
             v_tail = tl.load(value_ptr + key_offsets + tail_dims, mask=in_head, other=0)
             p = p.to(v_main.dtype)

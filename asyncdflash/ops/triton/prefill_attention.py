@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from asyncdflash.ops import gpu
+from asyncdflash.ops.triton.online_softmax import add_tile
 
 _BLOCK_M = 128
 _BLOCK_N = 128
@@ -112,11 +113,7 @@ def _attention_kernel(
                 keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)
                 visible = keys[None, :] <= first_position + tokens[:, None]
                 scores = tl.where(visible, scores, float("-inf"))
-            new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
-            p = tl.exp2(scores * scale_log2 - new_max[:, None])
-            rescale = tl.exp2(row_max - new_max)
-            row_max = new_max
-            row_sum = row_sum * rescale + tl.sum(p, 1)
+            p, rescale, row_max, row_sum = add_tile(scores, scale_log2, row_max, row_sum)
             v = tl.load(value_cache_ptr + tile_start + tile_offsets)
             acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None])
     tl.store(output_ptr + query_offsets, acc / row_sum[:, None], mask=is_real)

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from asyncdflash.ops.triton.online_softmax import add_tile
+
 _TILE = tl.constexpr(128)
 _BLOCK_OUTER = 64
 _BLOCK_INNER = 64
@@ -225,11 +227,7 @@ def _forward_kernel(
                     spans, queries[:, None], keys[None, :], NUM_QUERIES, NUM_SPANS
                 )
                 scores = tl.where(visible, scores, float("-inf"))
-            new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
-            p = tl.exp2(scores * scale_log2 - new_max[:, None])
-            rescale = tl.exp2(row_max - new_max)
-            row_max = new_max
-            row_sum = row_sum * rescale + tl.sum(p, 1)
+            p, rescale, row_max, row_sum = add_tile(scores, scale_log2, row_max, row_sum)
             v_ptrs = _block_ptrs(value_ptr, k_start, kv_head, BLOCK_INNER, NUM_KV_HEADS, HEAD_DIM)
             v = tl.load(v_ptrs)
             acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None])
