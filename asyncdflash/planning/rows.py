@@ -141,12 +141,10 @@ def estimate_epoch(
 
 
 def _trained_positions(samples: Samples, max_depth: int) -> np.ndarray:
-    """Return the positions under `max_depth` of the first samples' trained tokens, or else a 0."""
-    positions = [np.zeros(1, int)]
-    for index in range(min(len(samples.lengths), _SAMPLES_FOR_WINDOW)):
-        sample = samples[index]
-        positions.append(sample.positions[sample.mask & (sample.positions < max_depth)])
-    return np.concatenate(positions)
+    """Return the first samples' `trained_positions`, after a 0 that keeps them from being empty."""
+    indexes = range(min(len(samples.lengths), _SAMPLES_FOR_WINDOW))
+    positions = [samples[index].trained_positions(max_depth) for index in indexes]
+    return np.concatenate([np.zeros(1, int), *positions])
 
 
 def _mean_request(samples: Samples) -> RequestLengths:

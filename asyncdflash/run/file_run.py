@@ -162,10 +162,7 @@ async def _regenerate_and_train(
 
     # A new drafter's default sliding window is fitted to the samples. Until they exist, memory is
     # planned and the step is compiled for the estimated window.
-    chooses_window = start.weights is None and job.settings.drafter.sliding_window is None
-    config = start.config
-    if chooses_window:
-        config = replace(config, sliding_window=description.window)
+    config = replace(start.config, sliding_window=description.window)
     packs = not job.spec.unpackable_layer_types
     await job.data.run(check_fits_in_memory, job, config, foresight.usual_row(job.settings, packs))
 
@@ -188,7 +185,7 @@ async def _regenerate_and_train(
         samples = await _open_samples(job, corpus)
         await _check_authorship(job, samples, num_given=corpus.census.samples)
         loader = _make_loader(job, corpus, foresight, samples)
-        if chooses_window:
+        if start.weights is None and job.settings.drafter.sliding_window is None:
             config = await job.data.run(_with_default_window, job.settings, config, samples)
         start = replace(start, config=config)
         return await train(job, start, loader, control, publisher, precompilation)

@@ -1,7 +1,7 @@
 """New weights for a loaded target: reading them, checking them, and copying them in place."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from enum import Enum, auto
 from itertools import chain
 from pathlib import Path
@@ -103,7 +103,7 @@ def check_tensors(target: Target, tensors: Mapping[str, Any]) -> None:
             UpdateFault.UNSUPPORTED_TARGET,
         )
     own = _base_tensors(target)
-    tensors = _by_own_names(target, tensors)
+    tensors = _by_own_names(target, own, tensors)
     for name, new in tensors.items():
         if name not in own:
             raise _refusal(f"it has no tensor {name}", UpdateFault.OTHER_TENSORS)
@@ -152,7 +152,7 @@ def copy_into(target: Target, tensors: Mapping[str, Tensor]) -> None:
     Every address stays, so compiled code and CUDA graphs remain valid.
     """
     own = _base_tensors(target)
-    tensors = _by_own_names(target, tensors)
+    tensors = _by_own_names(target, own, tensors)
     for name, new in tensors.items():
         own[name].copy_(new)
     if target.image_encoder:
@@ -162,13 +162,14 @@ def copy_into(target: Target, tensors: Mapping[str, Tensor]) -> None:
             torch.cuda.current_stream(device).synchronize()
 
 
-def _by_own_names(target: Target, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Name the tensors as the target does, and leave out those of towers that it has not kept.
+def _by_own_names(
+    target: Target, own: Container[str], tensors: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Give the tensors the target's `own` names, and leave out those of its dropped towers.
 
     A trainer may hold a multimodal target's language model alone, as `AutoModelForCausalLM` does.
     """
     dropped = {name.replace(".base_layer.", ".") for name in target.dropped_names}
-    own = _base_tensors(target)
     path = next(path for path, module in target.model.named_modules() if module is target.decoder)
     renamed = {}
     for name, tensor in tensors.items():

@@ -123,10 +123,8 @@ class SampleStore:
 
         Positions from `max_depth` on are left out.
         """
-        positions: np.ndarray = np.concatenate(
-            [sample.positions[sample.mask] for sample in self._evenly_spaced()]
-        )
-        return np.extract(positions < max_depth, positions)
+        samples = self._evenly_spaced()
+        return np.concatenate([sample.trained_positions(max_depth) for sample in samples])
 
     def _evenly_spaced(self) -> Iterator[Tokens]:
         stride = 1 + len(self) // _MASKS_FOR_STATISTICS

@@ -70,6 +70,11 @@ class Tokens:
             [fork + np.arange(end - start) for start, end, fork, _ in self.segments]
         )
 
+    def trained_positions(self, max_depth: int) -> np.ndarray:
+        """Return the position of each trained token on its path, if that is under `max_depth`."""
+        positions = self.positions
+        return np.extract(self.mask & (positions < max_depth), positions)
+
     @property
     def replies(self) -> np.ndarray:
         """Return where each reply starts and ends in `ids`, [replies, 2]."""
