@@ -21,12 +21,9 @@ import argparse
 import json
 import multiprocessing
 import os
-import signal
-import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,7 +33,7 @@ import anyio
 import torch
 from generate import HAS_GPU, MAX_PROMPT_TOKENS, QWEN3_SAMPLING, REPLY_KINDS, RequestSource
 from random_target import WORKLOADS, add_folder_flag, target_folder, write_target
-from vllm_servers import ENVIRONMENT
+from vllm_servers import ENVIRONMENT, process_group
 
 from asyncdflash.config.settings import TargetSettings
 from asyncdflash.engine.engine import Engine
@@ -144,15 +141,9 @@ def time_vllm(python: str, work: Work, options: dict[str, Any], scratch: Path) -
     requests = {"warm_up": work.warm_up, "timed": work.timed}
     work_file.write_text(json.dumps(requests | {"options": options, "sampling": QWEN3_SAMPLING}))
     command = [python, "-P", Path(__file__).with_name("vllm_offline.py"), work_file, result_file]
-    process = subprocess.Popen(
-        command, env=os.environ | ENVIRONMENT, stdout=sys.stderr, start_new_session=True
-    )
-    try:
+    with process_group(command, env=os.environ | ENVIRONMENT, stdout=sys.stderr) as process:
         if process.wait():
             sys.exit("vLLM has failed")
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
     return json.loads(result_file.read_text())
 
 

@@ -40,6 +40,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import uvloop
+from agent_logs import write_records
 from job import query_first_gpu
 from speculators_job import GIB, MAX_REPLY_TOKENS, TEMPERATURE, Job, Setup, empty_caches, run_job
 from vllm_servers import Server, answer_once, measure, started
@@ -203,10 +204,8 @@ class Comparison:
         )
 
     def _write_prompts(self, limit: int | None = None) -> Path:
-        file = self._folder / "prompts.jsonl"
-        lines = (json.dumps({"prompt": prompt}) + "\n" for prompt in self._prompts[:limit])
-        file.write_text("".join(lines))
-        return file
+        records = ({"prompt": prompt} for prompt in self._prompts[:limit])
+        return write_records(self._folder / "prompts.jsonl", records)
 
     def _serving_command(self, drafter: str) -> list[str]:
         config = json.loads(Path(drafter, "config.json").read_text())

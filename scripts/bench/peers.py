@@ -29,6 +29,7 @@ LossFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 LOSS_DECAY_GAMMA = 7.0
 LEARNING_RATE = 6e-4
 WARM_UP_STEPS = 3
+PAPERS_LAYERS = 5
 
 
 class StepShape(NamedTuple):

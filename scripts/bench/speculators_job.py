@@ -24,22 +24,20 @@ package, less those for rendering conversations. Every compile cache starts empt
 """
 
 import json
-import os
 import resource
 import shlex
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from peers import papers_taps
-from vllm_servers import Server, started
+from vllm_servers import Server, process_group, started
 
 from asyncdflash.config.settings import DrafterSettings
 from asyncdflash.drafter.defaults import design_drafter
@@ -211,22 +209,16 @@ class Job:
         command = [self.setup.python, "-P", *map(str, arguments)]
         print(shlex.join(command), flush=True)
         log = self.folder / f"{name}.log"
-        with log.open("wb") as output:
-            process = subprocess.Popen(
-                [*empty_caches(self._caches), *command],
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        try:
+        with (
+            log.open("wb") as output,
+            process_group(
+                [*empty_caches(self._caches), *command], stdout=output, stderr=subprocess.STDOUT
+            ) as process,
+        ):
             if not (wait and process.wait()):
                 yield
             if process.poll():
                 raise RuntimeError(f"{name} has failed:\n{log.read_text()[-4000:]}")
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
 
 
 def empty_caches(folder: Path) -> list[str]:

@@ -30,7 +30,7 @@ from typing import Any
 import anyio
 import torch
 from gpu_trace import Trace, matmul_tflops, peak_gib
-from peers import PEERS, WARM_UP_STEPS, StepShape, papers_taps, time_peer
+from peers import PAPERS_LAYERS, PEERS, WARM_UP_STEPS, StepShape, papers_taps, time_peer
 from random_target import WORKLOADS, mixed_lengths, write_samples, write_target
 from without_kernels import PATCHES
 
@@ -54,7 +54,6 @@ STEP_SHAPES = {
 }
 TIMED_STEPS = {"large": 6, "shallow": 16, "small": 60, "tiny": 6}
 MIXED_SAMPLES = "mixed.jsonl"
-PAPERS_LAYERS = 5
 
 
 @dataclass(frozen=True)

@@ -68,25 +68,33 @@ def free_port() -> int:
 
 
 @contextmanager
+def process_group(command: Sequence[Any], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a command with `Popen`'s options. Leaving the block kills it and its children."""
+    process = subprocess.Popen(command, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextmanager
 def started(command: Sequence[str], kv_cache_bytes: int, log: Path) -> Iterator[Server]:
     """Start `vllm serve` with only an address and a share of the memory added. Does not wait."""
     port = free_port()
     address = ["--host", "127.0.0.1", "--port", str(port)]
     memory = ["--kv-cache-memory-bytes", str(kv_cache_bytes), "--gpu-memory-utilization", "0.02"]
-    with log.open("wb") as output:
-        process = subprocess.Popen(
+    with (
+        log.open("wb") as output,
+        process_group(
             [*command, *address, *memory],
             env=os.environ | ENVIRONMENT,
             stdout=output,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    try:
+        ) as process,
+    ):
         yield Server(f"http://127.0.0.1:{port}", process, log)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 class Reading(NamedTuple):

@@ -35,7 +35,7 @@ from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.runtime.devices import device_name
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
-from peers import PEERS, StepShape, papers_taps, time_peer
+from peers import PAPERS_LAYERS, PEERS, StepShape, papers_taps, time_peer
 
 PAPER_FLAGS = (
     "--drafter.variant dflash --drafter.sliding-window 0 "
@@ -138,7 +138,8 @@ def seconds_to_reach(acceptance: float, curve: list[Result]) -> float | None:
 
 def peer_step_seconds(study: Study, our_run: Result) -> float:
     """Return the seconds of the faster peer's step, with as many tokens and anchors as ours."""
-    paper_drafter = {"variant": "dflash", "layers": 5, "taps": papers_taps(study.spec.num_layers)}
+    taps = papers_taps(study.spec.num_layers)
+    paper_drafter = {"variant": "dflash", "layers": PAPERS_LAYERS, "taps": taps}
     config = design_drafter(study.spec, study.settings.drafter.model_copy(update=paper_drafter))
     samples = our_run["tokens"] // PEER_SAMPLE_TOKENS
     shape = StepShape(samples, PEER_SAMPLE_TOKENS, anchors=our_run["anchors"] // samples)
@@ -156,7 +157,7 @@ def peer_step_seconds(study: Study, our_run: Result) -> float:
 def papers_shape_flags(study: Study) -> str:
     """Return the flags for the published drafters' shape: five taps, and five layers."""
     taps = ",".join(str(tap) for tap in papers_taps(study.spec.num_layers))
-    return f"--drafter.taps {taps} --drafter.layers 5"
+    return f"--drafter.taps {taps} --drafter.layers {PAPERS_LAYERS}"
 
 
 async def compare_with_published(study: Study, steps: int, tunes: bool) -> Result:
