@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -65,6 +65,18 @@ class Mock(ThreadingHTTPServer):
         self.over = threading.Event()
         self.together = None
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
+
+
+@contextmanager
+def serving(*arguments):
+    """A `Mock` that answers on a thread until the block ends."""
+    with Mock(*arguments) as mock:
+        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
+        try:
+            yield mock
+        finally:
+            mock.over.set()
+            mock.shutdown()
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -18,8 +18,8 @@ WINDOW = 80
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "initializer_range": 0.1}
 
 
-def vision_config(family, tokenizer, **changes):
-    text = tiny.SHAPE | {"vocab_size": len(tokenizer), "pad_token_id": 1} | changes
+def vision_config(family, tokenizer):
+    text = tiny.SHAPE | {"vocab_size": len(tokenizer), "pad_token_id": 1}
     token = tokenizer.convert_tokens_to_ids
     tower = _TOWER | {"patch_size": PATCH_SIZE}
     if family == "smolvlm":
@@ -46,7 +46,7 @@ def vision_config(family, tokenizer, **changes):
         )
     tower |= {"depth": 3, "num_heads": 2, "out_hidden_size": text["hidden_size"]}
     tower["num_position_embeddings"] = 16
-    text.setdefault("rope_parameters", MROPE | {"rope_theta": 100.0})
+    text["rope_parameters"] = MROPE | {"rope_theta": 100.0}
     if family == "qwen3_vl":
         tower["deepstack_visual_indexes"] = [0, 1]
     else:
@@ -61,8 +61,8 @@ def vision_config(family, tokenizer, **changes):
     )
 
 
-def save_vision_target(folder, family, **changes):
-    config = vision_config(family, add_processor(folder, family), **changes)
+def save_vision_target(folder, family):
+    config = vision_config(family, add_processor(folder, family))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         hf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
@@ -95,10 +95,10 @@ def sequence(target, *parts):
 class Reference:
     """Transformers' own model, on what its image processor makes of all of a sequence's images."""
 
-    def __init__(self, folder, images, device="cpu"):
+    def __init__(self, folder, images):
         self.model = hf.AutoModelForImageTextToText.from_pretrained(
             folder, attn_implementation="eager", dtype=torch.float32
-        ).to(device)
+        )
         self._processor = hf.AutoImageProcessor.from_pretrained(folder)
         self._images = images
 
@@ -110,7 +110,7 @@ class Reference:
             inputs.pop("num_soft_tokens_per_image", None)
             if self.model.config.model_type != "idefics3":
                 inputs["mm_token_type_ids"] = (inputs["input_ids"] == token_id).long()
-        return {name: value.to(self.model.device) for name, value in inputs.items()}
+        return inputs
 
     @torch.no_grad()
     def states(self, ids, taps):

@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import threading
+from contextlib import ExitStack
 
 import pytest
 
@@ -16,7 +17,7 @@ from asyncdflash.benchmark.client import ServerUnderTest
 from asyncdflash.cli import main
 from asyncdflash.remote.http import HttpClient
 from asyncdflash.remote.model_list import ServingCommandTarget, WantedModel
-from tests.mock_server import Mock, chunk, reply, stream
+from tests.mock_server import chunk, reply, serving, stream
 from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
@@ -24,19 +25,11 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture
 def serve(target_folder):
-    mocks = []
-
     def start(kind, answer=None, models=({"id": "served", "root": str(target_folder)},)):
-        mock = Mock(kind, answer, models)
-        mocks.append(mock)
-        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
-        return mock
+        return mocks.enter_context(serving(kind, answer, models))
 
-    yield start
-    for mock in mocks:
-        mock.over.set()
-        mock.shutdown()
-        mock.server_close()
+    with ExitStack() as mocks:
+        yield start
 
 
 @pytest.fixture

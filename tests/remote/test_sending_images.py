@@ -1,7 +1,6 @@
 """Prompts with images, sent to mock servers by `generate.server` and by `bench`."""
 
 import json
-import threading
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,7 @@ from asyncdflash.target.image_ids import plain_ids
 from tests.data import kit
 from tests.data.image_kit import configure, image_chat, load
 from tests.images import asking, png
-from tests.mock_server import Mock, stream
+from tests.mock_server import serving, stream
 from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
@@ -30,10 +29,8 @@ QUESTION = asking("What is it?", png())
 
 @pytest.fixture
 def mock():
-    with Mock("vllm") as mock:
-        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
+    with serving("vllm") as mock:
         yield mock
-        mock.shutdown()
 
 
 async def test_generate_server_is_sent_the_image_and_must_give_it_our_tokens(mock):

@@ -2,7 +2,6 @@
 
 import base64
 import shutil
-import threading
 
 import pytest
 
@@ -11,7 +10,7 @@ from asyncdflash import Evaluated, Settings
 from tests import tiny
 from tests.data import kit
 from tests.images import data_url, png
-from tests.mock_server import Mock
+from tests.mock_server import serving
 from tests.vision_models import save_vision_target
 
 pytestmark = pytest.mark.anyio
@@ -44,11 +43,9 @@ async def test_a_run_resumes_and_is_measured_on_its_own_copies_and_shows_none(tm
     again = await asyncdflash.evaluate(Settings(recipe=run / "settings.toml", **own))
     assert (again.acceptance_length, again.trained_on) == (result.acceptance_length, 0)
 
-    with Mock("vllm") as mock:
-        threading.Thread(target=mock.serve_forever, args=[0.01], daemon=True).start()
+    with serving("vllm") as mock:
         own = {"output": run, "bench.server": mock.url, "bench.concurrency": 1, "bench.seconds": 0}
         await asyncdflash.bench(Settings(recipe=run / "settings.toml", **own))
-        mock.shutdown()
     sent = {body["messages"][0]["content"][0]["image_url"]["url"] for body in mock.bodies}
     assert len(sent) == 2 and sent < set(map(data_url, IMAGES))
 

@@ -1,6 +1,5 @@
 """Whole jobs whose data has images."""
 
-import json
 import math
 
 import pytest
@@ -9,14 +8,16 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
 import asyncdflash
-from asyncdflash import Evaluated, InputError, Notice, Sample, Stepped
+from asyncdflash import Evaluated, Notice, Sample, Stepped
 from asyncdflash.planning.forward_time import ForwardTime
 from asyncdflash.run.rehearsal import rehearse_images
 from asyncdflash.serve.roofline import Roofline
 from asyncdflash.target.vision.encoder import ImageEncoder, _stop_at_decoder
 from asyncdflash.target.vision.probe import VisionFault
 from tests import tiny
+from tests.data.kit import write
 from tests.images import FAMILIES, asking, png
+from tests.refusals import refused
 from tests.vision_models import save_vision_target, vision_spec
 
 pytestmark = pytest.mark.anyio
@@ -50,8 +51,7 @@ def conversation(number):
 async def test_a_run_regenerates_trains_and_evaluates_with_each_image_encoded_once(
     vision_folder, tmp_path, encoded_keys
 ):
-    data = tmp_path / "data.jsonl"
-    data.write_text("".join(json.dumps({"messages": conversation(n)}) + "\n" for n in range(12)))
+    data = write(tmp_path / "data.jsonl", ({"messages": conversation(n)} for n in range(12)))
     changes = BRIEF | {"data": {"replies": "regenerate"}}
     settings = tiny.settings(vision_folder, data, tmp_path / "run", **changes)
     checked = await asyncdflash.check(settings)
@@ -70,8 +70,7 @@ async def test_a_later_turns_image_may_be_cut_at_any_token(vision_folder, tmp_pa
     chats = [
         [asking("?" * n), answer, asking("And?", png(n, 24, 16)), answer] for n in range(1, 25)
     ]
-    data = tmp_path / "data.jsonl"
-    data.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    data = write(tmp_path / "data.jsonl", chats)
     changes = {
         "data": {"replies": "keep", "max_length": 50},
         "train": {"steps": 2, "batch_tokens": 600},
@@ -106,12 +105,9 @@ async def test_a_target_whose_images_cannot_be_read_is_refused_on_files_and_not_
         _stop_at_decoder(decoder, args, {})
 
     monkeypatch.setattr("asyncdflash.target.vision.encoder._stop_at_decoder", without_embeddings)
-    data = tmp_path / "data.jsonl"
-    data.write_text("".join(json.dumps({"messages": conversation(n)}) + "\n" for n in range(6)))
-    with pytest.raises(InputError) as refusal:
+    data = write(tmp_path / "data.jsonl", ({"messages": conversation(n)} for n in range(6)))
+    with refused(setting="data.images", cause=VisionFault.UNKNOWN_STRUCTURE):
         await asyncdflash.check(tiny.settings(vision_folder, data, tmp_path / "run"))
-    assert refusal.value.cause is VisionFault.UNKNOWN_STRUCTURE
-    assert refusal.value.setting == "data.images"
 
     async def stream():
         for number in range(1, 33):

@@ -6,7 +6,6 @@ import pty
 import signal
 import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +20,7 @@ from asyncdflash import Checked, Evaluated, Exported, Generated, Settings
 from asyncdflash.cli import main
 from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from tests import processes, tiny
-from tests.mock_server import Mock
+from tests.mock_server import serving
 
 RECIPE = """
 output = "runs/a"
@@ -60,10 +59,8 @@ def workplace(target_folder, prompts_file, tmp_path, monkeypatch):
 @pytest.fixture
 def server():
     """Its metrics say that it gains 2.5 tokens a pass."""
-    with Mock("vllm") as mock:
-        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
+    with serving("vllm") as mock:
         yield mock
-        mock.shutdown()
 
 
 def report(folder):

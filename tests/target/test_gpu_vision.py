@@ -1,7 +1,5 @@
 """Images on a GPU, compiled, captured and in bf16, against transformers in fp32."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -16,6 +14,7 @@ from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.vision.probe import probe_images
 from asyncdflash.train.hidden_states import TargetRunner
 from tests import tiny
+from tests.data.kit import write
 from tests.decoding import finish, make_engine
 from tests.forward import probed
 from tests.images import asking, png
@@ -92,8 +91,7 @@ async def test_rows_chunks_and_replies_with_images_are_transformers(family, tmp_
 async def test_a_job_with_images_learns(tmp_path):
     folder = save_vision_target(tmp_path / "target", "smolvlm")
     records = ({"messages": [asking(f"{n}?", png(n, 24 + n % 3 * 16))]} for n in range(64))
-    data = tmp_path / "data.jsonl"
-    data.write_text("".join(json.dumps(record) + "\n" for record in records))
+    data = write(tmp_path / "data.jsonl", records)
     role = {"devices": [DEVICE], "precision": "bf16"}
     train = {"steps": 15, "lr": 0.015}
     settings = tiny.settings(folder, data, tmp_path / "run", target=role, drafter=role, train=train)

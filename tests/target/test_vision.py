@@ -11,7 +11,6 @@ from asyncdflash.data.excerpts import RowLayout
 from asyncdflash.data.packing import make_excerpt_rows, make_row
 from asyncdflash.data.store.tree import Tokens, TreeBuilder
 from asyncdflash.engine.request import Request
-from asyncdflash.errors import InputError
 from asyncdflash.target.image_ids import FIRST_IMAGE_ID
 from asyncdflash.target.model import Target
 from asyncdflash.target.pool import LoadedTarget
@@ -23,6 +22,7 @@ from tests import tiny
 from tests.decoding import finish, make_engine, smallest_cache
 from tests.forward import probed
 from tests.images import FAMILIES, png
+from tests.refusals import refused
 from tests.vision_models import Reference, load_vision_target, save_vision_target, sequence
 
 # Qwen3-VL adds image features after the first two.
@@ -175,10 +175,8 @@ def test_the_probe_refuses_what_differs_from_transformers(family, trait, monkeyp
         monkeypatch.setitem(encoder._cache, encoder.trial_key, cached._replace(shift=0))
     else:
         monkeypatch.setattr(encoder, "traits", encoder.traits._replace(**{trait: 0}))
-    with pytest.raises(InputError) as refusal:
+    with refused(setting="data.images", cause=VisionFault.DIFFERS_WHEN_PACKED):
         probe_images(target, probed(target))
-    assert refusal.value.cause is VisionFault.DIFFERS_WHEN_PACKED
-    assert refusal.value.setting == "data.images"
 
 
 @only("qwen3_vl")
@@ -233,6 +231,5 @@ def test_an_update_may_leave_the_whole_tower_out(family):
     assert (target.decoder.norm.weight == 0.25).all()
 
     name = "model.visual.pos_embed.weight"
-    with pytest.raises(InputError) as refusal:
+    with refused(cause=UpdateFault.INCOMPLETE):
         check_tensors(target, weights | {name: target.model.state_dict()[name]})
-    assert refusal.value.cause is UpdateFault.INCOMPLETE
