@@ -8,7 +8,7 @@ replies are written by editing_task.py; `copied` says how close the target's own
 Every variant goes on from the given drafter, with the same seed, steps and anchors:
 
   default  the default window, with each conversation read once
-  alone    the same, but each record is packed whole and read alone
+  alone    the same, but each record has a row of its own, and is read alone
   shorter  the published drafters' window, of 2,048 tokens
   full     that shorter window, but the last layer attends to everything
 
@@ -71,8 +71,6 @@ MAX_NEW_TOKENS = 384
 # A held-out conversation is this much shorter than the context, so that its last reply may run on.
 SPARE_TOKENS = 224
 STEP_ANCHORS = 480
-# A conversation's five records fill about three rows, so any variant's step has about five replies.
-ROWS_OF_RECORDS = 3
 # The windows differ by far more than `default` and `alone`, and take this share of the held-out.
 WINDOW_SHARE = 1 / 3
 # The KV cache has this much more than the clients' conversations need.
@@ -187,20 +185,23 @@ class Study:
         """Write the logs, with a conversation for each step, and return the held-out ones."""
         task = EditingTask(self._spec.tokenizer)
         turns = [turn for seed in range(self._steps) for turn in task.conversation(seed, CONTEXT)]
+        # A record that begins with a number of its own is joined with no other.
         numbered = [
             turn._replace(prompt=task.with_request_number(turn.prompt, number))
             for number, turn in enumerate(turns)
         ]
         write_text(self._folder / "log.jsonl", "".join(_log_lines(turns)))
-        write_text(self._folder / "log-alone.jsonl", "".join(_log_lines(numbered)))
+        # Every row gets equally many anchors. If short records shared rows, the first turns would
+        # get half of their share, and the last turns nearly twice theirs.
+        padded_lines = _log_lines(numbered, padded_length=CONTEXT)
+        write_text(self._folder / "log-alone.jsonl", "".join(padded_lines))
         length = CONTEXT - SPARE_TOKENS
         return {"held_out": [task.conversation(seed, length, True) for seed in range(held_out)]}
 
     def _training_settings(self, variant: str, config: DrafterConfig, scratch: Path) -> Settings:
-        rows = ROWS_OF_RECORDS if variant == "alone" else 1
+        rows = TURNS if variant == "alone" else 1
         data = {"path": [self._folder / "log.jsonl"], "replies": "keep"}
         if variant == "alone":
-            # Each record begins with a number of its own, so none is joined with another.
             # With this limit, a row has 8,192 tokens and every record lies in one whole.
             data |= {"path": [self._folder / "log-alone.jsonl"], "max_length": CONTEXT}
         return Settings(
@@ -248,11 +249,15 @@ def _with_attention(config: DrafterConfig, variant: str) -> DrafterConfig:
     )
 
 
-def _log_lines(turns: list[Turn]) -> Iterator[str]:
-    """Yield a record for each turn: all of its tokens, of which its own reply is trained."""
+def _log_lines(turns: list[Turn], padded_length: int = 0) -> Iterator[str]:
+    """Yield a record for each turn: all of its tokens, of which its own reply is trained.
+
+    Untrained tokens after the reply bring a record up to `padded_length`. No anchor sees them.
+    """
     for prompt, reply, _ in turns:
-        mask = [0] * len(prompt) + [1] * len(reply)
-        yield json.dumps({"input_ids": prompt + reply, "loss_mask": mask}) + "\n"
+        padding = [0] * (padded_length - len(prompt) - len(reply))
+        mask = [0] * len(prompt) + [1] * len(reply) + padding
+        yield json.dumps({"input_ids": prompt + reply + padding, "loss_mask": mask}) + "\n"
 
 
 async def _train(settings: Settings) -> tuple[Planned, list[Stepped]]:
@@ -277,7 +282,7 @@ async def _train(settings: Settings) -> tuple[Planned, list[Stepped]]:
 def _check_plan(planned: Planned, is_alone: bool) -> None:
     """Refuse a run that would not be the comparison that it is meant to be."""
     if is_alone:
-        assert planned.samples == planned.steps * TURNS
+        assert planned.samples == planned.steps * planned.rows_per_step
     else:  # Two conversations that happen to begin alike are one sample.
         assert 0.95 * planned.steps <= planned.samples <= planned.steps
     assert not (is_alone and planned.context_length), "records share a KV cache"
