@@ -1,5 +1,6 @@
 """The engines, driven as their executors do."""
 
+import pytest
 import torch
 
 from asyncdflash.drafter.draft import Draft
@@ -11,11 +12,20 @@ from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.engine.sizing import Demand
 from asyncdflash.engine.speculative import SpeculativeEngine
 from asyncdflash.target.pool import LoadedTarget
+from tests import tiny
 from tests.forward import probed
 
 GREEDY = SamplingParams()
 # The `eval` settings of a run whose final evaluation no assertion reads.
 BRIEF_EVAL = {"limit": 1, "max_new_tokens": 2}
+
+
+def on_gpu(*values):
+    return pytest.param("cuda:0", *values, marks=pytest.mark.gpu)
+
+
+def words(count, seed):
+    return tiny.random_sample(count, 0, seed).ids.tolist()
 
 
 @torch.no_grad()
@@ -44,6 +54,27 @@ def finish(engine, requests):
         finished += engine.step()
     assert sorted(map(id, finished)) == sorted(map(id, requests))
     return requests
+
+
+def assert_greedy(target, requests):
+    """Assert that each reply is the greedy one of transformers' model, without any cache."""
+    for request in requests:
+        ids = torch.tensor([request.prompt + request.reply], device=target.device)
+        with torch.no_grad():
+            logits = target.model(input_ids=ids, use_cache=False).logits
+        logits = logits[0, len(request.prompt) - 1 : -1]
+        chosen = logits[range(len(logits)), request.reply]
+        # A GPU's recurrence kernels multiply in TF32, which can turn a near-tie.
+        assert (logits.amax(-1) - chosen).max() <= (1e-3 if logits.is_cuda else 0)
+
+
+def prefilled_lengths(engine):
+    """Return a list that grows by the number of tokens of each prefill that the engine plans."""
+    lengths, plan = [], engine._plan_prefill_passes
+    engine._plan_prefill_passes = lambda spans: (
+        lengths.extend(map(len, spans.values())) or plan(spans)
+    )
+    return lengths
 
 
 def smallest_cache(monkeypatch, max_num_batched_tokens=32):

@@ -28,7 +28,7 @@ from asyncdflash.ops.recurrent_state import RecurrentBatch
 from asyncdflash.runtime.graphs import DYNAMIC_FACTOR, WARM_UP_CALLS
 from asyncdflash.runtime.streams import Readback, upload
 from asyncdflash.target.model import Target
-from asyncdflash.target.modes import decoding_graphs
+from asyncdflash.target.modes import decoding_graphs, unchunked_reason
 from asyncdflash.target.pool import LoadedTarget
 from asyncdflash.target.survey import AttentionShape
 
@@ -75,7 +75,7 @@ class _PendingStep(NamedTuple):
 
 
 class Engine:
-    """A continuous-batching engine with a paged KV cache, chunked prefill and CUDA graphs.
+    """A continuous-batching engine with a paged KV cache, prefix caching and CUDA graphs.
 
     Add requests at any time, and call `step` until it is `idle`.
     """
@@ -130,6 +130,11 @@ class Engine:
             if capabilities.packs
             else SequentialRunner(target, taps)
         )
+        has_rings = shape.ring_pages * shape.page_size < shape.max_model_len
+        ring_layers = [layer for layer in kv_cache if has_rings and layer.ring_pages]
+        self._snapshots = Snapshots(ring_layers, states)
+        # Ring buffers and recurrent states are overwritten, so each sequence needs its own.
+        can_share = not (self._snapshots.are_needed or unchunked_reason(target.spec, capabilities))
         self.scheduler = Scheduler(
             max_num_seqs=shape.max_num_seqs,
             max_model_len=shape.max_model_len,
@@ -137,10 +142,8 @@ class Engine:
             page_size=shape.page_size,
             ring_pages=shape.ring_pages,
             num_window_pages=shape.num_window_pages,
+            shares_prefixes=can_share,
         )
-        has_rings = shape.ring_pages * shape.page_size < shape.max_model_len
-        ring_layers = [layer for layer in kv_cache if has_rings and layer.ring_pages]
-        self._snapshots = Snapshots(ring_layers, states)
         self._images = RunningImages(encoder, num_seq_indices) if encoder else None
         image_token_id = encoder.images.token_id if encoder else None
         self._sampler = Sampler(
@@ -298,7 +301,8 @@ class Engine:
         """Cut prompts into chunks of a fixed length, and yield the chunks of each forward pass.
 
         `spans` maps a sequence index to the positions to prefill. A pass is limited both in its
-        total of tokens and in the tokens of any one sequence.
+        total of tokens and in the tokens of any one sequence. Without ring buffers the two limits
+        are equal, so a shared prefix is written no later than in the pass that first reads it.
         """
         max_chunks = self.shape.max_num_batched_tokens // PREFILL_CHUNK_LEN
         max_chunks_per_seq = self.shape.max_prefill_tokens_per_seq // PREFILL_CHUNK_LEN

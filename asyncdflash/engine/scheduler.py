@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from asyncdflash.engine.prefix_cache import PrefixCache
 from asyncdflash.engine.request import Request
 
 # The share of the pages that new requests leave free, for the running ones to grow into.
@@ -23,7 +24,10 @@ class Scheduler:
     """A first-come-first-served scheduler that also allocates the KV cache's pages.
 
     When pages run out, the request of the newest conversation is preempted: it gives up its pages,
-    and is later prefilled again from its first token.
+    and is later prefilled again.
+
+    With `shares_prefixes`, a new sequence begins with the pages that others hold for the same first
+    tokens. The caller must then prefill the admitted requests in their order.
 
     Between two turns, a conversation is *parked*: its sequence keeps its pages and does not run.
 
@@ -40,11 +44,13 @@ class Scheduler:
         page_size: int,
         ring_pages: int,
         num_window_pages: int,
+        shares_prefixes: bool = False,
     ) -> None:
         self._num_pages = num_pages
         self._page_size = page_size
         self._ring_pages = ring_pages
         self._num_window_pages = num_window_pages
+        self._prefix_cache = PrefixCache(page_size, shares_prefixes)
 
         self.waiting: deque[Request] = deque()
         # Each request's sequence index. A parked request is finished, or is waiting.
@@ -60,6 +66,8 @@ class Scheduler:
         self.num_computed_tokens = np.zeros(1 + max_num_seqs, np.int64)
         self._num_held_pages = np.zeros(1 + max_num_seqs, np.int64)
 
+        # By page: the number of sequences that hold it.
+        self._ref_counts = np.zeros(1 + num_pages, np.int64)
         self._free_seq_indices = list(range(max_num_seqs, 0, -1))
         self._free_window_pages = list(range(num_window_pages, 0, -1))
         self._free_full_only_pages = list(range(num_pages, num_window_pages, -1))
@@ -73,9 +81,9 @@ class Scheduler:
         insort_right(self.waiting, request, key=_by_arrival)
         if previous in self.parked:
             seq_index = self.parked.pop(previous)
-            if num_reused_tokens:
+            self._rewind(seq_index, num_reused_tokens)
+            if self.num_computed_tokens[seq_index]:
                 self.parked[request] = seq_index
-                self.num_computed_tokens[seq_index] = num_reused_tokens
             else:
                 self._free_sequence(seq_index)
 
@@ -104,11 +112,12 @@ class Scheduler:
         for _ in range(self._count_admissible(query_len, max_num_batched_tokens)):
             request = self.waiting.popleft()
             admitted[request] = self.num_reused_tokens(request)
-            seq_index = self.parked.pop(request, None) or self._free_seq_indices.pop()
+            seq_index = self.parked.pop(request, None) or self._start_sequence(request)
             self.running[request] = seq_index
             # Prefill stops before the last token, which is the first decode step's input.
             self.num_computed_tokens[seq_index] = len(request) - 1
             self._try_allocate(seq_index, query_len)
+            self._prefix_cache.add(request, self._pages_of(seq_index).tolist())
         return admitted
 
     def running_seq_indices(self) -> np.ndarray:
@@ -117,8 +126,7 @@ class Scheduler:
 
     def ring_pages_of(self, seq_index: int) -> list[int]:
         """Return the pages that a sequence holds in the sliding-window layers."""
-        count = min(self._ring_pages, self._num_held_pages[seq_index])
-        pages: list[int] = self.block_table[seq_index, :count].tolist()
+        pages: list[int] = self._pages_of(seq_index)[: self._ring_pages].tolist()
         return pages
 
     def finish(self, request: Request) -> None:
@@ -185,7 +193,10 @@ class Scheduler:
             window_pages_left -= int(_WATERMARK * self._num_window_pages)
             pages_left -= int(_WATERMARK * self._num_pages)
         for request in self.waiting:
-            num_held = self._num_held_pages[self.parked.get(request, 0)]
+            if request in self.parked:
+                num_held = self._num_held_pages[self.parked[request]]
+            else:
+                num_held = len(self._prefix_cache.find(request))
             num_needed = math.ceil((len(request) - 1 + query_len) / self._page_size)
             window_pages_left -= max(0, min(num_needed, self._ring_pages) - num_held)
             pages_left -= max(0, num_needed - num_held)
@@ -194,11 +205,40 @@ class Scheduler:
 
     def num_reused_tokens(self, request: Request) -> int:
         """Return how many first tokens of a waiting request are in the cache."""
-        return int(self.num_computed_tokens[self.parked[request]]) if request in self.parked else 0
+        if request in self.parked:
+            return int(self.num_computed_tokens[self.parked[request]])
+        return len(self._prefix_cache.find(request)) * self._page_size
 
     @property
     def _num_free_pages(self) -> int:
         return len(self._free_window_pages) + len(self._free_full_only_pages)
+
+    def _pages_of(self, seq_index: int) -> np.ndarray:
+        return self.block_table[seq_index, : self._num_held_pages[seq_index]]
+
+    def _start_sequence(self, request: Request) -> int:
+        """Return a free sequence index, which now holds the cached pages of the prompt."""
+        seq_index = self._free_seq_indices.pop()
+        if pages := self._prefix_cache.find(request):
+            self.block_table[seq_index, : len(pages)] = pages
+            self._num_held_pages[seq_index] = len(pages)
+            self._ref_counts[pages] += 1
+        return seq_index
+
+    def _rewind(self, seq_index: int, num_tokens: int) -> None:
+        """Go back to where a sequence had `num_tokens`, so that it overwrites the later ones.
+
+        If that would change a shared page, the sequence goes further back, to the start of a page.
+        It then gives up all pages from there on.
+        """
+        num_intact_pages = num_tokens // self._page_size
+        overwritten = self._pages_of(seq_index)[num_intact_pages:]
+        if (self._ref_counts[overwritten] > 1).any():
+            self._release_pages(seq_index, keep=num_intact_pages)
+            num_tokens = num_intact_pages * self._page_size
+        else:
+            self._prefix_cache.forget(overwritten.tolist())
+        self.num_computed_tokens[seq_index] = num_tokens
 
     def _try_allocate(self, seq_index: int, num_new_tokens: int) -> bool:
         """Extend a sequence's block table to hold more tokens, or return False if pages are short.
@@ -222,15 +262,25 @@ class Scheduler:
             else:
                 page = self._free_window_pages.pop()
             self.block_table[seq_index, index] = page
+            self._ref_counts[page] = 1
         self._num_held_pages[seq_index] = max(num_held, num_needed)
         return True
 
     def _free_sequence(self, seq_index: int) -> None:
-        """Return each of a sequence's pages to the pool that it came from, and free its index."""
-        pages = self.block_table[seq_index, : self._num_held_pages[seq_index]]
-        is_window_page = pages <= self._num_window_pages
-        self._free_window_pages += pages[is_window_page].tolist()
-        self._free_full_only_pages += pages[~is_window_page].tolist()
+        self._release_pages(seq_index, keep=0)
         self._free_seq_indices.append(seq_index)
-        self.block_table[seq_index] = 0
-        self._num_held_pages[seq_index] = 0
+
+    def _release_pages(self, seq_index: int, keep: int) -> None:
+        """Take all but the first `keep` pages from a sequence.
+
+        Each that no other sequence holds returns to the pool that it came from.
+        """
+        pages = self._pages_of(seq_index)[keep:]
+        self._ref_counts[pages] -= 1
+        freed = pages[self._ref_counts[pages] == 0]
+        self._prefix_cache.forget(freed.tolist())
+        is_window_page = freed <= self._num_window_pages
+        self._free_window_pages += freed[is_window_page].tolist()
+        self._free_full_only_pages += freed[~is_window_page].tolist()
+        self.block_table[seq_index, keep:] = 0
+        self._num_held_pages[seq_index] = keep

@@ -10,26 +10,24 @@ from asyncdflash.engine.scheduler import Scheduler
 from asyncdflash.eval.measure import Measurement
 from asyncdflash.runtime.executor import start_executor
 from tests import tiny
-from tests.decoding import make_engine, smallest_cache
+from tests.decoding import (
+    assert_greedy,
+    make_engine,
+    on_gpu,
+    prefilled_lengths,
+    smallest_cache,
+    words,
+)
 from tests.families import save_family
 
 pytestmark = pytest.mark.anyio
 TURNS = 4
 
 
-def on_gpu(*values):
-    return pytest.param("cuda:0", *values, marks=pytest.mark.gpu)
-
-
-def words(count, seed):
-    return tiny.random_sample(count, 0, seed).ids.tolist()
-
-
 @torch.no_grad()
 def converse(engine, count, keeps_replies):
     """Run `count` conversations. Return their requests, and the tokens that were prefilled."""
-    prefilled, plan = [], engine._plan_prefill_passes
-    engine._plan_prefill_passes = lambda x: prefilled.extend(map(len, x.values())) or plan(x)
+    prefilled = prefilled_lengths(engine)
     turns = {Request(words(41 + n, n), 21, keeps_cache=True): 1 for n in range(count)}
     engine.add(list(turns))
     while not engine.idle:
@@ -43,17 +41,6 @@ def converse(engine, count, keeps_replies):
                 engine.add([request])
     assert len(turns) == count * TURNS and not engine.scheduler.block_table.any()
     return list(turns), sum(prefilled)
-
-
-def assert_greedy(target, requests):
-    for request in requests:
-        ids = torch.tensor([request.prompt + request.reply], device=target.device)
-        with torch.no_grad():
-            logits = target.model(input_ids=ids, use_cache=False).logits
-        logits = logits[0, -22:-1]
-        chosen = logits[range(21), request.reply]
-        # A GPU's recurrence kernels multiply in TF32, which can turn a near-tie.
-        assert (logits.amax(-1) - chosen).max() <= (1e-3 if logits.is_cuda else 0)
 
 
 @pytest.fixture(autouse=True)
@@ -111,11 +98,10 @@ def compare_drafts(device, family, variant, tmp_path):
         # Compiled code or a CUDA graph would not call the spy.
         engine = make_engine(target, drafter, sequences=1, length=210, mode="eager")
         drafts.clear()
-        starts, plan = [], engine._plan_prefill_passes
-        engine._plan_prefill_passes = lambda x, s=starts, plan=plan: s.extend(x.values()) or plan(x)
+        prefilled = prefilled_lengths(engine)
         measurement = Measurement(engine, prompts, 9, later_turns)
         list(measurement.decode_with_drafter())
-        results.append((measurement.drafted.pieces, torch.stack(drafts), sum(map(len, starts))))
+        results.append((measurement.drafted.pieces, torch.stack(drafts), sum(prefilled)))
     (pieces, logits, alone), (reused_pieces, reused_logits, together) = results
     assert reused_pieces == pieces
     assert alone == 44 + 100 + 189 and together <= 189 + 2 * 4
