@@ -145,7 +145,7 @@ class _JobEstimate:
         self._lengths = estimate_lengths(settings, corpus, spec.num_parameters)
         self._tokens = int(self._lengths.samples.sum())
         packs = not spec.unpackable_layer_types
-        self.foresight = foresee(settings, corpus)
+        self.foresight = foresee(settings, spec, corpus)
         self.epoch = estimate_epoch(settings, config, corpus, self.foresight, self._lengths, packs)
         config = self.epoch.config
         self._plan = self.epoch.plan
@@ -246,7 +246,8 @@ class _JobEstimate:
         lengths = self._lengths
         prompts = lengths.prompts[lengths.already_written :]
         replies = lengths.replies[lengths.already_written :]
-        gpu_seconds = self._gpu_time.regeneration_seconds(prompts, replies, cache_bytes)
+        shared = lengths.shared_prompts[lengths.already_written :]
+        gpu_seconds = self._gpu_time.regeneration_seconds(prompts, replies, cache_bytes, shared)
         image_tokens = min(self._corpus.census.image_tokens, int(prompts.sum()))
         encoding = self._gpu_time.image_seconds(image_tokens, self.epoch.step.tokens_per_image)
         gpu_seconds += encoding * self._settings.target.split / len(self._machine.placement.devices)

@@ -4,7 +4,7 @@ import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +20,13 @@ from asyncdflash.data.chat.limits import (
 from asyncdflash.data.formats.sample import Sample
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import open_earlier_replies
+from asyncdflash.data.store.tree import shared_length
 from asyncdflash.storage.run_dir import RunDir
 
 # Sample size for the estimates of a data set's lengths.
 SAMPLE_SIZE = 2048
+# This many prompts are tokenised again, to find the system prompts.
+_PROMPTS_FOR_OPENINGS = 32
 # Fewer written replies than this say too little about the lengths of the rest.
 _MIN_MEASURED_REPLIES = 32
 # Guesses of mean lengths: of a reply that no limit cuts, and of a prompt that the target writes.
@@ -45,6 +48,8 @@ class SampleLengths:
         replies: For each of those conversations, the length of all its replies together.
         already_written: How many of those conversations an earlier command has finished.
         basis: A sentence for the user on where the lengths come from.
+        openings: For a random few of those conversations, the first token ids that each has in
+            common with another.
     """
 
     ready: np.ndarray
@@ -52,6 +57,20 @@ class SampleLengths:
     replies: np.ndarray
     already_written: int
     basis: str
+    openings: tuple[np.ndarray, ...] = ()
+
+    def shared_opening(self, number: int) -> np.ndarray:
+        """Return the first token ids that conversation `number` is taken to share with others."""
+        if not self.openings:
+            return np.zeros(0, np.int32)
+        return self.openings[number % len(self.openings)][: int(self.prompts[number])]
+
+    @property
+    def shared_prompts(self) -> np.ndarray:
+        """The length of each conversation's `shared_opening`."""
+        opening_lengths = np.array([len(opening) for opening in self.openings], int)
+        shared: np.ndarray = np.minimum(np.resize(opening_lengths, len(self.prompts)), self.prompts)
+        return shared
 
     @property
     def samples(self) -> np.ndarray:
@@ -103,6 +122,19 @@ def estimate_lengths(settings: Settings, corpus: Corpus, parameters: int) -> Sam
         replies=np.maximum(1, np.minimum(turns * per_turn, room_for_replies)),
         already_written=min(written, len(prompts)),
         basis=f"A reply has {typical.mean():,.0f} tokens on average, {source}.",
+        openings=_shared_openings(corpus),
+    )
+
+
+def _shared_openings(corpus: Corpus) -> tuple[np.ndarray, ...]:
+    """Return the first token ids that each of a random few prompts shares with another of them."""
+    numbers = np.random.default_rng(0).permutation(len(corpus.pending_ids))[:_PROMPTS_FOR_OPENINGS]
+    # In sorted order, a prompt has the most in common with one of its neighbours.
+    in_order = sorted(corpus.dialogue(number).prompt or [] for number in numbers.tolist())
+    prompts = [np.array(prompt, np.int32) for prompt in in_order]
+    with_previous = [0, *(shared_length(*neighbours) for neighbours in pairwise(prompts)), 0]
+    return tuple(
+        prompt[: max(with_previous[place : place + 2])] for place, prompt in enumerate(prompts)
     )
 
 

@@ -66,7 +66,7 @@ class _SomeSamples:
         self, kept: Samples, lengths: SampleLengths, depths: np.ndarray, is_branched: np.ndarray
     ) -> None:
         self._kept = kept
-        self._prompts = lengths.prompts
+        self._unwritten = lengths
         self.indexes = np.random.default_rng(0).permutation(len(is_branched))[:SAMPLE_SIZE]
         self.lengths = lengths.samples[self.indexes].astype(int)
         self.depths = depths[self.indexes]
@@ -76,10 +76,13 @@ class _SomeSamples:
         number = int(self.indexes[index])
         if number < len(self._kept.lengths):
             return self._kept[number]
-        prompt_length = self._prompts[number - len(self._kept.lengths)]
-        is_reply = np.arange(self.lengths[index]) >= prompt_length
-        # Its ids differ from all other samples', since a shared prompt is not known.
-        return Tokens(np.full(len(is_reply), -1 - index, np.int32), is_reply)
+        number -= len(self._kept.lengths)
+        is_reply = np.arange(self.lengths[index]) >= self._unwritten.prompts[number]
+        # After its shared opening, its ids differ from all other samples'.
+        ids = np.full(len(is_reply), -1 - index, np.int32)
+        opening = self._unwritten.shared_opening(number)
+        ids[: len(opening)] = opening
+        return Tokens(ids, is_reply)
 
 
 def estimate_epoch(
@@ -108,7 +111,7 @@ def estimate_epoch(
         depths=depths,
         is_branched=is_branched,
         usual_row=foresight.usual_row(settings, packs, depths),
-        splits_branches=foresight.splits_branches,
+        foresight=foresight,
         seed=settings.train.seed,
         packs=packs,
     )
@@ -118,8 +121,7 @@ def estimate_epoch(
     is_excerpted = layout.needs_excerpts(depths, is_branched)
     whole_lengths = np.minimum(depths[~is_excerpted], layout.length)
     long_lengths = lengths.samples[is_excerpted]
-    # Only a loaded target that packs has our KV cache.
-    shared_tokens = int(scale * rows.shared_tokens) if packs and not settings.target.server else 0
+    shared_tokens = int(scale * rows.shared_tokens) if foresight.keeps_system_prompt else 0
     step_share = plan.rows_per_step / max(1, math.ceil(scale * len(rows)))
     packed_share = (rows.row_count - rows.excerpt_row_count) / max(1, len(rows))
     step = StepWork(

@@ -19,6 +19,7 @@ from asyncdflash.planning.sizes import (
     target_size,
 )
 from asyncdflash.serve.roofline import BF16_BYTES, LAYER_SECONDS
+from asyncdflash.target.modes import has_dynamic_rope
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.plan import Plan
@@ -96,29 +97,41 @@ class GpuTime:
         return self._target_time.vision_tower(self._spec, image_tokens, tokens_per_image)
 
     def regeneration_seconds(
-        self, prompt_lengths: np.ndarray, reply_lengths: np.ndarray, cache_bytes: float
+        self,
+        prompt_lengths: np.ndarray,
+        reply_lengths: np.ndarray,
+        cache_bytes: float,
+        shared_lengths: np.ndarray | int = 0,
     ) -> float:
         """Return the time that the target takes to write replies of these lengths, in tokens.
 
-        Both arrays have one entry for each prompt. All GPUs write replies, and each copy of the
-        target has `cache_bytes` of memory for its KV cache and recurrent states.
+        The arrays have one entry for each prompt. Other prompts begin with its first
+        `shared_lengths` tokens too. All GPUs write replies, and each copy of the target has
+        `cache_bytes` of memory for its KV cache and recurrent states.
         """
         target = self._target_size
         gpus_per_copy = len(set(self._placement.targets[0]))
         copies = len(self._placement.devices) // gpus_per_copy
         tokens = reply_lengths.sum() / copies
 
-        mean_context = np.average(prompt_lengths + reply_lengths / 2, weights=reply_lengths)
-        # Half a page more stands for the cost of a sequence's last, partly empty page.
-        sequence_kv_bytes = target.kv_bytes * (mean_context + PAGE_SIZE["cuda"] / 2)
-        sequences_that_fit = cache_bytes / max(1, sequence_kv_bytes + target.state_bytes)
+        page_size = PAGE_SIZE["cuda"]
+        shared_pages = shared_lengths // page_size if _has_prefix_caching(self._spec) else 0
+        own_prompt_lengths = prompt_lengths - shared_pages * page_size
+
+        def mean_kv_bytes(prompts: np.ndarray) -> float:
+            mean_context = np.average(prompts + reply_lengths / 2, weights=reply_lengths)
+            # Half a page more stands for the cost of a sequence's last, partly empty page.
+            return float(target.kv_bytes * (mean_context + page_size / 2))
+
+        sequence_bytes = mean_kv_bytes(own_prompt_lengths) + target.state_bytes
+        sequences_that_fit = cache_bytes / max(1, sequence_bytes)
         batch = max(1, min(_MAX_BATCH_SEQUENCES, len(reply_lengths) / copies, sequences_that_fit))
 
-        prefill_tokens = prompt_lengths.sum() / copies
+        prefill_tokens = own_prompt_lengths.sum() / copies
         seconds = self._target_time.without_fp8().decoder_layers(target, prefill_tokens)
         seconds += tokens / batch * self._decode_step_seconds(batch)
         # Each new token reads its sequence's KV cache, and reads and writes its recurrent states.
-        cache_traffic = tokens * (sequence_kv_bytes + 2 * target.state_bytes)
+        cache_traffic = tokens * (mean_kv_bytes(prompt_lengths) + 2 * target.state_bytes)
         seconds += self._roofline.memory_seconds(cache_traffic)
         # At the end, the longest replies go on alone.
         tail_steps = reply_lengths.max() - reply_lengths.mean()
@@ -198,6 +211,12 @@ class GpuTime:
         return (
             time.decoder_layers(self._target_size, tokens) + time.lm_head(tokens) + kernel_overhead
         )
+
+
+def _has_prefix_caching(spec: TargetSpec) -> bool:
+    """Return whether the engine is sure to share this target's pages among its sequences."""
+    overwrites_cache = spec.recurrent_layers or "sliding_attention" in spec.layer_types
+    return not (overwrites_cache or spec.unpackable_layer_types or has_dynamic_rope(spec))
 
 
 def _newton_schulz_flops(rows: int, columns: int) -> int:

@@ -89,7 +89,7 @@ class StoreLoader:
                 depths=store.depths,
                 is_branched=store.is_branched,
                 usual_row=self._usual_row(settings, packs),
-                splits_branches=self._foresight.splits_branches,
+                foresight=self._foresight,
                 seed=settings.train.seed + self._earlier_runs,
                 packs=packs,
             )

@@ -10,11 +10,13 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.store.corpus import Corpus
+from asyncdflash.target.modes import has_dynamic_rope
+from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.plan import row_shape
 
 # Reading a common prefix once takes a KV cache, and a second compiling of the target. That is
 # worth it only if it saves at least this share of the tokens that the target would read.
-_MIN_SAVED_SHARE = 1 / 4
+MIN_SAVED_SHARE = 1 / 4
 
 
 class Foresight(NamedTuple):
@@ -24,6 +26,8 @@ class Foresight(NamedTuple):
     trained_share: float
     # Whether each branch of a short sample is packed as a sequence of its own.
     splits_branches: bool
+    # Whether the target can keep a system prompt in its KV cache from one sample to the next.
+    keeps_system_prompt: bool
 
     def usual_row(
         self, settings: Settings, packs: bool, depths: np.ndarray | None = None
@@ -39,7 +43,7 @@ def known_depths(corpus: Corpus) -> np.ndarray:
     return np.append(corpus.kept_samples().depths, prompt_lengths)
 
 
-def foresee(settings: Settings, corpus: Corpus) -> Foresight:
+def foresee(settings: Settings, spec: TargetSpec, corpus: Corpus) -> Foresight:
     """Look at the samples whose replies are kept, and at the prompts of the others.
 
     How regenerated replies will branch is not known, so they never make a run share prefixes.
@@ -54,7 +58,8 @@ def foresee(settings: Settings, corpus: Corpus) -> Foresight:
     repeated_tokens = sum(segment.fork for tree in trees for segment in tree.segments)
     unique_tokens = kept.lengths[is_regular].sum() + prompt_lengths[prompt_lengths <= regular].sum()
     saved_share = float(repeated_tokens / max(1, unique_tokens + repeated_tokens))
-    if saved_share >= _MIN_SAVED_SHARE:
-        return Foresight(longest, trained_share, splits_branches=False)
-    # The repeated tokens take room in the rows, and are not trained.
-    return Foresight(longest, trained_share * (1 - saved_share), splits_branches=True)
+    splits_branches = saved_share < MIN_SAVED_SHARE
+    if splits_branches:  # The repeated tokens take room in the rows, and are not trained.
+        trained_share *= 1 - saved_share
+    reads_whole = settings.target.server or spec.unpackable_layer_types or has_dynamic_rope(spec)
+    return Foresight(longest, trained_share, splits_branches, keeps_system_prompt=not reads_whole)

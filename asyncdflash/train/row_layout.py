@@ -15,7 +15,9 @@ from asyncdflash.data.excerpts import RowLayout
 from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.packing import PackedRows, Samples
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.train.foresight import Foresight
 from asyncdflash.train.plan import ROW_LENGTH_MULTIPLE, Plan, anchors_per_row, make_plan, round_up
+from asyncdflash.train.system_prompts import skipping_system_prompts
 
 # Up to this share of the tokens, or of the rows, long samples leave the usual row as it is.
 _MINOR_SHARE = 0.1
@@ -62,7 +64,7 @@ def plan_rows(
     depths: np.ndarray,
     is_branched: np.ndarray,
     usual_row: tuple[int, int],
-    splits_branches: bool,
+    foresight: Foresight,
     seed: int,
     packs: bool,
 ) -> tuple[Plan, PackedRows]:
@@ -71,7 +73,11 @@ def plan_rows(
     `depths` and `is_branched` describe all of the run's samples. An estimate may give only a random
     part of them as `samples`, and the plan is then scaled up to all.
     """
-    layout = choose_layout(settings, config, usual_row[0], depths, is_branched, splits_branches)
+    layout = choose_layout(
+        settings, config, usual_row[0], depths, is_branched, foresight.splits_branches
+    )
+    if packs and foresight.keeps_system_prompt:
+        layout = skipping_system_prompts(layout, samples)
     rows = PackedRows(samples, layout, seed, packs)
     anchors = _choose_anchors(settings, usual_row, layout, rows)
     groups = math.ceil(len(rows) * len(depths) / max(1, len(samples.lengths)))

@@ -1,6 +1,7 @@
 """What `check` estimates, against real runs here and times measured on an H100 and an H200."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,32 @@ async def test_a_laptop_plans_the_recipe_for_eight_gpus_and_says_so(estimate):
     one = await estimate(plan__gpu="h100", train__steps=10_000, train__batch_tokens=61_440)
     assert 6 < one.seconds["train"] / cost.seconds["train"] < 8.5
     assert "not been checked for several GPUs" in cost.basis[-1]
+
+
+async def test_a_system_prompt_is_counted_once_before_any_reply_is_written(estimate, tmp_path):
+    def text(length, seed):
+        return " ".join(random.Random(seed).choices(tiny.WORDS, k=length))
+
+    async def cost_with(system_prompt_of):
+        records = [
+            {
+                "messages": [
+                    {"role": "system", "content": system_prompt_of(number)},
+                    {"role": "user", "content": text(12, number)},
+                ]
+            }
+            for number in range(100)
+        ]
+        file = tmp_path / "chats.jsonl"
+        file.write_text("".join(json.dumps(record) + "\n" for record in records))
+        return await estimate(plan__gpu="h200", data__path=[str(file)], plan__reply_tokens=20)
+
+    shared = await cost_with(lambda _: text(900, 0))
+    unshared = await cost_with(lambda number: text(900, number))
+    assert shared.tokens == unshared.tokens == unshared.read_tokens
+    assert shared.read_tokens < 0.2 * shared.tokens
+    # 99 prefills of 896 tokens take 1.2 PFLOP, and an H200 does less than one a second.
+    assert 1.2 < unshared.seconds["generate"] - shared.seconds["generate"] < 3
 
 
 async def test_a_moe_costs_more_than_its_active_weights_and_less_than_all(estimate, tmp_path):

@@ -22,6 +22,7 @@ from asyncdflash import (
     check,
 )
 from asyncdflash.cli import summary
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.train.data_parallel import DataParallel
 from asyncdflash.train.hidden_states import TargetRunner
 from asyncdflash.train.micro_batches import micro_batch_length
@@ -126,10 +127,53 @@ async def test_conversations_teach_what_their_records_would_alone(
     monkeypatch.setattr(
         "asyncdflash.data.store.merging._may_join", lambda facts, *_: facts["record"] < 0
     )
+    monkeypatch.setattr("asyncdflash.train.system_prompts.MIN_SAVED_SHARE", 1)
     alone, alone_losses = await run(384, 384)
     assert merged.samples < alone.samples == len(records)
     assert merged.context_length > alone.context_length == 0
     assert merged_losses == pytest.approx(alone_losses, abs=1e-4)
+
+
+def short_chats(system_prompts):
+    """Return a sample that fits the usual row for each system prompt's seed."""
+    for number, seed in enumerate(system_prompts):
+        system_prompt = random_ids(18, np.random.default_rng(seed))
+        own = random_ids(7 + number % 5, np.random.default_rng([seed, number + 1]))
+        ids = np.concatenate([system_prompt, own])
+        yield Tokens(ids, np.arange(len(ids)) >= 21)
+
+
+@pytest.mark.parametrize("window", [12, 0])
+async def test_short_samples_skip_their_system_prompt_and_teach_the_same(
+    window, settings_for, tmp_path, monkeypatch
+):
+    """Every possible anchor is drawn, and each step has all of the data."""
+    samples = list(short_chats([0] * 6))
+    file = save_records(tmp_path / "short.jsonl", samples)
+    shared = {"file": file, "drafter": {"sliding_window": window}}
+
+    async def run():
+        one_by_one = {"steps": None, "epochs": 1, "batch_tokens": 32}
+        cost = (await check(settings_for(**shared, train=one_by_one))).cost
+        train = {"steps": 2, "anchors": 32, "batch_tokens": cost.steps * 32, "lr": 0.01}
+        events = await tiny.run(settings_for(**shared, train=train))
+        return cost, tiny.of(Planned, events)[0], tiny.losses(events)
+
+    cost, planned, losses = await run()
+    own_tokens = sum(len(sample.ids) - 18 for sample in samples)
+    assert cost.read_tokens == pytest.approx(18 + own_tokens, abs=1)
+    monkeypatch.setattr("asyncdflash.train.system_prompts.MIN_SAVED_SHARE", 1)
+    packed_cost, packed, packed_losses = await run()
+    assert packed_cost.read_tokens == packed_cost.tokens
+    assert planned.context_length > packed.context_length == 0
+    assert losses == pytest.approx(packed_losses, abs=1e-4)
+
+
+async def test_samples_stay_packed_if_few_share_a_system_prompt(settings_for, tmp_path):
+    file = save_records(tmp_path / "short.jsonl", short_chats([0, 0, 1, 2, 3, 4]))
+    checked = await check(settings_for(file))
+    assert checked.cost.read_tokens == checked.cost.tokens
+    assert "the target's KV cache" not in checked.memory
 
 
 def test_a_killed_run_ends_with_the_undisturbed_runs_weights(plain, settings_for):

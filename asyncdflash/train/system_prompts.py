@@ -1,0 +1,43 @@
+"""Whether samples that fit a row are read in chunks all the same, to skip their system prompt."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from asyncdflash.data.excerpts import RowLayout
+from asyncdflash.data.packing import PackedRows, Samples
+from asyncdflash.data.store.tree import Tokens
+from asyncdflash.train.foresight import MIN_SAVED_SHARE
+
+# The saving is judged on this many samples.
+_TRIAL_SAMPLES = 256
+
+
+class _TrialSamples:
+    """A random few of the samples, the same in every process."""
+
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+        self._indexes = np.random.default_rng(0).permutation(len(samples.lengths))[:_TRIAL_SAMPLES]
+        self.lengths = samples.lengths[self._indexes]
+        self.depths = samples.depths[self._indexes]
+        self.is_branched = samples.is_branched[self._indexes]
+
+    def __getitem__(self, index: int) -> Tokens:
+        return self._samples[int(self._indexes[index])]
+
+
+def skipping_system_prompts(layout: RowLayout, samples: Samples) -> RowLayout:
+    """Return a layout in which all samples are read in chunks, if that skips enough tokens.
+
+    A packed row has each of its samples whole, so the target reads a system prompt again for each.
+    Read in chunks, the prompt stays in the KV cache.
+    """
+    chunked = replace(layout, packed_limit=0, context_length=layout.max_depth)
+    trial = _TrialSamples(samples)
+
+    def skipped_tokens(candidate: RowLayout) -> int:
+        return PackedRows(trial, candidate, seed=0, pack=True).shared_tokens
+
+    saved_tokens = skipped_tokens(chunked) - skipped_tokens(layout)
+    return chunked if saved_tokens > MIN_SAVED_SHARE * trial.lengths.sum() else layout
