@@ -98,7 +98,7 @@ def plan_launches(
     extra_flags = _split_launch_args(bench)
     with loading("drafter.model", drafter):
         drafter_config = read_json(drafter, "config.json")
-        max_draft_tokens = parse_config(drafter_config).block_size - 1
+        max_draft_tokens = parse_config(drafter_config).num_verified_tokens - 1
     if any(count > max_draft_tokens for count in bench.draft_tokens):
         raise InputError(
             f"{drafter} drafts at most {max_draft_tokens} tokens", setting="bench.draft_tokens"

@@ -17,6 +17,7 @@ import pytest
 import asyncdflash
 from asyncdflash import RunError, Settings
 from asyncdflash.benchmark import guard
+from asyncdflash.benchmark.candidates import plan_launches
 from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.cli import main
 from tests import mock_server
@@ -189,6 +190,15 @@ async def test_bad_settings_start_nothing(given, setting, shown, starts, run):
     with refused(setting, naming=[shown]):
         await launch(run, **given)
     assert not starts()
+
+
+def test_a_drafter_that_drafts_from_its_anchor_is_tried_with_its_whole_block(run):
+    config = json.loads((run / "drafter/config.json").read_text())
+    config["dflash_config"]["sample_from_anchor"] = True
+    (run / "drafter/config.json").write_text(json.dumps(config))
+    settings = Settings.of_run(run, **{"bench.launch": "vllm", "bench.draft_tokens": [4]})
+    *_, fixed, _ = plan_launches(settings, str(run / "drafter"), figures=None)
+    assert speculation(fixed.server)["num_speculative_tokens"] == 4
 
 
 async def test_a_runtime_that_is_not_installed_is_named(starts, run, tmp_path, monkeypatch):
