@@ -12,8 +12,8 @@ from asyncdflash.config.settings import BenchSettings, Settings
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError
 from asyncdflash.planning.serving import choose_block_size_and_schedule, read_serving_setup
-from asyncdflash.serve import plan_text
-from asyncdflash.serve.arguments import as_json
+from asyncdflash.serve import plan_text, vllm
+from asyncdflash.serve.arguments import absolute_if_local, as_json
 from asyncdflash.serve.commands import baseline_command_lines, speculative_command_lines
 from asyncdflash.serve.llama_cpp import target_conversion_commands
 from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG, VLLM
@@ -24,6 +24,7 @@ from asyncdflash.target.loading import loading
 # The candidates' names. The printed command is the one that a run recommends at its end.
 NO_DRAFTER = "no drafter"
 PRINTED_COMMAND = "printed command"
+_STOCK_VLLM = "stock vLLM"
 _NGRAM = "n-gram"
 
 _RUNTIME_BY_SETTING = {"vllm": VLLM, "sglang": SGLANG, "llama.cpp": LLAMA_CPP}
@@ -185,7 +186,13 @@ def _candidate_launches(
         runtime, target, drafter, printed_block_size, served
     )
     printed = launch(PRINTED_COMMAND, printed_commands)
-    launches = [launch(NO_DRAFTER, plain_commands), printed]
+    launches = [launch(NO_DRAFTER, plain_commands)]
+    if runtime == VLLM:
+        # The baseline's full CUDA graphs cost GPU time in attention. Where the GPU is the limit,
+        # the server that the user runs today may thus be faster, and a drafter must beat it too.
+        default_command = vllm.default_command(absolute_if_local(target), served)
+        launches.append(launch(_STOCK_VLLM, [default_command]))
+    launches.append(printed)
     without_schedule = replace(served, schedule=())
     for count in draft_tokens:
         # The block size is the draft tokens plus the target's own token.

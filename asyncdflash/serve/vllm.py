@@ -53,7 +53,7 @@ def speculative_command(target: str, drafter: str, block_size: int, setup: Servi
         "max_decode_cudagraph_capture_tokens": full_batch_tokens,
     }
 
-    command = _target_command(target, setup)
+    command = default_command(target, setup)
     command += ["--speculative-config", as_json(speculative_config)]
     command += ["--compilation-config", as_json(compilation_config)]
     command += ["--max-num-seqs", str(max_num_seqs)]
@@ -72,11 +72,11 @@ def baseline_command(target: str, setup: ServingSetup) -> Command:
     It has the same CUDA graphs as the command with a drafter, so that their gain does not count as
     the drafter's.
     """
-    return [*_target_command(target, setup), "--compilation-config", as_json(_CUDA_GRAPHS)]
+    return [*default_command(target, setup), "--compilation-config", as_json(_CUDA_GRAPHS)]
 
 
-def _target_command(target: str, setup: ServingSetup) -> Command:
-    """Build the start of a vLLM command, which names the target and its adapter."""
+def default_command(target: str, setup: ServingSetup) -> Command:
+    """Build the vLLM command for the target and its adapter, with none of the flags for speed."""
     command = ["vllm", "serve", target, *shared_target_flags(setup)]
     if setup.image_args:
         command += ["--mm-processor-kwargs", as_json(setup.image_args)]

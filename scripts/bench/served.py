@@ -41,6 +41,7 @@ from vllm_servers import Server, Throughput, measure, started
 
 from asyncdflash.serve.commands import baseline_command_lines, speculative_command_lines
 from asyncdflash.serve.runtimes import VLLM
+from asyncdflash.serve.vllm import default_command
 
 PRINTED = "printed"
 NO_DRAFTER = "no drafter"
@@ -130,8 +131,7 @@ def contenders_of(subject: Subject, args: argparse.Namespace) -> dict[str, Conte
     }
     stock_loads = args.clients if args.stock is None else args.stock
     if stock_loads:
-        flag = plain.index("--compilation-config")
-        contenders[STOCK] = Contender(plain[:flag] + plain[flag + 2 :], stock_loads)
+        contenders[STOCK] = Contender(default_command(subject.target, subject.served), stock_loads)
     for setting in args.fixed:
         draft_tokens, loads = setting.split(":")
         unscheduled = replace(subject.served, schedule=())

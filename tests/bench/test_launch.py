@@ -80,11 +80,12 @@ def test_it_does_the_experiment_and_ends_with_the_best_command(
     flags = "--bench.launch vllm --bench.concurrency 2,1 --bench.seconds 0 --bench.draft-tokens 2"
     more = ["--bench.launch-args", "--max-model-len 512"]
     assert main(["bench", "--output", str(run), *flags.split(), *more]) == 0
-    plain, printed, fixed, ngram = (start["words"] for start in starts())
+    plain, stock, printed, fixed, ngram = (start["words"] for start in starts())
     serving = json.loads((run / "report.json").read_text())["serving"]
     (command,) = (command for title, command in serving.items() if title.startswith("vLLM"))
     assert printed[:-6] == shlex.split(command.replace(str(finished_run), str(run)))
     assert speculation(plain) is None and speculation(ngram)["method"] == "ngram"
+    assert stock[:-6] == plain[:-8] and plain[-8] == "--compilation-config"
     assert speculation(fixed)["num_speculative_tokens"] == 2
     for start in starts():
         assert start["words"][-6:-1] == ["--max-model-len", "512", "--host", "127.0.0.1", "--port"]
@@ -94,7 +95,13 @@ def test_it_does_the_experiment_and_ends_with_the_best_command(
 
     result = json.loads((run / "report.json").read_text())["bench"]
     candidates = {each["name"]: each for each in result["candidates"]}
-    assert [*candidates] == ["no drafter", "printed command", "2 draft tokens", "n-gram"]
+    assert [*candidates] == [
+        "no drafter",
+        "stock vLLM",
+        "printed command",
+        "2 draft tokens",
+        "n-gram",
+    ]
     assert candidates["no drafter"]["speedups"] == [1, 1]
     assert [load["concurrency"] for load in result["server"]] == [1, 2]
     assert result["server"] == candidates["printed command"]["loads"]
@@ -247,5 +254,5 @@ async def test_the_better_drafter_that_a_report_names_is_the_one_served(starts, 
     report |= {"serve_instead": better, "comparisons": [other]}
     (run / "report.json").write_text(json.dumps(report))
     result = await launch(run)
-    assert speculation(starts()[1]["words"])["model"] == better
+    assert speculation(starts()[2]["words"])["model"] == better
     assert result.evaluated_length == 2.75 and better in result.notices[-1]
