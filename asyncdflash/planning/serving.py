@@ -52,6 +52,7 @@ def read_serving_setup(settings: Settings, drafter_config: dict[str, Any]) -> Se
         trust_remote_code=target.trust_remote_code,
         drafter_config=drafter_config,
         adapter=target.adapter,
+        adapter_revision=target.adapter_revision,
         adapter_rank=max([lora.r, *lora.rank_pattern.values()]) if lora else 0,
         adapter_config=lora.to_dict() if lora else {},
         chat_template=str(chat_template) if chat_template else None,

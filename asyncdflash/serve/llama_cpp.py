@@ -47,7 +47,7 @@ def speculative_commands(
 
     commands = [*target_folder.downloads, *drafter_folder.downloads, convert_drafter]
     if setup.adapter:
-        commands += _adapter_conversion_commands(setup.adapter, target_folder.path)
+        commands += _adapter_conversion_commands(setup, target_folder.path)
     return [*commands, server]
 
 
@@ -57,7 +57,7 @@ def baseline_commands(target: str, setup: ServingSetup) -> list[Command]:
     if setup.adapter:
         target_folder = _target_folder(target, setup.revision, with_weights=False)
         commands += target_folder.downloads
-        commands += _adapter_conversion_commands(setup.adapter, target_folder.path)
+        commands += _adapter_conversion_commands(setup, target_folder.path)
     return [*commands, _server_command(setup)]
 
 
@@ -87,9 +87,11 @@ def _server_command(setup: ServingSetup) -> Command:
     return command
 
 
-def _adapter_conversion_commands(adapter: str, target_folder: str) -> list[Command]:
+def _adapter_conversion_commands(setup: ServingSetup, target_folder: str) -> list[Command]:
     """Build the commands that convert a LoRA adapter, from a folder or the Hub, to GGUF."""
-    folder = _model_folder(absolute_if_local(adapter), download_to="adapter-download")
+    assert setup.adapter
+    download_flags = ["--revision", setup.adapter_revision] if setup.adapter_revision else []
+    folder = _model_folder(absolute_if_local(setup.adapter), "adapter-download", download_flags)
     convert = ["python", "convert_lora_to_gguf.py", folder.path, "--base", target_folder]
     convert += ["--outtype", "bf16", "--outfile", _ADAPTER_GGUF]
     return [*folder.downloads, convert]

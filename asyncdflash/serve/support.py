@@ -48,8 +48,9 @@ class ServingSetup:
     trust_remote_code: bool = False
     # The drafter's config.json.
     drafter_config: dict[str, Any] = field(default_factory=dict)
-    # The folder or Hub id of the target's LoRA adapter, its highest rank, and its config.
+    # The folder or Hub id of the target's LoRA adapter, its revision, highest rank and config.
     adapter: str | None = None
+    adapter_revision: str | None = None
     adapter_rank: int = 0
     adapter_config: dict[str, Any] = field(default_factory=dict)
     # The file of a chat template that replaces the target's own.

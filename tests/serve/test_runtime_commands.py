@@ -142,6 +142,13 @@ def test_llama_cpp_keeps_the_users_target_and_quantises_the_drafter(tmp_path):
     assert target_conversion_commands("org/target", served) == []
 
 
+def test_llama_cpp_converts_the_adapters_revision_that_was_trained_for():
+    served = ServingSetup(adapter="org/adapter", adapter_revision="v3", revision="v2")
+    commands = speculative_command_lines(LLAMA_CPP, "org/target", "org/drafter", 8, served)
+    (download,) = (command for command in commands if "org/adapter" in command)
+    assert after("--revision", download) == "v3"
+
+
 def test_without_a_gguf_the_title_names_the_file_and_a_launcher_can_write_it():
     expected = after("-m", server(LLAMA_CPP))
     assert ServingSetup().command_title(LLAMA_CPP).endswith(expected)
