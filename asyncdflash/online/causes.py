@@ -13,6 +13,7 @@ class PushFault(Enum):
     OTHER_VERSION = auto()
     OTHER_SHAPE = auto()
     WEIGHTS_REFUSED = auto()
+    ASLEEP = auto()
     SWAP_FAILED = auto()
     NO_METRICS = auto()
 

@@ -16,6 +16,7 @@ async def push(settings: Settings, on_event: Emit | None = None) -> Pushed:
     """Replace the drafter in the running vLLM at `serve.url` by `drafter.model`.
 
     The server reads the drafter's folder itself. If this fails, it keeps a whole drafter.
+    A server that is asleep or paused is refused.
     `Settings` always needs a `target.model`. A push does not read it, so any name will do.
     """
     from asyncdflash.online.server import DrafterServer

@@ -99,14 +99,20 @@ class Pusher:
         await anyio.sleep(_RETRY_SECONDS)
 
     async def _insist(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Repeat a call until the server answers, so that a hiccup leaves no trial half done."""
+        """Repeat a call until the server takes it, so that a hiccup leaves no trial half done.
+
+        A server that sleeps, as it does between the rollouts of RL, has not failed.
+        """
         while True:
             try:
                 return await call()
             except RunError as error:
-                if error.cause is not PushFault.UNREACHABLE:
+                if error.cause is PushFault.ASLEEP:
+                    await anyio.sleep(_POLL_SECONDS)
+                elif error.cause is PushFault.UNREACHABLE:
+                    await self._report_and_wait(error)
+                else:
                     raise
-                await self._report_and_wait(error)
 
     async def _measure_and_try(self) -> None:
         """Measure the served drafter, and then give the candidate, if there is one, its trial."""

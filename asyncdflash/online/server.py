@@ -100,6 +100,7 @@ class DrafterServer:
         If any worker fails, all go back to the drafter that they had.
         """
         before = await self.drafter()
+        await self._check_awake()
         # Being cancelled between the two calls would leave the workers with different drafters.
         with anyio.CancelScope(shield=True):
             statuses = await self._call("swap", ticket=ticket)
@@ -126,6 +127,21 @@ class DrafterServer:
             raise self._unreachable(f"does not answer: {fault.details}") from None
         except TimeoutError:
             raise self._unreachable(f"has not answered in {_CALL_SECONDS} seconds") from None
+
+    async def _check_awake(self) -> None:
+        """Raise a RunError if the server is asleep or paused, which vLLM reports as one state.
+
+        Asleep, it has unmapped its weights, and vLLM would let a swap write to that memory.
+        Paused, it may be half-way through an update of the layers that the drafter shares.
+        """
+        response = await self.fetch("/is_sleeping")
+        if response.is_server_error:
+            raise self._unreachable(f"answers {response.status}")
+        if response.is_success and json.loads(response.text)["is_sleeping"]:
+            raise RunError(
+                f"{self.url} is asleep or paused, and keeps its drafter; push once it runs again",
+                cause=PushFault.ASLEEP,
+            )
 
     async def _call(self, action: str, **arguments: str) -> list[dict[str, Any]]:
         """Have every worker do `action`, and return the status of each that has a drafter."""

@@ -141,6 +141,7 @@ class MockVllm:
         self.answering_swaps = asyncio.Event()
         self.answering_swaps.set()
         self.abandoned_streams = 0
+        self.is_sleeping = False
         self.port = 0
 
     @property
@@ -177,6 +178,8 @@ class MockVllm:
             return web.json_response({"data": [{"id": "m", "owned_by": self.owned_by}]})
         if request.path == "/metrics":
             return self._metrics()
+        if request.path == "/is_sleeping" and is_vllm and self.has_extension:
+            return web.json_response({"is_sleeping": self.is_sleeping})
         if request.path == "/collective_rpc" and is_vllm and self.has_extension:
             return await self._call_workers(json.loads(body))
         if re.fullmatch("/v1/(chat/completions|completions|responses|messages)", request.path):

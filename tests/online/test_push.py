@@ -114,6 +114,14 @@ async def test_a_push_that_another_overtakes_changes_nothing(drafters):
         assert server.holds(drafters[2])
 
 
+async def test_a_sleeping_server_is_not_written_to(drafters):
+    async with mock_vllm(drafters[0]) as server:
+        server.is_sleeping = True
+        with failed(PushFault.ASLEEP):
+            await push(server, drafters[1])
+        assert server.holds(drafters[0])
+
+
 @pytest.mark.parametrize("fate", ["stalls", "dies"])
 async def test_a_server_that_is_lost_in_mid_push_is_reported(drafters, monkeypatch, fate):
     monkeypatch.setattr("asyncdflash.online.server._CALL_SECONDS", 1)

@@ -123,6 +123,20 @@ async def test_after_a_restart_in_mid_trial_the_candidate_must_beat_the_winner(o
         assert bench.server.holds(bench.better)
 
 
+async def test_a_rollback_waits_for_a_sleeping_server_and_raises_no_alarm(open_bench):
+    async with open_bench() as bench, bench.pusher() as pusher:
+        await bench.begin_trial(pusher, bench.worse)
+        bench.server.is_sleeping = True
+        bench.server.seen.clear()
+        pusher._trial_drafts = 200
+        await until(lambda: [path for path, *_ in bench.server.seen].count("/is_sleeping") > 2)
+        assert bench.server.holds(bench.worse)
+        bench.server.is_sleeping = False
+        await bench.end_trial(pusher)
+        assert bench.server.holds(bench.first)
+        assert [type(event) for event in bench.events] == [Pushed, Pushed, RolledBack]
+
+
 async def test_a_new_proxy_pushes_the_winner_unless_the_command_line_has_changed(open_bench):
     async with open_bench() as bench:
         async with bench.pusher() as pusher:
