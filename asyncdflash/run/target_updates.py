@@ -62,6 +62,7 @@ class TargetUpdater:
         Those are the newest in target.watch or, in a `resumed` run, those of its last update.
         """
         job = self._job
+        began = anyio.current_time()
         self._loaded_files = await job.data.run(look_at, Path(job.settings.target.model))
         if not resumed:
             await job.data.run(remove, job.run_dir.target_version)
@@ -85,6 +86,15 @@ class TargetUpdater:
                 "a checkpoint in target.watch, or a program's update_target. To go on with "
                 f"target.model, delete {job.run_dir.target_version} and start again"
             )
+        elif self._version is recorded and recorded.folder:
+            # The caller learns which version is in place. metrics.jsonl has that update already.
+            restored = TargetUpdated(
+                step=await job.data.run(job.run_dir.last_checkpoint_step),
+                version=recorded.number,
+                folder=Path(recorded.folder),
+                seconds=anyio.current_time() - began,
+            )
+            job.log.emit(restored)
 
     async def follow(self, requests: UpdateRequests) -> None:
         """Do each request, and take each new checkpoint in target.watch, until cancelled."""

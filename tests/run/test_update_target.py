@@ -28,6 +28,7 @@ from asyncdflash.target.updates import (
     read_folder,
 )
 from asyncdflash.target.watch import find_checkpoints
+from asyncdflash.train.checkpoint.opening import latest_checkpoint
 from asyncdflash.train.replay_buffer import ReplayBuffer
 from tests import tiny
 from tests.families import save_variant
@@ -205,6 +206,30 @@ async def test_the_optimizer_is_kept_and_bad_weights_change_nothing(
         await run.update_target(tuned)
 
 
+async def test_the_moving_average_outlasts_an_update_and_a_restart(live, tuned):
+    # The average differs from the last weights only after the fourth step.
+    undisturbed = live("undisturbed", model=str(tuned))
+    async with service(undisturbed) as (_, step, _):
+        for seed in range(8):
+            await step(seed)
+
+    settings = live()
+    async with service(settings) as (run, step, _):
+        await run.update_target(tuned)
+        for seed in range(6):
+            await step(seed)
+    async with service(settings) as (run, step, _):
+        await step(6)
+        await run.update_target(tuned)
+        await step(7)
+
+    expected = latest_checkpoint(undisturbed.output, pytest.fail)
+    exported = await asyncdflash.export(settings)
+    weights = load_file(exported.drafter / "model.safetensors")
+    torch.testing.assert_close(weights, dict(expected.tensors("average/")), rtol=0, atol=0)
+    assert not torch.allclose(weights["fc.weight"], dict(expected.tensors())["master/fc.weight"])
+
+
 async def test_in_full_flow_each_step_has_one_target(live, target_folder, tuned, hidden_states):
     async with service(live()) as (run, _, sender):
         for _ in range(200):
@@ -294,6 +319,8 @@ async def test_a_restart_reloads_a_folder_and_waits_for_tensors(
         assert is_step_of(own_folder, 1, hidden_states)
         await run.update_target(tuned)
     async with service(settings) as (run, step, _):
+        restored = await tiny.next_of(TargetUpdated, run)
+        assert (restored.step, restored.version, restored.folder) == (2, 2, tuned)
         await step(2)
         assert is_step_of(tuned, 2, hidden_states)
         await run.update_target(load_file(target_folder / "model.safetensors"))
