@@ -6,8 +6,9 @@ import threading
 
 import anyio
 import pytest
+import torch
 
-from asyncdflash import Coordinator, Planned, Sample, Stepped, TargetUpdated
+from asyncdflash import Coordinator, Planned, Sample, Settings, Stepped, TargetUpdated
 from asyncdflash.online import trainer_process
 from asyncdflash.online.messages import Heartbeat, Start
 from asyncdflash.run.target_version import TargetVersion
@@ -76,3 +77,23 @@ async def test_waiting_and_stuck_runs_are_reported_and_do_not_outlive_the_proxy(
                 mount_answers.set()
     assert exits == [1]
     assert trainer_process.longest_wait_seconds() == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "gib_by_gpu"),
+    [
+        ({}, {0: 28, 1: 0}),
+        ({"proxy.gpu_memory_gib": 20}, {0: 20, 1: 20}),
+        ({"target.devices": ["cuda"], "drafter.devices": ["cuda:0"]}, {0: 28}),
+    ],
+)
+def test_training_is_capped_on_each_gpu_that_it_may_use(monkeypatch, given, gib_by_gpu):
+    caps = {}
+    free_gib = [30, 1]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda x: (free_gib[x] * 2**30, 64 * 2**30))
+    monkeypatch.setattr(
+        torch.cuda, "set_per_process_memory_fraction", lambda share, x: caps.update({x: 64 * share})
+    )
+    trainer_process._limit_gpu_memory(Settings(**{"target.model": "any"} | given))
+    assert caps == gib_by_gpu
