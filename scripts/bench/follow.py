@@ -8,6 +8,7 @@
 3. After each change, an offline run starts from the same drafter, and takes as many steps of the
    same size on that phase's replies. `recovered` is the acceptance of the drafter that was served
    at the phase's end over that of the offline one, both in the server on unseen questions.
+   The live run waits for replies, so with `--equal seconds` the offline one takes far more steps.
 4. Drafters are pushed under load, for `pause_s`.
 
 Other flags are those of `asyncdflash run`, and apply to all training. `vllm` must be on the PATH.
@@ -107,7 +108,7 @@ class Experiment:
         return RunDir(output)
 
     async def train_offline(self, name: str, target: Path, start: Snapshot, end: Snapshot) -> Path:
-        """Train on a phase's samples for as many steps as the live run took, from its drafter."""
+        """Train on a phase's samples from its first drafter, for its steps or its seconds."""
         samples = self.folder / f"{name}.jsonl"
         lines = self.live.live_samples.read_text().splitlines(keepends=True)
         samples.write_text("".join(lines[start.samples : end.samples]))
@@ -119,8 +120,11 @@ class Experiment:
             "data.path": str(samples),
             "eval.path": str(questions),
             "eval.limit": 2,
-            "train.steps": end.steps - start.steps,
         }
+        if self.args.equal == "steps":
+            settings["train.steps"] = end.steps - start.steps
+        else:
+            settings["train.minutes"] = (end.time - start.time) / 60
         return (await self.train(name, **settings)).drafter
 
     @asynccontextmanager
@@ -294,6 +298,9 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("questions", type=path, help="GSM8K's questions and answers")
     parser.add_argument("folder", type=path, help="a new folder")
     parser.add_argument("--seconds", type=float, default=90, help="after each change")
+    parser.add_argument(
+        "--equal", choices=["steps", "seconds"], default="steps", help="for the offline runs"
+    )
     parser.add_argument("--chat", type=path, help="chat prompts, in place of the target's own")
     parser.add_argument("--prompts", type=int, default=3000, help="how many the target writes")
     parser.add_argument("--tuned", type=path, help="the new target, in place of fine_tune.py's")
