@@ -254,6 +254,8 @@ def simulate(monkeypatch, count=8):
         "set_stream": set_stream,
         "stream": on_stream,
         "mem_get_info": lambda device: (79 * 2**30, 80 * 2**30),
+        "get_per_process_memory_fraction": lambda device: 1.0,
+        "memory_reserved": lambda device: 0,
         "get_device_capability": lambda device=None: (7, 0),
         "get_device_name": lambda device=None: "simulated",
         "get_device_properties": lambda device: SimpleNamespace(total_memory=80 * 2**30),

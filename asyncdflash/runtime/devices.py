@@ -123,14 +123,16 @@ def total_memory_gib(device: torch.device) -> float:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Return the GPU memory that no process holds. A CPU's counts as unlimited.
+    """Return the GPU memory that no process holds and this one may take. A CPU's is unlimited.
 
     PyTorch's own cache does not count as free, because training may need it again.
     """
     if device.type != "cuda":
         return sys.maxsize
-    free, _ = torch.cuda.mem_get_info(device)
-    return free
+    free, total = torch.cuda.mem_get_info(device)
+    # The proxy caps its trainer's allocator.
+    cap = int(torch.cuda.get_per_process_memory_fraction(device.index) * total)
+    return min(free, cap - torch.cuda.memory_reserved(device))
 
 
 def lazy_zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

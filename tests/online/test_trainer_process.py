@@ -12,6 +12,7 @@ from asyncdflash import Coordinator, Planned, Sample, Settings, Stepped, TargetU
 from asyncdflash.online import trainer_process
 from asyncdflash.online.messages import Heartbeat, Start
 from asyncdflash.run.target_version import TargetVersion
+from asyncdflash.runtime.devices import free_bytes
 from asyncdflash.storage.run_dir import RunDir
 from tests import tiny
 from tests.online.mock_vllm import until
@@ -97,3 +98,11 @@ def test_training_is_capped_on_each_gpu_that_it_may_use(monkeypatch, given, gib_
     )
     trainer_process._limit_gpu_memory(Settings(**{"target.model": "any"} | given))
     assert caps == gib_by_gpu
+
+
+@pytest.mark.parametrize(("share", "expected"), [(1.0, 30), (0.25, 6)])
+def test_caches_are_sized_within_the_cap(monkeypatch, share, expected):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (30, 64))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: share)
+    assert free_bytes(torch.device("cuda", 0)) == expected
