@@ -71,12 +71,15 @@ def free_port() -> int:
 def process_group(command: Sequence[Any], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     """Start a command with `Popen`'s options. Leaving the block kills it and its children."""
     process = subprocess.Popen(command, start_new_session=True, **options)
+    # By default SIGTERM would end this process without leaving the block.
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield process
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 @contextmanager
