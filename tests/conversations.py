@@ -14,7 +14,7 @@ def scale_down(patch):
     patch.setattr("asyncdflash.train.row_layout._LONG_ROW_TOKENS", 64)
     patch.setattr("asyncdflash.train.row_layout.ROW_LENGTH_MULTIPLE", 8)
     patch.setattr("asyncdflash.train.prefill._CHUNK_TOKENS_WITHOUT_TRITON", 24)
-    patch.setattr("asyncdflash.data.packing._MIN_SHARED_PREFIX", 8)
+    patch.setattr("asyncdflash.data.shared_prefixes._MIN_SHARED_PREFIX", 8)
 
 
 def random_ids(length, rng):

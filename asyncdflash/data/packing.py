@@ -6,8 +6,8 @@ which `excerpts.py` cuts. So do branched ones, unless the layout splits them int
 """
 
 from bisect import bisect_left, insort
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, Protocol
@@ -16,16 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdflash.data.excerpts import Excerpt, ExcerptedSample, RowLayout, join_samples, opening
-from asyncdflash.data.store.tokens import short_hash
-from asyncdflash.data.store.tree import Tokens, shared_length
+from asyncdflash.data.shared_prefixes import by_shared_prefix
+from asyncdflash.data.store.tree import Tokens
 from asyncdflash.target.image_ids import has_images, keys_in_ids
 
 Integers = NDArray[np.int64]
 
 # How many samples are packed together. More fill the rows better, and sort them more by length.
 _PACKING_WINDOW = 2048
-# Long samples that begin with this many equal tokens are taken to share a system prompt.
-_MIN_SHARED_PREFIX = 256
 # Sample size for the estimate of the trained tokens in a row.
 _GROUPS_FOR_STATISTICS = 128
 
@@ -316,7 +314,7 @@ class PackedRows:
     def _group_excerpted(self, shuffled: Integers) -> Iterator[_Members]:
         """Give a sample that fills several rows a group of its own, and pack the rest into rows."""
         length = self._layout.length
-        sets = _by_shared_prefix(self._store, shuffled.tolist())
+        sets = by_shared_prefix(lambda index: opening(self._store[index]), shuffled.tolist())
         for number, (indexes, shared_prefix) in enumerate(sets):
             sizes = np.array([self._layout.row_tokens(self._store[index]) for index in indexes])
             for index, size in zip(indexes[sizes > length], sizes[sizes > length], strict=True):
@@ -324,30 +322,6 @@ class PackedRows:
             fits_a_row = (sizes > 0) & (sizes <= length)
             for row in pack_into_rows(sizes[fits_a_row].tolist(), length):
                 yield _Members(indexes[fits_a_row][row], True, shared_prefix, number)
-
-
-def _by_shared_prefix(store: Samples, indexes: Sequence[int]) -> Iterator[tuple[Integers, int]]:
-    """Sort samples by their system prompt. Yield each set, and how many first tokens it shares.
-
-    The samples that share theirs with no other form one set, with 0 tokens.
-    """
-    unshared = []
-    indexes_by_start = defaultdict(list)
-    for index in indexes:
-        start = opening(store[index])[:_MIN_SHARED_PREFIX]
-        if len(start) == _MIN_SHARED_PREFIX:
-            indexes_by_start[short_hash(start.tobytes())].append(index)
-        else:
-            unshared.append(index)
-    for first, *others in indexes_by_start.values():
-        if not others:
-            unshared.append(first)
-            continue
-        prefix = opening(store[first])
-        for index in others:
-            prefix = prefix[: shared_length(prefix, opening(store[index]))]
-        yield np.array([first, *others]), len(prefix)
-    yield np.array(unshared, np.int64), 0
 
 
 def _expected_shared_tokens(groups: list[_Members]) -> int:

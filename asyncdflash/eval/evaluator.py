@@ -7,10 +7,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from asyncdflash.config.settings import DrafterSettings, EvalSettings, GraphMode
 from asyncdflash.data.chat.prompt import EvalPrompt, by_conversation
+from asyncdflash.data.shared_prefixes import shared_prefix_lengths
 from asyncdflash.data.split.history import History
 from asyncdflash.drafter.compatibility import check_compatible
 from asyncdflash.drafter.config import DrafterConfig
@@ -228,9 +230,12 @@ class Evaluator:
         drafted: Decoded,
     ) -> tuple[SpeedupPlan, str]:
         """Estimate a server's speed-up by load, for requests as long as the measured ones."""
+        conversations = by_conversation(prompts)
+        first_prompts = [np.array(turns[0].ids) for turns in conversations]
+        shared = np.repeat(shared_prefix_lengths(first_prompts), list(map(len, conversations)))
         request = RequestLengths.mean(
-            RequestLengths.of_turn(len(prompt.ids), len(reply), prompt.turn)
-            for prompt, reply in zip(prompts, drafted.replies, strict=True)
+            RequestLengths.of_turn(len(prompt.ids), len(reply), prompt.turn, shared_tokens)
+            for prompt, reply, shared_tokens in zip(prompts, drafted.replies, shared, strict=True)
         )
         return self.speed_estimator.by_concurrency(config, acceptance_by_draft_tokens, request)
 

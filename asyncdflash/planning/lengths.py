@@ -4,7 +4,7 @@ import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +18,9 @@ from asyncdflash.data.chat.limits import (
     short_limits,
 )
 from asyncdflash.data.formats.sample import Sample
+from asyncdflash.data.shared_prefixes import shared_prefix_lengths
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.earlier_runs import open_earlier_replies
-from asyncdflash.data.store.tree import shared_length
 from asyncdflash.storage.run_dir import RunDir
 
 # Sample size for the estimates of a data set's lengths.
@@ -48,8 +48,8 @@ class SampleLengths:
         replies: For each of those conversations, the length of all its replies together.
         already_written: How many of those conversations an earlier command has finished.
         basis: A sentence for the user on where the lengths come from.
-        openings: For a random few of those conversations, the first token ids that each has in
-            common with another.
+        openings: For a random few of those conversations, the token ids of any system prompt that
+            each has in common with others.
     """
 
     ready: np.ndarray
@@ -127,15 +127,13 @@ def estimate_lengths(settings: Settings, corpus: Corpus, parameters: int) -> Sam
 
 
 def _shared_openings(corpus: Corpus) -> tuple[np.ndarray, ...]:
-    """Return the first token ids that each of a random few prompts shares with another of them."""
+    """Return the system prompt that each of a random few prompts shares with others of them."""
     numbers = np.random.default_rng(0).permutation(len(corpus.pending_ids))[:_PROMPTS_FOR_OPENINGS]
-    # In sorted order, a prompt has the most in common with one of its neighbours.
-    in_order = sorted(corpus.dialogue(number).prompt or [] for number in numbers.tolist())
-    prompts = [np.array(prompt, np.int32) for prompt in in_order]
-    with_previous = [0, *(shared_length(*neighbours) for neighbours in pairwise(prompts)), 0]
-    return tuple(
-        prompt[: max(with_previous[place : place + 2])] for place, prompt in enumerate(prompts)
-    )
+    prompts = [
+        np.array(corpus.dialogue(number).prompt or [], np.int32) for number in numbers.tolist()
+    ]
+    lengths = shared_prefix_lengths(prompts)
+    return tuple(prompt[:length] for prompt, length in zip(prompts, lengths, strict=True))
 
 
 def _guess_reply_lengths(

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.data.excerpts import opening
 from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.packing import Samples
+from asyncdflash.data.shared_prefixes import shared_prefix_lengths
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
@@ -80,8 +82,8 @@ class _SomeSamples:
         is_reply = np.arange(self.lengths[index]) >= self._unwritten.prompts[number]
         # After its shared opening, its ids differ from all other samples'.
         ids = np.full(len(is_reply), -1 - index, np.int32)
-        opening = self._unwritten.shared_opening(number)
-        ids[: len(opening)] = opening
+        shared_ids = self._unwritten.shared_opening(number)
+        ids[: len(shared_ids)] = shared_ids
         return Tokens(ids, is_reply)
 
 
@@ -152,11 +154,14 @@ def _trained_positions(samples: Samples, max_depth: int) -> np.ndarray:
 def _mean_request(samples: Samples) -> RequestLengths:
     """Return the mean tokens of a prompt and of its reply, over all turns of the samples."""
     requests = []
-    for index in range(len(samples.lengths)):
+    openings = [opening(samples[index]) for index in range(len(samples.lengths))]
+    for index, shared in enumerate(shared_prefix_lengths(openings)):
         sample = samples[index]
         positions = sample.positions
         for turn, (start, end) in enumerate(sample.replies.tolist(), 1):
-            requests.append(RequestLengths.of_turn(int(positions[start]), end - start, turn))
+            requests.append(
+                RequestLengths.of_turn(int(positions[start]), end - start, turn, shared)
+            )
     return RequestLengths.mean(requests)
 
 

@@ -39,9 +39,13 @@ class RequestLengths(NamedTuple):
     cached: float = 0
 
     @classmethod
-    def of_turn(cls, prompt: float, reply: float, turn: int) -> "RequestLengths":
-        """Describe a conversation's turn, counted from 1. All its turns are taken to be as long."""
-        return cls(prompt, reply, cached=prompt * (turn - 1) / turn)
+    def of_turn(cls, prompt: float, reply: float, turn: int, shared: float = 0) -> "RequestLengths":
+        """Describe a conversation's turn, counted from 1.
+
+        It begins with a system prompt of `shared` tokens, which other conversations have too. After
+        that, all its turns are taken to be as long.
+        """
+        return cls(prompt, reply, cached=shared + (prompt - shared) * (turn - 1) / turn)
 
     @classmethod
     def mean(cls, requests: Iterable["RequestLengths"]) -> "RequestLengths":

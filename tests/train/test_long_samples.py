@@ -23,6 +23,7 @@ from asyncdflash import (
 )
 from asyncdflash.cli import summary
 from asyncdflash.data.store.tree import Tokens
+from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.train.data_parallel import DataParallel
 from asyncdflash.train.hidden_states import TargetRunner
 from asyncdflash.train.micro_batches import micro_batch_length
@@ -167,6 +168,26 @@ async def test_short_samples_skip_their_system_prompt_and_teach_the_same(
     assert packed_cost.read_tokens == packed_cost.tokens
     assert planned.context_length > packed.context_length == 0
     assert losses == pytest.approx(packed_losses, abs=1e-4)
+
+
+async def test_a_server_is_expected_to_have_the_system_prompt_in_its_prefix_cache(
+    settings_for, tmp_path, monkeypatch
+):
+    requests, step_time = [], SpeedPlanner.step_time
+    monkeypatch.setattr(
+        SpeedPlanner,
+        "step_time",
+        lambda self, config, request: requests.append(request) or step_time(self, config, request),
+    )
+    settings = settings_for(
+        save_records(tmp_path / "short.jsonl", short_chats([0] * 4)),
+        train={"steps": 1},
+        eval={"path": [save_records(tmp_path / "eval.jsonl", short_chats([1, 1, 2]))], "limit": 3},
+    )
+    await check(settings)
+    assert (requests[-1].prompt, requests[-1].cached) == (21, 18)
+    await tiny.run(settings)
+    assert (requests[-1].prompt, requests[-1].cached) == (21, 18 * 2 / 3)
 
 
 async def test_samples_stay_packed_if_few_share_a_system_prompt(settings_for, tmp_path):
