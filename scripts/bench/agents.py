@@ -2,6 +2,7 @@
 
     python scripts/bench/agents.py                  # all four figures
     python scripts/bench/agents.py peak prefill     # some of them
+    python scripts/bench/agents.py speedup --turns 1 --conversations 64  # short chats
 
 The target is `dense` with random weights, 131,072 positions, and SmolLM2's tokenizer and template.
 Settings are the defaults. Without a GPU the target is tiny, and the traffic less.
@@ -65,8 +66,8 @@ PREFILL_TOKENS = 32_768 if HAS_GPU else 4096
 PREFILL_ROUNDS = 3
 # The time that the driver is given to take back the memory of a process that has ended.
 FREEING_SECONDS = 2
-# The turns of a logged conversation, and the tokens of each reply and each tool's result.
-LOGGED_TURNS = {"turns": 12, "reply_tokens": 100, "result_tokens": 700}
+# The tokens of each reply and each tool's result in a logged conversation.
+LOGGED_TURN = {"reply_tokens": 100, "result_tokens": 700}
 
 Figures = dict[str, Any]
 # Runs one prefill, and returns its seconds.
@@ -155,14 +156,17 @@ def release_folder(args: argparse.Namespace, scratch: Path) -> Path:
 def measure_log(args: argparse.Namespace, target: Path, agent: Agent, scratch: Path) -> Figures:
     """Train for an epoch on a log of every turn, and for `speedup` do so with the release too."""
     release = release_folder(args, scratch) if "speedup" in args.figures else None
-    conversations = [agent.conversation(**LOGGED_TURNS) for _ in range(args.conversations)]
+    conversations = [
+        agent.conversation(args.turns, **LOGGED_TURN) for _ in range(args.conversations)
+    ]
     requests = [request for messages in conversations for request in requests_of(messages)]
     log = write_records(scratch / "log.jsonl", map(log_record, requests))
     # This template renders a history as it was served, so the last request has every token.
     unique_tokens = sum(len(agent.token_ids(messages)) for messages in conversations)
     logged_tokens = sum(len(agent.token_ids(request)) for request in requests)
 
-    ours = timed_epoch(target, log, f"ours-{args.conversations}")
+    log_size = f"{args.conversations}x{args.turns}"
+    ours = timed_epoch(target, log, f"ours-{log_size}")
     assert not ours["cut"]
     figures = {
         "read_over_unique": round(ours["read_tokens"] / unique_tokens, 3),
@@ -171,8 +175,7 @@ def measure_log(args: argparse.Namespace, target: Path, agent: Agent, scratch: P
     }
     if release:
         anchors = f"--release-anchors={ours['anchors']}"
-        name = f"release-{args.conversations}"
-        theirs = timed_epoch(target, log, name, anchors, project=release)
+        theirs = timed_epoch(target, log, f"release-{log_size}", anchors, project=release)
         figures |= {"speedup": round(theirs["seconds"] / ours["seconds"], 2), "release": theirs}
     return figures
 
@@ -271,6 +274,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--release", type=Path, help=f"the code of {RELEASE}, if git lacks it")
     parser.add_argument("--conversations", type=int, default=8 if HAS_GPU else 2)
+    parser.add_argument("--turns", type=int, default=12, help="of each logged conversation")
     parser.add_argument("--scratch", type=Path, help="keep the data and the runs' figures here")
     add_folder_flag(parser)
     args = parser.parse_args()
