@@ -2,7 +2,8 @@
 
 An anchor is a token of a reply from which the drafter predicts a block. Its labels are the tokens
 that follow it in the same reply. Short samples lie in a row whole. Long ones give it excerpts,
-which `excerpts.py` cuts. So do branched ones, unless the layout splits them into their paths.
+which `excerpts.py` cuts. So do branched ones, unless the layout splits them into their paths. A
+layout may also have all samples give excerpts, so that the target skips their system prompt.
 """
 
 from bisect import bisect_left, insort
@@ -24,6 +25,9 @@ Integers = NDArray[np.int64]
 
 # How many samples are packed together. More fill the rows better, and sort them more by length.
 _PACKING_WINDOW = 2048
+# The samples with one system prompt get rows of their own only if they fill this share of a row, or
+# spare the target as many tokens. Otherwise the drafter would train on many nearly empty rows.
+_MIN_SET_SHARE = 1 / 2
 # Sample size for the estimate of the trained tokens in a row.
 _GROUPS_FOR_STATISTICS = 128
 
@@ -314,14 +318,33 @@ class PackedRows:
     def _group_excerpted(self, shuffled: Integers) -> Iterator[_Members]:
         """Give a sample that fills several rows a group of its own, and pack the rest into rows."""
         length = self._layout.length
-        sets = by_shared_prefix(lambda index: opening(self._store[index]), shuffled.tolist())
+        all_sizes = np.zeros(len(self._store.lengths), np.int64)
+        all_sizes[shuffled] = [self._layout.row_tokens(self._store[index]) for index in shuffled]
+        sets = self._sets_by_system_prompt(shuffled, all_sizes)
         for number, (indexes, shared_prefix) in enumerate(sets):
-            sizes = np.array([self._layout.row_tokens(self._store[index]) for index in indexes])
+            sizes = all_sizes[indexes]
             for index, size in zip(indexes[sizes > length], sizes[sizes > length], strict=True):
                 yield _Members(np.array([index]), True, shared_prefix, number, int(size) // length)
             fits_a_row = (sizes > 0) & (sizes <= length)
             for row in pack_into_rows(sizes[fits_a_row].tolist(), length):
                 yield _Members(indexes[fits_a_row][row], True, shared_prefix, number)
+
+    def _sets_by_system_prompt(
+        self, shuffled: Integers, sizes: Integers
+    ) -> Iterator[tuple[Integers, int]]:
+        """Yield each set of samples that may share rows, and how many first tokens it shares.
+
+        `sizes` has the room in rows of each sample of the store.
+        """
+        others = []
+        sets = by_shared_prefix(lambda index: opening(self._store[index]), shuffled.tolist())
+        for indexes, shared_prefix in sets:
+            tokens = max(sizes[indexes].sum(), (len(indexes) - 1) * shared_prefix)
+            if shared_prefix and tokens >= _MIN_SET_SHARE * self._layout.length:
+                yield indexes, shared_prefix
+            else:
+                others.append(indexes)
+        yield np.concatenate(others), 0
 
 
 def _expected_shared_tokens(groups: list[_Members]) -> int:

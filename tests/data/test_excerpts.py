@@ -85,6 +85,23 @@ def test_an_epoch_has_short_samples_whole_and_each_anchor_of_the_others_once():
     assert sum(group.tokens for group in groups) < sum(len(tree.ids) for tree in trees)
 
 
+def test_system_prompts_that_few_short_samples_have_leave_no_row_nearly_empty():
+    def chat(prompt_seed, seed):
+        system_prompt = random_ids(300, np.random.default_rng(prompt_seed))
+        ids = np.concatenate([system_prompt, random_ids(20, np.random.default_rng(seed))])
+        return Tokens(ids, np.arange(320) >= 310)
+
+    common = [chat(0, 100 + number) for number in range(20)]
+    pairs = [chat(1 + number // 2, 200 + number) for number in range(20)]
+    layout = RowLayout(length=3200, context_length=3200, packed_limit=0, block_size=BLOCK)
+    rows = PackedRows(Store(common + pairs), layout, seed=0, pack=True)
+    groups = [rows.group(number, 3200) for number in range(len(rows))]
+    assert [group.rows[0].used_tokens for group in groups] == [3200] * 4
+    assert sorted(group.excerpted.shared_prefix for group in groups) == [0, 0, 300, 300]
+    all_rows = [group.rows[0] for group in groups]
+    assert blocks(all_rows, None) == blocks_alone(common + pairs, None, 3200)
+
+
 def test_split_branches_give_the_anchors_of_their_records_in_packed_rows():
     trees = [random_tree(seed, segments=1 + seed % 3) for seed in range(9)]
     layout = RowLayout(length=512, splits_branches=True, block_size=BLOCK)
