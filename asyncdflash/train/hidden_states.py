@@ -64,7 +64,7 @@ class TargetRunner:
     """One target executor's work in training: computing rows' hidden states on its `devices`.
 
     `forward` maps tokens [2, length] to hidden states [length, layers · hidden]. `prefill` reads
-    the long and the branched samples, if there are any and the target can use our KV cache.
+    the samples that give excerpts, if there are any and the target can use our KV cache.
     With `images`, `forward` also takes the tensors of the row's `ImageInputs`.
     """
 
@@ -99,7 +99,7 @@ class TargetRunner:
         """Make the runner of a loaded target, whose layers are compiled as `mode` allows.
 
         It gives the hidden states of the layers `taps` and, with `final`, the LM head's input too.
-        `context_length` is the longest path of the samples that do not fit a packed row.
+        `context_length` is the longest path of the samples that are read in chunks.
         `pixels` is the queue of images, if several runners share one.
         """
         target, capabilities = loaded

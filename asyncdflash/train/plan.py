@@ -56,7 +56,7 @@ class Plan:
         steps: The length of the run, or None for a stream that has no end.
         row_length: The tokens in a row.
         context_length: The longest path of the samples that the target reads in chunks, because
-            they are long or have branches. It is 0 if there are none.
+            they are long, have branches or share a system prompt. It is 0 if there are none.
         packed_limit: The longest sample that is packed whole, or 0 if none is. With None, none is
             too long for that, and they are cut to the row's length.
         splits_branches: Whether a short sample's branches are packed as sequences of their own.

@@ -73,13 +73,18 @@ def plan_rows(
     `depths` and `is_branched` describe all of the run's samples. An estimate may give only a random
     part of them as `samples`, and the plan is then scaled up to all.
     """
+    usual_length, usual_anchors = usual_row
     layout = choose_layout(
-        settings, config, usual_row[0], depths, is_branched, foresight.splits_branches
+        settings, config, usual_length, depths, is_branched, foresight.splits_branches
     )
-    if packs and foresight.keeps_system_prompt:
-        layout = skipping_system_prompts(layout, samples)
+    may_skip = packs and foresight.keeps_system_prompt
+    skipping = skipping_system_prompts(layout, samples) if may_skip else None
+    layout = skipping or layout
     rows = PackedRows(samples, layout, seed, packs)
     anchors = _choose_anchors(settings, usual_row, layout, rows)
+    if skipping and layout.length == usual_length:
+        # Packed, these samples would get the usual anchors, for which the drafter may be compiled.
+        anchors = max(anchors, usual_anchors)
     groups = math.ceil(len(rows) * len(depths) / max(1, len(samples.lengths)))
     plan = make_plan(settings, config.hidden_size, layout.length, anchors, groups)
     plan = replace(plan, seed=seed, packs=packs, group_rows=rows.mean_group_rows)

@@ -27,17 +27,19 @@ class _TrialSamples:
         return self._samples[int(self._indexes[index])]
 
 
-def skipping_system_prompts(layout: RowLayout, samples: Samples) -> RowLayout:
-    """Return a layout in which all samples are read in chunks, if that skips enough tokens.
+def skipping_system_prompts(layout: RowLayout, samples: Samples) -> RowLayout | None:
+    """Return a layout in which all samples are read in chunks, or None if that skips too little.
 
     A packed row has each of its samples whole, so the target reads a system prompt again for each.
     Read in chunks, the prompt stays in the KV cache.
     """
     chunked = replace(layout, packed_limit=0, context_length=layout.max_depth)
+    if chunked == layout:
+        return None
     trial = _TrialSamples(samples)
 
     def skipped_tokens(candidate: RowLayout) -> int:
         return PackedRows(trial, candidate, seed=0, pack=True).shared_tokens
 
     saved_tokens = skipped_tokens(chunked) - skipped_tokens(layout)
-    return chunked if saved_tokens > MIN_SAVED_SHARE * trial.lengths.sum() else layout
+    return chunked if saved_tokens > MIN_SAVED_SHARE * trial.lengths.sum() else None

@@ -15,19 +15,40 @@ from tests import tiny
 pytestmark = pytest.mark.anyio
 
 
-async def test_the_rows_that_are_compiled_ahead_follow_the_targets_own_prompts(
-    make_settings, monkeypatch
-):
+@pytest.fixture
+def rows(monkeypatch):
+    """The (tokens, anchors) of the rows for which a run has asked to compile ahead."""
     rows = []
     monkeypatch.setattr(
         "asyncdflash.run.file_run.compile_in_background",
         lambda job, config, row, plan: nullcontext(rows.append(row)),
     )
+    return rows
+
+
+async def test_the_rows_that_are_compiled_ahead_follow_the_targets_own_prompts(make_settings, rows):
     data = {"self_prompts": 4, "max_length": None}
     events = await tiny.run(make_settings(data=data, train={"steps": 1, "batch_tokens": None}))
     (planned,) = tiny.of(Planned, events)
     assert rows == [(planned.row_length, planned.anchors)]
     assert planned.row_length < 3072  # The length while the prompts are unknown.
+
+
+async def test_skipping_a_system_prompt_keeps_the_rows_that_are_compiled_ahead(
+    make_settings, rows, tmp_path
+):
+    file = tmp_path / "chats.jsonl"
+    prompts = ({"prompt": "w1 " * 260 + f"w{number}"} for number in range(12))
+    file.write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
+    settings = make_settings(
+        data={"path": [file], "max_length": 1024},
+        # The shape is foreseen for replies of this limit, and most of them end well before it.
+        generate={"max_new_tokens": 250, "temperature": 5.0},
+        train={"steps": 1, "batch_tokens": None},
+    )
+    (planned,) = tiny.of(Planned, await tiny.run(settings))
+    assert planned.context_length
+    assert rows == [(planned.row_length, planned.anchors)]
 
 
 async def test_without_regeneration_helpers_have_the_half_blocks_and_then_the_evaluation(
