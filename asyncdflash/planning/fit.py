@@ -60,9 +60,14 @@ class Misfit(NamedTuple):
         )
         return ". ".join([message, *self.remarks])
 
-    def refuse_if_read_in_chunks(self) -> None:
-        """Refuse a plan with long or branched samples. For packed rows, start-up is the judge."""
-        if self.plan.context_length:
+    def refuse_if_long_or_branched(self, settings: Settings) -> None:
+        """Refuse a plan with long or branched samples. For other data, start-up is the judge.
+
+        That includes short samples that are read in chunks only to skip their system prompt.
+        """
+        plan = self.plan
+        is_long = plan.context_length > min(plan.row_length, settings.data.max_sample_tokens)
+        if is_long or (plan.context_length and not plan.splits_branches):
             raise InputError(
                 self.message, setting="data.max_length", cause=MemoryFault.CONTEXT_TOO_LONG
             )

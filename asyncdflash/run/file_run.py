@@ -138,7 +138,7 @@ async def _check_data(job: Job, start: StartingPoint) -> tuple[Corpus, JobDescri
     if start.checkpoint is None:
         notices = description.notices
         if misfit := description.misfit:
-            misfit.refuse_if_read_in_chunks()
+            misfit.refuse_if_long_or_branched(settings)
             notices.append(f"by the estimate, {misfit.message}")
         for notice in notices:
             job.log.notice(notice)

@@ -185,7 +185,7 @@ def _check_plan_fits(job: Job, config: DrafterConfig, plan: Plan) -> None:
     machine = this_machine(job.settings, job.spec)
     judge = MemoryJudge(job.settings, job.spec, config, machine, job.world.size)
     if misfit := judge.misfit(plan):
-        misfit.refuse_if_read_in_chunks()
+        misfit.refuse_if_long_or_branched(job.settings)
     row = (plan.row_length, plan.anchors)
     check_memory(judge.memory_plan(plan), job.placement, job.world.size, row)
 

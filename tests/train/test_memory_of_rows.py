@@ -122,6 +122,17 @@ async def test_a_cache_that_cannot_fit_is_refused_before_regeneration_with_a_len
     assert (await check(advised)).problems == ()
 
 
+async def test_an_estimate_alone_does_not_refuse_short_samples_with_a_system_prompt(
+    settings_for, monkeypatch
+):
+    monkeypatch.setattr("asyncdflash.planning.fit.total_memory_gib", lambda _: 1)
+    monkeypatch.setattr("asyncdflash.planning.memory.sequence_cache_bytes", lambda *_: 2**32)
+    records = [{"prompt": "w1 " * 260 + f"w{number}"} for number in range(4)]
+    events = await run_as_foreseen(settings_for(records))
+    assert tiny.of(Planned, events)[0].context_length
+    assert any("does not fit" in notice.message for notice in tiny.of(Notice, events))
+
+
 async def test_the_cache_that_is_allocated_is_the_one_that_was_planned(settings_for, monkeypatch):
     planned, allocated, warm_up = [], [], ChunkedPrefill.warm_up
 
