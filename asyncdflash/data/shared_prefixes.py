@@ -1,7 +1,7 @@
 """Finding the long system prompts that samples or requests have in common."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -39,9 +39,12 @@ def by_shared_prefix(
     yield np.array(unshared, np.int64), 0
 
 
-def shared_prefix_lengths(sequences: Sequence[np.ndarray]) -> list[int]:
-    """Return the length of each sequence's system prompt, or 0 if no other sequence has it."""
-    lengths = np.zeros(len(sequences), np.int64)
-    for indexes, length in by_shared_prefix(sequences.__getitem__, range(len(sequences))):
+def shared_prefix_lengths(ids_of: Callable[[int], np.ndarray], count: int) -> list[int]:
+    """Return the length of the system prompt of each of `count` sequences, or 0 if no other has it.
+
+    `ids_of` returns the token ids of the sequence with an index.
+    """
+    lengths = np.zeros(count, np.int64)
+    for indexes, length in by_shared_prefix(ids_of, range(count)):
         lengths[indexes] = length
     return [int(length) for length in lengths]

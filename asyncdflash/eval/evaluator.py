@@ -231,8 +231,10 @@ class Evaluator:
     ) -> tuple[SpeedupPlan, str]:
         """Estimate a server's speed-up by load, for requests as long as the measured ones."""
         conversations = by_conversation(prompts)
-        first_prompts = [np.array(turns[0].ids) for turns in conversations]
-        shared = np.repeat(shared_prefix_lengths(first_prompts), list(map(len, conversations)))
+        shared_by_conversation = shared_prefix_lengths(
+            lambda index: np.array(conversations[index][0].ids), len(conversations)
+        )
+        shared = np.repeat(shared_by_conversation, list(map(len, conversations)))
         request = RequestLengths.mean(
             RequestLengths.of_turn(len(prompt.ids), len(reply), prompt.turn, shared_tokens)
             for prompt, reply, shared_tokens in zip(prompts, drafted.replies, shared, strict=True)

@@ -377,7 +377,7 @@ class _JobEstimate:
             "linear attention": spec.non_attention_layer_types,
             "a quantised target": spec.quantised,
             "images, whose preprocessing is taken to keep up": spec.images is not None,
-            "long or branched samples": self._plan.context_length,
+            "samples that are read in chunks": self._plan.context_length,
             "target.server, which is taken to keep up": settings.target.server,
             "these runtime.graphs": settings.runtime.graphs not in ("auto", "manual"),
         }

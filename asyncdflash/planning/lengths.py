@@ -132,7 +132,7 @@ def _shared_openings(corpus: Corpus) -> tuple[np.ndarray, ...]:
     prompts = [
         np.array(corpus.dialogue(number).prompt or [], np.int32) for number in numbers.tolist()
     ]
-    lengths = shared_prefix_lengths(prompts)
+    lengths = shared_prefix_lengths(prompts.__getitem__, len(prompts))
     return tuple(prompt[:length] for prompt, length in zip(prompts, lengths, strict=True))
 
 

@@ -33,7 +33,7 @@ class StepWork:
 
     Attributes:
         packed_rows: The rows of whole samples.
-        prefill_tokens: The tokens of long and branched samples, which are read in chunks.
+        prefill_tokens: The tokens of the samples that are read in chunks.
         image_tokens: The tokens that the vision tower fills. An image counts once in an epoch.
     """
 
@@ -123,7 +123,11 @@ def estimate_epoch(
     is_excerpted = layout.needs_excerpts(depths, is_branched)
     whole_lengths = np.minimum(depths[~is_excerpted], layout.length)
     long_lengths = lengths.samples[is_excerpted]
-    shared_tokens = int(scale * rows.shared_tokens) if foresight.keeps_system_prompt else 0
+    shared_tokens = 0
+    if foresight.keeps_system_prompt and rows.shared_tokens:
+        # Scaled by the number of samples, a subset of longer ones could skip more than all tokens.
+        subset_tokens = int(subset.lengths[is_excerpted[subset.indexes]].sum())
+        shared_tokens = int(long_lengths.sum()) * rows.shared_tokens // subset_tokens
     step_share = plan.rows_per_step / max(1, math.ceil(scale * len(rows)))
     packed_share = (rows.row_count - rows.excerpt_row_count) / max(1, len(rows))
     step = StepWork(
@@ -154,8 +158,8 @@ def _trained_positions(samples: Samples, max_depth: int) -> np.ndarray:
 def _mean_request(samples: Samples) -> RequestLengths:
     """Return the mean tokens of a prompt and of its reply, over all turns of the samples."""
     requests = []
-    openings = [opening(samples[index]) for index in range(len(samples.lengths))]
-    for index, shared in enumerate(shared_prefix_lengths(openings)):
+    shared_lengths = shared_prefix_lengths(lambda i: opening(samples[i]), len(samples.lengths))
+    for index, shared in enumerate(shared_lengths):
         sample = samples[index]
         positions = sample.positions
         for turn, (start, end) in enumerate(sample.replies.tolist(), 1):

@@ -190,6 +190,20 @@ async def test_a_server_is_expected_to_have_the_system_prompt_in_its_prefix_cach
     assert (requests[-1].prompt, requests[-1].cached) == (21, 18 * 2 / 3)
 
 
+async def test_the_tokens_to_read_are_estimated_from_a_few_samples_of_uneven_lengths(
+    settings_for, tmp_path, monkeypatch
+):
+    """Those few have more of the longer system prompt than the data has."""
+    monkeypatch.setattr("asyncdflash.planning.rows.SAMPLE_SIZE", 20)
+    are_drawn = np.random.default_rng(0).permutation(40)[:20]
+    samples = []
+    for number in range(40):
+        ids = np.array([7] * 300 * (number in are_drawn) + [8] * 10 + [10 + number] * 3)
+        samples.append(Tokens(ids, np.arange(len(ids)) >= len(ids) - 2))
+    cost = (await check(settings_for(save_records(tmp_path / "uneven.jsonl", samples)))).cost
+    assert 40 * 3 <= cost.read_tokens < cost.tokens / 2
+
+
 async def test_samples_stay_packed_if_few_share_a_system_prompt(settings_for, tmp_path):
     file = save_records(tmp_path / "short.jsonl", short_chats([0, 0, 1, 2, 3, 4]))
     checked = await check(settings_for(file))
