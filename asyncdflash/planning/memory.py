@@ -24,7 +24,7 @@ from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.placement import Placement
 from asyncdflash.planning.sizes import GIB, drafter_parameters, kv_cache_bytes, sequence_cache_bytes
 from asyncdflash.runtime.devices import free_bytes, total_memory_gib
-from asyncdflash.target.modes import has_dynamic_rope
+from asyncdflash.target.modes import reads_paths_whole
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.target.vision.tower import TowerShape, image_cache_bytes
 from asyncdflash.train.distillation import Distillation
@@ -118,8 +118,7 @@ def plan_memory(
         target_elements = 0
         if has_packed_rows:
             target_elements = _BUFFERED_ROWS * row_hidden_states + row_length * per_token
-        reads_paths_whole = spec.unpackable_layer_types or has_dynamic_rope(spec)
-        if context_length and reads_paths_whole:
+        if context_length and reads_paths_whole(spec):
             target_elements += context_length * (per_token + layers_kept * config.hidden_size)
         elif context_length:
             # This memory is apart from that of the packed row, which a CUDA graph holds on to.

@@ -19,7 +19,7 @@ from asyncdflash.planning.sizes import (
     target_size,
 )
 from asyncdflash.serve.roofline import BF16_BYTES, LAYER_SECONDS
-from asyncdflash.target.modes import has_dynamic_rope
+from asyncdflash.target.modes import reads_paths_whole
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.distillation import Distillation
 from asyncdflash.train.plan import Plan
@@ -216,7 +216,7 @@ class GpuTime:
 def _has_prefix_caching(spec: TargetSpec) -> bool:
     """Return whether the engine is sure to share this target's pages among its sequences."""
     overwrites_cache = spec.recurrent_layers or "sliding_attention" in spec.layer_types
-    return not (overwrites_cache or spec.unpackable_layer_types or has_dynamic_rope(spec))
+    return not (overwrites_cache or reads_paths_whole(spec))
 
 
 def _newton_schulz_flops(rows: int, columns: int) -> int:

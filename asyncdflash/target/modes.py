@@ -39,6 +39,11 @@ def unchunked_reason(spec: TargetSpec, capabilities: Capabilities) -> str | None
     return None
 
 
+def reads_paths_whole(spec: TargetSpec) -> bool:
+    """Return whether the config alone shows that this target has an `unchunked_reason`."""
+    return bool(spec.unpackable_layer_types) or has_dynamic_rope(spec)
+
+
 def has_dynamic_rope(spec: TargetSpec) -> bool:
     """Return whether transformers chooses RoPE's frequencies by a forward pass's last position."""
     rope = spec.config_value("rope_parameters", default={})

@@ -10,7 +10,7 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.outliers import longest_regular
 from asyncdflash.data.store.corpus import Corpus
-from asyncdflash.target.modes import has_dynamic_rope
+from asyncdflash.target.modes import reads_paths_whole
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.plan import row_shape
 
@@ -61,5 +61,5 @@ def foresee(settings: Settings, spec: TargetSpec, corpus: Corpus) -> Foresight:
     splits_branches = saved_share < MIN_SAVED_SHARE
     if splits_branches:  # The repeated tokens take room in the rows, and are not trained.
         trained_share *= 1 - saved_share
-    reads_whole = settings.target.server or spec.unpackable_layer_types or has_dynamic_rope(spec)
-    return Foresight(longest, trained_share, splits_branches, keeps_system_prompt=not reads_whole)
+    keeps_system_prompt = not (settings.target.server or reads_paths_whole(spec))
+    return Foresight(longest, trained_share, splits_branches, keeps_system_prompt)
