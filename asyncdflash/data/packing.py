@@ -202,6 +202,20 @@ class Samples(Protocol):
     def __getitem__(self, index: int) -> Tokens: ...
 
 
+class RandomSubset:
+    """At most `count` of the `samples`, at `indexes`. They are the same in every process."""
+
+    def __init__(self, samples: Samples, count: int) -> None:
+        self._samples = samples
+        self.indexes = np.random.default_rng(0).permutation(len(samples.lengths))[:count]
+        self.lengths = samples.lengths[self.indexes]
+        self.depths = samples.depths[self.indexes]
+        self.is_branched = samples.is_branched[self.indexes]
+
+    def __getitem__(self, index: int) -> Tokens:
+        return self._samples[int(self.indexes[index])]
+
+
 class _Paths:
     """The store's samples at `indexes`, as sequences. A branched one gives one for each segment.
 

@@ -8,7 +8,7 @@ import numpy as np
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.excerpts import opening
 from asyncdflash.data.outliers import longest_regular
-from asyncdflash.data.packing import Samples
+from asyncdflash.data.packing import RandomSubset, Samples
 from asyncdflash.data.shared_prefixes import shared_prefix_lengths
 from asyncdflash.data.store.corpus import Corpus
 from asyncdflash.data.store.tree import Tokens
@@ -61,24 +61,22 @@ class EpochEstimate:
     mean_request: RequestLengths
 
 
-class _SomeSamples:
-    """A random subset of a job's samples. One that is yet to be written is a prompt and a reply."""
+class _ForeseenSamples:
+    """A job's samples: the kept ones, and then a prompt and a reply for each to be written."""
 
     def __init__(
         self, kept: Samples, lengths: SampleLengths, depths: np.ndarray, is_branched: np.ndarray
     ) -> None:
         self._kept = kept
         self._unwritten = lengths
-        self.indexes = np.random.default_rng(0).permutation(len(is_branched))[:SAMPLE_SIZE]
-        self.lengths = lengths.samples[self.indexes].astype(int)
-        self.depths = depths[self.indexes]
-        self.is_branched = is_branched[self.indexes]
+        self.lengths = lengths.samples.astype(int)
+        self.depths = depths
+        self.is_branched = is_branched
 
     def __getitem__(self, index: int) -> Tokens:
-        number = int(self.indexes[index])
-        if number < len(self._kept.lengths):
-            return self._kept[number]
-        number -= len(self._kept.lengths)
+        if index < len(self._kept.lengths):
+            return self._kept[index]
+        number = index - len(self._kept.lengths)
         is_reply = np.arange(self.lengths[index]) >= self._unwritten.prompts[number]
         # After its shared opening, its ids differ from all other samples'.
         ids = np.full(len(is_reply), -1 - index, np.int32)
@@ -101,7 +99,7 @@ def estimate_epoch(
     written = np.minimum(lengths.prompts + lengths.replies, limit)
     depths = np.concatenate([kept.depths, written])
     is_branched = np.concatenate([kept.is_branched, np.zeros(len(written), bool)])
-    subset = _SomeSamples(kept, lengths, depths, is_branched)
+    subset = RandomSubset(_ForeseenSamples(kept, lengths, depths, is_branched), SAMPLE_SIZE)
     has_window = settings.drafter.sliding_window is not None or config.sliding_window
     if not has_window and not is_warm_start(settings):
         positions = _trained_positions(subset, longest_regular(settings, depths))

@@ -2,29 +2,12 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from asyncdflash.data.excerpts import RowLayout
-from asyncdflash.data.packing import PackedRows, Samples
-from asyncdflash.data.store.tree import Tokens
+from asyncdflash.data.packing import PackedRows, RandomSubset, Samples
 from asyncdflash.train.foresight import MIN_SAVED_SHARE
 
 # The saving is judged on this many samples.
 _TRIAL_SAMPLES = 256
-
-
-class _TrialSamples:
-    """A random few of the samples, the same in every process."""
-
-    def __init__(self, samples: Samples) -> None:
-        self._samples = samples
-        self._indexes = np.random.default_rng(0).permutation(len(samples.lengths))[:_TRIAL_SAMPLES]
-        self.lengths = samples.lengths[self._indexes]
-        self.depths = samples.depths[self._indexes]
-        self.is_branched = samples.is_branched[self._indexes]
-
-    def __getitem__(self, index: int) -> Tokens:
-        return self._samples[int(self._indexes[index])]
 
 
 def skipping_system_prompts(layout: RowLayout, samples: Samples) -> RowLayout | None:
@@ -36,7 +19,7 @@ def skipping_system_prompts(layout: RowLayout, samples: Samples) -> RowLayout | 
     chunked = replace(layout, packed_limit=0, context_length=layout.max_depth)
     if chunked == layout:
         return None
-    trial = _TrialSamples(samples)
+    trial = RandomSubset(samples, _TRIAL_SAMPLES)
 
     def skipped_tokens(candidate: RowLayout) -> int:
         return PackedRows(trial, candidate, seed=0, pack=True).shared_tokens
