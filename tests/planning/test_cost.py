@@ -16,6 +16,7 @@ from asyncdflash.planning.gpus import GpuFault, find_gpu
 from asyncdflash.planning.sizes import kv_cache_bytes, recurrent_state_bytes
 from asyncdflash.target.spec import TargetSpec
 from tests import families, tiny
+from tests.data.kit import write
 from tests.refusals import refused
 
 pytestmark = pytest.mark.anyio
@@ -96,8 +97,7 @@ async def test_a_system_prompt_is_counted_once_before_any_reply_is_written(estim
             }
             for number in range(100)
         ]
-        file = tmp_path / "chats.jsonl"
-        file.write_text("".join(json.dumps(record) + "\n" for record in records))
+        file = write(tmp_path / "chats.jsonl", records)
         return await estimate(plan__gpu="h200", data__path=[str(file)], plan__reply_tokens=20)
 
     shared = await cost_with(lambda _: text(900, 0))

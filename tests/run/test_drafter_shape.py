@@ -11,6 +11,7 @@ from asyncdflash.drafter.loader import read_config
 from asyncdflash.train.pipeline import Pipeline
 from asyncdflash.train.precompile import compile_step
 from tests import tiny
+from tests.data.kit import write
 
 pytestmark = pytest.mark.anyio
 
@@ -37,9 +38,8 @@ async def test_the_rows_that_are_compiled_ahead_follow_the_targets_own_prompts(m
 async def test_skipping_a_system_prompt_keeps_the_rows_that_are_compiled_ahead(
     make_settings, rows, tmp_path
 ):
-    file = tmp_path / "chats.jsonl"
     prompts = ({"prompt": "w1 " * 260 + f"w{number}"} for number in range(12))
-    file.write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))
+    file = write(tmp_path / "chats.jsonl", prompts)
     settings = make_settings(
         data={"path": [file], "max_length": 1024},
         # The shape is foreseen for replies of this limit, and most of them end well before it.
