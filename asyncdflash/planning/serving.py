@@ -159,7 +159,7 @@ def _commands_by_title(
             runtime, target, drafter, runtime_block_size, runtime_setup
         )
         if runtime == VLLM and accepts_pushes:
-            lines = [accepting_pushes(line) for line in lines]
+            lines[-1] = accepting_pushes(lines[-1])
         commands[title] = "\n".join(shlex.join(line) for line in lines)
     return commands
 

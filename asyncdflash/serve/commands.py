@@ -2,6 +2,7 @@
 
 from asyncdflash.serve import llama_cpp, sglang, vllm
 from asyncdflash.serve.arguments import Command, absolute_if_local
+from asyncdflash.serve.downloads import adapter_downloads
 from asyncdflash.serve.runtimes import SGLANG, VLLM
 from asyncdflash.serve.support import ServingSetup
 
@@ -16,18 +17,20 @@ def speculative_command_lines(
     """
     target = absolute_if_local(target)
     drafter = absolute_if_local(drafter)
+    downloads = adapter_downloads(setup)
     if runtime == VLLM:
-        return [vllm.speculative_command(target, drafter, block_size, setup)]
+        return [*downloads, vllm.speculative_command(target, drafter, block_size, setup)]
     if runtime == SGLANG:
-        return [sglang.speculative_command(target, drafter, block_size, setup)]
+        return [*downloads, sglang.speculative_command(target, drafter, block_size, setup)]
     return llama_cpp.speculative_commands(target, drafter, block_size, setup)
 
 
 def baseline_command_lines(runtime: str, target: str, setup: ServingSetup) -> list[Command]:
     """Return the commands that serve the target without a drafter. The last starts the server."""
     target = absolute_if_local(target)
+    downloads = adapter_downloads(setup)
     if runtime == VLLM:
-        return [vllm.baseline_command(target, setup)]
+        return [*downloads, vllm.baseline_command(target, setup)]
     if runtime == SGLANG:
-        return [sglang.baseline_command(target, setup)]
+        return [*downloads, sglang.baseline_command(target, setup)]
     return llama_cpp.baseline_commands(target, setup)

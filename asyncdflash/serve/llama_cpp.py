@@ -1,13 +1,13 @@
 """The commands that convert a drafter to GGUF, and serve it with llama.cpp.
 
-The target is the user's own GGUF, at whatever quantisation they chose.
+The target is the user's own GGUF, at whatever quantisation they chose. The converters of
+llama.cpp take only folders, so a model on the Hub is downloaded first.
 """
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from asyncdflash.serve.arguments import PLACEHOLDERS, Command, absolute_if_local, as_json
+from asyncdflash.serve.arguments import Command, absolute_if_local, as_json
+from asyncdflash.serve.downloads import ModelFolder, adapter_folder, model_folder
 from asyncdflash.serve.drafters import speculative_method
 from asyncdflash.serve.support import TARGET_GGUF, ServingSetup
 
@@ -21,19 +21,12 @@ _DRAFTER_GGUF = "drafter.gguf"
 _ADAPTER_GGUF = "adapter.gguf"
 
 
-class _ModelFolder(NamedTuple):
-    """A model's folder, and the commands that must run first to download it there."""
-
-    path: str
-    downloads: list[Command]
-
-
 def speculative_commands(
     target: str, drafter: str, block_size: int, setup: ServingSetup
 ) -> list[Command]:
     """Build the commands that convert the drafter to GGUF, and start llama-server with it."""
     target_folder = _target_folder(target, setup.revision, with_weights=False)
-    drafter_folder = _model_folder(drafter, download_to="drafter-download")
+    drafter_folder = model_folder(drafter, download_to="drafter-download")
     convert_drafter = ["python", "convert_hf_to_gguf.py", drafter_folder.path]
     convert_drafter += ["--target-model-dir", target_folder.path]
     convert_drafter += ["--outtype", _DRAFTER_TYPE, "--outfile", _DRAFTER_GGUF]
@@ -89,15 +82,13 @@ def _server_command(setup: ServingSetup) -> Command:
 
 def _adapter_conversion_commands(setup: ServingSetup, target_folder: str) -> list[Command]:
     """Build the commands that convert a LoRA adapter, from a folder or the Hub, to GGUF."""
-    assert setup.adapter
-    download_flags = ["--revision", setup.adapter_revision] if setup.adapter_revision else []
-    folder = _model_folder(absolute_if_local(setup.adapter), "adapter-download", download_flags)
+    folder = adapter_folder(setup)
     convert = ["python", "convert_lora_to_gguf.py", folder.path, "--base", target_folder]
     convert += ["--outtype", "bf16", "--outfile", _ADAPTER_GGUF]
     return [*folder.downloads, convert]
 
 
-def _target_folder(target: str, revision: str | None, *, with_weights: bool) -> _ModelFolder:
+def _target_folder(target: str, revision: str | None, *, with_weights: bool) -> ModelFolder:
     """Return the target's folder, with the command that downloads it if it is on the Hub.
 
     Converting a drafter or an adapter takes only the target's tokenizer and config.
@@ -107,15 +98,4 @@ def _target_folder(target: str, revision: str | None, *, with_weights: bool) -> 
         download_flags += ["--revision", revision]
     if not with_weights:
         download_flags += ["--exclude", "*.safetensors"]
-    return _model_folder(target, "target-download", download_flags)
-
-
-def _model_folder(model: str, download_to: str, download_flags: Sequence[str] = ()) -> _ModelFolder:
-    """Return a model's folder, with the command that downloads it if `model` is a Hub id.
-
-    The converters of llama.cpp take only folders.
-    """
-    if model in PLACEHOLDERS or Path(model).is_dir():
-        return _ModelFolder(model, downloads=[])
-    download = ["hf", "download", model, *download_flags, "--local-dir", download_to]
-    return _ModelFolder(download_to, downloads=[download])
+    return model_folder(target, "target-download", download_flags)

@@ -1,6 +1,7 @@
 """The command that serves a drafter with SGLang."""
 
-from asyncdflash.serve.arguments import Command, absolute_if_local, as_json, shared_target_flags
+from asyncdflash.serve.arguments import Command, as_json, shared_target_flags
+from asyncdflash.serve.downloads import adapter_folder
 from asyncdflash.serve.drafters import LILICORR, has_only_sliding_layers, speculative_method
 from asyncdflash.serve.support import ADAPTER_MODEL_NAME, ServingSetup
 
@@ -44,6 +45,6 @@ def baseline_command(target: str, setup: ServingSetup) -> Command:
     if setup.image_args:
         command += ["--mm-process-config", as_json({"image": setup.image_args})]
     if setup.adapter:
-        adapter_path = absolute_if_local(setup.adapter)
+        adapter_path = adapter_folder(setup).path
         command += ["--enable-lora", "--lora-paths", f"{ADAPTER_MODEL_NAME}={adapter_path}"]
     return command

@@ -6,7 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 from asyncdflash.events import ExpectedSpeedup
-from asyncdflash.serve.arguments import Command, absolute_if_local, as_json, shared_target_flags
+from asyncdflash.serve.arguments import Command, as_json, shared_target_flags
+from asyncdflash.serve.downloads import adapter_folder
 from asyncdflash.serve.drafters import has_only_sliding_layers, speculative_method
 from asyncdflash.serve.support import ADAPTER_MODEL_NAME, DraftSchedule, ServingSetup
 
@@ -81,7 +82,7 @@ def default_command(target: str, setup: ServingSetup) -> Command:
     if setup.image_args:
         command += ["--mm-processor-kwargs", as_json(setup.image_args)]
     if setup.adapter:
-        path = absolute_if_local(setup.adapter)
+        path = adapter_folder(setup).path
         if "," in path or "=" in path:  # vLLM would split the short form, name=path, at these.
             module = as_json({"name": ADAPTER_MODEL_NAME, "path": path})
         else:

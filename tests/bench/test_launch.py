@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import anyio
+import peft
 import pytest
 
 import asyncdflash
@@ -20,6 +21,7 @@ from asyncdflash.benchmark import guard
 from asyncdflash.benchmark.candidates import plan_launches
 from asyncdflash.benchmark.causes import BenchCause
 from asyncdflash.cli import main
+from asyncdflash.planning.serving import serving_commands
 from tests import mock_server
 from tests.mock_server import alive
 from tests.refusals import refused
@@ -206,6 +208,22 @@ def test_a_drafter_that_drafts_from_its_anchor_is_tried_with_its_whole_block(run
     settings = Settings.of_run(run, **{"bench.launch": "vllm", "bench.draft_tokens": [4]})
     *_, fixed, _ = plan_launches(settings, str(run / "drafter"), figures=None)
     assert speculation(fixed.server)["num_speculative_tokens"] == 4
+
+
+async def test_each_server_of_a_hub_adapter_has_its_download_first(run, tmp_path, monkeypatch):
+    commit = "a" * 40
+    peft.LoraConfig().save_pretrained(tmp_path / "models--org--tuned/snapshots" / commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    adapter = {"target.adapter": "org/tuned", "target.adapter_revision": commit}
+    settings = Settings.of_run(run, **adapter, **{"bench.launch": "vllm", "serve.push": True})
+    folder = f"adapter-download/{commit}/org/tuned"
+    download = ["hf", "download", "org/tuned", "--revision", commit, "--local-dir", folder]
+    for each in plan_launches(settings, str(run / "drafter"), figures=None):
+        assert each.steps == [download] and f"adapter={folder}" in each.server
+
+    printed, *_ = serving_commands(settings, str(run / "drafter"), (), 4).values()
+    first, server = map(shlex.split, printed.splitlines())
+    assert first == download and "--worker-extension-cls" in server
 
 
 async def test_a_runtime_that_is_not_installed_is_named(starts, run, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import peft
 import pytest
 
 from asyncdflash.drafter.variants import parse_config
+from asyncdflash.remote.model_list import ListedModel
 from asyncdflash.serve.commands import baseline_command_lines, speculative_command_lines
 from asyncdflash.serve.llama_cpp import target_conversion_commands
 from asyncdflash.serve.runtimes import LLAMA_CPP, RUNTIMES, SGLANG, VLLM
@@ -142,11 +143,24 @@ def test_llama_cpp_keeps_the_users_target_and_quantises_the_drafter(tmp_path):
     assert target_conversion_commands("org/target", served) == []
 
 
-def test_llama_cpp_converts_the_adapters_revision_that_was_trained_for():
-    served = ServingSetup(adapter="org/adapter", adapter_revision="v3", revision="v2")
-    commands = speculative_command_lines(LLAMA_CPP, "org/target", "org/drafter", 8, served)
-    (download,) = (command for command in commands if "org/adapter" in command)
-    assert after("--revision", download) == "v3"
+@pytest.mark.parametrize(
+    "runtime, flag",
+    [(VLLM, "--lora-modules"), (SGLANG, "--lora-paths"), (LLAMA_CPP, "convert_lora_to_gguf.py")],
+)
+def test_a_hub_adapter_is_served_at_the_revision_that_was_trained_for(runtime, flag):
+    folders = set()
+    for revision in ("v3", "refs/pr/4"):
+        served = ServingSetup(adapter="org/tuned", adapter_revision=revision, revision="v2")
+        commands = speculative_command_lines(runtime, "org/target", "org/drafter", 8, served)
+        (download,) = (command for command in commands if "org/tuned" in command)
+        (user,) = (command for command in commands if flag in command)
+        folder = after("--local-dir", download)
+        assert after("--revision", download) == revision
+        assert after(flag, user).removeprefix("adapter=") == folder
+        assert commands.index(download) < commands.index(user)
+        assert ListedModel("adapter", root=folder).is_named_like("org/tuned")
+        folders.add(folder)
+    assert len(folders) == 2
 
 
 def test_without_a_gguf_the_title_names_the_file_and_a_launcher_can_write_it():
