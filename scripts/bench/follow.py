@@ -5,10 +5,11 @@
 1. While vLLM starts, the target writes chat prompts, a first drafter is trained on them, and
    fine_tune.py makes the new target.
 2. Clients stream through the proxy in three phases: chat, maths, and maths on the new target.
-3. After each change, an offline run starts from the same drafter, and takes as many steps of the
-   same size on that phase's replies. `recovered` is the acceptance of the drafter that was served
+3. After each change, an offline run starts from the same drafter, and trains on the phase's replies
+   for as long as the phase lasted. `recovered` is the acceptance of the drafter that was served
    at the phase's end over that of the offline one, both in the server on unseen questions.
-   The live run waits for replies, so with `--equal seconds` the offline one takes far more steps.
+   The live run shares the GPU and waits for replies, so it takes fewer steps.
+   `recovered_at_equal_steps` is against a second offline run, which takes only as many.
 4. Drafters are pushed under load, for `pause_s`.
 
 Other flags are those of `asyncdflash run`, and apply to all training. `vllm` must be on the PATH.
@@ -107,8 +108,10 @@ class Experiment:
                 pass
         return RunDir(output)
 
-    async def train_offline(self, name: str, target: Path, start: Snapshot, end: Snapshot) -> Path:
-        """Train on a phase's samples from its first drafter, for its steps or its seconds."""
+    async def train_offline(
+        self, name: str, target: Path, start: Snapshot, end: Snapshot, budget: dict[str, float]
+    ) -> RunDir:
+        """Train on a phase's samples from its first drafter, until the `budget` is spent."""
         samples = self.folder / f"{name}.jsonl"
         lines = self.live.live_samples.read_text().splitlines(keepends=True)
         samples.write_text("".join(lines[start.samples : end.samples]))
@@ -121,11 +124,32 @@ class Experiment:
             "eval.path": str(questions),
             "eval.limit": 2,
         }
-        if self.args.equal == "steps":
-            settings["train.steps"] = end.steps - start.steps
-        else:
-            settings["train.minutes"] = (end.time - start.time) / 60
-        return (await self.train(name, **settings)).drafter
+        return await self.train(name, **settings, **budget)
+
+    async def compare(
+        self, name: str, server: Server, target: Path, start: Snapshot, end: Snapshot
+    ) -> dict[str, float]:
+        """Return the server's acceptance with a phase's first, last and offline drafters."""
+        steps = {"train.steps": end.steps - start.steps}
+        minutes = {"train.minutes": (end.time - start.time) / 60}
+        equal_steps = await self.train_offline(f"{name}-steps", target, start, end, steps)
+        equal_seconds = await self.train_offline(f"{name}-seconds", target, start, end, minutes)
+        figures: dict[str, float] = {
+            "live_steps": end.steps - start.steps,
+            "offline_steps": len(MetricsFile(equal_seconds.root).read("stepped")),
+        }
+        await replace_target(server, target)
+        for kind, drafter in {
+            "before": start.served,
+            "live": end.served,
+            "equal_steps": equal_steps.drafter,
+            "equal_seconds": equal_seconds.drafter,
+        }.items():
+            await pushing.push(server.url, drafter)
+            length = await pushing.acceptance(server.url, self.test_questions, self.args)
+            figures[kind] = round(length, 3)
+        print(json.dumps({name: figures}), flush=True)
+        return figures
 
     @asynccontextmanager
     async def proxy(self, server: Server, seen: Following) -> AsyncIterator[str]:
@@ -229,30 +253,24 @@ class Experiment:
         }
         print(json.dumps(result), flush=True)
 
-        changes = {}
-        for name, target, start, end in [
-            ("tuned", self.tuned, maths_end, tuned_end),
-            ("maths", Path(self.target), chat_end, maths_end),
-        ]:
-            offline = await self.train_offline(f"offline-{name}", target, start, end)
-            await replace_target(server, target)
-            changes[name] = {"steps": end.steps - start.steps}
-            for kind, drafter in {
-                "before": start.served,
-                "live": end.served,
-                "offline": offline,
-            }.items():
-                await pushing.push(server.url, drafter)
-                length = await pushing.acceptance(server.url, self.test_questions, args)
-                changes[name][kind] = round(length, 3)
-            print(json.dumps({name: changes[name]}), flush=True)
-        recovered = min(change["live"] / change["offline"] for change in changes.values())
+        changes = {
+            "tuned": await self.compare("tuned", server, self.tuned, maths_end, tuned_end),
+            "maths": await self.compare("maths", server, Path(self.target), chat_end, maths_end),
+        }
+
+        def least_share_of(offline: str) -> float:
+            return round(min(change["live"] / change[offline] for change in changes.values()), 3)
+
+        recovered = {
+            "recovered": least_share_of("equal_seconds"),
+            "recovered_at_equal_steps": least_share_of("equal_steps"),
+        }
 
         drafters = [chat_end.served, maths_end.served]
         pushes = await pushing.push_under_load(server.url, drafters, self.questions, args)
         for key in ("requests", "failed_requests"):
             result[key] += pushes.pop(key)
-        print(json.dumps(result | pushes | changes | {"recovered": round(recovered, 3)}))
+        print(json.dumps(result | pushes | changes | recovered))
 
 
 async def replace_target(server: Server, folder: Path) -> None:
@@ -298,9 +316,6 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("questions", type=path, help="GSM8K's questions and answers")
     parser.add_argument("folder", type=path, help="a new folder")
     parser.add_argument("--seconds", type=float, default=90, help="after each change")
-    parser.add_argument(
-        "--equal", choices=["steps", "seconds"], default="steps", help="for the offline runs"
-    )
     parser.add_argument("--chat", type=path, help="chat prompts, in place of the target's own")
     parser.add_argument("--prompts", type=int, default=3000, help="how many the target writes")
     parser.add_argument("--tuned", type=path, help="the new target, in place of fine_tune.py's")
