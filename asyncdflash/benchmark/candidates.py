@@ -12,10 +12,13 @@ from asyncdflash.config.settings import BenchSettings, Settings
 from asyncdflash.drafter.variants import parse_config
 from asyncdflash.errors import InputError
 from asyncdflash.planning.serving import choose_block_size_and_schedule, read_serving_setup
-from asyncdflash.serve import plan_text, vllm
-from asyncdflash.serve.arguments import absolute_if_local, as_json
-from asyncdflash.serve.commands import baseline_command_lines, speculative_command_lines
-from asyncdflash.serve.downloads import adapter_downloads
+from asyncdflash.serve import plan_text
+from asyncdflash.serve.arguments import as_json
+from asyncdflash.serve.commands import (
+    baseline_command_lines,
+    speculative_command_lines,
+    stock_vllm_command_lines,
+)
 from asyncdflash.serve.llama_cpp import target_conversion_commands
 from asyncdflash.serve.runtimes import LLAMA_CPP, SGLANG, VLLM
 from asyncdflash.serve.support import TARGET_GGUF, ServingSetup
@@ -191,8 +194,7 @@ def _candidate_launches(
     if runtime == VLLM:
         # The baseline's full CUDA graphs cost GPU time in attention. Where the GPU is the limit,
         # the server that the user runs today may thus be faster, and a drafter must beat it too.
-        default_command = vllm.default_command(absolute_if_local(target), served)
-        launches.append(launch(_STOCK_VLLM, [*adapter_downloads(served), default_command]))
+        launches.append(launch(_STOCK_VLLM, stock_vllm_command_lines(target, served)))
     launches.append(printed)
     without_schedule = replace(served, schedule=())
     for count in draft_tokens:

@@ -34,3 +34,8 @@ def baseline_command_lines(runtime: str, target: str, setup: ServingSetup) -> li
     if runtime == SGLANG:
         return [*downloads, sglang.baseline_command(target, setup)]
     return llama_cpp.baseline_commands(target, setup)
+
+
+def stock_vllm_command_lines(target: str, setup: ServingSetup) -> list[Command]:
+    """Return vLLM's `baseline_command_lines`, but with its default CUDA graphs."""
+    return [*adapter_downloads(setup), vllm.default_command(absolute_if_local(target), setup)]

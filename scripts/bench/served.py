@@ -39,9 +39,12 @@ import uvloop
 from served_workloads import Subject, measured_subject, synthetic_subject, with_keys
 from vllm_servers import Server, Throughput, measure, started
 
-from asyncdflash.serve.commands import baseline_command_lines, speculative_command_lines
+from asyncdflash.serve.commands import (
+    baseline_command_lines,
+    speculative_command_lines,
+    stock_vllm_command_lines,
+)
 from asyncdflash.serve.runtimes import VLLM
-from asyncdflash.serve.vllm import default_command
 
 PRINTED = "printed"
 NO_DRAFTER = "no drafter"
@@ -131,7 +134,8 @@ def contenders_of(subject: Subject, args: argparse.Namespace) -> dict[str, Conte
     }
     stock_loads = args.clients if args.stock is None else args.stock
     if stock_loads:
-        contenders[STOCK] = Contender(default_command(subject.target, subject.served), stock_loads)
+        (stock,) = stock_vllm_command_lines(subject.target, subject.served)
+        contenders[STOCK] = Contender(stock, stock_loads)
     for setting in args.fixed:
         draft_tokens, loads = setting.split(":")
         unscheduled = replace(subject.served, schedule=())
