@@ -34,6 +34,7 @@ from typing import Any, NamedTuple
 
 import pushing
 import uvloop
+from agent_logs import write_records
 from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
 from vllm_servers import Reading, Server, Throughput, free_port, open_session, read_counters
@@ -108,32 +109,32 @@ class Experiment:
                 pass
         return RunDir(output)
 
-    async def train_offline(
-        self, name: str, target: Path, start: Snapshot, end: Snapshot, budget: dict[str, float]
-    ) -> RunDir:
-        """Train on a phase's samples from its first drafter, until the `budget` is spent."""
+    def prepare_offline(
+        self, name: str, target: Path, start: Snapshot, end: Snapshot
+    ) -> dict[str, Any]:
+        """Write a phase's samples, and return the settings that train its first drafter on them."""
         samples = self.folder / f"{name}.jsonl"
         lines = self.live.live_samples.read_text().splitlines(keepends=True)
         samples.write_text("".join(lines[start.samples : end.samples]))
-        questions = self.folder / "test-questions.jsonl"
-        questions.write_text("".join(json.dumps({"prompt": x}) + "\n" for x in self.test_questions))
-        settings = {
+        records = ({"prompt": question} for question in self.test_questions)
+        questions = write_records(self.folder / "test-questions.jsonl", records)
+        return {
             "target.model": str(target),
             "drafter.model": str(start.served),
             "data.path": str(samples),
             "eval.path": str(questions),
             "eval.limit": 2,
         }
-        return await self.train(name, **settings, **budget)
 
     async def compare(
         self, name: str, server: Server, target: Path, start: Snapshot, end: Snapshot
     ) -> dict[str, float]:
         """Return the server's acceptance with a phase's first, last and offline drafters."""
+        offline = self.prepare_offline(name, target, start, end)
         steps = {"train.steps": end.steps - start.steps}
         minutes = {"train.minutes": (end.time - start.time) / 60}
-        equal_steps = await self.train_offline(f"{name}-steps", target, start, end, steps)
-        equal_seconds = await self.train_offline(f"{name}-seconds", target, start, end, minutes)
+        equal_steps = await self.train(f"{name}-steps", **offline, **steps)
+        equal_seconds = await self.train(f"{name}-seconds", **offline, **minutes)
         figures: dict[str, float] = {
             "live_steps": end.steps - start.steps,
             "offline_steps": len(MetricsFile(equal_seconds.root).read("stepped")),
