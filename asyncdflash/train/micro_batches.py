@@ -45,7 +45,7 @@ def micro_batch_length(config: DrafterConfig, row_length: int, micro_batches: in
         return row_length
     margin = round_up(config.sliding_window, _WINDOW_MULTIPLE) + config.block_size
     length = _LENGTH_SLACK * row_length / micro_batches + margin
-    return min(row_length, math.ceil(length / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
+    return min(row_length, round_up(math.ceil(length), _LENGTH_MULTIPLE))
 
 
 def empty_rows(plan: Plan) -> list[PackedRow]:
