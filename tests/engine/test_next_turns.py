@@ -40,6 +40,7 @@ def converse(engine, count, keeps_replies):
                 request.follows, turns[request] = last, turn
                 engine.add([request])
     assert len(turns) == count * TURNS and not engine.scheduler.block_table.any()
+    assert all(len(request.reply) == 21 for request in turns)
     return list(turns), sum(prefilled)
 
 
