@@ -50,8 +50,8 @@ def after_warm_up(monkeypatch):
     """Functions to call once a run has warmed up, before its first step."""
     calls, warm_up = [], Pipeline.warm_up
 
-    async def spy(self, *arguments):
-        await warm_up(self, *arguments)
+    async def spy(self, precompiled):
+        await warm_up(self, precompiled)
         for call in calls:
             call()
 
