@@ -114,6 +114,8 @@ def with_keys(command: list[str], flag: str, keys: dict[str, Any]) -> list[str]:
 def measured_subject(folder: Path, eval_flags: list[str]) -> Subject:
     """Run `asyncdflash eval`, and take its prompts, its plan and its vLLM command."""
     settings = _settings([*eval_flags, "--output", str(folder / "eval")])
+    if settings.target.adapter and not Path(settings.target.adapter).is_dir():
+        raise SystemExit("--target.adapter must be a folder here. Download the adapter first.")
     result = anyio.run(asyncdflash.evaluate, settings)
     prompts = anyio.run(_prompts, settings)
     reply_tokens = fmean(row.reply_tokens for row in result.by_prompt)
