@@ -91,6 +91,7 @@ def settings(target_folder, prompts_file, /, output, **changes):
         "train": {"steps": 6, "batch_tokens": 192},
         "eval": {"limit": 2, "max_new_tokens": 12},
         "live": {},
+        "plan": {},
         "report": {},
         "runtime": {},
     }

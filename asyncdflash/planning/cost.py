@@ -145,7 +145,7 @@ class _JobEstimate:
         self._lengths = estimate_lengths(settings, corpus, spec.num_parameters)
         self._tokens = int(self._lengths.samples.sum())
         packs = not spec.unpackable_layer_types
-        self.foresight = foresee(settings, spec, corpus)
+        self.foresight = foresee(settings, spec, corpus, machine.placement.target_device)
         self.epoch = estimate_epoch(settings, config, corpus, self.foresight, self._lengths, packs)
         config = self.epoch.config
         self._plan = self.epoch.plan

@@ -39,6 +39,11 @@ class Placement(NamedTuple):
     drafters: list[torch.device]
 
     @property
+    def target_device(self) -> torch.device:
+        """The first device of the target's first copy."""
+        return self.targets[0][0]
+
+    @property
     def devices(self) -> list[torch.device]:
         """Every device in use, each once."""
         return list(dict.fromkeys(chain(*self.targets, self.drafters)))
@@ -114,7 +119,7 @@ def advise_gpu_split(
         return _advise_moving_gpus(placement, targets_busy, drafters_busy)
 
     mean_busy = sum(drafters_busy) / len(drafters_busy)
-    if mean_busy > _STARVED_BUSY_SHARE or placement.targets[0][0].type != "cuda":
+    if mean_busy > _STARVED_BUSY_SHARE or placement.target_device.type != "cuda":
         return None
     factor = 1 / max(mean_busy, 0.01)
     return (

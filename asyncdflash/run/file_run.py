@@ -169,7 +169,8 @@ async def _regenerate_and_train(
     if corpus.awaits_prompts:
         await write_prompts(job, corpus)
         # The prompts settle the rows' shape, so nothing is compiled for it before they exist.
-        foresight = await job.data.run(foresee, job.settings, job.spec, corpus)
+        target_device = job.placement.target_device
+        foresight = await job.data.run(foresee, job.settings, job.spec, corpus, target_device)
 
     async with AsyncExitStack() as stack:
         precompilation: Precompilation | None = None

@@ -145,7 +145,7 @@ def _check_setup(settings: Settings, trains: bool, in_run: bool) -> _Setup:
         spec=spec,
         placement=placement,
         drafter_dtype=choose_dtype(settings.drafter.precision, placement.drafters[0]),
-        target_dtype=choose_dtype(settings.target.precision, placement.targets[0][0]),
+        target_dtype=choose_dtype(settings.target.precision, placement.target_device),
     )
 
 
@@ -175,7 +175,7 @@ def _assemble(setup: _Setup, emit: Emit, data: Executor, world: World, watchdog:
         decoder=backend.decoder(),
         speed_estimator=SpeedPlanner(settings, spec, serving_gpu(settings, placement.drafters[0])),
         data=data,
-        device=placement.targets[0][0],
+        device=placement.target_device,
         graph_mode=settings.runtime.graphs,
     )
     max_context = spec.config_value("max_position_embeddings", default=sys.maxsize)

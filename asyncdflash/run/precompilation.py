@@ -88,7 +88,7 @@ def compile_evaluation_alongside(
     evaluates_here = job.world.is_leader and not job.settings.target.server
     if evaluates_meanwhile or not evaluates_here:
         return nullcontext()
-    device = job.placement.targets[0][0]
+    device = job.placement.target_device
     work = partial(compile_drafting, config, device, job.targets.dtype)
     return _helper_alongside(job, config, plan, work, device)
 

@@ -240,7 +240,7 @@ async def _start_eval_executor(job: Job) -> Executor | None:
     """Start the leader's executor for measuring exports, on the target's first device."""
     if not job.world.is_leader:
         return None
-    (executor,) = await job.executors.start("eval", [job.placement.targets[0][0]])
+    (executor,) = await job.executors.start("eval", [job.placement.target_device])
     return executor
 
 

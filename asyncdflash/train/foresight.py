@@ -6,6 +6,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.outliers import longest_regular
@@ -17,6 +18,9 @@ from asyncdflash.train.plan import row_shape
 # Reading a common prefix once takes a KV cache, and a second compiling of the target. That is
 # worth it only if it saves at least this share of the tokens that the target would read.
 MIN_SAVED_SHARE = 1 / 4
+# Reading through the KV cache has no CUDA graph, so the host takes over 1 ms to launch each layer.
+# With fewer active parameters in a layer than this, a GPU takes less for a packed row's whole step.
+_MIN_LAYER_PARAMETERS_TO_SHARE = 45e6
 
 
 class Foresight(NamedTuple):
@@ -28,6 +32,8 @@ class Foresight(NamedTuple):
     splits_branches: bool
     # Whether the target can keep a system prompt in its KV cache from one sample to the next.
     keeps_system_prompt: bool
+    # Whether packed rows are faster than the KV cache, even if they repeat a common prefix.
+    prefers_packing: bool
 
     def usual_row(
         self, settings: Settings, packs: bool, depths: np.ndarray | None = None
@@ -43,7 +49,9 @@ def known_depths(corpus: Corpus) -> np.ndarray:
     return np.append(corpus.kept_samples().depths, prompt_lengths)
 
 
-def foresee(settings: Settings, spec: TargetSpec, corpus: Corpus) -> Foresight:
+def foresee(
+    settings: Settings, spec: TargetSpec, corpus: Corpus, target_device: torch.device
+) -> Foresight:
     """Look at the samples whose replies are kept, and at the prompts of the others.
 
     How regenerated replies will branch is not known, so they never make a run share prefixes.
@@ -58,8 +66,15 @@ def foresee(settings: Settings, spec: TargetSpec, corpus: Corpus) -> Foresight:
     repeated_tokens = sum(segment.fork for tree in trees for segment in tree.segments)
     unique_tokens = kept.lengths[is_regular].sum() + prompt_lengths[prompt_lengths <= regular].sum()
     saved_share = float(repeated_tokens / max(1, unique_tokens + repeated_tokens))
-    splits_branches = saved_share < MIN_SAVED_SHARE
+    prefers_packing = not settings.target.server and _is_launch_bound(spec, target_device)
+    splits_branches = prefers_packing or saved_share < MIN_SAVED_SHARE
     if splits_branches:  # The repeated tokens take room in the rows, and are not trained.
         trained_share *= 1 - saved_share
     keeps_system_prompt = not (settings.target.server or reads_paths_whole(spec))
-    return Foresight(longest, trained_share, splits_branches, keeps_system_prompt)
+    return Foresight(longest, trained_share, splits_branches, keeps_system_prompt, prefers_packing)
+
+
+def _is_launch_bound(spec: TargetSpec, device: torch.device) -> bool:
+    """Return whether the device would wait for the host while this target reads short chunks."""
+    layer_parameters = (spec.active_parameters - spec.embedding_parameters) / spec.num_layers
+    return device.type == "cuda" and layer_parameters < _MIN_LAYER_PARAMETERS_TO_SHARE

@@ -204,9 +204,12 @@ async def test_the_tokens_to_read_are_estimated_from_a_few_samples_of_uneven_len
     assert 40 * 3 <= cost.read_tokens < cost.tokens / 2
 
 
-async def test_samples_stay_packed_if_few_share_a_system_prompt(settings_for, tmp_path):
-    file = save_records(tmp_path / "short.jsonl", short_chats([0, 0, 1, 2, 3, 4]))
-    checked = await check(settings_for(file))
+@pytest.mark.parametrize("system_prompts, gpu", [([0, 0, 1, 2, 3, 4], None), ([0] * 6, "h200")])
+async def test_samples_stay_packed_if_few_share_a_system_prompt_or_a_gpu_would_wait(
+    system_prompts, gpu, settings_for, tmp_path
+):
+    file = save_records(tmp_path / "short.jsonl", short_chats(system_prompts))
+    checked = await check(settings_for(file, plan={"gpu": gpu}))
     assert checked.cost.read_tokens == checked.cost.tokens
     assert "the target's KV cache" not in checked.memory
 
