@@ -32,8 +32,8 @@ class Foresight(NamedTuple):
     splits_branches: bool
     # Whether the target can keep a system prompt in its KV cache from one sample to the next.
     keeps_system_prompt: bool
-    # Whether packed rows are faster than the KV cache, even if they repeat a common prefix.
-    prefers_packing: bool
+    # Whether the GPU would wait for the host if the target read each row through the KV cache.
+    is_launch_bound: bool
 
     def usual_row(
         self, settings: Settings, packs: bool, depths: np.ndarray | None = None
@@ -66,12 +66,12 @@ def foresee(
     repeated_tokens = sum(segment.fork for tree in trees for segment in tree.segments)
     unique_tokens = kept.lengths[is_regular].sum() + prompt_lengths[prompt_lengths <= regular].sum()
     saved_share = float(repeated_tokens / max(1, unique_tokens + repeated_tokens))
-    prefers_packing = not settings.target.server and _is_launch_bound(spec, target_device)
-    splits_branches = prefers_packing or saved_share < MIN_SAVED_SHARE
+    splits_branches = saved_share < MIN_SAVED_SHARE
     if splits_branches:  # The repeated tokens take room in the rows, and are not trained.
         trained_share *= 1 - saved_share
     keeps_system_prompt = not (settings.target.server or reads_paths_whole(spec))
-    return Foresight(longest, trained_share, splits_branches, keeps_system_prompt, prefers_packing)
+    is_launch_bound = _is_launch_bound(spec, target_device)
+    return Foresight(longest, trained_share, splits_branches, keeps_system_prompt, is_launch_bound)
 
 
 def _is_launch_bound(spec: TargetSpec, device: torch.device) -> bool:

@@ -77,7 +77,7 @@ def plan_rows(
     layout = choose_layout(
         settings, config, usual_length, depths, is_branched, foresight.splits_branches
     )
-    may_skip = packs and foresight.keeps_system_prompt and not foresight.prefers_packing
+    may_skip = packs and foresight.keeps_system_prompt and not foresight.is_launch_bound
     skipping = skipping_system_prompts(layout, samples) if may_skip else None
     layout = skipping or layout
     rows = PackedRows(samples, layout, seed, packs)

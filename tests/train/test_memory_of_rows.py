@@ -64,12 +64,6 @@ async def test_a_retry_takes_no_more_memory_and_many_retries_share_their_prompts
     assert CACHE in shared.memory and shared.cost.read_tokens == 20 * 56
 
 
-async def test_on_a_gpu_a_small_target_packs_its_retries(settings_for):
-    records = [served(number, 40, reply_token) for number in range(20) for reply_token in (7, 9)]
-    checked = await check(settings_for(records, plan={"gpu": "h200"}))
-    assert CACHE not in checked.memory and checked.cost.read_tokens == 40 * 48
-
-
 async def test_a_regenerated_repeat_is_packed_as_foreseen(settings_for):
     events = await run_as_foreseen(settings_for([prompt(number % 3, 40) for number in range(6)]))
     (planned,) = tiny.of(Planned, events)
