@@ -40,8 +40,7 @@ class Machine(NamedTuple):
 def this_machine(settings: Settings, spec: TargetSpec) -> Machine:
     """Describe the machine that this process runs on. Refuse the settings if a run here would."""
     placement = place(settings, spec, trains=True)
-    first_target_copy = placement.targets[0]
-    check_mode(settings.runtime.graphs, [*first_target_copy, *placement.drafters])
+    check_mode(settings.runtime.graphs, [*placement.targets[0], *placement.drafters])
     check_precision("target.precision", settings.target.precision, chain(*placement.targets))
     check_precision("drafter.precision", settings.drafter.precision, placement.drafters)
 
@@ -54,7 +53,7 @@ def this_machine(settings: Settings, spec: TargetSpec) -> Machine:
     return Machine(
         gpu=gpu,
         placement=placement,
-        target_dtype=choose_dtype(settings.target.precision, first_target_copy[0]),
+        target_dtype=choose_dtype(settings.target.precision, placement.target_device),
         drafter_dtype=choose_dtype(settings.drafter.precision, drafter_device),
     )
 
