@@ -7,9 +7,10 @@ empty, unless `--cache` names one that an earlier job has filled. `start` is all
 the run's own stages: importing, reading the target's config, the report and the exit.
 `--replies-of` takes the prompts and replies of a kept run, to try another drafter on them.
 
-The estimate is made as on a laptop: with no GPU visible, and none of the run's replies. Memory is
-the driver's figure for the first GPU, which the job must have alone. A profile of the job's
-executors, engines and compilations is printed too. The last line is JSON.
+The estimate is made as on a laptop: with no GPU visible, and none of the run's replies.
+It is made after the job, whose cores it would otherwise take.
+Memory is the driver's figure for the first GPU, which the job must have alone.
+A profile of the job's executors, engines and compilations is printed too. The last line is JSON.
 """
 
 import argparse
@@ -21,7 +22,6 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median_high
 from typing import Any
@@ -46,6 +46,7 @@ def query_first_gpu(field: str) -> str:
 
 def estimate_cost(run_flags: list[str], output: Path, gpu_name: str | None) -> asyncdflash.Cost:
     """Return what `asyncdflash check` estimates for a run with these flags on this GPU."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     given = flags.parse_settings(run_flags) | {"output": output, "plan.gpu": gpu_name}
     return anyio.run(asyncdflash.check, asyncdflash.Settings(**given)).cost
 
@@ -141,7 +142,7 @@ def main() -> None:
     parser.add_argument("--replies-of", type=Path, help="a kept run, whose replies are reused")
     args, run_flags = parser.parse_known_args()
     gpu_name = query_first_gpu("name") if shutil.which("nvidia-smi") else None
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as background:
+    with tempfile.TemporaryDirectory() as scratch:
         run_dir = RunDir(Path(scratch, "run"))
         cache = (args.cache or Path(scratch, "cache")).resolve()
         cache_state = "warm" if any(cache.glob("*")) else "empty"
@@ -156,8 +157,6 @@ def main() -> None:
 
         start = time.perf_counter()
         with subprocess.Popen(command, env=environment) as job:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The estimate must take none of the job's GPU.
-            cost = background.submit(estimate_cost, run_flags, Path(scratch, "unused"), gpu_name)
             peak_gib = watch_memory(job, run_dir.metrics, has_gpu=gpu_name is not None)
         wall_seconds = time.perf_counter() - start
         if args.keep and run_dir.root.exists():  # Even a failed job's replies are worth keeping.
@@ -169,7 +168,8 @@ def main() -> None:
 
         figures = read_figures(run_dir, wall_seconds) | {"peak_gib": peak_gib, "cache": cache_state}
         disk_bytes = sum(path.stat().st_size for path in run_dir.root.rglob("*") if path.is_file())
-    print_comparison(cost.result(), figures, disk_gib=disk_bytes / 2**30)
+        cost = estimate_cost(run_flags, Path(scratch, "unused"), gpu_name)
+    print_comparison(cost, figures, disk_gib=disk_bytes / 2**30)
     print(json.dumps(figures))
 
 
