@@ -143,7 +143,7 @@ async def test_the_default_recipe_for_a_target_that_samples(
     eager = tiny.losses(await train("eager", "eager", target, drafter))
     events = await train(mode, mode, target, drafter)
     assert tiny.of(Planned, events)[0].distills
-    assert [step.halved for step in tiny.of(Stepped, events)] == [True] * 21 + [False] * 9
+    assert [step.halved for step in tiny.of(Stepped, events)] == [True] * 24 + [False] * 6
     assert tiny.losses(events) == pytest.approx(eager, rel=0.03)
     assert trained == {**warm, "replay": warm["replay"] + REPLAYS[mode]}
 

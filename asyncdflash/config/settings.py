@@ -158,7 +158,7 @@ class DrafterSettings(_Section):
     """The architecture. An existing dflash drafter can be extended into any of the others.
     Default: dflash2, or that of drafter.model."""
     layers: PositiveInt | None = None
-    """The number of decoder layers. Default: 5, or that of drafter.model."""
+    """The number of decoder layers. Default: 3, or that of drafter.model."""
     kv_heads: PositiveInt | None = None
     """The number of KV heads, which sets the KV cache's size. Default: derived from the target."""
     intermediate_size: PositiveInt | None = None
@@ -289,7 +289,7 @@ class TrainSettings(_Section):
     """How the loss weights a block's positions: by D-PACE, or by the DFlash paper's decay."""
     curriculum: Annotated[float, Field(ge=0, le=0.9)] | None = None
     """Train on half-size blocks for this first fraction of the steps.
-    Default: 0.7 for most new drafters, and otherwise 0."""
+    Default: 0.8 for most new drafters, and otherwise 0."""
     distill: bool | None = None
     """Learn the target's distribution, and not the replies' tokens.
     Default: true if the target samples."""

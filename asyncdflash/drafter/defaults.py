@@ -14,7 +14,10 @@ from asyncdflash.drafter.variants import DEFAULT_VARIANT, VARIANTS, with_variant
 from asyncdflash.errors import InputError
 from asyncdflash.target.spec import TargetSpec
 
-_DEFAULT_LAYERS = 5
+# Published drafters have five. A server runs every layer in every step, so three serve as fast.
+DEFAULT_LAYERS = 3
+# The MLP is the target's, up to this multiple of the hidden size.
+_MAX_MLP_RATIO = 3
 _DEFAULT_BLOCK_SIZE = 16
 # More taps give a better drafter, but their concatenated hidden states cost memory. So a target
 # gets as many as fit in `_TAPPED_FEATURES` features, within these bounds.
@@ -66,8 +69,8 @@ def design_drafter(target: TargetSpec, settings: DrafterSettings) -> DrafterConf
         hidden_size=target.config_value("hidden_size"),
         vocab_size=target.vocab_size,
         target_layers=target.num_layers,
-        layers=settings.layers or _DEFAULT_LAYERS,
-        intermediate_size=settings.intermediate_size or target_mlp_size(target),
+        layers=settings.layers or DEFAULT_LAYERS,
+        intermediate_size=settings.intermediate_size or _default_mlp_size(target),
         heads=heads,
         kv_heads=settings.kv_heads or default_kv_heads,
         head_dim=head_dim,
@@ -123,6 +126,11 @@ def target_mlp_size(target: TargetSpec) -> int:
     hidden_size = target.config_value("hidden_size")
     size = target.config_value("intermediate_size")
     return size if isinstance(size, int) and size >= 2 * hidden_size else 3 * hidden_size
+
+
+def _default_mlp_size(target: TargetSpec) -> int:
+    hidden_size: int = target.config_value("hidden_size")
+    return min(target_mlp_size(target), _MAX_MLP_RATIO * hidden_size)
 
 
 def _choose_taps(target: TargetSpec, requested: list[int] | None) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import torch
 
 from asyncdflash.config.settings import Settings
+from asyncdflash.drafter.defaults import DEFAULT_LAYERS
 from asyncdflash.planning.forward_time import FORWARD_AND_BACKWARD, ForwardTime
 from asyncdflash.planning.gpus import DEFAULT_GPU
 from asyncdflash.planning.sizes import target_size
@@ -14,7 +15,6 @@ from asyncdflash.train.distillation import Distillation
 _TYPICAL_ROW_TOKENS = 3072
 _TYPICAL_TOKENS_PER_ANCHOR = 6
 _TYPICAL_BLOCK_SIZE = 16
-_TYPICAL_DRAFTER_LAYERS = 5
 _TYPICAL_UNTAPPED_LAYERS = 2
 # A decoder layer has about this many times hidden_size² weights.
 _LAYER_WEIGHTS_FACTOR = 12
@@ -53,7 +53,7 @@ def relative_step_time(gpus: int, drafter_gpus: int, drafter_share: float) -> fl
 def _drafter_row_seconds(settings: Settings, spec: TargetSpec, distills: bool) -> float:
     """Estimate the time of the drafter's forward and backward pass over a typical row."""
     hidden_size = spec.config_value("hidden_size")
-    layers = settings.drafter.layers or _TYPICAL_DRAFTER_LAYERS
+    layers = settings.drafter.layers or DEFAULT_LAYERS
     parameters = layers * _LAYER_WEIGHTS_FACTOR * hidden_size**2
     drafter = ModelSize(
         layers=layers, weight_bytes=BF16_BYTES * parameters, active_parameters=parameters

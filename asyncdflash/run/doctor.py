@@ -39,7 +39,7 @@ _MODE_TOLERANCE = 0.02
 # The absolute difference allowed between the losses of two device layouts, in fp32.
 _LAYOUT_TOLERANCE = 1e-3
 # The drafter's share of a step's time, for a dense target and the default recipe.
-_DRAFTER_SHARE = 0.63
+_DRAFTER_SHARE = 0.53
 # The time after which an executor has stalled, in a trial that compiles nothing.
 _STALL_SECONDS = 60
 

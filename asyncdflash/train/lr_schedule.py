@@ -9,7 +9,7 @@ from asyncdflash.config.settings import Settings
 _ADAMW_LR = 6e-4
 # Muon's peak for a short run of a drafter whose hidden size is at most `_SMALL_HIDDEN_SIZE`.
 _MUON_LR = 5e-3
-_SMALL_HIDDEN_SIZE = 512
+_SMALL_HIDDEN_SIZE = 1024
 # Muon's default peak falls as a run's length grows between these numbers of steps.
 _SHORT_RUN = 600
 _LONG_RUN = 9600

@@ -37,7 +37,7 @@ _MAX_MICRO_BATCH_ANCHORS = 512
 
 # By default a new drafter with blocks of at least this size trains on half-size blocks first.
 _CURRICULUM_BLOCK_SIZE = 16
-_DEFAULT_CURRICULUM_SHARE = 0.7
+_DEFAULT_CURRICULUM_SHARE = 0.8
 # Half of a smaller block would be its anchor alone.
 _MIN_HALVABLE_BLOCK_SIZE = 4
 

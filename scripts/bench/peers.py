@@ -20,7 +20,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from asyncdflash.drafter.config import DrafterConfig
+from asyncdflash.drafter.defaults import target_mlp_size
 from asyncdflash.runtime.devices import release_memory
+from asyncdflash.target.spec import TargetSpec
 
 # Computes a loss from the token ids, the loss mask, the tapped layers' concatenated hidden states,
 # and the last layer's hidden states. Each is [samples, tokens, ...].
@@ -43,6 +45,15 @@ class StepShape(NamedTuple):
 def papers_taps(num_layers: int) -> list[int]:
     """Return the DFlash paper's taps: five layers, evenly spaced from 1 to the third from last."""
     return sorted({round(1 + index * (num_layers - 4) / 4) for index in range(5)})
+
+
+def papers_drafter(spec: TargetSpec) -> dict[str, Any]:
+    """Return the drafter settings for the paper's shape: five layers with the target's MLP."""
+    return {
+        "layers": PAPERS_LAYERS,
+        "intermediate_size": target_mlp_size(spec),
+        "taps": papers_taps(spec.num_layers),
+    }
 
 
 def specforge(target: Any, config: DrafterConfig, anchors: int) -> tuple[nn.Module, LossFunction]:

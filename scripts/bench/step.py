@@ -30,7 +30,7 @@ from typing import Any
 import anyio
 import torch
 from gpu_trace import Trace, matmul_tflops, peak_gib
-from peers import PAPERS_LAYERS, PEERS, WARM_UP_STEPS, StepShape, papers_taps, time_peer
+from peers import PEERS, WARM_UP_STEPS, StepShape, papers_drafter, time_peer
 from random_target import WORKLOADS, mixed_lengths, write_samples, write_target
 from without_kernels import PATCHES
 
@@ -61,7 +61,7 @@ class Recipe:
     """One of our contenders, as its differences from the default settings."""
 
     train: dict[str, Any] = field(default_factory=dict)
-    # A recipe that names a variant also has the paper's taps and layers.
+    # A recipe that names a variant also has the paper's shape.
     variant: str | None = None
     # None takes the command line's precision.
     precision: str | None = None
@@ -77,7 +77,7 @@ RECIPES = {
     "bf16": replace(PAPER, precision="bf16"),  # To stand beside `ours` in FP8.
     "default": Recipe({"curriculum": 1e-9}),  # The last steps of a run, with all its graphs.
     "halved": Recipe({"curriculum": 0.9}),  # The first steps of a run, on half-size blocks.
-    "doubled": Recipe(batch_multiplier=2),  # On `large`, the step of settings/qwen3-8b.toml.
+    "doubled": Recipe(batch_multiplier=2),  # On `large`, the batch of settings/qwen3-8b.toml.
 }
 
 
@@ -89,8 +89,7 @@ def settings_for(args: argparse.Namespace, name: str, folder: Path, steps: int) 
     drafter: dict[str, Any] = {"precision": precision}
     if recipe.variant:
         drafter["variant"] = recipe.variant
-        drafter["layers"] = PAPERS_LAYERS
-        drafter["taps"] = papers_taps(WORKLOADS[args.workload].layers)
+        drafter |= papers_drafter(TargetSpec(TargetSettings(model=str(folder))))
     batch_tokens = shape.samples * recipe.batch_multiplier * shape.tokens
     return Settings(
         output=folder / name,
@@ -188,10 +187,9 @@ async def time_ours(args: argparse.Namespace, name: str, folder: Path) -> dict[s
 
 
 def paper_drafter_config(target_folder: Path) -> DrafterConfig:
-    """Return the config of a plain DFlash drafter with the paper's taps, for this target."""
+    """Return the config of a plain DFlash drafter with the paper's shape, for this target."""
     spec = TargetSpec(TargetSettings(model=str(target_folder)))
-    taps = papers_taps(spec.num_layers)
-    return design_drafter(spec, DrafterSettings(variant="dflash", layers=PAPERS_LAYERS, taps=taps))
+    return design_drafter(spec, DrafterSettings(variant="dflash", **papers_drafter(spec)))
 
 
 def time_contender(args: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
@@ -287,9 +285,9 @@ def main() -> None:
         tflop = step_tflop(STEP_SHAPES[args.workload], paper_drafter_config(folder))
         for name in chosen:
             figures = fresh_process.submit(time_contender, args, name, folder).result()
-            multiplier = RECIPES[name].batch_multiplier if name in RECIPES else 1
-            tflops = 1000 * tflop * multiplier / figures["step_ms"]
-            figures["rate_share"] = round(tflops / machine["matrix_tflops"], 3)
+            if name in PEERS or RECIPES[name].variant:  # The count is for the paper's shape.
+                tflops = 1000 * tflop / figures["step_ms"]
+                figures["rate_share"] = round(tflops / machine["matrix_tflops"], 3)
             print(name, figures, flush=True)
             results[name] = figures
             for kernel in args.without if name in RECIPES else ():

@@ -1,7 +1,7 @@
 """Compare the default recipe with the DFlash paper's and with other flags, on a real model.
 
     python scripts/study/recipes.py settings/study.toml gsm8k/train.jsonl runs/study
-    python scripts/study/recipes.py ... --parts --try '--train.curriculum 0' '--drafter.layers 3'
+    python scripts/study/recipes.py ... --parts --try '--train.curriculum 0' '--drafter.layers 5'
 
 Drafters are judged by greedy decoding of two kinds of held-out prompt: GSM8K's questions, and chat
 prompts that the target did not write. A ratio is the mean of the two kinds', and its interval
@@ -35,7 +35,7 @@ from asyncdflash.drafter.defaults import design_drafter
 from asyncdflash.runtime.devices import device_name
 
 sys.path.append(str(Path(__file__).parents[1] / "bench"))
-from peers import PAPERS_LAYERS, PEERS, StepShape, papers_taps, time_peer
+from peers import PEERS, StepShape, papers_drafter, time_peer
 
 PAPER_FLAGS = (
     "--drafter.variant dflash --drafter.sliding-window 0 "
@@ -138,8 +138,7 @@ def seconds_to_reach(acceptance: float, curve: list[Result]) -> float | None:
 
 def peer_step_seconds(study: Study, our_run: Result) -> float:
     """Return the seconds of the faster peer's step, with as many tokens and anchors as ours."""
-    taps = papers_taps(study.spec.num_layers)
-    paper_drafter = {"variant": "dflash", "layers": PAPERS_LAYERS, "taps": taps}
+    paper_drafter = {"variant": "dflash", **papers_drafter(study.spec)}
     config = design_drafter(study.spec, study.settings.drafter.model_copy(update=paper_drafter))
     samples = our_run["tokens"] // PEER_SAMPLE_TOKENS
     shape = StepShape(samples, PEER_SAMPLE_TOKENS, anchors=our_run["anchors"] // samples)
@@ -155,9 +154,13 @@ def peer_step_seconds(study: Study, our_run: Result) -> float:
 
 
 def papers_shape_flags(study: Study) -> str:
-    """Return the flags for the published drafters' shape: five taps, and five layers."""
-    taps = ",".join(str(tap) for tap in papers_taps(study.spec.num_layers))
-    return f"--drafter.taps {taps} --drafter.layers {PAPERS_LAYERS}"
+    """Return the flags for the published drafters' shape."""
+    shape = papers_drafter(study.spec)
+    taps = ",".join(str(tap) for tap in shape["taps"])
+    return (
+        f"--drafter.taps {taps} --drafter.layers {shape['layers']} "
+        f"--drafter.intermediate-size {shape['intermediate_size']}"
+    )
 
 
 async def compare_with_published(study: Study, steps: int, tunes: bool) -> Result:

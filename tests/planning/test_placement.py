@@ -44,7 +44,7 @@ def test_all_gpus_are_split_by_the_cost_of_the_roles(indexes):
     assert indexes(0) == ([[None]], [None])
     assert indexes(1) == ([[0]], [0])
     assert indexes(2) == ([[0]], [1])
-    assert indexes(8) == ([[0], [1], [2]], [3, 4, 5, 6, 7])
+    assert indexes(8) == ([[0], [1], [2], [3]], [4, 5, 6, 7])
     assert indexes(8, split=2) == ([[0, 1], [2, 3]], [4, 5, 6, 7])
     assert indexes(2, split=2) == ([[0, 1]], [1])
     assert indexes(3, trains=False)[0] == [[0], [1], [2]]

@@ -78,9 +78,9 @@ async def test_without_regeneration_helpers_have_the_half_blocks_and_then_the_ev
 
 async def test_a_resumed_run_keeps_its_shape_under_other_defaults(make_settings, monkeypatch):
     settings = make_settings(drafter={"layers": None, "intermediate_size": 40})
-    monkeypatch.setattr("asyncdflash.drafter.defaults._DEFAULT_LAYERS", 1)
+    monkeypatch.setattr("asyncdflash.drafter.defaults.DEFAULT_LAYERS", 1)
     await tiny.run(settings, stop_at=2)
-    monkeypatch.setattr("asyncdflash.drafter.defaults._DEFAULT_LAYERS", 2)
+    monkeypatch.setattr("asyncdflash.drafter.defaults.DEFAULT_LAYERS", 2)
     await tiny.run(settings)
     config = json.loads((settings.output / "drafter/config.json").read_text())
     weights = load_file(settings.output / "drafter/model.safetensors")

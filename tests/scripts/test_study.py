@@ -62,11 +62,13 @@ async def test_the_published_recipe_gets_equal_steps_and_few_epochs(study):
         runs.append(Settings(target={"model": "m"}, **parse_settings(flags.split())))
         return run_with(3 if runs[-1].train.tuned else 2, lr=1e-3, steps=100, seconds=1)
 
-    spec = SimpleNamespace(num_layers=30)
+    config = {"hidden_size": 576, "intermediate_size": 2304}
+    spec = SimpleNamespace(num_layers=30, config_value=lambda key, *_, **__: config.get(key))
     few = SimpleNamespace(run=run, spec=spec, count_tokens=lambda: 51_200)
     result = await study.compare_with_published(few, 100, tunes=False)
     assert (result["gain"], result["epochs"]) == (0.5, 4)
     assert [(run.train.steps, run.train.batch_tokens) for run in runs] == [(100, 2048)] * 2
     assert runs[1].drafter.taps == [1, 8, 14, 20, 27]
+    assert (runs[1].drafter.layers, runs[1].drafter.intermediate_size) == (5, 2304)
     with pytest.raises(SystemExit):
         await study.compare_with_published(few, 101, tunes=False)

@@ -63,11 +63,12 @@ def save_target(folder, tokenizer_folder, config):
 
 @pytest.fixture(scope="module")
 def dense(target_folder, tmp_path_factory):
-    """Settings, the spec and the default drafter for a target of Qwen3-8B's dimensions."""
+    """Settings, the spec and a drafter of five layers for a target of Qwen3-8B's dimensions."""
     folder = tmp_path_factory.mktemp("dense")
     settings = save_target(folder, target_folder, transformers.Qwen3Config(**QWEN3_8B))
     spec = TargetSpec(settings.target)
-    return settings, spec, replace(design_drafter(spec, settings.drafter), sliding_window=1024)
+    config = design_drafter(spec, settings.drafter)
+    return settings, spec, replace(config, layers=5, sliding_window=1024)
 
 
 @pytest.fixture(scope="module")

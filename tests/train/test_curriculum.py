@@ -85,7 +85,7 @@ async def test_a_budget_records_the_blocks_that_were_trained(
 @pytest.mark.parametrize(
     "changes, halved",
     [
-        ({}, 70),
+        ({}, 80),
         ({"drafter.block_size": 8}, 0),
         ({"drafter.model": "a/drafter"}, 0),
         ({"train.tuned": False}, 0),

@@ -24,7 +24,7 @@ def plan(hidden_size=512, rows=0, start=None, **train):
         ({"rows": 800, "epochs": 3}, 2.5e-3),
         ({"steps": 9600}, 1.25e-3),
         ({"steps": 1_000_000}, 1.25e-3),
-        ({"steps": 2400, "hidden_size": 2048}, 1.25e-3),
+        ({"steps": 2400, "hidden_size": 4096}, 1.25e-3),
         ({"steps": 2400, "start": "a/drafter"}, 6.25e-4),
         ({"steps": 2400, "hidden_size": 2048, "optimizer": "adamw"}, 6e-4),
         ({"steps": 2400, "hidden_size": 2048, "start": "a/drafter", "lr": 0.1}, 0.1),
