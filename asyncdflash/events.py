@@ -224,6 +224,9 @@ class Planned(Event):
     context_length: int = 0
     # The mean number of rows that each of `rows_per_step` stands for: a long sample fills several.
     group_rows: float = 1
+    # Whether each model's large matmuls are in FP8 during training.
+    target_fp8: bool = False
+    drafter_fp8: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

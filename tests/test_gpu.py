@@ -125,7 +125,9 @@ async def test_a_variants_distilled_loss_gives_eagers_curve(mode, variant, train
         ("trees", "dflash2", "bf16"),
         ("manual", "dflash2", "fp8"),
         ("manual", "lilicorr", "bf16"),
+        ("manual", "lilicorr", "fp8"),
         ("manual", "dspark", "bf16"),
+        ("manual", "dspark", "fp8"),
     ],
 )
 async def test_the_default_recipe_for_a_target_that_samples(

@@ -143,6 +143,9 @@ def _describe_plan(plan: Planned) -> str:
         f"The peak learning rate is {plan.lr:.2g}, and the weight decay {plan.weight_decay:.2g}.",
         f"The drafter learns the target's {labels}. Its graph mode is {plan.graphs}.",
     ]
+    for model, uses_fp8 in (("target", plan.target_fp8), ("drafter", plan.drafter_fp8)):
+        if uses_fp8:
+            lines.append(f"The {model}'s large matmuls are in FP8.")
     if plan.context_length:
         lines.append(
             f"The target reads conversations of up to {plan.context_length:,} tokens in chunks."

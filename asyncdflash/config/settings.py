@@ -95,7 +95,8 @@ class TargetSettings(_Section):
     split: PositiveInt = 1
     """Split each copy of the target by layers over this many consecutive devices."""
     precision: Precision = "auto"
-    """The target's precision. fp8 keeps bf16 weights, and uses FP8 matmuls during training."""
+    """The target's precision. fp8 keeps bf16 weights, and uses FP8 matmuls during training.
+    auto is fp8 where that is faster and fits, and otherwise bf16 where that is native."""
     server: CommaList[BaseUrl] = []
     """Base URLs of vLLM servers that compute the hidden states, in place of a local target."""
     api_key: ApiKey | None = None

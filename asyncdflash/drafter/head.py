@@ -89,14 +89,14 @@ class Float8Head(FrozenHead):
 
     def __init__(self, config: DrafterConfig, embedding: Tensor, weight: Tensor) -> None:
         super().__init__(config, embedding, weight)
-        fp8_weight, row_scales = fp8.quantise_rows(weight)
+        fp8_weight, row_scales = fp8.quantise_weight(weight)
         self.fp8_weight = nn.Buffer(fp8_weight)
         self.row_scales = nn.Buffer(row_scales)
 
     def copy_from(self, target: Target) -> None:
         """Take the target's new embedding and LM head in place, and refill the FP8 copy."""
         super().copy_from(target)
-        fp8_weight, row_scales = fp8.quantise_rows(self.weight)
+        fp8_weight, row_scales = fp8.quantise_weight(self.weight)
         self.fp8_weight.copy_(fp8_weight)
         self.row_scales.copy_(row_scales)
 

@@ -25,6 +25,8 @@ _FP8_MAX = torch.finfo(_FP8).max
 _MIN_AMAX = 1e-30
 # A thinner matrix, such as a router's or an adapter's, gains nothing from FP8.
 _MAX_ASPECT_RATIO = 8
+# A multiple of `SIZE_MULTIPLE`, so that only a weight's last rows are padded.
+_ROWS_AT_ONCE = 4096
 _FIRST_CUDA_WITH_BLOCK_SCALES = (12, 9)
 
 
@@ -35,6 +37,15 @@ def quantise_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
     which to multiply them.
     """
     return _quantise_by_amax(matrix, matrix.abs().amax(1, keepdim=True))
+
+
+def quantise_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `quantise_rows` of a frozen weight, a few rows at a time.
+
+    Uncompiled, a whole LM head's temporaries would take nine bytes for each of its numbers.
+    """
+    values, scales = zip(*map(quantise_rows, weight.split(_ROWS_AT_ONCE)), strict=True)
+    return torch.cat(values), torch.cat(scales)
 
 
 def rowwise_linear(inputs: Tensor, fp8_weight: Tensor, weight_scales: Tensor) -> Tensor:
@@ -198,13 +209,13 @@ class FrozenLinear(nn.Module):
         super().__init__()
         self.weight = linear.weight
         self.bias = linear.bias
-        fp8_weight, weight_scales = quantise_rows(linear.weight)
+        fp8_weight, weight_scales = quantise_weight(linear.weight)
         self.fp8_weight = nn.Buffer(fp8_weight)
         self.weight_scales = nn.Buffer(weight_scales)
 
     def requantise(self) -> None:
         """Refill the FP8 copy in place, after `weight` has been overwritten."""
-        fp8_weight, weight_scales = quantise_rows(self.weight)
+        fp8_weight, weight_scales = quantise_weight(self.weight)
         self.fp8_weight.copy_(fp8_weight)
         self.weight_scales.copy_(weight_scales)
 

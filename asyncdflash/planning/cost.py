@@ -151,6 +151,7 @@ class _JobEstimate:
         self._plan = self.epoch.plan
         self.judge = MemoryJudge(settings, spec, config, machine, processes)
         self.memory_plan = self.judge.memory_plan(self._plan)
+        self._fp8 = self.judge.fp8(self._plan)
 
         gpu = machine.gpu
         gpu_gib = gpu.memory_gib if gpu else math.inf
@@ -161,7 +162,7 @@ class _JobEstimate:
             self._timed_device = gpu if gpu.tflops else _TYPICAL_GPU
         drafter = make_drafter(config)
         self._drafter_parameters = drafter_parameters(drafter)
-        self._gpu_time = GpuTime(settings, spec, drafter, machine, self._timed_device)
+        self._gpu_time = GpuTime(settings, spec, drafter, machine, self._timed_device, self._fp8)
 
         gib_per_copy = self._timed_device.memory_gib * settings.target.split
         self._cache_bytes = regeneration_cache_bytes(gib_per_copy, self._local_target_bytes)
@@ -333,8 +334,9 @@ class _JobEstimate:
 
     def _describe_precision(self) -> str:
         """Name the target's and the drafter's precision, such as "bf16" or "fp8 and bf16"."""
-        target = _precision_name(self._settings.target.precision, self._machine.target_dtype)
-        drafter = _precision_name(self._settings.drafter.precision, self._machine.drafter_dtype)
+        machine = self._machine
+        target = _precision_name(machine.target_dtype, self._fp8.target)
+        drafter = _precision_name(machine.drafter_dtype, self._fp8.drafter)
         return target if target == drafter else f"{target} and {drafter}"
 
     def _assumptions(self) -> tuple[str, ...]:
@@ -394,8 +396,8 @@ def _device_bound_proportions(seconds: dict[str, float]) -> dict[str, float]:
     return {stage: seconds[stage] / total for stage in stages}
 
 
-def _precision_name(precision: str, dtype: torch.dtype) -> str:
-    """Return a precision setting's value, with "auto" replaced by the dtype that was chosen."""
-    if precision != "auto":
-        return precision
+def _precision_name(dtype: torch.dtype, uses_fp8: bool) -> str:
+    """Name a model's precision in training, as a precision setting would."""
+    if uses_fp8:
+        return "fp8"
     return "bf16" if dtype == torch.bfloat16 else "fp32"

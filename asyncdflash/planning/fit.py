@@ -10,6 +10,7 @@ from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError
 from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.memory import MemoryFault, peak_memory_by_device, plan_memory
+from asyncdflash.planning.precision import Fp8Roles, certain_fp8, target_gains_from_fp8
 from asyncdflash.runtime.devices import total_memory_gib
 from asyncdflash.target.spec import TargetSpec
 from asyncdflash.train.plan import Plan, anchors_per_row
@@ -17,6 +18,9 @@ from asyncdflash.train.plan import Plan, anchors_per_row
 # The values of `data.max_length` that are tried fall by this factor, in multiples of this length.
 _LENGTH_FACTOR = 0.85
 _LENGTH_MULTIPLE = 256
+# By default the target keeps an FP8 copy of its weights only if a GPU is then at most this full.
+# The rest is for the estimate's error, and for evaluating during training.
+_MAX_SHARE_WITH_FP8_COPY = 0.75
 
 _UNSET_REMARK = (
     "Without data.max_length, rows are fitted to the samples and outliers are cut, which can need "
@@ -83,8 +87,20 @@ class MemoryJudge:
     machine: Machine
     processes: int
 
+    def fp8(self, plan: Plan) -> Fp8Roles:
+        """Return which models use FP8 in a run on files. "auto" never makes a plan too large."""
+        certain = certain_fp8(self.settings, self.spec, self.machine.has_fp8)
+        if not target_gains_from_fp8(self.settings, self.spec, self.machine.has_fp8):
+            return certain
+        with_target = certain._replace(target=True)
+        is_tight = self._device_over(self._memory_with(plan, with_target), _MAX_SHARE_WITH_FP8_COPY)
+        return certain if is_tight else with_target
+
     def memory_plan(self, plan: Plan) -> dict[str, float]:
         """Return the GiB that each part of training takes under this plan."""
+        return self._memory_with(plan, self.fp8(plan))
+
+    def _memory_with(self, plan: Plan, fp8: Fp8Roles) -> dict[str, float]:
         return plan_memory(
             self.settings,
             self.spec,
@@ -92,6 +108,7 @@ class MemoryJudge:
             (plan.row_length, plan.anchors),
             self.machine.target_dtype,
             self.machine.drafter_dtype,
+            fp8,
             plan.context_length,
             plan.has_packed_rows,
             averages_weights=bool(plan.averaged_steps),
@@ -107,14 +124,20 @@ class MemoryJudge:
 
     def _shortage(self, plan: Plan) -> tuple[torch.device, float, float] | None:
         """Return a device whose peak is over its memory, with both in GiB."""
+        return self._device_over(self.memory_plan(plan), share=1)
+
+    def _device_over(
+        self, memory_plan: dict[str, float], share: float
+    ) -> tuple[torch.device, float, float] | None:
+        """Return a device whose peak is over this share of its memory, as `_shortage` does."""
         machine = self.machine
-        peaks = peak_memory_by_device(self.memory_plan(plan), self.spec, machine, self.processes)
+        peaks = peak_memory_by_device(memory_plan, self.spec, machine, self.processes)
         for device, needed in peaks.items():
             if machine.gpu and machine.planned_gpus and device.type == "cuda":
                 capacity = machine.gpu.memory_gib
             else:
                 capacity = total_memory_gib(device)
-            if needed > capacity:
+            if needed > share * capacity:
                 return device, needed, capacity
         return None
 

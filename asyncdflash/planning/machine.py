@@ -14,6 +14,7 @@ from asyncdflash.runtime.devices import (
     check_precision,
     choose_dtype,
     device_name,
+    has_fp8,
     total_memory_gib,
 )
 from asyncdflash.runtime.graphs import check_mode
@@ -31,6 +32,8 @@ class Machine(NamedTuple):
     placement: Placement
     target_dtype: torch.dtype
     drafter_dtype: torch.dtype
+    # Whether all of the job's devices have FP8.
+    has_fp8: bool
     # The number of GPUs in a planned machine, and 0 for the real one.
     planned_gpus: int = 0
     # A notice for the user, if this is a planned machine although they did not ask for one.
@@ -55,6 +58,7 @@ def this_machine(settings: Settings, spec: TargetSpec) -> Machine:
         placement=placement,
         target_dtype=choose_dtype(settings.target.precision, placement.target_device),
         drafter_dtype=choose_dtype(settings.drafter.precision, drafter_device),
+        has_fp8=all(map(has_fp8, placement.devices)),
     )
 
 
@@ -92,6 +96,7 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
         placement=place(to_place, spec, trains=True, planned_gpus=count, gpu_gib=gpu.memory_gib),
         target_dtype=_dtype_on_gpu(settings.target.precision),
         drafter_dtype=_dtype_on_gpu(settings.drafter.precision),
+        has_fp8=gpu.has_fp8,
         planned_gpus=count,
         notice=note,
     )

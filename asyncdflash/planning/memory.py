@@ -22,6 +22,7 @@ from asyncdflash.drafter.variants import make_drafter
 from asyncdflash.errors import InputError
 from asyncdflash.planning.machine import Machine
 from asyncdflash.planning.placement import Placement
+from asyncdflash.planning.precision import Fp8Roles
 from asyncdflash.planning.sizes import GIB, drafter_parameters, kv_cache_bytes, sequence_cache_bytes
 from asyncdflash.runtime.devices import free_bytes, total_memory_gib
 from asyncdflash.target.modes import reads_paths_whole
@@ -58,7 +59,7 @@ _LIVE_CACHE_SHARE = 1 / 2
 
 _ADVICE = (
     "give the roles more GPUs (target.devices, target.split, drafter.devices), use a quantised "
-    "target, or lower drafter.layers"
+    "target, set target.precision to bf16, or lower drafter.layers"
 )
 
 
@@ -78,6 +79,7 @@ def plan_memory(
     row: tuple[int, int],
     target_dtype: torch.dtype,
     drafter_dtype: torch.dtype,
+    fp8: Fp8Roles,
     context_length: int = 0,
     has_packed_rows: bool = True,
     averages_weights: bool = False,
@@ -109,7 +111,7 @@ def plan_memory(
         drafter_elements += _EXTRA_ROWS_FROM_SERVER * row_hidden_states
     else:
         target_bytes = spec.loaded_bytes(target_dtype)
-        if settings.target.precision == "fp8":
+        if fp8.target:
             # A copy of one byte for each weight is kept beside the plain weights.
             target_bytes += spec.num_parameters
         # This is a rough count of the temporaries in one of the target's layers.
@@ -131,9 +133,14 @@ def plan_memory(
             cache_bytes = sequence_cache_bytes(spec, target_dtype, capacity, chunk_tokens)
             cache_bytes = cache_bytes * layers_run // spec.num_layers
 
+    drafter_bytes = _drafter_state_bytes(settings, drafter, drafter_dtype, averages_weights)
+    if fp8.drafter:
+        # A copy of the LM head, of one byte for each weight, is kept beside the plain one.
+        drafter_bytes += config.vocab_size * config.hidden_size
+
     bytes_by_part = {
         _TARGET_WEIGHTS: target_bytes,
-        _DRAFTER_STATE: _drafter_state_bytes(settings, drafter, drafter_dtype, averages_weights),
+        _DRAFTER_STATE: drafter_bytes,
         _DRAFTER_ACTIVATIONS: drafter_elements * drafter_dtype.itemsize,
         _TARGET_ACTIVATIONS: target_elements * target_dtype.itemsize,
     }
@@ -160,9 +167,6 @@ def _drafter_state_bytes(
         # In fp32 there are a gradient, a master weight and a moment; AdamW has a second moment.
         fp32_copies = (3 if uses_muon else 4) + int(averages_weights)
         total += shape.numel() * (dtype.itemsize + fp32_copies * torch.float32.itemsize)
-    if settings.drafter.precision == "fp8":
-        # A copy of the LM head, of one byte for each weight, is kept beside the plain one.
-        total += drafter.config.vocab_size * drafter.config.hidden_size
     return total
 
 

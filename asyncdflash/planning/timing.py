@@ -11,6 +11,7 @@ from asyncdflash.engine.sizing import PAGE_SIZE
 from asyncdflash.planning.forward_time import FORWARD_AND_BACKWARD, ForwardTime
 from asyncdflash.planning.gpus import Gpu
 from asyncdflash.planning.machine import Machine
+from asyncdflash.planning.precision import Fp8Roles
 from asyncdflash.planning.rows import StepWork
 from asyncdflash.planning.sizes import (
     context_parameters,
@@ -46,6 +47,7 @@ class GpuTime:
         drafter: DFlash,
         machine: Machine,
         gpu: Gpu,
+        fp8: Fp8Roles,
     ) -> None:
         config = drafter.config
         self._config = config
@@ -56,14 +58,16 @@ class GpuTime:
         self._roofline = gpu.roofline()
 
         self._target_size = target_size(spec, machine.target_dtype)
+        target_precision = "fp8" if fp8.target else settings.target.precision
         self._target_time = ForwardTime(
-            self._roofline, config.hidden_size, spec.vocab_size, settings.target.precision
+            self._roofline, config.hidden_size, spec.vocab_size, target_precision
         )
         self._drafter = drafter
         self._drafter_parameters = drafter_parameters(drafter)
         self._drafter_size = drafter_size(drafter, machine.drafter_dtype)
+        drafter_precision = "fp8" if fp8.drafter else settings.drafter.precision
         self._drafter_time = ForwardTime(
-            self._roofline, config.hidden_size, config.vocab_size, settings.drafter.precision
+            self._roofline, config.hidden_size, config.vocab_size, drafter_precision
         )
 
     def step_seconds(self, plan: Plan, work: StepWork) -> float:

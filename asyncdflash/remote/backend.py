@@ -75,6 +75,7 @@ class RemoteBackend:
         plan: Plan,
         drafter_devices: Sequence[torch.device],
         control: Control,
+        fp8: bool,
     ) -> RemoteHiddenStates:
         """Start the executors that copy the servers' hidden states to the drafters' devices."""
 

@@ -65,10 +65,12 @@ class TargetBackend(Protocol):
         plan: Plan,
         drafter_devices: Sequence[torch.device],
         control: Control,
+        fp8: bool,
     ) -> HiddenStatesSource:
         """Start the source of each training row's hidden states.
 
         If the plan distils, the LM head's input is appended to them.
+        With `fp8`, a local target computes them with FP8 matmuls.
         """
 
 
@@ -133,8 +135,9 @@ class LocalBackend:
         plan: Plan,
         drafter_devices: Sequence[torch.device],
         control: Control,
+        fp8: bool,
     ) -> HiddenStatesSource:
         copies = await self._targets.copies()
         return await LocalHiddenStates.from_targets(
-            copies, taps, self._graph_mode, plan.distills, plan.context_length
+            copies, taps, self._graph_mode, plan.distills, plan.context_length, fp8
         )

@@ -105,7 +105,7 @@ async def _export_final(job: Job, last: Checkpoint) -> None:
             raise RunError(
                 f"training ended on values that are not finite, so {folder} is probably "
                 "of no use; asyncdflash eval measures it. In another output, try a lower "
-                "train.lr, or fp32 for target.precision",
+                "train.lr, bf16 for drafter.precision, or fp32 for target.precision",
                 cause=RunFault.WEIGHTS_NOT_FINITE,
             )
 

@@ -18,12 +18,13 @@ from asyncdflash.eval.evaluator import Evaluator
 from asyncdflash.events import Emit
 from asyncdflash.planning.machine import serving_gpu
 from asyncdflash.planning.placement import Placement, check_devices, place
+from asyncdflash.planning.precision import Fp8Roles, certain_fp8
 from asyncdflash.planning.served_speed import SpeedPlanner
 from asyncdflash.run.backend import TargetBackend, choose_backend
 from asyncdflash.run.causes import RunFault
 from asyncdflash.run.log import EventLog, Warn
 from asyncdflash.run.pin import Pins
-from asyncdflash.runtime.devices import check_precision, choose_dtype
+from asyncdflash.runtime.devices import check_precision, choose_dtype, has_fp8
 from asyncdflash.runtime.distributed import World, join_world
 from asyncdflash.runtime.executor import Executor, ExecutorStack, start_executor
 from asyncdflash.runtime.graphs import check_mode
@@ -51,6 +52,8 @@ class Job:
     vocabulary: Vocabulary
     placement: Placement
     drafter_dtype: torch.dtype
+    # The models that use FP8 whatever the data. A run on files may add the target.
+    fp8: Fp8Roles
     # The executor for files and other blocking work on the host.
     data: Executor
     # The executors on devices, which live until the command ends.
@@ -187,6 +190,7 @@ def _assemble(setup: _Setup, emit: Emit, data: Executor, world: World, watchdog:
         vocabulary=Vocabulary(spec.vocab_size, spec.end_ids, max_context, images),
         placement=placement,
         drafter_dtype=setup.drafter_dtype,
+        fp8=certain_fp8(settings, spec, all(map(has_fp8, placement.devices))),
         data=data,
         executors=executors,
         world=world,

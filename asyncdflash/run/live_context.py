@@ -53,10 +53,16 @@ def _longest_sample(job: Job, start: StartingPoint, wanted: int) -> tuple[int, s
         return wanted, ""
     if reason := unchunked_reason(job.spec, predict_capabilities(job.spec)):
         return row_length, f"the target cannot read them in chunks: {reason}"
-    dtypes = (job.targets.dtype, job.drafter_dtype)
+    precisions = (job.targets.dtype, job.drafter_dtype, job.fp8)
     one_chunk = min(wanted, CHUNK_TOKENS)
     memory = plan_memory(
-        settings, job.spec, config, row, *dtypes, context_length=one_chunk, averages_weights=True
+        settings,
+        job.spec,
+        config,
+        row,
+        *precisions,
+        context_length=one_chunk,
+        averages_weights=True,
     )
     affordable = affordable_context(wanted, job.spec, this_machine(settings, job.spec), memory)
     return max(row_length, affordable), "a longer KV cache would take too much of the GPU's memory"

@@ -150,7 +150,7 @@ def _step_to_compile(
         plan=plan,
         device=job.placement.drafters[0],
         dtype=job.drafter_dtype,
-        fp8=job.settings.drafter.precision == "fp8",
+        fp8=job.fp8.drafter,
         replicas=len(job.placement.drafters),
         rank=job.world.rank,
         processes=job.world.size,

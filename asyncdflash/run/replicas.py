@@ -26,7 +26,7 @@ async def start_replicas(
     targets = await job.backend.frozen_parts()
     # train.tuned scales the target's hidden states to a common RMS; the paper's recipe does not.
     tap_scales = await job.backend.tap_scales(start.config.taps) if plan.tuned else None
-    head_class = Float8Head if settings.drafter.precision == "fp8" else FrozenHead
+    head_class = Float8Head if job.fp8.drafter else FrozenHead
 
     def build(index: int) -> OptimizerShard:
         device = devices[index]

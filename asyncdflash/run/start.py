@@ -117,7 +117,7 @@ def check_fits_in_memory(
         settings, settings.data.max_sample_tokens, trained_share=1, packs=True
     )
     memory = plan_memory(
-        settings, job.spec, config, planned_row, job.targets.dtype, job.drafter_dtype
+        settings, job.spec, config, planned_row, job.targets.dtype, job.drafter_dtype, job.fp8
     )
     check_memory(memory, job.placement, job.world.size, row)
     return memory

@@ -244,7 +244,7 @@ class TargetUpdater:
 
 
 def _requantise(runner: TargetRunner) -> None:
-    """Refill the FP8 copies of the target's weights, if `target.precision` has made any."""
+    """Refill the FP8 copies of the target's weights, if it has any."""
     for module in runner.layers.modules() if runner.layers else ():
         if isinstance(module, FrozenLinear):
             module.requantise()

@@ -14,6 +14,7 @@ from asyncdflash.planning.fit import MemoryJudge
 from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.memory import check_memory, explain_oom
 from asyncdflash.planning.placement import advise_gpu_split
+from asyncdflash.planning.precision import Fp8Roles
 from asyncdflash.run.job import Job
 from asyncdflash.run.precompilation import (
     Precompilation,
@@ -64,12 +65,13 @@ async def train(
             job, plan, loader, publisher.prompts, precompilation
         )
     first = await job.data.run(_first_checkpoint, job, start, plan, loader.digest)
+    fp8 = await job.data.run(_choose_fp8, job, config, plan, loader.idles)
 
     with job.timer.stage("compile"), explain_oom():
         replicas = await start_replicas(job, start, plan, distillation)
         drafter_devices = [executor.device for executor in replicas.executors]
         hidden_states = await job.backend.hidden_state_source(
-            config.taps, plan, drafter_devices, control
+            config.taps, plan, drafter_devices, control, fp8.target
         )
         pipeline = Pipeline(plan, job.data, hidden_states, replicas, control.changed)
         # The thread that writes checkpoints.
@@ -115,7 +117,7 @@ async def train(
         # This resets the executors' busy times, which include the warm-up.
         await pipeline.take_busy_shares()
 
-    await job.log.record(await _describe_plan(job, config, trainer, first.step))
+    await job.log.record(await _describe_plan(job, config, trainer, first.step, fp8))
     compiling = compile_evaluation_alongside(job, config, plan, bool(publisher.every))
     with job.timer.stage("train"), control.training():
         async with compiling, task_group() as background:
@@ -180,10 +182,19 @@ async def _make_plan(
     return replace(plan, distills=distills)
 
 
+def _memory_judge(job: Job, config: DrafterConfig) -> MemoryJudge:
+    machine = this_machine(job.settings, job.spec)
+    return MemoryJudge(job.settings, job.spec, config, machine, job.world.size)
+
+
+def _choose_fp8(job: Job, config: DrafterConfig, plan: Plan, is_live: bool) -> Fp8Roles:
+    """Return which models use FP8. A live run may share its GPU, so it spends no memory on that."""
+    return job.fp8 if is_live else _memory_judge(job, config).fp8(plan)
+
+
 def _check_plan_fits(job: Job, config: DrafterConfig, plan: Plan) -> None:
     """Refuse a plan whose rows, or whose KV cache for long samples, the devices cannot hold."""
-    machine = this_machine(job.settings, job.spec)
-    judge = MemoryJudge(job.settings, job.spec, config, machine, job.world.size)
+    judge = _memory_judge(job, config)
     if misfit := judge.misfit(plan):
         misfit.refuse_if_long_or_branched(job.settings)
     row = (plan.row_length, plan.anchors)
@@ -256,7 +267,7 @@ async def _fit_plan_to_budget(
 
 
 async def _describe_plan(
-    job: Job, config: DrafterConfig, trainer: Trainer, first_step: int
+    job: Job, config: DrafterConfig, trainer: Trainer, first_step: int, fp8: Fp8Roles
 ) -> Planned:
     """Return the event that tells the user how training is about to run."""
     plan = trainer.plan
@@ -279,6 +290,8 @@ async def _describe_plan(
         curriculum=plan.curriculum,
         distills=plan.distills,
         weight_decay=plan.weight_decay,
+        target_fp8=fp8.target,
+        drafter_fp8=fp8.drafter,
     )
 
 

@@ -31,6 +31,7 @@ class TapModel:
         taps: tuple[int, ...],
         flex: bool,
         final: bool = False,
+        in_fp8: bool = False,
     ) -> None:
         """Copy the target's decoder, drop the layers after the last tap, and hook the tapped ones.
 
@@ -38,6 +39,7 @@ class TapModel:
             taps: The indices of the layers whose hidden states the drafter reads, ascending.
             flex: Use FlexAttention and the Triton kernels, which need compiled code on a GPU.
             final: Keep all layers, and also return the hidden states that the LM head takes.
+            in_fp8: Keep an FP8 copy of the layers' large matrices, and multiply by that.
         """
         self._capabilities = capabilities
         self._flex = flex
@@ -55,7 +57,7 @@ class TapModel:
             norm_weight = getattr(getattr(self._decoder, "norm", None), "weight", None)
             self._decoder.norm = torch.nn.Identity()
             self._decoder.norm.weight = norm_weight
-        if target.spec.settings.precision == "fp8":
+        if in_fp8:
             fp8.convert_linears(self.layers, fp8.FrozenLinear)
         self._feeder = ImageFeeder.of(target, self._decoder, self.layers)
         self._recorded: list[Tensor] = []

@@ -95,16 +95,18 @@ class TargetRunner:
         final: bool = False,
         context_length: int = 0,
         pixels: PixelQueue | None = None,
+        fp8: bool = False,
     ) -> Self:
         """Make the runner of a loaded target, whose layers are compiled as `mode` allows.
 
         It gives the hidden states of the layers `taps` and, with `final`, the LM head's input too.
         `context_length` is the longest path of the samples that are read in chunks.
         `pixels` is the queue of images, if several runners share one.
+        With `fp8`, the layers' large matmuls are in FP8.
         """
         target, capabilities = loaded
         graphs = target_graphs(target, capabilities, mode)
-        model = TapModel(target, capabilities, taps, graphs.triton, final)
+        model = TapModel(target, capabilities, taps, graphs.triton, final, fp8)
         encoder = target.image_encoder
         images = ImageInputBuilder(encoder, pixels) if encoder else None
         prefill = None
@@ -180,6 +182,7 @@ class LocalHiddenStates:
         mode: GraphMode,
         final: bool,
         context_length: int,
+        fp8: bool,
     ) -> Self:
         """Make the source, with a runner for each loaded target on that target's executor.
 
@@ -189,7 +192,7 @@ class LocalHiddenStates:
         pixels = encoder.new_queue() if encoder else None
         runners = await targets.run_on_all(
             lambda loaded: TargetRunner.from_loaded(
-                loaded, taps, mode, final, context_length, pixels
+                loaded, taps, mode, final, context_length, pixels, fp8
             )
         )
         return cls(Workers(targets.executors, runners))

@@ -112,6 +112,7 @@ class StepLog:
         if self._consecutive_dropped == _MAX_DROPPED_STEPS:
             raise RunError(
                 f"the gradient was not finite in {_MAX_DROPPED_STEPS} steps in a row, up to step "
-                f"{event.step}; try a lower train.lr, or fp32 for target.precision",
+                f"{event.step}; try a lower train.lr, bf16 for drafter.precision, or fp32 for "
+                "target.precision",
                 cause=TrainingFailure.DIVERGED,
             )

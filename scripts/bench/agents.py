@@ -5,7 +5,8 @@
     python scripts/bench/agents.py speedup --turns 1 --conversations 64  # short chats
 
 The target is `dense` with random weights, 131,072 positions, and SmolLM2's tokenizer and template.
-Settings are the defaults. Without a GPU the target is tiny, and the traffic less.
+Settings are the defaults, but for the release's five layers and bf16, so that only the reading
+differs. Without a GPU the target is tiny, and the traffic less.
 
 read     The tokens that the target reads in an epoch, over each conversation's unique tokens.
 speedup  An epoch's steps, after compiling, against release 7195fb6 with no more anchors. The log is
@@ -59,6 +60,7 @@ DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
 HERE = Path(__file__).parent
 TIMED_EPOCH = HERE / "timed_epoch.py"
 FIGURES = ("read", "speedup", "peak", "prefill")
+RELEASES_LAYERS = 5
 RELEASE = "7195fb6"
 POSITIONS = 131_072
 PEAK_TOKENS = POSITIONS if HAS_GPU else 16_384
@@ -116,11 +118,12 @@ def run_timed_epoch(target: Path, data: Path, flags: tuple[str, ...], project: P
     # The release would otherwise ask the Hub for kernels.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "USE_HUB_KERNELS": "0"}
     used_gpu_gib()  # This makes our own CUDA context, which must be there during the run too.
+    placed = {"devices": [str(DEVICE)], "precision": "bf16" if HAS_GPU else "auto"}
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "output": str(Path(folder, "run")),
-            "target": {"model": str(target), "devices": [str(DEVICE)]},
-            "drafter": {"devices": [str(DEVICE)]},
+            "target": {"model": str(target), **placed},
+            "drafter": {"layers": RELEASES_LAYERS, **placed},
             "data": {"path": [str(data)], "replies": "keep"},
             "train": {"epochs": 1},
             "eval": {"path": [str(held_out)]},

@@ -263,7 +263,9 @@ def main() -> None:
     contenders = [*RECIPES, *PEERS]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("workload", choices=STEP_SHAPES)
-    parser.add_argument("precision", choices=["bf16", "fp8"], help="ours; the peers use bf16")
+    parser.add_argument(
+        "precision", choices=["auto", "bf16", "fp8"], help="ours; the peers use bf16"
+    )
     parser.add_argument("--kernels", type=int, default=0, help="show this many of our kernels")
     parser.add_argument("--only", nargs="+", choices=contenders)
     parser.add_argument("--without", nargs="+", choices=PATCHES, default=[])

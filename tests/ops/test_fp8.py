@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from asyncdflash import Evaluated, check
+from asyncdflash import Evaluated, Planned, check
 from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.ops import fp8
 from asyncdflash.runtime.devices import has_fp8
@@ -73,10 +73,17 @@ def test_the_heads_logits_are_near_the_plain_ones(device):
     )
 
 
+def test_a_weight_is_quantised_in_parts_as_it_is_whole(device, monkeypatch):
+    monkeypatch.setattr(fp8, "_ROWS_AT_ONCE", 16)
+    (weight,) = draw(device, (37, 20))
+    for in_parts, whole in zip(fp8.quantise_weight(weight), fp8.quantise_rows(weight), strict=True):
+        assert torch.equal(in_parts.float(), whole.float())
+
+
 def test_only_the_tapped_copy_is_quantised_and_not_its_thin_matrices(target_folder, device):
-    target = tiny.load_target(target_folder, device, precision="fp8")
+    target = tiny.load_target(target_folder, device)
     target.layers[0].router = linear(*draw(device, (4, 64)))
-    model = TapModel(target, probe(target), (0, 1), flex=False)
+    model = TapModel(target, probe(target), (0, 1), flex=False, in_fp8=True)
     tokens = torch.arange(40, device=device).expand(2, -1)
     states = target.model(tokens[:1], output_hidden_states=True).hidden_states
     assert 0 < worst_row(model.hidden_states(tokens), torch.cat(states[1:3], -1)[0]) < 4 * NEAR
@@ -110,3 +117,27 @@ async def test_a_run_learns_as_in_bf16(make_settings, tokens_file, tmp_path, dev
 async def test_a_device_without_fp8_is_refused(role, make_settings):
     with refused(f"{role}.precision", naming=["fp8", "GPU", "cpu"]):
         await check(make_settings(**{role: {"precision": "fp8"}}))
+
+
+@pytest.mark.anyio
+async def test_auto_trains_as_fp8_does_and_says_so(
+    make_settings, tokens_file, tmp_path, monkeypatch
+):
+    for module in ("runtime.devices", "run.job", "planning.machine"):
+        monkeypatch.setattr(f"asyncdflash.{module}.has_fp8", lambda _: True)
+    monkeypatch.setattr("asyncdflash.runtime.devices.cpu_has_bf16", lambda: True)
+    monkeypatch.setattr("asyncdflash.planning.precision._MIN_HIDDEN_SIZE", 0)
+    curves = []
+    for precision in ("auto", "fp8"):
+        role = {"precision": precision}
+        settings = make_settings(
+            output=tmp_path / precision,
+            target=role,
+            drafter=role,
+            data={"path": [tokens_file]},
+            train={"steps": 2, "batch_tokens": 96},
+        )
+        curves.append(tiny.losses(events := await tiny.run(settings)))
+        (planned,) = tiny.of(Planned, events)
+        assert planned.target_fp8 and planned.drafter_fp8
+    assert curves[0] == curves[1]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -65,11 +66,46 @@ def estimate(large, prompts_file, tmp_path, monkeypatch):
     ],
 )
 async def test_a_laptop_gives_what_a_gpu_measured(estimate, gpu, given, step, memory):
-    given = {"train__batch_tokens": 12_288} | given
+    in_bf16 = {"target__precision": "bf16", "drafter__precision": "bf16"}
+    given = {"train__batch_tokens": 12_288} | in_bf16 | given
     cost = await estimate(plan__gpu=gpu, train__steps=10_000, **given)
     assert (cost.gpu, cost.precision, cost.steps) == (gpu.lower(), "bf16", 10_000)
     assert cost.seconds["train"] == pytest.approx(10_000 * step, rel=0.1)
     assert cost.memory == {"cuda:0": pytest.approx(memory, rel=0.05)}
+
+
+@pytest.mark.parametrize(
+    "given, precision",
+    [
+        ({"plan__gpu": "h100"}, "fp8"),
+        ({"plan__gpu": "a100"}, "bf16"),
+        # The target's FP8 copy would leave too little of it free.
+        ({"plan__gpu": "l40s"}, "bf16 and fp8"),
+        ({"plan__gpu": "l40s:2"}, "fp8"),
+        ({"plan__gpu": "h100", "runtime__graphs": "eager"}, "bf16"),
+        ({"plan__gpu": "h100", "drafter__precision": "bf16"}, "fp8 and bf16"),
+    ],
+)
+async def test_fp8_is_the_default_where_it_is_faster_and_fits(estimate, given, precision):
+    assert (await estimate(**given)).precision == precision
+
+
+async def test_long_samples_get_the_memory_that_the_targets_fp8_copy_would_take(
+    estimate, large, tmp_path
+):
+    config = json.loads((large / "config.json").read_text()) | {"max_position_embeddings": 2**18}
+    target = shutil.copytree(large, tmp_path / "long")
+    (target / "config.json").write_text(json.dumps(config))
+    sample = {"input_ids": [9] * 150_000, "loss_mask": [0] * 149_900 + [1] * 100}
+    data = {"data__path": [str(write(tmp_path / "long.jsonl", [sample]))], "data__max_length": None}
+    cost = await estimate(plan__gpu="h100", target__model=str(target), **data)
+    assert cost.precision == "bf16 and fp8" and cost.memory["cuda:0"] < cost.capacity
+
+
+async def test_a_narrow_target_stays_in_bf16(make_settings):
+    auto = {"precision": "auto"}
+    settings = make_settings(target=auto, drafter=auto, plan={"gpu": "h100"})
+    assert (await asyncdflash.check(settings)).cost.precision == "bf16"
 
 
 async def test_a_laptop_plans_the_recipe_for_eight_gpus_and_says_so(estimate):
@@ -77,7 +113,8 @@ async def test_a_laptop_plans_the_recipe_for_eight_gpus_and_says_so(estimate):
     cost = await estimate("qwen3-8b-8-gpus.toml", events.append, train__steps=10_000)
     assert any("need 8 GPUs" in x.message and "h100" in x.message for x in tiny.of(Notice, events))
     assert list(cost.memory) == [f"cuda:{index}" for index in range(8)]
-    assert 15.3 < cost.memory["cuda:0"] < 18 and 15.5 < cost.memory["cuda:7"] < 27
+    # The target's weights take 15.3 GiB, and their FP8 copy 7.6.
+    assert 22.9 < cost.memory["cuda:0"] < 25.6 and 12 < cost.memory["cuda:7"] < 20
     one = await estimate(plan__gpu="h100", train__steps=10_000, train__batch_tokens=61_440)
     assert 6 < one.seconds["train"] / cost.seconds["train"] < 8.5
     assert "not been checked for several GPUs" in cost.basis[-1]
@@ -119,7 +156,8 @@ async def test_a_moe_costs_more_than_its_active_weights_and_less_than_all(estima
     times = []
     for number, config in enumerate(configs):
         config.save_pretrained(folder := tiny.save_target(tmp_path / str(number)))
-        cost = await estimate(plan__gpu="h100", target__model=str(folder), train__steps=1000)
+        target = {"target__model": str(folder), "target__precision": "bf16"}
+        cost = await estimate(plan__gpu="h100", train__steps=1000, **target)
         times.append(cost.seconds["train"])
     assert 1.02 * times[0] < times[1] < times[2] / 2
 
@@ -143,8 +181,9 @@ def test_a_hybrids_state_and_keys_are_as_large_as_in_transformers_cache(family, 
 
 
 async def test_a_split_target_is_shared_out(estimate):
-    whole = await estimate(plan__gpu="l40s:3", target__devices="cuda:0", drafter__devices="cuda:2")
-    split = await estimate(plan__gpu="l40s:3", target__split=2)
+    machine = {"plan__gpu": "l40s:3", "target__precision": "bf16"}
+    whole = await estimate(**machine, target__devices="cuda:0", drafter__devices="cuda:2")
+    split = await estimate(**machine, target__split=2)
     # Half of the layers' 12.9 GiB go to the second device.
     assert whole.memory["cuda:0"] - split.memory["cuda:0"] == pytest.approx(6.5, abs=0.15)
     assert split.memory["cuda:2"] == whole.memory["cuda:2"]

@@ -10,6 +10,7 @@ from asyncdflash import Evaluated
 from asyncdflash.drafter.export import export_drafter
 from asyncdflash.drafter.loader import read_config
 from asyncdflash.engine.request import Request
+from asyncdflash.planning.precision import _LLAMA_LIKE_FAMILIES
 from asyncdflash.target.hidden_states import TapModel
 from tests import tiny
 from tests.decoding import certain, drafted, finish, make_engine, smallest_cache
@@ -75,6 +76,18 @@ def test_packed_taps_are_the_hidden_states_of_each_sample_alone(family, target):
         [reference_hidden_states(target, torch.from_numpy(s.ids), taps)[0] for s in samples]
     )
     close(packed[: len(alone)], alone)
+
+
+def test_fp8_moves_the_hidden_states_only_a_little(family, target):
+    if target.spec.quant_config or target.spec.config.model_type not in _LLAMA_LIKE_FAMILIES:
+        pytest.skip("FP8 is not this family's default")
+    row = pack(samples_for(family))[0]
+    plain, rounded = (
+        TapModel(target, probed(target), (0,), flex=False, in_fp8=in_fp8).hidden_states(row)
+        for in_fp8 in (False, True)
+    )
+    # Each of a layer's seven matmuls adds an error of about 4%.
+    assert 0 < (rounded - plain).norm() < 0.12 * plain.norm()
 
 
 @pytest.mark.parametrize("window", [None, 6])

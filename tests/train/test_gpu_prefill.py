@@ -57,9 +57,11 @@ def test_the_kernel_gives_causal_attention_from_any_position(head_dim):
 def state_errors(folder, precision):
     """Return the errors of our states and of transformers' in bf16, at the 50% and 90% tokens."""
     reference = hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    target = tiny.load_target(folder, "cuda:0", torch.bfloat16, precision=precision)
+    target = tiny.load_target(folder, "cuda:0", torch.bfloat16)
     loaded = LoadedTarget(target, probe(target))
-    runner = TargetRunner.from_loaded(loaded, TAPS, "auto", True, LAYOUT.context_length)
+    runner = TargetRunner.from_loaded(
+        loaded, TAPS, "auto", True, LAYOUT.context_length, fp8=precision == "fp8"
+    )
     assert runner.graphs.triton
     runner.prefill.warm_up()
     warm = compilations()
