@@ -40,7 +40,7 @@ def rehearse(spec: TargetSpec, config: DrafterConfig, warn: Warn) -> None:
     """
     if spec.settings.server:  # Its layers do not run here.
         return
-    with torch.no_grad(), _without_transformers_warnings(), SkipLargeOperations():
+    with _rehearsing(), SkipLargeOperations():
         try:
             _run_stages(spec, config)
         except Exception as error:
@@ -65,7 +65,7 @@ def rehearse_images(spec: TargetSpec, warn: Warn) -> None:
 
     Only the start-up probe, on the real weights, can tell whether the results are right.
     """
-    with torch.no_grad(), _without_transformers_warnings(), SkipLargeOperations(only_weights=True):
+    with _rehearsing(), SkipLargeOperations(only_weights=True):
         try:
             target = WeightlessTarget(spec)
             probe_images(target, probe(target))
@@ -119,6 +119,22 @@ def _runs_in_transformers(spec: TargetSpec) -> bool:
     except Exception:
         return False
     return True
+
+
+@contextmanager
+def _rehearsing() -> Iterator[None]:
+    """Compute without gradients or transformers' warnings, and on one core.
+
+    Each of a rehearsal's thousands of tiny operations would otherwise wait for all of torch's
+    threads, which on a busy host takes 50 times as long.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.no_grad(), _without_transformers_warnings():
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager

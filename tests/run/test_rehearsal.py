@@ -10,6 +10,7 @@ import transformers as hf
 import asyncdflash
 from asyncdflash.config.settings import DrafterSettings, TargetSettings
 from asyncdflash.drafter.defaults import design_drafter
+from asyncdflash.run import rehearsal
 from asyncdflash.run.rehearsal import rehearse
 from asyncdflash.target.loading import LoadFault
 from asyncdflash.target.spec import TargetSpec
@@ -79,3 +80,17 @@ def test_a_model_that_needs_a_gpu_is_not_refused(target_folder, monkeypatch):
     monkeypatch.setattr(hf.models.qwen3.modeling_qwen3.Qwen3MLP, "forward", gpu_kernel)
     (warning,) = warnings_of_rehearsal(target_folder)
     assert "expected a CUDA tensor" in warning
+
+
+def test_it_takes_one_core_and_gives_the_others_back(target_folder, monkeypatch):
+    threads = []
+    monkeypatch.setattr(
+        rehearsal, "_run_stages", lambda *_: threads.append(torch.get_num_threads())
+    )
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        warnings_of_rehearsal(target_folder)
+        assert [*threads, torch.get_num_threads()] == [1, 3]
+    finally:
+        torch.set_num_threads(before)
