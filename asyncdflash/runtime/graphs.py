@@ -4,9 +4,12 @@
 in CUDA graphs of our own, and "trees" leaves that to torch's CUDAGraph Trees.
 """
 
+import hashlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -15,7 +18,11 @@ from torch import Tensor
 from asyncdflash.config.settings import GraphMode
 from asyncdflash.errors import InputError
 from asyncdflash.runtime.streams import DeviceTimer, StreamEvent
-from asyncdflash.runtime.torch_private import mark_dynamic, raised_recompile_limits
+from asyncdflash.runtime.torch_private import (
+    caching_backward_passes,
+    mark_dynamic,
+    raised_recompile_limits,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -27,6 +34,8 @@ WARM_UP_CALLS = 3
 DYNAMIC_FACTOR = 61
 # The chunk size of uncompiled elementwise work. A CPU's temporaries then stay in its cache.
 _CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**18}
+# The folder that defines all of our custom operators.
+_OPS_FOLDER = Path(__file__).parents[1] / "ops"
 
 _warm_up_lock = threading.Lock()
 
@@ -37,6 +46,13 @@ def check_mode(mode: GraphMode, devices: list[torch.device]) -> None:
         raise InputError(
             f"'{mode}' needs a GPU; on a CPU use auto, off or eager", setting="runtime.graphs"
         )
+
+
+@cache
+def _ops_digest() -> str:
+    """Return a digest of our operators' source, which changes whenever an upgrade changes them."""
+    sources = b"".join(file.read_bytes() for file in sorted(_OPS_FOLDER.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()
 
 
 class Graphs:
@@ -67,7 +83,7 @@ class Graphs:
         """
         if self.mode == "eager":
             return
-        with _warm_up_lock, raised_recompile_limits():
+        with _warm_up_lock, raised_recompile_limits(), caching_backward_passes(_ops_digest()):
             for _ in range(calls):
                 step()
             StreamEvent(self.device).wait(torch.device("cpu"))

@@ -3,8 +3,8 @@
 import sys
 import threading
 from collections import UserDict, defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from ctypes import py_object, pythonapi
 from operator import attrgetter
 from typing import Any, cast
@@ -21,6 +21,8 @@ _PRIVATE_NAMES = (
     "_dynamo.config.recompile_limit",
     "_dynamo.maybe_mark_dynamic",
     "_dynamo.run",
+    "_functorch.config.autograd_cache_allow_custom_autograd_functions",
+    "_inductor.config.unsafe_marked_cacheable_functions",
     "_inductor.cudagraph_trees.local",
     "_scaled_mm",
     "cpu._is_amx_tile_supported",
@@ -92,6 +94,22 @@ def raised_recompile_limits() -> AbstractContextManager[Any]:
     """
     limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 4096}
     return cast(AbstractContextManager[Any], torch._dynamo.config.patch(limits))
+
+
+@contextmanager
+def caching_backward_passes(ops_digest: str) -> Iterator[None]:
+    """Let the compiler's disk cache keep the graphs that have an `autograd.Function`.
+
+    Otherwise each process traces their backward pass again, which takes seconds for one layer.
+    The cache's key has no code of a custom operator, such as its gradient, so it gets `ops_digest`.
+    Written for torch 2.11 to 2.13.
+    """
+    keys = torch._inductor.config.unsafe_marked_cacheable_functions | {"asyncdflash": ops_digest}
+    with (
+        torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
+        torch._inductor.config.patch(unsafe_marked_cacheable_functions=keys),
+    ):
+        yield
 
 
 def mark_dynamic(inputs: Any, is_dynamic: Callable[[int], bool]) -> None:
