@@ -13,6 +13,7 @@ from asyncdflash.drafter.variants import VARIANTS
 from asyncdflash.engine.engine import Engine
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampling_params import SamplingParams
+from asyncdflash.runtime.devices import has_fp8
 from asyncdflash.runtime.executor import start_executor
 from asyncdflash.runtime.streams import SideStream, StreamEvent
 from asyncdflash.train.pipeline import Pipeline
@@ -284,7 +285,7 @@ async def test_a_family_runs_the_whole_job(family, make_settings, tmp_path):
 async def test_the_doctor_finds_that_every_mode_works():
     findings = await doctor(["cuda:0"])
     assert [finding for finding in findings if not finding.works] == []
-    assert len(findings) == 6
+    assert len(findings) == 6 + has_fp8(torch.device("cuda:0"))
 
 
 async def test_a_drafters_gpu_writes_replies_too(make_settings, tmp_path, monkeypatch):

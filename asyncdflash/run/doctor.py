@@ -21,6 +21,7 @@ from asyncdflash.runtime.devices import (
     choose_dtype,
     device_name,
     find_devices,
+    has_fp8,
     visible_devices,
 )
 from asyncdflash.runtime.distributed import DistributedWorld, World, join_world
@@ -88,7 +89,7 @@ class _Doctor:
                 await self._run_trial(device, "copies", partial(_copy_trial, device, others))
 
     async def try_graph_modes(self, on_every_device: bool) -> None:
-        """Try an executor thread on each device, and training in each mode of runtime.graphs.
+        """Try an executor thread on each device, and training in each graph mode and in FP8.
 
         Compiling is slow, so unless `on_every_device`, the modes are tried on one GPU of each kind.
         """
@@ -105,6 +106,9 @@ class _Doctor:
             for mode in _MODES[device.type]:
                 trial = partial(self._train_in_mode, device, mode, reference_losses)
                 await self._run_trial(device, f"graphs: {mode}", trial)
+            if await self.data.run(has_fp8, device):
+                trial = partial(self._train_in_mode, device, "auto", reference_losses, fp8=True)
+                await self._run_trial(device, "FP8", trial)
 
     async def _run_trial(
         self, device: torch.device | str, name: str, trial: Callable[[], Awaitable[_Outcome]]
@@ -120,7 +124,11 @@ class _Doctor:
         self.findings.append(Finding(device=str(device), trial=name, works=works, detail=detail))
 
     async def _train_in_mode(
-        self, device: torch.device, mode: GraphMode, reference_losses: list[float]
+        self,
+        device: torch.device,
+        mode: GraphMode,
+        reference_losses: list[float],
+        fp8: bool = False,
     ) -> _Outcome:
         """Train a tiny drafter in one graph mode. Its loss must fall, and match the reference.
 
@@ -133,7 +141,7 @@ class _Doctor:
             drafters = await stack.start("drafter", [device])
             # One row per step, with the target and the drafter on the same device.
             losses = await train_tiny_drafter(
-                Layout(self.data, targets, drafters, World()), 1, mode, dtype
+                Layout(self.data, targets, drafters, World()), 1, mode, dtype, fp8
             )
         if not reference_losses:
             reference_losses.extend(losses)

@@ -12,7 +12,7 @@ from asyncdflash.config.settings import GraphMode
 from asyncdflash.data.packing import RowGroup, make_row
 from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
-from asyncdflash.drafter.head import FrozenHead
+from asyncdflash.drafter.head import Float8Head, FrozenHead
 from asyncdflash.runtime.distributed import CollectiveInput, World, all_reduce
 from asyncdflash.runtime.executor import Executor
 from asyncdflash.runtime.graphs import Graphs
@@ -64,7 +64,7 @@ class Layout(NamedTuple):
 
 
 async def train_tiny_drafter(
-    layout: Layout, rows_per_step: int, mode: GraphMode, dtype: torch.dtype
+    layout: Layout, rows_per_step: int, mode: GraphMode, dtype: torch.dtype, fp8: bool = False
 ) -> list[float]:
     """Train a tiny drafter for a few steps through a run's own pipeline, and return the losses.
 
@@ -90,7 +90,8 @@ async def train_tiny_drafter(
     def make_drafter(index: int) -> OptimizerShard:
         device = drafters[index].device
         table = torch.from_numpy(embedding).to(device, dtype)
-        head = FrozenHead(_CONFIG, table, table)
+        head_class = Float8Head if fp8 else FrozenHead
+        head = head_class(_CONFIG, table, table)
         has_peers = len(drafters) * world.size > 1
         replica = Replica(head, plan, Graphs(mode, device), has_peers=has_peers)
         shard = OptimizerShard(replica, plan, world, index, len(drafters))

@@ -1,10 +1,11 @@
-"""The doctor's trials of several devices. Those of the graph modes are in test_stages.py."""
+"""The doctor's trials of several devices and FP8. Those of the graph modes are in test_stages.py."""
 
 import re
 
 import pytest
 
 from asyncdflash import doctor
+from asyncdflash.ops import fp8
 from asyncdflash.run import trials
 from asyncdflash.runtime.ring import Buffer
 from tests.processes import launched
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr("asyncdflash.run.doctor._MODES", {"cpu": (), "cuda": ()})
+    monkeypatch.setattr("asyncdflash.run.doctor.has_fp8", lambda _: False)
     monkeypatch.setattr(trials, "_COPIED_ELEMENTS", {"cpu": 64, "cuda": 64})
     monkeypatch.setattr(trials, "_STEPS", 2)
     monkeypatch.setattr(trials, "_MATMUL_SIZE", 8)
@@ -49,3 +51,14 @@ async def test_it_finds_copies_that_do_not_arrive(monkeypatch):
     assert not findings["layout"].works
     assert not findings["copies"].works
     assert "does not arrive" in findings["copies"].detail
+
+
+@pytest.mark.parametrize("error_factor, works", [(1, True), (8, False)])
+async def test_it_finds_fp8_matmuls_that_are_wrong(error_factor, works, monkeypatch):
+    matmul = fp8._matmul
+    monkeypatch.setattr(fp8, "_matmul", lambda *operands: error_factor * matmul(*operands))
+    monkeypatch.setattr("asyncdflash.run.doctor.has_fp8", lambda _: True)
+    monkeypatch.setattr("asyncdflash.run.doctor._MODES", {"cpu": ("eager",)})
+    monkeypatch.setattr(trials, "_STEPS", 4)
+    findings = {x.trial: x.works for x in await doctor(["cpu"])}
+    assert findings == {"executor thread": True, "graphs: eager": True, "FP8": works}
