@@ -81,7 +81,7 @@ def place(
         drafter_names = [name for name in available if name not in of_servers] or available[-1:]
     elif not (target_names or drafter_names):
         for_drafters = 0
-        if trains:
+        if trains and len(available) > split:
             for_drafters = drafter_gpu_count(
                 len(available), split, drafter_time_share(settings, spec)
             )

@@ -1,11 +1,14 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from asyncdflash import Settings
+from asyncdflash.planning.balance import drafter_time_share
 from asyncdflash.planning.placement import PlacementFault, advise_gpu_split, check_devices, place
 from asyncdflash.planning.server_placement import server_gpus
+from asyncdflash.storage.run_dir import RunDir
 from tests.refusals import refused
 
 
@@ -13,6 +16,9 @@ def target_spec(hidden_size, depth, parameters, active=None, quantised=False):
     """A stand-in for TargetSpec that has only the sizes."""
     return SimpleNamespace(
         vocab_size=151_936,
+        hidden_size=hidden_size,
+        config=SimpleNamespace(model_type="qwen3_moe" if active else "qwen3"),
+        quant_config={"quant_method": "awq"} if quantised else None,
         num_layers=depth,
         attention_layers=depth,
         recurrent_layers=0,
@@ -50,6 +56,40 @@ def test_all_gpus_are_split_by_the_cost_of_the_roles(indexes):
     assert indexes(3, trains=False)[0] == [[0], [1], [2]]
 
 
+@pytest.mark.parametrize("release", ["7195fb6", "ee957a5"])
+@pytest.mark.parametrize("setting", ["output", "continue_from", "drafter.model"])
+def test_the_split_counts_the_layers_of_a_stored_drafter(release, setting):
+    run = Path(__file__).parents[1] / "releases" / release / "run"
+    settings = Settings(target={"model": "m"})
+    by_default = drafter_time_share(settings, QWEN3_8B)
+    if setting == "drafter.model":
+        settings.drafter.model = str(run.parent / "drafter")
+    else:
+        setattr(settings, setting, run)
+    of_one_layer = Settings(target={"model": "m"}, drafter={"layers": 1})
+    share = drafter_time_share(settings, QWEN3_8B)
+    assert share == drafter_time_share(of_one_layer, QWEN3_8B) < by_default
+
+
+@pytest.mark.parametrize("text", ["", "{}", '{"drafter": {}}', '{"drafter": 3}'])
+def test_the_split_leaves_a_damaged_checkpoint_for_the_run_to_report(text, tmp_path):
+    settings = Settings(target={"model": "m"}, output=tmp_path)
+    by_default = drafter_time_share(settings, QWEN3_8B)
+    RunDir(tmp_path).checkpoint(1).mkdir(parents=True)
+    (RunDir(tmp_path).checkpoint(1) / "checkpoint.json").write_text(text)
+    assert drafter_time_share(settings, QWEN3_8B) == by_default
+
+
+@pytest.mark.parametrize(
+    "spec, target_precision", [(QWEN3_8B, "fp8"), (target_spec(2048, 48, 30.5e9, 3.3e9), "bf16")]
+)
+def test_the_split_counts_the_precision_that_auto_takes(spec, target_precision):
+    target = {"model": "m", "precision": target_precision}
+    spelt_out = Settings(target=target, drafter={"precision": "fp8"})
+    automatic = Settings(target={"model": "m"})
+    assert drafter_time_share(automatic, spec) == drafter_time_share(spelt_out, spec)
+
+
 def test_a_role_without_devices_joins_the_other(indexes):
     assert indexes(4, devices="cuda:2,cuda:3") == ([[2], [3]], [2])
     assert indexes(4, drafter="cuda:1") == ([[1]], [1])
@@ -85,7 +125,7 @@ def test_the_split_counts_active_experts_and_quantisation(indexes):
     # Qwen3-30B-A3B's shape.
     assert targets(2048, 48, 3.3e9) < targets(2048, 48, 30.5e9, 3.3e9) < targets(2048, 48, 30.5e9)
     dense = (4096, 36, 8.2e9)
-    assert targets(*dense, precision="fp8") < targets(*dense) < targets(*dense, quantised=True)
+    assert targets(*dense) < targets(*dense, precision="bf16") < targets(*dense, quantised=True)
 
 
 def test_a_server_is_given_gpus_and_the_drafters_take_those_that_it_leaves(indexes, monkeypatch):
