@@ -88,7 +88,10 @@ class MemoryJudge:
     processes: int
 
     def fp8(self, plan: Plan) -> Fp8Roles:
-        """Return which models use FP8 in a run on files. "auto" never makes a plan too large."""
+        """Return which models use FP8 in a run on files that has its GPUs to itself.
+
+        With "auto", the target's FP8 copy never makes a plan too large.
+        """
         certain = certain_fp8(self.settings, self.spec, self.machine.has_fp8)
         if not target_gains_from_fp8(self.settings, self.spec, self.machine.has_fp8):
             return certain

@@ -59,7 +59,7 @@ _LIVE_CACHE_SHARE = 1 / 2
 
 _ADVICE = (
     "give the roles more GPUs (target.devices, target.split, drafter.devices), use a quantised "
-    "target, set target.precision to bf16, or lower drafter.layers"
+    "target, set target.precision and drafter.precision to bf16, or lower drafter.layers"
 )
 
 

@@ -24,7 +24,7 @@ from asyncdflash.run.backend import TargetBackend, choose_backend
 from asyncdflash.run.causes import RunFault
 from asyncdflash.run.log import EventLog, Warn
 from asyncdflash.run.pin import Pins
-from asyncdflash.runtime.devices import check_precision, choose_dtype, has_fp8
+from asyncdflash.runtime.devices import check_precision, choose_dtype, has_fp8, is_shared
 from asyncdflash.runtime.distributed import World, join_world
 from asyncdflash.runtime.executor import Executor, ExecutorStack, start_executor
 from asyncdflash.runtime.graphs import check_mode
@@ -54,6 +54,8 @@ class Job:
     drafter_dtype: torch.dtype
     # The models that use FP8 whatever the data. A run on files may add the target.
     fp8: Fp8Roles
+    # Whether others held memory on one of the target's GPUs when a job that trains began.
+    shares_a_gpu: bool
     # The executor for files and other blocking work on the host.
     data: Executor
     # The executors on devices, which live until the command ends.
@@ -126,6 +128,7 @@ class _Setup(NamedTuple):
     placement: Placement
     target_dtype: torch.dtype
     drafter_dtype: torch.dtype
+    shares_a_gpu: bool
 
 
 def _check_setup(settings: Settings, trains: bool, in_run: bool) -> _Setup:
@@ -149,6 +152,7 @@ def _check_setup(settings: Settings, trains: bool, in_run: bool) -> _Setup:
         placement=placement,
         drafter_dtype=choose_dtype(settings.drafter.precision, placement.drafters[0]),
         target_dtype=choose_dtype(settings.target.precision, placement.target_device),
+        shares_a_gpu=trains and any(map(is_shared, chain(*placement.targets))),
     )
 
 
@@ -191,6 +195,7 @@ def _assemble(setup: _Setup, emit: Emit, data: Executor, world: World, watchdog:
         placement=placement,
         drafter_dtype=setup.drafter_dtype,
         fp8=certain_fp8(settings, spec, all(map(has_fp8, placement.devices))),
+        shares_a_gpu=setup.shares_a_gpu,
         data=data,
         executors=executors,
         world=world,

@@ -188,8 +188,11 @@ def _memory_judge(job: Job, config: DrafterConfig) -> MemoryJudge:
 
 
 def _choose_fp8(job: Job, config: DrafterConfig, plan: Plan, is_live: bool) -> Fp8Roles:
-    """Return which models use FP8. A live run may share its GPU, so it spends no memory on that."""
-    return job.fp8 if is_live else _memory_judge(job, config).fp8(plan)
+    """Return which models use FP8.
+
+    "auto" spends no memory on the target's FP8 copy if a GPU is shared, as a live run's may be.
+    """
+    return job.fp8 if is_live or job.shares_a_gpu else _memory_judge(job, config).fp8(plan)
 
 
 def _check_plan_fits(job: Job, config: DrafterConfig, plan: Plan) -> None:

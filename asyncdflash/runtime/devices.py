@@ -18,6 +18,8 @@ from asyncdflash.runtime.torch_private import cpu_has_bf16
 # The compute capabilities from which a GPU has these formats in hardware.
 _BF16_CAPABILITY = (8, 0)
 _FP8_CAPABILITY = (8, 9)
+# The driver and a few idle processes leave more than this share of a GPU's memory free.
+_UNSHARED_FREE_SHARE = 0.9
 
 
 class DeviceFault(Enum):
@@ -78,6 +80,11 @@ def free_memory_share(device: torch.device) -> float:
     return free / total
 
 
+def is_shared(device: torch.device) -> bool:
+    """Return whether others hold memory on this GPU. Ask before loading anything onto it."""
+    return device.type == "cuda" and free_memory_share(device) < _UNSHARED_FREE_SHARE
+
+
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     """Return the dtype of the weights. "auto" is bf16 where that is native, and otherwise fp32.
 
@@ -95,7 +102,9 @@ def _has_bf16(device: torch.device) -> bool:
 
 
 def has_fp8(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FP8_CAPABILITY
+    # ROCm's GPUs are "cuda" too, with capabilities that say nothing of NVIDIA's FP8 format.
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= _FP8_CAPABILITY
 
 
 def check_precision(setting: str, precision: Precision, devices: Iterable[torch.device]) -> None:

@@ -119,14 +119,32 @@ async def test_a_device_without_fp8_is_refused(role, make_settings):
         await check(make_settings(**{role: {"precision": "fp8"}}))
 
 
-@pytest.mark.anyio
-async def test_auto_trains_as_fp8_does_and_says_so(
-    make_settings, tokens_file, tmp_path, monkeypatch
-):
+@pytest.fixture
+def fp8_pays(monkeypatch):
     for module in ("runtime.devices", "run.job", "planning.machine"):
         monkeypatch.setattr(f"asyncdflash.{module}.has_fp8", lambda _: True)
     monkeypatch.setattr("asyncdflash.runtime.devices.cpu_has_bf16", lambda: True)
     monkeypatch.setattr("asyncdflash.planning.precision._MIN_HIDDEN_SIZE", 0)
+
+
+@pytest.mark.anyio
+async def test_auto_makes_no_fp8_copy_of_the_target_on_a_shared_gpu(
+    fp8_pays, make_settings, tokens_file, monkeypatch
+):
+    monkeypatch.setattr("asyncdflash.run.job.is_shared", lambda _: True)
+    auto = {"precision": "auto"}
+    settings = make_settings(
+        target=auto,
+        drafter=auto,
+        data={"path": [tokens_file]},
+        train={"steps": 1, "batch_tokens": 96},
+    )
+    (planned,) = tiny.of(Planned, await tiny.run(settings))
+    assert (planned.target_fp8, planned.drafter_fp8) == (False, True)
+
+
+@pytest.mark.anyio
+async def test_auto_trains_as_fp8_does_and_says_so(fp8_pays, make_settings, tokens_file, tmp_path):
     curves = []
     for precision in ("auto", "fp8"):
         role = {"precision": precision}

@@ -1,4 +1,4 @@
-"""The doctor's trials of several devices and FP8. Those of the graph modes are in test_stages.py."""
+"""The doctor's trials of several devices and FP8. Those of graph modes are in test_stages.py."""
 
 import re
 
