@@ -40,9 +40,8 @@ class Machine(NamedTuple):
     notice: str = ""
 
 
-def this_machine(settings: Settings, spec: TargetSpec) -> Machine:
+def this_machine(settings: Settings, placement: Placement) -> Machine:
     """Describe the machine that this process runs on. Refuse the settings if a run here would."""
-    placement = place(settings, spec, trains=True)
     check_mode(settings.runtime.graphs, [*placement.targets[0], *placement.drafters])
     check_precision("target.precision", settings.target.precision, chain(*placement.targets))
     check_precision("drafter.precision", settings.drafter.precision, placement.drafters)
@@ -74,7 +73,7 @@ def planned_machine(settings: Settings, spec: TargetSpec) -> Machine:
     if settings.plan.gpu:
         gpu, count = parse_plan_gpu(settings.plan.gpu)
     elif needed_gpus <= len(local_gpus):
-        return this_machine(settings, spec)
+        return this_machine(settings, place(settings, spec, trains=True))
     else:
         local_gpu = find_gpu(device_name(torch.device(local_gpus[0]))) if local_gpus else None
         gpu = local_gpu or DEFAULT_GPU

@@ -127,7 +127,7 @@ async def _check_data(job: Job, start: StartingPoint) -> tuple[Corpus, JobDescri
             setting="data.path",
             cause=RunFault.DATA_CHANGED,
         )
-    machine = await job.data.run(this_machine, settings, job.spec)
+    machine = await job.data.run(this_machine, settings, job.placement)
     setup = await job.data.run(read_serving_setup, settings, start.config.to_json())
     description = await job.data.run(
         describe_job, settings, job.spec, start.config, corpus, machine, setup, job.world.size

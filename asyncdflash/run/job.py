@@ -13,10 +13,12 @@ import torch
 from asyncdflash.config.settings import Settings
 from asyncdflash.data.chat.encoder import Vocabulary
 from asyncdflash.data.images.library import Images
+from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import RunError
 from asyncdflash.eval.evaluator import Evaluator
 from asyncdflash.events import Emit
-from asyncdflash.planning.machine import serving_gpu
+from asyncdflash.planning.fit import MemoryJudge
+from asyncdflash.planning.machine import serving_gpu, this_machine
 from asyncdflash.planning.placement import Placement, check_devices, place
 from asyncdflash.planning.precision import Fp8Roles, certain_fp8
 from asyncdflash.planning.served_speed import SpeedPlanner
@@ -70,6 +72,11 @@ class Job:
     @property
     def run_dir(self) -> RunDir:
         return RunDir(self.settings.output)
+
+    def memory_judge(self, config: DrafterConfig) -> MemoryJudge:
+        """Return the judge of whether plans for such a drafter fit on the job's devices."""
+        machine = this_machine(self.settings, self.placement)
+        return MemoryJudge(self.settings, self.spec, config, machine, self.world.size)
 
     async def on_leader(self, work: Callable[[Warn], object]) -> None:
         """Have the leader change the run's folder, while torchrun's other processes wait.

@@ -53,18 +53,20 @@ def _longest_sample(job: Job, start: StartingPoint, wanted: int) -> tuple[int, s
         return wanted, ""
     if reason := unchunked_reason(job.spec, predict_capabilities(job.spec)):
         return row_length, f"the target cannot read them in chunks: {reason}"
-    precisions = (job.targets.dtype, job.drafter_dtype, job.fp8)
     one_chunk = min(wanted, CHUNK_TOKENS)
     memory = plan_memory(
         settings,
         job.spec,
         config,
         row,
-        *precisions,
+        job.targets.dtype,
+        job.drafter_dtype,
+        job.fp8,
         context_length=one_chunk,
         averages_weights=True,
     )
-    affordable = affordable_context(wanted, job.spec, this_machine(settings, job.spec), memory)
+    machine = this_machine(settings, job.placement)
+    affordable = affordable_context(wanted, job.spec, machine, memory)
     return max(row_length, affordable), "a longer KV cache would take too much of the GPU's memory"
 
 

@@ -10,8 +10,6 @@ import torch
 
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.engine.precompile import compile_drafting
-from asyncdflash.planning.fit import MemoryJudge
-from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.precompilation import CompilePlan, helper_bytes, spare_bytes
 from asyncdflash.run.job import Job
 from asyncdflash.runtime.devices import free_bytes
@@ -135,8 +133,7 @@ def _fits_beside_training(
     job: Job, config: DrafterConfig, plan: Plan, device: torch.device
 ) -> bool:
     """Return whether this GPU has room for one helper at the peak of training."""
-    machine = this_machine(job.settings, job.spec)
-    memory = MemoryJudge(job.settings, job.spec, config, machine, job.world.size).memory_plan(plan)
+    memory = job.memory_judge(config).memory_plan(plan)
     one_helper = CompilePlan(block_sizes=1, helpers=1, helper_bytes=helper_bytes(memory))
     spare = spare_bytes(free_bytes(device), memory)
     return one_helper.within(spare).helpers > 0

@@ -10,8 +10,6 @@ from asyncdflash.data.store.tree import Tokens
 from asyncdflash.drafter.config import DrafterConfig
 from asyncdflash.errors import InputError
 from asyncdflash.events import Planned
-from asyncdflash.planning.fit import MemoryJudge
-from asyncdflash.planning.machine import this_machine
 from asyncdflash.planning.memory import check_memory, explain_oom
 from asyncdflash.planning.placement import advise_gpu_split
 from asyncdflash.planning.precision import Fp8Roles
@@ -182,22 +180,17 @@ async def _make_plan(
     return replace(plan, distills=distills)
 
 
-def _memory_judge(job: Job, config: DrafterConfig) -> MemoryJudge:
-    machine = this_machine(job.settings, job.spec)
-    return MemoryJudge(job.settings, job.spec, config, machine, job.world.size)
-
-
 def _choose_fp8(job: Job, config: DrafterConfig, plan: Plan, is_live: bool) -> Fp8Roles:
     """Return which models use FP8.
 
     "auto" spends no memory on the target's FP8 copy if a GPU is shared, as a live run's may be.
     """
-    return job.fp8 if is_live or job.shares_a_gpu else _memory_judge(job, config).fp8(plan)
+    return job.fp8 if is_live or job.shares_a_gpu else job.memory_judge(config).fp8(plan)
 
 
 def _check_plan_fits(job: Job, config: DrafterConfig, plan: Plan) -> None:
     """Refuse a plan whose rows, or whose KV cache for long samples, the devices cannot hold."""
-    judge = _memory_judge(job, config)
+    judge = job.memory_judge(config)
     if misfit := judge.misfit(plan):
         misfit.refuse_if_long_or_branched(job.settings)
     row = (plan.row_length, plan.anchors)
