@@ -20,9 +20,11 @@ _LARGE_BLOCK_M = 64
 # Heads of more bytes than this always get the smallest tile of queries.
 _MAX_HEAD_BYTES_FOR_LARGE_BLOCK_M = 512
 _KV_TILE_BYTES = 16384
-_NUM_WARPS = 4
+# An output tile of up to this many elements gets two warps, and a larger one four.
+_MAX_TILE_FOR_TWO_WARPS = 2048
 _NUM_STAGES = 3
-_MERGE_BLOCK_M = 16
+# The output elements of one program that merges splits. It holds all of their splits in registers.
+_MERGE_TILE = 512
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -96,7 +98,7 @@ def attend(
     num_splits = min(triton.cdiv(wanted_programs, programs_per_split), _MAX_SPLITS)
 
     num_rows = num_tokens * num_heads
-    split_outputs = query.new_empty(num_splits, num_rows, value_dim, dtype=torch.float32)
+    split_outputs = query.new_empty(num_splits, num_rows, value_dim)
     split_lse = query.new_empty(num_splits, num_rows, dtype=torch.float32)
     _split_attention_kernel[(programs_per_split * num_splits,)](
         query,
@@ -125,11 +127,14 @@ def attend(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         USE_SOFTCAP=bool(softcap),
-        num_warps=_NUM_WARPS,
+        num_warps=2 if block_m * value_dim_padded <= _MAX_TILE_FOR_TWO_WARPS else 4,
         num_stages=_NUM_STAGES,
     )
+    if num_splits == 1 and sinks is None:
+        return split_outputs.view(num_tokens, num_heads, value_dim)
     output = query.new_empty(num_tokens, num_heads, value_dim)
-    _merge_splits_kernel[(triton.cdiv(num_rows, _MERGE_BLOCK_M),)](
+    merge_block_m = triton.cdiv(_MERGE_TILE, value_dim_padded)
+    _merge_splits_kernel[(triton.cdiv(num_rows, merge_block_m),)](
         split_outputs,
         split_lse,
         sinks,
@@ -139,7 +144,8 @@ def attend(
         NUM_HEADS=num_heads,
         VALUE_DIM=value_dim,
         VALUE_DIM_PADDED=value_dim_padded,
-        BLOCK_M=_MERGE_BLOCK_M,
+        MAX_SPLITS=_MAX_SPLITS,
+        BLOCK_M=merge_block_m,
     )
     return output
 
@@ -327,29 +333,30 @@ def _merge_splits_kernel(
     NUM_HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     VALUE_DIM_PADDED: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ):
-    """Merge the attention outputs of the splits of the keys, weighing each by its logsumexp."""
+    """Merge the attention outputs of the splits of the keys, weighing each by its logsumexp.
+
+    All splits are loaded at once: a loop over them would wait for memory in each turn.
+    """
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    splits = tl.arange(0, MAX_SPLITS)[None, :]
+    split_rows = splits * num_rows + rows[:, None]  # [BLOCK_M, MAX_SPLITS]
+    exists = (rows < num_rows)[:, None] & (splits < num_splits)
+    lse = tl.load(split_lse_ptr + split_rows, mask=exists, other=float("-inf"))
+    # An attention sink counts as one more split, whose output is zero.
+    sink = tl.full([BLOCK_M], float("-inf"), tl.float32)
+    if sinks_ptr is not None:
+        sink = tl.load(sinks_ptr + rows % NUM_HEADS).to(tl.float32) * _LOG2_E
+    row_max = tl.maximum(tl.max(lse, 1), sink)
+    weights = tl.exp2(lse - row_max[:, None])
+    weights /= (tl.sum(weights, 1) + tl.exp2(sink - row_max))[:, None]
+
     offs_v = tl.arange(0, VALUE_DIM_PADDED)[None, :]
-    row_max = tl.full([BLOCK_M], -1e30, tl.float32)
-    row_sum = tl.zeros([BLOCK_M], tl.float32)
-    if sinks_ptr is not None:  # An attention sink counts as one more split, whose output is zero.
-        row_max = tl.load(sinks_ptr + rows % NUM_HEADS).to(tl.float32) * _LOG2_E
-        row_sum = row_sum + 1
-    acc = tl.zeros([BLOCK_M, VALUE_DIM_PADDED], tl.float32)
-    for split in range(num_splits):
-        split_rows = split * num_rows + rows
-        lse_ptrs = split_lse_ptr + split_rows
-        lse = tl.load(lse_ptrs, mask=rows < num_rows, other=float("-inf"))
-        was_written = (lse > float("-inf"))[:, None] & (offs_v < VALUE_DIM)
-        split_ptrs = split_outputs_ptr + split_rows[:, None].to(tl.int64) * VALUE_DIM + offs_v
-        split_output = tl.load(split_ptrs, mask=was_written, other=0)
-        new_max = tl.maximum(row_max, lse)
-        weight = tl.exp2(lse - new_max)
-        rescale = tl.exp2(row_max - new_max)
-        row_max = new_max
-        row_sum = row_sum * rescale + weight
-        acc = acc * rescale[:, None] + split_output * weight[:, None]
+    was_written = (lse > float("-inf"))[:, :, None] & (offs_v < VALUE_DIM)[:, None, :]
+    split_offsets = split_rows[:, :, None].to(tl.int64) * VALUE_DIM + offs_v[:, None, :]
+    split_outputs = tl.load(split_outputs_ptr + split_offsets, mask=was_written, other=0)
+    output = tl.sum(split_outputs * weights[:, :, None], 1)
     mask = (rows < num_rows)[:, None] & (offs_v < VALUE_DIM)
-    tl.store(output_ptr + rows[:, None] * VALUE_DIM + offs_v, acc / row_sum[:, None], mask=mask)
+    tl.store(output_ptr + rows[:, None] * VALUE_DIM + offs_v, output, mask=mask)
