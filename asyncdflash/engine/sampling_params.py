@@ -1,19 +1,18 @@
 """The sampling parameters, and what each of them does to logits."""
 
+import math
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from asyncdflash.engine.noise import gumbel_argmax
 from asyncdflash.ops.logits import TiledLogits
+from asyncdflash.ops.top_p import sorted_top_p_cutoff, top_p_cutoff
 
 # Finite, so that a tile of the vocabulary whose tokens are all masked still has a logsumexp.
 _MASKED_LOGIT = -1e30
-# Top-p sorts this many rows of logits at a time, to bound the memory of the sort.
-_ROWS_PER_SORT = 64
 # Seeds sent to a server stay below this: llama.cpp's seed has 32 bits, and a retry adds to it.
 _SERVER_SEED_LIMIT = 2**31
 # llama.cpp penalises only the last 64 tokens unless told otherwise.
@@ -154,22 +153,9 @@ class SamplingParams:
         """
         scaled = logits.float() / self.temperature
         if self.min_p > 0:
-            min_p_cutoff = scaled.amax(-1, keepdim=True) + float(np.log(self.min_p))
+            min_p_cutoff = scaled.amax(-1, keepdim=True) + math.log(self.min_p)
             scaled.masked_fill_(scaled < min_p_cutoff, _MASKED_LOGIT)
         if self.top_p < 1:
-            if is_sorted:
-                top_p_cutoffs = [self._top_p_cutoff(scaled)]
-            else:
-                top_p_cutoffs = [
-                    self._top_p_cutoff(rows.sort(descending=True).values)
-                    for rows in scaled.split(_ROWS_PER_SORT)
-                ]
-            scaled.masked_fill_(scaled < torch.cat(top_p_cutoffs), _MASKED_LOGIT)
+            find_cutoff = sorted_top_p_cutoff if is_sorted else top_p_cutoff
+            scaled.masked_fill_(scaled < find_cutoff(scaled, self.top_p), _MASKED_LOGIT)
         return scaled
-
-    def _top_p_cutoff(self, sorted_logits: Tensor) -> Tensor:
-        """Return the lowest logit [n, 1] that top-p keeps, of logits [n, k] that descend."""
-        last_kept = (sorted_logits.softmax(-1).cumsum(-1)[:, :-1] < self.top_p).sum(
-            -1, keepdim=True
-        )
-        return sorted_logits.gather(1, last_kept)

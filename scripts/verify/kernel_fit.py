@@ -41,6 +41,7 @@ from asyncdflash.ops.triton import (
     prefill_attention,
     recurrence,
     symmetric_matmul,
+    top_p,
     topk,
     transpose,
 )
@@ -258,6 +259,11 @@ def linear_attention() -> None:
     recurrence.scan(empty(3, 32, 128, 128, dtype=torch.float32), inputs, indices, indices, indices)
 
 
+def sampling() -> None:
+    logits = empty(2, 128_256, dtype=torch.float32)
+    top_p.find_cutoffs(logits, 0.9, empty(2, 1, dtype=torch.float32))
+
+
 def training() -> None:
     """The drafter's convolution, the top candidates and Muon's matmul."""
     tensors = [empty(512, 4096), empty(2, 4096), empty(512, 2, 256), empty(512, 4096)]
@@ -293,6 +299,7 @@ def list_cases(architecture: Architecture) -> dict[str, Callable[[], None]]:
     cases["experts, transposed"] = partial(experts, torch.bfloat16, transposed=True)
     cases["experts, fp32"] = partial(experts, torch.float32)
     cases["linear attention"] = linear_attention
+    cases["sampling"] = sampling
     cases["training"] = training
     if architecture.capability >= FIRST_WITH_FP8:
         cases["experts, FP8"] = partial(experts, FP8)
