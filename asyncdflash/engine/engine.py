@@ -41,6 +41,8 @@ _CAPTURE_SIZES = (
     *range(1280, 4097, 256),
     *range(4608, 8193, 512),
 )
+# From this many tokens up, a dense target's step is bound by its arithmetic, so padding costs time.
+_COMPUTE_BOUND_TOKENS = 512
 # Once a step has been captured, another batch size needs one call for its kernels, and the capture.
 _FURTHER_SIZE_CALLS = 2
 # torch.compile specialises on a size of 1, so a compiled batch is padded to this many chunks.
@@ -120,6 +122,9 @@ class Engine:
         is_moe = target.spec.active_parameters < target.spec.num_parameters
         shape = fit_engine(shapes, target.dtype, hidden_size, vocab_size, demand, query_len, is_moe)
         self.shape = shape
+        # An expert gets only its share of a batch.
+        active_share = target.spec.active_parameters / target.spec.num_parameters
+        self._compute_bound_tokens = _COMPUTE_BOUND_TOKENS / active_share
 
         num_seq_indices = 1 + shape.max_num_seqs  # Index 0 takes a batch's padding.
         kv_cache = allocate_kv_cache(shapes.attention, shape, target.dtype)
@@ -147,7 +152,12 @@ class Engine:
         self._images = RunningImages(encoder, num_seq_indices) if encoder else None
         image_token_id = encoder.images.token_id if encoder else None
         self._sampler = Sampler(
-            sampling, num_seq_indices, shape.max_model_len, self._device, image_token_id
+            sampling,
+            num_seq_indices,
+            shape.max_model_len,
+            self._device,
+            image_token_id,
+            self.graphs,
         )
 
         # The decode step's CUDA graphs, by query length and then by batch size.
@@ -155,6 +165,7 @@ class Engine:
         # If every step adds one token, the next can be queued before the host has read this one.
         self._async_scheduling = query_len == 1 and self._device.type == "cuda"
         self._pending_step: _PendingStep | None = None
+        self._next_left_out = 0  # The index of the running request that is next to sit out a step.
 
     @property
     def num_running(self) -> int:
@@ -206,13 +217,30 @@ class Engine:
             self._images.admit(admitted, scheduler)
         if admitted:
             self._prefill_requests(admitted)
-        step = self._launch_decode(scheduler.running_seq_indices()) if scheduler.running else None
+        step = self._launch_decode(self._choose_batch()) if scheduler.running else None
         if self._async_scheduling:
             step, self._pending_step = self._pending_step, step
         return [] if step is None else self._process_outputs(step)
 
-    def _launch_decode(self, seq_indices: np.ndarray) -> _PendingStep:
+    def _choose_batch(self) -> list[Request]:
+        """Return the running requests that decode in this step.
+
+        A large batch is cut down to a CUDA graph's size, in place of being padded to the next.
+        The requests take turns to sit out a step.
+        """
+        running = list(self.scheduler.running)
+        graph_sizes = self._captured_steps.get(self.query_len, {})
+        size = max((size for size in graph_sizes if size <= len(running)), default=0)
+        if size * self.query_len < self._compute_bound_tokens:
+            return running
+        first_left_out = self._next_left_out % len(running)
+        end = self._next_left_out = first_left_out + len(running) - size
+        # The span that is left out may wrap around to the list's start.
+        return running[max(0, end - len(running)) : first_left_out] + running[end:]
+
+    def _launch_decode(self, requests: list[Request]) -> _PendingStep:
         """Queue a decode step on the device, through the smallest CUDA graph that fits, if any."""
+        seq_indices = np.array([self.scheduler.running[request] for request in requests])
         captured = self._captured_steps.get(self.query_len, {})
         graph_size = min((size for size in captured if size >= len(seq_indices)), default=0)
         num_computed_tokens = self.scheduler.num_computed_tokens
@@ -225,7 +253,7 @@ class Engine:
             tokens = self._decode(self.query_len, chunks, block_table)
         if self._async_scheduling:  # The next step is scheduled before this one's tokens are read.
             num_computed_tokens[seq_indices] += 1
-        return _PendingStep(list(self.scheduler.running), seq_indices, Readback(tokens))
+        return _PendingStep(requests, seq_indices, Readback(tokens))
 
     def _process_outputs(self, step: _PendingStep) -> list[Request]:
         """Wait for a step's tokens, append them to its requests, and retire those that finish."""
@@ -386,6 +414,10 @@ class Engine:
     def _dummy_run(self, chunks: Tensor, block_table: Tensor) -> None:
         """Call every compiled function on a batch of padding, so that it compiles."""
         self._prefill(self._prefill_batch(chunks, block_table))
+        seq_indices, positions, *_ = chunks
+        lm_head = self._target.lm_head
+        logits = lm_head.new_zeros(len(seq_indices), len(lm_head))
+        self._sampler.sample(logits, seq_indices, positions)
 
     def _prefill(self, batch: ForwardBatch) -> None:
         """Run one prefill pass, only to fill the caches."""
@@ -412,11 +444,13 @@ class Engine:
         sequences `seq_indices` [seqs]. They go through the LM head in parts, to bound the logits'
         memory.
         """
-        num_parts = math.ceil(positions.numel() / self.shape.max_logit_tokens)
+        # A last part of one token joins the one before it, as it would be compiled apart.
+        part_size = self.shape.max_logit_tokens
+        cuts = list(range(part_size, positions.numel() - 1, part_size))
         parts = zip(
-            hidden_states.flatten(0, 1).chunk(num_parts),
-            seq_indices[:, None].expand_as(positions).flatten().chunk(num_parts),
-            positions.flatten().chunk(num_parts),
+            hidden_states.flatten(0, 1).tensor_split(cuts),
+            seq_indices[:, None].expand_as(positions).flatten().tensor_split(cuts),
+            positions.flatten().tensor_split(cuts),
             strict=True,
         )
         tokens = [

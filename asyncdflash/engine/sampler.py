@@ -12,6 +12,7 @@ from torch import Tensor
 from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.ops.hashing import hash_int64
+from asyncdflash.runtime.graphs import Graphs
 from asyncdflash.runtime.streams import upload
 from asyncdflash.target.image_ids import plain_ids
 
@@ -20,6 +21,7 @@ class Sampler:
     """A sampler that keeps each running sequence's tokens, prompt length and seed on the device.
 
     In a job with images, their tokens are kept as `image_token_id`, which is never sampled.
+    With `graphs`, the draw is compiled, so that it reads the logits once and makes no copy of them.
     """
 
     def __init__(
@@ -29,7 +31,11 @@ class Sampler:
         max_model_len: int,
         device: torch.device,
         image_token_id: int | None = None,
+        graphs: Graphs | None = None,
     ) -> None:
+        self._draw = sampling.sample
+        if graphs and sampling.temperature:  # A greedy draw is one kernel as it is.
+            self._draw = graphs.compile_dynamic(sampling.sample)
         self._image_token_id = image_token_id
         self.sampling = sampling
         self.token_ids = torch.zeros(num_seqs, max_model_len, dtype=torch.long, device=device)
@@ -59,7 +65,7 @@ class Sampler:
         """
         # Greedy sampling ignores its keys, so none are computed for it.
         keys = self.noise_keys(seq_indices, positions) if self.sampling.temperature else positions
-        return self.sampling.sample(self._apply_penalties(logits, seq_indices, positions), keys)
+        return self._draw(self._apply_penalties(logits, seq_indices, positions), keys)
 
     def probabilities(self, logits: Tensor, seq_indices: Tensor, positions: Tensor) -> Tensor:
         """Return the distribution [n, vocab] that `sample` draws from, given the same arguments."""

@@ -21,6 +21,8 @@ _MAX_NUM_SEQS_FOR_MOE = {"cuda": 8192, "cpu": 256}
 # The most elements in one forward pass: tokens * hidden size, and tokens * vocabulary size.
 _MAX_ACTIVATIONS = {"cuda": 2**24, "cpu": 2**20}
 _MAX_LOGITS = {"cuda": 2**26, "cpu": 2**23}
+# A matmul's rows are computed in tiles of about this many, so a part of a tile costs a whole one.
+_MATMUL_TILE_ROWS = 128
 # Peak bytes for each of those elements, temporaries included.
 _BYTES_PER_ACTIVATION = 40
 _BYTES_PER_LOGIT = 12
@@ -104,6 +106,8 @@ def fit_engine(
     min_prefill = math.ceil(demand.min_prefill_tokens / page_size) * page_size
     max_num_batched_tokens = max(2 * max_chunk_len, max_activations // hidden_size, min_prefill)
     max_logit_tokens = max(query_len, int(scale * _MAX_LOGITS[device_type]) // vocab_size)
+    if max_logit_tokens > _MATMUL_TILE_ROWS:
+        max_logit_tokens -= max_logit_tokens % _MATMUL_TILE_ROWS
     useful_seqs = (_MAX_NUM_SEQS_FOR_MOE if is_moe else _MAX_NUM_SEQS)[device_type]
     num_seqs = min(demand.max_num_seqs, useful_seqs, max_num_batched_tokens // query_len)
     token_buffer_bytes = num_seqs * pages_per_seq * page_size * torch.long.itemsize

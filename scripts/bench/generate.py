@@ -239,10 +239,9 @@ def time_our_engine(
         driver.step()
     evictions_before = scheduler.num_preemptions
     with driver.timed() as steady:
-        cache_fractions = [driver.step() for _ in range(steps)]
+        loads = [(driver.step(), engine.num_running) for _ in range(steps)]
     tokens_per_second = steady.tokens / steady.seconds
-    in_flight = steady.tokens / steps
-    cache_used = float(np.mean(cache_fractions))
+    cache_used, in_flight = np.mean(loads, axis=0).tolist()
     figures |= {
         "tokens_per_s": round(tokens_per_second),
         "in_flight": round(in_flight),

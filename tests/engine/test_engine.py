@@ -12,7 +12,7 @@ from asyncdflash.engine.scheduler import Scheduler
 from asyncdflash.engine.sizing import Demand, NotEnoughMemory, fit_engine
 from asyncdflash.target.survey import AttentionShape, RecurrenceShape, Shapes
 from tests import tiny
-from tests.decoding import finish, make_engine, smallest_cache
+from tests.decoding import assert_greedy, finish, make_engine, smallest_cache
 from tests.families import OTHER_HYBRIDS, save_family
 from tests.refusals import refused
 
@@ -165,3 +165,30 @@ def test_a_cache_that_takes_only_one_token_at_a_time_verifies_rightly(config, tm
         (request,) = finish(make_engine(target, drafter), [Request(prompt, 12)])
         logits = target.model(torch.tensor([prompt + request.reply]), use_cache=False).logits
     assert request.reply == logits[0, 4:-1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+def test_a_large_batch_is_cut_to_a_graphs_size_and_its_requests_take_turns(
+    family, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("asyncdflash.engine.engine._COMPUTE_BOUND_TOKENS", 5)
+    target = tiny.load_target(save_family(family, tmp_path))
+    engine = make_engine(target)
+    batch_sizes = []
+
+    def graph(chunks, block_table):
+        batch_sizes.append(len(block_table))
+        return engine._decode(1, chunks, block_table)
+
+    engine._captured_steps[1] = dict.fromkeys((4, 5, 9), graph)
+    requests = [Request(prompt, 10) for prompt in PROMPTS]
+    engine.add(requests)
+    with torch.no_grad():
+        for _ in range(8):
+            engine.step()
+    assert batch_sizes == [5] * 8
+    assert [len(request.reply) for request in requests] == [5] * 8
+    with torch.no_grad():
+        while not engine.idle:
+            engine.step()
+    assert_greedy(target, requests)

@@ -6,6 +6,7 @@ from asyncdflash.engine.request import Request
 from asyncdflash.engine.sampler import Sampler
 from asyncdflash.engine.sampling_params import SamplingParams
 from asyncdflash.ops.hashing import hash_int64
+from asyncdflash.runtime.graphs import DYNAMIC_FACTOR, Graphs
 from asyncdflash.target.generation import GenerationDefaults
 
 
@@ -35,6 +36,26 @@ def test_draws_follow_transformers_distribution(sampling, filters):
     assert not found[expected == 0].any()
     assert found[expected > 3e-4].all()
     torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "sampling",
+    [SamplingParams(0.7, top_k=20, top_p=0.8), SamplingParams(0.6, top_p=0.9, min_p=0.01)],
+)
+def test_a_compiled_sampler_draws_the_same_tokens_for_any_batch_size(device, sampling):
+    torch.compiler.reset()
+    device = torch.device(device)
+    compiled = Sampler(sampling, 1, 8, device, graphs=Graphs("off", device))
+    plain = Sampler(sampling, 1, 8, device)
+    generator = torch.Generator().manual_seed(0)
+    for count in (DYNAMIC_FACTOR, 2, 64, 200):
+        logits = (3 * torch.randn(count, 3000, generator=generator)).to(device)
+        positions = torch.arange(count, device=device)
+        arguments = (logits, torch.zeros_like(positions), positions)
+        stance = "default" if count == DYNAMIC_FACTOR else "fail_on_recompile"
+        with torch.compiler.set_stance(stance):
+            assert compiled.sample(*arguments).equal(plain.sample(*arguments))
 
 
 def test_the_targets_own_config_is_the_default():
