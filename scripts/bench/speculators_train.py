@@ -4,12 +4,14 @@
     python -P scripts/bench/speculators_train.py --result FILE --seconds 45 FLAGS
 
 FLAGS are those of `speculators train`. The model, the loss, the optimizers, the data loaders and
-the training step are the installed package's. Three things differ from the stock command:
+the training step are the installed package's. Four things differ from the stock command:
 
 - Its default schedule, a warm-up of 1% and a linear decay to zero, spans the time that is given in
   place of a number of steps. So it uses all of that time, and always finishes.
 - It neither validates nor saves after each epoch, which spares it that time and a second compile.
 - Its fused loss kernels are called between the compiled graphs, as torch 2.11 cannot trace them.
+- The sorts for its attention masks use torch's own kernel. Compiling them would take a minute or
+  more of its time.
 
 `--until` is a Unix time. `--seconds` makes a trial, which does not count its start-up, and ends
 with the acceptance length on the validation split. `--save` saves the drafter as epoch 0.
@@ -26,6 +28,7 @@ import torch
 from speculators.train import cli
 from speculators.train.config import TrainConfig
 from speculators.train.trainer import Trainer
+from torch._inductor.ir import Sort
 from torch.utils.data import DataLoader
 
 WARM_UP_SHARE = 0.01
@@ -123,6 +126,8 @@ def main() -> None:
     length.add_argument("--until", type=float)
     length.add_argument("--seconds", type=float)
     ClockedTrainer.args, train_flags = parser.parse_known_args()
+    # Where the compiler gets no values and indices from this, it calls torch's own sort.
+    Sort.create = staticmethod(lambda **_: (None, None))
     cli.Trainer = ClockedTrainer
     cli.main(TrainConfig.resolve([*train_flags, "--scheduler-type", "none"]))
 
