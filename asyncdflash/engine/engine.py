@@ -34,7 +34,7 @@ from asyncdflash.target.survey import AttentionShape
 
 # Pads a sequence's result where a decode step gave it fewer tokens than the most possible.
 NO_TOKEN = -1
-# The batch sizes for which a decode step is captured. A batch is padded to the next of them.
+# The batch sizes for which a decode step is captured. A batch is padded or cut to one of them.
 _CAPTURE_SIZES = (
     *(2, 8, 16, 32, 48, 64, 96, 128),
     *range(192, 1025, 64),
@@ -209,7 +209,8 @@ class Engine:
     def step(self) -> list[Request]:
         """Prefill the prompts that there is room for, decode once, and return finished requests.
 
-        With async scheduling, the requests are those that the previous decode step finished.
+        Some running requests may sit the step out.
+        With async scheduling, the finished ones are those that the previous decode step finished.
         """
         scheduler = self.scheduler
         admitted = scheduler.schedule(self.query_len, self.shape.max_num_batched_tokens)
@@ -225,7 +226,7 @@ class Engine:
     def _choose_batch(self) -> list[Request]:
         """Return the running requests that decode in this step.
 
-        A large batch is cut down to a CUDA graph's size, in place of being padded to the next.
+        A large batch is cut down to a CUDA graph's size, instead of being padded to the next.
         The requests take turns to sit out a step.
         """
         running = list(self.scheduler.running)
@@ -444,7 +445,7 @@ class Engine:
         sequences `seq_indices` [seqs]. They go through the LM head in parts, to bound the logits'
         memory.
         """
-        # A last part of one token joins the one before it, as it would be compiled apart.
+        # A last part of one token joins the one before it, since a size of 1 would recompile.
         part_size = self.shape.max_logit_tokens
         cuts = list(range(part_size, positions.numel() - 1, part_size))
         parts = zip(

@@ -21,7 +21,7 @@ class Sampler:
     """A sampler that keeps each running sequence's tokens, prompt length and seed on the device.
 
     In a job with images, their tokens are kept as `image_token_id`, which is never sampled.
-    With `graphs`, the draw is compiled, so that it reads the logits once and makes no copy of them.
+    With `graphs`, the draw is compiled. The penalties before it are not.
     """
 
     def __init__(

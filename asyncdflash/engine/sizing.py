@@ -58,7 +58,7 @@ class EngineShape(NamedTuple):
     num_pages: int  # In each full-attention layer, without page 0.
     page_size: int
     max_num_batched_tokens: int  # The most tokens in one pass through the layers.
-    max_logit_tokens: int  # The most tokens in one pass through the LM head.
+    max_logit_tokens: int  # The tokens of a full pass through the LM head.
     max_prefill_tokens_per_seq: int  # The most tokens of one sequence in one pass.
     ring_pages: int  # The pages of one sequence that a sliding-window layer reuses in turn.
     num_window_pages: int  # In each sliding-window layer, without page 0.
@@ -106,7 +106,7 @@ def fit_engine(
     min_prefill = math.ceil(demand.min_prefill_tokens / page_size) * page_size
     max_num_batched_tokens = max(2 * max_chunk_len, max_activations // hidden_size, min_prefill)
     max_logit_tokens = max(query_len, int(scale * _MAX_LOGITS[device_type]) // vocab_size)
-    if max_logit_tokens > _MATMUL_TILE_ROWS:
+    if max_logit_tokens > 2 * _MATMUL_TILE_ROWS:  # With fewer, reading the LM head sets the time.
         max_logit_tokens -= max_logit_tokens % _MATMUL_TILE_ROWS
     useful_seqs = (_MAX_NUM_SEQS_FOR_MOE if is_moe else _MAX_NUM_SEQS)[device_type]
     num_seqs = min(demand.max_num_seqs, useful_seqs, max_num_batched_tokens // query_len)

@@ -114,6 +114,7 @@ class Profile:
         from asyncdflash.runtime.streams import DeviceTimer, Readback
 
         step = Engine.step
+        launch_decode = Engine._launch_decode
         prefill = Engine._prefill_requests
         drop_engine = EngineWriter._drop_engine
         # By the engine's id.
@@ -126,8 +127,11 @@ class Profile:
                 engine.graphs.busy.take_seconds()  # That of the warm-up.
                 batch_sizes[id(engine)].clear()
                 prefill_timers[id(engine)] = DeviceTimer(engine.graphs.device)
-            batch_sizes[id(engine)].append(engine.num_running)
             return step(engine)
+
+        def counted_decode(engine: Engine, requests: list[Any]) -> Any:
+            batch_sizes[id(engine)].append(len(requests))
+            return launch_decode(engine, requests)
 
         def prefill_on_timer(engine: Engine, *args: Any) -> None:
             with prefill_timers[id(engine)].running():
@@ -153,6 +157,7 @@ class Profile:
             drop_engine(writer)
 
         Engine.step = counted_step
+        Engine._launch_decode = counted_decode
         Engine._prefill_requests = prefill_on_timer
         EngineWriter._drop_engine = report_and_drop
         for method in ENGINE_METHODS:

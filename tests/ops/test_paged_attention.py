@@ -10,6 +10,8 @@ CASES = {
     "a chunk": {"width": 16},
     "a draft": {"width": 5, "causal": False, "window": 70},
     "a window, a cap and sinks": {"width": 3, "window": 9, "softcap": 2.0, "sinks": True},
+    "one split": {"max_splits": 1},
+    "one split and sinks": {"max_splits": 1, "sinks": True},
     "odd sizes": {"width": 16, "heads": (14, 2), "dims": (48, 24)},
 }
 
@@ -24,7 +26,10 @@ CASES = {
         pytest.param("cuda", torch.float32, True, marks=pytest.mark.gpu),
     ],
 )
-def test_paged_attention_is_plain_attention(case, device, dtype, triton):
+def test_paged_attention_is_plain_attention(case, device, dtype, triton, monkeypatch):
+    if triton and "max_splits" in case:
+        kernels = "asyncdflash.ops.triton.paged_attention"
+        monkeypatch.setattr(f"{kernels}._MAX_SPLITS", case["max_splits"])
     width, window, causal = case.get("width", 1), case.get("window"), case.get("causal", True)
     (heads, kv_heads), dims = case.get("heads", (8, 2)), case.get("dims", (128, 128))
     generator, firsts, size = torch.Generator().manual_seed(0), [0, 61, 700, 129], 64

@@ -314,10 +314,12 @@ def _split_attention_kernel(
         acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
     # A row that saw no key in this split stores an lse of minus infinity, and no output.
+    # A single split is not merged, so it stores every row, even one that has overflowed.
     output_rows = query_rows + split * num_tokens * NUM_HEADS
     tl.store(split_lse_ptr + output_rows, row_max + tl.log2(row_sum), mask=mask_m)
     offs_v = tl.arange(0, VALUE_DIM_PADDED)[None, :]
-    output_mask = (mask_m & (row_sum > 0))[:, None] & (offs_v < VALUE_DIM)
+    has_output = (row_sum > 0) | (num_splits == 1)
+    output_mask = (mask_m & has_output)[:, None] & (offs_v < VALUE_DIM)
     output_ptrs = split_outputs_ptr + output_rows[:, None].to(tl.int64) * VALUE_DIM + offs_v
     tl.store(output_ptrs, acc / row_sum[:, None], mask=output_mask)
 
