@@ -129,8 +129,7 @@ def target_mlp_size(target: TargetSpec) -> int:
 
 
 def _default_mlp_size(target: TargetSpec) -> int:
-    hidden_size: int = target.config_value("hidden_size")
-    return min(target_mlp_size(target), _MAX_MLP_RATIO * hidden_size)
+    return min(target_mlp_size(target), _MAX_MLP_RATIO * target.hidden_size)
 
 
 def _choose_taps(target: TargetSpec, requested: list[int] | None) -> tuple[int, ...]:

@@ -119,11 +119,11 @@ class Engine:
                 reserved_bytes=demand.reserved_bytes + encoder.needed_bytes,
                 min_prefill_tokens=encoder.traits.unsplit_tokens,
             )
-        is_moe = target.spec.active_parameters < target.spec.num_parameters
+        active_share = target.spec.active_parameters / target.spec.num_parameters
+        is_moe = active_share < 1
         shape = fit_engine(shapes, target.dtype, hidden_size, vocab_size, demand, query_len, is_moe)
         self.shape = shape
         # An expert gets only its share of a batch.
-        active_share = target.spec.active_parameters / target.spec.num_parameters
         self._compute_bound_tokens = _COMPUTE_BOUND_TOKENS / active_share
 
         num_seq_indices = 1 + shape.max_num_seqs  # Index 0 takes a batch's padding.
