@@ -10,6 +10,7 @@ import numpy as np
 
 from asyncdflash.engine.prefix_cache import PrefixCache
 from asyncdflash.engine.request import Request
+from asyncdflash.engine.sizing import PREFILL_CHUNK_LEN
 
 # The share of the pages that new requests leave free, for the running ones to grow into.
 _WATERMARK = 0.04
@@ -167,16 +168,19 @@ class Scheduler:
     def _count_admissible(self, query_len: int, max_num_batched_tokens: int) -> int:
         """Count the requests at the front of the waiting queue that should start in this step.
 
+        Their prompts fill one prefill pass, with the padding of their last chunks: a second pass
+        for a few tokens would read all weights again.
         The first is admitted even if it alone exceeds `max_num_batched_tokens`.
         """
-        token_budget = max_num_batched_tokens
+        chunks_left = max_num_batched_tokens // PREFILL_CHUNK_LEN
         count = 0
         for request, fits in zip(self.waiting, self._fit_waiting(query_len), strict=True):
             if not fits:
                 is_worth_a_prefill = count >= _MIN_PREFILL_GROUP * len(self.running)
                 return count if is_worth_a_prefill else 0
-            token_budget -= len(request) - self.num_reused_tokens(request)
-            if token_budget < 0 and count > 0:
+            num_prefill_tokens = len(request) - 1 - self.num_reused_tokens(request)
+            chunks_left -= math.ceil(num_prefill_tokens / PREFILL_CHUNK_LEN)
+            if chunks_left < 0 and count > 0:
                 break
             count += 1
         return count

@@ -64,7 +64,7 @@ def test_no_page_has_two_owners_and_every_request_ends(shapes, query_len, window
     )
     scheduler.waiting += (requests := [Request([0] * n, limit) for n, limit in shapes])
     for _ in range(sum(limit for _, limit in shapes)):
-        scheduler.schedule(query_len, max_num_batched_tokens=16)
+        scheduler.schedule(query_len, max_num_batched_tokens=32)
         held = scheduler.block_table[scheduler.block_table > 0].tolist()
         assert len(held) == len(set(held))
         assert scheduler.block_table[:, :ring].max() <= window_pages
@@ -76,6 +76,17 @@ def test_no_page_has_two_owners_and_every_request_ends(shapes, query_len, window
                 scheduler.remove(request)
     assert all(request.done for request in requests)
     assert not scheduler.block_table.any()
+
+
+@pytest.mark.parametrize(
+    ("prompt_tokens", "expected"), [(2, 4), (17, 4), (18, 2), (33, 2), (34, 1), (200, 1)]
+)
+def test_the_prompts_of_a_step_fit_one_prefill_pass_with_their_padding(prompt_tokens, expected):
+    """The pass holds four chunks of 16 tokens. A prompt's last token is not prefilled."""
+    scheduler = Scheduler(8, 256, 128, page_size=16, ring_pages=16, num_window_pages=128)
+    for _ in range(8):
+        scheduler.add(Request([0] * prompt_tokens, 1))
+    assert len(scheduler.schedule(1, max_num_batched_tokens=64)) == expected
 
 
 def fit(monkeypatch, free, layers, hidden_size=4096, length=3072, recurrences=(), is_moe=False):
