@@ -35,9 +35,10 @@ from asyncdflash.target.survey import AttentionShape
 # Pads a sequence's result where a decode step gave it fewer tokens than the most possible.
 NO_TOKEN = -1
 # The batch sizes for which a decode step is captured. A batch is padded or cut to one of them.
+# The larger ones are whole tiles of a matmul: on an H200, 576 rows take nearly as long as 640.
 _CAPTURE_SIZES = (
-    *(2, 8, 16, 32, 48, 64, 96, 128),
-    *range(192, 1025, 64),
+    *(2, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320),
+    *range(384, 1025, 128),
     *range(1280, 4097, 256),
     *range(4608, 8193, 512),
 )
