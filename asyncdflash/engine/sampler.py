@@ -3,7 +3,8 @@
 A draw depends only on its request's seed and its position, and not on the rest of the batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,9 +34,11 @@ class Sampler:
         image_token_id: int | None = None,
         graphs: Graphs | None = None,
     ) -> None:
-        self._draw = sampling.sample
+        self._draw: Callable[[Tensor, Tensor], Tensor] = sampling.sample
         if graphs and sampling.temperature:  # A greedy draw is one kernel as it is.
-            self._draw = graphs.compile_dynamic(sampling.sample)
+            temperature = torch.tensor(float(sampling.temperature), device=device)
+            sample_at = graphs.compile_dynamic(sampling.sample_at)
+            self._draw = partial(sample_at, temperature=temperature)
         self._image_token_id = image_token_id
         self.sampling = sampling
         self.token_ids = torch.zeros(num_seqs, max_model_len, dtype=torch.long, device=device)

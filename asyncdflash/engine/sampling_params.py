@@ -109,14 +109,20 @@ class SamplingParams:
         """
         if self.temperature == 0:
             return logits.argmax(-1)
+        return self.sample_at(logits, noise_keys, self.temperature)
+
+    def sample_at(self, logits: Tensor, noise_keys: Tensor, temperature: float | Tensor) -> Tensor:
+        """Sample as `sample` does, at a given temperature above 0.
+
+        If that is a tensor, one compiled version of this method serves every temperature.
+        """
         if 0 < self.top_k < logits.shape[1]:
             logits, token_ids = TiledLogits.of(logits).topk(self.top_k)
-            column = gumbel_argmax(
-                self._scale_and_filter(logits, is_sorted=True), noise_keys, token_ids
-            )
+            top_logits = self._scale_and_filter(logits, temperature, is_sorted=True)
+            column = gumbel_argmax(top_logits, noise_keys, token_ids)
             return token_ids.gather(1, column)[:, 0]
         # Sample a tile of the vocabulary and then a token in it, so that few entries need noise.
-        tiles = TiledLogits.of(self._scale_and_filter(logits, is_sorted=False))
+        tiles = TiledLogits.of(self._scale_and_filter(logits, temperature, is_sorted=False))
         tile_ids = torch.arange(tiles.maxima.shape[1], device=logits.device)
         # Negative ids keep the tiles' noise independent of the tokens'.
         tile = gumbel_argmax(tiles.logsumexps(), noise_keys, ~tile_ids)
@@ -129,9 +135,9 @@ class SamplingParams:
         The temperature must be above 0.
         """
         if not 0 < self.top_k < logits.shape[1]:
-            return self._scale_and_filter(logits, is_sorted=False).softmax(-1)
+            return self._scale_and_filter(logits, self.temperature, is_sorted=False).softmax(-1)
         top_logits, token_ids = TiledLogits.of(logits).topk(self.top_k)
-        top_probs = self._scale_and_filter(top_logits, is_sorted=True).softmax(-1)
+        top_probs = self._scale_and_filter(top_logits, self.temperature, is_sorted=True).softmax(-1)
         return top_probs.new_zeros(logits.shape).scatter_(1, token_ids, top_probs)
 
     def top_tokens(self, logits: Tensor, max_tokens: int) -> tuple[Tensor, Tensor]:
@@ -143,15 +149,17 @@ class SamplingParams:
         k = min(max_tokens, self.top_k or max_tokens, logits.shape[1]) if self.temperature else 1
         logits, token_ids = TiledLogits.of(logits).topk(k)
         if self.temperature:
-            logits = self._scale_and_filter(logits, is_sorted=True)
+            logits = self._scale_and_filter(logits, self.temperature, is_sorted=True)
         return token_ids, logits.softmax(-1)
 
-    def _scale_and_filter(self, logits: Tensor, *, is_sorted: bool) -> Tensor:
+    def _scale_and_filter(
+        self, logits: Tensor, temperature: float | Tensor, *, is_sorted: bool
+    ) -> Tensor:
         """Divide `logits` [n, k] by the temperature, and mask what min-p and top-p exclude.
 
         `is_sorted` says that each row already descends, so that top-p need not sort it.
         """
-        scaled = logits.float() / self.temperature
+        scaled = logits.float() / temperature
         if self.min_p > 0:
             min_p_cutoff = scaled.amax(-1, keepdim=True) + math.log(self.min_p)
             scaled.masked_fill_(scaled < min_p_cutoff, _MASKED_LOGIT)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers as hf
@@ -43,13 +45,14 @@ def test_draws_follow_transformers_distribution(sampling, filters):
     "sampling",
     [SamplingParams(0.7, top_k=20, top_p=0.8), SamplingParams(0.6, top_p=0.9, min_p=0.01)],
 )
-def test_a_compiled_sampler_draws_the_same_tokens_for_any_batch_size(device, sampling):
+def test_one_compiled_sampler_serves_any_batch_size_and_temperature(device, sampling):
     torch.compiler.reset()
     device = torch.device(device)
-    compiled = Sampler(sampling, 1, 8, device, graphs=Graphs("off", device))
-    plain = Sampler(sampling, 1, 8, device)
     generator = torch.Generator().manual_seed(0)
-    for count in (DYNAMIC_FACTOR, 2, 64, 200):
+    for count, temperature in [(DYNAMIC_FACTOR, 0.7), (2, 0.7), (64, 1), (200, 0.3)]:
+        sampling = replace(sampling, temperature=temperature)
+        compiled = Sampler(sampling, 1, 8, device, graphs=Graphs("off", device))
+        plain = Sampler(sampling, 1, 8, device)
         logits = (3 * torch.randn(count, 3000, generator=generator)).to(device)
         positions = torch.arange(count, device=device)
         arguments = (logits, torch.zeros_like(positions), positions)
