@@ -64,7 +64,7 @@ def test_no_page_has_two_owners_and_every_request_ends(shapes, query_len, window
     )
     scheduler.waiting += (requests := [Request([0] * n, limit) for n, limit in shapes])
     for _ in range(sum(limit for _, limit in shapes)):
-        scheduler.schedule(query_len, max_num_batched_tokens=32)
+        scheduler.schedule(query_len, max_num_batched_tokens=48)
         held = scheduler.block_table[scheduler.block_table > 0].tolist()
         assert len(held) == len(set(held))
         assert scheduler.block_table[:, :ring].max() <= window_pages

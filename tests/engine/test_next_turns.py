@@ -132,7 +132,7 @@ def test_no_page_has_two_owners_and_every_conversation_ends(conversations, dropp
         scheduler.add(request)
     late = []
     for _ in range(12 * sum(map(len, conversations))):
-        scheduler.schedule(1, max_num_batched_tokens=32)
+        scheduler.schedule(1, max_num_batched_tokens=48)
         held = scheduler.block_table[scheduler.block_table > 0].tolist()
         assert len(held) == len(set(held)) == 14 - scheduler._num_free_pages
         for last in late:

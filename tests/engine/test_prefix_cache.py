@@ -128,7 +128,7 @@ def test_every_sequence_reads_only_keys_that_were_written_for_its_tokens(convers
 
     num_turns = sum(1 + len(later) for later in turns_left.values())
     for _ in range(8 * num_turns):
-        for request, start in scheduler.schedule(1, max_num_batched_tokens=32).items():
+        for request, start in scheduler.schedule(1, max_num_batched_tokens=48).items():
             kv_cache |= keys(request, range(start, len(request) - 1))
         held = set(scheduler.block_table.flatten()) - {0}
         assert len(held) == PAGES - scheduler._num_free_pages
