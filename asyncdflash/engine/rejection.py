@@ -112,4 +112,5 @@ def rejection_sample(
         p.scatter_add(1, draft.candidates[seqs, rejected_slot], -q), _RESIDUAL_FLOOR * p
     )
     keys = sampler.noise_keys(seq_indices, positions[seqs, num_accepted])
-    return num_accepted, SamplingParams(temperature=1).sample(residual.log().nan_to_num(), keys)
+    residual_logits = residual.log().nan_to_num()
+    return num_accepted, SamplingParams().sample_at(residual_logits, keys, temperature=1)

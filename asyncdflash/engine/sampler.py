@@ -3,8 +3,7 @@
 A draw depends only on its request's seed and its position, and not on the rest of the batch.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ class Sampler:
     """A sampler that keeps each running sequence's tokens, prompt length and seed on the device.
 
     In a job with images, their tokens are kept as `image_token_id`, which is never sampled.
-    With `graphs`, the draw is compiled. The penalties before it are not.
+    With `graphs`, a random draw is compiled. The penalties before it are not.
     """
 
     def __init__(
@@ -34,11 +33,11 @@ class Sampler:
         image_token_id: int | None = None,
         graphs: Graphs | None = None,
     ) -> None:
-        self._draw: Callable[[Tensor, Tensor], Tensor] = sampling.sample
-        if graphs and sampling.temperature:  # A greedy draw is one kernel as it is.
-            temperature = torch.tensor(float(sampling.temperature), device=device)
-            sample_at = graphs.compile_dynamic(sampling.sample_at)
-            self._draw = partial(sample_at, temperature=temperature)
+        self._sample_at = sampling.sample_at
+        self._temperature: float | Tensor = sampling.temperature
+        if graphs:
+            self._sample_at = graphs.compile_dynamic(sampling.sample_at)
+            self._temperature = torch.tensor(float(sampling.temperature), device=device)
         self._image_token_id = image_token_id
         self.sampling = sampling
         self.token_ids = torch.zeros(num_seqs, max_model_len, dtype=torch.long, device=device)
@@ -66,9 +65,10 @@ class Sampler:
 
         `logits` [n, vocab] are the model's at those positions.
         """
-        # Greedy sampling ignores its keys, so none are computed for it.
-        keys = self.noise_keys(seq_indices, positions) if self.sampling.temperature else positions
-        return self._draw(self._apply_penalties(logits, seq_indices, positions), keys)
+        logits = self._apply_penalties(logits, seq_indices, positions)
+        if self.sampling.temperature == 0:
+            return logits.argmax(-1)
+        return self._sample_at(logits, self.noise_keys(seq_indices, positions), self._temperature)
 
     def probabilities(self, logits: Tensor, seq_indices: Tensor, positions: Tensor) -> Tensor:
         """Return the distribution [n, vocab] that `sample` draws from, given the same arguments."""

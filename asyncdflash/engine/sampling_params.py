@@ -102,19 +102,11 @@ class SamplingParams:
             logits = logits - self.frequency_penalty * counts
         return logits
 
-    def sample(self, logits: Tensor, noise_keys: Tensor) -> Tensor:
+    def sample_at(self, logits: Tensor, noise_keys: Tensor, temperature: float | Tensor) -> Tensor:
         """Sample a token [n] from each row of `logits` [n, vocab], after temperature and filters.
 
         A row's randomness is a hash of its int64 key in `noise_keys` [n].
-        """
-        if self.temperature == 0:
-            return logits.argmax(-1)
-        return self.sample_at(logits, noise_keys, self.temperature)
-
-    def sample_at(self, logits: Tensor, noise_keys: Tensor, temperature: float | Tensor) -> Tensor:
-        """Sample as `sample` does, at a given temperature above 0.
-
-        If that is a tensor, one compiled version of this method serves every temperature.
+        `temperature` is above 0. If it is a tensor, one compilation serves every temperature.
         """
         if 0 < self.top_k < logits.shape[1]:
             logits, token_ids = TiledLogits.of(logits).topk(self.top_k)
@@ -130,7 +122,7 @@ class SamplingParams:
         return token_ids.gather(1, gumbel_argmax(tile_logits, noise_keys, token_ids))[:, 0]
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """Turn `logits` [n, vocab] into the distribution [n, vocab] that `sample` draws from.
+        """Turn `logits` [n, vocab] into the distribution [n, vocab] that `sample_at` draws from.
 
         The temperature must be above 0.
         """

@@ -29,8 +29,9 @@ def test_draws_follow_transformers_distribution(sampling, filters):
     generator, draws = torch.Generator().manual_seed(0), 40_000
     logits = 2 * torch.randn(1, 150, generator=generator)
     expected = hf.LogitsProcessorList(filters)(None, logits / sampling.temperature).softmax(-1)[0]
+    keys = hash_int64(torch.arange(draws))
     found = (
-        sampling.sample(logits.expand(draws, -1), hash_int64(torch.arange(draws))).bincount(
+        sampling.sample_at(logits.expand(draws, -1), keys, sampling.temperature).bincount(
             minlength=150
         )
         / draws
